@@ -1,0 +1,3 @@
+module github.com/sandbox/sandbox
+
+go 1.26.8
