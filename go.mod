@@ -1,3 +1,10 @@
 module github.com/sandbox/sandbox
 
-go 1.26.8
+go 1.26.6
+
+require (
+	github.com/stretchr/testify v1.12.1
+	go.uber.org/goleak v1.3.0
+)
+
+require go.yaml.in/yaml/v3 v3.0.5 // indirect

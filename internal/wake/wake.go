@@ -1,0 +1,35 @@
+// Package wake provides a condition variable whose wait a context can end.
+package wake
+
+import (
+	"context"
+	"sync"
+)
+
+// A Cond is guarded by the lock that guards the condition. Its zero value is
+// ready for use.
+type Cond struct{ changed chan struct{} }
+
+// Wait releases held until the next Broadcast or the end of ctx.
+func (c *Cond) Wait(ctx context.Context, held sync.Locker) error {
+	if c.changed == nil {
+		c.changed = make(chan struct{})
+	}
+	changed := c.changed
+	held.Unlock()
+	defer held.Lock()
+	select {
+	case <-changed:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Broadcast wakes all who wait. The caller holds the lock.
+func (c *Cond) Broadcast() {
+	if c.changed != nil {
+		close(c.changed)
+		c.changed = nil
+	}
+}

@@ -1,0 +1,163 @@
+package provider
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Capabilities is what an engine was found able to do on this host.
+type Capabilities struct {
+	// Isolation is the one boundary that the engine puts around code.
+	Isolation Isolation `json:"isolation"`
+	// Persistence is the most that the engine can keep.
+	Persistence Persistence `json:"persistence"`
+	// Version is the engine's own.
+	Version  string    `json:"version"`
+	Features []Feature `json:"features"`
+	// Missing explains the absence of features that a user might expect.
+	Missing map[Feature]Obstacle `json:"missing,omitzero"`
+}
+
+// Has reports whether the engine declares f.
+func (c Capabilities) Has(f Feature) bool { return slices.Contains(c.Features, f) }
+
+// A Feature is something that not every engine can do on every host.
+type Feature string
+
+// The kinds of image that an engine runs.
+const (
+	// OCIImages come from a registry, an OCI layout or a Docker archive.
+	OCIImages Feature = "oci-images"
+	// DirImages are root filesystems in a host directory.
+	DirImages Feature = "dir-images"
+	// HostImage is the host's installed programs.
+	HostImage Feature = "host-image"
+	// WasmImages are WASI commands.
+	WasmImages Feature = "wasm-images"
+)
+
+// What a guest can do.
+const (
+	// Subprocesses means that a command can start others.
+	Subprocesses Feature = "subprocesses"
+	// Signals other than SIGKILL can be sent.
+	Signals Feature = "signals"
+	// Terminals can be given to commands.
+	Terminals Feature = "terminals"
+	// Users means that commands can run as any user, and files keep their owners.
+	Users Feature = "users"
+	// Ports in the guest can be dialled.
+	Ports Feature = "ports"
+	// Binds show host directories in the guest.
+	Binds Feature = "binds"
+	// NewPrivileges lets setuid programs work, on request.
+	NewPrivileges Feature = "new-privileges"
+	// ProtectedInit means that no signal from the guest ends the sandbox.
+	ProtectedInit Feature = "protected-init"
+)
+
+// The [Limits] that an engine enforces.
+const (
+	MemoryLimit  Feature = "memory-limit"
+	CPULimit     Feature = "cpu-limit"
+	ProcessLimit Feature = "process-limit"
+	DiskLimit    Feature = "disk-limit"
+)
+
+// Isolation is a set of boundaries between code and the host's kernel. They
+// are four kinds, not four grades. The empty set stands for all but Container.
+type Isolation uint8
+
+// The boundaries.
+const (
+	// Container is namespaces, cgroups and seccomp over a shared kernel.
+	Container Isolation = 1 << iota
+	// UserKernel is a kernel in user space.
+	UserKernel
+	// MicroVM is a guest kernel under hardware virtualisation.
+	MicroVM
+	// Wasm has no system calls, only the capabilities that it is granted.
+	Wasm
+)
+
+var isolationNames = []string{"container", "user-kernel", "microvm", "wasm"}
+
+// String lists the boundaries with commas, as in "user-kernel,microvm".
+func (i Isolation) String() string {
+	var names []string
+	for bit, name := range isolationNames {
+		if i&(1<<bit) != 0 {
+			names = append(names, name)
+		}
+	}
+	if unknown := i >> len(isolationNames) << len(isolationNames); unknown != 0 {
+		names = append(names, fmt.Sprintf("%#x", uint8(unknown)))
+	}
+	return strings.Join(names, ",")
+}
+
+// MarshalText gives the same text as String.
+func (i Isolation) MarshalText() ([]byte, error) { return []byte(i.String()), nil }
+
+// UnmarshalText reads what String writes.
+func (i *Isolation) UnmarshalText(text []byte) error {
+	var set Isolation
+	if len(text) > 0 {
+		for name := range strings.SplitSeq(string(text), ",") {
+			bit, err := lookUp("isolation", isolationNames, name)
+			if err != nil {
+				return err
+			}
+			set |= 1 << bit
+		}
+	}
+	*i = set
+	return nil
+}
+
+// Persistence is what survives the end of a sandbox. Each value keeps all that
+// the ones before it keep.
+type Persistence uint8
+
+// The degrees of persistence.
+const (
+	// Ephemeral keeps nothing.
+	Ephemeral Persistence = iota
+	// Directory keeps the mounted directories.
+	Directory
+	// Filesystem keeps every file.
+	Filesystem
+	// Memory keeps every file and every running process.
+	Memory
+)
+
+var persistenceNames = []string{"ephemeral", "directory", "filesystem", "memory"}
+
+func (p Persistence) String() string {
+	if int(p) >= len(persistenceNames) {
+		return fmt.Sprintf("Persistence(%d)", uint8(p))
+	}
+	return persistenceNames[p]
+}
+
+// MarshalText gives the same text as String.
+func (p Persistence) MarshalText() ([]byte, error) { return []byte(p.String()), nil }
+
+// UnmarshalText reads what String writes.
+func (p *Persistence) UnmarshalText(text []byte) error {
+	index, err := lookUp("persistence", persistenceNames, string(text))
+	if err != nil {
+		return err
+	}
+	*p = Persistence(index)
+	return nil
+}
+
+func lookUp(what string, names []string, name string) (int, error) {
+	index := slices.Index(names, strings.ToLower(strings.TrimSpace(name)))
+	if index < 0 {
+		return 0, fmt.Errorf("unknown %s %q: choose from %s", what, name, strings.Join(names, ", "))
+	}
+	return index, nil
+}

@@ -1,0 +1,123 @@
+package provider
+
+import (
+	"context"
+	"strconv"
+)
+
+// Processes runs commands in a sandbox. A process stays known, with the last
+// of its output, from Start until Forget. Methods return [ErrNoProcess] for
+// any other.
+type Processes interface {
+	// Start runs a command, attached from its first byte of output. The
+	// context bounds the start only.
+	Start(ctx context.Context, cmd Command) (ProcessID, Output, error)
+	// Attach reads a process's output from an offset, or from the oldest byte
+	// that is still kept.
+	Attach(ctx context.Context, id ProcessID, offset int64) (Output, error)
+	List(ctx context.Context) ([]ProcessInfo, error)
+
+	// Input returns once the process can read data, or with [ErrInputClosed].
+	Input(ctx context.Context, id ProcessID, data []byte) error
+	CloseInput(ctx context.Context, id ProcessID) error
+	Signal(ctx context.Context, id ProcessID, sig Signal) error
+	Resize(ctx context.Context, id ProcessID, size WindowSize) error
+
+	// Kill ends a running process and all that it started, and returns once
+	// they are gone. The process's [Exit] repeats timedOut.
+	Kill(ctx context.Context, id ProcessID, timedOut bool) error
+	// Forget drops a process that has exited.
+	Forget(ctx context.Context, id ProcessID) error
+}
+
+// A ProcessID names a command within its sandbox. It is never reused.
+type ProcessID uint64
+
+// Command is what to run. Env, Dir and User override the sandbox's own.
+type Command struct {
+	Args []string
+	Env  map[string]string
+	Dir  string
+	User string
+	// Input keeps standard input open. Otherwise it is empty.
+	Input bool
+	// Terminal, if set, runs the command on a terminal of that size.
+	Terminal *WindowSize
+	// Label is shown in listings.
+	Label string
+}
+
+// WindowSize is a terminal's size in characters.
+type WindowSize struct{ Rows, Cols uint16 }
+
+// ProcessInfo describes a known process.
+type ProcessInfo struct {
+	ID ProcessID
+	// PID is the guest's own number for the process, on engines that have them.
+	PID      int
+	Args     []string
+	Label    string
+	Terminal bool
+	// Exit is nil while the process runs.
+	Exit *Exit
+}
+
+// Output is one reader's view of a process. While a reader falls behind, the
+// process waits for it.
+type Output interface {
+	// Next returns output in order, and then the exit.
+	Next(ctx context.Context) (Event, error)
+	// Close detaches the reader and leaves the process running.
+	Close() error
+}
+
+// An Event is a piece of output or, when Exit is set, the end of the process.
+type Event struct {
+	// Offset counts the bytes before this event, in both streams together.
+	Offset int64
+	Data   []byte
+	Stderr bool
+	Exit   *Exit
+}
+
+// Exit is how a process ended.
+type Exit struct {
+	// ExitCode is the process's status, or 128 plus the number of Signal.
+	ExitCode int `json:"exitCode"`
+	// Signal is the one that killed the process, if any.
+	Signal      Signal `json:"signal,omitzero"`
+	TimedOut    bool   `json:"timedOut,omitzero"`
+	OutOfMemory bool   `json:"outOfMemory,omitzero"`
+}
+
+// A Signal has its Linux number, whatever the host's system.
+type Signal uint8
+
+// The signals that are commonly sent. Any other can be given by number.
+const (
+	SIGHUP  Signal = 1
+	SIGINT  Signal = 2
+	SIGQUIT Signal = 3
+	SIGKILL Signal = 9
+	SIGUSR1 Signal = 10
+	SIGUSR2 Signal = 12
+	SIGTERM Signal = 15
+	SIGCONT Signal = 18
+	SIGSTOP Signal = 19
+)
+
+var signalNames = [...]string{
+	1: "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2", "PIPE", "ALRM",
+	"TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "XCPU", "XFSZ", "VTALRM", "PROF",
+	"WINCH", "IO", "PWR", "SYS",
+}
+
+func (s Signal) String() string {
+	if s == 0 || int(s) >= len(signalNames) {
+		return "signal " + strconv.Itoa(int(s))
+	}
+	return "SIG" + signalNames[s]
+}
+
+// Killed returns the Exit of a process that sig ended.
+func Killed(sig Signal) Exit { return Exit{ExitCode: 128 + int(sig), Signal: sig} }
