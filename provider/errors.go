@@ -17,6 +17,7 @@ var (
 	ErrInputClosed     = errors.New("standard input is closed")
 	ErrLimit           = errors.New("limit exceeded")
 	ErrOutOfMemory     = errors.New("out of memory")
+	ErrDead            = errors.New("sandbox died")
 
 	ErrNoSpace error = syscall.ENOSPC
 )

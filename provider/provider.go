@@ -103,8 +103,8 @@ type Instance interface {
 	// Files acts as the given user, or as the sandbox's own if that is empty.
 	Files(user string) Files
 
-	// Done is closed when the sandbox has ended, and Err then says why. From
-	// that moment every call fails promptly.
+	// Done is closed when the sandbox has ended. Err then wraps [ErrDead] and
+	// says why, and every call fails promptly.
 	Done() <-chan struct{}
 	Err() error
 

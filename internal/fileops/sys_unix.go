@@ -1,0 +1,27 @@
+//go:build unix
+
+package fileops
+
+import (
+	"io/fs"
+	"syscall"
+)
+
+// nonblock keeps the open of a FIFO from waiting for its other end.
+const nonblock = syscall.O_NONBLOCK | syscall.O_NOCTTY
+
+func owner(info fs.FileInfo) (uid, gid int) {
+	if st, ok := info.Sys().(*syscall.Stat_t); ok {
+		return int(st.Uid), int(st.Gid)
+	}
+	return 0, 0
+}
+
+// sharedInode identifies a file that has more than one name.
+func sharedInode(info fs.FileInfo) (id [2]uint64, shared bool) {
+	st, ok := info.Sys().(*syscall.Stat_t)
+	if !ok {
+		return id, false
+	}
+	return [2]uint64{uint64(st.Dev), st.Ino}, st.Nlink > 1 //nolint:unconvert // Dev's type varies
+}

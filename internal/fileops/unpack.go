@@ -1,0 +1,144 @@
+package fileops
+
+import (
+	"archive/tar"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"math"
+	"path"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+const (
+	maxPath = 4096
+	// entryCost is charged for every entry, since each takes a block or an inode.
+	entryCost = 4096
+)
+
+// Unpack implements [provider.Files].
+func (f Files) Unpack(ctx context.Context, dir string, r io.Reader) error {
+	return f.UnpackWithin(ctx, dir, r, math.MaxInt64)
+}
+
+// UnpackWithin is Unpack for an archive that may be hostile, and may expand to
+// at most limit bytes. Entries get the caller's ownership and no special mode
+// bits, and an existing file is replaced whole or not at all. It is for FS to
+// keep links from leading out.
+func (f Files) UnpackWithin(ctx context.Context, dir string, r io.Reader, limit int64) error {
+	u := unpacker{fsys: f.FS, root: f.Abs(dir), archive: tar.NewReader(contextReader{ctx, r})}
+	room := limit
+	for entries := 0; ; entries++ {
+		header, err := u.archive.Next()
+		if errors.Is(err, io.EOF) {
+			return u.finishDirs()
+		}
+		if err != nil {
+			return err
+		}
+		if entries == MaxEntries {
+			return fmt.Errorf("%w: more than %d entries", provider.ErrLimit, MaxEntries)
+		}
+		if room -= entryCost; header.Size < 0 || header.Size > room {
+			return fmt.Errorf("%w: more than %d bytes", provider.ErrLimit, limit)
+		}
+		room -= header.Size
+		if err := u.add(header); err != nil {
+			return entryError(header.Name, err)
+		}
+	}
+}
+
+type unpacker struct {
+	fsys    FS
+	root    string
+	archive *tar.Reader
+	newDirs []newDir
+}
+
+// A newDir gets its mode and time last, since it may forbid its own children.
+type newDir struct {
+	name    string
+	perm    fs.FileMode
+	modTime time.Time
+}
+
+func (u *unpacker) resolve(name string) (string, error) {
+	if len(name) > maxPath || !filepath.IsLocal(name) {
+		return "", fmt.Errorf("%w: the path leaves the directory", fs.ErrInvalid)
+	}
+	if name = path.Clean(name); name == "." {
+		return u.root, nil
+	}
+	return join(u.root, name), nil
+}
+
+func (u *unpacker) add(header *tar.Header) error {
+	name, err := u.resolve(header.Name)
+	if err != nil {
+		return err
+	}
+	perm := fs.FileMode(header.Mode).Perm()
+	var build func(name string) error
+	switch header.Typeflag {
+	case tar.TypeDir:
+		return u.addDir(newDir{name, perm, header.ModTime})
+	case tar.TypeSymlink:
+		build = func(name string) error { return u.fsys.Symlink(header.Linkname, name) }
+	case tar.TypeLink:
+		target, err := u.resolve(header.Linkname)
+		if err != nil {
+			return err
+		}
+		build = func(name string) error { return u.fsys.Link(target, name) }
+	case tar.TypeReg:
+		build = func(name string) error {
+			if err := create(u.fsys, name, u.archive); err != nil {
+				return err
+			}
+			return u.setAttributes(name, perm, header.ModTime)
+		}
+	default:
+		return ErrNotRegular
+	}
+	if err := build(name); !errors.Is(err, fs.ErrExist) {
+		return err
+	}
+	return replace(u.fsys, name, build)
+}
+
+func (u *unpacker) addDir(dir newDir) error {
+	// Only the root brings parents with it, so that every directory is counted.
+	if dir.name != u.root {
+		if _, err := u.fsys.Stat(parent(dir.name)); err != nil {
+			return err
+		}
+	}
+	created, err := mkdirAll(u.fsys, dir.name, dir.perm|0o700)
+	if created {
+		u.newDirs = append(u.newDirs, dir)
+	}
+	return err
+}
+
+func (u *unpacker) finishDirs() error {
+	for _, dir := range slices.Backward(u.newDirs) {
+		if err := u.setAttributes(dir.name, dir.perm, dir.modTime); err != nil {
+			return entryError(dir.name, err)
+		}
+	}
+	return nil
+}
+
+func (u *unpacker) setAttributes(name string, perm fs.FileMode, modTime time.Time) error {
+	if err := u.fsys.Chtimes(name, modTime, modTime); err != nil {
+		return err
+	}
+	return u.fsys.Chmod(name, perm)
+}

@@ -1,0 +1,105 @@
+package fileops
+
+import (
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"math/rand/v2"
+	"os"
+	"path"
+	"strconv"
+	"strings"
+	"syscall"
+)
+
+const (
+	draftPrefix = ".sandbox-draft-"
+	maxLinkHops = 40
+)
+
+// IsDraft reports whether name is the temporary file of a write in progress.
+func IsDraft(name string) bool { return strings.HasPrefix(path.Base(name), draftPrefix) }
+
+// Write implements [provider.Files].
+func (f Files) Write(ctx context.Context, name string, r io.Reader, mode fs.FileMode) error {
+	name, old, err := followLinks(f.FS, f.Abs(name))
+	if err != nil {
+		return Cause(err)
+	}
+	if mode == 0 {
+		mode = 0o644
+		if old != nil {
+			mode = old.Mode()
+		}
+	}
+	if _, err := mkdirAll(f.FS, parent(name), 0o755); err != nil {
+		return Cause(err)
+	}
+	return Cause(replace(f.FS, name, func(draft string) error {
+		if err := create(f.FS, draft, contextReader{ctx, r}); err != nil {
+			return err
+		}
+		if old != nil {
+			uid, gid := owner(old)
+			if f.FS.Lchown(draft, uid, gid) != nil {
+				// Only root can keep the owner, and these bits would change their meaning.
+				mode &^= old.Mode() & (fs.ModeSetuid | fs.ModeSetgid)
+			}
+		}
+		return f.FS.Chmod(draft, mode&ModeBits)
+	}))
+}
+
+// followLinks finds the file that a write to name would reach. It need not exist.
+func followLinks(fsys FS, name string) (string, fs.FileInfo, error) {
+	for range maxLinkHops {
+		if strings.HasSuffix(name, "/") {
+			return "", nil, syscall.EISDIR
+		}
+		info, err := fsys.Lstat(name)
+		switch {
+		case errors.Is(err, fs.ErrNotExist):
+			return name, nil, nil
+		case err != nil:
+			return "", nil, err
+		case info.Mode()&fs.ModeSymlink == 0:
+			return name, info, checkRegular(info)
+		}
+		target, err := fsys.Readlink(name)
+		if err != nil {
+			return "", nil, err
+		}
+		name = Files{Dir: parent(name)}.Abs(target)
+	}
+	return "", nil, syscall.ELOOP
+}
+
+// replace has prepare make a file under another name, and moves it over name.
+func replace(fsys FS, name string, prepare func(draft string) error) error {
+	draft := join(parent(name), draftPrefix+strconv.FormatUint(rand.Uint64(), 36))
+	err := prepare(draft)
+	if err == nil {
+		err = fsys.Rename(draft, name)
+	}
+	if err != nil {
+		_ = fsys.Remove(draft) // it may not have been made
+	}
+	return err
+}
+
+// create makes a private file that holds all of r, or makes nothing.
+func create(fsys FS, name string, r io.Reader) error {
+	file, err := fsys.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(file, r)
+	if closeErr := file.Close(); err == nil {
+		err = closeErr
+	}
+	if err != nil {
+		_ = fsys.Remove(name) // the first error says more
+	}
+	return err
+}

@@ -1,0 +1,31 @@
+// Package printable makes untrusted text safe to put in an error or a log.
+package printable
+
+import (
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+)
+
+const maxLength = 2048
+
+// Line returns the start of text as one line, with all that a terminal would
+// act on escaped.
+func Line(text string) string {
+	var line strings.Builder
+	for text = strings.TrimSpace(text); text != ""; {
+		if line.Len() >= maxLength {
+			return line.String() + "..."
+		}
+		r, size := utf8.DecodeRuneInString(text)
+		if unicode.IsPrint(r) && r != utf8.RuneError {
+			line.WriteRune(r)
+		} else {
+			quoted := strconv.QuoteToASCII(text[:size])
+			line.WriteString(quoted[1 : len(quoted)-1])
+		}
+		text = text[size:]
+	}
+	return line.String()
+}

@@ -1,0 +1,233 @@
+// Package proctable keeps a sandbox's processes and their output. It implements
+// [provider.Processes] once, over whatever can spawn a child.
+package proctable
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+const (
+	// MaxRunning is how many commands may run at once.
+	MaxRunning = 1024
+	// MaxUnclaimed is how many exited processes are kept for a later Attach.
+	MaxUnclaimed = 64
+)
+
+// A Spawner starts a command whose output goes to stdout and stderr.
+type Spawner func(ctx context.Context, cmd provider.Command, stdout, stderr io.Writer) (Child, error)
+
+// A Child is a process that a [Spawner] started. Its methods mean what those of
+// [provider.Processes] do.
+type Child interface {
+	PID() int
+	Input(ctx context.Context, data []byte) error
+	CloseInput() error
+	Signal(sig provider.Signal) error
+	Resize(size provider.WindowSize) error
+	Kill(ctx context.Context) error
+	// Wait is called once. It returns after the last write of output.
+	Wait() provider.Exit
+}
+
+// A Table is the processes of one sandbox.
+type Table struct {
+	spawn   Spawner
+	waiters sync.WaitGroup
+
+	mu        sync.Mutex
+	lastID    provider.ProcessID
+	running   int
+	processes map[provider.ProcessID]*process
+	exited    []provider.ProcessID // oldest first
+	closed    error
+}
+
+type process struct {
+	Child
+	info     provider.ProcessInfo
+	output   *outputLog
+	timedOut atomic.Bool
+}
+
+// New returns an empty table.
+func New(spawn Spawner) *Table {
+	return &Table{spawn: spawn, processes: map[provider.ProcessID]*process{}}
+}
+
+// Start implements [provider.Processes].
+func (t *Table) Start(ctx context.Context, cmd provider.Command) (provider.ProcessID, provider.Output, error) {
+	if err := t.reserve(); err != nil {
+		return 0, nil, err
+	}
+	log := newOutputLog()
+	output := log.attach(0)
+	child, err := t.spawn(ctx, cmd, logWriter{log, false}, logWriter{log, true})
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if err != nil {
+		t.running--
+		t.waiters.Done()
+		return 0, nil, err
+	}
+	if t.closed != nil {
+		log.fail(t.closed)
+	}
+	t.lastID++
+	p := &process{Child: child, output: log, info: provider.ProcessInfo{
+		ID: t.lastID, PID: child.PID(), Args: cmd.Args, Label: cmd.Label, Terminal: cmd.Terminal != nil,
+	}}
+	t.processes[p.info.ID] = p
+	go t.wait(p)
+	return p.info.ID, output, nil
+}
+
+func (t *Table) reserve() error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.closed != nil {
+		return t.closed
+	}
+	if t.running >= MaxRunning {
+		return fmt.Errorf("%w: %d commands are running", provider.ErrLimit, t.running)
+	}
+	t.running++
+	t.waiters.Add(1)
+	return nil
+}
+
+func (t *Table) wait(p *process) {
+	defer t.waiters.Done()
+	exit := p.Wait()
+	exit.TimedOut = p.timedOut.Load() && exit.Signal == provider.SIGKILL
+
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.running--
+	p.info.Exit = &exit
+	p.output.end(exit)
+	t.exited = append(t.exited, p.info.ID)
+	if len(t.exited) > MaxUnclaimed {
+		t.forgetLocked(t.exited[0])
+	}
+}
+
+func (t *Table) forgetLocked(id provider.ProcessID) {
+	delete(t.processes, id)
+	t.exited = slices.DeleteFunc(t.exited, func(other provider.ProcessID) bool { return other == id })
+}
+
+// Close fails every later call, and every reader, with cause. It returns when
+// all children have exited, which the caller must bring about.
+func (t *Table) Close(cause error) {
+	t.mu.Lock()
+	if t.closed == nil {
+		t.closed = cause
+	}
+	for _, p := range t.processes {
+		p.output.fail(t.closed)
+	}
+	t.mu.Unlock()
+	t.waiters.Wait()
+}
+
+func (t *Table) find(id provider.ProcessID) (p *process, running bool, err error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.closed != nil {
+		return nil, false, t.closed
+	}
+	p, ok := t.processes[id]
+	if !ok {
+		return nil, false, provider.ErrNoProcess
+	}
+	return p, p.info.Exit == nil, nil
+}
+
+func (t *Table) ifRunning(id provider.ProcessID, act func(*process) error) error {
+	p, running, err := t.find(id)
+	if err != nil {
+		return err
+	}
+	if !running {
+		return provider.ErrNoProcess
+	}
+	return act(p)
+}
+
+// Attach implements [provider.Processes].
+func (t *Table) Attach(_ context.Context, id provider.ProcessID, offset int64) (provider.Output, error) {
+	p, _, err := t.find(id)
+	if err != nil {
+		return nil, err
+	}
+	return p.output.attach(offset), nil
+}
+
+// List implements [provider.Processes].
+func (t *Table) List(context.Context) ([]provider.ProcessInfo, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.closed != nil {
+		return nil, t.closed
+	}
+	var list []provider.ProcessInfo
+	for _, id := range slices.Sorted(maps.Keys(t.processes)) {
+		list = append(list, t.processes[id].info)
+	}
+	return list, nil
+}
+
+// Input implements [provider.Processes].
+func (t *Table) Input(ctx context.Context, id provider.ProcessID, data []byte) error {
+	return t.ifRunning(id, func(p *process) error { return p.Input(ctx, data) })
+}
+
+// CloseInput implements [provider.Processes].
+func (t *Table) CloseInput(_ context.Context, id provider.ProcessID) error {
+	return t.ifRunning(id, (*process).CloseInput)
+}
+
+// Signal implements [provider.Processes].
+func (t *Table) Signal(_ context.Context, id provider.ProcessID, sig provider.Signal) error {
+	return t.ifRunning(id, func(p *process) error { return p.Signal(sig) })
+}
+
+// Resize implements [provider.Processes].
+func (t *Table) Resize(_ context.Context, id provider.ProcessID, size provider.WindowSize) error {
+	return t.ifRunning(id, func(p *process) error { return p.Resize(size) })
+}
+
+// Kill implements [provider.Processes].
+func (t *Table) Kill(ctx context.Context, id provider.ProcessID, timedOut bool) error {
+	return t.ifRunning(id, func(p *process) error {
+		if timedOut {
+			p.timedOut.Store(true)
+		}
+		p.output.release()
+		return p.Kill(ctx)
+	})
+}
+
+// Forget implements [provider.Processes].
+func (t *Table) Forget(_ context.Context, id provider.ProcessID) error {
+	_, running, err := t.find(id)
+	if err != nil {
+		return err
+	}
+	if running {
+		return fmt.Errorf("process %d is still running", id)
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.forgetLocked(id)
+	return nil
+}

@@ -1,0 +1,99 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/sandbox/sandbox/internal/mux"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// A listing may not take more of the host's memory than these allow.
+const (
+	maxListBytes = 128 << 20
+	maxListItems = 1 << 20
+)
+
+// A Client is the host's end of the protocol.
+type Client struct {
+	Session *mux.Session
+	// Lost gives the error for a call that failed because the session ended.
+	Lost func() error
+}
+
+func (c *Client) explain(err error) error {
+	switch {
+	case errors.Is(err, mux.ErrProtocol):
+		c.Session.Fail(err)
+	case errors.Is(err, mux.ErrTooManyStreams):
+		return fmt.Errorf("%w: %d calls are in progress", provider.ErrLimit, mux.MaxStreams)
+	case c.Session.Err() == nil:
+		return err
+	}
+	return c.Lost()
+}
+
+func (c *Client) begin(ctx context.Context, req request) (*call, error) {
+	stream, err := c.Session.Open()
+	if err != nil {
+		return nil, c.explain(err)
+	}
+	begun := &call{Stream: stream, explain: c.explain}
+	if err := begun.sendValue(ctx, req); err != nil {
+		stream.Close()
+		return nil, err
+	}
+	return begun, nil
+}
+
+// ask makes a call and takes its first answer, leaving the call open for more.
+func (c *Client) ask(ctx context.Context, req request, answer any) (*call, error) {
+	call, err := c.begin(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	if err := call.recvValue(ctx, answer); err != nil {
+		call.Close()
+		return nil, err
+	}
+	return call, nil
+}
+
+func (c *Client) fetch(ctx context.Context, req request, answer any) error {
+	call, err := c.ask(ctx, req, answer)
+	if err == nil {
+		call.Close()
+	}
+	return err
+}
+
+func (c *Client) do(ctx context.Context, req request) error { return c.fetch(ctx, req, &none{}) }
+
+func fetchList[T any](ctx context.Context, c *Client, req request, maxBytes int) ([]T, error) {
+	call, err := c.begin(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	defer call.Close()
+	var list []T
+	for len(list) <= maxListItems && call.received <= maxBytes {
+		var item T
+		if err := call.recvItem(ctx, &item); errors.Is(err, io.EOF) {
+			return list, nil
+		} else if err != nil {
+			return nil, err
+		}
+		list = append(list, item)
+	}
+	return nil, fmt.Errorf("%w: the listing is too long", provider.ErrLimit)
+}
+
+// Setup prepares the guest for commands.
+func (c *Client) Setup(ctx context.Context, setup Setup) error {
+	return c.do(ctx, request{Op: opSetup, Setup: &setup})
+}
+
+// Shed asks the agent to kill the process that holds the most memory.
+func (c *Client) Shed(ctx context.Context) error { return c.do(ctx, request{Op: opShed}) }

@@ -1,0 +1,95 @@
+// Package wire is the protocol between the host and the agent: the interfaces
+// of package provider, one call to a stream. The [Client] trusts nothing that
+// it is sent. docs/protocol.md gives the format.
+package wire
+
+import (
+	"io/fs"
+
+	"github.com/sandbox/sandbox/internal/mux"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Version is raised when a host needs something that older agents lack.
+const Version = 1
+
+// The kinds of message.
+const (
+	kindValue  mux.Kind = iota + 1 // a CBOR value, or its last part
+	kindPart                       // an earlier part of one
+	kindError                      // a failure, which ends the call
+	kindData                       // bytes of a file, a connection or standard output
+	kindStderr                     // bytes of standard error
+)
+
+type op string
+
+const (
+	opSetup op = "setup"
+	opShed  op = "shed"
+	opDial  op = "dial"
+
+	opStart      op = "start"
+	opAttach     op = "attach"
+	opProcesses  op = "processes"
+	opInput      op = "input"
+	opCloseInput op = "close-input"
+	opSignal     op = "signal"
+	opResize     op = "resize"
+	opKill       op = "kill"
+	opForget     op = "forget"
+
+	opOpen    op = "open"
+	opWrite   op = "write"
+	opStat    op = "stat"
+	opList    op = "list"
+	opMkdir   op = "mkdir"
+	opRename  op = "rename"
+	opRemove  op = "remove"
+	opChmod   op = "chmod"
+	opSymlink op = "symlink"
+	opLink    op = "link"
+	opPack    op = "pack"
+	opUnpack  op = "unpack"
+	opWatch   op = "watch"
+)
+
+// A request opens every call. Op says which other fields count.
+type request struct {
+	Op op
+
+	Setup *Setup `cbor:",omitzero"`
+	Port  int    `cbor:",omitzero"`
+
+	Command  *provider.Command   `cbor:",omitzero"`
+	Process  provider.ProcessID  `cbor:",omitzero"`
+	Data     []byte              `cbor:",omitzero"`
+	Signal   provider.Signal     `cbor:",omitzero"`
+	Size     provider.WindowSize `cbor:",omitzero"`
+	TimedOut bool                `cbor:",omitzero"`
+	Offset   int64               `cbor:",omitzero"`
+
+	User       string      `cbor:",omitzero"`
+	Path       string      `cbor:",omitzero"`
+	Target     string      `cbor:",omitzero"`
+	Mode       fs.FileMode `cbor:",omitzero"`
+	Recursive  bool        `cbor:",omitzero"`
+	FollowLink bool        `cbor:",omitzero"`
+}
+
+// Setup is the first call to an agent.
+type Setup struct {
+	// Env, User and Dir are the defaults for commands and files.
+	Env       map[string]string
+	User, Dir string
+	// Processes and CPUs are the limits that the workload should be shown.
+	Processes, CPUs int
+	// Remove lists scaffolding that the workload should not see.
+	Remove []string
+}
+
+// none is the answer of a call that has no result.
+type none struct{}
+
+// position precedes a process's output, and says where that starts.
+type position struct{ Offset int64 }

@@ -1,0 +1,73 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/sandbox/sandbox/internal/mux"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// A Guest is what the agent serves.
+type Guest interface {
+	Setup(setup Setup) error
+	Shed() error
+	Processes() provider.Processes
+	Files(user string) (provider.Files, error)
+	Dial(ctx context.Context, port int) (HalfCloser, error)
+}
+
+// Serve answers the host's calls until conn fails.
+func Serve(conn io.ReadWriter, guest Guest) error {
+	return mux.Serve(conn, Version, func(stream *mux.Stream) {
+		ctx := stream.Context()
+		c := &call{Stream: stream, explain: func(err error) error { return err }}
+		if err := serve(ctx, c, guest); err != nil {
+			c.sendFailure(ctx, err)
+		}
+	})
+}
+
+func serve(ctx context.Context, c *call, guest Guest) error {
+	var req request
+	if err := c.recvValue(ctx, &req); err != nil {
+		return err
+	}
+	switch {
+	case req.Op == opSetup && req.Setup != nil:
+		return c.acknowledge(ctx, guest.Setup(*req.Setup))
+	case req.Op == opShed:
+		return c.acknowledge(ctx, guest.Shed())
+	case req.Op == opDial:
+		return serveDial(ctx, c, guest, req.Port)
+	case req.Path == "":
+		return serveProcesses(ctx, c, guest.Processes(), req)
+	}
+	files, err := guest.Files(req.User)
+	if err != nil {
+		return err
+	}
+	return serveFiles(ctx, c, files, req)
+}
+
+func unknownOp(name op) error { return fmt.Errorf("%w: call %q", errors.ErrUnsupported, name) }
+
+// acknowledge answers a call that has no result, unless it failed.
+func (c *call) acknowledge(ctx context.Context, err error) error {
+	if err != nil {
+		return err
+	}
+	return c.sendValue(ctx, none{})
+}
+
+func sendList[T any](ctx context.Context, c *call, list []T) error {
+	for _, item := range list {
+		if err := c.sendValue(ctx, item); err != nil {
+			return err
+		}
+	}
+	c.CloseSend()
+	return nil
+}
