@@ -1,0 +1,72 @@
+//go:build linux
+
+package guest
+
+import (
+	"io/fs"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+)
+
+type files struct {
+	fileops.Files
+	user identity
+}
+
+// userFS is the guest's filesystem, with the kernel checking a user's permissions.
+type userFS struct{ user identity }
+
+func (u userFS) OpenFile(name string, flag int, perm fs.FileMode) (fileops.File, error) {
+	file, err := query(u.user, func() (*os.File, error) { return os.OpenFile(name, flag, perm) })
+	if err != nil {
+		return nil, err
+	}
+	return file, nil
+}
+
+func (u userFS) Stat(name string) (fs.FileInfo, error) {
+	return query(u.user, func() (fs.FileInfo, error) { return os.Stat(name) })
+}
+
+func (u userFS) Lstat(name string) (fs.FileInfo, error) {
+	return query(u.user, func() (fs.FileInfo, error) { return os.Lstat(name) })
+}
+
+func (u userFS) Readlink(name string) (string, error) {
+	return query(u.user, func() (string, error) { return os.Readlink(name) })
+}
+
+func (u userFS) Mkdir(name string, perm fs.FileMode) error {
+	return u.user.do(func() error { return os.Mkdir(name, perm) })
+}
+
+func (u userFS) Remove(name string) error {
+	return u.user.do(func() error { return os.Remove(name) })
+}
+
+func (u userFS) Rename(from, to string) error {
+	return u.user.do(func() error { return os.Rename(from, to) })
+}
+
+func (u userFS) Chmod(name string, mode fs.FileMode) error {
+	return u.user.do(func() error { return os.Chmod(name, mode) })
+}
+
+func (u userFS) Lchown(name string, uid, gid int) error {
+	return u.user.do(func() error { return syscall.Lchown(name, uid, gid) })
+}
+
+func (u userFS) Chtimes(name string, atime, mtime time.Time) error {
+	return u.user.do(func() error { return os.Chtimes(name, atime, mtime) })
+}
+
+func (u userFS) Symlink(target, name string) error {
+	return u.user.do(func() error { return os.Symlink(target, name) })
+}
+
+func (u userFS) Link(target, name string) error {
+	return u.user.do(func() error { return os.Link(target, name) })
+}

@@ -1,0 +1,182 @@
+//go:build linux
+
+package guest
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"runtime"
+	"slices"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// workloadCapabilities are all that root in the workload can have: enough to
+// own the guest's files and processes, and nothing over mounts, devices,
+// networks or the agent.
+var workloadCapabilities = []int{
+	unix.CAP_AUDIT_WRITE, unix.CAP_CHOWN, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER, unix.CAP_FSETID, unix.CAP_KILL,
+	unix.CAP_NET_BIND_SERVICE, unix.CAP_SETFCAP, unix.CAP_SETGID, unix.CAP_SETPCAP, unix.CAP_SETUID,
+	unix.CAP_SYS_CHROOT,
+}
+
+// A forker starts all children from one thread, from which they inherit their
+// restrictions, and reaps every process that ends.
+type forker struct {
+	jobs     chan func()
+	oomScore *os.File // nil where the kernel has none
+	forked   chan struct{}
+
+	mu      sync.Mutex // held across a fork, so that no child is reaped unknown
+	waiting map[int]chan<- unix.WaitStatus
+	lastTag uint64
+}
+
+// A process is a child of the agent.
+type process struct {
+	pid    int
+	tag    uint64
+	status <-chan unix.WaitStatus
+}
+
+func newForker() (*forker, error) {
+	f := &forker{
+		jobs:    make(chan func()),
+		forked:  make(chan struct{}, 1),
+		waiting: map[int]chan<- unix.WaitStatus{},
+		lastTag: firstTag,
+	}
+	f.oomScore, _ = os.OpenFile("/proc/self/oom_score_adj", os.O_WRONLY, 0)
+	go func() {
+		runtime.LockOSThread()
+		for job := range f.jobs {
+			job()
+		}
+	}()
+	go f.reap()
+	return f, f.onThread(dropCapabilities)
+}
+
+func (f *forker) onThread(job func() error) error {
+	result := make(chan error)
+	f.jobs <- func() { result <- job() }
+	return <-result
+}
+
+func dropCapabilities() error {
+	for capability := 0; ; capability++ {
+		held, err := unix.PrctlRetInt(unix.PR_CAPBSET_READ, uintptr(capability), 0, 0, 0)
+		if errors.Is(err, unix.EINVAL) {
+			return nil // past the kernel's last
+		}
+		if err == nil && held == 1 && !slices.Contains(workloadCapabilities, capability) {
+			err = unix.Prctl(unix.PR_CAPBSET_DROP, uintptr(capability), 0, 0, 0)
+		}
+		if err != nil {
+			return fmt.Errorf("drop capability %d: %w", capability, err)
+		}
+	}
+}
+
+// showCPUs confines children to n processors, so that programs size their
+// thread pools for the limit. The choice is random, to spread sandboxes out.
+func (f *forker) showCPUs(n int) error {
+	var allowed, chosen unix.CPUSet
+	if err := unix.SchedGetaffinity(0, &allowed); err != nil || n == 0 || n >= allowed.Count() {
+		return err
+	}
+	for _, cpu := range rand.Perm(len(allowed) * 64) {
+		if allowed.IsSet(cpu) && chosen.Count() < n {
+			chosen.Set(cpu)
+		}
+	}
+	return f.onThread(func() error { return unix.SchedSetaffinity(0, &chosen) })
+}
+
+// fork starts a program. Settings that a child can only inherit are put on the
+// agent for the moment of the fork.
+func (f *forker) fork(program string, args []string, attr *syscall.ProcAttr, maxProcesses int) (p process, err error) {
+	err = f.onThread(func() error {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		f.lastTag++
+		defer setSoftLimit(unix.RLIMIT_RSS, f.lastTag)()
+		if maxProcesses > 0 {
+			defer setSoftLimit(unix.RLIMIT_NPROC, uint64(maxProcesses+ownThreads(attr)))()
+		}
+		f.setOOMScore("1000")
+		defer f.setOOMScore("0")
+
+		pid, err := syscall.ForkExec(program, args, attr)
+		if err != nil {
+			return err
+		}
+		status := make(chan unix.WaitStatus, 1)
+		f.waiting[pid] = status
+		p = process{pid: pid, tag: f.lastTag, status: status}
+		return nil
+	})
+	select {
+	case f.forked <- struct{}{}:
+	default:
+	}
+	return p, err
+}
+
+// ownThreads is about how much of the user's process count the agent takes.
+func ownThreads(attr *syscall.ProcAttr) int {
+	if attr.Sys.Credential.Uid != 0 {
+		return 0
+	}
+	n, _ := runtime.ThreadCreateProfile(nil)
+	return n
+}
+
+// setSoftLimit is best effort: the host's own limits stand behind these.
+func setSoftLimit(resource int, value uint64) (restore func()) {
+	var old unix.Rlimit
+	if unix.Getrlimit(resource, &old) != nil {
+		return func() {}
+	}
+	_ = unix.Setrlimit(resource, &unix.Rlimit{Cur: min(value, old.Max), Max: old.Max})
+	return func() { _ = unix.Setrlimit(resource, &old) }
+}
+
+// setOOMScore makes the kernel prefer any of the workload to the agent.
+func (f *forker) setOOMScore(score string) {
+	if f.oomScore != nil {
+		_, _ = f.oomScore.WriteAt([]byte(score), 0) // if refused, size still favours the agent
+	}
+}
+
+func (f *forker) reap() {
+	for {
+		var info unix.Siginfo
+		if err := unix.Waitid(unix.P_ALL, 0, &info, unix.WEXITED|unix.WNOWAIT, nil); errors.Is(err, unix.ECHILD) {
+			<-f.forked
+			continue
+		}
+		f.mu.Lock()
+		var status unix.WaitStatus
+		pid, _ := unix.Wait4(-1, &status, unix.WNOHANG, nil)
+		if waiter, ok := f.waiting[pid]; ok && !status.Stopped() {
+			waiter <- status
+			delete(f.waiting, pid)
+		}
+		f.mu.Unlock()
+	}
+}
+
+// signal cannot hit a stranger, since a pid is not reused until it is reaped.
+func (f *forker) signal(p process, sig unix.Signal) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.waiting[p.pid] == nil {
+		return unix.ESRCH
+	}
+	return unix.Kill(p.pid, sig)
+}

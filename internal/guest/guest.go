@@ -1,0 +1,124 @@
+//go:build linux
+
+// Package guest is the agent: the first process of every Linux sandbox. It runs
+// commands and file operations for the host, and reaps orphans.
+//
+// It guards itself against the workload so that accidents stay small, but the
+// host does not depend on that.
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"net/netip"
+	"os"
+	"sync/atomic"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/proctable"
+	"github.com/sandbox/sandbox/internal/wire"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Serve answers the host on conn until that ends.
+func Serve(conn io.ReadWriter) error {
+	forker, err := newForker()
+	if err != nil {
+		return err
+	}
+	if err := protectSelf(); err != nil {
+		return err
+	}
+	g := &guest{forker: forker}
+	g.table = proctable.New(g.spawn)
+	g.defaults.Store(&defaults{dir: "/"})
+	if err := wire.Serve(conn, g); !errors.Is(err, io.EOF) {
+		return err
+	}
+	return nil
+}
+
+type guest struct {
+	forker   *forker
+	table    *proctable.Table
+	defaults atomic.Pointer[defaults]
+}
+
+// defaults is what the host's Setup decided.
+type defaults struct {
+	env       map[string]string
+	user      identity
+	dir       string
+	processes int
+}
+
+func (g *guest) Setup(setup wire.Setup) error {
+	for _, name := range setup.Remove {
+		if err := os.Remove(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	user, err := lookUpUser(setup.User)
+	if err != nil {
+		return err
+	}
+	if err := ensureDir(setup.Dir, user); err != nil {
+		return fmt.Errorf("working directory %q: %w", setup.Dir, fileops.Cause(err))
+	}
+	if err := g.forker.showCPUs(setup.CPUs); err != nil {
+		return err
+	}
+	g.defaults.Store(&defaults{env: setup.Env, user: user, dir: setup.Dir, processes: setup.Processes})
+	return nil
+}
+
+// ensureDir creates a missing working directory for its user.
+func ensureDir(dir string, user identity) error {
+	if _, err := os.Stat(dir); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	return os.Chown(dir, user.uid, user.gid)
+}
+
+func (d *defaults) userOr(name string) (identity, error) {
+	if name == "" {
+		return d.user, nil
+	}
+	return lookUpUser(name)
+}
+
+func (g *guest) Processes() provider.Processes { return g.table }
+
+func (g *guest) Files(name string) (provider.Files, error) {
+	d := g.defaults.Load()
+	user, err := d.userOr(name)
+	if err != nil {
+		return nil, err
+	}
+	return files{fileops.Files{FS: userFS{user}, Dir: d.dir}, user}, nil
+}
+
+func (g *guest) Dial(ctx context.Context, port int) (wire.HalfCloser, error) {
+	dial := func(addr netip.Addr) (*net.TCPConn, error) {
+		return new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, netip.AddrPortFrom(addr, uint16(port)))
+	}
+	conn, err := dial(netip.AddrFrom4([4]byte{127, 0, 0, 1}))
+	if err == nil {
+		return conn, nil
+	}
+	// A server that listens on "localhost" may have taken only the IPv6 address.
+	if conn, err := dial(netip.IPv6Loopback()); err == nil {
+		return conn, nil
+	}
+	if failure, ok := errors.AsType[*os.SyscallError](err); ok {
+		err = failure.Err
+	}
+	return nil, err
+}

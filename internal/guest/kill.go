@@ -1,0 +1,119 @@
+//go:build linux
+
+package guest
+
+import (
+	"bytes"
+	"context"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Each command gets a tag as its soft RLIMIT_RSS, which kernels ignore and every
+// descendant inherits. So a daemon that has left both its parent and its session
+// is still found, on every engine, without a cgroup in the guest.
+const firstTag = 1 << 50
+
+// killTree stops the whole tree before it kills any of it, so that nothing can
+// fork or be orphaned out of sight.
+func killTree(ctx context.Context, root process) error {
+	stopped := map[int]bool{}
+	for grew := true; grew; {
+		grew = false
+		for pid := range findTree(root, stopped) {
+			if !stopped[pid] {
+				_ = unix.Kill(pid, unix.SIGSTOP) // it may have just exited
+				stopped[pid], grew = true, true
+			}
+		}
+	}
+	for alive := stopped; len(alive) > 0; alive = findTree(root, alive) {
+		for pid := range alive {
+			_ = unix.Kill(pid, unix.SIGKILL)
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(time.Millisecond):
+		}
+	}
+	return nil
+}
+
+// findTree returns the living processes that belong to root, or descend from known ones.
+func findTree(root process, known map[int]bool) map[int]bool {
+	tree, children := map[int]bool{}, map[int][]int{}
+	var add func(pid int)
+	add = func(pid int) {
+		if !tree[pid] {
+			tree[pid] = true
+			for _, child := range children[pid] {
+				add(child)
+			}
+		}
+	}
+	living := livingProcesses()
+	for _, p := range living {
+		children[p.parent] = append(children[p.parent], p.pid)
+	}
+	for _, p := range living {
+		if !tree[p.pid] && (known[p.pid] || p.session == root.pid || tagOf(p.pid) == root.tag) {
+			add(p.pid)
+		}
+	}
+	return tree
+}
+
+// Shed is the out-of-memory killer of a kernel that has none.
+func (g *guest) Shed() error {
+	var largest procStat
+	for _, p := range livingProcesses() {
+		if p.residentPages > largest.residentPages {
+			largest = p
+		}
+	}
+	if largest.pid == 0 {
+		return provider.ErrNoProcess
+	}
+	return unix.Kill(largest.pid, unix.SIGKILL)
+}
+
+type procStat struct{ pid, parent, session, residentPages int }
+
+// livingProcesses lists all but the agent and zombies.
+func livingProcesses() []procStat {
+	entries, _ := os.ReadDir("/proc") // what was read is still of use
+	var living []procStat
+	for _, entry := range entries {
+		pid, err := strconv.Atoi(entry.Name())
+		if err != nil || pid == os.Getpid() {
+			continue
+		}
+		stat, _ := os.ReadFile("/proc/" + entry.Name() + "/stat")
+		// The fields of proc_pid_stat(5) from the third on; the second may hold anything.
+		fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
+		field := func(number int) int {
+			value, _ := strconv.Atoi(fields[number-3])
+			return value
+		}
+		if len(fields) < 22 || (fields[0] == "Z" || fields[0] == "X") && field(20) <= 1 {
+			continue
+		}
+		living = append(living, procStat{pid: pid, parent: field(4), session: field(6), residentPages: field(24)})
+	}
+	return living
+}
+
+func tagOf(pid int) uint64 {
+	limits, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/limits")
+	_, rest, _ := strings.Cut(string(limits), "Max resident set")
+	soft, _, _ := strings.Cut(strings.TrimSpace(rest), " ")
+	tag, _ := strconv.ParseUint(soft, 10, 64)
+	return tag
+}

@@ -1,0 +1,43 @@
+//go:build linux
+
+package guest
+
+import (
+	"fmt"
+	"os"
+	"os/signal"
+	"runtime"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// spareThreads are started ahead of need, because the Go runtime aborts if it
+// cannot start one, and the workload may have used up the process limit.
+const spareThreads = 6
+
+func protectSelf() error {
+	// This hides our memory and descriptors, even from root in the guest.
+	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
+		return fmt.Errorf("hide from the workload: %w", err)
+	}
+	// Handled rather than ignored, since children would inherit the ignoring.
+	signal.Notify(make(chan os.Signal, 1))
+	unix.Umask(0o022)
+	runtime.GOMAXPROCS(2)
+	go startSpareThreads()
+	return nil
+}
+
+func startSpareThreads() {
+	var started sync.WaitGroup
+	started.Add(spareThreads)
+	for range spareThreads {
+		go func() {
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			started.Done()
+			started.Wait()
+		}()
+	}
+}

@@ -1,0 +1,139 @@
+//go:build linux
+
+package guest
+
+import (
+	"fmt"
+	"os"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+// stdio is both ends of a command's standard streams. Ours are nil where there
+// is no such stream, and do not block.
+type stdio struct {
+	childEnds             [3]uintptr
+	stdin, stdout, stderr *os.File
+	terminal              bool
+
+	childFDs []int
+	owner    identity
+}
+
+func openStdio(cmd provider.Command, owner identity) (*stdio, error) {
+	s := &stdio{owner: owner, terminal: cmd.Terminal != nil}
+	var err error
+	if s.terminal {
+		err = s.openTerminal(*cmd.Terminal)
+	} else {
+		err = s.openPipes(cmd.Input)
+	}
+	if err != nil {
+		s.closeChildEnds()
+		s.closeOurEnds()
+		return nil, fmt.Errorf("open standard streams: %w", err)
+	}
+	return s, nil
+}
+
+func (s *stdio) openPipes(input bool) (err error) {
+	if input {
+		s.stdin, err = s.openPipe(0)
+	} else {
+		s.childEnds[0], err = s.openForChild(os.DevNull)
+	}
+	if err != nil {
+		return err
+	}
+	if s.stdout, err = s.openPipe(1); err != nil {
+		return err
+	}
+	s.stderr, err = s.openPipe(2)
+	return err
+}
+
+func (s *stdio) openPipe(stream int) (*os.File, error) {
+	var ends [2]int
+	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+		return nil, err
+	}
+	ours, theirs := ends[0], ends[1]
+	if stream == 0 {
+		ours, theirs = theirs, ours
+	}
+	s.childEnds[stream], s.childFDs = uintptr(theirs), append(s.childFDs, theirs)
+	s.giveToOwner(theirs)
+	err := unix.SetNonblock(ours, true)
+	return os.NewFile(uintptr(ours), "pipe"), err
+}
+
+// giveToOwner lets a user other than root reopen a stream as /dev/stdout.
+func (s *stdio) giveToOwner(fd int) {
+	if s.owner.uid != 0 {
+		_ = unix.Fchown(fd, s.owner.uid, -1) // the stream itself works regardless
+	}
+}
+
+func (s *stdio) openForChild(name string) (uintptr, error) {
+	fd, err := unix.Open(name, unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC, 0)
+	if err == nil {
+		s.childFDs = append(s.childFDs, fd)
+	}
+	return uintptr(fd), err
+}
+
+func (s *stdio) openTerminal(size provider.WindowSize) error {
+	master, err := unix.Open("/dev/ptmx", unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return err
+	}
+	s.stdout = os.NewFile(uintptr(master), "terminal")
+	s.stdin = s.stdout
+	if err := unix.IoctlSetPointerInt(master, unix.TIOCSPTLCK, 0); err != nil {
+		return err
+	}
+	number, err := unix.IoctlGetUint32(master, unix.TIOCGPTN)
+	if err != nil {
+		return err
+	}
+	slave, err := s.openForChild("/dev/pts/" + strconv.Itoa(int(number)))
+	if err != nil {
+		return err
+	}
+	s.childEnds = [3]uintptr{slave, slave, slave}
+	s.giveToOwner(int(slave))
+	return s.resize(size)
+}
+
+func (s *stdio) resize(size provider.WindowSize) error {
+	return withFD(s.stdout, func(fd int) error {
+		return unix.IoctlSetWinsize(fd, unix.TIOCSWINSZ, &unix.Winsize{Row: size.Rows, Col: size.Cols})
+	})
+}
+
+func (s *stdio) closeChildEnds() {
+	for _, fd := range s.childFDs {
+		unix.Close(fd)
+	}
+}
+
+func (s *stdio) closeOurEnds() {
+	for _, file := range []*os.File{s.stdin, s.stdout, s.stderr} {
+		file.Close() // harmless on nil
+	}
+}
+
+// withFD uses a file's descriptor without making it block, as Fd would.
+func withFD(file *os.File, use func(fd int) error) error {
+	raw, err := file.SyscallConn()
+	if err != nil {
+		return err
+	}
+	if controlErr := raw.Control(func(fd uintptr) { err = use(int(fd)) }); controlErr != nil {
+		return controlErr
+	}
+	return err
+}

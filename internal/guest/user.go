@@ -1,0 +1,115 @@
+//go:build linux
+
+package guest
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"os"
+	"runtime"
+	"sync"
+	"syscall"
+
+	"github.com/moby/sys/user"
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+const maxUserDatabase = 16 << 20
+
+// An identity is a user of the guest. The zero value is root, as the agent is.
+type identity struct {
+	uid, gid int
+	groups   []int
+	home     string
+}
+
+// lookUpUser resolves USER[:GROUP], by name or number, in the guest's own files.
+func lookUpUser(spec string) (identity, error) {
+	found, err := user.GetExecUser(spec, &user.ExecUser{Home: "/"}, readDatabase("/etc/passwd"), readDatabase("/etc/group"))
+	if err != nil {
+		return identity{}, fmt.Errorf("%w %q: it is not in the image's /etc/passwd and /etc/group; a number needs no entry",
+			provider.ErrUnknownUser, spec)
+	}
+	return identity{uid: found.Uid, gid: found.Gid, groups: found.Sgids, home: found.Home}, nil
+}
+
+// readDatabase takes whatever cannot be read for an empty file.
+func readDatabase(name string) io.Reader {
+	var data []byte
+	if file, err := os.OpenFile(name, os.O_RDONLY|unix.O_NONBLOCK, 0); err == nil {
+		defer file.Close()
+		if info, err := file.Stat(); err == nil && info.Mode().IsRegular() {
+			data, _ = io.ReadAll(io.LimitReader(file, maxUserDatabase))
+		}
+	}
+	return bytes.NewReader(data)
+}
+
+// groupsAreFixed is true in a user namespace that was made without privilege.
+var groupsAreFixed = sync.OnceValue(func() bool {
+	setting, _ := os.ReadFile("/proc/self/setgroups")
+	return bytes.HasPrefix(setting, []byte("deny"))
+})
+
+func (id identity) credential() *syscall.Credential {
+	credential := &syscall.Credential{Uid: uint32(id.uid), Gid: uint32(id.gid), NoSetGroups: groupsAreFixed()}
+	for _, group := range id.groups {
+		credential.Groups = append(credential.Groups, uint32(group))
+	}
+	return credential
+}
+
+// do calls act with the user's permissions. Only the calling thread changes,
+// and only its effective ids, so the user gains no power over it.
+func (id identity) do(act func() error) error {
+	if id.uid == 0 && id.gid == 0 {
+		return act()
+	}
+	runtime.LockOSThread()
+	defer func() {
+		if err := resumeRoot(); err != nil {
+			panic(err)
+		}
+		runtime.UnlockOSThread()
+	}()
+	if err := unix.Setgroups(id.groups); err != nil {
+		return err
+	}
+	if err := setEffective(unix.SYS_SETRESGID, id.gid); err != nil {
+		return err
+	}
+	if err := setEffective(unix.SYS_SETRESUID, id.uid); err != nil {
+		return err
+	}
+	return act()
+}
+
+func resumeRoot() error {
+	if err := setEffective(unix.SYS_SETRESUID, 0); err != nil {
+		return err
+	}
+	if err := setEffective(unix.SYS_SETRESGID, 0); err != nil || groupsAreFixed() {
+		return err
+	}
+	return unix.Setgroups(nil)
+}
+
+// setEffective makes the raw call, because package syscall changes every thread.
+func setEffective(call uintptr, id int) error {
+	const unchanged = ^uintptr(0)
+	if _, _, errno := unix.RawSyscall(call, unchanged, uintptr(id), unchanged); errno != 0 {
+		return errno
+	}
+	return nil
+}
+
+func query[T any](id identity, get func() (T, error)) (value T, err error) {
+	err = id.do(func() error {
+		value, err = get()
+		return err
+	})
+	return value, err
+}

@@ -1,0 +1,125 @@
+//go:build linux
+
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/fsnotify/fsnotify"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/provider"
+)
+
+var changeOps = []struct {
+	event  fsnotify.Op
+	change provider.ChangeOp
+}{
+	{fsnotify.Create, provider.Created},
+	{fsnotify.Write, provider.Written},
+	{fsnotify.Chmod, provider.ModeChanged},
+	{fsnotify.Rename, provider.Renamed},
+	{fsnotify.Remove, provider.Removed},
+}
+
+type watch struct {
+	fileops.Changes
+	notifier  *fsnotify.Watcher
+	user      identity
+	root      string
+	recursive bool
+}
+
+func (f files) Watch(ctx context.Context, dir string, recursive bool) (provider.Watcher, error) {
+	info, err := f.Stat(ctx, dir, true)
+	if err != nil {
+		return nil, err
+	}
+	if !info.Mode.IsDir() {
+		return nil, syscall.ENOTDIR
+	}
+	w := &watch{user: f.user, recursive: recursive}
+	if w.root, err = filepath.EvalSymlinks(f.Abs(dir)); err != nil {
+		return nil, fileops.Cause(err)
+	}
+	if w.notifier, err = fsnotify.NewWatcher(); err != nil {
+		return nil, err
+	}
+	w.Stop = func() { w.notifier.Close() }
+	if err := w.cover(w.root, false); err != nil {
+		w.Stop()
+		return nil, err
+	}
+	go w.relay()
+	return w, nil
+}
+
+// cover watches dir, and if need be all below it. In a directory that is new,
+// entries may have been made before the watch began, so they are announced.
+func (w *watch) cover(dir string, isNew bool) error {
+	err := w.user.do(func() error { return w.notifier.Add(dir) })
+	if errors.Is(err, syscall.ENOSPC) {
+		return fmt.Errorf("%w: too many directories to watch", provider.ErrLimit)
+	}
+	if err != nil || !w.recursive {
+		return err
+	}
+	entries, err := query(w.user, func() ([]fs.DirEntry, error) { return os.ReadDir(dir) })
+	for _, entry := range entries {
+		name := filepath.Join(dir, entry.Name())
+		if isNew {
+			w.report(name, provider.Created)
+		}
+		if !entry.IsDir() {
+			continue
+		}
+		if err := w.cover(name, isNew); errors.Is(err, provider.ErrLimit) {
+			return err // any other is a directory that has gone, or is not the user's to see
+		}
+	}
+	return fileops.Cause(err)
+}
+
+func (w *watch) relay() {
+	for {
+		select {
+		case event, open := <-w.notifier.Events:
+			if !open {
+				return
+			}
+			w.handle(event)
+		case err := <-w.notifier.Errors:
+			if errors.Is(err, fsnotify.ErrEventOverflow) {
+				w.Fail(fileops.ErrChangesLost)
+			}
+		}
+	}
+}
+
+func (w *watch) handle(event fsnotify.Event) {
+	for _, op := range changeOps {
+		if event.Has(op.event) {
+			w.report(event.Name, op.change)
+		}
+	}
+	if !w.recursive || !event.Has(fsnotify.Create) {
+		return
+	}
+	if info, err := os.Lstat(event.Name); err == nil && info.IsDir() {
+		if err := w.cover(event.Name, true); errors.Is(err, provider.ErrLimit) {
+			w.Fail(err)
+		}
+	}
+}
+
+func (w *watch) report(name string, op provider.ChangeOp) {
+	if relative, err := filepath.Rel(w.root, name); err == nil {
+		w.Add(provider.Change{Path: relative, Op: op})
+	}
+}

@@ -1,0 +1,145 @@
+// Package agent connects a provider to the program that runs as the first
+// process of every Linux guest. An engine starts the binary that [Locate]
+// finds, and gives [Connect] a byte stream to its standard input and output;
+// processes, files and ports then work as they do on every other engine.
+//
+// The agent is not trusted. One that breaks the protocol loses its sandbox.
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"net"
+	"sync/atomic"
+
+	"github.com/sandbox/sandbox/internal/mux"
+	"github.com/sandbox/sandbox/internal/wire"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Options describe the guest behind a stream.
+type Options struct {
+	// Info is reported by the instance. Its User and Dir, with Env, are the
+	// defaults for commands and files.
+	Info provider.Info
+	Env  map[string]string
+	// Limits are shown to the workload. The engine must enforce them itself.
+	Limits provider.Limits
+	// Remove lists files that the engine needed, and the workload should not see.
+	Remove []string
+
+	// Stop ends the guest, whatever it does, and waits for it. It is called
+	// once, when the stream has ended or Connect fails. If the guest had died
+	// already, Stop returns what it knows of the cause.
+	Stop func() error
+	// OOMKills, if set, counts the processes killed for lack of memory so far.
+	OOMKills func() int
+}
+
+// An Instance is a [provider.Instance] and a [provider.Dialer].
+type Instance struct {
+	info      provider.Info
+	client    *wire.Client
+	processes provider.Processes
+	closed    atomic.Bool
+	done      chan struct{}
+	err       error // set before done is closed
+}
+
+// Connect waits for the agent on conn and prepares the guest for commands. It
+// owns conn, even if it fails.
+func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Instance, error) {
+	session, version, err := mux.Connect(ctx, conn, wire.Version, nil)
+	if err != nil {
+		if cause := opts.Stop(); cause != nil && ctx.Err() == nil {
+			return nil, cause
+		}
+		return nil, fmt.Errorf("the agent did not answer: %w", err)
+	}
+	inst := &Instance{info: opts.Info, done: make(chan struct{})}
+	inst.client = &wire.Client{Session: session, Lost: func() error {
+		<-inst.done
+		return inst.err
+	}}
+	inst.processes = inst.client.Processes()
+	if opts.OOMKills != nil {
+		inst.processes = newOOMMarker(inst.processes, opts.OOMKills)
+	}
+	go inst.stopWhenLost(opts.Stop)
+
+	if version < wire.Version {
+		err = fmt.Errorf("the agent speaks protocol %d, and %d is needed; rebuild it from this version of the module",
+			version, wire.Version)
+	} else {
+		err = inst.client.Setup(ctx, wire.Setup{
+			Env: opts.Env, User: opts.Info.User, Dir: opts.Info.Dir, Remove: opts.Remove,
+			Processes: opts.Limits.Processes, CPUs: int(math.Ceil(opts.Limits.CPUs)),
+		})
+	}
+	if err != nil {
+		inst.Close()
+		return nil, err
+	}
+	return inst, nil
+}
+
+var errClosed = errors.New("it was closed")
+
+func (i *Instance) stopWhenLost(stop func() error) {
+	session := i.client.Session
+	<-session.Done()
+	cause, known := session.Err(), stop()
+	switch {
+	case i.closed.Load(), errors.Is(cause, mux.ErrProtocol):
+	case known != nil:
+		cause = known
+	default:
+		cause = errors.New("its agent has gone")
+	}
+	i.err = fmt.Errorf("%w: %w", provider.ErrDead, cause)
+	close(i.done)
+}
+
+// Info implements [provider.Instance].
+func (i *Instance) Info() provider.Info { return i.info }
+
+// Processes implements [provider.Instance].
+func (i *Instance) Processes() provider.Processes { return i.processes }
+
+// Files implements [provider.Instance].
+func (i *Instance) Files(user string) provider.Files { return i.client.Files(user) }
+
+// Dial implements [provider.Dialer].
+func (i *Instance) Dial(ctx context.Context, port int) (net.Conn, error) {
+	return i.client.Dial(ctx, port)
+}
+
+// Shed has the agent kill the process that holds the most memory. It is for an
+// engine whose kernel does not do that itself.
+func (i *Instance) Shed(ctx context.Context) error { return i.client.Shed(ctx) }
+
+// Done implements [provider.Instance].
+func (i *Instance) Done() <-chan struct{} { return i.done }
+
+// Err implements [provider.Instance].
+func (i *Instance) Err() error {
+	select {
+	case <-i.done:
+		return i.err
+	default:
+		return nil
+	}
+}
+
+// Close implements [provider.Instance].
+func (i *Instance) Close() error {
+	if i.client.Session.Err() == nil {
+		i.closed.Store(true)
+		i.client.Session.Fail(errClosed)
+	}
+	<-i.done
+	return nil
+}
