@@ -45,7 +45,7 @@ const (
 	Signals Feature = "signals"
 	// Terminals can be given to commands.
 	Terminals Feature = "terminals"
-	// Users means that commands can run as any user, and files keep their owners.
+	// Users means that commands can run as any user.
 	Users Feature = "users"
 	// Ports in the guest can be dialled.
 	Ports Feature = "ports"

@@ -1,0 +1,50 @@
+//go:build linux
+
+// Sandbox-agent is the first process of every Linux sandbox. The library starts
+// it; there is no reason to run it by hand.
+//
+// Build it without cgo, since it must run in an image that has no C library:
+//
+//	CGO_ENABLED=0 go install github.com/sandbox/sandbox/cmd/sandbox-agent
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"syscall"
+
+	"github.com/sandbox/sandbox/internal/guest"
+)
+
+func main() {
+	if err := run(os.Args[1:]); err != nil {
+		fmt.Fprintln(os.Stderr, "sandbox-agent:", err)
+		os.Exit(1)
+	}
+}
+
+func run(args []string) error {
+	if len(args) == 1 {
+		switch args[0] {
+		case "serve":
+			return serve()
+		}
+	}
+	return errors.New("this program is started by the sandbox library")
+}
+
+func serve() error {
+	if os.Getpid() != 1 {
+		return errors.New("refusing to serve outside a sandbox")
+	}
+	// Without this each blocked read would hold a thread.
+	if err := errors.Join(syscall.SetNonblock(0, true), syscall.SetNonblock(1, true)); err != nil {
+		return err
+	}
+	return guest.Serve(struct {
+		io.Reader
+		io.Writer
+	}{os.NewFile(0, "host"), os.NewFile(1, "host")})
+}
