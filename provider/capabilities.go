@@ -8,8 +8,6 @@ import (
 
 // Capabilities is what an engine was found able to do on this host.
 type Capabilities struct {
-	// Isolation is the one boundary that the engine puts around code.
-	Isolation Isolation `json:"isolation"`
 	// Persistence is the most that the engine can keep.
 	Persistence Persistence `json:"persistence"`
 	// Version is the engine's own.

@@ -21,6 +21,8 @@ import (
 type Provider interface {
 	// Name identifies the provider to users and in stored state.
 	Name() string
+	// Isolation is the one boundary that the engine puts around code.
+	Isolation() Isolation
 
 	// Probe reports what the engine can do on this host. When it can do
 	// nothing, the error should be an [*Obstacle].
@@ -79,6 +81,8 @@ type Limits struct {
 
 // A Bind shows a host directory inside the sandbox.
 type Bind struct {
+	// Host reaches an engine as an absolute path without symbolic links. The
+	// engine must refuse it if it has gained one since.
 	Host  string `json:"host"`
 	Guest string `json:"guest"`
 	// Writable lets the guest change the host's files.

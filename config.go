@@ -1,0 +1,98 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/bits"
+	"slices"
+	"time"
+
+	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Config is the part of the setup that the program's author decides. Only
+// Providers is required.
+type Config struct {
+	// Providers are tried in order.
+	Providers []provider.Provider
+
+	// StateDir is a private directory, which several processes of one user may
+	// share. The default is $SANDBOX_STATE_DIR, or else "sandbox" in the XDG
+	// state directory.
+	StateDir string
+	// CacheDir holds images and compiled code. The default is inside StateDir.
+	CacheDir string
+
+	// DefaultImage is for a Spec that names none.
+	DefaultImage string
+	// Ceiling, if set, bounds what a Spec may ask for.
+	Ceiling *Ceiling
+
+	// KillGrace is how long a guest has to end a process that timed out or was
+	// killed. After it, the host ends the whole sandbox. The default is 10 seconds.
+	KillGrace time.Duration
+	// MaxCopyOut bounds the bytes that one [Files.CopyOut] writes to the host.
+	// The default is 8 GiB.
+	MaxCopyOut int64
+
+	// Progress is told how images advance. It may be called concurrently.
+	Progress func(Progress)
+	// Logger gets what no caller is there to hear. The default discards it.
+	Logger *slog.Logger
+}
+
+func (c Config) withDefaults() (Config, error) {
+	if err := c.check(); err != nil {
+		return c, invalid("config", err)
+	}
+	var err error
+	if c.StateDir == "" {
+		if c.StateDir, err = state.Default(); err != nil {
+			return c, err
+		}
+	}
+	if c.Ceiling != nil {
+		if c.Ceiling, err = c.Ceiling.resolved(); err != nil {
+			return c, invalid("ceiling", err)
+		}
+	}
+	if c.KillGrace == 0 {
+		c.KillGrace = 10 * time.Second
+	}
+	if c.MaxCopyOut == 0 {
+		c.MaxCopyOut = 8 << 30
+	}
+	if c.Progress == nil {
+		c.Progress = func(Progress) {}
+	}
+	if c.Logger == nil {
+		c.Logger = slog.New(slog.DiscardHandler)
+	}
+	return c, nil
+}
+
+func (c Config) check() error {
+	if len(c.Providers) == 0 {
+		return errors.New("no providers; pass auto.Providers(), or one engine's New")
+	}
+	var names []string
+	for _, p := range c.Providers {
+		switch {
+		case p == nil:
+			return errors.New("a provider is nil")
+		case p.Name() == "":
+			return errors.New("a provider has no name")
+		case slices.Contains(names, p.Name()):
+			return fmt.Errorf("two providers are named %q", p.Name())
+		case bits.OnesCount8(uint8(p.Isolation())) != 1 || p.Isolation()&^allBoundaries != 0:
+			return fmt.Errorf("provider %q must have exactly one boundary, not %q", p.Name(), p.Isolation())
+		}
+		names = append(names, p.Name())
+	}
+	if c.KillGrace < 0 || c.MaxCopyOut < 0 {
+		return errors.New("KillGrace and MaxCopyOut cannot be negative")
+	}
+	return nil
+}

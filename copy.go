@@ -1,0 +1,130 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// CopyIn copies a host file to guestPath, or merges a host directory's contents
+// into it. Links inside a directory are copied as links, never followed.
+func (f Files) CopyIn(ctx context.Context, hostPath, guestPath string) error {
+	info, err := os.Stat(hostPath)
+	if err != nil {
+		return err
+	}
+	if !info.IsDir() {
+		return f.copyFileIn(ctx, hostPath, guestPath, info)
+	}
+	root, err := os.OpenRoot(hostPath)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	return f.do("copy in", func(guest provider.Files) error {
+		return pipe(ctx,
+			func(ctx context.Context, w io.Writer) error { return hostFiles(root).Pack(ctx, ".", w) },
+			func(ctx context.Context, r io.Reader) error { return guest.Unpack(ctx, guestPath, r) })
+	}, guestPath)
+}
+
+func (f Files) copyFileIn(ctx context.Context, hostPath, guestPath string, info os.FileInfo) error {
+	if !info.Mode().IsRegular() {
+		return &os.PathError{Op: "copy in", Path: hostPath, Err: fileops.ErrNotRegular}
+	}
+	file, err := os.Open(hostPath)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return f.Write(ctx, guestPath, file, info.Mode().Perm())
+}
+
+// CopyOut copies a guest file to hostPath, or merges a guest directory's
+// contents into it. Nothing is written outside hostPath, nothing is setuid, and
+// no more than [Config.MaxCopyOut] is taken. Links are copied as links and may
+// point anywhere, so read the result through an [os.Root].
+func (f Files) CopyOut(ctx context.Context, guestPath, hostPath string) error {
+	info, err := f.Stat(ctx, guestPath)
+	if err != nil {
+		return err
+	}
+	dir := hostPath
+	if !info.Mode.IsDir() {
+		dir = filepath.Dir(hostPath)
+	}
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	host, most := hostFiles(root), f.box.manager.cfg.MaxCopyOut
+
+	return f.do("copy out", func(guest provider.Files) error {
+		if info.Mode.IsDir() {
+			return pipe(ctx,
+				func(ctx context.Context, w io.Writer) error { return guest.Pack(ctx, guestPath, w) },
+				func(ctx context.Context, r io.Reader) error { return host.UnpackWithin(ctx, ".", r, most) })
+		}
+		r, _, err := guest.Open(ctx, guestPath, 0)
+		if err != nil {
+			return err
+		}
+		defer r.Close()
+		return host.Write(ctx, filepath.Base(hostPath), &boundedReader{r, most}, info.Mode.Perm()&^0o022|0o400)
+	}, guestPath)
+}
+
+func hostFiles(root *os.Root) fileops.Files {
+	return fileops.Files{FS: fileops.Root{Root: root}, Dir: "."}
+}
+
+// pipe runs both ends of a copy, and returns the error of the one that failed first.
+func pipe(ctx context.Context, produce func(context.Context, io.Writer) error, consume func(context.Context, io.Reader) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	finished := errors.New("finished")
+	r, w := io.Pipe()
+	produced := make(chan struct{})
+	go func() {
+		defer close(produced)
+		err := produce(ctx, w)
+		if err != nil {
+			cancel(err)
+		}
+		w.CloseWithError(err)
+	}()
+	if err := consume(ctx, r); err != nil {
+		cancel(err)
+	}
+	cancel(finished)
+	r.Close()
+	<-produced
+	if err := context.Cause(ctx); !errors.Is(err, finished) {
+		return err
+	}
+	return nil
+}
+
+// A boundedReader fails, where [io.LimitReader] would cut a file short.
+type boundedReader struct {
+	io.Reader
+	left int64
+}
+
+func (r *boundedReader) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	if r.left -= int64(n); r.left < 0 {
+		return 0, fmt.Errorf("%w: larger than Config.MaxCopyOut", ErrLimit)
+	}
+	return n, err
+}

@@ -1,0 +1,62 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Test for these with [errors.Is]. File operations also give the errors of
+// io/fs, and what an engine cannot do gives [errors.ErrUnsupported].
+var (
+	// ErrInvalid is a Config, Spec, Cmd or argument that makes no sense.
+	ErrInvalid = errors.New("invalid")
+	// ErrDenied is a Spec that asks for more than the [Ceiling] allows.
+	ErrDenied = errors.New("denied by the ceiling")
+	// ErrNoProvider matches a [*RouteError].
+	ErrNoProvider = errors.New("no provider meets the spec")
+	// ErrImageNotFound is an image that is not where its reference says.
+	ErrImageNotFound = provider.ErrImageNotFound
+	// ErrBadImage is an image that is corrupt, hostile or for another platform.
+	ErrBadImage = provider.ErrBadImage
+
+	// ErrCommandNotFound is a program that is not in the guest.
+	ErrCommandNotFound = provider.ErrCommandNotFound
+	// ErrNotExecutable is a program that is there but cannot be run.
+	ErrNotExecutable = provider.ErrNotExecutable
+	// ErrUnknownUser is a user or group that the guest does not have.
+	ErrUnknownUser = provider.ErrUnknownUser
+	// ErrNoProcess is a process that has ended, or never was.
+	ErrNoProcess = provider.ErrNoProcess
+	// ErrInputClosed is a write to a process that no longer reads.
+	ErrInputClosed = provider.ErrInputClosed
+	// ErrDetached is what [Process.Wait] returns after [Process.Detach].
+	ErrDetached = errors.New("detached from the process")
+
+	// ErrNoSpace is a write past the disk limit.
+	ErrNoSpace = provider.ErrNoSpace
+	// ErrLimit is a request past one of the library's own bounds.
+	ErrLimit = provider.ErrLimit
+
+	// ErrClosed is the use of a sandbox or manager after Close.
+	ErrClosed = errors.New("closed")
+	// ErrDead is the use of a sandbox that ended by itself.
+	ErrDead = provider.ErrDead
+	// ErrOutOfMemory comes with ErrDead when the whole sandbox was killed for it.
+	ErrOutOfMemory = provider.ErrOutOfMemory
+	// ErrExpired comes with ErrDead when the sandbox outlived [Spec.Lifetime].
+	ErrExpired = errors.New("its lifetime ended")
+)
+
+var (
+	errSandboxClosed = fmt.Errorf("the sandbox is %w", ErrClosed)
+	errManagerClosed = fmt.Errorf("the manager is %w", ErrClosed)
+)
+
+func invalid(what string, cause error) error {
+	if cause == nil {
+		return nil
+	}
+	return fmt.Errorf("%w %s: %w", ErrInvalid, what, cause)
+}

@@ -1,0 +1,174 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+// A Cmd is a command to run in a sandbox.
+type Cmd struct {
+	// Args is the program and its arguments. No shell reads them. A program
+	// without a slash is looked up in the guest's PATH.
+	Args []string
+	// Env is added to the sandbox's; Dir and User override the sandbox's.
+	Env  map[string]string
+	Dir  string
+	User string
+
+	// Stdin is copied to the command, which sees its end. If it is nil the
+	// input is empty, unless OpenStdin is set. Nothing waits for a Read that
+	// is still blocked when the command exits.
+	Stdin io.Reader
+	// OpenStdin keeps the input open for [Process.Input].
+	OpenStdin bool
+
+	// Stdout and Stderr get every byte as it comes, one write at a time; while
+	// they are slow, the command waits. If a write fails, the command is
+	// killed. A stream that is nil here is captured in the [Result].
+	Stdout, Stderr io.Writer
+	// MaxCapture bounds each captured stream. The default is 1 MiB.
+	MaxCapture int
+
+	// Terminal, if set, runs the command on a terminal of that size. All its
+	// output then comes on Stdout.
+	Terminal *WindowSize
+	// Timeout, if set, is when the command and all that it started are killed.
+	Timeout time.Duration
+	// Label is shown by [Sandbox.Processes].
+	Label string
+}
+
+// AttachOptions are the streams for [Sandbox.Attach], as in [Cmd].
+type AttachOptions struct {
+	Stdin          io.Reader
+	Stdout, Stderr io.Writer
+	MaxCapture     int
+}
+
+// A Result is how a command ended, and what it wrote.
+type Result struct {
+	Exit
+	// Stdout and Stderr hold the streams that were captured. Of one that was
+	// too long they hold the start and the end, half and half.
+	Stdout, Stderr []byte
+	// StdoutDropped and StderrDropped count the bytes left out of the middle.
+	StdoutDropped, StderrDropped int64
+	// Duration runs from Start or Attach, by the host's clock.
+	Duration time.Duration
+}
+
+func (c Cmd) check() error {
+	switch {
+	case len(c.Args) == 0 || c.Args[0] == "":
+		return errors.New("no program in Args")
+	case c.Timeout < 0:
+		return fmt.Errorf("timeout %v is negative", c.Timeout)
+	case c.MaxCapture < 0:
+		return fmt.Errorf("MaxCapture %d is negative", c.MaxCapture)
+	}
+	return errors.Join(checkText(c.Args...), checkText(c.Dir, c.User), checkEnv(c.Env))
+}
+
+func (b *box) Exec(ctx context.Context, cmd Cmd) (Result, error) {
+	p, err := b.Start(ctx, cmd)
+	if err != nil {
+		return Result{}, err
+	}
+	select {
+	case <-p.done:
+		return p.result, p.err
+	case <-ctx.Done():
+	}
+	timedOut := errors.Is(ctx.Err(), context.DeadlineExceeded)
+	if err := p.kill(timedOut); errors.Is(err, ErrNoProcess) {
+		<-p.done
+		return p.result, p.err // it had finished in time
+	}
+	<-p.done
+	return p.result, errors.Join(ctx.Err(), p.err)
+}
+
+func (b *box) Start(ctx context.Context, cmd Cmd) (*Process, error) {
+	if err := cmd.check(); err != nil {
+		return nil, invalid("command", err)
+	}
+	command := provider.Command{
+		Args: slices.Clone(cmd.Args), Env: maps.Clone(cmd.Env), Dir: cmd.Dir, User: cmd.User,
+		Input: cmd.Stdin != nil || cmd.OpenStdin, Label: cmd.Label,
+	}
+	if cmd.Terminal != nil {
+		if err := b.require(provider.Terminals); err != nil {
+			return nil, err
+		}
+		command.Terminal = new(*cmd.Terminal)
+	}
+	if err := b.requireUser(cmd.User); err != nil {
+		return nil, err
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+
+	began := time.Now()
+	id, output, err := b.launch(ctx, command, cmd.Timeout)
+	if err != nil {
+		return nil, b.explain(err)
+	}
+	p := b.newProcess(id, began, AttachOptions{cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.MaxCapture})
+	if cmd.Timeout > 0 {
+		p.killAfter(cmd.Timeout - time.Since(began))
+	}
+	p.follow(output, !cmd.OpenStdin)
+	return p, nil
+}
+
+// launch waits for the guest's answer even after ctx ends or the timeout passes,
+// because only the answer says what there is to kill.
+func (b *box) launch(ctx context.Context, cmd provider.Command, timeout time.Duration) (ProcessID, provider.Output, error) {
+	if timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, timeout)
+		defer cancel()
+	}
+	answered := make(chan struct{})
+	defer close(answered)
+	defer context.AfterFunc(ctx, func() {
+		select {
+		case <-answered:
+		case <-time.After(b.manager.cfg.KillGrace):
+			b.destroy(errors.New("it did not answer a request to start a command"))
+		}
+	})()
+	return b.instance.Processes().Start(context.WithoutCancel(ctx), cmd)
+}
+
+func (b *box) Attach(ctx context.Context, id ProcessID, opts AttachOptions) (*Process, error) {
+	if opts.MaxCapture < 0 {
+		return nil, invalid("options", fmt.Errorf("MaxCapture %d is negative", opts.MaxCapture))
+	}
+	if err := b.Err(); err != nil {
+		return nil, err
+	}
+	output, err := b.instance.Processes().Attach(ctx, id, 0)
+	if err != nil {
+		return nil, fmt.Errorf("attach to process %d: %w", id, b.explain(err))
+	}
+	p := b.newProcess(id, time.Now(), opts)
+	p.follow(output, true)
+	return p, nil
+}
+
+func (b *box) Processes(ctx context.Context) ([]ProcessInfo, error) {
+	if err := b.Err(); err != nil {
+		return nil, err
+	}
+	list, err := b.instance.Processes().List(ctx)
+	return list, b.explain(err)
+}

@@ -1,0 +1,197 @@
+package sandbox
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"io/fs"
+	"slices"
+	"strings"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+// MaxReadFile is the size of the largest file that [Files.ReadFile] returns.
+const MaxReadFile = 256 << 20
+
+// Files is a sandbox's filesystem, as one of its users sees it. Paths use
+// slashes, are relative to the sandbox's directory unless absolute, and resolve
+// inside the guest. Names and contents are bytes. Errors are [*fs.PathError].
+type Files struct {
+	box  *box
+	user string
+}
+
+func (b *box) Files() Files { return Files{box: b} }
+
+// As returns the filesystem as another user, such as "root", sees it.
+func (f Files) As(user string) Files { return Files{f.box, user} }
+
+// do checks an operation's paths, runs it, and names the first path in an error.
+func (f Files) do(op string, run func(provider.Files) error, paths ...string) error {
+	err := f.box.requireUser(f.user)
+	if err == nil && (slices.Contains(paths, "") || checkText(append(paths, f.user)...) != nil) {
+		err = fmt.Errorf("%w path: empty, or with a NUL byte: %w", ErrInvalid, fs.ErrInvalid)
+	}
+	if err == nil {
+		err = run(f.box.instance.Files(f.user))
+	}
+	return f.box.pathError(op, paths[0], err)
+}
+
+func (b *box) pathError(op, path string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return &fs.PathError{Op: op, Path: path, Err: b.explain(err)}
+}
+
+// Open streams a regular file. The context bounds the reads too.
+func (f Files) Open(ctx context.Context, path string) (io.ReadCloser, error) {
+	r, _, err := f.open(ctx, path, 0)
+	return r, err
+}
+
+func (f Files) open(ctx context.Context, path string, offset int64) (r io.ReadCloser, info FileInfo, err error) {
+	err = f.do("open", func(files provider.Files) error {
+		r, info, err = files.Open(ctx, path, offset)
+		return err
+	}, path)
+	if err != nil {
+		return nil, FileInfo{}, err
+	}
+	return guestReader{r, f.box, path}, info, nil
+}
+
+type guestReader struct {
+	io.ReadCloser
+	box  *box
+	path string
+}
+
+func (r guestReader) Read(p []byte) (int, error) {
+	n, err := r.ReadCloser.Read(p)
+	if err == io.EOF { //nolint:errorlint // only a bare EOF is the end of the file
+		return n, io.EOF
+	}
+	return n, r.box.pathError("read", r.path, err)
+}
+
+// ReadFile returns a whole file, or [ErrLimit] if it is larger than [MaxReadFile].
+func (f Files) ReadFile(ctx context.Context, path string) ([]byte, error) {
+	r, info, err := f.open(ctx, path, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer r.Close()
+	if info.Size <= MaxReadFile {
+		// The guest may have lied about the size.
+		if data, err := io.ReadAll(io.LimitReader(r, MaxReadFile+1)); len(data) <= MaxReadFile {
+			return data, err
+		}
+	}
+	return nil, f.box.pathError("read", path, fmt.Errorf("%w: larger than %s; stream it with Open", ErrLimit, formatBytes(MaxReadFile)))
+}
+
+// Write replaces a file with all of r, or leaves it as it was. It creates
+// missing parents. A zero mode keeps the old one, or gives a new file 0644.
+func (f Files) Write(ctx context.Context, path string, r io.Reader, mode fs.FileMode) error {
+	return f.do("write", func(files provider.Files) error { return files.Write(ctx, path, r, mode) }, path)
+}
+
+// WriteFile is [Files.Write] for data in memory.
+func (f Files) WriteFile(ctx context.Context, path string, data []byte, mode fs.FileMode) error {
+	return f.Write(ctx, path, bytes.NewReader(data), mode)
+}
+
+// Stat describes a file, following links.
+func (f Files) Stat(ctx context.Context, path string) (FileInfo, error) {
+	return f.stat(ctx, "stat", path, true)
+}
+
+// Lstat describes a file, or the link itself.
+func (f Files) Lstat(ctx context.Context, path string) (FileInfo, error) {
+	return f.stat(ctx, "lstat", path, false)
+}
+
+func (f Files) stat(ctx context.Context, op, path string, follow bool) (info FileInfo, err error) {
+	err = f.do(op, func(files provider.Files) error {
+		info, err = files.Stat(ctx, path, follow)
+		return err
+	}, path)
+	return info, err
+}
+
+// List describes a directory's entries, sorted by name, without following links.
+func (f Files) List(ctx context.Context, dir string) (list []FileInfo, err error) {
+	err = f.do("list", func(files provider.Files) error {
+		list, err = files.List(ctx, dir)
+		return err
+	}, dir)
+	slices.SortFunc(list, func(a, b FileInfo) int { return strings.Compare(a.Name, b.Name) })
+	return list, err
+}
+
+// Mkdir creates a directory and its parents, if they are missing. A zero mode gives 0755.
+func (f Files) Mkdir(ctx context.Context, dir string, mode fs.FileMode) error {
+	if mode == 0 {
+		mode = 0o755
+	}
+	return f.do("mkdir", func(files provider.Files) error { return files.Mkdir(ctx, dir, mode) }, dir)
+}
+
+// Rename moves a file or directory, replacing a file at the new path.
+func (f Files) Rename(ctx context.Context, from, to string) error {
+	return f.do("rename", func(files provider.Files) error { return files.Rename(ctx, from, to) }, from, to)
+}
+
+// Remove deletes a file, a link or an empty directory.
+func (f Files) Remove(ctx context.Context, path string) error {
+	return f.do("remove", func(files provider.Files) error { return files.Remove(ctx, path, false) }, path)
+}
+
+// RemoveAll deletes a tree. It is not an error if there is none.
+func (f Files) RemoveAll(ctx context.Context, path string) error {
+	return f.do("remove", func(files provider.Files) error { return files.Remove(ctx, path, true) }, path)
+}
+
+// Chmod sets a file's permission, setuid, setgid and sticky bits.
+func (f Files) Chmod(ctx context.Context, path string, mode fs.FileMode) error {
+	return f.do("chmod", func(files provider.Files) error { return files.Chmod(ctx, path, mode) }, path)
+}
+
+// Symlink makes path a symbolic link to target.
+func (f Files) Symlink(ctx context.Context, target, path string) error {
+	return f.do("symlink", func(files provider.Files) error { return files.Symlink(ctx, target, path) }, path, target)
+}
+
+// Link makes path a hard link to target.
+func (f Files) Link(ctx context.Context, target, path string) error {
+	return f.do("link", func(files provider.Files) error { return files.Link(ctx, target, path) }, path, target)
+}
+
+// Watch reports the changes in a directory, or in its whole tree, that follow
+// its return. The context bounds the start only; close the watcher when done.
+func (f Files) Watch(ctx context.Context, dir string, recursive bool) (Watcher, error) {
+	var watcher Watcher
+	err := f.do("watch", func(files provider.Files) (err error) {
+		watcher, err = files.Watch(ctx, dir, recursive)
+		return err
+	}, dir)
+	if err != nil {
+		return nil, err
+	}
+	return guestWatcher{watcher, f.box}, nil
+}
+
+type guestWatcher struct {
+	Watcher
+	box *box
+}
+
+func (w guestWatcher) Next(ctx context.Context) (Change, error) {
+	change, err := w.Watcher.Next(ctx)
+	return change, w.box.explain(err)
+}
+

@@ -1,0 +1,81 @@
+// Package hostfs handles host paths and trees that a guest may have shaped.
+package hostfs
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+)
+
+// Resolve returns an absolute path to the same file, without symbolic links.
+func Resolve(path string) (string, error) {
+	if !filepath.IsAbs(path) {
+		dir, err := os.Getwd()
+		if err != nil {
+			return "", err
+		}
+		path = dir + string(filepath.Separator) + path // Join would take ".." before the links
+	}
+	return filepath.EvalSymlinks(path)
+}
+
+// ResolveParent is like Resolve, but leaves the last element as it is.
+func ResolveParent(path string) (string, error) {
+	if _, err := os.Stat(path); err != nil {
+		return "", err
+	}
+	dir, name := filepath.Split(path)
+	dir, err := Resolve(dir)
+	return filepath.Join(dir, name), err
+}
+
+// Contains reports whether path is dir or lies under it. Both must be resolved.
+func Contains(dir, path string) bool {
+	rel, err := filepath.Rel(dir, path)
+	return err == nil && filepath.IsLocal(rel)
+}
+
+// OpenRoot opens a resolved path, and fails if a link has appeared in it since.
+func OpenRoot(path string) (*os.Root, error) {
+	if filepath.Dir(path) == path {
+		return os.OpenRoot(path)
+	}
+	parent, err := OpenRoot(filepath.Dir(path))
+	if os.IsPermission(err) {
+		return os.OpenRoot(path) // what this user cannot read, its guests cannot change
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer parent.Close()
+	entry, err := parent.Lstat(filepath.Base(path))
+	if err != nil {
+		return nil, err
+	}
+	dir, err := parent.OpenRoot(filepath.Base(path))
+	if err != nil {
+		return nil, err
+	}
+	if opened, err := dir.Stat("."); err != nil || !os.SameFile(entry, opened) {
+		dir.Close()
+		return nil, fmt.Errorf("%s was replaced while it was being opened", path)
+	}
+	return dir, nil
+}
+
+// WriteFile replaces a private file in one step.
+func WriteFile(path string, data []byte) error {
+	draft, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+".draft-")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(draft.Name())
+	_, err = draft.Write(data)
+	if closeErr := draft.Close(); err == nil {
+		err = closeErr
+	}
+	if err != nil {
+		return err
+	}
+	return os.Rename(draft.Name(), path)
+}

@@ -1,0 +1,85 @@
+package hostfs
+
+import (
+	"crypto/rand"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+)
+
+const maxRemoveDepth = 32
+
+// RemoveAll deletes a directory that nothing is using. Unlike [os.RemoveAll] it
+// copes with unreadable directories, and with any depth.
+func RemoveAll(dir string) error {
+	if err := os.Remove(dir); err == nil || errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	_ = os.Chmod(dir, 0o700) // a failure shows at the next step
+	top, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	err = empty(top, top, ".", 0)
+	top.Close()
+	if err != nil {
+		return err
+	}
+	return os.Remove(dir)
+}
+
+// empty clears dir, which is at name under top. It moves what lies too deep up
+// to top, where a later round finds it.
+func empty(top, dir *os.Root, name string, depth int) error {
+	for {
+		children, err := someNames(dir)
+		if len(children) == 0 {
+			return err
+		}
+		for _, child := range children {
+			if err := removeChild(top, dir, path.Join(name, child), depth); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+func removeChild(top, dir *os.Root, name string, depth int) error {
+	base := path.Base(name)
+	err := dir.Remove(base)
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if info, statErr := dir.Lstat(base); statErr != nil || !info.IsDir() {
+		return err
+	}
+	_ = dir.Chmod(base, 0o700) // a failure shows at the next step
+	if depth == maxRemoveDepth {
+		return top.Rename(name, rand.Text())
+	}
+	child, err := dir.OpenRoot(base)
+	if err != nil {
+		return err
+	}
+	err = empty(top, child, name, depth+1)
+	child.Close()
+	if err != nil {
+		return err
+	}
+	return dir.Remove(base)
+}
+
+func someNames(dir *os.Root) ([]string, error) {
+	file, err := dir.Open(".")
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	names, err := file.Readdirnames(4096)
+	if errors.Is(err, io.EOF) {
+		err = nil
+	}
+	return names, err
+}

@@ -1,0 +1,142 @@
+package state
+
+import (
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"iter"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/gofrs/flock"
+
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const lockSuffix = ".lock"
+
+// A Lease is the ownership of one sandbox's directory. It is a file lock, so it
+// ends with the process that holds it.
+type Lease struct {
+	ID     string
+	Record Record
+	Dirs   provider.Dirs
+
+	dir  string
+	lock *flock.Flock
+}
+
+// A Record says what a lease is for. It is written before anything is created.
+type Record struct {
+	Provider string `json:"provider"`
+}
+
+func (d *Dir) leases() string { return filepath.Join(d.Path, "sandboxes") }
+
+// Acquire takes a lease under a new id.
+func (d *Dir) Acquire(record Record) (*Lease, error) {
+	for {
+		lease, err := d.tryLock(strings.ToLower(rand.Text()[:20]))
+		if err != nil {
+			return nil, err
+		}
+		if lease == nil {
+			continue // another process took the new lock for an abandoned one
+		}
+		lease.Record = record
+		if err := lease.create(); err != nil {
+			return nil, errors.Join(err, lease.Remove())
+		}
+		return lease, nil
+	}
+}
+
+// tryLock returns nil if the lease has another owner, or has just been removed.
+func (d *Dir) tryLock(id string) (*Lease, error) {
+	dir := filepath.Join(d.leases(), id)
+	lock := flock.New(dir + lockSuffix)
+	if locked, err := lock.TryLock(); !locked {
+		return nil, err
+	}
+	held, err := lock.Stat()
+	if err != nil {
+		return nil, errors.Join(err, lock.Unlock())
+	}
+	if current, err := os.Stat(lock.Path()); err != nil || !os.SameFile(held, current) {
+		return nil, lock.Unlock()
+	}
+	return &Lease{ID: id, Dirs: provider.Dirs{Work: filepath.Join(dir, "work"), Cache: d.Cache}, dir: dir, lock: lock}, nil
+}
+
+func (l *Lease) recordPath() string { return filepath.Join(l.dir, "record.json") }
+
+func (l *Lease) create() error {
+	data, err := json.Marshal(l.Record)
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(l.Dirs.Work, 0o700); err != nil {
+		return err
+	}
+	return hostfs.WriteFile(l.recordPath(), data)
+}
+
+// Abandoned takes over each lease whose owner has gone. One whose owner got no
+// further than its lock has an empty Record.
+func (d *Dir) Abandoned() iter.Seq2[*Lease, error] {
+	return func(yield func(*Lease, error) bool) {
+		entries, err := os.ReadDir(d.leases())
+		if err != nil {
+			yield(nil, err)
+			return
+		}
+		for _, entry := range entries {
+			id, isLock := strings.CutSuffix(entry.Name(), lockSuffix)
+			if !isLock {
+				continue
+			}
+			if lease, err := d.adopt(id); (lease != nil || err != nil) && !yield(lease, err) {
+				return
+			}
+		}
+	}
+}
+
+func (d *Dir) adopt(id string) (*Lease, error) {
+	lease, err := d.tryLock(id)
+	if lease == nil {
+		return nil, err
+	}
+	data, err := os.ReadFile(lease.recordPath())
+	if len(data) > 0 {
+		err = json.Unmarshal(data, &lease.Record)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		lease.Abandon()
+		return nil, fmt.Errorf("%s: %w", lease.recordPath(), err)
+	}
+	return lease, nil
+}
+
+// Remove deletes the directory and ends the lease. What cannot be deleted is
+// left abandoned, for a later attempt.
+func (l *Lease) Remove() error {
+	err := hostfs.RemoveAll(l.dir)
+	if err != nil {
+		l.Abandon()
+		return err
+	}
+	removed := os.Remove(l.lock.Path()) == nil
+	l.Abandon()
+	if !removed {
+		_ = os.Remove(l.lock.Path()) // Windows cannot remove an open file; an empty lease is harmless
+	}
+	return nil
+}
+
+// Abandon ends the lease and keeps the directory.
+func (l *Lease) Abandon() { _ = l.lock.Unlock() }

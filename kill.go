@@ -1,0 +1,73 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+)
+
+// maxOutputAfterKill is far more than the pipes and buffers of an honest guest hold.
+const maxOutputAfterKill = 64 << 20
+
+// Kill ends the command and all that it started. It is not an error if the
+// command has exited already. If the guest does not comply within
+// [Config.KillGrace], the host ends the sandbox, even after ctx has ended.
+func (p *Process) Kill(ctx context.Context) error {
+	killed := make(chan error, 1)
+	go func() { killed <- p.kill(false) }()
+	select {
+	case err := <-killed:
+		if errors.Is(err, ErrNoProcess) {
+			return nil
+		}
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (p *Process) killAfter(timeout time.Duration) {
+	timer := time.AfterFunc(timeout, func() { _ = p.kill(true) }) // Wait reports the outcome
+	unwatch := context.AfterFunc(p.box.lifetime, func() { timer.Stop() })
+	p.stopTimer = func() {
+		timer.Stop()
+		unwatch()
+	}
+}
+
+// kill returns ErrNoProcess if the command had exited. Whatever it returns, the
+// process's output ends in bounded time.
+func (p *Process) kill(timedOut bool) error {
+	ctx, cancel := context.WithTimeout(context.Background(), p.box.manager.cfg.KillGrace)
+	defer cancel()
+	err := p.processes().Kill(ctx, p.id, timedOut)
+	if err != nil && !errors.Is(err, ErrNoProcess) {
+		if !errors.Is(err, ErrDead) {
+			p.box.destroy(fmt.Errorf("it did not kill process %d when asked: %v", p.id, err)) //nolint:errorlint // the caller's context did not end
+		}
+		return p.box.Err()
+	}
+	go p.insistOnExit()
+	return err
+}
+
+// insistOnExit ends the sandbox if the guest says that a process is gone, but
+// does not end its output. Time in the caller's writers is not held against it.
+func (p *Process) insistOnExit() {
+	const steps = 100
+	ticker := time.NewTicker(max(p.box.manager.cfg.KillGrace/steps, time.Millisecond))
+	defer ticker.Stop()
+	most := p.delivered.Load() + maxOutputAfterKill
+	for waited := 0; waited < steps && p.delivered.Load() <= most; {
+		select {
+		case <-p.done:
+			return
+		case <-ticker.C:
+			if !p.delivering.Load() {
+				waited++
+			}
+		}
+	}
+	p.box.destroy(fmt.Errorf("process %d did not end when it was killed", p.id))
+}

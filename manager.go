@@ -1,0 +1,167 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const reclaimTimeout = 30 * time.Second
+
+// A Manager creates sandboxes and owns them.
+type Manager struct {
+	cfg     Config
+	state   *state.Dir
+	engines []*engine
+
+	lifetime context.Context // ends at Close
+	shutDown context.CancelCauseFunc
+	calls    sync.WaitGroup
+
+	mu        sync.Mutex
+	sandboxes map[*box]struct{}
+}
+
+// Open returns a manager. It clears up after owners that died, and probes no
+// provider until one is needed.
+func Open(ctx context.Context, cfg Config) (*Manager, error) {
+	cfg, err := cfg.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	dir, err := state.Open(cfg.StateDir, cfg.CacheDir)
+	if err != nil {
+		return nil, err
+	}
+	m := &Manager{cfg: cfg, state: dir, sandboxes: map[*box]struct{}{}}
+	for _, p := range cfg.Providers {
+		m.engines = append(m.engines, &engine{Provider: p, turn: make(chan struct{}, 1)})
+	}
+	m.reclaimAbandoned(ctx)
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	m.lifetime, m.shutDown = context.WithCancelCause(context.Background())
+	return m, nil
+}
+
+func (m *Manager) reclaimAbandoned(ctx context.Context) {
+	for lease, err := range m.state.Abandoned() {
+		if err == nil {
+			switch e := m.engine(lease.Record.Provider); {
+			case e != nil:
+				err = release(ctx, e, lease)
+			case lease.Record.Provider == "":
+				err = lease.Remove()
+			default:
+				lease.Abandon() // for a manager that has its provider
+			}
+		}
+		if err != nil {
+			m.cfg.Logger.WarnContext(ctx, "cannot reclaim an abandoned sandbox", "error", err)
+		}
+		if ctx.Err() != nil {
+			return
+		}
+	}
+}
+
+// release frees all that a lease stands for, even if ctx has ended.
+func release(ctx context.Context, e *engine, lease *state.Lease) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), reclaimTimeout)
+	defer cancel()
+	if err := e.Reclaim(ctx, lease.Dirs); err != nil {
+		lease.Abandon()
+		return fmt.Errorf("reclaim sandbox %s: %w", lease.ID, err)
+	}
+	return lease.Remove()
+}
+
+// enter registers a call, which Close will cancel and wait for.
+func (m *Manager) enter(ctx context.Context) (_ context.Context, leave func(), _ error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.lifetime.Err() != nil {
+		return nil, nil, errManagerClosed
+	}
+	m.calls.Add(1)
+	ctx, cancel := context.WithCancelCause(ctx)
+	stop := context.AfterFunc(m.lifetime, func() { cancel(errManagerClosed) })
+	return ctx, func() {
+		stop()
+		cancel(nil)
+		m.calls.Done()
+	}, nil
+}
+
+// Create starts a sandbox on the provider that [Manager.Route] names. If that
+// one fails, no other is tried. The context bounds creation only.
+func (m *Manager) Create(ctx context.Context, spec Spec) (Sandbox, error) {
+	ctx, leave, err := m.enter(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
+	req, err := m.admit(spec)
+	if err != nil {
+		return nil, err
+	}
+	choice, err := m.choose(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	lease, err := m.state.Acquire(state.Record{Provider: choice.Provider})
+	if err != nil {
+		return nil, err
+	}
+	instance, err := choice.engine.Start(ctx, provider.Config{
+		ID: lease.ID, Dirs: lease.Dirs,
+		Image: req.image.String(), Env: req.Env, User: req.User, Dir: req.Dir,
+		Limits: choice.Limits, Binds: req.Binds, AllowNewPrivileges: req.AllowNewPrivileges,
+		Progress: m.cfg.Progress,
+	})
+	if err != nil {
+		if ctx.Err() != nil {
+			err = context.Cause(ctx)
+		}
+		return nil, errors.Join(fmt.Errorf("%s: %w", choice.Provider, err), release(ctx, choice.engine, lease))
+	}
+	b := newBox(m, req, choice, lease, instance)
+	m.mu.Lock()
+	m.sandboxes[b] = struct{}{}
+	m.mu.Unlock()
+	go b.supervise(req.Lifetime)
+	return b, nil
+}
+
+func (m *Manager) forget(b *box) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.sandboxes, b)
+}
+
+// Close cancels creations in progress, closes every sandbox, and waits.
+func (m *Manager) Close() error {
+	m.mu.Lock()
+	m.shutDown(errManagerClosed)
+	m.mu.Unlock()
+	m.calls.Wait()
+
+	m.mu.Lock()
+	open := slices.Collect(maps.Keys(m.sandboxes))
+	m.mu.Unlock()
+	errs := make([]error, len(open))
+	var closing sync.WaitGroup
+	for i, b := range open {
+		closing.Go(func() { errs[i] = b.Close() })
+	}
+	closing.Wait()
+	return errors.Join(errs...)
+}

@@ -1,0 +1,153 @@
+package sandbox
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/hostfs"
+)
+
+// A Spec describes a sandbox. It grants nothing by itself: one that came from a
+// file or a client is held to [Config.Ceiling].
+type Spec struct {
+	// Isolation is the boundaries that the caller accepts.
+	Isolation Isolation
+	// Persistence is what must survive the sandbox.
+	Persistence Persistence
+	// Provider, if set, is the only provider to consider. It must still be
+	// within Isolation.
+	Provider string
+	// Require lists features that the provider must have, beyond those that the
+	// other fields imply.
+	Require []Feature
+
+	// Image is one of:
+	//
+	//	NAME[:TAG][@DIGEST]   an image in a registry
+	//	oci:DIR[:TAG]         an OCI image layout
+	//	docker-archive:FILE   the output of `docker save`
+	//	dir:DIR               a root filesystem, copy-on-write
+	//	host                  this machine's installed programs, copy-on-write
+	//	FILE.wasm, wasm:DIR   WASI commands, which appear in /bin
+	Image string
+	// Env is added to the image's. Nothing comes from the host's environment.
+	Env map[string]string
+	// User is "name", "uid", or either with ":group". It overrides the image's.
+	User string
+	// Dir overrides the image's working directory, and is created if need be.
+	Dir string
+
+	// Limits that are set are enforced, or the sandbox is not created. A zero
+	// field takes its value from [DefaultLimits] where the provider can enforce
+	// it; [Unlimited] turns one off.
+	Limits Limits
+	// Lifetime, if set, is when the host ends the sandbox.
+	Lifetime time.Duration
+
+	// Binds show host directories in the guest.
+	Binds []Bind
+	// AllowNewPrivileges lets setuid programs, such as sudo, work in the guest.
+	AllowNewPrivileges bool
+}
+
+const (
+	allBoundaries = Container | UserKernel | MicroVM | Wasm
+	maxBinds      = 64
+)
+
+func orDefault(set Isolation) Isolation {
+	if set == 0 {
+		return allBoundaries &^ Container
+	}
+	return set
+}
+
+// clone keeps a caller's later changes from reaching a spec that was checked.
+func (s Spec) clone() Spec {
+	s.Env, s.Binds, s.Require = maps.Clone(s.Env), slices.Clone(s.Binds), slices.Clone(s.Require)
+	return s
+}
+
+func (s Spec) check() error {
+	switch {
+	case s.Isolation&^allBoundaries != 0:
+		return fmt.Errorf("unknown isolation %q", s.Isolation)
+	case s.Persistence > Memory:
+		return fmt.Errorf("unknown persistence %d", s.Persistence)
+	case s.Image == "":
+		return errors.New("no image; set Spec.Image or Config.DefaultImage")
+	case s.Dir != "" && !path.IsAbs(s.Dir):
+		return fmt.Errorf("working directory %q must be absolute", s.Dir)
+	case s.Lifetime < 0:
+		return fmt.Errorf("lifetime %v is negative", s.Lifetime)
+	}
+	return errors.Join(checkText(s.Image, s.User, s.Dir), checkEnv(s.Env), checkLimits(s.Limits), checkBinds(s.Binds))
+}
+
+func checkText(texts ...string) error {
+	for _, text := range texts {
+		if strings.ContainsRune(text, 0) {
+			return fmt.Errorf("%.60q has a NUL byte", text)
+		}
+	}
+	return nil
+}
+
+func checkEnv(env map[string]string) error {
+	for name, value := range env {
+		if name == "" || strings.ContainsAny(name, "=\x00") {
+			return fmt.Errorf("%.60q cannot name an environment variable", name)
+		}
+		if strings.ContainsRune(value, 0) { // the value may be private, so it is not shown
+			return fmt.Errorf("the value of %.60s has a NUL byte", name)
+		}
+	}
+	return nil
+}
+
+func checkBinds(binds []Bind) error {
+	if len(binds) > maxBinds {
+		return fmt.Errorf("%d binds, and the most is %d", len(binds), maxBinds)
+	}
+	for i, bind := range binds {
+		if err := checkText(bind.Host, bind.Guest); err != nil {
+			return err
+		}
+		guest := path.Clean(bind.Guest)
+		switch {
+		case bind.Host == "":
+			return fmt.Errorf("the bind at %q names no host directory", bind.Guest)
+		case !path.IsAbs(guest) || guest == "/":
+			return fmt.Errorf("bind target %q must be an absolute path below /", bind.Guest)
+		case within("/dev", guest), within("/proc", guest), within("/sys", guest):
+			return fmt.Errorf("bind target %q is in a directory that the sandbox provides", bind.Guest)
+		}
+		for _, other := range binds[:i] {
+			// The inner one's mount point would be made in the host's directory.
+			if other := path.Clean(other.Guest); within(other, guest) || within(guest, other) {
+				return fmt.Errorf("bind targets %q and %q overlap", other, guest)
+			}
+		}
+	}
+	return nil
+}
+
+func within(dir, name string) bool { return name == dir || strings.HasPrefix(name, dir+"/") }
+
+func resolveBind(bind Bind) (Bind, error) {
+	host, err := hostfs.Resolve(bind.Host)
+	if err != nil {
+		return bind, fmt.Errorf("bind of %s: %w", bind.Host, fileops.Cause(err))
+	}
+	if info, err := os.Stat(host); err != nil || !info.IsDir() {
+		return bind, fmt.Errorf("bind of %s: not a directory; copy a single file in instead", bind.Host)
+	}
+	return Bind{Host: host, Guest: path.Clean(bind.Guest), Writable: bind.Writable}, nil
+}
