@@ -194,4 +194,3 @@ func (w guestWatcher) Next(ctx context.Context) (Change, error) {
 	change, err := w.Watcher.Next(ctx)
 	return change, w.box.explain(err)
 }
-

@@ -123,7 +123,7 @@ func (m *Manager) Create(ctx context.Context, spec Spec) (Sandbox, error) {
 	}
 	instance, err := choice.engine.Start(ctx, provider.Config{
 		ID: lease.ID, Dirs: lease.Dirs,
-		Image: req.image.String(), Env: req.Env, User: req.User, Dir: req.Dir,
+		Image: req.image.String(), Pull: req.Pull, Env: req.Env, User: req.User, Dir: req.Dir,
 		Limits: choice.Limits, Binds: req.Binds, AllowNewPrivileges: req.AllowNewPrivileges,
 		Progress: m.cfg.Progress,
 	})

@@ -43,7 +43,9 @@ type RouteError struct {
 	Rejected []Rejection
 }
 
-func (e *RouteError) Error() string { return ErrNoProvider.Error() + ":" + describeRejections(e.Rejected) }
+func (e *RouteError) Error() string {
+	return ErrNoProvider.Error() + ":" + describeRejections(e.Rejected)
+}
 
 func (e *RouteError) Unwrap() []error { return []error{ErrNoProvider, errors.ErrUnsupported} }
 

@@ -35,8 +35,11 @@ type Spec struct {
 	//	docker-archive:FILE   the output of `docker save`
 	//	dir:DIR               a root filesystem, copy-on-write
 	//	host                  this machine's installed programs, copy-on-write
-	//	FILE.wasm, wasm:DIR   WASI commands, which appear in /bin
+	//	FILE.wasm, wasm:DIR   WASI commands, named after their files
 	Image string
+	// Pull asks the registry what a tag means now. Otherwise a tag that was
+	// pulled before needs no network.
+	Pull bool
 	// Env is added to the image's. Nothing comes from the host's environment.
 	Env map[string]string
 	// User is "name", "uid", or either with ":group". It overrides the image's.

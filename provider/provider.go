@@ -53,6 +53,8 @@ type Config struct {
 	Dirs Dirs
 
 	Image string
+	// Pull asks the registry what a tag means now, even if it is cached.
+	Pull bool
 	// Env, User and Dir override those of the image.
 	Env  map[string]string
 	User string

@@ -54,7 +54,7 @@ func (f Files) Open(ctx context.Context, name string, offset int64) (io.ReadClos
 }
 
 func openRegular(fsys FS, name string) (File, fs.FileInfo, error) {
-	file, err := fsys.OpenFile(name, os.O_RDONLY|nonblock, 0)
+	file, err := fsys.OpenFile(name, os.O_RDONLY|NonBlock, 0)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -80,7 +80,7 @@ func checkRegular(info fs.FileInfo) error {
 }
 
 func describe(name string, info fs.FileInfo) provider.FileInfo {
-	uid, gid := owner(info)
+	uid, gid := Owner(info)
 	return provider.FileInfo{
 		Name: path.Base(name), Size: info.Size(), Mode: info.Mode(), ModTime: info.ModTime(), UID: uid, GID: gid,
 	}

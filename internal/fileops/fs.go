@@ -63,6 +63,12 @@ func Cause(err error) error {
 	return err
 }
 
+// HasOtherNames reports whether a file has more than one hard link.
+func HasOtherNames(info fs.FileInfo) bool {
+	_, shared := sharedInode(info)
+	return shared
+}
+
 // join and parent leave ".." alone, since only the filesystem knows its meaning.
 func join(dir, name string) string {
 	if dir == "." {
@@ -84,7 +90,7 @@ func parent(name string) string {
 
 // eachName calls visit with the entries of a directory, a batch at a time.
 func eachName(ctx context.Context, fsys FS, dir string, visit func(name string) error) error {
-	file, err := fsys.OpenFile(dir, os.O_RDONLY|nonblock, 0)
+	file, err := fsys.OpenFile(dir, os.O_RDONLY|NonBlock, 0)
 	if err != nil {
 		return err
 	}

@@ -4,8 +4,10 @@ package fileops
 
 import "io/fs"
 
-const nonblock = 0
+// NonBlock is not needed where there are no FIFOs.
+const NonBlock = 0
 
-func owner(fs.FileInfo) (uid, gid int) { return 0, 0 }
+// Owner returns the ids that own a file.
+func Owner(fs.FileInfo) (uid, gid int) { return 0, 0 }
 
 func sharedInode(fs.FileInfo) (id [2]uint64, shared bool) { return id, false }

@@ -7,10 +7,11 @@ import (
 	"syscall"
 )
 
-// nonblock keeps the open of a FIFO from waiting for its other end.
-const nonblock = syscall.O_NONBLOCK | syscall.O_NOCTTY
+// NonBlock keeps the open of a FIFO from waiting for its other end.
+const NonBlock = syscall.O_NONBLOCK | syscall.O_NOCTTY
 
-func owner(info fs.FileInfo) (uid, gid int) {
+// Owner returns the ids that own a file.
+func Owner(info fs.FileInfo) (uid, gid int) {
 	if st, ok := info.Sys().(*syscall.Stat_t); ok {
 		return int(st.Uid), int(st.Gid)
 	}

@@ -41,7 +41,7 @@ func (f Files) Write(ctx context.Context, name string, r io.Reader, mode fs.File
 			return err
 		}
 		if old != nil {
-			uid, gid := owner(old)
+			uid, gid := Owner(old)
 			if f.FS.Lchown(draft, uid, gid) != nil {
 				// Only root can keep the owner, and these bits would change their meaning.
 				mode &^= old.Mode() & (fs.ModeSetuid | fs.ModeSetgid)

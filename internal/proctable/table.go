@@ -125,19 +125,21 @@ func (t *Table) forgetLocked(id provider.ProcessID) {
 	t.exited = slices.DeleteFunc(t.exited, func(other provider.ProcessID) bool { return other == id })
 }
 
-// Close fails every later call, and every reader, with cause. It returns when
-// all children have exited, which the caller must bring about.
-func (t *Table) Close(cause error) {
+// Fail makes every later call, and every reader, return cause.
+func (t *Table) Fail(cause error) {
 	t.mu.Lock()
+	defer t.mu.Unlock()
 	if t.closed == nil {
 		t.closed = cause
 	}
 	for _, p := range t.processes {
 		p.output.fail(t.closed)
 	}
-	t.mu.Unlock()
-	t.waiters.Wait()
 }
+
+// Wait returns when all children have exited, which the caller must bring
+// about after Fail.
+func (t *Table) Wait() { t.waiters.Wait() }
 
 func (t *Table) find(id provider.ProcessID) (p *process, running bool, err error) {
 	t.mu.Lock()

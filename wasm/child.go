@@ -1,0 +1,139 @@
+package wasm
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"runtime"
+	"slices"
+	"time"
+
+	"github.com/tetratelabs/wazero"
+	"github.com/tetratelabs/wazero/experimental"
+	"github.com/tetratelabs/wazero/experimental/sysfs"
+	"github.com/tetratelabs/wazero/sys"
+
+	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const (
+	sigabrt           = 6
+	exitNotExecutable = 126
+)
+
+// A child is one run of a module.
+type child struct {
+	instance       *instance
+	stdin          *input
+	stdout, stderr io.Writer
+
+	running context.Context
+	stop    context.CancelCauseFunc
+	done    chan struct{}
+	exit    provider.Exit // set before done is closed
+}
+
+func newChild(inst *instance, openInput bool, stdout, stderr io.Writer) *child {
+	c := &child{instance: inst, stdout: stdout, stderr: stderr, done: make(chan struct{})}
+	c.running, c.stop = context.WithCancelCause(inst.lifetime)
+	c.stdin = &input{process: c.running, closed: !openInput}
+	return c
+}
+
+func (c *child) run(program program, args []string, env map[string]string) provider.Exit {
+	defer c.stop(nil)
+	module, release, err := program(c.running)
+	if err == nil {
+		defer release()
+		err = c.execute(module, args, env)
+	}
+	status, exited := errors.AsType[*sys.ExitError](err)
+	switch {
+	case c.running.Err() != nil:
+		exit := provider.Killed(provider.SIGKILL)
+		exit.OutOfMemory = errors.Is(context.Cause(c.running), provider.ErrOutOfMemory)
+		return exit
+	case err == nil:
+		return provider.Exit{}
+	case exited:
+		return provider.Exit{ExitCode: int(min(status.ExitCode(), 255))}
+	}
+	fmt.Fprintf(c.stderr, "%s: %s\n", args[0], printable.Line(err.Error()))
+	if module == nil {
+		return provider.Exit{ExitCode: exitNotExecutable}
+	}
+	return provider.Killed(sigabrt) // a trap
+}
+
+func (c *child) execute(m *module, args []string, env map[string]string) (err error) {
+	memory := &linearMemory{budget: &c.instance.memory, exhausted: func() { c.stop(provider.ErrOutOfMemory) }}
+	defer memory.release()
+	defer func() {
+		// wazero panics when it is refused a module's initial memory.
+		if failure := recover(); failure != nil {
+			err = fmt.Errorf("cannot instantiate the module: %v", failure)
+		}
+	}()
+	guestFS := &wasiFS{fsys: c.instance.fsys, open: map[*wasiFile]struct{}{}}
+	defer guestFS.closeAll()
+
+	config := wazero.NewModuleConfig().WithName("").WithArgs(args...).
+		WithStdin(c.stdin).WithStdout(c.stdout).WithStderr(c.stderr).
+		WithFSConfig(wazero.NewFSConfig().(sysfs.FSConfig).WithSysFSMount(guestFS, "/")).
+		WithSysWalltime().WithSysNanotime().WithNanosleep(c.sleep).WithOsyield(runtime.Gosched).
+		WithRandSource(rand.Reader)
+	for _, name := range slices.Sorted(maps.Keys(env)) {
+		config = config.WithEnv(name, env[name])
+	}
+	ctx := experimental.WithMemoryAllocator(context.WithValue(c.running, wasiFSKey{}, guestFS), memory)
+	instantiated, err := c.instance.compiler.runtime.InstantiateModule(ctx, m.code, config)
+	if err != nil {
+		return err
+	}
+	return instantiated.Close(ctx)
+}
+
+func (c *child) sleep(nanoseconds int64) {
+	select {
+	case <-time.After(time.Duration(nanoseconds)):
+	case <-c.running.Done():
+	}
+}
+
+func (c *child) PID() int { return 0 }
+
+func (c *child) Input(ctx context.Context, data []byte) error { return c.stdin.write(ctx, data) }
+
+func (c *child) CloseInput() error {
+	c.stdin.close()
+	return nil
+}
+
+func (c *child) Signal(sig provider.Signal) error {
+	if sig != provider.SIGKILL {
+		return errors.ErrUnsupported
+	}
+	c.stop(nil)
+	return nil
+}
+
+func (c *child) Resize(provider.WindowSize) error { return errors.ErrUnsupported }
+
+func (c *child) Kill(ctx context.Context) error {
+	c.stop(nil)
+	select {
+	case <-c.done:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (c *child) Wait() provider.Exit {
+	<-c.done
+	return c.exit
+}

@@ -1,0 +1,143 @@
+package wasm
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"io"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"github.com/tetratelabs/wazero"
+	"github.com/tetratelabs/wazero/imports/wasi_snapshot_preview1"
+)
+
+const (
+	maxModuleSize = 256 << 20
+	// maxIdleModules is how many that no sandbox uses stay in memory.
+	maxIdleModules = 8
+)
+
+// A compiler turns modules into machine code, once for all sandboxes.
+type compiler struct {
+	runtime wazero.Runtime
+
+	mu      sync.Mutex
+	modules map[[sha256.Size]byte]*module
+	idle    []*module // oldest first
+}
+
+type module struct {
+	digest [sha256.Size]byte
+	users  int // belongs to compiler.mu
+
+	ready chan struct{}
+	code  wazero.CompiledModule // set, or err is, before ready is closed
+	err   error
+}
+
+func newCompiler(ctx context.Context, cacheDir string) (*compiler, error) {
+	cache, err := wazero.NewCompilationCacheWithDir(filepath.Join(cacheDir, "wasm"))
+	if err != nil {
+		return nil, err
+	}
+	config := wazero.NewRuntimeConfig().WithCompilationCache(cache).WithCloseOnContextDone(true).WithDebugInfoEnabled(false)
+	c := &compiler{runtime: wazero.NewRuntimeWithConfig(ctx, config), modules: map[[sha256.Size]byte]*module{}}
+	return c, installWASI(ctx, c.runtime)
+}
+
+func readModule(r io.Reader) ([]byte, error) {
+	binary, err := io.ReadAll(io.LimitReader(r, maxModuleSize+1))
+	if len(binary) > maxModuleSize {
+		return nil, fmt.Errorf("it is larger than %d MiB", maxModuleSize>>20)
+	}
+	return binary, err
+}
+
+// acquire returns a compiled module, which the caller must release. It calls
+// slow first if there is work to wait for. That work outlives ctx, since
+// another sandbox may be waiting for it too.
+func (c *compiler) acquire(ctx context.Context, binary []byte, slow func()) (*module, error) {
+	digest := sha256.Sum256(binary)
+	c.mu.Lock()
+	m, known := c.modules[digest]
+	if !known {
+		m = &module{digest: digest, users: 1, ready: make(chan struct{})}
+		c.modules[digest] = m
+		go func() {
+			defer c.release(m)
+			defer close(m.ready)
+			m.code, m.err = c.compile(context.WithoutCancel(ctx), binary)
+		}()
+	}
+	m.users++
+	c.idle = slices.DeleteFunc(c.idle, func(other *module) bool { return other == m })
+	c.mu.Unlock()
+
+	if !known {
+		slow()
+	}
+	var err error
+	select {
+	case <-m.ready:
+		err = m.err
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	if err != nil {
+		c.release(m)
+		return nil, err
+	}
+	return m, nil
+}
+
+func (c *compiler) release(m *module) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if m.users--; m.users > 0 {
+		return
+	}
+	if m.err != nil {
+		delete(c.modules, m.digest)
+		return
+	}
+	if c.idle = append(c.idle, m); len(c.idle) > maxIdleModules {
+		oldest := c.idle[0]
+		c.idle = slices.Delete(c.idle, 0, 1)
+		delete(c.modules, oldest.digest)
+		oldest.code.Close(context.Background())
+	}
+}
+
+func (c *compiler) compile(ctx context.Context, binary []byte) (code wazero.CompiledModule, err error) {
+	defer func() {
+		if failure := recover(); failure != nil {
+			err = fmt.Errorf("the compiler failed on it: %v", failure)
+		}
+	}()
+	if binary, err = harden(binary); err != nil {
+		return nil, err
+	}
+	if code, err = c.runtime.CompileModule(ctx, binary); err != nil {
+		return nil, err
+	}
+	if err := checkCommand(code); err != nil {
+		code.Close(ctx)
+		return nil, err
+	}
+	return code, nil
+}
+
+func checkCommand(code wazero.CompiledModule) error {
+	if _, ok := code.ExportedFunctions()["_start"]; !ok {
+		return errors.New("it exports no _start function, so it is not a WASI command")
+	}
+	for _, function := range code.ImportedFunctions() {
+		if from, name, _ := function.Import(); from != wasi_snapshot_preview1.ModuleName {
+			return fmt.Errorf("it imports %.60q from %.60q, and only WASI preview 1 is provided", name, from)
+		}
+	}
+	return nil
+}

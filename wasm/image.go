@@ -1,0 +1,102 @@
+package wasm
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/imageref"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const extension = ".wasm"
+
+// An image is commands by name.
+type image map[string]*module
+
+func loadImage(ctx context.Context, c *compiler, cfg provider.Config) (image, error) {
+	paths, err := modulePaths(cfg.Image)
+	if err != nil {
+		return nil, err
+	}
+	img := image{}
+	for _, path := range paths {
+		m, err := loadModule(ctx, c, path, cfg)
+		if err != nil {
+			img.release(c)
+			return nil, fmt.Errorf("%w: %s: %w", provider.ErrBadImage, path, fileops.Cause(err))
+		}
+		img[strings.TrimSuffix(filepath.Base(path), extension)] = m
+	}
+	return img, nil
+}
+
+func modulePaths(text string) ([]string, error) {
+	ref, err := imageref.Parse(text)
+	if err != nil || ref.Kind == imageref.WasmFile {
+		return []string{ref.Path}, err
+	}
+	entries, err := os.ReadDir(ref.Path)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", provider.ErrBadImage, err)
+	}
+	var paths []string
+	for _, entry := range entries {
+		// Hidden files include the "._" companions that macOS leaves.
+		if name := entry.Name(); strings.HasSuffix(name, extension) && !strings.HasPrefix(name, ".") {
+			paths = append(paths, filepath.Join(ref.Path, name))
+		}
+	}
+	if len(paths) == 0 {
+		return nil, fmt.Errorf("%w: %s holds no %s file", provider.ErrImageNotFound, ref.Path, extension)
+	}
+	return paths, nil
+}
+
+func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Config) (*module, error) {
+	file, err := os.OpenFile(path, os.O_RDONLY|fileops.NonBlock, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		return nil, fileops.ErrNotRegular
+	}
+	binary, err := readModule(file)
+	if err != nil {
+		return nil, err
+	}
+	step := provider.Progress{Image: cfg.Image, Action: "compile", Item: filepath.Base(path), Total: int64(len(binary))}
+	reported := false
+	m, err := c.acquire(ctx, binary, func() {
+		reported = true
+		cfg.Progress(step)
+	})
+	if err == nil && reported {
+		step.Done = step.Total
+		cfg.Progress(step)
+	}
+	return m, err
+}
+
+func (img image) names() []string { return slices.Sorted(maps.Keys(img)) }
+
+func (img image) id() string {
+	hash := sha256.New()
+	for _, name := range img.names() {
+		fmt.Fprintf(hash, "%q %x\n", name, img[name].digest)
+	}
+	return fmt.Sprintf("sha256:%x", hash.Sum(nil))
+}
+
+func (img image) release(c *compiler) {
+	for _, m := range img {
+		c.release(m)
+	}
+}

@@ -1,0 +1,66 @@
+package wasm
+
+import (
+	"sync"
+
+	"github.com/tetratelabs/wazero/experimental"
+)
+
+// A budget is an amount that a sandbox's commands share. A zero limit is none.
+type budget struct {
+	mu          sync.Mutex
+	limit, used int64
+}
+
+func (b *budget) take(n int64) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.limit > 0 && n > b.limit-b.used {
+		return false
+	}
+	b.used += n
+	return true
+}
+
+func (b *budget) give(n int64) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.used -= n
+}
+
+// A linearMemory is a command's memory, charged to the sandbox as it grows.
+type linearMemory struct {
+	budget *budget
+	// exhausted kills the command, as a kernel would, so that the result says why.
+	exhausted func()
+
+	region  region
+	charged int64
+}
+
+func (m *linearMemory) Allocate(_, most uint64) experimental.LinearMemory {
+	if m.budget.limit > 0 {
+		most = min(most, uint64(m.budget.limit))
+	}
+	m.region.most = most
+	return m
+}
+
+func (m *linearMemory) Reallocate(size uint64) []byte {
+	if more := int64(size) - m.charged; m.budget.take(more) {
+		m.charged += more
+		if memory, err := m.region.grow(size); err == nil {
+			return memory
+		}
+	}
+	m.exhausted()
+	return nil
+}
+
+// Free waits for release, since wazero calls it while guest code is on the stack.
+func (m *linearMemory) Free() {}
+
+func (m *linearMemory) release() {
+	m.region.free()
+	m.budget.give(m.charged)
+}

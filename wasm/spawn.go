@@ -1,0 +1,84 @@
+package wasm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"strings"
+	"syscall"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/proctable"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// A program yields a compiled module, and a function that releases it.
+type program func(context.Context) (*module, func(), error)
+
+func (i *instance) spawn(ctx context.Context, cmd provider.Command, stdout, stderr io.Writer) (proctable.Child, error) {
+	dir := i.info.Dir
+	if cmd.Dir != "" {
+		dir = fileops.Files{Dir: dir}.Abs(cmd.Dir)
+	}
+	if _, err := i.fsys.Stat(dir + "/."); err != nil {
+		return nil, fmt.Errorf("working directory %q: %w", dir, err)
+	}
+	program, err := i.findProgram(ctx, cmd.Args[0], dir)
+	if err != nil {
+		return nil, err
+	}
+	if !i.commands.take(1) {
+		return nil, fmt.Errorf("%w: the sandbox has too many processes to start %q", provider.ErrLimit, cmd.Args[0])
+	}
+	// WASI has no working directory; by convention, programs take it from PWD.
+	env := map[string]string{"HOME": home, "PWD": dir}
+	maps.Copy(env, i.env)
+	maps.Copy(env, cmd.Env)
+
+	c := newChild(i, cmd.Input, stdout, stderr)
+	go func() {
+		defer close(c.done)
+		defer i.commands.give(1)
+		c.exit = c.run(program, cmd.Args, env)
+	}()
+	return c, nil
+}
+
+func (i *instance) findProgram(ctx context.Context, name, dir string) (program, error) {
+	if !strings.Contains(name, "/") {
+		m, ok := i.image[strings.TrimSuffix(name, extension)]
+		if !ok {
+			return nil, fmt.Errorf("%w: %q is not in the image, which has %s",
+				provider.ErrCommandNotFound, name, strings.Join(i.image.names(), ", "))
+		}
+		return func(context.Context) (*module, func(), error) { return m, func() {}, nil }, nil
+	}
+	binary, err := i.readProgram(ctx, name, dir)
+	switch {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOTDIR):
+		return nil, fmt.Errorf("%w: %q", provider.ErrCommandNotFound, name)
+	case err != nil:
+		return nil, fmt.Errorf("%q is %w: %w", name, provider.ErrNotExecutable, err)
+	}
+	// Compiling is left to the child, so that a timeout covers it.
+	return func(ctx context.Context) (*module, func(), error) {
+		m, err := i.compiler.acquire(ctx, binary, func() {})
+		return m, func() { i.compiler.release(m) }, err
+	}, nil
+}
+
+func (i *instance) readProgram(ctx context.Context, name, dir string) ([]byte, error) {
+	file, _, err := fileops.Files{FS: i.fsys, Dir: dir}.Open(ctx, name, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	binary, err := readModule(file)
+	if err != nil {
+		return nil, err
+	}
+	return binary, checkHeader(binary)
+}

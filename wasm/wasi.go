@@ -1,0 +1,73 @@
+package wasm
+
+import (
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"syscall"
+
+	"github.com/tetratelabs/wazero"
+	"github.com/tetratelabs/wazero/api"
+	"github.com/tetratelabs/wazero/experimental/sys"
+	"github.com/tetratelabs/wazero/imports/wasi_snapshot_preview1"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/jailfs"
+)
+
+// exactErrnos are WASI's numbers for the errors that wazero would report as EIO.
+var exactErrnos = map[syscall.Errno]uint64{
+	syscall.EBUSY: 10, syscall.EDQUOT: 19, syscall.EFBIG: 22, syscall.EMFILE: 33, syscall.ENOSPC: 51, syscall.EXDEV: 75,
+}
+
+const wasiBadFile = 8
+
+type wasiFSKey struct{}
+
+// installWASI provides wazero's WASI functions, each behind [guard].
+func installWASI(ctx context.Context, runtime wazero.Runtime) error {
+	stock, err := wasi_snapshot_preview1.NewBuilder(runtime).Compile(ctx)
+	if err != nil {
+		return err
+	}
+	builder := runtime.NewHostModuleBuilder(wasi_snapshot_preview1.ModuleName)
+	for name, def := range stock.ExportedFunctions() {
+		function, ok := def.GoFunction().(api.GoModuleFunction)
+		if !ok {
+			return errors.New("unexpected signature of " + name)
+		}
+		builder.NewFunctionBuilder().WithGoModuleFunction(guard(name, function), def.ParamTypes(), def.ResultTypes()).Export(name)
+	}
+	_, err = builder.Instantiate(ctx)
+	return err
+}
+
+func guard(name string, function api.GoModuleFunction) api.GoModuleFunc {
+	renumbers := name == "fd_renumber"
+	return func(ctx context.Context, module api.Module, stack []uint64) {
+		if renumbers && api.DecodeU32(stack[1]) > 2*jailfs.MaxOpenFiles {
+			stack[0] = wasiBadFile // wazero would grow its table to that size
+			return
+		}
+		function.Call(ctx, module, stack)
+		if guestFS, ok := ctx.Value(wasiFSKey{}).(*wasiFS); ok && guestFS.exactErrno != 0 {
+			if stack[0] != 0 {
+				stack[0] = guestFS.exactErrno
+			}
+			guestFS.exactErrno = 0
+		}
+	}
+}
+
+func (w *wasiFS) errno(err error) sys.Errno {
+	if err == nil || errors.Is(err, io.EOF) {
+		return 0
+	}
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		w.exactErrno = exactErrnos[errno]
+	} else if errors.Is(err, fs.ErrInvalid) {
+		return sys.EINVAL
+	}
+	return sys.UnwrapOSError(fileops.Cause(err))
+}

@@ -1,0 +1,185 @@
+package wasm
+
+import (
+	"io/fs"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/tetratelabs/wazero/experimental/sys"
+	wazerosys "github.com/tetratelabs/wazero/sys"
+
+	"github.com/sandbox/sandbox/internal/jailfs"
+)
+
+// A wasiFS is one command's view of the sandbox's files. A command has one thread.
+type wasiFS struct {
+	fsys *jailfs.FS
+	open map[*wasiFile]struct{}
+	// exactErrno is left for [guard] by the call in progress.
+	exactErrno uint64
+}
+
+var openFlags = map[sys.Oflag]int{
+	sys.O_RDWR: os.O_RDWR, sys.O_WRONLY: os.O_WRONLY,
+	sys.O_APPEND: os.O_APPEND, sys.O_CREAT: os.O_CREATE, sys.O_EXCL: os.O_EXCL, sys.O_TRUNC: os.O_TRUNC,
+}
+
+// WASI has no modes, so what it creates gets the usual ones.
+const fileMode, dirMode = 0o644, 0o755
+
+func (w *wasiFS) OpenFile(path string, flag sys.Oflag, _ fs.FileMode) (sys.File, sys.Errno) {
+	var hostFlag int
+	for from, to := range openFlags {
+		if flag&from != 0 {
+			hostFlag |= to
+		}
+	}
+	file, err := w.fsys.Open(path, hostFlag, fileMode, flag&sys.O_NOFOLLOW == 0)
+	if err != nil {
+		return nil, w.errno(err)
+	}
+	opened := &wasiFile{fs: w, file: file, appends: flag&sys.O_APPEND != 0}
+	w.open[opened] = struct{}{}
+	return opened, 0
+}
+
+// closeAll is for a module that failed before wazero took charge of its files.
+func (w *wasiFS) closeAll() {
+	for file := range w.open {
+		_ = file.Close() // nobody is left to tell
+	}
+}
+
+func (w *wasiFS) describe(info fs.FileInfo, err error) (wazerosys.Stat_t, sys.Errno) {
+	if err != nil {
+		return wazerosys.Stat_t{}, w.errno(err)
+	}
+	return wazerosys.NewStat_t(info), 0
+}
+
+func (w *wasiFS) Stat(path string) (wazerosys.Stat_t, sys.Errno) {
+	return w.describe(w.fsys.Stat(path))
+}
+
+func (w *wasiFS) Lstat(path string) (wazerosys.Stat_t, sys.Errno) {
+	return w.describe(w.fsys.Lstat(path))
+}
+
+func (w *wasiFS) Mkdir(path string, _ fs.FileMode) sys.Errno {
+	return w.errno(w.fsys.Mkdir(path, dirMode))
+}
+
+func (w *wasiFS) Chmod(path string, mode fs.FileMode) sys.Errno {
+	return w.errno(w.fsys.Chmod(path, mode))
+}
+
+func (w *wasiFS) Rename(from, to string) sys.Errno { return w.errno(w.fsys.Rename(from, to)) }
+func (w *wasiFS) Link(from, to string) sys.Errno   { return w.errno(w.fsys.Link(from, to)) }
+
+func (w *wasiFS) Symlink(target, path string) sys.Errno {
+	return w.errno(w.fsys.Symlink(strings.Clone(target), path)) // target is the guest's own memory
+}
+
+func (w *wasiFS) Readlink(path string) (string, sys.Errno) {
+	target, err := w.fsys.Readlink(path)
+	return target, w.errno(err)
+}
+
+func (w *wasiFS) Rmdir(path string) sys.Errno  { return w.remove(path, true, sys.ENOTDIR) }
+func (w *wasiFS) Unlink(path string) sys.Errno { return w.remove(path, false, sys.EISDIR) }
+
+func (w *wasiFS) remove(path string, wantDir bool, wrongKind sys.Errno) sys.Errno {
+	if info, err := w.fsys.Lstat(path); err == nil && info.IsDir() != wantDir {
+		return wrongKind
+	}
+	return w.errno(w.fsys.Remove(path))
+}
+
+func (w *wasiFS) Utimens(path string, atime, mtime int64) sys.Errno {
+	return w.errno(w.fsys.Chtimes(path, timeOrOmit(atime), timeOrOmit(mtime)))
+}
+
+func timeOrOmit(nanoseconds int64) time.Time {
+	if nanoseconds == sys.UTIME_OMIT {
+		return time.Time{}
+	}
+	return time.Unix(0, nanoseconds)
+}
+
+type wasiFile struct {
+	fs      *wasiFS
+	file    *jailfs.File
+	appends bool
+}
+
+func (f *wasiFile) Stat() (wazerosys.Stat_t, sys.Errno) { return f.fs.describe(f.file.Stat()) }
+
+func (f *wasiFile) Dev() (uint64, sys.Errno) {
+	stat, errno := f.Stat()
+	return stat.Dev, errno
+}
+
+func (f *wasiFile) Ino() (wazerosys.Inode, sys.Errno) {
+	stat, errno := f.Stat()
+	return stat.Ino, errno
+}
+
+func (f *wasiFile) IsDir() (bool, sys.Errno) {
+	stat, errno := f.Stat()
+	return stat.Mode.IsDir(), errno
+}
+
+func (f *wasiFile) IsAppend() bool { return f.appends }
+
+func (f *wasiFile) SetAppend(appends bool) sys.Errno {
+	f.appends = appends
+	f.file.SetAppend(appends)
+	return 0
+}
+
+func (f *wasiFile) counted(n int, err error) (int, sys.Errno) { return n, f.fs.errno(err) }
+
+func (f *wasiFile) Read(p []byte) (int, sys.Errno)  { return f.counted(f.file.Read(p)) }
+func (f *wasiFile) Write(p []byte) (int, sys.Errno) { return f.counted(f.file.Write(p)) }
+
+func (f *wasiFile) Pread(p []byte, offset int64) (int, sys.Errno) {
+	return f.counted(f.file.ReadAt(p, offset))
+}
+
+func (f *wasiFile) Pwrite(p []byte, offset int64) (int, sys.Errno) {
+	return f.counted(f.file.WriteAt(p, offset))
+}
+
+// position keeps vet from taking Seek for a mistyped [io.Seeker].
+type position = int64
+
+func (f *wasiFile) Seek(offset position, whence int) (position, sys.Errno) {
+	offset, err := f.file.Seek(offset, whence)
+	return offset, f.fs.errno(err)
+}
+
+func (f *wasiFile) Readdir(n int) ([]sys.Dirent, sys.Errno) {
+	entries, err := f.file.ReadDir(n)
+	dirents := make([]sys.Dirent, len(entries))
+	for i, entry := range entries {
+		dirents[i] = sys.Dirent{Name: entry.Name(), Type: entry.Type()}
+		if info, err := entry.Info(); err == nil {
+			dirents[i].Ino = wazerosys.NewStat_t(info).Ino
+		}
+	}
+	return dirents, f.fs.errno(err)
+}
+
+func (f *wasiFile) Truncate(size int64) sys.Errno { return f.fs.errno(f.file.Truncate(size)) }
+func (f *wasiFile) Sync() sys.Errno               { return f.fs.errno(f.file.Sync()) }
+func (f *wasiFile) Datasync() sys.Errno           { return f.Sync() }
+
+func (f *wasiFile) Utimens(atime, mtime int64) sys.Errno {
+	return f.fs.Utimens(f.file.Name(), atime, mtime)
+}
+
+func (f *wasiFile) Close() sys.Errno {
+	delete(f.fs.open, f)
+	return f.fs.errno(f.file.Close())
+}

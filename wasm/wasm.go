@@ -1,0 +1,83 @@
+// Package wasm runs WASI preview 1 commands on wazero, inside the calling
+// process. It needs nothing installed, and works on every system that Go does.
+//
+// An image is a .wasm file or a directory of them, and each is a command named
+// after its file. A module that is in the sandbox's own filesystem runs too, by
+// its path. A command has files, clocks and randomness, and nothing else.
+package wasm
+
+import (
+	"context"
+	"fmt"
+	"runtime/debug"
+	"sync"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Options configure the provider. There are none yet.
+type Options struct{}
+
+// New returns the provider, which is named "wasm".
+func New(Options) provider.Provider { return &engine{compilers: map[string]*compiler{}} }
+
+type engine struct {
+	mu        sync.Mutex
+	compilers map[string]*compiler // by cache directory
+}
+
+func (*engine) Name() string                  { return "wasm" }
+func (*engine) Isolation() provider.Isolation { return provider.Wasm }
+
+func (*engine) Probe(context.Context, provider.Dirs) (provider.Capabilities, error) {
+	linuxOnly := provider.Obstacle{Reason: "it runs only WASI commands", Remedy: "name a .wasm file as the image"}
+	return provider.Capabilities{
+		Version: wazeroVersion(),
+		Features: []provider.Feature{
+			provider.WasmImages, provider.Binds, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit,
+		},
+		Missing: map[provider.Feature]provider.Obstacle{
+			provider.OCIImages: linuxOnly, provider.DirImages: linuxOnly, provider.HostImage: linuxOnly,
+			provider.CPULimit: {Reason: "each command can keep one core busy", Remedy: "bound it with a timeout instead"},
+		},
+	}, nil
+}
+
+func wazeroVersion() string {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		for _, dep := range info.Deps {
+			if dep.Path == "github.com/tetratelabs/wazero" {
+				return "wazero " + dep.Version
+			}
+		}
+	}
+	return "wazero"
+}
+
+func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Instance, error) {
+	compiler, err := e.compiler(ctx, cfg.Dirs.Cache)
+	if err != nil {
+		return nil, fmt.Errorf("start wazero: %w", err)
+	}
+	image, err := loadImage(ctx, compiler, cfg)
+	if err != nil {
+		return nil, err
+	}
+	return newInstance(ctx, compiler, image, cfg)
+}
+
+func (e *engine) compiler(ctx context.Context, cacheDir string) (*compiler, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if c, ok := e.compilers[cacheDir]; ok {
+		return c, nil
+	}
+	c, err := newCompiler(ctx, cacheDir)
+	if err == nil {
+		e.compilers[cacheDir] = c
+	}
+	return c, err
+}
+
+// Reclaim has nothing to do: a sandbox is memory, and files in its directory.
+func (*engine) Reclaim(context.Context, provider.Dirs) error { return nil }
