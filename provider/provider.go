@@ -38,12 +38,14 @@ type Provider interface {
 	Reclaim(ctx context.Context, dirs Dirs) error
 }
 
-// Dirs are the private host directories that a provider may use. Both exist.
+// Dirs are the private host directories that a provider may use. They exist.
 type Dirs struct {
 	// Work belongs to one sandbox or probe. The caller removes it after Reclaim.
 	Work string
 	// Cache is kept, and is shared with other sandboxes and processes.
 	Cache string
+	// State holds Work. It is named so that it can be hidden from guests.
+	State string
 }
 
 // Config describes the sandbox to start.

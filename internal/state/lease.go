@@ -69,7 +69,8 @@ func (d *Dir) tryLock(id string) (*Lease, error) {
 	if current, err := os.Stat(lock.Path()); err != nil || !os.SameFile(held, current) {
 		return nil, lock.Unlock()
 	}
-	return &Lease{ID: id, Dirs: provider.Dirs{Work: filepath.Join(dir, "work"), Cache: d.Cache}, dir: dir, lock: lock}, nil
+	dirs := provider.Dirs{Work: filepath.Join(dir, "work"), Cache: d.Cache, State: d.Path}
+	return &Lease{ID: id, Dirs: dirs, dir: dir, lock: lock}, nil
 }
 
 func (l *Lease) recordPath() string { return filepath.Join(l.dir, "record.json") }

@@ -1,0 +1,140 @@
+//go:build linux
+
+// Package image turns a reference into directories that overlayfs can stack.
+// They are cached, shared between images, and safe to prepare from several
+// processes at once. An image is hostile input.
+package image
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/containerd/log"
+	"github.com/gofrs/flock"
+	"github.com/moby/sys/userns"
+	"github.com/sirupsen/logrus"
+
+	"github.com/sandbox/sandbox/internal/imageref"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// An Image is a root filesystem and the defaults that come with it.
+type Image struct {
+	ID string
+	// Layers are directories in overlayfs's format, topmost first.
+	Layers []string
+	// HostDirs are shown at the same path, as far as everybody may read them.
+	HostDirs []HostDir
+
+	Env       map[string]string
+	User, Dir string
+	Caveats   []string
+}
+
+// A HostDir is a part of the host image.
+type HostDir struct {
+	Path string
+	// Hidden are relative to Path.
+	Hidden []string
+}
+
+// Privileged reports whether this process is the host's real root, who can give
+// files any owner.
+func Privileged() bool { return os.Geteuid() == 0 && !userns.RunningInUserNS() }
+
+// Prepare fetches and unpacks what is missing of cfg's image.
+func Prepare(ctx context.Context, cfg provider.Config) (*Image, error) {
+	ref, err := imageref.Parse(cfg.Image)
+	if err != nil {
+		return nil, err
+	}
+	c := cache{dir: filepath.Join(cfg.Dirs.Cache, "images"), report: func(step provider.Progress) {
+		step.Image = cfg.Image
+		cfg.Progress(step)
+	}}
+	var img *Image
+	switch ref.Kind {
+	case imageref.Host:
+		img, err = c.hostImage(ctx, cfg.Dirs)
+	case imageref.Dir:
+		img, err = dirImage(ref.Path)
+	default:
+		img, err = c.ociImage(quiet(ctx), ref, cfg.Pull)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("image %s: %w", cfg.Image, err)
+	}
+	return img, nil
+}
+
+// quiet keeps containerd from logging to the embedding program's standard error.
+func quiet(ctx context.Context) context.Context {
+	logger := logrus.New()
+	logger.SetOutput(io.Discard)
+	return log.WithLogger(ctx, logrus.NewEntry(logger))
+}
+
+func dirImage(dir string) (*Image, error) {
+	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
+		return nil, bad("%s is not a directory", dir)
+	}
+	return &Image{Layers: []string{dir}}, nil
+}
+
+func bad(format string, args ...any) error {
+	return fmt.Errorf("%w: %w", provider.ErrBadImage, fmt.Errorf(format, args...))
+}
+
+func (c cache) ociImage(ctx context.Context, ref imageref.Ref, pull bool) (*Image, error) {
+	src, root, err := c.open(ctx, ref, pull)
+	if err != nil {
+		return nil, err
+	}
+	m, err := readManifest(ctx, src, root)
+	if err != nil {
+		return nil, err
+	}
+	img := &Image{ID: m.Config.Digest.String(), Env: map[string]string{}, User: m.config.Config.User}
+	if dir := m.config.Config.WorkingDir; dir != "" {
+		img.Dir = path.Join("/", dir)
+	}
+	for _, entry := range m.config.Config.Env {
+		if name, value, ok := strings.Cut(entry, "="); ok && name != "" && !strings.ContainsRune(entry, 0) {
+			img.Env[name] = value
+		}
+	}
+	if err := c.stack(ctx, src, m, img); err != nil {
+		return nil, err
+	}
+	return img, src.commit()
+}
+
+type cache struct {
+	dir    string
+	report func(provider.Progress)
+}
+
+// path names an entry, in a directory that exists.
+func (c cache) path(kind, name string) (string, error) {
+	return filepath.Join(c.dir, kind, name), os.MkdirAll(filepath.Join(c.dir, kind), 0o700)
+}
+
+// exclusively runs work while no other goroutine or process does so under that name.
+func (c cache) exclusively(ctx context.Context, name string, work func() error) error {
+	path, err := c.path("locks", name)
+	if err != nil {
+		return err
+	}
+	lock := flock.New(path)
+	if _, err := lock.TryLockContext(ctx, 10*time.Millisecond); err != nil {
+		return err
+	}
+	defer lock.Close()
+	return work()
+}

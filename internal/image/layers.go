@@ -1,0 +1,192 @@
+//go:build linux
+
+package image
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+
+	"github.com/containerd/containerd/v2/pkg/archive/compression"
+	"github.com/opencontainers/go-digest"
+	"github.com/opencontainers/image-spec/identity"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const (
+	maxImageSize = 64 << 30
+	maxDownloads = 3
+
+	treeDir   = "fs"
+	factsFile = "layer.json"
+)
+
+// facts are what unpacking learned about a layer.
+type facts struct {
+	Size int64 `json:"size"`
+	// HidesAll is set by an opaque marker at the root, which overlayfs ignores.
+	HidesAll bool     `json:"hidesAll,omitzero"`
+	Caveats  []string `json:"caveats,omitzero"`
+}
+
+// stack unpacks the layers that are missing, and adds them all to img. A layer
+// is cached under its chain id, since it takes owners and modes from those below.
+func (c cache) stack(ctx context.Context, src source, m *manifest, img *Image) error {
+	diffs := m.config.RootFS.DiffIDs
+	chain := identity.ChainIDs(slices.Clone(diffs))
+
+	downloads, downloading := errgroup.WithContext(ctx)
+	downloads.SetLimit(maxDownloads)
+	for i, desc := range m.Layers {
+		if _, err := os.Stat(filepath.Join(c.dir, "layers", chain[i].Encoded())); err != nil {
+			downloads.Go(func() error { return src.fetch(downloading, desc) })
+		}
+	}
+	if err := downloads.Wait(); err != nil {
+		return err
+	}
+
+	room := int64(maxImageSize)
+	for i, desc := range m.Layers {
+		dir, learned, err := c.once(ctx, chain[i], func(tree string) (facts, error) {
+			return c.unpackBlob(ctx, src, desc, diffs[i], &unpacker{dir: tree, below: img.Layers, room: room})
+		})
+		if err != nil {
+			return err
+		}
+		if learned.HidesAll {
+			img.Layers = nil
+		}
+		img.Layers = slices.Insert(img.Layers, 0, dir)
+		img.Caveats = append(img.Caveats, learned.Caveats...)
+		room -= learned.Size
+	}
+	slices.Sort(img.Caveats)
+	img.Caveats = slices.Compact(img.Caveats)
+	return nil
+}
+
+// once returns the tree that is cached under id, and has fill make it if there is none.
+func (c cache) once(ctx context.Context, id digest.Digest, fill func(tree string) (facts, error)) (string, facts, error) {
+	var learned facts
+	dir, err := c.path("layers", id.Encoded())
+	if err != nil {
+		return "", learned, err
+	}
+	load := func() error {
+		data, err := os.ReadFile(filepath.Join(dir, factsFile))
+		if err != nil {
+			return err
+		}
+		return json.Unmarshal(data, &learned)
+	}
+	if load() != nil {
+		err = c.exclusively(ctx, "layer-"+id.Encoded(), func() error {
+			if load() == nil {
+				return nil
+			}
+			if err := publish(dir, fill); err != nil {
+				return err
+			}
+			return load()
+		})
+	}
+	return filepath.Join(dir, treeDir), learned, err
+}
+
+func publish(dir string, fill func(tree string) (facts, error)) (err error) {
+	draft := dir + ".draft"
+	if err := errors.Join(hostfs.RemoveAll(draft), hostfs.RemoveAll(dir)); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, hostfs.RemoveAll(draft)) }()
+	tree := filepath.Join(draft, treeDir)
+	if err := errors.Join(os.MkdirAll(tree, 0o700), os.Chmod(tree, 0o755)); err != nil {
+		return err
+	}
+	learned, err := fill(tree)
+	if err != nil {
+		return err
+	}
+	data, err := json.Marshal(learned)
+	if err != nil {
+		return err
+	}
+	if err := os.WriteFile(filepath.Join(draft, factsFile), data, 0o600); err != nil {
+		return err
+	}
+	// Nothing checks the files again, so a power cut must not leave them empty.
+	if err := syncFilesystem(draft); err != nil {
+		return err
+	}
+	return os.Rename(draft, dir)
+}
+
+func syncFilesystem(dir string) error {
+	file, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return unix.Syncfs(int(file.Fd()))
+}
+
+func (c cache) unpackBlob(ctx context.Context, src source, desc ocispec.Descriptor, diff digest.Digest, u *unpacker) (facts, error) {
+	blob, err := src.open(desc)
+	if err != nil {
+		return facts{}, err
+	}
+	defer blob.Close()
+	if found, err := desc.Digest.Algorithm().FromReader(c.meter(ctx, blob, provider.Progress{})); err != nil {
+		return facts{}, err
+	} else if found != desc.Digest {
+		return facts{}, corrupt(desc)
+	}
+	if _, err := blob.Seek(0, io.SeekStart); err != nil {
+		return facts{}, err
+	}
+	progress := c.meter(ctx, blob, provider.Progress{Action: "unpack", Item: shortName(desc), Total: desc.Size})
+	err = u.unpackCompressed(ctx, progress, diff)
+	switch {
+	case err == nil:
+	case ctx.Err() != nil:
+		err = ctx.Err()
+	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
+		err = fmt.Errorf("unpack layer %s: %w in %s", desc.Digest, provider.ErrNoSpace, c.dir)
+	default:
+		err = bad("layer %s: %s; build the image again", desc.Digest, printable.Line(err.Error()))
+	}
+	return u.facts, progress.finish(err)
+}
+
+func (u *unpacker) unpackCompressed(ctx context.Context, r io.Reader, diff digest.Digest) error {
+	plain, err := compression.DecompressStream(r)
+	if err != nil {
+		return err
+	}
+	defer plain.Close()
+	verifier := diff.Verifier()
+	stream := io.TeeReader(io.LimitReader(plain, maxImageSize), verifier)
+	if err := u.unpack(ctx, stream); err != nil {
+		return err
+	}
+	if _, err := io.Copy(io.Discard, stream); err != nil { // the padding counts towards the digest
+		return err
+	}
+	if !verifier.Verified() {
+		return errors.New("its contents do not match the digest in the image's configuration")
+	}
+	return nil
+}

@@ -1,0 +1,204 @@
+//go:build linux
+
+package image
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/containerd/containerd/v2/core/content"
+	"github.com/containerd/containerd/v2/core/images"
+	"github.com/containerd/containerd/v2/core/images/archive"
+	"github.com/containerd/containerd/v2/pkg/archive/compression"
+	"github.com/containerd/containerd/v2/plugins/content/local"
+	"github.com/opencontainers/go-digest"
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/imageref"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// A source is a directory of blobs, laid out as OCI and containerd both do.
+type source struct {
+	dir string
+	// fetch brings a blob into dir.
+	fetch func(context.Context, ocispec.Descriptor) error
+	// commit is called once the whole image has been unpacked.
+	commit func() error
+}
+
+func localSource(dir string) source {
+	return source{dir, func(context.Context, ocispec.Descriptor) error { return nil }, func() error { return nil }}
+}
+
+func (s source) open(desc ocispec.Descriptor) (*os.File, error) {
+	file, err := openRegular(filepath.Join(s.dir, ocispec.ImageBlobsDir, desc.Digest.Algorithm().String(), desc.Digest.Encoded()))
+	if err != nil {
+		return nil, bad("blob %s: %w; build or copy the image again", desc.Digest, fileops.Cause(err))
+	}
+	return file, nil
+}
+
+func openRegular(path string) (*os.File, error) {
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return nil, fileops.ErrNotRegular
+	}
+	return os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+}
+
+// open returns where an image's blobs are, and the one at its top.
+func (c cache) open(ctx context.Context, ref imageref.Ref, pull bool) (source, ocispec.Descriptor, error) {
+	switch ref.Kind {
+	case imageref.Layout:
+		return openLayout(ref)
+	case imageref.Archive:
+		return c.openArchive(ctx, ref.Path)
+	default:
+		return c.openRegistry(ctx, ref.Name, pull)
+	}
+}
+
+func openLayout(ref imageref.Ref) (src source, root ocispec.Descriptor, err error) {
+	file, err := openRegular(filepath.Join(ref.Path, ocispec.ImageIndexFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		err = fmt.Errorf("%w: there is no %s; for a root filesystem use dir:", provider.ErrImageNotFound, ocispec.ImageIndexFile)
+	}
+	if err != nil {
+		return src, root, err
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxDocument))
+	if err != nil {
+		return src, root, err
+	}
+	var index ocispec.Index
+	if err := decode(ocispec.ImageIndexFile, data, &index); err != nil {
+		return src, root, err
+	}
+	root, err = pickTag(index.Manifests, ref.Tag, "name one as oci:DIR:TAG")
+	return localSource(ref.Path), root, err
+}
+
+// pickTag chooses from the top of a layout. Without a tag, there must be one
+// image, though it may have several names or platforms.
+func pickTag(choices []ocispec.Descriptor, tag, remedy string) (ocispec.Descriptor, error) {
+	var tags []string
+	var matching []ocispec.Descriptor
+	distinct := map[digest.Digest]bool{}
+	for _, choice := range choices {
+		name := choice.Annotations[ocispec.AnnotationRefName]
+		tags = append(tags, name)
+		if tag == "" || tag == name || tag == choice.Annotations[images.AnnotationImageName] {
+			matching = append(matching, choice)
+			if choice.Platform == nil || thisPlatform.Match(*choice.Platform) {
+				distinct[choice.Digest] = true
+			}
+		}
+	}
+	slices.Sort(tags)
+	tags = slices.Compact(tags)
+	switch known := strings.Join(tags, ", "); {
+	case len(matching) == 0:
+		return ocispec.Descriptor{}, fmt.Errorf("%w: its tags are %.500q", provider.ErrImageNotFound, known)
+	case tag == "" && len(distinct) > 1 && len(tags) > 1:
+		return ocispec.Descriptor{}, bad("it holds several images, tagged %.500q; %s", known, remedy)
+	}
+	return pickPlatform(matching)
+}
+
+func (c cache) storeDir() string { return filepath.Join(c.dir, "content") }
+
+func (c cache) store() (content.Store, error) {
+	if err := os.MkdirAll(c.storeDir(), 0o700); err != nil {
+		return nil, err
+	}
+	return local.NewStore(c.storeDir())
+}
+
+func (c cache) openArchive(ctx context.Context, path string) (src source, root ocispec.Descriptor, err error) {
+	file, err := openRegular(path)
+	if err != nil {
+		return src, root, bad("%w", err)
+	}
+	defer file.Close()
+	var stat syscall.Stat_t
+	if err := syscall.Fstat(int(file.Fd()), &stat); err != nil {
+		return src, root, err
+	}
+	src = localSource(c.storeDir())
+	key := fmt.Sprint("archive ", path, stat.Ino, stat.Size, stat.Mtim, stat.Ctim)
+	if root, known := c.recall(key); known {
+		return src, root, nil
+	}
+	// The importer names its work after the archive's entries, so two would collide.
+	err = c.exclusively(ctx, "import", func() error {
+		progress := c.meter(ctx, file, provider.Progress{Action: "download", Item: filepath.Base(path), Total: stat.Size})
+		root, err = c.importArchive(ctx, progress)
+		return progress.finish(err)
+	})
+	if err != nil {
+		return src, root, err
+	}
+	var index ocispec.Index
+	if err := readDocument(ctx, src, root, &index); err != nil {
+		return src, root, err
+	}
+	root, err = pickTag(index.Manifests, "", "save one by itself")
+	src.commit = func() error { return c.remember(key, root) }
+	return src, root, err
+}
+
+func (c cache) importArchive(ctx context.Context, r io.Reader) (ocispec.Descriptor, error) {
+	store, err := c.store()
+	if err != nil {
+		return ocispec.Descriptor{}, err
+	}
+	// What an interrupted import left would be resumed with another file's bytes.
+	abortImports := func() {
+		statuses, _ := store.ListStatuses(context.WithoutCancel(ctx), "ref~=^tar-")
+		for _, status := range statuses {
+			_ = store.Abort(ctx, status.Ref) // a leftover fails the digest check later
+		}
+	}
+	abortImports()
+	defer abortImports()
+	plain, err := compression.DecompressStream(r)
+	if err != nil {
+		return ocispec.Descriptor{}, bad("%w", err)
+	}
+	defer plain.Close()
+	root, err := archive.ImportIndex(ctx, store, io.LimitReader(plain, maxImageSize))
+	if err != nil {
+		return root, bad("%w; make the archive with `docker save`", err)
+	}
+	return root, nil
+}
+
+func (c cache) remember(key string, root ocispec.Descriptor) error {
+	path, err := c.path("refs", digest.FromString(key).Encoded())
+	if err != nil {
+		return err
+	}
+	data, err := json.Marshal(root)
+	if err != nil {
+		return err
+	}
+	return hostfs.WriteFile(path, data)
+}
+
+func (c cache) recall(key string) (root ocispec.Descriptor, known bool) {
+	data, err := os.ReadFile(filepath.Join(c.dir, "refs", digest.FromString(key).Encoded()))
+	known = err == nil && json.Unmarshal(data, &root) == nil
+	return root, known
+}

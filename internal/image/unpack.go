@@ -1,0 +1,177 @@
+//go:build linux
+
+package image
+
+import (
+	"archive/tar"
+	"context"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/containerd/containerd/v2/pkg/archive"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+)
+
+// IDs is how many user and group ids a guest has.
+const IDs = 1 << 16
+
+const (
+	entryCost   = 4096
+	xattrRecord = "SCHILY.xattr."
+
+	lostDevices      = "The image's device files were left out."
+	lostOwners       = "All the image's files belong to root, because the host process is not root."
+	lostCapabilities = "The image's file capabilities were left out, because the host process is not root."
+	lostHighIDs      = "Files that the image gives to ids above 65535 belong to nobody."
+)
+
+// An unpacker has containerd extract a layer, and does what that leaves undone
+// for hostile layers, overlayfs, and hosts without root.
+type unpacker struct {
+	dir   string
+	below []string // topmost first
+	room  int64
+	facts facts
+
+	root       *os.Root
+	privileged bool
+	knownDirs  map[string]bool
+	// lateModes are set last, since they would stop the unpacking itself.
+	lateModes map[string]fs.FileMode
+	// markers are applied last, so that their order in the archive does not matter.
+	markers []string
+}
+
+func (u *unpacker) unpack(ctx context.Context, r io.Reader) (err error) {
+	if u.root, err = os.OpenRoot(u.dir); err != nil {
+		return err
+	}
+	defer u.root.Close()
+	u.privileged, u.knownDirs, u.lateModes = Privileged(), map[string]bool{".": true}, map[string]fs.FileMode{}
+
+	options := []archive.ApplyOpt{archive.WithFilter(u.filter), archive.WithConvertWhiteout(u.noteMarker)}
+	if !u.privileged {
+		options = append(options, archive.WithNoSameOwner())
+	}
+	if _, err := archive.Apply(ctx, u.dir, r, options...); err != nil {
+		return err
+	}
+	for _, marker := range u.markers {
+		if err := u.applyMarker(marker); err != nil {
+			return fmt.Errorf("whiteout %q: %w", marker, err)
+		}
+	}
+	for _, name := range slices.Backward(slices.Sorted(maps.Keys(u.lateModes))) {
+		if info, err := u.root.Lstat(name); err == nil && info.Mode()&fs.ModeSymlink == 0 {
+			if err := u.root.Chmod(name, u.lateModes[name]); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func localName(name string) (string, error) {
+	local := path.Clean(strings.TrimLeft(name, "/"))
+	if !filepath.IsLocal(local) {
+		return "", fmt.Errorf("entry %.200q leads out of the root", name)
+	}
+	return local, nil
+}
+
+func (u *unpacker) filter(header *tar.Header) (keep bool, err error) {
+	if header.Name, err = localName(header.Name); err != nil {
+		return false, err
+	}
+	if err := u.charge(header.Size); err != nil {
+		return false, err
+	}
+	switch header.Typeflag {
+	case tar.TypeXGlobalHeader:
+		return false, nil
+	case tar.TypeChar, tar.TypeBlock:
+		if !strings.HasPrefix(header.Name, "dev/") { // which the sandbox covers anyway
+			u.warn(lostDevices)
+		}
+		return false, nil
+	case tar.TypeGNUSparse:
+		header.Typeflag = tar.TypeReg
+	case tar.TypeLink:
+		if header.Linkname, err = localName(header.Linkname); err != nil {
+			return false, err
+		}
+		if err := u.copyUp(header.Linkname); err != nil {
+			return false, fmt.Errorf("hard link %.200q: %w", header.Name, err)
+		}
+	}
+	u.inheritDir(path.Dir(header.Name))
+	u.filterAttributes(header)
+	return true, nil
+}
+
+func (u *unpacker) charge(size int64) error {
+	if size < 0 || size > u.room-u.facts.Size-entryCost {
+		return fmt.Errorf("the image unpacks to more than %d GiB", maxImageSize>>30)
+	}
+	u.facts.Size += size + entryCost
+	return nil
+}
+
+func (u *unpacker) filterAttributes(header *tar.Header) {
+	hasXattrs := false
+	for record := range header.PAXRecords {
+		name, isXattr := strings.CutPrefix(record, xattrRecord)
+		switch {
+		case !isXattr:
+		case u.keepsXattr(name):
+			hasXattrs = true
+		default:
+			delete(header.PAXRecords, record)
+		}
+	}
+	delete(u.lateModes, header.Name)
+	if u.privileged {
+		if header.Uid >= IDs || header.Gid >= IDs {
+			u.warn(lostHighIDs)
+		}
+		return
+	}
+	if header.Uid != 0 {
+		u.warn(lostOwners)
+	}
+	if mode := header.FileInfo().Mode(); mode.IsDir() && mode&0o700 != 0o700 || hasXattrs && mode&0o200 == 0 {
+		u.setModeLate(header.Name, mode)
+		header.Mode |= 0o700
+	}
+}
+
+func (u *unpacker) keepsXattr(name string) bool {
+	if name == "security.capability" && !u.privileged {
+		u.warn(lostCapabilities)
+		return false
+	}
+	// Overlayfs would obey its own attributes, and the host's security modules theirs.
+	return name == "security.capability" || strings.HasPrefix(name, "system.posix_acl_") && u.privileged ||
+		strings.HasPrefix(name, "user.") && !strings.HasPrefix(name, "user.overlay.")
+}
+
+func (u *unpacker) setModeLate(name string, mode fs.FileMode) {
+	if mode.IsDir() && !u.privileged {
+		mode |= 0o500 // later layers look inside
+	}
+	u.lateModes[name] = mode & fileops.ModeBits
+}
+
+func (u *unpacker) warn(caveat string) {
+	if !slices.Contains(u.facts.Caveats, caveat) {
+		u.facts.Caveats = append(u.facts.Caveats, caveat)
+	}
+}
