@@ -1,7 +1,7 @@
 //go:build linux
 
-// Sandbox-agent is the first process of every Linux sandbox. The library starts
-// it; there is no reason to run it by hand.
+// Sandbox-agent is the first process of every Linux sandbox, and supervises
+// the runtime from outside. The library starts it; nobody else needs to.
 //
 // Build it without cgo, since it must run in an image that has no C library:
 //
@@ -16,6 +16,7 @@ import (
 	"syscall"
 
 	"github.com/sandbox/sandbox/internal/guest"
+	"github.com/sandbox/sandbox/internal/supervisor"
 )
 
 func main() {
@@ -30,6 +31,8 @@ func run(args []string) error {
 		switch args[0] {
 		case "serve":
 			return serve()
+		case "supervise":
+			return supervisor.Run()
 		}
 	}
 	return errors.New("this program is started by the sandbox library")

@@ -16,6 +16,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -46,7 +47,7 @@ func Locate(ctx context.Context, path, cacheDir string) (string, error) {
 	if err := checkStatic(path); err != nil {
 		return "", &provider.Obstacle{Reason: fmt.Sprintf("cannot use %s as the agent: %v", path, err), Remedy: remedy}
 	}
-	return filepath.Abs(path)
+	return hostfs.Resolve(path)
 }
 
 func installed() string {

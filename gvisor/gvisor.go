@@ -1,0 +1,28 @@
+// Package gvisor runs sandboxes on gVisor, whose kernel in user space answers
+// the guest's system calls in place of the host's.
+//
+// What the installed runsc can do is detected, so an older one works with fewer
+// features. It works without root too.
+package gvisor
+
+import (
+	"github.com/sandbox/sandbox/internal/container"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const name = "gvisor"
+
+// Options configure the provider. The zero value suits most hosts.
+type Options struct {
+	// Binary is the path of runsc. By default it is looked for on PATH.
+	Binary string
+	// Agent is the path of sandbox-agent. By default it is found or built.
+	Agent string
+	// CgroupParent is the cgroup that holds sandboxes, such as
+	// "/system.slice/app.service/sandboxes". It must exist. The default is the
+	// process's own or, on cgroup v2, the nearest ancestor that can have children.
+	CgroupParent string
+}
+
+// New returns the provider, which is named "gvisor".
+func New(opts Options) provider.Provider { return newProvider(container.Options(opts)) }

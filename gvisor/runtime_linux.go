@@ -1,0 +1,125 @@
+package gvisor
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	"github.com/sandbox/sandbox/internal/container"
+	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const (
+	// ownMemory is what gVisor and the agent take beside the workload.
+	ownMemory = 40 << 20
+	// headroom is what a guest may gain between two looks at its memory.
+	headroom = 256 << 20
+
+	sidecars = "gvisor-bin"
+	upgrade  = "install a current release of gVisor"
+
+	// sizedOverlay is a trait that has no flag of its own.
+	sizedOverlay = "overlay2-size"
+)
+
+func newProvider(opts container.Options) provider.Provider {
+	return container.New(container.Runtime{
+		Name: name, Isolation: provider.UserKernel, Program: "runsc",
+		Install: "install runsc from gVisor's releases, and put it on PATH",
+		Inspect: inspect, Lacks: lacks, Adapt: adapt,
+	}, opts)
+}
+
+var flagName = regexp.MustCompile(`(?m)^  --?([\w-]+)`)
+
+func inspect(ctx context.Context, binary string) (traits container.Traits, err error) {
+	output, err := container.Output(ctx, binary, "--version")
+	if err != nil {
+		return traits, err
+	}
+	first, _, _ := strings.Cut(output, "\n")
+	version, ok := strings.CutPrefix(first, "runsc version ")
+	if !ok {
+		return traits, fmt.Errorf("%s is not runsc: it says %.80q", binary, first)
+	}
+	traits.Version = "runsc " + version
+	if output, err = container.Output(ctx, binary, "flags"); err != nil {
+		return traits, err
+	}
+	for _, match := range flagName.FindAllStringSubmatch(output, -1) {
+		traits.Options = append(traits.Options, match[1])
+	}
+	if _, err := container.Output(ctx, binary, "--overlay2=root:dir=/,size=1m", "--version"); err == nil {
+		traits.Options = append(traits.Options, sizedOverlay)
+	}
+	return traits, nil
+}
+
+func lacks(host container.Host) map[provider.Feature]provider.Obstacle {
+	missing := map[provider.Feature]provider.Obstacle{}
+	for feature, option := range map[provider.Feature]string{
+		provider.ProtectedInit: "signal-unkillable-policy", provider.NewPrivileges: "allow-suid", provider.Binds: "oci-seccomp",
+	} {
+		if !host.Has(option) {
+			missing[feature] = provider.Obstacle{Reason: "this runsc has no --" + option, Remedy: upgrade}
+		}
+	}
+	if !host.Has(sizedOverlay) && !host.Privileged {
+		missing[provider.DiskLimit] = provider.Obstacle{Reason: "this runsc cannot bound its overlay", Remedy: upgrade + ", or run as root"}
+	}
+	return missing
+}
+
+func adapt(l *container.Launch) error {
+	// Parts of runsc run under the guest's ids, which may not reach where it is installed.
+	l.Plan.Expose = map[string]string{"runsc": l.Binary}
+	if dir, err := filepath.EvalSymlinks(filepath.Join(filepath.Dir(l.Binary), sidecars)); err == nil {
+		l.Plan.Expose[sidecars] = dir
+	} else if !os.IsNotExist(err) {
+		return err
+	}
+	l.Plan.Command = []string{filepath.Join(supervisor.Stage, "runsc"), "--network=none", "--ignore-cgroups"}
+	l.Plan.MarkTmp = true
+	l.GuardBinds()
+
+	option := func(name, value string) {
+		if l.Has(name) {
+			l.Plan.Command = append(l.Plan.Command, "--"+name+"="+value)
+		}
+	}
+	option("signal-unkillable-policy", "linux")
+	option("oci-seccomp", "true")
+	option("allow-suid", fmt.Sprint(l.Config.AllowNewPrivileges))
+	option("host-settings", "ignore")
+
+	limits := l.Config.Limits
+	if limits.Memory > 0 {
+		l.ShedAbove = limits.Memory + ownMemory
+		l.HostMemory = l.ShedAbove + headroom
+	}
+	// The guest's kernel counts its processes. Each costs the host a few threads.
+	l.HostPids = 4*limits.Processes + 256
+
+	overlay, err := placeChanges(l)
+	option("overlay2", overlay)
+	return err
+}
+
+// placeChanges prefers gVisor's own overlay, which is faster and needs no root.
+func placeChanges(l *container.Launch) (overlay string, err error) {
+	size := l.Config.Limits.Disk
+	if !l.Has(sizedOverlay) {
+		if l.NeedsDisk = size > 0; !l.NeedsDisk {
+			l.Plan.Upper, err = l.ChangesDir()
+		}
+		return "none", err
+	}
+	if l.Plan.Scratch, err = l.ChangesDir(); size > 0 {
+		return fmt.Sprintf("root:dir=%s,size=%d", supervisor.Scratch, size), err
+	}
+	return "root:dir=" + supervisor.Scratch, err
+}

@@ -1,0 +1,91 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/sandbox/sandbox/internal/cgroup"
+	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// A Runtime is how one OCI runtime differs from another.
+type Runtime struct {
+	Name      string
+	Isolation provider.Isolation
+	// Program is looked for on PATH, and Install is the remedy if it is absent.
+	Program, Install string
+
+	// Inspect asks the binary about itself. The answer is cached on disk.
+	Inspect func(ctx context.Context, binary string) (Traits, error)
+	// Lacks explains the features, of those that a container can have, that
+	// this runtime does not have on a host.
+	Lacks func(Host) map[provider.Feature]provider.Obstacle
+	// Adapt completes a launch.
+	Adapt func(*Launch) error
+}
+
+// Traits are what a binary says about itself.
+type Traits struct {
+	Version string
+	Options []string
+}
+
+// Has reports whether the binary has an option.
+func (t Traits) Has(option string) bool { return slices.Contains(t.Options, option) }
+
+// Host is what a probe found.
+type Host struct {
+	Binary string
+	Traits
+	// Privileged is true for the host's real root.
+	Privileged bool
+
+	agent   string
+	cgroups cgroup.Parent
+	caps    provider.Capabilities
+}
+
+// A Launch is a sandbox about to start.
+type Launch struct {
+	Host
+	Config provider.Config
+	Spec   *specs.Spec
+	Plan   *supervisor.Plan
+
+	// NeedsDisk asks for Plan.Disk to be made, with the size of the disk limit.
+	NeedsDisk bool
+	// HostMemory and HostPids are the cgroup's limits, with the runtime's own needs.
+	HostMemory int64
+	HostPids   int
+	// ShedAbove, if set, is the use of memory at which the host has the agent
+	// kill a process, because the guest's kernel would not.
+	ShedAbove int64
+}
+
+// New returns the provider for a runtime.
+func New(runtime Runtime, opts Options) provider.Provider {
+	return &engine{runtime: runtime, opts: opts, hosts: map[string]*Host{}}
+}
+
+type engine struct {
+	runtime Runtime
+	opts    Options
+
+	mu    sync.Mutex
+	hosts map[string]*Host // by cache directory, where the agent may be
+}
+
+func (e *engine) Name() string                  { return e.runtime.Name }
+func (e *engine) Isolation() provider.Isolation { return e.runtime.Isolation }
+
+// Reclaim has only cgroups to remove. Mounts, loop devices and processes end
+// with the supervisor.
+func (e *engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
+	return cgroup.Reclaim(ctx, dirs.Work)
+}

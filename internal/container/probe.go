@@ -1,0 +1,200 @@
+//go:build linux
+
+package container
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+
+	"github.com/sandbox/sandbox/internal/cgroup"
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/image"
+	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/provider/agent"
+)
+
+var features = []provider.Feature{
+	provider.OCIImages, provider.DirImages, provider.HostImage,
+	provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users, provider.Ports, provider.Binds,
+	provider.NewPrivileges, provider.ProtectedInit,
+	provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.DiskLimit,
+}
+
+var limitFeatures = map[cgroup.Controller]provider.Feature{
+	cgroup.Memory: provider.MemoryLimit, cgroup.CPU: provider.CPULimit, cgroup.Pids: provider.ProcessLimit,
+}
+
+// findings are the slow part of a probe. They hold until the next boot.
+type findings struct {
+	Key    string
+	Traits Traits
+	NoDisk *provider.Obstacle
+}
+
+func (e *engine) Probe(ctx context.Context, dirs provider.Dirs) (provider.Capabilities, error) {
+	host, err := e.probe(ctx, dirs)
+	if err != nil {
+		return provider.Capabilities{}, err
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.hosts[dirs.Cache] = host
+	return host.caps, nil
+}
+
+func (e *engine) probed(dirs provider.Dirs) (*Host, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if host, ok := e.hosts[dirs.Cache]; ok {
+		return host, nil
+	}
+	return nil, errors.New("the provider has not been probed")
+}
+
+func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
+	program := cmp.Or(e.opts.Binary, e.runtime.Program)
+	binary, err := exec.LookPath(program)
+	if err == nil {
+		binary, err = hostfs.Resolve(binary)
+	}
+	if err != nil {
+		return nil, &provider.Obstacle{Reason: program + " is not installed", Remedy: e.runtime.Install}
+	}
+	host := &Host{Binary: binary, Privileged: image.Privileged(), cgroups: cgroup.Find(e.opts.CgroupParent)}
+	if host.agent, err = agent.Locate(ctx, e.opts.Agent, dirs.Cache); err != nil {
+		return nil, err
+	}
+	if err := checkVisible(binary, host.agent, dirs.Work, dirs.Cache); err != nil {
+		return nil, err
+	}
+	found, err := e.recallOrFind(ctx, host, dirs)
+	if err != nil {
+		return nil, err
+	}
+	host.Traits = found.Traits
+
+	missing := map[provider.Feature]provider.Obstacle{
+		provider.WasmImages: {Reason: "it runs only Linux programs"},
+	}
+	for controller, err := range host.cgroups.Missing {
+		missing[limitFeatures[controller]] = provider.Obstacle{
+			Reason: err.Error(),
+			Remedy: "run as root, or in a delegated cgroup (`systemd-run --user --scope -p Delegate=yes`), or set CgroupParent",
+		}
+	}
+	if found.NoDisk != nil {
+		missing[provider.DiskLimit] = *found.NoDisk
+	}
+	maps.Copy(missing, e.runtime.Lacks(*host))
+	host.caps = provider.Capabilities{Version: host.Version, Missing: missing}
+	for _, feature := range features {
+		if _, lacking := missing[feature]; !lacking {
+			host.caps.Features = append(host.caps.Features, feature)
+		}
+	}
+	return host, nil
+}
+
+// checkVisible refuses what the supervisor's own mounts would cover.
+func checkVisible(paths ...string) error {
+	for _, path := range paths {
+		for _, covered := range []string{"/dev", "/proc", "/sys"} {
+			if hostfs.Contains(covered, path) {
+				return &provider.Obstacle{Reason: fmt.Sprintf("%s is under %s", path, covered), Remedy: "use another directory"}
+			}
+		}
+	}
+	return nil
+}
+
+func (e *engine) recallOrFind(ctx context.Context, host *Host, dirs provider.Dirs) (findings, error) {
+	key := findingsKey(host, e.opts)
+	path := filepath.Join(dirs.Cache, "probes", fmt.Sprintf("%s-%.6x", e.Name(), sha256.Sum256([]byte(host.Binary))))
+	var found findings
+	if data, err := os.ReadFile(path); err == nil && json.Unmarshal(data, &found) == nil && found.Key == key {
+		return found, nil
+	}
+	found, err := e.find(ctx, *host, dirs)
+	if err != nil || found.NoDisk != nil { // a remedy should be noticed at once
+		return found, err
+	}
+	found.Key = key
+	data, err := json.Marshal(found)
+	if err != nil {
+		return found, err
+	}
+	return found, errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), hostfs.WriteFile(path, data))
+}
+
+func findingsKey(host *Host, opts Options) string {
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	mounts, _ := os.Readlink("/proc/self/ns/mnt") // tells containers that share a cache apart
+	key := fmt.Sprint(string(boot), mounts, host.Privileged, opts)
+	for _, path := range []string{host.Binary, host.agent} {
+		var stat syscall.Stat_t
+		key += fmt.Sprint(path, syscall.Stat(path, &stat), stat.Ino, stat.Size, stat.Mtim)
+	}
+	return fmt.Sprintf("%x", sha256.Sum256([]byte(key)))
+}
+
+// find boots an empty sandbox, since nothing less shows that one can boot.
+func (e *engine) find(ctx context.Context, host Host, dirs provider.Dirs) (found findings, err error) {
+	if found.Traits, err = e.runtime.Inspect(ctx, host.Binary); err != nil {
+		return found, &provider.Obstacle{Reason: printable.Line(err.Error()), Remedy: e.runtime.Install}
+	}
+	host.Traits = found.Traits
+	if _, lacking := e.runtime.Lacks(host)[provider.DiskLimit]; !lacking {
+		if err = e.tryBoot(ctx, &host, dirs, provider.Limits{Disk: 16 << 20}); err == nil {
+			return found, nil
+		}
+		obstacle, ok := errors.AsType[*provider.Obstacle](err)
+		if found.NoDisk = obstacle; !ok {
+			found.NoDisk = &provider.Obstacle{Reason: err.Error(), Remedy: "give the process access to loop devices"}
+		}
+	}
+	if err := e.tryBoot(ctx, &host, dirs, provider.Limits{}); err != nil {
+		remedy := "it needs Linux 5.19, user namespaces, and a state directory on a local filesystem"
+		if !host.Privileged {
+			remedy += "; allow unprivileged user namespaces, or run as root"
+		}
+		return found, &provider.Obstacle{Reason: "a trial sandbox failed: " + err.Error(), Remedy: remedy}
+	}
+	return found, nil
+}
+
+func (e *engine) tryBoot(ctx context.Context, host *Host, dirs provider.Dirs, limits provider.Limits) (err error) {
+	empty, err := os.MkdirTemp(dirs.Work, "image-")
+	if err != nil {
+		return err
+	}
+	if dirs.Work, err = os.MkdirTemp(dirs.Work, "trial-"); err != nil {
+		return err
+	}
+	instance, err := e.boot(ctx, host, provider.Config{ID: rand.Text(), Dirs: dirs, Limits: limits}, &image.Image{Layers: []string{empty}})
+	if err != nil {
+		return err
+	}
+	return instance.Close()
+}
+
+// Output runs a runtime's binary, with no environment, and returns all that it prints.
+func Output(ctx context.Context, binary string, args ...string) (string, error) {
+	cmd := exec.CommandContext(ctx, binary, args...)
+	cmd.Env = []string{}
+	output, err := cmd.CombinedOutput()
+	if err != nil {
+		return "", fmt.Errorf("%s: %w: %s", cmd, err, output)
+	}
+	return string(output), nil
+}

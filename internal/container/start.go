@@ -1,0 +1,180 @@
+//go:build linux
+
+package container
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sandbox/sandbox/internal/cgroup"
+	"github.com/sandbox/sandbox/internal/disk"
+	"github.com/sandbox/sandbox/internal/image"
+	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/provider/agent"
+)
+
+// bootTimeout ends a boot that an image has stalled, as with a FIFO for /etc/passwd.
+const bootTimeout = time.Minute
+
+func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Instance, error) {
+	host, err := e.probed(cfg.Dirs)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkBinds(ctx, cfg.Binds); err != nil {
+		return nil, err
+	}
+	img, err := image.Prepare(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkVisible(img.Layers...); err != nil {
+		return nil, err
+	}
+	return e.boot(ctx, host, cfg, img)
+}
+
+func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img *image.Image) (provider.Instance, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, fmt.Errorf("the guest did not start within %v", bootTimeout))
+	defer cancel()
+	info := describe(host, cfg, img)
+	launch, err := e.plan(ctx, host, cfg, img, info.User)
+	if err != nil {
+		return nil, err
+	}
+	group, err := limit(launch)
+	if err != nil {
+		return nil, err
+	}
+	process, err := supervisor.Launch(*launch.Plan)
+	if err != nil {
+		return nil, err
+	}
+
+	watch := &memoryWatch{group: group, threshold: launch.ShedAbove}
+	opts := agent.Options{Info: info, Env: map[string]string{}, Limits: cfg.Limits, OOMKills: watch.kills}
+	maps.Copy(opts.Env, img.Env)
+	maps.Copy(opts.Env, cfg.Env)
+	if launch.Plan.MarkTmp {
+		opts.Remove = []string{supervisor.TmpMarker}
+	}
+	opts.Stop = func() error {
+		switch log := process.Stop(); {
+		case watch.killedSandbox():
+			return provider.ErrOutOfMemory
+		case log != "":
+			return errors.New(log)
+		}
+		return nil
+	}
+	instance, err := agent.Connect(ctx, process.Stream, opts)
+	if err != nil {
+		return nil, cmp.Or(context.Cause(ctx), err)
+	}
+	// Only our own code has run so far, and a small limit would have slowed the boot.
+	if cfg.Limits.CPUs > 0 {
+		if err := group.LimitCPU(cfg.Limits.CPUs); err != nil {
+			return nil, errors.Join(err, instance.Close())
+		}
+	}
+	if launch.ShedAbove > 0 {
+		go watch.run(instance)
+	}
+	return instance, nil
+}
+
+func describe(host *Host, cfg provider.Config, img *image.Image) provider.Info {
+	info := provider.Info{
+		ImageID: img.ID, User: cmp.Or(cfg.User, img.User), Dir: cmp.Or(cfg.Dir, img.Dir, "/"), Caveats: slices.Clone(img.Caveats),
+	}
+	if name, _, _ := strings.Cut(info.User, ":"); !host.caps.Has(provider.Users) && info.User != "" {
+		if name != "root" && name != "0" {
+			info.Caveats = append(info.Caveats, fmt.Sprintf("Commands run as root, not as the image's user %.64q, because the guest has one id.", info.User))
+		}
+		info.User = ""
+	}
+	if len(img.HostDirs) > 0 && !host.Privileged {
+		info.Caveats = append(info.Caveats, "The host's programs belong to nobody and cannot be changed, because the host process is not root.")
+	}
+	if hasWritableBind(cfg) {
+		info.Caveats = append(info.Caveats, "No file can be made setuid or setgid, because a bind is writable.")
+	}
+	return info
+}
+
+func (e *engine) plan(ctx context.Context, host *Host, cfg provider.Config, img *image.Image, user string) (*Launch, error) {
+	plan := &supervisor.Plan{Agent: host.agent, Layers: img.Layers, Binds: cfg.Binds, User: user}
+	for _, dir := range img.HostDirs {
+		plan.HostDirs = append(plan.HostDirs, supervisor.HostDir(dir))
+	}
+	if host.Privileged {
+		plan.FirstID = randomIDs()
+	}
+	spec, err := newSpec(ctx, cfg, plan.FirstID)
+	if err != nil {
+		return nil, err
+	}
+	launch := &Launch{Host: *host, Config: cfg, Spec: spec, Plan: plan}
+	if err := e.runtime.Adapt(launch); err != nil {
+		return nil, err
+	}
+	plan.Command = append(plan.Command, "--root", supervisor.RuntimeRoot,
+		"run", "--detach", "--bundle", supervisor.Bundle, "--pid-file", supervisor.PIDFile, cfg.ID)
+	if launch.NeedsDisk {
+		plan.Disk = filepath.Join(cfg.Dirs.Work, "disk")
+		if err := disk.Create(ctx, plan.Disk, cfg.Limits.Disk, cfg.Dirs.Cache); err != nil {
+			return nil, err
+		}
+	}
+	plan.Config, err = json.Marshal(spec)
+	return launch, err
+}
+
+// ChangesDir makes a host directory for what the guest writes.
+func (l *Launch) ChangesDir() (string, error) {
+	dir := filepath.Join(l.Config.Dirs.Work, "changes")
+	return dir, os.Mkdir(dir, 0o700)
+}
+
+// randomIDs picks a sandbox's host ids, from the range that systemd leaves to
+// containers but above what useradd hands out. Two sandboxes that draw the same
+// are still apart in every namespace.
+func randomIDs() int {
+	const first, last = 0x2400, 0x6fff
+	return (first + rand.IntN(last-first+1)) * supervisor.IDs
+}
+
+func limit(l *Launch) (*cgroup.Group, error) {
+	limits := l.Config.Limits
+	var wanted []cgroup.Controller
+	for controller, on := range map[cgroup.Controller]bool{
+		cgroup.Memory: limits.Memory > 0, cgroup.CPU: limits.CPUs > 0, cgroup.Pids: limits.Processes > 0,
+	} {
+		if on {
+			wanted = append(wanted, controller)
+		}
+	}
+	group, err := l.cgroups.Create(l.Config.ID, l.Config.Dirs.Work, wanted...)
+	if err == nil && limits.Memory > 0 {
+		err = group.LimitMemory(l.HostMemory)
+	}
+	if err == nil && limits.Processes > 0 {
+		err = group.LimitPids(l.HostPids)
+	}
+	if err != nil {
+		return nil, err
+	}
+	l.Plan.Cgroups, l.Plan.CgroupUnified = group.Dirs(), group.Unified()
+	return group, nil
+}

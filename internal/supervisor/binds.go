@@ -1,0 +1,83 @@
+//go:build linux
+
+package supervisor
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	"github.com/moby/sys/user"
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+const maxUserDatabase = 16 << 20
+
+// BindSource is where the runtime finds the plan's ith bind.
+func BindSource(i int) string { return fmt.Sprint(Stage, "/bind", i) }
+
+func (s *stage) mountBinds() error {
+	if len(s.Binds) == 0 {
+		return nil
+	}
+	guest, err := user.GetExecUser(s.User, nil, readInGuest("etc/passwd"), readInGuest("etc/group"))
+	if err != nil || guest.Uid >= IDs || guest.Gid >= IDs {
+		guest = &user.ExecUser{} // the agent will refuse the user, with a better error
+	}
+	for i, b := range s.Binds {
+		if err := s.mountBind(b, BindSource(i), guest); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// mountBind shows the files of the directory's owner as those of the guest's user.
+func (s *stage) mountBind(b provider.Bind, target string, guest *user.ExecUser) error {
+	opts := bindOptions{attributes: unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV}
+	if !b.Writable {
+		opts.attributes |= unix.MOUNT_ATTR_RDONLY
+	}
+	if s.FirstID == 0 {
+		opts.recursive = true // without privilege, what a mount covers may not be uncovered
+		return bind(b.Host, target, opts)
+	}
+	var owner unix.Stat_t
+	if err := unix.Stat(b.Host, &owner); err != nil {
+		return &os.PathError{Op: "stat", Path: b.Host, Err: err}
+	}
+	shift, err := userNamespace(idRange{int(owner.Uid), s.FirstID + guest.Uid, 1}, idRange{int(owner.Gid), s.FirstID + guest.Gid, 1})
+	if err != nil {
+		return err
+	}
+	defer shift.Close()
+	opts.shift = shift
+	if err := bind(b.Host, target, opts); b.Writable || !errors.Is(err, errCannotShift) {
+		return err
+	}
+	opts.shift = nil // the guest can still read what everybody may
+	return bind(b.Host, target, opts)
+}
+
+// readInGuest takes whatever cannot be read for an empty file.
+func readInGuest(name string) io.Reader {
+	root, err := os.Open(Rootfs)
+	if err != nil {
+		return new(bytes.Reader)
+	}
+	defer root.Close()
+	fd, err := unix.Openat2(int(root.Fd()), name, &unix.OpenHow{
+		Flags: unix.O_RDONLY | unix.O_NONBLOCK | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT,
+	})
+	if err != nil {
+		return new(bytes.Reader)
+	}
+	file := os.NewFile(uintptr(fd), name)
+	defer file.Close()
+	data, _ := io.ReadAll(io.LimitReader(file, maxUserDatabase))
+	return bytes.NewReader(data)
+}

@@ -1,0 +1,108 @@
+//go:build linux
+
+package supervisor
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/printable"
+)
+
+const (
+	maxLog    = 16 << 10
+	stopGrace = 2 * time.Second
+)
+
+// A Process is the host's handle on a supervisor.
+type Process struct {
+	// Stream leads to the agent's standard input and output.
+	Stream *os.File
+
+	cmd     *exec.Cmd
+	control *os.File
+	log     head
+}
+
+// Launch starts a supervisor. Failures in the plan show as the end of Stream.
+func Launch(plan Plan) (*Process, error) {
+	encoded, err := json.Marshal(plan)
+	if err != nil {
+		return nil, err
+	}
+	stream, guestStream, err := socketPair()
+	if err != nil {
+		return nil, err
+	}
+	defer guestStream.Close()
+	control, theirControl, err := socketPair()
+	if err != nil {
+		stream.Close()
+		return nil, err
+	}
+	defer theirControl.Close()
+
+	p := &Process{Stream: stream, control: control}
+	p.cmd = &exec.Cmd{
+		Path: plan.Agent, Args: []string{"sandbox-agent", "supervise"}, Env: []string{}, Dir: "/",
+		Stdin: guestStream, Stdout: guestStream, Stderr: &p.log, ExtraFiles: []*os.File{theirControl},
+		SysProcAttr: namespaces(plan), WaitDelay: stopGrace,
+	}
+	if err := p.cmd.Start(); err != nil {
+		stream.Close()
+		control.Close()
+		return nil, fmt.Errorf("create namespaces: %w", err)
+	}
+	go control.Write(encoded) //nolint:errcheck // if the supervisor has gone, its log says why
+	return p, nil
+}
+
+func namespaces(plan Plan) *syscall.SysProcAttr {
+	// Its own session keeps a terminal's signals away.
+	attr := &syscall.SysProcAttr{Setsid: true, Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWNS}
+	if plan.FirstID == 0 {
+		attr.Cloneflags |= unix.CLONE_NEWUSER
+		attr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
+		attr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
+	}
+	return attr
+}
+
+// socketPair returns an end for Go's poller, and a blocking one for a child.
+func socketPair() (ours, theirs *os.File, _ error) {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, os.NewSyscallError("socketpair", err)
+	}
+	if err := unix.SetNonblock(fds[0], true); err != nil {
+		return nil, nil, errors.Join(err, unix.Close(fds[0]), unix.Close(fds[1]))
+	}
+	return os.NewFile(uintptr(fds[0]), "sandbox"), os.NewFile(uintptr(fds[1]), "host"), nil
+}
+
+// Stop ends everything in the supervisor's namespaces, waits, and returns what
+// was written to standard error there, as one safe line. It may be called once.
+func (p *Process) Stop() (log string) {
+	p.Stream.Close()
+	p.control.Close()
+	overdue := time.AfterFunc(stopGrace, func() { _ = p.cmd.Process.Kill() })
+	defer overdue.Stop()
+	_ = p.cmd.Wait() // the log says more than the status
+	return printable.Line(strings.ReplaceAll(strings.TrimSpace(string(p.log)), "\n", "; "))
+}
+
+// A head keeps the start of what is written to it.
+type head []byte
+
+func (h *head) Write(p []byte) (int, error) {
+	*h = append(*h, p[:min(len(p), maxLog-len(*h))]...)
+	return len(p), nil
+}

@@ -1,0 +1,73 @@
+//go:build linux
+
+// Package supervisor stands between the host's process and an OCI runtime.
+//
+// The supervisor is the agent's binary in a second role: process 1 of new PID
+// and mount namespaces, where it builds the root filesystem and runs the
+// runtime. So no mount is ever seen by the host, and when the supervisor ends,
+// which it does when its owner does, the kernel takes everything with it.
+package supervisor
+
+import (
+	"encoding/json"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Stage is a private tmpfs. The runtime's unprivileged parts can reach it, as
+// they could not the state directory, and paths in it are short.
+const Stage = "/dev/shm"
+
+// Where the runtime finds things.
+const (
+	Bundle      = Stage
+	Rootfs      = Stage + "/rootfs"
+	Agent       = Stage + "/agent"
+	RuntimeRoot = Stage + "/run"
+	Scratch     = Stage + "/scratch"
+	PIDFile     = Stage + "/pid"
+)
+
+// TmpMarker keeps /tmp from being empty, which gVisor would take as a request
+// to hold it in memory. The agent is to remove it.
+const TmpMarker = "/tmp/.sandbox"
+
+// IDs is how many user and group ids a guest has, when it has more than one.
+const IDs = 1 << 16
+
+// A Plan is all that a supervisor is to do.
+type Plan struct {
+	// Agent is the binary, on the host.
+	Agent string
+	// FirstID is the host's id for the guest's root. It is zero when the host's
+	// process is not root, and the guest then has that process's one id.
+	FirstID int
+
+	// Layers are topmost first.
+	Layers   []string
+	HostDirs []HostDir
+	// Changes go to Disk, an ext4 image, or else to the directory Upper. With
+	// neither, the runtime must keep them itself, and may use Scratch.
+	Disk, Upper, Scratch string
+	MarkTmp              bool
+
+	Binds []provider.Bind
+	// User is the guest's, who is to own the binds.
+	User string
+
+	Cgroups       []string
+	CgroupUnified bool
+
+	// Expose maps names in the Stage to host paths that the runtime needs.
+	Expose  map[string]string
+	Config  json.RawMessage
+	Command []string
+	Env     []string
+}
+
+// A HostDir is shown at the same path, as far as everybody may read it.
+type HostDir struct {
+	Path string
+	// Hidden are relative to Path.
+	Hidden []string
+}

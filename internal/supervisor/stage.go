@@ -1,0 +1,106 @@
+//go:build linux
+
+package supervisor
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+
+	"golang.org/x/sys/unix"
+)
+
+const cgroupFS = "/sys/fs/cgroup"
+
+// A stage is a plan being carried out. Its working directory is [Stage].
+type stage struct {
+	Plan
+	// shift is a user namespace that maps an image's ids to the guest's, or nil.
+	shift   *os.File
+	cgroups []*os.File
+	disk    atomic.Pointer[os.File]
+	// made numbers the directories in the stage.
+	made int
+}
+
+func (s *stage) build() (err error) {
+	if err := mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
+		return err
+	}
+	if err := mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
+		return err
+	}
+	if err := errors.Join(mount("tmpfs", Stage, "tmpfs", unix.MS_NOSUID, "mode=755"), os.Chdir(Stage)); err != nil {
+		return err
+	}
+	if err := s.takeCgroups(); err != nil {
+		return err
+	}
+	if s.FirstID != 0 {
+		ids := idRange{0, s.FirstID, IDs}
+		if s.shift, err = userNamespace(ids, ids); err != nil {
+			return err
+		}
+		defer s.shift.Close()
+	}
+	for _, step := range []func() error{s.expose, s.mountRootfs, s.mountBinds} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return os.WriteFile(filepath.Join(Bundle, "config.json"), s.Config, 0o644)
+}
+
+// takeCgroups opens the way into the sandbox's cgroups, and then makes them all
+// read-only here, so that the runtime cannot make any of its own.
+func (s *stage) takeCgroups() error {
+	var paths []string
+	for _, dir := range s.Cgroups {
+		staged := s.newName("cgroup")
+		if err := bind(dir, staged, bindOptions{}); err != nil {
+			return err
+		}
+		paths = append(paths, staged)
+	}
+	for _, path := range paths {
+		flag := os.O_RDONLY
+		if !s.CgroupUnified {
+			path, flag = filepath.Join(path, "tasks"), os.O_WRONLY
+		}
+		file, err := os.OpenFile(path, flag, 0)
+		if err != nil {
+			return err
+		}
+		s.cgroups = append(s.cgroups, file)
+	}
+	err := unix.MountSetattr(unix.AT_FDCWD, cgroupFS, unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
+	if err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT) { // not a mount point, or absent
+		return fmt.Errorf("make %s read-only: %w", cgroupFS, err)
+	}
+	return nil
+}
+
+func (s *stage) expose() error {
+	if err := bind(s.Agent, Agent, bindOptions{attributes: unix.MOUNT_ATTR_RDONLY}); err != nil {
+		return err
+	}
+	for name, path := range s.Expose {
+		if err := bind(path, name, bindOptions{attributes: unix.MOUNT_ATTR_RDONLY}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// newName is short, since all of an overlay's options must fit in one page.
+func (s *stage) newName(kind string) string {
+	s.made++
+	return fmt.Sprint(kind, s.made)
+}
+
+// mkdir makes a directory of the guest's root.
+func (s *stage) mkdir(dir string, mode os.FileMode) error {
+	return errors.Join(os.Mkdir(dir, 0o700), os.Chown(dir, s.FirstID, s.FirstID), os.Chmod(dir, mode))
+}

@@ -1,0 +1,66 @@
+package runc
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"github.com/containerd/containerd/v2/contrib/seccomp"
+	"github.com/opencontainers/runtime-spec/specs-go"
+
+	"github.com/sandbox/sandbox/internal/container"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// What the agent, and runc while it starts, take beside the workload.
+const (
+	ownMemory = 16 << 20
+	ownPids   = 64
+)
+
+func newProvider(opts container.Options) provider.Provider {
+	return container.New(container.Runtime{
+		Name: name, Isolation: provider.Container, Program: "runc", Install: "install the runc package",
+		Inspect: inspect, Lacks: lacks, Adapt: adapt,
+	}, opts)
+}
+
+func inspect(ctx context.Context, binary string) (container.Traits, error) {
+	output, err := container.Output(ctx, binary, "--version")
+	if err != nil {
+		return container.Traits{}, err
+	}
+	first, _, _ := strings.Cut(output, "\n")
+	version, ok := strings.CutPrefix(first, "runc version ")
+	if !ok {
+		return container.Traits{}, fmt.Errorf("%s is not runc: it says %.80q", binary, first)
+	}
+	return container.Traits{Version: "runc " + version}, nil
+}
+
+func lacks(host container.Host) map[provider.Feature]provider.Obstacle {
+	if host.Privileged {
+		return nil
+	}
+	oneID := provider.Obstacle{Reason: "without root, a container has one user id", Remedy: "run as root"}
+	return map[provider.Feature]provider.Obstacle{
+		provider.Users: oneID, provider.NewPrivileges: oneID,
+		provider.DiskLimit: {Reason: "only root can mount a disk image", Remedy: "run as root, or use gVisor"},
+	}
+}
+
+func adapt(l *container.Launch) (err error) {
+	linux := l.Spec.Linux
+	linux.Namespaces = append(linux.Namespaces, specs.LinuxNamespace{Type: specs.CgroupNamespace})
+	linux.Seccomp = seccomp.DefaultProfile(l.Spec)
+	l.GuardBinds()
+
+	limits := l.Config.Limits
+	l.HostMemory, l.HostPids = limits.Memory+ownMemory, limits.Processes+ownPids
+	if l.NeedsDisk = limits.Disk > 0; !l.NeedsDisk {
+		l.Plan.Upper, err = l.ChangesDir()
+	}
+	// This makes it carry on when it finds that it cannot make cgroups.
+	l.Plan.Command = []string{l.Binary, "--rootless=true"}
+	return err
+}

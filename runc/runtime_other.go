@@ -1,0 +1,12 @@
+//go:build !linux
+
+package runc
+
+import (
+	"github.com/sandbox/sandbox/internal/container"
+	"github.com/sandbox/sandbox/provider"
+)
+
+func newProvider(container.Options) provider.Provider {
+	return container.Unavailable(name, provider.Container)
+}
