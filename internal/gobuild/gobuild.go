@@ -1,0 +1,42 @@
+// Package gobuild compiles Go programs for guests, in tests.
+package gobuild
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path"
+	"path/filepath"
+	"runtime"
+)
+
+// Prebuilt names a variable that may hold a directory of finished programs, for
+// tests that run where the toolchain is slow or out of reach.
+const Prebuilt = "SANDBOX_TEST_PREBUILT"
+
+// FileName is what a package's program is called in the [Prebuilt] directory.
+func FileName(pkg string, wasi bool) string {
+	if wasi {
+		return path.Base(pkg) + ".wasm"
+	}
+	return path.Base(pkg)
+}
+
+// Build writes a static program to the file out, for WASI or else for Linux.
+func Build(ctx context.Context, pkg, out string, wasi bool) error {
+	if dir := os.Getenv(Prebuilt); dir != "" {
+		if program, err := os.ReadFile(filepath.Join(dir, FileName(pkg, wasi))); err == nil {
+			return os.WriteFile(out, program, 0o755)
+		}
+	}
+	cmd := exec.CommandContext(ctx, "go", "build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w", "-o", out, pkg)
+	cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOOS=linux", "GOARCH="+runtime.GOARCH)
+	if wasi {
+		cmd.Env = append(cmd.Env, "GOOS=wasip1", "GOARCH=wasm")
+	}
+	if output, err := cmd.CombinedOutput(); err != nil {
+		return fmt.Errorf("build %s: %w\n%s", pkg, err, output)
+	}
+	return os.Chmod(out, 0o755)
+}

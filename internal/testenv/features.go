@@ -1,0 +1,42 @@
+package testenv
+
+import (
+	"os"
+	"slices"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+var (
+	linux = []provider.Feature{
+		provider.OCIImages, provider.DirImages, provider.HostImage,
+		provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports, provider.Binds,
+	}
+	cgroups = []provider.Feature{provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit}
+)
+
+func with(features ...provider.Feature) []provider.Feature { return slices.Concat(linux, features) }
+
+// Required is what each engine must declare on the machine that CI uses. There,
+// a feature that has gone missing fails the build.
+var Required = map[string][]provider.Feature{
+	"wasm": {provider.WasmImages, provider.Binds, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit},
+
+	"runc":          append(with(provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
+	"runc rootless": with(provider.ProtectedInit),
+
+	"gvisor":          append(with(provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
+	"gvisor rootless": with(provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit),
+	"gvisor old":      append(with(provider.Users, provider.DiskLimit), cgroups...),
+}
+
+// RequiredOf picks an engine's row for the user that the test runs as.
+func RequiredOf(engine string) []provider.Feature {
+	if row, ok := Required[engine+" rootless"]; ok && os.Geteuid() != 0 {
+		return row
+	}
+	return Required[engine]
+}
+
+// Full reports whether the long versions of tests were asked for.
+func Full() bool { return os.Getenv("SANDBOX_TEST_FULL") != "" }

@@ -1,0 +1,48 @@
+package testenv
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox/internal/gobuild"
+)
+
+const (
+	module = "github.com/sandbox/sandbox"
+	// ordinaryUser is an id that no account is likely to have.
+	ordinaryUser = 61234
+)
+
+// RunRootless runs another test of this binary as an ordinary user, who is
+// given copies of the named tools since root's may be out of reach.
+func RunRootless(t *testing.T, test string, tools ...string) {
+	NeedRoot(t)
+	home := TempDir(t)
+	bin := filepath.Join(home, "bin")
+	require.NoError(t, os.Mkdir(bin, 0o755))
+	for _, pkg := range []string{module + "/cmd/sandbox-agent", module + "/provider/providertest/internal/guest"} {
+		require.NoError(t, gobuild.Build(t.Context(), pkg, filepath.Join(bin, gobuild.FileName(pkg, false)), false))
+	}
+	self, err := os.Executable()
+	require.NoError(t, err)
+	output, err := exec.CommandContext(t.Context(), "cp", append([]string{"-RL", "-t", bin, self}, tools...)...).CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	require.NoError(t, os.Chown(home, ordinaryUser, ordinaryUser))
+
+	cmd := exec.CommandContext(t.Context(), filepath.Join(bin, filepath.Base(self)), "-test.v", "-test.run=^"+test+"$")
+	cmd.Dir = home
+	cmd.Env = []string{"HOME=" + home, "TMPDIR=" + home, "PATH=" + bin + ":/usr/sbin:/usr/bin:/sbin:/bin", gobuild.Prebuilt + "=" + bin}
+	cmd.Env = append(cmd.Env, Strict+"="+os.Getenv(Strict))
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: ordinaryUser, Gid: ordinaryUser}}
+	output, err = cmd.CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	if !strings.Contains(string(output), "--- PASS: "+test+" ") {
+		Skip(t, "without root:\n%s", output)
+	}
+}

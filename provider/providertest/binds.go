@@ -1,0 +1,125 @@
+package providertest
+
+import (
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/provider"
+)
+
+var bindCases = []testCase{
+	needing("ReadOnly", readOnlyBind, provider.Binds),
+	needing("Writable", writableBind, provider.Binds),
+	needing("ALinkDoesNotLeadOut", confinedBind, provider.Binds),
+	needing("NothingIsLeftBehind", noLitter, provider.Binds),
+	needing("NoPrivilegedFileIsMade", noPrivilegedFiles, provider.Binds),
+	needing("TheUserOwnsIt", bindOwner, provider.Binds, provider.Users),
+}
+
+// hostDir returns a directory with one file, beside a canary.
+func (e *env) hostDir() (dir, canary string) {
+	top := e.TempDir()
+	dir, canary = filepath.Join(top, "root"), filepath.Join(top, "canary")
+	require.NoError(e, os.Mkdir(dir, 0o700))
+	require.NoError(e, os.WriteFile(filepath.Join(dir, "file"), []byte("host"), 0o600))
+	require.NoError(e, os.WriteFile(canary, []byte("alive"), 0o666))
+	return dir, canary
+}
+
+func (e *env) withBind(dir string, writable bool) box {
+	return e.create(sandbox.Spec{Dir: "/mnt/work", Binds: []sandbox.Bind{{Host: dir, Guest: "/mnt/work", Writable: writable}}})
+}
+
+func readOnlyBind(e *env) {
+	dir, _ := e.hostDir()
+	before, b := e.describeTree(dir), e.withBind(dir, false)
+	assert.Equal(e, "host", b.output(guest("cat", "file")))
+	assert.Contains(e, b.failure(guest("write", "file", "x")), "read-only")
+	assert.Contains(e, b.failure(guest("write", "new", "x")), "read-only")
+	b.failure(guest("remove", "file"))
+	b.failure(guest("link", "file", "/tmp/alias"))
+	assert.ErrorIs(e, b.files.WriteFile(e.ctx, "file", nil, 0), syscall.EROFS)
+	assert.ErrorIs(e, b.files.Chmod(e.ctx, "file", 0o777), syscall.EROFS)
+	assert.Equal(e, before, e.describeTree(dir))
+}
+
+func writableBind(e *env) {
+	dir, _ := e.hostDir()
+	b := e.withBind(dir, true)
+	b.output(guest("write", "file", "guest"))
+	b.write("sub/new", "api")
+	assert.Equal(e, "guest", readText(e, filepath.Join(dir, "file")))
+	assert.Equal(e, "api", readText(e, filepath.Join(dir, "sub", "new")))
+
+	require.NoError(e, os.WriteFile(filepath.Join(dir, "file"), []byte("host again"), 0o600))
+	assert.Equal(e, "host again", b.output(guest("cat", "file")))
+}
+
+func confinedBind(e *env) {
+	dir, canary := e.hostDir()
+	b := e.withBind(dir, true)
+	for _, target := range []string{"../canary", canary, "../../../../../../.." + canary} {
+		b.output(guest("symlink", target, "l"))
+		assert.NotContains(e, string(b.run(guest("cat", "l")).Stdout), "alive")
+		data, _ := b.files.ReadFile(e.ctx, "l")
+		assert.NotContains(e, string(data), "alive")
+		b.run(guest("write", "l", "dead")) // in the guest's own tree, this may succeed
+		_ = b.files.WriteFile(e.ctx, "l", []byte("dead"), 0)
+		require.NoError(e, b.files.Remove(e.ctx, "l"))
+	}
+	assert.Equal(e, "alive", readText(e, canary))
+
+	b.output(guest("symlink", "file", "inside"))
+	assert.Equal(e, "host", b.output(guest("cat", "inside")))
+}
+
+func noLitter(e *env) {
+	dir, _ := e.hostDir()
+	before, b := e.describeTree(dir), e.withBind(dir, true)
+	b.output(guest("echo"))
+	assert.Equal(e, before, e.describeTree(dir))
+	require.NoError(e, b.Close())
+	assert.Equal(e, before, e.describeTree(dir))
+}
+
+func noPrivilegedFiles(e *env) {
+	dir, _ := e.hostDir()
+	b := e.withBind(dir, true)
+	assert.Error(e, b.files.Chmod(e.ctx, "file", fs.ModeSetuid|0o755))
+	assert.Error(e, b.files.WriteFile(e.ctx, "written", nil, fs.ModeSetgid|0o755))
+	if e.caps.Has(provider.Subprocesses) {
+		b.output(guest("privilege"))
+	}
+	entries, err := os.ReadDir(dir)
+	require.NoError(e, err)
+	for _, entry := range entries {
+		info, err := entry.Info()
+		require.NoError(e, err)
+		assert.Zero(e, info.Mode()&(fs.ModeSetuid|fs.ModeSetgid|fs.ModeDevice), "%s is %v", entry.Name(), info.Mode())
+		assert.False(e, hasCapabilities(filepath.Join(dir, entry.Name())), entry.Name())
+	}
+}
+
+func bindOwner(e *env) {
+	dir, _ := e.hostDir()
+	spec := sandbox.Spec{Binds: []sandbox.Bind{{Host: dir, Guest: "/work", Writable: true}}}
+	if os.Geteuid() == 0 { // only root can show a directory as another user's
+		spec.User = "app"
+		require.NoError(e, os.Chown(dir, 4242, 4242))
+	}
+	e.create(spec).output(guest("write", "/work/new", "x"))
+	owner := func(path string) [2]int {
+		info, err := os.Stat(path)
+		require.NoError(e, err)
+		uid, gid := fileops.Owner(info)
+		return [2]int{uid, gid}
+	}
+	assert.Equal(e, owner(dir), owner(filepath.Join(dir, "new")))
+}

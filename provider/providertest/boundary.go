@@ -1,0 +1,67 @@
+package providertest
+
+import (
+	"net"
+	"strconv"
+	"strings"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/provider"
+)
+
+var boundaryCases = []testCase{
+	needing("HostFilesAreOutOfReach", noHostFiles),
+	needing("ThereIsNoNetwork", noNetwork, provider.Ports),
+	needing("RootAdministersNothing", noAdministration, provider.Subprocesses),
+	needing("SetuidWorksOnlyOnRequest", newPrivileges, provider.NewPrivileges, provider.Users),
+	needing("InitSurvivesSignals", protectedInit, provider.ProtectedInit),
+}
+
+func noHostFiles(e *env) {
+	_, canary := e.hostDir()
+	b := e.plain()
+	for _, path := range []string{canary, "/../.." + canary, "/proc/1/root" + canary} {
+		b.failure(guest("cat", path))
+		_, err := b.files.ReadFile(e.ctx, path)
+		assert.Error(e, err)
+	}
+}
+
+func noNetwork(e *env) {
+	mock, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(e, err)
+	defer mock.Close()
+	b := e.plain()
+	assert.Contains(e, b.failure(guest("dial", mock.Addr().String())), "refused")
+	assert.Equal(e, "lo", b.output(guest("interfaces")))
+}
+
+func noAdministration(e *env) {
+	b := e.plain()
+	bounding, err := strconv.ParseUint(strings.Fields(b.output(shell("grep CapBnd /proc/self/status")))[1], 16, 64)
+	require.NoError(e, err)
+	for name, bit := range map[string]int{
+		"NET_ADMIN": 12, "NET_RAW": 13, "SYS_MODULE": 16, "SYS_RAWIO": 17, "SYS_PTRACE": 19, "SYS_ADMIN": 21, "MKNOD": 27,
+	} {
+		assert.Zero(e, bounding&(1<<bit), "CAP_%s", name)
+	}
+	b.failure(shell("mount -t tmpfs none /tmp"))
+	assert.Equal(e, "0\n1\n2\n3", b.output(sandbox.Cmd{Args: []string{"ls", "/proc/self/fd"}}), "no descriptor is inherited")
+}
+
+func newPrivileges(e *env) {
+	program := e.plain().read("/bin/guest")
+	image := e.imageWith(ocispec.ImageConfig{User: "app"}, layer{file("bin/guest", 0o4755, program)})
+	assert.Equal(e, appID, e.create(sandbox.Spec{Image: image}).number(guest("euid")))
+	assert.Zero(e, e.create(sandbox.Spec{Image: image, AllowNewPrivileges: true}).number(guest("euid")))
+}
+
+func protectedInit(e *env) {
+	b := e.plain()
+	b.run(shell("for s in KILL STOP TERM INT HUP QUIT ABRT SEGV BUS USR1; do kill -$s 1; done; kill -KILL -1"))
+	assert.Equal(e, "ok", b.output(guest("echo", "ok")))
+}

@@ -1,0 +1,89 @@
+package providertest
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox/internal/testenv"
+)
+
+var copyCases = []testCase{
+	needing("ATreeComesBackTheSame", copyTree),
+	needing("SingleFiles", copyFiles),
+	needing("NothingIsWrittenThroughALink", copyOutThroughLink),
+}
+
+// describeTree gives each entry's mode, and its contents or target.
+func (e *env) describeTree(dir string) map[string]string {
+	tree := map[string]string{}
+	require.NoError(e, fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || name == "." {
+			return err
+		}
+		info, err := entry.Info()
+		require.NoError(e, err)
+		tree[name] = info.Mode().String()
+		if target, err := os.Readlink(filepath.Join(dir, name)); err == nil {
+			tree[name] += " -> " + target
+		} else if info.Mode().IsRegular() {
+			tree[name] += fmt.Sprintf(" %d %q", info.ModTime().Unix(), readText(e, filepath.Join(dir, name)))
+		}
+		return nil
+	}))
+	return tree
+}
+
+func copyTree(e *env) {
+	from, back := testenv.TempDir(e), testenv.TempDir(e)
+	root, err := os.OpenRoot(from)
+	require.NoError(e, err)
+	defer root.Close()
+	for _, err := range []error{
+		root.MkdirAll("src/empty", 0o755), root.WriteFile("src/run.sh", []byte("#!/bin/sh\r\n"), 0o755),
+		root.WriteFile("caf\xe9", []byte{0, 0xff}, 0o600), root.Link("src/run.sh", "twin"),
+		root.Symlink("src", "dir-link"), root.Symlink("nowhere", "dangling"), root.Symlink("self", "self"),
+		root.Symlink("/etc/passwd", "absolute"),
+		root.Mkdir("sealed", 0o755), root.WriteFile("sealed/file", nil, 0o444), root.Chmod("sealed", 0o555),
+	} {
+		require.NoError(e, err)
+	}
+	b := e.plain()
+	require.NoError(e, b.files.CopyIn(e.ctx, from, "/new/tree"))
+	assert.Len(e, b.names("/new/tree"), 8)
+	assert.Equal(e, "self", b.lstat("/new/tree/self").LinkTarget)
+	require.NoError(e, b.files.CopyOut(e.ctx, "/new/tree", back))
+	assert.Equal(e, e.describeTree(from), e.describeTree(back))
+}
+
+func copyFiles(e *env) {
+	dir, b := e.TempDir(), e.plain()
+	require.NoError(e, os.WriteFile(filepath.Join(dir, "in"), []byte("text"), 0o755))
+	require.NoError(e, b.files.CopyIn(e.ctx, filepath.Join(dir, "in"), "/d/file"))
+	require.NoError(e, b.files.Chmod(e.ctx, "/d/file", fs.ModeSetuid|0o755))
+
+	require.NoError(e, b.files.CopyOut(e.ctx, "/d/file", filepath.Join(dir, "file")))
+	require.NoError(e, b.files.CopyOut(e.ctx, "/d", filepath.Join(dir, "tree")))
+	for _, name := range []string{"file", "tree/file"} {
+		assert.Regexp(e, `^-rwxr-xr-x \d+ "text"$`, e.describeTree(dir)[name], "setuid stays in the guest")
+	}
+	assert.ErrorIs(e, b.files.CopyOut(e.ctx, "/missing", filepath.Join(dir, "never")), fs.ErrNotExist)
+	assert.NoFileExists(e, filepath.Join(dir, "never"))
+}
+
+func copyOutThroughLink(e *env) {
+	top, b := e.TempDir(), e.plain()
+	out, outside := filepath.Join(top, "out"), filepath.Join(top, "outside")
+	require.NoError(e, os.Mkdir(outside, 0o755))
+	require.NoError(e, b.files.Mkdir(e.ctx, "/first", 0))
+	require.NoError(e, b.files.Symlink(e.ctx, "../outside", "/first/d"))
+	require.NoError(e, b.files.CopyOut(e.ctx, "/first", out))
+
+	b.write("/second/d/planted", "x")
+	assert.Error(e, b.files.CopyOut(e.ctx, "/second", out))
+	assert.Empty(e, e.describeTree(outside))
+}

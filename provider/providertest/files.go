@@ -1,0 +1,211 @@
+package providertest
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"io/fs"
+	"math/rand/v2"
+	"strings"
+	"syscall"
+	"testing/fstest"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/provider"
+)
+
+var fileCases = []testCase{
+	needing("ContentsSurviveTheRoundTrip", roundTrip),
+	needing("ACancelledWriteKeepsTheOldFile", cancelledWrite),
+	needing("NamesAreBytes", oddNames),
+	needing("Operations", operations),
+	needing("Links", links),
+	needing("ErrorsSayWhy", fileErrors),
+	needing("AFifoIsRefused", fifo, provider.Subprocesses),
+	needing("Watch", watch),
+	needing("TheViewIsAFileSystem", view),
+	needing("PermissionsAreTheUsers", permissions, provider.Users),
+}
+
+func roundTrip(e *env) {
+	b := e.plain()
+	for _, size := range []int{0, 20_000, 4<<20 + 1, e.scaled(16<<20, 5<<30)} {
+		sent, received := sha256.New(), sha256.New()
+		content := io.TeeReader(io.LimitReader(rand.NewChaCha8([32]byte{}), int64(size)), sent)
+		require.NoError(e, b.files.Write(e.ctx, "/data", content, 0))
+		assert.EqualValues(e, size, b.lstat("/data").Size)
+		assert.Equal(e, fmt.Sprintf("%x", sent.Sum(nil)), b.output(guest("hash", "/data")))
+
+		r, err := b.files.Open(e.ctx, "/data")
+		require.NoError(e, err)
+		_, err = io.Copy(received, r)
+		require.NoError(e, err)
+		require.NoError(e, r.Close())
+		assert.Equal(e, sent.Sum(nil), received.Sum(nil))
+	}
+}
+
+func cancelledWrite(e *env) {
+	b := e.plain()
+	b.write("/d/file", "old")
+	ctx, cancel := context.WithCancel(e.ctx)
+	sent := 0
+	err := b.files.Write(ctx, "/d/file", readerFunc(func(p []byte) (int, error) {
+		if sent += len(p); sent > 2<<20 {
+			cancel()
+		}
+		return len(p), nil
+	}), 0)
+	require.ErrorIs(e, err, context.Canceled)
+	assert.Equal(e, "old", b.read("/d/file"))
+	b.eventually("the draft is gone", func() bool { return len(b.names("/d")) == 1 })
+}
+
+func oddNames(e *env) {
+	b := e.plain()
+	names := []string{" space ", "-flag", "back\\slash", "caf\xe9", "new\nline", strings.Repeat("n", 255), "日本語"}
+	for _, name := range names {
+		b.write("/odd/"+name, name)
+		assert.Equal(e, name, b.read("/odd/"+name))
+	}
+	assert.ElementsMatch(e, names, b.names("/odd"))
+}
+
+func operations(e *env) {
+	b := e.plain()
+	require.NoError(e, b.files.Mkdir(e.ctx, "/a/b/c", 0o770))
+	require.NoError(e, b.files.Mkdir(e.ctx, "/a/b/c", 0o700), "it exists already")
+	assert.Equal(e, fs.ModeDir|0o770, b.lstat("/a/b/c").Mode)
+
+	require.NoError(e, b.files.WriteFile(e.ctx, "/a/file", []byte("one"), 0o750))
+	b.write("/a/file", "three")
+	info := b.lstat("/a/file")
+	assert.Equal(e, sandbox.FileInfo{Name: "file", Size: 5, Mode: 0o750, ModTime: info.ModTime}, info)
+	require.NoError(e, b.files.Chmod(e.ctx, "/a/file", 0o604))
+	assert.Equal(e, fs.FileMode(0o604), b.lstat("/a/file").Mode)
+
+	require.NoError(e, b.files.Rename(e.ctx, "/a/file", "/a/b/moved"))
+	b.output(guest("rename", "/a/b", "/a/z"))
+	assert.Equal(e, []string{"c", "moved"}, b.names("/a/z"))
+	assert.Equal(e, "c\nmoved", b.output(guest("ls", "/a/z")))
+
+	assert.ErrorIs(e, b.files.Remove(e.ctx, "/a/z"), syscall.ENOTEMPTY)
+	require.NoError(e, b.files.Remove(e.ctx, "/a/z/c"))
+	require.NoError(e, b.files.RemoveAll(e.ctx, "/a"))
+	require.NoError(e, b.files.RemoveAll(e.ctx, "/a"))
+	assert.NotContains(e, b.names("/"), "a")
+	assert.Error(e, b.files.RemoveAll(e.ctx, "/"))
+}
+
+func links(e *env) {
+	b := e.plain()
+	b.write("/real/file", "old")
+	for name, target := range map[string]string{"/l/absolute": "/real/file", "/l/relative": "../real/file", "/l/above": "../../../real/file"} {
+		require.NoError(e, b.files.Mkdir(e.ctx, "/l", 0))
+		require.NoError(e, b.files.Symlink(e.ctx, target, name))
+		assert.Equal(e, target, b.lstat(name).LinkTarget)
+		b.write(name, name)
+		assert.Equal(e, name, b.read("/real/file"), "a write goes through a link")
+		assert.Equal(e, name, b.output(guest("cat", name)))
+	}
+	require.NoError(e, b.files.Link(e.ctx, "/real/file", "/l/hard"))
+	b.output(guest("write", "/l/hard", "shared"))
+	assert.Equal(e, "shared", b.read("/real/file"))
+
+	require.NoError(e, b.files.Symlink(e.ctx, "loop", "/l/loop"))
+	_, err := b.files.ReadFile(e.ctx, "/l/loop")
+	assert.ErrorIs(e, err, syscall.ELOOP)
+
+	require.NoError(e, b.files.Symlink(e.ctx, "/real", "/l/dir"))
+	require.NoError(e, b.files.RemoveAll(e.ctx, "/l"))
+	assert.Equal(e, "shared", b.read("/real/file"), "a removal does not follow links")
+}
+
+func fileErrors(e *env) {
+	b := e.plain()
+	b.write("/file", "")
+	_, err := b.files.ReadFile(e.ctx, "/missing")
+	assert.ErrorIs(e, err, fs.ErrNotExist)
+	var pathErr *fs.PathError
+	require.ErrorAs(e, err, &pathErr)
+	assert.Equal(e, "/missing", pathErr.Path)
+
+	_, err = b.files.ReadFile(e.ctx, "/tmp")
+	assert.ErrorIs(e, err, syscall.EISDIR)
+	_, err = b.files.List(e.ctx, "/file")
+	assert.ErrorIs(e, err, syscall.ENOTDIR)
+	assert.ErrorIs(e, b.files.WriteFile(e.ctx, "/tmp", nil, 0), syscall.EISDIR)
+	assert.ErrorIs(e, b.files.WriteFile(e.ctx, "/file/under", nil, 0), syscall.ENOTDIR)
+	assert.ErrorIs(e, b.files.Symlink(e.ctx, "x", "/file"), fs.ErrExist)
+	assert.ErrorIs(e, b.files.Remove(e.ctx, ""), fs.ErrInvalid)
+}
+
+func fifo(e *env) {
+	b := e.plain()
+	b.output(shell("mkfifo /tmp/fifo"))
+	for _, path := range []string{"/tmp/fifo", "/dev/zero"} {
+		_, err := b.files.ReadFile(e.ctx, path)
+		assert.ErrorIs(e, err, fs.ErrInvalid)
+	}
+}
+
+func watch(e *env) {
+	b := e.plain()
+	require.NoError(e, b.files.Mkdir(e.ctx, "/w/old", 0))
+	w, err := b.files.Watch(e.ctx, "/w", true)
+	require.NoError(e, err)
+	expect := func(path string, op provider.ChangeOp) {
+		e.Helper()
+		for want := (sandbox.Change{Path: path, Op: op}); ; {
+			change, err := w.Next(e.ctx)
+			require.NoError(e, err, "while waiting for %v", want)
+			if change == want {
+				return
+			}
+		}
+	}
+	b.output(guest("write", "/w/old/a", "1"))
+	expect("old/a", sandbox.Created)
+	expect("old/a", sandbox.Written)
+	b.output(guest("mkdir", "/w/new"))
+	expect("new", sandbox.Created)
+	b.write("/w/new/b", "2")
+	expect("new/b", sandbox.Created)
+	require.NoError(e, b.files.Chmod(e.ctx, "/w/new/b", 0o600))
+	expect("new/b", sandbox.ModeChanged)
+	b.output(guest("rename", "/w/new/b", "/w/c"))
+	expect("new/b", sandbox.Renamed)
+	expect("c", sandbox.Created)
+	b.output(guest("remove", "/w/c"))
+	expect("c", sandbox.Removed)
+	require.NoError(e, w.Close())
+
+	_, err = b.files.Watch(e.ctx, "/missing", false)
+	assert.ErrorIs(e, err, fs.ErrNotExist)
+}
+
+func view(e *env) {
+	b := e.plain()
+	b.write("/v/a.txt", "alpha")
+	b.write("/v/dir/empty", "")
+	b.write("/v/dir/sub/b.txt", "beta")
+	require.NoError(e, b.files.Symlink(e.ctx, "a.txt", "/v/link"))
+	assert.NoError(e, fstest.TestFS(b.files.FS(e.ctx, "/v"), "a.txt", "dir/empty", "dir/sub/b.txt", "link"))
+}
+
+func permissions(e *env) {
+	b := e.plain()
+	app := b.files.As("app")
+	require.NoError(e, b.files.WriteFile(e.ctx, "/tmp/private", []byte("root's"), 0o600))
+	_, err := app.ReadFile(e.ctx, "/tmp/private")
+	assert.ErrorIs(e, err, fs.ErrPermission)
+	assert.ErrorIs(e, app.WriteFile(e.ctx, "/etc/passwd", nil, 0), fs.ErrPermission)
+
+	require.NoError(e, app.WriteFile(e.ctx, "/tmp/apps", nil, 0))
+	b.write("/tmp/apps", "rewritten by root")
+	assert.Equal(e, appID, b.lstat("/tmp/apps").UID)
+}

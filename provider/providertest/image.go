@@ -1,0 +1,73 @@
+package providertest
+
+import (
+	"debug/elf"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox/internal/gobuild"
+	"github.com/sandbox/sandbox/internal/imagetest"
+	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const (
+	guestPackage = "github.com/sandbox/sandbox/provider/providertest/internal/guest"
+	applets      = "sh sleep cat echo id ls stat touch rm seq yes head kill ps stty chmod mount mkfifo grep setsid true wc"
+
+	appID = 1234
+)
+
+func (s *suite) buildImage(t *testing.T) {
+	dir := t.TempDir()
+	if !s.caps.Has(provider.OCIImages) {
+		require.True(t, s.caps.Has(provider.WasmImages), "an engine must take OCI images or WASI commands")
+		s.image = filepath.Join(dir, "guest.wasm")
+		require.NoError(t, gobuild.Build(t.Context(), guestPackage, s.image, true))
+		return
+	}
+	guest := filepath.Join(dir, "guest")
+	require.NoError(t, gobuild.Build(t.Context(), guestPackage, guest, false))
+	entries := []imagetest.Entry{
+		imagetest.File("bin/guest", 0o755, readText(t, guest)),
+		imagetest.File("bin/busybox", 0o755, readText(t, staticBusybox(t))),
+		imagetest.File("etc/passwd", 0o644, "root:x:0:0::/root:/bin/sh\napp:x:1234:1234::/home/app:/bin/sh\n"),
+		imagetest.File("etc/group", 0o644, "root:x:0:\napp:x:1234:\nextra:x:4321:app\n"),
+	}
+	for applet := range strings.FieldsSeq(applets) {
+		entries = append(entries, imagetest.Symlink("bin/"+applet, "busybox"))
+	}
+	s.baseLayer = imagetest.Tar(t, entries...)
+	s.image = imagetest.Write(t, imagetest.Image{Layers: [][]byte{s.baseLayer}})
+}
+
+// imageWith returns the suite's image under more layers.
+func (e *env) imageWith(config ocispec.ImageConfig, layers ...[]imagetest.Entry) string {
+	img := imagetest.Image{Config: config, Layers: [][]byte{e.baseLayer}}
+	for _, entries := range layers {
+		img.Layers = append(img.Layers, imagetest.Tar(e, entries...))
+	}
+	return imagetest.Write(e, img)
+}
+
+func staticBusybox(t *testing.T) string {
+	path := testenv.Tool(t, "busybox")
+	binary, err := elf.Open(path)
+	require.NoError(t, err)
+	defer binary.Close()
+	if binary.Section(".interp") != nil {
+		testenv.Skip(t, "%s is not static; install busybox-static", path)
+	}
+	return path
+}
+
+func readText(t testing.TB, path string) string {
+	data, err := os.ReadFile(path)
+	require.NoError(t, err)
+	return string(data)
+}

@@ -1,0 +1,177 @@
+package providertest
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/imagetest"
+	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/provider"
+)
+
+var imageCases = []testCase{
+	needing("TheConfigurationIsObeyed", imageConfig, provider.OCIImages, provider.Users),
+	needing("CreatedParentsBelongToTheUser", createdParents, provider.OCIImages, provider.Users),
+	needing("Whiteouts", whiteouts, provider.OCIImages),
+	needing("AttributesAreKeptOrAdmitted", attributes, provider.OCIImages),
+	needing("ManyLayers", manyLayers, provider.OCIImages),
+	needing("ChangesStayInTheSandbox", privateChanges),
+	needing("ADirectory", dirImage, provider.DirImages),
+	needing("TheHost", hostImage, provider.HostImage),
+	needing("ABadOneLeavesNothing", badImages),
+}
+
+type layer = []imagetest.Entry
+
+var file = imagetest.File
+
+func imageConfig(e *env) {
+	image := e.imageWith(
+		ocispec.ImageConfig{Env: []string{"PATH=/opt/x/bin:/bin", "FOO=1", "BAR=image"}, User: "app", WorkingDir: "/no/layer"},
+		layer{file("opt/x/bin/tool", 0o755, "#!/bin/sh\necho tool")})
+	b := e.create(sandbox.Spec{Image: image, Env: map[string]string{"BAR": "sandbox"}})
+	assert.Equal(e, "1234 4321 /no/layer /home/app 1 sandbox", b.output(shell("touch mine && echo $(id -G) $PWD $HOME $FOO $BAR")))
+	assert.Equal(e, "tool", b.output(sandbox.Cmd{Args: []string{"tool"}}))
+	assert.Equal(e, "app", b.Info().User)
+	assert.Contains(e, b.Info().ImageID, "sha256:")
+}
+
+func createdParents(e *env) {
+	b := e.create(sandbox.Spec{Image: e.imageWith(ocispec.ImageConfig{User: "app"}, layer{file("srv/", 0o755, "").OwnedBy(appID)})})
+	if b.lstat("/srv").UID != appID {
+		require.NotEmpty(e, b.Info().Caveats, "the owner was lost without a word")
+		require.NoError(e, b.files.As("root").Chmod(e.ctx, "/srv", 0o777))
+	}
+	require.NoError(e, b.files.WriteFile(e.ctx, "/srv/a/b/run.sh", []byte("#!/bin/sh\n"), 0o755))
+	b.output(shell("/srv/a/b/run.sh && touch /srv/a/b/x && rm -r /srv/a"))
+}
+
+func whiteouts(e *env) {
+	lower := layer{file("t/d/old", 0o644, ""), file("t/d/sub/old", 0o644, ""), file("t/gone", 0o644, ""), file("t/again/old", 0o644, "")}
+	upper := layer{
+		file("t/d/new", 0o644, ""), file("t/d/.wh..wh..opq", 0, ""), file("t/.wh.gone", 0, ""),
+		file("t/.wh.again", 0, ""), file("t/again/new", 0o644, ""),
+	}
+	for range 2 {
+		b := e.create(sandbox.Spec{Image: e.imageWith(ocispec.ImageConfig{}, lower, upper, layer{file("t/d/later", 0o644, "")})})
+		assert.Equal(e, []string{"again", "d"}, b.names("/t"))
+		assert.Equal(e, []string{"later", "new"}, b.names("/t/d"))
+		assert.Equal(e, []string{"new"}, b.names("/t/again"))
+		slices.Reverse(upper)
+	}
+}
+
+func attributes(e *env) {
+	const netBindService = "\x01\x00\x00\x02\x00\x04\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00"
+	b := e.create(sandbox.Spec{Image: e.imageWith(ocispec.ImageConfig{}, layer{
+		file("t/capable", 0o755, "").WithXattr("security.capability", netBindService),
+		file("t/noted", 0o444, "").WithXattr("user.note", "hi"),
+		file("t/setuid", 0o4755, ""), file("t/owned", 0o640, "").OwnedBy(appID),
+		file("t/shared/", 0o1777, ""), file("t/sealed/", 0o555, ""), file("t/sealed/child", 0o644, "first"),
+		file("t/one", 0o644, "linked"), imagetest.Link("t/two", "t/one", 0o644),
+	}, layer{
+		file("t/shared/unlisted-parent", 0o644, ""), file("t/sealed/later", 0o644, ""), imagetest.Link("t/three", "t/sealed/child", 0o644),
+	})})
+	assert.Equal(e, fs.ModeSetuid|0o755, b.lstat("/t/setuid").Mode)
+	assert.Equal(e, fs.ModeDir|fs.ModeSticky|0o777, b.lstat("/t/shared").Mode)
+	assert.Equal(e, fs.ModeDir|0o555, b.lstat("/t/sealed").Mode)
+	assert.Equal(e, []string{"child", "later"}, b.names("/t/sealed"))
+	assert.Equal(e, "first", b.read("/t/three"))
+	inodes := strings.Fields(b.output(shell("stat -c %i /t/one /t/two")))
+	assert.Equal(e, inodes[0], inodes[1])
+
+	keptOrAdmitted := func(kept bool, word string) {
+		assert.True(e, kept || strings.Contains(strings.Join(b.Info().Caveats, " "), word), "lost, and no caveat says %q", word)
+	}
+	xattr := func(path, name string) string { return string(b.run(guest("xattr", path, name)).Stdout) }
+	keptOrAdmitted(b.lstat("/t/owned").UID == appID, "belong to")
+	keptOrAdmitted(xattr("/t/noted", "user.note") == "6869\n", "extended attributes")
+	keptOrAdmitted(strings.Contains(xattr("/t/capable", "security.capability"), "00040000"), "capabilities")
+}
+
+func manyLayers(e *env) {
+	var layers []layer
+	for i := range e.scaled(20, 126) {
+		layers = append(layers, layer{file("top", 0o644, fmt.Sprint(i)), file(fmt.Sprint("each/", i), 0o644, "")})
+	}
+	b := e.create(sandbox.Spec{Image: e.imageWith(ocispec.ImageConfig{}, layers...)})
+	assert.Equal(e, fmt.Sprint(len(layers)-1), b.read("/top"))
+	assert.Len(e, b.names("/each"), len(layers))
+}
+
+func privateChanges(e *env) {
+	first, second := e.plain(), e.plain()
+	assert.Empty(e, first.names("/tmp"))
+	first.write("/tmp/mine", "x")
+	first.write("/etc/passwd", "changed")
+	for _, other := range []box{second, e.plain()} {
+		assert.Empty(e, other.names("/tmp"))
+		data, _ := other.files.ReadFile(e.ctx, "/etc/passwd")
+		assert.NotEqual(e, "changed", string(data))
+	}
+}
+
+func dirImage(e *env) {
+	dir := e.TempDir()
+	require.NoError(e, e.plain().files.CopyOut(e.ctx, "/bin", filepath.Join(dir, "bin")))
+	b := e.create(sandbox.Spec{Image: "dir:" + dir})
+	b.output(shell("echo new >/bin/new && rm /bin/guest"))
+	assert.NoFileExists(e, filepath.Join(dir, "bin", "new"))
+	assert.FileExists(e, filepath.Join(dir, "bin", "guest"))
+	top, err := os.ReadDir(dir)
+	require.NoError(e, err)
+	assert.Len(e, top, 1, "no mount point is made in the directory")
+}
+
+func hostImage(e *env) {
+	b := e.create(sandbox.Spec{Image: "host"})
+	assert.Equal(e, "42", b.output(shell("echo $((6*7)) >/tmp/answer; cat /tmp/answer")))
+	assert.Empty(e, b.names("/root"))
+	assert.Equal(e, []string{"user"}, b.names("/home"))
+	for _, path := range []string{"/usr/src", "/usr/local/etc", "/etc/shadow", "/etc/ssl/private", "/etc/machine-id", "/var/log", e.stateDir} {
+		_, err := b.files.Lstat(e.ctx, path)
+		assert.ErrorIs(e, err, fs.ErrNotExist, path)
+	}
+	// The host's own private files, where it has any, stay unread.
+	for _, dir := range []string{"/usr/bin", "/usr/lib", "/usr/libexec", "/usr/sbin"} {
+		_ = filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+			if err != nil || strings.Count(path, "/") > 4 {
+				return fs.SkipDir
+			}
+			if info, err := entry.Info(); err == nil && info.Mode().IsRegular() && info.Mode()&0o004 == 0 {
+				_, err := b.files.ReadFile(e.ctx, path)
+				assert.True(e, errors.Is(err, fs.ErrPermission) || errors.Is(err, fs.ErrNotExist), "%s: %v", path, err)
+			}
+			return nil
+		})
+	}
+}
+
+func badImages(e *env) {
+	dir := e.TempDir()
+	bad := map[string]error{}
+	if e.caps.Has(provider.WasmImages) {
+		require.NoError(e, os.WriteFile(filepath.Join(dir, "cut.wasm"), []byte("\x00asm\x01\x00\x00\x00\x01\x7f"), 0o644))
+		bad[filepath.Join(dir, "cut.wasm")], bad[filepath.Join(dir, "none.wasm")] = sandbox.ErrBadImage, sandbox.ErrImageNotFound
+	}
+	if e.caps.Has(provider.OCIImages) {
+		bad["oci:"+dir], bad[e.image+"-other"] = sandbox.ErrImageNotFound, sandbox.ErrImageNotFound
+		bad[e.imageWith(ocispec.ImageConfig{}, layer{file("../escape", 0o644, "")})] = sandbox.ErrBadImage
+		bad[imagetest.Write(e, imagetest.Image{Layers: [][]byte{[]byte("not an archive")}})] = sandbox.ErrBadImage
+	}
+	for image, want := range bad {
+		_, err := e.manager.Create(e.ctx, e.complete(sandbox.Spec{Image: image}))
+		assert.ErrorIs(e, err, want, image)
+	}
+	assert.Empty(e, testenv.Leftovers(e, e.stateDir))
+}

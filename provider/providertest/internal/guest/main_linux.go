@@ -1,0 +1,145 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"os"
+	"os/signal"
+	"runtime"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+func init() {
+	maps.Copy(commands, map[string]func([]string) error{
+		"nproc": func([]string) error { return say(runtime.NumCPU()) },
+		"euid":  func([]string) error { return say(os.Geteuid()) },
+		"serve": serve, "dial": dial, "interfaces": interfaces, "await": await, "xattr": xattr, "burn": burn,
+		"fork": fork, "privilege": privilege,
+	})
+}
+
+// serve echoes each connection, and says "bye" when its peer has finished.
+func serve(args []string) error {
+	listener, err := net.Listen("tcp", args[0])
+	if err != nil {
+		return err
+	}
+	for {
+		conn, err := listener.Accept()
+		if err != nil {
+			return err
+		}
+		go func() {
+			defer conn.Close()
+			_, _ = io.Copy(conn, io.MultiReader(conn, strings.NewReader("bye")))
+		}()
+	}
+}
+
+func dial(args []string) error {
+	_, err := net.DialTimeout("tcp", args[0], 5*time.Second)
+	return err
+}
+
+func interfaces([]string) error {
+	all, err := net.Interfaces()
+	for _, one := range all {
+		if one.Flags&net.FlagUp != 0 {
+			fmt.Println(one.Name)
+		}
+	}
+	return err
+}
+
+// await reports the first of two signals, and the terminal's size before and after.
+func await([]string) error {
+	signals := make(chan os.Signal, 1)
+	signal.Notify(signals, unix.SIGUSR1, unix.SIGWINCH)
+	size := func() string {
+		if size, err := unix.IoctlGetWinsize(0, unix.TIOCGWINSZ); err == nil {
+			return fmt.Sprintf("%dx%d", size.Row, size.Col)
+		}
+		return "no terminal"
+	}
+	fmt.Println("start", size())
+	sig := <-signals
+	fmt.Println(sig, size())
+	return nil
+}
+
+func xattr(args []string) error {
+	value := make([]byte, 256)
+	n, err := unix.Getxattr(args[0], args[1], value)
+	if err != nil {
+		return err
+	}
+	return say(fmt.Sprintf("%x", value[:n]))
+}
+
+// burn spins for some milliseconds, and says what percentage of a CPU it got.
+func burn(args []string) error {
+	used := func() time.Duration {
+		var usage unix.Rusage
+		_ = unix.Getrusage(unix.RUSAGE_SELF, &usage)
+		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	}
+	began, before := time.Now(), used()
+	for time.Since(began) < time.Duration(number(args[0]))*time.Millisecond { //nolint:revive // that is the point
+	}
+	return say(int(100 * (used() - before) / time.Since(began)))
+}
+
+// fork starts up to n processes, says how many it could, and ends them.
+func fork(args []string) error {
+	var pids []int
+	for range number(args[0]) {
+		pid, err := syscall.ForkExec("/bin/sleep", []string{"sleep", "100"}, nil)
+		if err != nil {
+			break
+		}
+		pids = append(pids, pid)
+	}
+	for _, pid := range pids {
+		_ = unix.Kill(pid, unix.SIGKILL)
+		_, _ = unix.Wait4(pid, nil, 0, nil)
+	}
+	return say(len(pids))
+}
+
+// netBindService is a value of security.capability.
+const netBindService = "\x01\x00\x00\x02\x00\x04\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00"
+
+// privilege asks, in each way that Linux offers, for a privileged file or a
+// device in the working directory. What came of it is for the host to see.
+func privilege([]string) error {
+	const mode = 0o6755
+	var errs []error
+	for _, name := range []string{"chmod", "fchmod", "capability", "moved"} {
+		errs = append(errs, os.WriteFile(name, []byte("#!/bin/sh\n"), 0o755))
+	}
+	file, err := os.Open("fchmod")
+	if err := errors.Join(append(errs, err)...); err != nil {
+		return err
+	}
+	_ = unix.Chmod("chmod", mode)
+	_ = unix.Fchmodat(unix.AT_FDCWD, "chmod", mode, unix.AT_SYMLINK_NOFOLLOW)
+	_ = unix.Fchmod(int(file.Fd()), mode)
+	_, _ = unix.Open("open", unix.O_CREAT|unix.O_WRONLY, mode)
+	_, _ = unix.Openat2(unix.AT_FDCWD, "openat2", &unix.OpenHow{Flags: unix.O_CREAT | unix.O_WRONLY, Mode: mode})
+	if fd, err := unix.Open(".", unix.O_TMPFILE|unix.O_WRONLY, mode); err == nil {
+		_ = unix.Linkat(unix.AT_FDCWD, fmt.Sprint("/proc/self/fd/", fd), unix.AT_FDCWD, "tmpfile", unix.AT_SYMLINK_FOLLOW)
+	}
+	_ = unix.Mknod("mknod", unix.S_IFREG|mode, 0)
+	_ = unix.Mknod("null", unix.S_IFCHR|0o666, int(unix.Mkdev(1, 3)))
+	_ = unix.Mknod("whiteout", unix.S_IFCHR|0o666, 0)
+	_ = unix.Renameat2(unix.AT_FDCWD, "moved", unix.AT_FDCWD, "elsewhere", unix.RENAME_WHITEOUT)
+	_ = unix.Setxattr("capability", "security.capability", []byte(netBindService), 0)
+	return nil
+}

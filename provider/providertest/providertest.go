@@ -1,0 +1,110 @@
+// Package providertest is the conformance suite: what it means for an engine to
+// be a [provider.Provider].
+//
+//	func TestConformance(t *testing.T) {
+//		providertest.Run(t, providertest.Config{Provider: myengine.New()})
+//	}
+//
+// It never looks at an engine's name. Each case names the features that it
+// needs; where the engine does not declare one, the suite checks instead that a
+// request for it is refused.
+//
+// It needs the Go toolchain, and a static busybox on PATH for engines that run
+// Linux. What the machine lacks is skipped, unless SANDBOX_TEST_STRICT is set.
+package providertest
+
+import (
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Config says what to test.
+type Config struct {
+	Provider provider.Provider
+	// Features must all be declared, so that losing one is a failure.
+	Features []provider.Feature
+	// Full runs the cases at their full sizes and counts, which takes gigabytes.
+	Full bool
+}
+
+type testCase struct {
+	name  string
+	run   func(*env)
+	needs []provider.Feature
+}
+
+func needing(name string, run func(*env), needs ...provider.Feature) testCase {
+	return testCase{name, run, needs}
+}
+
+// Run runs the suite, as subtests of t.
+func Run(t *testing.T, cfg Config) {
+	s := &suite{Config: cfg, stateDir: testenv.TempDir(t)}
+	s.manager = s.open(t, s.stateDir)
+	statuses, err := s.manager.Providers(t.Context())
+	require.NoError(t, err)
+	if obstacle := statuses[0].Obstacle; obstacle != nil {
+		testenv.Skip(t, "%s cannot run here: %v", cfg.Provider.Name(), obstacle)
+	}
+	s.caps = statuses[0].Capabilities
+	for _, feature := range cfg.Features {
+		if !s.caps.Has(feature) {
+			testenv.Skip(t, "%s does not declare %s: %s", cfg.Provider.Name(), feature, s.caps.Missing[feature].Reason)
+		}
+	}
+	s.buildImage(t)
+
+	groups := []struct {
+		name  string
+		cases []testCase
+	}{
+		{"Exec", execCases}, {"Shell", shellCases}, {"Process", processCases}, {"Files", fileCases}, {"Copy", copyCases},
+		{"Binds", bindCases}, {"Ports", portCases}, {"Limits", limitCases}, {"Images", imageCases},
+		{"Boundary", boundaryCases}, {"Lifecycle", lifecycleCases}, {"Undeclared", s.undeclaredCases()},
+	}
+	for _, group := range groups {
+		t.Run(group.name, func(t *testing.T) {
+			for _, c := range group.cases {
+				if !slices.ContainsFunc(c.needs, func(f provider.Feature) bool { return !s.caps.Has(f) }) {
+					t.Run(c.name, func(t *testing.T) { c.run(s.newEnv(t)) })
+				}
+			}
+		})
+	}
+	assert.Empty(t, testenv.Leftovers(t, s.stateDir), "every sandbox was closed")
+}
+
+type suite struct {
+	Config
+	stateDir string
+	manager  *sandbox.Manager
+	caps     provider.Capabilities
+	// image has the guest program, and for Linux a shell.
+	image string
+	// baseLayer is the same as a layer, where the engine takes OCI images.
+	baseLayer []byte
+}
+
+func (s *suite) open(t *testing.T, stateDir string) *sandbox.Manager {
+	m, err := sandbox.Open(t.Context(), sandbox.Config{
+		Providers: []provider.Provider{s.Provider}, StateDir: stateDir, CacheDir: testenv.CacheDir(t),
+	})
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, m.Close()) })
+	return m
+}
+
+// scaled picks a size or count for the quick suite or the full one.
+func (s *suite) scaled(quick, full int) int {
+	if s.Full {
+		return full
+	}
+	return quick
+}

@@ -1,0 +1,5 @@
+//go:build !linux
+
+package providertest
+
+func hasCapabilities(string) bool { return false }

@@ -1,0 +1,13 @@
+package wasm_test
+
+import (
+	"testing"
+
+	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/provider/providertest"
+	"github.com/sandbox/sandbox/wasm"
+)
+
+func TestConformance(t *testing.T) {
+	providertest.Run(t, providertest.Config{Provider: wasm.New(wasm.Options{}), Features: testenv.RequiredOf("wasm"), Full: testenv.Full()})
+}
