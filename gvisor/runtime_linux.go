@@ -53,7 +53,7 @@ func inspect(ctx context.Context, binary string) (traits container.Traits, err e
 	for _, match := range flagName.FindAllStringSubmatch(output, -1) {
 		traits.Options = append(traits.Options, match[1])
 	}
-	if _, err := container.Output(ctx, binary, "--overlay2=root:dir=/,size=1m", "--version"); err == nil {
+	if strings.Contains(output, "size={size}") {
 		traits.Options = append(traits.Options, sizedOverlay)
 	}
 	return traits, nil
@@ -68,7 +68,14 @@ func lacks(host container.Host) map[provider.Feature]provider.Obstacle {
 			missing[feature] = provider.Obstacle{Reason: "this runsc has no --" + option, Remedy: upgrade}
 		}
 	}
-	if !host.Has(sizedOverlay) && !host.Privileged {
+	if host.Has(sizedOverlay) {
+		return missing
+	}
+	// These have no flag to look for, and were all complete before the sized overlay came.
+	for _, feature := range []provider.Feature{provider.Terminals, provider.Users, provider.ProcessLimit} {
+		missing[feature] = provider.Obstacle{Reason: "this runsc is too old", Remedy: upgrade}
+	}
+	if !host.Privileged {
 		missing[provider.DiskLimit] = provider.Obstacle{Reason: "this runsc cannot bound its overlay", Remedy: upgrade + ", or run as root"}
 	}
 	return missing
@@ -95,6 +102,10 @@ func adapt(l *container.Launch) error {
 	option("oci-seccomp", "true")
 	option("allow-suid", fmt.Sprint(l.Config.AllowNewPrivileges))
 	option("host-settings", "ignore")
+
+	if !l.Has(sizedOverlay) {
+		l.Caveats = append(l.Caveats, "This runsc is too old to show extended attributes and file capabilities.")
+	}
 
 	limits := l.Config.Limits
 	if limits.Memory > 0 {

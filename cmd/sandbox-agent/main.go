@@ -13,7 +13,8 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"syscall"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/guest"
 	"github.com/sandbox/sandbox/internal/supervisor"
@@ -42,12 +43,23 @@ func serve() error {
 	if os.Getpid() != 1 {
 		return errors.New("refusing to serve outside a sandbox")
 	}
-	// Without this each blocked read would hold a thread.
-	if err := errors.Join(syscall.SetNonblock(0, true), syscall.SetNonblock(1, true)); err != nil {
+	in, inErr := pollable(0)
+	out, outErr := pollable(1)
+	if err := errors.Join(inErr, outErr); err != nil {
 		return err
 	}
 	return guest.Serve(struct {
 		io.Reader
 		io.Writer
-	}{os.NewFile(0, "host"), os.NewFile(1, "host")})
+	}{in, out})
+}
+
+// pollable keeps a blocked read or write from holding a thread. It takes a new
+// descriptor, since package os may have given the old one to the poller already.
+func pollable(fd uintptr) (*os.File, error) {
+	duplicate, err := unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
+	if err == nil {
+		err = unix.SetNonblock(duplicate, true)
+	}
+	return os.NewFile(uintptr(duplicate), "host"), err
 }

@@ -58,6 +58,8 @@ type Launch struct {
 	Spec   *specs.Spec
 	Plan   *supervisor.Plan
 
+	// Caveats are the runtime's own.
+	Caveats []string
 	// NeedsDisk asks for Plan.Disk to be made, with the size of the disk limit.
 	NeedsDisk bool
 	// HostMemory and HostPids are the cgroup's limits, with the runtime's own needs.

@@ -53,6 +53,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	if err != nil {
 		return nil, err
 	}
+	info.Caveats = append(info.Caveats, launch.Caveats...)
 	group, err := limit(launch)
 	if err != nil {
 		return nil, err
@@ -100,7 +101,7 @@ func describe(host *Host, cfg provider.Config, img *image.Image) provider.Info {
 	}
 	if name, _, _ := strings.Cut(info.User, ":"); !host.caps.Has(provider.Users) && info.User != "" {
 		if name != "root" && name != "0" {
-			info.Caveats = append(info.Caveats, fmt.Sprintf("Commands run as root, not as the image's user %.64q, because the guest has one id.", info.User))
+			info.Caveats = append(info.Caveats, fmt.Sprintf("Commands run as root, not as the image's user %.64q, because this engine has no other user here.", info.User))
 		}
 		info.User = ""
 	}

@@ -157,4 +157,4 @@ func (c *child) Resize(size provider.WindowSize) error {
 	return c.streams.resize(size)
 }
 
-func (c *child) Kill(ctx context.Context) error { return killTree(ctx, c.process) }
+func (c *child) Kill(ctx context.Context) error { return c.forker.killTree(ctx, c.process) }

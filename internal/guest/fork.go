@@ -160,14 +160,23 @@ func (f *forker) reap() {
 			<-f.forked
 			continue
 		}
-		f.mu.Lock()
+		f.reapExited()
+	}
+}
+
+func (f *forker) reapExited() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for {
 		var status unix.WaitStatus
 		pid, _ := unix.Wait4(-1, &status, unix.WNOHANG, nil)
+		if pid <= 0 {
+			return
+		}
 		if waiter, ok := f.waiting[pid]; ok && !status.Stopped() {
 			waiter <- status
 			delete(f.waiting, pid)
 		}
-		f.mu.Unlock()
 	}
 }
 

@@ -22,7 +22,7 @@ const firstTag = 1 << 50
 
 // killTree stops the whole tree before it kills any of it, so that nothing can
 // fork or be orphaned out of sight.
-func killTree(ctx context.Context, root process) error {
+func (f *forker) killTree(ctx context.Context, root process) error {
 	stopped := map[int]bool{}
 	for grew := true; grew; {
 		grew = false
@@ -43,6 +43,7 @@ func killTree(ctx context.Context, root process) error {
 		case <-time.After(time.Millisecond):
 		}
 	}
+	f.reapExited() // a zombie still counts against the process limit
 	return nil
 }
 
@@ -111,6 +112,11 @@ func livingProcesses() []procStat {
 }
 
 func tagOf(pid int) uint64 {
+	var limit unix.Rlimit
+	if unix.Prlimit(pid, unix.RLIMIT_RSS, nil, &limit) == nil {
+		return limit.Cur
+	}
+	// That is refused for another user's process.
 	limits, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/limits")
 	_, rest, _ := strings.Cut(string(limits), "Max resident set")
 	soft, _, _ := strings.Cut(strings.TrimSpace(rest), " ")

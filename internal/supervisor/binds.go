@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"syscall"
 
 	"github.com/moby/sys/user"
 	"golang.org/x/sys/unix"
@@ -50,7 +51,7 @@ func (s *stage) mountBind(b provider.Bind, target string, guest *user.ExecUser) 
 	if err := unix.Stat(b.Host, &owner); err != nil {
 		return &os.PathError{Op: "stat", Path: b.Host, Err: err}
 	}
-	shift, err := userNamespace(idRange{int(owner.Uid), s.FirstID + guest.Uid, 1}, idRange{int(owner.Gid), s.FirstID + guest.Gid, 1})
+	shift, err := userNamespace(s.bindIDs(int(owner.Uid), guest.Uid), s.bindIDs(int(owner.Gid), guest.Gid))
 	if err != nil {
 		return err
 	}
@@ -61,6 +62,16 @@ func (s *stage) mountBind(b provider.Bind, target string, guest *user.ExecUser) 
 	}
 	opts.shift = nil // the guest can still read what everybody may
 	return bind(b.Host, target, opts)
+}
+
+// bindIDs also gives the guest's root an id on the disk, its own unprivileged
+// one, since gVisor creates each file as root before it gives it away.
+func (s *stage) bindIDs(owner, guest int) []syscall.SysProcIDMap {
+	ids := idRange(owner, s.FirstID+guest, 1)
+	if guest != 0 {
+		ids = append(ids, idRange(s.FirstID, s.FirstID, 1)...)
+	}
+	return ids
 }
 
 // readInGuest takes whatever cannot be read for an empty file.

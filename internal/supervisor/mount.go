@@ -76,18 +76,16 @@ func bindFile(source *os.File, target string, opts bindOptions) error {
 	return unix.MoveMount(tree, "", unix.AT_FDCWD, target, unix.MOVE_MOUNT_F_EMPTY_PATH)
 }
 
-// An idRange maps ids on a disk to those that the kernel is to see.
-type idRange struct{ onDisk, shown, count int }
-
-func (r idRange) mapping() []syscall.SysProcIDMap {
-	return []syscall.SysProcIDMap{{ContainerID: r.onDisk, HostID: r.shown, Size: r.count}}
+// idRange maps ids on a disk to those that the kernel is to see.
+func idRange(onDisk, shown, count int) []syscall.SysProcIDMap {
+	return []syscall.SysProcIDMap{{ContainerID: onDisk, HostID: shown, Size: count}}
 }
 
 // userNamespace makes one for an id-mapped mount. Only a new process can have a
 // new one, and a process keeps it until it is reaped, so any short one will do.
-func userNamespace(uids, gids idRange) (*os.File, error) {
+func userNamespace(uids, gids []syscall.SysProcIDMap) (*os.File, error) {
 	pid, err := syscall.ForkExec("/proc/self/exe", []string{"sandbox-agent"}, &syscall.ProcAttr{Sys: &syscall.SysProcAttr{
-		Cloneflags: unix.CLONE_NEWUSER, UidMappings: uids.mapping(), GidMappings: gids.mapping(),
+		Cloneflags: unix.CLONE_NEWUSER, UidMappings: uids, GidMappings: gids,
 	}})
 	if err != nil {
 		return nil, fmt.Errorf("create a user namespace: %w", err)

@@ -39,7 +39,7 @@ func (s *stage) build() (err error) {
 		return err
 	}
 	if s.FirstID != 0 {
-		ids := idRange{0, s.FirstID, IDs}
+		ids := idRange(0, s.FirstID, IDs)
 		if s.shift, err = userNamespace(ids, ids); err != nil {
 			return err
 		}

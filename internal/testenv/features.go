@@ -10,7 +10,7 @@ import (
 var (
 	linux = []provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.HostImage,
-		provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports, provider.Binds,
+		provider.Subprocesses, provider.Signals, provider.Ports, provider.Binds,
 	}
 	cgroups = []provider.Feature{provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit}
 )
@@ -22,12 +22,12 @@ func with(features ...provider.Feature) []provider.Feature { return slices.Conca
 var Required = map[string][]provider.Feature{
 	"wasm": {provider.WasmImages, provider.Binds, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit},
 
-	"runc":          append(with(provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
-	"runc rootless": with(provider.ProtectedInit),
+	"runc":          append(with(provider.Terminals, provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
+	"runc rootless": with(provider.Terminals, provider.ProtectedInit),
 
-	"gvisor":          append(with(provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
-	"gvisor rootless": with(provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit),
-	"gvisor old":      append(with(provider.Users, provider.DiskLimit), cgroups...),
+	"gvisor":          append(with(provider.Terminals, provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
+	"gvisor rootless": with(provider.Terminals, provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit),
+	"gvisor old":      with(provider.MemoryLimit, provider.CPULimit, provider.DiskLimit),
 }
 
 // RequiredOf picks an engine's row for the user that the test runs as.

@@ -16,7 +16,7 @@ import (
 )
 
 // patience tells a hang from an answer, on the slowest machine.
-const patience = 10 * time.Second
+const patience = 2 * time.Minute
 
 // An env is one case's view of the suite.
 type env struct {

@@ -38,7 +38,8 @@ func serve(args []string) error {
 		}
 		go func() {
 			defer conn.Close()
-			_, _ = io.Copy(conn, io.MultiReader(conn, strings.NewReader("bye")))
+			// The wrappers avoid splice, which old releases of gVisor get wrong.
+			_, _ = io.Copy(struct{ io.Writer }{conn}, io.MultiReader(struct{ io.Reader }{conn}, strings.NewReader("bye")))
 		}()
 	}
 }
