@@ -3,8 +3,8 @@
 package sandboxtest
 
 import (
-	"github.com/sandbox/sandbox/wasm"
 	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/wasm"
 )
 
 func newProvider() provider.Provider { return wasm.New(wasm.Options{}) }

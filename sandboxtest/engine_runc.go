@@ -3,8 +3,8 @@
 package sandboxtest
 
 import (
-	"github.com/sandbox/sandbox/runc"
 	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/runc"
 )
 
 func newProvider() provider.Provider { return runc.New(runc.Options{}) }

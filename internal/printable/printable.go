@@ -29,3 +29,12 @@ func Line(text string) string {
 	}
 	return line.String()
 }
+
+// Lines is like [Line] for text whose line breaks and indentation are wanted.
+func Lines(text string) string {
+	var lines []string
+	for line := range strings.Lines(text) {
+		lines = append(lines, line[:len(line)-len(strings.TrimLeft(line, " "))]+Line(line))
+	}
+	return strings.Join(lines, "\n")
+}

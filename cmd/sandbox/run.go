@@ -1,0 +1,178 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/specfile"
+	"github.com/sandbox/sandbox/provider"
+)
+
+type runFlags struct {
+	specFlags
+	interactive, terminal, asJSON bool
+	timeout                       specfile.Duration
+	ports                         []string
+}
+
+func runCommand() *cobra.Command {
+	var f runFlags
+	cmd := &cobra.Command{
+		Use: "run [flags] -- CMD [ARG...]", Short: "Run a command in a new sandbox", DisableFlagsInUseLine: true,
+		Long: "Run a command in a new sandbox, and exit with its status: 124 on a timeout, 125 if the\n" +
+			"sandbox itself failed, 126 if it cannot be run, 127 if it is not found, 128+n on a signal.",
+		Example: "  sandbox run -- python3 -c 'print(6*7)'\n  sandbox run -it --image debian:stable -- bash",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) == 0 {
+				return errors.New("no command; use `sandbox run [flags] -- CMD [ARG...]`")
+			}
+			return f.run(cmd.Context(), args)
+		},
+	}
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	flags.SetInterspersed(false)
+	f.register(flags)
+	flags.BoolVarP(&f.interactive, "interactive", "i", false, "pass standard input on")
+	flags.BoolVarP(&f.terminal, "tty", "t", false, "run on a terminal")
+	flags.Var(text{&f.timeout}, "timeout", "kill the command after this `TIME`, such as 30s")
+	flags.StringArrayVarP(&f.ports, "publish", "p", nil, "forward `[ADDR:]HOSTPORT:PORT`, from loopback unless ADDR is given")
+	flags.BoolVar(&f.asJSON, "json", false, "capture the output, and print the result as JSON")
+	return cmd
+}
+
+var forwarded = []os.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM}
+
+func (f *runFlags) run(ctx context.Context, args []string) (err error) {
+	spec, err := f.build()
+	if err != nil {
+		return err
+	}
+	if f.terminal {
+		spec.Require = append(spec.Require, provider.Terminals)
+	}
+	if len(f.ports) > 0 {
+		spec.Require = append(spec.Require, provider.Ports)
+	}
+	forwards, err := listen(ctx, f.ports)
+	if err != nil {
+		return err
+	}
+	defer forwards.close()
+
+	signals := make(chan os.Signal, 4)
+	signal.Notify(signals, forwarded...)
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // so that a closed pipe is an error, and we clean up
+	creating, created := signal.NotifyContext(ctx, forwarded...)
+	defer created()
+	m, err := openManager(creating)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		if closeErr := m.Close(); closeErr != nil {
+			err = closeErr
+		}
+	}()
+	sb, err := m.Create(creating, spec)
+	if creating.Err() != nil {
+		return exitStatus(128 + guestSignal(<-signals))
+	}
+	if err != nil {
+		return err
+	}
+	forwards.serve(sb)
+
+	result, err := f.execute(ctx, sb, args, signals)
+	if errors.Is(err, syscall.EPIPE) {
+		return exitStatus(128 + syscall.SIGPIPE)
+	}
+	if err != nil {
+		return err
+	}
+	return f.report(sb, result)
+}
+
+func (f *runFlags) execute(ctx context.Context, sb sandbox.Sandbox, args []string, signals <-chan os.Signal) (sandbox.Result, error) {
+	cmd := sandbox.Cmd{Args: args, Timeout: time.Duration(f.timeout)}
+	if f.interactive {
+		cmd.Stdin = os.Stdin
+	}
+	if !f.asJSON {
+		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	}
+	if f.terminal {
+		cmd.Terminal = new(terminalSize())
+		if f.interactive {
+			defer makeRaw(os.Stdin)()
+		}
+	}
+	p, err := sb.Start(ctx, cmd)
+	if err != nil {
+		return sandbox.Result{}, err
+	}
+	running, stop := context.WithCancel(ctx)
+	defer stop()
+	go forwardSignals(running, p, signals)
+	if f.terminal {
+		go forwardResizes(running, p)
+	}
+	return p.Wait(ctx)
+}
+
+// These have the same numbers on every system.
+func guestSignal(sig os.Signal) sandbox.Signal { return sandbox.Signal(sig.(syscall.Signal)) }
+
+// forwardSignals passes the first signal on, and takes any later one for an order to kill.
+func forwardSignals(ctx context.Context, p *sandbox.Process, signals <-chan os.Signal) {
+	for first := true; ; first = false {
+		select {
+		case <-ctx.Done():
+			return
+		case sig := <-signals:
+			go func() {
+				if !first || p.Signal(ctx, guestSignal(sig)) != nil {
+					_ = p.Kill(ctx) // Wait reports the outcome
+				}
+			}()
+		}
+	}
+}
+
+type jsonResult struct {
+	sandbox.Exit
+	Stdout        string       `json:"stdout"`
+	Stderr        string       `json:"stderr"`
+	StdoutDropped int64        `json:"stdoutDropped,omitzero"`
+	StderrDropped int64        `json:"stderrDropped,omitzero"`
+	Seconds       float64      `json:"seconds"`
+	Sandbox       sandbox.Info `json:"sandbox"`
+}
+
+func (f *runFlags) report(sb sandbox.Sandbox, r sandbox.Result) error {
+	switch {
+	case f.asJSON:
+		err := printJSON(os.Stdout, jsonResult{
+			r.Exit, string(r.Stdout), string(r.Stderr), r.StdoutDropped, r.StderrDropped, r.Duration.Seconds(), sb.Info(),
+		})
+		if err != nil {
+			return err
+		}
+	case r.TimedOut:
+		fmt.Fprintf(os.Stderr, "sandbox: timed out after %v\n", time.Duration(f.timeout))
+	case r.OutOfMemory:
+		fmt.Fprintf(os.Stderr, "sandbox: out of memory; the limit is %.0f MiB, and --memory sets it\n", mebibytes(sb.Info().Limits.Memory))
+	}
+	if r.TimedOut {
+		return exitStatus(exitTimedOut)
+	}
+	return exitStatus(r.ExitCode)
+}

@@ -1,0 +1,112 @@
+package main
+
+import (
+	"cmp"
+	"encoding"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/auto"
+	"github.com/sandbox/sandbox/internal/specfile"
+)
+
+// specFlags describe a sandbox. They override the file's settings.
+type specFlags struct {
+	file       string
+	spec       sandbox.Spec
+	limits     specfile.Limits
+	env, binds []string
+}
+
+func (f *specFlags) register(flags *pflag.FlagSet) {
+	flags.StringVarP(&f.file, "file", "f", "", "read the spec from a YAML or JSON `FILE`")
+	flags.Var(text{&f.spec.Isolation}, "isolation", "accept this `LIST` of container, user-kernel, microvm, wasm (default all but container)")
+	flags.StringVar(&f.spec.Provider, "provider", "", "use the provider of this `NAME`")
+	flags.StringVar(&f.spec.Image, "image", "", "run the image `REF` (default host)")
+	flags.BoolVar(&f.spec.Pull, "pull", false, "ask the registry even if the tag is cached")
+	flags.StringArrayVarP(&f.env, "env", "e", nil, "set `K=V`, or with K alone copy this shell's value")
+	flags.StringVarP(&f.spec.User, "user", "u", "", "run as `USER[:GROUP]`")
+	flags.StringVarP(&f.spec.Dir, "workdir", "w", "", "run in `DIR`")
+	flags.Var(text{&f.limits.Memory}, "memory", "limit memory to `SIZE`, such as 256MiB")
+	flags.Var(text{&f.limits.CPUs}, "cpus", "limit processor time to `N` CPUs")
+	flags.Var(text{&f.limits.Processes}, "pids", "limit processes and threads to `N`")
+	flags.Var(text{&f.limits.Disk}, "disk", "limit written files to `SIZE`")
+	flags.StringArrayVar(&f.binds, "bind", nil, "show a host directory as `HOST:GUEST[:rw]`")
+	flags.BoolVar(&f.spec.AllowNewPrivileges, "allow-new-privileges", false, "let setuid programs work")
+}
+
+func (f *specFlags) build() (spec sandbox.Spec, err error) {
+	if f.file != "" {
+		if spec, err = specfile.LoadSpec(f.file); err != nil {
+			return spec, err
+		}
+	}
+	// Naming an engine here accepts its boundary, unless the boundaries are named too.
+	spec.Isolation = cmp.Or(f.spec.Isolation, spec.Isolation, boundaryOf(f.spec.Provider))
+	override(&spec.Provider, f.spec.Provider)
+	override(&spec.Image, f.spec.Image)
+	override(&spec.Pull, f.spec.Pull)
+	override(&spec.User, f.spec.User)
+	override(&spec.Dir, f.spec.Dir)
+	override(&spec.AllowNewPrivileges, f.spec.AllowNewPrivileges)
+	limits := f.limits.Convert()
+	override(&spec.Limits.Memory, limits.Memory)
+	override(&spec.Limits.CPUs, limits.CPUs)
+	override(&spec.Limits.Processes, limits.Processes)
+	override(&spec.Limits.Disk, limits.Disk)
+
+	if spec.Env == nil {
+		spec.Env = map[string]string{}
+	}
+	for _, entry := range f.env {
+		name, value, ok := strings.Cut(entry, "=")
+		if !ok {
+			if value, ok = os.LookupEnv(name); !ok {
+				return spec, fmt.Errorf("-e %s: that variable is not set here; give its value as %[1]s=VALUE", name)
+			}
+		}
+		spec.Env[name] = value
+	}
+	for _, entry := range f.binds {
+		bind, err := parseBind(entry)
+		if err != nil {
+			return spec, err
+		}
+		spec.Binds = append(spec.Binds, bind)
+	}
+	return spec, nil
+}
+
+func override[T comparable](setting *T, flag T) { *setting = cmp.Or(flag, *setting) }
+
+func boundaryOf(name string) sandbox.Isolation {
+	for _, p := range auto.Providers() {
+		if p.Name() == name {
+			return p.Isolation()
+		}
+	}
+	return 0
+}
+
+func parseBind(entry string) (sandbox.Bind, error) {
+	paths, writable := strings.CutSuffix(entry, ":rw")
+	if !writable {
+		paths = strings.TrimSuffix(paths, ":ro")
+	}
+	colon := strings.LastIndex(paths, ":/")
+	if colon <= 0 || strings.Contains(paths[colon+1:], ":") {
+		return sandbox.Bind{}, fmt.Errorf("--bind %s: use HOST:/GUEST, and add :rw to let the guest write", entry)
+	}
+	return sandbox.Bind{Host: paths[:colon], Guest: paths[colon+1:], Writable: writable}, nil
+}
+
+// text makes a flag of anything that can parse itself.
+type text struct{ value encoding.TextUnmarshaler }
+
+func (t text) Set(s string) error { return t.value.UnmarshalText([]byte(s)) }
+func (text) String() string       { return "" }
+func (text) Type() string         { return "text" }

@@ -1,0 +1,86 @@
+package specfile
+
+import (
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/imageref"
+)
+
+// Spec is a [sandbox.Spec] as it is written in a file.
+type Spec struct {
+	Isolation          Isolation         `yaml:"isolation"`
+	Persistence        Persistence       `yaml:"persistence"`
+	Provider           string            `yaml:"provider"`
+	Require            []sandbox.Feature `yaml:"require"`
+	Image              string            `yaml:"image"`
+	Pull               bool              `yaml:"pull"`
+	Env                map[string]string `yaml:"env"`
+	User               string            `yaml:"user"`
+	Dir                string            `yaml:"dir"`
+	Limits             Limits            `yaml:"limits"`
+	Lifetime           Duration          `yaml:"lifetime"`
+	Binds              []Bind            `yaml:"binds"`
+	AllowNewPrivileges bool              `yaml:"allowNewPrivileges"`
+}
+
+// Limits are [sandbox.Limits] as they are written in a file.
+type Limits struct {
+	Memory    Size   `yaml:"memory"`
+	CPUs      Amount `yaml:"cpus"`
+	Processes Count  `yaml:"processes"`
+	Disk      Size   `yaml:"disk"`
+}
+
+// Bind is a [sandbox.Bind] as it is written in a file.
+type Bind struct {
+	Host     string `yaml:"host"`
+	Guest    string `yaml:"guest"`
+	Writable bool   `yaml:"writable"`
+}
+
+// LoadSpec reads a file that holds one spec.
+func LoadSpec(path string) (sandbox.Spec, error) {
+	var spec Spec
+	err := Load(path, &spec)
+	return spec.In(filepath.Dir(path)), err
+}
+
+// In converts the spec of a file in dir, from which its relative host paths start.
+func (s Spec) In(dir string) sandbox.Spec {
+	spec := sandbox.Spec{
+		Isolation: sandbox.Isolation(s.Isolation), Persistence: sandbox.Persistence(s.Persistence), Provider: s.Provider,
+		Image: imageIn(dir, s.Image), Pull: s.Pull, Env: s.Env, User: s.User, Dir: s.Dir,
+		Limits: s.Limits.Convert(), Lifetime: time.Duration(s.Lifetime), AllowNewPrivileges: s.AllowNewPrivileges,
+	}
+	for _, feature := range s.Require {
+		spec.Require = append(spec.Require, sandbox.Feature(strings.ToLower(string(feature))))
+	}
+	for _, bind := range s.Binds {
+		spec.Binds = append(spec.Binds, sandbox.Bind{Host: pathIn(dir, bind.Host), Guest: bind.Guest, Writable: bind.Writable})
+	}
+	return spec
+}
+
+// Convert returns the library's form.
+func (l Limits) Convert() sandbox.Limits {
+	return sandbox.Limits{Memory: int64(l.Memory), CPUs: float64(l.CPUs), Processes: int(l.Processes), Disk: int64(l.Disk)}
+}
+
+func pathIn(dir, path string) string {
+	if path == "" || filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(dir, path)
+}
+
+func imageIn(dir, image string) string {
+	ref, err := imageref.Parse(image)
+	if err != nil {
+		return image // the manager will say what is wrong
+	}
+	ref.Path = pathIn(dir, ref.Path)
+	return ref.String()
+}
