@@ -1,0 +1,42 @@
+version: "2"
+
+linters:
+  enable:
+    - bodyclose
+    - copyloopvar
+    - errorlint
+    - gocritic
+    - intrange
+    - misspell
+    - modernize
+    - nilerr
+    - nolintlint
+    - revive
+    - unconvert
+    - usetesting
+  settings:
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+    usetesting:
+      os-mkdir-temp: false
+  exclusions:
+    presets:
+      - std-error-handling
+    rules:
+      # What these close has been read, or has failed already.
+      - linters: [errcheck]
+        text: "Close"
+
+formatters:
+  enable:
+    - gofmt
+    - goimports
+  settings:
+    goimports:
+      local-prefixes:
+        - github.com/sandbox/sandbox
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

@@ -1,0 +1,83 @@
+package specfile
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/text/encoding/unicode"
+
+	"github.com/sandbox/sandbox"
+)
+
+const (
+	asYAML = `# a comment
+isolation: [User-Kernel, MICROVM]
+image: dir:rootfs
+env: {PORT: 8080, DEBUG: no, NOTE: "a/b 😀"}
+limits:
+  memory: 512M
+  cpus: 0.5
+  disk: Unlimited
+lifetime: 90
+binds:
+  - {host: src, guest: /src, writable: true}
+`
+	asJSON = `{
+	"isolation": "user-kernel, microvm",
+	"image": "dir:rootfs",
+	"env": {"PORT": "8080", "DEBUG": "no", "NOTE": "a\/b \ud83d\ude00"},
+	"limits": {"memory": "0.5 GiB", "cpus": 0.5, "disk": "unlimited"},
+	"lifetime": "1m30s",
+	"binds": [{"host": "src", "guest": "/src", "writable": true}]
+}`
+)
+
+func load(t *testing.T, dir, text string) (sandbox.Spec, error) {
+	path := filepath.Join(dir, "spec")
+	require.NoError(t, os.WriteFile(path, []byte(text), 0o644))
+	return LoadSpec(path)
+}
+
+func TestEveryWayOfSavingReadsTheSame(t *testing.T) {
+	dir := t.TempDir()
+	want := sandbox.Spec{
+		Isolation: sandbox.UserKernel | sandbox.MicroVM, Image: "dir:" + filepath.Join(dir, "rootfs"),
+		Env:    map[string]string{"PORT": "8080", "DEBUG": "no", "NOTE": "a/b 😀"},
+		Limits: sandbox.Limits{Memory: 512 << 20, CPUs: 0.5, Disk: sandbox.Unlimited}, Lifetime: 90 * time.Second,
+		Binds: []sandbox.Bind{{Host: filepath.Join(dir, "src"), Guest: "/src", Writable: true}},
+	}
+	for _, clean := range []string{asYAML, asJSON, "---\n" + asYAML + "---\n"} {
+		wide, err := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(clean)
+		require.NoError(t, err)
+		for _, text := range []string{clean, "\ufeff" + clean, strings.ReplaceAll(clean, "\n", "\r\n"), wide} {
+			got, err := load(t, dir, text)
+			require.NoError(t, err)
+			assert.Equal(t, want, got)
+		}
+	}
+}
+
+func TestAMistakeIsNamedWithItsLine(t *testing.T) {
+	for text, want := range map[string]string{
+		"image: a\nlimits:\n  memroy: 1G": `line 3: unknown key "memroy"; the nearest is "memory"`,
+		`{"Image": "a"}`:                  `line 1: unknown key "Image"; the nearest is "image"`,
+		"\nisolation: docker":             `line 2: unknown isolation "docker": choose from container,`,
+		"limits: {memory: lots}":          `line 1: "lots" is not a size`,
+		"limits: {memory: 0}":             `line 1: "0" is not a size`,
+		"limits: {processes: 1.5}":        `line 1: "1.5" is not a positive whole number`,
+		"lifetime: soon":                  `line 1: "soon" is not a duration`,
+		"env: [A=1]":                      "line 1: expected keys and values",
+		"image: a\nimage: b":              "line 2: mapping key \"image\" already defined",
+		"image: a\n---\nimage: b":         "line 2: a second document",
+		"# nothing":                       "it is empty",
+		strings.Repeat("#", maxFile+1):    "larger than 1 MiB",
+	} {
+		_, err := load(t, t.TempDir(), text)
+		assert.ErrorContains(t, err, want)
+	}
+}

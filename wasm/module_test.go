@@ -1,0 +1,134 @@
+package wasm_test
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/wasm"
+)
+
+// block prefixes a length, which here always fits one byte.
+func block(text string) string { return string([]byte{byte(len(text))}) + text }
+
+// command assembles a module. Function 0 is _start, and function 1 takes an i32.
+func command(tableAndMemory, start, helper string) []byte {
+	return []byte("\x00asm\x01\x00\x00\x00" +
+		"\x01" + block("\x02"+"\x60\x00\x00"+"\x60\x01\x7f\x00") +
+		"\x03" + block("\x02\x00\x01") +
+		tableAndMemory +
+		"\x07" + block("\x01"+block("_start")+"\x00\x00") +
+		"\x0a" + block("\x02"+block("\x00"+start+"\x0b")+block("\x00"+helper+"\x0b")))
+}
+
+func manager(t *testing.T, cfg sandbox.Config) *sandbox.Manager {
+	cfg.Providers, cfg.StateDir = []provider.Provider{wasm.New(wasm.Options{})}, t.TempDir()
+	m, err := sandbox.Open(t.Context(), cfg)
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, m.Close()) })
+	return m
+}
+
+func save(t *testing.T, module []byte) string {
+	path := filepath.Join(t.TempDir(), "m.wasm")
+	require.NoError(t, os.WriteFile(path, module, 0o644))
+	return path
+}
+
+func run(t *testing.T, module []byte, timeout time.Duration) sandbox.Result {
+	sb, err := manager(t, sandbox.Config{}).Create(t.Context(), sandbox.Spec{Image: save(t, module), Limits: sandbox.Limits{Memory: 16 << 20}})
+	require.NoError(t, err)
+	result, err := sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"m"}, Timeout: timeout})
+	require.NoError(t, err)
+	return result
+}
+
+func TestRecursionWithoutALoopIsInterrupted(t *testing.T) {
+	const callWithOneLess = "\x20\x00\x41\x01\x6b\x10\x01"
+	// f(n) = if n { f(n-1); f(n-1) }, from 63.
+	module := command("", "\x41\x3f\x10\x01", "\x20\x00\x04\x40"+callWithOneLess+callWithOneLess+"\x0b")
+	assert.True(t, run(t, module, 50*time.Millisecond).TimedOut)
+}
+
+func TestATableCannotGrowPastItsBound(t *testing.T) {
+	// Trap unless growing by 2^27 entries is refused.
+	module := command("\x04"+block("\x01\x70\x00\x00"), "\xd0\x70\x41\x80\x80\x80\xc0\x00\xfc\x0f\x00\x41\x7f\x47\x04\x40\x00\x0b", "")
+	assert.Zero(t, run(t, module, 0).Exit)
+}
+
+func TestInitialMemoryCountsTowardsTheLimit(t *testing.T) {
+	assert.True(t, run(t, command("\x05"+block("\x01\x00\x80\x08"), "", ""), 0).OutOfMemory) // 1024 pages
+}
+
+func TestATrapIsAnAbort(t *testing.T) {
+	for want, start := range map[string]string{"unreachable": "\x00", "stack overflow": "\x10\x00"} {
+		result := run(t, command("", start, ""), 0)
+		assert.Equal(t, "SIGABRT", result.Signal.String())
+		assert.Contains(t, string(result.Stderr), want)
+	}
+}
+
+func TestABadModuleNamesItsFault(t *testing.T) {
+	m := manager(t, sandbox.Config{})
+	const header = "\x00asm\x01\x00\x00\x00"
+	for want, module := range map[string]string{
+		"not a WebAssembly module": "#!/bin/sh",
+		"WASI preview 1":           "\x00asm\x0d\x00\x01\x00",
+		"no _start":                header,
+		"malformed":                header + "\x01" + block("\xff\xff\xff\xff\x0f"),
+		"entries":                  header + "\x04" + block("\x01\x70\x00\x80\x80\x80\x20"),
+		"locals":                   header + "\x0a" + block("\x01"+block("\x01\xff\xff\xff\xff\x0f\x7f\x0b")),
+	} {
+		_, err := m.Create(t.Context(), sandbox.Spec{Image: save(t, []byte(module))})
+		assert.ErrorIs(t, err, sandbox.ErrBadImage)
+		assert.ErrorContains(t, err, want)
+	}
+}
+
+func TestAModuleInTheSandboxRunsByItsPath(t *testing.T) {
+	sb, err := manager(t, sandbox.Config{}).Create(t.Context(), sandbox.Spec{Image: save(t, command("", "\x00", ""))})
+	require.NoError(t, err)
+	for want, module := range map[int][]byte{0: command("", "", ""), 126: command("", "\xff", "")} {
+		require.NoError(t, sb.Files().WriteFile(t.Context(), "made.wasm", module, 0))
+		result, err := sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"./made.wasm"}})
+		require.NoError(t, err)
+		assert.Equal(t, want, result.ExitCode, "%s", result.Stderr)
+	}
+}
+
+func TestCompiledCodeIsKeptOnDisk(t *testing.T) {
+	cache := t.TempDir()
+	var steps []sandbox.Progress
+	m := manager(t, sandbox.Config{CacheDir: cache, Progress: func(p sandbox.Progress) { steps = append(steps, p) }})
+	_, err := m.Create(t.Context(), sandbox.Spec{Image: save(t, command("", "", ""))})
+	require.NoError(t, err)
+	compiled, err := filepath.Glob(filepath.Join(cache, "wasm", "*", "*"))
+	require.NoError(t, err)
+	assert.Len(t, compiled, 1)
+	require.Len(t, steps, 2)
+	assert.Equal(t, steps[1].Total, steps[1].Done)
+}
+
+func TestEsbuildCompilesTypeScript(t *testing.T) {
+	m := manager(t, sandbox.Config{CacheDir: testenv.CacheDir(t)})
+	sb, err := m.Create(t.Context(), sandbox.Spec{Image: testenv.Image(t, "esbuild.wasm"), Dir: "/src"})
+	require.NoError(t, err)
+	files := sb.Files()
+	require.NoError(t, files.WriteFile(t.Context(), "lib.ts", []byte("export const times = (a: number, b: number): number => a * b"), 0))
+	require.NoError(t, files.WriteFile(t.Context(), "main.ts", []byte("import {times} from './lib'; console.log(times(6, 7) as number)"), 0))
+
+	result, err := sb.Exec(t.Context(), sandbox.Cmd{Args: strings.Fields("esbuild main.ts --bundle --minify --outfile=out/main.js")})
+	require.NoError(t, err)
+	require.Zero(t, result.ExitCode, "%s", result.Stderr)
+	bundle, err := files.ReadFile(t.Context(), "out/main.js")
+	require.NoError(t, err)
+	assert.Regexp(t, `=\(\w,\w\)=>\w\*\w;console.log\(\w\(6,7\)\)`, string(bundle))
+}
