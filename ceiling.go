@@ -60,7 +60,7 @@ func resolvePattern(pattern string) (string, error) {
 		return "", fmt.Errorf(`image pattern %q: "*" can only come last, after "/" or ":"`, pattern)
 	}
 	ref, err := imageref.Parse(base)
-	if wildcard != "" && (err != nil || ref.Path == "") {
+	if wildcard != "" && ref.Path == "" {
 		return pattern, nil // the start of a registry reference
 	}
 	if err == nil {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -49,11 +50,16 @@ func (f Files) copyFileIn(ctx context.Context, hostPath, guestPath string, info 
 // CopyOut copies a guest file to hostPath, or merges a guest directory's
 // contents into it. Nothing is written outside hostPath, nothing is setuid, and
 // no more than [Config.MaxCopyOut] is taken. Links are copied as links and may
-// point anywhere, so read the result through an [os.Root].
+// point anywhere: read the result through an [os.Root], and never name a
+// hostPath below one. A hostPath that is itself a link is refused.
 func (f Files) CopyOut(ctx context.Context, guestPath, hostPath string) error {
 	info, err := f.Stat(ctx, guestPath)
 	if err != nil {
 		return err
+	}
+	hostPath = filepath.Clean(hostPath)
+	if existing, err := os.Lstat(hostPath); err == nil && existing.Mode()&fs.ModeSymlink != 0 {
+		return &fs.PathError{Op: "copy out", Path: hostPath, Err: errors.New("it is a link, which a guest may have left; name its target")}
 	}
 	dir := hostPath
 	if !info.Mode.IsDir() {

@@ -72,7 +72,7 @@ type guestReader struct {
 
 func (r guestReader) Read(p []byte) (int, error) {
 	n, err := r.ReadCloser.Read(p)
-	if err == io.EOF { //nolint:errorlint // only a bare EOF is the end of the file
+	if err == io.EOF { // only a bare EOF is the end of the file
 		return n, io.EOF
 	}
 	return n, r.box.pathError("read", r.path, err)

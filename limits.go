@@ -7,7 +7,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Unlimited, in a field of [Limits], asks for no limit.
+// Unlimited is the value of a field of [Limits] that asks for no limit.
 const Unlimited = -1
 
 // DefaultLimits returns the limits of a sandbox whose [Spec] sets none.

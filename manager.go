@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/state"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -53,6 +54,9 @@ func Open(ctx context.Context, cfg Config) (*Manager, error) {
 }
 
 func (m *Manager) reclaimAbandoned(ctx context.Context) {
+	if err := draft.Sweep(m.state.Cache); err != nil {
+		m.cfg.Logger.WarnContext(ctx, "cannot remove unfinished work from the cache", "error", err)
+	}
 	for lease, err := range m.state.Abandoned() {
 		if err == nil {
 			switch e := m.engine(lease.Record.Provider); {

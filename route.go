@@ -24,11 +24,12 @@ type Route struct {
 
 // String explains the route in a few lines.
 func (r Route) String() string {
-	text := fmt.Sprintf("%s (%s)", r.Provider, r.Isolation)
+	var text strings.Builder
+	fmt.Fprintf(&text, "%s (%s)", r.Provider, r.Isolation)
 	for _, feature := range r.Unenforced {
-		text += fmt.Sprintf("\n  the default %s is not enforced", feature)
+		fmt.Fprintf(&text, "\n  the default %s is not enforced", feature)
 	}
-	return text + describeRejections(r.Rejected)
+	return text.String() + describeRejections(r.Rejected)
 }
 
 // A Rejection is why one provider cannot take a spec.

@@ -23,7 +23,7 @@ func newRootfs(b *testing.B) string {
 	require.NoError(b, err)
 	require.NoError(b, os.Mkdir(filepath.Join(dir, "bin"), 0o755))
 	require.NoError(b, os.WriteFile(filepath.Join(dir, "bin", "busybox"), program, 0o755))
-	for _, applet := range []string{"sh", "true", "sleep", "head", "yes"} {
+	for _, applet := range []string{"sh", "true", "sleep", "dd"} {
 		require.NoError(b, os.Symlink("busybox", filepath.Join(dir, "bin", applet)))
 	}
 	return dir

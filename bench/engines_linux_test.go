@@ -105,7 +105,7 @@ func BenchmarkStream(b *testing.B) {
 		var out memorySampler
 		for b.Loop() {
 			out = memorySampler{firstPart: size / 10}
-			e.exec(sb, sandbox.Cmd{Args: []string{"head", "-c", fmt.Sprint(size), "/dev/zero"}, Stdout: &out})
+			e.exec(sb, sandbox.Cmd{Args: []string{"dd", "if=/dev/zero", "bs=100000", fmt.Sprint("count=", size/100_000)}, Stdout: &out})
 			require.Equal(b, size, out.written)
 		}
 		b.ReportMetric(float64(out.latePeak)/(1<<20), "peak-MiB")

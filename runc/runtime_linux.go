@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/containerd/containerd/v2/contrib/seccomp"
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/sandbox/sandbox/internal/container"
@@ -52,7 +51,7 @@ func lacks(host container.Host) map[provider.Feature]provider.Obstacle {
 func adapt(l *container.Launch) (err error) {
 	linux := l.Spec.Linux
 	linux.Namespaces = append(linux.Namespaces, specs.LinuxNamespace{Type: specs.CgroupNamespace})
-	linux.Seccomp = seccomp.DefaultProfile(l.Spec)
+	l.FilterSystemCalls()
 	l.GuardBinds()
 
 	limits := l.Config.Limits

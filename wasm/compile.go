@@ -23,6 +23,8 @@ const (
 // A compiler turns modules into machine code, once for all sandboxes.
 type compiler struct {
 	runtime wazero.Runtime
+	// compiling has one module in the compiler at a time, since no limit reaches in there.
+	compiling sync.Mutex
 
 	mu      sync.Mutex
 	modules map[[sha256.Size]byte]*module
@@ -120,6 +122,8 @@ func (c *compiler) compile(ctx context.Context, binary []byte) (code wazero.Comp
 	if binary, err = harden(binary); err != nil {
 		return nil, err
 	}
+	c.compiling.Lock()
+	defer c.compiling.Unlock()
 	if code, err = c.runtime.CompileModule(ctx, binary); err != nil {
 		return nil, err
 	}

@@ -5,61 +5,60 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"math"
+)
+
+const header = "\x00asm\x01\x00\x00\x00"
+
+const (
+	customSection = iota
+	typeSection
+	importSection
+	functionSection
+	tableSection
+	memorySection
+	globalSection
+	exportSection
+	startSection
+	elementSection
+	codeSection
+	dataSection
+	dataCountSection
 )
 
 const (
-	header = "\x00asm\x01\x00\x00\x00"
-
-	customSection    = 0
-	tableSection     = 4
-	startSection     = 8
-	codeSection      = 10
-	dataCountSection = 12
-
-	maxTables       = 8
-	maxTableEntries = 1 << 20
+	maxItems        = 1 << 20
+	maxParameters   = 1000
+	maxTables       = 4
+	maxTableEntries = 1 << 18
 	maxLocals       = 50_000
+	maxAllLocals    = 1 << 23
 
-	opCall         = 0x10
-	opCallIndirect = 0x11
-	emptyLoop      = "\x03\x40\x0b"
+	// checkpoint is an empty loop. Only at a loop does wazero look for
+	// cancellation, or let the host's garbage collector run.
+	checkpoint = "\x03\x40\x0b"
+	// maxUnchecked is how much code may follow a call without a checkpoint. Each
+	// frame of a deep recursion runs that much on the way back.
+	maxUnchecked = 4 << 10
 )
 
-var errMalformed = errors.New("it is cut short or malformed")
-
-// harden rewrites a module so that wazero's limits hold for it. Tables, which
-// live outside the memory limit, get a maximum. And since wazero looks for
-// cancellation only in loops, each function that may call another starts with
-// an empty one; otherwise recursion could run, and stall the host's garbage
-// collector, for ever.
+// harden checks and rewrites a module so that wazero's limits hold for it: no
+// length is a lie, tables have a maximum, and no code runs long unchecked.
 func harden(module []byte) ([]byte, error) {
 	if err := checkHeader(module); err != nil {
 		return nil, err
 	}
-	out := append(make([]byte, 0, len(module)+len(module)/32), header...)
+	out := append(make([]byte, 0, len(module)+len(module)/16), header...)
 	for in := (&decoder{rest: module[len(header):]}); len(in.rest) > 0; {
 		id := in.byte()
 		section := in.block()
+		if d := (&decoder{rest: section}); id != customSection {
+			out = appendBlock(append(out, id), hardenSection(id, d))
+			d.expect(len(d.rest) == 0)
+			in.fail(d.err)
+		}
 		if in.err != nil {
 			return nil, in.err
 		}
-		d := &decoder{rest: section}
-		switch id {
-		case customSection:
-			continue
-		case tableSection:
-			section = d.rewriteEach(maxTables, boundTable)
-		case codeSection:
-			section = d.rewriteEach(math.MaxUint32, makeInterruptible)
-		case startSection, dataCountSection:
-		default:
-			d.count(math.MaxUint32) // wazero would allocate for it before it found the lie
-		}
-		if d.err != nil {
-			return nil, d.err
-		}
-		out = appendBlock(append(out, id), section)
 	}
 	return out, nil
 }
@@ -74,111 +73,128 @@ func checkHeader(module []byte) error {
 	return nil
 }
 
-func boundTable(d *decoder, out []byte) []byte {
-	element, hasMax, least := d.byte(), d.byte(), d.number()
-	most := uint64(maxTableEntries)
-	if hasMax == 1 {
-		most = min(most, d.number())
+func hardenSection(id byte, d *decoder) []byte {
+	original := d.rest
+	switch id {
+	case tableSection:
+		return rewriteEach(d, maxTables, boundTable)
+	case codeSection:
+		var allLocals uint64
+		return rewriteEach(d, maxItems, func(d *decoder, out []byte) []byte {
+			function := &decoder{rest: d.block()}
+			out = appendBlock(out, hardenFunction(function, &allLocals))
+			d.fail(function.err)
+			return out
+		})
+	case startSection, dataCountSection:
+		d.number()
+	default:
+		d.each(maxItems, func() { checkItem(id, d) })
 	}
-	const funcRef, externRef = 0x70, 0x6f
-	if element != funcRef && element != externRef || hasMax > 1 {
+	return original
+}
+
+func checkItem(section byte, d *decoder) {
+	switch section {
+	case typeSection:
+		d.expect(d.byte() == 0x60)
+		d.each(maxParameters, d.valueType)
+		d.each(maxParameters, d.valueType)
+	case importSection:
+		d.block()
+		if name := d.block(); d.byte() != 0 {
+			d.fail(fmt.Errorf("it imports %.60q, and only the functions of WASI preview 1 are provided", name))
+		}
+		d.number()
+	case functionSection:
+		d.number()
+	case memorySection:
+		d.limits()
+	case globalSection:
+		d.valueType()
+		d.byte()
+		d.expression()
+	case exportSection:
+		d.block()
+		d.byte()
+		d.number()
+	case elementSection:
+		checkElements(d)
+	case dataSection:
+		checkPlacement(d, d.number())
+		d.block()
+	default:
 		d.fail(errMalformed)
 	}
+}
+
+// checkPlacement reads where an active segment goes.
+func checkPlacement(d *decoder, flags uint64) {
+	const passive, indexed = 1, 2
+	if flags&passive == 0 {
+		if flags&indexed != 0 {
+			d.number()
+		}
+		d.expression()
+	}
+}
+
+func checkElements(d *decoder) {
+	flags := d.number()
+	d.expect(flags < 8)
+	checkPlacement(d, flags)
+	if flags&3 != 0 {
+		kind := d.byte()
+		d.expect(kind == 0 || kind == 0x6f || kind == 0x70)
+	}
+	if flags&4 == 0 {
+		d.each(maxTableEntries, d.skipNumber)
+	} else {
+		d.each(maxTableEntries, d.expression)
+	}
+}
+
+// boundTable is needed because tables live outside the memory limit.
+func boundTable(d *decoder, out []byte) []byte {
+	element := d.byte()
+	d.expect(element == 0x6f || element == 0x70)
+	least, most := d.limits()
 	if least > maxTableEntries {
 		d.fail(fmt.Errorf("a table has more than %d entries", maxTableEntries))
 	}
-	return binary.AppendUvarint(binary.AppendUvarint(append(out, element, 1), least), most)
+	return binary.AppendUvarint(binary.AppendUvarint(append(out, element, 1), least), min(most, maxTableEntries))
 }
 
-func makeInterruptible(d *decoder, out []byte) []byte {
-	function := d.block()
-	body := &decoder{rest: function}
+func hardenFunction(d *decoder, allLocals *uint64) []byte {
+	var out []byte
+	copied := d.rest
+	addCheckpoint := func() {
+		out = append(append(out, copied[:len(copied)-len(d.rest)]...), checkpoint...)
+		copied = d.rest
+	}
 	var locals uint64
-	for range body.count(maxLocals) {
-		locals += body.number()
-		if valueType := body.byte(); valueType < 0x6f || valueType > 0x7f {
-			body.fail(errMalformed) // a longer type would put the loop in the wrong place
+	d.each(maxLocals, func() {
+		locals += d.number()
+		d.valueType()
+	})
+	if *allLocals += locals; locals > maxLocals || *allLocals > maxAllLocals {
+		d.fail(errors.New("it has too many locals"))
+	}
+	addCheckpoint()
+	for len(d.rest) > 0 {
+		if kind := d.instruction(); kind == opBulk || kind == opCall && len(d.rest) > maxUnchecked {
+			addCheckpoint()
 		}
 	}
-	if locals > maxLocals {
-		body.fail(fmt.Errorf("a function has more than %d locals", maxLocals))
-	}
-	d.fail(body.err)
-	// These bytes may be operands, and then the loop is only needless.
-	if bytes.IndexByte(body.rest, opCall) < 0 && bytes.IndexByte(body.rest, opCallIndirect) < 0 {
-		return appendBlock(out, function)
-	}
-	return appendBlock(out, function[:len(function)-len(body.rest)], []byte(emptyLoop), body.rest)
+	return append(out, copied...)
 }
 
-func appendBlock(out []byte, parts ...[]byte) []byte {
-	block := bytes.Join(parts, nil)
-	return append(binary.AppendUvarint(out, uint64(len(block))), block...)
-}
-
-// A decoder reads WebAssembly's binary format. After an error it yields zeros.
-type decoder struct {
-	rest []byte
-	err  error
-}
-
-func (d *decoder) fail(err error) {
-	if d.err == nil && err != nil {
-		d.rest, d.err = nil, err
-	}
-}
-
-func (d *decoder) take(n uint64) []byte {
-	if n > uint64(len(d.rest)) {
-		d.fail(errMalformed)
-		return nil
-	}
-	taken := d.rest[:n]
-	d.rest = d.rest[n:]
-	return taken
-}
-
-func (d *decoder) byte() byte {
-	if taken := d.take(1); len(taken) == 1 {
-		return taken[0]
-	}
-	return 0
-}
-
-func (d *decoder) number() uint64 {
-	value, size := binary.Uvarint(d.rest)
-	if size <= 0 || value > math.MaxUint32 {
-		d.fail(errMalformed)
-		return 0
-	}
-	d.rest = d.rest[size:]
-	return value
-}
-
-func (d *decoder) block() []byte { return d.take(d.number()) }
-
-// count reads the length of a vector, whose items take at least a byte each.
-func (d *decoder) count(most uint64) uint64 {
-	n := d.number()
-	if n > uint64(len(d.rest)) {
-		d.fail(errMalformed)
-	} else if n > most {
-		d.fail(fmt.Errorf("it declares %d items where %d are allowed", n, most))
-	}
-	if d.err != nil {
-		return 0
-	}
-	return n
-}
-
-func (d *decoder) rewriteEach(most uint64, rewrite func(*decoder, []byte) []byte) []byte {
-	n := d.count(most)
-	out := binary.AppendUvarint(nil, n)
-	for ; n > 0 && d.err == nil; n-- {
-		out = rewrite(d, out)
-	}
-	if len(d.rest) > 0 {
-		d.fail(errMalformed)
-	}
+func rewriteEach(d *decoder, most uint64, rewrite func(*decoder, []byte) []byte) []byte {
+	out := binary.AppendUvarint(nil, new(*d).number())
+	d.each(most, func() { out = rewrite(d, out) })
 	return out
+}
+
+func appendBlock(out, block []byte) []byte {
+	return append(binary.AppendUvarint(out, uint64(len(block))), block...)
 }

@@ -1,6 +1,7 @@
 package wasm_test
 
 import (
+	"encoding/binary"
 	"os"
 	"path/filepath"
 	"strings"
@@ -16,8 +17,7 @@ import (
 	"github.com/sandbox/sandbox/wasm"
 )
 
-// block prefixes a length, which here always fits one byte.
-func block(text string) string { return string([]byte{byte(len(text))}) + text }
+func block(text string) string { return string(binary.AppendUvarint(nil, uint64(len(text)))) + text }
 
 // command assembles a module. Function 0 is _start, and function 1 takes an i32.
 func command(tableAndMemory, start, helper string) []byte {
@@ -58,6 +58,14 @@ func TestRecursionWithoutALoopIsInterrupted(t *testing.T) {
 	assert.True(t, run(t, module, 50*time.Millisecond).TimedOut)
 }
 
+func TestBulkCopiesWithoutALoopAreInterrupted(t *testing.T) {
+	const copy8MiB = "\x41\x00\x41\x01\x41\x80\x80\x80\x04\xfc\x0a\x00\x00"
+	module := command("\x05"+block("\x01\x00\x81\x01"), strings.Repeat(copy8MiB, 5000)+"\x00", "")
+	result := run(t, module, 10*time.Millisecond)
+	assert.True(t, result.TimedOut)
+	assert.Empty(t, result.Stderr)
+}
+
 func TestATableCannotGrowPastItsBound(t *testing.T) {
 	// Trap unless growing by 2^27 entries is refused.
 	module := command("\x04"+block("\x01\x70\x00\x00"), "\xd0\x70\x41\x80\x80\x80\xc0\x00\xfc\x0f\x00\x41\x7f\x47\x04\x40\x00\x0b", "")
@@ -84,6 +92,7 @@ func TestABadModuleNamesItsFault(t *testing.T) {
 		"WASI preview 1":           "\x00asm\x0d\x00\x01\x00",
 		"no _start":                header,
 		"malformed":                header + "\x01" + block("\xff\xff\xff\xff\x0f"),
+		"cut short":                header + "\x09" + block("\x01\x01\x00\xff\xff\xff\xff\x0f"),
 		"entries":                  header + "\x04" + block("\x01\x70\x00\x80\x80\x80\x20"),
 		"locals":                   header + "\x0a" + block("\x01"+block("\x01\xff\xff\xff\xff\x0f\x7f\x0b")),
 	} {

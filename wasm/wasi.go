@@ -11,6 +11,7 @@ import (
 	"github.com/tetratelabs/wazero/api"
 	"github.com/tetratelabs/wazero/experimental/sys"
 	"github.com/tetratelabs/wazero/imports/wasi_snapshot_preview1"
+	wazerosys "github.com/tetratelabs/wazero/sys"
 
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/jailfs"
@@ -46,6 +47,9 @@ func installWASI(ctx context.Context, runtime wazero.Runtime) error {
 func guard(name string, function api.GoModuleFunction) api.GoModuleFunc {
 	renumbers := name == "fd_renumber"
 	return func(ctx context.Context, module api.Module, stack []uint64) {
+		if ctx.Err() != nil {
+			panic(wazerosys.NewExitError(wazerosys.ExitCodeContextCanceled)) // how a host function ends a command
+		}
 		if renumbers && api.DecodeU32(stack[1]) > 2*jailfs.MaxOpenFiles {
 			stack[0] = wasiBadFile // wazero would grow its table to that size
 			return

@@ -79,8 +79,11 @@ func (g *Group) LimitMemory(bytes int64) error {
 	}
 }
 
-// LimitCPU bounds processor time.
+// LimitCPU bounds processor time, unless cpus is zero.
 func (g *Group) LimitCPU(cpus float64) error {
+	if cpus == 0 {
+		return nil
+	}
 	quota := int64(cpus * cpuPeriod)
 	if g.unified {
 		return write(g.dirs[CPU], "cpu.max", fmt.Sprint(quota, cpuPeriod))
@@ -132,7 +135,7 @@ func write(dir, name string, value any) error {
 		return err
 	}
 	defer file.Close()
-	_, err = file.WriteString(fmt.Sprint(value))
+	_, err = fmt.Fprint(file, value)
 	return err
 }
 

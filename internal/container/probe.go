@@ -140,12 +140,14 @@ func (e *engine) recallOrFind(ctx context.Context, host *Host, dirs provider.Dir
 func findingsKey(host *Host, opts Options) string {
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	mounts, _ := os.Readlink("/proc/self/ns/mnt") // tells containers that share a cache apart
-	key := fmt.Sprint(string(boot), mounts, host.Privileged, opts)
+	key := sha256.New()
+	fmt.Fprintln(key, boot, mounts, host.Privileged, opts)
 	for _, path := range []string{host.Binary, host.agent} {
 		var stat syscall.Stat_t
-		key += fmt.Sprint(path, syscall.Stat(path, &stat), stat.Ino, stat.Size, stat.Mtim)
+		err := syscall.Stat(path, &stat)
+		fmt.Fprintln(key, path, err, stat.Ino, stat.Size, stat.Mtim)
 	}
-	return fmt.Sprintf("%x", sha256.Sum256([]byte(key)))
+	return fmt.Sprintf("%x", key.Sum(nil))
 }
 
 // find boots an empty sandbox, since nothing less shows that one can boot.

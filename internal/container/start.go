@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -32,8 +33,10 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	if err != nil {
 		return nil, err
 	}
-	if err := checkBinds(ctx, cfg.Binds); err != nil {
-		return nil, err
+	for _, bind := range cfg.Binds {
+		if err := checkVisible(bind.Host); err != nil {
+			return nil, err
+		}
 	}
 	img, err := image.Prepare(ctx, cfg)
 	if err != nil {
@@ -79,21 +82,28 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 		}
 		return nil
 	}
+	// The kernel takes a while to set a first CPU limit, so that overlaps the boot.
+	limited := make(chan error, 1)
+	go func() { limited <- group.LimitCPU(bootCPUs(cfg.Limits.CPUs)) }()
 	instance, err := agent.Connect(ctx, process.Stream, opts)
+	limitErr := <-limited
 	if err != nil {
 		return nil, cmp.Or(context.Cause(ctx), err)
 	}
-	// Only our own code has run so far, and a small limit would have slowed the boot.
-	if cfg.Limits.CPUs > 0 {
-		if err := group.LimitCPU(cfg.Limits.CPUs); err != nil {
-			return nil, errors.Join(err, instance.Close())
-		}
+	if limitErr == nil && cfg.Limits.CPUs != bootCPUs(cfg.Limits.CPUs) {
+		limitErr = group.LimitCPU(cfg.Limits.CPUs)
+	}
+	if limitErr != nil {
+		return nil, errors.Join(limitErr, instance.Close())
 	}
 	if launch.ShedAbove > 0 {
 		go watch.run(instance)
 	}
 	return instance, nil
 }
+
+// bootCPUs keeps a small limit from slowing the boot, in which only our own code runs.
+func bootCPUs(limit float64) float64 { return math.Ceil(limit) }
 
 func describe(host *Host, cfg provider.Config, img *image.Image) provider.Info {
 	info := provider.Info{
@@ -105,11 +115,8 @@ func describe(host *Host, cfg provider.Config, img *image.Image) provider.Info {
 		}
 		info.User = ""
 	}
-	if len(img.HostDirs) > 0 && !host.Privileged {
-		info.Caveats = append(info.Caveats, "The host's programs belong to nobody and cannot be changed, because the host process is not root.")
-	}
 	if hasWritableBind(cfg) {
-		info.Caveats = append(info.Caveats, "No file can be made setuid or setgid, because a bind is writable.")
+		info.Caveats = append(info.Caveats, "No file can be made setuid or setgid, and nothing mounted, because a bind is writable.")
 	}
 	return info
 }

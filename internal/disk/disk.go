@@ -10,27 +10,39 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math/rand/v2"
 	"os"
 	"os/exec"
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/printable"
 	"github.com/sandbox/sandbox/provider"
 )
 
+// maxTemplates bounds the cache, since a spec may name any size.
+const maxTemplates = 16
+
 // Create makes an empty filesystem at path, by copying one that it formats once
 // for each size and keeps in cacheDir.
 func Create(ctx context.Context, path string, size int64, cacheDir string) error {
-	template := filepath.Join(cacheDir, "disks", fmt.Sprintf("ext4-%d", size))
-	err := CopySparse(path, template)
-	if errors.Is(err, fs.ErrNotExist) {
-		if err = format(ctx, template, size); err == nil {
-			err = CopySparse(path, template)
-		}
+	templates := filepath.Join(cacheDir, "disks")
+	template := filepath.Join(templates, fmt.Sprintf("ext4-%d", size))
+	if err := CopySparse(path, template); !errors.Is(err, fs.ErrNotExist) {
+		return err
 	}
-	return err
+	return draft.In(cacheDir, func(dir string) error {
+		fresh := filepath.Join(dir, "disk")
+		if err := format(ctx, fresh, size); err != nil {
+			return err
+		}
+		if kept, _ := os.ReadDir(templates); len(kept) >= maxTemplates {
+			_ = os.Remove(filepath.Join(templates, kept[rand.IntN(len(kept))].Name())) // another process may be first
+		}
+		return errors.Join(CopySparse(path, fresh), os.MkdirAll(templates, 0o700), os.Rename(fresh, template))
+	})
 }
 
 // Formatter finds mkfs.ext4, which is often not on an ordinary user's PATH.
@@ -48,29 +60,22 @@ func format(ctx context.Context, path string, size int64) error {
 	if err != nil {
 		return err
 	}
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return err
-	}
-	draft, err := os.CreateTemp(filepath.Dir(path), "draft-")
+	file, err := os.Create(path)
 	if err != nil {
 		return err
 	}
-	defer os.Remove(draft.Name())
-	defer draft.Close()
-	if err := draft.Truncate(size); err != nil {
+	defer file.Close()
+	if err := file.Truncate(size); err != nil {
 		return err
 	}
 	// No journal, backups or room to grow: they would only be more to copy.
 	cmd := exec.CommandContext(ctx, mkfs, "-q", "-F", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
-		"-O", "^has_journal,^resize_inode,sparse_super2", "-E", "lazy_itable_init=1,num_backup_sb=0,root_owner=0:0", draft.Name())
+		"-O", "^has_journal,^resize_inode,sparse_super2", "-E", "lazy_itable_init=1,num_backup_sb=0,root_owner=0:0", path)
 	cmd.Env = []string{}
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("%s: %w: %s", mkfs, err, printable.Line(string(output)))
 	}
-	if err := draft.Sync(); err != nil {
-		return err
-	}
-	return os.Rename(draft.Name(), path)
+	return file.Sync()
 }
 
 // CopySparse copies a file to a new one, and keeps its holes.

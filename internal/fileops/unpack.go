@@ -11,28 +11,34 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/sandbox/sandbox/provider"
 )
 
 const (
-	maxPath = 4096
+	maxPath     = 4096
+	maxDirBytes = 64 << 20
 	// entryCost is charged for every entry, since each takes a block or an inode.
 	entryCost = 4096
 )
 
 // Unpack implements [provider.Files].
 func (f Files) Unpack(ctx context.Context, dir string, r io.Reader) error {
-	return f.UnpackWithin(ctx, dir, r, math.MaxInt64)
+	return f.unpack(ctx, dir, r, math.MaxInt64, 0)
 }
 
 // UnpackWithin is Unpack for an archive that may be hostile, and may expand to
-// at most limit bytes. Entries get the caller's ownership and no special mode
-// bits, and an existing file is replaced whole or not at all. It is for FS to
-// keep links from leading out.
+// at most limit bytes. Entries get the caller's ownership, no special mode bits
+// and no write permission for others, and an existing file is replaced whole or
+// not at all. It is for FS to keep links from leading out.
 func (f Files) UnpackWithin(ctx context.Context, dir string, r io.Reader, limit int64) error {
-	u := unpacker{fsys: f.FS, root: f.Abs(dir), archive: tar.NewReader(contextReader{ctx, r})}
+	return f.unpack(ctx, dir, r, limit, 0o022)
+}
+
+func (f Files) unpack(ctx context.Context, dir string, r io.Reader, limit int64, umask fs.FileMode) error {
+	u := unpacker{fsys: f.FS, umask: umask, root: f.Abs(dir), archive: tar.NewReader(contextReader{ctx, r})}
 	room := limit
 	for entries := 0; ; entries++ {
 		header, err := u.archive.Next()
@@ -56,10 +62,12 @@ func (f Files) UnpackWithin(ctx context.Context, dir string, r io.Reader, limit 
 }
 
 type unpacker struct {
-	fsys    FS
-	root    string
-	archive *tar.Reader
-	newDirs []newDir
+	fsys     FS
+	root     string
+	archive  *tar.Reader
+	umask    fs.FileMode
+	newDirs  []newDir
+	dirBytes int
 }
 
 // A newDir gets its mode and time last, since it may forbid its own children.
@@ -84,7 +92,7 @@ func (u *unpacker) add(header *tar.Header) error {
 	if err != nil {
 		return err
 	}
-	perm := fs.FileMode(header.Mode).Perm()
+	perm := fs.FileMode(header.Mode).Perm() &^ u.umask
 	var build func(name string) error
 	switch header.Typeflag {
 	case tar.TypeDir:
@@ -122,6 +130,10 @@ func (u *unpacker) addDir(dir newDir) error {
 	}
 	created, err := mkdirAll(u.fsys, dir.name, dir.perm|0o700)
 	if created {
+		if u.dirBytes += len(dir.name); u.dirBytes > maxDirBytes {
+			return fmt.Errorf("%w: too many directories", provider.ErrLimit)
+		}
+		dir.name = strings.Clone(dir.name) // or it would keep its whole header alive
 		u.newDirs = append(u.newDirs, dir)
 	}
 	return err

@@ -39,7 +39,12 @@ var (
 	}
 )
 
-const maxEtcFile = 16 << 20
+const (
+	maxEtcFile = 16 << 20
+
+	rootlessHost = "The host's programs cannot be changed, and outside /usr/local are read with this user's own groups, " +
+		"because the host process is not root."
+)
 
 // hostImage shows the host's programs under a small layer of its own, which is
 // made again whenever the allowed part of /etc changes.
@@ -52,6 +57,8 @@ func (c cache) hostImage(ctx context.Context, dirs provider.Dirs) (*Image, error
 	if Privileged() {
 		home := &skeleton[len(skeleton)-1]
 		home.Uid, home.Gid = 1000, 1000
+	} else {
+		img.Caveats = []string{rootlessHost}
 	}
 	for _, dir := range programDirs {
 		if info, err := os.Lstat(dir); err == nil && info.IsDir() {
@@ -87,12 +94,30 @@ func hiddenIn(dir string, dirs provider.Dirs) (hidden []string) {
 	if home, err := os.UserHomeDir(); err == nil {
 		private = append(private, home)
 	}
+	if !Privileged() && dir == "/usr" {
+		private = append(private, notPublic("/usr/local")...)
+	}
 	for _, path := range append(private, "/home", "/root") {
 		if path, err := hostfs.Resolve(path); err == nil && path != dir && hostfs.Contains(dir, path) {
 			hidden = append(hidden, strings.TrimPrefix(path, dir+"/"))
 		}
 	}
 	return hidden
+}
+
+// notPublic lists what must be hidden from a guest that has this user's rights.
+// All of /usr would take too long, and the rest of it comes from packages.
+func notPublic(dir string) (paths []string) {
+	_ = filepath.Walk(dir, func(path string, info fs.FileInfo, _ error) error { // what we cannot read, nor can the guest
+		if info == nil || info.Mode()&0o004 != 0 && (!info.IsDir() || info.Mode()&0o001 != 0) {
+			return nil
+		}
+		if paths = append(paths, path); info.IsDir() {
+			return fs.SkipDir
+		}
+		return nil
+	})
+	return paths
 }
 
 type entry struct {

@@ -54,7 +54,7 @@ func Prepare(ctx context.Context, cfg provider.Config) (*Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := cache{dir: filepath.Join(cfg.Dirs.Cache, "images"), report: func(step provider.Progress) {
+	c := cache{top: cfg.Dirs.Cache, dir: filepath.Join(cfg.Dirs.Cache, "images"), report: func(step provider.Progress) {
 		step.Image = cfg.Image
 		cfg.Progress(step)
 	}}
@@ -116,8 +116,8 @@ func (c cache) ociImage(ctx context.Context, ref imageref.Ref, pull bool) (*Imag
 }
 
 type cache struct {
-	dir    string
-	report func(provider.Progress)
+	top, dir string
+	report   func(provider.Progress)
 }
 
 // path names an entry, in a directory that exists.

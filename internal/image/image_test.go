@@ -11,6 +11,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"sync"
 	"testing"
 
@@ -66,10 +67,8 @@ func (f *fixture) refuses(ref string, kind error, text string) {
 	_, err := f.prepare(ref)
 	assert.ErrorIs(f, err, kind)
 	assert.ErrorContains(f, err, text)
-	for _, pattern := range []string{"layers/*.draft", "content/ingest/*"} {
-		left, _ := filepath.Glob(filepath.Join(f.cache, "images", pattern))
-		assert.Empty(f, left)
-	}
+	left, _ := os.ReadDir(filepath.Join(f.cache, "drafts"))
+	assert.Empty(f, left)
 }
 
 func saying(t testing.TB, text string) imagetest.Image {
@@ -96,7 +95,9 @@ func TestLayersAreUnpackedOnceAndShared(t *testing.T) {
 	}
 	all.Wait()
 	assert.Equal(t, f.says(a, "a").Layers[1], f.says(b, "b").Layers[1])
-	assert.Equal(t, 3, f.steps["unpack"])
+	unpacked, err := os.ReadDir(filepath.Join(f.cache, "images", "layers"))
+	require.NoError(t, err)
+	assert.Len(t, unpacked, 3)
 }
 
 func TestTagsAndPlatforms(t *testing.T) {
@@ -136,6 +137,13 @@ func TestAnImageCannotPoisonTheCache(t *testing.T) {
 	forged.Config = honest.Config
 	f.refuses(l.Tag("forged", l.Document(forged.MediaType, forged)), provider.ErrBadImage, "do not match the digest")
 	f.says(l.Tag("genuine", genuine), "genuine")
+
+	// Nor does knowing an image's digests give another its cached layers.
+	f.refuses("oci:"+l.Dir+":forged", provider.ErrBadImage, "do not match the digest")
+	thief := imagetest.NewLayout(t)
+	stolen := thief.Add(saying(t, "genuine"))
+	require.NoError(t, os.Remove(thief.BlobPath(honest.Layers[1].Digest)))
+	f.refuses(thief.Tag("latest", stolen), provider.ErrBadImage, "no such file")
 
 	forged.Layers[0].Digest = "sha256:../../../../canary"
 	f.refuses(l.Tag("path", l.Document(forged.MediaType, forged)), provider.ErrBadImage, "digest")
@@ -184,6 +192,22 @@ func TestALayerCannotReachOutsideItsRoot(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, []any{before.Mode(), before.ModTime(), before.Size()}, []any{after.Mode(), after.ModTime(), after.Size()}, name)
 	}
+}
+
+func TestALayerCannotReadAHostLink(t *testing.T) {
+	outside := t.TempDir()
+	require.NoError(t, os.Mkdir(filepath.Join(outside, "sub"), 0o755))
+	require.NoError(t, os.Symlink("private-name", filepath.Join(outside, "sub", "ln")))
+	img, err := newFixture(t).prepare(imagetest.Write(t, imagetest.Image{Layers: [][]byte{
+		imagetest.Tar(t, imagetest.Symlink("x", outside), imagetest.Symlink("a", "x/sub"), file("a/ln/f", 0o644, "")),
+	}}))
+	require.NoError(t, err)
+	assert.FileExists(t, filepath.Join(img.Layers[0], outside, "sub", "ln", "f"))
+}
+
+func TestADeepNameIsRefused(t *testing.T) {
+	deep := imagetest.Tar(t, file(strings.Repeat("a/", 8000)+"f", 0o644, ""))
+	newFixture(t).refuses(imagetest.Write(t, imagetest.Image{Layers: [][]byte{deep}}), provider.ErrBadImage, "too deep")
 }
 
 func TestWhatALayerMayNotBring(t *testing.T) {

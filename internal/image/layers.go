@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/printable"
 	"github.com/sandbox/sandbox/provider"
@@ -50,7 +51,7 @@ func (c cache) stack(ctx context.Context, src source, m *manifest, img *Image) e
 	downloads, downloading := errgroup.WithContext(ctx)
 	downloads.SetLimit(maxDownloads)
 	for i, desc := range m.Layers {
-		if _, err := os.Stat(filepath.Join(c.dir, "layers", chain[i].Encoded())); err != nil {
+		if !exists(c.proof(src, desc, diffs[i])) || !exists(filepath.Join(c.dir, "layers", chain[i].Encoded())) {
 			downloads.Go(func() error { return src.fetch(downloading, desc) })
 		}
 	}
@@ -61,8 +62,13 @@ func (c cache) stack(ctx context.Context, src source, m *manifest, img *Image) e
 	room := int64(maxImageSize)
 	for i, desc := range m.Layers {
 		dir, learned, err := c.once(ctx, chain[i], func(tree string) (facts, error) {
-			return c.unpackBlob(ctx, src, desc, diffs[i], &unpacker{dir: tree, below: img.Layers, room: room})
+			u := &unpacker{dir: tree, below: img.Layers, room: room}
+			err := c.readLayer(ctx, src, desc, diffs[i], u.unpack)
+			return u.facts, err
 		})
+		if err == nil && !exists(c.proof(src, desc, diffs[i])) {
+			err = c.readLayer(ctx, src, desc, diffs[i], func(context.Context, io.Reader) error { return nil })
+		}
 		if err != nil {
 			return err
 		}
@@ -76,6 +82,16 @@ func (c cache) stack(ctx context.Context, src source, m *manifest, img *Image) e
 	slices.Sort(img.Caveats)
 	img.Caveats = slices.Compact(img.Caveats)
 	return nil
+}
+
+// proof is a file that exists once a source has shown that it has a layer.
+func (c cache) proof(src source, desc ocispec.Descriptor, diff digest.Digest) string {
+	return filepath.Join(c.dir, "proofs", digest.FromString(fmt.Sprintln(src.dir, desc.Digest, diff)).Encoded())
+}
+
+func exists(path string) bool {
+	_, err := os.Stat(path)
+	return err == nil
 }
 
 // once returns the tree that is cached under id, and has fill make it if there is none.
@@ -97,7 +113,7 @@ func (c cache) once(ctx context.Context, id digest.Digest, fill func(tree string
 			if load() == nil {
 				return nil
 			}
-			if err := publish(dir, fill); err != nil {
+			if err := draft.In(c.top, func(drafts string) error { return publish(dir, filepath.Join(drafts, "layer"), fill) }); err != nil {
 				return err
 			}
 			return load()
@@ -106,12 +122,10 @@ func (c cache) once(ctx context.Context, id digest.Digest, fill func(tree string
 	return filepath.Join(dir, treeDir), learned, err
 }
 
-func publish(dir string, fill func(tree string) (facts, error)) (err error) {
-	draft := dir + ".draft"
-	if err := errors.Join(hostfs.RemoveAll(draft), hostfs.RemoveAll(dir)); err != nil {
+func publish(dir, draft string, fill func(tree string) (facts, error)) error {
+	if err := hostfs.RemoveAll(dir); err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, hostfs.RemoveAll(draft)) }()
 	tree := filepath.Join(draft, treeDir)
 	if err := errors.Join(os.MkdirAll(tree, 0o700), os.Chmod(tree, 0o755)); err != nil {
 		return err
@@ -143,35 +157,38 @@ func syncFilesystem(dir string) error {
 	return unix.Syncfs(int(file.Fd()))
 }
 
-func (c cache) unpackBlob(ctx context.Context, src source, desc ocispec.Descriptor, diff digest.Digest, u *unpacker) (facts, error) {
+type consumer func(context.Context, io.Reader) error
+
+// readLayer passes a layer's archive to consume, and checks both of its digests.
+func (c cache) readLayer(ctx context.Context, src source, desc ocispec.Descriptor, diff digest.Digest, consume consumer) error {
 	blob, err := src.open(desc)
 	if err != nil {
-		return facts{}, err
+		return err
 	}
 	defer blob.Close()
 	if found, err := desc.Digest.Algorithm().FromReader(c.meter(ctx, blob, provider.Progress{})); err != nil {
-		return facts{}, err
+		return err
 	} else if found != desc.Digest {
-		return facts{}, corrupt(desc)
+		return corrupt(desc)
 	}
 	if _, err := blob.Seek(0, io.SeekStart); err != nil {
-		return facts{}, err
+		return err
 	}
 	progress := c.meter(ctx, blob, provider.Progress{Action: "unpack", Item: shortName(desc), Total: desc.Size})
-	err = u.unpackCompressed(ctx, progress, diff)
-	switch {
+	switch err := progress.finish(decompress(ctx, progress, diff, consume)); {
 	case err == nil:
+		proof := c.proof(src, desc, diff)
+		return errors.Join(os.MkdirAll(filepath.Dir(proof), 0o700), os.WriteFile(proof, nil, 0o600))
 	case ctx.Err() != nil:
-		err = ctx.Err()
+		return ctx.Err()
 	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
-		err = fmt.Errorf("unpack layer %s: %w in %s", desc.Digest, provider.ErrNoSpace, c.dir)
+		return fmt.Errorf("unpack layer %s: %w in %s", desc.Digest, provider.ErrNoSpace, c.dir)
 	default:
-		err = bad("layer %s: %s; build the image again", desc.Digest, printable.Line(err.Error()))
+		return bad("layer %s: %s; build the image again", desc.Digest, printable.Line(err.Error()))
 	}
-	return u.facts, progress.finish(err)
 }
 
-func (u *unpacker) unpackCompressed(ctx context.Context, r io.Reader, diff digest.Digest) error {
+func decompress(ctx context.Context, r io.Reader, diff digest.Digest, consume consumer) error {
 	plain, err := compression.DecompressStream(r)
 	if err != nil {
 		return err
@@ -179,7 +196,7 @@ func (u *unpacker) unpackCompressed(ctx context.Context, r io.Reader, diff diges
 	defer plain.Close()
 	verifier := diff.Verifier()
 	stream := io.TeeReader(io.LimitReader(plain, maxImageSize), verifier)
-	if err := u.unpack(ctx, stream); err != nil {
+	if err := consume(ctx, stream); err != nil {
 		return err
 	}
 	if _, err := io.Copy(io.Discard, stream); err != nil { // the padding counts towards the digest

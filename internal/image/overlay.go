@@ -95,6 +95,8 @@ func (u *unpacker) inheritDir(dir string) {
 		return
 	}
 	u.knownDirs[dir] = true
+	u.remembered += 128 + len(dir)
+	u.facts.Size += entryCost
 	u.inheritDir(path.Dir(dir))
 	if u.root.Mkdir(dir, 0o700) != nil {
 		return
@@ -119,7 +121,7 @@ func (u *unpacker) copyOwner(name string, from fs.FileInfo) error {
 // one. The link's own header then gives it its mode and attributes.
 func (u *unpacker) copyUp(name string) error {
 	if _, err := u.root.Lstat(name); !errors.Is(err, fs.ErrNotExist) {
-		return nil //nolint:nilerr // containerd follows links that a Root does not
+		return nil
 	}
 	layer, info := u.findBelow(name)
 	if layer == nil {

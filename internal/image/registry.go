@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os"
 	"sync"
 
 	"github.com/containerd/containerd/v2/core/content"
@@ -19,12 +20,13 @@ import (
 	"github.com/distribution/reference"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/provider"
 )
 
 type registry struct {
 	cache    cache
-	store    content.Store
+	blobs    source
 	name     reference.Named
 	resolver func() remotes.Resolver
 }
@@ -34,12 +36,10 @@ func (c cache) openRegistry(ctx context.Context, text string, pull bool) (src so
 	if r.name, err = reference.ParseDockerRef(text); err != nil {
 		return src, root, err
 	}
-	if r.store, err = c.store(); err != nil {
-		return src, root, err
-	}
+	r.blobs = c.sourceFor(reference.Domain(r.name))
 	r.resolver = sync.OnceValue(func() remotes.Resolver { return newResolver(ctx) })
 
-	src = localSource(c.storeDir())
+	src = r.blobs
 	src.fetch = r.fetch
 	key := "registry " + r.name.String()
 	if root, known := c.recall(key); known && !pull {
@@ -83,13 +83,13 @@ func (r *registry) explain(err error) error {
 	}
 }
 
-func (r *registry) has(ctx context.Context, desc ocispec.Descriptor) bool {
-	_, err := r.store.Info(ctx, desc.Digest)
+func (r *registry) has(desc ocispec.Descriptor) bool {
+	_, err := os.Stat(r.blobs.path(desc.Digest))
 	return err == nil
 }
 
 func (r *registry) fetch(ctx context.Context, desc ocispec.Descriptor) error {
-	if r.has(ctx, desc) {
+	if r.has(desc) {
 		return nil
 	}
 	if desc.Size <= 0 || desc.Size > maxImageSize {
@@ -97,10 +97,12 @@ func (r *registry) fetch(ctx context.Context, desc ocispec.Descriptor) error {
 	}
 	desc.URLs = nil // or an image could send the host to any address
 	return r.cache.exclusively(ctx, "blob-"+desc.Digest.Encoded(), func() error {
-		if r.has(ctx, desc) {
+		if r.has(desc) {
 			return nil
 		}
-		err := r.download(ctx, desc)
+		err := draft.In(r.cache.top, func(drafts string) error {
+			return r.download(ctx, desc, store{source: r.blobs, drafts: drafts})
+		})
 		switch {
 		case err == nil:
 			return nil
@@ -114,7 +116,7 @@ func (r *registry) fetch(ctx context.Context, desc ocispec.Descriptor) error {
 	})
 }
 
-func (r *registry) download(ctx context.Context, desc ocispec.Descriptor) error {
+func (r *registry) download(ctx context.Context, desc ocispec.Descriptor, into store) error {
 	fetcher, err := r.resolver().Fetcher(ctx, r.name.String())
 	if err != nil {
 		return err
@@ -124,16 +126,12 @@ func (r *registry) download(ctx context.Context, desc ocispec.Descriptor) error 
 		return err
 	}
 	defer body.Close()
-	ingest := desc.Digest.String()
-	_ = r.store.Abort(ctx, ingest)   // what a process that died had begun
-	defer r.store.Abort(ctx, ingest) //nolint:errcheck // there is nothing to abort after a success
-
 	limited := io.LimitReader(body, desc.Size)
 	if !images.IsLayerType(desc.MediaType) {
-		return content.WriteBlob(ctx, r.store, ingest, limited, desc)
+		return content.WriteBlob(ctx, into, desc.Digest.String(), limited, desc)
 	}
 	progress := r.cache.meter(ctx, limited, provider.Progress{Action: "download", Item: shortName(desc), Total: desc.Size})
-	return progress.finish(content.WriteBlob(ctx, r.store, ingest, progress, desc))
+	return progress.finish(content.WriteBlob(ctx, into, desc.Digest.String(), progress, desc))
 }
 
 func shortName(desc ocispec.Descriptor) string { return desc.Digest.Encoded()[:12] }

@@ -15,14 +15,13 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/containerd/v2/core/images/archive"
 	"github.com/containerd/containerd/v2/pkg/archive/compression"
-	"github.com/containerd/containerd/v2/plugins/content/local"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/imageref"
@@ -42,8 +41,18 @@ func localSource(dir string) source {
 	return source{dir, func(context.Context, ocispec.Descriptor) error { return nil }, func() error { return nil }}
 }
 
+// sourceFor gives each registry and archive its own blobs, so that an image
+// gets only what its origin has supplied, whatever digests it knows.
+func (c cache) sourceFor(origin string) source {
+	return localSource(filepath.Join(c.dir, "origins", digest.FromString(origin).Encoded()))
+}
+
+func (s source) path(d digest.Digest) string {
+	return filepath.Join(s.dir, ocispec.ImageBlobsDir, d.Algorithm().String(), d.Encoded())
+}
+
 func (s source) open(desc ocispec.Descriptor) (*os.File, error) {
-	file, err := openRegular(filepath.Join(s.dir, ocispec.ImageBlobsDir, desc.Digest.Algorithm().String(), desc.Digest.Encoded()))
+	file, err := openRegular(s.path(desc.Digest))
 	if err != nil {
 		return nil, bad("blob %s: %w; build or copy the image again", desc.Digest, fileops.Cause(err))
 	}
@@ -72,7 +81,7 @@ func (c cache) open(ctx context.Context, ref imageref.Ref, pull bool) (source, o
 func openLayout(ref imageref.Ref) (src source, root ocispec.Descriptor, err error) {
 	file, err := openRegular(filepath.Join(ref.Path, ocispec.ImageIndexFile))
 	if errors.Is(err, fs.ErrNotExist) {
-		err = fmt.Errorf("%w: there is no %s; for a root filesystem use dir:", provider.ErrImageNotFound, ocispec.ImageIndexFile)
+		err = fmt.Errorf("%w: there is no %s; for a root filesystem use dir:DIR", provider.ErrImageNotFound, ocispec.ImageIndexFile)
 	}
 	if err != nil {
 		return src, root, err
@@ -117,15 +126,6 @@ func pickTag(choices []ocispec.Descriptor, tag, remedy string) (ocispec.Descript
 	return pickPlatform(matching)
 }
 
-func (c cache) storeDir() string { return filepath.Join(c.dir, "content") }
-
-func (c cache) store() (content.Store, error) {
-	if err := os.MkdirAll(c.storeDir(), 0o700); err != nil {
-		return nil, err
-	}
-	return local.NewStore(c.storeDir())
-}
-
 func (c cache) openArchive(ctx context.Context, path string) (src source, root ocispec.Descriptor, err error) {
 	file, err := openRegular(path)
 	if err != nil {
@@ -136,15 +136,14 @@ func (c cache) openArchive(ctx context.Context, path string) (src source, root o
 	if err := syscall.Fstat(int(file.Fd()), &stat); err != nil {
 		return src, root, err
 	}
-	src = localSource(c.storeDir())
+	src = c.sourceFor(path)
 	key := fmt.Sprint("archive ", path, stat.Ino, stat.Size, stat.Mtim, stat.Ctim)
 	if root, known := c.recall(key); known {
 		return src, root, nil
 	}
-	// The importer names its work after the archive's entries, so two would collide.
-	err = c.exclusively(ctx, "import", func() error {
+	err = draft.In(c.top, func(drafts string) error {
 		progress := c.meter(ctx, file, provider.Progress{Action: "download", Item: filepath.Base(path), Total: stat.Size})
-		root, err = c.importArchive(ctx, progress)
+		root, err = importArchive(ctx, store{source: src, drafts: drafts}, progress)
 		return progress.finish(err)
 	})
 	if err != nil {
@@ -159,26 +158,13 @@ func (c cache) openArchive(ctx context.Context, path string) (src source, root o
 	return src, root, err
 }
 
-func (c cache) importArchive(ctx context.Context, r io.Reader) (ocispec.Descriptor, error) {
-	store, err := c.store()
-	if err != nil {
-		return ocispec.Descriptor{}, err
-	}
-	// What an interrupted import left would be resumed with another file's bytes.
-	abortImports := func() {
-		statuses, _ := store.ListStatuses(context.WithoutCancel(ctx), "ref~=^tar-")
-		for _, status := range statuses {
-			_ = store.Abort(ctx, status.Ref) // a leftover fails the digest check later
-		}
-	}
-	abortImports()
-	defer abortImports()
+func importArchive(ctx context.Context, into store, r io.Reader) (ocispec.Descriptor, error) {
 	plain, err := compression.DecompressStream(r)
 	if err != nil {
 		return ocispec.Descriptor{}, bad("%w", err)
 	}
 	defer plain.Close()
-	root, err := archive.ImportIndex(ctx, store, io.LimitReader(plain, maxImageSize))
+	root, err := archive.ImportIndex(ctx, into, io.LimitReader(plain, maxImageSize))
 	if err != nil {
 		return root, bad("%w; make the archive with `docker save`", err)
 	}

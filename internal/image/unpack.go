@@ -5,6 +5,7 @@ package image
 import (
 	"archive/tar"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -24,7 +25,11 @@ import (
 const IDs = 1 << 16
 
 const (
-	entryCost   = 4096
+	entryCost     = 4096
+	maxName       = 4096
+	maxSteps      = 128
+	maxRemembered = 512 << 20
+
 	xattrRecord = "SCHILY.xattr."
 
 	lostDevices      = "The image's device files were left out."
@@ -44,6 +49,7 @@ type unpacker struct {
 	root       *os.Root
 	privileged bool
 	knownDirs  map[string]bool
+	remembered int
 	// lateModes are set last, since they would stop the unpacking itself.
 	lateModes map[string]fs.FileMode
 	// markers are applied last, so that their order in the archive does not matter.
@@ -79,16 +85,35 @@ func (u *unpacker) unpack(ctx context.Context, r io.Reader) (err error) {
 	return nil
 }
 
-func localName(name string) (string, error) {
+// resolve returns a name inside the layer in whose parents there is no link.
+// Containerd confines writes too, but looks through links on its way.
+func (u *unpacker) resolve(name string) (string, error) {
 	local := path.Clean(strings.TrimLeft(name, "/"))
 	if !filepath.IsLocal(local) {
 		return "", fmt.Errorf("entry %.200q leads out of the root", name)
 	}
-	return local, nil
+	dir, pending := "/", strings.SplitN(path.Dir(local), "/", maxSteps+1)
+	for steps := 0; len(pending) > 0; steps++ {
+		if steps == maxSteps || len(local) > maxName {
+			return "", fmt.Errorf("entry %.200q is too deep", name)
+		}
+		next := path.Join(dir, pending[0])
+		pending = pending[1:]
+		target, err := os.Readlink(u.dir + next)
+		switch {
+		case err != nil:
+			dir = next
+			continue
+		case path.IsAbs(target):
+			dir = "/"
+		}
+		pending = append(strings.Split(target, "/"), pending...)
+	}
+	return strings.Clone(path.Join(".", dir, path.Base(local))), nil
 }
 
 func (u *unpacker) filter(header *tar.Header) (keep bool, err error) {
-	if header.Name, err = localName(header.Name); err != nil {
+	if header.Name, err = u.resolve(header.Name); err != nil {
 		return false, err
 	}
 	if err := u.charge(header.Size); err != nil {
@@ -105,7 +130,7 @@ func (u *unpacker) filter(header *tar.Header) (keep bool, err error) {
 	case tar.TypeGNUSparse:
 		header.Typeflag = tar.TypeReg
 	case tar.TypeLink:
-		if header.Linkname, err = localName(header.Linkname); err != nil {
+		if header.Linkname, err = u.resolve(header.Linkname); err != nil {
 			return false, err
 		}
 		if err := u.copyUp(header.Linkname); err != nil {
@@ -114,7 +139,31 @@ func (u *unpacker) filter(header *tar.Header) (keep bool, err error) {
 	}
 	u.inheritDir(path.Dir(header.Name))
 	u.filterAttributes(header)
+	if u.remember(header); u.remembered > maxRemembered {
+		return false, errors.New("it has too many entries")
+	}
 	return true, nil
+}
+
+// remember counts the memory that a header takes until the layer ends, and
+// keeps it from holding on to the much larger block that it was cut from.
+func (u *unpacker) remember(header *tar.Header) {
+	u.remembered += 64 + len(u.dir) + len(header.Name)
+	if header.Typeflag != tar.TypeDir {
+		return
+	}
+	kept := map[string]string{}
+	for record, value := range header.PAXRecords {
+		if strings.HasPrefix(record, xattrRecord) {
+			kept[strings.Clone(record)] = strings.Clone(value)
+			u.remembered += 64 + len(record) + len(value)
+		}
+	}
+	u.remembered += 256
+	*header = tar.Header{
+		Typeflag: tar.TypeDir, Name: header.Name, Mode: header.Mode, Uid: header.Uid, Gid: header.Gid,
+		ModTime: header.ModTime, AccessTime: header.AccessTime, PAXRecords: kept,
+	}
 }
 
 func (u *unpacker) charge(size int64) error {

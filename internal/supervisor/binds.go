@@ -47,9 +47,20 @@ func (s *stage) mountBind(b provider.Bind, target string, guest *user.ExecUser) 
 		opts.recursive = true // without privilege, what a mount covers may not be uncovered
 		return bind(b.Host, target, opts)
 	}
+	// Another guest may be swapping the path, so it is looked up once.
+	dir, err := openPath(b.Host)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
 	var owner unix.Stat_t
-	if err := unix.Stat(b.Host, &owner); err != nil {
+	if err := unix.Fstat(int(dir.Fd()), &owner); err != nil {
 		return &os.PathError{Op: "stat", Path: b.Host, Err: err}
+	}
+	if b.Writable && (owner.Uid == 0 || owner.Gid == 0) {
+		if err := refusePrivileged(dir); err != nil {
+			return err
+		}
 	}
 	shift, err := userNamespace(s.bindIDs(int(owner.Uid), guest.Uid), s.bindIDs(int(owner.Gid), guest.Gid))
 	if err != nil {
@@ -57,11 +68,11 @@ func (s *stage) mountBind(b provider.Bind, target string, guest *user.ExecUser) 
 	}
 	defer shift.Close()
 	opts.shift = shift
-	if err := bind(b.Host, target, opts); b.Writable || !errors.Is(err, errCannotShift) {
+	if err := bindFile(dir, target, opts); b.Writable || !errors.Is(err, errCannotShift) {
 		return err
 	}
 	opts.shift = nil // the guest can still read what everybody may
-	return bind(b.Host, target, opts)
+	return bindFile(dir, target, opts)
 }
 
 // bindIDs also gives the guest's root an id on the disk, its own unprivileged

@@ -29,19 +29,28 @@ type bindOptions struct {
 
 // bind mounts source, a path without links, on a target that it creates.
 func bind(source, target string, opts bindOptions) error {
-	fd, err := unix.Openat2(unix.AT_FDCWD, source, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	file, err := openPath(source)
 	if err != nil {
-		return &os.PathError{Op: "open", Path: source, Err: err}
+		return err
 	}
-	file := os.NewFile(uintptr(fd), source)
 	defer file.Close()
-	if err := bindFile(file, target, opts); err != nil {
-		return &os.PathError{Op: "mount", Path: source, Err: err}
-	}
-	return nil
+	return bindFile(file, target, opts)
 }
 
-func bindFile(source *os.File, target string, opts bindOptions) error {
+func openPath(path string) (*os.File, error) {
+	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	if err != nil {
+		return nil, &os.PathError{Op: "open", Path: path, Err: err}
+	}
+	return os.NewFile(uintptr(fd), path), nil
+}
+
+func bindFile(source *os.File, target string, opts bindOptions) (err error) {
+	defer func() {
+		if err != nil {
+			err = &os.PathError{Op: "mount", Path: source.Name(), Err: err}
+		}
+	}()
 	flags := uint(unix.AT_EMPTY_PATH)
 	if opts.recursive {
 		flags |= unix.AT_RECURSIVE

@@ -21,9 +21,6 @@ const (
 var readOnly = uint64(unix.MOUNT_ATTR_RDONLY | unix.MOUNT_ATTR_NODEV)
 
 func (s *stage) mountRootfs() error {
-	if err := s.mountChanges(); err != nil {
-		return err
-	}
 	stub, err := s.stubLayer()
 	if err != nil {
 		return err
@@ -114,7 +111,7 @@ func (s *stage) mountHostDir(dir HostDir) error {
 			return err
 		}
 	}
-	// Its owners are strangers to the guest, who thus has everybody's rights and no more.
+	// The guest has no capability over files whose owners it does not know.
 	lower := s.newName("l")
 	if err := bind(dir.Path, lower, bindOptions{attributes: readOnly}); err != nil {
 		return err

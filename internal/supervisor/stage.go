@@ -38,12 +38,16 @@ func (s *stage) build() (err error) {
 	if err := s.takeCgroups(); err != nil {
 		return err
 	}
+	// Both of these mostly wait for the kernel.
+	mounted := make(chan error, 1)
+	go func() { mounted <- s.mountChanges() }()
 	if s.FirstID != 0 {
 		ids := idRange(0, s.FirstID, IDs)
-		if s.shift, err = userNamespace(ids, ids); err != nil {
-			return err
-		}
+		s.shift, err = userNamespace(ids, ids)
 		defer s.shift.Close()
+	}
+	if err := errors.Join(err, <-mounted); err != nil {
+		return err
 	}
 	for _, step := range []func() error{s.expose, s.mountRootfs, s.mountBinds} {
 		if err := step(); err != nil {

@@ -16,6 +16,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -134,21 +135,19 @@ func build(ctx context.Context, cacheDir string) (string, error) {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return "", err
 	}
-	staging, err := os.MkdirTemp(filepath.Dir(path), "build-")
-	if err != nil {
-		return "", err
-	}
-	defer os.RemoveAll(staging)
+	return path, draft.In(cacheDir, func(staging string) error { return src.install(ctx, staging, path) })
+}
 
+func (src source) install(ctx context.Context, staging, path string) error {
 	cmd := exec.CommandContext(ctx, "go", "install", "-trimpath", "-buildvcs=false", "-ldflags=-s -w", src.target)
 	cmd.Dir = src.dir
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOOS=linux", "GOARCH="+runtime.GOARCH, "GOWORK=off", "GOBIN="+staging)
 	if output, err := cmd.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("%w: %s", err, bytes.TrimSpace(output))
+		return fmt.Errorf("%w: %s", err, bytes.TrimSpace(output))
 	}
 	// Guests run it under ids of their own, whatever the umask was.
 	if err := os.Chmod(filepath.Join(staging, program), 0o755); err != nil {
-		return "", err
+		return err
 	}
-	return path, os.Rename(filepath.Join(staging, program), path)
+	return os.Rename(filepath.Join(staging, program), path)
 }

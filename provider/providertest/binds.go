@@ -97,14 +97,12 @@ func noPrivilegedFiles(e *env) {
 	if e.caps.Has(provider.Subprocesses) {
 		b.output(guest("privilege"))
 	}
-	entries, err := os.ReadDir(dir)
-	require.NoError(e, err)
-	for _, entry := range entries {
-		info, err := entry.Info()
+	require.NoError(e, filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
 		require.NoError(e, err)
-		assert.Zero(e, info.Mode()&(fs.ModeSetuid|fs.ModeSetgid|fs.ModeDevice), "%s is %v", entry.Name(), info.Mode())
-		assert.False(e, hasCapabilities(filepath.Join(dir, entry.Name())), entry.Name())
-	}
+		assert.Zero(e, info.Mode()&(fs.ModeSetuid|fs.ModeSetgid|fs.ModeDevice), "%s is %v", path, info.Mode())
+		assert.False(e, hasCapabilities(path), path)
+		return nil
+	}))
 }
 
 func bindOwner(e *env) {

@@ -64,7 +64,7 @@ func copyFiles(e *env) {
 	dir, b := e.TempDir(), e.plain()
 	require.NoError(e, os.WriteFile(filepath.Join(dir, "in"), []byte("text"), 0o755))
 	require.NoError(e, b.files.CopyIn(e.ctx, filepath.Join(dir, "in"), "/d/file"))
-	require.NoError(e, b.files.Chmod(e.ctx, "/d/file", fs.ModeSetuid|0o755))
+	require.NoError(e, b.files.Chmod(e.ctx, "/d/file", fs.ModeSetuid|0o777))
 
 	require.NoError(e, b.files.CopyOut(e.ctx, "/d/file", filepath.Join(dir, "file")))
 	require.NoError(e, b.files.CopyOut(e.ctx, "/d", filepath.Join(dir, "tree")))
@@ -85,5 +85,7 @@ func copyOutThroughLink(e *env) {
 
 	b.write("/second/d/planted", "x")
 	assert.Error(e, b.files.CopyOut(e.ctx, "/second", out))
+	assert.Error(e, b.files.CopyOut(e.ctx, "/second/d", filepath.Join(out, "d")+"/"))
+	assert.Error(e, b.files.CopyOut(e.ctx, "/second/d/planted", filepath.Join(out, "d")))
 	assert.Empty(e, e.describeTree(outside))
 }

@@ -111,7 +111,7 @@ func hang(args []string) error {
 	fmt.Println("start")
 	switch args[0] {
 	case "spin":
-		for { //nolint:staticcheck // that is the point
+		for { //nolint:staticcheck,revive // that is the point
 		}
 	case "read":
 		return first(nil)

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"net"
 	"os"
+	"os/exec"
 	"os/signal"
 	"runtime"
 	"strings"
@@ -142,5 +143,13 @@ func privilege([]string) error {
 	_ = unix.Mknod("whiteout", unix.S_IFCHR|0o666, 0)
 	_ = unix.Renameat2(unix.AT_FDCWD, "moved", unix.AT_FDCWD, "elsewhere", unix.RENAME_WHITEOUT)
 	_ = unix.Setxattr("capability", "security.capability", []byte(netBindService), 0)
+
+	for _, dir := range []string{"upper", "work", "/tmp/merged"} {
+		_ = os.Mkdir(dir, 0o755)
+	}
+	overlay := exec.Command("sh", "-c", "mount -t overlay -o lowerdir=/etc,upperdir=$PWD/upper,workdir=$PWD/work overlay /tmp/merged && rm /tmp/merged/group")
+	self := []syscall.SysProcIDMap{{HostID: os.Getuid(), Size: 1}}
+	overlay.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER | unix.CLONE_NEWNS, UidMappings: self, GidMappings: self}
+	_ = overlay.Run()
 	return nil
 }

@@ -1,0 +1,182 @@
+package wasm
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"math"
+)
+
+var errMalformed = errors.New("it is cut short, malformed, or newer than WebAssembly 2.0")
+
+// A decoder reads WebAssembly's binary format. After an error it yields zeros.
+type decoder struct {
+	rest []byte
+	err  error
+}
+
+func (d *decoder) fail(err error) {
+	if d.err == nil && err != nil {
+		d.rest, d.err = nil, err
+	}
+}
+
+func (d *decoder) expect(wellFormed bool) {
+	if !wellFormed {
+		d.fail(errMalformed)
+	}
+}
+
+func (d *decoder) take(n uint64) []byte {
+	if d.expect(n <= uint64(len(d.rest))); d.err != nil {
+		return nil
+	}
+	taken := d.rest[:n]
+	d.rest = d.rest[n:]
+	return taken
+}
+
+func (d *decoder) byte() byte {
+	if taken := d.take(1); len(taken) == 1 {
+		return taken[0]
+	}
+	return 0
+}
+
+func (d *decoder) number() uint64 {
+	value, size := binary.Uvarint(d.rest)
+	if d.expect(size > 0 && size <= binary.MaxVarintLen32 && value <= math.MaxUint32); d.err != nil {
+		return 0
+	}
+	d.rest = d.rest[size:]
+	return value
+}
+
+func (d *decoder) skipNumber() { d.number() }
+
+// skipSigned refuses a longer number than wazero would read, so that both agree on what follows.
+func (d *decoder) skipSigned(mostBytes int) {
+	for d.byte() >= 0x80 {
+		mostBytes--
+		d.expect(mostBytes > 0)
+	}
+}
+
+func (d *decoder) block() []byte { return d.take(d.number()) }
+
+// each reads a vector, whose items take at least a byte each. Wazero allocates
+// for the length that a vector claims before it looks for the items.
+func (d *decoder) each(most uint64, item func()) {
+	n := d.number()
+	d.expect(n <= uint64(len(d.rest)))
+	if n > most {
+		d.fail(fmt.Errorf("it declares %d items where %d are allowed", n, most))
+	}
+	for ; n > 0 && d.err == nil; n-- {
+		item()
+	}
+}
+
+func (d *decoder) valueType() {
+	t := d.byte()
+	d.expect(t == 0x6f || t == 0x70 || 0x7b <= t && t <= 0x7f)
+}
+
+func (d *decoder) limits() (least, most uint64) {
+	hasMost := d.byte()
+	d.expect(hasMost <= 1)
+	if least, most = d.number(), math.MaxUint32; hasMost == 1 {
+		most = d.number()
+	}
+	return least, most
+}
+
+// expression reads a constant expression.
+func (d *decoder) expression() {
+	for d.err == nil && d.instruction() != opEnd { //nolint:revive // the condition does the work
+	}
+}
+
+// What the instructions that matter here are reported as.
+const (
+	opEnd  = 0x0b
+	opCall = 0x10
+	opBulk = 0xfc
+)
+
+// instruction reads one, and returns opEnd, opCall, opBulk or zero.
+func (d *decoder) instruction() (kind byte) {
+	switch op := d.byte(); {
+	case op == opEnd:
+		return opEnd
+	case op == opCall:
+		d.number()
+		return opCall
+	case op == 0x11: // call_indirect
+		d.number()
+		d.number()
+		return opCall
+	case op <= 0x01, op == 0x05, op == 0x0f, op == 0x1a, op == 0x1b, 0x45 <= op && op <= 0xc4, op == 0xd1:
+	case op <= 0x04: // block, loop, if
+		d.expect(len(d.rest) > 0 && d.rest[0] != 0x63 && d.rest[0] != 0x64)
+		d.skipSigned(5)
+	case op == 0x0c, op == 0x0d, 0x20 <= op && op <= 0x26, op == 0x3f, op == 0x40, op == 0xd2:
+		d.number()
+	case op == 0x0e: // br_table
+		d.each(maxItems, d.skipNumber)
+		d.number()
+	case op == 0x1c: // select with a type
+		d.each(1, d.valueType)
+	case 0x28 <= op && op <= 0x3e: // loads and stores
+		d.number()
+		d.number()
+	case op == 0x41:
+		d.skipSigned(5)
+	case op == 0x42:
+		d.skipSigned(10)
+	case op == 0x43:
+		d.take(4)
+	case op == 0x44:
+		d.take(8)
+	case op == 0xd0: // ref.null
+		d.valueType()
+	case op == opBulk:
+		return d.bulkInstruction()
+	case op == 0xfd:
+		d.vectorInstruction()
+	default:
+		d.fail(errMalformed)
+	}
+	return 0
+}
+
+func (d *decoder) bulkInstruction() (kind byte) {
+	switch op := d.number(); op {
+	case 0, 1, 2, 3, 4, 5, 6, 7: // conversions
+		return 0
+	case 8, 10, 12, 14:
+		d.number()
+	default:
+		d.expect(op <= 17)
+	}
+	d.number()
+	return opBulk
+}
+
+func (d *decoder) vectorInstruction() {
+	before := len(d.rest)
+	op := d.number()
+	d.expect(op < 0x100 && before-len(d.rest) == 1+int(op>>7))
+	switch {
+	case op <= 11, 84 <= op && op <= 93: // loads and stores
+		d.number()
+		d.number()
+		if 84 <= op && op <= 91 {
+			d.byte()
+		}
+	case op == 12, op == 13:
+		d.take(16)
+	case 21 <= op && op <= 34: // lanes
+		d.byte()
+	}
+}
