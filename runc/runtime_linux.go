@@ -61,5 +61,6 @@ func adapt(l *container.Launch) (err error) {
 	}
 	// This makes it carry on when it finds that it cannot make cgroups.
 	l.Plan.Command = []string{l.Binary, "--rootless=true"}
+	l.Plan.StartEarly = true
 	return err
 }

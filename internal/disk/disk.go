@@ -70,7 +70,7 @@ func format(ctx context.Context, path string, size int64) error {
 	}
 	// No journal, backups or room to grow: they would only be more to copy.
 	cmd := exec.CommandContext(ctx, mkfs, "-q", "-F", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
-		"-O", "^has_journal,^resize_inode,sparse_super2", "-E", "lazy_itable_init=1,num_backup_sb=0,root_owner=0:0", path)
+		"-O", "^has_journal,^resize_inode,sparse_super2", "-E", "packed_meta_blocks=1,lazy_itable_init=1,num_backup_sb=0,root_owner=0:0", path)
 	cmd.Env = []string{}
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("%s: %w: %s", mkfs, err, printable.Line(string(output)))

@@ -62,7 +62,9 @@ type Plan struct {
 	Expose  map[string]string
 	Config  json.RawMessage
 	Command []string
-	Env     []string
+	// StartEarly lets the runtime start up while the stage is built. It then
+	// waits for its configuration on a FIFO, so it must read that once only.
+	StartEarly bool
 }
 
 // A HostDir is shown at the same path, as far as everybody may read it.

@@ -48,15 +48,23 @@ func Run() error {
 }
 
 func (s *stage) run() error {
-	if err := s.build(); err != nil {
-		return err
-	}
 	var runtimePID int
-	if err := onSpareThread(func() (err error) {
-		runtimePID, err = s.startRuntime()
-		return err
-	}); err != nil {
-		return err
+	start := func() error {
+		return onSpareThread(func() (err error) {
+			runtimePID, err = s.startRuntime()
+			return err
+		})
+	}
+	config := filepath.Join(Bundle, "config.json")
+	configure := func() error { return os.WriteFile(config, s.Config, 0o644) }
+	steps := []func() error{s.enter, s.build, configure, start}
+	if s.StartEarly {
+		steps = []func() error{s.enter, func() error { return unix.Mkfifo(config, 0o644) }, start, s.build, configure}
+	}
+	for _, step := range steps {
+		if err := step(); err != nil {
+			return err
+		}
 	}
 	// The host must see the stream end when the guest does.
 	if err := errors.Join(unix.Dup3(2, 0, 0), unix.Dup3(2, 1, 0)); err != nil {
@@ -78,7 +86,7 @@ func onSpareThread(work func() error) error {
 // startRuntime starts it inside the cgroups. The supervisor stays out of them,
 // so that it is never throttled or killed with the guest.
 func (s *stage) startRuntime() (pid int, err error) {
-	attr := &syscall.ProcAttr{Dir: Stage, Env: s.Env, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{}}
+	attr := &syscall.ProcAttr{Dir: Stage, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{}}
 	for _, cgroup := range s.cgroups {
 		defer cgroup.Close()
 		if s.CgroupUnified {

@@ -25,7 +25,7 @@ type stage struct {
 	made int
 }
 
-func (s *stage) build() (err error) {
+func (s *stage) enter() error {
 	if err := mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
 		return err
 	}
@@ -35,9 +35,10 @@ func (s *stage) build() (err error) {
 	if err := errors.Join(mount("tmpfs", Stage, "tmpfs", unix.MS_NOSUID, "mode=755"), os.Chdir(Stage)); err != nil {
 		return err
 	}
-	if err := s.takeCgroups(); err != nil {
-		return err
-	}
+	return s.takeCgroups()
+}
+
+func (s *stage) build() (err error) {
 	// Both of these mostly wait for the kernel.
 	mounted := make(chan error, 1)
 	go func() { mounted <- s.mountChanges() }()
@@ -54,7 +55,7 @@ func (s *stage) build() (err error) {
 			return err
 		}
 	}
-	return os.WriteFile(filepath.Join(Bundle, "config.json"), s.Config, 0o644)
+	return nil
 }
 
 // takeCgroups opens the way into the sandbox's cgroups, and then makes them all
