@@ -141,7 +141,7 @@ func findingsKey(host *Host, opts Options) string {
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	mounts, _ := os.Readlink("/proc/self/ns/mnt") // tells containers that share a cache apart
 	key := sha256.New()
-	fmt.Fprintln(key, boot, mounts, host.Privileged, opts)
+	fmt.Fprintln(key, string(boot), mounts, host.Privileged, opts)
 	for _, path := range []string{host.Binary, host.agent} {
 		var stat syscall.Stat_t
 		err := syscall.Stat(path, &stat)
