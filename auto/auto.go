@@ -2,6 +2,7 @@
 package auto
 
 import (
+	"github.com/sandbox/sandbox/firecracker"
 	"github.com/sandbox/sandbox/gvisor"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/runc"
@@ -12,5 +13,7 @@ import (
 // stay in the list, so that an error can say how to get them. Wasm comes first
 // because its probe is free, and runc last because it shares the host's kernel.
 func Providers() []provider.Provider {
-	return []provider.Provider{wasm.New(wasm.Options{}), gvisor.New(gvisor.Options{}), runc.New(runc.Options{})}
+	return []provider.Provider{
+		wasm.New(wasm.Options{}), firecracker.New(firecracker.Options{}), gvisor.New(gvisor.Options{}), runc.New(runc.Options{}),
+	}
 }

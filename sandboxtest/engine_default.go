@@ -1,4 +1,4 @@
-//go:build !sandbox_runc && !sandbox_gvisor
+//go:build !sandbox_runc && !sandbox_gvisor && !sandbox_firecracker
 
 package sandboxtest
 

@@ -4,6 +4,7 @@
 //	go test ./...                            wasm
 //	go test -tags sandbox_runc ./...         runc
 //	go test -tags sandbox_gvisor ./...       gVisor
+//	go test -tags sandbox_firecracker ./...  Firecracker
 //
 // If that engine cannot run, the test fails. No other is tried.
 package sandboxtest

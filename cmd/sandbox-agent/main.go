@@ -18,6 +18,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/guest"
 	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/internal/vmboot"
 )
 
 func main() {
@@ -28,13 +29,18 @@ func main() {
 }
 
 func run(args []string) error {
-	if len(args) == 1 {
-		switch args[0] {
-		case "serve":
-			return serve()
-		case "supervise":
-			return supervisor.Run()
+	switch {
+	case len(args) == 0:
+	case args[0] == "serve":
+		return serve()
+	case args[0] == "supervise":
+		return supervisor.Run()
+	case args[0] == "boot":
+		cfg, err := vmboot.Parse(args[1:])
+		if err != nil {
+			return err
 		}
+		return vmboot.Run(cfg)
 	}
 	return errors.New("this program is started by the sandbox library")
 }
@@ -51,7 +57,7 @@ func serve() error {
 	return guest.Serve(struct {
 		io.Reader
 		io.Writer
-	}{in, out})
+	}{in, out}, guest.Options{})
 }
 
 // pollable keeps a blocked read or write from holding a thread. It takes a new

@@ -3,11 +3,9 @@
 package main
 
 import (
-	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -20,42 +18,9 @@ import (
 
 // These look at a sandbox from the host.
 
-func readProc(pid int, name string) string {
-	data, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name)) // it may have ended
-	return string(data)
-}
-
-func descendants(pid int) (all []int) {
-	threads, _ := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
-	for _, thread := range threads {
-		for field := range strings.FieldsSeq(readProc(pid, "task/"+thread.Name()+"/children")) {
-			child, _ := strconv.Atoi(field)
-			all = append(append(all, child), descendants(child)...)
-		}
-	}
-	return all
-}
-
 func isAlive(pid int) bool {
-	status := readProc(pid, "status")
+	status := testenv.ReadProc(pid, "status")
 	return status != "" && !strings.Contains(status, "zombie")
-}
-
-// traces lists the cgroups, loop devices and mounts that mention a sandbox.
-func traces(id string) (found []string) {
-	_ = filepath.WalkDir("/sys/fs/cgroup", func(path string, entry fs.DirEntry, err error) error {
-		if err == nil && entry.Name() == "sandbox-"+id {
-			found = append(found, path)
-		}
-		return nil
-	})
-	backing, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
-	for _, path := range append(backing, "/proc/self/mountinfo") {
-		if data, _ := os.ReadFile(path); strings.Contains(string(data), id) {
-			found = append(found, path)
-		}
-	}
-	return found
 }
 
 func (u *user) ids() (ids []string) {
@@ -71,8 +36,8 @@ func TestASandboxDiesWithItsOwner(t *testing.T) {
 	onEachEngine(t, func(u *user, provider string) {
 		workspace := u.TempDir()
 		victim := u.start("run", provider, "--bind", workspace+":/workspace:rw", "sh", "-c", "echo; sleep 1000")
-		id, processes := u.ids()[0], descendants(victim.Process.Pid)
-		require.NotEmpty(u, traces(id))
+		id, processes := u.ids()[0], testenv.Descendants(victim.Process.Pid)
+		require.NotEmpty(u, testenv.Traces(id))
 		survivor := u.start("run", provider, "sh", "-c", "trap 'exit 9' INT; echo; while sleep 0.1; do :; done")
 
 		require.NoError(u, victim.Process.Kill())
@@ -82,7 +47,7 @@ func TestASandboxDiesWithItsOwner(t *testing.T) {
 		}
 		require.Zero(u, u.run("run", provider, "true").status)
 		assert.NotContains(u, u.ids(), id)
-		assert.Eventually(u, func() bool { return len(traces(id)) == 0 }, time.Minute, 10*time.Millisecond)
+		assert.Eventually(u, func() bool { return len(testenv.Traces(id)) == 0 }, time.Minute, 10*time.Millisecond)
 		left, err := os.ReadDir(workspace)
 		require.NoError(u, err)
 		assert.Empty(u, left)
@@ -90,20 +55,20 @@ func TestASandboxDiesWithItsOwner(t *testing.T) {
 		id = u.ids()[0]
 		require.NoError(u, survivor.Process.Signal(os.Interrupt))
 		assert.Equal(u, 9, statusOf(survivor), "the other owner's sandbox was untouched")
-		assert.Eventually(u, func() bool { return len(traces(id)) == 0 }, time.Minute, 10*time.Millisecond)
+		assert.Eventually(u, func() bool { return len(testenv.Traces(id)) == 0 }, time.Minute, 10*time.Millisecond)
 	})
 }
 
 func TestTheEngineHasNothingOfTheHosts(t *testing.T) {
 	onEachEngine(t, func(u *user, provider string) {
 		cmd := u.start("run", provider, "sh", "-c", "echo; sleep 1000")
-		processes := descendants(cmd.Process.Pid)
+		processes := testenv.Descendants(cmd.Process.Pid)
 		require.Greater(u, len(processes), 2)
 		for i, pid := range processes {
-			assert.NotContains(u, readProc(pid, "environ"), "dummy-secret")
+			assert.NotContains(u, testenv.ReadProc(pid, "environ"), "dummy-secret")
 			// The supervisor, and a helper of gVisor's that only holds descriptors, hear nothing from the guest.
-			if i > 0 && isAlive(pid) && !strings.Contains(readProc(pid, "cmdline"), "fd-parking") {
-				assert.NotRegexp(u, `Uid:\s+0\s`, readProc(pid, "status"), "%q runs as the host's root", readProc(pid, "cmdline"))
+			if i > 0 && isAlive(pid) && !strings.Contains(testenv.ReadProc(pid, "cmdline"), "fd-parking") {
+				assert.NotRegexp(u, `Uid:\s+0\s`, testenv.ReadProc(pid, "status"), "%q runs as the host's root", testenv.ReadProc(pid, "cmdline"))
 			}
 		}
 

@@ -55,7 +55,7 @@ func serve(address string, spec sandbox.Spec) error {
 	}
 	log.Printf("serving on %s with %s", address, route.Provider)
 
-	server := &http.Server{Addr: address, Handler: newService(m, spec, 10*time.Second), ReadTimeout: time.Minute}
+	server := &http.Server{Addr: address, Handler: newService(m, spec, "python3", 10*time.Second), ReadTimeout: time.Minute}
 	context.AfterFunc(ctx, func() { server.Close() })
 	if err := server.ListenAndServe(); !errors.Is(err, http.ErrServerClosed) {
 		return err
@@ -64,10 +64,11 @@ func serve(address string, spec sandbox.Spec) error {
 }
 
 type service struct {
-	manager *sandbox.Manager
-	spec    sandbox.Spec
-	timeout time.Duration
-	running chan struct{}
+	manager     *sandbox.Manager
+	spec        sandbox.Spec
+	interpreter string
+	timeout     time.Duration
+	running     chan struct{}
 }
 
 type answer struct {
@@ -76,9 +77,9 @@ type answer struct {
 	Stderr string `json:"stderr"`
 }
 
-func newService(m *sandbox.Manager, spec sandbox.Spec, timeout time.Duration) http.Handler {
+func newService(m *sandbox.Manager, spec sandbox.Spec, interpreter string, timeout time.Duration) http.Handler {
 	mux := http.NewServeMux()
-	mux.Handle("POST /run", &service{m, spec, timeout, make(chan struct{}, maxRunning)})
+	mux.Handle("POST /run", &service{m, spec, interpreter, timeout, make(chan struct{}, maxRunning)})
 	return http.NewCrossOriginProtection().Handler(mux)
 }
 
@@ -115,5 +116,5 @@ func (s *service) run(ctx context.Context, program []byte) (sandbox.Result, erro
 	if err := sb.Files().WriteFile(ctx, "/tmp/main.py", program, 0); err != nil {
 		return sandbox.Result{}, err
 	}
-	return sb.Exec(ctx, sandbox.Cmd{Args: []string{"python3", "/tmp/main.py"}, Timeout: s.timeout, MaxCapture: 64 << 10})
+	return sb.Exec(ctx, sandbox.Cmd{Args: []string{s.interpreter, "/tmp/main.py"}, Timeout: s.timeout, MaxCapture: 64 << 10})
 }

@@ -31,6 +31,9 @@ const (
 
 var controllers = []Controller{Memory, CPU, Pids}
 
+// Remedy is for a controller that cannot be used.
+const Remedy = "run as root, or in a delegated cgroup (`systemd-run --user --scope -p Delegate=yes`), or set CgroupParent"
+
 // A Parent is where sandboxes' cgroups can be made.
 type Parent struct {
 	unified bool

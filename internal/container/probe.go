@@ -6,20 +6,18 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"crypto/sha256"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
 	"os"
 	"os/exec"
-	"path/filepath"
-	"syscall"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/image"
 	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/internal/verdict"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/provider/agent"
 )
@@ -37,7 +35,6 @@ var limitFeatures = map[cgroup.Controller]provider.Feature{
 
 // findings are the slow part of a probe. They hold until the next boot.
 type findings struct {
-	Key    string
 	Traits Traits
 	NoDisk *provider.Obstacle
 }
@@ -75,7 +72,7 @@ func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 	if host.agent, err = agent.Locate(ctx, e.opts.Agent, dirs.Cache); err != nil {
 		return nil, err
 	}
-	if err := checkVisible(binary, host.agent, dirs.Work, dirs.Cache); err != nil {
+	if err := supervisor.CheckVisible(binary, host.agent, dirs.Work, dirs.Cache); err != nil {
 		return nil, err
 	}
 	found, err := e.recallOrFind(ctx, host, dirs)
@@ -88,10 +85,7 @@ func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 		provider.WasmImages: {Reason: "it runs only Linux programs"},
 	}
 	for controller, err := range host.cgroups.Missing {
-		missing[limitFeatures[controller]] = provider.Obstacle{
-			Reason: err.Error(),
-			Remedy: "run as root, or in a delegated cgroup (`systemd-run --user --scope -p Delegate=yes`), or set CgroupParent",
-		}
+		missing[limitFeatures[controller]] = provider.Obstacle{Reason: err.Error(), Remedy: cgroup.Remedy}
 	}
 	if found.NoDisk != nil {
 		missing[provider.DiskLimit] = *found.NoDisk
@@ -106,48 +100,16 @@ func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 	return host, nil
 }
 
-// checkVisible refuses what the supervisor's own mounts would cover.
-func checkVisible(paths ...string) error {
-	for _, path := range paths {
-		for _, covered := range []string{"/dev", "/proc", "/sys"} {
-			if hostfs.Contains(covered, path) {
-				return &provider.Obstacle{Reason: fmt.Sprintf("%s is under %s", path, covered), Remedy: "use another directory"}
-			}
-		}
-	}
-	return nil
-}
-
 func (e *engine) recallOrFind(ctx context.Context, host *Host, dirs provider.Dirs) (findings, error) {
-	key := findingsKey(host, e.opts)
-	path := filepath.Join(dirs.Cache, "probes", fmt.Sprintf("%s-%.6x", e.Name(), sha256.Sum256([]byte(host.Binary))))
-	var found findings
-	if data, err := os.ReadFile(path); err == nil && json.Unmarshal(data, &found) == nil && found.Key == key {
+	slot := verdict.For[findings](dirs.Cache, e.Name(), e.opts, host.Binary, host.agent)
+	if found, known := slot.Recall(); known {
 		return found, nil
 	}
 	found, err := e.find(ctx, *host, dirs)
 	if err != nil || found.NoDisk != nil { // a remedy should be noticed at once
 		return found, err
 	}
-	found.Key = key
-	data, err := json.Marshal(found)
-	if err != nil {
-		return found, err
-	}
-	return found, errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), hostfs.WriteFile(path, data))
-}
-
-func findingsKey(host *Host, opts Options) string {
-	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	mounts, _ := os.Readlink("/proc/self/ns/mnt") // tells containers that share a cache apart
-	key := sha256.New()
-	fmt.Fprintln(key, string(boot), mounts, host.Privileged, opts)
-	for _, path := range []string{host.Binary, host.agent} {
-		var stat syscall.Stat_t
-		err := syscall.Stat(path, &stat)
-		fmt.Fprintln(key, path, err, stat.Ino, stat.Size, stat.Mtim)
-	}
-	return fmt.Sprintf("%x", key.Sum(nil))
+	return found, slot.Keep(found)
 }
 
 // find boots an empty sandbox, since nothing less shows that one can boot.

@@ -13,6 +13,7 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/stub"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -35,7 +36,7 @@ func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec
 		ids[0].Size = 1
 	}
 	spec, err := oci.GenerateSpec(namespaces.WithNamespace(ctx, "sandbox"), nil, &containers.Container{ID: cfg.ID},
-		oci.WithRootFSPath(supervisor.Rootfs), oci.WithProcessArgs(guestAgent, "serve"), oci.WithHostname("sandbox"),
+		oci.WithRootFSPath(supervisor.Rootfs), oci.WithProcessArgs(guestAgent, "serve"), oci.WithHostname(stub.Hostname),
 		oci.WithDroppedCapabilities(dropped), oci.WithUserNamespace(ids, ids), oci.WithCgroup(""))
 	if err != nil {
 		return nil, err

@@ -10,7 +10,6 @@ import (
 	"fmt"
 	"maps"
 	"math"
-	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"slices"
@@ -34,7 +33,7 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 		return nil, err
 	}
 	for _, bind := range cfg.Binds {
-		if err := checkVisible(bind.Host); err != nil {
+		if err := supervisor.CheckVisible(bind.Host); err != nil {
 			return nil, err
 		}
 	}
@@ -42,7 +41,7 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	if err != nil {
 		return nil, err
 	}
-	if err := checkVisible(img.Layers...); err != nil {
+	if err := supervisor.CheckVisible(img.Layers...); err != nil {
 		return nil, err
 	}
 	return e.boot(ctx, host, cfg, img)
@@ -127,7 +126,7 @@ func (e *engine) plan(ctx context.Context, host *Host, cfg provider.Config, img 
 		plan.HostDirs = append(plan.HostDirs, supervisor.HostDir(dir))
 	}
 	if host.Privileged {
-		plan.FirstID = randomIDs()
+		plan.FirstID = supervisor.RandomID()
 	}
 	spec, err := newSpec(ctx, cfg, plan.FirstID)
 	if err != nil {
@@ -153,14 +152,6 @@ func (e *engine) plan(ctx context.Context, host *Host, cfg provider.Config, img 
 func (l *Launch) ChangesDir() (string, error) {
 	dir := filepath.Join(l.Config.Dirs.Work, "changes")
 	return dir, os.Mkdir(dir, 0o700)
-}
-
-// randomIDs picks a sandbox's host ids, from the range that systemd leaves to
-// containers but above what useradd hands out. Two sandboxes that draw the same
-// are still apart in every namespace.
-func randomIDs() int {
-	const first, last = 0x2400, 0x6fff
-	return (first + rand.IntN(last-first+1)) * supervisor.IDs
 }
 
 func limit(l *Launch) (*cgroup.Group, error) {

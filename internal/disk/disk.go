@@ -1,7 +1,8 @@
 //go:build linux
 
-// Package disk makes the sparse ext4 images that hold what a guest writes. The
-// size of the image is the quota, so a full one gives ENOSPC at the write.
+// Package disk makes the sparse ext4 images that hold a microVM's layers, and
+// what a guest writes. There the size of the image is the quota, so a full one
+// gives ENOSPC at the write.
 package disk
 
 import (
@@ -14,6 +15,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -35,7 +38,7 @@ func Create(ctx context.Context, path string, size int64, cacheDir string) error
 	}
 	return draft.In(cacheDir, func(dir string) error {
 		fresh := filepath.Join(dir, "disk")
-		if err := format(ctx, fresh, size); err != nil {
+		if err := format(ctx, fresh, size, "-i", "8192"); err != nil {
 			return err
 		}
 		if kept, _ := os.ReadDir(templates); len(kept) >= maxTemplates {
@@ -55,7 +58,7 @@ func Formatter() (string, error) {
 	return "", &provider.Obstacle{Reason: "mkfs.ext4 is not installed", Remedy: "install e2fsprogs"}
 }
 
-func format(ctx context.Context, path string, size int64) error {
+func format(ctx context.Context, path string, size int64, options ...string) error {
 	mkfs, err := Formatter()
 	if err != nil {
 		return err
@@ -69,9 +72,18 @@ func format(ctx context.Context, path string, size int64) error {
 		return err
 	}
 	// No journal, backups or room to grow: they would only be more to copy.
-	cmd := exec.CommandContext(ctx, mkfs, "-q", "-F", "-b", "4096", "-I", "256", "-i", "8192", "-m", "0",
-		"-O", "^has_journal,^resize_inode,sparse_super2", "-E", "packed_meta_blocks=1,lazy_itable_init=1,num_backup_sb=0,root_owner=0:0", path)
+	options = append(options, "-q", "-F", "-b", "4096", "-I", "256", "-m", "0", "-O", "^has_journal,^resize_inode,sparse_super2",
+		"-E", "packed_meta_blocks=1,lazy_itable_init=1,num_backup_sb=0,root_owner=0:0", path)
+	cmd := exec.CommandContext(ctx, mkfs, options...)
 	cmd.Env = []string{}
+	if os.Geteuid() != 0 && slices.Contains(options, "-d") {
+		// In here, the files that it copies are root's.
+		cmd.SysProcAttr = &syscall.SysProcAttr{
+			Cloneflags:  unix.CLONE_NEWUSER,
+			UidMappings: []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}},
+			GidMappings: []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}},
+		}
+	}
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("%s: %w: %s", mkfs, err, printable.Line(string(output)))
 	}

@@ -93,10 +93,12 @@ func (c *child) Wait() provider.Exit {
 	if !c.streams.terminal {
 		c.streams.stdin.Close()
 	}
+	exit := provider.Exit{ExitCode: status.ExitStatus()}
 	if status.Signaled() {
-		return provider.Killed(provider.Signal(status.Signal()))
+		exit = provider.Killed(provider.Signal(status.Signal()))
 	}
-	return provider.Exit{ExitCode: status.ExitStatus()}
+	exit.OutOfMemory = exit.ExitCode == provider.Killed(provider.SIGKILL).ExitCode && c.forker.oomKills() > c.oomKills
+	return exit
 }
 
 func (c *child) Input(ctx context.Context, data []byte) error {

@@ -9,6 +9,7 @@ import (
 	"os"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"syscall"
 
@@ -30,6 +31,7 @@ type forker struct {
 	jobs     chan func()
 	oomScore *os.File // nil where the kernel has none
 	forked   chan struct{}
+	cgroup   *os.File // may be nil
 
 	mu      sync.Mutex // held across a fork, so that no child is reaped unknown
 	waiting map[int]chan<- unix.WaitStatus
@@ -41,14 +43,17 @@ type process struct {
 	pid    int
 	tag    uint64
 	status <-chan unix.WaitStatus
+	// oomKills is the count when it started.
+	oomKills int
 }
 
-func newForker() (*forker, error) {
+func newForker(opts Options) (*forker, error) {
 	f := &forker{
 		jobs:    make(chan func()),
 		forked:  make(chan struct{}, 1),
 		waiting: map[int]chan<- unix.WaitStatus{},
 		lastTag: firstTag,
+		cgroup:  opts.Cgroup,
 	}
 	f.oomScore, _ = os.OpenFile("/proc/self/oom_score_adj", os.O_WRONLY, 0)
 	go func() {
@@ -58,7 +63,14 @@ func newForker() (*forker, error) {
 		}
 	}()
 	go f.reap()
-	return f, f.onThread(dropCapabilities)
+	return f, f.onThread(func() error {
+		if opts.NoNewPrivileges {
+			if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+				return err
+			}
+		}
+		return dropCapabilities()
+	})
 }
 
 func (f *forker) onThread(job func() error) error {
@@ -111,13 +123,17 @@ func (f *forker) fork(program string, args []string, attr *syscall.ProcAttr, max
 		f.setOOMScore("1000")
 		defer f.setOOMScore("0")
 
+		if f.cgroup != nil {
+			attr.Sys.UseCgroupFD, attr.Sys.CgroupFD = true, int(f.cgroup.Fd())
+		}
+		oomKills := f.oomKills()
 		pid, err := syscall.ForkExec(program, args, attr)
 		if err != nil {
 			return err
 		}
 		status := make(chan unix.WaitStatus, 1)
 		f.waiting[pid] = status
-		p = process{pid: pid, tag: f.lastTag, status: status}
+		p = process{pid: pid, tag: f.lastTag, status: status, oomKills: oomKills}
 		return nil
 	})
 	select {
@@ -151,6 +167,23 @@ func (f *forker) setOOMScore(score string) {
 	if f.oomScore != nil {
 		_, _ = f.oomScore.WriteAt([]byte(score), 0) // if refused, size still favours the agent
 	}
+}
+
+// oomKills counts those in the workload's cgroup. Without one, the host counts.
+func (f *forker) oomKills() (n int) {
+	if f.cgroup == nil {
+		return 0
+	}
+	fd, err := unix.Openat(int(f.cgroup.Fd()), "memory.events", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return 0
+	}
+	defer unix.Close(fd)
+	events := make([]byte, 512)
+	size, _ := unix.Read(fd, events)
+	_, rest, _ := strings.Cut(string(events[:max(size, 0)]), "\noom_kill ")
+	_, _ = fmt.Sscan(rest, &n) // zero if it is not there
+	return n
 }
 
 func (f *forker) reap() {

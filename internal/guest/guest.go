@@ -24,9 +24,16 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
+// Options are for a guest in which no runtime has done these things.
+type Options struct {
+	// Cgroup, if set, is a directory of cgroup v2 that limits the workload.
+	Cgroup          *os.File
+	NoNewPrivileges bool
+}
+
 // Serve answers the host on conn until that ends.
-func Serve(conn io.ReadWriter) error {
-	forker, err := newForker()
+func Serve(conn io.ReadWriter, opts Options) error {
+	forker, err := newForker(opts)
 	if err != nil {
 		return err
 	}

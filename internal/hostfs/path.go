@@ -2,6 +2,7 @@
 package hostfs
 
 import (
+	"crypto/sha256"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -78,4 +79,16 @@ func WriteFile(path string, data []byte) error {
 		return err
 	}
 	return os.Rename(draft.Name(), path)
+}
+
+// Fingerprint is a short name that changes when one of the files does.
+func Fingerprint(paths ...string) string {
+	hash := sha256.New()
+	for _, path := range paths {
+		fmt.Fprintln(hash, path)
+		if info, err := os.Stat(path); err == nil {
+			fmt.Fprintln(hash, info.Size(), info.ModTime().UnixNano())
+		}
+	}
+	return fmt.Sprintf("%.12x", hash.Sum(nil))
 }

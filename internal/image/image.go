@@ -29,6 +29,8 @@ type Image struct {
 	ID string
 	// Layers are directories in overlayfs's format, topmost first.
 	Layers []string
+	// Mutable is set if the one layer is a user's directory, and not the cache's.
+	Mutable bool
 	// HostDirs are shown at the same path, as far as everybody may read them.
 	HostDirs []HostDir
 
@@ -84,7 +86,7 @@ func dirImage(dir string) (*Image, error) {
 	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
 		return nil, bad("%s is not a directory", dir)
 	}
-	return &Image{Layers: []string{dir}}, nil
+	return &Image{Layers: []string{dir}, Mutable: true}, nil
 }
 
 func bad(format string, args ...any) error {

@@ -108,6 +108,7 @@ func (t *Table) wait(p *process) {
 	defer t.waiters.Done()
 	exit := p.Wait()
 	exit.TimedOut = p.timedOut.Load() && exit.Signal == provider.SIGKILL
+	exit.OutOfMemory = exit.OutOfMemory && !exit.TimedOut
 
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -24,7 +24,7 @@ const (
 
 // A Process is the host's handle on a supervisor.
 type Process struct {
-	// Stream leads to the agent's standard input and output.
+	// Stream leads to the standard input and output of the agent, or of a jail's command.
 	Stream *os.File
 
 	cmd     *exec.Cmd
@@ -91,7 +91,7 @@ func socketPair() (ours, theirs *os.File, _ error) {
 // Stop ends everything in the supervisor's namespaces, waits, and returns what
 // was written to standard error there, as one safe line. It may be called once.
 func (p *Process) Stop() (log string) {
-	p.Stream.Close()
+	defer p.Stream.Close()
 	p.control.Close()
 	overdue := time.AfterFunc(stopGrace, func() { _ = p.cmd.Process.Kill() })
 	defer overdue.Stop()

@@ -1,6 +1,7 @@
 //go:build linux
 
-// Package supervisor stands between the host's process and an OCI runtime.
+// Package supervisor stands between the host's process and a runtime, which
+// is runc, runsc or Firecracker.
 //
 // The supervisor is the agent's binary in a second role: process 1 of new PID
 // and mount namespaces, where it builds the root filesystem and runs the
@@ -10,7 +11,10 @@ package supervisor
 
 import (
 	"encoding/json"
+	"fmt"
+	"math/rand/v2"
 
+	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -35,6 +39,26 @@ const TmpMarker = "/tmp/.sandbox"
 // IDs is how many user and group ids a guest has, when it has more than one.
 const IDs = 1 << 16
 
+// RandomID picks a sandbox's first host id, from the range that systemd leaves
+// to containers but above what useradd hands out. Two sandboxes that draw the
+// same are still apart in every namespace.
+func RandomID() int {
+	const first, last = 0x2400, 0x6fff
+	return (first + rand.IntN(last-first+1)) * IDs
+}
+
+// CheckVisible refuses host paths that the supervisor's own mounts would cover.
+func CheckVisible(paths ...string) error {
+	for _, path := range paths {
+		for _, covered := range []string{"/dev", "/proc", "/sys"} {
+			if hostfs.Contains(covered, path) {
+				return &provider.Obstacle{Reason: fmt.Sprintf("%s is under %s", path, covered), Remedy: "use another directory"}
+			}
+		}
+	}
+	return nil
+}
+
 // A Plan is all that a supervisor is to do.
 type Plan struct {
 	// Agent is the binary, on the host.
@@ -42,6 +66,9 @@ type Plan struct {
 	// FirstID is the host's id for the guest's root. It is zero when the host's
 	// process is not root, and the guest then has that process's one id.
 	FirstID int
+
+	// Jail, if set, takes the place of a root filesystem and a configuration.
+	Jail *Jail
 
 	// Layers are topmost first.
 	Layers   []string

@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/stub"
 )
 
 const (
@@ -21,11 +23,14 @@ const (
 var readOnly = uint64(unix.MOUNT_ATTR_RDONLY | unix.MOUNT_ATTR_NODEV)
 
 func (s *stage) mountRootfs() error {
-	stub, err := s.stubLayer()
-	if err != nil {
+	var markers []string
+	if s.MarkTmp {
+		markers = append(markers, TmpMarker)
+	}
+	lowers := []string{s.newName("l")}
+	if err := stub.Write(lowers[0], s.FirstID, markers...); err != nil {
 		return err
 	}
-	lowers := []string{stub}
 	for _, layer := range s.Layers {
 		name := s.newName("l")
 		if err := bind(layer, name, bindOptions{attributes: readOnly, shift: s.shift}); err != nil {
@@ -57,27 +62,6 @@ func (s *stage) mountChanges() error {
 		// The runtime makes mount points in the root.
 		return errors.Join(os.Mkdir(changes, 0o755), bind(s.Scratch, Scratch, bindOptions{}))
 	}
-}
-
-// stubLayer lies over the image, so that what the sandbox needs is there, is
-// not a link, and is never counted as a change.
-func (s *stage) stubLayer() (string, error) {
-	stub := s.newName("l")
-	errs := []error{s.mkdir(stub, 0o755), s.mkdir(stub+"/tmp", 0o777|os.ModeSticky)}
-	for _, dir := range []string{"/dev", "/proc", "/sys", "/etc"} {
-		errs = append(errs, s.mkdir(stub+dir, 0o755))
-	}
-	files := map[string]string{
-		"/etc/hostname": "sandbox\n",
-		"/etc/hosts":    "127.0.0.1\tlocalhost sandbox\n::1\tlocalhost\n",
-	}
-	if s.MarkTmp {
-		files[TmpMarker] = ""
-	}
-	for name, text := range files {
-		errs = append(errs, os.WriteFile(stub+name, []byte(text), 0o644), os.Chown(stub+name, s.FirstID, s.FirstID))
-	}
-	return stub, errors.Join(errs...)
 }
 
 // overlay makes the guest's directory at a copy-on-write view of lowers.

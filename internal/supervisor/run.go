@@ -61,6 +61,9 @@ func (s *stage) run() error {
 	if s.StartEarly {
 		steps = []func() error{s.enter, func() error { return unix.Mkfifo(config, 0o644) }, start, s.build, configure}
 	}
+	if s.Jail != nil {
+		steps = []func() error{s.enter, s.Jail.furnish, start}
+	}
 	for _, step := range steps {
 		if err := step(); err != nil {
 			return err
@@ -87,6 +90,9 @@ func onSpareThread(work func() error) error {
 // so that it is never throttled or killed with the guest.
 func (s *stage) startRuntime() (pid int, err error) {
 	attr := &syscall.ProcAttr{Dir: Stage, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{}}
+	if s.Jail != nil {
+		attr.Dir, attr.Sys.Cloneflags = s.Jail.Dir, unix.CLONE_NEWNET|unix.CLONE_NEWIPC
+	}
 	for _, cgroup := range s.cgroups {
 		defer cgroup.Close()
 		if s.CgroupUnified {
@@ -112,8 +118,12 @@ func (s *stage) reap(runtimePID int) error {
 		case err != nil, pid == guestPID:
 			return nil //nolint:nilerr // ECHILD: nothing is left
 		case pid != runtimePID:
+		case status.Signaled():
+			return fmt.Errorf("the runtime was killed by signal %d", status.Signal())
 		case status != 0:
-			return fmt.Errorf("%s failed", filepath.Base(s.Command[0]))
+			return fmt.Errorf("the runtime exited with status %d", status.ExitStatus())
+		case s.Jail != nil:
+			return nil
 		default:
 			text, err := os.ReadFile(PIDFile)
 			if err != nil {

@@ -25,6 +25,11 @@ var Required = map[string][]provider.Feature{
 	"runc":          append(with(provider.Terminals, provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
 	"runc rootless": with(provider.Terminals, provider.ProtectedInit),
 
+	"firecracker": append([]provider.Feature{
+		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
+		provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit,
+	}, cgroups...),
+
 	"gvisor":          append(with(provider.Terminals, provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
 	"gvisor rootless": with(provider.Terminals, provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit),
 	"gvisor old":      with(provider.MemoryLimit, provider.CPULimit, provider.DiskLimit),

@@ -1,0 +1,146 @@
+package firecracker
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+
+	"github.com/sandbox/sandbox/internal/cgroup"
+	"github.com/sandbox/sandbox/internal/image"
+	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/provider/agent"
+)
+
+// The files in a jail.
+const (
+	kernelFile    = "vmlinux"
+	initramfsFile = "initramfs"
+	changesFile   = "changes"
+	apiSocket     = "api.sock"
+	vsockSocket   = "vsock.sock"
+)
+
+// What the monitor takes beside the guest.
+const (
+	monitorMemory = 128 << 20
+	monitorPids   = 64
+)
+
+const unjailed = "Firecracker runs without its jailer, as the host process's user."
+
+var errNoBoot = errors.New("the guest did not boot")
+
+func layerFile(i int) string { return "layers" + strconv.Itoa(i) }
+
+func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*agent.Instance, error) {
+	plan, err := h.plan(cfg.ID, m)
+	if err != nil {
+		return nil, err
+	}
+	group, err := h.limit(cfg, m)
+	if err != nil {
+		return nil, err
+	}
+	plan.Cgroups, plan.CgroupUnified = group.Dirs(), group.Unified()
+	process, err := supervisor.Launch(plan)
+	if err != nil {
+		return nil, err
+	}
+	console := readConsole(process.Stream)
+	stop := func() error {
+		log := process.Stop()
+		if group.OOMKills() > 0 {
+			return provider.ErrOutOfMemory
+		}
+		return console.lastWords(log)
+	}
+
+	booting, cancel := context.WithTimeout(ctx, h.BootTimeout)
+	defer cancel()
+	defer context.AfterFunc(console.open, cancel)()
+	explain := func(err, lastWords error) error {
+		switch {
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case errors.Is(booting.Err(), context.DeadlineExceeded):
+			return fmt.Errorf("%w within %v: %w", errNoBoot, h.BootTimeout, lastWords)
+		case booting.Err() != nil:
+			return lastWords
+		}
+		return err
+	}
+	inJail := func(name string) string { return process.HostPath(filepath.Join(plan.Jail.Dir, name)) }
+	if err := h.configure(booting, inJail(apiSocket), m); err != nil {
+		return nil, explain(err, stop())
+	}
+	conn, err := dialAgent(booting, inJail(vsockSocket))
+	if err != nil {
+		return nil, explain(err, stop())
+	}
+
+	opts := m.agent
+	opts.Stop = stop
+	if h.WithoutJailer {
+		opts.Info.Caveats = append(opts.Info.Caveats, unjailed)
+	}
+	// From here a monitor that dies ends the connection, and Stop says why.
+	ctx, cancel = context.WithTimeout(ctx, h.BootTimeout)
+	defer cancel()
+	instance, err := agent.Connect(ctx, conn, opts)
+	if err != nil {
+		return nil, err
+	}
+	if err := group.LimitCPU(cfg.Limits.CPUs); err != nil { // not before, or a small one would slow the boot
+		return nil, errors.Join(err, instance.Close())
+	}
+	return instance, nil
+}
+
+func (h *host) plan(id string, m *machine) (supervisor.Plan, error) {
+	jail := &supervisor.Jail{
+		Dir:      filepath.Join(supervisor.Stage, filepath.Base(h.Binary), id, "root"), // where the jailer looks
+		ReadOnly: map[string]string{kernelFile: h.bootable.Image, initramfsFile: h.bootable.Initramfs},
+		Writable: map[string]string{changesFile: m.changes},
+	}
+	for i, layers := range m.layers {
+		jail.ReadOnly[layerFile(i)] = layers.Path
+	}
+	plan := supervisor.Plan{Agent: h.Agent, Jail: jail, Command: []string{h.Binary}}
+	if image.Privileged() {
+		plan.FirstID = supervisor.RandomID()
+	}
+	var err error
+	if !h.WithoutJailer {
+		user := strconv.Itoa(plan.FirstID)
+		plan.Command = []string{
+			h.Jailer, "--id", id, "--exec-file", h.Binary, "--uid", user, "--gid", user, "--chroot-base-dir", supervisor.Stage, "--",
+		}
+		err = os.Chown(m.changes, plan.FirstID, plan.FirstID)
+	}
+	plan.Command = append(plan.Command, "--api-sock", apiSocket, "--level", "Warn")
+	return plan, err
+}
+
+// limit bounds the monitor, in case it is taken over, as far as this host allows.
+func (h *host) limit(cfg provider.Config, m *machine) (*cgroup.Group, error) {
+	var wanted []cgroup.Controller
+	can := func(c cgroup.Controller) bool { return h.cgroups.Missing[c] == nil }
+	for _, c := range []cgroup.Controller{cgroup.Memory, cgroup.Pids, cgroup.CPU} {
+		if can(c) {
+			wanted = append(wanted, c)
+		}
+	}
+	group, err := h.cgroups.Create(cfg.ID, cfg.Dirs.Work, wanted...)
+	if err == nil && can(cgroup.Memory) {
+		memory := m.memoryMiB << 20
+		err = group.LimitMemory(memory + memory/64 + monitorMemory)
+	}
+	if err == nil && can(cgroup.Pids) {
+		err = group.LimitPids(monitorPids)
+	}
+	return group, err
+}

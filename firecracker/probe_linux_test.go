@@ -1,0 +1,52 @@
+package firecracker
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+func TestEachObstacleIsToldApart(t *testing.T) {
+	dir := t.TempDir()
+	missing := filepath.Join(dir, "missing")
+	t.Setenv("PATH", dir)
+	t.Setenv("SANDBOX_BOOT_TIMEOUT", "soon")
+	obstacles := map[string]error{
+		"firecracker is not installed; install firecracker and jailer":    new(host).findPrograms(),
+		"jailer is not installed; install firecracker and jailer":         (&host{Options: Options{Binary: "/bin/sh"}}).findPrograms(),
+		"there is no usable " + missing + "; load kvm_intel":              checkKVM(missing),
+		"there is no kernel at " + missing + "; install a distribution's": (&host{Options: Options{Kernel: missing}}).findKernel(),
+		`SANDBOX_BOOT_TIMEOUT is "soon"`:                                  new(host).findTimeout(),
+		// Not even root may write to this file.
+		"this user may not open /proc/sys/kernel/ostype; run as root, or join": checkKVM("/proc/sys/kernel/ostype"),
+	}
+	for want, err := range obstacles {
+		var obstacle *provider.Obstacle
+		require.ErrorAs(t, err, &obstacle, want)
+		assert.Contains(t, obstacle.Error(), want)
+	}
+}
+
+func TestAKernelIsFoundBesideTheBinary(t *testing.T) {
+	t.Setenv("SANDBOX_KERNEL", "")
+	dir := t.TempDir()
+	for _, name := range []string{"vmlinux-6.1.config", "vmlinux-6.1.x"} {
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), nil, 0o644))
+	}
+	h := &host{Options: Options{Binary: filepath.Join(dir, "firecracker")}}
+	require.NoError(t, h.findKernel())
+	assert.Equal(t, filepath.Join(dir, "vmlinux-6.1.x"), h.Kernel)
+}
+
+func TestTheConsoleIsBounded(t *testing.T) {
+	c := new(console)
+	for range 1000 {
+		_, _ = c.Write(make([]byte, 4096))
+	}
+	assert.LessOrEqual(t, len(c.tail), 2*maxConsole)
+}

@@ -1,0 +1,90 @@
+// Package kernel turns a Linux kernel, as it is distributed, into the
+// uncompressed image and the initramfs that a virtual machine boots.
+package kernel
+
+import (
+	"bytes"
+	"compress/gzip"
+	"encoding/binary"
+	"errors"
+	"io"
+	"regexp"
+
+	"github.com/klauspost/compress/zstd"
+	"github.com/pierrec/lz4/v4"
+	"github.com/therootcompany/xz"
+)
+
+const maxSize = 1 << 30
+
+// uncompressed takes a vmlinux, a bzImage, or an arm64 Image.
+func uncompressed(data []byte) ([]byte, error) {
+	data, err := decompress(payload(data))
+	if err != nil {
+		return nil, err
+	}
+	if !hasAt(data, 0, "\x7fELF") && !hasAt(data, 0x38, "ARM\x64") {
+		return nil, errors.New("it is neither a vmlinux nor a vmlinuz compressed with gzip, LZ4, XZ or zstd")
+	}
+	return data, nil
+}
+
+func hasAt(data []byte, offset int, magic string) bool {
+	return len(data) > offset && bytes.HasPrefix(data[offset:], []byte(magic))
+}
+
+// payload finds the compressed kernel in a bzImage, as x86's boot protocol describes.
+func payload(data []byte) []byte {
+	const sector, setupSectors, signature, payloadOffset, payloadLength = 512, 0x1f1, 0x202, 0x248, 0x24c
+	if len(data) < payloadLength+4 || !hasAt(data, signature, "HdrS") {
+		return data
+	}
+	start := (int(data[setupSectors])+1)*sector + int(binary.LittleEndian.Uint32(data[payloadOffset:]))
+	end := start + int(binary.LittleEndian.Uint32(data[payloadLength:]))
+	if end > len(data) || end < start+4 {
+		return data
+	}
+	if hasAt(data, start, gzipMagic) {
+		return data[start:end]
+	}
+	return data[start : end-4] // the build appends the size, as gzip does by itself
+}
+
+const gzipMagic = "\x1f\x8b"
+
+// decompress returns data as it is if it is in no format that it knows.
+func decompress(data []byte) (_ []byte, err error) {
+	var r io.Reader = bytes.NewReader(data)
+	switch {
+	case hasAt(data, 0, gzipMagic):
+		r, err = gzip.NewReader(r)
+	case hasAt(data, 0, "\x02\x21\x4c\x18"):
+		r = lz4.NewReader(r)
+	case hasAt(data, 0, "\xfd7zXZ\x00"):
+		r, err = xz.NewReader(r, 128<<20)
+	case hasAt(data, 0, "\x28\xb5\x2f\xfd"):
+		r, err = zstd.NewReader(r, zstd.WithDecoderConcurrency(1))
+	default:
+		return data, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	return io.ReadAll(io.LimitReader(r, maxSize))
+}
+
+var banner = regexp.MustCompile(`^Linux version (\d[\w.+~-]*) `)
+
+// release is what `uname -r` will say.
+func release(image []byte) string {
+	for {
+		i := bytes.Index(image, []byte("Linux version "))
+		if i < 0 {
+			return ""
+		}
+		if match := banner.FindSubmatch(image[i:]); match != nil {
+			return string(match[1])
+		}
+		image = image[i+1:]
+	}
+}

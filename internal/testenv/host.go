@@ -1,0 +1,56 @@
+package testenv
+
+import (
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+// ReadProc returns one of a process's files in /proc, or nothing if it has ended.
+func ReadProc(pid int, name string) string {
+	data, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
+	return string(data)
+}
+
+// Descendants lists a process's children, each before its own.
+func Descendants(pid int) (all []int) {
+	threads, _ := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
+	for _, thread := range threads {
+		for field := range strings.FieldsSeq(ReadProc(pid, "task/"+thread.Name()+"/children")) {
+			child, _ := strconv.Atoi(field)
+			all = append(append(all, child), Descendants(child)...)
+		}
+	}
+	return all
+}
+
+// Traces lists the cgroups, loop devices, mounts and sockets that mention a sandbox.
+func Traces(id string) (found []string) {
+	_ = filepath.WalkDir("/sys/fs/cgroup", func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Name() == "sandbox-"+id {
+			found = append(found, path)
+		}
+		return nil
+	})
+	backing, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	for _, path := range append(backing, "/proc/self/mountinfo", "/proc/net/unix") {
+		if data, _ := os.ReadFile(path); strings.Contains(string(data), id) {
+			found = append(found, path)
+		}
+	}
+	return found
+}
+
+// Kernel returns the distribution's kernel that scripts/setup unpacks.
+func Kernel(t testing.TB) string {
+	t.Helper()
+	found, _ := filepath.Glob(filepath.Join(toolsDir(), "kernel", "boot", "vmlinuz-*"))
+	if len(found) == 0 {
+		Skip(t, "there is no kernel; run scripts/setup")
+	}
+	return found[0]
+}

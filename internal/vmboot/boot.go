@@ -1,0 +1,122 @@
+//go:build linux
+
+package vmboot
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/guest"
+	"github.com/sandbox/sandbox/internal/stub"
+)
+
+const (
+	maxOpenFiles = 65536
+	deviceWait   = 10 * time.Second
+)
+
+// Run is process 1 of a virtual machine. When it returns, the machine must end.
+func Run(cfg Config) error {
+	if _, err := os.Stat(ModulesDir); err != nil || os.Getpid() != 1 {
+		return errors.New("refusing to boot outside an initramfs")
+	}
+	unix.Umask(0o022)
+	if err := errors.Join(mount("devtmpfs", "/dev", 0, ""), loadModules()); err != nil {
+		return err
+	}
+	connect, err := listen(cfg.Channel)
+	if err != nil {
+		return err
+	}
+	if err := enterRoot(cfg); err != nil {
+		return err
+	}
+	workload, err := newCgroup(cfg)
+	if err != nil {
+		return err
+	}
+	err = errors.Join(mountSystem(), raiseLoopback(), unix.Sethostname([]byte(stub.Hostname)),
+		syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: maxOpenFiles, Max: maxOpenFiles}))
+	if err != nil {
+		return err
+	}
+	conn, err := connect()
+	if err != nil {
+		return err
+	}
+	return guest.Serve(conn, guest.Options{Cgroup: workload, NoNewPrivileges: !cfg.AllowNewPrivileges})
+}
+
+func lacksDriver(name string, symptom error) error {
+	return fmt.Errorf("the kernel lacks %s: %w", name, symptom)
+}
+
+func loadModules() error {
+	modules, err := filepath.Glob(ModulesDir + "/*")
+	for _, path := range modules {
+		module, readErr := os.ReadFile(path)
+		// A driver for hardware that is absent says ENODEV; one that matters is missed later.
+		if loadErr := unix.InitModule(module, ""); readErr != nil || loadErr != nil && !errors.Is(loadErr, unix.ENODEV) {
+			return fmt.Errorf("load %s: %w", filepath.Base(path), errors.Join(readErr, loadErr))
+		}
+	}
+	return errors.Join(err, os.RemoveAll(ModulesDir)) // it takes the guest's memory
+}
+
+func awaitDevice(path, drivers string) (err error) {
+	for deadline := time.Now().Add(deviceWait); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		if _, err = os.Stat(path); err == nil {
+			return nil
+		}
+	}
+	return lacksDriver(drivers, err)
+}
+
+// listen returns a function that waits for the host.
+func listen(channel string) (func() (io.ReadWriter, error), error) {
+	if channel != "" {
+		if err := awaitDevice(channel, "virtio_console"); err != nil {
+			return nil, err
+		}
+		port, err := os.OpenFile(channel, os.O_RDWR, 0)
+		return func() (io.ReadWriter, error) { return port, nil }, err
+	}
+	listener, err := unix.Socket(unix.AF_VSOCK, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err == nil {
+		err = errors.Join(unix.Bind(listener, &unix.SockaddrVM{CID: unix.VMADDR_CID_ANY, Port: Port}), unix.Listen(listener, 1))
+	}
+	if err != nil {
+		return nil, lacksDriver("vmw_vsock_virtio_transport", err)
+	}
+	// No workload runs before this has returned, so the peer is the host.
+	return func() (io.ReadWriter, error) {
+		defer unix.Close(listener)
+		for {
+			conn, _, err := unix.Accept4(listener, unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
+			if !errors.Is(err, unix.EINTR) {
+				return os.NewFile(uintptr(conn), "host"), err
+			}
+		}
+	}, nil
+}
+
+func raiseLoopback() error {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return lacksDriver("IPv4", err)
+	}
+	defer unix.Close(fd)
+	request, err := unix.NewIfreq("lo")
+	if err != nil {
+		return err
+	}
+	request.SetUint16(unix.IFF_UP)
+	return unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request)
+}

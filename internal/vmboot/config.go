@@ -1,0 +1,76 @@
+// Package vmboot takes a virtual machine from its initramfs to a running agent.
+package vmboot
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"strconv"
+	"strings"
+)
+
+const (
+	// Port is the vsock port on which the agent waits for the host.
+	Port = 1024
+	// ModulesDir holds the kernel's modules in the initramfs, named in load order.
+	ModulesDir = "/modules"
+)
+
+// Config travels on the kernel's command line, so it must hold nothing secret.
+//
+// The first disk takes the guest's changes. The others hold the image's layers,
+// bottom first: one is the whole disk, and several are its directories 0, 1, ...
+type Config struct {
+	// LayersPerDisk has an entry for each of the image's disks.
+	LayersPerDisk []int
+	// UserXattr says that the layers were unpacked without root.
+	UserXattr          bool
+	AllowNewPrivileges bool
+
+	// The workload's limits; zero is none.
+	Memory    int64
+	Processes int
+	CPUs      float64
+
+	// Channel, if set, is a serial port that leads to the host in place of vsock.
+	Channel string
+}
+
+func (c *Config) flags() *flag.FlagSet {
+	flags := flag.NewFlagSet("boot", flag.ContinueOnError)
+	flags.Var((*counts)(&c.LayersPerDisk), "layers", "")
+	flags.BoolVar(&c.UserXattr, "userxattr", c.UserXattr, "")
+	flags.BoolVar(&c.AllowNewPrivileges, "newprivs", c.AllowNewPrivileges, "")
+	flags.Int64Var(&c.Memory, "memory", c.Memory, "")
+	flags.IntVar(&c.Processes, "pids", c.Processes, "")
+	flags.Float64Var(&c.CPUs, "cpus", c.CPUs, "")
+	flags.StringVar(&c.Channel, "channel", c.Channel, "")
+	return flags
+}
+
+// Args are what the agent is to be started with.
+func (c Config) Args() []string {
+	args := []string{"boot"}
+	c.flags().VisitAll(func(f *flag.Flag) { args = append(args, fmt.Sprintf("-%s=%s", f.Name, f.Value)) })
+	return args
+}
+
+// Parse reads what follows "boot".
+func Parse(args []string) (c Config, err error) {
+	err = c.flags().Parse(args)
+	return c, err
+}
+
+type counts []int
+
+func (c *counts) String() string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(*c), "[]"), " ", ",")
+}
+
+func (c *counts) Set(text string) (err error) {
+	for field := range strings.FieldsFuncSeq(text, func(r rune) bool { return r == ',' }) {
+		n, badNumber := strconv.Atoi(field)
+		*c, err = append(*c, n), errors.Join(err, badNumber)
+	}
+	return err
+}

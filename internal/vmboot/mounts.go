@@ -1,0 +1,137 @@
+//go:build linux
+
+package vmboot
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/stub"
+)
+
+const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+
+func mount(kind, target string, flags uintptr, options string) error {
+	return mountFrom(kind, kind, target, flags, options)
+}
+
+func mountFrom(source, kind, target string, flags uintptr, options string) error {
+	if err := os.MkdirAll(target, 0o755); err != nil {
+		return err
+	}
+	switch err := unix.Mount(source, target, kind, flags, options); {
+	case errors.Is(err, unix.ENODEV):
+		return lacksDriver(kind, err)
+	case err != nil:
+		return fmt.Errorf("mount %s on %s: %w", source, target, err)
+	}
+	return nil
+}
+
+func mountDisk(index int, flags uintptr, options string) (dir string, _ error) {
+	letter := string(rune('a' + index))
+	if err := awaitDevice("/dev/vd"+letter, "virtio_blk or virtio_mmio"); err != nil {
+		return "", err
+	}
+	return "/" + letter, mountFrom("/dev/vd"+letter, "ext4", "/"+letter, flags|unix.MS_NODEV|unix.MS_NOATIME, options)
+}
+
+// enterRoot stacks the disks, and makes the result the root.
+func enterRoot(cfg Config) error {
+	changes, err := mountDisk(0, 0, "noinit_itable")
+	if err != nil {
+		return err
+	}
+	var lowers []string
+	for i, count := range cfg.LayersPerDisk {
+		dir, err := mountDisk(1+i, unix.MS_RDONLY, "")
+		if err != nil {
+			return err
+		}
+		for layer := range count {
+			if lowers = append(lowers, dir); count > 1 {
+				lowers[len(lowers)-1] += "/" + strconv.Itoa(layer)
+			}
+		}
+	}
+	lowers = append(lowers, "/stub/layer")
+	slices.Reverse(lowers)
+	options := fmt.Sprintf("lowerdir=%s,upperdir=%s/root,workdir=%[2]s/root.work,index=off,metacopy=off", strings.Join(lowers, ":"), changes)
+	if cfg.UserXattr {
+		options += ",userxattr"
+	} else {
+		options += ",redirect_dir=off"
+	}
+	err = errors.Join(os.MkdirAll(changes+"/root", 0o755), os.MkdirAll(changes+"/root.work", 0o700),
+		mount("tmpfs", "/stub", 0, ""), stub.Write("/stub/layer", 0))
+	if err != nil {
+		return err
+	}
+	if err := mount("overlay", "/rootfs", unix.MS_NODEV, options); err != nil {
+		return err
+	}
+	return errors.Join(os.Chdir("/rootfs"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), os.Chdir("/"))
+}
+
+// mountSystem gives the guest what a container has, and none of the machine's devices.
+func mountSystem() error {
+	errs := []error{
+		mount("proc", "/proc", inert, ""),
+		mount("sysfs", "/sys", inert|unix.MS_RDONLY, ""),
+		mount("tmpfs", "/dev", unix.MS_NOSUID, "mode=755,size=64m"),
+		mount("devpts", "/dev/pts", unix.MS_NOSUID|unix.MS_NOEXEC, "ptmxmode=0666,mode=0620,gid=5"),
+		mount("tmpfs", "/dev/shm", inert, "mode=1777,size=64m"),
+	}
+	for name, number := range map[string][2]uint32{
+		"null": {1, 3}, "zero": {1, 5}, "full": {1, 7}, "random": {1, 8}, "urandom": {1, 9}, "tty": {5, 0},
+	} {
+		errs = append(errs, unix.Mknod("/dev/"+name, unix.S_IFCHR, int(unix.Mkdev(number[0], number[1]))), os.Chmod("/dev/"+name, 0o666))
+	}
+	for name, target := range map[string]string{
+		"ptmx": "pts/ptmx", "fd": "/proc/self/fd", "stdin": "/proc/self/fd/0", "stdout": "/proc/self/fd/1", "stderr": "/proc/self/fd/2",
+	} {
+		errs = append(errs, os.Symlink(target, "/dev/"+name))
+	}
+	for _, path := range []string{"/proc/sys", "/proc/sysrq-trigger", "/proc/irq"} {
+		if unix.Mount(path, path, "", unix.MS_BIND, "") == nil { // not every kernel has each
+			errs = append(errs, unix.Mount("", path, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY|inert, ""))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// newCgroup makes the workload's, where only the agent can reach it.
+func newCgroup(cfg Config) (*os.File, error) {
+	const top, workload = "/sys", "/sys/workload"
+	if err := mount("cgroup2", top, inert, ""); err != nil {
+		return nil, err
+	}
+	defer unix.Unmount(top, unix.MNT_DETACH) //nolint:errcheck // sysfs will cover it anyway
+	if err := os.Mkdir(workload, 0o755); err != nil {
+		return nil, err
+	}
+	limits := map[string]string{"memory": "max", "pids": "max"}
+	if cfg.Memory > 0 {
+		limits["memory"] = strconv.FormatInt(cfg.Memory, 10)
+	}
+	if cfg.Processes > 0 {
+		limits["pids"] = strconv.Itoa(cfg.Processes)
+	}
+	if cfg.CPUs > 0 {
+		limits["cpu"] = fmt.Sprint(int(cfg.CPUs*100_000), 100_000)
+	}
+	for controller, limit := range limits {
+		err := errors.Join(os.WriteFile(top+"/cgroup.subtree_control", []byte("+"+controller), 0),
+			os.WriteFile(workload+"/"+controller+".max", []byte(limit), 0))
+		if err != nil {
+			return nil, lacksDriver("the "+controller+" cgroup controller", err)
+		}
+	}
+	return os.Open(workload)
+}
