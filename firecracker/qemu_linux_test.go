@@ -32,22 +32,21 @@ func bootUnderQEMU(t *testing.T, cfg provider.Config) *agent.Instance {
 	require.NoError(t, err)
 	bootable, err := kernel.Prepare(source, cfg.Dirs.Cache)
 	require.NoError(t, err)
-	m, err := prepareMachine(t.Context(), cfg, "")
+	m, err := prepareMachine(t.Context(), cfg, "tsc_early_khz=2500000") // under load, calibration would hang
 	require.NoError(t, err)
 	m.boot.Channel = fmt.Sprintf("/dev/vport%dp1", 1+len(m.layers))
 
-	// QEMU numbers its MMIO devices from the last to the first.
 	args := []string{
 		"-M", "microvm", "-accel", "tcg", "-cpu", "max", "-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio",
 		"-smp", fmt.Sprint(m.vCPUs), "-m", fmt.Sprint(m.memoryMiB),
 		"-kernel", bootable.Image, "-initrd", bootable.Initramfs, "-append", m.commandLine(),
-		"-chardev", "socket,id=agent,fd=3", "-device", "virtio-serial-device", "-device", "virtserialport,chardev=agent",
+		"-drive", "if=none,id=changes,format=raw,file=" + m.changes, "-device", "virtio-blk-device,drive=changes",
 	}
-	for i, layers := range slices.Backward(m.layers) {
+	for i, layers := range m.layers {
 		args = append(args, "-drive", fmt.Sprintf("if=none,id=l%d,format=raw,readonly=on,file=%s", i, layers.Path),
 			"-device", fmt.Sprint("virtio-blk-device,drive=l", i))
 	}
-	args = append(args, "-drive", "if=none,id=changes,format=raw,file="+m.changes, "-device", "virtio-blk-device,drive=changes")
+	args = append(args, "-chardev", "socket,id=agent,fd=3", "-device", "virtio-serial-device", "-device", "virtserialport,chardev=agent")
 
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	require.NoError(t, err)

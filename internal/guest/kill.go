@@ -23,15 +23,26 @@ const firstTag = 1 << 50
 // killTree stops the whole tree before it kills any of it, so that nothing can
 // fork or be orphaned out of sight.
 func (f *forker) killTree(ctx context.Context, root process) error {
-	stopped := map[int]bool{}
+	// A signal to a group is atomic, so it catches what forks and exits faster
+	// than a scan. No group spans two commands, since each has its own session.
+	stopped, groups := map[int]bool{}, map[int]bool{root.pid: true}
+	_ = unix.Kill(-root.pid, unix.SIGSTOP) // any of these may have just exited
 	for grew := true; grew; {
 		grew = false
 		for pid := range findTree(root, stopped) {
-			if !stopped[pid] {
-				_ = unix.Kill(pid, unix.SIGSTOP) // it may have just exited
-				stopped[pid], grew = true, true
+			if stopped[pid] {
+				continue
 			}
+			if group, err := unix.Getpgid(pid); err == nil && group > 1 {
+				groups[group] = true
+				_ = unix.Kill(-group, unix.SIGSTOP)
+			}
+			_ = unix.Kill(pid, unix.SIGSTOP)
+			stopped[pid], grew = true, true
 		}
+	}
+	for group := range groups {
+		_ = unix.Kill(-group, unix.SIGKILL)
 	}
 	for alive := stopped; len(alive) > 0; alive = findTree(root, alive) {
 		for pid := range alive {

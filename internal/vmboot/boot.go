@@ -70,22 +70,20 @@ func loadModules() error {
 	return errors.Join(err, os.RemoveAll(ModulesDir)) // it takes the guest's memory
 }
 
-func awaitDevice(path, drivers string) (err error) {
+// awaitDevice opens one, which its driver may still be setting up.
+func awaitDevice(path string, flag int, drivers string) (device *os.File, err error) {
 	for deadline := time.Now().Add(deviceWait); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		if _, err = os.Stat(path); err == nil {
-			return nil
+		if device, err = os.OpenFile(path, flag, 0); err == nil {
+			return device, nil
 		}
 	}
-	return lacksDriver(drivers, err)
+	return nil, lacksDriver(drivers, err)
 }
 
 // listen returns a function that waits for the host.
 func listen(channel string) (func() (io.ReadWriter, error), error) {
 	if channel != "" {
-		if err := awaitDevice(channel, "virtio_console"); err != nil {
-			return nil, err
-		}
-		port, err := os.OpenFile(channel, os.O_RDWR, 0)
+		port, err := awaitDevice(channel, os.O_RDWR, "virtio_console")
 		return func() (io.ReadWriter, error) { return port, nil }, err
 	}
 	listener, err := unix.Socket(unix.AF_VSOCK, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)

@@ -36,9 +36,11 @@ func mountFrom(source, kind, target string, flags uintptr, options string) error
 
 func mountDisk(index int, flags uintptr, options string) (dir string, _ error) {
 	letter := string(rune('a' + index))
-	if err := awaitDevice("/dev/vd"+letter, "virtio_blk or virtio_mmio"); err != nil {
+	device, err := awaitDevice("/dev/vd"+letter, os.O_RDONLY, "virtio_blk or virtio_mmio")
+	if err != nil {
 		return "", err
 	}
+	defer device.Close()
 	return "/" + letter, mountFrom("/dev/vd"+letter, "ext4", "/"+letter, flags|unix.MS_NODEV|unix.MS_NOATIME, options)
 }
 
