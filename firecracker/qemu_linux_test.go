@@ -8,7 +8,6 @@ import (
 	"slices"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -103,20 +102,17 @@ func TestTheGuestBootsUnderQEMU(t *testing.T) {
 	})
 
 	for script, want := range map[string]string{
-		"echo $FROM $(cat /top) /d/* /gon*":           "image 5 /d/new /gon*\n",
-		"stat -c '%u %a' /owned; stat -c %h /bin/sh":  "1234 4750\n2\n",
-		"nproc; hostname; ls /sys/class/net":          "1\nsandbox\nlo\n",
-		"ls /dev/vd* /dev/console /dev/mem":           "No such file",
-		"dd if=/dev/zero of=/big bs=1M; rm /big":      "No space left",
-		"for i in $(seq 40); do sleep 1 & done; wait": "can't fork",
+		"echo $FROM $(cat /top) /d/* /gon*":          "image 5 /d/new /gon*\n",
+		"stat -c '%u %a' /owned; stat -c %h /bin/sh": "1234 4750\n2\n",
+		"nproc; hostname; ls /sys/class/net":         "1\nsandbox\nlo\n",
+		"ls /dev/vd* /dev/console /dev/mem":          "No such file",
+		"dd if=/dev/zero of=/big bs=1M; rm /big":     "No space left",
 	} {
 		printed, _ := run(t.Context(), t, guest, script)
 		assert.Contains(t, printed, want, script)
 	}
-	require.Eventually(t, func() bool {
-		_, _, err := guest.Processes().Start(t.Context(), provider.Command{Args: []string{"sh", "-c", ":"}})
-		return err == nil
-	}, time.Minute, 100*time.Millisecond)
 	_, exit := run(t.Context(), t, guest, "exec dd if=/dev/zero of=/dev/null bs=100M count=1")
 	assert.True(t, exit.OutOfMemory)
+	printed, _ := run(t.Context(), t, guest, "for i in $(seq 40); do sleep 100 & done")
+	assert.Contains(t, printed, "can't fork")
 }
