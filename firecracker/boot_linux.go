@@ -7,6 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"sync"
+	"syscall"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/image"
@@ -28,6 +30,7 @@ const (
 const (
 	monitorMemory = 128 << 20
 	monitorPids   = 64
+	largestBinary = 128 << 20
 )
 
 const unjailed = "Firecracker runs without its jailer, as the host process's user."
@@ -51,13 +54,13 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*agen
 		return nil, err
 	}
 	console := readConsole(process.Stream)
-	stop := func() error {
+	stop := sync.OnceValue(func() error {
 		log := process.Stop()
 		if group.OOMKills() > 0 {
 			return provider.ErrOutOfMemory
 		}
 		return console.lastWords(log)
-	}
+	})
 
 	booting, cancel := context.WithTimeout(ctx, h.BootTimeout)
 	defer cancel()
@@ -68,7 +71,7 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*agen
 			return ctx.Err()
 		case errors.Is(booting.Err(), context.DeadlineExceeded):
 			return fmt.Errorf("%w within %v: %w", errNoBoot, h.BootTimeout, lastWords)
-		case booting.Err() != nil:
+		case errors.Is(err, context.Canceled): // the monitor exited
 			return lastWords
 		}
 		return err
@@ -87,12 +90,9 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*agen
 	if h.WithoutJailer {
 		opts.Info.Caveats = append(opts.Info.Caveats, unjailed)
 	}
-	// From here a monitor that dies ends the connection, and Stop says why.
-	ctx, cancel = context.WithTimeout(ctx, h.BootTimeout)
-	defer cancel()
-	instance, err := agent.Connect(ctx, conn, opts)
+	instance, err := agent.Connect(booting, conn, opts)
 	if err != nil {
-		return nil, err
+		return nil, explain(err, stop())
 	}
 	if err := group.LimitCPU(cfg.Limits.CPUs); err != nil { // not before, or a small one would slow the boot
 		return nil, errors.Join(err, instance.Close())
@@ -105,6 +105,8 @@ func (h *host) plan(id string, m *machine) (supervisor.Plan, error) {
 		Dir:      filepath.Join(supervisor.Stage, filepath.Base(h.Binary), id, "root"), // where the jailer looks
 		ReadOnly: map[string]string{kernelFile: h.bootable.Image, initramfsFile: h.bootable.Initramfs},
 		Writable: map[string]string{changesFile: m.changes},
+		// The monitor owns the disk's file, and could otherwise grow it. The jailer copies a binary.
+		Rlimits: map[int]uint64{syscall.RLIMIT_FSIZE: uint64(max(m.diskSize, largestBinary))},
 	}
 	for i, layers := range m.layers {
 		jail.ReadOnly[layerFile(i)] = layers.Path

@@ -49,7 +49,7 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	if h == nil {
 		return nil, errors.New("the provider has not been probed")
 	}
-	m, err := prepareMachine(ctx, cfg, h.KernelArgs)
+	m, err := h.prepareMachine(ctx, cfg)
 	if err != nil {
 		return nil, err
 	}
@@ -57,21 +57,22 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 }
 
 // prepareMachine makes everything that does not depend on the monitor.
-func prepareMachine(ctx context.Context, cfg provider.Config, kernelArgs string) (*machine, error) {
+func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machine, error) {
 	img, err := image.Prepare(ctx, cfg)
 	if err != nil {
 		return nil, err
 	}
+	packer := disk.Packer{CacheDir: cfg.Dirs.Cache, Agent: h.Agent, Privileged: image.Privileged()}
 	var layers []disk.Layers
 	if img.Mutable {
-		layers, err = disk.FromDir(ctx, img.Layers[0], cfg.Dirs.Cache)
+		layers, err = packer.FromDir(ctx, img.Layers[0])
 	} else {
-		layers, err = disk.FromLayers(ctx, img.Layers, cfg.Dirs.Cache)
+		layers, err = packer.FromLayers(ctx, img.Layers)
 	}
 	if err != nil {
 		return nil, err
 	}
-	m, err := newMachine(ctx, cfg, layers, kernelArgs)
+	m, err := newMachine(ctx, cfg, layers, h.KernelArgs)
 	if err != nil {
 		return nil, err
 	}

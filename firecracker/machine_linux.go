@@ -11,7 +11,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/disk"
-	"github.com/sandbox/sandbox/internal/image"
 	"github.com/sandbox/sandbox/internal/kernel"
 	"github.com/sandbox/sandbox/internal/vmboot"
 	"github.com/sandbox/sandbox/provider"
@@ -43,6 +42,7 @@ var drivers = []kernel.Driver{
 type machine struct {
 	vCPUs, memoryMiB int64
 	changes          string
+	diskSize         int64
 	layers           []disk.Layers
 	kernelArgs       string
 	boot             vmboot.Config
@@ -53,10 +53,11 @@ func newMachine(ctx context.Context, cfg provider.Config, layers []disk.Layers, 
 	limits := cfg.Limits
 	m := &machine{
 		vCPUs:   min(cmp.Or(int64(math.Ceil(limits.CPUs)), int64(runtime.NumCPU())), maxVCPUs),
-		changes: filepath.Join(cfg.Dirs.Work, "disk"), layers: layers, kernelArgs: kernelArgs,
+		changes: filepath.Join(cfg.Dirs.Work, "disk"), diskSize: cmp.Or(limits.Disk, largestDisk),
+		layers: layers, kernelArgs: kernelArgs,
 		boot: vmboot.Config{
-			UserXattr: !image.Privileged(), AllowNewPrivileges: cfg.AllowNewPrivileges,
-			Memory: limits.Memory, Processes: limits.Processes,
+			AllowNewPrivileges: cfg.AllowNewPrivileges,
+			Memory:             limits.Memory, Processes: limits.Processes,
 		},
 	}
 	if limits.CPUs < float64(m.vCPUs) {
@@ -74,7 +75,7 @@ func newMachine(ctx context.Context, cfg provider.Config, layers []disk.Layers, 
 		memory = int64(host.Totalram) * int64(host.Unit) * 3 / 4
 	}
 	m.memoryMiB = memory >> 20
-	return m, disk.Create(ctx, m.changes, cmp.Or(limits.Disk, largestDisk), cfg.Dirs.Cache)
+	return m, disk.Create(ctx, m.changes, m.diskSize, cfg.Dirs.Cache)
 }
 
 func (m *machine) commandLine() string {

@@ -31,7 +31,8 @@ func bootUnderQEMU(t *testing.T, cfg provider.Config) *agent.Instance {
 	require.NoError(t, err)
 	bootable, err := kernel.Prepare(source, cfg.Dirs.Cache)
 	require.NoError(t, err)
-	m, err := prepareMachine(t.Context(), cfg, "tsc_early_khz=2500000") // under load, calibration would hang
+	h := host{Options: Options{Agent: source.Agent, KernelArgs: "tsc_early_khz=2500000"}} // under load, calibration would hang
+	m, err := h.prepareMachine(t.Context(), cfg)
 	require.NoError(t, err)
 	m.boot.Channel = fmt.Sprintf("/dev/vport%dp1", 1+len(m.layers))
 
@@ -104,9 +105,11 @@ func TestTheGuestBootsUnderQEMU(t *testing.T) {
 	for script, want := range map[string]string{
 		"echo $FROM $(cat /top) /d/* /gon*":          "image 5 /d/new /gon*\n",
 		"stat -c '%u %a' /owned; stat -c %h /bin/sh": "1234 4750\n2\n",
-		"nproc; hostname; ls /sys/class/net":         "1\nsandbox\nlo\n",
-		"ls /dev/vd* /dev/console /dev/mem":          "No such file",
-		"dd if=/dev/zero of=/big bs=1M; rm /big":     "No space left",
+		"ls /lost+found":                             "No such file",
+		"mkdir /c; unshare -Urm sh -c 'mount -t cgroup2 x /c; echo max >/c/workload/pids.max'": "can't create",
+		"nproc; hostname; ls /sys/class/net":                                                   "1\nsandbox\nlo\n",
+		"ls /dev/vd* /dev/console /dev/mem":                                                    "No such file",
+		"dd if=/dev/zero of=/big bs=1M; rm /big":                                               "No space left",
 	} {
 		printed, _ := run(t.Context(), t, guest, script)
 		assert.Contains(t, printed, want, script)

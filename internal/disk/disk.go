@@ -15,8 +15,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -38,7 +36,7 @@ func Create(ctx context.Context, path string, size int64, cacheDir string) error
 	}
 	return draft.In(cacheDir, func(dir string) error {
 		fresh := filepath.Join(dir, "disk")
-		if err := format(ctx, fresh, size, "-i", "8192"); err != nil {
+		if err := formatEmpty(ctx, fresh, size); err != nil {
 			return err
 		}
 		if kept, _ := os.ReadDir(templates); len(kept) >= maxTemplates {
@@ -52,13 +50,14 @@ func Create(ctx context.Context, path string, size int64, cacheDir string) error
 func Formatter() (string, error) {
 	for _, name := range []string{"mkfs.ext4", "/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4"} {
 		if path, err := exec.LookPath(name); err == nil {
-			return path, nil
+			return filepath.Abs(path)
 		}
 	}
 	return "", &provider.Obstacle{Reason: "mkfs.ext4 is not installed", Remedy: "install e2fsprogs"}
 }
 
-func format(ctx context.Context, path string, size int64, options ...string) error {
+// format makes a file of the given size, and has run give it to mkfs.
+func format(path string, size int64, run func(file *os.File, command []string) error) error {
 	mkfs, err := Formatter()
 	if err != nil {
 		return err
@@ -72,22 +71,25 @@ func format(ctx context.Context, path string, size int64, options ...string) err
 		return err
 	}
 	// No journal, backups or room to grow: they would only be more to copy.
-	options = append(options, "-q", "-F", "-b", "4096", "-I", "256", "-m", "0", "-O", "^has_journal,^resize_inode,sparse_super2",
-		"-E", "packed_meta_blocks=1,lazy_itable_init=1,num_backup_sb=0,root_owner=0:0", path)
-	cmd := exec.CommandContext(ctx, mkfs, options...)
-	cmd.Env = []string{}
-	if os.Geteuid() != 0 && slices.Contains(options, "-d") {
-		// In here, the files that it copies are root's.
-		cmd.SysProcAttr = &syscall.SysProcAttr{
-			Cloneflags:  unix.CLONE_NEWUSER,
-			UidMappings: []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}},
-			GidMappings: []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}},
-		}
-	}
-	if output, err := cmd.CombinedOutput(); err != nil {
-		return fmt.Errorf("%s: %w: %s", mkfs, err, printable.Line(string(output)))
+	err = run(file, []string{
+		mkfs, "-q", "-F", "-b", "4096", "-I", "256", "-m", "0", "-O", "^has_journal,^resize_inode,sparse_super2",
+		"-E", "packed_meta_blocks=1,lazy_itable_init=1,num_backup_sb=0,root_owner=0:0",
+	})
+	if err != nil {
+		return fmt.Errorf("%s: %w", mkfs, err)
 	}
 	return file.Sync()
+}
+
+func formatEmpty(ctx context.Context, path string, size int64) error {
+	return format(path, size, func(_ *os.File, command []string) error {
+		cmd := exec.CommandContext(ctx, command[0], append(command[1:], "-i", "8192", path)...)
+		cmd.Env = []string{}
+		if output, err := cmd.CombinedOutput(); err != nil {
+			return fmt.Errorf("%w: %s", err, printable.Line(string(output)))
+		}
+		return nil
+	})
 }
 
 // CopySparse copies a file to a new one, and keeps its holes.

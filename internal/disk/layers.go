@@ -11,22 +11,35 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
+	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/gofrs/flock"
 
 	"github.com/sandbox/sandbox/internal/draft"
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/supervisor"
 )
+
+// maxPackSeconds of processor time bound mkfs, whose work grows with the square of a directory's size.
+const maxPackSeconds = 600
+
+// A Packer makes disks of trees, and keeps them.
+type Packer struct {
+	CacheDir string
+	// Agent supervises mkfs, which is a C program reading hostile input.
+	Agent string
+	// Privileged is true for the host's real root.
+	Privileged bool
+}
 
 // groupSizes spreads 127 layers over the 12 disks that a machine has room for.
 // A layer's group depends only on its place, so images that share their lower
 // layers share disks, and a small image has one for each layer.
 var groupSizes = []int{1, 1, 1, 1, 1, 1, 2, 4, 8, 16, 32, 64}
 
-// A Layers is a read-only ext4 image. One layer is all of it, and several are
-// its directories 0, 1, ..., bottom first.
+// A Layers is a read-only ext4 image, whose directories 0, 1, ... are layers, bottom first.
 type Layers struct {
 	Path  string
 	Count int
@@ -34,7 +47,7 @@ type Layers struct {
 
 // FromLayers returns the disks, bottom first, for cached layers that are listed
 // topmost first and never change.
-func FromLayers(ctx context.Context, layers []string, cacheDir string) (disks []Layers, _ error) {
+func (p Packer) FromLayers(ctx context.Context, layers []string) (disks []Layers, _ error) {
 	layers = slices.Clone(layers)
 	slices.Reverse(layers)
 	for _, size := range groupSizes {
@@ -42,8 +55,8 @@ func FromLayers(ctx context.Context, layers []string, cacheDir string) (disks []
 		if layers = layers[len(group):]; len(group) == 0 {
 			break
 		}
-		path := layersPath(cacheDir, strings.Join(group, "\x00"))
-		if err := pack(ctx, path, group, cacheDir); err != nil {
+		path := p.path(strings.Join(group, "\x00"))
+		if err := p.pack(ctx, path, group); err != nil {
 			return nil, err
 		}
 		disks = append(disks, Layers{path, len(group)})
@@ -52,7 +65,7 @@ func FromLayers(ctx context.Context, layers []string, cacheDir string) (disks []
 }
 
 // FromDir returns a disk of a directory, which is made again after any change.
-func FromDir(ctx context.Context, dir, cacheDir string) ([]Layers, error) {
+func (p Packer) FromDir(ctx context.Context, dir string) ([]Layers, error) {
 	state := sha256.New()
 	err := walk(ctx, dir, func(path string, stat *syscall.Stat_t) error {
 		_, err := fmt.Fprintf(state, "%q %d %d %v\n", path, stat.Ino, stat.Size, stat.Ctim)
@@ -61,101 +74,113 @@ func FromDir(ctx context.Context, dir, cacheDir string) ([]Layers, error) {
 	if err != nil {
 		return nil, err
 	}
-	prefix := layersPath(cacheDir, dir) + "-"
+	prefix := p.path(dir) + "-"
 	path := fmt.Sprintf("%s%.12x", prefix, state.Sum(nil))
 	if _, err := os.Stat(path); err != nil {
 		entries, _ := os.ReadDir(filepath.Dir(path)) // there may be none yet
 		for _, entry := range entries {
-			if old := filepath.Join(filepath.Dir(path), entry.Name()); old != path && strings.HasPrefix(old, prefix) {
+			if old := filepath.Join(filepath.Dir(path), entry.Name()); !strings.HasPrefix(old, path) && strings.HasPrefix(old, prefix) {
 				_ = os.Remove(old) // a machine that has it open keeps it
 			}
 		}
 	}
-	return []Layers{{path, 1}}, pack(ctx, path, []string{dir}, cacheDir)
+	return []Layers{{path, 1}}, p.pack(ctx, path, []string{dir})
 }
 
-func layersPath(cacheDir, identity string) string {
-	return filepath.Join(cacheDir, "images", "disks", fmt.Sprintf("%.16x", sha256.Sum256([]byte(identity))))
+func (p Packer) path(identity string) string {
+	return filepath.Join(p.CacheDir, "images", "disks", fmt.Sprintf("%.16x", sha256.Sum256([]byte(identity))))
 }
 
+// walk stays on dir's own filesystem.
 func walk(ctx context.Context, dir string, visit func(path string, stat *syscall.Stat_t) error) error {
+	var top *syscall.Stat_t
 	return filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
 		if err := errors.Join(err, ctx.Err()); err != nil {
 			return err
 		}
-		return visit(path, info.Sys().(*syscall.Stat_t))
+		stat := info.Sys().(*syscall.Stat_t)
+		if top == nil {
+			top = stat
+		}
+		if info.IsDir() && stat.Dev != top.Dev {
+			return fs.SkipDir
+		}
+		return visit(path, stat)
 	})
 }
 
-func pack(ctx context.Context, path string, layers []string, cacheDir string) error {
+func (p Packer) pack(ctx context.Context, path string, layers []string) error {
 	if _, err := os.Stat(path); err == nil {
 		return nil
 	}
-	return draft.In(cacheDir, func(drafts string) error {
-		tree, image := layers[0], filepath.Join(drafts, "disk")
-		if len(layers) > 1 {
-			tree = filepath.Join(drafts, "tree")
-			for i, layer := range layers {
-				if err := linkTree(ctx, filepath.Join(tree, strconv.Itoa(i)), layer); err != nil {
-					return err
-				}
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	lock := flock.New(path + ".lock")
+	if _, err := lock.TryLockContext(ctx, 10*time.Millisecond); err != nil {
+		return err
+	}
+	defer lock.Close()
+	if _, err := os.Stat(path); err == nil {
+		return nil
+	}
+	size, inodes, err := measure(ctx, layers)
+	if err == nil {
+		err = draft.In(p.CacheDir, func(drafts string) error {
+			image := filepath.Join(drafts, "disk")
+			err := format(image, size, func(file *os.File, command []string) error {
+				return p.fill(ctx, file, layers, append(command, "-N", fmt.Sprint(inodes)))
+			})
+			if err != nil {
+				return err
 			}
-		}
-		// The image is sparse, so room to spare costs nothing.
-		size, entries := int64(32<<20), int64(64)
-		err := walk(ctx, tree, func(_ string, stat *syscall.Stat_t) error {
-			size, entries = size+stat.Size+stat.Size/16+16<<10, entries+1
-			return nil
+			return os.Rename(image, path)
 		})
-		if err == nil {
-			err = format(ctx, image, size, "-N", fmt.Sprint(entries+entries/8), "-d", tree)
-		}
-		if err != nil {
-			return fmt.Errorf("make a disk of the image: %w", err)
-		}
-		return errors.Join(os.Chmod(image, 0o644), os.MkdirAll(filepath.Dir(path), 0o700), os.Rename(image, path))
-	})
-}
-
-// linkTree copies a tree's directories, and makes hard links to all else.
-func linkTree(ctx context.Context, to, from string) error {
-	var finish []func() error
-	err := walk(ctx, from, func(path string, stat *syscall.Stat_t) error {
-		twin := to + strings.TrimPrefix(path, from)
-		if stat.Mode&syscall.S_IFMT != syscall.S_IFDIR {
-			return os.Link(path, twin)
-		}
-		finish = append(finish, func() error {
-			return errors.Join(os.Lchown(twin, int(stat.Uid), int(stat.Gid)), copyXattrs(twin, path),
-				syscall.Chmod(twin, stat.Mode), syscall.UtimesNano(twin, []syscall.Timespec{stat.Atim, stat.Mtim}))
-		})
-		return os.MkdirAll(twin, 0o700)
-	})
-	for _, step := range slices.Backward(finish) {
-		if err == nil {
-			err = step()
-		}
 	}
-	return err
-}
-
-func copyXattrs(to, from string) error {
-	size, err := unix.Llistxattr(from, nil)
-	if size <= 0 {
-		return err
-	}
-	names, value := make([]byte, size), make([]byte, 64<<10)
-	if _, err := unix.Llistxattr(from, names); err != nil {
-		return err
-	}
-	for name := range strings.SplitSeq(strings.TrimSuffix(string(names), "\x00"), "\x00") {
-		size, err := unix.Lgetxattr(from, name, value)
-		if err == nil {
-			err = unix.Lsetxattr(to, name, value[:size], 0)
-		}
-		if err != nil {
-			return fmt.Errorf("copy %s of %s: %w", name, from, err)
-		}
+	if err != nil {
+		return fmt.Errorf("make a disk of the image: %w", err)
 	}
 	return nil
+}
+
+// measure is generous, since the image is sparse.
+func measure(ctx context.Context, layers []string) (size, inodes int64, err error) {
+	size, inodes = 32<<20, 256
+	linked := map[uint64]bool{}
+	for _, layer := range layers {
+		err = errors.Join(err, walk(ctx, layer, func(_ string, stat *syscall.Stat_t) error {
+			if size, inodes = size+16<<10, inodes+1; !linked[stat.Ino] {
+				size += stat.Size + stat.Size/16
+			}
+			if stat.Nlink > 1 {
+				linked[stat.Ino] = true
+			}
+			return nil
+		}))
+	}
+	return size, inodes + inodes/8, err
+}
+
+// fill runs mkfs where it can see only its libraries, the layers and the image.
+func (p Packer) fill(ctx context.Context, image *os.File, layers, command []string) error {
+	jail := &supervisor.Jail{
+		Dir: filepath.Join(supervisor.Stage, "jail"), Confine: true, Trees: layers, Programs: map[string]string{},
+		Writable: map[string]string{"disk": image.Name()}, Rlimits: map[int]uint64{syscall.RLIMIT_CPU: maxPackSeconds},
+	}
+	prefix := filepath.Dir(filepath.Dir(command[0]))
+	for _, path := range []string{
+		"/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/mke2fs.conf", filepath.Dir(command[0]), filepath.Join(prefix, "lib"),
+	} {
+		if resolved, err := hostfs.Resolve(path); err == nil {
+			jail.Programs[path] = resolved
+		}
+	}
+	plan := supervisor.Plan{Agent: p.Agent, Jail: jail, Command: append(command, "-d", supervisor.TreesDir, "/disk")}
+	if p.Privileged {
+		plan.FirstID = supervisor.RandomID()
+	}
+	if err := image.Chmod(0o666); err != nil { // its directory is private
+		return err
+	}
+	return errors.Join(supervisor.Do(ctx, plan), image.Chmod(0o644))
 }

@@ -55,12 +55,15 @@ func (u *unpacker) applyMarker(marker string) error {
 	return u.inDir(dir, func(fd int) error { return unix.Mknodat(fd, name, unix.S_IFCHR, 0) })
 }
 
+// makeOpaque always sets the user attribute, the only one that a user namespace can read.
 func (u *unpacker) makeOpaque(dir string) error {
-	attribute := "user.overlay.opaque"
-	if u.privileged {
-		attribute = "trusted.overlay.opaque"
-	}
-	return u.inDir(dir, func(fd int) error { return unix.Fsetxattr(fd, attribute, []byte("y"), 0) })
+	return u.inDir(dir, func(fd int) error {
+		err := unix.Fsetxattr(fd, "user.overlay.opaque", []byte("y"), 0)
+		if err == nil && u.privileged {
+			err = unix.Fsetxattr(fd, "trusted.overlay.opaque", []byte("y"), 0)
+		}
+		return err
+	})
 }
 
 func (u *unpacker) inDir(dir string, act func(fd int) error) error {

@@ -62,7 +62,7 @@ func (s *stage) run() error {
 		steps = []func() error{s.enter, func() error { return unix.Mkfifo(config, 0o644) }, start, s.build, configure}
 	}
 	if s.Jail != nil {
-		steps = []func() error{s.enter, s.Jail.furnish, start}
+		steps = []func() error{s.enter, s.furnishJail, start}
 	}
 	for _, step := range steps {
 		if err := step(); err != nil {
@@ -91,7 +91,7 @@ func onSpareThread(work func() error) error {
 func (s *stage) startRuntime() (pid int, err error) {
 	attr := &syscall.ProcAttr{Dir: Stage, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{}}
 	if s.Jail != nil {
-		attr.Dir, attr.Sys.Cloneflags = s.Jail.Dir, unix.CLONE_NEWNET|unix.CLONE_NEWIPC
+		s.jailProcess(attr)
 	}
 	for _, cgroup := range s.cgroups {
 		defer cgroup.Close()

@@ -33,11 +33,12 @@ func For[T any](cacheDir, engine string, settings any, files ...string) Slot[T] 
 }
 
 // Recall returns the verdict, if there is one.
-func (s Slot[T]) Recall() (_ T, known bool) {
+func (s Slot[T]) Recall() (verdict T, known bool) {
 	var r record[T]
-	data, err := os.ReadFile(s.Path)
-	known = err == nil && json.Unmarshal(data, &r) == nil && r.Key == s.key
-	return r.Verdict, known
+	if data, err := os.ReadFile(s.Path); err != nil || json.Unmarshal(data, &r) != nil || r.Key != s.key {
+		return verdict, false
+	}
+	return r.Verdict, true
 }
 
 // Keep stores a verdict.

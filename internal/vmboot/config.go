@@ -19,12 +19,10 @@ const (
 // Config travels on the kernel's command line, so it must hold nothing secret.
 //
 // The first disk takes the guest's changes. The others hold the image's layers,
-// bottom first: one is the whole disk, and several are its directories 0, 1, ...
+// bottom first, as directories 0, 1, ...
 type Config struct {
 	// LayersPerDisk has an entry for each of the image's disks.
-	LayersPerDisk []int
-	// UserXattr says that the layers were unpacked without root.
-	UserXattr          bool
+	LayersPerDisk      []int
 	AllowNewPrivileges bool
 
 	// The workload's limits; zero is none.
@@ -39,7 +37,6 @@ type Config struct {
 func (c *Config) flags() *flag.FlagSet {
 	flags := flag.NewFlagSet("boot", flag.ContinueOnError)
 	flags.Var((*counts)(&c.LayersPerDisk), "layers", "")
-	flags.BoolVar(&c.UserXattr, "userxattr", c.UserXattr, "")
 	flags.BoolVar(&c.AllowNewPrivileges, "newprivs", c.AllowNewPrivileges, "")
 	flags.Int64Var(&c.Memory, "memory", c.Memory, "")
 	flags.IntVar(&c.Processes, "pids", c.Processes, "")

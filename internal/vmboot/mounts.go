@@ -57,19 +57,12 @@ func enterRoot(cfg Config) error {
 			return err
 		}
 		for layer := range count {
-			if lowers = append(lowers, dir); count > 1 {
-				lowers[len(lowers)-1] += "/" + strconv.Itoa(layer)
-			}
+			lowers = append(lowers, dir+"/"+strconv.Itoa(layer))
 		}
 	}
 	lowers = append(lowers, "/stub/layer")
 	slices.Reverse(lowers)
-	options := fmt.Sprintf("lowerdir=%s,upperdir=%s/root,workdir=%[2]s/root.work,index=off,metacopy=off", strings.Join(lowers, ":"), changes)
-	if cfg.UserXattr {
-		options += ",userxattr"
-	} else {
-		options += ",redirect_dir=off"
-	}
+	options := fmt.Sprintf("lowerdir=%s,upperdir=%s/root,workdir=%[2]s/root.work,index=off,metacopy=off,userxattr", strings.Join(lowers, ":"), changes)
 	err = errors.Join(os.MkdirAll(changes+"/root", 0o755), os.MkdirAll(changes+"/root.work", 0o700),
 		mount("tmpfs", "/stub", 0, ""), stub.Write("/stub/layer", 0))
 	if err != nil {
@@ -111,7 +104,8 @@ func mountSystem() error {
 // newCgroup makes the workload's, where only the agent can reach it.
 func newCgroup(cfg Config) (*os.File, error) {
 	const top, workload = "/sys", "/sys/workload"
-	if err := mount("cgroup2", top, inert, ""); err != nil {
+	// Without nsdelegate, the workload could mount its own cgroup and lift its limits.
+	if err := mount("cgroup2", top, inert, "nsdelegate"); err != nil {
 		return nil, err
 	}
 	defer unix.Unmount(top, unix.MNT_DETACH) //nolint:errcheck // sysfs will cover it anyway
