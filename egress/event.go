@@ -1,0 +1,120 @@
+package egress
+
+import (
+	"errors"
+	"fmt"
+	"time"
+)
+
+// An Event is something that a gateway did. It never holds a secret's value, a
+// header, a query or a body.
+type Event struct {
+	Time    time.Time `json:"time"`
+	Sandbox string    `json:"sandbox,omitzero"`
+	Kind    Kind      `json:"kind"`
+	Host    string    `json:"host"`
+	Port    int       `json:"port"`
+
+	// These are set where a request was seen.
+	Method string `json:"method,omitzero"`
+	Path   string `json:"path,omitzero"`
+	Status int    `json:"status,omitzero"`
+	// Secrets names those that were injected, or whose placeholder or value was found.
+	Secrets []string `json:"secrets,omitzero"`
+
+	Reason Reason `json:"reason,omitzero"`
+	// Error says why an allowed host could not be reached.
+	Error string `json:"error,omitzero"`
+	// Sent and Received count a connection's bytes, as the guest sees them.
+	Sent     int64 `json:"sent,omitzero"`
+	Received int64 `json:"received,omitzero"`
+}
+
+// Kind is what an [Event] is about.
+type Kind string
+
+// The kinds of event.
+const (
+	// Connection is the end of one that was allowed.
+	Connection Kind = "connection"
+	// Request is one that was inspected and answered, or a WebSocket.
+	Request Kind = "request"
+	// Denied has a Reason.
+	Denied Kind = "denied"
+	// Failed has an Error.
+	Failed Kind = "failed"
+	// PlaceholderSeen is a placeholder in a body, which passed unchanged.
+	PlaceholderSeen Kind = "placeholder-seen"
+)
+
+// A Reason is why something was denied.
+type Reason string
+
+// The reasons.
+const (
+	NotAllowed           Reason = "not-allowed"
+	NotAName             Reason = "not-a-name"
+	NotPublic            Reason = "not-public"
+	NameMismatch         Reason = "name-mismatch"
+	WrongProtocol        Reason = "wrong-protocol"
+	RequestNotAllowed    Reason = "request-not-allowed"
+	MisplacedPlaceholder Reason = "misplaced-placeholder"
+	RealSecret           Reason = "real-secret"
+	UnreadableResponse   Reason = "unreadable-response"
+	TooManyConnections   Reason = "too-many-connections"
+	TooManyBytes         Reason = "too-many-bytes"
+	Revoked              Reason = "revoked"
+)
+
+var explanations = map[Reason]string{
+	NotAllowed:           "the egress policy does not allow it",
+	NotAName:             "only host names can be reached",
+	NotPublic:            "it resolves to an address that is not public",
+	NameMismatch:         "the TLS or HTTP request names another host",
+	WrongProtocol:        "only HTTP or TLS may be spoken to it",
+	RequestNotAllowed:    "the egress policy does not allow this method or path",
+	MisplacedPlaceholder: "a secret's placeholder was sent where that secret is not bound",
+	RealSecret:           "the request holds a secret's real value",
+	UnreadableResponse:   "its response is encoded in a way that could hide a secret",
+	TooManyConnections:   "the sandbox has too many connections open",
+	TooManyBytes:         "the sandbox has reached its limit on traffic",
+	Revoked:              "the egress policy has changed",
+}
+
+// ErrDenied is matched by a [*Denial].
+var ErrDenied = errors.New("egress denied")
+
+// A Denial is a refusal by the gateway. The guest is shown the same text.
+type Denial struct {
+	Host   string
+	Port   int
+	Reason Reason
+	// Secrets names those that it concerns.
+	Secrets []string
+}
+
+func deny(to endpoint, reason Reason, secrets ...string) *Denial {
+	return &Denial{to.host, to.port, reason, secrets}
+}
+
+func (d *Denial) Error() string {
+	return fmt.Sprintf("egress to %s:%d denied: %s", d.Host, d.Port, explanations[d.Reason])
+}
+
+func (d *Denial) Unwrap() error { return ErrDenied }
+
+func (g *Gateway) emit(to endpoint, event Event) {
+	event.Time, event.Sandbox, event.Host, event.Port = time.Now(), g.opts.Sandbox, to.host, to.port
+	g.opts.OnEvent(event)
+}
+
+// report emits the event for an error, and returns the error.
+func (g *Gateway) report(to endpoint, event Event, err error) error {
+	if denial, ok := errors.AsType[*Denial](err); ok {
+		event.Kind, event.Reason, event.Secrets = Denied, denial.Reason, denial.Secrets
+	} else {
+		event.Kind, event.Error = Failed, err.Error()
+	}
+	g.emit(to, event)
+	return err
+}

@@ -1,0 +1,74 @@
+package egress
+
+import (
+	"context"
+	"errors"
+	"net/http"
+
+	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/internal/redact"
+)
+
+// exchange checks one request, sends it with its secrets, and returns a response without them.
+func (s *session) exchange(req *http.Request) (*http.Response, error) {
+	g, regime := s.gateway, s.gateway.current.Load()
+	x := &inspection{session: s, rules: regime.ruleSet, req: req}
+	x.gatherValues()
+	event := Event{Kind: Request, Method: x.loggable(req.Method), Path: x.loggable(req.URL.Path)}
+
+	response, err := x.run(regime.upstream)
+	if blocked := x.blocked.Load(); blocked != nil && err != nil {
+		err = blocked // the transport may have wrapped it in its own words
+	}
+	switch {
+	case err != nil && req.Context().Err() != nil:
+		return nil, err
+	case err != nil:
+		return nil, g.report(s.to, event, err)
+	}
+	event.Status, event.Secrets = response.StatusCode, x.injected
+	g.emit(s.to, event)
+	return response, nil
+}
+
+func (x *inspection) run(upstream upstream) (*http.Response, error) {
+	to, req := x.session.to, x.req
+	switch {
+	case !x.session.isAddressed(req):
+		return nil, deny(to, NameMismatch)
+	case req.Method == http.MethodConnect, req.URL.Opaque != "", !x.rules.permits(to, req):
+		return nil, deny(to, RequestNotAllowed)
+	}
+	if err := x.checkURL(); err != nil {
+		return nil, err
+	}
+	req = req.Clone(req.Context())
+	req.Trailer = nil // they would pass unchecked
+	if err := x.fillHeaders(req); err != nil {
+		return nil, err
+	}
+	x.watchBody(req)
+	if len(x.injected) == 0 {
+		return upstream.send(to, req)
+	}
+
+	forms := redact.New(x.sentForms...)
+	askForPlainAnswers(req.Header)
+	// Without the context's values, the proxy cannot pass on 1xx responses unread.
+	response, err := upstream.send(to, req.WithContext(valueless{req.Context()}))
+	if _, denied := errors.AsType[*Denial](err); denied {
+		return nil, err
+	}
+	if err != nil {
+		return nil, errors.New(printable.Line(forms.String(err.Error()))) // it may quote the response
+	}
+	if !redactResponse(response, forms) {
+		response.Body.Close()
+		return nil, deny(to, UnreadableResponse, x.injected...)
+	}
+	return response, nil
+}
+
+type valueless struct{ context.Context }
+
+func (valueless) Value(any) any { return nil }

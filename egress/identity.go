@@ -1,0 +1,121 @@
+package egress
+
+import (
+	"crypto/ecdsa"
+	"crypto/elliptic"
+	"crypto/hmac"
+	"crypto/rand"
+	"crypto/sha256"
+	"crypto/tls"
+	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+)
+
+const (
+	placeholderPrefix = "sandbox_placeholder_"
+	maxLeaves         = 256
+	day               = 24 * time.Hour
+
+	keyBlock, certificateBlock, seedBlock = "EC PRIVATE KEY", "CERTIFICATE", "PLACEHOLDER SEED"
+)
+
+// An Identity is what a guest knows a gateway by: a certificate authority, and
+// the placeholders. A sandbox keeps one for life, and shares it with its forks.
+type Identity struct {
+	key  *ecdsa.PrivateKey
+	root *x509.Certificate
+	seed []byte
+
+	mu     sync.Mutex
+	leaves map[string]*tls.Certificate
+}
+
+// NewIdentity makes a random one.
+func NewIdentity() (*Identity, error) {
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	template := &x509.Certificate{
+		Subject:   pkix.Name{CommonName: "sandbox gateway " + rand.Text()[:8]},
+		NotBefore: time.Now().Add(-day), NotAfter: time.Now().AddDate(20, 0, 0),
+		IsCA: true, BasicConstraintsValid: true, MaxPathLenZero: true, KeyUsage: x509.KeyUsageCertSign | x509.KeyUsageCRLSign,
+	}
+	root, err := issue(template, template, &key.PublicKey, key)
+	if err != nil {
+		return nil, err
+	}
+	return &Identity{key: key, root: root, seed: []byte(rand.Text())}, nil
+}
+
+func issue(template, issuer *x509.Certificate, subject *ecdsa.PublicKey, signer *ecdsa.PrivateKey) (*x509.Certificate, error) {
+	der, err := x509.CreateCertificate(rand.Reader, template, issuer, subject, signer)
+	if err != nil {
+		return nil, err
+	}
+	return x509.ParseCertificate(der)
+}
+
+// Certificate is the authority's, in PEM, for the guest to trust.
+func (id *Identity) Certificate() []byte {
+	return pem.EncodeToMemory(&pem.Block{Type: certificateBlock, Bytes: id.root.Raw})
+}
+
+// Placeholder is what the guest holds in place of the secret of that name.
+func (id *Identity) Placeholder(name string) string {
+	mac := hmac.New(sha256.New, id.seed)
+	mac.Write([]byte(name))
+	return fmt.Sprintf("%s%.16x", placeholderPrefix, mac.Sum(nil))
+}
+
+// MarshalBinary includes the authority's key, which must stay on the host.
+func (id *Identity) MarshalBinary() ([]byte, error) {
+	key, err := x509.MarshalECPrivateKey(id.key)
+	data := append(id.Certificate(), pem.EncodeToMemory(&pem.Block{Type: keyBlock, Bytes: key})...)
+	return append(data, pem.EncodeToMemory(&pem.Block{Type: seedBlock, Bytes: id.seed})...), err
+}
+
+// UnmarshalBinary reads what MarshalBinary wrote.
+func (id *Identity) UnmarshalBinary(data []byte) error {
+	blocks := map[string][]byte{}
+	for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
+		blocks[block.Type] = block.Bytes
+	}
+	root, rootErr := x509.ParseCertificate(blocks[certificateBlock])
+	key, keyErr := x509.ParseECPrivateKey(blocks[keyBlock])
+	if rootErr != nil || keyErr != nil || len(blocks[seedBlock]) == 0 || !key.PublicKey.Equal(root.PublicKey) {
+		return errors.New("not a gateway's identity")
+	}
+	id.root, id.key, id.seed = root, key, blocks[seedBlock]
+	return nil
+}
+
+func (id *Identity) leaf(host string) (*tls.Certificate, error) {
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	if leaf := id.leaves[host]; leaf != nil && time.Until(leaf.Leaf.NotAfter) > day {
+		return leaf, nil
+	}
+	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
+	if err != nil {
+		return nil, err
+	}
+	certificate, err := issue(&x509.Certificate{
+		Subject: pkix.Name{Organization: []string{"sandbox gateway"}}, DNSNames: []string{host},
+		NotBefore: time.Now().Add(-day), NotAfter: time.Now().Add(30 * day), BasicConstraintsValid: true,
+		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
+	}, id.root, &key.PublicKey, id.key)
+	if err != nil {
+		return nil, err
+	}
+	if id.leaves == nil || len(id.leaves) == maxLeaves {
+		id.leaves = map[string]*tls.Certificate{}
+	}
+	id.leaves[host] = &tls.Certificate{Certificate: [][]byte{certificate.Raw}, PrivateKey: key, Leaf: certificate}
+	return id.leaves[host], nil
+}

@@ -1,0 +1,204 @@
+package egress
+
+import (
+	"encoding/base64"
+	"io"
+	"maps"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/internal/redact"
+)
+
+// An inspection is the search of one request for placeholders and real values.
+type inspection struct {
+	session *session
+	rules   *ruleSet
+	req     *http.Request
+
+	// Both map text to the name of its secret.
+	values, placeholders map[string]string
+	injected             []string
+	// sentForms are the ways in which the injected values went out.
+	sentForms []string
+	blocked   atomic.Pointer[Denial]
+}
+
+// usedValues remembers each secret's last two values. So one that has just
+// rotated is still known, and a Func need not be called for every request.
+type usedValues struct {
+	mu     sync.Mutex
+	byName map[string][2]string
+}
+
+func (u *usedValues) add(name, value string) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if u.byName == nil {
+		u.byName = map[string][2]string{}
+	}
+	if last := u.byName[name][0]; last != value {
+		u.byName[name] = [2]string{value, last}
+	}
+}
+
+func (u *usedValues) of(name string) [2]string {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	return u.byName[name]
+}
+
+func (x *inspection) gatherValues() {
+	g := x.session.gateway
+	x.values, x.placeholders = map[string]string{}, map[string]string{}
+	for _, secret := range x.rules.secrets {
+		x.placeholders[g.opts.Identity.Placeholder(secret.name)] = secret.name
+		if _, isFunc := secret.source.(Func); secret.source != nil && !isFunc {
+			if value, err := secret.value(x.req.Context()); err == nil {
+				g.used.add(secret.name, value)
+			}
+		}
+		for _, value := range g.used.of(secret.name) {
+			if value != "" {
+				x.values[value] = secret.name
+			}
+		}
+	}
+}
+
+func find(among map[string]string, texts ...string) (name string, found bool) {
+	for text, name := range among {
+		if slices.ContainsFunc(texts, func(t string) bool { return strings.Contains(t, text) }) {
+			return name, true
+		}
+	}
+	return "", false
+}
+
+func (x *inspection) loggable(text string) string {
+	return printable.Line(redact.New(slices.Collect(maps.Keys(x.values))...).String(text))
+}
+
+// checkStray refuses text that holds a real value or any placeholder.
+func (x *inspection) checkStray(texts ...string) error {
+	if name, found := find(x.values, texts...); found {
+		return deny(x.session.to, RealSecret, name)
+	}
+	if name, found := find(x.placeholders, texts...); found {
+		return deny(x.session.to, MisplacedPlaceholder, name)
+	}
+	return nil
+}
+
+func (x *inspection) checkURL() error {
+	u := x.req.URL
+	texts := []string{x.req.Method, u.Path, u.EscapedPath(), u.RawQuery}
+	for part := range strings.SplitSeq(u.RawQuery, "&") {
+		decoded, _ := url.QueryUnescape(part) // if it cannot be, it is searched as it is
+		texts = append(texts, decoded)
+	}
+	return x.checkStray(texts...)
+}
+
+func (x *inspection) fillHeaders(req *http.Request) (err error) {
+	for name, values := range req.Header {
+		if err := x.checkStray(strings.ToLower(name)); err != nil {
+			return err
+		}
+		for i, value := range values {
+			if values[i], err = x.fillHeader(name, value); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (x *inspection) fillHeader(name, value string) (string, error) {
+	scheme, token, _ := strings.Cut(value, " ")
+	login, err := base64.StdEncoding.DecodeString(strings.TrimSpace(token))
+	if err != nil || !strings.EqualFold(scheme, "Basic") {
+		return x.fill(name, value)
+	}
+	if err := x.checkStray(value); err != nil {
+		return "", err
+	}
+	filled, err := x.fill(name, string(login))
+	if err != nil || filled == string(login) {
+		return value, err
+	}
+	token = base64.StdEncoding.EncodeToString([]byte(filled))
+	x.sentForms = append(x.sentForms, strings.TrimRight(token, "="))
+	return scheme + " " + token, nil
+}
+
+// fill puts real values in place of the placeholders that are bound to a header.
+func (x *inspection) fill(header, text string) (string, error) {
+	g, to := x.session.gateway, x.session.to
+	if name, found := find(x.values, text); found {
+		return "", deny(to, RealSecret, name)
+	}
+	var pairs []string
+	for _, secret := range x.rules.secrets {
+		placeholder := g.opts.Identity.Placeholder(secret.name)
+		count := strings.Count(text, placeholder)
+		if count == 0 {
+			continue
+		}
+		if count > 1 || x.req.URL.Scheme != "https" || !slices.Contains(secret.headers, header) || !secret.appliesTo(to, x.req) {
+			return "", deny(to, MisplacedPlaceholder, secret.name)
+		}
+		value, err := secret.value(x.req.Context())
+		if err != nil {
+			return "", err
+		}
+		g.used.add(secret.name, value)
+		pairs, x.sentForms = append(pairs, placeholder, value), append(x.sentForms, value)
+		if !slices.Contains(x.injected, secret.name) {
+			x.injected = append(x.injected, secret.name)
+		}
+	}
+	if len(pairs) == 0 {
+		return text, nil
+	}
+	return strings.NewReplacer(pairs...).Replace(text), nil
+}
+
+// watchBody searches the body as it streams. None of a blocked text is sent.
+func (x *inspection) watchBody(req *http.Request) {
+	if req.Body == nil || req.Body == http.NoBody || len(x.rules.secrets) == 0 {
+		return
+	}
+	to, seen := x.session.to, map[string]bool{}
+	sought := redact.New(slices.AppendSeq(slices.Collect(maps.Keys(x.values)), maps.Keys(x.placeholders))...)
+	watched := sought.Watch(req.Body, framingOf(req.Header), func(text string) error {
+		name, isReal := x.values[text]
+		denial := deny(to, RealSecret, name)
+		if !isReal {
+			name = x.placeholders[text]
+			denial = deny(to, MisplacedPlaceholder, name)
+		}
+		if isReal || x.rules.strict {
+			x.blocked.Store(denial)
+			return denial
+		}
+		if !seen[name] {
+			seen[name] = true
+			x.session.gateway.emit(to, Event{
+				Kind: PlaceholderSeen, Method: x.loggable(req.Method), Path: x.loggable(req.URL.Path), Secrets: []string{name},
+			})
+		}
+		return nil
+	})
+	req.Body = readCloser{watched, req.Body}
+}
+
+type readCloser struct {
+	io.Reader
+	io.Closer
+}

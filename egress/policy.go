@@ -1,0 +1,220 @@
+// Package egress decides what a guest may reach, and adds the secrets that it
+// never holds. A [Policy] says what is allowed, and a [Gateway] enforces it on
+// the host. Package sandbox gives each sandbox one; it also works by itself.
+package egress
+
+import (
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+)
+
+// ErrInvalid is matched by every fault in a policy.
+var ErrInvalid = errors.New("invalid egress policy")
+
+// A Policy says what a guest may reach. The zero value allows nothing.
+type Policy struct {
+	// Allow and Deny hold rules, and Deny wins. A rule is
+	//
+	//	[METHOD,... ]HOST[:PORT,...][/PATH]    or    @GROUP
+	//
+	// HOST is a name, or "*.domain" for every name below the domain. PORT is a
+	// number, a range such as 8000-8999, or "*"; without one, a rule allows 80
+	// and 443, or denies every port. PATH is exact, unless it ends in "/*".
+	Allow, Deny []string
+	// Groups names lists of rules.
+	Groups map[string][]string
+	// AllowAll allows every public host, on every port.
+	AllowAll bool
+
+	Routes  []Route
+	Secrets []Secret
+
+	// InspectAll opens TLS for every host, and not only where a secret, a
+	// method or a path needs it.
+	InspectAll bool
+	// Strict blocks a placeholder in a body, which otherwise passes and is reported.
+	Strict bool
+
+	// MaxConnections bounds those open at once. The default is 256.
+	MaxConnections int
+	// MaxBytes, if set, bounds all that a gateway carries, in both directions.
+	MaxBytes int64
+}
+
+// A Route sends a name to a place that is not public. It allows nothing by itself.
+type Route struct {
+	// Host is HOST[:PORT,...], as in a rule. The default port is 443.
+	Host string
+	// Address is an ADDR:PORT, which can never be link-local or a cloud's metadata service.
+	Address string
+	// RootCAs, if set, verify Address wherever the gateway speaks TLS to it.
+	RootCAs *x509.CertPool
+	// Handler answers in place of an Address. [Caller] tells it who asks.
+	Handler http.Handler
+}
+
+// Check reports the first fault in a policy, such as a rule that could never match.
+func (p Policy) Check() error {
+	_, err := p.compile()
+	return err
+}
+
+// Allows says, without the network, whether any connection to a host could pass.
+func (p Policy) Allows(host string, port int) bool {
+	rules, err := p.compile()
+	if err != nil {
+		return false
+	}
+	host, err = normalize(host)
+	return err == nil && rules.judge(endpoint{host, port}) == allowed
+}
+
+// An endpoint has a normalised name.
+type endpoint struct {
+	host string
+	port int
+}
+
+func (e endpoint) String() string { return fmt.Sprintf("%s:%d", e.host, e.port) }
+
+// A ruleSet is a policy that has been checked. It never changes.
+type ruleSet struct {
+	allow, deny []rule
+	routes      []route
+	secrets     []binding
+
+	allowAll, inspectAll, strict bool
+	maxConnections               int
+	maxBytes                     int64
+}
+
+type route struct {
+	Route
+	rule rule
+}
+
+const (
+	maxRules              = 10_000
+	defaultMaxConnections = 256
+)
+
+func (p Policy) compile() (*ruleSet, error) {
+	s := &ruleSet{allowAll: p.AllowAll, inspectAll: p.InspectAll, strict: p.Strict, maxConnections: p.MaxConnections, maxBytes: p.MaxBytes}
+	if s.maxConnections == 0 {
+		s.maxConnections = defaultMaxConnections
+	}
+	var allowErr, denyErr error
+	s.allow, allowErr = p.expand(p.Allow, webPorts)
+	s.deny, denyErr = p.expand(p.Deny, allPorts)
+	err := errors.Join(allowErr, denyErr, s.addRoutes(p.Routes), s.addSecrets(p.Secrets))
+	if p.MaxConnections < 0 || p.MaxBytes < 0 {
+		err = errors.Join(err, errors.New("a limit is negative"))
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrInvalid, err)
+	}
+	return s, nil
+}
+
+func (p Policy) expand(texts []string, defaultPorts []portRange) (rules []rule, _ error) {
+	for _, text := range texts {
+		members := []string{text}
+		if name, isGroup := strings.CutPrefix(strings.TrimSpace(text), "@"); isGroup {
+			if members = p.Groups[name]; len(members) == 0 {
+				return nil, fmt.Errorf("group %q is unknown or empty", name)
+			}
+		}
+		for _, member := range members {
+			r, err := parseRule(member, defaultPorts)
+			if err != nil {
+				return nil, err
+			}
+			if rules = append(rules, r); len(rules) > maxRules {
+				return nil, fmt.Errorf("more than %d rules", maxRules)
+			}
+		}
+	}
+	return rules, nil
+}
+
+func (s *ruleSet) addRoutes(routes []Route) error {
+	for _, r := range routes {
+		parsed, err := parseRule(r.Host, securePort)
+		switch {
+		case err != nil:
+			return err
+		case parsed.looksAtRequests():
+			err = errors.New("a route has no method or path")
+		case (r.Handler == nil) == (r.Address == ""):
+			err = errors.New("it needs either an address or a handler")
+		case r.Handler == nil:
+			err = checkRouteAddress(r.Address)
+		}
+		if err != nil {
+			return fmt.Errorf("route for %q: %w", r.Host, err)
+		}
+		s.routes = append(s.routes, route{r, parsed})
+	}
+	return nil
+}
+
+type verdict int
+
+const (
+	unlisted verdict = iota
+	allowed
+	denied
+)
+
+// judge decides on a connection. Rules about requests are left to [ruleSet.permits].
+func (s *ruleSet) judge(to endpoint) verdict {
+	switch {
+	case slices.ContainsFunc(s.deny, func(r rule) bool { return r.covers(to) && !r.looksAtRequests() }):
+		return denied
+	case s.allowAll, slices.ContainsFunc(s.allow, func(r rule) bool { return r.covers(to) }):
+		return allowed
+	}
+	return unlisted
+}
+
+// restrictsRequests reports whether some requests to an endpoint are allowed and others not.
+func (s *ruleSet) restrictsRequests(to endpoint) bool {
+	narrow := func(r rule) bool { return r.covers(to) && r.looksAtRequests() }
+	return slices.ContainsFunc(s.deny, narrow) || slices.ContainsFunc(s.allow, narrow) && !s.allowsWhole(to)
+}
+
+func (s *ruleSet) allowsWhole(to endpoint) bool {
+	return s.allowAll || slices.ContainsFunc(s.allow, func(r rule) bool { return r.covers(to) && !r.looksAtRequests() })
+}
+
+// permits decides on a request over a connection that was let through.
+func (s *ruleSet) permits(to endpoint, req *http.Request) bool {
+	if !s.restrictsRequests(to) {
+		return true
+	}
+	if isAmbiguous(req) || slices.ContainsFunc(s.deny, func(r rule) bool { return r.covers(to) && r.resembles(req) }) {
+		return false
+	}
+	// If it is unlisted, the whole host was approved.
+	return s.allowsWhole(to) || s.judge(to) == unlisted ||
+		slices.ContainsFunc(s.allow, func(r rule) bool { return r.covers(to) && r.matches(req) })
+}
+
+func (s *ruleSet) inspects(to endpoint) bool {
+	return s.inspectAll || s.restrictsRequests(to) || s.route(to).Handler != nil ||
+		slices.ContainsFunc(s.secrets, func(b binding) bool { return b.covers(to) })
+}
+
+// route returns the first that covers an endpoint, or the zero value.
+func (s *ruleSet) route(to endpoint) Route {
+	for _, r := range s.routes {
+		if r.rule.covers(to) {
+			return r.Route
+		}
+	}
+	return Route{}
+}

@@ -1,0 +1,104 @@
+package egress
+
+import (
+	"compress/gzip"
+	"compress/zlib"
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/klauspost/compress/zstd"
+
+	"github.com/sandbox/sandbox/internal/redact"
+)
+
+const maxZstdWindow = 8 << 20
+
+// askForPlainAnswers also keeps a guest from learning a secret by how well its guesses compress.
+func askForPlainAnswers(header http.Header) {
+	header.Set("Accept-Encoding", "identity")
+	for _, name := range []string{"Grpc-Accept-Encoding", "Connect-Accept-Encoding", "Sec-Websocket-Extensions"} {
+		header.Del(name)
+	}
+}
+
+func framingOf(header http.Header) redact.Framing {
+	kind := strings.ToLower(header.Get("Content-Type"))
+	if strings.HasPrefix(kind, "application/grpc") && !strings.Contains(kind, "-text") || strings.HasPrefix(kind, "application/connect+") {
+		return redact.Envelopes
+	}
+	return redact.Lines
+}
+
+// redactResponse reports whether the response could be made safe.
+func redactResponse(response *http.Response, forms redact.Set) bool {
+	redactHeader(response.Header, forms)
+	redactHeader(response.Trailer, forms) // only their names are known yet
+	if response.StatusCode == http.StatusSwitchingProtocols {
+		conn, ok := response.Body.(io.ReadWriteCloser)
+		response.Body = struct {
+			io.Reader
+			io.WriteCloser
+		}{forms.WebSocket(response.Body), conn}
+		return ok && strings.EqualFold(response.Header.Get("Upgrade"), "websocket") && response.Header["Sec-Websocket-Extensions"] == nil
+	}
+
+	body := response.Body
+	var plain io.Reader = body
+	if encoding := strings.ToLower(strings.Join(response.Header["Content-Encoding"], ",")); encoding != "" && encoding != "identity" {
+		decode := decoders[encoding]
+		if decode == nil {
+			return false
+		}
+		plain = &lazyReader{from: body, decode: decode}
+		response.Header.Del("Content-Encoding")
+		response.Header.Del("Content-Length")
+		response.ContentLength = -1
+	}
+	response.Body = readCloser{forms.Reader(plain, framingOf(response.Header)), closerFunc(func() error {
+		err := body.Close()
+		redactHeader(response.Trailer, forms) // the proxy reads them after this
+		return err
+	})}
+	return true
+}
+
+func redactHeader(header http.Header, forms redact.Set) {
+	for name, values := range header {
+		for i, value := range values {
+			values[i] = forms.String(value)
+		}
+		if forms.InAnyCase(name) { // a name's case has been changed on the way
+			delete(header, name)
+		}
+	}
+}
+
+var decoders = map[string]func(io.Reader) (io.Reader, error){
+	"gzip":    func(r io.Reader) (io.Reader, error) { return gzip.NewReader(r) },
+	"deflate": func(r io.Reader) (io.Reader, error) { return zlib.NewReader(r) },
+	"zstd": func(r io.Reader) (io.Reader, error) {
+		return zstd.NewReader(r, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxWindow(maxZstdWindow))
+	},
+}
+
+// A lazyReader starts to decode at the first read, so that the header need not wait for the body.
+type lazyReader struct {
+	from   io.Reader
+	decode func(io.Reader) (io.Reader, error)
+}
+
+func (r *lazyReader) Read(p []byte) (int, error) {
+	if r.decode != nil {
+		decoded, err := r.decode(r.from)
+		if err != nil {
+			return 0, err
+		}
+		r.from, r.decode = decoded, nil
+	}
+	return r.from.Read(p)
+}
+
+type closerFunc func() error
+
+func (f closerFunc) Close() error { return f() }

@@ -1,0 +1,177 @@
+package egress
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/net/idna"
+)
+
+type rule struct {
+	host string
+	// below makes it cover the names below host, and not host itself.
+	below   bool
+	ports   []portRange
+	methods []string
+	// path is empty for any; with a slash at its end and tree set, it is a prefix.
+	path string
+	tree bool
+}
+
+type portRange struct{ first, last int }
+
+var (
+	securePort = []portRange{{443, 443}}
+	webPorts   = []portRange{{80, 80}, {443, 443}}
+	allPorts   = []portRange{{1, 65535}}
+)
+
+var (
+	names       = idna.New(idna.MapForLookup(), idna.StrictDomainName(false), idna.CheckHyphens(false), idna.BidiRule())
+	hostPattern = regexp.MustCompile(`^([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}$`)
+	// Resolvers take a name that ends like this for an address, such as 0x7f.1.
+	numericEnd    = regexp.MustCompile(`(^|\.)(\d+|0x[0-9a-f]*)$`)
+	methodPattern = regexp.MustCompile(`^[A-Z][A-Z-]*$`)
+
+	errAddress = errors.New("it is an address, and only names can be reached; give it a name with a route")
+)
+
+const maxName = 253
+
+// normalize gives a name the one form in which it is compared.
+func normalize(host string) (string, error) {
+	if len(host) > 4*maxName {
+		return "", errors.New("it is too long for a name")
+	}
+	ascii, err := names.ToASCII(host)
+	switch ascii = strings.TrimSuffix(ascii, "."); {
+	case strings.Contains(host, ":"), numericEnd.MatchString(ascii):
+		return "", errAddress
+	case err != nil, len(ascii) > maxName, !hostPattern.MatchString(ascii):
+		return "", errors.New("it is not a host name")
+	}
+	return ascii, nil
+}
+
+func parseRule(text string, defaultPorts []portRange) (rule, error) {
+	r := rule{ports: defaultPorts}
+	if err := r.parse(text); err != nil {
+		return r, fmt.Errorf("rule %.200q: %w", text, err)
+	}
+	return r, nil
+}
+
+func (r *rule) parse(text string) (err error) {
+	fields := strings.Fields(text)
+	if len(fields) == 2 {
+		r.methods, fields = strings.Split(strings.ToUpper(fields[0]), ","), fields[1:]
+	}
+	switch {
+	case len(fields) != 1, slices.ContainsFunc(r.methods, func(m string) bool { return !methodPattern.MatchString(m) }):
+		return errors.New("write [METHOD ]HOST[:PORT][/PATH]")
+	case strings.Contains(fields[0], "://"):
+		return errors.New("leave out the scheme")
+	}
+	authority, path, hasPath := strings.Cut(fields[0], "/")
+	if hasPath {
+		if err := r.parsePath("/" + path); err != nil {
+			return err
+		}
+	}
+	if strings.HasPrefix(authority, "[") || strings.Count(authority, ":") > 1 {
+		return errAddress
+	}
+	host, ports, hasPorts := strings.Cut(authority, ":")
+	if hasPorts {
+		if r.ports, err = parsePorts(ports); err != nil {
+			return err
+		}
+	}
+	if host, r.below = strings.CutPrefix(host, "*."); strings.Contains(host, "*") {
+		return errors.New(`"*" can only begin a host, as in *.example.com; to allow every host, set AllowAll`)
+	}
+	r.host, err = normalize(host)
+	return err
+}
+
+func (r *rule) parsePath(text string) (err error) {
+	if r.tree = strings.HasSuffix(text, "/*"); r.tree {
+		text = strings.TrimSuffix(text, "*")
+	}
+	if strings.ContainsAny(text, "*?#") {
+		return errors.New(`a path has no query, and "*" can only end it, after a slash`)
+	}
+	if r.path, err = url.PathUnescape(text); err != nil || isAmbiguousPath(r.path) {
+		return errors.New("no request with such a path is let through")
+	}
+	return nil
+}
+
+func parsePorts(text string) (ports []portRange, _ error) {
+	if text == "*" {
+		return allPorts, nil
+	}
+	for item := range strings.SplitSeq(text, ",") {
+		from, to, isRange := strings.Cut(item, "-")
+		if !isRange {
+			to = from
+		}
+		first, firstErr := strconv.ParseUint(from, 10, 16)
+		last, lastErr := strconv.ParseUint(to, 10, 16)
+		if firstErr != nil || lastErr != nil || first == 0 || last < first {
+			return nil, fmt.Errorf("%q is not a port or a range of ports", item)
+		}
+		ports = append(ports, portRange{int(first), int(last)})
+	}
+	return ports, nil
+}
+
+func (r rule) covers(to endpoint) bool {
+	named := to.host == r.host
+	if r.below {
+		above, ok := strings.CutSuffix(to.host, r.host)
+		named = ok && strings.HasSuffix(above, ".")
+	}
+	return named && slices.ContainsFunc(r.ports, func(p portRange) bool { return p.first <= to.port && to.port <= p.last })
+}
+
+func (r rule) looksAtRequests() bool { return r.methods != nil || r.path != "" }
+
+// matches is for what is allowed, so it is exact.
+func (r rule) matches(req *http.Request) bool {
+	return (r.methods == nil || slices.Contains(r.methods, req.Method)) && r.matchesPath(r.path, req.URL.Path)
+}
+
+// resembles is for what is denied, so it also takes what a server might treat as the same.
+func (r rule) resembles(req *http.Request) bool {
+	pattern, path := strings.ToLower(r.path), strings.ToLower(req.URL.Path)
+	if !r.tree && pattern != "" {
+		pattern, path = strings.TrimSuffix(pattern, "/")+"/", strings.TrimSuffix(path, "/")+"/"
+	}
+	return (r.methods == nil || slices.Contains(r.methods, strings.ToUpper(req.Method))) && r.matchesPath(pattern, path)
+}
+
+func (r rule) matchesPath(pattern, path string) bool {
+	return pattern == "" || path == pattern || r.tree && strings.HasPrefix(path+"/", pattern)
+}
+
+// isAmbiguous reports whether a server might read another method or path than a rule does.
+func isAmbiguous(req *http.Request) bool {
+	for _, name := range []string{"X-Http-Method-Override", "X-Http-Method", "X-Method-Override", "X-Original-Url", "X-Rewrite-Url"} {
+		if req.Header[name] != nil {
+			return true
+		}
+	}
+	return isAmbiguousPath(req.URL.Path)
+}
+
+func isAmbiguousPath(decoded string) bool {
+	return !strings.HasPrefix(decoded, "/") || strings.ContainsAny(decoded, "\\;%#\x00") || strings.Contains(decoded, "//") ||
+		strings.Contains(decoded+"/", "/./") || strings.Contains(decoded+"/", "/../")
+}

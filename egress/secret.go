@@ -1,0 +1,150 @@
+package egress
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+
+	"golang.org/x/net/http/httpguts"
+)
+
+// A Secret is a value that the guest uses and never holds. It allows no host by itself.
+type Secret struct {
+	// Name is the variable in which the guest finds the placeholder.
+	Name string
+	// For holds rules, as in [Policy.Allow], for the requests that get the real
+	// value. The default port is 443. With none, the secret is not bound yet.
+	For []string
+	// Headers may carry it. The default is Authorization and X-Api-Key.
+	Headers []string
+	// Source is read at each use, so a value can rotate.
+	Source Source
+}
+
+// A Source is an [Env], a [File] or a [Func].
+type Source interface {
+	read(ctx context.Context) (string, error)
+}
+
+// Env is a variable of the host's process.
+type Env string
+
+// File is a host file. White space around its text is ignored.
+type File string
+
+// Func returns a value. Its errors are not passed on, since they might quote one.
+type Func func(ctx context.Context) (string, error)
+
+const (
+	// A shorter value would be found by chance in what is sent and received.
+	minSecret  = 8
+	maxSecret  = 16 << 10
+	maxSecrets = 64
+)
+
+func (e Env) read(context.Context) (string, error) {
+	value, ok := os.LookupEnv(string(e))
+	if !ok {
+		return "", fmt.Errorf("%s is not set on the host", string(e))
+	}
+	return value, nil
+}
+
+func (f File) read(context.Context) (string, error) {
+	file, err := os.Open(string(f))
+	if err != nil {
+		return "", errors.New("its file cannot be opened")
+	}
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, 2*maxSecret))
+	if err != nil {
+		return "", errors.New("its file cannot be read")
+	}
+	return strings.TrimPrefix(string(data), "\ufeff"), nil
+}
+
+func (f Func) read(ctx context.Context) (string, error) {
+	value, err := f(ctx)
+	if err != nil {
+		return "", errors.New("its function failed")
+	}
+	return value, nil
+}
+
+// A binding is a secret that has been checked.
+type binding struct {
+	name    string
+	rules   []rule
+	headers []string
+	source  Source
+}
+
+var variableName = regexp.MustCompile(`^[A-Za-z_]\w*$`)
+
+func (s *ruleSet) addSecrets(secrets []Secret) error {
+	if len(secrets) > maxSecrets {
+		return fmt.Errorf("more than %d secrets", maxSecrets)
+	}
+	for _, secret := range secrets {
+		b, err := secret.bind()
+		if err == nil && slices.ContainsFunc(s.secrets, func(other binding) bool { return other.name == b.name }) {
+			err = errors.New("it is given twice")
+		}
+		if err != nil {
+			return fmt.Errorf("secret %.64q: %w", secret.Name, err)
+		}
+		s.secrets = append(s.secrets, b)
+	}
+	return nil
+}
+
+func (s Secret) bind() (b binding, err error) {
+	b = binding{name: s.Name, headers: []string{"Authorization", "X-Api-Key"}, source: s.Source}
+	if !variableName.MatchString(s.Name) {
+		return b, errors.New("its name must be that of a variable")
+	}
+	if function, ok := s.Source.(Func); len(s.For) > 0 && s.Source == nil || ok && function == nil {
+		return b, errors.New("it has no source")
+	}
+	if len(s.Headers) > 0 {
+		b.headers = nil
+	}
+	for _, name := range s.Headers {
+		if !httpguts.ValidHeaderFieldName(name) || strings.EqualFold(name, "Host") {
+			return b, fmt.Errorf("%q is not a header that can carry it", name)
+		}
+		b.headers = append(b.headers, http.CanonicalHeaderKey(name))
+	}
+	b.rules, err = Policy{}.expand(s.For, securePort)
+	return b, err
+}
+
+func (b binding) covers(to endpoint) bool {
+	return slices.ContainsFunc(b.rules, func(r rule) bool { return r.covers(to) })
+}
+
+func (b binding) appliesTo(to endpoint, req *http.Request) bool {
+	return slices.ContainsFunc(b.rules, func(r rule) bool {
+		return r.covers(to) && r.matches(req) && (!r.looksAtRequests() || !isAmbiguous(req))
+	})
+}
+
+func (b binding) value(ctx context.Context) (string, error) {
+	value, err := b.source.read(ctx)
+	switch value = strings.TrimSpace(value); {
+	case err != nil:
+	case len(value) < minSecret || len(value) > maxSecret:
+		err = fmt.Errorf("its value must have between %d and %d bytes", minSecret, maxSecret)
+	case !httpguts.ValidHeaderFieldValue(value):
+		err = errors.New("its value has a line break or control character")
+	default:
+		return value, nil
+	}
+	return "", fmt.Errorf("secret %s is unavailable: %w", b.name, err)
+}
