@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -96,7 +97,7 @@ func TestTheMonitorIsJailed(t *testing.T) {
 	config := firecracker.ReadConfig(t, fmt.Sprintf("/proc/%d/root", pid))
 	assert.Contains(t, config, `"network-interfaces":[]`)
 	assert.Contains(t, config, `"mmds-config":null`)
-	assert.Contains(t, config, `"vcpu_count":2`)
+	assert.Contains(t, config, fmt.Sprint(`"vcpu_count":`, min(2, runtime.NumCPU())))
 	assert.Equal(t, 2, strings.Count(config, `"bandwidth":{"size":524288000,`))
 	assert.Equal(t, 2, strings.Count(config, `"ops":{"size":12345,`))
 }

@@ -52,7 +52,7 @@ type machine struct {
 func newMachine(ctx context.Context, cfg provider.Config, layers []disk.Layers, kernelArgs string) (*machine, error) {
 	limits := cfg.Limits
 	m := &machine{
-		vCPUs:   min(cmp.Or(int64(math.Ceil(limits.CPUs)), int64(runtime.NumCPU())), maxVCPUs),
+		vCPUs:   min(cmp.Or(int64(math.Ceil(limits.CPUs)), maxVCPUs), int64(runtime.NumCPU()), maxVCPUs),
 		changes: filepath.Join(cfg.Dirs.Work, "disk"), diskSize: cmp.Or(limits.Disk, largestDisk),
 		layers: layers, kernelArgs: kernelArgs,
 		boot: vmboot.Config{
