@@ -41,7 +41,7 @@ test-firecracker: prebuilt
 	go test $$where -count 1 -timeout 1h -v -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest
 
 prebuilt: setup
-	CGO_ENABLED=0 go build -o $(PREBUILT)/ ./cmd/... ./provider/providertest/internal/guest ./examples/quickstart/snoop ./sandboxtest/testdata/upper
+	CGO_ENABLED=0 go build -o $(PREBUILT)/ ./cmd/... ./provider/providertest/internal/... ./examples/quickstart/snoop ./sandboxtest/testdata/upper
 
 lint:
 	scripts/setup lint

@@ -3,16 +3,19 @@ package sandbox
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/imageref"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // A request is a Spec that is valid and within the ceiling, with its defaults
 // filled in and its host paths resolved.
 type request struct {
 	Spec
-	image imageref.Ref
+	image      imageref.Ref
+	usesEgress bool
 }
 
 func (m *Manager) admit(spec Spec) (request, error) {
@@ -36,7 +39,9 @@ func (m *Manager) admit(spec Spec) (request, error) {
 			return request{}, err
 		}
 	}
-	return request{spec, image}, nil
+	usesEgress := m.usesEgress(spec.Egress) || slices.Contains(spec.Require, provider.Egress)
+	spec.Egress, err = m.admitEgress(spec.Egress)
+	return request{spec, image, usesEgress}, err
 }
 
 // Under a ceiling, a path that does not resolve is denied like any other, so

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/imageref"
 )
@@ -26,13 +27,15 @@ type Ceiling struct {
 	// Limits are the highest that may be set; a zero field stands for the
 	// default. One that is set here must be enforced, asked for or not.
 	Limits Limits
+	// Egress bounds hosts, routes and secrets, as [egress.Policy.Under] describes.
+	Egress egress.Policy
 	// AllowNewPrivileges permits the field of that name in a Spec.
 	AllowNewPrivileges bool
 }
 
 // resolved returns a copy whose paths can be compared with those of a spec.
 func (c *Ceiling) resolved() (*Ceiling, error) {
-	if err := checkLimits(c.Limits); err != nil {
+	if err := errors.Join(checkLimits(c.Limits), c.Egress.Check()); err != nil {
 		return nil, err
 	}
 	out := *c

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/state"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -29,6 +30,10 @@ type Config struct {
 	DefaultImage string
 	// Ceiling, if set, bounds what a Spec may ask for.
 	Ceiling *Ceiling
+
+	// Egress sets up every sandbox's gateway. Its Sandbox and Identity must be
+	// left empty, since each has its own.
+	Egress egress.Options
 
 	// KillGrace is how long a guest has to end a process that timed out or was
 	// killed. After it, the host ends the whole sandbox. The default is 10 seconds.
@@ -90,6 +95,9 @@ func (c Config) check() error {
 			return fmt.Errorf("provider %q must have exactly one boundary, not %q", p.Name(), p.Isolation())
 		}
 		names = append(names, p.Name())
+	}
+	if c.Egress.Identity != nil || c.Egress.Sandbox != "" {
+		return errors.New("sandboxes cannot share an egress identity")
 	}
 	if c.KillGrace < 0 || c.MaxCopyOut < 0 {
 		return errors.New("KillGrace and MaxCopyOut cannot be negative")

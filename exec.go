@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
 	"slices"
 	"time"
 
@@ -100,7 +99,7 @@ func (b *box) Start(ctx context.Context, cmd Cmd) (*Process, error) {
 		return nil, invalid("command", err)
 	}
 	command := provider.Command{
-		Args: slices.Clone(cmd.Args), Env: maps.Clone(cmd.Env), Dir: cmd.Dir, User: cmd.User,
+		Args: slices.Clone(cmd.Args), Env: b.withPlaceholders(cmd.Env), Dir: cmd.Dir, User: cmd.User,
 		Input: cmd.Stdin != nil || cmd.OpenStdin, Label: cmd.Label,
 	}
 	if cmd.Terminal != nil {

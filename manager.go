@@ -142,6 +142,11 @@ func (m *Manager) Create(ctx context.Context, spec Spec) (Sandbox, error) {
 	m.sandboxes[b] = struct{}{}
 	m.mu.Unlock()
 	go b.supervise(req.Lifetime)
+	if req.usesEgress {
+		if err := b.applyEgress(ctx, req.Egress); err != nil {
+			return nil, errors.Join(fmt.Errorf("%s: %w", choice.Provider, err), b.Close())
+		}
+	}
 	return b, nil
 }
 

@@ -144,6 +144,9 @@ func (r request) features() []Feature {
 	if len(r.Binds) > 0 {
 		needed = append(needed, provider.Binds)
 	}
+	if r.usesEgress {
+		needed = append(needed, provider.Egress)
+	}
 	if r.AllowNewPrivileges {
 		needed = append(needed, provider.NewPrivileges)
 	}

@@ -6,8 +6,11 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/state"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -38,6 +41,11 @@ type Sandbox interface {
 	Dial(ctx context.Context, port int) (net.Conn, error)
 	// WaitForPort returns once a port accepts connections.
 	WaitForPort(ctx context.Context, port int) error
+
+	// SetEgress replaces the policy, and closes the connections that the new one
+	// would not allow. Commands that start later have its secrets' placeholders.
+	// If the first policy cannot be put in place, the sandbox ends.
+	SetEgress(ctx context.Context, policy egress.Policy) error
 
 	Info() Info
 	// Done is closed once the sandbox has ended and its resources are released.
@@ -79,6 +87,9 @@ type box struct {
 	instance provider.Instance
 	info     Info
 
+	egressMu sync.Mutex
+	gateway  atomic.Pointer[egress.Gateway] // nil until there is a policy
+
 	lifetime   context.Context // its cause is why the sandbox ended
 	end        context.CancelCauseFunc
 	released   chan struct{}
@@ -110,7 +121,7 @@ func (b *box) supervise(lifetime time.Duration) {
 	case <-expired:
 		b.destroy(ErrExpired)
 	}
-	b.releaseErr = errors.Join(b.instance.Close(), release(b.lifetime, b.engine, b.lease))
+	b.releaseErr = errors.Join(b.instance.Close(), b.closeEgress(), release(b.lifetime, b.engine, b.lease))
 	if !errors.Is(b.Err(), ErrClosed) {
 		b.manager.cfg.Logger.Warn("a sandbox ended", "id", b.info.ID, "error", errors.Join(b.Err(), b.releaseErr))
 	}

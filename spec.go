@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/hostfs"
 )
@@ -54,6 +55,10 @@ type Spec struct {
 	// Lifetime, if set, is when the host ends the sandbox.
 	Lifetime time.Duration
 
+	// Egress is what the guest may reach, and the secrets that it may use. With
+	// the zero value it has no network.
+	Egress egress.Policy
+
 	// Binds show host directories in the guest.
 	Binds []Bind
 	// AllowNewPrivileges lets setuid programs, such as sudo, work in the guest.
@@ -90,6 +95,11 @@ func (s Spec) check() error {
 		return fmt.Errorf("working directory %q must be absolute", s.Dir)
 	case s.Lifetime < 0:
 		return fmt.Errorf("lifetime %v is negative", s.Lifetime)
+	}
+	for _, secret := range s.Egress.Secrets {
+		if _, plain := s.Env[secret.Name]; plain {
+			return fmt.Errorf("%s is both a secret and a variable", secret.Name)
+		}
 	}
 	return errors.Join(checkText(s.Image, s.User, s.Dir), checkEnv(s.Env), checkLimits(s.Limits), checkBinds(s.Binds))
 }

@@ -34,6 +34,7 @@ var drivers = []kernel.Driver{
 	{Module: "virtio_blk", Mark: "virtio_blk\x00"},
 	{Module: "vmw_vsock_virtio_transport", Mark: "vmw_vsock_virtio_transport\x00"},
 	{Module: "crc32c_generic"}, // ext4 asks for it by name
+	{Module: "tun"},            // without it there is no egress
 	{Module: "ext4", Mark: "EXT4-fs"},
 	{Module: "overlay", Mark: "overlayfs: "},
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -41,6 +42,8 @@ var features = []provider.Feature{
 // A trial is the slow part of a probe.
 type trial struct {
 	Version string
+	// NoEgress says why the guest could not capture connections.
+	NoEgress string
 	// Failure is kept too, or a host whose KVM hangs would wait at every start.
 	Failure *provider.Obstacle
 }
@@ -63,6 +66,11 @@ func (e *engine) Probe(ctx context.Context, dirs provider.Dirs) (provider.Capabi
 		caps.Missing[provider.CPULimit] = provider.Obstacle{Reason: err.Error(), Remedy: cgroup.Remedy}
 	} else {
 		caps.Features = append(caps.Features, provider.CPULimit)
+	}
+	if result.NoEgress != "" {
+		caps.Missing[provider.Egress] = provider.Obstacle{Reason: result.NoEgress, Remedy: "use a kernel that has the tun driver"}
+	} else {
+		caps.Features = append(caps.Features, provider.Egress)
 	}
 	return caps, nil
 }
@@ -98,7 +106,7 @@ func (h *host) probe(ctx context.Context, dirs provider.Dirs) (result trial, err
 	if result.Version, err = h.version(ctx); err != nil {
 		return result, err
 	}
-	switch err := h.tryBoot(ctx, dirs); {
+	switch err := h.tryBoot(ctx, dirs, &result); {
 	case errors.Is(err, errNoBoot):
 		result.Failure = &provider.Obstacle{
 			Reason: "KVM opens, but " + err.Error(),
@@ -204,7 +212,7 @@ func (h *host) version(ctx context.Context) (string, error) {
 	return version, nil
 }
 
-func (h *host) tryBoot(ctx context.Context, dirs provider.Dirs) error {
+func (h *host) tryBoot(ctx context.Context, dirs provider.Dirs, result *trial) error {
 	cfg := provider.Config{ID: rand.Text(), Dirs: dirs, Limits: provider.Limits{Memory: 64 << 20, Disk: 16 << 20}}
 	m, err := newMachine(ctx, cfg, nil, h.KernelArgs)
 	if err != nil {
@@ -215,5 +223,11 @@ func (h *host) tryBoot(ctx context.Context, dirs provider.Dirs) error {
 	if err != nil {
 		return err
 	}
-	return instance.Close()
+	refuse := func(context.Context, provider.Destination, func() (net.Conn, error)) error {
+		return errors.ErrUnsupported
+	}
+	if err := instance.OpenEgress(ctx, provider.Gateway{Serve: refuse}); err != nil {
+		result.NoEgress = err.Error()
+	}
+	return errors.Join(ctx.Err(), instance.Close())
 }

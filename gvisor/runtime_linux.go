@@ -72,7 +72,7 @@ func lacks(host container.Host) map[provider.Feature]provider.Obstacle {
 		return missing
 	}
 	// These have no flag to look for, and were all complete before the sized overlay came.
-	for _, feature := range []provider.Feature{provider.Terminals, provider.Users, provider.ProcessLimit} {
+	for _, feature := range []provider.Feature{provider.Terminals, provider.Users, provider.ProcessLimit, provider.Egress} {
 		missing[feature] = provider.Obstacle{Reason: "this runsc is too old", Remedy: upgrade}
 	}
 	if !host.Privileged {

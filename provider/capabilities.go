@@ -47,6 +47,8 @@ const (
 	Users Feature = "users"
 	// Ports in the guest can be dialled.
 	Ports Feature = "ports"
+	// Egress means that the guest can connect out, through a gateway.
+	Egress Feature = "egress"
 	// Binds show host directories in the guest.
 	Binds Feature = "binds"
 	// NewPrivileges lets setuid programs work, on request.

@@ -6,8 +6,10 @@ import (
 	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/container"
+	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -42,10 +44,18 @@ func lacks(host container.Host) map[provider.Feature]provider.Obstacle {
 		return nil
 	}
 	oneID := provider.Obstacle{Reason: "without root, a container has one user id", Remedy: "run as root"}
-	return map[provider.Feature]provider.Obstacle{
+	missing := map[provider.Feature]provider.Obstacle{
 		provider.Users: oneID, provider.NewPrivileges: oneID,
 		provider.DiskLimit: {Reason: "only root can mount a disk image", Remedy: "run as root, or use gVisor"},
 	}
+	if !canOpenTUN() {
+		missing[provider.Egress] = provider.Obstacle{Reason: "this user may not open " + supervisor.TUN, Remedy: "give it mode 0666, or use gVisor"}
+	}
+	return missing
+}
+
+func canOpenTUN() bool {
+	return unix.Access(supervisor.TUN, unix.R_OK|unix.W_OK) == nil
 }
 
 func adapt(l *container.Launch) (err error) {
@@ -53,6 +63,12 @@ func adapt(l *container.Launch) (err error) {
 	linux.Namespaces = append(linux.Namespaces, specs.LinuxNamespace{Type: specs.CgroupNamespace})
 	l.FilterSystemCalls()
 	l.GuardBinds()
+
+	if l.Plan.StageTUN = l.Privileged || canOpenTUN(); l.Plan.StageTUN {
+		l.Spec.Mounts = append(l.Spec.Mounts, specs.Mount{
+			Type: "bind", Source: supervisor.StagedTUN, Destination: supervisor.TUN, Options: []string{"bind", "nosuid"},
+		})
+	}
 
 	limits := l.Config.Limits
 	l.HostMemory, l.HostPids = limits.Memory+ownMemory, limits.Processes+ownPids

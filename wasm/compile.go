@@ -47,7 +47,7 @@ func newCompiler(ctx context.Context, cacheDir string) (*compiler, error) {
 	}
 	config := wazero.NewRuntimeConfig().WithCompilationCache(cache).WithCloseOnContextDone(true).WithDebugInfoEnabled(false)
 	c := &compiler{runtime: wazero.NewRuntimeWithConfig(ctx, config), modules: map[[sha256.Size]byte]*module{}}
-	return c, installWASI(ctx, c.runtime)
+	return c, errors.Join(installWASI(ctx, c.runtime), installEgress(ctx, c.runtime))
 }
 
 func readModule(r io.Reader) ([]byte, error) {
@@ -139,7 +139,7 @@ func checkCommand(code wazero.CompiledModule) error {
 		return errors.New("it exports no _start function, so it is not a WASI command")
 	}
 	for _, function := range code.ImportedFunctions() {
-		if from, name, _ := function.Import(); from != wasi_snapshot_preview1.ModuleName {
+		if from, name, _ := function.Import(); from != wasi_snapshot_preview1.ModuleName && from != egressModule {
 			return fmt.Errorf("it imports %.60q from %.60q, and only WASI preview 1 is provided", name, from)
 		}
 	}

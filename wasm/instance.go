@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/jailfs"
@@ -30,6 +31,7 @@ type instance struct {
 	table    *proctable.Table
 	memory   budget
 	commands budget
+	gateway  atomic.Pointer[provider.Gateway]
 
 	lifetime context.Context
 	end      context.CancelCauseFunc

@@ -44,12 +44,17 @@ func installWASI(ctx context.Context, runtime wazero.Runtime) error {
 	return err
 }
 
+// stopIfKilled ends a command from inside a host function.
+func stopIfKilled(ctx context.Context) {
+	if ctx.Err() != nil {
+		panic(wazerosys.NewExitError(wazerosys.ExitCodeContextCanceled))
+	}
+}
+
 func guard(name string, function api.GoModuleFunction) api.GoModuleFunc {
 	renumbers := name == "fd_renumber"
 	return func(ctx context.Context, module api.Module, stack []uint64) {
-		if ctx.Err() != nil {
-			panic(wazerosys.NewExitError(wazerosys.ExitCodeContextCanceled)) // how a host function ends a command
-		}
+		stopIfKilled(ctx)
 		if renumbers && api.DecodeU32(stack[1]) > 2*jailfs.MaxOpenFiles {
 			stack[0] = wasiBadFile // wazero would grow its table to that size
 			return

@@ -3,7 +3,8 @@
 //
 // An image is a .wasm file or a directory of them, and each is a command named
 // after its file. A module that is in the sandbox's own filesystem runs too, by
-// its path. A command has files, clocks and randomness, and nothing else.
+// its path. A command has files, clocks and randomness, and through package
+// wasmhttp what its egress policy allows.
 package wasm
 
 import (
@@ -34,7 +35,7 @@ func (*engine) Probe(context.Context, provider.Dirs) (provider.Capabilities, err
 	return provider.Capabilities{
 		Version: wazeroVersion(),
 		Features: []provider.Feature{
-			provider.WasmImages, provider.Binds, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit,
+			provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit,
 		},
 		Missing: map[provider.Feature]provider.Obstacle{
 			provider.OCIImages: linuxOnly, provider.DirImages: linuxOnly, provider.HostImage: linuxOnly,

@@ -37,7 +37,8 @@ func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec
 	}
 	spec, err := oci.GenerateSpec(namespaces.WithNamespace(ctx, "sandbox"), nil, &containers.Container{ID: cfg.ID},
 		oci.WithRootFSPath(supervisor.Rootfs), oci.WithProcessArgs(guestAgent, "serve"), oci.WithHostname(stub.Hostname),
-		oci.WithDroppedCapabilities(dropped), oci.WithUserNamespace(ids, ids), oci.WithCgroup(""))
+		oci.WithDroppedCapabilities(dropped), oci.WithAddedCapabilities([]string{"CAP_NET_ADMIN"}), // the agent keeps it from the workload
+		oci.WithUserNamespace(ids, ids), oci.WithCgroup(""))
 	if err != nil {
 		return nil, err
 	}

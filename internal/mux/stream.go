@@ -42,6 +42,9 @@ type Stream struct {
 	ended, peerEnded, closed bool
 }
 
+// Session returns the one that the stream belongs to.
+func (st *Stream) Session() *Session { return st.session }
+
 // Context ends when either side closes the stream, or the session ends.
 func (st *Stream) Context() context.Context { return st.ctx }
 

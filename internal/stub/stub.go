@@ -7,8 +7,11 @@ import (
 	"os"
 )
 
-// Hostname is every guest's.
-const Hostname = "sandbox"
+// Every guest has these. The name server answers once there is an egress policy.
+const (
+	Hostname   = "sandbox"
+	NameServer = "198.18.0.1"
+)
 
 // Write creates the layer at dir, owned by id, with the extra files empty.
 func Write(dir string, id int, extra ...string) error {
@@ -17,8 +20,9 @@ func Write(dir string, id int, extra ...string) error {
 		errs = append(errs, os.Mkdir(dir+name, 0o755), os.Chown(dir+name, id, id))
 	}
 	files := map[string]string{
-		"/etc/hostname": Hostname + "\n",
-		"/etc/hosts":    "127.0.0.1\tlocalhost " + Hostname + "\n::1\tlocalhost\n",
+		"/etc/hostname":    Hostname + "\n",
+		"/etc/resolv.conf": "nameserver " + NameServer + "\n",
+		"/etc/hosts":       "127.0.0.1\tlocalhost " + Hostname + "\n::1\tlocalhost\n",
 	}
 	for _, name := range extra {
 		files[name] = ""

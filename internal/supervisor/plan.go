@@ -29,8 +29,12 @@ const (
 	Agent       = Stage + "/agent"
 	RuntimeRoot = Stage + "/run"
 	Scratch     = Stage + "/scratch"
+	StagedTUN   = Stage + "/tun"
 	PIDFile     = Stage + "/pid"
 )
+
+// TUN is the device that an agent captures connections with.
+const TUN = "/dev/net/tun"
 
 // TmpMarker keeps /tmp from being empty, which gVisor would take as a request
 // to hold it in memory. The agent is to remove it.
@@ -85,6 +89,8 @@ type Plan struct {
 	Cgroups       []string
 	CgroupUnified bool
 
+	// StageTUN asks for [StagedTUN], which the guest's ids can open.
+	StageTUN bool
 	// Expose maps names in the Stage to host paths that the runtime needs.
 	Expose  map[string]string
 	Config  json.RawMessage

@@ -50,7 +50,7 @@ func (s *stage) build() (err error) {
 	if err := errors.Join(err, <-mounted); err != nil {
 		return err
 	}
-	for _, step := range []func() error{s.expose, s.mountRootfs, s.mountBinds} {
+	for _, step := range []func() error{s.expose, s.stageTUN, s.mountRootfs, s.mountBinds} {
 		if err := step(); err != nil {
 			return err
 		}
@@ -97,6 +97,17 @@ func (s *stage) expose() error {
 		}
 	}
 	return nil
+}
+
+func (s *stage) stageTUN() error {
+	const major, minor = 10, 200
+	switch {
+	case !s.StageTUN:
+		return nil
+	case s.FirstID == 0:
+		return bind(TUN, StagedTUN, bindOptions{})
+	}
+	return errors.Join(unix.Mknod(StagedTUN, unix.S_IFCHR, int(unix.Mkdev(major, minor))), os.Chmod(StagedTUN, 0o666))
 }
 
 // newName is short, since all of an overlay's options must fit in one page.

@@ -20,18 +20,18 @@ func with(features ...provider.Feature) []provider.Feature { return slices.Conca
 // Required is what each engine must declare on the machine that CI uses. There,
 // a feature that has gone missing fails the build.
 var Required = map[string][]provider.Feature{
-	"wasm": {provider.WasmImages, provider.Binds, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit},
+	"wasm": {provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit},
 
-	"runc":          append(with(provider.Terminals, provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
+	"runc":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
 	"runc rootless": with(provider.Terminals, provider.ProtectedInit),
 
 	"firecracker": append([]provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
-		provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit,
+		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
 	}, cgroups...),
 
-	"gvisor":          append(with(provider.Terminals, provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
-	"gvisor rootless": with(provider.Terminals, provider.ProtectedInit, provider.Users, provider.NewPrivileges, provider.DiskLimit),
+	"gvisor":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
+	"gvisor rootless": with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit),
 	"gvisor old":      with(provider.MemoryLimit, provider.CPULimit, provider.DiskLimit),
 }
 

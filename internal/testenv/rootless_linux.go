@@ -26,7 +26,7 @@ func RunRootless(t *testing.T, test string, tools ...string) {
 	home := TempDir(t)
 	bin := filepath.Join(home, "bin")
 	require.NoError(t, os.Mkdir(bin, 0o755))
-	for _, pkg := range []string{module + "/cmd/sandbox-agent", module + "/provider/providertest/internal/guest"} {
+	for _, pkg := range []string{module + "/cmd/sandbox-agent", module + "/provider/providertest/internal/guest", module + "/provider/providertest/internal/fetch"} {
 		require.NoError(t, gobuild.Build(t.Context(), pkg, filepath.Join(bin, gobuild.FileName(pkg, false)), false))
 	}
 	self, err := os.Executable()

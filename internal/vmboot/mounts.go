@@ -80,11 +80,12 @@ func mountSystem() error {
 		mount("proc", "/proc", inert, ""),
 		mount("sysfs", "/sys", inert|unix.MS_RDONLY, ""),
 		mount("tmpfs", "/dev", unix.MS_NOSUID, "mode=755,size=64m"),
+		os.Mkdir("/dev/net", 0o755),
 		mount("devpts", "/dev/pts", unix.MS_NOSUID|unix.MS_NOEXEC, "ptmxmode=0666,mode=0620,gid=5"),
 		mount("tmpfs", "/dev/shm", inert, "mode=1777,size=64m"),
 	}
 	for name, number := range map[string][2]uint32{
-		"null": {1, 3}, "zero": {1, 5}, "full": {1, 7}, "random": {1, 8}, "urandom": {1, 9}, "tty": {5, 0},
+		"null": {1, 3}, "zero": {1, 5}, "full": {1, 7}, "random": {1, 8}, "urandom": {1, 9}, "tty": {5, 0}, "net/tun": {10, 200},
 	} {
 		errs = append(errs, unix.Mknod("/dev/"+name, unix.S_IFCHR, int(unix.Mkdev(number[0], number[1]))), os.Chmod("/dev/"+name, 0o666))
 	}

@@ -10,6 +10,9 @@ import (
 	"time"
 )
 
+// linger is how long what a closed connection had sent may take to arrive.
+const linger = 30 * time.Second
+
 // A HalfCloser is a connection whose two directions can end separately.
 type HalfCloser interface {
 	io.ReadWriteCloser
@@ -54,7 +57,6 @@ func serveDial(ctx context.Context, c *call, guest Guest, port int) error {
 
 // waitFor gives a guest that does not read a while after the host has gone.
 func waitFor(ctx context.Context, delivered <-chan struct{}) error {
-	const linger = 30 * time.Second
 	select {
 	case <-delivered:
 		return nil

@@ -20,7 +20,7 @@ import (
 func against(t testing.TB, reply func(context.Context, *call)) *Client {
 	host, guest := net.Pipe()
 	go mux.Serve(guest, Version, func(stream *mux.Stream) { //nolint:errcheck // it ends with the pipe
-		c := &call{Stream: stream, explain: func(err error) error { return err }}
+		c := plainCall(stream)
 		var req request
 		if c.recvValue(stream.Context(), &req) == nil {
 			reply(stream.Context(), c)

@@ -25,9 +25,10 @@ const (
 type op string
 
 const (
-	opSetup op = "setup"
-	opShed  op = "shed"
-	opDial  op = "dial"
+	opSetup  op = "setup"
+	opShed   op = "shed"
+	opEgress op = "egress"
+	opDial   op = "dial"
 
 	opStart      op = "start"
 	opAttach     op = "attach"
@@ -59,6 +60,7 @@ type request struct {
 	Op op
 
 	Setup *Setup `cbor:",omitzero"`
+	Trust *Trust `cbor:",omitzero"`
 	Port  int    `cbor:",omitzero"`
 
 	Command  *provider.Command   `cbor:",omitzero"`

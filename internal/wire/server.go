@@ -14,6 +14,7 @@ import (
 type Guest interface {
 	Setup(setup Setup) error
 	Shed() error
+	OpenEgress(trust Trust, connect Connector) error
 	Processes() provider.Processes
 	Files(user string) (provider.Files, error)
 	Dial(ctx context.Context, port int) (HalfCloser, error)
@@ -23,7 +24,7 @@ type Guest interface {
 func Serve(conn io.ReadWriter, guest Guest) error {
 	return mux.Serve(conn, Version, func(stream *mux.Stream) {
 		ctx := stream.Context()
-		c := &call{Stream: stream, explain: func(err error) error { return err }}
+		c := plainCall(stream)
 		if err := serve(ctx, c, guest); err != nil {
 			c.sendFailure(ctx, err)
 		}
@@ -38,6 +39,8 @@ func serve(ctx context.Context, c *call, guest Guest) error {
 	switch {
 	case req.Op == opSetup && req.Setup != nil:
 		return c.acknowledge(ctx, guest.Setup(*req.Setup))
+	case req.Op == opEgress && req.Trust != nil:
+		return c.acknowledge(ctx, guest.OpenEgress(*req.Trust, connectorOn(c.Session())))
 	case req.Op == opShed:
 		return c.acknowledge(ctx, guest.Shed())
 	case req.Op == opDial:

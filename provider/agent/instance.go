@@ -13,9 +13,11 @@ import (
 	"io"
 	"math"
 	"net"
+	"sync"
 	"sync/atomic"
 
 	"github.com/sandbox/sandbox/internal/mux"
+	"github.com/sandbox/sandbox/internal/trust"
 	"github.com/sandbox/sandbox/internal/wire"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -39,10 +41,11 @@ type Options struct {
 	OOMKills func() int
 }
 
-// An Instance is a [provider.Instance] and a [provider.Dialer].
+// An Instance is a [provider.Instance], a [provider.Dialer] and a [provider.Networker].
 type Instance struct {
 	info      provider.Info
 	client    *wire.Client
+	outbound  *wire.Outbound
 	processes provider.Processes
 	closed    atomic.Bool
 	done      chan struct{}
@@ -52,14 +55,15 @@ type Instance struct {
 // Connect waits for the agent on conn and prepares the guest for commands. It
 // owns conn, even if it fails.
 func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Instance, error) {
-	session, version, err := mux.Connect(ctx, conn, wire.Version, nil)
+	outbound := new(wire.Outbound)
+	session, version, err := mux.Connect(ctx, conn, wire.Version, outbound.Handle)
 	if err != nil {
 		if cause := opts.Stop(); cause != nil && ctx.Err() == nil {
 			return nil, cause
 		}
 		return nil, fmt.Errorf("the agent did not answer: %w", err)
 	}
-	inst := &Instance{info: opts.Info, done: make(chan struct{})}
+	inst := &Instance{info: opts.Info, outbound: outbound, done: make(chan struct{})}
 	inst.client = &wire.Client{Session: session, Lost: func() error {
 		<-inst.done
 		return inst.err
@@ -115,6 +119,14 @@ func (i *Instance) Files(user string) provider.Files { return i.client.Files(use
 // Dial implements [provider.Dialer].
 func (i *Instance) Dial(ctx context.Context, port int) (net.Conn, error) {
 	return i.client.Dial(ctx, port)
+}
+
+var hostRoots = sync.OnceValue(trust.SystemRoots)
+
+// OpenEgress implements [provider.Networker]. The agent needs /dev/net/tun and CAP_NET_ADMIN.
+func (i *Instance) OpenEgress(ctx context.Context, gateway provider.Gateway) error {
+	i.outbound.Gateway.Store(&gateway)
+	return i.client.OpenEgress(ctx, wire.Trust{Authority: gateway.Authority, Roots: hostRoots()})
 }
 
 // Shed has the agent kill the process that holds the most memory. It is for an

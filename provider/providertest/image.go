@@ -18,6 +18,7 @@ import (
 
 const (
 	guestPackage = "github.com/sandbox/sandbox/provider/providertest/internal/guest"
+	fetchPackage = "github.com/sandbox/sandbox/provider/providertest/internal/fetch"
 	applets      = "sh sleep cat echo id ls stat touch rm seq yes head kill ps stty chmod mount mkfifo grep setsid true wc"
 
 	appID = 1234

@@ -66,7 +66,7 @@ func Run(t *testing.T, cfg Config) {
 		cases []testCase
 	}{
 		{"Exec", execCases}, {"Shell", shellCases}, {"Process", processCases}, {"Files", fileCases}, {"Copy", copyCases},
-		{"Binds", bindCases}, {"Ports", portCases}, {"Limits", limitCases}, {"Images", imageCases},
+		{"Binds", bindCases}, {"Ports", portCases}, {"Egress", egressCases}, {"Limits", limitCases}, {"Images", imageCases},
 		{"Boundary", boundaryCases}, {"Lifecycle", lifecycleCases}, {"Undeclared", s.undeclaredCases()},
 	}
 	for _, group := range groups {
@@ -85,6 +85,7 @@ type suite struct {
 	Config
 	stateDir string
 	manager  *sandbox.Manager
+	outside  outside
 	caps     provider.Capabilities
 	// image has the guest program, and for Linux a shell.
 	image string
@@ -94,7 +95,7 @@ type suite struct {
 
 func (s *suite) open(t *testing.T, stateDir string) *sandbox.Manager {
 	m, err := sandbox.Open(t.Context(), sandbox.Config{
-		Providers: []provider.Provider{s.Provider}, StateDir: stateDir, CacheDir: testenv.CacheDir(t),
+		Providers: []provider.Provider{s.Provider}, StateDir: stateDir, CacheDir: testenv.CacheDir(t), Egress: s.outside.options(),
 	})
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, m.Close()) })

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -54,6 +55,11 @@ var requests = map[provider.Feature]func(*env) error{
 	provider.Signals: func(e *env) error {
 		p, _ := e.plain().started(guest("hang", "sleep"))
 		return p.Signal(e.ctx, sandbox.SIGTERM)
+	},
+	provider.Egress: func(e *env) error {
+		policy := egress.Policy{Allow: []string{"api.test"}}
+		assert.ErrorIs(e, e.plain().SetEgress(e.ctx, policy), errors.ErrUnsupported)
+		return e.ask(sandbox.Spec{Egress: policy})
 	},
 	provider.Ports: func(e *env) error { return e.plain().WaitForPort(e.ctx, 80) },
 }

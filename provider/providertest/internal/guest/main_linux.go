@@ -22,7 +22,7 @@ func init() {
 		"nproc": func([]string) error { return say(runtime.NumCPU()) },
 		"euid":  func([]string) error { return say(os.Geteuid()) },
 		"serve": serve, "dial": dial, "interfaces": interfaces, "await": await, "xattr": xattr, "burn": burn,
-		"fork": fork, "privilege": privilege,
+		"fork": fork, "talk": talk, "datagram": datagram, "privilege": privilege,
 	})
 }
 
@@ -47,6 +47,32 @@ func serve(args []string) error {
 
 func dial(args []string) error {
 	_, err := net.DialTimeout("tcp", args[0], 5*time.Second)
+	return err
+}
+
+// talk joins its standard streams to a connection.
+func talk(args []string) error {
+	conn, err := net.Dial("tcp", args[0])
+	if err != nil {
+		return err
+	}
+	go func() {
+		_, _ = io.Copy(struct{ io.Writer }{conn}, struct{ io.Reader }{os.Stdin})
+		_ = conn.(*net.TCPConn).CloseWrite()
+	}()
+	_, err = io.Copy(struct{ io.Writer }{os.Stdout}, struct{ io.Reader }{conn})
+	return err
+}
+
+func datagram(args []string) error {
+	conn, err := net.Dial("udp", args[0])
+	if err != nil {
+		return err
+	}
+	if _, err := conn.Write([]byte("?")); err != nil {
+		return err
+	}
+	_, err = conn.Read(make([]byte, 1))
 	return err
 }
 

@@ -1,0 +1,98 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net"
+
+	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// usesEgress is false for a sandbox that needs no gateway, and so has no network.
+func (m *Manager) usesEgress(policy egress.Policy) bool {
+	return policy.AllowAll || len(policy.Allow)+len(policy.Deny)+len(policy.Routes)+len(policy.Secrets) > 0 || m.cfg.Egress.Approve != nil
+}
+
+func (m *Manager) admitEgress(policy egress.Policy) (egress.Policy, error) {
+	if err := policy.Check(); err != nil {
+		return policy, invalid("spec", err)
+	}
+	if m.cfg.Ceiling == nil {
+		return policy, nil
+	}
+	policy, err := policy.Under(m.cfg.Ceiling.Egress)
+	if err != nil {
+		return policy, fmt.Errorf("%w: %w", ErrDenied, err)
+	}
+	return policy, nil
+}
+
+func (b *box) SetEgress(ctx context.Context, policy egress.Policy) error {
+	policy, err := b.manager.admitEgress(policy)
+	if err != nil {
+		return err
+	}
+	if err := b.require(provider.Egress); err != nil {
+		return err
+	}
+	return b.applyEgress(ctx, policy)
+}
+
+func (b *box) applyEgress(ctx context.Context, policy egress.Policy) error {
+	b.egressMu.Lock()
+	defer b.egressMu.Unlock()
+	if err := b.Err(); err != nil {
+		return err
+	}
+	if gateway := b.gateway.Load(); gateway != nil {
+		return gateway.SetPolicy(policy)
+	}
+	networker, ok := b.instance.(provider.Networker)
+	if !ok {
+		return fmt.Errorf("%s declares egress but cannot open it: %w", b.info.Provider, errors.ErrUnsupported)
+	}
+	opts := b.manager.cfg.Egress
+	opts.Sandbox = b.info.ID
+	gateway, err := egress.New(policy, opts)
+	if err != nil {
+		return err
+	}
+	err = networker.OpenEgress(ctx, provider.Gateway{
+		Authority: gateway.Identity().Certificate(),
+		Serve: func(ctx context.Context, to provider.Destination, accept func() (net.Conn, error)) error {
+			return gateway.Serve(ctx, egress.Target(to), accept)
+		},
+	})
+	if err != nil {
+		// The guest may be half way there, trusting an authority that is about to go.
+		err = fmt.Errorf("open its egress: %w", b.explain(err))
+		b.destroy(err)
+		return errors.Join(err, gateway.Close())
+	}
+	b.gateway.Store(gateway)
+	return nil
+}
+
+// closeEgress comes after the instance is closed, which ends any applyEgress.
+func (b *box) closeEgress() error {
+	b.egressMu.Lock()
+	defer b.egressMu.Unlock()
+	if gateway := b.gateway.Load(); gateway != nil {
+		return gateway.Close()
+	}
+	return nil
+}
+
+// withPlaceholders returns a command's own variables over its secrets'.
+func (b *box) withPlaceholders(env map[string]string) map[string]string {
+	gateway := b.gateway.Load()
+	if gateway == nil {
+		return maps.Clone(env)
+	}
+	all := gateway.Env()
+	maps.Copy(all, env)
+	return all
+}

@@ -1,0 +1,88 @@
+package egress
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// Under returns p as it may be used under a ceiling, or says what exceeds that.
+// It is for a policy that came from a file or a client.
+//
+// Each rule must lie within one of the ceiling's, each route to an address must
+// be one of the ceiling's, and each secret must be read and sent as one of the
+// ceiling's is. Handlers and functions are code, so they are not bounded. The
+// ceiling's Deny rules, limits and strictness are added.
+func (p Policy) Under(ceiling Policy) (Policy, error) {
+	asked, err := p.compile()
+	if err != nil {
+		return p, err
+	}
+	most, err := ceiling.compile()
+	if err != nil {
+		return p, err
+	}
+	if err := asked.within(most); err != nil {
+		return p, err
+	}
+	p.Deny = slices.Clone(p.Deny)
+	for _, text := range ceiling.Deny {
+		if name, isGroup := strings.CutPrefix(strings.TrimSpace(text), "@"); isGroup {
+			p.Deny = append(p.Deny, ceiling.Groups[name]...) // p could give the name another meaning
+		} else {
+			p.Deny = append(p.Deny, text)
+		}
+	}
+	p.InspectAll, p.Strict = p.InspectAll || ceiling.InspectAll, p.Strict || ceiling.Strict
+	p.MaxConnections = min(asked.maxConnections, most.maxConnections)
+	if ceiling.MaxBytes > 0 {
+		p.MaxBytes = min(cmp.Or(p.MaxBytes, ceiling.MaxBytes), ceiling.MaxBytes)
+	}
+	return p, nil
+}
+
+func (s *ruleSet) within(most *ruleSet) error {
+	if s.allowAll && !most.allowAll {
+		return errors.New("egress to every host")
+	}
+	for _, r := range s.allow {
+		if !most.allowAll && !r.withinAny(most.allow) {
+			return fmt.Errorf("egress to %s", r.host)
+		}
+	}
+	for _, r := range s.routes {
+		if r.Handler == nil && !slices.ContainsFunc(most.routes, func(m route) bool { return m.Address == r.Address && r.rule.within(m.rule) }) {
+			return fmt.Errorf("a route from %s to %s", r.Host, r.Address)
+		}
+	}
+	for _, b := range s.secrets {
+		if _, isCode := b.source.(Func); !isCode && b.source != nil && !slices.ContainsFunc(most.secrets, b.within) {
+			return fmt.Errorf("the source, hosts or headers of secret %s", b.name)
+		}
+	}
+	return nil
+}
+
+func (b binding) within(most binding) bool {
+	_, isCode := most.source.(Func) // which cannot be compared
+	return !isCode && b.source == most.source && isSubset(b.headers, most.headers) &&
+		!slices.ContainsFunc(b.rules, func(r rule) bool { return !r.withinAny(most.rules) })
+}
+
+func isSubset(some, all []string) bool {
+	return !slices.ContainsFunc(some, func(s string) bool { return !slices.Contains(all, s) })
+}
+
+func (r rule) withinAny(rules []rule) bool { return slices.ContainsFunc(rules, r.within) }
+
+func (r rule) within(wide rule) bool {
+	named := r.host == wide.host && r.below == wide.below || wide.below && strings.HasSuffix(r.host, "."+wide.host)
+	otherPort := slices.ContainsFunc(r.ports, func(p portRange) bool {
+		return !slices.ContainsFunc(wide.ports, func(w portRange) bool { return w.first <= p.first && p.last <= w.last })
+	})
+	return named && !otherPort &&
+		(wide.methods == nil || r.methods != nil && isSubset(r.methods, wide.methods)) &&
+		(wide.path == "" || r.path == wide.path && !r.tree || wide.tree && strings.HasPrefix(r.path, wide.path))
+}

@@ -1,0 +1,104 @@
+//go:build linux
+
+// Package netcap turns a guest's packets into requests for connections by name.
+//
+// It runs in the agent, so the host never parses a packet, and a guest pays for
+// its own buffers. It enforces nothing: every name gets a made-up address, with
+// no look-up, and the host decides when a program connects to it.
+package netcap
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/netip"
+
+	"gvisor.dev/gvisor/pkg/tcpip"
+	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
+	"gvisor.dev/gvisor/pkg/tcpip/header"
+	"gvisor.dev/gvisor/pkg/tcpip/network/ipv4"
+	"gvisor.dev/gvisor/pkg/tcpip/stack"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
+	"gvisor.dev/gvisor/pkg/tcpip/transport/udp"
+	"gvisor.dev/gvisor/pkg/waiter"
+
+	"github.com/sandbox/sandbox/internal/relay"
+	"github.com/sandbox/sandbox/internal/stub"
+	"github.com/sandbox/sandbox/internal/wire"
+)
+
+const (
+	nic         = 1
+	mtu         = 65520
+	maxPending  = 1024
+	bufferBytes = 512 << 10
+)
+
+var (
+	// madeUp is set aside for benchmarks, so no real host is in it.
+	madeUp       = netip.MustParsePrefix("198.18.0.0/15")
+	nameServer   = netip.MustParseAddr(stub.NameServer)
+	guestAddress = nameServer.Next()
+)
+
+// Start gives the guest a default route that leads here.
+func Start(connect wire.Connector) error {
+	device, err := openTUN()
+	if err != nil {
+		return fmt.Errorf("create the guest's network interface: %w", err)
+	}
+	if err := serve(device, connect); err != nil {
+		device.Close()
+		return err
+	}
+	return nil
+}
+
+func serve(device io.ReadWriter, connect wire.Connector) error {
+	s := stack.New(stack.Options{
+		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol},
+		TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol, udp.NewProtocol},
+	})
+	link, server := newLink(device), tcpip.AddrFrom4(nameServer.As4())
+	for _, failure := range []tcpip.Error{
+		s.CreateNIC(nic, link), s.SetPromiscuousMode(nic, true), s.SetSpoofing(nic, true),
+		s.AddProtocolAddress(nic, tcpip.ProtocolAddress{Protocol: ipv4.ProtocolNumber, AddressWithPrefix: server.WithPrefix()}, stack.AddressProperties{}),
+		s.SetTransportProtocolOption(tcp.ProtocolNumber, &tcpip.TCPSendBufferSizeRangeOption{Min: mtu, Default: bufferBytes, Max: bufferBytes}),
+		s.SetTransportProtocolOption(tcp.ProtocolNumber, &tcpip.TCPReceiveBufferSizeRangeOption{Min: mtu, Default: bufferBytes, Max: bufferBytes}),
+	} {
+		if failure != nil {
+			return errors.New(failure.String())
+		}
+	}
+	s.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, NIC: nic}})
+
+	// Any other UDP finds no socket, and is refused at once.
+	queries, err := gonet.DialUDP(s, &tcpip.FullAddress{NIC: nic, Addr: server, Port: 53}, nil, ipv4.ProtocolNumber)
+	if err != nil {
+		return err
+	}
+	names := new(directory)
+	forwarder := tcp.NewForwarder(s, bufferBytes, maxPending, func(r *tcp.ForwarderRequest) { forward(r, names, connect) })
+	s.SetTransportProtocolHandler(tcp.ProtocolNumber, forwarder.HandlePacket)
+	go names.serve(queries)
+	go link.receive()
+	return nil
+}
+
+// forward completes the guest's handshake only once the host has accepted.
+func forward(r *tcp.ForwarderRequest, names *directory, connect wire.Connector) {
+	id := r.ID()
+	remote, err := connect(context.Background(), names.name(netip.AddrFrom4(id.LocalAddress.As4())), int(id.LocalPort))
+	if err != nil {
+		r.Complete(true)
+		return
+	}
+	var queue waiter.Queue
+	endpoint, failure := r.CreateEndpoint(&queue)
+	if r.Complete(failure != nil); failure != nil {
+		remote.Close()
+		return
+	}
+	relay.Join(gonet.NewTCPConn(&queue, endpoint), remote)
+}

@@ -1,0 +1,101 @@
+//go:build linux
+
+package netcap
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+const interfaceName = "gateway"
+
+func openTUN() (*os.File, error) {
+	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, fmt.Errorf("the tun driver: %w", err)
+	}
+	request, err := unix.NewIfreq(interfaceName)
+	if err == nil {
+		request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI)
+		err = unix.IoctlIfreq(fd, unix.TUNSETIFF, request)
+	}
+	if err == nil {
+		err = configure()
+	}
+	if err != nil {
+		unix.Close(fd)
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), "tun"), nil
+}
+
+// configure uses netlink, since gVisor has few of the older calls.
+func configure() error {
+	index, err := interfaceIndex()
+	if err != nil {
+		return err
+	}
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	const create = unix.NLM_F_CREATE | unix.NLM_F_EXCL
+	return errors.Join(
+		ask(fd, "set the link", unix.RTM_SETLINK, 0,
+			unix.IfInfomsg{Index: int32(index), Flags: unix.IFF_UP, Change: unix.IFF_UP}, attribute(unix.IFLA_MTU, uint32(mtu))),
+		ask(fd, "add the address", unix.RTM_NEWADDR, create,
+			unix.IfAddrmsg{Family: unix.AF_INET, Prefixlen: uint8(madeUp.Bits()), Index: index}, attribute(unix.IFA_LOCAL, guestAddress.As4())),
+		ask(fd, "add the route", unix.RTM_NEWROUTE, create,
+			unix.RtMsg{Family: unix.AF_INET, Table: unix.RT_TABLE_MAIN, Protocol: unix.RTPROT_BOOT, Type: unix.RTN_UNICAST},
+			attribute(unix.RTA_GATEWAY, nameServer.As4()), attribute(unix.RTA_OIF, index)))
+}
+
+func interfaceIndex() (uint32, error) {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return 0, err
+	}
+	defer unix.Close(fd)
+	request, err := unix.NewIfreq(interfaceName)
+	if err != nil {
+		return 0, err
+	}
+	err = unix.IoctlIfreq(fd, unix.SIOCGIFINDEX, request)
+	return request.Uint32(), err
+}
+
+func attribute[T uint32 | [4]byte](kind uint16, value T) any {
+	return struct {
+		unix.RtAttr
+		Value T
+	}{unix.RtAttr{Len: unix.SizeofRtAttr + 4, Type: kind}, value}
+}
+
+func ask(fd int, what string, kind, flags uint16, parts ...any) (err error) {
+	head := unix.NlMsghdr{Len: unix.SizeofNlMsghdr, Type: kind, Flags: flags | unix.NLM_F_REQUEST | unix.NLM_F_ACK}
+	for _, part := range parts {
+		head.Len += uint32(binary.Size(part))
+	}
+	var message []byte
+	for _, part := range append([]any{head}, parts...) {
+		if message, err = binary.Append(message, binary.NativeEndian, part); err != nil {
+			return err
+		}
+	}
+	reply := make([]byte, 4096)
+	if err = unix.Sendto(fd, message, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err == nil {
+		_, err = unix.Read(fd, reply)
+	}
+	if code := int32(binary.NativeEndian.Uint32(reply[unix.SizeofNlMsghdr:])); err == nil && code != 0 {
+		err = unix.Errno(-code)
+	}
+	if err != nil {
+		return fmt.Errorf("%s: %w", what, err)
+	}
+	return nil
+}

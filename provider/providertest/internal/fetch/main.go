@@ -1,0 +1,43 @@
+// Fetch is the conformance suite's HTTP client: fetch URL [HEADER VALUE]. It
+// expands variables in the value, and posts its input if that is not empty.
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"log"
+	"net/http"
+	"os"
+)
+
+func main() {
+	if err := fetch(os.Args[1], os.Args[2:]); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func fetch(url string, header []string) error {
+	body, err := io.ReadAll(os.Stdin)
+	if err != nil {
+		return err
+	}
+	req, err := http.NewRequest(http.MethodGet, url, bytes.NewReader(body))
+	if err != nil {
+		return err
+	}
+	if len(body) > 0 {
+		req.Method = http.MethodPost
+	}
+	if len(header) == 2 {
+		req.Header.Set(header[0], os.ExpandEnv(header[1]))
+	}
+	response, err := http.DefaultClient.Do(req)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	fmt.Print(response.StatusCode, " ")
+	_, err = io.Copy(os.Stdout, response.Body)
+	return err
+}
