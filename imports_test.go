@@ -12,7 +12,7 @@ import (
 func TestImportsRunOneWay(t *testing.T) {
 	const root = `(?m)^github.com/sandbox/sandbox$`
 	for pkg, forbidden := range map[string]string{
-		".":                   `containerd|wazero|firecracker`,
+		".":                   `containerd|wazero|firecracker|gvisor.dev`,
 		"./wasm":              `containerd|firecracker|` + root,
 		"./runc":              `wazero|firecracker|sandbox/gvisor|` + root,
 		"./gvisor":            `wazero|firecracker|sandbox/runc|` + root,

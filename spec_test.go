@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/testenv"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -100,6 +101,7 @@ func TestCeiling(t *testing.T) {
 		assert.EqualValues(t, 512<<20, route.Limits.Memory)
 	}
 	for _, spec := range []sandbox.Spec{
+		{Egress: egress.Policy{Allow: []string{"a.test"}}},
 		{Isolation: sandbox.Container}, {AllowNewPrivileges: true},
 		{Image: "host"}, {Image: "exact:10"}, {Image: "python:5000/elsewhere"}, {Image: "registry.test/team-b/a"},
 		{Image: "dir:" + at("images-other")}, {Image: "dir:" + at("images") + "/../private"}, {Image: "dir:" + at("images/link")},

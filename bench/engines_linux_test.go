@@ -108,12 +108,16 @@ func BenchmarkStream(b *testing.B) {
 			e.exec(sb, sandbox.Cmd{Args: []string{"dd", "if=/dev/zero", "bs=100000", fmt.Sprint("count=", size/100_000)}, Stdout: &out})
 			require.Equal(b, size, out.written)
 		}
-		b.ReportMetric(float64(out.latePeak)/(1<<20), "peak-MiB")
-		b.ReportMetric(float64(out.latePeak)/float64(out.earlyPeak), "late/early")
+		out.report(b)
 	})
 }
 
 type memorySampler struct{ firstPart, written, sampled, earlyPeak, latePeak int }
+
+func (s *memorySampler) report(b *testing.B) {
+	b.ReportMetric(float64(s.latePeak)/(1<<20), "peak-MiB")
+	b.ReportMetric(float64(s.latePeak)/float64(s.earlyPeak), "late/early")
+}
 
 func (s *memorySampler) Write(p []byte) (int, error) {
 	if s.written += len(p); s.written-s.sampled < 4<<20 {

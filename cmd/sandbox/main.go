@@ -15,6 +15,7 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/auto"
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/printable"
 )
 
@@ -61,7 +62,9 @@ func version() string {
 }
 
 func openManager(ctx context.Context) (*sandbox.Manager, error) {
-	return sandbox.Open(ctx, sandbox.Config{Providers: auto.Providers(), DefaultImage: "host", Progress: terminalProgress(os.Stderr)})
+	return sandbox.Open(ctx, sandbox.Config{
+		Providers: auto.Providers(), DefaultImage: "host", Progress: terminalProgress(os.Stderr), Egress: egress.Options{OnEvent: showDenials()},
+	})
 }
 
 func printJSON(w io.Writer, value any) error {

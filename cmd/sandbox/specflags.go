@@ -20,6 +20,7 @@ type specFlags struct {
 	spec       sandbox.Spec
 	limits     specfile.Limits
 	env, binds []string
+	egress     egressFlags
 }
 
 func (f *specFlags) register(flags *pflag.FlagSet) {
@@ -37,6 +38,7 @@ func (f *specFlags) register(flags *pflag.FlagSet) {
 	flags.Var(text{&f.limits.Disk}, "disk", "limit written files to `SIZE`")
 	flags.StringArrayVar(&f.binds, "bind", nil, "show a host directory as `HOST:GUEST[:rw]`")
 	flags.BoolVar(&f.spec.AllowNewPrivileges, "allow-new-privileges", false, "let setuid programs work")
+	f.egress.register(flags)
 }
 
 func (f *specFlags) build() (spec sandbox.Spec, err error) {
@@ -78,7 +80,8 @@ func (f *specFlags) build() (spec sandbox.Spec, err error) {
 		}
 		spec.Binds = append(spec.Binds, bind)
 	}
-	return spec, nil
+	err = f.egress.addTo(&spec.Egress)
+	return spec, err
 }
 
 func override[T comparable](setting *T, flag T) { *setting = cmp.Or(flag, *setting) }

@@ -1,6 +1,7 @@
 package specfile
 
 import (
+	"fmt"
 	"path/filepath"
 	"strings"
 	"time"
@@ -22,6 +23,7 @@ type Spec struct {
 	Dir                string            `yaml:"dir"`
 	Limits             Limits            `yaml:"limits"`
 	Lifetime           Duration          `yaml:"lifetime"`
+	Egress             Egress            `yaml:"egress"`
 	Binds              []Bind            `yaml:"binds"`
 	AllowNewPrivileges bool              `yaml:"allowNewPrivileges"`
 }
@@ -43,14 +45,20 @@ type Bind struct {
 
 // LoadSpec reads a file that holds one spec.
 func LoadSpec(path string) (sandbox.Spec, error) {
-	var spec Spec
-	err := Load(path, &spec)
-	return spec.In(filepath.Dir(path)), err
+	var written Spec
+	if err := Load(path, &written); err != nil {
+		return sandbox.Spec{}, err
+	}
+	spec, err := written.In(filepath.Dir(path))
+	if err != nil {
+		return spec, fmt.Errorf("%s: %w", path, err)
+	}
+	return spec, nil
 }
 
 // In converts the spec of a file in dir, from which its relative host paths start.
-func (s Spec) In(dir string) sandbox.Spec {
-	spec := sandbox.Spec{
+func (s Spec) In(dir string) (spec sandbox.Spec, err error) {
+	spec = sandbox.Spec{
 		Isolation: sandbox.Isolation(s.Isolation), Persistence: sandbox.Persistence(s.Persistence), Provider: s.Provider,
 		Image: imageIn(dir, s.Image), Pull: s.Pull, Env: s.Env, User: s.User, Dir: s.Dir,
 		Limits: s.Limits.Convert(), Lifetime: time.Duration(s.Lifetime), AllowNewPrivileges: s.AllowNewPrivileges,
@@ -61,7 +69,8 @@ func (s Spec) In(dir string) sandbox.Spec {
 	for _, bind := range s.Binds {
 		spec.Binds = append(spec.Binds, sandbox.Bind{Host: pathIn(dir, bind.Host), Guest: bind.Guest, Writable: bind.Writable})
 	}
-	return spec
+	spec.Egress, err = s.Egress.In(dir)
+	return spec, err
 }
 
 // Convert returns the library's form.

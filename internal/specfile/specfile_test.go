@@ -12,6 +12,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/egress"
 )
 
 const (
@@ -24,6 +25,9 @@ limits:
   cpus: 0.5
   disk: Unlimited
 lifetime: 90
+egress:
+  allow: ["*.a.test"]
+  secrets: [{name: KEY, for: [x.a.test], fromFile: key}]
 binds:
   - {host: src, guest: /src, writable: true}
 `
@@ -33,6 +37,7 @@ binds:
 	"env": {"PORT": "8080", "DEBUG": "no", "NOTE": "a\/b \ud83d\ude00"},
 	"limits": {"memory": "0.5 GiB", "cpus": 0.5, "disk": "unlimited"},
 	"lifetime": "1m30s",
+	"egress": {"allow": ["*.a.test"], "secrets": [{"name": "KEY", "for": ["x.a.test"], "fromFile": "key"}]},
 	"binds": [{"host": "src", "guest": "/src", "writable": true}]
 }`
 )
@@ -49,6 +54,9 @@ func TestEveryWayOfSavingReadsTheSame(t *testing.T) {
 		Isolation: sandbox.UserKernel | sandbox.MicroVM, Image: "dir:" + filepath.Join(dir, "rootfs"),
 		Env:    map[string]string{"PORT": "8080", "DEBUG": "no", "NOTE": "a/b 😀"},
 		Limits: sandbox.Limits{Memory: 512 << 20, CPUs: 0.5, Disk: sandbox.Unlimited}, Lifetime: 90 * time.Second,
+		Egress: egress.Policy{Allow: []string{"*.a.test"}, Secrets: []egress.Secret{
+			{Name: "KEY", For: []string{"x.a.test"}, Source: egress.File(filepath.Join(dir, "key"))},
+		}},
 		Binds: []sandbox.Bind{{Host: filepath.Join(dir, "src"), Guest: "/src", Writable: true}},
 	}
 	for _, clean := range []string{asYAML, asJSON, "---\n" + asYAML + "---\n"} {

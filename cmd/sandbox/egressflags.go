@@ -1,0 +1,105 @@
+package main
+
+import (
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/spf13/pflag"
+
+	"github.com/sandbox/sandbox/egress"
+)
+
+// egressFlags add to the file's policy.
+type egressFlags struct {
+	allow, deny, secrets, routes []string
+	allowAll                     bool
+	upstreamCA                   string
+}
+
+func (f *egressFlags) register(flags *pflag.FlagSet) {
+	flags.StringArrayVar(&f.allow, "allow", nil, "let the guest reach `HOST[:PORT]`, or *.DOMAIN")
+	flags.BoolVar(&f.allowAll, "allow-all", false, "let the guest reach every public host")
+	flags.StringArrayVar(&f.deny, "deny", nil, "refuse `HOST[:PORT]` whatever else allows it")
+	flags.StringArrayVar(&f.secrets, "secret", nil, "as `ENV@HOST[:PORT][=HEADER]`, add that variable's value to requests, outside the guest")
+	flags.StringArrayVar(&f.routes, "route", nil, "send `HOST[:PORT]=ADDR:PORT`; it allows nothing by itself")
+	flags.StringVar(&f.upstreamCA, "upstream-ca", "", "verify routed hosts with the certificates in `FILE`")
+}
+
+func (f *egressFlags) addTo(policy *egress.Policy) error {
+	policy.Allow, policy.Deny = append(policy.Allow, f.allow...), append(policy.Deny, f.deny...)
+	policy.AllowAll = policy.AllowAll || f.allowAll
+	for _, entry := range f.secrets {
+		if err := addSecret(policy, entry); err != nil {
+			return err
+		}
+	}
+	for _, entry := range f.routes {
+		host, address, ok := strings.Cut(entry, "=")
+		if !ok {
+			return fmt.Errorf("--route %s: use HOST[:PORT]=ADDR:PORT", entry)
+		}
+		policy.Routes = append(policy.Routes, egress.Route{Host: host, Address: address})
+	}
+	if f.upstreamCA == "" {
+		return nil
+	}
+	bundle, err := os.ReadFile(f.upstreamCA)
+	if err != nil {
+		return err
+	}
+	roots := x509.NewCertPool()
+	if !roots.AppendCertsFromPEM([]byte(strings.TrimPrefix(string(bundle), "\ufeff"))) {
+		return fmt.Errorf("--upstream-ca %s: it holds no certificate in PEM", f.upstreamCA)
+	}
+	for i := range policy.Routes {
+		policy.Routes[i].RootCAs = roots
+	}
+	return nil
+}
+
+// addSecret quotes no entry in its errors, since a value may have been typed by mistake.
+func addSecret(policy *egress.Policy, entry string) error {
+	name, binding, ok := strings.Cut(entry, "@")
+	if _, set := os.LookupEnv(name); !ok || !set {
+		return errors.New("--secret: use ENV@HOST[:PORT][=HEADER], where ENV is the name of an exported variable")
+	}
+	secret := egress.Secret{Name: name, Source: egress.Env(name)}
+	host, header, hasHeader := strings.Cut(binding, "=")
+	if hasHeader {
+		secret.Headers = []string{header}
+	}
+	i := slices.IndexFunc(policy.Secrets, func(s egress.Secret) bool { return s.Name == name })
+	if i < 0 {
+		i, policy.Secrets = len(policy.Secrets), append(policy.Secrets, secret)
+	}
+	if !slices.EqualFunc(policy.Secrets[i].Headers, secret.Headers, strings.EqualFold) {
+		return fmt.Errorf("--secret %s: give it the same header for each host", name)
+	}
+	policy.Secrets[i].For = append(policy.Secrets[i].For, host)
+	return nil
+}
+
+const maxDenialsShown = 20
+
+// showDenials says once why each host was refused, since tools often do not.
+func showDenials() func(egress.Event) {
+	var mu sync.Mutex
+	shown := map[string]bool{}
+	return func(e egress.Event) {
+		if e.Kind != egress.Denied {
+			return
+		}
+		message := (&egress.Denial{Host: e.Host, Port: e.Port, Reason: e.Reason}).Error()
+		mu.Lock()
+		defer mu.Unlock()
+		if !shown[message] && len(shown) < maxDenialsShown {
+			shown[message] = true
+			fmt.Fprintln(os.Stderr, "sandbox:", message)
+		}
+	}
+}

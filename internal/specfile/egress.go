@@ -1,0 +1,60 @@
+package specfile
+
+import (
+	"fmt"
+
+	"github.com/sandbox/sandbox/egress"
+)
+
+// Egress is an [egress.Policy] as it is written in a file.
+type Egress struct {
+	Allow          []string            `yaml:"allow"`
+	Deny           []string            `yaml:"deny"`
+	Groups         map[string][]string `yaml:"groups"`
+	AllowAll       bool                `yaml:"allowAll"`
+	Routes         []Route             `yaml:"routes"`
+	Secrets        []Secret            `yaml:"secrets"`
+	InspectAll     bool                `yaml:"inspectAll"`
+	Strict         bool                `yaml:"strict"`
+	MaxConnections Count               `yaml:"maxConnections"`
+	MaxBytes       Size                `yaml:"maxBytes"`
+}
+
+// Route is an [egress.Route] to an address.
+type Route struct {
+	Host    string `yaml:"host"`
+	Address string `yaml:"address"`
+}
+
+// Secret is an [egress.Secret]. A file names where its value is, and never holds it.
+type Secret struct {
+	Name     string   `yaml:"name"`
+	For      []string `yaml:"for"`
+	Headers  []string `yaml:"headers"`
+	FromEnv  string   `yaml:"fromEnv"`
+	FromFile string   `yaml:"fromFile"`
+}
+
+// In converts the policy of a file in dir.
+func (e Egress) In(dir string) (egress.Policy, error) {
+	policy := egress.Policy{
+		Allow: e.Allow, Deny: e.Deny, Groups: e.Groups, AllowAll: e.AllowAll, InspectAll: e.InspectAll, Strict: e.Strict,
+		MaxConnections: int(e.MaxConnections), MaxBytes: max(0, int64(e.MaxBytes)),
+	}
+	for _, r := range e.Routes {
+		policy.Routes = append(policy.Routes, egress.Route{Host: r.Host, Address: r.Address})
+	}
+	for _, s := range e.Secrets {
+		secret := egress.Secret{Name: s.Name, For: s.For, Headers: s.Headers}
+		switch {
+		case s.FromEnv != "" && s.FromFile != "":
+			return policy, fmt.Errorf("secret %q has both fromEnv and fromFile", s.Name)
+		case s.FromEnv != "":
+			secret.Source = egress.Env(s.FromEnv)
+		case s.FromFile != "":
+			secret.Source = egress.File(pathIn(dir, s.FromFile))
+		}
+		policy.Secrets = append(policy.Secrets, secret)
+	}
+	return policy, policy.Check()
+}
