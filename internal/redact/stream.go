@@ -76,7 +76,7 @@ func (set Set) Watch(r io.Reader, framing Framing, found func(text string) error
 
 func (s *stream) stepLines() (err error) {
 	data, readErr := s.read(chunk)
-	if readErr == io.EOF {
+	if errors.Is(readErr, io.EOF) {
 		s.out, err = s.push(s.out, data, 0)
 	} else {
 		s.out, err = s.pushLines(s.out, data)
@@ -119,7 +119,7 @@ func (s *stream) payload(final bool) (err error) {
 	if s.out, err = s.push(s.out, data, s.keepUnless(final && s.left == 0)); err != nil || s.left == 0 {
 		return err
 	}
-	if readErr == io.EOF {
+	if errors.Is(readErr, io.EOF) {
 		return io.ErrUnexpectedEOF
 	}
 	return readErr
