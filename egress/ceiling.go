@@ -14,7 +14,7 @@ import (
 // Each rule must lie within one of the ceiling's, each route to an address must
 // be one of the ceiling's, and each secret must be read and sent as one of the
 // ceiling's is. Handlers and functions are code, so they are not bounded. The
-// ceiling's Deny rules, limits and strictness are added.
+// ceiling's Deny rules, routes, limits and strictness are added.
 func (p Policy) Under(ceiling Policy) (Policy, error) {
 	asked, err := p.compile()
 	if err != nil {
@@ -27,7 +27,7 @@ func (p Policy) Under(ceiling Policy) (Policy, error) {
 	if err := asked.within(most); err != nil {
 		return p, err
 	}
-	p.Deny = slices.Clone(p.Deny)
+	p.Routes, p.Deny = slices.Concat(ceiling.Routes, p.Routes), slices.Clone(p.Deny)
 	for _, text := range ceiling.Deny {
 		if name, isGroup := strings.CutPrefix(strings.TrimSpace(text), "@"); isGroup {
 			p.Deny = append(p.Deny, ceiling.Groups[name]...) // p could give the name another meaning

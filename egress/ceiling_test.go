@@ -27,6 +27,7 @@ func TestUnder(t *testing.T) {
 		narrowed, err := p.Under(ceiling)
 		require.NoError(t, err, "%+v", p)
 		assert.EqualValues(t, 100, narrowed.MaxBytes)
+		assert.Equal(t, ceiling.Routes[0], narrowed.Routes[0])
 	}
 	for _, p := range []Policy{
 		{AllowAll: true}, allow("a.test"), allow("*.test"), allow("x.a.test:22"), allow("b.test/pub/*"), allow("GET b.test"), allow("GET b.test/public"),

@@ -22,8 +22,12 @@ const (
 	maxAddresses = 8
 )
 
-// dial resolves once, and connects only to an address that it has checked.
 func (g *Gateway) dial(ctx context.Context, rules *ruleSet, to endpoint) (net.Conn, error) {
+	return g.withinLimit(rules, to, func() (net.Conn, error) { return g.resolveAndDial(ctx, rules, to) })
+}
+
+// resolveAndDial resolves once, and connects only to an address that it has checked.
+func (g *Gateway) resolveAndDial(ctx context.Context, rules *ruleSet, to endpoint) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	if address := rules.route(to).Address; address != "" {

@@ -3,7 +3,9 @@ package egress
 import (
 	"context"
 	"errors"
+	"net"
 	"net/http"
+	"strings"
 
 	"github.com/sandbox/sandbox/internal/printable"
 	"github.com/sandbox/sandbox/internal/redact"
@@ -11,22 +13,18 @@ import (
 
 // exchange checks one request, sends it with its secrets, and returns a response without them.
 func (s *session) exchange(req *http.Request) (*http.Response, error) {
-	g, regime := s.gateway, s.gateway.current.Load()
+	g, regime := s.gateway, s.track(req)
 	x := &inspection{session: s, rules: regime.ruleSet, req: req}
 	x.gatherValues()
-	event := Event{Kind: Request, Method: x.loggable(req.Method), Path: x.loggable(req.URL.Path)}
-
 	response, err := x.run(regime.upstream)
+	event := Event{Kind: Request, Method: x.loggable(req.Method), Path: x.loggable(req.URL.Path), Secrets: x.injected}
 	if blocked := x.blocked.Load(); blocked != nil && err != nil {
 		err = blocked // the transport may have wrapped it in its own words
 	}
-	switch {
-	case err != nil && req.Context().Err() != nil:
-		return nil, err
-	case err != nil:
-		return nil, g.report(s.to, event, err)
+	if err != nil {
+		return nil, g.report(s.to, event, err) // even if the guest has left, since the request may have gone out
 	}
-	event.Status, event.Secrets = response.StatusCode, x.injected
+	event.Status = response.StatusCode
 	g.emit(s.to, event)
 	return response, nil
 }
@@ -44,6 +42,17 @@ func (x *inspection) run(upstream upstream) (*http.Response, error) {
 	}
 	req = req.Clone(req.Context())
 	req.Trailer = nil // they would pass unchecked
+	// Another spelling of the name could be read as another name.
+	if _, _, err := net.SplitHostPort(req.Host); err == nil {
+		req.Host = to.String()
+	} else {
+		req.Host = to.host
+	}
+	// After any other upgrade, such as h2c, further requests would pass unseen.
+	if !isWebSocket(req.Header) {
+		req.Header.Del("Upgrade")
+		req.Header.Del("Connection")
+	}
 	if err := x.fillHeaders(req); err != nil {
 		return nil, err
 	}
@@ -67,6 +76,10 @@ func (x *inspection) run(upstream upstream) (*http.Response, error) {
 		return nil, deny(to, UnreadableResponse, x.injected...)
 	}
 	return response, nil
+}
+
+func isWebSocket(header http.Header) bool {
+	return len(header["Upgrade"]) == 1 && strings.EqualFold(header.Get("Upgrade"), "websocket")
 }
 
 type valueless struct{ context.Context }

@@ -48,6 +48,7 @@ type Gateway struct {
 	opts         Options
 	ownAddresses func() ([]netip.Addr, error)
 	carried      atomic.Int64
+	upstreams    atomic.Int64
 	current      atomic.Pointer[regime]
 	used         usedValues
 

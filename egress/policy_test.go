@@ -111,6 +111,7 @@ func TestMethodsAndPaths(t *testing.T) {
 		"POST /repos/a": false, "GET /repository": false, "POST /login/more": false, "GET /Repos/a": false,
 		"GET /repos/../admin": false, "GET /repos/%2e%2e/admin": false, "GET /repos/%252e%252e/admin": false, "GET /repos/..;/admin": false,
 		"GET /repos/private": false, "GET /repos/PRIVATE/a": false, "GET /repos//private/a": false, "GET /repos/%70rivate/a": false,
+		"GET /repos%2Fa/b": false, "GET /repos/private%2fa": false,
 		"GET /repos/key/": false, "GET /repos/keys": true,
 	} {
 		method, target, _ := strings.Cut(request, " ")

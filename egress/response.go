@@ -14,10 +14,11 @@ import (
 
 const maxZstdWindow = 8 << 20
 
-// askForPlainAnswers also keeps a guest from learning a secret by how well its guesses compress.
+// askForPlainAnswers also keeps a guest from learning a secret by how well its
+// guesses compress, or by asking for it in parts.
 func askForPlainAnswers(header http.Header) {
 	header.Set("Accept-Encoding", "identity")
-	for _, name := range []string{"Grpc-Accept-Encoding", "Connect-Accept-Encoding", "Sec-Websocket-Extensions"} {
+	for _, name := range []string{"Grpc-Accept-Encoding", "Connect-Accept-Encoding", "Sec-Websocket-Extensions", "Range", "If-Range"} {
 		header.Del(name)
 	}
 }
@@ -34,13 +35,19 @@ func framingOf(header http.Header) redact.Framing {
 func redactResponse(response *http.Response, forms redact.Set) bool {
 	redactHeader(response.Header, forms)
 	redactHeader(response.Trailer, forms) // only their names are known yet
-	if response.StatusCode == http.StatusSwitchingProtocols {
+	switch response.StatusCode {
+	case http.StatusPartialContent:
+		return false
+	case http.StatusSwitchingProtocols:
 		conn, ok := response.Body.(io.ReadWriteCloser)
+		if !ok || !isWebSocket(response.Header) || response.Header["Sec-Websocket-Extensions"] != nil {
+			return false
+		}
 		response.Body = struct {
 			io.Reader
 			io.WriteCloser
-		}{forms.WebSocket(response.Body), conn}
-		return ok && strings.EqualFold(response.Header.Get("Upgrade"), "websocket") && response.Header["Sec-Websocket-Extensions"] == nil
+		}{forms.WebSocket(conn), conn}
+		return true
 	}
 
 	body := response.Body

@@ -100,17 +100,26 @@ func (r *rule) parse(text string) (err error) {
 	return err
 }
 
-func (r *rule) parsePath(text string) (err error) {
+func (r *rule) parsePath(text string) error {
 	if r.tree = strings.HasSuffix(text, "/*"); r.tree {
 		text = strings.TrimSuffix(text, "*")
 	}
 	if strings.ContainsAny(text, "*?#") {
 		return errors.New(`a path has no query, and "*" can only end it, after a slash`)
 	}
-	if r.path, err = url.PathUnescape(text); err != nil || isAmbiguousPath(r.path) {
+	r.path = keepingSlashes(text)
+	if decoded, err := url.PathUnescape(text); err != nil || isAmbiguousPath(decoded) {
 		return errors.New("no request with such a path is let through")
 	}
 	return nil
+}
+
+var encodedSlash = strings.NewReplacer("%2f", "%252F", "%2F", "%252F")
+
+// keepingSlashes decodes all of a path but "%2F", which to many servers is not a separator.
+func keepingSlashes(escaped string) string {
+	path, _ := url.PathUnescape(encodedSlash.Replace(escaped)) // what cannot be decoded is refused elsewhere
+	return path
 }
 
 func parsePorts(text string) (ports []portRange, _ error) {
@@ -145,12 +154,12 @@ func (r rule) looksAtRequests() bool { return r.methods != nil || r.path != "" }
 
 // matches is for what is allowed, so it is exact.
 func (r rule) matches(req *http.Request) bool {
-	return (r.methods == nil || slices.Contains(r.methods, req.Method)) && r.matchesPath(r.path, req.URL.Path)
+	return (r.methods == nil || slices.Contains(r.methods, req.Method)) && r.matchesPath(r.path, keepingSlashes(req.URL.EscapedPath()))
 }
 
 // resembles is for what is denied, so it also takes what a server might treat as the same.
 func (r rule) resembles(req *http.Request) bool {
-	pattern, path := strings.ToLower(r.path), strings.ToLower(req.URL.Path)
+	pattern, path := strings.ToLower(strings.ReplaceAll(r.path, "%2F", "/")), strings.ToLower(req.URL.Path)
 	if !r.tree && pattern != "" {
 		pattern, path = strings.TrimSuffix(pattern, "/")+"/", strings.TrimSuffix(path, "/")+"/"
 	}

@@ -135,6 +135,15 @@ func (b binding) appliesTo(to endpoint, req *http.Request) bool {
 	})
 }
 
+// keepsSecrets reports whether a request could still use each secret that it could before.
+func (s *ruleSet) keepsSecrets(old *ruleSet, to endpoint, req *http.Request) bool {
+	return !slices.ContainsFunc(old.secrets, func(before binding) bool {
+		return before.appliesTo(to, req) && !slices.ContainsFunc(s.secrets, func(now binding) bool {
+			return now.name == before.name && now.appliesTo(to, req) && isSubset(before.headers, now.headers)
+		})
+	})
+}
+
 func (b binding) value(ctx context.Context) (string, error) {
 	value, err := b.source.read(ctx)
 	switch value = strings.TrimSpace(value); {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"sync/atomic"
 
 	"github.com/sandbox/sandbox/internal/printable"
@@ -28,6 +29,8 @@ type session struct {
 	addTLS  bool
 	// regime is the one that it began under.
 	regime *regime
+	// requests are those in progress, and belong to gateway.mu.
+	requests map[*http.Request]struct{}
 
 	lifetime       context.Context
 	end            context.CancelCauseFunc
@@ -47,7 +50,7 @@ func (g *Gateway) Serve(ctx context.Context, target Target, accept func() (net.C
 		to := endpoint{printable.Line(target.Host[:min(len(target.Host), maxName)]), target.Port}
 		return g.report(to, Event{}, deny(to, NotAName))
 	}
-	s := &session{gateway: g, to: endpoint{host, target.Port}, addTLS: target.AddTLS}
+	s := &session{gateway: g, to: endpoint{host, target.Port}, addTLS: target.AddTLS, requests: map[*http.Request]struct{}{}}
 	s.lifetime, s.end = context.WithCancelCause(ctx)
 	defer s.end(nil)
 	if err := g.enter(s); err != nil {
@@ -92,7 +95,26 @@ func (g *Gateway) leave(s *session) {
 	g.serving.Done()
 }
 
+// track returns the regime for a request, which a later one may then revoke.
+func (s *session) track(req *http.Request) *regime {
+	g := s.gateway
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	s.requests[req] = struct{}{}
+	context.AfterFunc(req.Context(), func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		delete(s.requests, req)
+	})
+	return g.current.Load()
+}
+
 func (s *session) survives(old, next *ruleSet) bool {
+	for req := range s.requests {
+		if !next.permits(s.to, req) || !next.keepsSecrets(old, s.to, req) {
+			return false
+		}
+	}
 	before, after := old.route(s.to), next.route(s.to)
 	return next.judge(s.to) == allowed && (s.regime.inspects(s.to) || !next.inspects(s.to)) &&
 		before.Address == after.Address && (before.Handler == nil) == (after.Handler == nil)

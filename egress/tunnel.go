@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"regexp"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandbox/sandbox/internal/relay"
@@ -104,9 +105,10 @@ func (s *session) carryAnything(accept func() (*peekConn, error)) error {
 		return err
 	}
 	greeted := make(chan int64, 1)
+	var isHTTP atomic.Bool
 	go func() {
 		n, err := io.Copy(guest, upstream)
-		if err == nil || n > 0 {
+		if !isHTTP.Load() {
 			relay.Finish(guest, err)
 		}
 		greeted <- n
@@ -114,6 +116,7 @@ func (s *session) carryAnything(accept func() (*peekConn, error)) error {
 	checked := guest
 	switch sniff(guest.Reader) {
 	case httpProtocol:
+		isHTTP.Store(true)
 		upstream.Close() // each request's Host must be checked
 		if <-greeted > 0 {
 			return s.gateway.report(s.to, Event{}, deny(s.to, WrongProtocol))

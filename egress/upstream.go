@@ -4,12 +4,17 @@ import (
 	"context"
 	"net"
 	"net/http"
+	"sync"
 	"time"
 
 	"github.com/sandbox/sandbox/internal/relay"
 )
 
-const maxIdleUpstream = 16
+const (
+	maxIdleUpstream = 16
+	// spareUpstream leaves room for the idle connections of each transport.
+	spareUpstream = 3 * maxIdleUpstream
+)
 
 // upstream holds the connections that inspected requests go out on.
 type upstream struct {
@@ -32,7 +37,7 @@ func (g *Gateway) newUpstream(rules *ruleSet) upstream {
 			DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
 				to, _ := splitAddress(address) // it is a session's own
 				if handler := rules.route(to).Handler; handler != nil {
-					return g.dialHandler(handler), nil
+					return g.withinLimit(rules, to, func() (net.Conn, error) { return g.dialHandler(handler), nil })
 				}
 				return g.dial(ctx, rules, to)
 			},
@@ -55,6 +60,34 @@ func (g *Gateway) newUpstream(rules *ruleSet) upstream {
 	}
 }
 
+// withinLimit counts upstream connections, since a dial can outlive its request
+// and one HTTP/2 connection can ask for many.
+func (g *Gateway) withinLimit(rules *ruleSet, to endpoint, dial func() (net.Conn, error)) (net.Conn, error) {
+	release := sync.OnceFunc(func() { g.upstreams.Add(-1) })
+	if g.upstreams.Add(1) > int64(rules.maxConnections)+spareUpstream {
+		release()
+		return nil, deny(to, TooManyConnections)
+	}
+	conn, err := dial()
+	if err != nil {
+		release()
+		return nil, err
+	}
+	return countedConn{conn, release}, nil
+}
+
+type countedConn struct {
+	net.Conn
+	release func()
+}
+
+func (c countedConn) CloseWrite() error { return relay.CloseWrite(c.Conn) }
+
+func (c countedConn) Close() error {
+	c.release()
+	return c.Conn.Close()
+}
+
 func (g *Gateway) dialHandler(handler http.Handler) net.Conn {
 	client, server := relay.Pipe()
 	go serveConn(context.WithValue(context.Background(), callerKey{}, g.opts.Sandbox), server, handler)
@@ -67,7 +100,12 @@ func (u upstream) send(to endpoint, req *http.Request) (*http.Response, error) {
 	}
 	switch {
 	case req.Header.Get("Upgrade") != "":
-		return u.http1.RoundTrip(req)
+		response, err := u.http1.RoundTrip(req)
+		if err == nil {
+			body := response.Body
+			context.AfterFunc(req.Context(), func() { body.Close() }) // the proxy does not, if it dislikes the answer
+		}
+		return response, err
 	case req.URL.Scheme == "http" && req.ProtoMajor == 2:
 		return u.http2.RoundTrip(req)
 	}
