@@ -18,7 +18,7 @@ test: setup
 
 # The engines' own processes are not instrumented, so one engine of each kind is enough.
 test-race: setup
-	$(STRICT) go test -race -timeout 15m -skip 'Rootless|Esbuild' . ./internal/... ./runc ./wasm
+	$(STRICT) go test -race -timeout 15m -skip 'Rootless|Esbuild' . ./egress ./internal/... ./runc ./wasm
 
 # The conformance suite at its full sizes: gigabytes, and hundreds of rounds.
 test-full: setup
@@ -29,13 +29,12 @@ test-cgroup2: prebuilt
 		./runc ./gvisor ./cmd/sandbox
 
 # It uses the firecracker and jailer on PATH: directly where KVM boots a guest, and otherwise in an emulated host.
-# That has one CPU, since with two, QEMU's emulation of nested guests can hang.
 test-firecracker: prebuilt
 	@command -v firecracker && command -v jailer || { echo '*** firecracker and jailer must be on PATH ***'; exit 1; }
 	export $(WITH_PREBUILT) SANDBOX_KERNEL=$(KERNEL) SANDBOX_TEST_FIRECRACKER=1; \
 	if ! SANDBOX_STATE_DIR=$(CURDIR)/.tools/state sandbox doctor | grep '^firecracker.*ready'; then \
 		echo '*** KVM does not boot a guest here, so the tests run in an emulated host ***'; \
-		export SANDBOX_BOOT_TIMEOUT=3m IN_VM_CPUS=1; where='$(IN_VM)'; \
+		export SANDBOX_BOOT_TIMEOUT=3m; where='$(IN_VM)'; \
 	fi; \
 	go test $$where -count 1 -timeout 3h -v -skip QEMU -run '$(RUN)' ./firecracker && \
 	go test $$where -count 1 -timeout 1h -v -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest

@@ -123,7 +123,7 @@ func (h *host) plan(id string, m *machine) (supervisor.Plan, error) {
 		}
 		err = os.Chown(m.changes, plan.FirstID, plan.FirstID)
 	}
-	plan.Command = append(plan.Command, "--api-sock", apiSocket, "--level", "Warn")
+	plan.Command = append(plan.Command, "--api-sock", apiSocket, "--level", "Error")
 	return plan, err
 }
 
