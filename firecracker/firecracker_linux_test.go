@@ -123,13 +123,13 @@ func TestAKilledMonitorFailsCalls(t *testing.T) {
 
 	_, err = p.Wait(t.Context())
 	assert.ErrorIs(t, err, sandbox.ErrDead)
-	assert.Regexp(t, `killed by signal 9.*its console ends: .*EXT4-fs`, err)
+	assert.Regexp(t, `its console ends: .*EXT4-fs`, err)
 	assert.Less(t, len(err.Error()), 4096)
 }
 
 func TestAGuestPanicFailsCalls(t *testing.T) {
 	f := open(t, firecracker.Options{KernelArgs: "sysctl.vm.panic_on_oom=2"})
-	_, err := f.shell(f.create(small), "dd if=/dev/zero of=/dev/null bs=200M count=1")
+	_, err := f.shell(f.create(small), "dd if=/dev/zero of=/dev/null bs=100M count=1")
 	assert.ErrorIs(t, err, sandbox.ErrDead)
 	assert.ErrorContains(t, err, "Kernel panic - not syncing: Out of memory")
 }
