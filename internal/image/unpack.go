@@ -19,10 +19,8 @@ import (
 	"github.com/containerd/containerd/v2/pkg/archive"
 
 	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/supervisor"
 )
-
-// IDs is how many user and group ids a guest has.
-const IDs = 1 << 16
 
 const (
 	entryCost     = 4096
@@ -188,7 +186,7 @@ func (u *unpacker) filterAttributes(header *tar.Header) {
 	}
 	delete(u.lateModes, header.Name)
 	if u.privileged {
-		if header.Uid >= IDs || header.Gid >= IDs {
+		if header.Uid >= supervisor.IDs || header.Gid >= supervisor.IDs {
 			u.warn(lostHighIDs)
 		}
 		return
