@@ -22,7 +22,7 @@ test-race: setup
 
 # The conformance suite at its full sizes: gigabytes, and hundreds of rounds.
 test-full: setup
-	$(STRICT) SANDBOX_TEST_FULL=1 go test -timeout 2h -p 1 -run 'Conformance$$' ./...
+	$(STRICT) SANDBOX_TEST_FULL=1 go test -timeout 2h -p 1 -run 'Conformance$$|EventsAreNotHeldBack' ./...
 
 test-cgroup2: prebuilt
 	$(WITH_PREBUILT) go test $(IN_VM) -count 1 -timeout 15m -run 'TestConformance$$/(Limits|Lifecycle)|DiesWithItsOwner' \

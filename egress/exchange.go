@@ -58,13 +58,13 @@ func (x *inspection) run(upstream upstream) (*http.Response, error) {
 	}
 	x.watchBody(req)
 	if len(x.injected) == 0 {
-		return upstream.send(to, req)
+		return sendDuplex(upstream, to, req)
 	}
 
 	forms := redact.New(x.sentForms...)
 	askForPlainAnswers(req.Header)
 	// Without the context's values, the proxy cannot pass on 1xx responses unread.
-	response, err := upstream.send(to, req.WithContext(valueless{req.Context()}))
+	response, err := sendDuplex(upstream, to, req.WithContext(valueless{req.Context()}))
 	if _, denied := errors.AsType[*Denial](err); denied {
 		return nil, err
 	}
@@ -75,6 +75,26 @@ func (x *inspection) run(upstream upstream) (*http.Response, error) {
 		response.Body.Close()
 		return nil, deny(to, UnreadableResponse, x.injected...)
 	}
+	return response, nil
+}
+
+// sendDuplex lets a response end before its request has. Otherwise closing it
+// would wait for the guest to finish, while the guest waits for that end.
+func sendDuplex(upstream upstream, to endpoint, req *http.Request) (*http.Response, error) {
+	if isWebSocket(req.Header) || req.Body == nil {
+		return upstream.send(to, req)
+	}
+	ctx, cancel := context.WithCancel(req.Context())
+	response, err := upstream.send(to, req.WithContext(ctx))
+	if err != nil {
+		cancel()
+		return nil, err
+	}
+	body := response.Body
+	response.Body = readCloser{body, closerFunc(func() error {
+		cancel()
+		return body.Close()
+	})}
 	return response, nil
 }
 

@@ -108,3 +108,22 @@ func TestAResetBeforeTheGreetingReachesTheGuest(t *testing.T) {
 	_, err = conn.Read(make([]byte, 1))
 	assert.ErrorIs(t, err, io.EOF)
 }
+
+func TestAResponseMayEndBeforeItsRequest(t *testing.T) {
+	for _, keyed := range []bool{false, true} {
+		w, key := newKeyedWorld(t)
+		if !keyed {
+			key = "none"
+		}
+		w.serve(func(rw http.ResponseWriter, _ *http.Request) {
+			_ = http.NewResponseController(rw).Flush() // so that only the end of the stream ends the body
+			fmt.Fprint(rw, "enough")
+		})
+		for _, http2 := range []bool{false, true} {
+			body, feed := io.Pipe()
+			go fmt.Fprintln(feed, "the start") //nolint:errcheck // the answer is what counts
+			assert.Equal(t, "enough", w.send(w.client(http2), w.request(http.MethodPost, "https://api.test", body, "Authorization", key)).text)
+			feed.Close()
+		}
+	}
+}

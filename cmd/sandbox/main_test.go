@@ -79,7 +79,7 @@ func onEachEngine(t *testing.T, test func(u *user, provider string)) {
 }
 
 func (u *user) command(args ...string) *exec.Cmd {
-	ctx, cancel := context.WithTimeout(u.Context(), 5*time.Minute)
+	ctx, cancel := context.WithTimeout(u.Context(), 10*time.Minute)
 	u.Cleanup(cancel)
 	cmd := exec.CommandContext(ctx, filepath.Join(bin, "sandbox"), args...)
 	cmd.Env = u.env

@@ -20,7 +20,7 @@ import (
 
 var (
 	programDirs = []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"}
-	hiddenDirs  = []string{"/usr/src", "/usr/local/etc", "/usr/local/src", "/usr/local/var"}
+	hiddenDirs  = []string{"/usr/src", "/usr/local/etc", "/usr/local/src", "/usr/local/var", "/usr/etc/npmrc"}
 
 	// etcAllowed is what programs need in order to start, and says nothing of
 	// the host's users, network or services.
@@ -30,6 +30,7 @@ var (
 		"localtime", "timezone", "locale.alias", "protocols", "services", "mime.types", "magic", "inputrc", "terminfo", "fonts",
 		"ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "pki/tls/certs/ca-bundle*", "pki/tls/cert.pem", "pki/ca-trust/extracted",
 		"crypto-policies", "python3*/sitecustomize.py", "java-*/security", "java-*/jvm-*.cfg", "java-*/logging.properties",
+		"maven/m2.conf", "maven/logging",
 	}
 
 	etcWritten = []struct{ name, text string }{

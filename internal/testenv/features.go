@@ -23,7 +23,7 @@ var Required = map[string][]provider.Feature{
 	"wasm": {provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit},
 
 	"runc":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
-	"runc rootless": with(provider.Terminals, provider.ProtectedInit),
+	"runc rootless": with(provider.Terminals, provider.ProtectedInit, provider.Egress),
 
 	"firecracker": append([]provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,

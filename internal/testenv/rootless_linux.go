@@ -1,14 +1,17 @@
 package testenv
 
 import (
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/gobuild"
 )
@@ -40,9 +43,33 @@ func RunRootless(t *testing.T, test string, tools ...string) {
 	cmd.Env = []string{"HOME=" + home, "TMPDIR=" + home, "PATH=" + bin + ":/usr/sbin:/usr/bin:/sbin:/bin", gobuild.Prebuilt + "=" + bin}
 	cmd.Env = append(cmd.Env, Strict+"="+os.Getenv(Strict))
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: ordinaryUser, Gid: ordinaryUser}}
-	output, err = cmd.CombinedOutput()
+	ran := make(chan error)
+	go func() {
+		runtime.LockOSThread() // and never unlocked, so its namespace ends with it
+		err := openUpTUN()
+		if err == nil {
+			output, err = cmd.CombinedOutput()
+		}
+		ran <- err
+	}()
+	err = <-ran
 	require.NoError(t, err, "%s", output)
 	if !strings.Contains(string(output), "--- PASS: "+test+" ") {
 		Skip(t, "without root:\n%s", output)
 	}
+}
+
+// openUpTUN gives this thread a /dev/net/tun that anybody may open, as most distributions have.
+func openUpTUN() error {
+	const device = "/dev/net/tun"
+	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+		return err
+	}
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
+		return err
+	}
+	if err := unix.Mount("tmpfs", filepath.Dir(device), "tmpfs", 0, "mode=755"); err != nil {
+		return err
+	}
+	return errors.Join(unix.Mknod(device, unix.S_IFCHR, int(unix.Mkdev(10, 200))), os.Chmod(device, 0o666))
 }

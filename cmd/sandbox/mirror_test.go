@@ -1,0 +1,121 @@
+//go:build linux
+
+package main
+
+import (
+	"archive/zip"
+	"bytes"
+	"compress/gzip"
+	"crypto/sha256"
+	"fmt"
+	"net/http"
+	"net/http/cgi"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox/internal/imagetest"
+	"github.com/sandbox/sandbox/internal/testenv"
+)
+
+func zipped(t *testing.T, files map[string]string) string {
+	var archive bytes.Buffer
+	w := zip.NewWriter(&archive)
+	for name, text := range files {
+		file, err := w.Create(name)
+		require.NoError(t, err)
+		fmt.Fprint(file, text)
+	}
+	require.NoError(t, w.Close())
+	return archive.String()
+}
+
+func tarball(t *testing.T, files map[string]string) string {
+	var entries []imagetest.Entry
+	for name, text := range files {
+		entries = append(entries, imagetest.File(name, 0o644, text))
+	}
+	var archive bytes.Buffer
+	w := gzip.NewWriter(&archive)
+	_, err := w.Write(imagetest.Tar(t, entries...))
+	require.NoError(t, err)
+	require.NoError(t, w.Close())
+	return archive.String()
+}
+
+// packageMirror serves one package, named "greeting", to each package manager and to git.
+func packageMirror(t *testing.T) http.Handler {
+	dir := t.TempDir()
+	build := exec.CommandContext(t.Context(), "sh", "-ec", `
+		mkdir -p deb/DEBIAN && echo accepted >deb/greeting
+		printf 'Package: greeting\nVersion: 1.0\nArchitecture: all\nMaintainer: test <test@example.test>\nDescription: greets\n' >deb/DEBIAN/control
+		dpkg-deb --root-owner-group --build deb greeting.deb
+		git init -q git && cd git && echo accepted >greeting && git add . && git -c user.name=test -c user.email=test@example.test commit -qm one`)
+	build.Dir, build.Env = dir, []string{"PATH=" + os.Getenv("PATH")}
+	output, err := build.CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	read := func(name string) string {
+		data, err := os.ReadFile(filepath.Join(dir, name))
+		require.NoError(t, err)
+		return string(data)
+	}
+	sum := func(text string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(text))) }
+
+	deb := read("greeting.deb")
+	index := fmt.Sprintf("%sFilename: greeting.deb\nSize: %d\nSHA256: %s\n", read("deb/DEBIAN/control"), len(deb), sum(deb))
+	crate := tarball(t, map[string]string{
+		"greeting-1.0.0/Cargo.toml": "[package]\nname = \"greeting\"\nversion = \"1.0.0\"\n", "greeting-1.0.0/src/lib.rs": "accepted\n",
+	})
+	const goMod = "module example.test/greeting\n"
+	files := map[string]string{
+		"/pip/greeting/": `<!DOCTYPE html><a href="greeting-1.0-py3-none-any.whl">greeting-1.0-py3-none-any.whl</a>`,
+		"/pip/greeting/greeting-1.0-py3-none-any.whl": zipped(t, map[string]string{
+			"greeting.py": "print('accepted')", "greeting-1.0.dist-info/RECORD": "",
+			"greeting-1.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n",
+			"greeting-1.0.dist-info/WHEEL":    "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+		}),
+
+		"/npm/greeting": `{"name": "greeting", "dist-tags": {"latest": "1.0.0"},
+			"versions": {"1.0.0": {"name": "greeting", "version": "1.0.0", "dist": {"tarball": "https://HOST/npm/greeting.tgz"}}}}`,
+		"/npm/greeting.tgz": tarball(t, map[string]string{
+			"package/package.json": `{"name": "greeting", "version": "1.0.0"}`, "package/index.js": "console.log('accepted')",
+		}),
+
+		"/go/example.test/greeting/@v/v1.0.0.info": `{"Version": "v1.0.0"}`,
+		"/go/example.test/greeting/@v/v1.0.0.mod":  goMod,
+		"/go/example.test/greeting/@v/v1.0.0.zip": zipped(t, map[string]string{
+			"example.test/greeting@v1.0.0/go.mod": goMod, "example.test/greeting@v1.0.0/greeting": "accepted\n",
+		}),
+
+		"/apt/Release":  fmt.Sprintf("Date: Thu, 01 Jan 2026 00:00:00 UTC\nSHA256:\n %s %d Packages\n", sum(index), len(index)),
+		"/apt/Packages": index, "/apt/greeting.deb": deb,
+
+		"/maven/test/greeting/1.0/greeting-1.0.pom": `<project><modelVersion>4.0.0</modelVersion><groupId>test</groupId>
+			<artifactId>greeting</artifactId><version>1.0</version><packaging>pom</packaging><name>accepted</name></project>`,
+
+		"/cargo/config.json":             `{"dl": "https://HOST/cargo", "auth-required": true}`,
+		"/cargo/gr/ee/greeting":          `{"name": "greeting", "vers": "1.0.0", "deps": [], "features": {}, "cksum": "` + sum(crate) + `"}`,
+		"/cargo/greeting/1.0.0/download": crate,
+	}
+	git := &cgi.Handler{
+		Path: testenv.Tool(t, "git"), Args: []string{"http-backend"}, Env: []string{"GIT_PROJECT_ROOT=" + dir, "GIT_HTTP_EXPORT_ALL=1"},
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		text, found := files[filepath.Clean(r.URL.Path)]
+		if !found {
+			text, found = files[r.URL.Path]
+		}
+		switch {
+		case strings.HasPrefix(r.URL.Path, "/git/"):
+			git.ServeHTTP(w, r)
+		case found:
+			fmt.Fprint(w, strings.Replace(text, "https://HOST/", "https://"+r.Host+"/", 1))
+		default:
+			http.NotFound(w, r)
+		}
+	})
+}
