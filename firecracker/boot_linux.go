@@ -11,7 +11,7 @@ import (
 	"syscall"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
-	"github.com/sandbox/sandbox/internal/image"
+	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/provider/agent"
@@ -112,7 +112,7 @@ func (h *host) plan(id string, m *machine) (supervisor.Plan, error) {
 		jail.ReadOnly[layerFile(i)] = layers.Path
 	}
 	plan := supervisor.Plan{Agent: h.Agent, Jail: jail, Command: []string{h.Binary}}
-	if image.Privileged() {
+	if hostfs.Privileged() {
 		plan.FirstID = supervisor.RandomID()
 	}
 	var err error

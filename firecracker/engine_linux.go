@@ -10,6 +10,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/disk"
+	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/image"
 	"github.com/sandbox/sandbox/internal/kernel"
 	"github.com/sandbox/sandbox/provider"
@@ -62,7 +63,7 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 	if err != nil {
 		return nil, err
 	}
-	packer := disk.Packer{CacheDir: cfg.Dirs.Cache, Agent: h.Agent, Privileged: image.Privileged()}
+	packer := disk.Packer{CacheDir: cfg.Dirs.Cache, Agent: h.Agent, Privileged: hostfs.Privileged()}
 	var layers []disk.Layers
 	if img.Mutable {
 		layers, err = packer.FromDir(ctx, img.Layers[0])

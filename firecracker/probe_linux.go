@@ -20,7 +20,6 @@ import (
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/disk"
 	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/image"
 	"github.com/sandbox/sandbox/internal/kernel"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/internal/verdict"
@@ -160,7 +159,7 @@ func checkKVM(device string) error {
 }
 
 func (h *host) checkJailer() error {
-	if h.WithoutJailer || image.Privileged() {
+	if h.WithoutJailer || hostfs.Privileged() {
 		return nil
 	}
 	return &provider.Obstacle{Reason: "the jailer needs root", Remedy: "run as root, or set Options.WithoutJailer"}

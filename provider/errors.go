@@ -18,6 +18,7 @@ var (
 	ErrLimit           = errors.New("limit exceeded")
 	ErrOutOfMemory     = errors.New("out of memory")
 	ErrDead            = errors.New("sandbox died")
+	ErrIncompatible    = errors.New("the snapshot does not fit")
 
 	ErrNoSpace error = syscall.ENOSPC
 )

@@ -68,7 +68,7 @@ func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 	if err != nil {
 		return nil, &provider.Obstacle{Reason: program + " is not installed", Remedy: e.runtime.Install}
 	}
-	host := &Host{Binary: binary, Privileged: image.Privileged(), cgroups: cgroup.Find(e.opts.CgroupParent)}
+	host := &Host{Binary: binary, Privileged: hostfs.Privileged(), cgroups: cgroup.Find(e.opts.CgroupParent)}
 	if host.agent, err = agent.Locate(ctx, e.opts.Agent, dirs.Cache); err != nil {
 		return nil, err
 	}

@@ -65,7 +65,7 @@ func Cause(err error) error {
 
 // HasOtherNames reports whether a file has more than one hard link.
 func HasOtherNames(info fs.FileInfo) bool {
-	_, shared := sharedInode(info)
+	_, shared := SharedInode(info)
 	return shared
 }
 

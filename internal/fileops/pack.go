@@ -76,7 +76,7 @@ func (p *packer) write(ctx context.Context, name string, info fs.FileInfo) (err 
 			return err
 		}
 	case 0:
-		if id, shared := sharedInode(info); shared {
+		if id, shared := SharedInode(info); shared {
 			header.Typeflag, header.Linkname = tar.TypeLink, p.firstNames[id]
 			if header.Linkname != "" {
 				break

@@ -10,4 +10,5 @@ const NonBlock = 0
 // Owner returns the ids that own a file.
 func Owner(fs.FileInfo) (uid, gid int) { return 0, 0 }
 
-func sharedInode(fs.FileInfo) (id [2]uint64, shared bool) { return id, false }
+// SharedInode identifies a file that has more than one name.
+func SharedInode(fs.FileInfo) (id [2]uint64, shared bool) { return id, false }

@@ -18,8 +18,8 @@ func Owner(info fs.FileInfo) (uid, gid int) {
 	return 0, 0
 }
 
-// sharedInode identifies a file that has more than one name.
-func sharedInode(info fs.FileInfo) (id [2]uint64, shared bool) {
+// SharedInode identifies a file that has more than one name.
+func SharedInode(info fs.FileInfo) (id [2]uint64, shared bool) {
 	st, ok := info.Sys().(*syscall.Stat_t)
 	if !ok {
 		return id, false

@@ -64,23 +64,6 @@ func OpenRoot(path string) (*os.Root, error) {
 	return dir, nil
 }
 
-// WriteFile replaces a private file in one step.
-func WriteFile(path string, data []byte) error {
-	draft, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+".draft-")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(draft.Name())
-	_, err = draft.Write(data)
-	if closeErr := draft.Close(); err == nil {
-		err = closeErr
-	}
-	if err != nil {
-		return err
-	}
-	return os.Rename(draft.Name(), path)
-}
-
 // Fingerprint is a short name that changes when one of the files does.
 func Fingerprint(paths ...string) string {
 	hash := sha256.New()

@@ -55,7 +55,7 @@ func (c cache) hostImage(ctx context.Context, dirs provider.Dirs) (*Image, error
 		dirEntry("etc", 0o755), dirEntry("root", 0o700), dirEntry("run", 0o755), dirEntry("var", 0o755),
 		dirEntry("var/tmp", 0o1777), dirEntry("home", 0o755), dirEntry("home/user", 0o755),
 	}
-	if Privileged() {
+	if hostfs.Privileged() {
 		home := &skeleton[len(skeleton)-1]
 		home.Uid, home.Gid = 1000, 1000
 	} else {
@@ -95,7 +95,7 @@ func hiddenIn(dir string, dirs provider.Dirs) (hidden []string) {
 	if home, err := os.UserHomeDir(); err == nil {
 		private = append(private, home)
 	}
-	if !Privileged() && dir == "/usr" {
+	if !hostfs.Privileged() && dir == "/usr" {
 		private = append(private, notPublic("/usr/local")...)
 	}
 	for _, path := range append(private, "/home", "/root") {

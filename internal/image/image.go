@@ -17,7 +17,6 @@ import (
 
 	"github.com/containerd/log"
 	"github.com/gofrs/flock"
-	"github.com/moby/sys/userns"
 	"github.com/sirupsen/logrus"
 
 	"github.com/sandbox/sandbox/internal/imageref"
@@ -45,10 +44,6 @@ type HostDir struct {
 	// Hidden are relative to Path.
 	Hidden []string
 }
-
-// Privileged reports whether this process is the host's real root, who can give
-// files any owner.
-func Privileged() bool { return os.Geteuid() == 0 && !userns.RunningInUserNS() }
 
 // Prepare fetches and unpacks what is missing of cfg's image.
 func Prepare(ctx context.Context, cfg provider.Config) (*Image, error) {

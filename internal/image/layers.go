@@ -18,7 +18,6 @@ import (
 	"github.com/opencontainers/image-spec/identity"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/hostfs"
@@ -142,19 +141,10 @@ func publish(dir, draft string, fill func(tree string) (facts, error)) error {
 		return err
 	}
 	// Nothing checks the files again, so a power cut must not leave them empty.
-	if err := syncFilesystem(draft); err != nil {
+	if err := hostfs.SyncTree(draft); err != nil {
 		return err
 	}
 	return os.Rename(draft, dir)
-}
-
-func syncFilesystem(dir string) error {
-	file, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	return unix.Syncfs(int(file.Fd()))
 }
 
 type consumer func(context.Context, io.Reader) error

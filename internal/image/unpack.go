@@ -19,6 +19,7 @@ import (
 	"github.com/containerd/containerd/v2/pkg/archive"
 
 	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/supervisor"
 )
 
@@ -59,7 +60,7 @@ func (u *unpacker) unpack(ctx context.Context, r io.Reader) (err error) {
 		return err
 	}
 	defer u.root.Close()
-	u.privileged, u.knownDirs, u.lateModes = Privileged(), map[string]bool{".": true}, map[string]fs.FileMode{}
+	u.privileged, u.knownDirs, u.lateModes = hostfs.Privileged(), map[string]bool{".": true}, map[string]fs.FileMode{}
 
 	options := []archive.ApplyOpt{archive.WithFilter(u.filter), archive.WithConvertWhiteout(u.noteMarker)}
 	if !u.privileged {

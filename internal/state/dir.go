@@ -46,22 +46,22 @@ func Default() (string, error) {
 
 // Open prepares path, and cache, which lies inside path if it is empty.
 func Open(path, cache string) (*Dir, error) {
-	path, err := claim(path)
+	path, err := Claim(path, format)
 	if err != nil {
 		return nil, fmt.Errorf("state directory: %w", err)
 	}
 	if cache == "" {
 		cache = filepath.Join(path, "cache")
 	}
-	if cache, err = claim(cache); err != nil {
+	if cache, err = Claim(cache, format); err != nil {
 		return nil, fmt.Errorf("cache directory: %w", err)
 	}
 	d := &Dir{Path: path, Cache: cache}
 	return d, os.MkdirAll(d.leases(), 0o700)
 }
 
-// claim makes dir private and marks it as ours, unless it holds something else.
-func claim(dir string) (string, error) {
+// Claim makes dir private and marks it as ours, unless it holds something else.
+func Claim(dir, format string) (string, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return "", err
 	}
@@ -88,7 +88,7 @@ func claim(dir string) (string, error) {
 		return "", err
 	}
 	if isNew {
-		return dir, hostfs.WriteFile(filepath.Join(dir, formatFile), []byte(format+"\n"))
+		return dir, hostfs.WriteDurably(filepath.Join(dir, formatFile), []byte(format+"\n"))
 	}
 	return dir, nil
 }

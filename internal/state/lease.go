@@ -33,6 +33,8 @@ type Lease struct {
 // A Record says what a lease is for. It is written before anything is created.
 type Record struct {
 	Provider string `json:"provider"`
+	// MemoryDir, if set, is where the lease has a directory in memory.
+	MemoryDir string `json:"memoryDir,omitzero"`
 }
 
 func (d *Dir) leases() string { return filepath.Join(d.Path, "sandboxes") }
@@ -58,16 +60,9 @@ func (d *Dir) Acquire(record Record) (*Lease, error) {
 // tryLock returns nil if the lease has another owner, or has just been removed.
 func (d *Dir) tryLock(id string) (*Lease, error) {
 	dir := filepath.Join(d.leases(), id)
-	lock := flock.New(dir + lockSuffix)
-	if locked, err := lock.TryLock(); !locked {
+	lock, err := hostfs.TryLock(dir + lockSuffix)
+	if lock == nil {
 		return nil, err
-	}
-	held, err := lock.Stat()
-	if err != nil {
-		return nil, errors.Join(err, lock.Unlock())
-	}
-	if current, err := os.Stat(lock.Path()); err != nil || !os.SameFile(held, current) {
-		return nil, lock.Unlock()
 	}
 	dirs := provider.Dirs{Work: filepath.Join(dir, "work"), Cache: d.Cache, State: d.Path}
 	return &Lease{ID: id, Dirs: dirs, dir: dir, lock: lock}, nil
@@ -83,7 +78,21 @@ func (l *Lease) create() error {
 	if err := os.MkdirAll(l.Dirs.Work, 0o700); err != nil {
 		return err
 	}
-	return hostfs.WriteFile(l.recordPath(), data)
+	if err := hostfs.WriteFile(l.recordPath(), data); err != nil || l.Record.MemoryDir == "" {
+		return err
+	}
+	return os.Mkdir(l.Memory(), 0o700)
+}
+
+// Memory is the lease's private directory in Record.MemoryDir.
+func (l *Lease) Memory() string { return filepath.Join(l.Record.MemoryDir, "sandbox-"+l.ID) }
+
+func (l *Lease) removeMemory() error {
+	// Anybody may have taken the name, since the place is shared.
+	if info, err := os.Lstat(l.Memory()); l.Record.MemoryDir == "" || err != nil || !info.IsDir() || makePrivate(l.Memory()) != nil {
+		return nil //nolint:nilerr // there is nothing of ours
+	}
+	return hostfs.RemoveAll(l.Memory())
 }
 
 // Abandoned takes over each lease whose owner has gone. One whose owner got no
@@ -126,16 +135,15 @@ func (d *Dir) adopt(id string) (*Lease, error) {
 // Remove deletes the directory and ends the lease. What cannot be deleted is
 // left abandoned, for a later attempt.
 func (l *Lease) Remove() error {
-	err := hostfs.RemoveAll(l.dir)
+	err := l.removeMemory()
+	if err == nil {
+		err = hostfs.RemoveAll(l.dir)
+	}
 	if err != nil {
 		l.Abandon()
 		return err
 	}
-	removed := os.Remove(l.lock.Path()) == nil
-	l.Abandon()
-	if !removed {
-		_ = os.Remove(l.lock.Path()) // Windows cannot remove an open file; an empty lease is harmless
-	}
+	hostfs.RemoveLock(l.lock)
 	return nil
 }
 

@@ -1,0 +1,108 @@
+package catalog
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/gofrs/flock"
+
+	"github.com/sandbox/sandbox/internal/draft"
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/merkle"
+	"github.com/sandbox/sandbox/internal/objects"
+)
+
+// keepCheckouts is how long one stays after its last use. It can be made again.
+const keepCheckouts = 7 * 24 * time.Hour
+
+// Collect deletes the snapshots that were last used before a time and that nothing
+// spares, and then all that no snapshot or sandbox needs.
+func (c *Catalog) Collect(ctx context.Context, before time.Time) (expired []string, freed int64, err error) {
+	err = c.within(ctx, c.objects.BeginAlone, func(t *Tx) error {
+		t.Limits = merkle.Limits{Entries: 1<<63 - 1, Bytes: 1<<63 - 1} // another process may have had higher ones
+		var marker merkle.Marker
+		if expired, err = t.expireOrMark(ctx, before, &marker); err != nil {
+			return err
+		}
+		if err := errors.Join(t.collectCheckouts(ctx, &marker), t.removeStrays()); err != nil {
+			return err
+		}
+		freed, err = t.Sweep(ctx, marker.Seen)
+		return err
+	})
+	return expired, freed, err
+}
+
+func (t *Tx) expireOrMark(ctx context.Context, before time.Time, marker *merkle.Marker) (expired []string, _ error) {
+	heads, headsErr := t.Heads()
+	ids, err := t.IDs()
+	if err := errors.Join(headsErr, err); err != nil {
+		return nil, err
+	}
+	for _, id := range ids {
+		lastUsed, pinned := t.Standing(id)
+		if !pinned && lastUsed.Before(before) && !slices.ContainsFunc(heads, func(h Head) bool { return h.Snapshot == id }) {
+			if expired = append(expired, id); t.Delete(id) == nil {
+				continue
+			}
+			expired = expired[:len(expired)-1]
+		}
+		s, err := t.Load(id)
+		for _, ref := range s.Trees() {
+			if err == nil {
+				err = marker.Mark(ctx, t.Forest, ref)
+			}
+		}
+		if err != nil { // what it needs is not known, so nothing is safe to delete
+			return expired, fmt.Errorf("snapshot %.12s must be removed before anything is collected: %w", id, err)
+		}
+	}
+	// A power cut must not bring back a manifest whose objects have gone.
+	return expired, hostfs.SyncDir(filepath.Join(t.dir, manifestsDir))
+}
+
+// collectCheckouts marks the trees that sandboxes are using, and evicts stale ones.
+func (t *Tx) collectCheckouts(ctx context.Context, marker *merkle.Marker) error {
+	entries, err := os.ReadDir(filepath.Join(t.dir, checkoutsDir))
+	for _, entry := range entries {
+		var ref objects.Ref
+		if name, isLock := strings.CutSuffix(entry.Name(), lockSuffix); !isLock || ref.UnmarshalText([]byte(name)) != nil {
+			continue
+		}
+		path := t.checkout(ref)
+		lock := flock.New(path + lockSuffix)
+		free, lockErr := lock.TryLock()
+		lock.Close()
+		switch info, absent := os.Stat(path); {
+		case !free:
+			err = errors.Join(err, lockErr, marker.Mark(ctx, t.Forest, ref))
+		case absent != nil || !marker.Seen[ref] || time.Since(info.ModTime()) > keepCheckouts:
+			if err = errors.Join(err, t.Evict(ref)); err == nil {
+				err = errors.Join(ignoreAbsent(os.Remove(path+makingSuffix)), os.Remove(lock.Path()))
+			}
+		}
+	}
+	return err
+}
+
+// removeStrays clears up after saves that were cut short.
+func (t *Tx) removeStrays() error {
+	errs := []error{draft.Sweep(t.dir)}
+	for _, dir := range []string{manifestsDir, headsDir} {
+		entries, err := os.ReadDir(filepath.Join(t.dir, dir))
+		errs = append(errs, err)
+		for _, entry := range entries {
+			id, isKey := strings.CutSuffix(entry.Name(), keySuffix)
+			if _, err := os.Stat(t.file(id, manifestSuffix)); isKey && os.IsNotExist(err) || strings.Contains(id, hostfs.DraftMark) {
+				errs = append(errs, erase(filepath.Join(t.dir, dir, entry.Name())))
+			}
+		}
+	}
+	return errors.Join(errs...)
+}

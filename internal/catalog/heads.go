@@ -1,0 +1,154 @@
+package catalog
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/gofrs/flock"
+
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/objects"
+)
+
+// The kinds of thing that have names.
+const (
+	Sandbox = "sandbox"
+	Volume  = "volume"
+)
+
+// A Head is a name's last save, which is never collected.
+type Head struct {
+	Kind     string          `json:"kind"`
+	Name     string          `json:"name"`
+	Snapshot string          `json:"snapshot"`
+	Settings json.RawMessage `json:"settings,omitempty"`
+}
+
+var validName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$`)
+
+// CheckName refuses what could not name a sandbox, a volume or a namespace.
+func CheckName(name string) error {
+	if !validName.MatchString(name) {
+		return fmt.Errorf("%.80q is not a name: use up to 64 letters, digits, '.', '_' and '-', and start with a letter or digit", name)
+	}
+	return nil
+}
+
+// FileName keeps names apart on a filesystem that ignores case, or a last dot.
+func FileName(kind, name string) string {
+	var escaped strings.Builder
+	for _, letter := range name {
+		if 'A' <= letter && letter <= 'Z' || letter == '.' {
+			escaped.WriteByte('!')
+		}
+		escaped.WriteRune(letter)
+	}
+	return kind + "-" + strings.ReplaceAll(strings.ToLower(escaped.String()), "!.", "!_")
+}
+
+// A Claim is the sole right to a name. It ends with its process.
+type Claim struct {
+	Kind, Name string
+	path       string
+	lock       *flock.Flock
+}
+
+// Take claims a name, whether or not anything has it yet.
+func (c *Catalog) Take(kind, name string) (*Claim, error) {
+	if err := errors.Join(CheckName(name), c.Claim()); err != nil {
+		return nil, err
+	}
+	path := filepath.Join(c.dir, headsDir, FileName(kind, name))
+	for range 3 { // its last holder may be just removing the file
+		if lock, err := hostfs.TryLock(path + lockSuffix); lock != nil || err != nil {
+			return &Claim{kind, name, path + manifestSuffix, lock}, err
+		}
+	}
+	return nil, fmt.Errorf("%s %q is %w", kind, name, ErrInUse)
+}
+
+// Release ends the claim.
+func (c *Claim) Release() { hostfs.RemoveLock(c.lock) }
+
+// Head returns the name's last save.
+func (c *Claim) Head() (Head, error) {
+	head, err := readHead(c.path)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = fmt.Errorf("%s %q %w", c.Kind, c.Name, ErrNotFound)
+	}
+	return head, err
+}
+
+func readHead(path string) (head Head, _ error) {
+	text, err := os.ReadFile(path)
+	if err == nil && (json.Unmarshal(text, &head) != nil || !IsID(head.Snapshot)) {
+		err = objects.Corrupt("%s is malformed", path)
+	}
+	return head, err
+}
+
+// Heads lists every name.
+func (t *Tx) Heads() (heads []Head, _ error) {
+	entries, err := os.ReadDir(filepath.Join(t.dir, headsDir))
+	for _, entry := range entries {
+		if strings.HasSuffix(entry.Name(), manifestSuffix) {
+			head, readErr := readHead(filepath.Join(t.dir, headsDir, entry.Name()))
+			if err = errors.Join(err, ignoreAbsent(readErr)); readErr == nil {
+				heads = append(heads, head)
+			}
+		}
+	}
+	return heads, err
+}
+
+// Advance points a name at a snapshot that was made for it, and deletes the one before.
+func (t *Tx) Advance(c *Claim, s Snapshot, settings any) error {
+	old, _ := c.Head() // there may be none
+	encoded, err := json.Marshal(settings)
+	if err == nil {
+		encoded, err = json.Marshal(Head{c.Kind, c.Name, s.ID, encoded})
+	}
+	if err == nil {
+		err = hostfs.WriteDurably(c.path, encoded)
+	}
+	if err == nil {
+		_ = t.retire(old, s.Trees()) // the save stands, and retention takes what is left
+	}
+	return err
+}
+
+// Forget deletes a name, with its last save.
+func (t *Tx) Forget(c *Claim) error {
+	head, err := c.Head()
+	if err != nil && !errors.Is(err, objects.ErrCorrupt) {
+		return err
+	}
+	if err := errors.Join(os.Remove(c.path), hostfs.SyncDir(filepath.Dir(c.path))); err != nil {
+		return err
+	}
+	return t.retire(head, nil)
+}
+
+func (t *Tx) retire(old Head, keep []objects.Ref) error {
+	if _, pinned := t.Standing(old.Snapshot); pinned || !IsID(old.Snapshot) {
+		return nil
+	}
+	s, _ := t.Load(old.Snapshot) // a damaged one is deleted all the same
+	err := t.Delete(old.Snapshot)
+	if errors.Is(err, ErrNotFound) {
+		return nil
+	}
+	for _, ref := range s.Trees() {
+		if !slices.Contains(keep, ref) {
+			err = errors.Join(err, t.Evict(ref))
+		}
+	}
+	return err
+}

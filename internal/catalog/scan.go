@@ -1,0 +1,150 @@
+package catalog
+
+import (
+	"bytes"
+	"encoding/base64"
+	"encoding/binary"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+	"unicode/utf16"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+const maxFindings = 1000
+
+// A Finding is a secret's value in one file.
+type Finding struct {
+	// Path may hold the value itself.
+	Path, Secret string
+	Count        int
+}
+
+// A Scanner looks for values in trees: as they are, in base64 and in UTF-16.
+type Scanner struct {
+	// Findings holds the first thousand.
+	Findings []Finding
+	forms    []form
+	longest  int
+}
+
+type form struct {
+	secret string
+	text   []byte
+}
+
+// NewScanner takes the values of each secret, by its name.
+func NewScanner(secrets map[string][]string) *Scanner {
+	s := new(Scanner)
+	for _, name := range slices.Sorted(maps.Keys(secrets)) {
+		for _, value := range secrets[name] {
+			for _, text := range formsOf(value) {
+				s.forms, s.longest = append(s.forms, form{name, text}), max(s.longest, len(text))
+			}
+		}
+	}
+	return s
+}
+
+func formsOf(value string) [][]byte {
+	wide, _ := binary.Append(nil, binary.LittleEndian, utf16.Encode([]rune(value))) // numbers have a fixed size
+	forms := [][]byte{[]byte(value), wide}
+	// Base64 depends on where the value starts in a group of three. Only whole groups are sure.
+	for skip := range min(3, len(value)) {
+		whole := value[skip:]
+		forms = append(forms, base64.StdEncoding.AppendEncode(nil, []byte(whole[:len(whole)/3*3])))
+	}
+	return slices.DeleteFunc(forms, func(text []byte) bool { return len(text) < min(8, max(1, len(value))) })
+}
+
+// Over returns a writer for the tree at dir. It passes all on to w, which may be
+// nil, until anything has been found.
+func (s *Scanner) Over(dir string, w provider.TreeWriter) provider.TreeWriter {
+	if len(s.forms) == 0 && w != nil {
+		return w
+	}
+	return &scanning{Scanner: s, dir: dir, to: w}
+}
+
+type scanning struct {
+	*Scanner
+	dir, file string
+	to        provider.TreeWriter
+	tail      []byte // of the file so far, in case a value spans two writes
+}
+
+func (s *scanning) passes() bool { return s.to != nil && len(s.Findings) == 0 }
+
+func (s *scanning) note(secret string, count int) {
+	if count == 0 {
+		return
+	}
+	where := path.Join(s.dir, s.file)
+	for i := len(s.Findings) - 1; i >= 0 && s.Findings[i].Path == where; i-- {
+		if s.Findings[i].Secret == secret {
+			s.Findings[i].Count += count
+			return
+		}
+	}
+	if len(s.Findings) < maxFindings {
+		s.Findings = append(s.Findings, Finding{where, secret, count})
+	}
+}
+
+func (s *scanning) Entry(e provider.Entry) error {
+	s.file, s.tail = e.Path, s.tail[:0]
+	texts := [][]byte{[]byte(e.Path), []byte(e.Target)}
+	for name, value := range e.Xattrs {
+		texts = append(texts, []byte(name), value)
+	}
+	for _, f := range s.forms {
+		for _, text := range texts {
+			s.note(f.secret, bytes.Count(text, f.text))
+		}
+	}
+	if e.SameAs != "" {
+		first := path.Join(s.dir, e.SameAs)
+		if i := slices.IndexFunc(s.Findings, func(f Finding) bool { return f.Path == first }); i >= 0 {
+			s.note(s.Findings[i].Secret, s.Findings[i].Count)
+		}
+	}
+	if !s.passes() {
+		return nil
+	}
+	return s.to.Entry(e)
+}
+
+func (s *scanning) Data(p []byte) error {
+	seam := len(s.tail)
+	s.tail = append(s.tail, p[:min(len(p), s.longest)]...)
+	for _, f := range s.forms {
+		across := s.tail[max(0, seam-len(f.text)+1):min(len(s.tail), seam+len(f.text)-1)]
+		s.note(f.secret, bytes.Count(across, f.text)+bytes.Count(p, f.text))
+	}
+	last := s.tail
+	if len(p) > s.longest {
+		last = p
+	}
+	s.tail = append(s.tail[:0], last[max(0, len(last)-s.longest):]...)
+	if !s.passes() {
+		return nil
+	}
+	return s.to.Data(p)
+}
+
+func (s *scanning) Hole(size int64) error {
+	if s.tail = s.tail[:0]; !s.passes() {
+		return nil
+	}
+	return s.to.Hole(size)
+}
+
+// Mask hides the values in a text.
+func (s *Scanner) Mask(text string) string {
+	for _, f := range s.forms {
+		text = strings.ReplaceAll(text, string(f.text), "***")
+	}
+	return text
+}

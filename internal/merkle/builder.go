@@ -1,0 +1,225 @@
+package merkle
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// maxRemembered bounds the memory that one builder's list of changes takes.
+const (
+	maxRemembered = 1 << 30
+	changeCost    = 320
+	extentCost    = 64
+)
+
+// A Builder is a [provider.TreeWriter] that stores contents as they come, and
+// then lays what it was given over an older tree.
+type Builder struct {
+	forest Forest
+	// Layer keeps removals and opaque marks, for a tree that will lie over an image.
+	Layer bool
+	// NoOwners is for a source that has none, nor attributes. A file then keeps
+	// those that it had, and a new one gets its directory's owner.
+	NoOwners bool
+
+	top                        *change
+	file                       *change // the one that contents are for
+	fileSize                   int64
+	chunker                    chunker
+	entries, bytes, remembered int64
+}
+
+type change struct {
+	Node
+	children map[string]*change
+}
+
+// NewBuilder starts a tree.
+func (f Forest) NewBuilder() *Builder { return &Builder{forest: f} }
+
+func (b *Builder) find(path string) *change {
+	at := b.top
+	for name := range strings.SplitSeq(path, "/") {
+		if at != nil && path != "." {
+			at = at.children[name]
+		}
+	}
+	return at
+}
+
+func (b *Builder) remember(bytes int) error {
+	if b.remembered += int64(bytes); b.remembered > maxRemembered {
+		return fmt.Errorf("%w: there are too many changes for one snapshot", provider.ErrLimit)
+	}
+	return b.forest.Limits.check(b.entries, b.bytes)
+}
+
+var errMisplaced = errors.New("it is malformed or out of place")
+
+// Entry implements [provider.TreeWriter].
+func (b *Builder) Entry(e provider.Entry) error {
+	if err := b.endChunk(); err != nil {
+		return err
+	}
+	b.file, b.fileSize = nil, 0
+	dir, name := ".", e.Path
+	if slash := strings.LastIndexByte(e.Path, '/'); slash >= 0 {
+		dir, name = e.Path[:slash], strings.Clone(e.Path[slash+1:])
+	}
+	c := &change{Node: nodeOf(name, e)}
+	if e.Path == "." && b.top == nil && c.valid() && c.Mode.IsDir() {
+		b.top = c
+		return nil
+	}
+	parent := b.find(dir)
+	switch {
+	case strings.Count(e.Path, "/") > tree.MaxDepth:
+		return tree.ErrTooDeep
+	case parent == nil, !parent.Mode.IsDir(), parent.children[name] != nil, !tree.ValidName(name):
+		return errMisplaced
+	case e.SameAs != "":
+		if c.Node = b.link(e.SameAs); c.Inode == 0 {
+			return errMisplaced
+		}
+		c.Name = name
+	case !c.valid():
+		return errMisplaced
+	case c.Mode.IsRegular() && !c.Removed:
+		b.file = c
+	}
+	if parent.children == nil {
+		parent.children = map[string]*change{}
+	}
+	parent.children[name] = c
+	b.entries++
+	cost := changeCost + len(name) + len(c.Target) + extentCost*len(c.Extents)
+	for name, value := range c.Xattrs {
+		cost += extentCost + len(name) + len(value)
+	}
+	return b.remember(cost)
+}
+
+// link numbers an earlier file by what it is, so that the same tree gets the same numbers.
+func (b *Builder) link(path string) Node {
+	first := b.find(path)
+	if first == nil || first.Mode.IsDir() || first.Removed {
+		return Node{}
+	}
+	if first.Inode == 0 {
+		sum := sha256.Sum256(fmt.Append(nil, path, first.Node))
+		first.Inode = binary.BigEndian.Uint64(sum[:]) | 1
+	}
+	return first.Node
+}
+
+// Data implements [provider.TreeWriter].
+func (b *Builder) Data(p []byte) error {
+	if err := b.grow(int64(len(p))); err != nil {
+		return err
+	}
+	b.bytes += int64(len(p))
+	for complete := false; len(p) > 0; {
+		if p, complete = b.chunker.take(p); complete {
+			if err := b.endChunk(); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// Hole implements [provider.TreeWriter].
+func (b *Builder) Hole(size int64) error {
+	if err := b.grow(size); err != nil {
+		return err
+	}
+	if err := b.endChunk(); err != nil {
+		return err
+	}
+	if last := len(b.file.Extents) - 1; last >= 0 && b.file.Extents[last].Ref.IsZero() {
+		b.file.Extents[last].Size += size
+		return b.remember(1) // so that they cannot come for ever
+	}
+	b.file.Extents = append(b.file.Extents, Extent{Size: size})
+	return b.remember(extentCost)
+}
+
+func (b *Builder) grow(size int64) error {
+	if b.file == nil || size <= 0 || size > maxFileSize-b.fileSize {
+		return errMisplaced
+	}
+	b.fileSize += size
+	return nil
+}
+
+func (b *Builder) endChunk() error {
+	if len(b.chunker.chunk) == 0 {
+		return nil
+	}
+	defer b.chunker.reset()
+	ref, err := b.forest.Put(b.chunker.chunk)
+	if err != nil {
+		return err
+	}
+	b.file.Extents = append(b.file.Extents, Extent{int64(len(b.chunker.chunk)), ref})
+	return b.remember(extentCost)
+}
+
+// Over returns base, which may be the zero Node, with the changes made to it.
+func (b *Builder) Over(base Node) (Node, error) {
+	if err := b.endChunk(); err != nil || b.top == nil {
+		return base, err
+	}
+	b.top.Opaque = false
+	return b.merge(b.top, base, Node{}, b.Layer)
+}
+
+// merge keeps marks only while something may lie under the directory.
+func (b *Builder) merge(c *change, old, parent Node, marks bool) (Node, error) {
+	node, existed := c.Node, old.Name != "" || old.Mode != 0
+	if b.NoOwners && !node.Removed {
+		if node.UID, node.GID = parent.UID, parent.GID; existed && !old.Removed && old.Mode.Type() == node.Mode.Type() {
+			node.UID, node.GID = old.UID, old.GID
+			if node.Xattrs == nil {
+				node.Xattrs = maps.Clone(old.Xattrs)
+				delete(node.Xattrs, "security.capability") // as a write would
+			}
+		}
+	}
+	if !node.Mode.IsDir() {
+		return node, nil
+	}
+	if node.Opaque {
+		old = Node{}
+	}
+	node.Opaque = marks && (node.Opaque || old.Opaque || existed && !old.Mode.IsDir())
+	marks = marks && !node.Opaque
+	before, err := b.forest.children(old)
+	if err != nil {
+		return node, err
+	}
+	children := make([]Node, 0, len(before)+len(c.children))
+	for _, name := range slices.Sorted(maps.Keys(c.children)) {
+		var previous Node
+		i, found := search(before, name)
+		if children, before = append(children, before[:i]...), before[i:]; found {
+			previous, before = before[0], before[1:]
+		}
+		child, err := b.merge(c.children[name], previous, node, marks)
+		if err != nil {
+			return node, err
+		}
+		if marks || !child.Removed {
+			children = append(children, child)
+		}
+	}
+	return b.forest.withChildren(node, append(children, before...))
+}

@@ -1,0 +1,228 @@
+package objects
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/gofrs/flock"
+
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const (
+	maxWorkers   = 4
+	maxOpenPacks = 32
+)
+
+// A Session reads and adds objects, from one goroutine. What it adds is seen by
+// others once it is committed, and is otherwise deleted.
+type Session struct {
+	store   *Store
+	lock    *flock.Flock
+	refresh func() error
+	open    map[*pack]*os.File
+
+	queue   chan Blob // not yet compressed
+	pending sync.WaitGroup
+
+	mu      sync.Mutex
+	added   map[Ref]location // zero while it is queued
+	drafts  []*draft         // all but the last are finished
+	failure error
+}
+
+// Has reports whether the object need not be added.
+func (s *Session) Has(ref Ref) (bool, error) {
+	if err := s.refresh(); err != nil {
+		return false, err
+	}
+	if _, ok := s.store.find(ref); ok {
+		return true, nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_, ok := s.added[ref]
+	return ok, s.failure
+}
+
+// Put adds a copy of data.
+func (s *Session) Put(data []byte) (Ref, error) {
+	if len(data) > MaxSize {
+		return Ref{}, fmt.Errorf("%w: a directory's list takes more than %d MiB", provider.ErrLimit, MaxSize>>20)
+	}
+	ref := Ref(sha256.Sum256(data))
+	if has, err := s.Has(ref); has || err != nil {
+		return ref, err
+	}
+	if s.queue == nil {
+		s.startWorkers()
+	}
+	s.mu.Lock()
+	s.note(ref, location{})
+	s.mu.Unlock()
+	s.pending.Add(1)
+	s.queue <- Blob{Ref: ref, Stored: slices.Clone(data)}
+	return ref, nil
+}
+
+func (s *Session) startWorkers() {
+	s.queue = make(chan Blob, maxWorkers)
+	for range min(runtime.GOMAXPROCS(0), maxWorkers) {
+		go func() {
+			for plain := range s.queue {
+				_ = s.write(compress(plain.Ref, plain.Stored)) // it is kept as s.failure
+				s.pending.Done()
+			}
+		}()
+	}
+}
+
+// PutBlob adds a blob that has been verified.
+func (s *Session) PutBlob(b Blob) error {
+	if has, err := s.Has(b.Ref); has || err != nil {
+		return err
+	}
+	return s.write(b)
+}
+
+func (s *Session) note(ref Ref, at location) {
+	if s.added == nil {
+		s.added = map[Ref]location{}
+	}
+	s.added[ref] = at
+}
+
+func (s *Session) write(b Blob) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.failure == nil {
+		s.failure = s.makeRoom()
+	}
+	if s.failure == nil {
+		var at location
+		at, s.failure = s.drafts[len(s.drafts)-1].add(b)
+		s.note(b.Ref, at)
+	}
+	return s.failure
+}
+
+func (s *Session) makeRoom() error {
+	if len(s.drafts) > 0 {
+		last := s.drafts[len(s.drafts)-1]
+		if last.size < packSize {
+			return nil
+		}
+		if err := last.finish(); err != nil {
+			return err
+		}
+	}
+	next, err := newDraft(s.store.dir)
+	if err == nil {
+		s.drafts = append(s.drafts, next)
+	}
+	return err
+}
+
+// Get returns an object, verified.
+func (s *Session) Get(ref Ref) ([]byte, error) {
+	blob, err := s.read(ref)
+	if err != nil {
+		return nil, err
+	}
+	return blob.Open()
+}
+
+// GetBlob returns an object as it is stored, verified.
+func (s *Session) GetBlob(ref Ref) (Blob, error) {
+	blob, err := s.read(ref)
+	if err == nil {
+		_, err = blob.Open()
+	}
+	return blob, err
+}
+
+func (s *Session) read(ref Ref) (Blob, error) {
+	if err := s.refresh(); err != nil {
+		return Blob{}, err
+	}
+	at, ok := s.store.find(ref)
+	if !ok {
+		if s.pending.Wait(); s.failure != nil {
+			return Blob{}, s.failure
+		}
+		if at, ok = s.added[ref]; !ok {
+			return Blob{}, s.store.missing(ref)
+		}
+		if err := s.drafts[len(s.drafts)-1].Flush(); err != nil {
+			return Blob{}, err
+		}
+	}
+	file, err := s.openPack(at.pack)
+	if err != nil {
+		return Blob{}, err
+	}
+	blob := Blob{ref, at.size, make([]byte, at.stored)}
+	if _, err := file.ReadAt(blob.Stored, at.offset); err != nil {
+		return Blob{}, Corrupt("object %.12s: %w", ref, err)
+	}
+	return blob, nil
+}
+
+func (s *Session) openPack(p *pack) (file *os.File, err error) {
+	if file = s.open[p]; file != nil {
+		return file, nil
+	}
+	if s.open == nil || len(s.open) == maxOpenPacks {
+		s.closePacks()
+	}
+	if file, err = os.Open(p.path); err == nil {
+		s.open[p] = file
+	}
+	return file, err
+}
+
+func (s *Session) closePacks() {
+	for _, file := range s.open {
+		file.Close()
+	}
+	s.open = map[*pack]*os.File{}
+}
+
+// Commit makes what was added durable, and visible. The session goes on.
+func (s *Session) Commit() error {
+	if s.pending.Wait(); s.failure != nil || len(s.drafts) == 0 {
+		return s.failure
+	}
+	s.closePacks()
+	if s.failure = s.drafts[len(s.drafts)-1].finish(); s.failure != nil {
+		return s.failure
+	}
+	for _, d := range s.drafts {
+		if s.failure = os.Rename(d.path, strings.TrimSuffix(d.path, draftSuffix)+packSuffix); s.failure != nil {
+			return s.failure
+		}
+	}
+	s.drafts, s.added = nil, nil
+	s.failure = errors.Join(hostfs.SyncDir(s.store.dir), s.store.refresh())
+	return s.failure
+}
+
+// Close ends the session.
+func (s *Session) Close() {
+	if s.pending.Wait(); s.queue != nil {
+		close(s.queue)
+	}
+	s.closePacks()
+	for _, d := range s.drafts {
+		d.file.Close()
+		os.Remove(d.path) // or else the next sweep does
+	}
+	s.lock.Close()
+}

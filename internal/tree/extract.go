@@ -1,0 +1,206 @@
+package tree
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// ExtractOptions say how much of a tree a directory is to get.
+type ExtractOptions struct {
+	// Privileged sets owners and capabilities, and makes devices.
+	Privileged bool
+	// Layer writes overlayfs's marks, and leaves out devices, which no guest may open.
+	Layer bool
+}
+
+// Extract fills an empty directory with what produce writes, depth first. Every
+// name is made anew, in a directory that is held open, so no link is followed.
+func Extract(dir string, opts ExtractOptions, produce func(provider.TreeWriter) error) error {
+	top, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	x := &extractor{ExtractOptions: opts, open: []openDir{{top, "."}}}
+	defer func() {
+		x.file.Close() // harmless on nil
+		for _, dir := range x.open {
+			dir.Close()
+		}
+	}()
+	if err := produce(x); err != nil {
+		return err
+	}
+	if err := x.finishFile(); err != nil {
+		return err
+	}
+	// These come last, since a mode could stop the work, and an ACL would be inherited.
+	for _, e := range slices.Backward(x.dirs) {
+		file, err := top.Open(filepath.FromSlash(e.Path))
+		if err == nil {
+			err = errors.Join(x.settle(file, e), file.Close())
+		}
+		if err != nil {
+			return At(e.Path, fileops.Cause(err))
+		}
+	}
+	return nil
+}
+
+type openDir struct {
+	*os.Root
+	path string
+}
+
+type extractor struct {
+	ExtractOptions
+	open []openDir
+	dirs []provider.Entry
+
+	file    *os.File // the one being written
+	current provider.Entry
+	size    int64
+	inHole  bool
+}
+
+func (x *extractor) Entry(e provider.Entry) error {
+	if err := x.finishFile(); err != nil {
+		return err
+	}
+	if e.Path == "." {
+		x.dirs = append(x.dirs, e)
+		return nil
+	}
+	for len(x.open) > 1 && x.open[len(x.open)-1].path != path.Dir(e.Path) {
+		x.open[len(x.open)-1].Close()
+		x.open = x.open[:len(x.open)-1]
+	}
+	parent, name := x.open[len(x.open)-1], path.Base(e.Path)
+	if !ValidName(name) || Join(parent.path, name) != e.Path || filepath.Base(name) != name {
+		return At(e.Path, errors.New("it is out of place, or cannot be a name here"))
+	}
+	return At(e.Path, fileops.Cause(x.create(parent.Root, name, e)))
+}
+
+func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err error) {
+	switch {
+	case e.SameAs != "":
+		return x.open[0].Link(filepath.FromSlash(e.SameAs), filepath.FromSlash(e.Path))
+	case e.Removed && x.Layer:
+		return makeSpecial(parent, name, provider.Entry{Mode: fs.ModeDevice | fs.ModeCharDevice})
+	case e.Removed, e.Mode&fs.ModeDevice != 0 && (x.Layer || !x.Privileged):
+		return nil
+	case e.Mode.IsRegular():
+		x.current, x.size, x.inHole = e, 0, false
+		x.file, err = parent.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+		return err
+	case e.Mode.IsDir():
+		if err := parent.Mkdir(name, 0o700); err != nil {
+			return err
+		}
+		dir, err := parent.OpenRoot(name)
+		if err == nil {
+			x.open, x.dirs = append(x.open, openDir{dir, e.Path}), append(x.dirs, e)
+		}
+		return err
+	case e.Mode&fs.ModeSymlink != 0:
+		err = parent.Symlink(e.Target, name)
+	default:
+		err = makeSpecial(parent, name, e)
+	}
+	if err == nil && x.Privileged {
+		err = parent.Lchown(name, int(e.UID), int(e.GID))
+	}
+	if err == nil && e.Mode&fs.ModeSymlink == 0 {
+		err = parent.Chmod(name, e.Mode&fileops.ModeBits)
+	}
+	if err != nil {
+		return err
+	}
+	return setTimeAt(parent, name, e.ModTime)
+}
+
+func (x *extractor) Data(p []byte) error {
+	_, err := x.file.WriteAt(p, x.size)
+	x.size, x.inHole = x.size+int64(len(p)), false
+	return At(x.current.Path, fileops.Cause(err))
+}
+
+func (x *extractor) Hole(size int64) error {
+	x.size, x.inHole = x.size+size, true
+	return nil
+}
+
+func (x *extractor) finishFile() (err error) {
+	if x.file == nil {
+		return nil
+	}
+	if x.inHole {
+		err = x.file.Truncate(x.size)
+	}
+	if err == nil {
+		err = x.settle(x.file, x.current)
+	}
+	err = errors.Join(fileops.Cause(err), x.file.Close())
+	x.file = nil
+	return At(x.current.Path, err)
+}
+
+// settle sets the owner first, since that clears capabilities and setuid bits.
+func (o ExtractOptions) settle(file *os.File, e provider.Entry) error {
+	if o.Privileged {
+		if err := file.Chown(int(e.UID), int(e.GID)); err != nil {
+			return err
+		}
+	}
+	for name, value := range e.Xattrs {
+		if KeepsXattr(name) && (o.Privileged || name != "security.capability") {
+			if err := setXattr(file, name, value); err != nil {
+				return err
+			}
+		}
+	}
+	if e.Opaque && o.Layer {
+		if err := markOpaque(file, o.Privileged); err != nil {
+			return err
+		}
+	}
+	if err := file.Chmod(e.Mode & fileops.ModeBits); err != nil {
+		return err
+	}
+	return setTime(file, e.ModTime)
+}
+
+// markOpaque always sets the user attribute, the only one that a user namespace can read.
+func markOpaque(dir *os.File, privileged bool) error {
+	err := setXattr(dir, UserOpaque, []byte("y"))
+	if err == nil && privileged {
+		err = setXattr(dir, TrustedOpaque, []byte("y"))
+	}
+	return err
+}
+
+// Imitate gives a directory the attributes of another, as an overlay's upper one needs.
+func Imitate(dir, model string) error {
+	from, err := os.Open(model)
+	if err != nil {
+		return err
+	}
+	defer from.Close()
+	e, _, err := new(Walker).describe(".", from)
+	if err != nil {
+		return err
+	}
+	to, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer to.Close()
+	return ExtractOptions{Privileged: true}.settle(to, e)
+}

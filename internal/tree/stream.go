@@ -1,0 +1,145 @@
+package tree
+
+import (
+	"bufio"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"time"
+
+	"github.com/fxamacker/cbor/v2"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+// A stream is records: a kind, a number, and for an entry or data that many bytes.
+const (
+	kindEntry byte = iota + 1
+	kindData
+	kindHole
+	kindEnd
+
+	maxRecord = 1 << 20
+)
+
+type record struct {
+	_                   struct{} `cbor:",toarray"`
+	Path, Target, Same  string
+	Mode                fs.FileMode
+	UID, GID            uint32
+	Major, Minor        uint32
+	Seconds, Nanosecond int64
+	Xattrs              map[string][]byte
+	Removed, Opaque     bool
+}
+
+// Encoding and Decoding keep strings as bytes, because names need not be UTF-8.
+var (
+	Encoding, _ = cbor.EncOptions{String: cbor.StringToByteString, Sort: cbor.SortCoreDeterministic}.EncMode()
+	Decoding, _ = cbor.DecOptions{
+		ByteStringToString: cbor.ByteStringToStringAllowed, IndefLength: cbor.IndefLengthForbidden, TagsMd: cbor.TagsForbidden,
+		MaxNestedLevels: 8, MaxArrayElements: 1 << 21, MaxMapPairs: 1 << 10,
+	}.DecMode()
+)
+
+// Encode writes what produce writes as a stream.
+func Encode(w io.Writer, produce func(provider.TreeWriter) error) error {
+	e := encoder{bufio.NewWriterSize(w, 64<<10)}
+	if err := produce(e); err != nil {
+		return err
+	}
+	if err := e.write(kindEnd, 0, nil); err != nil {
+		return err
+	}
+	return e.Flush()
+}
+
+type encoder struct{ *bufio.Writer }
+
+func (e encoder) write(kind byte, number int64, data []byte) error {
+	_, _ = e.Write(binary.AppendUvarint(append(e.AvailableBuffer(), kind), uint64(number))) // an error sticks
+	_, err := e.Write(data)
+	return err
+}
+
+func (e encoder) Entry(x provider.Entry) error {
+	data, err := Encoding.Marshal(record{
+		Path: x.Path, Target: x.Target, Same: x.SameAs, Mode: x.Mode, UID: x.UID, GID: x.GID, Major: x.Major, Minor: x.Minor,
+		Seconds: x.ModTime.Unix(), Nanosecond: int64(x.ModTime.Nanosecond()), Xattrs: x.Xattrs, Removed: x.Removed, Opaque: x.Opaque,
+	})
+	if err != nil {
+		return err
+	}
+	if len(data) > maxRecord {
+		return fmt.Errorf("%w: its attributes take more than %d bytes", provider.ErrLimit, maxRecord)
+	}
+	return e.write(kindEntry, int64(len(data)), data)
+}
+
+func (e encoder) Data(p []byte) (err error) {
+	for len(p) > 0 && err == nil {
+		n := min(len(p), maxRecord)
+		err, p = e.write(kindData, int64(n), p[:n]), p[n:]
+	}
+	return err
+}
+
+func (e encoder) Hole(size int64) error { return e.write(kindHole, size, nil) }
+
+var errMalformed = errors.New("a malformed stream of files")
+
+// Decode passes a stream on. One that is cut short is an error.
+func Decode(r io.Reader, w provider.TreeWriter) error {
+	d := decoder{r: bufio.NewReaderSize(r, 64<<10)}
+	for {
+		kind, number, err := d.next()
+		switch {
+		case errors.Is(err, io.EOF):
+			return io.ErrUnexpectedEOF
+		case err != nil, kind == kindEnd:
+			return err
+		case kind == kindData:
+			err = w.Data(d.buf)
+		case kind == kindHole:
+			err = w.Hole(number)
+		default:
+			var x record
+			if Decoding.Unmarshal(d.buf, &x) != nil {
+				return errMalformed
+			}
+			err = w.Entry(provider.Entry{
+				Path: x.Path, Target: x.Target, SameAs: x.Same, Mode: x.Mode, UID: x.UID, GID: x.GID, Major: x.Major, Minor: x.Minor,
+				ModTime: time.Unix(x.Seconds, x.Nanosecond), Xattrs: x.Xattrs, Removed: x.Removed, Opaque: x.Opaque,
+			})
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+type decoder struct {
+	r   *bufio.Reader
+	buf []byte
+}
+
+func (d *decoder) next() (kind byte, number int64, err error) {
+	if kind, err = d.r.ReadByte(); err != nil {
+		return 0, 0, err
+	}
+	unsigned, err := binary.ReadUvarint(d.r)
+	switch number = int64(unsigned); {
+	case err != nil, kind == kindEnd, kind == kindHole && number > 0:
+		return kind, number, err
+	case kind != kindEntry && kind != kindData, number <= 0, number > maxRecord:
+		return 0, 0, errMalformed
+	}
+	if int64(cap(d.buf)) < number {
+		d.buf = make([]byte, number)
+	}
+	d.buf = d.buf[:number]
+	_, err = io.ReadFull(d.r, d.buf)
+	return kind, number, err
+}

@@ -1,0 +1,206 @@
+package tree
+
+import (
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// A Walker writes a directory that may be hostile, and may be changing.
+type Walker struct {
+	Copier
+	// Skip holds paths to leave out.
+	Skip []string
+	// Opaque, if set, says that the directory is an overlay's upper one, with that mark.
+	Opaque string
+	// Prefix, if set, is the path of the top.
+	Prefix string
+
+	to         provider.TreeWriter
+	firstNames map[[2]uint64]string
+}
+
+// Walk follows no link.
+func (w *Walker) Walk(ctx context.Context, root *os.Root, to provider.TreeWriter) error {
+	w.to, w.firstNames = to, map[[2]uint64]string{}
+	top := w.Prefix
+	if top == "" {
+		top = "."
+	}
+	return w.walkDir(ctx, root, top, 0)
+}
+
+// WalkDir is Walk for a directory that is not yet open.
+func (w *Walker) WalkDir(ctx context.Context, dir string, to provider.TreeWriter) error {
+	root, err := os.OpenRoot(dir + string(filepath.Separator) + ".") // which a FIFO cannot stall
+	if err != nil {
+		return fileops.Cause(err)
+	}
+	defer root.Close()
+	return w.Walk(ctx, root, to)
+}
+
+func (w *Walker) walkDir(ctx context.Context, dir *os.Root, path string, depth int) error {
+	if depth > MaxDepth {
+		return At(path, ErrTooDeep)
+	}
+	names, err := w.announceDir(dir, path)
+	if err != nil {
+		return At(path, fileops.Cause(err))
+	}
+	for _, name := range names {
+		child := Join(path, name)
+		if slices.Contains(w.Skip, child) || fileops.IsDraft(name) {
+			continue
+		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		inner, err := w.visit(ctx, dir, name, child)
+		if err != nil && !errors.Is(err, errVanished) {
+			return At(child, fileops.Cause(err))
+		}
+		if inner != nil {
+			err := w.walkDir(ctx, inner, child, depth+1)
+			inner.Close()
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (w *Walker) announceDir(dir *os.Root, path string) ([]string, error) {
+	file, err := dir.Open(".")
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	e, _, err := w.describe(path, file)
+	if err != nil {
+		return nil, err
+	}
+	names, err := file.Readdirnames(-1)
+	if err != nil {
+		return nil, err
+	}
+	slices.Sort(names)
+	return names, w.to.Entry(e)
+}
+
+var errVanished = errors.New("it was removed")
+
+func vanished(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return errVanished
+	}
+	return err
+}
+
+// visit writes an entry, or opens it if it is a directory.
+func (w *Walker) visit(ctx context.Context, dir *os.Root, name, path string) (*os.Root, error) {
+	info, err := dir.Lstat(name)
+	if err != nil {
+		return nil, vanished(err)
+	}
+	if info.IsDir() {
+		inner, err := dir.OpenRoot(name + "/.")
+		return inner, vanished(err)
+	}
+	e := entryOf(path, info)
+	if w.Opaque != "" && e.Mode&fs.ModeCharDevice != 0 && e.Major|e.Minor == 0 {
+		return nil, w.to.Entry(provider.Entry{Path: path, Removed: true})
+	}
+	inode, shared := fileops.SharedInode(info)
+	if first := w.firstNames[inode]; shared && first != "" {
+		return nil, w.to.Entry(provider.Entry{Path: path, SameAs: first})
+	}
+	switch e.Mode.Type() {
+	case 0:
+		err = w.writeFile(ctx, dir, name, path)
+	case fs.ModeSymlink:
+		if e.Target, err = dir.Readlink(name); err != nil {
+			return nil, vanished(err)
+		}
+		e.Target = filepath.ToSlash(e.Target)
+		fallthrough
+	default:
+		err = w.to.Entry(e)
+	}
+	if shared && err == nil {
+		w.firstNames[inode] = path
+	}
+	return nil, err
+}
+
+func entryOf(path string, info fs.FileInfo) provider.Entry {
+	uid, gid := fileops.Owner(info)
+	e := provider.Entry{Path: path, Mode: info.Mode() & (fs.ModeType | fileops.ModeBits), UID: uint32(uid), GID: uint32(gid), ModTime: info.ModTime()}
+	if e.Mode&fs.ModeDevice != 0 {
+		e.Major, e.Minor = deviceOf(info)
+	}
+	return e
+}
+
+func (w *Walker) describe(path string, file *os.File) (e provider.Entry, size int64, err error) {
+	info, err := file.Stat()
+	if err != nil {
+		return e, 0, err
+	}
+	e = entryOf(path, info)
+	e.Xattrs, err = readXattrs(file, func(name string) bool { return KeepsXattr(name) || name == w.Opaque })
+	e.Opaque = info.IsDir() && string(e.Xattrs[w.Opaque]) == "y"
+	delete(e.Xattrs, w.Opaque)
+	return e, info.Size(), err
+}
+
+func (w *Walker) writeFile(ctx context.Context, dir *os.Root, name, path string) error {
+	file, err := dir.OpenFile(name, os.O_RDONLY|fileops.NonBlock, 0)
+	if err != nil {
+		return vanished(err)
+	}
+	defer file.Close()
+	defer context.AfterFunc(ctx, func() { file.Close() })()
+	e, size, err := w.describe(path, file)
+	if err != nil {
+		return err
+	}
+	if !e.Mode.IsRegular() {
+		return errors.New("it was replaced while it was read")
+	}
+	if err := w.to.Entry(e); err != nil {
+		return err
+	}
+	if err := w.CopyFile(w.to, file, size); ctx.Err() == nil {
+		return err
+	}
+	return ctx.Err()
+}
+
+// CopyFile writes the first size bytes of a file, with its holes.
+func (c *Copier) CopyFile(w provider.TreeWriter, file *os.File, size int64) error {
+	for at := int64(0); at < size; {
+		start, end := at, size
+		if size > blockSize {
+			start, end = nextData(file, at, size)
+		}
+		if start > at {
+			if err := w.Hole(start - at); err != nil {
+				return err
+			}
+		}
+		if err := c.Copy(w, io.NewSectionReader(file, start, end-start)); err != nil {
+			return err
+		}
+		at = end
+	}
+	return nil
+}

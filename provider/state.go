@@ -1,0 +1,99 @@
+package provider
+
+import (
+	"context"
+	"io/fs"
+	"time"
+)
+
+// Saver is implemented by the instances of an engine that declares more than
+// [Ephemeral] persistence.
+//
+// A sandbox's files are layers, each a record of changes: layer 0 over the image
+// and [Config.Base], and layer n over the nth mount.
+type Saver interface {
+	// Mount shows a tree, copy-on-write, over a directory that exists. After a
+	// failure the number is given to the next mount.
+	Mount(ctx context.Context, n int, m Mount) error
+
+	// Freeze stops all commands, and makes changes to files wait, until Thaw.
+	Freeze(ctx context.Context) error
+	Thaw(ctx context.Context) error
+
+	// Walk writes a directory as the guest's root sees it. The paths in skip
+	// are relative to it, and are left out.
+	Walk(ctx context.Context, dir string, skip []string, w TreeWriter) error
+	// Changes writes each of the layers that has a writer.
+	Changes(ctx context.Context, layers map[int]TreeWriter) error
+}
+
+// A Mount is a tree for a guest to see.
+type Mount struct {
+	// Tree is a host directory that never changes, and is named for its contents.
+	Tree  string
+	Guest string
+}
+
+// A TreeWriter takes a tree: each directory before what it holds, and after each
+// regular file its contents. It trusts none of it.
+type TreeWriter interface {
+	Entry(e Entry) error
+	// Data must not keep p.
+	Data(p []byte) error
+	Hole(size int64) error
+}
+
+// An Entry is one name in a tree.
+type Entry struct {
+	// Path has slashes, and is "." for the top.
+	Path     string
+	Mode     fs.FileMode
+	UID, GID uint32
+	ModTime  time.Time
+	Xattrs   map[string][]byte
+	// Target is a symbolic link's.
+	Target string
+	// Major and Minor number a device.
+	Major, Minor uint32
+
+	// SameAs, if set, is an earlier path of which this is a hard link. No other field counts then.
+	SameAs string
+	// Removed says that a layer hides the name. No other field counts then.
+	Removed bool
+	// Opaque says that a layer's directory hides all that lies under it.
+	Opaque bool
+}
+
+// Checkpointer is implemented by the instances of an engine that declares
+// [Memory] persistence.
+type Checkpointer interface {
+	// Checkpoint writes a frozen sandbox's memory as files in dir, which is
+	// private and in memory, and calls save. The sandbox lives on, whatever fails.
+	Checkpoint(ctx context.Context, dir string, save func(Checkpoint) error) error
+}
+
+// A Checkpoint is what an engine says of the files that it wrote.
+type Checkpoint struct {
+	// Needs is what a host must have in order to resume, in words for an error.
+	Needs map[string]string
+	// State is the engine's own, and is kept secret.
+	State []byte
+	// Disk, if set, is one more file to keep, which is too large for memory.
+	Disk string
+	// HoldsChanges says that the layers are in it. It then resumes over the base
+	// and mounts that the sandbox had, and otherwise over ones that include them.
+	HoldsChanges bool
+}
+
+// Resume asks for a sandbox to go on from a [Checkpoint], which is authentic. It
+// starts frozen. If the host differs from Needs, the error wraps [ErrIncompatible].
+type Resume struct {
+	Needs map[string]string
+	State []byte
+	// Dir holds the checkpoint's files. Clones share it, so it must not be changed.
+	Dir string
+	// WriteDisk makes a new file of the checkpoint's Disk.
+	WriteDisk func(ctx context.Context, path string) error
+	// Mounts are those that the sandbox had, in their order.
+	Mounts []Mount
+}

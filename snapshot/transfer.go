@@ -1,0 +1,47 @@
+package snapshot
+
+import (
+	"context"
+	"io"
+
+	"github.com/sandbox/sandbox/internal/catalog"
+)
+
+// Export writes a snapshot as one file. Its memory stays encrypted; its files are not.
+func (s *Store) Export(ctx context.Context, id ID, w io.Writer) error {
+	return s.using(ctx, id, func(t *catalog.Tx, found catalog.Snapshot) error { return t.Export(ctx, found, w) })
+}
+
+// Import adds what Export wrote, under the same id. It trusts none of it. A memory
+// snapshot needs the master key that it was taken under.
+func (s *Store) Import(ctx context.Context, r io.Reader) (ID, error) {
+	return s.adding(ctx, func(t *catalog.Tx) (catalog.Snapshot, error) { return t.Import(ctx, r) })
+}
+
+// A Remote is a bucket that stores with one master key share. It is not trusted:
+// all in it is encrypted and authenticated. Package snapshot/cloud makes one of
+// any gocloud.dev bucket.
+type Remote interface {
+	// Get returns an error that matches [io/fs.ErrNotExist] if there is no such name.
+	Get(ctx context.Context, name string) (io.ReadCloser, error)
+	// Put writes all of data or nothing.
+	Put(ctx context.Context, name string, data []byte) error
+	// List returns the whole names that start with prefix.
+	List(ctx context.Context, prefix string) ([]string, error)
+}
+
+// Push sends what the remote lacks of a snapshot, and returns how many bytes that
+// was. After a failure, a second call goes on where the first stopped.
+func (s *Store) Push(ctx context.Context, id ID, remote Remote) (sent int64, err error) {
+	err = s.using(ctx, id, func(t *catalog.Tx, found catalog.Snapshot) error {
+		sent, err = t.Push(ctx, found, remote)
+		return err
+	})
+	return sent, err
+}
+
+// Pull is the reverse of Push.
+func (s *Store) Pull(ctx context.Context, id ID, remote Remote) error {
+	_, err := s.adding(ctx, func(t *catalog.Tx) (catalog.Snapshot, error) { return t.Pull(ctx, string(id), remote) })
+	return err
+}
