@@ -16,6 +16,8 @@ type request struct {
 	Spec
 	image      imageref.Ref
 	usesEgress bool
+	// resumes says that the memory in From is to go on.
+	resumes bool
 }
 
 func (m *Manager) admit(spec Spec) (request, error) {
@@ -34,6 +36,9 @@ func (m *Manager) admit(spec Spec) (request, error) {
 	if err != nil {
 		return request{}, err
 	}
+	if spec.Image != m.cfg.DefaultImage { // it is stored, for a process that has another working directory
+		spec.Image = image.String()
+	}
 	for i, bind := range spec.Binds {
 		if spec.Binds[i], err = m.admitBind(bind); err != nil {
 			return request{}, err
@@ -41,7 +46,7 @@ func (m *Manager) admit(spec Spec) (request, error) {
 	}
 	usesEgress := m.usesEgress(spec.Egress) || slices.Contains(spec.Require, provider.Egress)
 	spec.Egress, err = m.admitEgress(spec.Egress)
-	return request{spec, image, usesEgress}, err
+	return request{Spec: spec, image: image, usesEgress: usesEgress}, err
 }
 
 // Under a ceiling, a path that does not resolve is denied like any other, so
@@ -77,7 +82,7 @@ func (m *Manager) admitBind(asked Bind) (Bind, error) {
 }
 
 func (m *Manager) checkHidesState(dir string) error {
-	for _, private := range []string{m.state.Path, m.state.Cache} {
+	for _, private := range []string{m.state.Path, m.state.Cache, m.cfg.MemoryDir} {
 		if hostfs.Contains(dir, private) || hostfs.Contains(private, dir) {
 			return invalid("spec", fmt.Errorf("%s would show the guest the manager's own files in %s; move one of the two", dir, private))
 		}

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -11,6 +12,7 @@ import (
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/state"
 	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/snapshot"
 )
 
 // Config is the part of the setup that the program's author decides. Only
@@ -35,6 +37,17 @@ type Config struct {
 	// left empty, since each has its own.
 	Egress egress.Options
 
+	// Snapshots sets up each namespace's store. Its Progress defaults to the one below.
+	Snapshots snapshot.Options
+	// Remote, if set, gives the place from which a namespace fetches the snapshots that it lacks.
+	Remote func(namespace string) snapshot.Remote
+	// MemoryDir is a tmpfs for memory images while they are not encrypted. The default is /dev/shm.
+	MemoryDir string
+	// SaveTimeout bounds each snapshot, mount and save. The default is 10 minutes.
+	SaveTimeout time.Duration
+	// VolumeInterval is how often a running sandbox's volumes are saved. The default is 5 minutes.
+	VolumeInterval time.Duration
+
 	// KillGrace is how long a guest has to end a process that timed out or was
 	// killed. After it, the host ends the whole sandbox. The default is 10 seconds.
 	KillGrace time.Duration
@@ -42,7 +55,7 @@ type Config struct {
 	// The default is 8 GiB.
 	MaxCopyOut int64
 
-	// Progress is told how images advance. It may be called concurrently.
+	// Progress is told how images and snapshots advance. It may be called concurrently.
 	Progress func(Progress)
 	// Logger gets what no caller is there to hear. The default discards it.
 	Logger *slog.Logger
@@ -72,6 +85,14 @@ func (c Config) withDefaults() (Config, error) {
 	if c.Progress == nil {
 		c.Progress = func(Progress) {}
 	}
+	if c.Snapshots.Progress == nil {
+		c.Snapshots.Progress = c.Progress
+	}
+	if c.Remote == nil {
+		c.Remote = func(string) snapshot.Remote { return nil }
+	}
+	c.MemoryDir = cmp.Or(c.MemoryDir, "/dev/shm")
+	c.SaveTimeout, c.VolumeInterval = cmp.Or(c.SaveTimeout, 10*time.Minute), cmp.Or(c.VolumeInterval, 5*time.Minute)
 	if c.Logger == nil {
 		c.Logger = slog.New(slog.DiscardHandler)
 	}
@@ -99,8 +120,8 @@ func (c Config) check() error {
 	if c.Egress.Identity != nil || c.Egress.Sandbox != "" {
 		return errors.New("sandboxes cannot share an egress identity")
 	}
-	if c.KillGrace < 0 || c.MaxCopyOut < 0 {
-		return errors.New("KillGrace and MaxCopyOut cannot be negative")
+	if min(c.KillGrace, c.SaveTimeout, c.VolumeInterval, c.Snapshots.Retention) < 0 || c.MaxCopyOut < 0 {
+		return errors.New("KillGrace, SaveTimeout, VolumeInterval, Retention and MaxCopyOut cannot be negative")
 	}
 	return nil
 }

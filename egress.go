@@ -48,14 +48,14 @@ func (b *box) applyEgress(ctx context.Context, policy egress.Policy) error {
 		return err
 	}
 	if gateway := b.gateway.Load(); gateway != nil {
-		return gateway.SetPolicy(policy)
+		return b.notePolicy(policy, gateway, gateway.SetPolicy(policy))
 	}
 	networker, ok := b.instance.(provider.Networker)
 	if !ok {
 		return fmt.Errorf("%s declares egress but cannot open it: %w", b.info.Provider, errors.ErrUnsupported)
 	}
 	opts := b.manager.cfg.Egress
-	opts.Sandbox = b.info.ID
+	opts.Sandbox, opts.Identity = b.info.ID, b.identity
 	gateway, err := egress.New(policy, opts)
 	if err != nil {
 		return err
@@ -73,7 +73,17 @@ func (b *box) applyEgress(ctx context.Context, policy egress.Policy) error {
 		return errors.Join(err, gateway.Close())
 	}
 	b.gateway.Store(gateway)
-	return nil
+	return b.notePolicy(policy, gateway, nil)
+}
+
+// notePolicy keeps what forks and scans need, unless the policy was refused.
+func (b *box) notePolicy(policy egress.Policy, gateway *egress.Gateway, refusal error) error {
+	if refusal == nil {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.spec.Egress, b.identity = policy, gateway.Identity()
+	}
+	return refusal
 }
 
 // closeEgress comes after the instance is closed, which ends any applyEgress.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/snapshot"
 )
 
 // Test for these with [errors.Is]. File operations also give the errors of
@@ -39,7 +40,20 @@ var (
 	// ErrLimit is a request past one of the library's own bounds.
 	ErrLimit = provider.ErrLimit
 
-	// ErrClosed is the use of a sandbox or manager after Close.
+	// ErrNotFound is a snapshot, a named sandbox or a volume that is not in this namespace.
+	ErrNotFound = snapshot.ErrNotFound
+	// ErrExists is the creation of a sandbox under a name that has been saved.
+	ErrExists = errors.New("exists")
+	// ErrInUse is a name or a volume that a running sandbox has.
+	ErrInUse = snapshot.ErrInUse
+	// ErrIncompatible is a snapshot whose memory or image does not fit. See [Spec.FilesOnly].
+	ErrIncompatible = provider.ErrIncompatible
+	// ErrSecret is a snapshot that was refused because it holds a secret, or may.
+	ErrSecret = errors.New("a secret would be stored")
+	// ErrNotSaved is a sandbox that ended without all of its state being saved.
+	ErrNotSaved = errors.New("the sandbox was not saved")
+
+	// ErrClosed is the use of a sandbox or manager after Close, Pause or Rollback.
 	ErrClosed = errors.New("closed")
 	// ErrDead is the use of a sandbox that ended by itself.
 	ErrDead = provider.ErrDead
@@ -51,6 +65,8 @@ var (
 
 var (
 	errSandboxClosed = fmt.Errorf("the sandbox is %w", ErrClosed)
+	errPaused        = fmt.Errorf("the sandbox is %w: it was paused", ErrClosed)
+	errRolledBack    = fmt.Errorf("the sandbox is %w: a rollback replaced it", ErrClosed)
 	errManagerClosed = fmt.Errorf("the manager is %w", ErrClosed)
 )
 

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -20,6 +21,11 @@ type Cmd struct {
 	Env  map[string]string
 	Dir  string
 	User string
+
+	// Secrets are variables whose real values this one command gets, for what cannot
+	// go through the gateway. They are read at its start, and never stored. They mark
+	// the sandbox: see [SnapshotOptions.EvenIfMarked].
+	Secrets map[string]egress.Source
 
 	// Stdin is copied to the command, which sees its end. If it is nil the
 	// input is empty, unless OpenStdin is set. Nothing waits for a Read that
@@ -42,6 +48,9 @@ type Cmd struct {
 	Timeout time.Duration
 	// Label is shown by [Sandbox.Processes].
 	Label string
+	// OnRestore, if set, is sent to the command in each sandbox that resumes this
+	// one's memory, before anything else runs there: a cue to reseed its generators.
+	OnRestore Signal
 }
 
 // AttachOptions are the streams for [Sandbox.Attach], as in [Cmd].
@@ -49,6 +58,8 @@ type AttachOptions struct {
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
 	MaxCapture     int
+	// Offset skips that much of the output, both streams together. See [Process.Offset].
+	Offset int64
 }
 
 // A Result is how a command ended, and what it wrote.
@@ -69,6 +80,8 @@ func (c Cmd) check() error {
 		return errors.New("no program in Args")
 	case c.Timeout < 0:
 		return fmt.Errorf("timeout %v is negative", c.Timeout)
+	case c.OnRestore > 64:
+		return fmt.Errorf("there is no signal %d", c.OnRestore)
 	case c.MaxCapture < 0:
 		return fmt.Errorf("MaxCapture %d is negative", c.MaxCapture)
 	}
@@ -100,7 +113,7 @@ func (b *box) Start(ctx context.Context, cmd Cmd) (*Process, error) {
 	}
 	command := provider.Command{
 		Args: slices.Clone(cmd.Args), Env: b.withPlaceholders(cmd.Env), Dir: cmd.Dir, User: cmd.User,
-		Input: cmd.Stdin != nil || cmd.OpenStdin, Label: cmd.Label,
+		Input: cmd.Stdin != nil || cmd.OpenStdin, Label: cmd.Label, OnRestore: cmd.OnRestore,
 	}
 	if cmd.Terminal != nil {
 		if err := b.require(provider.Terminals); err != nil {
@@ -115,12 +128,17 @@ func (b *box) Start(ctx context.Context, cmd Cmd) (*Process, error) {
 		return nil, err
 	}
 
+	var err error
+	if command.Env, err = b.bindLate(ctx, cmd.Secrets, command.Env); err != nil {
+		return nil, err
+	}
+
 	began := time.Now()
 	id, output, err := b.launch(ctx, command, cmd.Timeout)
 	if err != nil {
 		return nil, b.explain(err)
 	}
-	p := b.newProcess(id, began, AttachOptions{cmd.Stdin, cmd.Stdout, cmd.Stderr, cmd.MaxCapture})
+	p := b.newProcess(id, began, AttachOptions{Stdin: cmd.Stdin, Stdout: cmd.Stdout, Stderr: cmd.Stderr, MaxCapture: cmd.MaxCapture})
 	if cmd.Timeout > 0 {
 		p.killAfter(cmd.Timeout - time.Since(began))
 	}
@@ -136,12 +154,10 @@ func (b *box) launch(ctx context.Context, cmd provider.Command, timeout time.Dur
 		ctx, cancel = context.WithTimeout(ctx, timeout)
 		defer cancel()
 	}
-	answered := make(chan struct{})
-	defer close(answered)
+	waiting, answered := context.WithCancel(context.Background())
+	defer answered()
 	defer context.AfterFunc(ctx, func() {
-		select {
-		case <-answered:
-		case <-time.After(b.manager.cfg.KillGrace):
+		if b.outlastsGrace(waiting) {
 			b.destroy(errors.New("it did not answer a request to start a command"))
 		}
 	})()
@@ -149,13 +165,13 @@ func (b *box) launch(ctx context.Context, cmd provider.Command, timeout time.Dur
 }
 
 func (b *box) Attach(ctx context.Context, id ProcessID, opts AttachOptions) (*Process, error) {
-	if opts.MaxCapture < 0 {
-		return nil, invalid("options", fmt.Errorf("MaxCapture %d is negative", opts.MaxCapture))
+	if opts.MaxCapture < 0 || opts.Offset < 0 {
+		return nil, invalid("options", errors.New("MaxCapture and Offset cannot be negative"))
 	}
 	if err := b.Err(); err != nil {
 		return nil, err
 	}
-	output, err := b.instance.Processes().Attach(ctx, id, 0)
+	output, err := b.instance.Processes().Attach(ctx, id, opts.Offset)
 	if err != nil {
 		return nil, fmt.Errorf("attach to process %d: %w", id, b.explain(err))
 	}

@@ -39,8 +39,13 @@ func (p *Process) killAfter(timeout time.Duration) {
 // kill returns ErrNoProcess if the command had exited. Whatever it returns, the
 // process's output ends in bounded time.
 func (p *Process) kill(timedOut bool) error {
-	ctx, cancel := context.WithTimeout(context.Background(), p.box.manager.cfg.KillGrace)
+	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
+	go func() {
+		if p.box.outlastsGrace(ctx) {
+			cancel()
+		}
+	}()
 	err := p.processes().Kill(ctx, p.id, timedOut)
 	if err != nil && !errors.Is(err, ErrNoProcess) {
 		if !errors.Is(err, ErrDead) {
@@ -64,10 +69,28 @@ func (p *Process) insistOnExit() {
 		case <-p.done:
 			return
 		case <-ticker.C:
-			if !p.delivering.Load() {
+			if !p.delivering.Load() && !p.box.wasFrozenSince(time.Now()) {
 				waited++
 			}
 		}
 	}
 	p.box.destroy(fmt.Errorf("process %d did not end when it was killed", p.id))
+}
+
+func (b *box) wasFrozenSince(t time.Time) bool { return b.thawed.Load() > t.UnixNano() }
+
+// outlastsGrace waits for ctx to end, but no longer than the guest has to obey.
+// Time that it spends frozen is not held against it.
+func (b *box) outlastsGrace(ctx context.Context) bool {
+	for {
+		began := time.Now()
+		select {
+		case <-ctx.Done():
+			return false
+		case <-time.After(b.manager.cfg.KillGrace):
+			if !b.wasFrozenSince(began) {
+				return true
+			}
+		}
+	}
 }

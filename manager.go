@@ -11,13 +11,18 @@ import (
 
 	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/state"
-	"github.com/sandbox/sandbox/provider"
 )
 
 const reclaimTimeout = 30 * time.Second
 
 // A Manager creates sandboxes and owns them.
 type Manager struct {
+	*shared
+	space *namespace
+}
+
+// shared is what a manager has in all its namespaces.
+type shared struct {
 	cfg     Config
 	state   *state.Dir
 	engines []*engine
@@ -26,8 +31,10 @@ type Manager struct {
 	shutDown context.CancelCauseFunc
 	calls    sync.WaitGroup
 
-	mu        sync.Mutex
-	sandboxes map[*box]struct{}
+	mu         sync.Mutex
+	sandboxes  map[*box]struct{}
+	namespaces map[string]*namespace
+	copies     map[[2]string]*workingCopy
 }
 
 // Open returns a manager. It clears up after owners that died, and probes no
@@ -41,7 +48,12 @@ func Open(ctx context.Context, cfg Config) (*Manager, error) {
 	if err != nil {
 		return nil, err
 	}
-	m := &Manager{cfg: cfg, state: dir, sandboxes: map[*box]struct{}{}}
+	m := &Manager{shared: &shared{
+		cfg: cfg, state: dir, sandboxes: map[*box]struct{}{}, namespaces: map[string]*namespace{}, copies: map[[2]string]*workingCopy{},
+	}}
+	if m, err = m.In(DefaultNamespace); err != nil {
+		return nil, err
+	}
 	for _, p := range cfg.Providers {
 		m.engines = append(m.engines, &engine{Provider: p, turn: make(chan struct{}, 1)})
 	}
@@ -79,13 +91,21 @@ func (m *Manager) reclaimAbandoned(ctx context.Context) {
 
 // release frees all that a lease stands for, even if ctx has ended.
 func release(ctx context.Context, e *engine, lease *state.Lease) error {
+	if err := reclaim(ctx, e, lease); err != nil {
+		return err
+	}
+	return lease.Remove()
+}
+
+// reclaim abandons the lease if it fails, for a later attempt.
+func reclaim(ctx context.Context, e *engine, lease *state.Lease) error {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), reclaimTimeout)
 	defer cancel()
 	if err := e.Reclaim(ctx, lease.Dirs); err != nil {
 		lease.Abandon()
 		return fmt.Errorf("reclaim sandbox %s: %w", lease.ID, err)
 	}
-	return lease.Remove()
+	return nil
 }
 
 // enter registers a call, which Close will cancel and wait for.
@@ -105,59 +125,18 @@ func (m *Manager) enter(ctx context.Context) (_ context.Context, leave func(), _
 	}, nil
 }
 
-// Create starts a sandbox on the provider that [Manager.Route] names. If that
-// one fails, no other is tried. The context bounds creation only.
-func (m *Manager) Create(ctx context.Context, spec Spec) (Sandbox, error) {
-	ctx, leave, err := m.enter(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer leave()
-	req, err := m.admit(spec)
-	if err != nil {
-		return nil, err
-	}
-	choice, err := m.choose(ctx, req)
-	if err != nil {
-		return nil, err
-	}
-	lease, err := m.state.Acquire(state.Record{Provider: choice.Provider})
-	if err != nil {
-		return nil, err
-	}
-	instance, err := choice.engine.Start(ctx, provider.Config{
-		ID: lease.ID, Dirs: lease.Dirs,
-		Image: req.image.String(), Pull: req.Pull, Env: req.Env, User: req.User, Dir: req.Dir,
-		Limits: choice.Limits, Binds: req.Binds, AllowNewPrivileges: req.AllowNewPrivileges,
-		Progress: m.cfg.Progress,
-	})
-	if err != nil {
-		if ctx.Err() != nil {
-			err = context.Cause(ctx)
-		}
-		return nil, errors.Join(fmt.Errorf("%s: %w", choice.Provider, err), release(ctx, choice.engine, lease))
-	}
-	b := newBox(m, req, choice, lease, instance)
-	m.mu.Lock()
-	m.sandboxes[b] = struct{}{}
-	m.mu.Unlock()
-	go b.supervise(req.Lifetime)
-	if req.usesEgress {
-		if err := b.applyEgress(ctx, req.Egress); err != nil {
-			return nil, errors.Join(fmt.Errorf("%s: %w", choice.Provider, err), b.Close())
-		}
-	}
-	return b, nil
-}
-
 func (m *Manager) forget(b *box) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	delete(m.sandboxes, b)
 }
 
-// Close cancels creations in progress, closes every sandbox, and waits.
-func (m *Manager) Close() error {
+// Close is Shutdown under [Config.SaveTimeout] alone.
+func (m *Manager) Close() error { return m.Shutdown(context.Background()) }
+
+// Shutdown cancels creations in progress, closes every sandbox in parallel, and
+// waits. The context bounds their saves; they end even if it does.
+func (m *Manager) Shutdown(ctx context.Context) error {
 	m.mu.Lock()
 	m.shutDown(errManagerClosed)
 	m.mu.Unlock()
@@ -169,7 +148,7 @@ func (m *Manager) Close() error {
 	errs := make([]error, len(open))
 	var closing sync.WaitGroup
 	for i, b := range open {
-		closing.Go(func() { errs[i] = b.Close() })
+		closing.Go(func() { errs[i] = b.finish(ctx, errSandboxClosed) })
 	}
 	closing.Wait()
 	return errors.Join(errs...)

@@ -27,6 +27,7 @@ type Process struct {
 	// delivering and delivered let a kill tell a slow caller from a stubborn guest.
 	delivering atomic.Bool
 	delivered  atomic.Int64
+	offset     atomic.Int64
 	// stopTimer, if set, is called when the process is known to have exited.
 	stopTimer func()
 
@@ -37,6 +38,7 @@ type Process struct {
 
 func (b *box) newProcess(id ProcessID, began time.Time, streams AttachOptions) *Process {
 	p := &Process{box: b, id: id, began: began, streams: streams, done: make(chan struct{})}
+	p.offset.Store(streams.Offset)
 	p.attached, p.detach = context.WithCancelCause(context.Background())
 	return p
 }
@@ -45,6 +47,9 @@ func (p *Process) processes() provider.Processes { return p.box.instance.Process
 
 // ID is what [Sandbox.Attach] takes.
 func (p *Process) ID() ProcessID { return p.id }
+
+// Offset is where in the output, both streams together, what has been delivered ends.
+func (p *Process) Offset() int64 { return p.offset.Load() }
 
 // Wait returns the result once the command has exited and its output has been
 // delivered. If ctx ends first, the command goes on running.
@@ -144,6 +149,7 @@ func (p *Process) drain(output provider.Output, stdout, stderr io.Writer) (Exit,
 		default:
 			p.deliver(stdout, event.Data)
 		}
+		p.offset.Store(event.Offset + int64(len(event.Data)))
 	}
 }
 

@@ -69,11 +69,7 @@ func (m *Manager) Route(ctx context.Context, spec Spec) (Route, error) {
 		return Route{}, err
 	}
 	defer leave()
-	req, err := m.admit(spec)
-	if err != nil {
-		return Route{}, err
-	}
-	choice, err := m.choose(ctx, req)
+	_, _, choice, err := m.place(ctx, spec)
 	return choice.Route, err
 }
 
@@ -120,10 +116,8 @@ func (m *Manager) consider(ctx context.Context, e *engine, req request) (Capabil
 		return caps, []Obstacle{*obstacle}
 	}
 	var obstacles []Obstacle
-	if caps.Persistence < req.Persistence {
-		obstacles = append(obstacles, Obstacle{
-			Reason: fmt.Sprintf("it offers %s persistence, not %s", caps.Persistence, req.Persistence),
-		})
+	if obstacle, short := keepsLess(caps, req.persistenceNeeded()); short {
+		obstacles = append(obstacles, obstacle)
 	}
 	for _, feature := range req.features() {
 		if !caps.Has(feature) {
@@ -131,6 +125,29 @@ func (m *Manager) consider(ctx context.Context, e *engine, req request) (Capabil
 		}
 	}
 	return caps, obstacles
+}
+
+func (r request) persistenceNeeded() Persistence {
+	switch {
+	case r.resumes:
+		return Memory
+	case r.From != "":
+		return max(r.Persistence, Filesystem)
+	case len(r.Mounts) > 0:
+		return max(r.Persistence, Directory)
+	}
+	return r.Persistence
+}
+
+func keepsLess(caps Capabilities, needed Persistence) (_ Obstacle, short bool) {
+	if caps.Persistence >= needed {
+		return Obstacle{}, false
+	}
+	obstacle := Obstacle{Reason: fmt.Sprintf("it offers %s persistence, not %s", caps.Persistence, needed), Remedy: caps.NoMorePersistence.Remedy}
+	if why := caps.NoMorePersistence.Reason; why != "" {
+		obstacle.Reason += ": " + why
+	}
+	return obstacle, true
 }
 
 // features lists what a provider needs in order to take the request.

@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"net"
@@ -11,8 +12,11 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/objects"
 	"github.com/sandbox/sandbox/internal/state"
 	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/snapshot"
 )
 
 // A Sandbox is one isolated guest. It behaves the same on every engine; where
@@ -47,13 +51,30 @@ type Sandbox interface {
 	// If the first policy cannot be put in place, the sandbox ends.
 	SetEgress(ctx context.Context, policy egress.Policy) error
 
+	// Mount adds a directory that is kept apart from the image.
+	Mount(ctx context.Context, m Mount) error
+	// Snapshot stores files, or memory too, as they are at one moment. The sandbox
+	// stands still meanwhile, and then goes on, even if the snapshot fails.
+	Snapshot(ctx context.Context, opts SnapshotOptions) (snapshot.ID, error)
+	// Fork starts n ephemeral copies, of the files or with opts.Memory of the processes
+	// too. They have this sandbox's spec, policy and placeholders, and its binds; its
+	// volumes are plain directories of their own.
+	Fork(ctx context.Context, n int, opts SnapshotOptions) ([]Sandbox, error)
+	// Rollback starts a sandbox from a filesystem or memory snapshot, which takes this
+	// one's place, name and volumes. If it fails, this one goes on.
+	Rollback(ctx context.Context, id snapshot.ID) (Sandbox, error)
+	// Pause saves a persistent sandbox and ends it, for [Manager.Resume]. If the save
+	// fails, the sandbox goes on.
+	Pause(ctx context.Context) error
+
 	Info() Info
 	// Done is closed once the sandbox has ended and its resources are released.
 	Done() <-chan struct{}
 	// Err is nil while the sandbox lives. Then it wraps [ErrClosed] or [ErrDead].
 	Err() error
-	// Close ends the sandbox, whatever the guest does, and waits for that. It
-	// may be called more than once.
+	// Close saves what is to last, ends the sandbox whatever the guest does, and
+	// waits for that. A save that falls short gives [ErrNotSaved]. It may be called
+	// more than once.
 	Close() error
 
 	sealed()
@@ -61,7 +82,9 @@ type Sandbox interface {
 
 // Info describes a sandbox.
 type Info struct {
-	ID string `json:"id"`
+	// ID is new at each resume. Name is set if the sandbox is persistent.
+	ID   string `json:"id"`
+	Name string `json:"name,omitzero"`
 	// Route holds the provider, the boundary and the limits.
 	Route
 	Persistence  Persistence  `json:"persistence"`
@@ -71,10 +94,13 @@ type Info struct {
 	// ImageID names the image's content, where it has such a name.
 	ImageID string `json:"imageId,omitzero"`
 	// User and Dir are the defaults for commands and files.
-	User string `json:"user,omitzero"`
-	Dir  string `json:"dir"`
+	User   string  `json:"user,omitzero"`
+	Dir    string  `json:"dir"`
+	Mounts []Mount `json:"mounts,omitzero"`
 	// Caveats says, in sentences, where the sandbox differs from its image.
 	Caveats []string `json:"caveats,omitzero"`
+	// Marked says that a command has been given one of [Cmd.Secrets].
+	Marked bool `json:"marked,omitzero"`
 
 	Created time.Time `json:"created"`
 }
@@ -85,24 +111,70 @@ type box struct {
 	engine   *engine
 	lease    *state.Lease
 	instance provider.Instance
+	saver    provider.Saver // nil if the engine keeps nothing
+	name     *claim         // nil if the sandbox is ephemeral
+
+	// mu guards spec.Egress, info.Marked and these. Mounts change only in turn too.
+	mu       sync.Mutex
+	spec     Spec
 	info     Info
+	mounts   []*mount
+	identity *egress.Identity
+	late     map[string][]string
+	autosave *time.Timer // nil until there is a volume
 
 	egressMu sync.Mutex
 	gateway  atomic.Pointer[egress.Gateway] // nil until there is a policy
 
+	// turn is a lock, for these, that a context can give up on.
+	turn chan struct{}
+	stored
+	// thawed is when a snapshot last let go of the guest, or will: in Unix nanoseconds.
+	thawed atomic.Int64
+
 	lifetime   context.Context // its cause is why the sandbox ended
 	end        context.CancelCauseFunc
+	finishing  sync.Once
+	saveErr    error // set by finishing
+	keepsWork  atomic.Bool
 	released   chan struct{}
 	releaseErr error // set before released is closed
 }
 
-func newBox(m *Manager, req request, choice choice, lease *state.Lease, instance provider.Instance) *box {
+// stored is a sandbox's part in the snapshot store, beside its mounts.
+type stored struct {
+	base catalog.Checkout
+	// isBasePrivate is like mount.isPrivate.
+	isBasePrivate bool
+	// imageHasFiles says that something lies under the base, which a snapshot may have to hide.
+	imageHasFiles bool
+	memory        *workingCopy
+	// parent is the snapshot that the next one grows from.
+	parent string
+	// saved holds the trees that the name last got from this sandbox.
+	saved    []objects.Ref
+	hasSaved bool
+	// clean holds the lower trees, with secrets, in which none of those was found.
+	clean map[[sha256.Size]byte]bool
+}
+
+// newBox returns one whose turn is taken.
+func newBox(m *Manager, req request, choice choice, lease *state.Lease, instance provider.Instance, name *claim) *box {
 	learned := instance.Info()
-	b := &box{manager: m, engine: choice.engine, lease: lease, instance: instance, released: make(chan struct{})}
+	b := &box{
+		manager: m, engine: choice.engine, lease: lease, instance: instance, name: name, spec: req.Spec,
+		late: map[string][]string{}, turn: make(chan struct{}, 1), released: make(chan struct{}),
+	}
+	b.turn <- struct{}{}
+	b.saver, _ = instance.(provider.Saver)
+	b.clean, b.imageHasFiles = map[[sha256.Size]byte]bool{}, req.image.Feature() != provider.WasmImages
 	b.info = Info{
 		ID: lease.ID, Route: choice.Route, Persistence: req.Persistence, Capabilities: choice.caps,
 		Image: req.Image, ImageID: learned.ImageID, User: learned.User, Dir: learned.Dir, Caveats: learned.Caveats,
 		Created: time.Now(),
+	}
+	if name != nil {
+		b.info.Name, b.spec.Name = name.Name, name.Name
 	}
 	b.lifetime, b.end = context.WithCancelCause(context.Background())
 	return b
@@ -110,18 +182,15 @@ func newBox(m *Manager, req request, choice choice, lease *state.Lease, instance
 
 // supervise waits for the first reason to end the sandbox, and releases it.
 func (b *box) supervise(lifetime time.Duration) {
-	var expired <-chan time.Time
 	if lifetime > 0 {
-		expired = time.After(lifetime)
+		defer time.AfterFunc(lifetime, b.expire).Stop()
 	}
 	select {
 	case <-b.lifetime.Done():
 	case <-b.instance.Done():
 		b.end(b.instance.Err())
-	case <-expired:
-		b.destroy(ErrExpired)
 	}
-	b.releaseErr = errors.Join(b.instance.Close(), b.closeEgress(), release(b.lifetime, b.engine, b.lease))
+	b.releaseErr = errors.Join(b.instance.Close(), b.closeEgress(), b.releaseLease(), b.releaseState())
 	if !errors.Is(b.Err(), ErrClosed) {
 		b.manager.cfg.Logger.Warn("a sandbox ended", "id", b.info.ID, "error", errors.Join(b.Err(), b.releaseErr))
 	}
@@ -129,13 +198,23 @@ func (b *box) supervise(lifetime time.Duration) {
 	close(b.released)
 }
 
-func (b *box) destroy(cause error) { b.end(fmt.Errorf("%w: %w", ErrDead, cause)) }
-
-func (b *box) Close() error {
-	b.end(errSandboxClosed)
-	<-b.released
-	return b.releaseErr
+func (b *box) releaseLease() (err error) {
+	if err := reclaim(b.lifetime, b.engine, b.lease); err != nil {
+		return err
+	}
+	if b.keepsWork.Load() {
+		err = b.keepWork()
+	}
+	return errors.Join(err, b.lease.Remove())
 }
+
+func (b *box) expire() {
+	if err := b.finish(context.Background(), fmt.Errorf("%w: %w", ErrDead, ErrExpired)); errors.Is(err, ErrNotSaved) {
+		b.manager.cfg.Logger.Error("a sandbox's lifetime ended", "id", b.info.ID, "error", err)
+	}
+}
+
+func (b *box) destroy(cause error) { b.end(fmt.Errorf("%w: %w", ErrDead, cause)) }
 
 func (b *box) Done() <-chan struct{} { return b.released }
 
@@ -174,9 +253,18 @@ func (b *box) requireUser(user string) error {
 }
 
 func (b *box) Info() Info {
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	info := b.info
 	info.Capabilities = cloneCapabilities(info.Capabilities)
 	info.Unenforced, info.Caveats = slices.Clone(info.Unenforced), slices.Clone(info.Caveats)
+	lost := b.base.LostOwners
+	for _, m := range b.mounts {
+		info.Mounts, lost = append(info.Mounts, m.Mount), lost || m.lower.LostOwners
+	}
+	if lost && info.Capabilities.Has(provider.Users) {
+		info.Caveats = append(info.Caveats, lostOwners)
+	}
 	return info
 }
 

@@ -11,8 +11,11 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/snapshot"
 )
 
 // A Spec describes a sandbox. It grants nothing by itself: one that came from a
@@ -22,6 +25,8 @@ type Spec struct {
 	Isolation Isolation
 	// Persistence is what must survive the sandbox.
 	Persistence Persistence
+	// Name is what a persistent sandbox is resumed by. The default is its first ID.
+	Name string
 	// Provider, if set, is the only provider to consider. It must still be
 	// within Isolation.
 	Provider string
@@ -41,6 +46,15 @@ type Spec struct {
 	// Pull asks the registry what a tag means now. Otherwise a tag that was
 	// pulled before needs no network.
 	Pull bool
+	// From is a filesystem or memory snapshot to start from. It supplies Image, User
+	// and Dir where those are empty, and with memory the provider and the limits.
+	From snapshot.ID
+	// FilesOnly starts from the snapshot's files, without its memory, and even if
+	// the image is no longer the one that it was taken over.
+	FilesOnly bool
+	// Mounts lie over the image. One takes the place of From's at the same path.
+	Mounts []Mount
+
 	// Env is added to the image's. Nothing comes from the host's environment.
 	Env map[string]string
 	// User is "name", "uid", or either with ":group". It overrides the image's.
@@ -52,7 +66,7 @@ type Spec struct {
 	// field takes its value from [DefaultLimits] where the provider can enforce
 	// it; [Unlimited] turns one off.
 	Limits Limits
-	// Lifetime, if set, is when the host ends the sandbox.
+	// Lifetime, if set, is when the host ends the sandbox, after saving what is to last.
 	Lifetime time.Duration
 
 	// Egress is what the guest may reach, and the secrets that it may use. With
@@ -80,6 +94,7 @@ func orDefault(set Isolation) Isolation {
 // clone keeps a caller's later changes from reaching a spec that was checked.
 func (s Spec) clone() Spec {
 	s.Env, s.Binds, s.Require = maps.Clone(s.Env), slices.Clone(s.Binds), slices.Clone(s.Require)
+	s.Mounts = slices.Clone(s.Mounts)
 	return s
 }
 
@@ -93,12 +108,21 @@ func (s Spec) check() error {
 		return errors.New("no image; set Spec.Image or Config.DefaultImage")
 	case s.Dir != "" && !path.IsAbs(s.Dir):
 		return fmt.Errorf("working directory %q must be absolute", s.Dir)
+	case s.Name != "" && s.Persistence == Ephemeral:
+		return fmt.Errorf("the name %.80q needs a persistence, or there is nothing to resume", s.Name)
+	case s.Name != "" && catalog.CheckName(s.Name) != nil:
+		return catalog.CheckName(s.Name)
 	case s.Lifetime < 0:
 		return fmt.Errorf("lifetime %v is negative", s.Lifetime)
 	}
 	for _, secret := range s.Egress.Secrets {
 		if _, plain := s.Env[secret.Name]; plain {
 			return fmt.Errorf("%s is both a secret and a variable", secret.Name)
+		}
+	}
+	for _, mount := range s.Mounts {
+		if err := mount.check(); err != nil {
+			return err
 		}
 	}
 	return errors.Join(checkText(s.Image, s.User, s.Dir), checkEnv(s.Env), checkLimits(s.Limits), checkBinds(s.Binds))
@@ -130,29 +154,22 @@ func checkBinds(binds []Bind) error {
 		return fmt.Errorf("%d binds, and the most is %d", len(binds), maxBinds)
 	}
 	for i, bind := range binds {
-		if err := checkText(bind.Host, bind.Guest); err != nil {
+		if bind.Host == "" {
+			return fmt.Errorf("the bind at %q names no host directory", bind.Guest)
+		}
+		if err := errors.Join(checkText(bind.Host), checkTarget("bind", bind.Guest)); err != nil {
 			return err
 		}
 		guest := path.Clean(bind.Guest)
-		switch {
-		case bind.Host == "":
-			return fmt.Errorf("the bind at %q names no host directory", bind.Guest)
-		case !path.IsAbs(guest) || guest == "/":
-			return fmt.Errorf("bind target %q must be an absolute path below /", bind.Guest)
-		case within("/dev", guest), within("/proc", guest), within("/sys", guest):
-			return fmt.Errorf("bind target %q is in a directory that the sandbox provides", bind.Guest)
-		}
 		for _, other := range binds[:i] {
 			// The inner one's mount point would be made in the host's directory.
-			if other := path.Clean(other.Guest); within(other, guest) || within(guest, other) {
+			if other := path.Clean(other.Guest); tree.Within(other, guest) || tree.Within(guest, other) {
 				return fmt.Errorf("bind targets %q and %q overlap", other, guest)
 			}
 		}
 	}
 	return nil
 }
-
-func within(dir, name string) bool { return name == dir || strings.HasPrefix(name, dir+"/") }
 
 func resolveBind(bind Bind) (Bind, error) {
 	host, err := hostfs.Resolve(bind.Host)

@@ -56,7 +56,7 @@ type (
 	Limits = provider.Limits
 	// A Bind shows a host directory inside the sandbox.
 	Bind = provider.Bind
-	// Progress is one step in the preparation of an image.
+	// Progress is one step of work on an image or a snapshot.
 	Progress = provider.Progress
 
 	// A Feature is something that not every engine can do on every host.

@@ -77,6 +77,18 @@ func (f Func) read(ctx context.Context) (string, error) {
 	return value, nil
 }
 
+// Value reads the secret now. Its errors never quote it.
+func (s Secret) Value(ctx context.Context) (string, error) {
+	b, err := Secret{Name: s.Name, Source: s.Source}.bind()
+	if err == nil && s.Source == nil {
+		err = errors.New("it has no source")
+	}
+	if err != nil {
+		return "", fmt.Errorf("secret %.64q: %w", s.Name, err)
+	}
+	return b.value(ctx)
+}
+
 // A binding is a secret that has been checked.
 type binding struct {
 	name    string

@@ -7,6 +7,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"strconv"
 	"time"
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client"
@@ -20,6 +21,8 @@ import (
 const (
 	guestCID = 3
 	redial   = 2 * time.Millisecond
+	// longestStart ends the wait for a monitor that has gone.
+	longestStart = time.Minute
 )
 
 // persist repeats an attempt until it succeeds or ctx ends.
@@ -37,16 +40,40 @@ func persist(ctx context.Context, attempt func() (net.Conn, error)) (net.Conn, e
 	}
 }
 
-// configure describes the machine to a monitor that may still be starting, and boots it.
-func (h *host) configure(ctx context.Context, socket string, m *machine) error {
-	transport := &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) {
+// An api is a monitor's, which may still be starting.
+type api struct{ operations.ClientIface }
+
+func newAPI(ctx context.Context, socket string) api {
+	transport := &http.Transport{DisableKeepAlives: true, DialContext: func(context.Context, string, string) (net.Conn, error) {
+		ctx, cancel := context.WithTimeout(ctx, longestStart)
+		defer cancel()
 		return persist(ctx, func() (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", socket) })
 	}}
-	defer transport.CloseIdleConnections()
 	runtime := openapi.NewWithClient(client.DefaultHost, client.DefaultBasePath, client.DefaultSchemes, &http.Client{Transport: transport})
 	runtime.Debug = false // or $DEBUG in the embedding program would turn it on
-	api := client.New(runtime, nil).Operations
+	return api{client.New(runtime, nil).Operations}
+}
 
+func (a api) setState(ctx context.Context, state string) error {
+	_, err := a.PatchVM(operations.NewPatchVMParamsWithContext(ctx).WithBody(&models.VM{State: &state}))
+	return refused("a change of state", err)
+}
+
+func (a api) snapshot(ctx context.Context) error {
+	_, err := a.CreateSnapshot(operations.NewCreateSnapshotParamsWithContext(ctx).
+		WithBody(&models.SnapshotCreateParams{SnapshotPath: new(stateFile), MemFilePath: new(memoryFile)}))
+	return refused("a snapshot", err)
+}
+
+// restore maps the memory from its file, privately.
+func (a api) restore(ctx context.Context) error {
+	_, err := a.LoadSnapshot(operations.NewLoadSnapshotParamsWithContext(ctx).
+		WithBody(&models.SnapshotLoadParams{SnapshotPath: new(stateFile), MemFilePath: new(memoryFile), ResumeVM: true}))
+	return refused("its snapshot", err)
+}
+
+// configure describes the machine, and boots it.
+func (h *host) configure(ctx context.Context, api api, m *machine) error {
 	_, err := api.PutMachineConfiguration(operations.NewPutMachineConfigurationParamsWithContext(ctx).
 		WithBody(&models.MachineConfiguration{VcpuCount: &m.vCPUs, MemSizeMib: &m.memoryMiB}))
 	if err != nil {
@@ -98,8 +125,15 @@ func (h *host) drives(m *machine) []*models.Drive {
 	for i := range m.layers {
 		drives = append(drives, drive(layerFile(i), true))
 	}
+	for n := range m.slots() {
+		slot := drive(emptyFile, true)
+		slot.DriveID = new(slotID(n + 1))
+		drives = append(drives, slot)
+	}
 	return drives
 }
+
+func slotID(n int) string { return "mount" + strconv.Itoa(n) }
 
 // dialAgent waits for the guest to listen. The SDK's dialer cannot be cancelled
 // while it waits for an answer, and that takes as long as the boot.

@@ -11,8 +11,10 @@ import (
 	"syscall"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
+	"github.com/sandbox/sandbox/internal/handover"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/internal/vmboot"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/provider/agent"
 )
@@ -22,6 +24,7 @@ const (
 	kernelFile    = "vmlinux"
 	initramfsFile = "initramfs"
 	changesFile   = "changes"
+	emptyFile     = "empty"
 	apiSocket     = "api.sock"
 	vsockSocket   = "vsock.sock"
 )
@@ -39,8 +42,8 @@ var errNoBoot = errors.New("the guest did not boot")
 
 func layerFile(i int) string { return "layers" + strconv.Itoa(i) }
 
-func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*agent.Instance, error) {
-	plan, err := h.plan(cfg.ID, m)
+func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, error) {
+	plan, err := h.plan(cfg, m)
 	if err != nil {
 		return nil, err
 	}
@@ -76,11 +79,16 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*agen
 		}
 		return err
 	}
-	inJail := func(name string) string { return process.HostPath(filepath.Join(plan.Jail.Dir, name)) }
-	if err := h.configure(booting, inJail(apiSocket), m); err != nil {
+	v := &vm{machine: m, host: h, supervisor: process, plan: plan, group: group}
+	if api := newAPI(booting, v.inJail(apiSocket)); cfg.Resume != nil {
+		err = api.restore(booting)
+	} else {
+		err = h.configure(booting, api, m)
+	}
+	if err != nil {
 		return nil, explain(err, stop())
 	}
-	conn, err := dialAgent(booting, inJail(vsockSocket))
+	conn, err := dialAgent(booting, v.inJail(vsockSocket))
 	if err != nil {
 		return nil, explain(err, stop())
 	}
@@ -90,28 +98,38 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*agen
 	if h.WithoutJailer {
 		opts.Info.Caveats = append(opts.Info.Caveats, unjailed)
 	}
-	instance, err := agent.Connect(booting, conn, opts)
-	if err != nil {
+	v.channel = handover.Lead(conn)
+	if v.Instance, err = agent.Connect(booting, v.channel, opts); err != nil {
 		return nil, explain(err, stop())
 	}
 	if err := group.LimitCPU(cfg.Limits.CPUs); err != nil { // not before, or a small one would slow the boot
-		return nil, errors.Join(err, instance.Close())
+		return nil, errors.Join(err, v.Close())
 	}
-	return instance, nil
+	return v, nil
 }
 
-func (h *host) plan(id string, m *machine) (supervisor.Plan, error) {
+func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
+	id, empty := cfg.ID, filepath.Join(cfg.Dirs.Work, emptyFile)
+	if err := errors.Join(os.WriteFile(empty, make([]byte, vmboot.EmptySlot), 0o644), os.Chmod(empty, 0o644)); err != nil {
+		return supervisor.Plan{}, err
+	}
 	jail := &supervisor.Jail{
 		Dir:      filepath.Join(supervisor.Stage, filepath.Base(h.Binary), id, "root"), // where the jailer looks
-		ReadOnly: map[string]string{kernelFile: h.bootable.Image, initramfsFile: h.bootable.Initramfs},
+		ReadOnly: map[string]string{kernelFile: h.bootable.Image, initramfsFile: h.bootable.Initramfs, emptyFile: empty},
 		Writable: map[string]string{changesFile: m.changes},
 		// The monitor owns the disk's file, and could otherwise grow it. The jailer copies a binary.
-		Rlimits: map[int]uint64{syscall.RLIMIT_FSIZE: uint64(max(m.diskSize, largestBinary))},
+		Rlimits: map[int]uint64{syscall.RLIMIT_FSIZE: uint64(max(m.diskSize, m.memoryMiB<<20, largestBinary))},
 	}
 	for i, layers := range m.layers {
 		jail.ReadOnly[layerFile(i)] = layers.Path
 	}
-	plan := supervisor.Plan{Agent: h.Agent, Jail: jail, Command: []string{h.Binary}}
+	plan := supervisor.Plan{Agent: h.Agent, Jail: jail, Command: []string{h.Binary}, ShowAt: filepath.Join(jail.Dir, shownDir)}
+	for i, disk := range m.mounted {
+		plan.Shown = append(plan.Shown, supervisor.Shown{Name: strconv.Itoa(i + 1), Path: disk.Path})
+	}
+	if cfg.Resume != nil {
+		plan.Shown = append(plan.Shown, supervisor.Shown{Name: memoryName, Path: cfg.Resume.Dir})
+	}
 	if hostfs.Privileged() {
 		plan.FirstID = supervisor.RandomID()
 	}
@@ -138,8 +156,7 @@ func (h *host) limit(cfg provider.Config, m *machine) (*cgroup.Group, error) {
 	}
 	group, err := h.cgroups.Create(cfg.ID, cfg.Dirs.Work, wanted...)
 	if err == nil && can(cgroup.Memory) {
-		memory := m.memoryMiB << 20
-		err = group.LimitMemory(memory + memory/64 + monitorMemory)
+		err = group.LimitMemory(m.hostMemory())
 	}
 	if err == nil && can(cgroup.Pids) {
 		err = group.LimitPids(monitorPids)

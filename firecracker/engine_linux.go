@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
-	"slices"
 	"sync"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
@@ -13,8 +11,8 @@ import (
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/image"
 	"github.com/sandbox/sandbox/internal/kernel"
+	"github.com/sandbox/sandbox/internal/needs"
 	"github.com/sandbox/sandbox/provider"
-	"github.com/sandbox/sandbox/provider/agent"
 )
 
 type engine struct {
@@ -26,9 +24,10 @@ type engine struct {
 
 // A host is what a probe found.
 type host struct {
-	Options  // with its defaults filled in
-	bootable kernel.Bootable
-	cgroups  cgroup.Parent
+	Options     // with its defaults filled in
+	bootable    kernel.Bootable
+	cgroups     cgroup.Parent
+	versionText string
 }
 
 func newProvider(opts Options) provider.Provider {
@@ -54,7 +53,11 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	if err != nil {
 		return nil, err
 	}
-	return h.boot(ctx, cfg, m)
+	running, err := h.boot(ctx, cfg, m)
+	if err != nil {
+		return nil, err
+	}
+	return running, nil
 }
 
 // prepareMachine makes everything that does not depend on the monitor.
@@ -70,6 +73,10 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 	} else {
 		layers, err = packer.FromLayers(ctx, img.Layers)
 	}
+	if err == nil && cfg.Base != "" {
+		layers = append(layers, disk.Layers{})
+		layers[len(layers)-1], err = packer.FromTree(ctx, cfg.Base)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -77,14 +84,25 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 	if err != nil {
 		return nil, err
 	}
-	m.agent = agent.Options{
-		Info: provider.Info{
-			ImageID: img.ID, User: cmp.Or(cfg.User, img.User), Dir: cmp.Or(cfg.Dir, img.Dir, "/"),
-			Caveats: slices.Clone(img.Caveats),
-		},
-		Env: map[string]string{},
+	m.packer = packer
+	if m.agent.Info, m.agent.Env = img.Settle(cfg); cfg.Resume == nil {
+		return m, nil
 	}
-	maps.Copy(m.agent.Env, img.Env)
-	maps.Copy(m.agent.Env, cfg.Env)
-	return m, nil
+	return m, h.prepareResume(ctx, m, cfg.Resume)
+}
+
+func (h *host) prepareResume(ctx context.Context, m *machine, resume *provider.Resume) error {
+	for _, mount := range resume.Mounts {
+		mounted, err := m.packer.FromTree(ctx, mount.Tree)
+		if err != nil {
+			return err
+		}
+		m.mounted = append(m.mounted, mounted)
+	}
+	have, err := h.have(m)
+	if err := cmp.Or(err, needs.Check(resume.Needs, have)); err != nil {
+		return err
+	}
+	m.agent.Restored = true
+	return resume.WriteDisk(ctx, m.changes)
 }

@@ -3,8 +3,8 @@
 package firecracker
 
 import (
-	"github.com/sandbox/sandbox/internal/container"
+	"github.com/sandbox/sandbox/internal/unavailable"
 	"github.com/sandbox/sandbox/provider"
 )
 
-func newProvider(Options) provider.Provider { return container.Unavailable(name, provider.MicroVM) }
+func newProvider(Options) provider.Provider { return unavailable.Provider(name, provider.MicroVM) }

@@ -73,7 +73,8 @@ var small = sandbox.Limits{Memory: 64 << 20, CPUs: 1}
 func TestConformance(t *testing.T) {
 	open(t, firecracker.Options{})
 	providertest.Run(t, providertest.Config{
-		Provider: firecracker.New(firecracker.Options{}), Features: testenv.Required["firecracker"], Full: testenv.Full(),
+		Provider: firecracker.New(firecracker.Options{}),
+		Features: testenv.Required["firecracker"], Persistence: testenv.Keeps["firecracker"], Full: testenv.Full(),
 	})
 }
 

@@ -19,6 +19,9 @@ import (
 
 const (
 	maxVCPUs = 32
+	// maxDisks is what the interrupts allow, beside the writable one.
+	maxDisks = 15
+	maxSlots = 8
 	// A machine needs a size, so these stand for "unlimited".
 	largestDisk = 256 << 30
 	// kernelMemory and a 32nd of the rest are what the guest's kernel and the agent take.
@@ -44,7 +47,8 @@ type machine struct {
 	vCPUs, memoryMiB int64
 	changes          string
 	diskSize         int64
-	layers           []disk.Layers
+	layers, mounted  []disk.Layers
+	packer           disk.Packer
 	kernelArgs       string
 	boot             vmboot.Config
 	agent            agent.Options
@@ -57,8 +61,8 @@ func newMachine(ctx context.Context, cfg provider.Config, layers []disk.Layers, 
 		changes: filepath.Join(cfg.Dirs.Work, "disk"), diskSize: cmp.Or(limits.Disk, largestDisk),
 		layers: layers, kernelArgs: kernelArgs,
 		boot: vmboot.Config{
-			AllowNewPrivileges: cfg.AllowNewPrivileges,
-			Memory:             limits.Memory, Processes: limits.Processes,
+			AllowNewPrivileges: cfg.AllowNewPrivileges, HasBase: cfg.Base != "",
+			Memory: limits.Memory, Processes: limits.Processes,
 		},
 	}
 	if limits.CPUs < float64(m.vCPUs) {
@@ -76,9 +80,21 @@ func newMachine(ctx context.Context, cfg provider.Config, layers []disk.Layers, 
 		memory = int64(host.Totalram) * int64(host.Unit) * 3 / 4
 	}
 	m.memoryMiB = memory >> 20
+	if cfg.Resume != nil {
+		return m, nil
+	}
 	return m, disk.Create(ctx, m.changes, m.diskSize, cfg.Dirs.Cache)
 }
 
 func (m *machine) commandLine() string {
 	return strings.Join(append([]string{baseKernelArgs, m.kernelArgs, "--"}, m.boot.Args()...), " ")
+}
+
+// slots is how many mounts the machine has room for.
+func (m *machine) slots() int { return min(maxSlots, maxDisks-len(m.layers)) }
+
+// hostMemory is the monitor's limit.
+func (m *machine) hostMemory() int64 {
+	memory := m.memoryMiB << 20
+	return memory + memory/64 + monitorMemory
 }

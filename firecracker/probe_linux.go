@@ -55,12 +55,13 @@ func (e *engine) Probe(ctx context.Context, dirs provider.Dirs) (provider.Capabi
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	e.hosts[dirs.Cache] = h
+	e.hosts[dirs.Cache], h.versionText = h, result.Version
 
 	shareNothing := provider.Obstacle{Reason: "a microVM cannot share the host's directories", Remedy: "copy files in, or use gVisor"}
-	caps := provider.Capabilities{Version: result.Version, Features: slices.Clone(features), Missing: map[provider.Feature]provider.Obstacle{
+	caps := provider.Capabilities{Version: result.Version, Persistence: provider.Memory, Features: slices.Clone(features)}
+	caps.Missing = map[provider.Feature]provider.Obstacle{
 		provider.Binds: shareNothing, provider.HostImage: shareNothing, provider.WasmImages: {Reason: "it runs only Linux programs"},
-	}}
+	}
 	if err := h.cgroups.Missing[cgroup.CPU]; err != nil {
 		caps.Missing[provider.CPULimit] = provider.Obstacle{Reason: err.Error(), Remedy: cgroup.Remedy}
 	} else {

@@ -10,8 +10,10 @@ import (
 )
 
 func conform(t *testing.T, binary, row string) {
+	row = testenv.RowOf(row)
 	providertest.Run(t, providertest.Config{
-		Provider: gvisor.New(gvisor.Options{Binary: testenv.Tool(t, binary)}), Features: testenv.RequiredOf(row), Full: testenv.Full(),
+		Provider: gvisor.New(gvisor.Options{Binary: testenv.Tool(t, binary)}),
+		Features: testenv.Required[row], Persistence: testenv.Keeps[row], Full: testenv.Full(),
 	})
 }
 

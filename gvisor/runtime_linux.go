@@ -6,9 +6,11 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/container"
+	"github.com/sandbox/sandbox/internal/stub"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -24,6 +26,7 @@ const (
 
 	// sizedOverlay is a trait that has no flag of its own.
 	sizedOverlay = "overlay2-size"
+	exactTimes   = "tar-timestamp-resolution"
 )
 
 func newProvider(opts container.Options) provider.Provider {
@@ -31,6 +34,7 @@ func newProvider(opts container.Options) provider.Provider {
 		Name: name, Isolation: provider.UserKernel, Program: "runsc",
 		Install: "install runsc from gVisor's releases, and put it on PATH",
 		Inspect: inspect, Lacks: lacks, Adapt: adapt,
+		Keeps: keeps, Mount: mount, Changes: changes, Checkpoint: checkpoint,
 	}, opts)
 }
 
@@ -81,6 +85,13 @@ func lacks(host container.Host) map[provider.Feature]provider.Obstacle {
 	return missing
 }
 
+func keeps(host container.Host) (provider.Persistence, provider.Obstacle) {
+	if !host.Has(sizedOverlay) || !host.Has(exactTimes) {
+		return provider.Ephemeral, provider.Obstacle{Reason: "this runsc has no --" + exactTimes, Remedy: upgrade}
+	}
+	return provider.Memory, provider.Obstacle{}
+}
+
 func adapt(l *container.Launch) error {
 	// Parts of runsc run under the guest's ids, which may not reach where it is installed.
 	l.Plan.Expose = map[string]string{"runsc": l.Binary}
@@ -89,19 +100,35 @@ func adapt(l *container.Launch) error {
 	} else if !os.IsNotExist(err) {
 		return err
 	}
-	l.Plan.Command = []string{filepath.Join(supervisor.Stage, "runsc"), "--network=none", "--ignore-cgroups"}
+	l.Runtime = []string{filepath.Join(supervisor.Stage, "runsc"), "--network=none", "--ignore-cgroups"}
 	l.Plan.MarkTmp = true
 	l.GuardBinds()
 
 	option := func(name, value string) {
 		if l.Has(name) {
-			l.Plan.Command = append(l.Plan.Command, "--"+name+"="+value)
+			l.Runtime = append(l.Runtime, "--"+name+"="+value)
 		}
 	}
 	option("signal-unkillable-policy", "linux")
 	option("oci-seccomp", "true")
 	option("allow-suid", fmt.Sprint(l.Config.AllowNewPrivileges))
 	option("host-settings", "ignore")
+	option(exactTimes, "nanoseconds")
+
+	if l.Has(exactTimes) {
+		// It is over gVisor's kernel only, and the agent keeps it from the workload.
+		caps := l.Spec.Process.Capabilities
+		for _, set := range []*[]string{&caps.Bounding, &caps.Permitted, &caps.Effective} {
+			*set = append(slices.Clone(*set), "CAP_SYS_ADMIN")
+		}
+		l.Plan.ShowAt = supervisor.Rootfs + stub.Covered
+	}
+	if resume := l.Config.Resume; resume != nil {
+		l.Verb = []string{"restore", "--background=false", "--image-path", supervisor.Memory}
+		for i, m := range resume.Mounts {
+			l.Plan.Shown = append(l.Plan.Shown, shownLayer(i+1, m))
+		}
+	}
 
 	if !l.Has(sizedOverlay) {
 		l.Caveats = append(l.Caveats, "This runsc is too old to show extended attributes and file capabilities.")

@@ -10,6 +10,8 @@ import (
 type Capabilities struct {
 	// Persistence is the most that the engine can keep.
 	Persistence Persistence `json:"persistence"`
+	// NoMorePersistence explains why it is not [Memory].
+	NoMorePersistence Obstacle `json:"noMorePersistence,omitzero"`
 	// Version is the engine's own.
 	Version  string    `json:"version"`
 	Features []Feature `json:"features"`

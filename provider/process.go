@@ -45,6 +45,8 @@ type Command struct {
 	Terminal *WindowSize
 	// Label is shown in listings.
 	Label string
+	// OnRestore, if set, is sent to the command in a sandbox that resumes its memory.
+	OnRestore Signal
 }
 
 // WindowSize is a terminal's size in characters.

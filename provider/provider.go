@@ -57,6 +57,16 @@ type Config struct {
 	Image string
 	// Pull asks the registry what a tag means now, even if it is cached.
 	Pull bool
+	// ImageID, if set, is what [Info.ImageID] must be for Base to fit the image.
+	// Another is an error that wraps [ErrIncompatible].
+	ImageID string
+	// Base, if set, is a host directory of changes to the image, in overlayfs's
+	// format. It never changes, and is named for its contents.
+	Base string
+	// Keep says that a save may fail, so what is written in Dirs.Work should be left whole.
+	Keep bool
+	// Resume, if set, is the memory to go on from.
+	Resume *Resume
 	// Env, User and Dir override those of the image.
 	Env  map[string]string
 	User string
@@ -93,14 +103,15 @@ type Bind struct {
 	Writable bool `json:"writable,omitzero"`
 }
 
-// Progress is one step in the preparation of an image.
+// Progress is one step of work on an image or a snapshot.
 type Progress struct {
 	Image string
-	// Action is "download", "unpack" or "compile".
+	// Action is a verb, such as "download", "unpack", "compile" or "save".
 	Action string
-	// Item names the layer or module.
+	// Item names the layer, module or snapshot.
 	Item string
 	// Done and Total are in bytes. They are equal when the step is complete.
+	// Until then, Total is negative if it is not known.
 	Done, Total int64
 }
 
@@ -127,6 +138,8 @@ type Info struct {
 	ImageID string
 	// User and Dir are the defaults for commands and files.
 	User, Dir string
+	// UID and GID are User's.
+	UID, GID uint32
 	// Caveats says, in sentences, where the sandbox differs from its image.
 	Caveats []string
 }

@@ -83,6 +83,8 @@ type Checkpoint struct {
 	// HoldsChanges says that the layers are in it. It then resumes over the base
 	// and mounts that the sandbox had, and otherwise over ones that include them.
 	HoldsChanges bool
+	// Shared says that a resumed sandbox maps the files, so that clones share their pages.
+	Shared bool
 }
 
 // Resume asks for a sandbox to go on from a [Checkpoint], which is authentic. It
@@ -90,7 +92,7 @@ type Checkpoint struct {
 type Resume struct {
 	Needs map[string]string
 	State []byte
-	// Dir holds the checkpoint's files. Clones share it, so it must not be changed.
+	// Dir holds the checkpoint's files, readable to whoever is shown it. Clones share it, so it must not be changed.
 	Dir string
 	// WriteDisk makes a new file of the checkpoint's Disk.
 	WriteDisk func(ctx context.Context, path string) error

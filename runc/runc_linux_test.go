@@ -9,7 +9,10 @@ import (
 )
 
 func TestConformance(t *testing.T) {
-	providertest.Run(t, providertest.Config{Provider: runc.New(runc.Options{}), Features: testenv.RequiredOf("runc"), Full: testenv.Full()})
+	row := testenv.RowOf("runc")
+	providertest.Run(t, providertest.Config{
+		Provider: runc.New(runc.Options{}), Features: testenv.Required[row], Persistence: testenv.Keeps[row], Full: testenv.Full(),
+	})
 }
 
 func TestConformanceRootless(t *testing.T) {

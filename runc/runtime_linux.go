@@ -23,6 +23,7 @@ func newProvider(opts container.Options) provider.Provider {
 	return container.New(container.Runtime{
 		Name: name, Isolation: provider.Container, Program: "runc", Install: "install the runc package",
 		Inspect: inspect, Lacks: lacks, Adapt: adapt,
+		Keeps: keeps, Mount: mount, Changes: changes, Checkpoint: checkpoint, FindHelper: findCRIU, InstallHelper: installCRIU,
 	}, opts)
 }
 
@@ -76,7 +77,11 @@ func adapt(l *container.Launch) (err error) {
 		l.Plan.Upper, err = l.ChangesDir()
 	}
 	// This makes it carry on when it finds that it cannot make cgroups.
-	l.Plan.Command = []string{l.Binary, "--rootless=true"}
+	l.Runtime, l.SharesKernel = []string{l.Binary, "--rootless=true"}, true
 	l.Plan.StartEarly = true
+	l.Plan.Pipes = l.Helper != "" && l.Privileged // CRIU cannot dump one end of a socket pair
+	if err == nil && l.Config.Resume != nil {
+		return adaptToResume(l)
+	}
 	return err
 }

@@ -27,6 +27,7 @@ type instance struct {
 	image    image
 	info     provider.Info
 	env      map[string]string
+	workDir  string
 	fsys     *jailfs.FS
 	table    *proctable.Table
 	memory   budget
@@ -46,6 +47,7 @@ func newInstance(ctx context.Context, c *compiler, img image, cfg provider.Confi
 		return nil, err
 	}
 	inst := &instance{compiler: c, image: img, info: provider.Info{ImageID: img.id(), Dir: dir}, env: cfg.Env, fsys: fsys}
+	inst.workDir = cfg.Dirs.Work
 	inst.memory.limit, inst.commands.limit = cfg.Limits.Memory, int64(cfg.Limits.Processes)
 	inst.table = proctable.New(inst.spawn)
 	inst.lifetime, inst.end = context.WithCancelCause(context.Background())
@@ -57,7 +59,7 @@ func newFilesystem(ctx context.Context, cfg provider.Config, workDir string) (*j
 	if err := os.Mkdir(root, 0o755); err != nil {
 		return nil, err
 	}
-	fsys, err := jailfs.New(root, cfg.Limits.Disk, cfg.Binds)
+	fsys, err := jailfs.New(root, cfg.Base, cfg.Limits.Disk, cfg.Binds)
 	if err != nil {
 		return nil, err
 	}

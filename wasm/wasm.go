@@ -33,7 +33,8 @@ func (*engine) Isolation() provider.Isolation { return provider.Wasm }
 func (*engine) Probe(context.Context, provider.Dirs) (provider.Capabilities, error) {
 	linuxOnly := provider.Obstacle{Reason: "it runs only WASI commands", Remedy: "name a .wasm file as the image"}
 	return provider.Capabilities{
-		Version: wazeroVersion(),
+		Version: wazeroVersion(), Persistence: provider.Filesystem,
+		NoMorePersistence: provider.Obstacle{Reason: "wazero cannot save a running command"},
 		Features: []provider.Feature{
 			provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit,
 		},

@@ -30,6 +30,8 @@ func main() {
 
 func run(args []string) error {
 	switch {
+	case len(args) == 0 && os.Getenv(supervisor.HookVariable) != "":
+		return supervisor.Hook()
 	case len(args) == 0:
 	case args[0] == "serve":
 		return serve()

@@ -57,6 +57,8 @@ type Manifest struct {
 type Mount struct {
 	Path string      `json:"path"`
 	Tree objects.Ref `json:"tree"`
+	// From is the snapshot that was first mounted there.
+	From string `json:"from,omitzero"`
 	// Lower is the tree that the memory in the snapshot goes with.
 	Lower objects.Ref `json:"lower,omitzero"`
 }
@@ -66,6 +68,8 @@ type Memory struct {
 	Provider string            `json:"provider"`
 	Needs    map[string]string `json:"needs"`
 	Limits   provider.Limits   `json:"limits"`
+	// Shared says that a resumed sandbox goes on using the decrypted files.
+	Shared bool `json:"shared,omitzero"`
 	// Lower is to the root what Mount.Lower is to a mount.
 	Lower objects.Ref `json:"lower,omitzero"`
 	// Sealed is a tree of encrypted files.

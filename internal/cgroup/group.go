@@ -166,3 +166,13 @@ func remove(ctx context.Context, dir string) error {
 		return &fs.PathError{Op: "remove cgroup", Path: dir, Err: err}
 	}
 }
+
+// RaiseMemory is LimitMemory for a limit above the present one.
+func (g *Group) RaiseMemory(bytes int64) error {
+	if !g.unified { // there the limit with swap may never be the lower
+		if err := write(g.dirs[Memory], "memory.memsw.limit_in_bytes", bytes); err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return g.LimitMemory(bytes)
+}

@@ -4,12 +4,14 @@ package container
 
 import (
 	"context"
+	"encoding/json"
 	"slices"
 	"sync"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
+	"github.com/sandbox/sandbox/internal/image"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -28,6 +30,18 @@ type Runtime struct {
 	Lacks func(Host) map[provider.Feature]provider.Obstacle
 	// Adapt completes a launch.
 	Adapt func(*Launch) error
+
+	// FindHelper, if set, returns the path of a program that checkpoints need, or "".
+	// A probe tries it, and InstallHelper is the remedy if that fails.
+	FindHelper    func() string
+	InstallHelper string
+	// Keeps says how much can be saved on a host, and why not more.
+	Keeps func(Host) (provider.Persistence, provider.Obstacle)
+	// Mount and Changes are as in [provider.Saver].
+	Mount   func(context.Context, *Guest, supervisor.Mount) error
+	Changes func(context.Context, *Guest, map[int]provider.TreeWriter) error
+	// Checkpoint writes a guest's memory into dir. Its State must be JSON.
+	Checkpoint func(ctx context.Context, g *Guest, dir string) (provider.Checkpoint, error)
 }
 
 // Traits are what a binary says about itself.
@@ -41,7 +55,7 @@ func (t Traits) Has(option string) bool { return slices.Contains(t.Options, opti
 
 // Host is what a probe found.
 type Host struct {
-	Binary string
+	Binary, Helper string
 	Traits
 	// Privileged is true for the host's real root.
 	Privileged bool
@@ -58,6 +72,14 @@ type Launch struct {
 	Spec   *specs.Spec
 	Plan   *supervisor.Plan
 
+	// Runtime is the binary with its global options, and Verb how it is to start
+	// the guest, unless Adapt sets Plan.Command itself.
+	Runtime, Verb []string
+	// Resumed is the State of the checkpoint that Config.Resume names.
+	Resumed json.RawMessage
+	// SharesKernel says that a checkpoint depends on the host's.
+	SharesKernel bool
+
 	// Caveats are the runtime's own.
 	Caveats []string
 	// NeedsDisk asks for Plan.Disk to be made, with the size of the disk limit.
@@ -68,6 +90,13 @@ type Launch struct {
 	// ShedAbove, if set, is the use of memory at which the host has the agent
 	// kill a process, because the guest's kernel would not.
 	ShedAbove int64
+
+	image *image.Image
+}
+
+// Command returns the runtime's command for acting on this guest.
+func (l *Launch) Command(args ...string) []string {
+	return slices.Concat(l.Runtime, []string{"--root", supervisor.RuntimeRoot}, args, []string{l.Config.ID})
 }
 
 // New returns the provider for a runtime.

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
-	"github.com/sandbox/sandbox/provider/agent"
 )
 
 const (
@@ -40,10 +39,12 @@ func (w *memoryWatch) kills() int {
 // killedSandbox reports whether there was a kill that no command accounts for.
 func (w *memoryWatch) killedSandbox() bool { return int64(w.group.OOMKills()) > w.seen.Load() }
 
-func (w *memoryWatch) run(instance *agent.Instance) {
+func (w *memoryWatch) run(instance *Guest) {
 	var lastShed time.Time
 	for {
+		instance.swollen.Lock()
 		room := w.threshold - w.group.Unreclaimable()
+		instance.swollen.Unlock()
 		if room >= 0 {
 			lastShed = time.Time{}
 		} else if time.Since(lastShed) > timeToGiveBack {

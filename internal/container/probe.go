@@ -11,6 +11,7 @@ import (
 	"maps"
 	"os"
 	"os/exec"
+	"syscall"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/hostfs"
@@ -35,8 +36,8 @@ var limitFeatures = map[cgroup.Controller]provider.Feature{
 
 // findings are the slow part of a probe. They hold until the next boot.
 type findings struct {
-	Traits Traits
-	NoDisk *provider.Obstacle
+	Traits           Traits
+	NoDisk, NoMemory *provider.Obstacle
 }
 
 func (e *engine) Probe(ctx context.Context, dirs provider.Dirs) (provider.Capabilities, error) {
@@ -69,6 +70,9 @@ func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 		return nil, &provider.Obstacle{Reason: program + " is not installed", Remedy: e.runtime.Install}
 	}
 	host := &Host{Binary: binary, Privileged: hostfs.Privileged(), cgroups: cgroup.Find(e.opts.CgroupParent)}
+	if e.runtime.FindHelper != nil {
+		host.Helper = e.runtime.FindHelper()
+	}
 	if host.agent, err = agent.Locate(ctx, e.opts.Agent, dirs.Cache); err != nil {
 		return nil, err
 	}
@@ -92,6 +96,10 @@ func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 	}
 	maps.Copy(missing, e.runtime.Lacks(*host))
 	host.caps = provider.Capabilities{Version: host.Version, Missing: missing}
+	host.caps.Persistence, host.caps.NoMorePersistence = e.runtime.Keeps(*host)
+	if found.NoMemory != nil {
+		host.caps.Persistence, host.caps.NoMorePersistence = provider.Filesystem, *found.NoMemory
+	}
 	for _, feature := range features {
 		if _, lacking := missing[feature]; !lacking {
 			host.caps.Features = append(host.caps.Features, feature)
@@ -101,11 +109,17 @@ func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 }
 
 func (e *engine) recallOrFind(ctx context.Context, host *Host, dirs provider.Dirs) (findings, error) {
-	slot := verdict.For[findings](dirs.Cache, e.Name(), e.opts, host.Binary, host.agent)
+	slot := verdict.For[findings](dirs.Cache, e.Name(), e.opts, host.Binary, host.Helper, host.agent)
 	if found, known := slot.Recall(); known {
 		return found, nil
 	}
 	found, err := e.find(ctx, *host, dirs)
+	if most, _ := e.runtime.Keeps(*host); err == nil && host.Helper != "" && most == provider.Memory {
+		if trialErr := e.tryResume(ctx, host, dirs); trialErr != nil {
+			found.NoMemory = &provider.Obstacle{Reason: "a trial of " + host.Helper + " failed: " + trialErr.Error(), Remedy: e.runtime.InstallHelper}
+		}
+		err = ctx.Err()
+	}
 	if err != nil || found.NoDisk != nil { // a remedy should be noticed at once
 		return found, err
 	}
@@ -137,19 +151,50 @@ func (e *engine) find(ctx context.Context, host Host, dirs provider.Dirs) (found
 	return found, nil
 }
 
-func (e *engine) tryBoot(ctx context.Context, host *Host, dirs provider.Dirs, limits provider.Limits) (err error) {
-	empty, err := os.MkdirTemp(dirs.Work, "image-")
+func (e *engine) tryBoot(ctx context.Context, host *Host, dirs provider.Dirs, limits provider.Limits) error {
+	guest, err := e.bootEmpty(ctx, host, provider.Config{Dirs: dirs, Limits: limits})
 	if err != nil {
 		return err
 	}
-	if dirs.Work, err = os.MkdirTemp(dirs.Work, "trial-"); err != nil {
-		return err
+	return guest.Close()
+}
+
+func (e *engine) bootEmpty(ctx context.Context, host *Host, cfg provider.Config) (*Guest, error) {
+	empty, err := os.MkdirTemp(cfg.Dirs.Work, "image-")
+	if err != nil {
+		return nil, err
 	}
-	instance, err := e.boot(ctx, host, provider.Config{ID: rand.Text(), Dirs: dirs, Limits: limits}, &image.Image{Layers: []string{empty}})
+	if cfg.Dirs.Work, err = os.MkdirTemp(cfg.Dirs.Work, "trial-"); err != nil {
+		return nil, err
+	}
+	cfg.ID = rand.Text()
+	return e.boot(ctx, host, cfg, &image.Image{Layers: []string{empty}})
+}
+
+// tryResume is needed since a release of the helper may not know this kernel.
+func (e *engine) tryResume(ctx context.Context, host *Host, dirs provider.Dirs) error {
+	ctx, cancel := context.WithTimeout(ctx, bootTimeout)
+	defer cancel()
+	memory, err := os.MkdirTemp(dirs.Work, "memory-")
 	if err != nil {
 		return err
 	}
-	return instance.Close()
+	source, err := e.bootEmpty(ctx, host, provider.Config{Dirs: dirs})
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	defer context.AfterFunc(ctx, func() { source.Close() })()
+	return source.Checkpoint(ctx, memory, func(c provider.Checkpoint) error {
+		if err := hostfs.Walk(ctx, memory, func(path string, _ *syscall.Stat_t) error { return os.Chmod(path, 0o755) }); err != nil {
+			return err
+		}
+		clone, err := e.bootEmpty(ctx, host, provider.Config{Dirs: dirs, Resume: &provider.Resume{Needs: c.Needs, State: c.State, Dir: memory}})
+		if err != nil {
+			return err
+		}
+		return clone.Close()
+	})
 }
 
 // Output runs a runtime's binary, with no environment, and returns all that it prints.

@@ -108,7 +108,9 @@ func (l *Launch) GuardBinds() {
 		filter = &specs.LinuxSeccomp{DefaultAction: specs.ActAllow}
 		l.Spec.Linux.Seccomp = filter
 		// An overlay over the bind would copy setuid files up, and make whiteouts.
-		for _, name := range []string{"mount", "fsopen", "fsconfig", "fsmount", "move_mount", "io_uring_setup"} {
+		notABind := specs.LinuxSeccompArg{Index: 3, Op: specs.OpNotEqual, Value: unix.MS_BIND}
+		filter.Syscalls = append(filter.Syscalls, rule("mount", specs.ActErrno, notABind))
+		for _, name := range []string{"fsopen", "fsconfig", "fsmount", "move_mount", "io_uring_setup"} {
 			filter.Syscalls = append(filter.Syscalls, rule(name, specs.ActErrno))
 		}
 	}

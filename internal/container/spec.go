@@ -20,8 +20,7 @@ import (
 
 const (
 	// guestAgent is on a tmpfs, so it is in no snapshot.
-	guestAgent   = "/dev/.sandbox-agent"
-	maxOpenFiles = 65536
+	guestAgent = "/dev/.sandbox-agent"
 )
 
 // newSpec starts from containerd's defaults, with their masked paths, and adds
@@ -50,7 +49,7 @@ func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
 		return nil, err
 	}
-	most := min(files.Max, maxOpenFiles)
+	most := min(files.Max, stub.MaxOpenFiles)
 	spec.Process.Rlimits = []specs.POSIXRlimit{
 		{Type: "RLIMIT_NOFILE", Soft: most, Hard: most},
 		{Type: "RLIMIT_CORE", Soft: 1, Hard: 1}, // the one value that also stops a dump into a host's pipe

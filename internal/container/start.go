@@ -8,17 +8,16 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"math"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/disk"
 	"github.com/sandbox/sandbox/internal/image"
+	"github.com/sandbox/sandbox/internal/needs"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/provider/agent"
@@ -44,13 +43,22 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	if err := supervisor.CheckVisible(img.Layers...); err != nil {
 		return nil, err
 	}
-	return e.boot(ctx, host, cfg, img)
+	guest, err := e.boot(ctx, host, cfg, img)
+	if err != nil {
+		return nil, err
+	}
+	return guest, nil
 }
 
-func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img *image.Image) (provider.Instance, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout, fmt.Errorf("the guest did not start within %v", bootTimeout))
+func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img *image.Image) (*Guest, error) {
+	patience := bootTimeout
+	if cfg.Resume != nil {
+		patience *= 10
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("the guest did not start within %v", patience))
 	defer cancel()
-	info := describe(host, cfg, img)
+	info, env := img.Settle(cfg)
+	info = describe(host, cfg, info)
 	launch, err := e.plan(ctx, host, cfg, img, info.User)
 	if err != nil {
 		return nil, err
@@ -66,10 +74,10 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	}
 
 	watch := &memoryWatch{group: group, threshold: launch.ShedAbove}
-	opts := agent.Options{Info: info, Env: map[string]string{}, Limits: cfg.Limits, OOMKills: watch.kills}
-	maps.Copy(opts.Env, img.Env)
-	maps.Copy(opts.Env, cfg.Env)
-	if launch.Plan.MarkTmp {
+	opts := agent.Options{
+		Info: info, Env: env, Limits: cfg.Limits, OOMKills: watch.kills, Restored: cfg.Resume != nil, FindHoles: !launch.SharesKernel,
+	}
+	if launch.Plan.MarkTmp && cfg.Resume == nil {
 		opts.Remove = []string{supervisor.TmpMarker}
 	}
 	opts.Stop = func() error {
@@ -95,19 +103,17 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	if limitErr != nil {
 		return nil, errors.Join(limitErr, instance.Close())
 	}
+	guest := &Guest{Instance: instance, Launch: launch, Supervisor: process, runtime: e.runtime, group: group}
 	if launch.ShedAbove > 0 {
-		go watch.run(instance)
+		go watch.run(guest)
 	}
-	return instance, nil
+	return guest, nil
 }
 
 // bootCPUs keeps a small limit from slowing the boot, in which only our own code runs.
 func bootCPUs(limit float64) float64 { return math.Ceil(limit) }
 
-func describe(host *Host, cfg provider.Config, img *image.Image) provider.Info {
-	info := provider.Info{
-		ImageID: img.ID, User: cmp.Or(cfg.User, img.User), Dir: cmp.Or(cfg.Dir, img.Dir, "/"), Caveats: slices.Clone(img.Caveats),
-	}
+func describe(host *Host, cfg provider.Config, info provider.Info) provider.Info {
 	if name, _, _ := strings.Cut(info.User, ":"); !host.caps.Has(provider.Users) && info.User != "" {
 		if name != "root" && name != "0" {
 			info.Caveats = append(info.Caveats, fmt.Sprintf("Commands run as root, not as the image's user %.64q, because this engine has no other user here.", info.User))
@@ -115,29 +121,43 @@ func describe(host *Host, cfg provider.Config, img *image.Image) provider.Info {
 		info.User = ""
 	}
 	if hasWritableBind(cfg) {
-		info.Caveats = append(info.Caveats, "No file can be made setuid or setgid, and nothing mounted, because a bind is writable.")
+		info.Caveats = append(info.Caveats, "No file can be made setuid or setgid, and no filesystem mounted, because a bind is writable.")
 	}
 	return info
 }
 
 func (e *engine) plan(ctx context.Context, host *Host, cfg provider.Config, img *image.Image, user string) (*Launch, error) {
-	plan := &supervisor.Plan{Agent: host.agent, Layers: img.Layers, Binds: cfg.Binds, User: user}
+	plan := &supervisor.Plan{Agent: host.agent, Layers: img.Layers, Base: cfg.Base, KeepDisk: cfg.Keep, Binds: cfg.Binds, User: user}
 	for _, dir := range img.HostDirs {
 		plan.HostDirs = append(plan.HostDirs, supervisor.HostDir(dir))
 	}
+	var resumed checkpointState
+	if cfg.Resume != nil {
+		if err := json.Unmarshal(cfg.Resume.State, &resumed); err != nil {
+			return nil, err
+		}
+		plan.Memory = cfg.Resume.Dir
+	}
 	if host.Privileged {
-		plan.FirstID = supervisor.RandomID()
+		plan.FirstID = cmp.Or(resumed.FirstID, supervisor.RandomID()) // a checkpoint has its ids in it
 	}
 	spec, err := newSpec(ctx, cfg, plan.FirstID)
 	if err != nil {
 		return nil, err
 	}
-	launch := &Launch{Host: *host, Config: cfg, Spec: spec, Plan: plan}
+	launch := &Launch{Host: *host, Config: cfg, Spec: spec, Plan: plan, Verb: []string{"run"}, Resumed: resumed.Runtime, image: img}
 	if err := e.runtime.Adapt(launch); err != nil {
 		return nil, err
 	}
-	plan.Command = append(plan.Command, "--root", supervisor.RuntimeRoot,
-		"run", "--detach", "--bundle", supervisor.Bundle, "--pid-file", supervisor.PIDFile, cfg.ID)
+	if cfg.Resume != nil {
+		have, err := launch.have(ctx)
+		if err := cmp.Or(err, needs.Check(cfg.Resume.Needs, have)); err != nil {
+			return nil, err
+		}
+	}
+	if plan.Command == nil {
+		plan.Command = launch.Command(append(launch.Verb, "--detach", "--bundle", supervisor.Bundle, "--pid-file", supervisor.PIDFile)...)
+	}
 	if launch.NeedsDisk {
 		plan.Disk = filepath.Join(cfg.Dirs.Work, "disk")
 		if err := disk.Create(ctx, plan.Disk, cfg.Limits.Disk, cfg.Dirs.Cache); err != nil {

@@ -5,9 +5,9 @@ package disk
 import (
 	"context"
 	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -64,18 +64,33 @@ func (p Packer) FromLayers(ctx context.Context, layers []string) (disks []Layers
 	return disks, nil
 }
 
+// FromTree returns a disk of one directory that never changes.
+func (p Packer) FromTree(ctx context.Context, dir string) (Layers, error) {
+	disk := Layers{p.path(dir), 1}
+	return disk, p.pack(ctx, disk.Path, []string{dir})
+}
+
+// Identity differs each time that a disk is made.
+func (l Layers) Identity() (string, error) {
+	const uuidOffset = 1024 + 0x68
+	file, err := os.Open(l.Path)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	var uuid [16]byte
+	_, err = file.ReadAt(uuid[:], uuidOffset)
+	return hex.EncodeToString(uuid[:]), err
+}
+
 // FromDir returns a disk of a directory, which is made again after any change.
 func (p Packer) FromDir(ctx context.Context, dir string) ([]Layers, error) {
-	state := sha256.New()
-	err := walk(ctx, dir, func(path string, stat *syscall.Stat_t) error {
-		_, err := fmt.Fprintf(state, "%q %d %d %v\n", path, stat.Ino, stat.Size, stat.Ctim)
-		return err
-	})
+	state, err := hostfs.TreeState(ctx, dir)
 	if err != nil {
 		return nil, err
 	}
 	prefix := p.path(dir) + "-"
-	path := fmt.Sprintf("%s%.12x", prefix, state.Sum(nil))
+	path := prefix + state
 	if _, err := os.Stat(path); err != nil {
 		entries, _ := os.ReadDir(filepath.Dir(path)) // there may be none yet
 		for _, entry := range entries {
@@ -89,24 +104,6 @@ func (p Packer) FromDir(ctx context.Context, dir string) ([]Layers, error) {
 
 func (p Packer) path(identity string) string {
 	return filepath.Join(p.CacheDir, "images", "disks", fmt.Sprintf("%.16x", sha256.Sum256([]byte(identity))))
-}
-
-// walk stays on dir's own filesystem.
-func walk(ctx context.Context, dir string, visit func(path string, stat *syscall.Stat_t) error) error {
-	var top *syscall.Stat_t
-	return filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
-		if err := errors.Join(err, ctx.Err()); err != nil {
-			return err
-		}
-		stat := info.Sys().(*syscall.Stat_t)
-		if top == nil {
-			top = stat
-		}
-		if info.IsDir() && stat.Dev != top.Dev {
-			return fs.SkipDir
-		}
-		return visit(path, stat)
-	})
 }
 
 func (p Packer) pack(ctx context.Context, path string, layers []string) error {
@@ -148,7 +145,7 @@ func measure(ctx context.Context, layers []string) (size, inodes int64, err erro
 	size, inodes = 32<<20, 256
 	linked := map[uint64]bool{}
 	for _, layer := range layers {
-		err = errors.Join(err, walk(ctx, layer, func(_ string, stat *syscall.Stat_t) error {
+		err = errors.Join(err, hostfs.Walk(ctx, layer, func(_ string, stat *syscall.Stat_t) error {
 			if size, inodes = size+16<<10, inodes+1; !linked[stat.Ino] {
 				size += stat.Size + stat.Size/16
 			}

@@ -3,15 +3,65 @@
 package guest
 
 import (
+	"context"
 	"maps"
+	"sync"
 
 	"github.com/sandbox/sandbox/internal/netcap"
 	"github.com/sandbox/sandbox/internal/trust"
 	"github.com/sandbox/sandbox/internal/wire"
 )
 
-// trustDir is on a tmpfs, so it is in no snapshot.
+// trustDir is on a tmpfs, so it is in no snapshot of files.
 const trustDir = "/dev/.sandbox-trust"
+
+// A network outlives the host's session, since a restored guest gets a new one.
+type network struct {
+	mu      sync.Mutex
+	capture *netcap.Capture // nil until there is a gateway
+	host    wire.Connector
+}
+
+func (n *network) connect(ctx context.Context, host string, port int) (wire.HalfCloser, error) {
+	n.mu.Lock()
+	connect := n.host
+	n.mu.Unlock()
+	return connect(ctx, host, port)
+}
+
+func (n *network) open(host wire.Connector) error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.host = host; n.capture != nil {
+		return n.capture.Start()
+	}
+	capture := netcap.New(n.connect)
+	if err := capture.Start(); err != nil {
+		return err
+	}
+	n.capture = capture
+	return nil
+}
+
+func (n *network) current() *netcap.Capture {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.capture
+}
+
+func (n *network) restore() error {
+	if capture := n.current(); capture != nil {
+		return capture.Start()
+	}
+	return nil
+}
+
+func (g *guest) DropNetwork() error {
+	if capture := g.network.current(); capture != nil {
+		capture.Stop()
+	}
+	return nil
+}
 
 func (g *guest) OpenEgress(t wire.Trust, connect wire.Connector) error {
 	d := *g.defaults.Load()
@@ -19,7 +69,7 @@ func (g *guest) OpenEgress(t wire.Trust, connect wire.Connector) error {
 	if err != nil {
 		return err
 	}
-	if err := netcap.Start(connect); err != nil {
+	if err := g.network.open(connect); err != nil {
 		return err
 	}
 	env := map[string]string{}

@@ -17,10 +17,22 @@ type files struct {
 }
 
 // userFS is the guest's filesystem, with the kernel checking a user's permissions.
-type userFS struct{ user identity }
+type userFS struct {
+	user identity
+	// change acts as the user, once the guest is not frozen.
+	change func(act func() error) error
+}
 
 func (u userFS) OpenFile(name string, flag int, perm fs.FileMode) (fileops.File, error) {
-	file, err := query(u.user, func() (*os.File, error) { return os.OpenFile(name, flag, perm) })
+	var file *os.File
+	do := u.user.do
+	if flag&(os.O_WRONLY|os.O_RDWR) != 0 {
+		do = u.change
+	}
+	err := do(func() (err error) {
+		file, err = os.OpenFile(name, flag, perm)
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -40,33 +52,36 @@ func (u userFS) Readlink(name string) (string, error) {
 }
 
 func (u userFS) Mkdir(name string, perm fs.FileMode) error {
-	return u.user.do(func() error { return os.Mkdir(name, perm) })
+	return u.change(func() error { return os.Mkdir(name, perm) })
 }
 
 func (u userFS) Remove(name string) error {
-	return u.user.do(func() error { return os.Remove(name) })
+	if fileops.IsDraft(name) { // which is in no snapshot, and must go even if its call has ended
+		return u.user.do(func() error { return os.Remove(name) })
+	}
+	return u.change(func() error { return os.Remove(name) })
 }
 
 func (u userFS) Rename(from, to string) error {
-	return u.user.do(func() error { return os.Rename(from, to) })
+	return u.change(func() error { return os.Rename(from, to) })
 }
 
 func (u userFS) Chmod(name string, mode fs.FileMode) error {
-	return u.user.do(func() error { return os.Chmod(name, mode) })
+	return u.change(func() error { return os.Chmod(name, mode) })
 }
 
 func (u userFS) Lchown(name string, uid, gid int) error {
-	return u.user.do(func() error { return syscall.Lchown(name, uid, gid) })
+	return u.change(func() error { return syscall.Lchown(name, uid, gid) })
 }
 
 func (u userFS) Chtimes(name string, atime, mtime time.Time) error {
-	return u.user.do(func() error { return os.Chtimes(name, atime, mtime) })
+	return u.change(func() error { return os.Chtimes(name, atime, mtime) })
 }
 
 func (u userFS) Symlink(target, name string) error {
-	return u.user.do(func() error { return os.Symlink(target, name) })
+	return u.change(func() error { return os.Symlink(target, name) })
 }
 
 func (u userFS) Link(target, name string) error {
-	return u.user.do(func() error { return os.Link(target, name) })
+	return u.change(func() error { return os.Link(target, name) })
 }

@@ -9,8 +9,8 @@ import (
 	"os"
 	"runtime"
 	"slices"
-	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -28,14 +28,17 @@ var workloadCapabilities = []int{
 // A forker starts all children from one thread, from which they inherit their
 // restrictions, and reaps every process that ends.
 type forker struct {
-	jobs     chan func()
-	oomScore *os.File // nil where the kernel has none
-	forked   chan struct{}
-	cgroup   *os.File // may be nil
+	jobs        chan func()
+	oomScore    *os.File // nil where the kernel has none
+	forked      chan struct{}
+	cgroup      *os.File // may be nil
+	thrashKills atomic.Int32
 
 	mu      sync.Mutex // held across a fork, so that no child is reaped unknown
 	waiting map[int]chan<- unix.WaitStatus
-	lastTag uint64
+	// onRestore holds the signals that some of those have asked for.
+	onRestore map[int]unix.Signal
+	lastTag   uint64
 }
 
 // A process is a child of the agent.
@@ -49,11 +52,12 @@ type process struct {
 
 func newForker(opts Options) (*forker, error) {
 	f := &forker{
-		jobs:    make(chan func()),
-		forked:  make(chan struct{}, 1),
-		waiting: map[int]chan<- unix.WaitStatus{},
-		lastTag: firstTag,
-		cgroup:  opts.Cgroup,
+		jobs:      make(chan func()),
+		forked:    make(chan struct{}, 1),
+		waiting:   map[int]chan<- unix.WaitStatus{},
+		onRestore: map[int]unix.Signal{},
+		lastTag:   firstTag,
+		cgroup:    opts.Cgroup,
 	}
 	f.oomScore, _ = os.OpenFile("/proc/self/oom_score_adj", os.O_WRONLY, 0)
 	go func() {
@@ -169,23 +173,6 @@ func (f *forker) setOOMScore(score string) {
 	}
 }
 
-// oomKills counts those in the workload's cgroup. Without one, the host counts.
-func (f *forker) oomKills() (n int) {
-	if f.cgroup == nil {
-		return 0
-	}
-	fd, err := unix.Openat(int(f.cgroup.Fd()), "memory.events", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return 0
-	}
-	defer unix.Close(fd)
-	events := make([]byte, 512)
-	size, _ := unix.Read(fd, events)
-	_, rest, _ := strings.Cut(string(events[:max(size, 0)]), "\noom_kill ")
-	_, _ = fmt.Sscan(rest, &n) // zero if it is not there
-	return n
-}
-
 func (f *forker) reap() {
 	for {
 		var info unix.Siginfo
@@ -209,6 +196,7 @@ func (f *forker) reapExited() {
 		if waiter, ok := f.waiting[pid]; ok && !status.Stopped() {
 			waiter <- status
 			delete(f.waiting, pid)
+			delete(f.onRestore, pid)
 		}
 	}
 }
@@ -221,4 +209,21 @@ func (f *forker) signal(p process, sig unix.Signal) error {
 		return unix.ESRCH
 	}
 	return unix.Kill(p.pid, sig)
+}
+
+func (f *forker) signalOnRestore(p process, sig unix.Signal) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if sig != 0 && f.waiting[p.pid] != nil {
+		f.onRestore[p.pid] = sig
+	}
+}
+
+// announceRestore comes before the thaw, so the signal is the first thing that a process sees.
+func (f *forker) announceRestore() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for pid, sig := range f.onRestore {
+		_ = unix.Kill(pid, sig) // it has not been reaped, so it is there
+	}
 }

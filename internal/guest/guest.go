@@ -16,6 +16,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"sync"
 	"sync/atomic"
 
 	"github.com/sandbox/sandbox/internal/fileops"
@@ -29,6 +30,9 @@ type Options struct {
 	// Cgroup, if set, is a directory of cgroup v2 that limits the workload.
 	Cgroup          *os.File
 	NoNewPrivileges bool
+	// OwnKernel says that the clock and the generator of random numbers are the agent's to keep right.
+	OwnKernel bool
+	Layers    Layers
 }
 
 // Serve answers the host on conn until that ends.
@@ -40,9 +44,12 @@ func Serve(conn io.ReadWriter, opts Options) error {
 	if err := protectSelf(); err != nil {
 		return err
 	}
-	g := &guest{forker: forker}
+	g := &guest{opts: opts, forker: forker}
 	g.table = proctable.New(g.spawn)
 	g.defaults.Store(&defaults{dir: "/"})
+	if opts.Cgroup != nil {
+		go g.endThrashing()
+	}
 	if err := wire.Serve(conn, g); !errors.Is(err, io.EOF) {
 		return err
 	}
@@ -50,9 +57,15 @@ func Serve(conn io.ReadWriter, opts Options) error {
 }
 
 type guest struct {
+	opts     Options
 	forker   *forker
 	table    *proctable.Table
 	defaults atomic.Pointer[defaults]
+	network  network
+
+	gate     gate
+	freezing sync.Mutex
+	frozen   *freeze
 }
 
 // defaults is what the host's Setup decided.
@@ -63,24 +76,24 @@ type defaults struct {
 	processes int
 }
 
-func (g *guest) Setup(setup wire.Setup) error {
+func (g *guest) Setup(setup wire.Setup) (ids wire.IDs, _ error) {
 	for _, name := range setup.Remove {
 		if err := os.Remove(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
+			return ids, err
 		}
 	}
 	user, err := lookUpUser(setup.User)
 	if err != nil {
-		return err
+		return ids, err
 	}
 	if err := ensureDir(setup.Dir, user); err != nil {
-		return fmt.Errorf("working directory %q: %w", setup.Dir, fileops.Cause(err))
+		return ids, fmt.Errorf("working directory %q: %w", setup.Dir, fileops.Cause(err))
 	}
 	if err := g.forker.showCPUs(setup.CPUs); err != nil {
-		return err
+		return ids, err
 	}
 	g.defaults.Store(&defaults{env: setup.Env, user: user, dir: setup.Dir, processes: setup.Processes})
-	return nil
+	return wire.IDs{UID: uint32(user.uid), GID: uint32(user.gid)}, nil
 }
 
 // ensureDir creates a missing working directory for its user.
@@ -103,13 +116,14 @@ func (d *defaults) userOr(name string) (identity, error) {
 
 func (g *guest) Processes() provider.Processes { return g.table }
 
-func (g *guest) Files(name string) (provider.Files, error) {
+func (g *guest) Files(ctx context.Context, name string) (provider.Files, error) {
 	d := g.defaults.Load()
 	user, err := d.userOr(name)
 	if err != nil {
 		return nil, err
 	}
-	return files{fileops.Files{FS: userFS{user}, Dir: d.dir}, user}, nil
+	change := func(act func() error) error { return g.gate.pass(ctx, func() error { return user.do(act) }) }
+	return files{fileops.Files{FS: userFS{user, change}, Dir: d.dir}, user}, nil
 }
 
 func (g *guest) Dial(ctx context.Context, port int) (wire.HalfCloser, error) {

@@ -96,7 +96,10 @@ func (g *guest) Shed() error {
 	return unix.Kill(largest.pid, unix.SIGKILL)
 }
 
-type procStat struct{ pid, parent, session, residentPages int }
+type procStat struct {
+	pid, parent, session, residentPages int
+	stopped                             bool
+}
 
 // livingProcesses lists all but the agent and zombies.
 func livingProcesses() []procStat {
@@ -117,7 +120,9 @@ func livingProcesses() []procStat {
 		if len(fields) < 22 || (fields[0] == "Z" || fields[0] == "X") && field(20) <= 1 {
 			continue
 		}
-		living = append(living, procStat{pid: pid, parent: field(4), session: field(6), residentPages: field(24)})
+		living = append(living, procStat{
+			pid: pid, parent: field(4), session: field(6), residentPages: field(24), stopped: strings.EqualFold(fields[0], "T"),
+		})
 	}
 	return living
 }

@@ -23,7 +23,15 @@ import (
 
 const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-func (g *guest) spawn(_ context.Context, cmd provider.Command, stdout, stderr io.Writer) (proctable.Child, error) {
+func (g *guest) spawn(ctx context.Context, cmd provider.Command, stdout, stderr io.Writer) (child proctable.Child, err error) {
+	err = g.gate.pass(ctx, func() error {
+		child, err = g.startChild(cmd, stdout, stderr)
+		return err
+	})
+	return child, err
+}
+
+func (g *guest) startChild(cmd provider.Command, stdout, stderr io.Writer) (proctable.Child, error) {
 	d := g.defaults.Load()
 	user, err := d.userOr(cmd.User)
 	if err != nil {
@@ -55,6 +63,7 @@ func (g *guest) spawn(_ context.Context, cmd provider.Command, stdout, stderr io
 		streams.closeOurEnds()
 		return nil, explainFork(cmd.Args[0], err)
 	}
+	g.forker.signalOnRestore(p, unix.Signal(cmd.OnRestore))
 	c := newChild(g.forker, p, streams, stdout, stderr)
 	if cmd.Terminal != nil && !cmd.Input {
 		_ = c.CloseInput() // the command may be over already

@@ -5,19 +5,16 @@ package guest
 import (
 	"bytes"
 	"fmt"
-	"io"
 	"os"
 	"runtime"
 	"sync"
 	"syscall"
 
-	"github.com/moby/sys/user"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/passwd"
 	"github.com/sandbox/sandbox/provider"
 )
-
-const maxUserDatabase = 16 << 20
 
 // An identity is a user of the guest. The zero value is root, as the agent is.
 type identity struct {
@@ -28,24 +25,12 @@ type identity struct {
 
 // lookUpUser resolves USER[:GROUP], by name or number, in the guest's own files.
 func lookUpUser(spec string) (identity, error) {
-	found, err := user.GetExecUser(spec, &user.ExecUser{Home: "/"}, readDatabase("/etc/passwd"), readDatabase("/etc/group"))
+	found, err := passwd.LookUp(spec, func(path string) (*os.File, error) { return os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0) })
 	if err != nil {
 		return identity{}, fmt.Errorf("%w %q: it is not in the image's /etc/passwd and /etc/group; a number needs no entry",
 			provider.ErrUnknownUser, spec)
 	}
 	return identity{uid: found.Uid, gid: found.Gid, groups: found.Sgids, home: found.Home}, nil
-}
-
-// readDatabase takes whatever cannot be read for an empty file.
-func readDatabase(name string) io.Reader {
-	var data []byte
-	if file, err := os.OpenFile(name, os.O_RDONLY|unix.O_NONBLOCK, 0); err == nil {
-		defer file.Close()
-		if info, err := file.Stat(); err == nil && info.Mode().IsRegular() {
-			data, _ = io.ReadAll(io.LimitReader(file, maxUserDatabase))
-		}
-	}
-	return bytes.NewReader(data)
 }
 
 // groupsAreFixed is true in a user namespace that was made without privilege.

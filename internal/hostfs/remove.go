@@ -18,16 +18,20 @@ func RemoveAll(dir string) error {
 		return nil
 	}
 	_ = os.Chmod(dir, 0o700) // a failure shows at the next step
+	if err := Empty(dir); err != nil {
+		return err
+	}
+	return os.Remove(dir)
+}
+
+// Empty is like RemoveAll, and leaves the directory itself.
+func Empty(dir string) error {
 	top, err := os.OpenRoot(dir)
 	if err != nil {
 		return err
 	}
-	err = empty(top, top, ".", 0)
-	top.Close()
-	if err != nil {
-		return err
-	}
-	return os.Remove(dir)
+	defer top.Close()
+	return empty(top, top, ".", 0)
 }
 
 // empty clears dir, which is at name under top. It moves what lies too deep up

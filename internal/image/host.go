@@ -33,6 +33,12 @@ var (
 		"maven/m2.conf", "maven/logging",
 	}
 
+	// changeWitnesses are touched when programs are installed, upgraded or removed.
+	changeWitnesses = []string{
+		"/usr/bin", "/usr/sbin", "/usr/lib", "/usr/lib64", "/usr/local/bin", "/usr/local/lib",
+		"/var/lib/dpkg/status", "/var/lib/rpm/rpmdb.sqlite", "/usr/lib/sysimage/rpm", "/lib/apk/db/installed", "/var/lib/pacman/local",
+	}
+
 	etcWritten = []struct{ name, text string }{
 		{"passwd", "root:x:0:0:root:/root:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\nnobody:x:65534:65534::/nonexistent:/bin/false\n"},
 		{"group", "root:x:0:\ntty:x:5:\nuser:x:1000:\nnogroup:x:65534:\n"},
@@ -86,7 +92,7 @@ func (c cache) hostImage(ctx context.Context, dirs provider.Dirs) (*Image, error
 		}
 		return facts{}, (&unpacker{dir: tree, room: maxImageSize}).unpack(ctx, archive)
 	})
-	img.Layers = []string{layer}
+	img.ID, img.Layers = "host:"+hostfs.Fingerprint(append([]string{layer[len(c.top):]}, changeWitnesses...)...), []string{layer}
 	return img, err
 }
 

@@ -6,12 +6,15 @@
 package image
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -64,10 +67,21 @@ func Prepare(ctx context.Context, cfg provider.Config) (*Image, error) {
 	default:
 		img, err = c.ociImage(quiet(ctx), ref, cfg.Pull)
 	}
+	if err == nil && cfg.ImageID != "" && cfg.ImageID != img.ID {
+		err = fmt.Errorf("%w: it was taken over %.19q, and the image is now %.19q", provider.ErrIncompatible, cfg.ImageID, img.ID)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("image %s: %w", cfg.Image, err)
 	}
 	return img, nil
+}
+
+// Settle lays a sandbox's own settings over the image's.
+func (img *Image) Settle(cfg provider.Config) (_ provider.Info, env map[string]string) {
+	env = map[string]string{}
+	maps.Copy(env, img.Env)
+	maps.Copy(env, cfg.Env)
+	return provider.Info{ImageID: img.ID, User: cmp.Or(cfg.User, img.User), Dir: cmp.Or(cfg.Dir, img.Dir, "/"), Caveats: slices.Clone(img.Caveats)}, env
 }
 
 // quiet keeps containerd from logging to the embedding program's standard error.

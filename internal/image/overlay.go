@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/tree"
 )
 
 const (
@@ -55,15 +56,8 @@ func (u *unpacker) applyMarker(marker string) error {
 	return u.inDir(dir, func(fd int) error { return unix.Mknodat(fd, name, unix.S_IFCHR, 0) })
 }
 
-// makeOpaque always sets the user attribute, the only one that a user namespace can read.
 func (u *unpacker) makeOpaque(dir string) error {
-	return u.inDir(dir, func(fd int) error {
-		err := unix.Fsetxattr(fd, "user.overlay.opaque", []byte("y"), 0)
-		if err == nil && u.privileged {
-			err = unix.Fsetxattr(fd, "trusted.overlay.opaque", []byte("y"), 0)
-		}
-		return err
-	})
+	return u.inDir(dir, func(fd int) error { return unix.Fsetxattr(fd, tree.OpaqueMark, []byte("y"), 0) })
 }
 
 func (u *unpacker) inDir(dir string, act func(fd int) error) error {

@@ -21,6 +21,7 @@ import (
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/internal/tree"
 )
 
 const (
@@ -206,9 +207,7 @@ func (u *unpacker) keepsXattr(name string) bool {
 		u.warn(lostCapabilities)
 		return false
 	}
-	// Overlayfs would obey its own attributes, and the host's security modules theirs.
-	return name == "security.capability" || strings.HasPrefix(name, "system.posix_acl_") && u.privileged ||
-		strings.HasPrefix(name, "user.") && !strings.HasPrefix(name, "user.overlay.")
+	return tree.KeepsXattr(name) && (u.privileged || !strings.HasPrefix(name, "system."))
 }
 
 func (u *unpacker) setModeLate(name string, mode fs.FileMode) {

@@ -4,6 +4,8 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"path"
+	"strings"
 	"syscall"
 
 	"github.com/sandbox/sandbox/internal/fileops"
@@ -21,6 +23,9 @@ type File struct {
 	guest    string
 	nameless bool
 	appends  bool
+	// unread is what is left to list of a directory that has two sides.
+	unread []fs.DirEntry
+	listed bool
 }
 
 // OpenFile implements [fileops.FS].
@@ -34,7 +39,12 @@ func (fsys *FS) OpenFile(name string, flag int, perm fs.FileMode) (fileops.File,
 
 // Open is like [os.OpenFile]. Unless follow is set, it refuses a link.
 func (fsys *FS) Open(name string, flag int, perm fs.FileMode, follow bool) (*File, error) {
-	fsys.mu.Lock()
+	changes := flag&(os.O_WRONLY|os.O_RDWR|os.O_TRUNC|os.O_CREATE) != 0
+	if changes {
+		fsys.lockToChange()
+	} else {
+		fsys.mu.Lock()
+	}
 	defer fsys.mu.Unlock()
 	exclusive := flag&os.O_CREATE != 0 && flag&os.O_EXCL != 0
 	p, err := fsys.resolve(name, follow && !exclusive)
@@ -56,8 +66,11 @@ func (fsys *FS) Open(name string, flag int, perm fs.FileMode, follow bool) (*Fil
 	case p.info == nil:
 		err = syscall.ENOENT
 	default:
-		if err = fsys.checkOpen(p, p.info, flag); err == nil {
-			file.host, err = p.OpenFile(p.rel, access, 0)
+		if err = fsys.checkOpen(p, p.info, flag); err == nil && changes {
+			p, err = fsys.raise(p)
+		}
+		if err == nil {
+			file.host, err = p.source().OpenFile(p.rel, access, 0)
 		}
 	}
 	if err != nil {
@@ -121,6 +134,7 @@ func (f *File) explain(err error) error {
 func (f *File) Seek(offset int64, whence int) (int64, error) {
 	f.fsys.mu.Lock() // or it could move a write that has been paid for
 	defer f.fsys.mu.Unlock()
+	f.listed = false
 	return f.host.Seek(offset, whence)
 }
 
@@ -128,10 +142,37 @@ func (f *File) Seek(offset int64, whence int) (int64, error) {
 func (f *File) Stat() (fs.FileInfo, error) { return f.host.Stat() }
 
 // Readdirnames is like [os.File.Readdirnames].
-func (f *File) Readdirnames(n int) ([]string, error) { return f.host.Readdirnames(n) }
+func (f *File) Readdirnames(n int) (names []string, _ error) {
+	entries, err := f.ReadDir(n)
+	for _, entry := range entries {
+		names = append(names, entry.Name())
+	}
+	return names, err
+}
 
 // ReadDir is like [os.File.ReadDir].
-func (f *File) ReadDir(n int) ([]fs.DirEntry, error) { return f.host.ReadDir(n) }
+func (f *File) ReadDir(n int) (entries []fs.DirEntry, err error) {
+	if f.mount.lower == nil || !f.identity.IsDir() {
+		return f.host.ReadDir(n)
+	}
+	f.fsys.mu.Lock()
+	defer f.fsys.mu.Unlock()
+	if !f.listed {
+		if f.unread, err = f.mount.list(path.Join(".", strings.TrimPrefix(f.guest, f.mount.at))); err != nil {
+			return nil, err
+		}
+		f.listed = true
+	}
+	switch {
+	case n <= 0:
+		n = len(f.unread)
+	case len(f.unread) == 0:
+		return nil, io.EOF
+	}
+	n = min(n, len(f.unread))
+	entries, f.unread = f.unread[:n], f.unread[n:]
+	return entries, nil
+}
 
 // Name is the file's present path in the guest.
 func (f *File) Name() string {
@@ -142,7 +183,7 @@ func (f *File) Name() string {
 
 // Sync flushes a file in a bind. Others do not outlive the host's process.
 func (f *File) Sync() error {
-	if f.mount == f.fsys.private {
+	if f.mount.private {
 		return nil
 	}
 	return f.host.Sync()
@@ -156,7 +197,7 @@ func (f *File) SetAppend(appends bool) {
 }
 
 func (f *File) Write(p []byte) (n int, err error) {
-	f.fsys.mu.Lock()
+	f.fsys.lockToChange()
 	defer f.fsys.mu.Unlock()
 	if f.fsys.closed != nil {
 		return 0, f.fsys.closed
@@ -178,7 +219,7 @@ func (f *File) Write(p []byte) (n int, err error) {
 
 // WriteAt implements [io.WriterAt].
 func (f *File) WriteAt(p []byte, offset int64) (n int, err error) {
-	f.fsys.mu.Lock()
+	f.fsys.lockToChange()
 	defer f.fsys.mu.Unlock()
 	err = f.extend(offset+int64(len(p)), func() error {
 		n, err = f.host.WriteAt(p, offset)
@@ -189,7 +230,7 @@ func (f *File) WriteAt(p []byte, offset int64) (n int, err error) {
 
 // Truncate sets the file's size.
 func (f *File) Truncate(size int64) error {
-	f.fsys.mu.Lock()
+	f.fsys.lockToChange()
 	defer f.fsys.mu.Unlock()
 	return f.truncate(size)
 }

@@ -7,6 +7,7 @@
 package jailfs
 
 import (
+	"context"
 	"errors"
 	"io/fs"
 	"os"
@@ -18,6 +19,8 @@ import (
 
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/internal/wake"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -32,15 +35,16 @@ const (
 
 // An FS is one guest's tree. It implements [fileops.FS], with absolute paths.
 type FS struct {
-	private *mount
-	binds   []*mount
-
 	// mu makes each change and its accounting one step.
-	mu      sync.Mutex
-	quota   quota
-	open    map[*File]struct{}
-	watches map[*watch]struct{}
-	closed  error
+	mu sync.Mutex
+	// mounts has outer ones first, and layers those of them that are not binds.
+	mounts, layers []*mount
+	frozen         bool
+	thawed         wake.Cond
+	quota          quota
+	open           map[*File]struct{}
+	watches        map[*watch]struct{}
+	closed         error
 }
 
 type mount struct {
@@ -49,20 +53,25 @@ type mount struct {
 	writable bool
 	// owner, if set, is given whatever the guest creates.
 	owner *owner
+
+	// A private mount is a layer, which counts against the quota.
+	private bool
+	lower   *os.Root // may be nil
+	hidden  map[string]bool
 }
 
 type owner struct{ uid, gid int }
 
-// New makes a tree over dir, an empty private directory that may hold limit
-// bytes, or any number if that is zero.
-func New(dir string, limit int64, binds []provider.Bind) (*FS, error) {
-	root, err := os.OpenRoot(dir)
+// New makes a tree in dir, an empty private directory, over base, which may be "".
+// Its layers may hold limit bytes, or any number if that is zero.
+func New(dir, base string, limit int64, binds []provider.Bind) (*FS, error) {
+	root, err := openLayer("/", dir, base)
 	if err != nil {
 		return nil, err
 	}
 	fsys := &FS{
-		private: &mount{Root: root, at: "/", writable: true},
-		quota:   quota{limit: limit}, open: map[*File]struct{}{}, watches: map[*watch]struct{}{},
+		mounts: []*mount{root}, layers: []*mount{root},
+		quota: quota{limit: limit}, open: map[*File]struct{}{}, watches: map[*watch]struct{}{},
 	}
 	for _, bind := range binds {
 		if err := fsys.bind(bind); err != nil {
@@ -74,15 +83,19 @@ func New(dir string, limit int64, binds []provider.Bind) (*FS, error) {
 }
 
 func (fsys *FS) bind(bind provider.Bind) error {
-	if err := fsys.private.MkdirAll(bind.Guest[1:], 0o755); err != nil {
+	if err := (fileops.Files{FS: fsys, Dir: "/"}).Mkdir(context.Background(), bind.Guest, 0o755); err != nil {
+		return err
+	}
+	target, err := fsys.find(bind.Guest, true)
+	if err != nil {
 		return err
 	}
 	root, err := hostfs.OpenRoot(bind.Host)
 	if err != nil {
 		return err
 	}
-	m := &mount{Root: root, at: bind.Guest, writable: bind.Writable}
-	fsys.binds = append(fsys.binds, m)
+	m := &mount{Root: root, at: target.guest, writable: bind.Writable}
+	fsys.mounts = append(fsys.mounts, m)
 	info, err := root.Stat(".")
 	if err == nil && os.Geteuid() == 0 {
 		m.owner = new(owner)
@@ -102,9 +115,10 @@ func (fsys *FS) Close(cause error) {
 	for w := range fsys.watches {
 		w.Fail(cause)
 	}
-	for _, m := range append(fsys.binds, fsys.private) {
-		m.Close()
+	for _, m := range fsys.mounts {
+		m.close()
 	}
+	fsys.thawed.Broadcast()
 }
 
 // A place is a path in which no element but perhaps the last is a link.
@@ -113,27 +127,26 @@ type place struct {
 	guest string
 	rel   string
 	// info is nil if nothing is there.
-	info fs.FileInfo
+	info    fs.FileInfo
+	isLower bool
 }
 
 func (fsys *FS) locate(elements []string) (place, error) {
-	p := place{mount: fsys.private, guest: "/" + strings.Join(elements, "/")}
-	for _, m := range fsys.binds {
-		if within(m.at, p.guest) {
+	p := place{guest: "/" + strings.Join(elements, "/")}
+	for _, m := range fsys.mounts {
+		if tree.Within(m.at, p.guest) {
 			p.mount = m
 		}
 	}
 	p.rel = path.Join(".", strings.TrimPrefix(p.guest, p.at))
 	info, err := p.Lstat(p.rel)
 	if errors.Is(err, fs.ErrNotExist) {
+		p.info = p.below(p.rel)
+		p.isLower = p.info != nil
 		return p, nil
 	}
 	p.info = info
 	return p, fileops.Cause(err)
-}
-
-func within(dir, name string) bool {
-	return name == dir || strings.HasPrefix(name, strings.TrimSuffix(dir, "/")+"/")
 }
 
 // resolve walks name from the root. Only its last element may be missing.

@@ -1,8 +1,10 @@
 package jailfs
 
 import (
+	"cmp"
 	"io/fs"
 	"os"
+	"path"
 	"path/filepath"
 	"runtime"
 	"slices"
@@ -10,6 +12,7 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -18,11 +21,11 @@ import (
 const privileged = fs.ModeSetuid | fs.ModeSetgid
 
 func (fsys *FS) isPrivileged(p place, mode fs.FileMode) bool {
-	return p.mount != fsys.private && !mode.IsDir() && mode&privileged != 0
+	return !p.private && !mode.IsDir() && mode&privileged != 0
 }
 
 func (p place) readlink() (string, error) {
-	target, err := p.Readlink(p.rel)
+	target, err := p.source().Readlink(p.rel)
 	return filepath.ToSlash(target), fileops.Cause(err)
 }
 
@@ -74,12 +77,15 @@ func (fsys *FS) Link(target, name string) error {
 		case runtime.GOOS == "windows":
 			return syscall.ENOTSUP // the quota needs a count of links, which Lstat does not give there
 		}
+		if err := fsys.copyUp(old.mount, old.rel); err != nil {
+			return err
+		}
 		return p.Link(old.rel, p.rel)
 	})
 }
 
 func (fsys *FS) createAt(name string, create func(place) error) error {
-	fsys.mu.Lock()
+	fsys.lockToChange()
 	defer fsys.mu.Unlock()
 	p, err := fsys.resolve(name, false)
 	if err != nil {
@@ -94,6 +100,9 @@ func (fsys *FS) create(p place, create func(place) error) error {
 		return syscall.EEXIST
 	case !p.writable:
 		return syscall.EROFS
+	}
+	if err := fsys.copyUp(p.mount, path.Dir(p.rel)); err != nil {
+		return err
 	}
 	if err := fsys.charge(p.mount, entryCost); err != nil {
 		return err
@@ -116,7 +125,7 @@ func (p place) adopt(err error) error {
 
 // change runs an operation on an entry that exists and may be written.
 func (fsys *FS) change(name string, follow bool, run func(place) error) error {
-	fsys.mu.Lock()
+	fsys.lockToChange()
 	defer fsys.mu.Unlock()
 	p, err := fsys.find(name, follow)
 	if err != nil {
@@ -129,19 +138,25 @@ func (fsys *FS) change(name string, follow bool, run func(place) error) error {
 }
 
 func (fsys *FS) holdsMount(p place) bool {
-	return p.rel == "." || slices.ContainsFunc(fsys.binds, func(m *mount) bool { return within(p.guest, m.at) })
+	return p.rel == "." || slices.ContainsFunc(fsys.mounts, func(m *mount) bool { return tree.Within(p.guest, m.at) })
 }
 
 // Remove implements [fileops.FS].
 func (fsys *FS) Remove(name string) error {
 	return fsys.change(name, false, func(p place) error {
-		if p.rel == "." {
+		if fsys.holdsMount(p) {
 			return syscall.EBUSY
 		}
-		if err := p.Remove(p.rel); err != nil {
+		if err := cmp.Or(p.checkEmpty(), fsys.copyUp(p.mount, path.Dir(p.rel))); err != nil {
 			return err
 		}
-		fsys.unlinked(p)
+		if !p.isLower {
+			if err := p.Remove(p.rel); err != nil {
+				return err
+			}
+			fsys.unlinked(p)
+		}
+		p.hide(p.rel)
 		fsys.announce(p.guest, provider.Removed)
 		return nil
 	})
@@ -160,13 +175,27 @@ func (fsys *FS) Rename(from, to string) error {
 			return syscall.EXDEV
 		case p.info != nil && os.SameFile(old.info, p.info):
 			return nil
+		case p.isLower && p.info.IsDir():
+			return syscall.EEXIST // as package os says of any directory
+		case p.isLower && old.info.IsDir():
+			return syscall.ENOTDIR
+		}
+		if err := cmp.Or(fsys.copyUpAll(old.mount, old.rel), fsys.copyUp(p.mount, path.Dir(p.rel))); err != nil {
+			return err
+		}
+		if p.info != nil {
+			if err := p.checkEmpty(); err != nil {
+				return err
+			}
 		}
 		if err := p.Rename(old.rel, p.rel); err != nil {
 			return err
 		}
-		if p.info != nil {
+		if p.info != nil && !p.isLower {
 			fsys.unlinked(p)
 		}
+		p.hide(old.rel)
+		p.hide(p.rel)
 		fsys.moved(old.guest, p.guest)
 		return nil
 	})
@@ -178,7 +207,7 @@ func (fsys *FS) Chmod(name string, mode fs.FileMode) error {
 		if fsys.isPrivileged(p, mode|p.info.Mode()) || p.info.Mode()&fs.ModeDevice != 0 {
 			return syscall.EPERM
 		}
-		if err := p.Chmod(p.rel, mode); err != nil {
+		if err := cmp.Or(fsys.copyUp(p.mount, p.rel), p.Chmod(p.rel, mode)); err != nil {
 			return err
 		}
 		fsys.announce(p.guest, provider.ModeChanged)
@@ -191,5 +220,7 @@ func (fsys *FS) Lchown(string, int, int) error { return syscall.EPERM }
 
 // Chtimes implements [fileops.FS].
 func (fsys *FS) Chtimes(name string, atime, mtime time.Time) error {
-	return fsys.change(name, true, func(p place) error { return p.Chtimes(p.rel, atime, mtime) })
+	return fsys.change(name, true, func(p place) error {
+		return cmp.Or(fsys.copyUp(p.mount, p.rel), p.Chtimes(p.rel, atime, mtime))
+	})
 }

@@ -10,11 +10,11 @@ import (
 // entryCost is charged for every name, since each takes a block or an inode.
 const entryCost = 4096
 
-// A quota counts the private mount's names and the apparent size of its files.
+// A quota counts the names in the layers, and the apparent size of their files.
 type quota struct{ limit, used int64 }
 
 func (fsys *FS) charge(m *mount, bytes int64) error {
-	if m != fsys.private {
+	if !m.private {
 		return nil
 	}
 	if q := &fsys.quota; q.limit > 0 && bytes > q.limit-q.used {
@@ -25,7 +25,7 @@ func (fsys *FS) charge(m *mount, bytes int64) error {
 }
 
 func (fsys *FS) refund(m *mount, bytes int64) {
-	if m == fsys.private {
+	if m.private {
 		fsys.quota.used -= bytes
 	}
 }

@@ -35,7 +35,7 @@ func TestTheQuotaMatchesTheDisk(t *testing.T) {
 	for seed := range uint64(100) {
 		random, dir := rand.New(rand.NewPCG(seed, 0)), t.TempDir()
 		name := func() string { return names[random.IntN(len(names))] }
-		fsys, err := New(dir, limit, nil)
+		fsys, err := New(dir, "", limit, nil)
 		require.NoError(t, err)
 		var open []*File
 		for range 200 {
@@ -78,7 +78,7 @@ func TestTheQuotaMatchesTheDisk(t *testing.T) {
 }
 
 func TestOpenFilesAreBounded(t *testing.T) {
-	fsys, err := New(t.TempDir(), 0, nil)
+	fsys, err := New(t.TempDir(), "", 0, nil)
 	require.NoError(t, err)
 	defer fsys.Close(fs.ErrClosed)
 	for range MaxOpenFiles {

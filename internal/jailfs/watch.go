@@ -6,6 +6,7 @@ import (
 	"syscall"
 
 	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -39,7 +40,7 @@ func (fsys *FS) Watch(dir string, recursive bool) (provider.Watcher, error) {
 
 func (fsys *FS) announce(name string, op provider.ChangeOp) {
 	for w := range fsys.watches {
-		if path.Dir(name) == w.dir || w.recursive && within(w.dir, path.Dir(name)) {
+		if path.Dir(name) == w.dir || w.recursive && tree.Within(w.dir, path.Dir(name)) {
 			w.Add(provider.Change{Path: strings.TrimPrefix(name[len(w.dir):], "/"), Op: op})
 		}
 	}
@@ -47,7 +48,7 @@ func (fsys *FS) announce(name string, op provider.ChangeOp) {
 
 func (fsys *FS) moved(from, to string) {
 	for file := range fsys.open {
-		if within(from, file.guest) {
+		if tree.Within(from, file.guest) {
 			file.guest = to + file.guest[len(from):]
 		}
 	}

@@ -13,6 +13,8 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"os"
+	"sync"
 
 	"gvisor.dev/gvisor/pkg/tcpip"
 	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
@@ -42,20 +44,51 @@ var (
 	guestAddress = nameServer.Next()
 )
 
-// Start gives the guest a default route that leads here.
-func Start(connect wire.Connector) error {
+// A Capture remembers the names that it has given addresses to, from one start to the next.
+type Capture struct {
+	connect wire.Connector
+	names   directory
+
+	mu     sync.Mutex
+	device *os.File // nil while it is stopped
+	stack  *stack.Stack
+}
+
+// New returns a capture that is stopped.
+func New(connect wire.Connector) *Capture { return &Capture{connect: connect} }
+
+// Start gives the guest a default route that leads here, unless it has one.
+func (c *Capture) Start() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.device != nil {
+		return nil
+	}
 	device, err := openTUN()
 	if err != nil {
 		return fmt.Errorf("create the guest's network interface: %w", err)
 	}
-	if err := serve(device, connect); err != nil {
+	if err := c.serve(device); err != nil {
 		device.Close()
 		return err
 	}
+	c.device = device
 	return nil
 }
 
-func serve(device io.ReadWriter, connect wire.Connector) error {
+// Stop resets the guest's connections, and removes its interface.
+func (c *Capture) Stop() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.device != nil {
+		c.stack.Close()
+		c.stack.Wait()
+		c.device.Close()
+		c.device = nil
+	}
+}
+
+func (c *Capture) serve(device io.ReadWriter) error {
 	s := stack.New(stack.Options{
 		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol},
 		TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol, udp.NewProtocol},
@@ -78,10 +111,10 @@ func serve(device io.ReadWriter, connect wire.Connector) error {
 	if err != nil {
 		return err
 	}
-	names := new(directory)
-	forwarder := tcp.NewForwarder(s, bufferBytes, maxPending, func(r *tcp.ForwarderRequest) { forward(r, names, connect) })
+	c.stack = s
+	forwarder := tcp.NewForwarder(s, bufferBytes, maxPending, func(r *tcp.ForwarderRequest) { forward(r, &c.names, c.connect) })
 	s.SetTransportProtocolHandler(tcp.ProtocolNumber, forwarder.HandlePacket)
-	go names.serve(queries)
+	go c.names.serve(queries)
 	go link.receive()
 	return nil
 }

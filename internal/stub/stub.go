@@ -13,8 +13,14 @@ const (
 	NameServer = "198.18.0.1"
 )
 
-// Write creates the layer at dir, owned by id, with the extra files empty.
-func Write(dir string, id int, extra ...string) error {
+// MaxOpenFiles is each process's limit.
+const MaxOpenFiles = 65536
+
+// Covered is a directory of the layer that a guest cannot see, since another mount lies over it.
+const Covered = "/proc"
+
+// Write creates the layer at dir, owned by id.
+func Write(dir string, id int) error {
 	var errs []error
 	for _, name := range []string{"", "/dev", "/proc", "/sys", "/etc", "/tmp"} {
 		errs = append(errs, os.Mkdir(dir+name, 0o755), os.Chown(dir+name, id, id))
@@ -23,9 +29,6 @@ func Write(dir string, id int, extra ...string) error {
 		"/etc/hostname":    Hostname + "\n",
 		"/etc/resolv.conf": "nameserver " + NameServer + "\n",
 		"/etc/hosts":       "127.0.0.1\tlocalhost " + Hostname + "\n::1\tlocalhost\n",
-	}
-	for _, name := range extra {
-		files[name] = ""
 	}
 	for name, text := range files {
 		errs = append(errs, os.WriteFile(dir+name, []byte(text), 0o644), os.Chown(dir+name, id, id))

@@ -3,20 +3,17 @@
 package supervisor
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"syscall"
 
 	"github.com/moby/sys/user"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/passwd"
 	"github.com/sandbox/sandbox/provider"
 )
-
-const maxUserDatabase = 16 << 20
 
 // BindSource is where the runtime finds the plan's ith bind.
 func BindSource(i int) string { return fmt.Sprint(Stage, "/bind", i) }
@@ -25,7 +22,7 @@ func (s *stage) mountBinds() error {
 	if len(s.Binds) == 0 {
 		return nil
 	}
-	guest, err := user.GetExecUser(s.User, nil, readInGuest("etc/passwd"), readInGuest("etc/group"))
+	guest, err := passwd.LookUp(s.User, openInGuest)
 	if err != nil || guest.Uid >= IDs || guest.Gid >= IDs {
 		guest = &user.ExecUser{} // the agent will refuse the user, with a better error
 	}
@@ -85,21 +82,17 @@ func (s *stage) bindIDs(owner, guest int) []syscall.SysProcIDMap {
 	return ids
 }
 
-// readInGuest takes whatever cannot be read for an empty file.
-func readInGuest(name string) io.Reader {
+func openInGuest(name string) (*os.File, error) {
 	root, err := os.Open(Rootfs)
 	if err != nil {
-		return new(bytes.Reader)
+		return nil, err
 	}
 	defer root.Close()
 	fd, err := unix.Openat2(int(root.Fd()), name, &unix.OpenHow{
 		Flags: unix.O_RDONLY | unix.O_NONBLOCK | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT,
 	})
 	if err != nil {
-		return new(bytes.Reader)
+		return nil, err
 	}
-	file := os.NewFile(uintptr(fd), name)
-	defer file.Close()
-	data, _ := io.ReadAll(io.LimitReader(file, maxUserDatabase))
-	return bytes.NewReader(data)
+	return os.NewFile(uintptr(fd), name), nil
 }

@@ -30,7 +30,7 @@ func (s *stage) mountDisk(target string) error {
 // discardDisk saves the unmount from writing out what is about to be deleted.
 func (s *stage) discardDisk() {
 	const shutDown, withoutFlush = 0x8004587d, 2 // EXT4_IOC_SHUTDOWN, EXT4_GOING_FLAGS_NOLOGFLUSH
-	if root := s.disk.Load(); root != nil {
+	if root := s.disk.Load(); root != nil && !s.KeepDisk {
 		_ = unix.IoctlSetPointerInt(int(root.Fd()), shutDown, withoutFlush) // it is only quicker
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"strings"
@@ -19,13 +20,14 @@ import (
 
 const (
 	maxLog    = 16 << 10
+	pipeSize  = 256 << 10
 	stopGrace = 2 * time.Second
 )
 
 // A Process is the host's handle on a supervisor.
 type Process struct {
 	// Stream leads to the standard input and output of the agent, or of a jail's command.
-	Stream *os.File
+	Stream io.ReadWriteCloser
 
 	cmd     *exec.Cmd
 	control *os.File
@@ -38,11 +40,12 @@ func Launch(plan Plan) (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	stream, guestStream, err := socketPair()
+	stream, input, output, err := newStream(plan.Pipes)
 	if err != nil {
 		return nil, err
 	}
-	defer guestStream.Close()
+	defer input.Close()
+	defer output.Close()
 	control, theirControl, err := socketPair()
 	if err != nil {
 		stream.Close()
@@ -53,7 +56,7 @@ func Launch(plan Plan) (*Process, error) {
 	p := &Process{Stream: stream, control: control}
 	p.cmd = &exec.Cmd{
 		Path: plan.Agent, Args: []string{"sandbox-agent", "supervise"}, Env: []string{}, Dir: "/",
-		Stdin: guestStream, Stdout: guestStream, Stderr: &p.log, ExtraFiles: []*os.File{theirControl},
+		Stdin: input, Stdout: output, Stderr: &p.log, ExtraFiles: []*os.File{theirControl},
 		SysProcAttr: namespaces(plan), WaitDelay: stopGrace,
 	}
 	if err := p.cmd.Start(); err != nil {
@@ -75,6 +78,31 @@ func namespaces(plan Plan) *syscall.SysProcAttr {
 	}
 	return attr
 }
+
+// newStream returns the host's end, and the guest's input and output.
+func newStream(ofPipes bool) (_ io.ReadWriteCloser, input, output *os.File, err error) {
+	if !ofPipes {
+		ours, theirs, err := socketPair()
+		return ours, theirs, theirs, err
+	}
+	var ours pipes
+	if input, ours.to, err = os.Pipe(); err != nil {
+		return nil, nil, nil, err
+	}
+	if ours.from, output, err = os.Pipe(); err != nil {
+		return nil, nil, nil, errors.Join(err, input.Close(), ours.to.Close())
+	}
+	for _, end := range []*os.File{input, output} {
+		_, _ = unix.FcntlInt(end.Fd(), unix.F_SETPIPE_SZ, pipeSize) // it is only quicker
+	}
+	return ours, input, output, nil
+}
+
+type pipes struct{ from, to *os.File }
+
+func (p pipes) Read(buf []byte) (int, error)  { return p.from.Read(buf) }
+func (p pipes) Write(buf []byte) (int, error) { return p.to.Write(buf) }
+func (p pipes) Close() error                  { return errors.Join(p.from.Close(), p.to.Close()) }
 
 // socketPair returns an end for Go's poller, and a blocking one for a child.
 func socketPair() (ours, theirs *os.File, _ error) {

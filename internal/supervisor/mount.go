@@ -37,8 +37,10 @@ func bind(source, target string, opts bindOptions) error {
 	return bindFile(file, target, opts)
 }
 
-func openPath(path string) (*os.File, error) {
-	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+func openPath(path string) (*os.File, error) { return openPathAt(unix.AT_FDCWD, path) }
+
+func openPathAt(dir int, path string) (*os.File, error) {
+	fd, err := unix.Openat2(dir, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
 	if err != nil {
 		return nil, &os.PathError{Op: "open", Path: path, Err: err}
 	}

@@ -31,6 +31,7 @@ const (
 	Scratch     = Stage + "/scratch"
 	StagedTUN   = Stage + "/tun"
 	PIDFile     = Stage + "/pid"
+	Memory      = Stage + "/memory"
 )
 
 // TUN is the device that an agent captures connections with.
@@ -77,10 +78,21 @@ type Plan struct {
 	// Layers are topmost first.
 	Layers   []string
 	HostDirs []HostDir
+	// Base, if set, lies over all of those.
+	Base string
+	// Mounts are made ready, each at its [MountSource].
+	Mounts []Mount
+	// ShowAt, if set, is the directory in which Shown appear.
+	ShowAt string
+	Shown  []Shown
+	// Memory, if set, is a checkpoint, which appears read-only at the path of that name.
+	Memory string
 	// Changes go to Disk, an ext4 image, or else to the directory Upper. With
 	// neither, the runtime must keep them itself, and may use Scratch.
 	Disk, Upper, Scratch string
 	MarkTmp              bool
+	// KeepDisk writes the disk out at the end.
+	KeepDisk bool
 
 	Binds []provider.Bind
 	// User is the guest's, who is to own the binds.
@@ -95,6 +107,8 @@ type Plan struct {
 	Expose  map[string]string
 	Config  json.RawMessage
 	Command []string
+	// Pipes makes the stream of two pipes, in place of a socket.
+	Pipes bool
 	// StartEarly lets the runtime start up while the stage is built. It then
 	// waits for its configuration on a FIFO, so it must read that once only.
 	StartEarly bool

@@ -12,10 +12,12 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/stub"
+	"github.com/sandbox/sandbox/internal/tree"
 )
 
 const (
-	changes = "changes"
+	changes    = "changes"
+	workSuffix = ".work"
 	// nobody owns nothing in a shifted mount, so it has only everybody's rights there.
 	nobody = 65534
 )
@@ -23,12 +25,8 @@ const (
 var readOnly = uint64(unix.MOUNT_ATTR_RDONLY | unix.MOUNT_ATTR_NODEV)
 
 func (s *stage) mountRootfs() error {
-	var markers []string
-	if s.MarkTmp {
-		markers = append(markers, TmpMarker)
-	}
-	lowers := []string{s.newName("l")}
-	if err := stub.Write(lowers[0], s.FirstID, markers...); err != nil {
+	lowers, base, err := s.ownLayers()
+	if err != nil {
 		return err
 	}
 	for _, layer := range s.Layers {
@@ -41,15 +39,30 @@ func (s *stage) mountRootfs() error {
 	if err := os.Mkdir(Rootfs, 0o755); err != nil {
 		return err
 	}
-	if err := s.overlay("/", lowers); err != nil {
+	if err := s.overlay(rootUpper("/"), Rootfs, lowers, base); err != nil {
 		return err
 	}
 	for _, dir := range s.HostDirs {
-		if err := s.mountHostDir(dir); err != nil {
+		if err := s.mountHostDir(dir, base); err != nil {
 			return fmt.Errorf("show the host's %s: %w", dir.Path, err)
 		}
 	}
 	return nil
+}
+
+// ownLayers returns those that lie over the image's, and which of them is the base.
+func (s *stage) ownLayers() (lowers []string, base string, err error) {
+	if s.MarkTmp {
+		marked := s.newName("l")
+		err = errors.Join(s.mkdir(marked, 0o755), s.mkdir(marked+filepath.Dir(TmpMarker), 0o777|os.ModeSticky), os.WriteFile(marked+TmpMarker, nil, 0o644))
+		err, lowers = errors.Join(err, os.Chown(marked+TmpMarker, s.FirstID, s.FirstID)), append(lowers, marked)
+	}
+	if s.Base != "" {
+		base = s.newName("l")
+		err, lowers = errors.Join(err, bind(s.Base, base, bindOptions{attributes: readOnly, shift: s.shift})), append(lowers, base)
+	}
+	standard := s.newName("l")
+	return append(lowers, standard), base, errors.Join(err, stub.Write(standard, s.FirstID))
 }
 
 func (s *stage) mountChanges() error {
@@ -64,24 +77,38 @@ func (s *stage) mountChanges() error {
 	}
 }
 
-// overlay makes the guest's directory at a copy-on-write view of lowers.
-func (s *stage) overlay(at string, lowers []string) error {
-	name := "root" + strings.ReplaceAll(strings.TrimSuffix(at, "/"), "/", "-")
-	upper, work := filepath.Join(changes, name), filepath.Join(changes, name+".work")
+func rootUpper(at string) string {
+	return "root" + strings.ReplaceAll(strings.TrimSuffix(at, "/"), "/", "-")
+}
+
+// overlay mounts a copy-on-write view of lowers. Its top has the attributes of model, if that is set.
+func (s *stage) overlay(name, target string, lowers []string, model string) error {
+	upper, work := filepath.Join(changes, name), filepath.Join(changes, name+workSuffix)
 	if err := errors.Join(s.mkdir(upper, 0o755), s.mkdir(work, 0o700)); err != nil {
 		return err
 	}
-	// These keep each change whole in the upper directory, whatever the kernel's defaults.
-	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,index=off,metacopy=off,volatile", strings.Join(lowers, ":"), upper, work)
-	if s.FirstID == 0 {
-		options += ",userxattr"
-	} else {
-		options += ",redirect_dir=off"
+	if model != "" {
+		if err := tree.Imitate(upper, model); err != nil {
+			return err
+		}
 	}
-	return mount("overlay", filepath.Join(Rootfs, at), "overlay", unix.MS_NODEV, options)
+	// These keep each change whole in the upper directory, whatever the kernel's defaults.
+	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,index=off,metacopy=off,userxattr,volatile", strings.Join(lowers, ":"), upper, work)
+	return mount("overlay", target, "overlay", unix.MS_NODEV, options)
 }
 
-func (s *stage) mountHostDir(dir HostDir) error {
+func (s *stage) mountHostDir(dir HostDir, base string) error {
+	var changed []string
+	if info, err := os.Lstat(base + dir.Path); base != "" && err == nil {
+		if _, err := unix.Lgetxattr(base+dir.Path, tree.OpaqueMark, nil); err == nil || !info.IsDir() {
+			return nil // the base has put something else in its place
+		}
+		changed = []string{base + dir.Path}
+	}
+	s.ownOverlays = append(s.ownOverlays, dir.Path)
+	overlay := func(lowers ...string) error {
+		return s.overlay(rootUpper(dir.Path), Rootfs+dir.Path, append(changed, lowers...), strings.Join(changed, ""))
+	}
 	mask, err := s.maskLayer(dir.Hidden)
 	if err != nil {
 		return err
@@ -89,7 +116,7 @@ func (s *stage) mountHostDir(dir HostDir) error {
 	if s.shift != nil {
 		public, err := s.publicView(dir.Path, mask)
 		if err == nil {
-			err = s.overlay(dir.Path, []string{public})
+			err = overlay(public)
 		}
 		if !errors.Is(err, errCannotShift) {
 			return err
@@ -100,7 +127,7 @@ func (s *stage) mountHostDir(dir HostDir) error {
 	if err := bind(dir.Path, lower, bindOptions{attributes: readOnly}); err != nil {
 		return err
 	}
-	return s.overlay(dir.Path, []string{mask, lower})
+	return overlay(mask, lower)
 }
 
 // publicView gives a host directory to the guest's root, who may then change its

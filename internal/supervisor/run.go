@@ -6,13 +6,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"runtime"
-	"strconv"
-	"strings"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -34,11 +30,12 @@ func Run() error {
 		return fmt.Errorf("read the plan: %w", err)
 	}
 
-	s := &stage{Plan: plan}
+	s := &stage{Plan: plan, helperEnded: make(chan unix.WaitStatus, 1)}
+	s.busy.Lock() // until the runtime has started
 	ended := make(chan error, 2)
 	go func() {
-		_, err := io.Copy(io.Discard, control)
-		ended <- err
+		ended <- s.serve()
+		control.Close()
 	}()
 	go func() { ended <- s.run() }()
 	err := <-ended
@@ -62,7 +59,7 @@ func (s *stage) run() error {
 		steps = []func() error{s.enter, func() error { return unix.Mkfifo(config, 0o644) }, start, s.build, configure}
 	}
 	if s.Jail != nil {
-		steps = []func() error{s.enter, s.furnishJail, start}
+		steps = []func() error{s.enter, s.furnishJail, s.prepareShowing, start}
 	}
 	for _, step := range steps {
 		if err := step(); err != nil {
@@ -73,6 +70,7 @@ func (s *stage) run() error {
 	if err := errors.Join(unix.Dup3(2, 0, 0), unix.Dup3(2, 1, 0)); err != nil {
 		return err
 	}
+	s.busy.Unlock()
 	return s.reap(runtimePID)
 }
 
@@ -84,57 +82,4 @@ func onSpareThread(work func() error) error {
 		result <- work()
 	}()
 	return <-result
-}
-
-// startRuntime starts it inside the cgroups. The supervisor stays out of them,
-// so that it is never throttled or killed with the guest.
-func (s *stage) startRuntime() (pid int, err error) {
-	attr := &syscall.ProcAttr{Dir: Stage, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{}}
-	if s.Jail != nil {
-		s.jailProcess(attr)
-	}
-	for _, cgroup := range s.cgroups {
-		defer cgroup.Close()
-		if s.CgroupUnified {
-			attr.Sys.UseCgroupFD, attr.Sys.CgroupFD = true, int(cgroup.Fd())
-		} else if _, err := cgroup.WriteString("0"); err != nil {
-			return 0, err
-		}
-	}
-	if pid, err = syscall.ForkExec(s.Command[0], s.Command, attr); err != nil {
-		return 0, fmt.Errorf("start %s: %w", filepath.Base(s.Command[0]), err)
-	}
-	return pid, nil
-}
-
-// reap returns when the runtime has failed, or the guest that it left has ended.
-func (s *stage) reap(runtimePID int) error {
-	guestPID := 0
-	for {
-		var status unix.WaitStatus
-		pid, err := unix.Wait4(-1, &status, 0, nil)
-		switch {
-		case errors.Is(err, unix.EINTR):
-		case err != nil, pid == guestPID:
-			return nil //nolint:nilerr // ECHILD: nothing is left
-		case pid != runtimePID:
-		case status.Signaled():
-			return fmt.Errorf("the runtime was killed by signal %d", status.Signal())
-		case status != 0:
-			return fmt.Errorf("the runtime exited with status %d", status.ExitStatus())
-		case s.Jail != nil:
-			return nil
-		default:
-			text, err := os.ReadFile(PIDFile)
-			if err != nil {
-				return err
-			}
-			if guestPID, err = strconv.Atoi(strings.TrimSpace(string(text))); err != nil {
-				return err
-			}
-			if unix.Kill(guestPID, 0) != nil {
-				return nil //nolint:nilerr // it has been reaped already
-			}
-		}
-	}
 }

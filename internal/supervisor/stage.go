@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"sync"
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
@@ -23,13 +24,27 @@ type stage struct {
 	disk    atomic.Pointer[os.File]
 	// made numbers the directories in the stage.
 	made int
+	// covered is the host's directory under the stage.
+	covered *os.File
+	// ownOverlays are the guest's directories that are not in the root's overlay.
+	ownOverlays []string
+
+	// busy lets one request be carried out at a time.
+	busy sync.Mutex
+	// reaping guards helper, which is the process of a request.
+	reaping     sync.Mutex
+	helper      int
+	helperEnded chan unix.WaitStatus
 }
 
-func (s *stage) enter() error {
+func (s *stage) enter() (err error) {
 	if err := mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
 		return err
 	}
 	if err := mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
+		return err
+	}
+	if s.covered, err = os.Open(Stage); err != nil {
 		return err
 	}
 	if err := errors.Join(mount("tmpfs", Stage, "tmpfs", unix.MS_NOSUID, "mode=755"), os.Chdir(Stage)); err != nil {
@@ -45,12 +60,11 @@ func (s *stage) build() (err error) {
 	if s.FirstID != 0 {
 		ids := idRange(0, s.FirstID, IDs)
 		s.shift, err = userNamespace(ids, ids)
-		defer s.shift.Close()
 	}
 	if err := errors.Join(err, <-mounted); err != nil {
 		return err
 	}
-	for _, step := range []func() error{s.expose, s.stageTUN, s.mountRootfs, s.mountBinds} {
+	for _, step := range []func() error{s.expose, s.stageTUN, s.mountRootfs, s.mountBinds, s.mountLayers, s.prepareShowing} {
 		if err := step(); err != nil {
 			return err
 		}
@@ -90,6 +104,11 @@ func (s *stage) takeCgroups() error {
 func (s *stage) expose() error {
 	if err := bind(s.Agent, Agent, bindOptions{attributes: unix.MOUNT_ATTR_RDONLY}); err != nil {
 		return err
+	}
+	if s.Memory != "" {
+		if err := s.showAt(Memory, Shown{Path: s.Memory}); err != nil {
+			return err
+		}
 	}
 	for name, path := range s.Expose {
 		if err := bind(path, name, bindOptions{attributes: unix.MOUNT_ATTR_RDONLY}); err != nil {

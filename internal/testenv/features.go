@@ -35,12 +35,18 @@ var Required = map[string][]provider.Feature{
 	"gvisor old":      with(provider.MemoryLimit, provider.CPULimit, provider.DiskLimit),
 }
 
-// RequiredOf picks an engine's row for the user that the test runs as.
-func RequiredOf(engine string) []provider.Feature {
-	if row, ok := Required[engine+" rootless"]; ok && os.Geteuid() != 0 {
-		return row
+// Keeps is the persistence that goes with each row of [Required].
+var Keeps = map[string]provider.Persistence{
+	"wasm": provider.Filesystem, "runc": provider.Memory, "runc rootless": provider.Filesystem,
+	"firecracker": provider.Memory, "gvisor": provider.Memory, "gvisor rootless": provider.Memory,
+}
+
+// RowOf picks an engine's row for the user that the test runs as.
+func RowOf(engine string) string {
+	if _, ok := Required[engine+" rootless"]; ok && os.Geteuid() != 0 {
+		return engine + " rootless"
 	}
-	return Required[engine]
+	return engine
 }
 
 // Full reports whether the long versions of tests were asked for.

@@ -100,3 +100,13 @@ func Leftovers(t testing.TB, stateDir string) (names []string) {
 	}
 	return names
 }
+
+// MemoryDir is like TempDir, on a tmpfs where there is one.
+func MemoryDir(t testing.TB) string {
+	dir, err := os.MkdirTemp("/dev/shm", "sandboxtest-")
+	if err != nil {
+		return TempDir(t)
+	}
+	t.Cleanup(func() { os.RemoveAll(dir) })
+	return dir
+}

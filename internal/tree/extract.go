@@ -167,7 +167,7 @@ func (o ExtractOptions) settle(file *os.File, e provider.Entry) error {
 		}
 	}
 	if e.Opaque && o.Layer {
-		if err := markOpaque(file, o.Privileged); err != nil {
+		if err := setXattr(file, OpaqueMark, []byte("y")); err != nil {
 			return err
 		}
 	}
@@ -175,15 +175,6 @@ func (o ExtractOptions) settle(file *os.File, e provider.Entry) error {
 		return err
 	}
 	return setTime(file, e.ModTime)
-}
-
-// markOpaque always sets the user attribute, the only one that a user namespace can read.
-func markOpaque(dir *os.File, privileged bool) error {
-	err := setXattr(dir, UserOpaque, []byte("y"))
-	if err == nil && privileged {
-		err = setXattr(dir, TrustedOpaque, []byte("y"))
-	}
-	return err
 }
 
 // Imitate gives a directory the attributes of another, as an overlay's upper one needs.

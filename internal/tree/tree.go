@@ -19,9 +19,8 @@ const (
 	blockSize  = 4096
 	bufferSize = 256 << 10
 
-	// Overlayfs marks an opaque directory with one of these.
-	TrustedOpaque = "trusted.overlay.opaque"
-	UserOpaque    = "user.overlay.opaque"
+	// OpaqueMark is overlayfs's, as it is mounted here.
+	OpaqueMark = "user.overlay.opaque"
 )
 
 // ErrTooDeep is a tree past [MaxDepth].

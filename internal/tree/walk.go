@@ -16,10 +16,10 @@ import (
 // A Walker writes a directory that may be hostile, and may be changing.
 type Walker struct {
 	Copier
-	// Skip holds paths to leave out.
-	Skip []string
-	// Opaque, if set, says that the directory is an overlay's upper one, with that mark.
-	Opaque string
+	// Skip, if set, says which paths to leave out.
+	Skip func(path string) bool
+	// Upper says that the directory is an overlay's upper one, with its marks.
+	Upper bool
 	// Prefix, if set, is the path of the top.
 	Prefix string
 
@@ -57,7 +57,7 @@ func (w *Walker) walkDir(ctx context.Context, dir *os.Root, path string, depth i
 	}
 	for _, name := range names {
 		child := Join(path, name)
-		if slices.Contains(w.Skip, child) || fileops.IsDraft(name) {
+		if w.Skip != nil && w.Skip(child) || fileops.IsDraft(name) {
 			continue
 		}
 		if err := ctx.Err(); err != nil {
@@ -116,7 +116,7 @@ func (w *Walker) visit(ctx context.Context, dir *os.Root, name, path string) (*o
 		return inner, vanished(err)
 	}
 	e := entryOf(path, info)
-	if w.Opaque != "" && e.Mode&fs.ModeCharDevice != 0 && e.Major|e.Minor == 0 {
+	if w.Upper && e.Mode&fs.ModeCharDevice != 0 && e.Major|e.Minor == 0 {
 		return nil, w.to.Entry(provider.Entry{Path: path, Removed: true})
 	}
 	inode, shared := fileops.SharedInode(info)
@@ -156,9 +156,9 @@ func (w *Walker) describe(path string, file *os.File) (e provider.Entry, size in
 		return e, 0, err
 	}
 	e = entryOf(path, info)
-	e.Xattrs, err = readXattrs(file, func(name string) bool { return KeepsXattr(name) || name == w.Opaque })
-	e.Opaque = info.IsDir() && string(e.Xattrs[w.Opaque]) == "y"
-	delete(e.Xattrs, w.Opaque)
+	e.Xattrs, err = readXattrs(file, func(name string) bool { return KeepsXattr(name) || w.Upper && name == OpaqueMark })
+	e.Opaque = info.IsDir() && string(e.Xattrs[OpaqueMark]) == "y"
+	delete(e.Xattrs, OpaqueMark)
 	return e, info.Size(), err
 }
 

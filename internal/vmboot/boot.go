@@ -14,13 +14,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/guest"
+	"github.com/sandbox/sandbox/internal/handover"
 	"github.com/sandbox/sandbox/internal/stub"
 )
 
-const (
-	maxOpenFiles = 65536
-	deviceWait   = 10 * time.Second
-)
+const deviceWait = 10 * time.Second
 
 // Run is process 1 of a virtual machine. When it returns, the machine must end.
 func Run(cfg Config) error {
@@ -35,6 +33,10 @@ func Run(cfg Config) error {
 	if err != nil {
 		return err
 	}
+	layers, err := newLayers(cfg)
+	if err != nil {
+		return err
+	}
 	if err := enterRoot(cfg); err != nil {
 		return err
 	}
@@ -42,8 +44,8 @@ func Run(cfg Config) error {
 	if err != nil {
 		return err
 	}
-	err = errors.Join(mountSystem(), raiseLoopback(), unix.Sethostname([]byte(stub.Hostname)),
-		syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: maxOpenFiles, Max: maxOpenFiles}))
+	err = errors.Join(mountSystem(), stub.RaiseLoopback(), unix.Sethostname([]byte(stub.Hostname)),
+		syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: stub.MaxOpenFiles, Max: stub.MaxOpenFiles}))
 	if err != nil {
 		return err
 	}
@@ -51,7 +53,7 @@ func Run(cfg Config) error {
 	if err != nil {
 		return err
 	}
-	return guest.Serve(conn, guest.Options{Cgroup: workload, NoNewPrivileges: !cfg.AllowNewPrivileges})
+	return guest.Serve(conn, guest.Options{Cgroup: workload, NoNewPrivileges: !cfg.AllowNewPrivileges, OwnKernel: true, Layers: layers})
 }
 
 func lacksDriver(name string, symptom error) error {
@@ -93,28 +95,25 @@ func listen(channel string) (func() (io.ReadWriter, error), error) {
 	if err != nil {
 		return nil, lacksDriver("vmw_vsock_virtio_transport", err)
 	}
-	// No workload runs before this has returned, so the peer is the host.
-	return func() (io.ReadWriter, error) {
-		defer unix.Close(listener)
+	accept := func() (io.ReadWriteCloser, error) {
 		for {
-			conn, _, err := unix.Accept4(listener, unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
-			if !errors.Is(err, unix.EINTR) {
-				return os.NewFile(uintptr(conn), "host"), err
+			conn, from, err := unix.Accept4(listener, unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
+			switch peer, _ := from.(*unix.SockaddrVM); {
+			case errors.Is(err, unix.EINTR), errors.Is(err, unix.ECONNABORTED):
+			case err != nil:
+				return nil, err
+			case peer != nil && peer.CID == unix.VMADDR_CID_HOST:
+				return os.NewFile(uintptr(conn), "host"), nil
+			default:
+				unix.Close(conn) // the workload's
 			}
 		}
+	}
+	return func() (io.ReadWriter, error) {
+		conn, err := accept()
+		if err != nil {
+			return nil, err
+		}
+		return handover.Follow(conn, accept), nil
 	}, nil
-}
-
-func raiseLoopback() error {
-	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
-	if err != nil {
-		return lacksDriver("IPv4", err)
-	}
-	defer unix.Close(fd)
-	request, err := unix.NewIfreq("lo")
-	if err != nil {
-		return err
-	}
-	request.SetUint16(unix.IFF_UP)
-	return unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request)
 }

@@ -14,15 +14,19 @@ const (
 	Port = 1024
 	// ModulesDir holds the kernel's modules in the initramfs, named in load order.
 	ModulesDir = "/modules"
+	// EmptySlot is the size of a disk that stands in for a later mount.
+	EmptySlot = 4096
 )
 
 // Config travels on the kernel's command line, so it must hold nothing secret.
 //
 // The first disk takes the guest's changes. The others hold the image's layers,
-// bottom first, as directories 0, 1, ...
+// bottom first, as directories 0, 1, ... Slots for mounts follow those.
 type Config struct {
 	// LayersPerDisk has an entry for each of the image's disks.
-	LayersPerDisk      []int
+	LayersPerDisk []int
+	// HasBase says that the last of them is a snapshot of changes.
+	HasBase            bool
 	AllowNewPrivileges bool
 
 	// The workload's limits; zero is none.
@@ -37,6 +41,7 @@ type Config struct {
 func (c *Config) flags() *flag.FlagSet {
 	flags := flag.NewFlagSet("boot", flag.ContinueOnError)
 	flags.Var((*counts)(&c.LayersPerDisk), "layers", "")
+	flags.BoolVar(&c.HasBase, "base", c.HasBase, "")
 	flags.BoolVar(&c.AllowNewPrivileges, "newprivs", c.AllowNewPrivileges, "")
 	flags.Int64Var(&c.Memory, "memory", c.Memory, "")
 	flags.IntVar(&c.Processes, "pids", c.Processes, "")

@@ -34,20 +34,21 @@ func mountFrom(source, kind, target string, flags uintptr, options string) error
 	return nil
 }
 
+func devicePath(index int) string { return "/dev/vd" + string(rune('a'+index)) }
+
 func mountDisk(index int, flags uintptr, options string) (dir string, _ error) {
-	letter := string(rune('a' + index))
-	device, err := awaitDevice("/dev/vd"+letter, os.O_RDONLY, "virtio_blk or virtio_mmio")
+	device, err := awaitDevice(devicePath(index), os.O_RDONLY, "virtio_blk or virtio_mmio")
 	if err != nil {
 		return "", err
 	}
 	defer device.Close()
-	return "/" + letter, mountFrom("/dev/vd"+letter, "ext4", "/"+letter, flags|unix.MS_NODEV|unix.MS_NOATIME, options)
+	dir = "/" + strings.TrimPrefix(device.Name(), "/dev/vd")
+	return dir, mountFrom(device.Name(), "ext4", dir, flags|unix.MS_NODEV|unix.MS_NOATIME, options)
 }
 
 // enterRoot stacks the disks, and makes the result the root.
 func enterRoot(cfg Config) error {
-	changes, err := mountDisk(0, 0, "noinit_itable")
-	if err != nil {
+	if _, err := mountDisk(0, 0, "noinit_itable"); err != nil {
 		return err
 	}
 	var lowers []string
@@ -60,15 +61,15 @@ func enterRoot(cfg Config) error {
 			lowers = append(lowers, dir+"/"+strconv.Itoa(layer))
 		}
 	}
-	lowers = append(lowers, "/stub/layer")
 	slices.Reverse(lowers)
-	options := fmt.Sprintf("lowerdir=%s,upperdir=%s/root,workdir=%[2]s/root.work,index=off,metacopy=off,userxattr", strings.Join(lowers, ":"), changes)
-	err = errors.Join(os.MkdirAll(changes+"/root", 0o755), os.MkdirAll(changes+"/root.work", 0o700),
-		mount("tmpfs", "/stub", 0, ""), stub.Write("/stub/layer", 0))
-	if err != nil {
+	base, above := "", 0
+	if cfg.HasBase {
+		base, above = lowers[0], 1
+	}
+	if err := errors.Join(mount("tmpfs", "/stub", 0, ""), stub.Write("/stub/layer", 0)); err != nil {
 		return err
 	}
-	if err := mount("overlay", "/rootfs", unix.MS_NODEV, options); err != nil {
+	if err := mountOverlay(0, "/rootfs", slices.Insert(lowers, above, "/stub/layer"), base); err != nil {
 		return err
 	}
 	return errors.Join(os.Chdir("/rootfs"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), os.Chdir("/"))

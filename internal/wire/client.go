@@ -91,8 +91,9 @@ func fetchList[T any](ctx context.Context, c *Client, req request, maxBytes int)
 }
 
 // Setup prepares the guest for commands.
-func (c *Client) Setup(ctx context.Context, setup Setup) error {
-	return c.do(ctx, request{Op: opSetup, Setup: &setup})
+func (c *Client) Setup(ctx context.Context, setup Setup) (ids IDs, err error) {
+	err = c.fetch(ctx, request{Op: opSetup, Setup: &setup}, &ids)
+	return ids, err
 }
 
 // Shed asks the agent to kill the process that holds the most memory.

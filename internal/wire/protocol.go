@@ -30,6 +30,13 @@ const (
 	opEgress op = "egress"
 	opDial   op = "dial"
 
+	opFreeze      op = "freeze"
+	opThaw        op = "thaw"
+	opDropNetwork op = "drop-network"
+	opMount       op = "mount"
+	opWalk        op = "walk"
+	opChanges     op = "changes"
+
 	opStart      op = "start"
 	opAttach     op = "attach"
 	opProcesses  op = "processes"
@@ -62,6 +69,9 @@ type request struct {
 	Setup *Setup `cbor:",omitzero"`
 	Trust *Trust `cbor:",omitzero"`
 	Port  int    `cbor:",omitzero"`
+	Thaw  *Thaw  `cbor:",omitzero"`
+	Walk  *Walk  `cbor:",omitzero"`
+	Layer int    `cbor:",omitzero"`
 
 	Command  *provider.Command   `cbor:",omitzero"`
 	Process  provider.ProcessID  `cbor:",omitzero"`
@@ -89,6 +99,9 @@ type Setup struct {
 	// Remove lists scaffolding that the workload should not see.
 	Remove []string
 }
+
+// IDs answer a Setup with those of its user.
+type IDs struct{ UID, GID uint32 }
 
 // none is the answer of a call that has no result.
 type none struct{}

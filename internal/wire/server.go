@@ -12,11 +12,12 @@ import (
 
 // A Guest is what the agent serves.
 type Guest interface {
-	Setup(setup Setup) error
+	State
+	Setup(setup Setup) (IDs, error)
 	Shed() error
 	OpenEgress(trust Trust, connect Connector) error
 	Processes() provider.Processes
-	Files(user string) (provider.Files, error)
+	Files(ctx context.Context, user string) (provider.Files, error)
 	Dial(ctx context.Context, port int) (HalfCloser, error)
 }
 
@@ -36,9 +37,16 @@ func serve(ctx context.Context, c *call, guest Guest) error {
 	if err := c.recvValue(ctx, &req); err != nil {
 		return err
 	}
+	if handled, err := serveState(ctx, c, guest, req); handled {
+		return err
+	}
 	switch {
 	case req.Op == opSetup && req.Setup != nil:
-		return c.acknowledge(ctx, guest.Setup(*req.Setup))
+		ids, err := guest.Setup(*req.Setup)
+		if err != nil {
+			return err
+		}
+		return c.sendValue(ctx, ids)
 	case req.Op == opEgress && req.Trust != nil:
 		return c.acknowledge(ctx, guest.OpenEgress(*req.Trust, connectorOn(c.Session())))
 	case req.Op == opShed:
@@ -48,7 +56,7 @@ func serve(ctx context.Context, c *call, guest Guest) error {
 	case req.Path == "":
 		return serveProcesses(ctx, c, guest.Processes(), req)
 	}
-	files, err := guest.Files(req.User)
+	files, err := guest.Files(ctx, req.User)
 	if err != nil {
 		return err
 	}

@@ -32,6 +32,10 @@ type Options struct {
 	Limits provider.Limits
 	// Remove lists files that the engine needed, and the workload should not see.
 	Remove []string
+	// Restored says that the guest comes, frozen, from a memory snapshot.
+	Restored bool
+	// FindHoles is for a guest's kernel that does not say where a file's holes are.
+	FindHoles bool
 
 	// Stop ends the guest, whatever it does, and waits for it. It is called
 	// once, when the stream has ended or Connect fails. If the guest had died
@@ -47,6 +51,8 @@ type Instance struct {
 	client    *wire.Client
 	outbound  *wire.Outbound
 	processes provider.Processes
+	findHoles bool
+	restored  atomic.Bool // until the first thaw
 	closed    atomic.Bool
 	done      chan struct{}
 	err       error // set before done is closed
@@ -63,7 +69,8 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Insta
 		}
 		return nil, fmt.Errorf("the agent did not answer: %w", err)
 	}
-	inst := &Instance{info: opts.Info, outbound: outbound, done: make(chan struct{})}
+	inst := &Instance{info: opts.Info, outbound: outbound, findHoles: opts.FindHoles, done: make(chan struct{})}
+	inst.restored.Store(opts.Restored)
 	inst.client = &wire.Client{Session: session, Lost: func() error {
 		<-inst.done
 		return inst.err
@@ -78,10 +85,12 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Insta
 		err = fmt.Errorf("the agent speaks protocol %d, and %d is needed; rebuild it from this version of the module",
 			version, wire.Version)
 	} else {
-		err = inst.client.Setup(ctx, wire.Setup{
+		var ids wire.IDs
+		ids, err = inst.client.Setup(ctx, wire.Setup{
 			Env: opts.Env, User: opts.Info.User, Dir: opts.Info.Dir, Remove: opts.Remove,
 			Processes: opts.Limits.Processes, CPUs: int(math.Ceil(opts.Limits.CPUs)),
 		})
+		inst.info.UID, inst.info.GID = ids.UID, ids.GID
 	}
 	if err != nil {
 		inst.Close()

@@ -153,18 +153,28 @@ func laterPolicy(e *env) {
 	assert.Contains(e, b.output(fetch("https://api.test")), "403 ")
 }
 
-func anyPort(e *env) {
+// tcpMock returns its address.
+func (e *env) tcpMock(serve func(net.Conn)) string {
 	mock, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(e, err)
-	defer mock.Close()
+	e.Cleanup(func() { mock.Close() })
 	go func() {
 		for conn, err := mock.Accept(); err == nil; conn, err = mock.Accept() {
-			_, _ = io.Copy(conn, io.MultiReader(strings.NewReader("start "), conn, strings.NewReader(" bye")))
-			conn.Close()
+			go func() {
+				defer conn.Close()
+				serve(conn)
+			}()
 		}
 	}()
+	return mock.Addr().String()
+}
+
+func anyPort(e *env) {
+	mock := e.tcpMock(func(conn net.Conn) {
+		_, _ = io.Copy(conn, io.MultiReader(strings.NewReader("start "), conn, strings.NewReader(" bye")))
+	})
 	b := e.create(sandbox.Spec{Egress: egress.Policy{
-		Allow: []string{"db.test:5432"}, Routes: []egress.Route{{Host: "db.test:5432", Address: mock.Addr().String()}},
+		Allow: []string{"db.test:5432"}, Routes: []egress.Route{{Host: "db.test:5432", Address: mock}},
 	}})
 	for _, port := range []int{53, 5432} {
 		_, err := b.Start(e.ctx, guest("serve", fmt.Sprint(":", port)))

@@ -48,6 +48,10 @@ func (e *env) create(spec sandbox.Spec) box {
 	e.Helper()
 	sb, err := e.manager.Create(e.ctx, e.complete(spec))
 	require.NoError(e, err)
+	return e.wrap(sb)
+}
+
+func (e *env) wrap(sb sandbox.Sandbox) box {
 	e.Cleanup(func() { assert.NoError(e, sb.Close()) })
 	return box{sb, e, sb.Files()}
 }

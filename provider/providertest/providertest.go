@@ -30,6 +30,8 @@ type Config struct {
 	Provider provider.Provider
 	// Features must all be declared, so that losing one is a failure.
 	Features []provider.Feature
+	// Persistence is the least that must be declared.
+	Persistence provider.Persistence
 	// Full runs the cases at their full sizes and counts, which takes gigabytes.
 	Full bool
 }
@@ -38,15 +40,16 @@ type testCase struct {
 	name  string
 	run   func(*env)
 	needs []provider.Feature
+	keeps provider.Persistence
 }
 
 func needing(name string, run func(*env), needs ...provider.Feature) testCase {
-	return testCase{name, run, needs}
+	return testCase{name: name, run: run, needs: needs}
 }
 
 // Run runs the suite, as subtests of t.
 func Run(t *testing.T, cfg Config) {
-	s := &suite{Config: cfg, stateDir: testenv.TempDir(t)}
+	s := &suite{Config: cfg, stateDir: testenv.TempDir(t), memoryDir: testenv.MemoryDir(t)}
 	s.manager = s.open(t, s.stateDir)
 	statuses, err := s.manager.Providers(t.Context())
 	require.NoError(t, err)
@@ -59,6 +62,9 @@ func Run(t *testing.T, cfg Config) {
 			testenv.Skip(t, "%s does not declare %s: %s", cfg.Provider.Name(), feature, s.caps.Missing[feature].Reason)
 		}
 	}
+	if s.caps.Persistence < cfg.Persistence {
+		testenv.Skip(t, "%s does not declare %s persistence: %v", cfg.Provider.Name(), cfg.Persistence, &s.caps.NoMorePersistence)
+	}
 	s.buildImage(t)
 
 	groups := []struct {
@@ -67,12 +73,13 @@ func Run(t *testing.T, cfg Config) {
 	}{
 		{"Exec", execCases}, {"Shell", shellCases}, {"Process", processCases}, {"Files", fileCases}, {"Copy", copyCases},
 		{"Binds", bindCases}, {"Ports", portCases}, {"Egress", egressCases}, {"Limits", limitCases}, {"Images", imageCases},
-		{"Boundary", boundaryCases}, {"Lifecycle", lifecycleCases}, {"Undeclared", s.undeclaredCases()},
+		{"Boundary", boundaryCases}, {"Lifecycle", lifecycleCases},
+		{"Snapshots", snapshotCases}, {"Persistence", persistenceCases}, {"Memory", memoryCases}, {"Undeclared", s.undeclaredCases()},
 	}
 	for _, group := range groups {
 		t.Run(group.name, func(t *testing.T) {
 			for _, c := range group.cases {
-				if !slices.ContainsFunc(c.needs, func(f provider.Feature) bool { return !s.caps.Has(f) }) {
+				if c.keeps <= s.caps.Persistence && !slices.ContainsFunc(c.needs, func(f provider.Feature) bool { return !s.caps.Has(f) }) {
 					t.Run(c.name, func(t *testing.T) { c.run(s.newEnv(t)) })
 				}
 			}
@@ -83,10 +90,11 @@ func Run(t *testing.T, cfg Config) {
 
 type suite struct {
 	Config
-	stateDir string
-	manager  *sandbox.Manager
-	outside  outside
-	caps     provider.Capabilities
+	stateDir  string
+	memoryDir string
+	manager   *sandbox.Manager
+	outside   outside
+	caps      provider.Capabilities
 	// image has the guest program, and for Linux a shell.
 	image string
 	// baseLayer is the same as a layer, where the engine takes OCI images.
@@ -94,9 +102,12 @@ type suite struct {
 }
 
 func (s *suite) open(t *testing.T, stateDir string) *sandbox.Manager {
-	m, err := sandbox.Open(t.Context(), sandbox.Config{
-		Providers: []provider.Provider{s.Provider}, StateDir: stateDir, CacheDir: testenv.CacheDir(t), Egress: s.outside.options(),
-	})
+	return s.openWith(t, sandbox.Config{StateDir: stateDir})
+}
+
+func (s *suite) openWith(t *testing.T, cfg sandbox.Config) *sandbox.Manager {
+	cfg.Providers, cfg.CacheDir, cfg.MemoryDir, cfg.Egress = []provider.Provider{s.Provider}, testenv.CacheDir(t), s.memoryDir, s.outside.options()
+	m, err := sandbox.Open(t.Context(), cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, m.Close()) })
 	return m

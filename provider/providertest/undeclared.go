@@ -75,6 +75,11 @@ func (s *suite) undeclaredCases() (cases []testCase) {
 	}
 	for more := s.caps.Persistence + 1; more <= provider.Memory; more++ {
 		refused(more.String()+"-persistence", asking(sandbox.Spec{Persistence: more}))
+		refused(more.String()+"-snapshot", func(e *env) error {
+			opts := map[provider.Persistence]sandbox.SnapshotOptions{provider.Directory: {Dir: "/tmp"}, provider.Memory: withMemory}
+			_, err := e.plain().Snapshot(e.ctx, opts[more])
+			return err
+		})
 	}
 	return cases
 }

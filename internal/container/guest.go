@@ -1,0 +1,88 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+	"sync"
+
+	"github.com/sandbox/sandbox/internal/cgroup"
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/needs"
+	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/provider/agent"
+)
+
+// A Guest is a running container. It is a [provider.Saver] and a [provider.Checkpointer].
+type Guest struct {
+	*agent.Instance
+	Launch     *Launch
+	Supervisor *supervisor.Process
+
+	runtime Runtime
+	group   *cgroup.Group
+	// swollen is held while a checkpoint counts against the guest's memory.
+	swollen sync.Mutex
+}
+
+// checkpointState is what a restore must do as before.
+type checkpointState struct {
+	FirstID int
+	Runtime json.RawMessage
+}
+
+// Mount implements [provider.Saver].
+func (g *Guest) Mount(ctx context.Context, n int, m provider.Mount) error {
+	return g.runtime.Mount(ctx, g, supervisor.Mount{Layer: n, Mount: m})
+}
+
+// Changes implements [provider.Saver].
+func (g *Guest) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
+	return g.runtime.Changes(ctx, g, layers)
+}
+
+// Checkpoint implements [provider.Checkpointer].
+func (g *Guest) Checkpoint(ctx context.Context, dir string, save func(provider.Checkpoint) error) (err error) {
+	have, err := g.Launch.have(ctx)
+	if err != nil {
+		return err
+	}
+	// A runtime that is interrupted may leave the guest stopped. Close still ends it.
+	ctx = context.WithoutCancel(ctx)
+	g.swollen.Lock()
+	defer g.swollen.Unlock()
+	if g.Launch.Config.Limits.Memory > 0 {
+		if err := g.group.RaiseMemory(math.MaxInt64); err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, hostfs.Empty(dir), g.group.LimitMemory(g.Launch.HostMemory)) }()
+	}
+	checkpoint, err := g.runtime.Checkpoint(ctx, g, dir)
+	if err != nil {
+		return err
+	}
+	checkpoint.Needs = have
+	if checkpoint.State, err = json.Marshal(checkpointState{g.Launch.Plan.FirstID, checkpoint.State}); err != nil {
+		return err
+	}
+	return save(checkpoint)
+}
+
+// have describes all outside a checkpoint that its processes map or depend on.
+func (l *Launch) have(ctx context.Context) (map[string]string, error) {
+	have := needs.OfHost(l.Version)
+	have["running as root"] = fmt.Sprint(l.Privileged)
+	if l.SharesKernel {
+		have["kernel"] = needs.Kernel()
+	}
+	var err error
+	if have["the agent"], err = needs.Digest(l.agent); err == nil && l.image.Mutable {
+		have["the image's directory"], err = hostfs.TreeState(ctx, l.image.Layers[0])
+	}
+	return have, err
+}

@@ -1,0 +1,61 @@
+//go:build linux
+
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/stub"
+	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/internal/wire"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Layers are the overlays of a guest that mounts its own.
+type Layers interface {
+	Mount(n int, at string) error
+	// Upper opens the directory that holds a layer's changes.
+	Upper(n int) (*os.Root, error)
+}
+
+func (g *guest) Walk(ctx context.Context, walk wire.Walk, w provider.TreeWriter) error {
+	walker := tree.Walker{Skip: func(path string) bool { return slices.Contains(walk.Skip, path) }}
+	walker.FindHoles = walk.FindHoles
+	return walker.WalkDir(ctx, walk.Dir, w)
+}
+
+func (g *guest) Changes(ctx context.Context, n int, w provider.TreeWriter) error {
+	if g.opts.Layers == nil {
+		return errors.ErrUnsupported
+	}
+	upper, err := g.opts.Layers.Upper(n)
+	if err != nil {
+		return err
+	}
+	defer upper.Close()
+	return (&tree.Walker{Upper: true}).Walk(ctx, upper, w)
+}
+
+// Mount otherwise finds the layer in the root's own overlay, where the host has
+// put it under another mount. It can be reached through a bind of the root alone.
+func (g *guest) Mount(n int, at string) error {
+	if g.opts.Layers != nil {
+		return g.opts.Layers.Mount(n, at)
+	}
+	bare, err := os.MkdirTemp("/dev", ".sandbox-")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(bare)
+	if err := unix.Mount("/", bare, "", unix.MS_BIND, ""); err != nil {
+		return err
+	}
+	err = unix.Mount(fmt.Sprint(bare, stub.Covered, "/", n), at, "", unix.MS_BIND, "")
+	return errors.Join(err, unix.Unmount(bare, unix.MNT_DETACH))
+}

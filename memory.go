@@ -1,0 +1,215 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"sync"
+
+	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/needs"
+	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const diskName = "disk"
+
+// needsOf is the part of a spec that running processes cannot have changed under them.
+func needsOf(spec Spec, enforced Limits) map[string]string {
+	var binds []string
+	for _, bind := range spec.Binds {
+		if binds = append(binds, bind.Guest); bind.Writable {
+			binds[len(binds)-1] += ":rw"
+		}
+	}
+	have := map[string]string{"the list of binds": fmt.Sprint(binds), "allowing new privileges": fmt.Sprint(spec.AllowNewPrivileges)}
+	for _, l := range limits {
+		have["the "+l.name+" limit"] = l.format(l.get(enforced))
+	}
+	return have
+}
+
+// leaseMemory returns a private directory in memory, which goes with its lease.
+func (s *shared) leaseMemory() (_ *state.Lease, dir string, _ error) {
+	place, err := hostfs.Resolve(s.cfg.MemoryDir)
+	if err != nil || !hostfs.IsInMemory(place) {
+		return nil, "", &Obstacle{Reason: s.cfg.MemoryDir + " is not a tmpfs, so a memory image would reach a disk", Remedy: "set Config.MemoryDir"}
+	}
+	lease, err := s.state.Acquire(state.Record{MemoryDir: place})
+	if err != nil {
+		return nil, "", err
+	}
+	dir = filepath.Join(lease.Memory(), "image")
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return nil, "", errors.Join(err, lease.Remove())
+	}
+	return lease, dir, nil
+}
+
+// readMemory adds the running processes to a manifest that has the files.
+func (r *reading) readMemory(ctx context.Context, m *catalog.Manifest) (secrets *catalog.Secrets, err error) {
+	b := r.box
+	engine, ok := b.instance.(provider.Checkpointer)
+	if !ok {
+		return nil, fmt.Errorf("%s declares memory persistence but cannot checkpoint: %w", b.info.Provider, errors.ErrUnsupported)
+	}
+	lease, dir, err := b.manager.leaseMemory()
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = errors.Join(err, lease.Remove()) }()
+
+	b.egressMu.Lock() // or the guest could get a gateway that the snapshot does not know of
+	defer b.egressMu.Unlock()
+	secrets = &catalog.Secrets{Marked: b.Info().Marked}
+	if gateway := b.gateway.Load(); gateway != nil {
+		if secrets.Gateway, err = gateway.Identity().MarshalBinary(); err != nil {
+			return nil, err
+		}
+	}
+	err = engine.Checkpoint(ctx, dir, func(c provider.Checkpoint) (err error) {
+		m.Memory = &catalog.Memory{Provider: b.info.Provider, Limits: b.info.Limits, Needs: needsOf(b.spec, b.info.Limits), Shared: c.Shared, Lower: m.Root}
+		maps.Copy(m.Memory.Needs, c.Needs)
+		for i := range m.Mounts {
+			if m.Mounts[i].Lower = m.Mounts[i].Tree; c.HoldsChanges {
+				m.Mounts[i].Lower = b.mounts[i].lower.Tree
+			}
+		}
+		if c.HoldsChanges {
+			m.Memory.Lower = b.base.Tree
+		}
+		secrets.Engine = c.State
+		return r.seal(ctx, dir, c.Disk, m.Memory, secrets)
+	})
+	if err == nil && m.Memory == nil {
+		err = errors.New("the engine wrote no checkpoint")
+	}
+	return secrets, err
+}
+
+// seal looks only for the secrets that were never to enter, since the caller knows of the others.
+func (r *reading) seal(ctx context.Context, dir, disk string, memory *catalog.Memory, secrets *catalog.Secrets) (err error) {
+	scanner := catalog.NewScanner(r.secrets.outside)
+	parts := map[string]func(provider.TreeWriter) error{catalog.MemoryPart: func(w provider.TreeWriter) error {
+		walker := tree.Walker{Copier: tree.Copier{FindHoles: true}}
+		return walker.WalkDir(ctx, dir, scanner.Over("(memory)", r.meter.Over(w)))
+	}}
+	if disk != "" {
+		parts[catalog.DiskPart] = func(w provider.TreeWriter) error {
+			walker := tree.Walker{Skip: func(name string) bool { return name != filepath.Base(disk) }}
+			return walker.WalkDir(ctx, filepath.Dir(disk), tree.Rewrite(scanner.Over("(disk)", r.meter.Over(w)), func(e *provider.Entry) bool {
+				if e.Path != "." {
+					e.Path = diskName
+				}
+				return true
+			}))
+		}
+	}
+	memory.Sealed, secrets.Key, err = r.Seal(parts)
+	return cmp.Or(err, refusalOf(scanner))
+}
+
+// A workingCopy is a snapshot's memory, decrypted. Sandboxes that use it at one time share it.
+type workingCopy struct {
+	owner *shared
+	key   [2]string
+	users int // guarded by owner.mu
+
+	filling sync.Mutex
+	lease   *state.Lease // nil until it is filled
+	dir     string
+}
+
+func (m *Manager) prepareResume(ctx context.Context, o *origin, have map[string]string) (*provider.Resume, error) {
+	if err := needs.Check(o.from.Memory.Needs, have); err != nil {
+		return nil, err
+	}
+	from, secrets := o.from, o.secrets
+	unseal := func(ctx context.Context, part, dir string) error {
+		return m.space.catalog.Do(ctx, func(t *catalog.Tx) error {
+			return tree.Extract(dir, tree.ExtractOptions{}, func(w provider.TreeWriter) error {
+				// An engine that was taken over may have left links. Its own user must be able to read the rest.
+				return t.Unseal(ctx, from, secrets, part, tree.Rewrite(w, func(e *provider.Entry) bool {
+					keep := e.Mode.IsDir() || e.Mode.IsRegular()
+					if e.Mode, e.Xattrs = e.Mode.Type()|0o644, nil; e.Mode.IsDir() {
+						e.Mode = fs.ModeDir | 0o755
+					}
+					return keep
+				}))
+			})
+		})
+	}
+	o.memory = m.workingCopy(from.ID)
+	if err := o.memory.fill(func(dir string) error { return unseal(ctx, catalog.MemoryPart, dir) }); err != nil {
+		return nil, err
+	}
+	resume := &provider.Resume{Needs: from.Memory.Needs, State: secrets.Engine, Dir: o.memory.dir}
+	resume.WriteDisk = func(ctx context.Context, path string) error {
+		dir, err := os.MkdirTemp(filepath.Dir(path), "")
+		if err == nil {
+			err = unseal(ctx, catalog.DiskPart, dir)
+		}
+		if err != nil {
+			return err
+		}
+		return errors.Join(os.Rename(filepath.Join(dir, diskName), path), os.Remove(dir))
+	}
+	for _, held := range o.held {
+		resume.Mounts = append(resume.Mounts, provider.Mount{Tree: held.lower.Dir, Guest: held.Path})
+	}
+	return resume, nil
+}
+
+func (m *Manager) workingCopy(id string) *workingCopy {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	key := [2]string{m.space.name, id}
+	if m.copies[key] == nil {
+		m.copies[key] = &workingCopy{owner: m.shared, key: key}
+	}
+	m.copies[key].users++
+	return m.copies[key]
+}
+
+func (c *workingCopy) fill(write func(dir string) error) error {
+	c.filling.Lock()
+	defer c.filling.Unlock()
+	if c.lease != nil {
+		return nil
+	}
+	lease, dir, err := c.owner.leaseMemory()
+	if err != nil {
+		return err
+	}
+	if err := write(dir); err != nil {
+		return errors.Join(err, lease.Remove())
+	}
+	c.lease, c.dir = lease, dir
+	return nil
+}
+
+// release may be called on nil.
+func (c *workingCopy) release() {
+	if c == nil {
+		return
+	}
+	c.owner.mu.Lock()
+	c.users--
+	isLast := c.users == 0
+	if isLast {
+		delete(c.owner.copies, c.key)
+	}
+	c.owner.mu.Unlock()
+	if isLast && c.lease != nil {
+		if err := c.lease.Remove(); err != nil {
+			c.owner.cfg.Logger.Warn("cannot remove a decrypted memory image", "error", err)
+		}
+	}
+}

@@ -1,0 +1,196 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path"
+	"slices"
+	"time"
+	"unicode/utf8"
+
+	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/objects"
+	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/snapshot"
+)
+
+// A Mount is a directory that is kept apart from the image. It covers what was at
+// its path, and is copy-on-write: the snapshot itself never changes.
+type Mount struct {
+	// Path is in the guest. It is created if need be, and may lie inside another mount.
+	Path string `json:"path"`
+	// Snapshot is a directory snapshot to start from. Without one, the directory
+	// is empty and belongs to the sandbox's user.
+	Snapshot snapshot.ID `json:"snapshot,omitzero"`
+	// Volume, if set, keeps the directory under that name for later sandboxes, one
+	// at a time. Snapshot counts only when the volume is new.
+	Volume string `json:"volume,omitzero"`
+}
+
+const lostOwners = "All files from snapshots belong to root, because the host process is not root."
+
+// A mount is one of a sandbox's layers, or is about to be.
+type mount struct {
+	Mount
+	lower catalog.Checkout // zero for a directory that is yet to be made
+	// parent is the snapshot that the next of this directory grows from.
+	parent string
+	volume *claim
+	// saved is the tree that the volume or the sandbox's name last got.
+	saved objects.Ref
+	// isPrivate says that the lower tree is a save of a name, which nothing else mounts.
+	isPrivate bool
+}
+
+func checkTarget(what, target string) error {
+	switch clean := path.Clean(target); {
+	case !path.IsAbs(clean) || clean == "/":
+		return fmt.Errorf("%s target %q must be an absolute path below /", what, target)
+	case slices.ContainsFunc(systemDirs, func(dir string) bool { return tree.Within(dir, clean) }):
+		return fmt.Errorf("%s target %q is in a directory that the sandbox provides", what, target)
+	}
+	return checkText(target)
+}
+
+// systemDirs are the engine's, and are in no snapshot.
+var systemDirs = []string{"/dev", "/proc", "/sys"}
+
+func (m Mount) check() error {
+	if !utf8.ValidString(m.Path) {
+		return fmt.Errorf("mount target %q is not UTF-8", m.Path)
+	}
+	if m.Volume != "" {
+		return errors.Join(checkTarget("mount", m.Path), catalog.CheckName(m.Volume))
+	}
+	return checkTarget("mount", m.Path)
+}
+
+// checkFits refuses a mount that would cover another, or lie in the host's directory.
+func checkFits(next Mount, before []*mount, binds []Bind) error {
+	if len(before) >= catalog.MaxMounts {
+		return fmt.Errorf("%w: a sandbox may have %d mounts", ErrLimit, catalog.MaxMounts)
+	}
+	for _, other := range before {
+		if tree.Within(next.Path, other.Path) {
+			return invalid("mount", fmt.Errorf("%s would cover the mount at %s", next.Path, other.Path))
+		}
+	}
+	for _, bind := range binds {
+		if tree.Within(next.Path, bind.Guest) || tree.Within(bind.Guest, next.Path) {
+			return invalid("mount", fmt.Errorf("%s overlaps the bind at %s", next.Path, bind.Guest))
+		}
+	}
+	return invalid("mount", next.check())
+}
+
+// load finds a snapshot, and fetches it if only the remote store has it.
+func (n *namespace) load(ctx context.Context, t *catalog.Tx, id snapshot.ID) (catalog.Snapshot, error) {
+	s, err := t.Use(string(id))
+	if errors.Is(err, ErrNotFound) && n.remote() != nil {
+		return t.Pull(ctx, string(id), n.remote())
+	}
+	return s, err
+}
+
+// findTree claims the mount's volume, and says what it is to start with, if anything.
+func (n *namespace) findTree(ctx context.Context, t *catalog.Tx, m *mount, held *claim) (_ objects.Ref, err error) {
+	if m.Volume != "" {
+		if m.volume, err = n.take(catalog.Volume, m.Volume, held); err != nil {
+			return objects.Ref{}, err
+		}
+		if head, err := m.volume.Head(); !errors.Is(err, ErrNotFound) {
+			var s catalog.Snapshot
+			if err == nil {
+				s, err = t.Use(head.Snapshot)
+			}
+			m.saved, m.parent, m.isPrivate = s.Root, s.Parent, true
+			return s.Root, err
+		}
+	}
+	if m.Snapshot == "" {
+		return objects.Ref{}, nil
+	}
+	s, err := n.load(ctx, t, m.Snapshot)
+	if err == nil && s.Kind != Directory {
+		err = invalid("mount", fmt.Errorf("snapshot %.12s is of a %s; start a sandbox from it instead", s.ID, s.Kind))
+	}
+	m.Snapshot, m.parent = snapshot.ID(s.ID), s.ID
+	return s.Root, err
+}
+
+func (m *mount) release() {
+	m.lower.Close()
+	m.volume.release()
+}
+
+func (b *box) Mount(ctx context.Context, asked Mount) error {
+	asked.Path = path.Clean(asked.Path)
+	return b.inTurn(ctx, Directory, func(ctx context.Context) error {
+		if err := checkFits(asked, b.mounts, b.spec.Binds); err != nil {
+			return err
+		}
+		m := &mount{Mount: asked}
+		err := b.manager.space.catalog.Do(ctx, func(t *catalog.Tx) error {
+			ref, err := b.manager.space.findTree(ctx, t, m, nil)
+			if err == nil && !ref.IsZero() {
+				m.lower, err = t.CheckOut(ctx, ref)
+			}
+			return err
+		})
+		if err == nil {
+			err = b.attach(ctx, m)
+		}
+		if err != nil {
+			m.release()
+			return fmt.Errorf("mount %s: %w", m.Path, err)
+		}
+		return nil
+	})
+}
+
+// attach puts a mount in place. If that succeeds, it is the sandbox's to release.
+func (b *box) attach(ctx context.Context, m *mount) error {
+	if m.lower.Dir == "" {
+		if err := b.checkOutEmpty(ctx, m); err != nil {
+			return err
+		}
+	}
+	if err := b.instance.Files("0:0").Mkdir(ctx, m.Path, 0o755); err != nil {
+		return err
+	}
+	// If this were given up half way, the guest could have a mount that nothing saves.
+	mounting, cancel := b.beyond(ctx)
+	defer cancel()
+	if err := b.saver.Mount(mounting, len(b.mounts)+1, provider.Mount{Tree: m.lower.Dir, Guest: m.Path}); err != nil {
+		if mounting.Err() != nil {
+			b.destroy(errors.New("it did not answer a request to mount"))
+		}
+		return err
+	}
+	b.adopt(m)
+	return nil
+}
+
+func (b *box) adopt(m *mount) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.mounts = append(b.mounts, m); m.volume != nil && b.autosave == nil {
+		b.autosave = time.AfterFunc(b.manager.cfg.VolumeInterval, b.saveVolumesAgain)
+	}
+}
+
+func (b *box) checkOutEmpty(ctx context.Context, m *mount) error {
+	return b.manager.space.catalog.Do(ctx, func(t *catalog.Tx) error {
+		builder, user := t.NewBuilder(), b.instance.Info()
+		err := builder.Entry(provider.Entry{Path: ".", Mode: fs.ModeDir | 0o755, UID: user.UID, GID: user.GID, ModTime: time.Unix(0, 0)})
+		ref, finishErr := t.Finish(builder, objects.Ref{})
+		if err = cmp.Or(err, finishErr, t.Commit()); err == nil {
+			m.lower, err = t.CheckOut(ctx, ref)
+		}
+		return err
+	})
+}

@@ -1,0 +1,78 @@
+package sandbox
+
+import (
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+
+	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/snapshot"
+)
+
+// DefaultNamespace is that of the manager which [Open] returns.
+const DefaultNamespace = "default"
+
+// A namespace is one tenant's names, snapshots and volumes. It shares no stored
+// byte with another, so nothing of it can be guessed from outside.
+type namespace struct {
+	name    string
+	catalog *catalog.Catalog
+	store   func() (*snapshot.Store, error)
+	remote  func() snapshot.Remote // yields nil if there is none
+}
+
+// In returns the manager as one tenant sees it. Names, snapshots and volumes are
+// apart in each namespace; all else, Close included, is shared.
+func (m *Manager) In(name string) (*Manager, error) {
+	if err := catalog.CheckName(name); err != nil {
+		return nil, invalid("namespace", err)
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.namespaces[name] == nil {
+		space, err := m.newNamespace(name)
+		if err != nil {
+			return nil, invalid("config", err)
+		}
+		m.namespaces[name] = space
+	}
+	return &Manager{m.shared, m.namespaces[name]}, nil
+}
+
+func (s *shared) newNamespace(name string) (*namespace, error) {
+	dir, opts := filepath.Join(s.state.Path, "namespaces", catalog.FileName("in", name)), s.cfg.Snapshots
+	c, err := catalog.New(dir, catalog.Options{Key: opts.Key, MaxSize: opts.MaxSize, Progress: opts.Progress})
+	return &namespace{
+		name: name, catalog: c,
+		store:  sync.OnceValues(func() (*snapshot.Store, error) { return snapshot.Open(dir, opts) }),
+		remote: sync.OnceValue(func() snapshot.Remote { return s.cfg.Remote(name) }),
+	}, err
+}
+
+// Snapshots returns the store in which this namespace's snapshots are.
+func (m *Manager) Snapshots() (*snapshot.Store, error) { return m.space.store() }
+
+// A claim is the sole right to a name. A rollback passes it from one sandbox to the next.
+type claim struct {
+	*catalog.Claim
+	others atomic.Int32
+}
+
+// take shares the claim that is given, or else takes a new one.
+func (n *namespace) take(kind, name string, held *claim) (*claim, error) {
+	if held != nil {
+		held.others.Add(1)
+		return held, nil
+	}
+	taken, err := n.catalog.Take(kind, name)
+	if err != nil {
+		return nil, err
+	}
+	return &claim{Claim: taken}, nil
+}
+
+func (c *claim) release() {
+	if c != nil && c.others.Add(-1) < 0 {
+		c.Release()
+	}
+}

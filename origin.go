@@ -1,0 +1,191 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/imageref"
+	"github.com/sandbox/sandbox/internal/objects"
+)
+
+// An inheritance is what a sandbox has from its last save, its parent, or the one that it replaces.
+type inheritance struct {
+	name     *claim
+	volumes  map[string]*claim
+	identity *egress.Identity
+	// late holds the values that were given to commands, by name.
+	late map[string][]string
+	// fromName says that Spec.From is the name's last save.
+	fromName bool
+}
+
+// An origin is the stored state that a sandbox starts with.
+type origin struct {
+	// from is zero if there is no snapshot.
+	from    catalog.Snapshot
+	secrets catalog.Secrets
+	// isWarm says that the snapshot's memory is to be resumed.
+	isWarm bool
+
+	base catalog.Checkout
+	// held are the mounts that the memory has already, and fresh the others.
+	held, fresh []*mount
+	memory      *workingCopy
+}
+
+func (o *origin) release() {
+	o.base.Close()
+	for _, m := range slices.Concat(o.held, o.fresh) {
+		m.release()
+	}
+	o.memory.release()
+}
+
+// inherit fills in a spec from the snapshot that it names. The result is still to
+// be admitted, so the snapshot grants nothing.
+func (m *Manager) inherit(ctx context.Context, spec Spec) (_ Spec, o origin, err error) {
+	if spec.From == "" {
+		return spec, o, nil
+	}
+	err = m.space.catalog.Do(ctx, func(t *catalog.Tx) error {
+		// What is mounted is wanted first, and is usually the smaller.
+		for _, mount := range spec.Mounts {
+			if mount.Snapshot != "" && mount.Volume == "" {
+				if _, err := m.space.load(ctx, t, mount.Snapshot); err != nil {
+					return fmt.Errorf("mount %s: %w", mount.Path, err)
+				}
+			}
+		}
+		o.from, err = m.space.load(ctx, t, spec.From)
+		return err
+	})
+	switch {
+	case err != nil:
+		return spec, o, err
+	case o.from.Kind == Directory:
+		return spec, o, invalid("spec", fmt.Errorf("snapshot %.12s is of a directory; mount it instead", o.from.ID))
+	}
+	// These show the host's own files, whatever those are now, so the caller must name them.
+	if ref, _ := imageref.Parse(o.from.Image); spec.Image == "" && o.from.Image != m.cfg.DefaultImage {
+		if ref.Kind == imageref.Dir || ref.Kind == imageref.Host {
+			return spec, o, invalid("spec", fmt.Errorf("snapshot %.12s was taken over %.200q; name that image to allow it", o.from.ID, o.from.Image))
+		}
+		spec.Image = o.from.Image
+	}
+	spec.User, spec.Dir = cmp.Or(spec.User, o.from.User), cmp.Or(spec.Dir, o.from.Dir)
+	if o.isWarm = o.from.Memory != nil && !spec.FilesOnly; !o.isWarm {
+		return spec, o, nil
+	}
+	memory := o.from.Memory
+	if spec.Provider = cmp.Or(spec.Provider, memory.Provider); spec.Provider != memory.Provider || m.engine(spec.Provider) == nil {
+		return spec, o, fmt.Errorf("%w: its memory needs the provider %.64q", ErrIncompatible, memory.Provider)
+	}
+	for _, l := range limits {
+		l.set(&spec.Limits, cmp.Or(l.get(spec.Limits), l.get(memory.Limits)))
+	}
+	return spec, o, nil
+}
+
+// gather claims and checks out all that the sandbox starts with, mounts first.
+func (m *Manager) gather(ctx context.Context, o *origin, req request, in inheritance) error {
+	if req.From == "" && len(req.Mounts) == 0 {
+		return nil
+	}
+	return m.space.catalog.Do(ctx, func(t *catalog.Tx) (err error) {
+		if o.from.ID != "" { // it may have been removed since
+			if _, err := t.Load(o.from.ID); err != nil {
+				return err
+			}
+		}
+		trees, err := m.planMounts(ctx, t, o, req, in)
+		if err != nil {
+			return err
+		}
+		all := slices.Concat(o.held, o.fresh)
+		for i, mount := range all {
+			if err := checkFits(mount.Mount, all[:i], req.Binds); err != nil {
+				return err
+			}
+			if !trees[mount].IsZero() {
+				if mount.lower, err = t.CheckOut(ctx, trees[mount]); err != nil {
+					return fmt.Errorf("mount %s: %w", mount.Path, err)
+				}
+			}
+		}
+		base := o.from.Root
+		if o.isWarm {
+			if o.secrets, err = t.SecretsOf(o.from); err != nil {
+				return err
+			}
+			base = o.from.Memory.Lower
+		}
+		if base.IsZero() {
+			return nil
+		}
+		if err := checkBase(t, base); err != nil {
+			return err
+		}
+		o.base, err = t.CheckOut(ctx, base)
+		return err
+	})
+}
+
+func checkBase(t *catalog.Tx, base objects.Ref) error {
+	top, err := t.Top(base)
+	for _, dir := range systemDirs {
+		if _, found, lookupErr := t.Lookup(top, dir[1:]); found {
+			return objects.Corrupt("it has a %s of its own", dir)
+		} else if err == nil {
+			err = lookupErr
+		}
+	}
+	return err
+}
+
+// planMounts lays the spec's mounts over the snapshot's, and returns the tree of each.
+func (m *Manager) planMounts(ctx context.Context, t *catalog.Tx, o *origin, req request, in inheritance) (map[*mount]objects.Ref, error) {
+	trees := map[*mount]objects.Ref{}
+	for _, asked := range req.Mounts {
+		asked.Path = path.Clean(asked.Path)
+		next := &mount{Mount: asked}
+		o.fresh = append(o.fresh, next)
+		var err error
+		if trees[next], err = m.space.findTree(ctx, t, next, in.volumes[asked.Volume]); err != nil {
+			return nil, fmt.Errorf("mount %s: %w", asked.Path, err)
+		}
+	}
+	for _, stored := range o.from.Mounts {
+		kept := &mount{Mount: Mount{Path: stored.Path, Snapshot: snapshotID(stored.From)}, parent: stored.From, isPrivate: in.fromName}
+		i := slices.IndexFunc(o.fresh, func(other *mount) bool { return other.Path == stored.Path })
+		switch {
+		case !o.isWarm && i < 0:
+			o.fresh, trees[kept] = append(o.fresh, kept), stored.Tree
+			continue
+		case !o.isWarm:
+			continue
+		case i >= 0 && trees[o.fresh[i]] != stored.Tree:
+			return nil, fmt.Errorf("%w: its processes know other files at %s", ErrIncompatible, stored.Path)
+		case i >= 0:
+			kept = o.fresh[i]
+			o.fresh = slices.Delete(o.fresh, i, i+1)
+		}
+		o.held, trees[kept] = append(o.held, kept), stored.Lower
+	}
+	slices.SortStableFunc(o.fresh, func(a, b *mount) int { return strings.Compare(a.Path, b.Path) })
+	return trees, nil
+}
+
+// suggestFilesOnly adds the way out to an error about a snapshot that does not fit.
+func suggestFilesOnly(err error) error {
+	if errors.Is(err, ErrIncompatible) {
+		return fmt.Errorf("%w; to go on regardless, start from its files only", err)
+	}
+	return err
+}

@@ -1,0 +1,40 @@
+package agent
+
+import (
+	"context"
+	"crypto/rand"
+	"time"
+
+	"github.com/sandbox/sandbox/internal/wire"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// These are the parts of [provider.Saver] that the agent can do. An engine adds
+// Mount and Changes, with the help of MountLayer and WalkLayer if it needs it.
+
+// Freeze implements [provider.Saver].
+func (i *Instance) Freeze(ctx context.Context) error { return i.client.Freeze(ctx) }
+
+// Thaw implements [provider.Saver].
+func (i *Instance) Thaw(ctx context.Context) error {
+	return i.client.Thaw(ctx, wire.Thaw{Now: time.Now().UnixNano(), Seed: []byte(rand.Text() + rand.Text()), Restored: i.restored.Swap(false)})
+}
+
+// Walk implements [provider.Saver].
+func (i *Instance) Walk(ctx context.Context, dir string, skip []string, w provider.TreeWriter) error {
+	return i.client.Walk(ctx, wire.Walk{Dir: dir, Skip: skip, FindHoles: i.findHoles}, w)
+}
+
+// MountLayer has the agent put in place a layer that the engine has supplied.
+func (i *Instance) MountLayer(ctx context.Context, n int, at string) error {
+	return i.client.Mount(ctx, n, at)
+}
+
+// WalkLayer writes the changes in a layer of a guest that mounts its own.
+func (i *Instance) WalkLayer(ctx context.Context, n int, w provider.TreeWriter) error {
+	return i.client.Changes(ctx, n, w)
+}
+
+// DropNetwork ends a frozen guest's outbound connections, and removes their
+// interface until the thaw. It is for an engine that cannot checkpoint those.
+func (i *Instance) DropNetwork(ctx context.Context) error { return i.client.DropNetwork(ctx) }

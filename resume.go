@@ -1,0 +1,186 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/objects"
+	"github.com/sandbox/sandbox/snapshot"
+)
+
+// settings are what a name keeps of its spec. They stay in this state directory,
+// and are in no snapshot.
+type settings struct {
+	Isolation          Isolation     `json:"isolation"`
+	Persistence        Persistence   `json:"persistence"`
+	Provider           string        `json:"provider,omitzero"`
+	Require            []Feature     `json:"require,omitempty"`
+	Image              string        `json:"image"`
+	User               string        `json:"user,omitzero"`
+	Dir                string        `json:"dir,omitzero"`
+	Limits             Limits        `json:"limits"`
+	Lifetime           time.Duration `json:"lifetime,omitzero"`
+	Binds              []Bind        `json:"binds,omitempty"`
+	Mounts             []Mount       `json:"mounts,omitempty"`
+	AllowNewPrivileges bool          `json:"allowNewPrivileges,omitzero"`
+	// Env's values need not be text.
+	Env     map[string][]byte `json:"env,omitempty"`
+	Gateway []byte            `json:"gateway,omitempty"`
+}
+
+func (b *box) settings() (s settings, err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	spec := b.spec
+	s = settings{
+		Isolation: spec.Isolation, Persistence: spec.Persistence, Provider: spec.Provider, Require: spec.Require,
+		Image: spec.Image, User: spec.User, Dir: spec.Dir, Limits: spec.Limits, Lifetime: spec.Lifetime,
+		Binds: spec.Binds, AllowNewPrivileges: spec.AllowNewPrivileges, Env: map[string][]byte{},
+	}
+	for name, value := range spec.Env {
+		s.Env[name] = []byte(value)
+	}
+	for _, m := range b.mounts {
+		s.Mounts = append(s.Mounts, m.Mount)
+	}
+	if b.identity != nil {
+		s.Gateway, err = b.identity.MarshalBinary()
+	}
+	return s, err
+}
+
+// with returns the settings as a spec, under the fields of changes that are set.
+func (s settings) with(changes Spec) (Spec, error) {
+	spec := changes.clone()
+	spec.Isolation, spec.Persistence = cmp.Or(spec.Isolation, s.Isolation), cmp.Or(spec.Persistence, s.Persistence)
+	spec.Provider, spec.Image = cmp.Or(spec.Provider, s.Provider), cmp.Or(spec.Image, s.Image)
+	spec.User, spec.Dir, spec.Lifetime = cmp.Or(spec.User, s.User), cmp.Or(spec.Dir, s.Dir), cmp.Or(spec.Lifetime, s.Lifetime)
+	spec.AllowNewPrivileges = spec.AllowNewPrivileges || s.AllowNewPrivileges
+	spec.Require = slices.Compact(slices.Sorted(slices.Values(append(spec.Require, s.Require...))))
+	if spec.Binds == nil {
+		spec.Binds = s.Binds
+	}
+	for _, l := range limits {
+		l.set(&spec.Limits, cmp.Or(l.get(spec.Limits), l.get(s.Limits)))
+	}
+	spec.Env = map[string]string{}
+	for name, value := range s.Env {
+		spec.Env[name] = string(value)
+	}
+	maps.Copy(spec.Env, changes.Env)
+	if spec.Persistence == Directory && s.Persistence > Directory {
+		return spec, fmt.Errorf("going from %s to %s persistence would lose files", s.Persistence, spec.Persistence)
+	}
+	// The same request again must not put a directory back as it first was.
+	for _, had := range s.Mounts {
+		i := slices.IndexFunc(spec.Mounts, func(m Mount) bool { return path.Clean(m.Path) == had.Path })
+		if i >= 0 {
+			if asked := spec.Mounts[i]; asked.Volume != had.Volume || !strings.HasPrefix(string(had.Snapshot), string(asked.Snapshot)) {
+				return spec, fmt.Errorf("the sandbox has another mount at %s already", had.Path)
+			}
+			spec.Mounts = slices.Delete(spec.Mounts, i, i+1)
+		}
+		if had.Volume != "" {
+			spec.Mounts = append(spec.Mounts, Mount{Path: had.Path, Volume: had.Volume})
+		}
+	}
+	return spec, nil
+}
+
+// Resume starts a persistent sandbox from its last save, in any process that has the
+// same state directory. It has the spec that it had, under the fields of changes that
+// are set. Egress is never stored: it is that of changes.
+func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (Sandbox, error) {
+	if err := catalog.CheckName(name); err != nil {
+		return nil, invalid("name", err)
+	}
+	if changes.From != "" || changes.Name != "" && changes.Name != name {
+		return nil, invalid("spec", errors.New("a sandbox resumes under its own name, from its last save; roll it back afterwards"))
+	}
+	held, err := m.space.take(catalog.Sandbox, name, nil)
+	if err != nil {
+		return nil, err
+	}
+	defer held.release()
+	head, err := held.Head()
+	if err != nil {
+		return nil, err
+	}
+	var had settings
+	in := inheritance{name: held, fromName: true}
+	if err = json.Unmarshal(head.Settings, &had); err == nil && had.Gateway != nil {
+		in.identity = new(egress.Identity)
+		err = in.identity.UnmarshalBinary(had.Gateway)
+	}
+	if err != nil {
+		return nil, objects.Corrupt("the settings of sandbox %q: %w", name, err)
+	}
+	spec, err := had.with(changes)
+	if err != nil {
+		return nil, invalid("spec", err)
+	}
+	spec.Name, spec.From = name, snapshot.ID(head.Snapshot)
+	sb, err := asSandbox(m.start(ctx, spec, in))
+	if errors.Is(err, ErrNotFound) { // which from here would mean that there is no such sandbox
+		err = objects.Corrupt("sandbox %q: %v", name, err)
+	}
+	return sb, err
+}
+
+// Remove deletes a persistent sandbox that is not running, and not its volumes or snapshots.
+func (m *Manager) Remove(ctx context.Context, name string) error {
+	return m.remove(ctx, catalog.Sandbox, name)
+}
+
+// RemoveVolume deletes a volume that no running sandbox has.
+func (m *Manager) RemoveVolume(ctx context.Context, name string) error {
+	return m.remove(ctx, catalog.Volume, name)
+}
+
+func (m *Manager) remove(ctx context.Context, kind, name string) error {
+	if err := catalog.CheckName(name); err != nil {
+		return invalid("name", err)
+	}
+	held, err := m.space.take(kind, name, nil)
+	if err != nil {
+		return err
+	}
+	defer held.release()
+	return errors.Join(
+		m.space.catalog.Do(ctx, func(t *catalog.Tx) error { return t.Forget(held.Claim) }),
+		hostfs.RemoveAll(m.unsavedDir(held)))
+}
+
+// unsavedDir holds the work directories of a name's sandboxes whose last save failed.
+func (m *Manager) unsavedDir(name *claim) string {
+	return filepath.Join(m.state.Path, "unsaved", catalog.FileName("in", m.space.name)+"+"+catalog.FileName(name.Kind, name.Name))
+}
+
+// keepWork moves what the engine had written out of the lease, which is about to go.
+func (b *box) keepWork() error {
+	name := b.name
+	for _, m := range b.mounts {
+		name = cmp.Or(name, m.volume)
+	}
+	dir := b.manager.unsavedDir(name)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	if err := os.Rename(b.lease.Dirs.Work, filepath.Join(dir, b.info.ID)); err != nil {
+		return err
+	}
+	return fmt.Errorf("what its engine had written is kept in %s", filepath.Join(dir, b.info.ID))
+}

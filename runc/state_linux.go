@@ -1,0 +1,22 @@
+package runc
+
+import (
+	"context"
+
+	"github.com/sandbox/sandbox/internal/container"
+	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/provider"
+)
+
+func mount(ctx context.Context, g *container.Guest, m supervisor.Mount) error {
+	return g.Supervisor.Mount(ctx, m)
+}
+
+func changes(ctx context.Context, g *container.Guest, layers map[int]provider.TreeWriter) error {
+	for n, w := range layers {
+		if err := g.Supervisor.Changes(ctx, n, w); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,212 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/objects"
+)
+
+func (b *box) Pause(ctx context.Context) error {
+	if b.name == nil {
+		return invalid("pause", errors.New("the sandbox is ephemeral; create it with a Persistence"))
+	}
+	if err := b.saveAndEnd(ctx, errPaused, func(ctx context.Context) error { return b.save(ctx, b.info.Persistence, nil) }); err != nil {
+		return fmt.Errorf("pause: %w", err)
+	}
+	<-b.released
+	return b.releaseErr
+}
+
+// saveAndEnd leaves the sandbox running if save fails.
+func (b *box) saveAndEnd(ctx context.Context, cause error, save func(context.Context) error) error {
+	return b.inTurn(ctx, Directory, func(ctx context.Context) error {
+		return b.whileFrozen(ctx, func() error {
+			err := save(ctx)
+			if err == nil {
+				b.end(cause)
+			}
+			return err
+		})
+	})
+}
+
+func (b *box) Close() error { return b.finish(context.Background(), errSandboxClosed) }
+
+// finish ends the sandbox, and first saves as much as can be of what is to last.
+func (b *box) finish(ctx context.Context, cause error) error {
+	b.finishing.Do(func() {
+		if b.Err() != nil || !b.hasLastingState() {
+			return
+		}
+		var shortfall error
+		err := b.saveAndEnd(ctx, cause, func(ctx context.Context) (err error) {
+			shortfall, err = b.saveWhatCanBe(ctx)
+			return err
+		})
+		if b.saveErr = shortfall; err != nil && !errors.Is(err, ErrClosed) {
+			b.keepsWork.Store(true)
+			b.saveErr = fmt.Errorf("%w, so its last save stands: %w", ErrNotSaved, err)
+		}
+	})
+	return errors.Join(b.saveErr, b.discard(cause))
+}
+
+// discard ends the sandbox without saving, and waits.
+func (b *box) discard(cause error) error {
+	b.end(cause)
+	<-b.released
+	return b.releaseErr
+}
+
+func (b *box) hasLastingState() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.name != nil || b.autosave != nil
+}
+
+// saveWhatCanBe gives up the memory, and then the files with secrets, before it gives up the rest.
+func (b *box) saveWhatCanBe(ctx context.Context) (shortfall, err error) {
+	level := b.info.Persistence
+	if err = b.save(ctx, level, nil); err != nil && level == Memory && ctx.Err() == nil {
+		shortfall, level = fmt.Errorf("%w whole, but only its files: %w", ErrNotSaved, err), Filesystem
+		err = b.save(ctx, level, nil)
+	}
+	var omit []string
+	for {
+		refusal, ok := errors.AsType[*secretError](err)
+		if !ok || !slices.ContainsFunc(refusal.paths, func(path string) bool { return !slices.Contains(omit, path) }) {
+			return shortfall, err
+		}
+		shortfall = errors.Join(shortfall, fmt.Errorf("%w whole, but without some files: %w", ErrNotSaved, err))
+		omit = append(omit, refusal.paths...)
+		err = b.save(ctx, level, omit)
+	}
+}
+
+// save gives a frozen sandbox's volumes, and its name if it has one, their new state.
+func (b *box) save(ctx context.Context, level Persistence, omit []string) error {
+	if b.name == nil {
+		return b.saveVolumes(ctx, omit)
+	}
+	return b.reading(ctx, omit, func(r *reading) error {
+		m, secrets, err := r.whole(ctx, level, false)
+		if err == nil {
+			err = r.recordVolumes(ctx)
+		}
+		if err != nil {
+			return err
+		}
+		return b.recordName(r.Tx, m, secrets)
+	})
+}
+
+func (b *box) saveVolumes(ctx context.Context, omit []string) error {
+	return b.reading(ctx, omit, func(r *reading) error { return r.recordVolumes(ctx) })
+}
+
+func (r *reading) recordVolumes(ctx context.Context) error {
+	numbers := r.mountsWhere(func(m *mount) bool { return m.volume != nil })
+	if err := r.readLayers(ctx, numbers); err != nil {
+		return err
+	}
+	for _, n := range numbers {
+		m := r.box.mounts[n-1]
+		if r.layers[n] == m.saved {
+			continue
+		}
+		s, err := r.Record(catalog.Manifest{Kind: Directory, Root: r.layers[n], Parent: m.parent}, nil)
+		if err == nil {
+			err = r.Advance(m.volume.Claim, s, nil)
+		}
+		if err != nil {
+			return fmt.Errorf("volume %s: %w", m.Volume, err)
+		}
+		m.saved = s.Root
+	}
+	return nil
+}
+
+func (b *box) saveVolumesAgain() {
+	err := b.inTurn(context.Background(), Directory, func(ctx context.Context) error {
+		return b.whileFrozen(ctx, func() error { return b.saveVolumes(ctx, nil) })
+	})
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.lifetime.Err() != nil {
+		return
+	}
+	if b.autosave.Reset(b.manager.cfg.VolumeInterval); err != nil {
+		b.manager.cfg.Logger.Warn("cannot save a sandbox's volumes", "id", b.info.ID, "error", err)
+	}
+}
+
+// recordStart gives a name its first state, so that it can be resumed even if it is never saved.
+func (b *box) recordStart(ctx context.Context, o origin) error {
+	m := b.describe(min(b.info.Persistence, Filesystem), o.from.Root)
+	for i, mount := range b.mounts {
+		current := mount.lower.Tree
+		if i < len(o.held) {
+			current = o.from.Mounts[i].Tree
+		}
+		if mount.volume == nil {
+			m.Mounts = append(m.Mounts, mount.describe(current))
+		}
+	}
+	return b.manager.space.catalog.Do(ctx, func(t *catalog.Tx) error { return b.recordName(t, m, nil) })
+}
+
+func (b *box) recordName(t *catalog.Tx, m catalog.Manifest, secrets *catalog.Secrets) error {
+	kept, err := b.settings()
+	if err != nil {
+		return err
+	}
+	m.Parent = b.parent
+	s, err := t.Record(m, secrets)
+	if err == nil {
+		err = t.Advance(b.name.Claim, s, kept)
+	}
+	if err == nil {
+		b.saved, b.hasSaved = s.Trees(), true
+	}
+	return err
+}
+
+// releaseState lets go of all that the sandbox had from the store, once it has ended.
+func (b *box) releaseState() error {
+	b.turn <- struct{}{}
+	defer b.endTurn()
+	if b.autosave != nil {
+		b.mu.Lock()
+		b.autosave.Stop()
+		b.mu.Unlock()
+	}
+	// A save that has been replaced would otherwise leave a copy of its files at each resume.
+	var outdated []objects.Ref
+	if b.isBasePrivate && (b.name == nil || b.hasSaved) {
+		outdated = append(outdated, b.base.Tree)
+	}
+	for _, m := range b.mounts {
+		if m.isPrivate && m.lower.Tree != m.saved && (m.volume != nil || b.name == nil || b.hasSaved) {
+			outdated = append(outdated, m.lower.Tree)
+		}
+		m.release()
+	}
+	b.base.Close()
+	b.memory.release()
+	b.name.release()
+	if outdated = slices.DeleteFunc(outdated, func(ref objects.Ref) bool { return ref.IsZero() || slices.Contains(b.saved, ref) }); len(outdated) == 0 {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), reclaimTimeout)
+	defer cancel()
+	return b.manager.space.catalog.Do(ctx, func(t *catalog.Tx) (err error) {
+		for _, ref := range outdated {
+			err = errors.Join(err, t.Evict(ref))
+		}
+		return err
+	})
+}
