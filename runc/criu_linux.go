@@ -83,7 +83,7 @@ func checkpoint(ctx context.Context, g *container.Guest, dir string) (c provider
 		command = append(command, fmt.Sprintf("--external=mnt[%s]:m%d", m.target, len(outside.Sources)))
 		outside.Sources = append(outside.Sources, m.source)
 	}
-	if err := cmp.Or(g.Supervisor.Lend(ctx, dir), g.DropNetwork(ctx)); err != nil {
+	if err := cmp.Or(g.Supervisor.Lend(ctx, dir), g.PrepareDump(ctx)); err != nil {
 		return c, err
 	}
 	if err := g.Supervisor.Run(ctx, command, nil); err != nil {
@@ -146,7 +146,7 @@ func adaptToResume(l *container.Launch) error {
 	}
 	command := criu(l, "restore", "--restore-detached", "--root", supervisor.Rootfs, "--pidfile", supervisor.PIDFile, "--action-script", supervisor.Agent)
 	for fd, stream := range outside.Streams {
-		command = append(command, fmt.Sprintf("--inherit-fd=fd[%d]:%s", fd, stream))
+		command = append(command, fmt.Sprintf("--inherit-fd=fd[%d]:%s", 3+fd, stream))
 	}
 	for i, source := range outside.Sources {
 		command = append(command, "--external=mnt[m"+strconv.Itoa(i)+"]:"+source)
@@ -154,6 +154,7 @@ func adaptToResume(l *container.Launch) error {
 	for i, m := range l.Config.Resume.Mounts {
 		l.Plan.Mounts = append(l.Plan.Mounts, supervisor.Mount{Layer: i + 1, Mount: m})
 	}
-	l.Plan.Command, l.Plan.StartEarly = command, false
+	// CRIU closes what it inherits, and fails if that was its own standard input.
+	l.Plan.Command, l.Plan.StartEarly, l.Plan.StreamsTwice = command, false, true
 	return nil
 }

@@ -20,6 +20,13 @@ func (l *Launch) FilterSystemCalls() {
 	// No other engine runs 32-bit programs, and each architecture is a filter to compile.
 	filter.Architectures = nil
 
+	// No other engine has MPTCP, and CRIU cannot save it. Programs that try it fall back to TCP.
+	for i, rule := range filter.Syscalls {
+		if slices.Equal(rule.Names, []string{"socket"}) {
+			filter.Syscalls[i].Args = append(rule.Args, specs.LinuxSeccompArg{Index: 2, Op: specs.OpLessThan, Value: unix.IPPROTO_MPTCP})
+		}
+	}
+
 	// The core limit of 1 keeps crashes from the host's handler, which runs as
 	// root. Programs that lower it give up if they cannot, so they are humoured.
 	withdraw(filter, "setrlimit", "prlimit64")

@@ -126,7 +126,11 @@ func (p Packer) pack(ctx context.Context, path string, layers []string) error {
 		err = draft.In(p.CacheDir, func(drafts string) error {
 			image := filepath.Join(drafts, "disk")
 			err := format(image, size, func(file *os.File, command []string) error {
-				return p.fill(ctx, file, layers, append(command, "-N", fmt.Sprint(inodes)))
+				command = append(command, "-N", fmt.Sprint(inodes), "-O", "extent,uninit_bg,^metadata_csum,^metadata_csum_seed,^inline_data,^meta_bg")
+				if err := p.fill(ctx, file, layers, command); err != nil {
+					return err
+				}
+				return copyTimes(ctx, file, layers)
 			})
 			if err != nil {
 				return err

@@ -7,6 +7,8 @@ import (
 	"maps"
 	"sync"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sandbox/sandbox/internal/netcap"
 	"github.com/sandbox/sandbox/internal/trust"
 	"github.com/sandbox/sandbox/internal/wire"
@@ -56,11 +58,11 @@ func (n *network) restore() error {
 	return nil
 }
 
-func (g *guest) DropNetwork() error {
+func (g *guest) PrepareDump() error {
 	if capture := g.network.current(); capture != nil {
 		capture.Stop()
 	}
-	return nil
+	return unix.Prctl(unix.PR_SET_DUMPABLE, 1, 0, 0, 0) // CRIU cannot otherwise read an agent that it has restored
 }
 
 func (g *guest) OpenEgress(t wire.Trust, connect wire.Connector) error {

@@ -96,10 +96,10 @@ func (g *guest) Freeze(ctx context.Context) error {
 			}
 		}
 		if len(running) == 0 {
-			break
+			return err
 		}
 	}
-	_ = unix.Kill(-1, unix.SIGSTOP) // for what forks faster than a scan; there may be nothing
+	_ = unix.Kill(-1, unix.SIGSTOP) // for what would not stop in order
 	return err
 }
 
@@ -114,7 +114,7 @@ func (g *guest) Thaw(thaw wire.Thaw) error {
 			return err
 		}
 	}
-	if err := g.network.restore(); err != nil {
+	if err := errors.Join(hide(), g.network.restore()); err != nil {
 		return err
 	}
 	if thaw.Restored {

@@ -21,6 +21,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/proctable"
+	"github.com/sandbox/sandbox/internal/stub"
 	"github.com/sandbox/sandbox/internal/wire"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -77,6 +78,9 @@ type defaults struct {
 }
 
 func (g *guest) Setup(setup wire.Setup) (ids wire.IDs, _ error) {
+	if setup.Restored {
+		stub.ReleaseAddresses()
+	}
 	for _, name := range setup.Remove {
 		if err := os.Remove(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return ids, err

@@ -16,10 +16,17 @@ import (
 // cannot start one, and the workload may have used up the process limit.
 const spareThreads = 6
 
-func protectSelf() error {
-	// This hides our memory and descriptors, even from root in the guest.
+// hide keeps our memory and descriptors even from root in the guest.
+func hide() error {
 	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
 		return fmt.Errorf("hide from the workload: %w", err)
+	}
+	return nil
+}
+
+func protectSelf() error {
+	if err := hide(); err != nil {
+		return err
 	}
 	// Handled rather than ignored, since children would inherit the ignoring.
 	signal.Notify(make(chan os.Signal, 1))

@@ -38,8 +38,7 @@ const (
 )
 
 var (
-	// madeUp is set aside for benchmarks, so no real host is in it.
-	madeUp       = netip.MustParsePrefix("198.18.0.0/15")
+	madeUp       = stub.MadeUp
 	nameServer   = netip.MustParseAddr(stub.NameServer)
 	guestAddress = nameServer.Next()
 )

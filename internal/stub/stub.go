@@ -4,6 +4,7 @@ package stub
 
 import (
 	"errors"
+	"net/netip"
 	"os"
 )
 
@@ -12,6 +13,9 @@ const (
 	Hostname   = "sandbox"
 	NameServer = "198.18.0.1"
 )
+
+// MadeUp holds the addresses that names get. It is set aside for benchmarks, so no real host is in it.
+var MadeUp = netip.MustParsePrefix("198.18.0.0/15")
 
 // MaxOpenFiles is each process's limit.
 const MaxOpenFiles = 65536

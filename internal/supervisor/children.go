@@ -20,6 +20,9 @@ import (
 // so that it is never throttled or killed with the guest.
 func (s *stage) startRuntime() (pid int, err error) {
 	attr := &syscall.ProcAttr{Dir: Stage, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{}}
+	if s.StreamsTwice {
+		attr.Files = append(attr.Files, 0, 1, 2)
+	}
 	if s.Jail != nil {
 		s.jailProcess(attr)
 	}
@@ -115,7 +118,7 @@ func (s *stage) runBeside(ctx context.Context, command []string, output *os.File
 	var complaint head
 	_, _ = io.Copy(&complaint, logged) // the status says how it went
 	if err := failureOf(filepath.Base(command[0]), <-s.helperEnded); err != nil {
-		return fmt.Errorf("%w: %s", err, complaint)
+		return fmt.Errorf("%w: %s", err, complaint.line())
 	}
 	return nil
 }

@@ -3,6 +3,7 @@
 package supervisor
 
 import (
+	"errors"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -13,7 +14,7 @@ import (
 // HookVariable is set when CRIU runs the agent's binary at a stage of a restore.
 const HookVariable = "CRTOOLS_SCRIPT_ACTION"
 
-// Hook gives a guest that is being restored its loopback interface, which its sockets need.
+// Hook gives a guest that is being restored the addresses that its sockets need.
 func Hook() error {
 	if os.Getenv(HookVariable) != "setup-namespaces" {
 		return nil
@@ -27,6 +28,6 @@ func Hook() error {
 		if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err != nil {
 			return err
 		}
-		return stub.RaiseLoopback()
+		return errors.Join(stub.RaiseLoopback(), stub.HoldAddresses())
 	})
 }

@@ -124,7 +124,7 @@ func (p *Process) Stop() (log string) {
 	overdue := time.AfterFunc(stopGrace, func() { _ = p.cmd.Process.Kill() })
 	defer overdue.Stop()
 	_ = p.cmd.Wait() // the log says more than the status
-	return printable.Line(strings.ReplaceAll(strings.TrimSpace(string(p.log)), "\n", "; "))
+	return p.log.line()
 }
 
 // A head keeps the start of what is written to it.
@@ -133,4 +133,8 @@ type head []byte
 func (h *head) Write(p []byte) (int, error) {
 	*h = append(*h, p[:min(len(p), maxLog-len(*h))]...)
 	return len(p), nil
+}
+
+func (h *head) line() string {
+	return printable.Line(strings.ReplaceAll(strings.TrimSpace(string(*h)), "\n", "; "))
 }

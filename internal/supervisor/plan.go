@@ -109,6 +109,8 @@ type Plan struct {
 	Command []string
 	// Pipes makes the stream of two pipes, in place of a socket.
 	Pipes bool
+	// StreamsTwice gives the command its standard streams as 3, 4 and 5 too.
+	StreamsTwice bool
 	// StartEarly lets the runtime start up while the stage is built. It then
 	// waits for its configuration on a FIFO, so it must read that once only.
 	StartEarly bool

@@ -32,7 +32,7 @@ const (
 
 	opFreeze      op = "freeze"
 	opThaw        op = "thaw"
-	opDropNetwork op = "drop-network"
+	opPrepareDump op = "prepare-dump"
 	opMount       op = "mount"
 	opWalk        op = "walk"
 	opChanges     op = "changes"
@@ -98,6 +98,8 @@ type Setup struct {
 	Processes, CPUs int
 	// Remove lists scaffolding that the workload should not see.
 	Remove []string
+	// Restored says that the guest comes from a memory snapshot.
+	Restored bool
 }
 
 // IDs answer a Setup with those of its user.

@@ -28,8 +28,9 @@ type Walk struct {
 type State interface {
 	Freeze(ctx context.Context) error
 	Thaw(thaw Thaw) error
-	// DropNetwork ends outbound connections, and their interface, until the thaw.
-	DropNetwork() error
+	// PrepareDump ends outbound connections and their interface, and lets the agent
+	// be traced, until the thaw.
+	PrepareDump() error
 	Mount(layer int, at string) error
 	Walk(ctx context.Context, walk Walk, w provider.TreeWriter) error
 	Changes(ctx context.Context, layer int, w provider.TreeWriter) error
@@ -38,13 +39,13 @@ type State interface {
 // Freeze stops the guest's commands.
 func (c *Client) Freeze(ctx context.Context) error { return c.do(ctx, request{Op: opFreeze}) }
 
-// Thaw undoes Freeze and DropNetwork.
+// Thaw undoes Freeze and PrepareDump.
 func (c *Client) Thaw(ctx context.Context, thaw Thaw) error {
 	return c.do(ctx, request{Op: opThaw, Thaw: &thaw})
 }
 
-// DropNetwork is described at [State].
-func (c *Client) DropNetwork(ctx context.Context) error { return c.do(ctx, request{Op: opDropNetwork}) }
+// PrepareDump is described at [State].
+func (c *Client) PrepareDump(ctx context.Context) error { return c.do(ctx, request{Op: opPrepareDump}) }
 
 // Mount has the agent put in place a layer that the engine has supplied.
 func (c *Client) Mount(ctx context.Context, layer int, at string) error {
@@ -77,8 +78,8 @@ func serveState(ctx context.Context, c *call, guest State, req request) (handled
 		return true, c.acknowledge(ctx, guest.Freeze(ctx))
 	case req.Op == opThaw && req.Thaw != nil:
 		return true, c.acknowledge(ctx, guest.Thaw(*req.Thaw))
-	case req.Op == opDropNetwork:
-		return true, c.acknowledge(ctx, guest.DropNetwork())
+	case req.Op == opPrepareDump:
+		return true, c.acknowledge(ctx, guest.PrepareDump())
 	case req.Op == opMount:
 		return true, c.acknowledge(ctx, guest.Mount(req.Layer, req.Target))
 	case req.Op == opWalk && req.Walk != nil:

@@ -87,7 +87,7 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Insta
 	} else {
 		var ids wire.IDs
 		ids, err = inst.client.Setup(ctx, wire.Setup{
-			Env: opts.Env, User: opts.Info.User, Dir: opts.Info.Dir, Remove: opts.Remove,
+			Env: opts.Env, User: opts.Info.User, Dir: opts.Info.Dir, Remove: opts.Remove, Restored: opts.Restored,
 			Processes: opts.Limits.Processes, CPUs: int(math.Ceil(opts.Limits.CPUs)),
 		})
 		inst.info.UID, inst.info.GID = ids.UID, ids.GID

@@ -35,6 +35,6 @@ func (i *Instance) WalkLayer(ctx context.Context, n int, w provider.TreeWriter) 
 	return i.client.Changes(ctx, n, w)
 }
 
-// DropNetwork ends a frozen guest's outbound connections, and removes their
-// interface until the thaw. It is for an engine that cannot checkpoint those.
-func (i *Instance) DropNetwork(ctx context.Context) error { return i.client.DropNetwork(ctx) }
+// PrepareDump makes a frozen guest one that CRIU can dump, until the thaw. Its
+// outbound connections end.
+func (i *Instance) PrepareDump(ctx context.Context) error { return i.client.PrepareDump(ctx) }

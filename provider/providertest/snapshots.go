@@ -27,6 +27,7 @@ var snapshotCases = keeping(provider.Filesystem,
 	needing("ChangesToTheImageAreKept", imageChanges, provider.OCIImages),
 	needing("ChangesToTheHostImageAreKept", hostImageChanges, provider.HostImage),
 	needing("FilesAreTakenAtOneMoment", oneMoment),
+	needing("AShellDoesNotNotice", shellDoesNotNotice, provider.Terminals),
 	needing("ALinkIsNotFollowed", linkInSnapshot, provider.Binds),
 	needing("ASecretIsRefused", secretInSnapshot, provider.Egress),
 	needing("ForksAreApart", forksAreApart),
@@ -253,6 +254,24 @@ func oneMoment(e *env) {
 	assert.ErrorIs(e, err, context.Canceled)
 	assert.Equal(e, before, e.snapshotCount())
 	b.output(guest("write", "/d/after", "x"))
+}
+
+func shellDoesNotNotice(e *env) {
+	b := e.plain()
+	p, out := b.started(sandbox.Cmd{
+		Args: []string{"sh", "-mc", "sh -c 'echo start; read word; echo $word'; echo status $?"}, OpenStdin: true, Terminal: &sandbox.WindowSize{},
+	})
+	stopped, _ := b.started(guest("hang", "sleep"))
+	require.NoError(e, stopped.Signal(e.ctx, sandbox.SIGSTOP))
+	states := func() string { return b.output(shell("cat /proc/[0-9]*/stat | grep -c ') T '; true")) }
+	b.eventually("it stops", func() bool { return states() == "1" })
+	for range 5 {
+		b.snapshotDir("/tmp")
+	}
+	assert.Equal(e, "1", states(), "what was stopped stays so")
+	require.NoError(e, p.Input(e.ctx, []byte("typed\n")))
+	b.wait(p)
+	assert.Contains(e, out.String(), "typed\r\nstatus 0", "its job was not taken for suspended")
 }
 
 func linkInSnapshot(e *env) {
