@@ -18,7 +18,7 @@ test: setup
 
 # The engines' own processes are not instrumented, so one engine of each kind is enough.
 test-race: setup
-	$(STRICT) go test -race -timeout 15m -skip 'Rootless|Esbuild' . ./egress ./internal/... ./runc ./wasm
+	$(STRICT) go test -race -timeout 15m -skip 'Rootless|Esbuild' . ./egress ./snapshot ./internal/... ./runc ./wasm
 
 # The conformance suite at its full sizes: gigabytes, and hundreds of rounds.
 test-full: setup
@@ -36,8 +36,8 @@ test-firecracker: prebuilt
 		echo '*** KVM does not boot a guest here, so the tests run in an emulated host ***'; \
 		export SANDBOX_BOOT_TIMEOUT=3m; where='$(IN_VM)'; \
 	fi; \
-	go test $$where -count 1 -timeout 3h -v -skip QEMU -run '$(RUN)' ./firecracker && \
-	go test $$where -count 1 -timeout 1h -v -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest
+	go test $$where -count 1 -timeout 3h -v -p 1 -skip QEMU -run '$(RUN)' ./firecracker ./auto && \
+	go test $$where -count 1 -timeout 1h -v -p 1 -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest
 
 prebuilt: setup
 	CGO_ENABLED=0 go build -o $(PREBUILT)/ ./cmd/... ./provider/providertest/internal/... ./examples/quickstart/snoop ./sandboxtest/testdata/upper
@@ -54,6 +54,7 @@ cross:
 	CGO_ENABLED=0 GOOS=windows GOARCH=amd64 go build ./...
 
 bench: setup
+	scripts/setup restic
 	go test -run '^$$' -bench . -benchtime 5s ./bench
 
 setup:

@@ -76,9 +76,11 @@ func (m *Manager) start(ctx context.Context, spec Spec, in inheritance) (*box, e
 	m.mu.Unlock()
 	go b.supervise(req.Lifetime)
 	err = b.settle(ctx, req, o, in)
-	if b.endTurn(); err != nil {
+	if b.isSaved.Store(err != nil); err != nil {
+		b.endTurn()
 		return nil, errors.Join(fmt.Errorf("%s: %w", choice.Provider, b.explain(err)), b.discard(errSandboxClosed))
 	}
+	b.endTurn()
 	return b, nil
 }
 

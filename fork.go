@@ -99,7 +99,7 @@ func (b *box) Rollback(ctx context.Context, id snapshot.ID) (next Sandbox, err e
 			spec, in := b.bequeath()
 			spec.From = id
 			if next, err = asSandbox(b.manager.start(ctx, spec, in)); err == nil {
-				b.end(errRolledBack)
+				b.endSaved(errRolledBack)
 			}
 			return err
 		})

@@ -60,16 +60,15 @@ func (p *Process) kill(timedOut bool) error {
 // insistOnExit ends the sandbox if the guest says that a process is gone, but
 // does not end its output. Time in the caller's writers is not held against it.
 func (p *Process) insistOnExit() {
-	const steps = 100
-	ticker := time.NewTicker(max(p.box.manager.cfg.KillGrace/steps, time.Millisecond))
+	ticker := p.box.graceTicker()
 	defer ticker.Stop()
 	most := p.delivered.Load() + maxOutputAfterKill
-	for waited := 0; waited < steps && p.delivered.Load() <= most; {
+	for waited := 0; waited < graceSteps && p.delivered.Load() <= most; {
 		select {
 		case <-p.done:
 			return
 		case <-ticker.C:
-			if !p.delivering.Load() && !p.box.wasFrozenSince(time.Now()) {
+			if !p.delivering.Load() && !p.box.isFrozen.Load() {
 				waited++
 			}
 		}
@@ -77,20 +76,26 @@ func (p *Process) insistOnExit() {
 	p.box.destroy(fmt.Errorf("process %d did not end when it was killed", p.id))
 }
 
-func (b *box) wasFrozenSince(t time.Time) bool { return b.thawed.Load() > t.UnixNano() }
+const graceSteps = 100
+
+func (b *box) graceTicker() *time.Ticker {
+	return time.NewTicker(max(b.manager.cfg.KillGrace/graceSteps, time.Millisecond))
+}
 
 // outlastsGrace waits for ctx to end, but no longer than the guest has to obey.
 // Time that it spends frozen is not held against it.
 func (b *box) outlastsGrace(ctx context.Context) bool {
-	for {
-		began := time.Now()
+	ticker := b.graceTicker()
+	defer ticker.Stop()
+	for waited := 0; waited < graceSteps; {
 		select {
 		case <-ctx.Done():
 			return false
-		case <-time.After(b.manager.cfg.KillGrace):
-			if !b.wasFrozenSince(began) {
-				return true
+		case <-ticker.C:
+			if !b.isFrozen.Load() {
+				waited++
 			}
 		}
 	}
+	return true
 }

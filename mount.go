@@ -44,6 +44,8 @@ type mount struct {
 	saved objects.Ref
 	// isPrivate says that the lower tree is a save of a name, which nothing else mounts.
 	isPrivate bool
+	// isStored says that an earlier sandbox had it, and may have put something in its way.
+	isStored bool
 }
 
 func checkTarget(what, target string) error {
@@ -159,7 +161,16 @@ func (b *box) attach(ctx context.Context, m *mount) error {
 			return err
 		}
 	}
-	if err := b.instance.Files("0:0").Mkdir(ctx, m.Path, 0o755); err != nil {
+	if m.isStored {
+		if err := b.clearWay(ctx, m.Path); err != nil {
+			return err
+		}
+	}
+	err := b.instance.Files("0:0").Mkdir(ctx, m.Path, 0o755)
+	if err == nil && m.volume != nil && m.saved.IsZero() {
+		err = b.manager.space.catalog.Do(ctx, func(t *catalog.Tx) error { return m.record(t, m.lower.Tree) })
+	}
+	if err != nil {
 		return err
 	}
 	// If this were given up half way, the guest could have a mount that nothing saves.
@@ -172,6 +183,24 @@ func (b *box) attach(ctx context.Context, m *mount) error {
 		return err
 	}
 	b.adopt(m)
+	return nil
+}
+
+// clearWay renames what keeps a path from being a directory, so that a save can always be resumed.
+func (b *box) clearWay(ctx context.Context, dir string) error {
+	if dir == "/" {
+		return nil
+	}
+	if err := b.clearWay(ctx, path.Dir(dir)); err != nil {
+		return err
+	}
+	files := b.instance.Files("0:0")
+	if info, err := files.Stat(ctx, dir, true); err == nil && info.Mode.IsDir() {
+		return nil
+	}
+	if err := files.Rename(ctx, dir, dir+".displaced-"+b.info.ID); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
 	return nil
 }
 

@@ -72,9 +72,9 @@ func (m *Manager) inherit(ctx context.Context, spec Spec) (_ Spec, o origin, err
 	case o.from.Kind == Directory:
 		return spec, o, invalid("spec", fmt.Errorf("snapshot %.12s is of a directory; mount it instead", o.from.ID))
 	}
-	// These show the host's own files, whatever those are now, so the caller must name them.
+	// An image that is the host's own files is for the caller to name.
 	if ref, _ := imageref.Parse(o.from.Image); spec.Image == "" && o.from.Image != m.cfg.DefaultImage {
-		if ref.Kind == imageref.Dir || ref.Kind == imageref.Host {
+		if ref.Path != "" || ref.Kind == imageref.Host {
 			return spec, o, invalid("spec", fmt.Errorf("snapshot %.12s was taken over %.200q; name that image to allow it", o.from.ID, o.from.Image))
 		}
 		spec.Image = o.from.Image
@@ -154,7 +154,7 @@ func (m *Manager) planMounts(ctx context.Context, t *catalog.Tx, o *origin, req 
 	trees := map[*mount]objects.Ref{}
 	for _, asked := range req.Mounts {
 		asked.Path = path.Clean(asked.Path)
-		next := &mount{Mount: asked}
+		next := &mount{Mount: asked, isStored: in.name != nil}
 		o.fresh = append(o.fresh, next)
 		var err error
 		if trees[next], err = m.space.findTree(ctx, t, next, in.volumes[asked.Volume]); err != nil {
@@ -162,7 +162,7 @@ func (m *Manager) planMounts(ctx context.Context, t *catalog.Tx, o *origin, req 
 		}
 	}
 	for _, stored := range o.from.Mounts {
-		kept := &mount{Mount: Mount{Path: stored.Path, Snapshot: snapshotID(stored.From)}, parent: stored.From, isPrivate: in.fromName}
+		kept := &mount{Mount: Mount{Path: stored.Path, Snapshot: snapshotID(stored.From)}, parent: stored.From, isPrivate: in.fromName, isStored: true}
 		i := slices.IndexFunc(o.fresh, func(other *mount) bool { return other.Path == stored.Path })
 		switch {
 		case !o.isWarm && i < 0:

@@ -92,18 +92,19 @@ func (r *reading) readLayers(ctx context.Context, numbers []int) error {
 	}
 	for n, builder := range builders {
 		dir, lower := r.layer(n)
-		err := r.refuseFindings()
-		if err == nil {
-			r.layers[n], err = r.Finish(builder, lower)
+		if err := r.refuseFindings(); err != nil {
+			return err
 		}
+		result, err := r.Finish(builder, lower)
 		if err == nil {
-			err = r.scanInherited(ctx, dir, lower, r.layers[n])
+			err = cmp.Or(r.scanInherited(ctx, dir, lower, result), r.refuseFindings())
 		}
 		if err != nil {
 			return err
 		}
+		r.layers[n] = result
 	}
-	return r.refuseFindings()
+	return nil
 }
 
 // mountsWhere returns the layers of the mounts that meet a condition.
@@ -173,7 +174,7 @@ func (r *reading) directory(ctx context.Context, dir string, exclude []string) (
 			mounted, err = r.Top(r.layers[n])
 		}
 		if err == nil {
-			top, err = r.Replace(top, relative(r.box.mounts[n-1].Path), &mounted)
+			top, err = r.Graft(top, relative(r.box.mounts[n-1].Path), mounted)
 		}
 	}
 	for _, name := range skip {

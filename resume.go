@@ -94,7 +94,7 @@ func (s settings) with(changes Spec) (Spec, error) {
 			spec.Mounts = slices.Delete(spec.Mounts, i, i+1)
 		}
 		if had.Volume != "" {
-			spec.Mounts = append(spec.Mounts, Mount{Path: had.Path, Volume: had.Volume})
+			spec.Mounts = append(spec.Mounts, had)
 		}
 	}
 	return spec, nil
@@ -164,23 +164,26 @@ func (m *Manager) remove(ctx context.Context, kind, name string) error {
 		hostfs.RemoveAll(m.unsavedDir(held)))
 }
 
-// unsavedDir holds the work directories of a name's sandboxes whose last save failed.
+// unsavedDir holds the work directory of the last of a name's sandboxes that ended unsaved.
 func (m *Manager) unsavedDir(name *claim) string {
 	return filepath.Join(m.state.Path, "unsaved", catalog.FileName("in", m.space.name)+"+"+catalog.FileName(name.Kind, name.Name))
 }
 
 // keepWork moves what the engine had written out of the lease, which is about to go.
+// Nothing has scanned it, so it is not kept if a secret was let in.
 func (b *box) keepWork() error {
-	name := b.name
+	b.mu.Lock()
+	name, tainted := b.name, b.info.Marked || len(b.late) > 0
+	b.mu.Unlock()
+	if tainted || !b.instance.Info().LeavesChanges {
+		return nil
+	}
 	for _, m := range b.mounts {
 		name = cmp.Or(name, m.volume)
 	}
 	dir := b.manager.unsavedDir(name)
-	if err := os.MkdirAll(dir, 0o700); err != nil {
+	if err := cmp.Or(os.MkdirAll(filepath.Dir(dir), 0o700), hostfs.RemoveAll(dir), os.Rename(b.lease.Dirs.Work, dir)); err != nil {
 		return err
 	}
-	if err := os.Rename(b.lease.Dirs.Work, filepath.Join(dir, b.info.ID)); err != nil {
-		return err
-	}
-	return fmt.Errorf("what its engine had written is kept in %s", filepath.Join(dir, b.info.ID))
+	return fmt.Errorf("what its engine had written is kept in %s", dir)
 }

@@ -129,14 +129,14 @@ type box struct {
 	// turn is a lock, for these, that a context can give up on.
 	turn chan struct{}
 	stored
-	// thawed is when a snapshot last let go of the guest, or will: in Unix nanoseconds.
-	thawed atomic.Int64
+	// isFrozen is set while a snapshot has the guest stopped.
+	isFrozen atomic.Bool
 
 	lifetime   context.Context // its cause is why the sandbox ended
 	end        context.CancelCauseFunc
 	finishing  sync.Once
 	saveErr    error // set by finishing
-	keepsWork  atomic.Bool
+	isSaved    atomic.Bool
 	released   chan struct{}
 	releaseErr error // set before released is closed
 }
@@ -198,11 +198,14 @@ func (b *box) supervise(lifetime time.Duration) {
 	close(b.released)
 }
 
+// releaseLease waits for whatever has the turn, which ends with the guest.
 func (b *box) releaseLease() (err error) {
+	b.turn <- struct{}{}
+	defer b.endTurn()
 	if err := reclaim(b.lifetime, b.engine, b.lease); err != nil {
 		return err
 	}
-	if b.keepsWork.Load() {
+	if b.hasLastingState() && !b.isSaved.Load() {
 		err = b.keepWork()
 	}
 	return errors.Join(err, b.lease.Remove())

@@ -1,11 +1,13 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/objects"
 )
@@ -27,29 +29,41 @@ func (b *box) saveAndEnd(ctx context.Context, cause error, save func(context.Con
 		return b.whileFrozen(ctx, func() error {
 			err := save(ctx)
 			if err == nil {
-				b.end(cause)
+				b.endSaved(cause)
 			}
 			return err
 		})
 	})
 }
 
+// endSaved ends a sandbox that has nothing left to lose.
+func (b *box) endSaved(cause error) {
+	b.isSaved.Store(true)
+	b.end(cause)
+}
+
 func (b *box) Close() error { return b.finish(context.Background(), errSandboxClosed) }
 
 // finish ends the sandbox, and first saves as much as can be of what is to last.
 func (b *box) finish(ctx context.Context, cause error) error {
+	if !b.hasLastingState() {
+		return b.discard(cause)
+	}
+	// Not every step of a save can be cancelled, but each ends with the guest.
+	ctx, cancel := b.saveContext(ctx)
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { b.end(cause) })()
 	b.finishing.Do(func() {
-		if b.Err() != nil || !b.hasLastingState() {
-			return
+		if gateway := b.gateway.Load(); gateway != nil {
+			_ = gateway.SetPolicy(egress.Policy{}) // which is always valid
 		}
 		var shortfall error
 		err := b.saveAndEnd(ctx, cause, func(ctx context.Context) (err error) {
 			shortfall, err = b.saveWhatCanBe(ctx)
 			return err
 		})
-		if b.saveErr = shortfall; err != nil && !errors.Is(err, ErrClosed) {
-			b.keepsWork.Store(true)
-			b.saveErr = fmt.Errorf("%w, so its last save stands: %w", ErrNotSaved, err)
+		if b.saveErr = shortfall; !b.isSaved.Load() {
+			b.saveErr = fmt.Errorf("%w, so its last save stands: %w", ErrNotSaved, cmp.Or(context.Cause(ctx), err))
 		}
 	})
 	return errors.Join(b.saveErr, b.discard(cause))
@@ -79,12 +93,16 @@ func (b *box) saveWhatCanBe(ctx context.Context) (shortfall, err error) {
 	for {
 		refusal, ok := errors.AsType[*secretError](err)
 		if !ok || !slices.ContainsFunc(refusal.paths, func(path string) bool { return !slices.Contains(omit, path) }) {
-			return shortfall, err
+			break
 		}
 		shortfall = errors.Join(shortfall, fmt.Errorf("%w whole, but without some files: %w", ErrNotSaved, err))
 		omit = append(omit, refusal.paths...)
 		err = b.save(ctx, level, omit)
 	}
+	if err != nil {
+		_ = b.saveVolumes(ctx, omit) // they may not be at fault; err says that all is not well
+	}
+	return shortfall, err
 }
 
 // save gives a frozen sandbox's volumes, and its name if it has one, their new state.
@@ -110,24 +128,36 @@ func (b *box) saveVolumes(ctx context.Context, omit []string) error {
 
 func (r *reading) recordVolumes(ctx context.Context) error {
 	numbers := r.mountsWhere(func(m *mount) bool { return m.volume != nil })
-	if err := r.readLayers(ctx, numbers); err != nil {
-		return err
+	together := r.readLayers(ctx, numbers)
+	if _, ok := errors.AsType[*secretError](together); ok {
+		return together
 	}
-	for _, n := range numbers {
-		m := r.box.mounts[n-1]
-		if r.layers[n] == m.saved {
-			continue
-		}
-		s, err := r.Record(catalog.Manifest{Kind: Directory, Root: r.layers[n], Parent: m.parent}, nil)
+	var errs []error
+	for _, n := range numbers { // one that fails does not hold back the others
+		m, err := r.box.mounts[n-1], r.readLayers(ctx, []int{n})
 		if err == nil {
-			err = r.Advance(m.volume.Claim, s, nil)
+			err = m.record(r.Tx, r.layers[n])
 		}
 		if err != nil {
-			return fmt.Errorf("volume %s: %w", m.Volume, err)
+			errs = append(errs, fmt.Errorf("volume %s: %w", m.Volume, err))
 		}
-		m.saved = s.Root
 	}
-	return nil
+	return errors.Join(errs...)
+}
+
+// record makes a tree the volume's.
+func (m *mount) record(t *catalog.Tx, current objects.Ref) error {
+	if current == m.saved {
+		return nil
+	}
+	s, err := t.Record(catalog.Manifest{Kind: Directory, Root: current, Parent: m.parent}, nil)
+	if err == nil {
+		err = t.Advance(m.volume.Claim, s, nil)
+	}
+	if err == nil {
+		m.saved = current
+	}
+	return err
 }
 
 func (b *box) saveVolumesAgain() {

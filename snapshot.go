@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"math"
 	"path"
 	"time"
 
@@ -103,8 +102,7 @@ func (b *box) inTurn(ctx context.Context, needed Persistence, work func(context.
 	if obstacle, short := keepsLess(b.info.Capabilities, needed); short {
 		return fmt.Errorf("%s: %w", b.info.Provider, &obstacle)
 	}
-	timeout := b.manager.cfg.SaveTimeout
-	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("it took more than %v: %w", timeout, context.DeadlineExceeded))
+	ctx, cancel := b.saveContext(ctx)
 	defer cancel()
 	defer context.AfterFunc(b.lifetime, cancel)()
 	var err error
@@ -128,6 +126,11 @@ func (b *box) inTurn(ctx context.Context, needed Persistence, work func(context.
 	return b.explain(err)
 }
 
+func (b *box) saveContext(ctx context.Context) (context.Context, context.CancelFunc) {
+	timeout := b.manager.cfg.SaveTimeout
+	return context.WithTimeoutCause(ctx, timeout, fmt.Errorf("it took more than %v: %w", timeout, context.DeadlineExceeded))
+}
+
 func (b *box) endTurn() { <-b.turn }
 
 // beyond is for a step that must be finished even if ctx ends.
@@ -142,7 +145,8 @@ func (b *box) beyond(ctx context.Context) (context.Context, context.CancelFunc) 
 
 // whileFrozen leaves the guest frozen only if work ends the sandbox.
 func (b *box) whileFrozen(ctx context.Context, work func() error) error {
-	b.thawed.Store(math.MaxInt64)
+	b.isFrozen.Store(true)
+	defer b.isFrozen.Store(false)
 	// A thaw that overtook its freeze would leave the guest stopped.
 	err := b.insist("stop its commands", b.saver.Freeze)
 	if err == nil {
@@ -153,7 +157,6 @@ func (b *box) whileFrozen(ctx context.Context, work func() error) error {
 	if b.lifetime.Err() == nil {
 		err = errors.Join(err, b.insist("let its commands go on", b.saver.Thaw))
 	}
-	b.thawed.Store(time.Now().UnixNano())
 	return err
 }
 

@@ -46,8 +46,8 @@ type Spec struct {
 	// Pull asks the registry what a tag means now. Otherwise a tag that was
 	// pulled before needs no network.
 	Pull bool
-	// From is a filesystem or memory snapshot to start from. It supplies Image, User
-	// and Dir where those are empty, and with memory the provider and the limits.
+	// From is a filesystem or memory snapshot to start from. Where they are empty it
+	// supplies User, Dir and a registry's Image, and with memory the provider and limits.
 	From snapshot.ID
 	// FilesOnly starts from the snapshot's files, without its memory, and even if
 	// the image is no longer the one that it was taken over.

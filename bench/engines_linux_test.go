@@ -57,11 +57,17 @@ var runTrue = sandbox.Cmd{Args: []string{"true"}}
 
 // compare alternates between the two, and reports their medians and the ratio.
 func compare(b *testing.B, ours, theirs func()) {
-	ours()
-	theirs()
+	compareFresh(b, func() func() { return ours }, func() func() { return theirs })
+}
+
+// compareFresh is for work that must be set up each time.
+func compareFresh(b *testing.B, ours, theirs func() (run func())) {
+	ours()()
+	theirs()()
 	var times [2][]float64
 	for b.Loop() {
-		for i, run := range []func(){ours, theirs} {
+		for i, setUp := range []func() func(){ours, theirs} {
+			run := setUp()
 			began := time.Now()
 			run()
 			times[i] = append(times[i], time.Since(began).Seconds()*1000)

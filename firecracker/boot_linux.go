@@ -94,7 +94,7 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, 
 	}
 
 	opts := m.agent
-	opts.Stop = stop
+	opts.Stop, opts.Info.LeavesChanges = stop, true
 	if h.WithoutJailer {
 		opts.Info.Caveats = append(opts.Info.Caveats, unjailed)
 	}

@@ -138,6 +138,8 @@ type Info struct {
 	ImageID string
 	// User and Dir are the defaults for commands and files.
 	User, Dir string
+	// LeavesChanges says that what the guest wrote is in Dirs.Work when it has ended.
+	LeavesChanges bool
 	// UID and GID are User's.
 	UID, GID uint32
 	// Caveats says, in sentences, where the sandbox differs from its image.

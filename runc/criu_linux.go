@@ -123,7 +123,7 @@ func externalMounts(g *container.Guest, pid string) (found []externalMount, _ er
 			}
 		}
 		// One directory may be bound twice, and only once writable.
-		if i := slices.IndexFunc(g.Launch.Config.Binds, func(b provider.Bind) bool { return b.Guest == m.Mountpoint }); i >= 0 && len(sources) > 1 {
+		if i := slices.IndexFunc(g.Launch.Config.Binds, func(b provider.Bind) bool { return b.Guest == m.Mountpoint }); slices.Contains(sources, supervisor.BindSource(i)) {
 			sources = []string{supervisor.BindSource(i)}
 		}
 		if len(slices.Compact(sources)) == 1 {
@@ -144,7 +144,7 @@ func adaptToResume(l *container.Launch) error {
 	if err := json.Unmarshal(l.Resumed, &outside); err != nil {
 		return err
 	}
-	command := criu(l, "restore", "--restore-detached", "--root", supervisor.Rootfs, "--pidfile", supervisor.PIDFile, "--action-script", supervisor.Agent)
+	command := criu(l, "restore", "--restore-detached", "--root", supervisor.BareRoot, "--pidfile", supervisor.PIDFile, "--action-script", supervisor.Agent)
 	for fd, stream := range outside.Streams {
 		command = append(command, fmt.Sprintf("--inherit-fd=fd[%d]:%s", 3+fd, stream))
 	}
@@ -154,7 +154,6 @@ func adaptToResume(l *container.Launch) error {
 	for i, m := range l.Config.Resume.Mounts {
 		l.Plan.Mounts = append(l.Plan.Mounts, supervisor.Mount{Layer: i + 1, Mount: m})
 	}
-	// CRIU closes what it inherits, and fails if that was its own standard input.
-	l.Plan.Command, l.Plan.StartEarly, l.Plan.StreamsTwice = command, false, true
+	l.Plan.Command, l.Plan.StartEarly, l.Plan.ForCRIU = command, false, true
 	return nil
 }

@@ -47,7 +47,7 @@ func newInstance(ctx context.Context, c *compiler, img image, cfg provider.Confi
 		return nil, err
 	}
 	inst := &instance{compiler: c, image: img, info: provider.Info{ImageID: img.id(), Dir: dir}, env: cfg.Env, fsys: fsys}
-	inst.workDir = cfg.Dirs.Work
+	inst.workDir, inst.info.LeavesChanges = cfg.Dirs.Work, true
 	inst.memory.limit, inst.commands.limit = cfg.Limits.Memory, int64(cfg.Limits.Processes)
 	inst.table = proctable.New(inst.spawn)
 	inst.lifetime, inst.end = context.WithCancelCause(context.Background())

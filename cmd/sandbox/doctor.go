@@ -47,6 +47,9 @@ func printStatus(w io.Writer, status sandbox.Status) {
 	}
 	caps := status.Capabilities
 	fmt.Fprintf(w, "%s (%s): ready, %s\n  persistence: %s\n", status.Provider, status.Isolation, caps.Version, caps.Persistence)
+	if caps.NoMorePersistence.Reason != "" {
+		printObstacle(w, "no more, because", caps.NoMorePersistence)
+	}
 	for line := range slices.Chunk(caps.Features, 6) {
 		fmt.Fprintf(w, "  has: %s\n", join(line))
 	}

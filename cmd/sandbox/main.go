@@ -14,8 +14,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/auto"
-	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/printable"
 )
 
@@ -39,7 +37,7 @@ func execute() int {
 		Use: "sandbox", Short: "Run code that nobody has read", Version: version(),
 		SilenceUsage: true, SilenceErrors: true,
 	}
-	root.AddCommand(runCommand(), doctorCommand())
+	root.AddCommand(runCommand(), doctorCommand(), snapshotCommand(), removeCommand(), collectCommand())
 	err := root.ExecuteContext(context.Background())
 	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
 		return int(status)
@@ -59,12 +57,6 @@ func version() string {
 		return info.Main.Version
 	}
 	return "(devel)"
-}
-
-func openManager(ctx context.Context) (*sandbox.Manager, error) {
-	return sandbox.Open(ctx, sandbox.Config{
-		Providers: auto.Providers(), DefaultImage: "host", Progress: terminalProgress(os.Stderr), Egress: egress.Options{OnEvent: showDenials()},
-	})
 }
 
 func printJSON(w io.Writer, value any) error {

@@ -56,16 +56,16 @@ func installAndRun(m *testing.M) (_ int, err error) {
 // A user has a state directory, and an environment to run the program in.
 type user struct {
 	*testing.T
-	stateDir string
-	env      []string
+	stateDir, memoryDir string
+	env                 []string
 }
 
 func newUser(t *testing.T) *user {
 	testenv.NeedRoot(t)
 	testenv.Tool(t, "runc")
-	u := &user{T: t, stateDir: testenv.TempDir(t)}
+	u := &user{T: t, stateDir: testenv.TempDir(t), memoryDir: testenv.MemoryDir(t)}
 	u.env = []string{
-		"SANDBOX_STATE_DIR=" + u.stateDir, "HOME=" + t.TempDir(), "ONLY_ON_THE_HOST=dummy-secret",
+		"SANDBOX_STATE_DIR=" + u.stateDir, "SANDBOX_MEMORY_DIR=" + u.memoryDir, "HOME=" + t.TempDir(), "ONLY_ON_THE_HOST=dummy-secret",
 		"PATH=" + bin + ":" + filepath.Dir(testenv.Tool(t, "runsc")) + ":" + os.Getenv("PATH"),
 	}
 	t.Cleanup(func() { require.Empty(t, testenv.Leftovers(t, u.stateDir)) })

@@ -17,11 +17,14 @@ func terminalProgress(out *os.File) func(sandbox.Progress) {
 	}
 	const clearLine = "\r\x1b[K"
 	return func(p sandbox.Progress) {
-		if p.Done >= p.Total {
+		switch line := fmt.Sprintf("%s%s %.40s: %.1f", clearLine, p.Action, printable.Line(p.Item), mebibytes(p.Done)); {
+		case p.Total < 0:
+			fmt.Fprint(out, line, " MiB")
+		case p.Done < p.Total:
+			fmt.Fprintf(out, "%s of %.1f MiB", line, mebibytes(p.Total))
+		default:
 			fmt.Fprint(out, clearLine)
-			return
 		}
-		fmt.Fprintf(out, "%s%s %.40s: %.1f of %.1f MiB", clearLine, p.Action, printable.Line(p.Item), mebibytes(p.Done), mebibytes(p.Total))
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/specfile"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -20,7 +21,7 @@ type runFlags struct {
 	specFlags
 	interactive, terminal, asJSON bool
 	timeout                       specfile.Duration
-	ports                         []string
+	ports, lateSecrets            []string
 }
 
 func runCommand() *cobra.Command {
@@ -45,6 +46,7 @@ func runCommand() *cobra.Command {
 	flags.BoolVarP(&f.terminal, "tty", "t", false, "run on a terminal")
 	flags.Var(text{&f.timeout}, "timeout", "kill the command after this `TIME`, such as 30s")
 	flags.StringArrayVarP(&f.ports, "publish", "p", nil, "forward `[ADDR:]HOSTPORT:PORT`, from loopback unless ADDR is given")
+	flags.StringArrayVar(&f.lateSecrets, "late-secret", nil, "give the command the real value of `ENV`, and keep it out of all that is saved")
 	flags.BoolVar(&f.asJSON, "json", false, "capture the output, and print the result as JSON")
 	return cmd
 }
@@ -82,7 +84,7 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 			err = closeErr
 		}
 	}()
-	sb, err := m.Create(creating, spec)
+	sb, err := createOrResume(creating, m, spec)
 	if creating.Err() != nil {
 		return exitStatus(128 + guestSignal(<-signals))
 	}
@@ -102,7 +104,13 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 }
 
 func (f *runFlags) execute(ctx context.Context, sb sandbox.Sandbox, args []string, signals <-chan os.Signal) (sandbox.Result, error) {
-	cmd := sandbox.Cmd{Args: args, Timeout: time.Duration(f.timeout)}
+	cmd := sandbox.Cmd{Args: args, Timeout: time.Duration(f.timeout), Secrets: map[string]egress.Source{}}
+	for _, name := range f.lateSecrets {
+		if _, set := os.LookupEnv(name); !set {
+			return sandbox.Result{}, errors.New("--late-secret: give the name of an exported variable")
+		}
+		cmd.Secrets[name] = egress.Env(name)
+	}
 	if f.interactive {
 		cmd.Stdin = os.Stdin
 	}

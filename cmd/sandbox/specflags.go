@@ -3,6 +3,7 @@ package main
 import (
 	"cmp"
 	"encoding"
+	"errors"
 	"fmt"
 	"os"
 	"strings"
@@ -21,6 +22,7 @@ type specFlags struct {
 	limits     specfile.Limits
 	env, binds []string
 	egress     egressFlags
+	state      stateFlags
 }
 
 func (f *specFlags) register(flags *pflag.FlagSet) {
@@ -39,6 +41,7 @@ func (f *specFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.binds, "bind", nil, "show a host directory as `HOST:GUEST[:rw]`")
 	flags.BoolVar(&f.spec.AllowNewPrivileges, "allow-new-privileges", false, "let setuid programs work")
 	f.egress.register(flags)
+	f.state.register(flags)
 }
 
 func (f *specFlags) build() (spec sandbox.Spec, err error) {
@@ -80,7 +83,7 @@ func (f *specFlags) build() (spec sandbox.Spec, err error) {
 		}
 		spec.Binds = append(spec.Binds, bind)
 	}
-	err = f.egress.addTo(&spec.Egress)
+	err = errors.Join(f.egress.addTo(&spec.Egress), f.state.addTo(&spec))
 	return spec, err
 }
 

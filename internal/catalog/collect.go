@@ -30,11 +30,13 @@ func (c *Catalog) Collect(ctx context.Context, before time.Time) (expired []stri
 		if expired, err = t.expireOrMark(ctx, before, &marker); err != nil {
 			return err
 		}
-		if err := errors.Join(t.collectCheckouts(ctx, &marker), t.removeStrays()); err != nil {
+		idle, err := t.markCheckouts(ctx, &marker)
+		if err != nil {
 			return err
 		}
+		tidyErr := errors.Join(t.evictStale(idle, marker.Seen), t.removeStrays())
 		freed, err = t.Sweep(ctx, marker.Seen)
-		return err
+		return errors.Join(err, tidyErr)
 	})
 	return expired, freed, err
 }
@@ -67,25 +69,33 @@ func (t *Tx) expireOrMark(ctx context.Context, before time.Time, marker *merkle.
 	return expired, hostfs.SyncDir(filepath.Join(t.dir, manifestsDir))
 }
 
-// collectCheckouts marks the trees that sandboxes are using, and evicts stale ones.
-func (t *Tx) collectCheckouts(ctx context.Context, marker *merkle.Marker) error {
+// markCheckouts marks the trees that sandboxes are using, and returns the others.
+func (t *Tx) markCheckouts(ctx context.Context, marker *merkle.Marker) (idle []objects.Ref, _ error) {
 	entries, err := os.ReadDir(filepath.Join(t.dir, checkoutsDir))
 	for _, entry := range entries {
 		var ref objects.Ref
 		if name, isLock := strings.CutSuffix(entry.Name(), lockSuffix); !isLock || ref.UnmarshalText([]byte(name)) != nil {
 			continue
 		}
-		path := t.checkout(ref)
-		lock := flock.New(path + lockSuffix)
+		lock := flock.New(t.checkout(ref) + lockSuffix)
 		free, lockErr := lock.TryLock()
-		lock.Close()
-		switch info, absent := os.Stat(path); {
-		case !free:
+		if lock.Close(); free {
+			idle = append(idle, ref)
+		} else {
 			err = errors.Join(err, lockErr, marker.Mark(ctx, t.Forest, ref))
-		case absent != nil || !marker.Seen[ref] || time.Since(info.ModTime()) > keepCheckouts:
-			if err = errors.Join(err, t.Evict(ref)); err == nil {
-				err = errors.Join(ignoreAbsent(os.Remove(path+makingSuffix)), os.Remove(lock.Path()))
-			}
+		}
+	}
+	return idle, err
+}
+
+func (t *Tx) evictStale(idle []objects.Ref, live map[objects.Ref]bool) (err error) {
+	for _, ref := range idle {
+		path := t.checkout(ref)
+		if info, absent := os.Stat(path); absent == nil && live[ref] && time.Since(info.ModTime()) < keepCheckouts {
+			continue
+		}
+		if err = errors.Join(err, t.Evict(ref)); err == nil {
+			err = errors.Join(ignoreAbsent(os.Remove(path+makingSuffix)), os.Remove(path+lockSuffix))
 		}
 	}
 	return err
@@ -94,13 +104,15 @@ func (t *Tx) collectCheckouts(ctx context.Context, marker *merkle.Marker) error 
 // removeStrays clears up after saves that were cut short.
 func (t *Tx) removeStrays() error {
 	errs := []error{draft.Sweep(t.dir)}
-	for _, dir := range []string{manifestsDir, headsDir} {
+	for _, dir := range []string{manifestsDir, headsDir, checkoutsDir} {
 		entries, err := os.ReadDir(filepath.Join(t.dir, dir))
 		errs = append(errs, err)
 		for _, entry := range entries {
 			id, isKey := strings.CutSuffix(entry.Name(), keySuffix)
 			if _, err := os.Stat(t.file(id, manifestSuffix)); isKey && os.IsNotExist(err) || strings.Contains(id, hostfs.DraftMark) {
 				errs = append(errs, erase(filepath.Join(t.dir, dir, entry.Name())))
+			} else if strings.Contains(id, trashSuffix) {
+				errs = append(errs, hostfs.RemoveAll(filepath.Join(t.dir, dir, entry.Name())))
 			}
 		}
 	}

@@ -232,7 +232,7 @@ func (t *Tx) Record(m Manifest, secrets *Secrets) (s Snapshot, err error) {
 		if err != nil {
 			return s, err
 		}
-		m.Files, m.Size = m.Files+top.Entries, m.Size+top.Bytes
+		m.Files, m.Size = m.Files+top.Below.Entries, m.Size+top.Below.Bytes
 	}
 	text, err := json.Marshal(m)
 	if err != nil {

@@ -59,25 +59,33 @@ func (t *Tx) download(ctx context.Context, remote Remote, name string) (data []b
 	return data, nil
 }
 
-// survey says which bundle holds each of a remote's objects.
+// survey says which bundle holds each of a remote's objects. It passes over a list that
+// is damaged or has lost its bundle, so that a push sends those objects again.
 func (t *Tx) survey(ctx context.Context, remote Remote) (map[objects.Ref]string, error) {
-	names, err := remote.List(ctx, remoteLists)
+	lists, err := remote.List(ctx, remoteLists)
+	var bundles []string
+	if err == nil {
+		bundles, err = remote.List(ctx, remoteBundles)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("list the remote store: %w", err)
 	}
+	slices.Sort(bundles)
 	where := map[objects.Ref]string{}
-	for _, name := range names {
+	for _, name := range lists {
+		bundle := strings.TrimPrefix(name, remoteLists)
+		if _, found := slices.BinarySearch(bundles, remoteBundles+bundle); !found || bundle == "" {
+			continue
+		}
 		list, err := t.download(ctx, remote, name)
-		if err != nil {
+		if err != nil && !errors.Is(err, objects.ErrCorrupt) {
 			return nil, err
 		}
 		// It names its bundle itself, so that a remote cannot pass one list for another.
-		bundle, refs, _ := bytes.Cut(list, []byte("\n"))
-		if name != remoteLists+string(bundle) || len(refs)%len(objects.Ref{}) != 0 {
-			return nil, objects.Corrupt("%.80q is not a list of objects", name)
-		}
-		for ref := range slices.Chunk(refs, len(objects.Ref{})) {
-			where[objects.Ref(ref)] = name[len(remoteLists):]
+		if refs, ok := bytes.CutPrefix(list, []byte(bundle+"\n")); ok && len(refs)%len(objects.Ref{}) == 0 {
+			for ref := range slices.Chunk(refs, len(objects.Ref{})) {
+				where[objects.Ref(ref)] = bundle
+			}
 		}
 	}
 	return where, nil

@@ -33,6 +33,8 @@ type Scanner struct {
 type form struct {
 	secret string
 	text   []byte
+	// wraps says that line breaks may come anywhere in it, as in base64.
+	wraps bool
 }
 
 // NewScanner takes the values of each secret, by its name.
@@ -40,23 +42,23 @@ func NewScanner(secrets map[string][]string) *Scanner {
 	s := new(Scanner)
 	for _, name := range slices.Sorted(maps.Keys(secrets)) {
 		for _, value := range secrets[name] {
-			for _, text := range formsOf(value) {
-				s.forms, s.longest = append(s.forms, form{name, text}), max(s.longest, len(text))
+			for _, f := range formsOf(name, value) {
+				s.forms, s.longest = append(s.forms, f), max(s.longest, len(f.text))
 			}
 		}
 	}
 	return s
 }
 
-func formsOf(value string) [][]byte {
+func formsOf(name, value string) []form {
 	wide, _ := binary.Append(nil, binary.LittleEndian, utf16.Encode([]rune(value))) // numbers have a fixed size
-	forms := [][]byte{[]byte(value), wide}
+	forms := []form{{name, []byte(value), false}, {name, wide, false}}
 	// Base64 depends on where the value starts in a group of three. Only whole groups are sure.
 	for skip := range min(3, len(value)) {
 		whole := value[skip:]
-		forms = append(forms, base64.StdEncoding.AppendEncode(nil, []byte(whole[:len(whole)/3*3])))
+		forms = append(forms, form{name, base64.StdEncoding.AppendEncode(nil, []byte(whole[:len(whole)/3*3])), true})
 	}
-	return slices.DeleteFunc(forms, func(text []byte) bool { return len(text) < min(8, max(1, len(value))) })
+	return slices.DeleteFunc(forms, func(f form) bool { return len(f.text) < min(8, max(1, len(value))) })
 }
 
 // Over returns a writer for the tree at dir. It passes all on to w, which may be
@@ -72,7 +74,9 @@ type scanning struct {
 	*Scanner
 	dir, file string
 	to        provider.TreeWriter
-	tail      []byte // of the file so far, in case a value spans two writes
+	// These end the file so far, with and without its line breaks, in case a value spans two writes.
+	tail, unwrappedTail []byte
+	unwrapped           []byte
 }
 
 func (s *scanning) passes() bool { return s.to != nil && len(s.Findings) == 0 }
@@ -94,7 +98,7 @@ func (s *scanning) note(secret string, count int) {
 }
 
 func (s *scanning) Entry(e provider.Entry) error {
-	s.file, s.tail = e.Path, s.tail[:0]
+	s.file, s.tail, s.unwrappedTail = e.Path, s.tail[:0], s.unwrappedTail[:0]
 	texts := [][]byte{[]byte(e.Path), []byte(e.Target)}
 	for name, value := range e.Xattrs {
 		texts = append(texts, []byte(name), value)
@@ -116,18 +120,29 @@ func (s *scanning) Entry(e provider.Entry) error {
 	return s.to.Entry(e)
 }
 
-func (s *scanning) Data(p []byte) error {
-	seam := len(s.tail)
-	s.tail = append(s.tail, p[:min(len(p), s.longest)]...)
+// search looks for one kind of form, and returns the new tail.
+func (s *scanning) search(tail, p []byte, wraps bool) []byte {
+	seam := len(tail)
+	tail = append(tail, p[:min(len(p), s.longest)]...)
 	for _, f := range s.forms {
-		across := s.tail[max(0, seam-len(f.text)+1):min(len(s.tail), seam+len(f.text)-1)]
-		s.note(f.secret, bytes.Count(across, f.text)+bytes.Count(p, f.text))
+		if f.wraps == wraps {
+			across := tail[max(0, seam-len(f.text)+1):min(len(tail), seam+len(f.text)-1)]
+			s.note(f.secret, bytes.Count(across, f.text)+bytes.Count(p, f.text))
+		}
 	}
-	last := s.tail
+	last := tail
 	if len(p) > s.longest {
 		last = p
 	}
-	s.tail = append(s.tail[:0], last[max(0, len(last)-s.longest):]...)
+	return append(tail[:0], last[max(0, len(last)-s.longest):]...)
+}
+
+func (s *scanning) Data(p []byte) error {
+	s.unwrapped = s.unwrapped[:0]
+	for line := range bytes.Lines(p) {
+		s.unwrapped = append(s.unwrapped, bytes.TrimRight(line, "\r\n")...)
+	}
+	s.tail, s.unwrappedTail = s.search(s.tail, p, false), s.search(s.unwrappedTail, s.unwrapped, true)
 	if !s.passes() {
 		return nil
 	}
@@ -135,7 +150,7 @@ func (s *scanning) Data(p []byte) error {
 }
 
 func (s *scanning) Hole(size int64) error {
-	if s.tail = s.tail[:0]; !s.passes() {
+	if s.tail, s.unwrappedTail = s.tail[:0], s.unwrappedTail[:0]; !s.passes() {
 		return nil
 	}
 	return s.to.Hole(size)

@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"os"
 	"path/filepath"
@@ -20,6 +21,7 @@ import (
 const (
 	lockSuffix   = ".lock"
 	makingSuffix = ".making"
+	trashSuffix  = ".trash-"
 	lockRetry    = 5 * time.Millisecond
 
 	treeDir        = "fs"
@@ -52,7 +54,7 @@ func (t *Tx) WriteTree(ctx context.Context, ref objects.Ref, action string, w pr
 	if err != nil {
 		return err
 	}
-	meter := t.Meter(action, ref.String()[:12], top.Bytes)
+	meter := t.Meter(action, ref.String()[:12], top.Below.Bytes)
 	defer meter.End()
 	return t.Write(ctx, top, meter.Over(w))
 }
@@ -139,7 +141,7 @@ func (t *Tx) Evict(ref objects.Ref) error {
 	if free, err := lock.TryLock(); !free {
 		return err
 	}
-	return draft.In(t.dir, func(trash string) error {
-		return errors.Join(ignoreAbsent(os.Rename(path, filepath.Join(trash, "checkout"))), lock.Close())
-	})
+	// A rename needs no room on a disk that may be full.
+	trash := path + trashSuffix + rand.Text()
+	return errors.Join(ignoreAbsent(os.Rename(path, trash)), lock.Close(), hostfs.RemoveAll(trash))
 }

@@ -42,9 +42,7 @@ func (w *memoryWatch) killedSandbox() bool { return int64(w.group.OOMKills()) > 
 func (w *memoryWatch) run(instance *Guest) {
 	var lastShed time.Time
 	for {
-		instance.swollen.Lock()
-		room := w.threshold - w.group.Unreclaimable()
-		instance.swollen.Unlock()
+		room := w.threshold - instance.workloadMemory()
 		if room >= 0 {
 			lastShed = time.Time{}
 		} else if time.Since(lastShed) > timeToGiveBack {

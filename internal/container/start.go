@@ -63,7 +63,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	if err != nil {
 		return nil, err
 	}
-	info.Caveats = append(info.Caveats, launch.Caveats...)
+	info.Caveats, info.LeavesChanges = append(info.Caveats, launch.Caveats...), launch.Plan.Scratch == ""
 	group, err := limit(launch)
 	if err != nil {
 		return nil, err

@@ -23,8 +23,8 @@ type File struct {
 	guest    string
 	nameless bool
 	appends  bool
-	// unread is what is left to list of a directory that has two sides.
-	unread []fs.DirEntry
+	// sides are what is left to list of a directory that has two, once listing has begun.
+	sides  []side
 	listed bool
 }
 
@@ -67,7 +67,7 @@ func (fsys *FS) Open(name string, flag int, perm fs.FileMode, follow bool) (*Fil
 		err = syscall.ENOENT
 	default:
 		if err = fsys.checkOpen(p, p.info, flag); err == nil && changes {
-			p, err = fsys.raise(p)
+			p, err = fsys.raise(p, flag&os.O_TRUNC != 0)
 		}
 		if err == nil {
 			file.host, err = p.source().OpenFile(p.rel, access, 0)
@@ -134,7 +134,7 @@ func (f *File) explain(err error) error {
 func (f *File) Seek(offset int64, whence int) (int64, error) {
 	f.fsys.mu.Lock() // or it could move a write that has been paid for
 	defer f.fsys.mu.Unlock()
-	f.listed = false
+	f.stopListing()
 	return f.host.Seek(offset, whence)
 }
 
@@ -157,21 +157,22 @@ func (f *File) ReadDir(n int) (entries []fs.DirEntry, err error) {
 	}
 	f.fsys.mu.Lock()
 	defer f.fsys.mu.Unlock()
+	rel := path.Join(".", strings.TrimPrefix(f.guest, f.mount.at))
 	if !f.listed {
-		if f.unread, err = f.mount.list(path.Join(".", strings.TrimPrefix(f.guest, f.mount.at))); err != nil {
+		if f.sides, err = f.mount.openSides(rel); err != nil {
 			return nil, err
 		}
 		f.listed = true
 	}
-	switch {
-	case n <= 0:
-		n = len(f.unread)
-	case len(f.unread) == 0:
-		return nil, io.EOF
+	if entries, f.sides, err = f.mount.readSides(rel, f.sides, n); err == nil && n > 0 && len(entries) == 0 {
+		err = io.EOF
 	}
-	n = min(n, len(f.unread))
-	entries, f.unread = f.unread[:n], f.unread[n:]
-	return entries, nil
+	return entries, err
+}
+
+func (f *File) stopListing() {
+	closeSides(f.sides)
+	f.sides, f.listed = nil, false
 }
 
 // Name is the file's present path in the guest.
@@ -271,5 +272,6 @@ func (f *File) Close() error {
 	}
 	delete(f.fsys.open, f)
 	f.fsys.closing(f)
+	f.stopListing()
 	return f.host.Close()
 }

@@ -110,6 +110,7 @@ func (fsys *FS) Close(cause error) {
 	defer fsys.mu.Unlock()
 	fsys.closed = cause
 	for file := range fsys.open {
+		file.stopListing()
 		file.host.Close()
 	}
 	for w := range fsys.watches {

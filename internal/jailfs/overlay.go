@@ -7,8 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path"
-	"slices"
-	"strings"
 	"syscall"
 
 	"github.com/sandbox/sandbox/internal/fileops"
@@ -50,33 +48,64 @@ func (p place) source() *os.Root {
 	return p.Root
 }
 
-// list returns a directory's entries from both sides.
-func (m *mount) list(rel string) (entries []fs.DirEntry, _ error) {
-	sides := []*os.Root{m.Root}
-	if info := m.below(rel); info != nil && info.IsDir() {
-		sides = append(sides, m.lower)
+// A side is one of the two directories that a listing reads.
+type side struct {
+	*os.File
+	isLower bool
+}
+
+func closeSides(sides []side) {
+	for _, s := range sides {
+		s.Close()
 	}
-	seen := map[string]bool{}
-	for _, side := range sides {
-		dir, err := side.Open(rel)
-		if errors.Is(err, fs.ErrNotExist) {
-			continue
-		}
-		if err != nil {
+}
+
+// openSides has the lower first, so that an entry which is copied up meanwhile is not missed.
+func (m *mount) openSides(rel string) (sides []side, _ error) {
+	roots := []*os.Root{m.Root}
+	if info := m.below(rel); info != nil && info.IsDir() {
+		roots = []*os.Root{m.lower, m.Root}
+	}
+	for _, root := range roots {
+		if dir, err := root.Open(rel); err == nil {
+			sides = append(sides, side{dir, root == m.lower})
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			closeSides(sides)
 			return nil, fileops.Cause(err)
 		}
-		found, err := dir.ReadDir(-1)
-		if dir.Close(); err != nil {
-			return nil, fileops.Cause(err)
+	}
+	return sides, nil
+}
+
+// readSides reads up to n entries, or all if n is not positive, and closes each side
+// that it finishes. It keeps none, since a guest may hold many listings open.
+func (m *mount) readSides(rel string, sides []side, n int) (entries []fs.DirEntry, left []side, _ error) {
+	for len(sides) > 0 && (n <= 0 || len(entries) == 0) {
+		found, err := sides[0].ReadDir(n)
+		if err != nil && !errors.Is(err, io.EOF) {
+			return nil, sides, fileops.Cause(err)
 		}
 		for _, entry := range found {
-			if !seen[entry.Name()] && (side == m.Root || !m.hidden[tree.Join(rel, entry.Name())]) {
-				seen[entry.Name()], entries = true, append(entries, entry)
+			if name := tree.Join(rel, entry.Name()); sides[0].isLower && !m.hidden[name] || !sides[0].isLower && m.below(name) == nil {
+				entries = append(entries, entry)
 			}
 		}
+		if err != nil || n <= 0 {
+			sides[0].Close()
+			sides = sides[1:]
+		}
 	}
-	slices.SortFunc(entries, func(a, b fs.DirEntry) int { return strings.Compare(a.Name(), b.Name()) })
-	return entries, nil
+	return entries, sides, nil
+}
+
+func (m *mount) list(rel string, n int) ([]fs.DirEntry, error) {
+	sides, err := m.openSides(rel)
+	if err != nil {
+		return nil, err
+	}
+	entries, sides, err := m.readSides(rel, sides, n)
+	closeSides(sides)
+	return entries, err
 }
 
 // checkEmpty does for both sides of a directory what the host's system does for one.
@@ -84,7 +113,7 @@ func (p place) checkEmpty() error {
 	if p.lower == nil || !p.info.IsDir() {
 		return nil
 	}
-	entries, err := p.list(p.rel)
+	entries, err := p.list(p.rel, 1)
 	if len(entries) > 0 {
 		return syscall.ENOTEMPTY
 	}
@@ -92,7 +121,9 @@ func (p place) checkEmpty() error {
 }
 
 // copyUp makes sure that the upper directory has rel.
-func (fsys *FS) copyUp(m *mount, rel string) error {
+func (fsys *FS) copyUp(m *mount, rel string) error { return fsys.copyUpAs(m, rel, false) }
+
+func (fsys *FS) copyUpAs(m *mount, rel string, empty bool) error {
 	if m.lower == nil {
 		return nil
 	}
@@ -111,14 +142,14 @@ func (fsys *FS) copyUp(m *mount, rel string) error {
 		return fileops.Cause(err)
 	}
 	cost := int64(entryCost)
-	if info.Mode().IsRegular() {
+	if info.Mode().IsRegular() && !empty {
 		cost += info.Size()
 	}
 	if err := fsys.charge(m, cost); err != nil {
 		return err
 	}
 	if err = m.Chmod(dir, parent.Mode()|0o700); err == nil {
-		err = m.duplicate(rel, info)
+		err = m.duplicate(rel, info, empty)
 	}
 	if err != nil {
 		_ = m.Remove(rel) // it may not have come to that
@@ -127,7 +158,7 @@ func (fsys *FS) copyUp(m *mount, rel string) error {
 	return fileops.Cause(cmp.Or(err, m.imitate(dir, parent)))
 }
 
-func (m *mount) duplicate(rel string, info fs.FileInfo) (err error) {
+func (m *mount) duplicate(rel string, info fs.FileInfo, empty bool) (err error) {
 	switch info.Mode().Type() {
 	case fs.ModeSymlink:
 		target, err := m.lower.Readlink(rel)
@@ -135,6 +166,9 @@ func (m *mount) duplicate(rel string, info fs.FileInfo) (err error) {
 	case fs.ModeDir:
 		err = m.Mkdir(rel, 0o700)
 	case 0:
+		if empty {
+			return cmp.Or(m.WriteFile(rel, nil, 0o600), m.Chmod(rel, info.Mode()&fileops.ModeBits))
+		}
 		err = m.copyFile(rel)
 	default:
 		return fileops.ErrNotRegular
@@ -171,7 +205,7 @@ func (fsys *FS) copyUpAll(m *mount, rel string) error {
 	if info := m.below(rel); info == nil || !info.IsDir() {
 		return nil
 	}
-	entries, err := m.list(rel)
+	entries, err := m.list(rel, -1)
 	for _, entry := range entries {
 		if err == nil {
 			err = fsys.copyUpAll(m, tree.Join(rel, entry.Name()))
@@ -181,11 +215,11 @@ func (fsys *FS) copyUpAll(m *mount, rel string) error {
 }
 
 // raise returns a place as it is once it has been copied up.
-func (fsys *FS) raise(p place) (_ place, err error) {
+func (fsys *FS) raise(p place, empty bool) (_ place, err error) {
 	if !p.isLower {
 		return p, nil
 	}
-	if err := fsys.copyUp(p.mount, p.rel); err != nil {
+	if err := fsys.copyUpAs(p.mount, p.rel, empty); err != nil {
 		return p, err
 	}
 	p.info, err = p.Lstat(p.rel)

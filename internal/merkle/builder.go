@@ -13,13 +13,6 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// maxRemembered bounds the memory that one builder's list of changes takes.
-const (
-	maxRemembered = 1 << 30
-	changeCost    = 320
-	extentCost    = 64
-)
-
 // A Builder is a [provider.TreeWriter] that stores contents as they come, and
 // then lays what it was given over an older tree.
 type Builder struct {
@@ -30,11 +23,12 @@ type Builder struct {
 	// those that it had, and a new one gets its directory's owner.
 	NoOwners bool
 
-	top                        *change
-	file                       *change // the one that contents are for
-	fileSize                   int64
-	chunker                    chunker
-	entries, bytes, remembered int64
+	top      *change
+	file     *change // the one that contents are for
+	fileSize int64
+	chunker  chunker
+	// taken bounds the memory that the changes take, as well as the tree.
+	taken Totals
 }
 
 type change struct {
@@ -55,11 +49,9 @@ func (b *Builder) find(path string) *change {
 	return at
 }
 
-func (b *Builder) remember(bytes int) error {
-	if b.remembered += int64(bytes); b.remembered > maxRemembered {
-		return fmt.Errorf("%w: there are too many changes for one snapshot", provider.ErrLimit)
-	}
-	return b.forest.Limits.check(b.entries, b.bytes)
+func (b *Builder) remember(weight int64) error {
+	b.taken.Weight += weight
+	return b.forest.Limits.check(b.taken)
 }
 
 var errMisplaced = errors.New("it is malformed or out of place")
@@ -99,12 +91,8 @@ func (b *Builder) Entry(e provider.Entry) error {
 		parent.children = map[string]*change{}
 	}
 	parent.children[name] = c
-	b.entries++
-	cost := changeCost + len(name) + len(c.Target) + extentCost*len(c.Extents)
-	for name, value := range c.Xattrs {
-		cost += extentCost + len(name) + len(value)
-	}
-	return b.remember(cost)
+	b.taken.Entries++
+	return b.remember(c.weight())
 }
 
 // link numbers an earlier file by what it is, so that the same tree gets the same numbers.
@@ -125,7 +113,7 @@ func (b *Builder) Data(p []byte) error {
 	if err := b.grow(int64(len(p))); err != nil {
 		return err
 	}
-	b.bytes += int64(len(p))
+	b.taken.Bytes += int64(len(p))
 	for complete := false; len(p) > 0; {
 		if p, complete = b.chunker.take(p); complete {
 			if err := b.endChunk(); err != nil {

@@ -17,8 +17,13 @@ import (
 
 const (
 	maxFileSize = 1 << 50
-	maxTotal    = 1 << 61
-	maxTarget   = 4095
+	maxTotal    = 1 << 52
+	maxWeight   = 1 << 30
+	nodeCost    = 256
+	extentCost  = 64
+	// entryCost is counted towards the size for each name, which takes a block or an inode.
+	entryCost = 4096
+	maxTarget = 4095
 )
 
 // A Node is one name in a tree. A tree's own object holds its top Node.
@@ -38,14 +43,38 @@ type Node struct {
 	Extents []Extent `cbor:"12,keyasint,omitempty"`
 
 	// List is the object that holds a directory's nodes, by name, if it has any.
-	List objects.Ref `cbor:"13,keyasint,omitzero"`
-	// Entries and Bytes count all below a directory. They are checked on the way
-	// down, so the top alone says how far a tree can expand.
-	Entries int64 `cbor:"14,keyasint,omitzero"`
-	Bytes   int64 `cbor:"15,keyasint,omitzero"`
+	List  objects.Ref `cbor:"13,keyasint,omitzero"`
+	Below Totals      `cbor:"14,keyasint,omitzero"`
 
-	Removed bool `cbor:"16,keyasint,omitzero"`
-	Opaque  bool `cbor:"17,keyasint,omitzero"`
+	Removed bool `cbor:"15,keyasint,omitzero"`
+	Opaque  bool `cbor:"16,keyasint,omitzero"`
+}
+
+// Totals describe all below a directory. They are checked on the way down, so the
+// top alone says how far a tree can expand.
+type Totals struct {
+	Entries int64 `cbor:"1,keyasint,omitzero"`
+	// Bytes are those of the contents, without holes.
+	Bytes int64 `cbor:"2,keyasint,omitzero"`
+	// Weight is about what the nodes and their whole paths take in memory.
+	Weight   int64 `cbor:"3,keyasint,omitzero"`
+	Height   int64 `cbor:"4,keyasint,omitzero"`
+	HasLinks bool  `cbor:"5,keyasint,omitzero"`
+}
+
+func (t *Totals) add(child Node) {
+	path := int64(len(child.Name)+1) * child.Below.Entries
+	t.Entries, t.Bytes = min(t.Entries+1+child.Below.Entries, maxTotal), min(t.Bytes+child.stored(), maxTotal)
+	t.Weight = min(t.Weight+child.weight()+child.Below.Weight+path, maxTotal)
+	t.Height, t.HasLinks = max(t.Height, child.Below.Height+1), t.HasLinks || child.Below.HasLinks || child.Inode != 0
+}
+
+func (n Node) weight() int64 {
+	weight := nodeCost + len(n.Name) + len(n.Target) + extentCost*len(n.Extents)
+	for name, value := range n.Xattrs {
+		weight += extentCost + len(name) + len(value)
+	}
+	return int64(weight)
 }
 
 // An Extent is a part of a file: an object, or without one a hole.
@@ -82,7 +111,7 @@ func (n Node) entry(path string) provider.Entry {
 
 // stored counts the bytes of a file or under a directory, without holes.
 func (n Node) stored() int64 {
-	total := n.Bytes
+	total := n.Below.Bytes
 	for _, extent := range n.Extents {
 		if !extent.Ref.IsZero() {
 			total += extent.Size
@@ -102,137 +131,24 @@ func (n Node) valid() bool {
 	}
 	isDir, isLink := n.Mode.IsDir(), n.Mode&fs.ModeSymlink != 0
 	return slices.Contains(types, n.Mode&^fileops.ModeBits) && n.Nanoseconds >= 0 && n.Nanoseconds < 1e9 &&
-		isLink == (n.Target != "") && len(n.Target) <= maxTarget && !strings.ContainsRune(n.Target, 0) &&
+		isLink == (n.Target != "") && len(n.Target) <= maxTarget && len(n.Xattrs) <= tree.MaxXattrs && !strings.ContainsRune(n.Target, 0) &&
 		(size == 0 || n.Mode.IsRegular() && !n.Removed) &&
-		n.Entries >= 0 && n.Entries < maxTotal && n.Bytes >= 0 && n.Bytes < maxTotal && n.List.IsZero() == (n.Entries == 0) &&
-		(n.Entries > 0 || n.Bytes == 0) && (isDir && n.Inode == 0 && !n.Removed || !isDir && n.Entries == 0 && !n.Opaque)
-}
-
-func totals(children []Node) (entries, bytes int64) {
-	for _, child := range children {
-		entries, bytes = min(entries+1+child.Entries, maxTotal), min(bytes+child.stored(), maxTotal)
-	}
-	return entries, bytes
+		min(n.Below.Entries, n.Below.Bytes, n.Below.Weight, n.Below.Height) >= 0 && max(n.Below.Entries, n.Below.Bytes, n.Below.Weight, n.Below.Height) < maxTotal &&
+		n.List.IsZero() == (n.Below == Totals{}) && !(n.Removed && n.Inode != 0) &&
+		(isDir && n.Inode == 0 && !n.Removed || !isDir && n.List.IsZero() && !n.Opaque)
 }
 
 // Limits bound a tree.
 type Limits struct{ Entries, Bytes int64 }
 
-func (l Limits) check(entries, bytes int64) error {
+func (l Limits) check(t Totals) error {
 	switch {
-	case entries > l.Entries:
-		return fmt.Errorf("%w: a snapshot may hold %d files", provider.ErrLimit, l.Entries)
-	case bytes > l.Bytes:
+	case t.Entries > l.Entries, t.Weight > maxWeight:
+		return fmt.Errorf("%w: a snapshot may hold %d files, and %d MiB of names and attributes", provider.ErrLimit, l.Entries, maxWeight>>20)
+	case t.Bytes+t.Weight+t.Entries*entryCost > l.Bytes:
 		return fmt.Errorf("%w: a snapshot may hold %d MiB", provider.ErrLimit, l.Bytes>>20)
+	case t.Height > tree.MaxDepth+1:
+		return tree.ErrTooDeep
 	}
 	return nil
-}
-
-// A Forest is the trees in a session.
-type Forest struct {
-	*objects.Session
-	Limits Limits
-}
-
-// Top returns a tree's top directory, if it is within the limits.
-func (f Forest) Top(ref objects.Ref) (top Node, err error) {
-	data, err := f.Get(ref)
-	if err != nil {
-		return top, err
-	}
-	if tree.Decoding.Unmarshal(data, &top) != nil || !top.valid() || !top.Mode.IsDir() {
-		return top, objects.Corrupt("object %.12s is not a tree", ref)
-	}
-	return top, f.Limits.check(top.Entries, top.Bytes)
-}
-
-// Plant makes a tree of a directory.
-func (f Forest) Plant(top Node) (objects.Ref, error) {
-	if err := f.Limits.check(top.Entries, top.Bytes); err != nil {
-		return objects.Ref{}, err
-	}
-	top.Name, top.Opaque = "", false
-	return f.put(top)
-}
-
-func (f Forest) put(value any) (objects.Ref, error) {
-	data, err := tree.Encoding.Marshal(value)
-	if err != nil {
-		return objects.Ref{}, err
-	}
-	return f.Put(data)
-}
-
-func (f Forest) children(dir Node) (children []Node, err error) {
-	if dir.List.IsZero() {
-		return nil, nil
-	}
-	data, err := f.Get(dir.List)
-	if err != nil {
-		return nil, err
-	}
-	ok := tree.Decoding.Unmarshal(data, &children) == nil
-	for i, child := range children {
-		ok = ok && child.valid() && tree.ValidName(child.Name) && (i == 0 || children[i-1].Name < child.Name)
-	}
-	if entries, bytes := totals(children); !ok || entries != dir.Entries || bytes != dir.Bytes {
-		return nil, objects.Corrupt("object %.12s is not the directory that its parent describes", dir.List)
-	}
-	return children, nil
-}
-
-func (f Forest) withChildren(dir Node, children []Node) (_ Node, err error) {
-	dir.Entries, dir.Bytes = totals(children)
-	if dir.List = (objects.Ref{}); len(children) > 0 {
-		dir.List, err = f.put(children)
-	}
-	return dir, err
-}
-
-func search(children []Node, name string) (int, bool) {
-	return slices.BinarySearchFunc(children, name, func(n Node, name string) int { return strings.Compare(n.Name, name) })
-}
-
-// Lookup finds a path under dir, and follows no link.
-func (f Forest) Lookup(dir Node, path string) (_ Node, found bool, _ error) {
-	for name := range strings.SplitSeq(path, "/") {
-		if name == "." {
-			continue
-		}
-		children, err := f.children(dir)
-		i, found := search(children, name)
-		if !found {
-			return Node{}, false, err
-		}
-		dir = children[i]
-	}
-	return dir, true, nil
-}
-
-// Replace returns dir with another node at path, or with none if that is nil.
-// If the path's parent is not a directory there, nothing changes.
-func (f Forest) Replace(dir Node, path string, with *Node) (Node, error) {
-	children, err := f.children(dir)
-	if err != nil {
-		return dir, err
-	}
-	name, rest, deeper := strings.Cut(path, "/")
-	i, found := search(children, name)
-	switch {
-	case deeper && found && children[i].Mode.IsDir():
-		if children[i], err = f.Replace(children[i], rest, with); err != nil {
-			return dir, err
-		}
-	case deeper, with == nil && !found:
-		return dir, nil
-	case with == nil:
-		children = slices.Delete(children, i, i+1)
-	default:
-		if !found {
-			children = slices.Insert(children, i, Node{})
-		}
-		children[i] = *with
-		children[i].Name = name
-	}
-	return f.withChildren(dir, children)
 }

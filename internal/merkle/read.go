@@ -11,10 +11,7 @@ import (
 )
 
 // each visits a node and, where visit says so, all below it.
-func (f Forest) each(ctx context.Context, n Node, path string, depth int, visit func(Node, string) (descend bool, _ error)) error {
-	if depth > tree.MaxDepth+1 {
-		return tree.ErrTooDeep
-	}
+func (f Forest) each(ctx context.Context, n Node, path string, visit func(Node, string) (descend bool, _ error)) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
@@ -26,7 +23,7 @@ func (f Forest) each(ctx context.Context, n Node, path string, depth int, visit 
 		return tree.At(path, err)
 	}
 	for _, child := range children {
-		if err := f.each(ctx, child, tree.Join(path, child.Name), depth+1, visit); err != nil {
+		if err := f.each(ctx, child, tree.Join(path, child.Name), visit); err != nil {
 			return err
 		}
 	}
@@ -40,9 +37,9 @@ func (f Forest) Write(ctx context.Context, top Node, w provider.TreeWriter) erro
 		node Node
 	}
 	firsts := map[uint64]first{}
-	return f.each(ctx, top, ".", 0, func(n Node, path string) (bool, error) {
-		if n.Inode != 0 && (n.Mode.IsRegular() || n.Target != "") {
-			// Parts of different trees may have been joined, and numbers meet by chance.
+	return f.each(ctx, top, ".", func(n Node, path string) (bool, error) {
+		if n.Inode != 0 {
+			// Names are linked only if all else about them agrees too.
 			if n.Name = ""; reflect.DeepEqual(firsts[n.Inode].node, n) {
 				return false, w.Entry(provider.Entry{Path: path, SameAs: firsts[n.Inode].path})
 			}
@@ -129,7 +126,7 @@ func (m *Marker) Mark(ctx context.Context, f Forest, ref objects.Ref) error {
 	if err != nil {
 		return err
 	}
-	return f.each(ctx, top, ".", 0, func(n Node, _ string) (bool, error) {
+	return f.each(ctx, top, ".", func(n Node, _ string) (bool, error) {
 		for _, extent := range n.Extents {
 			if err := m.add(extent.Ref); err != nil {
 				return false, err
@@ -155,13 +152,10 @@ func (m *Marker) add(ref objects.Ref) error {
 // lacks it. It reads no directory that is the same in both, and counts a
 // directory's time as no difference.
 func (f Forest) Diff(ctx context.Context, old, current Node, report func(path string, old, current *Node)) error {
-	return f.diff(ctx, ".", &old, &current, 0, report)
+	return f.diff(ctx, ".", &old, &current, report)
 }
 
-func (f Forest) diff(ctx context.Context, path string, old, current *Node, depth int, report func(string, *Node, *Node)) (err error) {
-	if depth > tree.MaxDepth+1 {
-		return tree.ErrTooDeep
-	}
+func (f Forest) diff(ctx context.Context, path string, old, current *Node, report func(string, *Node, *Node)) (err error) {
 	var sides [2]Node
 	for i, n := range []*Node{old, current} {
 		if n != nil {
@@ -183,11 +177,11 @@ func (f Forest) diff(ctx context.Context, path string, old, current *Node, depth
 	for a, b := lists[0], lists[1]; len(a)+len(b) > 0 && err == nil; {
 		switch {
 		case len(b) == 0 || len(a) > 0 && a[0].Name < b[0].Name:
-			err, a = f.diff(ctx, tree.Join(path, a[0].Name), &a[0], nil, depth+1, report), a[1:]
+			err, a = f.diff(ctx, tree.Join(path, a[0].Name), &a[0], nil, report), a[1:]
 		case len(a) == 0 || b[0].Name < a[0].Name:
-			err, b = f.diff(ctx, tree.Join(path, b[0].Name), nil, &b[0], depth+1, report), b[1:]
+			err, b = f.diff(ctx, tree.Join(path, b[0].Name), nil, &b[0], report), b[1:]
 		default:
-			err, a, b = f.diff(ctx, tree.Join(path, a[0].Name), &a[0], &b[0], depth+1, report), a[1:], b[1:]
+			err, a, b = f.diff(ctx, tree.Join(path, a[0].Name), &a[0], &b[0], report), a[1:], b[1:]
 		}
 	}
 	return err
@@ -195,7 +189,7 @@ func (f Forest) diff(ctx context.Context, path string, old, current *Node, depth
 
 func (n Node) essence() Node {
 	if n.Inode = 0; n.Mode.IsDir() {
-		n.Seconds, n.Nanoseconds, n.List, n.Entries, n.Bytes = 0, 0, objects.Ref{}, 0, 0
+		n.Seconds, n.Nanoseconds, n.List, n.Below = 0, 0, objects.Ref{}, Totals{}
 	}
 	return n
 }

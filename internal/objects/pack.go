@@ -32,10 +32,11 @@ type location struct {
 	size, stored uint32
 }
 
-func (p *pack) locate(into map[Ref]location) {
+// locate adds to an index. Saves at one time, and repairs, make more than one copy.
+func (p *pack) locate(into map[Ref][]location) {
 	var offset int64
 	for _, h := range p.headers {
-		into[h.Ref] = location{p, offset, h.Size, h.Stored}
+		into[h.Ref] = append(into[h.Ref], location{p, offset, h.Size, h.Stored})
 		offset += int64(h.Stored)
 	}
 }

@@ -28,6 +28,8 @@ type Session struct {
 	lock    *flock.Flock
 	refresh func() error
 	open    map[*pack]*os.File
+	// sound holds the stored objects that Has has verified.
+	sound map[Ref]bool
 
 	queue   chan Blob // not yet compressed
 	pending sync.WaitGroup
@@ -38,18 +40,26 @@ type Session struct {
 	failure error
 }
 
-// Has reports whether the object need not be added.
+// Has reports whether the object need not be added. A copy that is damaged does
+// not count, so the damage does not spread, and adding the object again repairs it.
 func (s *Session) Has(ref Ref) (bool, error) {
 	if err := s.refresh(); err != nil {
 		return false, err
 	}
-	if _, ok := s.store.find(ref); ok {
-		return true, nil
-	}
 	s.mu.Lock()
-	defer s.mu.Unlock()
-	_, ok := s.added[ref]
-	return ok, s.failure
+	_, added := s.added[ref]
+	failure := s.failure
+	s.mu.Unlock()
+	if added || s.sound[ref] || failure != nil {
+		return true, failure
+	}
+	if copies := s.store.find(ref); len(copies) > 0 {
+		if _, _, _, err := s.firstSound(ref, copies); !errors.Is(err, ErrCorrupt) {
+			s.sound[ref] = err == nil
+			return true, err
+		}
+	}
+	return false, nil
 }
 
 // Put adds a copy of data.
@@ -132,38 +142,52 @@ func (s *Session) makeRoom() error {
 
 // Get returns an object, verified.
 func (s *Session) Get(ref Ref) ([]byte, error) {
-	blob, err := s.read(ref)
-	if err != nil {
-		return nil, err
-	}
-	return blob.Open()
+	_, data, err := s.get(ref)
+	return data, err
 }
 
 // GetBlob returns an object as it is stored, verified.
 func (s *Session) GetBlob(ref Ref) (Blob, error) {
-	blob, err := s.read(ref)
-	if err == nil {
-		_, err = blob.Open()
-	}
+	blob, _, err := s.get(ref)
 	return blob, err
 }
 
-func (s *Session) read(ref Ref) (Blob, error) {
+func (s *Session) get(ref Ref) (Blob, []byte, error) {
 	if err := s.refresh(); err != nil {
-		return Blob{}, err
+		return Blob{}, nil, err
 	}
-	at, ok := s.store.find(ref)
-	if !ok {
-		if s.pending.Wait(); s.failure != nil {
-			return Blob{}, s.failure
+	copies := s.store.find(ref)
+	s.mu.Lock()
+	_, added := s.added[ref]
+	s.mu.Unlock()
+	if added {
+		if s.pending.Wait(); s.failure == nil {
+			s.failure = s.drafts[len(s.drafts)-1].Flush()
 		}
-		if at, ok = s.added[ref]; !ok {
-			return Blob{}, s.store.missing(ref)
-		}
-		if err := s.drafts[len(s.drafts)-1].Flush(); err != nil {
-			return Blob{}, err
+		if copies = []location{s.added[ref]}; s.failure != nil {
+			return Blob{}, nil, s.failure
 		}
 	}
+	if len(copies) == 0 {
+		return Blob{}, nil, s.store.missing(ref)
+	}
+	_, blob, data, err := s.firstSound(ref, copies)
+	return blob, data, err
+}
+
+func (s *Session) firstSound(ref Ref, copies []location) (at location, blob Blob, data []byte, err error) {
+	for _, at = range copies {
+		if blob, err = s.read(ref, at); err == nil {
+			data, err = blob.Open()
+		}
+		if err == nil {
+			break
+		}
+	}
+	return at, blob, data, err
+}
+
+func (s *Session) read(ref Ref, at location) (Blob, error) {
 	file, err := s.openPack(at.pack)
 	if err != nil {
 		return Blob{}, err

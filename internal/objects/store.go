@@ -20,7 +20,7 @@ type Store struct {
 
 	mu      sync.RWMutex
 	packs   map[string]*pack
-	index   map[Ref]location
+	index   map[Ref][]location
 	damaged error // of the packs that could not be read
 }
 
@@ -45,7 +45,7 @@ func (s *Store) begin(ctx context.Context, take func(*flock.Flock, context.Conte
 	if _, err := take(lock, ctx, lockRetry); err != nil {
 		return nil, err
 	}
-	return &Session{store: s, lock: lock, refresh: sync.OnceValue(s.refresh)}, nil
+	return &Session{store: s, lock: lock, sound: map[Ref]bool{}, refresh: sync.OnceValue(s.refresh)}, nil
 }
 
 // refresh catches up with other sessions and processes.
@@ -75,7 +75,7 @@ func (s *Store) refresh() error {
 		}
 	}
 	if s.index == nil || kept < len(s.packs) {
-		s.index, added = map[Ref]location{}, nil
+		s.index, added = map[Ref][]location{}, nil
 		for _, p := range present {
 			added = append(added, p)
 		}
@@ -87,11 +87,10 @@ func (s *Store) refresh() error {
 	return nil
 }
 
-func (s *Store) find(ref Ref) (location, bool) {
+func (s *Store) find(ref Ref) []location {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	at, ok := s.index[ref]
-	return at, ok
+	return s.index[ref]
 }
 
 func (s *Store) missing(ref Ref) error {

@@ -19,7 +19,17 @@ func (s *Session) Sweep(ctx context.Context, live map[Ref]bool) (freed int64, er
 	if err := errors.Join(s.refresh(), s.store.removeDrafts()); err != nil {
 		return 0, err
 	}
-	keeps := func(p *pack, h header) bool { return live[h.Ref] && s.store.index[h.Ref].pack == p }
+	// The index changes as packs are replaced, so which copy stays is settled now.
+	kept := map[Ref]location{}
+	for ref := range live {
+		if copies := s.store.find(ref); len(copies) == 1 {
+			kept[ref] = copies[0]
+		} else if len(copies) > 1 {
+			kept[ref], _, _, _ = s.firstSound(ref, copies) // or any, if all are damaged
+		}
+	}
+	s.closePacks()
+	keeps := func(p *pack, h header) bool { return kept[h.Ref].pack == p }
 	var mixed, small []*pack
 	for _, p := range s.store.packs {
 		switch {
@@ -39,7 +49,7 @@ func (s *Session) Sweep(ctx context.Context, live map[Ref]bool) (freed int64, er
 	for i, p := range mixed {
 		for _, h := range p.headers {
 			if err == nil && keeps(p, h) {
-				err = errors.Join(ctx.Err(), s.copy(h.Ref))
+				err = errors.Join(ctx.Err(), s.copy(h.Ref, kept[h.Ref]))
 			} else {
 				freed += int64(h.Stored)
 			}
@@ -54,8 +64,9 @@ func (s *Session) Sweep(ctx context.Context, live map[Ref]bool) (freed int64, er
 	return freed, err
 }
 
-func (s *Session) copy(ref Ref) error {
-	blob, err := s.GetBlob(ref)
+// copy does not verify, or one damaged object would stop every collection.
+func (s *Session) copy(ref Ref, from location) error {
+	blob, err := s.read(ref, from)
 	if err != nil {
 		return err
 	}

@@ -8,12 +8,17 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/imageref"
+	"github.com/sandbox/sandbox/snapshot"
 )
 
 // Spec is a [sandbox.Spec] as it is written in a file.
 type Spec struct {
 	Isolation          Isolation         `yaml:"isolation"`
 	Persistence        Persistence       `yaml:"persistence"`
+	Name               string            `yaml:"name"`
+	From               snapshot.ID       `yaml:"from"`
+	FilesOnly          bool              `yaml:"filesOnly"`
+	Mounts             []Mount           `yaml:"mounts"`
 	Provider           string            `yaml:"provider"`
 	Require            []sandbox.Feature `yaml:"require"`
 	Image              string            `yaml:"image"`
@@ -43,6 +48,13 @@ type Bind struct {
 	Writable bool   `yaml:"writable"`
 }
 
+// Mount is a [sandbox.Mount] as it is written in a file.
+type Mount struct {
+	Path     string      `yaml:"path"`
+	Snapshot snapshot.ID `yaml:"snapshot"`
+	Volume   string      `yaml:"volume"`
+}
+
 // LoadSpec reads a file that holds one spec.
 func LoadSpec(path string) (sandbox.Spec, error) {
 	var written Spec
@@ -60,11 +72,15 @@ func LoadSpec(path string) (sandbox.Spec, error) {
 func (s Spec) In(dir string) (spec sandbox.Spec, err error) {
 	spec = sandbox.Spec{
 		Isolation: sandbox.Isolation(s.Isolation), Persistence: sandbox.Persistence(s.Persistence), Provider: s.Provider,
+		Name: s.Name, From: s.From, FilesOnly: s.FilesOnly,
 		Image: imageIn(dir, s.Image), Pull: s.Pull, Env: s.Env, User: s.User, Dir: s.Dir,
 		Limits: s.Limits.Convert(), Lifetime: time.Duration(s.Lifetime), AllowNewPrivileges: s.AllowNewPrivileges,
 	}
 	for _, feature := range s.Require {
 		spec.Require = append(spec.Require, sandbox.Feature(strings.ToLower(string(feature))))
+	}
+	for _, mount := range s.Mounts {
+		spec.Mounts = append(spec.Mounts, sandbox.Mount(mount))
 	}
 	for _, bind := range s.Binds {
 		spec.Binds = append(spec.Binds, sandbox.Bind{Host: pathIn(dir, bind.Host), Guest: bind.Guest, Writable: bind.Writable})

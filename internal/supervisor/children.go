@@ -20,7 +20,7 @@ import (
 // so that it is never throttled or killed with the guest.
 func (s *stage) startRuntime() (pid int, err error) {
 	attr := &syscall.ProcAttr{Dir: Stage, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{}}
-	if s.StreamsTwice {
+	if s.ForCRIU {
 		attr.Files = append(attr.Files, 0, 1, 2)
 	}
 	if s.Jail != nil {

@@ -26,6 +26,7 @@ const Stage = "/dev/shm"
 const (
 	Bundle      = Stage
 	Rootfs      = Stage + "/rootfs"
+	BareRoot    = Stage + "/bare"
 	Agent       = Stage + "/agent"
 	RuntimeRoot = Stage + "/run"
 	Scratch     = Stage + "/scratch"
@@ -109,8 +110,9 @@ type Plan struct {
 	Command []string
 	// Pipes makes the stream of two pipes, in place of a socket.
 	Pipes bool
-	// StreamsTwice gives the command its standard streams as 3, 4 and 5 too.
-	StreamsTwice bool
+	// ForCRIU gives the command its standard streams as 3, 4 and 5 too, since it closes
+	// what it inherits, and [BareRoot], since it cannot bind a root that has mounts in it.
+	ForCRIU bool
 	// StartEarly lets the runtime start up while the stage is built. It then
 	// waits for its configuration on a FIFO, so it must read that once only.
 	StartEarly bool

@@ -47,6 +47,9 @@ func (s *stage) mountRootfs() error {
 			return fmt.Errorf("show the host's %s: %w", dir.Path, err)
 		}
 	}
+	if s.ForCRIU {
+		return bind(Rootfs, BareRoot, bindOptions{})
+	}
 	return nil
 }
 

@@ -27,7 +27,7 @@ func Extract(dir string, opts ExtractOptions, produce func(provider.TreeWriter) 
 	if err != nil {
 		return err
 	}
-	x := &extractor{ExtractOptions: opts, open: []openDir{{top, "."}}}
+	x := &extractor{ExtractOptions: opts, open: []openDir{{top, "."}}, leftOut: map[string]bool{}}
 	defer func() {
 		x.file.Close() // harmless on nil
 		for _, dir := range x.open {
@@ -60,8 +60,9 @@ type openDir struct {
 
 type extractor struct {
 	ExtractOptions
-	open []openDir
-	dirs []provider.Entry
+	open    []openDir
+	dirs    []provider.Entry
+	leftOut map[string]bool
 
 	file    *os.File // the one being written
 	current provider.Entry
@@ -90,11 +91,14 @@ func (x *extractor) Entry(e provider.Entry) error {
 
 func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err error) {
 	switch {
+	case x.leftOut[e.SameAs]:
+		return nil
 	case e.SameAs != "":
 		return x.open[0].Link(filepath.FromSlash(e.SameAs), filepath.FromSlash(e.Path))
 	case e.Removed && x.Layer:
 		return makeSpecial(parent, name, provider.Entry{Mode: fs.ModeDevice | fs.ModeCharDevice})
 	case e.Removed, e.Mode&fs.ModeDevice != 0 && (x.Layer || !x.Privileged):
+		x.leftOut[e.Path] = true
 		return nil
 	case e.Mode.IsRegular():
 		x.current, x.size, x.inHole = e, 0, false

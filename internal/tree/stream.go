@@ -35,12 +35,18 @@ type record struct {
 	Removed, Opaque     bool
 }
 
+// Decoding takes no more than these.
+const (
+	MaxElements = 1 << 21
+	MaxXattrs   = 1 << 10
+)
+
 // Encoding and Decoding keep strings as bytes, because names need not be UTF-8.
 var (
 	Encoding, _ = cbor.EncOptions{String: cbor.StringToByteString, Sort: cbor.SortCoreDeterministic}.EncMode()
 	Decoding, _ = cbor.DecOptions{
 		ByteStringToString: cbor.ByteStringToStringAllowed, IndefLength: cbor.IndefLengthForbidden, TagsMd: cbor.TagsForbidden,
-		MaxNestedLevels: 8, MaxArrayElements: 1 << 21, MaxMapPairs: 1 << 10,
+		MaxNestedLevels: 8, MaxArrayElements: MaxElements, MaxMapPairs: MaxXattrs,
 	}.DecMode()
 )
 

@@ -18,6 +18,9 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
+// A million bundles are 8 TiB.
+const maxNames, maxName = 1 << 20, 1024
+
 // Remote returns a bucket as a remote store. The caller still closes the bucket.
 func Remote(bucket *blob.Bucket) snapshot.Remote { return remote{bucket} }
 
@@ -47,6 +50,8 @@ func (r remote) List(ctx context.Context, prefix string) (names []string, _ erro
 		if err != nil {
 			return nil, err
 		}
-		names = append(names, object.Key)
+		if names = append(names, object.Key); len(names) > maxNames || len(object.Key) > maxName {
+			return nil, fmt.Errorf("%w: the listing of %s is too long", snapshot.ErrLimit, prefix)
+		}
 	}
 }

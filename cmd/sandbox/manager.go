@@ -1,0 +1,82 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+
+	"github.com/spf13/cobra"
+	"gocloud.dev/blob"
+	_ "gocloud.dev/blob/fileblob"
+	_ "gocloud.dev/blob/s3blob"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/auto"
+	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/snapshot"
+	"github.com/sandbox/sandbox/snapshot/cloud"
+)
+
+func openManager(ctx context.Context) (*sandbox.Manager, error) {
+	cfg := sandbox.Config{
+		Providers: auto.Providers(), DefaultImage: "host", Progress: terminalProgress(os.Stderr), Egress: egress.Options{OnEvent: showDenials()},
+		MemoryDir: os.Getenv("SANDBOX_MEMORY_DIR"),
+	}
+	if path := os.Getenv("SANDBOX_KEY_FILE"); path != "" {
+		key, err := os.ReadFile(path)
+		if err == nil && len(key) == 0 {
+			err = errors.New("the file is empty")
+		}
+		if err != nil {
+			return nil, fmt.Errorf("SANDBOX_KEY_FILE: %w", err)
+		}
+		cfg.Snapshots.Key = string(key)
+	}
+	if url := os.Getenv("SANDBOX_REMOTE"); url != "" {
+		remote, err := openRemote(ctx, url)
+		if err != nil {
+			return nil, fmt.Errorf("SANDBOX_REMOTE: %w", err)
+		}
+		cfg.Remote = func(string) snapshot.Remote { return remote }
+	}
+	return sandbox.Open(ctx, cfg)
+}
+
+// openRemote leaves the bucket to be closed by the end of the program.
+func openRemote(ctx context.Context, url string) (snapshot.Remote, error) {
+	bucket, err := blob.OpenBucket(ctx, url)
+	if err != nil {
+		return nil, err
+	}
+	return cloud.Remote(bucket), nil
+}
+
+// managing makes a command of work, which a signal cancels.
+func managing(work func(ctx context.Context, m *sandbox.Manager, args []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		ctx, stop := signal.NotifyContext(cmd.Context(), forwarded...)
+		defer stop()
+		m, err := openManager(ctx)
+		if err != nil {
+			return err
+		}
+		err = work(ctx, m, args)
+		if closeErr := m.Close(); closeErr != nil {
+			return errors.Join(err, closeErr)
+		}
+		return err
+	}
+}
+
+// storing is like managing, for work on the snapshots alone.
+func storing(work func(ctx context.Context, store *snapshot.Store, args []string) error) func(*cobra.Command, []string) error {
+	return managing(func(ctx context.Context, m *sandbox.Manager, args []string) error {
+		store, err := m.Snapshots()
+		if err != nil {
+			return err
+		}
+		return work(ctx, store, args)
+	})
+}

@@ -1,0 +1,99 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/sandbox/sandbox/snapshot"
+)
+
+// transferCommands move snapshots into and out of the store.
+func transferCommands() []*cobra.Command {
+	saved, output := labels{}, ""
+	save := &cobra.Command{
+		Use: "save DIR", Short: "Take a snapshot of a host directory, and print its id", Args: cobra.ExactArgs(1),
+		RunE: storing(func(ctx context.Context, store *snapshot.Store, args []string) error {
+			return printID(store.Save(ctx, args[0], saved))
+		}),
+	}
+	save.Flags().Var(text{saved}, "label", "label it with `K=V`")
+	export := &cobra.Command{
+		Use: "export SNAPSHOT [FILE]", Short: "Write a snapshot as one file, or to standard output", Args: cobra.RangeArgs(1, 2),
+		RunE: storing(func(ctx context.Context, store *snapshot.Store, args []string) error {
+			return exportTo(ctx, store, snapshot.ID(args[0]), cmp.Or(append(args, "")[1], output))
+		}),
+	}
+	export.Flags().StringVarP(&output, "output", "o", "", "write to `FILE`")
+	return []*cobra.Command{save, export, {
+		Use: "extract SNAPSHOT DIR", Short: "Write a directory snapshot to a new host directory", Args: cobra.ExactArgs(2),
+		RunE: storing(func(ctx context.Context, store *snapshot.Store, args []string) error {
+			return store.Extract(ctx, snapshot.ID(args[0]), args[1])
+		}),
+	}, {
+		Use: "import [FILE]", Short: "Add an exported snapshot, and print its id", Args: cobra.MaximumNArgs(1),
+		RunE: storing(func(ctx context.Context, store *snapshot.Store, args []string) (err error) {
+			file := os.Stdin
+			if len(args) > 0 && args[0] != "-" {
+				if file, err = os.Open(args[0]); err != nil {
+					return err
+				}
+			}
+			defer context.AfterFunc(ctx, func() { file.Close() })()
+			return printID(store.Import(ctx, file))
+		}),
+	}, withRemote("push", "Send a snapshot to a bucket", func(ctx context.Context, store *snapshot.Store, id snapshot.ID, remote snapshot.Remote) error {
+		sent, err := store.Push(ctx, id, remote)
+		if err == nil {
+			fmt.Printf("%.1f MiB sent\n", mebibytes(sent))
+		}
+		return err
+	}), withRemote("pull", "Fetch a snapshot from a bucket", func(ctx context.Context, store *snapshot.Store, id snapshot.ID, remote snapshot.Remote) error {
+		return store.Pull(ctx, id, remote)
+	})}
+}
+
+func withRemote(name, short string, act func(context.Context, *snapshot.Store, snapshot.ID, snapshot.Remote) error) *cobra.Command {
+	return &cobra.Command{
+		Use: name + " SNAPSHOT [URL]", Short: short + ", s3://NAME or file:///DIR (default $SANDBOX_REMOTE)", Args: cobra.RangeArgs(1, 2),
+		RunE: storing(func(ctx context.Context, store *snapshot.Store, args []string) error {
+			url := cmp.Or(append(args, "")[1], os.Getenv("SANDBOX_REMOTE"))
+			if url == "" {
+				return errors.New("name a bucket, or set SANDBOX_REMOTE")
+			}
+			remote, err := openRemote(ctx, url)
+			if err != nil {
+				return err
+			}
+			return act(ctx, store, snapshot.ID(args[0]), remote)
+		}),
+	}
+}
+
+// exportTo leaves a file as it was, unless the export is whole.
+func exportTo(ctx context.Context, store *snapshot.Store, id snapshot.ID, path string) error {
+	if path == "" || path == "-" {
+		if term.IsTerminal(int(os.Stdout.Fd())) {
+			return errors.New("name a file, or redirect the output")
+		}
+		return store.Export(ctx, id, os.Stdout)
+	}
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		return fmt.Errorf("%s is not a regular file; redirect the output instead", path)
+	}
+	draft, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+".*")
+	if err != nil {
+		return err
+	}
+	defer os.Remove(draft.Name())
+	if err := cmp.Or(store.Export(ctx, id, draft), draft.Sync(), draft.Close()); err != nil {
+		return err
+	}
+	return os.Rename(draft.Name(), path)
+}

@@ -1,0 +1,33 @@
+// Package exampletest sets up the examples that need a Linux guest.
+package exampletest
+
+import (
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/gvisor"
+	"github.com/sandbox/sandbox/internal/imagetest"
+	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/sandboxtest"
+)
+
+// Config has Firecracker if the build tag says so, and otherwise gVisor.
+func Config(t *testing.T) sandbox.Config {
+	testenv.NeedRoot(t)
+	engine := sandboxtest.Provider()
+	if engine.Isolation() != sandbox.MicroVM {
+		engine = gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc")})
+	}
+	return sandbox.Config{Providers: []provider.Provider{engine}, StateDir: testenv.TempDir(t), CacheDir: testenv.CacheDir(t)}
+}
+
+// Image has busybox's programs, and some more files.
+func Image(t *testing.T, files ...imagetest.Entry) string {
+	busybox, err := os.ReadFile(testenv.Tool(t, "busybox"))
+	require.NoError(t, err)
+	return imagetest.Write(t, imagetest.Image{Layers: [][]byte{imagetest.Tar(t, append(files, imagetest.File("bin/sh", 0o755, string(busybox)))...)}})
+}

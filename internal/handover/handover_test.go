@@ -1,0 +1,55 @@
+package handover
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"math/rand/v2"
+	"net"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestNoByteIsLostAcrossPauses(t *testing.T) {
+	accepted := make(chan io.ReadWriteCloser, 1)
+	redial := func() (io.ReadWriteCloser, error) {
+		ours, theirs := net.Pipe()
+		accepted <- theirs
+		return ours, nil
+	}
+	first, _ := redial()
+	host, guest := Lead(first), Follow(<-accepted, func() (io.ReadWriteCloser, error) { return <-accepted, nil })
+	defer host.Close()
+	sent := make([]byte, 1<<20)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(sent)
+
+	received := make(chan []byte)
+	for _, conn := range []*Conn{host, guest} {
+		go io.CopyBuffer(conn, struct{ io.Reader }{bytes.NewReader(sent)}, make([]byte, 100)) //nolint:errcheck // the reader checks
+		go func() {
+			got, _ := io.ReadAll(io.LimitReader(conn, int64(len(sent))))
+			go io.Copy(io.Discard, conn) //nolint:errcheck // later pauses need a reader
+			received <- got
+		}()
+	}
+	for range 200 {
+		require.NoError(t, host.Pause(t.Context(), redial))
+	}
+	for range 2 {
+		assert.True(t, bytes.Equal(sent, <-received))
+	}
+}
+
+func TestAGuestThatDoesNotFollowLosesItsStream(t *testing.T) {
+	ours, theirs := net.Pipe()
+	go theirs.Write(last) //nolint:errcheck // the reader checks
+	_, err := Lead(ours).Read(make([]byte, 1))
+	assert.ErrorContains(t, err, "unasked")
+
+	ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+	defer cancel()
+	assert.ErrorIs(t, Lead(ours).Pause(ctx, nil), context.DeadlineExceeded)
+}

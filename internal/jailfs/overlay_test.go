@@ -1,0 +1,105 @@
+package jailfs
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/objects"
+	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/provider"
+)
+
+func randomChange(random *rand.Rand) func(*FS) error {
+	name := func() (path string) {
+		for range 1 + random.IntN(3) {
+			path += "/" + string(rune('a'+random.IntN(3)))
+		}
+		return path
+	}
+	a, b, text := name(), name(), fmt.Sprint(random.IntN(100))
+	write := func(flag int) func(*FS) error {
+		return func(fsys *FS) error {
+			file, err := fsys.Open(a, flag|os.O_WRONLY, 0o644, true)
+			if err != nil {
+				return err
+			}
+			_, err = file.Write([]byte(text))
+			return errors.Join(err, file.Close())
+		}
+	}
+	mkdir, remove := func(fsys *FS) error { return fsys.Mkdir(a, 0o755) }, func(fsys *FS) error { return fsys.Remove(a) }
+	changes := []func(*FS) error{
+		mkdir, mkdir, mkdir, remove, remove, write(os.O_CREATE | os.O_TRUNC), write(os.O_APPEND),
+		func(fsys *FS) error { return fsys.Rename(a, b) },
+		func(fsys *FS) error { return fsys.Symlink(b, a) },
+		func(fsys *FS) error { return fsys.Chmod(a, 0o750) },
+	}
+	return changes[random.IntN(len(changes))]
+}
+
+func contents(t *testing.T, fsys *FS, path string) (all []string) {
+	info, err := fsys.Lstat(path)
+	require.NoError(t, err)
+	target, _ := fsys.Readlink(path)
+	var data []byte
+	if file, err := fsys.Open(path, os.O_RDONLY, 0, false); err == nil {
+		data, _ = io.ReadAll(file)
+		names, _ := file.Readdirnames(-1)
+		require.NoError(t, file.Close())
+		for _, name := range slices.Sorted(slices.Values(names)) {
+			all = append(all, contents(t, fsys, filepath.Join(path, name))...)
+		}
+	}
+	return append(all, fmt.Sprint(path, " ", info.Mode(), " ", target, string(data)))
+}
+
+// Each generation lies over the one before, as it comes back from the store.
+func TestALayerBehavesAsAPlainDirectory(t *testing.T) {
+	store, err := catalog.New(t.TempDir(), catalog.Options{})
+	require.NoError(t, err)
+	open := func(base string) *FS {
+		dir := t.TempDir()
+		require.NoError(t, os.Chmod(dir, 0o755))
+		fsys, err := New(dir, base, 0, nil)
+		require.NoError(t, err)
+		t.Cleanup(func() { fsys.Close(fs.ErrClosed) })
+		return fsys
+	}
+	require.NoError(t, store.Do(t.Context(), func(tx *catalog.Tx) error {
+		keep := func(over objects.Ref, read func(provider.TreeWriter) error) (objects.Ref, *FS) {
+			b, dir := tx.NewBuilder(), t.TempDir()
+			require.NoError(t, read(b))
+			ref, err := tx.Finish(b, over)
+			require.NoError(t, err)
+			require.NoError(t, tree.Extract(dir, tree.ExtractOptions{}, func(w provider.TreeWriter) error { return tx.WriteTree(t.Context(), ref, "", w) }))
+			return ref, open(dir)
+		}
+		for seed := range uint64(25) {
+			random, plain, layered, lower := rand.New(rand.NewPCG(seed, 0)), open(""), open(""), objects.Ref{}
+			for range 4 {
+				for step := range 60 {
+					change := randomChange(random)
+					want, got := change(plain), change(layered)
+					require.Equal(t, want == nil, got == nil, "seed %d, step %d: %v and %v", seed, step, want, got)
+				}
+				want := contents(t, plain, "/")
+				require.Equal(t, want, contents(t, layered, "/"), "seed %d", seed)
+				_, walked := keep(objects.Ref{}, func(w provider.TreeWriter) error { return layered.Walk(t.Context(), "/", nil, w) })
+				require.Equal(t, want, contents(t, walked, "/"), "seed %d", seed)
+				lower, layered = keep(lower, func(w provider.TreeWriter) error { return layered.Changes(t.Context(), 0, w) })
+				require.Equal(t, want, contents(t, layered, "/"), "seed %d", seed)
+			}
+		}
+		return nil
+	}))
+}
