@@ -158,6 +158,8 @@ func (b *box) settle(ctx context.Context, req request, o origin, in inheritance)
 	}
 	if err == nil && o.isWarm {
 		err = b.saver.Thaw(ctx)
+	} else if err == nil {
+		err = b.restoreOwners(ctx, b.base, "/")
 	}
 	for _, m := range o.fresh {
 		if err == nil {

@@ -31,8 +31,6 @@ type Mount struct {
 	Volume string `json:"volume,omitzero"`
 }
 
-const lostOwners = "All files from snapshots belong to root, because the host process is not root."
-
 // A mount is one of a sandbox's layers, or is about to be.
 type mount struct {
 	Mount
@@ -180,6 +178,10 @@ func (b *box) attach(ctx context.Context, m *mount) error {
 		if mounting.Err() != nil {
 			b.destroy(errors.New("it did not answer a request to mount"))
 		}
+		return err
+	}
+	if err := b.restoreOwners(mounting, m.lower, m.Path); err != nil {
+		b.destroy(fmt.Errorf("its mount at %s did not get its owners: %w", m.Path, err))
 		return err
 	}
 	b.adopt(m)

@@ -261,12 +261,8 @@ func (b *box) Info() Info {
 	info := b.info
 	info.Capabilities = cloneCapabilities(info.Capabilities)
 	info.Unenforced, info.Caveats = slices.Clone(info.Unenforced), slices.Clone(info.Caveats)
-	lost := b.base.LostOwners
 	for _, m := range b.mounts {
-		info.Mounts, lost = append(info.Mounts, m.Mount), lost || m.lower.LostOwners
-	}
-	if lost && info.Capabilities.Has(provider.Users) {
-		info.Caveats = append(info.Caveats, lostOwners)
+		info.Mounts = append(info.Mounts, m.Mount)
 	}
 	return info
 }

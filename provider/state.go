@@ -16,6 +16,10 @@ type Saver interface {
 	// failure the number is given to the next mount.
 	Mount(ctx context.Context, n int, m Mount) error
 
+	// Chown gives files, by absolute path, their owners and modes. It is called only
+	// where an engine has [Users] and the host's process could not set those in a tree.
+	Chown(ctx context.Context, files []Entry) error
+
 	// Freeze stops all commands, and makes changes to files wait, until Thaw.
 	Freeze(ctx context.Context) error
 	Thaw(ctx context.Context) error

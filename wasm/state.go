@@ -2,6 +2,7 @@ package wasm
 
 import (
 	"context"
+	"errors"
 	"os"
 
 	"github.com/sandbox/sandbox/provider"
@@ -40,3 +41,5 @@ func (i *instance) Changes(ctx context.Context, layers map[int]provider.TreeWrit
 	}
 	return nil
 }
+
+func (*instance) Chown(context.Context, []provider.Entry) error { return errors.ErrUnsupported }

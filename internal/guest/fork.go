@@ -73,7 +73,7 @@ func newForker(opts Options) (*forker, error) {
 				return err
 			}
 		}
-		return dropCapabilities()
+		return errors.Join(dropCapabilities(), dropAdmin())
 	})
 }
 
@@ -96,6 +96,16 @@ func dropCapabilities() error {
 			return fmt.Errorf("drop capability %d: %w", capability, err)
 		}
 	}
+}
+
+// dropAdmin makes this thread's forks count against the process limit.
+func dropAdmin() error {
+	header, sets := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, [2]unix.CapUserData{}
+	if err := unix.Capget(&header, &sets[0]); err != nil || sets[0].Effective&(1<<unix.CAP_SYS_ADMIN) == 0 {
+		return err
+	}
+	sets[0].Effective &^= 1 << unix.CAP_SYS_ADMIN
+	return unix.Capset(&header, &sets[0])
 }
 
 // showCPUs confines children to n processors, so that programs size their

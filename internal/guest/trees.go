@@ -6,8 +6,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
+	"path"
 	"slices"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -58,4 +61,34 @@ func (g *guest) Mount(n int, at string) error {
 	}
 	err = unix.Mount(fmt.Sprint(bare, stub.Covered, "/", n), at, "", unix.MS_BIND, "")
 	return errors.Join(err, unix.Unmount(bare, unix.MNT_DETACH))
+}
+
+// Chown passes over what an overlay cannot copy up, such as a FIFO.
+func (*guest) Chown(owners []wire.Owner) error {
+	// gVisor counts a copy-up as a change to each directory on the way.
+	times := map[string]time.Time{}
+	for _, o := range owners {
+		for dir := path.Dir(o.Path); times[dir].IsZero(); dir = path.Dir(dir) {
+			info, err := os.Stat(dir)
+			if err != nil {
+				return err
+			}
+			times[dir] = info.ModTime()
+		}
+	}
+	defer func() {
+		for dir, modified := range times {
+			_ = os.Chtimes(dir, time.Time{}, modified) // one above the tree may be read-only
+		}
+	}()
+	for _, o := range owners {
+		err := os.Lchown(o.Path, int(o.UID), int(o.GID))
+		if err == nil && o.Mode&(fs.ModeSetuid|fs.ModeSetgid) != 0 {
+			err = os.Chmod(o.Path, o.Mode)
+		}
+		if err != nil && o.Mode.Type()&^(fs.ModeDir|fs.ModeSymlink) == 0 {
+			return err
+		}
+	}
+	return nil
 }

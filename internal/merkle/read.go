@@ -30,6 +30,11 @@ func (f Forest) each(ctx context.Context, n Node, path string, visit func(Node, 
 	return nil
 }
 
+// Entries visits a tree's, and reads no file.
+func (f Forest) Entries(ctx context.Context, top Node, visit func(provider.Entry) error) error {
+	return f.each(ctx, top, ".", func(n Node, path string) (bool, error) { return true, visit(n.entry(path)) })
+}
+
 // Write writes a tree, depth first.
 func (f Forest) Write(ctx context.Context, top Node, w provider.TreeWriter) error {
 	type first struct {

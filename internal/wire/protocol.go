@@ -34,6 +34,7 @@ const (
 	opThaw        op = "thaw"
 	opPrepareDump op = "prepare-dump"
 	opMount       op = "mount"
+	opChown       op = "chown"
 	opWalk        op = "walk"
 	opChanges     op = "changes"
 
@@ -66,12 +67,13 @@ const (
 type request struct {
 	Op op
 
-	Setup *Setup `cbor:",omitzero"`
-	Trust *Trust `cbor:",omitzero"`
-	Port  int    `cbor:",omitzero"`
-	Thaw  *Thaw  `cbor:",omitzero"`
-	Walk  *Walk  `cbor:",omitzero"`
-	Layer int    `cbor:",omitzero"`
+	Setup  *Setup  `cbor:",omitzero"`
+	Trust  *Trust  `cbor:",omitzero"`
+	Port   int     `cbor:",omitzero"`
+	Thaw   *Thaw   `cbor:",omitzero"`
+	Walk   *Walk   `cbor:",omitzero"`
+	Owners []Owner `cbor:",omitzero"`
+	Layer  int     `cbor:",omitzero"`
 
 	Command  *provider.Command   `cbor:",omitzero"`
 	Process  provider.ProcessID  `cbor:",omitzero"`

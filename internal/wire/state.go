@@ -3,6 +3,7 @@ package wire
 import (
 	"context"
 	"io"
+	"io/fs"
 
 	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
@@ -24,6 +25,13 @@ type Walk struct {
 	FindHoles bool
 }
 
+// An Owner is a file's.
+type Owner struct {
+	Path     string
+	Mode     fs.FileMode
+	UID, GID uint32
+}
+
 // State is the part of a [Guest] that snapshots use.
 type State interface {
 	Freeze(ctx context.Context) error
@@ -32,6 +40,7 @@ type State interface {
 	// be traced, until the thaw.
 	PrepareDump() error
 	Mount(layer int, at string) error
+	Chown(owners []Owner) error
 	Walk(ctx context.Context, walk Walk, w provider.TreeWriter) error
 	Changes(ctx context.Context, layer int, w provider.TreeWriter) error
 }
@@ -50,6 +59,11 @@ func (c *Client) PrepareDump(ctx context.Context) error { return c.do(ctx, reque
 // Mount has the agent put in place a layer that the engine has supplied.
 func (c *Client) Mount(ctx context.Context, layer int, at string) error {
 	return c.do(ctx, request{Op: opMount, Layer: layer, Target: at})
+}
+
+// Chown sets owners and modes.
+func (c *Client) Chown(ctx context.Context, owners []Owner) error {
+	return c.do(ctx, request{Op: opChown, Owners: owners})
 }
 
 // Walk writes a directory of the guest.
@@ -82,6 +96,8 @@ func serveState(ctx context.Context, c *call, guest State, req request) (handled
 		return true, c.acknowledge(ctx, guest.PrepareDump())
 	case req.Op == opMount:
 		return true, c.acknowledge(ctx, guest.Mount(req.Layer, req.Target))
+	case req.Op == opChown:
+		return true, c.acknowledge(ctx, guest.Chown(req.Owners))
 	case req.Op == opWalk && req.Walk != nil:
 		return true, tree.Encode(out, func(w provider.TreeWriter) error { return guest.Walk(ctx, *req.Walk, w) })
 	case req.Op == opChanges:

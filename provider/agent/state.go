@@ -38,3 +38,12 @@ func (i *Instance) WalkLayer(ctx context.Context, n int, w provider.TreeWriter) 
 // PrepareDump makes a frozen guest one that CRIU can dump, until the thaw. Its
 // outbound connections end.
 func (i *Instance) PrepareDump(ctx context.Context) error { return i.client.PrepareDump(ctx) }
+
+// Chown implements [provider.Saver].
+func (i *Instance) Chown(ctx context.Context, files []provider.Entry) error {
+	owners := make([]wire.Owner, len(files))
+	for n, file := range files {
+		owners[n] = wire.Owner{Path: file.Path, Mode: file.Mode, UID: file.UID, GID: file.GID}
+	}
+	return i.client.Chown(ctx, owners)
+}

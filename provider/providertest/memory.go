@@ -106,7 +106,7 @@ func clones(e *env) {
 
 func pausedMemory(e *env) {
 	spec := sandbox.Spec{Persistence: sandbox.Memory, Limits: e.smallLimits(), Mounts: []sandbox.Mount{{Path: "/v", Volume: "paused"}}}
-	if e.hasOwners() {
+	if e.caps.Has(provider.Users) {
 		spec.User, spec.Dir = "app", "/home/app"
 	}
 	b := e.create(spec)

@@ -140,13 +140,13 @@ func nestedMounts(e *env) {
 	assert.Equal(e, b.describe("/app"), next.describe("/app"))
 }
 
-// hasOwners is false where a host without root cannot give a snapshot's files theirs.
-func (e *env) hasOwners() bool { return e.caps.Has(provider.Users) && os.Geteuid() == 0 }
-
 func everyKindOfFile(e *env) {
 	exotic := guest("exotic")
-	if e.hasOwners() {
-		exotic = guest("exotic", "owners")
+	if e.caps.Has(provider.Users) {
+		exotic.Args = append(exotic.Args, "owners")
+	}
+	if e.caps.Has(provider.Users) && os.Geteuid() == 0 {
+		exotic.Args = append(exotic.Args, "capabilities")
 	}
 	b := e.create(sandbox.Spec{Dir: "/tree", Mounts: []sandbox.Mount{{Path: "/layer"}}})
 	b.output(exotic)
@@ -168,7 +168,7 @@ func everyKindOfFile(e *env) {
 
 func mountOwnerAndQuota(e *env) {
 	spec := sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/data"}}, Dir: "/data/inner", Limits: sandbox.Limits{Disk: 16 << 20}}
-	if e.hasOwners() {
+	if e.caps.Has(provider.Users) {
 		spec.User = "app"
 	}
 	b := e.create(spec)

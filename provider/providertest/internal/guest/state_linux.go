@@ -40,7 +40,7 @@ func linuxDetails(path string, info fs.FileInfo) string {
 	return text
 }
 
-// exotic fills the working directory with every kind of file. With an argument it uses other owners too.
+// exotic fills the working directory with every kind of file. Its arguments add "owners" and "capabilities".
 func exotic(args []string) error {
 	write := func(name string, mode fs.FileMode) error {
 		return errors.Join(os.WriteFile(name, []byte(name), 0o600), os.Chmod(name, mode))
@@ -60,9 +60,11 @@ func exotic(args []string) error {
 		unix.Setxattr("dated", "user.note", []byte("a\x00b"), 0), unix.Setxattr("empty", "user.empty", []byte("x"), 0),
 		write("setuid", 0o755),
 	}
-	if len(args) > 0 {
-		errs = append(errs, os.Chown("setuid", 1234, 4321), os.Lchown("dangling", 7, 8), os.Chown("empty", 1234, 1234),
-			write("capable", 0o755), unix.Setxattr("capable", "security.capability", []byte(netBindService), 0))
+	if slices.Contains(args, "owners") {
+		errs = append(errs, os.Chown("setuid", 1234, 4321), os.Lchown("dangling", 7, 8), os.Chown("empty", 1234, 1234))
+	}
+	if slices.Contains(args, "capabilities") {
+		errs = append(errs, write("capable", 0o755), unix.Setxattr("capable", "security.capability", []byte(netBindService), 0))
 	}
 	return errors.Join(append(errs, os.Chmod("setuid", 0o755|fs.ModeSetuid))...)
 }
