@@ -121,7 +121,7 @@ func TestAResponseMayEndBeforeItsRequest(t *testing.T) {
 		})
 		for _, http2 := range []bool{false, true} {
 			body, feed := io.Pipe()
-			go fmt.Fprintln(feed, "the start") //nolint:errcheck // the answer is what counts
+			go fmt.Fprintln(feed, "the start")
 			assert.Equal(t, "enough", w.send(w.client(http2), w.request(http.MethodPost, "https://api.test", body, "Authorization", key)).text)
 			feed.Close()
 		}

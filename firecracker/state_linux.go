@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -85,7 +86,7 @@ func (h *host) have(m *machine) (map[string]string, error) {
 	have := needs.OfHost(h.versionText)
 	release := append(strings.Split(needs.Kernel(), "."), "")
 	have["kernel"], have["the agent's protocol"] = release[0]+"."+release[1], strconv.Itoa(wire.Version)
-	for i, disk := range append(m.layers[:len(m.layers):len(m.layers)], m.mounted...) {
+	for i, disk := range slices.Concat(m.layers, m.mounted) {
 		id, err := disk.Identity()
 		if have[fmt.Sprint("cached disk ", i)] = id; err != nil {
 			return nil, err

@@ -52,7 +52,7 @@ func parseKey(text string) (*age.X25519Identity, error) {
 			return identity, nil
 		}
 	}
-	return nil, errors.New("the master key must be one age identity, AGE-SECRET-KEY-1...") // err could quote it
+	return nil, errors.New("the master key must be one age identity, which starts with AGE-SECRET-KEY-1") // err could quote it
 }
 
 func (c *Catalog) masterKey() (_ *age.X25519Identity, err error) {

@@ -23,7 +23,7 @@ func (l *Launch) FilterSystemCalls() {
 	// No other engine has MPTCP, and CRIU cannot save it. Programs that try it fall back to TCP.
 	for i, rule := range filter.Syscalls {
 		if slices.Equal(rule.Names, []string{"socket"}) {
-			filter.Syscalls[i].Args = append(rule.Args, specs.LinuxSeccompArg{Index: 2, Op: specs.OpLessThan, Value: unix.IPPROTO_MPTCP})
+			filter.Syscalls[i].Args = append(filter.Syscalls[i].Args, specs.LinuxSeccompArg{Index: 2, Op: specs.OpLessThan, Value: unix.IPPROTO_MPTCP})
 		}
 	}
 

@@ -134,7 +134,7 @@ func (n Node) valid() bool {
 		isLink == (n.Target != "") && len(n.Target) <= maxTarget && len(n.Xattrs) <= tree.MaxXattrs && !strings.ContainsRune(n.Target, 0) &&
 		(size == 0 || n.Mode.IsRegular() && !n.Removed) &&
 		min(n.Below.Entries, n.Below.Bytes, n.Below.Weight, n.Below.Height) >= 0 && max(n.Below.Entries, n.Below.Bytes, n.Below.Weight, n.Below.Height) < maxTotal &&
-		n.List.IsZero() == (n.Below == Totals{}) && !(n.Removed && n.Inode != 0) &&
+		n.List.IsZero() == (n.Below == Totals{}) && (!n.Removed || n.Inode == 0) &&
 		(isDir && n.Inode == 0 && !n.Removed || !isDir && n.List.IsZero() && !n.Opaque)
 }
 

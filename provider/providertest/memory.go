@@ -90,7 +90,7 @@ func clones(e *env) {
 		_, out := fork.attach(tally.ID(), 0)
 		fork.eventually("it hears of the restore", func() bool { return strings.Contains(out.String(), "reseeded") })
 	}
-	all := append(forks, b)
+	all := slices.Concat(forks, []box{b})
 	for _, one := range all {
 		answer := one.askTally()
 		assert.Equal(e, []int{before.pid, 4}, []int{answer.pid, answer.count})

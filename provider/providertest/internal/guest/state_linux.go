@@ -26,18 +26,18 @@ func init() {
 
 func linuxDetails(path string, info fs.FileInfo) string {
 	stat := info.Sys().(*syscall.Stat_t)
-	text := fmt.Sprint(info.Mode(), " ", stat.Uid, ":", stat.Gid)
+	text := fmt.Append(nil, info.Mode(), " ", stat.Uid, ":", stat.Gid)
 	if !info.IsDir() {
-		text += fmt.Sprint(" links=", stat.Nlink)
+		text = fmt.Append(text, " links=", stat.Nlink)
 	}
 	buf := make([]byte, 4096)
 	size, _ := unix.Llistxattr(path, buf)
 	for _, name := range slices.Sorted(strings.SplitSeq(string(buf[:max(size, 0)]), "\x00")) {
 		if size, err := unix.Lgetxattr(path, name, buf); err == nil {
-			text += fmt.Sprintf(" %s=%x", name, buf[:size])
+			text = fmt.Appendf(text, " %s=%x", name, buf[:size])
 		}
 	}
-	return text
+	return string(text)
 }
 
 // exotic fills the working directory with every kind of file. Its arguments add "owners" and "capabilities".
