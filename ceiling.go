@@ -103,14 +103,18 @@ func (c *Ceiling) narrow(spec *Spec) error {
 	if spec.AllowNewPrivileges && !c.AllowNewPrivileges {
 		return errors.New("new privileges")
 	}
+	return c.narrowLimits(&spec.Limits)
+}
+
+func (c *Ceiling) narrowLimits(wanted *Limits) error {
 	for _, l := range limits {
-		asked, set, standard := l.get(spec.Limits), l.get(c.Limits), l.get(DefaultLimits())
+		asked, set, standard := l.get(*wanted), l.get(c.Limits), l.get(DefaultLimits())
 		switch most := cmp.Or(set, standard); {
 		case most == Unlimited:
 		case asked == Unlimited, asked > most:
 			return fmt.Errorf("a %s limit above %s", l.name, l.format(most))
 		case asked == 0 && set != 0:
-			l.set(&spec.Limits, min(set, standard))
+			l.set(wanted, min(set, standard))
 		}
 	}
 	return nil

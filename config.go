@@ -9,6 +9,11 @@ import (
 	"slices"
 	"time"
 
+	"go.opentelemetry.io/otel/metric"
+	metricnoop "go.opentelemetry.io/otel/metric/noop"
+	"go.opentelemetry.io/otel/trace"
+	tracenoop "go.opentelemetry.io/otel/trace/noop"
+
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/state"
 	"github.com/sandbox/sandbox/provider"
@@ -27,11 +32,19 @@ type Config struct {
 	StateDir string
 	// CacheDir holds images and compiled code. The default is inside StateDir.
 	CacheDir string
+	// MaxCache is the bytes that it is trimmed to. What a sandbox or a snapshot needs
+	// is spared. The default is 20 GiB.
+	MaxCache int64
+	// CollectInterval is how often the manager does [Manager.Collect] by itself. The
+	// default is an hour, and a negative one is never.
+	CollectInterval time.Duration
 
 	// DefaultImage is for a Spec that names none.
 	DefaultImage string
 	// Ceiling, if set, bounds what a Spec may ask for.
 	Ceiling *Ceiling
+	// Budget bounds all the sandboxes together.
+	Budget Budget
 
 	// Egress sets up every sandbox's gateway. Its Sandbox and Identity must be
 	// left empty, since each has its own.
@@ -47,6 +60,10 @@ type Config struct {
 	SaveTimeout time.Duration
 	// VolumeInterval is how often a running sandbox's volumes are saved. The default is 5 minutes.
 	VolumeInterval time.Duration
+	// UnsavedGrace is how long a sandbox is held that timed out and could not be saved.
+	// It is frozen and has no network, but its files can be read, and Snapshot, Pause and
+	// Close work. The default is 10 minutes.
+	UnsavedGrace time.Duration
 
 	// KillGrace is how long a guest has to end a process that timed out or was
 	// killed. After it, the host ends the whole sandbox. The default is 10 seconds.
@@ -57,8 +74,15 @@ type Config struct {
 
 	// Progress is told how images and snapshots advance. It may be called concurrently.
 	Progress func(Progress)
-	// Logger gets what no caller is there to hear. The default discards it.
+	// OnEvent may be called concurrently. The sandbox waits for it, so it must not
+	// wait for the sandbox or the manager.
+	OnEvent func(Event)
+	// Logger gets the events, and what no caller is there to hear. The default discards it.
 	Logger *slog.Logger
+	// TracerProvider and MeterProvider get spans and metrics. By default there are none,
+	// whatever OpenTelemetry's global providers are.
+	TracerProvider trace.TracerProvider
+	MeterProvider  metric.MeterProvider
 }
 
 func (c Config) withDefaults() (Config, error) {
@@ -75,6 +99,16 @@ func (c Config) withDefaults() (Config, error) {
 		if c.Ceiling, err = c.Ceiling.resolved(); err != nil {
 			return c, invalid("ceiling", err)
 		}
+	}
+	if c.Budget, err = c.Budget.withDefaults(); err != nil {
+		return c, invalid("config", err)
+	}
+	c.MaxCache, c.CollectInterval, c.UnsavedGrace = cmp.Or(c.MaxCache, 20<<30), cmp.Or(c.CollectInterval, time.Hour), cmp.Or(c.UnsavedGrace, 10*time.Minute)
+	if c.TracerProvider == nil {
+		c.TracerProvider = tracenoop.NewTracerProvider()
+	}
+	if c.MeterProvider == nil {
+		c.MeterProvider = metricnoop.NewMeterProvider()
 	}
 	if c.KillGrace == 0 {
 		c.KillGrace = 10 * time.Second
@@ -120,8 +154,8 @@ func (c Config) check() error {
 	if c.Egress.Identity != nil || c.Egress.Sandbox != "" {
 		return errors.New("sandboxes cannot share an egress identity")
 	}
-	if min(c.KillGrace, c.SaveTimeout, c.VolumeInterval, c.Snapshots.Retention) < 0 || c.MaxCopyOut < 0 {
-		return errors.New("KillGrace, SaveTimeout, VolumeInterval, Retention and MaxCopyOut cannot be negative")
+	if min(c.KillGrace, c.SaveTimeout, c.VolumeInterval, c.UnsavedGrace, c.Snapshots.Retention) < 0 || min(c.MaxCopyOut, c.MaxCache) < 0 {
+		return errors.New("KillGrace, SaveTimeout, VolumeInterval, UnsavedGrace, Retention, MaxCopyOut and MaxCache cannot be negative")
 	}
 	return nil
 }

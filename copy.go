@@ -73,7 +73,7 @@ func (f Files) CopyOut(ctx context.Context, guestPath, hostPath string) error {
 		return err
 	}
 	defer root.Close()
-	host, most := hostFiles(root), f.box.manager.cfg.MaxCopyOut
+	host, most := hostFiles(root), f.box.shared.cfg.MaxCopyOut
 
 	return f.do("copy out", func(guest provider.Files) error {
 		if info.Mode.IsDir() {

@@ -6,6 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
+
+	"go.opentelemetry.io/otel/trace"
 
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/catalog"
@@ -16,8 +19,10 @@ import (
 
 // Create starts a sandbox on the provider that [Manager.Route] names. If that
 // one fails, no other is tried. The context bounds creation only.
-func (m *Manager) Create(ctx context.Context, spec Spec) (Sandbox, error) {
-	return asSandbox(m.start(ctx, spec, inheritance{}))
+func (m *Manager) Create(ctx context.Context, spec Spec) (_ Sandbox, err error) {
+	ctx, done := m.observe(ctx, "create")
+	defer done(&err)
+	return asSandbox(m.start(ctx, spec, inheritance{manner: m.patience()}))
 }
 
 func asSandbox(b *box, err error) (Sandbox, error) {
@@ -50,46 +55,83 @@ func (m *Manager) start(ctx context.Context, spec Spec, in inheritance) (*box, e
 	if err != nil {
 		return nil, err
 	}
+	share, err := m.ledger.Take(ctx, amountOf(choice.Limits), in.manner, in.giveWay)
+	if err != nil {
+		return nil, overBudget(ctx, err)
+	}
+	defer share.Settled()
+	began := time.Now()
 	lease, err := m.state.Acquire(state.Record{Provider: choice.Provider})
 	if err != nil {
+		share.Release()
 		return nil, err
 	}
-	name, err := m.claimName(req, lease.ID, in.name)
+	name, err := m.claimName(ctx, req, lease.ID, in.name)
 	var instance provider.Instance
 	if err == nil {
 		instance, err = m.boot(ctx, req, &o, choice, lease, in)
 	}
 	if err != nil {
-		if ctx.Err() != nil {
-			err = context.Cause(ctx)
-		}
-		err = errors.Join(err, release(ctx, choice.engine, lease))
+		err = errors.Join(cmp.Or(context.Cause(ctx), err), release(ctx, choice.engine, lease))
 		o.release()
 		name.release()
+		share.Release()
 		return nil, err
 	}
 
-	b := newBox(m, req, choice, lease, instance, name)
+	b := newBox(m, choice.engine, lease)
+	b.share, b.name, b.isSaved = share, name, true // until the caller has it
+	b.describeInstance(req, choice, instance)
 	b.takeOver(o, in)
+	trace.SpanFromContext(ctx).SetAttributes(b.attributes()...)
 	m.mu.Lock()
 	m.sandboxes[b] = struct{}{}
 	m.mu.Unlock()
-	go b.supervise(req.Lifetime)
-	err = b.settle(ctx, req, o, in)
-	if b.isSaved.Store(err != nil); err != nil {
+	go b.supervise()
+	if err := b.settle(ctx, req, o, in); err != nil {
 		b.endTurn()
 		return nil, errors.Join(fmt.Errorf("%s: %w", choice.Provider, b.explain(err)), b.discard(errSandboxClosed))
 	}
+	if b.bootTime = time.Since(began); in.isPooled {
+		b.publish()
+	} else {
+		b.handOver()
+	}
+	b.announce(EventStarted, nil)
 	b.endTurn()
 	return b, nil
 }
 
+func (b *box) describeInstance(req request, choice choice, instance provider.Instance) {
+	learned := instance.Info()
+	if b.saver, _ = instance.(provider.Saver); b.saver != nil {
+		b.changes = b.saver.Changes
+	}
+	b.instance, b.spec, b.info = instance, req.Spec, Info{
+		ID: b.lease.ID, Route: choice.Route, Persistence: req.Persistence, Capabilities: choice.caps, Labels: req.Labels,
+		Image: req.Image, ImageID: learned.ImageID, User: learned.User, Dir: learned.Dir, Caveats: learned.Caveats,
+		Created: time.Now(),
+	}
+	if b.name != nil {
+		b.info.Name, b.spec.Name = b.name.Name, b.name.Name
+	}
+}
+
+// handOver is the last step, in turn, before a caller has the sandbox.
+func (b *box) handOver() {
+	b.isSaved = false
+	b.isPooled.Store(false)
+	b.note()
+	b.isReady.Store(true)
+	b.startClocks()
+}
+
 // claimName returns nil for a sandbox that needs none.
-func (m *Manager) claimName(req request, id string, held *claim) (*claim, error) {
+func (m *Manager) claimName(ctx context.Context, req request, id string, held *nameLock) (*nameLock, error) {
 	if req.Persistence == Ephemeral {
 		return nil, nil
 	}
-	name, err := m.space.take(catalog.Sandbox, cmp.Or(req.Name, id), held)
+	name, err := m.take(ctx, catalog.Sandbox, cmp.Or(req.Name, id), held)
 	if err != nil || held != nil {
 		return name, err
 	}
@@ -105,7 +147,7 @@ func (m *Manager) boot(ctx context.Context, req request, o *origin, choice choic
 		return nil, err
 	}
 	cfg := provider.Config{
-		ID: lease.ID, Dirs: lease.Dirs, Keep: req.Persistence > Ephemeral || slices.ContainsFunc(req.Mounts, func(m Mount) bool { return m.Volume != "" }),
+		ID: lease.ID, Dirs: lease.Dirs, KeepMark: journalNote.Path(lease),
 		Image: req.image.String(), Pull: req.Pull, Base: o.base.Dir, Env: req.Env, User: req.User, Dir: req.Dir,
 		Limits: choice.Limits, Binds: req.Binds, AllowNewPrivileges: req.AllowNewPrivileges,
 		Progress: m.cfg.Progress,
@@ -132,9 +174,10 @@ func (m *Manager) boot(ctx context.Context, req request, o *origin, choice choic
 // takeOver makes what the sandbox started with its own to release.
 func (b *box) takeOver(o origin, in inheritance) {
 	b.base, b.memory, b.isBasePrivate = o.base, o.memory, in.fromName
-	if b.parent = o.from.ID; in.fromName {
+	if b.parent = o.from.ID; in.fromName || in.isScratch {
 		b.parent = o.from.Parent
 	}
+	b.isPooled.Store(in.isPooled)
 	b.identity, b.info.Marked = in.identity, o.secrets.Marked
 	for name, values := range in.late {
 		b.late[name] = slices.Clone(values)
@@ -171,11 +214,19 @@ func (b *box) settle(ctx context.Context, req request, o origin, in inheritance)
 			m.release()
 		}
 	}
-	if err == nil && slices.ContainsFunc(o.fresh, func(m *mount) bool { return tree.Within(m.Path, b.info.Dir) }) {
-		err = b.instance.Files("").Mkdir(ctx, b.info.Dir, 0o755)
+	if err == nil && len(o.fresh) > 0 {
+		err = b.ensureDir(ctx)
 	}
 	if err == nil && b.name != nil && !in.fromName {
 		err = b.recordStart(ctx, o)
 	}
 	return err
+}
+
+// ensureDir makes the working directory again if a mount has covered it.
+func (b *box) ensureDir(ctx context.Context) error {
+	if !slices.ContainsFunc(b.mounts, func(m *mount) bool { return m.Path != b.info.Dir && tree.Within(m.Path, b.info.Dir) }) {
+		return nil
+	}
+	return b.instance.Files("").Mkdir(ctx, b.info.Dir, 0o755)
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"net"
 
 	"github.com/sandbox/sandbox/egress"
@@ -30,8 +29,10 @@ func (m *Manager) admitEgress(policy egress.Policy) (egress.Policy, error) {
 	return policy, nil
 }
 
-func (b *box) SetEgress(ctx context.Context, policy egress.Policy) error {
-	policy, err := b.manager.admitEgress(policy)
+func (b *box) SetEgress(ctx context.Context, policy egress.Policy) (err error) {
+	ctx, done := b.begin(ctx, "set-egress")
+	defer done(&err)
+	policy, err = b.manager().admitEgress(policy)
 	if err != nil {
 		return err
 	}
@@ -44,7 +45,7 @@ func (b *box) SetEgress(ctx context.Context, policy egress.Policy) error {
 func (b *box) applyEgress(ctx context.Context, policy egress.Policy) error {
 	b.egressMu.Lock()
 	defer b.egressMu.Unlock()
-	if err := b.Err(); err != nil {
+	if err := b.takesWork(); err != nil {
 		return err
 	}
 	if gateway := b.gateway.Load(); gateway != nil {
@@ -54,7 +55,7 @@ func (b *box) applyEgress(ctx context.Context, policy egress.Policy) error {
 	if !ok {
 		return fmt.Errorf("%s declares egress but cannot open it: %w", b.info.Provider, errors.ErrUnsupported)
 	}
-	opts := b.manager.cfg.Egress
+	opts := b.shared.cfg.Egress
 	opts.Sandbox, opts.Identity = b.info.ID, b.identity
 	gateway, err := egress.New(policy, opts)
 	if err != nil {
@@ -72,7 +73,9 @@ func (b *box) applyEgress(ctx context.Context, policy egress.Policy) error {
 		b.destroy(err)
 		return errors.Join(err, gateway.Close())
 	}
-	b.gateway.Store(gateway)
+	if b.gateway.Store(gateway); b.takesWork() != nil {
+		b.cutOff() // the first attempt came too early
+	}
 	return b.notePolicy(policy, gateway, nil)
 }
 
@@ -86,6 +89,13 @@ func (b *box) notePolicy(policy egress.Policy, gateway *egress.Gateway, refusal 
 	return refusal
 }
 
+// cutOff ends the guest's connections for good.
+func (b *box) cutOff() {
+	if gateway := b.gateway.Load(); gateway != nil {
+		_ = gateway.Close() // it never fails
+	}
+}
+
 // closeEgress comes after the instance is closed, which ends any applyEgress.
 func (b *box) closeEgress() error {
 	b.egressMu.Lock()
@@ -96,13 +106,13 @@ func (b *box) closeEgress() error {
 	return nil
 }
 
-// withPlaceholders returns a command's own variables over its secrets'.
-func (b *box) withPlaceholders(env map[string]string) map[string]string {
-	gateway := b.gateway.Load()
-	if gateway == nil {
-		return maps.Clone(env)
+// envOver returns a command's own variables over those that the engine does not know.
+func (b *box) envOver(env map[string]string) map[string]string {
+	b.mu.Lock()
+	under := b.laterEnv
+	b.mu.Unlock()
+	if gateway := b.gateway.Load(); gateway != nil {
+		under = merged(under, gateway.Env())
 	}
-	all := gateway.Env()
-	maps.Copy(all, env)
-	return all
+	return merged(under, env)
 }

@@ -17,6 +17,8 @@ var (
 	ErrDenied = errors.New("denied by the ceiling")
 	// ErrNoProvider matches a [*RouteError].
 	ErrNoProvider = errors.New("no provider meets the spec")
+	// ErrOverBudget matches a [*BudgetError].
+	ErrOverBudget = errors.New("over budget")
 	// ErrImageNotFound is an image that is not where its reference says.
 	ErrImageNotFound = provider.ErrImageNotFound
 	// ErrBadImage is an image that is corrupt, hostile or for another platform.
@@ -59,8 +61,8 @@ var (
 	ErrDead = provider.ErrDead
 	// ErrOutOfMemory comes with ErrDead when the whole sandbox was killed for it.
 	ErrOutOfMemory = provider.ErrOutOfMemory
-	// ErrExpired comes with ErrDead when the sandbox outlived [Spec.Lifetime].
-	ErrExpired = errors.New("its lifetime ended")
+	// ErrExpired comes with ErrDead when the sandbox met its Lifetime or IdleTimeout.
+	ErrExpired = errors.New("it timed out")
 )
 
 var (

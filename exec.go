@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -88,8 +89,10 @@ func (c Cmd) check() error {
 	return errors.Join(checkText(c.Args...), checkText(c.Dir, c.User), checkEnv(c.Env))
 }
 
-func (b *box) Exec(ctx context.Context, cmd Cmd) (Result, error) {
-	p, err := b.Start(ctx, cmd)
+func (b *box) Exec(ctx context.Context, cmd Cmd) (_ Result, err error) {
+	ctx, done := b.begin(ctx, "exec")
+	defer done(&err)
+	p, err := b.start(ctx, cmd)
 	if err != nil {
 		return Result{}, err
 	}
@@ -107,12 +110,18 @@ func (b *box) Exec(ctx context.Context, cmd Cmd) (Result, error) {
 	return p.result, errors.Join(ctx.Err(), p.err)
 }
 
-func (b *box) Start(ctx context.Context, cmd Cmd) (*Process, error) {
+func (b *box) Start(ctx context.Context, cmd Cmd) (_ *Process, err error) {
+	ctx, done := b.begin(ctx, "start")
+	defer done(&err)
+	return b.start(ctx, cmd)
+}
+
+func (b *box) start(ctx context.Context, cmd Cmd) (*Process, error) {
 	if err := cmd.check(); err != nil {
 		return nil, invalid("command", err)
 	}
 	command := provider.Command{
-		Args: slices.Clone(cmd.Args), Env: b.withPlaceholders(cmd.Env), Dir: cmd.Dir, User: cmd.User,
+		Args: slices.Clone(cmd.Args), Env: b.envOver(cmd.Env), Dir: cmd.Dir, User: cmd.User,
 		Input: cmd.Stdin != nil || cmd.OpenStdin, Label: cmd.Label, OnRestore: cmd.OnRestore,
 	}
 	if cmd.Terminal != nil {
@@ -121,10 +130,7 @@ func (b *box) Start(ctx context.Context, cmd Cmd) (*Process, error) {
 		}
 		command.Terminal = new(*cmd.Terminal)
 	}
-	if err := b.requireUser(cmd.User); err != nil {
-		return nil, err
-	}
-	if err := ctx.Err(); err != nil {
+	if err := cmp.Or(b.requireUser(cmd.User), b.takesWork(), ctx.Err()); err != nil {
 		return nil, err
 	}
 
@@ -165,6 +171,7 @@ func (b *box) launch(ctx context.Context, cmd provider.Command, timeout time.Dur
 }
 
 func (b *box) Attach(ctx context.Context, id ProcessID, opts AttachOptions) (*Process, error) {
+	defer b.use()()
 	if opts.MaxCapture < 0 || opts.Offset < 0 {
 		return nil, invalid("options", errors.New("MaxCapture and Offset cannot be negative"))
 	}
@@ -181,6 +188,7 @@ func (b *box) Attach(ctx context.Context, id ProcessID, opts AttachOptions) (*Pr
 }
 
 func (b *box) Processes(ctx context.Context) ([]ProcessInfo, error) {
+	defer b.use()()
 	if err := b.Err(); err != nil {
 		return nil, err
 	}

@@ -28,9 +28,16 @@ func (b *box) Files() Files { return Files{box: b} }
 // As returns the filesystem as another user, such as "root", sees it.
 func (f Files) As(user string) Files { return Files{f.box, user} }
 
+// reads are the operations that a sandbox which is held still takes.
+var reads = []string{"open", "stat", "lstat", "list", "copy out"}
+
 // do checks an operation's paths, runs it, and names the first path in an error.
 func (f Files) do(op string, run func(provider.Files) error, paths ...string) error {
+	defer f.box.use()()
 	err := f.box.requireUser(f.user)
+	if err == nil && !slices.Contains(reads, op) {
+		err = f.box.takesWork()
+	}
 	if err == nil && (slices.Contains(paths, "") || checkText(append(paths, f.user)...) != nil) {
 		err = fmt.Errorf("%w path: empty, or with a NUL byte: %w", ErrInvalid, fs.ErrInvalid)
 	}
@@ -71,6 +78,7 @@ type guestReader struct {
 }
 
 func (r guestReader) Read(p []byte) (int, error) {
+	defer r.box.use()()
 	n, err := r.ReadCloser.Read(p)
 	if err == io.EOF { // only a bare EOF is the end of the file
 		return n, io.EOF

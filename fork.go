@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,39 +11,25 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/ledger"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
 func (b *box) Fork(ctx context.Context, n int, opts SnapshotOptions) (forks []Sandbox, err error) {
+	ctx, done := b.begin(ctx, "fork")
+	defer done(&err)
 	if n < 1 || opts.Dir != "" {
 		return nil, invalid("fork", errors.New("it takes a count of at least 1, and no directory"))
 	}
-	if err := opts.check(); err != nil {
-		return nil, invalid("options", err)
+	if err := cmp.Or(invalid("options", opts.check()), b.takesWork()); err != nil {
+		return nil, err
 	}
-	var id snapshot.ID
-	err = b.inTurn(ctx, opts.kind(), func(ctx context.Context) error {
-		return b.whileFrozen(ctx, func() error {
-			return b.reading(ctx, nil, func(r *reading) error {
-				r.withVolumes = true
-				m, secrets, err := r.whole(ctx, opts.kind(), opts.EvenIfMarked)
-				if err != nil {
-					return err
-				}
-				m.Parent = b.parent
-				s, err := r.Record(m, secrets)
-				id = snapshot.ID(s.ID)
-				return err
-			})
-		})
-	})
-	if err != nil {
-		return nil, fmt.Errorf("fork: %w", err)
+	id, lease, err := b.scratchSnapshot(ctx, opts)
+	if err == nil {
+		forks, err = b.startForks(ctx, n, id)
+		err = errors.Join(err, b.shared.dropScratch(ctx, lease))
 	}
-	forks, err = b.startForks(ctx, n, id)
-	err = errors.Join(err, b.manager.space.catalog.Do(context.WithoutCancel(ctx), func(t *catalog.Tx) error { return t.Delete(string(id)) }))
 	if err != nil {
 		for _, fork := range forks {
 			err = errors.Join(err, fork.Close())
@@ -61,7 +48,7 @@ func (b *box) startForks(ctx context.Context, n int, from snapshot.ID) (forks []
 	forks = make([]Sandbox, n)
 	for i := range forks {
 		group.Go(func() (err error) {
-			forks[i], err = asSandbox(b.manager.start(starting, spec, in))
+			forks[i], err = asSandbox(b.manager().start(starting, spec, in))
 			return err
 		})
 	}
@@ -75,7 +62,7 @@ func (b *box) bequeath() (Spec, inheritance) {
 	defer b.mu.Unlock()
 	spec := b.spec.clone()
 	spec.Pull, spec.FilesOnly, spec.Mounts = false, false, nil
-	in := inheritance{name: b.name, volumes: map[string]*claim{}, identity: b.identity, late: maps.Clone(b.late)}
+	in := inheritance{name: b.name, volumes: map[string]*nameLock{}, identity: b.identity, late: maps.Clone(b.late)}
 	for _, m := range b.mounts {
 		if m.volume != nil {
 			spec.Mounts, in.volumes[m.Volume] = append(spec.Mounts, m.Mount), m.volume
@@ -88,8 +75,13 @@ func (b *box) bequeath() (Spec, inheritance) {
 }
 
 func (b *box) Rollback(ctx context.Context, id snapshot.ID) (next Sandbox, err error) {
+	ctx, done := b.begin(ctx, "rollback")
+	defer done(&err)
 	if id == "" {
 		return nil, invalid("rollback", errors.New("no snapshot"))
+	}
+	if err := b.takesWork(); err != nil {
+		return nil, err
 	}
 	err = b.inTurn(ctx, Filesystem, func(ctx context.Context) error {
 		return b.whileFrozen(ctx, func() error {
@@ -97,8 +89,8 @@ func (b *box) Rollback(ctx context.Context, id snapshot.ID) (next Sandbox, err e
 				return err
 			}
 			spec, in := b.bequeath()
-			spec.From = id
-			if next, err = asSandbox(b.manager.start(ctx, spec, in)); err == nil {
+			spec.From, in.manner = id, ledger.Forced // this one stands still, and is about to go
+			if next, err = asSandbox(b.manager().start(ctx, spec, in)); err == nil {
 				b.endSaved(errRolledBack)
 			}
 			return err

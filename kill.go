@@ -79,7 +79,7 @@ func (p *Process) insistOnExit() {
 const graceSteps = 100
 
 func (b *box) graceTicker() *time.Ticker {
-	return time.NewTicker(max(b.manager.cfg.KillGrace/graceSteps, time.Millisecond))
+	return time.NewTicker(max(b.shared.cfg.KillGrace/graceSteps, time.Millisecond))
 }
 
 // outlastsGrace waits for ctx to end, but no longer than the guest has to obey.

@@ -60,7 +60,7 @@ func (r *reading) readMemory(ctx context.Context, m *catalog.Manifest) (secrets 
 	if !ok {
 		return nil, fmt.Errorf("%s declares memory persistence but cannot checkpoint: %w", b.info.Provider, errors.ErrUnsupported)
 	}
-	lease, dir, err := b.manager.leaseMemory()
+	lease, dir, err := b.shared.leaseMemory()
 	if err != nil {
 		return nil, err
 	}

@@ -37,7 +37,7 @@ type mount struct {
 	lower catalog.Checkout // zero for a directory that is yet to be made
 	// parent is the snapshot that the next of this directory grows from.
 	parent string
-	volume *claim
+	volume *nameLock
 	// saved is the tree that the volume or the sandbox's name last got.
 	saved objects.Ref
 	// isPrivate says that the lower tree is a save of a name, which nothing else mounts.
@@ -97,28 +97,28 @@ func (n *namespace) load(ctx context.Context, t *catalog.Tx, id snapshot.ID) (ca
 }
 
 // findTree claims the mount's volume, and says what it is to start with, if anything.
-func (n *namespace) findTree(ctx context.Context, t *catalog.Tx, m *mount, held *claim) (_ objects.Ref, err error) {
-	if m.Volume != "" {
-		if m.volume, err = n.take(catalog.Volume, m.Volume, held); err != nil {
+func (m *Manager) findTree(ctx context.Context, t *catalog.Tx, next *mount, held *nameLock) (_ objects.Ref, err error) {
+	if next.Volume != "" {
+		if next.volume, err = m.take(ctx, catalog.Volume, next.Volume, held); err != nil {
 			return objects.Ref{}, err
 		}
-		if head, err := m.volume.Head(); !errors.Is(err, ErrNotFound) {
+		if head, err := next.volume.Head(); !errors.Is(err, ErrNotFound) {
 			var s catalog.Snapshot
 			if err == nil {
 				s, err = t.Use(head.Snapshot)
 			}
-			m.saved, m.parent, m.isPrivate = s.Root, s.Parent, true
+			next.saved, next.parent, next.isPrivate = s.Root, s.Parent, true
 			return s.Root, err
 		}
 	}
-	if m.Snapshot == "" {
+	if next.Snapshot == "" {
 		return objects.Ref{}, nil
 	}
-	s, err := n.load(ctx, t, m.Snapshot)
+	s, err := m.space.load(ctx, t, next.Snapshot)
 	if err == nil && s.Kind != Directory {
 		err = invalid("mount", fmt.Errorf("snapshot %.12s is of a %s; start a sandbox from it instead", s.ID, s.Kind))
 	}
-	m.Snapshot, m.parent = snapshot.ID(s.ID), s.ID
+	next.Snapshot, next.parent = snapshot.ID(s.ID), s.ID
 	return s.Root, err
 }
 
@@ -127,29 +127,42 @@ func (m *mount) release() {
 	m.volume.release()
 }
 
-func (b *box) Mount(ctx context.Context, asked Mount) error {
-	asked.Path = path.Clean(asked.Path)
+func (b *box) Mount(ctx context.Context, asked Mount) (err error) {
+	ctx, done := b.begin(ctx, "mount")
+	defer done(&err)
+	if err := b.takesWork(); err != nil {
+		return err
+	}
 	return b.inTurn(ctx, Directory, func(ctx context.Context) error {
-		if err := checkFits(asked, b.mounts, b.spec.Binds); err != nil {
-			return err
+		err := b.mount(ctx, asked)
+		if err == nil && b.hasLastingState() {
+			b.note()
 		}
-		m := &mount{Mount: asked}
-		err := b.manager.space.catalog.Do(ctx, func(t *catalog.Tx) error {
-			ref, err := b.manager.space.findTree(ctx, t, m, nil)
-			if err == nil && !ref.IsZero() {
-				m.lower, err = t.CheckOut(ctx, ref)
-			}
-			return err
-		})
-		if err == nil {
-			err = b.attach(ctx, m)
-		}
-		if err != nil {
-			m.release()
-			return fmt.Errorf("mount %s: %w", m.Path, err)
-		}
-		return nil
+		return err
 	})
+}
+
+func (b *box) mount(ctx context.Context, asked Mount) error {
+	asked.Path = path.Clean(asked.Path)
+	if err := checkFits(asked, b.mounts, b.spec.Binds); err != nil {
+		return err
+	}
+	m := &mount{Mount: asked}
+	err := b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error {
+		ref, err := b.manager().findTree(ctx, t, m, nil)
+		if err == nil && !ref.IsZero() {
+			m.lower, err = t.CheckOut(ctx, ref)
+		}
+		return err
+	})
+	if err == nil {
+		err = b.attach(ctx, m)
+	}
+	if err != nil {
+		m.release()
+		return fmt.Errorf("mount %s: %w", m.Path, err)
+	}
+	return nil
 }
 
 // attach puts a mount in place. If that succeeds, it is the sandbox's to release.
@@ -166,7 +179,7 @@ func (b *box) attach(ctx context.Context, m *mount) error {
 	}
 	err := b.instance.Files("0:0").Mkdir(ctx, m.Path, 0o755)
 	if err == nil && m.volume != nil && m.saved.IsZero() {
-		err = b.manager.space.catalog.Do(ctx, func(t *catalog.Tx) error { return m.record(t, m.lower.Tree) })
+		err = b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error { return m.record(t, m.lower.Tree) })
 	}
 	if err != nil {
 		return err
@@ -207,15 +220,16 @@ func (b *box) clearWay(ctx context.Context, dir string) error {
 }
 
 func (b *box) adopt(m *mount) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.mounts = append(b.mounts, m); m.volume != nil && b.autosave == nil {
-		b.autosave = time.AfterFunc(b.manager.cfg.VolumeInterval, b.saveVolumesAgain)
-	}
+	b.update(func() {
+		if m.volume != nil && !slices.ContainsFunc(b.mounts, func(other *mount) bool { return other.volume != nil }) {
+			b.nextSave = time.Now().Add(b.shared.cfg.VolumeInterval)
+		}
+		b.mounts = append(b.mounts, m)
+	})
 }
 
 func (b *box) checkOutEmpty(ctx context.Context, m *mount) error {
-	return b.manager.space.catalog.Do(ctx, func(t *catalog.Tx) error {
+	return b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error {
 		builder, user := t.NewBuilder(), b.instance.Info()
 		err := builder.Entry(provider.Entry{Path: ".", Mode: fs.ModeDir | 0o755, UID: user.UID, GID: user.GID, ModTime: time.Unix(0, 0)})
 		ref, finishErr := t.Finish(builder, objects.Ref{})

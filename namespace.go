@@ -23,24 +23,28 @@ type namespace struct {
 
 // In returns the manager as one tenant sees it. Names, snapshots and volumes are
 // apart in each namespace; all else, Close included, is shared.
-func (m *Manager) In(name string) (*Manager, error) {
+func (m *Manager) In(name string) (*Manager, error) { return m.in(name) }
+
+func (s *shared) in(name string) (*Manager, error) {
 	if err := catalog.CheckName(name); err != nil {
 		return nil, invalid("namespace", err)
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.namespaces[name] == nil {
-		space, err := m.newNamespace(name)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.namespaces[name] == nil {
+		space, err := s.newNamespace(name)
 		if err != nil {
 			return nil, invalid("config", err)
 		}
-		m.namespaces[name] = space
+		s.namespaces[name] = space
 	}
-	return &Manager{m.shared, m.namespaces[name]}, nil
+	return &Manager{s, s.namespaces[name]}, nil
 }
 
+func (s *shared) storesDir() string { return filepath.Join(s.state.Path, "namespaces") }
+
 func (s *shared) newNamespace(name string) (*namespace, error) {
-	dir, opts := filepath.Join(s.state.Path, "namespaces", catalog.FileName("in", name)), s.cfg.Snapshots
+	dir, opts := filepath.Join(s.storesDir(), catalog.FileName("in", name)), s.cfg.Snapshots
 	c, err := catalog.New(dir, catalog.Options{Key: opts.Key, MaxSize: opts.MaxSize, Progress: opts.Progress})
 	return &namespace{
 		name: name, catalog: c,
@@ -52,26 +56,13 @@ func (s *shared) newNamespace(name string) (*namespace, error) {
 // Snapshots returns the store in which this namespace's snapshots are.
 func (m *Manager) Snapshots() (*snapshot.Store, error) { return m.space.store() }
 
-// A claim is the sole right to a name. A rollback passes it from one sandbox to the next.
-type claim struct {
+// A nameLock is the sole right to a name. A rollback passes it from one sandbox to the next.
+type nameLock struct {
 	*catalog.Claim
 	others atomic.Int32
 }
 
-// take shares the claim that is given, or else takes a new one.
-func (n *namespace) take(kind, name string, held *claim) (*claim, error) {
-	if held != nil {
-		held.others.Add(1)
-		return held, nil
-	}
-	taken, err := n.catalog.Take(kind, name)
-	if err != nil {
-		return nil, err
-	}
-	return &claim{Claim: taken}, nil
-}
-
-func (c *claim) release() {
+func (c *nameLock) release() {
 	if c != nil && c.others.Add(-1) < 0 {
 		c.Release()
 	}

@@ -12,18 +12,26 @@ import (
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/imageref"
+	"github.com/sandbox/sandbox/internal/ledger"
 	"github.com/sandbox/sandbox/internal/objects"
 )
 
 // An inheritance is what a sandbox has from its last save, its parent, or the one that it replaces.
 type inheritance struct {
-	name     *claim
-	volumes  map[string]*claim
+	name     *nameLock
+	volumes  map[string]*nameLock
 	identity *egress.Identity
 	// late holds the values that were given to commands, by name.
 	late map[string][]string
 	// fromName says that Spec.From is the name's last save.
 	fromName bool
+	// isScratch says that it is a pool's snapshot, which is no part of a lineage.
+	isScratch bool
+
+	// These say how it gets its share of the budget.
+	manner   ledger.Manner
+	giveWay  func()
+	isPooled bool
 }
 
 // An origin is the stored state that a sandbox starts with.
@@ -157,7 +165,7 @@ func (m *Manager) planMounts(ctx context.Context, t *catalog.Tx, o *origin, req 
 		next := &mount{Mount: asked, isStored: in.name != nil}
 		o.fresh = append(o.fresh, next)
 		var err error
-		if trees[next], err = m.space.findTree(ctx, t, next, in.volumes[asked.Volume]); err != nil {
+		if trees[next], err = m.findTree(ctx, t, next, in.volumes[asked.Volume]); err != nil {
 			return nil, fmt.Errorf("mount %s: %w", asked.Path, err)
 		}
 	}

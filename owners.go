@@ -18,7 +18,7 @@ func (b *box) restoreOwners(ctx context.Context, lower catalog.Checkout, dir str
 		return nil
 	}
 	var owned []provider.Entry
-	err := b.manager.space.catalog.Do(ctx, func(t *catalog.Tx) error {
+	err := b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error {
 		top, err := t.Top(lower.Tree)
 		if err != nil {
 			return err

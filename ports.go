@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,10 +13,11 @@ import (
 )
 
 func (b *box) Dial(ctx context.Context, port int) (net.Conn, error) {
+	defer b.use()()
 	if port < 1 || port > 65535 {
 		return nil, invalid("port", fmt.Errorf("%d is not between 1 and 65535", port))
 	}
-	if err := b.require(provider.Ports); err != nil {
+	if err := cmp.Or(b.require(provider.Ports), b.takesWork()); err != nil {
 		return nil, err
 	}
 	dialer, ok := b.instance.(provider.Dialer)
@@ -26,7 +28,34 @@ func (b *box) Dial(ctx context.Context, port int) (net.Conn, error) {
 	if err != nil {
 		return nil, fmt.Errorf("dial guest port %d: %w", port, b.explain(err))
 	}
-	return conn, nil
+	return guestConn{conn, b}, nil
+}
+
+// A guestConn counts its traffic as use, so that one which is merely open does not keep a sandbox.
+type guestConn struct {
+	net.Conn
+	box *box
+}
+
+func (c guestConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if n > 0 {
+		c.box.touch()
+	}
+	return n, err
+}
+
+func (c guestConn) Write(p []byte) (int, error) {
+	c.box.touch()
+	return c.Conn.Write(p)
+}
+
+// CloseWrite is as on a [net.TCPConn].
+func (c guestConn) CloseWrite() error {
+	if conn, ok := c.Conn.(interface{ CloseWrite() error }); ok {
+		return conn.CloseWrite()
+	}
+	return errors.ErrUnsupported
 }
 
 func (b *box) WaitForPort(ctx context.Context, port int) error {

@@ -53,7 +53,7 @@ func (m *Manager) Providers(ctx context.Context) ([]Status, error) {
 }
 
 // probe returns copies of what is cached, so that a caller cannot change it.
-func (m *Manager) probe(ctx context.Context, e *engine) (Capabilities, *Obstacle) {
+func (s *shared) probe(ctx context.Context, e *engine) (Capabilities, *Obstacle) {
 	select {
 	case e.turn <- struct{}{}:
 		defer func() { <-e.turn }()
@@ -61,7 +61,7 @@ func (m *Manager) probe(ctx context.Context, e *engine) (Capabilities, *Obstacle
 		return Capabilities{}, asObstacle(ctx.Err())
 	}
 	if e.probed.IsZero() || e.obstacle != nil && time.Since(e.probed) > probeRetry {
-		caps, err := m.runProbe(ctx, e)
+		caps, err := s.runProbe(ctx, e)
 		if ctx.Err() != nil {
 			return Capabilities{}, asObstacle(ctx.Err())
 		}
@@ -73,8 +73,8 @@ func (m *Manager) probe(ctx context.Context, e *engine) (Capabilities, *Obstacle
 	return cloneCapabilities(e.caps), nil
 }
 
-func (m *Manager) runProbe(ctx context.Context, e *engine) (Capabilities, error) {
-	lease, err := m.state.Acquire(state.Record{Provider: e.Name()})
+func (s *shared) runProbe(ctx context.Context, e *engine) (Capabilities, error) {
+	lease, err := s.state.Acquire(state.Record{Provider: e.Name()})
 	if err != nil {
 		return Capabilities{}, err
 	}
@@ -97,8 +97,8 @@ func cloneCapabilities(caps Capabilities) Capabilities {
 	return caps
 }
 
-func (m *Manager) engine(name string) *engine {
-	for _, e := range m.engines {
+func (s *shared) engine(name string) *engine {
+	for _, e := range s.engines {
 		if e.Name() == name {
 			return e
 		}
@@ -106,9 +106,9 @@ func (m *Manager) engine(name string) *engine {
 	return nil
 }
 
-func (m *Manager) engineNames() string {
+func (s *shared) engineNames() string {
 	var names []string
-	for _, e := range m.engines {
+	for _, e := range s.engines {
 		names = append(names, e.Name())
 	}
 	return strings.Join(names, ", ")

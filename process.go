@@ -54,6 +54,7 @@ func (p *Process) Offset() int64 { return p.offset.Load() }
 // Wait returns the result once the command has exited and its output has been
 // delivered. If ctx ends first, the command goes on running.
 func (p *Process) Wait(ctx context.Context) (Result, error) {
+	defer p.box.use()()
 	select {
 	case <-p.done:
 		return p.result, p.err
@@ -70,6 +71,7 @@ func (p *Process) Detach() {
 
 // Input writes to the command's standard input, which [Cmd.OpenStdin] keeps open.
 func (p *Process) Input(ctx context.Context, data []byte) error {
+	defer p.box.touch()
 	for len(data) > 0 {
 		n := min(len(data), inputChunk)
 		if err := p.processes().Input(ctx, p.id, data[:n]); err != nil {
@@ -87,6 +89,7 @@ func (p *Process) CloseInput(ctx context.Context) error {
 
 // Signal sends a signal to the command.
 func (p *Process) Signal(ctx context.Context, sig Signal) error {
+	defer p.box.touch()
 	if sig == 0 || sig > 64 {
 		return invalid("signal", fmt.Errorf("%d is not between 1 and 64", sig))
 	}
@@ -100,6 +103,7 @@ func (p *Process) Signal(ctx context.Context, sig Signal) error {
 
 // Resize changes the size of the command's terminal.
 func (p *Process) Resize(ctx context.Context, size WindowSize) error {
+	defer p.box.touch()
 	if err := p.box.require(provider.Terminals); err != nil {
 		return err
 	}
@@ -170,7 +174,7 @@ func (p *Process) forget() {
 	if p.stopTimer != nil {
 		p.stopTimer()
 	}
-	ctx, cancel := context.WithTimeout(p.attached, p.box.manager.cfg.KillGrace)
+	ctx, cancel := context.WithTimeout(p.attached, p.box.shared.cfg.KillGrace)
 	defer cancel()
 	_ = p.processes().Forget(ctx, p.id) // another view may have been first; the result stands anyway
 }

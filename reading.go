@@ -35,12 +35,15 @@ type reading struct {
 
 func (b *box) reading(ctx context.Context, omit []string, work func(*reading) error) error {
 	secrets := b.knownSecrets(ctx)
-	return b.manager.space.catalog.Do(ctx, func(t *catalog.Tx) error {
+	return b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error {
 		r := &reading{
 			Tx: t, box: b, meter: t.Meter("save", cmp.Or(b.info.Name, b.info.ID), catalog.Unknown),
 			secrets: secrets, scanner: catalog.NewScanner(secrets.all), omit: omit, isLastResort: omit != nil, layers: map[int]objects.Ref{},
 		}
 		defer r.meter.End()
+		if err := b.borrowTrees(ctx, t); err != nil {
+			return err
+		}
 		return work(r)
 	})
 }
@@ -81,13 +84,13 @@ func (r *reading) readLayers(ctx context.Context, numbers []int) error {
 		if _, done := r.layers[n]; !done {
 			dir, _ := r.layer(n)
 			builders[n], writers[n] = r.newBuilder(dir)
-			builders[n].Layer = n == 0 && r.box.imageHasFiles
+			builders[n].Layer = n == 0 && !r.box.info.Capabilities.Has(provider.WasmImages) // which have no files to hide
 		}
 	}
 	if len(writers) == 0 {
 		return nil
 	}
-	if err := r.box.saver.Changes(ctx, writers); err != nil {
+	if err := r.box.changes(ctx, writers); err != nil {
 		return err
 	}
 	for n, builder := range builders {
@@ -123,7 +126,7 @@ func (r *reading) whole(ctx context.Context, kind Persistence, evenIfMarked bool
 	if kind == Memory && b.Info().Marked && !evenIfMarked {
 		return m, nil, errMarked
 	}
-	mounts := r.mountsWhere(func(m *mount) bool { return m.volume == nil || r.withVolumes || kind == Memory })
+	mounts := r.mountsWhere(func(m *mount) bool { return m.Volume == "" || r.withVolumes || kind == Memory })
 	numbers := mounts
 	r.withMountPoints = kind == Memory
 	if kind > Directory {

@@ -7,9 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"path"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -24,18 +22,20 @@ import (
 // settings are what a name keeps of its spec. They stay in this state directory,
 // and are in no snapshot.
 type settings struct {
-	Isolation          Isolation     `json:"isolation"`
-	Persistence        Persistence   `json:"persistence"`
-	Provider           string        `json:"provider,omitzero"`
-	Require            []Feature     `json:"require,omitempty"`
-	Image              string        `json:"image"`
-	User               string        `json:"user,omitzero"`
-	Dir                string        `json:"dir,omitzero"`
-	Limits             Limits        `json:"limits"`
-	Lifetime           time.Duration `json:"lifetime,omitzero"`
-	Binds              []Bind        `json:"binds,omitempty"`
-	Mounts             []Mount       `json:"mounts,omitempty"`
-	AllowNewPrivileges bool          `json:"allowNewPrivileges,omitzero"`
+	Isolation          Isolation         `json:"isolation"`
+	Persistence        Persistence       `json:"persistence"`
+	Provider           string            `json:"provider,omitzero"`
+	Require            []Feature         `json:"require,omitempty"`
+	Image              string            `json:"image"`
+	User               string            `json:"user,omitzero"`
+	Dir                string            `json:"dir,omitzero"`
+	Limits             Limits            `json:"limits"`
+	Lifetime           time.Duration     `json:"lifetime,omitzero"`
+	IdleTimeout        time.Duration     `json:"idleTimeout,omitzero"`
+	Labels             map[string]string `json:"labels,omitempty"`
+	Binds              []Bind            `json:"binds,omitempty"`
+	Mounts             []Mount           `json:"mounts,omitempty"`
+	AllowNewPrivileges bool              `json:"allowNewPrivileges,omitzero"`
 	// Env's values need not be text.
 	Env     map[string][]byte `json:"env,omitempty"`
 	Gateway []byte            `json:"gateway,omitempty"`
@@ -48,7 +48,7 @@ func (b *box) settings() (s settings, err error) {
 	s = settings{
 		Isolation: spec.Isolation, Persistence: spec.Persistence, Provider: spec.Provider, Require: spec.Require,
 		Image: spec.Image, User: spec.User, Dir: spec.Dir, Limits: spec.Limits, Lifetime: spec.Lifetime,
-		Binds: spec.Binds, AllowNewPrivileges: spec.AllowNewPrivileges, Env: map[string][]byte{},
+		IdleTimeout: spec.IdleTimeout, Labels: spec.Labels, Binds: spec.Binds, AllowNewPrivileges: spec.AllowNewPrivileges, Env: map[string][]byte{},
 	}
 	for name, value := range spec.Env {
 		s.Env[name] = []byte(value)
@@ -62,12 +62,22 @@ func (b *box) settings() (s settings, err error) {
 	return s, err
 }
 
+// identity is nil if the sandbox had no gateway.
+func (s settings) identity() (*egress.Identity, error) {
+	if s.Gateway == nil {
+		return nil, nil
+	}
+	identity := new(egress.Identity)
+	return identity, identity.UnmarshalBinary(s.Gateway)
+}
+
 // with returns the settings as a spec, under the fields of changes that are set.
 func (s settings) with(changes Spec) (Spec, error) {
 	spec := changes.clone()
 	spec.Isolation, spec.Persistence = cmp.Or(spec.Isolation, s.Isolation), cmp.Or(spec.Persistence, s.Persistence)
 	spec.Provider, spec.Image = cmp.Or(spec.Provider, s.Provider), cmp.Or(spec.Image, s.Image)
 	spec.User, spec.Dir, spec.Lifetime = cmp.Or(spec.User, s.User), cmp.Or(spec.Dir, s.Dir), cmp.Or(spec.Lifetime, s.Lifetime)
+	spec.IdleTimeout, spec.Labels = cmp.Or(spec.IdleTimeout, s.IdleTimeout), merged(s.Labels, spec.Labels)
 	spec.AllowNewPrivileges = spec.AllowNewPrivileges || s.AllowNewPrivileges
 	spec.Require = slices.Compact(slices.Sorted(slices.Values(append(spec.Require, s.Require...))))
 	if spec.Binds == nil {
@@ -103,14 +113,16 @@ func (s settings) with(changes Spec) (Spec, error) {
 // Resume starts a persistent sandbox from its last save, in any process that has the
 // same state directory. It has the spec that it had, under the fields of changes that
 // are set. Egress is never stored: it is that of changes.
-func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (Sandbox, error) {
+func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sandbox, err error) {
+	ctx, done := m.observe(ctx, "resume")
+	defer done(&err)
 	if err := catalog.CheckName(name); err != nil {
 		return nil, invalid("name", err)
 	}
 	if changes.From != "" || changes.Name != "" && changes.Name != name {
 		return nil, invalid("spec", errors.New("a sandbox resumes under its own name, from its last save; roll it back afterwards"))
 	}
-	held, err := m.space.take(catalog.Sandbox, name, nil)
+	held, err := m.take(ctx, catalog.Sandbox, name, nil)
 	if err != nil {
 		return nil, err
 	}
@@ -120,10 +132,9 @@ func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (Sandbo
 		return nil, err
 	}
 	var had settings
-	in := inheritance{name: held, fromName: true}
-	if err = json.Unmarshal(head.Settings, &had); err == nil && had.Gateway != nil {
-		in.identity = new(egress.Identity)
-		err = in.identity.UnmarshalBinary(had.Gateway)
+	in := inheritance{name: held, fromName: true, manner: m.patience()}
+	if err = json.Unmarshal(head.Settings, &had); err == nil {
+		in.identity, err = had.identity()
 	}
 	if err != nil {
 		return nil, objects.Corrupt("the settings of sandbox %q: %w", name, err)
@@ -154,36 +165,12 @@ func (m *Manager) remove(ctx context.Context, kind, name string) error {
 	if err := catalog.CheckName(name); err != nil {
 		return invalid("name", err)
 	}
-	held, err := m.space.take(kind, name, nil)
+	held, err := m.take(ctx, kind, name, nil)
 	if err != nil {
 		return err
 	}
 	defer held.release()
 	return errors.Join(
 		m.space.catalog.Do(ctx, func(t *catalog.Tx) error { return t.Forget(held.Claim) }),
-		hostfs.RemoveAll(m.unsavedDir(held)))
-}
-
-// unsavedDir holds the work directory of the last of a name's sandboxes that ended unsaved.
-func (m *Manager) unsavedDir(name *claim) string {
-	return filepath.Join(m.state.Path, "unsaved", catalog.FileName("in", m.space.name)+"+"+catalog.FileName(name.Kind, name.Name))
-}
-
-// keepWork moves what the engine had written out of the lease, which is about to go.
-// Nothing has scanned it, so it is not kept if a secret was let in.
-func (b *box) keepWork() error {
-	b.mu.Lock()
-	name, tainted := b.name, b.info.Marked || len(b.late) > 0
-	b.mu.Unlock()
-	if tainted || !b.instance.Info().LeavesChanges {
-		return nil
-	}
-	for _, m := range b.mounts {
-		name = cmp.Or(name, m.volume)
-	}
-	dir := b.manager.unsavedDir(name)
-	if err := cmp.Or(os.MkdirAll(filepath.Dir(dir), 0o700), hostfs.RemoveAll(dir), os.Rename(b.lease.Dirs.Work, dir)); err != nil {
-		return err
-	}
-	return fmt.Errorf("what its engine had written is kept in %s", dir)
+		hostfs.RemoveAll(m.unsavedDir(kind, name)))
 }

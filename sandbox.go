@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"slices"
 	"sync"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/ledger"
 	"github.com/sandbox/sandbox/internal/objects"
 	"github.com/sandbox/sandbox/internal/state"
 	"github.com/sandbox/sandbox/provider"
@@ -67,6 +69,14 @@ type Sandbox interface {
 	// fails, the sandbox goes on.
 	Pause(ctx context.Context) error
 
+	// SetLifetime has the sandbox time out so long from now, or never if that is zero.
+	SetLifetime(lifetime time.Duration) error
+	// Resize changes the memory and CPU limits that are set in limits. It fails with
+	// [ErrLimit] if the workload holds more memory, and does not wait for the budget.
+	Resize(ctx context.Context, limits Limits) error
+	// Usage measures what the sandbox takes from the host.
+	Usage(ctx context.Context) (Usage, error)
+
 	Info() Info
 	// Done is closed once the sandbox has ended and its resources are released.
 	Done() <-chan struct{}
@@ -102,26 +112,40 @@ type Info struct {
 	// Marked says that a command has been given one of [Cmd.Secrets].
 	Marked bool `json:"marked,omitzero"`
 
+	Labels map[string]string `json:"labels,omitempty"`
+
 	Created time.Time `json:"created"`
+	// Deadline is when its lifetime ends or, if it is held, its grace.
+	Deadline time.Time `json:"deadline,omitzero"`
+	// Held says that it timed out and could not be saved. See [Config.UnsavedGrace].
+	Held bool `json:"held,omitzero"`
 }
 
 // box is the one implementation of [Sandbox].
 type box struct {
-	manager  *Manager
+	shared *shared
+	// owner is the manager in the sandbox's namespace, which a claim may change.
+	owner    atomic.Pointer[Manager]
 	engine   *engine
 	lease    *state.Lease
+	share    *ledger.Share
 	instance provider.Instance
 	saver    provider.Saver // nil if the engine keeps nothing
-	name     *claim         // nil if the sandbox is ephemeral
+	bootTime time.Duration
+	// isReady is set once a caller has it, and isPooled until a pool's member is claimed.
+	isReady, isPooled atomic.Bool
 
-	// mu guards spec.Egress, info.Marked and these. Mounts change only in turn too.
+	// mu guards these. All but spec.Egress, identity and the schedule change only in turn too.
 	mu       sync.Mutex
 	spec     Spec
 	info     Info
+	name     *nameLock // nil if the sandbox is ephemeral
 	mounts   []*mount
 	identity *egress.Identity
 	late     map[string][]string
-	autosave *time.Timer // nil until there is a volume
+	// laterEnv is the part of spec.Env that came with a claim, which the engine does not know.
+	laterEnv map[string]string
+	schedule
 
 	egressMu sync.Mutex
 	gateway  atomic.Pointer[egress.Gateway] // nil until there is a policy
@@ -132,11 +156,11 @@ type box struct {
 	// isFrozen is set while a snapshot has the guest stopped.
 	isFrozen atomic.Bool
 
-	lifetime   context.Context // its cause is why the sandbox ended
-	end        context.CancelCauseFunc
-	finishing  sync.Once
-	saveErr    error // set by finishing
-	isSaved    atomic.Bool
+	lifetime context.Context // its cause is why the sandbox ended
+	end      context.CancelCauseFunc
+	// patience ends when there is no more time to save what the engine has left.
+	patience   context.Context
+	hurry      context.CancelFunc
 	released   chan struct{}
 	releaseErr error // set before released is closed
 }
@@ -146,8 +170,6 @@ type stored struct {
 	base catalog.Checkout
 	// isBasePrivate is like mount.isPrivate.
 	isBasePrivate bool
-	// imageHasFiles says that something lies under the base, which a snapshot may have to hide.
-	imageHasFiles bool
 	memory        *workingCopy
 	// parent is the snapshot that the next one grows from.
 	parent string
@@ -156,68 +178,32 @@ type stored struct {
 	hasSaved bool
 	// clean holds the lower trees, with secrets, in which none of those was found.
 	clean map[[sha256.Size]byte]bool
+
+	// lender, if set, is a pool's namespace, which has the trees of the base and the first lentMounts.
+	lender     *namespace
+	lentMounts int
+	borrowed   []catalog.Checkout
+
+	// changes reads the layers: from the guest or, once it hasEnded, from what it left.
+	changes                 func(context.Context, map[int]provider.TreeWriter) error
+	hasEnded, hasLostMemory bool
+	// isSaved says that the end loses nothing more than shortfall tells of.
+	isSaved   bool
+	shortfall error
 }
 
-// newBox returns one whose turn is taken.
-func newBox(m *Manager, req request, choice choice, lease *state.Lease, instance provider.Instance, name *claim) *box {
-	learned := instance.Info()
-	b := &box{
-		manager: m, engine: choice.engine, lease: lease, instance: instance, name: name, spec: req.Spec,
-		late: map[string][]string{}, turn: make(chan struct{}, 1), released: make(chan struct{}),
-	}
+// newBox returns one that has no instance yet, and whose turn is taken.
+func newBox(m *Manager, e *engine, lease *state.Lease) *box {
+	b := &box{shared: m.shared, engine: e, lease: lease, late: map[string][]string{}, turn: make(chan struct{}, 1), released: make(chan struct{})}
+	b.owner.Store(m)
 	b.turn <- struct{}{}
-	b.saver, _ = instance.(provider.Saver)
-	b.clean, b.imageHasFiles = map[[sha256.Size]byte]bool{}, req.image.Feature() != provider.WasmImages
-	b.info = Info{
-		ID: lease.ID, Route: choice.Route, Persistence: req.Persistence, Capabilities: choice.caps,
-		Image: req.Image, ImageID: learned.ImageID, User: learned.User, Dir: learned.Dir, Caveats: learned.Caveats,
-		Created: time.Now(),
-	}
-	if name != nil {
-		b.info.Name, b.spec.Name = name.Name, name.Name
-	}
+	b.info.ID, b.info.Provider, b.clean = lease.ID, e.Name(), map[[sha256.Size]byte]bool{}
 	b.lifetime, b.end = context.WithCancelCause(context.Background())
+	b.patience, b.hurry = context.WithCancel(context.Background())
 	return b
 }
 
-// supervise waits for the first reason to end the sandbox, and releases it.
-func (b *box) supervise(lifetime time.Duration) {
-	if lifetime > 0 {
-		defer time.AfterFunc(lifetime, b.expire).Stop()
-	}
-	select {
-	case <-b.lifetime.Done():
-	case <-b.instance.Done():
-		b.end(b.instance.Err())
-	}
-	b.releaseErr = errors.Join(b.instance.Close(), b.closeEgress(), b.releaseLease(), b.releaseState())
-	if !errors.Is(b.Err(), ErrClosed) {
-		b.manager.cfg.Logger.Warn("a sandbox ended", "id", b.info.ID, "error", errors.Join(b.Err(), b.releaseErr))
-	}
-	b.manager.forget(b)
-	close(b.released)
-}
-
-// releaseLease waits for whatever has the turn, which ends with the guest.
-func (b *box) releaseLease() (err error) {
-	b.turn <- struct{}{}
-	defer b.endTurn()
-	if err := reclaim(b.lifetime, b.engine, b.lease); err != nil {
-		return err
-	}
-	if b.hasLastingState() && !b.isSaved.Load() {
-		err = b.keepWork()
-	}
-	return errors.Join(err, b.lease.Remove())
-}
-
-func (b *box) expire() {
-	if err := b.finish(context.Background(), fmt.Errorf("%w: %w", ErrDead, ErrExpired)); errors.Is(err, ErrNotSaved) {
-		b.manager.cfg.Logger.Error("a sandbox's lifetime ended", "id", b.info.ID, "error", err)
-	}
-}
-
-func (b *box) destroy(cause error) { b.end(fmt.Errorf("%w: %w", ErrDead, cause)) }
+func (b *box) manager() *Manager { return b.owner.Load() }
 
 func (b *box) Done() <-chan struct{} { return b.released }
 
@@ -259,7 +245,7 @@ func (b *box) Info() Info {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	info := b.info
-	info.Capabilities = cloneCapabilities(info.Capabilities)
+	info.Capabilities, info.Labels, info.Deadline = cloneCapabilities(info.Capabilities), maps.Clone(info.Labels), b.deadline
 	info.Unenforced, info.Caveats = slices.Clone(info.Unenforced), slices.Clone(info.Caveats)
 	for _, m := range b.mounts {
 		info.Mounts = append(info.Mounts, m.Mount)

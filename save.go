@@ -1,90 +1,19 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
-	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/objects"
 )
 
-func (b *box) Pause(ctx context.Context) error {
-	if b.name == nil {
-		return invalid("pause", errors.New("the sandbox is ephemeral; create it with a Persistence"))
-	}
-	if err := b.saveAndEnd(ctx, errPaused, func(ctx context.Context) error { return b.save(ctx, b.info.Persistence, nil) }); err != nil {
-		return fmt.Errorf("pause: %w", err)
-	}
-	<-b.released
-	return b.releaseErr
-}
-
-// saveAndEnd leaves the sandbox running if save fails.
-func (b *box) saveAndEnd(ctx context.Context, cause error, save func(context.Context) error) error {
-	return b.inTurn(ctx, Directory, func(ctx context.Context) error {
-		return b.whileFrozen(ctx, func() error {
-			err := save(ctx)
-			if err == nil {
-				b.endSaved(cause)
-			}
-			return err
-		})
-	})
-}
-
-// endSaved ends a sandbox that has nothing left to lose.
-func (b *box) endSaved(cause error) {
-	b.isSaved.Store(true)
-	b.end(cause)
-}
-
-func (b *box) Close() error { return b.finish(context.Background(), errSandboxClosed) }
-
-// finish ends the sandbox, and first saves as much as can be of what is to last.
-func (b *box) finish(ctx context.Context, cause error) error {
-	if !b.hasLastingState() {
-		return b.discard(cause)
-	}
-	// Not every step of a save can be cancelled, but each ends with the guest.
-	ctx, cancel := b.saveContext(ctx)
-	defer cancel()
-	defer context.AfterFunc(ctx, func() { b.end(cause) })()
-	b.finishing.Do(func() {
-		if gateway := b.gateway.Load(); gateway != nil {
-			_ = gateway.SetPolicy(egress.Policy{}) // which is always valid
-		}
-		var shortfall error
-		err := b.saveAndEnd(ctx, cause, func(ctx context.Context) (err error) {
-			shortfall, err = b.saveWhatCanBe(ctx)
-			return err
-		})
-		if b.saveErr = shortfall; !b.isSaved.Load() {
-			b.saveErr = fmt.Errorf("%w, so its last save stands: %w", ErrNotSaved, cmp.Or(context.Cause(ctx), err))
-		}
-	})
-	return errors.Join(b.saveErr, b.discard(cause))
-}
-
-// discard ends the sandbox without saving, and waits.
-func (b *box) discard(cause error) error {
-	b.end(cause)
-	<-b.released
-	return b.releaseErr
-}
-
-func (b *box) hasLastingState() bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.name != nil || b.autosave != nil
-}
-
 // saveWhatCanBe gives up the memory, and then the files with secrets, before it gives up the rest.
-func (b *box) saveWhatCanBe(ctx context.Context) (shortfall, err error) {
-	level := b.info.Persistence
+func (b *box) saveWhatCanBe(ctx context.Context, level Persistence) (shortfall, err error) {
 	if err = b.save(ctx, level, nil); err != nil && level == Memory && ctx.Err() == nil {
 		shortfall, level = fmt.Errorf("%w whole, but only its files: %w", ErrNotSaved, err), Filesystem
 		err = b.save(ctx, level, nil)
@@ -115,10 +44,11 @@ func (b *box) save(ctx context.Context, level Persistence, omit []string) error 
 		if err == nil {
 			err = r.recordVolumes(ctx)
 		}
-		if err != nil {
+		if err != nil || b.hasEnded && r.isAsSaved() {
 			return err
 		}
-		return b.recordName(r.Tx, m, secrets)
+		b.hasLostMemory = b.hasEnded
+		return b.recordName(ctx, r.Tx, m, secrets)
 	})
 }
 
@@ -164,13 +94,9 @@ func (b *box) saveVolumesAgain() {
 	err := b.inTurn(context.Background(), Directory, func(ctx context.Context) error {
 		return b.whileFrozen(ctx, func() error { return b.saveVolumes(ctx, nil) })
 	})
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.lifetime.Err() != nil {
-		return
-	}
-	if b.autosave.Reset(b.manager.cfg.VolumeInterval); err != nil {
-		b.manager.cfg.Logger.Warn("cannot save a sandbox's volumes", "id", b.info.ID, "error", err)
+	if b.lifetime.Err() == nil {
+		b.announce(EventVolumesSaved, err)
+		b.update(func() { b.nextSave = time.Now().Add(b.shared.cfg.VolumeInterval) })
 	}
 }
 
@@ -186,16 +112,16 @@ func (b *box) recordStart(ctx context.Context, o origin) error {
 			m.Mounts = append(m.Mounts, mount.describe(current))
 		}
 	}
-	return b.manager.space.catalog.Do(ctx, func(t *catalog.Tx) error { return b.recordName(t, m, nil) })
+	return b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error { return b.recordName(ctx, t, m, nil) })
 }
 
-func (b *box) recordName(t *catalog.Tx, m catalog.Manifest, secrets *catalog.Secrets) error {
+func (b *box) recordName(ctx context.Context, t *catalog.Tx, m catalog.Manifest, secrets *catalog.Secrets) error {
 	kept, err := b.settings()
 	if err != nil {
 		return err
 	}
 	m.Parent = b.parent
-	s, err := t.Record(m, secrets)
+	s, err := b.record(ctx, t, m, secrets)
 	if err == nil {
 		err = t.Advance(b.name.Claim, s, kept)
 	}
@@ -205,15 +131,19 @@ func (b *box) recordName(t *catalog.Tx, m catalog.Manifest, secrets *catalog.Sec
 	return err
 }
 
+// record adds a snapshot, and keeps its image in the cache for as long as it exists.
+func (b *box) record(ctx context.Context, t *catalog.Tx, m catalog.Manifest, secrets *catalog.Secrets) (catalog.Snapshot, error) {
+	s, err := t.Record(m, secrets)
+	if err == nil && m.Kind != Directory {
+		if err := cache.Share(ctx, b.lease.Dirs, t.Witness(s.ID)); err != nil {
+			b.shared.cfg.Logger.Warn("cannot keep a snapshot's image in the cache", "snapshot", s.ID, "error", err)
+		}
+	}
+	return s, err
+}
+
 // releaseState lets go of all that the sandbox had from the store, once it has ended.
 func (b *box) releaseState() error {
-	b.turn <- struct{}{}
-	defer b.endTurn()
-	if b.autosave != nil {
-		b.mu.Lock()
-		b.autosave.Stop()
-		b.mu.Unlock()
-	}
 	// A save that has been replaced would otherwise leave a copy of its files at each resume.
 	var outdated []objects.Ref
 	if b.isBasePrivate && (b.name == nil || b.hasSaved) {
@@ -225,7 +155,9 @@ func (b *box) releaseState() error {
 		}
 		m.release()
 	}
-	b.base.Close()
+	for _, kept := range append(b.borrowed, b.base) {
+		kept.Close()
+	}
 	b.memory.release()
 	b.name.release()
 	if outdated = slices.DeleteFunc(outdated, func(ref objects.Ref) bool { return ref.IsZero() || slices.Contains(b.saved, ref) }); len(outdated) == 0 {
@@ -233,7 +165,7 @@ func (b *box) releaseState() error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), reclaimTimeout)
 	defer cancel()
-	return b.manager.space.catalog.Do(ctx, func(t *catalog.Tx) (err error) {
+	return b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) (err error) {
 		for _, ref := range outdated {
 			err = errors.Join(err, t.Evict(ref))
 		}

@@ -33,6 +33,9 @@ func (b *box) bindLate(ctx context.Context, sources map[string]egress.Source, en
 	}
 	// In turn, so that no snapshot which has checked the mark is still being taken.
 	err := b.inTurn(ctx, Ephemeral, func(context.Context) error {
+		if err := journalNote.Remove(b.lease); err != nil { // another process could not look for them in its files
+			return err
+		}
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		b.info.Marked = true
@@ -43,10 +46,7 @@ func (b *box) bindLate(ctx context.Context, sources map[string]egress.Source, en
 		}
 		return nil
 	})
-	all := map[string]string{}
-	maps.Copy(all, env)
-	maps.Copy(all, values)
-	return all, err
+	return merged(env, values), err
 }
 
 // knownSecrets are values by name.

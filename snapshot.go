@@ -58,6 +58,8 @@ func (o SnapshotOptions) kind() Persistence {
 }
 
 func (b *box) Snapshot(ctx context.Context, opts SnapshotOptions) (id snapshot.ID, err error) {
+	ctx, done := b.begin(ctx, "snapshot")
+	defer done(&err)
 	if err := opts.check(); err != nil {
 		return "", invalid("options", err)
 	}
@@ -87,7 +89,7 @@ func (b *box) takeSnapshot(ctx context.Context, opts SnapshotOptions) (id snapsh
 			return err
 		}
 		m.Labels, m.Parent = maps.Clone(opts.Labels), *parent
-		s, err := r.Record(m, secrets)
+		s, err := b.record(ctx, r.Tx, m, secrets)
 		if err == nil {
 			id, *parent = snapshot.ID(s.ID), s.ID
 		}
@@ -127,7 +129,7 @@ func (b *box) inTurn(ctx context.Context, needed Persistence, work func(context.
 }
 
 func (b *box) saveContext(ctx context.Context) (context.Context, context.CancelFunc) {
-	timeout := b.manager.cfg.SaveTimeout
+	timeout := b.shared.cfg.SaveTimeout
 	return context.WithTimeoutCause(ctx, timeout, fmt.Errorf("it took more than %v: %w", timeout, context.DeadlineExceeded))
 }
 
@@ -135,7 +137,7 @@ func (b *box) endTurn() { <-b.turn }
 
 // beyond is for a step that must be finished even if ctx ends.
 func (b *box) beyond(ctx context.Context) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), b.manager.cfg.SaveTimeout)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), b.shared.cfg.SaveTimeout)
 	stop := context.AfterFunc(b.lifetime, cancel)
 	return ctx, func() {
 		stop()
@@ -143,7 +145,7 @@ func (b *box) beyond(ctx context.Context) (context.Context, context.CancelFunc) 
 	}
 }
 
-// whileFrozen leaves the guest frozen only if work ends the sandbox.
+// whileFrozen leaves the guest frozen only if it has ended, or is about to.
 func (b *box) whileFrozen(ctx context.Context, work func() error) error {
 	b.isFrozen.Store(true)
 	defer b.isFrozen.Store(false)
@@ -154,7 +156,7 @@ func (b *box) whileFrozen(ctx context.Context, work func() error) error {
 			err = work()
 		}
 	}
-	if b.lifetime.Err() == nil {
+	if b.takesWork() == nil {
 		err = errors.Join(err, b.insist("let its commands go on", b.saver.Thaw))
 	}
 	return err
@@ -162,7 +164,7 @@ func (b *box) whileFrozen(ctx context.Context, work func() error) error {
 
 // insist ends a sandbox that does not do what its state depends on.
 func (b *box) insist(what string, request func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(b.lifetime, max(time.Minute, b.manager.cfg.KillGrace))
+	ctx, cancel := context.WithTimeout(b.lifetime, max(time.Minute, b.shared.cfg.KillGrace))
 	defer cancel()
 	if err := request(ctx); err != nil {
 		if b.Err() == nil {

@@ -68,6 +68,12 @@ type Spec struct {
 	Limits Limits
 	// Lifetime, if set, is when the host ends the sandbox, after saving what is to last.
 	Lifetime time.Duration
+	// IdleTimeout, if set, does the same once the caller has left the sandbox alone for
+	// so long. A call in progress is use, and so are bytes on a connection from Dial.
+	// What the guest does by itself is not, nor are Info and Usage.
+	IdleTimeout time.Duration
+	// Labels are for [Manager.Find] and [Manager.List]. The guest does not see them.
+	Labels map[string]string
 
 	// Egress is what the guest may reach, and the secrets that it may use. With
 	// the zero value it has no network.
@@ -94,7 +100,7 @@ func orDefault(set Isolation) Isolation {
 // clone keeps a caller's later changes from reaching a spec that was checked.
 func (s Spec) clone() Spec {
 	s.Env, s.Binds, s.Require = maps.Clone(s.Env), slices.Clone(s.Binds), slices.Clone(s.Require)
-	s.Mounts = slices.Clone(s.Mounts)
+	s.Mounts, s.Labels = slices.Clone(s.Mounts), maps.Clone(s.Labels)
 	return s
 }
 
@@ -114,6 +120,8 @@ func (s Spec) check() error {
 		return catalog.CheckName(s.Name)
 	case s.Lifetime < 0:
 		return fmt.Errorf("lifetime %v is negative", s.Lifetime)
+	case s.IdleTimeout < 0:
+		return fmt.Errorf("idle timeout %v is negative", s.IdleTimeout)
 	}
 	for _, secret := range s.Egress.Secrets {
 		if _, plain := s.Env[secret.Name]; plain {
@@ -125,7 +133,7 @@ func (s Spec) check() error {
 			return err
 		}
 	}
-	return errors.Join(checkText(s.Image, s.User, s.Dir), checkEnv(s.Env), checkLimits(s.Limits), checkBinds(s.Binds))
+	return errors.Join(checkText(s.Image, s.User, s.Dir), checkEnv(s.Env), checkLimits(s.Limits), checkBinds(s.Binds), checkLabels(s.Labels))
 }
 
 func checkText(texts ...string) error {

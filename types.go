@@ -54,6 +54,8 @@ const (
 type (
 	// Limits bound what a sandbox takes from the host.
 	Limits = provider.Limits
+	// Usage is what a sandbox takes from the host.
+	Usage = provider.Usage
 	// A Bind shows a host directory inside the sandbox.
 	Bind = provider.Bind
 	// Progress is one step of work on an image or a snapshot.

@@ -75,7 +75,7 @@ func (a api) restore(ctx context.Context) error {
 // configure describes the machine, and boots it.
 func (h *host) configure(ctx context.Context, api api, m *machine) error {
 	_, err := api.PutMachineConfiguration(operations.NewPutMachineConfigurationParamsWithContext(ctx).
-		WithBody(&models.MachineConfiguration{VcpuCount: &m.vCPUs, MemSizeMib: &m.memoryMiB}))
+		WithBody(&models.MachineConfiguration{VcpuCount: &m.VCPUs, MemSizeMib: &m.MemoryMiB}))
 	if err != nil {
 		return refused("its size", err)
 	}
@@ -94,6 +94,9 @@ func (h *host) configure(ctx context.Context, api api, m *machine) error {
 		WithBody(&models.Vsock{GuestCid: new(int64(guestCID)), UdsPath: new(vsockSocket)}))
 	if err != nil {
 		return refused("its vsock", err)
+	}
+	if err := api.addBalloon(ctx); err != nil {
+		return err
 	}
 	_, err = api.CreateSyncAction(operations.NewCreateSyncActionParamsWithContext(ctx).
 		WithInfo(&models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)}))

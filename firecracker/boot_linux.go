@@ -94,7 +94,7 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, 
 	}
 
 	opts := m.agent
-	opts.Stop, opts.Info.LeavesChanges = stop, true
+	opts.Stop = stop
 	if h.WithoutJailer {
 		opts.Info.Caveats = append(opts.Info.Caveats, unjailed)
 	}
@@ -118,12 +118,15 @@ func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 		ReadOnly: map[string]string{kernelFile: h.bootable.Image, initramfsFile: h.bootable.Initramfs, emptyFile: empty},
 		Writable: map[string]string{changesFile: m.changes},
 		// The monitor owns the disk's file, and could otherwise grow it. The jailer copies a binary.
-		Rlimits: map[int]uint64{syscall.RLIMIT_FSIZE: uint64(max(m.diskSize, m.memoryMiB<<20, largestBinary))},
+		Rlimits: map[int]uint64{syscall.RLIMIT_FSIZE: uint64(max(m.diskSize, m.MemoryMiB<<20, largestBinary))},
 	}
 	for i, layers := range m.layers {
 		jail.ReadOnly[layerFile(i)] = layers.Path
 	}
-	plan := supervisor.Plan{Agent: h.Agent, Jail: jail, Command: []string{h.Binary}, ShowAt: filepath.Join(jail.Dir, shownDir)}
+	plan := supervisor.Plan{
+		Agent: h.Agent, Work: cfg.Dirs.Work, Will: supervisor.Will{Mark: cfg.KeepMark, Time: supervisor.LongestWill},
+		Jail: jail, Command: []string{h.Binary}, Expendable: true, ShowAt: filepath.Join(jail.Dir, shownDir),
+	}
 	for i, disk := range m.mounted {
 		plan.Shown = append(plan.Shown, supervisor.Shown{Name: strconv.Itoa(i + 1), Path: disk.Path})
 	}
@@ -147,14 +150,8 @@ func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 
 // limit bounds the monitor, in case it is taken over, as far as this host allows.
 func (h *host) limit(cfg provider.Config, m *machine) (*cgroup.Group, error) {
-	var wanted []cgroup.Controller
 	can := func(c cgroup.Controller) bool { return h.cgroups.Missing[c] == nil }
-	for _, c := range []cgroup.Controller{cgroup.Memory, cgroup.Pids, cgroup.CPU} {
-		if can(c) {
-			wanted = append(wanted, c)
-		}
-	}
-	group, err := h.cgroups.Create(cfg.ID, cfg.Dirs.Work, wanted...)
+	group, err := h.cgroups.Create(cfg.ID, cfg.Dirs.Work)
 	if err == nil && can(cgroup.Memory) {
 		err = group.LimitMemory(m.hostMemory())
 	}

@@ -3,6 +3,7 @@ package firecracker
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"sync"
 
@@ -12,6 +13,7 @@ import (
 	"github.com/sandbox/sandbox/internal/image"
 	"github.com/sandbox/sandbox/internal/kernel"
 	"github.com/sandbox/sandbox/internal/needs"
+	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -37,17 +39,23 @@ func newProvider(opts Options) provider.Provider {
 func (*engine) Name() string                  { return name }
 func (*engine) Isolation() provider.Isolation { return provider.MicroVM }
 
-// Reclaim has only cgroups to remove. The jail is in the supervisor's tmpfs.
 func (*engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
-	return cgroup.Reclaim(ctx, dirs.Work)
+	return supervisor.Reclaim(ctx, dirs.Work)
+}
+
+func (e *engine) probed(dirs provider.Dirs) (*host, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if h := e.hosts[dirs.Cache]; h != nil {
+		return h, nil
+	}
+	return nil, errors.New("the provider has not been probed")
 }
 
 func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Instance, error) {
-	e.mu.Lock()
-	h := e.hosts[cfg.Dirs.Cache]
-	e.mu.Unlock()
-	if h == nil {
-		return nil, errors.New("the provider has not been probed")
+	h, err := e.probed(cfg.Dirs)
+	if err != nil {
+		return nil, err
 	}
 	m, err := h.prepareMachine(ctx, cfg)
 	if err != nil {
@@ -66,7 +74,7 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 	if err != nil {
 		return nil, err
 	}
-	packer := disk.Packer{CacheDir: cfg.Dirs.Cache, Agent: h.Agent, Privileged: hostfs.Privileged()}
+	packer := disk.Packer{Dirs: cfg.Dirs, Agent: h.Agent, Privileged: hostfs.Privileged()}
 	var layers []disk.Layers
 	if img.Mutable {
 		layers, err = packer.FromDir(ctx, img.Layers[0])
@@ -80,13 +88,13 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 	if err != nil {
 		return nil, err
 	}
-	m, err := newMachine(ctx, cfg, layers, h.KernelArgs)
+	m, err := newMachine(cfg, layers, h.KernelArgs)
 	if err != nil {
 		return nil, err
 	}
 	m.packer = packer
 	if m.agent.Info, m.agent.Env = img.Settle(cfg); cfg.Resume == nil {
-		return m, nil
+		return m, disk.Create(ctx, m.changes, m.diskSize, cfg.Dirs.Cache)
 	}
 	return m, h.prepareResume(ctx, m, cfg.Resume)
 }
@@ -100,7 +108,7 @@ func (h *host) prepareResume(ctx context.Context, m *machine, resume *provider.R
 		m.mounted = append(m.mounted, mounted)
 	}
 	have, err := h.have(m)
-	if err := cmp.Or(err, needs.Check(resume.Needs, have)); err != nil {
+	if err := cmp.Or(err, needs.Check(resume.Needs, have), json.Unmarshal(resume.State, &m.hardware)); err != nil {
 		return err
 	}
 	m.agent.Restored = true

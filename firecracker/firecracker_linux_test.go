@@ -99,8 +99,10 @@ func TestTheMonitorIsJailed(t *testing.T) {
 	assert.Contains(t, config, `"network-interfaces":[]`)
 	assert.Contains(t, config, `"mmds-config":null`)
 	assert.Contains(t, config, fmt.Sprint(`"vcpu_count":`, min(2, runtime.NumCPU())))
-	assert.Equal(t, 2, strings.Count(config, `"bandwidth":{"size":524288000,`))
-	assert.Equal(t, 2, strings.Count(config, `"ops":{"size":12345,`))
+	drives := strings.Count(config, `"drive_id"`)
+	assert.GreaterOrEqual(t, drives, 2)
+	assert.Equal(t, drives, strings.Count(config, `"bandwidth":{"size":524288000,`))
+	assert.Equal(t, drives, strings.Count(config, `"ops":{"size":12345,`))
 }
 
 func TestWithoutTheJailer(t *testing.T) {

@@ -2,7 +2,6 @@ package firecracker
 
 import (
 	"cmp"
-	"context"
 	"math"
 	"path/filepath"
 	"runtime"
@@ -20,7 +19,7 @@ import (
 const (
 	maxVCPUs = 32
 	// maxDisks is what the interrupts allow, beside the writable one.
-	maxDisks = 15
+	maxDisks = 14
 	maxSlots = 8
 	// A machine needs a size, so these stand for "unlimited".
 	largestDisk = 256 << 30
@@ -38,53 +37,65 @@ var drivers = []kernel.Driver{
 	{Module: "vmw_vsock_virtio_transport", Mark: "vmw_vsock_virtio_transport\x00"},
 	{Module: "crc32c_generic"}, // ext4 asks for it by name
 	{Module: "tun"},            // without it there is no egress
+	{Module: "virtio_balloon"}, // without it there is no resizing
 	{Module: "ext4", Mark: "EXT4-fs"},
 	{Module: "overlay", Mark: "overlayfs: "},
 }
 
-// A machine is the hardware of one guest.
-type machine struct {
-	vCPUs, memoryMiB int64
-	changes          string
-	diskSize         int64
-	layers, mounted  []disk.Layers
-	packer           disk.Packer
-	kernelArgs       string
-	boot             vmboot.Config
-	agent            agent.Options
+// hardware is the size that a machine keeps for life, in its snapshots too.
+type hardware struct {
+	VCPUs, MemoryMiB int64
+	// Built are the limits that it was sized for.
+	Built provider.Limits
 }
 
-func newMachine(ctx context.Context, cfg provider.Config, layers []disk.Layers, kernelArgs string) (*machine, error) {
+// A machine is all that one guest runs on.
+type machine struct {
+	hardware
+	limits          provider.Limits
+	changes         string
+	diskSize        int64
+	layers, mounted []disk.Layers
+	packer          disk.Packer
+	kernelArgs      string
+	boot            vmboot.Config
+	agent           agent.Options
+}
+
+func newMachine(cfg provider.Config, layers []disk.Layers, kernelArgs string) (*machine, error) {
 	limits := cfg.Limits
 	m := &machine{
-		vCPUs:   min(cmp.Or(int64(math.Ceil(limits.CPUs)), maxVCPUs), int64(runtime.NumCPU()), maxVCPUs),
-		changes: filepath.Join(cfg.Dirs.Work, "disk"), diskSize: cmp.Or(limits.Disk, largestDisk),
+		hardware: hardware{
+			VCPUs:     min(cmp.Or(int64(math.Ceil(limits.CPUs)), maxVCPUs), int64(runtime.NumCPU()), maxVCPUs),
+			MemoryMiB: guestMiB(limits.Memory), Built: limits,
+		},
+		limits: limits, changes: filepath.Join(cfg.Dirs.Work, "disk"), diskSize: cmp.Or(limits.Disk, largestDisk),
 		layers: layers, kernelArgs: kernelArgs,
 		boot: vmboot.Config{
 			AllowNewPrivileges: cfg.AllowNewPrivileges, HasBase: cfg.Base != "",
 			Memory: limits.Memory, Processes: limits.Processes,
 		},
 	}
-	if limits.CPUs < float64(m.vCPUs) {
+	if limits.CPUs < float64(m.VCPUs) {
 		m.boot.CPUs = limits.CPUs
 	}
 	for _, l := range layers {
 		m.boot.LayersPerDisk = append(m.boot.LayersPerDisk, l.Count)
 	}
-	memory := limits.Memory + limits.Memory/32 + kernelMemory
 	if limits.Memory == 0 {
 		var host unix.Sysinfo_t
 		if err := unix.Sysinfo(&host); err != nil {
 			return nil, err
 		}
-		memory = int64(host.Totalram) * int64(host.Unit) * 3 / 4
+		m.MemoryMiB = int64(host.Totalram) * int64(host.Unit) * 3 / 4 >> 20
 	}
-	m.memoryMiB = memory >> 20
-	if cfg.Resume != nil {
-		return m, nil
-	}
-	return m, disk.Create(ctx, m.changes, m.diskSize, cfg.Dirs.Cache)
+	return m, nil
 }
+
+func guestMiB(limit int64) int64 { return (limit + limit/32 + kernelMemory) >> 20 }
+
+// balloonMiB leaves the kernel its share, which goes by the size that it booted with.
+func (m *machine) balloonMiB() int64 { return (m.Built.Memory - m.limits.Memory) >> 20 }
 
 func (m *machine) commandLine() string {
 	return strings.Join(append([]string{baseKernelArgs, m.kernelArgs, "--"}, m.boot.Args()...), " ")
@@ -95,6 +106,5 @@ func (m *machine) slots() int { return min(maxSlots, maxDisks-len(m.layers)) }
 
 // hostMemory is the monitor's limit.
 func (m *machine) hostMemory() int64 {
-	memory := m.memoryMiB << 20
-	return memory + memory/64 + monitorMemory
+	return (m.MemoryMiB-m.balloonMiB())<<20 + m.MemoryMiB<<20/64 + monitorMemory
 }

@@ -43,6 +43,8 @@ type trial struct {
 	Version string
 	// NoEgress says why the guest could not capture connections.
 	NoEgress string
+	// NoResize says why its balloon did not follow.
+	NoResize string
 	// Failure is kept too, or a host whose KVM hangs would wait at every start.
 	Failure *provider.Obstacle
 }
@@ -62,16 +64,21 @@ func (e *engine) Probe(ctx context.Context, dirs provider.Dirs) (provider.Capabi
 	caps.Missing = map[provider.Feature]provider.Obstacle{
 		provider.Binds: shareNothing, provider.HostImage: shareNothing, provider.WasmImages: {Reason: "it runs only Linux programs"},
 	}
+	declare := func(feature provider.Feature, whyNot, remedy string) {
+		if whyNot == "" {
+			caps.Features = append(caps.Features, feature)
+		} else {
+			caps.Missing[feature] = provider.Obstacle{Reason: whyNot, Remedy: remedy}
+		}
+	}
+	var noCPULimit string
 	if err := h.cgroups.Missing[cgroup.CPU]; err != nil {
-		caps.Missing[provider.CPULimit] = provider.Obstacle{Reason: err.Error(), Remedy: cgroup.Remedy}
-	} else {
-		caps.Features = append(caps.Features, provider.CPULimit)
+		noCPULimit = err.Error()
 	}
-	if result.NoEgress != "" {
-		caps.Missing[provider.Egress] = provider.Obstacle{Reason: result.NoEgress, Remedy: "use a kernel that has the tun driver"}
-	} else {
-		caps.Features = append(caps.Features, provider.Egress)
-	}
+	declare(provider.CPULimit, noCPULimit, cgroup.Remedy)
+	declare(provider.Egress, result.NoEgress, "use a kernel that has the tun driver")
+	declare(provider.Resize, result.NoResize, "use a kernel that has the virtio_balloon driver")
+	declare(provider.Growth, "a microVM cannot outgrow the size that it booted with", "create it large, and shrink it")
 	return caps, nil
 }
 
@@ -214,11 +221,14 @@ func (h *host) version(ctx context.Context) (string, error) {
 
 func (h *host) tryBoot(ctx context.Context, dirs provider.Dirs, result *trial) error {
 	cfg := provider.Config{ID: rand.Text(), Dirs: dirs, Limits: provider.Limits{Memory: 64 << 20, Disk: 16 << 20}}
-	m, err := newMachine(ctx, cfg, nil, h.KernelArgs)
+	m, err := newMachine(cfg, nil, h.KernelArgs)
+	if err == nil {
+		err = disk.Create(ctx, m.changes, m.diskSize, dirs.Cache)
+	}
 	if err != nil {
 		return err
 	}
-	m.vCPUs, m.agent.Info.Dir = 1, "/"
+	m.VCPUs, m.agent.Info.Dir = 1, "/"
 	instance, err := h.boot(ctx, cfg, m)
 	if err != nil {
 		return err
@@ -228,6 +238,10 @@ func (h *host) tryBoot(ctx context.Context, dirs provider.Dirs, result *trial) e
 	}
 	if err := instance.OpenEgress(ctx, provider.Gateway{Serve: refuse}); err != nil {
 		result.NoEgress = err.Error()
+	}
+	// The monitor refuses this unless a driver has taken the device.
+	if err := newAPI(ctx, instance.inJail(apiSocket)).setBalloon(ctx, 0); err != nil {
+		result.NoResize = err.Error()
 	}
 	return errors.Join(ctx.Err(), instance.Close())
 }

@@ -38,7 +38,7 @@ func bootUnderQEMU(t *testing.T, cfg provider.Config) *agent.Instance {
 
 	args := []string{
 		"-M", "microvm", "-accel", "tcg", "-cpu", "max", "-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio",
-		"-smp", fmt.Sprint(m.vCPUs), "-m", fmt.Sprint(m.memoryMiB),
+		"-smp", fmt.Sprint(m.VCPUs), "-m", fmt.Sprint(m.MemoryMiB),
 		"-kernel", bootable.Image, "-initrd", bootable.Initramfs, "-append", m.commandLine(),
 		"-drive", "if=none,id=changes,format=raw,file=" + m.changes, "-device", "virtio-blk-device,drive=changes",
 	}

@@ -2,6 +2,7 @@ package firecracker
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -32,7 +33,7 @@ const (
 	memoryFile = shownDir + "/" + memoryName + "/pages"
 )
 
-// A vm is a running machine. It is a [provider.Saver] and a [provider.Checkpointer].
+// A vm is a running machine. It has all the optional methods of a [provider.Instance].
 type vm struct {
 	*agent.Instance
 	*machine
@@ -100,6 +101,10 @@ func (v *vm) Checkpoint(ctx context.Context, dir string, save func(provider.Chec
 	if err != nil {
 		return err
 	}
+	state, err := json.Marshal(v.hardware)
+	if err != nil {
+		return err
+	}
 	ctx = context.WithoutCancel(ctx) // the machine must be left running
 	if !v.host.WithoutJailer {
 		if err := os.Chown(dir, v.plan.FirstID, v.plan.FirstID); err != nil {
@@ -110,7 +115,7 @@ func (v *vm) Checkpoint(ctx context.Context, dir string, save func(provider.Chec
 		return err
 	}
 	if v.host.cgroups.Missing[cgroup.Memory] == nil { // the file counts against the monitor that writes it
-		if err := v.group.RaiseMemory(2 * v.hostMemory()); err != nil {
+		if err := v.group.LimitMemory(v.hostMemory() + v.MemoryMiB<<20 + monitorMemory); err != nil {
 			return err
 		}
 		defer func() { err = errors.Join(err, hostfs.Empty(dir), v.group.LimitMemory(v.hostMemory())) }()
@@ -123,7 +128,7 @@ func (v *vm) Checkpoint(ctx context.Context, dir string, save func(provider.Chec
 		api := newAPI(ctx, v.inJail(apiSocket))
 		if saveErr = api.setState(ctx, models.VMStatePaused); saveErr == nil {
 			if saveErr = api.snapshot(ctx); saveErr == nil {
-				saveErr = save(provider.Checkpoint{Needs: have, Disk: v.changes, HoldsChanges: true, Shared: true})
+				saveErr = save(provider.Checkpoint{Needs: have, State: state, Disk: v.changes, HoldsChanges: true, Shared: true})
 			}
 			if err := api.setState(ctx, models.VMStateResumed); err != nil {
 				return nil, err

@@ -34,7 +34,7 @@ func newProvider(opts container.Options) provider.Provider {
 		Name: name, Isolation: provider.UserKernel, Program: "runsc",
 		Install: "install runsc from gVisor's releases, and put it on PATH",
 		Inspect: inspect, Lacks: lacks, Adapt: adapt,
-		Keeps: keeps, Mount: mount, Changes: changes, Checkpoint: checkpoint,
+		Keeps: keeps, Mount: mount, Changes: changes, ReadWill: splitLayers, Checkpoint: checkpoint,
 	}, opts)
 }
 
@@ -101,7 +101,7 @@ func adapt(l *container.Launch) error {
 		return err
 	}
 	l.Runtime = []string{filepath.Join(supervisor.Stage, "runsc"), "--network=none", "--ignore-cgroups"}
-	l.Plan.MarkTmp = true
+	l.Plan.MarkTmp, l.Plan.Expendable = true, true
 	l.GuardBinds()
 
 	option := func(name, value string) {
@@ -144,6 +144,9 @@ func adapt(l *container.Launch) error {
 
 	overlay, err := placeChanges(l)
 	option("overlay2", overlay)
+	if will := &l.Plan.Will; l.Has(exactTimes) { // the overlay ends with gVisor
+		will.Time, will.Halt, will.Dump = supervisor.LongestWill, l.Command("pause"), l.Command("tar", "rootfs-upper")
+	}
 	return err
 }
 

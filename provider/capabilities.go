@@ -67,6 +67,14 @@ const (
 	DiskLimit    Feature = "disk-limit"
 )
 
+// What can be done to the memory and CPU limits of a running sandbox.
+const (
+	// Resize means that they can be lowered, and raised again.
+	Resize Feature = "resize"
+	// Growth means that they can be raised past those that it started with.
+	Growth Feature = "growth"
+)
+
 // Isolation is a set of boundaries between code and the host's kernel. They
 // are four kinds, not four grades. The empty set stands for all but Container.
 type Isolation uint8

@@ -63,8 +63,9 @@ type Config struct {
 	// Base, if set, is a host directory of changes to the image, in overlayfs's
 	// format. It never changes, and is named for its contents.
 	Base string
-	// Keep says that a save may fail, so what is written in Dirs.Work should be left whole.
-	Keep bool
+	// KeepMark names a file. If that exists when the sandbox ends, or its owner dies,
+	// a [Salvager] is to leave the guest's changes in Dirs.Work.
+	KeepMark string
 	// Resume, if set, is the memory to go on from.
 	Resume *Resume
 	// Env, User and Dir override those of the image.
@@ -138,8 +139,6 @@ type Info struct {
 	ImageID string
 	// User and Dir are the defaults for commands and files.
 	User, Dir string
-	// LeavesChanges says that what the guest wrote is in Dirs.Work when it has ended.
-	LeavesChanges bool
 	// UID and GID are User's.
 	UID, GID uint32
 	// Caveats says, in sentences, where the sandbox differs from its image.

@@ -103,3 +103,19 @@ type Resume struct {
 	// Mounts are those that the sandbox had, in their order.
 	Mounts []Mount
 }
+
+// Salvager is implemented by a [Provider] whose sandboxes' files outlast them.
+type Salvager interface {
+	// Salvage opens what a sandbox left in dirs.Work when it ended under its
+	// [Config.KeepMark]. That must hold every change up to the end, so an engine that
+	// cannot be sure fails. If nothing was left, the error wraps [fs.ErrNotExist].
+	// It is called after Probe, perhaps in another process, and between two Reclaims.
+	Salvage(ctx context.Context, id string, dirs Dirs) (Remains, error)
+}
+
+// Remains are the layers of a sandbox that has ended.
+type Remains interface {
+	// Changes is as in [Saver].
+	Changes(ctx context.Context, layers map[int]TreeWriter) error
+	Close() error
+}

@@ -13,10 +13,5 @@ func mount(ctx context.Context, g *container.Guest, m supervisor.Mount) error {
 }
 
 func changes(ctx context.Context, g *container.Guest, layers map[int]provider.TreeWriter) error {
-	for n, w := range layers {
-		if err := g.Supervisor.Changes(ctx, n, w); err != nil {
-			return err
-		}
-	}
-	return nil
+	return g.Supervisor.Changes(ctx, layers)
 }

@@ -8,7 +8,6 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"path/filepath"
 	"sync"
 	"sync/atomic"
 
@@ -47,7 +46,7 @@ func newInstance(ctx context.Context, c *compiler, img image, cfg provider.Confi
 		return nil, err
 	}
 	inst := &instance{compiler: c, image: img, info: provider.Info{ImageID: img.id(), Dir: dir}, env: cfg.Env, fsys: fsys}
-	inst.workDir, inst.info.LeavesChanges = cfg.Dirs.Work, true
+	inst.workDir = cfg.Dirs.Work
 	inst.memory.limit, inst.commands.limit = cfg.Limits.Memory, int64(cfg.Limits.Processes)
 	inst.table = proctable.New(inst.spawn)
 	inst.lifetime, inst.end = context.WithCancelCause(context.Background())
@@ -55,7 +54,7 @@ func newInstance(ctx context.Context, c *compiler, img image, cfg provider.Confi
 }
 
 func newFilesystem(ctx context.Context, cfg provider.Config, workDir string) (*jailfs.FS, error) {
-	root := filepath.Join(cfg.Dirs.Work, "root")
+	root := upperOf(cfg.Dirs.Work, 0)
 	if err := os.Mkdir(root, 0o755); err != nil {
 		return nil, err
 	}

@@ -28,6 +28,12 @@ func (b *budget) give(n int64) {
 	b.used -= n
 }
 
+func (b *budget) taken() int64 {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.used
+}
+
 // A linearMemory is a command's memory, charged to the sandbox as it grows.
 type linearMemory struct {
 	budget *budget
@@ -39,10 +45,7 @@ type linearMemory struct {
 }
 
 func (m *linearMemory) Allocate(_, most uint64) experimental.LinearMemory {
-	if m.budget.limit > 0 {
-		most = min(most, uint64(m.budget.limit))
-	}
-	m.region.most = most
+	m.region.most = most // the limit may be raised while the command runs
 	return m
 }
 

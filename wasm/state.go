@@ -4,16 +4,23 @@ import (
 	"context"
 	"errors"
 	"os"
+	"path/filepath"
+	"strconv"
 
+	"github.com/sandbox/sandbox/internal/jailfs"
 	"github.com/sandbox/sandbox/provider"
 )
 
 // These make an instance a [provider.Saver]. Commands run on through a freeze, up
 // to their next change of a file.
 
-func (i *instance) Mount(_ context.Context, _ int, m provider.Mount) error {
-	upper, err := os.MkdirTemp(i.workDir, "mount-")
-	if err != nil {
+func upperOf(workDir string, layer int) string {
+	return filepath.Join(workDir, "layer"+strconv.Itoa(layer))
+}
+
+func (i *instance) Mount(_ context.Context, n int, m provider.Mount) error {
+	upper := upperOf(i.workDir, n)
+	if err := os.MkdirAll(upper, 0o700); err != nil { // an attempt that failed has left it empty
 		return err
 	}
 	return i.fsys.Mount(m.Guest, upper, m.Tree)
@@ -43,3 +50,21 @@ func (i *instance) Changes(ctx context.Context, layers map[int]provider.TreeWrit
 }
 
 func (*instance) Chown(context.Context, []provider.Entry) error { return errors.ErrUnsupported }
+
+// Salvage finds every change in the sandbox's directory, since none is buffered.
+func (*engine) Salvage(_ context.Context, _ string, dirs provider.Dirs) (provider.Remains, error) {
+	return remains(dirs.Work), nil
+}
+
+type remains string
+
+func (remains) Close() error { return nil }
+
+func (r remains) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
+	for n, w := range layers {
+		if err := jailfs.ReadRemains(ctx, upperOf(string(r), n), w); err != nil {
+			return err
+		}
+	}
+	return nil
+}

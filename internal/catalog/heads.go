@@ -77,6 +77,33 @@ func (c *Catalog) Take(kind, name string) (*Claim, error) {
 // Release ends the claim.
 func (c *Claim) Release() { hostfs.RemoveLock(c.lock) }
 
+// writerSuffix is that of a file which names the sandbox that may hold changes newer than the head.
+const writerSuffix = ".writer"
+
+func (c *Claim) writerPath() string { return strings.TrimSuffix(c.path, manifestSuffix) + writerSuffix }
+
+// SetWriter names the sandbox that has the claim. If that is still so for the next
+// holder, the sandbox's owner died.
+func (c *Claim) SetWriter(id string) error {
+	if had, _ := os.ReadFile(c.writerPath()); string(had) == id {
+		return nil
+	}
+	return hostfs.WriteFile(c.writerPath(), []byte(id))
+}
+
+// ClearWriter undoes SetWriter, unless another sandbox has taken over.
+func (c *Claim) ClearWriter(id string) {
+	if had, _ := os.ReadFile(c.writerPath()); string(had) == id {
+		os.Remove(c.writerPath())
+	}
+}
+
+// Writer returns what SetWriter last set, or "".
+func (c *Catalog) Writer(kind, name string) string {
+	id, _ := os.ReadFile(filepath.Join(c.dir, headsDir, FileName(kind, name)+writerSuffix))
+	return string(id)
+}
+
 // Head returns the name's last save.
 func (c *Claim) Head() (Head, error) {
 	head, err := readHead(c.path)
@@ -130,7 +157,7 @@ func (t *Tx) Forget(c *Claim) error {
 	if err != nil && !errors.Is(err, objects.ErrCorrupt) {
 		return err
 	}
-	if err := errors.Join(os.Remove(c.path), hostfs.SyncDir(filepath.Dir(c.path))); err != nil {
+	if err := errors.Join(ignoreAbsent(os.Remove(c.writerPath())), os.Remove(c.path), hostfs.SyncDir(filepath.Dir(c.path))); err != nil {
 		return err
 	}
 	return t.retire(head, nil)

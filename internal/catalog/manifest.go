@@ -128,6 +128,9 @@ func (c *Catalog) file(id, suffix string) string {
 	return filepath.Join(c.dir, manifestsDir, id+suffix)
 }
 
+// Witness is a file that exists for as long as a snapshot does.
+func (c *Catalog) Witness(id string) string { return c.file(id, manifestSuffix) }
+
 // IDs lists the snapshots.
 func (t *Tx) IDs() (ids []string, _ error) {
 	entries, err := os.ReadDir(filepath.Join(t.dir, manifestsDir))

@@ -145,3 +145,27 @@ func (t *Tx) Evict(ref objects.Ref) error {
 	trash := path + trashSuffix + rand.Text()
 	return errors.Join(ignoreAbsent(os.Rename(path, trash)), lock.Close(), hostfs.RemoveAll(trash))
 }
+
+// Borrow copies a tree from another store. The result has no directory, and keeps
+// the tree from being collected here.
+func (t *Tx) Borrow(ctx context.Context, from *Catalog, ref objects.Ref) (Checkout, error) {
+	err := from.Do(ctx, func(lender *Tx) error {
+		marker := merkle.Marker{Found: func(object objects.Ref) error {
+			blob, err := lender.GetBlob(object)
+			if err != nil {
+				return err
+			}
+			return t.PutBlob(blob)
+		}}
+		return marker.Mark(ctx, lender.Forest, ref)
+	})
+	if err == nil {
+		err = t.Commit()
+	}
+	if err != nil {
+		return Checkout{}, err
+	}
+	c := Checkout{Tree: ref, lock: flock.New(t.checkout(ref) + lockSuffix)}
+	_, err = c.lock.TryRLockContext(ctx, lockRetry)
+	return c, err
+}

@@ -27,6 +27,8 @@ const (
 	Memory Controller = "memory"
 	CPU    Controller = "cpu"
 	Pids   Controller = "pids"
+	// cpuAccount limits nothing. On v2 every cgroup does its work.
+	cpuAccount Controller = "cpuacct"
 )
 
 var controllers = []Controller{Memory, CPU, Pids}
@@ -72,6 +74,9 @@ func Find(path string) Parent {
 		} else {
 			p.dirs[c] = dir
 		}
+	}
+	if dir, err := findLegacy(mounts, cpuAccount, own[string(cpuAccount)], path); err == nil && !p.unified {
+		p.dirs[cpuAccount] = dir
 	}
 	return p
 }

@@ -3,6 +3,7 @@
 package cgroup
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,20 +28,17 @@ const (
 	cpuPeriod = 100_000
 )
 
-// A Group is one sandbox's cgroup, in each hierarchy that its limits need.
+// A Group is one sandbox's cgroup, in each hierarchy.
 type Group struct {
 	unified bool
 	dirs    map[Controller]string
 }
 
-// Create makes a group for the controllers, after noting it in workDir for [Reclaim].
-func (p Parent) Create(id, workDir string, wanted ...Controller) (*Group, error) {
+// Create makes a group with every controller that can be used, after noting it in workDir for [Reclaim].
+func (p Parent) Create(id, workDir string) (*Group, error) {
 	g := &Group{unified: p.unified, dirs: map[Controller]string{}}
-	for _, c := range wanted {
-		if err := p.Missing[c]; err != nil {
-			return nil, err
-		}
-		g.dirs[c] = filepath.Join(p.dirs[c], prefix+id)
+	for c, dir := range p.dirs {
+		g.dirs[c] = filepath.Join(dir, prefix+id)
 	}
 	if err := hostfs.WriteFile(filepath.Join(workDir, recordFile), []byte(strings.Join(g.Dirs(), "\n"))); err != nil {
 		return nil, err
@@ -65,10 +63,14 @@ func (g *Group) LimitMemory(bytes int64) error {
 	if g.unified {
 		limit, swapFile, swap = "memory.max", "memory.swap.max", 0
 	}
-	if err := write(g.dirs[Memory], limit, bytes); err != nil {
+	err := write(g.dirs[Memory], limit, bytes)
+	if errors.Is(err, unix.EINVAL) && !g.unified { // there the limit with swap may never be the lower
+		err = cmp.Or(write(g.dirs[Memory], swapFile, swap), write(g.dirs[Memory], limit, bytes))
+	}
+	if err != nil {
 		return err
 	}
-	err := write(g.dirs[Memory], swapFile, swap)
+	err = write(g.dirs[Memory], swapFile, swap)
 	switch {
 	case !errors.Is(err, fs.ErrNotExist):
 		return err
@@ -90,7 +92,7 @@ func (g *Group) LimitCPU(cpus float64) error {
 	}
 	err := write(g.dirs[CPU], "cpu.cfs_quota_us", quota)
 	if errors.Is(err, unix.EINVAL) {
-		return nil // v1 refuses a quota above an ancestor's, and that one holds anyway
+		return write(g.dirs[CPU], "cpu.cfs_quota_us", -1) // v1 refuses a quota above an ancestor's, and that one holds anyway
 	}
 	return err
 }
@@ -101,27 +103,40 @@ func (g *Group) LimitPids(n int) error { return write(g.dirs[Pids], "pids.max", 
 // OOMKills counts the processes that the kernel killed for lack of memory.
 func (g *Group) OOMKills() int {
 	if g.unified {
-		return int(g.sum("memory.events", "oom_kill"))
+		return int(g.sum(Memory, "memory.events", "oom_kill"))
 	}
-	return int(g.sum("memory.oom_control", "oom_kill"))
+	return int(g.sum(Memory, "memory.oom_control", "oom_kill"))
 }
 
 // Unreclaimable is the bytes in use that the kernel cannot write out or drop.
 func (g *Group) Unreclaimable() int64 {
 	if g.unified {
-		return g.sum("memory.stat", "anon", "shmem")
+		return g.sum(Memory, "memory.stat", "anon", "shmem")
 	}
-	return g.sum("memory.stat", "total_rss", "total_shmem")
+	return g.sum(Memory, "memory.stat", "total_rss", "total_shmem")
 }
 
-func (g *Group) sum(file string, keys ...string) (total int64) {
-	dir, ok := g.dirs[Memory]
+// CPUTime is zero where it is not counted.
+func (g *Group) CPUTime() time.Duration {
+	if g.unified {
+		return time.Duration(g.sum(Memory, "cpu.stat", "usage_usec")) * time.Microsecond
+	}
+	return time.Duration(g.sum(cpuAccount, "cpuacct.usage", ""))
+}
+
+// sum takes a number that stands alone on its line to have the key "".
+func (g *Group) sum(c Controller, file string, keys ...string) (total int64) {
+	dir, ok := g.dirs[c]
 	if !ok {
 		return 0
 	}
 	data, _ := os.ReadFile(filepath.Join(dir, file)) // a group that has gone uses nothing
 	for line := range strings.Lines(string(data)) {
-		if key, value, _ := strings.Cut(strings.TrimSpace(line), " "); slices.Contains(keys, key) {
+		key, value, hasKey := strings.Cut(strings.TrimSpace(line), " ")
+		if !hasKey {
+			key, value = "", key
+		}
+		if slices.Contains(keys, key) {
 			n, _ := strconv.ParseInt(value, 10, 64)
 			total += n
 		}
@@ -130,6 +145,9 @@ func (g *Group) sum(file string, keys ...string) (total int64) {
 }
 
 func write(dir, name string, value any) error {
+	if dir == "" {
+		return fmt.Errorf("there is no cgroup with %s", name)
+	}
 	file, err := os.OpenFile(filepath.Join(dir, name), os.O_WRONLY, 0)
 	if err != nil {
 		return err
@@ -165,14 +183,4 @@ func remove(ctx context.Context, dir string) error {
 		}
 		return &fs.PathError{Op: "remove cgroup", Path: dir, Err: err}
 	}
-}
-
-// RaiseMemory is LimitMemory for a limit above the present one.
-func (g *Group) RaiseMemory(bytes int64) error {
-	if !g.unified { // there the limit with swap may never be the lower
-		if err := write(g.dirs[Memory], "memory.memsw.limit_in_bytes", bytes); err != nil && !errors.Is(err, fs.ErrNotExist) {
-			return err
-		}
-	}
-	return g.LimitMemory(bytes)
 }

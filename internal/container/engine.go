@@ -5,6 +5,7 @@ package container
 import (
 	"context"
 	"encoding/json"
+	"io"
 	"slices"
 	"sync"
 
@@ -40,6 +41,8 @@ type Runtime struct {
 	// Mount and Changes are as in [provider.Saver].
 	Mount   func(context.Context, *Guest, supervisor.Mount) error
 	Changes func(context.Context, *Guest, map[int]provider.TreeWriter) error
+	// ReadWill is Changes for the output of the plan's [supervisor.Will], if Adapt gives that a Dump.
+	ReadWill func(io.Reader, map[int]provider.TreeWriter) error
 	// Checkpoint writes a guest's memory into dir. Its State must be JSON.
 	Checkpoint func(ctx context.Context, g *Guest, dir string) (provider.Checkpoint, error)
 }
@@ -115,8 +118,6 @@ type engine struct {
 func (e *engine) Name() string                  { return e.runtime.Name }
 func (e *engine) Isolation() provider.Isolation { return e.runtime.Isolation }
 
-// Reclaim has only cgroups to remove. Mounts, loop devices and processes end
-// with the supervisor.
 func (e *engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
-	return cgroup.Reclaim(ctx, dirs.Work)
+	return supervisor.Reclaim(ctx, dirs.Work)
 }

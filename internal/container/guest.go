@@ -19,7 +19,7 @@ import (
 	"github.com/sandbox/sandbox/provider/agent"
 )
 
-// A Guest is a running container. It is a [provider.Saver] and a [provider.Checkpointer].
+// A Guest is a running container. It has all the optional methods of a [provider.Instance].
 type Guest struct {
 	*agent.Instance
 	Launch     *Launch
@@ -27,6 +27,7 @@ type Guest struct {
 
 	runtime Runtime
 	group   *cgroup.Group
+	watch   *memoryWatch
 	// image is the directory of a checkpoint, while that counts as the guest's memory.
 	image atomic.Pointer[string]
 }
@@ -61,7 +62,7 @@ func (g *Guest) Checkpoint(ctx context.Context, dir string, save func(provider.C
 		// The guest's own kernel writes it, files and all. The watch still holds the workload to its limit.
 		g.image.Store(&dir)
 		defer g.image.Store(nil)
-		if err := g.group.RaiseMemory(2*g.Launch.HostMemory + cmp.Or(limits.Disk, unlimitedDisk)); err != nil {
+		if err := g.group.LimitMemory(2*g.Launch.HostMemory + cmp.Or(limits.Disk, unlimitedDisk)); err != nil {
 			return err
 		}
 		defer func() { err = errors.Join(err, hostfs.Empty(dir), g.group.LimitMemory(g.Launch.HostMemory)) }()

@@ -24,10 +24,19 @@ const (
 // cgroup's limit stands behind it.
 type memoryWatch struct {
 	group     *cgroup.Group
-	threshold int64
+	threshold atomic.Int64
+	moved     chan struct{}
 	shed      atomic.Int64
 	// seen is the kernel's count when a command last began or was killed.
 	seen atomic.Int64
+}
+
+func (w *memoryWatch) move(threshold int64) {
+	w.threshold.Store(threshold)
+	select {
+	case w.moved <- struct{}{}:
+	default:
+	}
 }
 
 func (w *memoryWatch) kills() int {
@@ -42,7 +51,7 @@ func (w *memoryWatch) killedSandbox() bool { return int64(w.group.OOMKills()) > 
 func (w *memoryWatch) run(instance *Guest) {
 	var lastShed time.Time
 	for {
-		room := w.threshold - instance.workloadMemory()
+		room := w.threshold.Load() - instance.workloadMemory()
 		if room >= 0 {
 			lastShed = time.Time{}
 		} else if time.Since(lastShed) > timeToGiveBack {
@@ -56,6 +65,7 @@ func (w *memoryWatch) run(instance *Guest) {
 		select {
 		case <-instance.Done():
 			return
+		case <-w.moved:
 		case <-time.After(min(max(pause, minPause), maxPause)):
 		}
 	}

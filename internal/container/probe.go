@@ -27,7 +27,7 @@ var features = []provider.Feature{
 	provider.OCIImages, provider.DirImages, provider.HostImage,
 	provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users, provider.Ports, provider.Binds, provider.Egress,
 	provider.NewPrivileges, provider.ProtectedInit,
-	provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.DiskLimit,
+	provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize, provider.Growth,
 }
 
 var limitFeatures = map[cgroup.Controller]provider.Feature{
@@ -90,6 +90,9 @@ func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 	}
 	for controller, err := range host.cgroups.Missing {
 		missing[limitFeatures[controller]] = provider.Obstacle{Reason: err.Error(), Remedy: cgroup.Remedy}
+	}
+	if obstacle, lacking := missing[provider.MemoryLimit]; lacking {
+		missing[provider.Resize], missing[provider.Growth] = obstacle, obstacle
 	}
 	if found.NoDisk != nil {
 		missing[provider.DiskLimit] = *found.NoDisk
@@ -168,7 +171,9 @@ func (e *engine) bootEmpty(ctx context.Context, host *Host, cfg provider.Config)
 		return nil, err
 	}
 	cfg.ID = rand.Text()
-	return e.boot(ctx, host, cfg, &image.Image{Layers: []string{empty}})
+	bare := *host
+	bare.cgroups = cgroup.Parent{} // nothing would reclaim them
+	return e.boot(ctx, &bare, cfg, &image.Image{Layers: []string{empty}})
 }
 
 // tryResume is needed since a release of the helper may not know this kernel.

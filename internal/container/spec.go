@@ -36,7 +36,7 @@ func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec
 	}
 	spec, err := oci.GenerateSpec(namespaces.WithNamespace(ctx, "sandbox"), nil, &containers.Container{ID: cfg.ID},
 		oci.WithRootFSPath(supervisor.Rootfs), oci.WithProcessArgs(guestAgent, "serve"), oci.WithHostname(stub.Hostname),
-		oci.WithDroppedCapabilities(dropped), oci.WithAddedCapabilities([]string{"CAP_NET_ADMIN"}), // the agent keeps it from the workload
+		oci.WithDroppedCapabilities(dropped), oci.WithAddedCapabilities([]string{"CAP_NET_ADMIN", "CAP_SYS_NICE"}), // the agent keeps them from the workload
 		oci.WithUserNamespace(ids, ids), oci.WithCgroup(""))
 	if err != nil {
 		return nil, err

@@ -63,7 +63,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	if err != nil {
 		return nil, err
 	}
-	info.Caveats, info.LeavesChanges = append(info.Caveats, launch.Caveats...), launch.Plan.Scratch == ""
+	info.Caveats = append(info.Caveats, launch.Caveats...)
 	group, err := limit(launch)
 	if err != nil {
 		return nil, err
@@ -73,7 +73,8 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 		return nil, err
 	}
 
-	watch := &memoryWatch{group: group, threshold: launch.ShedAbove}
+	watch := &memoryWatch{group: group, moved: make(chan struct{}, 1)}
+	watch.threshold.Store(launch.ShedAbove)
 	opts := agent.Options{
 		Info: info, Env: env, Limits: cfg.Limits, OOMKills: watch.kills, Restored: cfg.Resume != nil, FindHoles: !launch.SharesKernel,
 	}
@@ -103,7 +104,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	if limitErr != nil {
 		return nil, errors.Join(limitErr, instance.Close())
 	}
-	guest := &Guest{Instance: instance, Launch: launch, Supervisor: process, runtime: e.runtime, group: group}
+	guest := &Guest{Instance: instance, Launch: launch, Supervisor: process, runtime: e.runtime, group: group, watch: watch}
 	if launch.ShedAbove > 0 {
 		go watch.run(guest)
 	}
@@ -127,7 +128,10 @@ func describe(host *Host, cfg provider.Config, info provider.Info) provider.Info
 }
 
 func (e *engine) plan(ctx context.Context, host *Host, cfg provider.Config, img *image.Image, user string) (*Launch, error) {
-	plan := &supervisor.Plan{Agent: host.agent, Layers: img.Layers, Base: cfg.Base, KeepDisk: cfg.Keep, Binds: cfg.Binds, User: user}
+	plan := &supervisor.Plan{
+		Agent: host.agent, Work: cfg.Dirs.Work, Will: supervisor.Will{Mark: cfg.KeepMark},
+		Layers: img.Layers, Base: cfg.Base, Binds: cfg.Binds, User: user,
+	}
 	for _, dir := range img.HostDirs {
 		plan.HostDirs = append(plan.HostDirs, supervisor.HostDir(dir))
 	}
@@ -165,7 +169,7 @@ func (e *engine) plan(ctx context.Context, host *Host, cfg provider.Config, img 
 		}
 	}
 	plan.Config, err = json.Marshal(spec)
-	return launch, err
+	return launch, cmp.Or(err, notePlaces(plan))
 }
 
 // ChangesDir makes a host directory for what the guest writes.
@@ -176,15 +180,7 @@ func (l *Launch) ChangesDir() (string, error) {
 
 func limit(l *Launch) (*cgroup.Group, error) {
 	limits := l.Config.Limits
-	var wanted []cgroup.Controller
-	for controller, on := range map[cgroup.Controller]bool{
-		cgroup.Memory: limits.Memory > 0, cgroup.CPU: limits.CPUs > 0, cgroup.Pids: limits.Processes > 0,
-	} {
-		if on {
-			wanted = append(wanted, controller)
-		}
-	}
-	group, err := l.cgroups.Create(l.Config.ID, l.Config.Dirs.Work, wanted...)
+	group, err := l.cgroups.Create(l.Config.ID, l.Config.Dirs.Work)
 	if err == nil && limits.Memory > 0 {
 		err = group.LimitMemory(l.HostMemory)
 	}

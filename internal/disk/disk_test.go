@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/provider/agent"
 )
 
@@ -24,7 +25,7 @@ func newPacker(t *testing.T) Packer {
 	}
 	supervisor, err := agent.Locate(t.Context(), "", testenv.CacheDir(t))
 	require.NoError(t, err)
-	return Packer{CacheDir: t.TempDir(), Agent: supervisor, Privileged: true}
+	return Packer{Dirs: provider.Dirs{Cache: t.TempDir(), Work: t.TempDir()}, Agent: supervisor, Privileged: true}
 }
 
 func TestADiskHoldsOnlyItsOwnTree(t *testing.T) {
@@ -79,7 +80,7 @@ func TestADirectorysDiskFollowsItsChanges(t *testing.T) {
 }
 
 func TestTemplatesAreBounded(t *testing.T) {
-	cache, work := newPacker(t).CacheDir, t.TempDir()
+	cache, work := newPacker(t).Dirs.Cache, t.TempDir()
 	for i := range int64(maxTemplates + 4) {
 		require.NoError(t, Create(t.Context(), filepath.Join(work, fmt.Sprint(i)), 1<<20+i, cache))
 	}

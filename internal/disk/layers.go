@@ -17,9 +17,11 @@ import (
 
 	"github.com/gofrs/flock"
 
+	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // maxPackSeconds of processor time bound mkfs, whose work grows with the square of a directory's size.
@@ -27,7 +29,8 @@ const maxPackSeconds = 600
 
 // A Packer makes disks of trees, and keeps them.
 type Packer struct {
-	CacheDir string
+	// Dirs are those of the sandbox that is to hold the disks.
+	Dirs provider.Dirs
 	// Agent supervises mkfs, which is a C program reading hostile input.
 	Agent string
 	// Privileged is true for the host's real root.
@@ -103,10 +106,13 @@ func (p Packer) FromDir(ctx context.Context, dir string) ([]Layers, error) {
 }
 
 func (p Packer) path(identity string) string {
-	return filepath.Join(p.CacheDir, "images", "disks", fmt.Sprintf("%.16x", sha256.Sum256([]byte(identity))))
+	return filepath.Join(p.Dirs.Cache, "images", "disks", fmt.Sprintf("%.16x", sha256.Sum256([]byte(identity))))
 }
 
 func (p Packer) pack(ctx context.Context, path string, layers []string) error {
+	if err := cache.Hold(ctx, p.Dirs, path); err != nil {
+		return err
+	}
 	if _, err := os.Stat(path); err == nil {
 		return nil
 	}
@@ -123,7 +129,7 @@ func (p Packer) pack(ctx context.Context, path string, layers []string) error {
 	}
 	size, inodes, err := measure(ctx, layers)
 	if err == nil {
-		err = draft.In(p.CacheDir, func(drafts string) error {
+		err = draft.In(p.Dirs.Cache, func(drafts string) error {
 			image := filepath.Join(drafts, "disk")
 			err := format(image, size, func(file *os.File, command []string) error {
 				command = append(command, "-N", fmt.Sprint(inodes), "-O", "extent,uninit_bg,^metadata_csum,^metadata_csum_seed,^inline_data,^meta_bg")

@@ -5,7 +5,6 @@ package guest
 import (
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"os"
 	"runtime"
 	"slices"
@@ -33,6 +32,7 @@ type forker struct {
 	forked      chan struct{}
 	cgroup      *os.File // may be nil
 	thrashKills atomic.Int32
+	allCPUs     unix.CPUSet
 
 	mu      sync.Mutex // held across a fork, so that no child is reaped unknown
 	waiting map[int]chan<- unix.WaitStatus
@@ -73,7 +73,7 @@ func newForker(opts Options) (*forker, error) {
 				return err
 			}
 		}
-		return errors.Join(dropCapabilities(), dropAdmin())
+		return errors.Join(unix.SchedGetaffinity(0, &f.allCPUs), dropCapabilities(), dropAdmin())
 	})
 }
 
@@ -106,21 +106,6 @@ func dropAdmin() error {
 	}
 	sets[0].Effective &^= 1 << unix.CAP_SYS_ADMIN
 	return unix.Capset(&header, &sets[0])
-}
-
-// showCPUs confines children to n processors, so that programs size their
-// thread pools for the limit. The choice is random, to spread sandboxes out.
-func (f *forker) showCPUs(n int) error {
-	var allowed, chosen unix.CPUSet
-	if err := unix.SchedGetaffinity(0, &allowed); err != nil || n == 0 || n >= allowed.Count() {
-		return err
-	}
-	for _, cpu := range rand.Perm(len(allowed) * 64) {
-		if allowed.IsSet(cpu) && chosen.Count() < n {
-			chosen.Set(cpu)
-		}
-	}
-	return f.onThread(func() error { return unix.SchedSetaffinity(0, &chosen) })
 }
 
 // fork starts a program. Settings that a child can only inherit are put on the

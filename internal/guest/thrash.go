@@ -5,7 +5,6 @@ package guest
 import (
 	"fmt"
 	"io"
-	"os"
 	"strings"
 	"time"
 
@@ -24,7 +23,7 @@ const (
 // readCounters reads a file of the workload's cgroup.
 func (f *forker) readCounters(name string) map[string]int {
 	counters := map[string]int{}
-	if file, err := f.openControl(name); err == nil {
+	if file, err := openControl(f.cgroup, name, unix.O_RDONLY); err == nil {
 		defer file.Close()
 		text, _ := io.ReadAll(file) // what is missing counts as zero
 		for line := range strings.Lines(string(text)) {
@@ -37,14 +36,6 @@ func (f *forker) readCounters(name string) map[string]int {
 	return counters
 }
 
-func (f *forker) openControl(name string) (*os.File, error) {
-	fd, err := unix.Openat(int(f.cgroup.Fd()), name, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(fd), name), nil
-}
-
 // oomKills counts those in the workload's cgroup. Without one, the host counts.
 func (f *forker) oomKills() int {
 	if f.cgroup == nil {
@@ -55,7 +46,7 @@ func (f *forker) oomKills() int {
 
 // endThrashing sleeps until the workload meets its limit, and then watches it.
 func (g *guest) endThrashing() {
-	events, err := g.forker.openControl("memory.events")
+	events, err := openControl(g.forker.cgroup, "memory.events", unix.O_RDONLY)
 	if err != nil {
 		return
 	}

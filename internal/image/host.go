@@ -14,6 +14,7 @@ import (
 
 	"github.com/opencontainers/go-digest"
 
+	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -55,7 +56,7 @@ const (
 
 // hostImage shows the host's programs under a small layer of its own, which is
 // made again whenever the allowed part of /etc changes.
-func (c cache) hostImage(ctx context.Context, dirs provider.Dirs) (*Image, error) {
+func (c library) hostImage(ctx context.Context, dirs provider.Dirs) (*Image, error) {
 	img := &Image{Env: map[string]string{"LANG": "C.UTF-8"}}
 	skeleton := []entry{
 		dirEntry("etc", 0o755), dirEntry("root", 0o700), dirEntry("run", 0o755), dirEntry("var", 0o755),
@@ -85,6 +86,9 @@ func (c cache) hostImage(ctx context.Context, dirs provider.Dirs) (*Image, error
 	for _, e := range skeleton {
 		fmt.Fprintln(id.Hash(), e.Name, e.Linkname, e.Mode, e.Uid, e.Size, e.ModTime.UnixNano(), e.text)
 	}
+	if err := cache.Hold(ctx, c.dirs, c.layerDir(id.Digest())); err != nil {
+		return nil, err
+	}
 	layer, _, err := c.once(ctx, id.Digest(), func(tree string) (facts, error) {
 		archive, err := pack(skeleton)
 		if err != nil {
@@ -92,7 +96,7 @@ func (c cache) hostImage(ctx context.Context, dirs provider.Dirs) (*Image, error
 		}
 		return facts{}, (&unpacker{dir: tree, room: maxImageSize}).unpack(ctx, archive)
 	})
-	img.ID, img.Layers = "host:"+hostfs.Fingerprint(append([]string{layer[len(c.top):]}, changeWitnesses...)...), []string{layer}
+	img.ID, img.Layers = "host:"+hostfs.Fingerprint(append([]string{layer[len(c.dirs.Cache):]}, changeWitnesses...)...), []string{layer}
 	return img, err
 }
 

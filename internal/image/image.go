@@ -54,7 +54,7 @@ func Prepare(ctx context.Context, cfg provider.Config) (*Image, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := cache{top: cfg.Dirs.Cache, dir: filepath.Join(cfg.Dirs.Cache, "images"), report: func(step provider.Progress) {
+	c := library{dirs: cfg.Dirs, dir: filepath.Join(cfg.Dirs.Cache, "images"), report: func(step provider.Progress) {
 		step.Image = cfg.Image
 		cfg.Progress(step)
 	}}
@@ -102,7 +102,7 @@ func bad(format string, args ...any) error {
 	return fmt.Errorf("%w: %w", provider.ErrBadImage, fmt.Errorf(format, args...))
 }
 
-func (c cache) ociImage(ctx context.Context, ref imageref.Ref, pull bool) (*Image, error) {
+func (c library) ociImage(ctx context.Context, ref imageref.Ref, pull bool) (*Image, error) {
 	src, root, err := c.open(ctx, ref, pull)
 	if err != nil {
 		return nil, err
@@ -126,18 +126,20 @@ func (c cache) ociImage(ctx context.Context, ref imageref.Ref, pull bool) (*Imag
 	return img, src.commit()
 }
 
-type cache struct {
-	top, dir string
-	report   func(provider.Progress)
+// A library is the cache's images, as one sandbox uses them.
+type library struct {
+	dirs   provider.Dirs
+	dir    string
+	report func(provider.Progress)
 }
 
 // path names an entry, in a directory that exists.
-func (c cache) path(kind, name string) (string, error) {
+func (c library) path(kind, name string) (string, error) {
 	return filepath.Join(c.dir, kind, name), os.MkdirAll(filepath.Join(c.dir, kind), 0o700)
 }
 
 // exclusively runs work while no other goroutine or process does so under that name.
-func (c cache) exclusively(ctx context.Context, name string, work func() error) error {
+func (c library) exclusively(ctx context.Context, name string, work func() error) error {
 	path, err := c.path("locks", name)
 	if err != nil {
 		return err

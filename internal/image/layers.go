@@ -19,6 +19,7 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/printable"
@@ -43,14 +44,22 @@ type facts struct {
 
 // stack unpacks the layers that are missing, and adds them all to img. A layer
 // is cached under its chain id, since it takes owners and modes from those below.
-func (c cache) stack(ctx context.Context, src source, m *manifest, img *Image) error {
+func (c library) stack(ctx context.Context, src source, m *manifest, img *Image) error {
 	diffs := m.config.RootFS.DiffIDs
 	chain := identity.ChainIDs(slices.Clone(diffs))
+
+	var dirs []string
+	for _, id := range chain {
+		dirs = append(dirs, c.layerDir(id))
+	}
+	if err := cache.Hold(ctx, c.dirs, dirs...); err != nil {
+		return err
+	}
 
 	downloads, downloading := errgroup.WithContext(ctx)
 	downloads.SetLimit(maxDownloads)
 	for i, desc := range m.Layers {
-		if !exists(c.proof(src, desc, diffs[i])) || !exists(filepath.Join(c.dir, "layers", chain[i].Encoded())) {
+		if !exists(c.proof(src, desc, diffs[i])) || !exists(dirs[i]) {
 			downloads.Go(func() error { return src.fetch(downloading, desc) })
 		}
 	}
@@ -84,7 +93,7 @@ func (c cache) stack(ctx context.Context, src source, m *manifest, img *Image) e
 }
 
 // proof is a file that exists once a source has shown that it has a layer.
-func (c cache) proof(src source, desc ocispec.Descriptor, diff digest.Digest) string {
+func (c library) proof(src source, desc ocispec.Descriptor, diff digest.Digest) string {
 	return filepath.Join(c.dir, "proofs", digest.FromString(fmt.Sprintln(src.dir, desc.Digest, diff)).Encoded())
 }
 
@@ -93,13 +102,15 @@ func exists(path string) bool {
 	return err == nil
 }
 
-// once returns the tree that is cached under id, and has fill make it if there is none.
-func (c cache) once(ctx context.Context, id digest.Digest, fill func(tree string) (facts, error)) (string, facts, error) {
+func (c library) layerDir(id digest.Digest) string {
+	return filepath.Join(c.dir, "layers", id.Encoded())
+}
+
+// once returns the tree that is cached under id, which must be held, and has fill make it if there is none.
+func (c library) once(ctx context.Context, id digest.Digest, fill func(tree string) (facts, error)) (string, facts, error) {
 	var learned facts
-	dir, err := c.path("layers", id.Encoded())
-	if err != nil {
-		return "", learned, err
-	}
+	var err error
+	dir := c.layerDir(id)
 	load := func() error {
 		data, err := os.ReadFile(filepath.Join(dir, factsFile))
 		if err != nil {
@@ -112,7 +123,7 @@ func (c cache) once(ctx context.Context, id digest.Digest, fill func(tree string
 			if load() == nil {
 				return nil
 			}
-			if err := draft.In(c.top, func(drafts string) error { return publish(dir, filepath.Join(drafts, "layer"), fill) }); err != nil {
+			if err := draft.In(c.dirs.Cache, func(drafts string) error { return publish(dir, filepath.Join(drafts, "layer"), fill) }); err != nil {
 				return err
 			}
 			return load()
@@ -122,7 +133,7 @@ func (c cache) once(ctx context.Context, id digest.Digest, fill func(tree string
 }
 
 func publish(dir, draft string, fill func(tree string) (facts, error)) error {
-	if err := hostfs.RemoveAll(dir); err != nil {
+	if err := errors.Join(os.MkdirAll(filepath.Dir(dir), 0o700), hostfs.RemoveAll(dir)); err != nil {
 		return err
 	}
 	tree := filepath.Join(draft, treeDir)
@@ -150,7 +161,7 @@ func publish(dir, draft string, fill func(tree string) (facts, error)) error {
 type consumer func(context.Context, io.Reader) error
 
 // readLayer passes a layer's archive to consume, and checks both of its digests.
-func (c cache) readLayer(ctx context.Context, src source, desc ocispec.Descriptor, diff digest.Digest, consume consumer) error {
+func (c library) readLayer(ctx context.Context, src source, desc ocispec.Descriptor, diff digest.Digest, consume consumer) error {
 	blob, err := src.open(desc)
 	if err != nil {
 		return err

@@ -21,7 +21,7 @@ type meter struct {
 	reported time.Time
 }
 
-func (c cache) meter(ctx context.Context, r io.Reader, step provider.Progress) *meter {
+func (c library) meter(ctx context.Context, r io.Reader, step provider.Progress) *meter {
 	return &meter{ctx: ctx, r: r, step: step, report: c.report}
 }
 

@@ -20,18 +20,19 @@ import (
 	"github.com/distribution/reference"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/provider"
 )
 
 type registry struct {
-	cache    cache
+	cache    library
 	blobs    source
 	name     reference.Named
 	resolver func() remotes.Resolver
 }
 
-func (c cache) openRegistry(ctx context.Context, text string, pull bool) (src source, root ocispec.Descriptor, err error) {
+func (c library) openRegistry(ctx context.Context, text string, pull bool) (src source, root ocispec.Descriptor, err error) {
 	r := &registry{cache: c}
 	if r.name, err = reference.ParseDockerRef(text); err != nil {
 		return src, root, err
@@ -89,8 +90,8 @@ func (r *registry) has(desc ocispec.Descriptor) bool {
 }
 
 func (r *registry) fetch(ctx context.Context, desc ocispec.Descriptor) error {
-	if r.has(desc) {
-		return nil
+	if err := cache.Hold(ctx, r.cache.dirs, r.blobs.path(desc.Digest)); err != nil || r.has(desc) {
+		return err
 	}
 	if desc.Size <= 0 || desc.Size > maxImageSize {
 		return bad("blob %s claims %d bytes", desc.Digest, desc.Size)
@@ -100,8 +101,8 @@ func (r *registry) fetch(ctx context.Context, desc ocispec.Descriptor) error {
 		if r.has(desc) {
 			return nil
 		}
-		err := draft.In(r.cache.top, func(drafts string) error {
-			return r.download(ctx, desc, store{source: r.blobs, drafts: drafts})
+		err := draft.In(r.cache.dirs.Cache, func(drafts string) error {
+			return r.download(ctx, desc, store{source: r.blobs, dirs: r.cache.dirs, drafts: drafts})
 		})
 		switch {
 		case err == nil:

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 
 	"github.com/containerd/containerd/v2/core/images"
@@ -21,6 +22,7 @@ import (
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
+	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/hostfs"
@@ -43,7 +45,7 @@ func localSource(dir string) source {
 
 // sourceFor gives each registry and archive its own blobs, so that an image
 // gets only what its origin has supplied, whatever digests it knows.
-func (c cache) sourceFor(origin string) source {
+func (c library) sourceFor(origin string) source {
 	return localSource(filepath.Join(c.dir, "origins", digest.FromString(origin).Encoded()))
 }
 
@@ -67,7 +69,7 @@ func openRegular(path string) (*os.File, error) {
 }
 
 // open returns where an image's blobs are, and the one at its top.
-func (c cache) open(ctx context.Context, ref imageref.Ref, pull bool) (source, ocispec.Descriptor, error) {
+func (c library) open(ctx context.Context, ref imageref.Ref, pull bool) (source, ocispec.Descriptor, error) {
 	switch ref.Kind {
 	case imageref.Layout:
 		return openLayout(ref)
@@ -126,27 +128,42 @@ func pickTag(choices []ocispec.Descriptor, tag, remedy string) (ocispec.Descript
 	return pickPlatform(matching)
 }
 
-func (c cache) openArchive(ctx context.Context, path string) (src source, root ocispec.Descriptor, err error) {
-	file, err := openRegular(path)
-	if err != nil {
+func (c library) openArchive(ctx context.Context, path string) (src source, root ocispec.Descriptor, err error) {
+	var stat syscall.Stat_t
+	if err := syscall.Stat(path, &stat); err != nil {
 		return src, root, bad("%w", err)
 	}
-	defer file.Close()
-	var stat syscall.Stat_t
-	if err := syscall.Fstat(int(file.Fd()), &stat); err != nil {
-		return src, root, err
-	}
 	src = c.sourceFor(path)
+	// What has been trimmed from the cache is imported again.
+	into, importing := store{source: src, dirs: c.dirs}, new(sync.Mutex)
+	importAll := func(ctx context.Context) (root ocispec.Descriptor, err error) {
+		file, err := openRegular(path)
+		if err != nil {
+			return root, bad("%w", err)
+		}
+		defer file.Close()
+		err = draft.In(c.dirs.Cache, func(drafts string) error {
+			into.drafts = drafts
+			progress := c.meter(ctx, file, provider.Progress{Action: "download", Item: filepath.Base(path), Total: stat.Size})
+			root, err = importArchive(ctx, into, progress)
+			return progress.finish(err)
+		})
+		return root, err
+	}
+	src.fetch = func(ctx context.Context, desc ocispec.Descriptor) error {
+		importing.Lock()
+		defer importing.Unlock()
+		err := cache.Hold(ctx, c.dirs, src.path(desc.Digest))
+		if err == nil && !exists(src.path(desc.Digest)) {
+			_, err = importAll(ctx)
+		}
+		return err
+	}
 	key := fmt.Sprint("archive ", path, stat.Ino, stat.Size, stat.Mtim, stat.Ctim)
 	if root, known := c.recall(key); known {
 		return src, root, nil
 	}
-	err = draft.In(c.top, func(drafts string) error {
-		progress := c.meter(ctx, file, provider.Progress{Action: "download", Item: filepath.Base(path), Total: stat.Size})
-		root, err = importArchive(ctx, store{source: src, drafts: drafts}, progress)
-		return progress.finish(err)
-	})
-	if err != nil {
+	if root, err = importAll(ctx); err != nil {
 		return src, root, err
 	}
 	var index ocispec.Index
@@ -171,7 +188,7 @@ func importArchive(ctx context.Context, into store, r io.Reader) (ocispec.Descri
 	return root, nil
 }
 
-func (c cache) remember(key string, root ocispec.Descriptor) error {
+func (c library) remember(key string, root ocispec.Descriptor) error {
 	path, err := c.path("refs", digest.FromString(key).Encoded())
 	if err != nil {
 		return err
@@ -183,7 +200,7 @@ func (c cache) remember(key string, root ocispec.Descriptor) error {
 	return hostfs.WriteFile(path, data)
 }
 
-func (c cache) recall(key string) (root ocispec.Descriptor, known bool) {
+func (c library) recall(key string) (root ocispec.Descriptor, known bool) {
 	data, err := os.ReadFile(filepath.Join(c.dir, "refs", digest.FromString(key).Encoded()))
 	known = err == nil && json.Unmarshal(data, &root) == nil
 	return root, known

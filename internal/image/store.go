@@ -4,6 +4,7 @@ package image
 
 import (
 	"context"
+	"errors"
 	"os"
 	"path/filepath"
 
@@ -12,6 +13,9 @@ import (
 	"github.com/containerd/errdefs"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/sandbox/sandbox/internal/cache"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // A store is as much of a [content.Store] as fetching and importing use.
@@ -19,6 +23,7 @@ import (
 type store struct {
 	content.Store
 	source
+	dirs provider.Dirs
 	// drafts holds blobs until they are whole.
 	drafts string
 }
@@ -44,13 +49,13 @@ func (s store) Writer(_ context.Context, opts ...content.WriterOpt) (content.Wri
 		algorithm = asked.Desc.Digest.Algorithm()
 	}
 	file, err := os.CreateTemp(s.drafts, "")
-	return &blobWriter{file, algorithm.Digester(), s.source}, err
+	return &blobWriter{file, algorithm.Digester(), s}, err
 }
 
 type blobWriter struct {
 	file     *os.File
 	digester digest.Digester
-	into     source
+	into     store
 }
 
 func (w *blobWriter) Write(p []byte) (int, error) {
@@ -63,12 +68,12 @@ func (w *blobWriter) Close() error                    { return w.file.Close() }
 func (w *blobWriter) Status() (content.Status, error) { return content.Status{}, nil }
 func (w *blobWriter) Truncate(int64) error            { return errdefs.ErrNotImplemented }
 
-func (w *blobWriter) Commit(_ context.Context, _ int64, expected digest.Digest, _ ...content.Opt) error {
+func (w *blobWriter) Commit(ctx context.Context, _ int64, expected digest.Digest, _ ...content.Opt) error {
 	if expected != "" && expected != w.Digest() {
 		return errdefs.ErrFailedPrecondition
 	}
 	path := w.into.path(w.Digest())
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+	if err := errors.Join(cache.Hold(ctx, w.into.dirs, path), os.MkdirAll(filepath.Dir(path), 0o700)); err != nil {
 		return err
 	}
 	if err := w.file.Sync(); err != nil {

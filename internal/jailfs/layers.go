@@ -76,8 +76,12 @@ func asRoot(e *provider.Entry) { e.UID, e.GID = 0, 0 }
 func (fsys *FS) Changes(ctx context.Context, layer int, w provider.TreeWriter) error {
 	fsys.mu.Lock()
 	m := fsys.layers[layer]
-	gone := maps.Clone(m.hidden)
 	fsys.mu.Unlock()
+	return m.writeChanges(ctx, w)
+}
+
+func (m *mount) writeChanges(ctx context.Context, w provider.TreeWriter) error {
+	gone := maps.Clone(m.hidden)
 	merged := map[string]bool{} // the directories through which the lower one shows
 	err := new(tree.Walker).Walk(ctx, m.Root, tree.Rewrite(w, func(e *provider.Entry) bool {
 		if asRoot(e); e.Mode.IsDir() {

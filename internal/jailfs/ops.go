@@ -156,9 +156,8 @@ func (fsys *FS) Remove(name string) error {
 			}
 			fsys.unlinked(p)
 		}
-		p.hide(p.rel)
-		fsys.announce(p.guest, provider.Removed)
-		return nil
+		defer fsys.announce(p.guest, provider.Removed)
+		return p.hide(p.rel)
 	})
 }
 
@@ -194,10 +193,8 @@ func (fsys *FS) Rename(from, to string) error {
 		if p.info != nil && !p.isLower {
 			fsys.unlinked(p)
 		}
-		p.hide(old.rel)
-		p.hide(p.rel)
-		fsys.moved(old.guest, p.guest)
-		return nil
+		defer fsys.moved(old.guest, p.guest)
+		return cmp.Or(p.hide(old.rel), p.hide(p.rel))
 	})
 }
 

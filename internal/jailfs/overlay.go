@@ -34,12 +34,6 @@ func (m *mount) isHidden(rel string) bool {
 	return false
 }
 
-func (m *mount) hide(rel string) {
-	if m.below(rel) != nil {
-		m.hidden[rel] = true
-	}
-}
-
 // source is the directory in which the entry is.
 func (p place) source() *os.Root {
 	if p.isLower {
@@ -80,8 +74,8 @@ func (m *mount) openSides(rel string) (sides []side, _ error) {
 // readSides reads up to n entries, or all if n is not positive, and closes each side
 // that it finishes. It keeps none, since a guest may hold many listings open.
 func (m *mount) readSides(rel string, sides []side, n int) (entries []fs.DirEntry, left []side, _ error) {
-	for len(sides) > 0 && (n <= 0 || len(entries) == 0) {
-		found, err := sides[0].ReadDir(n)
+	for len(sides) > 0 && (n <= 0 || len(entries) < n) { // wazero takes fewer than n for the end
+		found, err := sides[0].ReadDir(n - len(entries))
 		if err != nil && !errors.Is(err, io.EOF) {
 			return nil, sides, fileops.Cause(err)
 		}

@@ -62,3 +62,10 @@ func (fsys *FS) closing(file *File) {
 		fsys.refund(file.mount, info.Size())
 	}
 }
+
+// Used is the bytes that count against the limit.
+func (fsys *FS) Used() int64 {
+	fsys.mu.Lock()
+	defer fsys.mu.Unlock()
+	return fsys.quota.used
+}

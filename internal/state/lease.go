@@ -1,6 +1,7 @@
 package state
 
 import (
+	"context"
 	"crypto/rand"
 	"encoding/json"
 	"errors"
@@ -9,15 +10,20 @@ import (
 	"iter"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
+	"time"
 
 	"github.com/gofrs/flock"
 
+	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 
 const lockSuffix = ".lock"
+
+var validID = regexp.MustCompile(`^[a-z2-7]{20}$`)
 
 // A Lease is the ownership of one sandbox's directory. It is a file lock, so it
 // ends with the process that holds it.
@@ -35,6 +41,9 @@ type Record struct {
 	Provider string `json:"provider"`
 	// MemoryDir, if set, is where the lease has a directory in memory.
 	MemoryDir string `json:"memoryDir,omitzero"`
+	// Snapshot, if set, is one in Namespace that is to go with the lease.
+	Snapshot  string `json:"snapshot,omitzero"`
+	Namespace string `json:"namespace,omitzero"`
 }
 
 func (d *Dir) leases() string { return filepath.Join(d.Path, "sandboxes") }
@@ -116,6 +125,30 @@ func (d *Dir) Abandoned() iter.Seq2[*Lease, error] {
 	}
 }
 
+// Await takes over one lease, whose owner has died, once nobody else is clearing it up.
+func (d *Dir) Await(ctx context.Context, id string) (*Lease, error) {
+	if !validID.MatchString(id) {
+		return nil, fmt.Errorf("%.40q is not a sandbox's id", id)
+	}
+	for {
+		if lease, err := d.adopt(id); lease != nil || err != nil {
+			return lease, err
+		}
+		select {
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-time.After(5 * time.Millisecond):
+		}
+	}
+}
+
+func (d *Dir) isOwned(id string) bool {
+	lock := flock.New(filepath.Join(d.leases(), id+lockSuffix), flock.SetFlag(os.O_RDONLY))
+	defer lock.Close()
+	isFree, _ := lock.TryRLock() // one that has just gone was owned to the end
+	return !isFree
+}
+
 func (d *Dir) adopt(id string) (*Lease, error) {
 	lease, err := d.tryLock(id)
 	if lease == nil {
@@ -143,6 +176,7 @@ func (l *Lease) Remove() error {
 		l.Abandon()
 		return err
 	}
+	cache.Drop(l.Dirs)
 	hostfs.RemoveLock(l.lock)
 	return nil
 }

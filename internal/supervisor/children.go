@@ -63,9 +63,18 @@ func guestPID() (int, error) {
 	return strconv.Atoi(strings.TrimSpace(string(text)))
 }
 
+func (s *stage) offerUp(pid int) {
+	if s.Expendable {
+		_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid), []byte("1000"), 0) // it may have ended
+	}
+}
+
 // reap returns when the runtime has failed, or the guest that it left has ended.
 func (s *stage) reap(runtimePID int) error {
 	guest := 0
+	if s.Jail != nil {
+		s.offerUp(runtimePID)
+	}
 	for {
 		var status unix.WaitStatus
 		pid, err := unix.Wait4(-1, &status, 0, nil)
@@ -88,7 +97,7 @@ func (s *stage) reap(runtimePID int) error {
 			if guest, err = guestPID(); err != nil {
 				return err
 			}
-			if unix.Kill(guest, 0) != nil {
+			if s.offerUp(guest); unix.Kill(guest, 0) != nil {
 				return nil //nolint:nilerr // it has been reaped already
 			}
 		}

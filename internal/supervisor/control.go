@@ -44,9 +44,14 @@ func (p *Process) Mount(ctx context.Context, m Mount) error {
 	return p.call(ctx, request{Mount: &m}, nil)
 }
 
-// Changes writes a layer that the supervisor holds, with the guest's ids.
-func (p *Process) Changes(ctx context.Context, layer int, w provider.TreeWriter) error {
-	return p.call(ctx, request{Changes: &layer}, func(r io.Reader) error { return tree.Decode(r, w) })
+// Changes writes layers that the supervisor holds, with the guest's ids.
+func (p *Process) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
+	for n, w := range layers {
+		if err := p.call(ctx, request{Changes: &n}, func(r io.Reader) error { return tree.Decode(r, w) }); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Run runs a command beside the runtime, and gives its output to read, if that is set.
@@ -111,7 +116,7 @@ func (p *Process) dial() (conn, output *os.File, err error) {
 }
 
 // serve answers requests until the host has gone.
-func (s *stage) serve() error {
+func (s *stage) serve() {
 	for {
 		rights := make([]byte, unix.CmsgSpace(2*4))
 		n, size, _, _, err := unix.Recvmsg(controlFD, make([]byte, 1), rights, unix.MSG_CMSG_CLOEXEC)
@@ -119,7 +124,7 @@ func (s *stage) serve() error {
 			continue
 		}
 		if n <= 0 {
-			return nil
+			return
 		}
 		if messages, _ := unix.ParseSocketControlMessage(rights[:size]); len(messages) == 1 {
 			if fds, _ := unix.ParseUnixRights(&messages[0]); len(fds) == 2 {

@@ -30,7 +30,7 @@ func (s *stage) mountDisk(target string) error {
 // discardDisk saves the unmount from writing out what is about to be deleted.
 func (s *stage) discardDisk() {
 	const shutDown, withoutFlush = 0x8004587d, 2 // EXT4_IOC_SHUTDOWN, EXT4_GOING_FLAGS_NOLOGFLUSH
-	if root := s.disk.Load(); root != nil && !s.KeepDisk {
+	if root := s.disk.Load(); root != nil && !s.OnlyChanges && !s.Will.applies() {
 		_ = unix.IoctlSetPointerInt(int(root.Fd()), shutDown, withoutFlush) // it is only quicker
 	}
 }
@@ -42,6 +42,10 @@ func attachLoop(path string) (*os.File, error) {
 		return nil, err
 	}
 	defer backing.Close()
+	// The device keeps the lock, so this waits until an earlier one has been written out.
+	if err := unix.Flock(int(backing.Fd()), unix.LOCK_EX); err != nil {
+		return nil, err
+	}
 	control, err := os.OpenFile("/dev/loop-control", os.O_RDWR, 0)
 	if err != nil {
 		return nil, err

@@ -31,6 +31,7 @@ type Process struct {
 
 	cmd     *exec.Cmd
 	control *os.File
+	will    Will
 	log     head
 }
 
@@ -53,11 +54,14 @@ func Launch(plan Plan) (*Process, error) {
 	}
 	defer theirControl.Close()
 
-	p := &Process{Stream: stream, control: control}
+	p := &Process{Stream: stream, control: control, will: plan.Will}
 	p.cmd = &exec.Cmd{
 		Path: plan.Agent, Args: []string{"sandbox-agent", "supervise"}, Env: []string{}, Dir: "/",
 		Stdin: input, Stdout: output, Stderr: &p.log, ExtraFiles: []*os.File{theirControl},
 		SysProcAttr: namespaces(plan), WaitDelay: stopGrace,
+	}
+	if end, ok := stream.(*os.File); ok && plan.Will.Dump != nil {
+		p.cmd.ExtraFiles = append(p.cmd.ExtraFiles, end)
 	}
 	if err := p.cmd.Start(); err != nil {
 		stream.Close()
@@ -121,7 +125,11 @@ func socketPair() (ours, theirs *os.File, _ error) {
 func (p *Process) Stop() (log string) {
 	defer p.Stream.Close()
 	p.control.Close()
-	overdue := time.AfterFunc(stopGrace, func() { _ = p.cmd.Process.Kill() })
+	grace := stopGrace
+	if p.will.applies() {
+		grace += min(p.will.Time, LongestWill)
+	}
+	overdue := time.AfterFunc(grace, func() { _ = p.cmd.Process.Kill() })
 	defer overdue.Stop()
 	_ = p.cmd.Wait() // the log says more than the status
 	return p.log.line()

@@ -69,6 +69,9 @@ func CheckVisible(paths ...string) error {
 type Plan struct {
 	// Agent is the binary, on the host.
 	Agent string
+	// Work, if set, is the sandbox's directory on the host.
+	Work string
+	Will Will
 	// FirstID is the host's id for the guest's root. It is zero when the host's
 	// process is not root, and the guest then has that process's one id.
 	FirstID int
@@ -92,8 +95,8 @@ type Plan struct {
 	// neither, the runtime must keep them itself, and may use Scratch.
 	Disk, Upper, Scratch string
 	MarkTmp              bool
-	// KeepDisk writes the disk out at the end.
-	KeepDisk bool
+	// OnlyChanges runs nothing, and serves the changes that an earlier supervisor left.
+	OnlyChanges bool
 
 	Binds []provider.Bind
 	// User is the guest's, who is to own the binds.
@@ -108,6 +111,8 @@ type Plan struct {
 	Expose  map[string]string
 	Config  json.RawMessage
 	Command []string
+	// Expendable has a host that runs out of memory kill the runtime before any other program.
+	Expendable bool
 	// Pipes makes the stream of two pipes, in place of a socket.
 	Pipes bool
 	// ForCRIU gives the command its standard streams as 3, 4 and 5 too, since it closes

@@ -13,7 +13,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const controlFD = 3
+const (
+	controlFD = 3
+	// hostEndFD, if it is open, keeps the guest from ending before its will.
+	hostEndFD = 4
+)
 
 // Run is the supervisor. It must be called from the main goroutine, and the
 // process must exit when it returns.
@@ -31,10 +35,18 @@ func Run() error {
 	}
 
 	s := &stage{Plan: plan, helperEnded: make(chan unix.WaitStatus, 1)}
+	if plan.Will.Dump != nil {
+		unix.CloseOnExec(hostEndFD)
+	}
+	if err := s.announce(); err != nil {
+		return err
+	}
 	s.busy.Lock() // until the runtime has started
 	ended := make(chan error, 2)
 	go func() {
-		ended <- s.serve()
+		s.serve()
+		s.carryOutWill()
+		ended <- nil
 		control.Close()
 	}()
 	go func() { ended <- s.run() }()
@@ -61,6 +73,9 @@ func (s *stage) run() error {
 	if s.Jail != nil {
 		steps = []func() error{s.enter, s.furnishJail, s.prepareShowing, start}
 	}
+	if s.OnlyChanges {
+		steps = []func() error{s.enter, s.mountChanges, s.findOverlays}
+	}
 	for _, step := range steps {
 		if err := step(); err != nil {
 			return err
@@ -70,7 +85,9 @@ func (s *stage) run() error {
 	if err := errors.Join(unix.Dup3(2, 0, 0), unix.Dup3(2, 1, 0)); err != nil {
 		return err
 	}
-	s.busy.Unlock()
+	if s.busy.Unlock(); s.OnlyChanges {
+		select {}
+	}
 	return s.reap(runtimePID)
 }
 

@@ -12,7 +12,7 @@ var (
 		provider.OCIImages, provider.DirImages, provider.HostImage,
 		provider.Subprocesses, provider.Signals, provider.Ports, provider.Binds,
 	}
-	cgroups = []provider.Feature{provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit}
+	cgroups = []provider.Feature{provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.Resize}
 )
 
 func with(features ...provider.Feature) []provider.Feature { return slices.Concat(linux, features) }
@@ -20,9 +20,11 @@ func with(features ...provider.Feature) []provider.Feature { return slices.Conca
 // Required is what each engine must declare on the machine that CI uses. There,
 // a feature that has gone missing fails the build.
 var Required = map[string][]provider.Feature{
-	"wasm": {provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit},
+	"wasm": {
+		provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize, provider.Growth,
+	},
 
-	"runc":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
+	"runc":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit, provider.Growth), cgroups...),
 	"runc rootless": with(provider.Terminals, provider.ProtectedInit, provider.Egress),
 
 	"firecracker": append([]provider.Feature{
@@ -30,7 +32,7 @@ var Required = map[string][]provider.Feature{
 		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
 	}, cgroups...),
 
-	"gvisor":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit), cgroups...),
+	"gvisor":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit, provider.Growth), cgroups...),
 	"gvisor rootless": with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit),
 	"gvisor old":      with(provider.MemoryLimit, provider.CPULimit, provider.DiskLimit),
 }

@@ -54,3 +54,29 @@ func Kernel(t testing.TB) string {
 	}
 	return found[0]
 }
+
+// ProcessesOf lists a sandbox's processes on the host: its supervisor first, and then all below that.
+func ProcessesOf(id string) []int {
+	all, _ := filepath.Glob("/proc/[0-9]*")
+	for _, dir := range all {
+		pid, _ := strconv.Atoi(filepath.Base(dir))
+		if ReadProc(pid, "cmdline") != "sandbox-agent\x00supervise\x00" {
+			continue
+		}
+		files, _ := filepath.Glob(dir + "/fd/*")
+		for _, file := range files {
+			if path, _ := os.Readlink(file); strings.Contains(path, "/sandboxes/"+id+"/work/running") {
+				return append([]int{pid}, Descendants(pid)...)
+			}
+		}
+	}
+	return nil
+}
+
+// Kill ends a process by its id, unless it has ended already.
+func Kill(pid int) {
+	if process, err := os.FindProcess(pid); err == nil {
+		_ = process.Kill()
+		_ = process.Release()
+	}
+}

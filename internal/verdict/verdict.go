@@ -26,10 +26,9 @@ type record[T any] struct {
 // For returns the slot of an engine with these settings. What it holds is
 // forgotten when the host boots, or one of the files changes.
 func For[T any](cacheDir, engine string, settings any, files ...string) Slot[T] {
-	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	mounts, _ := os.Readlink("/proc/self/ns/mnt") // tells containers that share a cache apart
 	name := fmt.Sprintf("%s-%.6x", engine, sha256.Sum256(fmt.Append(nil, settings, files[0])))
-	return Slot[T]{filepath.Join(cacheDir, "probes", name), fmt.Sprint(string(boot), mounts, hostfs.Fingerprint(files...))}
+	return Slot[T]{filepath.Join(cacheDir, "probes", name), fmt.Sprint(hostfs.BootID(), mounts, hostfs.Fingerprint(files...))}
 }
 
 // Recall returns the verdict, if there is one.

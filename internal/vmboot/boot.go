@@ -37,6 +37,12 @@ func Run(cfg Config) error {
 	if err != nil {
 		return err
 	}
+	if cfg.OnlyChanges {
+		if err := openRemains(); err != nil {
+			return err
+		}
+		return serve(connect, guest.Options{Layers: layers})
+	}
 	if err := enterRoot(cfg); err != nil {
 		return err
 	}
@@ -49,11 +55,16 @@ func Run(cfg Config) error {
 	if err != nil {
 		return err
 	}
+	err = serve(connect, guest.Options{Cgroup: workload, NoNewPrivileges: !cfg.AllowNewPrivileges, OwnKernel: true, Layers: layers})
+	return errors.Join(err, layers.writeOut())
+}
+
+func serve(connect func() (io.ReadWriter, error), opts guest.Options) error {
 	conn, err := connect()
 	if err != nil {
 		return err
 	}
-	return guest.Serve(conn, guest.Options{Cgroup: workload, NoNewPrivileges: !cfg.AllowNewPrivileges, OwnKernel: true, Layers: layers})
+	return guest.Serve(conn, opts)
 }
 
 func lacksDriver(name string, symptom error) error {

@@ -28,6 +28,8 @@ type Config struct {
 	// HasBase says that the last of them is a snapshot of changes.
 	HasBase            bool
 	AllowNewPrivileges bool
+	// OnlyChanges is for a machine that serves the first disk as an earlier one left it.
+	OnlyChanges bool
 
 	// The workload's limits; zero is none.
 	Memory    int64
@@ -43,6 +45,7 @@ func (c *Config) flags() *flag.FlagSet {
 	flags.Var((*counts)(&c.LayersPerDisk), "layers", "")
 	flags.BoolVar(&c.HasBase, "base", c.HasBase, "")
 	flags.BoolVar(&c.AllowNewPrivileges, "newprivs", c.AllowNewPrivileges, "")
+	flags.BoolVar(&c.OnlyChanges, "salvage", c.OnlyChanges, "")
 	flags.Int64Var(&c.Memory, "memory", c.Memory, "")
 	flags.IntVar(&c.Processes, "pids", c.Processes, "")
 	flags.Float64Var(&c.CPUs, "cpus", c.CPUs, "")

@@ -12,7 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/guest"
 	"github.com/sandbox/sandbox/internal/stub"
+	"github.com/sandbox/sandbox/provider"
 )
 
 const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
@@ -49,6 +51,9 @@ func mountDisk(index int, flags uintptr, options string) (dir string, _ error) {
 // enterRoot stacks the disks, and makes the result the root.
 func enterRoot(cfg Config) error {
 	if _, err := mountDisk(0, 0, "noinit_itable"); err != nil {
+		return err
+	}
+	if err := os.WriteFile(wholeMark+".not", nil, 0o600); err != nil {
 		return err
 	}
 	var lowers []string
@@ -114,22 +119,17 @@ func newCgroup(cfg Config) (*os.File, error) {
 	if err := os.Mkdir(workload, 0o755); err != nil {
 		return nil, err
 	}
-	limits := map[string]string{"memory": "max", "pids": "max"}
-	if cfg.Memory > 0 {
-		limits["memory"] = strconv.FormatInt(cfg.Memory, 10)
-	}
-	if cfg.Processes > 0 {
-		limits["pids"] = strconv.Itoa(cfg.Processes)
-	}
-	if cfg.CPUs > 0 {
-		limits["cpu"] = fmt.Sprint(int(cfg.CPUs*100_000), 100_000)
-	}
-	for controller, limit := range limits {
-		err := errors.Join(os.WriteFile(top+"/cgroup.subtree_control", []byte("+"+controller), 0),
-			os.WriteFile(workload+"/"+controller+".max", []byte(limit), 0))
-		if err != nil {
+	for controller, needed := range map[string]bool{"memory": true, "pids": true, "cpu": cfg.CPUs > 0} {
+		if err := os.WriteFile(top+"/cgroup.subtree_control", []byte("+"+controller), 0); err != nil && needed {
 			return nil, lacksDriver("the "+controller+" cgroup controller", err)
 		}
 	}
-	return os.Open(workload)
+	cgroup, err := os.Open(workload)
+	if err != nil {
+		return nil, err
+	}
+	if err := guest.LimitCgroup(cgroup, provider.Limits{Memory: cfg.Memory, Processes: cfg.Processes, CPUs: cfg.CPUs}); err != nil {
+		return nil, fmt.Errorf("the kernel lacks %w", err)
+	}
+	return cgroup, nil
 }

@@ -98,3 +98,14 @@ func (c *Client) Setup(ctx context.Context, setup Setup) (ids IDs, err error) {
 
 // Shed asks the agent to kill the process that holds the most memory.
 func (c *Client) Shed(ctx context.Context) error { return c.do(ctx, request{Op: opShed}) }
+
+// Limit tells the agent of new limits.
+func (c *Client) Limit(ctx context.Context, limits provider.Limits) error {
+	return c.do(ctx, request{Op: opLimit, Limits: &limits})
+}
+
+// DiskUsage asks how many bytes the guest's changes take.
+func (c *Client) DiskUsage(ctx context.Context) (used int64, err error) {
+	err = c.fetch(ctx, request{Op: opDisk}, &used)
+	return max(0, used), err
+}

@@ -27,6 +27,8 @@ type op string
 const (
 	opSetup  op = "setup"
 	opShed   op = "shed"
+	opLimit  op = "limit"
+	opDisk   op = "disk"
 	opEgress op = "egress"
 	opDial   op = "dial"
 
@@ -67,13 +69,14 @@ const (
 type request struct {
 	Op op
 
-	Setup  *Setup  `cbor:",omitzero"`
-	Trust  *Trust  `cbor:",omitzero"`
-	Port   int     `cbor:",omitzero"`
-	Thaw   *Thaw   `cbor:",omitzero"`
-	Walk   *Walk   `cbor:",omitzero"`
-	Owners []Owner `cbor:",omitzero"`
-	Layer  int     `cbor:",omitzero"`
+	Setup  *Setup           `cbor:",omitzero"`
+	Limits *provider.Limits `cbor:",omitzero"`
+	Trust  *Trust           `cbor:",omitzero"`
+	Port   int              `cbor:",omitzero"`
+	Thaw   *Thaw            `cbor:",omitzero"`
+	Walk   *Walk            `cbor:",omitzero"`
+	Owners []Owner          `cbor:",omitzero"`
+	Layer  int              `cbor:",omitzero"`
 
 	Command  *provider.Command   `cbor:",omitzero"`
 	Process  provider.ProcessID  `cbor:",omitzero"`

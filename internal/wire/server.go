@@ -15,6 +15,8 @@ type Guest interface {
 	State
 	Setup(setup Setup) (IDs, error)
 	Shed() error
+	Limit(limits provider.Limits) error
+	DiskUsage() (int64, error)
 	OpenEgress(trust Trust, connect Connector) error
 	Processes() provider.Processes
 	Files(ctx context.Context, user string) (provider.Files, error)
@@ -51,6 +53,14 @@ func serve(ctx context.Context, c *call, guest Guest) error {
 		return c.acknowledge(ctx, guest.OpenEgress(*req.Trust, connectorOn(c.Session())))
 	case req.Op == opShed:
 		return c.acknowledge(ctx, guest.Shed())
+	case req.Op == opLimit && req.Limits != nil:
+		return c.acknowledge(ctx, guest.Limit(*req.Limits))
+	case req.Op == opDisk:
+		used, err := guest.DiskUsage()
+		if err != nil {
+			return err
+		}
+		return c.sendValue(ctx, used)
 	case req.Op == opDial:
 		return serveDial(ctx, c, guest, req.Port)
 	case req.Path == "":

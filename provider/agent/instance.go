@@ -142,6 +142,15 @@ func (i *Instance) OpenEgress(ctx context.Context, gateway provider.Gateway) err
 // engine whose kernel does not do that itself.
 func (i *Instance) Shed(ctx context.Context) error { return i.client.Shed(ctx) }
 
+// Limit is the agent's part of [provider.Resizer]: it shows the workload its new
+// limits and, in a guest that has its own cgroups, sets them.
+func (i *Instance) Limit(ctx context.Context, limits provider.Limits) error {
+	return i.client.Limit(ctx, limits)
+}
+
+// DiskUsage is the agent's part of [provider.Meter].
+func (i *Instance) DiskUsage(ctx context.Context) (int64, error) { return i.client.DiskUsage(ctx) }
+
 // Done implements [provider.Instance].
 func (i *Instance) Done() <-chan struct{} { return i.done }
 

@@ -46,7 +46,12 @@ type box struct {
 
 func (e *env) create(spec sandbox.Spec) box {
 	e.Helper()
-	sb, err := e.manager.Create(e.ctx, e.complete(spec))
+	return e.createIn(e.manager, spec)
+}
+
+func (e *env) createIn(m *sandbox.Manager, spec sandbox.Spec) box {
+	e.Helper()
+	sb, err := m.Create(e.ctx, e.complete(spec))
 	require.NoError(e, err)
 	return e.wrap(sb)
 }

@@ -39,11 +39,18 @@ func imageConfig(e *env) {
 	image := e.imageWith(
 		ocispec.ImageConfig{Env: []string{"PATH=/opt/x/bin:/bin", "FOO=1", "BAR=image"}, User: "app", WorkingDir: "/no/layer"},
 		layer{file("opt/x/bin/tool", 0o755, "#!/bin/sh\necho tool")})
-	b := e.create(sandbox.Spec{Image: image, Env: map[string]string{"BAR": "sandbox"}})
-	assert.Equal(e, "1234 4321 /no/layer /home/app 1 sandbox", b.output(shell("touch mine && echo $(id -G) $PWD $HOME $FOO $BAR")))
-	assert.Equal(e, "tool", b.output(sandbox.Cmd{Args: []string{"tool"}}))
-	assert.Equal(e, "app", b.Info().User)
-	assert.Contains(e, b.Info().ImageID, "sha256:")
+	spec := e.complete(sandbox.Spec{Image: image, Env: map[string]string{"BAR": "sandbox"}, Limits: e.smallLimits()})
+	all := []box{e.create(spec)}
+	all = append(all, e.claim(e.pool(e.manager, sandbox.PoolConfig{Spec: spec, Max: 1}), sandbox.Claim{}))
+	if e.caps.Persistence == provider.Memory {
+		all = append(all, all[0].fork(1, withMemory)...)
+	}
+	for _, b := range all {
+		assert.Equal(e, "1234 4321 /no/layer /home/app 1 sandbox", b.output(shell("touch mine && echo $(id -G) $PWD $HOME $FOO $BAR")))
+		assert.Equal(e, "tool", b.output(sandbox.Cmd{Args: []string{"tool"}}))
+		assert.Equal(e, "app", b.Info().User)
+		assert.Contains(e, b.Info().ImageID, "sha256:")
+	}
 }
 
 func createdParents(e *env) {

@@ -75,12 +75,13 @@ func leaks(e *env) {
 	require.NoError(e, e.plain().Close())
 	cycle, goroutines, descriptors := time.Since(began), runtime.NumGoroutine(), openDescriptors()
 
-	for i := range e.scaled(10, 200) {
+	for i := range e.scaled(10, 1000) {
 		// Cut each cycle short at another point, and let some finish.
 		ctx, cancel := context.WithTimeout(e.ctx, cycle*time.Duration(i%10)/5)
 		if sb, err := e.manager.Create(ctx, e.complete(sandbox.Spec{})); err == nil {
 			_, _ = sb.Exec(ctx, guest("echo"))
 			require.NoError(e, sb.Close())
+			require.Empty(e, testenv.Traces(sb.Info().ID))
 		} else {
 			require.ErrorIs(e, err, context.DeadlineExceeded)
 		}

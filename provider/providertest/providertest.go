@@ -14,6 +14,7 @@
 package providertest
 
 import (
+	"os"
 	"slices"
 	"testing"
 
@@ -47,9 +48,14 @@ func needing(name string, run func(*env), needs ...provider.Feature) testCase {
 	return testCase{name: name, run: run, needs: needs}
 }
 
-// Run runs the suite, as subtests of t.
+// Run runs the suite, as subtests of t. To have an owner that can be killed, it runs
+// the test's own binary again, with t's test alone.
 func Run(t *testing.T, cfg Config) {
-	s := &suite{Config: cfg, stateDir: testenv.TempDir(t), memoryDir: testenv.MemoryDir(t)}
+	if orders := os.Getenv(ownerVariable); orders != "" {
+		beOwner(t, cfg, orders)
+		return
+	}
+	s := &suite{Config: cfg, test: t.Name(), stateDir: testenv.TempDir(t), memoryDir: testenv.MemoryDir(t)}
 	s.manager = s.open(t, s.stateDir)
 	statuses, err := s.manager.Providers(t.Context())
 	require.NoError(t, err)
@@ -74,7 +80,8 @@ func Run(t *testing.T, cfg Config) {
 		{"Exec", execCases}, {"Shell", shellCases}, {"Process", processCases}, {"Files", fileCases}, {"Copy", copyCases},
 		{"Binds", bindCases}, {"Ports", portCases}, {"Egress", egressCases}, {"Limits", limitCases}, {"Images", imageCases},
 		{"Boundary", boundaryCases}, {"Lifecycle", lifecycleCases},
-		{"Snapshots", snapshotCases}, {"Persistence", persistenceCases}, {"Memory", memoryCases}, {"Undeclared", s.undeclaredCases()},
+		{"Snapshots", snapshotCases}, {"Persistence", persistenceCases}, {"Memory", memoryCases},
+		{"Resources", resourceCases}, {"Timeouts", timeoutCases}, {"Recovery", recoveryCases}, {"Pools", poolCases}, {"Undeclared", s.undeclaredCases()},
 	}
 	for _, group := range groups {
 		t.Run(group.name, func(t *testing.T) {
@@ -90,6 +97,7 @@ func Run(t *testing.T, cfg Config) {
 
 type suite struct {
 	Config
+	test      string
 	stateDir  string
 	memoryDir string
 	manager   *sandbox.Manager
@@ -107,6 +115,9 @@ func (s *suite) open(t *testing.T, stateDir string) *sandbox.Manager {
 
 func (s *suite) openWith(t *testing.T, cfg sandbox.Config) *sandbox.Manager {
 	cfg.Providers, cfg.CacheDir, cfg.MemoryDir, cfg.Egress = []provider.Provider{s.Provider}, testenv.CacheDir(t), s.memoryDir, s.outside.options()
+	if cfg.Budget == (sandbox.Budget{}) {
+		cfg.Budget.Overcommit = 1000 // so that a small machine runs the same cases
+	}
 	m, err := sandbox.Open(t.Context(), cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, m.Close()) })

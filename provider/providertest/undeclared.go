@@ -61,6 +61,10 @@ var requests = map[provider.Feature]func(*env) error{
 		assert.ErrorIs(e, e.plain().SetEgress(e.ctx, policy), errors.ErrUnsupported)
 		return e.ask(sandbox.Spec{Egress: policy})
 	},
+	provider.Resize: func(e *env) error { return e.plain().Resize(e.ctx, sandbox.Limits{Memory: 1 << 30}) },
+	provider.Growth: func(e *env) error {
+		return e.create(sandbox.Spec{Limits: e.smallLimits()}).Resize(e.ctx, sandbox.Limits{Memory: 1 << 30})
+	},
 	provider.Ports: func(e *env) error { return e.plain().WaitForPort(e.ctx, 80) },
 }
 

@@ -120,10 +120,15 @@ func hang(args []string) error {
 	return nil
 }
 
+// alloc takes some MiB. With a second argument it holds them until its input ends.
 func alloc(args []string) error {
 	var held [][]byte
 	for range number(args[0]) {
 		held = append(held, bytes.Repeat([]byte{1}, 1<<20))
+	}
+	if len(args) > 1 {
+		fmt.Println("start")
+		_, _ = io.Copy(io.Discard, os.Stdin)
 	}
 	runtime.KeepAlive(held)
 	return say("allocated")

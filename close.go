@@ -1,0 +1,159 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/sandbox/sandbox/internal/state"
+)
+
+func (b *box) Pause(ctx context.Context) (err error) {
+	ctx, done := b.begin(ctx, "pause")
+	defer done(&err)
+	if b.name == nil {
+		return invalid("pause", errors.New("the sandbox is ephemeral; create it with a Persistence"))
+	}
+	if err := b.saveAndEnd(ctx, errPaused, func(ctx context.Context) error { return b.save(ctx, b.info.Persistence, nil) }); err != nil {
+		return fmt.Errorf("pause: %w", err)
+	}
+	<-b.released
+	return b.releaseErr
+}
+
+// saveAndEnd leaves the sandbox alive if save fails.
+func (b *box) saveAndEnd(ctx context.Context, cause error, save func(context.Context) error) error {
+	return b.inTurn(ctx, Directory, func(ctx context.Context) error {
+		return b.whileFrozen(ctx, func() error {
+			err := save(ctx)
+			if err == nil {
+				b.endSaved(cause)
+			}
+			return err
+		})
+	})
+}
+
+// endSaved ends, in its turn, a sandbox that has nothing left to lose.
+func (b *box) endSaved(cause error) {
+	b.isSaved = true
+	_ = journalNote.Remove(b.lease) // it would only make the end slower
+	b.end(cause)
+}
+
+func (b *box) Close() (err error) {
+	if b.lifetime.Err() != nil {
+		return b.discard(errSandboxClosed)
+	}
+	ctx, done := b.begin(context.Background(), "close")
+	defer done(&err)
+	return b.finish(ctx, errSandboxClosed)
+}
+
+// finish ends the sandbox, and first saves as much as can be of what is to last.
+func (b *box) finish(ctx context.Context, cause error) error {
+	if b.hasLastingState() {
+		defer context.AfterFunc(ctx, b.hurry)()
+		// Not every step of a save can be cancelled, but each ends with the guest.
+		saving, cancel := b.saveContext(ctx)
+		defer cancel()
+		defer context.AfterFunc(saving, func() { b.end(cause) })()
+		_ = b.saveAndClose(saving, cause) // the release tries what is left, and reports
+	}
+	return b.discard(cause)
+}
+
+// saveAndClose leaves the sandbox cut off and frozen if nothing could be saved.
+func (b *box) saveAndClose(ctx context.Context, cause error) error {
+	b.update(func() { b.overdue = cmp.Or(b.overdue, cause) })
+	b.cutOff()
+	return b.saveAndEnd(ctx, cause, func(ctx context.Context) (err error) {
+		b.shortfall, err = b.saveWhatCanBe(ctx, b.info.Persistence)
+		return err
+	})
+}
+
+// discard ends the sandbox without saving, and waits.
+func (b *box) discard(cause error) error {
+	b.end(cause)
+	<-b.released
+	return b.releaseErr
+}
+
+func (b *box) destroy(cause error) { b.end(fmt.Errorf("%w: %w", ErrDead, cause)) }
+
+func (b *box) hasLastingState() bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return len(b.names()) > 0
+}
+
+// supervise waits for the first reason to end the sandbox, and releases it.
+func (b *box) supervise() {
+	select {
+	case <-b.lifetime.Done():
+	case <-b.instance.Done():
+		b.end(b.instance.Err())
+	}
+	stopErr := errors.Join(b.instance.Close(), b.closeEgress())
+	b.turn <- struct{}{} // whatever has it ends with the guest
+	b.releaseErr = errors.Join(stopErr, b.releaseLease(), b.releaseState())
+	b.endTurn()
+	b.hurry()
+	b.shared.forget(b)
+	b.share.Release()
+	if cause := b.Err(); errors.Is(cause, ErrClosed) {
+		b.announce(EventEnded, b.releaseErr)
+	} else {
+		b.announce(EventEnded, errors.Join(cause, b.releaseErr))
+	}
+	close(b.released)
+}
+
+// releaseLease first saves what the engine has left, if the sandbox ended unsaved.
+func (b *box) releaseLease() error {
+	if err := reclaim(b.lifetime, b.engine, b.lease); err != nil {
+		return err
+	}
+	if b.isSaved || !b.hasLastingState() {
+		return errors.Join(b.shortfall, b.dropLease())
+	}
+	shortfall, err := b.salvage(b.patience)
+	if err != nil && b.patience.Err() != nil {
+		b.lease.Abandon()
+		return fmt.Errorf("%w in time; the next Open will try again", ErrNotSaved)
+	}
+	return errors.Join(shortfall, b.giveUp(err), b.dropLease())
+}
+
+// dropLease also tells the sandbox's names that nothing more is to come from it.
+func (b *box) dropLease() error {
+	for _, name := range b.names() {
+		name.ClearWriter(b.lease.ID)
+	}
+	return b.lease.Remove()
+}
+
+// reclaimTimeout leaves an engine time to write out a guest's files.
+const reclaimTimeout = 2 * time.Minute
+
+// reclaim abandons the lease if it fails, for a later attempt. It works even if ctx has ended.
+func reclaim(ctx context.Context, e *engine, lease *state.Lease) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), reclaimTimeout)
+	defer cancel()
+	if err := e.Reclaim(ctx, lease.Dirs); err != nil {
+		lease.Abandon()
+		return fmt.Errorf("reclaim sandbox %s: %w", lease.ID, err)
+	}
+	return nil
+}
+
+// release frees all that a lease stands for.
+func release(ctx context.Context, e *engine, lease *state.Lease) error {
+	if err := reclaim(ctx, e, lease); err != nil {
+		return err
+	}
+	return lease.Remove()
+}

@@ -1,0 +1,86 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// placesFile holds the part of a plan that says where the guest's changes are.
+const placesFile = "places.json"
+
+func notePlaces(plan *supervisor.Plan) error {
+	if plan.Scratch != "" {
+		return nil // the runtime has them
+	}
+	data, err := json.Marshal(supervisor.Plan{FirstID: plan.FirstID, Disk: plan.Disk, Upper: plan.Upper, HostDirs: plan.HostDirs})
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(filepath.Join(plan.Work, placesFile), data, 0o600)
+}
+
+// Salvage implements [provider.Salvager]. Only the host's kernel has written a disk, so it is safe to mount.
+func (e *engine) Salvage(ctx context.Context, _ string, dirs provider.Dirs) (provider.Remains, error) {
+	host, err := e.probed(dirs)
+	if err != nil {
+		return nil, err
+	}
+	if file, err := os.Open(filepath.Join(dirs.Work, supervisor.WillFile)); err == nil {
+		return will{file, e.runtime.ReadWill}, nil
+	}
+	data, err := os.ReadFile(filepath.Join(dirs.Work, placesFile))
+	if errors.Is(err, os.ErrNotExist) {
+		return nil, fmt.Errorf("%s ended before its files were read out, and they %w", e.Name(), gone{})
+	}
+	plan := supervisor.Plan{}
+	if err := errors.Join(err, json.Unmarshal(data, &plan)); err != nil {
+		return nil, err
+	}
+	plan.Agent, plan.Work, plan.OnlyChanges = host.agent, dirs.Work, true
+	process, err := supervisor.Launch(plan)
+	if err != nil {
+		return nil, err
+	}
+	defer context.AfterFunc(ctx, func() { process.Stream.Close() })()
+	_, _ = io.Copy(io.Discard, process.Stream) // it ends when the supervisor is ready, and a request shows a failure
+	return overlays{process}, nil
+}
+
+type gone struct{}
+
+func (gone) Error() string { return "are gone" }
+func (gone) Unwrap() error { return os.ErrNotExist }
+
+// A will is what a runtime wrote of its guest's changes at the end.
+type will struct {
+	*os.File
+	read func(io.Reader, map[int]provider.TreeWriter) error
+}
+
+func (w will) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
+	defer context.AfterFunc(ctx, func() { w.Close() })()
+	if _, err := w.Seek(0, io.SeekStart); err != nil {
+		return err
+	}
+	return w.read(w, layers)
+}
+
+// overlays are a guest's upper directories, which a supervisor reads.
+type overlays struct{ *supervisor.Process }
+
+func (o overlays) Close() error {
+	if log := o.Stop(); log != "" {
+		return errors.New(log)
+	}
+	return nil
+}

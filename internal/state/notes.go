@@ -1,0 +1,55 @@
+package state
+
+import (
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"iter"
+	"os"
+	"path/filepath"
+
+	"github.com/sandbox/sandbox/internal/hostfs"
+)
+
+// A Note is a file of JSON in a lease's directory, which other processes may read.
+type Note[T any] string
+
+// Path is where a lease has it.
+func (n Note[T]) Path(l *Lease) string { return filepath.Join(l.dir, string(n)) }
+
+// Write replaces it in one step. It need not outlast a power cut.
+func (n Note[T]) Write(l *Lease, value T) error {
+	data, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	return hostfs.WriteFile(n.Path(l), data)
+}
+
+// Read takes one that a power cut has damaged for absent.
+func (n Note[T]) Read(l *Lease) (value T, found bool) {
+	data, err := os.ReadFile(n.Path(l))
+	found = err == nil && json.Unmarshal(data, &value) == nil
+	return value, found
+}
+
+// Remove succeeds if it is absent.
+func (n Note[T]) Remove(l *Lease) error {
+	if err := os.Remove(n.Path(l)); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+// All yields the note of each lease that has one, and whether its owner lives.
+func (n Note[T]) All(d *Dir) iter.Seq2[T, bool] {
+	return func(yield func(T, bool) bool) {
+		entries, _ := os.ReadDir(d.leases()) // then there are none
+		for _, entry := range entries {
+			value, found := n.Read(&Lease{dir: filepath.Join(d.leases(), entry.Name())})
+			if found && !yield(value, d.isOwned(entry.Name())) {
+				return
+			}
+		}
+	}
+}

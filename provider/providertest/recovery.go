@@ -1,0 +1,221 @@
+package providertest
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/provider"
+)
+
+var recoveryCases = keeping(provider.Filesystem,
+	needing("TheNextOpenSavesWhatAKilledOwnerLeft", killedOwner),
+	needing("SoDoesAResumeInALiveManager", resumeAfterCrash),
+	needing("AKilledEngineKeepsItsLastSave", killedEngine, provider.Subprocesses),
+	needing("AShutdownWithoutTimeLosesNothing", hastyShutdown),
+)
+
+const (
+	ownerVariable = "SANDBOX_TEST_OWNER"
+	ownerReady    = "the owner is ready"
+)
+
+// orders are what an owner that is going to be killed is told.
+type orders struct {
+	StateDir, MemoryDir, Image string
+	Limits                     sandbox.Limits
+	// All asks for every kind of sandbox, and not for one alone.
+	All bool
+}
+
+func beOwner(t *testing.T, cfg Config, text string) {
+	var o orders
+	require.NoError(t, json.Unmarshal([]byte(text), &o))
+	s := &suite{Config: cfg, image: o.Image, memoryDir: o.MemoryDir}
+	s.manager = s.open(t, o.StateDir)
+	e := s.newEnv(t)
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin) // it ends with the test
+		os.Exit(1)
+	}()
+
+	b := e.create(sandbox.Spec{Name: "files", Persistence: sandbox.Filesystem, Limits: o.Limits, Mounts: []sandbox.Mount{{Path: "/v", Volume: "beside"}}})
+	for _, path := range []string{"/w/saved", "/w/removed", "/v/saved", "/v/removed"} {
+		b.write(path, "saved")
+	}
+	require.NoError(e, b.Pause(e.ctx))
+	b = e.resume(e.manager, "files", sandbox.Spec{})
+	for _, dir := range []string{"/w", "/v"} {
+		b.output(guest("append", dir+"/saved", ", and more"))
+		b.output(guest("rename", dir+"/removed", dir+"/new"))
+	}
+	b.started(guest("hang", "sleep"))
+	if o.All {
+		late := e.create(sandbox.Spec{Limits: o.Limits})
+		require.NoError(e, late.Mount(e.ctx, sandbox.Mount{Path: "/late", Volume: "late"}))
+		late.write("/late/file", "unsaved")
+		e.create(sandbox.Spec{Name: "marked", Persistence: sandbox.Filesystem, Limits: o.Limits}).output(withPassword(guest("write", "/unscanned", "x")))
+		e.create(sandbox.Spec{Limits: o.Limits}).started(guest("hang", "sleep"))
+		if b.Info().Capabilities.Persistence == sandbox.Memory {
+			untouched := e.create(sandbox.Spec{Name: "memory", Persistence: sandbox.Memory, Limits: o.Limits})
+			untouched.started(guest("hang", "sleep"))
+			require.NoError(e, untouched.Pause(e.ctx))
+			e.resume(e.manager, "memory", sandbox.Spec{})
+		}
+	}
+	fmt.Println(ownerReady)
+	for {
+		sb, err := e.manager.Create(e.ctx, e.complete(sandbox.Spec{Limits: o.Limits}))
+		require.NoError(e, err)
+		require.NoError(e, sb.Close())
+	}
+}
+
+// crash kills an owner in the middle of a creation, and returns the ids that it had once its guests have stopped.
+func (e *env) crash(stateDir string, all bool, survivors ...box) (ids []string) {
+	text, err := json.Marshal(orders{stateDir, e.memoryDir, e.image, e.smallLimits(), all})
+	require.NoError(e, err)
+	program, err := os.Executable()
+	require.NoError(e, err)
+	cmd := exec.CommandContext(e.ctx, program, "-test.run=^"+strings.ReplaceAll(regexp.QuoteMeta(e.test), "/", "$/^")+"$")
+	cmd.Env, cmd.Stderr = append(os.Environ(), ownerVariable+"="+string(text)), os.Stderr
+	_, inErr := cmd.StdinPipe()
+	output, outErr := cmd.StdoutPipe()
+	require.NoError(e, errors.Join(inErr, outErr, cmd.Start()))
+	var said strings.Builder
+	for lines := bufio.NewScanner(output); lines.Scan() && lines.Text() != ownerReady; {
+		said.WriteString(lines.Text() + "\n")
+	}
+	time.Sleep(10 * time.Millisecond)
+	require.NoError(e, cmd.Process.Kill())
+	_ = cmd.Wait() // it was killed
+	require.Empty(e, said.String())
+
+	for _, name := range testenv.Leftovers(e, stateDir) {
+		if id, isLock := strings.CutSuffix(name, ".lock"); isLock && !slices.ContainsFunc(survivors, func(b box) bool { return b.Info().ID == id }) {
+			ids = append(ids, id)
+			e.eventually("its guests stop", func() bool { return testenv.ProcessesOf(id) == nil })
+		}
+	}
+	return ids
+}
+
+func (b box) assertLatest() {
+	b.Helper()
+	for _, dir := range []string{"/w", "/v"} {
+		assert.Equal(b, []string{"new", "saved"}, b.names(dir))
+		assert.Equal(b, "saved, and more", b.read(dir+"/saved"))
+	}
+}
+
+func killedOwner(e *env) {
+	stateDir, events := testenv.TempDir(e), new(log)
+	other := e.openWith(e.T, sandbox.Config{StateDir: stateDir, OnEvent: events.add})
+	var survivors []box
+	for i := range e.scaled(1, 5) {
+		b := e.createIn(other, sandbox.Spec{Name: fmt.Sprint("other", i), Persistence: sandbox.Filesystem, Limits: e.smallLimits()})
+		b.write("/mine", "untouched")
+		survivors = append(survivors, b)
+	}
+	ids := e.crash(stateDir, true, survivors...)
+
+	next := e.openWith(e.T, sandbox.Config{StateDir: stateDir, OnEvent: events.add})
+	for _, r := range next.Recovered() {
+		assert.Equal(e, r.Name != "marked", r.Latest, "%+v", r)
+	}
+	// On a slow machine the other manager's own round may have been first.
+	e.eventually("all is reclaimed", func() bool { return len(testenv.Leftovers(e, stateDir)) == 2*len(survivors) })
+	outcomes, want := map[string]bool{}, map[string]bool{"files[beside]": true, "[late]": true, "marked[]": false}
+	if e.caps.Persistence == sandbox.Memory {
+		want["memory[]"] = true
+	}
+	e.eventually("each is reported", func() bool { return len(events.of(sandbox.EventRecovered)) >= len(want) })
+	for _, event := range events.of(sandbox.EventRecovered) {
+		e.Log(event.Sandbox.Name, event.Err)
+		outcomes[fmt.Sprint(event.Sandbox.Name, event.Sandbox.Volumes)] = event.Err == nil
+	}
+	assert.Equal(e, want, outcomes)
+	for _, id := range ids {
+		assert.Empty(e, testenv.Traces(id))
+	}
+
+	e.resume(next, "files", sandbox.Spec{}).assertLatest()
+	marked := e.resume(next, "marked", sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/late", Volume: "late"}}})
+	assert.NotContains(e, marked.names("/"), "unscanned")
+	assert.Equal(e, "unsaved", marked.read("/late/file"))
+	if want["memory[]"] {
+		running, err := e.resume(next, "memory", sandbox.Spec{}).Processes(e.ctx)
+		require.NoError(e, err)
+		assert.Len(e, running, 1, "no file had changed, so its memory stands")
+	}
+	for _, b := range survivors {
+		assert.Equal(e, "untouched", b.read("/mine"))
+	}
+}
+
+func resumeAfterCrash(e *env) {
+	stateDir := testenv.TempDir(e)
+	m := e.open(e.T, stateDir)
+	e.crash(stateDir, false)
+	e.resume(m, "files", sandbox.Spec{}).assertLatest()
+	_, err := m.Collect(e.ctx)
+	require.NoError(e, err)
+	e.eventually("only the resumed one is left", func() bool { return len(testenv.Leftovers(e, stateDir)) == 2 })
+}
+
+func killedEngine(e *env) {
+	b := e.create(sandbox.Spec{Persistence: sandbox.Filesystem, Limits: e.smallLimits()})
+	b.write("/file", "saved")
+	require.NoError(e, b.Pause(e.ctx))
+	sb, err := e.manager.Resume(e.ctx, b.Info().Name, sandbox.Spec{})
+	require.NoError(e, err)
+	require.NoError(e, sb.Files().WriteFile(e.ctx, "/file", []byte("latest"), 0))
+	processes := testenv.ProcessesOf(sb.Info().ID)
+	if len(processes) == 0 {
+		require.NoError(e, sb.Close())
+		testenv.Skip(e, "the engine has no process on this host")
+	}
+	for _, pid := range processes[1:] {
+		testenv.Kill(pid)
+	}
+	<-sb.Done()
+	assert.ErrorIs(e, sb.Err(), sandbox.ErrDead)
+	want := "latest"
+	if err := sb.Close(); err != nil {
+		e.Log(err)
+		assert.ErrorIs(e, err, sandbox.ErrNotSaved)
+		want = "saved"
+	}
+	assert.Equal(e, want, e.resume(e.manager, b.Info().Name, sandbox.Spec{}).read("/file"))
+}
+
+func hastyShutdown(e *env) {
+	stateDir := testenv.TempDir(e)
+	m := e.open(e.T, stateDir)
+	sb, err := m.Create(e.ctx, e.complete(sandbox.Spec{Name: "hasty", Persistence: sandbox.Filesystem, Limits: e.smallLimits()}))
+	require.NoError(e, err)
+	require.NoError(e, sb.Files().WriteFile(e.ctx, "/file", []byte("latest"), 0))
+	ended, cancel := context.WithCancel(e.ctx)
+	cancel()
+	assert.ErrorIs(e, m.Shutdown(ended), sandbox.ErrNotSaved)
+
+	m = e.open(e.T, stateDir)
+	require.Len(e, m.Recovered(), 1)
+	assert.True(e, m.Recovered()[0].Latest, m.Recovered()[0].Err)
+	assert.Equal(e, "latest", e.resume(m, "hasty", sandbox.Spec{}).read("/file"))
+}
