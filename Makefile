@@ -10,7 +10,7 @@ KERNEL = $(or $(SANDBOX_KERNEL),$(wildcard $(CURDIR)/.tools/kernel/boot/vmlinuz-
 WITH_PREBUILT = PATH="$(PREBUILT):$$PATH" SANDBOX_TEST_PREBUILT=$(PREBUILT) SANDBOX_TEST_STRICT=1
 IN_VM := -exec $(CURDIR)/scripts/in-vm
 
-.PHONY: test test-race test-full test-cgroup2 test-firecracker prebuilt lint cross bench setup
+.PHONY: test test-race test-full test-cgroup2 test-firecracker soak prebuilt lint cross bench setup
 
 test: setup
 	$(STRICT) go test -timeout 15m ./...
@@ -39,12 +39,16 @@ test-firecracker: prebuilt
 	go test $$where -count 1 -timeout 3h -v -p 1 -skip QEMU -run '$(RUN)' ./firecracker ./auto && \
 	go test $$where -count 1 -timeout 1h -v -p 1 -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest
 
+# It counts processes, mounts and cgroups, so run it while the machine has no other sandboxes.
+soak: setup
+	SANDBOX_TEST_STRICT=1 go test -tags soak -count 1 -timeout 1h -v ./soak
+
 prebuilt: setup
 	CGO_ENABLED=0 go build -o $(PREBUILT)/ ./cmd/... ./provider/providertest/internal/... ./examples/quickstart/snoop ./sandboxtest/testdata/upper
 
 lint:
 	scripts/setup lint
-	go vet ./...
+	go vet -tags soak ./...
 	golangci-lint run
 	go mod tidy -diff
 

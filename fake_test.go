@@ -26,6 +26,7 @@ type fakeEngine struct {
 	processes provider.Processes
 
 	probes, starts, reclaims atomic.Int32
+	last                     atomic.Pointer[fakeInstance]
 	config                   atomic.Pointer[provider.Config]
 }
 
@@ -53,6 +54,10 @@ func (f *fakeEngine) Start(_ context.Context, cfg provider.Config) (provider.Ins
 	if guest, ok := f.processes.(*stubbornGuest); ok {
 		guest.lifetime = instance.lifetime
 	}
+	if instance.processes == nil {
+		instance.processes = noProcesses{}
+	}
+	f.last.Store(instance)
 	return instance, nil
 }
 
@@ -65,7 +70,16 @@ type fakeInstance struct {
 	processes provider.Processes
 	lifetime  context.Context
 	end       context.CancelCauseFunc
+	memory    atomic.Int64
 }
+
+type noProcesses struct{ provider.Processes }
+
+func (noProcesses) List(context.Context) ([]provider.ProcessInfo, error) { return nil, nil }
+
+func (i *fakeInstance) Usage() provider.Usage                       { return provider.Usage{Memory: i.memory.Load()} }
+func (*fakeInstance) DiskUsage(context.Context) (int64, error)      { return 0, nil }
+func (*fakeInstance) Resize(context.Context, provider.Limits) error { return nil }
 
 func (*fakeInstance) Info() provider.Info             { return provider.Info{Dir: "/"} }
 func (i *fakeInstance) Processes() provider.Processes { return i.processes }

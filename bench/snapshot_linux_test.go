@@ -94,17 +94,19 @@ func BenchmarkSecondSnapshot(b *testing.B) {
 	})
 }
 
+func manyFiles(b *testing.B, count int) string {
+	dir := testenv.TempDir(b)
+	for i := range count {
+		path := filepath.Join(dir, fmt.Sprint(i/10_000), fmt.Sprint(i/100%100), fmt.Sprint(i%100))
+		require.NoError(b, os.MkdirAll(filepath.Dir(path), 0o755))
+		require.NoError(b, os.WriteFile(path, nil, 0o644))
+	}
+	return dir
+}
+
 // BenchmarkCachedMount has 200,000 files on our side, and 2,000 on the other.
 func BenchmarkCachedMount(b *testing.B) {
-	trees := map[int]string{}
-	for _, files := range []int{2_000, 200_000} {
-		trees[files] = testenv.TempDir(b)
-		for i := range files {
-			path := filepath.Join(trees[files], fmt.Sprint(i/10_000), fmt.Sprint(i/100%100), fmt.Sprint(i%100))
-			require.NoError(b, os.MkdirAll(filepath.Dir(path), 0o755))
-			require.NoError(b, os.WriteFile(path, nil, 0o644))
-		}
-	}
+	large, small := manyFiles(b, 200_000), manyFiles(b, 2_000)
 	onEachEngine(b, func(b *testing.B, e engine) {
 		mounting := func(id snapshot.ID) func() func() {
 			var sb sandbox.Sandbox
@@ -120,7 +122,7 @@ func BenchmarkCachedMount(b *testing.B) {
 				}
 			}
 		}
-		compareFresh(b, mounting(e.save(trees[200_000])), mounting(e.save(trees[2_000])))
+		compareFresh(b, mounting(e.save(large)), mounting(e.save(small)))
 	})
 }
 

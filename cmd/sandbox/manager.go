@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"os/signal"
 
@@ -15,6 +16,7 @@ import (
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/auto"
 	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/specfile"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/snapshot/cloud"
 )
@@ -22,7 +24,13 @@ import (
 func openManager(ctx context.Context) (*sandbox.Manager, error) {
 	cfg := sandbox.Config{
 		Providers: auto.Providers(), DefaultImage: "host", Progress: terminalProgress(os.Stderr), Egress: egress.Options{OnEvent: showDenials()},
-		MemoryDir: os.Getenv("SANDBOX_MEMORY_DIR"),
+		MemoryDir: os.Getenv("SANDBOX_MEMORY_DIR"), OnEvent: showRecovery,
+		Budget: sandbox.Budget{Overcommit: math.Inf(1)}, // one sandbox may have any limit; what it uses is still watched
+	}
+	if size := os.Getenv("SANDBOX_MAX_CACHE"); size != "" {
+		if err := (*specfile.Size)(&cfg.MaxCache).UnmarshalText([]byte(size)); err != nil {
+			return nil, fmt.Errorf("SANDBOX_MAX_CACHE: %w", err)
+		}
 	}
 	if path := os.Getenv("SANDBOX_KEY_FILE"); path != "" {
 		key, err := os.ReadFile(path)

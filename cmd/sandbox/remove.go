@@ -4,11 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 
 	"github.com/spf13/cobra"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/snapshot"
 )
 
 func removeCommand() *cobra.Command {
@@ -31,14 +31,19 @@ func removeCommand() *cobra.Command {
 }
 
 func collectCommand() *cobra.Command {
-	return &cobra.Command{
-		Use: "gc", Short: "Delete leftovers, and snapshots that are past their retention", Args: cobra.NoArgs,
-		RunE: storing(func(ctx context.Context, store *snapshot.Store, _ []string) error {
-			collected, err := store.Collect(ctx)
-			if err == nil {
-				fmt.Printf("%d snapshots expired; %.1f MiB freed\n", len(collected.Expired), mebibytes(collected.Bytes))
+	var asJSON bool
+	cmd := &cobra.Command{
+		Use: "gc", Short: "Delete leftovers and expired snapshots, and trim the cache", Args: cobra.NoArgs,
+		RunE: managing(func(ctx context.Context, m *sandbox.Manager, _ []string) error {
+			collected, err := m.Collect(ctx)
+			if asJSON {
+				return errors.Join(err, printJSON(os.Stdout, collected))
 			}
+			fmt.Printf("%d snapshots expired; %.1f MiB freed in the store, and %.1f MiB in the cache\n",
+				collected.Snapshots, mebibytes(collected.StoreBytes), mebibytes(collected.CacheBytes))
 			return err
 		}),
 	}
+	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	return cmd
 }

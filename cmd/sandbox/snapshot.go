@@ -4,12 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
-	"slices"
 	"strings"
-	"text/tabwriter"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -26,7 +22,7 @@ func snapshotCommand() *cobra.Command {
 		Use: "snapshot", Short: "Take, compare and move snapshots", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
-	cmd.AddCommand(createCommand(), listCommand(), diffCommand(), scanCommand(),
+	cmd.AddCommand(createCommand(), listSnapshotsCommand(), diffCommand(), scanCommand(),
 		eachSnapshot("rm", "Delete snapshots", (*snapshot.Store).Remove),
 		eachSnapshot("pin", "Keep snapshots past their retention", (*snapshot.Store).Pin),
 		eachSnapshot("unpin", "Let snapshots expire again", (*snapshot.Store).Unpin))
@@ -53,17 +49,6 @@ func printID(id snapshot.ID, err error) error {
 	return err
 }
 
-// labels is a flag that takes K=V, where V may have commas.
-type labels map[string]string
-
-func (l labels) UnmarshalText(entry []byte) error {
-	name, value, ok := strings.Cut(string(entry), "=")
-	if l[name] = value; !ok || name == "" {
-		return errors.New("use K=V")
-	}
-	return nil
-}
-
 func createCommand() *cobra.Command {
 	opts := sandbox.SnapshotOptions{Labels: map[string]string{}}
 	cmd := &cobra.Command{
@@ -85,22 +70,18 @@ func createCommand() *cobra.Command {
 	return cmd
 }
 
-func listCommand() *cobra.Command {
+func listSnapshotsCommand() *cobra.Command {
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use: "ls", Short: "List snapshots, oldest first", Args: cobra.NoArgs,
 		RunE: storing(func(ctx context.Context, store *snapshot.Store, _ []string) error {
 			list, err := store.List(ctx)
-			if asJSON {
-				return errors.Join(printJSON(os.Stdout, append([]snapshot.Info{}, list...)), err)
-			}
-			table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-			fmt.Fprintln(table, "ID\tKIND\tCREATED\tFILES\tMiB\tPARENT\tNOTES")
-			for _, s := range list {
-				fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%.1f\t%s\t%s\n", s.ID, s.Kind, s.Created.Local().Format(time.DateTime), s.Files, mebibytes(s.Size),
-					printable.Line(fmt.Sprintf("%.12s", s.Parent)), printable.Line(notesOf(s)))
-			}
-			return errors.Join(table.Flush(), err)
+			return errors.Join(err, printList(list, asJSON, "ID\tKIND\tCREATED\tFILES\tMiB\tPARENT\tNOTES", func(s snapshot.Info) []string {
+				return []string{
+					string(s.ID), s.Kind.String(), localTime(s.Created), fmt.Sprint(s.Files), fmt.Sprintf("%.1f", mebibytes(s.Size)),
+					fmt.Sprintf("%.12s", s.Parent), notesOf(s),
+				}
+			}))
 		}),
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
@@ -115,9 +96,7 @@ func notesOf(s snapshot.Info) string {
 	if s.Owner != "" {
 		notes = append(notes, "last save of "+s.Owner)
 	}
-	for _, name := range slices.Sorted(maps.Keys(s.Labels)) {
-		notes = append(notes, name+"="+s.Labels[name])
-	}
+	notes = append(notes, labels(s.Labels).list()...)
 	return strings.Join(notes, ", ")
 }
 

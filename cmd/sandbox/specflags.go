@@ -5,6 +5,7 @@ import (
 	"encoding"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"strings"
 
@@ -21,6 +22,7 @@ type specFlags struct {
 	spec       sandbox.Spec
 	limits     specfile.Limits
 	env, binds []string
+	labels     labels
 	egress     egressFlags
 	state      stateFlags
 }
@@ -40,6 +42,8 @@ func (f *specFlags) register(flags *pflag.FlagSet) {
 	flags.Var(text{&f.limits.Disk}, "disk", "limit written files to `SIZE`")
 	flags.StringArrayVar(&f.binds, "bind", nil, "show a host directory as `HOST:GUEST[:rw]`")
 	flags.BoolVar(&f.spec.AllowNewPrivileges, "allow-new-privileges", false, "let setuid programs work")
+	f.labels = labels{}
+	flags.Var(text{f.labels}, "label", "label it with `K=V`, for ls")
 	f.egress.register(flags)
 	f.state.register(flags)
 }
@@ -64,6 +68,10 @@ func (f *specFlags) build() (spec sandbox.Spec, err error) {
 	override(&spec.Limits.Processes, limits.Processes)
 	override(&spec.Limits.Disk, limits.Disk)
 
+	if spec.Labels == nil {
+		spec.Labels = map[string]string{}
+	}
+	maps.Copy(spec.Labels, f.labels)
 	if spec.Env == nil {
 		spec.Env = map[string]string{}
 	}

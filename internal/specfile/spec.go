@@ -28,6 +28,8 @@ type Spec struct {
 	Dir                string            `yaml:"dir"`
 	Limits             Limits            `yaml:"limits"`
 	Lifetime           Duration          `yaml:"lifetime"`
+	IdleTimeout        Duration          `yaml:"idleTimeout"`
+	Labels             map[string]string `yaml:"labels"`
 	Egress             Egress            `yaml:"egress"`
 	Binds              []Bind            `yaml:"binds"`
 	AllowNewPrivileges bool              `yaml:"allowNewPrivileges"`
@@ -72,7 +74,7 @@ func LoadSpec(path string) (sandbox.Spec, error) {
 func (s Spec) In(dir string) (spec sandbox.Spec, err error) {
 	spec = sandbox.Spec{
 		Isolation: sandbox.Isolation(s.Isolation), Persistence: sandbox.Persistence(s.Persistence), Provider: s.Provider,
-		Name: s.Name, From: s.From, FilesOnly: s.FilesOnly,
+		Name: s.Name, From: s.From, FilesOnly: s.FilesOnly, Labels: s.Labels, IdleTimeout: time.Duration(s.IdleTimeout),
 		Image: imageIn(dir, s.Image), Pull: s.Pull, Env: s.Env, User: s.User, Dir: s.Dir,
 		Limits: s.Limits.Convert(), Lifetime: time.Duration(s.Lifetime), AllowNewPrivileges: s.AllowNewPrivileges,
 	}

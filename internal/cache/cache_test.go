@@ -1,0 +1,48 @@
+package cache
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+func TestTrimTakesTheOldestThatNothingHolds(t *testing.T) {
+	dirs := provider.Dirs{Cache: t.TempDir(), Work: t.TempDir()}
+	layers, snapshot := filepath.Join(dirs.Cache, "images", "layers"), filepath.Join(t.TempDir(), "manifest")
+	require.NoError(t, os.WriteFile(snapshot, nil, 0o600))
+	require.NoError(t, Hold(t.Context(), dirs, filepath.Join(layers, "a")))
+	require.NoError(t, Share(t.Context(), dirs, snapshot))
+	require.NoError(t, Hold(t.Context(), dirs, filepath.Join(layers, "b")))
+	for i, name := range []string{"a", "b", "c", "d", "e"} {
+		dir := filepath.Join(layers, name)
+		require.NoError(t, os.MkdirAll(dir, 0o700))
+		require.NoError(t, os.WriteFile(filepath.Join(dir, "file"), make([]byte, 1<<20), 0o600))
+		require.NoError(t, os.Chtimes(dir, time.Time{}, time.Unix(int64(i+1), 0)))
+	}
+	left := func(limit int64) (names string) {
+		_, err := Trim(t.Context(), dirs.Cache, limit)
+		require.NoError(t, err)
+		entries, err := os.ReadDir(layers)
+		require.NoError(t, err)
+		for _, entry := range entries {
+			names += entry.Name()
+		}
+		return names
+	}
+	assert.Equal(t, "abcde", left(6<<20))
+	assert.Equal(t, "abe", left(7<<19))
+	assert.Equal(t, "ab", left(1))
+	require.NoError(t, os.Remove(dirs.Work))
+	assert.Equal(t, "a", left(1), "the snapshot outlives its sandbox")
+	require.NoError(t, os.Remove(snapshot))
+	assert.Empty(t, left(1))
+	holds, err := os.ReadDir(filepath.Join(dirs.Cache, holdsDir))
+	require.NoError(t, err)
+	assert.Empty(t, holds)
+}

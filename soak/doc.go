@@ -1,0 +1,2 @@
+// Package soak holds the long tests of load and crashes, which `make soak` runs.
+package soak

@@ -1,0 +1,86 @@
+//go:build soak
+
+package soak
+
+import (
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/gvisor"
+	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/runc"
+)
+
+var limits = sandbox.Limits{Memory: 64 << 20, Disk: 64 << 20}
+
+func open(t *testing.T, stateDir string) *sandbox.Manager {
+	m, err := sandbox.Open(t.Context(), sandbox.Config{
+		Providers: []provider.Provider{runc.New(runc.Options{}), gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc")})},
+		StateDir:  stateDir, CacheDir: testenv.CacheDir(t),
+	})
+	require.NoError(t, err)
+	return m
+}
+
+func shell(script string) sandbox.Cmd { return sandbox.Cmd{Args: []string{"sh", "-c", script}} }
+
+// An ownCensus is what a process holds.
+type ownCensus struct{ Descriptors, Goroutines, Children int }
+
+func countOwn() ownCensus {
+	files, _ := os.ReadDir("/proc/self/fd")
+	return ownCensus{len(files), runtime.NumGoroutine(), len(testenv.Descendants(os.Getpid()))}
+}
+
+// A hostCensus is what sandboxes can leave on a machine that runs no others.
+type hostCensus struct {
+	Processes, Mounts, Cgroups, LoopDevices int
+	StateBytes                              int64
+}
+
+func countHost(stateDir string) (c hostCensus) {
+	processes, _ := filepath.Glob("/proc/[0-9]*")
+	for _, dir := range processes {
+		// A mount in a private namespace lives only as long as a process there.
+		if mounts, _ := os.ReadFile(dir + "/mountinfo"); strings.Contains(string(mounts), "/dev/shm/rootfs") || strings.Contains(string(mounts), "/dev/.sandbox-agent") {
+			c.Processes++
+		} else if command, _ := os.ReadFile(dir + "/cmdline"); strings.HasPrefix(string(command), "runsc") || strings.HasPrefix(string(command), "sandbox-agent") {
+			c.Processes++
+		}
+	}
+	c.Mounts = strings.Count(testenv.ReadProc(os.Getpid(), "mountinfo"), "\n")
+	loops, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	c.LoopDevices = len(loops)
+	_ = filepath.WalkDir("/sys/fs/cgroup", func(_ string, entry fs.DirEntry, err error) error {
+		if err == nil && strings.HasPrefix(entry.Name(), "sandbox-") {
+			c.Cgroups++
+		}
+		return nil
+	})
+	_ = filepath.Walk(stateDir, func(_ string, info fs.FileInfo, err error) error {
+		if err == nil && !info.IsDir() {
+			c.StateBytes += info.Size()
+		}
+		return nil
+	})
+	return c
+}
+
+// settles waits, since the kernel and the runtime free some things a moment later.
+func settles[T comparable](t *testing.T, baseline T, count func() T) {
+	for deadline := time.Now().Add(time.Minute); count() != baseline && time.Now().Before(deadline); {
+		time.Sleep(100 * time.Millisecond)
+	}
+	assert.Equal(t, baseline, count())
+	t.Logf("back at %+v", baseline)
+}
