@@ -87,9 +87,9 @@ func (p *Pool) obtain(ctx context.Context, c Claim) (*box, request, error) {
 		switch b, isCurrent := p.takeMember(t); {
 		case !isCurrent:
 		case b == nil:
-			defer t.members.Done()
-			b, _, err = t.produce(ctx, inheritance{manner: p.manager.patience()})
-			return b, req, err
+			if b, err = t.produceFor(ctx); err == nil || t.lifetime.Err() == nil {
+				return b, req, err
+			}
 		case b.share.Keep() && b.answers(ctx):
 			return b, req, nil
 		default:
@@ -97,6 +97,22 @@ func (p *Pool) obtain(ctx context.Context, c Claim) (*box, request, error) {
 		}
 	}
 	return nil, request{}, context.Cause(ctx)
+}
+
+// produceFor starts a member for a claim, and gives up if the template is retired meanwhile.
+func (t *template) produceFor(claim context.Context) (*box, error) {
+	defer t.members.Done()
+	ctx, cancel := context.WithCancel(claim)
+	defer cancel()
+	defer context.AfterFunc(t.lifetime, cancel)()
+	b, _, err := t.produce(ctx, inheritance{manner: t.manager.patience()})
+	if t.lifetime.Err() == nil {
+		return b, err
+	}
+	if err == nil {
+		_ = b.discard(errRetired) // an event reports it
+	}
+	return nil, errRetired
 }
 
 func (t *template) admit(c Claim) (request, error) {

@@ -39,6 +39,7 @@ func (b *box) saveAndEnd(ctx context.Context, cause error, save func(context.Con
 // endSaved ends, in its turn, a sandbox that has nothing left to lose.
 func (b *box) endSaved(cause error) {
 	b.isSaved = true
+	b.clearWriters()
 	_ = journalNote.Remove(b.lease) // it would only make the end slower
 	b.end(cause)
 }
@@ -61,6 +62,9 @@ func (b *box) finish(ctx context.Context, cause error) error {
 		defer cancel()
 		defer context.AfterFunc(saving, func() { b.end(cause) })()
 		_ = b.saveAndClose(saving, cause) // the release tries what is left, and reports
+		if ctx.Err() != nil {
+			b.hurry() // before the release can begin
+		}
 	}
 	return b.discard(cause)
 }
@@ -69,8 +73,11 @@ func (b *box) finish(ctx context.Context, cause error) error {
 func (b *box) saveAndClose(ctx context.Context, cause error) error {
 	b.update(func() { b.overdue = cmp.Or(b.overdue, cause) })
 	b.cutOff()
-	return b.saveAndEnd(ctx, cause, func(ctx context.Context) (err error) {
-		b.shortfall, err = b.saveWhatCanBe(ctx, b.info.Persistence)
+	return b.saveAndEnd(ctx, cause, func(ctx context.Context) error {
+		shortfall, err := b.saveWhatCanBe(ctx, b.info.Persistence)
+		if b.saveErr = err; err == nil {
+			b.shortfall = shortfall
+		}
 		return err
 	})
 }
@@ -102,13 +109,13 @@ func (b *box) supervise() {
 	b.releaseErr = errors.Join(stopErr, b.releaseLease(), b.releaseState())
 	b.endTurn()
 	b.hurry()
-	b.shared.forget(b)
 	b.share.Release()
 	if cause := b.Err(); errors.Is(cause, ErrClosed) {
 		b.announce(EventEnded, b.releaseErr)
 	} else {
 		b.announce(EventEnded, errors.Join(cause, b.releaseErr))
 	}
+	b.shared.forget(b)
 	close(b.released)
 }
 
@@ -118,22 +125,19 @@ func (b *box) releaseLease() error {
 		return err
 	}
 	if b.isSaved || !b.hasLastingState() {
-		return errors.Join(b.shortfall, b.dropLease())
+		return errors.Join(b.shortfall, b.lease.Remove())
 	}
 	shortfall, err := b.salvage(b.patience)
 	if err != nil && b.patience.Err() != nil {
 		b.lease.Abandon()
 		return fmt.Errorf("%w in time; the next Open will try again", ErrNotSaved)
 	}
-	return errors.Join(shortfall, b.giveUp(err), b.dropLease())
-}
-
-// dropLease also tells the sandbox's names that nothing more is to come from it.
-func (b *box) dropLease() error {
-	for _, name := range b.names() {
-		name.ClearWriter(b.lease.ID)
+	if err := reclaim(b.lifetime, b.engine, b.lease); err != nil {
+		return err
 	}
-	return b.lease.Remove()
+	err = b.giveUp(err)
+	b.clearWriters()
+	return errors.Join(shortfall, err, b.lease.Remove())
 }
 
 // reclaimTimeout leaves an engine time to write out a guest's files.

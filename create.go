@@ -87,6 +87,7 @@ func (m *Manager) start(ctx context.Context, spec Spec, in inheritance) (*box, e
 	m.mu.Lock()
 	m.sandboxes[b] = struct{}{}
 	m.mu.Unlock()
+	m.wake()
 	go b.supervise()
 	if err := b.settle(ctx, req, o, in); err != nil {
 		b.endTurn()
@@ -122,7 +123,6 @@ func (b *box) handOver() {
 	b.isSaved = false
 	b.isPooled.Store(false)
 	b.note()
-	b.isReady.Store(true)
 	b.startClocks()
 }
 

@@ -23,12 +23,13 @@ type schedule struct {
 	overdue error
 }
 
-// startClocks begins the lifetime and the idle time.
+// startClocks begins the lifetime and the idle time, whatever a warm-up did.
 func (b *box) startClocks() {
 	b.update(func() {
-		if b.lastUsed = time.Now(); b.spec.Lifetime > 0 {
+		if b.lastUsed, b.deadline = time.Now(), (time.Time{}); b.spec.Lifetime > 0 {
 			b.deadline = b.lastUsed.Add(b.spec.Lifetime)
 		}
+		b.isReady.Store(true)
 	})
 }
 
@@ -89,14 +90,14 @@ func (b *box) reconcile(now time.Time) (next time.Time) {
 	isDue := func(at time.Time) bool { return !at.IsZero() && !now.Before(at) }
 	var idleAt time.Time
 	switch timeout := b.spec.IdleTimeout; {
-	case timeout == 0 || b.lastUsed.IsZero():
+	case timeout == 0:
 	case b.calls > 0:
 		idleAt = now.Add(timeout)
 	default:
 		idleAt = b.lastUsed.Add(timeout)
 	}
 	switch {
-	case b.lifetime.Err() != nil:
+	case b.lifetime.Err() != nil, !b.isReady.Load():
 	case b.overdue != nil && isDue(b.deadline):
 		b.deadline = time.Time{}
 		go b.finish(context.Background(), b.overdue) //nolint:errcheck // Close and an event report it
@@ -107,8 +108,10 @@ func (b *box) reconcile(now time.Time) (next time.Time) {
 		if isDue(b.deadline) {
 			cause = errLifetime
 		}
-		b.deadline, b.overdue = time.Time{}, fmt.Errorf("%w: %w", ErrDead, cause)
+		// This deadline is for a save that the guest stalls.
+		b.deadline, b.overdue = now.Add(b.shared.cfg.SaveTimeout+b.shared.cfg.UnsavedGrace), fmt.Errorf("%w: %w", ErrDead, cause)
 		go b.expire(b.overdue)
+		return b.deadline
 	default:
 		if isDue(b.nextSave) {
 			b.nextSave = time.Time{}

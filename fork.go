@@ -88,6 +88,8 @@ func (b *box) Rollback(ctx context.Context, id snapshot.ID) (next Sandbox, err e
 			if err := b.saveVolumes(ctx, nil); err != nil {
 				return err
 			}
+			b.isReplaced.Store(true)
+			defer b.isReplaced.Store(false)
 			spec, in := b.bequeath()
 			spec.From, in.manner = id, ledger.Forced // this one stands still, and is about to go
 			if next, err = asSandbox(b.manager().start(ctx, spec, in)); err == nil {

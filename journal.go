@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/objects"
@@ -60,15 +61,24 @@ func (b *box) note() {
 
 func (b *box) writeJournal() error {
 	kept, err := b.settings()
+	j := journal{Boot: hostfs.BootID(), Settings: kept, ImageID: b.info.ImageID, Layers: []journaledLayer{{b.base.Tree, b.parent}}}
+	lowers := []objects.Ref{b.base.Tree}
+	for _, m := range b.mounts {
+		j.Layers, lowers = append(j.Layers, journaledLayer{m.lower.Tree, m.parent}), append(lowers, m.lower.Tree)
+	}
+	lowers = slices.DeleteFunc(lowers, objects.Ref.IsZero)
 	for _, name := range b.names() {
-		err = errors.Join(err, name.SetWriter(b.lease.ID))
+		err = errors.Join(err, name.SetWriter(b.lease.ID, lowers))
 	}
 	if err != nil || b.isTainted() {
 		return err
 	}
-	j := journal{Boot: hostfs.BootID(), Settings: kept, ImageID: b.info.ImageID, Layers: []journaledLayer{{b.base.Tree, b.parent}}}
-	for _, m := range b.mounts {
-		j.Layers = append(j.Layers, journaledLayer{m.lower.Tree, m.parent})
-	}
 	return journalNote.Write(b.lease, j)
+}
+
+// clearWriters tells the sandbox's names that nothing more is to come from it.
+func (b *box) clearWriters() {
+	for _, name := range b.names() {
+		name.ClearWriter(b.lease.ID)
+	}
 }

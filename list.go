@@ -117,7 +117,10 @@ func (m *Manager) Find(labels map[string]string) (found []Sandbox) {
 	boxes := m.boxes()
 	slices.SortFunc(boxes, func(a, b *box) int { return a.info.Created.Compare(b.info.Created) })
 	for _, b := range boxes {
-		if l := b.listing(); b.isReady.Load() && l.Namespace == m.space.name && l.has(labels) && b.Err() == nil {
+		if !b.isReady.Load() { // first, since until then its namespace may change
+			continue
+		}
+		if l := b.listing(); l.Namespace == m.space.name && l.has(labels) && b.Err() == nil {
 			found = append(found, b)
 		}
 	}

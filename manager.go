@@ -106,8 +106,8 @@ func (s *shared) forget(b *box) {
 func (m *Manager) Close() error { return m.Shutdown(context.Background()) }
 
 // Shutdown cancels creations in progress, closes every pool, closes every sandbox in
-// parallel, and waits. The context bounds their saves; they end even if it does, and
-// the next [Open] then saves what they left.
+// parallel, and waits. The context bounds their saves; if it ends, each engine gets up to a
+// minute to write out its guest's files, and the next [Open] saves those.
 func (m *Manager) Shutdown(ctx context.Context) error {
 	m.mu.Lock()
 	m.shutDown(errManagerClosed)

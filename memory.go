@@ -60,6 +60,15 @@ func (r *reading) readMemory(ctx context.Context, m *catalog.Manifest) (secrets 
 	if !ok {
 		return nil, fmt.Errorf("%s declares memory persistence but cannot checkpoint: %w", b.info.Provider, errors.ErrUnsupported)
 	}
+	size := b.measure().Memory
+	if b.info.Isolation == MicroVM { // which writes out the pages that it never touched too
+		size = max(size, b.info.Limits.Memory)
+	}
+	release, err := b.shared.reserveImage(ctx, size)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
 	lease, dir, err := b.shared.leaseMemory()
 	if err != nil {
 		return nil, err

@@ -17,6 +17,7 @@ import (
 type PoolConfig struct {
 	// Spec is what every member is. It has no name and no volume. Its Egress is for
 	// the warm-up alone, and its Persistence, Lifetime and IdleTimeout count from the claim.
+	// All claims share its binds, so a writable one is a way between them.
 	Spec Spec
 	// WarmUp, if set, prepares a member: it may write files and leave commands running.
 	// It must not keep the sandbox, or give it one of [Cmd.Secrets].
@@ -27,7 +28,7 @@ type PoolConfig struct {
 	Min, Max int
 	// NoClones starts every member afresh. Otherwise, where it is faster, they resume
 	// one memory snapshot of a warmed member, and so share what its processes had
-	// drawn at random. See [Cmd.OnRestore].
+	// drawn at random, and the gateway's authority and placeholders. See [Cmd.OnRestore].
 	NoClones bool
 }
 

@@ -102,7 +102,7 @@ func TestIdleMembersGiveWay(t *testing.T) {
 }
 
 func TestABadClaimCostsNoMember(t *testing.T) {
-	m := open(t, sandbox.Config{DefaultImage: "image", Ceiling: &sandbox.Ceiling{}}, limitedFake())
+	m := open(t, sandbox.Config{DefaultImage: "image", Ceiling: &sandbox.Ceiling{Egress: egress.Policy{Deny: []string{"bad.test"}}}}, limitedFake())
 	pool := newPool(t, m, sandbox.PoolConfig{Min: 1})
 	require.NoError(t, pool.Ready(t.Context()))
 	for want, claims := range map[error][]sandbox.Claim{
@@ -125,4 +125,77 @@ func TestABadClaimCostsNoMember(t *testing.T) {
 	assert.NoError(t, sb.Err())
 	_, err := pool.Claim(t.Context(), sandbox.Claim{})
 	assert.ErrorIs(t, err, sandbox.ErrClosed)
+}
+
+func TestTheWaitInAPoolIsNotIdleTime(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		pool := newPool(t, open(t, sandbox.Config{}, limitedFake()), sandbox.PoolConfig{
+			Min: 1, Spec: sandbox.Spec{IdleTimeout: time.Minute},
+			WarmUp: func(_ context.Context, sb sandbox.Sandbox) error { return sb.SetLifetime(time.Second) },
+		})
+		time.Sleep(time.Hour)
+		sb := claim(t, pool)
+		time.Sleep(59 * time.Second)
+		assert.NoError(t, sb.Err())
+		assert.Equal(t, 1, pool.Stats().Hits)
+	})
+}
+
+func TestAClaimThatWaitsFollowsThePool(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		m := open(t, sandbox.Config{Budget: sandbox.Budget{Sandboxes: 1, Wait: true}}, limitedFake())
+		blocker, pool := create(t, m, sized(1, 1)), newPool(t, m, sandbox.PoolConfig{Max: 1})
+		served := make(chan sandbox.Sandbox)
+		go func() { served <- claim(t, pool) }()
+		synctest.Wait()
+		require.NoError(t, pool.Update(t.Context(), sandbox.PoolConfig{Max: 1, Spec: sandbox.Spec{Image: "newer"}}))
+		require.NoError(t, blocker.Close())
+		assert.Contains(t, (<-served).Info().Image, "newer")
+
+		go func() {
+			_, err := pool.Claim(t.Context(), sandbox.Claim{})
+			assert.ErrorIs(t, err, sandbox.ErrClosed)
+		}()
+		synctest.Wait()
+		require.NoError(t, pool.Close())
+	})
+}
+
+func TestFillingAPoolEndsNoTenant(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		engine := limitedFake()
+		m := open(t, sandbox.Config{Budget: sandbox.Budget{Memory: 1000 << 20}}, engine)
+		tenant := create(t, m, sized(1, 1))
+		engine.last.Load().memory.Store(700 << 20)
+		newPool(t, m, sandbox.PoolConfig{Min: 1, WarmUp: func(ctx context.Context, _ sandbox.Sandbox) error {
+			engine.last.Load().memory.Store(400 << 20)
+			<-ctx.Done()
+			return nil
+		}})
+		time.Sleep(time.Minute)
+		assert.NoError(t, tenant.Err())
+		assert.EqualValues(t, 2, engine.starts.Load(), "the member was recalled, and not tried again")
+	})
+}
+
+func TestFindNeverGivesAnotherNamespacesClaim(t *testing.T) {
+	m := open(t, sandbox.Config{}, limitedFake())
+	pool, done := newPool(t, m, sandbox.PoolConfig{Min: 2}), make(chan struct{})
+	go func() {
+		defer close(done)
+		for range 300 {
+			sb, err := pool.Claim(t.Context(), sandbox.Claim{Namespace: "tenant"})
+			if assert.NoError(t, err) {
+				sb.Close()
+			}
+		}
+	}()
+	for {
+		select {
+		case <-done:
+			return
+		default:
+			assert.Empty(t, m.Find(nil))
+		}
+	}
 }

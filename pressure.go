@@ -1,6 +1,8 @@
 package sandbox
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"math"
 	"sync"
@@ -8,6 +10,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/hostmem"
 	"github.com/sandbox/sandbox/internal/ledger"
+	"github.com/sandbox/sandbox/internal/wake"
 )
 
 const (
@@ -24,79 +27,141 @@ const (
 type gauge struct {
 	mu sync.Mutex
 	// stale is when the measure must be taken again.
-	stale       time.Time
+	stale time.Time
+	// hasWeighed says that the sandboxes were measured, and not the host alone.
+	hasWeighed  bool
 	room, total int64
-	// largest is the sandbox to end if room is negative, or nil if that would not help.
-	largest *box
+	// victim is the sandbox to end, or nil if that is not needed or would not help.
+	victim *box
+
+	// imaging is the bytes that memory snapshots in progress may take.
+	imaging int64
+	imaged  wake.Cond
+}
+
+// hostRoom leaves a reserve.
+func hostRoom() (room, total int64) {
+	total, available := hostmem.Read()
+	if total == 0 {
+		return math.MaxInt64 / 2, 0
+	}
+	return available - min(max(total/32, 128<<20), 1<<30), total
+}
+
+func (b *box) isLeaving() bool { return b.lifetime.Err() != nil || b.isReplaced.Load() }
+
+// mayExceed reports whether their limits let the sandboxes use more than the budget.
+func mayExceed(boxes []*box, budget int64) bool {
+	var promised int64
+	for _, b := range boxes {
+		if !b.isLeaving() {
+			promised += cmp.Or(b.limits().Memory, budget+1)
+		}
+		if budget > 0 && promised > budget {
+			return true
+		}
+	}
+	return false
 }
 
 // measure is called with the gauge's lock.
-func (s *shared) measure(now time.Time, promised int64) {
-	g := &s.gauge
-	if now.Before(g.stale) {
+func (s *shared) measure(now time.Time) {
+	g, boxes, budget := &s.gauge, s.boxes(), s.cfg.Budget.Memory
+	if now.Before(g.stale) && (g.hasWeighed || s.ledger.Taken()[ledger.Memory] <= budget || budget == 0) {
 		return
 	}
-	total, available := hostmem.Read()
-	g.room, g.total, g.largest = available-min(max(total/32, 128<<20), 1<<30), total, nil
-	if total == 0 {
-		g.room = math.MaxInt64 / 2
-	}
-	boxes, budget := s.boxes(), s.cfg.Budget.Memory
-	mayExceed := budget > 0 && promised > budget
-	for _, b := range boxes {
-		mayExceed = mayExceed || budget > 0 && b.limits().Memory == 0
-	}
-	if mayExceed || g.room < 0 {
-		used, leaving, most, largest := weigh(boxes)
-		if g.room += leaving; most > 2*startCost {
-			g.largest = largest
+	g.room, g.total = hostRoom()
+	g.victim, g.hasWeighed = nil, s.ledger.Taken()[ledger.Memory] > budget
+	if isOvercommitted := mayExceed(boxes, budget); isOvercommitted || g.room < 0 {
+		w := weigh(boxes)
+		helps := w.most > 2*startCost
+		if g.room += w.leaving; isOvercommitted && budget-w.used < g.room {
+			g.room, g.total, helps = budget-w.used, budget, true
 		}
-		if mayExceed && budget-used < g.room {
-			g.room, g.total, g.largest = budget-used, budget, largest
+		if helps && g.room+w.spare < 0 {
+			g.victim = w.largest
 		}
 	}
 	pause := time.Duration(min(float64(g.room)/fastestGrowth, longestLook.Seconds()) * float64(time.Second))
 	g.stale = now.Add(max(pause, shortestLook, 4*time.Since(now)))
 }
 
-func weigh(boxes []*box) (used, leaving, most int64, largest *box) {
+// A weight is in bytes. Spare is the part of used that pools' members have, and largest is none of those.
+type weight struct {
+	used, spare, leaving, most int64
+	largest                    *box
+}
+
+func weigh(boxes []*box) (w weight) {
 	for _, b := range boxes {
 		bytes := b.measure().Memory
 		if limit := b.limits().Memory; b.isFrozen.Load() && limit > 0 {
 			bytes = min(bytes, limit) // the rest is a memory snapshot on its way out
 		}
-		if b.lifetime.Err() != nil {
-			leaving += bytes
-		} else if used += bytes; bytes > most {
-			most, largest = bytes, b
+		switch {
+		case b.isLeaving():
+			w.leaving += bytes
+			continue
+		case b.share.IsSpare():
+			w.spare += bytes
+		case bytes > w.most:
+			w.most, w.largest = bytes, b
 		}
+		w.used += bytes
 	}
-	return used, leaving, most, largest
+	return w
 }
 
 // checkRoom refuses a sandbox whose limits would fit, if there is no memory to start it in.
-func (s *shared) checkRoom(taken ledger.Amount, starting int) error {
+func (s *shared) checkRoom(starting int) error {
+	return s.needRoom(startCost, int64(starting)*startCost)
+}
+
+func (s *shared) needRoom(bytes, spokenFor int64) error {
 	g := &s.gauge
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	s.measure(time.Now(), taken[ledger.Memory])
-	if free := g.room - int64(starting)*startCost; free < startCost {
-		return &BudgetError{memoryInUse, startCost, float64(max(0, free)), float64(g.total)}
+	if s.measure(time.Now()); g.room-spokenFor < bytes {
+		return &BudgetError{memoryInUse, float64(bytes), float64(max(0, g.room-spokenFor)), float64(g.total)}
 	}
 	return nil
 }
 
 // relievePressure ends a sandbox before the kernel has to choose a process, and says when to look again.
 func (s *shared) relievePressure(now time.Time) time.Time {
-	promised, g := s.ledger.Taken()[ledger.Memory], &s.gauge
+	g := &s.gauge
 	g.mu.Lock()
-	s.measure(now, promised)
-	isShort, largest, next := g.room < 0, g.largest, g.stale
-	g.largest = nil // one for each measure
+	s.measure(now)
+	isShort, victim, next := g.room < 0, g.victim, g.stale
+	g.victim = nil // one for each measure
 	g.mu.Unlock()
-	// An idle member is the cheaper loss, but too small a one to stop what grows fast.
-	if isShort && (!s.ledger.Recall() || largest != nil && largest.measure().Memory > 2*startCost) && largest != nil {
-		largest.destroy(fmt.Errorf("%w: the host or the budget had none left, and it used the most", ErrOutOfMemory))
+	if isShort {
+		s.ledger.Recall()
+	}
+	if victim != nil {
+		victim.destroy(fmt.Errorf("%w: the host or the budget had none left, and it used the most", ErrOutOfMemory))
 	}
 	return next
+}
+
+// reserveImage waits until the host has room for a memory snapshot beside the others in progress.
+func (s *shared) reserveImage(ctx context.Context, bytes int64) (release func(), _ error) {
+	g := &s.gauge
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for room, total := hostRoom(); room-g.imaging < bytes; room, total = hostRoom() {
+		if g.imaging == 0 {
+			return nil, &BudgetError{memoryInUse, float64(bytes), float64(max(0, room)), float64(total)}
+		}
+		if err := g.imaged.Wait(ctx, &g.mu); err != nil {
+			return nil, err
+		}
+	}
+	g.imaging += bytes
+	return func() {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.imaging -= bytes
+		g.imaged.Broadcast()
+	}, nil
 }

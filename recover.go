@@ -28,6 +28,8 @@ type Recovery struct {
 
 var errRestarted = errors.New("the host may have restarted before the files reached its disk")
 
+const recoveringNote = state.Note[bool]("recovering.json")
+
 // Recovered lists what [Open] brought back, in all namespaces. What is found later comes as an [EventRecovered].
 func (m *Manager) Recovered() []Recovery { return slices.Clone(m.recovered) }
 
@@ -80,11 +82,13 @@ func (s *shared) recover(ctx context.Context, lease *state.Lease) (*Recovery, er
 	}
 	b := newBox(m, e, lease)
 	defer b.hurry()
-	defer func() {
+	releaseNames := sync.OnceFunc(func() {
 		for _, name := range b.names() {
 			name.release()
 		}
-	}()
+	})
+	defer releaseNames()
+	_ = recoveringNote.Write(lease, true) // without it, a name that is wanted meanwhile is merely in use
 	j, hasJournal := journalNote.Read(lease)
 	if err := b.revive(ctx, listed, j); err != nil {
 		lease.Abandon()
@@ -102,8 +106,13 @@ func (s *shared) recover(ctx context.Context, lease *state.Lease) (*Recovery, er
 		lease.Abandon()
 		return nil, err
 	}
+	if err := reclaim(ctx, e, lease); err != nil {
+		return nil, err
+	}
 	recovery := &Recovery{Listing: listed, Latest: err == nil, Err: errors.Join(shortfall, b.giveUp(err))}
-	err = b.dropLease()
+	releaseNames() // whoever takes one waits for the lease
+	b.clearWriters()
+	err = lease.Remove()
 	s.emit(Event{Kind: EventRecovered, Sandbox: listed, Err: recovery.Err})
 	return recovery, err
 }
@@ -169,21 +178,30 @@ func (m *Manager) take(ctx context.Context, kind, name string, held *nameLock) (
 		return held, nil
 	}
 	taken, err := m.space.catalog.Take(kind, name)
-	if writer := m.space.catalog.Writer(kind, name); err == nil && writer != "" {
-		taken.Release()
-		lease, err := m.state.Await(ctx, writer)
+	if writer := m.space.catalog.Writer(kind, name); writer != "" && (err == nil || recoveringNote.IsIn(m.state, writer)) {
 		if err == nil {
-			_, err = m.recover(ctx, lease)
+			taken.Release()
 		}
-		if err != nil {
+		if err := m.recoverWriter(ctx, writer); err != nil {
 			return nil, fmt.Errorf("%s %q: its last owner died: %w", kind, name, err)
 		}
-		if taken, err = m.space.catalog.Take(kind, name); err != nil {
-			return nil, err
-		}
+		taken, err = m.space.catalog.Take(kind, name)
 	}
 	if err != nil {
 		return nil, err
 	}
 	return &nameLock{Claim: taken}, nil
+}
+
+func (s *shared) recoverWriter(ctx context.Context, id string) error {
+	lease, err := s.state.Await(ctx, id)
+	if err != nil {
+		return err
+	}
+	if name := lease.Record.Provider; name != "" && s.engine(name) == nil {
+		lease.Abandon()
+		return fmt.Errorf("%w: what it left is saved by a manager that has the provider %.64q", ErrInUse, name)
+	}
+	_, err = s.recover(ctx, lease)
+	return err
 }

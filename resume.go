@@ -165,12 +165,12 @@ func (m *Manager) remove(ctx context.Context, kind, name string) error {
 	if err := catalog.CheckName(name); err != nil {
 		return invalid("name", err)
 	}
-	held, err := m.take(ctx, kind, name, nil)
+	held, err := m.space.catalog.Take(kind, name) // what a dead owner left of it need not be saved first
 	if err != nil {
 		return err
 	}
-	defer held.release()
+	defer held.Release()
 	return errors.Join(
-		m.space.catalog.Do(ctx, func(t *catalog.Tx) error { return t.Forget(held.Claim) }),
+		m.space.catalog.Do(ctx, func(t *catalog.Tx) error { return t.Forget(held) }),
 		hostfs.RemoveAll(m.unsavedDir(kind, name)))
 }

@@ -17,6 +17,7 @@ import (
 var errNoJournal = errors.New("its files were not kept, since it was given a secret or its disk was full")
 
 // salvage saves the files of a sandbox that has ended, from what its engine left.
+// The lease must be reclaimed before it, and again after.
 func (b *box) salvage(ctx context.Context) (shortfall, err error) {
 	ctx, done := b.shared.observe(ctx, "salvage", b.attributes()...)
 	defer done(&err)
@@ -36,12 +37,13 @@ func (b *box) salvage(ctx context.Context) (shortfall, err error) {
 			err = errors.Join(err, closeErr)
 		}
 	}
-	reclaiming, cancel := context.WithTimeout(context.WithoutCancel(ctx), reclaimTimeout)
-	defer cancel()
 	if err == nil && b.info.Persistence == Memory && b.hasLostMemory {
 		shortfall = errors.Join(shortfall, fmt.Errorf("%w whole, but only its files: its processes had ended", ErrNotSaved))
 	}
-	return errors.Join(shortfall, b.engine.Reclaim(reclaiming, b.lease.Dirs)), err
+	if err != nil {
+		return nil, err
+	}
+	return shortfall, nil
 }
 
 // isAsSaved reports whether the name's last save has the files that were read, and processes too.
@@ -65,6 +67,9 @@ func (b *box) giveUp(cause error) error {
 		return nil
 	}
 	failure := fmt.Errorf("%w, so its last save stands: %w", ErrNotSaved, cause)
+	if b.saveErr != nil && b.saveErr.Error() != cause.Error() {
+		failure = fmt.Errorf("%w, so its last save stands: %w; then %w", ErrNotSaved, b.saveErr, cause)
+	}
 	if errors.Is(cause, errNoJournal) || errors.Is(cause, errors.ErrUnsupported) || errors.Is(cause, fs.ErrNotExist) {
 		return failure
 	}

@@ -134,6 +134,8 @@ type box struct {
 	bootTime time.Duration
 	// isReady is set once a caller has it, and isPooled until a pool's member is claimed.
 	isReady, isPooled atomic.Bool
+	// isReplaced is set while a rollback starts its successor.
+	isReplaced atomic.Bool
 
 	// mu guards these. All but spec.Egress, identity and the schedule change only in turn too.
 	mu       sync.Mutex
@@ -190,6 +192,8 @@ type stored struct {
 	// isSaved says that the end loses nothing more than shortfall tells of.
 	isSaved   bool
 	shortfall error
+	// saveErr is why the last save before the end failed.
+	saveErr error
 }
 
 // newBox returns one that has no instance yet, and whose turn is taken.

@@ -37,6 +37,8 @@ type template struct {
 	// The best times so far. The first cold start may have pulled an image, so only its warm-up counts.
 	coldStarts    int
 	cold, restore time.Duration
+	// size is the memory that a member used at the end of its warm-up.
+	size int64
 }
 
 func (m *Manager) newTemplate(ctx context.Context, cfg PoolConfig) (*template, error) {
@@ -51,7 +53,8 @@ func (m *Manager) newTemplate(ctx context.Context, cfg PoolConfig) (*template, e
 		return nil, suggestFilesOnly(err)
 	}
 	t := &template{PoolConfig: cfg, manager: m, caps: choice.caps, usesEgress: req.usesEgress}
-	t.Spec, t.Spec.Provider = req.Spec, choice.Provider
+	t.Spec = req.Spec
+	t.Spec.Provider, t.Spec.Egress = choice.Provider, cfg.Spec.Egress // the ceiling adds its rules at each start
 	t.lifetime, t.retire = context.WithCancel(context.Background())
 	return t, nil
 }
@@ -75,11 +78,16 @@ func (t *template) produce(ctx context.Context, in inheritance) (b *box, isClone
 	spec := t.Spec
 	spec.Persistence, spec.Lifetime, spec.IdleTimeout, in.isPooled = Ephemeral, 0, 0, true
 	t.mu.Lock()
-	seed := t.seed
+	seed, size := t.seed, t.size
 	if spec.Pull = spec.Pull && t.coldStarts == 0; t.restore > t.cold {
 		seed = ""
 	}
 	t.mu.Unlock()
+	if in.manner == ledger.Spare { // or it would only be recalled again
+		if err := t.manager.needRoom(size+startCost, 0); err != nil {
+			return nil, false, err
+		}
+	}
 	if seed != "" {
 		b, err = t.clone(ctx, spec, seed, in)
 		if err == nil || ctx.Err() != nil || errors.Is(err, ErrOverBudget) || errors.Is(err, ledger.ErrYielded) {
@@ -127,17 +135,28 @@ func (t *template) startCold(ctx context.Context, spec Spec, in inheritance) (*b
 }
 
 func (t *template) warmUp(ctx context.Context, b *box) error {
-	if t.WarmUp == nil {
-		return nil
+	noteSize := sync.OnceFunc(func() {
+		size := b.measure().Memory
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.size = size
+	})
+	defer noteSize()
+	defer context.AfterFunc(ctx, func() {
+		noteSize()
+		b.end(errRetired)
+	})()
+	var err error
+	if t.WarmUp != nil {
+		err = t.WarmUp(ctx, b)
 	}
-	defer context.AfterFunc(ctx, func() { b.end(errRetired) })()
-	switch err := t.WarmUp(ctx, b); {
+	switch {
 	case ctx.Err() != nil:
 		return context.Cause(ctx)
 	case err != nil:
 		return fmt.Errorf("warm up: %w", err)
 	case b.isTainted():
-		return fmt.Errorf("warm up: %w: a command was given one, which every claim would get", ErrSecret)
+		return fmt.Errorf("%w: a command in the member was given one, which every claim would get", ErrSecret)
 	case b.hasLastingState():
 		return invalid("warm-up", errors.New("a volume has one owner; give it to the claim"))
 	}

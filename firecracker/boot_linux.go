@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -74,7 +75,7 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, 
 			return ctx.Err()
 		case errors.Is(booting.Err(), context.DeadlineExceeded):
 			return fmt.Errorf("%w within %v: %w", errNoBoot, h.BootTimeout, lastWords)
-		case errors.Is(err, context.Canceled): // the monitor exited
+		case errors.Is(err, context.Canceled), errors.Is(err, io.EOF): // the monitor exited
 			return lastWords
 		}
 		return err

@@ -77,7 +77,11 @@ func (e *engine) Probe(ctx context.Context, dirs provider.Dirs) (provider.Capabi
 	}
 	declare(provider.CPULimit, noCPULimit, cgroup.Remedy)
 	declare(provider.Egress, result.NoEgress, "use a kernel that has the tun driver")
-	declare(provider.Resize, result.NoResize, "use a kernel that has the virtio_balloon driver")
+	if err := h.cgroups.Missing[cgroup.Memory]; err != nil { // the guest could lie about its balloon
+		declare(provider.Resize, err.Error(), cgroup.Remedy)
+	} else {
+		declare(provider.Resize, result.NoResize, "use a kernel that has the virtio_balloon driver")
+	}
 	declare(provider.Growth, "a microVM cannot outgrow the size that it booted with", "create it large, and shrink it")
 	return caps, nil
 }

@@ -10,7 +10,6 @@ import (
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
 
-	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -40,12 +39,7 @@ func (v *vm) apply(ctx context.Context, limits provider.Limits) error {
 	shrinks := limits.Memory < v.limits.Memory
 	v.limits = limits
 	inGuest := func() error { return v.Limit(ctx, limits) }
-	onHost := func() error {
-		if v.host.cgroups.Missing[cgroup.Memory] != nil {
-			return nil
-		}
-		return v.group.LimitMemory(v.hostMemory())
-	}
+	onHost := func() error { return v.group.ResizeMemory(v.hostMemory()) }
 	first, last := onHost, inGuest
 	if shrinks {
 		first, last = inGuest, onHost
@@ -71,7 +65,10 @@ func (a api) setBalloon(ctx context.Context, mebibytes int64) error {
 	_, err := a.PatchBalloon(operations.NewPatchBalloonParamsWithContext(ctx).WithBody(&models.BalloonUpdate{AmountMib: &mebibytes}))
 	for ; err == nil; time.Sleep(10 * redial) {
 		var stats *operations.DescribeBalloonStatsOK
-		if stats, err = a.DescribeBalloonStats(operations.NewDescribeBalloonStatsParamsWithContext(ctx)); err == nil && *stats.Payload.ActualMib == mebibytes {
+		if stats, err = a.DescribeBalloonStats(operations.NewDescribeBalloonStatsParamsWithContext(ctx)); err != nil {
+			break
+		}
+		if stats.Payload != nil && stats.Payload.ActualMib != nil && *stats.Payload.ActualMib == mebibytes {
 			return nil
 		}
 	}

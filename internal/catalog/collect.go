@@ -34,6 +34,9 @@ func (c *Catalog) Collect(ctx context.Context, before time.Time) (expired []stri
 		if err != nil {
 			return err
 		}
+		if t.markWritersTrees(ctx, &marker); ctx.Err() != nil {
+			return ctx.Err()
+		}
 		tidyErr := errors.Join(t.evictStale(idle, marker.Seen), t.removeStrays())
 		freed, err = t.Sweep(ctx, marker.Seen)
 		return errors.Join(err, tidyErr)

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/merkle"
 	"github.com/sandbox/sandbox/internal/objects"
 )
 
@@ -77,31 +79,54 @@ func (c *Catalog) Take(kind, name string) (*Claim, error) {
 // Release ends the claim.
 func (c *Claim) Release() { hostfs.RemoveLock(c.lock) }
 
-// writerSuffix is that of a file which names the sandbox that may hold changes newer than the head.
+// writerSuffix is that of a file which names the sandbox that may hold changes newer
+// than the head, and then the trees that those are changes to.
 const writerSuffix = ".writer"
 
 func (c *Claim) writerPath() string { return strings.TrimSuffix(c.path, manifestSuffix) + writerSuffix }
 
+func readWriter(path string) (id string, trees []string) {
+	text, _ := os.ReadFile(path) // then there is none
+	id, rest, _ := strings.Cut(string(text), "\n")
+	return id, strings.Fields(rest)
+}
+
 // SetWriter names the sandbox that has the claim. If that is still so for the next
-// holder, the sandbox's owner died.
-func (c *Claim) SetWriter(id string) error {
-	if had, _ := os.ReadFile(c.writerPath()); string(had) == id {
-		return nil
+// holder, the sandbox's owner died. Until then the trees are not collected.
+func (c *Claim) SetWriter(id string, trees []objects.Ref) error {
+	lines := []string{id}
+	for _, ref := range trees {
+		lines = append(lines, ref.String())
 	}
-	return hostfs.WriteFile(c.writerPath(), []byte(id))
+	return hostfs.WriteFile(c.writerPath(), []byte(strings.Join(lines, "\n")))
 }
 
 // ClearWriter undoes SetWriter, unless another sandbox has taken over.
 func (c *Claim) ClearWriter(id string) {
-	if had, _ := os.ReadFile(c.writerPath()); string(had) == id {
+	if had, _ := readWriter(c.writerPath()); had == id {
 		os.Remove(c.writerPath())
 	}
 }
 
 // Writer returns what SetWriter last set, or "".
 func (c *Catalog) Writer(kind, name string) string {
-	id, _ := os.ReadFile(filepath.Join(c.dir, headsDir, FileName(kind, name)+writerSuffix))
-	return string(id)
+	id, _ := readWriter(filepath.Join(c.dir, headsDir, FileName(kind, name)+writerSuffix))
+	return id
+}
+
+func (t *Tx) markWritersTrees(ctx context.Context, marker *merkle.Marker) {
+	entries, _ := os.ReadDir(filepath.Join(t.dir, headsDir)) // Heads has read it
+	for _, entry := range entries {
+		if !strings.HasSuffix(entry.Name(), writerSuffix) {
+			continue
+		}
+		_, trees := readWriter(filepath.Join(t.dir, headsDir, entry.Name()))
+		for _, text := range trees {
+			if ref := new(objects.Ref); ref.UnmarshalText([]byte(text)) == nil {
+				_ = marker.Mark(ctx, t.Forest, *ref) // one of a pool's may not be in this store
+			}
+		}
+	}
 }
 
 // Head returns the name's last save.

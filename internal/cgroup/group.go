@@ -116,6 +116,32 @@ func (g *Group) Unreclaimable() int64 {
 	return g.sum(Memory, "memory.stat", "total_rss", "total_shmem")
 }
 
+// Held is the bytes in use but for the page cache. It has the kernel's own part too,
+// which a guest can make large, and of which some could be dropped.
+func (g *Group) Held() int64 {
+	if g.unified {
+		return max(0, g.sum(Memory, "memory.current", "")-g.sum(Memory, "memory.stat", "active_file", "inactive_file"))
+	}
+	return max(0, g.sum(Memory, "memory.usage_in_bytes", "")-g.sum(Memory, "memory.stat", "total_active_file", "total_inactive_file"))
+}
+
+// ErrTooSmall is a limit below what a group holds.
+var ErrTooSmall = errors.New("the workload holds more memory than that")
+
+// ResizeMemory is LimitMemory for a group in use. It kills nothing to get under the limit.
+func (g *Group) ResizeMemory(bytes int64) error {
+	if current := func() int64 { return g.sum(Memory, "memory.current", "") }; g.unified && current() > bytes {
+		_ = write(g.dirs[Memory], "memory.reclaim", current()-bytes+1<<20) // the next look says how it went
+		if g.Held() > bytes {
+			return ErrTooSmall
+		}
+	}
+	if err := g.LimitMemory(bytes); !errors.Is(err, unix.EBUSY) {
+		return err
+	}
+	return ErrTooSmall
+}
+
 // CPUTime is zero where it is not counted.
 func (g *Group) CPUTime() time.Duration {
 	if g.unified {

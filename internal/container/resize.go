@@ -8,27 +8,40 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/provider"
 )
 
 // Usage implements [provider.Meter].
 func (g *Guest) Usage() provider.Usage { return g.Supervisor.Usage(g.group) }
 
-// Resize implements [provider.Resizer].
+// Resize implements [provider.Resizer]. Memory comes last, since a raise may not be undone.
 func (g *Guest) Resize(ctx context.Context, limits provider.Limits) error {
 	old := g.Launch.Config.Limits
-	err := g.resizeMemory(limits.Memory)
-	if err != nil {
-		return err
+	err := g.resizeCPUs(ctx, limits)
+	if err == nil {
+		err = g.resizeMemory(limits.Memory)
 	}
-	if err = cmp.Or(g.group.LimitCPU(limits.CPUs), g.Limit(ctx, limits)); err == nil {
-		g.Launch.Config.Limits = limits
+	if err == nil {
 		return nil
 	}
-	if undoErr := errors.Join(g.resizeMemory(old.Memory), g.group.LimitCPU(old.CPUs)); undoErr != nil {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), bootTimeout)
+	defer cancel()
+	if undoErr := g.resizeCPUs(ctx, old); undoErr != nil {
 		return errors.Join(err, undoErr, g.Close())
 	}
 	return err
+}
+
+func (g *Guest) resizeCPUs(ctx context.Context, limits provider.Limits) error {
+	if g.Launch.Config.Limits.CPUs == limits.CPUs {
+		return nil
+	}
+	g.Launch.Config.Limits.CPUs = limits.CPUs
+	if err := g.group.LimitCPU(limits.CPUs); err != nil {
+		return err
+	}
+	return g.Limit(ctx, limits)
 }
 
 // resizeMemory moves each of the host's thresholds by as much as the limit.
@@ -41,7 +54,9 @@ func (g *Guest) resizeMemory(limit int64) error {
 	if excess := g.group.Unreclaimable() - cmp.Or(l.ShedAbove, l.HostMemory) - more; more < 0 && excess > 0 {
 		return fmt.Errorf("%w: the workload holds %d MiB more than that", provider.ErrLimit, excess>>20+1)
 	}
-	if err := g.group.LimitMemory(l.HostMemory + more); err != nil {
+	if err := g.group.ResizeMemory(l.HostMemory + more); errors.Is(err, cgroup.ErrTooSmall) {
+		return fmt.Errorf("%w: %w", provider.ErrLimit, err)
+	} else if err != nil {
 		return err
 	}
 	if l.HostMemory, l.Config.Limits.Memory = l.HostMemory+more, limit; l.ShedAbove > 0 {

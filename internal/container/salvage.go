@@ -39,8 +39,11 @@ func (e *engine) Salvage(ctx context.Context, _ string, dirs provider.Dirs) (pro
 		return will{file, e.runtime.ReadWill}, nil
 	}
 	data, err := os.ReadFile(filepath.Join(dirs.Work, placesFile))
+	if _, noPart := os.Stat(filepath.Join(dirs.Work, supervisor.WillFile+supervisor.PartSuffix)); noPart == nil {
+		return nil, fmt.Errorf("%s had written out only a part of its files after %v", e.Name(), supervisor.LongestWill)
+	}
 	if errors.Is(err, os.ErrNotExist) {
-		return nil, fmt.Errorf("%s ended before its files were read out, and they %w", e.Name(), gone{})
+		return nil, nothingLeft(e.Name())
 	}
 	plan := supervisor.Plan{}
 	if err := errors.Join(err, json.Unmarshal(data, &plan)); err != nil {
@@ -56,10 +59,10 @@ func (e *engine) Salvage(ctx context.Context, _ string, dirs provider.Dirs) (pro
 	return overlays{process}, nil
 }
 
-type gone struct{}
+type nothingLeft string
 
-func (gone) Error() string { return "are gone" }
-func (gone) Unwrap() error { return os.ErrNotExist }
+func (n nothingLeft) Error() string { return string(n) + " ended, and its files with it" }
+func (nothingLeft) Unwrap() error   { return os.ErrNotExist }
 
 // A will is what a runtime wrote of its guest's changes at the end.
 type will struct {

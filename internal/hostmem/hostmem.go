@@ -19,7 +19,7 @@ func Read() (total, available int64) {
 		if len(fields) < 3 || !path.IsAbs(fields[2]) {
 			continue
 		}
-		mount, limitFile, keys := top, "memory.max", []string{"anon", "shmem"}
+		mount, limitFile, keys := top, "memory.max", []string{"anon", "shmem", "slab_unreclaimable"}
 		if fields[1] == "memory" {
 			mount, limitFile, keys = top+"/memory", "memory.limit_in_bytes", []string{"total_rss", "total_shmem"}
 		} else if fields[1] != "" {

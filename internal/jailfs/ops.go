@@ -150,14 +150,17 @@ func (fsys *FS) Remove(name string) error {
 		if err := cmp.Or(p.checkEmpty(), fsys.copyUp(p.mount, path.Dir(p.rel))); err != nil {
 			return err
 		}
+		if err := p.hide(p.rel); err != nil { // first, or a crash could uncover an older file
+			return err
+		}
 		if !p.isLower {
 			if err := p.Remove(p.rel); err != nil {
 				return err
 			}
 			fsys.unlinked(p)
 		}
-		defer fsys.announce(p.guest, provider.Removed)
-		return p.hide(p.rel)
+		fsys.announce(p.guest, provider.Removed)
+		return nil
 	})
 }
 
@@ -187,6 +190,9 @@ func (fsys *FS) Rename(from, to string) error {
 				return err
 			}
 		}
+		if err := p.hide(old.rel); err != nil { // as in Remove; all of it has been copied up
+			return err
+		}
 		if err := p.Rename(old.rel, p.rel); err != nil {
 			return err
 		}
@@ -194,7 +200,7 @@ func (fsys *FS) Rename(from, to string) error {
 			fsys.unlinked(p)
 		}
 		defer fsys.moved(old.guest, p.guest)
-		return cmp.Or(p.hide(old.rel), p.hide(p.rel))
+		return p.hide(p.rel)
 	})
 }
 

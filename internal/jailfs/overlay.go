@@ -142,48 +142,52 @@ func (fsys *FS) copyUpAs(m *mount, rel string, empty bool) error {
 	if err := fsys.charge(m, cost); err != nil {
 		return err
 	}
+	draft := tree.Join(dir, m.draftName())
 	if err = m.Chmod(dir, parent.Mode()|0o700); err == nil {
-		err = m.duplicate(rel, info, empty)
+		err = m.duplicate(rel, draft, info, empty)
+	}
+	if err == nil {
+		err = m.Rename(draft, rel)
 	}
 	if err != nil {
-		_ = m.Remove(rel) // it may not have come to that
+		_ = m.Remove(draft) // it may not have come to that
 		fsys.refund(m, cost)
 	}
 	return fileops.Cause(cmp.Or(err, m.imitate(dir, parent)))
 }
 
-func (m *mount) duplicate(rel string, info fs.FileInfo, empty bool) (err error) {
+func (m *mount) duplicate(rel, as string, info fs.FileInfo, empty bool) (err error) {
 	switch info.Mode().Type() {
 	case fs.ModeSymlink:
 		target, err := m.lower.Readlink(rel)
-		return cmp.Or(err, m.Symlink(target, rel))
+		return cmp.Or(err, m.Symlink(target, as))
 	case fs.ModeDir:
-		err = m.Mkdir(rel, 0o700)
+		err = m.Mkdir(as, 0o700)
 	case 0:
 		if empty {
-			return cmp.Or(m.WriteFile(rel, nil, 0o600), m.Chmod(rel, info.Mode()&fileops.ModeBits))
+			return cmp.Or(m.WriteFile(as, nil, 0o600), m.Chmod(as, info.Mode()&fileops.ModeBits))
 		}
-		err = m.copyFile(rel)
+		err = m.copyFile(rel, as)
 	default:
 		return fileops.ErrNotRegular
 	}
 	if err != nil {
 		return err
 	}
-	return m.imitate(rel, info)
+	return m.imitate(as, info)
 }
 
 func (m *mount) imitate(rel string, info fs.FileInfo) error {
 	return cmp.Or(m.Chmod(rel, info.Mode()&fileops.ModeBits), m.Chtimes(rel, info.ModTime(), info.ModTime()))
 }
 
-func (m *mount) copyFile(rel string) error {
+func (m *mount) copyFile(rel, as string) error {
 	from, err := m.lower.Open(rel)
 	if err != nil {
 		return err
 	}
 	defer from.Close()
-	to, err := m.OpenFile(rel, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	to, err := m.OpenFile(as, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox/internal/catalog"
@@ -102,4 +103,30 @@ func TestALayerBehavesAsAPlainDirectory(t *testing.T) {
 		}
 		return nil
 	}))
+}
+
+type names []string
+
+func (n *names) Entry(e provider.Entry) error {
+	if *n = append(*n, e.Path); e.Removed {
+		(*n)[len(*n)-1] = "-" + e.Path
+	}
+	return nil
+}
+
+func (*names) Data([]byte) error { return nil }
+func (*names) Hole(int64) error  { return nil }
+
+func TestRemainsHaveRemovalsAndNoPartOfACopy(t *testing.T) {
+	lower, upper := t.TempDir(), filepath.Join(t.TempDir(), "upper")
+	require.NoError(t, errors.Join(os.Mkdir(upper, 0o700), os.WriteFile(lower+"/removed", nil, 0o600), os.WriteFile(lower+"/moved", nil, 0o600)))
+	fsys, err := New(upper, lower, 0, nil)
+	require.NoError(t, err)
+	require.NoError(t, errors.Join(fsys.Remove("/removed"), fsys.Rename("/moved", "/here")))
+	require.NoError(t, os.WriteFile(filepath.Join(upper, fsys.layers[0].draftName()), []byte("a part"), 0o600))
+	fsys.Close(fs.ErrClosed)
+
+	var got names
+	require.NoError(t, ReadRemains(t.Context(), upper, &got))
+	assert.ElementsMatch(t, []string{".", "here", "-moved", "-removed"}, got)
 }

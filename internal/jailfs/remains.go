@@ -3,16 +3,26 @@ package jailfs
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
+	"path"
 
+	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
 )
 
 // hiddenSuffix makes, of a layer's upper directory, the name of a file that lists
 // what it hides. Each name there ends with a NUL.
 const hiddenSuffix = ".hidden"
+
+// draftName is that of a copy-up until it is whole, so that a crash leaves no part of
+// a file for the file. No guest can guess it.
+func (m *mount) draftName() string {
+	return fmt.Sprintf(".copy-%.12x", sha256.Sum256([]byte(m.Name())))
+}
 
 // hide writes the name down too, for a process that finds the layer after this one has died.
 func (m *mount) hide(rel string) error {
@@ -42,5 +52,6 @@ func ReadRemains(ctx context.Context, upper string, w provider.TreeWriter) error
 	for name, rest, whole := bytes.Cut(list, []byte{0}); whole; name, rest, whole = bytes.Cut(rest, []byte{0}) {
 		m.hidden[string(name)] = true
 	}
-	return m.writeChanges(ctx, w)
+	draft := m.draftName()
+	return m.writeChanges(ctx, tree.Rewrite(w, func(e *provider.Entry) bool { return path.Base(e.Path) != draft }))
 }

@@ -3,6 +3,7 @@
 package ledger
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -66,7 +67,7 @@ const recheck = 100 * time.Millisecond
 // A Ledger is safe for concurrent use.
 type Ledger struct {
 	capacity Amount
-	check    func(taken Amount, starting int) error
+	check    func(starting int) error
 	queue    chan struct{} // held by the first of those who wait
 
 	mu       sync.Mutex
@@ -79,7 +80,7 @@ type Ledger struct {
 
 // New returns a ledger in which a capacity of zero is no bound. Check can refuse
 // what would fit; it is told how many shares have not yet [Share.Settled].
-func New(capacity Amount, check func(taken Amount, starting int) error) *Ledger {
+func New(capacity Amount, check func(starting int) error) *Ledger {
 	return &Ledger{capacity: capacity, check: check, queue: make(chan struct{}, 1)}
 }
 
@@ -115,8 +116,10 @@ func (l *Ledger) await(ctx context.Context, want Amount, manner Manner, granted 
 	if manner == Spare && l.asking > 0 {
 		return ErrYielded
 	}
-	l.asking++
-	defer func() { l.asking-- }()
+	if manner != Spare {
+		l.asking++
+		defer func() { l.asking-- }()
+	}
 	if manner == Patient && l.shortage(Amount{}, want) == nil {
 		if err := l.joinQueue(ctx); err != nil {
 			return errors.Join(err, l.shortage(l.taken, want))
@@ -126,10 +129,7 @@ func (l *Ledger) await(ctx context.Context, want Amount, manner Manner, granted 
 		manner = Now // no wait would help
 	}
 	for manner != Forced {
-		refusal := l.shortage(l.taken, want)
-		if refusal == nil {
-			refusal = l.check(l.taken, l.starting)
-		}
+		refusal := l.refusal(want)
 		if refusal == nil {
 			break
 		}
@@ -145,6 +145,18 @@ func (l *Ledger) await(ctx context.Context, want Amount, manner Manner, granted 
 	l.taken = l.taken.plus(1, want)
 	granted()
 	return nil
+}
+
+// refusal lets go of the lock for the check, which may be slow.
+func (l *Ledger) refusal(want Amount) error {
+	if err := l.shortage(l.taken, want); err != nil || want[Memory] == 0 {
+		return err
+	}
+	starting := l.starting
+	l.mu.Unlock()
+	err := l.check(starting)
+	l.mu.Lock()
+	return cmp.Or(l.shortage(l.taken, want), err)
 }
 
 func (l *Ledger) joinQueue(ctx context.Context) error {
@@ -176,11 +188,11 @@ func (l *Ledger) makeRoom(want Amount) bool {
 	return l.shortage(firm, want) == nil && l.recall()
 }
 
-// Recall asks for the oldest spare share back, and reports whether there is one.
-func (l *Ledger) Recall() bool {
+// Recall asks for the oldest spare share back, if there is one.
+func (l *Ledger) Recall() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.recall()
+	l.recall()
 }
 
 func (l *Ledger) recall() bool {
@@ -215,6 +227,13 @@ func (s *Share) Settled() {
 			s.isSettled, l.starting = true, l.starting-1
 		}
 	})
+}
+
+// IsSpare is false once the share has been kept.
+func (s *Share) IsSpare() bool {
+	s.ledger.mu.Lock()
+	defer s.ledger.mu.Unlock()
+	return slices.Contains(s.ledger.spare, s)
 }
 
 // Keep makes a spare share a firm one, unless it has been recalled.

@@ -151,6 +151,9 @@ func (d *Dir) isOwned(id string) bool {
 
 func (d *Dir) adopt(id string) (*Lease, error) {
 	lease, err := d.tryLock(id)
+	for lease == nil && err == nil && !d.isOwned(id) { // a listing had it for a moment
+		lease, err = d.tryLock(id)
+	}
 	if lease == nil {
 		return nil, err
 	}

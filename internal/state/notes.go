@@ -53,3 +53,9 @@ func (n Note[T]) All(d *Dir) iter.Seq2[T, bool] {
 		}
 	}
 }
+
+// IsIn reports whether the lease with an id has the note.
+func (n Note[T]) IsIn(d *Dir, id string) bool {
+	_, found := n.Read(&Lease{dir: filepath.Join(d.leases(), id)})
+	return found
+}

@@ -19,7 +19,7 @@ const tick = 10 * time.Millisecond
 
 // Usage comes from the sandbox's cgroup or, for what that lacks, from its processes.
 func (p *Process) Usage(group *cgroup.Group) provider.Usage {
-	usage := provider.Usage{CPU: group.CPUTime(), Memory: group.Unreclaimable()}
+	usage := provider.Usage{CPU: group.CPUTime(), Memory: group.Held()}
 	if usage.CPU > 0 && usage.Memory > 0 {
 		return usage
 	}

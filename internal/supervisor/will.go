@@ -22,6 +22,8 @@ import (
 const (
 	// WillFile holds the whole output of a will.
 	WillFile = "will"
+	// PartSuffix is on its name until then.
+	PartSuffix = ".part"
 	// runningFile is locked for as long as the supervisor lives.
 	runningFile = "running"
 )
@@ -89,7 +91,7 @@ func (s *stage) dump(ctx context.Context) error {
 	if err := s.runBeside(ctx, s.Will.Halt, os.Stdout); err != nil {
 		return err
 	}
-	file, err := os.OpenFile(filepath.Join(s.Work, WillFile+".part"), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	file, err := os.OpenFile(filepath.Join(s.Work, WillFile+PartSuffix), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}

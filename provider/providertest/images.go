@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
@@ -20,6 +21,7 @@ import (
 )
 
 var imageCases = []testCase{
+	{"TheCacheIsTrimmedToWhatIsNeeded", trimmedCache, []provider.Feature{provider.OCIImages}, provider.Filesystem},
 	needing("TheConfigurationIsObeyed", imageConfig, provider.OCIImages, provider.Users),
 	needing("CreatedParentsBelongToTheUser", createdParents, provider.OCIImages, provider.Users),
 	needing("Whiteouts", whiteouts, provider.OCIImages),
@@ -181,4 +183,29 @@ func badImages(e *env) {
 		assert.ErrorIs(e, err, want, image)
 	}
 	assert.Empty(e, testenv.Leftovers(e, e.stateDir))
+}
+
+func trimmedCache(e *env) {
+	cfg := sandbox.Config{Providers: []provider.Provider{e.Provider}, StateDir: testenv.TempDir(e), CacheDir: testenv.TempDir(e), MaxCache: 1, CollectInterval: 50 * time.Millisecond}
+	m, err := sandbox.Open(e.ctx, cfg)
+	require.NoError(e, err)
+	defer m.Close()
+	layers := func() int {
+		entries, _ := os.ReadDir(filepath.Join(cfg.CacheDir, "images", "layers"))
+		return len(entries)
+	}
+	spec := sandbox.Spec{Image: e.imageWith(ocispec.ImageConfig{}, layer{file("own", 0o644, "own")}), Limits: e.smallLimits()}
+	require.NoError(e, e.createIn(m, spec).Close())
+	e.eventually("the manager trims the cache by itself", func() bool { return layers() == 0 })
+
+	spec.Persistence = sandbox.Filesystem
+	b := e.createIn(m, spec)
+	for _, step := range []func() error{func() error { return nil }, b.Close} {
+		require.NoError(e, step())
+		_, err = m.Collect(e.ctx)
+		require.NoError(e, err)
+		assert.Equal(e, 2, layers(), "a sandbox holds its image, and so does its save")
+	}
+	require.NoError(e, m.Remove(e.ctx, b.Info().Name))
+	e.eventually("the image goes with the name", func() bool { return layers() == 0 })
 }

@@ -193,7 +193,9 @@ func partialFailure(e *env) {
 	b.output(guest("fill", "/large", "2"))
 	assert.ErrorIs(e, b.Pause(e.ctx), sandbox.ErrLimit)
 	b.output(guest("echo"))
-	assert.ErrorIs(e, b.Close(), sandbox.ErrNotSaved)
+	err = b.Close()
+	assert.ErrorIs(e, err, sandbox.ErrNotSaved)
+	assert.ErrorIs(e, err, sandbox.ErrLimit)
 	assert.NoDirExists(e, filepath.Join(e.stateDir, "unsaved"), "it may hold the password")
 
 	b = e.resume(e.manager, spec.Name, sandbox.Spec{Mounts: spec.Mounts})

@@ -172,9 +172,13 @@ func resumeAfterCrash(e *env) {
 	stateDir := testenv.TempDir(e)
 	m := e.open(e.T, stateDir)
 	e.crash(stateDir, false)
+	collected := make(chan error)
+	go func() {
+		_, err := m.Collect(e.ctx) // which races the resume to the same lease
+		collected <- err
+	}()
 	e.resume(m, "files", sandbox.Spec{}).assertLatest()
-	_, err := m.Collect(e.ctx)
-	require.NoError(e, err)
+	require.NoError(e, <-collected)
 	e.eventually("only the resumed one is left", func() bool { return len(testenv.Leftovers(e, stateDir)) == 2 })
 }
 
@@ -204,18 +208,40 @@ func killedEngine(e *env) {
 	assert.Equal(e, want, e.resume(e.manager, b.Info().Name, sandbox.Spec{}).read("/file"))
 }
 
+// namesake is a provider under another name.
+type namesake struct{ provider.Provider }
+
+func (namesake) Name() string { return "another" }
+
 func hastyShutdown(e *env) {
-	stateDir := testenv.TempDir(e)
-	m := e.open(e.T, stateDir)
-	sb, err := m.Create(e.ctx, e.complete(sandbox.Spec{Name: "hasty", Persistence: sandbox.Filesystem, Limits: e.smallLimits()}))
+	stateDir, events, volume := testenv.TempDir(e), new(log), []sandbox.Mount{{Path: "/v", Volume: "hasty"}}
+	stranger, err := sandbox.Open(e.ctx, sandbox.Config{Providers: []provider.Provider{namesake{e.Provider}}, StateDir: stateDir, CacheDir: testenv.CacheDir(e)})
 	require.NoError(e, err)
-	require.NoError(e, sb.Files().WriteFile(e.ctx, "/file", []byte("latest"), 0))
+	defer stranger.Close()
+	m := e.openWith(e.T, sandbox.Config{StateDir: stateDir, VolumeInterval: 300 * time.Millisecond, OnEvent: events.add})
+	b := e.createIn(m, sandbox.Spec{Mounts: volume, Limits: e.smallLimits()})
+	b.write("/v/first", "first")
+	require.NoError(e, b.Close())
+	sb, err := m.Create(e.ctx, e.complete(sandbox.Spec{Name: "hasty", Persistence: sandbox.Filesystem, Mounts: volume, Limits: e.smallLimits()}))
+	require.NoError(e, err)
+	b = box{sb, e, sb.Files()}
+	b.write("/v/second", "second")
+	saves := len(events.of(sandbox.EventVolumesSaved))
+	e.eventually("no snapshot has the tree that the volume lies on", func() bool { return len(events.of(sandbox.EventVolumesSaved)) > saves+1 })
+	b.write("/file", "latest")
 	ended, cancel := context.WithCancel(e.ctx)
 	cancel()
 	assert.ErrorIs(e, m.Shutdown(ended), sandbox.ErrNotSaved)
 
+	_, err = stranger.Collect(e.ctx)
+	require.NoError(e, err)
+	_, err = stranger.Create(e.ctx, e.complete(sandbox.Spec{Mounts: volume}))
+	assert.ErrorIs(e, err, sandbox.ErrInUse, "it cannot save what was left")
+
 	m = e.open(e.T, stateDir)
 	require.Len(e, m.Recovered(), 1)
 	assert.True(e, m.Recovered()[0].Latest, m.Recovered()[0].Err)
-	assert.Equal(e, "latest", e.resume(m, "hasty", sandbox.Spec{}).read("/file"))
+	b = e.resume(m, "hasty", sandbox.Spec{})
+	assert.Equal(e, "latest", b.read("/file"))
+	assert.Equal(e, []string{"first", "second"}, b.names("/v"))
 }

@@ -54,6 +54,10 @@ func usage(e *env) {
 		assert.InDelta(e, 17, (during.Disk-before.Disk)/mebibyte, 2)
 	}
 	if e.caps.Has(provider.Subprocesses) {
+		if e.caps.Has(provider.MemoryLimit) && e.Provider.Isolation() == provider.Container { // empty files take only the host kernel's memory
+			b.output(shell("i=0; while [ $i -lt 10000 ]; do : >/dev/shm/$i; i=$((i+1)); done"))
+			assert.Greater(e, b.usage().Memory, during.Memory+2*mebibyte)
+		}
 		b.started(guest("hang", "spin"))
 		e.eventually("processor time is counted", func() bool { return b.usage().CPU > during.CPU+100*time.Millisecond })
 	}
