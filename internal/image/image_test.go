@@ -20,6 +20,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/imagetest"
 	"github.com/sandbox/sandbox/internal/testenv"
 	"github.com/sandbox/sandbox/provider"
@@ -243,6 +244,14 @@ func TestDockerArchive(t *testing.T) {
 		assert.Equal(t, "/w", img.Dir)
 	}
 	assert.Equal(t, 2, f.steps["download"], "an archive is read once")
+	want, err := f.prepare("docker-archive:" + path)
+	require.NoError(t, err)
+	_, err = cache.Trim(t.Context(), f.cache, 0)
+	require.NoError(t, err)
+	require.NoDirExists(t, want.Layers[0])
+	again, err := f.prepare("docker-archive:" + path)
+	require.NoError(t, err, "and again once the cache has been trimmed")
+	assert.FileExists(t, filepath.Join(again.Layers[0], "says"))
 
 	require.NoError(t, os.WriteFile(path, imagetest.Tar(t, file("etc/passwd", 0o644, "")), 0o644))
 	f.refuses("docker-archive:"+path, provider.ErrBadImage, "docker save")
