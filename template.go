@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -103,7 +104,7 @@ func (t *template) produce(ctx context.Context, in inheritance) (b *box, isClone
 func (t *template) clone(ctx context.Context, spec Spec, seed snapshot.ID, in inheritance) (*box, error) {
 	spec.From, spec.FilesOnly, spec.Mounts, spec.Egress = seed, false, nil, egress.Policy{}
 	if t.usesEgress {
-		spec.Require = append(spec.clone().Require, provider.Egress)
+		spec.Require = append(slices.Clip(spec.Require), provider.Egress)
 	}
 	in.isScratch = true
 	b, err := t.manager.start(ctx, spec, in)
