@@ -90,7 +90,7 @@ func (p *Pool) obtain(ctx context.Context, c Claim) (*box, request, error) {
 			if b, err = t.produceFor(ctx); err == nil || t.lifetime.Err() == nil {
 				return b, req, err
 			}
-		case b.share.Keep() && b.answers(ctx):
+		case b.share.Keep() && b.isAlive(ctx):
 			return b, req, nil
 		default:
 			_ = b.discard(errRetired) // an event reports it
@@ -158,7 +158,15 @@ func (p *Pool) takeMember(t *template) (_ *box, isCurrent bool) {
 	return m.box, true
 }
 
-// answers is needed because news of a guest's death takes a moment to arrive.
+// isAlive is needed because news of a guest's death takes a moment to arrive. To ask
+// the guest is slower, and settles any doubt.
+func (b *box) isAlive(ctx context.Context) bool {
+	if engine, ok := b.instance.(provider.Watchdog); ok && !engine.IsDoomed() {
+		return b.Err() == nil
+	}
+	return b.answers(ctx)
+}
+
 func (b *box) answers(ctx context.Context) bool {
 	ctx, cancel := context.WithTimeout(ctx, b.shared.cfg.KillGrace)
 	defer cancel()

@@ -49,8 +49,10 @@ const (
 	refillDelay = 25 * time.Millisecond
 	// shrinkInterval without a miss lowers the target by one.
 	shrinkInterval = 30 * time.Second
-	firstRetry     = 100 * time.Millisecond
-	longestRetry   = 30 * time.Second
+	// checkInterval is how often an idle member must answer.
+	checkInterval = 30 * time.Second
+	firstRetry    = 100 * time.Millisecond
+	longestRetry  = 30 * time.Second
 )
 
 var (
@@ -229,12 +231,7 @@ func (p *Pool) keepMember(t *template) {
 		return
 	}
 
-	select {
-	case <-m.taken:
-		return
-	case <-ctx.Done():
-	case <-b.lifetime.Done():
-	}
+	m.await(ctx)
 	p.whileCurrent(t, func() {
 		if i := slices.Index(p.idle, m); i >= 0 {
 			p.idle = slices.Delete(p.idle, i, i+1)
@@ -245,6 +242,22 @@ func (p *Pool) keepMember(t *template) {
 	case <-m.taken: // a claim was first
 	default:
 		_ = b.discard(errRetired) // an event reports it
+	}
+}
+
+// await returns once the member has been claimed, or is of no more use.
+func (m *member) await(ctx context.Context) {
+	for {
+		select {
+		case <-time.After(checkInterval):
+			if m.answers(ctx) {
+				continue
+			}
+		case <-m.taken:
+		case <-ctx.Done():
+		case <-m.lifetime.Done():
+		}
+		return
 	}
 }
 

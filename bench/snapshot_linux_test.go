@@ -5,8 +5,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"runtime/debug"
+	"runtime/metrics"
 	"strings"
 	"testing"
 	"time"
@@ -60,9 +60,15 @@ func (e engine) snapshot(sb sandbox.Sandbox, dir string) {
 
 // BenchmarkFirstSnapshot takes the tree, as a guest has written it, into an empty store.
 func BenchmarkFirstSnapshot(b *testing.B) {
+	b.Run("mount", func(b *testing.B) { firstSnapshot(b, sandbox.Mount{Path: "/go"}) })
+	b.Run("root", func(b *testing.B) { firstSnapshot(b) })
+}
+
+func firstSnapshot(b *testing.B, mounts ...sandbox.Mount) {
 	dir := goTree(b)
 	onEachEngine(b, func(b *testing.B, e engine) {
 		round, manager := 0, e.manager
+		e.spec.Mounts = mounts
 		compareFresh(b, func() func() {
 			var err error
 			round++
@@ -126,7 +132,7 @@ func BenchmarkCachedMount(b *testing.B) {
 	})
 }
 
-// BenchmarkSnapshotMemory compares this process's peak heap while it stores a file of 2 GiB with that for 128 MiB.
+// BenchmarkSnapshotMemory compares this process's peak live heap while it stores a file of 2 GiB with that for 128 MiB.
 func BenchmarkSnapshotMemory(b *testing.B) {
 	onEachEngine(b, func(b *testing.B, e engine) {
 		sb := e.create()
@@ -138,14 +144,15 @@ func BenchmarkSnapshotMemory(b *testing.B) {
 				_, err := sb.Snapshot(b.Context(), sandbox.SnapshotOptions{})
 				done <- err
 			}()
-			for stats := new(runtime.MemStats); ; {
+			live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
+			for {
 				select {
 				case err := <-done:
 					require.NoError(b, err)
 					return most
 				case <-time.After(10 * time.Millisecond):
-					runtime.ReadMemStats(stats)
-					most = max(most, float64(stats.HeapInuse)/(1<<20))
+					metrics.Read(live)
+					most = max(most, float64(live[0].Value.Uint64())/(1<<20))
 				}
 			}
 		}

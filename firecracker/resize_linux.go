@@ -15,6 +15,8 @@ import (
 
 func (v *vm) Usage() provider.Usage { return v.supervisor.Usage(v.group) }
 
+func (v *vm) IsDoomed() bool { return v.supervisor.IsDoomed() }
+
 // Resize leaves the hardware as it is. A balloon holds the memory that the guest may not use.
 func (v *vm) Resize(ctx context.Context, limits provider.Limits) error {
 	if most := v.Built; limits.Memory > most.Memory || limits.CPUs > most.CPUs {

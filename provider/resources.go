@@ -31,3 +31,9 @@ type Usage struct {
 	// Disk is the bytes that count against the disk limit, as the guest reports them.
 	Disk int64 `json:"disk"`
 }
+
+// Watchdog is implemented by instances that can tell of their end sooner than Done does.
+type Watchdog interface {
+	// IsDoomed reports whether the sandbox has been killed. It does not wait for the guest.
+	IsDoomed() bool
+}

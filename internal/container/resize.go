@@ -15,6 +15,9 @@ import (
 // Usage implements [provider.Meter].
 func (g *Guest) Usage() provider.Usage { return g.Supervisor.Usage(g.group) }
 
+// IsDoomed implements [provider.Watchdog].
+func (g *Guest) IsDoomed() bool { return g.Supervisor.IsDoomed() }
+
 // Resize implements [provider.Resizer]. Memory comes last, since a raise may not be undone.
 func (g *Guest) Resize(ctx context.Context, limits provider.Limits) error {
 	old := g.Launch.Config.Limits

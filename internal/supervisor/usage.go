@@ -6,9 +6,12 @@ import (
 	"bytes"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/provider"
@@ -26,13 +29,8 @@ func (p *Process) Usage(group *cgroup.Group) provider.Usage {
 	var sum provider.Usage
 	processes, _ := filepath.Glob(p.HostPath("/proc/[0-9]*")) // one that has gone uses nothing
 	for _, dir := range processes {
-		stat, _ := os.ReadFile(dir + "/stat")
-		// From the third field of proc_pid_stat(5) on: its own times and its reaped children's.
-		if fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:])); len(fields) > 14 {
-			for _, field := range fields[11:15] {
-				sum.CPU += time.Duration(number(field)) * tick
-			}
-		}
+		field := readStat(dir)
+		sum.CPU += time.Duration(field(14)+field(15)+field(16)+field(17)) * tick // its own, and its reaped children's
 		if usage.Memory == 0 {
 			sum.Memory += ownMemory(dir)
 		}
@@ -42,6 +40,36 @@ func (p *Process) Usage(group *cgroup.Group) provider.Usage {
 	}
 	sum.Memory += usage.Memory
 	return sum
+}
+
+// readStat gives the numbers in proc_pid_stat(5), or zeros for a process that has gone.
+func readStat(dir string) (field func(int) int64) {
+	stat, _ := os.ReadFile(dir + "/stat")
+	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:])) // the second may hold anything
+	return func(n int) int64 {
+		if n-3 >= len(fields) {
+			return 0
+		}
+		return number(fields[n-3])
+	}
+}
+
+// IsDoomed reports whether the supervisor, or a process that it started, has been killed.
+func (p *Process) IsDoomed() bool {
+	const flags, pending, signalled = 9, 31, 0x400 // PF_SIGNALED
+	self := "/proc/" + strconv.Itoa(p.cmd.Process.Pid)
+	dirs := []string{self}
+	threads, _ := os.ReadDir(self + "/task") // then it has no children
+	for _, thread := range threads {
+		children, _ := os.ReadFile(self + "/task/" + thread.Name() + "/children")
+		for child := range strings.FieldsSeq(string(children)) {
+			dirs = append(dirs, "/proc/"+child)
+		}
+	}
+	return len(dirs) == 1 || slices.ContainsFunc(dirs, func(dir string) bool {
+		field := readStat(dir)
+		return field(flags)&signalled != 0 || field(pending)&(1<<(unix.SIGKILL-1)) != 0
+	})
 }
 
 // ownMemory splits shared pages among their users, unless the process keeps that from being read.
