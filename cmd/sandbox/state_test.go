@@ -119,6 +119,7 @@ func TestAFullStoreLosesNoEarlierSave(t *testing.T) {
 	u := newUser(t)
 	stores := filepath.Join(u.stateDir, "namespaces")
 	u.succeed("gc")
+	require.NoError(t, os.MkdirAll(stores, 0o700))
 	require.NoError(t, unix.Mount("tmpfs", stores, "tmpfs", 0, "size=4m"))
 	defer unix.Unmount(stores, unix.MNT_DETACH) //nolint:errcheck // the clean-up would fail too
 	u.succeed("run", "--provider=runc", "--name=n", "sh", "-c", "echo one >/file")

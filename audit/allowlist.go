@@ -1,0 +1,66 @@
+package audit
+
+import (
+	"fmt"
+	"io"
+	"maps"
+	"regexp"
+	"slices"
+)
+
+// maxHosts is as many rules as a policy may have.
+const maxHosts = 10_000
+
+// A Proposal is the least egress policy under which a run would have gone as it did.
+// Each rule is HOST:PORT. The guest chose them, so read them before they are used.
+type Proposal struct {
+	Allow []string `json:"allow"`
+	// Secrets lists, for each that was used, where it was sent.
+	Secrets map[string][]string `json:"secrets,omitempty"`
+	// Denied were tried and refused. They are not proposed.
+	Denied []string `json:"denied,omitempty"`
+}
+
+// These keep a wildcard, a path or a group from getting into a rule.
+var (
+	hostName   = regexp.MustCompile(`^[a-z0-9_-]+(\.[a-z0-9_-]+)*$`)
+	secretName = regexp.MustCompile(`^[A-Za-z_]\w*$`)
+)
+
+// Allowlist verifies a bundle and proposes a policy from it.
+func Allowlist(bundle io.Reader, trust Trust) (Proposal, error) {
+	isAllowed, uses := map[string]bool{}, map[[2]string]bool{}
+	_, err := Read(bundle, trust, func(r Record) error {
+		if len(r.Host) > 253 || !hostName.MatchString(r.Host) || r.Port < 1 || r.Port > 65535 {
+			return nil
+		}
+		rule := fmt.Sprintf("%s:%d", r.Host, r.Port)
+		if r.Kind == Connection {
+			isAllowed[rule] = isAllowed[rule] || r.Verdict == Allowed
+		}
+		for _, name := range r.Secrets {
+			if r.Kind == Secret && r.Verdict == Allowed && len(name) <= maxText && secretName.MatchString(name) {
+				uses[[2]string{name, rule}] = true
+			}
+		}
+		if len(isAllowed)+len(uses) > maxHosts {
+			return fmt.Errorf("the run tried more than %d hosts, which no policy can list", maxHosts)
+		}
+		return nil
+	})
+	if err != nil {
+		return Proposal{}, err
+	}
+	p := Proposal{Allow: []string{}, Secrets: map[string][]string{}}
+	for _, rule := range slices.Sorted(maps.Keys(isAllowed)) {
+		if isAllowed[rule] {
+			p.Allow = append(p.Allow, rule)
+		} else {
+			p.Denied = append(p.Denied, rule)
+		}
+	}
+	for _, use := range slices.SortedFunc(maps.Keys(uses), func(a, b [2]string) int { return slices.Compare(a[:], b[:]) }) {
+		p.Secrets[use[0]] = append(p.Secrets[use[0]], use[1])
+	}
+	return p, nil
+}

@@ -1,0 +1,181 @@
+// Package audit keeps a signed record of what a sandbox was allowed to do, and checks one.
+//
+// Package sandbox gives each sandbox a [Log] in a [Store]. Anyone who has an exported
+// bundle and the public key can [Verify] it, offline. docs/audit-format.md gives the format.
+package audit
+
+import "time"
+
+// A Kind is what a [Record] is about. More may be added.
+type Kind string
+
+// These are the kinds of [Action], and so of decision.
+const (
+	Command    Kind = "command"    // starting a command, or attaching to one
+	File       Kind = "file"       // reading, writing or changing the guest's files from outside
+	Port       Kind = "port"       // a connection into the guest
+	Connection Kind = "connection" // a connection out of it
+	Request    Kind = "request"    // an HTTP request that the gateway could read
+	Model      Kind = "model"      // one that calls a language model
+	Secret     Kind = "secret"     // the use of real values, by the request or command that follows
+	Mount      Kind = "mount"      // a snapshot, volume, workspace or host directory
+	Snapshot   Kind = "snapshot"   // a snapshot, fork or rollback
+	Patch      Kind = "patch"      // one changed file that is to leave a workspace
+)
+
+// These are the kinds of record that decide nothing.
+const (
+	Start   Kind = "start"   // a run begins, at creation or on a resume
+	Ready   Kind = "ready"   // its engine has started, or a claim has taken it from a pool
+	Policy  Kind = "policy"  // the egress policy from here on
+	Done    Kind = "done"    // the outcome of the decision that Of names
+	Repeat  Kind = "repeat"  // Count more denials like the one that Of names
+	Process Kind = "process" // a program that was started in the guest
+	Attempt Kind = "attempt" // Count calls to start one that failed, or could not be reported
+	Gap     Kind = "gap"     // something is missing, and Op says why
+	End     Kind = "end"     // the run is over
+)
+
+// These are the values of Op in a [Gap].
+const (
+	// Crash is a writer that stopped without closing the log. Outcomes and processes
+	// from its last moments may be missing, and decisions are not.
+	Crash = "crash"
+	// Failure is a record that could not be written. The sandbox was stopped for it.
+	Failure = "failure"
+	// Unobserved is processes that the engine knows it did not report.
+	Unobserved = "unobserved"
+	// Lost is an earlier log of the same sandbox that is absent or damaged.
+	Lost = "lost"
+)
+
+// An Action is what is to be decided. Only the fields that suit its Kind are set.
+// A guest may have chosen their text, so escape it before it is shown.
+type Action struct {
+	Kind Kind `json:"kind"`
+	// Op is the operation, such as "write" or "fork", or a request's method.
+	Op string `json:"op,omitzero"`
+
+	Args []string `json:"args,omitempty"`
+	// Env names the variables that a command adds. Their values are not recorded.
+	Env  []string `json:"env,omitempty"`
+	Dir  string   `json:"dir,omitzero"`
+	User string   `json:"user,omitzero"`
+
+	// Path is a file's or a mount's in the guest, a program's, or a URL's.
+	Path string `json:"path,omitzero"`
+	// Source is where Path comes from: its old name, a link's target, or a host path that is copied in or bound.
+	Source string `json:"source,omitzero"`
+	// Target is the host path that Path is copied or applied to.
+	Target string `json:"target,omitzero"`
+	// Change says what a patch does to the file, and SHA256 names its new contents.
+	Change string `json:"change,omitzero"`
+	SHA256 string `json:"sha256,omitzero"`
+	Mode   string `json:"mode,omitzero"`
+
+	Host string `json:"host,omitzero"`
+	Port int    `json:"port,omitzero"`
+	// Secrets are names.
+	Secrets []string `json:"secrets,omitempty"`
+	Model   string   `json:"model,omitzero"`
+
+	Snapshot string `json:"snapshot,omitzero"`
+	Volume   string `json:"volume,omitzero"`
+}
+
+// A Verdict is a decision's.
+type Verdict string
+
+// The verdicts.
+const (
+	Allowed Verdict = "allowed"
+	Denied  Verdict = "denied"
+)
+
+// A Record is one entry in a log.
+type Record struct {
+	// Seq counts from 1. It and Time are set by the log.
+	Seq  int64     `json:"seq"`
+	Time time.Time `json:"time"`
+	Action
+	// Verdict is set in a decision. Reason explains a denial, a gap or an end.
+	Verdict Verdict `json:"verdict,omitzero"`
+	Reason  string  `json:"reason,omitzero"`
+	// Of is the Seq of an earlier record.
+	Of    int64 `json:"of,omitzero"`
+	Count int64 `json:"count,omitzero"`
+	// PID and ParentPID are a process's, in the guest.
+	PID       int `json:"pid,omitzero"`
+	ParentPID int `json:"parentPid,omitzero"`
+
+	Outcome Outcome `json:"outcome,omitzero"`
+	Run     Run     `json:"run,omitzero"`
+	Rules   Rules   `json:"rules,omitzero"`
+	// Clipped counts the bytes of text that were too many to keep.
+	Clipped int `json:"clipped,omitzero"`
+}
+
+// An Outcome is how an action ended.
+type Outcome struct {
+	Error string `json:"error,omitzero"`
+	// ExitCode is nil unless a command was seen to exit. Killed names a signal, "timeout" or "out of memory".
+	ExitCode *int   `json:"exitCode,omitzero"`
+	Killed   string `json:"killed,omitzero"`
+	// Status is an HTTP response's.
+	Status int `json:"status,omitzero"`
+	// Sent counts the bytes that left the guest, and Received those that entered it.
+	Sent     int64 `json:"sent,omitzero"`
+	Received int64 `json:"received,omitzero"`
+	// Model is the one that answered.
+	Model    string `json:"model,omitzero"`
+	Tokens   Tokens `json:"tokens,omitzero"`
+	Snapshot string `json:"snapshot,omitzero"`
+}
+
+// Tokens are what model calls cost.
+type Tokens struct {
+	// Input includes Cached.
+	Input  int64 `json:"input,omitzero"`
+	Cached int64 `json:"cached,omitzero"`
+	Output int64 `json:"output,omitzero"`
+	// Estimated says that the API gave no count for some of them.
+	Estimated bool `json:"estimated,omitzero"`
+}
+
+// A Run describes a sandbox, in a [Start] or a [Ready].
+type Run struct {
+	Sandbox   string `json:"sandbox,omitzero"`
+	Name      string `json:"name,omitzero"`
+	Namespace string `json:"namespace,omitzero"`
+	Provider  string `json:"provider,omitzero"`
+	Isolation string `json:"isolation,omitzero"`
+	Image     string `json:"image,omitzero"`
+	ImageID   string `json:"imageId,omitzero"`
+	// Labels and Limits are KEY=VALUE.
+	Labels []string `json:"labels,omitempty"`
+	Limits []string `json:"limits,omitempty"`
+	// Parent is the head of the log of the sandbox that this one is a copy of.
+	Parent  Head    `json:"parent,omitzero"`
+	Tracing Tracing `json:"tracing,omitzero"`
+}
+
+// Tracing says how far a run's [Process] records can be relied on.
+type Tracing struct {
+	// Observer is "sentry" or "host", which a guest cannot deceive; "agent", which it can; or "nobody".
+	Observer string `json:"observer"`
+	// Coverage is "complete", "sampled" or "none", and Detail says more.
+	Coverage string `json:"coverage"`
+	Detail   string `json:"detail,omitzero"`
+}
+
+// Rules are an egress policy, as text.
+type Rules struct {
+	AllowAll bool     `json:"allowAll,omitzero"`
+	Allow    []string `json:"allow,omitempty"`
+	Deny     []string `json:"deny,omitempty"`
+	// Routes are "HOST=ADDRESS", and Secrets are "NAME@RULE".
+	Routes  []string `json:"routes,omitempty"`
+	Secrets []string `json:"secrets,omitempty"`
+	// Options are the policy's other fields that are set, as KEY=VALUE.
+	Options []string `json:"options,omitempty"`
+}

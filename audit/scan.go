@@ -1,0 +1,197 @@
+package audit
+
+import (
+	"bufio"
+	"bytes"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+)
+
+// A scan reads a log, and holds one line of it at a time. Each seal covers the
+// ones before it, so only the last that a key made needs its signature checked.
+type scan struct {
+	onKey    func(key) error
+	onRecord func(Record) error
+	onSeal   func(Head)
+
+	reader *bufio.Reader
+	line   []byte
+	number int64
+	at     position
+	key    key
+	// previous is the tag of the line before, and kind that of the last record.
+	previous string
+	kind     Kind
+
+	// sealed is how things stood after the last seal.
+	sealed struct {
+		position
+		head Head
+		key  key
+		kind Kind
+	}
+	// last is the line that ended the bundle, if one did.
+	last []byte
+}
+
+func (s *scan) tampered(format string, args ...any) error {
+	return fmt.Errorf("%w: line %d %s", ErrTampered, s.number, fmt.Sprintf(format, args...))
+}
+
+// next returns io.EOF with a line that has no end.
+func (s *scan) next() error {
+	s.line, s.number = s.line[:0], s.number+1
+	for {
+		part, err := s.reader.ReadSlice('\n')
+		if s.line = append(s.line, part...); len(s.line) > maxLine {
+			return s.tampered("is longer than %d bytes", maxLine)
+		}
+		if !errors.Is(err, bufio.ErrBufferFull) {
+			return err
+		}
+	}
+}
+
+func (s *scan) run(r io.Reader) error {
+	s.reader = bufio.NewReaderSize(r, 64<<10)
+	for {
+		switch err := s.next(); {
+		case s.last != nil && len(s.line) > 0:
+			return s.tampered("follows the end of the bundle")
+		case s.last != nil && errors.Is(err, io.EOF):
+			return nil
+		case errors.Is(err, io.EOF):
+			return s.explainEnd()
+		case err != nil:
+			return err
+		}
+		if err := s.take(tagOf(s.line)); err != nil {
+			return err
+		}
+	}
+}
+
+func (s *scan) explainEnd() error {
+	if s.number == 1 && !bytes.HasPrefix([]byte(`{"`+headerTag), s.line[:min(len(s.line), len(headerTag)+2)]) {
+		return s.tampered("is not the start of an audit bundle")
+	}
+	if err := s.checkSealed(); err != nil {
+		return err
+	}
+	return fmt.Errorf("%w after record %d", ErrTruncated, s.sealed.records)
+}
+
+func (s *scan) checkSealed() error {
+	if s.sealed.offset > 0 && !s.sealed.head.isSigned(sealTag, s.sealed.key) {
+		return fmt.Errorf("%w: the signature over its first %d records is wrong", ErrTampered, s.sealed.records)
+	}
+	return nil
+}
+
+func (s *scan) take(tag string) (err error) {
+	switch after := s.previous; {
+	case after == "":
+		err = s.takeHeader()
+	case tag == keyTag && (after == headerTag || after == sealTag):
+		err = s.takeKey()
+	case tag == recordTag && after != headerTag:
+		err = s.takeRecord()
+	case tag == sealTag && after == recordTag, tag == lastTag && after == sealTag:
+		return s.takeSeal(tag)
+	default:
+		err = s.tampered("is malformed, or out of place")
+	}
+	s.at.advance(s.line)
+	s.previous = tag
+	return err
+}
+
+func (s *scan) takeHeader() error {
+	var header struct {
+		Version int    `json:"sandbox-audit"`
+		Log     string `json:"log"`
+	}
+	switch err := json.Unmarshal(s.line, &header); {
+	case bytes.HasPrefix(s.line, byteOrderMark), bytes.HasSuffix(s.line, []byte("\r\n")):
+		return s.tampered("has been saved as text, with a byte order mark or CRLF; copy a bundle as a binary file")
+	case err == nil && header.Version > version:
+		return fmt.Errorf("%w: the bundle has format %d, and this release reads up to %d", errors.ErrUnsupported, header.Version, version)
+	case !isID(header.Log) || !bytes.Equal(s.line, headerLine(header.Log)):
+		return s.tampered("is not the start of an audit bundle")
+	}
+	s.at.log = header.Log
+	return nil
+}
+
+func (s *scan) takeKey() error {
+	var line struct{ Key []byte }
+	_ = json.Unmarshal(s.line, &line) // then there is no key
+	public, err := x509.ParsePKIXPublicKey(line.Key)
+	if err == nil {
+		s.key, err = newKey(public)
+	}
+	if err != nil || !bytes.Equal(s.line, keyLine(s.key)) {
+		return s.tampered("is not a key")
+	}
+	if err := s.checkSealed(); err != nil || s.onKey == nil {
+		return err
+	}
+	return s.onKey(s.key)
+}
+
+func (s *scan) takeRecord() error {
+	var r Record
+	if json.Unmarshal(s.line, &r) != nil {
+		return s.tampered("is not a record")
+	}
+	if s.at.records, s.kind = s.at.records+1, r.Kind; r.Seq != s.at.records {
+		return s.tampered("has record %d in place of record %d", r.Seq, s.at.records)
+	}
+	if s.onRecord == nil {
+		return nil
+	}
+	return s.onRecord(r)
+}
+
+func (s *scan) takeSeal(tag string) error {
+	head, ok := parseSeal(s.line, tag)
+	switch {
+	case !ok:
+		return s.tampered("is not a seal")
+	case !s.at.isAt(head):
+		return s.tampered("does not match the lines since record %d", s.sealed.records)
+	case tag == lastTag && !head.isSigned(lastTag, s.key):
+		return s.tampered("has a wrong signature")
+	case tag == lastTag:
+		s.last = bytes.Clone(s.line)
+		return s.checkSealed()
+	}
+	s.at.advance(s.line)
+	s.previous, s.sealed.position, s.sealed.head, s.sealed.key, s.sealed.kind = tag, s.at, head, s.key, s.kind
+	if s.onSeal != nil {
+		s.onSeal(head)
+	}
+	return nil
+}
+
+// isTorn reports whether what follows the last good seal could be one write that a
+// power cut left with holes in it. Each write is on the disk before the next begins.
+func isTorn(rest io.Reader) (bool, error) {
+	s := scan{reader: bufio.NewReader(rest)}
+	for hasHole, isSealed := false, false; ; {
+		err := s.next()
+		tag := tagOf(s.line)
+		if hasHole = hasHole || bytes.IndexByte(s.line, 0) >= 0; isSealed && tag != "" && tag != lastTag {
+			return false, nil
+		}
+		switch isSealed = isSealed || tag == sealTag; {
+		case errors.Is(err, io.EOF):
+			return hasHole, nil
+		case err != nil && !errors.Is(err, ErrTampered):
+			return false, err
+		}
+	}
+}

@@ -1,0 +1,196 @@
+package audit
+
+import (
+	"cmp"
+	"context"
+	"crypto"
+	"encoding/pem"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/gofrs/flock"
+
+	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/hostfs"
+)
+
+// Test for these with [errors.Is].
+var (
+	// ErrNotFound is an id that names no log in this store.
+	ErrNotFound = catalog.ErrNotFound
+	// ErrInUse is a log that has a writer already.
+	ErrInUse = catalog.ErrInUse
+)
+
+const (
+	logSuffix = ".jsonl"
+	// openDir has a lock for each log that has not been closed.
+	openDir  = "open"
+	minQuota = 4 << 10
+)
+
+// Options configure a store.
+type Options struct {
+	// Signer has an Ed25519, ECDSA or RSA key, which may be in a KMS. It is called
+	// concurrently, and each decision waits for it. The default is the [LocalKey]
+	// in the store's file "key.pem".
+	Signer crypto.Signer
+	// Quota bounds the bytes that one run adds to a log, but for its closing records.
+	// The default is 256 MiB.
+	Quota int64
+	// Retention is how long a log is kept after its last record. The default is 30 days.
+	Retention time.Duration
+}
+
+// A Store is a directory of logs. Several processes may share one. It needs no closing.
+type Store struct {
+	dir       string
+	signer    signer
+	quota     int64
+	retention time.Duration
+	now       func() time.Time
+	// open holds this process's logs, by id.
+	open sync.Map
+}
+
+// Open returns the store in dir. It fails unless the signer works.
+func Open(dir string, opts Options) (_ *Store, err error) {
+	s := &Store{dir: dir, quota: cmp.Or(opts.Quota, 256<<20), retention: cmp.Or(opts.Retention, 30*24*time.Hour), now: time.Now}
+	if s.quota < minQuota || s.retention < 0 {
+		return nil, fmt.Errorf("the quota must be at least %d bytes, and the retention cannot be negative", minQuota)
+	}
+	if opts.Signer == nil {
+		if opts.Signer, err = LocalKey(filepath.Join(dir, "key.pem")); err != nil {
+			return nil, err
+		}
+	}
+	if s.signer, err = newSigner(opts.Signer); err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// Sub returns a store with the same options in a directory of this one. Neither sees the other's logs.
+func (s *Store) Sub(name string) *Store {
+	dir := filepath.Join(s.dir, catalog.FileName("in", name))
+	return &Store{dir: dir, signer: s.signer, quota: s.quota, retention: s.retention, now: s.now}
+}
+
+// PublicKey returns, in PEM, what a verifier needs.
+func (s *Store) PublicKey() []byte {
+	return pem.EncodeToMemory(&pem.Block{Type: "PUBLIC KEY", Bytes: s.signer.der})
+}
+
+func (s *Store) path(id string) string { return filepath.Join(s.dir, id+logSuffix) }
+
+func checkID(id string) error {
+	if !isID(id) {
+		return fmt.Errorf("log %.80q %w: an id is up to 64 small letters, digits and hyphens", id, ErrNotFound)
+	}
+	return nil
+}
+
+// lock is the sole right to write a log. It ends with the process.
+func (s *Store) lock(id string) (*flock.Flock, error) {
+	if err := checkID(id); err != nil {
+		return nil, err
+	}
+	path := filepath.Join(s.dir, openDir, id)
+	lock, err := hostfs.TryLock(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		if err = s.makeDirs(); err == nil {
+			lock, err = hostfs.TryLock(path)
+		}
+	}
+	if lock == nil && err == nil {
+		err = fmt.Errorf("log %s is %w", id, ErrInUse)
+	}
+	return lock, err
+}
+
+func (s *Store) makeDirs() error {
+	if err := os.MkdirAll(filepath.Join(s.dir, openDir), 0o700); err != nil {
+		return err
+	}
+	return hostfs.SyncDir(filepath.Dir(s.dir))
+}
+
+// Create starts a log, which must be closed.
+func (s *Store) Create(id string) (*Log, error) {
+	lock, err := s.lock(id)
+	if err != nil {
+		return nil, err
+	}
+	file, err := os.OpenFile(s.path(id), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		hostfs.RemoveLock(lock)
+		return nil, err
+	}
+	return s.newLog(writer{file: file, signer: s.signer, at: position{log: id}, newName: s.path(id)}, lock), nil
+}
+
+func (s *Store) newLog(w writer, lock *flock.Flock) *Log {
+	l := &Log{
+		id: w.at.log, failed: make(chan struct{}), writer: w, store: s, lock: lock,
+		seq: w.at.records, room: s.quota, denials: map[[32]byte]*denial{}, hasDecided: w.at.records > 0,
+	}
+	l.hidden.Store(new(hidden))
+	s.open.Store(l.id, l)
+	return l
+}
+
+// Info describes a log.
+type Info struct {
+	ID   string `json:"id"`
+	Size int64  `json:"size"`
+	// Changed is when it got its last record.
+	Changed time.Time `json:"changed"`
+}
+
+// List describes the logs, the least recently changed first.
+func (s *Store) List(ctx context.Context) (all []Info, _ error) {
+	entries, err := os.ReadDir(s.dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, entry := range entries {
+		if id, ok := strings.CutSuffix(entry.Name(), logSuffix); ok && entry.Type().IsRegular() && ctx.Err() == nil {
+			if info, err := entry.Info(); err == nil { // or it has just gone
+				all = append(all, Info{id, info.Size(), info.ModTime()})
+			}
+		}
+	}
+	slices.SortStableFunc(all, func(a, b Info) int { return a.Changed.Compare(b.Changed) })
+	return all, cmp.Or(err, ctx.Err())
+}
+
+// Collect deletes the logs that are past their retention, unless they are open or
+// among keep, and returns their ids.
+func (s *Store) Collect(ctx context.Context, keep map[string]bool) (deleted []string, _ error) {
+	isExpired := func(changed time.Time) bool { return s.now().Sub(changed) > s.retention }
+	all, err := s.List(ctx)
+	for _, info := range all {
+		if keep[info.ID] || !isExpired(info.Changed) || ctx.Err() != nil {
+			continue
+		}
+		lock, lockErr := s.lock(info.ID)
+		if lockErr != nil {
+			continue
+		}
+		if now, statErr := os.Stat(s.path(info.ID)); statErr == nil && isExpired(now.ModTime()) {
+			removeErr := os.Remove(s.path(info.ID))
+			if err = errors.Join(err, removeErr); removeErr == nil {
+				deleted = append(deleted, info.ID)
+			}
+		}
+		hostfs.RemoveLock(lock)
+	}
+	return deleted, err
+}
