@@ -97,9 +97,12 @@ func NewKey() (string, error) {
 
 // A Store is safe for concurrent use, and needs no closing.
 type Store struct {
+	handle
 	catalog   *catalog.Catalog
 	retention time.Duration
 }
+
+type handle = catalog.Handle
 
 // Open returns the store in dir, which must be one, or be empty or absent.
 func Open(dir string, opts Options) (*Store, error) {
@@ -113,7 +116,7 @@ func Open(dir string, opts Options) (*Store, error) {
 	if err := c.Claim(); err != nil {
 		return nil, err
 	}
-	return &Store{c, cmp.Or(opts.Retention, 30*24*time.Hour)}, nil
+	return &Store{c.Handle(), c, cmp.Or(opts.Retention, 30*24*time.Hour)}, nil
 }
 
 // using runs work on a snapshot, which counts as a use of it.
@@ -225,7 +228,7 @@ func (s *Store) Remove(ctx context.Context, id ID) error {
 		if _, pinned := t.Standing(whole); pinned {
 			return fmt.Errorf("snapshot %.12s is %w; unpin it first", whole, ErrInUse)
 		}
-		return t.Delete(whole)
+		return errors.Join(t.Delete(whole), t.SweepNotes())
 	})
 }
 
@@ -244,5 +247,5 @@ func (s *Store) Collect(ctx context.Context) (Collected, error) {
 	for i, id := range expired {
 		result.Expired[i] = ID(id)
 	}
-	return result, err
+	return result, errors.Join(err, s.catalog.SweepNotes())
 }

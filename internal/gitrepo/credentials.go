@@ -1,0 +1,51 @@
+package gitrepo
+
+import (
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+var (
+	secretKey = regexp.MustCompile(`\.(extraheader|\w*password|smtppass|\w*token|\w*secret)$`)
+	// Over HTTP a token often stands in the place of the user's name.
+	secretText = regexp.MustCompile(`(?i)https?://[^/\s]+@|://[^/\s:]*:[^/\s]+@|(password|token)=`)
+
+	remoteKey   = regexp.MustCompile(`^(remote|branch)\.(.+)\.(url|fetch|promisor|partialclonefilter|remote|merge)$`)
+	urlParts    = regexp.MustCompile(`(?s)^(\w[\w+.-]*://)(.*@)?([^?#]*)`)
+	scpAddress  = regexp.MustCompile(`^[\w.-]+@[\w.-]+:[\w./~-]+$`)
+	plainValue  = regexp.MustCompile(`^[^\x00-\x1f"\\]*$`)
+	nonURLValue = regexp.MustCompile(`^[^@?\s]*$`)
+)
+
+func (s setting) isCredential() bool {
+	return secretKey.MatchString(s.key) || secretText.MatchString(s.key) || secretText.MatchString(s.value)
+}
+
+// HoldsCredential reports whether a text in git's configuration format seems to.
+func HoldsCredential(text string) bool {
+	return slices.ContainsFunc(parseConfig(text), setting.isCredential)
+}
+
+// HasCredential is [HoldsCredential] for the repository's own configuration.
+func (r *Repo) HasCredential() bool { return slices.ContainsFunc(r.config.own, setting.isCredential) }
+
+// remotes writes the few settings that are known to be harmless anew, so that a
+// credential in a form that nobody foresaw stays behind as well.
+func (r *Repo) remotes() string {
+	var text strings.Builder
+	for _, s := range r.config.own {
+		key := remoteKey.FindStringSubmatch(s.key)
+		if key == nil || !plainValue.MatchString(key[2]+s.value) || !nonURLValue.MatchString(key[2]) {
+			continue
+		}
+		if url := urlParts.FindStringSubmatch(s.value); url != nil {
+			s.value = url[1] + url[3]
+		} else if !scpAddress.MatchString(s.value) && !nonURLValue.MatchString(s.value) {
+			continue
+		}
+		fmt.Fprintf(&text, "[%s \"%s\"]\n\t%s = \"%s\"\n", key[1], key[2], key[3], s.value)
+	}
+	return text.String()
+}

@@ -1,0 +1,93 @@
+package gitrepo
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+)
+
+const (
+	userName  = "sandbox"
+	userEmail = "sandbox@localhost"
+
+	// The index cannot know the inodes and change times that the files will get.
+	freshConfig = `[core]
+	repositoryformatversion = %d
+	bare = false
+	filemode = true
+	symlinks = true
+	ignorecase = false
+	autocrlf = false
+	checkstat = minimal
+	trustctime = false
+[gc]
+	auto = 0
+[user]
+	name = ` + userName + `
+	email = ` + userEmail + "\n"
+
+	// The commit holds each file byte for byte, so nothing may convert one.
+	freshAttributes = "* -text -ident !eol !filter !working-tree-encoding\n"
+)
+
+// Fresh describes a new repository, whose checkout equals its last commit.
+type Fresh struct {
+	Format  Format
+	Entries []Entry
+	// Time is the commit's.
+	Time     time.Time
+	Excludes string
+	// History, unless it is zero, comes before the commit.
+	History History
+}
+
+// Write stores the commit and its trees. It returns the other files of the git
+// directory, by path.
+func (f Fresh) Write(put Putter) (map[string]string, error) {
+	slices.SortFunc(f.Entries, func(a, b Entry) int { return strings.Compare(a.Path, b.Path) })
+	id, err := f.writeCommit(put)
+	if err != nil {
+		return nil, err
+	}
+	branch := f.History.Branch
+	if f.History.Head == "" {
+		branch = cmp.Or(branch, "refs/heads/main")
+	}
+	files := map[string]string{
+		"HEAD": fmt.Sprintf("%x\n", id), "config": f.config(), "index": string(f.Format.index(f.Entries)),
+		"info/attributes": freshAttributes, "info/exclude": f.Excludes,
+	}
+	if branch != "" {
+		files[branch], files["HEAD"] = files["HEAD"], "ref: "+branch+"\n"
+	}
+	var packed strings.Builder
+	for _, name := range slices.Sorted(maps.Keys(f.History.Refs)) {
+		fmt.Fprintln(&packed, f.History.Refs[name], name)
+	}
+	files["packed-refs"], files["shallow"] = packed.String(), f.History.Shallow
+	maps.DeleteFunc(files, func(_, text string) bool { return text == "" })
+	return files, nil
+}
+
+func (f Fresh) writeCommit(put Putter) ([]byte, error) {
+	top, err := writeTree(f.Entries, 0, put)
+	if err != nil {
+		return nil, err
+	}
+	text := fmt.Appendf(nil, "tree %x\n", top)
+	if f.History.Head != "" {
+		text = fmt.Appendf(text, "parent %s\n", f.History.Head)
+	}
+	who := fmt.Sprintf("%s <%s> %d +0000", userName, userEmail, f.Time.Unix())
+	return put("commit", fmt.Appendf(text, "author %[1]s\ncommitter %[1]s\n\nThe checkout as it was copied in\n", who))
+}
+
+func (f Fresh) config() string {
+	if f.Format == SHA256 {
+		return fmt.Sprintf(freshConfig, 1) + "[extensions]\n\tobjectformat = sha256\n" + f.History.Config
+	}
+	return fmt.Sprintf(freshConfig, 0) + f.History.Config
+}

@@ -1,0 +1,105 @@
+package gitrepo
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// History is what another repository needs in order to have the same commits.
+type History struct {
+	// Refs holds the branches, remote branches and tags, with ids in hexadecimal.
+	Refs map[string]string
+	// Branch is the current one's whole name, or "" if there is none. Head is its
+	// commit, or "" before the first.
+	Branch, Head string
+	// Shallow lists the commits whose parents were never fetched.
+	Shallow string
+	// Config has the remotes and what each branch follows, without credentials.
+	Config string
+	// Objects gives the host's file for each path under "objects".
+	Objects map[string]string
+}
+
+var (
+	refKinds   = []string{"refs/heads/", "refs/remotes/", "refs/tags/"}
+	objectID   = regexp.MustCompile(`^[0-9a-f]{40}([0-9a-f]{24})?$`)
+	objectFile = regexp.MustCompile(`^([0-9a-f]{2}/[0-9a-f]{38,62}|pack/\w+-[0-9a-f]+\.(pack|idx|promisor))$`)
+)
+
+// History reads the refs before it lists the objects, so that a commit made
+// meanwhile leaves no ref dangling.
+func (r *Repo) History() (History, error) {
+	h := History{Refs: map[string]string{}, Config: r.remotes(), Objects: map[string]string{}}
+	if storage := r.config.last("extensions.refstorage"); storage != "" && storage != "files" {
+		return h, fmt.Errorf("history cannot be copied from refs stored as %.40q: %w", storage, errors.ErrUnsupported)
+	}
+	head, headErr := readFile(filepath.Join(r.Dir, "HEAD"))
+	shallow, shallowErr := readFile(filepath.Join(r.Common, "shallow"))
+	if err := errors.Join(headErr, shallowErr, h.readRefs(r.Common)); err != nil {
+		return h, err
+	}
+	h.Head, h.Shallow = strings.TrimSpace(head), shallow
+	if branch, ok := strings.CutPrefix(h.Head, "ref: "); ok && strings.HasPrefix(branch, refKinds[0]) && fs.ValidPath(branch) {
+		h.Branch, h.Head = branch, h.Refs[branch]
+	} else if !objectID.MatchString(h.Head) {
+		return h, fmt.Errorf("%s: %w", filepath.Join(r.Dir, "HEAD"), errMalformed)
+	}
+	return h, h.listObjects(filepath.Join(r.Common, "objects"), map[string]bool{})
+}
+
+func (h History) readRefs(common string) error {
+	add := func(name, id string) {
+		isWanted := slices.ContainsFunc(refKinds, func(kind string) bool { return strings.HasPrefix(name, kind) })
+		if isWanted && objectID.MatchString(id) && !strings.HasSuffix(name, ".lock") {
+			h.Refs[name] = id
+		}
+	}
+	packed, err := readFile(filepath.Join(common, "packed-refs"))
+	for line := range strings.Lines(packed) {
+		id, name, _ := strings.Cut(strings.TrimSpace(line), " ")
+		add(name, id)
+	}
+	return errors.Join(err, eachFile(filepath.Join(common, "refs"), func(name, path string) error {
+		id, err := readFile(path)
+		add("refs/"+name, strings.TrimSpace(id))
+		return err
+	}))
+}
+
+// listObjects includes those that the repository borrows from others.
+func (h History) listObjects(dir string, seen map[string]bool) error {
+	if dir = resolved(dir); seen[dir] {
+		return nil
+	}
+	seen[dir] = true
+	alternates, err := readFile(filepath.Join(dir, "info", "alternates"))
+	for line := range strings.Lines(alternates) {
+		if line = strings.TrimRight(line, "\r\n"); line != "" && line[0] != '#' {
+			err = errors.Join(err, h.listObjects(from(dir, line), seen))
+		}
+	}
+	return errors.Join(err, eachFile(dir, func(name, path string) error {
+		if objectFile.MatchString(name) {
+			h.Objects[name] = path
+		}
+		return nil
+	}))
+}
+
+func eachFile(dir string, visit func(name, path string) error) error {
+	return fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil {
+			return fmt.Errorf("%s: %w", dir, err)
+		}
+		if !entry.Type().IsRegular() {
+			return nil
+		}
+		return visit(name, filepath.Join(dir, name))
+	})
+}

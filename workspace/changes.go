@@ -1,0 +1,149 @@
+package workspace
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"strings"
+
+	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/merkle"
+	"github.com/sandbox/sandbox/snapshot"
+)
+
+// A Gate has a say in each file that leaves. The zero value adds nothing to this
+// package's own checks.
+type Gate struct {
+	// Secrets holds known values, by name. A file is refused if its path or contents
+	// hold one: as it is, in base64 or in UTF-16.
+	Secrets map[string][]string
+	// Decide is called once for each file that is not skipped, with the action "patch"
+	// or "apply", and may wait. It is told of this package's own verdict, which is nil
+	// or matches [ErrRefused], [ErrNeedsApproval] or [ErrConflict], but cannot overturn
+	// it. An error refuses the file. All are decided before any is written.
+	Decide func(ctx context.Context, action string, f File, refusal error) error
+	// Done is told the outcome of a whole WritePatch or Apply.
+	Done func(action string, err error)
+}
+
+// An Op is what became of a file.
+type Op string
+
+// The kinds of change. A renamed file may be modified too.
+const (
+	Added    Op = "added"
+	Modified Op = "modified"
+	Removed  Op = "removed"
+	Renamed  Op = "renamed"
+)
+
+// A File is one change. Its paths are the guest's choice, so quote them for display.
+type File struct {
+	// Path is relative to the checkout, with slashes. A secret in it is masked. A
+	// directory that is refused for its name is one File.
+	Path string
+	// OldPath is set if the file was renamed.
+	OldPath string
+	Op      Op
+	// A mode is 0o644, 0o755 or that of a link, and zero on a side that has no file.
+	OldMode, Mode fs.FileMode
+	// Size and SHA256, in hexadecimal, are those of the new contents or of a link's
+	// target. There is no hash for what is removed, holds a secret or cannot be read.
+	Size   int64
+	SHA256 string
+	// NeedsApproval says that the file can run by itself on the host.
+	NeedsApproval bool
+	// Refused, unless it is nil, matches [ErrRefused] and says why the file cannot leave.
+	Refused error
+}
+
+// Changes are how a guest's tree differs from a [Workspace]. They are safe for
+// concurrent use, and last as long as both snapshots do.
+type Changes struct {
+	workspace *Workspace
+	after     string
+	gate      Gate
+	rules     rules
+	base      merkle.Node
+	list      []*change
+	// The guest has removed goneDirs, and has put newDirs in the places of files.
+	goneDirs, newDirs map[string]bool
+}
+
+type change struct {
+	File
+	old, current side
+	similarity   int
+	// barred holds whichever other files leave; barredFromPatch, only for a patch.
+	barred, barredFromPatch error
+}
+
+// A side is a file before or after a change. It has no path if there is none.
+type side struct {
+	path string
+	node merkle.Node
+	digest
+}
+
+func (s side) exists() bool { return s.path != "" }
+func (s side) isLink() bool { return s.node.Target != "" }
+
+// Changes compares the workspace with after, a directory snapshot of what a guest
+// made of it. Only the files count, so the guest's commits are flattened. New files
+// that the rules at the time of the capture ignore are not changes.
+func (w *Workspace) Changes(ctx context.Context, after snapshot.ID, gate Gate) (*Changes, error) {
+	c := &Changes{workspace: w, after: string(after), gate: gate, rules: newRules(w.record), goneDirs: map[string]bool{}, newDirs: map[string]bool{}}
+	err := c.reading(ctx, func(t *catalog.Tx, base, after catalog.Snapshot) (err error) {
+		if c.after = after.ID; after.Kind != snapshot.Directory {
+			return fmt.Errorf("snapshot %.12s is of a %s, not a directory: %w", after.ID, after.Kind, errors.ErrUnsupported)
+		}
+		if c.base, err = t.Top(base.Root); err != nil {
+			return err
+		}
+		top, err := t.Top(after.Root)
+		if err != nil {
+			return err
+		}
+		d := differ{Changes: c, forest: t.Forest}
+		if err := d.directory(ctx, ".", c.base, top, ignores{}, false); err != nil {
+			return err
+		}
+		if err := c.describe(ctx, t.Forest); err != nil {
+			return err
+		}
+		slices.SortStableFunc(c.list, func(a, b *change) int { return strings.Compare(a.Path, b.Path) })
+		return c.foresee(ctx, t.Forest)
+	})
+	if err != nil {
+		return nil, fmt.Errorf("compare with %s: %w", w.record.Dir, err)
+	}
+	return c, nil
+}
+
+// reading runs work while both snapshots are sure to be whole.
+func (c *Changes) reading(ctx context.Context, work func(t *catalog.Tx, base, after catalog.Snapshot) error) error {
+	return c.workspace.catalog.Do(ctx, func(t *catalog.Tx) error {
+		base, baseErr := t.Use(string(c.workspace.id))
+		after, err := t.Use(c.after)
+		if err := errors.Join(baseErr, err); err != nil {
+			return err
+		}
+		return work(t, base, after)
+	})
+}
+
+// inForest is reading, for work that needs only the objects.
+func (c *Changes) inForest(ctx context.Context, work func(merkle.Forest) error) error {
+	return c.reading(ctx, func(t *catalog.Tx, _, _ catalog.Snapshot) error { return work(t.Forest) })
+}
+
+// Files lists the changes, by path.
+func (c *Changes) Files() []File {
+	files := make([]File, len(c.list))
+	for i, ch := range c.list {
+		files[i] = ch.File
+	}
+	return files
+}

@@ -1,0 +1,86 @@
+package workspace
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Test for these with [errors.Is].
+var (
+	// ErrRefused is a file that may not leave, by this package's verdict or the gate's.
+	ErrRefused = errors.New("refused")
+	// ErrNeedsApproval is a file that runs by itself on the host, and is not in [Review.Approve].
+	ErrNeedsApproval = errors.New("needs approval, since it can run by itself on the host")
+	// ErrConflict is a file that has changed on the host since it was captured.
+	ErrConflict = errors.New("changed on the host")
+	// ErrLimit is a checkout, or a set of changes, that is too large.
+	ErrLimit = provider.ErrLimit
+)
+
+func refuse(why string) error { return fmt.Errorf("%w: %s", ErrRefused, why) }
+
+var (
+	errGitName     = refuse("its name can be taken for .git")
+	errStrayName   = refuse("its name can be taken for a way out of its directory")
+	errLeftOut     = refuse("its path is left out of the workspace")
+	errSpecial     = refuse("it is not a file or a link")
+	errLinkedRules = refuse("git does not let .gitmodules be a link")
+	errCollision   = refuse("some filesystems cannot tell its path from another")
+	errThroughLink = refuse("its path passes through a link")
+	errBlocked     = refuse("a file that stays behind is in its way")
+	errLinkOut     = refuse("it makes a link lead out of the checkout")
+	errLinkToGit   = refuse("it makes a link lead into .git")
+	errLinkLeftOut = refuse("it makes a link lead to a path that is left out")
+	errLinkChain   = refuse("it makes a link lead through too many others")
+	errLongPath    = fmt.Errorf("%w: %w: a path may have %d bytes", ErrRefused, ErrLimit, maxPath)
+	errLargeFile   = fmt.Errorf("%w: %w: a changed file may have %d MiB", ErrRefused, ErrLimit, maxFileSize>>20)
+)
+
+// A FileError is what is wrong with one file.
+type FileError struct {
+	Path string
+	Err  error
+}
+
+func (e *FileError) Error() string { return fmt.Sprintf("%.256q: %v", e.Path, e.Err) }
+func (e *FileError) Unwrap() error { return e.Err }
+
+// An Error lists every file that stopped a patch or an Apply. It matches each one's error.
+type Error struct{ Files []*FileError }
+
+// Error gives a line to each of the first hundred files.
+func (e *Error) Error() string {
+	const shown = 100
+	var lines []string
+	for _, f := range e.Files[:min(shown, len(e.Files))] {
+		lines = append(lines, f.Error())
+	}
+	if len(e.Files) > shown {
+		lines = append(lines, fmt.Sprintf("and %d more files", len(e.Files)-shown))
+	}
+	return strings.Join(lines, "\n")
+}
+
+func (e *Error) Unwrap() []error {
+	errs := make([]error, len(e.Files))
+	for i, f := range e.Files {
+		errs[i] = f
+	}
+	return errs
+}
+
+func (e *Error) add(path string, err error) {
+	if err != nil {
+		e.Files = append(e.Files, &FileError{path, err})
+	}
+}
+
+func (e *Error) orNil() error {
+	if len(e.Files) == 0 {
+		return nil
+	}
+	return e
+}

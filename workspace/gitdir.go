@@ -1,0 +1,106 @@
+package workspace
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/sandbox/sandbox/internal/gitrepo"
+	"github.com/sandbox/sandbox/internal/merkle"
+)
+
+// gitDirectory makes the guest's .git. Of the host's, only history can get into it.
+func (in *intake) gitDirectory(ctx context.Context, fresh gitrepo.Fresh) (merkle.Node, error) {
+	texts, err := fresh.Write(in.putObject)
+	if err != nil {
+		return merkle.Node{}, err
+	}
+	files := map[string]merkle.Node{}
+	add := func(path string, extents []merkle.Extent) {
+		node := in.node("", 0o644, fixedTime)
+		if path == "index" { // so git looks into the files that an edit could leave with their time
+			node = in.node("", 0o644, fresh.Time)
+		}
+		node.Extents = extents
+		files[path] = node
+	}
+	for path, text := range texts {
+		_, writeErr := in.plain.Write([]byte(text))
+		extents, err := in.plain.End()
+		if err := errors.Join(writeErr, err); err != nil {
+			return merkle.Node{}, err
+		}
+		add(path, extents)
+	}
+	for id, extents := range in.current.Loose {
+		add(fmt.Sprintf("objects/%x/%x", id[:1], id[1:]), extents)
+	}
+	for name, onHost := range fresh.History.Objects {
+		if _, made := files["objects/"+name]; made {
+			continue
+		}
+		extents, err := in.historyFile(ctx, gitName+"/objects/"+name, onHost)
+		if err != nil {
+			return merkle.Node{}, fmt.Errorf("copy history: %w", err)
+		}
+		add("objects/"+name, extents)
+	}
+	return in.nest(gitName, files, "refs", "hooks")
+}
+
+func (in *intake) historyFile(ctx context.Context, path, onHost string) ([]merkle.Extent, error) {
+	info, err := os.Stat(onHost)
+	if err == nil {
+		err = in.count(info.Size())
+	}
+	if err != nil {
+		return nil, err
+	}
+	stored, known := in.recall(path, info)
+	if !known {
+		file, err := os.Open(onHost)
+		if err != nil {
+			return nil, err
+		}
+		defer file.Close()
+		copyErr := in.copy(ctx, in.plain, file, info.Size())
+		stored.Extents, err = in.plain.End()
+		if err := errors.Join(copyErr, err); err != nil {
+			return nil, err
+		}
+		stored.Stamp, in.hasRead = stampOf(info), true
+	}
+	in.note(path, stored)
+	return stored.Extents, nil
+}
+
+// nest makes a directory of files by their paths, which has the named subdirectories in any case.
+func (in *intake) nest(name string, files map[string]merkle.Node, always ...string) (merkle.Node, error) {
+	var children []merkle.Node
+	subdirs := map[string]map[string]merkle.Node{}
+	for _, subdir := range always {
+		subdirs[subdir] = map[string]merkle.Node{}
+	}
+	for path, node := range files {
+		first, rest, deeper := strings.Cut(path, "/")
+		switch {
+		case !deeper:
+			node.Name = first
+			children = append(children, node)
+		case subdirs[first] == nil:
+			subdirs[first] = map[string]merkle.Node{rest: node}
+		default:
+			subdirs[first][rest] = node
+		}
+	}
+	for subdir, inside := range subdirs {
+		child, err := in.nest(subdir, inside)
+		if err != nil {
+			return child, err
+		}
+		children = append(children, child)
+	}
+	return in.directory(name, children)
+}

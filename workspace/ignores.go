@@ -1,0 +1,120 @@
+package workspace
+
+import (
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/gitrepo"
+	"github.com/sandbox/sandbox/internal/ignore"
+)
+
+const ignoreFile = ".gitignore"
+
+// An ignoreSource is one file of git's patterns.
+type ignoreSource struct {
+	Text string
+	// Lead goes before a path, for patterns from above the workspace.
+	Lead    string
+	AnyCase bool
+	// StartsRepository ends the reach of all earlier sources.
+	StartsRepository bool
+}
+
+// ignores are the patterns in force in one directory, weakest first.
+type ignores struct {
+	layers []ignoreLayer
+	// all is set in an ignored directory, which is entered only for its tracked files.
+	all bool
+}
+
+type ignoreLayer struct {
+	list      ignore.List
+	dir, lead string
+}
+
+// with adds the sources that begin at dir.
+func (in ignores) with(dir string, sources []ignoreSource) ignores {
+	for _, source := range sources {
+		if source.StartsRepository {
+			in = ignores{}
+		}
+		in.layers = append(slices.Clip(in.layers), ignoreLayer{ignore.Parse(source.Text, source.AnyCase), dir, source.Lead})
+	}
+	return in
+}
+
+func (in ignores) match(path string, isDir bool) bool {
+	if in.all {
+		return true
+	}
+	for _, layer := range slices.Backward(in.layers) {
+		if matched, decided := layer.list.Match(layer.lead+below(layer.dir, path), isDir); decided {
+			return matched
+		}
+	}
+	return false
+}
+
+// below returns a path relative to a directory above it.
+func below(dir, path string) string {
+	if dir == "." {
+		return path
+	}
+	return path[len(dir)+1:]
+}
+
+// readIgnoreFile follows no link, as git does not.
+func readIgnoreFile(dir *os.Root) (string, error) {
+	if info, err := dir.Lstat(ignoreFile); err != nil || !info.Mode().IsRegular() {
+		return "", ignoreAbsent(err)
+	}
+	text, err := dir.ReadFile(ignoreFile)
+	if err != nil {
+		return "", &fs.PathError{Op: "read", Path: filepath.Join(dir.Name(), ignoreFile), Err: fileops.Cause(err)}
+	}
+	return string(text), nil
+}
+
+// outerSources returns the patterns that reach the directory at prefix from the
+// repository and the directories above, and whether they ignore all of it.
+func outerSources(repo *gitrepo.Repo, prefix string) (sources []ignoreSource, ignored bool, _ error) {
+	excludes, err := repo.Excludes()
+	if err != nil {
+		return nil, false, err
+	}
+	sources = []ignoreSource{{Text: excludes, Lead: prefix, AnyCase: repo.IgnoresCase(), StartsRepository: true}}
+	inForce := ignores{}.with(".", []ignoreSource{{Text: excludes, AnyCase: repo.IgnoresCase()}})
+	for dir, rest := ".", prefix; rest != ""; {
+		root, err := os.OpenRoot(filepath.Join(repo.Top, dir))
+		if err != nil {
+			return nil, false, err
+		}
+		source := ignoreSource{AnyCase: repo.IgnoresCase()}
+		source.Text, err = readIgnoreFile(root)
+		if root.Close(); err != nil {
+			return nil, false, err
+		}
+		inForce, source.Lead = inForce.with(dir, []ignoreSource{source}), rest
+		_, rest, _ = strings.Cut(rest, "/")
+		dir = prefix[:len(prefix)-len(rest)-1]
+		sources, ignored = append(sources, source), ignored || inForce.match(dir, true)
+	}
+	return sources, ignored, nil
+}
+
+// guestExcludes lets git in the guest ignore what the patterns outside the copy do.
+func guestExcludes(sources []ignoreSource) string {
+	var text strings.Builder
+	for _, source := range sources {
+		if source.Lead == "" {
+			text.WriteString(source.Text + "\n")
+		} else {
+			text.WriteString(ignore.Unanchored(source.Text))
+		}
+	}
+	return text.String()
+}

@@ -1,0 +1,127 @@
+package workspace
+
+import (
+	"context"
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/sandbox/sandbox/internal/alias"
+	"github.com/sandbox/sandbox/internal/tree"
+)
+
+const (
+	maxHops = 40
+	// maxSteps bounds the names that following all of a tree's links may take.
+	maxSteps = 5_000_000
+)
+
+// checkLinks follows every link in the tree, since a change can bend one that was
+// there before. It refuses the changes on the way of any that goes astray.
+func (l *layout) checkLinks(ctx context.Context, changes []*change) error {
+	if !slices.ContainsFunc(changes, func(ch *change) bool { return ch.old.isLink() || ch.current.isLink() }) {
+		return nil
+	}
+	for queue := []*place{l.top}; len(queue) > 0; queue = queue[1:] {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		switch p := queue[0]; {
+		case p.gone, path.Base(p.path) == gitName:
+		case p.target != "":
+			if l.checkLink(p); l.steps > maxSteps {
+				return fmt.Errorf("%w: the links may lead through %d names in all", ErrLimit, maxSteps)
+			}
+		default:
+			for _, twins := range l.entriesOf(p) {
+				queue = append(queue, twins...)
+			}
+		}
+	}
+	return nil
+}
+
+func (l *layout) checkLink(link *place) {
+	trip := trip{layout: l}
+	end, err := trip.follow(link)
+	if len(trip.causes) == 0 {
+		return
+	}
+	if err == nil && end != l.top && l.rules.withholds(end.path, end.isDir) {
+		err = errLinkLeftOut
+	}
+	for _, ch := range trip.causes {
+		// A link that is astray by itself does not taint those that it passes through.
+		if link.relinkedBy == nil || ch == link.relinkedBy {
+			l.judge(ch, err)
+		}
+	}
+}
+
+// A trip is the resolving of one link.
+type trip struct {
+	*layout
+	hops   int
+	active []*place
+	causes []*change
+}
+
+var windowsDrive = regexp.MustCompile(`^[A-Za-z]:`)
+
+func (t *trip) follow(link *place) (at *place, err error) {
+	if link.relinkedBy != nil {
+		t.causes = append(t.causes, link.relinkedBy)
+	}
+	switch t.hops++; {
+	case slices.Contains(t.active, link): // a loop leads nowhere
+		return &place{path: link.path, parent: link.parent}, nil
+	case t.hops > maxHops:
+		return nil, errLinkChain
+	case path.IsAbs(link.target), windowsDrive.MatchString(link.target):
+		return nil, errLinkOut
+	}
+	t.active = append(t.active, link)
+	defer func() { t.active = t.active[:len(t.active)-1] }()
+	at = link.parent
+	for name := range strings.SplitSeq(link.target, "/") {
+		t.steps++
+		if at, err = t.step(at, name); err != nil {
+			return nil, err
+		}
+	}
+	return at, nil
+}
+
+// step goes on through names that do not exist, since they may come to.
+func (t *trip) step(from *place, name string) (*place, error) {
+	switch {
+	case name == "", name == ".":
+		return from, nil
+	case name == ".." && from.parent != nil:
+		return from.parent, nil
+	case alias.Strays(name):
+		return nil, errLinkOut
+	case alias.IsGit(name):
+		return nil, errLinkToGit
+	case len(from.path) > maxPath:
+		return nil, errLongPath
+	}
+	for _, p := range t.entriesOf(from)[alias.Name(name)] {
+		if p.relinkedBy != nil && (p.gone || p.target == "") {
+			t.causes = append(t.causes, p.relinkedBy)
+		}
+	}
+	next, twin := t.lookup(from, name)
+	if next == nil {
+		next = twin
+	}
+	switch {
+	case next == nil:
+		return &place{path: tree.Join(from.path, name), parent: from}, nil
+	case next.target != "":
+		return t.follow(next)
+	}
+	return next, nil
+}

@@ -1,0 +1,31 @@
+package workspace
+
+import (
+	"io/fs"
+	"time"
+)
+
+// A stamp changes whenever a file's contents do.
+type stamp struct {
+	_              struct{} `cbor:",toarray"`
+	Size, Modified int64
+	// Changed is a time that no program can set back, or zero if there is none to trust.
+	Changed int64
+	Inode   uint64
+}
+
+func stampOf(info fs.FileInfo) stamp {
+	s := stamp{Size: info.Size(), Modified: info.ModTime().UnixNano()}
+	s.Changed, s.Inode = changeOf(info)
+	return s
+}
+
+// settledBy reports whether a write after the given time would change the stamp,
+// which one within the same tick of the filesystem's clock does not.
+func (s stamp) settledBy(at time.Time) bool {
+	tick := 25 * time.Millisecond
+	if s.Changed%int64(time.Second) == 0 {
+		tick = 2 * time.Second
+	}
+	return time.Unix(0, s.Changed).Add(tick).Before(at)
+}

@@ -1,0 +1,11 @@
+package workspace
+
+import (
+	"io/fs"
+	"syscall"
+)
+
+func changeOf(info fs.FileInfo) (nanoseconds int64, inode uint64) {
+	stat := info.Sys().(*syscall.Stat_t)
+	return stat.Ctimespec.Nano(), stat.Ino
+}

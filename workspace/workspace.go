@@ -1,0 +1,115 @@
+// Package workspace copies a checkout into a snapshot for a sandbox to work on,
+// and brings reviewed changes back, as a patch or in place.
+//
+// It needs no sandbox: the host compares two stored trees, trusts nothing about
+// the second, and never runs git.
+package workspace
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+
+	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/gitrepo"
+	"github.com/sandbox/sandbox/snapshot"
+)
+
+// Options adjust a [Capture]. The zero value leaves out all that looks like a credential.
+type Options struct {
+	// LeaveOut adds patterns, written as in .gitignore, to the list of what is left out.
+	LeaveOut []string
+	// Keep takes what its patterns match from the default list, and from what git
+	// ignores. LeaveOut comes first.
+	Keep []string
+	// History puts the repository's commits under the fresh one. They can hold old
+	// keys, and files that are left out.
+	History bool
+	// UID and GID own the files in the guest.
+	UID, GID int
+}
+
+// LeftOut is a file, or a whole directory, that is not in the copy.
+type LeftOut struct {
+	Path   string `json:"path"`
+	Reason Reason `json:"reason"`
+}
+
+// A Reason says why something was left out.
+type Reason string
+
+// The reasons.
+const (
+	Ignored    Reason = "ignored by git"
+	Credential Reason = "may hold credentials"
+	PrivateKey Reason = "holds a private key"
+	Requested  Reason = "left out on request"
+	Reserved   Reason = "reserved for version control or this library"
+	Special    Reason = "not a file, link or directory"
+)
+
+// A Workspace is a checkout as it stood at one time. It is safe for concurrent
+// use, needs no closing, and lasts as long as its snapshot.
+type Workspace struct {
+	catalog *catalog.Catalog
+	id      snapshot.ID
+	record  record
+}
+
+// A record is what judging changes needs beyond the tree. It is a note beside the
+// snapshot, where no guest and no import can write.
+type record struct {
+	Dir string
+	// Prefix leads from the top of a repository around Dir to Dir, with a final slash.
+	Prefix         string
+	Format         gitrepo.Format
+	LeaveOut, Keep []string
+	LeftOut        []LeftOut
+	// Ignores holds the patterns that begin at each directory.
+	Ignores map[string][]ignoreSource
+	// Obeyed are the paths that run by themselves although their names do not say so.
+	Obeyed []string
+}
+
+const recordNote = "workspace"
+
+var errNoStore = errors.New("there is no snapshot store")
+
+// Open returns what [Capture] made earlier in this store, by its snapshot. It
+// settles an Apply that was cut short.
+func Open(ctx context.Context, store *snapshot.Store, id snapshot.ID) (*Workspace, error) {
+	if store == nil {
+		return nil, errNoStore
+	}
+	w := &Workspace{catalog: catalog.Behind(store)}
+	err := w.catalog.Do(ctx, func(t *catalog.Tx) error {
+		found, err := t.Use(string(id))
+		if err != nil {
+			return err
+		}
+		w.id = snapshot.ID(found.ID)
+		err = readNote(t, found.ID, recordNote, &w.record)
+		if errors.Is(err, fs.ErrNotExist) {
+			return fmt.Errorf("workspace %w: snapshot %.12s was not captured in this store", snapshot.ErrNotFound, found.ID)
+		}
+		return err
+	})
+	if err == nil {
+		err = w.alone(ctx, func() error { return nil })
+	}
+	if err != nil {
+		return nil, err
+	}
+	return w, nil
+}
+
+// Snapshot is the copy, for a sandbox to mount.
+func (w *Workspace) Snapshot() snapshot.ID { return w.id }
+
+// Dir is the checkout on the host: absolute, and without links.
+func (w *Workspace) Dir() string { return w.record.Dir }
+
+// LeftOut lists what is not in the copy, by path.
+func (w *Workspace) LeftOut() []LeftOut { return slices.Clone(w.record.LeftOut) }
