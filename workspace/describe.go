@@ -115,7 +115,7 @@ func (c *Changes) complete(ch *change, scanner *catalog.Scanner) {
 		ch.Op, ch.OldPath = Renamed, scanner.Mask(old.path)
 	}
 	for _, s := range []side{old, current} {
-		ch.NeedsApproval = ch.NeedsApproval || s.exists() && c.rules.autorun.covers(s.path)
+		ch.NeedsApproval = ch.NeedsApproval || s.exists() && (isTooLong(s.path) || c.rules.autorun.covers(s.path))
 	}
 	if current.secret != nil {
 		ch.barred = refuse(fmt.Sprintf("it holds the secret %.64q", *current.secret))

@@ -13,7 +13,8 @@ import (
 )
 
 const (
-	maxChanges = 100_000
+	maxChanges   = 100_000
+	maxPathBytes = 16 << 20
 	// Sizes count holes, which take as long to write as data.
 	maxFileSize    = 1 << 30
 	maxChangedSize = 4 << 30
@@ -22,9 +23,9 @@ const (
 // A differ finds the files that may have changed, and reads none of them.
 type differ struct {
 	*Changes
-	forest merkle.Forest
-	names  int
-	size   int64
+	forest           merkle.Forest
+	names, pathBytes int
+	size             int64
 }
 
 // directory compares the entries of two nodes. What is not a directory has none.
@@ -42,6 +43,12 @@ func (d *differ) directory(ctx context.Context, dir string, old, current merkle.
 	}
 	if d.names += len(after); d.names > maxNames {
 		return fmt.Errorf("%w: the changed directories may have %d entries", ErrLimit, maxNames)
+	}
+	for _, entry := range after {
+		d.pathBytes += len(dir) + len(entry.Name)
+	}
+	if d.pathBytes > maxPathBytes {
+		return fmt.Errorf("%w: the paths in the changed directories may have %d MiB", ErrLimit, maxPathBytes>>20)
 	}
 	in, runs = in.with(dir, d.workspace.record.Ignores[dir]), runs || looksLikeRepository(after)
 	for len(before)+len(after) > 0 && err == nil {

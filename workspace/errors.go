@@ -35,7 +35,7 @@ var (
 	errLinkToGit   = refuse("it makes a link lead into .git")
 	errLinkLeftOut = refuse("it makes a link lead to a path that is left out")
 	errLinkChain   = refuse("it makes a link lead through too many others")
-	errLongPath    = fmt.Errorf("%w: %w: a path may have %d bytes", ErrRefused, ErrLimit, maxPath)
+	errLongPath    = fmt.Errorf("%w: %w: a path may have %d bytes and %d levels", ErrRefused, ErrLimit, maxPath, maxDepth)
 	errLargeFile   = fmt.Errorf("%w: %w: a changed file may have %d MiB", ErrRefused, ErrLimit, maxFileSize>>20)
 )
 

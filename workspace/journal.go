@@ -9,6 +9,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/sandbox/sandbox/internal/fileops"
@@ -72,7 +73,7 @@ func (w *Workspace) settle() error {
 	if err != nil {
 		return ignoreAbsent(err)
 	}
-	if decoding.Unmarshal(data, j) != nil || filepath.Base(j.Stage) != j.Stage || len(j.Stage) <= len(stagePrefix) {
+	if decoding.Unmarshal(data, j) != nil || filepath.Base(j.Stage) != j.Stage || !strings.HasPrefix(j.Stage, stagePrefix) {
 		return objects.Corrupt("%s is malformed; check the checkout, and remove that file", j.file)
 	}
 	if j.root, err = hostfs.OpenRoot(w.record.Dir); err != nil {

@@ -21,9 +21,11 @@ type layout struct {
 	*Changes
 	list func(dir *place) ([]*place, error)
 	top  *place
+	// dirs saves walking down to the same directory for each of its files.
+	dirs map[string]*place
 	// err is the first failure to read the tree, which voids all verdicts.
-	err   error
-	steps int
+	err      error
+	followed int
 
 	verdicts map[*change]error
 	// These are in the order in which they must happen.
@@ -45,7 +47,8 @@ type place struct {
 }
 
 func (c *Changes) newLayout(list func(*place) ([]*place, error)) *layout {
-	return &layout{Changes: c, list: list, top: &place{path: ".", isDir: true, node: c.base}, verdicts: map[*change]error{}}
+	top := &place{path: ".", isDir: true, node: c.base}
+	return &layout{Changes: c, list: list, top: top, dirs: map[string]*place{".": top}, verdicts: map[*change]error{}}
 }
 
 // capturedLayout starts from the workspace as it was copied.
@@ -89,14 +92,16 @@ func (l *layout) entriesOf(dir *place) map[string][]*place {
 		l.err = err
 	}
 	for _, p := range places {
-		dir.adopt(p)
+		l.adopt(dir, p)
 	}
 	return dir.entries
 }
 
-func (p *place) adopt(child *place) *place {
+func (l *layout) adopt(dir, child *place) *place {
 	key := alias.Name(path.Base(child.path))
-	child.parent, p.entries[key] = p, append(p.entries[key], child)
+	if child.parent, dir.entries[key] = dir, append(dir.entries[key], child); child.isDir {
+		l.dirs[child.path] = child
+	}
 	return child
 }
 
@@ -116,8 +121,8 @@ func (l *layout) lookup(dir *place, name string) (exact, twin *place) {
 
 // find follows no link, and returns nil if there is no such path.
 func (l *layout) find(name string) *place {
-	if name == "." {
-		return l.top
+	if known := l.dirs[name]; known != nil {
+		return known
 	}
 	dir := l.find(path.Dir(name))
 	if dir == nil {
@@ -187,6 +192,7 @@ func (l *layout) vacate(dir *place) bool {
 		return false
 	}
 	dir.gone, l.removedDirs = true, append(l.removedDirs, dir.path)
+	delete(l.dirs, dir.path)
 	return true
 }
 
@@ -215,12 +221,12 @@ func (l *layout) claim(dir *place, name string) (*place, error) {
 	case twin != nil && !l.vacate(twin):
 		return nil, errCollision
 	}
-	return dir.adopt(&place{path: name}), nil
+	return l.adopt(dir, &place{path: name}), nil
 }
 
 func (l *layout) makeDir(name string) (*place, error) {
-	if name == "." {
-		return l.top, nil
+	if known := l.dirs[name]; known != nil {
+		return known, nil
 	}
 	parent, err := l.makeDir(path.Dir(name))
 	if err != nil {
@@ -235,6 +241,7 @@ func (l *layout) makeDir(name string) (*place, error) {
 	p, err := l.claim(parent, name)
 	if err == nil {
 		p.isDir, p.entries, l.madeDirs = true, map[string][]*place{}, append(l.madeDirs, name)
+		l.dirs[name] = p
 	}
 	return p, err
 }

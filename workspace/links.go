@@ -14,8 +14,8 @@ import (
 
 const (
 	maxHops = 40
-	// maxSteps bounds the names that following all of a tree's links may take.
-	maxSteps = 5_000_000
+	// maxFollowed bounds the bytes of the targets that following all of a tree's links may take.
+	maxFollowed = 16 << 20
 )
 
 // checkLinks follows every link in the tree, since a change can bend one that was
@@ -31,8 +31,8 @@ func (l *layout) checkLinks(ctx context.Context, changes []*change) error {
 		switch p := queue[0]; {
 		case p.gone, path.Base(p.path) == gitName:
 		case p.target != "":
-			if l.checkLink(p); l.steps > maxSteps {
-				return fmt.Errorf("%w: the links may lead through %d names in all", ErrLimit, maxSteps)
+			if l.checkLink(p); l.followed > maxFollowed {
+				return fmt.Errorf("%w: the links may lead through %d MiB of targets in all", ErrLimit, maxFollowed>>20)
 			}
 		default:
 			for _, twins := range l.entriesOf(p) {
@@ -82,11 +82,10 @@ func (t *trip) follow(link *place) (at *place, err error) {
 	case path.IsAbs(link.target), windowsDrive.MatchString(link.target):
 		return nil, errLinkOut
 	}
-	t.active = append(t.active, link)
+	t.active, t.followed = append(t.active, link), t.followed+len(link.target)
 	defer func() { t.active = t.active[:len(t.active)-1] }()
 	at = link.parent
 	for name := range strings.SplitSeq(link.target, "/") {
-		t.steps++
 		if at, err = t.step(at, name); err != nil {
 			return nil, err
 		}
@@ -105,8 +104,6 @@ func (t *trip) step(from *place, name string) (*place, error) {
 		return nil, errLinkOut
 	case alias.IsGit(name):
 		return nil, errLinkToGit
-	case len(from.path) > maxPath:
-		return nil, errLongPath
 	}
 	for _, p := range t.entriesOf(from)[alias.Name(name)] {
 		if p.relinkedBy != nil && (p.gone || p.target == "") {
@@ -117,9 +114,12 @@ func (t *trip) step(from *place, name string) (*place, error) {
 	if next == nil {
 		next = twin
 	}
+	if next == nil {
+		next = &place{path: tree.Join(from.path, name), parent: from}
+	}
 	switch {
-	case next == nil:
-		return &place{path: tree.Join(from.path, name), parent: from}, nil
+	case isTooLong(next.path):
+		return nil, errLongPath
 	case next.target != "":
 		return t.follow(next)
 	}

@@ -54,8 +54,10 @@ func (c *Changes) chosen(r Review) ([]*change, error) {
 func (c *Changes) refusals(ctx context.Context, forest merkle.Forest, changes []*change) (map[*change]error, error) {
 	possible := slices.DeleteFunc(slices.Clone(changes), func(ch *change) bool { return ch.barred != nil })
 	captured, host := c.capturedLayout(forest), c.hostLayout()
-	if err := errors.Join(captured.try(ctx, possible), host.try(ctx, possible)); err != nil {
-		return nil, err
+	for _, l := range []*layout{captured, host} {
+		if err := l.try(ctx, possible); err != nil {
+			return nil, err
+		}
 	}
 	found := map[*change]error{}
 	for _, ch := range changes {

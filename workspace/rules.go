@@ -7,7 +7,15 @@ import (
 	"github.com/sandbox/sandbox/internal/alias"
 )
 
-const maxPath = 4000
+const (
+	maxPath  = 4000
+	maxDepth = 64
+)
+
+// isTooLong also bounds the time that matching a path against patterns takes.
+func isTooLong(name string) bool {
+	return len(name) > maxPath || strings.Count(name, "/")+strings.Count(name, `\`) >= maxDepth
+}
 
 // rules judge a guest's paths by what held at the time of the capture.
 type rules struct {
@@ -36,7 +44,7 @@ func newRules(r record) rules {
 func (r rules) refusal(name string, isDir bool) error {
 	base, folded := path.Base(name), alias.Path(name)
 	switch {
-	case len(name) > maxPath:
+	case isTooLong(name):
 		return errLongPath
 	case alias.IsGit(base):
 		return errGitName

@@ -5,6 +5,8 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
+	"unicode"
 	"unicode/utf8"
 
 	"golang.org/x/text/cases"
@@ -17,18 +19,33 @@ func Letters(text string) string {
 	if !strings.ContainsFunc(text, func(r rune) bool { return r >= utf8.RuneSelf }) {
 		return strings.ToLower(text)
 	}
-	var folded strings.Builder
+	folded := make([]byte, 0, 2*len(text))
 	for text != "" {
 		r, size := utf8.DecodeRuneInString(text)
 		switch {
-		case r == 'ı': // whose capital is I, which is how NTFS compares
-			folded.WriteByte('i')
+		case size == 1 && r == utf8.RuneError:
+			folded = append(folded, text[0])
 		case !overlooked(r):
-			folded.WriteString(text[:size])
+			folded = append(folded, foldRune(r)...)
 		}
 		text = text[size:]
 	}
-	return norm.NFD.String(cases.Fold().String(norm.NFD.String(folded.String())))
+	return string(norm.NFD.Bytes(folded))
+}
+
+// foldedRunes spares the slow part of the work. Only letters with a case get into it.
+var foldedRunes sync.Map
+
+func foldRune(r rune) string {
+	if lower := unicode.ToLower(unicode.ToUpper(r)); lower < utf8.RuneSelf && r != 'İ' || !unicode.In(r, unicode.Lu, unicode.Ll, unicode.Lt) {
+		return string(lower)
+	}
+	known, ok := foldedRunes.Load(r)
+	if !ok {
+		known = cases.Fold().String(norm.NFD.String(string(r)))
+		foldedRunes.Store(r, known)
+	}
+	return known.(string)
 }
 
 func overlooked(r rune) bool {
@@ -41,10 +58,10 @@ func Name(name string) string { return strings.TrimRight(Letters(name), ". ") }
 // Path is the file that a path may turn out to be. It also reads a backslash as a
 // separator, and a colon as the start of a stream's name, as Windows does.
 func Path(path string) string {
-	names := pieces(path)
+	names := pieces(Letters(path))
 	for i, name := range names {
 		name, _, _ = strings.Cut(name, ":")
-		names[i] = Name(name)
+		names[i] = strings.TrimRight(name, ". ")
 	}
 	return strings.Join(slices.DeleteFunc(names, func(name string) bool { return name == "" }), "/")
 }

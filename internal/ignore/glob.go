@@ -55,6 +55,33 @@ func matchByte(glob string, c byte) (rest string, ok bool) {
 	return rest, ok && want == c
 }
 
+// splitGlob cuts at each slash that is not in a [set].
+func splitGlob(glob string) (parts []string) {
+	for rest := glob; rest != ""; {
+		if rest[0] == '[' {
+			if after, _, ok := matchSet(rest[1:], 0); ok {
+				rest = after
+				continue
+			}
+		}
+		c, after, _ := literal(rest)
+		if c == '/' {
+			parts, glob = append(parts, glob[:len(glob)-len(rest)]), after
+		}
+		rest = after
+	}
+	return append(parts, glob)
+}
+
+// mayEndAlike rules out most names at a glance.
+func mayEndAlike(glob, name string) bool {
+	if glob == "" || name == "" {
+		return true
+	}
+	last := glob[len(glob)-1]
+	return last == name[len(name)-1] || last == '*' || last == '?' || last == ']'
+}
+
 func wellFormed(glob string) bool {
 	ok := true
 	for ok && glob != "" {

@@ -9,13 +9,13 @@ import (
 
 // A List is the patterns of one file. The zero value matches nothing.
 type List struct {
-	patterns []pattern
-	anyCase  bool
+	patterns         []pattern
+	anyCase, negates bool
 }
 
 type pattern struct {
-	// parts are globs for one name each, or anyDepth.
-	parts                      []string
+	// parts are globs for one name each, or anyDepth. inside matches all below what they match.
+	parts, inside              []string
 	anchored, dirOnly, negated bool
 }
 
@@ -33,7 +33,7 @@ func Parse(text string, anyCase bool) List {
 		line, p.negated = strings.CutPrefix(list.fold(line), "!")
 		line, p.dirOnly = strings.CutSuffix(line, "/")
 		p.anchored = strings.Contains(line, "/")
-		p.parts = strings.Split(strings.TrimPrefix(line, "/"), "/")
+		p.parts = splitGlob(strings.TrimPrefix(line, "/"))
 		for i, part := range p.parts {
 			if len(part) > len(anyDepth) && strings.Trim(part, "*") == "" {
 				p.parts[i] = anyDepth
@@ -42,7 +42,8 @@ func Parse(text string, anyCase bool) List {
 		if last := len(p.parts) - 1; p.anchored && p.parts[last] == anyDepth {
 			p.parts = append(p.parts, "*") // all inside a directory, but not the directory
 		}
-		list.patterns = append(list.patterns, p)
+		p.inside = append(slices.Clone(p.parts), anyDepth, "*")
+		list.patterns, list.negates = append(list.patterns, p), list.negates || p.negated
 	}
 	return list
 }
@@ -102,7 +103,7 @@ func (l List) Match(path string, isDir bool) (matched, decided bool) {
 
 func (l List) match(names []string, isDir bool) (matched, decided bool) {
 	for _, p := range slices.Backward(l.patterns) {
-		if p.dirOnly && !isDir {
+		if p.dirOnly && !isDir || !mayEndAlike(p.parts[len(p.parts)-1], names[len(names)-1]) {
 			continue
 		}
 		if p.anchored && matchNames(p.parts, names) || !p.anchored && matchName(p.parts[0], names[len(names)-1]) {
@@ -118,12 +119,25 @@ func (l List) Covers(path string, isDir bool) bool {
 		return false
 	}
 	names := strings.Split(l.fold(path), "/")
+	if !l.negates { // then each pattern needs one pass, and not one for each directory
+		return slices.ContainsFunc(l.patterns, func(p pattern) bool { return p.covers(names, isDir) })
+	}
 	for i := range names {
 		if matched, _ := l.match(names[:i+1], isDir || i < len(names)-1); matched {
 			return true
 		}
 	}
 	return false
+}
+
+func (p pattern) covers(names []string, isDir bool) bool {
+	if p.anchored {
+		return (isDir || !p.dirOnly) && matchNames(p.parts, names) || matchNames(p.inside, names)
+	}
+	if p.dirOnly && !isDir {
+		names = names[:len(names)-1]
+	}
+	return slices.ContainsFunc(names, func(name string) bool { return mayEndAlike(p.parts[0], name) && matchName(p.parts[0], name) })
 }
 
 // Unanchored returns the lines that mean the same in any directory.
