@@ -103,6 +103,13 @@ func TestPatchOfFilesThatGitConverts(t *testing.T) {
 	assert.Equal(t, f.read(f.guest), f.read(f.host))
 }
 
+func TestPatchPutsADirectoryWhereALinkWas(t *testing.T) {
+	f := started(t, files{"a": link + "x"})
+	f.sh(f.guest, "mv a b; mkdir a; echo new >a/file")
+	f.gitApply(f.host, f.patch(f.changes(), workspace.Review{}))
+	assert.Equal(t, f.read(f.guest), f.read(f.host))
+}
+
 func TestManyFilesAtOnce(t *testing.T) {
 	tree := files{}
 	for i := range 300 {

@@ -84,7 +84,8 @@ func writeHeader(w *bufio.Writer, old, current Side, similarity int) {
 	if old.Path != current.Path {
 		fmt.Fprintf(w, "similarity index %d%%\nrename from %s\nrename to %s\n", similarity, quote(old.Path), quote(current.Path))
 	}
-	if !bytes.Equal(old.ID, current.ID) {
+	// Unless it is told that a link has moved, git lets no directory take its place.
+	if !bytes.Equal(old.ID, current.ID) || old.Mode == gitrepo.Link {
 		fmt.Fprintf(w, "index %x..%x%s\n", old.ID, current.ID, sameMode)
 	}
 }
