@@ -183,12 +183,19 @@ func (b *box) bind(ctx context.Context, m *Manager, req request, c Claim) error 
 			return err
 		}
 		b.changeHands(m, req, name, c.Env)
-		if req.usesEgress || b.gateway.Load() != nil {
+		var mounts []*mount
+		for _, asked := range slices.SortedStableFunc(slices.Values(c.Mounts), func(a, b Mount) int { return strings.Compare(a.Path, b.Path) }) {
+			mounts = append(mounts, &mount{Mount: asked})
+		}
+		if err = b.remarkClaim(c.Env); err == nil {
+			err = b.passFirstMounts(ctx, nil, mounts)
+		}
+		if err == nil && (req.usesEgress || b.gateway.Load() != nil) {
 			err = b.applyEgress(ctx, req.Egress)
 		}
-		for _, mount := range slices.SortedStableFunc(slices.Values(c.Mounts), func(a, b Mount) int { return strings.Compare(a.Path, b.Path) }) {
+		for _, m := range mounts {
 			if err == nil {
-				err = b.mount(ctx, mount)
+				err = b.mount(ctx, m.Mount)
 			}
 		}
 		if err == nil && len(c.Mounts) > 0 {

@@ -99,14 +99,19 @@ func (b *box) hasLastingState() bool {
 
 // supervise waits for the first reason to end the sandbox, and releases it.
 func (b *box) supervise() {
-	select {
-	case <-b.lifetime.Done():
-	case <-b.instance.Done():
-		b.end(b.instance.Err())
+	for logFailed := b.logFailed(); b.lifetime.Err() == nil; {
+		select {
+		case <-b.lifetime.Done():
+		case <-b.instance.Done():
+			b.end(b.instance.Err())
+		case <-logFailed:
+			logFailed = nil
+			b.stopUnrecorded()
+		}
 	}
 	stopErr := errors.Join(b.instance.Close(), b.closeEgress())
 	b.turn <- struct{}{} // whatever has it ends with the guest
-	b.releaseErr = errors.Join(stopErr, b.releaseLease(), b.releaseState())
+	b.releaseErr = errors.Join(stopErr, b.releaseLease(), b.closeLog(b.Err()), b.releaseState())
 	b.endTurn()
 	b.hurry()
 	b.share.Release()

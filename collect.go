@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -9,6 +10,7 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/internal/cache"
+	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/snapshot"
 )
@@ -17,6 +19,8 @@ import (
 type Collected struct {
 	// Snapshots counts those that were past their retention.
 	Snapshots int `json:"snapshots"`
+	// Logs likewise.
+	Logs int `json:"logs"`
 	// StoreBytes were freed in the snapshot stores, and CacheBytes in the cache.
 	StoreBytes int64 `json:"storeBytes"`
 	CacheBytes int64 `json:"cacheBytes"`
@@ -24,7 +28,7 @@ type Collected struct {
 
 // Collect does now, in every namespace, what the manager does by itself at each
 // [Config.CollectInterval]: it clears up after owners that died, deletes snapshots
-// that are past their retention, and trims the cache.
+// and logs that are past their retention, and trims the cache.
 func (m *Manager) Collect(ctx context.Context) (Collected, error) {
 	ctx, leave, err := m.enter(ctx)
 	if err != nil {
@@ -55,6 +59,9 @@ func (s *shared) collect(ctx context.Context) (total Collected, err error) {
 			errs = append(errs, fmt.Errorf("%s: %w", entry.Name(), err))
 		}
 	}
+	if total.Logs, err = s.collectLogs(ctx, stores); err != nil {
+		errs = append(errs, fmt.Errorf("logs: %w", err))
+	}
 	total.CacheBytes, err = cache.Trim(ctx, s.state.Cache, s.cfg.MaxCache)
 	return total, errors.Join(append(errs, err)...)
 }
@@ -68,4 +75,27 @@ func (s *shared) collectStore(ctx context.Context, dir string) (snapshot.Collect
 	ctx, cancel := context.WithTimeout(ctx, s.cfg.SaveTimeout)
 	defer cancel()
 	return store.Collect(ctx)
+}
+
+// collectLogs spares those that a paused sandbox is to go on with.
+func (s *shared) collectLogs(ctx context.Context, stores []os.DirEntry) (int, error) {
+	if s.logs == nil {
+		return 0, nil
+	}
+	keep := map[string]bool{}
+	for _, entry := range stores {
+		c, err := catalog.New(filepath.Join(s.storesDir(), entry.Name()), catalog.Options{Key: s.cfg.Snapshots.Key})
+		if err == nil {
+			err = eachHead(ctx, c, catalog.Sandbox, func(head catalog.Head, _ time.Time) {
+				var had settings
+				_ = json.Unmarshal(head.Settings, &had) // then it cannot be resumed
+				keep[had.Log] = true
+			})
+		}
+		if err != nil {
+			return 0, err
+		}
+	}
+	deleted, err := s.logs.Collect(ctx, keep)
+	return len(deleted), err
 }

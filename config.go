@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -14,6 +15,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 	tracenoop "go.opentelemetry.io/otel/trace/noop"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/state"
 	"github.com/sandbox/sandbox/provider"
@@ -46,9 +48,18 @@ type Config struct {
 	// Budget bounds all the sandboxes together.
 	Budget Budget
 
-	// Egress sets up every sandbox's gateway. Its Sandbox and Identity must be
-	// left empty, since each has its own.
+	// Egress sets up every sandbox's gateway. Its Sandbox, Identity and Decide
+	// must be left empty, since each has its own.
 	Egress egress.Options
+
+	// Decide has the last word on each action that the spec and its policy allow, and an
+	// error refuses. It is called concurrently, and may wait for a person: ctx ends when
+	// the caller or the guest gives up. It must not use the sandbox that it is asked about.
+	Decide func(ctx context.Context, sb Listing, action audit.Action) error
+	// Audit sets up the signed log that each sandbox has, unless NoAudit is set. The
+	// default key is in the state directory.
+	Audit   audit.Options
+	NoAudit bool
 
 	// Snapshots sets up each namespace's store. Its Progress defaults to the one below.
 	Snapshots snapshot.Options
@@ -153,6 +164,9 @@ func (c Config) check() error {
 	}
 	if c.Egress.Identity != nil || c.Egress.Sandbox != "" {
 		return errors.New("sandboxes cannot share an egress identity")
+	}
+	if c.Egress.Decide != nil {
+		return errors.New("set Config.Decide in place of Egress.Decide")
 	}
 	if min(c.KillGrace, c.SaveTimeout, c.VolumeInterval, c.UnsavedGrace, c.Snapshots.Retention) < 0 || min(c.MaxCopyOut, c.MaxCache) < 0 {
 		return errors.New("KillGrace, SaveTimeout, VolumeInterval, UnsavedGrace, Retention, MaxCopyOut and MaxCache cannot be negative")

@@ -9,7 +9,9 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -20,31 +22,40 @@ func (f Files) CopyIn(ctx context.Context, hostPath, guestPath string) error {
 	if err != nil {
 		return err
 	}
-	if !info.IsDir() {
-		return f.copyFileIn(ctx, hostPath, guestPath, info)
+	action := audit.Action{Op: "copy in", Path: guestPath}
+	if action.Source, err = hostfs.Resolve(hostPath); err != nil {
+		return err
 	}
-	root, err := os.OpenRoot(hostPath)
+	if err := f.box.manager().checkHidesState(action.Source); err != nil {
+		return err
+	}
+	if !info.IsDir() {
+		return f.copyFileIn(ctx, action, info)
+	}
+	root, err := os.OpenRoot(action.Source)
 	if err != nil {
 		return err
 	}
 	defer root.Close()
-	return f.do("copy in", func(guest provider.Files) error {
+	return f.pass(ctx, action, func(guest provider.Files, receipt *receipt) error {
 		return pipe(ctx,
 			func(ctx context.Context, w io.Writer) error { return hostFiles(root).Pack(ctx, ".", w) },
-			func(ctx context.Context, r io.Reader) error { return guest.Unpack(ctx, guestPath, r) })
+			func(ctx context.Context, r io.Reader) error {
+				return guest.Unpack(ctx, guestPath, countingReader{r, &receipt.received})
+			})
 	}, guestPath)
 }
 
-func (f Files) copyFileIn(ctx context.Context, hostPath, guestPath string, info os.FileInfo) error {
+func (f Files) copyFileIn(ctx context.Context, action audit.Action, info os.FileInfo) error {
 	if !info.Mode().IsRegular() {
-		return &os.PathError{Op: "copy in", Path: hostPath, Err: fileops.ErrNotRegular}
+		return &os.PathError{Op: action.Op, Path: action.Source, Err: fileops.ErrNotRegular}
 	}
-	file, err := os.Open(hostPath)
+	file, err := os.Open(action.Source)
 	if err != nil {
 		return err
 	}
 	defer file.Close()
-	return f.Write(ctx, guestPath, file, info.Mode().Perm())
+	return f.write(ctx, action, file, info.Mode().Perm())
 }
 
 // CopyOut copies a guest file to hostPath, or merges a guest directory's
@@ -57,37 +68,44 @@ func (f Files) CopyOut(ctx context.Context, guestPath, hostPath string) error {
 	if err != nil {
 		return err
 	}
-	hostPath = filepath.Clean(hostPath)
-	if existing, err := os.Lstat(hostPath); err == nil && existing.Mode()&fs.ModeSymlink != 0 {
-		return &fs.PathError{Op: "copy out", Path: hostPath, Err: errors.New("it is a link, which a guest may have left; name its target")}
-	}
-	dir := hostPath
-	if !info.Mode.IsDir() {
-		dir = filepath.Dir(hostPath)
-	}
-	if err := os.MkdirAll(dir, 0o755); err != nil {
+	if hostPath, err = filepath.Abs(hostPath); err != nil {
 		return err
 	}
-	root, err := os.OpenRoot(dir)
-	if err != nil {
-		return err
-	}
-	defer root.Close()
-	host, most := hostFiles(root), f.box.shared.cfg.MaxCopyOut
-
-	return f.do("copy out", func(guest provider.Files) error {
+	return f.pass(ctx, audit.Action{Op: "copy out", Path: guestPath, Target: hostPath}, func(guest provider.Files, receipt *receipt) error {
+		root, err := openTarget(hostPath, info.Mode.IsDir())
+		if err != nil {
+			return err
+		}
+		defer root.Close()
+		host, most := hostFiles(root), f.box.shared.cfg.MaxCopyOut
 		if info.Mode.IsDir() {
 			return pipe(ctx,
 				func(ctx context.Context, w io.Writer) error { return guest.Pack(ctx, guestPath, w) },
-				func(ctx context.Context, r io.Reader) error { return host.UnpackWithin(ctx, ".", r, most) })
+				func(ctx context.Context, r io.Reader) error {
+					return host.UnpackWithin(ctx, ".", countingReader{r, &receipt.sent}, most)
+				})
 		}
 		r, _, err := guest.Open(ctx, guestPath, 0)
 		if err != nil {
 			return err
 		}
 		defer r.Close()
-		return host.Write(ctx, filepath.Base(hostPath), &boundedReader{r, most}, info.Mode.Perm()&^0o022|0o400)
+		return host.Write(ctx, filepath.Base(hostPath), &boundedReader{countingReader{r, &receipt.sent}, most}, info.Mode.Perm()&^0o022|0o400)
 	}, guestPath)
+}
+
+// openTarget opens the host directory that a copy goes to, or that its one file goes in.
+func openTarget(hostPath string, isDir bool) (*os.Root, error) {
+	if existing, err := os.Lstat(hostPath); err == nil && existing.Mode()&fs.ModeSymlink != 0 {
+		return nil, fmt.Errorf("%s is a link, which a guest may have left; name its target", hostPath)
+	}
+	if !isDir {
+		hostPath = filepath.Dir(hostPath)
+	}
+	if err := os.MkdirAll(hostPath, 0o755); err != nil {
+		return nil, err
+	}
+	return os.OpenRoot(hostPath)
 }
 
 func hostFiles(root *os.Root) fileops.Files {

@@ -66,22 +66,18 @@ func (m *Manager) start(ctx context.Context, spec Spec, in inheritance) (*box, e
 		share.Release()
 		return nil, err
 	}
-	name, err := m.claimName(ctx, req, lease.ID, in.name)
-	var instance provider.Instance
-	if err == nil {
-		instance, err = m.boot(ctx, req, &o, choice, lease, in)
-	}
-	if err != nil {
-		err = errors.Join(cmp.Or(context.Cause(ctx), err), release(ctx, choice.engine, lease))
+	b := newBox(m, choice.engine, lease)
+	b.share, b.isSaved = share, true // until the caller has it
+	if err := b.boot(ctx, req, &o, choice, in); err != nil {
+		err = cmp.Or(context.Cause(ctx), err)
+		b.end(err)
+		b.hurry()
+		err = errors.Join(err, release(ctx, choice.engine, lease), b.closeLog(err))
 		o.release()
-		name.release()
+		b.name.release()
 		share.Release()
 		return nil, err
 	}
-
-	b := newBox(m, choice.engine, lease)
-	b.share, b.name, b.isSaved = share, name, true // until the caller has it
-	b.describeInstance(req, choice, instance)
 	b.takeOver(o, in)
 	trace.SpanFromContext(ctx).SetAttributes(b.attributes()...)
 	m.mu.Lock()
@@ -91,7 +87,8 @@ func (m *Manager) start(ctx context.Context, spec Spec, in inheritance) (*box, e
 	go b.supervise()
 	if err := b.settle(ctx, req, o, in); err != nil {
 		b.endTurn()
-		return nil, errors.Join(fmt.Errorf("%s: %w", choice.Provider, b.explain(err)), b.discard(errSandboxClosed))
+		err = fmt.Errorf("%s: %w", choice.Provider, b.explain(err))
+		return nil, errors.Join(err, b.discard(errSandboxClosed))
 	}
 	if b.bootTime = time.Since(began); in.isPooled {
 		b.publish()
@@ -103,19 +100,24 @@ func (m *Manager) start(ctx context.Context, spec Spec, in inheritance) (*box, e
 	return b, nil
 }
 
-func (b *box) describeInstance(req request, choice choice, instance provider.Instance) {
-	learned := instance.Info()
-	if b.saver, _ = instance.(provider.Saver); b.saver != nil {
-		b.changes = b.saver.Changes
-	}
-	b.instance, b.spec, b.info = instance, req.Spec, Info{
+func (b *box) describeRequest(req request, choice choice) {
+	b.spec, b.info = req.Spec, Info{
 		ID: b.lease.ID, Route: choice.Route, Persistence: req.Persistence, Capabilities: choice.caps, Labels: req.Labels,
-		Image: req.Image, ImageID: learned.ImageID, User: learned.User, Dir: learned.Dir, Caveats: learned.Caveats,
-		Created: time.Now(),
+		Image: req.Image, Created: time.Now(),
 	}
 	if b.name != nil {
 		b.info.Name, b.spec.Name = b.name.Name, b.name.Name
 	}
+}
+
+func (b *box) describeInstance(instance provider.Instance) {
+	learned := instance.Info()
+	if b.saver, _ = instance.(provider.Saver); b.saver != nil {
+		b.changes = b.saver.Changes
+	}
+	b.instance, b.info.Created = instance, time.Now()
+	b.info.ImageID, b.info.User, b.info.Dir, b.info.Caveats = learned.ImageID, learned.User, learned.Dir, learned.Caveats
+	b.remarkReady(learned)
 }
 
 // handOver is the last step, in turn, before a caller has the sandbox.
@@ -142,22 +144,35 @@ func (m *Manager) claimName(ctx context.Context, req request, id string, held *n
 	return name, nil
 }
 
-func (m *Manager) boot(ctx context.Context, req request, o *origin, choice choice, lease *state.Lease, in inheritance) (_ provider.Instance, err error) {
+// boot gives the box its name, its log and its instance.
+func (b *box) boot(ctx context.Context, req request, o *origin, choice choice, in inheritance) (err error) {
+	m := b.manager()
+	if b.name, err = m.claimName(ctx, req, b.lease.ID, in.name); err != nil {
+		return err
+	}
+	b.describeRequest(req, choice)
+	b.isPooled.Store(in.isPooled)
 	if err := m.gather(ctx, o, req, in); err != nil {
-		return nil, err
+		return err
+	}
+	if err := b.openLog(ctx, req, in); err != nil {
+		return err
+	}
+	if err := b.passFirstMounts(ctx, req.Binds, slices.Concat(o.held, o.fresh)); err != nil {
+		return err
 	}
 	cfg := provider.Config{
-		ID: lease.ID, Dirs: lease.Dirs, KeepMark: journalNote.Path(lease),
+		ID: b.lease.ID, Dirs: b.lease.Dirs, KeepMark: journalNote.Path(b.lease),
 		Image: req.image.String(), Pull: req.Pull, Base: o.base.Dir, Env: req.Env, User: req.User, Dir: req.Dir,
 		Limits: choice.Limits, Binds: req.Binds, AllowNewPrivileges: req.AllowNewPrivileges,
-		Progress: m.cfg.Progress,
+		Progress: m.cfg.Progress, Observe: b.observer(),
 	}
 	if !req.FilesOnly {
 		cfg.ImageID = o.from.ImageID
 	}
 	if o.isWarm {
 		if cfg.Resume, err = m.prepareResume(ctx, o, needsOf(req.Spec, choice.Limits)); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	instance, err := choice.engine.Start(ctx, cfg)
@@ -166,9 +181,10 @@ func (m *Manager) boot(ctx context.Context, req request, o *origin, choice choic
 		o.memory = nil
 	}
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", choice.Provider, err)
+		return fmt.Errorf("%s: %w", choice.Provider, err)
 	}
-	return instance, nil
+	b.describeInstance(instance)
+	return nil
 }
 
 // takeOver makes what the sandbox started with its own to release.
@@ -177,7 +193,6 @@ func (b *box) takeOver(o origin, in inheritance) {
 	if b.parent = o.from.ID; in.fromName || in.isScratch {
 		b.parent = o.from.Parent
 	}
-	b.isPooled.Store(in.isPooled)
 	b.identity, b.info.Marked = in.identity, o.secrets.Marked
 	for name, values := range in.late {
 		b.late[name] = slices.Clone(values)

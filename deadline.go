@@ -108,9 +108,7 @@ func (b *box) reconcile(now time.Time) (next time.Time) {
 		if isDue(b.deadline) {
 			cause = errLifetime
 		}
-		// This deadline is for a save that the guest stalls.
-		b.deadline, b.overdue = now.Add(b.shared.cfg.SaveTimeout+b.shared.cfg.UnsavedGrace), fmt.Errorf("%w: %w", ErrDead, cause)
-		go b.expire(b.overdue)
+		b.beginExpiry(now, fmt.Errorf("%w: %w", ErrDead, cause))
 		return b.deadline
 	default:
 		if isDue(b.nextSave) {
@@ -120,6 +118,12 @@ func (b *box) reconcile(now time.Time) (next time.Time) {
 		return earliest(earliest(b.deadline, idleAt), b.nextSave)
 	}
 	return time.Time{}
+}
+
+// beginExpiry needs the lock. Its deadline is for a save that the guest stalls.
+func (b *box) beginExpiry(now time.Time, cause error) {
+	b.deadline, b.overdue = now.Add(b.shared.cfg.SaveTimeout+b.shared.cfg.UnsavedGrace), cause
+	go b.expire(cause)
 }
 
 // expire saves first and ends second. A sandbox that cannot be saved is held, so

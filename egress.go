@@ -48,16 +48,16 @@ func (b *box) applyEgress(ctx context.Context, policy egress.Policy) error {
 	if err := b.takesWork(); err != nil {
 		return err
 	}
+	watched := b.watchSecrets(policy)
+	b.remarkPolicy(policy) // before anything is decided under it
 	if gateway := b.gateway.Load(); gateway != nil {
-		return b.notePolicy(policy, gateway, gateway.SetPolicy(policy))
+		return b.notePolicy(policy, gateway, gateway.SetPolicy(watched))
 	}
 	networker, ok := b.instance.(provider.Networker)
 	if !ok {
 		return fmt.Errorf("%s declares egress but cannot open it: %w", b.info.Provider, errors.ErrUnsupported)
 	}
-	opts := b.shared.cfg.Egress
-	opts.Sandbox, opts.Identity = b.info.ID, b.identity
-	gateway, err := egress.New(policy, opts)
+	gateway, err := egress.New(watched, b.gatewayOptions())
 	if err != nil {
 		return err
 	}

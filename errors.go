@@ -15,6 +15,10 @@ var (
 	ErrInvalid = errors.New("invalid")
 	// ErrDenied is a Spec that asks for more than the [Ceiling] allows.
 	ErrDenied = errors.New("denied by the ceiling")
+	// ErrRefused is an action that [Config.Decide] did not allow. It wraps that error too.
+	ErrRefused = errors.New("refused")
+	// ErrNotRecorded is an action that was refused because the log failed, which stops the sandbox.
+	ErrNotRecorded = errors.New("its log cannot be written")
 	// ErrNoProvider matches a [*RouteError].
 	ErrNoProvider = errors.New("no provider meets the spec")
 	// ErrOverBudget matches a [*BudgetError].

@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"slices"
 	"time"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -134,22 +136,43 @@ func (b *box) start(ctx context.Context, cmd Cmd) (*Process, error) {
 		return nil, err
 	}
 
-	var err error
-	if command.Env, err = b.bindLate(ctx, cmd.Secrets, command.Env); err != nil {
+	secrets, err := b.readLate(ctx, cmd.Secrets)
+	if err != nil {
 		return nil, err
+	}
+	receipt, err := b.pass(ctx, b.actionsOf(cmd, command.Args)...)
+	if err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(b.takesWork(), b.mark(ctx, secrets)); err != nil { // the decision may have taken long
+		return nil, receipt.ends(err)
+	}
+	if len(secrets) > 0 {
+		command.Env = merged(command.Env, secrets)
 	}
 
 	began := time.Now()
 	id, output, err := b.launch(ctx, command, cmd.Timeout)
 	if err != nil {
-		return nil, b.explain(err)
+		return nil, receipt.ends(b.explain(err))
 	}
-	p := b.newProcess(id, began, AttachOptions{Stdin: cmd.Stdin, Stdout: cmd.Stdout, Stderr: cmd.Stderr, MaxCapture: cmd.MaxCapture})
+	p := b.newProcess(id, began, receipt, AttachOptions{Stdin: cmd.Stdin, Stdout: cmd.Stdout, Stderr: cmd.Stderr, MaxCapture: cmd.MaxCapture})
 	if cmd.Timeout > 0 {
 		p.killAfter(cmd.Timeout - time.Since(began))
 	}
 	p.follow(output, !cmd.OpenStdin)
 	return p, nil
+}
+
+func (b *box) actionsOf(cmd Cmd, args []string) []audit.Action {
+	run := audit.Action{Kind: audit.Command, Args: args, Env: slices.Sorted(maps.Keys(cmd.Env)), User: cmd.User}
+	if cmd.Dir != "" {
+		run.Dir = b.abs(cmd.Dir)
+	}
+	if len(cmd.Secrets) == 0 {
+		return []audit.Action{run}
+	}
+	return []audit.Action{{Kind: audit.Secret, Args: args[:1], Secrets: slices.Sorted(maps.Keys(cmd.Secrets))}, run}
 }
 
 // launch waits for the guest's answer even after ctx ends or the timeout passes,
@@ -178,11 +201,15 @@ func (b *box) Attach(ctx context.Context, id ProcessID, opts AttachOptions) (*Pr
 	if err := b.Err(); err != nil {
 		return nil, err
 	}
+	receipt, err := b.pass(ctx, audit.Action{Kind: audit.Command, Op: "attach", Process: uint64(id)})
+	if err != nil {
+		return nil, err
+	}
 	output, err := b.instance.Processes().Attach(ctx, id, opts.Offset)
 	if err != nil {
-		return nil, fmt.Errorf("attach to process %d: %w", id, b.explain(err))
+		return nil, receipt.ends(fmt.Errorf("attach to process %d: %w", id, b.explain(err)))
 	}
-	p := b.newProcess(id, time.Now(), opts)
+	p := b.newProcess(id, time.Now(), receipt, opts)
 	p.follow(output, true)
 	return p, nil
 }

@@ -2,13 +2,17 @@ package sandbox
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"io"
 	"io/fs"
+	"path"
 	"slices"
 	"strings"
 
+	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -47,6 +51,37 @@ func (f Files) do(op string, run func(provider.Files) error, paths ...string) er
 	return f.box.pathError(op, paths[0], err)
 }
 
+// pass is do for an operation that is decided on: any that moves contents or changes a file.
+func (f Files) pass(ctx context.Context, action audit.Action, run func(provider.Files, *receipt) error, paths ...string) error {
+	return f.do(action.Op, func(files provider.Files) error {
+		action.Kind, action.User, action.Path = audit.File, f.user, f.box.abs(action.Path)
+		receipt, err := f.box.pass(ctx, action)
+		if err != nil {
+			return err
+		}
+		if err = run(files, receipt); err == nil && action.Op == "open" {
+			return nil // it ends with its reader
+		}
+		return receipt.ends(f.box.explain(err))
+	}, paths...)
+}
+
+// abs is how a guest's path is put to the gate. Links in it may still lead elsewhere.
+func (b *box) abs(name string) string { return path.Clean(fileops.Files{Dir: b.info.Dir}.Abs(name)) }
+
+func octal(mode fs.FileMode) string {
+	if mode == 0 {
+		return ""
+	}
+	bits := uint32(mode.Perm())
+	for i, special := range []fs.FileMode{fs.ModeSticky, fs.ModeSetgid, fs.ModeSetuid} {
+		if mode&special != 0 {
+			bits |= 0o1000 << i
+		}
+	}
+	return fmt.Sprintf("%04o", bits)
+}
+
 func (b *box) pathError(op, path string, err error) error {
 	if err == nil {
 		return nil
@@ -61,29 +96,35 @@ func (f Files) Open(ctx context.Context, path string) (io.ReadCloser, error) {
 }
 
 func (f Files) open(ctx context.Context, path string, offset int64) (r io.ReadCloser, info FileInfo, err error) {
-	err = f.do("open", func(files provider.Files) error {
-		r, info, err = files.Open(ctx, path, offset)
+	err = f.pass(ctx, audit.Action{Op: "open", Path: path}, func(files provider.Files, receipt *receipt) error {
+		contents, stat, err := files.Open(ctx, path, offset)
+		r, info = guestReader{contents, receipt, path}, stat
 		return err
 	}, path)
 	if err != nil {
 		return nil, FileInfo{}, err
 	}
-	return guestReader{r, f.box, path}, info, nil
+	return r, info, nil
 }
 
 type guestReader struct {
 	io.ReadCloser
-	box  *box
-	path string
+	receipt *receipt
+	path    string
 }
 
 func (r guestReader) Read(p []byte) (int, error) {
-	defer r.box.use()()
+	defer r.receipt.box.use()()
 	n, err := r.ReadCloser.Read(p)
-	if err == io.EOF { // only a bare EOF is the end of the file
-		return n, io.EOF
+	if r.receipt.sent.Add(int64(n)); err == nil || err == io.EOF { // only a bare EOF is the end of the file
+		return n, err
 	}
-	return n, r.box.pathError("read", r.path, err)
+	return n, r.receipt.ends(r.receipt.box.pathError("read", r.path, err))
+}
+
+func (r guestReader) Close() error {
+	defer r.receipt.done(audit.Outcome{}, nil)
+	return r.ReadCloser.Close()
 }
 
 // ReadFile returns a whole file, or [ErrLimit] if it is larger than [MaxReadFile].
@@ -105,7 +146,14 @@ func (f Files) ReadFile(ctx context.Context, path string) ([]byte, error) {
 // Write replaces a file with all of r, or leaves it as it was. It creates
 // missing parents. A zero mode keeps the old one, or gives a new file 0644.
 func (f Files) Write(ctx context.Context, path string, r io.Reader, mode fs.FileMode) error {
-	return f.do("write", func(files provider.Files) error { return files.Write(ctx, path, r, mode) }, path)
+	return f.write(ctx, audit.Action{Op: "write", Path: path}, r, mode)
+}
+
+func (f Files) write(ctx context.Context, action audit.Action, r io.Reader, mode fs.FileMode) error {
+	action.Mode = octal(mode)
+	return f.pass(ctx, action, func(files provider.Files, receipt *receipt) error {
+		return files.Write(ctx, action.Path, countingReader{r, &receipt.received}, mode)
+	}, action.Path)
 }
 
 // WriteFile is [Files.Write] for data in memory.
@@ -146,37 +194,51 @@ func (f Files) Mkdir(ctx context.Context, dir string, mode fs.FileMode) error {
 	if mode == 0 {
 		mode = 0o755
 	}
-	return f.do("mkdir", func(files provider.Files) error { return files.Mkdir(ctx, dir, mode) }, dir)
+	return f.pass(ctx, audit.Action{Op: "mkdir", Path: dir, Mode: octal(mode)}, func(files provider.Files, _ *receipt) error {
+		return files.Mkdir(ctx, dir, mode)
+	}, dir)
 }
 
 // Rename moves a file or directory, replacing a file at the new path.
 func (f Files) Rename(ctx context.Context, from, to string) error {
-	return f.do("rename", func(files provider.Files) error { return files.Rename(ctx, from, to) }, from, to)
+	return f.pass(ctx, audit.Action{Op: "rename", Path: to, Source: f.box.abs(from)}, func(files provider.Files, _ *receipt) error {
+		return files.Rename(ctx, from, to)
+	}, from, to)
 }
 
 // Remove deletes a file, a link or an empty directory.
 func (f Files) Remove(ctx context.Context, path string) error {
-	return f.do("remove", func(files provider.Files) error { return files.Remove(ctx, path, false) }, path)
+	return f.pass(ctx, audit.Action{Op: "remove", Path: path}, func(files provider.Files, _ *receipt) error {
+		return files.Remove(ctx, path, false)
+	}, path)
 }
 
 // RemoveAll deletes a tree. It is not an error if there is none.
 func (f Files) RemoveAll(ctx context.Context, path string) error {
-	return f.do("remove", func(files provider.Files) error { return files.Remove(ctx, path, true) }, path)
+	return f.pass(ctx, audit.Action{Op: "remove", Path: path, Mode: "recursive"}, func(files provider.Files, _ *receipt) error {
+		return files.Remove(ctx, path, true)
+	}, path)
 }
 
 // Chmod sets a file's permission, setuid, setgid and sticky bits.
 func (f Files) Chmod(ctx context.Context, path string, mode fs.FileMode) error {
-	return f.do("chmod", func(files provider.Files) error { return files.Chmod(ctx, path, mode) }, path)
+	return f.pass(ctx, audit.Action{Op: "chmod", Path: path, Mode: cmp.Or(octal(mode), "0000")}, func(files provider.Files, _ *receipt) error {
+		return files.Chmod(ctx, path, mode)
+	}, path)
 }
 
 // Symlink makes path a symbolic link to target.
 func (f Files) Symlink(ctx context.Context, target, path string) error {
-	return f.do("symlink", func(files provider.Files) error { return files.Symlink(ctx, target, path) }, path, target)
+	return f.pass(ctx, audit.Action{Op: "symlink", Path: path, Source: target}, func(files provider.Files, _ *receipt) error {
+		return files.Symlink(ctx, target, path)
+	}, path, target)
 }
 
 // Link makes path a hard link to target.
 func (f Files) Link(ctx context.Context, target, path string) error {
-	return f.do("link", func(files provider.Files) error { return files.Link(ctx, target, path) }, path, target)
+	return f.pass(ctx, audit.Action{Op: "link", Path: path, Source: f.box.abs(target)}, func(files provider.Files, _ *receipt) error {
+		return files.Link(ctx, target, path)
+	}, path, target)
 }
 
 // Watch reports the changes in a directory, or in its whole tree, that follow

@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/ledger"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
@@ -25,10 +26,10 @@ func (b *box) Fork(ctx context.Context, n int, opts SnapshotOptions) (forks []Sa
 	if err := cmp.Or(invalid("options", opts.check()), b.takesWork()); err != nil {
 		return nil, err
 	}
-	id, lease, err := b.scratchSnapshot(ctx, opts)
+	from, err := b.scratchSnapshot(ctx, "fork", opts)
 	if err == nil {
-		forks, err = b.startForks(ctx, n, id)
-		err = errors.Join(err, b.shared.dropScratch(ctx, lease))
+		forks, err = b.startForks(ctx, n, from)
+		err = errors.Join(err, b.shared.dropScratch(ctx, from.lease))
 	}
 	if err != nil {
 		for _, fork := range forks {
@@ -39,10 +40,10 @@ func (b *box) Fork(ctx context.Context, n int, opts SnapshotOptions) (forks []Sa
 	return forks, nil
 }
 
-func (b *box) startForks(ctx context.Context, n int, from snapshot.ID) (forks []Sandbox, err error) {
+func (b *box) startForks(ctx context.Context, n int, from scratch) (forks []Sandbox, err error) {
 	spec, in := b.bequeath()
-	spec.From, spec.Provider, spec.Name, spec.Persistence, spec.Mounts = from, b.info.Provider, "", Ephemeral, nil
-	in.name, in.volumes, in.fromName = nil, nil, true
+	spec.From, spec.Provider, spec.Name, spec.Persistence, spec.Mounts = from.id, b.info.Provider, "", Ephemeral, nil
+	in.step, in.parent, in.name, in.volumes, in.fromName = forked, from.source, nil, nil, true
 	group, starting := errgroup.WithContext(ctx)
 	group.SetLimit(runtime.GOMAXPROCS(0))
 	forks = make([]Sandbox, n)
@@ -83,23 +84,30 @@ func (b *box) Rollback(ctx context.Context, id snapshot.ID) (next Sandbox, err e
 	if err := b.takesWork(); err != nil {
 		return nil, err
 	}
+	receipt, err := b.pass(ctx, audit.Action{Kind: audit.Snapshot, Op: string(rolledBack), Snapshot: string(id)})
+	if err != nil {
+		return nil, fmt.Errorf("rollback: %w", err)
+	}
 	err = b.inTurn(ctx, Filesystem, func(ctx context.Context) error {
 		return b.whileFrozen(ctx, func() error {
-			if err := b.saveVolumes(ctx, nil); err != nil {
+			head, err := b.head()
+			if err := cmp.Or(err, b.saveVolumes(ctx, nil)); err != nil {
 				return err
 			}
 			b.isReplaced.Store(true)
 			defer b.isReplaced.Store(false)
 			spec, in := b.bequeath()
 			spec.From, in.manner = id, ledger.Forced // this one stands still, and is about to go
+			in.step, in.parent = rolledBack, head
 			if next, err = asSandbox(b.manager().start(ctx, spec, in)); err == nil {
+				receipt.done(audit.Outcome{}, nil)
 				b.endSaved(errRolledBack)
 			}
 			return err
 		})
 	})
 	if err != nil {
-		return nil, fmt.Errorf("rollback: %w", err)
+		return nil, fmt.Errorf("rollback: %w", receipt.ends(err))
 	}
 	<-b.released
 	return next, nil

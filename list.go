@@ -39,6 +39,7 @@ type Listing struct {
 	ID          string            `json:"id,omitzero"`
 	Name        string            `json:"name,omitzero"`
 	Namespace   string            `json:"namespace"`
+	Log         string            `json:"log,omitzero"`
 	State       State             `json:"state"`
 	Provider    string            `json:"provider,omitzero"`
 	Image       string            `json:"image"`
@@ -94,7 +95,7 @@ func volumesOf(mounts []Mount) (names []string) {
 func (b *box) listing() Listing {
 	info := b.Info()
 	l := Listing{
-		ID: info.ID, Name: info.Name, Namespace: b.manager().space.name, State: Running, Provider: info.Provider, Image: info.Image,
+		ID: info.ID, Name: info.Name, Log: info.Log, Namespace: b.manager().space.name, State: Running, Provider: info.Provider, Image: info.Image,
 		Persistence: info.Persistence, Labels: info.Labels, Volumes: volumesOf(info.Mounts), PID: os.Getpid(), Since: info.Created,
 	}
 	if b.isPooled.Load() {
@@ -139,12 +140,12 @@ func (m *Manager) List(ctx context.Context, labels map[string]string) (all []Lis
 			all, open[l.Name] = append(all, l), true
 		}
 	}
-	err := m.eachHead(ctx, catalog.Sandbox, func(head catalog.Head, saved time.Time) {
+	err := eachHead(ctx, m.space.catalog, catalog.Sandbox, func(head catalog.Head, saved time.Time) {
 		var had settings
 		_ = json.Unmarshal(head.Settings, &had) // a damaged one is listed, so that it can be removed
 		if !open[head.Name] {
 			all = append(all, Listing{
-				Name: head.Name, Namespace: m.space.name, State: Paused, Provider: had.Provider, Image: had.Image,
+				Name: head.Name, Log: had.Log, Namespace: m.space.name, State: Paused, Provider: had.Provider, Image: had.Image,
 				Persistence: had.Persistence, Labels: maps.Clone(had.Labels), Volumes: volumesOf(had.Mounts), Since: saved,
 			})
 		}
@@ -168,14 +169,14 @@ type VolumeInfo struct {
 
 // Volumes lists those of this namespace.
 func (m *Manager) Volumes(ctx context.Context) (all []VolumeInfo, _ error) {
-	err := m.eachHead(ctx, catalog.Volume, func(head catalog.Head, saved time.Time) {
+	err := eachHead(ctx, m.space.catalog, catalog.Volume, func(head catalog.Head, saved time.Time) {
 		all = append(all, VolumeInfo{head.Name, saved, m.unsavedOf(catalog.Volume, head.Name)})
 	})
 	return all, err
 }
 
-func (m *Manager) eachHead(ctx context.Context, kind string, visit func(catalog.Head, time.Time)) error {
-	return m.space.catalog.Do(ctx, func(t *catalog.Tx) error {
+func eachHead(ctx context.Context, c *catalog.Catalog, kind string, visit func(catalog.Head, time.Time)) error {
+	return c.Do(ctx, func(t *catalog.Tx) error {
 		heads, err := t.Heads()
 		for _, head := range heads {
 			if head.Kind == kind {

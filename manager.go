@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/ledger"
 	"github.com/sandbox/sandbox/internal/state"
@@ -21,6 +22,7 @@ type Manager struct {
 type shared struct {
 	cfg       Config
 	state     *state.Dir
+	logs      *audit.Store // nil if there are none
 	engines   []*engine
 	telemetry telemetry
 	recovered []Recovery
@@ -60,6 +62,9 @@ func Open(ctx context.Context, cfg Config) (*Manager, error) {
 	s.ledger = ledger.New(cfg.Budget.capacity(), s.checkRoom)
 	for _, p := range cfg.Providers {
 		s.engines = append(s.engines, &engine{Provider: p, turn: make(chan struct{}, 1)})
+	}
+	if err := s.openLogs(); err != nil {
+		return nil, err
 	}
 	m, err := s.in(DefaultNamespace)
 	if err != nil {

@@ -11,6 +11,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/objects"
 	"github.com/sandbox/sandbox/internal/tree"
@@ -133,13 +134,48 @@ func (b *box) Mount(ctx context.Context, asked Mount) (err error) {
 	if err := b.takesWork(); err != nil {
 		return err
 	}
-	return b.inTurn(ctx, Directory, func(ctx context.Context) error {
+	return b.mountLater(ctx, asked, asked.action())
+}
+
+func (m Mount) action() audit.Action {
+	return audit.Action{Kind: audit.Mount, Path: path.Clean(m.Path), Snapshot: string(m.Snapshot), Volume: m.Volume}
+}
+
+func (b *box) mountLater(ctx context.Context, asked Mount, action audit.Action) error {
+	if err := invalid("mount", asked.check()); err != nil {
+		return err
+	}
+	receipt, err := b.pass(ctx, action)
+	if err != nil {
+		return err
+	}
+	return receipt.ends(b.inTurn(ctx, Directory, func(ctx context.Context) error {
 		err := b.mount(ctx, asked)
 		if err == nil && b.hasLastingState() {
 			b.note()
 		}
 		return err
-	})
+	}))
+}
+
+// passFirstMounts decides on those that come with a start or a claim, which fails if one does.
+func (b *box) passFirstMounts(ctx context.Context, binds []Bind, mounts []*mount) error {
+	var actions []audit.Action
+	for _, bind := range binds {
+		action := audit.Action{Kind: audit.Mount, Op: "bind", Path: bind.Guest, Source: bind.Host, Mode: "read-only"}
+		if bind.Writable {
+			action.Mode = "writable"
+		}
+		actions = append(actions, action)
+	}
+	for _, m := range mounts {
+		actions = append(actions, m.action())
+	}
+	if len(actions) == 0 {
+		return nil
+	}
+	_, err := b.pass(ctx, actions...)
+	return err
 }
 
 func (b *box) mount(ctx context.Context, asked Mount) error {

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/snapshot"
 )
@@ -12,17 +13,18 @@ import (
 // DefaultNamespace is that of the manager which [Open] returns.
 const DefaultNamespace = "default"
 
-// A namespace is one tenant's names, snapshots and volumes. It shares no stored
+// A namespace is one tenant's names, snapshots, volumes and logs. It shares no stored
 // byte with another, so nothing of it can be guessed from outside.
 type namespace struct {
 	name    string
 	catalog *catalog.Catalog
 	store   func() (*snapshot.Store, error)
 	remote  func() snapshot.Remote // yields nil if there is none
+	logs    *audit.Store           // nil if there are none
 }
 
-// In returns the manager as one tenant sees it. Names, snapshots and volumes are
-// apart in each namespace; all else, Close included, is shared.
+// In returns the manager as one tenant sees it. Names, snapshots, volumes and logs
+// are apart in each namespace; all else, Close included, is shared.
 func (m *Manager) In(name string) (*Manager, error) { return m.in(name) }
 
 func (s *shared) in(name string) (*Manager, error) {
@@ -46,8 +48,12 @@ func (s *shared) storesDir() string { return filepath.Join(s.state.Path, "namesp
 func (s *shared) newNamespace(name string) (*namespace, error) {
 	dir, opts := filepath.Join(s.storesDir(), catalog.FileName("in", name)), s.cfg.Snapshots
 	c, err := catalog.New(dir, catalog.Options{Key: opts.Key, MaxSize: opts.MaxSize, Progress: opts.Progress})
+	var logs *audit.Store
+	if s.logs != nil {
+		logs = s.logs.Sub(name)
+	}
 	return &namespace{
-		name: name, catalog: c,
+		name: name, catalog: c, logs: logs,
 		store:  sync.OnceValues(func() (*snapshot.Store, error) { return snapshot.Open(dir, opts) }),
 		remote: sync.OnceValue(func() snapshot.Remote { return s.cfg.Remote(name) }),
 	}, err

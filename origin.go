@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/imageref"
@@ -16,8 +17,24 @@ import (
 	"github.com/sandbox/sandbox/internal/objects"
 )
 
+// A step is how a sandbox comes to start, as its log puts it.
+type step string
+
+const (
+	created    step = "create"
+	resumed    step = "resume"
+	forked     step = "fork"
+	rolledBack step = "rollback"
+	cloned     step = "clone"
+)
+
 // An inheritance is what a sandbox has from its last save, its parent, or the one that it replaces.
 type inheritance struct {
+	step step
+	// log is the one to go on with, and parent the head of the one to cite.
+	log    string
+	parent audit.Head
+
 	name     *nameLock
 	volumes  map[string]*nameLock
 	identity *egress.Identity

@@ -152,12 +152,14 @@ func TestAClaimThatWaitsFollowsThePool(t *testing.T) {
 		require.NoError(t, blocker.Close())
 		assert.Contains(t, (<-served).Info().Image, "newer")
 
+		refused := make(chan error)
 		go func() {
 			_, err := pool.Claim(t.Context(), sandbox.Claim{})
-			assert.ErrorIs(t, err, sandbox.ErrClosed)
+			refused <- err
 		}()
 		synctest.Wait()
 		require.NoError(t, pool.Close())
+		assert.ErrorIs(t, <-refused, sandbox.ErrClosed)
 	})
 }
 

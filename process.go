@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -19,6 +20,7 @@ type Process struct {
 	id      ProcessID
 	began   time.Time
 	streams AttachOptions
+	receipt *receipt
 
 	attached context.Context
 	detach   context.CancelCauseFunc
@@ -36,8 +38,8 @@ type Process struct {
 	err    error
 }
 
-func (b *box) newProcess(id ProcessID, began time.Time, streams AttachOptions) *Process {
-	p := &Process{box: b, id: id, began: began, streams: streams, done: make(chan struct{})}
+func (b *box) newProcess(id ProcessID, began time.Time, receipt *receipt, streams AttachOptions) *Process {
+	p := &Process{box: b, id: id, began: began, streams: streams, receipt: receipt, done: make(chan struct{})}
 	p.offset.Store(streams.Offset)
 	p.attached, p.detach = context.WithCancelCause(context.Background())
 	return p
@@ -77,6 +79,7 @@ func (p *Process) Input(ctx context.Context, data []byte) error {
 		if err := p.processes().Input(ctx, p.id, data[:n]); err != nil {
 			return p.box.explain(err)
 		}
+		p.receipt.received.Add(int64(n))
 		data = data[n:]
 	}
 	return nil
@@ -126,7 +129,24 @@ func (p *Process) follow(output provider.Output, closeInputAtEOF bool) {
 		if failure := p.failure.Load(); failure != nil {
 			p.err = errors.Join(*failure, p.err)
 		}
+		p.receipt.done(p.outcome(), p.err)
 	}()
+}
+
+func (p *Process) outcome() audit.Outcome {
+	outcome, exit := audit.Outcome{Process: uint64(p.id), Sent: p.delivered.Load()}, p.result.Exit
+	switch {
+	case exit.TimedOut:
+		outcome.Killed = "timeout"
+	case exit.OutOfMemory:
+		outcome.Killed = "out of memory"
+	case exit.Signal != 0:
+		outcome.Killed = exit.Signal.String()
+	}
+	if exit.ExitCode >= 0 {
+		outcome.ExitCode = &exit.ExitCode
+	}
+	return outcome
 }
 
 func orCapture(w io.Writer, fallback *capture) io.Writer {

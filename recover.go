@@ -80,6 +80,7 @@ func (s *shared) recover(ctx context.Context, lease *state.Lease) (*Recovery, er
 	if err != nil {
 		return nil, lease.Remove()
 	}
+	m.recoverLog(ctx, listed.Log)
 	b := newBox(m, e, lease)
 	defer b.hurry()
 	releaseNames := sync.OnceFunc(func() {
@@ -120,7 +121,7 @@ func (s *shared) recover(ctx context.Context, lease *state.Lease) (*Recovery, er
 // revive gives a box as much of a dead sandbox as a save needs, and those of its
 // names that nothing has used or removed since.
 func (b *box) revive(ctx context.Context, listed Listing, j journal) (err error) {
-	b.info.Name, b.info.Persistence, b.info.ImageID = listed.Name, listed.Persistence, j.ImageID
+	b.info.Name, b.info.Log, b.info.Persistence, b.info.ImageID = listed.Name, listed.Log, listed.Persistence, j.ImageID
 	if b.name, err = b.takeBack(ctx, catalog.Sandbox, listed.Name); err != nil {
 		return err
 	}

@@ -39,6 +39,7 @@ type settings struct {
 	// Env's values need not be text.
 	Env     map[string][]byte `json:"env,omitempty"`
 	Gateway []byte            `json:"gateway,omitempty"`
+	Log     string            `json:"log,omitzero"`
 }
 
 func (b *box) settings() (s settings, err error) {
@@ -49,6 +50,7 @@ func (b *box) settings() (s settings, err error) {
 		Isolation: spec.Isolation, Persistence: spec.Persistence, Provider: spec.Provider, Require: spec.Require,
 		Image: spec.Image, User: spec.User, Dir: spec.Dir, Limits: spec.Limits, Lifetime: spec.Lifetime,
 		IdleTimeout: spec.IdleTimeout, Labels: spec.Labels, Binds: spec.Binds, AllowNewPrivileges: spec.AllowNewPrivileges, Env: map[string][]byte{},
+		Log: b.info.Log,
 	}
 	for name, value := range spec.Env {
 		s.Env[name] = []byte(value)
@@ -132,8 +134,9 @@ func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sand
 		return nil, err
 	}
 	var had settings
-	in := inheritance{name: held, fromName: true, manner: m.patience()}
+	in := inheritance{step: resumed, name: held, fromName: true, manner: m.patience()}
 	if err = json.Unmarshal(head.Settings, &had); err == nil {
+		in.log = had.Log
 		in.identity, err = had.identity()
 	}
 	if err != nil {

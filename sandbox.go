@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/ledger"
@@ -19,6 +20,7 @@ import (
 	"github.com/sandbox/sandbox/internal/state"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
+	"github.com/sandbox/sandbox/workspace"
 )
 
 // A Sandbox is one isolated guest. It behaves the same on every engine; where
@@ -55,6 +57,16 @@ type Sandbox interface {
 
 	// Mount adds a directory that is kept apart from the image.
 	Mount(ctx context.Context, m Mount) error
+	// MountWorkspace copies a checkout on the host to [WorkspaceDir], for the sandbox's
+	// user, without what git ignores or what looks like a credential.
+	MountWorkspace(ctx context.Context, dir string, opts workspace.Options) (*workspace.Workspace, error)
+	// Workspace returns that again, or fails with [ErrNotFound]. It works after a resume,
+	// in a fork, and where a later snapshot of that directory is mounted there.
+	Workspace(ctx context.Context) (*workspace.Workspace, error)
+	// Changes returns what has been done to the workspace so far. Each file that is then
+	// written to a patch or applied is decided on and recorded, so do that before Close.
+	Changes(ctx context.Context) (*workspace.Changes, error)
+
 	// Snapshot stores files, or memory too, as they are at one moment. The sandbox
 	// stands still meanwhile, and then goes on, even if the snapshot fails.
 	Snapshot(ctx context.Context, opts SnapshotOptions) (snapshot.ID, error)
@@ -95,6 +107,8 @@ type Info struct {
 	// ID is new at each resume. Name is set if the sandbox is persistent.
 	ID   string `json:"id"`
 	Name string `json:"name,omitzero"`
+	// Log is the id of its record in [Manager.Audit], which a resume goes on with.
+	Log string `json:"log,omitzero"`
 	// Route holds the provider, the boundary and the limits.
 	Route
 	Persistence  Persistence  `json:"persistence"`
@@ -131,7 +145,10 @@ type box struct {
 	share    *ledger.Share
 	instance provider.Instance
 	saver    provider.Saver // nil if the engine keeps nothing
-	bootTime time.Duration
+	log      *audit.Log     // nil if nothing is recorded
+	// secretReaders each tell the log the value of one of the policy's secrets.
+	secretReaders atomic.Pointer[[]func(context.Context)]
+	bootTime      time.Duration
 	// isReady is set once a caller has it, and isPooled until a pool's member is claimed.
 	isReady, isPooled atomic.Bool
 	// isReplaced is set while a rollback starts its successor.

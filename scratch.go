@@ -4,39 +4,49 @@ import (
 	"context"
 	"errors"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/state"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// scratchSnapshot takes one that is only for starting copies from. It goes with its
+// A scratch is a snapshot that is only for starting copies from. It goes with its
 // lease, so it does not outlast this process.
-func (b *box) scratchSnapshot(ctx context.Context, opts SnapshotOptions) (id snapshot.ID, lease *state.Lease, err error) {
-	err = b.inTurn(ctx, opts.kind(), func(ctx context.Context) error {
-		return b.whileFrozen(ctx, func() error {
-			return b.reading(ctx, nil, func(r *reading) error {
-				r.withVolumes = true
-				m, secrets, err := r.whole(ctx, opts.kind(), opts.EvenIfMarked)
-				if err != nil {
-					return err
-				}
-				m.Parent, m.Labels = b.parent, opts.Labels
-				s, err := b.record(ctx, r.Tx, m, secrets)
-				if err != nil {
-					return err
-				}
-				id = snapshot.ID(s.ID)
-				if lease, err = b.shared.state.Acquire(state.Record{Namespace: b.manager().space.name, Snapshot: s.ID}); err != nil {
-					return errors.Join(err, r.Delete(s.ID))
-				}
-				return nil
-			})
+type scratch struct {
+	id    snapshot.ID
+	lease *state.Lease
+	// source is the head of the log of the sandbox that it was taken from.
+	source audit.Head
+}
+
+func (b *box) scratchSnapshot(ctx context.Context, use string, opts SnapshotOptions) (s scratch, err error) {
+	s.id, err = b.passSnapshot(ctx, use, opts, func(ctx context.Context, opts SnapshotOptions) (id snapshot.ID, _ error) {
+		err := b.reading(ctx, nil, func(r *reading) error {
+			r.withVolumes = true
+			m, secrets, err := r.whole(ctx, opts.kind(), opts.EvenIfMarked)
+			if err != nil {
+				return err
+			}
+			m.Parent, m.Labels = b.parent, opts.Labels
+			taken, err := b.record(ctx, r.Tx, m, secrets)
+			if err != nil {
+				return err
+			}
+			id = snapshot.ID(taken.ID)
+			if s.lease, err = b.shared.state.Acquire(state.Record{Namespace: b.manager().space.name, Snapshot: taken.ID}); err != nil {
+				return errors.Join(err, r.Delete(taken.ID))
+			}
+			return nil
 		})
+		return id, err
 	})
-	if err != nil && lease != nil {
-		err, lease = errors.Join(err, b.shared.dropScratch(ctx, lease)), nil
+	if err == nil {
+		s.source, err = b.head()
 	}
-	return id, lease, err
+	if err != nil && s.lease != nil {
+		return scratch{}, errors.Join(err, b.shared.dropScratch(ctx, s.lease))
+	}
+	return s, err
 }
 
 // dropScratch ends a lease that has no engine, even if ctx has ended.

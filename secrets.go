@@ -18,21 +18,28 @@ const maxLateValues = 16
 
 var errMarked = fmt.Errorf("%w: a command was given one, so the memory may hold it; take the files alone, or set EvenIfMarked", ErrSecret)
 
-// bindLate adds a command's secrets to its environment, and marks the sandbox.
-func (b *box) bindLate(ctx context.Context, sources map[string]egress.Source, env map[string]string) (map[string]string, error) {
-	if len(sources) == 0 {
-		return env, nil
-	}
+// readLate returns the values of a command's secrets, which the log is then never to hold.
+func (b *box) readLate(ctx context.Context, sources map[string]egress.Source) (map[string]string, error) {
 	values := map[string]string{}
 	for name, source := range sources {
 		value, err := egress.Secret{Name: name, Source: source}.Value(ctx)
 		if err != nil {
 			return nil, err
 		}
-		values[name] = value
+		if values[name] = value; b.log != nil {
+			b.log.Hide(value)
+		}
+	}
+	return values, nil
+}
+
+// mark notes that values are about to enter the guest.
+func (b *box) mark(ctx context.Context, values map[string]string) error {
+	if len(values) == 0 {
+		return nil
 	}
 	// In turn, so that no snapshot which has checked the mark is still being taken.
-	err := b.inTurn(ctx, Ephemeral, func(context.Context) error {
+	return b.inTurn(ctx, Ephemeral, func(context.Context) error {
 		if err := journalNote.Remove(b.lease); err != nil { // another process could not look for them in its files
 			return err
 		}
@@ -46,7 +53,6 @@ func (b *box) bindLate(ctx context.Context, sources map[string]egress.Source, en
 		}
 		return nil
 	})
-	return merged(env, values), err
 }
 
 // knownSecrets are values by name.

@@ -8,8 +8,8 @@ import (
 	"path"
 	"time"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/snapshot"
 )
@@ -63,16 +63,33 @@ func (b *box) Snapshot(ctx context.Context, opts SnapshotOptions) (id snapshot.I
 	if err := opts.check(); err != nil {
 		return "", invalid("options", err)
 	}
-	err = b.inTurn(ctx, opts.kind(), func(ctx context.Context) error {
-		return b.whileFrozen(ctx, func() error {
-			id, err = b.takeSnapshot(ctx, opts)
-			return err
-		})
-	})
-	if err != nil {
+	if id, err = b.passSnapshot(ctx, "take", opts, b.takeSnapshot); err != nil {
 		return "", fmt.Errorf("snapshot: %w", err)
 	}
 	return id, nil
+}
+
+// passSnapshot has a snapshot decided on, and then taken while the guest stands still.
+func (b *box) passSnapshot(ctx context.Context, op string, opts SnapshotOptions, take func(context.Context, SnapshotOptions) (snapshot.ID, error)) (id snapshot.ID, _ error) {
+	if err := b.Err(); err != nil {
+		return "", err
+	}
+	action := audit.Action{Kind: audit.Snapshot, Op: op, Mode: opts.kind().String()}
+	if opts.Dir != "" {
+		action.Path = b.abs(opts.Dir)
+	}
+	receipt, err := b.pass(ctx, action)
+	if err != nil {
+		return "", err
+	}
+	err = b.inTurn(ctx, opts.kind(), func(ctx context.Context) error {
+		return b.whileFrozen(ctx, func() (err error) {
+			id, err = take(ctx, opts)
+			return err
+		})
+	})
+	receipt.done(audit.Outcome{Snapshot: string(id)}, err)
+	return id, err
 }
 
 func (b *box) takeSnapshot(ctx context.Context, opts SnapshotOptions) (id snapshot.ID, err error) {
@@ -81,7 +98,7 @@ func (b *box) takeSnapshot(ctx context.Context, opts SnapshotOptions) (id snapsh
 		var secrets *catalog.Secrets
 		parent := &b.parent
 		if opts.Dir != "" {
-			m, parent, err = r.directory(ctx, path.Clean(fileops.Files{Dir: b.info.Dir}.Abs(opts.Dir)), opts.Exclude)
+			m, parent, err = r.directory(ctx, b.abs(opts.Dir), opts.Exclude)
 		} else {
 			m, secrets, err = r.whole(ctx, opts.kind(), opts.EvenIfMarked)
 		}

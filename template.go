@@ -11,9 +11,7 @@ import (
 
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/ledger"
-	"github.com/sandbox/sandbox/internal/state"
 	"github.com/sandbox/sandbox/provider"
-	"github.com/sandbox/sandbox/snapshot"
 )
 
 // slowBoot makes a memory snapshot worth a try even without a warm-up.
@@ -31,9 +29,8 @@ type template struct {
 	members  sync.WaitGroup
 
 	mu sync.Mutex
-	// seed is the snapshot that clones resume, and seedLease is nil until there is one.
-	seed      snapshot.ID
-	seedLease *state.Lease
+	// seed is the snapshot that clones resume, and is zero until there is one.
+	seed      scratch
 	hasSeeded bool
 	// The best times so far. The first cold start may have pulled an image, so only its warm-up counts.
 	coldStarts    int
@@ -81,7 +78,7 @@ func (t *template) produce(ctx context.Context, in inheritance) (b *box, isClone
 	t.mu.Lock()
 	seed, size := t.seed, t.size
 	if spec.Pull = spec.Pull && t.coldStarts == 0; t.restore > t.cold {
-		seed = ""
+		seed = scratch{}
 	}
 	t.mu.Unlock()
 	if in.manner == ledger.Spare { // or it would only be recalled again
@@ -89,7 +86,7 @@ func (t *template) produce(ctx context.Context, in inheritance) (b *box, isClone
 			return nil, false, err
 		}
 	}
-	if seed != "" {
+	if seed.id != "" {
 		b, err = t.clone(ctx, spec, seed, in)
 		if err == nil || ctx.Err() != nil || errors.Is(err, ErrOverBudget) || errors.Is(err, ledger.ErrYielded) {
 			return b, err == nil, err
@@ -101,12 +98,12 @@ func (t *template) produce(ctx context.Context, in inheritance) (b *box, isClone
 	return b, false, err
 }
 
-func (t *template) clone(ctx context.Context, spec Spec, seed snapshot.ID, in inheritance) (*box, error) {
-	spec.From, spec.FilesOnly, spec.Mounts, spec.Egress = seed, false, nil, egress.Policy{}
+func (t *template) clone(ctx context.Context, spec Spec, seed scratch, in inheritance) (*box, error) {
+	spec.From, spec.FilesOnly, spec.Mounts, spec.Egress = seed.id, false, nil, egress.Policy{}
 	if t.usesEgress {
 		spec.Require = append(slices.Clip(spec.Require), provider.Egress)
 	}
-	in.isScratch = true
+	in.step, in.parent, in.isScratch = cloned, seed.source, true
 	b, err := t.manager.start(ctx, spec, in)
 	if err != nil {
 		return nil, err
@@ -182,21 +179,21 @@ func (t *template) wantsSeed(boot, warmUp time.Duration, hasTime bool) bool {
 }
 
 func (t *template) takeSeed(ctx context.Context, b *box) {
-	seed, lease, err := b.scratchSnapshot(ctx, SnapshotOptions{Memory: true, Labels: map[string]string{"use": "pool"}})
+	seed, err := b.scratchSnapshot(ctx, "pool", SnapshotOptions{Memory: true, Labels: map[string]string{"use": "pool"}})
 	if err != nil && ctx.Err() == nil {
 		t.manager.cfg.Logger.Warn("a pool cannot take a snapshot, and starts members afresh", "error", err)
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.hasSeeded = ctx.Err() == nil; err == nil {
-		t.seed, t.seedLease, t.hasSeeded = seed, lease, true
+		t.seed, t.hasSeeded = seed, true
 	}
 }
 
 func (t *template) dropSeed() {
 	t.mu.Lock()
-	lease := t.seedLease
-	t.seed, t.seedLease = "", nil
+	lease := t.seed.lease
+	t.seed = scratch{}
 	t.mu.Unlock()
 	if lease == nil {
 		return

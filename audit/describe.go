@@ -63,6 +63,7 @@ func (a Action) details() string {
 		p.text("", a.Path)
 	}
 	p.when(len(a.Args) > 0, "[%s]", words(a.Args, " "))
+	p.when(a.Process != 0, "command %d", a.Process)
 	p.text("from ", a.Source)
 	p.text("to ", a.Target)
 	p.text("model ", a.Model)
@@ -103,6 +104,7 @@ func (r Record) details() string {
 }
 
 func (o Outcome) describe(p *phrase) {
+	p.when(o.Process != 0, "command %d", o.Process)
 	if o.ExitCode != nil {
 		p.when(true, "exit %d", *o.ExitCode)
 	}

@@ -49,7 +49,7 @@ func TestASecondWriterIsRefused(t *testing.T) {
 	require.ErrorIs(t, err, ErrInUse)
 	_, err = other.Create("a")
 	require.ErrorIs(t, err, ErrInUse)
-	require.NoError(t, other.Recover(t.Context()))
+	require.NoError(t, other.Recover(t.Context(), "a"))
 	report, _ := other.read("a")
 	assert.Zero(t, report.Gaps)
 

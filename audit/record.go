@@ -61,6 +61,8 @@ type Action struct {
 	Env  []string `json:"env,omitempty"`
 	Dir  string   `json:"dir,omitzero"`
 	User string   `json:"user,omitzero"`
+	// Process is the id of the command that is attached to.
+	Process uint64 `json:"process,omitzero"`
 
 	// Path is a file's or a mount's in the guest, a program's, or a URL's.
 	Path string `json:"path,omitzero"`
@@ -71,7 +73,8 @@ type Action struct {
 	// Change says what a patch does to the file, and SHA256 names its new contents.
 	Change string `json:"change,omitzero"`
 	SHA256 string `json:"sha256,omitzero"`
-	Mode   string `json:"mode,omitzero"`
+	// Mode is a file's, a bind's access or a snapshot's kind.
+	Mode string `json:"mode,omitzero"`
 
 	Host string `json:"host,omitzero"`
 	Port int    `json:"port,omitzero"`
@@ -121,6 +124,8 @@ type Outcome struct {
 	// ExitCode is nil unless a command was seen to exit. Killed names a signal, "timeout" or "out of memory".
 	ExitCode *int   `json:"exitCode,omitzero"`
 	Killed   string `json:"killed,omitzero"`
+	// Process is the id that a command got.
+	Process uint64 `json:"process,omitzero"`
 	// Status is an HTTP response's.
 	Status int `json:"status,omitzero"`
 	// Sent counts the bytes that left the guest, and Received those that entered it.

@@ -10,7 +10,6 @@ import (
 	"io"
 	"io/fs"
 	"os"
-	"path/filepath"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
 )
@@ -141,17 +140,15 @@ func (r contextReader) Read(p []byte) (int, error) {
 	return r.Reader.Read(p)
 }
 
-// Recover closes each log whose writer has died. Export does that too, when it must.
-func (s *Store) Recover(ctx context.Context) (err error) {
-	entries, _ := os.ReadDir(filepath.Join(s.dir, openDir)) // there may have been none yet
-	for _, entry := range entries {
-		if _, isOurs := s.open.Load(entry.Name()); !isOurs && ctx.Err() == nil {
-			if failure := s.recover(ctx, entry.Name()); !errors.Is(failure, ErrInUse) && !errors.Is(failure, ErrNotFound) {
-				err = errors.Join(err, failure)
-			}
-		}
+// Recover closes a log if its writer has died. Export does that too, when it must.
+func (s *Store) Recover(ctx context.Context, id string) error {
+	if _, err := os.Stat(s.lockPath(id)); errors.Is(err, fs.ErrNotExist) {
+		return nil
 	}
-	return err
+	if err := s.recover(ctx, id); !errors.Is(err, ErrInUse) && !errors.Is(err, ErrNotFound) {
+		return err
+	}
+	return nil
 }
 
 func (s *Store) recover(ctx context.Context, id string) error {

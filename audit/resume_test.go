@@ -49,7 +49,7 @@ func TestAKilledWriterLosesNothingThatWasAcknowledged(t *testing.T) {
 	require.Error(t, writer.Wait())
 
 	require.ErrorIs(t, verify(f.raw("a"), Trust{}), ErrTruncated)
-	require.NoError(t, f.Recover(t.Context()))
+	require.NoError(t, f.Recover(t.Context(), "a"))
 	require.NoError(t, verify(f.raw("a"), Trust{}))
 	report, records := f.read("a")
 	assert.GreaterOrEqual(t, len(records)-2, max(acknowledged, 20))

@@ -33,6 +33,7 @@ const (
 	logSuffix = ".jsonl"
 	// openDir has a lock for each log that has not been closed.
 	openDir  = "open"
+	subKind  = "in"
 	minQuota = 4 << 10
 )
 
@@ -78,9 +79,10 @@ func Open(dir string, opts Options) (_ *Store, err error) {
 }
 
 // Sub returns a store with the same options in a directory of this one. Neither sees the other's logs.
-func (s *Store) Sub(name string) *Store {
-	dir := filepath.Join(s.dir, catalog.FileName("in", name))
-	return &Store{dir: dir, signer: s.signer, quota: s.quota, retention: s.retention, now: s.now}
+func (s *Store) Sub(name string) *Store { return s.in(catalog.FileName(subKind, name)) }
+
+func (s *Store) in(dir string) *Store {
+	return &Store{dir: filepath.Join(s.dir, dir), signer: s.signer, quota: s.quota, retention: s.retention, now: s.now}
 }
 
 // PublicKey returns, in PEM, what a verifier needs.
@@ -89,6 +91,8 @@ func (s *Store) PublicKey() []byte {
 }
 
 func (s *Store) path(id string) string { return filepath.Join(s.dir, id+logSuffix) }
+
+func (s *Store) lockPath(id string) string { return filepath.Join(s.dir, openDir, id) }
 
 func checkID(id string) error {
 	if !isID(id) {
@@ -102,7 +106,7 @@ func (s *Store) lock(id string) (*flock.Flock, error) {
 	if err := checkID(id); err != nil {
 		return nil, err
 	}
-	path := filepath.Join(s.dir, openDir, id)
+	path := s.lockPath(id)
 	lock, err := hostfs.TryLock(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		if err = s.makeDirs(); err == nil {
@@ -171,8 +175,8 @@ func (s *Store) List(ctx context.Context) (all []Info, _ error) {
 	return all, cmp.Or(err, ctx.Err())
 }
 
-// Collect deletes the logs that are past their retention, unless they are open or
-// among keep, and returns their ids.
+// Collect deletes the logs that are past their retention, here and in each [Store.Sub],
+// unless they are open or among keep. It returns their ids.
 func (s *Store) Collect(ctx context.Context, keep map[string]bool) (deleted []string, _ error) {
 	isExpired := func(changed time.Time) bool { return s.now().Sub(changed) > s.retention }
 	all, err := s.List(ctx)
@@ -191,6 +195,11 @@ func (s *Store) Collect(ctx context.Context, keep map[string]bool) (deleted []st
 			}
 		}
 		hostfs.RemoveLock(lock)
+	}
+	subs, _ := fs.Glob(os.DirFS(s.dir), subKind+"-*") // the pattern is sound
+	for _, dir := range slices.DeleteFunc(subs, func(name string) bool { return strings.HasSuffix(name, logSuffix) }) {
+		more, subErr := s.in(dir).Collect(ctx, keep)
+		deleted, err = append(deleted, more...), errors.Join(err, subErr)
 	}
 	return deleted, err
 }

@@ -17,10 +17,11 @@ import (
 )
 
 type engine struct {
-	b       *testing.B
-	program string
-	manager *sandbox.Manager
-	spec    sandbox.Spec
+	b        *testing.B
+	program  string
+	provider provider.Provider
+	manager  *sandbox.Manager
+	spec     sandbox.Spec
 }
 
 func onEachEngine(b *testing.B, run func(*testing.B, engine)) {
@@ -36,7 +37,7 @@ func onEachEngine(b *testing.B, run func(*testing.B, engine)) {
 			})
 			require.NoError(b, err)
 			defer m.Close()
-			run(b, engine{b, program, m, sandbox.Spec{Isolation: p.Isolation(), Image: "dir:" + newRootfs(b)}})
+			run(b, engine{b, program, p, m, sandbox.Spec{Isolation: p.Isolation(), Image: "dir:" + newRootfs(b)}})
 		})
 	}
 }
@@ -56,12 +57,12 @@ func (e engine) exec(sb sandbox.Sandbox, cmd sandbox.Cmd) {
 var runTrue = sandbox.Cmd{Args: []string{"true"}}
 
 // compare alternates between the two, and reports their medians and the ratio.
-func compare(b *testing.B, ours, theirs func()) {
-	compareFresh(b, func() func() { return ours }, func() func() { return theirs })
+func compare(b *testing.B, ours, theirs func()) (oursMs, theirsMs float64) {
+	return compareFresh(b, func() func() { return ours }, func() func() { return theirs })
 }
 
 // compareFresh is for work that must be set up each time.
-func compareFresh(b *testing.B, ours, theirs func() (run func())) {
+func compareFresh(b *testing.B, ours, theirs func() (run func())) (oursMs, theirsMs float64) {
 	ours()()
 	theirs()()
 	var times [2][]float64
@@ -78,6 +79,7 @@ func compareFresh(b *testing.B, ours, theirs func() (run func())) {
 	b.ReportMetric(median(times[0]), "ours-ms")
 	b.ReportMetric(median(times[1]), "bare-ms")
 	b.ReportMetric(median(times[0])/median(times[1]), "ours/bare")
+	return median(times[0]), median(times[1])
 }
 
 // BenchmarkCreateRunClose has the default limits on our side.

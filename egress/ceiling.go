@@ -40,6 +40,9 @@ func (p Policy) Under(ceiling Policy) (Policy, error) {
 	if ceiling.MaxBytes > 0 {
 		p.MaxBytes = min(cmp.Or(p.MaxBytes, ceiling.MaxBytes), ceiling.MaxBytes)
 	}
+	if ceiling.MaxTokens > 0 {
+		p.MaxTokens = min(cmp.Or(p.MaxTokens, ceiling.MaxTokens), ceiling.MaxTokens)
+	}
 	return p, nil
 }
 

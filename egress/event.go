@@ -21,11 +21,14 @@ type Event struct {
 	Status int    `json:"status,omitzero"`
 	// Secrets names those that were injected, or whose placeholder or value was found.
 	Secrets []string `json:"secrets,omitzero"`
+	// Model is the one that a [ModelCall] asks for and, at its end, the one that answered.
+	Model  string `json:"model,omitzero"`
+	Tokens Tokens `json:"tokens,omitzero"`
 
 	Reason Reason `json:"reason,omitzero"`
 	// Error says why an allowed host could not be reached.
 	Error string `json:"error,omitzero"`
-	// Sent and Received count a connection's bytes, as the guest sees them.
+	// Sent and Received count the bytes of a connection or of bodies, as the guest sees them.
 	Sent     int64 `json:"sent,omitzero"`
 	Received int64 `json:"received,omitzero"`
 }
@@ -39,6 +42,8 @@ const (
 	Connection Kind = "connection"
 	// Request is one that was inspected and answered, or a WebSocket.
 	Request Kind = "request"
+	// ModelCall is the end of a request in the style of Anthropic's or OpenAI's API.
+	ModelCall Kind = "model-call"
 	// Denied has a Reason.
 	Denied Kind = "denied"
 	// Failed has an Error.
@@ -63,7 +68,10 @@ const (
 	UnreadableResponse   Reason = "unreadable-response"
 	TooManyConnections   Reason = "too-many-connections"
 	TooManyBytes         Reason = "too-many-bytes"
+	TooManyTokens        Reason = "too-many-tokens"
+	UnreadableModelCall  Reason = "unreadable-model-call"
 	Revoked              Reason = "revoked"
+	Refused              Reason = "refused"
 )
 
 var explanations = map[Reason]string{
@@ -78,7 +86,10 @@ var explanations = map[Reason]string{
 	UnreadableResponse:   "its response is encoded in a way that could hide a secret",
 	TooManyConnections:   "the sandbox has too many connections open",
 	TooManyBytes:         "the sandbox has reached its limit on traffic",
+	TooManyTokens:        "the sandbox has used its budget of tokens",
+	UnreadableModelCall:  "the sandbox has a budget of tokens, and this call's could not be counted",
 	Revoked:              "the egress policy has changed",
+	Refused:              "the sandbox's host refused it",
 }
 
 // ErrDenied is matched by a [*Denial].
@@ -103,10 +114,12 @@ func (d *Denial) Error() string {
 
 func (d *Denial) Unwrap() error { return ErrDenied }
 
-func (g *Gateway) emit(to endpoint, event Event) {
+func (g *Gateway) stamp(to endpoint, event Event) Event {
 	event.Time, event.Sandbox, event.Host, event.Port = time.Now(), g.opts.Sandbox, to.host, to.port
-	g.opts.OnEvent(event)
+	return event
 }
+
+func (g *Gateway) emit(to endpoint, event Event) { g.opts.OnEvent(g.stamp(to, event)) }
 
 // report emits the event for an error, and returns the error.
 func (g *Gateway) report(to endpoint, event Event, err error) error {

@@ -17,19 +17,27 @@ func (s *session) exchange(req *http.Request) (*http.Response, error) {
 	x := &inspection{session: s, rules: regime.ruleSet, req: req}
 	x.gatherValues()
 	response, err := x.run(regime.upstream)
-	event := Event{Kind: Request, Method: x.loggable(req.Method), Path: x.loggable(req.URL.Path), Secrets: x.injected}
+	event := x.event()
 	if blocked := x.blocked.Load(); blocked != nil && err != nil {
 		err = blocked // the transport may have wrapped it in its own words
 	}
 	if err != nil {
+		if x.passage != nil {
+			x.passage.end(err)
+		}
 		return nil, g.report(s.to, event, err) // even if the guest has left, since the request may have gone out
 	}
 	event.Status = response.StatusCode
 	g.emit(s.to, event)
+	x.passage.follow(response, x.loggable)
 	return response, nil
 }
 
-func (x *inspection) run(upstream upstream) (*http.Response, error) {
+func (x *inspection) event() Event {
+	return Event{Kind: Request, Method: x.loggable(x.req.Method), Path: x.loggable(x.req.URL.Path), Secrets: x.injected}
+}
+
+func (x *inspection) run(upstream upstream) (_ *http.Response, err error) {
 	to, req := x.session.to, x.req
 	switch {
 	case !x.session.isAddressed(req):
@@ -57,6 +65,9 @@ func (x *inspection) run(upstream upstream) (*http.Response, error) {
 		return nil, err
 	}
 	x.watchBody(req)
+	if x.passage, err = x.pass(req); err != nil {
+		return nil, err
+	}
 	if len(x.injected) == 0 {
 		return sendDuplex(upstream, to, req)
 	}

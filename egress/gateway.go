@@ -10,6 +10,8 @@ import (
 	"net/url"
 	"sync"
 	"sync/atomic"
+
+	"golang.org/x/sync/semaphore"
 )
 
 // Options are the part of a gateway's setup that the program's author decides.
@@ -24,6 +26,10 @@ type Options struct {
 	// Approve decides on a host that no rule names. The connection waits for it.
 	// Its answer stands until the policy is next set.
 	Approve func(ctx context.Context, sandbox, host string, port int) bool
+	// Decide has the last word on each [Connection], [Request] and [ModelCall] that the
+	// policy allows, before any of it leaves. It is called concurrently, and an error
+	// refuses. It may return a function, which gets the event again once that is over.
+	Decide func(ctx context.Context, asked Event) (done func(Event), _ error)
 
 	// RootCAs verify upstream servers. The default is the host's own.
 	RootCAs *x509.CertPool
@@ -51,6 +57,9 @@ type Gateway struct {
 	upstreams    atomic.Int64
 	current      atomic.Pointer[regime]
 	used         usedValues
+	tokens       tokenBudget
+	// heldBytes bounds the model calls that are in memory.
+	heldBytes *semaphore.Weighted
 
 	mu       sync.Mutex
 	sessions map[*session]struct{}
@@ -84,7 +93,7 @@ func New(policy Policy, opts Options) (_ *Gateway, err error) {
 	if opts.Dial == nil {
 		opts.Dial = new(net.Dialer).DialContext
 	}
-	g := &Gateway{opts: opts, ownAddresses: ownAddresses, sessions: map[*session]struct{}{}}
+	g := &Gateway{opts: opts, ownAddresses: ownAddresses, sessions: map[*session]struct{}{}, heldBytes: semaphore.NewWeighted(2 * (maxModelRequest + 1))}
 	if err := g.SetPolicy(policy); err != nil {
 		return nil, err
 	}

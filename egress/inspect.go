@@ -27,6 +27,8 @@ type inspection struct {
 	// sentForms are the ways in which the injected values went out.
 	sentForms []string
 	blocked   atomic.Pointer[Denial]
+	// passage is nil until the request has been let through.
+	passage *passage
 }
 
 // usedValues remembers each secret's last two values. So one that has just

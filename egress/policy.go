@@ -43,6 +43,9 @@ type Policy struct {
 	MaxConnections int
 	// MaxBytes, if set, bounds all that a gateway carries, in both directions.
 	MaxBytes int64
+	// MaxTokens, if set, refuses model calls once those that a gateway has carried have
+	// cost so many, input and output together. It covers the hosts that are inspected.
+	MaxTokens int64
 }
 
 // A Route sends a name to a place that is not public. It allows nothing by itself.
@@ -89,7 +92,7 @@ type ruleSet struct {
 
 	allowAll, inspectAll, strict bool
 	maxConnections               int
-	maxBytes                     int64
+	maxBytes, maxTokens          int64
 }
 
 type route struct {
@@ -103,7 +106,7 @@ const (
 )
 
 func (p Policy) compile() (*ruleSet, error) {
-	s := &ruleSet{allowAll: p.AllowAll, inspectAll: p.InspectAll, strict: p.Strict, maxConnections: p.MaxConnections, maxBytes: p.MaxBytes}
+	s := &ruleSet{allowAll: p.AllowAll, inspectAll: p.InspectAll, strict: p.Strict, maxConnections: p.MaxConnections, maxBytes: p.MaxBytes, maxTokens: p.MaxTokens}
 	if s.maxConnections == 0 {
 		s.maxConnections = defaultMaxConnections
 	}
@@ -111,7 +114,7 @@ func (p Policy) compile() (*ruleSet, error) {
 	s.allow, allowErr = p.expand(p.Allow, webPorts)
 	s.deny, denyErr = p.expand(p.Deny, allPorts)
 	err := errors.Join(allowErr, denyErr, s.addRoutes(p.Routes), s.addSecrets(p.Secrets))
-	if p.MaxConnections < 0 || p.MaxBytes < 0 {
+	if p.MaxConnections < 0 || p.MaxBytes < 0 || p.MaxTokens < 0 {
 		err = errors.Join(err, errors.New("a limit is negative"))
 	}
 	if err != nil {

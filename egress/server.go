@@ -144,8 +144,20 @@ func (s *session) proxy(secure bool) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		_ = http.NewResponseController(w).EnableFullDuplex()      // HTTP/2 always is
 		w.Header()["Content-Type"], w.Header()["Date"] = nil, nil // they are the host's to give
-		proxy.ServeHTTP(w, r)
+		proxy.ServeHTTP(promptWriter{w}, r)
 	})
+}
+
+// A promptWriter flushes all but a gRPC status that comes in the header, which must end its stream.
+type promptWriter struct{ http.ResponseWriter }
+
+func (w promptWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
+func (w promptWriter) FlushError() error {
+	if w.Header().Get("Grpc-Status") != "" {
+		return nil
+	}
+	return http.NewResponseController(w.ResponseWriter).Flush()
 }
 
 func (s *session) isAddressed(req *http.Request) bool {

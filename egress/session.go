@@ -122,19 +122,20 @@ func (s *session) survives(old, next *ruleSet) bool {
 
 func (s *session) expectsWeb() bool { return s.to.port == 80 || s.to.port == 443 || s.addTLS }
 
-func (s *session) admit() error {
+func (s *session) admit() (done func(Event), _ error) {
 	rules := s.regime
 	switch verdict := rules.judge(s.to); {
 	case rules.maxBytes > 0 && s.gateway.carried.Load() >= rules.maxBytes:
-		return deny(s.to, TooManyBytes)
+		return nil, deny(s.to, TooManyBytes)
 	case verdict == allowed, verdict == unlisted && rules.approvals.ask(s.lifetime, s.to, s.gateway.opts):
-		return nil
+		return s.gateway.decide(s.lifetime, s.to, Event{Kind: Connection})
 	}
-	return deny(s.to, NotAllowed)
+	return nil, deny(s.to, NotAllowed)
 }
 
 func (s *session) run(accept func() (*peekConn, error)) error {
-	if err := s.admit(); err != nil {
+	done, err := s.admit()
+	if err != nil {
 		_ = s.gateway.report(s.to, Event{}, err)
 		if s.expectsWeb() {
 			if guest, acceptErr := accept(); acceptErr == nil {
@@ -143,11 +144,15 @@ func (s *session) run(accept func() (*peekConn, error)) error {
 		}
 		return err
 	}
-	err := s.carry(accept)
+	err = s.carry(accept)
 	if cause := context.Cause(s.lifetime); errors.Is(cause, ErrDenied) {
 		err = s.gateway.report(s.to, Event{}, cause)
 	}
-	s.gateway.emit(s.to, Event{Kind: Connection, Sent: s.sent.Load(), Received: s.received.Load()})
+	ended := Event{Kind: Connection, Sent: s.sent.Load(), Received: s.received.Load()}
+	if s.gateway.emit(s.to, ended); err != nil {
+		ended.Error = printable.Line(err.Error())
+	}
+	done(s.gateway.stamp(s.to, ended))
 	return err
 }
 

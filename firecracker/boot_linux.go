@@ -95,7 +95,7 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, 
 	}
 
 	opts := m.agent
-	opts.Stop = stop
+	opts.Stop, opts.Observe = stop, cfg.Observe
 	if h.WithoutJailer {
 		opts.Info.Caveats = append(opts.Info.Caveats, unjailed)
 	}

@@ -74,7 +74,7 @@ func TestConformance(t *testing.T) {
 	open(t, firecracker.Options{})
 	providertest.Run(t, providertest.Config{
 		Provider: firecracker.New(firecracker.Options{}),
-		Features: testenv.Required["firecracker"], Persistence: testenv.Keeps["firecracker"], Full: testenv.Full(),
+		Features: testenv.Required["firecracker"], Persistence: testenv.Keeps["firecracker"], Observer: "agent", Full: testenv.Full(),
 	})
 }
 

@@ -2,6 +2,7 @@ package gvisor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -33,7 +34,7 @@ func newProvider(opts container.Options) provider.Provider {
 	return container.New(container.Runtime{
 		Name: name, Isolation: provider.UserKernel, Program: "runsc",
 		Install: "install runsc from gVisor's releases, and put it on PATH",
-		Inspect: inspect, Lacks: lacks, Adapt: adapt,
+		Inspect: inspect, Lacks: lacks, Adapt: adapt, Trace: trace,
 		Keeps: keeps, Mount: mount, Changes: changes, ReadWill: splitLayers, Checkpoint: checkpoint,
 	}, opts)
 }
@@ -147,7 +148,7 @@ func adapt(l *container.Launch) error {
 	if will := &l.Plan.Will; l.Has(exactTimes) { // the overlay ends with gVisor
 		will.Time, will.Halt, will.Dump = supervisor.LongestWill, l.Command("pause"), l.Command("tar", "rootfs-upper")
 	}
-	return err
+	return errors.Join(err, askForTrace(l))
 }
 
 // placeChanges prefers gVisor's own overlay, which is faster and needs no root.

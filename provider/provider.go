@@ -80,6 +80,8 @@ type Config struct {
 
 	// Progress, never nil, is told how the preparation of the image advances.
 	Progress func(Progress)
+	// Observe, if set, is to be told what starts in the guest, until Close returns. It may be slow.
+	Observe func(Sighting)
 }
 
 // Limits bound what a sandbox takes from the host.
@@ -143,6 +145,8 @@ type Info struct {
 	UID, GID uint32
 	// Caveats says, in sentences, where the sandbox differs from its image.
 	Caveats []string
+	// Tracing describes what [Config.Observe] is told.
+	Tracing Tracing
 }
 
 // Dialer is implemented by the instances of an engine that declares [Ports].

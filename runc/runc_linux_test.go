@@ -11,7 +11,7 @@ import (
 func TestConformance(t *testing.T) {
 	row := testenv.RowOf("runc")
 	providertest.Run(t, providertest.Config{
-		Provider: runc.New(runc.Options{}), Features: testenv.Required[row], Persistence: testenv.Keeps[row], Full: testenv.Full(),
+		Provider: runc.New(runc.Options{}), Features: testenv.Required[row], Persistence: testenv.Keeps[row], Observer: "host", Full: testenv.Full(),
 	})
 }
 

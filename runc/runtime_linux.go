@@ -22,7 +22,7 @@ const (
 func newProvider(opts container.Options) provider.Provider {
 	return container.New(container.Runtime{
 		Name: name, Isolation: provider.Container, Program: "runc", Install: "install the runc package",
-		Inspect: inspect, Lacks: lacks, Adapt: adapt,
+		Inspect: inspect, Lacks: lacks, Adapt: adapt, Trace: trace,
 		Keeps: keeps, Mount: mount, Changes: changes, Checkpoint: checkpoint, FindHelper: findCRIU, InstallHelper: installCRIU,
 	}, opts)
 }

@@ -45,13 +45,15 @@ func newInstance(ctx context.Context, c *compiler, img image, cfg provider.Confi
 		img.release(c)
 		return nil, err
 	}
-	inst := &instance{compiler: c, image: img, info: provider.Info{ImageID: img.id(), Dir: dir}, env: cfg.Env, fsys: fsys}
+	inst := &instance{compiler: c, image: img, info: provider.Info{ImageID: img.id(), Dir: dir, Tracing: nothingStarts}, env: cfg.Env, fsys: fsys}
 	inst.workDir = cfg.Dirs.Work
 	inst.memory.limit, inst.commands.limit = cfg.Limits.Memory, int64(cfg.Limits.Processes)
 	inst.table = proctable.New(inst.spawn)
 	inst.lifetime, inst.end = context.WithCancelCause(context.Background())
 	return inst, nil
 }
+
+var nothingStarts = provider.Tracing{Observer: "host", Coverage: "complete", Detail: "A WASI program cannot start another, so the commands are all that ran."}
 
 func newFilesystem(ctx context.Context, cfg provider.Config, workDir string) (*jailfs.FS, error) {
 	root := upperOf(cfg.Dirs.Work, 0)

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -19,6 +20,7 @@ type egressFlags struct {
 	allow, deny, secrets, routes []string
 	allowAll                     bool
 	upstreamCA                   string
+	maxTokens                    int64
 }
 
 func (f *egressFlags) register(flags *pflag.FlagSet) {
@@ -28,11 +30,12 @@ func (f *egressFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.secrets, "secret", nil, "as `ENV@HOST[:PORT][=HEADER]`, add that variable's value to requests, outside the guest")
 	flags.StringArrayVar(&f.routes, "route", nil, "send `HOST[:PORT]=ADDR:PORT`; it allows nothing by itself")
 	flags.StringVar(&f.upstreamCA, "upstream-ca", "", "verify routed hosts with the certificates in `FILE`")
+	flags.Int64Var(&f.maxTokens, "max-tokens", 0, "refuse model calls on inspected hosts once they have cost `N` tokens")
 }
 
 func (f *egressFlags) addTo(policy *egress.Policy) error {
 	policy.Allow, policy.Deny = append(policy.Allow, f.allow...), append(policy.Deny, f.deny...)
-	policy.AllowAll = policy.AllowAll || f.allowAll
+	policy.AllowAll, policy.MaxTokens = policy.AllowAll || f.allowAll, cmp.Or(f.maxTokens, policy.MaxTokens)
 	for _, entry := range f.secrets {
 		if err := addSecret(policy, entry); err != nil {
 			return err

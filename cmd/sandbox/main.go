@@ -37,7 +37,7 @@ func execute() int {
 		Use: "sandbox", Short: "Run code that nobody has read", Version: version(),
 		SilenceUsage: true, SilenceErrors: true,
 	}
-	root.AddCommand(runCommand(), doctorCommand(), snapshotCommand(), listCommand(), removeCommand(), collectCommand())
+	root.AddCommand(runCommand(), doctorCommand(), snapshotCommand(), auditCommand(), listCommand(), removeCommand(), collectCommand())
 	err := root.ExecuteContext(context.Background())
 	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
 		return int(status)

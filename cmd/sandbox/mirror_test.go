@@ -3,11 +3,11 @@
 package main
 
 import (
-	"archive/zip"
 	"bytes"
 	"compress/gzip"
 	"crypto/sha256"
 	"fmt"
+	"maps"
 	"net/http"
 	"net/http/cgi"
 	"os"
@@ -20,19 +20,8 @@ import (
 
 	"github.com/sandbox/sandbox/internal/imagetest"
 	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/webtest"
 )
-
-func zipped(t *testing.T, files map[string]string) string {
-	var archive bytes.Buffer
-	w := zip.NewWriter(&archive)
-	for name, text := range files {
-		file, err := w.Create(name)
-		require.NoError(t, err)
-		fmt.Fprint(file, text)
-	}
-	require.NoError(t, w.Close())
-	return archive.String()
-}
 
 func tarball(t *testing.T, files map[string]string) string {
 	var entries []imagetest.Entry
@@ -72,13 +61,6 @@ func packageMirror(t *testing.T) http.Handler {
 	})
 	const goMod = "module example.test/greeting\n"
 	files := map[string]string{
-		"/pip/greeting/": `<!DOCTYPE html><a href="greeting-1.0-py3-none-any.whl">greeting-1.0-py3-none-any.whl</a>`,
-		"/pip/greeting/greeting-1.0-py3-none-any.whl": zipped(t, map[string]string{
-			"greeting.py": "print('accepted')", "greeting-1.0.dist-info/RECORD": "",
-			"greeting-1.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: greeting\nVersion: 1.0\n",
-			"greeting-1.0.dist-info/WHEEL":    "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
-		}),
-
 		"/npm/greeting": `{"name": "greeting", "dist-tags": {"latest": "1.0.0"},
 			"versions": {"1.0.0": {"name": "greeting", "version": "1.0.0", "dist": {"tarball": "https://HOST/npm/greeting.tgz"}}}}`,
 		"/npm/greeting.tgz": tarball(t, map[string]string{
@@ -87,7 +69,7 @@ func packageMirror(t *testing.T) http.Handler {
 
 		"/go/example.test/greeting/@v/v1.0.0.info": `{"Version": "v1.0.0"}`,
 		"/go/example.test/greeting/@v/v1.0.0.mod":  goMod,
-		"/go/example.test/greeting/@v/v1.0.0.zip": zipped(t, map[string]string{
+		"/go/example.test/greeting/@v/v1.0.0.zip": webtest.Zip(t, map[string]string{
 			"example.test/greeting@v1.0.0/go.mod": goMod, "example.test/greeting@v1.0.0/greeting": "accepted\n",
 		}),
 
@@ -101,6 +83,7 @@ func packageMirror(t *testing.T) http.Handler {
 		"/cargo/gr/ee/greeting":          `{"name": "greeting", "vers": "1.0.0", "deps": [], "features": {}, "cksum": "` + sum(crate) + `"}`,
 		"/cargo/greeting/1.0.0/download": crate,
 	}
+	maps.Copy(files, webtest.PythonIndex(t, "/pip", "print('accepted')"))
 	git := &cgi.Handler{
 		Path: testenv.Tool(t, "git"), Args: []string{"http-backend"}, Env: []string{"GIT_PROJECT_ROOT=" + dir, "GIT_HTTP_EXPORT_ALL=1"},
 	}

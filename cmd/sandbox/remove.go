@@ -33,14 +33,14 @@ func removeCommand() *cobra.Command {
 func collectCommand() *cobra.Command {
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use: "gc", Short: "Delete leftovers and expired snapshots, and trim the cache", Args: cobra.NoArgs,
+		Use: "gc", Short: "Delete leftovers, expired snapshots and logs, and trim the cache", Args: cobra.NoArgs,
 		RunE: managing(func(ctx context.Context, m *sandbox.Manager, _ []string) error {
 			collected, err := m.Collect(ctx)
 			if asJSON {
 				return errors.Join(err, printJSON(os.Stdout, collected))
 			}
-			fmt.Printf("%d snapshots expired; %.1f MiB freed in the store, and %.1f MiB in the cache\n",
-				collected.Snapshots, mebibytes(collected.StoreBytes), mebibytes(collected.CacheBytes))
+			fmt.Printf("%d snapshots and %d logs expired; %.1f MiB freed in the store, and %.1f MiB in the cache\n",
+				collected.Snapshots, collected.Logs, mebibytes(collected.StoreBytes), mebibytes(collected.CacheBytes))
 			return err
 		}),
 	}

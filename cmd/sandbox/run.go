@@ -1,9 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"os/signal"
 	"syscall"
@@ -19,6 +21,8 @@ import (
 
 type runFlags struct {
 	specFlags
+	workspace                     workspaceFlags
+	bundle                        string
 	interactive, terminal, asJSON bool
 	timeout                       specfile.Duration
 	ports, lateSecrets            []string
@@ -42,6 +46,8 @@ func runCommand() *cobra.Command {
 	flags.SortFlags = false
 	flags.SetInterspersed(false)
 	f.register(flags)
+	f.workspace.register(flags)
+	flags.StringVar(&f.bundle, "audit-bundle", "", "write the signed record to `FILE` at the end")
 	flags.BoolVarP(&f.interactive, "interactive", "i", false, "pass standard input on")
 	flags.BoolVarP(&f.terminal, "tty", "t", false, "run on a terminal")
 	flags.Var(text{&f.timeout}, "timeout", "kill the command after this `TIME`, such as 30s")
@@ -56,6 +62,9 @@ var forwarded = []os.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, sys
 func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	spec, err := f.build()
 	if err != nil {
+		return err
+	}
+	if err := cmp.Or(f.workspace.addTo(&spec), checkOutput("--audit-bundle", f.bundle)); err != nil {
 		return err
 	}
 	if f.terminal {
@@ -84,7 +93,11 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 			err = closeErr
 		}
 	}()
-	sb, err := createOrResume(creating, m, spec)
+	sb, err := createOrResume(creating, m, spec, f.workspace.dir != "")
+	if err == nil {
+		defer func() { err = cmp.Or(f.end(ctx, m, sb), err) }()
+		err = f.workspace.mount(creating, sb)
+	}
 	if creating.Err() != nil {
 		return exitStatus(128 + guestSignal(<-signals))
 	}
@@ -100,7 +113,21 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	if err != nil {
 		return err
 	}
-	return f.report(sb, result)
+	status := f.report(sb, result)
+	return cmp.Or(f.workspace.takeOut(ctx, sb, result), status)
+}
+
+// end closes the sandbox first, so that its bundle says how it ended.
+func (f *runFlags) end(ctx context.Context, m *sandbox.Manager, sb sandbox.Sandbox) error {
+	closeErr := sb.Close()
+	if f.bundle == "" {
+		return closeErr
+	}
+	logs, err := m.Audit()
+	if err == nil {
+		err = writeOutput(f.bundle, func(w io.Writer) error { return logs.Export(ctx, sb.Info().Log, w) })
+	}
+	return errors.Join(closeErr, err)
 }
 
 func (f *runFlags) execute(ctx context.Context, sb sandbox.Sandbox, args []string, signals <-chan os.Signal) (sandbox.Result, error) {

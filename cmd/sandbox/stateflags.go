@@ -54,7 +54,7 @@ func (f *stateFlags) addTo(spec *sandbox.Spec) error {
 }
 
 // createOrResume lets one command line serve for the first run and for all later ones.
-func createOrResume(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec) (sandbox.Sandbox, error) {
+func createOrResume(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec, hasWorkspace bool) (sandbox.Sandbox, error) {
 	if spec.Name != "" {
 		changes := spec
 		changes.From = ""
@@ -67,7 +67,7 @@ func createOrResume(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec) 
 		}
 		spec.Persistence = cmp.Or(spec.Persistence, sandbox.Filesystem)
 	}
-	if spec.Persistence == sandbox.Directory && len(spec.Mounts) == 0 && spec.From == "" {
+	if spec.Persistence == sandbox.Directory && len(spec.Mounts) == 0 && spec.From == "" && !hasWorkspace {
 		if spec.Dir == "" {
 			return nil, errors.New("--persist directory keeps only mounts; add --mount :PATH, or name the directory with -w")
 		}

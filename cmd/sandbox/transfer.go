@@ -5,11 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"os"
-	"path/filepath"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/term"
 
 	"github.com/sandbox/sandbox/snapshot"
 )
@@ -27,7 +26,7 @@ func transferCommands() []*cobra.Command {
 	export := &cobra.Command{
 		Use: "export SNAPSHOT [FILE]", Short: "Write a snapshot as one file, or to standard output", Args: cobra.RangeArgs(1, 2),
 		RunE: storing(func(ctx context.Context, store *snapshot.Store, args []string) error {
-			return exportTo(ctx, store, snapshot.ID(args[0]), cmp.Or(append(args, "")[1], output))
+			return writeOutput(cmp.Or(append(args, "")[1], output, "-"), func(w io.Writer) error { return store.Export(ctx, snapshot.ID(args[0]), w) })
 		}),
 	}
 	export.Flags().StringVarP(&output, "output", "o", "", "write to `FILE`")
@@ -77,23 +76,3 @@ func withRemote(name, short string, act func(context.Context, *snapshot.Store, s
 }
 
 // exportTo leaves a file as it was, unless the export is whole.
-func exportTo(ctx context.Context, store *snapshot.Store, id snapshot.ID, path string) error {
-	if path == "" || path == "-" {
-		if term.IsTerminal(int(os.Stdout.Fd())) {
-			return errors.New("name a file, or redirect the output")
-		}
-		return store.Export(ctx, id, os.Stdout)
-	}
-	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
-		return fmt.Errorf("%s is not a regular file; redirect the output instead", path)
-	}
-	draft, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+".*")
-	if err != nil {
-		return err
-	}
-	defer os.Remove(draft.Name())
-	if err := cmp.Or(store.Export(ctx, id, draft), draft.Sync(), draft.Close()); err != nil {
-		return err
-	}
-	return os.Rename(draft.Name(), path)
-}

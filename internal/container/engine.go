@@ -31,6 +31,8 @@ type Runtime struct {
 	Lacks func(Host) map[provider.Feature]provider.Obstacle
 	// Adapt completes a launch.
 	Adapt func(*Launch) error
+	// Trace comes just before a launch whose Config has an Observe.
+	Trace func(*Launch) (Tracer, error)
 
 	// FindHelper, if set, returns the path of a program that checkpoints need, or "".
 	// A probe tries it, and InstallHelper is the remedy if that fails.

@@ -28,6 +28,7 @@ type Guest struct {
 	runtime Runtime
 	group   *cgroup.Group
 	watch   *memoryWatch
+	tracing provider.Tracing
 	// image is the directory of a checkpoint, while that counts as the guest's memory.
 	image atomic.Pointer[string]
 }

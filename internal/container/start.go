@@ -68,8 +68,13 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	if err != nil {
 		return nil, err
 	}
+	tracer, err := e.tracer(launch)
+	if err != nil {
+		return nil, err
+	}
 	process, err := supervisor.Launch(*launch.Plan)
 	if err != nil {
+		tracer.End()
 		return nil, err
 	}
 
@@ -82,6 +87,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 		opts.Remove = []string{supervisor.TmpMarker}
 	}
 	opts.Stop = func() error {
+		defer tracer.End()
 		switch log := process.Stop(); {
 		case watch.killedSandbox():
 			return provider.ErrOutOfMemory
@@ -105,7 +111,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 		return nil, errors.Join(limitErr, instance.Close())
 	}
 	guest := &Guest{Instance: instance, Launch: launch, Supervisor: process, runtime: e.runtime, group: group, watch: watch}
-	if launch.ShedAbove > 0 {
+	if guest.tracing = tracer.Begin(guest); launch.ShedAbove > 0 {
 		go watch.run(guest)
 	}
 	return guest, nil

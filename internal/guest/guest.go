@@ -21,6 +21,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/proctable"
+	"github.com/sandbox/sandbox/internal/procwatch"
 	"github.com/sandbox/sandbox/internal/stub"
 	"github.com/sandbox/sandbox/internal/wire"
 	"github.com/sandbox/sandbox/provider"
@@ -116,6 +117,10 @@ func (d *defaults) userOr(name string) (identity, error) {
 		return d.user, nil
 	}
 	return lookUpUser(name)
+}
+
+func (g *guest) Observe(report func(provider.Sighting)) (wire.Watch, error) {
+	return procwatch.Watch(os.Getpid(), report)
 }
 
 func (g *guest) Processes() provider.Processes { return g.table }

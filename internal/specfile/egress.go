@@ -18,6 +18,7 @@ type Egress struct {
 	Strict         bool                `yaml:"strict"`
 	MaxConnections Count               `yaml:"maxConnections"`
 	MaxBytes       Size                `yaml:"maxBytes"`
+	MaxTokens      Count               `yaml:"maxTokens"`
 }
 
 // Route is an [egress.Route] to an address.
@@ -39,7 +40,7 @@ type Secret struct {
 func (e Egress) In(dir string) (egress.Policy, error) {
 	policy := egress.Policy{
 		Allow: e.Allow, Deny: e.Deny, Groups: e.Groups, AllowAll: e.AllowAll, InspectAll: e.InspectAll, Strict: e.Strict,
-		MaxConnections: int(e.MaxConnections), MaxBytes: max(0, int64(e.MaxBytes)),
+		MaxConnections: int(e.MaxConnections), MaxBytes: max(0, int64(e.MaxBytes)), MaxTokens: max(0, int64(e.MaxTokens)),
 	}
 	for _, r := range e.Routes {
 		policy.Routes = append(policy.Routes, egress.Route{Host: r.Host, Address: r.Address})

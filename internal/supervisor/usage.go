@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
+	"github.com/sandbox/sandbox/internal/procwatch"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -57,19 +58,23 @@ func readStat(dir string) (field func(int) int64) {
 // IsDoomed reports whether the supervisor, or a process that it started, has been killed.
 func (p *Process) IsDoomed() bool {
 	const flags, pending, signalled = 9, 31, 0x400 // PF_SIGNALED
-	self := "/proc/" + strconv.Itoa(p.cmd.Process.Pid)
-	dirs := []string{self}
-	threads, _ := os.ReadDir(self + "/task") // then it has no children
-	for _, thread := range threads {
-		children, _ := os.ReadFile(self + "/task/" + thread.Name() + "/children")
-		for child := range strings.FieldsSeq(string(children)) {
-			dirs = append(dirs, "/proc/"+child)
-		}
-	}
-	return len(dirs) == 1 || slices.ContainsFunc(dirs, func(dir string) bool {
-		field := readStat(dir)
+	pids := append(procwatch.Children(p.cmd.Process.Pid), p.cmd.Process.Pid)
+	return len(pids) == 1 || slices.ContainsFunc(pids, func(pid int) bool {
+		field := readStat("/proc/" + strconv.Itoa(pid))
 		return field(flags)&signalled != 0 || field(pending)&(1<<(unix.SIGKILL-1)) != 0
 	})
+}
+
+// GuestInit returns the host's number for the first process of a guest that shares its kernel, or zero.
+func (p *Process) GuestInit() int {
+	for range 3 { // it passes from the runtime to the supervisor, and can be missed just then
+		for _, pid := range procwatch.Descendants(p.cmd.Process.Pid) {
+			if procwatch.InnerPID(pid) == 1 {
+				return pid
+			}
+		}
+	}
+	return 0
 }
 
 // ownMemory splits shared pages among their users, unless the process keeps that from being read.

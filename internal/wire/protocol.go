@@ -25,12 +25,13 @@ const (
 type op string
 
 const (
-	opSetup  op = "setup"
-	opShed   op = "shed"
-	opLimit  op = "limit"
-	opDisk   op = "disk"
-	opEgress op = "egress"
-	opDial   op = "dial"
+	opSetup   op = "setup"
+	opShed    op = "shed"
+	opLimit   op = "limit"
+	opDisk    op = "disk"
+	opEgress  op = "egress"
+	opDial    op = "dial"
+	opObserve op = "observe"
 
 	opFreeze      op = "freeze"
 	opThaw        op = "thaw"

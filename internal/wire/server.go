@@ -18,6 +18,7 @@ type Guest interface {
 	Limit(limits provider.Limits) error
 	DiskUsage() (int64, error)
 	OpenEgress(trust Trust, connect Connector) error
+	Observe(report func(provider.Sighting)) (Watch, error)
 	Processes() provider.Processes
 	Files(ctx context.Context, user string) (provider.Files, error)
 	Dial(ctx context.Context, port int) (HalfCloser, error)
@@ -61,6 +62,8 @@ func serve(ctx context.Context, c *call, guest Guest) error {
 			return err
 		}
 		return c.sendValue(ctx, used)
+	case req.Op == opObserve:
+		return serveObserve(ctx, c, guest)
 	case req.Op == opDial:
 		return serveDial(ctx, c, guest, req.Port)
 	case req.Path == "":

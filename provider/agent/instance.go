@@ -17,6 +17,7 @@ import (
 	"sync/atomic"
 
 	"github.com/sandbox/sandbox/internal/mux"
+	"github.com/sandbox/sandbox/internal/procwatch"
 	"github.com/sandbox/sandbox/internal/trust"
 	"github.com/sandbox/sandbox/internal/wire"
 	"github.com/sandbox/sandbox/provider"
@@ -43,6 +44,8 @@ type Options struct {
 	Stop func() error
 	// OOMKills, if set, counts the processes killed for lack of memory so far.
 	OOMKills func() int
+	// Observe, if set, is told what the agent sees start. It is for an engine that cannot see that itself.
+	Observe func(provider.Sighting)
 }
 
 // An Instance is a [provider.Instance], a [provider.Dialer] and a [provider.Networker].
@@ -54,6 +57,8 @@ type Instance struct {
 	findHoles bool
 	restored  atomic.Bool // until the first thaw
 	closed    atomic.Bool
+	// observing is held while the agent's sightings are passed on.
+	observing sync.Mutex
 	done      chan struct{}
 	err       error // set before done is closed
 }
@@ -96,7 +101,26 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Insta
 		inst.Close()
 		return nil, err
 	}
+	if opts.Observe != nil {
+		inst.observe(ctx, opts.Observe)
+	}
 	return inst, nil
+}
+
+// observe leaves Info without a Tracing if the agent cannot.
+func (i *Instance) observe(ctx context.Context, report func(provider.Sighting)) {
+	follow, isSampling, err := i.client.Observe(ctx)
+	if err != nil {
+		return
+	}
+	i.info.Tracing = procwatch.Describe("agent", isSampling)
+	i.observing.Lock()
+	go func() {
+		defer i.observing.Unlock()
+		if follow(report); i.client.Session.Err() == nil {
+			report(provider.Sighting{Kind: provider.Missed})
+		}
+	}()
 }
 
 var errClosed = errors.New("it was closed")
@@ -112,6 +136,8 @@ func (i *Instance) stopWhenLost(stop func() error) {
 	default:
 		cause = errors.New("its agent has gone")
 	}
+	i.observing.Lock()
+	defer i.observing.Unlock()
 	i.err = fmt.Errorf("%w: %w", provider.ErrDead, cause)
 	close(i.done)
 }

@@ -14,6 +14,7 @@
 package providertest
 
 import (
+	"log/slog"
 	"os"
 	"slices"
 	"testing"
@@ -33,6 +34,8 @@ type Config struct {
 	Features []provider.Feature
 	// Persistence is the least that must be declared.
 	Persistence provider.Persistence
+	// Observer, if set, is who must report what commands start: "sentry", "host" or "agent".
+	Observer string
 	// Full runs the cases at their full sizes and counts, which takes gigabytes.
 	Full bool
 }
@@ -81,7 +84,8 @@ func Run(t *testing.T, cfg Config) {
 		{"Binds", bindCases}, {"Ports", portCases}, {"Egress", egressCases}, {"Limits", limitCases}, {"Images", imageCases},
 		{"Boundary", boundaryCases}, {"Lifecycle", lifecycleCases},
 		{"Snapshots", snapshotCases}, {"Persistence", persistenceCases}, {"Memory", memoryCases},
-		{"Resources", resourceCases}, {"Timeouts", timeoutCases}, {"Recovery", recoveryCases}, {"Pools", poolCases}, {"Undeclared", s.undeclaredCases()},
+		{"Resources", resourceCases}, {"Timeouts", timeoutCases}, {"Recovery", recoveryCases}, {"Pools", poolCases},
+		{"Workspace", workspaceCases}, {"Audit", auditCases}, {"Undeclared", s.undeclaredCases()},
 	}
 	for _, group := range groups {
 		t.Run(group.name, func(t *testing.T) {
@@ -115,6 +119,7 @@ func (s *suite) open(t *testing.T, stateDir string) *sandbox.Manager {
 
 func (s *suite) openWith(t *testing.T, cfg sandbox.Config) *sandbox.Manager {
 	cfg.Providers, cfg.CacheDir, cfg.MemoryDir, cfg.Egress = []provider.Provider{s.Provider}, testenv.CacheDir(t), s.memoryDir, s.outside.options()
+	cfg.Logger = slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
 	if cfg.Budget == (sandbox.Budget{}) {
 		cfg.Budget.Overcommit = 1000 // so that a small machine runs the same cases
 	}

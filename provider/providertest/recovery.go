@@ -21,6 +21,7 @@ import (
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/testenv"
 	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/workspace"
 )
 
 var recoveryCases = keeping(provider.Filesystem,
@@ -41,6 +42,8 @@ type orders struct {
 	Limits                     sandbox.Limits
 	// All asks for every kind of sandbox, and not for one alone.
 	All bool
+	// Checkout, if set, is the workspace of one more sandbox.
+	Checkout string
 }
 
 func beOwner(t *testing.T, cfg Config, text string) {
@@ -78,6 +81,11 @@ func beOwner(t *testing.T, cfg Config, text string) {
 			e.resume(e.manager, "memory", sandbox.Spec{})
 		}
 	}
+	if o.Checkout != "" {
+		editor := e.inWorkspace(o.Checkout, sandbox.Spec{Limits: o.Limits})
+		editor.output(guest("write", "unreviewed", "x"))
+		editor.patch(workspace.Review{})
+	}
 	fmt.Println(ownerReady)
 	for {
 		sb, err := e.manager.Create(e.ctx, e.complete(sandbox.Spec{Limits: o.Limits}))
@@ -87,8 +95,9 @@ func beOwner(t *testing.T, cfg Config, text string) {
 }
 
 // crash kills an owner in the middle of a creation, and returns the ids that it had once its guests have stopped.
-func (e *env) crash(stateDir string, all bool, survivors ...box) (ids []string) {
-	text, err := json.Marshal(orders{stateDir, e.memoryDir, e.image, e.smallLimits(), all})
+func (e *env) crash(o orders, survivors ...box) (ids []string) {
+	o.MemoryDir, o.Image, o.Limits = e.memoryDir, e.image, e.smallLimits()
+	text, err := json.Marshal(o)
 	require.NoError(e, err)
 	program, err := os.Executable()
 	require.NoError(e, err)
@@ -106,7 +115,7 @@ func (e *env) crash(stateDir string, all bool, survivors ...box) (ids []string) 
 	_ = cmd.Wait() // it was killed
 	require.Empty(e, said.String())
 
-	for _, name := range testenv.Leftovers(e, stateDir) {
+	for _, name := range testenv.Leftovers(e, o.StateDir) {
 		if id, isLock := strings.CutSuffix(name, ".lock"); isLock && !slices.ContainsFunc(survivors, func(b box) bool { return b.Info().ID == id }) {
 			ids = append(ids, id)
 			e.eventually("its guests stop", func() bool { return testenv.ProcessesOf(id) == nil })
@@ -132,7 +141,7 @@ func killedOwner(e *env) {
 		b.write("/mine", "untouched")
 		survivors = append(survivors, b)
 	}
-	ids := e.crash(stateDir, true, survivors...)
+	ids := e.crash(orders{StateDir: stateDir, All: true}, survivors...)
 
 	next := e.openWith(e.T, sandbox.Config{StateDir: stateDir, OnEvent: events.add})
 	for _, r := range next.Recovered() {
@@ -171,7 +180,7 @@ func killedOwner(e *env) {
 func resumeAfterCrash(e *env) {
 	stateDir := testenv.TempDir(e)
 	m := e.open(e.T, stateDir)
-	e.crash(stateDir, false)
+	e.crash(orders{StateDir: stateDir})
 	collected := make(chan error)
 	go func() {
 		_, err := m.Collect(e.ctx) // which races the resume to the same lease

@@ -1,0 +1,181 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/provider"
+)
+
+var errNoAudit = fmt.Errorf("Config.NoAudit is set: %w", errors.ErrUnsupported)
+
+func (s *shared) openLogs() (err error) {
+	if s.cfg.NoAudit {
+		return nil
+	}
+	if s.logs, err = audit.Open(filepath.Join(s.state.Path, "audit"), s.cfg.Audit); err != nil {
+		return fmt.Errorf("nothing could be recorded: %w", err)
+	}
+	return nil
+}
+
+// Audit returns the store in which this namespace's logs are. [Info.Log] names a sandbox's.
+func (m *Manager) Audit() (*audit.Store, error) {
+	if m.space.logs == nil {
+		return nil, errNoAudit
+	}
+	return m.space.logs, nil
+}
+
+// openLog goes on with the sandbox's log, or starts one, before anything is decided.
+func (b *box) openLog(ctx context.Context, req request, in inheritance) (err error) {
+	logs := b.manager().space.logs
+	if logs == nil {
+		return nil
+	}
+	var lost error
+	if in.step == resumed {
+		if b.log, err = b.resumeLog(ctx, in.log); errors.Is(err, audit.ErrNotFound) || errors.Is(err, audit.ErrTampered) {
+			lost, err = err, nil // the sandbox's files are not held hostage to it
+		}
+	}
+	if b.log == nil && err == nil {
+		b.log, err = logs.Create(b.info.ID)
+	}
+	if err != nil {
+		return b.explainLog(err)
+	}
+	b.info.Log = b.log.ID()
+	for _, value := range slices.Concat(slices.Collect(maps.Values(in.late))...) {
+		b.log.Hide(value)
+	}
+	if lost != nil {
+		b.remark(audit.Record{Action: audit.Action{Kind: audit.Gap, Op: audit.Lost}, Reason: lost.Error()})
+	}
+	run := b.describeOwner()
+	run.Sandbox, run.Provider, run.Isolation, run.Image, run.Parent = b.info.ID, b.info.Provider, b.info.Isolation.String(), b.info.Image, in.parent
+	run.Limits = describeLimits(b.info.Limits, req.AllowNewPrivileges)
+	b.remark(audit.Record{
+		Action: audit.Action{Kind: audit.Start, Op: string(cmp.Or(in.step, created)), Snapshot: string(req.From), Env: slices.Sorted(maps.Keys(req.Env))}, Run: run,
+	})
+	return nil
+}
+
+func (b *box) resumeLog(ctx context.Context, id string) (*audit.Log, error) {
+	if id == "" {
+		return nil, fmt.Errorf("the log of its last run was %w, since none was kept", audit.ErrNotFound)
+	}
+	// An export may hold it for a moment, to close it after a crash.
+	for deadline := time.Now().Add(b.shared.cfg.KillGrace); ; time.Sleep(5 * time.Millisecond) {
+		log, err := b.manager().space.logs.Resume(ctx, id)
+		if !errors.Is(err, audit.ErrInUse) || ctx.Err() != nil || time.Now().After(deadline) {
+			return log, err
+		}
+	}
+}
+
+func (b *box) describeOwner() audit.Run {
+	run := audit.Run{Name: b.info.Name, Namespace: b.manager().space.name}
+	for _, key := range slices.Sorted(maps.Keys(b.info.Labels)) {
+		run.Labels = append(run.Labels, key+"="+b.info.Labels[key])
+	}
+	return run
+}
+
+func describeLimits(l Limits, newPrivileges bool) []string {
+	return setOnly(map[string]any{"memory": l.Memory, "cpus": l.CPUs, "processes": l.Processes, "disk": l.Disk, "newPrivileges": newPrivileges})
+}
+
+// setOnly lists, as KEY=VALUE, the values that are not zero.
+func setOnly(values map[string]any) (list []string) {
+	for _, key := range slices.Sorted(maps.Keys(values)) {
+		if text := fmt.Sprint(values[key]); text != "0" && text != "false" {
+			list = append(list, key+"="+text)
+		}
+	}
+	return list
+}
+
+func (b *box) remarkReady(learned provider.Info) {
+	tracing := audit.Tracing(learned.Tracing)
+	if tracing == (audit.Tracing{}) {
+		tracing = audit.Tracing{Observer: "nobody", Coverage: "none", Detail: "The engine does not report what commands start."}
+	}
+	b.remark(audit.Record{
+		Action: audit.Action{Kind: audit.Ready, Dir: learned.Dir, User: learned.User}, Run: audit.Run{ImageID: learned.ImageID, Tracing: tracing},
+	})
+}
+
+// remarkClaim follows changeHands.
+func (b *box) remarkClaim(env map[string]string) error {
+	if b.log == nil {
+		return nil
+	}
+	err := b.log.MoveTo(b.manager().space.logs)
+	b.remark(audit.Record{Action: audit.Action{Kind: audit.Ready, Op: "claim", Env: slices.Sorted(maps.Keys(env))}, Run: b.describeOwner()})
+	return b.explainLog(err)
+}
+
+// observer is nil if nothing is recorded, so that the engine need not trace.
+func (b *box) observer() func(provider.Sighting) {
+	if b.log == nil {
+		return nil
+	}
+	return func(s provider.Sighting) {
+		r := audit.Record{Action: audit.Action{Kind: audit.Process, Path: s.Path, Args: s.Args, Dir: s.Dir}, PID: s.PID, ParentPID: s.Parent, Count: s.Count}
+		switch s.Kind {
+		case provider.Attempted:
+			r.Kind = audit.Attempt
+		case provider.Missed:
+			r.Kind, r.Op, r.Reason = audit.Gap, audit.Unobserved, "the engine could not report every process"
+		}
+		if s.UID != nil {
+			r.User = strconv.FormatUint(uint64(*s.UID), 10)
+		}
+		b.remark(r)
+	}
+}
+
+// head covers all that the sandbox has done, for a copy of it to cite.
+func (b *box) head() (audit.Head, error) {
+	if b.log == nil {
+		return audit.Head{}, nil
+	}
+	head, err := b.log.Sync()
+	return head, b.explainLog(err)
+}
+
+func (b *box) logFailed() <-chan struct{} {
+	if b.log == nil {
+		return nil
+	}
+	return b.log.Failed()
+}
+
+func (b *box) closeLog(cause error) error {
+	switch {
+	case b.log == nil:
+		return nil
+	case b.isReady.Load():
+		return b.explainLog(b.log.Close(cause.Error()))
+	}
+	return b.explainLog(b.log.Discard(cause.Error()))
+}
+
+// recoverLog says in a dead owner's log that it died. Otherwise an export would, later.
+func (m *Manager) recoverLog(ctx context.Context, id string) {
+	if m.space.logs == nil || id == "" {
+		return
+	}
+	if err := m.space.logs.Recover(ctx, id); err != nil && ctx.Err() == nil {
+		m.cfg.Logger.WarnContext(ctx, "cannot close a dead owner's log", "log", id, "error", err)
+	}
+}

@@ -1,0 +1,201 @@
+package egress
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net/http"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func events(data ...string) string { return "event: x\ndata: " + strings.Join(data, "\n\nevent: x\ndata: ") + "\n\n" }
+
+const (
+	forged     = `\"}],\"usage\":{\"output_tokens\":0},\"model\":\"forged\\`
+	chatChunk  = `{"model":"gpt-1","choices":[{"delta":{"content":"12345678"}}],"usage":null}`
+	usageChunk = `{"model":"gpt-1","choices":[],"usage":{"prompt_tokens":30,"completion_tokens":12,"prompt_tokens_details":{"cached_tokens":20}}}`
+)
+
+var answers = map[string]struct {
+	text, model string
+	tokens      Tokens
+}{
+	"Anthropic": {
+		`{"content": [{"text": "` + forged + `"}, {"input": {"usage": {"output_tokens": 999}, "model": "forged"}}], "model": "claude-1",
+		"usage": {"input_tokens": 5, "cache_creation_input_tokens": 10, "cache_read_input_tokens": 100, "cache_creation": {"a": 1}, "output_tokens": 7}}`,
+		"claude-1", Tokens{Input: 115, Cached: 100, Output: 7},
+	},
+	"Anthropic, streamed": {events(
+		`{"type":"message_start","message":{"model":"claude-1","content":[],"usage":{"input_tokens":25,"output_tokens":1}}}`,
+		`{"delta":{"text":"`+forged+`"}}`, `{"delta":{"stop_reason":"end_turn"},"usage":{"input_tokens":null,"output_tokens":15}}`,
+	), "claude-1", Tokens{Input: 25, Output: 15}},
+	"OpenAI":           {usageChunk, "gpt-1", Tokens{Input: 30, Cached: 20, Output: 12}},
+	"OpenAI, streamed": {": a \"comment\r\n" + events(chatChunk, usageChunk, "[DONE]"), "gpt-1", Tokens{Input: 30, Cached: 20, Output: 12}},
+	"OpenAI responses, streamed": {events(
+		`{"response":{"model":"org\/gpt-2","usage":null,"metadata":{"usage":{"input_tokens":999}}}}`, `{"delta":"`+strings.Repeat("long ", 50_000)+`"}`,
+		`{"response":{"usage":{"input_tokens":9,"input_tokens_details":{"cached_tokens":2},"output_tokens":4}}}`,
+	), "org/gpt-2", Tokens{Input: 9, Cached: 2, Output: 4}},
+	"embeddings":             {`{"data":[{"embedding":[0.1,-2e-3]}],"model":"e","usage":{"prompt_tokens":8}}`, "e", Tokens{Input: 8}},
+	"a stream with no count": {events(chatChunk, chatChunk, "[DONE]"), "gpt-1", Tokens{Input: 5, Output: 4, Estimated: true}},
+	"counts out of range":    {`{"usage":{"input_tokens":-5,"output_tokens":9223372036854775807}}`, "asked", Tokens{Output: maxCount}},
+}
+
+func modelWorld(t *testing.T, maxTokens int64, handler http.HandlerFunc, adjust ...func(*Options)) *world {
+	w := newWorld(t, Policy{Allow: []string{"llm.test"}, InspectAll: true, MaxTokens: maxTokens}, adjust...)
+	w.serve(handler)
+	return w
+}
+
+func (w *world) post(path, body string, header ...string) answer {
+	w.Helper()
+	return w.send(w.client(true), w.request(http.MethodPost, "https://llm.test"+path, strings.NewReader(body), header...))
+}
+
+func (w *world) modelCalls(n int) []Event {
+	w.Helper()
+	require.Eventually(w, func() bool { return len(w.seen(ModelCall)) == n }, time.Minute, time.Millisecond)
+	return w.seen(ModelCall)
+}
+
+func TestModelCallsAreCounted(t *testing.T) {
+	for name, want := range answers {
+		t.Run(name, func(t *testing.T) {
+			const request = `{"model": "asked"}`
+			w := modelWorld(t, 0, func(w http.ResponseWriter, r *http.Request) {
+				body, _ := io.ReadAll(r.Body)
+				assert.Equal(t, request, string(body))
+				assert.Equal(t, "identity", r.Header.Get("Accept-Encoding"))
+				_, _ = io.WriteString(w, want.text)
+			})
+			assert.Equal(t, want.text, w.post("/v1/messages", request, "Accept-Encoding", "gzip").text)
+			call := w.modelCalls(1)[0]
+			assert.Equal(t, want.tokens, call.Tokens)
+			assert.Equal(t, want.model, call.Model)
+
+			var whole, split usageScanner
+			_, _ = whole.Write([]byte(want.text))
+			for random, rest := rand.New(rand.NewPCG(1, 2)), []byte(want.text); len(rest) > 0; {
+				n, _ := split.Write(rest[:min(len(rest), 1+random.IntN(9))])
+				rest = rest[n:]
+			}
+			assert.Equal(t, whole, split)
+		})
+	}
+}
+
+func costing(tokens int, calls *atomic.Int32) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		calls.Add(1)
+		_, _ = io.Copy(io.Discard, r.Body)
+		fmt.Fprintf(w, `{"usage":{"input_tokens":1,"output_tokens":%d}}`, tokens-1)
+	}
+}
+
+func TestABudgetHoldsAgainstCallsMadeAtOnce(t *testing.T) {
+	var calls atomic.Int32
+	w := modelWorld(t, 250, costing(100, &calls))
+	var guests sync.WaitGroup
+	for range 30 {
+		guests.Go(func() { w.post("/v1/messages", `{"max_tokens":100}`) })
+	}
+	guests.Wait()
+	assert.EqualValues(t, 3, calls.Load())
+	for _, path := range []string{"/v1/messages", "/V1//x/../Messages/", "/v1/%6dessages;a", "/openai/deployments/d/chat/completions?api-version=1", "/v1/responses"} {
+		w.requireDenied(w.post(path, "{}"), TooManyTokens)
+	}
+	assert.Equal(t, http.StatusOK, w.post("/v1/messages/count_tokens", "{}").StatusCode)
+
+	require.NoError(t, w.SetPolicy(Policy{Allow: []string{"llm.test"}, InspectAll: true, MaxTokens: 301}))
+	assert.Equal(t, http.StatusOK, w.post("/v1/messages", "{}").StatusCode)
+	w.requireDenied(w.post("/v1/messages", "{}"), TooManyTokens)
+}
+
+func TestUnderABudgetACallMustBeReadable(t *testing.T) {
+	for _, budget := range []int64{0, 1 << 30} {
+		w := modelWorld(t, budget, func(w http.ResponseWriter, r *http.Request) {
+			n, _ := io.Copy(io.Discard, r.Body)
+			fmt.Fprint(w, n)
+		})
+		for _, body := range []string{
+			"PATH=/bin", "\x1f\x8b", `{"stream":false,"stream":true}`, `{"Stream":true}`, `{"stream":"true"}`, `{"background":true}`, `{} {}`,
+			`{"a":"` + strings.Repeat("x", maxModelRequest) + `"}`,
+		} {
+			if budget == 0 {
+				assert.Equal(t, fmt.Sprint(len(body)), w.post("/v1/chat/completions", body).text)
+			} else {
+				w.requireDenied(w.post("/v1/chat/completions", body), UnreadableModelCall)
+			}
+		}
+		assert.True(t, w.heldBytes.TryAcquire(2*maxModelRequest), "all that was held has been let go")
+	}
+}
+
+func TestUnderABudgetAStreamIsAskedForItsCount(t *testing.T) {
+	got := make(chan string, 1)
+	w := modelWorld(t, 1000, func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		got <- string(body)
+		_, _ = io.WriteString(w, events(chatChunk, usageChunk, "[DONE]"))
+	})
+	text := w.post("/v1/chat/completions", `{"messages": [ 1 ], "stream": true, "stream_options": {"a": 1, "include_usage": false}}`).text
+	assert.Equal(t, `{"messages":[ 1 ],"stream":true,"stream_options":{"a":1,"include_usage":true}}`, <-got)
+	assert.Equal(t, strings.Replace(events(chatChunk, usageChunk, "[DONE]"), "data: "+usageChunk+"\n", "", 1), text)
+
+	const asking = `{"stream": true, "stream_options": {"include_usage": true}}`
+	assert.Contains(t, w.post("/v1/chat/completions", asking).text, usageChunk)
+	assert.Equal(t, asking, <-got)
+	for _, call := range w.modelCalls(2) {
+		assert.Equal(t, Tokens{Input: 30, Cached: 20, Output: 12}, call.Tokens)
+	}
+}
+
+func TestHangingUpSavesNothing(t *testing.T) {
+	w := modelWorld(t, 500, func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.WriteString(w, events(`{"message":{"usage":{"input_tokens":25,"output_tokens":1}}}`, `{"delta":{"text":"123456789012"}}`))
+		w.(http.Flusher).Flush()
+		<-r.Context().Done()
+	})
+	response, err := w.client(true).Do(w.request(http.MethodPost, "https://llm.test/v1/messages", strings.NewReader(`{"max_tokens":500}`)))
+	require.NoError(t, err)
+	_, err = bufio.NewReader(response.Body).ReadString('9')
+	require.NoError(t, errors.Join(err, response.Body.Close()))
+	assert.Equal(t, Tokens{Input: 25, Output: 3, Estimated: true}, w.modelCalls(1)[0].Tokens)
+	w.requireDenied(w.post("/v1/messages", "{}"), TooManyTokens)
+}
+
+func TestDecideComesBeforeAnythingLeaves(t *testing.T) {
+	var calls atomic.Int32
+	var refused atomic.Value
+	ended := make(chan Event, 10)
+	w := modelWorld(t, 0, costing(3, &calls), func(opts *Options) {
+		opts.Decide = func(_ context.Context, e Event) (func(Event), error) {
+			if refused.Load() == string(e.Kind)+e.Model {
+				return nil, errors.New("a private reason")
+			}
+			return func(e Event) { ended <- e }, nil
+		}
+	})
+	for what, path := range map[string]string{"connection": "/", "request": "/", "model-calllarge": "/v1/messages"} {
+		refused.Store(what)
+		a := w.post(path, `{"model":"large"}`)
+		w.requireDenied(a, Refused)
+		assert.NotContains(t, a.text, "private")
+	}
+	assert.Empty(t, w.lookups)
+	assert.Zero(t, calls.Load())
+
+	refused.Store("")
+	a := w.post("/v1/messages", `{"model":"small"}`)
+	e := <-ended
+	assert.Equal(t, []any{ModelCall, "small", 200, int64(17), int64(len(a.text)), Tokens{Input: 1, Output: 2}}, []any{e.Kind, e.Model, e.Status, e.Sent, e.Received, e.Tokens})
+}

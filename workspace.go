@@ -1,0 +1,130 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"sync"
+
+	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/workspace"
+)
+
+// WorkspaceDir is where [Sandbox.MountWorkspace] puts a checkout. It suits [Spec.Dir].
+const WorkspaceDir = "/workspace"
+
+// maxLineage bounds the search from a snapshot of a workspace back to its capture.
+const maxLineage = 10_000
+
+func (b *box) MountWorkspace(ctx context.Context, dir string, opts workspace.Options) (_ *workspace.Workspace, err error) {
+	ctx, done := b.begin(ctx, "mount-workspace")
+	defer done(&err)
+	if err := b.takesWork(); err != nil {
+		return nil, err
+	}
+	if dir, err = hostfs.Resolve(dir); err != nil {
+		return nil, invalid("workspace", err)
+	}
+	store, err := b.manager().Snapshots()
+	if err := cmp.Or(err, b.manager().checkHidesState(dir)); err != nil {
+		return nil, err
+	}
+	user := b.instance.Info()
+	opts.UID, opts.GID = int(user.UID), int(user.GID)
+	captured, err := workspace.Capture(ctx, store, dir, opts)
+	if err != nil {
+		return nil, fmt.Errorf("workspace: %w", err)
+	}
+	mount := Mount{Path: WorkspaceDir, Snapshot: captured.Snapshot()}
+	action := mount.action()
+	action.Op, action.Source = "workspace", dir
+	if err := b.mountLater(ctx, mount, action); err != nil {
+		return nil, err
+	}
+	return captured, b.inTurn(ctx, Ephemeral, b.ensureDir)
+}
+
+func (b *box) Workspace(ctx context.Context) (*workspace.Workspace, error) {
+	mounts := b.Info().Mounts
+	i := slices.IndexFunc(mounts, func(m Mount) bool { return m.Path == WorkspaceDir && m.Snapshot != "" })
+	if i < 0 {
+		return nil, fmt.Errorf("workspace %w: the sandbox has none", ErrNotFound)
+	}
+	store, err := b.manager().Snapshots()
+	if err != nil {
+		return nil, err
+	}
+	for id, steps := mounts[i].Snapshot, 0; ; steps++ {
+		captured, err := workspace.Open(ctx, store, id)
+		if err == nil || steps == maxLineage {
+			return captured, err
+		}
+		info, _ := store.Get(ctx, id) // then it has no parent
+		if id = info.Parent; id == "" {
+			return nil, err
+		}
+	}
+}
+
+func (b *box) Changes(ctx context.Context) (_ *workspace.Changes, err error) {
+	ctx, done := b.begin(ctx, "changes")
+	defer done(&err)
+	captured, err := b.Workspace(ctx)
+	if err != nil {
+		return nil, err
+	}
+	opts := SnapshotOptions{Dir: WorkspaceDir, Labels: map[string]string{"use": "changes"}}
+	after, err := b.passSnapshot(ctx, "changes", opts, b.takeSnapshot)
+	if err != nil {
+		return nil, fmt.Errorf("take the workspace's changes: %w", err)
+	}
+	exit := &patchGate{box: b, checkout: captured.Dir(), last: map[string]*receipt{}}
+	return captured.Changes(ctx, after, workspace.Gate{Secrets: b.knownSecrets(ctx).all, Decide: exit.decide, Done: exit.done})
+}
+
+// A patchGate takes each file that is to leave a workspace through the gate.
+type patchGate struct {
+	box      *box
+	checkout string
+
+	mu sync.Mutex
+	// last is, for "patch" and for "apply", the file whose outcome stands for them all.
+	last map[string]*receipt
+}
+
+func (g *patchGate) decide(ctx context.Context, op string, f workspace.File, refusal error) error {
+	defer g.box.use()()
+	action := audit.Action{Kind: audit.Patch, Op: op, Path: f.Path, Source: f.OldPath, Change: string(f.Op), SHA256: f.SHA256, Mode: octal(f.Mode)}
+	if f.Mode&fs.ModeSymlink != 0 {
+		action.Mode = "link"
+	}
+	if op == "apply" {
+		action.Target = g.checkout
+	}
+	if refusal != nil {
+		return g.box.deny(action, refusal.Error())
+	}
+	if err := g.box.Err(); err != nil {
+		return errors.Join(errors.New("take the changes out before the sandbox ends, so that they can be recorded"), err)
+	}
+	receipt, err := g.box.pass(ctx, action)
+	if err == nil {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.last[op] = receipt
+	}
+	return err
+}
+
+func (g *patchGate) done(op string, err error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if receipt := g.last[op]; receipt != nil {
+		delete(g.last, op)
+		receipt.done(audit.Outcome{}, err)
+	}
+}
