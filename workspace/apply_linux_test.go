@@ -324,3 +324,17 @@ func TestPatchReportsAFailedWrite(t *testing.T) {
 	require.NoError(t, closed.Close())
 	assert.ErrorIs(t, f.changes().WritePatch(t.Context(), closed, workspace.Review{}), fs.ErrClosed)
 }
+
+func TestAFileSavedAtAnyMomentIsNotReplaced(t *testing.T) {
+	f := started(t, nil)
+	f.write(f.guest, files{"a": "the guest's"})
+	changes := f.changes()
+	for step, reached := 1, true; reached; step++ {
+		var err error
+		reached = at(step, func() { f.write(f.host, files{"a": "mine"}) }, func() { err = changes.Apply(t.Context(), workspace.Review{}) })
+		if reached {
+			require.Equal(t, files{"a": "mine"}, f.read(f.host), "step %d: %v", step, err)
+			require.NoError(t, os.Remove(f.host+"/a"))
+		}
+	}
+}

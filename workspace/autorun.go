@@ -1,6 +1,7 @@
 package workspace
 
 import (
+	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
@@ -19,7 +20,7 @@ var autorunNames = newNameList(strings.Fields(`
 	.envrc .envrc.* .direnv mise.toml mise.*.toml .mise .mise.* .rtx.toml .autoenv* .rvmrc .gdbinit .lldbinit .cargo
 	.vscode *.code-workspace .idea .run .fleet .zed .helix .devcontainer .devcontainer.json .gitpod.yml
 	.exrc .vimrc .lvimrc .nvimrc .nvim.lua .dir-locals.el .dir-locals-2.el *.sublime-project
-	.claude .codex .cursor .gemini .mcp.json
+	.claude .codex .cursor .gemini .mcp.json .windsurf .kiro .roo .continue .amazonq .opencode opencode.json* .aider.conf.yml
 	.github .gitlab .gitlab-ci.y*ml .gitea .forgejo .circleci .buildkite .travis.yml .drone.yml .woodpecker* .cirrus.*
 	.semaphore .teamcity .tekton .builds .build.yml jenkinsfile* azure-pipelines*.y*ml .azure-pipelines
 	bitbucket-pipelines.yml appveyor.yml .appveyor.yml cloudbuild.y*ml buildspec.y*ml`))
@@ -51,9 +52,13 @@ func addParents(set map[string]bool, name string) {
 	}
 }
 
+func (a autorun) runs(name string) bool {
+	return autorunNames.covers(a.prefix+name, false) || within(a.obeyed, path.Clean(alias.Path(name)))
+}
+
+// covers adds the paths that could stand in for one that runs.
 func (a autorun) covers(name string) bool {
-	folded := path.Clean(alias.Path(name))
-	return autorunNames.covers(a.prefix+name, false) || alias.MayBeShort(name) || a.above[folded] || within(a.obeyed, folded)
+	return a.runs(name) || alias.MayBeShort(name) || a.above[path.Clean(alias.Path(name))]
 }
 
 // within reports whether a set holds a relative path, or a directory above it.
@@ -65,6 +70,7 @@ func within(set map[string]bool, name string) bool {
 }
 
 // looksLikeRepository reports whether git, run in such a directory, might obey the files in it.
+// It takes the entries of both sides, since a removal may be skipped.
 func looksLikeRepository(entries []merkle.Node) bool {
 	var head, other bool
 	for _, entry := range entries {
@@ -90,6 +96,11 @@ func findObeyed(r record, gitsOwn, links []string) (obeyed []string) {
 	for _, start := range gitsOwn {
 		follow(start)
 	}
+	for _, left := range r.LeftOut {
+		if known.runs(left.Path) {
+			links = append(links, linksBelow(r.Dir, left.Path, unseenDepth)...)
+		}
+	}
 	for count := -1; count != len(links); {
 		count = len(links)
 		links = slices.DeleteFunc(links, func(link string) bool {
@@ -102,6 +113,24 @@ func findObeyed(r record, gitsOwn, links []string) (obeyed []string) {
 	}
 	slices.Sort(obeyed)
 	return slices.Compact(obeyed)
+}
+
+// unseenDepth is how far a left-out directory is searched, since tools keep whole checkouts in theirs.
+const unseenDepth = 3
+
+func linksBelow(top, dir string, depth int) (links []string) {
+	if info, err := os.Lstat(filepath.Join(top, dir)); err != nil || !info.IsDir() || depth == 0 {
+		return nil
+	}
+	entries, _ := os.ReadDir(filepath.Join(top, dir)) // nor can this user run what cannot be read
+	for _, entry := range entries {
+		if name := dir + "/" + entry.Name(); entry.Type() == fs.ModeSymlink {
+			links = append(links, name)
+		} else if entry.IsDir() {
+			links = append(links, linksBelow(top, name, depth-1)...)
+		}
+	}
+	return links
 }
 
 // trailOf returns each link on the way to an absolute path, and where that ends,

@@ -57,7 +57,10 @@ func newWorkspace(store *snapshot.Store, dir string, opts Options) (*Workspace, 
 	}
 	return &Workspace{
 		catalog: catalog.Behind(store),
-		record:  record{Dir: dir, LeaveOut: slices.Clone(opts.LeaveOut), Keep: slices.Clone(opts.Keep), Ignores: map[string][]ignoreSource{}},
+		record: record{
+			Dir: dir, LeaveOut: slices.Clone(opts.LeaveOut), Keep: slices.Clone(opts.Keep),
+			IgnoredDirs: map[string]bool{}, Ignores: map[string][]ignoreSource{},
+		},
 	}, nil
 }
 

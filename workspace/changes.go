@@ -53,7 +53,7 @@ type File struct {
 	// target. There is no hash for what is removed, holds a secret or cannot be read.
 	Size   int64
 	SHA256 string
-	// NeedsApproval says that the file can run by itself on the host.
+	// NeedsApproval says that the file can run by itself on the host, or uncovers one that git ignores.
 	NeedsApproval bool
 	// Refused, unless it is nil, matches [ErrRefused] and says why the file cannot leave.
 	Refused error
@@ -78,6 +78,8 @@ type change struct {
 	similarity   int
 	// barred holds whichever other files leave; barredFromPatch, only for a patch.
 	barred, barredFromPatch error
+	// unapproved says why it needs approval, if that is not for running by itself.
+	unapproved error
 }
 
 // A side is a file before or after a change. It has no path if there is none.
@@ -114,7 +116,10 @@ func (w *Workspace) Changes(ctx context.Context, after snapshot.ID, gate Gate) (
 			return err
 		}
 		slices.SortStableFunc(c.list, func(a, b *change) int { return strings.Compare(a.Path, b.Path) })
-		return c.foresee(ctx, t.Forest)
+		if err := c.foresee(ctx, t.Forest); err != nil {
+			return err
+		}
+		return errors.Join(c.markBehindLinks(ctx, t.Forest), c.markUncovering(ctx, t.Forest))
 	})
 	if err != nil {
 		return nil, fmt.Errorf("compare with %s: %w", w.record.Dir, err)
@@ -138,6 +143,9 @@ func (c *Changes) reading(ctx context.Context, work func(t *catalog.Tx, base, af
 func (c *Changes) inForest(ctx context.Context, work func(merkle.Forest) error) error {
 	return c.reading(ctx, func(t *catalog.Tx, _, _ catalog.Snapshot) error { return work(t.Forest) })
 }
+
+// Snapshot is the guest's whole tree, which outlasts its sandbox.
+func (c *Changes) Snapshot() snapshot.ID { return snapshot.ID(c.after) }
 
 // Files lists the changes, by path.
 func (c *Changes) Files() []File {

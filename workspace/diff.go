@@ -50,7 +50,7 @@ func (d *differ) directory(ctx context.Context, dir string, old, current merkle.
 	if d.pathBytes > maxPathBytes {
 		return fmt.Errorf("%w: the paths in the changed directories may have %d MiB", ErrLimit, maxPathBytes>>20)
 	}
-	in, runs = in.with(dir, d.workspace.record.Ignores[dir]), runs || looksLikeRepository(after)
+	in, runs = in.with(dir, d.workspace.record.Ignores[dir]), runs || looksLikeRepository(slices.Concat(before, after))
 	for len(before)+len(after) > 0 && err == nil {
 		var a, b merkle.Node
 		switch {

@@ -12,7 +12,7 @@ import (
 var (
 	// ErrRefused is a file that may not leave, by this package's verdict or the gate's.
 	ErrRefused = errors.New("refused")
-	// ErrNeedsApproval is a file that runs by itself on the host, and is not in [Review.Approve].
+	// ErrNeedsApproval is a file with [File.NeedsApproval] that is not in [Review.Approve].
 	ErrNeedsApproval = errors.New("needs approval, since it can run by itself on the host")
 	// ErrConflict is a file that has changed on the host since it was captured.
 	ErrConflict = errors.New("changed on the host")

@@ -1,6 +1,8 @@
 package workspace
 
 import (
+	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -12,7 +14,10 @@ import (
 	"github.com/sandbox/sandbox/internal/ignore"
 )
 
-const ignoreFile = ".gitignore"
+const (
+	ignoreFile    = ".gitignore"
+	maxIgnoreFile = 4 << 20
+)
 
 // An ignoreSource is one file of git's patterns.
 type ignoreSource struct {
@@ -22,6 +27,8 @@ type ignoreSource struct {
 	AnyCase bool
 	// StartsRepository ends the reach of all earlier sources.
 	StartsRepository bool
+	// forGuest is the part of Text that the copy may hold.
+	forGuest string
 }
 
 // ignores are the patterns in force in one directory, weakest first.
@@ -72,7 +79,15 @@ func readIgnoreFile(dir *os.Root) (string, error) {
 	if info, err := dir.Lstat(ignoreFile); err != nil || !info.Mode().IsRegular() {
 		return "", ignoreAbsent(err)
 	}
-	text, err := dir.ReadFile(ignoreFile)
+	var text []byte
+	file, err := dir.OpenFile(ignoreFile, os.O_RDONLY|fileops.NonBlock, 0)
+	if err == nil {
+		defer file.Close()
+		text, err = io.ReadAll(io.LimitReader(file, maxIgnoreFile+1))
+	}
+	if len(text) > maxIgnoreFile {
+		return "", fmt.Errorf("%w: %q may have %d MiB", ErrLimit, filepath.Join(dir.Name(), ignoreFile), maxIgnoreFile>>20)
+	}
 	if err != nil {
 		return "", &fs.PathError{Op: "read", Path: filepath.Join(dir.Name(), ignoreFile), Err: fileops.Cause(err)}
 	}
@@ -82,11 +97,11 @@ func readIgnoreFile(dir *os.Root) (string, error) {
 // outerSources returns the patterns that reach the directory at prefix from the
 // repository and the directories above, and whether they ignore all of it.
 func outerSources(repo *gitrepo.Repo, prefix string) (sources []ignoreSource, ignored bool, _ error) {
-	excludes, err := repo.Excludes()
+	excludes, shareable, err := repo.Excludes()
 	if err != nil {
 		return nil, false, err
 	}
-	sources = []ignoreSource{{Text: excludes, Lead: prefix, AnyCase: repo.IgnoresCase(), StartsRepository: true}}
+	sources = []ignoreSource{{Text: excludes, Lead: prefix, AnyCase: repo.IgnoresCase(), StartsRepository: true, forGuest: shareable}}
 	inForce := ignores{}.with(".", []ignoreSource{{Text: excludes, AnyCase: repo.IgnoresCase()}})
 	for dir, rest := ".", prefix; rest != ""; {
 		root, err := os.OpenRoot(filepath.Join(repo.Top, dir))
@@ -98,7 +113,7 @@ func outerSources(repo *gitrepo.Repo, prefix string) (sources []ignoreSource, ig
 		if root.Close(); err != nil {
 			return nil, false, err
 		}
-		inForce, source.Lead = inForce.with(dir, []ignoreSource{source}), rest
+		inForce, source.Lead, source.forGuest = inForce.with(dir, []ignoreSource{source}), rest, source.Text
 		_, rest, _ = strings.Cut(rest, "/")
 		dir = prefix[:len(prefix)-len(rest)-1]
 		sources, ignored = append(sources, source), ignored || inForce.match(dir, true)
@@ -111,9 +126,9 @@ func guestExcludes(sources []ignoreSource) string {
 	var text strings.Builder
 	for _, source := range sources {
 		if source.Lead == "" {
-			text.WriteString(source.Text + "\n")
+			text.WriteString(source.forGuest + "\n")
 		} else {
-			text.WriteString(ignore.Unanchored(source.Text))
+			text.WriteString(ignore.Unanchored(source.forGuest))
 		}
 	}
 	return text.String()

@@ -158,8 +158,10 @@ func (j *journal) advance(ctx context.Context, steps []step, fill func() error) 
 // files for as long as any cannot go back.
 func (j *journal) rollBack() error {
 	var stuck Error
+	named := map[string]bool{}
 	for _, s := range slices.Backward(j.Steps) {
-		if err := j.undo(s); !slices.ContainsFunc(stuck.Files, func(f *FileError) bool { return f.Path == s.Path }) {
+		if err := j.undo(s); err != nil && !named[s.Path] {
+			named[s.Path] = true
 			stuck.add(s.Path, fileops.Cause(err))
 		}
 		checkpoint()

@@ -67,7 +67,7 @@ func (c *Changes) hostLayout() *layout {
 	return c.newLayout(func(dir *place) (places []*place, _ error) {
 		onHost := filepath.Join(c.workspace.record.Dir, dir.path)
 		entries, err := os.ReadDir(onHost)
-		if errors.Is(err, fs.ErrPermission) && c.rules.leftOut[alias.Path(dir.path)] {
+		if errors.Is(err, fs.ErrPermission) && within(c.rules.leftOut, path.Clean(alias.Path(dir.path))) {
 			return nil, nil // such as a database's files; nor could this user follow a link there
 		}
 		for _, entry := range entries {

@@ -3,6 +3,7 @@ package workspace
 import (
 	"fmt"
 	"path"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -14,16 +15,22 @@ import (
 )
 
 var (
-	credentialNames = newNameList(strings.Fields(`
-		.env* .dev.vars .netrc _netrc .pgpass .my.cnf .htpasswd .git-credentials **/.config/git/credentials
+	envNames = newNameList([]string{".env*"})
+	// A directory of one of these names is source, such as a package that reads such files.
+	credentialFiles = newNameList(strings.Fields(`
+		.dev.vars .netrc _netrc .pgpass .my.cnf .htpasswd .git-credentials
 		id_rsa id_dsa id_ecdsa id_ecdsa_sk id_ed25519 id_ed25519_sk *.key *.p8 *.p12 *.pfx *.ppk *.jks *.keystore *.kdbx
-		**/.ssh/** **/.gnupg/** **/.aws/** **/.azure/** **/.kube/** **/.oci/** **/.config/gcloud/** **/.config/gh/**
-		**/.docker/config.json .dockercfg kubeconfig *.kubeconfig .boto .s3cfg .vault-token
+		.dockercfg kubeconfig *.kubeconfig .boto .s3cfg .vault-token
 		application_default_credentials.json credentials.json client_secret*.json
 		.terraformrc credentials.tfrc.json *.tfstate *.tfstate.backup
-		.npmrc .yarnrc .yarnrc.yml .pypirc pip.conf pip.ini .condarc auth.json auth.toml nuget.config
+		.npmrc .yarnrc .yarnrc.yml .pypirc pip.conf pip.ini .condarc auth.json auth.toml nuget.config`))
+	// These may start at the checkout's own name.
+	credentialPlaces = newNameList(strings.Fields(`
+		**/.ssh/** **/.gnupg/** **/.aws/** **/.azure/** **/.kube/** **/.oci/** **/.docker/config.json
+		**/.config/gcloud/** **/.config/gh/** **/.config/git/credentials
 		**/.cargo/credentials **/.cargo/credentials.toml **/.gem/credentials **/.bundle/config
 		**/.m2/settings*.xml **/.gradle/gradle.properties`))
+	translation   = regexp.MustCompile(`(^|/)(locales?|i18n|l10n|lang|translations)/([^/]+/)?auth\.json$`)
 	reservedNames = newNameList([]string{".hg", ".svn", ".jj", ".bzr", stagePrefix + "*"})
 )
 
@@ -43,10 +50,12 @@ func (l nameList) covers(name string, isDir bool) bool {
 type filter struct {
 	requested nameList
 	keep      ignore.List
+	// top is the checkout's own name.
+	top string
 }
 
 func newFilter(r record) filter {
-	return filter{newNameList(r.LeaveOut), ignore.Parse(strings.Join(r.Keep, "\n"), false)}
+	return filter{newNameList(r.LeaveOut), ignore.Parse(strings.Join(r.Keep, "\n"), false), filepath.Base(r.Dir)}
 }
 
 func checkPatterns(patterns []string) error {
@@ -65,10 +74,15 @@ func (f filter) reason(name string, isDir bool) Reason {
 		return Reserved
 	case f.requested.covers(name, isDir):
 		return Requested
-	case credentialNames.covers(name, isDir) && !f.keep.Covers(name, isDir):
+	case f.isCredential(name, isDir) && !f.keep.Covers(name, isDir):
 		return Credential
 	}
 	return ""
+}
+
+func (f filter) isCredential(name string, isDir bool) bool {
+	return envNames.covers(name, isDir) || credentialPlaces.covers(f.top+"/"+name, isDir) ||
+		!isDir && credentialFiles.covers(path.Base(name), false) && !translation.MatchString(name)
 }
 
 // sniffSize is how much of a file's start decides whether it is a key.
@@ -80,6 +94,8 @@ var (
 	pemStart     = regexp.MustCompile(`^(\s*#.*\n)*\s*(-{4,5} ?BEGIN |Bag Attributes|Key Attributes|Certificate:|Private-Key:)`)
 	jsonKey      = regexp.MustCompile(`"private_?[kK]ey"\s*:\s*"-----BEGIN `)
 	bareKeyStart = regexp.MustCompile(`^(\s*#.*\n)*\s*(AGE-SECRET-KEY-1|PuTTY-User-Key-File-)`)
+	kubeLogin    = regexp.MustCompile(`(?m)^\s+(client-key-data|token|password): +\S`)
+	kubeStart    = regexp.MustCompile(`^(\s*(#.*|---)\n)*\s*(apiVersion|kind|clusters):`)
 	// Dropping the zeros makes ASCII of UTF-16.
 	plainText = strings.NewReplacer("\x00", "", "\xff\xfe", "", "\xfe\xff", "", "\ufeff", "")
 )
@@ -95,7 +111,7 @@ func sniff(name string, start []byte) Reason {
 	switch {
 	case strings.Contains(text, "PRIVATE KEY") && holdsPEMKey(name, text), bareKeyStart.MatchString(text):
 		return PrivateKey
-	case isGitConfig && gitrepo.HoldsCredential(text):
+	case isGitConfig && gitrepo.HoldsCredential(text), isKubeconfig(text):
 		return Credential
 	}
 	return ""
@@ -106,4 +122,8 @@ func holdsPEMKey(name, text string) bool {
 		return jsonKey.MatchString(text)
 	}
 	return (path.Ext(name) == ".pem" || pemStart.MatchString(text)) && pemKey.MatchString(text)
+}
+
+func isKubeconfig(text string) bool {
+	return strings.Contains(text, "\nusers:") && kubeStart.MatchString(text) && kubeLogin.MatchString(text)
 }

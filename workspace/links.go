@@ -2,6 +2,7 @@ package workspace
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"path"
 	"regexp"
@@ -9,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/alias"
+	"github.com/sandbox/sandbox/internal/merkle"
 	"github.com/sandbox/sandbox/internal/tree"
 )
 
@@ -124,4 +126,45 @@ func (t *trip) step(from *place, name string) (*place, error) {
 		return t.follow(next)
 	}
 	return next, nil
+}
+
+// markBehindLinks has all that a new link leads to need approval, if the link does.
+func (c *Changes) markBehindLinks(ctx context.Context, forest merkle.Forest) error {
+	isStart := func(ch *change) bool { return ch.NeedsApproval && ch.current.isLink() }
+	possible := slices.DeleteFunc(slices.Clone(c.list), func(ch *change) bool { return ch.Refused != nil })
+	if !slices.ContainsFunc(possible, isStart) {
+		return nil
+	}
+	l := c.capturedLayout(forest)
+	if err := l.try(ctx, possible); err != nil {
+		return err
+	}
+	var queue []*place
+	for _, ch := range possible {
+		if isStart(ch) {
+			queue = append(queue, l.find(ch.current.path))
+		}
+	}
+	reached := map[string]bool{}
+	for ; len(queue) > 0 && ctx.Err() == nil; queue = queue[1:] {
+		p := queue[0]
+		if p == nil || p.gone || reached[p.path] || p.path == gitName {
+			continue
+		}
+		if reached[p.path] = true; p.target != "" {
+			trip := trip{layout: l}
+			end, _ := trip.follow(p) // one that goes astray has no end, and is refused
+			for _, ch := range trip.causes {
+				ch.NeedsApproval = true
+			}
+			queue = append(queue, end)
+		}
+		for _, twins := range l.entriesOf(p) {
+			queue = append(queue, twins...)
+		}
+	}
+	for _, ch := range possible {
+		ch.NeedsApproval = ch.NeedsApproval || reached[ch.current.path]
+	}
+	return errors.Join(ctx.Err(), l.err)
 }

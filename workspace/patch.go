@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"io"
+	"regexp"
 
 	"github.com/sandbox/sandbox/internal/gitpatch"
 	"github.com/sandbox/sandbox/internal/gitrepo"
@@ -49,6 +50,9 @@ func (c *Changes) writePatch(ctx context.Context, w io.Writer, r Review) error {
 	})
 }
 
+// trimmable matches a link's target that git, told to fix whitespace in text, would turn into another.
+var trimmable = regexp.MustCompile(`[[:cntrl:]]| $`)
+
 // patchSide has paths start at the top of the repository, since git apply silently
 // passes over any others when it is run below that.
 func (c *Changes) patchSide(ctx context.Context, forest merkle.Forest, s side) gitpatch.Side {
@@ -56,7 +60,8 @@ func (c *Changes) patchSide(ctx context.Context, forest merkle.Forest, s side) g
 		return gitpatch.Side{}
 	}
 	return gitpatch.Side{
-		Path: c.workspace.record.Prefix + s.path, Mode: gitrepo.ModeOf(s.node.Mode), ID: s.blobID, Size: s.size(), Binary: s.binary,
-		Copy: func(w io.Writer) error { return s.copy(ctx, forest, w) },
+		Path: c.workspace.record.Prefix + s.path, Mode: gitrepo.ModeOf(s.node.Mode), ID: s.blobID, Size: s.size(),
+		Binary: s.binary || trimmable.MatchString(s.node.Target),
+		Copy:   func(w io.Writer) error { return s.copy(ctx, forest, w) },
 	}
 }

@@ -218,12 +218,12 @@ func TestFilesThatRunByThemselvesNeedApproval(t *testing.T) {
 	f.sh(f.host, "git config core.hooksPath tools/hooks; git config include.path ../shared.inc; ln -s ../../scripts/check .git/hooks/pre-push")
 	f.capture(workspace.Options{})
 	runs := files{
-		"sub/.envrc": "a", ".gitmodules": "b", ".GitHub/workflows/ci.yml": "c", ".husky./pre-commit": "d", "Jenkinsfile": "e", ".idea": link + "scripts", "GITMOD~1": "f",
+		"sub/.envrc": "a", ".gitmodules": "b", ".GitHub/workflows/ci.yml": "c", ".husky./pre-commit": "d", "Jenkinsfile": "e", ".idea": link + "editor", "GITMOD~1": "f",
 		"tools/hooks/pre-commit": "g", "shared.inc": "h", "scripts/check": "i", "scripts/env": "j", "hop": link + "scripts/other", "editor/settings.json": "k", "tasks": "l",
-		"bare/HEAD": "m", "bare/config": "n", "bare/objects/x": "o",
+		"bare/HEAD": "m", "bare/config": "n", "bare/objects/x": "o", "scripts/other": "p",
 	}
 	f.write(f.guest, runs)
-	f.write(f.guest, files{"scripts/other": "p", "tools/other": "q", "README.md": "r"})
+	f.write(f.guest, files{"scripts/plain": "p", "tools/other": "q", "README.md": "r"})
 	f.sh(f.guest, "rm -r .circleci; mv .travis.yml harmless")
 	changes, want := f.changes(), append(slices.Collect(maps.Keys(runs)), ".circleci/config.yml", "harmless")
 

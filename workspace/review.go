@@ -102,7 +102,7 @@ func (c *Changes) decide(ctx context.Context, action string, r Review, changes [
 		if file.Refused = nil; errors.Is(verdict, ErrRefused) {
 			file.Refused = verdict
 		} else if ch.NeedsApproval && !approved[ch.Path] {
-			verdict = both(verdict, ErrNeedsApproval)
+			verdict = both(verdict, cmp.Or(ch.unapproved, ErrNeedsApproval))
 		}
 		if c.gate.Decide != nil {
 			if err := c.gate.Decide(ctx, action, file, verdict); err != nil && verdict == nil {

@@ -101,7 +101,8 @@ func (j *journal) moveIn(slot, name string) error {
 	if err := j.checkFree(name); err != nil {
 		return err
 	}
-	return j.root.Rename(slot, name)
+	checkpoint()
+	return conflictIfTaken(renameToFree(j.root, slot, name))
 }
 
 func (j *journal) makeDir(s step) error {

@@ -161,7 +161,9 @@ func (w *walker) visit(ctx context.Context, dir *os.Root, name, path string, in 
 	kept := w.filter.keep.Covers(path, info.IsDir())
 	in.all = !kept && in.match(path, info.IsDir())
 	if why := w.reason(path, info, in); why != "" {
-		w.leaveOut(path, why)
+		if w.leaveOut(path, why); why == Ignored && info.IsDir() {
+			w.record.IgnoredDirs[path] = true
+		}
 		return none, nil
 	}
 	if !info.IsDir() {
@@ -187,10 +189,10 @@ func (w *walker) reason(path string, info fs.FileInfo, in scope) Reason {
 	switch why := w.filter.reason(path, info.IsDir()); {
 	case why != "":
 		return why
-	case in.all && !in.tracked[in.lead+below(in.top, path)]:
-		return Ignored
 	case info.IsDir() && slices.Contains(w.gitDirs, w.onHost(path)):
 		return Reserved
+	case in.all && !in.tracked[in.lead+below(in.top, path)]:
+		return Ignored
 	case !info.IsDir() && !isFileOrLink(info.Mode()):
 		return Special
 	}

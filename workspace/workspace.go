@@ -67,6 +67,8 @@ type record struct {
 	Format         gitrepo.Format
 	LeaveOut, Keep []string
 	LeftOut        []LeftOut
+	// IgnoredDirs are the directories among those.
+	IgnoredDirs map[string]bool
 	// Ignores holds the patterns that begin at each directory.
 	Ignores map[string][]ignoreSource
 	// Obeyed are the paths that run by themselves although their names do not say so.

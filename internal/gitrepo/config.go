@@ -14,7 +14,10 @@ import (
 	"github.com/sandbox/sandbox/internal/ignore"
 )
 
-const maxIncludes = 10
+const (
+	maxIncludes    = 10
+	maxConfigFiles = 1000
+)
 
 type config struct {
 	values map[string]string
@@ -22,6 +25,8 @@ type config struct {
 	own []setting
 	// files are all that were read or named, whether or not they exist.
 	files []string
+	// usersExcludes is core.excludesFile before the repository has had its say.
+	usersExcludes string
 }
 
 func (c config) last(key string) string { return c.values[key] }
@@ -62,10 +67,17 @@ func (r *Repo) loadConfig() error {
 	} else if home() != "" {
 		files = append(files, userFile("config"), filepath.Join(home(), ".gitconfig"))
 	}
-	if r.Dir != "" {
-		files = append(files, filepath.Join(r.Common, "config"), filepath.Join(r.Dir, "config.worktree"))
-	}
 	r.config.values = map[string]string{}
+	if err := r.includeAll(files...); err != nil {
+		return err
+	}
+	if r.config.usersExcludes = r.config.last(excludesKey); r.Dir == "" {
+		return nil
+	}
+	return r.includeAll(filepath.Join(r.Common, "config"), filepath.Join(r.Dir, "config.worktree"))
+}
+
+func (r *Repo) includeAll(files ...string) error {
 	for _, file := range files {
 		if err := r.include(file, 0); err != nil {
 			return err
@@ -78,7 +90,9 @@ func (r *Repo) include(file string, depth int) error {
 	if depth > maxIncludes {
 		return fmt.Errorf("git's configuration includes files more than %d deep, at %s", maxIncludes, file)
 	}
-	r.config.files = append(r.config.files, file)
+	if r.config.files = append(r.config.files, file); len(r.config.files) > maxConfigFiles {
+		return fmt.Errorf("git's configuration includes more than %d files, at %s", maxConfigFiles, file)
+	}
 	text, err := readFile(file)
 	if err != nil && !errors.Is(err, fs.ErrPermission) { // git passes over such a file too
 		return err

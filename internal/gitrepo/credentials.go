@@ -23,9 +23,11 @@ func (s setting) isCredential() bool {
 	return secretKey.MatchString(s.key) || secretText.MatchString(s.key) || secretText.MatchString(s.value)
 }
 
-// HoldsCredential reports whether a text in git's configuration format seems to.
+// HoldsCredential reports whether a text is in git's configuration format, and seems to.
+// A program's source shows by a word before the first section.
 func HoldsCredential(text string) bool {
-	return slices.ContainsFunc(parseConfig(text), setting.isCredential)
+	settings := parseConfig(text)
+	return slices.ContainsFunc(settings, setting.isCredential) && (!strings.HasPrefix(settings[0].key, ".") || settings[0].value != "true")
 }
 
 // HasCredential is [HoldsCredential] for the repository's own configuration.

@@ -44,7 +44,10 @@ func (r *Repo) History() (History, error) {
 	if err := errors.Join(headErr, shallowErr, h.readRefs(r.Common)); err != nil {
 		return h, err
 	}
-	h.Head, h.Shallow = strings.TrimSpace(head), shallow
+	h.Head = strings.TrimSpace(head)
+	if !slices.ContainsFunc(strings.Fields(shallow), func(id string) bool { return !objectID.MatchString(id) }) {
+		h.Shallow = shallow // else it may be a link to any file of the host's
+	}
 	if branch, ok := strings.CutPrefix(h.Head, "ref: "); ok && strings.HasPrefix(branch, refKinds[0]) && fs.ValidPath(branch) {
 		h.Branch, h.Head = branch, h.Refs[branch]
 	} else if !objectID.MatchString(h.Head) {

@@ -11,7 +11,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 
@@ -113,38 +112,26 @@ func (r *Repo) Format() Format {
 // IgnoresCase reports whether patterns match in any letter case.
 func (r *Repo) IgnoresCase() bool { return r.config.isTrue("core.ignorecase") }
 
-// Excludes returns the user's global patterns, and then the repository's own.
-func (r *Repo) Excludes() (string, error) {
-	var global, own string
-	var err, ownErr error
-	if path := cmp.Or(expandHome(r.config.last("core.excludesfile")), userFile("ignore")); path != "" {
-		global, err = readFile(from(r.Top, path))
-	}
-	if r.Dir != "" {
-		own, ownErr = readFile(filepath.Join(r.Common, "info", "exclude"))
-	}
-	return global + "\n" + strings.TrimPrefix(own, "\ufeff"), errors.Join(err, ownErr)
-}
+const excludesKey = "core.excludesfile"
 
-// Obeyed lists the files and directories that git runs or takes settings from.
-// They need not exist, and may lie in the checkout or be links into it.
-func (r *Repo) Obeyed() []string {
-	paths := slices.Clone(r.config.files)
-	var hookDirs []string
-	if r.Dir != "" {
-		hookDirs = append(hookDirs, filepath.Join(r.Common, "hooks"))
-	}
-	if dir := r.config.last("core.hookspath"); dir != "" {
-		hookDirs = append(hookDirs, from(r.Top, expandHome(dir)))
-	}
-	for _, dir := range hookDirs {
-		hooks, _ := os.ReadDir(dir) // nor can git run what cannot be read
-		for _, hook := range hooks {
-			paths = append(paths, filepath.Join(dir, hook.Name()))
+// Excludes returns the user's global patterns, and then the repository's own. A
+// repository can name or link to any file of the host's, so shareable lacks those.
+func (r *Repo) Excludes() (all, shareable string, _ error) {
+	var err error
+	if path := cmp.Or(expandHome(r.config.last(excludesKey)), userFile("ignore")); path != "" {
+		all, err = readFile(from(r.Top, path))
+		if filepath.IsAbs(path) && r.config.last(excludesKey) == r.config.usersExcludes {
+			shareable = all
 		}
 	}
-	if monitor := r.config.last("core.fsmonitor"); strings.Contains(monitor, "/") {
-		paths = append(paths, from(r.Top, expandHome(monitor)))
+	if err != nil || r.Dir == "" {
+		return all, shareable, err
 	}
-	return append(paths, hookDirs...)
+	path := filepath.Join(r.Common, "info", "exclude")
+	own, err := readFile(path)
+	own = "\n" + strings.TrimPrefix(own, "\ufeff")
+	if resolved(path) == path {
+		shareable += own
+	}
+	return all + own, shareable, err
 }
