@@ -1,0 +1,45 @@
+// @ts-check
+// Evaluates a cell as a debugger's console does: with top-level await, and with let and
+// const that may be declared again.
+"use strict";
+
+const { Session } = require("node:inspector");
+const { types } = require("node:util");
+const imports = require("./imports.js");
+
+const session = new Session();
+session.connect();
+
+/** @param {string} method @param {object} params @returns {Promise<any>} */
+const post = (method, params) =>
+  new Promise((resolve, reject) => session.post(method, params, (error, reply) => (error ? reject(error) : resolve(reply))));
+
+// The inspector describes values; it hands over the real ones by putting them in this.
+/** @type {unknown[]} */
+const tray = [];
+Object.assign(globalThis, { tray });
+const trayHandle = post("Runtime.evaluate", { expression: "tray" });
+Reflect.deleteProperty(globalThis, "tray");
+
+/** @param {import("node:inspector").Runtime.RemoteObject} described */
+async function fetchValue({ objectId, value, unserializableValue }) {
+  await post("Runtime.callFunctionOn", {
+    objectId: (await trayHandle).result.objectId,
+    functionDeclaration: "function (value) { this.push(value) }",
+    arguments: [{ objectId, value, unserializableValue }],
+  });
+  return { value: tray.pop() }; // wrapped, so that an object with a then is not awaited
+}
+
+/** Gives the value of the last statement, once that has settled. @param {string} code @param {string} name */
+exports.evaluate = async (code, name) => {
+  const expression = `${imports.rewrite(code)}\n//# sourceURL=${name}`;
+  const { result, exceptionDetails } = await post("Runtime.evaluate", { expression, replMode: true, awaitPromise: true, objectGroup: name });
+  const { value } = await fetchValue(exceptionDetails?.exception ?? result);
+  await post("Runtime.releaseObjectGroup", { objectGroup: name });
+  if (!exceptionDetails) return { value: types.isPromise(value) ? await value : value };
+  if (value instanceof SyntaxError && !value.stack?.includes("<cell-")) {
+    value.stack = `${value.name}: ${value.message}\n    at ${name}:${exceptionDetails.lineNumber + 1}:${exceptionDetails.columnNumber + 1}`;
+  }
+  throw value;
+};

@@ -1,0 +1,44 @@
+// @ts-check
+// A cell is not a module, so its imports become calls to a function of the kernel's.
+"use strict";
+
+const { Script } = require("node:vm");
+
+// It is as long as the keyword, so that columns stay right.
+exports.IMPORTER = "$mport";
+
+const IMPORT = /(?<![\w$#])import(?:(?=\s*\()|\s*(?:([\w$*{][\w$*{},\s]*?)\s*from\s*)?("[^"\n]*"|'[^'\n]*'))/g;
+
+/** @param {string} code */
+function compiles(code) {
+  try {
+    new Script(`(async () => {${code}\n})`);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+/** @param {string} clause such as `a, { b as c }` @param {string} source */
+function declaration(clause, source) {
+  const module = `await ${exports.IMPORTER}(${source})`;
+  const bindings = (clause.match(/\{[^}]*\}|[^,\s][^,]*/g) ?? []).map((part) => {
+    if (part.startsWith("{")) return part.replace(/\s+as\s+/g, ": ");
+    return part.startsWith("*") ? part.replace(/\*\s*as/, "") : `{ default: ${part} }`;
+  });
+  return bindings.length > 0 ? `const ${bindings.map((binding) => `${binding} = ${module}`).join(", ")};` : `void ${module};`;
+}
+
+/**
+ * Node's own parser tells an import from the same words in a string, a comment or a
+ * property's name: only there could another reserved word take its place.
+ * @param {string} code
+ */
+exports.rewrite = (code) => {
+  /** @param {string} _match @param {string | undefined} clause @param {string | undefined} source */
+  const translate = (_match, clause, source) => (source ? declaration(clause ?? "", source) : exports.IMPORTER);
+  /** @param {number} probed */
+  const probe = (probed) =>
+    code.replace(IMPORT, (match, clause, source, at) => (at === probed ? "enum" + match.slice("import".length) : translate(match, clause, source)));
+  return code.replace(IMPORT, (match, clause, source, at) => (compiles(probe(at)) ? match : translate(match, clause, source)));
+};

@@ -1,0 +1,83 @@
+// @ts-check
+// Serves the requests that the watcher passes on.
+"use strict";
+
+const { syncBuiltinESMExports } = require("node:module");
+const process = require("node:process");
+const { setImmediate } = require("node:timers");
+const { Worker } = require("node:worker_threads");
+const cells = require("./cells.js");
+const channel = require("./channel.js");
+const display = require("./display.js");
+const { IMPORTER } = require("./imports.js");
+const { takeGenerators } = require("./reseed.js");
+const { tieToCells } = require("./timers.js");
+
+/** @typedef {{ wasInterrupted: boolean, envBefore: [string, string | undefined][] }} Cell */
+
+// The watcher sets these, and this thread clears them.
+const slots = { busy: 0, stopping: 1 };
+const state = new Int32Array(new SharedArrayBuffer(8));
+
+/** @type {Cell | undefined} */
+let running;
+let count = 0;
+
+/** @param {string} code @param {Record<string, string>} env */
+async function run(code, env) {
+  /** @type {Cell} */
+  const cell = (running = { wasInterrupted: false, envBefore: Object.keys(env).map((name) => [name, process.env[name]]) });
+  Object.assign(process.env, env);
+  channel.send("count", ++count);
+  try {
+    const { value } = await cells.evaluate(code, `<cell-${count}>`);
+    if (running === cell && value !== undefined) display.show(value, true);
+  } catch (thrown) {
+    if (running === cell && !Atomics.load(state, slots.stopping)) channel.send("error", display.describe(thrown));
+  }
+  // One more turn of the loop lets a rejection that nothing handles be printed with its cell.
+  setImmediate(() => running === cell && !Atomics.load(state, slots.stopping) && finish());
+}
+
+function finish() {
+  for (const [name, value] of running?.envBefore ?? []) {
+    if (value === undefined) delete process.env[name];
+    else process.env[name] = value;
+  }
+  running = undefined;
+  channel.announce("done");
+  Atomics.store(state, slots.busy, 0);
+}
+
+function interrupt() {
+  if (Atomics.load(state, slots.busy)) {
+    if (running) running.wasInterrupted = true;
+    channel.send("error", { name: "Interrupted", value: "the cell was interrupted", traceback: "" });
+    finish();
+  }
+  Atomics.store(state, slots.stopping, 0);
+  Atomics.notify(state, slots.stopping);
+}
+
+/** @param {string} watcherSource @param {Function} importer */
+exports.serve = (watcherSource, importer) => {
+  const requests = channel.takeStreams();
+  takeGenerators();
+  tieToCells(() => running);
+  syncBuiltinESMExports();
+  Object.defineProperty(globalThis, IMPORTER, { value: importer });
+  Object.assign(globalThis, { display: (/** @type {unknown[]} */ ...values) => values.forEach((value) => display.show(value, false)) });
+  process.execArgv = []; // or a child would be another kernel
+
+  const complain = (/** @type {unknown} */ thrown) => channel.warn(`Uncaught ${display.describe(thrown).traceback}`);
+  process.on("uncaughtException", complain).on("unhandledRejection", complain);
+
+  new Worker(watcherSource, { eval: true, execArgv: [], workerData: { requests, state, slots } })
+    .on("error", complain)
+    .on("exit", () => process.exit(1))
+    .on("message", (request) => {
+      if (request.op === "hello") channel.greet(request.token);
+      else if (request.op === "run") run(request.code, request.env ?? {});
+      else interrupt();
+    });
+};

@@ -1,0 +1,135 @@
+"""Compiles and runs a cell, and describes what it raised."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import importlib
+import inspect
+import linecache
+import os
+import re
+import shlex
+import sys
+import traceback
+from types import CodeType
+from typing import Any
+
+from kernel_channel import shorten
+
+KERNEL_FILE = "<kernel>"
+MAGIC_LINE = re.compile(r"(\s*)([!%].*)")
+MAX_ERROR_TEXT = 64 << 10
+
+
+class Cells:
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._loop: Any = None
+        namespace["__magic__"] = _magic
+
+    def evaluate(self, code: str, filename: str) -> object:
+        """Returns the value of the last statement, if that is an expression."""
+        lines = re.split(r"\r\n|\r|\n", code[1:] if code.startswith("\ufeff") else code)
+        linecache.cache[filename] = (len(code), None, [line + "\n" for line in lines], filename)
+        tree = _parse(lines, filename)
+        parts: list[tuple[Any, str]] = [(tree, "exec")]
+        last = tree.body[-1] if tree.body else None
+        if isinstance(last, ast.Expr) and not _is_silenced(last, lines):
+            tree.body.pop()
+            parts.append((ast.Expression(last.value), "eval"))
+        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+        compiled = [compile(part, filename, mode, flags, dont_inherit=True) for part, mode in parts]
+        return [self._run(part) for part in compiled][-1]
+
+    def _run(self, code: CodeType) -> object:
+        value = eval(code, self._namespace)
+        if not code.co_flags & inspect.CO_COROUTINE:
+            return value
+        import asyncio  # it is slow to load, and few cells need it
+
+        if self._loop is None or self._loop.is_closed():
+            self._loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(self._loop)
+        task = self._loop.create_task(value)
+        try:
+            return self._loop.run_until_complete(task)
+        except KeyboardInterrupt as interrupt:
+            if not task.cancel():
+                raise
+            try:
+                self._loop.run_until_complete(task)
+            except asyncio.CancelledError as cancelled:  # which knows where the cell was waiting
+                interrupt.__traceback__ = (cancelled.__context__ or cancelled).__traceback__
+            raise interrupt
+
+
+def _is_silenced(statement: ast.Expr, lines: list[str]) -> bool:
+    rest = lines[(statement.end_lineno or 1) - 1].encode()[statement.end_col_offset :]
+    return rest.lstrip().startswith(b";")
+
+
+def _parse(lines: list[str], filename: str) -> ast.Module:
+    """Takes a line for a magic only where Python rejects it, so that strings are left alone."""
+    lines = list(lines)
+    if lines[0].strip() in ("%%bash", "%%sh"):
+        command = shlex.join([lines[0].strip()[2:], "-c", "\n".join(lines[1:])])
+        lines = [f"__magic__({'!' + command!r})"]
+    while True:
+        try:
+            return ast.parse("\n".join(lines), filename)
+        except SyntaxError as error:
+            # A quote or a bracket in a magic can be blamed on a later line.
+            for number in reversed(range(min(error.lineno or 0, len(lines)))):
+                magic = MAGIC_LINE.fullmatch(lines[number])
+                if magic and _starts_statement(lines[:number], magic[1]):
+                    lines[number] = f"{magic[1]}__magic__({magic[2].rstrip()!r})"
+                    break
+            else:
+                raise
+
+
+def _starts_statement(before: list[str], indent: str) -> bool:
+    try:
+        ast.parse("\n".join([*before, indent + "pass"]))
+    except SyntaxError as error:
+        return not re.search("triple-quoted|never closed|unexpected EOF", error.msg)
+    return True
+
+
+def _magic(line: str) -> None:
+    import subprocess
+
+    name, _, rest = line.partition(" ")
+    if line.startswith("!") or name == "%pip":
+        command = f"{shlex.quote(sys.executable)} -m pip {rest}" if name == "%pip" else line[1:]
+        status = subprocess.call(command, shell=True, executable="/bin/bash" if os.path.exists("/bin/bash") else None)
+        importlib.invalidate_caches()  # it may have installed a module
+        if status != 0:
+            print(f"[exit status {status}]", file=sys.stderr)
+    elif name == "%cd":
+        os.chdir(os.path.expanduser(" ".join(shlex.split(rest)) or "~"))
+    elif name != "%matplotlib":  # figures are inline as it is
+        raise SyntaxError(f"{name} is not supported; the magics are !COMMAND, %pip, %cd, %matplotlib, %%bash and %%sh")
+
+
+def describe(error: BaseException) -> dict[str, str]:
+    report = traceback.TracebackException.from_exception(error)
+    _hide_kernel(report)
+    cell_frames = [i for i, frame in enumerate(report.stack) if frame.filename.startswith("<cell-")]
+    del report.stack[: cell_frames[0] if cell_frames else len(report.stack) * isinstance(error, SyntaxError)]
+    value = "<unprintable>"
+    with contextlib.suppress(Exception):
+        value = str(error)
+    return {
+        "name": type(error).__name__[:256],
+        "value": shorten(value, MAX_ERROR_TEXT),
+        "traceback": shorten("".join(report.format()), MAX_ERROR_TEXT),
+    }
+
+
+def _hide_kernel(outermost: traceback.TracebackException) -> None:
+    reports = [outermost]
+    for report in reports:
+        report.stack[:] = [frame for frame in report.stack if frame.filename != KERNEL_FILE]
+        reports += filter(None, [report.__cause__, report.__context__, *(getattr(report, "exceptions", None) or [])])

@@ -1,0 +1,24 @@
+"""Tells a cell's own child processes from those that earlier cells left running."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+
+
+def living() -> set[int]:
+    return {int(name) for name in os.listdir("/proc") if name.isdigit()}
+
+
+def interrupt_new(old: set[int]) -> None:
+    parents = {}
+    for pid in living() - old:
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
+            parents[pid] = int(stat.read().rpartition(b")")[2].split()[1])
+    family = [os.getpid()]
+    for member in family:
+        family += [pid for pid, parent in parents.items() if parent == member]
+    for pid in family[1:]:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGINT)

@@ -1,0 +1,173 @@
+"""Turns values and figures into results."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import io
+import json
+import math
+import os
+import sys
+from typing import Any
+
+from kernel_channel import Channel, encode, shorten
+from kernel_hooks import after_import
+
+MAX_TEXT = 256 << 10
+MAX_RESULT = 15 << 20
+MAX_JSON = MAX_TABLE = 1000 << 10
+MAX_ROWS, MAX_COLUMNS = 1000, 200
+
+FORMS = {
+    "html": "text/html",
+    "markdown": "text/markdown",
+    "svg": "image/svg+xml",
+    "latex": "text/latex",
+    "png": "image/png",
+    "jpeg": "image/jpeg",
+    "pdf": "application/pdf",
+    "json": "application/json",
+}
+
+
+class Display:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        after_import("matplotlib", _draw_off_screen)
+        after_import("matplotlib.pyplot", self._take_over_show)
+        after_import("IPython.display", lambda module: setattr(module, "display", self.display))
+
+    def display(self, *values: object, **_options: object) -> None:
+        """Shows each value as a result of the cell."""
+        for value in values:
+            self.show(value, is_main=False)
+
+    def show(self, value: object, is_main: bool) -> None:
+        text = shorten(repr(value), MAX_TEXT)
+        if self._channel.in_forked_child():  # its frames would mingle with ours
+            print(text)
+            return
+        result, room = {"isMain": is_main, "text": text}, MAX_RESULT - len(encode(text))
+        for name, form in _forms_of(value).items():
+            size = len(encode(form))
+            if size <= room:
+                result[name], room = form, room - size
+            else:
+                print(f"[the result's {name} is left out: it has {size} bytes]", file=sys.stderr)
+        self._channel.send("result", result)
+
+    def show_figures(self) -> None:
+        pyplot = sys.modules.get("matplotlib.pyplot")
+        if pyplot is None:
+            return
+        try:
+            for number in pyplot.get_fignums():
+                figure = pyplot.figure(number)
+                if figure.axes or figure.images or figure.texts or figure.lines or figure.artists:
+                    self.display(figure)
+        finally:
+            pyplot.close("all")  # or one that cannot be drawn would fail every later cell
+
+    def discard_figures(self) -> None:
+        if "matplotlib.pyplot" in sys.modules:
+            sys.modules["matplotlib.pyplot"].close("all")
+
+    def _take_over_show(self, pyplot: Any) -> None:
+        def show(*_args: object, **_options: object) -> None:
+            """Shows each open figure as a result of the cell, and closes it."""
+            self.show_figures()
+
+        pyplot.show = show
+
+
+def _draw_off_screen(matplotlib: Any) -> None:
+    if "MPLBACKEND" not in os.environ and hasattr(matplotlib, "rcParams"):
+        matplotlib.rcParams["backend"] = "agg"
+
+
+def _is_a(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _forms_of(value: Any) -> dict[str, object]:
+    if _is_a(value, "matplotlib.figure", "Figure"):
+        return {"png": _draw(value)}
+    if isinstance(value, type):  # its methods are for its instances
+        return {}
+    forms: dict[str, object] = {}
+    bundle = _call(value, "_repr_mimebundle_", include=None, exclude=None)
+    for name, mime_type in FORMS.items():
+        form = bundle.get(mime_type) if isinstance(bundle, dict) else None
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
+            forms[name] = _checked(name, _call(value, f"_repr_{name}_") if form is None else form)
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        if isinstance(value, (dict, list)) and len(value) < MAX_JSON and len(encode(value)) <= MAX_JSON:
+            forms.setdefault("json", value)
+    if _is_a(value, "pandas", "Series"):
+        value = value.to_frame()
+    if _is_a(value, "pandas", "DataFrame"):
+        forms["table"] = _tabulate(value)
+    return forms
+
+
+def _call(value: object, method: str, **arguments: object) -> object:
+    if not callable(getattr(type(value), method, None)):  # a proxy claims to have every attribute
+        return None
+    try:
+        form = getattr(value, method)(**arguments)
+    except NotImplementedError:
+        return None
+    except Exception as error:
+        print(f"[{method} failed: {error!r}]", file=sys.stderr)
+        return None
+    return form[0] if isinstance(form, tuple) and form else form  # the rest is metadata
+
+
+def _checked(name: str, form: Any) -> object:
+    if name in ("png", "jpeg", "pdf"):
+        return base64.b64encode(base64.b64decode(form) if isinstance(form, str) else form).decode()
+    if name == "json" and form is not None:
+        return json.loads(encode(form))
+    if isinstance(form, str):
+        return form
+    raise TypeError(name)
+
+
+def _draw(figure: Any) -> str:
+    image = io.BytesIO()
+    try:
+        figure.savefig(image, format="png", bbox_inches="tight")
+    finally:
+        if "matplotlib.pyplot" in sys.modules:
+            sys.modules["matplotlib.pyplot"].close(figure)
+    return base64.b64encode(image.getvalue()).decode()
+
+
+def _tabulate(frame: Any) -> dict[str, object]:
+    start = frame.iloc[:MAX_ROWS, :MAX_COLUMNS]
+    columns = [str(name) for name in start.columns]
+    labels: list[tuple[object, ...]] = [()] * len(start)
+    if frame.index.names != [None] or not _is_a(frame.index, "pandas", "RangeIndex"):
+        columns = ["index" if name is None else str(name) for name in frame.index.names] + columns
+        labels = [label if frame.index.nlevels > 1 else (label,) for label in start.index]
+    columns = [name[:256] for name in columns]
+    rows, room = [], MAX_TABLE - len(encode(columns))
+    for label, values in zip(labels, start.itertuples(index=False, name=None)):
+        row = [_plain(value) for value in label + values]
+        room -= len(encode(row)) + 2
+        if room < 0:
+            break
+        rows.append(row)
+    return {"columns": columns, "rows": rows, "totalRows": len(frame)}
+
+
+def _plain(value: Any) -> object:
+    pandas = sys.modules["pandas"]
+    if pandas.api.types.is_scalar(value) and pandas.isna(value):
+        return None
+    if _is_a(value, "numpy", "generic"):
+        value = value.item()
+    if isinstance(value, (bool, int, str)) or isinstance(value, float) and math.isfinite(value):
+        return value
+    return str(value)

@@ -1,0 +1,48 @@
+"""Makes each copy of a sandbox's memory draw its own random numbers."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from typing import Any, Callable
+
+from kernel_hooks import after_import
+
+# A generator that the user has seeded is left out: its sequence was asked for.
+_unseeded: dict[str, Callable[[], object]] = {}
+
+
+def watch_generators() -> None:
+    after_import("random", functools.partial(_watch, "setstate"))
+    after_import("numpy.random", functools.partial(_watch, "set_state"))
+
+
+def _watch(restorer: str, module: Any) -> None:
+    if not hasattr(module, "seed") or not hasattr(module, restorer):  # a user's file of that name
+        return
+    seed = _unseeded[module.__name__] = module.seed
+
+    def noting(setter: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(setter)
+        def set_and_note(*args: object, **options: object) -> object:
+            outcome = setter(*args, **options)
+            if any(value is not None for value in (*args, *options.values())):
+                _unseeded.pop(module.__name__, None)
+            else:
+                _unseeded[module.__name__] = seed
+            return outcome
+
+        # It is pickled by this name.
+        set_and_note.__module__, set_and_note.__qualname__ = module.__name__, setter.__name__
+        return set_and_note
+
+    module.seed = noting(seed)
+    setattr(module, restorer, noting(getattr(module, restorer)))
+
+
+def reseed(_signal: int, _frame: object) -> None:
+    for seed in list(_unseeded.values()):
+        seed()
+    if "_ssl" in sys.modules:
+        sys.modules["_ssl"].RAND_add(os.urandom(48), 48)
