@@ -5,7 +5,7 @@
 
 const { Session } = require("node:inspector");
 const { types } = require("node:util");
-const imports = require("./imports.js");
+const { rewrite } = require("./rewrite.js");
 
 const session = new Session();
 session.connect();
@@ -33,7 +33,7 @@ async function fetchValue({ objectId, value, unserializableValue }) {
 
 /** Gives the value of the last statement, once that has settled. @param {string} code @param {string} name */
 exports.evaluate = async (code, name) => {
-  const expression = `${imports.rewrite(code)}\n//# sourceURL=${name}`;
+  const expression = `${rewrite(code)}\n//# sourceURL=${name}`;
   const { result, exceptionDetails } = await post("Runtime.evaluate", { expression, replMode: true, awaitPromise: true, objectGroup: name });
   const { value } = await fetchValue(exceptionDetails?.exception ?? result);
   await post("Runtime.releaseObjectGroup", { objectGroup: name });

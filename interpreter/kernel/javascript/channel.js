@@ -5,7 +5,7 @@
 const { Buffer } = require("node:buffer");
 const { closeSync, openSync, writeSync } = require("node:fs");
 const process = require("node:process");
-const { Writable } = require("node:stream");
+const { Readable, Writable } = require("node:stream");
 
 const PIECE = 4000; // with its marker, under what a pipe writes at once
 const FIRST = 1;
@@ -57,6 +57,7 @@ exports.takeStreams = () => {
   const requests = openSync("/proc/self/fd/0", "r");
   closeSync(0);
   openSync("/dev/null", "r");
+  Object.defineProperty(process, "stdin", { value: Object.assign(Readable.from([]), { fd: 0 }), configurable: true });
   Object.defineProperty(process, "stdout", { value: directStream(1), configurable: true });
   Object.defineProperty(process, "stderr", { value: directStream(2), configurable: true });
   return requests;

@@ -10,6 +10,7 @@ const MAX_TEXT = 256 << 10;
 const MAX_ERROR_TEXT = 64 << 10;
 const MAX_JSON = 1000 << 10;
 const MAX_FILE = 10 << 20;
+const HIDDEN_FRAME = /^\s+at .*(<kernel>|\[eval\]|\bnode:|new Promise \(<anonymous>\))/;
 const SIGNATURES = { png: "89504e470d0a1a0a", jpeg: "ffd8ff", pdf: "255044462d" };
 
 const { parse, stringify } = JSON;
@@ -50,7 +51,7 @@ exports.describe = (thrown) => {
     const isError = types.isNativeError(thrown) || thrown instanceof Error;
     const lines = inspect(thrown).split("\n");
     const kept = lines.flatMap((line) => {
-      if (!/^\s+at .*(<kernel>|\[eval\]|node:inspector|node:internal\/)/.test(line)) return [line];
+      if (!HIDDEN_FRAME.test(line)) return [line];
       return line.endsWith(" {") ? ["{"] : []; // which opens the error's own properties
     });
     return {

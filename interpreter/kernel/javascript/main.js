@@ -9,7 +9,7 @@ const { Worker } = require("node:worker_threads");
 const cells = require("./cells.js");
 const channel = require("./channel.js");
 const display = require("./display.js");
-const { IMPORTER } = require("./imports.js");
+const { IMPORTER } = require("./rewrite.js");
 const { takeGenerators } = require("./reseed.js");
 const { tieToCells } = require("./timers.js");
 

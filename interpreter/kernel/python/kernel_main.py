@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import builtins
 import contextlib
 import io
@@ -67,15 +68,15 @@ class Kernel:
 
     def _interrupt(self) -> None:
         """Follows up the host's SIGINT, which misses children, and a cell that is in system() or yet to start."""
-        if self._is_busy or self._was_interrupted:
+        if self._was_interrupted:
             kernel_children.interrupt_new(self._old_processes)
-        for attempt in range(10):
+        for attempt in range(11):
             if not self._is_busy or self._was_interrupted:
                 break
+            _thread.interrupt_main()  # which holds while system() ignores the signal
+            os.kill(os.getpid(), signal.SIGINT)  # which ends a sleep
+            kernel_children.interrupt_new(self._old_processes)
             time.sleep(0.005 * 1.6**attempt)
-            if self._is_busy and not self._was_interrupted:
-                os.kill(os.getpid(), signal.SIGINT)
-                kernel_children.interrupt_new(self._old_processes)
         self._was_interrupted = False
 
     def _run(self, code: str, env: dict[str, str]) -> None:

@@ -1,5 +1,5 @@
 // @ts-check
-// A cell is not a module, so its imports become calls to a function of the kernel's.
+// Rewrites what a cell cannot do as it stands: imports, and constants that a later cell may declare anew.
 "use strict";
 
 const { Script } = require("node:vm");
@@ -34,11 +34,29 @@ function declaration(clause, source) {
  * property's name: only there could another reserved word take its place.
  * @param {string} code
  */
-exports.rewrite = (code) => {
+function rewriteImports(code) {
   /** @param {string} _match @param {string | undefined} clause @param {string | undefined} source */
   const translate = (_match, clause, source) => (source ? declaration(clause ?? "", source) : exports.IMPORTER);
   /** @param {number} probed */
   const probe = (probed) =>
     code.replace(IMPORT, (match, clause, source, at) => (at === probed ? "enum" + match.slice("import".length) : translate(match, clause, source)));
   return code.replace(IMPORT, (match, clause, source, at) => (compiles(probe(at)) ? match : translate(match, clause, source)));
-};
+}
+
+/**
+ * V8 lets a name be declared again only with the same keyword, so each const at the top
+ * level becomes a let. It is at the top if whole statements come before it.
+ * @param {string} code
+ */
+function rewriteConstants(code) {
+  let lastTop = 0;
+  return code.replace(/(?<![\w$#.])const(?![\w$])/g, (keyword, at) => {
+    const before = code.slice(lastTop, at);
+    if (!compiles(before) || compiles(before + "enum")) return keyword;
+    lastTop = at;
+    return "let  ";
+  });
+}
+
+/** @param {string} code */
+exports.rewrite = (code) => rewriteConstants(rewriteImports(code));
