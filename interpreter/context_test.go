@@ -165,7 +165,20 @@ func TestLostKernels(t *testing.T) {
 		assertLost(t, err, "the cell did not start")
 	})
 
+	t.Run("not for a slow callback", func(t *testing.T) {
+		t.Parallel()
+		other := start(t, sb, interpreter.Options{})
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		_, err := other.Run(ctx, "kept = 42\ntry:\n    while True: display(1)\nfinally:\n    for _ in range(200): display(2)", interpreter.RunOptions{
+			OnResult: func(interpreter.Result) { cancel(); time.Sleep(50 * time.Millisecond) },
+		})
+		require.ErrorIs(t, err, context.Canceled)
+		assert.Equal(t, "42", other.value(t, "kept"))
+	})
+
 	t.Run("deaf to interrupts", func(t *testing.T) {
+		t.Parallel()
 		ended := py.begin(t.Context(), t, "import signal, time\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nprint('started')\ntime.sleep(1000)")
 		assert.ErrorIs(t, py.Interrupt(t.Context()), interpreter.ErrRestarted)
 		assertLost(t, (<-ended).err, "did not stop")

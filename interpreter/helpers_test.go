@@ -14,14 +14,14 @@ import (
 	"github.com/sandbox/sandbox/interpreter"
 )
 
-func open(t *testing.T, cfg sandbox.Config) *sandbox.Manager {
+func open(t testing.TB, cfg sandbox.Config) *sandbox.Manager {
 	m, err := sandbox.Open(t.Context(), cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, m.Close()) })
 	return m
 }
 
-func create(t *testing.T, m *sandbox.Manager, spec sandbox.Spec) sandbox.Sandbox {
+func create(t testing.TB, m *sandbox.Manager, spec sandbox.Spec) sandbox.Sandbox {
 	spec.Image, spec.User, spec.Dir = "dir:"+testenv.Image(t, "interpreter"), "user", "/home/user"
 	sb, err := m.Create(t.Context(), spec)
 	require.NoError(t, err)
@@ -30,7 +30,7 @@ func create(t *testing.T, m *sandbox.Manager, spec sandbox.Spec) sandbox.Sandbox
 
 type notebook struct{ *interpreter.Context }
 
-func start(t *testing.T, sb sandbox.Sandbox, opts interpreter.Options) notebook {
+func start(t testing.TB, sb sandbox.Sandbox, opts interpreter.Options) notebook {
 	c, err := interpreter.Start(t.Context(), sb, opts)
 	require.NoError(t, err)
 	return notebook{c}
@@ -42,7 +42,7 @@ func reopen(t *testing.T, sb sandbox.Sandbox, id string) notebook {
 	return notebook{c}
 }
 
-func (n notebook) run(t *testing.T, code string) interpreter.Execution {
+func (n notebook) run(t testing.TB, code string) interpreter.Execution {
 	t.Helper()
 	run, err := n.Run(t.Context(), code, interpreter.RunOptions{})
 	require.NoError(t, err, "%.200s\n%s%s", code, run.Stdout, run.Stderr)
@@ -50,7 +50,7 @@ func (n notebook) run(t *testing.T, code string) interpreter.Execution {
 }
 
 // value is the text of the cell's last expression, if it has one.
-func (n notebook) value(t *testing.T, code string) string {
+func (n notebook) value(t testing.TB, code string) string {
 	t.Helper()
 	run := n.run(t, code)
 	require.Nil(t, run.Error, "%+v", run)
@@ -100,7 +100,7 @@ func (n notebook) assertInterruptible(t *testing.T, code string) *interpreter.Er
 	cancel()
 	got := <-ended
 	require.ErrorIs(t, got.err, context.Canceled)
-	require.NotErrorIs(t, got.err, interpreter.ErrRestarted)
+	require.NotErrorIs(t, got.err, interpreter.ErrRestarted, "%s\n%s", code, got.Stderr)
 	require.NotNil(t, got.Error)
 	next := n.run(t, "kept")
 	assert.Equal(t, "42", mainText(next))

@@ -1,6 +1,7 @@
 package interpreter_test
 
 import (
+	"context"
 	"encoding/json"
 	"strings"
 	"testing"
@@ -96,17 +97,22 @@ func TestJavaScript(t *testing.T) {
 			"await new Promise(() => setTimeout(() => { console.log('started'); for (;;); }))",
 			"console.log('started'); /(a*)*b/.test('a'.repeat(99))",
 			"console.log('started'); await new Promise(() => {})",
+			"require('v8').setFlagsFromString('--expose-gc'); const collect = require('vm').runInNewContext('gc')\n" +
+				"nap(1).then(() => collect()).then(() => nap(1)).then(() => console.log('started')); await new Promise(() => {})",
 			"execSync('echo started; sleep 1000; :', { stdio: 'inherit' })",
 			"for (;;) { await nap(1); naps++; console.log('started') }",
 		} {
-			t.Log(code)
-			assert.Equal(t, "Interrupted", js.assertInterruptible(t, code).Name)
+			assert.Equal(t, "Interrupted", js.assertInterruptible(t, code).Name, code)
+		}
+		for timeout := time.Nanosecond; timeout < 10*time.Millisecond; timeout *= 100 {
+			_, err := js.Run(t.Context(), "await new Promise(() => {})", interpreter.RunOptions{Timeout: timeout})
+			require.ErrorIs(t, err, context.DeadlineExceeded)
 		}
 		assert.Equal(t, "true", js.value(t, "const before = naps; await nap(30); naps === before"), "an interrupted cell does not wake")
 		assert.Eventually(t, func() bool { return !isRunning(t, sb, "sleep 1000") }, time.Minute, 10*time.Millisecond)
 
-		js.run(t, "void process.once('SIGUSR2', () => { require('fs').writeFileSync('spinning', ''); for (;;); })")
-		_, err := sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"sh", "-c", "pkill -USR2 -x node; until [ -e spinning ]; do sleep 0.01; done"}})
+		pid := js.value(t, "process.once('SIGUSR2', () => { require('fs').writeFileSync('spinning', ''); for (;;); }).pid")
+		_, err := sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"sh", "-c", "kill -USR2 " + pid + "; until [ -e spinning ]; do sleep 0.01; done"}})
 		require.NoError(t, err)
 		require.NoError(t, js.Interrupt(t.Context()))
 		assert.Equal(t, "42", js.value(t, "kept"), "a callback that spins between cells is stopped too")

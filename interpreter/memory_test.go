@@ -77,7 +77,12 @@ func pauseAndFork(t *testing.T, cfg sandbox.Config) {
 		require.ErrorContains(t, err, "the cell did not start")
 		assert.Equal(t, "True", seeded.value(t, "(random.random(), numpy.random.rand()) == (random.Random(7).random(), numpy.random.RandomState(7).rand())"))
 
-		require.NoError(t, js.Interrupt(t.Context()))
+		if sb == resumed {
+			require.NoError(t, js.Interrupt(t.Context()))
+		} else {
+			_, err = js.Run(t.Context(), "kept = 0", interpreter.RunOptions{Timeout: 50 * time.Millisecond})
+			require.ErrorContains(t, err, "the cell did not start")
+		}
 		assert.Equal(t, "42", js.value(t, "kept"))
 		draws[i] = strings.Fields(py.run(t, pyDraws).Stdout + js.run(t, jsDraws).Stdout)
 		require.Len(t, draws[i], 9)

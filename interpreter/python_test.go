@@ -26,9 +26,10 @@ func TestPython(t *testing.T) {
 
 	t.Run("values", func(t *testing.T) {
 		for code, want := range map[string]string{
-			"":                                       "",
-			"kept + 1":                               "43",
-			"kept; # quiet":                          "",
+			"":              "",
+			"kept + 1":      "43",
+			"kept; # quiet": "",
+			"import asyncio\ntask = asyncio.create_task(asyncio.sleep(0, 3))\nawait task": "3",
 			"None":                                   "",
 			"\ufeffa = 'é'\r\na":                     "'é'",
 			"__name__":                               "'__main__'",
@@ -136,11 +137,13 @@ display(Rich(), [float("nan")])
 			"while True: print('started' * 1000)",
 			"while True: print('started'); display('x' * 100_000)",
 			"print('started')\nawait asyncio.sleep(1000)",
+			"await asyncio.sleep(0)\nprint('started')\nwhile True: pass",
 			"subprocess.run('echo started; sleep 1000; :', shell=True)",
 			"while True: os.system('echo started; exec sleep 1000')",
 		} {
 			failure := py.assertInterruptible(t, code)
 			assert.Equal(t, "KeyboardInterrupt", failure.Name, code)
+			assert.Regexp(t, `^Traceback.*\n  File "<cell-`, failure.Traceback, code)
 			assert.NotContains(t, failure.Traceback, "kernel", code)
 		}
 		assert.Eventually(t, func() bool { return !isRunning(t, sb, "sleep 1000") }, time.Minute, 10*time.Millisecond)
@@ -178,5 +181,5 @@ func TestAnalysisOnTheTaggedEngine(t *testing.T) {
 	assert.NotEmpty(t, own[0].PNG)
 
 	py.run(t, "import numpy, pickle, random\nkept = 42\npickle.dumps((random.seed, random.random))")
-	py.assertInterruptible(t, "print('started')\nwhile True: totals.sum()")
+	assert.Equal(t, "KeyboardInterrupt", py.assertInterruptible(t, "print('started')\nwhile True: totals.sum()").Name)
 }

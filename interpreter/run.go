@@ -24,7 +24,8 @@ type RunOptions struct {
 	Env map[string]string
 	// OnOutput and OnResult get everything as it comes, even what the [Execution] has no
 	// room for. They are called on the caller's goroutine, and the cell waits while they
-	// are slow. They must not wait for another call on this context.
+	// are slow, unless it is overdue after an interrupt: then they get no more. They must
+	// not wait for another call on this context.
 	OnOutput func(Output)
 	OnResult func(Result)
 	// Timeout, if set, is when the cell is interrupted. It does not count the wait behind other calls.
@@ -101,7 +102,7 @@ func (t *talk) run(ctx context.Context, c *cell) error {
 	if err := t.awaitOrStop(ctx, t.isReady); err != nil {
 		return fmt.Errorf("the cell did not start: %w", err)
 	}
-	t.cell, c.isMuted = c, func() bool { return t.isLastChance }
+	t.cell, c.isMuted = c, t.isLate
 	t.stdout.onText = func(text []byte) { c.print(false, text) }
 	t.stderr.onText = func(text []byte) { c.print(true, text) }
 	t.send(ctx, request{Op: "run", Code: c.code, Env: c.opts.Env})

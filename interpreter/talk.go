@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/sandbox/sandbox"
@@ -51,6 +52,7 @@ type talk struct {
 	chunks chan chunk
 	over   chan struct{}
 	exited chan error
+	waiter sync.WaitGroup
 
 	// These two are nil unless the call can be disturbed by others.
 	interrupts <-chan chan<- error
@@ -58,6 +60,7 @@ type talk struct {
 	// interrupters wait for the kernel to be idle, which it must be by overdue.
 	interrupters []chan<- error
 	overdue      <-chan time.Time
+	due          time.Time
 	isLastChance bool
 }
 
@@ -120,14 +123,13 @@ func (t *talk) writerFor(s *stream) io.Writer {
 
 func (t *talk) begin(ctx context.Context, p *sandbox.Process) {
 	t.process = p
-	go func() {
+	t.waiter.Go(func() {
 		result, err := p.Wait(context.WithoutCancel(ctx))
 		if err == nil {
 			err = lostKernel{describeExit(result.Exit)}
 		}
 		t.exited <- err
-		close(t.exited)
-	}()
+	})
 	t.send(ctx, request{Op: "hello", Token: t.token})
 }
 
@@ -144,7 +146,7 @@ func describeExit(exit sandbox.Exit) error {
 func (t *talk) end() {
 	close(t.over)
 	t.process.Detach()
-	<-t.exited
+	t.waiter.Wait()
 }
 
 // send leaves a failure for await to find: the kernel's exit says more, or else it is overdue.
@@ -164,9 +166,12 @@ func (t *talk) send(ctx context.Context, r request) {
 
 func (t *talk) hurry() {
 	if t.overdue == nil {
-		t.overdue = time.After(grace)
+		t.overdue, t.due = time.After(grace), time.Now().Add(grace)
 	}
 }
+
+// isLate goes by the clock, since one chunk may call back many times before overdue is read.
+func (t *talk) isLate() bool { return t.overdue != nil && time.Now().After(t.due) }
 
 func (t *talk) interrupt(ctx context.Context) {
 	t.hurry()

@@ -5,6 +5,7 @@
 
 const { Session } = require("node:inspector");
 const { types } = require("node:util");
+const { promiseHooks } = require("node:v8");
 const { rewrite } = require("./rewrite.js");
 
 const session = new Session();
@@ -31,10 +32,30 @@ async function fetchValue({ objectId, value, unserializableValue }) {
   return { value: tray.pop() }; // wrapped, so that an object with a then is not awaited
 }
 
+// If the promise of a cell that never ends were collected, the inspector would answer from
+// inside the collector, which is fatal.
+/** @type {Map<string, Promise<unknown>>} */
+const unsettled = new Map();
+
+/** @param {string} expression @param {string} name @returns {Promise<any>} */
+function start(expression, name) {
+  return new Promise((resolve, reject) => {
+    const stopWatching = promiseHooks.onInit((first) => {
+      unsettled.set(name, first);
+      stopWatching();
+    });
+    session.post("Runtime.evaluate", { expression, replMode: true, awaitPromise: true, objectGroup: name }, (error, reply) => {
+      unsettled.delete(name);
+      if (error) reject(error);
+      else resolve(reply);
+    });
+    stopWatching();
+  });
+}
+
 /** Gives the value of the last statement, once that has settled. @param {string} code @param {string} name */
 exports.evaluate = async (code, name) => {
-  const expression = `${rewrite(code)}\n//# sourceURL=${name}`;
-  const { result, exceptionDetails } = await post("Runtime.evaluate", { expression, replMode: true, awaitPromise: true, objectGroup: name });
+  const { result, exceptionDetails } = await start(`${rewrite(code)}\n//# sourceURL=${name}`, name);
   const { value } = await fetchValue(exceptionDetails?.exception ?? result);
   await post("Runtime.releaseObjectGroup", { objectGroup: name });
   if (!exceptionDetails) return { value: types.isPromise(value) ? await value : value };

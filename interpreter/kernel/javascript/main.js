@@ -22,6 +22,15 @@ const state = new Int32Array(new SharedArrayBuffer(8));
 /** @type {Cell | undefined} */
 let running;
 let count = 0;
+/** @type {string | undefined} of a call that is waiting to be greeted */
+let nextToken;
+
+/** A cell that awaits leaves this thread free, and may be from before a pause. */
+function greetIfIdle() {
+  if (nextToken === undefined || Atomics.load(state, slots.busy)) return;
+  channel.greet(nextToken);
+  nextToken = undefined;
+}
 
 /** @param {string} code @param {Record<string, string>} env */
 async function run(code, env) {
@@ -47,9 +56,11 @@ function finish() {
   running = undefined;
   channel.announce("done");
   Atomics.store(state, slots.busy, 0);
+  greetIfIdle();
 }
 
 function interrupt() {
+  if (!Atomics.load(state, slots.stopping)) return; // it was asked for more than once
   if (Atomics.load(state, slots.busy)) {
     if (running) running.wasInterrupted = true;
     channel.send("error", { name: "Interrupted", value: "the cell was interrupted", traceback: "" });
@@ -76,8 +87,9 @@ exports.serve = (watcherSource, importer) => {
     .on("error", complain)
     .on("exit", () => process.exit(1))
     .on("message", (request) => {
-      if (request.op === "hello") channel.greet(request.token);
+      if (request.op === "hello") nextToken = request.token;
       else if (request.op === "run") run(request.code, request.env ?? {});
       else interrupt();
+      greetIfIdle();
     });
 };

@@ -14,6 +14,7 @@ const PATIENCE_MS = 250;
 const { requests, state, slots } = workerData;
 /** @type {Set<number>} */
 let oldProcesses = new Set();
+let hello = {};
 
 const living = () => readdirSync("/proc").map(Number).filter(Boolean);
 
@@ -49,16 +50,23 @@ function terminate() {
   return new Promise((resolve) => session.post("Runtime.terminateExecution", resolve)).finally(() => session.disconnect());
 }
 
-async function interrupt() {
-  Atomics.store(state, slots.stopping, 1);
+function askToStop() {
   parentPort?.postMessage({ op: "interrupt" });
   if (Atomics.load(state, slots.busy)) interruptChildren();
-  if (Atomics.wait(state, slots.stopping, 1, PATIENCE_MS) !== "timed-out") return;
-  // It cannot be stopped while it waits for a child, and may go on to start another.
-  const again = setInterval(() => Atomics.load(state, slots.busy) && interruptChildren(), PATIENCE_MS);
-  await terminate();
-  clearInterval(again);
-  parentPort?.postMessage({ op: "interrupt" }); // the first may be what was stopped
+}
+
+async function interrupt() {
+  Atomics.store(state, slots.stopping, 1);
+  askToStop();
+  while (Atomics.wait(state, slots.stopping, 1, PATIENCE_MS) === "timed-out") {
+    // It cannot be stopped while it waits for a child, and may go on to start another.
+    const again = setInterval(askToStop, PATIENCE_MS);
+    await terminate();
+    clearInterval(again);
+    // If it was only slow, what was stopped may have been the answer to one of these.
+    parentPort?.postMessage(hello);
+    parentPort?.postMessage({ op: "interrupt" });
+  }
 }
 
 async function listen() {
@@ -73,6 +81,7 @@ async function listen() {
       await interrupt();
       continue;
     }
+    if (request.op === "hello") hello = request;
     if (request.op === "run") {
       oldProcesses = new Set(living());
       Atomics.store(state, slots.busy, 1);

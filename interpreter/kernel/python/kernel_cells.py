@@ -40,28 +40,40 @@ class Cells:
             parts.append((ast.Expression(last.value), "eval"))
         flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         compiled = [compile(part, filename, mode, flags, dont_inherit=True) for part, mode in parts]
-        return [self._run(part) for part in compiled][-1]
+        if any(part.co_flags & inspect.CO_COROUTINE for part in compiled):
+            return self._run_in_loop(compiled)
+        return [eval(part, self._namespace) for part in compiled][-1]
 
-    def _run(self, code: CodeType) -> object:
-        value = eval(code, self._namespace)
-        if not code.co_flags & inspect.CO_COROUTINE:
-            return value
+    def _run_in_loop(self, parts: list[CodeType]) -> object:
         import asyncio  # it is slow to load, and few cells need it
+
+        raised: list[BaseException] = []
+
+        async def run() -> object:
+            value = None
+            try:
+                for part in parts:
+                    value = eval(part, self._namespace)
+                    if part.co_flags & inspect.CO_COROUTINE:
+                        value = await value
+            except BaseException as error:
+                raised.append(error)
+            return value
 
         if self._loop is None or self._loop.is_closed():
             self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
-        task = self._loop.create_task(value)
+        task = self._loop.create_task(run())
         try:
-            return self._loop.run_until_complete(task)
-        except KeyboardInterrupt as interrupt:
-            if not task.cancel():
-                raise
-            try:
-                self._loop.run_until_complete(task)
-            except asyncio.CancelledError as cancelled:  # which knows where the cell was waiting
-                interrupt.__traceback__ = (cancelled.__context__ or cancelled).__traceback__
-            raise interrupt
+            value = self._loop.run_until_complete(task)
+        except KeyboardInterrupt:
+            task.cancel()
+            self._loop.run_until_complete(asyncio.wait([task]))
+            # The cancellation knows where the cell was waiting.
+            raise KeyboardInterrupt().with_traceback(raised[0].__traceback__ if raised else None) from None
+        if raised:
+            raise raised[0]
+        return value
 
 
 def _is_silenced(statement: ast.Expr, lines: list[str]) -> bool:

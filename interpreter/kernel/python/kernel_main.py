@@ -12,6 +12,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from types import ModuleType
 from typing import Any, Iterator
 
@@ -20,6 +21,7 @@ import kernel_reseed
 from kernel_cells import Cells, describe
 from kernel_channel import Channel
 from kernel_display import Display
+from kernel_hooks import after_import
 
 
 class Kernel:
@@ -92,7 +94,7 @@ class Kernel:
                 finally:
                     self._is_armed = False
             except BaseException as error:
-                failure = error
+                self._is_armed, failure = False, error  # a second interrupt may have cut the finally short
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):
                 stream.flush()
@@ -125,12 +127,20 @@ def _environment(added: dict[str, str]) -> Iterator[None]:
             os.environ[name] = value
 
 
+def _fork_workers(multiprocessing: Any) -> None:
+    """Only a forked worker has a cell's functions. Unlike set_start_method, this leaves a cell free to choose."""
+    with contextlib.suppress(AttributeError):
+        multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")
+
+
 def serve() -> None:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     signal.signal(signal.SIGURG, kernel_reseed.reseed)
     kernel_reseed.watch_generators()
+    after_import("multiprocessing", _fork_workers)
+    warnings.filterwarnings("ignore", r"This process .* is multi-threaded")  # the other thread is the kernel's
     kernel = Kernel()
     sys.argv[:] = [""]
     sys.path.insert(0, "")
