@@ -1,0 +1,127 @@
+package mcp
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
+)
+
+const (
+	maxNote   = 2 << 10
+	maxImages = 8
+	// maxImage stays under 5 MB in base64, which is what model APIs commonly take.
+	maxImage = 3 << 20
+	// maxImageBytes keeps a reply within the line that a client will read.
+	maxImageBytes = 6 << 20
+)
+
+var imageTypes = []string{"image/png", "image/jpeg", "image/gif", "image/webp"}
+
+// A reply is what the model reads: sections of the guest's text, then the server's notes, then images.
+type reply struct {
+	// room is what the sections share.
+	room     int
+	sections []section
+	notes    []string
+	images   []sdk.Content
+	// imageBytes counts those that are shown, and imagesLeftOut the others.
+	imageBytes, imagesLeftOut int
+	failed                    bool
+}
+
+type section struct {
+	title, text string
+	// dropped counts the bytes that are missing from the middle already.
+	dropped int64
+}
+
+func (r *reply) add(title, text string, dropped int64) {
+	if text != "" {
+		r.sections = append(r.sections, section{title, text, dropped})
+	}
+}
+
+func (r *reply) note(format string, args ...any) {
+	r.notes = append(r.notes, fmt.Sprintf(format, args...))
+}
+
+func (r *reply) fail(format string, args ...any) {
+	r.failed = true
+	r.note(format, args...)
+}
+
+// addImage goes by the bytes, since a client may fail as a whole on one that is not what it claims.
+func (r *reply) addImage(data []byte) {
+	kind := http.DetectContentType(data)
+	if !slices.Contains(imageTypes, kind) || len(data) > maxImage || len(r.images) == maxImages || r.imageBytes+len(data) > maxImageBytes {
+		r.imagesLeftOut++
+		return
+	}
+	r.images, r.imageBytes = append(r.images, &sdk.ImageContent{Data: data, MIMEType: kind}), r.imageBytes+len(data)
+}
+
+func (r *reply) result() *sdk.CallToolResult {
+	var text strings.Builder
+	share, wasCut := r.share(), false
+	for _, s := range r.sections {
+		if s.title != "" {
+			fmt.Fprintf(&text, "[%s]\n", s.title)
+		}
+		text.WriteString(shorten(s.text, s.dropped, share))
+		if !strings.HasSuffix(s.text, "\n") && len(r.sections)+len(r.notes) > 1 {
+			text.WriteString("\n")
+		}
+		wasCut = wasCut || s.dropped > 0 || len(s.text) > share
+	}
+	if wasCut {
+		r.note("The output was too long. To see the rest, print less, or write it to a file and read that in parts.")
+	}
+	if r.imagesLeftOut > 0 {
+		r.note("Images left out: %d. A reply takes %d valid ones, of %d MiB each and %d MiB in all; make them fewer or smaller.",
+			r.imagesLeftOut, maxImages, maxImage>>20, maxImageBytes>>20)
+	}
+	text.WriteString(strings.Join(r.notes, "\n"))
+	content := []sdk.Content{&sdk.TextContent{Text: strings.ToValidUTF8(text.String(), "\uFFFD")}}
+	return &sdk.CallToolResult{Content: append(content, r.images...), IsError: r.failed}
+}
+
+// share is the most that a section may have, if the short ones are to stay whole.
+func (r *reply) share() int {
+	sizes := make([]int, len(r.sections))
+	for i, s := range r.sections {
+		sizes[i] = len(s.text)
+	}
+	slices.Sort(sizes)
+	room := r.room
+	for i, size := range sizes {
+		if even := room / (len(sizes) - i); size > even {
+			return even
+		}
+		room -= size
+	}
+	return r.room
+}
+
+// shorten keeps the start and the end, and says how much is missing between them.
+func shorten(text string, dropped int64, size int) string {
+	if len(text) <= size && dropped == 0 {
+		return text
+	}
+	size = min(size, len(text))
+	head, tail := text[:runeStart(text, size/2)], text[runeStart(text, len(text)-size/2):]
+	return fmt.Sprintf("%s\n[... %d bytes left out ...]\n%s", head, dropped+int64(len(text)-len(head)-len(tail)), tail)
+}
+
+// runeStart steps back to the start of the character at an offset.
+func runeStart(text string, at int) int {
+	for back := 0; back < utf8.UTFMax && back <= at && at < len(text); back++ {
+		if utf8.RuneStart(text[at-back]) {
+			return at - back
+		}
+	}
+	return at
+}

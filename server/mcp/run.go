@@ -1,0 +1,131 @@
+package mcp
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/interpreter"
+)
+
+// maxCommand is a little under what Linux allows an argument.
+const maxCommand = 120 << 10
+
+type commandInput struct {
+	Command string  `json:"command" jsonschema:"a script for bash, or for sh where there is no bash"`
+	Dir     string  `json:"dir,omitempty" jsonschema:"the directory to run it in"`
+	Stdin   string  `json:"stdin,omitempty" jsonschema:"its standard input, which is otherwise empty"`
+	Timeout float64 `json:"timeout_seconds,omitempty" jsonschema:"when it is killed, with all that it started"`
+}
+
+func (s *Server) runCommand(ctx context.Context, sb sandbox.Sandbox, in commandInput, r *reply) error {
+	timeout, err := s.timeout(in.Timeout)
+	if err != nil {
+		return err
+	}
+	if len(in.Command) > maxCommand {
+		return fmt.Errorf("the command has %d bytes, and may have %d; put it in a file with write_file, and run that", len(in.Command), maxCommand)
+	}
+	runWith := func(shell string) (sandbox.Result, error) {
+		cmd := sandbox.Cmd{Args: []string{shell, "-c", in.Command}, Dir: in.Dir, Timeout: timeout, MaxCapture: r.room}
+		if in.Stdin != "" {
+			cmd.Stdin = strings.NewReader(in.Stdin)
+		}
+		return sb.Exec(ctx, cmd)
+	}
+	result, err := runWith("bash")
+	if errors.Is(err, sandbox.ErrCommandNotFound) {
+		result, err = runWith("sh")
+	}
+	r.add("", string(result.Stdout), result.StdoutDropped)
+	r.add("stderr", string(result.Stderr), result.StderrDropped)
+	switch {
+	case err != nil:
+		return err
+	case result.TimedOut:
+		r.fail("It was killed after %v. Give a larger timeout_seconds, or run it in the background.", timeout)
+	case result.OutOfMemory:
+		r.fail("It was killed for lack of memory. The sandbox has %d MiB, so work on less at a time.", sb.Info().Limits.Memory>>20)
+	case result.Signal != 0:
+		r.fail("It was killed by %v.", result.Signal)
+	default:
+		r.note("Exit status %d.", result.ExitCode)
+		r.failed = result.ExitCode != 0
+	}
+	return nil
+}
+
+type codeInput struct {
+	Code     string  `json:"code" jsonschema:"the cell"`
+	Language string  `json:"language,omitempty" jsonschema:"python, which is the default, or javascript"`
+	Restart  bool    `json:"restart,omitempty" jsonschema:"first discard this language's variables, and end what its cells started"`
+	Timeout  float64 `json:"timeout_seconds,omitempty" jsonschema:"when it is interrupted"`
+}
+
+func (s *Server) runCode(ctx context.Context, sb sandbox.Sandbox, in codeInput, r *reply) error {
+	timeout, err := s.timeout(in.Timeout)
+	if err != nil {
+		return err
+	}
+	notebook, err := notebookFor(ctx, sb, interpreter.Language(strings.ToLower(in.Language)))
+	if err == nil && in.Restart {
+		err = notebook.Restart(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	run, err := notebook.Run(ctx, in.Code, interpreter.RunOptions{Timeout: timeout})
+	r.addExecution(run)
+	switch {
+	case errors.Is(err, interpreter.ErrRestarted):
+		return fmt.Errorf("%w\nRun your imports and definitions again", err)
+	case errors.Is(err, context.DeadlineExceeded) && run.Count > 0:
+		r.fail("It was interrupted after %v, and the variables are kept. Give a larger timeout_seconds, or do less in one cell.", timeout)
+	case err != nil:
+		return err
+	case len(r.sections) == 0:
+		r.note("It ran, and showed nothing.")
+	}
+	return nil
+}
+
+// notebookFor keeps nothing, so it finds whatever a rollback or a resume has brought back.
+func notebookFor(ctx context.Context, sb sandbox.Sandbox, language interpreter.Language) (*interpreter.Context, error) {
+	name := "mcp-" + string(cmp.Or(language, interpreter.Python))
+	notebook, err := interpreter.Start(ctx, sb, interpreter.Options{Name: name, Language: language})
+	if errors.Is(err, sandbox.ErrExists) {
+		return interpreter.Open(ctx, sb, name)
+	}
+	return notebook, err
+}
+
+func (r *reply) addExecution(run interpreter.Execution) {
+	r.add("", run.Stdout, run.StdoutDropped)
+	r.add("stderr", run.Stderr, run.StderrDropped)
+	var displayed []string
+	var value string
+	for _, result := range run.Results {
+		if text := cmp.Or(result.Markdown, result.Text); result.IsMain {
+			value = text
+		} else {
+			displayed = append(displayed, text)
+		}
+		if len(result.PNG) > 0 {
+			r.addImage(result.PNG)
+		} else if len(result.JPEG) > 0 {
+			r.addImage(result.JPEG)
+		}
+	}
+	r.add("displayed", strings.Join(displayed, "\n"), 0)
+	r.add("value", value, 0)
+	if run.ResultsDropped > 0 {
+		r.note("%d more results were left out; display fewer.", run.ResultsDropped)
+	}
+	if run.Error != nil {
+		r.failed = true
+		r.add("error", cmp.Or(run.Error.Traceback, run.Error.Error()), 0)
+	}
+}

@@ -1,0 +1,77 @@
+package mcp
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/snapshot"
+)
+
+const maxSnapshots = 32
+
+// The model knows a snapshot only by its place in the server's list, so it can name no other.
+type saved struct {
+	id        snapshot.ID
+	hasMemory bool
+}
+
+func snapshotName(index int) string { return "snapshot-" + strconv.Itoa(index+1) }
+
+type snapshotInput struct {
+	FilesOnly bool `json:"files_only,omitempty" jsonschema:"leave out the running programs and the variables, which is quicker"`
+}
+
+func (s *Server) takeSnapshot(ctx context.Context, sb sandbox.Sandbox, in snapshotInput, r *reply) error {
+	if len(s.snapshots) == maxSnapshots {
+		return fmt.Errorf("there are %d snapshots, which is the most; from here on, save your work with git or in copies", maxSnapshots)
+	}
+	withMemory := !in.FilesOnly && sb.Info().Capabilities.Persistence == sandbox.Memory
+	id, err := sb.Snapshot(ctx, sandbox.SnapshotOptions{Memory: withMemory})
+	if err != nil && withMemory && adviceOn(err) == "" {
+		return fmt.Errorf("%w\nIt may work with files_only", err)
+	}
+	if err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.snapshots = append(s.snapshots, saved{id, withMemory})
+	if name := snapshotName(len(s.snapshots) - 1); withMemory {
+		r.note("Saved the files, the running programs and the variables as %s.", name)
+	} else {
+		r.note("Saved the files as %s. A rollback to it ends all programs, and loses the variables.", name)
+	}
+	return nil
+}
+
+type rollbackInput struct {
+	Snapshot string `json:"snapshot" jsonschema:"a name that the snapshot tool gave, such as snapshot-1"`
+}
+
+func (s *Server) rollBack(ctx context.Context, sb sandbox.Sandbox, in rollbackInput, r *reply) error {
+	for i, taken := range s.snapshots {
+		if snapshotName(i) != in.Snapshot {
+			continue
+		}
+		next, err := sb.Rollback(ctx, taken.id)
+		if err != nil {
+			return err
+		}
+		s.mu.Lock()
+		s.sb, s.earlierLogs = next, append(s.earlierLogs, sb.Info().Log)
+		s.mu.Unlock()
+		if taken.hasMemory {
+			r.note("The files, the running programs and the variables are as they were at %s.", in.Snapshot)
+		} else {
+			r.note("The files are as they were at %s. All programs have ended, and the variables are lost.", in.Snapshot)
+		}
+		return nil
+	}
+	if len(s.snapshots) == 0 {
+		return errors.New("there is no snapshot yet; take one with the snapshot tool")
+	}
+	return fmt.Errorf("there is no snapshot %.80q; the first is %s, and the latest %s", in.Snapshot, snapshotName(0), snapshotName(len(s.snapshots)-1))
+}
