@@ -1,6 +1,9 @@
 # The engines and tools that scripts/setup builds come first.
 export PATH := $(CURDIR)/.tools/bin:$(PATH)
 
+# The product has no cgo, and with one setting all targets share what has been compiled.
+export CGO_ENABLED := 0
+
 # As root, a test that would be skipped fails instead.
 STRICT := $(if $(filter 0,$(shell id -u)),SANDBOX_TEST_STRICT=1)
 
@@ -17,16 +20,17 @@ test: setup
 	@echo '*** Firecracker itself is tested by `make test-firecracker`. Where it cannot boot, the run above skipped it. ***'
 
 # The engines' own processes are not instrumented, so one engine of each kind is enough.
+RACED := . ./audit ./egress ./snapshot ./workspace ./interpreter ./server/... ./internal/... ./runc ./wasm
 test-race: setup
-	$(STRICT) go test -race -timeout 15m -skip 'Rootless|Esbuild' . ./egress ./snapshot ./internal/... ./runc ./wasm
+	$(STRICT) CGO_ENABLED=1 go test -race -timeout 15m -skip 'Rootless|Esbuild|OfficialSDKs' $(RACED)
 
 # The conformance suite at its full sizes: gigabytes, and hundreds of rounds.
 test-full: setup
 	$(STRICT) SANDBOX_TEST_FULL=1 go test -timeout 2h -p 1 -run 'Conformance$$|EventsAreNotHeldBack' ./...
 
+ON_CGROUP2 := ./runc ./gvisor ./cmd/sandbox
 test-cgroup2: prebuilt
-	$(WITH_PREBUILT) go test $(IN_VM) -count 1 -timeout 15m -run 'TestConformance$$/(Limits|Lifecycle)|DiesWithItsOwner' \
-		./runc ./gvisor ./cmd/sandbox
+	$(WITH_PREBUILT) go test $(IN_VM) -count 1 -timeout 15m -run 'TestConformance$$/(Limits|Lifecycle)|DiesWithItsOwner' $(ON_CGROUP2)
 
 # It uses the firecracker and jailer on PATH: directly where KVM boots a guest, and otherwise in an emulated host.
 test-firecracker: prebuilt
@@ -37,14 +41,14 @@ test-firecracker: prebuilt
 		export SANDBOX_BOOT_TIMEOUT=3m; where='$(IN_VM)'; \
 	fi; \
 	go test $$where -count 1 -timeout 3h -v -p 1 -skip QEMU -run '$(RUN)' ./firecracker ./auto && \
-	go test $$where -count 1 -timeout 1h -v -p 1 -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest
+	go test $$where -count 1 -timeout 1h -v -p 1 -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest ./interpreter ./server/...
 
 # It counts processes, mounts and cgroups, so run it while the machine has no other sandboxes.
 soak: setup
 	SANDBOX_TEST_STRICT=1 go test -tags soak -count 1 -timeout 1h -v ./soak
 
 prebuilt: setup
-	CGO_ENABLED=0 go build -o $(PREBUILT)/ ./cmd/... ./provider/providertest/internal/... ./examples/quickstart/snoop ./sandboxtest/testdata/upper
+	go build -o $(PREBUILT)/ ./cmd/... ./provider/providertest/internal/... ./examples/quickstart/snoop ./sandboxtest/testdata/upper ./server/e2b/testdata/echo
 
 lint:
 	scripts/setup lint
@@ -52,10 +56,11 @@ lint:
 	golangci-lint run
 	go mod tidy -diff
 
+# Without optimising, since only the compiler's verdict is wanted.
 cross:
-	CGO_ENABLED=0 GOOS=linux GOARCH=arm64 go build ./...
-	CGO_ENABLED=0 GOOS=darwin GOARCH=arm64 go build ./...
-	CGO_ENABLED=0 GOOS=windows GOARCH=amd64 go build ./...
+	for target in linux/arm64 darwin/arm64 windows/amd64; do \
+		GOOS=$${target%/*} GOARCH=$${target#*/} go build -gcflags='all=-N -l -dwarf=false' $$(go list ./... | grep -v /examples/) || exit; \
+	done
 
 bench: setup
 	scripts/setup restic

@@ -84,7 +84,7 @@ func (m *Manager) admitBind(asked Bind) (Bind, error) {
 func (m *Manager) checkHidesState(dir string) error {
 	for _, private := range []string{m.state.Path, m.state.Cache, m.cfg.MemoryDir} {
 		if hostfs.Contains(dir, private) || hostfs.Contains(private, dir) {
-			return invalid("host path", fmt.Errorf("%s would show the guest the manager's own files in %s; move one of the two", dir, private))
+			return invalid("host path", fmt.Errorf("%s would let the guest reach the manager's own files in %s; move one of the two", dir, private))
 		}
 	}
 	return nil

@@ -57,6 +57,7 @@ func (b *box) openLog(ctx context.Context, req request, in inheritance) (err err
 	for _, value := range slices.Concat(slices.Collect(maps.Values(in.late))...) {
 		b.log.Hide(value)
 	}
+	b.watchSecrets(req.Egress)
 	if lost != nil {
 		b.remark(audit.Record{Action: audit.Action{Kind: audit.Gap, Op: audit.Lost}, Reason: lost.Error()})
 	}
@@ -119,6 +120,7 @@ func (b *box) remarkClaim(env map[string]string) error {
 	if b.log == nil {
 		return nil
 	}
+	b.watchSecrets(b.spec.Egress)
 	err := b.log.MoveTo(b.manager().space.logs)
 	b.remark(audit.Record{Action: audit.Action{Kind: audit.Ready, Op: "claim", Env: slices.Sorted(maps.Keys(env))}, Run: b.describeOwner()})
 	return b.explainLog(err)

@@ -201,8 +201,8 @@ func (b *box) bind(ctx context.Context, m *Manager, req request, c Claim) error 
 		if err == nil && len(c.Mounts) > 0 {
 			err = b.ensureDir(ctx)
 		}
-		if err == nil && name != nil { // so that it can be resumed even if it is never saved again
-			err = b.whileFrozen(ctx, func() error { return b.save(ctx, min(req.Persistence, Filesystem), nil) })
+		if err == nil && name != nil {
+			err = b.saveFirst(ctx)
 		}
 		if err == nil {
 			b.handOver()

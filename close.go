@@ -13,10 +13,17 @@ import (
 func (b *box) Pause(ctx context.Context) (err error) {
 	ctx, done := b.begin(ctx, "pause")
 	defer done(&err)
-	if b.name == nil {
-		return invalid("pause", errors.New("the sandbox is ephemeral; create it with a Persistence"))
+	ephemeral := invalid("pause", errors.New("the sandbox is ephemeral; create it with a Persistence"))
+	if b.Info().Persistence == Ephemeral {
+		return ephemeral
 	}
-	if err := b.saveAndEnd(ctx, errPaused, func(ctx context.Context) error { return b.save(ctx, b.info.Persistence, nil) }); err != nil {
+	err = b.saveAndEnd(ctx, errPaused, func(ctx context.Context) error {
+		if b.name == nil { // it has just been made so
+			return ephemeral
+		}
+		return b.save(ctx, b.info.Persistence, nil)
+	})
+	if err != nil {
 		return fmt.Errorf("pause: %w", err)
 	}
 	<-b.released

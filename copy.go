@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -72,7 +73,7 @@ func (f Files) CopyOut(ctx context.Context, guestPath, hostPath string) error {
 		return err
 	}
 	return f.pass(ctx, audit.Action{Op: "copy out", Path: guestPath, Target: hostPath}, func(guest provider.Files, receipt *receipt) error {
-		root, err := openTarget(hostPath, info.Mode.IsDir())
+		root, err := f.box.manager().openTarget(hostPath, info.Mode.IsDir())
 		if err != nil {
 			return err
 		}
@@ -95,17 +96,22 @@ func (f Files) CopyOut(ctx context.Context, guestPath, hostPath string) error {
 }
 
 // openTarget opens the host directory that a copy goes to, or that its one file goes in.
-func openTarget(hostPath string, isDir bool) (*os.Root, error) {
+func (m *Manager) openTarget(hostPath string, isDir bool) (*os.Root, error) {
 	if existing, err := os.Lstat(hostPath); err == nil && existing.Mode()&fs.ModeSymlink != 0 {
 		return nil, fmt.Errorf("%s is a link, which a guest may have left; name its target", hostPath)
 	}
+	dir, name := hostPath, ""
 	if !isDir {
-		hostPath = filepath.Dir(hostPath)
+		dir, name = filepath.Split(hostPath)
 	}
-	if err := os.MkdirAll(hostPath, 0o755); err != nil {
+	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, err
 	}
-	return os.OpenRoot(hostPath)
+	dir, err := hostfs.Resolve(dir)
+	if err := cmp.Or(err, m.checkHidesState(filepath.Join(dir, name))); err != nil {
+		return nil, err
+	}
+	return os.OpenRoot(dir)
 }
 
 func hostFiles(root *os.Root) fileops.Files {

@@ -30,7 +30,7 @@ func (b *box) gatewayOptions() egress.Options {
 
 func actionOf(e egress.Event) audit.Action {
 	action := audit.Action{Kind: audit.Connection, Op: e.Method, Host: e.Host, Port: e.Port, Path: e.Path, Model: e.Model}
-	if e.Kind == egress.ModelCall || e.Reason == egress.TooManyTokens || e.Reason == egress.UnreadableModelCall {
+	if e.Kind == egress.ModelCall || slices.Contains([]egress.Reason{egress.TooManyTokens, egress.TooManyModelCalls, egress.UnreadableModelCall}, e.Reason) {
 		action.Kind = audit.Model
 	} else if e.Method != "" {
 		action.Kind = audit.Request
@@ -92,29 +92,26 @@ func (b *box) watchSecrets(p egress.Policy) egress.Policy {
 	p.Secrets = slices.Clone(p.Secrets)
 	var readers []func(context.Context)
 	for i, secret := range p.Secrets {
+		_, isFunc := secret.Source.(egress.Func)
+		var isKnown atomic.Bool
 		hide := func(ctx context.Context) (string, error) {
 			value, err := secret.Value(ctx)
-			b.log.Hide(value)
+			if err == nil {
+				b.log.Hide(value)
+				isKnown.Store(true)
+			}
 			return value, err
 		}
-		read := func(ctx context.Context) { _, _ = hide(ctx) } // one that has no value cannot be given away
-		if _, isFunc := secret.Source.(egress.Func); !isFunc {
-			read(context.Background())
-			readers = append(readers, read)
-			continue
-		}
-		// It may be slow, or mint a value, so it is not called for every record.
-		var isKnown atomic.Bool
-		p.Secrets[i].Source = egress.Func(func(ctx context.Context) (string, error) {
-			isKnown.Store(true)
-			return hide(ctx)
-		})
-		readers = append(readers, func(ctx context.Context) {
-			if !isKnown.Load() {
-				read(ctx)
-				isKnown.Store(ctx.Err() == nil)
+		read := func(ctx context.Context) {
+			if !isFunc || !isKnown.Load() { // a function may be slow, or mint a value
+				_, _ = hide(ctx) // one that has no value cannot be given away
 			}
-		})
+		}
+		if readers = append(readers, read); isFunc {
+			p.Secrets[i].Source = egress.Func(hide)
+		} else {
+			read(context.Background())
+		}
 	}
 	b.secretReaders.Store(&readers)
 	return p

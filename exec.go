@@ -61,7 +61,7 @@ type AttachOptions struct {
 	Stdin          io.Reader
 	Stdout, Stderr io.Writer
 	MaxCapture     int
-	// Offset skips that much of the output, both streams together. See [Process.Offset].
+	// Offset skips that much of the output, both streams together, or all that there is. See [Process.Offset].
 	Offset int64
 }
 
@@ -144,7 +144,7 @@ func (b *box) start(ctx context.Context, cmd Cmd) (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := cmp.Or(b.takesWork(), b.mark(ctx, secrets)); err != nil { // the decision may have taken long
+	if err := cmp.Or(b.mark(ctx, secrets), b.takesWork()); err != nil { // the decision may have taken long
 		return nil, receipt.ends(err)
 	}
 	if len(secrets) > 0 {

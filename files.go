@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -58,6 +59,9 @@ func (f Files) pass(ctx context.Context, action audit.Action, run func(provider.
 		receipt, err := f.box.pass(ctx, action)
 		if err != nil {
 			return err
+		}
+		if err := f.box.takesWork(); err != nil && !slices.Contains(reads, action.Op) { // the decision may have taken long
+			return receipt.ends(err)
 		}
 		if err = run(files, receipt); err == nil && action.Op == "open" {
 			return nil // it ends with its reader
@@ -225,6 +229,30 @@ func (f Files) Chmod(ctx context.Context, path string, mode fs.FileMode) error {
 	return f.pass(ctx, audit.Action{Op: "chmod", Path: path, Mode: cmp.Or(octal(mode), "0000")}, func(files provider.Files, _ *receipt) error {
 		return files.Chmod(ctx, path, mode)
 	}, path)
+}
+
+// Chown gives a file, or a link itself, to other ids. It needs an engine that has users.
+func (f Files) Chown(ctx context.Context, path string, uid, gid int) error {
+	return f.pass(ctx, audit.Action{Op: "chown", Path: path, Mode: fmt.Sprint(uid, ":", gid)}, func(files provider.Files, _ *receipt) error {
+		if err := f.box.require(provider.Users); err != nil {
+			return err
+		}
+		return files.Chown(ctx, path, uid, gid)
+	}, path)
+}
+
+// SetAttribute sets one of [FileInfo.Attributes], which a Write of the file then drops. Wasm has none.
+func (f Files) SetAttribute(ctx context.Context, path, name, value string) error {
+	return f.pass(ctx, audit.Action{Op: "set attribute", Path: path, Source: name}, func(files provider.Files, _ *receipt) error {
+		setter, ok := files.(provider.AttributeSetter)
+		switch {
+		case !ok:
+			return errors.ErrUnsupported
+		case !strings.HasPrefix(name, "user."):
+			return invalid("attribute", fmt.Errorf(`%.64q must start with "user."`, name))
+		}
+		return setter.SetAttribute(ctx, path, name, value)
+	}, path, name)
 }
 
 // Symlink makes path a symbolic link to target.

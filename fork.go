@@ -91,7 +91,10 @@ func (b *box) Rollback(ctx context.Context, id snapshot.ID) (next Sandbox, err e
 	err = b.inTurn(ctx, Filesystem, func(ctx context.Context) error {
 		return b.whileFrozen(ctx, func() error {
 			head, err := b.head()
-			if err := cmp.Or(err, b.saveVolumes(ctx, nil)); err != nil {
+			if err == nil {
+				err = b.saveVolumes(ctx, nil)
+			}
+			if err != nil {
 				return err
 			}
 			b.isReplaced.Store(true)

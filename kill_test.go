@@ -44,6 +44,8 @@ func (g *stubbornGuest) Kill(ctx context.Context, _ provider.ProcessID, _ bool) 
 	return g.killAnswer
 }
 
+func (*stubbornGuest) PID() int { return 2 }
+
 func (g *stubbornGuest) Next(ctx context.Context) (provider.Event, error) {
 	if g.floods && g.lifetime.Err() == nil {
 		return provider.Event{Data: make([]byte, 32<<10)}, nil

@@ -150,6 +150,9 @@ func (b *box) mountLater(ctx context.Context, asked Mount, action audit.Action) 
 		return err
 	}
 	return receipt.ends(b.inTurn(ctx, Directory, func(ctx context.Context) error {
+		if err := b.takesWork(); err != nil { // the decision may have taken long
+			return err
+		}
 		err := b.mount(ctx, asked)
 		if err == nil && b.hasLastingState() {
 			b.note()

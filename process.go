@@ -18,6 +18,7 @@ const inputChunk = 32 << 10
 type Process struct {
 	box     *box
 	id      ProcessID
+	pid     int
 	began   time.Time
 	streams AttachOptions
 	receipt *receipt
@@ -49,6 +50,9 @@ func (p *Process) processes() provider.Processes { return p.box.instance.Process
 
 // ID is what [Sandbox.Attach] takes.
 func (p *Process) ID() ProcessID { return p.id }
+
+// PID is the guest's own number for the process, on engines that have them.
+func (p *Process) PID() int { return p.pid }
 
 // Offset is where in the output, both streams together, what has been delivered ends.
 func (p *Process) Offset() int64 { return p.offset.Load() }
@@ -115,7 +119,7 @@ func (p *Process) Resize(ctx context.Context, size WindowSize) error {
 
 // follow connects the caller's streams to the command.
 func (p *Process) follow(output provider.Output, closeInputAtEOF bool) {
-	if p.streams.Stdin != nil {
+	if p.pid = output.PID(); p.streams.Stdin != nil {
 		go p.feed(closeInputAtEOF)
 	}
 	go func() {

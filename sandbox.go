@@ -80,6 +80,10 @@ type Sandbox interface {
 	// Pause saves a persistent sandbox and ends it, for [Manager.Resume]. If the save
 	// fails, the sandbox goes on.
 	Pause(ctx context.Context) error
+	// SetPersistence changes what is to last. An ephemeral sandbox, such as a fork, gets
+	// the name and a first save; any other keeps its own. With [Ephemeral] the name and its
+	// save are deleted, so that Close then saves only the volumes.
+	SetPersistence(ctx context.Context, level Persistence, name string) error
 
 	// SetLifetime has the sandbox time out so long from now, or never if that is zero.
 	SetLifetime(lifetime time.Duration) error

@@ -45,7 +45,7 @@ func TestABadSpecNamesItsFault(t *testing.T) {
 		"overlap":                    {Binds: binds(dir, "/a/b", dir, "/a")},
 		"bind of " + dir:             {Binds: binds(filepath.Join(dir, "missing"), "/a")},
 		"own files in " + stateDir:   {Binds: binds(top, "/a")},
-		"would show the guest":       {Image: "dir:" + filepath.Join(stateDir, "cache")},
+		"would let the guest reach":  {Image: "dir:" + filepath.Join(stateDir, "cache")},
 	} {
 		_, err := m.Create(t.Context(), spec)
 		assert.ErrorIs(t, err, sandbox.ErrInvalid, want)

@@ -11,10 +11,12 @@ import (
 // maxHosts is as many rules as a policy may have.
 const maxHosts = 10_000
 
-// A Proposal is the least egress policy under which a run would have gone as it did.
+// A Proposal is the hosts that a run used, as a start for an egress policy.
 // Each rule is HOST:PORT. The guest chose them, so read them before they are used.
 type Proposal struct {
-	Allow []string `json:"allow"`
+	// Trusted is as in a [Report].
+	Trusted bool     `json:"trusted"`
+	Allow   []string `json:"allow"`
 	// Secrets lists, for each that was used, where it was sent.
 	Secrets map[string][]string `json:"secrets,omitempty"`
 	// Denied were tried and refused. They are not proposed.
@@ -29,14 +31,17 @@ var (
 
 // Allowlist verifies a bundle and proposes a policy from it.
 func Allowlist(bundle io.Reader, trust Trust) (Proposal, error) {
-	isAllowed, uses := map[string]bool{}, map[[2]string]bool{}
-	_, err := Read(bundle, trust, func(r Record) error {
+	isAllowed, isPrivate, uses := map[string]bool{}, map[string]bool{}, map[[2]string]bool{}
+	report, err := Read(bundle, trust, func(r Record) error {
 		if len(r.Host) > 253 || !hostName.MatchString(r.Host) || r.Port < 1 || r.Port > 65535 {
 			return nil
 		}
 		rule := fmt.Sprintf("%s:%d", r.Host, r.Port)
 		if r.Kind == Connection {
 			isAllowed[rule] = isAllowed[rule] || r.Verdict == Allowed
+		}
+		if r.Reason == "not-public" && isAllowed[rule] { // the gateway found that out after the gate
+			isPrivate[rule] = true
 		}
 		for _, name := range r.Secrets {
 			if r.Kind == Secret && r.Verdict == Allowed && len(name) <= maxText && secretName.MatchString(name) {
@@ -51,9 +56,9 @@ func Allowlist(bundle io.Reader, trust Trust) (Proposal, error) {
 	if err != nil {
 		return Proposal{}, err
 	}
-	p := Proposal{Allow: []string{}, Secrets: map[string][]string{}}
+	p := Proposal{Trusted: report.Trusted, Allow: []string{}, Secrets: map[string][]string{}}
 	for _, rule := range slices.Sorted(maps.Keys(isAllowed)) {
-		if isAllowed[rule] {
+		if isAllowed[rule] && !isPrivate[rule] {
 			p.Allow = append(p.Allow, rule)
 		} else {
 			p.Denied = append(p.Denied, rule)

@@ -162,6 +162,7 @@ func (r Report) facts() (facts [][2]string) {
 	add(true, "denials", "%d", r.Denials)
 	add(r.Tokens != Tokens{}, "tokens", "%s", r.Tokens.describe())
 	add(true, "processes", "%d", r.Processes)
+	add(r.Attempts > 0, "attempts", "%d more calls to start one, which failed or could not be reported", r.Attempts)
 	for _, t := range r.Tracing {
 		add(true, "tracing", "%s: %s", t.describe(), word(cmp.Or(t.Detail, "-")))
 	}

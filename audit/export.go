@@ -58,7 +58,7 @@ func (s *Store) settled(ctx context.Context, id string) (*os.File, *scan, error)
 	}
 	found, err := scanLog(ctx, file, id)
 	// A writer that resumes the log meanwhile replaces its last line, which can look like damage.
-	if err == nil && found.last == nil || errors.Is(err, ErrTampered) {
+	if err == nil && !found.isClosed() || errors.Is(err, ErrTampered) {
 		if err = s.recover(ctx, id); err == nil || errors.Is(err, ErrInUse) {
 			found, err = scanLog(ctx, file, id)
 		}

@@ -157,6 +157,9 @@ func (l *Log) deny(r Record) int64 {
 }
 
 func (l *Log) pushRepeats() {
+	if l.err != nil {
+		return // Close writes them
+	}
 	for _, r := range l.takeRepeats() {
 		l.push(r)
 	}

@@ -73,7 +73,7 @@ type Action struct {
 	// Change says what a patch does to the file, and SHA256 names its new contents.
 	Change string `json:"change,omitzero"`
 	SHA256 string `json:"sha256,omitzero"`
-	// Mode is a file's, a bind's access or a snapshot's kind.
+	// Mode is a file's or its owner, a bind's access or a snapshot's kind.
 	Mode string `json:"mode,omitzero"`
 
 	Host string `json:"host,omitzero"`

@@ -3,6 +3,7 @@ package audit
 import (
 	"bufio"
 	"bytes"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"os"
@@ -98,7 +99,7 @@ func TestACrashIsToldFromTampering(t *testing.T) {
 	}
 	for i := range len(data) - 1 { // without its last byte, the last write is unfinished
 		changed := bytes.Clone(data)
-		if changed[i] ^= 1 << random.IntN(8); changed[i] != 0 {
+		if changed[i] ^= 1 << random.IntN(8); changed[i] != 0 && i != len(`{"`+headerTag+`":`) { // another version is refused as that
 			isTampering(changed, fmt.Sprint("byte ", i, " changed"))
 		}
 		if changed[i] = 0; i < ends[1] {
@@ -111,16 +112,39 @@ func TestACrashIsToldFromTampering(t *testing.T) {
 	}
 }
 
-func TestResumingDoesNotCoverUpAChange(t *testing.T) {
+func TestAClosedLogThatWasChangedIsLeftAlone(t *testing.T) {
 	f := newFixture(t, Options{})
 	l := f.create("a")
 	f.commands(l, 3)
+	running := f.export("a")
 	require.NoError(t, l.Close("paused"))
-	f.overwrite("a", bytes.Replace(f.raw("a"), []byte("step"), []byte("evil"), 1))
-	l = f.resumed("a")
+	changed := bytes.Replace(f.raw("a"), []byte("step"), []byte("evil"), 1)
+	f.overwrite("a", changed)
+	_, err := f.Resume(t.Context(), "a")
+	require.ErrorIs(t, err, ErrTampered)
+	require.ErrorIs(t, f.Export(t.Context(), "a", new(bytes.Buffer)), ErrTampered)
+	assert.Equal(t, changed, f.raw("a"))
+
+	f.overwrite("a", running)
+	report, _ := f.read("a")
+	assert.EqualValues(t, 1, report.Crashes, "an earlier export does not pass for the whole")
+}
+
+func TestAPowerCutWhileClosingIsACrash(t *testing.T) {
+	f := newFixture(t, Options{})
+	l := f.create("a")
 	f.commands(l, 1)
-	require.NoError(t, l.Close("closed"))
-	assert.ErrorIs(t, verify(f.raw("a"), Trust{}), ErrTampered)
+	synced := len(f.raw("a"))
+	_, err := l.Note(command(strings.Repeat("x", 9000)))
+	require.NoError(t, errors.Join(err, l.Close("closed")))
+	data := f.raw("a")
+	if bytes.Count(data[synced:], []byte(`{"seal"`)) > 1 { // the note was written by itself
+		synced = bytes.LastIndex(data, []byte(`{"seq"`))
+	}
+	clear(data[synced : synced+10])
+	f.overwrite("a", data)
+	report, _ := f.read("a")
+	assert.EqualValues(t, 1, report.Crashes)
 }
 
 func TestALogUnderAnotherNameIsRefused(t *testing.T) {

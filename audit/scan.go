@@ -22,20 +22,22 @@ type scan struct {
 	number int64
 	at     position
 	key    key
-	// previous is the tag of the line before, and kind that of the last record.
+	// previous is the tag of the line before, and hasEnded says that the last record was an end.
 	previous string
-	kind     Kind
+	hasEnded bool
 
 	// sealed is how things stood after the last seal.
 	sealed struct {
 		position
-		head Head
-		key  key
-		kind Kind
+		head     Head
+		key      key
+		hasEnded bool
 	}
 	// last is the line that ended the bundle, if one did.
 	last []byte
 }
+
+func (s *scan) isClosed() bool { return s.last != nil && s.sealed.hasEnded }
 
 func (s *scan) tampered(format string, args ...any) error {
 	return fmt.Errorf("%w: line %d %s", ErrTampered, s.number, fmt.Sprintf(format, args...))
@@ -143,15 +145,18 @@ func (s *scan) takeKey() error {
 }
 
 func (s *scan) takeRecord() error {
+	s.at.records++
+	if s.onRecord == nil { // a store reads only its own spelling, which the seals vouch for
+		_, kind, _ := bytes.Cut(s.line, []byte(`,"kind":`))
+		s.hasEnded = bytes.HasPrefix(kind, []byte(`"end"`))
+		return nil
+	}
 	var r Record
 	if json.Unmarshal(s.line, &r) != nil {
 		return s.tampered("is not a record")
 	}
-	if s.at.records, s.kind = s.at.records+1, r.Kind; r.Seq != s.at.records {
+	if r.Seq != s.at.records {
 		return s.tampered("has record %d in place of record %d", r.Seq, s.at.records)
-	}
-	if s.onRecord == nil {
-		return nil
 	}
 	return s.onRecord(r)
 }
@@ -170,7 +175,7 @@ func (s *scan) takeSeal(tag string) error {
 		return s.checkSealed()
 	}
 	s.at.advance(s.line)
-	s.previous, s.sealed.position, s.sealed.head, s.sealed.key, s.sealed.kind = tag, s.at, head, s.key, s.kind
+	s.previous, s.sealed.position, s.sealed.head, s.sealed.key, s.sealed.hasEnded = tag, s.at, head, s.key, s.hasEnded
 	if s.onSeal != nil {
 		s.onSeal(head)
 	}

@@ -38,9 +38,11 @@ func (h hidden) with(value string) hidden {
 	}
 	add(strings.ToLower(value)) // as in a host's name
 	add(url.QueryEscape(value))
+	add(url.PathEscape(value))
 	for skip := range min(3, len(value)) { // base64 depends on where a group of three starts
-		rest := value[skip:]
-		add(base64.StdEncoding.EncodeToString([]byte(rest[:len(rest)/3*3])))
+		groups := []byte(value[skip:][:(len(value)-skip)/3*3])
+		add(base64.StdEncoding.EncodeToString(groups))
+		add(base64.URLEncoding.EncodeToString(groups))
 	}
 	return slices.Concat(h[max(0, len(h)-maxHidden+1):], hidden{forms})
 }

@@ -51,8 +51,13 @@ func makeVectors(t *testing.T) map[string][]byte {
 	vectors["valid-ended.jsonl"], vectors["untrusted-key.jsonl"] = ended, stranger.export("other")
 	vectors["tampered-byte.jsonl"] = bytes.Replace(ended, []byte("a.test"), []byte("b.test"), 1)
 	vectors["tampered-dropped.jsonl"] = bytes.Join(slices.Concat(lines[:5], lines[8:]), nil)
-	sealAsLast := bytes.Replace(lines[4], []byte("seal"), []byte("last"), 1)
-	vectors["tampered-seal-as-last.jsonl"] = append(bytes.Join(lines[:5], nil), sealAsLast...)
+	at := position{log: "example", records: 2}
+	for _, line := range lines[:5] {
+		at.advance(line)
+	}
+	seal, err := at.sign(sealTag, f.signer)
+	require.NoError(t, err)
+	vectors["tampered-seal-as-last.jsonl"] = append(bytes.Join(lines[:5], nil), seal.line(lastTag)...)
 	vectors["truncated-at-a-seal.jsonl"] = bytes.Join(lines[:5], nil)
 	return vectors
 }

@@ -50,10 +50,12 @@ type Report struct {
 	Gaps    int64 `json:"gaps"`
 	Crashes int64 `json:"crashes"`
 	// Denials includes repeats.
-	Denials   int64     `json:"denials"`
-	Processes int64     `json:"processes"`
-	Tracing   []Tracing `json:"tracing"`
-	Tokens    Tokens    `json:"tokens"`
+	Denials   int64 `json:"denials"`
+	Processes int64 `json:"processes"`
+	// Attempts are calls to start a program that failed, or that started one unseen.
+	Attempts int64     `json:"attempts"`
+	Tracing  []Tracing `json:"tracing"`
+	Tokens   Tokens    `json:"tokens"`
 }
 
 // Verify checks a bundle, in flat memory.
@@ -124,7 +126,9 @@ func (p *Report) add(r Record) error {
 	case r.Kind == Repeat:
 		p.Denials += r.Count
 	case r.Kind == Process:
-		p.Processes++
+		p.Processes, p.Attempts = p.Processes+1, p.Attempts+r.Count
+	case r.Kind == Attempt:
+		p.Attempts += r.Count
 	case r.Kind == Gap:
 		if p.Gaps++; r.Op == Crash {
 			p.Crashes++

@@ -85,7 +85,7 @@ func (p *passage) end(failure error) {
 		event.Error = failure.Error()
 	}
 	if p.call != nil {
-		event.Tokens = p.call.settle(event.Status, event.Sent)
+		event.Tokens = p.call.settle(event.Status)
 		p.gateway.emit(p.to, event)
 	}
 	p.done(p.gateway.stamp(p.to, event))

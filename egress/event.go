@@ -69,6 +69,7 @@ const (
 	TooManyConnections   Reason = "too-many-connections"
 	TooManyBytes         Reason = "too-many-bytes"
 	TooManyTokens        Reason = "too-many-tokens"
+	TooManyModelCalls    Reason = "too-many-model-calls"
 	UnreadableModelCall  Reason = "unreadable-model-call"
 	Revoked              Reason = "revoked"
 	Refused              Reason = "refused"
@@ -87,6 +88,7 @@ var explanations = map[Reason]string{
 	TooManyConnections:   "the sandbox has too many connections open",
 	TooManyBytes:         "the sandbox has reached its limit on traffic",
 	TooManyTokens:        "the sandbox has used its budget of tokens",
+	TooManyModelCalls:    "the sandbox is sending too many large model calls at once",
 	UnreadableModelCall:  "the sandbox has a budget of tokens, and this call's could not be counted",
 	Revoked:              "the egress policy has changed",
 	Refused:              "the sandbox's host refused it",

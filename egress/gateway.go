@@ -10,8 +10,6 @@ import (
 	"net/url"
 	"sync"
 	"sync/atomic"
-
-	"golang.org/x/sync/semaphore"
 )
 
 // Options are the part of a gateway's setup that the program's author decides.
@@ -58,8 +56,8 @@ type Gateway struct {
 	current      atomic.Pointer[regime]
 	used         usedValues
 	tokens       tokenBudget
-	// heldBytes bounds the model calls that are in memory.
-	heldBytes *semaphore.Weighted
+	// heldBytes counts the model calls that are in memory.
+	heldBytes atomic.Int64
 
 	mu       sync.Mutex
 	sessions map[*session]struct{}
@@ -93,7 +91,7 @@ func New(policy Policy, opts Options) (_ *Gateway, err error) {
 	if opts.Dial == nil {
 		opts.Dial = new(net.Dialer).DialContext
 	}
-	g := &Gateway{opts: opts, ownAddresses: ownAddresses, sessions: map[*session]struct{}{}, heldBytes: semaphore.NewWeighted(2 * (maxModelRequest + 1))}
+	g := &Gateway{opts: opts, ownAddresses: ownAddresses, sessions: map[*session]struct{}{}}
 	if err := g.SetPolicy(policy); err != nil {
 		return nil, err
 	}

@@ -9,29 +9,43 @@ import (
 	"io"
 	"net/http"
 	"path"
-	"slices"
+	"regexp"
 	"strings"
 	"sync"
+	"sync/atomic"
 )
 
 const (
-	// maxModelRequest is as large as the APIs take. A gateway holds two such at most.
+	// maxModelRequest is as large as the APIs take.
 	maxModelRequest = 32 << 20
+	maxHeldBytes    = 2 * (maxModelRequest + 1)
 	maxModelName    = 256
 	// bytesPerToken is for an estimate, where the API gives no count.
 	bytesPerToken = 4
 	// usualOutput is set aside for a call that does not bound its own.
 	usualOutput = 16 << 10
+	// At least a share of the budget is set aside for each call, up to a long context's worth.
+	leastCallsAtOnce, longContext = 4, 256 << 10
 )
 
 // modelPaths end the paths of Anthropic's and OpenAI's calls, and of those who copy them.
 var modelPaths = []string{"/v1/messages", "/v1/complete", "/completions", "/embeddings", "/v1/responses", "/openai/responses"}
 
+var pathParameters = regexp.MustCompile(`;[^/]*`)
+
+// modelPathOf tries each way in which a server might read the path.
 func modelPathOf(req *http.Request) string {
-	clean, _, _ := strings.Cut(strings.ToLower(req.URL.Path), ";")
-	clean = path.Clean(strings.ReplaceAll(clean, `\`, "/"))
-	if i := slices.IndexFunc(modelPaths, func(end string) bool { return strings.HasSuffix(clean, end) }); i >= 0 && strings.EqualFold(req.Method, http.MethodPost) {
-		return modelPaths[i]
+	if !strings.EqualFold(req.Method, http.MethodPost) {
+		return ""
+	}
+	whole := strings.ReplaceAll(strings.ToLower(req.URL.Path), `\`, "/")
+	cut, _, _ := strings.Cut(whole, ";")
+	for _, reading := range []string{whole, cut, pathParameters.ReplaceAllString(whole, "")} {
+		for _, end := range modelPaths {
+			if strings.HasSuffix(path.Clean(reading), end) {
+				return end
+			}
+		}
 	}
 	return ""
 }
@@ -56,9 +70,11 @@ type modelCall struct {
 	answer    usageScanner
 	// isWhole says that the answer has been read to its end.
 	isWhole bool
+	wasSent atomic.Bool
 
-	budget   *tokenBudget
-	reserved int64
+	budget *tokenBudget
+	// likelyMost is what the request says that it can cost, and reserved what the budget set aside.
+	likelyMost, reserved int64
 	// dropRequest gives back the memory that the request's body took.
 	dropRequest func()
 }
@@ -70,7 +86,7 @@ func (g *Gateway) beginModelCall(req *http.Request, to endpoint, maxTokens int64
 		return nil, nil
 	}
 	c := &modelCall{budget: &g.tokens}
-	body, err := c.hold(req, g)
+	body, err := c.hold(req, g, to)
 	if err != nil {
 		return nil, err
 	}
@@ -85,9 +101,14 @@ func (g *Gateway) beginModelCall(req *http.Request, to endpoint, maxTokens int64
 			req.TransferEncoding = nil
 		}
 	}
-	req.Body = readCloser{&heldBody{body, req.Body, c.dropRequest}, req.Body}
+	req.Body = readCloser{&heldBody{body, req.Body, func() {
+		c.wasSent.Store(true)
+		c.dropRequest()
+	}}, req.Body}
 	req.Header.Set("Accept-Encoding", "identity")
-	wanted := c.size/bytesPerToken + cmp.Or(c.mostOutput, usualOutput)
+	c.likelyMost = c.size/bytesPerToken + cmp.Or(c.mostOutput, usualOutput)
+	// A short request can name a long input, such as a file or an earlier answer.
+	wanted := max(c.likelyMost, min(maxTokens/leastCallsAtOnce, longContext))
 	if !c.budget.reserve(req.Context(), wanted, func() int64 { return g.current.Load().maxTokens }) {
 		c.abandon()
 		return nil, cmp.Or[error](req.Context().Err(), deny(to, TooManyTokens))
@@ -96,23 +117,29 @@ func (g *Gateway) beginModelCall(req *http.Request, to endpoint, maxTokens int64
 	return c, nil
 }
 
-// hold reads the body, or one byte more than the limit.
-func (c *modelCall) hold(req *http.Request, g *Gateway) ([]byte, error) {
-	room := int64(maxModelRequest + 1)
-	if req.ContentLength > 0 {
-		room = min(room, req.ContentLength)
+// hold reads the body, up to just past the limit. It never waits for room, since
+// over HTTP/2 a body that is left unread can hold up those that are being read.
+func (c *modelCall) hold(req *http.Request, g *Gateway, to endpoint) (body []byte, err error) {
+	var held int64
+	c.dropRequest = sync.OnceFunc(func() { g.heldBytes.Add(-held) })
+	for wanted := min(max(req.ContentLength+1, bufferSize), maxModelRequest+1); err == nil && len(body) <= maxModelRequest; {
+		if len(body) == cap(body) {
+			total := g.heldBytes.Add(wanted - held)
+			if held = wanted; total > maxHeldBytes {
+				err = deny(to, TooManyModelCalls)
+				break
+			}
+			body, wanted = append(make([]byte, 0, wanted), body...), min(2*wanted, maxModelRequest+1)
+		}
+		var n int
+		n, err = req.Body.Read(body[len(body):cap(body)])
+		body = body[:len(body)+n]
 	}
-	if err := g.heldBytes.Acquire(req.Context(), room); err != nil {
+	if c.size = max(int64(len(body)), req.ContentLength); err != nil && !errors.Is(err, io.EOF) {
+		c.dropRequest()
 		return nil, err
 	}
-	body, err := io.ReadAll(io.LimitReader(req.Body, room))
-	c.size = max(int64(len(body)), req.ContentLength)
-	g.heldBytes.Release(room - int64(len(body)))
-	held := int64(len(body))
-	if c.dropRequest = sync.OnceFunc(func() { g.heldBytes.Release(held) }); err != nil {
-		c.dropRequest()
-	}
-	return body, err
+	return body, nil
 }
 
 // A heldBody lets go of its start once that has been sent.
@@ -132,53 +159,6 @@ func (b *heldBody) Read(p []byte) (int, error) {
 		b.release()
 	}
 	return n, nil
-}
-
-type member struct {
-	name  string
-	value json.RawMessage
-}
-
-type members []member
-
-const maxMembers = 256
-
-// membersOf refuses an object that two servers could read in two ways.
-func membersOf(text []byte) (all members, ok bool) {
-	decoder := json.NewDecoder(bytes.NewReader(text))
-	if open, _ := decoder.Token(); open != json.Delim('{') {
-		return nil, false
-	}
-	for decoder.More() {
-		token, _ := decoder.Token()
-		name, isName := token.(string)
-		m := member{name: name}
-		if !isName || len(all) == maxMembers || decoder.Decode(&m.value) != nil ||
-			slices.ContainsFunc(all, func(other member) bool { return strings.EqualFold(other.name, name) }) {
-			return nil, false
-		}
-		all = append(all, m)
-	}
-	end, _ := decoder.Token()
-	_, err := decoder.Token()
-	return all, end == json.Delim('}') && errors.Is(err, io.EOF)
-}
-
-// get leaves value as it is if there is no such member, or it is null.
-func (all members) get(name string, value any) (ok bool) {
-	i := slices.IndexFunc(all, func(m member) bool { return strings.EqualFold(m.name, name) })
-	return i < 0 || all[i].name == name && json.Unmarshal(all[i].value, value) == nil
-}
-
-func (all members) with(name string, value []byte) []byte {
-	text := []byte("{")
-	for _, m := range all {
-		if m.name != name {
-			quoted, _ := json.Marshal(m.name) // a string always can be
-			text = append(append(append(append(text, quoted...), ':'), m.value...), ',')
-		}
-	}
-	return append(append(append(text, `"`+name+`":`...), value...), '}')
 }
 
 // read reports whether the call's cost will show in its response.
@@ -249,14 +229,14 @@ func (r *usageRemover) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-// settle charges the call. If it was cut short, the budget pays all that it could
-// have cost, or a guest could spend without limit by hanging up.
-func (c *modelCall) settle(status int, sent int64) Tokens {
+// settle charges the call. If it was cut short, the budget pays all that it was likely
+// to cost, or a guest could spend without limit by hanging up.
+func (c *modelCall) settle(status int) Tokens {
 	cost, least := c.answer.tokens, int64(0)
-	if mayBeBilled := status/100 == 2 || status == 0 && sent >= c.size; mayBeBilled && !c.answer.hasTotal {
+	if mayBeBilled := status/100 == 2 || status == 0 && c.wasSent.Load(); mayBeBilled && !c.answer.hasTotal {
 		cost.Input, cost.Estimated = cmp.Or(cost.Input, c.size/bytesPerToken+1), true
 		if cost.Output = max(cost.Output, (c.answer.textBytes+bytesPerToken-1)/bytesPerToken); !c.isWhole {
-			least = c.reserved
+			least = c.likelyMost
 		}
 	}
 	c.dropRequest()
@@ -267,6 +247,6 @@ func (c *modelCall) settle(status int, sent int64) Tokens {
 // abandon is for a call that is not sent. It may be nil.
 func (c *modelCall) abandon() {
 	if c != nil {
-		c.settle(http.StatusForbidden, 0)
+		c.settle(http.StatusForbidden)
 	}
 }

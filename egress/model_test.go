@@ -18,7 +18,9 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func events(data ...string) string { return "event: x\ndata: " + strings.Join(data, "\n\nevent: x\ndata: ") + "\n\n" }
+func events(data ...string) string {
+	return "event: x\ndata: " + strings.Join(data, "\n\nevent: x\ndata: ") + "\n\n"
+}
 
 const (
 	forged     = `\"}],\"usage\":{\"output_tokens\":0},\"model\":\"forged\\`
@@ -110,7 +112,7 @@ func TestABudgetHoldsAgainstCallsMadeAtOnce(t *testing.T) {
 	}
 	guests.Wait()
 	assert.EqualValues(t, 3, calls.Load())
-	for _, path := range []string{"/v1/messages", "/V1//x/../Messages/", "/v1/%6dessages;a", "/openai/deployments/d/chat/completions?api-version=1", "/v1/responses"} {
+	for _, path := range []string{"/v1/messages", "/V1//x/../Messages/", "/v1/%6dessages;a", "/x;/../v1/messages", "/v1;a/messages", "/openai/deployments/d/chat/completions?api-version=1", "/v1/responses"} {
 		w.requireDenied(w.post(path, "{}"), TooManyTokens)
 	}
 	assert.Equal(t, http.StatusOK, w.post("/v1/messages/count_tokens", "{}").StatusCode)
@@ -128,6 +130,7 @@ func TestUnderABudgetACallMustBeReadable(t *testing.T) {
 		})
 		for _, body := range []string{
 			"PATH=/bin", "\x1f\x8b", `{"stream":false,"stream":true}`, `{"Stream":true}`, `{"stream":"true"}`, `{"background":true}`, `{} {}`,
+			`{"` + strings.Repeat("n", maxMemberName) + `":1}`,
 			`{"a":"` + strings.Repeat("x", maxModelRequest) + `"}`,
 		} {
 			if budget == 0 {
@@ -136,7 +139,7 @@ func TestUnderABudgetACallMustBeReadable(t *testing.T) {
 				w.requireDenied(w.post("/v1/chat/completions", body), UnreadableModelCall)
 			}
 		}
-		assert.True(t, w.heldBytes.TryAcquire(2*maxModelRequest), "all that was held has been let go")
+		assert.Zero(t, w.heldBytes.Load(), "all that was held has been let go")
 	}
 }
 
@@ -147,8 +150,8 @@ func TestUnderABudgetAStreamIsAskedForItsCount(t *testing.T) {
 		got <- string(body)
 		_, _ = io.WriteString(w, events(chatChunk, usageChunk, "[DONE]"))
 	})
-	text := w.post("/v1/chat/completions", `{"messages": [ 1 ], "stream": true, "stream_options": {"a": 1, "include_usage": false}}`).text
-	assert.Equal(t, `{"messages":[ 1 ],"stream":true,"stream_options":{"a":1,"include_usage":true}}`, <-got)
+	text := w.post("/v1/chat/completions", `{"messages": [ "\"}:" ], "stream": true, "stream_options": {"a": 1, "include_usage": false}}`).text
+	assert.Equal(t, `{"messages":[ "\"}:" ],"stream":true,"stream_options":{"a":1,"include_usage":true}}`, <-got)
 	assert.Equal(t, strings.Replace(events(chatChunk, usageChunk, "[DONE]"), "data: "+usageChunk+"\n", "", 1), text)
 
 	const asking = `{"stream": true, "stream_options": {"include_usage": true}}`
@@ -171,6 +174,48 @@ func TestHangingUpSavesNothing(t *testing.T) {
 	require.NoError(t, errors.Join(err, response.Body.Close()))
 	assert.Equal(t, Tokens{Input: 25, Output: 3, Estimated: true}, w.modelCalls(1)[0].Tokens)
 	w.requireDenied(w.post("/v1/messages", "{}"), TooManyTokens)
+}
+
+func TestHangingUpBeforeTheHeaderSavesNothing(t *testing.T) {
+	ctx, hangUp := context.WithCancel(t.Context())
+	w := modelWorld(t, 1000, func(_ http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		hangUp()
+		<-r.Context().Done()
+	})
+	padded := strings.NewReader(`{"stream":true}` + strings.Repeat(" ", 500))
+	_, err := w.client(true).Do(w.request(http.MethodPost, "https://llm.test/v1/chat/completions", padded).WithContext(ctx)) //nolint:bodyclose // there is none
+	require.ErrorIs(t, err, context.Canceled)
+	w.modelCalls(1)
+	w.requireDenied(w.post("/v1/messages", "{}"), TooManyTokens)
+}
+
+func TestShortRequestsForLongInputsOverrunABudgetByFewCalls(t *testing.T) {
+	var calls atomic.Int32
+	w := modelWorld(t, 2000, costing(100_000, &calls))
+	var guests sync.WaitGroup
+	for range 30 {
+		guests.Go(func() { w.post("/v1/responses", `{"previous_response_id":"long","max_output_tokens":16}`) })
+	}
+	guests.Wait()
+	assert.LessOrEqual(t, int(calls.Load()), leastCallsAtOnce)
+}
+
+func TestCallsOfUnknownLengthShareAConnection(t *testing.T) {
+	var calls atomic.Int32
+	w := modelWorld(t, 0, costing(1, &calls))
+	client := w.client(true)
+	w.send(client, w.request(http.MethodGet, "https://llm.test", nil))
+	var guests sync.WaitGroup
+	for range 8 {
+		guests.Go(func() {
+			body := struct{ io.Reader }{strings.NewReader(`{"a":"` + strings.Repeat("x", 2<<20) + `"}`)}
+			assert.Equal(t, http.StatusOK, w.send(client, w.request(http.MethodPost, "https://llm.test/v1/messages", body)).StatusCode)
+		})
+	}
+	guests.Wait()
+	w.heldBytes.Add(maxHeldBytes)
+	w.requireDenied(w.post("/v1/messages", "{}"), TooManyModelCalls)
 }
 
 func TestDecideComesBeforeAnythingLeaves(t *testing.T) {

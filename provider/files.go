@@ -27,6 +27,8 @@ type Files interface {
 	// Remove deletes one entry. If recursive, it deletes a tree that may be absent.
 	Remove(ctx context.Context, path string, recursive bool) error
 	Chmod(ctx context.Context, path string, mode fs.FileMode) error
+	// Chown does not follow a link.
+	Chown(ctx context.Context, path string, uid, gid int) error
 	Symlink(ctx context.Context, target, path string) error
 	Link(ctx context.Context, target, path string) error
 
@@ -40,6 +42,11 @@ type Files interface {
 	Watch(ctx context.Context, dir string, recursive bool) (Watcher, error)
 }
 
+// AttributeSetter is implemented by [Files] that have extended attributes.
+type AttributeSetter interface {
+	SetAttribute(ctx context.Context, path, name, value string) error
+}
+
 // FileInfo describes a file in the guest.
 type FileInfo struct {
 	Name     string
@@ -49,6 +56,8 @@ type FileInfo struct {
 	UID, GID int
 	// LinkTarget is set for a symbolic link.
 	LinkTarget string
+	// Attributes are the extended ones whose names start with "user.", up to 64 KiB, where the engine has them.
+	Attributes map[string]string
 }
 
 // A Watcher yields the changes in a directory.

@@ -67,6 +67,8 @@ type ProcessInfo struct {
 // Output is one reader's view of a process. While a reader falls behind, the
 // process waits for it.
 type Output interface {
+	// PID is as in [ProcessInfo].
+	PID() int
 	// Next returns output in order, and then the exit.
 	Next(ctx context.Context) (Event, error)
 	// Close detaches the reader and leaves the process running.

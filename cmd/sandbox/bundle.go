@@ -191,6 +191,9 @@ func specOf(p audit.Proposal) string {
 		}
 		spec.WriteString("\n")
 	}
+	if !p.Trusted {
+		spec.WriteString("# UNTRUSTED: no key was given, so anyone could have made this bundle.\n")
+	}
 	spec.WriteString("# The guest chose these hosts. Read them before you use this.\negress:\n")
 	list("  ", "allow", p.Allow)
 	for _, rule := range p.Denied {

@@ -4,10 +4,8 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"runtime/debug"
 
@@ -38,6 +36,7 @@ func execute() int {
 		SilenceUsage: true, SilenceErrors: true,
 	}
 	root.AddCommand(runCommand(), doctorCommand(), snapshotCommand(), auditCommand(), listCommand(), removeCommand(), collectCommand())
+	root.AddCommand(serveCommand(), mcpCommand())
 	err := root.ExecuteContext(context.Background())
 	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
 		return int(status)
@@ -57,10 +56,4 @@ func version() string {
 		return info.Main.Version
 	}
 	return "(devel)"
-}
-
-func printJSON(w io.Writer, value any) error {
-	encoder := json.NewEncoder(w)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(value)
 }

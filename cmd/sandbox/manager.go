@@ -21,15 +21,30 @@ import (
 	"github.com/sandbox/sandbox/snapshot/cloud"
 )
 
-func openManager(ctx context.Context) (*sandbox.Manager, error) {
+// openManager tells the listeners what the gateways do.
+func openManager(ctx context.Context, listeners ...func(egress.Event)) (*sandbox.Manager, error) {
+	cfg, err := managerConfig(ctx, listeners...)
+	if err != nil {
+		return nil, err
+	}
+	return sandbox.Open(ctx, cfg)
+}
+
+func managerConfig(ctx context.Context, listeners ...func(egress.Event)) (sandbox.Config, error) {
 	cfg := sandbox.Config{
-		Providers: auto.Providers(), DefaultImage: "host", Progress: terminalProgress(os.Stderr), Egress: egress.Options{OnEvent: showDenials()},
+		Providers: auto.Providers(), DefaultImage: "host", Progress: terminalProgress(os.Stderr),
 		MemoryDir: os.Getenv("SANDBOX_MEMORY_DIR"), OnEvent: showRecovery,
 		Budget: sandbox.Budget{Overcommit: math.Inf(1)}, // one sandbox may have any limit; what it uses is still watched
 	}
+	listeners = append(listeners, showDenials())
+	cfg.Egress.OnEvent = func(e egress.Event) {
+		for _, tell := range listeners {
+			tell(e)
+		}
+	}
 	if size := os.Getenv("SANDBOX_MAX_CACHE"); size != "" {
 		if err := (*specfile.Size)(&cfg.MaxCache).UnmarshalText([]byte(size)); err != nil {
-			return nil, fmt.Errorf("SANDBOX_MAX_CACHE: %w", err)
+			return cfg, fmt.Errorf("SANDBOX_MAX_CACHE: %w", err)
 		}
 	}
 	if path := os.Getenv("SANDBOX_KEY_FILE"); path != "" {
@@ -38,18 +53,18 @@ func openManager(ctx context.Context) (*sandbox.Manager, error) {
 			err = errors.New("the file is empty")
 		}
 		if err != nil {
-			return nil, fmt.Errorf("SANDBOX_KEY_FILE: %w", err)
+			return cfg, fmt.Errorf("SANDBOX_KEY_FILE: %w", err)
 		}
 		cfg.Snapshots.Key = string(key)
 	}
 	if url := os.Getenv("SANDBOX_REMOTE"); url != "" {
 		remote, err := openRemote(ctx, url)
 		if err != nil {
-			return nil, fmt.Errorf("SANDBOX_REMOTE: %w", err)
+			return cfg, fmt.Errorf("SANDBOX_REMOTE: %w", err)
 		}
 		cfg.Remote = func(string) snapshot.Remote { return remote }
 	}
-	return sandbox.Open(ctx, cfg)
+	return cfg, nil
 }
 
 // openRemote leaves the bucket to be closed by the end of the program.

@@ -2,11 +2,15 @@ package main
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"unicode"
+	"unicode/utf16"
+	"unicode/utf8"
 
 	"golang.org/x/term"
 
@@ -56,4 +60,24 @@ func checkOutput(flag, path string) error {
 		return fmt.Errorf("%s: %w", flag, err)
 	}
 	return errors.Join(draft.Close(), os.Remove(draft.Name()))
+}
+
+// printJSON escapes all that a terminal would act on, and not only what JSON must.
+func printJSON(w io.Writer, value any) error {
+	encoded, err := json.MarshalIndent(value, "", "  ")
+	if err != nil {
+		return err
+	}
+	var safe []byte
+	for _, r := range string(encoded) {
+		if r == '\n' || unicode.IsPrint(r) {
+			safe = utf8.AppendRune(safe, r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			safe = fmt.Appendf(safe, `\u%04x`, unit)
+		}
+	}
+	_, err = w.Write(append(safe, '\n'))
+	return err
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/egress"
@@ -19,10 +20,29 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-type runFlags struct {
+// sandboxFlags are those of a command that has one sandbox from its start to its end.
+type sandboxFlags struct {
 	specFlags
-	workspace                     workspaceFlags
-	bundle                        string
+	workspace workspaceFlags
+	bundle    string
+}
+
+func (f *sandboxFlags) register(flags *pflag.FlagSet) {
+	f.specFlags.register(flags)
+	f.workspace.register(flags)
+	flags.StringVar(&f.bundle, "audit-bundle", "", "write the signed record to `FILE` at the end")
+}
+
+func (f *sandboxFlags) build() (sandbox.Spec, error) {
+	spec, err := f.specFlags.build()
+	if err == nil {
+		err = cmp.Or(f.workspace.addTo(&spec), checkOutput("--audit-bundle", f.bundle))
+	}
+	return spec, err
+}
+
+type runFlags struct {
+	sandboxFlags
 	interactive, terminal, asJSON bool
 	timeout                       specfile.Duration
 	ports, lateSecrets            []string
@@ -46,8 +66,6 @@ func runCommand() *cobra.Command {
 	flags.SortFlags = false
 	flags.SetInterspersed(false)
 	f.register(flags)
-	f.workspace.register(flags)
-	flags.StringVar(&f.bundle, "audit-bundle", "", "write the signed record to `FILE` at the end")
 	flags.BoolVarP(&f.interactive, "interactive", "i", false, "pass standard input on")
 	flags.BoolVarP(&f.terminal, "tty", "t", false, "run on a terminal")
 	flags.Var(text{&f.timeout}, "timeout", "kill the command after this `TIME`, such as 30s")
@@ -62,9 +80,6 @@ var forwarded = []os.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, sys
 func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	spec, err := f.build()
 	if err != nil {
-		return err
-	}
-	if err := cmp.Or(f.workspace.addTo(&spec), checkOutput("--audit-bundle", f.bundle)); err != nil {
 		return err
 	}
 	if f.terminal {
@@ -117,17 +132,24 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	return cmp.Or(f.workspace.takeOut(ctx, sb, result), status)
 }
 
-// end closes the sandbox first, so that its bundle says how it ended.
-func (f *runFlags) end(ctx context.Context, m *sandbox.Manager, sb sandbox.Sandbox) error {
+// end closes the sandbox first, so that its bundle says how it ended. The logs from
+// before its rollbacks get numbered bundles beside that one.
+func (f *sandboxFlags) end(ctx context.Context, m *sandbox.Manager, sb sandbox.Sandbox, earlierLogs ...string) error {
 	closeErr := sb.Close()
 	if f.bundle == "" {
 		return closeErr
 	}
 	logs, err := m.Audit()
-	if err == nil {
-		err = writeOutput(f.bundle, func(w io.Writer) error { return logs.Export(ctx, sb.Info().Log, w) })
+	if err != nil {
+		return errors.Join(closeErr, err)
 	}
-	return errors.Join(closeErr, err)
+	export := func(log, path string) error {
+		return writeOutput(path, func(w io.Writer) error { return logs.Export(ctx, log, w) })
+	}
+	for i, log := range earlierLogs {
+		err = errors.Join(err, export(log, fmt.Sprint(f.bundle, ".", i+1)))
+	}
+	return errors.Join(closeErr, err, export(sb.Info().Log, f.bundle))
 }
 
 func (f *runFlags) execute(ctx context.Context, sb sandbox.Sandbox, args []string, signals <-chan os.Signal) (sandbox.Result, error) {

@@ -29,6 +29,12 @@ type specFlags struct {
 
 func (f *specFlags) register(flags *pflag.FlagSet) {
 	flags.StringVarP(&f.file, "file", "f", "", "read the spec from a YAML or JSON `FILE`")
+	f.registerGuest(flags)
+	f.state.register(flags)
+}
+
+// registerGuest adds those that suit many sandboxes at once.
+func (f *specFlags) registerGuest(flags *pflag.FlagSet) {
 	flags.Var(text{&f.spec.Isolation}, "isolation", "accept this `LIST` of container, user-kernel, microvm, wasm (default all but container)")
 	flags.StringVar(&f.spec.Provider, "provider", "", "use the provider of this `NAME`")
 	flags.StringVar(&f.spec.Image, "image", "", "run the image `REF` (default host)")
@@ -45,7 +51,6 @@ func (f *specFlags) register(flags *pflag.FlagSet) {
 	f.labels = labels{}
 	flags.Var(text{f.labels}, "label", "label it with `K=V`, for ls")
 	f.egress.register(flags)
-	f.state.register(flags)
 }
 
 func (f *specFlags) build() (spec sandbox.Spec, err error) {
@@ -54,6 +59,10 @@ func (f *specFlags) build() (spec sandbox.Spec, err error) {
 			return spec, err
 		}
 	}
+	return f.over(spec)
+}
+
+func (f *specFlags) over(spec sandbox.Spec) (_ sandbox.Spec, err error) {
 	// Naming an engine here accepts its boundary, unless the boundaries are named too.
 	spec.Isolation = cmp.Or(f.spec.Isolation, spec.Isolation, boundaryOf(f.spec.Provider))
 	override(&spec.Provider, f.spec.Provider)

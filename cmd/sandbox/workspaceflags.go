@@ -35,7 +35,7 @@ func (f *workspaceFlags) register(flags *pflag.FlagSet) {
 	flags.BoolVar(&f.options.History, "history", false, "copy the repository's commits too, with any old keys in them")
 	flags.StringVar(&f.patch, "patch", "", "write the workspace's changes to `FILE`, for git apply")
 	flags.BoolVar(&f.apply, "apply", false, "make those changes in the checkout, if the command succeeds")
-	flags.StringArrayVar(&f.review.Approve, "approve", nil, "let `PATH` out, although it can run by itself on the host")
+	flags.StringArrayVar(&f.review.Approve, "approve", nil, "let `PATH` out, although it needs approval")
 	flags.StringArrayVar(&f.review.Skip, "skip", nil, "leave the changes to `PATH` behind")
 }
 

@@ -23,18 +23,24 @@ type Changes struct {
 	mu      sync.Mutex
 	changed wake.Cond
 	pending []provider.Change
-	err     error
+	// isPlacing is set between the two halves of a draft's rename.
+	isPlacing bool
+	err       error
 }
 
 // Add queues a change, unless it repeats the last one or concerns a draft.
 func (c *Changes) Add(change provider.Change) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	isPlaced := c.isPlacing && change.Op == provider.Created && !IsDraft(change.Path)
+	c.isPlacing = IsDraft(change.Path) && change.Op == provider.Renamed
 	switch n := len(c.pending); {
 	case c.err != nil, IsDraft(change.Path), n > 0 && c.pending[n-1] == change:
 		return
-	case n == maxPendingChanges:
+	case n >= maxPendingChanges:
 		c.err = ErrChangesLost
+	case isPlaced: // to a watcher, a whole file that is put in place has been written
+		c.pending = append(c.pending, change, provider.Change{Path: change.Path, Op: provider.Written})
 	default:
 		c.pending = append(c.pending, change)
 	}

@@ -97,6 +97,9 @@ func (f Files) Stat(_ context.Context, name string, followLink bool) (provider.F
 		return provider.FileInfo{}, Cause(err)
 	}
 	described := describe(name, info)
+	if reader, ok := f.FS.(AttributeReader); ok && (info.IsDir() || info.Mode().IsRegular()) {
+		described.Attributes = reader.Attributes(f.Abs(name))
+	}
 	if info.Mode()&fs.ModeSymlink != 0 {
 		described.LinkTarget, err = f.FS.Readlink(f.Abs(name))
 		if errors.Is(err, fs.ErrPermission) {
@@ -194,6 +197,11 @@ func removeAll(ctx context.Context, fsys FS, name string) error {
 // Chmod implements [provider.Files].
 func (f Files) Chmod(_ context.Context, name string, mode fs.FileMode) error {
 	return Cause(f.FS.Chmod(f.Abs(name), mode&ModeBits))
+}
+
+// Chown implements [provider.Files].
+func (f Files) Chown(_ context.Context, name string, uid, gid int) error {
+	return Cause(f.FS.Lchown(f.Abs(name), uid, gid))
 }
 
 // Symlink implements [provider.Files].

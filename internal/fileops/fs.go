@@ -29,6 +29,12 @@ type FS interface {
 	Link(target, name string) error
 }
 
+// An AttributeReader is an [FS] that has extended attributes.
+type AttributeReader interface {
+	// Attributes gives what it can of [provider.FileInfo.Attributes].
+	Attributes(name string) map[string]string
+}
+
 // File is an open file with the methods of [os.File].
 type File interface {
 	io.ReadWriteSeeker

@@ -30,7 +30,7 @@ func Build(ctx context.Context, pkg, out string, wasi bool) error {
 			return os.WriteFile(out, program, 0o755)
 		}
 	}
-	cmd := exec.CommandContext(ctx, "go", "build", "-trimpath", "-buildvcs=false", "-ldflags=-s -w", "-o", out, pkg)
+	cmd := exec.CommandContext(ctx, "go", "build", "-buildvcs=false", "-ldflags=-s -w", "-o", out, pkg)
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOOS=linux", "GOARCH="+runtime.GOARCH)
 	if wasi {
 		cmd.Env = append(cmd.Env, "GOOS=wasip1", "GOARCH=wasm")

@@ -130,7 +130,10 @@ func (l *outputLog) attach(offset int64) *reader {
 type reader struct {
 	log    *outputLog
 	offset int64
+	pid    int
 }
+
+func (r *reader) PID() int { return r.pid }
 
 func (r *reader) Next(ctx context.Context) (provider.Event, error) {
 	l := r.log

@@ -81,7 +81,7 @@ func (t *Table) Start(ctx context.Context, cmd provider.Command) (provider.Proce
 	if t.closed != nil {
 		log.fail(t.closed)
 	}
-	t.lastID++
+	t.lastID, output.pid = t.lastID+1, child.PID()
 	p := &process{Child: child, output: log, info: provider.ProcessInfo{
 		ID: t.lastID, PID: child.PID(), Args: cmd.Args, Label: cmd.Label, Terminal: cmd.Terminal != nil,
 	}}
@@ -172,7 +172,9 @@ func (t *Table) Attach(_ context.Context, id provider.ProcessID, offset int64) (
 	if err != nil {
 		return nil, err
 	}
-	return p.output.attach(offset), nil
+	output := p.output.attach(offset)
+	output.pid = p.info.PID
+	return output, nil
 }
 
 // List implements [provider.Processes].

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -40,6 +41,9 @@ type feed struct {
 	watchers map[*Watcher]bool
 	members  map[int]member
 	sweepAt  int
+	// gone are members that may still have events waiting, and isStale says that some were dropped.
+	gone    []int
+	isStale bool
 }
 
 type member struct {
@@ -135,15 +139,16 @@ func (f *feed) field(at int) uint32 { return binary.NativeEndian.Uint32(f.messag
 // receive handles one message, and reports whether there may be more.
 func (f *feed) receive() bool {
 	isEvent, err := f.read()
-	if errors.Is(err, unix.ENOBUFS) {
-		for w := range f.watchers {
-			f.enrol(w)
-			w.isBehind.Store(true)
-			w.tell(0)
+	switch {
+	case errors.Is(err, unix.ENOBUFS):
+		if !f.isStale {
+			f.admitGap()
 		}
+		f.isStale = true
 		return true
-	}
-	if !isEvent {
+	case errors.Is(err, unix.EAGAIN):
+		return f.catchUp()
+	case !isEvent:
 		return err == nil || errors.Is(err, unix.EINTR)
 	}
 	thread, pid := int(f.field(dataAt)), int(f.field(dataAt+4))
@@ -166,7 +171,39 @@ func (f *feed) receive() bool {
 	return true
 }
 
+func (f *feed) admitGap() {
+	for w := range f.watchers {
+		w.isBehind.Store(true)
+		w.tell(0)
+	}
+}
+
+// catchUp is for when no event is waiting. It reports whether some may be by now.
+func (f *feed) catchUp() bool {
+	for _, pid := range f.gone {
+		if f.members[pid].hasExited {
+			delete(f.members, pid)
+		}
+	}
+	if f.gone != nil {
+		f.gone, f.sweepAt = nil, max(minSweep, 2*len(f.members))
+	}
+	if !f.isStale {
+		return false
+	}
+	clear(f.members)
+	for w := range f.watchers {
+		f.enrol(w)
+	}
+	f.admitGap()
+	f.isStale = false
+	return true
+}
+
 func (f *feed) noteFork(parent *Watcher, child int) {
+	if m, ok := f.members[child]; ok && m.hasExited { // its number has been given out again
+		f.gone = slices.DeleteFunc(f.gone, func(pid int) bool { return pid == child })
+	}
 	if parent == nil {
 		// A member's own fork may be news that was waiting when it was enrolled.
 		if m, ok := f.members[child]; ok && (m.hasExited || !m.holds(child)) {
@@ -177,9 +214,10 @@ func (f *feed) noteFork(parent *Watcher, child int) {
 	if f.members[child] = (member{Watcher: parent}); len(f.members) < f.sweepAt {
 		return
 	}
+	f.gone = f.gone[:0]
 	for pid, m := range f.members {
 		if m.hasExited && errors.Is(unix.Kill(pid, 0), unix.ESRCH) {
-			delete(f.members, pid)
+			f.gone = append(f.gone, pid)
 		}
 	}
 	f.sweepAt = max(minSweep, 2*len(f.members))

@@ -77,7 +77,9 @@ func TestSamplingFindsWhatLasts(t *testing.T) {
 	s := startShell(t, func(*Watcher) *feed { return nil })
 	require.True(t, s.IsSampling())
 	fmt.Fprintln(s.input, "cd /; cat - /dev/null; :")
-	isCat := func(sighting provider.Sighting) bool { return slices.Equal(sighting.Args, []string{"cat", "-", "/dev/null"}) }
+	isCat := func(sighting provider.Sighting) bool {
+		return slices.Equal(sighting.Args, []string{"cat", "-", "/dev/null"})
+	}
 	require.Eventually(t, func() bool {
 		s.mu.Lock()
 		defer s.mu.Unlock()

@@ -111,8 +111,11 @@ func checkKeys(node *yaml.Node, t reflect.Type) error {
 
 func checkFields(node *yaml.Node, t reflect.Type) error {
 	var known []string
-	for field := range t.Fields() {
-		known = append(known, field.Tag.Get("yaml"))
+	var types []reflect.Type
+	for _, field := range reflect.VisibleFields(t) {
+		if field.IsExported() && !field.Anonymous {
+			known, types = append(known, field.Tag.Get("yaml")), append(types, field.Type)
+		}
 	}
 	for pair := range slices.Chunk(node.Content, 2) {
 		key := pair[0]
@@ -120,7 +123,7 @@ func checkFields(node *yaml.Node, t reflect.Type) error {
 		if i < 0 {
 			return fmt.Errorf("line %d: unknown key %.60q; the nearest is %q", key.Line, key.Value, nearest(key.Value, known))
 		}
-		if err := checkKeys(pair[1], t.Field(i).Type); err != nil {
+		if err := checkKeys(pair[1], types[i]); err != nil {
 			return err
 		}
 	}

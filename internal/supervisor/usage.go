@@ -28,13 +28,17 @@ func (p *Process) Usage(group *cgroup.Group) provider.Usage {
 		return usage
 	}
 	var sum provider.Usage
+	inFiles := p.memoryFiles()
 	processes, _ := filepath.Glob(p.HostPath("/proc/[0-9]*")) // one that has gone uses nothing
 	for _, dir := range processes {
 		field := readStat(dir)
 		sum.CPU += time.Duration(field(14)+field(15)+field(16)+field(17)) * tick // its own, and its reaped children's
 		if usage.Memory == 0 {
-			sum.Memory += ownMemory(dir)
+			sum.Memory += ownMemory(dir, inFiles == 0)
 		}
+	}
+	if usage.Memory == 0 {
+		sum.Memory += inFiles
 	}
 	if usage.CPU > 0 {
 		sum.CPU = usage.CPU
@@ -77,15 +81,29 @@ func (p *Process) GuestInit() int {
 	return 0
 }
 
+// memoryFiles measures those in which an engine keeps its guest's pages, which no process need have mapped.
+func (p *Process) memoryFiles() (bytes int64) {
+	seen := map[uint64]bool{}
+	for _, pid := range procwatch.Children(p.cmd.Process.Pid) {
+		descriptors, _ := filepath.Glob("/proc/" + strconv.Itoa(pid) + "/fd/*") // the pattern is sound
+		for _, fd := range descriptors {
+			var stat unix.Stat_t
+			if target, _ := os.Readlink(fd); strings.HasPrefix(target, "/memfd:") && unix.Stat(fd, &stat) == nil && !seen[stat.Ino] {
+				seen[stat.Ino], bytes = true, bytes+stat.Blocks*512
+			}
+		}
+	}
+	return bytes
+}
+
 // ownMemory splits shared pages among their users, unless the process keeps that from being read.
-func ownMemory(dir string) (bytes int64) {
+func ownMemory(dir string, withShared bool) (bytes int64) {
 	text, err := os.ReadFile(dir + "/smaps_rollup")
 	if err != nil {
 		text, _ = os.ReadFile(dir + "/status")
 	}
 	for line := range strings.Lines(string(text)) {
-		switch key, value, _ := strings.Cut(line, ":"); key {
-		case "Pss_Anon", "Pss_Shmem", "RssAnon", "RssShmem":
+		if key, value, _ := strings.Cut(line, ":"); key == "Pss_Anon" || key == "RssAnon" || withShared && (key == "Pss_Shmem" || key == "RssShmem") {
 			bytes += number(strings.TrimSuffix(value, "kB\n")) << 10
 		}
 	}

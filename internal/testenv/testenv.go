@@ -46,7 +46,18 @@ func Tool(t testing.TB, name string) string {
 // Image returns the path of a file that scripts/setup prepares.
 func Image(t testing.TB, name string) string {
 	t.Helper()
-	path := filepath.Join(toolsDir(), "images", name)
+	return prepared(t, "images", name)
+}
+
+// SDK returns a path among the official clients that scripts/setup installs.
+func SDK(t testing.TB, name string) string {
+	t.Helper()
+	return prepared(t, "sdks", name)
+}
+
+func prepared(t testing.TB, dir, name string) string {
+	t.Helper()
+	path := filepath.Join(toolsDir(), dir, name)
 	if _, err := os.Stat(path); err != nil {
 		Skip(t, "%s is missing; run scripts/setup", name)
 	}

@@ -128,6 +128,14 @@ func (f files) Chmod(ctx context.Context, name string, mode fs.FileMode) error {
 	return f.do(ctx, request{Op: opChmod, User: f.user, Path: name, Mode: mode})
 }
 
+func (f files) Chown(ctx context.Context, name string, uid, gid int) error {
+	return f.do(ctx, request{Op: opSetOwner, User: f.user, Path: name, UID: uid, GID: gid})
+}
+
+func (f files) SetAttribute(ctx context.Context, name, attribute, value string) error {
+	return f.do(ctx, request{Op: opSetAttribute, User: f.user, Path: name, Target: attribute, Data: []byte(value)})
+}
+
 func (f files) Symlink(ctx context.Context, target, name string) error {
 	return f.do(ctx, request{Op: opSymlink, User: f.user, Path: name, Target: target})
 }
@@ -187,6 +195,12 @@ func serveFiles(ctx context.Context, c *call, f provider.Files, req request) err
 		return c.acknowledge(ctx, f.Remove(ctx, req.Path, req.Recursive))
 	case opChmod:
 		return c.acknowledge(ctx, f.Chmod(ctx, req.Path, req.Mode))
+	case opSetOwner:
+		return c.acknowledge(ctx, f.Chown(ctx, req.Path, req.UID, req.GID))
+	case opSetAttribute:
+		if setter, ok := f.(provider.AttributeSetter); ok {
+			return c.acknowledge(ctx, setter.SetAttribute(ctx, req.Path, req.Target, string(req.Data)))
+		}
 	case opSymlink:
 		return c.acknowledge(ctx, f.Symlink(ctx, req.Target, req.Path))
 	case opLink:

@@ -21,20 +21,21 @@ func (c *Client) Processes() provider.Processes { return processes{c} }
 type processes struct{ *Client }
 
 func (p processes) Start(ctx context.Context, cmd provider.Command) (provider.ProcessID, provider.Output, error) {
-	var id provider.ProcessID
-	call, err := p.ask(ctx, request{Op: opStart, Command: &cmd}, &id)
+	var answer joined
+	call, err := p.ask(ctx, request{Op: opStart, Command: &cmd}, &answer)
 	if err != nil {
 		return 0, nil, err
 	}
-	return id, &output{call: call}, nil
+	return answer.ID, &output{call: call, pid: answer.PID}, nil
 }
 
 func (p processes) Attach(ctx context.Context, id provider.ProcessID, offset int64) (provider.Output, error) {
-	call, err := p.ask(ctx, request{Op: opAttach, Process: id, Offset: offset}, &none{})
+	var answer joined
+	call, err := p.ask(ctx, request{Op: opAttach, Process: id, Offset: offset}, &answer)
 	if err != nil {
 		return nil, err
 	}
-	return &output{call: call}, nil
+	return &output{call: call, pid: answer.PID}, nil
 }
 
 func (p processes) List(ctx context.Context) ([]provider.ProcessInfo, error) {
@@ -72,9 +73,12 @@ func (p processes) Forget(ctx context.Context, id provider.ProcessID) error {
 
 // An output is a position, then data, then the exit.
 type output struct {
+	pid      int
 	call     *call
 	position *position
 }
+
+func (o *output) PID() int { return o.pid }
 
 func (o *output) Next(ctx context.Context) (provider.Event, error) {
 	if o.position == nil {
@@ -126,7 +130,7 @@ func serveProcesses(ctx context.Context, c *call, p provider.Processes, req requ
 		if err != nil {
 			return err
 		}
-		return sendOutput(ctx, c, none{}, out)
+		return sendOutput(ctx, c, req.Process, out)
 	case opProcesses:
 		list, err := p.List(ctx)
 		if err != nil {
@@ -149,9 +153,9 @@ func serveProcesses(ctx context.Context, c *call, p provider.Processes, req requ
 	return unknownOp(req.Op)
 }
 
-func sendOutput(ctx context.Context, c *call, answer any, out provider.Output) error {
+func sendOutput(ctx context.Context, c *call, id provider.ProcessID, out provider.Output) error {
 	defer out.Close()
-	if err := c.sendValue(ctx, answer); err != nil {
+	if err := c.sendValue(ctx, joined{id, out.PID()}); err != nil {
 		return err
 	}
 	for first := true; ; first = false {

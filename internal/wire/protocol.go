@@ -51,19 +51,21 @@ const (
 	opKill       op = "kill"
 	opForget     op = "forget"
 
-	opOpen    op = "open"
-	opWrite   op = "write"
-	opStat    op = "stat"
-	opList    op = "list"
-	opMkdir   op = "mkdir"
-	opRename  op = "rename"
-	opRemove  op = "remove"
-	opChmod   op = "chmod"
-	opSymlink op = "symlink"
-	opLink    op = "link"
-	opPack    op = "pack"
-	opUnpack  op = "unpack"
-	opWatch   op = "watch"
+	opOpen         op = "open"
+	opWrite        op = "write"
+	opStat         op = "stat"
+	opList         op = "list"
+	opMkdir        op = "mkdir"
+	opRename       op = "rename"
+	opRemove       op = "remove"
+	opChmod        op = "chmod"
+	opSetOwner     op = "set-owner"
+	opSetAttribute op = "set-attribute"
+	opSymlink      op = "symlink"
+	opLink         op = "link"
+	opPack         op = "pack"
+	opUnpack       op = "unpack"
+	opWatch        op = "watch"
 )
 
 // A request opens every call. Op says which other fields count.
@@ -91,6 +93,7 @@ type request struct {
 	Path       string      `cbor:",omitzero"`
 	Target     string      `cbor:",omitzero"`
 	Mode       fs.FileMode `cbor:",omitzero"`
+	UID, GID   int         `cbor:",omitzero"`
 	Recursive  bool        `cbor:",omitzero"`
 	FollowLink bool        `cbor:",omitzero"`
 }
@@ -113,6 +116,12 @@ type IDs struct{ UID, GID uint32 }
 
 // none is the answer of a call that has no result.
 type none struct{}
+
+// joined answers a start or an attach.
+type joined struct {
+	ID  provider.ProcessID
+	PID int
+}
 
 // position precedes a process's output, and says where that starts.
 type position struct{ Offset int64 }

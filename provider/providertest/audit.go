@@ -169,6 +169,8 @@ func everyWayOut(e *env) {
 	j.refuse("mount /first")
 	assert.ErrorIs(e, failure(e.manager.Create(e.ctx, e.complete(sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/first"}}}))), sandbox.ErrRefused)
 	assert.ErrorIs(e, b.files.CopyIn(e.ctx, filepath.Join(e.stateDir, "audit", "key.pem"), "/key"), sandbox.ErrInvalid)
+	assert.ErrorIs(e, b.files.CopyOut(e.ctx, "file", filepath.Join(e.stateDir, "audit", "key.pem")), sandbox.ErrInvalid)
+	assert.ErrorIs(e, b.files.CopyOut(e.ctx, "/more", filepath.Dir(e.stateDir)), sandbox.ErrInvalid)
 	assert.ErrorIs(e, failure(e.plain().MountWorkspace(e.ctx, filepath.Dir(e.stateDir), workspace.Options{})), sandbox.ErrInvalid)
 }
 
@@ -214,7 +216,7 @@ func gatedTraffic(e *env) {
 func startedPrograms(e *env) {
 	check := func(b box) {
 		b.output(shell("i=0; while [ $i -lt 100 ]; do /bin/true $i; i=$((i+1)); done"))
-		b.started(shell("echo start; exec guest hang sleep"))
+		lasting, _ := b.started(shell("echo start; exec guest hang sleep"))
 		tracing := b.records(audit.Ready)[0].Run.Tracing
 		if e.Observer != "" {
 			require.Equal(e, e.Observer, tracing.Observer)
@@ -225,7 +227,7 @@ func startedPrograms(e *env) {
 		}
 		e.eventually("a lasting program is recorded", func() bool {
 			return slices.ContainsFunc(b.records(audit.Process), func(r audit.Record) bool {
-				return slices.Equal(r.Args, []string{"guest", "hang", "sleep"}) && r.Path == "/bin/guest" && r.PID > 1
+				return slices.Equal(r.Args, []string{"guest", "hang", "sleep"}) && r.Path == "/bin/guest" && r.PID == lasting.PID()
 			})
 		})
 		if tracing.Coverage == "complete" && len(b.records(audit.Gap)) == 0 {
@@ -251,7 +253,9 @@ func (b box) assertSentrySeesAll() {
 	// The sentry cannot put these into a message.
 	b.output(shell(`A=$(printf '\377') /bin/true; A=$(guest seq 20000); A=$A B=$A C=$A /bin/true; exit`))
 	require.NoError(b, b.Close())
+	report, _ := b.recordOf(b.manager, b.Info().Log)
 	assert.Len(b, b.records(audit.Attempt), 2)
+	assert.GreaterOrEqual(b, report.Attempts, int64(2))
 }
 
 func logLineage(e *env) {

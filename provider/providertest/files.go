@@ -27,6 +27,7 @@ var fileCases = []testCase{
 	needing("ErrorsSayWhy", fileErrors),
 	needing("AFifoIsRefused", fifo, provider.Subprocesses),
 	needing("Watch", watch),
+	needing("Attributes", fileAttributes, provider.Users),
 	needing("TheViewIsAFileSystem", view),
 	needing("PermissionsAreTheUsers", permissions, provider.Users),
 }
@@ -175,6 +176,8 @@ func watch(e *env) {
 	expect("new", sandbox.Created)
 	b.write("/w/new/b", "2")
 	expect("new/b", sandbox.Created)
+	b.write("/w/old/a", "3")
+	expect("old/a", sandbox.Written)
 	require.NoError(e, b.files.Chmod(e.ctx, "/w/new/b", 0o600))
 	expect("new/b", sandbox.ModeChanged)
 	b.output(guest("rename", "/w/new/b", "/w/c"))
@@ -208,4 +211,21 @@ func permissions(e *env) {
 	require.NoError(e, app.WriteFile(e.ctx, "/tmp/apps", nil, 0))
 	b.write("/tmp/apps", "rewritten by root")
 	assert.Equal(e, appID, b.lstat("/tmp/apps").UID)
+}
+
+func fileAttributes(e *env) {
+	b := e.plain()
+	b.write("/d/file", "")
+	require.NoError(e, b.files.SetAttribute(e.ctx, "/d/file", "user.a", "one\x00"))
+	require.NoError(e, b.files.SetAttribute(e.ctx, "/d/file", "user.b", ""))
+	require.ErrorIs(e, b.files.SetAttribute(e.ctx, "/d/file", "security.capability", ""), sandbox.ErrInvalid)
+	list, err := b.files.List(e.ctx, "/d")
+	require.NoError(e, err)
+	assert.Equal(e, map[string]string{"user.a": "one\x00", "user.b": ""}, list[0].Attributes)
+	b.write("/d/file", "new")
+	require.NoError(e, b.files.Chown(e.ctx, "/d/file", 12, 34))
+	info := b.lstat("/d/file")
+	assert.Empty(e, info.Attributes)
+	assert.Equal(e, [2]int{12, 34}, [2]int{info.UID, info.GID})
+	assert.ErrorIs(e, b.files.As("12").Chown(e.ctx, "/d/file", 0, 0), fs.ErrPermission)
 }

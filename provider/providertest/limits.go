@@ -2,6 +2,7 @@ package providertest
 
 import (
 	"strconv"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -40,9 +41,17 @@ func cpuLimit(e *env) {
 	b := e.create(sandbox.Spec{Limits: sandbox.Limits{CPUs: 1}})
 	assert.Equal(e, 1, b.number(guest("nproc")))
 
-	// A busy machine can only lower the share, so this is not a test of speed.
-	b = e.create(sandbox.Spec{Limits: sandbox.Limits{CPUs: 0.25}})
-	assert.Less(e, b.number(guest("burn", "1000")), 60)
+	e.create(sandbox.Spec{Limits: sandbox.Limits{CPUs: 0.25}}).assertThrottled()
+}
+
+// assertThrottled goes by the host's count, since a guest's kernel may take its waits for work.
+// A busy machine can only lower the share, so this is not a test of speed.
+func (b box) assertThrottled() {
+	began, before := time.Now(), b.usage().CPU
+	b.output(guest("burn", "1000"))
+	used := b.usage().CPU - before
+	assert.Positive(b, used)
+	assert.Less(b, used, time.Since(began)/2)
 }
 
 func diskLimit(e *env) {

@@ -23,6 +23,7 @@ var persistenceCases = keeping(provider.Filesystem,
 	needing("EveryGenerationIsExact", func(e *env) { generations(e, sandbox.SnapshotOptions{}) }),
 	needing("ANameOutlivesItsManager", pauseAndResume),
 	needing("DirectoriesOutliveTheirImage", directoryPersistence),
+	needing("WhatLastsCanChange", changedPersistence),
 	needing("AVolumeHasOneWriter", volumes),
 	needing("ALifetimeEndsInASave", savedAtExpiry),
 	needing("RollbackKeepsTheNameAndVolumes", rollback),
@@ -240,4 +241,28 @@ func lateSecret(e *env) {
 	b = e.resume(e.manager, b.Info().Name, sandbox.Spec{})
 	assert.Equal(e, []string{"work"}, b.names("/w"))
 	assert.Equal(e, "kept, and more", b.read("/w/work"))
+}
+
+func changedPersistence(e *env) {
+	b := e.create(sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/v", Volume: "beside-a-name"}}})
+	b.write("/file", "from before the name")
+	require.NoError(e, b.SetPersistence(e.ctx, sandbox.Filesystem, "named-later"))
+	other := e.plain()
+	require.ErrorIs(e, other.SetPersistence(e.ctx, sandbox.Filesystem, "named-later"), sandbox.ErrInUse)
+	require.ErrorIs(e, b.SetPersistence(e.ctx, sandbox.Filesystem, "another"), sandbox.ErrInvalid)
+	require.ErrorIs(e, b.SetPersistence(e.ctx, sandbox.Directory, ""), sandbox.ErrInvalid)
+	require.NoError(e, b.Pause(e.ctx))
+
+	b = e.resume(e.manager, "named-later", sandbox.Spec{})
+	require.NoError(e, b.SetPersistence(e.ctx, sandbox.Ephemeral, ""))
+	_, err := e.manager.Collect(e.ctx)
+	require.NoError(e, err)
+	assert.Equal(e, "from before the name", e.create(sandbox.Spec{From: b.snapshot(sandbox.SnapshotOptions{})}).read("/file"))
+	b.write("/v/file", "kept")
+	require.NoError(e, b.Close())
+	_, err = e.manager.Resume(e.ctx, "named-later", sandbox.Spec{})
+	require.ErrorIs(e, err, sandbox.ErrNotFound)
+	require.NoError(e, other.Mount(e.ctx, sandbox.Mount{Path: "/v", Volume: "beside-a-name"}))
+	assert.Equal(e, "kept", other.read("/v/file"))
+	require.NoError(e, errors.Join(other.Close(), e.manager.RemoveVolume(e.ctx, "beside-a-name")))
 }

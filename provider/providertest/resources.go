@@ -90,7 +90,7 @@ func resize(e *env) {
 		processors := b.number(guest("nproc"))
 		b.resize(sandbox.Limits{CPUs: 0.25})
 		assert.Equal(e, 1, b.number(guest("nproc")))
-		assert.Less(e, b.number(guest("burn", "1000")), 60)
+		b.assertThrottled()
 		b.resize(sandbox.Limits{CPUs: sandbox.DefaultLimits().CPUs})
 		assert.Equal(e, processors, b.number(guest("nproc")))
 	}

@@ -111,17 +111,11 @@ func xattr(args []string) error {
 	return say(fmt.Sprintf("%x", value[:n]))
 }
 
-// burn spins for some milliseconds, and says what percentage of a CPU it got.
+// burn spins for some milliseconds.
 func burn(args []string) error {
-	used := func() time.Duration {
-		var usage unix.Rusage
-		_ = unix.Getrusage(unix.RUSAGE_SELF, &usage)
-		return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+	for began := time.Now(); time.Since(began) < time.Duration(number(args[0]))*time.Millisecond; { //nolint:revive // that is the point
 	}
-	began, before := time.Now(), used()
-	for time.Since(began) < time.Duration(number(args[0]))*time.Millisecond { //nolint:revive // that is the point
-	}
-	return say(int(100 * (used() - before) / time.Since(began)))
+	return nil
 }
 
 // fork starts up to n processes, says how many it could, and ends them.

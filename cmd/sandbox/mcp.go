@@ -1,0 +1,110 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
+	"github.com/spf13/cobra"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/specfile"
+	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/server/mcp"
+)
+
+type mcpFlags struct {
+	sandboxFlags
+	maxOutput     specfile.Size
+	maxTimeout    specfile.Duration
+	keepSnapshots bool
+}
+
+func mcpCommand() *cobra.Command {
+	var f mcpFlags
+	cmd := &cobra.Command{
+		Use: "mcp [flags]", Short: "Give a model a sandbox, as an MCP server on standard I/O", Args: cobra.NoArgs,
+		Long: "Serve one sandbox over the Model Context Protocol, until the input ends or a signal comes.\n" +
+			"The flags decide all that the sandbox may do; the model can change none of it.",
+		Example: "  sandbox mcp --workspace . --allow mirror.example --patch changes.patch",
+		RunE:    func(cmd *cobra.Command, _ []string) error { return f.serve(cmd.Context()) },
+	}
+	flags := cmd.Flags()
+	flags.SortFlags = false
+	f.register(flags)
+	flags.Lookup("apply").Usage = "make those changes in the checkout, when the client leaves"
+	flags.Var(text{&f.maxOutput}, "max-output", "cut the text of a reply to `SIZE` (default 32KiB)")
+	flags.Var(text{&f.maxTimeout}, "max-timeout", "let no command or cell run for longer than `TIME` (default 10m)")
+	flags.BoolVar(&f.keepSnapshots, "keep-snapshots", false, "leave the model's snapshots in the store at the end")
+	return cmd
+}
+
+func (f *mcpFlags) serve(ctx context.Context) (err error) {
+	switch {
+	case f.workspace.patch == "-" || f.bundle == "-":
+		return errors.New("standard output carries the protocol; give --patch and --audit-bundle a file")
+	case f.maxOutput != 0 && (f.maxOutput < 1<<10 || f.maxOutput > 1<<20):
+		return errors.New("--max-output: give a size from 1KiB to 1MiB")
+	}
+	spec, err := f.build()
+	if err != nil {
+		return err
+	}
+	// Signals stay caught to the end, since a client sends one soon after it leaves.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	serving, stop := signal.NotifyContext(ctx, forwarded...)
+	defer stop()
+	denials := new(mcp.Denials)
+	m, err := openManager(serving, denials.Record)
+	if err != nil {
+		return err
+	}
+	defer func() { err = cmp.Or(m.Close(), err) }()
+	sb, err := createOrResume(serving, m, spec, f.workspace.dir != "")
+	if err != nil {
+		return err
+	}
+	server := mcp.New(sb, mcp.Options{MaxOutput: int(f.maxOutput), MaxTimeout: time.Duration(f.maxTimeout), Denials: denials})
+	defer func() {
+		err = errors.Join(err, f.end(ctx, m, server.Sandbox(), server.EarlierLogs()...), f.removeSnapshots(ctx, m, server))
+	}()
+	if err := f.workspace.mount(serving, sb); err != nil {
+		return err
+	}
+	// Even an empty policy gets a gateway, which learns the names of the hosts that it denies.
+	if sb.Info().Capabilities.Has(provider.Egress) {
+		if err := sb.SetEgress(serving, spec.Egress); err != nil {
+			return err
+		}
+	}
+
+	var outcome sandbox.Result
+	if err = server.Run(serving, &sdk.StdioTransport{}); serving.Err() != nil {
+		err = nil
+	}
+	if err != nil {
+		outcome.ExitCode = exitFailed // so that the changes are kept, and not applied
+	}
+	return errors.Join(err, f.workspace.takeOut(ctx, server.Sandbox(), outcome))
+}
+
+func (f *mcpFlags) removeSnapshots(ctx context.Context, m *sandbox.Manager, server *mcp.Server) error {
+	if f.keepSnapshots {
+		return nil
+	}
+	store, err := m.Snapshots()
+	if err != nil {
+		return err
+	}
+	for _, id := range server.Snapshots() {
+		if failure := store.Remove(ctx, id); !errors.Is(failure, sandbox.ErrNotFound) {
+			err = errors.Join(err, failure)
+		}
+	}
+	return err
+}

@@ -1,0 +1,115 @@
+package e2b_test
+
+import (
+	"bytes"
+	"compress/gzip"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/server/e2b"
+)
+
+func TestEachTenantHasItsOwnLimits(t *testing.T) {
+	f := newFixture(t, func(o *e2b.Options) { o.Limits = e2b.Limits{Sandboxes: 2, Snapshots: 1, Volumes: 1, Upload: 1000} })
+	var creations sync.WaitGroup
+	for range 4 {
+		creations.Go(func() {
+			f.ask("POST /sandboxes", `{"templateID": "base"}`, "X-Api-Key", aliceKey, "Idempotency-Key", "once").must(t, http.StatusCreated)
+		})
+	}
+	creations.Wait()
+	b := f.create(aliceKey, "")
+	f.as(aliceKey, "POST /sandboxes", `{"templateID": "base"}`).must(t, http.StatusTooManyRequests)
+	f.as(aliceKey, "POST /sandboxes/"+b.ID+"/fork", "").must(t, http.StatusBadRequest)
+	f.create(bobKey, "")
+
+	first := f.as(aliceKey, "GET /v2/sandboxes?limit=1", "")
+	second := f.as(aliceKey, "GET /v2/sandboxes?limit=1&nextToken="+first.header.Get("X-Next-Token"), "")
+	assert.Contains(t, first.text, b.ID)
+	assert.NotContains(t, second.text, b.ID)
+	assert.Contains(t, second.text, "sandboxID")
+	assert.Empty(t, second.header.Get("X-Next-Token"))
+
+	for i, name := range []string{"one", "one", "two"} {
+		f.as(aliceKey, "POST /sandboxes/"+b.ID+"/snapshots", fmt.Sprintf(`{"name": %q, "memory": false}`, name)).must(t, []int{201, 201, 429}[i])
+		f.as(aliceKey, "POST /volumes", fmt.Sprintf(`{"name": %q}`, name)).must(t, []int{201, 409, 429}[i])
+	}
+
+	b.call("POST /files?path=/file", "old").must(t, http.StatusOK)
+	var packed bytes.Buffer
+	w := gzip.NewWriter(&packed)
+	_, _ = w.Write(make([]byte, 100_000))
+	require.NoError(t, w.Close())
+	b.call("POST /files?path=/file", strings.Repeat("x", 1001)).must(t, http.StatusRequestEntityTooLarge)
+	b.call("POST /files?path=/file", packed.String(), "Content-Encoding", "gzip").must(t, http.StatusRequestEntityTooLarge)
+	b.call("POST /files?path=/file", "--b\r\nContent-Disposition: form-data; name=file\r\n\r\ncut", "Content-Type", "multipart/form-data; boundary=b").must(t, http.StatusBadRequest)
+	assert.Equal(t, "old", b.call("GET /files?path=/file", "").text)
+}
+
+func TestTooManyRequestsAreRefused(t *testing.T) {
+	f := newFixture(t, func(o *e2b.Options) { o.Limits.Requests = 2 })
+	refused := f.as(aliceKey, "GET /volumes", "")
+	for refused.status == http.StatusOK {
+		refused = f.as(aliceKey, "GET /volumes", "")
+	}
+	assert.Equal(t, "1", refused.must(t, http.StatusTooManyRequests).header.Get("Retry-After"))
+	f.as(bobKey, "GET /volumes", "").must(t, http.StatusOK)
+}
+
+func TestAShutdownPausesAndARestartFindsOnTheTaggedEngine(t *testing.T) {
+	f := newFixture(t, nil)
+	b, killed := f.create(aliceKey, ""), f.create(aliceKey, "")
+	b.call("POST /files?path=/file", "kept").must(t, http.StatusOK)
+	f.as(aliceKey, "DELETE /sandboxes/"+killed.ID, "").must(t, http.StatusNoContent)
+	_, err := e2b.New(t.Context(), f.manager, f.opts)
+	require.ErrorIs(t, err, sandbox.ErrInUse)
+
+	stalled, feed := io.Pipe()
+	var client sync.WaitGroup
+	client.Go(func() {
+		if response, err := f.web.Client().Do(f.request("POST /files?path=/file", stalled, "E2b-Sandbox-Id", b.ID, "X-Access-Token", b.Access)); err == nil {
+			assert.NotEqual(t, http.StatusOK, response.StatusCode)
+			response.Body.Close()
+		}
+	})
+	_, err = feed.Write(make([]byte, 16<<20)) // more than the sockets hold, so it is being read
+	require.NoError(t, err)
+	require.NoError(t, f.server.Shutdown(t.Context()))
+	feed.Close()
+	client.Wait()
+	f.web.Close()
+
+	f.start()
+	listed := f.as(aliceKey, "GET /v2/sandboxes?state=paused", "").text
+	assert.Contains(t, listed, b.ID)
+	assert.NotContains(t, listed, killed.ID)
+	b.call("GET /health", "").must(t, http.StatusBadGateway)
+	f.as(aliceKey, "POST /sandboxes/"+b.ID+"/pause", "").must(t, http.StatusConflict)
+	f.as(aliceKey, "POST /sandboxes/"+b.ID+"/connect", "").must(t, http.StatusCreated)
+	assert.Equal(t, "kept", b.call("GET /files?path=/file", "").text)
+	assert.Contains(t, b.call("POST /filesystem.Filesystem/ListDir", `{"path": "/"}`).text, `"name":"file"`)
+}
+
+func TestBadOptionsAreNamed(t *testing.T) {
+	f := newFixture(t, nil)
+	for complaint, spoil := range map[string]func(*e2b.Options){
+		"no API key":     func(o *e2b.Options) { o.Keys = nil },
+		"at least 16":    func(o *e2b.Options) { o.Keys = map[string]string{"a": ""} },
+		"the same API":   func(o *e2b.Options) { o.Keys = map[string]string{"a": aliceKey, "b": aliceKey} },
+		`template "bad"`: func(o *e2b.Options) { o.Templates = map[string]e2b.Template{"bad": {}} },
+	} {
+		opts := f.opts
+		opts.Dir = t.TempDir()
+		spoil(&opts)
+		_, err := e2b.New(t.Context(), f.manager, opts)
+		assert.ErrorContains(t, err, complaint)
+	}
+}

@@ -1,0 +1,104 @@
+package e2b
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/egress"
+)
+
+// Options are what a server's operator decides.
+type Options struct {
+	// Dir is a private directory, for one server at a time. It holds each sandbox's
+	// tokens and metadata. Keep it where no guest is shown it, as inside the state directory.
+	Dir string
+	// Keys holds each tenant's API key, by the name of its namespace. See [NewKey].
+	Keys map[string]string
+	// Templates are all that a client can start, by name. E2B's SDKs ask for "base" and "code-interpreter-v1".
+	Templates map[string]Template
+
+	// Domain, which may have a port, is where guests' ports are served, as PORT-ID.Domain.
+	// All those names must lead to this server. The default is "localhost".
+	Domain string
+	// PublicPorts serves them without the sandbox's traffic token, as E2B does, unless the
+	// client says otherwise. Without it, a client has to ask for that.
+	PublicPorts bool
+
+	// Ceiling is what a client may ask for beyond its template.
+	Ceiling Ceiling
+	Limits  Limits
+}
+
+// A Template is a kind of sandbox.
+type Template struct {
+	// Spec has no name, volume or timeout, which are the client's. Its Egress is also the most
+	// that a client may ask for. A zero Persistence is as much as the engine can keep.
+	Spec sandbox.Spec
+	// Pool, if it has a Min or a Max, keeps sandboxes warm. Its Spec is ignored.
+	Pool sandbox.PoolConfig
+}
+
+// A Ceiling adds to what each template allows. The manager's own still holds.
+type Ceiling struct {
+	// Allow and AllowAll are the hosts that a client may name, as in an [egress.Policy].
+	Allow    []string
+	AllowAll bool
+	// Memory, in bytes, and CPUs are the most that it may ask for.
+	Memory int64
+	CPUs   float64
+}
+
+// Limits bound each tenant. A zero field has its default.
+type Limits struct {
+	// Sandboxes counts the paused ones too. The default is 100, as it is for Snapshots and Volumes.
+	Sandboxes, Snapshots, Volumes int
+	// Timeout is the longest that a client may set. The default is 24 hours.
+	Timeout time.Duration
+	// Upload bounds the bytes of files in one request. The default is 1 GiB.
+	Upload int64
+	// Requests bounds those in a second, and also those in progress. The default is 1,000.
+	// A guest's ports have as many again.
+	Requests int
+}
+
+const minKey = 16
+
+// NewKey returns a random API key, in the form that every SDK takes.
+func NewKey() string {
+	var random [20]byte
+	rand.Read(random[:])
+	return fmt.Sprintf("e2b_%x", random)
+}
+
+func (o Options) withDefaults() (Options, error) {
+	l := &o.Limits
+	l.Sandboxes, l.Snapshots, l.Volumes = cmp.Or(l.Sandboxes, 100), cmp.Or(l.Snapshots, 100), cmp.Or(l.Volumes, 100)
+	l.Timeout, l.Upload, l.Requests = cmp.Or(l.Timeout, 24*time.Hour), cmp.Or(l.Upload, 1<<30), cmp.Or(l.Requests, 1000)
+	o.Domain = strings.ToLower(cmp.Or(o.Domain, "localhost"))
+	switch keys := slices.Sorted(maps.Values(o.Keys)); {
+	case o.Dir == "":
+		return o, errors.New("no Dir")
+	case len(o.Templates) == 0:
+		return o, errors.New("no templates")
+	case len(keys) == 0:
+		return o, errors.New("no API key")
+	case slices.ContainsFunc(keys, func(key string) bool { return len(key) < minKey }):
+		return o, fmt.Errorf("an API key must have at least %d characters", minKey)
+	case len(slices.Compact(keys)) < len(o.Keys):
+		return o, errors.New("two tenants have the same API key")
+	case strings.ContainsAny(o.Domain, "/ @"):
+		return o, fmt.Errorf("the domain %q must be a host's name, with or without a port", o.Domain)
+	case min(l.Sandboxes, l.Snapshots, l.Volumes, l.Requests) < 0 || l.Timeout < 0 || l.Upload < 0:
+		return o, errors.New("a limit is negative")
+	}
+	return o, o.Ceiling.policy().Check()
+}
+
+func (c Ceiling) policy() egress.Policy { return egress.Policy{Allow: c.Allow, AllowAll: c.AllowAll} }

@@ -1,0 +1,87 @@
+package e2b
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/gofrs/flock"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/state"
+)
+
+// records are what the API says of each thing beyond what the manager keeps, one file to each.
+type records struct {
+	dir  string
+	lock *flock.Flock
+}
+
+func openRecords(dir string) (*records, error) {
+	dir, err := state.Claim(dir, "sandbox e2b 1")
+	if err != nil {
+		return nil, err
+	}
+	lock, err := hostfs.TryLock(filepath.Join(dir, "lock"))
+	if lock == nil && err == nil {
+		err = fmt.Errorf("%s is %w by another server", dir, sandbox.ErrInUse)
+	}
+	return &records{dir, lock}, err
+}
+
+func (r *records) close() error { return r.lock.Close() }
+
+// A shelf holds one tenant's records of one kind.
+type shelf[T any] string
+
+func shelfOf[T any](s *Server, t *tenant, kind string) shelf[T] {
+	return shelf[T](filepath.Join(s.records.dir, catalog.FileName("in", t.name), kind))
+}
+
+func (s shelf[T]) path(name string) string {
+	return filepath.Join(string(s), catalog.FileName("of", name)+".json")
+}
+
+func (s shelf[T]) put(name string, record T) error {
+	text, err := json.Marshal(record)
+	if err := errors.Join(err, os.MkdirAll(string(s), 0o700)); err != nil {
+		return err
+	}
+	return hostfs.WriteDurably(s.path(name), text)
+}
+
+func (s shelf[T]) remove(name string) error {
+	if err := os.Remove(s.path(name)); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return nil
+}
+
+func (s shelf[T]) all() (records []T, _ error) {
+	entries, err := os.ReadDir(string(s))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	for _, entry := range entries {
+		if !strings.HasSuffix(entry.Name(), ".json") {
+			continue
+		}
+		var record T
+		path := filepath.Join(string(s), entry.Name())
+		text, err := os.ReadFile(path)
+		if err == nil {
+			err = json.Unmarshal(text, &record)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("the record %s cannot be read: %v", path, err) //nolint:errorlint // it is not the client's fault
+		}
+		records = append(records, record)
+	}
+	return records, err
+}

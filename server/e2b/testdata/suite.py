@@ -1,0 +1,129 @@
+"""Drives the server with E2B's Python SDKs. Both of their URLs must be on loopback."""
+
+import asyncio
+import base64
+import os
+import time
+import unittest
+import urllib.request
+
+import e2b
+import e2b_code_interpreter
+
+assert os.environ["E2B_API_URL"].startswith("http://127.0.0.1:")
+assert os.environ["E2B_SANDBOX_URL"] == os.environ["E2B_API_URL"]
+
+
+def until(done):
+    while not done():
+        time.sleep(0.02)
+
+
+class Suite(unittest.TestCase):
+    def start(self, **options):
+        sb = e2b.Sandbox.create(**options)
+        self.addCleanup(sb.kill)
+        return sb
+
+    def test_commands_and_terminals(self):
+        sb = self.start(envs={"A": "one"})
+        self.assertEqual(sb.commands.run("echo $A $PWD").stdout, "one /home/user\n")
+        with self.assertRaises(e2b.CommandExitException) as caught:
+            sb.commands.run("exit 3")
+        self.assertEqual(caught.exception.exit_code, 3)
+        with self.assertRaises(e2b.TimeoutException):
+            sb.commands.run("sleep 600", timeout=0.3)
+
+        cat = sb.commands.run("cat", background=True, stdin=True)
+        self.assertIn(cat.pid, [p.pid for p in sb.commands.list()])
+        sb.commands.send_stdin(cat.pid, "é")
+        sb.commands.close_stdin(cat.pid)
+        self.assertEqual(cat.wait().stdout, "é")
+
+        terminal, screen = sb.pty.create(e2b.PtySize(rows=33, cols=101)), []
+        sb.pty.send_stdin(terminal.pid, b"stty size; exit\n")
+        terminal.wait(on_pty=screen.append)
+        self.assertIn(b"33 101", b"".join(screen))
+
+        sleeper = sb.commands.run("sleep 600", background=True)
+        sb.kill()
+        with self.assertRaisesRegex(e2b.SandboxException, "killed"):
+            sleeper.wait()
+
+    def test_files(self):
+        sb = self.start()
+        watch, events = sb.files.watch_dir("/home/user"), []
+        sb.files.write("data", b"\x00\xff")
+        sb.files.write_files([{"path": "d/one", "data": "1"}, {"path": "d/e/two", "data": ""}])
+        until(lambda: events.extend(watch.get_new_events()) or any(e.type == e2b.FilesystemEventType.WRITE for e in events))
+        watch.stop()
+        self.assertEqual(sb.files.read("data", format="bytes"), b"\x00\xff")
+        self.assertEqual([e.name for e in sb.files.list("d", depth=2)], ["e", "two", "one"])
+        self.assertEqual(sb.files.get_info("d").type, e2b.FileType.DIR)
+        with urllib.request.urlopen(sb.download_url("d/one")) as response:
+            self.assertEqual(response.read(), b"1")
+        sb.files.remove("d")
+        with self.assertRaises(e2b.NotFoundException):
+            sb.files.read("d/one")
+
+    def test_lifecycle(self):
+        sb = self.start(metadata={"suite": "python"}, timeout=600)
+        sleeper = sb.commands.run("sleep 600", background=True)
+        sleeper.disconnect()
+        sb.pause()
+        listed = e2b.Sandbox.list(query=e2b.SandboxQuery(metadata={"suite": "python"})).next_items()
+        self.assertEqual([(info.sandbox_id, info.state) for info in listed], [(sb.sandbox_id, e2b.SandboxState.PAUSED)])
+        sb = e2b.Sandbox.connect(sb.sandbox_id)
+        sb.set_timeout(900)
+        self.assertEqual(sb.get_info().metadata, {"suite": "python"})
+        self.assertGreater(sb.get_metrics()[0].mem_total, 0)
+        (fork,) = sb.fork()
+        self.addCleanup(fork.kill)
+        self.assertTrue(fork.commands.kill(sleeper.pid))
+        snapshot = sb.create_snapshot()
+        self.assertEqual([s.snapshot_id for s in sb.list_snapshots().next_items()], [snapshot.snapshot_id])
+        self.assertTrue(e2b.Sandbox.delete_snapshot(snapshot.snapshot_id))
+
+    def test_asynchronously(self):
+        async def use():
+            async with await e2b_code_interpreter.AsyncSandbox.create() as sb:
+                seen = asyncio.Event()
+                await sb.files.watch_dir("/tmp", lambda _: seen.set())
+                context = await sb.create_code_context(cwd="/tmp")
+                cell = await sb.run_code("import os; open('f', 'w').close(); os.environ['B']", context=context, envs={"B": "b"})
+                await seen.wait()
+                return cell.text
+
+        self.assertEqual(asyncio.run(use()), "'b'")
+
+
+class Analysis(unittest.TestCase):
+    """The server is restarted between these two."""
+
+    def test_before(self):
+        sb = e2b_code_interpreter.Sandbox.create(metadata={"suite": "analysis"})
+        sb.files.write("sales.csv", "region,amount\nnorth,10\nsouth,5\nnorth,7\n")
+        self.assertIsNone(sb.run_code("import pandas as pd; sales = pd.read_csv('sales.csv')").error)
+        table = sb.run_code("totals = sales.groupby('region').sum(); totals").results[0]
+        self.assertEqual(table.data, {"region": ["north", "south"], "amount": [17, 5]})
+        plot = sb.run_code("import matplotlib.pyplot as plt; totals.plot.bar(); plt.show()").results[0]
+        self.assertTrue(base64.b64decode(plot.png).startswith(b"\x89PNG"))
+        with self.assertRaises(e2b.TimeoutException):
+            sb.run_code("turns = 0\nwhile True: turns += 1", timeout=1)
+        self.assertEqual(sb.run_code("turns > 0").text, "True")
+        sb.pause()
+        e2b.Sandbox.create(metadata={"suite": "left running"}).commands.run("sleep 3600", background=True, timeout=0)
+
+    def test_after(self):
+        def find(name):
+            (info,) = e2b.Sandbox.list(query=e2b.SandboxQuery(metadata={"suite": name})).next_items()
+            self.assertEqual(info.state, e2b.SandboxState.PAUSED)
+            sb = e2b_code_interpreter.Sandbox.connect(info.sandbox_id)
+            self.addCleanup(sb.kill)
+            return sb
+
+        self.assertEqual(find("analysis").run_code("int(totals.amount.sum()), turns > 0").text, "(22, True)")
+        self.assertEqual([p.args[-1] for p in find("left running").commands.list()], ["sleep 3600"])
+
+
+unittest.main()
