@@ -27,8 +27,9 @@ type cell struct {
 
 	execution      Execution
 	stdout, stderr transcript
-	resultBytes    int
-	hasMain        bool
+	// results and resultBytes count those that are kept, besides the main one.
+	results, resultBytes int
+	hasMain              bool
 }
 
 func (c *cell) print(isStderr bool, data []byte) {
@@ -77,9 +78,13 @@ func (c *cell) addResult(body []byte) error {
 	c.hasMain = c.hasMain || result.IsMain
 
 	cost := len(body) + 16*len(sent.Table)
-	if result.IsMain || len(c.execution.Results) < maxResults && c.resultBytes+cost <= maxResultBytes {
-		c.execution.Results, c.resultBytes = append(c.execution.Results, result), c.resultBytes+cost
-	} else {
+	switch {
+	case result.IsMain:
+		c.execution.Results = append(c.execution.Results, result)
+	case c.results < maxResults && c.resultBytes+cost <= maxResultBytes:
+		c.execution.Results = append(c.execution.Results, result)
+		c.results, c.resultBytes = c.results+1, c.resultBytes+cost
+	default:
 		c.execution.ResultsDropped++
 	}
 	if c.opts.OnResult != nil && !c.isMuted() {

@@ -184,3 +184,46 @@ func TestLostKernels(t *testing.T) {
 		assertLost(t, (<-ended).err, "did not stop")
 	})
 }
+
+func TestACellIsDeclaredAsItsUser(t *testing.T) {
+	t.Parallel()
+	cfg, users := exampletest.Config(t), make(chan string, 3)
+	cfg.Decide = func(_ context.Context, _ sandbox.Listing, action audit.Action) error {
+		if slices.Contains(action.Args, "'who'") {
+			users <- action.User
+		}
+		return nil
+	}
+	sb := create(t, open(t, cfg), sandbox.Spec{})
+	py := start(t, sb, interpreter.Options{Name: "main", User: "root"})
+	py.run(t, "'who'")
+	reopen(t, sb, "main").run(t, "'who'")
+	assert.Equal(t, []string{"root", "root"}, []string{<-users, <-users})
+
+	require.NoError(t, py.Close(t.Context()))
+	start(t, sb, interpreter.Options{Name: "main"})
+	_, err := py.Run(t.Context(), "'who'", interpreter.RunOptions{})
+	assert.ErrorIs(t, err, sandbox.ErrNotFound, "the name has gone to another user's context")
+}
+
+func TestATimeoutHoldsWhileAKernelReadsSlowly(t *testing.T) {
+	t.Parallel()
+	py := start(t, create(t, open(t, exampletest.Config(t)), sandbox.Spec{}), interpreter.Options{})
+	py.run(t, `import os, threading, time
+channel = display.__self__._channel
+source, (slow, sink), marker = os.dup(channel._input), os.pipe(), channel._marker
+time.sleep(0.2)
+os.dup2(slow, channel._input)
+def trickle():
+    while channel._marker == marker: time.sleep(0.01)  # a read of the old pipe is under way
+    while data := os.read(source, 32768):
+        os.write(sink, data)
+        time.sleep(len(data) / 32768)
+threading.Thread(target=trickle).start()`)
+	began := time.Now()
+	// That is 3 MB in JSON, which the kernel would take in over a minute.
+	_, err := py.Run(t.Context(), "#"+strings.Repeat("\x01", 500<<10), interpreter.RunOptions{Timeout: 2 * time.Second})
+	assert.ErrorIs(t, err, interpreter.ErrRestarted)
+	assert.NotContains(t, fmt.Sprint(err), "did not start")
+	assert.Less(t, time.Since(began), 30*time.Second)
+}

@@ -53,6 +53,7 @@ type Info struct {
 type Context struct {
 	sb   sandbox.Sandbox
 	info Info
+	user string
 }
 
 // Start makes a context, and returns once it is ready. A name that is taken gives
@@ -67,7 +68,7 @@ func Start(ctx context.Context, sb sandbox.Sandbox, opts Options) (_ *Context, e
 	if err := s.check(); err != nil {
 		return nil, fmt.Errorf("interpreter: %w", err)
 	}
-	c := &Context{sb, s.Info}
+	c := &Context{sb, s.Info, s.User}
 	defer c.explain(&err)
 	q := join(sb, s.ID)
 	defer q.leave()
@@ -101,27 +102,34 @@ func (c *Context) mustBeNew(ctx context.Context) error {
 
 // List describes the contexts in a sandbox, by id, whichever process started them.
 func List(ctx context.Context, sb sandbox.Sandbox) ([]Info, error) {
+	found, err := listSettings(ctx, sb)
+	var all []Info
+	for _, id := range slices.Sorted(maps.Keys(found)) {
+		all = append(all, found[id].Info)
+	}
+	return all, err
+}
+
+func listSettings(ctx context.Context, sb sandbox.Sandbox) (map[string]settings, error) {
 	found := inUse(sb) // one of these has no kernel for the moment that it is restarted
 	kernels, err := listKernels(ctx, sb)
 	if err != nil {
 		return nil, fmt.Errorf("list interpreters: %w", err)
 	}
 	for id, k := range kernels {
-		found[id] = k.Info
+		found[id] = k.settings
 	}
-	return slices.SortedFunc(maps.Values(found), func(a, b Info) int { return strings.Compare(a.ID, b.ID) }), nil
+	return found, nil
 }
 
 // Open returns a context that was started before, or [sandbox.ErrNotFound].
 func Open(ctx context.Context, sb sandbox.Sandbox, id string) (*Context, error) {
-	all, err := List(ctx, sb)
+	found, err := listSettings(ctx, sb)
 	if err != nil {
 		return nil, err
 	}
-	for _, info := range all {
-		if info.ID == id {
-			return &Context{sb, info}, nil
-		}
+	if s, ok := found[id]; ok {
+		return &Context{sb, s.Info, s.User}, nil
 	}
 	return nil, fmt.Errorf("interpreter %.128q: %w", id, sandbox.ErrNotFound)
 }
@@ -160,7 +168,7 @@ func (c *Context) Interrupt(ctx context.Context) (err error) {
 // options. Cells that are running or waiting get [ErrRestarted].
 func (c *Context) Restart(ctx context.Context) error {
 	return c.preempt(ctx, ErrRestarted, func(q *queue, k kernel) error {
-		q.current.Store(&k.Info)
+		q.current.Store(&k.settings)
 		if err := k.kill(ctx); err != nil {
 			return err
 		}

@@ -143,7 +143,9 @@ func (k kernel) attach(ctx context.Context, stdout, stderr io.Writer) (*sandbox.
 
 // kill also waits, which takes the kernel off the list of processes.
 func (k kernel) kill(ctx context.Context) error {
-	p, err := k.attach(ctx, io.Discard, io.Discard)
+	attaching, cancel := context.WithTimeout(ctx, launchTimeout) // ctx may never end, nor the guest answer
+	defer cancel()
+	p, err := k.attach(attaching, io.Discard, io.Discard)
 	if errors.Is(err, sandbox.ErrNoProcess) {
 		return nil
 	}

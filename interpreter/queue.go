@@ -17,7 +17,7 @@ type queue struct {
 	// interrupts go to that call, which answers once the kernel is idle.
 	interrupts chan chan<- error
 	// current describes the context while that call may be replacing its kernel.
-	current atomic.Pointer[Info]
+	current atomic.Pointer[settings]
 
 	// The lock of queues guards these.
 	calls      int
@@ -83,13 +83,13 @@ func (q *queue) dismiss(cause error) {
 	q.welcome, q.endWelcome = context.WithCancelCause(context.Background())
 }
 
-func inUse(sb sandbox.Sandbox) map[string]Info {
-	id, found := sb.Info().ID, map[string]Info{}
+func inUse(sb sandbox.Sandbox) map[string]settings {
+	id, found := sb.Info().ID, map[string]settings{}
 	queues.Lock()
 	defer queues.Unlock()
 	for key, q := range queues.all {
-		if info := q.current.Load(); key.sandbox == id && info != nil {
-			found[info.ID] = *info
+		if s := q.current.Load(); key.sandbox == id && s != nil {
+			found[s.ID] = *s
 		}
 	}
 	return found

@@ -80,13 +80,14 @@ func checkCell(code string, opts RunOptions) error {
 
 // declare puts a cell through the sandbox's gate and into its log, which see a command's
 // arguments but not its input. The command does nothing, so an image need not have it.
+// It runs as the context's user, since env can make it any program.
 func (c *Context) declare(ctx context.Context, code string, env map[string]string) error {
 	args := []string{"true", string(c.info.Language), c.info.ID}
 	for len(code) > maxArgument {
 		piece := wholeRunes(code, maxArgument)
 		args, code = append(args, piece), code[len(piece):]
 	}
-	_, err := c.sb.Exec(ctx, sandbox.Cmd{Args: append(args, code), Env: env, Dir: "/", MaxCapture: 1, Timeout: launchTimeout})
+	_, err := c.sb.Exec(ctx, sandbox.Cmd{Args: append(args, code), Env: env, Dir: "/", User: c.user, MaxCapture: 1, Timeout: launchTimeout})
 	if errors.Is(err, sandbox.ErrCommandNotFound) && !errors.Is(err, sandbox.ErrRefused) {
 		return nil
 	}

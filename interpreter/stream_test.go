@@ -83,3 +83,12 @@ func TestResultsAreBoundedTogether(t *testing.T) {
 	}
 	assert.Equal(t, []int{3, 1}, []int{len(c.finish().Results), c.finish().ResultsDropped})
 }
+
+func TestTheMainResultTakesNoRoomFromOthers(t *testing.T) {
+	c := listening().cell
+	require.NoError(t, c.record("result", []byte(`{"isMain": true}`)))
+	for range 257 {
+		require.NoError(t, c.record("result", []byte(`{}`)))
+	}
+	assert.Equal(t, []int{257, 1}, []int{len(c.finish().Results), c.finish().ResultsDropped})
+}

@@ -80,7 +80,10 @@ func (c *Context) converse(ctx context.Context, q *queue, speak func(*talk) erro
 	if err != nil {
 		return err
 	}
-	q.current.Store(&k.Info)
+	if k.Language != c.info.Language || k.User != c.user { // which is what the gate was told
+		return fmt.Errorf("it was closed, and another has its name: %w", sandbox.ErrNotFound)
+	}
+	q.current.Store(&k.settings)
 	t := newTalk(k.Language)
 	p, err := k.attach(ctx, t.writerFor(t.stdout), t.writerFor(t.stderr))
 	if err != nil {
@@ -160,6 +163,12 @@ func (t *talk) send(ctx context.Context, r request) {
 		if err != nil {
 			t.hurry()
 			return
+		}
+		// A kernel that takes each piece just in time must not hold a caller who has given up.
+		if len(piece) == requestPiece && (ctx.Err() != nil || t.ticket.Err() != nil) {
+			if t.hurry(); t.isLate() {
+				return
+			}
 		}
 	}
 }
