@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"errors"
@@ -84,7 +85,7 @@ func (f *mcpFlags) serve(ctx context.Context) (err error) {
 	}
 
 	var outcome sandbox.Result
-	if err = server.Run(serving, &sdk.StdioTransport{}); serving.Err() != nil {
+	if err = server.Run(serving, &sdk.IOTransport{Reader: os.Stdin, Writer: replyWriter{serving}}); serving.Err() != nil {
 		err = nil
 	}
 	if err != nil {
@@ -92,6 +93,31 @@ func (f *mcpFlags) serve(ctx context.Context) (err error) {
 	}
 	return errors.Join(err, f.workspace.takeOut(ctx, server.Sandbox(), outcome))
 }
+
+// A replyWriter is standard output until serving ends. A client that has stopped reading
+// would otherwise keep the server from ending, and the changes from being taken out.
+type replyWriter struct{ serving context.Context }
+
+func (w replyWriter) Write(data []byte) (int, error) {
+	if err := w.serving.Err(); err != nil {
+		return 0, err
+	}
+	var n int
+	kept, written := bytes.Clone(data), make(chan error, 1) // the write may outlast this call
+	go func() {
+		var err error
+		n, err = os.Stdout.Write(kept)
+		written <- err
+	}()
+	select {
+	case err := <-written:
+		return n, err
+	case <-w.serving.Done():
+		return 0, w.serving.Err()
+	}
+}
+
+func (replyWriter) Close() error { return nil }
 
 func (f *mcpFlags) removeSnapshots(ctx context.Context, m *sandbox.Manager, server *mcp.Server) error {
 	if f.keepSnapshots {

@@ -3,11 +3,13 @@
 package main
 
 import (
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"syscall"
 	"testing"
+	"time"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 	"github.com/stretchr/testify/assert"
@@ -33,7 +35,7 @@ func TestMCPWithTheTypeScriptClient(t *testing.T) {
 	client := exec.CommandContext(t.Context(), testenv.Tool(t, "node"), "testdata/mcp-client.cjs",
 		filepath.Join(bin, "sandbox"), "mcp", "--provider=gvisor", "--image=dir:"+testenv.Image(t, "interpreter"), "--user=user",
 		"--name=agent", "--workspace", checkout, "--patch", patch, "--audit-bundle", bundle)
-	client.Env = append([]string{"NODE_PATH=" + testenv.NodePath(t, "@modelcontextprotocol/sdk")}, u.env...)
+	client.Env = append([]string{"NODE_PATH=" + testenv.SDK(t, "node_modules")}, u.env...)
 	output, err := client.CombinedOutput()
 	require.NoError(t, err, string(output))
 
@@ -78,6 +80,29 @@ func TestMCPFinishesInTheMiddleOfACall(t *testing.T) {
 		assert.Zero(t, statusOf(server), ending)
 		assert.Equal(t, "second\n", notes(), ending)
 	}
+}
+
+func TestMCPFinishesThoughNobodyReadsItsReply(t *testing.T) {
+	checkout, notes := checkoutWithNotes(t)
+	server := newUser(t).command("mcp", "--provider=gvisor", "--workspace", checkout, "--apply", "--max-output=1MiB")
+	server.Stderr = t.Output()
+	requests, err := server.StdinPipe()
+	require.NoError(t, err)
+	replies, err := server.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, server.Start())
+	defer time.AfterFunc(time.Minute, func() { _ = server.Process.Kill() }).Stop()
+	_, err = io.WriteString(requests, `{"jsonrpc":"2.0","id":1,"method":"initialize","params":{"protocolVersion":"2025-06-18","capabilities":{},"clientInfo":{"name":"test","version":"1"}}}
+{"jsonrpc":"2.0","method":"notifications/initialized"}
+{"jsonrpc":"2.0","id":2,"method":"tools/call","params":{"name":"run_command","arguments":{"command":"echo second >notes; seq 200000"}}}
+`)
+	require.NoError(t, err)
+	_, err = io.CopyN(io.Discard, replies, 16<<10) // which is well into the second reply
+	require.NoError(t, err)
+
+	require.NoError(t, server.Process.Signal(syscall.SIGTERM))
+	assert.Zero(t, statusOf(server))
+	assert.Equal(t, "second\n", notes())
 }
 
 func TestMCPRefusesBadFlags(t *testing.T) {
