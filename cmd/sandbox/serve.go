@@ -80,6 +80,7 @@ func (f *serveFlags) serve(ctx context.Context) (err error) {
 	}
 	cfg.Budget, cfg.Egress.OnEvent, cfg.OnEvent = file.Budget.Convert(), nil, nil
 	cfg.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	opts.Logger = cfg.Logger
 	m, err := sandbox.Open(ctx, cfg)
 	if err != nil {
 		return err

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"crypto/sha256"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
@@ -72,19 +74,33 @@ func (s *Server) create(r *http.Request, t *tenant) (reply, error) {
 	if planned.Idempotency = r.Header.Get("Idempotency-Key"); len(planned.Idempotency) > 256 {
 		return reply{}, badRequest("the idempotency key is longer than 256 bytes")
 	}
-	answer, err, _ := s.creations.Do(t.name+" "+cmp.Or(planned.Idempotency, rand.Text()), func() (any, error) {
+	text, err := json.Marshal(planned)
+	if err != nil {
+		return reply{}, err
+	}
+	planned.Request = fmt.Sprintf("%x", sha256.Sum256(text))
+	made, err, _ := s.creations.Do(t.name+" "+cmp.Or(planned.Idempotency, rand.Text()), func() (any, error) {
 		for _, e := range s.entries() {
 			if key := e.record.Load().Idempotency; e.tenant == t && key != "" && key == planned.Idempotency {
-				return e.connection(), nil
+				return e, nil
 			}
 		}
-		e, err := s.launch(t, planned, func(named record) (sandbox.Sandbox, error) { return s.start(r.Context(), t, named, from) })
-		if err != nil {
+		if err := s.checkVolumes(t, planned.Volumes); err != nil {
 			return nil, err
 		}
-		return e.connection(), nil
+		if err := s.reserve(t, 1); err != nil {
+			return nil, err
+		}
+		return s.launch(t, planned, func(named record) (sandbox.Sandbox, error) { return s.start(r.Context(), t, named, from) })
 	})
-	return reply{status: http.StatusCreated, body: answer}, err
+	if err != nil {
+		return reply{}, err
+	}
+	e := made.(*entry)
+	if e.record.Load().Request != planned.Request {
+		return reply{}, refusal(http.StatusConflict, "the idempotency key has been used for a different request")
+	}
+	return reply{status: http.StatusCreated, body: e.connection()}, nil
 }
 
 // plan checks all that a client has asked for.
@@ -114,11 +130,12 @@ func (s *Server) plan(t *tenant, asked createRequest) (r record, from snapshot.I
 	case r.AutoResume && r.AutoPause && !r.AutoPauseMemory:
 		return r, "", badRequest("autoResume needs the memory to be kept")
 	}
+	r.MayGainPrivileges = kind.spec.AllowNewPrivileges
 	var errs [3]error
 	r.Timeout, errs[0] = s.timeoutOf(asked.Timeout)
-	r.Limits, errs[1] = s.limitsOf(kind, cmp.Or(r.Limits, kind.limits), asked.CPUCount, asked.MemoryMB)
+	r.Limits, errs[1] = s.limitsOf(kind, s.clamped(kind, cmp.Or(r.Limits, kind.limits)), asked.CPUCount, asked.MemoryMB)
 	r.Network, errs[2] = asked.Network.settle(asked.AllowInternetAccess, s.opts.PublicPorts)
-	return r, from, cmp.Or(cmp.Or(errs[:]...), s.checkVolumes(t, r.Volumes))
+	return r, from, cmp.Or(errs[:]...)
 }
 
 // isOn reads a setting that is on unless the client says otherwise.
@@ -138,8 +155,22 @@ func merged(under, over map[string]string) map[string]string {
 	return all
 }
 
+// mostFor returns the most memory and CPUs that a sandbox of the template may have.
+func (s *Server) mostFor(t *template) (int64, float64) {
+	return max(t.limits.Memory, s.opts.Ceiling.Memory), max(t.limits.CPUs, s.opts.Ceiling.CPUs)
+}
+
+// clamped returns the template's limits, with as much of the memory and CPUs that a sandbox had as it may now have.
+func (s *Server) clamped(t *template, had sandbox.Limits) sandbox.Limits {
+	limits := t.limits
+	mostMemory, mostCPUs := s.mostFor(t)
+	limits.Memory, limits.CPUs = min(had.Memory, mostMemory), min(had.CPUs, mostCPUs)
+	return limits
+}
+
 func (s *Server) limitsOf(t *template, had sandbox.Limits, cpus float64, mebibytes int32) (sandbox.Limits, error) {
-	memory, mostMemory, mostCPUs := int64(mebibytes)*mebibyte, max(t.limits.Memory, s.opts.Ceiling.Memory), max(t.limits.CPUs, s.opts.Ceiling.CPUs)
+	memory := int64(mebibytes) * mebibyte
+	mostMemory, mostCPUs := s.mostFor(t)
 	if memory < 0 || memory > mostMemory || cpus < 0 || cpus > math.Ceil(mostCPUs) {
 		return had, refusal(http.StatusForbidden, "a sandbox may ask for up to %d MiB and %g CPUs", mostMemory/mebibyte, mostCPUs)
 	}
@@ -147,16 +178,14 @@ func (s *Server) limitsOf(t *template, had sandbox.Limits, cpus float64, mebibyt
 	return had, nil
 }
 
-// launch gives a new sandbox its id and tokens. Its record comes first, so that a crash leaves nothing that no one can find.
+// launch gives a reserved sandbox its id and tokens. Its record comes first, so that a crash leaves nothing that no one can find.
 func (s *Server) launch(t *tenant, r record, start func(record) (sandbox.Sandbox, error)) (*entry, error) {
 	r.ID, r.AccessToken, r.TrafficToken = strings.ToLower(rand.Text()), tokenPrefix+rand.Text(), tokenPrefix+rand.Text()
 	r.StartedAt = time.Now()
 	r.EndAt = r.StartedAt.Add(r.Timeout)
 	e := s.newEntry(t, r)
-	if most := s.opts.Limits.Sandboxes; t.sandboxes.Add(1) > int64(most) {
-		t.sandboxes.Add(-1)
-		return nil, refusal(http.StatusTooManyRequests, "a key may have %d sandboxes, running or paused; kill one first", most)
-	}
+	e.turn <- struct{}{}
+	defer func() { <-e.turn }()
 	err := e.shelf().put(r.ID, r)
 	var sb sandbox.Sandbox
 	if err == nil {
@@ -192,52 +221,7 @@ func (s *Server) start(ctx context.Context, owner *tenant, r record, from snapsh
 	if from != "" {
 		spec.From, spec.FilesOnly, spec.Mounts = from, false, nil
 	}
-	if r.Limits != t.limits {
-		spec.Limits.Memory, spec.Limits.CPUs = r.Limits.Memory, r.Limits.CPUs
-	}
+	spec.Limits = t.limitsWith(r.Limits)
 	spec.Name, spec.Env, spec.Egress, spec.Mounts = claim.Name, merged(spec.Env, r.Env), policy, slices.Concat(spec.Mounts, claim.Mounts)
 	return owner.manager.Create(ctx, spec)
-}
-
-const maxForks = 100
-
-func (s *Server) fork(r *http.Request, e *entry) (reply, error) {
-	asked := struct {
-		Timeout *float64
-		Count   int
-	}{Count: 1}
-	err := decode(r.Body, &asked)
-	timeout, timeoutErr := s.timeoutOf(asked.Timeout)
-	if err := cmp.Or(err, timeoutErr); err != nil {
-		return reply{}, err
-	}
-	if room := min(maxForks, s.opts.Limits.Sandboxes-int(e.tenant.sandboxes.Load())); asked.Count < 1 || asked.Count > room {
-		return reply{}, badRequest("the count must be at least 1, and there is room for %d", room)
-	}
-	var forks []sandbox.Sandbox
-	var level sandbox.Persistence
-	err = e.whileRunning(r.Context(), func(g *guest) error {
-		if level = g.Info().Persistence; level != sandbox.Memory {
-			return unsupported("forking a template that does not keep its memory; take a snapshot without memory instead")
-		}
-		forks, err = g.Fork(r.Context(), asked.Count, sandbox.SnapshotOptions{Memory: true})
-		return err
-	})
-	if err != nil {
-		return reply{}, err
-	}
-	planned, results := *e.record.Load(), []map[string]any{}
-	planned.Timeout, planned.Idempotency, planned.Volumes = timeout, "", nil
-	for _, fork := range forks {
-		child, err := s.launch(e.tenant, planned, func(named record) (sandbox.Sandbox, error) {
-			return fork, fork.SetPersistence(r.Context(), level, named.ID)
-		})
-		if err != nil {
-			failure, _ := classify(errors.Join(err, fork.Close()))
-			results = append(results, map[string]any{"error": failure})
-		} else {
-			results = append(results, map[string]any{"sandbox": child.connection()})
-		}
-	}
-	return reply{status: http.StatusCreated, body: results}, nil
 }

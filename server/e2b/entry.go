@@ -20,12 +20,16 @@ type record struct {
 	TrafficToken string `json:"trafficToken"`
 	// Idempotency is the key of the request that created it.
 	Idempotency string `json:"idempotency,omitzero"`
+	// Request is the digest of what that asked for.
+	Request string `json:"request,omitzero"`
 
 	Metadata map[string]string `json:"metadata,omitempty"`
 	Env      map[string]string `json:"env,omitempty"`
 	Volumes  []volumeMount     `json:"volumes,omitempty"`
 	Limits   sandbox.Limits    `json:"limits"`
 	Network  network           `json:"network"`
+	// MayGainPrivileges is as its template was. A resume cannot take it away.
+	MayGainPrivileges bool `json:"mayGainPrivileges,omitzero"`
 
 	AutoPause       bool `json:"autoPause,omitzero"`
 	AutoPauseMemory bool `json:"autoPauseMemory,omitzero"`
@@ -138,7 +142,7 @@ func (e *entry) setTimeout(timeout time.Duration) error {
 
 // adopt makes a sandbox that has just started the entry's. Its caller is counted in the server's work.
 func (e *entry) adopt(sb sandbox.Sandbox) {
-	g := newGuest(sb)
+	g := &guest{Sandbox: sb, rescheduled: make(chan struct{}, 1), listings: e.tenant.listings}
 	e.guest.Store(g)
 	e.server.work.Go(func() { e.watch(g) })
 }
@@ -172,6 +176,7 @@ func (e *entry) kill(ctx context.Context) error {
 	if err := e.tenant.manager.Remove(ctx, e.id()); err != nil && !errors.Is(err, sandbox.ErrNotFound) {
 		return err
 	}
+	e.tenant.noteGarbage()
 	if err := e.forget(); err != nil || len(e.record.Load().Volumes) == 0 {
 		return err
 	}
@@ -204,11 +209,16 @@ func (e *entry) resume(ctx context.Context, timeout time.Duration, withMemory bo
 	if t == nil {
 		return refusal(http.StatusConflict, "the template %q of sandbox %s has been removed", r.Template, r.ID)
 	}
-	policy, err := e.server.policyOf(t, r.Network)
+	// The operator may allow less than when it was paused.
+	allowed, limits := e.server.narrowed(t, r.Network), e.server.clamped(t, r.Limits)
+	policy, err := e.server.policyOf(t, allowed)
 	if err != nil {
 		return err
 	}
-	sb, err := e.tenant.manager.Resume(ctx, r.ID, sandbox.Spec{Persistence: t.spec.Persistence, Egress: policy, FilesOnly: !withMemory})
+	sb, err := e.tenant.manager.Resume(ctx, r.ID, sandbox.Spec{
+		Persistence: t.spec.Persistence, Egress: policy, FilesOnly: !withMemory,
+		Limits: sandbox.Limits{Memory: limits.Memory, CPUs: limits.CPUs}, Binds: append([]sandbox.Bind{}, t.spec.Binds...),
+	})
 	if errors.Is(err, sandbox.ErrNotFound) { // its operator has removed it
 		return errors.Join(notFound(r.ID), e.forget())
 	}
@@ -216,7 +226,9 @@ func (e *entry) resume(ctx context.Context, timeout time.Duration, withMemory bo
 		return err
 	}
 	now := time.Now()
-	if err := e.update(func(r *record) { r.StartedAt, r.Timeout, r.EndAt = now, timeout, now.Add(timeout) }); err != nil {
+	if err := e.update(func(r *record) {
+		r.StartedAt, r.Timeout, r.EndAt, r.Network, r.Limits = now, timeout, now.Add(timeout), allowed, limits
+	}); err != nil {
 		return errors.Join(err, sb.Close())
 	}
 	e.adopt(sb)

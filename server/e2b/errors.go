@@ -3,6 +3,7 @@ package e2b
 import (
 	"compress/gzip"
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -10,7 +11,6 @@ import (
 	"io/fs"
 	"net/http"
 	"syscall"
-	"time"
 
 	"connectrpc.com/connect"
 
@@ -96,14 +96,46 @@ func writeError(w http.ResponseWriter, err error) {
 	writeJSON(w, failure.Code, failure)
 }
 
+// conceal keeps from a client what went wrong on the host, since that names the host's paths.
+func (s *Server) conceal(err error) error {
+	if known, isKnown := errors.AsType[*apiError](err); isKnown {
+		return known
+	}
+	_, namesPath := errors.AsType[*fs.PathError](err)
+	if failure, _ := classify(err); !namesPath && failure.Code != http.StatusInternalServerError &&
+		!errors.Is(err, fs.ErrNotExist) && !errors.Is(err, fs.ErrPermission) && !errors.Is(err, sandbox.ErrDead) {
+		return err
+	}
+	incident := rand.Text()[:10]
+	s.opts.Logger.Error("a request failed", "incident", incident, "error", err)
+	return refusal(http.StatusInternalServerError, "the server failed; its log has the cause, as incident %s", incident)
+}
+
+// items are encoded one at a time, so that a long list is never in memory whole.
+type items []any
+
 func writeJSON(w http.ResponseWriter, status int, body any) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(body) // the client has gone
+	list, isList := body.(items)
+	if !isList {
+		_ = encode(w, body) // the client has gone
+		return
+	}
+	fmt.Fprint(w, "[")
+	for i, item := range list {
+		if i > 0 {
+			fmt.Fprint(w, ",")
+		}
+		if encode(w, item) != nil {
+			return
+		}
+	}
+	fmt.Fprintln(w, "]")
 }
 
-// interrupt ends a read or a write that waits for the client.
-func interrupt(w http.ResponseWriter) {
-	control := http.NewResponseController(w)
-	_, _ = control.SetReadDeadline(time.Now()), control.SetWriteDeadline(time.Now()) // not every writer has them
+func encode(w io.Writer, value any) error {
+	encoder := json.NewEncoder(w)
+	encoder.SetEscapeHTML(false) // which would let a guest's names grow sixfold
+	return encoder.Encode(value)
 }

@@ -4,6 +4,8 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"testing"
+	"time"
 )
 
 // Routes lists every pattern that is served, with each procedure by itself.
@@ -19,4 +21,11 @@ func Routes() (control, inGuest []string) {
 		}
 	}
 	return slices.Sorted(maps.Keys(s.controlRoutes())), inGuest
+}
+
+// Hurry shortens the waits, until the test ends. Call it before a server is made.
+func Hurry(t *testing.T) {
+	oldPatience, oldInterval := patience, collectInterval
+	patience, collectInterval = 300*time.Millisecond, 50*time.Millisecond
+	t.Cleanup(func() { patience, collectInterval = oldPatience, oldInterval })
 }

@@ -17,7 +17,7 @@ const (
 	// metadataPrefix starts the extended attributes that are a file's metadata.
 	metadataPrefix = "user.e2b."
 	maxListed      = 100_000
-	maxListedBytes = 64 << 20
+	maxListedBytes = 32 << 20
 )
 
 func filesystemService() service {
@@ -41,6 +41,11 @@ type fileEntry struct {
 	SymlinkTarget string            `json:"symlinkTarget,omitzero"`
 	IsSymlink     bool              `json:"isSymlink,omitzero"`
 	Metadata      map[string]string `json:"metadata,omitempty"`
+}
+
+// textBytes counts all that the guest chooses.
+func (e *fileEntry) textBytes() int {
+	return len(e.Name) + len(e.Path) + len(e.Owner) + len(e.Group) + len(e.SymlinkTarget) + sizeOf(e.Metadata)
 }
 
 // entryOf gives a link the type and the mode of what it leads to, if that is there.
@@ -156,7 +161,7 @@ func (c call) list(ctx context.Context, dir string, depth uint32, found *listing
 	}
 	for _, info := range infos {
 		entry := c.entryOf(ctx, path.Join(dir, info.Name), info)
-		found.Entries, found.bytes = append(found.Entries, entry), found.bytes+len(entry.Path)+len(entry.SymlinkTarget)+sizeOf(entry.Metadata)
+		found.Entries, found.bytes = append(found.Entries, entry), found.bytes+entry.textBytes()
 		if len(found.Entries) > maxListed || found.bytes > maxListedBytes {
 			return fmt.Errorf("%w: a listing may have %d entries, and %d MiB", sandbox.ErrLimit, maxListed, maxListedBytes>>20)
 		}

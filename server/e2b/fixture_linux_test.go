@@ -63,6 +63,13 @@ func (f *fixture) stop() {
 	f.web.Close()
 }
 
+// only returns a tenant's first running sandbox.
+func (f *fixture) only(tenant string) sandbox.Sandbox {
+	m, err := f.manager.In(tenant)
+	require.NoError(f, err)
+	return m.Find(nil)[0]
+}
+
 type answer struct {
 	status int
 	header http.Header

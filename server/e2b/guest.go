@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
+	"crypto/subtle"
 	"encoding/base64"
+	"hash"
 	"net/http"
 	"strconv"
 	"strings"
@@ -27,12 +29,9 @@ type guest struct {
 	accounts    accounts
 	commands    commands
 	watchers    watchers
+	listings    chan struct{} // its tenant's
 	// starting is held while a language's default context is looked for.
 	starting sync.Mutex
-}
-
-func newGuest(sb sandbox.Sandbox) *guest {
-	return &guest{Sandbox: sb, rescheduled: make(chan struct{}, 1)}
 }
 
 type guestHandler func(http.ResponseWriter, *http.Request, *guest) error
@@ -60,6 +59,7 @@ func (e *entry) serve(w http.ResponseWriter, r *http.Request, limit throttle, ma
 		return err
 	}
 	defer leave()
+	admit(r.Context())
 	g, err := e.awake(r.Context(), mayResume)
 	if err != nil {
 		return err
@@ -84,7 +84,10 @@ func (e *entry) awake(ctx context.Context, mayResume bool) (*guest, error) {
 		g = e.guest.Load()
 		return err
 	})
-	return g, err
+	if err != nil {
+		return nil, e.server.conceal(err)
+	}
+	return g, nil
 }
 
 func (s *Server) authorize(r *http.Request) (*entry, error) {
@@ -119,9 +122,6 @@ func (s *Server) authorize(r *http.Request) (*entry, error) {
 
 // signerOf tries each sandbox, since a signed URL need not say whose it is.
 func (s *Server) signerOf(r *http.Request, id string) (*entry, error) {
-	if !s.signatures.Allow() {
-		return nil, errTooMany
-	}
 	query, operation := r.URL.Query(), "read"
 	if r.Method == http.MethodPost {
 		operation = "write"
@@ -132,13 +132,25 @@ func (s *Server) signerOf(r *http.Request, id string) (*entry, error) {
 		suffix = ":" + query.Get("signature_expiration")
 	}
 	// With a colon in the user, one signature could be read as for another path.
-	if suffix != "" && err != nil || strings.Contains(user, ":") || len(path)+len(user) > maxPath {
+	if suffix != "" && (err != nil || len(suffix) > 20) || strings.Contains(user, ":") || len(path)+len(user) > maxPath {
 		return nil, badRequest("the path, username or signature_expiration is malformed")
 	}
+	// Anyone can ask for this search, so what is long is hashed once.
+	start := sha256.New()
+	start.Write([]byte(path + ":" + operation + ":" + user + ":"))
+	encoded, isVersioned := strings.CutPrefix(query.Get("signature"), "v1_")
+	given, err := base64.RawStdEncoding.DecodeString(encoded)
+	if !isVersioned || err != nil {
+		given = nil
+	}
 	for _, e := range s.entries() {
-		sum := sha256.Sum256([]byte(path + ":" + operation + ":" + user + ":" + e.record.Load().AccessToken + suffix))
+		sum, err := start.(hash.Cloner).Clone()
+		if err != nil {
+			return nil, err
+		}
+		sum.Write([]byte(e.record.Load().AccessToken + suffix))
 		switch {
-		case !same(query.Get("signature"), "v1_"+base64.RawStdEncoding.EncodeToString(sum[:])), id != "" && id != e.id():
+		case subtle.ConstantTimeCompare(given, sum.Sum(nil)) != 1, id != "" && id != e.id():
 		case suffix != "" && expiry < time.Now().Unix():
 			return nil, refusal(http.StatusUnauthorized, "signature is already expired")
 		default:

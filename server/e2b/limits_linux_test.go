@@ -26,9 +26,11 @@ func TestEachTenantHasItsOwnLimits(t *testing.T) {
 		})
 	}
 	creations.Wait()
+	f.ask("POST /sandboxes", `{"templateID": "base", "allow_internet_access": false}`, "X-Api-Key", aliceKey, "Idempotency-Key", "once").must(t, http.StatusConflict)
+	f.as(aliceKey, "GET /volumes?unknown=1", "").must(t, http.StatusNotImplemented)
 	b := f.create(aliceKey, "")
 	f.as(aliceKey, "POST /sandboxes", `{"templateID": "base"}`).must(t, http.StatusTooManyRequests)
-	f.as(aliceKey, "POST /sandboxes/"+b.ID+"/fork", "").must(t, http.StatusBadRequest)
+	f.as(aliceKey, "POST /sandboxes/"+b.ID+"/fork", "").must(t, http.StatusTooManyRequests)
 	f.create(bobKey, "")
 
 	first := f.as(aliceKey, "GET /v2/sandboxes?limit=1", "")
@@ -102,6 +104,8 @@ func TestBadOptionsAreNamed(t *testing.T) {
 	f := newFixture(t, nil)
 	for complaint, spoil := range map[string]func(*e2b.Options){
 		"no API key":     func(o *e2b.Options) { o.Keys = nil },
+		"a host's name":  func(o *e2b.Options) { o.Domain = "*.guests.test" },
+		"give it a unit": func(o *e2b.Options) { o.Ceiling.Memory = 4096 },
 		"at least 16":    func(o *e2b.Options) { o.Keys = map[string]string{"a": ""} },
 		"the same API":   func(o *e2b.Options) { o.Keys = map[string]string{"a": aliceKey, "b": aliceKey} },
 		`template "bad"`: func(o *e2b.Options) { o.Templates = map[string]e2b.Template{"bad": {}} },

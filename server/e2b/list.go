@@ -40,36 +40,29 @@ func page[T any](query url.Values, byPosition map[string]T) (reply, error) {
 	if err != nil || limit < 1 || tokenErr != nil || !isOrder {
 		return reply{}, badRequest("the limit, order or nextToken is malformed")
 	}
-	answer, items := reply{status: http.StatusOK}, []T{}
+	answer, found := reply{status: http.StatusOK}, items{}
 	inOrder := func(a, b string) int { return direction * strings.Compare(a, b) }
 	for _, position := range slices.SortedFunc(maps.Keys(byPosition), inOrder) {
 		if len(last) > 0 && inOrder(position, string(last)) <= 0 {
 			continue
 		}
-		if len(items) == limit {
+		if len(found) == limit {
 			answer.nextToken = base64.RawURLEncoding.EncodeToString(last)
 			break
 		}
-		items, last = append(items, byPosition[position]), []byte(position)
+		found, last = append(found, byPosition[position]), []byte(position)
 	}
-	answer.body = items
+	answer.body = found
 	return answer, nil
 }
 
 func (s *Server) list(r *http.Request, t *tenant) (reply, error) {
-	query, err := queryOf(r, "metadata", "state", "template", "startedAfter", "order", "limit", "nextToken")
-	if err != nil {
-		return reply{}, err
-	}
-	return s.listWhere(t, query)
+	return s.listWhere(t, r.URL.Query())
 }
 
 // listRunning is the older form, which has no pages.
 func (s *Server) listRunning(r *http.Request, t *tenant) (reply, error) {
-	query, err := queryOf(r, "metadata")
-	if err != nil {
-		return reply{}, err
-	}
+	query := r.URL.Query()
 	query.Set("state", running)
 	query.Set("limit", strconv.Itoa(s.opts.Limits.Sandboxes))
 	return s.listWhere(t, query)

@@ -70,10 +70,7 @@ func (m *meter) between(start, end int64) []metric {
 }
 
 func (*Server) metrics(r *http.Request, e *entry) (reply, error) {
-	query, err := queryOf(r, "start", "end")
-	if err != nil {
-		return reply{}, err
-	}
+	query := r.URL.Query()
 	start, startErr := strconv.ParseInt(cmp.Or(query.Get("start"), "0"), 10, 64)
 	end, endErr := strconv.ParseInt(cmp.Or(query.Get("end"), strconv.FormatInt(math.MaxInt64, 10)), 10, 64)
 	if startErr != nil || endErr != nil {

@@ -91,6 +91,15 @@ func (s *Server) policyOf(t *template, n network) (egress.Policy, error) {
 	return policy, nil
 }
 
+// narrowed drops the hosts that a client can no longer ask for.
+func (s *Server) narrowed(t *template, n network) network {
+	n.AllowOut = slices.DeleteFunc(slices.Clone(n.AllowOut), func(host string) bool {
+		_, err := s.policyOf(t, network{AllowOut: []string{host}})
+		return err != nil
+	})
+	return n
+}
+
 func (s *Server) setNetwork(r *http.Request, e *entry) (reply, error) {
 	var asked struct {
 		egressRequest

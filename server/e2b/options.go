@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"strings"
@@ -34,6 +35,8 @@ type Options struct {
 	// Ceiling is what a client may ask for beyond its template.
 	Ceiling Ceiling
 	Limits  Limits
+	// Logger gets the causes that clients are not told. The default is [slog.Default].
+	Logger *slog.Logger
 }
 
 // A Template is a kind of sandbox.
@@ -81,7 +84,7 @@ func (o Options) withDefaults() (Options, error) {
 	l := &o.Limits
 	l.Sandboxes, l.Snapshots, l.Volumes = cmp.Or(l.Sandboxes, 100), cmp.Or(l.Snapshots, 100), cmp.Or(l.Volumes, 100)
 	l.Timeout, l.Upload, l.Requests = cmp.Or(l.Timeout, 24*time.Hour), cmp.Or(l.Upload, 1<<30), cmp.Or(l.Requests, 1000)
-	o.Domain = strings.ToLower(cmp.Or(o.Domain, "localhost"))
+	o.Domain, o.Logger = strings.ToLower(cmp.Or(o.Domain, "localhost")), cmp.Or(o.Logger, slog.Default())
 	switch keys := slices.Sorted(maps.Values(o.Keys)); {
 	case o.Dir == "":
 		return o, errors.New("no Dir")
@@ -93,8 +96,10 @@ func (o Options) withDefaults() (Options, error) {
 		return o, fmt.Errorf("an API key must have at least %d characters", minKey)
 	case len(slices.Compact(keys)) < len(o.Keys):
 		return o, errors.New("two tenants have the same API key")
-	case strings.ContainsAny(o.Domain, "/ @"):
+	case !hostPattern.MatchString(o.Domain):
 		return o, fmt.Errorf("the domain %q must be a host's name, with or without a port", o.Domain)
+	case o.Ceiling.Memory != 0 && o.Ceiling.Memory < 16*mebibyte:
+		return o, fmt.Errorf("the ceiling's memory is %d bytes; give it a unit, as in 4GiB", o.Ceiling.Memory)
 	case min(l.Sandboxes, l.Snapshots, l.Volumes, l.Requests) < 0 || l.Timeout < 0 || l.Upload < 0:
 		return o, errors.New("a limit is negative")
 	}

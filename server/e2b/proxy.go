@@ -99,19 +99,20 @@ func (e *entry) newProxy(g *guest, port int) *httputil.ReverseProxy {
 	}
 }
 
-// holdsToken reports whether a header's value is an API key or a sandbox's token, with or without a scheme.
+// holdsToken reports whether a header's value has a sandbox's token in it, or an API key as a word.
 func (s *Server) holdsToken(value string) bool {
-	value = value[strings.LastIndexByte(value, ' ')+1:]
-	if strings.HasPrefix(value, tokenPrefix) {
+	if strings.Contains(value, tokenPrefix) {
 		return true
 	}
-	return len(value) >= minKey && slices.ContainsFunc(s.tenants, func(t *tenant) bool { return same(value, t.key) })
+	words := append(strings.Fields(value), strings.FieldsFunc(value, func(r rune) bool { return strings.ContainsRune(" \t,;:=&?#/\"'", r) })...)
+	return slices.ContainsFunc(words, func(word string) bool { return len(word) >= minKey && s.tenantWith(word) != nil })
 }
 
 var cookieDomain = regexp.MustCompile(`(?i);\s*domain\s*=[^;]*`)
 
-// confineCookies keeps a guest's server from setting any for its neighbours, or for the API.
+// confineCookies keeps a guest's server from setting or clearing any for its neighbours, or for the API.
 func confineCookies(response *http.Response) error {
+	response.Header.Del("Clear-Site-Data")
 	for i, cookie := range response.Header["Set-Cookie"] {
 		response.Header["Set-Cookie"][i] = cookieDomain.ReplaceAllString(cookie, "")
 	}

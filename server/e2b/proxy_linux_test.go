@@ -15,12 +15,10 @@ import (
 
 // serveEcho starts testdata/echo in the tenant's one sandbox.
 func (f *fixture) serveEcho(tenant string) {
-	m, err := f.manager.In(tenant)
-	require.NoError(f, err)
-	sb, program := m.Find(nil)[0], filepath.Join(f.TempDir(), "echo")
+	sb, program := f.only(tenant), filepath.Join(f.TempDir(), "echo")
 	require.NoError(f, gobuild.Build(f.Context(), "./testdata/echo", program, false))
 	require.NoError(f, sb.Files().CopyIn(f.Context(), program, "/echo"))
-	_, err = sb.Start(f.Context(), sandbox.Cmd{Args: []string{"/echo"}})
+	_, err := sb.Start(f.Context(), sandbox.Cmd{Args: []string{"/echo"}})
 	require.NoError(f, err)
 	require.NoError(f, sb.WaitForPort(f.Context(), 8000))
 }
@@ -33,7 +31,8 @@ func TestAGuestsPortsAreApartFromTheAPI(t *testing.T) {
 	host := "8000-" + b.ID + ".guests.test"
 
 	seen := f.ask("GET /v2/sandboxes?a;b", "", "Host", host+":1234", "E2b-Traffic-Access-Token", b.Traffic,
-		"X-Api-Key", aliceKey, "X-Access-Token", b.Access, "Authorization", "Bearer "+public.Access, "X-Own", "its own").must(t, http.StatusOK)
+		"X-Api-Key", aliceKey, "X-Access-Token", b.Access, "Authorization", "Bearer "+public.Access, "X-Own", "its own",
+		"Cookie", "t="+b.Access+"; u=v", "Referer", "http://a.test/?k="+aliceKey+"&l", "X-Two", aliceKey+", x").must(t, http.StatusOK)
 	assert.Contains(t, seen.text, "/v2/sandboxes?a;b", "the guest answers, and not the API")
 	assert.Contains(t, seen.text, "its own")
 	for _, secret := range []string{aliceKey, b.Access, b.Traffic, public.Access} {
@@ -53,7 +52,7 @@ func TestAGuestsPortsAreApartFromTheAPI(t *testing.T) {
 		Host: host, HTTPHeader: http.Header{"E2b-Traffic-Access-Token": {b.Traffic}},
 	})
 	require.NoError(t, err)
-	defer conn.CloseNow() //nolint:errcheck // the server has closed it
+	defer conn.CloseNow()
 	require.NoError(t, conn.Write(t.Context(), websocket.MessageText, []byte("there and back")))
 	_, message, err := conn.Read(t.Context())
 	require.NoError(t, err)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 	"strings"
@@ -38,19 +39,22 @@ func openRecords(dir string) (*records, error) {
 func (r *records) close() error { return r.lock.Close() }
 
 // A shelf holds one tenant's records of one kind.
-type shelf[T any] string
+type shelf[T any] struct {
+	dir string
+	log *slog.Logger
+}
 
 func shelfOf[T any](s *Server, t *tenant, kind string) shelf[T] {
-	return shelf[T](filepath.Join(s.records.dir, catalog.FileName("in", t.name), kind))
+	return shelf[T]{filepath.Join(s.records.dir, catalog.FileName("in", t.name), kind), s.opts.Logger}
 }
 
 func (s shelf[T]) path(name string) string {
-	return filepath.Join(string(s), catalog.FileName("of", name)+".json")
+	return filepath.Join(s.dir, catalog.FileName("of", name)+".json")
 }
 
 func (s shelf[T]) put(name string, record T) error {
 	text, err := json.Marshal(record)
-	if err := errors.Join(err, os.MkdirAll(string(s), 0o700)); err != nil {
+	if err := errors.Join(err, os.MkdirAll(s.dir, 0o700)); err != nil {
 		return err
 	}
 	return hostfs.WriteDurably(s.path(name), text)
@@ -64,7 +68,7 @@ func (s shelf[T]) remove(name string) error {
 }
 
 func (s shelf[T]) all() (records []T, _ error) {
-	entries, err := os.ReadDir(string(s))
+	entries, err := os.ReadDir(s.dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
 	}
@@ -73,13 +77,14 @@ func (s shelf[T]) all() (records []T, _ error) {
 			continue
 		}
 		var record T
-		path := filepath.Join(string(s), entry.Name())
+		path := filepath.Join(s.dir, entry.Name())
 		text, err := os.ReadFile(path)
-		if err == nil {
-			err = json.Unmarshal(text, &record)
-		}
 		if err != nil {
-			return nil, fmt.Errorf("the record %s cannot be read: %v", path, err) //nolint:errorlint // it is not the client's fault
+			return nil, err
+		}
+		if err := json.Unmarshal(text, &record); err != nil { // one that is spoilt must not take the rest with it
+			s.log.Error("a record is left as it is, and not used", "path", path, "error", err)
+			continue
 		}
 		records = append(records, record)
 	}

@@ -3,7 +3,6 @@ package e2b
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"net/http"
 	"strconv"
@@ -21,8 +20,13 @@ import (
 type jsonCodec struct{ name string }
 
 func (c jsonCodec) Name() string                        { return c.name }
-func (jsonCodec) Marshal(message any) ([]byte, error)   { return json.Marshal(message) }
 func (jsonCodec) Unmarshal(text []byte, into any) error { return decode(bytes.NewReader(text), into) }
+
+func (jsonCodec) Marshal(message any) ([]byte, error) {
+	var text bytes.Buffer
+	err := encode(&text, message)
+	return text.Bytes(), err
+}
 
 var rpcOptions = connect.WithHandlerOptions(
 	connect.WithCodec(jsonCodec{"json"}), connect.WithCodec(jsonCodec{"json; charset=utf-8"}), connect.WithReadMaxBytes(maxBody),
@@ -52,10 +56,19 @@ func procedures(methods service) guestHandler {
 		handlers[name] = build("/e2b/" + name)
 	}
 	return func(w http.ResponseWriter, r *http.Request, g *guest) error {
-		handler := handlers[r.URL.Path[strings.LastIndexByte(r.URL.Path, '/')+1:]]
+		method := r.URL.Path[strings.LastIndexByte(r.URL.Path, '/')+1:]
+		handler := handlers[method]
 		if handler == nil {
 			_, err := unknownRoute(r, nil)
 			return err
+		}
+		if method == "ListDir" {
+			select {
+			case g.listings <- struct{}{}:
+				defer func() { <-g.listings }()
+			case <-r.Context().Done():
+				return r.Context().Err()
+			}
 		}
 		user, _, _ := r.BasicAuth() // it is no credential
 		handler.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callKey{}, call{g, user})))

@@ -74,7 +74,7 @@ func (p *program) start() {
 	require.NoError(p, err)
 	key, err := os.ReadFile(filepath.Join(p.stateDir, "api-key"))
 	require.NoError(p, err)
-	p.clientEnv = append(strings.Fields(line)[1:], "E2B_API_KEY="+strings.TrimSpace(string(key)))
+	p.clientEnv = strings.Fields(line + " E2B_API_KEY=" + string(key))[1:]
 }
 
 func (p *program) stop() {
@@ -91,6 +91,7 @@ func (p *program) runClient(wanted string, args ...string) {
 	output, err := client.CombinedOutput()
 	assert.NoError(p, err, "%s", output)
 	assert.Contains(p, string(output), wanted)
+	assert.NotRegexp(p, `(?m)^\s*not ok |# SKIP`, string(output))
 }
 
 func TestTheOfficialSDKs(t *testing.T) {
@@ -98,7 +99,7 @@ func TestTheOfficialSDKs(t *testing.T) {
 	p.start()
 	var clients sync.WaitGroup
 	clients.Go(func() {
-		p.runClient("# pass 6\n", testenv.Tool(t, "node"), "--test-reporter=tap", "testdata/suite.cjs")
+		p.runClient("\nok 6 - ", testenv.Tool(t, "node"), "--test-reporter=tap", "testdata/suite.cjs")
 	})
 	clients.Go(func() { p.runClient("Ran 5 tests", python, "-B", "testdata/suite.py", "Suite", "Analysis.test_before") })
 	clients.Wait()

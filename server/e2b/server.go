@@ -12,7 +12,6 @@ import (
 	"sync"
 
 	"golang.org/x/sync/singleflight"
-	"golang.org/x/time/rate"
 
 	"github.com/sandbox/sandbox"
 )
@@ -25,9 +24,7 @@ type Server struct {
 	tenants   []*tenant
 	templates map[string]*template
 	mux       *http.ServeMux
-	// signatures bounds the search for the sandbox that a signed URL is of, which anyone can ask for.
-	signatures *rate.Limiter
-	creations  singleflight.Group
+	creations singleflight.Group
 
 	// lifetime ends at Shutdown, which waits for work.
 	lifetime context.Context
@@ -45,7 +42,6 @@ func New(ctx context.Context, m *sandbox.Manager, opts Options) (_ *Server, err 
 	}
 	s := &Server{
 		opts: opts, templates: map[string]*template{}, mux: http.NewServeMux(), sandboxes: map[string]*entry{},
-		signatures: rate.NewLimiter(rate.Limit(opts.Limits.Requests), opts.Limits.Requests),
 	}
 	s.lifetime, s.shutDown = context.WithCancel(context.Background())
 	if s.records, err = openRecords(opts.Dir); err != nil {
@@ -84,6 +80,12 @@ func (s *Server) controlRoutes() map[string]controlHandler {
 	}
 }
 
+// parameters are those that a control route's query may have.
+var parameters = map[string][]string{
+	"GET /sandboxes": {"metadata"}, "GET /v2/sandboxes": {"metadata", "state", "template", "startedAfter", "order", "limit", "nextToken"},
+	"GET /snapshots": {"sandboxID", "name", "limit", "nextToken"}, "GET /sandboxes/{id}/metrics": {"start", "end"},
+}
+
 func (s *Server) guestRoutes() map[string]guestHandler {
 	return map[string]guestHandler{
 		"GET /health": health, "GET /files": download, "POST /files": s.upload, "POST /execute": execute,
@@ -105,12 +107,14 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	defer s.work.Done()
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()
+	c := newClient(w)
+	defer c.letGo()
 	// A client that has stopped reading or writing must not hold up the shutdown.
 	defer context.AfterFunc(s.lifetime, func() {
 		cancel()
-		interrupt(w)
+		c.interrupt()
 	})()
-	r = r.WithContext(ctx)
+	w, r = c, r.WithContext(context.WithValue(ctx, clientKey{}, c))
 
 	if to, isGuest := s.addressOf(r.Host); isGuest && !isAPIPort(to.port) {
 		s.proxy(w, r, to)

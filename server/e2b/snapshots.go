@@ -75,9 +75,16 @@ func (s *Server) takeSnapshot(r *http.Request, e *entry) (reply, error) {
 	if base, _, _ := strings.Cut(asked.Name, ":"); asked.Name != "" && (len(asked.Name) > 128 || !snapshotName.MatchString(asked.Name) || s.templates[base] != nil) {
 		return reply{}, badRequest("a snapshot's name has up to 128 letters, digits, dots and hyphens, may end in :TAG, and is not a template's")
 	}
+	all, err := s.savedSnapshots(e.tenant)
+	if err == nil { // now, so that a refusal costs no disk, and again afterwards
+		_, err = s.replacedBy(tagged(asked.Name), all)
+	}
+	if err != nil {
+		return reply{}, err
+	}
 	had := e.record.Load()
 	saved := savedSnapshot{Sandbox: had.ID, Template: had.Template, Env: had.Env, Limits: had.Limits}
-	err := e.whileRunning(r.Context(), func(g *guest) (err error) {
+	err = e.whileRunning(r.Context(), func(g *guest) (err error) {
 		saved.ID, err = g.Snapshot(r.Context(), sandbox.SnapshotOptions{Memory: isOn(asked.Memory)})
 		return err
 	})
@@ -86,6 +93,15 @@ func (s *Server) takeSnapshot(r *http.Request, e *entry) (reply, error) {
 	}
 	saved.Name, saved.Taken = tagged(cmp.Or(asked.Name, string(saved.ID))), time.Now()
 	return reply{status: http.StatusCreated, body: saved.described()}, s.keepSnapshot(context.WithoutCancel(r.Context()), e.tenant, saved)
+}
+
+// replacedBy returns those that a new snapshot would take the place of, if there is room for it.
+func (s *Server) replacedBy(name string, all []savedSnapshot) ([]savedSnapshot, error) {
+	replaced := slices.DeleteFunc(slices.Clone(all), func(other savedSnapshot) bool { return other.Name != name })
+	if most := s.opts.Limits.Snapshots; len(all)-len(replaced) >= most {
+		return nil, refusal(http.StatusTooManyRequests, "a key may have %d snapshots; delete one first", most)
+	}
+	return replaced, nil
 }
 
 // keepSnapshot takes the place of any of the same name.
@@ -97,9 +113,9 @@ func (s *Server) keepSnapshot(ctx context.Context, t *tenant, saved savedSnapsho
 		return err
 	}
 	all, err := s.snapshotsOf(t).all()
-	replaced := slices.DeleteFunc(slices.Clone(all), func(other savedSnapshot) bool { return other.Name != saved.Name })
-	if most := s.opts.Limits.Snapshots; len(all)-len(replaced) >= most {
-		err = refusal(http.StatusTooManyRequests, "a key may have %d snapshots; delete one first", most)
+	var replaced []savedSnapshot
+	if err == nil {
+		replaced, err = s.replacedBy(saved.Name, all)
 	}
 	if err == nil {
 		err = s.snapshotsOf(t).put(string(saved.ID), saved)
@@ -128,15 +144,16 @@ func (s *Server) dropSnapshot(ctx context.Context, t *tenant, id snapshot.ID) er
 	if err != nil && !errors.Is(err, snapshot.ErrNotFound) {
 		return err
 	}
+	t.noteGarbage()
 	return s.snapshotsOf(t).remove(string(id))
 }
 
 func (s *Server) listSnapshots(r *http.Request, t *tenant) (reply, error) {
-	query, err := queryOf(r, "sandboxID", "name", "limit", "nextToken")
-	all, readErr := s.savedSnapshots(t)
-	if err := cmp.Or(err, readErr); err != nil {
+	all, err := s.savedSnapshots(t)
+	if err != nil {
 		return reply{}, err
 	}
+	query := r.URL.Query()
 	found, source, name := map[string]map[string]any{}, query.Get("sandboxID"), query.Get("name")
 	for _, saved := range all {
 		if (source == "" || source == saved.Sandbox) && (name == "" || name == saved.Name || strings.HasPrefix(saved.Name, name+":")) {

@@ -52,3 +52,12 @@ func newTemplate(ctx context.Context, m *sandbox.Manager, written Template) (*te
 	}
 	return t, err
 }
+
+// limitsWith returns the spec's, with the two that a client may choose.
+func (t *template) limitsWith(chosen sandbox.Limits) sandbox.Limits {
+	limits := t.spec.Limits
+	if chosen.Memory != t.limits.Memory || chosen.CPUs != t.limits.CPUs {
+		limits.Memory, limits.CPUs = chosen.Memory, chosen.CPUs
+	}
+	return limits
+}

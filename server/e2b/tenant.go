@@ -4,21 +4,19 @@ import (
 	"context"
 	"crypto/sha256"
 	"crypto/subtle"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io"
 	"net/http"
-	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/time/rate"
 
 	"github.com/sandbox/sandbox"
 )
 
-const maxBody = 4 << 20
+const maxListings = 4
+
+var collectInterval = time.Minute
 
 // A tenant is whoever has one API key.
 type tenant struct {
@@ -29,6 +27,10 @@ type tenant struct {
 	requests, ports throttle
 	// sandboxes counts those that exist or are starting.
 	sandboxes atomic.Int64
+	// listings are those of directories in progress, each of which is in memory whole.
+	listings chan struct{}
+	// garbage says that its store has something to free.
+	garbage chan struct{}
 	// mu guards its snapshots' and volumes' records.
 	mu sync.Mutex
 }
@@ -40,7 +42,51 @@ func (s *Server) addTenants(_ context.Context, m *sandbox.Manager) error {
 			return err
 		}
 		most := s.opts.Limits.Requests
-		s.tenants = append(s.tenants, &tenant{name: name, key: key, manager: manager, requests: newThrottle(most), ports: newThrottle(most)})
+		t := &tenant{
+			name: name, key: key, manager: manager, requests: newThrottle(most), ports: newThrottle(most),
+			listings: make(chan struct{}, maxListings), garbage: make(chan struct{}, 1),
+		}
+		s.tenants = append(s.tenants, t)
+		s.work.Go(func() { s.collect(t) })
+	}
+	return nil
+}
+
+func (t *tenant) noteGarbage() {
+	select {
+	case t.garbage <- struct{}{}:
+	default:
+	}
+}
+
+// collect frees what a tenant has deleted soon, since its limits count only what it has.
+func (s *Server) collect(t *tenant) {
+	for ticks := time.Tick(collectInterval); ; {
+		select {
+		case <-s.lifetime.Done():
+			return
+		case <-ticks:
+		}
+		if len(t.garbage) == 0 {
+			continue
+		}
+		<-t.garbage
+		ctx, cancel := context.WithTimeout(s.lifetime, time.Minute)
+		store, err := t.manager.Snapshots()
+		if err == nil {
+			_, err = store.Collect(ctx)
+		}
+		if cancel(); err != nil && s.lifetime.Err() == nil {
+			s.opts.Logger.Warn("deleted snapshots were not freed", "tenant", t.name, "error", err)
+		}
+	}
+}
+
+// reserve counts sandboxes that are about to start.
+func (s *Server) reserve(t *tenant, count int) error {
+	if most := s.opts.Limits.Sandboxes; t.sandboxes.Add(int64(count)) > int64(most) {
+		t.sandboxes.Add(int64(-count))
+		return refusal(http.StatusTooManyRequests, "a key may have %d sandboxes, running or paused; kill one first", most)
 	}
 	return nil
 }
@@ -51,9 +97,9 @@ func same(given, secret string) bool {
 	return subtle.ConstantTimeCompare(a[:], b[:]) == 1
 }
 
-func (s *Server) tenantOf(r *http.Request) (found *tenant) {
+func (s *Server) tenantWith(key string) (found *tenant) {
 	for _, t := range s.tenants {
-		if same(r.Header.Get("X-Api-Key"), t.key) {
+		if same(key, t.key) {
 			found = t
 		}
 	}
@@ -97,7 +143,7 @@ type controlHandler func(*http.Request, *tenant) (reply, error)
 // control serves a route that needs an API key.
 func (s *Server) control(handle controlHandler) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		t := s.tenantOf(r)
+		t := s.tenantWith(r.Header.Get("X-Api-Key"))
 		if t == nil {
 			writeError(w, refusal(http.StatusUnauthorized, "the API key is missing or wrong"))
 			return
@@ -106,7 +152,11 @@ func (s *Server) control(handle controlHandler) http.HandlerFunc {
 		var answer reply
 		if err == nil {
 			defer leave()
+			admit(r.Context())
 			r.Body = http.MaxBytesReader(w, r.Body, maxBody)
+			_, err = queryOf(r, parameters[r.Pattern]...)
+		}
+		if err == nil {
 			answer, err = handle(r, t)
 		}
 		if answer.nextToken != "" {
@@ -114,7 +164,7 @@ func (s *Server) control(handle controlHandler) http.HandlerFunc {
 		}
 		switch {
 		case err != nil:
-			writeError(w, err)
+			writeError(w, s.conceal(err))
 		case answer.body == nil:
 			w.WriteHeader(answer.status)
 		default:
@@ -142,48 +192,4 @@ func (s *Server) find(id string) *entry {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.sandboxes[id]
-}
-
-// decode takes an empty body for an empty object, and refuses a member that it would not act on.
-func decode(body io.Reader, into any) error {
-	decoder := json.NewDecoder(body)
-	decoder.DisallowUnknownFields()
-	err := decoder.Decode(into)
-	if err == nil && decoder.More() {
-		err = errors.New("it has more than one value")
-	}
-	if _, isTooLarge := errors.AsType[*http.MaxBytesError](err); err == nil || isTooLarge {
-		return err
-	}
-	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return badRequest("%.64q cannot be a JSON %s", wrong.Field, wrong.Value)
-	}
-	if name, isUnknown := strings.CutPrefix(err.Error(), "json: unknown field "); isUnknown {
-		return unsupported(fmt.Sprintf("the field %.80s", name))
-	}
-	if errors.Is(err, io.EOF) {
-		return nil
-	}
-	return badRequest("the body is not JSON: %v", err)
-}
-
-// An unused member is one that clients send empty, and that this server does nothing with.
-type unused struct{ isSet bool }
-
-func (u *unused) UnmarshalJSON(text []byte) error {
-	switch strings.Join(strings.Fields(string(text)), "") {
-	case "null", "{}", "[]", `""`, "false":
-	default:
-		u.isSet = true
-	}
-	return nil
-}
-
-func refuseUsed(members map[string]unused) error {
-	for name, member := range members {
-		if member.isSet {
-			return unsupported(name)
-		}
-	}
-	return nil
 }

@@ -108,7 +108,7 @@ func (u *upload) takeParts(ctx context.Context, name string, parts *multipart.Re
 			return err
 		}
 		switch {
-		case err == io.EOF && len(u.written) > 0: //nolint:errorlint // one that is wrapped is a body that was cut short
+		case err == io.EOF && len(u.written) > 0: // one that is wrapped is a body that was cut short
 			return nil
 		case err != nil:
 			return badRequest("the form has no file, or is malformed: %v", err)

@@ -23,6 +23,7 @@ import (
 const (
 	maxPath        = 8 << 10
 	maxAccountFile = 256 << 10
+	maxAccountName = 256
 	// accountsLast is how long what was read stands, since each read is recorded.
 	accountsLast = time.Second
 )
@@ -37,7 +38,7 @@ type accounts struct {
 
 func (g *guest) readAccountFile(ctx context.Context, name string) io.Reader {
 	var text []byte
-	if file, err := g.Files().As("root").Open(ctx, name); err == nil { // without it, there are only numbers
+	if file, err := g.Files().As("0").Open(ctx, name); err == nil { // without it, there are only numbers
 		text, _ = io.ReadAll(io.LimitReader(file, maxAccountFile))
 		file.Close()
 	}
@@ -59,10 +60,10 @@ func (g *guest) lookUp(ctx context.Context, isUrgent bool, find func(*accounts) 
 
 func (g *guest) ownersOf(ctx context.Context, info sandbox.FileInfo) (owner, group string) {
 	g.lookUp(ctx, false, func(a *accounts) bool {
-		if i := slices.IndexFunc(a.users, func(u user.User) bool { return u.Uid == info.UID }); i >= 0 {
+		if i := slices.IndexFunc(a.users, func(u user.User) bool { return u.Uid == info.UID && len(u.Name) <= maxAccountName }); i >= 0 {
 			owner = a.users[i].Name
 		}
-		if i := slices.IndexFunc(a.groups, func(g user.Group) bool { return g.Gid == info.GID }); i >= 0 {
+		if i := slices.IndexFunc(a.groups, func(g user.Group) bool { return g.Gid == info.GID && len(g.Name) <= maxAccountName }); i >= 0 {
 			group = a.groups[i].Name
 		}
 		return owner != "" && group != ""
@@ -107,7 +108,7 @@ func (c call) resolve(ctx context.Context, name string) (string, error) {
 }
 
 // files are root's, as in E2B, where the user says only who owns what is made. Any client can name root.
-func (c call) files() sandbox.Files { return c.Files().As("root") }
+func (c call) files() sandbox.Files { return c.Files().As("0") }
 
 // create runs work, which makes name and its parents, and gives those that were missing to the user.
 func (c call) create(ctx context.Context, name string, work func() error) error {

@@ -44,6 +44,19 @@ func (s *Server) checkVolumes(t *tenant, mounts []volumeMount) error {
 		if _, err := s.lookUpVolume(t, m.Name); err != nil {
 			return err
 		}
+		if err := s.checkUnmounted(t, m.Name); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// checkUnmounted counts a paused sandbox too, whose memory would not fit a volume that had changed.
+func (s *Server) checkUnmounted(t *tenant, name string) error {
+	for _, e := range s.entries() {
+		if e.tenant == t && slices.ContainsFunc(e.record.Load().Volumes, func(m volumeMount) bool { return m.Name == name }) {
+			return refusal(http.StatusConflict, "volume %s is mounted in sandbox %s", name, e.id())
+		}
 	}
 	return nil
 }
@@ -95,13 +108,12 @@ func (s *Server) deleteVolume(r *http.Request, t *tenant) (reply, error) {
 	if err != nil {
 		return reply{}, err
 	}
-	for _, e := range s.entries() {
-		if e.tenant == t && slices.ContainsFunc(e.record.Load().Volumes, func(m volumeMount) bool { return m.Name == found.Name }) {
-			return reply{}, refusal(http.StatusConflict, "volume %s is mounted in sandbox %s", found.Name, e.id())
-		}
+	if err := s.checkUnmounted(t, found.Name); err != nil {
+		return reply{}, err
 	}
 	if err := t.manager.RemoveVolume(r.Context(), found.Name); err != nil && !errors.Is(err, sandbox.ErrNotFound) {
 		return reply{}, err
 	}
+	t.noteGarbage()
 	return noContent, s.volumesOf(t).remove(found.Name)
 }

@@ -126,8 +126,8 @@ func (c call) createWatcher(ctx context.Context, asked *watchRequest) (watcherID
 func (w *watchers) hold(held *heldEvents, event *fileEvent) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if held.bytes += eventBytes + 2*len(event.Name); event.Entry != nil {
-		held.bytes += len(event.Entry.SymlinkTarget) + sizeOf(event.Entry.Metadata)
+	if held.bytes += eventBytes + len(event.Name); event.Entry != nil {
+		held.bytes += event.Entry.textBytes()
 	}
 	if held.bytes > maxHeldBytes {
 		return fmt.Errorf("%w: changes came faster than they were asked for", sandbox.ErrLimit)
