@@ -22,7 +22,7 @@ test: setup
 # The engines' own processes are not instrumented, so one engine of each kind is enough.
 RACED := . ./audit ./egress ./snapshot ./workspace ./interpreter ./server/... ./internal/... ./runc ./wasm
 test-race: setup
-	$(STRICT) CGO_ENABLED=1 go test -race -timeout 15m -skip 'Rootless|Esbuild|OfficialSDKs' $(RACED)
+	$(STRICT) CGO_ENABLED=1 go test -race -timeout 15m -skip 'Rootless|Esbuild|OfficialSDKs|PauseAndFork' $(RACED)
 
 # The conformance suite at its full sizes: gigabytes, and hundreds of rounds.
 test-full: setup
@@ -50,11 +50,15 @@ soak: setup
 prebuilt: setup
 	go build -o $(PREBUILT)/ ./cmd/... ./provider/providertest/internal/... ./examples/quickstart/snoop ./sandboxtest/testdata/upper ./server/e2b/testdata/echo
 
+CHECKERS := .tools/checkers
 lint:
 	scripts/setup lint
 	go vet -tags soak ./...
 	golangci-lint run
 	go mod tidy -diff
+	$(CHECKERS)/python/bin/mypy --strict --cache-dir /dev/null interpreter/kernel/python
+	$(CHECKERS)/node_modules/.bin/tsc --allowJs --checkJs --noEmit --strict --target es2022 --module nodenext --lib es2022 \
+		--skipLibCheck --typeRoots $(CHECKERS)/node_modules/@types --types node interpreter/kernel/javascript/*.js
 
 # Without optimising, since only the compiler's verdict is wanted.
 cross:

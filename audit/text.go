@@ -124,8 +124,8 @@ func (c *cleaner) visit(v reflect.Value) {
 	case v.Kind() == reflect.String:
 		v.SetString(c.text(v.String(), maxText))
 	case v.Kind() == reflect.Struct:
-		for i := range v.NumField() {
-			c.visit(v.Field(i))
+		for _, field := range v.Fields() {
+			c.visit(field)
 		}
 	default:
 		if list, ok := reflect.TypeAssert[[]string](v); ok {

@@ -177,7 +177,7 @@ func everyWayOut(e *env) {
 func gatedTraffic(e *env) {
 	j, requests := new(judge), new(transcript)
 	e = e.under(sandbox.Config{Decide: j.decide})
-	mock := webtest.Start(e, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	mock := webtest.Start(e, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		log, _ := filepath.Glob(filepath.Join(e.stateDir, "audit", "*", "*.jsonl"))
 		fmt.Fprintln(requests, "recorded first:", strings.Contains(readText(e, log[0]), `"kind":"model"`))
 		fmt.Fprint(w, `{"model": "large-1", "usage": {"input_tokens": 70, "output_tokens": 40}}`)

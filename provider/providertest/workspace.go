@@ -305,7 +305,7 @@ func decisionsIn(records []audit.Record) (all []string) {
 	for _, r := range records {
 		if r.Verdict != "" {
 			r.Target, r.SHA256 = "", ""
-			all = append(all, string(r.Verdict)+" "+r.Action.String())
+			all = append(all, string(r.Verdict)+" "+r.String())
 		}
 	}
 	return all
