@@ -38,7 +38,7 @@ test-firecracker: prebuilt
 	export $(WITH_PREBUILT) SANDBOX_KERNEL=$(KERNEL) SANDBOX_TEST_FIRECRACKER=1; \
 	if ! SANDBOX_STATE_DIR=$(CURDIR)/.tools/state sandbox doctor | grep '^firecracker.*ready'; then \
 		echo '*** KVM does not boot a guest here, so the tests run in an emulated host ***'; \
-		export SANDBOX_BOOT_TIMEOUT=3m; where='$(IN_VM)'; \
+		export SANDBOX_BOOT_TIMEOUT=10m; where='$(IN_VM)'; \
 	fi; \
 	go test $$where -count 1 -timeout 3h -v -p 1 -skip QEMU -run '$(RUN)' ./firecracker ./auto && \
 	go test $$where -count 1 -timeout 1h -v -p 1 -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest ./interpreter ./server/...

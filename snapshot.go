@@ -28,6 +28,9 @@ type SnapshotOptions struct {
 	EvenIfMarked bool
 
 	Labels map[string]string
+
+	// isLeaf keeps it from being the next one's parent, so that it can be removed without cutting the line.
+	isLeaf bool
 }
 
 func snapshotID(id string) snapshot.ID { return snapshot.ID(id) }
@@ -107,8 +110,8 @@ func (b *box) takeSnapshot(ctx context.Context, opts SnapshotOptions) (id snapsh
 		}
 		m.Labels, m.Parent = maps.Clone(opts.Labels), *parent
 		s, err := b.record(ctx, r.Tx, m, secrets)
-		if err == nil {
-			id, *parent = snapshot.ID(s.ID), s.ID
+		if id = snapshot.ID(s.ID); err == nil && !opts.isLeaf {
+			*parent = s.ID
 		}
 		return err
 	})

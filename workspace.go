@@ -77,7 +77,7 @@ func (b *box) Changes(ctx context.Context) (_ *workspace.Changes, err error) {
 	if err != nil {
 		return nil, err
 	}
-	opts := SnapshotOptions{Dir: WorkspaceDir, Labels: map[string]string{"use": "changes"}}
+	opts := SnapshotOptions{Dir: WorkspaceDir, Labels: map[string]string{"use": "changes"}, isLeaf: true}
 	after, err := b.passSnapshot(ctx, "changes", opts, b.takeSnapshot)
 	if err != nil {
 		return nil, fmt.Errorf("take the workspace's changes: %w", err)

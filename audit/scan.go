@@ -147,6 +147,10 @@ func (s *scan) takeKey() error {
 func (s *scan) takeRecord() error {
 	s.at.records++
 	if s.onRecord == nil { // a store reads only its own spelling, which the seals vouch for
+		// A seal that has lost its own line must not pass for a write that was cut short.
+		if bytes.Contains(s.line, []byte(`{"`+sealTag+`":`)) {
+			return s.tampered("is not a record")
+		}
 		_, kind, _ := bytes.Cut(s.line, []byte(`,"kind":`))
 		s.hasEnded = bytes.HasPrefix(kind, []byte(`"end"`))
 		return nil

@@ -56,7 +56,7 @@ func newWorkspace(store *snapshot.Store, dir string, opts Options) (*Workspace, 
 		return nil, errors.Join(err, errors.New("it is not a directory"))
 	}
 	return &Workspace{
-		catalog: catalog.Behind(store),
+		store: store, catalog: catalog.Behind(store),
 		record: record{
 			Dir: dir, LeaveOut: slices.Clone(opts.LeaveOut), Keep: slices.Clone(opts.Keep),
 			IgnoredDirs: map[string]bool{}, Ignores: map[string][]ignoreSource{},

@@ -147,6 +147,12 @@ func (c *Changes) inForest(ctx context.Context, work func(merkle.Forest) error) 
 // Snapshot is the guest's whole tree, which outlasts its sandbox.
 func (c *Changes) Snapshot() snapshot.ID { return snapshot.ID(c.after) }
 
+// Discard removes that snapshot, which otherwise stays for the store's retention. No patch
+// can be written or applied afterwards. The sandbox's own files are unaffected.
+func (c *Changes) Discard(ctx context.Context) error {
+	return c.workspace.store.Remove(ctx, c.Snapshot())
+}
+
 // Files lists the changes, by path.
 func (c *Changes) Files() []File {
 	files := make([]File, len(c.list))

@@ -53,6 +53,7 @@ const (
 // A Workspace is a checkout as it stood at one time. It is safe for concurrent
 // use, needs no closing, and lasts as long as its snapshot.
 type Workspace struct {
+	store   *snapshot.Store
 	catalog *catalog.Catalog
 	id      snapshot.ID
 	record  record
@@ -85,7 +86,7 @@ func Open(ctx context.Context, store *snapshot.Store, id snapshot.ID) (*Workspac
 	if store == nil {
 		return nil, errNoStore
 	}
-	w := &Workspace{catalog: catalog.Behind(store)}
+	w := &Workspace{store: store, catalog: catalog.Behind(store)}
 	err := w.catalog.Do(ctx, func(t *catalog.Tx) error {
 		found, err := t.Use(string(id))
 		if err != nil {

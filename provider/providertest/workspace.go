@@ -187,6 +187,9 @@ func workspaceChanges(e *env) {
 	dir := e.checkout(beforeEdits)
 	b := e.inWorkspace(dir, sandbox.Spec{})
 	b.edit(func() {})
+	discarded := b.changes()
+	require.NoError(e, discarded.Discard(e.ctx))
+	require.ErrorIs(e, discarded.Apply(e.ctx, workspace.Review{}), sandbox.ErrNotFound)
 	b.assertPatchWorks()
 
 	require.NoError(e, os.WriteFile(filepath.Join(dir, "latin1"), []byte("the host's"), 0o644))

@@ -23,6 +23,7 @@ func showPatch(ctx context.Context, sb sandbox.Sandbox, in patchInput, r *reply)
 	if err != nil {
 		return err
 	}
+	defer changes.Discard(context.WithoutCancel(ctx)) //nolint:errcheck // then it lasts for its retention
 	top := path.Clean(in.Path)
 	if !path.IsAbs(top) {
 		top = path.Join(sandbox.WorkspaceDir, top)
@@ -34,7 +35,8 @@ func showPatch(ctx context.Context, sb sandbox.Sandbox, in patchInput, r *reply)
 	var review workspace.Review
 	var summary strings.Builder
 	for _, f := range changes.Files() {
-		wanted := isWanted(f.Path) || isWanted(f.OldPath)
+		// To skip a file that a directory has replaced would skip all that is in that.
+		wanted := isWanted(f.Path) || isWanted(f.OldPath) || strings.HasPrefix(top, path.Join(sandbox.WorkspaceDir, f.Path)+"/")
 		if wanted {
 			fmt.Fprintf(&summary, "%s %s%s\n", f.Op, quoteIfOdd(f.Path), obstacleTo(f))
 		}

@@ -10,7 +10,8 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-const maxSnapshots = 32
+// Each rollback leaves a log.
+const maxSnapshots, maxRollbacks = 32, 256
 
 // The model knows a snapshot only by its place in the server's list, so it can name no other.
 type saved struct {
@@ -52,6 +53,9 @@ type rollbackInput struct {
 }
 
 func (s *Server) rollBack(ctx context.Context, sb sandbox.Sandbox, in rollbackInput, r *reply) error {
+	if len(s.earlierLogs) == maxRollbacks {
+		return fmt.Errorf("there have been %d rollbacks, which is the most; from here on, undo your work with git", maxRollbacks)
+	}
 	for i, taken := range s.snapshots {
 		if snapshotName(i) != in.Snapshot {
 			continue

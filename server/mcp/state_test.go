@@ -63,6 +63,9 @@ func TestRollbackAndPatchOnTheTaggedEngine(t *testing.T) {
 	assert.Less(t, len(patch), maxOutput+200)
 	assert.Regexp(t, `(?s)^\[files\]\nmodified notes\n\[patch\]\n.*\+second\n$`, m.ok(t, "show_patch", args{"path": "/workspace/notes"}))
 
+	m.shell(t, "rm notes; mkdir notes; echo inside >notes/file")
+	assert.Contains(t, m.ok(t, "show_patch", args{"path": "notes/file"}), "+inside")
+
 	entries, err := os.ReadDir(checkout)
 	require.NoError(t, err)
 	assert.Len(t, entries, 1, "the checkout is untouched")
