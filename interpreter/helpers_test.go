@@ -22,7 +22,7 @@ func open(t testing.TB, cfg sandbox.Config) *sandbox.Manager {
 }
 
 func create(t testing.TB, m *sandbox.Manager, spec sandbox.Spec) sandbox.Sandbox {
-	spec.Image, spec.User, spec.Dir = "dir:"+testenv.Image(t, "interpreter"), "user", "/home/user"
+	spec.Image, spec.User, spec.Dir = testenv.DirImage(t, "interpreter"), "user", "/home/user"
 	sb, err := m.Create(t.Context(), spec)
 	require.NoError(t, err)
 	return sb

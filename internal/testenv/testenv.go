@@ -2,6 +2,7 @@
 package testenv
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -9,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"sync"
 	"testing"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
@@ -47,6 +49,27 @@ func Tool(t testing.TB, name string) string {
 func Image(t testing.TB, name string) string {
 	t.Helper()
 	return prepared(t, "images", name)
+}
+
+var copyingImage sync.Mutex
+
+// DirImage returns a reference to a root directory that scripts/setup builds.
+func DirImage(t testing.TB, name string) string {
+	t.Helper()
+	dir := Image(t, name)
+	if mounts, _ := os.ReadFile("/proc/mounts"); os.Getenv("SANDBOX_TEST_PREBUILT") == "" || !bytes.Contains(mounts, []byte(" virtiofs ")) {
+		return "dir:" + dir
+	}
+	// The emulated host's checkout has no id-mapped mounts, so its own disk gets a copy.
+	copyingImage.Lock()
+	defer copyingImage.Unlock()
+	copied := filepath.Join(os.TempDir(), "sandboxtest-image-"+name)
+	if _, err := os.Stat(copied); err != nil {
+		if output, err := exec.CommandContext(t.Context(), "cp", "-a", dir, copied).CombinedOutput(); err != nil {
+			t.Fatalf("copy the image: %v: %s", errors.Join(err, os.RemoveAll(copied)), output)
+		}
+	}
+	return "dir:" + copied
 }
 
 // SDK returns a path among the official clients that scripts/setup installs.

@@ -16,7 +16,7 @@ import (
 type args = map[string]any
 
 func create(t *testing.T, cfg sandbox.Config, spec sandbox.Spec) sandbox.Sandbox {
-	cfg.DefaultImage, cfg.MemoryDir = "dir:"+testenv.Image(t, "interpreter"), testenv.MemoryDir(t)
+	cfg.DefaultImage, cfg.MemoryDir = testenv.DirImage(t, "interpreter"), testenv.MemoryDir(t)
 	m, err := sandbox.Open(t.Context(), cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, m.Close()) })
