@@ -63,7 +63,8 @@ lint:
 # Without optimising, since only the compiler's verdict is wanted.
 cross:
 	for target in linux/arm64 darwin/arm64 windows/amd64; do \
-		GOOS=$${target%/*} GOARCH=$${target#*/} go build -gcflags='all=-N -l -dwarf=false' $$(go list ./... | grep -v /examples/) || exit; \
+		export GOOS=$${target%/*} GOARCH=$${target#*/}; \
+		go build -gcflags='all=-N -l -dwarf=false' $$(go list ./... | grep -v /examples/) || exit; \
 	done
 
 bench: setup

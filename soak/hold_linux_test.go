@@ -22,6 +22,11 @@ func TestManyAtOnce(t *testing.T) {
 	defer m.Close()
 	_, err := m.Providers(t.Context())
 	require.NoError(t, err)
+	collect := func() {
+		_, err := m.Collect(t.Context())
+		require.NoError(t, err)
+	}
+	collect()
 	own, host := countOwn(), countHost(stateDir)
 
 	const gvisors, containers = 200, 500
@@ -57,6 +62,7 @@ func TestManyAtOnce(t *testing.T) {
 	t.Logf("%+v, %+v; bytes in use: %v", countOwn(), countHost(stateDir), memory)
 
 	each(func(i int) error { return all[i].Close() })
+	collect()
 	settles(t, own, countOwn)
 	settles(t, host, func() hostCensus { return countHost(stateDir) })
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/gvisor"
 	"github.com/sandbox/sandbox/internal/testenv"
 	"github.com/sandbox/sandbox/provider"
@@ -27,6 +28,7 @@ func open(t *testing.T, stateDir string) *sandbox.Manager {
 	m, err := sandbox.Open(t.Context(), sandbox.Config{
 		Providers: []provider.Provider{runc.New(runc.Options{}), gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc")})},
 		StateDir:  stateDir, CacheDir: testenv.CacheDir(t),
+		Audit: audit.Options{Retention: time.Nanosecond}, // so that only a leak outlasts a collection
 	})
 	require.NoError(t, err)
 	return m

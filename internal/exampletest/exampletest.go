@@ -4,6 +4,7 @@ package exampletest
 import (
 	"os"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -22,7 +23,10 @@ func Config(t *testing.T) sandbox.Config {
 	if engine.Isolation() != sandbox.MicroVM {
 		engine = gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc")})
 	}
-	return sandbox.Config{Providers: []provider.Provider{engine}, StateDir: testenv.TempDir(t), CacheDir: testenv.CacheDir(t)}
+	return sandbox.Config{
+		Providers: []provider.Provider{engine}, StateDir: testenv.TempDir(t), CacheDir: testenv.CacheDir(t),
+		KillGrace: time.Minute, // an emulated host is slow
+	}
 }
 
 // Image has busybox's programs, and some more files.
