@@ -1,9 +1,17 @@
 package runc_test
 
 import (
+	"fmt"
+	"os"
+	"path/filepath"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/provider/providertest"
 	"github.com/sandbox/sandbox/runc"
 )
@@ -17,4 +25,18 @@ func TestConformance(t *testing.T) {
 
 func TestConformanceRootless(t *testing.T) {
 	testenv.RunRootless(t, "TestConformance", testenv.Tool(t, "runc"))
+}
+
+func TestARuntimeThatEndsBeforeItReadsItsBundleIsNamed(t *testing.T) {
+	testenv.NeedRoot(t)
+	binary := filepath.Join(testenv.TempDir(t), "runc")
+	script := fmt.Sprintf("#!/bin/sh\ncase \"$*\" in *--bundle*) echo out of order >&2; exit 7; esac\nexec %s \"$@\"\n", testenv.Tool(t, "runc"))
+	require.NoError(t, os.WriteFile(binary, []byte(script), 0o755))
+	m, err := sandbox.Open(t.Context(), sandbox.Config{
+		Providers: []provider.Provider{runc.New(runc.Options{Binary: binary})}, StateDir: testenv.TempDir(t), CacheDir: testenv.CacheDir(t),
+	})
+	require.NoError(t, err)
+	defer m.Close()
+	_, err = m.Create(t.Context(), sandbox.Spec{Isolation: sandbox.Container, Image: "host"})
+	assert.ErrorContains(t, err, "out of order")
 }

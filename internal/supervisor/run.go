@@ -68,7 +68,11 @@ func (s *stage) run() error {
 	configure := func() error { return os.WriteFile(config, s.Config, 0o644) }
 	steps := []func() error{s.enter, s.build, configure, start}
 	if s.StartEarly {
-		steps = []func() error{s.enter, func() error { return unix.Mkfifo(config, 0o644) }, start, s.build, configure}
+		offer := func() error {
+			go configure() //nolint:errcheck // the runtime then fails; and one that has died would never read it
+			return nil
+		}
+		steps = []func() error{s.enter, func() error { return unix.Mkfifo(config, 0o644) }, start, s.build, offer}
 	}
 	if s.Jail != nil {
 		steps = []func() error{s.enter, s.furnishJail, s.prepareShowing, start}
