@@ -34,7 +34,10 @@ func TestPauseAndForkOnRunc(t *testing.T) {
 func pauseAndFork(t *testing.T, cfg sandbox.Config) {
 	cfg.MemoryDir = testenv.MemoryDir(t)
 	m := open(t, cfg)
-	sb := create(t, m, sandbox.Spec{Name: "notebook", Persistence: sandbox.Memory, Isolation: cfg.Providers[0].Isolation()})
+	sb := create(t, m, sandbox.Spec{
+		Name: "notebook", Persistence: sandbox.Memory, Isolation: cfg.Providers[0].Isolation(),
+		Limits: sandbox.Limits{Memory: 512 << 20}, // the emulated host has little room for memory files
+	})
 	py := start(t, sb, interpreter.Options{Name: "py"})
 	seeded := start(t, sb, interpreter.Options{Name: "seeded"})
 	js := start(t, sb, interpreter.Options{Name: "js", Language: interpreter.JavaScript})
