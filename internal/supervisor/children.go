@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -69,6 +70,20 @@ func (s *stage) offerUp(pid int) {
 	}
 }
 
+// holdingChild keeps a child that has ended from being reaped, so that its id stays its own.
+var holdingChild sync.Mutex
+
+func reapOne() (pid int, status unix.WaitStatus, err error) {
+	for pid == 0 && err == nil {
+		if err = unix.Waitid(unix.P_ALL, 0, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil); err == nil {
+			holdingChild.Lock()
+			pid, err = unix.Wait4(-1, &status, unix.WNOHANG, nil)
+			holdingChild.Unlock()
+		}
+	}
+	return pid, status, err
+}
+
 // reap returns when the runtime has failed, or the guest that it left has ended.
 func (s *stage) reap(runtimePID int) error {
 	guest := 0
@@ -76,8 +91,7 @@ func (s *stage) reap(runtimePID int) error {
 		s.offerUp(runtimePID)
 	}
 	for {
-		var status unix.WaitStatus
-		pid, err := unix.Wait4(-1, &status, 0, nil)
+		pid, status, err := reapOne()
 		switch {
 		case errors.Is(err, unix.EINTR):
 		case err != nil, pid == guest:
