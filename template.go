@@ -32,6 +32,7 @@ type template struct {
 	// seed is the snapshot that clones resume, and is zero until there is one.
 	seed      scratch
 	hasSeeded bool
+	isSeeding bool
 	// The best times so far. The first cold start may have pulled an image, so only its warm-up counts.
 	coldStarts    int
 	cold, restore time.Duration
@@ -65,7 +66,7 @@ func (t *template) listing() Listing {
 func (t *template) atOnce(most int) int {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.coldStarts == 0 {
+	if t.coldStarts == 0 || t.isSeeding {
 		return 1
 	}
 	return most
@@ -174,7 +175,7 @@ func (t *template) wantsSeed(boot, warmUp time.Duration, hasTime bool) bool {
 		t.cold = min(t.cold, boot+warmUp)
 	}
 	wanted := hasTime && !t.hasSeeded && !t.NoClones && t.caps.Persistence == Memory && (t.WarmUp != nil || t.cold > slowBoot)
-	t.hasSeeded = t.hasSeeded || wanted
+	t.hasSeeded, t.isSeeding = t.hasSeeded || wanted, t.isSeeding || wanted
 	return wanted
 }
 
@@ -185,7 +186,7 @@ func (t *template) takeSeed(ctx context.Context, b *box) {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.hasSeeded = ctx.Err() == nil; err == nil {
+	if t.hasSeeded, t.isSeeding = ctx.Err() == nil, false; err == nil {
 		t.seed, t.hasSeeded = seed, true
 	}
 }

@@ -149,5 +149,9 @@ func (src source) install(ctx context.Context, staging, path string) error {
 	if err := os.Chmod(filepath.Join(staging, program), 0o755); err != nil {
 		return err
 	}
-	return os.Rename(filepath.Join(staging, program), path)
+	// Another process may have built it meanwhile, and have sandboxes that use that very file.
+	if err := os.Link(filepath.Join(staging, program), path); err == nil || errors.Is(err, fs.ErrExist) {
+		return nil
+	}
+	return os.Rename(filepath.Join(staging, program), path) // the filesystem has no links
 }
