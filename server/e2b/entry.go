@@ -176,7 +176,7 @@ func (e *entry) kill(ctx context.Context) error {
 	if err := e.tenant.manager.Remove(ctx, e.id()); err != nil && !errors.Is(err, sandbox.ErrNotFound) {
 		return err
 	}
-	e.tenant.noteGarbage()
+	e.tenant.hasGarbage.Store(true)
 	if err := e.forget(); err != nil || len(e.record.Load().Volumes) == 0 {
 		return err
 	}

@@ -144,7 +144,7 @@ func (s *Server) dropSnapshot(ctx context.Context, t *tenant, id snapshot.ID) er
 	if err != nil && !errors.Is(err, snapshot.ErrNotFound) {
 		return err
 	}
-	t.noteGarbage()
+	t.hasGarbage.Store(true)
 	return s.snapshotsOf(t).remove(string(id))
 }
 

@@ -29,8 +29,8 @@ type tenant struct {
 	sandboxes atomic.Int64
 	// listings are those of directories in progress, each of which is in memory whole.
 	listings chan struct{}
-	// garbage says that its store has something to free.
-	garbage chan struct{}
+	// hasGarbage says that its store has something to free.
+	hasGarbage atomic.Bool
 	// mu guards its snapshots' and volumes' records.
 	mu sync.Mutex
 }
@@ -44,19 +44,12 @@ func (s *Server) addTenants(_ context.Context, m *sandbox.Manager) error {
 		most := s.opts.Limits.Requests
 		t := &tenant{
 			name: name, key: key, manager: manager, requests: newThrottle(most), ports: newThrottle(most),
-			listings: make(chan struct{}, maxListings), garbage: make(chan struct{}, 1),
+			listings: make(chan struct{}, maxListings),
 		}
 		s.tenants = append(s.tenants, t)
 		s.work.Go(func() { s.collect(t) })
 	}
 	return nil
-}
-
-func (t *tenant) noteGarbage() {
-	select {
-	case t.garbage <- struct{}{}:
-	default:
-	}
 }
 
 // collect frees what a tenant has deleted soon, since its limits count only what it has.
@@ -67,10 +60,9 @@ func (s *Server) collect(t *tenant) {
 			return
 		case <-ticks:
 		}
-		if len(t.garbage) == 0 {
+		if !t.hasGarbage.Swap(false) {
 			continue
 		}
-		<-t.garbage
 		ctx, cancel := context.WithTimeout(s.lifetime, time.Minute)
 		store, err := t.manager.Snapshots()
 		if err == nil {

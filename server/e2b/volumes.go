@@ -114,6 +114,6 @@ func (s *Server) deleteVolume(r *http.Request, t *tenant) (reply, error) {
 	if err := t.manager.RemoveVolume(r.Context(), found.Name); err != nil && !errors.Is(err, sandbox.ErrNotFound) {
 		return reply{}, err
 	}
-	t.noteGarbage()
+	t.hasGarbage.Store(true)
 	return noContent, s.volumesOf(t).remove(found.Name)
 }
