@@ -13,7 +13,8 @@ import (
 
 // A Budget bounds all of one manager's sandboxes together. Each counts with its
 // limits, or with the default ones where it has none. A pool's idle members count
-// too, and give way to any other sandbox.
+// too, and give way to any other sandbox. One that runs on another machine counts
+// only towards Sandboxes.
 type Budget struct {
 	// Sandboxes is how many may exist at once. The default is no bound.
 	Sandboxes int
@@ -69,7 +70,10 @@ func (b Budget) capacity() ledger.Amount {
 	return ledger.Amount{ledger.Sandboxes: int64(b.Sandboxes), ledger.Memory: over(float64(b.Memory)), ledger.MilliCPUs: over(b.CPUs * 1000)}
 }
 
-func amountOf(enforced Limits) ledger.Amount {
+func amountOf(enforced Limits, caps Capabilities) ledger.Amount {
+	if caps.Remote {
+		return ledger.Amount{ledger.Sandboxes: 1}
+	}
 	standard := DefaultLimits()
 	return ledger.Amount{
 		ledger.Sandboxes: 1, ledger.Memory: cmp.Or(enforced.Memory, standard.Memory), ledger.MilliCPUs: int64(cmp.Or(enforced.CPUs, standard.CPUs) * 1000),

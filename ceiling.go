@@ -27,6 +27,8 @@ type Ceiling struct {
 	// Limits are the highest that may be set; a zero field stands for the
 	// default. One that is set here must be enforced, asked for or not.
 	Limits Limits
+	// GPUs is the most that one sandbox may have.
+	GPUs int
 	// Egress bounds hosts, routes and secrets, as [egress.Policy.Under] describes.
 	Egress egress.Policy
 	// AllowNewPrivileges permits the field of that name in a Spec.
@@ -102,6 +104,9 @@ func (c *Ceiling) narrow(spec *Spec) error {
 	spec.Isolation &= allowed
 	if spec.AllowNewPrivileges && !c.AllowNewPrivileges {
 		return errors.New("new privileges")
+	}
+	if spec.GPUs > c.GPUs {
+		return fmt.Errorf("%d GPUs; it allows %d", spec.GPUs, c.GPUs)
 	}
 	return c.narrowLimits(&spec.Limits)
 }

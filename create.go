@@ -55,7 +55,7 @@ func (m *Manager) start(ctx context.Context, spec Spec, in inheritance) (*box, e
 	if err != nil {
 		return nil, err
 	}
-	share, err := m.ledger.Take(ctx, amountOf(choice.Limits), in.manner, in.giveWay)
+	share, err := m.ledger.Take(ctx, amountOf(choice.Limits, choice.caps), in.manner, in.giveWay)
 	if err != nil {
 		return nil, overBudget(ctx, err)
 	}
@@ -152,7 +152,7 @@ func (b *box) boot(ctx context.Context, req request, o *origin, choice choice, i
 	}
 	b.describeRequest(req, choice)
 	b.isPooled.Store(in.isPooled)
-	if err := m.gather(ctx, o, req, in); err != nil {
+	if err := b.gather(ctx, o, req, in); err != nil {
 		return err
 	}
 	if err := b.openLog(ctx, req, in); err != nil {
@@ -163,8 +163,9 @@ func (b *box) boot(ctx context.Context, req request, o *origin, choice choice, i
 	}
 	cfg := provider.Config{
 		ID: b.lease.ID, Dirs: b.lease.Dirs, KeepMark: journalNote.Path(b.lease),
-		Image: req.image.String(), Pull: req.Pull, Base: o.base.Dir, Env: req.Env, User: req.User, Dir: req.Dir,
-		Limits: choice.Limits, Binds: req.Binds, AllowNewPrivileges: req.AllowNewPrivileges,
+		Image: req.image.String(), Pull: req.Pull, Base: o.base.Dir, BaseSource: m.space.catalog.Source(o.base.Tree),
+		Env: req.Env, User: req.User, Dir: req.Dir,
+		Limits: choice.Limits, GPUs: req.GPUs, Binds: req.Binds, AllowNewPrivileges: req.AllowNewPrivileges,
 		Progress: m.cfg.Progress, Observe: b.observer(),
 	}
 	if !req.FilesOnly {

@@ -190,7 +190,7 @@ func (b *box) mount(ctx context.Context, asked Mount) error {
 	err := b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error {
 		ref, err := b.manager().findTree(ctx, t, m, nil)
 		if err == nil && !ref.IsZero() {
-			m.lower, err = t.CheckOut(ctx, ref)
+			m.lower, err = b.checkOut(ctx, t, ref)
 		}
 		return err
 	})
@@ -206,7 +206,7 @@ func (b *box) mount(ctx context.Context, asked Mount) error {
 
 // attach puts a mount in place. If that succeeds, it is the sandbox's to release.
 func (b *box) attach(ctx context.Context, m *mount) error {
-	if m.lower.Dir == "" {
+	if m.lower.Tree.IsZero() {
 		if err := b.checkOutEmpty(ctx, m); err != nil {
 			return err
 		}
@@ -226,7 +226,8 @@ func (b *box) attach(ctx context.Context, m *mount) error {
 	// If this were given up half way, the guest could have a mount that nothing saves.
 	mounting, cancel := b.beyond(ctx)
 	defer cancel()
-	if err := b.saver.Mount(mounting, len(b.mounts)+1, provider.Mount{Tree: m.lower.Dir, Guest: m.Path}); err != nil {
+	layer := provider.Mount{Tree: m.lower.Dir, Source: b.manager().space.catalog.Source(m.lower.Tree), Guest: m.Path}
+	if err := b.saver.Mount(mounting, len(b.mounts)+1, layer); err != nil {
 		if mounting.Err() != nil {
 			b.destroy(errors.New("it did not answer a request to mount"))
 		}
@@ -267,13 +268,21 @@ func (b *box) adopt(m *mount) {
 	})
 }
 
+// checkOut makes no directory for an engine that could not see it.
+func (b *box) checkOut(ctx context.Context, t *catalog.Tx, ref objects.Ref) (catalog.Checkout, error) {
+	if b.info.Capabilities.Remote {
+		return t.Hold(ctx, ref)
+	}
+	return t.CheckOut(ctx, ref)
+}
+
 func (b *box) checkOutEmpty(ctx context.Context, m *mount) error {
 	return b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error {
 		builder, user := t.NewBuilder(), b.instance.Info()
 		err := builder.Entry(provider.Entry{Path: ".", Mode: fs.ModeDir | 0o755, UID: user.UID, GID: user.GID, ModTime: time.Unix(0, 0)})
 		ref, finishErr := t.Finish(builder, objects.Ref{})
 		if err = cmp.Or(err, finishErr, t.Commit()); err == nil {
-			m.lower, err = t.CheckOut(ctx, ref)
+			m.lower, err = b.checkOut(ctx, t, ref)
 		}
 		return err
 	})

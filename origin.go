@@ -119,10 +119,11 @@ func (m *Manager) inherit(ctx context.Context, spec Spec) (_ Spec, o origin, err
 }
 
 // gather claims and checks out all that the sandbox starts with, mounts first.
-func (m *Manager) gather(ctx context.Context, o *origin, req request, in inheritance) error {
+func (b *box) gather(ctx context.Context, o *origin, req request, in inheritance) error {
 	if req.From == "" && len(req.Mounts) == 0 {
 		return nil
 	}
+	m := b.manager()
 	return m.space.catalog.Do(ctx, func(t *catalog.Tx) (err error) {
 		if o.from.ID != "" { // it may have been removed since
 			if _, err := t.Load(o.from.ID); err != nil {
@@ -139,7 +140,7 @@ func (m *Manager) gather(ctx context.Context, o *origin, req request, in inherit
 				return err
 			}
 			if !trees[mount].IsZero() {
-				if mount.lower, err = t.CheckOut(ctx, trees[mount]); err != nil {
+				if mount.lower, err = b.checkOut(ctx, t, trees[mount]); err != nil {
 					return fmt.Errorf("mount %s: %w", mount.Path, err)
 				}
 			}
@@ -157,7 +158,7 @@ func (m *Manager) gather(ctx context.Context, o *origin, req request, in inherit
 		if err := checkBase(t, base); err != nil {
 			return err
 		}
-		o.base, err = t.CheckOut(ctx, base)
+		o.base, err = b.checkOut(ctx, t, base)
 		return err
 	})
 }

@@ -30,8 +30,8 @@ func (b *box) Resize(ctx context.Context, asked Limits) (err error) {
 		if err != nil {
 			return err
 		}
-		defer func() { b.share.Shrink(amountOf(b.info.Limits)) }()
-		if err := b.share.Grow(ctx, amountOf(next)); err != nil {
+		defer func() { b.share.Shrink(amountOf(b.info.Limits, b.info.Capabilities)) }()
+		if err := b.share.Grow(ctx, amountOf(next, b.info.Capabilities)); err != nil {
 			return overBudget(ctx, err)
 		}
 		if err := engine.Resize(ctx, next); err != nil {
@@ -86,6 +86,10 @@ func (b *box) measure() Usage {
 }
 
 func (b *box) Usage(ctx context.Context) (Usage, error) {
+	if remote, ok := b.instance.(provider.RemoteMeter); ok && b.info.Capabilities.Remote {
+		usage, err := remote.Measure(ctx)
+		return usage, cmp.Or(b.Err(), b.explain(err))
+	}
 	meter, ok := b.instance.(provider.Meter)
 	if !ok {
 		return Usage{}, cmp.Or(b.Err(), fmt.Errorf("%s cannot measure a sandbox: %w", b.info.Provider, errors.ErrUnsupported))

@@ -30,6 +30,7 @@ type settings struct {
 	User               string            `json:"user,omitzero"`
 	Dir                string            `json:"dir,omitzero"`
 	Limits             Limits            `json:"limits"`
+	GPUs               int               `json:"gpus,omitzero"`
 	Lifetime           time.Duration     `json:"lifetime,omitzero"`
 	IdleTimeout        time.Duration     `json:"idleTimeout,omitzero"`
 	Labels             map[string]string `json:"labels,omitempty"`
@@ -48,7 +49,7 @@ func (b *box) settings() (s settings, err error) {
 	spec := b.spec
 	s = settings{
 		Isolation: spec.Isolation, Persistence: spec.Persistence, Provider: spec.Provider, Require: spec.Require,
-		Image: spec.Image, User: spec.User, Dir: spec.Dir, Limits: spec.Limits, Lifetime: spec.Lifetime,
+		Image: spec.Image, User: spec.User, Dir: spec.Dir, Limits: spec.Limits, GPUs: spec.GPUs, Lifetime: spec.Lifetime,
 		IdleTimeout: spec.IdleTimeout, Labels: spec.Labels, Binds: spec.Binds, AllowNewPrivileges: spec.AllowNewPrivileges, Env: map[string][]byte{},
 		Log: b.info.Log,
 	}
@@ -80,7 +81,7 @@ func (s settings) with(changes Spec) (Spec, error) {
 	spec.Provider, spec.Image = cmp.Or(spec.Provider, s.Provider), cmp.Or(spec.Image, s.Image)
 	spec.User, spec.Dir, spec.Lifetime = cmp.Or(spec.User, s.User), cmp.Or(spec.Dir, s.Dir), cmp.Or(spec.Lifetime, s.Lifetime)
 	spec.IdleTimeout, spec.Labels = cmp.Or(spec.IdleTimeout, s.IdleTimeout), merged(s.Labels, spec.Labels)
-	spec.AllowNewPrivileges = spec.AllowNewPrivileges || s.AllowNewPrivileges
+	spec.GPUs, spec.AllowNewPrivileges = cmp.Or(spec.GPUs, s.GPUs), spec.AllowNewPrivileges || s.AllowNewPrivileges
 	spec.Require = slices.Compact(slices.Sorted(slices.Values(append(spec.Require, s.Require...))))
 	if spec.Binds == nil {
 		spec.Binds = s.Binds

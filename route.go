@@ -161,6 +161,9 @@ func (r request) features() []Feature {
 	if len(r.Binds) > 0 {
 		needed = append(needed, provider.Binds)
 	}
+	if r.GPUs > 0 {
+		needed = append(needed, provider.GPUs)
+	}
 	if r.usesEgress {
 		needed = append(needed, provider.Egress)
 	}
@@ -181,7 +184,10 @@ func needsUsers(user string) bool {
 
 func lacks(caps Capabilities, feature Feature) Obstacle {
 	obstacle, known := caps.Missing[feature]
-	if !known {
+	switch {
+	case !known && feature == provider.GPUs:
+		return Obstacle{Reason: "it cannot attach a GPU", Remedy: "use the kubernetes provider, on a cluster that has them"}
+	case !known:
 		return Obstacle{Reason: fmt.Sprintf("it has no support for %s", feature)}
 	}
 	obstacle.Reason = fmt.Sprintf("it has no support for %s: %s", feature, obstacle.Reason)

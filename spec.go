@@ -66,6 +66,8 @@ type Spec struct {
 	// field takes its value from [DefaultLimits] where the provider can enforce
 	// it; [Unlimited] turns one off.
 	Limits Limits
+	// GPUs is how many to attach. Only a provider that has them is chosen.
+	GPUs int
 	// Lifetime, if set, is when the host ends the sandbox, after saving what is to last.
 	Lifetime time.Duration
 	// IdleTimeout, if set, does the same once the caller has left the sandbox alone for
@@ -88,6 +90,7 @@ type Spec struct {
 const (
 	allBoundaries = Container | UserKernel | MicroVM | Wasm
 	maxBinds      = 64
+	maxGPUs       = 1024
 )
 
 func orDefault(set Isolation) Isolation {
@@ -118,6 +121,8 @@ func (s Spec) check() error {
 		return fmt.Errorf("the name %.80q needs a persistence, or there is nothing to resume", s.Name)
 	case s.Name != "" && catalog.CheckName(s.Name) != nil:
 		return catalog.CheckName(s.Name)
+	case s.GPUs < 0 || s.GPUs > maxGPUs:
+		return fmt.Errorf("%d GPUs is not between 0 and %d", s.GPUs, maxGPUs)
 	case s.Lifetime < 0:
 		return fmt.Errorf("lifetime %v is negative", s.Lifetime)
 	case s.IdleTimeout < 0:

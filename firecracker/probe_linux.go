@@ -35,7 +35,7 @@ const (
 var features = []provider.Feature{
 	provider.OCIImages, provider.DirImages,
 	provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users, provider.Ports,
-	provider.NewPrivileges, provider.ProtectedInit, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit,
+	provider.NewPrivileges, provider.ProtectedInit, provider.CopyOnWrite, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit,
 }
 
 // A trial is the slow part of a probe.

@@ -15,6 +15,9 @@ type Capabilities struct {
 	// Version is the engine's own.
 	Version  string    `json:"version"`
 	Features []Feature `json:"features"`
+	// Remote says that its sandboxes run on other machines. They take none of this
+	// one's memory or processors, and cannot see its directories.
+	Remote bool `json:"remote,omitzero"`
 	// Missing explains the absence of features that a user might expect.
 	Missing map[Feature]Obstacle `json:"missing,omitzero"`
 }
@@ -57,6 +60,11 @@ const (
 	NewPrivileges Feature = "new-privileges"
 	// ProtectedInit means that no signal from the guest ends the sandbox.
 	ProtectedInit Feature = "protected-init"
+	// GPUs can be attached.
+	GPUs Feature = "gpus"
+	// CopyOnWrite means that a mount copies nothing, whatever its size. Without it a
+	// mount is a directory like any other, which takes the place of what was there.
+	CopyOnWrite Feature = "copy-on-write"
 )
 
 // The [Limits] that an engine enforces.

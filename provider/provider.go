@@ -63,6 +63,8 @@ type Config struct {
 	// Base, if set, is a host directory of changes to the image, in overlayfs's
 	// format. It never changes, and is named for its contents.
 	Base string
+	// BaseSource takes its place for an engine that is [Capabilities.Remote].
+	BaseSource TreeSource
 	// KeepMark names a file. If that exists when the sandbox ends, or its owner dies,
 	// a [Salvager] is to leave the guest's changes in Dirs.Work.
 	KeepMark string
@@ -74,7 +76,9 @@ type Config struct {
 	Dir  string
 
 	// Limits holds only what the engine must enforce; a zero field is no limit.
-	Limits             Limits
+	Limits Limits
+	// GPUs is how many to attach.
+	GPUs               int
 	Binds              []Bind
 	AllowNewPrivileges bool
 

@@ -22,6 +22,12 @@ type Meter interface {
 	DiskUsage(ctx context.Context) (int64, error)
 }
 
+// RemoteMeter takes the place of [Meter] for an engine that is [Capabilities.Remote].
+type RemoteMeter interface {
+	// Measure may ask the guest.
+	Measure(ctx context.Context) (Usage, error)
+}
+
 // Usage is what a sandbox takes from the host. A figure that cannot be measured is zero.
 type Usage struct {
 	// CPU is the processor time so far, the engine's included.

@@ -34,9 +34,14 @@ type Saver interface {
 // A Mount is a tree for a guest to see.
 type Mount struct {
 	// Tree is a host directory that never changes, and is named for its contents.
-	Tree  string
-	Guest string
+	Tree string
+	// Source takes the place of Tree for an engine that is [Capabilities.Remote].
+	Source TreeSource
+	Guest  string
 }
+
+// A TreeSource writes a tree, each time that it is called.
+type TreeSource func(ctx context.Context, w TreeWriter) error
 
 // A TreeWriter takes a tree: each directory before what it holds, and after each
 // regular file its contents. It trusts none of it.

@@ -37,7 +37,7 @@ func (*engine) Probe(context.Context, provider.Dirs) (provider.Capabilities, err
 		NoMorePersistence: provider.Obstacle{Reason: "wazero cannot save a running command"},
 		Features: []provider.Feature{
 			provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit,
-			provider.Resize, provider.Growth,
+			provider.Resize, provider.Growth, provider.CopyOnWrite,
 		},
 		Missing: map[provider.Feature]provider.Obstacle{
 			provider.OCIImages: linuxOnly, provider.DirImages: linuxOnly, provider.HostImage: linuxOnly,

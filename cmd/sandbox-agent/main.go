@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/guest"
+	"github.com/sandbox/sandbox/internal/pod"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/internal/vmboot"
 )
@@ -37,6 +38,8 @@ func run(args []string) error {
 		return serve()
 	case args[0] == "supervise":
 		return supervisor.Run()
+	case args[0] == "pod":
+		return pod.Run(args[1:])
 	case args[0] == "boot":
 		cfg, err := vmboot.Parse(args[1:])
 		if err != nil {

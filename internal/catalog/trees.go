@@ -146,8 +146,17 @@ func (t *Tx) Evict(ref objects.Ref) error {
 	return errors.Join(ignoreAbsent(os.Rename(path, trash)), lock.Close(), hostfs.RemoveAll(trash))
 }
 
-// Borrow copies a tree from another store. The result has no directory, and keeps
-// the tree from being collected here.
+// Source gives a tree that is held to an engine that has no use for its directory.
+func (c *Catalog) Source(ref objects.Ref) provider.TreeSource {
+	if ref.IsZero() {
+		return nil
+	}
+	return func(ctx context.Context, w provider.TreeWriter) error {
+		return c.Do(ctx, func(t *Tx) error { return t.WriteTree(ctx, ref, "copy", w) })
+	}
+}
+
+// Borrow copies a tree from another store, and holds it here.
 func (t *Tx) Borrow(ctx context.Context, from *Catalog, ref objects.Ref) (Checkout, error) {
 	err := from.Do(ctx, func(lender *Tx) error {
 		marker := merkle.Marker{Found: func(object objects.Ref) error {
@@ -165,7 +174,12 @@ func (t *Tx) Borrow(ctx context.Context, from *Catalog, ref objects.Ref) (Checko
 	if err != nil {
 		return Checkout{}, err
 	}
+	return t.Hold(ctx, ref)
+}
+
+// Hold is CheckOut without the directory.
+func (t *Tx) Hold(ctx context.Context, ref objects.Ref) (Checkout, error) {
 	c := Checkout{Tree: ref, lock: flock.New(t.checkout(ref) + lockSuffix)}
-	_, err = c.lock.TryRLockContext(ctx, lockRetry)
+	_, err := c.lock.TryRLockContext(ctx, lockRetry)
 	return c, err
 }

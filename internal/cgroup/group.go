@@ -51,6 +51,15 @@ func (p Parent) Create(id, workDir string) (*Group, error) {
 	return g, nil
 }
 
+// OfContainer returns the group of a process whose runtime has mounted that one alone.
+func OfContainer() *Group {
+	const top = "/sys/fs/cgroup"
+	if _, err := os.Stat(top + "/cgroup.controllers"); err == nil {
+		return &Group{unified: true, dirs: map[Controller]string{Memory: top, CPU: top}}
+	}
+	return &Group{dirs: map[Controller]string{Memory: top + "/memory", cpuAccount: top + "/cpuacct"}}
+}
+
 // Dirs lists the group's directories. There is at most one if it is Unified.
 func (g *Group) Dirs() []string { return slices.Compact(slices.Sorted(maps.Values(g.dirs))) }
 

@@ -26,7 +26,7 @@ import (
 var features = []provider.Feature{
 	provider.OCIImages, provider.DirImages, provider.HostImage,
 	provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users, provider.Ports, provider.Binds, provider.Egress,
-	provider.NewPrivileges, provider.ProtectedInit,
+	provider.NewPrivileges, provider.ProtectedInit, provider.CopyOnWrite,
 	provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize, provider.Growth,
 }
 

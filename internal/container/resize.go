@@ -64,7 +64,7 @@ func (g *Guest) resizeMemory(limit int64) error {
 	}
 	if l.HostMemory, l.Config.Limits.Memory = l.HostMemory+more, limit; l.ShedAbove > 0 {
 		l.ShedAbove += more
-		g.watch.move(l.ShedAbove)
+		g.watch.Move(l.ShedAbove)
 	}
 	return nil
 }

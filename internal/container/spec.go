@@ -52,7 +52,7 @@ func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec
 	most := min(files.Max, stub.MaxOpenFiles)
 	spec.Process.Rlimits = []specs.POSIXRlimit{
 		{Type: "RLIMIT_NOFILE", Soft: most, Hard: most},
-		{Type: "RLIMIT_CORE", Soft: 1, Hard: 1}, // the one value that also stops a dump into a host's pipe
+		{Type: "RLIMIT_CORE", Soft: stub.NoCoreDumps, Hard: stub.NoCoreDumps},
 	}
 	if unix.Getrlimit(unix.RLIMIT_CORE, &files) != nil || files.Max == 0 {
 		spec.Process.Rlimits = spec.Process.Rlimits[:1]

@@ -18,6 +18,7 @@ import (
 	"github.com/sandbox/sandbox/internal/disk"
 	"github.com/sandbox/sandbox/internal/image"
 	"github.com/sandbox/sandbox/internal/needs"
+	"github.com/sandbox/sandbox/internal/shed"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/provider/agent"
@@ -78,8 +79,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 		return nil, err
 	}
 
-	watch := &memoryWatch{group: group, moved: make(chan struct{}, 1)}
-	watch.threshold.Store(launch.ShedAbove)
+	watch := &memoryWatch{Watch: shed.Above(launch.ShedAbove), group: group}
 	opts := agent.Options{
 		Info: info, Env: env, Limits: cfg.Limits, OOMKills: watch.kills, Restored: cfg.Resume != nil, FindHoles: !launch.SharesKernel,
 	}

@@ -21,6 +21,9 @@ const (
 // IsDraft reports whether name is the temporary file of a write in progress.
 func IsDraft(name string) bool { return strings.HasPrefix(path.Base(name), draftPrefix) }
 
+// DraftName returns a new one.
+func DraftName() string { return draftPrefix + strconv.FormatUint(rand.Uint64(), 36) }
+
 // Write implements [provider.Files].
 func (f Files) Write(ctx context.Context, name string, r io.Reader, mode fs.FileMode) error {
 	name, old, err := followLinks(f.FS, f.Abs(name))
@@ -77,15 +80,32 @@ func followLinks(fsys FS, name string) (string, fs.FileInfo, error) {
 
 // replace has prepare make a file under another name, and moves it over name.
 func replace(fsys FS, name string, prepare func(draft string) error) error {
-	draft := join(parent(name), draftPrefix+strconv.FormatUint(rand.Uint64(), 36))
+	draft := join(parent(name), DraftName())
 	err := prepare(draft)
 	if err == nil {
-		err = fsys.Rename(draft, name)
+		if err = fsys.Rename(draft, name); err == nil {
+			return nil
+		}
 	}
-	if err != nil {
-		_ = fsys.Remove(draft) // it may not have been made
+	if errors.Is(err, syscall.EBUSY) { // it is a mount point, as a Pod's /etc/hosts is
+		err = overwrite(fsys, name, draft)
 	}
+	_ = fsys.Remove(draft) // it may not have been made
 	return err
+}
+
+func overwrite(fsys FS, name, source string) error {
+	from, err := fsys.OpenFile(source, os.O_RDONLY, 0)
+	if err != nil {
+		return err
+	}
+	defer from.Close()
+	to, err := fsys.OpenFile(name, os.O_WRONLY|os.O_TRUNC, 0)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(to, from)
+	return errors.Join(err, to.Close())
 }
 
 // create makes a private file that holds all of r, or makes nothing.

@@ -5,6 +5,7 @@ package guest
 import (
 	"context"
 	"maps"
+	"os"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -19,6 +20,8 @@ const trustDir = "/dev/.sandbox-trust"
 
 // A network outlives the host's session, since a restored guest gets a new one.
 type network struct {
+	openTUN func() (*os.File, error)
+
 	mu      sync.Mutex
 	capture *netcap.Capture // nil until there is a gateway
 	host    wire.Connector
@@ -37,7 +40,7 @@ func (n *network) open(host wire.Connector) error {
 	if n.host = host; n.capture != nil {
 		return n.capture.Start()
 	}
-	capture := netcap.New(n.connect)
+	capture := netcap.New(n.openTUN, n.connect)
 	if err := capture.Start(); err != nil {
 		return err
 	}

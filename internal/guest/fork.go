@@ -13,6 +13,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/shed"
 )
 
 // workloadCapabilities are all that root in the workload can have: enough to
@@ -29,6 +31,9 @@ var workloadCapabilities = []int{
 type forker struct {
 	jobs        chan func()
 	oomScore    *os.File // nil where the kernel has none
+	ownScore    string
+	gauge       Gauge // may be nil
+	watch       *shed.Watch
 	forked      chan struct{}
 	cgroup      *os.File // may be nil
 	thrashKills atomic.Int32
@@ -58,6 +63,12 @@ func newForker(opts Options) (*forker, error) {
 		onRestore: map[int]unix.Signal{},
 		lastTag:   firstTag,
 		cgroup:    opts.Cgroup,
+		ownScore:  "0",
+		gauge:     opts.Gauge,
+		watch:     shed.Above(opts.ShedAbove),
+	}
+	if least, err := os.ReadFile("/proc/self/oom_score_adj"); err == nil && opts.Gauge != nil {
+		f.ownScore = string(least) // a kubelet sets one that cannot be lowered
 	}
 	f.oomScore, _ = os.OpenFile("/proc/self/oom_score_adj", os.O_WRONLY, 0)
 	go func() {
@@ -120,7 +131,7 @@ func (f *forker) fork(program string, args []string, attr *syscall.ProcAttr, max
 			defer setSoftLimit(unix.RLIMIT_NPROC, uint64(maxProcesses+ownThreads(attr)))()
 		}
 		f.setOOMScore("1000")
-		defer f.setOOMScore("0")
+		defer f.setOOMScore(f.ownScore)
 
 		if f.cgroup != nil {
 			attr.Sys.UseCgroupFD, attr.Sys.CgroupFD = true, int(f.cgroup.Fd())

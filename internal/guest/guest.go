@@ -19,7 +19,9 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/sandbox/sandbox/internal/copies"
 	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/netcap"
 	"github.com/sandbox/sandbox/internal/proctable"
 	"github.com/sandbox/sandbox/internal/procwatch"
 	"github.com/sandbox/sandbox/internal/stub"
@@ -35,6 +37,13 @@ type Options struct {
 	// OwnKernel says that the clock and the generator of random numbers are the agent's to keep right.
 	OwnKernel bool
 	Layers    Layers
+	// Copies is for a guest that has no overlays.
+	Copies *copies.Layers
+	// OpenTUN, if set, has another process do what needs CAP_NET_ADMIN.
+	OpenTUN func() (*os.File, error)
+	// ShedAbove, if set, is the reading of Gauge past which the largest process is killed.
+	Gauge     Gauge
+	ShedAbove int64
 }
 
 // Serve answers the host on conn until that ends.
@@ -49,6 +58,12 @@ func Serve(conn io.ReadWriter, opts Options) error {
 	g := &guest{opts: opts, forker: forker}
 	g.table = proctable.New(g.spawn)
 	g.defaults.Store(&defaults{dir: "/"})
+	if g.network.openTUN = opts.OpenTUN; opts.OpenTUN == nil {
+		g.network.openTUN = netcap.OpenTUN
+	}
+	if opts.Gauge != nil && opts.ShedAbove > 0 {
+		go forker.watch.Run(nil, opts.Gauge.Unreclaimable, func() { _ = g.Shed() }) // if it does not help, the kernel will
+	}
 	if opts.Cgroup != nil {
 		go g.endThrashing()
 	}

@@ -36,9 +36,12 @@ func (f *forker) readCounters(name string) map[string]int {
 	return counters
 }
 
-// oomKills counts those in the workload's cgroup. Without one, the host counts.
+// oomKills counts those that the agent can know of. Otherwise the host counts.
 func (f *forker) oomKills() int {
-	if f.cgroup == nil {
+	switch {
+	case f.gauge != nil:
+		return f.gauge.OOMKills() + f.watch.Kills()
+	case f.cgroup == nil:
 		return 0
 	}
 	return f.readCounters("memory.events")["oom_kill"] + int(f.thrashKills.Load())

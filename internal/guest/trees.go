@@ -33,8 +33,18 @@ func (g *guest) Walk(ctx context.Context, walk wire.Walk, w provider.TreeWriter)
 	return walker.WalkDir(ctx, walk.Dir, w)
 }
 
+func (g *guest) Copy(ctx context.Context, n int, at string, write func(provider.TreeWriter) error) error {
+	if g.opts.Copies == nil {
+		return errors.ErrUnsupported
+	}
+	return g.opts.Copies.Copy(ctx, n, at, write)
+}
+
 func (g *guest) Changes(ctx context.Context, n int, w provider.TreeWriter) error {
-	if g.opts.Layers == nil {
+	switch {
+	case g.opts.Copies != nil:
+		return g.opts.Copies.Changes(ctx, n, w)
+	case g.opts.Layers == nil:
 		return errors.ErrUnsupported
 	}
 	upper, err := g.opts.Layers.Upper(n)

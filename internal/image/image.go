@@ -50,23 +50,36 @@ type HostDir struct {
 
 // Prepare fetches and unpacks what is missing of cfg's image.
 func Prepare(ctx context.Context, cfg provider.Config) (*Image, error) {
+	return obtain(cfg, func(c library, ref imageref.Ref) (*Image, error) {
+		switch ref.Kind {
+		case imageref.Host:
+			return c.hostImage(ctx, cfg.Dirs)
+		case imageref.Dir:
+			return dirImage(ref.Path)
+		}
+		ctx := quiet(ctx)
+		src, m, err := c.find(ctx, ref, cfg.Pull)
+		if err != nil {
+			return nil, err
+		}
+		img := m.describe()
+		if err := c.stack(ctx, src, m, img); err != nil {
+			return nil, err
+		}
+		return img, src.commit()
+	})
+}
+
+// obtain checks that what get returns is the image that cfg needs.
+func obtain(cfg provider.Config, get func(library, imageref.Ref) (*Image, error)) (*Image, error) {
 	ref, err := imageref.Parse(cfg.Image)
 	if err != nil {
 		return nil, err
 	}
-	c := library{dirs: cfg.Dirs, dir: filepath.Join(cfg.Dirs.Cache, "images"), report: func(step provider.Progress) {
+	img, err := get(library{dirs: cfg.Dirs, dir: filepath.Join(cfg.Dirs.Cache, "images"), report: func(step provider.Progress) {
 		step.Image = cfg.Image
 		cfg.Progress(step)
-	}}
-	var img *Image
-	switch ref.Kind {
-	case imageref.Host:
-		img, err = c.hostImage(ctx, cfg.Dirs)
-	case imageref.Dir:
-		img, err = dirImage(ref.Path)
-	default:
-		img, err = c.ociImage(quiet(ctx), ref, cfg.Pull)
-	}
+	}}, ref)
 	if err == nil && cfg.ImageID != "" && cfg.ImageID != img.ID {
 		err = fmt.Errorf("%w: it was taken over %.19q, and the image is now %.19q", provider.ErrIncompatible, cfg.ImageID, img.ID)
 	}
@@ -102,15 +115,17 @@ func bad(format string, args ...any) error {
 	return fmt.Errorf("%w: %w", provider.ErrBadImage, fmt.Errorf(format, args...))
 }
 
-func (c library) ociImage(ctx context.Context, ref imageref.Ref, pull bool) (*Image, error) {
+func (c library) find(ctx context.Context, ref imageref.Ref, pull bool) (source, *manifest, error) {
 	src, root, err := c.open(ctx, ref, pull)
 	if err != nil {
-		return nil, err
+		return src, nil, err
 	}
 	m, err := readManifest(ctx, src, root)
-	if err != nil {
-		return nil, err
-	}
+	return src, m, err
+}
+
+// describe returns the image without its layers.
+func (m *manifest) describe() *Image {
 	img := &Image{ID: m.Config.Digest.String(), Env: map[string]string{}, User: m.config.Config.User}
 	if dir := m.config.Config.WorkingDir; dir != "" {
 		img.Dir = path.Join("/", dir)
@@ -120,10 +135,7 @@ func (c library) ociImage(ctx context.Context, ref imageref.Ref, pull bool) (*Im
 			img.Env[name] = value
 		}
 	}
-	if err := c.stack(ctx, src, m, img); err != nil {
-		return nil, err
-	}
-	return img, src.commit()
+	return img
 }
 
 // A library is the cache's images, as one sandbox uses them.

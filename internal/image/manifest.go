@@ -27,6 +27,7 @@ var thisPlatform = platforms.Only(platforms.DefaultSpec())
 
 type manifest struct {
 	ocispec.Manifest
+	self   ocispec.Descriptor
 	config ocispec.Image
 }
 
@@ -48,7 +49,7 @@ func readManifest(ctx context.Context, src source, root ocispec.Descriptor) (*ma
 	if !images.IsManifestType(root.MediaType) {
 		return nil, bad("it is a %.80q, not a container image", root.MediaType)
 	}
-	m := new(manifest)
+	m := &manifest{self: root}
 	if err := readDocument(ctx, src, root, &m.Manifest); err != nil {
 		return nil, err
 	}

@@ -45,6 +45,7 @@ var (
 
 // A Capture remembers the names that it has given addresses to, from one start to the next.
 type Capture struct {
+	open    func() (*os.File, error)
 	connect wire.Connector
 	names   directory
 
@@ -53,8 +54,10 @@ type Capture struct {
 	stack  *stack.Stack
 }
 
-// New returns a capture that is stopped.
-func New(connect wire.Connector) *Capture { return &Capture{connect: connect} }
+// New returns a capture that is stopped. It gets its device from open, which is [OpenTUN] in this process or another.
+func New(open func() (*os.File, error), connect wire.Connector) *Capture {
+	return &Capture{open: open, connect: connect}
+}
 
 // Start gives the guest a default route that leads here, unless it has one.
 func (c *Capture) Start() error {
@@ -63,7 +66,7 @@ func (c *Capture) Start() error {
 	if c.device != nil {
 		return nil
 	}
-	device, err := openTUN()
+	device, err := c.open()
 	if err != nil {
 		return fmt.Errorf("create the guest's network interface: %w", err)
 	}

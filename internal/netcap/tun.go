@@ -3,7 +3,6 @@
 package netcap
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"os"
@@ -13,7 +12,8 @@ import (
 
 const interfaceName = "gateway"
 
-func openTUN() (*os.File, error) {
+// OpenTUN makes the interface, with the default route. It needs CAP_NET_ADMIN.
+func OpenTUN() (*os.File, error) {
 	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, fmt.Errorf("the tun driver: %w", err)
@@ -39,7 +39,7 @@ func configure() error {
 	if err != nil {
 		return err
 	}
-	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_ROUTE)
+	fd, err := openNetlink()
 	if err != nil {
 		return err
 	}
@@ -67,35 +67,4 @@ func interfaceIndex() (uint32, error) {
 	}
 	err = unix.IoctlIfreq(fd, unix.SIOCGIFINDEX, request)
 	return request.Uint32(), err
-}
-
-func attribute[T uint32 | [4]byte](kind uint16, value T) any {
-	return struct {
-		unix.RtAttr
-		Value T
-	}{unix.RtAttr{Len: unix.SizeofRtAttr + 4, Type: kind}, value}
-}
-
-func ask(fd int, what string, kind, flags uint16, parts ...any) (err error) {
-	head := unix.NlMsghdr{Len: unix.SizeofNlMsghdr, Type: kind, Flags: flags | unix.NLM_F_REQUEST | unix.NLM_F_ACK}
-	for _, part := range parts {
-		head.Len += uint32(binary.Size(part))
-	}
-	var message []byte
-	for _, part := range append([]any{head}, parts...) {
-		if message, err = binary.Append(message, binary.NativeEndian, part); err != nil {
-			return err
-		}
-	}
-	reply := make([]byte, 4096)
-	if err = unix.Sendto(fd, message, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err == nil {
-		_, err = unix.Read(fd, reply)
-	}
-	if code := int32(binary.NativeEndian.Uint32(reply[unix.SizeofNlMsghdr:])); err == nil && code != 0 {
-		err = unix.Errno(-code)
-	}
-	if err != nil {
-		return fmt.Errorf("%s: %w", what, err)
-	}
-	return nil
 }

@@ -20,6 +20,16 @@ var MadeUp = netip.MustParsePrefix("198.18.0.0/15")
 // MaxOpenFiles is each process's limit.
 const MaxOpenFiles = 65536
 
+// NoCoreDumps is the one limit on their size that also stops a dump into a host's pipe.
+const NoCoreDumps = 1
+
+// Files are in every guest, whatever its image has.
+var Files = map[string]string{
+	"/etc/hostname":    Hostname + "\n",
+	"/etc/resolv.conf": "nameserver " + NameServer + "\n",
+	"/etc/hosts":       "127.0.0.1\tlocalhost " + Hostname + "\n::1\tlocalhost\n",
+}
+
 // Covered is a directory of the layer that a guest cannot see, since another mount lies over it.
 const Covered = "/proc"
 
@@ -29,12 +39,7 @@ func Write(dir string, id int) error {
 	for _, name := range []string{"", "/dev", "/proc", "/sys", "/etc", "/tmp"} {
 		errs = append(errs, os.Mkdir(dir+name, 0o755), os.Chown(dir+name, id, id))
 	}
-	files := map[string]string{
-		"/etc/hostname":    Hostname + "\n",
-		"/etc/resolv.conf": "nameserver " + NameServer + "\n",
-		"/etc/hosts":       "127.0.0.1\tlocalhost " + Hostname + "\n::1\tlocalhost\n",
-	}
-	for name, text := range files {
+	for name, text := range Files {
 		errs = append(errs, os.WriteFile(dir+name, []byte(text), 0o644), os.Chown(dir+name, id, id))
 	}
 	return errors.Join(append(errs, os.Chmod(dir+"/tmp", 0o777|os.ModeSticky))...)

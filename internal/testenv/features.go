@@ -10,7 +10,11 @@ import (
 var (
 	linux = []provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.HostImage,
-		provider.Subprocesses, provider.Signals, provider.Ports, provider.Binds,
+		provider.Subprocesses, provider.Signals, provider.Ports, provider.Binds, provider.CopyOnWrite,
+	}
+	pod = []provider.Feature{
+		provider.OCIImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports, provider.Egress, provider.Users,
+		provider.MemoryLimit, provider.CPULimit,
 	}
 	cgroups = []provider.Feature{provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.Resize}
 )
@@ -22,6 +26,7 @@ func with(features ...provider.Feature) []provider.Feature { return slices.Conca
 var Required = map[string][]provider.Feature{
 	"wasm": {
 		provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize, provider.Growth,
+		provider.CopyOnWrite,
 	},
 
 	"runc":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit, provider.Growth), cgroups...),
@@ -29,8 +34,11 @@ var Required = map[string][]provider.Feature{
 
 	"firecracker": append([]provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
-		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
+		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit, provider.CopyOnWrite,
 	}, cgroups...),
+
+	"kubernetes":        append([]provider.Feature{provider.ProtectedInit, provider.NewPrivileges}, pod...),
+	"kubernetes-gvisor": pod,
 
 	"gvisor":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit, provider.Growth), cgroups...),
 	"gvisor rootless": with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit),
@@ -41,6 +49,7 @@ var Required = map[string][]provider.Feature{
 var Keeps = map[string]provider.Persistence{
 	"wasm": provider.Filesystem, "runc": provider.Memory, "runc rootless": provider.Filesystem,
 	"firecracker": provider.Memory, "gvisor": provider.Memory, "gvisor rootless": provider.Memory,
+	"kubernetes": provider.Filesystem, "kubernetes-gvisor": provider.Filesystem,
 }
 
 // RowOf picks an engine's row for the user that the test runs as.

@@ -7,6 +7,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"syscall"
 
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/provider"
@@ -18,9 +19,11 @@ type ExtractOptions struct {
 	Privileged bool
 	// Layer writes overlayfs's marks, and leaves out devices, which no guest may open.
 	Layer bool
+	// Over does to what the directory holds what a layer would, and leaves out devices too.
+	Over bool
 }
 
-// Extract fills an empty directory with what produce writes, depth first. Every
+// Extract fills a directory with what produce writes, depth first. Every
 // name is made anew, in a directory that is held open, so no link is followed.
 func Extract(dir string, opts ExtractOptions, produce func(provider.TreeWriter) error) error {
 	top, err := os.OpenRoot(dir)
@@ -90,6 +93,12 @@ func (x *extractor) Entry(e provider.Entry) error {
 }
 
 func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err error) {
+	stays := false
+	if x.Over {
+		if stays, err = makeWay(parent, name, e); err != nil {
+			return err
+		}
+	}
 	switch {
 	case x.leftOut[e.SameAs]:
 		return nil
@@ -97,15 +106,19 @@ func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err 
 		return x.open[0].Link(filepath.FromSlash(e.SameAs), filepath.FromSlash(e.Path))
 	case e.Removed && x.Layer:
 		return makeSpecial(parent, name, provider.Entry{Mode: fs.ModeDevice | fs.ModeCharDevice})
-	case e.Removed, e.Mode&fs.ModeDevice != 0 && (x.Layer || !x.Privileged):
+	case e.Removed, e.Mode&fs.ModeDevice != 0 && (x.Layer || x.Over || !x.Privileged):
 		x.leftOut[e.Path] = true
 		return nil
 	case e.Mode.IsRegular():
 		x.current, x.size, x.inHole = e, 0, false
-		x.file, err = parent.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+		flags := os.O_WRONLY | os.O_CREATE | os.O_EXCL
+		if stays {
+			flags = os.O_WRONLY | os.O_TRUNC
+		}
+		x.file, err = parent.OpenFile(name, flags, 0o600)
 		return err
 	case e.Mode.IsDir():
-		if err := parent.Mkdir(name, 0o700); err != nil {
+		if err := parent.Mkdir(name, 0o700); err != nil && !stays {
 			return err
 		}
 		dir, err := parent.OpenRoot(name)
@@ -113,6 +126,8 @@ func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err 
 			x.open, x.dirs = append(x.open, openDir{dir, e.Path}), append(x.dirs, e)
 		}
 		return err
+	case stays:
+		return nil
 	case e.Mode&fs.ModeSymlink != 0:
 		err = parent.Symlink(e.Target, name)
 	default:
@@ -128,6 +143,21 @@ func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err 
 		return err
 	}
 	return setTimeAt(parent, name, e.ModTime)
+}
+
+// makeWay removes what has an entry's name, but for a directory that is to be added to, or a mount point.
+func makeWay(parent *os.Root, name string, e provider.Entry) (stays bool, _ error) {
+	old, err := parent.Lstat(name)
+	if err != nil {
+		return false, nil //nolint:nilerr // nothing is there, or making the entry will say what is wrong
+	}
+	if old.IsDir() && e.Mode.IsDir() && !e.Opaque {
+		return true, nil
+	}
+	if err = parent.RemoveAll(name); errors.Is(err, syscall.EBUSY) {
+		return true, nil
+	}
+	return false, err
 }
 
 func (x *extractor) Data(p []byte) error {

@@ -109,3 +109,9 @@ func (c *Client) DiskUsage(ctx context.Context) (used int64, err error) {
 	err = c.fetch(ctx, request{Op: opDisk}, &used)
 	return max(0, used), err
 }
+
+// Usage asks a guest to measure itself.
+func (c *Client) Usage(ctx context.Context) (usage provider.Usage, err error) {
+	err = c.fetch(ctx, request{Op: opUsage}, &usage)
+	return provider.Usage{CPU: max(0, usage.CPU), Memory: max(0, usage.Memory)}, err
+}

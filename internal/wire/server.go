@@ -17,6 +17,7 @@ type Guest interface {
 	Shed() error
 	Limit(limits provider.Limits) error
 	DiskUsage() (int64, error)
+	Usage() (provider.Usage, error)
 	OpenEgress(trust Trust, connect Connector) error
 	Observe(report func(provider.Sighting)) (Watch, error)
 	Processes() provider.Processes
@@ -46,10 +47,7 @@ func serve(ctx context.Context, c *call, guest Guest) error {
 	switch {
 	case req.Op == opSetup && req.Setup != nil:
 		ids, err := guest.Setup(*req.Setup)
-		if err != nil {
-			return err
-		}
-		return c.sendValue(ctx, ids)
+		return c.answer(ctx, ids, err)
 	case req.Op == opEgress && req.Trust != nil:
 		return c.acknowledge(ctx, guest.OpenEgress(*req.Trust, connectorOn(c.Session())))
 	case req.Op == opShed:
@@ -58,10 +56,10 @@ func serve(ctx context.Context, c *call, guest Guest) error {
 		return c.acknowledge(ctx, guest.Limit(*req.Limits))
 	case req.Op == opDisk:
 		used, err := guest.DiskUsage()
-		if err != nil {
-			return err
-		}
-		return c.sendValue(ctx, used)
+		return c.answer(ctx, used, err)
+	case req.Op == opUsage:
+		usage, err := guest.Usage()
+		return c.answer(ctx, usage, err)
 	case req.Op == opObserve:
 		return serveObserve(ctx, c, guest)
 	case req.Op == opDial:
@@ -78,13 +76,16 @@ func serve(ctx context.Context, c *call, guest Guest) error {
 
 func unknownOp(name op) error { return fmt.Errorf("%w: call %q", errors.ErrUnsupported, name) }
 
-// acknowledge answers a call that has no result, unless it failed.
-func (c *call) acknowledge(ctx context.Context, err error) error {
+// answer sends a call's result, unless it failed.
+func (c *call) answer(ctx context.Context, result any, err error) error {
 	if err != nil {
 		return err
 	}
-	return c.sendValue(ctx, none{})
+	return c.sendValue(ctx, result)
 }
+
+// acknowledge is answer for a call that has no result.
+func (c *call) acknowledge(ctx context.Context, err error) error { return c.answer(ctx, none{}, err) }
 
 func sendList[T any](ctx context.Context, c *call, list []T) error {
 	for _, item := range list {

@@ -2,9 +2,11 @@ package wire
 
 import (
 	"context"
+	"errors"
 	"io"
 	"io/fs"
 
+	"github.com/sandbox/sandbox/internal/mux"
 	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -40,6 +42,7 @@ type State interface {
 	// be traced, until the thaw.
 	PrepareDump() error
 	Mount(layer int, at string) error
+	Copy(ctx context.Context, layer int, at string, write func(provider.TreeWriter) error) error
 	Chown(owners []Owner) error
 	Walk(ctx context.Context, walk Walk, w provider.TreeWriter) error
 	Changes(ctx context.Context, layer int, w provider.TreeWriter) error
@@ -59,6 +62,20 @@ func (c *Client) PrepareDump(ctx context.Context) error { return c.do(ctx, reque
 // Mount has the agent put in place a layer that the engine has supplied.
 func (c *Client) Mount(ctx context.Context, layer int, at string) error {
 	return c.do(ctx, request{Op: opMount, Layer: layer, Target: at})
+}
+
+// Copy has the agent make a layer of what write sends.
+func (c *Client) Copy(ctx context.Context, layer int, at string, write func(provider.TreeWriter) error) error {
+	call, err := c.begin(ctx, request{Op: opCopy, Layer: layer, Target: at})
+	if err != nil {
+		return err
+	}
+	defer call.Close()
+	// An agent that stops early has left its reason in the stream.
+	if err := tree.Encode(dataWriter{ctx, call}, write); err != nil && !errors.Is(err, mux.ErrReset) {
+		return err
+	}
+	return call.recvValue(ctx, &none{})
 }
 
 // Chown sets owners and modes.
@@ -96,6 +113,9 @@ func serveState(ctx context.Context, c *call, guest State, req request) (handled
 		return true, c.acknowledge(ctx, guest.PrepareDump())
 	case req.Op == opMount:
 		return true, c.acknowledge(ctx, guest.Mount(req.Layer, req.Target))
+	case req.Op == opCopy:
+		write := func(w provider.TreeWriter) error { return tree.Decode(&dataReader{ctx: ctx, call: c}, w) }
+		return true, c.acknowledge(ctx, guest.Copy(ctx, req.Layer, req.Target, write))
 	case req.Op == opChown:
 		return true, c.acknowledge(ctx, guest.Chown(req.Owners))
 	case req.Op == opWalk && req.Walk != nil:

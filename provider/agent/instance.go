@@ -37,6 +37,8 @@ type Options struct {
 	Restored bool
 	// FindHoles is for a guest's kernel that does not say where a file's holes are.
 	FindHoles bool
+	// Prepare, if set, is called before the agent looks at the guest's users and directories.
+	Prepare func(context.Context, *Instance) error
 
 	// Stop ends the guest, whatever it does, and waits for it. It is called
 	// once, when the stream has ended or Connect fails. If the guest had died
@@ -89,7 +91,10 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Insta
 	if version < wire.Version {
 		err = fmt.Errorf("the agent speaks protocol %d, and %d is needed; rebuild it from this version of the module",
 			version, wire.Version)
-	} else {
+	} else if opts.Prepare != nil {
+		err = opts.Prepare(ctx, inst)
+	}
+	if err == nil {
 		var ids wire.IDs
 		ids, err = inst.client.Setup(ctx, wire.Setup{
 			Env: opts.Env, User: opts.Info.User, Dir: opts.Info.Dir, Remove: opts.Remove, Restored: opts.Restored,
@@ -176,6 +181,9 @@ func (i *Instance) Limit(ctx context.Context, limits provider.Limits) error {
 
 // DiskUsage is the agent's part of [provider.Meter].
 func (i *Instance) DiskUsage(ctx context.Context) (int64, error) { return i.client.DiskUsage(ctx) }
+
+// Measure implements [provider.RemoteMeter], for a guest that can measure itself.
+func (i *Instance) Measure(ctx context.Context) (provider.Usage, error) { return i.client.Usage(ctx) }
 
 // Done implements [provider.Instance].
 func (i *Instance) Done() <-chan struct{} { return i.done }

@@ -30,7 +30,17 @@ func (i *Instance) MountLayer(ctx context.Context, n int, at string) error {
 	return i.client.Mount(ctx, n, at)
 }
 
-// WalkLayer writes the changes in a layer of a guest that mounts its own.
+// CopyLayer has the agent of a guest that cannot mount make a layer of a tree.
+func (i *Instance) CopyLayer(ctx context.Context, n int, at string, source provider.TreeSource) error {
+	return i.client.Copy(ctx, n, at, func(w provider.TreeWriter) error {
+		if source == nil {
+			return nil
+		}
+		return source(ctx, w)
+	})
+}
+
+// WalkLayer writes the changes in a layer of a guest that keeps its own.
 func (i *Instance) WalkLayer(ctx context.Context, n int, w provider.TreeWriter) error {
 	return i.client.Changes(ctx, n, w)
 }

@@ -36,6 +36,8 @@ type Config struct {
 	Persistence provider.Persistence
 	// Observer, if set, is who must report what commands start: "sentry", "host" or "agent".
 	Observer string
+	// Kill ends a sandbox behind its manager's back. It is needed where sandboxes are [provider.Capabilities.Remote].
+	Kill func(t *testing.T, id string)
 	// Full runs the cases at their full sizes and counts, which takes gigabytes.
 	Full bool
 }

@@ -198,13 +198,16 @@ func killedEngine(e *env) {
 	sb, err := e.manager.Resume(e.ctx, b.Info().Name, sandbox.Spec{})
 	require.NoError(e, err)
 	require.NoError(e, sb.Files().WriteFile(e.ctx, "/file", []byte("latest"), 0))
-	processes := testenv.ProcessesOf(sb.Info().ID)
-	if len(processes) == 0 {
+	switch processes := testenv.ProcessesOf(sb.Info().ID); {
+	case e.Kill != nil:
+		e.Kill(e.T, sb.Info().ID)
+	case len(processes) == 0:
 		require.NoError(e, sb.Close())
-		testenv.Skip(e, "the engine has no process on this host")
-	}
-	for _, pid := range processes[1:] {
-		testenv.Kill(pid)
+		testenv.Skip(e, "the engine has no process on this host; set Config.Kill")
+	default:
+		for _, pid := range processes[1:] {
+			testenv.Kill(pid)
+		}
 	}
 	<-sb.Done()
 	assert.ErrorIs(e, sb.Err(), sandbox.ErrDead)

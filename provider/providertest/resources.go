@@ -132,10 +132,13 @@ func memoryPressure(e *env) {
 	modest, greedy := e.createIn(m, spec), e.createIn(m, spec)
 	release := modest.holding("32")
 	cmd := guest("alloc", "768", "hold")
-	cmd.OpenStdin = true
-	err := greedy.refusal(cmd)
-	assert.ErrorIs(e, err, sandbox.ErrDead)
-	assert.ErrorIs(e, err, sandbox.ErrOutOfMemory)
+	if cmd.OpenStdin = true; e.caps.Remote {
+		assert.Zero(e, greedy.holding("768")().ExitCode, "it takes none of this machine's memory")
+	} else {
+		err := greedy.refusal(cmd)
+		assert.ErrorIs(e, err, sandbox.ErrDead)
+		assert.ErrorIs(e, err, sandbox.ErrOutOfMemory)
+	}
 	assert.Zero(e, release().ExitCode)
 }
 

@@ -35,6 +35,8 @@ var requests = map[provider.Feature]func(*env) error{
 	},
 	provider.Subprocesses:  asking(sandbox.Spec{Require: []provider.Feature{provider.Subprocesses}}),
 	provider.ProtectedInit: asking(sandbox.Spec{Require: []provider.Feature{provider.ProtectedInit}}),
+	provider.CopyOnWrite:   asking(sandbox.Spec{Require: []provider.Feature{provider.CopyOnWrite}}),
+	provider.GPUs:          asking(sandbox.Spec{GPUs: 1}),
 	provider.NewPrivileges: asking(sandbox.Spec{AllowNewPrivileges: true}),
 	provider.MemoryLimit:   asking(sandbox.Spec{Limits: sandbox.Limits{Memory: 1 << 30}}),
 	provider.CPULimit:      asking(sandbox.Spec{Limits: sandbox.Limits{CPUs: 1}}),

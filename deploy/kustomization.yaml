@@ -1,0 +1,2 @@
+# kubectl apply -k deploy
+resources: [namespace.yaml, admission.yaml, networkpolicy.yaml, rbac.yaml]

@@ -1,0 +1,42 @@
+// Package pod is the agent's part in a Kubernetes Pod, which has two containers.
+//
+// The link runs the agent's own image, and alone may change the network. It shuts
+// the Pod's interfaces, holds the agent's stream while the host's connections come
+// and go, and makes the capture device when it is asked to. The other runs the
+// user's image under the agent, which the link has put in a volume that they share.
+package pod
+
+import (
+	"encoding/json"
+	"time"
+)
+
+const (
+	// Program is where the agent's image has it.
+	Program = "/sandbox-agent"
+	// SharedDir is under a tmpfs, so it leaves no mark on an image.
+	SharedDir = "/dev/.sandbox"
+
+	// StartTimeout bounds the time from a Pod's creation until both containers run.
+	StartTimeout = 30 * time.Minute
+	// NotEnforced begins the link's last words on a cluster that lets it connect out.
+	NotEnforced = "the cluster does not enforce a NetworkPolicy on the Pod"
+)
+
+// Settings are the one argument of the link and of the agent.
+type Settings struct {
+	// Patience is how long the Pod lasts without the host.
+	Patience time.Duration
+	// Canary is an address that the Pod must fail to reach. The default is the API server's.
+	Canary string `json:",omitzero"`
+	// Memory, if set, is the bytes that the workload may hold.
+	Memory int64 `json:",omitzero"`
+	// SharesKernel says that /proc describes the node, and not the Pod.
+	SharesKernel bool `json:",omitzero"`
+}
+
+// Command returns the agent's arguments for one of its roles: "link", "install", "connect" or "serve".
+func (s Settings) Command(program, role string) []string {
+	text, _ := json.Marshal(s) // it has only numbers and text
+	return []string{program, "pod", role, string(text)}
+}

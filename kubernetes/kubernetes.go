@@ -1,0 +1,104 @@
+// Package kubernetes runs each sandbox as a Pod, for a service that has outgrown
+// one machine. The user's image runs unmodified, under the same agent as on the
+// other engines, and the cluster does all scheduling.
+//
+//	kubernetes.New(kubernetes.Options{
+//		AgentImage:   "registry.example/sandbox-agent:1",
+//		Namespace:    "sandboxes",
+//		RuntimeClass: "gvisor",
+//		Isolation:    sandbox.UserKernel,
+//	})
+//
+// The namespace needs what is in the module's deploy directory. A Pod holds no
+// secret, token or setting of its sandbox: those travel over the agent's stream,
+// as do its outbound connections.
+package kubernetes
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Options configure a provider, which stands for one RuntimeClass. Only AgentImage is required.
+type Options struct {
+	// AgentImage is built from deploy/Dockerfile, at this version of the module.
+	AgentImage string
+
+	// RuntimeClass is that of the Pods, and Isolation the boundary that it gives:
+	// UserKernel for runsc, MicroVM for Kata. The default is the cluster's own
+	// runtime, as a Container.
+	RuntimeClass string
+	Isolation    provider.Isolation
+
+	// Kubeconfig is a file, and Context one of its contexts. The default is what
+	// kubectl would use, or else the credentials of the Pod that the program is in.
+	Kubeconfig, Context string
+	// Namespace holds the Pods. The default is that of the credentials.
+	Namespace string
+
+	// These are put in each Pod as they are.
+	NodeSelector     map[string]string
+	Tolerations      []corev1.Toleration
+	ImagePullSecrets []string
+
+	// GPUResource, such as "nvidia.com/gpu", is what a Pod requests for each GPU. Without it there are none.
+	GPUResource string
+	// Overcommit is how many times its requests a Pod's limits are. The default is 4.
+	Overcommit float64
+	// Storage is the bytes that a sandbox may write, mounts included, before it is evicted. The default is 10 GiB.
+	Storage int64
+	// Repository, if set, is where an image on this machine's disk is pushed, for the nodes to pull.
+	Repository string
+
+	// ScheduleTimeout is how long a Pod that fits no node waits for one. The default is a minute.
+	ScheduleTimeout time.Duration
+	// Patience is how long a Pod and its owner wait for each other when the stream has dropped.
+	// So it is also the time in which the files of an owner that died can be saved. The default is 5 minutes.
+	Patience time.Duration
+	// Canary is an "IP:port" that only a NetworkPolicy keeps a Pod from. Each Pod must
+	// fail to connect to it. The default is the API server's Service.
+	Canary string
+}
+
+// New returns the provider. It is named "kubernetes", or with a RuntimeClass
+// "kubernetes-CLASS". The cluster is first asked when the provider is probed.
+func New(opts Options) provider.Provider {
+	opts.NodeSelector, opts.Tolerations = maps.Clone(opts.NodeSelector), slices.Clone(opts.Tolerations)
+	opts.ImagePullSecrets = slices.Clone(opts.ImagePullSecrets)
+	opts.Isolation, opts.Overcommit, opts.Storage = cmp.Or(opts.Isolation, provider.Container), cmp.Or(opts.Overcommit, 4), cmp.Or(opts.Storage, 10<<30)
+	opts.ScheduleTimeout, opts.Patience = cmp.Or(opts.ScheduleTimeout, time.Minute), cmp.Or(opts.Patience, 5*time.Minute)
+	return newProvider(opts)
+}
+
+func (o Options) name() string {
+	if o.RuntimeClass == "" {
+		return "kubernetes"
+	}
+	return "kubernetes-" + o.RuntimeClass
+}
+
+func (o Options) check() error {
+	_, notAddress := netip.ParseAddrPort(o.Canary)
+	switch {
+	case o.AgentImage == "":
+		return &provider.Obstacle{Reason: "Options.AgentImage is not set", Remedy: "build deploy/Dockerfile, and push it where the nodes can pull it"}
+	case o.Isolation == provider.Wasm:
+		return errors.New("a Pod runs Linux programs, so its boundary cannot be wasm")
+	case o.Isolation != provider.Container && o.RuntimeClass == "":
+		return &provider.Obstacle{Reason: fmt.Sprintf("nothing says that the cluster's own runtime is a %s", o.Isolation), Remedy: "name a RuntimeClass"}
+	case o.Canary != "" && notAddress != nil:
+		return fmt.Errorf("Options.Canary: %w", notAddress)
+	case !(o.Overcommit >= 1), o.Storage < 0, o.ScheduleTimeout < 0, o.Patience < 0:
+		return errors.New("Options.Overcommit must be at least 1, and Storage, ScheduleTimeout and Patience cannot be negative")
+	}
+	return nil
+}
