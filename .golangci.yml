@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [soak]
+  build-tags: [soak, sandbox_kubernetes]
 
 linters:
   enable:

@@ -13,7 +13,7 @@ KERNEL = $(or $(SANDBOX_KERNEL),$(wildcard $(CURDIR)/.tools/kernel/boot/vmlinuz-
 WITH_PREBUILT = PATH="$(PREBUILT):$$PATH" SANDBOX_TEST_PREBUILT=$(PREBUILT) SANDBOX_TEST_STRICT=1
 IN_VM := -exec $(CURDIR)/scripts/in-vm
 
-.PHONY: test test-race test-full test-cgroup2 test-firecracker soak prebuilt lint cross bench setup
+.PHONY: test test-race test-full test-cgroup2 test-firecracker test-kubernetes soak prebuilt lint cross bench setup
 
 test: setup
 	$(STRICT) go test -timeout 15m ./...
@@ -43,6 +43,11 @@ test-firecracker: prebuilt
 	go test $$where -count 1 -timeout 3h -v -p 1 -skip QEMU -run '$(RUN)' ./firecracker ./auto && \
 	go test $$where -count 1 -timeout 1h -v -p 1 -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest ./interpreter ./server/...
 
+# A real one-node cluster, whose kubelet runs in an emulated host.
+CLUSTER_EXAMPLES := ./examples/agentjob ./examples/projects ./examples/rebase
+test-kubernetes: setup
+	SANDBOX_TEST_STRICT=1 go test -exec $(CURDIR)/scripts/in-cluster -tags sandbox_kubernetes -count 1 -timeout 4h -v -p 1 -run '$(RUN)' ./kubernetes $(CLUSTER_EXAMPLES)
+
 # It counts processes, mounts and cgroups, so run it while the machine has no other sandboxes.
 soak: setup
 	SANDBOX_TEST_STRICT=1 go test -tags soak -count 1 -timeout 1h -v ./soak
@@ -53,7 +58,7 @@ prebuilt: setup
 CHECKERS := .tools/checkers
 lint:
 	scripts/setup lint
-	go vet -tags soak ./...
+	go vet -tags soak,sandbox_kubernetes ./...
 	golangci-lint run
 	go mod tidy -diff
 	$(CHECKERS)/python/bin/mypy --strict --cache-dir /dev/null interpreter/kernel/python

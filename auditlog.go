@@ -63,7 +63,7 @@ func (b *box) openLog(ctx context.Context, req request, in inheritance) (err err
 	}
 	run := b.describeOwner()
 	run.Sandbox, run.Provider, run.Isolation, run.Image, run.Parent = b.info.ID, b.info.Provider, b.info.Isolation.String(), b.info.Image, in.parent
-	run.Limits = describeLimits(b.info.Limits, req.AllowNewPrivileges)
+	run.Limits = describeLimits(b.info.Limits, req.Spec)
 	b.remark(audit.Record{
 		Action: audit.Action{Kind: audit.Start, Op: string(cmp.Or(in.step, created)), Snapshot: string(req.From), Env: slices.Sorted(maps.Keys(req.Env))}, Run: run,
 	})
@@ -91,8 +91,8 @@ func (b *box) describeOwner() audit.Run {
 	return run
 }
 
-func describeLimits(l Limits, newPrivileges bool) []string {
-	return setOnly(map[string]any{"memory": l.Memory, "cpus": l.CPUs, "processes": l.Processes, "disk": l.Disk, "newPrivileges": newPrivileges})
+func describeLimits(l Limits, spec Spec) []string {
+	return setOnly(map[string]any{"memory": l.Memory, "cpus": l.CPUs, "processes": l.Processes, "disk": l.Disk, "gpus": spec.GPUs, "newPrivileges": spec.AllowNewPrivileges})
 }
 
 // setOnly lists, as KEY=VALUE, the values that are not zero.

@@ -65,6 +65,13 @@ type Config struct {
 	Snapshots snapshot.Options
 	// Remote, if set, gives the place from which a namespace fetches the snapshots that it lacks.
 	Remote func(namespace string) snapshot.Remote
+	// ShareNames keeps named sandboxes and volumes in Remote, and sends it each snapshot
+	// that is taken, so that one paused here resumes on any machine that has the same
+	// Remote and Snapshots.Key. A lease there gives each name to one machine at a time.
+	ShareNames bool
+	// LeaseTime is how long a machine that has died keeps its names. One that cannot
+	// renew a lease ends its sandbox before then. The default is 3 minutes.
+	LeaseTime time.Duration
 	// MemoryDir is a tmpfs for memory images while they are not encrypted. The default is /dev/shm.
 	MemoryDir string
 	// SaveTimeout bounds each snapshot, mount and save. The default is 10 minutes.
@@ -136,7 +143,7 @@ func (c Config) withDefaults() (Config, error) {
 	if c.Remote == nil {
 		c.Remote = func(string) snapshot.Remote { return nil }
 	}
-	c.MemoryDir = cmp.Or(c.MemoryDir, "/dev/shm")
+	c.MemoryDir, c.LeaseTime = cmp.Or(c.MemoryDir, "/dev/shm"), cmp.Or(c.LeaseTime, 3*time.Minute)
 	c.SaveTimeout, c.VolumeInterval = cmp.Or(c.SaveTimeout, 10*time.Minute), cmp.Or(c.VolumeInterval, 5*time.Minute)
 	if c.Logger == nil {
 		c.Logger = slog.New(slog.DiscardHandler)
@@ -168,8 +175,11 @@ func (c Config) check() error {
 	if c.Egress.Decide != nil {
 		return errors.New("set Config.Decide in place of Egress.Decide")
 	}
-	if min(c.KillGrace, c.SaveTimeout, c.VolumeInterval, c.UnsavedGrace, c.Snapshots.Retention) < 0 || min(c.MaxCopyOut, c.MaxCache) < 0 {
-		return errors.New("KillGrace, SaveTimeout, VolumeInterval, UnsavedGrace, Retention, MaxCopyOut and MaxCache cannot be negative")
+	if c.ShareNames && (c.Remote == nil || c.Snapshots.Key == "") {
+		return errors.New("ShareNames needs a Remote, and the Snapshots.Key that all the machines have")
+	}
+	if min(c.KillGrace, c.LeaseTime, c.SaveTimeout, c.VolumeInterval, c.UnsavedGrace, c.Snapshots.Retention) < 0 || min(c.MaxCopyOut, c.MaxCache) < 0 {
+		return errors.New("KillGrace, LeaseTime, SaveTimeout, VolumeInterval, UnsavedGrace, Retention, MaxCopyOut and MaxCache cannot be negative")
 	}
 	return nil
 }

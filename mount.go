@@ -218,7 +218,7 @@ func (b *box) attach(ctx context.Context, m *mount) error {
 	}
 	err := b.instance.Files("0:0").Mkdir(ctx, m.Path, 0o755)
 	if err == nil && m.volume != nil && m.saved.IsZero() {
-		err = b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error { return m.record(t, m.lower.Tree) })
+		err = b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error { return m.record(ctx, t, m.lower.Tree) })
 	}
 	if err != nil {
 		return err

@@ -69,7 +69,7 @@ func (b *box) saveFirst(ctx context.Context) error {
 
 func (b *box) dropName(ctx context.Context) error {
 	name := b.name
-	if err := b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error { return t.Forget(name.Claim) }); err != nil {
+	if err := b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error { return t.Forget(ctx, name.Claim) }); err != nil {
 		return err
 	}
 	b.setName(nil, Ephemeral)

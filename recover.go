@@ -111,6 +111,9 @@ func (s *shared) recover(ctx context.Context, lease *state.Lease) (*Recovery, er
 		return nil, err
 	}
 	recovery := &Recovery{Listing: listed, Latest: err == nil, Err: errors.Join(shortfall, b.giveUp(err))}
+	for _, name := range b.names() {
+		name.EndLease()
+	}
 	releaseNames() // whoever takes one waits for the lease
 	b.clearWriters()
 	err = lease.Remove()
@@ -161,6 +164,9 @@ func (b *box) takeBack(ctx context.Context, kind, name string) (*nameLock, error
 		taken, err := space.catalog.Take(kind, name)
 		switch {
 		case err == nil && space.catalog.Writer(kind, name) == b.lease.ID:
+			if s, isShared := b.manager().sharing(); isShared {
+				space.catalog.ShareAsBefore(taken, s)
+			}
 			return &nameLock{Claim: taken}, nil
 		case err == nil:
 			taken.Release()
@@ -187,6 +193,9 @@ func (m *Manager) take(ctx context.Context, kind, name string, held *nameLock) (
 			return nil, fmt.Errorf("%s %q: its last owner died: %w", kind, name, err)
 		}
 		taken, err = m.space.catalog.Take(kind, name)
+	}
+	if err == nil {
+		err = m.share(ctx, taken)
 	}
 	if err != nil {
 		return nil, err

@@ -19,8 +19,7 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// settings are what a name keeps of its spec. They stay in this state directory,
-// and are in no snapshot.
+// settings are what a name keeps of its spec. They are in its head, and in no snapshot.
 type settings struct {
 	Isolation          Isolation         `json:"isolation"`
 	Persistence        Persistence       `json:"persistence"`
@@ -114,7 +113,7 @@ func (s settings) with(changes Spec) (Spec, error) {
 }
 
 // Resume starts a persistent sandbox from its last save, in any process that has the
-// same state directory. It has the spec that it had, under the fields of changes that
+// same state directory or, with [Config.ShareNames], remote store. It has the spec that it had, under the fields of changes that
 // are set. Egress is never stored: it is that of changes.
 func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sandbox, err error) {
 	ctx, done := m.observe(ctx, "resume")
@@ -170,11 +169,14 @@ func (m *Manager) remove(ctx context.Context, kind, name string) error {
 		return invalid("name", err)
 	}
 	held, err := m.space.catalog.Take(kind, name) // what a dead owner left of it need not be saved first
+	if err == nil {
+		err = m.share(ctx, held)
+	}
 	if err != nil {
 		return err
 	}
 	defer held.Release()
 	return errors.Join(
-		m.space.catalog.Do(ctx, func(t *catalog.Tx) error { return t.Forget(held) }),
+		m.space.catalog.Do(ctx, func(t *catalog.Tx) error { return t.Forget(ctx, held) }),
 		hostfs.RemoveAll(m.unsavedDir(kind, name)))
 }

@@ -66,7 +66,7 @@ func (r *reading) recordVolumes(ctx context.Context) error {
 	for _, n := range numbers { // one that fails does not hold back the others
 		m, err := r.box.mounts[n-1], r.readLayers(ctx, []int{n})
 		if err == nil {
-			err = m.record(r.Tx, r.layers[n])
+			err = m.record(ctx, r.Tx, r.layers[n])
 		}
 		if err != nil {
 			errs = append(errs, fmt.Errorf("volume %s: %w", m.Volume, err))
@@ -76,13 +76,13 @@ func (r *reading) recordVolumes(ctx context.Context) error {
 }
 
 // record makes a tree the volume's.
-func (m *mount) record(t *catalog.Tx, current objects.Ref) error {
+func (m *mount) record(ctx context.Context, t *catalog.Tx, current objects.Ref) error {
 	if current == m.saved {
 		return nil
 	}
 	s, err := t.Record(catalog.Manifest{Kind: Directory, Root: current, Parent: m.parent}, nil)
 	if err == nil {
-		err = t.Advance(m.volume.Claim, s, nil)
+		err = t.Advance(ctx, m.volume.Claim, s, nil)
 	}
 	if err == nil {
 		m.saved = current
@@ -123,7 +123,7 @@ func (b *box) recordName(ctx context.Context, t *catalog.Tx, m catalog.Manifest,
 	m.Parent = b.parent
 	s, err := b.record(ctx, t, m, secrets)
 	if err == nil {
-		err = t.Advance(b.name.Claim, s, kept)
+		err = t.Advance(ctx, b.name.Claim, s, kept)
 	}
 	if err == nil {
 		b.saved, b.hasSaved = s.Trees(), true

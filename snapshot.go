@@ -66,7 +66,10 @@ func (b *box) Snapshot(ctx context.Context, opts SnapshotOptions) (id snapshot.I
 	if err := opts.check(); err != nil {
 		return "", invalid("options", err)
 	}
-	if id, err = b.passSnapshot(ctx, "take", opts, b.takeSnapshot); err != nil {
+	if id, err = b.passSnapshot(ctx, "take", opts, b.takeSnapshot); err == nil {
+		err = b.manager().shareSnapshot(ctx, id)
+	}
+	if err != nil {
 		return "", fmt.Errorf("snapshot: %w", err)
 	}
 	return id, nil

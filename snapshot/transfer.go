@@ -26,8 +26,10 @@ type Remote interface {
 	Get(ctx context.Context, name string) (io.ReadCloser, error)
 	// Put writes all of data or nothing.
 	Put(ctx context.Context, name string, data []byte) error
-	// List returns the whole names that start with prefix.
+	// List returns the whole names that start with prefix. It must show each Put that has returned.
 	List(ctx context.Context, prefix string) ([]string, error)
+	// Delete succeeds if there is no such name.
+	Delete(ctx context.Context, name string) error
 }
 
 // Push sends what the remote lacks of a snapshot, and returns how many bytes that

@@ -64,6 +64,7 @@ func managerConfig(ctx context.Context, listeners ...func(egress.Event)) (sandbo
 		}
 		cfg.Remote = func(string) snapshot.Remote { return remote }
 	}
+	cfg.ShareNames = os.Getenv("SANDBOX_SHARE_NAMES") != ""
 	return cfg, nil
 }
 

@@ -9,7 +9,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/exampletest"
 	"github.com/sandbox/sandbox/internal/imagetest"
 	"github.com/sandbox/sandbox/internal/testenv"
@@ -19,7 +18,7 @@ func TestTheWholeJobOnTheTaggedEngine(t *testing.T) {
 	cfg, mocks := exampletest.Config(t), exampletest.NewJob(t)
 	t.Setenv("MODEL_API_KEY", exampletest.ModelKey)
 	j := job{image: "host", checkout: mocks.Checkout, mirror: "mirror.test", api: "llm.test", model: "small", out: t.TempDir()}
-	if cfg.Providers[0].Isolation() == sandbox.MicroVM {
+	if cfg.Providers[0].Name() != "gvisor" { // the others have no host image
 		debian, err := os.ReadFile(testenv.Image(t, "debian.tar"))
 		require.NoError(t, err)
 		j.image = imagetest.Write(t, imagetest.Image{Layers: [][]byte{debian}})

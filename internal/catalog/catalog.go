@@ -52,6 +52,9 @@ type Catalog struct {
 	limits  merkle.Limits
 	report  func(provider.Progress)
 
+	// lists holds those of remote stores that have been read.
+	lists sync.Map
+
 	mu      sync.Mutex
 	claimed bool
 	master  *age.X25519Identity // nil until it is needed

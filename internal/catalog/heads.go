@@ -60,6 +60,9 @@ type Claim struct {
 	Kind, Name string
 	path       string
 	lock       *flock.Flock
+	// These are nil unless the name is shared.
+	lease        *lease
+	stopRenewing func()
 }
 
 // Take claims a name, whether or not anything has it yet.
@@ -70,14 +73,17 @@ func (c *Catalog) Take(kind, name string) (*Claim, error) {
 	path := filepath.Join(c.dir, headsDir, FileName(kind, name))
 	for range 3 { // its last holder may be just removing the file
 		if lock, err := hostfs.TryLock(path + lockSuffix); lock != nil || err != nil {
-			return &Claim{kind, name, path + manifestSuffix, lock}, err
+			return &Claim{Kind: kind, Name: name, path: path + manifestSuffix, lock: lock}, err
 		}
 	}
 	return nil, fmt.Errorf("%s %q is %w", kind, name, ErrInUse)
 }
 
 // Release ends the claim.
-func (c *Claim) Release() { hostfs.RemoveLock(c.lock) }
+func (c *Claim) Release() {
+	c.letGo()
+	hostfs.RemoveLock(c.lock)
+}
 
 // writerSuffix is that of a file which names the sandbox that may hold changes newer
 // than the head, and then the trees that those are changes to.
@@ -161,12 +167,23 @@ func (t *Tx) Heads() (heads []Head, _ error) {
 }
 
 // Advance points a name at a snapshot that was made for it, and deletes the one before.
-func (t *Tx) Advance(c *Claim, s Snapshot, settings any) error {
-	old, _ := c.Head() // there may be none
+func (t *Tx) Advance(ctx context.Context, c *Claim, s Snapshot, settings any) error {
 	encoded, err := json.Marshal(settings)
-	if err == nil {
-		encoded, err = json.Marshal(Head{c.Kind, c.Name, s.ID, encoded})
+	head := Head{c.Kind, c.Name, s.ID, encoded}
+	if err == nil && c.lease != nil {
+		if err = t.share(ctx, c, s, head); err != nil {
+			_ = t.Delete(s.ID) // or retention takes it
+		}
 	}
+	if err != nil {
+		return err
+	}
+	return t.advanceHere(c, s, head)
+}
+
+func (t *Tx) advanceHere(c *Claim, s Snapshot, head Head) error {
+	old, _ := c.Head() // there may be none
+	encoded, err := json.Marshal(head)
 	if err == nil {
 		err = hostfs.WriteDurably(c.path, encoded)
 	}
@@ -177,7 +194,16 @@ func (t *Tx) Advance(c *Claim, s Snapshot, settings any) error {
 }
 
 // Forget deletes a name, with its last save.
-func (t *Tx) Forget(c *Claim) error {
+func (t *Tx) Forget(ctx context.Context, c *Claim) error {
+	if _, err := c.Head(); c.lease != nil && !errors.Is(err, ErrNotFound) {
+		if err := t.publish(ctx, c, nil); err != nil {
+			return err
+		}
+	}
+	return t.forgetHere(c)
+}
+
+func (t *Tx) forgetHere(c *Claim) error {
 	head, err := c.Head()
 	if err != nil && !errors.Is(err, objects.ErrCorrupt) {
 		return err

@@ -31,10 +31,11 @@ type Remote interface {
 	Get(ctx context.Context, name string) (io.ReadCloser, error)
 	Put(ctx context.Context, name string, data []byte) error
 	List(ctx context.Context, prefix string) ([]string, error)
+	Delete(ctx context.Context, name string) error
 }
 
-func (t *Tx) upload(ctx context.Context, remote Remote, name string, plain []byte) error {
-	sealed, err := t.Encrypt(plain)
+func (c *Catalog) upload(ctx context.Context, remote Remote, name string, plain []byte) error {
+	sealed, err := c.Encrypt(plain)
 	if err == nil {
 		err = remote.Put(ctx, name, sealed)
 	}
@@ -44,14 +45,14 @@ func (t *Tx) upload(ctx context.Context, remote Remote, name string, plain []byt
 	return nil
 }
 
-func (t *Tx) download(ctx context.Context, remote Remote, name string) (data []byte, _ error) {
+func (c *Catalog) download(ctx context.Context, remote Remote, name string) (data []byte, _ error) {
 	r, err := remote.Get(ctx, name)
 	if err == nil {
 		defer r.Close()
 		data, err = io.ReadAll(io.LimitReader(r, maxBundle))
 	}
 	if err == nil {
-		data, err = t.Decrypt(data)
+		data, err = c.Decrypt(data)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("fetch %.80q: %w", name, err)
@@ -77,7 +78,7 @@ func (t *Tx) survey(ctx context.Context, remote Remote) (map[objects.Ref]string,
 		if _, found := slices.BinarySearch(bundles, remoteBundles+bundle); !found || bundle == "" {
 			continue
 		}
-		list, err := t.download(ctx, remote, name)
+		list, err := t.downloadList(ctx, remote, name)
 		if err != nil && !errors.Is(err, objects.ErrCorrupt) {
 			return nil, err
 		}
@@ -89,6 +90,18 @@ func (t *Tx) survey(ctx context.Context, remote Remote) (map[objects.Ref]string,
 		}
 	}
 	return where, nil
+}
+
+// downloadList asks once for each, since none changes and each has a random name.
+func (c *Catalog) downloadList(ctx context.Context, remote Remote, name string) ([]byte, error) {
+	if list, known := c.lists.Load(name); known {
+		return list.([]byte), nil
+	}
+	list, err := c.download(ctx, remote, name)
+	if err == nil && bytes.HasPrefix(list, []byte(strings.TrimPrefix(name, remoteLists)+"\n")) {
+		c.lists.Store(name, list)
+	}
+	return list, err
 }
 
 // Push sends what the remote lacks of a snapshot, and returns how many bytes that was.

@@ -9,22 +9,16 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/gvisor"
 	"github.com/sandbox/sandbox/internal/imagetest"
 	"github.com/sandbox/sandbox/internal/testenv"
 	"github.com/sandbox/sandbox/provider"
-	"github.com/sandbox/sandbox/sandboxtest"
 )
 
-// Config has Firecracker if the build tag says so, and otherwise gVisor.
+// Config has Firecracker or Kubernetes if the build tag says so, and otherwise gVisor.
 func Config(t *testing.T) sandbox.Config {
 	testenv.NeedRoot(t)
-	engine := sandboxtest.Provider()
-	if engine.Isolation() != sandbox.MicroVM {
-		engine = gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc")})
-	}
 	return sandbox.Config{
-		Providers: []provider.Provider{engine}, StateDir: testenv.TempDir(t), CacheDir: testenv.CacheDir(t),
+		Providers: []provider.Provider{engine(t)}, StateDir: testenv.TempDir(t), CacheDir: testenv.CacheDir(t),
 		KillGrace: time.Minute, // an emulated host is slow
 	}
 }

@@ -71,6 +71,9 @@ func whiteouts(e *env) {
 		file("t/d/new", 0o644, ""), file("t/d/.wh..wh..opq", 0, ""), file("t/.wh.gone", 0, ""),
 		file("t/.wh.again", 0, ""), file("t/again/new", 0o644, ""),
 	}
+	if e.caps.Remote { // another program unpacks it, and containerd takes no removal and return in one layer
+		upper[3] = file("t/again/.wh..wh..opq", 0, "")
+	}
 	for range 2 {
 		b := e.create(sandbox.Spec{Image: e.imageWith(ocispec.ImageConfig{}, lower, upper, layer{file("t/d/later", 0o644, "")})})
 		assert.Equal(e, []string{"again", "d"}, b.names("/t"))
@@ -82,6 +85,10 @@ func whiteouts(e *env) {
 
 func attributes(e *env) {
 	const netBindService = "\x01\x00\x00\x02\x00\x04\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00"
+	three := imagetest.Link("t/three", "t/sealed/child", 0o644)
+	if e.caps.Remote { // another program unpacks it, and containerd takes no link to a lower layer
+		three = file("t/three", 0o644, "first")
+	}
 	b := e.create(sandbox.Spec{Image: e.imageWith(ocispec.ImageConfig{}, layer{
 		file("t/capable", 0o755, "").WithXattr("security.capability", netBindService),
 		file("t/noted", 0o444, "").WithXattr("user.note", "hi"),
@@ -89,7 +96,7 @@ func attributes(e *env) {
 		file("t/shared/", 0o1777, ""), file("t/sealed/", 0o555, ""), file("t/sealed/child", 0o644, "first"),
 		file("t/one", 0o644, "linked"), imagetest.Link("t/two", "t/one", 0o644),
 	}, layer{
-		file("t/shared/unlisted-parent", 0o644, ""), file("t/sealed/later", 0o644, ""), imagetest.Link("t/three", "t/sealed/child", 0o644),
+		file("t/shared/unlisted-parent", 0o644, ""), file("t/sealed/later", 0o644, ""), three,
 	})})
 	assert.Equal(e, fs.ModeSetuid|0o755, b.lstat("/t/setuid").Mode)
 	assert.Equal(e, fs.ModeDir|fs.ModeSticky|0o777, b.lstat("/t/shared").Mode)

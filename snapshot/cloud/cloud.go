@@ -41,6 +41,13 @@ func (r remote) Put(ctx context.Context, name string, data []byte) error {
 	return r.bucket.WriteAll(ctx, name, data, &blob.WriterOptions{ContentType: "application/octet-stream"})
 }
 
+func (r remote) Delete(ctx context.Context, name string) error {
+	if err := r.bucket.Delete(ctx, name); gcerrors.Code(err) != gcerrors.NotFound {
+		return err
+	}
+	return nil
+}
+
 func (r remote) List(ctx context.Context, prefix string) (names []string, _ error) {
 	for listing := r.bucket.List(&blob.ListOptions{Prefix: prefix}); ; {
 		object, err := listing.Next(ctx)

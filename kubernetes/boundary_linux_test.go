@@ -1,0 +1,124 @@
+//go:build sandbox_kubernetes
+
+package kubernetes_test
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/clustertest"
+	"github.com/sandbox/sandbox/internal/gobuild"
+	"github.com/sandbox/sandbox/internal/imagetest"
+	"github.com/sandbox/sandbox/kubernetes"
+)
+
+func underBothRuntimes(t *testing.T, test func(*testing.T, kubernetes.Options)) {
+	t.Run("runc", func(t *testing.T) { test(t, clustertest.Options(t)) })
+	t.Run("runsc", func(t *testing.T) { test(t, clustertest.UnderRunsc(clustertest.Options(t))) })
+}
+
+func TestAPodHoldsNothingAndReachesNothing(t *testing.T) {
+	underBothRuntimes(t, func(t *testing.T, opts kubernetes.Options) {
+		opts.NodeSelector = map[string]string{corev1.LabelHostname: "node"}
+		opts.Tolerations = []corev1.Toleration{{Key: "sandboxes", Operator: corev1.TolerationOpExists}}
+		secret := egress.Secret{Name: "KEY", For: []string{"api.test"}, Source: egress.Func(func(context.Context) (string, error) { return "dummy-secret", nil })}
+		sb := create(t, open(t, opts), sandbox.Spec{
+			Env: map[string]string{"PRIVATE": "dummy-setting"}, Labels: map[string]string{"tenant": "dummy-label"},
+			Egress: egress.Policy{Allow: secret.For, Secrets: []egress.Secret{secret}},
+		})
+		assert.Equal(t, "dummy-setting", output(t, sb, "echo $PRIVATE $KUBERNETES_SERVICE_HOST"))
+		assert.Equal(t, opts.RuntimeClass != "", strings.Contains(output(t, sb, "dmesg 2>&1 || true"), "gVisor"))
+
+		text := kubectl(t, "", "get", "pod", podOf(sb), "-o", "json")
+		assert.NotContains(t, text+kubectl(t, "", "logs", "--all-containers", podOf(sb)), "dummy")
+		var p corev1.Pod
+		require.NoError(t, json.Unmarshal([]byte(text), &p))
+		assert.Equal(t, "node", p.Spec.NodeSelector[corev1.LabelHostname])
+		assert.Contains(t, p.Spec.Tolerations, opts.Tolerations[0])
+		assert.Empty(t, p.Spec.Containers[1].SecurityContext.Capabilities.Add)
+		assert.Equal(t, "2", p.Spec.Containers[1].Resources.Limits.Cpu().String())
+
+		assert.Equal(t, "none", output(t, sb, "ls /var/run/secrets /run/secrets 2>/dev/null || echo none"))
+		assert.Equal(t, "0", output(t, sb, "echo $((0x$(awk '/^CapBnd/ {print $2}' /proc/1/status) >> 12 & 1))"), "not even the agent has NET_ADMIN")
+		// No policy keeps a Pod from its own node.
+		assert.Equal(t, "refused", output(t, sb, "ip link set eth0 up 2>/dev/null; nc -w 5 "+p.Status.HostIP+" 10250 </dev/null 2>/dev/null || echo refused"))
+		assert.NotContains(t, output(t, sb, "ip link show eth0 2>&1 || true"), ",UP")
+
+		require.NoError(t, sb.Close())
+		awaitNoPods(t)
+	})
+}
+
+func TestItFailsClosedWithoutAPolicy(t *testing.T) {
+	refusal := func(t *testing.T, opts kubernetes.Options) error {
+		_, err := try(t, open(t, opts), sandbox.Spec{})
+		require.ErrorIs(t, err, errors.ErrUnsupported)
+		awaitNoPods(t)
+		return err
+	}
+	underBothRuntimes(t, func(t *testing.T, opts kubernetes.Options) {
+		// To a Pod, an address that the policy does not cover looks like a cluster that ignores it.
+		opts.Canary = kubectl(t, "", "get", "node", "node", "-o", `jsonpath={.status.addresses[?(@.type=="InternalIP")].address}`) + ":10250"
+		assert.ErrorContains(t, refusal(t, opts), "does not enforce a NetworkPolicy on the Pod: it can connect to "+opts.Canary)
+	})
+
+	opts := clustertest.Options(t)
+	kubectl(t, `{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "dns"},
+		"spec": {"podSelector": {}, "egress": [{"ports": [{"port": 53}]}]}}`, "create", "-f", "-")
+	err := refusal(t, opts)
+	kubectl(t, "", "delete", "networkpolicies", "--all")
+	assert.ErrorContains(t, err, `"dns" gives sandboxes a network`)
+	assert.ErrorContains(t, refusal(t, opts), "no NetworkPolicy cuts off")
+}
+
+func TestTheOwnersRightsDoNotReachANode(t *testing.T) {
+	opts := clustertest.Options(t)
+	admit := func(pod, container string) (string, error) {
+		return clustertest.TryKubectl(t, `{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "x"}, "spec": {`+pod+`
+			"automountServiceAccountToken": false, "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+			"containers": [{"name": "x", "image": "x", "securityContext": {`+container+`}}]}}`,
+			"create", "--kubeconfig", opts.Kubeconfig, "--dry-run=server", "--validate=false", "-f", "-")
+	}
+	said, err := admit("", "")
+	require.NoError(t, err, said)
+	for _, c := range [][2]string{
+		{`"hostNetwork": true,`, ""},
+		{`"hostPID": true,`, ""},
+		{`"volumes": [{"name": "v", "hostPath": {"path": "/"}}],`, ""},
+		{`"volumes": [{"name": "v", "secret": {"secretName": "s"}}],`, ""},
+		{`"initContainers": [{"name": "y", "image": "x"}],`, ""},
+		{"", `"privileged": true`},
+		{"", `"capabilities": {"add": ["NET_ADMIN"]}`},
+		{"", `"seccompProfile": {"type": "Unconfined"}`},
+	} {
+		said, _ := admit(c[0], c[1])
+		assert.Contains(t, said, "ValidatingAdmissionPolicy 'sandbox-pods'", c)
+	}
+}
+
+func TestTheCredentialsOfAPodAreFound(t *testing.T) {
+	clustertest.Options(t)
+	path := filepath.Join(t.TempDir(), "probe")
+	require.NoError(t, gobuild.Build(t.Context(), "./testdata/probe", path, false))
+	program, err := os.ReadFile(path)
+	require.NoError(t, err)
+	image := clustertest.Push(t, busybox(t, imagetest.File("probe", 0o755, string(program))), "service")
+	inDefault := func(args ...string) string {
+		return kubectl(t, "", append([]string{"--namespace=default"}, args...)...)
+	}
+	inDefault("run", "service", "--image", image, "--restart=Never", `--overrides={"spec": {"serviceAccountName": "sandbox-owner"}}`, "--command", "/probe")
+	defer inDefault("delete", "pod", "service")
+	inDefault("wait", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=5m", "pod/service")
+	assert.Equal(t, "filesystem <nil>", inDefault("logs", "service"))
+}

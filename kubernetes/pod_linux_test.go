@@ -1,0 +1,72 @@
+package kubernetes
+
+import (
+	"errors"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/sandbox/sandbox/provider"
+)
+
+// These need no cluster. The tests that do are run by `make test-kubernetes`.
+
+func TestBadOptionsAreRefusedBeforeAnyRequest(t *testing.T) {
+	absent := filepath.Join(t.TempDir(), "absent")
+	for want, opts := range map[string]Options{
+		"AgentImage is not set":        {},
+		"name a RuntimeClass":          {AgentImage: "agent", Isolation: provider.MicroVM},
+		"cannot be wasm":               {AgentImage: "agent", Isolation: provider.Wasm, RuntimeClass: "spin"},
+		"Options.Canary":               {AgentImage: "agent", Canary: "name.test:80"},
+		"at least 1":                   {AgentImage: "agent", Overcommit: 0.5},
+		"the node selector asks for":   {AgentImage: "agent", NodeSelector: map[string]string{corev1.LabelArchStable: "s390x"}},
+		"read the cluster's credentia": {AgentImage: "agent"},
+	} {
+		opts.Kubeconfig = absent
+		_, err := New(opts).Probe(t.Context(), provider.Dirs{})
+		assert.ErrorContains(t, err, want)
+	}
+}
+
+func TestAPodThatAWebhookChangedIsRefused(t *testing.T) {
+	wanted := Options{RuntimeClass: "gvisor", Overcommit: 1}.newPod(provider.Config{ID: "x"}, "image")
+	require.NoError(t, checkUnaltered(wanted, wanted.DeepCopy()))
+	for name, change := range map[string]func(*corev1.PodSpec){
+		"sidecar":    func(s *corev1.PodSpec) { s.Containers = append(s.Containers, corev1.Container{Name: "mesh"}) },
+		"init":       func(s *corev1.PodSpec) { s.InitContainers = []corev1.Container{{}} },
+		"token":      func(s *corev1.PodSpec) { s.Volumes = append(s.Volumes, corev1.Volume{Name: "token"}) },
+		"runtime":    func(s *corev1.PodSpec) { s.RuntimeClassName = nil },
+		"network":    func(s *corev1.PodSpec) { s.HostNetwork = true },
+		"privileged": func(s *corev1.PodSpec) { s.Containers[1].SecurityContext.Privileged = new(true) },
+		"capability": func(s *corev1.PodSpec) { s.Containers[1].SecurityContext.Capabilities.Drop = nil },
+	} {
+		created := wanted.DeepCopy()
+		change(&created.Spec)
+		assert.ErrorIs(t, checkUnaltered(wanted, created), errors.ErrUnsupported, name)
+	}
+}
+
+func TestOnlyAPodWithoutAnOwnerIsSwept(t *testing.T) {
+	running, ended := corev1.ContainerState{Running: &corev1.ContainerStateRunning{}}, corev1.ContainerState{Terminated: &corev1.ContainerStateTerminated{}}
+	for _, c := range []struct {
+		name        string
+		age         time.Duration
+		link, guest corev1.ContainerState
+		want        bool
+	}{
+		{name: "starting", age: 10 * time.Minute},
+		{name: "never started", age: time.Hour, want: true},
+		{"running", 100 * time.Hour, running, running, false},
+		{"just ended", time.Second, ended, ended, false},
+		{"an agent that outstays its link", time.Hour, ended, running, true},
+	} {
+		p := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{CreationTimestamp: metav1.NewTime(time.Now().Add(-c.age))}}
+		p.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: linkContainer, State: c.link}, {Name: guestContainer, State: c.guest}}
+		assert.Equal(t, c.want, isAbandoned(p, 5*time.Minute), c.name)
+	}
+}
