@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/state"
 )
 
@@ -143,6 +144,10 @@ func (b *box) releaseLease() error {
 	if err != nil && b.patience.Err() != nil {
 		b.lease.Abandon()
 		return fmt.Errorf("%w in time; the next Open will try again", ErrNotSaved)
+	}
+	if errors.Is(err, catalog.ErrNotShared) {
+		b.lease.Abandon()
+		return fmt.Errorf("%w yet, and will be tried again: %w", ErrNotSaved, err)
 	}
 	if err := reclaim(b.lifetime, b.engine, b.lease); err != nil {
 		return err

@@ -103,7 +103,7 @@ func (s *shared) recover(ctx context.Context, lease *state.Lease) (*Recovery, er
 	if err = errRestarted; !hasJournal || j.Boot != "" && j.Boot == hostfs.BootID() {
 		shortfall, err = b.salvage(ctx)
 	}
-	if err != nil && ctx.Err() != nil {
+	if err != nil && ctx.Err() != nil || errors.Is(err, catalog.ErrNotShared) {
 		lease.Abandon()
 		return nil, err
 	}
@@ -195,7 +195,7 @@ func (m *Manager) take(ctx context.Context, kind, name string, held *nameLock) (
 		taken, err = m.space.catalog.Take(kind, name)
 	}
 	if err == nil {
-		err = m.share(ctx, taken)
+		err = m.share(ctx, taken, false)
 	}
 	if err != nil {
 		return nil, err

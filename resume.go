@@ -170,7 +170,7 @@ func (m *Manager) remove(ctx context.Context, kind, name string) error {
 	}
 	held, err := m.space.catalog.Take(kind, name) // what a dead owner left of it need not be saved first
 	if err == nil {
-		err = m.share(ctx, held)
+		err = m.share(ctx, held, true)
 	}
 	if err != nil {
 		return err

@@ -18,19 +18,19 @@ func (m *Manager) sharing() (_ catalog.Sharing, isShared bool) {
 }
 
 // share extends a claim to the other machines, or releases it.
-func (m *Manager) share(ctx context.Context, claim *catalog.Claim) error {
+func (m *Manager) share(ctx context.Context, claim *catalog.Claim, isForRemoval bool) error {
 	s, isShared := m.sharing()
 	if !isShared {
 		return nil
 	}
-	err := m.space.catalog.Share(ctx, claim, s)
+	err := m.space.catalog.Share(ctx, claim, s, isForRemoval)
 	if err != nil {
 		claim.Release()
 	}
 	return err
 }
 
-// endHolder stops a sandbox before another machine can start its twin. Its files are still saved if none has.
+// endHolder stops a sandbox before another machine can start its twin. Its files are saved once the store answers, if none has.
 func (s *shared) endHolder(lost *catalog.Claim, cause error) {
 	for _, b := range s.boxes() {
 		b.mu.Lock()

@@ -13,27 +13,44 @@ spec:
         operations: [CREATE]
         resources: [pods]
   variables:
-    - name: contexts
-      expression: object.spec.containers.map(c, c.securityContext)
+    # Narrow these two: to your RuntimeClasses, where '' is the cluster's own runtime, and to your agent's repository.
+    - name: runtimeClasses
+      expression: "['', 'gvisor', 'kata']"
+    - name: agentImagePrefix
+      expression: "''"
+    - name: containers
+      expression: object.spec.containers + object.spec.?initContainers.orValue([])
   validations:
-    - message: a sandbox shares no namespace with its node
+    - message: this RuntimeClass is not for sandboxes
+      expression: object.spec.?runtimeClassName.orValue('') in variables.runtimeClasses
+    - message: a sandbox shares no namespace or port with its node
       expression: >-
         !object.spec.?hostNetwork.orValue(false) && !object.spec.?hostPID.orValue(false) && !object.spec.?hostIPC.orValue(false) &&
-        object.spec.containers.all(c, !has(c.ports))
-    - message: a sandbox has no volume but an emptyDir, and no token
-      expression: object.spec.?volumes.orValue([]).all(v, has(v.emptyDir)) && !object.spec.?automountServiceAccountToken.orValue(true)
+        variables.containers.all(c, !has(c.ports))
+    - message: a sandbox has no volume but an emptyDir, no device claim and no token
+      expression: >-
+        object.spec.?volumes.orValue([]).all(v, has(v.emptyDir)) && !has(object.spec.resourceClaims) &&
+        !object.spec.?automountServiceAccountToken.orValue(true)
     - message: a sandbox takes nothing from a Secret or a ConfigMap
-      expression: object.spec.containers.all(c, !has(c.envFrom) && c.?env.orValue([]).all(e, !has(e.valueFrom)))
+      expression: variables.containers.all(c, !has(c.envFrom) && c.?env.orValue([]).all(e, !has(e.valueFrom)))
+    - message: a sandbox has no probe or hook, for which the kubelet would connect from the node
+      expression: variables.containers.all(c, !has(c.lifecycle) && !has(c.livenessProbe) && !has(c.readinessProbe) && !has(c.startupProbe))
+    - message: a sandbox waits its turn with the scheduler
+      expression: "!has(object.spec.nodeName) && !object.spec.?priorityClassName.orValue('').startsWith('system-')"
+    - message: a sandbox has no annotation, since runtimes and network plugins obey those
+      expression: object.metadata.?annotations.orValue({}).all(name, name == 'kubernetes.io/limit-ranger')
     - message: a sandbox keeps its runtime's confinement
       expression: >-
-        !has(object.spec.initContainers) && object.spec.securityContext.seccompProfile.type == 'RuntimeDefault' &&
-        !has(object.spec.securityContext.sysctls) && !has(object.spec.securityContext.seLinuxOptions) &&
-        !has(object.spec.securityContext.appArmorProfile) &&
-        variables.contexts.all(s, !s.?privileged.orValue(false) && !has(s.procMount) && !has(s.seccompProfile) &&
-          !has(s.appArmorProfile) && !has(s.seLinuxOptions))
-    - message: only the link may add capabilities, and only NET_ADMIN and MKNOD
+        object.spec.securityContext.seccompProfile.type == 'RuntimeDefault' && !has(object.spec.securityContext.sysctls) &&
+        !has(object.spec.securityContext.seLinuxOptions) && !has(object.spec.securityContext.appArmorProfile) &&
+        variables.containers.map(c, c.securityContext).all(s, !s.?privileged.orValue(false) && !has(s.procMount) &&
+          !has(s.seccompProfile) && !has(s.appArmorProfile) && !has(s.seLinuxOptions))
+    - message: each container drops NET_RAW and MKNOD, and only the agent's image adds any capability
       expression: >-
-        object.spec.containers.all(c, c.securityContext.?capabilities.?add.orValue([]).all(a, c.name == 'link' && a in ['NET_ADMIN', 'MKNOD']))
+        variables.containers.all(c,
+          ['NET_RAW', 'MKNOD'].all(name, c.securityContext.capabilities.drop.exists(dropped, dropped in [name, 'ALL'])) &&
+          c.securityContext.capabilities.?add.orValue([]).all(name, name in ['NET_ADMIN', 'MKNOD'] &&
+            c.name in ['prepare', 'link'] && c.image.startsWith(variables.agentImagePrefix)))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

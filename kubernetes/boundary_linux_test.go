@@ -38,7 +38,7 @@ func TestAPodHoldsNothingAndReachesNothing(t *testing.T) {
 			Egress: egress.Policy{Allow: secret.For, Secrets: []egress.Secret{secret}},
 		})
 		assert.Equal(t, "dummy-setting", output(t, sb, "echo $PRIVATE $KUBERNETES_SERVICE_HOST"))
-		assert.Equal(t, opts.RuntimeClass != "", strings.Contains(output(t, sb, "dmesg 2>&1 || true"), "gVisor"))
+		assert.Equal(t, opts.RuntimeClass != "", strings.Contains(output(t, sb, "cat /proc/version"), "gvisor"))
 
 		text := kubectl(t, "", "get", "pod", podOf(sb), "-o", "json")
 		assert.NotContains(t, text+kubectl(t, "", "logs", "--all-containers", podOf(sb)), "dummy")
@@ -54,6 +54,10 @@ func TestAPodHoldsNothingAndReachesNothing(t *testing.T) {
 		// No policy keeps a Pod from its own node.
 		assert.Equal(t, "refused", output(t, sb, "ip link set eth0 up 2>/dev/null; nc -w 5 "+p.Status.HostIP+" 10250 </dev/null 2>/dev/null || echo refused"))
 		assert.NotContains(t, output(t, sb, "ip link show eth0 2>&1 || true"), ",UP")
+
+		assert.ErrorIs(t, sb.Mount(t.Context(), sandbox.Mount{Path: "/etc"}), errors.ErrUnsupported)
+		require.NoError(t, sb.Files().WriteFile(t.Context(), "/etc/hosts", []byte("written"), 0))
+		assert.Equal(t, "written", output(t, sb, "cat /etc/hosts"))
 
 		require.NoError(t, sb.Close())
 		awaitNoPods(t)
@@ -84,26 +88,29 @@ func TestItFailsClosedWithoutAPolicy(t *testing.T) {
 
 func TestTheOwnersRightsDoNotReachANode(t *testing.T) {
 	opts := clustertest.Options(t)
-	admit := func(pod, container string) (string, error) {
-		return clustertest.TryKubectl(t, `{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "x"}, "spec": {`+pod+`
-			"automountServiceAccountToken": false, "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
-			"containers": [{"name": "x", "image": "x", "securityContext": {`+container+`}}]}}`,
-			"create", "--kubeconfig", opts.Kubeconfig, "--dry-run=server", "--validate=false", "-f", "-")
+	const plain = `{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "x"}, "spec": {
+		"automountServiceAccountToken": false, "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+		"containers": [{"image": "x", "name": "x", "securityContext": {"capabilities": {"drop": ["ALL"]}}}]}}`
+	admit := func(pod string) (string, error) {
+		return clustertest.TryKubectl(t, pod, "create", "--kubeconfig", opts.Kubeconfig, "--dry-run=server", "--validate=false", "-f", "-")
 	}
-	said, err := admit("", "")
+	said, err := admit(plain)
 	require.NoError(t, err, said)
-	for _, c := range [][2]string{
-		{`"hostNetwork": true,`, ""},
-		{`"hostPID": true,`, ""},
-		{`"volumes": [{"name": "v", "hostPath": {"path": "/"}}],`, ""},
-		{`"volumes": [{"name": "v", "secret": {"secretName": "s"}}],`, ""},
-		{`"initContainers": [{"name": "y", "image": "x"}],`, ""},
-		{"", `"privileged": true`},
-		{"", `"capabilities": {"add": ["NET_ADMIN"]}`},
-		{"", `"seccompProfile": {"type": "Unconfined"}`},
+	for before, additions := range map[string][]string{
+		`"name": "x"}`: {`"annotations": {"k8s.v1.cni.cncf.io/networks": "x"}`},
+		`"containers"`: {
+			`"hostNetwork": true`, `"hostPID": true`, `"nodeName": "node"`, `"priorityClassName": "system-node-critical"`,
+			`"volumes": [{"name": "v", "hostPath": {"path": "/"}}]`, `"volumes": [{"name": "v", "secret": {"secretName": "s"}}]`,
+			`"initContainers": [{"name": "y", "image": "x", "securityContext": {"capabilities": {"drop": ["KILL"]}}}]`,
+		},
+		`"image"`:        {`"livenessProbe": {"tcpSocket": {"port": 80}}`, `"envFrom": [{"secretRef": {"name": "s"}}]`},
+		`"capabilities"`: {`"privileged": true`, `"seccompProfile": {"type": "Unconfined"}`},
+		`"drop"`:         {`"add": ["NET_ADMIN"]`},
 	} {
-		said, _ := admit(c[0], c[1])
-		assert.Contains(t, said, "ValidatingAdmissionPolicy 'sandbox-pods'", c)
+		for _, addition := range additions {
+			said, _ := admit(strings.Replace(plain, before, addition+", "+before, 1))
+			assert.Contains(t, said, "ValidatingAdmissionPolicy 'sandbox-pods'", addition)
+		}
 	}
 }
 

@@ -39,10 +39,7 @@ type cluster struct {
 func newCluster(opts Options) (*cluster, error) {
 	rules := clientcmd.NewDefaultClientConfigLoadingRules()
 	rules.ExplicitPath, rules.MigrationRules, rules.WarnIfAllMissing = opts.Kubeconfig, nil, false
-	overrides := &clientcmd.ConfigOverrides{CurrentContext: opts.Context}
-	overrides.Context.Namespace = opts.Namespace
-	loader := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, overrides)
-	config, err := loader.ClientConfig()
+	config, err := clientcmd.NewNonInteractiveDeferredLoadingClientConfig(rules, &clientcmd.ConfigOverrides{CurrentContext: opts.Context}).ClientConfig()
 	if clientcmd.IsEmptyConfig(err) {
 		return nil, &provider.Obstacle{Reason: "there are no credentials for a cluster", Remedy: "set KUBECONFIG or Options.Kubeconfig, or run in a Pod"}
 	} else if err != nil {
@@ -57,11 +54,8 @@ func newCluster(opts Options) (*cluster, error) {
 	config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
 	config.UserAgent, config.WarningHandlerWithContext = "sandbox", rest.NoWarnings{}
 	config.QPS = -1 // the server's own flow control knows better
-	c := &cluster{config: config, parameters: runtime.NewParameterCodec(scheme)}
-	if c.api, err = rest.RESTClientFor(config); err == nil {
-		c.namespace, _, err = loader.Namespace()
-	}
-	if err != nil {
+	c := &cluster{config: config, parameters: runtime.NewParameterCodec(scheme), namespace: opts.Namespace}
+	if c.api, err = rest.RESTClientFor(config); err != nil {
 		return nil, fmt.Errorf("read the cluster's credentials: %w", err)
 	}
 	return c, nil
@@ -137,16 +131,18 @@ func (c *cluster) remove(ctx context.Context, name string) error {
 func (c *cluster) exec(ctx context.Context, name string, command []string, stream io.ReadWriter) error {
 	options := &corev1.PodExecOptions{Container: linkContainer, Command: command, Stdin: true, Stdout: true}
 	url := c.pods(http.MethodPost).Name(name).SubResource("exec").VersionedParams(options, c.parameters).URL()
-	modern, modernErr := remotecommand.NewWebSocketExecutor(c.config, http.MethodGet, url.String())
-	older, olderErr := remotecommand.NewSPDYExecutor(c.config, http.MethodPost, url)
-	if err := errors.Join(modernErr, olderErr); err != nil {
-		return err
+	ctx, streams := quiet(ctx), remotecommand.StreamOptions{Stdin: stream, Stdout: stream}
+	executor, err := remotecommand.NewWebSocketExecutor(c.config, http.MethodGet, url.String())
+	if err == nil {
+		err = executor.StreamWithContext(ctx, streams)
 	}
-	either, err := remotecommand.NewFallbackExecutor(modern, older, func(err error) bool {
-		return httpstream.IsUpgradeFailure(err) || httpstream.IsHTTPSProxyError(err)
-	})
-	if err != nil {
-		return err
+	// Only this attempt gives the server's refusal in a form that can be told apart.
+	if failure, ok := errors.AsType[*httpstream.UpgradeFailureError](err); ok && (apierrors.IsForbidden(failure.Cause) || apierrors.IsNotFound(failure.Cause)) {
+		err = failure.Cause
+	} else if ok || httpstream.IsHTTPSProxyError(err) {
+		if executor, err = remotecommand.NewSPDYExecutor(c.config, http.MethodPost, url); err == nil {
+			err = executor.StreamWithContext(ctx, streams)
+		}
 	}
-	return explainAPI("exec in Pod "+name, either.StreamWithContext(quiet(ctx), remotecommand.StreamOptions{Stdin: stream, Stdout: stream}))
+	return explainAPI("exec in Pod "+name, err)
 }

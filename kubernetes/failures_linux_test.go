@@ -114,7 +114,7 @@ func TestAPodThatCannotStartSaysWhy(t *testing.T) {
 		"runtime": {func(o *kubernetes.Options) { o.RuntimeClass = "absent" }, sandbox.ErrNoProvider, `RuntimeClass "absent" not found`},
 		"permission": {func(o *kubernetes.Options) {
 			o.Kubeconfig = clustertest.Credentials(t, "default")
-		}, sandbox.ErrNoProvider, "lack the permission to create pods, get pods, list pods, watch pods, delete pods, create pods/exec, list networkpolicies"},
+		}, sandbox.ErrNoProvider, "lack the permission to create pods, get pods, list pods, watch pods, delete pods, create pods/exec, get pods/exec, list networkpolicies"},
 		"repository": {func(o *kubernetes.Options) { o.Repository = "" }, nil, "set Options.Repository"},
 	} {
 		t.Run(name, func(t *testing.T) {

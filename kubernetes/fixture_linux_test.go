@@ -27,13 +27,13 @@ const patience = 5 * time.Minute
 
 var kubectl = clustertest.Kubectl
 
-func busybox(t *testing.T, more ...imagetest.Entry) string {
+func busybox(t testing.TB, more ...imagetest.Entry) string {
 	program, err := os.ReadFile(testenv.Tool(t, "busybox"))
 	require.NoError(t, err)
 	return imagetest.Write(t, imagetest.Image{Layers: [][]byte{imagetest.Tar(t, append(more, imagetest.File("bin/sh", 0o755, string(program)))...)}})
 }
 
-func openWith(t *testing.T, cfg sandbox.Config) *sandbox.Manager {
+func openWith(t testing.TB, cfg sandbox.Config) *sandbox.Manager {
 	cfg.StateDir, cfg.CacheDir = testenv.TempDir(t), testenv.CacheDir(t)
 	if cfg.DefaultImage == "" {
 		cfg.DefaultImage = busybox(t)
@@ -44,16 +44,16 @@ func openWith(t *testing.T, cfg sandbox.Config) *sandbox.Manager {
 	return m
 }
 
-func open(t *testing.T, opts kubernetes.Options) *sandbox.Manager {
+func open(t testing.TB, opts kubernetes.Options) *sandbox.Manager {
 	return openWith(t, sandbox.Config{Providers: []provider.Provider{kubernetes.New(opts)}})
 }
 
-func try(t *testing.T, m *sandbox.Manager, spec sandbox.Spec) (sandbox.Sandbox, error) {
+func try(t testing.TB, m *sandbox.Manager, spec sandbox.Spec) (sandbox.Sandbox, error) {
 	spec.Isolation = sandbox.Container | sandbox.UserKernel
 	return m.Create(t.Context(), spec)
 }
 
-func create(t *testing.T, m *sandbox.Manager, spec sandbox.Spec) sandbox.Sandbox {
+func create(t testing.TB, m *sandbox.Manager, spec sandbox.Spec) sandbox.Sandbox {
 	t.Helper()
 	sb, err := try(t, m, spec)
 	require.NoError(t, err)
@@ -62,7 +62,7 @@ func create(t *testing.T, m *sandbox.Manager, spec sandbox.Spec) sandbox.Sandbox
 
 func shell(script string) sandbox.Cmd { return sandbox.Cmd{Args: []string{"sh", "-c", script}} }
 
-func output(t *testing.T, sb sandbox.Sandbox, script string) string {
+func output(t testing.TB, sb sandbox.Sandbox, script string) string {
 	t.Helper()
 	result, err := sb.Exec(t.Context(), shell(script))
 	require.NoError(t, err)

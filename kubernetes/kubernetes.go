@@ -4,7 +4,6 @@
 //
 //	kubernetes.New(kubernetes.Options{
 //		AgentImage:   "registry.example/sandbox-agent:1",
-//		Namespace:    "sandboxes",
 //		RuntimeClass: "gvisor",
 //		Isolation:    sandbox.UserKernel,
 //	})
@@ -42,7 +41,7 @@ type Options struct {
 	// Kubeconfig is a file, and Context one of its contexts. The default is what
 	// kubectl would use, or else the credentials of the Pod that the program is in.
 	Kubeconfig, Context string
-	// Namespace holds the Pods. The default is that of the credentials.
+	// Namespace holds the Pods. The default is "sandboxes", as in the deploy directory.
 	Namespace string
 
 	// These are put in each Pod as they are.
@@ -76,6 +75,7 @@ func New(opts Options) provider.Provider {
 	opts.ImagePullSecrets = slices.Clone(opts.ImagePullSecrets)
 	opts.Isolation, opts.Overcommit, opts.Storage = cmp.Or(opts.Isolation, provider.Container), cmp.Or(opts.Overcommit, 4), cmp.Or(opts.Storage, 10<<30)
 	opts.ScheduleTimeout, opts.Patience = cmp.Or(opts.ScheduleTimeout, time.Minute), cmp.Or(opts.Patience, 5*time.Minute)
+	opts.Namespace = cmp.Or(opts.Namespace, "sandboxes")
 	return newProvider(opts)
 }
 

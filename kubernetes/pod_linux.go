@@ -18,11 +18,12 @@ import (
 )
 
 const (
+	firstContainer = "prepare"
 	linkContainer  = "link"
 	guestContainer = "sandbox"
 	sharedVolume   = "agent"
 
-	linkMemory = 64 << 20
+	helperMemory = 64 << 20
 )
 
 // podLabels mark the Pods that are this package's to remove.
@@ -30,10 +31,13 @@ var podLabels = map[string]string{"app.kubernetes.io/managed-by": "sandbox", "ap
 
 func (o Options) newPod(cfg provider.Config, image string) *corev1.Pod {
 	settings := pod.Settings{Patience: o.Patience, Canary: o.Canary, Memory: cfg.Limits.Memory, SharesKernel: o.Isolation == provider.Container}
+	first := o.newHelper(firstContainer, cfg, settings, "NET_ADMIN")
+	first.VolumeMounts = []corev1.VolumeMount{{Name: sharedVolume, MountPath: pod.SharedDir}}
 	spec := corev1.PodSpec{
-		// The kubelet starts these in order, and waits for the first one's hook.
-		Containers: []corev1.Container{o.newLink(cfg, settings), o.newGuest(cfg, settings, image)},
-		Volumes:    []corev1.Volume{{Name: sharedVolume, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}}},
+		// Nothing of the user's image runs until the network is shut, since an image could put its own program in the agent's place.
+		InitContainers: []corev1.Container{first},
+		Containers:     []corev1.Container{o.newHelper(linkContainer, cfg, settings, "NET_ADMIN", "MKNOD"), o.newGuest(cfg, settings, image)},
+		Volumes:        []corev1.Volume{{Name: sharedVolume, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}}},
 		SecurityContext: &corev1.PodSecurityContext{
 			RunAsUser: new(int64(0)), RunAsGroup: new(int64(0)), SeccompProfile: &corev1.SeccompProfile{Type: corev1.SeccompProfileTypeRuntimeDefault},
 		},
@@ -52,7 +56,8 @@ func (o Options) newPod(cfg provider.Config, image string) *corev1.Pod {
 	return &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "sandbox-" + cfg.ID, Labels: maps.Clone(podLabels)}, Spec: spec}
 }
 
-func (o Options) newLink(cfg provider.Config, settings pod.Settings) corev1.Container {
+// newHelper returns a container of the agent's image, which is named for its role.
+func (o Options) newHelper(role string, cfg provider.Config, settings pod.Settings, capabilities ...corev1.Capability) corev1.Container {
 	// A Pod as a whole has a limit only if each container has, and gVisor has only that one.
 	var cpus float64
 	if cfg.Limits.CPUs > 0 {
@@ -60,15 +65,12 @@ func (o Options) newLink(cfg provider.Config, settings pod.Settings) corev1.Cont
 			cpus = 0.01
 		}
 	}
-	resources := o.newResources(linkMemory, cpus)
+	resources := o.newResources(helperMemory, cpus)
 	resources.Requests[corev1.ResourceCPU] = milli(0.01)
 	return corev1.Container{
-		Name: linkContainer, Image: o.AgentImage, Command: settings.Command(pod.Program, "link"),
-		Lifecycle:    &corev1.Lifecycle{PostStart: &corev1.LifecycleHandler{Exec: &corev1.ExecAction{Command: settings.Command(pod.Program, "install")}}},
-		VolumeMounts: []corev1.VolumeMount{{Name: sharedVolume, MountPath: pod.SharedDir}},
-		Resources:    resources,
+		Name: role, Image: o.AgentImage, Command: settings.Command(pod.Program, role), Resources: resources,
 		SecurityContext: &corev1.SecurityContext{
-			Capabilities:             &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}, Add: []corev1.Capability{"NET_ADMIN", "MKNOD"}},
+			Capabilities:             &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}, Add: capabilities},
 			AllowPrivilegeEscalation: new(false), ReadOnlyRootFilesystem: new(true),
 		},
 		TerminationMessagePolicy: corev1.TerminationMessageFallbackToLogsOnError,
@@ -124,7 +126,7 @@ func checkUnaltered(wanted, created *corev1.Pod) error {
 	w, c, same := wanted.Spec, created.Spec, equality.Semantic.DeepEqual
 	var what string
 	switch {
-	case len(c.InitContainers) > 0, !slices.EqualFunc(w.Containers, c.Containers, func(w, c corev1.Container) bool { return w.Name == c.Name }):
+	case !slices.EqualFunc(containersOf(wanted), containersOf(created), func(w, c corev1.Container) bool { return w.Name == c.Name }):
 		what = "its list of containers"
 	case !same(w.Volumes, c.Volumes):
 		what = "its volumes"
@@ -132,12 +134,16 @@ func checkUnaltered(wanted, created *corev1.Pod) error {
 		what = "its RuntimeClass"
 	case c.HostNetwork, c.HostPID, c.HostIPC, c.ShareProcessNamespace != nil && *c.ShareProcessNamespace:
 		what = "its namespaces"
-	case !slices.EqualFunc(w.Containers, c.Containers, hasSamePowers):
+	case !slices.EqualFunc(containersOf(wanted), containersOf(created), hasSamePowers):
 		what = "its privileges"
 	default:
 		return nil
 	}
 	return &provider.Obstacle{Reason: fmt.Sprintf("the cluster changes a Pod as it admits it: %s", what), Remedy: "exempt the namespace from mutating webhooks"}
+}
+
+func containersOf(p *corev1.Pod) []corev1.Container {
+	return slices.Concat(p.Spec.InitContainers, p.Spec.Containers)
 }
 
 func hasSamePowers(wanted, created corev1.Container) bool {

@@ -38,7 +38,7 @@ func TestAPodThatAWebhookChangedIsRefused(t *testing.T) {
 	require.NoError(t, checkUnaltered(wanted, wanted.DeepCopy()))
 	for name, change := range map[string]func(*corev1.PodSpec){
 		"sidecar":    func(s *corev1.PodSpec) { s.Containers = append(s.Containers, corev1.Container{Name: "mesh"}) },
-		"init":       func(s *corev1.PodSpec) { s.InitContainers = []corev1.Container{{}} },
+		"init":       func(s *corev1.PodSpec) { s.InitContainers = nil },
 		"token":      func(s *corev1.PodSpec) { s.Volumes = append(s.Volumes, corev1.Volume{Name: "token"}) },
 		"runtime":    func(s *corev1.PodSpec) { s.RuntimeClassName = nil },
 		"network":    func(s *corev1.PodSpec) { s.HostNetwork = true },

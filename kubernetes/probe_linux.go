@@ -27,6 +27,7 @@ var permissions = []authorizationv1.ResourceAttributes{
 	{Verb: "watch", Resource: "pods"},
 	{Verb: "delete", Resource: "pods"},
 	{Verb: "create", Resource: "pods", Subresource: "exec"},
+	{Verb: "get", Resource: "pods", Subresource: "exec"},
 	{Verb: "list", Resource: "networkpolicies", Group: networkingv1.GroupName},
 }
 

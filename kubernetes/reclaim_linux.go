@@ -56,6 +56,7 @@ func (e *engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
 	if err := errors.Join(err, json.Unmarshal(text, &n), clusterErr); err != nil {
 		return err
 	}
+	e.sweepIfDue(current)
 	c := *current
 	c.namespace = n.Namespace
 	if n.isWanted() {

@@ -1,6 +1,7 @@
 package kubernetes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"time"
 
@@ -21,7 +23,7 @@ import (
 )
 
 const (
-	// remainsDir holds a stream of changes for each layer, and failureFile why it does not.
+	// remainsDir holds a stream of changes for each layer that came whole, and failureFile why the others did not.
 	remainsDir  = "remains"
 	failureFile = "failure"
 
@@ -30,12 +32,20 @@ const (
 	timeToDelete = 10 * time.Second
 )
 
-// fetchRemains brings a Pod's changes to this machine. It fails only if the cluster
-// cannot be asked, since a guest must not be able to keep its Pod by refusing.
+// A passingError is no fault of the guest's, so its Pod is kept for another attempt.
+type passingError struct{ error }
+
+func (p passingError) Unwrap() error { return p.error }
+
+// fetchRemains brings a Pod's changes to this machine. A guest that refuses loses them, and cannot keep its Pod that way.
 func (e *engine) fetchRemains(ctx context.Context, c *cluster, name string, dirs provider.Dirs) error {
 	whole := filepath.Join(dirs.Work, remainsDir)
 	if _, err := os.Stat(whole); err == nil {
 		return nil
+	}
+	partial := whole + ".partial"
+	if err := errors.Join(os.RemoveAll(partial), os.Mkdir(partial, 0o700)); err != nil {
+		return err
 	}
 	p, err := c.get(ctx, name)
 	switch {
@@ -43,30 +53,34 @@ func (e *engine) fetchRemains(ctx context.Context, c *cluster, name string, dirs
 		err = errDeleted
 	case err != nil:
 		return err
-	default:
+	case whyEnded(p) != nil:
 		err = whyEnded(p)
-	}
-	partial := whole + ".partial"
-	if err == nil {
-		err = errors.Join(os.RemoveAll(partial), os.Mkdir(partial, 0o700))
-	}
-	if err == nil {
+	default:
 		err = c.download(ctx, name, partial, e.opts.Storage)
 	}
-	if err == nil {
-		return os.Rename(partial, whole)
+	if _, passes := errors.AsType[passingError](err); passes {
+		return errors.Join(err, os.RemoveAll(partial))
 	}
-	return errors.Join(os.RemoveAll(partial), hostfs.WriteFile(filepath.Join(dirs.Work, failureFile), []byte(err.Error())))
+	if err != nil {
+		if err := hostfs.WriteFile(filepath.Join(partial, failureFile), []byte(err.Error())); err != nil {
+			return err
+		}
+	}
+	return os.Rename(partial, whole)
 }
 
-func (c *cluster) download(ctx context.Context, name, dir string, storage int64) error {
+func (c *cluster) download(ctx context.Context, name, dir string, storage int64) (err error) {
 	if deadline, ok := ctx.Deadline(); ok {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithDeadline(ctx, deadline.Add(-timeToDelete))
 		defer cancel()
 	}
 	l := c.openLink(name, time.Minute)
-	defer l.stop(false) //nolint:errcheck // the calls have said what went wrong
+	defer func() {
+		if lost := l.stop(true); err != nil && lost != nil {
+			err = passingError{lost} // if the Pod has ended, the next attempt will see that
+		}
+	}()
 	session, _, err := mux.Connect(ctx, l, wire.Version, new(wire.Outbound).Handle)
 	if err != nil {
 		return fmt.Errorf("its agent did not answer: %w", err)
@@ -76,19 +90,27 @@ func (c *cluster) download(ctx context.Context, name, dir string, storage int64)
 	if err := client.Freeze(ctx); err != nil {
 		return err
 	}
-	out := &boundedFile{room: 2*storage + 64<<20} // the kubelet looks only now and then
-	for n := range maxLayers {
+	out := &boundedFile{room: storage + storage/4 + 64<<20} // the kubelet looks only now and then
+	fetch := func(n int) (err error) {
 		if out.file, err = os.Create(filepath.Join(dir, strconv.Itoa(n))); err != nil {
-			return err
+			return passingError{err}
 		}
-		err := tree.Encode(out, func(w provider.TreeWriter) error { return client.Changes(ctx, n, w) })
-		if err = errors.Join(err, out.file.Close()); errors.Is(err, fs.ErrNotExist) && n > 0 {
-			return os.Remove(out.file.Name())
-		} else if err != nil {
-			return err
+		err = tree.Encode(out, func(w provider.TreeWriter) error { return client.Changes(ctx, n, w) })
+		if err = errors.Join(err, out.file.Close()); err != nil {
+			os.Remove(out.file.Name())
 		}
+		return err
 	}
-	return fmt.Errorf("%w: the guest has more than %d layers", provider.ErrLimit, maxLayers)
+	// The root comes last, since it is the largest and may not be wanted.
+	var failures error
+	for n := 1; n < maxLayers && ctx.Err() == nil && session.Err() == nil; n++ {
+		err := fetch(n)
+		if errors.Is(err, fs.ErrNotExist) {
+			break
+		}
+		failures = cmp.Or(failures, err)
+	}
+	return errors.Join(failures, fetch(0))
 }
 
 // A boundedFile takes so many bytes, over all the files that it is given.
@@ -101,26 +123,37 @@ func (b *boundedFile) Write(p []byte) (int, error) {
 	if b.room -= int64(len(p)); b.room < 0 {
 		return 0, fmt.Errorf("%w: the guest sends more than its Pod can hold", provider.ErrLimit)
 	}
-	return b.file.Write(p)
+	n, err := b.file.Write(p)
+	if err != nil {
+		return n, passingError{err}
+	}
+	return n, nil
 }
 
 func (*engine) Salvage(_ context.Context, _ string, dirs provider.Dirs) (provider.Remains, error) {
-	dir := filepath.Join(dirs.Work, remainsDir)
-	if _, err := os.Stat(dir); err != nil {
-		why, _ := os.ReadFile(filepath.Join(dirs.Work, failureFile)) // there may be none
-		return nil, fmt.Errorf("its files went with its Pod: %s (%w)", why, fs.ErrNotExist)
+	r := remains(filepath.Join(dirs.Work, remainsDir))
+	entries, _ := os.ReadDir(string(r)) // then nothing was fetched
+	if !slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return entry.Name() != failureFile }) {
+		return nil, fmt.Errorf("%w (%w)", r.failure(), fs.ErrNotExist)
 	}
-	return remains(dir), nil
+	return r, nil
 }
 
 type remains string
 
 func (remains) Close() error { return nil }
 
+func (r remains) failure() error {
+	why, _ := os.ReadFile(filepath.Join(string(r), failureFile)) // there may be none
+	return fmt.Errorf("its files went with its Pod: %s", why)
+}
+
 func (r remains) Changes(_ context.Context, layers map[int]provider.TreeWriter) error {
 	for n, w := range layers {
 		file, err := os.Open(filepath.Join(string(r), strconv.Itoa(n)))
-		if err != nil {
+		if errors.Is(err, fs.ErrNotExist) {
+			return r.failure()
+		} else if err != nil {
 			return err
 		}
 		if err := errors.Join(tree.Decode(file, w), file.Close()); err != nil {

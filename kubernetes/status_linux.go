@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -33,7 +34,7 @@ func condition(p *corev1.Pod, kind corev1.PodConditionType) corev1.PodCondition 
 }
 
 func stateOf(p *corev1.Pod, container string) corev1.ContainerState {
-	for _, status := range p.Status.ContainerStatuses {
+	for _, status := range slices.Concat(p.Status.InitContainerStatuses, p.Status.ContainerStatuses) {
 		if status.Name == container {
 			return status.State
 		}
@@ -44,6 +45,9 @@ func stateOf(p *corev1.Pod, container string) corev1.ContainerState {
 // whyEnded returns nil for a Pod that is not known to have.
 func whyEnded(p *corev1.Pod) error {
 	link, guest := stateOf(p, linkContainer).Terminated, stateOf(p, guestContainer).Terminated
+	if first := stateOf(p, firstContainer).Terminated; first != nil && first.ExitCode != 0 {
+		link = first
+	}
 	switch disruption := condition(p, corev1.DisruptionTarget); {
 	case p.Status.Reason == "Evicted":
 		return fmt.Errorf("%w: %s", ErrEvicted, quote(p.Status.Message))
@@ -56,7 +60,7 @@ func whyEnded(p *corev1.Pod) error {
 	case link != nil && strings.Contains(link.Message, pod.NotEnforced):
 		return &provider.Obstacle{Reason: quote(link.Message), Remedy: "apply deploy/networkpolicy.yaml, under a network plugin that enforces it"}
 	case link != nil && link.ExitCode != 0:
-		return fmt.Errorf("its Pod's link ended with status %d (%s): %s", link.ExitCode, quote(link.Reason), quote(link.Message))
+		return fmt.Errorf("the agent's image ended with status %d (%s): %s", link.ExitCode, quote(link.Reason), quote(link.Message))
 	case guest != nil:
 		return fmt.Errorf("its agent ended with status %d (%s): %s", guest.ExitCode, quote(guest.Reason), quote(guest.Message))
 	case link != nil, p.Status.Phase == corev1.PodFailed, p.Status.Phase == corev1.PodSucceeded:
@@ -67,7 +71,7 @@ func whyEnded(p *corev1.Pod) error {
 
 // whyStuck returns nil unless a container has failed to start. The kubelet would try again for ever.
 func whyStuck(p *corev1.Pod) error {
-	for _, container := range p.Spec.Containers {
+	for _, container := range containersOf(p) {
 		waiting := stateOf(p, container.Name).Waiting
 		switch {
 		case waiting == nil, waiting.Reason == "", waiting.Reason == "ContainerCreating", waiting.Reason == "PodInitializing":
@@ -100,7 +104,7 @@ func (c *cluster) awaitRunning(ctx context.Context, p *corev1.Pod, scheduleTimeo
 		if err := whyEnded(p); err != nil {
 			return err
 		}
-		if err := whyStuck(p); err != nil || stateOf(p, guestContainer).Running != nil {
+		if err := whyStuck(p); err != nil || stateOf(p, guestContainer).Running != nil && stateOf(p, linkContainer).Running != nil {
 			return err
 		}
 	}

@@ -31,6 +31,9 @@ type Head struct {
 	Name     string          `json:"name"`
 	Snapshot string          `json:"snapshot"`
 	Settings json.RawMessage `json:"settings,omitempty"`
+	// Follows is the last of the remote store's heads that this machine saw, and IsShared says that this is still that one.
+	Follows  string `json:"follows,omitzero"`
+	IsShared bool   `json:"shared,omitzero"`
 }
 
 var validName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$`)
@@ -169,16 +172,18 @@ func (t *Tx) Heads() (heads []Head, _ error) {
 // Advance points a name at a snapshot that was made for it, and deletes the one before.
 func (t *Tx) Advance(ctx context.Context, c *Claim, s Snapshot, settings any) error {
 	encoded, err := json.Marshal(settings)
-	head := Head{c.Kind, c.Name, s.ID, encoded}
-	if err == nil && c.lease != nil {
-		if err = t.share(ctx, c, s, head); err != nil {
-			_ = t.Delete(s.ID) // or retention takes it
-		}
-	}
 	if err != nil {
 		return err
 	}
-	return t.advanceHere(c, s, head)
+	old, _ := c.Head() // there may be none
+	head := Head{Kind: c.Kind, Name: c.Name, Snapshot: s.ID, Settings: encoded, Follows: old.Follows}
+	if c.lease == nil {
+		return t.advanceHere(c, s, head)
+	}
+	if err = t.advanceShared(ctx, c, s, head); errors.Is(err, ErrNotShared) || errors.Is(err, ErrInUse) {
+		_ = t.Delete(s.ID) // or retention takes it
+	}
+	return err
 }
 
 func (t *Tx) advanceHere(c *Claim, s Snapshot, head Head) error {
@@ -187,7 +192,7 @@ func (t *Tx) advanceHere(c *Claim, s Snapshot, head Head) error {
 	if err == nil {
 		err = hostfs.WriteDurably(c.path, encoded)
 	}
-	if err == nil {
+	if err == nil && old.Snapshot != s.ID {
 		_ = t.retire(old, s.Trees()) // the save stands, and retention takes what is left
 	}
 	return err
@@ -195,8 +200,9 @@ func (t *Tx) advanceHere(c *Claim, s Snapshot, head Head) error {
 
 // Forget deletes a name, with its last save.
 func (t *Tx) Forget(ctx context.Context, c *Claim) error {
-	if _, err := c.Head(); c.lease != nil && !errors.Is(err, ErrNotFound) {
-		if err := t.publish(ctx, c, nil); err != nil {
+	if c.lease != nil {
+		had, err := t.forgetShared(ctx, c)
+		if _, local := c.Head(); err != nil || had && errors.Is(local, ErrNotFound) {
 			return err
 		}
 	}

@@ -45,6 +45,14 @@ func parseEntry(name string) (e entry, ok bool) {
 
 func (e entry) String() string { return fmt.Sprintf("%s-%016d-%s", e.kind, e.epoch, e.tail) }
 
+// last returns the zero entry if there is none.
+func last(entries []entry) (e entry) {
+	if len(entries) > 0 {
+		e = entries[len(entries)-1]
+	}
+	return e
+}
+
 // contents name their own place, so that a store cannot pass one entry for another.
 type contents struct {
 	Version int       `json:"version"`
@@ -60,6 +68,8 @@ type lease struct {
 	catalog *Catalog
 	dir     string
 	mine    entry
+	// tried is the number of the last head that was sent.
+	tried int64
 }
 
 var errTakenOver = fmt.Errorf("%w: another machine has taken it over", ErrInUse)
@@ -108,20 +118,17 @@ func (l *lease) drop(ctx context.Context, entries ...entry) {
 	}
 }
 
-// acquire returns the heads as they were once the lease was won. The one in l.mine, which a
+// acquire returns the heads as they were once the lease was won. The lease in l.mine, which a
 // process of this machine has left, need not expire first.
 func (l *lease) acquire(ctx context.Context) (heads []entry, err error) {
 	for attempt := range 5 {
 		var leases []entry
-		if leases, _, err = l.list(ctx); err != nil {
+		if leases, heads, err = l.list(ctx); err != nil {
 			return nil, err
 		}
-		next := entry{"lease", 1, strings.ToLower(rand.Text()[:16])}
-		if len(leases) > 0 {
-			next.epoch += leases[len(leases)-1].epoch
-		}
+		next := entry{"lease", 1 + max(last(leases).epoch, last(heads).epoch), strings.ToLower(rand.Text()[:16])}
 		for _, other := range leases {
-			if other.epoch == next.epoch-1 && other != l.mine {
+			if other.epoch == last(leases).epoch && other != l.mine {
 				if err := l.checkExpired(ctx, other); err != nil {
 					return nil, err
 				}
@@ -166,7 +173,7 @@ func (l *lease) checkExpired(ctx context.Context, other entry) error {
 // confirm fails if the lease has passed to another. Otherwise the next holder sees all that was written before.
 func (l *lease) confirm(ctx context.Context) (heads []entry, _ error) {
 	leases, heads, err := l.list(ctx)
-	if err == nil && (!slices.Contains(leases, l.mine) || leases[len(leases)-1].epoch > l.mine.epoch) {
+	if err == nil && (!slices.Contains(leases, l.mine) || last(leases).epoch > l.mine.epoch) {
 		err = errTakenOver
 	}
 	return heads, err
@@ -190,21 +197,20 @@ func (l *lease) release(ctx context.Context) {
 }
 
 // publish makes a head the name's, or with nil removes the name.
-func (l *lease) publish(ctx context.Context, head *Head) error {
+func (l *lease) publish(ctx context.Context, head *Head) (next entry, _ error) {
 	older, err := l.confirm(ctx)
 	if err != nil {
-		return err
+		return next, err
 	}
-	var number int64
-	if len(older) > 0 {
-		number, _ = strconv.ParseInt(older[len(older)-1].tail, 10, 64) // what is no number counts as zero
-	}
-	next := entry{"head", l.mine.epoch, fmt.Sprintf("%016d", number+1)}
+	// A write that was given up, by this process or a dead one, may yet arrive. So no number is used twice.
+	listed, _ := strconv.ParseInt(last(older).tail, 10, 64) // what is no number counts as zero
+	l.tried = max(listed+1, l.tried+1, time.Now().UnixMicro())
+	next = entry{"head", l.mine.epoch, fmt.Sprintf("%016d", l.tried)}
 	if err = l.put(ctx, next, contents{Head: head}); err == nil {
 		_, err = l.confirm(ctx)
 	}
 	if err == nil { // after a failure the next holder may be reading either
 		l.drop(ctx, older...)
 	}
-	return err
+	return next, err
 }

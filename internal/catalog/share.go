@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/objects"
 )
 
 const (
@@ -17,6 +18,9 @@ const (
 	leaseSuffix = ".lease"
 	timeToLetGo = 10 * time.Second
 )
+
+// ErrNotShared is a save that the remote store did not take, and may take later.
+var ErrNotShared = errors.New("the remote store failed")
 
 // Sharing makes a remote store the home of a catalog's names. Its own heads are then a cache.
 type Sharing struct {
@@ -33,8 +37,8 @@ func (c *Claim) leasePath() string { return strings.TrimSuffix(c.path, manifestS
 // lastLease has a zero entry if this machine has none.
 func (c *Catalog) lastLease(claim *Claim, s Sharing) *lease {
 	text, _ := os.ReadFile(claim.leasePath()) // then there is none
-	last, _ := parseEntry(string(text))
-	return &lease{Sharing: s, catalog: c, mine: last, dir: remoteNames + FileName("in", s.Namespace) + "/" + FileName(claim.Kind, claim.Name) + "/"}
+	mine, _ := parseEntry(string(text))
+	return &lease{Sharing: s, catalog: c, mine: mine, dir: remoteNames + FileName("in", s.Namespace) + "/" + FileName(claim.Kind, claim.Name) + "/"}
 }
 
 // ShareAsBefore lets a claim save under the lease that a dead process had, unless another machine has taken that over.
@@ -44,8 +48,9 @@ func (c *Catalog) ShareAsBefore(claim *Claim, s Sharing) {
 	}
 }
 
-// Share extends a claim to all machines until its release, and brings its head up to date.
-func (c *Catalog) Share(ctx context.Context, claim *Claim, s Sharing) (err error) {
+// Share extends a claim to all machines until its release. Unless the name is
+// to be removed, it brings its head up to date.
+func (c *Catalog) Share(ctx context.Context, claim *Claim, s Sharing, isForRemoval bool) (err error) {
 	defer func() {
 		if errors.Is(err, ErrInUse) {
 			err = fmt.Errorf("%s %q is %w", claim.Kind, claim.Name, err)
@@ -69,7 +74,7 @@ func (c *Catalog) Share(ctx context.Context, claim *Claim, s Sharing) (err error
 		defer close(stopped)
 		claim.keepLease(renewing, began)
 	}()
-	if err := hostfs.WriteFile(claim.leasePath(), []byte(claim.lease.mine.String())); err != nil {
+	if err := hostfs.WriteFile(claim.leasePath(), []byte(claim.lease.mine.String())); err != nil || isForRemoval {
 		return err
 	}
 	return c.Do(ctx, func(t *Tx) error { return t.catchUp(ctx, claim, heads) })
@@ -107,58 +112,85 @@ func (c *Claim) keepLease(ctx context.Context, renewed time.Time) {
 	}
 }
 
-// catchUp takes the remote's head. If it has never had one, it gets this machine's.
-func (t *Tx) catchUp(ctx context.Context, c *Claim, heads []entry) error {
-	local, localErr := c.Head()
-	if len(heads) == 0 {
-		if errors.Is(localErr, ErrNotFound) {
-			return nil
+// catchUp takes the remote's head, or gives it one that this machine has saved alone since.
+func (t *Tx) catchUp(ctx context.Context, c *Claim, heads []entry) (err error) {
+	var latest contents
+	if len(heads) > 0 {
+		if latest, err = c.lease.get(ctx, last(heads)); err != nil {
+			return err
 		}
+	}
+	local, localErr := c.Head()
+	isAhead := localErr == nil && !local.IsShared
+	switch place := last(heads).String(); {
+	case errors.Is(localErr, ErrNotFound) && latest.Head == nil:
+		return nil
+	case len(heads) == 0, isAhead && (latest.Head == nil || local.Follows == place):
 		s, err := t.Load(local.Snapshot)
 		if err = cmp.Or(localErr, err); err != nil {
 			return err
 		}
-		return t.share(ctx, c, s, local)
-	}
-	latest, err := c.lease.get(ctx, heads[len(heads)-1])
-	switch {
-	case err != nil:
-		return err
-	case latest.Head == nil && errors.Is(localErr, ErrNotFound):
-		return nil
+		return t.advanceShared(ctx, c, s, local)
+	case isAhead:
+		return errors.New("this machine and the remote store each have a save that the other lacks; to take the store's, remove the name without sharing")
+	case place < local.Follows:
+		return objects.Corrupt("the remote store has gone back to an older save than this machine has seen")
 	case latest.Head == nil:
 		return t.forgetHere(c)
+	case place == local.Follows:
+		return nil
 	}
 	s, err := t.Load(latest.Head.Snapshot)
 	if err != nil {
 		if s, err = t.Pull(ctx, latest.Head.Snapshot, c.lease.Remote); errors.Is(err, ErrNotFound) {
-			err = fmt.Errorf("its last save is missing: %v", err) //nolint:errorlint // the name itself was found
+			err = objects.Corrupt("its last save is missing: %v", err)
 		}
 	}
-	if err != nil || local.Snapshot == s.ID {
+	if err != nil {
 		return err
 	}
+	latest.Head.Follows, latest.Head.IsShared = last(heads).String(), true
 	return t.advanceHere(c, s, *latest.Head)
 }
 
-func (t *Tx) share(ctx context.Context, c *Claim, s Snapshot, head Head) error {
-	if _, err := t.Push(ctx, s, c.lease.Remote); err != nil {
-		return err
+func (t *Tx) advanceShared(ctx context.Context, c *Claim, s Snapshot, head Head) error {
+	var place entry
+	_, err := t.Push(ctx, s, c.lease.Remote)
+	if head.Follows, head.IsShared = "", false; err == nil {
+		place, err = t.publish(ctx, c, &head)
 	}
-	return t.publish(ctx, c, &head)
+	switch {
+	case errors.Is(err, errTakenOver):
+		return fmt.Errorf("%s %q is %w", c.Kind, c.Name, err)
+	case err != nil:
+		return fmt.Errorf("%w: %w", ErrNotShared, err)
+	}
+	head.Follows, head.IsShared = place.String(), true
+	return t.advanceHere(c, s, head)
 }
 
 // publish also deletes the cover of the save before, which has the key to its memory.
-func (t *Tx) publish(ctx context.Context, c *Claim, head *Head) error {
-	if err := c.lease.publish(ctx, head); err != nil {
-		return fmt.Errorf("%s %q: %w", c.Kind, c.Name, err)
-	}
-	if old, err := c.Head(); err == nil && (head == nil || head.Snapshot != old.Snapshot) {
+func (t *Tx) publish(ctx context.Context, c *Claim, head *Head) (entry, error) {
+	place, err := c.lease.publish(ctx, head)
+	if old, oldErr := c.Head(); err == nil && oldErr == nil && (head == nil || head.Snapshot != old.Snapshot) {
 		if _, pinned := t.Standing(old.Snapshot); !pinned {
 			_ = c.lease.Remote.Delete(ctx, remoteCovers+old.Snapshot) // nothing refers to it
 		}
 	}
-	return nil
+	return place, err
+}
+
+// forgetShared reports whether the remote store had the name, whole or damaged.
+func (t *Tx) forgetShared(ctx context.Context, c *Claim) (had bool, _ error) {
+	heads, err := c.lease.confirm(ctx)
+	if err != nil || len(heads) == 0 {
+		return false, err
+	}
+	if latest, err := c.lease.get(ctx, last(heads)); latest.Head == nil && !errors.Is(err, objects.ErrCorrupt) {
+		return false, err
+	}
+	_, err = t.publish(ctx, c, nil)
+	return true, err
 }
 
 // letGo leaves the lease to expire while a save is still owed.

@@ -57,7 +57,7 @@ func Options(t testing.TB) kubernetes.Options {
 	Kubectl(t, "", "apply", "--namespace=", "-k", filepath.Join(filepath.Dir(file), "..", "..", "deploy"))
 	Kubectl(t, "", "wait", "--for=create", "serviceaccount/default")
 	return kubernetes.Options{
-		AgentImage: agentImage(t), Kubeconfig: Credentials(t, "sandbox-owner"), Namespace: Namespace, Repository: Registry(t) + "/images",
+		AgentImage: agentImage(t), Kubeconfig: Credentials(t, "sandbox-owner"), Repository: Registry(t) + "/images",
 		Overcommit: 200, ScheduleTimeout: 5 * time.Minute, // the node is small and slow
 	}
 }

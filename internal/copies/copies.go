@@ -14,6 +14,8 @@ import (
 	"path/filepath"
 	"sync"
 
+	"github.com/moby/sys/mountinfo"
+
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
@@ -93,6 +95,9 @@ func (l *layer) lieOver(ctx context.Context, write func(provider.TreeWriter) err
 
 // replace copies and stamps in a draft, so that a failure costs nothing, and a running command changes nothing unseen.
 func (l *layer) replace(ctx context.Context, write func(provider.TreeWriter) error) error {
+	if err := checkNoMountsIn(l.path); err != nil {
+		return err
+	}
 	name := fileops.DraftName()
 	if err := l.held.Mkdir(name, 0o700); err != nil {
 		return fileops.Cause(err)
@@ -121,6 +126,21 @@ func (l *layer) replace(ctx context.Context, write func(provider.TreeWriter) err
 		return err
 	}
 	return tree.Extract(l.path, tree.ExtractOptions{Privileged: true}, func(w provider.TreeWriter) error { return w.Entry(l.top) })
+}
+
+// checkNoMountsIn refuses a directory that could be only partly emptied.
+func checkNoMountsIn(dir string) error {
+	dir, err := filepath.EvalSymlinks(dir)
+	if err != nil {
+		return err
+	}
+	inside, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) {
+		return m.Mountpoint == dir || !tree.Within(dir, m.Mountpoint), false
+	})
+	if len(inside) > 0 {
+		err = fmt.Errorf("%w: a copy cannot cover %s, which the runtime has mounted", errors.ErrUnsupported, inside[0].Mountpoint)
+	}
+	return err
 }
 
 func (l *layer) moveUp(draft string) error {

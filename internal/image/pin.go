@@ -36,6 +36,9 @@ func Pin(ctx context.Context, cfg provider.Config, repository string) (_ *Image,
 		if err != nil {
 			return nil, err
 		}
+		if slices.ContainsFunc(append(slices.Clone(m.Layers), m.Config), func(part ocispec.Descriptor) bool { return len(part.URLs) > 0 }) {
+			return nil, bad("it names other addresses for its parts, which a node would fetch from")
+		}
 		pinned = name.Name() + "@" + m.self.Digest.String()
 		if isLocal {
 			if err := c.stack(ctx, src, m, new(Image)); err != nil {

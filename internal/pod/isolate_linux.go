@@ -2,11 +2,15 @@ package pod
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/netcap"
 )
@@ -14,6 +18,8 @@ import (
 const (
 	// timeToAnswer is many round trips within a cluster.
 	timeToAnswer = 300 * time.Millisecond
+	// failuresNeeded in a row keep a lost packet from passing for a policy.
+	failuresNeeded = 3
 	// timeToEnforce allows for a network plugin that learns of a Pod only after it has started.
 	timeToEnforce = 20 * time.Second
 )
@@ -26,18 +32,25 @@ func isolate(canary string) error {
 	if err != nil {
 		return fmt.Errorf("there is no address to test the Pod's network with: %w", err)
 	}
-	for deadline := time.Now().Add(timeToEnforce); answers(address); time.Sleep(timeToAnswer) {
-		if time.Now().After(deadline) {
+	for failures, deadline := 0, time.Now().Add(timeToEnforce); failures < failuresNeeded; {
+		switch conn, err := net.DialTimeout("tcp", address.String(), timeToAnswer); { //nolint:noctx // nothing would cancel it
+		case isBlocked(err):
+			failures++
+		case err != nil:
+			return fmt.Errorf("test the Pod's network: %w", err)
+		case time.Now().After(deadline):
 			return fmt.Errorf("%s: it can connect to %s", NotEnforced, address)
+		default:
+			conn.Close()
+			failures = 0
+			time.Sleep(timeToAnswer)
 		}
 	}
 	return netcap.ShutInterfaces()
 }
 
-func answers(address netip.AddrPort) bool {
-	conn, err := net.DialTimeout("tcp", address.String(), timeToAnswer) //nolint:noctx // nothing would cancel it
-	if err == nil {
-		conn.Close()
-	}
-	return err == nil
+// isBlocked knows each way in which a policy can drop or reject a packet.
+func isBlocked(err error) bool {
+	ways := []error{unix.ECONNREFUSED, unix.EHOSTUNREACH, unix.ENETUNREACH, unix.EPERM, unix.EACCES}
+	return os.IsTimeout(err) || slices.ContainsFunc(ways, func(way error) bool { return errors.Is(err, way) })
 }

@@ -27,9 +27,6 @@ func link(s Settings) error {
 	if err := errors.Join(hostErr, agentErr); err != nil {
 		return err
 	}
-	if err := isolate(s.Canary); err != nil {
-		return err
-	}
 	_ = forAgent.SetDeadline(time.Now().Add(StartTimeout)) // its image may still be coming
 	agent, agentErr := forAgent.AcceptUnix()
 	requests, err := forAgent.AcceptUnix()

@@ -1,9 +1,9 @@
-// Package pod is the agent's part in a Kubernetes Pod, which has two containers.
+// Package pod is the agent's part in a Kubernetes Pod.
 //
-// The link runs the agent's own image, and alone may change the network. It shuts
-// the Pod's interfaces, holds the agent's stream while the host's connections come
-// and go, and makes the capture device when it is asked to. The other runs the
-// user's image under the agent, which the link has put in a volume that they share.
+// Two containers run the agent's own image, and alone may change the network. The
+// first shuts the Pod's interfaces, puts the agent in a shared volume, and ends. The
+// link then holds the agent's stream while the host's connections come and go, and
+// makes the capture device when it is asked to. A third runs the user's image.
 package pod
 
 import (
@@ -17,13 +17,13 @@ const (
 	// SharedDir is under a tmpfs, so it leaves no mark on an image.
 	SharedDir = "/dev/.sandbox"
 
-	// StartTimeout bounds the time from a Pod's creation until both containers run.
+	// StartTimeout bounds the time from a Pod's creation until the agent runs.
 	StartTimeout = 30 * time.Minute
-	// NotEnforced begins the link's last words on a cluster that lets it connect out.
+	// NotEnforced begins the last words of a Pod that can connect out.
 	NotEnforced = "the cluster does not enforce a NetworkPolicy on the Pod"
 )
 
-// Settings are the one argument of the link and of the agent.
+// Settings are the one argument of each role.
 type Settings struct {
 	// Patience is how long the Pod lasts without the host.
 	Patience time.Duration
@@ -35,7 +35,7 @@ type Settings struct {
 	SharesKernel bool `json:",omitzero"`
 }
 
-// Command returns the agent's arguments for one of its roles: "link", "install", "connect" or "serve".
+// Command returns the agent's arguments for one of its roles: "prepare", "link", "connect" or "serve".
 func (s Settings) Command(program, role string) []string {
 	text, _ := json.Marshal(s) // it has only numbers and text
 	return []string{program, "pod", role, string(text)}

@@ -25,8 +25,8 @@ func Run(args []string) error {
 	switch args[0] {
 	case "link":
 		return link(s)
-	case "install":
-		return install()
+	case "prepare":
+		return errors.Join(install(), isolate(s.Canary))
 	case "connect":
 		return connect()
 	case "serve":

@@ -20,7 +20,7 @@ func serve(s Settings) error {
 	if os.Getpid() != 1 {
 		return errors.New("refusing to serve outside a sandbox")
 	}
-	if err := prepare(); err != nil {
+	if err := furnish(); err != nil {
 		return err
 	}
 	stream, err := dialLink()
@@ -38,8 +38,8 @@ func serve(s Settings) error {
 	return guest.Serve(stream, opts)
 }
 
-// prepare does what other engines do from outside.
-func prepare() error {
+// furnish does what other engines do from outside.
+func furnish() error {
 	for name, text := range stub.Files {
 		_ = os.WriteFile(name, []byte(text), 0o644) // the kubelet's will do, if they cannot be changed
 	}

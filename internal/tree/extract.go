@@ -137,7 +137,7 @@ func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err 
 		err = parent.Lchown(name, int(e.UID), int(e.GID))
 	}
 	if err == nil && e.Mode&fs.ModeSymlink == 0 {
-		err = parent.Chmod(name, e.Mode&fileops.ModeBits)
+		err = setModeAt(parent, name, e.Mode)
 	}
 	if err != nil {
 		return err

@@ -103,6 +103,17 @@ func makeSpecial(dir *os.Root, name string, e provider.Entry) error {
 	})
 }
 
+// setModeAt is for a special file that has just been made. [os.Root] would use fchmodat2, which older seccomp profiles forbid.
+func setModeAt(dir *os.Root, name string, mode fs.FileMode) error {
+	bits := uint32(mode.Perm())
+	for flag, bit := range map[fs.FileMode]uint32{fs.ModeSetuid: unix.S_ISUID, fs.ModeSetgid: unix.S_ISGID, fs.ModeSticky: unix.S_ISVTX} {
+		if mode&flag != 0 {
+			bits |= bit
+		}
+	}
+	return inDir(dir, func(fd int) error { return unix.Fchmodat(fd, name, bits, 0) })
+}
+
 func times(t time.Time) *[2]unix.Timespec {
 	spec := unix.Timespec{Sec: t.Unix(), Nsec: int64(t.Nanosecond())}
 	return &[2]unix.Timespec{spec, spec}

@@ -19,6 +19,8 @@ func setXattr(*os.File, string, []byte) error                           { return
 func setTimeAt(*os.Root, string, time.Time) error                       { return nil }
 func setTime(file *os.File, t time.Time) error                          { return os.Chtimes(file.Name(), t, t) }
 
+func setModeAt(dir *os.Root, name string, mode fs.FileMode) error { return dir.Chmod(name, mode) }
+
 func makeSpecial(dir *os.Root, name string, _ provider.Entry) error {
 	return dir.WriteFile(name, nil, 0o600)
 }

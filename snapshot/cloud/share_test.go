@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -30,6 +31,7 @@ type fleet struct {
 	bucket     *blob.Bucket
 	key, image string
 	leaseTime  time.Duration
+	isAlone    bool
 }
 
 func newFleet(t *testing.T, bucket *blob.Bucket) *fleet {
@@ -53,10 +55,16 @@ type machine struct {
 type line struct {
 	snapshot.Remote
 	isCut atomic.Bool
+	// delay, if set, gets the next head, which then fails, to deliver later.
+	delay atomic.Pointer[func(deliver func())]
 }
 
 func (l *line) Put(ctx context.Context, name string, data []byte) error {
 	if l.isCut.Load() {
+		return errCut
+	}
+	if delay := l.delay.Load(); delay != nil && strings.Contains(name, "sandbox-project/head-") && l.delay.CompareAndSwap(delay, nil) {
+		(*delay)(func() { _ = l.Remote.Put(context.Background(), name, data) })
 		return errCut
 	}
 	return l.Remote.Put(ctx, name, data)
@@ -69,7 +77,7 @@ func (f *fleet) startIn(stateDir string) (m *machine) {
 	var err error
 	m.Manager, err = sandbox.Open(f.t.Context(), sandbox.Config{
 		Providers: []provider.Provider{wasm.New(wasm.Options{})}, StateDir: stateDir, DefaultImage: f.image,
-		ShareNames: true, LeaseTime: f.leaseTime, Remote: func(string) snapshot.Remote { return m.line }, Snapshots: snapshot.Options{Key: f.key},
+		ShareNames: !f.isAlone, LeaseTime: f.leaseTime, Remote: func(string) snapshot.Remote { return m.line }, Snapshots: snapshot.Options{Key: f.key},
 	})
 	require.NoError(f.t, err)
 	f.t.Cleanup(func() { m.Close() })
@@ -232,4 +240,80 @@ func TestAnotherKeyTakesNothing(t *testing.T) {
 	_, err := newFleet(t, f.bucket).start().Resume(t.Context(), "project", sandbox.Spec{})
 	assert.ErrorIs(t, err, snapshot.ErrWrongKey)
 	f.start().resume()
+}
+
+func TestAnOutageLosesNothing(t *testing.T) {
+	f := newFleet(t, memblob.OpenBucket(nil))
+	m := f.start()
+	sb := m.create()
+	note(t, sb, "kept")
+	m.line.isCut.Store(true)
+	require.ErrorIs(t, sb.Close(), sandbox.ErrNotSaved)
+	_, err := m.Resume(t.Context(), "project", sandbox.Spec{})
+	require.ErrorIs(t, err, errCut)
+	m.line.isCut.Store(false)
+	assert.Equal(t, "kept kept ", note(t, m.resume(), ""))
+}
+
+func TestAWriteThatComesLateUndoesNoSave(t *testing.T) {
+	f := newFleet(t, memblob.OpenBucket(nil))
+	m := f.start()
+	sb := m.create()
+	var deliver func()
+	m.line.delay.Store(new(func(late func()) { deliver = late }))
+	note(t, sb, "1")
+	require.Error(t, sb.Pause(t.Context()))
+	note(t, sb, "2")
+	require.NoError(t, sb.Pause(t.Context()))
+	deliver()
+	assert.Equal(t, "12 12 ", note(t, f.start().resume(), ""))
+}
+
+func TestASaveMadeWithoutSharingIsNotOverwritten(t *testing.T) {
+	f := newFleet(t, memblob.OpenBucket(nil))
+	shared, other := f.start(), f.start()
+	f.isAlone = true
+	alone := f.startIn(shared.stateDir)
+	visit := func(m *machine, word string) string {
+		sb := m.resume()
+		defer sb.Close()
+		return note(t, sb, word)
+	}
+	require.NoError(t, shared.create().Close())
+	visit(alone, "1")
+	assert.Equal(t, "12 12 ", visit(shared, "2"))
+
+	visit(alone, "3")
+	assert.Equal(t, "124 124 ", visit(other, "4"))
+	_, err := shared.Resume(t.Context(), "project", sandbox.Spec{})
+	assert.ErrorContains(t, err, "each have a save that the other lacks")
+	require.NoError(t, errors.Join(alone.Remove(t.Context(), "project"), alone.RemoveVolume(t.Context(), "data")))
+	assert.Equal(t, "124 124 ", visit(shared, ""))
+}
+
+func TestADamagedStoreIsNoticed(t *testing.T) {
+	f, ctx := newFleet(t, memblob.OpenBucket(nil)), t.Context()
+	m := f.start()
+	only := func(prefix string) string {
+		names, err := m.line.List(ctx, prefix)
+		require.NoError(t, err)
+		require.Len(t, names, 1)
+		return names[0]
+	}
+	const heads = "names/in-default/sandbox-project/head-"
+	require.NoError(t, m.create().Close())
+	old := only(heads)
+	text, err := f.bucket.ReadAll(ctx, old)
+	require.NoError(t, err)
+	require.NoError(t, m.resume().Close())
+	require.NoError(t, errors.Join(m.line.Delete(ctx, only(heads)), m.line.Put(ctx, old, text)))
+
+	_, err = m.Resume(ctx, "project", sandbox.Spec{})
+	assert.ErrorContains(t, err, "has gone back")
+	other := f.start()
+	_, err = other.Resume(ctx, "project", sandbox.Spec{})
+	assert.ErrorContains(t, err, "its last save is missing")
+	require.NoError(t, other.Remove(ctx, "project"))
+	assert.ErrorIs(t, other.Remove(ctx, "project"), sandbox.ErrNotFound)
+	m.create()
 }

@@ -10,6 +10,6 @@ import (
 )
 
 func main() {
-	caps, err := kubernetes.New(kubernetes.Options{AgentImage: "agent", Namespace: "sandboxes"}).Probe(context.Background(), provider.Dirs{})
+	caps, err := kubernetes.New(kubernetes.Options{AgentImage: "agent"}).Probe(context.Background(), provider.Dirs{})
 	fmt.Println(caps.Persistence, err)
 }
