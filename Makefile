@@ -13,7 +13,7 @@ KERNEL = $(or $(SANDBOX_KERNEL),$(wildcard $(CURDIR)/.tools/kernel/boot/vmlinuz-
 WITH_PREBUILT = PATH="$(PREBUILT):$$PATH" SANDBOX_TEST_PREBUILT=$(PREBUILT) SANDBOX_TEST_STRICT=1
 IN_VM := -exec $(CURDIR)/scripts/in-vm
 
-.PHONY: test test-race test-full test-cgroup2 test-firecracker test-kubernetes soak prebuilt lint cross bench setup
+.PHONY: test test-race test-full test-cgroup2 test-firecracker test-kubernetes soak prebuilt lint cross bench bench-check setup
 
 test: setup
 	$(STRICT) go test -timeout 15m ./...
@@ -72,9 +72,15 @@ cross:
 		go build -gcflags='all=-N -l -dwarf=false' $$(go list ./... | grep -v /examples/) || exit; \
 	done
 
+BENCH := .
 bench: setup
-	scripts/setup restic
-	go test -run '^$$' -bench . -benchtime 5s ./bench
+	scripts/setup peers
+	SANDBOX_TEST_STRICT=1 go test -run '^$$' -bench '$(BENCH)' -benchtime 5s -timeout 2h ./bench -table $(CURDIR)/.tools/bench.json
+
+# It shows only that they run.
+bench-check: setup
+	scripts/setup peers
+	SANDBOX_TEST_STRICT=1 go test -run '^$$' -bench . -benchtime 1x -short -timeout 10m ./bench >.tools/bench-check.log || { cat .tools/bench-check.log; exit 1; }
 
 setup:
 	scripts/setup

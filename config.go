@@ -74,6 +74,9 @@ type Config struct {
 	LeaseTime time.Duration
 	// MemoryDir is a tmpfs for memory images while they are not encrypted. The default is /dev/shm.
 	MemoryDir string
+	// KeepWarm is how long a snapshot's memory stays there after a sandbox has started from it,
+	// so that the next need not decrypt it. It goes sooner if memory runs short. The default is not at all.
+	KeepWarm time.Duration
 	// SaveTimeout bounds each snapshot, mount and save. The default is 10 minutes.
 	SaveTimeout time.Duration
 	// VolumeInterval is how often a running sandbox's volumes are saved. The default is 5 minutes.
@@ -178,8 +181,8 @@ func (c Config) check() error {
 	if c.ShareNames && (c.Remote == nil || c.Snapshots.Key == "") {
 		return errors.New("ShareNames needs a Remote, and the Snapshots.Key that all the machines have")
 	}
-	if min(c.KillGrace, c.LeaseTime, c.SaveTimeout, c.VolumeInterval, c.UnsavedGrace, c.Snapshots.Retention) < 0 || min(c.MaxCopyOut, c.MaxCache) < 0 {
-		return errors.New("KillGrace, LeaseTime, SaveTimeout, VolumeInterval, UnsavedGrace, Retention, MaxCopyOut and MaxCache cannot be negative")
+	if min(c.KillGrace, c.LeaseTime, c.KeepWarm, c.SaveTimeout, c.VolumeInterval, c.UnsavedGrace, c.Snapshots.Retention) < 0 || min(c.MaxCopyOut, c.MaxCache) < 0 {
+		return errors.New("KillGrace, LeaseTime, KeepWarm, SaveTimeout, VolumeInterval, UnsavedGrace, Retention, MaxCopyOut and MaxCache cannot be negative")
 	}
 	return nil
 }

@@ -177,6 +177,9 @@ func (b *box) boot(ctx context.Context, req request, o *origin, choice choice, i
 		}
 	}
 	instance, err := choice.engine.Start(ctx, cfg)
+	if o.isWarm && err == nil && !in.fromName && !in.isScratch { // those are not restored again
+		o.memory.keepWarm()
+	}
 	if o.isWarm && !o.from.Memory.Shared {
 		o.memory.release()
 		o.memory = nil

@@ -131,5 +131,6 @@ func (m *Manager) Shutdown(ctx context.Context) error {
 		closing.Go(func() { errs[i] = b.finish(ctx, errSandboxClosed) })
 	}
 	closing.Wait()
+	m.dropWarmCopies()
 	return errors.Join(errs...)
 }

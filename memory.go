@@ -9,7 +9,6 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
-	"sync"
 
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/hostfs"
@@ -125,17 +124,6 @@ func (r *reading) seal(ctx context.Context, dir, disk string, memory *catalog.Me
 	return cmp.Or(err, refusalOf(scanner))
 }
 
-// A workingCopy is a snapshot's memory, decrypted. Sandboxes that use it at one time share it.
-type workingCopy struct {
-	owner *shared
-	key   [2]string
-	users int // guarded by owner.mu
-
-	filling sync.Mutex
-	lease   *state.Lease // nil until it is filled
-	dir     string
-}
-
 func (m *Manager) prepareResume(ctx context.Context, o *origin, have map[string]string) (*provider.Resume, error) {
 	if err := needs.Check(o.from.Memory.Needs, have); err != nil {
 		return nil, err
@@ -174,51 +162,4 @@ func (m *Manager) prepareResume(ctx context.Context, o *origin, have map[string]
 		resume.Mounts = append(resume.Mounts, provider.Mount{Tree: held.lower.Dir, Guest: held.Path})
 	}
 	return resume, nil
-}
-
-func (m *Manager) workingCopy(id string) *workingCopy {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	key := [2]string{m.space.name, id}
-	if m.copies[key] == nil {
-		m.copies[key] = &workingCopy{owner: m.shared, key: key}
-	}
-	m.copies[key].users++
-	return m.copies[key]
-}
-
-func (c *workingCopy) fill(write func(dir string) error) error {
-	c.filling.Lock()
-	defer c.filling.Unlock()
-	if c.lease != nil {
-		return nil
-	}
-	lease, dir, err := c.owner.leaseMemory()
-	if err != nil {
-		return err
-	}
-	if err := write(dir); err != nil {
-		return errors.Join(err, lease.Remove())
-	}
-	c.lease, c.dir = lease, dir
-	return nil
-}
-
-// release may be called on nil.
-func (c *workingCopy) release() {
-	if c == nil {
-		return
-	}
-	c.owner.mu.Lock()
-	c.users--
-	isLast := c.users == 0
-	if isLast {
-		delete(c.owner.copies, c.key)
-	}
-	c.owner.mu.Unlock()
-	if isLast && c.lease != nil {
-		if err := c.lease.Remove(); err != nil {
-			c.owner.cfg.Logger.Warn("cannot remove a decrypted memory image", "error", err)
-		}
-	}
 }

@@ -137,6 +137,7 @@ func (s *shared) relievePressure(now time.Time) time.Time {
 	g.mu.Unlock()
 	if isShort {
 		s.ledger.Recall()
+		s.dropWarmCopies()
 	}
 	if victim != nil {
 		victim.destroy(fmt.Errorf("%w: the host or the budget had none left, and it used the most", ErrOutOfMemory))

@@ -6,6 +6,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -15,52 +17,64 @@ import (
 	"github.com/sandbox/sandbox/internal/testenv"
 )
 
-// newRootfs returns a directory with a static busybox.
-func newRootfs(b *testing.B) string {
-	dir := testenv.TempDir(b)
-	require.NoError(b, os.Chmod(dir, 0o755))
-	program, err := os.ReadFile(testenv.Tool(b, "busybox"))
-	require.NoError(b, err)
-	require.NoError(b, os.Mkdir(filepath.Join(dir, "bin"), 0o755))
-	require.NoError(b, os.WriteFile(filepath.Join(dir, "bin", "busybox"), program, 0o755))
-	for _, applet := range []string{"sh", "true", "sleep", "dd"} {
-		require.NoError(b, os.Symlink("busybox", filepath.Join(dir, "bin", applet)))
-	}
-	return dir
-}
-
-// A bare runtime has the bundle that its own `spec` command makes: no limits,
-// no user namespace, no seccomp filter and a read-only root.
+// A bare runtime has the bundle that its own `spec` command makes, over the engine's
+// root: no limits, no user namespace, no seccomp filter and nothing writable.
 type bare struct {
-	b            *testing.B
-	args         []string
-	root, bundle string
+	b      *testing.B
+	args   []string
+	bundle string
 }
 
-func newBare(b *testing.B, program string, process ...string) bare {
-	r := bare{b: b, root: testenv.TempDir(b), bundle: testenv.TempDir(b)}
-	r.args = []string{testenv.Tool(b, program), "--root", r.root}
-	if program == "runsc" {
+func (e engine) bare(process ...string) bare {
+	b, state := e.b, testenv.TempDir(e.b)
+	r := bare{b: b, bundle: testenv.TempDir(b), args: []string{testenv.Tool(b, e.program), "--root", state}}
+	if e.program == "runsc" {
 		r.args = append(r.args, "--network=none")
-		b.Cleanup(func() { _ = unix.Unmount(filepath.Join(r.root, "null-netns"), unix.MNT_DETACH) })
+		b.Cleanup(func() { _ = unix.Unmount(filepath.Join(state, "null-netns"), unix.MNT_DETACH) })
 	}
 	r.run("spec")
-	path := filepath.Join(r.bundle, "config.json")
-	data, err := os.ReadFile(path)
-	require.NoError(b, err)
-	var spec specs.Spec
-	require.NoError(b, json.Unmarshal(data, &spec))
-	spec.Root.Path, spec.Process.Args, spec.Process.Terminal = newRootfs(b), process, false
-	data, err = json.Marshal(spec)
-	require.NoError(b, err)
-	require.NoError(b, os.WriteFile(path, data, 0o644))
+	r.edit(func(spec *specs.Spec) {
+		spec.Root.Path, spec.Process.Args, spec.Process.Terminal = strings.TrimPrefix(e.spec.Image, "dir:"), process, false
+	})
 	return r
 }
 
-func (r bare) run(args ...string) {
-	cmd := exec.Command(r.args[0], append(r.args[1:], args...)...) //nolint:noctx // it also runs in clean-ups
+func (r bare) edit(change func(*specs.Spec)) {
+	path := filepath.Join(r.bundle, "config.json")
+	data, err := os.ReadFile(path)
+	require.NoError(r.b, err)
+	var spec specs.Spec
+	require.NoError(r.b, json.Unmarshal(data, &spec))
+	change(&spec)
+	data, err = json.Marshal(spec)
+	require.NoError(r.b, err)
+	require.NoError(r.b, os.WriteFile(path, data, 0o644))
+}
+
+func (r bare) command(args ...string) *exec.Cmd {
+	cmd := exec.Command(r.args[0], slices.Concat(r.args[1:], args)...) //nolint:noctx // it also runs in clean-ups
 	cmd.Dir, cmd.Stderr = r.bundle, os.Stderr
+	return cmd
+}
+
+func (r bare) run(args ...string) { require.NoError(r.b, r.command(args...).Run()) }
+
+func (r bare) coldStart() side { return always(func() { r.run("run", newID()) }) }
+
+// detach starts a container whose standard input and output are one end of a socket pair, and returns the other.
+func (r bare) detach(verb ...string) (id string, stream *os.File, remove func()) {
+	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	require.NoError(r.b, err)
+	stream, theirs := os.NewFile(uintptr(ends[0]), "guest"), os.NewFile(uintptr(ends[1]), "host")
+	defer theirs.Close()
+	id = newID()
+	cmd := r.command(append(verb, "--detach", id)...)
+	cmd.Stdin, cmd.Stdout = theirs, theirs
 	require.NoError(r.b, cmd.Run())
+	return id, stream, func() {
+		r.run("delete", "--force", id)
+		stream.Close()
+	}
 }
 
 func newID() string { return "bench-" + rand.Text() }

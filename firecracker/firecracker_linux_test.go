@@ -150,22 +150,3 @@ func TestCyclesLeaveNothing(t *testing.T) {
 	jails, _ := filepath.Glob("/dev/shm/firecracker*")
 	assert.Empty(t, jails)
 }
-
-// BenchmarkBoot means something only on real KVM.
-func BenchmarkBoot(b *testing.B) {
-	m, err := sandbox.Open(b.Context(), sandbox.Config{
-		Providers: []provider.Provider{firecracker.New(firecracker.Options{})}, StateDir: testenv.TempDir(b), CacheDir: testenv.CacheDir(b),
-	})
-	require.NoError(b, err)
-	defer m.Close()
-	spec := sandbox.Spec{Image: "dir:" + b.TempDir(), Limits: small}
-	cycle := func() {
-		sb, err := m.Create(b.Context(), spec)
-		require.NoError(b, err)
-		require.NoError(b, sb.Close())
-	}
-	cycle()
-	for b.Loop() {
-		cycle()
-	}
-}

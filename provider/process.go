@@ -69,7 +69,7 @@ type ProcessInfo struct {
 type Output interface {
 	// PID is as in [ProcessInfo].
 	PID() int
-	// Next returns output in order, and then the exit.
+	// Next returns output in order, and then the exit. An event's Data is good until the next call.
 	Next(ctx context.Context) (Event, error)
 	// Close detaches the reader and leaves the process running.
 	Close() error

@@ -36,7 +36,7 @@ type Mount struct {
 	// Tree is a host directory that never changes, and is named for its contents.
 	Tree string
 	// Source takes the place of Tree for an engine that is [Capabilities.Remote].
-	Source TreeSource
+	Source TreeSource `json:"-"`
 	Guest  string
 }
 

@@ -240,16 +240,21 @@ func (t *Tx) Unseal(ctx context.Context, s Snapshot, secrets Secrets, part strin
 	if err != nil {
 		return err
 	}
-	decrypted, err := age.Decrypt(t.Open(ctx, file), identity)
+	meter := t.Meter("restore", part, Unknown)
+	defer meter.End()
+	// Reading and checking, decrypting, and writing each take about as long, so they run side by side.
+	sealed := readAhead(t.Open(ctx, file))
+	defer sealed.Close()
+	decrypted, err := age.Decrypt(sealed, identity)
 	if err != nil {
 		return err
 	}
-	plain, err := zstd.NewReader(decrypted, zstd.WithDecoderConcurrency(1)) // so that only this goroutine uses the session
+	compressed := readAhead(decrypted)
+	defer compressed.Close()
+	plain, err := zstd.NewReader(compressed, zstd.WithDecoderConcurrency(1))
 	if err != nil {
 		return err
 	}
 	defer plain.Close()
-	meter := t.Meter("restore", part, Unknown)
-	defer meter.End()
 	return tree.Decode(plain, meter.Over(w))
 }

@@ -10,6 +10,7 @@ import (
 	"path"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 )
 
@@ -108,13 +109,17 @@ func overwrite(fsys FS, name, source string) error {
 	return errors.Join(err, to.Close())
 }
 
+var copyBuffers = sync.Pool{New: func() any { return new([64 << 10]byte) }}
+
 // create makes a private file that holds all of r, or makes nothing.
 func create(fsys FS, name string, r io.Reader) error {
 	file, err := fsys.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(file, r)
+	buf := copyBuffers.Get().(*[64 << 10]byte)
+	defer copyBuffers.Put(buf)
+	_, err = io.CopyBuffer(struct{ io.Writer }{file}, r, buf[:])
 	if closeErr := file.Close(); err == nil {
 		err = closeErr
 	}

@@ -20,7 +20,9 @@ import (
 
 const (
 	// maxPipe is the most that a process can have left unread in a pipe.
-	maxPipe   = 1 << 20
+	maxPipe = 1 << 20
+	// busyPipe is the size for one that its writer has filled.
+	busyPipe  = 256 << 10
 	endOfFile = 0x04 // Ctrl-D
 )
 
@@ -53,7 +55,7 @@ func (c *child) startRelay(from *os.File, to io.Writer) {
 	go func() {
 		defer from.Close()
 		buf := relayBuffers.Get().(*[proctable.MaxChunk]byte)
-		_, err := io.CopyBuffer(to, struct{ io.Reader }{from}, buf[:])
+		_, err := io.CopyBuffer(to, &growing{file: from}, buf[:])
 		if errors.Is(err, os.ErrDeadlineExceeded) {
 			_, _ = io.CopyBuffer(to, io.LimitReader(pending{from}, maxPipe), buf[:]) // ends in EAGAIN
 		}
@@ -64,6 +66,27 @@ func (c *child) startRelay(from *os.File, to io.Writer) {
 			_, _ = io.Copy(io.Discard, struct{ io.Reader }{from})
 		}
 	}()
+}
+
+// growing widens a pipe the first time that it is found full, so that its two ends take fewer turns.
+type growing struct {
+	file     *os.File
+	hasGrown bool
+}
+
+func (g *growing) Read(buf []byte) (int, error) {
+	n, err := g.file.Read(buf)
+	if n == len(buf) && !g.hasGrown {
+		g.hasGrown = true
+		_ = withFD(g.file, func(fd int) error { // it is only quicker
+			if size, err := unix.FcntlInt(uintptr(fd), unix.F_GETPIPE_SZ, 0); err != nil || size >= busyPipe {
+				return err
+			}
+			_, err := unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, busyPipe)
+			return err
+		})
+	}
+	return n, err
 }
 
 // pending reads only what is already there.

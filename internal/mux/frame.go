@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"sync"
 )
 
 // MaxMessage is the size of the largest message.
@@ -50,7 +51,28 @@ func (f frame) appendTo(buf []byte) []byte {
 	return append(append(buf, f.payload...), trailer)
 }
 
-func readFrame(r io.Reader) (frame, error) {
+// buffers recycles those of large frames. Each session has its own, so that no guest's bytes can pass to another's reader.
+type buffers struct{ pool sync.Pool }
+
+type buffer [MaxMessage + 1]byte
+
+func (b *buffers) get(size int) []byte {
+	if size < MaxMessage/2 { // or a peer's small frames could hold many times its window
+		return make([]byte, size)
+	}
+	if spare, ok := b.pool.Get().(*buffer); ok {
+		return spare[:size]
+	}
+	return new(buffer)[:size]
+}
+
+func (b *buffers) put(payload []byte) {
+	if cap(payload) == len(buffer{}) {
+		b.pool.Put((*buffer)(payload[:cap(payload)]))
+	}
+}
+
+func readFrame(r io.Reader, spare *buffers) (frame, error) {
 	var header [headerSize]byte
 	if _, err := io.ReadFull(r, header[:]); err != nil {
 		return frame{}, err
@@ -59,7 +81,7 @@ func readFrame(r io.Reader) (frame, error) {
 	if size > MaxMessage {
 		return frame{}, fmt.Errorf("%w: a frame of %d bytes", ErrProtocol, size)
 	}
-	body := make([]byte, size+1)
+	body := spare.get(int(size) + 1)
 	if _, err := io.ReadFull(r, body); err != nil {
 		return frame{}, err
 	}

@@ -33,6 +33,7 @@ type Session struct {
 	handle Handler
 	ctx    context.Context
 	cancel context.CancelCauseFunc
+	spare  buffers
 
 	mu       sync.Mutex // guards the streams' state too
 	streams  map[uint32]*Stream
@@ -142,7 +143,7 @@ func (s *Session) writeFrames(w io.Writer) error {
 
 func (s *Session) readFrames(r io.Reader) error {
 	for s.ctx.Err() == nil {
-		f, err := readFrame(r)
+		f, err := readFrame(r, &s.spare)
 		if err != nil {
 			return err
 		}

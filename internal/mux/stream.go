@@ -37,6 +37,7 @@ type Stream struct {
 
 	changed                  wake.Cond
 	inbox                    []Message
+	taken                    []byte // the last that Recv returned
 	sendCredit, recvCredit   int64
 	consumed                 int64 // credit that is not yet returned
 	ended, peerEnded, closed bool
@@ -76,8 +77,8 @@ func (st *Stream) Send(ctx context.Context, kind Kind, data []byte) error {
 	}
 }
 
-// Recv returns the next message. Those that came before the peer closed are
-// still delivered. The error is [io.EOF] only if the peer called CloseSend.
+// Recv returns the next message, whose data is good until the next call. Those that came
+// before the peer closed are still delivered. The error is [io.EOF] only if the peer called CloseSend.
 func (st *Stream) Recv(ctx context.Context) (Message, error) {
 	s := st.session
 	s.mu.Lock()
@@ -109,7 +110,8 @@ func notEOF(err error) error {
 func (st *Stream) take() Message {
 	m := st.inbox[0]
 	st.inbox[0] = Message{}
-	st.inbox = st.inbox[1:]
+	st.session.spare.put(st.taken)
+	st.inbox, st.taken = st.inbox[1:], m.Data
 	if st.consumed += cost(m.Data); st.consumed >= window/4 {
 		credit := binary.BigEndian.AppendUint32(nil, uint32(st.consumed))
 		st.session.queue(frame{typ: frameCredit, stream: st.id, payload: credit})
@@ -143,7 +145,7 @@ func (st *Stream) Close() {
 		s.queue(frame{typ: frameClose, stream: st.id})
 	}
 	st.cancel(net.ErrClosed)
-	st.closed, st.inbox = true, nil
+	st.closed, st.inbox, st.taken = true, nil, nil
 	delete(s.streams, st.id)
 	*st.count--
 	st.changed.Broadcast()

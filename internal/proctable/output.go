@@ -16,7 +16,7 @@ const (
 	// maxLag is how far a reader may fall behind before the process waits.
 	maxLag = 256 << 10
 	// MaxChunk is the most data in one event.
-	MaxChunk = 32 << 10
+	MaxChunk = 64 << 10
 	// chunkCost bounds the number of chunks when the two streams alternate.
 	chunkCost = 64
 )
@@ -26,7 +26,8 @@ type outputLog struct {
 	mu       sync.Mutex
 	changed  wake.Cond
 	chunks   []provider.Event
-	size     int64 // of all output so far
+	spare    []byte // of a chunk that every reader is far past
+	size     int64  // of all output so far
 	readers  map[*reader]bool
 	released bool
 	exit     *provider.Exit
@@ -62,7 +63,9 @@ func (l *outputLog) append(data []byte, stderr bool) int {
 	last := len(l.chunks) - 1
 	if last < 0 || l.chunks[last].Stderr != stderr || len(l.chunks[last].Data) == MaxChunk {
 		l.chunks = append(l.chunks, provider.Event{Offset: l.size, Stderr: stderr})
-		last++
+		if last++; len(data) >= MaxChunk/2 {
+			l.chunks[last].Data, l.spare = l.spare, nil
+		}
 	}
 	chunk := &l.chunks[last]
 	n := min(len(data), MaxChunk-len(chunk.Data))
@@ -95,6 +98,9 @@ func (l *outputLog) chunkAt(offset int64) int {
 func (l *outputLog) trim() {
 	needed := l.slowest()
 	for len(l.chunks) > 1 && l.chunks[1].Offset <= needed && l.weightFrom(l.chunks[1].Offset) >= Retained {
+		if l.chunks[1].Offset < needed { // so each reader has asked for more since it had this
+			l.spare = l.chunks[0].Data[:0]
+		}
 		l.chunks[0] = provider.Event{}
 		l.chunks = l.chunks[1:]
 	}

@@ -78,6 +78,12 @@ func SDK(t testing.TB, name string) string {
 	return prepared(t, "sdks", name)
 }
 
+// Peer returns the path of a program that the benchmarks compare with.
+func Peer(t testing.TB, name string) string {
+	t.Helper()
+	return prepared(t, "peers", name)
+}
+
 func prepared(t testing.TB, dir, name string) string {
 	t.Helper()
 	path := filepath.Join(toolsDir(), dir, name)

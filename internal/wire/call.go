@@ -40,6 +40,8 @@ type call struct {
 	// explain turns a failure of the stream itself into the error to report.
 	explain  func(error) error
 	received int // bytes of values
+	// forgot is what its request had the agent forget.
+	forgot []provider.ProcessID
 }
 
 func violation(format string, args ...any) error {

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"slices"
+	"sync"
 
 	"github.com/sandbox/sandbox/internal/mux"
 	"github.com/sandbox/sandbox/provider"
@@ -21,6 +23,10 @@ type Client struct {
 	Session *mux.Session
 	// Lost gives the error for a call that failed because the session ended.
 	Lost func() error
+
+	mu sync.Mutex
+	// toForget goes with every call, until one that had it has been answered.
+	toForget []provider.ProcessID
 }
 
 func (c *Client) explain(err error) error {
@@ -40,7 +46,10 @@ func (c *Client) begin(ctx context.Context, req request) (*call, error) {
 	if err != nil {
 		return nil, c.explain(err)
 	}
-	begun := &call{Stream: stream, explain: c.explain}
+	c.mu.Lock()
+	req.Forget = slices.Clone(c.toForget)
+	c.mu.Unlock()
+	begun := &call{Stream: stream, explain: c.explain, forgot: req.Forget}
 	if err := begun.sendValue(ctx, req); err != nil {
 		stream.Close()
 		return nil, err
@@ -58,6 +67,9 @@ func (c *Client) ask(ctx context.Context, req request, answer any) (*call, error
 		call.Close()
 		return nil, err
 	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.toForget = slices.DeleteFunc(c.toForget, func(id provider.ProcessID) bool { return slices.Contains(call.forgot, id) })
 	return call, nil
 }
 

@@ -6,6 +6,7 @@ import (
 	"io"
 	"slices"
 
+	"github.com/sandbox/sandbox/internal/proctable"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -67,8 +68,13 @@ func (p processes) Kill(ctx context.Context, id provider.ProcessID, timedOut boo
 	return p.do(ctx, request{Op: opKill, Process: id, TimedOut: timedOut})
 }
 
-func (p processes) Forget(ctx context.Context, id provider.ProcessID) error {
-	return p.do(ctx, request{Op: opForget, Process: id})
+// Forget leaves that to the next call, which saves each command a round trip.
+func (p processes) Forget(_ context.Context, id provider.ProcessID) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	// The agent drops older ones by itself.
+	p.toForget = append(p.toForget[max(0, len(p.toForget)-proctable.MaxUnclaimed):], id)
+	return nil
 }
 
 // An output is a position, then data, then the exit.
@@ -147,8 +153,6 @@ func serveProcesses(ctx context.Context, c *call, p provider.Processes, req requ
 		return c.acknowledge(ctx, p.Resize(ctx, req.Process, req.Size))
 	case opKill:
 		return c.acknowledge(ctx, p.Kill(ctx, req.Process, req.TimedOut))
-	case opForget:
-		return c.acknowledge(ctx, p.Forget(ctx, req.Process))
 	}
 	return unknownOp(req.Op)
 }

@@ -51,7 +51,6 @@ const (
 	opSignal     op = "signal"
 	opResize     op = "resize"
 	opKill       op = "kill"
-	opForget     op = "forget"
 
 	opOpen         op = "open"
 	opWrite        op = "write"
@@ -73,6 +72,8 @@ const (
 // A request opens every call. Op says which other fields count.
 type request struct {
 	Op op
+	// Forget lists processes that have exited, to drop before anything else is done.
+	Forget []provider.ProcessID `cbor:",omitzero"`
 
 	Setup  *Setup           `cbor:",omitzero"`
 	Limits *provider.Limits `cbor:",omitzero"`

@@ -41,6 +41,9 @@ func serve(ctx context.Context, c *call, guest Guest) error {
 	if err := c.recvValue(ctx, &req); err != nil {
 		return err
 	}
+	for _, id := range req.Forget {
+		_ = guest.Processes().Forget(ctx, id) // another call may have been first
+	}
 	if handled, err := serveState(ctx, c, guest, req); handled {
 		return err
 	}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/testenv"
 	"github.com/sandbox/sandbox/internal/webtest"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
@@ -28,6 +29,7 @@ var memoryCases = keeping(provider.Memory,
 	needing("APauseKeepsProcessesAndNotTheTime", pausedMemory, provider.Ports),
 	needing("StreamsAndEgressGoOn", streamsGoOn, provider.Egress),
 	needing("WhatIsHeldOpenStaysSo", heldOpen),
+	needing("AnImageIsKeptWarmOnRequest", keptWarm, provider.Ports),
 	needing("ADifferenceIsNamed", memoryMustFit),
 	needing("OnlyAPlainVariableIsInTheImage", secretsInMemory, provider.Egress),
 )
@@ -261,4 +263,25 @@ func secretsInMemory(e *env) {
 	_, err = b.Snapshot(e.ctx, override)
 	assert.ErrorContains(e, err, `KEY is in "(memory)`)
 	b.output(guest("echo"))
+}
+
+func keptWarm(e *env) {
+	stateDir := testenv.TempDir(e)
+	m := e.openWith(e.T, sandbox.Config{StateDir: stateDir, KeepWarm: time.Hour})
+	source := e.createIn(m, sandbox.Spec{Limits: e.smallLimits()})
+	source.startTally(0)
+	want := source.askTally().count + 1
+	spec := sandbox.Spec{From: source.snapshot(withMemory)}
+	require.NoError(e, source.Close())
+	var kept [2][]string
+	for i := range kept {
+		b := e.createIn(m, spec)
+		assert.Equal(e, want, b.askTally().count)
+		require.NoError(e, b.Close())
+		kept[i] = testenv.Leftovers(e, stateDir)
+	}
+	assert.NotEmpty(e, kept[0])
+	assert.Equal(e, kept[0], kept[1], "it was decrypted once")
+	require.NoError(e, m.Close())
+	assert.Empty(e, testenv.Leftovers(e, stateDir))
 }

@@ -1,0 +1,151 @@
+package bench
+
+import (
+	"fmt"
+	"runtime/debug"
+	"runtime/metrics"
+	"testing"
+	"time"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/snapshot"
+)
+
+// Ten times the size may cost ten times as much, or where the work does not depend on it, the same. The rest is for noise and caches.
+const (
+	linear = 13
+	flat   = 1.3
+)
+
+func tenfold(b *testing.B, usual, tiny int, unit string, most float64, at func(size int) side) {
+	size := sized(usual, tiny)
+	beside(fmt.Sprint(size, " ", unit)).atMost(most).compare(b, at(10*size), at(size))
+}
+
+// amid times work beside so many idle sandboxes of its own manager. Both sides' are on the machine.
+func (e engine) amid(count int, work func(engine) side) side {
+	e = e.with(sandbox.Config{})
+	for range count {
+		e.create()
+	}
+	return work(e)
+}
+
+// peakHeap is the most that this process holds during work, in MiB.
+func peakHeap(s side) func() float64 {
+	return func() (most float64) {
+		debug.FreeOSMemory()
+		done, peak := make(chan struct{}), make(chan float64)
+		go func() {
+			for live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}; ; {
+				metrics.Read(live)
+				most = max(most, float64(live[0].Value.Uint64())/mebibyte)
+				select {
+				case <-done:
+					peak <- most
+					return
+				case <-time.After(5 * time.Millisecond):
+				}
+			}
+		}()
+		s.time()
+		close(done)
+		return <-peak
+	}
+}
+
+func (e engine) storingRandom(mebibytes int) side {
+	return func() (_, _ func()) {
+		fresh := e.with(sandbox.Config{})
+		sb := fresh.create()
+		e.exec(sb, sandbox.Cmd{Args: []string{"dd", "if=/dev/urandom", "of=/file", "bs=1M", fmt.Sprint("count=", mebibytes)}})
+		var id snapshot.ID
+		return func() { id = e.snapshot(sb, sandbox.SnapshotOptions{}) }, func() {
+			e.close(sb)
+			fresh.discard(id)
+		}
+	}
+}
+
+// BenchmarkTenfold sets each kind of work at ten times its usual size against the same at that size.
+func BenchmarkTenfold(b *testing.B) {
+	onRunc := func(name string, run func(*testing.B, engine)) {
+		b.Run(name, func(b *testing.B) { run(b, onRuntime(b, "runc")) })
+	}
+	onRunc("CreateRunClose", func(b *testing.B, e engine) {
+		tenfold(b, 16, 1, "sandboxes", flat, func(n int) side { return e.amid(n, func(e engine) side { return e.cycle(runTrue) }) })
+	})
+	onRunc("Exec", func(b *testing.B, e engine) {
+		tenfold(b, 16, 1, "sandboxes", flat, func(n int) side {
+			return e.amid(n, func(e engine) side {
+				sb := e.create()
+				return always(func() { e.exec(sb, runTrue) })
+			})
+		})
+	})
+	onRunc("IdleMemory", func(b *testing.B, e engine) {
+		n := sized(16, 1)
+		beside(fmt.Sprint(n, " sandboxes")).atMost(flat).measure(b, "MiB", e.idleCost(10*n), e.idleCost(n))
+	})
+	onRunc("ClaimMountRun", func(b *testing.B, e engine) { tenfold(b, 20_000, 100, "files", flat, e.claiming) })
+	onRunc("FirstSnapshot", func(b *testing.B, e engine) {
+		tenfold(b, 15_000, 100, "files", linear, func(n int) side { return e.firstSnapshot(manyFiles(b, n)) })
+	})
+	onRunc("SecondSnapshot", func(b *testing.B, e engine) {
+		tenfold(b, 15_000, 100, "files", flat, func(n int) side { return e.secondSnapshot(manyFiles(b, n)) })
+	})
+	onRunc("CopyIn", func(b *testing.B, e engine) {
+		tenfold(b, 5_000, 100, "files", linear, func(n int) side { return e.copyingIn(manyFiles(b, n)) })
+	})
+	onRunc("SnapshotHeap", func(b *testing.B, e engine) {
+		n := sized(128, 1)
+		beside(fmt.Sprint(n, " MiB")).atMost(flat).measure(b, "MiB", peakHeap(e.storingRandom(10*n)), peakHeap(e.storingRandom(n)))
+	})
+	onRunc("Output", func(b *testing.B, e engine) {
+		tenfold(b, 256, 1, "MiB", linear, func(n int) side { return e.printing(n * mebibyte) })
+	})
+	onRunc("OutputHeap", func(b *testing.B, e engine) {
+		n := sized(256, 1)
+		beside(fmt.Sprint(n, " MiB")).atMost(flat).measure(b, "MiB", peakHeap(e.printing(10*n*mebibyte)), peakHeap(e.printing(n*mebibyte)))
+	})
+	onRunc("Write", func(b *testing.B, e engine) {
+		tenfold(b, 256, 1, "MiB", linear, func(n int) side { return always(e.writing(e.create(), n*mebibyte)) })
+	})
+	b.Run("Restore", func(b *testing.B) {
+		e := onRuntime(b, "runsc")
+		tenfold(b, 256, 1, "MiB", linear, func(n int) side { return e.holding(n * mebibyte).starting() })
+	})
+	onRunc("CreateWithRules", func(b *testing.B, e engine) {
+		tenfold(b, 100, 1, "rules", flat, func(n int) side {
+			e.spec.Egress = egress.Policy{}
+			for i := range n {
+				e.spec.Egress.Allow = append(e.spec.Egress.Allow, fmt.Sprintf("*.host%d.test", i))
+			}
+			return e.cycle(runTrue)
+		})
+	})
+	b.Run("Tunnel", func(b *testing.B) {
+		source := startSource(b)
+		tenfold(b, 100, 1, "rules", flat, func(n int) side {
+			return concurrently(b, sized(400, clients), fetching(tunnelTo(b, source, n), source, 1))
+		})
+	})
+	b.Run("Intercept", func(b *testing.B) {
+		mock := startKeyedAPI(b)
+		tenfold(b, 2, 1, "secrets", linear, func(n int) side { return concurrently(b, sized(400, clients), intercepted(b, mock, n, 256)) })
+	})
+	b.Run("Upload", func(b *testing.B) {
+		mock := startKeyedAPI(b)
+		tenfold(b, 8, 1, "MiB each", linear, func(n int) side { return concurrently(b, clients, intercepted(b, mock, 1, n*mebibyte)) })
+	})
+	b.Run("Record", func(b *testing.B) {
+		tenfold(b, 2_000, 16, "records", linear, func(n int) side { return recording(b, n) })
+	})
+	b.Run("Verify", func(b *testing.B) {
+		tenfold(b, 20_000, 10, "records", linear, func(n int) side { return verifying(b, n) })
+	})
+	b.Run("ResumeLog", func(b *testing.B) {
+		tenfold(b, 20_000, 10, "records", linear, func(n int) side { return resumingLog(b, n) })
+	})
+}

@@ -1,0 +1,61 @@
+// Work does what its arguments say or, given none, what each line of its input does.
+package main
+
+import (
+	"bufio"
+	"crypto/rand"
+	"fmt"
+	"io"
+	"log"
+	"os"
+	"runtime"
+	"strconv"
+	"strings"
+	"time"
+)
+
+func main() {
+	in := bufio.NewReader(os.Stdin)
+	if len(os.Args) > 1 {
+		do(os.Args[1:], in)
+		return
+	}
+	for line, err := in.ReadString('\n'); err == nil; line, err = in.ReadString('\n') {
+		do(strings.Fields(line), in)
+	}
+}
+
+func must[T any](value T, err error) T {
+	if err != nil {
+		log.Fatal(err)
+	}
+	return value
+}
+
+func do(args []string, in io.Reader) {
+	if args[0] == "true" {
+		return
+	}
+	size, buf := must(strconv.ParseInt(args[1], 10, 64)), make([]byte, 64<<10)
+	switch args[0] {
+	case "print":
+		for ; size > 0; size -= int64(len(buf)) {
+			must(os.Stdout.Write(buf[:min(size, int64(len(buf)))]))
+		}
+	case "write":
+		file := must(os.Create("/file"))
+		must(io.CopyBuffer(struct{ io.Writer }{file}, io.LimitReader(in, size), buf))
+		file.Close()
+		fmt.Print("!")
+	case "read":
+		file := must(os.Open("/file"))
+		must(io.CopyBuffer(struct{ io.Writer }{os.Stdout}, io.LimitReader(file, size), buf))
+		file.Close()
+	case "hold":
+		held := make([]byte, size)
+		rand.Read(held)
+		fmt.Print("!")
+		time.Sleep(24 * time.Hour)
+		runtime.KeepAlive(held)
+	}
+}
