@@ -15,14 +15,15 @@ IN_VM := -exec $(CURDIR)/scripts/in-vm
 
 .PHONY: test test-race test-full test-cgroup2 test-firecracker test-kubernetes soak prebuilt lint cross bench bench-check setup
 
+# Vet is a part of lint.
 test: setup
-	$(STRICT) go test -timeout 15m ./...
+	$(STRICT) go test -vet=off -timeout 15m ./...
 	@echo '*** Firecracker itself is tested by `make test-firecracker`. Where it cannot boot, the run above skipped it. ***'
 
 # The engines' own processes are not instrumented, so one engine of each kind is enough.
 RACED := . ./audit ./egress ./snapshot ./workspace ./interpreter ./server/... ./internal/... ./runc ./wasm
 test-race: setup
-	$(STRICT) CGO_ENABLED=1 go test -race -timeout 15m -skip 'Rootless|Esbuild|OfficialSDKs|PauseAndFork' $(RACED)
+	$(STRICT) CGO_ENABLED=1 go test -vet=off -race -timeout 15m -skip 'Rootless|Esbuild|OfficialSDKs|PauseAndFork' $(RACED)
 
 # The conformance suite at its full sizes: gigabytes, and hundreds of rounds.
 test-full: setup

@@ -10,10 +10,12 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/containerd/containerd/v2/contrib/seccomp"
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/testenv"
 )
 
@@ -49,6 +51,18 @@ func (r bare) edit(change func(*specs.Spec)) {
 	data, err = json.Marshal(spec)
 	require.NoError(r.b, err)
 	require.NoError(r.b, os.WriteFile(path, data, 0o644))
+}
+
+// confine asks the runtime itself for a user namespace, a seccomp filter and limits like ours.
+func confine(spec *specs.Spec) {
+	linux, limits := spec.Linux, sandbox.DefaultLimits()
+	ids := []specs.LinuxIDMapping{{HostID: 1 << 30, Size: 1 << 16}}
+	linux.Namespaces, linux.UIDMappings, linux.GIDMappings = append(linux.Namespaces, specs.LinuxNamespace{Type: specs.UserNamespace}), ids, ids
+	linux.Seccomp = seccomp.DefaultProfile(spec)
+	linux.Seccomp.Architectures = linux.Seccomp.Architectures[:1]
+	linux.Resources.Memory, linux.Resources.Pids = &specs.LinuxMemory{Limit: &limits.Memory}, &specs.LinuxPids{Limit: new(int64(limits.Processes))}
+	linux.Resources.CPU = &specs.LinuxCPU{Period: new(uint64(100_000)), Quota: new(int64(limits.CPUs * 100_000))}
+	spec.Mounts = slices.DeleteFunc(spec.Mounts, func(m specs.Mount) bool { return m.Type == "cgroup" }) // as we have none
 }
 
 func (r bare) command(args ...string) *exec.Cmd {

@@ -20,6 +20,13 @@ func BenchmarkCreateRunClose(b *testing.B) {
 	onEachEngine(b, func(b *testing.B, e engine) {
 		beside(e.program+" run").atMost(1.25).compare(b, e.cycle(runTrue), e.bare("true").coldStart())
 	})
+	b.Run("runc-confined", func(b *testing.B) {
+		e := onRuntime(b, "runc")
+		runtime := e.bare("true")
+		runtime.run("run", newID()) // which makes the mount points
+		runtime.edit(confine)
+		beside("runc run, confined").compare(b, e.cycle(runTrue), runtime.coldStart())
+	})
 	b.Run("wasm", func(b *testing.B) {
 		e, args := newEngine(b, "", wasm.New(wasm.Options{})), []string{"work", "true"}
 		e.spec.Image = filepath.Join(b.TempDir(), "work.wasm")

@@ -12,6 +12,8 @@ import (
 
 	"github.com/tetratelabs/wazero"
 	"github.com/tetratelabs/wazero/imports/wasi_snapshot_preview1"
+
+	"github.com/sandbox/sandbox/internal/hostfs"
 )
 
 const (
@@ -33,11 +35,18 @@ type compiler struct {
 
 type module struct {
 	digest [sha256.Size]byte
-	users  int // belongs to compiler.mu
+	// These belong to compiler.mu. The origin is the last file that was seen to hold it.
+	users  int
+	origin origin
 
 	ready chan struct{}
 	code  wazero.CompiledModule // set, or err is, before ready is closed
 	err   error
+}
+
+type origin struct {
+	path  string
+	stamp hostfs.Stamp
 }
 
 func newCompiler(ctx context.Context, cacheDir string) (*compiler, error) {
@@ -74,8 +83,7 @@ func (c *compiler) acquire(ctx context.Context, binary []byte, slow func()) (*mo
 			m.code, m.err = c.compile(context.WithoutCancel(ctx), binary)
 		}()
 	}
-	m.users++
-	c.idle = slices.DeleteFunc(c.idle, func(other *module) bool { return other == m })
+	c.use(m)
 	c.mu.Unlock()
 
 	if !known {
@@ -93,6 +101,31 @@ func (c *compiler) acquire(ctx context.Context, binary []byte, slow func()) (*mo
 		return nil, err
 	}
 	return m, nil
+}
+
+// use needs the lock.
+func (c *compiler) use(m *module) {
+	m.users++
+	c.idle = slices.DeleteFunc(c.idle, func(other *module) bool { return other == m })
+}
+
+// acquireUnread spares a file that has not changed from being read and hashed. It returns nil for any other.
+func (c *compiler) acquireUnread(from origin) *module {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, m := range c.modules {
+		if m.origin == from {
+			c.use(m)
+			return m
+		}
+	}
+	return nil
+}
+
+func (c *compiler) remember(m *module, from origin) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	m.origin = from
 }
 
 func (c *compiler) release(m *module) {

@@ -9,8 +9,10 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/imageref"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -65,8 +67,14 @@ func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Conf
 		return nil, err
 	}
 	defer file.Close()
-	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+	began := time.Now()
+	info, err := file.Stat()
+	if err != nil || !info.Mode().IsRegular() {
 		return nil, fileops.ErrNotRegular
+	}
+	from := origin{path, hostfs.StampOf(info)}
+	if m := c.acquireUnread(from); m != nil {
+		return m, nil
 	}
 	binary, err := readModule(file)
 	if err != nil {
@@ -78,6 +86,9 @@ func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Conf
 		reported = true
 		cfg.Progress(step)
 	})
+	if err == nil && from.stamp.Changed != 0 && from.stamp.SettledBy(began) {
+		c.remember(m, from)
+	}
 	if err == nil && reported {
 		step.Done = step.Total
 		cfg.Progress(step)

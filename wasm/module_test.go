@@ -141,3 +141,23 @@ func TestEsbuildCompilesTypeScript(t *testing.T) {
 	require.NoError(t, err)
 	assert.Regexp(t, `=\(\w,\w\)=>\w\*\w;console.log\(\w\(6,7\)\)`, string(bundle))
 }
+
+func TestAModuleThatIsRewrittenInPlaceIsReadAgain(t *testing.T) {
+	const nothing, trap = "\x01", "\x00"
+	m, path := manager(t, sandbox.Config{}), save(t, command("", nothing, ""))
+	info, err := os.Stat(path)
+	require.NoError(t, err)
+	succeeds := func() bool {
+		sb, err := m.Create(t.Context(), sandbox.Spec{Image: path})
+		require.NoError(t, err)
+		result, err := sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"m"}})
+		require.NoError(t, err)
+		return result.ExitCode == 0
+	}
+	time.Sleep(50 * time.Millisecond) // until its stamp can be trusted
+	assert.True(t, succeeds())
+	assert.True(t, succeeds())
+	require.NoError(t, os.WriteFile(path, command("", trap, ""), 0o644))
+	require.NoError(t, os.Chtimes(path, info.ModTime(), info.ModTime()))
+	assert.False(t, succeeds())
+}

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/gitrepo"
+	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/merkle"
 )
 
@@ -70,7 +71,7 @@ func (in *intake) historyFile(ctx context.Context, path, onHost string) ([]merkl
 		if err := errors.Join(copyErr, err); err != nil {
 			return nil, err
 		}
-		stored.Stamp, in.hasRead = stampOf(info), true
+		stored.Stamp, in.hasRead = hostfs.StampOf(info), true
 	}
 	in.note(path, stored)
 	return stored.Extents, nil

@@ -16,6 +16,7 @@ import (
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/gitrepo"
+	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/merkle"
 )
 
@@ -32,7 +33,7 @@ type memo struct {
 
 type storedFile struct {
 	_     struct{} `cbor:",toarray"`
-	Stamp stamp
+	Stamp hostfs.Stamp
 	// Sensitive is what the contents look like. If they were left out for it, there is no ID.
 	Sensitive Reason
 	ID        []byte
@@ -104,11 +105,11 @@ func (in *intake) directory(name string, children []merkle.Node) (merkle.Node, e
 // recall returns what the last capture stored of a file that has not changed since.
 func (in *intake) recall(path string, info fs.FileInfo) (storedFile, bool) {
 	known := in.old.Files[path]
-	return known, known.Stamp.Changed != 0 && known.Stamp == stampOf(info)
+	return known, known.Stamp.Changed != 0 && known.Stamp == hostfs.StampOf(info)
 }
 
 func (in *intake) note(path string, file storedFile) {
-	if !file.Stamp.settledBy(in.started) {
+	if !file.Stamp.SettledBy(in.started) {
 		file.Stamp.Changed = 0
 	}
 	in.current.Files[path] = file
@@ -162,7 +163,7 @@ func (in *intake) read(ctx context.Context, dir *os.Root, name string, kept bool
 	if entry, err := dir.Lstat(name); err != nil || !entry.Mode().IsRegular() || !os.SameFile(entry, info) {
 		return stored, errChanging
 	}
-	stored.Stamp = stampOf(info)
+	stored.Stamp = hostfs.StampOf(info)
 	start := in.buf[:min(info.Size(), sniffSize)]
 	if _, err := io.ReadFull(file, start); err != nil {
 		return stored, cutShort(err)

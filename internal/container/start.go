@@ -65,15 +65,20 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 		return nil, err
 	}
 	info.Caveats = append(info.Caveats, launch.Caveats...)
-	group, err := limit(launch)
-	if err != nil {
-		return nil, err
-	}
 	tracer, err := e.tracer(launch)
 	if err != nil {
 		return nil, err
 	}
-	process, err := supervisor.Launch(*launch.Plan)
+	var group *cgroup.Group
+	process, err := supervisor.LaunchDuring(launch.Plan, func() (err error) {
+		if group, err = limit(launch); err == nil && launch.NeedsDisk {
+			err = disk.Create(ctx, launch.Plan.Disk, cfg.Limits.Disk, cfg.Dirs.Cache)
+		}
+		if err != nil {
+			return err
+		}
+		return notePlaces(launch.Plan)
+	})
 	if err != nil {
 		tracer.End()
 		return nil, err
@@ -170,12 +175,9 @@ func (e *engine) plan(ctx context.Context, host *Host, cfg provider.Config, img 
 	}
 	if launch.NeedsDisk {
 		plan.Disk = filepath.Join(cfg.Dirs.Work, "disk")
-		if err := disk.Create(ctx, plan.Disk, cfg.Limits.Disk, cfg.Dirs.Cache); err != nil {
-			return nil, err
-		}
 	}
 	plan.Config, err = json.Marshal(spec)
-	return launch, cmp.Or(err, notePlaces(plan))
+	return launch, err
 }
 
 // ChangesDir makes a host directory for what the guest writes.

@@ -36,11 +36,32 @@ type Process struct {
 }
 
 // Launch starts a supervisor. Failures in the plan show as the end of Stream.
-func Launch(plan Plan) (*Process, error) {
-	encoded, err := json.Marshal(plan)
-	if err != nil {
+func Launch(plan Plan) (*Process, error) { return LaunchDuring(&plan, func() error { return nil }) }
+
+// LaunchDuring has the supervisor's program load while prepare makes what the plan refers to. That may add its Cgroups.
+func LaunchDuring(plan *Plan, prepare func() error) (*Process, error) {
+	started := make(chan error, 1)
+	var p *Process
+	go func(early Plan) {
+		var err error
+		p, err = spawn(early)
+		started <- err
+	}(*plan)
+	prepareErr := prepare()
+	if err := <-started; err != nil {
 		return nil, err
 	}
+	encoded, err := json.Marshal(plan)
+	if err = errors.Join(prepareErr, err); err != nil {
+		p.Stop()
+		return nil, err
+	}
+	go p.control.Write(encoded) //nolint:errcheck // if the supervisor has gone, its log says why
+	return p, nil
+}
+
+// spawn leaves the supervisor waiting for its plan.
+func spawn(plan Plan) (*Process, error) {
 	stream, input, output, err := newStream(plan.Pipes)
 	if err != nil {
 		return nil, err
@@ -68,7 +89,6 @@ func Launch(plan Plan) (*Process, error) {
 		control.Close()
 		return nil, fmt.Errorf("create namespaces: %w", err)
 	}
-	go control.Write(encoded) //nolint:errcheck // if the supervisor has gone, its log says why
 	return p, nil
 }
 

@@ -62,6 +62,6 @@ func newPrivileges(e *env) {
 
 func protectedInit(e *env) {
 	b := e.plain()
-	b.run(shell("for s in KILL STOP TERM INT HUP QUIT ABRT SEGV BUS USR1; do kill -$s 1; done; kill -KILL -1"))
+	b.run(shell("for s in $(seq 64); do kill -$s 1; done; kill -KILL -1"))
 	assert.Equal(e, "ok", b.output(guest("echo", "ok")))
 }

@@ -1,8 +1,8 @@
 //go:build !linux && !darwin
 
-package workspace
+package hostfs
 
 import "io/fs"
 
-// Here no time is trusted, so each capture reads every file.
+// Here no time is trusted, so every file is read each time.
 func changeOf(fs.FileInfo) (nanoseconds int64, inode uint64) { return 0, 0 }

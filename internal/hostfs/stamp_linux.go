@@ -1,4 +1,4 @@
-package workspace
+package hostfs
 
 import (
 	"io/fs"
@@ -7,5 +7,5 @@ import (
 
 func changeOf(info fs.FileInfo) (nanoseconds int64, inode uint64) {
 	stat := info.Sys().(*syscall.Stat_t)
-	return stat.Ctimespec.Nano(), stat.Ino
+	return stat.Ctim.Nano(), stat.Ino
 }

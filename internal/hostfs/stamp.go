@@ -1,12 +1,12 @@
-package workspace
+package hostfs
 
 import (
 	"io/fs"
 	"time"
 )
 
-// A stamp changes whenever a file's contents do.
-type stamp struct {
+// A Stamp changes whenever a file's contents do.
+type Stamp struct {
 	_              struct{} `cbor:",toarray"`
 	Size, Modified int64
 	// Changed is a time that no program can set back, or zero if there is none to trust.
@@ -14,15 +14,16 @@ type stamp struct {
 	Inode   uint64
 }
 
-func stampOf(info fs.FileInfo) stamp {
-	s := stamp{Size: info.Size(), Modified: info.ModTime().UnixNano()}
+// StampOf takes what [os.Stat] gives.
+func StampOf(info fs.FileInfo) Stamp {
+	s := Stamp{Size: info.Size(), Modified: info.ModTime().UnixNano()}
 	s.Changed, s.Inode = changeOf(info)
 	return s
 }
 
-// settledBy reports whether a write after the given time would change the stamp,
+// SettledBy reports whether a write after the given time would change the stamp,
 // which one within the same tick of the filesystem's clock does not.
-func (s stamp) settledBy(at time.Time) bool {
+func (s Stamp) SettledBy(at time.Time) bool {
 	tick := 25 * time.Millisecond
 	if s.Changed%int64(time.Second) == 0 {
 		tick = 2 * time.Second
