@@ -8,12 +8,12 @@ import (
 
 var leastRounds = flag.Int("rounds", 5, "how many rounds each row has at least, however long they take")
 
-// sized picks the real size or, for a run that only shows that all works, a tiny one.
-func sized(real, tiny int) int {
+// sized picks the usual size or, for a run that only shows that all works, a tiny one.
+func sized(usual, tiny int) int {
 	if testing.Short() {
 		return tiny
 	}
-	return real
+	return usual
 }
 
 // A side sets one round up. It returns the work to time, and may return what follows that, untimed.

@@ -49,7 +49,7 @@ func (l *link) keepUp(ctx context.Context, patience time.Duration) error {
 	for {
 		err := l.carry(ctx)
 		if ctx.Err() != nil || l.hasEnded() {
-			return nil
+			return nil //nolint:nilerr // it was ended on purpose
 		}
 		if errors.Is(err, tether.ErrProtocol) {
 			return fmt.Errorf("the link of its Pod: %w; build the agent's image from this version of the module", err)

@@ -85,7 +85,7 @@ func whyStuck(p *corev1.Pod) error {
 }
 
 func (c *cluster) awaitRunning(ctx context.Context, p *corev1.Pod, scheduleTimeout time.Duration) error {
-	late := fmt.Errorf("Pod %s did not start in %v; the events of its namespace may say why", p.Name, pod.StartTimeout)
+	late := fmt.Errorf("its Pod %s did not start in %v; the events of its namespace may say why", p.Name, pod.StartTimeout)
 	ctx, cancel := context.WithTimeoutCause(ctx, pod.StartTimeout, late)
 	defer cancel()
 	changes, failed := make(chan *corev1.Pod), make(chan error, 1)
