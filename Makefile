@@ -76,7 +76,7 @@ cross:
 BENCH := .
 bench: setup
 	scripts/setup peers
-	SANDBOX_TEST_STRICT=1 go test -run '^$$' -bench '$(BENCH)' -benchtime 5s -timeout 2h ./bench -table $(CURDIR)/.tools/bench.json
+	SANDBOX_TEST_STRICT=1 go test -run '^$$' -bench '$(BENCH)' -benchtime 3s -timeout 2h ./bench -table $(CURDIR)/.tools/bench.json
 
 # It shows only that they run.
 bench-check: setup

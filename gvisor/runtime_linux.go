@@ -125,7 +125,7 @@ func adapt(l *container.Launch) error {
 		l.Plan.ShowAt = supervisor.Rootfs + stub.Covered
 	}
 	if resume := l.Config.Resume; resume != nil {
-		l.Verb = []string{"restore", "--background=false", "--image-path", supervisor.Memory}
+		l.Verb = []string{"restore", "--image-path", supervisor.Memory}
 		for i, m := range resume.Mounts {
 			l.Plan.Shown = append(l.Plan.Shown, shownLayer(i+1, m))
 		}

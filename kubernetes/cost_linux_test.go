@@ -28,7 +28,7 @@ func sum(b *testing.B, text, pattern string) (total float64) {
 
 // BenchmarkIdleSandbox gives the figures for docs/scaling.md: what each further one costs its owner, its node and the API server.
 func BenchmarkIdleSandbox(b *testing.B) {
-	const count = 16
+	const count = 6
 	plain := clustertest.Options(b)
 	observer := create(b, open(b, plain), sandbox.Spec{})
 	measure := func() map[string]float64 {

@@ -10,7 +10,10 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
+	"time"
 
+	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/printable"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -52,9 +55,30 @@ func Digest(path string) (string, error) {
 		return "", err
 	}
 	defer file.Close()
+	began := time.Now()
+	info, err := file.Stat()
+	if err != nil {
+		return "", err
+	}
+	stamp := hostfs.StampOf(info)
+	if known, ok := digests.Load(path); ok && known.(digested).stamp == stamp {
+		return known.(digested).digest, nil
+	}
 	hash := sha256.New()
 	_, err = io.Copy(hash, file)
-	return fmt.Sprintf("%.8x", hash.Sum(nil)), err
+	digest := fmt.Sprintf("%.8x", hash.Sum(nil))
+	if err == nil && stamp.Changed != 0 && stamp.SettledBy(began) {
+		digests.Store(path, digested{stamp, digest})
+	}
+	return digest, err
+}
+
+// digests spares the same few programs from being read at each restore.
+var digests sync.Map
+
+type digested struct {
+	stamp  hostfs.Stamp
+	digest string
 }
 
 // Check names each way in which have falls short of wanted.

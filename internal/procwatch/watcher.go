@@ -3,6 +3,7 @@
 package procwatch
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"io"
@@ -144,7 +145,7 @@ func (w *Watcher) describe(pid int) (s provider.Sighting) {
 	s.Path, _ = dir.Readlink("exe")
 	s.Dir, _ = dir.Readlink("cwd")
 	status, _ := dir.ReadFile("status")
-	s.PID, s.Parent = lastNumber(status, "NSpid"), InnerPID(lastNumber(status, "PPid"))
+	s.PID, s.Parent = innerPID(status), InnerPID(lastNumber(status, "PPid"))
 	return s
 }
 
@@ -155,10 +156,15 @@ func lastNumber(status []byte, name string) int {
 	return n
 }
 
+// innerPID has only the one number on gVisor, where the watcher is in the same namespace.
+func innerPID(status []byte) int {
+	return cmp.Or(lastNumber(status, "NSpid"), lastNumber(status, "Pid"))
+}
+
 // InnerPID is a process's number in its own namespace, or zero if it has gone.
 func InnerPID(pid int) int {
 	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	return lastNumber(status, "NSpid")
+	return innerPID(status)
 }
 
 // Children lists a process's.
