@@ -109,7 +109,7 @@ func (w *walker) walk(ctx context.Context, dir *os.Root, path string, in scope, 
 	if depth > tree.MaxDepth {
 		return nil, tree.At(path, tree.ErrTooDeep)
 	}
-	names, err := namesIn(dir)
+	names, err := tree.Names(dir)
 	if err != nil {
 		return nil, tree.At(path, fileops.Cause(err))
 	}
@@ -135,17 +135,6 @@ func (w *walker) walk(ctx context.Context, dir *os.Root, path string, in scope, 
 		}
 	}
 	return children, nil
-}
-
-func namesIn(dir *os.Root) ([]string, error) {
-	file, err := dir.Open(".")
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	names, err := file.Readdirnames(-1)
-	slices.Sort(names)
-	return names, err
 }
 
 // visit returns the zero Node for what is left out, or has just been removed.

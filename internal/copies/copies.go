@@ -45,7 +45,7 @@ func (l *layer) open() *os.Root {
 	if dir, err := os.OpenRoot(l.path + "/."); err == nil {
 		return dir
 	}
-	if _, err := list(l.held); err != nil {
+	if _, err := tree.Names(l.held); err != nil {
 		return nil
 	}
 	dir, _ := l.held.OpenRoot(".") // which gives nil if it fails
@@ -144,7 +144,7 @@ func checkNoMountsIn(dir string) error {
 }
 
 func (l *layer) moveUp(draft string) error {
-	covered, err := list(l.held)
+	covered, err := tree.Names(l.held)
 	for _, name := range covered {
 		if err == nil && name != draft {
 			err = l.held.RemoveAll(name)

@@ -95,7 +95,7 @@ func (s *stamper) each(dir *os.Root, path string, visit func(path string, info f
 	if strings.Count(path, "/") >= tree.MaxDepth {
 		return tree.At(path, tree.ErrTooDeep)
 	}
-	names, err := list(dir)
+	names, err := tree.Names(dir)
 	if err != nil {
 		return tree.At(path, fileops.Cause(err))
 	}
@@ -121,17 +121,6 @@ func (s *stamper) each(dir *os.Root, path string, visit func(path string, info f
 		}
 	}
 	return nil
-}
-
-func list(dir *os.Root) ([]string, error) {
-	file, err := dir.Open(".")
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	names, err := file.Readdirnames(-1)
-	slices.Sort(names)
-	return names, err
 }
 
 // stampAll returns those of what a directory holds.

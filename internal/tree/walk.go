@@ -96,6 +96,18 @@ func (w *Walker) announceDir(dir *os.Root, path string) ([]string, error) {
 	return names, w.to.Entry(e)
 }
 
+// Names lists a directory, in order.
+func Names(dir *os.Root) ([]string, error) {
+	file, err := dir.Open(".")
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	names, err := file.Readdirnames(-1)
+	slices.Sort(names)
+	return names, err
+}
+
 var errVanished = errors.New("it was removed")
 
 func vanished(err error) error {
