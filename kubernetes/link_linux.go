@@ -13,6 +13,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/pod"
 	"github.com/sandbox/sandbox/internal/tether"
+	"github.com/sandbox/sandbox/internal/wake"
 )
 
 const (
@@ -48,7 +49,7 @@ func (c *cluster) openLink(name string, patience time.Duration) *link {
 func (l *link) keepUp(ctx context.Context, patience time.Duration) error {
 	for {
 		err := l.carry(ctx)
-		if ctx.Err() != nil || l.hasEnded() {
+		if ctx.Err() != nil || l.HasEnded() {
 			return nil //nolint:nilerr // it was ended on purpose
 		}
 		if errors.Is(err, tether.ErrProtocol) {
@@ -62,7 +63,7 @@ func (l *link) keepUp(ctx context.Context, patience time.Duration) error {
 			return err
 		case silence > patience:
 			return fmt.Errorf("its Pod could not be reached for %v: %w", patience, err)
-		case !sleep(ctx, 50*time.Millisecond+rand.N(min(silence/4, maxRetry)+1)): // or all of a host's would come back at once
+		case !wake.After(ctx, 50*time.Millisecond+rand.N(min(silence/4, maxRetry)+1)): // or all of a host's would come back at once
 			return nil
 		}
 	}
@@ -90,15 +91,6 @@ func (l *link) carry(ctx context.Context) error {
 	return err
 }
 
-func (l *link) hasEnded() bool {
-	select {
-	case <-l.Ended():
-		return true
-	default:
-		return false
-	}
-}
-
 func (l *link) lookForEnd(ctx context.Context) error {
 	switch p, err := l.cluster.get(ctx, l.pod); {
 	case apierrors.IsNotFound(err):
@@ -111,7 +103,7 @@ func (l *link) lookForEnd(ctx context.Context) error {
 
 // stop ends the guest, unless its files are to be fetched first. If it had ended already, stop says why.
 func (l *link) stop(keepsFiles bool) error {
-	hadEnded := l.hasEnded()
+	hadEnded := l.HasEnded()
 	if !hadEnded && !keepsFiles {
 		l.End()
 		select {
@@ -125,7 +117,7 @@ func (l *link) stop(keepsFiles bool) error {
 	ctx, cancel := context.WithTimeout(context.Background(), timeToReport)
 	defer cancel()
 	for hadEnded {
-		if cause := l.lookForEnd(ctx); cause != nil || !sleep(ctx, 200*time.Millisecond) {
+		if cause := l.lookForEnd(ctx); cause != nil || !wake.After(ctx, 200*time.Millisecond) {
 			return cause
 		}
 	}

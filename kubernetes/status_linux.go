@@ -16,6 +16,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/pod"
 	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/internal/wake"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -136,7 +137,7 @@ func (c *cluster) follow(ctx context.Context, from *corev1.Pod, changes chan<- *
 			}
 			pass(p)
 		}
-		if !sleep(ctx, time.Second) {
+		if !wake.After(ctx, time.Second) {
 			return context.Cause(ctx)
 		}
 		switch p, err := c.get(ctx, from.Name); {
@@ -146,14 +147,5 @@ func (c *cluster) follow(ctx context.Context, from *corev1.Pod, changes chan<- *
 			options.ResourceVersion = p.ResourceVersion
 			pass(p)
 		}
-	}
-}
-
-func sleep(ctx context.Context, pause time.Duration) (isWhole bool) {
-	select {
-	case <-time.After(pause):
-		return true
-	case <-ctx.Done():
-		return false
 	}
 }

@@ -1,6 +1,10 @@
 package catalog
 
-import "io"
+import (
+	"io"
+
+	"github.com/sandbox/sandbox/internal/tree"
+)
 
 const aheadBuffers, aheadSize = 4, 512 << 10
 
@@ -24,10 +28,8 @@ func readAhead(source io.Reader) *aheadReader {
 			case <-r.closing:
 				r.err = io.ErrClosedPipe
 			case buf := <-r.free:
-				n := 0
-				for more := 0; n < len(buf) && r.err == nil; n += more {
-					more, r.err = source.Read(buf[n:])
-				}
+				var n int
+				n, r.err = tree.Fill(source, buf)
 				r.filled <- buf[:n]
 			}
 		}

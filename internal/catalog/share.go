@@ -11,6 +11,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/objects"
+	"github.com/sandbox/sandbox/internal/wake"
 )
 
 const (
@@ -83,14 +84,6 @@ func (c *Catalog) Share(ctx context.Context, claim *Claim, s Sharing, isForRemov
 // keepLease gives up a sixth of the lease early, for clocks that differ.
 func (c *Claim) keepLease(ctx context.Context, renewed time.Time) {
 	l := c.lease
-	wait := func(pause time.Duration) bool {
-		select {
-		case <-time.After(pause):
-			return true
-		case <-ctx.Done():
-			return false
-		}
-	}
 	var err error
 	for pause := l.LeaseTime / 3; !errors.Is(err, errTakenOver); {
 		began, end := time.Now().Add(pause), renewed.Add(l.LeaseTime*5/6)
@@ -98,7 +91,7 @@ func (c *Claim) keepLease(ctx context.Context, renewed time.Time) {
 			err = fmt.Errorf("its lease could not be renewed: %w", cmp.Or(err, context.DeadlineExceeded))
 			break
 		}
-		if !wait(pause) {
+		if !wake.After(ctx, pause) {
 			return
 		}
 		attempt, cancel := context.WithTimeout(ctx, min(time.Until(end), l.LeaseTime/6))
@@ -107,7 +100,7 @@ func (c *Claim) keepLease(ctx context.Context, renewed time.Time) {
 		}
 		cancel()
 	}
-	for l.OnLost(c, err); wait(time.Second); {
+	for l.OnLost(c, err); wake.After(ctx, time.Second); {
 		l.OnLost(c, err)
 	}
 }

@@ -205,12 +205,12 @@ func (c *carrier) receive() (err error) {
 
 func (c *carrier) accept(h header, data []byte) error {
 	switch c.heard = time.Now(); {
-	case h.Kind == kindData && h.Number <= maxFrame && c.inbox.Len()+len(data) <= window && !c.hasEnded():
+	case h.Kind == kindData && h.Number <= maxFrame && c.inbox.Len()+len(data) <= window && !c.HasEnded():
 		c.inbox.Write(data)
 	case h.Kind == kindRead && c.peerRead <= h.Number && h.Number <= c.sent:
 		c.unread.Next(int(h.Number - c.peerRead))
 		c.peerRead = h.Number
-	case h.Kind == kindEnd && !c.hasEnded():
+	case h.Kind == kindEnd && !c.HasEnded():
 		close(c.ended)
 	case h.Kind != kindEnd:
 		return fmt.Errorf("%w: a frame of kind %d has the number %d", ErrProtocol, h.Kind, h.Number)

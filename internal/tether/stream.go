@@ -52,7 +52,7 @@ func New() *Stream {
 func (s *Stream) Read(p []byte) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.inbox.Len() == 0 && !s.isClosed && !s.hasEnded() {
+	for s.inbox.Len() == 0 && !s.isClosed && !s.HasEnded() {
 		s.changed.Wait()
 	}
 	if s.isClosed {
@@ -109,7 +109,8 @@ func (s *Stream) update(change func()) {
 	s.changed.Broadcast()
 }
 
-func (s *Stream) hasEnded() bool {
+// HasEnded reports whether [Stream.Ended] is closed.
+func (s *Stream) HasEnded() bool {
 	select {
 	case <-s.ended:
 		return true

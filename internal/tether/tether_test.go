@@ -76,7 +76,7 @@ func TestEveryByteComesOnceWhereverItDrops(t *testing.T) {
 		echo, _ = io.ReadAll(host)
 	}()
 	drops := 0
-	for ; !host.hasEnded(); drops++ {
+	for ; !host.HasEnded(); drops++ {
 		near, far := net.Pipe()
 		answering := &fragile{far, 1 + random.IntN(1<<random.IntN(19))}
 		go link.Answer(answering) //nolint:errcheck // it is dropped

@@ -64,7 +64,7 @@ func (c *Copier) Copy(w provider.TreeWriter, r io.Reader) error {
 		c.buf = make([]byte, bufferSize)
 	}
 	for {
-		n, readErr := fill(r, c.buf)
+		n, readErr := Fill(r, c.buf)
 		if err := c.write(w, c.buf[:n]); err != nil {
 			return err
 		}
@@ -77,8 +77,8 @@ func (c *Copier) Copy(w provider.TreeWriter, r io.Reader) error {
 	}
 }
 
-// fill is like [io.ReadFull], but leaves the reader's error as it is.
-func fill(r io.Reader, buf []byte) (n int, err error) {
+// Fill is like [io.ReadFull], but leaves the reader's error as it is.
+func Fill(r io.Reader, buf []byte) (n int, err error) {
 	for n < len(buf) && err == nil {
 		var more int
 		more, err = r.Read(buf[n:])

@@ -1,9 +1,10 @@
-// Package wake provides a condition variable whose wait a context can end.
+// Package wake provides waits that a context can end.
 package wake
 
 import (
 	"context"
 	"sync"
+	"time"
 )
 
 // A Cond is guarded by the lock that guards the condition. Its zero value is
@@ -31,5 +32,15 @@ func (c *Cond) Broadcast() {
 	if c.changed != nil {
 		close(c.changed)
 		c.changed = nil
+	}
+}
+
+// After sleeps, and reports whether it did so for the whole pause.
+func After(ctx context.Context, pause time.Duration) (isWhole bool) {
+	select {
+	case <-time.After(pause):
+		return true
+	case <-ctx.Done():
+		return false
 	}
 }

@@ -83,6 +83,20 @@ func (c *Client) fetch(ctx context.Context, req request, answer any) error {
 
 func (c *Client) do(ctx context.Context, req request) error { return c.fetch(ctx, req, &none{}) }
 
+// send makes a call that has a body, and no result.
+func (c *Client) send(ctx context.Context, req request, body func(*call) error) error {
+	call, err := c.begin(ctx, req)
+	if err != nil {
+		return err
+	}
+	defer call.Close()
+	// An agent that stops early has left its reason in the stream.
+	if err := body(call); err != nil && !errors.Is(err, mux.ErrReset) {
+		return err
+	}
+	return call.recvValue(ctx, &none{})
+}
+
 func fetchList[T any](ctx context.Context, c *Client, req request, maxBytes int) ([]T, error) {
 	call, err := c.begin(ctx, req)
 	if err != nil {

@@ -3,7 +3,6 @@ package wire
 import (
 	"bufio"
 	"context"
-	"errors"
 	"io"
 	"io/fs"
 	"path"
@@ -67,16 +66,7 @@ func (f files) Unpack(ctx context.Context, dir string, r io.Reader) error {
 }
 
 func (f files) upload(ctx context.Context, req request, r io.Reader) error {
-	call, err := f.begin(ctx, req)
-	if err != nil {
-		return err
-	}
-	defer call.Close()
-	// An agent that stops early has left its reason in the stream.
-	if err := call.sendAll(ctx, r); err != nil && !errors.Is(err, mux.ErrReset) {
-		return err
-	}
-	return call.recvValue(ctx, &none{})
+	return f.send(ctx, req, func(c *call) error { return c.sendAll(ctx, r) })
 }
 
 func (f files) Pack(ctx context.Context, dir string, w io.Writer) error {

@@ -2,11 +2,9 @@ package wire
 
 import (
 	"context"
-	"errors"
 	"io"
 	"io/fs"
 
-	"github.com/sandbox/sandbox/internal/mux"
 	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -66,16 +64,7 @@ func (c *Client) Mount(ctx context.Context, layer int, at string) error {
 
 // Copy has the agent make a layer of what write sends.
 func (c *Client) Copy(ctx context.Context, layer int, at string, write func(provider.TreeWriter) error) error {
-	call, err := c.begin(ctx, request{Op: opCopy, Layer: layer, Target: at})
-	if err != nil {
-		return err
-	}
-	defer call.Close()
-	// An agent that stops early has left its reason in the stream.
-	if err := tree.Encode(dataWriter{ctx, call}, write); err != nil && !errors.Is(err, mux.ErrReset) {
-		return err
-	}
-	return call.recvValue(ctx, &none{})
+	return c.send(ctx, request{Op: opCopy, Layer: layer, Target: at}, func(to *call) error { return tree.Encode(dataWriter{ctx, to}, write) })
 }
 
 // Chown sets owners and modes.
