@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/testenv"
@@ -59,9 +60,19 @@ func BenchmarkRestore(b *testing.B) {
 	b.Run("sealed", against(sandbox.Config{}, beside("runsc restore")))
 }
 
-// rollUp sums one figure of smaps_rollup over some processes, in MiB.
+// shareMemory is true of gVisor's stubs for one guest process, each of which reports all of it.
+func shareMemory(a, b int) bool {
+	const addressSpaces = 1 // KCMP_VM
+	order, _, errno := unix.Syscall(unix.SYS_KCMP, uintptr(a), uintptr(b), addressSpaces)
+	return errno == 0 && order == 0
+}
+
+// rollUp sums one figure of smaps_rollup over the address spaces of some processes, in MiB.
 func rollUp(figure string, pids []int) (total float64) {
-	for _, pid := range pids {
+	for i, pid := range pids {
+		if slices.ContainsFunc(pids[:i], func(earlier int) bool { return shareMemory(earlier, pid) }) {
+			continue
+		}
 		_, rest, _ := strings.Cut(testenv.ReadProc(pid, "smaps_rollup"), "\n"+figure+":")
 		var kibibytes float64
 		_, _ = fmt.Sscan(rest, &kibibytes) // a process that has gone has none

@@ -3,7 +3,6 @@ package bench
 import (
 	"fmt"
 	"io"
-	"strings"
 	"testing"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -41,52 +40,54 @@ func (e engine) copyingIn(dir string) side {
 	}
 }
 
-// BenchmarkStream has, on the other side, a program in the bare engine whose input and output are a socket.
+// A raw worker runs in the bare engine, with a socket for its input and output.
+type raw struct {
+	b      *testing.B
+	stream io.ReadWriter
+}
+
+func (e engine) raw() raw {
+	e.spec.Image = "dir:" + newRootfs(e.b)
+	runtime := e.bare("work")
+	runtime.edit(func(spec *specs.Spec) { spec.Root.Readonly = false })
+	_, stream, remove := runtime.detach("run")
+	e.b.Cleanup(remove)
+	return raw{e.b, stream}
+}
+
+// ask gives the worker an order and so much input, and reads so much output.
+func (r raw) ask(input, output int, order ...any) func() {
+	return func() {
+		fmt.Fprintln(r.stream, order...)
+		pour(r.b, r.stream, zeros{}, input)
+		pour(r.b, io.Discard, r.stream, output)
+	}
+}
+
 func BenchmarkStream(b *testing.B) {
 	size, target := sized(256, 1)*mebibyte, beside("a raw socket pair").atMost(1/0.6)
-	raw := func(e engine) (ask func(what string), stream io.ReadWriter) {
-		e.spec.Image = "dir:" + newRootfs(e.b)
-		runtime := e.bare("work")
-		runtime.edit(func(spec *specs.Spec) { spec.Root.Readonly = false })
-		_, stream, remove := runtime.detach("run")
-		e.b.Cleanup(remove)
-		return func(what string) { fmt.Fprintln(stream, strings.Join(work(what, size)[1:], " ")) }, stream
-	}
-	rawWrite := func(b *testing.B, ask func(string), stream io.ReadWriter) {
-		ask("write")
-		pour(b, stream, zeros{}, size)
-		pour(b, io.Discard, stream, 1)
-	}
 	b.Run("output", func(b *testing.B) {
 		onEachEngine(b, func(b *testing.B, e engine) {
-			ask, stream := raw(e)
-			target.compare(b, e.printing(size), always(func() {
-				ask("print")
-				pour(b, io.Discard, stream, size)
-			}))
+			target.compare(b, e.printing(size), always(e.raw().ask(0, size, "print", size)))
 		})
 	})
 	b.Run("write", func(b *testing.B) {
 		onEachEngine(b, func(b *testing.B, e engine) {
-			ask, stream := raw(e)
-			target.compare(b, always(e.writing(e.create(), size)), always(func() { rawWrite(b, ask, stream) }))
+			target.compare(b, always(e.writing(e.create(), size)), always(e.raw().ask(size, 1, "write", size)))
 		})
 	})
 	b.Run("read", func(b *testing.B) {
 		onEachEngine(b, func(b *testing.B, e engine) {
 			sb := e.create()
 			e.writing(sb, size)()
-			ask, stream := raw(e)
-			rawWrite(b, ask, stream)
+			worker := e.raw()
+			worker.ask(size, 1, "write", size)()
 			target.compare(b, always(func() {
 				file, err := sb.Files().Open(b.Context(), "/file")
 				require.NoError(b, err)
 				defer file.Close()
 				pour(b, io.Discard, file, size)
-			}), always(func() {
-				ask("read")
-				pour(b, io.Discard, stream, size)
-			}))
+			}), always(worker.ask(0, size, "read", size)))
 		})
 	})
 }

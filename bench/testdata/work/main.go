@@ -8,11 +8,14 @@ import (
 	"io"
 	"log"
 	"os"
+	"os/exec"
 	"runtime"
 	"strconv"
 	"strings"
 	"time"
 )
+
+var buf = make([]byte, 64<<10)
 
 func main() {
 	in := bufio.NewReader(os.Stdin)
@@ -33,10 +36,14 @@ func must[T any](value T, err error) T {
 }
 
 func do(args []string, in io.Reader) {
-	if args[0] == "true" {
+	switch args[0] {
+	case "true":
+		return
+	case "run":
+		run(args[1:])
 		return
 	}
-	size, buf := must(strconv.ParseInt(args[1], 10, 64)), make([]byte, 64<<10)
+	size := must(strconv.ParseInt(args[1], 10, 64))
 	switch args[0] {
 	case "print":
 		for ; size > 0; size -= int64(len(buf)) {
@@ -58,4 +65,14 @@ func do(args []string, in io.Reader) {
 		time.Sleep(24 * time.Hour)
 		runtime.KeepAlive(held)
 	}
+}
+
+// run is the least that any agent does for a command: it starts it, and passes on its output from a pipe.
+func run(args []string) {
+	cmd := exec.Command("/bin/"+args[0], args[1:]...) //nolint:noctx // it ends with its sandbox
+	output := must(cmd.StdoutPipe())
+	must(0, cmd.Start())
+	must(io.CopyBuffer(struct{ io.Writer }{os.Stdout}, struct{ io.Reader }{output}, buf))
+	must(0, cmd.Wait())
+	fmt.Print("!")
 }

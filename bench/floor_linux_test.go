@@ -1,0 +1,19 @@
+package bench
+
+import "testing"
+
+// BenchmarkFloor sets the library against the part of a row's work that is the engine's, with nothing around it.
+func BenchmarkFloor(b *testing.B) {
+	b.Run("Exec", func(b *testing.B) {
+		onEachEngine(b, func(b *testing.B, e engine) {
+			sb := e.create()
+			beside("a fork").compare(b, always(func() { e.exec(sb, runTrue) }), always(e.raw().ask(0, 1, "run", "true")))
+		})
+	})
+	b.Run("Output", func(b *testing.B) {
+		onEachEngine(b, func(b *testing.B, e engine) {
+			size := sized(256, 1) * mebibyte
+			beside("a pipe, then the socket").compare(b, e.printing(size), always(e.raw().ask(0, size+1, "run", "work", "print", size)))
+		})
+	})
+}
