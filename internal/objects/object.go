@@ -63,8 +63,10 @@ var (
 	})
 )
 
-func compress(ref Ref, data []byte) Blob {
-	blob := Blob{ref, uint32(len(data)), compressor().EncodeAll(data, make([]byte, 0, len(data)/2))}
+// compress returns a blob that is good until buf is used again.
+func compress(ref Ref, data []byte, buf *[]byte) Blob {
+	*buf = compressor().EncodeAll(data, (*buf)[:0])
+	blob := Blob{ref, uint32(len(data)), *buf}
 	if len(blob.Stored) >= len(data) {
 		blob.Stored = data
 	}

@@ -1,6 +1,7 @@
 package objects
 
 import (
+	"context"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -11,6 +12,8 @@ import (
 	"sync"
 
 	"github.com/gofrs/flock"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/provider"
@@ -19,6 +22,9 @@ import (
 const (
 	maxWorkers   = 4
 	maxOpenPacks = 32
+	// So much may wait for the workers, who would otherwise stand idle behind a run of large files, or of small ones.
+	queuedBytes   = 8 << 20
+	queuedObjects = 512
 )
 
 // A Session reads and adds objects, from one goroutine. What it adds is seen by
@@ -32,7 +38,11 @@ type Session struct {
 	sound map[Ref]bool
 
 	queue   chan Blob // not yet compressed
+	room    *semaphore.Weighted
 	pending sync.WaitGroup
+
+	// finishing has the full drafts, which go to the disk while the next one fills.
+	finishing errgroup.Group
 
 	mu      sync.Mutex
 	added   map[Ref]location // zero while it is queued
@@ -78,16 +88,21 @@ func (s *Session) Put(data []byte) (Ref, error) {
 	s.note(ref, location{})
 	s.mu.Unlock()
 	s.pending.Add(1)
+	_ = s.room.Acquire(context.Background(), weightOf(data)) // this context never ends
 	s.queue <- Blob{Ref: ref, Stored: slices.Clone(data)}
 	return ref, nil
 }
 
+func weightOf(data []byte) int64 { return int64(min(len(data), queuedBytes/2)) }
+
 func (s *Session) startWorkers() {
-	s.queue = make(chan Blob, maxWorkers)
+	s.queue, s.room = make(chan Blob, queuedObjects), semaphore.NewWeighted(queuedBytes)
 	for range min(runtime.GOMAXPROCS(0), maxWorkers) {
 		go func() {
+			var buf []byte
 			for plain := range s.queue {
-				_ = s.write(compress(plain.Ref, plain.Stored)) // it is kept as s.failure
+				s.room.Release(weightOf(plain.Stored))
+				_ = s.write(compress(plain.Ref, plain.Stored, &buf)) // it is kept as s.failure
 				s.pending.Done()
 			}
 		}()
@@ -129,9 +144,7 @@ func (s *Session) makeRoom() error {
 		if last.size < packSize {
 			return nil
 		}
-		if err := last.finish(); err != nil {
-			return err
-		}
+		s.finishing.Go(last.finish)
 	}
 	next, err := newDraft(s.store.dir)
 	if err == nil {
@@ -162,7 +175,7 @@ func (s *Session) get(ref Ref) (Blob, []byte, error) {
 	s.mu.Unlock()
 	if added {
 		if s.pending.Wait(); s.failure == nil {
-			s.failure = s.drafts[len(s.drafts)-1].Flush()
+			s.failure = errors.Join(s.finishing.Wait(), s.drafts[len(s.drafts)-1].Flush())
 		}
 		if copies = []location{s.added[ref]}; s.failure != nil {
 			return Blob{}, nil, s.failure
@@ -225,7 +238,7 @@ func (s *Session) Commit() error {
 		return s.failure
 	}
 	s.closePacks()
-	if s.failure = s.drafts[len(s.drafts)-1].finish(); s.failure != nil {
+	if s.failure = errors.Join(s.drafts[len(s.drafts)-1].finish(), s.finishing.Wait()); s.failure != nil {
 		return s.failure
 	}
 	for _, d := range s.drafts {
@@ -243,6 +256,7 @@ func (s *Session) Close() {
 	if s.pending.Wait(); s.queue != nil {
 		close(s.queue)
 	}
+	_ = s.finishing.Wait() // they are deleted anyway
 	s.closePacks()
 	for _, d := range s.drafts {
 		d.file.Close()

@@ -201,7 +201,7 @@ func (w *Walker) writeFile(ctx context.Context, dir *os.Root, name, path string)
 func (c *Copier) CopyFile(w provider.TreeWriter, file *os.File, size int64) error {
 	for at := int64(0); at < size; {
 		start, end := at, size
-		if size > blockSize {
+		if size > blockSize && (!c.FindHoles || size > bufferSize) { // asking costs more than one read
 			start, end = nextData(file, at, size)
 		}
 		if start > at {
