@@ -14,14 +14,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/proctable"
 	"github.com/sandbox/sandbox/provider"
 )
 
 const (
 	// maxPipe is the most that a process can have left unread in a pipe.
 	maxPipe = 1 << 20
-	// busyPipe is the size for one that its writer has filled.
+	// A pipe goes from usualPipe to busyPipe once its writer has filled it.
+	usualPipe = 64 << 10
 	busyPipe  = 256 << 10
 	endOfFile = 0x04 // Ctrl-D
 )
@@ -46,7 +46,7 @@ func newChild(f *forker, p process, streams *stdio, stdout, stderr io.Writer) *c
 	return c
 }
 
-var relayBuffers = sync.Pool{New: func() any { return new([proctable.MaxChunk]byte) }}
+var relayBuffers = sync.Pool{New: func() any { return new([busyPipe]byte) }}
 
 // startRelay passes on what is written up to the command's exit. Background
 // processes may write more, which is read and dropped so that they live on.
@@ -54,7 +54,7 @@ func (c *child) startRelay(from *os.File, to io.Writer) {
 	c.relays.Add(1)
 	go func() {
 		defer from.Close()
-		buf := relayBuffers.Get().(*[proctable.MaxChunk]byte)
+		buf := relayBuffers.Get().(*[busyPipe]byte)
 		_, err := io.CopyBuffer(to, &growing{file: from}, buf[:])
 		if errors.Is(err, os.ErrDeadlineExceeded) {
 			_, _ = io.CopyBuffer(to, io.LimitReader(pending{from}, maxPipe), buf[:]) // ends in EAGAIN
@@ -76,7 +76,7 @@ type growing struct {
 
 func (g *growing) Read(buf []byte) (int, error) {
 	n, err := g.file.Read(buf)
-	if n == len(buf) && !g.hasGrown {
+	if n >= usualPipe && !g.hasGrown {
 		g.hasGrown = true
 		_ = withFD(g.file, func(fd int) error { // it is only quicker
 			if size, err := unix.FcntlInt(uintptr(fd), unix.F_GETPIPE_SZ, 0); err != nil || size >= busyPipe {

@@ -17,7 +17,7 @@ const (
 	MaxStreams = 4096
 	// Senders wait while sendBuffer bytes are queued. Control frames never
 	// wait, so a peer that lets maxQueued bytes pile up has stopped reading.
-	sendBuffer = 128 << 10
+	sendBuffer = 256 << 10
 	maxQueued  = 2 << 20
 )
 

@@ -12,7 +12,7 @@ import (
 )
 
 // window is the credit that a stream starts with in each direction.
-const window = 512 << 10
+const window = 1 << 20
 
 // cost charges for a message's bookkeeping too, so that empty ones are bounded.
 func cost(payload []byte) int64 { return int64(len(payload)) + 64 }

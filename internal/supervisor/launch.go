@@ -19,9 +19,10 @@ import (
 )
 
 const (
-	maxLog    = 16 << 10
-	pipeSize  = 256 << 10
-	stopGrace = 2 * time.Second
+	maxLog       = 16 << 10
+	pipeSize     = 256 << 10
+	socketBuffer = 512 << 10
+	stopGrace    = 2 * time.Second
 )
 
 // A Process is the host's handle on a supervisor.
@@ -133,6 +134,9 @@ func socketPair() (ours, theirs *os.File, _ error) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, nil, os.NewSyscallError("socketpair", err)
+	}
+	for _, fd := range fds {
+		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUF, socketBuffer) // it is only quicker
 	}
 	if err := unix.SetNonblock(fds[0], true); err != nil {
 		return nil, nil, errors.Join(err, unix.Close(fds[0]), unix.Close(fds[1]))
