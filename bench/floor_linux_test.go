@@ -16,4 +16,8 @@ func BenchmarkFloor(b *testing.B) {
 			beside("a pipe, then the socket").compare(b, e.printing(size), always(e.raw().ask(0, size+1, "run", "work", "print", size)))
 		})
 	})
+	b.Run("Restore", func(b *testing.B) {
+		e, size := onRuntime(b, "runsc").with(keptWarm), sized(256, 1)*mebibyte
+		beside("a restore and an answer").compare(b, e.holding(size).starting(), e.restoring(size, func(r raw) { r.ask(0, 1, "print", 1)() }))
+	})
 }

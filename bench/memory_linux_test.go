@@ -40,23 +40,33 @@ func (e engine) starting() side {
 	return func() (_, _ func()) { return func() { sb = e.create() }, func() { e.close(sb) } }
 }
 
+// restoring has the bare engine restore a worker that holds so many random bytes, and then does what follows.
+func (e engine) restoring(size int, then func(raw)) side {
+	runtime, image := e.bare("work"), testenv.TempDir(e.b)
+	id, stream, remove := runtime.detach("run")
+	raw{e.b, stream}.ask(0, 1, "hold", size)()
+	runtime.run("checkpoint", "--image-path", image, id)
+	remove()
+	return func() (_, _ func()) {
+		return func() {
+			_, stream, remove = runtime.detach("restore", "--image-path", image)
+			then(raw{e.b, stream})
+		}, func() { remove() }
+	}
+}
+
+var keptWarm = sandbox.Config{KeepWarm: time.Hour}
+
 // BenchmarkRestore has the snapshot's key at hand, and its memory either still decrypted or in the page cache.
 func BenchmarkRestore(b *testing.B) {
 	size := sized(256, 1) * mebibyte
 	against := func(cfg sandbox.Config, g goal) func(*testing.B) {
 		return func(b *testing.B) {
 			e := onRuntime(b, "runsc").with(cfg)
-			runtime, image := e.bare(work("hold", size)...), testenv.TempDir(b)
-			id, said, remove := runtime.detach("run")
-			pour(b, io.Discard, said, 1)
-			runtime.run("checkpoint", "--image-path", image, id)
-			remove()
-			g.compare(b, e.holding(size).starting(), func() (_, _ func()) {
-				return func() { _, _, remove = runtime.detach("restore", "--image-path", image) }, func() { remove() }
-			})
+			g.compare(b, e.holding(size).starting(), e.restoring(size, func(raw) {}))
 		}
 	}
-	b.Run("warm", against(sandbox.Config{KeepWarm: time.Hour}, beside("runsc restore").atMost(1.25)))
+	b.Run("warm", against(keptWarm, beside("runsc restore").atMost(1.25)))
 	b.Run("sealed", against(sandbox.Config{}, beside("runsc restore")))
 }
 

@@ -9,18 +9,19 @@ import (
 	"log"
 	"os"
 	"os/exec"
-	"runtime"
 	"strconv"
 	"strings"
 	"time"
 )
 
-var buf = make([]byte, 64<<10)
+var buf, held = make([]byte, 64<<10), []byte(nil)
 
 func main() {
 	in := bufio.NewReader(os.Stdin)
 	if len(os.Args) > 1 {
-		do(os.Args[1:], in)
+		if do(os.Args[1:], in); held != nil {
+			time.Sleep(24 * time.Hour)
+		}
 		return
 	}
 	for line, err := in.ReadString('\n'); err == nil; line, err = in.ReadString('\n') {
@@ -59,11 +60,9 @@ func do(args []string, in io.Reader) {
 		must(io.CopyBuffer(struct{ io.Writer }{os.Stdout}, io.LimitReader(file, size), buf))
 		file.Close()
 	case "hold":
-		held := make([]byte, size)
+		held = make([]byte, size)
 		rand.Read(held)
 		fmt.Print("!")
-		time.Sleep(24 * time.Hour)
-		runtime.KeepAlive(held)
 	}
 }
 
