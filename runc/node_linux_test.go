@@ -15,7 +15,6 @@ import (
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/testenv"
 	"github.com/sandbox/sandbox/internal/webtest"
-	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/runc"
 )
 
@@ -26,11 +25,7 @@ func TestASecretIsBoundUnderARunningNode(t *testing.T) {
 	mock := webtest.Start(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		fmt.Fprintln(w, r.Header.Get("Authorization") == "dummy-real-value")
 	}), "api.test")
-	m, err := sandbox.Open(t.Context(), sandbox.Config{
-		Providers: []provider.Provider{runc.New(runc.Options{})}, StateDir: testenv.TempDir(t), CacheDir: testenv.CacheDir(t),
-	})
-	require.NoError(t, err)
-	defer m.Close()
+	m := open(t, runc.Options{})
 	policy := egress.Policy{Secrets: []egress.Secret{{Name: "KEY"}}}
 	sb, err := m.Create(t.Context(), sandbox.Spec{Isolation: sandbox.Container, Image: "host", Egress: policy})
 	require.NoError(t, err)

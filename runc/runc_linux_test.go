@@ -11,7 +11,6 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/testenv"
-	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/provider/providertest"
 	"github.com/sandbox/sandbox/runc"
 )
@@ -32,11 +31,6 @@ func TestARuntimeThatEndsBeforeItReadsItsBundleIsNamed(t *testing.T) {
 	binary := filepath.Join(testenv.TempDir(t), "runc")
 	script := fmt.Sprintf("#!/bin/sh\ncase \"$*\" in *--bundle*) echo out of order >&2; exit 7; esac\nexec %s \"$@\"\n", testenv.Tool(t, "runc"))
 	require.NoError(t, os.WriteFile(binary, []byte(script), 0o755))
-	m, err := sandbox.Open(t.Context(), sandbox.Config{
-		Providers: []provider.Provider{runc.New(runc.Options{Binary: binary})}, StateDir: testenv.TempDir(t), CacheDir: testenv.CacheDir(t),
-	})
-	require.NoError(t, err)
-	defer m.Close()
-	_, err = m.Create(t.Context(), sandbox.Spec{Isolation: sandbox.Container, Image: "host"})
+	_, err := open(t, runc.Options{Binary: binary}).Create(t.Context(), sandbox.Spec{Isolation: sandbox.Container, Image: "host"})
 	assert.ErrorContains(t, err, "out of order")
 }

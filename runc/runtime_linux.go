@@ -3,6 +3,7 @@ package runc
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -67,8 +68,15 @@ func adapt(l *container.Launch) (err error) {
 
 	if l.Plan.StageTUN = l.Privileged || canOpenTUN(); l.Plan.StageTUN {
 		l.Spec.Mounts = append(l.Spec.Mounts, specs.Mount{
-			Type: "bind", Source: supervisor.StagedTUN, Destination: supervisor.TUN, Options: []string{"bind", "nosuid"},
+			Type: "bind", Source: supervisor.StagedTUN, Destination: supervisor.TUN, Options: []string{"bind"},
 		})
+	}
+
+	for i, m := range l.Spec.Mounts {
+		// The supervisor has set their flags, and the kernel locks those. Given any, runc 1.1 would try to clear the others.
+		if m.Type == "bind" {
+			l.Spec.Mounts[i].Options = slices.DeleteFunc(m.Options, func(option string) bool { return !strings.HasSuffix(option, "bind") })
+		}
 	}
 
 	limits := l.Config.Limits

@@ -3,6 +3,7 @@
 package container
 
 import (
+	"runtime"
 	"slices"
 
 	"github.com/containerd/containerd/v2/contrib/seccomp"
@@ -18,7 +19,8 @@ func (l *Launch) FilterSystemCalls() {
 	filter := seccomp.DefaultProfile(l.Spec)
 	l.Spec.Linux.Seccomp = filter
 	// No other engine runs 32-bit programs, and each architecture is a filter to compile.
-	filter.Architectures = nil
+	// With none listed, runc 1.1 would answer calls that are newer than the profile with EPERM, not ENOSYS.
+	filter.Architectures = map[string][]specs.Arch{"amd64": {specs.ArchX86_64}, "arm64": {specs.ArchAARCH64}}[runtime.GOARCH]
 
 	// No other engine has MPTCP, and CRIU cannot save it. Programs that try it fall back to TCP.
 	for i, rule := range filter.Syscalls {
