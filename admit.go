@@ -29,7 +29,7 @@ func (m *Manager) admit(spec Spec) (request, error) {
 	}
 	if ceiling := m.cfg.Ceiling; ceiling != nil {
 		if err := ceiling.narrow(&spec); err != nil {
-			return request{}, fmt.Errorf("%w: %w", ErrDenied, err)
+			return request{}, fmt.Errorf("%w: %w", ErrOverCeiling, err)
 		}
 	}
 	image, err := m.admitImage(spec.Image)
@@ -59,7 +59,7 @@ func (m *Manager) admitImage(text string) (imageref.Ref, error) {
 	}
 	ref, err = ref.Resolved()
 	if c := m.cfg.Ceiling; c != nil && text != m.cfg.DefaultImage && (err != nil || !c.allowsImage(ref)) {
-		return ref, fmt.Errorf("%w: image %q", ErrDenied, text)
+		return ref, fmt.Errorf("%w: image %q", ErrOverCeiling, text)
 	}
 	if err != nil {
 		return ref, err
@@ -73,7 +73,7 @@ func (m *Manager) admitImage(text string) (imageref.Ref, error) {
 func (m *Manager) admitBind(asked Bind) (Bind, error) {
 	bind, err := resolveBind(asked)
 	if c := m.cfg.Ceiling; c != nil && (err != nil || !c.allowsBind(bind)) {
-		return bind, fmt.Errorf("%w: bind of %q", ErrDenied, asked.Host)
+		return bind, fmt.Errorf("%w: bind of %q", ErrOverCeiling, asked.Host)
 	}
 	if err != nil {
 		return bind, invalid("spec", err)

@@ -30,6 +30,8 @@ type Budget struct {
 	// Wait makes Create, Resume and Claim wait for room, in order, until their
 	// context ends. Otherwise they fail at once with a [*BudgetError].
 	Wait bool
+
+	_ [0]func() // so that it can gain fields of any type
 }
 
 // A BudgetError says what there is too little of. It matches [ErrOverBudget].

@@ -31,14 +31,14 @@ func create(t *testing.T, m *sandbox.Manager, spec sandbox.Spec) sandbox.Sandbox
 }
 
 func TestABudgetRefusesWithATypedError(t *testing.T) {
-	for budget, want := range map[sandbox.Budget]sandbox.BudgetError{
+	for budget, want := range map[*sandbox.Budget]sandbox.BudgetError{
 		{Sandboxes: 2, Memory: sandbox.Unlimited}:           {Resource: "sandboxes", Asked: 1, Free: 0, Total: 2},
 		{Memory: 5 << 29, Overcommit: 1}:                    {Resource: "memory", Asked: 1 << 30, Free: 1 << 29, Total: 5 << 29},
 		{Memory: 1 << 29}:                                   {Resource: "memory", Asked: 1 << 30, Free: 0, Total: 2 << 30},
 		{CPUs: 2, Overcommit: 2, Memory: sandbox.Unlimited}: {Resource: "CPUs", Asked: 1.5, Free: 1, Total: 4},
 	} {
 		engine := limitedFake()
-		m := open(t, sandbox.Config{Budget: budget}, engine)
+		m := open(t, sandbox.Config{Budget: *budget}, engine)
 		first, _ := create(t, m, sized(1, 1.5)), create(t, m, sized(1, 1.5))
 		_, err := m.Create(t.Context(), sized(1, 1.5))
 		assert.ErrorIs(t, err, sandbox.ErrOverBudget)
@@ -92,8 +92,8 @@ func TestResizingIsHeldToTheBudgetAndTheCeiling(t *testing.T) {
 	ceiling := &sandbox.Ceiling{Limits: sandbox.Limits{Memory: 8 << 30}}
 	m := open(t, sandbox.Config{DefaultImage: "image", Ceiling: ceiling, Budget: sandbox.Budget{Memory: 4 << 30, Overcommit: 1}}, limitedFake())
 	sb := create(t, m, sized(3, 1))
-	assert.ErrorIs(t, sb.Resize(t.Context(), sandbox.Limits{Memory: 9 << 30}), sandbox.ErrDenied)
-	assert.ErrorIs(t, sb.Resize(t.Context(), sandbox.Limits{CPUs: 3}), sandbox.ErrDenied)
+	assert.ErrorIs(t, sb.Resize(t.Context(), sandbox.Limits{Memory: 9 << 30}), sandbox.ErrOverCeiling)
+	assert.ErrorIs(t, sb.Resize(t.Context(), sandbox.Limits{CPUs: 3}), sandbox.ErrOverCeiling)
 	assert.ErrorIs(t, sb.Resize(t.Context(), sandbox.Limits{Memory: 5 << 30}), sandbox.ErrOverBudget)
 	require.NoError(t, sb.Resize(t.Context(), sandbox.Limits{Memory: 1 << 30}))
 	create(t, m, sized(3, 1))

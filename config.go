@@ -18,7 +18,6 @@ import (
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/state"
-	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
@@ -26,7 +25,7 @@ import (
 // Providers is required.
 type Config struct {
 	// Providers are tried in order.
-	Providers []provider.Provider
+	Providers []Provider
 
 	// StateDir is a private directory, which several processes of one user may
 	// share. The default is $SANDBOX_STATE_DIR, or else "sandbox" in the XDG
@@ -63,11 +62,11 @@ type Config struct {
 
 	// Snapshots sets up each namespace's store. Its Progress defaults to the one below.
 	Snapshots snapshot.Options
-	// Remote, if set, gives the place from which a namespace fetches the snapshots that it lacks.
-	Remote func(namespace string) snapshot.Remote
-	// ShareNames keeps named sandboxes and volumes in Remote, and sends it each snapshot
+	// RemoteStore, if set, gives the place from which a namespace fetches the snapshots that it lacks.
+	RemoteStore func(namespace string) snapshot.Remote
+	// ShareNames keeps named sandboxes and volumes in RemoteStore, and sends it each snapshot
 	// that is taken, so that one paused here resumes on any machine that has the same
-	// Remote and Snapshots.Key. A lease there gives each name to one machine at a time.
+	// RemoteStore and Snapshots.Key. A lease there gives each name to one machine at a time.
 	ShareNames bool
 	// LeaseTime is how long a machine that has died keeps its names. One that cannot
 	// renew a lease ends its sandbox before then. The default is 3 minutes.
@@ -143,8 +142,8 @@ func (c Config) withDefaults() (Config, error) {
 	if c.Snapshots.Progress == nil {
 		c.Snapshots.Progress = c.Progress
 	}
-	if c.Remote == nil {
-		c.Remote = func(string) snapshot.Remote { return nil }
+	if c.RemoteStore == nil {
+		c.RemoteStore = func(string) snapshot.Remote { return nil }
 	}
 	c.MemoryDir, c.LeaseTime = cmp.Or(c.MemoryDir, "/dev/shm"), cmp.Or(c.LeaseTime, 3*time.Minute)
 	c.SaveTimeout, c.VolumeInterval = cmp.Or(c.SaveTimeout, 10*time.Minute), cmp.Or(c.VolumeInterval, 5*time.Minute)
@@ -178,8 +177,8 @@ func (c Config) check() error {
 	if c.Egress.Decide != nil {
 		return errors.New("set Config.Decide in place of Egress.Decide")
 	}
-	if c.ShareNames && (c.Remote == nil || c.Snapshots.Key == "") {
-		return errors.New("ShareNames needs a Remote, and the Snapshots.Key that all the machines have")
+	if c.ShareNames && (c.RemoteStore == nil || c.Snapshots.Key == "") {
+		return errors.New("ShareNames needs a RemoteStore, and the Snapshots.Key that all the machines have")
 	}
 	if min(c.KillGrace, c.LeaseTime, c.KeepWarm, c.SaveTimeout, c.VolumeInterval, c.UnsavedGrace, c.Snapshots.Retention) < 0 || min(c.MaxCopyOut, c.MaxCache) < 0 {
 		return errors.New("KillGrace, LeaseTime, KeepWarm, SaveTimeout, VolumeInterval, UnsavedGrace, Retention, MaxCopyOut and MaxCache cannot be negative")

@@ -24,7 +24,7 @@ func (m *Manager) admitEgress(policy egress.Policy) (egress.Policy, error) {
 	}
 	policy, err := policy.Under(m.cfg.Ceiling.Egress)
 	if err != nil {
-		return policy, fmt.Errorf("%w: %w", ErrDenied, err)
+		return policy, fmt.Errorf("%w: %w", ErrOverCeiling, err)
 	}
 	return policy, nil
 }
@@ -64,7 +64,7 @@ func (b *box) applyEgress(ctx context.Context, policy egress.Policy) error {
 	err = networker.OpenEgress(ctx, provider.Gateway{
 		Authority: gateway.Identity().Certificate(),
 		Serve: func(ctx context.Context, to provider.Destination, accept func() (net.Conn, error)) error {
-			return gateway.Serve(ctx, egress.Target(to), accept)
+			return gateway.Serve(ctx, egress.Destination(to), accept)
 		},
 	})
 	if err != nil {

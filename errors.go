@@ -13,8 +13,8 @@ import (
 var (
 	// ErrInvalid is a Config, Spec, Cmd or argument that makes no sense.
 	ErrInvalid = errors.New("invalid")
-	// ErrDenied is a Spec that asks for more than the [Ceiling] allows.
-	ErrDenied = errors.New("denied by the ceiling")
+	// ErrOverCeiling is a Spec that asks for more than the [Ceiling] allows.
+	ErrOverCeiling = errors.New("denied by the ceiling")
 	// ErrRefused is an action that [Config.Decide] did not allow. It wraps that error too.
 	ErrRefused = errors.New("refused")
 	// ErrNotRecorded is an action that was refused because the log failed, which stops the sandbox.

@@ -63,6 +63,8 @@ type AttachOptions struct {
 	MaxCapture     int
 	// Offset skips that much of the output, both streams together, or all that there is. See [Process.Offset].
 	Offset int64
+
+	_ [0]func() // so that it can gain fields of any type
 }
 
 // A Result is how a command ended, and what it wrote.

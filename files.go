@@ -288,7 +288,7 @@ type guestWatcher struct {
 	box *box
 }
 
-func (w guestWatcher) Next(ctx context.Context) (Change, error) {
+func (w guestWatcher) Next(ctx context.Context) (FileEvent, error) {
 	change, err := w.Watcher.Next(ctx)
 	return change, w.box.explain(err)
 }

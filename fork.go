@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,16 +16,28 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-func (b *box) Fork(ctx context.Context, n int, opts SnapshotOptions) (forks []Sandbox, err error) {
+const maxForks = 1024
+
+// ForkOptions say what a fork copies. The zero value copies the files.
+type ForkOptions struct {
+	// Memory copies the running processes too.
+	Memory bool
+	// EvenIfMarked does so although they may hold one of [Cmd.Secrets].
+	EvenIfMarked bool
+
+	_ [0]func() // so that it can gain fields of any type
+}
+
+func (b *box) Fork(ctx context.Context, n int, opts ForkOptions) (forks []Sandbox, err error) {
 	ctx, done := b.begin(ctx, "fork")
 	defer done(&err)
-	if n < 1 || opts.Dir != "" {
-		return nil, invalid("fork", errors.New("it takes a count of at least 1, and no directory"))
+	if n < 1 || n > maxForks {
+		return nil, invalid("fork", fmt.Errorf("a count of %d is not between 1 and %d", n, maxForks))
 	}
-	if err := cmp.Or(invalid("options", opts.check()), b.takesWork()); err != nil {
+	if err := b.takesWork(); err != nil {
 		return nil, err
 	}
-	from, err := b.scratchSnapshot(ctx, "fork", opts)
+	from, err := b.scratchSnapshot(ctx, "fork", SnapshotOptions{Memory: opts.Memory, EvenIfMarked: opts.EvenIfMarked})
 	if err == nil {
 		forks, err = b.startForks(ctx, n, from)
 		err = errors.Join(err, b.shared.dropScratch(ctx, from.lease))

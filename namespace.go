@@ -55,7 +55,7 @@ func (s *shared) newNamespace(name string) (*namespace, error) {
 	return &namespace{
 		name: name, catalog: c, logs: logs,
 		store:  sync.OnceValues(func() (*snapshot.Store, error) { return snapshot.Open(dir, opts) }),
-		remote: sync.OnceValue(func() snapshot.Remote { return s.cfg.Remote(name) }),
+		remote: sync.OnceValue(func() snapshot.Remote { return s.cfg.RemoteStore(name) }),
 	}, err
 }
 

@@ -106,9 +106,9 @@ func TestABadClaimCostsNoMember(t *testing.T) {
 	pool := newPool(t, m, sandbox.PoolConfig{Min: 1})
 	require.NoError(t, pool.Ready(t.Context()))
 	for want, claims := range map[error][]sandbox.Claim{
-		sandbox.ErrInvalid:    {{Name: "needs-persistence"}, {Namespace: "../x"}, {Env: map[string]string{"A=": ""}}, {Labels: map[string]string{"a": "\n"}}, {Lifetime: -1}},
-		sandbox.ErrDenied:     {{Egress: egress.Policy{Allow: []string{"api.test"}}}},
-		errors.ErrUnsupported: {{Mounts: []sandbox.Mount{{Path: "/m"}}}},
+		sandbox.ErrInvalid:     {{Name: "needs-persistence"}, {Namespace: "../x"}, {Env: map[string]string{"A=": ""}}, {Labels: map[string]string{"a": "\n"}}, {Lifetime: -1}},
+		sandbox.ErrOverCeiling: {{Egress: egress.Policy{Allow: []string{"api.test"}}}},
+		errors.ErrUnsupported:  {{Mounts: []sandbox.Mount{{Path: "/m"}}}},
 	} {
 		for _, bad := range claims {
 			_, err := pool.Claim(t.Context(), bad)

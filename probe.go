@@ -25,8 +25,8 @@ type engine struct {
 	obstacle *Obstacle
 }
 
-// Status is what one provider can do on this host.
-type Status struct {
+// ProviderStatus is what one provider can do on this host.
+type ProviderStatus struct {
 	Provider     string       `json:"provider"`
 	Isolation    Isolation    `json:"isolation"`
 	Capabilities Capabilities `json:"capabilities,omitzero"`
@@ -35,19 +35,19 @@ type Status struct {
 }
 
 // Providers probes every provider, and reports on them in the configured order.
-func (m *Manager) Providers(ctx context.Context) ([]Status, error) {
+func (m *Manager) Providers(ctx context.Context) ([]ProviderStatus, error) {
 	ctx, leave, err := m.enter(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer leave()
-	var list []Status
+	var list []ProviderStatus
 	for _, e := range m.engines {
 		caps, obstacle := m.probe(ctx, e)
 		if ctx.Err() != nil {
 			return nil, context.Cause(ctx)
 		}
-		list = append(list, Status{e.Name(), e.Isolation(), caps, obstacle})
+		list = append(list, ProviderStatus{e.Name(), e.Isolation(), caps, obstacle})
 	}
 	return list, nil
 }

@@ -72,7 +72,7 @@ func (b *box) admitLimits(asked Limits) (Limits, error) {
 	}
 	if ceiling := b.shared.cfg.Ceiling; ceiling != nil {
 		if err := ceiling.narrowLimits(&asked); err != nil {
-			return next, fmt.Errorf("%w: %w", ErrDenied, err)
+			return next, fmt.Errorf("%w: %w", ErrOverCeiling, err)
 		}
 	}
 	return next, nil

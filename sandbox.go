@@ -73,7 +73,7 @@ type Sandbox interface {
 	// Fork starts n ephemeral copies, of the files or with opts.Memory of the processes
 	// too. They have this sandbox's spec, policy and placeholders, and its binds; its
 	// volumes are plain directories of their own.
-	Fork(ctx context.Context, n int, opts SnapshotOptions) ([]Sandbox, error)
+	Fork(ctx context.Context, n int, opts ForkOptions) ([]Sandbox, error)
 	// Rollback starts a sandbox from a filesystem or memory snapshot, which takes this
 	// one's place, name and volumes. If it fails, this one goes on.
 	Rollback(ctx context.Context, id snapshot.ID) (Sandbox, error)

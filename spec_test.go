@@ -111,6 +111,6 @@ func TestCeiling(t *testing.T) {
 		{Limits: sandbox.Limits{Memory: 1 << 30}}, {Limits: sandbox.Limits{Disk: sandbox.Unlimited}}, {Limits: sandbox.Limits{Disk: 1 << 40}},
 	} {
 		_, err := m.Create(t.Context(), spec)
-		assert.ErrorIs(t, err, sandbox.ErrDenied, "%+v", spec)
+		assert.ErrorIs(t, err, sandbox.ErrOverCeiling, "%+v", spec)
 	}
 }

@@ -42,13 +42,13 @@ const (
 	SIGSTOP = provider.SIGSTOP
 )
 
-// The kinds of [Change].
+// The kinds of [FileEvent].
 const (
-	Created     = provider.Created
-	Written     = provider.Written
-	Removed     = provider.Removed
-	Renamed     = provider.Renamed
-	ModeChanged = provider.ModeChanged
+	FileCreated     = provider.FileCreated
+	FileWritten     = provider.FileWritten
+	FileRemoved     = provider.FileRemoved
+	FileRenamed     = provider.FileRenamed
+	FileModeChanged = provider.FileModeChanged
 )
 
 type (
@@ -61,7 +61,9 @@ type (
 	// Progress is one step of work on an image or a snapshot.
 	Progress = provider.Progress
 
-	// A Feature is something that not every engine can do on every host.
+	// A Provider starts sandboxes on one engine. Each engine's package has a New.
+	Provider = provider.Provider
+	// A Feature is something that not every engine can do on every host. Package provider lists them.
 	Feature = provider.Feature
 	// Capabilities is what an engine was found able to do on this host.
 	Capabilities = provider.Capabilities
@@ -81,6 +83,8 @@ type (
 	FileInfo = provider.FileInfo
 	// A Watcher yields the changes in a directory.
 	Watcher = provider.Watcher
-	// A Change is something that happened to a file.
-	Change = provider.Change
+	// A FileEvent is something that happened to a file.
+	FileEvent = provider.FileEvent
+	// FileOp is the kind of a [FileEvent].
+	FileOp = provider.FileOp
 )

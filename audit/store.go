@@ -48,6 +48,8 @@ type Options struct {
 	Quota int64
 	// Retention is how long a log is kept after its last record. The default is 30 days.
 	Retention time.Duration
+
+	_ [0]func() // so that it can gain fields of any type
 }
 
 // A Store is a directory of logs. Several processes may share one. It needs no closing.

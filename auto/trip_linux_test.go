@@ -98,7 +98,7 @@ func TestADirectoryMakesTheTrip(tt *testing.T) {
 		os.Mkdir(source+"/dir", 0o750), os.WriteFile(source+"/dir/large", bytes.Repeat([]byte("0123456789"), 100_000), 0o755),
 		os.WriteFile(source+"/caf\xe9", nil, 0o400), os.Symlink("../nowhere", source+"/dir/link"), os.Link(source+"/dir/large", source+"/twin"),
 		os.Chown(source+"/dir", 1234, 1234), unix.Setxattr(source+"/dir", "user.note", []byte("kept"), 0)))
-	first, err := t.store.Save(t.Context(), source, nil)
+	first, err := t.store.Save(t.Context(), source, snapshot.SaveOptions{})
 	require.NoError(t, err)
 
 	id, seen, added := first, []string(nil), []snapshot.Change(nil)
@@ -157,7 +157,7 @@ func TestAMountIsFetchedBeforeTheBase(tt *testing.T) {
 	key, err := snapshot.NewKey()
 	require.NoError(tt, err)
 	bucket := &watchedBucket{Remote: cloud.Remote(memblob.OpenBucket(nil))}
-	cfg := sandbox.Config{Snapshots: snapshot.Options{Key: key}, Remote: func(string) snapshot.Remote { return bucket }}
+	cfg := sandbox.Config{Snapshots: snapshot.Options{Key: key}, RemoteStore: func(string) snapshot.Remote { return bucket }}
 	here, there := newTraveller(tt, cfg), newTraveller(tt, cfg)
 	var ids []snapshot.ID
 	for _, dir := range []string{"/project", ""} {

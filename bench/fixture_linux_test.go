@@ -123,7 +123,7 @@ func (e engine) store() *snapshot.Store {
 }
 
 func (e engine) save(dir string) snapshot.ID {
-	id, err := e.store().Save(e.b.Context(), dir, nil)
+	id, err := e.store().Save(e.b.Context(), dir, snapshot.SaveOptions{})
 	require.NoError(e.b, err)
 	return id
 }

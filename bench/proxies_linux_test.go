@@ -49,7 +49,7 @@ func startGateway(b *testing.B, policy egress.Policy) (_ *egress.Gateway, addres
 		if err != nil {
 			return
 		}
-		target := egress.Target{Host: request.URL.Hostname()}
+		target := egress.Destination{Host: request.URL.Hostname()}
 		_, _ = fmt.Sscan(request.URL.Port(), &target.Port)                         // the gateway refuses zero
 		_ = gateway.Serve(context.Background(), target, func() (net.Conn, error) { // the client sees a failure
 			_, err := io.WriteString(conn, "HTTP/1.1 200 OK\r\n\r\n")

@@ -3,6 +3,7 @@ package egress
 import (
 	"context"
 	"sync"
+	"time"
 )
 
 const maxApprovals = 1024
@@ -26,7 +27,7 @@ func (a *approvals) ask(ctx context.Context, to endpoint, opts Options) bool {
 		case answer == nil:
 			return false
 		case isNew:
-			answer.granted = opts.Approve(ctx, opts.Sandbox, to.host, to.port)
+			answer.granted = opts.Approve(ctx, Event{Time: time.Now(), Sandbox: opts.Sandbox, Kind: Connection, Host: to.host, Port: to.port})
 			if answer.withdrawn = !answer.granted && ctx.Err() != nil; answer.withdrawn {
 				a.forget(to) // the guest gave up before anyone decided
 			}

@@ -21,9 +21,9 @@ type Options struct {
 
 	// OnEvent is called concurrently, and traffic waits for it.
 	OnEvent func(Event)
-	// Approve decides on a host that no rule names. The connection waits for it.
+	// Approve decides on a [Connection] to a host that no rule names, which waits for it.
 	// Its answer stands until the policy is next set.
-	Approve func(ctx context.Context, sandbox, host string, port int) bool
+	Approve func(ctx context.Context, asked Event) bool
 	// Decide has the last word on each [Connection], [Request] and [ModelCall] that the
 	// policy allows, before any of it leaves. It is called concurrently, and an error
 	// refuses. It may return a function, which gets the event again once that is over.

@@ -204,9 +204,9 @@ func TestLimits(t *testing.T) {
 func TestApproval(t *testing.T) {
 	var asked []string
 	w := newWorld(t, Policy{Deny: []string{"never.test", "DELETE yes.test"}}, func(o *Options) {
-		o.Approve = func(_ context.Context, sandbox, host string, _ int) bool {
-			asked = append(asked, sandbox+" "+host)
-			return host == "yes.test"
+		o.Approve = func(_ context.Context, e Event) bool {
+			asked = append(asked, e.Sandbox+" "+e.Host)
+			return e.Host == "yes.test"
 		}
 	})
 	w.serve(hello)

@@ -13,8 +13,8 @@ import (
 	"github.com/sandbox/sandbox/internal/relay"
 )
 
-// A Target is where a guest wants to connect.
-type Target struct {
+// A Destination is where a guest wants to connect.
+type Destination struct {
 	Host string
 	Port int
 	// AddTLS is for a guest that has no TLS of its own. It speaks plain HTTP,
@@ -44,7 +44,7 @@ type session struct {
 //
 // On the web's ports a denied connection is accepted too, so that the guest can
 // be told why. The error is then a [*Denial] all the same.
-func (g *Gateway) Serve(ctx context.Context, target Target, accept func() (net.Conn, error)) error {
+func (g *Gateway) Serve(ctx context.Context, target Destination, accept func() (net.Conn, error)) error {
 	host, err := normalize(target.Host)
 	if err != nil || target.Port < 1 || target.Port > 65535 {
 		to := endpoint{printable.Line(target.Host[:min(len(target.Host), maxName)]), target.Port}
@@ -163,11 +163,11 @@ func (g *Gateway) DialContext(ctx context.Context, network, address string) (net
 	if err != nil || network != "tcp" {
 		return nil, fmt.Errorf("dial %s %s: only tcp to HOST:PORT is carried", network, address)
 	}
-	return g.Dial(ctx, Target{Host: to.host, Port: to.port})
+	return g.Dial(ctx, Destination{Host: to.host, Port: to.port})
 }
 
 // Dial is [Gateway.Serve] for a guest inside this process. The context bounds the dial only.
-func (g *Gateway) Dial(ctx context.Context, target Target) (net.Conn, error) {
+func (g *Gateway) Dial(ctx context.Context, target Destination) (net.Conn, error) {
 	serving, abandon := context.WithCancel(context.WithoutCancel(ctx))
 	defer context.AfterFunc(ctx, abandon)()
 	client, server := relay.Pipe()

@@ -43,6 +43,8 @@ type Options struct {
 	// CgroupParent is the cgroup that holds sandboxes. It must exist. The default is
 	// the process's own or, on cgroup v2, the nearest ancestor that can have children.
 	CgroupParent string
+
+	_ [0]func() // so that it can gain fields of any type
 }
 
 // New returns the provider, which is named "firecracker".

@@ -9,11 +9,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/agent"
 	"github.com/sandbox/sandbox/internal/disk"
 	"github.com/sandbox/sandbox/internal/kernel"
 	"github.com/sandbox/sandbox/internal/vmboot"
 	"github.com/sandbox/sandbox/provider"
-	"github.com/sandbox/sandbox/provider/agent"
 )
 
 const (

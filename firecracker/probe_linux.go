@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/agent"
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/disk"
 	"github.com/sandbox/sandbox/internal/hostfs"
@@ -24,7 +25,6 @@ import (
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/internal/verdict"
 	"github.com/sandbox/sandbox/provider"
-	"github.com/sandbox/sandbox/provider/agent"
 )
 
 const (

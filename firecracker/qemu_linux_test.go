@@ -13,11 +13,11 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/agent"
 	"github.com/sandbox/sandbox/internal/imagetest"
 	"github.com/sandbox/sandbox/internal/kernel"
 	"github.com/sandbox/sandbox/internal/testenv"
 	"github.com/sandbox/sandbox/provider"
-	"github.com/sandbox/sandbox/provider/agent"
 )
 
 // bootUnderQEMU boots the kernel, initramfs, disks and agent that Firecracker

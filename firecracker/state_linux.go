@@ -15,6 +15,7 @@ import (
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
 
+	"github.com/sandbox/sandbox/internal/agent"
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/handover"
 	"github.com/sandbox/sandbox/internal/hostfs"
@@ -22,7 +23,6 @@ import (
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/internal/wire"
 	"github.com/sandbox/sandbox/provider"
-	"github.com/sandbox/sandbox/provider/agent"
 )
 
 // Where a monitor finds what is given to it while it runs.

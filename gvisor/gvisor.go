@@ -22,7 +22,11 @@ type Options struct {
 	// "/system.slice/app.service/sandboxes". It must exist. The default is the
 	// process's own or, on cgroup v2, the nearest ancestor that can have children.
 	CgroupParent string
+
+	_ [0]func() // so that it can gain fields of any type
 }
 
 // New returns the provider, which is named "gvisor".
-func New(opts Options) provider.Provider { return newProvider(container.Options(opts)) }
+func New(opts Options) provider.Provider {
+	return newProvider(container.Options{Binary: opts.Binary, Agent: opts.Agent, CgroupParent: opts.CgroupParent})
+}

@@ -54,7 +54,7 @@ func pauseAndFork(t *testing.T, cfg sandbox.Config) {
 	waiting := py.begin(t.Context(), t, "print('started')\nwhile not os.path.exists('go'): time.sleep(0.01)\nprint('for nobody'); kept += 1")
 	sleeping := seeded.begin(t.Context(), t, "print('started'); time.sleep(10000)")
 	stuck := js.begin(t.Context(), t, "console.log('started'); await new Promise(() => {})")
-	forks, err := sb.Fork(t.Context(), 1, sandbox.SnapshotOptions{Memory: true})
+	forks, err := sb.Fork(t.Context(), 1, sandbox.ForkOptions{Memory: true})
 	require.NoError(t, err)
 	require.Empty(t, waiting, "a fork leaves the original's cell running")
 	require.NoError(t, sb.Pause(t.Context()))

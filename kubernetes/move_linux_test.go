@@ -30,7 +30,7 @@ func TestAProjectMovesBetweenGVisorAndTheCluster(t *testing.T) {
 	machine := func(engine provider.Provider) *sandbox.Manager {
 		return openWith(t, sandbox.Config{
 			Providers: []provider.Provider{engine}, DefaultImage: image,
-			ShareNames: true, Remote: func(string) snapshot.Remote { return cloud.Remote(bucket) }, Snapshots: snapshot.Options{Key: key},
+			ShareNames: true, RemoteStore: func(string) snapshot.Remote { return cloud.Remote(bucket) }, Snapshots: snapshot.Options{Key: key},
 		})
 	}
 	local := machine(gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc")}))

@@ -64,26 +64,26 @@ type FileInfo struct {
 type Watcher interface {
 	// Next waits for a change. It returns [ErrLimit] if changes were lost
 	// because they came faster than they were read.
-	Next(ctx context.Context) (Change, error)
+	Next(ctx context.Context) (FileEvent, error)
 	Close() error
 }
 
-// A Change is something that happened to a file.
-type Change struct {
+// A FileEvent is something that happened to a file.
+type FileEvent struct {
 	// Path is relative to the watched directory.
 	Path string
-	Op   ChangeOp
+	Op   FileOp
 }
 
-// ChangeOp is the kind of a [Change].
-type ChangeOp string
+// FileOp is the kind of a [FileEvent].
+type FileOp string
 
-// The kinds of change. A rename is Renamed at the old path and Created at the
-// new one; so an atomic write is Created, even over an existing file.
+// The kinds of event. A rename is FileRenamed at the old path and FileCreated at the
+// new one; so an atomic write is FileCreated, even over an existing file.
 const (
-	Created     ChangeOp = "created"
-	Written     ChangeOp = "written"
-	Removed     ChangeOp = "removed"
-	Renamed     ChangeOp = "renamed"
-	ModeChanged ChangeOp = "mode-changed"
+	FileCreated     FileOp = "created"
+	FileWritten     FileOp = "written"
+	FileRemoved     FileOp = "removed"
+	FileRenamed     FileOp = "renamed"
+	FileModeChanged FileOp = "mode-changed"
 )

@@ -20,12 +20,17 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
+// SaveOptions adjust a [Store.Save].
+type SaveOptions struct {
+	Labels map[string]string
+}
+
 // Save takes a directory snapshot of a host directory. It follows no link below it.
-func (s *Store) Save(ctx context.Context, dir string, labels map[string]string) (ID, error) {
+func (s *Store) Save(ctx context.Context, dir string, opts SaveOptions) (ID, error) {
 	return s.adding(ctx, func(t *catalog.Tx) (_ catalog.Snapshot, err error) {
 		b, meter := t.NewBuilder(), t.Meter("save", dir, catalog.Unknown)
 		defer meter.End()
-		m := catalog.Manifest{Kind: Directory, Labels: labels}
+		m := catalog.Manifest{Kind: Directory, Labels: opts.Labels}
 		if err = new(tree.Walker).WalkDir(ctx, dir, meter.Over(b)); err == nil {
 			m.Root, err = t.Finish(b, objects.Ref{})
 		}

@@ -39,7 +39,7 @@ func openStore(t *testing.T, dir string, opts snapshot.Options) store {
 
 func (s store) save(dir string) snapshot.ID {
 	s.Helper()
-	id, err := s.Save(s.Context(), dir, nil)
+	id, err := s.Save(s.Context(), dir, snapshot.SaveOptions{})
 	require.NoError(s, err)
 	return id
 }

@@ -164,7 +164,7 @@ func TestCollectionIsSafeBesideSaves(t *testing.T) {
 		s := openStore(t, dir, snapshot.Options{})
 		all.Go(func() {
 			for range 15 {
-				id, err := s.Save(t.Context(), source, nil)
+				id, err := s.Save(t.Context(), source, snapshot.SaveOptions{})
 				_, collectErr := s.Collect(t.Context())
 				out, extractErr := s.extract(id)
 				if assert.NoError(t, errors.Join(err, collectErr, extractErr, s.Remove(t.Context(), id))) {
@@ -189,13 +189,13 @@ func TestAFailedSaveLeavesNothing(t *testing.T) {
 	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
 
-	_, err := s.Save(t.Context(), treeOf(t, map[string][]byte{"large": noise(2, 4<<20)}), nil)
+	_, err := s.Save(t.Context(), treeOf(t, map[string][]byte{"large": noise(2, 4<<20)}), snapshot.SaveOptions{})
 	assert.ErrorIs(t, err, unix.ENOSPC)
-	_, err = s.Save(t.Context(), treeOf(t, map[string][]byte{"zeros": make([]byte, 8<<20)}), nil)
+	_, err = s.Save(t.Context(), treeOf(t, map[string][]byte{"zeros": make([]byte, 8<<20)}), snapshot.SaveOptions{})
 	assert.ErrorIs(t, err, snapshot.ErrLimit)
-	_, err = s.Save(t.Context(), treeOf(t, map[string][]byte{strings.Repeat("d/", 300) + "deep": nil}), nil)
+	_, err = s.Save(t.Context(), treeOf(t, map[string][]byte{strings.Repeat("d/", 300) + "deep": nil}), snapshot.SaveOptions{})
 	assert.ErrorIs(t, err, snapshot.ErrLimit)
-	_, err = s.Save(cancelled, small, nil)
+	_, err = s.Save(cancelled, small, snapshot.SaveOptions{})
 	assert.ErrorIs(t, err, context.Canceled)
 
 	list, err := s.List(t.Context())

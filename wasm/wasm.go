@@ -17,7 +17,9 @@ import (
 )
 
 // Options configure the provider. There are none yet.
-type Options struct{}
+type Options struct {
+	_ [0]func() // so that it can gain fields of any type
+}
 
 // New returns the provider, which is named "wasm".
 func New(Options) provider.Provider { return &engine{compilers: map[string]*compiler{}} }

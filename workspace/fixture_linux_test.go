@@ -128,7 +128,7 @@ func (f *fixture) capture(opts workspace.Options) {
 }
 
 func (f *fixture) after() snapshot.ID {
-	id, err := f.store.Save(f.Context(), f.guest, nil)
+	id, err := f.store.Save(f.Context(), f.guest, snapshot.SaveOptions{})
 	require.NoError(f, err)
 	return id
 }

@@ -39,7 +39,7 @@ func doctorCommand() *cobra.Command {
 	return cmd
 }
 
-func printStatus(w io.Writer, status sandbox.Status) {
+func printStatus(w io.Writer, status sandbox.ProviderStatus) {
 	if status.Obstacle != nil {
 		fmt.Fprintf(w, "%s (%s): unavailable\n", status.Provider, status.Isolation)
 		printObstacle(w, "because", *status.Obstacle)

@@ -62,7 +62,7 @@ func managerConfig(ctx context.Context, listeners ...func(egress.Event)) (sandbo
 		if err != nil {
 			return cfg, fmt.Errorf("SANDBOX_REMOTE: %w", err)
 		}
-		cfg.Remote = func(string) snapshot.Remote { return remote }
+		cfg.RemoteStore = func(string) snapshot.Remote { return remote }
 	}
 	cfg.ShareNames = os.Getenv("SANDBOX_SHARE_NAMES") != ""
 	return cfg, nil

@@ -72,7 +72,7 @@ func TestAFailureNamesItsCauseAndRemedy(t *testing.T) {
 }
 
 func TestDoctor(t *testing.T) {
-	var statuses []sandbox.Status
+	var statuses []sandbox.ProviderStatus
 	require.NoError(t, json.Unmarshal([]byte(newUser(t).run("doctor", "--json").stdout), &statuses))
 	declared := map[string][]sandbox.Feature{}
 	for _, status := range statuses {

@@ -19,7 +19,7 @@ func transferCommands() []*cobra.Command {
 	save := &cobra.Command{
 		Use: "save DIR", Short: "Take a snapshot of a host directory, and print its id", Args: cobra.ExactArgs(1),
 		RunE: storing(func(ctx context.Context, store *snapshot.Store, args []string) error {
-			return printID(store.Save(ctx, args[0], saved))
+			return printID(store.Save(ctx, args[0], snapshot.SaveOptions{Labels: saved}))
 		}),
 	}
 	save.Flags().Var(text{saved}, "label", "label it with `K=V`")

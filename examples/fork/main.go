@@ -51,7 +51,7 @@ func run(ctx context.Context, cfg sandbox.Config, image string, out io.Writer) e
 	}
 
 	// With Memory set here, a warm interpreter or database would be in each fork too.
-	forks, err := parent.Fork(ctx, len(fixes), sandbox.SnapshotOptions{})
+	forks, err := parent.Fork(ctx, len(fixes), sandbox.ForkOptions{})
 	if err != nil {
 		return err
 	}

@@ -11,12 +11,12 @@ import (
 	"sync/atomic"
 	"syscall"
 
+	"github.com/sandbox/sandbox/internal/agent"
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/needs"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
-	"github.com/sandbox/sandbox/provider/agent"
 )
 
 // A Guest is a running container. It has all the optional methods of a [provider.Instance].

@@ -13,6 +13,7 @@ import (
 	"os/exec"
 	"syscall"
 
+	"github.com/sandbox/sandbox/internal/agent"
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/image"
@@ -20,7 +21,6 @@ import (
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/internal/verdict"
 	"github.com/sandbox/sandbox/provider"
-	"github.com/sandbox/sandbox/provider/agent"
 )
 
 var features = []provider.Feature{

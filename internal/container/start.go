@@ -14,6 +14,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/sandbox/sandbox/internal/agent"
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/disk"
 	"github.com/sandbox/sandbox/internal/image"
@@ -21,7 +22,6 @@ import (
 	"github.com/sandbox/sandbox/internal/shed"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
-	"github.com/sandbox/sandbox/provider/agent"
 )
 
 // bootTimeout ends a boot that an image has stalled, as with a FIFO for /etc/passwd.

@@ -22,25 +22,25 @@ type Changes struct {
 
 	mu      sync.Mutex
 	changed wake.Cond
-	pending []provider.Change
+	pending []provider.FileEvent
 	// isPlacing is set between the two halves of a draft's rename.
 	isPlacing bool
 	err       error
 }
 
 // Add queues a change, unless it repeats the last one or concerns a draft.
-func (c *Changes) Add(change provider.Change) {
+func (c *Changes) Add(change provider.FileEvent) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	isPlaced := c.isPlacing && change.Op == provider.Created && !IsDraft(change.Path)
-	c.isPlacing = IsDraft(change.Path) && change.Op == provider.Renamed
+	isPlaced := c.isPlacing && change.Op == provider.FileCreated && !IsDraft(change.Path)
+	c.isPlacing = IsDraft(change.Path) && change.Op == provider.FileRenamed
 	switch n := len(c.pending); {
 	case c.err != nil, IsDraft(change.Path), n > 0 && c.pending[n-1] == change:
 		return
 	case n >= maxPendingChanges:
 		c.err = ErrChangesLost
 	case isPlaced: // to a watcher, a whole file that is put in place has been written
-		c.pending = append(c.pending, change, provider.Change{Path: change.Path, Op: provider.Written})
+		c.pending = append(c.pending, change, provider.FileEvent{Path: change.Path, Op: provider.FileWritten})
 	default:
 		c.pending = append(c.pending, change)
 	}
@@ -58,15 +58,15 @@ func (c *Changes) Fail(err error) {
 }
 
 // Next implements [provider.Watcher].
-func (c *Changes) Next(ctx context.Context) (provider.Change, error) {
+func (c *Changes) Next(ctx context.Context) (provider.FileEvent, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for len(c.pending) == 0 {
 		if c.err != nil {
-			return provider.Change{}, c.err
+			return provider.FileEvent{}, c.err
 		}
 		if err := c.changed.Wait(ctx, &c.mu); err != nil {
-			return provider.Change{}, err
+			return provider.FileEvent{}, err
 		}
 	}
 	change := c.pending[0]

@@ -19,13 +19,13 @@ import (
 
 var changeOps = []struct {
 	event  fsnotify.Op
-	change provider.ChangeOp
+	change provider.FileOp
 }{
-	{fsnotify.Create, provider.Created},
-	{fsnotify.Write, provider.Written},
-	{fsnotify.Chmod, provider.ModeChanged},
-	{fsnotify.Rename, provider.Renamed},
-	{fsnotify.Remove, provider.Removed},
+	{fsnotify.Create, provider.FileCreated},
+	{fsnotify.Write, provider.FileWritten},
+	{fsnotify.Chmod, provider.FileModeChanged},
+	{fsnotify.Rename, provider.FileRenamed},
+	{fsnotify.Remove, provider.FileRemoved},
 }
 
 type watch struct {
@@ -74,7 +74,7 @@ func (w *watch) cover(dir string, isNew bool) error {
 	for _, entry := range entries {
 		name := filepath.Join(dir, entry.Name())
 		if isNew {
-			w.report(name, provider.Created)
+			w.report(name, provider.FileCreated)
 		}
 		if !entry.IsDir() {
 			continue
@@ -118,8 +118,8 @@ func (w *watch) handle(event fsnotify.Event) {
 	}
 }
 
-func (w *watch) report(name string, op provider.ChangeOp) {
+func (w *watch) report(name string, op provider.FileOp) {
 	if relative, err := filepath.Rel(w.root, name); err == nil {
-		w.Add(provider.Change{Path: relative, Op: op})
+		w.Add(provider.FileEvent{Path: relative, Op: op})
 	}
 }

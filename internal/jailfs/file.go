@@ -258,7 +258,7 @@ func (f *File) extend(end int64, write func() error) error {
 		f.fsys.refund(f.mount, before.Size()+paid-after.Size())
 	}
 	if err == nil && !f.nameless {
-		f.fsys.announce(f.guest, provider.Written)
+		f.fsys.announce(f.guest, provider.FileWritten)
 	}
 	return fileops.Cause(err)
 }

@@ -111,7 +111,7 @@ func (fsys *FS) create(p place, create func(place) error) error {
 		fsys.refund(p.mount, entryCost)
 		return fileops.Cause(err)
 	}
-	fsys.announce(p.guest, provider.Created)
+	fsys.announce(p.guest, provider.FileCreated)
 	return nil
 }
 
@@ -159,7 +159,7 @@ func (fsys *FS) Remove(name string) error {
 			}
 			fsys.unlinked(p)
 		}
-		fsys.announce(p.guest, provider.Removed)
+		fsys.announce(p.guest, provider.FileRemoved)
 		return nil
 	})
 }
@@ -213,7 +213,7 @@ func (fsys *FS) Chmod(name string, mode fs.FileMode) error {
 		if err := cmp.Or(fsys.copyUp(p.mount, p.rel), p.Chmod(p.rel, mode)); err != nil {
 			return err
 		}
-		fsys.announce(p.guest, provider.ModeChanged)
+		fsys.announce(p.guest, provider.FileModeChanged)
 		return nil
 	})
 }

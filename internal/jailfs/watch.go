@@ -38,10 +38,10 @@ func (fsys *FS) Watch(dir string, recursive bool) (provider.Watcher, error) {
 	return w, nil
 }
 
-func (fsys *FS) announce(name string, op provider.ChangeOp) {
+func (fsys *FS) announce(name string, op provider.FileOp) {
 	for w := range fsys.watches {
 		if path.Dir(name) == w.dir || w.recursive && tree.Within(w.dir, path.Dir(name)) {
-			w.Add(provider.Change{Path: strings.TrimPrefix(name[len(w.dir):], "/"), Op: op})
+			w.Add(provider.FileEvent{Path: strings.TrimPrefix(name[len(w.dir):], "/"), Op: op})
 		}
 	}
 }
@@ -52,6 +52,6 @@ func (fsys *FS) moved(from, to string) {
 			file.guest = to + file.guest[len(from):]
 		}
 	}
-	fsys.announce(from, provider.Renamed)
-	fsys.announce(to, provider.Created)
+	fsys.announce(from, provider.FileRenamed)
+	fsys.announce(to, provider.FileCreated)
 }

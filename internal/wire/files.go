@@ -144,12 +144,12 @@ func (f files) Watch(ctx context.Context, dir string, recursive bool) (provider.
 
 type watcher struct{ call *call }
 
-func (w watcher) Next(ctx context.Context) (change provider.Change, err error) {
+func (w watcher) Next(ctx context.Context) (change provider.FileEvent, err error) {
 	if err := w.call.recvValue(ctx, &change); err != nil {
-		return provider.Change{}, err
+		return provider.FileEvent{}, err
 	}
 	if change.Path != "." && !isLocal(change.Path) {
-		return provider.Change{}, w.call.explain(violation("a change at %.200q", change.Path))
+		return provider.FileEvent{}, w.call.explain(violation("a change at %.200q", change.Path))
 	}
 	return change, nil
 }
@@ -244,7 +244,7 @@ func sendChanges(ctx context.Context, c *call, f provider.Files, req request) er
 	}
 	defer w.Close()
 	for err = c.sendValue(ctx, none{}); err == nil; {
-		var change provider.Change
+		var change provider.FileEvent
 		if change, err = w.Next(ctx); err == nil {
 			err = c.sendValue(ctx, change)
 		}

@@ -238,7 +238,7 @@ func startedPrograms(e *env) {
 		}
 	}
 	if check(e.plain()); e.caps.Persistence == sandbox.Memory {
-		forks, err := e.plain().Fork(e.ctx, 1, sandbox.SnapshotOptions{Memory: true})
+		forks, err := e.plain().Fork(e.ctx, 1, sandbox.ForkOptions{Memory: true})
 		require.NoError(e, err)
 		check(e.wrap(forks[0]))
 	}
@@ -267,7 +267,7 @@ func logLineage(e *env) {
 	b = e.resume(e.manager, "logged", sandbox.Spec{})
 	require.Equal(e, id, b.Info().Log)
 	b.output(guest("echo", "after"))
-	forks, err := b.Fork(e.ctx, 1, sandbox.SnapshotOptions{})
+	forks, err := b.Fork(e.ctx, 1, sandbox.ForkOptions{})
 	require.NoError(e, err)
 	fork := e.wrap(forks[0])
 	next, err := b.Rollback(e.ctx, b.snapshot(sandbox.SnapshotOptions{}))

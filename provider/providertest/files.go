@@ -159,9 +159,9 @@ func watch(e *env) {
 	require.NoError(e, b.files.Mkdir(e.ctx, "/w/old", 0))
 	w, err := b.files.Watch(e.ctx, "/w", true)
 	require.NoError(e, err)
-	expect := func(path string, op provider.ChangeOp) {
+	expect := func(path string, op provider.FileOp) {
 		e.Helper()
-		for want := (sandbox.Change{Path: path, Op: op}); ; {
+		for want := (sandbox.FileEvent{Path: path, Op: op}); ; {
 			change, err := w.Next(e.ctx)
 			require.NoError(e, err, "while waiting for %v", want)
 			if change == want {
@@ -170,21 +170,21 @@ func watch(e *env) {
 		}
 	}
 	b.output(guest("write", "/w/old/a", "1"))
-	expect("old/a", sandbox.Created)
-	expect("old/a", sandbox.Written)
+	expect("old/a", sandbox.FileCreated)
+	expect("old/a", sandbox.FileWritten)
 	b.output(guest("mkdir", "/w/new"))
-	expect("new", sandbox.Created)
+	expect("new", sandbox.FileCreated)
 	b.write("/w/new/b", "2")
-	expect("new/b", sandbox.Created)
+	expect("new/b", sandbox.FileCreated)
 	b.write("/w/old/a", "3")
-	expect("old/a", sandbox.Written)
+	expect("old/a", sandbox.FileWritten)
 	require.NoError(e, b.files.Chmod(e.ctx, "/w/new/b", 0o600))
-	expect("new/b", sandbox.ModeChanged)
+	expect("new/b", sandbox.FileModeChanged)
 	b.output(guest("rename", "/w/new/b", "/w/c"))
-	expect("new/b", sandbox.Renamed)
-	expect("c", sandbox.Created)
+	expect("new/b", sandbox.FileRenamed)
+	expect("c", sandbox.FileCreated)
 	b.output(guest("remove", "/w/c"))
-	expect("c", sandbox.Removed)
+	expect("c", sandbox.FileRemoved)
 	require.NoError(e, w.Close())
 
 	_, err = b.files.Watch(e.ctx, "/missing", false)

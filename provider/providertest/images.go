@@ -45,7 +45,7 @@ func imageConfig(e *env) {
 	all := []box{e.create(spec)}
 	all = append(all, e.claim(e.pool(e.manager, sandbox.PoolConfig{Spec: spec, Max: 1}), sandbox.Claim{}))
 	if e.caps.Persistence == provider.Memory {
-		all = append(all, all[0].fork(1, withMemory)...)
+		all = append(all, all[0].fork(1, sandbox.ForkOptions{Memory: true})...)
 	}
 	for _, b := range all {
 		assert.Equal(e, "1234 4321 /no/layer /home/app 1 sandbox", b.output(shell("touch mine && echo $(id -G) $PWD $HOME $FOO $BAR")))

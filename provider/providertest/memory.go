@@ -86,7 +86,7 @@ func clones(e *env) {
 	b.askTally()
 	before := b.askTally()
 
-	forks := b.fork(e.scaled(2, 8), withMemory)
+	forks := b.fork(e.scaled(2, 8), sandbox.ForkOptions{Memory: true})
 	kernel, own := map[string]bool{}, map[uint64]bool{}
 	for _, fork := range forks {
 		_, out := fork.attach(tally.ID(), 0)
@@ -193,7 +193,7 @@ func heldOpen(e *env) {
 			Args: []string{"sh", "-c", "echo start; read word; echo got $word"}, OpenStdin: true, Terminal: &sandbox.WindowSize{},
 		})
 	}
-	for _, one := range append(b.fork(1, withMemory), b) {
+	for _, one := range append(b.fork(1, sandbox.ForkOptions{Memory: true}), b) {
 		p, out := one.attach(holder.ID(), 0)
 		require.NoError(e, p.CloseInput(e.ctx))
 		assert.Zero(e, one.wait(p).ExitCode)

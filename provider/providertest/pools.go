@@ -20,6 +20,7 @@ import (
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/testenv"
 	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/snapshot"
 )
 
 var poolCases = []testCase{
@@ -146,7 +147,7 @@ func claimedProject(e *env) {
 	require.NoError(e, err)
 	dir := e.TempDir()
 	require.NoError(e, os.WriteFile(filepath.Join(dir, "main"), []byte("hers"), 0o644))
-	project, err := store.Save(e.ctx, dir, nil)
+	project, err := store.Save(e.ctx, dir, snapshot.SaveOptions{})
 	require.NoError(e, err)
 
 	claim := sandbox.Claim{Name: "job", Mounts: []sandbox.Mount{{Path: "/project/out", Volume: "out"}, {Path: "/project", Snapshot: project}}}

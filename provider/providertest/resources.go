@@ -119,7 +119,7 @@ func growth(e *env) {
 func resizedSnapshot(e *env) {
 	b := e.create(sandbox.Spec{Limits: sandbox.Limits{Memory: 256 * mebibyte}})
 	b.resize(sandbox.Limits{Memory: 64 * mebibyte})
-	fork := b.fork(1, withMemory)[0]
+	fork := b.fork(1, sandbox.ForkOptions{Memory: true})[0]
 	assert.EqualValues(e, 64*mebibyte, fork.Info().Limits.Memory)
 	assert.True(e, fork.run(guest("alloc", "160")).OutOfMemory)
 	fork.resize(sandbox.Limits{Memory: 256 * mebibyte})

@@ -314,7 +314,7 @@ func secretInSnapshot(e *env) {
 	b.snapshot(sandbox.SnapshotOptions{})
 }
 
-func (b box) fork(n int, opts sandbox.SnapshotOptions) (forks []box) {
+func (b box) fork(n int, opts sandbox.ForkOptions) (forks []box) {
 	b.Helper()
 	started, err := b.Fork(b.ctx, n, opts)
 	require.NoError(b, err)
@@ -345,7 +345,7 @@ func forksAreApart(e *env) {
 		b.write(path, "shared")
 	}
 	before := e.snapshotCount()
-	forks := b.fork(2, sandbox.SnapshotOptions{})
+	forks := b.fork(2, sandbox.ForkOptions{})
 	e.assertApart(append(forks, b), "/file", "/m/file", "/v/file")
 	assert.Contains(e, forks[1].output(guest("env")), "ROLE=worker")
 	assert.Equal(e, before, e.snapshotCount())

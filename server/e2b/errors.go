@@ -49,7 +49,7 @@ var causes = []struct {
 	code   connect.Code
 	errs   []error
 }{
-	{http.StatusForbidden, connect.CodePermissionDenied, []error{sandbox.ErrRefused, sandbox.ErrDenied, fs.ErrPermission}},
+	{http.StatusForbidden, connect.CodePermissionDenied, []error{sandbox.ErrRefused, sandbox.ErrOverCeiling, fs.ErrPermission}},
 	{http.StatusBadGateway, connect.CodeUnavailable, []error{sandbox.ErrDead, sandbox.ErrClosed}},
 	{http.StatusNotFound, connect.CodeNotFound, []error{sandbox.ErrNotFound, sandbox.ErrNoProcess, fs.ErrNotExist}},
 	{http.StatusConflict, connect.CodeAlreadyExists, []error{sandbox.ErrExists, fs.ErrExist}},

@@ -35,7 +35,7 @@ func (s *Server) fork(r *http.Request, e *entry) (reply, error) {
 		if had := e.record.Load(); had.MayGainPrivileges && !s.templates[had.Template].spec.AllowNewPrivileges {
 			return refusal(http.StatusConflict, "sandbox %s can gain privileges, which its template no longer allows", had.ID)
 		}
-		forks, err = g.Fork(r.Context(), asked.Count, sandbox.SnapshotOptions{Memory: true})
+		forks, err = g.Fork(r.Context(), asked.Count, sandbox.ForkOptions{Memory: true})
 		return err
 	})
 	if err != nil {

@@ -69,6 +69,8 @@ type Limits struct {
 	// Requests bounds those in a second, and also those in progress. The default is 1,000.
 	// A guest's ports have as many again.
 	Requests int
+
+	_ [0]func() // so that it can gain fields of any type
 }
 
 const minKey = 16

@@ -37,9 +37,9 @@ type fileEvent struct {
 	Entry *fileEntry `json:"entry,omitzero"`
 }
 
-var eventTypes = map[provider.ChangeOp]string{
-	provider.Created: "EVENT_TYPE_CREATE", provider.Written: "EVENT_TYPE_WRITE", provider.Removed: "EVENT_TYPE_REMOVE",
-	provider.Renamed: "EVENT_TYPE_RENAME", provider.ModeChanged: "EVENT_TYPE_CHMOD",
+var eventTypes = map[provider.FileOp]string{
+	provider.FileCreated: "EVENT_TYPE_CREATE", provider.FileWritten: "EVENT_TYPE_WRITE", provider.FileRemoved: "EVENT_TYPE_REMOVE",
+	provider.FileRenamed: "EVENT_TYPE_RENAME", provider.FileModeChanged: "EVENT_TYPE_CHMOD",
 }
 
 // watch returns a function that passes events on until it fails. It must be called.

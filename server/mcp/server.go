@@ -45,6 +45,8 @@ type Options struct {
 	MaxTimeout time.Duration
 	// Denials, if set, lets a reply name the hosts that were refused during its call.
 	Denials *Denials
+
+	_ [0]func() // so that it can gain fields of any type
 }
 
 // A Server serves one sandbox, which all of its clients share. It does not close it.

@@ -101,7 +101,7 @@ func TestS3(t *testing.T) {
 	_, _ = rand.NewChaCha8([32]byte{}).Read(large)
 	require.NoError(t, os.WriteFile(filepath.Join(source, "telling-name"), large, 0o644))
 	here, there := open(key), open(key)
-	first, err := here.Save(ctx, source, map[string]string{"telling-label": ""})
+	first, err := here.Save(ctx, source, snapshot.SaveOptions{Labels: map[string]string{"telling-label": ""}})
 	require.NoError(t, err)
 
 	sentFirst, err := here.Push(ctx, first, &flaky{Remote: remote, allowed: 2})
@@ -113,7 +113,7 @@ func TestS3(t *testing.T) {
 	assert.InDelta(t, len(large), sentFirst+sentNext, 10_000, "nothing was sent twice")
 
 	require.NoError(t, os.WriteFile(filepath.Join(source, "small"), []byte("new"), 0o644))
-	second, err := here.Save(ctx, source, nil)
+	second, err := here.Save(ctx, source, snapshot.SaveOptions{})
 	require.NoError(t, err)
 	sent, err := here.Push(ctx, second, remote)
 	require.NoError(t, err)

@@ -77,7 +77,7 @@ func (f *fleet) startIn(stateDir string) (m *machine) {
 	var err error
 	m.Manager, err = sandbox.Open(f.t.Context(), sandbox.Config{
 		Providers: []provider.Provider{wasm.New(wasm.Options{})}, StateDir: stateDir, DefaultImage: f.image,
-		ShareNames: !f.isAlone, LeaseTime: f.leaseTime, Remote: func(string) snapshot.Remote { return m.line }, Snapshots: snapshot.Options{Key: f.key},
+		ShareNames: !f.isAlone, LeaseTime: f.leaseTime, RemoteStore: func(string) snapshot.Remote { return m.line }, Snapshots: snapshot.Options{Key: f.key},
 	})
 	require.NoError(f.t, err)
 	f.t.Cleanup(func() { m.Close() })

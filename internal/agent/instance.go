@@ -1,9 +1,5 @@
-// Package agent connects a provider to the program that runs as the first
-// process of every Linux guest. An engine starts the binary that [Locate]
-// finds, and gives [Connect] a byte stream to its standard input and output;
-// processes, files and ports then work as they do on every other engine.
-//
-// The agent is not trusted. One that breaks the protocol loses its sandbox.
+// Package agent is the host's side of the program that runs as the first process of
+// every Linux guest. Package provider/agent is the part of it that other modules get.
 package agent
 
 import (
