@@ -37,8 +37,10 @@ spec:
       expression: variables.containers.all(c, !has(c.lifecycle) && !has(c.livenessProbe) && !has(c.readinessProbe) && !has(c.startupProbe))
     - message: a sandbox waits its turn with the scheduler
       expression: "!has(object.spec.nodeName) && !object.spec.?priorityClassName.orValue('').startsWith('system-')"
-    - message: a sandbox has no annotation, since runtimes and network plugins obey those
-      expression: object.metadata.?annotations.orValue({}).all(name, name == 'kubernetes.io/limit-ranger')
+    - message: a sandbox has no annotation but an autoscaler's, since runtimes and network plugins obey those
+      expression: >-
+        object.metadata.?annotations.orValue({}).all(name,
+          name in ['kubernetes.io/limit-ranger', 'karpenter.sh/do-not-disrupt', 'cluster-autoscaler.kubernetes.io/safe-to-evict'])
     - message: a sandbox keeps its runtime's confinement
       expression: >-
         object.spec.securityContext.seccompProfile.type == 'RuntimeDefault' && !has(object.spec.securityContext.sysctls) &&

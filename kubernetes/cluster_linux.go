@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math/rand/v2"
 	"net/http"
 	"time"
 
@@ -22,10 +23,16 @@ import (
 	"k8s.io/client-go/tools/remotecommand"
 	"k8s.io/streaming/pkg/httpstream"
 
+	"github.com/sandbox/sandbox/internal/wake"
 	"github.com/sandbox/sandbox/provider"
 )
 
-const requestTimeout = 30 * time.Second
+const (
+	requestTimeout = 30 * time.Second
+	// maxCreates bounds the attempts at a Pod that lose a race for the namespace's quota.
+	maxCreates = 8
+	firstRetry = 20 * time.Millisecond
+)
 
 // A cluster is one namespace of one. It knows three groups of the API, where
 // client-go's typed client would link them all.
@@ -96,14 +103,29 @@ func explainAPI(what string, err error) error {
 	return nil
 }
 
-// isRefusal reports whether a request is known to have done nothing.
+// isRefusal reports whether the last attempt at a request is known to have done nothing.
 func isRefusal(err error) bool {
 	_, is := errors.AsType[refusedError](err)
 	return is
 }
 
-// create is not cancelled, since a Pod could then appear after it had been deleted.
 func (c *cluster) create(ctx context.Context, wanted *corev1.Pod, isTrial bool) (*corev1.Pod, error) {
+	for attempt := 1; ; attempt++ {
+		created, err := c.post(ctx, wanted, isTrial)
+		if apierrors.IsAlreadyExists(err) && !isTrial { // the name is random, so client-go has repeated a request that took effect
+			return c.get(ctx, wanted.Name)
+		}
+		if !apierrors.IsConflict(err) || attempt == maxCreates {
+			return created, err
+		}
+		if !wake.After(ctx, rand.N(firstRetry<<(attempt-1))) {
+			return nil, refusedError{ctx.Err()}
+		}
+	}
+}
+
+// post is not cancelled, since a Pod could then appear after it had been deleted.
+func (c *cluster) post(ctx context.Context, wanted *corev1.Pod, isTrial bool) (*corev1.Pod, error) {
 	request, created := c.pods(http.MethodPost).Body(wanted), new(corev1.Pod)
 	if isTrial {
 		request.Param("dryRun", metav1.DryRunAll)

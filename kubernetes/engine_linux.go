@@ -6,8 +6,11 @@ import (
 	"sync"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/sandbox/sandbox/internal/agent"
 	"github.com/sandbox/sandbox/internal/image"
+	"github.com/sandbox/sandbox/internal/wire"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -44,20 +47,7 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 		return nil, err
 	}
 	wanted := e.opts.newPod(cfg, pinned)
-	n := note{Namespace: c.namespace, Pod: wanted.Name, KeepMark: cfg.KeepMark}
-	if err := n.write(cfg.Dirs); err != nil {
-		return nil, err
-	}
-	created, err := c.create(ctx, wanted, false)
-	if isRefusal(err) {
-		return nil, errors.Join(err, n.remove(cfg.Dirs))
-	}
-	if err == nil {
-		err = checkUnaltered(wanted, created)
-	}
-	if err == nil {
-		err = c.awaitRunning(ctx, created, e.opts.ScheduleTimeout)
-	}
+	n, err := e.startPod(ctx, c, wanted, cfg)
 	if err != nil {
 		return nil, err
 	}
@@ -78,6 +68,30 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 		return nil, err
 	}
 	return instance{inst}, nil
+}
+
+// startPod returns once its containers run. After a failure, a note remains if the Pod may.
+func (e *engine) startPod(ctx context.Context, c *cluster, wanted *corev1.Pod, cfg provider.Config) (note, error) {
+	n := note{
+		Version: noteVersion, Protocol: wire.Version,
+		Server: c.config.Host, Namespace: c.namespace, Pod: wanted.Name, Patience: e.opts.Patience, KeepMark: cfg.KeepMark,
+	}
+	if err := n.write(cfg.Dirs); err != nil {
+		return n, err
+	}
+	created, err := c.create(ctx, wanted, false)
+	if isRefusal(err) {
+		// An earlier attempt may have been stored. But a note would stay for good if deleting is refused too.
+		_ = c.remove(ctx, wanted.Name)
+		return n, errors.Join(err, n.remove(cfg.Dirs))
+	}
+	if err == nil {
+		err = checkUnaltered(wanted, created)
+	}
+	if err == nil {
+		err = c.awaitRunning(ctx, created, e.opts)
+	}
+	return n, err
 }
 
 // An instance is a [provider.Saver] and a [provider.RemoteMeter] too.

@@ -27,10 +27,13 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Options configure a provider, which stands for one RuntimeClass. Only AgentImage is required.
+// Options configure a provider, which stands for one RuntimeClass of one cluster. Only AgentImage is required.
 type Options struct {
 	// AgentImage is built from deploy/Dockerfile, at this version of the module.
 	AgentImage string
+	// Name tells apart the providers of several clusters. Stored state refers to it.
+	// The default is "kubernetes", or with a RuntimeClass "kubernetes-CLASS".
+	Name string
 
 	// RuntimeClass is that of the Pods, and Isolation the boundary that it gives:
 	// UserKernel for runsc, MicroVM for Kata. The default is the cluster's own
@@ -57,6 +60,8 @@ type Options struct {
 	Storage int64
 	// Repository, if set, is where an image on this machine's disk is pushed, for the nodes to pull.
 	Repository string
+	// Evictable lets an autoscaler end sandboxes in order to remove their node. By default it is told not to.
+	Evictable bool
 
 	// ScheduleTimeout is how long a Pod that fits no node waits for one. The default is a minute.
 	ScheduleTimeout time.Duration
@@ -68,8 +73,7 @@ type Options struct {
 	Canary string
 }
 
-// New returns the provider. It is named "kubernetes", or with a RuntimeClass
-// "kubernetes-CLASS". The cluster is first asked when the provider is probed.
+// New returns the provider. The cluster is first asked when the provider is probed.
 func New(opts Options) provider.Provider {
 	opts.NodeSelector, opts.Tolerations = maps.Clone(opts.NodeSelector), slices.Clone(opts.Tolerations)
 	opts.ImagePullSecrets = slices.Clone(opts.ImagePullSecrets)
@@ -81,9 +85,9 @@ func New(opts Options) provider.Provider {
 
 func (o Options) name() string {
 	if o.RuntimeClass == "" {
-		return "kubernetes"
+		return cmp.Or(o.Name, "kubernetes")
 	}
-	return "kubernetes-" + o.RuntimeClass
+	return cmp.Or(o.Name, "kubernetes-"+o.RuntimeClass)
 }
 
 func (o Options) check() error {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"math/rand/v2"
 	"net"
 	"time"
@@ -59,7 +58,7 @@ func (l *link) keepUp(ctx context.Context, patience time.Duration) error {
 			return cause
 		}
 		switch silence := l.Silence(); {
-		case errors.Is(err, fs.ErrPermission) && !apierrors.IsUnauthorized(err): // a token may have just been renewed
+		case apierrors.IsForbidden(err) && !l.HasConnected(): // later, it may be an API server that has yet to read its roles
 			return err
 		case silence > patience:
 			return fmt.Errorf("its Pod could not be reached for %v: %w", patience, err)
@@ -76,7 +75,7 @@ func (l *link) carry(ctx context.Context) error {
 	defer context.AfterFunc(ctx, func() { ours.Close() })()
 	ended := make(chan error, 1)
 	go func() {
-		ended <- l.cluster.exec(ctx, l.pod, pod.Settings{}.Command(pod.Program, "connect"), theirs)
+		ended <- l.cluster.exec(ctx, l.pod, pod.ConnectCommand(), theirs)
 		theirs.Close()
 	}()
 	err := l.Dial(ours)

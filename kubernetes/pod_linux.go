@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/sandbox/sandbox/internal/pod"
 	"github.com/sandbox/sandbox/internal/stub"
@@ -26,8 +27,8 @@ const (
 	helperMemory = 64 << 20
 )
 
-// podLabels mark the Pods that are this package's to remove.
-var podLabels = map[string]string{"app.kubernetes.io/managed-by": "sandbox", "app.kubernetes.io/name": "sandbox"}
+// podLabels mark the Pods that are this release's to remove. The format is raised when isAbandoned would misjudge a Pod.
+var podLabels = map[string]string{"app.kubernetes.io/managed-by": "sandbox", "app.kubernetes.io/name": "sandbox", "sandbox-format": "1"}
 
 func (o Options) newPod(cfg provider.Config, image string) *corev1.Pod {
 	settings := pod.Settings{Patience: o.Patience, Canary: o.Canary, Memory: cfg.Limits.Memory, SharesKernel: o.Isolation == provider.Container}
@@ -53,7 +54,15 @@ func (o Options) newPod(cfg provider.Config, image string) *corev1.Pod {
 	if o.RuntimeClass != "" {
 		spec.RuntimeClassName = &o.RuntimeClass
 	}
-	return &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "sandbox-" + cfg.ID, Labels: maps.Clone(podLabels)}, Spec: spec}
+	return &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: "sandbox-" + cfg.ID, Labels: maps.Clone(podLabels), Annotations: o.annotations()}, Spec: spec}
+}
+
+// annotations are for the two autoscalers, of which only Karpenter evicts a Pod without a controller unasked.
+func (o Options) annotations() map[string]string {
+	if o.Evictable {
+		return map[string]string{"cluster-autoscaler.kubernetes.io/safe-to-evict": "true"}
+	}
+	return map[string]string{"karpenter.sh/do-not-disrupt": "true"}
 }
 
 // newHelper returns a container of the agent's image, which is named for its role.
@@ -128,6 +137,8 @@ func checkUnaltered(wanted, created *corev1.Pod) error {
 	switch {
 	case !slices.EqualFunc(containersOf(wanted), containersOf(created), func(w, c corev1.Container) bool { return w.Name == c.Name }):
 		what = "its list of containers"
+	case !labels.SelectorFromSet(wanted.Labels).Matches(labels.Set(created.Labels)):
+		what = "its labels"
 	case !same(w.Volumes, c.Volumes):
 		what = "its volumes"
 	case !same(w.RuntimeClassName, c.RuntimeClassName) && w.RuntimeClassName != nil:

@@ -2,6 +2,7 @@ package kubernetes
 
 import (
 	"errors"
+	"os"
 	"path/filepath"
 	"testing"
 	"time"
@@ -52,7 +53,7 @@ func TestAPodThatAWebhookChangedIsRefused(t *testing.T) {
 }
 
 func TestOnlyAPodWithoutAnOwnerIsSwept(t *testing.T) {
-	running, ended := corev1.ContainerState{Running: &corev1.ContainerStateRunning{}}, corev1.ContainerState{Terminated: &corev1.ContainerStateTerminated{}}
+	ended := corev1.ContainerState{Terminated: &corev1.ContainerStateTerminated{}}
 	for _, c := range []struct {
 		name        string
 		age         time.Duration
@@ -68,5 +69,28 @@ func TestOnlyAPodWithoutAnOwnerIsSwept(t *testing.T) {
 		p := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{CreationTimestamp: metav1.NewTime(time.Now().Add(-c.age))}}
 		p.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: linkContainer, State: c.link}, {Name: guestContainer, State: c.guest}}
 		assert.Equal(t, c.want, isAbandoned(p, 5*time.Minute), c.name)
+	}
+}
+
+func TestAPodThatLostALabelIsRefused(t *testing.T) {
+	created := podWith(running)
+	delete(created.Labels, "sandbox-format")
+	assert.ErrorContains(t, checkUnaltered(podWith(running), created), "its labels")
+}
+
+func TestAutoscalersAreToldWhetherToEvict(t *testing.T) {
+	policy, err := os.ReadFile("../deploy/admission.yaml")
+	require.NoError(t, err)
+	for evictable, want := range map[bool]string{false: "karpenter.sh/do-not-disrupt", true: "cluster-autoscaler.kubernetes.io/safe-to-evict"} {
+		assert.Equal(t, map[string]string{want: "true"}, Options{Evictable: evictable, Overcommit: 1}.newPod(provider.Config{}, "image").Annotations)
+		assert.Contains(t, string(policy), "'"+want+"'")
+	}
+}
+
+func TestProvidersCanBeToldApart(t *testing.T) {
+	for want, opts := range map[string]Options{
+		"kubernetes": {}, "kubernetes-kata": {RuntimeClass: "kata"}, "east": {Name: "east"}, "west": {Name: "west", RuntimeClass: "kata"},
+	} {
+		assert.Equal(t, want, New(opts).Name())
 	}
 }

@@ -47,20 +47,22 @@ func (e *engine) Probe(ctx context.Context, _ provider.Dirs) (caps provider.Capa
 	if caps.Version, err = c.version(ctx); err != nil {
 		return caps, err
 	}
-	for _, check := range []func(context.Context) error{c.checkPermissions, c.checkPolicies} {
-		if err := check(ctx); err != nil {
-			return caps, err
-		}
-	}
-	wanted := e.opts.newPod(provider.Config{ID: "probe", Limits: provider.Limits{Memory: 64 << 20, CPUs: 0.1}}, e.opts.AgentImage)
-	created, err := c.create(ctx, wanted, true)
-	if err == nil {
-		err = checkUnaltered(wanted, created)
-	} else if strings.Contains(err.Error(), "exceeded quota") { // which passes, and each start will say so until then
-		err = nil
+	if err := c.checkPermissions(ctx); err != nil {
+		return caps, err
 	}
 	e.sweepIfDue(c)
-	return caps, err
+	wanted := e.opts.newPod(provider.Config{ID: "probe", Limits: provider.Limits{Memory: 64 << 20, CPUs: 0.1}}, e.opts.AgentImage)
+	admitted, err := c.create(ctx, wanted, true)
+	if err != nil && strings.Contains(err.Error(), "exceeded quota") { // which passes, and each start will say so until then
+		admitted, err = wanted, nil
+	}
+	if err == nil {
+		err = checkUnaltered(wanted, admitted)
+	}
+	if err != nil {
+		return caps, err
+	}
+	return caps, c.checkPolicies(ctx, admitted.Labels) // a webhook may have added some
 }
 
 func (o Options) capabilities() provider.Capabilities {
@@ -126,7 +128,7 @@ func (c *cluster) checkPermissions(ctx context.Context) error {
 }
 
 // checkPolicies needs one that isolates the Pods both ways, and none that allows them anything.
-func (c *cluster) checkPolicies(ctx context.Context) error {
+func (c *cluster) checkPolicies(ctx context.Context, ofPods labels.Set) error {
 	var policies networkingv1.NetworkPolicyList
 	request := c.api.Get().AbsPath("/apis", networkingv1.SchemeGroupVersion.String()).Namespace(c.namespace).Resource("networkpolicies")
 	if err := send(ctx, "list NetworkPolicies", request, &policies); err != nil {
@@ -138,7 +140,7 @@ func (c *cluster) checkPolicies(ctx context.Context) error {
 		switch {
 		case err != nil:
 			return fmt.Errorf("NetworkPolicy %s: %w", policy.Name, err)
-		case !selector.Matches(labels.Set(podLabels)):
+		case !selector.Matches(ofPods):
 		case len(policy.Spec.Ingress)+len(policy.Spec.Egress) > 0:
 			return &provider.Obstacle{Reason: fmt.Sprintf("the NetworkPolicy %q gives sandboxes a network", policy.Name), Remedy: "keep them in a namespace of their own"}
 		default:

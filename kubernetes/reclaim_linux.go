@@ -4,34 +4,48 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
-	"net/http"
 	"os"
 	"path/filepath"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/labels"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/pod"
+	"github.com/sandbox/sandbox/internal/wire"
 	"github.com/sandbox/sandbox/provider"
 )
 
-const (
-	sweepInterval = 10 * time.Minute
-	sweepPage     = 500
-)
+// noteVersion covers the remains that are fetched beside a note too.
+const noteVersion = 1
 
 // A note is in a sandbox's directory from before its Pod is created until that has been deleted.
 type note struct {
-	Namespace string `json:"namespace"`
-	Pod       string `json:"pod"`
-	KeepMark  string `json:"keepMark"`
+	Version int `json:"version"`
+	// Protocol is the latest that its agent may speak. An agent could keep its Pod by claiming a later one.
+	Protocol uint16 `json:"protocol"`
+
+	Server    string        `json:"server"`
+	Namespace string        `json:"namespace"`
+	Pod       string        `json:"pod"`
+	Patience  time.Duration `json:"patience"`
+	KeepMark  string        `json:"keepMark"`
+	// Missed is when the Pod was first looked for at another server.
+	Missed time.Time `json:"missed,omitzero"`
 }
 
 func notePath(dirs provider.Dirs) string { return filepath.Join(dirs.Work, "pod.json") }
+
+func parseNote(text []byte) (n note, err error) {
+	switch err = json.Unmarshal(text, &n); {
+	case n.Version > noteVersion:
+		err = fmt.Errorf("the note of its Pod has format %d, and this release reads up to %d; upgrade: %w", n.Version, noteVersion, errors.ErrUnsupported)
+	case err == nil && n.Protocol > wire.Version:
+		err = fmt.Errorf("its Pod was started with protocol %d, and this release speaks up to %d; upgrade: %w", n.Protocol, wire.Version, errors.ErrUnsupported)
+	}
+	return n, err
+}
 
 func (n note) write(dirs provider.Dirs) error {
 	text, err := json.Marshal(n)
@@ -50,15 +64,23 @@ func (e *engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
 	text, err := os.ReadFile(notePath(dirs))
 	if errors.Is(err, fs.ErrNotExist) || err == nil && len(text) == 0 { // as a power cut leaves it; the sweep has that Pod
 		return nil
+	} else if err != nil {
+		return err
 	}
-	var n note
-	current, clusterErr := e.cluster()
-	if err := errors.Join(err, json.Unmarshal(text, &n), clusterErr); err != nil {
+	n, err := parseNote(text)
+	if err != nil {
+		return err
+	}
+	current, err := e.cluster()
+	if err != nil {
 		return err
 	}
 	e.sweepIfDue(current)
 	c := *current
 	c.namespace = n.Namespace
+	if err := n.checkCluster(ctx, &c, dirs); err != nil {
+		return err
+	}
 	if n.isWanted() {
 		if err := e.fetchRemains(ctx, &c, n.Pod, dirs); err != nil {
 			return err
@@ -70,50 +92,26 @@ func (e *engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
 	return n.remove(dirs)
 }
 
-// sweepIfDue does not hold up its caller. What one sweep fails to do is left to the next.
-func (e *engine) sweepIfDue(c *cluster) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if time.Since(e.swept) > sweepInterval {
-		e.swept = time.Now()
-		go c.sweep(e.opts.Patience)
+// checkCluster fails if the Pod may be waiting in another. A cluster that has the Pod is
+// the same one at a new address, and no Pod waits for longer than its patience.
+func (n note) checkCluster(ctx context.Context, c *cluster, dirs provider.Dirs) error {
+	if n.Server == c.config.Host || !n.Missed.IsZero() && time.Since(n.Missed) > n.Patience {
+		return nil
 	}
-}
-
-// sweep deletes the Pods of owners that never came back to their state directories.
-func (c *cluster) sweep(patience time.Duration) {
-	ctx, cancel := context.WithTimeout(context.Background(), sweepInterval)
-	defer cancel()
-	options := metav1.ListOptions{LabelSelector: labels.Set(podLabels).String(), Limit: sweepPage}
-	for {
-		var page corev1.PodList
-		if send(ctx, "list Pods", c.pods(http.MethodGet).VersionedParams(&options, c.parameters), &page) != nil {
-			return
-		}
-		for i := range page.Items {
-			if p := &page.Items[i]; isAbandoned(p, patience) {
-				_ = c.remove(ctx, p.Name)
-			}
-		}
-		if options.Continue = page.Continue; page.Continue == "" {
-			return
+	_, err := c.get(ctx, n.Pod)
+	if err == nil {
+		n.Server, n.Missed = c.config.Host, time.Time{}
+		return n.write(dirs)
+	}
+	if !apierrors.IsNotFound(err) {
+		return err
+	}
+	if n.Missed.IsZero() {
+		n.Missed = time.Now()
+		if err := n.write(dirs); err != nil {
+			return err
 		}
 	}
-}
-
-// isAbandoned leaves an owner time to read why its Pod ended. A Pod that runs has an owner, since its link would end otherwise.
-func isAbandoned(p *corev1.Pod, patience time.Duration) bool {
-	if p.DeletionTimestamp != nil {
-		return false
-	}
-	if whyEnded(p) == nil {
-		return stateOf(p, guestContainer).Running == nil && time.Since(p.CreationTimestamp.Time) > pod.StartTimeout+patience
-	}
-	last := p.CreationTimestamp.Time
-	for _, c := range p.Status.Conditions {
-		if c.LastTransitionTime.After(last) {
-			last = c.LastTransitionTime.Time
-		}
-	}
-	return time.Since(last) > min(patience, time.Minute)
+	return fmt.Errorf("its Pod %s is in the cluster at %s, and this provider's is at %s; it is left for a provider of that one until %s",
+		n.Pod, n.Server, c.config.Host, n.Missed.Add(n.Patience).Format(time.RFC3339))
 }

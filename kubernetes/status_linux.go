@@ -1,22 +1,15 @@
 package kubernetes
 
 import (
-	"context"
 	"errors"
 	"fmt"
-	"net/http"
 	"slices"
 	"strings"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/watch"
 
 	"github.com/sandbox/sandbox/internal/pod"
 	"github.com/sandbox/sandbox/internal/printable"
-	"github.com/sandbox/sandbox/internal/wake"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -60,6 +53,8 @@ func whyEnded(p *corev1.Pod) error {
 		return fmt.Errorf("its Pod was killed: %w", provider.ErrOutOfMemory)
 	case link != nil && strings.Contains(link.Message, pod.NotEnforced):
 		return &provider.Obstacle{Reason: quote(link.Message), Remedy: "apply deploy/networkpolicy.yaml, under a network plugin that enforces it"}
+	case link != nil && strings.Contains(link.Message, pod.Mismatched):
+		return &provider.Obstacle{Reason: quote(link.Message), Remedy: "upgrade the older of the two, so that Options.AgentImage is built from this program's version"}
 	case link != nil && link.ExitCode != 0:
 		return fmt.Errorf("the agent's image ended with status %d (%s): %s", link.ExitCode, quote(link.Reason), quote(link.Message))
 	case guest != nil:
@@ -68,84 +63,4 @@ func whyEnded(p *corev1.Pod) error {
 		return fmt.Errorf("its Pod ended (%s): %s", quote(p.Status.Reason), quote(p.Status.Message))
 	}
 	return nil
-}
-
-// whyStuck returns nil unless a container has failed to start. The kubelet would try again for ever.
-func whyStuck(p *corev1.Pod) error {
-	for _, container := range containersOf(p) {
-		waiting := stateOf(p, container.Name).Waiting
-		switch {
-		case waiting == nil, waiting.Reason == "", waiting.Reason == "ContainerCreating", waiting.Reason == "PodInitializing":
-		case strings.Contains(waiting.Reason, "Image"), waiting.Reason == "RegistryUnavailable":
-			return fmt.Errorf("%w %s: %s", ErrPullFailed, container.Image, quote(waiting.Message))
-		default:
-			return fmt.Errorf("its Pod's container %q cannot start (%s): %s", container.Name, quote(waiting.Reason), quote(waiting.Message))
-		}
-	}
-	return nil
-}
-
-func (c *cluster) awaitRunning(ctx context.Context, p *corev1.Pod, scheduleTimeout time.Duration) error {
-	late := fmt.Errorf("its Pod %s did not start in %v; the events of its namespace may say why", p.Name, pod.StartTimeout)
-	ctx, cancel := context.WithTimeoutCause(ctx, pod.StartTimeout, late)
-	defer cancel()
-	changes, failed := make(chan *corev1.Pod), make(chan error, 1)
-	go func() { failed <- c.follow(ctx, p, changes) }()
-	for overdue, isOverdue := time.After(scheduleTimeout), false; ; {
-		select {
-		case p = <-changes:
-		case <-overdue:
-			isOverdue = true
-		case err := <-failed:
-			return err
-		}
-		if scheduled := condition(p, corev1.PodScheduled); isOverdue && scheduled.Status == corev1.ConditionFalse {
-			return fmt.Errorf("%w: %s", ErrUnschedulable, quote(scheduled.Message))
-		}
-		if err := whyEnded(p); err != nil {
-			return err
-		}
-		if err := whyStuck(p); err != nil || stateOf(p, guestContainer).Running != nil && stateOf(p, linkContainer).Running != nil {
-			return err
-		}
-	}
-}
-
-// follow sends each state of a Pod after the given one, until it cannot.
-func (c *cluster) follow(ctx context.Context, from *corev1.Pod, changes chan<- *corev1.Pod) error {
-	options := metav1.ListOptions{Watch: true, FieldSelector: "metadata.name=" + from.Name, ResourceVersion: from.ResourceVersion}
-	pass := func(p *corev1.Pod) {
-		select {
-		case changes <- p:
-		case <-ctx.Done():
-		}
-	}
-	for {
-		watcher, err := c.pods(http.MethodGet).VersionedParams(&options, c.parameters).Watch(quiet(ctx))
-		if apierrors.IsForbidden(err) {
-			return explainAPI("watch Pod "+from.Name, err)
-		}
-		for err == nil {
-			event := <-watcher.ResultChan()
-			p, ok := event.Object.(*corev1.Pod)
-			if !ok {
-				watcher.Stop()
-				break
-			}
-			if event.Type == watch.Deleted {
-				p.DeletionTimestamp = new(metav1.Now())
-			}
-			pass(p)
-		}
-		if !wake.After(ctx, time.Second) {
-			return context.Cause(ctx)
-		}
-		switch p, err := c.get(ctx, from.Name); {
-		case apierrors.IsNotFound(err):
-			return errDeleted
-		case err == nil:
-			options.ResourceVersion = p.ResourceVersion
-			pass(p)
-		}
-	}
 }

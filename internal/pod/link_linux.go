@@ -58,9 +58,9 @@ func link(s Settings) error {
 		_, _ = io.Copy(stream, struct{ io.Reader }{agent}) // however it ends, the agent has gone
 	}()
 
-	for check := time.Tick(time.Second); stream.Silence() < s.Patience; {
+	for stream.Silence() < s.Patience {
 		select {
-		case <-check:
+		case <-time.After(s.Patience - stream.Silence()):
 			continue
 		case <-stream.Ended():
 		case <-stopped:

@@ -1,7 +1,6 @@
 package pod
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -16,23 +15,27 @@ var (
 	hostSocket = &net.UnixAddr{Net: "unix", Name: "/dev/.sandbox-host"}
 )
 
-// Run takes the arguments that follow "pod" in [Settings.Command].
+// Run takes the arguments that follow "pod" in [Settings.Command] or [ConnectCommand].
 func Run(args []string) error {
-	var s Settings
-	if len(args) != 2 || json.Unmarshal([]byte(args[1]), &s) != nil {
-		return errors.New("these are not the library's arguments")
+	if len(args) == 1 && args[0] == "connect" {
+		return connect()
+	}
+	if len(args) != 2 {
+		return fmt.Errorf("%s: it takes a role and its settings", Mismatched)
+	}
+	s, err := parseSettings(args[1])
+	if err != nil {
+		return err
 	}
 	switch args[0] {
 	case "link":
 		return link(s)
 	case "prepare":
 		return errors.Join(install(), isolate(s.Canary))
-	case "connect":
-		return connect()
 	case "serve":
 		return serve(s)
 	}
-	return fmt.Errorf("unknown role %q; build the agent's image from the library's version", args[0])
+	return fmt.Errorf("%s: it has no role %q", Mismatched, args[0])
 }
 
 func install() error {

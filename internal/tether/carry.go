@@ -11,7 +11,10 @@ import (
 )
 
 const (
-	version  = 1
+	// The dialling end keeps to the version of the answering one, which may be in
+	// a Pod of an earlier release. So only the dialling end refuses a later version.
+	oldest, version = 1, 1
+
 	maxFrame = 64 << 10
 
 	// A connection that is silent for several heartbeats is taken to have dropped.
@@ -24,7 +27,7 @@ var ErrProtocol = errors.New("the other end breaks the protocol")
 
 var magic = [15]byte([]byte("sandbox-tether\n"))
 
-// A hello opens a connection, from each side.
+// A hello opens a connection, from each side. It is the same in all versions.
 type hello struct {
 	Magic    [len(magic)]byte
 	Version  uint8
@@ -39,9 +42,9 @@ type header struct {
 }
 
 const (
-	kindData = iota + 1 // that many bytes follow
-	kindRead            // that many have been read so far
-	kindEnd
+	kindData = 1 // that many bytes follow
+	kindRead = 2 // that many have been read so far
+	kindEnd  = 3
 )
 
 // Dial carries the stream on conn until that drops, and closes it.
@@ -55,6 +58,9 @@ func (s *Stream) Dial(conn io.ReadWriteCloser) error {
 	peer, err := c.hearHello()
 	if err != nil {
 		return err
+	}
+	if peer.Version > version {
+		return fmt.Errorf("%w: it speaks version %d, and this end up to %d; upgrade this end: %w", ErrProtocol, peer.Version, version, errors.ErrUnsupported)
 	}
 	return c.carry(peer)
 }
@@ -120,8 +126,8 @@ func (c *carrier) hearHello() (h hello, err error) {
 	case err != nil:
 	case h.Magic != magic:
 		err = fmt.Errorf("%w: it sent no greeting", ErrProtocol)
-	case h.Version != version:
-		err = fmt.Errorf("%w: it speaks version %d, and this end %d", ErrProtocol, h.Version, version)
+	case h.Version < oldest:
+		err = fmt.Errorf("%w: it speaks version %d, and this end none before %d", ErrProtocol, h.Version, oldest)
 	}
 	return h, err
 }
@@ -204,7 +210,7 @@ func (c *carrier) receive() (err error) {
 }
 
 func (c *carrier) accept(h header, data []byte) error {
-	switch c.heard = time.Now(); {
+	switch c.heard, c.hasConnected = time.Now(), true; {
 	case h.Kind == kindData && h.Number <= maxFrame && c.inbox.Len()+len(data) <= window && !c.HasEnded():
 		c.inbox.Write(data)
 	case h.Kind == kindRead && c.peerRead <= h.Number && h.Number <= c.sent:

@@ -25,8 +25,8 @@ type Stream struct {
 	conn    io.Closer // the newest, which may have dropped
 	heard   time.Time
 	session
-	isEnding, isClosed bool
-	ended              chan struct{}
+	hasConnected, isEnding, isClosed bool
+	ended                            chan struct{}
 }
 
 // A session is the life of one dialling end. Its numbers count bytes from its start.
@@ -100,6 +100,13 @@ func (s *Stream) Silence() time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return time.Since(s.heard)
+}
+
+// HasConnected reports whether the other end was ever heard.
+func (s *Stream) HasConnected() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.hasConnected
 }
 
 func (s *Stream) update(change func()) {

@@ -135,6 +135,7 @@ func TestAHostileEndIsRefused(t *testing.T) {
 	}{
 		"no greeting":       {change: func(h *hello) { h.Magic[0]++ }},
 		"a later version":   {change: func(h *hello) { h.Version++ }},
+		"no version":        {change: func(h *hello) { h.Version = 0 }},
 		"another session":   {change: func(h *hello) { h.Session[0]++ }},
 		"more than we sent": {change: func(h *hello) { h.Received = 1 }},
 		"a huge frame":      {frames: []any{header{kindData, 1 << 62}}},
