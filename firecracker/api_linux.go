@@ -1,7 +1,9 @@
 package firecracker
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +17,7 @@ import (
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
 	openapi "github.com/go-openapi/runtime/client"
 
+	"github.com/sandbox/sandbox/internal/printable"
 	"github.com/sandbox/sandbox/internal/vmboot"
 )
 
@@ -23,6 +26,7 @@ const (
 	redial   = 2 * time.Millisecond
 	// longestStart ends the wait for a monitor that has gone.
 	longestStart = time.Minute
+	maxFault     = 4 << 10
 )
 
 // persist repeats an attempt until it succeeds or ctx ends.
@@ -41,7 +45,10 @@ func persist(ctx context.Context, attempt func() (net.Conn, error)) (net.Conn, e
 }
 
 // An api is a monitor's, which may still be starting.
-type api struct{ operations.ClientIface }
+type api struct {
+	operations.ClientIface
+	http *http.Client
+}
 
 func newAPI(ctx context.Context, socket string) api {
 	transport := &http.Transport{DisableKeepAlives: true, DialContext: func(context.Context, string, string) (net.Conn, error) {
@@ -49,9 +56,40 @@ func newAPI(ctx context.Context, socket string) api {
 		defer cancel()
 		return persist(ctx, func() (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", socket) })
 	}}
-	runtime := openapi.NewWithClient(client.DefaultHost, client.DefaultBasePath, client.DefaultSchemes, &http.Client{Transport: transport})
+	plain := &http.Client{Transport: transport}
+	runtime := openapi.NewWithClient(client.DefaultHost, client.DefaultBasePath, client.DefaultSchemes, plain)
 	runtime.Debug = false // or $DEBUG in the embedding program would turn it on
-	return api{client.New(runtime, nil).Operations}
+	return api{client.New(runtime, nil).Operations, plain}
+}
+
+// put is for what is newer than the SDK.
+func (a api) put(ctx context.Context, path string, body map[string]any) error {
+	text, err := json.Marshal(body)
+	if err != nil {
+		return err
+	}
+	request, err := http.NewRequestWithContext(ctx, http.MethodPut, "http://"+client.DefaultHost+path, bytes.NewReader(text))
+	if err != nil {
+		return err
+	}
+	request.Header.Set("Content-Type", "application/json")
+	response, err := a.http.Do(request)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	if response.StatusCode == http.StatusNoContent {
+		return nil
+	}
+	fault, _ := io.ReadAll(io.LimitReader(response.Body, maxFault)) // the status may have to do
+	return errors.New(printable.Line(response.Status + ": " + string(fault)))
+}
+
+// limitConsole has the monitor drop what a guest prints too fast, since it is read outside the guest's cgroup.
+func (a api) limitConsole(ctx context.Context) error {
+	limiter := perSecond(consoleRate)
+	limiter.OneTimeBurst = new(int64(consoleBurst))
+	return refused("its console", a.put(ctx, "/serial", map[string]any{"rate_limiter": limiter}))
 }
 
 func (a api) setState(ctx context.Context, state string) error {
@@ -66,10 +104,22 @@ func (a api) snapshot(ctx context.Context) error {
 }
 
 // restore maps the memory from its file, privately.
-func (a api) restore(ctx context.Context) error {
-	_, err := a.LoadSnapshot(operations.NewLoadSnapshotParamsWithContext(ctx).
-		WithBody(&models.SnapshotLoadParams{SnapshotPath: new(stateFile), MemFilePath: new(memoryFile), ResumeVM: true}))
-	return refused("its snapshot", err)
+func (h *host) restore(ctx context.Context, api api, m *machine) error {
+	err := api.put(ctx, "/snapshot/load", map[string]any{
+		"snapshot_path": stateFile, "mem_backend": map[string]string{"backend_type": "File", "backend_path": memoryFile}, "resume_vm": true,
+	})
+	if err != nil || m.Throttle == h.throttle() {
+		return refused("its snapshot", err)
+	}
+	m.Throttle = h.throttle()
+	for _, drive := range m.drives() {
+		_, err := api.PatchGuestDriveByID(operations.NewPatchGuestDriveByIDParamsWithContext(ctx).
+			WithDriveID(*drive.DriveID).WithBody(&models.PartialDrive{DriveID: drive.DriveID, RateLimiter: drive.RateLimiter}))
+		if err != nil {
+			return refused("a disk's speed", err)
+		}
+	}
+	return nil
 }
 
 // configure describes the machine, and boots it.
@@ -84,7 +134,8 @@ func (h *host) configure(ctx context.Context, api api, m *machine) error {
 	if err != nil {
 		return refused("its kernel", err)
 	}
-	for _, drive := range h.drives(m) {
+	m.Throttle = h.throttle()
+	for _, drive := range m.drives() {
 		_, err := api.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(*drive.DriveID).WithBody(drive))
 		if err != nil {
 			return refused("a disk", err)
@@ -110,18 +161,21 @@ func refused(what string, err error) error {
 	return fmt.Errorf("the machine was refused %s: %w", what, err)
 }
 
+func (h *host) throttle() throttle {
+	return throttle{BytesPerSecond: max(0, h.DiskBytesPerSecond), OpsPerSecond: max(0, h.DiskOpsPerSecond)}
+}
+
+// perSecond takes zero for no limit, as the monitor does.
+func perSecond(n int64) *models.TokenBucket {
+	return &models.TokenBucket{Size: &n, RefillTime: new(time.Second.Milliseconds())}
+}
+
 // drives are in the order that the guest expects.
-func (h *host) drives(m *machine) []*models.Drive {
-	perSecond := func(n int64) *models.TokenBucket {
-		if n <= 0 {
-			return nil
-		}
-		return &models.TokenBucket{Size: &n, RefillTime: new(time.Second.Milliseconds())}
-	}
+func (m *machine) drives() []*models.Drive {
 	drive := func(file string, readOnly bool) *models.Drive {
 		return &models.Drive{
 			DriveID: &file, PathOnHost: &file, IsReadOnly: &readOnly, IsRootDevice: new(false),
-			RateLimiter: &models.RateLimiter{Bandwidth: perSecond(h.DiskBytesPerSecond), Ops: perSecond(h.DiskOpsPerSecond)},
+			RateLimiter: &models.RateLimiter{Bandwidth: perSecond(m.Throttle.BytesPerSecond), Ops: perSecond(m.Throttle.OpsPerSecond)},
 		}
 	}
 	drives := []*models.Drive{drive(changesFile, false)}

@@ -20,7 +20,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// The files in a jail.
+// The files in a jail. A memory snapshot names the disks and the vsock, so those never change.
 const (
 	kernelFile    = "vmlinux"
 	initramfsFile = "initramfs"
@@ -81,10 +81,12 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, 
 		return err
 	}
 	v := &vm{machine: m, host: h, supervisor: process, plan: plan, group: group}
-	if api := newAPI(booting, v.inJail(apiSocket)); cfg.Resume != nil {
-		err = api.restore(booting)
-	} else {
-		err = h.configure(booting, api, m)
+	api, start := newAPI(booting, v.inJail(apiSocket)), h.configure
+	if cfg.Resume != nil {
+		start = h.restore
+	}
+	if err = api.limitConsole(booting); err == nil {
+		err = start(booting, api, m)
 	}
 	if err != nil {
 		return nil, explain(err, stop())

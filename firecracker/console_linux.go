@@ -12,6 +12,10 @@ import (
 const (
 	maxConsole = 32 << 10
 	shownTail  = 1200
+
+	// consoleRate is in bytes a second. The burst is for a boot that tells all.
+	consoleRate  = 64 << 10
+	consoleBurst = 1 << 20
 )
 
 // A console keeps the end of what the guest's kernel and the monitor print.

@@ -32,7 +32,8 @@ type Options struct {
 	Modules string
 	// KernelArgs are added to the kernel's command line, which the guest can read.
 	KernelArgs string
-	// BootTimeout bounds each boot. The default is $SANDBOX_BOOT_TIMEOUT, or 15 seconds.
+	// BootTimeout bounds each boot and restore, and each pause for a snapshot.
+	// The default is $SANDBOX_BOOT_TIMEOUT, or 15 seconds.
 	BootTimeout time.Duration
 
 	// DiskBytesPerSecond and DiskOpsPerSecond, if set, throttle each of a guest's disks.

@@ -25,9 +25,13 @@ type fixture struct {
 	stateDir string
 }
 
-// open skips the test where Firecracker cannot boot, unless that was promised.
 func open(t *testing.T, opts firecracker.Options) fixture {
-	f := fixture{T: t, stateDir: testenv.TempDir(t)}
+	return openIn(t, testenv.TempDir(t), opts)
+}
+
+// openIn skips the test where Firecracker cannot boot, unless that was promised.
+func openIn(t *testing.T, stateDir string, opts firecracker.Options) fixture {
+	f := fixture{T: t, stateDir: stateDir}
 	var err error
 	f.Manager, err = sandbox.Open(t.Context(), sandbox.Config{
 		Providers: []provider.Provider{firecracker.New(opts)}, StateDir: f.stateDir, CacheDir: testenv.CacheDir(t),
@@ -103,6 +107,23 @@ func TestTheMonitorIsJailed(t *testing.T) {
 	assert.GreaterOrEqual(t, drives, 2)
 	assert.Equal(t, drives, strings.Count(config, `"bandwidth":{"size":524288000,`))
 	assert.Equal(t, drives, strings.Count(config, `"ops":{"size":12345,`))
+}
+
+func TestAResumedMachineTakesItsProvidersThrottle(t *testing.T) {
+	first := open(t, firecracker.Options{DiskBytesPerSecond: 500 << 20})
+	sb := first.create(small)
+	id, err := sb.Snapshot(t.Context(), sandbox.SnapshotOptions{Memory: true})
+	require.NoError(t, err)
+	require.NoError(t, first.Close())
+
+	f := openIn(t, first.stateDir, firecracker.Options{DiskOpsPerSecond: 12345})
+	sb, err = f.Create(t.Context(), sandbox.Spec{From: id, Image: sb.Info().Image})
+	require.NoError(t, err)
+	config := firecracker.ReadConfig(t, fmt.Sprintf("/proc/%d/root", f.monitor()))
+	assert.Equal(t, 10, strings.Count(config, `"bandwidth":null,"ops":{"size":12345,`), config)
+	output, err := f.shell(sb, "echo alive")
+	require.NoError(t, err)
+	assert.Equal(t, "alive\n", output)
 }
 
 func TestWithoutTheJailer(t *testing.T) {

@@ -2,6 +2,7 @@ package firecracker
 
 import (
 	"cmp"
+	"fmt"
 	"math"
 	"path/filepath"
 	"runtime"
@@ -42,11 +43,19 @@ var drivers = []kernel.Driver{
 	{Module: "overlay", Mark: "overlayfs: "},
 }
 
-// hardware is the size that a machine keeps for life, in its snapshots too.
+// hardware is what a machine's snapshot keeps of it, and is stored with that.
 type hardware struct {
-	VCPUs, MemoryMiB int64
+	VCPUs     int64 `json:"vcpus"`
+	MemoryMiB int64 `json:"memoryMiB"`
 	// Built are the limits that it was sized for.
-	Built provider.Limits
+	Built provider.Limits `json:"built"`
+	// Throttle is that of each disk. It alone can change.
+	Throttle throttle `json:"throttle,omitzero"`
+}
+
+type throttle struct {
+	BytesPerSecond int64 `json:"bytesPerSecond,omitzero"`
+	OpsPerSecond   int64 `json:"opsPerSecond,omitzero"`
 }
 
 // A machine is all that one guest runs on.
@@ -103,6 +112,13 @@ func (m *machine) commandLine() string {
 
 // slots is how many mounts the machine has room for.
 func (m *machine) slots() int { return min(maxSlots, maxDisks-len(m.layers)) }
+
+func (m *machine) checkRoomFor(mounts int) error {
+	if mounts > m.slots() {
+		return fmt.Errorf("%w: a microVM whose image and snapshot take %d disks has room for %d mounts", provider.ErrLimit, len(m.layers), m.slots())
+	}
+	return nil
+}
 
 // hostMemory is the monitor's limit.
 func (m *machine) hostMemory() int64 {

@@ -212,17 +212,6 @@ func (h *host) findTimeout() (err error) {
 	return nil
 }
 
-func (h *host) version(ctx context.Context) (string, error) {
-	cmd := exec.CommandContext(ctx, h.Binary, "--version")
-	cmd.Env = []string{}
-	output, err := cmd.Output()
-	version, _, _ := strings.Cut(string(output), "\n")
-	if err != nil || !strings.HasPrefix(version, "Firecracker v") {
-		return "", &provider.Obstacle{Reason: fmt.Sprintf("%s is not Firecracker: it says %.80q", h.Binary, version), Remedy: install}
-	}
-	return version, nil
-}
-
 func (h *host) tryBoot(ctx context.Context, dirs provider.Dirs, result *trial) error {
 	cfg := provider.Config{ID: rand.Text(), Dirs: dirs, Limits: provider.Limits{Memory: 64 << 20, Disk: 16 << 20}}
 	m, err := newMachine(cfg, nil, h.KernelArgs)
@@ -244,7 +233,9 @@ func (h *host) tryBoot(ctx context.Context, dirs provider.Dirs, result *trial) e
 		result.NoEgress = err.Error()
 	}
 	// The monitor refuses this unless a driver has taken the device.
-	if err := newAPI(ctx, instance.inJail(apiSocket)).setBalloon(ctx, 0); err != nil {
+	answering, cancel := context.WithTimeout(ctx, h.BootTimeout)
+	defer cancel()
+	if err := newAPI(answering, instance.inJail(apiSocket)).setBalloon(answering, 0); err != nil {
 		result.NoResize = err.Error()
 	}
 	return errors.Join(ctx.Err(), instance.Close())

@@ -1,6 +1,7 @@
 package firecracker
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"testing"
@@ -49,4 +50,31 @@ func TestTheConsoleIsBounded(t *testing.T) {
 		_, _ = c.Write(make([]byte, 4096))
 	}
 	assert.LessOrEqual(t, len(c.tail), 2*maxConsole)
+}
+
+func TestVersionsAreChecked(t *testing.T) {
+	program := func(says string) string {
+		path := filepath.Join(t.TempDir(), "program")
+		require.NoError(t, os.WriteFile(path, []byte("#!/bin/sh\necho "+says+"; echo; echo more\n"), 0o755))
+		return path
+	}
+	for _, c := range []struct{ monitor, jailer, refusal string }{
+		{"Firecracker v1.16.1", "Jailer v1.16.1", ""},
+		{"Firecracker v1.17.0-dev", "Jailer v1.17.0-dev", ""},
+		{"Firecracker v2.0.0", "", ""},
+		{"Firecracker v1.16.0", "Jailer v1.16.0", "version 1.16.0, in which"},
+		{"Firecracker v1.9.2", "Jailer v1.9.2", "1.16.1 or later"},
+		{"Firecracker v1.16.2", "Jailer v1.16.1", "is 1.16.1; install both from one release"},
+		{"Firecracker vague", "", "is not Firecracker"},
+		{"Firecracker v1.16.1", "1.16.1", "is not Jailer"},
+	} {
+		h := &host{Options: Options{Binary: program(c.monitor), Jailer: program(c.jailer), WithoutJailer: c.jailer == ""}}
+		version, err := h.version(t.Context())
+		if c.refusal == "" {
+			assert.NoError(t, err)
+			assert.Equal(t, c.monitor, version)
+		} else if assert.ErrorIs(t, err, errors.ErrUnsupported, c) {
+			assert.ErrorContains(t, err, c.refusal)
+		}
+	}
 }

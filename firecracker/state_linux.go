@@ -1,6 +1,7 @@
 package firecracker
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -8,9 +9,8 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"slices"
 	"strconv"
-	"strings"
+	"time"
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
@@ -19,9 +19,8 @@ import (
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/handover"
 	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/needs"
 	"github.com/sandbox/sandbox/internal/supervisor"
-	"github.com/sandbox/sandbox/internal/wire"
+	"github.com/sandbox/sandbox/internal/wake"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -32,6 +31,8 @@ const (
 	stateFile  = shownDir + "/" + memoryName + "/machine"
 	memoryFile = shownDir + "/" + memoryName + "/pages"
 )
+
+var errNoAnswer = errors.New("its monitor did not answer")
 
 // A vm is a running machine. It has all the optional methods of a [provider.Instance].
 type vm struct {
@@ -50,8 +51,8 @@ func (v *vm) inJail(name string) string {
 
 // Mount puts a disk in one of the slots, since a machine gains no device once it runs.
 func (v *vm) Mount(ctx context.Context, n int, m provider.Mount) error {
-	if n > v.slots() {
-		return fmt.Errorf("%w: this microVM has room for %d mounts", provider.ErrLimit, v.slots())
+	if err := v.checkRoomFor(n); err != nil {
+		return err
 	}
 	disk, err := v.packer.FromTree(ctx, m.Tree)
 	if err != nil {
@@ -81,21 +82,6 @@ func (v *vm) Changes(ctx context.Context, layers map[int]provider.TreeWriter) er
 	return nil
 }
 
-// have names the disks too: the guest has parts of them in memory, and one that is
-// made again is laid out differently.
-func (h *host) have(m *machine) (map[string]string, error) {
-	have := needs.OfHost(h.versionText)
-	release := append(strings.Split(needs.Kernel(), "."), "")
-	have["kernel"], have["the agent's protocol"] = release[0]+"."+release[1], strconv.Itoa(wire.Version)
-	for i, disk := range slices.Concat(m.layers, m.mounted) {
-		id, err := disk.Identity()
-		if have[fmt.Sprint("cached disk ", i)] = id; err != nil {
-			return nil, err
-		}
-	}
-	return have, nil
-}
-
 func (v *vm) Checkpoint(ctx context.Context, dir string, save func(provider.Checkpoint) error) (err error) {
 	have, err := v.host.have(v.machine)
 	if err != nil {
@@ -105,7 +91,7 @@ func (v *vm) Checkpoint(ctx context.Context, dir string, save func(provider.Chec
 	if err != nil {
 		return err
 	}
-	ctx = context.WithoutCancel(ctx) // the machine must be left running
+	wanted, ctx := ctx, context.WithoutCancel(ctx) // the machine must be left running
 	if !v.host.WithoutJailer {
 		if err := os.Chown(dir, v.plan.FirstID, v.plan.FirstID); err != nil {
 			return err
@@ -125,18 +111,51 @@ func (v *vm) Checkpoint(ctx context.Context, dir string, save func(provider.Chec
 	defer cancel()
 	var saveErr error
 	err = v.channel.Pause(answering, func() (io.ReadWriteCloser, error) {
-		api := newAPI(ctx, v.inJail(apiSocket))
-		if saveErr = api.setState(ctx, models.VMStatePaused); saveErr == nil {
-			if saveErr = api.snapshot(ctx); saveErr == nil {
+		err := v.host.whilePaused(wanted, newAPI(ctx, v.inJail(apiSocket)), v.timeToWrite(), func(err error) {
+			if saveErr = err; err == nil {
 				saveErr = save(provider.Checkpoint{Needs: have, State: state, Disk: v.changes, HoldsChanges: true, Shared: true})
 			}
-			if err := api.setState(ctx, models.VMStateResumed); err != nil {
-				return nil, err
-			}
+		})
+		if err != nil {
+			return nil, err // which ends the sandbox
 		}
 		answering, cancel := context.WithTimeout(ctx, v.host.BootTimeout)
 		defer cancel()
 		return dialAgent(answering, v.inJail(vsockSocket))
 	})
 	return errors.Join(saveErr, err)
+}
+
+// whilePaused takes a snapshot, and tells saved how that went. It fails only if the machine may not be
+// running. A monitor can deadlock, but one that is only slow gets timeToWrite after ctx has ended.
+func (h *host) whilePaused(ctx context.Context, api api, timeToWrite time.Duration, saved func(error)) error {
+	setState := func(state string) error {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), h.BootTimeout)
+		defer cancel()
+		err := api.setState(ctx, state)
+		if ctx.Err() != nil && err != nil {
+			return fmt.Errorf("%w within %v", errNoAnswer, h.BootTimeout)
+		}
+		return err
+	}
+	if err := setState(models.VMStatePaused); errors.Is(err, errNoAnswer) {
+		return err
+	} else if err != nil {
+		saved(err)
+		return nil
+	}
+	writing, giveUp := context.WithCancel(context.WithoutCancel(ctx))
+	defer giveUp()
+	defer context.AfterFunc(ctx, func() {
+		wake.After(writing, timeToWrite)
+		giveUp()
+	})()
+	saved(api.snapshot(writing))
+	return setState(models.VMStateResumed)
+}
+
+// timeToWrite is ample for a monitor to write out the memory, within its share of a processor.
+func (m *machine) timeToWrite() time.Duration {
+	const slowest = 128 // MiB in a second of processor time
+	return time.Duration(float64(m.MemoryMiB) / slowest / min(cmp.Or(m.limits.CPUs, 1), 1) * float64(time.Second))
 }

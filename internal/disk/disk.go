@@ -23,14 +23,19 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// maxTemplates bounds the cache, since a spec may name any size.
-const maxTemplates = 16
+const (
+	// recipe is in the name of each cached disk. Raise it if disks that were made before must not be
+	// used. That strands the memory snapshots that were taken over them.
+	recipe = 1
+	// maxTemplates bounds the cache, since a spec may name any size.
+	maxTemplates = 16
+)
 
 // Create makes an empty filesystem at path, by copying one that it formats once
 // for each size and keeps in cacheDir.
 func Create(ctx context.Context, path string, size int64, cacheDir string) error {
 	templates := filepath.Join(cacheDir, "disks")
-	template := filepath.Join(templates, fmt.Sprintf("ext4-%d", size))
+	template := filepath.Join(templates, fmt.Sprintf("ext4-%d-%d", recipe, size))
 	if err := CopySparse(path, template); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}

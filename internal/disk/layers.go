@@ -106,7 +106,7 @@ func (p Packer) FromDir(ctx context.Context, dir string) ([]Layers, error) {
 }
 
 func (p Packer) path(identity string) string {
-	return filepath.Join(p.Dirs.Cache, "images", "disks", fmt.Sprintf("%.16x", sha256.Sum256([]byte(identity))))
+	return filepath.Join(p.Dirs.Cache, "images", "disks", fmt.Sprintf("%d-%.16x", recipe, sha256.Sum256([]byte(identity))))
 }
 
 func (p Packer) pack(ctx context.Context, path string, layers []string) error {

@@ -1,5 +1,6 @@
 // Package handover carries one byte stream over a series of connections, with
 // nothing lost between them. A snapshot of a virtual machine resets its vsock.
+// The guest in such a snapshot may be of any earlier release, so the framing never changes.
 package handover
 
 import (

@@ -53,3 +53,31 @@ func TestAGuestThatDoesNotFollowLosesItsStream(t *testing.T) {
 	defer cancel()
 	assert.ErrorIs(t, Lead(ours).Pause(ctx, nil), context.DeadlineExceeded)
 }
+
+// The guest here is that of the first release, as memory snapshots hold it. These bytes must never change.
+func TestTheFramingIsFixed(t *testing.T) {
+	exchange := func(guest net.Conn, hears, says string) {
+		got := make([]byte, len(hears))
+		_, err := io.ReadFull(guest, got)
+		assert.NoError(t, err)
+		assert.Equal(t, hears, string(got))
+		_, _ = io.WriteString(guest, says)
+	}
+	before, guestBefore := net.Pipe()
+	after, guestAfter := net.Pipe()
+	go func() {
+		exchange(guestBefore, "\x00\x00\x00\x03one"+"\x00\x00\x00\x00", "\x00\x00\x00\x02ab"+"\x00\x00\x00\x00")
+		exchange(guestAfter, "\x00\x00\x00\x03two", "\x00\x00\x00\x01c")
+		guestAfter.Close()
+	}()
+	host := Lead(before)
+	defer host.Close()
+	go func() {
+		_, _ = host.Write([]byte("one"))
+		assert.NoError(t, host.Pause(t.Context(), func() (io.ReadWriteCloser, error) { return after, nil }))
+		_, _ = host.Write([]byte("two"))
+	}()
+	said, err := io.ReadAll(host)
+	require.NoError(t, err)
+	assert.Equal(t, "abc", string(said))
+}

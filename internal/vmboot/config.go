@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// Port is the vsock port on which the agent waits for the host.
+	// Port is the vsock port on which the agent waits for the host. The agents in memory snapshots do too, so it never changes.
 	Port = 1024
 	// ModulesDir holds the kernel's modules in the initramfs, named in load order.
 	ModulesDir = "/modules"
