@@ -84,10 +84,9 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Insta
 	}
 	go inst.stopWhenLost(opts.Stop)
 
-	if version < wire.Version {
-		err = fmt.Errorf("the agent speaks protocol %d, and %d is needed; rebuild it from this version of the module",
-			version, wire.Version)
-	} else if opts.Prepare != nil {
+	if err = wire.CheckVersion(version); err != nil && opts.Restored {
+		err = fmt.Errorf("%w: %w", provider.ErrIncompatible, err)
+	} else if err == nil && opts.Prepare != nil {
 		err = opts.Prepare(ctx, inst)
 	}
 	if err == nil {

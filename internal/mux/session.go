@@ -13,8 +13,9 @@ import (
 )
 
 const (
-	// MaxStreams is how many streams each side may have open.
-	MaxStreams = 4096
+	// MaxStreams is how many streams each side may have open, but for urgent ones.
+	MaxStreams    = 4096
+	urgentStreams = 2048
 	// Senders wait while sendBuffer bytes are queued. Control frames never
 	// wait, so a peer that lets maxQueued bytes pile up has stopped reading.
 	sendBuffer = 256 << 10
@@ -76,13 +77,18 @@ func (s *Session) failLocked(cause error) {
 }
 
 // Open starts a stream. It does not wait for the peer.
-func (s *Session) Open() (*Stream, error) {
+func (s *Session) Open() (*Stream, error) { return s.open(MaxStreams) }
+
+// OpenUrgently is Open with room that Open leaves free.
+func (s *Session) OpenUrgently() (*Stream, error) { return s.open(MaxStreams + urgentStreams) }
+
+func (s *Session) open(most int) (*Stream, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := s.Err(); err != nil {
 		return nil, err
 	}
-	if s.opened >= MaxStreams {
+	if s.opened >= most {
 		return nil, ErrTooManyStreams
 	}
 	for s.streams[s.nextID] != nil { // only after the ids have wrapped

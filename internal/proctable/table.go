@@ -19,6 +19,8 @@ const (
 	MaxRunning = 1024
 	// MaxUnclaimed is how many exited processes are kept for a later Attach.
 	MaxUnclaimed = 64
+	// MaxListed bounds the arguments and labels of them all, so that they can always be listed.
+	MaxListed = 6 << 20
 )
 
 // A Spawner starts a command whose output goes to stdout and stderr.
@@ -45,6 +47,7 @@ type Table struct {
 	mu        sync.Mutex
 	lastID    provider.ProcessID
 	running   int
+	listed    int
 	processes map[provider.ProcessID]*process
 	exited    []provider.ProcessID // oldest first
 	closed    error
@@ -64,7 +67,8 @@ func New(spawn Spawner) *Table {
 
 // Start implements [provider.Processes].
 func (t *Table) Start(ctx context.Context, cmd provider.Command) (provider.ProcessID, provider.Output, error) {
-	if err := t.reserve(); err != nil {
+	size := sizeOf(cmd.Args, cmd.Label)
+	if err := t.reserve(size); err != nil {
 		return 0, nil, err
 	}
 	log := newOutputLog()
@@ -74,7 +78,7 @@ func (t *Table) Start(ctx context.Context, cmd provider.Command) (provider.Proce
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if err != nil {
-		t.running--
+		t.running, t.listed = t.running-1, t.listed-size
 		t.waiters.Done()
 		return 0, nil, err
 	}
@@ -90,7 +94,16 @@ func (t *Table) Start(ctx context.Context, cmd provider.Command) (provider.Proce
 	return p.info.ID, output, nil
 }
 
-func (t *Table) reserve() error {
+// sizeOf is at least what a process takes in a listing.
+func sizeOf(args []string, label string) int {
+	size := 256 + len(label)
+	for _, arg := range args {
+		size += 8 + len(arg)
+	}
+	return size
+}
+
+func (t *Table) reserve(size int) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.closed != nil {
@@ -99,7 +112,13 @@ func (t *Table) reserve() error {
 	if t.running >= MaxRunning {
 		return fmt.Errorf("%w: %d commands are running", provider.ErrLimit, t.running)
 	}
-	t.running++
+	for t.listed+size > MaxListed && len(t.exited) > 0 {
+		t.forgetLocked(t.exited[0])
+	}
+	if t.listed+size > MaxListed {
+		return fmt.Errorf("%w: the arguments and labels of the running commands may take %d MiB", provider.ErrLimit, MaxListed>>20)
+	}
+	t.running, t.listed = t.running+1, t.listed+size
 	t.waiters.Add(1)
 	return nil
 }
@@ -122,6 +141,9 @@ func (t *Table) wait(p *process) {
 }
 
 func (t *Table) forgetLocked(id provider.ProcessID) {
+	if p := t.processes[id]; p != nil {
+		t.listed -= sizeOf(p.info.Args, p.info.Label)
+	}
 	delete(t.processes, id)
 	t.exited = slices.DeleteFunc(t.exited, func(other provider.ProcessID) bool { return other == id })
 }

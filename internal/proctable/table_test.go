@@ -144,6 +144,26 @@ func TestTheTableIsBounded(t *testing.T) {
 	})
 }
 
+func TestLargeLabelsCannotOutgrowTheListing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		finish := make(chan struct{})
+		table := tableOf(func(_, _ io.Writer) { <-finish })
+		startLarge := func() error {
+			_, _, err := table.Start(t.Context(), provider.Command{Label: string(make([]byte, MaxListed/2-1024))})
+			return err
+		}
+		require.NoError(t, errors.Join(startLarge(), startLarge()))
+		require.ErrorIs(t, startLarge(), provider.ErrLimit)
+
+		close(finish)
+		synctest.Wait()
+		require.NoError(t, startLarge(), "one that has exited gives way")
+		list, err := table.List(t.Context())
+		require.NoError(t, err)
+		require.Len(t, list, 2)
+	})
+}
+
 func TestCloseFailsReadersAndWriters(t *testing.T) {
 	table := tableOf(func(stdout, _ io.Writer) { _, _ = stdout.Write(make([]byte, 4*Retained)) })
 	_, output := start(t, table)

@@ -18,14 +18,21 @@ const maxValue = 4 << 20
 // Strings travel as bytes, because names and arguments need not be UTF-8.
 var (
 	encoding = must(cbor.EncOptions{String: cbor.StringToByteString, Time: cbor.TimeRFC3339NanoUTC}.EncMode())
-	decoding = must(cbor.DecOptions{
+	decoding = must(decodingOptions(cbor.ExtraDecErrorNone).DecMode())
+	// requestDecoding keeps an old agent from overlooking a restriction that a later host asks for.
+	requestDecoding = must(decodingOptions(cbor.ExtraDecErrorUnknownField).DecMode())
+)
+
+func decodingOptions(extra cbor.ExtraDecErrorCond) cbor.DecOptions {
+	return cbor.DecOptions{
 		ByteStringToString:  cbor.ByteStringToStringAllowed,
 		FieldNameByteString: cbor.FieldNameByteStringAllowed,
 		MaxNestedLevels:     8,
 		IndefLength:         cbor.IndefLengthForbidden,
 		TagsMd:              cbor.TagsForbidden,
-	}.DecMode())
-)
+		ExtraReturnErrors:   extra,
+	}
+}
 
 func must[T any](value T, err error) T {
 	if err != nil {
@@ -61,7 +68,7 @@ func (c *call) sendValue(ctx context.Context, value any) error {
 		return err
 	}
 	if len(data) > maxValue {
-		return fmt.Errorf("%w: a request of %d bytes", provider.ErrLimit, len(data))
+		return fmt.Errorf("%w: a request of %d bytes, and the most is %d", provider.ErrLimit, len(data), maxValue)
 	}
 	for ; len(data) > mux.MaxMessage; data = data[mux.MaxMessage:] {
 		if err := c.send(ctx, kindPart, data[:mux.MaxMessage]); err != nil {
@@ -95,7 +102,15 @@ func (c *call) recv(ctx context.Context) (mux.Message, error) {
 }
 
 func (c *call) decode(data []byte, value any) error {
-	if err := decoding.Unmarshal(data, value); err != nil {
+	mode := decoding
+	if _, isRequest := value.(*request); isRequest {
+		mode = requestDecoding
+	}
+	err := mode.Unmarshal(data, value)
+	if _, isUnknown := errors.AsType[*cbor.UnknownFieldError](err); isUnknown {
+		return fmt.Errorf("%w: the sandbox's agent is of an earlier release, with protocol %d", errors.ErrUnsupported, Version)
+	}
+	if err != nil {
 		return c.explain(violation("a malformed value: %.200q", err))
 	}
 	return nil

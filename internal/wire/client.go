@@ -42,7 +42,11 @@ func (c *Client) explain(err error) error {
 }
 
 func (c *Client) begin(ctx context.Context, req request) (*call, error) {
-	stream, err := c.Session.Open()
+	open := c.Session.Open
+	if req.Op.isUrgent() {
+		open = c.Session.OpenUrgently
+	}
+	stream, err := open()
 	if err != nil {
 		return nil, c.explain(err)
 	}

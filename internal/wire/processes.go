@@ -13,7 +13,7 @@ import (
 const (
 	inputChunk = 256 << 10
 	// An empty argument is one byte here and sixteen in memory.
-	maxProcessListBytes = 8 << 20
+	maxProcessListBytes = proctable.MaxListed
 )
 
 // Processes returns the guest's processes.

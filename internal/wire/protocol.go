@@ -4,14 +4,30 @@
 package wire
 
 import (
+	"errors"
+	"fmt"
 	"io/fs"
+	"slices"
 
 	"github.com/sandbox/sandbox/internal/mux"
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Version is raised when a host needs something that older agents lack.
-const Version = 1
+const (
+	// Version is raised when agents gain a call or a field.
+	Version = 1
+	// oldest stays as it is, since memory snapshots hold agents of every release.
+	oldest = 1
+)
+
+// CheckVersion refuses an agent that this host cannot talk to.
+func CheckVersion(agent uint16) error {
+	if agent < oldest || agent > Version {
+		return fmt.Errorf("%w: the agent speaks protocol %d, and this release speaks up to %d; upgrade, or build the agent from this release",
+			errors.ErrUnsupported, agent, Version)
+	}
+	return nil
+}
 
 // The kinds of message.
 const (
@@ -69,7 +85,13 @@ const (
 	opWatch        op = "watch"
 )
 
-// A request opens every call. Op says which other fields count.
+// isUrgent is true of the calls whose failure would end the sandbox, or lose its files.
+func (o op) isUrgent() bool {
+	return slices.Contains([]op{opKill, opShed, opFreeze, opThaw, opPrepareDump, opWalk, opChanges, opLimit}, o)
+}
+
+// A request opens every call. Op says which other fields count. An agent refuses
+// a field that it does not know, so a new one, at any depth, must be omitzero.
 type request struct {
 	Op op
 	// Forget lists processes that have exited, to drop before anything else is done.
