@@ -33,7 +33,7 @@ const (
 func newProvider(opts container.Options) provider.Provider {
 	return container.New(container.Runtime{
 		Name: name, Isolation: provider.UserKernel, Program: "runsc",
-		Install: "install runsc from gVisor's releases, and put it on PATH",
+		Install: "install runsc from gVisor's releases on PATH, with any " + sidecars + " directory beside it",
 		Inspect: inspect, Lacks: lacks, Adapt: adapt, Trace: trace,
 		Keeps: keeps, Mount: mount, Changes: changes, ReadWill: splitLayers, Checkpoint: checkpoint,
 	}, opts)
@@ -57,6 +57,9 @@ func inspect(ctx context.Context, binary string) (traits container.Traits, err e
 	}
 	for _, match := range flagName.FindAllStringSubmatch(output, -1) {
 		traits.Options = append(traits.Options, match[1])
+	}
+	if _, err := os.Stat(filepath.Join(filepath.Dir(binary), sidecars)); err != nil && traits.Has("sidecar-release-enforcement-policy") {
+		return traits, fmt.Errorf("%s has no %s beside it", binary, sidecars)
 	}
 	if strings.Contains(output, "size={size}") {
 		traits.Options = append(traits.Options, sizedOverlay)
@@ -125,6 +128,8 @@ func adapt(l *container.Launch) error {
 		l.Plan.ShowAt = supervisor.Rootfs + stub.Covered
 	}
 	if resume := l.Config.Resume; resume != nil {
+		// It would want even the limits on open files to be as they were. What matters has been checked already.
+		option("restore-spec-validation", "ignore")
 		l.Verb = []string{"restore", "--image-path", supervisor.Memory}
 		for i, m := range resume.Mounts {
 			l.Plan.Shown = append(l.Plan.Shown, shownLayer(i+1, m))

@@ -49,9 +49,9 @@ const installCRIU = "install a current release of CRIU, or use gVisor"
 // externals are what CRIU leaves out of a checkpoint, and is given anew.
 type externals struct {
 	// Streams are the agent's standard ones, as /proc names them.
-	Streams [3]string
+	Streams [3]string `json:"streams"`
 	// Sources are the supervisor's paths of the guest's mounts.
-	Sources []string
+	Sources []string `json:"sources"`
 }
 
 func criu(l *container.Launch, verb string, args ...string) []string {
@@ -144,7 +144,7 @@ func adaptToResume(l *container.Launch) error {
 	if err := json.Unmarshal(l.Resumed, &outside); err != nil {
 		return err
 	}
-	command := criu(l, "restore", "--restore-detached", "--root", supervisor.BareRoot, "--pidfile", supervisor.PIDFile, "--action-script", supervisor.Agent)
+	command := criu(l, "restore", "--restore-detached", "--root", supervisor.BareRoot, "--pidfile", supervisor.PIDFile, "--action-script", supervisor.Self)
 	for fd, stream := range outside.Streams {
 		command = append(command, fmt.Sprintf("--inherit-fd=fd[%d]:%s", 3+fd, stream))
 	}

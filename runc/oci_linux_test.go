@@ -55,6 +55,7 @@ func TestTheAgentAndBindsMayBeOnHardenedMounts(t *testing.T) {
 	require.NoError(t, gobuild.Build(t.Context(), "github.com/sandbox/sandbox/cmd/sandbox-agent", agent, false))
 	require.NoError(t, os.WriteFile(filepath.Join(shared, "file"), []byte("shown"), 0o644))
 
+	t.Setenv("PATH", filepath.Dir(testenv.Tool(t, "runc"))) // with CRIU, a copy of the agent would run
 	sb, err := open(t, runc.Options{Agent: agent}).Create(t.Context(), sandbox.Spec{
 		Isolation: sandbox.Container, Image: "host", Binds: []sandbox.Bind{{Host: shared, Guest: "/shared"}},
 	})

@@ -129,22 +129,51 @@ func build(ctx context.Context, cacheDir string) (string, error) {
 		return "", err
 	}
 	path := filepath.Join(cacheDir, "agents", src.identity+"-"+runtime.GOARCH)
-	if _, err := os.Stat(path); err == nil {
-		return path, nil
-	}
-	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
-		return "", err
-	}
-	return path, draft.In(cacheDir, func(staging string) error { return src.install(ctx, staging, path) })
+	return path, once(cacheDir, path, func(staging string) error { return src.install(ctx, staging) })
 }
 
-func (src source) install(ctx context.Context, staging, path string) error {
+func (src source) install(ctx context.Context, staging string) error {
 	cmd := exec.CommandContext(ctx, "go", "install", "-trimpath", "-buildvcs=false", "-ldflags=-s -w", src.target)
 	cmd.Dir = src.dir
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOOS=linux", "GOARCH="+runtime.GOARCH, "GOWORK=off", "GOBIN="+staging)
 	if output, err := cmd.CombinedOutput(); err != nil {
 		return fmt.Errorf("%w: %s", err, bytes.TrimSpace(output))
 	}
+	return nil
+}
+
+// Pin returns a copy of the agent that no upgrade will replace while guests are running it.
+func Pin(path, cacheDir string) (string, error) {
+	if hostfs.Contains(cacheDir, path) {
+		return path, nil
+	}
+	pinned := filepath.Join(cacheDir, "agents", hostfs.Fingerprint(path))
+	return pinned, once(cacheDir, pinned, func(staging string) error {
+		binary, err := os.ReadFile(path)
+		if err != nil {
+			return err
+		}
+		return hostfs.WriteDurably(filepath.Join(staging, program), binary)
+	})
+}
+
+// once makes the file at path, unless it is there, of the program that write puts in a directory.
+func once(cacheDir, path string, write func(staging string) error) error {
+	if _, err := os.Stat(path); err == nil {
+		return nil
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	return draft.In(cacheDir, func(staging string) error {
+		if err := write(staging); err != nil {
+			return err
+		}
+		return publish(staging, path)
+	})
+}
+
+func publish(staging, path string) error {
 	// Guests run it under ids of their own, whatever the umask was.
 	if err := os.Chmod(filepath.Join(staging, program), 0o755); err != nil {
 		return err

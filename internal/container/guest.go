@@ -37,8 +37,10 @@ const unlimitedDisk = 1 << 50
 
 // checkpointState is what a restore must do as before.
 type checkpointState struct {
-	FirstID int
-	Runtime json.RawMessage
+	FirstID int `json:"firstId"`
+	// Agent is the digest of the guest's.
+	Agent   string          `json:"agent"`
+	Runtime json.RawMessage `json:"runtime"`
 }
 
 // Mount implements [provider.Saver].
@@ -72,8 +74,12 @@ func (g *Guest) Checkpoint(ctx context.Context, dir string, save func(provider.C
 	if err != nil {
 		return err
 	}
+	agent, err := keepAgent(g.Supervisor.HostPath(supervisor.Agent), dir) // the installed one may have been replaced
+	if err != nil {
+		return err
+	}
 	checkpoint.Needs = have
-	if checkpoint.State, err = json.Marshal(checkpointState{g.Launch.Plan.FirstID, checkpoint.State}); err != nil {
+	if checkpoint.State, err = json.Marshal(checkpointState{g.Launch.Plan.FirstID, agent, checkpoint.State}); err != nil {
 		return err
 	}
 	return save(checkpoint)
@@ -87,7 +93,7 @@ func (l *Launch) have(ctx context.Context) (map[string]string, error) {
 		have["kernel"] = needs.Kernel()
 	}
 	var err error
-	if have["the agent"], err = needs.Digest(l.agent); err == nil && l.image.Mutable {
+	if l.image.Mutable {
 		have["the image's directory"], err = hostfs.TreeState(ctx, l.image.Layers[0])
 	}
 	return have, err

@@ -76,6 +76,11 @@ func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 	if host.agent, err = agent.Locate(ctx, e.opts.Agent, dirs.Cache); err != nil {
 		return nil, err
 	}
+	if host.Helper != "" { // CRIU cannot restore a guest whose agent's file was replaced while it ran
+		if host.agent, err = agent.Pin(host.agent, dirs.Cache); err != nil {
+			return nil, err
+		}
+	}
 	if err := supervisor.CheckVisible(binary, host.agent, dirs.Work, dirs.Cache); err != nil {
 		return nil, err
 	}
@@ -149,6 +154,7 @@ func (e *engine) find(ctx context.Context, host Host, dirs provider.Dirs) (found
 		if !host.Privileged {
 			remedy += "; allow unprivileged user namespaces, or run as root"
 		}
+		remedy += "; in a container, turn off its seccomp profile and masked paths, and run as an ordinary user or privileged"
 		return found, &provider.Obstacle{Reason: "a trial sandbox failed: " + err.Error(), Remedy: remedy}
 	}
 	return found, nil

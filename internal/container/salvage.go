@@ -18,11 +18,23 @@ import (
 // placesFile holds the part of a plan that says where the guest's changes are.
 const placesFile = "places.json"
 
+type places struct {
+	FirstID int    `json:"firstId"`
+	Disk    string `json:"disk,omitzero"`
+	Upper   string `json:"upper,omitzero"`
+	// HostDirs each have an overlay of their own.
+	HostDirs []string `json:"hostDirs,omitempty"`
+}
+
 func notePlaces(plan *supervisor.Plan) error {
 	if plan.Scratch != "" {
 		return nil // the runtime has them
 	}
-	data, err := json.Marshal(supervisor.Plan{FirstID: plan.FirstID, Disk: plan.Disk, Upper: plan.Upper, HostDirs: plan.HostDirs})
+	noted := places{FirstID: plan.FirstID, Disk: plan.Disk, Upper: plan.Upper}
+	for _, dir := range plan.HostDirs {
+		noted.HostDirs = append(noted.HostDirs, dir.Path)
+	}
+	data, err := json.Marshal(noted)
 	if err != nil {
 		return err
 	}
@@ -45,11 +57,14 @@ func (e *engine) Salvage(ctx context.Context, _ string, dirs provider.Dirs) (pro
 	if errors.Is(err, os.ErrNotExist) {
 		return nil, nothingLeft(e.Name())
 	}
-	plan := supervisor.Plan{}
-	if err := errors.Join(err, json.Unmarshal(data, &plan)); err != nil {
+	var noted places
+	if err := errors.Join(err, json.Unmarshal(data, &noted)); err != nil {
 		return nil, err
 	}
-	plan.Agent, plan.Work, plan.OnlyChanges = host.agent, dirs.Work, true
+	plan := supervisor.Plan{Agent: host.agent, Work: dirs.Work, OnlyChanges: true, FirstID: noted.FirstID, Disk: noted.Disk, Upper: noted.Upper}
+	for _, path := range noted.HostDirs {
+		plan.HostDirs = append(plan.HostDirs, supervisor.HostDir{Path: path})
+	}
 	process, err := supervisor.Launch(plan)
 	if err != nil {
 		return nil, err

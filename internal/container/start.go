@@ -169,6 +169,9 @@ func (e *engine) plan(ctx context.Context, host *Host, cfg provider.Config, img 
 		if err := cmp.Or(err, needs.Check(cfg.Resume.Needs, have)); err != nil {
 			return nil, err
 		}
+		if plan.GuestAgent, err = agentFor(resumed.Agent, host.agent, cfg); err != nil {
+			return nil, err
+		}
 	}
 	if plan.Command == nil {
 		plan.Command = launch.Command(append(launch.Verb, "--detach", "--bundle", supervisor.Bundle, "--pid-file", supervisor.PIDFile)...)

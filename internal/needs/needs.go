@@ -10,7 +10,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
@@ -18,12 +18,16 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
+// Names and values are stored in snapshots, so they cannot be reworded. A later release
+// raises checkpointFormat if it adds a need that this one must not overlook.
+const checkpointFormat = "1"
+
 // A host may have more of these than a snapshot needs.
 const cpuFeatures = "CPU features"
 
 // OfHost returns what any engine's snapshot needs of this machine.
 func OfHost(engineVersion string) map[string]string {
-	return map[string]string{"engine": engineVersion, "architecture": runtime.GOARCH, cpuFeatures: readCPUFeatures()}
+	return map[string]string{"the checkpoint's format": checkpointFormat, "engine": engineVersion, "architecture": runtime.GOARCH, cpuFeatures: readCPUFeatures()}
 }
 
 // These say how the kernel runs the processor, not what programs can use of it.
@@ -61,20 +65,20 @@ func Digest(path string) (string, error) {
 		return "", err
 	}
 	stamp := hostfs.StampOf(info)
-	if known, ok := digests.Load(path); ok && known.(digested).stamp == stamp {
-		return known.(digested).digest, nil
+	if known := lastDigest.Load(); known != nil && known.stamp == stamp {
+		return known.digest, nil
 	}
 	hash := sha256.New()
 	_, err = io.Copy(hash, file)
 	digest := fmt.Sprintf("%.8x", hash.Sum(nil))
 	if err == nil && stamp.Changed != 0 && stamp.SettledBy(began) {
-		digests.Store(path, digested{stamp, digest})
+		lastDigest.Store(&digested{stamp, digest})
 	}
 	return digest, err
 }
 
-// digests spares the same few programs from being read at each restore.
-var digests sync.Map
+// lastDigest spares the same program from being read at each restore.
+var lastDigest atomic.Pointer[digested]
 
 type digested struct {
 	stamp  hostfs.Stamp

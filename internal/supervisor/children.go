@@ -70,15 +70,18 @@ func (s *stage) offerUp(pid int) {
 	}
 }
 
-// holdingChild keeps a child that has ended from being reaped, so that its id stays its own.
-var holdingChild sync.Mutex
+// reaping keeps a child that has ended from being reaped, so that its id stays its own.
+var reaping sync.Mutex
 
-func reapOne() (pid int, status unix.WaitStatus, err error) {
+func (s *stage) reapOne() (pid int, status unix.WaitStatus, err error) {
 	for pid == 0 && err == nil {
 		if err = unix.Waitid(unix.P_ALL, 0, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil); err == nil {
-			holdingChild.Lock()
-			pid, err = unix.Wait4(-1, &status, unix.WNOHANG, nil)
-			holdingChild.Unlock()
+			reaping.Lock()
+			if pid, err = unix.Wait4(-1, &status, unix.WNOHANG, nil); pid > 0 && pid == s.helper {
+				s.helper = 0
+				s.helperEnded <- status
+			}
+			reaping.Unlock()
 		}
 	}
 	return pid, status, err
@@ -91,18 +94,12 @@ func (s *stage) reap(runtimePID int) error {
 		s.offerUp(runtimePID)
 	}
 	for {
-		pid, status, err := reapOne()
+		pid, status, err := s.reapOne()
 		switch {
 		case errors.Is(err, unix.EINTR):
 		case err != nil, pid == guest:
 			return nil //nolint:nilerr // ECHILD: nothing is left
 		case pid != runtimePID:
-			s.reaping.Lock()
-			if pid == s.helper {
-				s.helper = 0
-				s.helperEnded <- status
-			}
-			s.reaping.Unlock()
 		case status != 0:
 			return failureOf("the runtime", status)
 		case s.Jail != nil:
@@ -125,15 +122,15 @@ func (s *stage) runBeside(ctx context.Context, command []string, output *os.File
 		return err
 	}
 	defer logged.Close()
-	s.reaping.Lock()
+	reaping.Lock()
 	s.helper, err = start(command, &syscall.ProcAttr{Dir: Stage, Files: []uintptr{log.Fd(), output.Fd(), log.Fd()}})
-	s.reaping.Unlock()
+	reaping.Unlock()
 	if log.Close(); err != nil {
 		return err
 	}
 	defer context.AfterFunc(ctx, func() {
-		s.reaping.Lock()
-		defer s.reaping.Unlock()
+		reaping.Lock()
+		defer reaping.Unlock()
 		if s.helper != 0 {
 			_ = unix.Kill(s.helper, unix.SIGKILL) // it may have just ended
 		}

@@ -168,6 +168,8 @@ func (s *stage) carryOut(ctx context.Context, req request, output *os.File) erro
 		return s.mountInGuest(*req.Mount)
 	case req.Changes != nil:
 		return tree.Encode(output, func(w provider.TreeWriter) error { return s.writeChanges(ctx, *req.Changes, w) })
+	case len(req.Run) > 0:
+		return s.runBeside(ctx, req.Run, output)
 	}
-	return s.runBeside(ctx, req.Run, output)
+	return errors.New("an unknown request")
 }

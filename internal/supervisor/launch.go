@@ -52,6 +52,7 @@ func LaunchDuring(plan *Plan, prepare func() error) (*Process, error) {
 	if err := <-started; err != nil {
 		return nil, err
 	}
+	plan.Version = version
 	encoded, err := json.Marshal(plan)
 	if err = errors.Join(prepareErr, err); err != nil {
 		p.Stop()

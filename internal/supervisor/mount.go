@@ -95,8 +95,8 @@ func idRange(onDisk, shown, count int) []syscall.SysProcIDMap {
 // userNamespace makes one for an id-mapped mount. Only a new process can have a
 // new one, and a process keeps it until it is reaped, so any short one will do.
 func userNamespace(uids, gids []syscall.SysProcIDMap) (*os.File, error) {
-	holdingChild.Lock()
-	defer holdingChild.Unlock()
+	reaping.Lock()
+	defer reaping.Unlock()
 	pid, err := syscall.ForkExec("/proc/self/exe", []string{"sandbox-agent"}, &syscall.ProcAttr{Sys: &syscall.SysProcAttr{
 		Cloneflags: unix.CLONE_NEWUSER, UidMappings: uids, GidMappings: gids,
 	}})

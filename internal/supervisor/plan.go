@@ -10,8 +10,10 @@
 package supervisor
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
+	"io"
 	"math/rand/v2"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
@@ -22,12 +24,13 @@ import (
 // they could not the state directory, and paths in it are short.
 const Stage = "/dev/shm"
 
-// Where the runtime finds things.
+// Where the runtime finds things. Memory snapshots hold some of these paths, so they cannot change.
 const (
 	Bundle      = Stage
 	Rootfs      = Stage + "/rootfs"
 	BareRoot    = Stage + "/bare"
 	Agent       = Stage + "/agent"
+	Self        = Stage + "/self"
 	RuntimeRoot = Stage + "/run"
 	Scratch     = Stage + "/scratch"
 	StagedTUN   = Stage + "/tun"
@@ -65,10 +68,30 @@ func CheckVisible(paths ...string) error {
 	return nil
 }
 
+// version is raised with any change to what a plan or a request means. The binary may
+// be another release's, and must not go ahead with a confinement that it does not know.
+const version = 1
+
+func readPlan(r io.Reader) (plan Plan, _ error) {
+	var text json.RawMessage
+	var head struct{ Version int }
+	if err := json.NewDecoder(r).Decode(&text); err != nil {
+		return plan, err
+	}
+	strict := json.NewDecoder(bytes.NewReader(text))
+	strict.DisallowUnknownFields()
+	if json.Unmarshal(text, &head) != nil || head.Version != version || strict.Decode(&plan) != nil {
+		return plan, fmt.Errorf("it has version %d, and this program was built for another release, with version %d; install the two together", head.Version, version)
+	}
+	return plan, nil
+}
+
 // A Plan is all that a supervisor is to do.
 type Plan struct {
-	// Agent is the binary, on the host.
-	Agent string
+	// Version is set at the launch.
+	Version int
+	// Agent is the binary, on the host. GuestAgent, if set, is another for the guest to run.
+	Agent, GuestAgent string
 	// Work, if set, is the sandbox's directory on the host.
 	Work string
 	Will Will
@@ -116,7 +139,7 @@ type Plan struct {
 	// Pipes makes the stream of two pipes, in place of a socket.
 	Pipes bool
 	// ForCRIU gives the command its standard streams as 3, 4 and 5 too, since it closes
-	// what it inherits, and [BareRoot], since it cannot bind a root that has mounts in it.
+	// what it inherits; [BareRoot], since it cannot bind a root that has mounts in it; and [Self], for its [Hook].
 	ForCRIU bool
 	// StartEarly lets the runtime start up while the stage is built. It then
 	// waits for its configuration on a FIFO, so it must read that once only.

@@ -3,7 +3,6 @@
 package supervisor
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -29,9 +28,9 @@ func Run() error {
 	unix.CloseOnExec(controlFD)
 	unix.Umask(0o022)
 	control := os.NewFile(controlFD, "control")
-	var plan Plan
-	if err := json.NewDecoder(control).Decode(&plan); err != nil {
-		return fmt.Errorf("read the plan: %w", err)
+	plan, err := readPlan(control)
+	if err != nil {
+		return fmt.Errorf("read the library's plan: %w", err)
 	}
 
 	s := &stage{Plan: plan, helperEnded: make(chan unix.WaitStatus, 1)}
@@ -50,7 +49,7 @@ func Run() error {
 		control.Close()
 	}()
 	go func() { ended <- s.run() }()
-	err := <-ended
+	err = <-ended
 	_ = unix.Kill(-1, unix.SIGKILL) // all of this namespace, and nothing else
 	s.discardDisk()
 	return err

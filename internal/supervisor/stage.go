@@ -3,6 +3,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -31,8 +32,7 @@ type stage struct {
 
 	// busy lets one request be carried out at a time.
 	busy sync.Mutex
-	// reaping guards helper, which is the process of a request.
-	reaping     sync.Mutex
+	// helper is the process of a request. It needs the reaping lock.
 	helper      int
 	helperEnded chan unix.WaitStatus
 }
@@ -102,8 +102,13 @@ func (s *stage) takeCgroups() error {
 }
 
 func (s *stage) expose() error {
-	if err := bind(s.Agent, Agent, bindOptions{attributes: unix.MOUNT_ATTR_RDONLY}); err != nil {
+	if err := bind(cmp.Or(s.GuestAgent, s.Agent), Agent, bindOptions{attributes: unix.MOUNT_ATTR_RDONLY}); err != nil {
 		return err
+	}
+	if s.ForCRIU {
+		if err := bind(s.Agent, Self, bindOptions{attributes: unix.MOUNT_ATTR_RDONLY}); err != nil {
+			return err
+		}
 	}
 	if s.Memory != "" {
 		if err := s.showAt(Memory, Shown{Path: s.Memory}); err != nil {
