@@ -70,6 +70,11 @@ func (b *box) openLog(ctx context.Context, req request, in inheritance) (err err
 	return nil
 }
 
+// syncLogSoon has a boot that takes a while cover the log's first write, which is its slowest.
+func (b *box) syncLogSoon() (stop func() bool) {
+	return time.AfterFunc(2*time.Millisecond, func() { _, _ = b.head() }).Stop // supervise hears of a failure
+}
+
 func (b *box) resumeLog(ctx context.Context, id string) (*audit.Log, error) {
 	if id == "" {
 		return nil, fmt.Errorf("the log of its last run was %w, since none was kept", audit.ErrNotFound)

@@ -50,6 +50,9 @@ func (s *shared) collectionIsDue() bool {
 func (s *shared) collect(ctx context.Context) (total Collected, err error) {
 	ctx, done := s.observe(ctx, "collect")
 	defer done(&err)
+	if err := s.state.Check(); err != nil {
+		return total, err
+	}
 	errs := []error{os.WriteFile(s.collectedPath(), []byte("\n"), 0o600), draft.Sweep(s.state.Cache)}
 	stores, _ := os.ReadDir(s.storesDir()) // there may be none yet
 	for _, entry := range stores {
@@ -87,7 +90,7 @@ func (s *shared) collectLogs(ctx context.Context, stores []os.DirEntry) (int, er
 		c, err := catalog.New(filepath.Join(s.storesDir(), entry.Name()), catalog.Options{Key: s.cfg.Snapshots.Key})
 		if err == nil {
 			err = eachHead(ctx, c, catalog.Sandbox, func(head catalog.Head, _ time.Time) {
-				var had settings
+				var had struct{ Log string }            // whatever else the settings hold
 				_ = json.Unmarshal(head.Settings, &had) // then it cannot be resumed
 				keep[had.Log] = true
 			})

@@ -180,8 +180,19 @@ func (c Config) check() error {
 	if c.ShareNames && (c.RemoteStore == nil || c.Snapshots.Key == "") {
 		return errors.New("ShareNames needs a RemoteStore, and the Snapshots.Key that all the machines have")
 	}
-	if min(c.KillGrace, c.LeaseTime, c.KeepWarm, c.SaveTimeout, c.VolumeInterval, c.UnsavedGrace, c.Snapshots.Retention) < 0 || min(c.MaxCopyOut, c.MaxCache) < 0 {
-		return errors.New("KillGrace, LeaseTime, KeepWarm, SaveTimeout, VolumeInterval, UnsavedGrace, Retention, MaxCopyOut and MaxCache cannot be negative")
+	if min(c.MaxCopyOut, c.MaxCache) < 0 {
+		return errors.New("MaxCopyOut and MaxCache cannot be negative")
+	}
+	for name, length := range map[string]time.Duration{
+		"KillGrace": c.KillGrace, "LeaseTime": c.LeaseTime, "KeepWarm": c.KeepWarm, "SaveTimeout": c.SaveTimeout, "VolumeInterval": c.VolumeInterval,
+		"UnsavedGrace": c.UnsavedGrace, "CollectInterval": max(0, c.CollectInterval),
+	} {
+		if length != 0 && length < time.Millisecond { // as when seconds were meant
+			return fmt.Errorf("%s is %v, and must be zero or at least a millisecond", name, length)
+		}
+	}
+	if c.Snapshots.Retention < 0 {
+		return errors.New("Snapshots.Retention cannot be negative")
 	}
 	return nil
 }

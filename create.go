@@ -176,10 +176,9 @@ func (b *box) boot(ctx context.Context, req request, o *origin, choice choice, i
 			return err
 		}
 	}
-	if b.log != nil && choice.Isolation != Wasm { // a log's first write is its slowest, and a boot leaves time for it
-		go b.log.Sync() //nolint:errcheck // supervise hears of a failure
-	}
+	stopSync := b.syncLogSoon()
 	instance, err := choice.engine.Start(ctx, cfg)
+	stopSync()
 	if o.isWarm && err == nil && !in.fromName && !in.isScratch { // those are not restored again
 		o.memory.keepWarm()
 	}

@@ -89,8 +89,12 @@ func (c Cmd) check() error {
 		return fmt.Errorf("there is no signal %d", c.OnRestore)
 	case c.MaxCapture < 0:
 		return fmt.Errorf("MaxCapture %d is negative", c.MaxCapture)
+	case len(c.Label) > maxCommandLabel:
+		return fmt.Errorf("%w: the label has more than %d KiB", ErrLimit, maxCommandLabel>>10)
+	case len(c.Secrets) > maxLateValues:
+		return errTooManySecrets
 	}
-	return errors.Join(checkText(c.Args...), checkText(c.Dir, c.User), checkEnv(c.Env))
+	return errors.Join(checkArgs(c.Args), checkText(c.Dir, c.User), checkEnv(c.Env))
 }
 
 func (b *box) Exec(ctx context.Context, cmd Cmd) (_ Result, err error) {

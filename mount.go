@@ -70,10 +70,12 @@ func (m Mount) check() error {
 	return checkTarget("mount", m.Path)
 }
 
+var errTooManyMounts = fmt.Errorf("%w: a sandbox may have %d mounts", ErrLimit, catalog.MaxMounts)
+
 // checkFits refuses a mount that would cover another, or lie in the host's directory.
 func checkFits(next Mount, before []*mount, binds []Bind) error {
 	if len(before) >= catalog.MaxMounts {
-		return fmt.Errorf("%w: a sandbox may have %d mounts", ErrLimit, catalog.MaxMounts)
+		return errTooManyMounts
 	}
 	for _, other := range before {
 		if tree.Within(next.Path, other.Path) {

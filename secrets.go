@@ -13,8 +13,10 @@ import (
 	"github.com/sandbox/sandbox/internal/objects"
 )
 
-// maxLateValues bounds how many of one name's values a sandbox remembers.
-const maxLateValues = 16
+// maxLateValues bounds those that commands are given, since every save looks for each.
+const maxLateValues = 256
+
+var errTooManySecrets = fmt.Errorf("%w: a sandbox's commands may be given %d different values of secrets", ErrLimit, maxLateValues)
 
 var errMarked = fmt.Errorf("%w: a command was given one, so the memory may hold it; take the files alone, or set EvenIfMarked", ErrSecret)
 
@@ -40,19 +42,33 @@ func (b *box) mark(ctx context.Context, values map[string]string) error {
 	}
 	// In turn, so that no snapshot which has checked the mark is still being taken.
 	return b.inTurn(ctx, Ephemeral, func(context.Context) error {
+		late, count := b.lateWith(values)
+		if count > maxLateValues {
+			return errTooManySecrets
+		}
 		if err := journalNote.Remove(b.lease); err != nil { // another process could not look for them in its files
 			return err
 		}
 		b.mu.Lock()
 		defer b.mu.Unlock()
-		b.info.Marked = true
-		for name, value := range values {
-			if known := b.late[name]; !slices.Contains(known, value) {
-				b.late[name] = slices.Concat(known[max(0, len(known)-maxLateValues+1):], []string{value})
-			}
-		}
+		b.info.Marked, b.late = true, late
 		return nil
 	})
+}
+
+func (b *box) lateWith(values map[string]string) (late map[string][]string, count int) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	late = maps.Clone(b.late)
+	for name, value := range values {
+		if !slices.Contains(late[name], value) {
+			late[name] = slices.Concat(late[name], []string{value})
+		}
+	}
+	for _, known := range late {
+		count += len(known)
+	}
+	return late, count
 }
 
 // knownSecrets are values by name.

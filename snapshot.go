@@ -33,6 +33,8 @@ type SnapshotOptions struct {
 	isLeaf bool
 }
 
+const maxExcluded = 1024
+
 func snapshotID(id string) snapshot.ID { return snapshot.ID(id) }
 
 func (o SnapshotOptions) check() error {
@@ -41,13 +43,15 @@ func (o SnapshotOptions) check() error {
 		return errors.New("a snapshot is of a directory or of the memory, not both")
 	case o.Dir == "" && len(o.Exclude) > 0:
 		return errors.New("only a directory snapshot can exclude paths")
+	case len(o.Exclude) > maxExcluded:
+		return fmt.Errorf("%w: %d paths are excluded, and the most is %d", ErrLimit, len(o.Exclude), maxExcluded)
 	}
 	for _, name := range o.Exclude {
 		if clean := path.Clean(name); path.IsAbs(clean) || clean == "." || tree.Within("..", clean) {
 			return fmt.Errorf("excluded path %q must be relative, and lie inside the directory", name)
 		}
 	}
-	return checkText(o.Dir)
+	return errors.Join(checkText(o.Dir), checkText(o.Exclude...), checkLabels(o.Labels))
 }
 
 func (o SnapshotOptions) kind() Persistence {

@@ -7,7 +7,6 @@ import (
 	"os"
 	"path"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/sandbox/sandbox/egress"
@@ -123,6 +122,8 @@ func (s Spec) check() error {
 		return catalog.CheckName(s.Name)
 	case s.GPUs < 0 || s.GPUs > maxGPUs:
 		return fmt.Errorf("%d GPUs is not between 0 and %d", s.GPUs, maxGPUs)
+	case len(s.Mounts) > catalog.MaxMounts:
+		return errTooManyMounts
 	case s.Lifetime < 0:
 		return fmt.Errorf("lifetime %v is negative", s.Lifetime)
 	case s.IdleTimeout < 0:
@@ -139,27 +140,6 @@ func (s Spec) check() error {
 		}
 	}
 	return errors.Join(checkText(s.Image, s.User, s.Dir), checkEnv(s.Env), checkLimits(s.Limits), checkBinds(s.Binds), checkLabels(s.Labels))
-}
-
-func checkText(texts ...string) error {
-	for _, text := range texts {
-		if strings.ContainsRune(text, 0) {
-			return fmt.Errorf("%.60q has a NUL byte", text)
-		}
-	}
-	return nil
-}
-
-func checkEnv(env map[string]string) error {
-	for name, value := range env {
-		if name == "" || strings.ContainsAny(name, "=\x00") {
-			return fmt.Errorf("%.60q cannot name an environment variable", name)
-		}
-		if strings.ContainsRune(value, 0) { // the value may be private, so it is not shown
-			return fmt.Errorf("the value of %.60s has a NUL byte", name)
-		}
-	}
-	return nil
 }
 
 func checkBinds(binds []Bind) error {

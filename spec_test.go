@@ -64,6 +64,7 @@ func TestABadConfigIsRefused(t *testing.T) {
 		"is nil":               {Providers: []provider.Provider{nil}},
 		"two providers":        {Providers: append(one, one...)},
 		"exactly one boundary": {Providers: []provider.Provider{newFake(sandbox.Wasm | sandbox.MicroVM)}},
+		"LeaseTime is 180ns":   {Providers: one, LeaseTime: 180},
 		"can only come last":   {Providers: one, Ceiling: &sandbox.Ceiling{Images: []string{"python*"}}},
 	} {
 		cfg.StateDir = t.TempDir()

@@ -3,6 +3,7 @@
 package state
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -73,16 +74,14 @@ func Claim(dir, format string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	marked, err := os.ReadFile(filepath.Join(dir, formatFile))
+	err = checkFormat(dir, format)
 	isNew := errors.Is(err, fs.ErrNotExist)
-	switch found := strings.TrimSpace(string(marked)); {
+	switch {
 	case isNew && slices.ContainsFunc(entries, isForeign):
 		return "", fmt.Errorf("%s already holds other files; choose an empty or new directory", dir)
 	case isNew:
 	case err != nil:
 		return "", err
-	case found != format:
-		return "", fmt.Errorf("%s has format %.40q, and this version reads %q; upgrade, or choose another directory", dir, found, format)
 	}
 	if err := makePrivate(dir); err != nil {
 		return "", err
@@ -91,6 +90,17 @@ func Claim(dir, format string) (string, error) {
 		return dir, hostfs.WriteDurably(filepath.Join(dir, formatFile), []byte(format+"\n"))
 	}
 	return dir, nil
+}
+
+// Check fails if a later release has changed the format since Open.
+func (d *Dir) Check() error { return cmp.Or(checkFormat(d.Path, format), checkFormat(d.Cache, format)) }
+
+func checkFormat(dir, format string) error {
+	marked, err := os.ReadFile(filepath.Join(dir, formatFile))
+	if found := strings.TrimSpace(string(marked)); err == nil && found != format {
+		return fmt.Errorf("%w: %s has format %.40q, and this release reads %q; upgrade, or choose another directory", errors.ErrUnsupported, dir, found, format)
+	}
+	return err
 }
 
 func isForeign(entry fs.DirEntry) bool {

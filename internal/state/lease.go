@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -21,7 +22,10 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-const lockSuffix = ".lock"
+const (
+	lockSuffix   = ".lock"
+	leaseVersion = 1
+)
 
 var validID = regexp.MustCompile(`^[a-z2-7]{20}$`)
 
@@ -38,6 +42,8 @@ type Lease struct {
 
 // A Record says what a lease is for. It is written before anything is created.
 type Record struct {
+	// Version covers all in the lease's directory, since a later release may share the state. It is set by Acquire.
+	Version  int    `json:"version"`
 	Provider string `json:"provider"`
 	// MemoryDir, if set, is where the lease has a directory in memory.
 	MemoryDir string `json:"memoryDir,omitzero"`
@@ -58,7 +64,7 @@ func (d *Dir) Acquire(record Record) (*Lease, error) {
 		if lease == nil {
 			continue // another process took the new lock for an abandoned one
 		}
-		lease.Record = record
+		lease.Record, lease.Record.Version = record, leaseVersion
 		if err := lease.create(); err != nil {
 			return nil, errors.Join(err, lease.Remove())
 		}
@@ -97,8 +103,11 @@ func (l *Lease) create() error {
 func (l *Lease) Memory() string { return filepath.Join(l.Record.MemoryDir, "sandbox-"+l.ID) }
 
 func (l *Lease) removeMemory() error {
+	if l.Record.MemoryDir == "" {
+		return nil
+	}
 	// Anybody may have taken the name, since the place is shared.
-	if info, err := os.Lstat(l.Memory()); l.Record.MemoryDir == "" || err != nil || !info.IsDir() || makePrivate(l.Memory()) != nil {
+	if info, err := os.Lstat(l.Memory()); err != nil || !info.IsDir() || makePrivate(l.Memory()) != nil {
 		return nil //nolint:nilerr // there is nothing of ours
 	}
 	return hostfs.RemoveAll(l.Memory())
@@ -109,7 +118,7 @@ func (l *Lease) removeMemory() error {
 func (d *Dir) Abandoned() iter.Seq2[*Lease, error] {
 	return func(yield func(*Lease, error) bool) {
 		entries, err := os.ReadDir(d.leases())
-		if err != nil {
+		if err := cmp.Or(checkFormat(d.Path, format), err); err != nil {
 			yield(nil, err)
 			return
 		}
@@ -160,6 +169,9 @@ func (d *Dir) adopt(id string) (*Lease, error) {
 	data, err := os.ReadFile(lease.recordPath())
 	if len(data) > 0 {
 		err = json.Unmarshal(data, &lease.Record)
+	}
+	if found := lease.Record.Version; found > leaseVersion {
+		err = fmt.Errorf("%w: it has version %d, and this release reads up to %d; upgrade", errors.ErrUnsupported, found, leaseVersion)
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		lease.Abandon()

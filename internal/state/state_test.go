@@ -1,6 +1,7 @@
 package state
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -28,7 +29,7 @@ func TestOpenMakesTheDirectoryPrivate(t *testing.T) {
 }
 
 func TestOpenLeavesAnotherDirectoryAlone(t *testing.T) {
-	for name, want := range map[string]string{"notes.txt": "already holds other files", formatFile: "this version reads"} {
+	for name, want := range map[string]string{"notes.txt": "already holds other files", formatFile: "this release reads"} {
 		dir := t.TempDir()
 		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte("sandbox state 99"), 0o644))
 		_, err := Open(dir, "")
@@ -58,6 +59,25 @@ func TestOnlyAnAbandonedLeaseIsTakenOver(t *testing.T) {
 	assert.NoDirExists(t, dropped.Dirs.Work)
 	assert.DirExists(t, held.Dirs.Work)
 	require.NoError(t, held.Remove())
+}
+
+func TestWhatALaterReleaseLeftIsNotTakenOver(t *testing.T) {
+	for file, text := range map[string]string{"record.json": `{"version": 2, "provider": {}}`, "../../format": "sandbox state 2"} {
+		d, err := Open(t.TempDir(), "")
+		require.NoError(t, err)
+		later, err := d.Acquire(Record{})
+		require.NoError(t, err)
+		require.NoError(t, os.WriteFile(filepath.Join(later.dir, file), []byte(text), 0o600))
+		later.Abandon()
+
+		var refusals []error
+		for _, err := range d.Abandoned() {
+			refusals = append(refusals, err)
+		}
+		require.Len(t, refusals, 1)
+		assert.ErrorIs(t, refusals[0], errors.ErrUnsupported)
+		assert.DirExists(t, later.Dirs.Work)
+	}
 }
 
 func TestAReclaimerNeverTakesANewLease(t *testing.T) {
