@@ -4,6 +4,7 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -28,6 +29,11 @@ func TestRemoveAllCopesWithAGuestsTree(t *testing.T) {
 	require.NoError(t, RemoveAll(top))
 	assert.NoDirExists(t, top)
 	assert.FileExists(t, filepath.Join(outside, "canary"))
+}
+
+func TestAStampWithNoTimeToTrustNeverSettles(t *testing.T) {
+	assert.False(t, Stamp{}.SettledBy(time.Now()))
+	assert.True(t, Stamp{Changed: 1}.SettledBy(time.Now()))
 }
 
 func TestOpenRootRefusesALinkThatHasAppeared(t *testing.T) {

@@ -22,11 +22,11 @@ func StampOf(info fs.FileInfo) Stamp {
 }
 
 // SettledBy reports whether a write after the given time would change the stamp,
-// which one within the same tick of the filesystem's clock does not.
+// which one within the same tick of the filesystem's clock does not. Without a time to trust, none would.
 func (s Stamp) SettledBy(at time.Time) bool {
 	tick := 25 * time.Millisecond
 	if s.Changed%int64(time.Second) == 0 {
 		tick = 2 * time.Second
 	}
-	return time.Unix(0, s.Changed).Add(tick).Before(at)
+	return s.Changed != 0 && time.Unix(0, s.Changed).Add(tick).Before(at)
 }
