@@ -1,6 +1,7 @@
 package merkle
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
@@ -8,6 +9,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
@@ -22,6 +24,8 @@ type Builder struct {
 	// NoOwners is for a source that has none, nor attributes. A file then keeps
 	// those that it had, and a new one gets its directory's owner.
 	NoOwners bool
+	// Allowance, if set, is shared with other builders.
+	Allowance *Allowance
 
 	top      *change
 	file     *change // the one that contents are for
@@ -29,6 +33,16 @@ type Builder struct {
 	chunker  chunker
 	// taken bounds the memory that the changes take, as well as the tree.
 	taken Totals
+}
+
+// An Allowance holds several builders to the memory that one may take. The zero value is ready for use.
+type Allowance struct{ weight atomic.Int64 }
+
+func (a *Allowance) take(weight int64) error {
+	if a != nil && a.weight.Add(weight) > maxWeight {
+		return fmt.Errorf("%w: the changes in one save may have %d MiB of names and attributes", provider.ErrLimit, maxWeight>>20)
+	}
+	return nil
 }
 
 type change struct {
@@ -51,10 +65,20 @@ func (b *Builder) find(path string) *change {
 
 func (b *Builder) remember(weight int64) error {
 	b.taken.Weight += weight
-	return b.forest.Limits.check(b.taken)
+	return cmp.Or(b.forest.Limits.check(b.taken), b.Allowance.take(weight))
 }
 
 var errMisplaced = errors.New("it is malformed or out of place")
+
+func checkSizes(n Node) error {
+	switch {
+	case len(n.Name) > tree.MaxName:
+		return fmt.Errorf("%w: a name may have %d bytes", provider.ErrLimit, tree.MaxName)
+	case len(n.Target) > maxTarget:
+		return fmt.Errorf("%w: a link's target may have %d bytes", provider.ErrLimit, maxTarget)
+	}
+	return tree.CheckXattrs(n.Xattrs)
+}
 
 // Entry implements [provider.TreeWriter].
 func (b *Builder) Entry(e provider.Entry) error {
@@ -67,6 +91,9 @@ func (b *Builder) Entry(e provider.Entry) error {
 		dir, name = e.Path[:slash], strings.Clone(e.Path[slash+1:])
 	}
 	c := &change{Node: nodeOf(name, e)}
+	if err := checkSizes(c.Node); err != nil {
+		return err
+	}
 	if e.Path == "." && b.top == nil && c.valid() && c.Mode.IsDir() {
 		b.top = c
 		return nil
@@ -141,8 +168,11 @@ func (b *Builder) Hole(size int64) error {
 }
 
 func (b *Builder) grow(size int64) error {
-	if b.file == nil || size <= 0 || size > maxFileSize-b.fileSize {
+	if b.file == nil || size <= 0 {
 		return errMisplaced
+	}
+	if size > maxFileSize-b.fileSize {
+		return fmt.Errorf("%w: a file may have %d TiB, with its holes", provider.ErrLimit, maxFileSize>>40)
 	}
 	b.fileSize += size
 	return nil

@@ -19,14 +19,16 @@ const (
 	maxFileSize = 1 << 50
 	maxTotal    = 1 << 52
 	maxWeight   = 1 << 30
-	nodeCost    = 256
-	extentCost  = 64
+	// These two are part of the format: each stored Weight is checked against them.
+	nodeCost   = 256
+	extentCost = 64
 	// entryCost is counted towards the size for each name, which takes a block or an inode.
 	entryCost = 4096
 	maxTarget = 4095
 )
 
-// A Node is one name in a tree. A tree's own object holds its top Node.
+// A Node is one name in a tree. A tree's own object holds its top Node. Unknown
+// keys are ignored, so a new one takes a new version of the manifest.
 type Node struct {
 	Name        string            `cbor:"1,keyasint,omitzero"`
 	Mode        fs.FileMode       `cbor:"2,keyasint,omitzero"`

@@ -12,7 +12,8 @@ import (
 	"strings"
 )
 
-// A pack is blobs, then a header for each, their count, and the hash of those two.
+// A pack is blobs, then a header for each, their count, and the hash of those two. It has no
+// version: another layout or compression takes a new suffix, and a new format of the store.
 const (
 	packSuffix  = ".pack"
 	draftSuffix = ".draft"

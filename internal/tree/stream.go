@@ -15,15 +15,18 @@ import (
 )
 
 // A stream is records: a kind, a number, and for an entry or data that many bytes.
+// Memory snapshots hold streams, and agents that write them, so no record can change.
+// Something new takes a new kind.
 const (
-	kindEntry byte = iota + 1
-	kindData
-	kindHole
-	kindEnd
+	kindEntry byte = 1
+	kindData  byte = 2
+	kindHole  byte = 3
+	kindEnd   byte = 4
 
 	maxRecord = 1 << 20
 )
 
+// A record is stored by the position of its fields.
 type record struct {
 	_                   struct{} `cbor:",toarray"`
 	Path, Target, Same  string
@@ -40,6 +43,21 @@ const (
 	MaxElements = 1 << 21
 	MaxXattrs   = 1 << 10
 )
+
+// maxXattrBytes leaves room in a record for the longest paths.
+const maxXattrBytes = 768 << 10
+
+// CheckXattrs refuses what would not fit in a stream.
+func CheckXattrs(xattrs map[string][]byte) error {
+	size := 0
+	for name, value := range xattrs {
+		size += len(name) + len(value)
+	}
+	if len(xattrs) > MaxXattrs || size > maxXattrBytes {
+		return fmt.Errorf("%w: a file may have %d attributes, of %d KiB in all", provider.ErrLimit, MaxXattrs, maxXattrBytes>>10)
+	}
+	return nil
+}
 
 // Encoding and Decoding keep strings as bytes, because names need not be UTF-8.
 var (
@@ -71,6 +89,9 @@ func (e encoder) write(kind byte, number int64, data []byte) error {
 }
 
 func (e encoder) Entry(x provider.Entry) error {
+	if err := CheckXattrs(x.Xattrs); err != nil {
+		return err
+	}
 	data, err := Encoding.Marshal(record{
 		Path: x.Path, Target: x.Target, Same: x.SameAs, Mode: x.Mode, UID: x.UID, GID: x.GID, Major: x.Major, Minor: x.Minor,
 		Seconds: x.ModTime.Unix(), Nanosecond: int64(x.ModTime.Nanosecond()), Xattrs: x.Xattrs, Removed: x.Removed, Opaque: x.Opaque,
@@ -79,7 +100,7 @@ func (e encoder) Entry(x provider.Entry) error {
 		return err
 	}
 	if len(data) > maxRecord {
-		return fmt.Errorf("%w: its attributes take more than %d bytes", provider.ErrLimit, maxRecord)
+		return fmt.Errorf("%w: its path, target and attributes take more than %d bytes", provider.ErrLimit, maxRecord)
 	}
 	return e.write(kindEntry, int64(len(data)), data)
 }

@@ -14,7 +14,8 @@ import (
 const (
 	// MaxDepth bounds how directories nest, since each level costs a descriptor.
 	MaxDepth = 256
-	maxName  = 255
+	// MaxName bounds one element of a path.
+	MaxName = 255
 
 	blockSize  = 4096
 	bufferSize = 256 << 10
@@ -28,7 +29,7 @@ var ErrTooDeep = fmt.Errorf("%w: directories nest more than %d deep", provider.E
 
 // ValidName reports whether name can be one element of a path.
 func ValidName(name string) bool {
-	return name != "" && name != "." && name != ".." && len(name) <= maxName && !strings.ContainsAny(name, "/\x00")
+	return name != "" && name != "." && name != ".." && len(name) <= MaxName && !strings.ContainsAny(name, "/\x00")
 }
 
 // KeepsXattr is false for the attributes that overlayfs or a host's security

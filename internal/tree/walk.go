@@ -3,6 +3,7 @@ package tree
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -88,11 +89,10 @@ func (w *Walker) announceDir(dir *os.Root, path string) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	names, err := file.Readdirnames(-1)
+	names, err := readNames(file)
 	if err != nil {
 		return nil, err
 	}
-	slices.Sort(names)
 	return names, w.to.Entry(e)
 }
 
@@ -103,9 +103,21 @@ func Names(dir *os.Root) ([]string, error) {
 		return nil, err
 	}
 	defer file.Close()
-	names, err := file.Readdirnames(-1)
-	slices.Sort(names)
-	return names, err
+	return readNames(file)
+}
+
+// readNames stops at more than a tree could hold, before they fill the memory.
+func readNames(dir interface{ Readdirnames(int) ([]string, error) }) (names []string, _ error) {
+	for len(names) <= MaxElements {
+		more, err := dir.Readdirnames(4096)
+		if names = append(names, more...); errors.Is(err, io.EOF) {
+			slices.Sort(names)
+			return names, nil
+		} else if err != nil {
+			return nil, err
+		}
+	}
+	return nil, fmt.Errorf("%w: a directory may have %d names", provider.ErrLimit, MaxElements)
 }
 
 var errVanished = errors.New("it was removed")
