@@ -22,11 +22,15 @@ import (
 
 // SaveOptions adjust a [Store.Save].
 type SaveOptions struct {
+	// Labels are up to 64, each of up to 1 KiB of plain text, with no "=" in its key.
 	Labels map[string]string
 }
 
 // Save takes a directory snapshot of a host directory. It follows no link below it.
 func (s *Store) Save(ctx context.Context, dir string, opts SaveOptions) (ID, error) {
+	if err := catalog.CheckLabels(opts.Labels); err != nil {
+		return "", err
+	}
 	return s.adding(ctx, func(t *catalog.Tx) (_ catalog.Snapshot, err error) {
 		b, meter := t.NewBuilder(), t.Meter("save", dir, catalog.Unknown)
 		defer meter.End()

@@ -31,7 +31,7 @@ var (
 	ErrCorrupt = objects.ErrCorrupt
 	// ErrWrongKey is data that was encrypted under another master key.
 	ErrWrongKey = catalog.ErrWrongKey
-	// ErrLimit is a snapshot past [Options.MaxSize], four million files or 256 levels.
+	// ErrLimit is a snapshot past [Options.MaxSize], or another of the limits in docs/limits.md.
 	ErrLimit = provider.ErrLimit
 )
 
@@ -211,7 +211,7 @@ func (s *Store) Unpin(ctx context.Context, id ID) error {
 
 // Remove deletes a snapshot. Its descendants, and the sandboxes that use it, are
 // unaffected. Its memory is erased at once, with its key; its files take space
-// until [Store.Collect].
+// until [Store.Collect]. A copy that was exported or pushed stays, with that key.
 func (s *Store) Remove(ctx context.Context, id ID) error {
 	return s.catalog.Do(ctx, func(t *catalog.Tx) error {
 		whole, err := t.Resolve(string(id))

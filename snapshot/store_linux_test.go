@@ -206,6 +206,22 @@ func TestAFailedSaveLeavesNothing(t *testing.T) {
 	assert.ErrorIs(t, s.Extract(t.Context(), earlier, small), fs.ErrExist)
 }
 
+func TestLabelsAreCheckedBeforeAnythingIsRead(t *testing.T) {
+	s, many := newStore(t, snapshot.Options{}), map[string]string{}
+	save := func(dir string, labels map[string]string) error {
+		_, err := s.Save(t.Context(), dir, snapshot.SaveOptions{Labels: labels})
+		return err
+	}
+	for i := range 64 {
+		many[fmt.Sprintf("%02d", i)] = strings.Repeat("v", 1022)
+	}
+	require.NoError(t, save(t.TempDir(), many))
+	many["more"] = ""
+	assert.ErrorIs(t, save("absent", many), snapshot.ErrLimit)
+	assert.ErrorIs(t, save("absent", map[string]string{"k": strings.Repeat("v", 1024)}), snapshot.ErrLimit)
+	assert.ErrorContains(t, save("absent", map[string]string{"k": "\x1b"}), "plain text")
+}
+
 func TestAKeyMayComeAsItsFileHasIt(t *testing.T) {
 	key, err := snapshot.NewKey()
 	require.NoError(t, err)

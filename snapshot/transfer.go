@@ -19,8 +19,11 @@ func (s *Store) Import(ctx context.Context, r io.Reader) (ID, error) {
 }
 
 // A Remote is a bucket that stores with one master key share. It is not trusted:
-// all in it is encrypted and authenticated. Package snapshot/cloud makes one of
+// all that it is given is encrypted and authenticated. Package snapshot/cloud makes one of
 // any gocloud.dev bucket.
+//
+// Its methods are called concurrently, and must end when their context does. A call that
+// stalls or fails is made again, unless its error matches [io/fs.ErrNotExist] or [io/fs.ErrPermission].
 type Remote interface {
 	// Get returns an error that matches [io/fs.ErrNotExist] if there is no such name.
 	Get(ctx context.Context, name string) (io.ReadCloser, error)
@@ -32,8 +35,9 @@ type Remote interface {
 	Delete(ctx context.Context, name string) error
 }
 
-// Push sends what the remote lacks of a snapshot, and returns how many bytes that
-// was. After a failure, a second call goes on where the first stopped.
+// Push sends a snapshot, and returns how many bytes that took. It leaves out what this
+// store has pushed there or pulled from there, if the remote still has it. So after a
+// failure, a second call goes on where the first stopped.
 func (s *Store) Push(ctx context.Context, id ID, remote Remote) (sent int64, err error) {
 	err = s.using(ctx, id, func(t *catalog.Tx, found catalog.Snapshot) error {
 		sent, err = t.Push(ctx, found, remote)

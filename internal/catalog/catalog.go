@@ -51,9 +51,7 @@ type Catalog struct {
 	objects *objects.Store
 	limits  merkle.Limits
 	report  func(provider.Progress)
-
-	// lists holds those of remote stores that have been read.
-	lists sync.Map
+	known   knownBundles
 
 	mu      sync.Mutex
 	claimed bool
@@ -70,6 +68,7 @@ func New(dir string, opts Options) (c *Catalog, err error) {
 	}
 	c = &Catalog{
 		dir: dir, objects: objects.New(filepath.Join(dir, "packs")), report: opts.Progress,
+		known:  knownBundles{dir: filepath.Join(dir, "lists")},
 		limits: merkle.Limits{Entries: maxEntries, Bytes: cmp.Or(opts.MaxSize, defaultMaxSize)},
 	}
 	if c.report == nil {

@@ -37,7 +37,7 @@ func (c *Catalog) Collect(ctx context.Context, before time.Time) (expired []stri
 		if t.markWritersTrees(ctx, &marker); ctx.Err() != nil {
 			return ctx.Err()
 		}
-		tidyErr := errors.Join(t.evictStale(idle, marker.Seen), t.removeStrays())
+		tidyErr := errors.Join(t.evictStale(idle, marker.Seen), t.removeStrays(), t.known.prune(marker.Seen))
 		freed, err = t.Sweep(ctx, marker.Seen)
 		return errors.Join(err, tidyErr)
 	})
@@ -49,6 +49,11 @@ func (t *Tx) expireOrMark(ctx context.Context, before time.Time, marker *merkle.
 	ids, err := t.IDs()
 	if err := errors.Join(headsErr, err); err != nil {
 		return nil, err
+	}
+	for _, id := range ids {
+		if _, err := t.Load(id); isNewer(err) {
+			return nil, fmt.Errorf("nothing is collected: %w", err)
+		}
 	}
 	for _, id := range ids {
 		lastUsed, pinned := t.Standing(id)

@@ -27,6 +27,8 @@ const (
 
 // A Head is a name's last save, which is never collected.
 type Head struct {
+	// Version covers the settings too.
+	Version  int             `json:"version"`
 	Kind     string          `json:"kind"`
 	Name     string          `json:"name"`
 	Snapshot string          `json:"snapshot"`
@@ -147,10 +149,18 @@ func (c *Claim) Head() (Head, error) {
 	return head, err
 }
 
-func readHead(path string) (head Head, _ error) {
+func readHead(path string) (Head, error) {
 	text, err := os.ReadFile(path)
-	if err == nil && (json.Unmarshal(text, &head) != nil || !IsID(head.Snapshot)) {
-		err = objects.Corrupt("%s is malformed", path)
+	if err != nil {
+		return Head{}, err
+	}
+	return parseHead(path, text)
+}
+
+func parseHead(what string, text []byte) (head Head, _ error) {
+	err := decodeVersioned(what, text, headVersion, &head)
+	if err == nil && !IsID(head.Snapshot) {
+		err = objects.Corrupt("%s is malformed", what)
 	}
 	return head, err
 }
@@ -175,8 +185,11 @@ func (t *Tx) Advance(ctx context.Context, c *Claim, s Snapshot, settings any) er
 	if err != nil {
 		return err
 	}
-	old, _ := c.Head() // there may be none
-	head := Head{Kind: c.Kind, Name: c.Name, Snapshot: s.ID, Settings: encoded, Follows: old.Follows}
+	old, err := c.Head() // there may be none
+	if isNewer(err) {
+		return err
+	}
+	head := Head{Version: headVersion, Kind: c.Kind, Name: c.Name, Snapshot: s.ID, Settings: encoded, Follows: old.Follows}
 	if c.lease == nil {
 		return t.advanceHere(c, s, head)
 	}
@@ -200,6 +213,9 @@ func (t *Tx) advanceHere(c *Claim, s Snapshot, head Head) error {
 
 // Forget deletes a name, with its last save.
 func (t *Tx) Forget(ctx context.Context, c *Claim) error {
+	if _, err := c.Head(); isNewer(err) {
+		return err
+	}
 	if c.lease != nil {
 		had, err := t.forgetShared(ctx, c)
 		if _, local := c.Head(); err != nil || had && errors.Is(local, ErrNotFound) {
@@ -226,7 +242,7 @@ func (t *Tx) retire(old Head, keep []objects.Ref) error {
 	}
 	s, _ := t.Load(old.Snapshot) // a damaged one is deleted all the same
 	err := t.Delete(old.Snapshot)
-	if errors.Is(err, ErrNotFound) {
+	if errors.Is(err, ErrNotFound) || isNewer(err) {
 		return nil
 	}
 	for _, ref := range s.Trees() {

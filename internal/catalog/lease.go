@@ -2,13 +2,11 @@ package catalog
 
 import (
 	"context"
-	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
-	mathrand "math/rand/v2"
-	"path"
+	"math/rand/v2"
 	"regexp"
 	"slices"
 	"strconv"
@@ -59,74 +57,94 @@ type contents struct {
 	Place   string    `json:"place"`
 	Expires time.Time `json:"expires,omitzero"`
 	// Head is nil for a name that was removed.
-	Head *Head `json:"head,omitempty"`
+	Head json.RawMessage `json:"head,omitempty"`
 }
 
 // A lease is one machine's hold on a shared name.
 type lease struct {
 	Sharing
-	catalog *Catalog
-	dir     string
-	mine    entry
+	bucket bucket
+	dir    string
+	mine   entry
 	// tried is the number of the last head that was sent.
 	tried int64
 }
 
-var errTakenOver = fmt.Errorf("%w: another machine has taken it over", ErrInUse)
+var (
+	errTakenOver = fmt.Errorf("%w: another machine has taken it over", ErrInUse)
+	errUnlisted  = errors.New("the remote store does not list a lease that was written to it")
+)
 
 func (l *lease) list(ctx context.Context) (leases, heads []entry, _ error) {
-	names, err := l.Remote.List(ctx, l.dir)
-	if err != nil {
-		return nil, nil, fmt.Errorf("list the remote store: %w", err)
-	}
-	slices.Sort(names)
-	for _, name := range names {
-		if e, ok := parseEntry(strings.TrimPrefix(name, l.dir)); ok && e.kind == "lease" {
+	names, err := l.bucket.list(ctx, l.dir)
+	for _, whole := range names {
+		name := strings.TrimPrefix(whole, l.dir)
+		switch e, ok := parseEntry(name); {
+		case ok && e.kind == "lease":
 			leases = append(leases, e)
-		} else if ok {
+		case ok:
 			heads = append(heads, e)
+		case name != "" && !strings.Contains(name, "."): // which the store's own markers and drafts have
+			return nil, nil, fmt.Errorf("the remote store has %.200q, which format %d lacks; upgrade: %w", whole, bucketVersion, errors.ErrUnsupported)
 		}
 	}
-	return leases, heads, nil
+	return leases, heads, err
 }
 
 func (l *lease) put(ctx context.Context, e entry, c contents) error {
-	c.Version, c.Place = version, l.dir+e.String()
+	c.Version, c.Place = entryVersion, l.dir+e.String()
 	text, err := json.Marshal(c)
 	if err != nil {
 		return err
 	}
-	return l.catalog.upload(ctx, l.Remote, c.Place, text)
+	return l.bucket.upload(ctx, c.Place, text)
 }
 
+func (l *lease) describe(e entry) string { return l.dir + e.String() + " in the remote store" }
+
 func (l *lease) get(ctx context.Context, e entry) (c contents, _ error) {
-	text, err := l.catalog.download(ctx, l.Remote, l.dir+e.String())
-	switch {
-	case err != nil:
-	case json.Unmarshal(text, &c) != nil || c.Place != l.dir+e.String() || c.Head != nil && !IsID(c.Head.Snapshot):
-		err = objects.Corrupt("%s in the remote store is malformed", path.Join(l.dir, e.String()))
-	case c.Version > version:
-		err = fmt.Errorf("%w: a later release has written %s", errors.ErrUnsupported, l.dir)
+	text, err := l.bucket.download(ctx, l.dir+e.String())
+	if err == nil {
+		err = decodeVersioned(l.describe(e), text, entryVersion, &c)
+	}
+	if err == nil && c.Place != l.dir+e.String() {
+		err = objects.Corrupt("%s belongs elsewhere", l.describe(e))
 	}
 	return c, err
+}
+
+// lastHead returns nil for a name that was removed, or never saved.
+func (l *lease) lastHead(ctx context.Context, heads []entry) (*Head, error) {
+	if len(heads) == 0 {
+		return nil, nil
+	}
+	c, err := l.get(ctx, last(heads))
+	if err != nil || c.Head == nil {
+		return nil, err
+	}
+	head, err := parseHead(l.describe(last(heads)), c.Head)
+	return &head, err
 }
 
 // drop is for entries that no longer count, so one that stays does no harm.
 func (l *lease) drop(ctx context.Context, entries ...entry) {
 	for _, e := range entries {
-		_ = l.Remote.Delete(ctx, l.dir+e.String())
+		_ = l.bucket.delete(ctx, l.dir+e.String())
 	}
 }
 
 // acquire returns the heads as they were once the lease was won. The lease in l.mine, which a
 // process of this machine has left, need not expire first.
 func (l *lease) acquire(ctx context.Context) (heads []entry, err error) {
+	if err := l.bucket.claim(ctx); err != nil {
+		return nil, err
+	}
 	for attempt := range 5 {
 		var leases []entry
 		if leases, heads, err = l.list(ctx); err != nil {
 			return nil, err
 		}
-		next := entry{"lease", 1 + max(last(leases).epoch, last(heads).epoch), strings.ToLower(rand.Text()[:16])}
+		next := entry{"lease", 1 + max(last(leases).epoch, last(heads).epoch), randomName()}
 		for _, other := range leases {
 			if other.epoch == last(leases).epoch && other != l.mine {
 				if err := l.checkExpired(ctx, other); err != nil {
@@ -139,7 +157,7 @@ func (l *lease) acquire(ctx context.Context) (heads []entry, err error) {
 		}
 		switch isRival := func(e entry) bool { return e.epoch >= next.epoch && e != next }; {
 		case err == nil && !slices.Contains(leases, next) && !slices.ContainsFunc(leases, isRival):
-			err = errors.New("the remote store does not list what has just been written to it, so it cannot hold leases")
+			err = errUnlisted
 		case err == nil && !slices.ContainsFunc(leases, isRival):
 			l.mine = next
 			l.drop(ctx, leases[:len(leases)-1]...)
@@ -148,7 +166,7 @@ func (l *lease) acquire(ctx context.Context) (heads []entry, err error) {
 		if l.withdraw(ctx, next); err != nil {
 			return nil, err
 		}
-		time.Sleep(mathrand.N(50 * time.Millisecond << attempt)) // the rival may have given way too
+		time.Sleep(rand.N(50 * time.Millisecond << attempt)) // the rival may have given way too
 	}
 	return nil, fmt.Errorf("%w: other machines are asking for it", ErrInUse)
 }
@@ -173,8 +191,12 @@ func (l *lease) checkExpired(ctx context.Context, other entry) error {
 // confirm fails if the lease has passed to another. Otherwise the next holder sees all that was written before.
 func (l *lease) confirm(ctx context.Context) (heads []entry, _ error) {
 	leases, heads, err := l.list(ctx)
-	if err == nil && (!slices.Contains(leases, l.mine) || last(leases).epoch > l.mine.epoch) {
+	switch isListed := slices.Contains(leases, l.mine); {
+	case err != nil:
+	case max(last(leases).epoch, last(heads).epoch) > l.mine.epoch, !isListed && last(leases).epoch == l.mine.epoch:
 		err = errTakenOver
+	case !isListed: // whoever takes over leaves a lease, so it is the listing that is wrong
+		err = errUnlisted
 	}
 	return heads, err
 }
@@ -199,6 +221,13 @@ func (l *lease) release(ctx context.Context) {
 // publish makes a head the name's, or with nil removes the name.
 func (l *lease) publish(ctx context.Context, head *Head) (next entry, _ error) {
 	older, err := l.confirm(ctx)
+	if errors.Is(err, errUnlisted) && l.renew(ctx) == nil { // a dead process's lease has nobody else to write it again
+		older, err = l.confirm(ctx)
+	}
+	var c contents
+	if err == nil && head != nil {
+		c.Head, err = json.Marshal(head)
+	}
 	if err != nil {
 		return next, err
 	}
@@ -206,7 +235,7 @@ func (l *lease) publish(ctx context.Context, head *Head) (next entry, _ error) {
 	listed, _ := strconv.ParseInt(last(older).tail, 10, 64) // what is no number counts as zero
 	l.tried = max(listed+1, l.tried+1, time.Now().UnixMicro())
 	next = entry{"head", l.mine.epoch, fmt.Sprintf("%016d", l.tried)}
-	if err = l.put(ctx, next, contents{Head: head}); err == nil {
+	if err = l.put(ctx, next, c); err == nil {
 		_, err = l.confirm(ctx)
 	}
 	if err == nil { // after a failure the next holder may be reading either

@@ -20,7 +20,6 @@ import (
 )
 
 const (
-	version = 1
 	// MaxManifest bounds a manifest, and a key's file.
 	MaxManifest = 1 << 20
 	// MaxMounts bounds those of one sandbox.
@@ -114,14 +113,12 @@ func Parse(id string, text []byte) (Snapshot, error) {
 	if idOf(text) != id {
 		return s, objects.Corrupt("the manifest of snapshot %.40q does not match its id", id)
 	}
-	var head struct{ Version int }
-	if json.Unmarshal(text, &head) == nil && head.Version > version {
-		return s, fmt.Errorf("snapshot %.12s has format %d, and this version reads %d; upgrade: %w", id, head.Version, version, errors.ErrUnsupported)
+	what := fmt.Sprintf("the manifest of snapshot %.12s", id)
+	err := decodeVersioned(what, text, manifestVersion, &s.Manifest)
+	if err == nil && !s.valid() {
+		err = objects.Corrupt("%s is malformed", what)
 	}
-	if json.Unmarshal(text, &s.Manifest) != nil || s.Version != version || !s.valid() {
-		return s, objects.Corrupt("the manifest of snapshot %.12s is malformed", id)
-	}
-	return s, nil
+	return s, err
 }
 
 func (c *Catalog) file(id, suffix string) string {
@@ -222,7 +219,7 @@ func ignoreAbsent(err error) error {
 
 // Record completes a manifest and adds it. A memory snapshot comes with its secrets.
 func (t *Tx) Record(m Manifest, secrets *Secrets) (s Snapshot, err error) {
-	m.Version, m.Created, m.Files, m.Size = version, time.Now().UTC(), 0, 0
+	m.Version, m.Created, m.Files, m.Size = manifestVersion, time.Now().UTC(), 0, 0
 	counted := []objects.Ref{m.Root}
 	for _, mount := range m.Mounts {
 		counted = append(counted, mount.Tree)
@@ -242,7 +239,7 @@ func (t *Tx) Record(m Manifest, secrets *Secrets) (s Snapshot, err error) {
 		return s, err
 	}
 	if len(text) > MaxManifest {
-		return s, fmt.Errorf("%w: the labels take more than %d bytes", provider.ErrLimit, MaxManifest)
+		return s, fmt.Errorf("%w: a snapshot's manifest, with its labels and paths, may have %d bytes", provider.ErrLimit, MaxManifest)
 	}
 	if s, err = Parse(idOf(text), text); err != nil {
 		return s, err
@@ -270,7 +267,11 @@ func (t *Tx) Add(s Snapshot, key []byte) error {
 }
 
 // Delete forgets a snapshot, and destroys its key. Its objects wait for a collection.
+// It takes one that is damaged, but not one of a later release.
 func (t *Tx) Delete(id string) error {
+	if _, err := t.Load(id); isNewer(err) {
+		return err
+	}
 	if err := os.Remove(t.file(id, manifestSuffix)); errors.Is(err, fs.ErrNotExist) {
 		return NotFound(id)
 	} else if err != nil {

@@ -94,8 +94,8 @@ func (c *Catalog) makeKey(path string) error {
 	})
 }
 
-// Encrypt uses the master key.
-func (c *Catalog) Encrypt(plain []byte) ([]byte, error) {
+// encrypt uses the master key.
+func (c *Catalog) encrypt(plain []byte) ([]byte, error) {
 	master, err := c.masterKey()
 	if err != nil {
 		return nil, err
@@ -107,13 +107,8 @@ func (c *Catalog) Encrypt(plain []byte) ([]byte, error) {
 	return io.ReadAll(r)
 }
 
-// Decrypt undoes Encrypt.
-func (c *Catalog) Decrypt(sealed []byte) (plain []byte, _ error) {
-	master, err := c.masterKey()
-	if err != nil {
-		return nil, err
-	}
-	r, err := age.Decrypt(bytes.NewReader(sealed), master)
+func decrypt(sealed io.Reader, master *age.X25519Identity) (plain []byte, _ error) {
+	r, err := age.Decrypt(sealed, master)
 	if _, wrong := errors.AsType[*age.NoIdentityMatchError](err); wrong {
 		return nil, fmt.Errorf("%w: it was encrypted under another master key, or its header is damaged", ErrWrongKey)
 	}
@@ -132,7 +127,7 @@ func (t *Tx) wrap(id string, secrets Secrets) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return t.Encrypt(plain)
+	return t.encrypt(plain)
 }
 
 // WrappedKey returns a snapshot's secrets as they are stored, or nil if it has none.
@@ -149,7 +144,11 @@ func (t *Tx) WrappedKey(s Snapshot) ([]byte, error) {
 
 // Unwrap opens what WrappedKey returned.
 func (t *Tx) Unwrap(s Snapshot, key []byte) (secrets Secrets, _ error) {
-	plain, err := t.Decrypt(key)
+	master, err := t.masterKey()
+	if err != nil {
+		return Secrets{}, err
+	}
+	plain, err := decrypt(bytes.NewReader(key), master)
 	if err == nil && (json.Unmarshal(plain, &secrets) != nil || secrets.ID != s.ID) {
 		err = objects.Corrupt("its key is another snapshot's")
 	}

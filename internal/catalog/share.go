@@ -39,7 +39,7 @@ func (c *Claim) leasePath() string { return strings.TrimSuffix(c.path, manifestS
 func (c *Catalog) lastLease(claim *Claim, s Sharing) *lease {
 	text, _ := os.ReadFile(claim.leasePath()) // then there is none
 	mine, _ := parseEntry(string(text))
-	return &lease{Sharing: s, catalog: c, mine: mine, dir: remoteNames + FileName("in", s.Namespace) + "/" + FileName(claim.Kind, claim.Name) + "/"}
+	return &lease{Sharing: s, bucket: bucket{s.Remote, c}, mine: mine, dir: remoteNames + FileName("in", s.Namespace) + "/" + FileName(claim.Kind, claim.Name) + "/"}
 }
 
 // ShareAsBefore lets a claim save under the lease that a dead process had, unless another machine has taken that over.
@@ -106,19 +106,20 @@ func (c *Claim) keepLease(ctx context.Context, renewed time.Time) {
 }
 
 // catchUp takes the remote's head, or gives it one that this machine has saved alone since.
-func (t *Tx) catchUp(ctx context.Context, c *Claim, heads []entry) (err error) {
-	var latest contents
-	if len(heads) > 0 {
-		if latest, err = c.lease.get(ctx, last(heads)); err != nil {
-			return err
-		}
+func (t *Tx) catchUp(ctx context.Context, c *Claim, heads []entry) error {
+	latest, err := c.lease.lastHead(ctx, heads)
+	if err != nil {
+		return err
 	}
 	local, localErr := c.Head()
+	if isNewer(localErr) {
+		return localErr
+	}
 	isAhead := localErr == nil && !local.IsShared
 	switch place := last(heads).String(); {
-	case errors.Is(localErr, ErrNotFound) && latest.Head == nil:
+	case errors.Is(localErr, ErrNotFound) && latest == nil:
 		return nil
-	case len(heads) == 0, isAhead && (latest.Head == nil || local.Follows == place):
+	case len(heads) == 0, isAhead && (latest == nil || local.Follows == place):
 		s, err := t.Load(local.Snapshot)
 		if err = cmp.Or(localErr, err); err != nil {
 			return err
@@ -128,22 +129,22 @@ func (t *Tx) catchUp(ctx context.Context, c *Claim, heads []entry) (err error) {
 		return errors.New("this machine and the remote store each have a save that the other lacks; to take the store's, remove the name without sharing")
 	case place < local.Follows:
 		return objects.Corrupt("the remote store has gone back to an older save than this machine has seen")
-	case latest.Head == nil:
+	case latest == nil:
 		return t.forgetHere(c)
 	case place == local.Follows:
 		return nil
 	}
-	s, err := t.Load(latest.Head.Snapshot)
+	s, err := t.Load(latest.Snapshot)
 	if err != nil {
-		if s, err = t.Pull(ctx, latest.Head.Snapshot, c.lease.Remote); errors.Is(err, ErrNotFound) {
+		if s, err = t.Pull(ctx, latest.Snapshot, c.lease.Remote); errors.Is(err, ErrNotFound) {
 			err = objects.Corrupt("its last save is missing: %v", err)
 		}
 	}
 	if err != nil {
 		return err
 	}
-	latest.Head.Follows, latest.Head.IsShared = last(heads).String(), true
-	return t.advanceHere(c, s, *latest.Head)
+	latest.Follows, latest.IsShared = last(heads).String(), true
+	return t.advanceHere(c, s, *latest)
 }
 
 func (t *Tx) advanceShared(ctx context.Context, c *Claim, s Snapshot, head Head) error {
@@ -167,7 +168,7 @@ func (t *Tx) publish(ctx context.Context, c *Claim, head *Head) (entry, error) {
 	place, err := c.lease.publish(ctx, head)
 	if old, oldErr := c.Head(); err == nil && oldErr == nil && (head == nil || head.Snapshot != old.Snapshot) {
 		if _, pinned := t.Standing(old.Snapshot); !pinned {
-			_ = c.lease.Remote.Delete(ctx, remoteCovers+old.Snapshot) // nothing refers to it
+			_ = c.lease.bucket.delete(ctx, remoteCovers+old.Snapshot) // nothing refers to it
 		}
 	}
 	return place, err
@@ -179,7 +180,7 @@ func (t *Tx) forgetShared(ctx context.Context, c *Claim) (had bool, _ error) {
 	if err != nil || len(heads) == 0 {
 		return false, err
 	}
-	if latest, err := c.lease.get(ctx, last(heads)); latest.Head == nil && !errors.Is(err, objects.ErrCorrupt) {
+	if latest, err := c.lease.lastHead(ctx, heads); (latest == nil || err != nil) && !errors.Is(err, objects.ErrCorrupt) {
 		return false, err
 	}
 	_, err = t.publish(ctx, c, nil)

@@ -2,8 +2,10 @@ package catalog
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 
@@ -13,10 +15,31 @@ import (
 )
 
 const (
-	archiveMagic = "sandbox snapshot archive 1\n"
-	// objectCost is charged beside an object's size, so that tiny ones are bounded too.
-	objectCost = 4096
+	archiveFormat formatLine = "sandbox snapshot archive"
+	// maxTop allows for a tree's top node, which its totals leave out.
+	maxTop = 1 << 20
 )
+
+// An archiveRoom is what an archive may still hold. Export keeps to it too, so that what it writes can be imported.
+type archiveRoom struct {
+	limits         merkle.Limits
+	objects, bytes int64
+}
+
+func (t *Tx) roomFor(s Snapshot) *archiveRoom {
+	trees := int64(len(s.Trees()))
+	return &archiveRoom{t.Limits, t.Limits.Entries, trees * (min(t.Limits.Bytes, 1<<56) + maxTop)}
+}
+
+func (r *archiveRoom) take(blob objects.Blob) error {
+	switch r.objects, r.bytes = r.objects-1, r.bytes-int64(blob.Size); {
+	case r.objects < 0: // each is in an index in memory
+		return fmt.Errorf("%w: an archive may hold %d chunks and directories", provider.ErrLimit, r.limits.Entries)
+	case r.bytes < 0:
+		return fmt.Errorf("%w: the archive expands past what a snapshot may hold, %d MiB in each tree", provider.ErrLimit, r.limits.Bytes>>20)
+	}
+	return nil
+}
 
 // writeCover writes what a snapshot has beside objects: its id, manifest and key.
 func (t *Tx) writeCover(w io.Writer, s Snapshot) error {
@@ -24,7 +47,7 @@ func (t *Tx) writeCover(w io.Writer, s Snapshot) error {
 	if err != nil {
 		return err
 	}
-	cover := []byte(archiveMagic)
+	cover := archiveFormat.with(archiveVersion)
 	for _, part := range [][]byte{[]byte(s.ID), s.Text, key} {
 		cover = append(binary.BigEndian.AppendUint32(cover, uint32(len(part))), part...)
 	}
@@ -33,10 +56,13 @@ func (t *Tx) writeCover(w io.Writer, s Snapshot) error {
 }
 
 // readCover refuses a memory snapshot that this store's key does not open.
-func (t *Tx) readCover(r io.Reader) (s Snapshot, key []byte, err error) {
-	magic := make([]byte, len(archiveMagic))
-	if _, err := io.ReadFull(r, magic); err != nil || string(magic) != archiveMagic {
-		return s, nil, objects.Corrupt("it is not a snapshot archive that this version reads")
+func (t *Tx) readCover(r *bufio.Reader) (s Snapshot, key []byte, err error) {
+	line, err := r.ReadSlice('\n')
+	if err == nil || errors.Is(err, io.EOF) || errors.Is(err, bufio.ErrBufferFull) {
+		err = archiveFormat.check("the archive", string(line), archiveVersion)
+	}
+	if err != nil {
+		return s, nil, err
 	}
 	var parts [3][]byte
 	for i := range parts {
@@ -73,8 +99,12 @@ func (t *Tx) Export(ctx context.Context, s Snapshot, w io.Writer) error {
 	if err := t.writeCover(buffered, s); err != nil {
 		return err
 	}
+	room := t.roomFor(s)
 	err := t.eachObject(ctx, s, func(ref objects.Ref) error {
 		blob, err := t.GetBlob(ref)
+		if err == nil {
+			err = room.take(blob)
+		}
 		if err != nil {
 			return err
 		}
@@ -95,15 +125,10 @@ func (t *Tx) Import(ctx context.Context, r io.Reader) (Snapshot, error) {
 	if err != nil {
 		return s, err
 	}
-	meter, room, brought := t.Meter("import", s.ID[:12], Unknown), t.Limits.Bytes+t.Limits.Entries*objectCost, map[objects.Ref]bool{}
+	meter, room, brought := t.Meter("import", s.ID[:12], Unknown), t.roomFor(s), map[objects.Ref]bool{}
 	defer meter.End()
-	var total int64
 	err = objects.ReadBlobs(buffered, func(blob objects.Blob) error {
-		total, room = total+int64(blob.Size), room-int64(blob.Size)-objectCost
-		if room < 0 || total > 2*t.Limits.Bytes {
-			return fmt.Errorf("%w: the archive expands past what a snapshot may hold, %d MiB", provider.ErrLimit, t.Limits.Bytes>>20)
-		}
-		if err := ctx.Err(); err != nil {
+		if err := cmp.Or(room.take(blob), ctx.Err()); err != nil {
 			return err
 		}
 		brought[blob.Ref] = true

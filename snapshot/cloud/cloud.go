@@ -3,11 +3,13 @@
 //
 //	bucket, err := blob.OpenBucket(ctx, "s3://snapshots?region=eu-west-1")
 //	sent, err := store.Push(ctx, id, cloud.Remote(bucket))
+//
+// Open a directory as "file:///path?no_tmp_dir=true&metadata=skip". Otherwise a write
+// fails unless the temporary directory is on the same filesystem, and is not atomic.
 package cloud
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -18,32 +20,40 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// A million bundles are 8 TiB.
-const maxNames, maxName = 1 << 20, 1024
+// A store lists about a thousand names at a time, so these stop only a listing that has no end.
+const maxNames, maxName = 1 << 16, 1024
 
 // Remote returns a bucket as a remote store. The caller still closes the bucket.
 func Remote(bucket *blob.Bucket) snapshot.Remote { return remote{bucket} }
 
 type remote struct{ bucket *blob.Bucket }
 
+// classify marks the failures that another attempt would not mend.
+func classify(err error) error {
+	switch gcerrors.Code(err) {
+	case gcerrors.NotFound:
+		return fmt.Errorf("%w: %w", fs.ErrNotExist, err)
+	case gcerrors.PermissionDenied:
+		return fmt.Errorf("%w: %w", fs.ErrPermission, err)
+	}
+	return err
+}
+
 func (r remote) Get(ctx context.Context, name string) (io.ReadCloser, error) {
 	reader, err := r.bucket.NewReader(ctx, name, nil)
-	switch {
-	case gcerrors.Code(err) == gcerrors.NotFound:
-		return nil, fmt.Errorf("%w: %w", fs.ErrNotExist, err)
-	case err != nil:
-		return nil, err
+	if err != nil {
+		return nil, classify(err)
 	}
 	return reader, nil
 }
 
 func (r remote) Put(ctx context.Context, name string, data []byte) error {
-	return r.bucket.WriteAll(ctx, name, data, &blob.WriterOptions{ContentType: "application/octet-stream"})
+	return classify(r.bucket.WriteAll(ctx, name, data, &blob.WriterOptions{ContentType: "application/octet-stream"}))
 }
 
 func (r remote) Delete(ctx context.Context, name string) error {
 	if err := r.bucket.Delete(ctx, name); gcerrors.Code(err) != gcerrors.NotFound {
-		return err
+		return classify(err)
 	}
 	return nil
 }
@@ -51,14 +61,14 @@ func (r remote) Delete(ctx context.Context, name string) error {
 func (r remote) List(ctx context.Context, prefix string) (names []string, _ error) {
 	for listing := r.bucket.List(&blob.ListOptions{Prefix: prefix}); ; {
 		object, err := listing.Next(ctx)
-		if errors.Is(err, io.EOF) {
+		if err == io.EOF { //nolint:errorlint // a wrapped one is a connection that was dropped
 			return names, nil
 		}
 		if err != nil {
-			return nil, err
+			return nil, classify(err)
 		}
 		if names = append(names, object.Key); len(names) > maxNames || len(object.Key) > maxName {
-			return nil, fmt.Errorf("%w: the listing of %s is too long", snapshot.ErrLimit, prefix)
+			return nil, fmt.Errorf("%w: the listing of %s may have %d names, of %d bytes each", snapshot.ErrLimit, prefix, maxNames, maxName)
 		}
 	}
 }

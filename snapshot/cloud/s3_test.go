@@ -13,6 +13,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -34,15 +35,18 @@ func startS3(t *testing.T) (*blob.Bucket, string) {
 	require.NoError(t, err)
 	address := free.Addr().String()
 	require.NoError(t, free.Close())
-	server := exec.CommandContext(t.Context(), testenv.Tool(t, "rclone"), "serve", "s3", "--addr", address, "--auth-key", "dummy,dummy-secret", dir)
+	server := exec.Command(testenv.Tool(t, "rclone"), "serve", "s3", "--addr", address, "--auth-key", "dummy,dummy-secret", dir)
 	server.Env = []string{"HOME=" + t.TempDir()}
 	require.NoError(t, server.Start())
-	t.Cleanup(func() { _ = server.Wait() })
+	t.Cleanup(func() { _, _ = server.Process.Kill(), server.Wait() }) // after the managers have closed
 	require.Eventually(t, func() bool {
 		conn, err := net.Dial("tcp", address)
 		return err == nil && conn.Close() == nil
 	}, time.Minute, 10*time.Millisecond)
+	return openS3(t, address), dir
+}
 
+func openS3(t *testing.T, address string) *blob.Bucket {
 	for name, value := range map[string]string{
 		"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy-secret", "AWS_EC2_METADATA_DISABLED": "true",
 		"AWS_CONFIG_FILE": os.DevNull, "AWS_SHARED_CREDENTIALS_FILE": os.DevNull, "AWS_PROFILE": "", "AWS_CA_BUNDLE": "",
@@ -52,18 +56,22 @@ func startS3(t *testing.T) (*blob.Bucket, string) {
 	bucket, err := blob.OpenBucket(t.Context(), "s3://bucket?region=test&use_path_style=true&request_checksum_calculation=when_required&endpoint=http://"+address)
 	require.NoError(t, err)
 	t.Cleanup(func() { bucket.Close() })
-	return bucket, dir
+	return bucket
 }
 
-var errCut = errors.New("the line was cut")
+// errCut is of a kind that is not tried again, which would take time.
+var errCut = fmt.Errorf("the line was cut: %w", fs.ErrPermission)
 
 // A flaky remote moves only so many bundles.
 type flaky struct {
 	snapshot.Remote
+	mu             sync.Mutex
 	allowed, moved int
 }
 
 func (f *flaky) pass(name string) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
 	if strings.HasPrefix(name, "bundles/") {
 		if f.moved == f.allowed {
 			return errCut
@@ -119,7 +127,7 @@ func TestS3(t *testing.T) {
 	require.NoError(t, err)
 	assert.Less(t, sent, int64(10_000))
 
-	bundles, err := filepath.Glob(filepath.Join(served, "bucket", "bundles", "*"))
+	bundles, err := filepath.Glob(filepath.Join(served, "bucket", "bundles", "*", "*"))
 	require.NoError(t, err)
 	line := &flaky{Remote: remote, allowed: 2}
 	require.ErrorIs(t, there.Pull(ctx, second, line), errCut)
@@ -132,7 +140,8 @@ func TestS3(t *testing.T) {
 	require.NoError(t, err)
 	assert.True(t, bytes.Equal(large, got))
 
-	require.NoError(t, errors.Join(remote.Put(ctx, "lists/stray", []byte("stray")), bucket.Delete(ctx, "bundles/"+filepath.Base(bundles[0]))))
+	nameOf := func(path string) string { return filepath.ToSlash(path[len(filepath.Join(served, "bucket"))+1:]) }
+	require.NoError(t, errors.Join(remote.Put(ctx, "lists/stray", []byte("stray")), bucket.Delete(ctx, nameOf(bundles[0]))))
 	for _, id := range []snapshot.ID{first, second} {
 		_, err = here.Push(ctx, id, remote)
 		require.NoError(t, err)
@@ -147,7 +156,7 @@ func TestS3(t *testing.T) {
 		data, err := os.ReadFile(path)
 		assert.False(t, bytes.Contains(data, []byte("telling-")) || bytes.Contains(data, large[1000:1032]), "%s is not encrypted", path)
 		if data[len(data)/2] ^= 1; err == nil && strings.Contains(path, "bundles") {
-			err = remote.Put(ctx, fmt.Sprint("bundles/", entry.Name()), data)
+			err = remote.Put(ctx, nameOf(path), data)
 		}
 		return err
 	}))
