@@ -58,7 +58,7 @@ func newWorkspace(store *snapshot.Store, dir string, opts Options) (*Workspace, 
 	return &Workspace{
 		store: store, catalog: catalog.Behind(store),
 		record: record{
-			Dir: dir, LeaveOut: slices.Clone(opts.LeaveOut), Keep: slices.Clone(opts.Keep),
+			Version: recordVersion, Dir: dir, LeaveOut: slices.Clone(opts.LeaveOut), Keep: slices.Clone(opts.Keep),
 			IgnoredDirs: map[string]bool{}, Ignores: map[string][]ignoreSource{},
 		},
 	}, nil

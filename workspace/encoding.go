@@ -20,12 +20,34 @@ var (
 	}.DecMode()
 )
 
-func readNote(t *catalog.Tx, id, kind string, value any) error {
-	data, err := t.Note(id, kind)
+// These are the versions that are written. Every version from 1 up to each is read. Unknown
+// fields are ignored, so a new rule, or a new kind of step, takes a new version.
+const (
+	recordVersion  = 1
+	journalVersion = 1
+	// A memo is in a note of its own for each version, and can be made again. It holds what sniff found, so a change there takes a new one.
+	memoVersion = 1
+)
+
+// decode reads the version first, since a later one may have any shape.
+func decode(what string, data []byte, newest int, value any) error {
+	var first struct {
+		Version int `cbor:"version"`
+	}
+	_ = decoding.Unmarshal(data, &first) // then it has none
+	err := catalog.CheckVersion(what, first.Version, newest)
 	if err == nil && decoding.Unmarshal(data, value) != nil {
-		return objects.Corrupt("the %s note of snapshot %.12s is malformed", kind, id)
+		return objects.Corrupt("%s is malformed", what)
 	}
 	return err
+}
+
+func readNote(t *catalog.Tx, id, kind string, newest int, value any) error {
+	data, err := t.Note(id, kind)
+	if err != nil {
+		return err
+	}
+	return decode(fmt.Sprintf("the %s note of snapshot %.12s", kind, id), data, newest, value)
 }
 
 func writeNote(t *catalog.Tx, id, kind string, value any) error {

@@ -21,12 +21,12 @@ const (
 
 // An ignoreSource is one file of git's patterns.
 type ignoreSource struct {
-	Text string
+	Text string `cbor:"text"`
 	// Lead goes before a path, for patterns from above the workspace.
-	Lead    string
-	AnyCase bool
+	Lead    string `cbor:"lead"`
+	AnyCase bool   `cbor:"anyCase"`
 	// StartsRepository ends the reach of all earlier sources.
-	StartsRepository bool
+	StartsRepository bool `cbor:"startsRepository"`
 	// forGuest is the part of Text that the copy may hold.
 	forGuest string
 }

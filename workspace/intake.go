@@ -26,9 +26,10 @@ var fixedTime = time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
 // A memo is what one capture has read, for the next. All its extents are in that
 // capture's snapshot, so they last as long as the memo does.
 type memo struct {
-	Files map[string]storedFile
+	Version int                   `cbor:"version"`
+	Files   map[string]storedFile `cbor:"files"`
 	// Loose holds the file of each of git's objects, by its id.
-	Loose map[string][]merkle.Extent
+	Loose map[string][]merkle.Extent `cbor:"loose"`
 }
 
 type storedFile struct {
@@ -61,18 +62,18 @@ type intake struct {
 func newIntake(t *catalog.Tx, key string, format gitrepo.Format, opts Options) *intake {
 	in := &intake{
 		tx: t, meter: t.Meter("save", "workspace", catalog.Unknown), format: format, opts: opts, started: time.Now(),
-		memoKind: fmt.Sprint("memo-", format, "-", key), plain: t.NewFileWriter(), packed: t.NewFileWriter(), buf: make([]byte, sniffSize),
+		memoKind: fmt.Sprintf("memo-%d-%v-%s", memoVersion, format, key), plain: t.NewFileWriter(), packed: t.NewFileWriter(), buf: make([]byte, sniffSize),
 	}
 	in.packer, _ = zlib.NewWriterLevel(in.packed, zlib.BestSpeed) // the level is valid
 	ids, _ := t.Noted(in.memoKind)                                // without a memo, all is read
 	for _, id := range ids {
 		var found memo
-		if readNote(t, id, in.memoKind, &found) == nil {
+		if readNote(t, id, in.memoKind, memoVersion, &found) == nil {
 			in.previous, in.old = id, found
 			break
 		}
 	}
-	in.current = memo{make(map[string]storedFile, len(in.old.Files)), make(map[string][]merkle.Extent, len(in.old.Loose))}
+	in.current = memo{memoVersion, make(map[string]storedFile, len(in.old.Files)), make(map[string][]merkle.Extent, len(in.old.Loose))}
 	return in
 }
 

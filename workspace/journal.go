@@ -30,11 +30,19 @@ var checkpoint = func() {}
 type journal struct {
 	file string
 	root *os.Root
+
+	Version int `cbor:"version"`
 	// Stage is a directory in the checkout, since a rename cannot leave a filesystem.
 	// It holds the new files until they go in, and the old ones once they are out.
-	Stage string
+	Stage string `cbor:"stage"`
 	// Steps are listed only while some may have been taken and others not.
-	Steps []step
+	Steps []step `cbor:"steps"`
+}
+
+// valid is false for a step that could not be undone, since the stage would then go with an old file in it.
+func (j *journal) valid() bool {
+	return filepath.Base(j.Stage) == j.Stage && strings.HasPrefix(j.Stage, stagePrefix) &&
+		!slices.ContainsFunc(j.Steps, func(s step) bool { return s.Do < takeOut || s.Do > makeDir })
 }
 
 func (w *Workspace) journalFile() string {
@@ -73,7 +81,10 @@ func (w *Workspace) settle() error {
 	if err != nil {
 		return ignoreAbsent(err)
 	}
-	if decoding.Unmarshal(data, j) != nil || filepath.Base(j.Stage) != j.Stage || !strings.HasPrefix(j.Stage, stagePrefix) {
+	if err = decode(j.file, data, journalVersion, j); errors.Is(err, errors.ErrUnsupported) {
+		return err
+	}
+	if err != nil || !j.valid() {
 		return objects.Corrupt("%s is malformed; check the checkout, and remove that file", j.file)
 	}
 	if j.root, err = hostfs.OpenRoot(w.record.Dir); err != nil {
@@ -100,7 +111,7 @@ func (j *journal) write(steps []step) error {
 			return err
 		}
 	}
-	data, err := encoding.Marshal(journal{Stage: j.Stage, Steps: steps})
+	data, err := encoding.Marshal(journal{Version: journalVersion, Stage: j.Stage, Steps: steps})
 	if err == nil {
 		err = hostfs.WriteDurably(j.file, data)
 	}

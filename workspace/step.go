@@ -15,20 +15,21 @@ import (
 
 // A step is one atomic change to the checkout. Whether it was taken shows in the files.
 type step struct {
-	Do    move
-	Path  string
-	Slot  string
-	Holds contents
-	Owner owner
+	Do    move     `cbor:"do"`
+	Path  string   `cbor:"path"`
+	Slot  string   `cbor:"slot"`
+	Holds contents `cbor:"holds"`
+	Owner owner    `cbor:"owner"`
 }
 
+// A move is stored as its number.
 type move int
 
 const (
-	takeOut move = iota + 1
-	putIn
-	removeDir
-	makeDir
+	takeOut   move = 1
+	putIn     move = 2
+	removeDir move = 3
+	makeDir   move = 4
 )
 
 func (j *journal) take(s step) error {
@@ -136,9 +137,9 @@ func lstatDirectly(root *os.Root, name string) (fs.FileInfo, error) {
 
 // contents identify a file or a link.
 type contents struct {
-	Mode fs.FileMode
-	Size int64
-	Sum  [sha256.Size]byte
+	Mode fs.FileMode       `cbor:"mode"`
+	Size int64             `cbor:"size"`
+	Sum  [sha256.Size]byte `cbor:"sum"`
 }
 
 func (c contents) isAt(root *os.Root, name string) (bool, error) {
@@ -172,7 +173,10 @@ func (c contents) mustBeAt(root *os.Root, name string) error {
 }
 
 // An owner keeps a checkout its user's when root applies changes to it.
-type owner struct{ UID, GID int }
+type owner struct {
+	UID int `cbor:"uid"`
+	GID int `cbor:"gid"`
+}
 
 func ownerOf(info fs.FileInfo) owner {
 	uid, gid := fileops.Owner(info)

@@ -6,6 +6,7 @@
 package workspace
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -37,18 +38,30 @@ type LeftOut struct {
 	Reason Reason `json:"reason"`
 }
 
-// A Reason says why something was left out.
+// A Reason says why something was left out. Its value is a token that never changes.
 type Reason string
 
 // The reasons.
 const (
-	Ignored    Reason = "ignored by git"
-	Credential Reason = "may hold credentials"
-	PrivateKey Reason = "holds a private key"
-	Requested  Reason = "left out on request"
-	Reserved   Reason = "reserved for version control or this library"
-	Special    Reason = "not a file, link or directory"
+	Ignored    Reason = "ignored"
+	Credential Reason = "credential"
+	PrivateKey Reason = "private-key"
+	Requested  Reason = "requested"
+	Reserved   Reason = "reserved"
+	Special    Reason = "special"
 )
+
+var explanations = map[Reason]string{
+	Ignored:    "ignored by git",
+	Credential: "may hold credentials",
+	PrivateKey: "holds a private key",
+	Requested:  "left out on request",
+	Reserved:   "reserved for version control or this library",
+	Special:    "not a file, link or directory",
+}
+
+// String gives the reason in words, for people.
+func (r Reason) String() string { return cmp.Or(explanations[r], string(r)) }
 
 // A Workspace is a checkout as it stood at one time. It is safe for concurrent
 // use, needs no closing, and lasts as long as its snapshot.
@@ -62,18 +75,20 @@ type Workspace struct {
 // A record is what judging changes needs beyond the tree. It is a note beside the
 // snapshot, where no guest and no import can write.
 type record struct {
-	Dir string
+	Version int    `cbor:"version"`
+	Dir     string `cbor:"dir"`
 	// Prefix leads from the top of a repository around Dir to Dir, with a final slash.
-	Prefix         string
-	Format         gitrepo.Format
-	LeaveOut, Keep []string
-	LeftOut        []LeftOut
+	Prefix   string         `cbor:"prefix"`
+	Format   gitrepo.Format `cbor:"format"`
+	LeaveOut []string       `cbor:"leaveOut"`
+	Keep     []string       `cbor:"keep"`
+	LeftOut  []LeftOut      `cbor:"leftOut"`
 	// IgnoredDirs are the directories among those.
-	IgnoredDirs map[string]bool
+	IgnoredDirs map[string]bool `cbor:"ignoredDirs"`
 	// Ignores holds the patterns that begin at each directory.
-	Ignores map[string][]ignoreSource
+	Ignores map[string][]ignoreSource `cbor:"ignores"`
 	// Obeyed are the paths that run by themselves although their names do not say so.
-	Obeyed []string
+	Obeyed []string `cbor:"obeyed"`
 }
 
 const recordNote = "workspace"
@@ -93,7 +108,7 @@ func Open(ctx context.Context, store *snapshot.Store, id snapshot.ID) (*Workspac
 			return err
 		}
 		w.id = snapshot.ID(found.ID)
-		err = readNote(t, found.ID, recordNote, &w.record)
+		err = readNote(t, found.ID, recordNote, recordVersion, &w.record)
 		if errors.Is(err, fs.ErrNotExist) {
 			return fmt.Errorf("workspace %w: snapshot %.12s was not captured in this store", snapshot.ErrNotFound, found.ID)
 		}
