@@ -3,6 +3,7 @@ package specfile
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -14,9 +15,9 @@ import (
 	"go.yaml.in/yaml/v3"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
-)
 
-const maxFile = 1 << 20
+	"github.com/sandbox/sandbox"
+)
 
 // Load fills a struct that has yaml tags. An unknown key is an error.
 func Load(path string, into any) error {
@@ -37,7 +38,7 @@ func Load(path string, into any) error {
 
 func decode(data []byte, into any) error {
 	if len(data) > maxFile {
-		return fmt.Errorf("larger than %d MiB", maxFile>>20)
+		return fmt.Errorf("%w: larger than %d MiB", sandbox.ErrLimit, maxFile>>20)
 	}
 	data, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), data)
 	if err != nil {
@@ -51,27 +52,21 @@ func decode(data []byte, into any) error {
 	if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 		return errors.New("it is empty")
 	} else if err != nil {
-		return tidy(err)
+		return explainSyntax(data, err)
 	}
 	if err := decoder.Decode(&extra); err == nil && extra.Content[0].Tag != "!!null" {
 		return fmt.Errorf("line %d: a second document", extra.Line)
 	} else if err != nil && !errors.Is(err, io.EOF) {
-		return tidy(err)
+		return explainSyntax(data, err)
 	}
-	if err := checkKeys(document.Content[0], reflect.TypeOf(into)); err != nil {
+	root := document.Content[0]
+	if err := cmp.Or(checkVersion(root), checkSize(root)); err != nil {
+		return err
+	}
+	if err := checkKeys(root, reflect.TypeOf(into)); err != nil {
 		return err
 	}
 	return tidy(document.Decode(into))
-}
-
-func tidy(err error) error {
-	if err == nil {
-		return nil
-	}
-	if typed, ok := errors.AsType[*yaml.TypeError](err); ok {
-		return errors.New(strings.Join(typed.Errors, "; "))
-	}
-	return errors.New(strings.TrimPrefix(err.Error(), "yaml: "))
 }
 
 var unmarshaler = reflect.TypeFor[yaml.Unmarshaler]()
@@ -81,9 +76,7 @@ func checkKeys(node *yaml.Node, t reflect.Type) error {
 	for t.Kind() == reflect.Pointer {
 		t = t.Elem()
 	}
-	if node.Kind == yaml.AliasNode {
-		node = node.Alias
-	}
+	node = resolve(node)
 	want, shape := yaml.ScalarNode, "a single value"
 	switch t.Kind() {
 	case reflect.Struct, reflect.Map:
@@ -96,6 +89,8 @@ func checkKeys(node *yaml.Node, t reflect.Type) error {
 		return nil
 	case node.Kind != want:
 		return fmt.Errorf("line %d: expected %s", node.Line, shape)
+	case t.Kind() == reflect.Bool && node.Decode(new(bool)) != nil:
+		return fmt.Errorf("line %d: expected true or false, without quotes", node.Line)
 	case t.Kind() == reflect.Struct:
 		return checkFields(node, t)
 	}

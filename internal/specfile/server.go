@@ -14,6 +14,7 @@ import (
 
 // Server is the configuration of `sandbox serve`, as it is written in a file.
 type Server struct {
+	Version     Count               `yaml:"version"`
 	Listen      string              `yaml:"listen"`
 	Domain      string              `yaml:"domain"`
 	PublicPorts bool                `yaml:"publicPorts"`
@@ -48,8 +49,8 @@ type Template struct {
 
 // Pool is a [sandbox.PoolConfig] whose warm-up is a shell's command.
 type Pool struct {
-	Min    int    `yaml:"min"`
-	Max    int    `yaml:"max"`
+	Min    Whole  `yaml:"min"`
+	Max    Whole  `yaml:"max"`
 	WarmUp string `yaml:"warmUp"`
 }
 
@@ -91,7 +92,7 @@ func LoadServer(path string) (s Server, _ error) {
 func (s Server) Template(name string) (sandbox.Spec, sandbox.PoolConfig, error) {
 	t := s.Templates[name]
 	spec, err := t.In(s.dir)
-	pool := sandbox.PoolConfig{Min: t.Pool.Min, Max: t.Pool.Max}
+	pool := sandbox.PoolConfig{Min: int(t.Pool.Min), Max: int(t.Pool.Max)}
 	if t.Pool.WarmUp != "" && pool.Min|pool.Max == 0 {
 		err = errors.New("a warmUp needs a pool with a min or a max")
 	}

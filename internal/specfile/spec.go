@@ -59,7 +59,10 @@ type Mount struct {
 
 // LoadSpec reads a file that holds one spec.
 func LoadSpec(path string) (sandbox.Spec, error) {
-	var written Spec
+	var written struct {
+		Version Count `yaml:"version"`
+		Spec    `yaml:",inline"`
+	}
 	if err := Load(path, &written); err != nil {
 		return sandbox.Spec{}, err
 	}

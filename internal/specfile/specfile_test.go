@@ -1,6 +1,8 @@
 package specfile
 
 import (
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -72,20 +74,64 @@ func TestEveryWayOfSavingReadsTheSame(t *testing.T) {
 
 func TestAMistakeIsNamedWithItsLine(t *testing.T) {
 	for text, want := range map[string]string{
-		"image: a\nlimits:\n  memroy: 1G": `line 3: unknown key "memroy"; the nearest is "memory"`,
-		`{"Image": "a"}`:                  `line 1: unknown key "Image"; the nearest is "image"`,
-		"\nisolation: docker":             `line 2: unknown isolation "docker": choose from container,`,
-		"limits: {memory: lots}":          `line 1: "lots" is not a size`,
-		"limits: {memory: 0}":             `line 1: "0" is not a size`,
-		"limits: {processes: 1.5}":        `line 1: "1.5" is not a positive whole number`,
-		"lifetime: soon":                  `line 1: "soon" is not a duration`,
-		"env: [A=1]":                      "line 1: expected keys and values",
-		"image: a\nimage: b":              "line 2: mapping key \"image\" already defined",
-		"image: a\n---\nimage: b":         "line 2: a second document",
-		"# nothing":                       "it is empty",
-		strings.Repeat("#", maxFile+1):    "larger than 1 MiB",
+		"image: a\nlimits:\n  memroy: 1G":    `line 3: unknown key "memroy"; the nearest is "memory"`,
+		`{"Image": "a"}`:                     `line 1: unknown key "Image"; the nearest is "image"`,
+		"\nisolation: docker":                `line 2: unknown isolation "docker": choose from container,`,
+		"limits: {memory: lots}":             `line 1: "lots" is not a size`,
+		"limits: {memory: 0}":                `line 1: "0" is not a size`,
+		"limits: {processes: 1.5}":           `line 1: "1.5" is not a positive whole number`,
+		"lifetime: soon":                     `line 1: "soon" is not a duration`,
+		"env: [A=1]":                         "line 1: expected keys and values",
+		"image: a\nimage: b":                 `line 2: the key "image" is on line 1 already`,
+		"pull: maybe":                        "line 1: expected true or false",
+		"version: one":                       "line 1: the version is that of the file's format; write 1",
+		"image: a\nlimits:\n\tcpus: 1":       "line 3: it is indented with a tab",
+		"Save this:\n```yaml\nimage: a\n```": "line 2: this is a Markdown fence",
+		"```json\n" + asJSON + "\n```":       "line 1: this is a Markdown fence",
+		"image:\u00a0a\nuser: b":             "line 1: it has a no-break space",
+		"// mine\n" + asJSON:                 "line 1: a comment starts with #",
+		"image: a\n---\nimage: b":            "line 2: a second document",
+		"# nothing":                          "it is empty",
 	} {
 		_, err := load(t, t.TempDir(), text)
 		assert.ErrorContains(t, err, want)
 	}
+}
+
+func TestANewerVersionIsRefusedBeforeItsKeys(t *testing.T) {
+	for _, into := range []any{new(Spec), new(Server)} {
+		err := decode([]byte("later: key\nversion: 2"), into)
+		require.ErrorIs(t, err, errors.ErrUnsupported)
+		assert.ErrorContains(t, err, "it has version 2, and this release reads up to 1; upgrade")
+	}
+}
+
+func TestAPoolsSizeIsAWholeNumber(t *testing.T) {
+	var server Server
+	require.NoError(t, decode([]byte(`templates: {a: {pool: {min: 0, max: "8"}}}`), &server))
+	assert.Equal(t, Pool{Max: 8}, server.Templates["a"].Pool)
+	assert.ErrorContains(t, decode([]byte("templates: {a: {pool: {min: 1.5}}}"), &server), `line 1: "1.5" is not a whole number`)
+}
+
+func TestLimits(t *testing.T) {
+	keys := func(n int, value string) string {
+		var all strings.Builder
+		for i := range n {
+			fmt.Fprintf(&all, "k%d: %s, ", i, value)
+		}
+		return all.String()
+	}
+	for text, want := range map[string]string{
+		strings.Repeat("#", maxFile+1):        "larger than 1 MiB",
+		"env: {" + keys(maxKeys+1, "a") + "}": "more than 4096 keys",
+		"egress: {allow: &a [" + strings.Repeat("a,", 10_000) + "], groups: {" + keys(4000, "*a") + "}}": "aliases expand to more than 4 MiB",
+		"isolation: &a [*a]": "aliases expand to more than 4 MiB",
+	} {
+		_, err := load(t, t.TempDir(), text)
+		require.ErrorIs(t, err, sandbox.ErrLimit)
+		assert.ErrorContains(t, err, want)
+	}
+	spec, err := load(t, t.TempDir(), "env: &a {"+keys(maxKeys, "a")+"}\nlabels: *a")
+	require.NoError(t, err)
+	assert.Len(t, spec.Labels, maxKeys)
 }

@@ -57,6 +57,19 @@ func (c *Count) UnmarshalText(text []byte) error {
 	return nil
 }
 
+// Whole is a number of things, which may be zero.
+type Whole int
+
+// UnmarshalText implements [encoding.TextUnmarshaler].
+func (w *Whole) UnmarshalText(text []byte) error {
+	n, err := strconv.ParseFloat(strings.TrimSpace(string(text)), 64)
+	if err != nil || n < 0 || n != float64(int32(n)) {
+		return fmt.Errorf("%.40q is not a whole number", text)
+	}
+	*w = Whole(n)
+	return nil
+}
+
 // Amount is a positive number, or "unlimited".
 type Amount float64
 
@@ -124,6 +137,9 @@ func (s *Size) UnmarshalYAML(node *yaml.Node) error { return fromNode(node, s) }
 
 // UnmarshalYAML implements [yaml.Unmarshaler].
 func (c *Count) UnmarshalYAML(node *yaml.Node) error { return fromNode(node, c) }
+
+// UnmarshalYAML implements [yaml.Unmarshaler].
+func (w *Whole) UnmarshalYAML(node *yaml.Node) error { return fromNode(node, w) }
 
 // UnmarshalYAML implements [yaml.Unmarshaler].
 func (a *Amount) UnmarshalYAML(node *yaml.Node) error { return fromNode(node, a) }
