@@ -20,12 +20,13 @@ type approval struct {
 	granted, withdrawn bool
 }
 
-func (a *approvals) ask(ctx context.Context, to endpoint, opts Options) bool {
+// ask returns nil, or a denial.
+func (a *approvals) ask(ctx context.Context, to endpoint, opts Options) error {
 	for opts.Approve != nil && ctx.Err() == nil {
 		answer, isNew := a.entry(to)
 		switch {
 		case answer == nil:
-			return false
+			return deny(to, TooManyApprovals)
 		case isNew:
 			answer.granted = opts.Approve(ctx, Event{Time: time.Now(), Sandbox: opts.Sandbox, Kind: Connection, Host: to.host, Port: to.port})
 			if answer.withdrawn = !answer.granted && ctx.Err() != nil; answer.withdrawn {
@@ -35,13 +36,16 @@ func (a *approvals) ask(ctx context.Context, to endpoint, opts Options) bool {
 		}
 		select {
 		case <-answer.given:
+			if answer.granted {
+				return nil
+			}
 			if !answer.withdrawn {
-				return answer.granted
+				return deny(to, NotAllowed)
 			}
 		case <-ctx.Done():
 		}
 	}
-	return false
+	return deny(to, NotAllowed)
 }
 
 func (a *approvals) entry(to endpoint) (_ *approval, isNew bool) {

@@ -81,11 +81,11 @@ func isSubset(some, all []string) bool {
 func (r rule) withinAny(rules []rule) bool { return slices.ContainsFunc(rules, r.within) }
 
 func (r rule) within(wide rule) bool {
-	named := r.host == wide.host && r.below == wide.below || wide.below && strings.HasSuffix(r.host, "."+wide.host)
-	otherPort := slices.ContainsFunc(r.ports, func(p portRange) bool {
+	named := r.host == wide.host && r.below == wide.below || wide.below && isBelow(r.host, wide.host)
+	isOtherPort := func(p portRange) bool {
 		return !slices.ContainsFunc(wide.ports, func(w portRange) bool { return w.first <= p.first && p.last <= w.last })
-	})
-	return named && !otherPort &&
+	}
+	return named && !slices.ContainsFunc(r.ports, isOtherPort) &&
 		(wide.methods == nil || r.methods != nil && isSubset(r.methods, wide.methods)) &&
 		(wide.path == "" || r.path == wide.path && !r.tree || wide.tree && strings.HasPrefix(r.path, wide.path))
 }

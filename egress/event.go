@@ -67,6 +67,7 @@ const (
 	RealSecret           Reason = "real-secret"
 	UnreadableResponse   Reason = "unreadable-response"
 	TooManyConnections   Reason = "too-many-connections"
+	TooManyApprovals     Reason = "too-many-approvals"
 	TooManyBytes         Reason = "too-many-bytes"
 	TooManyTokens        Reason = "too-many-tokens"
 	TooManyModelCalls    Reason = "too-many-model-calls"
@@ -86,6 +87,7 @@ var explanations = map[Reason]string{
 	RealSecret:           "the request holds a secret's real value",
 	UnreadableResponse:   "its response is encoded in a way that could hide a secret",
 	TooManyConnections:   "the sandbox has too many connections open",
+	TooManyApprovals:     fmt.Sprintf("no rule names it, and the sandbox has asked for approval of %d hosts already", maxApprovals),
 	TooManyBytes:         "the sandbox has reached its limit on traffic",
 	TooManyTokens:        "the sandbox has used its budget of tokens",
 	TooManyModelCalls:    "the sandbox is sending too many large model calls at once",

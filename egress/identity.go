@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"cmp"
 	"crypto/ecdsa"
 	"crypto/elliptic"
 	"crypto/hmac"
@@ -12,6 +13,8 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
+	"slices"
+	"strconv"
 	"sync"
 	"time"
 )
@@ -22,6 +25,9 @@ const (
 	day               = 24 * time.Hour
 
 	keyBlock, certificateBlock, seedBlock = "EC PRIVATE KEY", "CERTIFICATE", "PLACEHOLDER SEED"
+	// versionBlock has a decimal number. It covers the recipe of placeholders too, since guests keep those in their memory.
+	versionBlock    = "IDENTITY VERSION"
+	identityVersion = 1
 )
 
 // An Identity is what a guest knows a gateway by: a certificate authority, and
@@ -77,21 +83,43 @@ func (id *Identity) Placeholder(name string) string {
 func (id *Identity) MarshalBinary() ([]byte, error) {
 	key, err := x509.MarshalECPrivateKey(id.key)
 	data := append(id.Certificate(), pem.EncodeToMemory(&pem.Block{Type: keyBlock, Bytes: key})...)
-	return append(data, pem.EncodeToMemory(&pem.Block{Type: seedBlock, Bytes: id.seed})...), err
+	data = append(data, pem.EncodeToMemory(&pem.Block{Type: seedBlock, Bytes: id.seed})...)
+	return append(data, pem.EncodeToMemory(&pem.Block{Type: versionBlock, Bytes: fmt.Append(nil, identityVersion)})...), err
 }
 
-// UnmarshalBinary reads what MarshalBinary wrote.
+// UnmarshalBinary reads what MarshalBinary wrote. That of a later release gives [errors.ErrUnsupported].
 func (id *Identity) UnmarshalBinary(data []byte) error {
 	blocks := map[string][]byte{}
 	for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
 		blocks[block.Type] = block.Bytes
 	}
+	if err := checkVersion(blocks); err != nil {
+		return err
+	}
 	root, rootErr := x509.ParseCertificate(blocks[certificateBlock])
 	key, keyErr := x509.ParseECPrivateKey(blocks[keyBlock])
 	if rootErr != nil || keyErr != nil || len(blocks[seedBlock]) == 0 || !key.PublicKey.Equal(root.PublicKey) {
-		return errors.New("not a gateway's identity")
+		return errNoIdentity
 	}
 	id.root, id.key, id.seed = root, key, blocks[seedBlock]
+	return nil
+}
+
+var errNoIdentity = errors.New("not a gateway's identity")
+
+// checkVersion also refuses a block that the next save would drop.
+func checkVersion(blocks map[string][]byte) error {
+	switch version, err := strconv.Atoi(cmp.Or(string(blocks[versionBlock]), "1")); {
+	case err != nil || version < 1:
+		return errNoIdentity
+	case version > identityVersion:
+		return fmt.Errorf("%w: the gateway's identity has version %d, and this release reads up to %d; upgrade", errors.ErrUnsupported, version, identityVersion)
+	}
+	for name := range blocks {
+		if !slices.Contains([]string{versionBlock, keyBlock, certificateBlock, seedBlock}, name) {
+			return fmt.Errorf("%w: the gateway's identity has a %.40q, which version %d lacks; upgrade", errors.ErrUnsupported, name, identityVersion)
+		}
+	}
 	return nil
 }
 

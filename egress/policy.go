@@ -145,6 +145,9 @@ func (p Policy) expand(texts []string, defaultPorts []portRange) (rules []rule, 
 }
 
 func (s *ruleSet) addRoutes(routes []Route) error {
+	if len(routes) > maxRules {
+		return fmt.Errorf("more than %d routes", maxRules)
+	}
 	for _, r := range routes {
 		parsed, err := parseRule(r.Host, securePort)
 		switch {

@@ -42,7 +42,10 @@ var (
 	errAddress = errors.New("it is an address, and only names can be reached; give it a name with a route")
 )
 
-const maxName = 253
+const (
+	maxName      = 253
+	maxRuleBytes = 4 << 10
+)
 
 // normalize gives a name the one form in which it is compared.
 func normalize(host string) (string, error) {
@@ -68,6 +71,9 @@ func parseRule(text string, defaultPorts []portRange) (rule, error) {
 }
 
 func (r *rule) parse(text string) (err error) {
+	if len(text) > maxRuleBytes {
+		return fmt.Errorf("it is longer than %d bytes", maxRuleBytes)
+	}
 	fields := strings.Fields(text)
 	if len(fields) == 2 {
 		r.methods, fields = strings.Split(strings.ToUpper(fields[0]), ","), fields[1:]
@@ -141,11 +147,15 @@ func parsePorts(text string) (ports []portRange, _ error) {
 	return ports, nil
 }
 
+func isBelow(host, domain string) bool {
+	above, ok := strings.CutSuffix(host, domain)
+	return ok && strings.HasSuffix(above, ".")
+}
+
 func (r rule) covers(to endpoint) bool {
 	named := to.host == r.host
 	if r.below {
-		above, ok := strings.CutSuffix(to.host, r.host)
-		named = ok && strings.HasSuffix(above, ".")
+		named = isBelow(to.host, r.host)
 	}
 	return named && slices.ContainsFunc(r.ports, func(p portRange) bool { return p.first <= to.port && to.port <= p.last })
 }

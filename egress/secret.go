@@ -46,6 +46,7 @@ const (
 	minSecret  = 8
 	maxSecret  = 16 << 10
 	maxSecrets = 64
+	maxHeaders = 64
 )
 
 func (e Env) read(context.Context) (string, error) {
@@ -103,6 +104,7 @@ func (s *ruleSet) addSecrets(secrets []Secret) error {
 	if len(secrets) > maxSecrets {
 		return fmt.Errorf("more than %d secrets", maxSecrets)
 	}
+	rules := 0
 	for _, secret := range secrets {
 		b, err := secret.bind()
 		if err == nil && slices.ContainsFunc(s.secrets, func(other binding) bool { return other.name == b.name }) {
@@ -110,6 +112,9 @@ func (s *ruleSet) addSecrets(secrets []Secret) error {
 		}
 		if err != nil {
 			return fmt.Errorf("secret %.64q: %w", secret.Name, err)
+		}
+		if rules += len(b.rules); rules > maxRules {
+			return fmt.Errorf("more than %d rules in all the secrets", maxRules)
 		}
 		s.secrets = append(s.secrets, b)
 	}
@@ -123,6 +128,9 @@ func (s Secret) bind() (b binding, err error) {
 	}
 	if function, ok := s.Source.(Func); len(s.For) > 0 && s.Source == nil || ok && function == nil {
 		return b, errors.New("it has no source")
+	}
+	if len(s.Headers) > maxHeaders {
+		return b, fmt.Errorf("more than %d headers", maxHeaders)
 	}
 	if len(s.Headers) > 0 {
 		b.headers = nil

@@ -127,10 +127,14 @@ func (s *session) admit() (done func(Event), _ error) {
 	switch verdict := rules.judge(s.to); {
 	case rules.maxBytes > 0 && s.gateway.carried.Load() >= rules.maxBytes:
 		return nil, deny(s.to, TooManyBytes)
-	case verdict == allowed, verdict == unlisted && rules.approvals.ask(s.lifetime, s.to, s.gateway.opts):
-		return s.gateway.decide(s.lifetime, s.to, Event{Kind: Connection})
+	case verdict == denied:
+		return nil, deny(s.to, NotAllowed)
+	case verdict == unlisted:
+		if err := rules.approvals.ask(s.lifetime, s.to, s.gateway.opts); err != nil {
+			return nil, err
+		}
 	}
-	return nil, deny(s.to, NotAllowed)
+	return s.gateway.decide(s.lifetime, s.to, Event{Kind: Connection})
 }
 
 func (s *session) run(accept func() (*peekConn, error)) error {
