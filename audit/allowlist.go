@@ -6,6 +6,8 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+
+	"github.com/sandbox/sandbox/provider"
 )
 
 // maxHosts is as many rules as a policy may have.
@@ -49,7 +51,7 @@ func Allowlist(bundle io.Reader, trust Trust) (Proposal, error) {
 			}
 		}
 		if len(isAllowed)+len(uses) > maxHosts {
-			return fmt.Errorf("the run tried more than %d hosts, which no policy can list", maxHosts)
+			return fmt.Errorf("%w: the run tried more than %d hosts, which no policy can list", provider.ErrLimit, maxHosts)
 		}
 		return nil
 	})

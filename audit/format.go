@@ -9,12 +9,16 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"strconv"
 )
 
 const (
-	version = 1
+	// newestVersion is that of new logs. Every one from 1 is read, and a log goes on in its own.
+	newestVersion = 1
 	// maxLine has room for a policy whose every byte is escaped.
 	maxLine = 8 << 20
+	// maxHeaderStart has room for the version.
+	maxHeaderStart = 32
 )
 
 // A line's first member says what it is.
@@ -39,8 +43,21 @@ var idLetters = regexp.MustCompile(`^[a-z0-9][a-z0-9-]*$`)
 
 func isID(id string) bool { return len(id) <= 64 && idLetters.MatchString(id) }
 
-func headerLine(id string) []byte {
+func headerLine(version int, id string) []byte {
 	return fmt.Appendf(nil, "{%q:%d,\"log\":%q}\n", headerTag, version, id)
+}
+
+var headerStart = regexp.MustCompile(`^\{"` + headerTag + `":([1-9]\d{0,8})\D`)
+
+// versionOf needs only the start of a log, since all after that may differ in a later version. It gives 0 for what is no log.
+func versionOf(start []byte) (version int, _ error) {
+	if match := headerStart.FindSubmatch(start); match != nil {
+		version, _ = strconv.Atoi(string(match[1])) // it is a few digits
+	}
+	if version > newestVersion {
+		return 0, fmt.Errorf("%w: the record has version %d, and this release reads up to %d; upgrade", errors.ErrUnsupported, version, newestVersion)
+	}
+	return version, nil
 }
 
 func keyLine(k key) []byte {
@@ -87,7 +104,7 @@ func ParseHead(text []byte) (h Head, _ error) {
 	return h, nil
 }
 
-func (h Head) message(tag string) []byte {
+func (h Head) message(version int, tag string) []byte {
 	return fmt.Appendf(nil, "sandbox audit %d %s\n%s\n%d\n%s\n", version, tag, h.Log, h.Records, h.Hash)
 }
 
@@ -102,17 +119,20 @@ func parseSeal(line []byte, tag string) (_ Head, ok bool) {
 	return members[tag], ok
 }
 
-func (h Head) isSigned(tag string, by key) bool {
+func (h Head) isSigned(version int, tag string, by key) bool {
 	signature, err := base64.StdEncoding.DecodeString(h.Signature)
-	return err == nil && base64.StdEncoding.EncodeToString(signature) == h.Signature && by.verifies(h.message(tag), signature)
+	return err == nil && base64.StdEncoding.EncodeToString(signature) == h.Signature && by.verifies(h.message(version, tag), signature)
 }
 
 // A position is the end of a line in a log.
 type position struct {
+	version         int
 	log             string
 	offset, records int64
 	hash            chain
 }
+
+func startOf(log string) position { return position{version: newestVersion, log: log} }
 
 func (p *position) advance(line []byte) {
 	p.hash.add(line)
@@ -125,7 +145,7 @@ func (p position) isAt(h Head) bool {
 
 func (p position) sign(tag string, s signer) (Head, error) {
 	h := Head{Log: p.log, Records: p.records, Hash: hex.EncodeToString(p.hash[:])}
-	signature, err := s.sign(h.message(tag))
+	signature, err := s.sign(h.message(p.version, tag))
 	h.Signature = base64.StdEncoding.EncodeToString(signature)
 	return h, err
 }

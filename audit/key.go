@@ -9,12 +9,15 @@ import (
 	"crypto/rsa"
 	"crypto/sha256"
 	"crypto/x509"
+	"crypto/x509/pkix"
+	"encoding/asn1"
 	"encoding/pem"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
@@ -46,6 +49,21 @@ func newKey(public crypto.PublicKey) (key, error) {
 		public, err = x509.ParsePKIXPublicKey(der) // which checks its length, or its point
 	}
 	return key{public, der}, err
+}
+
+// algorithms are Ed25519, ECDSA and RSA.
+var algorithms = []asn1.ObjectIdentifier{{1, 3, 101, 112}, {1, 2, 840, 10045, 2, 1}, {1, 2, 840, 113549, 1, 1, 1}}
+
+// unknownAlgorithm is nil unless der is a well-formed key of some other.
+func unknownAlgorithm(der []byte) asn1.ObjectIdentifier {
+	var info struct {
+		pkix.AlgorithmIdentifier
+		Key asn1.BitString
+	}
+	if rest, err := asn1.Unmarshal(der, &info); err != nil || len(rest) > 0 || slices.ContainsFunc(algorithms, info.Algorithm.Equal) {
+		return nil
+	}
+	return info.Algorithm
 }
 
 func (k key) equal(other key) bool { return bytes.Equal(k.der, other.der) }

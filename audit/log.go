@@ -62,6 +62,7 @@ type denial struct{ seq, repeats int64 }
 func (l *Log) ID() string { return l.id }
 
 // Hide keeps a value out of all later records: as it is, in lower case, in a URL or in base64.
+// A log remembers the last 1,024 that it was given, so give a value again to keep it among them.
 func (l *Log) Hide(value string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

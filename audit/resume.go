@@ -14,7 +14,7 @@ import (
 
 // Resume opens a log for another run. If the last one was not closed, it drops a
 // write that was not finished, and records a [Crash]. Any other damage that it
-// meets is [ErrTampered], and the file is left as it is.
+// meets is [ErrTampered], and a later release's log is [errors.ErrUnsupported]. Both are left as they are.
 func (s *Store) Resume(ctx context.Context, id string) (*Log, error) { return s.resume(ctx, id, false) }
 
 func (s *Store) openFile(id string, flag int) (*os.File, error) {
@@ -39,7 +39,7 @@ func (s *Store) resume(ctx context.Context, id string, onlyAfterCrash bool) (*Lo
 		hostfs.RemoveLock(lock)
 		return nil, err
 	}
-	w := writer{file: file, signer: s.signer, at: position{log: id}, newName: file.Name()}
+	w := writer{file: file, signer: s.signer, at: startOf(id), newName: file.Name()}
 	gap, err := w.findEnd(ctx, file)
 	if errors.Is(err, ErrTampered) || err == nil && gap == nil && onlyAfterCrash {
 		hostfs.RemoveLock(lock)

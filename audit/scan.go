@@ -22,6 +22,8 @@ type scan struct {
 	number int64
 	at     position
 	key    key
+	// laterKey waits for the next seal, whose hash tells such a key from a damaged one.
+	laterKey error
 	// previous is the tag of the line before, and hasEnded says that the last record was an end.
 	previous string
 	hasEnded bool
@@ -59,6 +61,13 @@ func (s *scan) next() error {
 
 func (s *scan) run(r io.Reader) error {
 	s.reader = bufio.NewReaderSize(r, 64<<10)
+	start, err := s.reader.Peek(maxHeaderStart)
+	if err == nil || errors.Is(err, io.EOF) {
+		s.at.version, err = versionOf(start)
+	}
+	if err != nil {
+		return err
+	}
 	for {
 		switch err := s.next(); {
 		case s.last != nil && len(s.line) > 0:
@@ -87,7 +96,7 @@ func (s *scan) explainEnd() error {
 }
 
 func (s *scan) checkSealed() error {
-	if s.sealed.offset > 0 && !s.sealed.head.isSigned(sealTag, s.sealed.key) {
+	if s.sealed.offset > 0 && !s.sealed.head.isSigned(s.at.version, sealTag, s.sealed.key) {
 		return fmt.Errorf("%w: the signature over its first %d records is wrong", ErrTampered, s.sealed.records)
 	}
 	return nil
@@ -112,16 +121,12 @@ func (s *scan) take(tag string) (err error) {
 }
 
 func (s *scan) takeHeader() error {
-	var header struct {
-		Version int    `json:"sandbox-audit"`
-		Log     string `json:"log"`
-	}
-	switch err := json.Unmarshal(s.line, &header); {
+	var header struct{ Log string }
+	_ = json.Unmarshal(s.line, &header) // then there is no id
+	switch {
 	case bytes.HasPrefix(s.line, byteOrderMark), bytes.HasSuffix(s.line, []byte("\r\n")):
 		return s.tampered("has been saved as text, with a byte order mark or CRLF; copy a bundle as a binary file")
-	case err == nil && header.Version > version:
-		return fmt.Errorf("%w: the bundle has format %d, and this release reads up to %d", errors.ErrUnsupported, header.Version, version)
-	case !isID(header.Log) || !bytes.Equal(s.line, headerLine(header.Log)):
+	case s.at.version == 0 || !isID(header.Log) || !bytes.Equal(s.line, headerLine(s.at.version, header.Log)):
 		return s.tampered("is not the start of an audit bundle")
 	}
 	s.at.log = header.Log
@@ -131,6 +136,10 @@ func (s *scan) takeHeader() error {
 func (s *scan) takeKey() error {
 	var line struct{ Key []byte }
 	_ = json.Unmarshal(s.line, &line) // then there is no key
+	if algorithm := unknownAlgorithm(line.Key); algorithm != nil && bytes.Equal(s.line, keyLine(key{der: line.Key})) {
+		s.laterKey = fmt.Errorf("%w: line %d has a key of the algorithm %.80s, which this release does not know; upgrade", errors.ErrUnsupported, s.number, algorithm)
+		return s.checkSealed()
+	}
 	public, err := x509.ParsePKIXPublicKey(line.Key)
 	if err == nil {
 		s.key, err = newKey(public)
@@ -172,7 +181,9 @@ func (s *scan) takeSeal(tag string) error {
 		return s.tampered("is not a seal")
 	case !s.at.isAt(head):
 		return s.tampered("does not match the lines since record %d", s.sealed.records)
-	case tag == lastTag && !head.isSigned(lastTag, s.key):
+	case s.laterKey != nil:
+		return s.laterKey
+	case tag == lastTag && !head.isSigned(s.at.version, lastTag, s.key):
 		return s.tampered("has a wrong signature")
 	case tag == lastTag:
 		s.last = bytes.Clone(s.line)

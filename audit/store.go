@@ -7,6 +7,7 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -139,7 +140,7 @@ func (s *Store) Create(id string) (*Log, error) {
 		hostfs.RemoveLock(lock)
 		return nil, err
 	}
-	return s.newLog(writer{file: file, signer: s.signer, at: position{log: id}, newName: s.path(id)}, lock), nil
+	return s.newLog(writer{file: file, signer: s.signer, at: startOf(id), newName: s.path(id)}, lock), nil
 }
 
 func (s *Store) newLog(w writer, lock *flock.Flock) *Log {
@@ -178,12 +179,17 @@ func (s *Store) List(ctx context.Context) (all []Info, _ error) {
 }
 
 // Collect deletes the logs that are past their retention, here and in each [Store.Sub],
-// unless they are open or among keep. It returns their ids.
+// unless they are open or among keep. It returns their ids. A later release's are left, and give [errors.ErrUnsupported].
 func (s *Store) Collect(ctx context.Context, keep map[string]bool) (deleted []string, _ error) {
 	isExpired := func(changed time.Time) bool { return s.now().Sub(changed) > s.retention }
 	all, err := s.List(ctx)
+	var unknown error
 	for _, info := range all {
 		if keep[info.ID] || !isExpired(info.Changed) || ctx.Err() != nil {
+			continue
+		}
+		if versionErr := s.checkVersion(info.ID); versionErr != nil {
+			unknown = cmp.Or(unknown, versionErr)
 			continue
 		}
 		lock, lockErr := s.lock(info.ID)
@@ -203,5 +209,24 @@ func (s *Store) Collect(ctx context.Context, keep map[string]bool) (deleted []st
 		more, subErr := s.in(dir).Collect(ctx, keep)
 		deleted, err = append(deleted, more...), errors.Join(err, subErr)
 	}
-	return deleted, err
+	return deleted, errors.Join(err, unknown)
+}
+
+func (s *Store) checkVersion(id string) error {
+	file, err := os.Open(s.path(id))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	start, err := io.ReadAll(io.LimitReader(file, maxHeaderStart))
+	if err == nil {
+		_, err = versionOf(start)
+	}
+	if err != nil {
+		return fmt.Errorf("log %s: %w", id, err)
+	}
+	return nil
 }

@@ -19,7 +19,7 @@ const (
 
 const (
 	mask = "[secret]"
-	// maxHidden bounds the values that a log remembers. The oldest is forgotten first.
+	// maxHidden bounds the values that a log remembers. The one that was hidden longest ago is forgotten first.
 	maxHidden = 1024
 )
 
@@ -27,8 +27,11 @@ const (
 type hidden [][]string
 
 func (h hidden) with(value string) hidden {
-	if value == "" || slices.ContainsFunc(h, func(forms []string) bool { return forms[0] == value }) {
+	switch i := slices.IndexFunc(h, func(forms []string) bool { return forms[0] == value }); {
+	case value == "":
 		return h
+	case i >= 0:
+		return slices.Concat(h[:i], h[i+1:], h[i:i+1])
 	}
 	forms := []string{value}
 	add := func(form string) {

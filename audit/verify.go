@@ -7,6 +7,8 @@ import (
 	"io"
 	"slices"
 	"time"
+
+	"github.com/sandbox/sandbox/provider"
 )
 
 // Test for these with [errors.Is].
@@ -107,7 +109,7 @@ func addDistinct[T comparable](list *[]T, item T) error {
 		*list = append(*list, item)
 	}
 	if len(*list) > maxDistinct {
-		return fmt.Errorf("the bundle has more than %d keys, or ways of tracing", maxDistinct)
+		return fmt.Errorf("%w: the bundle has more than %d keys, or ways of tracing", provider.ErrLimit, maxDistinct)
 	}
 	return nil
 }

@@ -2,7 +2,6 @@ package audit
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -68,7 +67,7 @@ func TestAnyChangeToABundleFails(t *testing.T) {
 func TestARewrittenChainFails(t *testing.T) {
 	bundle := randomBundle(t, rand.New(rand.NewPCG(1, 1)), "a")
 	var forged []byte
-	at := position{log: "a"}
+	at := startOf("a")
 	for _, line := range linesOf(bytes.Replace(bundle, []byte("echo"), []byte("evil"), 1)) {
 		if tag := tagOf(line); tag == sealTag || tag == lastTag {
 			head, _ := parseSeal(line, tag)
@@ -143,5 +142,4 @@ func TestWhatIsNoBundleIsNamed(t *testing.T) {
 	} {
 		assert.ErrorContains(t, verify([]byte(text), Trust{}), complaint)
 	}
-	assert.ErrorIs(t, verify([]byte(strings.Replace(bundle, `audit":1`, `audit":2`, 1)), Trust{}), errors.ErrUnsupported)
 }

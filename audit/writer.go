@@ -38,7 +38,7 @@ func (w *writer) write(lines [][]byte, isLast bool) error {
 		batch = append(batch, line...)
 	}
 	if at.offset == 0 {
-		add(headerLine(at.log))
+		add(headerLine(at.version, at.log))
 	}
 	if !w.namesKey {
 		add(keyLine(w.signer.key))
