@@ -62,6 +62,10 @@ func TestContexts(t *testing.T) {
 		}
 		_, err = py.Run(t.Context(), "1", interpreter.RunOptions{Env: map[string]string{"A=": ""}})
 		assert.ErrorIs(t, err, sandbox.ErrInvalid)
+		_, err = py.Run(t.Context(), "1", interpreter.RunOptions{Env: map[string]string{"A": strings.Repeat("x", 64<<10)}})
+		assert.ErrorIs(t, err, sandbox.ErrLimit)
+		_, err = interpreter.Start(t.Context(), sb, interpreter.Options{Name: strings.Repeat("x", 129)})
+		assert.ErrorIs(t, err, sandbox.ErrInvalid)
 		processes, err := sb.Processes(t.Context())
 		require.NoError(t, err)
 		assert.Len(t, processes, 1, "nothing is left")

@@ -122,16 +122,21 @@ func listSettings(ctx context.Context, sb sandbox.Sandbox) (map[string]settings,
 	return found, nil
 }
 
-// Open returns a context that was started before, or [sandbox.ErrNotFound].
+// Open returns a context that was started before, or [sandbox.ErrNotFound]. One that a
+// later release started, in a version of its own, gives [errors.ErrUnsupported].
 func Open(ctx context.Context, sb sandbox.Sandbox, id string) (*Context, error) {
 	found, err := listSettings(ctx, sb)
 	if err != nil {
 		return nil, err
 	}
-	if s, ok := found[id]; ok {
-		return &Context{sb, s.Info, s.User}, nil
+	s, ok := found[id]
+	if err = s.checkVersion(); !ok {
+		err = sandbox.ErrNotFound
 	}
-	return nil, fmt.Errorf("interpreter %.128q: %w", id, sandbox.ErrNotFound)
+	if err != nil {
+		return nil, fmt.Errorf("interpreter %.128q: %w", id, err)
+	}
+	return &Context{sb, s.Info, s.User}, nil
 }
 
 // Info describes the context.

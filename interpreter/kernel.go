@@ -1,6 +1,7 @@
 package interpreter
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -19,6 +20,9 @@ import (
 const (
 	// labelPrefix marks a process as a kernel. Its settings follow.
 	labelPrefix = "interpreter:"
+	// kernelVersion covers the label, the requests and the frames. A memory snapshot keeps its
+	// kernels, so the host must speak every version from 1.
+	kernelVersion = 1
 	// reseedSignal is SIGURG, which few programs use, and which kills none that has no handler yet.
 	reseedSignal sandbox.Signal = 23
 	// launchTimeout is for a kernel that neither answers nor exits.
@@ -31,6 +35,8 @@ var validID = regexp.MustCompile(`^[A-Za-z0-9._-]{1,128}$`)
 // settings are all that it takes to start a kernel again. They are kept in its label,
 // so they go wherever the guest's memory does.
 type settings struct {
+	// Version and the id keep their names in every version.
+	Version int `json:"v"`
 	Info
 	User string            `json:"user,omitzero"`
 	Env  map[string]string `json:"env,omitempty"`
@@ -44,6 +50,26 @@ func (s settings) check() error {
 		return fmt.Errorf("%w name %.140q: use up to 128 letters, digits, dots, dashes and underscores", sandbox.ErrInvalid, s.ID)
 	}
 	return checkEnv(s.Env)
+}
+
+// parseLabel takes what it can from a later version's, so that the context keeps its name.
+func parseLabel(label string) (s settings, isKernel bool) {
+	text, ok := strings.CutPrefix(label, labelPrefix)
+	if !ok {
+		return s, false
+	}
+	err := json.Unmarshal([]byte(text), &s)
+	if s.Version > kernelVersion {
+		return s, validID.MatchString(s.ID)
+	}
+	return s, err == nil && s.Version >= 1 && s.check() == nil
+}
+
+func (s settings) checkVersion() error {
+	if s.Version > kernelVersion {
+		return fmt.Errorf("%w: its kernel has version %d, and this release speaks up to %d; upgrade", errors.ErrUnsupported, s.Version, kernelVersion)
+	}
+	return nil
 }
 
 func checkEnv(env map[string]string) error {
@@ -74,10 +100,8 @@ func listKernels(ctx context.Context, sb sandbox.Sandbox) (map[string]kernel, er
 	}
 	kernels := map[string]kernel{}
 	for _, p := range processes {
-		k := kernel{sb: sb, process: p.ID}
-		label, ok := strings.CutPrefix(p.Label, labelPrefix)
-		if ok && json.Unmarshal([]byte(label), &k.settings) == nil && k.check() == nil {
-			kernels[k.ID] = k
+		if s, ok := parseLabel(p.Label); ok {
+			kernels[s.ID] = kernel{s, sb, p.ID}
 		}
 	}
 	return kernels, nil
@@ -89,7 +113,7 @@ func findKernel(ctx context.Context, sb sandbox.Sandbox, id string) (kernel, err
 	if err == nil && !ok {
 		err = sandbox.ErrNotFound
 	}
-	return k, err
+	return k, cmp.Or(err, k.checkVersion())
 }
 
 // launch returns once the kernel answers, and otherwise leaves nothing running.
@@ -98,6 +122,7 @@ func launch(ctx context.Context, sb sandbox.Sandbox, s settings) error {
 	if err != nil {
 		return err
 	}
+	s.Version = kernelVersion
 	label, err := json.Marshal(s)
 	if err != nil {
 		return err
@@ -113,7 +138,7 @@ func launch(ctx context.Context, sb sandbox.Sandbox, s settings) error {
 	t.stderr.onEarlyText = func(text []byte) { complaint.Write(text[:min(len(text), 2048-complaint.Len())]) }
 	p, err := sb.Start(ctx, sandbox.Cmd{
 		Args: runtimes[s.Language].args, Env: env, Dir: s.Dir, User: s.User, Label: labelPrefix + string(label),
-		OpenStdin: true, Stdout: t.writerFor(t.stdout), Stderr: t.writerFor(t.stderr), OnRestore: reseedSignal,
+		OpenStdin: true, Stdout: tap{t, t.stdout}, Stderr: tap{t, t.stderr}, OnRestore: reseedSignal,
 	})
 	if err != nil {
 		return err

@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"slices"
 	"sync"
 	"time"
@@ -85,7 +84,7 @@ func (c *Context) converse(ctx context.Context, q *queue, speak func(*talk) erro
 	}
 	q.current.Store(&k.settings)
 	t := newTalk(k.Language)
-	p, err := k.attach(ctx, t.writerFor(t.stdout), t.writerFor(t.stderr))
+	p, err := k.attach(ctx, tap{t, t.stdout}, tap{t, t.stderr})
 	if err != nil {
 		return err
 	}
@@ -109,19 +108,19 @@ func (c *Context) converse(ctx context.Context, q *queue, speak func(*talk) erro
 	return fmt.Errorf("%w; %w", err, ErrRestarted)
 }
 
-type writerFunc func([]byte) (int, error)
+// A tap passes one of a kernel's outputs to its talk.
+type tap struct {
+	talk *talk
+	of   *stream
+}
 
-func (f writerFunc) Write(data []byte) (int, error) { return f(data) }
-
-// writerFor never fails, since that would kill the kernel.
-func (t *talk) writerFor(s *stream) io.Writer {
-	return writerFunc(func(data []byte) (int, error) {
-		select {
-		case t.chunks <- chunk{s, bytes.Clone(data)}:
-		case <-t.over:
-		}
-		return len(data), nil
-	})
+// Write never fails, since that would kill the kernel.
+func (w tap) Write(data []byte) (int, error) {
+	select {
+	case w.talk.chunks <- chunk{w.of, bytes.Clone(data)}:
+	case <-w.talk.over:
+	}
+	return len(data), nil
 }
 
 func (t *talk) begin(ctx context.Context, p *sandbox.Process) {
