@@ -1,14 +1,17 @@
 package e2b
 
 import (
-	"context"
+	"errors"
+	"io"
 	"net/http"
+	"os"
+	"path"
 	"slices"
 	"sync"
 	"time"
 )
 
-// patience is how long a client may stall: in reading an answer, or in sending a request that has no credential.
+// patience is how long a client may stall: in reading an answer, or in sending a body.
 var patience = time.Minute
 
 // A client is a response's writer that cannot be made to wait for ever.
@@ -31,10 +34,51 @@ func newClient(w http.ResponseWriter) *client {
 	return c
 }
 
-func admit(ctx context.Context) {
-	c := ctx.Value(clientKey{}).(*client)
+// admit lets a client take as long as it likes over its body, if it never stalls.
+func admit(r *http.Request) {
+	c := r.Context().Value(clientKey{}).(*client)
 	c.Header().Del("Connection")
-	c.setDeadline(c.control.SetReadDeadline, time.Time{})
+	if r.ContentLength == 0 || r.Pattern == processRoute && path.Base(r.URL.Path) == "StreamInput" { // which may wait for a person
+		c.setDeadline(c.control.SetReadDeadline, time.Time{})
+		return
+	}
+	body := &steadyBody{ReadCloser: r.Body, client: c, isHTTP1: r.ProtoMajor == 1}
+	body.rest()
+	r.Body = body
+}
+
+// A steadyBody fails if its client stalls.
+type steadyBody struct {
+	io.ReadCloser
+	client  *client
+	isHTTP1 bool
+	// err is what ended it.
+	err error
+}
+
+var errStalled = refusal(http.StatusRequestTimeout, "nothing of the body has come for a minute")
+
+func (b *steadyBody) Read(p []byte) (n int, _ error) {
+	if b.err != nil {
+		return 0, b.err
+	}
+	b.client.setDeadline(b.client.control.SetReadDeadline, time.Now().Add(patience))
+	if n, b.err = b.ReadCloser.Read(p); errors.Is(b.err, os.ErrDeadlineExceeded) {
+		b.err = asProcedureError(errStalled) // which the other routes unwrap
+	} else {
+		b.rest()
+	}
+	return n, b.err
+}
+
+// rest is for the time between reads, which is not the client's. HTTP/1 keeps a deadline, since it
+// fails only a read, and net/http itself reads what a handler has left of a body.
+func (b *steadyBody) rest() {
+	var deadline time.Time
+	if b.isHTTP1 && b.err == nil {
+		deadline = time.Now().Add(patience)
+	}
+	b.client.setDeadline(b.client.control.SetReadDeadline, deadline)
 }
 
 func (c *client) setDeadline(set func(time.Time) error, at time.Time) {

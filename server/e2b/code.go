@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"net/http"
 	"strings"
 	"time"
@@ -25,10 +26,23 @@ func (g *guest) defaultContext(ctx context.Context, language interpreter.Languag
 	g.starting.Lock()
 	defer g.starting.Unlock()
 	c, err := interpreter.Open(ctx, g.Sandbox, string(language))
-	if err != nil {
-		return interpreter.Start(ctx, g.Sandbox, interpreter.Options{Name: string(language), Language: language})
+	if errors.Is(err, sandbox.ErrNotFound) {
+		return g.startContext(ctx, interpreter.Options{Name: string(language), Language: language})
 	}
-	return c, nil
+	return c, err
+}
+
+const maxContexts = 32
+
+// startContext needs g.starting.
+func (g *guest) startContext(ctx context.Context, opts interpreter.Options) (*interpreter.Context, error) {
+	switch all, err := interpreter.List(ctx, g.Sandbox); {
+	case err != nil:
+		return nil, err
+	case len(all) >= maxContexts:
+		return nil, refusal(http.StatusTooManyRequests, "a sandbox may have %d contexts; remove one first", maxContexts)
+	}
+	return interpreter.Start(ctx, g.Sandbox, opts)
 }
 
 func execute(w http.ResponseWriter, r *http.Request, g *guest) error {
@@ -57,21 +71,35 @@ func execute(w http.ResponseWriter, r *http.Request, g *guest) error {
 
 	// Nothing is sent while a cell is silent, since a client's timeout goes by that.
 	w.Header().Set("Content-Type", "application/x-ndjson")
-	encoder, control := json.NewEncoder(w), http.NewResponseController(w)
-	send := func(kind string, line map[string]any) {
+	control := http.NewResponseController(w)
+	send := func(kind string, line map[string]any) (size int) {
 		line["type"] = kind
-		_, _ = encoder.Encode(line), control.Flush() // the request's context ends with the client, and interrupts the cell
+		text, _ := json.Marshal(line)      // it has been decoded from JSON
+		_, _ = w.Write(append(text, '\n')) // the request's context ends with the client, and interrupts the cell
+		_ = control.Flush()
+		return len(text)
 	}
 	_ = control.Flush()
 	var execution interpreter.Execution
 	if err == nil {
-		execution, err = c.Run(r.Context(), asked.Code, interpreter.RunOptions{
+		running, stop := context.WithCancelCause(r.Context())
+		defer stop(nil)
+		results := hold{tenant: g.tenant, most: maxKeptResults}
+		defer results.release()
+		execution, err = c.Run(running, asked.Code, interpreter.RunOptions{
 			Env: asked.EnvVars,
 			OnOutput: func(out interpreter.Output) {
 				send(map[bool]string{false: "stdout", true: "stderr"}[out.Stderr], map[string]any{"text": out.Text, "timestamp": time.Now().UnixNano()})
 			},
-			OnResult: func(result interpreter.Result) { send("result", formsOf(result)) },
+			OnResult: func(result interpreter.Result) {
+				if err := results.add(send("result", formsOf(result))); err != nil {
+					stop(err)
+				}
+			},
 		})
+		if cause := context.Cause(running); err != nil && cause != nil {
+			err = fmt.Errorf("%w: %w", cause, err)
+		}
 	}
 	if r.Context().Err() != nil || g.Err() != nil {
 		panic(http.ErrAbortHandler) // the end of the body would say that the cell had finished
@@ -136,7 +164,9 @@ func createContext(w http.ResponseWriter, r *http.Request, g *guest) error {
 	if err := decode(http.MaxBytesReader(w, r.Body, maxBody), &asked); err != nil {
 		return err
 	}
-	c, err := interpreter.Start(r.Context(), g.Sandbox, interpreter.Options{Language: languageOf(asked.Language), Dir: asked.Cwd})
+	g.starting.Lock()
+	c, err := g.startContext(r.Context(), interpreter.Options{Language: languageOf(asked.Language), Dir: asked.Cwd})
+	g.starting.Unlock()
 	if err == nil {
 		writeJSON(w, http.StatusOK, describeContext(c.Info()))
 	}

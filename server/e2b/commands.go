@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -15,11 +17,25 @@ import (
 // labelPrefix marks the commands that clients have started. The rest of the label is a [label].
 const labelPrefix = "e2b "
 
+const labelVersion = 1
+
 // A label stays with its command in the guest, and so outlasts a pause.
 type label struct {
-	Tag  string            `json:"tag,omitzero"`
-	Envs map[string]string `json:"envs,omitempty"`
-	Cwd  string            `json:"cwd,omitzero"`
+	// Version and Tag keep their names in every version.
+	Version int               `json:"v"`
+	Tag     string            `json:"tag,omitzero"`
+	Envs    map[string]string `json:"envs,omitempty"`
+	Cwd     string            `json:"cwd,omitzero"`
+}
+
+// parseLabel takes what it can from a later version's, so that the command is still listed.
+func parseLabel(text string) (l label, isOurs bool) {
+	note, isOurs := strings.CutPrefix(text, labelPrefix)
+	if !isOurs {
+		return l, false
+	}
+	err := json.Unmarshal([]byte(note), &l)
+	return l, l.Version > labelVersion || err == nil && l.Version >= 1
 }
 
 type command struct {
@@ -35,9 +51,8 @@ type selector struct {
 func (g *guest) running(ctx context.Context) (all []command, _ error) {
 	list, err := g.Processes(ctx)
 	for _, info := range list {
-		c := command{ProcessInfo: info}
-		if note, isOurs := strings.CutPrefix(info.Label, labelPrefix); isOurs && info.Exit == nil && len(info.Args) > 0 && json.Unmarshal([]byte(note), &c.label) == nil {
-			all = append(all, c)
+		if l, isOurs := parseLabel(info.Label); isOurs && info.Exit == nil && len(info.Args) > 0 {
+			all = append(all, command{info, l})
 		}
 	}
 	return all, err
@@ -50,6 +65,9 @@ func (g *guest) findProcess(ctx context.Context, which selector) (command, error
 	})
 	if i < 0 {
 		return command{}, cmp.Or(err, sandbox.ErrNoProcess)
+	}
+	if version := all[i].Version; version > labelVersion {
+		return command{}, fmt.Errorf("%w: the command's label has version %d, and this release reads up to %d; upgrade", errors.ErrUnsupported, version, labelVersion)
 	}
 	return all[i], nil
 }

@@ -1,6 +1,7 @@
 package e2b
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"crypto/rand"
@@ -8,6 +9,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"math"
 	"net/http"
@@ -64,7 +66,8 @@ func (s *Server) timeoutOf(seconds *float64) (time.Duration, error) {
 
 func (s *Server) create(r *http.Request, t *tenant) (reply, error) {
 	var asked createRequest
-	if err := decode(r.Body, &asked); err != nil {
+	var body bytes.Buffer
+	if err := decode(io.TeeReader(r.Body, &body), &asked); err != nil {
 		return reply{}, err
 	}
 	planned, from, err := s.plan(t, asked)
@@ -74,11 +77,7 @@ func (s *Server) create(r *http.Request, t *tenant) (reply, error) {
 	if planned.Idempotency = r.Header.Get("Idempotency-Key"); len(planned.Idempotency) > 256 {
 		return reply{}, badRequest("the idempotency key is longer than 256 bytes")
 	}
-	text, err := json.Marshal(planned)
-	if err != nil {
-		return reply{}, err
-	}
-	planned.Request = fmt.Sprintf("%x", sha256.Sum256(text))
+	planned.Request = digestOf(body.Bytes())
 	made, err, _ := s.creations.Do(t.name+" "+cmp.Or(planned.Idempotency, rand.Text()), func() (any, error) {
 		for _, e := range s.entries() {
 			if key := e.record.Load().Idempotency; e.tenant == t && key != "" && key == planned.Idempotency {
@@ -101,6 +100,14 @@ func (s *Server) create(r *http.Request, t *tenant) (reply, error) {
 		return reply{}, refusal(http.StatusConflict, "the idempotency key has been used for a different request")
 	}
 	return reply{status: http.StatusCreated, body: e.connection()}, nil
+}
+
+// digestOf is of the client's own JSON with its members sorted, which is the same under every release and configuration.
+func digestOf(request []byte) string {
+	var value any
+	_ = json.Unmarshal(request, &value) // it has been decoded before
+	sorted, _ := json.Marshal(value)
+	return fmt.Sprintf("%x", sha256.Sum256(sorted))
 }
 
 // plan checks all that a client has asked for.

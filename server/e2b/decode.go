@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net/http"
 	"strings"
 )
 
@@ -19,7 +18,7 @@ func decode(body io.Reader, into any) error {
 	if err == nil && decoder.More() {
 		err = errors.New("it has more than one value")
 	}
-	if _, isTooLarge := errors.AsType[*http.MaxBytesError](err); err == nil || isTooLarge {
+	if err == nil || isCutOff(err) {
 		return err
 	}
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {

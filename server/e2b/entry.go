@@ -142,7 +142,7 @@ func (e *entry) setTimeout(timeout time.Duration) error {
 
 // adopt makes a sandbox that has just started the entry's. Its caller is counted in the server's work.
 func (e *entry) adopt(sb sandbox.Sandbox) {
-	g := &guest{Sandbox: sb, rescheduled: make(chan struct{}, 1), listings: e.tenant.listings}
+	g := &guest{Sandbox: sb, rescheduled: make(chan struct{}, 1), tenant: e.tenant}
 	e.guest.Store(g)
 	e.server.work.Go(func() { e.watch(g) })
 }

@@ -55,8 +55,8 @@ var causes = []struct {
 	{http.StatusConflict, connect.CodeAlreadyExists, []error{sandbox.ErrExists, fs.ErrExist}},
 	{http.StatusConflict, connect.CodeFailedPrecondition, []error{sandbox.ErrInUse, sandbox.ErrIncompatible, sandbox.ErrSecret, sandbox.ErrInputClosed}},
 	{http.StatusInsufficientStorage, connect.CodeResourceExhausted, []error{sandbox.ErrNoSpace}},
-	{http.StatusTooManyRequests, connect.CodeResourceExhausted, []error{sandbox.ErrOverBudget}},
-	{http.StatusRequestEntityTooLarge, connect.CodeResourceExhausted, []error{sandbox.ErrLimit}},
+	{http.StatusTooManyRequests, connect.CodeResourceExhausted, []error{sandbox.ErrOverBudget, sandbox.ErrLimit}},
+	{http.StatusRequestEntityTooLarge, connect.CodeResourceExhausted, nil},
 	{http.StatusUnauthorized, connect.CodeUnauthenticated, []error{sandbox.ErrUnknownUser}},
 	{http.StatusBadRequest, connect.CodeInvalidArgument, []error{
 		sandbox.ErrInvalid, egress.ErrInvalid, fs.ErrInvalid, sandbox.ErrCommandNotFound, sandbox.ErrNotExecutable,
@@ -64,6 +64,7 @@ var causes = []struct {
 	}},
 	{http.StatusNotImplemented, connect.CodeUnimplemented, []error{errors.ErrUnsupported, sandbox.ErrNoProvider}},
 	{http.StatusGatewayTimeout, connect.CodeDeadlineExceeded, []error{context.DeadlineExceeded}},
+	{http.StatusRequestTimeout, connect.CodeDeadlineExceeded, nil},
 	{http.StatusServiceUnavailable, connect.CodeCanceled, []error{context.Canceled}},
 }
 
@@ -86,6 +87,13 @@ func classify(err error) (*apiError, connect.Code) {
 		return known, connect.CodeUnknown
 	}
 	return refusal(http.StatusInternalServerError, "%v", err), connect.CodeInternal
+}
+
+// isCutOff reports whether it was the server that stopped reading a body.
+func isCutOff(err error) bool {
+	_, isTooLarge := errors.AsType[*http.MaxBytesError](err)
+	_, isRefusal := errors.AsType[*apiError](err)
+	return isTooLarge || isRefusal
 }
 
 func writeError(w http.ResponseWriter, err error) {

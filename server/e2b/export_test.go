@@ -23,6 +23,16 @@ func Routes() (control, inGuest []string) {
 	return slices.Sorted(maps.Keys(s.controlRoutes())), inGuest
 }
 
+// Parameters lists those of each control route's query.
+var Parameters = parameters
+
+// Crowd takes all but some bytes of the memory that a server has for each tenant.
+func (s *Server) Crowd(spare int64) {
+	for _, t := range s.tenants {
+		t.memory.TryAcquire(maxHeld - spare)
+	}
+}
+
 // Hurry shortens the waits, until the test ends. Call it before a server is made.
 func Hurry(t *testing.T) {
 	oldPatience, oldInterval := patience, collectInterval

@@ -131,3 +131,10 @@ func (b box) call(route, body string, header ...string) answer {
 	b.Helper()
 	return b.ask(route, body, append(header, "E2b-Sandbox-Id", b.ID, "X-Access-Token", b.Access)...)
 }
+
+// startIdle starts a process that only waits, in the first tenant's sandbox.
+func (b box) startIdle(label string) {
+	p, err := b.only("a").Start(b.Context(), sandbox.Cmd{Args: []string{"sh", "-c", "read line"}, Label: label, OpenStdin: true})
+	require.NoError(b, err)
+	p.Detach()
+}

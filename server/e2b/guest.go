@@ -29,8 +29,8 @@ type guest struct {
 	accounts    accounts
 	commands    commands
 	watchers    watchers
-	listings    chan struct{} // its tenant's
-	// starting is held while a language's default context is looked for.
+	tenant      *tenant
+	// starting is held while contexts are counted, or a language's default one is looked for.
 	starting sync.Mutex
 }
 
@@ -43,6 +43,9 @@ func (s *Server) inGuest(handle guestHandler) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		e, err := s.authorize(r)
 		if err == nil {
+			if r.Pattern != uploadRoute { // which is streamed
+				defer e.tenant.holdBody(r)()
+			}
 			err = e.serve(w, r, e.tenant.requests, r.URL.Path != "/health", handle)
 		}
 		if err != nil && isProcedure(r) {
@@ -59,7 +62,7 @@ func (e *entry) serve(w http.ResponseWriter, r *http.Request, limit throttle, ma
 		return err
 	}
 	defer leave()
-	admit(r.Context())
+	admit(r)
 	g, err := e.awake(r.Context(), mayResume)
 	if err != nil {
 		return err

@@ -85,6 +85,25 @@ func TestAClientThatStallsIsDropped(t *testing.T) {
 		"the one request that may be in progress has ended")
 }
 
+func TestABodyThatStallsIsDropped(t *testing.T) {
+	e2b.Hurry(t)
+	f := newFixture(t, nil)
+	b := f.create(aliceKey, "")
+	credentials := fmt.Sprintf("X-Api-Key: %s\r\nE2b-Sandbox-Id: %s\r\nX-Access-Token: %s\r\n", aliceKey, b.ID, b.Access)
+	sendPart := func(path string) net.Conn {
+		return f.send("POST " + path + " HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n" + credentials + "Content-Length: 10\r\n\r\n{")
+	}
+	for conn, want := range map[net.Conn]string{
+		sendPart("/volumes"): "has come for a minute", sendPart("/files?path=/file"): "has come for a minute",
+		sendPart("/filesystem.Filesystem/Stat"): "HTTP/1.1", sendPart("/unread"): "HTTP/1.1 501",
+	} {
+		text, err := io.ReadAll(conn)
+		require.NoError(t, err)
+		assert.Contains(t, string(text), want)
+	}
+	b.call("GET /files?path=/file", "").must(t, http.StatusNotFound)
+}
+
 func TestWrongSignaturesCostOthersNothing(t *testing.T) {
 	f := newFixture(t, func(o *e2b.Options) { o.Limits.Requests = 10 })
 	b := f.create(aliceKey, "")

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/testenv"
 	"github.com/sandbox/sandbox/server/e2b"
 )
 
@@ -116,4 +117,53 @@ func TestBadOptionsAreNamed(t *testing.T) {
 		_, err := e2b.New(t.Context(), f.manager, opts)
 		assert.ErrorContains(t, err, complaint)
 	}
+}
+
+func TestWhatARequestMayAskFor(t *testing.T) {
+	f := newFixture(t, nil)
+	b := f.create(aliceKey, "")
+	list := func(item string, n int) string { return "[" + strings.Repeat(item+",", n-1) + item + "]" }
+	create := func(members string) answer {
+		return f.as(aliceKey, "POST /sandboxes", `{"templateID": "base", `+members+`}`)
+	}
+	for complaint, got := range map[string]answer{
+		"between 1 and 100":     f.as(aliceKey, "POST /sandboxes/"+b.ID+"/fork", `{"count": 101}`),
+		"up to 128 letters":     f.as(aliceKey, "POST /sandboxes/"+b.ID+"/snapshots", `{"name": "`+strings.Repeat("x", 129)+`"}`),
+		"longer than 256 bytes": f.ask("POST /sandboxes", `{"templateID": "base"}`, "X-Api-Key", aliceKey, "Idempotency-Key", strings.Repeat("x", 257)),
+		"1000 hosts":            create(`"network": {"denyOut": ` + list(`"a.test"`, 1001) + `}`),
+		"16 mounts":             create(`"volumeMounts": ` + list(`{}`, 17)),
+		"path":                  b.call("GET /files?path=/"+strings.Repeat("x", 8<<10), ""),
+	} {
+		assert.Contains(t, got.must(t, http.StatusBadRequest).text, complaint)
+	}
+
+	for range 64 {
+		b.call("POST /filesystem.Filesystem/CreateWatcher", `{"path": "/bin"}`).must(t, http.StatusOK)
+	}
+	assert.Contains(t, b.call("POST /filesystem.Filesystem/CreateWatcher", `{"path": "/bin"}`).must(t, http.StatusTooManyRequests).text, "64 watchers")
+
+	for i := range 32 {
+		b.startIdle(fmt.Sprintf(`interpreter:{"v":1,"id":"c%d","language":"python","dir":"/"}`, i))
+	}
+	for _, route := range []string{"POST /contexts", "POST /execute"} {
+		assert.Contains(t, b.call(route, "{}").must(t, http.StatusTooManyRequests).text, "32 contexts")
+	}
+}
+
+func TestATenantsBodiesAndResultsShareItsMemory(t *testing.T) {
+	f := newFixture(t, func(o *e2b.Options) {
+		o.Templates["base"] = e2b.Template{Spec: sandbox.Spec{Image: testenv.DirImage(t, "interpreter"), Dir: "/tmp"}}
+	})
+	b := f.create(aliceKey, "")
+	f.server.Crowd(10_000)
+	padding := strings.Repeat(" ", 6000)
+	for range 3 { // each gives its share back
+		b.call("POST /filesystem.Filesystem/Stat", padding+`{"path": "/"}`).must(t, http.StatusOK)
+	}
+	assert.Equal(t, "1", f.as(aliceKey, "POST /volumes", padding+padding).must(t, http.StatusTooManyRequests).header.Get("Retry-After"))
+	b.call("POST /filesystem.Filesystem/Stat", padding+padding).must(t, http.StatusTooManyRequests)
+	b.call("POST /filesystem.Filesystem/Stat", "small", "Content-Encoding", "gzip").must(t, http.StatusTooManyRequests)
+	b.call("POST /files?path=/tmp/file", padding+padding).must(t, http.StatusOK)
+	assert.Contains(t, b.call("POST /execute", `{"code": "kept = 42\nwhile True: display('x' * 1000)"}`).text, "256 MiB of bodies and results")
+	assert.Contains(t, b.call("POST /execute", `{"code": "kept"}`).text, `"text":"42"`)
 }

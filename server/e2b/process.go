@@ -132,7 +132,7 @@ func (c call) start(ctx context.Context, asked *startRequest, out *stream[proces
 	if err := cmp.Or(err, dirErr); err != nil {
 		return err
 	}
-	note, _ := json.Marshal(label{asked.Tag, asked.Process.Envs, asked.Process.Cwd}) // it is only text
+	note, _ := json.Marshal(label{labelVersion, asked.Tag, asked.Process.Envs, asked.Process.Cwd}) // it is only text
 	if len(note) > maxSettings {
 		return badRequest("the variables are larger than %d bytes", maxSettings)
 	}

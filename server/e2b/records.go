@@ -1,6 +1,7 @@
 package e2b
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -38,6 +39,34 @@ func openRecords(dir string) (*records, error) {
 
 func (r *records) close() error { return r.lock.Close() }
 
+// recordVersion covers every kind. A later release raises it for any member that must not be ignored or dropped.
+const recordVersion = 1
+
+// An envelope is a record's file.
+type envelope[T any] struct {
+	Version int `json:"version"`
+	Record  T   `json:"record"`
+}
+
+// checkVersion reads nothing else, since the rest may have another shape.
+func checkVersion(text []byte) error {
+	var stored envelope[json.RawMessage]
+	_ = json.Unmarshal(text, &stored) // then it has no version
+	if stored.Version > recordVersion {
+		return fmt.Errorf("%w: its record has version %d, and this release reads up to %d; upgrade", errors.ErrUnsupported, stored.Version, recordVersion)
+	}
+	return nil
+}
+
+func parseRecord[T any](text []byte) (T, error) {
+	var stored envelope[T]
+	err := cmp.Or(checkVersion(text), json.Unmarshal(text, &stored))
+	if err == nil && stored.Version < 1 {
+		err = errors.New("it has no version")
+	}
+	return stored.Record, err
+}
+
 // A shelf holds one tenant's records of one kind.
 type shelf[T any] struct {
 	dir string
@@ -53,7 +82,11 @@ func (s shelf[T]) path(name string) string {
 }
 
 func (s shelf[T]) put(name string, record T) error {
-	text, err := json.Marshal(record)
+	old, _ := os.ReadFile(s.path(name)) // there may be none
+	if err := checkVersion(old); err != nil {
+		return fmt.Errorf("%s: %w", name, err)
+	}
+	text, err := json.Marshal(envelope[T]{recordVersion, record})
 	if err := errors.Join(err, os.MkdirAll(s.dir, 0o700)); err != nil {
 		return err
 	}
@@ -76,13 +109,13 @@ func (s shelf[T]) all() (records []T, _ error) {
 		if !strings.HasSuffix(entry.Name(), ".json") {
 			continue
 		}
-		var record T
 		path := filepath.Join(s.dir, entry.Name())
 		text, err := os.ReadFile(path)
 		if err != nil {
 			return nil, err
 		}
-		if err := json.Unmarshal(text, &record); err != nil { // one that is spoilt must not take the rest with it
+		record, err := parseRecord[T](text)
+		if err != nil { // one that is spoilt, or a later release's, must not take the rest with it
 			s.log.Error("a record is left as it is, and not used", "path", path, "error", err)
 			continue
 		}

@@ -64,8 +64,8 @@ func procedures(methods service) guestHandler {
 		}
 		if method == "ListDir" {
 			select {
-			case g.listings <- struct{}{}:
-				defer func() { <-g.listings }()
+			case g.tenant.listings <- struct{}{}:
+				defer func() { <-g.tenant.listings }()
 			case <-r.Context().Done():
 				return r.Context().Err()
 			}

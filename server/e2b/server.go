@@ -86,12 +86,14 @@ var parameters = map[string][]string{
 	"GET /snapshots": {"sandboxID", "name", "limit", "nextToken"}, "GET /sandboxes/{id}/metrics": {"start", "end"},
 }
 
+const processRoute, uploadRoute = "POST /process.Process/", "POST /files"
+
 func (s *Server) guestRoutes() map[string]guestHandler {
 	return map[string]guestHandler{
-		"GET /health": health, "GET /files": download, "POST /files": s.upload, "POST /execute": execute,
+		"GET /health": health, "GET /files": download, uploadRoute: s.upload, "POST /execute": execute,
 		"GET /contexts": listContexts, "POST /contexts": createContext,
 		"DELETE /contexts/{id}": deleteContext, "POST /contexts/{id}/restart": restartContext,
-		"POST /process.Process/": procedures(processService()), "POST /filesystem.Filesystem/": procedures(filesystemService()),
+		processRoute: procedures(processService()), "POST /filesystem.Filesystem/": procedures(filesystemService()),
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
 	"github.com/sandbox/sandbox"
@@ -29,6 +30,8 @@ type tenant struct {
 	sandboxes atomic.Int64
 	// listings are those of directories in progress, each of which is in memory whole.
 	listings chan struct{}
+	// memory counts the bodies and the cells' results that the server holds for it.
+	memory *semaphore.Weighted
 	// hasGarbage says that its store has something to free.
 	hasGarbage atomic.Bool
 	// mu guards its snapshots' and volumes' records.
@@ -44,7 +47,7 @@ func (s *Server) addTenants(_ context.Context, m *sandbox.Manager) error {
 		most := s.opts.Limits.Requests
 		t := &tenant{
 			name: name, key: key, manager: manager, requests: newThrottle(most), ports: newThrottle(most),
-			listings: make(chan struct{}, maxListings),
+			listings: make(chan struct{}, maxListings), memory: semaphore.NewWeighted(maxHeld),
 		}
 		s.tenants = append(s.tenants, t)
 		s.work.Go(func() { s.collect(t) })
@@ -144,7 +147,8 @@ func (s *Server) control(handle controlHandler) http.HandlerFunc {
 		var answer reply
 		if err == nil {
 			defer leave()
-			admit(r.Context())
+			admit(r)
+			defer t.holdBody(r)()
 			r.Body = http.MaxBytesReader(w, r.Body, maxBody)
 			_, err = queryOf(r, parameters[r.Pattern]...)
 		}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"compress/gzip"
 	"context"
-	"errors"
 	"io"
 	"mime"
 	"mime/multipart"
@@ -104,7 +103,7 @@ type upload struct {
 func (u *upload) takeParts(ctx context.Context, name string, parts *multipart.Reader) error {
 	for {
 		part, err := parts.NextRawPart()
-		if _, isTooLarge := errors.AsType[*http.MaxBytesError](err); isTooLarge {
+		if isCutOff(err) {
 			return err
 		}
 		switch {

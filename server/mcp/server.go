@@ -16,6 +16,7 @@ import (
 	"runtime/debug"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
@@ -28,9 +29,12 @@ import (
 const (
 	// maxCalls run at once, and the rest wait. A call that takes them all runs alone.
 	maxCalls = 16
+	// maxWaiting more are kept in memory, each with its arguments.
+	maxWaiting = 256
 
 	defaultMaxOutput = 32 << 10
 	leastMaxOutput   = 1 << 10
+	mostMaxOutput    = 1 << 20
 	defaultTimeout   = time.Minute
 	defaultMaxTime   = 10 * time.Minute
 )
@@ -38,7 +42,7 @@ const (
 // Options adjust a server. The zero value serves.
 type Options struct {
 	// MaxOutput bounds the text of a reply, but for the notes on it. The default is 32 KiB,
-	// and the least is 1 KiB.
+	// the least is 1 KiB, and the most is 1 MiB.
 	MaxOutput int
 	// MaxTimeout is the longest that the model may let a command or a cell run. The default
 	// is 10 minutes.
@@ -53,7 +57,8 @@ type Options struct {
 type Server struct {
 	opts Options
 	// calls are shared by the tools that use the sandbox, and all taken by one that replaces it.
-	calls *semaphore.Weighted
+	calls   *semaphore.Weighted
+	waiting atomic.Int64
 	// writing keeps one change to a file from undoing another.
 	writing *semaphore.Weighted
 
@@ -65,7 +70,7 @@ type Server struct {
 
 // New returns a server for sb.
 func New(sb sandbox.Sandbox, opts Options) *Server {
-	opts.MaxOutput = max(cmp.Or(opts.MaxOutput, defaultMaxOutput), leastMaxOutput)
+	opts.MaxOutput = min(max(cmp.Or(opts.MaxOutput, defaultMaxOutput), leastMaxOutput), mostMaxOutput)
 	if opts.MaxTimeout <= 0 {
 		opts.MaxTimeout = defaultMaxTime
 	}
@@ -136,7 +141,7 @@ func add[In any](box toolbox, tool *sdk.Tool, share int64, handle func(context.C
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		defer context.AfterFunc(box.serving, cancel)()
-		if err := box.calls.Acquire(ctx, share); err != nil {
+		if err := box.awaitTurn(ctx, share); err != nil {
 			return nil, nil, err
 		}
 		defer box.calls.Release(share)
@@ -149,6 +154,14 @@ func add[In any](box toolbox, tool *sdk.Tool, share int64, handle func(context.C
 		box.opts.Denials.report(r, sb.Info().ID, since)
 		return r.result(), nil, nil
 	})
+}
+
+func (s *Server) awaitTurn(ctx context.Context, share int64) error {
+	defer s.waiting.Add(-1)
+	if s.waiting.Add(1) > maxWaiting {
+		return fmt.Errorf("%w: %d calls are waiting; send more once they have been answered", sandbox.ErrLimit, maxWaiting)
+	}
+	return s.calls.Acquire(ctx, share)
 }
 
 // timeout is how long the model has asked for, if it may.

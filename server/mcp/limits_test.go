@@ -1,0 +1,41 @@
+package mcp
+
+import (
+	"context"
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
+)
+
+func TestOnlySoManyCallsRunOrWait(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := New(nil, Options{})
+		for range maxCalls {
+			require.NoError(t, s.awaitTurn(t.Context(), 1))
+		}
+		waiting, giveUp := context.WithCancel(t.Context())
+		for range maxWaiting {
+			go func() { assert.ErrorIs(t, s.awaitTurn(waiting, 1), context.Canceled) }()
+		}
+		synctest.Wait()
+		assert.ErrorIs(t, s.awaitTurn(t.Context(), 1), sandbox.ErrLimit)
+		giveUp()
+		synctest.Wait()
+		s.calls.Release(1)
+		assert.NoError(t, s.awaitTurn(t.Context(), 1))
+	})
+}
+
+func TestMaxOutputIsKeptInItsRange(t *testing.T) {
+	for asked, got := range map[int]int{0: 32 << 10, 1: 1 << 10, 1 << 30: 1 << 20} {
+		assert.Equal(t, got, New(nil, Options{MaxOutput: asked}).opts.MaxOutput)
+	}
+}
+
+func TestAListingsDepthIsBounded(t *testing.T) {
+	assert.EqualError(t, listFiles(t.Context(), sandbox.Files{}, listInput{Depth: maxDepth + 1}, new(reply)), "depth must be from 1 to 8")
+}
