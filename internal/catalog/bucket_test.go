@@ -80,6 +80,14 @@ func (r *fakeRemote) List(ctx context.Context, prefix string) (names []string, e
 	return names, err
 }
 
+// spoilLists makes the next n listings empty, and returns how many such were still to come.
+func (r *fakeRemote) spoilLists(n int) (left int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	left, r.emptyLists = r.emptyLists, n
+	return left
+}
+
 func (r *fakeRemote) under(prefix string) (names []string) {
 	for name := range r.files {
 		if strings.HasPrefix(name, prefix) {
@@ -201,12 +209,10 @@ func TestAListingThatIsWrongIsNoTakeover(t *testing.T) {
 		claim, err := hold(t, newCatalog(t), remote, func(_ *Claim, err error) { t.Error(err) })
 		require.NoError(t, err)
 		defer claim.Release()
-		remote.emptyLists = 3
+		remote.spoilLists(3)
 		time.Sleep(10 * time.Minute)
 		synctest.Wait()
-		assert.Negative(t, remote.emptyLists)
-
-		remote.emptyLists = 1
+		assert.Negative(t, remote.spoilLists(1), "renewals went on")
 		_, err = claim.lease.publish(t.Context(), nil)
 		assert.NoError(t, err)
 	})

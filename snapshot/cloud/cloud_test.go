@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"net/http"
 	"net/http/httptest"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -17,7 +18,6 @@ import (
 func mockS3(t *testing.T, handler http.HandlerFunc) snapshot.Remote {
 	server := httptest.NewServer(handler)
 	t.Cleanup(server.Close)
-	t.Setenv("AWS_MAX_ATTEMPTS", "1")
 	return cloud.Remote(openS3(t, server.Listener.Addr().String()))
 }
 
@@ -30,10 +30,14 @@ func TestADroppedConnectionIsNotTheEndOfAListing(t *testing.T) {
 		fmt.Fprint(w, `<ListBucketResult><IsTruncated>true</IsTruncated><NextContinuationToken>next</NextContinuationToken>
 			<Contents><Key>a</Key><Size>1</Size><LastModified>2020-01-01T00:00:00Z</LastModified></Contents></ListBucketResult>`)
 	})
+	var both sync.WaitGroup // the SDK pauses between its attempts
 	for _, prefix := range []string{"first-page", "second-page"} {
-		_, err := remote.List(t.Context(), prefix)
-		assert.ErrorContains(t, err, "EOF", prefix)
+		both.Go(func() {
+			_, err := remote.List(t.Context(), prefix)
+			assert.ErrorContains(t, err, "EOF", prefix)
+		})
 	}
+	both.Wait()
 }
 
 func TestAListingIsBounded(t *testing.T) {
