@@ -2,8 +2,10 @@ package kubernetes
 
 import (
 	"errors"
+	"fmt"
 	"net/http"
 	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -11,6 +13,10 @@ import (
 	"github.com/stretchr/testify/require"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/sandbox/sandbox/internal/mux"
+	"github.com/sandbox/sandbox/internal/tether"
+	"github.com/sandbox/sandbox/internal/wire"
 )
 
 // testdata/v1 is what the first release wrote, and must never be regenerated.
@@ -35,6 +41,19 @@ func TestAPodOfALaterReleaseIsLeftAlone(t *testing.T) {
 		assert.Empty(t, f.requests(deletePod))
 		assert.FileExists(t, notePath(f.dirs))
 	}
+}
+
+func TestAnAgentCannotKeepItsPodByClaimingALaterVersion(t *testing.T) {
+	link := tether.New()
+	defer link.Close()
+	go mux.Serve(link, wire.Version+1, new(wire.Outbound).Handle) //nolint:errcheck // it ends with the link
+	f := newFake(t, Options{}, script{createPod: {started}, getPod: {started}, execInPod: {connectTo(t, link, nil)}, deletePod: {started}})
+	require.NoError(t, f.start(t))
+	require.NoError(t, os.WriteFile(filepath.Join(f.dirs.Work, "keep"), nil, 0o600))
+	require.NoError(t, f.Reclaim(t.Context(), f.dirs))
+	assert.Len(t, f.requests(deletePod), 1)
+	_, err := f.Salvage(t.Context(), "x", f.dirs)
+	assert.ErrorContains(t, err, fmt.Sprint("the agent speaks protocol ", wire.Version+1))
 }
 
 func TestAPodIsNotGivenUpByAnotherCluster(t *testing.T) {

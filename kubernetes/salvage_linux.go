@@ -81,11 +81,14 @@ func (c *cluster) download(ctx context.Context, name, dir string, storage int64)
 			err = passingError{lost} // if the Pod has ended, the next attempt will see that
 		}
 	}()
-	session, _, err := mux.Connect(ctx, l, wire.Version, new(wire.Outbound).Handle)
+	session, version, err := mux.Connect(ctx, l, wire.Version, new(wire.Outbound).Handle)
 	if err != nil {
 		return fmt.Errorf("its agent did not answer: %w", err)
 	}
 	defer session.Fail(io.EOF)
+	if err := wire.CheckVersion(version); err != nil { // the guest's fault, since its note allows no such version
+		return err
+	}
 	client := &wire.Client{Session: session, Lost: session.Err}
 	if err := client.Freeze(ctx); err != nil {
 		return err
