@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
 	"testing"
@@ -45,4 +46,25 @@ func TestTrimTakesTheOldestThatNothingHolds(t *testing.T) {
 	holds, err := os.ReadDir(filepath.Join(dirs.Cache, holdsDir))
 	require.NoError(t, err)
 	assert.Empty(t, holds)
+}
+
+// The fixture must never be regenerated.
+func TestAHoldOfVersion1IsRead(t *testing.T) {
+	witness, entries, err := read(filepath.Join("testdata", "v1", "hold"))
+	require.NoError(t, err)
+	assert.Equal(t, "/witness", witness)
+	assert.Equal(t, []string{"/cache/a", "/cache/b", "/cache/c"}, entries)
+}
+
+func TestANewerHoldStopsATrim(t *testing.T) {
+	dirs := provider.Dirs{Cache: t.TempDir(), Work: t.TempDir()}
+	layer, hold := filepath.Join(dirs.Cache, "images", "layers", "a"), holdOf(dirs.Cache, "other")
+	require.NoError(t, os.MkdirAll(layer, 0o700))
+	require.NoError(t, Hold(t.Context(), dirs))
+	require.NoError(t, os.WriteFile(hold, []byte("sandbox hold 2\x00anything"), 0o600))
+	_, err := Trim(t.Context(), dirs.Cache, 0)
+	assert.ErrorIs(t, err, errors.ErrUnsupported)
+	assert.ErrorContains(t, err, `"sandbox hold 2", and this version reads "sandbox hold 1"; upgrade`)
+	assert.FileExists(t, hold)
+	assert.DirExists(t, layer)
 }

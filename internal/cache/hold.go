@@ -1,9 +1,9 @@
 // Package cache keeps the cache directory to a size, without taking anything that
 // a sandbox or a snapshot needs.
 //
-// A hold is a file that names a witness and some entries. It lasts for as long as
-// the witness exists, so it needs no live process, and several state directories
-// can share one cache.
+// A hold is a file that names its format, a witness and some entries. It lasts for
+// as long as the witness exists, so it needs no live process, and several state
+// directories can share one cache.
 package cache
 
 import (
@@ -26,6 +26,9 @@ const (
 	holdsDir = "holds"
 	// separator cannot be in a path.
 	separator = "\x00"
+	// Each addition to a hold begins with its format, in every version.
+	formatPrefix = "sandbox hold "
+	format       = formatPrefix + "1"
 )
 
 func holdOf(cacheDir, witness string) string {
@@ -60,7 +63,7 @@ func extend(cacheDir, witness string, entries []string) error {
 	if err != nil {
 		return err
 	}
-	_, err = file.WriteString(witness + separator + strings.Join(entries, separator) + separator)
+	_, err = file.WriteString(format + separator + witness + separator + strings.Join(entries, separator) + separator)
 	return errors.Join(err, file.Close())
 }
 
@@ -81,11 +84,18 @@ func read(hold string) (witness string, entries []string, _ error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		err = nil
 	}
-	witness, rest, _ := strings.Cut(string(data), separator)
-	for entry := range strings.SplitSeq(rest, separator) {
-		if entry != "" && entry != witness {
-			entries = append(entries, entry)
+	previous := ""
+	for field := range strings.SplitSeq(string(data), separator) {
+		switch {
+		case previous == format:
+			witness = field
+		case field == "", field == format:
+		case strings.HasPrefix(field, formatPrefix):
+			return "", nil, fmt.Errorf("%w: %s has format %.40q, and this version reads %q; upgrade", errors.ErrUnsupported, hold, field, format)
+		default:
+			entries = append(entries, field)
 		}
+		previous = field
 	}
 	return witness, entries, err
 }

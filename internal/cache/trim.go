@@ -18,8 +18,14 @@ import (
 	"github.com/sandbox/sandbox/internal/hostfs"
 )
 
-// kinds match the entries that can be made again. The rest of the cache is small.
-var kinds = []string{"images/layers/*", "images/disks/*", "images/origins/*/blobs/*/*", "wasm/*/*"}
+// kinds match the entries that can be made again. Agents and kernels are not among
+// them, since an engine keeps their paths for as long as it runs, without a hold.
+var kinds = []string{
+	"images/layers/*", "images/disks/*", "images/origins/*/blobs/*/*", "images/refs/*", "images/proofs/*", "images/locks/*", "wasm/*/*",
+}
+
+// leastSize is what an empty entry counts as, so that those cannot pile up.
+const leastSize = 4096
 
 type entry struct {
 	path string
@@ -28,7 +34,7 @@ type entry struct {
 }
 
 // Trim deletes the entries that were used longest ago, until the rest fit in limit
-// bytes or are all held.
+// bytes or are all held. While there is a hold of a later version, it deletes none.
 func Trim(ctx context.Context, cacheDir string, limit int64) (freed int64, _ error) {
 	entries, total := measure(ctx, cacheDir)
 	slices.SortFunc(entries, func(a, b entry) int { return a.used.Compare(b.used) })
@@ -66,7 +72,7 @@ func measure(ctx context.Context, cacheDir string) (entries []entry, total int64
 				}
 				return ctx.Err()
 			})
-			e.used = info.ModTime()
+			e.used, e.size = info.ModTime(), max(e.size, leastSize)
 			entries, total = append(entries, e), total+e.size
 		}
 	}
