@@ -96,7 +96,8 @@ func (c library) hostImage(ctx context.Context, dirs provider.Dirs) (*Image, err
 		}
 		return facts{}, (&unpacker{dir: tree, room: maxImageSize}).unpack(ctx, archive)
 	})
-	img.ID, img.Layers = "host:"+hostfs.Fingerprint(append([]string{layer[len(c.dirs.Cache):]}, changeWitnesses...)...), []string{layer}
+	fmt.Fprintln(id.Hash(), hostfs.Fingerprint(changeWitnesses...))
+	img.ID, img.Layers = "host:"+id.Digest().Encoded()[:24], []string{layer}
 	return img, err
 }
 

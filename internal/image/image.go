@@ -8,6 +8,7 @@ package image
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -22,6 +23,7 @@ import (
 	"github.com/gofrs/flock"
 	"github.com/sirupsen/logrus"
 
+	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/imageref"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -58,7 +60,7 @@ func Prepare(ctx context.Context, cfg provider.Config) (*Image, error) {
 			return dirImage(ref.Path)
 		}
 		ctx := quiet(ctx)
-		src, m, err := c.find(ctx, ref, cfg.Pull)
+		src, m, err := c.find(ctx, ref)
 		if err != nil {
 			return nil, err
 		}
@@ -76,10 +78,15 @@ func obtain(cfg provider.Config, get func(library, imageref.Ref) (*Image, error)
 	if err != nil {
 		return nil, err
 	}
-	img, err := get(library{dirs: cfg.Dirs, dir: filepath.Join(cfg.Dirs.Cache, "images"), report: func(step provider.Progress) {
+	c := library{dirs: cfg.Dirs, dir: filepath.Join(cfg.Dirs.Cache, "images"), pull: cfg.Pull, report: func(step provider.Progress) {
 		step.Image = cfg.Image
 		cfg.Progress(step)
-	}}, ref)
+	}}
+	img, err := get(c, ref)
+	if errors.Is(err, errStaleTag) {
+		c.pull = true
+		img, err = get(c, ref)
+	}
 	if err == nil && cfg.ImageID != "" && cfg.ImageID != img.ID {
 		err = fmt.Errorf("%w: it was taken over %.19q, and the image is now %.19q", provider.ErrIncompatible, cfg.ImageID, img.ID)
 	}
@@ -111,12 +118,8 @@ func dirImage(dir string) (*Image, error) {
 	return &Image{Layers: []string{dir}, Mutable: true}, nil
 }
 
-func bad(format string, args ...any) error {
-	return fmt.Errorf("%w: %w", provider.ErrBadImage, fmt.Errorf(format, args...))
-}
-
-func (c library) find(ctx context.Context, ref imageref.Ref, pull bool) (source, *manifest, error) {
-	src, root, err := c.open(ctx, ref, pull)
+func (c library) find(ctx context.Context, ref imageref.Ref) (source, *manifest, error) {
+	src, root, err := c.open(ctx, ref)
 	if err != nil {
 		return src, nil, err
 	}
@@ -140,8 +143,10 @@ func (m *manifest) describe() *Image {
 
 // A library is the cache's images, as one sandbox uses them.
 type library struct {
-	dirs   provider.Dirs
-	dir    string
+	dirs provider.Dirs
+	dir  string
+	// pull asks the registry what a tag means, even if that is remembered.
+	pull   bool
 	report func(provider.Progress)
 }
 
@@ -154,6 +159,9 @@ func (c library) path(kind, name string) (string, error) {
 func (c library) exclusively(ctx context.Context, name string, work func() error) error {
 	path, err := c.path("locks", name)
 	if err != nil {
+		return err
+	}
+	if err := cache.Hold(ctx, c.dirs, path); err != nil { // or a trim could let two have the lock
 		return err
 	}
 	lock := flock.New(path)

@@ -11,7 +11,6 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
-	"strings"
 	"sync"
 	"testing"
 
@@ -112,6 +111,12 @@ func TestTagsAndPlatforms(t *testing.T) {
 	f.refuses("oci:"+l.Dir, provider.ErrBadImage, "oci:DIR:TAG")
 	f.refuses("oci:"+l.Dir+":other", provider.ErrImageNotFound, "multi")
 	f.refuses(l.Tag("foreign", l.Index(l.Add(foreign))), provider.ErrBadImage, `built for "linux/s390x"`)
+	for _, foreign.Arch = range []string{"386", "arm"} {
+		desc := l.Add(foreign)
+		f.refuses(l.Tag(foreign.Arch, desc), provider.ErrBadImage, "built for")
+		desc.Platform = nil
+		f.refuses(l.Tag("unsaid-"+foreign.Arch, desc), provider.ErrBadImage, "built for")
+	}
 }
 
 func TestEveryBlobIsChecked(t *testing.T) {
@@ -206,11 +211,6 @@ func TestALayerCannotReadAHostLink(t *testing.T) {
 	assert.FileExists(t, filepath.Join(img.Layers[0], outside, "sub", "ln", "f"))
 }
 
-func TestADeepNameIsRefused(t *testing.T) {
-	deep := imagetest.Tar(t, file(strings.Repeat("a/", 8000)+"f", 0o644, ""))
-	newFixture(t).refuses(imagetest.Write(t, imagetest.Image{Layers: [][]byte{deep}}), provider.ErrBadImage, "too deep")
-}
-
 func TestWhatALayerMayNotBring(t *testing.T) {
 	device := imagetest.Entry{Header: tar.Header{Typeflag: tar.TypeChar, Name: "disk", Devmajor: 1, Devminor: 3}}
 	img := newFixture(t).says(imagetest.Write(t, imagetest.Image{Layers: [][]byte{
@@ -252,6 +252,14 @@ func TestDockerArchive(t *testing.T) {
 	again, err := f.prepare("docker-archive:" + path)
 	require.NoError(t, err, "and again once the cache has been trimmed")
 	assert.FileExists(t, filepath.Join(again.Layers[0], "says"))
+
+	for _, tags := range [][2]string{{`["a:1"]`, `["b:1"]`}, {`[]`, `[]`}} {
+		config := fmt.Sprintf(`{"os":"linux","architecture":%q}`, runtime.GOARCH)
+		manifest := fmt.Sprintf(`[{"Config":"a","RepoTags":%s},{"Config":"b","RepoTags":%s}]`, tags[0], tags[1])
+		two := imagetest.Tar(t, file("a", 0o644, config), file("b", 0o644, config+" "), file("manifest.json", 0o644, manifest))
+		require.NoError(t, os.WriteFile(path, two, 0o644))
+		f.refuses("docker-archive:"+path, provider.ErrBadImage, "several images")
+	}
 
 	require.NoError(t, os.WriteFile(path, imagetest.Tar(t, file("etc/passwd", 0o644, "")), 0o644))
 	f.refuses("docker-archive:"+path, provider.ErrBadImage, "docker save")

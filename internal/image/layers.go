@@ -11,7 +11,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"syscall"
 
 	"github.com/containerd/containerd/v2/pkg/archive/compression"
 	"github.com/opencontainers/go-digest"
@@ -22,13 +21,16 @@ import (
 	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/printable"
 	"github.com/sandbox/sandbox/provider"
 )
 
 const (
 	maxImageSize = 64 << 30
 	maxDownloads = 3
+
+	// recipe is raised when the unpacker would make another tree of some layer, so
+	// that those in caches are made again. It is no part of an image's id.
+	recipe = 1
 
 	treeDir   = "fs"
 	factsFile = "layer.json"
@@ -48,18 +50,18 @@ func (c library) stack(ctx context.Context, src source, m *manifest, img *Image)
 	diffs := m.config.RootFS.DiffIDs
 	chain := identity.ChainIDs(slices.Clone(diffs))
 
-	var dirs []string
-	for _, id := range chain {
-		dirs = append(dirs, c.layerDir(id))
+	var dirs, proofs []string
+	for i, id := range chain {
+		dirs, proofs = append(dirs, c.layerDir(id)), append(proofs, c.proof(src, m.Layers[i], diffs[i]))
 	}
-	if err := cache.Hold(ctx, c.dirs, dirs...); err != nil {
+	if err := cache.Hold(ctx, c.dirs, slices.Concat(dirs, proofs)...); err != nil {
 		return err
 	}
 
 	downloads, downloading := errgroup.WithContext(ctx)
 	downloads.SetLimit(maxDownloads)
 	for i, desc := range m.Layers {
-		if !exists(c.proof(src, desc, diffs[i])) || !exists(dirs[i]) {
+		if !exists(proofs[i]) || !exists(dirs[i]) {
 			downloads.Go(func() error { return src.fetch(downloading, desc) })
 		}
 	}
@@ -67,15 +69,15 @@ func (c library) stack(ctx context.Context, src source, m *manifest, img *Image)
 		return err
 	}
 
-	room := int64(maxImageSize)
+	room, plain := int64(maxImageSize), &allowance{left: maxImageSize}
 	for i, desc := range m.Layers {
 		dir, learned, err := c.once(ctx, chain[i], func(tree string) (facts, error) {
 			u := &unpacker{dir: tree, below: img.Layers, room: room}
-			err := c.readLayer(ctx, src, desc, diffs[i], u.unpack)
+			err := c.readLayer(ctx, src, desc, diffs[i], plain, u.unpack)
 			return u.facts, err
 		})
-		if err == nil && !exists(c.proof(src, desc, diffs[i])) {
-			err = c.readLayer(ctx, src, desc, diffs[i], func(context.Context, io.Reader) error { return nil })
+		if err == nil && !exists(proofs[i]) {
+			err = c.readLayer(ctx, src, desc, diffs[i], plain, func(context.Context, io.Reader) error { return nil })
 		}
 		if err != nil {
 			return err
@@ -103,7 +105,7 @@ func exists(path string) bool {
 }
 
 func (c library) layerDir(id digest.Digest) string {
-	return filepath.Join(c.dir, "layers", id.Encoded())
+	return filepath.Join(c.dir, "layers", fmt.Sprint(recipe, "-", id.Encoded()))
 }
 
 // once returns the tree that is cached under id, which must be held, and has fill make it if there is none.
@@ -161,7 +163,7 @@ func publish(dir, draft string, fill func(tree string) (facts, error)) error {
 type consumer func(context.Context, io.Reader) error
 
 // readLayer passes a layer's archive to consume, and checks both of its digests.
-func (c library) readLayer(ctx context.Context, src source, desc ocispec.Descriptor, diff digest.Digest, consume consumer) error {
+func (c library) readLayer(ctx context.Context, src source, desc ocispec.Descriptor, diff digest.Digest, plain *allowance, consume consumer) error {
 	blob, err := src.open(desc)
 	if err != nil {
 		return err
@@ -176,27 +178,22 @@ func (c library) readLayer(ctx context.Context, src source, desc ocispec.Descrip
 		return err
 	}
 	progress := c.meter(ctx, blob, provider.Progress{Action: "unpack", Item: shortName(desc), Total: desc.Size})
-	switch err := progress.finish(decompress(ctx, progress, diff, consume)); {
-	case err == nil:
-		proof := c.proof(src, desc, diff)
-		return errors.Join(os.MkdirAll(filepath.Dir(proof), 0o700), os.WriteFile(proof, nil, 0o600))
-	case ctx.Err() != nil:
-		return ctx.Err()
-	case errors.Is(err, syscall.ENOSPC), errors.Is(err, syscall.EDQUOT):
-		return fmt.Errorf("unpack layer %s: %w in %s", desc.Digest, provider.ErrNoSpace, c.dir)
-	default:
-		return bad("layer %s: %s; build the image again", desc.Digest, printable.Line(err.Error()))
+	if err := progress.finish(decompress(ctx, progress, diff, plain, consume)); err != nil {
+		return c.blame(ctx, err, "layer "+desc.Digest.String(), "build the image again")
 	}
+	proof := c.proof(src, desc, diff)
+	return errors.Join(os.MkdirAll(filepath.Dir(proof), 0o700), os.WriteFile(proof, nil, 0o600))
 }
 
-func decompress(ctx context.Context, r io.Reader, diff digest.Digest, consume consumer) error {
-	plain, err := compression.DecompressStream(r)
+func decompress(ctx context.Context, r io.Reader, diff digest.Digest, plain *allowance, consume consumer) error {
+	decompressed, err := compression.DecompressStream(r)
 	if err != nil {
 		return err
 	}
-	defer plain.Close()
+	defer decompressed.Close()
+	plain.r = decompressed
 	verifier := diff.Verifier()
-	stream := io.TeeReader(io.LimitReader(plain, maxImageSize), verifier)
+	stream := io.TeeReader(plain, verifier)
 	if err := consume(ctx, stream); err != nil {
 		return err
 	}

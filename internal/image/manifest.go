@@ -4,12 +4,12 @@ package image
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"runtime"
-	"slices"
-	"strings"
 
 	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/platforms"
@@ -21,9 +21,9 @@ const (
 	maxDocument   = 4 << 20
 	maxIndexDepth = 4
 	maxLayers     = 127
-)
 
-var thisPlatform = platforms.Only(platforms.DefaultSpec())
+	schemaVersion = 2
+)
 
 type manifest struct {
 	ocispec.Manifest
@@ -35,10 +35,13 @@ type manifest struct {
 func readManifest(ctx context.Context, src source, root ocispec.Descriptor) (*manifest, error) {
 	for depth := 0; images.IsIndexType(root.MediaType); depth++ {
 		if depth == maxIndexDepth {
-			return nil, bad("its indexes nest too deeply")
+			return nil, tooLarge("its indexes nest more than %d deep", maxIndexDepth)
 		}
 		var index ocispec.Index
 		err := readDocument(ctx, src, root, &index)
+		if err == nil {
+			err = checkSchema(index.SchemaVersion)
+		}
 		if err == nil {
 			root, err = pickPlatform(index.Manifests)
 		}
@@ -53,6 +56,9 @@ func readManifest(ctx context.Context, src source, root ocispec.Descriptor) (*ma
 	if err := readDocument(ctx, src, root, &m.Manifest); err != nil {
 		return nil, err
 	}
+	if err := checkSchema(m.SchemaVersion); err != nil {
+		return nil, err
+	}
 	if !images.IsConfigType(m.Config.MediaType) {
 		return nil, bad("it is a %.80q, not a container image", m.Config.MediaType)
 	}
@@ -63,16 +69,24 @@ func readManifest(ctx context.Context, src source, root ocispec.Descriptor) (*ma
 }
 
 func (m *manifest) check() error {
-	diffs := m.config.RootFS.DiffIDs
+	diffs, platform := m.config.RootFS.DiffIDs, m.config.Platform
+	platform.Architecture = cmp.Or(platform.Architecture, runtime.GOARCH)
 	switch {
-	case m.config.Architecture != "" && !thisPlatform.Match(m.config.Platform):
-		return wrongPlatform(platforms.Format(m.config.Platform))
+	case !runsHere(&platform):
+		return wrongPlatform(platforms.Format(platform))
+	case cmp.Or(m.config.RootFS.Type, "layers") != "layers":
+		return bad("its root filesystem is of type %.80q, and not made of layers", m.config.RootFS.Type)
 	case len(m.Layers) > maxLayers:
-		return bad("it has %d layers, and the most is %d", len(m.Layers), maxLayers)
+		return tooLarge("it has %d layers, and the most is %d", len(m.Layers), maxLayers)
 	case len(m.Layers) != len(diffs):
 		return bad("its manifest lists %d layers, and its configuration %d", len(m.Layers), len(diffs))
 	}
+	room := int64(maxImageSize)
 	for i, layer := range m.Layers {
+		if layer.Size > room {
+			return tooLarge("its layers add up to more than %d GiB", maxImageSize>>30)
+		}
+		room -= max(0, layer.Size)
 		if !images.IsLayerType(layer.MediaType) {
 			return bad("a layer is a %.80q", layer.MediaType)
 		}
@@ -93,33 +107,22 @@ func checkDigest(d digest.Digest) error {
 	return nil
 }
 
-func wrongPlatform(found ...string) error {
-	return bad("it is built for %.200q; use one for linux/%s", strings.Join(found, ", "), runtime.GOARCH)
-}
-
-func pickPlatform(choices []ocispec.Descriptor) (ocispec.Descriptor, error) {
-	var best *ocispec.Descriptor
-	var others []string
-	for _, choice := range choices {
-		switch p := choice.Platform; {
-		case p != nil && !thisPlatform.Match(*p):
-			others = append(others, platforms.Format(*p))
-		case best == nil, p != nil && (best.Platform == nil || thisPlatform.Less(*p, *best.Platform)):
-			best = &choice
-		}
+func checkSchema(version int) error {
+	switch {
+	case version > schemaVersion:
+		return bad("%w: it has schema version %d, and this version reads %d; upgrade", errors.ErrUnsupported, version, schemaVersion)
+	case version < schemaVersion:
+		return bad("it has schema version %d, and not %d; build it again", version, schemaVersion)
 	}
-	if best == nil {
-		return ocispec.Descriptor{}, wrongPlatform(slices.Compact(others)...)
-	}
-	return *best, nil
+	return nil
 }
 
 func readDocument(ctx context.Context, src source, desc ocispec.Descriptor, into any) error {
 	if err := checkDigest(desc.Digest); err != nil {
 		return err
 	}
-	if desc.Size < 0 || desc.Size > maxDocument {
-		return bad("%s has %d bytes, and the most is %d", desc.Digest, desc.Size, maxDocument)
+	if desc.Size > maxDocument {
+		return documentTooLarge(desc.Digest.String())
 	}
 	if err := src.fetch(ctx, desc); err != nil {
 		return err
@@ -137,6 +140,10 @@ func readDocument(ctx context.Context, src source, desc ocispec.Descriptor, into
 		return corrupt(desc)
 	}
 	return decode(desc.Digest.String(), data, into)
+}
+
+func documentTooLarge(name string) error {
+	return tooLarge("%s is larger than %d MiB", name, maxDocument>>20)
 }
 
 func decode(name string, data []byte, into any) error {

@@ -32,7 +32,7 @@ func Pin(ctx context.Context, cfg provider.Config, repository string) (_ *Image,
 		if err != nil {
 			return nil, fmt.Errorf("repository %q: %w", repository, err)
 		}
-		src, m, err := c.find(ctx, ref, cfg.Pull)
+		src, m, err := c.find(ctx, ref)
 		if err != nil {
 			return nil, err
 		}
@@ -44,8 +44,8 @@ func Pin(ctx context.Context, cfg provider.Config, repository string) (_ *Image,
 			if err := c.stack(ctx, src, m, new(Image)); err != nil {
 				return nil, err
 			}
-			if err := c.push(ctx, src, m, pinned); err != nil {
-				return nil, fmt.Errorf("push to %s: %w", name.Name(), err)
+			if err := c.push(ctx, src, m, reference.Domain(name), pinned); err != nil {
+				return nil, fmt.Errorf("push to %s: %w", name.Name(), withoutURL(err))
 			}
 		}
 		return m.describe(), src.commit()
@@ -53,9 +53,9 @@ func Pin(ctx context.Context, cfg provider.Config, repository string) (_ *Image,
 	return img, pinned, err
 }
 
-func (c library) push(ctx context.Context, src source, m *manifest, pinned string) error {
+func (c library) push(ctx context.Context, src source, m *manifest, host, pinned string) error {
 	return c.exclusively(ctx, "push-"+m.self.Digest.Encoded(), func() error {
-		resolver := newResolver(ctx)
+		resolver := newResolver(ctx, host)
 		if _, _, err := resolver.Resolve(ctx, pinned); err == nil {
 			return nil
 		}

@@ -8,7 +8,9 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"os"
+	"strings"
 	"sync"
 
 	"github.com/containerd/containerd/v2/core/content"
@@ -22,66 +24,108 @@ import (
 
 	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/draft"
+	"github.com/sandbox/sandbox/internal/printable"
 	"github.com/sandbox/sandbox/provider"
 )
+
+// errStaleTag says that the registry no longer has what a tag is remembered to mean.
+var errStaleTag = errors.New("the tag has moved")
 
 type registry struct {
 	cache    library
 	blobs    source
 	name     reference.Named
 	resolver func() remotes.Resolver
+	recalled bool
 }
 
-func (c library) openRegistry(ctx context.Context, text string, pull bool) (src source, root ocispec.Descriptor, err error) {
+func (c library) openRegistry(ctx context.Context, text string) (src source, root ocispec.Descriptor, err error) {
 	r := &registry{cache: c}
 	if r.name, err = reference.ParseDockerRef(text); err != nil {
 		return src, root, err
 	}
 	r.blobs = c.sourceFor(reference.Domain(r.name))
-	r.resolver = sync.OnceValue(func() remotes.Resolver { return newResolver(ctx) })
+	r.resolver = sync.OnceValue(func() remotes.Resolver { return newResolver(ctx, reference.Domain(r.name)) })
 
 	src = r.blobs
 	src.fetch = r.fetch
 	key := "registry " + r.name.String()
-	if root, known := c.recall(key); known && !pull {
-		return src, root, nil
+	root, known, err := c.recall(ctx, key)
+	if r.recalled = known && !c.pull; r.recalled || err != nil {
+		return src, root, err
 	}
 	if _, root, err = r.resolver().Resolve(ctx, r.name.String()); err != nil {
-		return src, root, r.explain(err)
+		return src, root, r.explain(ctx, err)
 	}
 	src.commit = func() error { return c.remember(key, root) }
 	return src, root, nil
 }
 
-func newResolver(ctx context.Context) remotes.Resolver {
-	transport := docker.DefaultHTTPTransport(nil)
-	transport.DisableKeepAlives = true // nothing would close an idle connection
-	secure := &http.Client{Transport: transport}
-	// Like Docker, allow a registry on this machine to speak plain HTTP.
-	local := &http.Client{Transport: docker.NewHTTPFallback(transport)}
-	authorizer := docker.NewDockerAuthorizer(docker.WithAuthClient(secure),
+func newResolver(ctx context.Context, host string) remotes.Resolver {
+	network := docker.DefaultHTTPTransport(nil)
+	network.DisableKeepAlives = true // nothing would close an idle connection
+	careful := &transport{next: network, onLoopback: docker.IsLocalhost(host)}
+	client := &http.Client{Transport: careful}
+	authorizer := docker.NewDockerAuthorizer(docker.WithAuthClient(client),
 		docker.WithAuthCreds(func(host string) (string, string, error) { return credentials(ctx, host) }))
-
-	return docker.NewResolver(docker.ResolverOptions{Hosts: func(host string) ([]docker.RegistryHost, error) {
-		client := secure
-		if isLocal, _ := docker.MatchLocalhost(host); isLocal {
-			client = local
-		}
-		return docker.ConfigureDefaultRegistries(docker.WithClient(client), docker.WithAuthorizer(authorizer))(host)
-	}})
+	if careful.onLoopback { // like Docker, allow a registry on this machine to speak plain HTTP
+		client = &http.Client{Transport: docker.NewHTTPFallback(careful)}
+	}
+	return docker.NewResolver(docker.ResolverOptions{Hosts: docker.ConfigureDefaultRegistries(docker.WithClient(client), docker.WithAuthorizer(authorizer))})
 }
 
-func (r *registry) explain(err error) error {
-	status, hasStatus := errors.AsType[remoteerrors.ErrUnexpectedStatus](err)
+func (r *registry) explain(ctx context.Context, err error) error {
+	if fault := r.cache.hostFault(ctx, err); fault != nil {
+		return fault
+	}
+	status, _ := errors.AsType[remoteerrors.ErrUnexpectedStatus](err)
+	refused, isRefusal := errors.AsType[*refusal](err)
 	switch host := reference.Domain(r.name); {
+	case errdefs.IsNotFound(err) && strings.Contains(err.Error(), "byte manifest"): // containerd has no other sign of it
+		return documentTooLarge("its manifest")
 	case errdefs.IsNotFound(err):
 		return fmt.Errorf("%w in %s; check its name and tag", provider.ErrImageNotFound, host)
-	case errors.Is(err, docker.ErrInvalidAuthorization),
-		hasStatus && (status.StatusCode == http.StatusUnauthorized || status.StatusCode == http.StatusForbidden):
-		return fmt.Errorf("%w, or %s denied access to it; check its name, or run `docker login %[2]s`", provider.ErrImageNotFound, host)
+	case errors.Is(err, docker.ErrInvalidAuthorization), status.StatusCode == http.StatusUnauthorized, status.StatusCode == http.StatusForbidden:
+		return fmt.Errorf("%w, or %s denied access to it%s; check its name, or run `docker login %[2]s`", provider.ErrImageNotFound, host, reasons(err))
+	case isRefusal && refused.status == http.StatusTooManyRequests:
+		return fmt.Errorf("pull from %s: its rate limit was reached: %w; try later, or run `docker login %[1]s`", host, refused)
+	case isRefusal, status.StatusCode != 0:
+		return fmt.Errorf("pull from %s: %w; try later, or use a local image", host, withoutURL(err))
+	case errors.Is(err, errPlainHTTP):
+		return fmt.Errorf("pull from %s: %w; have it name only https addresses", host, withoutURL(err))
+	case errors.Is(err, io.ErrUnexpectedEOF):
+		return fmt.Errorf("pull from %s: a download kept breaking off, or falling silent for %v; try later", host, maxSilence)
 	default:
-		return fmt.Errorf("pull from %s: %w; check that it can be reached, or use a local image", host, err)
+		return fmt.Errorf("pull from %s: %w; check that it can be reached, or use a local image", host, withoutURL(err))
 	}
+}
+
+// reasons returns what the registry said of its refusal, in brackets, if anything.
+func reasons(err error) string {
+	if said, ok := errors.AsType[docker.Errors](err); ok {
+		return " (" + printable.Line(said.Error()) + ")"
+	}
+	return ""
+}
+
+// withoutURL keeps only the host of an address in err. After a redirect, the rest may be a credential.
+func withoutURL(err error) error {
+	hostIn := func(address string) string {
+		if u, err := url.Parse(address); err == nil {
+			return u.Host
+		}
+		return ""
+	}
+	if refused, ok := errors.AsType[*refusal](err); ok {
+		return refused
+	}
+	if status, ok := errors.AsType[remoteerrors.ErrUnexpectedStatus](err); ok {
+		return fmt.Errorf("%w%s", &refusal{host: hostIn(status.RequestURL), status: status.StatusCode}, reasons(err))
+	}
+	if failed, ok := errors.AsType[*url.Error](err); ok {
+		return fmt.Errorf("%.255q: %w", hostIn(failed.URL), failed.Err)
+	}
+	return err
 }
 
 func (r *registry) has(desc ocispec.Descriptor) bool {
@@ -93,9 +137,10 @@ func (r *registry) fetch(ctx context.Context, desc ocispec.Descriptor) error {
 	if err := cache.Hold(ctx, r.cache.dirs, r.blobs.path(desc.Digest)); err != nil || r.has(desc) {
 		return err
 	}
-	if desc.Size <= 0 || desc.Size > maxImageSize {
+	if desc.Size <= 0 {
 		return bad("blob %s claims %d bytes", desc.Digest, desc.Size)
 	}
+	isForeign := len(desc.URLs) > 0
 	desc.URLs = nil // or an image could send the host to any address
 	return r.cache.exclusively(ctx, "blob-"+desc.Digest.Encoded(), func() error {
 		if r.has(desc) {
@@ -109,10 +154,14 @@ func (r *registry) fetch(ctx context.Context, desc ocispec.Descriptor) error {
 			return nil
 		case errdefs.IsFailedPrecondition(err):
 			return corrupt(desc)
+		case errdefs.IsNotFound(err) && r.recalled:
+			return errStaleTag
+		case errdefs.IsNotFound(err) && isForeign:
+			return bad("blob %s is kept outside the registry, from where nothing is fetched; push the image with all its layers", desc.Digest)
 		case errdefs.IsNotFound(err):
 			return bad("the registry has lost blob %s; push the image again", desc.Digest)
 		default:
-			return r.explain(err)
+			return r.explain(ctx, err)
 		}
 	})
 }

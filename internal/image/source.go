@@ -11,12 +11,10 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"syscall"
 
-	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/containerd/v2/core/images/archive"
 	"github.com/containerd/containerd/v2/pkg/archive/compression"
 	"github.com/opencontainers/go-digest"
@@ -58,6 +56,10 @@ func (s source) open(desc ocispec.Descriptor) (*os.File, error) {
 	if err != nil {
 		return nil, bad("blob %s: %w; build or copy the image again", desc.Digest, fileops.Cause(err))
 	}
+	if info, err := file.Stat(); err == nil && info.Size() != desc.Size {
+		file.Close()
+		return nil, bad("blob %s has %d bytes, and is said to have %d; build or copy the image again", desc.Digest, info.Size(), desc.Size)
+	}
 	return file, nil
 }
 
@@ -69,63 +71,54 @@ func openRegular(path string) (*os.File, error) {
 }
 
 // open returns where an image's blobs are, and the one at its top.
-func (c library) open(ctx context.Context, ref imageref.Ref, pull bool) (source, ocispec.Descriptor, error) {
+func (c library) open(ctx context.Context, ref imageref.Ref) (source, ocispec.Descriptor, error) {
 	switch ref.Kind {
 	case imageref.Layout:
 		return openLayout(ref)
 	case imageref.Archive:
 		return c.openArchive(ctx, ref.Path)
 	default:
-		return c.openRegistry(ctx, ref.Name, pull)
+		return c.openRegistry(ctx, ref.Name)
 	}
 }
 
 func openLayout(ref imageref.Ref) (src source, root ocispec.Descriptor, err error) {
-	file, err := openRegular(filepath.Join(ref.Path, ocispec.ImageIndexFile))
+	layout := ocispec.ImageLayout{Version: ocispec.ImageLayoutVersion}
+	if err := readLayoutFile(ref.Path, ocispec.ImageLayoutFile, &layout); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return src, root, err
+	}
+	if !strings.HasPrefix(layout.Version, "1.") {
+		return src, root, bad("%w: its layout has version %.20q, and this version reads %s; upgrade", errors.ErrUnsupported, layout.Version, ocispec.ImageLayoutVersion)
+	}
+	var index ocispec.Index
+	err = readLayoutFile(ref.Path, ocispec.ImageIndexFile, &index)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = fmt.Errorf("%w: there is no %s; for a root filesystem use dir:DIR", provider.ErrImageNotFound, ocispec.ImageIndexFile)
 	}
-	if err != nil {
-		return src, root, err
+	if err == nil {
+		err = checkSchema(index.SchemaVersion)
 	}
-	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, maxDocument))
 	if err != nil {
-		return src, root, err
-	}
-	var index ocispec.Index
-	if err := decode(ocispec.ImageIndexFile, data, &index); err != nil {
 		return src, root, err
 	}
 	root, err = pickTag(index.Manifests, ref.Tag, "name one as oci:DIR:TAG")
 	return localSource(ref.Path), root, err
 }
 
-// pickTag chooses from the top of a layout. Without a tag, there must be one
-// image, though it may have several names or platforms.
-func pickTag(choices []ocispec.Descriptor, tag, remedy string) (ocispec.Descriptor, error) {
-	var tags []string
-	var matching []ocispec.Descriptor
-	distinct := map[digest.Digest]bool{}
-	for _, choice := range choices {
-		name := choice.Annotations[ocispec.AnnotationRefName]
-		tags = append(tags, name)
-		if tag == "" || tag == name || tag == choice.Annotations[images.AnnotationImageName] {
-			matching = append(matching, choice)
-			if choice.Platform == nil || thisPlatform.Match(*choice.Platform) {
-				distinct[choice.Digest] = true
-			}
-		}
+func readLayoutFile(dir, name string, into any) error {
+	file, err := openRegular(filepath.Join(dir, name))
+	if err != nil {
+		return err
 	}
-	slices.Sort(tags)
-	tags = slices.Compact(tags)
-	switch known := strings.Join(tags, ", "); {
-	case len(matching) == 0:
-		return ocispec.Descriptor{}, fmt.Errorf("%w: its tags are %.500q", provider.ErrImageNotFound, known)
-	case tag == "" && len(distinct) > 1 && len(tags) > 1:
-		return ocispec.Descriptor{}, bad("it holds several images, tagged %.500q; %s", known, remedy)
+	defer file.Close()
+	data, err := io.ReadAll(io.LimitReader(file, maxDocument+1))
+	if err != nil {
+		return err
 	}
-	return pickPlatform(matching)
+	if len(data) > maxDocument {
+		return documentTooLarge(name)
+	}
+	return decode(name, data, into)
 }
 
 func (c library) openArchive(ctx context.Context, path string) (src source, root ocispec.Descriptor, err error) {
@@ -148,6 +141,9 @@ func (c library) openArchive(ctx context.Context, path string) (src source, root
 			root, err = importArchive(ctx, into, progress)
 			return progress.finish(err)
 		})
+		if err != nil {
+			err = c.blame(ctx, err, "the archive", "make it with `docker save`")
+		}
 		return root, err
 	}
 	src.fetch = func(ctx context.Context, desc ocispec.Descriptor) error {
@@ -160,8 +156,8 @@ func (c library) openArchive(ctx context.Context, path string) (src source, root
 		return err
 	}
 	key := fmt.Sprint("archive ", path, stat.Ino, stat.Size, stat.Mtim, stat.Ctim)
-	if root, known := c.recall(key); known {
-		return src, root, nil
+	if root, known, err := c.recall(ctx, key); known || err != nil {
+		return src, root, err
 	}
 	if root, err = importAll(ctx); err != nil {
 		return src, root, err
@@ -178,14 +174,10 @@ func (c library) openArchive(ctx context.Context, path string) (src source, root
 func importArchive(ctx context.Context, into store, r io.Reader) (ocispec.Descriptor, error) {
 	plain, err := compression.DecompressStream(r)
 	if err != nil {
-		return ocispec.Descriptor{}, bad("%w", err)
+		return ocispec.Descriptor{}, err
 	}
 	defer plain.Close()
-	root, err := archive.ImportIndex(ctx, into, io.LimitReader(plain, maxImageSize))
-	if err != nil {
-		return root, bad("%w; make the archive with `docker save`", err)
-	}
-	return root, nil
+	return archive.ImportIndex(ctx, into, &allowance{plain, maxImageSize})
 }
 
 func (c library) remember(key string, root ocispec.Descriptor) error {
@@ -200,8 +192,14 @@ func (c library) remember(key string, root ocispec.Descriptor) error {
 	return hostfs.WriteFile(path, data)
 }
 
-func (c library) recall(key string) (root ocispec.Descriptor, known bool) {
-	data, err := os.ReadFile(filepath.Join(c.dir, "refs", digest.FromString(key).Encoded()))
+// recall also holds what is, or will be, remembered under key, so that a tag keeps
+// its meaning for as long as a sandbox or a snapshot depends on it.
+func (c library) recall(ctx context.Context, key string) (root ocispec.Descriptor, known bool, _ error) {
+	path := filepath.Join(c.dir, "refs", digest.FromString(key).Encoded())
+	if err := cache.Hold(ctx, c.dirs, path); err != nil {
+		return root, false, err
+	}
+	data, err := os.ReadFile(path)
 	known = err == nil && json.Unmarshal(data, &root) == nil
-	return root, known
+	return root, known, nil
 }

@@ -5,7 +5,6 @@ package image
 import (
 	"archive/tar"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -15,6 +14,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/containerd/containerd/v2/pkg/archive"
 
@@ -35,6 +35,7 @@ const (
 	lostDevices      = "The image's device files were left out."
 	lostOwners       = "All the image's files belong to root, because the host process is not root."
 	lostCapabilities = "The image's file capabilities were left out, because the host process is not root."
+	lostXattrs       = "Extended attributes that a sandbox cannot have were left off the image's files."
 	lostHighIDs      = "Files that the image gives to ids above 65535 belong to nobody."
 )
 
@@ -52,6 +53,10 @@ type unpacker struct {
 	remembered int
 	// lateModes are set last, since they would stop the unpacking itself.
 	lateModes map[string]fs.FileMode
+	// lateTimes are those of directories that the layer uses but does not list.
+	lateTimes map[string]time.Time
+	// devices were left out, and so are hard links to them.
+	devices map[string]bool
 	// markers are applied last, so that their order in the archive does not matter.
 	markers []string
 }
@@ -62,6 +67,7 @@ func (u *unpacker) unpack(ctx context.Context, r io.Reader) (err error) {
 	}
 	defer u.root.Close()
 	u.privileged, u.knownDirs, u.lateModes = hostfs.Privileged(), map[string]bool{".": true}, map[string]fs.FileMode{}
+	u.lateTimes, u.devices = map[string]time.Time{}, map[string]bool{}
 
 	options := []archive.ApplyOpt{archive.WithFilter(u.filter), archive.WithConvertWhiteout(u.noteMarker)}
 	if !u.privileged {
@@ -70,9 +76,14 @@ func (u *unpacker) unpack(ctx context.Context, r io.Reader) (err error) {
 	if _, err := archive.Apply(ctx, u.dir, r, options...); err != nil {
 		return err
 	}
-	for _, marker := range u.markers {
-		if err := u.applyMarker(marker); err != nil {
-			return fmt.Errorf("whiteout %q: %w", marker, err)
+	if err := u.applyMarkers(); err != nil {
+		return err
+	}
+	for name, modified := range u.lateTimes {
+		if info, err := u.root.Lstat(name); err == nil && info.IsDir() {
+			if err := u.root.Chtimes(name, modified, modified); err != nil {
+				return err
+			}
 		}
 	}
 	for _, name := range slices.Backward(slices.Sorted(maps.Keys(u.lateModes))) {
@@ -92,10 +103,13 @@ func (u *unpacker) resolve(name string) (string, error) {
 	if !filepath.IsLocal(local) {
 		return "", fmt.Errorf("entry %.200q leads out of the root", name)
 	}
+	if len(local) > maxName {
+		return "", exceeds("entry %.200q has a name of more than %d bytes", name, maxName)
+	}
 	dir, pending := "/", strings.SplitN(path.Dir(local), "/", maxSteps+1)
 	for steps := 0; len(pending) > 0; steps++ {
-		if steps == maxSteps || len(local) > maxName {
-			return "", fmt.Errorf("entry %.200q is too deep", name)
+		if steps == maxSteps {
+			return "", exceeds("entry %.200q is too deep: it is under more than %d directories and links", name, maxSteps)
 		}
 		next := path.Join(dir, pending[0])
 		pending = pending[1:]
@@ -119,13 +133,15 @@ func (u *unpacker) filter(header *tar.Header) (keep bool, err error) {
 	if err := u.charge(header.Size); err != nil {
 		return false, err
 	}
+	if u.remembered > maxRemembered {
+		return false, exceeds("its entries' names take more than %d MiB", maxRemembered>>20)
+	}
+	delete(u.devices, header.Name)
 	switch header.Typeflag {
 	case tar.TypeXGlobalHeader:
 		return false, nil
 	case tar.TypeChar, tar.TypeBlock:
-		if !strings.HasPrefix(header.Name, "dev/") { // which the sandbox covers anyway
-			u.warn(lostDevices)
-		}
+		u.dropDevice(header.Name)
 		return false, nil
 	case tar.TypeGNUSparse:
 		header.Typeflag = tar.TypeReg
@@ -133,16 +149,28 @@ func (u *unpacker) filter(header *tar.Header) (keep bool, err error) {
 		if header.Linkname, err = u.resolve(header.Linkname); err != nil {
 			return false, err
 		}
+		if u.devices[header.Linkname] {
+			u.dropDevice(header.Name)
+			return false, nil
+		}
 		if err := u.copyUp(header.Linkname); err != nil {
 			return false, fmt.Errorf("hard link %.200q: %w", header.Name, err)
 		}
 	}
-	u.inheritDir(path.Dir(header.Name))
-	u.filterAttributes(header)
-	if u.remember(header); u.remembered > maxRemembered {
-		return false, errors.New("it has too many entries")
+	if err := u.inheritDir(path.Dir(header.Name)); err != nil {
+		return false, err
 	}
+	u.filterAttributes(header)
+	u.remember(header)
 	return true, nil
+}
+
+func (u *unpacker) dropDevice(name string) {
+	u.devices[name] = true
+	u.remembered += 64 + len(name)
+	if !strings.HasPrefix(name, "dev/") { // which the sandbox covers anyway
+		u.warn(lostDevices)
+	}
 }
 
 // remember counts the memory that a header takes until the layer ends, and
@@ -168,7 +196,7 @@ func (u *unpacker) remember(header *tar.Header) {
 
 func (u *unpacker) charge(size int64) error {
 	if size < 0 || size > u.room-u.facts.Size-entryCost {
-		return fmt.Errorf("the image unpacks to more than %d GiB", maxImageSize>>30)
+		return errImageSize
 	}
 	u.facts.Size += size + entryCost
 	return nil
@@ -187,13 +215,14 @@ func (u *unpacker) filterAttributes(header *tar.Header) {
 		}
 	}
 	delete(u.lateModes, header.Name)
+	delete(u.lateTimes, header.Name)
 	if u.privileged {
 		if header.Uid >= supervisor.IDs || header.Gid >= supervisor.IDs {
 			u.warn(lostHighIDs)
 		}
 		return
 	}
-	if header.Uid != 0 {
+	if header.Uid != 0 || header.Gid != 0 {
 		u.warn(lostOwners)
 	}
 	if mode := header.FileInfo().Mode(); mode.IsDir() && mode&0o700 != 0o700 || hasXattrs && mode&0o200 == 0 {
@@ -203,11 +232,15 @@ func (u *unpacker) filterAttributes(header *tar.Header) {
 }
 
 func (u *unpacker) keepsXattr(name string) bool {
-	if name == "security.capability" && !u.privileged {
+	switch {
+	case name == "security.capability" && !u.privileged:
 		u.warn(lostCapabilities)
-		return false
+	case tree.KeepsXattr(name) && (u.privileged || !strings.HasPrefix(name, "system.")):
+		return true
+	case name != "security.selinux" && !strings.Contains(name, ".overlay."): // which tell only of the machine that built it
+		u.warn(lostXattrs)
 	}
-	return tree.KeepsXattr(name) && (u.privileged || !strings.HasPrefix(name, "system."))
+	return false
 }
 
 func (u *unpacker) setModeLate(name string, mode fs.FileMode) {

@@ -73,6 +73,8 @@ func whiteouts(e *env) {
 	}
 	if e.caps.Remote { // another program unpacks it, and containerd takes no removal and return in one layer
 		upper[3] = file("t/again/.wh..wh..opq", 0, "")
+	} else { // and it lists a whiteout that hides nothing
+		upper = append(upper, file("t/again/.wh.old", 0, ""))
 	}
 	for range 2 {
 		b := e.create(sandbox.Spec{Image: e.imageWith(ocispec.ImageConfig{}, lower, upper, layer{file("t/d/later", 0o644, "")})})

@@ -1,0 +1,161 @@
+//go:build linux
+
+package image
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"github.com/containerd/containerd/v2/core/remotes/docker"
+)
+
+const (
+	// maxWaiting is for all the pauses of one pull together.
+	maxWaiting = time.Minute
+	firstPause = 250 * time.Millisecond
+	maxSilence = 30 * time.Second
+)
+
+var (
+	errPlainHTTP = errors.New("only a registry on loopback may use plain HTTP, and only to loopback")
+
+	busyStatuses = []int{http.StatusTooManyRequests, http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout}
+)
+
+// A transport carries one pull or push. It adds what containerd's client lacks:
+// care of logins, patience with a busy registry, and none with a silent one.
+type transport struct {
+	next       http.RoundTripper
+	onLoopback bool
+	waited     atomic.Int64
+}
+
+// A refusal is an answer that containerd must not see, since it would repeat
+// the request at once, or take it for the registry's own.
+type refusal struct {
+	host   string
+	status int
+	// wait is what the answer asked for, if anything.
+	wait time.Duration
+}
+
+func (r *refusal) Error() string {
+	text := fmt.Sprintf("%.255q answered %d %s", r.host, r.status, http.StatusText(r.status))
+	if r.wait > 0 {
+		text += fmt.Sprint(", and asked for a wait of ", r.wait.Round(time.Second))
+	}
+	return text
+}
+
+func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
+	if req.URL.Scheme != "https" && (!t.onLoopback || !docker.IsLocalhost(req.URL.Hostname())) {
+		if req.Body != nil {
+			req.Body.Close()
+		}
+		return nil, errPlainHTTP
+	}
+	first := req
+	for first.Response != nil {
+		first = first.Response.Request
+	}
+	elsewhere := address(first.URL) != address(req.URL)
+	req = req.Clone(req.Context())
+	// A host that has asked for a login of its own still gets that.
+	if elsewhere && req.Header.Get("Authorization") == first.Header.Get("Authorization") {
+		req.Header.Del("Authorization")
+	}
+	resp, err := t.persist(req)
+	if err == nil && elsewhere && resp.StatusCode == http.StatusForbidden {
+		resp.Body.Close()
+		return nil, &refusal{host: req.URL.Host, status: resp.StatusCode}
+	}
+	return resp, err
+}
+
+func address(u *url.URL) string {
+	if u.Scheme == "http" {
+		return net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "80"))
+	}
+	return net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "443"))
+}
+
+// persist repeats a request while the registry is busy. Containerd repeats uploads itself.
+func (t *transport) persist(req *http.Request) (*http.Response, error) {
+	repeatable := req.Body == nil || req.Method == http.MethodPost && req.GetBody != nil
+	for pause := firstPause; ; pause *= 2 {
+		resp, err := t.send(req)
+		if err != nil || !repeatable || !slices.Contains(busyStatuses, resp.StatusCode) {
+			return resp, err
+		}
+		resp.Body.Close()
+		asked := retryAfter(resp.Header.Get("Retry-After"))
+		wait := max(asked, pause+rand.N(pause/2))
+		if wait > maxWaiting || t.waited.Add(int64(wait)) > int64(maxWaiting) {
+			return nil, &refusal{req.URL.Host, resp.StatusCode, asked}
+		}
+		select {
+		case <-time.After(wait):
+		case <-req.Context().Done():
+			return nil, req.Context().Err()
+		}
+		if req.Body != nil {
+			if req.Body, err = req.GetBody(); err != nil {
+				return nil, err
+			}
+		}
+	}
+}
+
+func retryAfter(value string) time.Duration {
+	if seconds, err := strconv.ParseUint(value, 10, 32); err == nil {
+		return time.Duration(seconds) * time.Second
+	}
+	if date, err := http.ParseTime(value); err == nil {
+		return time.Until(date)
+	}
+	return 0
+}
+
+func (t *transport) send(req *http.Request) (*http.Response, error) {
+	ctx, abort := context.WithCancel(req.Context())
+	resp, err := t.next.RoundTrip(req.WithContext(ctx))
+	if err != nil {
+		abort()
+		return nil, err
+	}
+	resp.Body = &watchedBody{resp.Body, req.Context(), abort}
+	return resp, nil
+}
+
+// A watchedBody reports silence, and any broken connection, as a bare
+// [io.ErrUnexpectedEOF]. After only that does containerd ask for the rest.
+type watchedBody struct {
+	io.ReadCloser
+	caller context.Context
+	abort  context.CancelFunc
+}
+
+func (b *watchedBody) Read(p []byte) (int, error) {
+	defer time.AfterFunc(maxSilence, b.abort).Stop()
+	n, err := b.ReadCloser.Read(p)
+	if err != nil && !errors.Is(err, io.EOF) && b.caller.Err() == nil {
+		err = io.ErrUnexpectedEOF
+	}
+	return n, err
+}
+
+func (b *watchedBody) Close() error {
+	defer b.abort()
+	return b.ReadCloser.Close()
+}
