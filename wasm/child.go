@@ -91,6 +91,7 @@ func (c *child) execute(m *module, args []string, env map[string]string) (err er
 		config = config.WithEnv(name, env[name])
 	}
 	ctx := experimental.WithMemoryAllocator(context.WithValue(c.running, wasiFSKey{}, guestFS), memory)
+	ctx = context.WithValue(ctx, stdinKey{}, c.stdin)
 	ctx = context.WithValue(ctx, connectionsKey{}, &connections{instance: c.instance, open: map[int32]net.Conn{}})
 	instantiated, err := c.instance.compiler.runtime.InstantiateModule(ctx, m.code, config)
 	if err != nil {

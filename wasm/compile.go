@@ -14,6 +14,7 @@ import (
 	"github.com/tetratelabs/wazero/imports/wasi_snapshot_preview1"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/provider"
 )
 
 const (
@@ -59,18 +60,26 @@ func newCompiler(ctx context.Context, cacheDir string) (*compiler, error) {
 	return c, errors.Join(installWASI(ctx, c.runtime), installEgress(ctx, c.runtime))
 }
 
-func readModule(r io.Reader) ([]byte, error) {
-	binary, err := io.ReadAll(io.LimitReader(r, maxModuleSize+1))
-	if len(binary) > maxModuleSize {
-		return nil, fmt.Errorf("it is larger than %d MiB", maxModuleSize>>20)
+func checkSize(size int64) error {
+	if size > maxModuleSize {
+		return fmt.Errorf("%w: it is larger than %d MiB", provider.ErrLimit, maxModuleSize>>20)
 	}
+	return nil
+}
+
+func readModule(r io.Reader, size int64) ([]byte, error) {
+	if err := checkSize(size); err != nil {
+		return nil, err
+	}
+	binary := make([]byte, size)
+	_, err := io.ReadFull(r, binary)
 	return binary, err
 }
 
 // acquire returns a compiled module, which the caller must release. It calls
 // slow first if there is work to wait for. That work outlives ctx, since
-// another sandbox may be waiting for it too.
-func (c *compiler) acquire(ctx context.Context, binary []byte, slow func()) (*module, error) {
+// another sandbox may be waiting for it too, so unneeded says when binary is let go.
+func (c *compiler) acquire(ctx context.Context, binary []byte, slow, unneeded func()) (*module, error) {
 	digest := sha256.Sum256(binary)
 	c.mu.Lock()
 	m, known := c.modules[digest]
@@ -80,13 +89,16 @@ func (c *compiler) acquire(ctx context.Context, binary []byte, slow func()) (*mo
 		go func() {
 			defer c.release(m)
 			defer close(m.ready)
+			defer unneeded()
 			m.code, m.err = c.compile(context.WithoutCancel(ctx), binary)
 		}()
 	}
 	c.use(m)
 	c.mu.Unlock()
 
-	if !known {
+	if known {
+		unneeded()
+	} else {
 		slow()
 	}
 	var err error
@@ -160,20 +172,24 @@ func (c *compiler) compile(ctx context.Context, binary []byte) (code wazero.Comp
 	if code, err = c.runtime.CompileModule(ctx, binary); err != nil {
 		return nil, err
 	}
-	if err := checkCommand(code); err != nil {
+	if err := c.checkCommand(code); err != nil {
 		code.Close(ctx)
 		return nil, err
 	}
 	return code, nil
 }
 
-func checkCommand(code wazero.CompiledModule) error {
+func (c *compiler) checkCommand(code wazero.CompiledModule) error {
 	if _, ok := code.ExportedFunctions()["_start"]; !ok {
 		return errors.New("it exports no _start function, so it is not a WASI command")
 	}
 	for _, function := range code.ImportedFunctions() {
-		if from, name, _ := function.Import(); from != wasi_snapshot_preview1.ModuleName && from != egressModule {
+		from, name, _ := function.Import()
+		switch host := c.runtime.Module(from); {
+		case from != wasi_snapshot_preview1.ModuleName && from != egressModule:
 			return fmt.Errorf("it imports %.60q from %.60q, and only WASI preview 1 is provided", name, from)
+		case host.ExportedFunctionDefinitions()[name] == nil:
+			return fmt.Errorf("it imports %.60q from %q, which has no such function", name, from)
 		}
 	}
 	return nil

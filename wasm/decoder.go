@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"math"
+
+	"github.com/sandbox/sandbox/provider"
 )
 
 var errMalformed = errors.New("it is cut short, malformed, or newer than WebAssembly 2.0")
@@ -70,7 +72,7 @@ func (d *decoder) each(most uint64, item func()) {
 	n := d.number()
 	d.expect(n <= uint64(len(d.rest)))
 	if n > most {
-		d.fail(fmt.Errorf("it declares %d items where %d are allowed", n, most))
+		d.fail(fmt.Errorf("%w: it declares %d items where %d are allowed", provider.ErrLimit, n, most))
 	}
 	for ; n > 0 && d.err == nil; n-- {
 		item()

@@ -14,6 +14,8 @@ import (
 )
 
 // The host module that package wasmhttp calls; docs/egress.md describes it.
+// It is compiled into users' programs, and so is frozen: its functions, their
+// signatures and their meanings never change. A change takes a module of a new name.
 const (
 	egressModule = "sandbox_egress"
 	failed       = -1

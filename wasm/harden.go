@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+
+	"github.com/sandbox/sandbox/provider"
 )
 
 const header = "\x00asm\x01\x00\x00\x00"
@@ -160,7 +162,7 @@ func boundTable(d *decoder, out []byte) []byte {
 	d.expect(element == 0x6f || element == 0x70)
 	least, most := d.limits()
 	if least > maxTableEntries {
-		d.fail(fmt.Errorf("a table has more than %d entries", maxTableEntries))
+		d.fail(fmt.Errorf("%w: a table has more than %d entries", provider.ErrLimit, maxTableEntries))
 	}
 	return binary.AppendUvarint(binary.AppendUvarint(append(out, element, 1), least), min(most, maxTableEntries))
 }
@@ -178,7 +180,7 @@ func hardenFunction(d *decoder, allLocals *uint64) []byte {
 		d.valueType()
 	})
 	if *allLocals += locals; locals > maxLocals || *allLocals > maxAllLocals {
-		d.fail(errors.New("it has too many locals"))
+		d.fail(fmt.Errorf("%w: it has more than %d locals in a function, or %d in all", provider.ErrLimit, maxLocals, maxAllLocals))
 	}
 	addCheckpoint()
 	for len(d.rest) > 0 {

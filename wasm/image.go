@@ -17,7 +17,10 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-const extension = ".wasm"
+const (
+	extension  = ".wasm"
+	maxModules = 256
+)
 
 // An image is commands by name.
 type image map[string]*module
@@ -58,6 +61,9 @@ func modulePaths(text string) ([]string, error) {
 	if len(paths) == 0 {
 		return nil, fmt.Errorf("%w: %s holds no %s file", provider.ErrImageNotFound, ref.Path, extension)
 	}
+	if len(paths) > maxModules {
+		return nil, fmt.Errorf("%w: %w: %s holds %d modules, and the most is %d", provider.ErrBadImage, provider.ErrLimit, ref.Path, len(paths), maxModules)
+	}
 	return paths, nil
 }
 
@@ -76,7 +82,7 @@ func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Conf
 	if m := c.acquireUnread(from); m != nil {
 		return m, nil
 	}
-	binary, err := readModule(file)
+	binary, err := readModule(file, info.Size())
 	if err != nil {
 		return nil, err
 	}
@@ -85,7 +91,7 @@ func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Conf
 	m, err := c.acquire(ctx, binary, func() {
 		reported = true
 		cfg.Progress(step)
-	})
+	}, func() {})
 	if err == nil && from.stamp.Changed != 0 && from.stamp.SettledBy(began) {
 		c.remember(m, from)
 	}

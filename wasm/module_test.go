@@ -2,6 +2,7 @@ package wasm_test
 
 import (
 	"encoding/binary"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -99,6 +100,51 @@ func TestABadModuleNamesItsFault(t *testing.T) {
 		_, err := m.Create(t.Context(), sandbox.Spec{Image: save(t, []byte(module))})
 		assert.ErrorIs(t, err, sandbox.ErrBadImage)
 		assert.ErrorContains(t, err, want)
+	}
+}
+
+func TestAnUnknownImportIsRefused(t *testing.T) {
+	imports := "\x02" + block("\x01"+block("sandbox_egress")+block("listen")+"\x00\x00")
+	module := strings.NewReplacer("\x03"+block("\x02\x00\x01"), imports+"\x03"+block("\x02\x00\x01"), "_start\x00\x00", "_start\x00\x01").Replace(string(command("", "", "")))
+	_, err := manager(t, sandbox.Config{}).Create(t.Context(), sandbox.Spec{Image: save(t, []byte(module))})
+	assert.ErrorIs(t, err, sandbox.ErrBadImage)
+	assert.ErrorContains(t, err, "no such function")
+}
+
+func TestAnImageIsBounded(t *testing.T) {
+	const header = "\x00asm\x01\x00\x00\x00"
+	huge, crowded := save(t, nil), t.TempDir()
+	require.NoError(t, os.Truncate(huge, 256<<20+1))
+	for i := range 257 {
+		require.NoError(t, os.WriteFile(filepath.Join(crowded, fmt.Sprint(i, ".wasm")), nil, 0o644))
+	}
+	m := manager(t, sandbox.Config{})
+	for want, image := range map[string]string{
+		"256 MiB":          huge,
+		"the most is 256":  "wasm:" + crowded,
+		"4 are allowed":    save(t, []byte(header+"\x04"+block("\x05"+strings.Repeat("\x70\x00\x00", 5)))),
+		"1000 are allowed": save(t, []byte(header+"\x01"+block("\x01\x60"+block(strings.Repeat("\x7f", 1001))+"\x00"))),
+		"1048576 are":      save(t, []byte(header+"\x03"+block(block(strings.Repeat("\x00", 1<<20+1))))),
+	} {
+		_, err := m.Create(t.Context(), sandbox.Spec{Image: image})
+		assert.ErrorIs(t, err, sandbox.ErrBadImage)
+		assert.ErrorIs(t, err, sandbox.ErrLimit)
+		assert.ErrorContains(t, err, want)
+	}
+}
+
+func TestAModuleThatIsRunByItsPathCountsAsMemory(t *testing.T) {
+	sb, err := manager(t, sandbox.Config{}).Create(t.Context(), sandbox.Spec{Image: save(t, command("", "", "")), Limits: sandbox.Limits{Memory: 16 << 20}})
+	require.NoError(t, err)
+	runPadded := func(size int) error {
+		module := append(command("", "", ""), "\x00"+block(strings.Repeat("\x00", size))...)
+		require.NoError(t, sb.Files().WriteFile(t.Context(), "padded.wasm", module, 0))
+		_, err := sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"./padded.wasm"}})
+		return err
+	}
+	assert.ErrorIs(t, runPadded(16<<20), sandbox.ErrLimit)
+	for range 3 {
+		assert.NoError(t, runPadded(9<<20), "it is given back, whether or not it was compiled")
 	}
 }
 

@@ -1,6 +1,7 @@
 package wasm
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,12 +27,13 @@ func (i *instance) spawn(ctx context.Context, cmd provider.Command, stdout, stde
 	if _, err := i.fsys.Stat(dir + "/."); err != nil {
 		return nil, fmt.Errorf("working directory %q: %w", dir, err)
 	}
-	program, err := i.findProgram(ctx, cmd.Args[0], dir)
-	if err != nil {
-		return nil, err
-	}
 	if !i.commands.take(1) {
 		return nil, fmt.Errorf("%w: the sandbox has too many processes to start %q", provider.ErrLimit, cmd.Args[0])
+	}
+	program, err := i.findProgram(ctx, cmd.Args[0], dir)
+	if err != nil {
+		i.commands.give(1)
+		return nil, err
 	}
 	// WASI has no working directory; by convention, programs take it from PWD.
 	env := map[string]string{"HOME": home, "PWD": dir}
@@ -60,25 +62,35 @@ func (i *instance) findProgram(ctx context.Context, name, dir string) (program, 
 	switch {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, syscall.ENOTDIR):
 		return nil, fmt.Errorf("%w: %q", provider.ErrCommandNotFound, name)
+	case errors.Is(err, provider.ErrLimit):
+		return nil, fmt.Errorf("load %q: %w", name, err)
 	case err != nil:
 		return nil, fmt.Errorf("%q is %w: %w", name, provider.ErrNotExecutable, err)
 	}
 	// Compiling is left to the child, so that a timeout covers it.
 	return func(ctx context.Context) (*module, func(), error) {
-		m, err := i.compiler.acquire(ctx, binary, func() {})
+		m, err := i.compiler.acquire(ctx, binary, func() {}, func() { i.memory.give(int64(len(binary))) })
 		return m, func() { i.compiler.release(m) }, err
 	}, nil
 }
 
+// readProgram charges the bytes that it returns to the sandbox's memory.
 func (i *instance) readProgram(ctx context.Context, name, dir string) ([]byte, error) {
-	file, _, err := fileops.Files{FS: i.fsys, Dir: dir}.Open(ctx, name, 0)
+	file, info, err := fileops.Files{FS: i.fsys, Dir: dir}.Open(ctx, name, 0)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	binary, err := readModule(file)
-	if err != nil {
+	if err := checkSize(info.Size); err != nil {
 		return nil, err
 	}
-	return binary, checkHeader(binary)
+	if !i.memory.take(info.Size) {
+		return nil, fmt.Errorf("%w: its %d bytes do not fit in the sandbox's memory", provider.ErrLimit, info.Size)
+	}
+	binary, err := readModule(file, info.Size)
+	if err = cmp.Or(err, checkHeader(binary)); err != nil {
+		i.memory.give(info.Size)
+		return nil, err
+	}
+	return binary, nil
 }

@@ -19,10 +19,11 @@ import (
 
 // exactErrnos are WASI's numbers for the errors that wazero would report as EIO.
 var exactErrnos = map[syscall.Errno]uint64{
-	syscall.EBUSY: 10, syscall.EDQUOT: 19, syscall.EFBIG: 22, syscall.EMFILE: 33, syscall.ENOSPC: 51, syscall.EXDEV: 75,
+	syscall.EBUSY: 10, syscall.EDQUOT: 19, syscall.EFBIG: 22, syscall.EMFILE: 33, syscall.EMLINK: 34, syscall.ENFILE: 41,
+	syscall.ENOMEM: 48, syscall.ENOSPC: 51, syscall.EOVERFLOW: 61, syscall.ESTALE: 72, syscall.ETXTBSY: 74, syscall.EXDEV: 75,
 }
 
-const wasiBadFile = 8
+const wasiBadFile, wasiFault = 8, 21
 
 type wasiFSKey struct{}
 
@@ -32,13 +33,18 @@ func installWASI(ctx context.Context, runtime wazero.Runtime) error {
 	if err != nil {
 		return err
 	}
-	builder := runtime.NewHostModuleBuilder(wasi_snapshot_preview1.ModuleName)
-	for name, def := range stock.ExportedFunctions() {
+	definitions, functions := stock.ExportedFunctions(), map[string]api.GoModuleFunction{}
+	for name, def := range definitions {
 		function, ok := def.GoFunction().(api.GoModuleFunction)
 		if !ok {
 			return errors.New("unexpected signature of " + name)
 		}
-		builder.NewFunctionBuilder().WithGoModuleFunction(guard(name, function), def.ParamTypes(), def.ResultTypes()).Export(name)
+		functions[name] = function
+	}
+	functions["poll_oneoff"] = pollFiles(functions["poll_oneoff"], functions["fd_fdstat_get"])
+	builder := runtime.NewHostModuleBuilder(wasi_snapshot_preview1.ModuleName)
+	for name, def := range definitions {
+		builder.NewFunctionBuilder().WithGoModuleFunction(guard(name, functions[name]), def.ParamTypes(), def.ResultTypes()).Export(name)
 	}
 	_, err = builder.Instantiate(ctx)
 	return err

@@ -4,6 +4,7 @@ import (
 	"io/fs"
 	"os"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/tetratelabs/wazero/experimental/sys"
@@ -16,6 +17,8 @@ import (
 type wasiFS struct {
 	fsys *jailfs.FS
 	open map[*wasiFile]struct{}
+	// hasRoot is set once wazero has opened the root, which it does before any other file.
+	hasRoot bool
 	// exactErrno is left for [guard] by the call in progress.
 	exactErrno uint64
 }
@@ -29,19 +32,38 @@ var openFlags = map[sys.Oflag]int{
 const fileMode, dirMode = 0o644, 0o755
 
 func (w *wasiFS) OpenFile(path string, flag sys.Oflag, _ fs.FileMode) (sys.File, sys.Errno) {
+	file, err := w.openFile(path, flag)
+	if err != nil {
+		return nil, w.errno(err)
+	}
+	opened := &wasiFile{fs: w, file: file, appends: flag&sys.O_APPEND != 0, syncs: flag&(sys.O_SYNC|sys.O_DSYNC) != 0}
+	w.open[opened] = struct{}{}
+	return opened, 0
+}
+
+func (w *wasiFS) openFile(path string, flag sys.Oflag) (*jailfs.File, error) {
+	switch {
+	case path == "." && !w.hasRoot:
+		w.hasRoot = true
+		return w.fsys.OpenRoot() // wazero traps if this fails
+	case flag&sys.O_CREAT != 0 && strings.HasSuffix(path, "/"):
+		return nil, syscall.EISDIR
+	case flag&sys.O_DIRECTORY != 0 && flag&sys.O_TRUNC != 0 && w.isNoDir(path): // wazero looks only afterwards
+		return nil, syscall.ENOTDIR
+	}
 	var hostFlag int
 	for from, to := range openFlags {
 		if flag&from != 0 {
 			hostFlag |= to
 		}
 	}
-	file, err := w.fsys.Open(path, hostFlag, fileMode, flag&sys.O_NOFOLLOW == 0)
-	if err != nil {
-		return nil, w.errno(err)
-	}
-	opened := &wasiFile{fs: w, file: file, appends: flag&sys.O_APPEND != 0}
-	w.open[opened] = struct{}{}
-	return opened, 0
+	return w.fsys.Open(path, hostFlag, fileMode, flag&sys.O_NOFOLLOW == 0)
+}
+
+// isNoDir reports whether something other than a directory has that name. A link to one counts.
+func (w *wasiFS) isNoDir(path string) bool {
+	info, err := w.fsys.Lstat(strings.TrimSuffix(path, "/"))
+	return err == nil && !info.IsDir()
 }
 
 // closeAll is for a module that failed before wazero took charge of its files.
@@ -74,8 +96,14 @@ func (w *wasiFS) Chmod(path string, mode fs.FileMode) sys.Errno {
 	return w.errno(w.fsys.Chmod(path, mode))
 }
 
-func (w *wasiFS) Rename(from, to string) sys.Errno { return w.errno(w.fsys.Rename(from, to)) }
-func (w *wasiFS) Link(from, to string) sys.Errno   { return w.errno(w.fsys.Link(from, to)) }
+func (w *wasiFS) Rename(from, to string) sys.Errno {
+	if (strings.HasSuffix(from, "/") || strings.HasSuffix(to, "/")) && (w.isNoDir(from) || w.isNoDir(to)) {
+		return sys.ENOTDIR
+	}
+	return w.errno(w.fsys.Replace(from, to))
+}
+
+func (w *wasiFS) Link(from, to string) sys.Errno { return w.errno(w.fsys.Link(from, to)) }
 
 func (w *wasiFS) Symlink(target, path string) sys.Errno {
 	return w.errno(w.fsys.Symlink(strings.Clone(target), path)) // target is the guest's own memory
@@ -90,6 +118,9 @@ func (w *wasiFS) Rmdir(path string) sys.Errno  { return w.remove(path, true, sys
 func (w *wasiFS) Unlink(path string) sys.Errno { return w.remove(path, false, sys.EISDIR) }
 
 func (w *wasiFS) remove(path string, wantDir bool, wrongKind sys.Errno) sys.Errno {
+	if strings.HasSuffix(path, "/") && w.isNoDir(path) {
+		return sys.ENOTDIR
+	}
 	if info, err := w.fsys.Lstat(path); err == nil && info.IsDir() != wantDir {
 		return wrongKind
 	}
@@ -111,6 +142,7 @@ type wasiFile struct {
 	fs      *wasiFS
 	file    *jailfs.File
 	appends bool
+	syncs   bool
 }
 
 func (f *wasiFile) Stat() (wazerosys.Stat_t, sys.Errno) { return f.fs.describe(f.file.Stat()) }
@@ -140,15 +172,22 @@ func (f *wasiFile) SetAppend(appends bool) sys.Errno {
 
 func (f *wasiFile) counted(n int, err error) (int, sys.Errno) { return n, f.fs.errno(err) }
 
+func (f *wasiFile) written(n int, err error) (int, sys.Errno) {
+	if err == nil && f.syncs {
+		err = f.file.Sync()
+	}
+	return f.counted(n, err)
+}
+
 func (f *wasiFile) Read(p []byte) (int, sys.Errno)  { return f.counted(f.file.Read(p)) }
-func (f *wasiFile) Write(p []byte) (int, sys.Errno) { return f.counted(f.file.Write(p)) }
+func (f *wasiFile) Write(p []byte) (int, sys.Errno) { return f.written(f.file.Write(p)) }
 
 func (f *wasiFile) Pread(p []byte, offset int64) (int, sys.Errno) {
 	return f.counted(f.file.ReadAt(p, offset))
 }
 
 func (f *wasiFile) Pwrite(p []byte, offset int64) (int, sys.Errno) {
-	return f.counted(f.file.WriteAt(p, offset))
+	return f.written(f.file.WriteAt(p, offset))
 }
 
 // position keeps vet from taking Seek for a mistyped [io.Seeker].
@@ -176,7 +215,7 @@ func (f *wasiFile) Sync() sys.Errno               { return f.fs.errno(f.file.Syn
 func (f *wasiFile) Datasync() sys.Errno           { return f.Sync() }
 
 func (f *wasiFile) Utimens(atime, mtime int64) sys.Errno {
-	return f.fs.Utimens(f.file.Name(), atime, mtime)
+	return f.fs.errno(f.file.Chtimes(timeOrOmit(atime), timeOrOmit(mtime)))
 }
 
 func (f *wasiFile) Close() sys.Errno {

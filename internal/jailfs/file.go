@@ -3,10 +3,13 @@ package jailfs
 import (
 	"io"
 	"io/fs"
+	"math"
 	"os"
 	"path"
 	"strings"
+	"sync"
 	"syscall"
+	"time"
 
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/provider"
@@ -14,8 +17,11 @@ import (
 
 // A File is an open regular file or directory.
 type File struct {
-	fsys     *FS
-	mount    *mount
+	fsys  *FS
+	mount *mount
+
+	// These change when the file is copied up, which takes both swapping and fsys.mu.
+	swapping sync.RWMutex
 	host     *os.File
 	identity fs.FileInfo
 
@@ -39,6 +45,15 @@ func (fsys *FS) OpenFile(name string, flag int, perm fs.FileMode) (fileops.File,
 
 // Open is like [os.OpenFile]. Unless follow is set, it refuses a link.
 func (fsys *FS) Open(name string, flag int, perm fs.FileMode, follow bool) (*File, error) {
+	return fsys.openUnder(MaxOpenFiles, name, flag, perm, follow)
+}
+
+// OpenRoot opens the root even if no other file can be. The caller must bound its calls.
+func (fsys *FS) OpenRoot() (*File, error) {
+	return fsys.openUnder(math.MaxInt, "/", os.O_RDONLY, 0, true)
+}
+
+func (fsys *FS) openUnder(limit int, name string, flag int, perm fs.FileMode, follow bool) (*File, error) {
 	changes := flag&(os.O_WRONLY|os.O_RDWR|os.O_TRUNC|os.O_CREATE) != 0
 	if changes {
 		fsys.lockToChange()
@@ -51,7 +66,7 @@ func (fsys *FS) Open(name string, flag int, perm fs.FileMode, follow bool) (*Fil
 	if err != nil {
 		return nil, err
 	}
-	if len(fsys.open) >= MaxOpenFiles {
+	if len(fsys.open) >= limit {
 		return nil, syscall.EMFILE
 	}
 	// Appending and truncating are done here, where they can be counted.
@@ -108,13 +123,20 @@ func (fsys *FS) checkOpen(p place, info fs.FileInfo, flag int) error {
 }
 
 func (f *File) Read(p []byte) (int, error) {
+	f.swapping.RLock()
 	n, err := f.host.Read(p)
+	f.swapping.RUnlock()
 	return n, f.explain(err)
 }
 
 // ReadAt implements [io.ReaderAt].
 func (f *File) ReadAt(p []byte, offset int64) (int, error) {
+	if offset < 0 {
+		return 0, syscall.EINVAL
+	}
+	f.swapping.RLock()
 	n, err := f.host.ReadAt(p, offset)
+	f.swapping.RUnlock()
 	return n, f.explain(err)
 }
 
@@ -139,7 +161,11 @@ func (f *File) Seek(offset int64, whence int) (int64, error) {
 }
 
 // Stat describes the file.
-func (f *File) Stat() (fs.FileInfo, error) { return f.host.Stat() }
+func (f *File) Stat() (fs.FileInfo, error) {
+	f.swapping.RLock()
+	defer f.swapping.RUnlock()
+	return f.host.Stat()
+}
 
 // Readdirnames is like [os.File.Readdirnames].
 func (f *File) Readdirnames(n int) (names []string, _ error) {
@@ -152,11 +178,14 @@ func (f *File) Readdirnames(n int) (names []string, _ error) {
 
 // ReadDir is like [os.File.ReadDir].
 func (f *File) ReadDir(n int) (entries []fs.DirEntry, err error) {
-	if f.mount.lower == nil || !f.identity.IsDir() {
+	if f.mount.lower == nil {
 		return f.host.ReadDir(n)
 	}
 	f.fsys.mu.Lock()
 	defer f.fsys.mu.Unlock()
+	if !f.identity.IsDir() {
+		return f.host.ReadDir(n)
+	}
 	rel := path.Join(".", strings.TrimPrefix(f.guest, f.mount.at))
 	if !f.listed {
 		if f.sides, err = f.mount.openSides(rel); err != nil {
@@ -175,11 +204,14 @@ func (f *File) stopListing() {
 	f.sides, f.listed = nil, false
 }
 
-// Name is the file's present path in the guest.
-func (f *File) Name() string {
-	f.fsys.mu.Lock()
+// Chtimes is like [FS.Chtimes]. It does nothing once the file has lost its name.
+func (f *File) Chtimes(atime, mtime time.Time) error {
+	f.fsys.lockToChange()
 	defer f.fsys.mu.Unlock()
-	return f.guest
+	if p, err := f.fsys.find(f.guest, false); err == nil && os.SameFile(p.info, f.identity) {
+		return fileops.Cause(f.fsys.chtimes(p, atime, mtime))
+	}
+	return f.fsys.closed
 }
 
 // Sync flushes a file in a bind. Others do not outlive the host's process.
@@ -220,6 +252,9 @@ func (f *File) Write(p []byte) (n int, err error) {
 
 // WriteAt implements [io.WriterAt].
 func (f *File) WriteAt(p []byte, offset int64) (n int, err error) {
+	if offset < 0 {
+		return 0, syscall.EINVAL
+	}
 	f.fsys.lockToChange()
 	defer f.fsys.mu.Unlock()
 	err = f.extend(offset+int64(len(p)), func() error {

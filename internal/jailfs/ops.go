@@ -142,30 +142,52 @@ func (fsys *FS) holdsMount(p place) bool {
 }
 
 // Remove implements [fileops.FS].
-func (fsys *FS) Remove(name string) error {
-	return fsys.change(name, false, func(p place) error {
-		if fsys.holdsMount(p) {
-			return syscall.EBUSY
-		}
-		if err := cmp.Or(p.checkEmpty(), fsys.copyUp(p.mount, path.Dir(p.rel))); err != nil {
+func (fsys *FS) Remove(name string) error { return fsys.change(name, false, fsys.remove) }
+
+func (fsys *FS) remove(p place) error {
+	if fsys.holdsMount(p) {
+		return syscall.EBUSY
+	}
+	if err := cmp.Or(p.checkEmpty(), fsys.copyUp(p.mount, path.Dir(p.rel))); err != nil {
+		return err
+	}
+	if err := p.hide(p.rel); err != nil { // first, or a crash could uncover an older file
+		return err
+	}
+	if !p.isLower {
+		if err := p.Remove(p.rel); err != nil {
 			return err
 		}
-		if err := p.hide(p.rel); err != nil { // first, or a crash could uncover an older file
-			return err
-		}
-		if !p.isLower {
-			if err := p.Remove(p.rel); err != nil {
-				return err
-			}
-			fsys.unlinked(p)
-		}
-		fsys.announce(p.guest, provider.FileRemoved)
-		return nil
-	})
+		fsys.unlinked(p)
+	}
+	fsys.announce(p.guest, provider.FileRemoved)
+	return nil
 }
 
 // Rename implements [fileops.FS].
-func (fsys *FS) Rename(from, to string) error {
+func (fsys *FS) Rename(from, to string) error { return fsys.rename(from, to, false) }
+
+// Replace is POSIX's rename, in which, unlike in package os, a directory may replace an empty one.
+func (fsys *FS) Replace(from, to string) error { return fsys.rename(from, to, true) }
+
+// vacate removes the directory at p, if old may take its place.
+func (fsys *FS) vacate(p, old place) error {
+	switch {
+	case !old.info.IsDir():
+		return syscall.EISDIR
+	case tree.Within(old.guest, p.guest):
+		return syscall.EINVAL
+	}
+	if err := p.checkEmpty(); err != nil {
+		return err
+	}
+	if err := fsys.copyUpAll(old.mount, old.rel); err != nil { // first, since it may not fit
+		return err
+	}
+	return fsys.remove(p)
+}
+
+func (fsys *FS) rename(from, to string, replacesDir bool) error {
 	return fsys.change(from, false, func(old place) error {
 		p, err := fsys.resolve(to, false)
 		switch {
@@ -177,6 +199,11 @@ func (fsys *FS) Rename(from, to string) error {
 			return syscall.EXDEV
 		case p.info != nil && os.SameFile(old.info, p.info):
 			return nil
+		case replacesDir && p.info != nil && p.info.IsDir():
+			if err := fsys.vacate(p, old); err != nil {
+				return err
+			}
+			p.info, p.isLower = nil, false
 		case p.isLower && p.info.IsDir():
 			return syscall.EEXIST // as package os says of any directory
 		case p.isLower && old.info.IsDir():
@@ -223,7 +250,12 @@ func (fsys *FS) Lchown(string, int, int) error { return syscall.EPERM }
 
 // Chtimes implements [fileops.FS].
 func (fsys *FS) Chtimes(name string, atime, mtime time.Time) error {
-	return fsys.change(name, true, func(p place) error {
-		return cmp.Or(fsys.copyUp(p.mount, p.rel), p.Chtimes(p.rel, atime, mtime))
-	})
+	return fsys.change(name, true, func(p place) error { return fsys.chtimes(p, atime, mtime) })
+}
+
+func (fsys *FS) chtimes(p place, atime, mtime time.Time) error {
+	if !p.writable {
+		return syscall.EROFS
+	}
+	return cmp.Or(fsys.copyUp(p.mount, p.rel), p.Chtimes(p.rel, atime, mtime))
 }

@@ -152,8 +152,40 @@ func (fsys *FS) copyUpAs(m *mount, rel string, empty bool) error {
 	if err != nil {
 		_ = m.Remove(draft) // it may not have come to that
 		fsys.refund(m, cost)
+	} else {
+		err = fsys.followUp(m, rel, info)
 	}
 	return fileops.Cause(cmp.Or(err, m.imitate(dir, parent)))
+}
+
+// followUp moves the files that are open on a lower entry to its new copy, so that they see what is written.
+func (fsys *FS) followUp(m *mount, rel string, lower fs.FileInfo) (err error) {
+	for file := range fsys.open {
+		if os.SameFile(file.identity, lower) && file.guest == path.Join(m.at, rel) {
+			err = cmp.Or(err, file.reopen(rel))
+		}
+	}
+	return err
+}
+
+func (f *File) reopen(rel string) error {
+	f.swapping.Lock()
+	defer f.swapping.Unlock()
+	host, err := f.mount.Open(rel)
+	if err != nil {
+		return err
+	}
+	identity, err := host.Stat()
+	if err == nil && !identity.IsDir() {
+		var offset int64
+		if offset, err = f.host.Seek(0, io.SeekCurrent); err == nil {
+			_, err = host.Seek(offset, io.SeekStart)
+		}
+	}
+	if err == nil {
+		f.host, f.identity, host = host, identity, f.host
+	}
+	return cmp.Or(err, host.Close())
 }
 
 func (m *mount) duplicate(rel, as string, info fs.FileInfo, empty bool) (err error) {

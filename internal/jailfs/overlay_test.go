@@ -42,6 +42,7 @@ func randomChange(random *rand.Rand) func(*FS) error {
 	changes := []func(*FS) error{
 		mkdir, mkdir, mkdir, remove, remove, write(os.O_CREATE | os.O_TRUNC), write(os.O_APPEND),
 		func(fsys *FS) error { return fsys.Rename(a, b) },
+		func(fsys *FS) error { return fsys.Replace(a, b) },
 		func(fsys *FS) error { return fsys.Symlink(b, a) },
 		func(fsys *FS) error { return fsys.Chmod(a, 0o750) },
 	}

@@ -6,6 +6,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -48,7 +50,7 @@ func TestTheQuotaMatchesTheDisk(t *testing.T) {
 			case choice == 2:
 				_ = fsys.Remove(name())
 			case choice == 3:
-				_ = fsys.Rename(name(), name())
+				_, _ = fsys.Rename(name(), name()), fsys.Replace(name(), name())
 			case choice == 4:
 				_ = fsys.Link(name(), name())
 			case choice == 5:
@@ -75,6 +77,29 @@ func TestTheQuotaMatchesTheDisk(t *testing.T) {
 		require.Equal(t, measure(t, dir), fsys.quota.used, "seed %d", seed)
 		fsys.Close(fs.ErrClosed)
 	}
+}
+
+func TestPathsAreBounded(t *testing.T) {
+	fsys, err := New(t.TempDir(), "", 0, nil)
+	require.NoError(t, err)
+	defer fsys.Close(fs.ErrClosed)
+	levels := 0
+	for ; err == nil; levels++ {
+		err = fsys.Mkdir(strings.Repeat("/d", levels+1), 0o755)
+	}
+	require.ErrorIs(t, err, syscall.ENAMETOOLONG)
+	require.Equal(t, maxDepth, levels-2, "the directories above the deepest name")
+	_, err = fsys.Stat(strings.Repeat("/d/..", maxSteps))
+	require.ErrorIs(t, err, syscall.ENAMETOOLONG)
+
+	require.NoError(t, fsys.Mkdir("/0", 0o755))
+	for hops := 1; hops <= maxLinkHops+1; hops++ {
+		_, err = fsys.Stat(strconv.Itoa(hops - 1))
+		require.NoError(t, err)
+		require.NoError(t, fsys.Symlink(strconv.Itoa(hops-1), strconv.Itoa(hops)))
+	}
+	_, err = fsys.Stat(strconv.Itoa(maxLinkHops + 1))
+	require.ErrorIs(t, err, syscall.ELOOP)
 }
 
 func TestOpenFilesAreBounded(t *testing.T) {
