@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,7 +21,7 @@ func auditCommand() *cobra.Command {
 	}
 	var asJSON bool
 	list := &cobra.Command{
-		Use: "ls", Short: "List the logs, the latest last", Args: cobra.NoArgs,
+		Use: "ls", Short: "List logs, oldest first", Args: cobra.NoArgs,
 		RunE: logging(func(ctx context.Context, m *sandbox.Manager, logs *audit.Store, _ []string) error {
 			all, err := logs.List(ctx)
 			known, _ := m.List(ctx, nil) // it only adds names
@@ -36,14 +35,14 @@ func auditCommand() *cobra.Command {
 		}),
 	}
 	list.Flags().BoolVar(&asJSON, "json", false, "print JSON")
-	var output string
+	var output outputFlag
 	export := &cobra.Command{
 		Use: "export LOG [FILE]", Short: "Write a log as a bundle, or to standard output", Args: cobra.RangeArgs(1, 2),
 		RunE: logging(func(ctx context.Context, m *sandbox.Manager, logs *audit.Store, args []string) error {
-			return writeOutput(cmp.Or(append(args, "")[1], output, "-"), func(w io.Writer) error { return logs.Export(ctx, logOf(ctx, m, args[0]), w) })
+			return output.write(args[1:], func(w io.Writer) error { return logs.Export(ctx, logOf(ctx, m, args[0]), w) })
 		}),
 	}
-	export.Flags().StringVarP(&output, "output", "o", "", "write to `FILE`")
+	output.register(export.Flags())
 	cmd.AddCommand(list, export, verifyCommand(), showCommand(), allowlistCommand(), &cobra.Command{
 		Use: "key", Short: "Print the public key, which verify takes", Args: cobra.NoArgs,
 		RunE: logging(func(_ context.Context, _ *sandbox.Manager, logs *audit.Store, _ []string) error {

@@ -146,7 +146,7 @@ func showCommand() *cobra.Command {
 	var f trustFlags
 	var asHTML bool
 	cmd := &cobra.Command{
-		Use: "show BUNDLE|LOG", Short: "Verify a record and print its timeline", Args: cobra.ExactArgs(1),
+		Use: "show BUNDLE|LOG", Short: "Verify a record and print its timeline; exit with 1 if it fails", Args: cobra.ExactArgs(1),
 		RunE: f.reading(func(bundle io.ReadSeeker, trust audit.Trust) error {
 			if asHTML {
 				return audit.WriteHTML(os.Stdout, bundle, trust)
@@ -162,7 +162,7 @@ func allowlistCommand() *cobra.Command {
 	var f trustFlags
 	var asJSON bool
 	cmd := &cobra.Command{
-		Use: "allowlist BUNDLE|LOG", Short: "Propose an egress policy from a run, as a spec file", Args: cobra.ExactArgs(1),
+		Use: "allowlist BUNDLE|LOG", Short: "Verify a record and propose its egress as a spec file; exit with 1 if it fails", Args: cobra.ExactArgs(1),
 		RunE: f.reading(func(bundle io.ReadSeeker, trust audit.Trust) error {
 			proposal, err := audit.Allowlist(bundle, trust)
 			switch {

@@ -22,7 +22,7 @@ func listCommand() *cobra.Command {
 	var asJSON, volumes bool
 	wanted := labels{}
 	cmd := &cobra.Command{
-		Use: "ls", Short: "List running and paused sandboxes, oldest first", Args: cobra.NoArgs,
+		Use: "ls", Short: "List running and paused sandboxes, or volumes", Args: cobra.NoArgs,
 		RunE: managing(func(ctx context.Context, m *sandbox.Manager, _ []string) error {
 			if volumes {
 				list, err := m.Volumes(ctx)

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"runtime/debug"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -30,14 +31,32 @@ func (s exitStatus) Error() string { return fmt.Sprint("exit status ", int(s)) }
 
 func main() { os.Exit(execute()) }
 
-func execute() int {
+func rootCommand() *cobra.Command {
+	build, _ := debug.ReadBuildInfo()
 	root := &cobra.Command{
-		Use: "sandbox", Short: "Run code that nobody has read", Version: version(),
-		SilenceUsage: true, SilenceErrors: true,
+		Use: "sandbox", Version: versionOf(build), SilenceUsage: true, SilenceErrors: true,
+		Long: "Run code that nobody has read. State is kept in $SANDBOX_STATE_DIR, by default ~/.local/state/sandbox.\n" +
+			"A command that fails exits with 125, unless its help says otherwise.",
+		Example: "  sandbox doctor\n  sandbox run -- python3 -c 'print(6*7)'",
 	}
+	root.Flags().Bool("version", false, "print the version")
 	root.AddCommand(runCommand(), doctorCommand(), snapshotCommand(), auditCommand(), listCommand(), removeCommand(), collectCommand())
 	root.AddCommand(serveCommand(), mcpCommand())
-	err := root.ExecuteContext(context.Background())
+	addCompletions(root)
+
+	cobra.AddTemplateFunc("plainSwitches", plainSwitches)
+	root.SetUsageTemplate(strings.ReplaceAll(root.UsageTemplate(), ".FlagUsages", ".FlagUsages | plainSwitches"))
+	return root
+}
+
+// plainSwitches blanks a form that makes every switch in the help look as if it took a value.
+func plainSwitches(usages string) string {
+	const form = "[=true|false]"
+	return strings.ReplaceAll(usages, form, strings.Repeat(" ", len(form)))
+}
+
+func execute() int {
+	err := rootCommand().ExecuteContext(context.Background())
 	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
 		return int(status)
 	}
@@ -49,11 +68,4 @@ func execute() int {
 		return exitNotExecutable
 	}
 	return exitFailed
-}
-
-func version() string {
-	if info, ok := debug.ReadBuildInfo(); ok && info.Main.Version != "" {
-		return info.Main.Version
-	}
-	return "(devel)"
 }

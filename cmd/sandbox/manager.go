@@ -1,16 +1,19 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"math"
+	"net/url"
 	"os"
 	"os/signal"
+	"strconv"
 
 	"github.com/spf13/cobra"
 	"gocloud.dev/blob"
-	_ "gocloud.dev/blob/fileblob"
+	"gocloud.dev/blob/fileblob"
 	_ "gocloud.dev/blob/s3blob"
 
 	"github.com/sandbox/sandbox"
@@ -57,20 +60,35 @@ func managerConfig(ctx context.Context, listeners ...func(egress.Event)) (sandbo
 		}
 		cfg.Snapshots.Key = string(key)
 	}
-	if url := os.Getenv("SANDBOX_REMOTE"); url != "" {
-		remote, err := openRemote(ctx, url)
+	if address := os.Getenv("SANDBOX_REMOTE"); address != "" {
+		remote, err := openRemote(ctx, address)
 		if err != nil {
 			return cfg, fmt.Errorf("SANDBOX_REMOTE: %w", err)
 		}
 		cfg.RemoteStore = func(string) snapshot.Remote { return remote }
 	}
-	cfg.ShareNames = os.Getenv("SANDBOX_SHARE_NAMES") != ""
+	var err error
+	if cfg.ShareNames, err = strconv.ParseBool(cmp.Or(os.Getenv("SANDBOX_SHARE_NAMES"), "0")); err != nil {
+		return cfg, errors.New("SANDBOX_SHARE_NAMES: use 1 or 0")
+	}
 	return cfg, nil
 }
 
 // openRemote leaves the bucket to be closed by the end of the program.
-func openRemote(ctx context.Context, url string) (snapshot.Remote, error) {
-	bucket, err := blob.OpenBucket(ctx, url)
+func openRemote(ctx context.Context, address string) (snapshot.Remote, error) {
+	// By default a directory is written through the temporary one, which may be on another
+	// filesystem, and each file has a second beside it that is not replaced whole.
+	if dir, err := url.Parse(address); err == nil && dir.Scheme == fileblob.Scheme {
+		query := dir.Query()
+		for name, value := range map[string]string{"no_tmp_dir": "true", "metadata": "skip"} {
+			if !query.Has(name) {
+				query.Set(name, value)
+			}
+		}
+		dir.RawQuery = query.Encode()
+		address = dir.String()
+	}
+	bucket, err := blob.OpenBucket(ctx, address)
 	if err != nil {
 		return nil, err
 	}

@@ -29,7 +29,7 @@ type mcpFlags struct {
 func mcpCommand() *cobra.Command {
 	var f mcpFlags
 	cmd := &cobra.Command{
-		Use: "mcp [flags]", Short: "Give a model a sandbox, as an MCP server on standard I/O", Args: cobra.NoArgs,
+		Use: "mcp", Short: "Give a model a sandbox, as an MCP server on standard I/O", Args: cobra.NoArgs,
 		Long: "Serve one sandbox over the Model Context Protocol, until the input ends or a signal comes.\n" +
 			"The flags decide all that the sandbox may do; the model can change none of it.",
 		Example: "  sandbox mcp --workspace . --allow mirror.example --patch changes.patch",

@@ -12,10 +12,25 @@ import (
 	"unicode/utf16"
 	"unicode/utf8"
 
+	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
 	"github.com/sandbox/sandbox/internal/fileops"
 )
+
+// An outputFlag is another way to give an export its FILE.
+type outputFlag struct{ path string }
+
+func (f *outputFlag) register(flags *pflag.FlagSet) {
+	flags.StringVarP(&f.path, "output", "o", "", "write to `FILE`")
+}
+
+func (f *outputFlag) write(named []string, write func(io.Writer) error) error {
+	if len(named) > 0 && f.path != "" {
+		return errors.New("name the file once: as an argument, or with --output")
+	}
+	return writeOutput(cmp.Or(append(named, f.path, "-")...), write)
+}
 
 // writeOutput writes all of a file or none, or else to standard output if path is "-".
 func writeOutput(path string, write func(io.Writer) error) error {

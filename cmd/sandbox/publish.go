@@ -12,6 +12,9 @@ import (
 	"github.com/sandbox/sandbox/internal/relay"
 )
 
+// maxForwarded is for all the ports together, and leaves most of a sandbox's streams to others. Further clients wait.
+const maxForwarded = 1024
+
 // forwards maps each listener to a guest port.
 type forwards map[net.Listener]int
 
@@ -45,6 +48,7 @@ func (f forwards) add(ctx context.Context, entry string) error {
 }
 
 func (f forwards) serve(sb sandbox.Sandbox) {
+	slots := make(chan struct{}, maxForwarded) // netutil.LimitListener would hide a client's CloseWrite
 	for listener, port := range f {
 		go func() {
 			for {
@@ -52,7 +56,9 @@ func (f forwards) serve(sb sandbox.Sandbox) {
 				if err != nil {
 					return
 				}
+				slots <- struct{}{}
 				go func() {
+					defer func() { <-slots }()
 					defer client.Close()
 					if guest, err := sb.Dial(context.Background(), port); err == nil {
 						relay.Join(client, guest)

@@ -14,7 +14,7 @@ import (
 func removeCommand() *cobra.Command {
 	var volumes bool
 	cmd := &cobra.Command{
-		Use: "rm NAME...", Short: "Delete saved sandboxes", Args: cobra.MinimumNArgs(1),
+		Use: "rm NAME...", Short: "Delete saved sandboxes, or volumes", Args: cobra.MinimumNArgs(1),
 		RunE: managing(func(ctx context.Context, m *sandbox.Manager, names []string) (err error) {
 			remove := m.Remove
 			if volumes {
@@ -26,7 +26,7 @@ func removeCommand() *cobra.Command {
 			return err
 		}),
 	}
-	cmd.Flags().BoolVar(&volumes, "volume", false, "delete the volumes of those names instead")
+	cmd.Flags().BoolVar(&volumes, "volumes", false, "delete the volumes of those names instead")
 	return cmd
 }
 

@@ -29,9 +29,9 @@ const maxConnections = 8192
 type serveFlags struct {
 	// specFlags apply to every template.
 	specFlags
-	config, listen, domain string
-	tls                    specfile.TLS
-	publicPorts            bool
+	listen, domain string
+	tls            specfile.TLS
+	publicPorts    bool
 }
 
 func serveCommand() *cobra.Command {
@@ -44,20 +44,20 @@ func serveCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.SortFlags = false
-	flags.StringVarP(&f.config, "config", "f", "", "read templates, keys and limits from a YAML or JSON `FILE`")
+	flags.StringVarP(&f.file, "file", "f", "", "read templates, keys and limits from a YAML or JSON `FILE`")
 	flags.StringVar(&f.listen, "listen", "", "listen on `ADDR:PORT` (default 127.0.0.1:3000)")
 	flags.StringVar(&f.domain, "domain", "", "serve guests' ports at PORT-ID.`DOMAIN` (default localhost, with the port)")
-	flags.BoolVar(&f.publicPorts, "public-ports", false, "serve those without a token, as E2B does")
+	flags.BoolVar(&f.publicPorts, "public-ports", false, "serve guests' ports without a token, as E2B does")
 	flags.StringVar(&f.tls.Cert, "tls-cert", "", "use TLS, with the certificates in `FILE`")
-	flags.StringVar(&f.tls.Key, "tls-key", "", "and the private key in `FILE`")
+	flags.StringVar(&f.tls.Key, "tls-key", "", "use TLS, with the private key in `FILE`")
 	f.registerGuest(flags)
 	return cmd
 }
 
 func (f *serveFlags) serve(ctx context.Context) (err error) {
 	var file specfile.Server
-	if f.config != "" {
-		if file, err = specfile.LoadServer(f.config); err != nil {
+	if f.file != "" {
+		if file, err = specfile.LoadServer(f.file); err != nil {
 			return err
 		}
 	}

@@ -52,7 +52,7 @@ func printID(id snapshot.ID, err error) error {
 func createCommand() *cobra.Command {
 	opts := sandbox.SnapshotOptions{Labels: map[string]string{}}
 	cmd := &cobra.Command{
-		Use: "create NAME", Short: "Take a snapshot of a saved sandbox's files, and print its id", Args: cobra.ExactArgs(1),
+		Use: "create NAME", Short: "Take a snapshot of a saved sandbox, and print its id", Args: cobra.ExactArgs(1),
 		Long: "Take a snapshot of a saved sandbox, and print its id. The sandbox is resumed for that, with no network.",
 		RunE: managing(func(ctx context.Context, m *sandbox.Manager, args []string) error {
 			sb, err := m.Resume(ctx, args[0], sandbox.Spec{})
@@ -64,7 +64,7 @@ func createCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&opts.Dir, "dir", "", "take only the directory at `PATH`, to be mounted")
-	flags.StringArrayVar(&opts.Exclude, "exclude", nil, "leave out a `PATH` relative to that")
+	flags.StringArrayVar(&opts.Exclude, "exclude", nil, "leave out a `PATH` relative to --dir")
 	flags.BoolVar(&opts.Memory, "memory", false, "take the running processes too")
 	flags.Var(text{labels(opts.Labels)}, "label", "label it with `K=V`")
 	return cmd

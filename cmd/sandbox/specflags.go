@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"reflect"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -35,8 +36,8 @@ func (f *specFlags) register(flags *pflag.FlagSet) {
 
 // registerGuest adds those that suit many sandboxes at once.
 func (f *specFlags) registerGuest(flags *pflag.FlagSet) {
-	flags.Var(text{&f.spec.Isolation}, "isolation", "accept this `LIST` of container, user-kernel, microvm, wasm (default all but container)")
-	flags.StringVar(&f.spec.Provider, "provider", "", "use the provider of this `NAME`")
+	flags.Var(text{&f.spec.Isolation}, "isolation", "accept these `BOUNDARIES`: container,user-kernel,microvm,wasm (default all but container)")
+	flags.StringVar(&f.spec.Provider, "provider", "", "use this `PROVIDER`; doctor lists them")
 	flags.StringVar(&f.spec.Image, "image", "", "run the image `REF` (default host)")
 	flags.BoolVar(&f.spec.Pull, "pull", false, "ask the registry even if the tag is cached")
 	flags.StringArrayVarP(&f.env, "env", "e", nil, "set `K=V`, or with K alone copy this shell's value")
@@ -132,4 +133,6 @@ type text struct{ value encoding.TextUnmarshaler }
 
 func (t text) Set(s string) error { return t.value.UnmarshalText([]byte(s)) }
 func (text) String() string       { return "" }
-func (text) Type() string         { return "text" }
+func (t text) Type() string {
+	return strings.ToLower(reflect.Indirect(reflect.ValueOf(t.value)).Type().Name())
+}

@@ -24,7 +24,7 @@ type stateFlags struct {
 
 func (f *stateFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.name, "name", "", "keep the sandbox as `NAME`, or resume the one of that name")
-	flags.Var(text{&f.persist}, "persist", "keep this `MUCH`: directory, filesystem or memory (default filesystem, with a name)")
+	flags.Var(text{&f.persist}, "persist", "keep state at this `LEVEL`: directory, filesystem or memory (default filesystem, with a name)")
 	flags.StringVar(&f.from, "from", "", "start from a filesystem or memory `SNAPSHOT`")
 	flags.BoolVar(&f.filesOnly, "files-only", false, "start from the saved files alone, even if the image or engine has changed")
 	flags.StringArrayVar(&f.mounts, "mount", nil, "mount a directory snapshot as `SNAPSHOT:PATH`, or an empty directory as :PATH")

@@ -15,7 +15,7 @@ import (
 
 // transferCommands move snapshots into and out of the store.
 func transferCommands() []*cobra.Command {
-	saved, output := labels{}, ""
+	saved := labels{}
 	save := &cobra.Command{
 		Use: "save DIR", Short: "Take a snapshot of a host directory, and print its id", Args: cobra.ExactArgs(1),
 		RunE: storing(func(ctx context.Context, store *snapshot.Store, args []string) error {
@@ -23,13 +23,14 @@ func transferCommands() []*cobra.Command {
 		}),
 	}
 	save.Flags().Var(text{saved}, "label", "label it with `K=V`")
+	var output outputFlag
 	export := &cobra.Command{
 		Use: "export SNAPSHOT [FILE]", Short: "Write a snapshot as one file, or to standard output", Args: cobra.RangeArgs(1, 2),
 		RunE: storing(func(ctx context.Context, store *snapshot.Store, args []string) error {
-			return writeOutput(cmp.Or(append(args, "")[1], output, "-"), func(w io.Writer) error { return store.Export(ctx, snapshot.ID(args[0]), w) })
+			return output.write(args[1:], func(w io.Writer) error { return store.Export(ctx, snapshot.ID(args[0]), w) })
 		}),
 	}
-	export.Flags().StringVarP(&output, "output", "o", "", "write to `FILE`")
+	output.register(export.Flags())
 	return []*cobra.Command{save, export, {
 		Use: "extract SNAPSHOT DIR", Short: "Write a directory snapshot to a new host directory", Args: cobra.ExactArgs(2),
 		RunE: storing(func(ctx context.Context, store *snapshot.Store, args []string) error {
@@ -74,5 +75,3 @@ func withRemote(name, short string, act func(context.Context, *snapshot.Store, s
 		}),
 	}
 }
-
-// exportTo leaves a file as it was, unless the export is whole.

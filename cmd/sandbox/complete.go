@@ -1,0 +1,86 @@
+package main
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/auto"
+)
+
+// addCompletions goes by the words that the help has for arguments and values, such as SNAPSHOT, so the two cannot differ.
+func addCompletions(cmd *cobra.Command) {
+	for _, child := range cmd.Commands() {
+		addCompletions(child)
+	}
+	if !cmd.HasSubCommands() {
+		cmd.ValidArgsFunction = completeArgument
+	}
+	cmd.Flags().VisitAll(func(flag *pflag.Flag) {
+		if word, _ := pflag.UnquoteUsage(flag); flag.NoOptDefVal == "" {
+			_ = cmd.RegisterFlagCompletionFunc(flag.Name, func(_ *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
+				return complete(word, typed)
+			}) // it fails only for a flag that is absent, or has one
+		}
+	})
+}
+
+func completeArgument(cmd *cobra.Command, before []string, typed string) ([]string, cobra.ShellCompDirective) {
+	words, i := strings.Fields(cmd.Use)[1:], len(before)
+	if strings.HasSuffix(cmd.Use, "...") {
+		i = min(i, len(words)-1)
+	}
+	if i >= len(words) {
+		return nil, cobra.ShellCompDirectiveNoFileComp
+	}
+	if volumes, _ := cmd.Flags().GetBool("volumes"); volumes { // most commands have no such flag
+		return complete("VOLUME", typed)
+	}
+	return complete(strings.Trim(words[i], "[]."), typed)
+}
+
+func complete(word, typed string) (choices []string, directive cobra.ShellCompDirective) {
+	directive = cobra.ShellCompDirectiveNoFileComp
+	switch word {
+	case "FILE", "BUNDLE", "PATH", "PATTERN", "REF", "HOST:GUEST[:rw]":
+		directive = cobra.ShellCompDirectiveDefault
+	case "DIR":
+		directive = cobra.ShellCompDirectiveFilterDirs
+	case "BOUNDARIES":
+		chosen := typed[:strings.LastIndexByte(typed, ',')+1]
+		for name := range strings.SplitSeq((sandbox.Container | sandbox.UserKernel | sandbox.MicroVM | sandbox.Wasm).String(), ",") {
+			choices = append(choices, chosen+name)
+		}
+	case "LEVEL":
+		choices = []string{sandbox.Directory.String(), sandbox.Filesystem.String(), sandbox.Memory.String()}
+	case "PROVIDER":
+		for _, p := range auto.Providers() {
+			choices = append(choices, p.Name())
+		}
+	case "NAME":
+		choices = savedSandboxes()
+	case "VOLUME":
+		choices = savedVolumes()
+	case "SNAPSHOT", "OLD", "NEW":
+		choices = savedSnapshots()
+	case "LOG":
+		choices = slices.Concat(savedSandboxes(), savedLogs())
+	case "BUNDLE|LOG":
+		choices, directive = slices.Concat(savedSandboxes(), savedLogs()), cobra.ShellCompDirectiveDefault
+	case "NAME:PATH":
+		choices, directive = withColon(savedVolumes()), directive|cobra.ShellCompDirectiveNoSpace
+	case "SNAPSHOT:PATH":
+		choices, directive = withColon(savedSnapshots()), directive|cobra.ShellCompDirectiveNoSpace
+	}
+	return slices.DeleteFunc(choices, func(choice string) bool { return !strings.HasPrefix(choice, typed) }), directive
+}
+
+func withColon(names []string) []string {
+	for i := range names {
+		names[i] += ":"
+	}
+	return names
+}
