@@ -3,6 +3,8 @@ package e2b_test
 import (
 	"bytes"
 	"compress/gzip"
+	"encoding/binary"
+	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
@@ -166,4 +168,34 @@ func TestATenantsBodiesAndResultsShareItsMemory(t *testing.T) {
 	b.call("POST /files?path=/tmp/file", padding+padding).must(t, http.StatusOK)
 	assert.Contains(t, b.call("POST /execute", `{"code": "kept = 42\nwhile True: display('x' * 1000)"}`).text, "256 MiB of bodies and results")
 	assert.Contains(t, b.call("POST /execute", `{"code": "kept"}`).text, `"text":"42"`)
+}
+
+// startCommand returns the first message of the stream, and leaves the command running.
+func (b box) startCommand(process string) string {
+	message := `{"process": ` + process + `}`
+	envelope := append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(message))), message...)
+	response, err := b.web.Client().Do(b.request("POST /process.Process/Start", bytes.NewReader(envelope),
+		"Content-Type", "application/connect+json", "E2b-Sandbox-Id", b.ID, "X-Access-Token", b.Access))
+	require.NoError(b, err)
+	defer response.Body.Close()
+	_, err = io.CopyN(io.Discard, response.Body, 5)
+	require.NoError(b, err)
+	var first json.RawMessage
+	require.NoError(b, json.NewDecoder(response.Body).Decode(&first))
+	return string(first)
+}
+
+func TestTheLibrarysLimitsAreTheClientsFault(t *testing.T) {
+	f := newFixture(t, nil)
+	variables := func(size int) string { return `{"A": "` + strings.Repeat("x", size) + `"}` }
+	f.as(aliceKey, "POST /sandboxes", `{"templateID": "base", "envVars": `+variables(129<<10)+`}`).must(t, http.StatusBadRequest)
+	b := f.create(aliceKey, "")
+	assert.Contains(t, b.startCommand(`{"cmd": "sh", "envs": `+variables(129<<10)+`}`), `"invalid_argument"`)
+
+	for range 12 {
+		b.startIdle(strings.Repeat("x", 512<<10-100))
+	}
+	assert.Contains(t, b.startCommand(`{"cmd": "sh", "envs": `+variables(10<<10)+`}`), `"resource_exhausted"`)
+	b.call("POST /contexts", `{"cwd": "/`+strings.Repeat("x", 2000)+`"}`).must(t, http.StatusTooManyRequests)
+	b.call("POST /process.Process/List", "{}").must(t, http.StatusOK)
 }
