@@ -55,13 +55,14 @@ var causes = []struct {
 	{http.StatusConflict, connect.CodeAlreadyExists, []error{sandbox.ErrExists, fs.ErrExist}},
 	{http.StatusConflict, connect.CodeFailedPrecondition, []error{sandbox.ErrInUse, sandbox.ErrIncompatible, sandbox.ErrSecret, sandbox.ErrInputClosed}},
 	{http.StatusInsufficientStorage, connect.CodeResourceExhausted, []error{sandbox.ErrNoSpace}},
-	{http.StatusTooManyRequests, connect.CodeResourceExhausted, []error{sandbox.ErrOverBudget, sandbox.ErrLimit}},
 	{http.StatusRequestEntityTooLarge, connect.CodeResourceExhausted, nil},
 	{http.StatusUnauthorized, connect.CodeUnauthenticated, []error{sandbox.ErrUnknownUser}},
 	{http.StatusBadRequest, connect.CodeInvalidArgument, []error{
 		sandbox.ErrInvalid, egress.ErrInvalid, fs.ErrInvalid, sandbox.ErrCommandNotFound, sandbox.ErrNotExecutable,
 		io.ErrUnexpectedEOF, gzip.ErrChecksum, syscall.EISDIR, syscall.ENOTDIR, syscall.ELOOP, syscall.ENAMETOOLONG,
 	}},
+	// This follows ErrInvalid, which comes with ErrLimit where no wait would help.
+	{http.StatusTooManyRequests, connect.CodeResourceExhausted, []error{sandbox.ErrOverBudget, sandbox.ErrLimit}},
 	{http.StatusNotImplemented, connect.CodeUnimplemented, []error{errors.ErrUnsupported, sandbox.ErrNoProvider}},
 	{http.StatusGatewayTimeout, connect.CodeDeadlineExceeded, []error{context.DeadlineExceeded}},
 	{http.StatusRequestTimeout, connect.CodeDeadlineExceeded, nil},

@@ -133,8 +133,12 @@ func (b box) call(route, body string, header ...string) answer {
 }
 
 // startIdle starts a process that only waits, in the first tenant's sandbox.
-func (b box) startIdle(label string) {
+func (b box) startIdle(label string) { require.NoError(b, b.tryIdle(label)) }
+
+func (b box) tryIdle(label string) error {
 	p, err := b.only("a").Start(b.Context(), sandbox.Cmd{Args: []string{"sh", "-c", "read line"}, Label: label, OpenStdin: true})
-	require.NoError(b, err)
-	p.Detach()
+	if err == nil {
+		p.Detach()
+	}
+	return err
 }

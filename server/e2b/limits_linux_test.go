@@ -192,10 +192,14 @@ func TestTheLibrarysLimitsAreTheClientsFault(t *testing.T) {
 	b := f.create(aliceKey, "")
 	assert.Contains(t, b.startCommand(`{"cmd": "sh", "envs": `+variables(129<<10)+`}`), `"invalid_argument"`)
 
-	for range 12 {
-		b.startIdle(strings.Repeat("x", 512<<10-100))
+	for _, size := range []int{500 << 10, 32 << 10, 4 << 10} { // until labels have taken all their room
+		var err error
+		for err == nil {
+			err = b.tryIdle(strings.Repeat("x", size))
+		}
+		require.ErrorIs(t, err, sandbox.ErrLimit)
 	}
 	assert.Contains(t, b.startCommand(`{"cmd": "sh", "envs": `+variables(10<<10)+`}`), `"resource_exhausted"`)
-	b.call("POST /contexts", `{"cwd": "/`+strings.Repeat("x", 2000)+`"}`).must(t, http.StatusTooManyRequests)
+	b.call("POST /contexts", `{"cwd": "`+strings.Repeat("/x", 2000)+`"}`).must(t, http.StatusTooManyRequests)
 	b.call("POST /process.Process/List", "{}").must(t, http.StatusOK)
 }
