@@ -84,7 +84,7 @@ func newForker(opts Options) (*forker, error) {
 				return err
 			}
 		}
-		return errors.Join(unix.SchedGetaffinity(0, &f.allCPUs), dropCapabilities(), dropAdmin())
+		return errors.Join(unix.SchedGetaffinity(0, &f.allCPUs), dropCapabilities(), narrowOwnSets())
 	})
 }
 
@@ -109,13 +109,18 @@ func dropCapabilities() error {
 	}
 }
 
-// dropAdmin makes this thread's forks count against the process limit.
-func dropAdmin() error {
+// narrowOwnSets empties the inheritable set, which an engine may have filled and root's programs would
+// get despite the bounding set. Without CAP_SYS_ADMIN, this thread's forks count against the process limit.
+func narrowOwnSets() error {
 	header, sets := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, [2]unix.CapUserData{}
-	if err := unix.Capget(&header, &sets[0]); err != nil || sets[0].Effective&(1<<unix.CAP_SYS_ADMIN) == 0 {
+	if err := unix.Capget(&header, &sets[0]); err != nil {
 		return err
 	}
+	before := sets
 	sets[0].Effective &^= 1 << unix.CAP_SYS_ADMIN
+	if sets[0].Inheritable, sets[1].Inheritable = 0, 0; sets == before {
+		return nil
+	}
 	return unix.Capset(&header, &sets[0])
 }
 

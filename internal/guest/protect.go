@@ -4,6 +4,7 @@ package guest
 
 import (
 	"fmt"
+	"math"
 	"os"
 	"os/signal"
 	"runtime"
@@ -36,6 +37,8 @@ func protectSelf() error {
 	}
 	// Handled rather than ignored, since children would inherit the ignoring. Each takes two switches of thread to ask for.
 	signal.Notify(make(chan os.Signal, 1), fatalSignals...)
+	// An engine may have passed descriptors on. Those that have no such call pass none.
+	_ = unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC)
 	unix.Umask(0o022)
 	runtime.GOMAXPROCS(2)
 	go startSpareThreads()

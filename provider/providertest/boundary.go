@@ -17,7 +17,7 @@ var boundaryCases = []testCase{
 	needing("HostFilesAreOutOfReach", noHostFiles),
 	needing("ThereIsNoNetwork", noNetwork, provider.Ports),
 	needing("RootAdministersNothing", noAdministration, provider.Subprocesses),
-	needing("SetuidWorksOnlyOnRequest", newPrivileges, provider.NewPrivileges, provider.Users),
+	needing("SetuidWorksOnlyOnRequest", newPrivileges, provider.NewPrivileges, provider.Users, provider.OCIImages),
 	needing("InitSurvivesSignals", protectedInit, provider.ProtectedInit),
 }
 

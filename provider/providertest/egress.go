@@ -64,7 +64,7 @@ func (b box) awaitDenial(host string, reason egress.Reason) {
 
 // fetchImage has an HTTP client, and for Linux trusts a mock's authority.
 func (e *env) fetchImage(mock *webtest.Server) string {
-	wasi := !e.caps.Has(provider.OCIImages)
+	wasi := !e.runsLinux()
 	program := filepath.Join(e.TempDir(), gobuild.FileName(fetchPackage, wasi))
 	require.NoError(e, gobuild.Build(e.ctx, fetchPackage, program, wasi))
 	if wasi {

@@ -1,8 +1,10 @@
 package providertest
 
 import (
+	"bytes"
 	"debug/elf"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -26,8 +28,8 @@ const (
 
 func (s *suite) buildImage(t *testing.T) {
 	dir := t.TempDir()
-	if !s.caps.Has(provider.OCIImages) {
-		require.True(t, s.caps.Has(provider.WasmImages), "an engine must take OCI images or WASI commands")
+	if !s.runsLinux() {
+		require.True(t, s.caps.Has(provider.WasmImages), "an engine must take OCI images, directories or WASI commands")
 		s.image = filepath.Join(dir, "guest.wasm")
 		require.NoError(t, gobuild.Build(t.Context(), guestPackage, s.image, true))
 		return
@@ -44,7 +46,26 @@ func (s *suite) buildImage(t *testing.T) {
 		entries = append(entries, imagetest.Symlink("bin/"+applet, "busybox"))
 	}
 	s.baseLayer = imagetest.Tar(t, entries...)
-	s.image = imagetest.Write(t, imagetest.Image{Layers: [][]byte{s.baseLayer}})
+	s.image = s.writeImage(t, imagetest.Image{Layers: [][]byte{s.baseLayer}})
+}
+
+func (s *suite) runsLinux() bool {
+	return s.caps.Has(provider.OCIImages) || s.caps.Has(provider.DirImages)
+}
+
+// writeImage gives an engine that takes only directories the files alone.
+func (s *suite) writeImage(t testing.TB, img imagetest.Image) string {
+	if s.caps.Has(provider.OCIImages) {
+		return imagetest.Write(t, img)
+	}
+	dir := testenv.TempDir(t)
+	require.NoError(t, os.Chmod(dir, 0o755))
+	for _, layer := range img.Layers {
+		unpack := exec.CommandContext(t.Context(), "tar", "-xC", dir)
+		unpack.Stdin, unpack.Stderr = bytes.NewReader(layer), t.Output()
+		require.NoError(t, unpack.Run())
+	}
+	return "dir:" + dir
 }
 
 // imageWith returns the suite's image under more layers.
@@ -53,7 +74,7 @@ func (e *env) imageWith(config ocispec.ImageConfig, layers ...[]imagetest.Entry)
 	for _, entries := range layers {
 		img.Layers = append(img.Layers, imagetest.Tar(e, entries...))
 	}
-	return imagetest.Write(e, img)
+	return e.writeImage(e, img)
 }
 
 func staticBusybox(t *testing.T) string {

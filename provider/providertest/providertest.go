@@ -31,7 +31,7 @@ import (
 // Config says what to test.
 type Config struct {
 	Provider provider.Provider
-	// Features must all be declared, so that losing one is a failure.
+	// Features must all be declared. Otherwise the suite is skipped or, with SANDBOX_TEST_STRICT, fails.
 	Features []provider.Feature
 	// Persistence is the least that must be declared.
 	Persistence provider.Persistence
@@ -112,7 +112,7 @@ type suite struct {
 	caps      provider.Capabilities
 	// image has the guest program, and for Linux a shell.
 	image string
-	// baseLayer is the same as a layer, where the engine takes OCI images.
+	// baseLayer is the same as a layer, where the engine runs Linux.
 	baseLayer []byte
 }
 

@@ -2,6 +2,7 @@ package providertest
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"sync"
@@ -45,6 +46,9 @@ func (b box) holding(mebibytes string) (release func() sandbox.Result) {
 
 func usage(e *env) {
 	b := e.plain()
+	if _, err := b.Usage(e.ctx); errors.Is(err, errors.ErrUnsupported) && !e.caps.Has(provider.MemoryLimit) {
+		return // measuring is optional where nothing is limited
+	}
 	before := b.usage()
 	b.output(guest("fill", "/big", "16"))
 	defer b.holding("96")()
