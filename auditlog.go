@@ -54,9 +54,7 @@ func (b *box) openLog(ctx context.Context, req request, in inheritance) (err err
 		return b.explainLog(err)
 	}
 	b.info.Log = b.log.ID()
-	for _, value := range slices.Concat(slices.Collect(maps.Values(in.late))...) {
-		b.log.Hide(value)
-	}
+	b.hideAll(in.late)
 	b.watchSecrets(req.Egress)
 	if lost != nil {
 		b.remark(audit.Record{Action: audit.Action{Kind: audit.Gap, Op: audit.Lost}, Reason: lost.Error()})

@@ -164,7 +164,7 @@ func (b *box) boot(ctx context.Context, req request, o *origin, choice choice, i
 	cfg := provider.Config{
 		ID: b.lease.ID, Dirs: b.lease.Dirs, KeepMark: journalNote.Path(b.lease),
 		Image: req.image.String(), Pull: req.Pull, Base: o.base.Dir, BaseSource: m.space.catalog.Source(o.base.Tree),
-		Env: req.Env, User: req.User, Dir: req.Dir,
+		Env: req.Env, User: req.User, Dir: req.Dir, FirstMounts: len(o.held) + len(o.fresh),
 		Limits: choice.Limits, GPUs: req.GPUs, Binds: req.Binds, AllowNewPrivileges: req.AllowNewPrivileges,
 		Progress: m.cfg.Progress, Observe: b.observer(),
 	}

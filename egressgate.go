@@ -3,6 +3,7 @@ package sandbox
 import (
 	"cmp"
 	"context"
+	"maps"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -99,6 +100,7 @@ func (b *box) watchSecrets(p egress.Policy) egress.Policy {
 			if err == nil {
 				b.log.Hide(value)
 				isKnown.Store(true)
+				b.keepLateHidden()
 			}
 			return value, err
 		}
@@ -115,6 +117,20 @@ func (b *box) watchSecrets(p egress.Policy) egress.Policy {
 	}
 	b.secretReaders.Store(&readers)
 	return p
+}
+
+// keepLateHidden keeps a secret that rotates from pushing those that commands were given out of the log's memory.
+func (b *box) keepLateHidden() {
+	if b.valuesHidden.Add(1)%512 == 0 {
+		late, _ := b.lateWith(nil)
+		b.hideAll(late)
+	}
+}
+
+func (b *box) hideAll(values map[string][]string) {
+	for _, value := range slices.Concat(slices.Collect(maps.Values(values))...) {
+		b.log.Hide(value)
+	}
 }
 
 // hideSecrets comes before a record of the caller's own text, which may hold one by mistake.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -32,7 +33,7 @@ func TestASpecPastALimitIsRefusedBeforeAnyWork(t *testing.T) {
 		"may have 16 mounts":             {Mounts: make([]sandbox.Mount, 17)},
 		"65 binds, and the most is 64":   {Binds: make([]sandbox.Bind, 65)},
 		"65 labels, and the most is 64":  {Labels: numbered(65, "")},
-		"up to 1024 bytes":               {Labels: numbered(1, strings.Repeat("v", 1023))},
+		"more than 1024 bytes":           {Labels: numbered(1, strings.Repeat("v", 1023))},
 		"not between 0 and 1024":         {GPUs: 1025},
 		"up to 64 letters":               {Name: strings.Repeat("n", 65), Persistence: sandbox.Filesystem},
 	} {
@@ -66,6 +67,28 @@ func TestACallPastALimitIsRefusedAndTheSandboxLivesOn(t *testing.T) {
 
 	_, err = sb.Exec(ctx, sandbox.Cmd{Args: append(hello, strings.Repeat("a", 128<<10-1)), Env: numbered(1, strings.Repeat("v", 128<<10-4))})
 	assert.NoError(t, err)
+}
+
+func TestASecretThatRotatesUnmasksNoOther(t *testing.T) {
+	m, done := openExample(sandbox.Config{})
+	defer done()
+	var uses atomic.Int32
+	rotating := egress.Func(func(context.Context) (string, error) { return fmt.Sprint("dummy-rotating-", uses.Add(1)), nil })
+	sb := create(t, m, sandbox.Spec{Egress: egress.Policy{Secrets: []egress.Secret{{Name: "TOKEN", For: []string{"api.test"}, Source: rotating}}}})
+	given := egress.Func(func(context.Context) (string, error) { return "dummy-given-value", nil })
+	_, err := sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"hello"}, Secrets: map[string]egress.Source{"KEY": given}})
+	require.NoError(t, err)
+	for n := range 1100 { // a new policy has its sources read again
+		require.NoError(t, sb.SetEgress(t.Context(), egress.Policy{Secrets: []egress.Secret{{Name: "TOKEN", For: []string{"api.test"}, Source: rotating}}}), n)
+		require.NoError(t, sb.Files().Mkdir(t.Context(), "/dir", 0))
+	}
+	require.Greater(t, uses.Load(), int32(1024))
+
+	_, err = sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"hello", "dummy-given-value"}})
+	require.NoError(t, err)
+	var bundle strings.Builder
+	require.NoError(t, must(m.Audit()).Export(t.Context(), sb.Info().Log, &bundle))
+	assert.False(t, strings.Contains(bundle.String(), "dummy-given-value"))
 }
 
 func TestNoSecretThatACommandWasGivenIsForgotten(t *testing.T) {

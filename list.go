@@ -4,14 +4,10 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"fmt"
 	"maps"
 	"os"
 	"slices"
-	"strings"
 	"time"
-	"unicode"
-	"unicode/utf8"
 
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/state"
@@ -55,24 +51,6 @@ type Listing struct {
 }
 
 const listingNote = state.Note[Listing]("listing.json")
-
-const (
-	maxLabels     = 64
-	maxLabelBytes = 1024
-)
-
-func checkLabels(labels map[string]string) error {
-	if len(labels) > maxLabels {
-		return fmt.Errorf("%d labels, and the most is %d", len(labels), maxLabels)
-	}
-	for key, value := range labels {
-		if key == "" || strings.Contains(key, "=") || !utf8.ValidString(key) || !utf8.ValidString(value) ||
-			strings.ContainsFunc(key+value, unicode.IsControl) || len(key)+len(value) > maxLabelBytes {
-			return fmt.Errorf("label %.60q must be a key without '=' and a value, in all up to %d bytes of plain text", key, maxLabelBytes)
-		}
-	}
-	return nil
-}
 
 func (l Listing) has(labels map[string]string) bool {
 	for key, wanted := range labels {

@@ -80,10 +80,12 @@ func (r *reading) layer(n int) (dir string, lower objects.Ref) {
 // readLayers reads only what the guest changed, and takes the rest from the store.
 func (r *reading) readLayers(ctx context.Context, numbers []int) error {
 	builders, writers := map[int]*merkle.Builder{}, map[int]provider.TreeWriter{}
+	allowance := new(merkle.Allowance) // the guest chooses how much of the host's memory the builders take
 	for _, n := range numbers {
 		if _, done := r.layers[n]; !done {
 			dir, _ := r.layer(n)
 			builders[n], writers[n] = r.newBuilder(dir)
+			builders[n].Allowance = allowance
 			builders[n].Layer = n == 0 && !r.box.info.Capabilities.Has(provider.WasmImages) // which have no files to hide
 		}
 	}

@@ -139,7 +139,9 @@ func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sand
 		in.log = had.Log
 		in.identity, err = had.identity()
 	}
-	if err != nil {
+	if errors.Is(err, errors.ErrUnsupported) {
+		return nil, fmt.Errorf("sandbox %q: %w", name, err)
+	} else if err != nil {
 		return nil, objects.Corrupt("the settings of sandbox %q: %w", name, err)
 	}
 	spec, err := had.with(changes)

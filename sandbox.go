@@ -152,6 +152,7 @@ type box struct {
 	log      *audit.Log     // nil if nothing is recorded
 	// secretReaders each tell the log the value of one of the policy's secrets.
 	secretReaders atomic.Pointer[[]func(context.Context)]
+	valuesHidden  atomic.Int64
 	bootTime      time.Duration
 	// isReady is set once a caller has it, and isPooled until a pool's member is claimed.
 	isReady, isPooled atomic.Bool

@@ -51,7 +51,7 @@ func (o SnapshotOptions) check() error {
 			return fmt.Errorf("excluded path %q must be relative, and lie inside the directory", name)
 		}
 	}
-	return errors.Join(checkText(o.Dir), checkText(o.Exclude...), checkLabels(o.Labels))
+	return errors.Join(checkText(o.Dir), checkText(o.Exclude...), catalog.CheckLabels(o.Labels))
 }
 
 func (o SnapshotOptions) kind() Persistence {

@@ -139,7 +139,7 @@ func (s Spec) check() error {
 			return err
 		}
 	}
-	return errors.Join(checkText(s.Image, s.User, s.Dir), checkEnv(s.Env), checkLimits(s.Limits), checkBinds(s.Binds), checkLabels(s.Labels))
+	return errors.Join(checkText(s.Image, s.User, s.Dir), checkEnv(s.Env), checkLimits(s.Limits), checkBinds(s.Binds), catalog.CheckLabels(s.Labels))
 }
 
 func checkBinds(binds []Bind) error {

@@ -60,8 +60,11 @@ func (b *box) Workspace(ctx context.Context) (*workspace.Workspace, error) {
 	}
 	for id, steps := mounts[i].Snapshot, 0; ; steps++ {
 		captured, err := workspace.Open(ctx, store, id)
-		if err == nil || steps == maxLineage {
-			return captured, err
+		if err == nil {
+			return captured, nil
+		}
+		if steps == maxLineage {
+			return nil, fmt.Errorf("%w: no capture is among the last %d snapshots of %s", ErrLimit, maxLineage, WorkspaceDir)
 		}
 		info, _ := store.Get(ctx, id) // then it has no parent
 		if id = info.Parent; id == "" {

@@ -89,6 +89,9 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 		return nil, err
 	}
 	m, err := newMachine(cfg, layers, h.KernelArgs)
+	if err == nil {
+		err = m.checkRoomFor(cfg.FirstMounts)
+	}
 	if err != nil {
 		return nil, err
 	}

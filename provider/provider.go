@@ -68,6 +68,8 @@ type Config struct {
 	// KeepMark names a file. If that exists when the sandbox ends, or its owner dies,
 	// a [Salvager] is to leave the guest's changes in Dirs.Work.
 	KeepMark string
+	// FirstMounts is how many mounts the sandbox starts with, for an engine that has little room.
+	FirstMounts int
 	// Resume, if set, is the memory to go on from.
 	Resume *Resume
 	// Env, User and Dir override those of the image.

@@ -92,7 +92,7 @@ func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Conf
 		reported = true
 		cfg.Progress(step)
 	}, func() {})
-	if err == nil && from.stamp.Changed != 0 && from.stamp.SettledBy(began) {
+	if err == nil && from.stamp.SettledBy(began) {
 		c.remember(m, from)
 	}
 	if err == nil && reported {

@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/ignore"
+	"github.com/sandbox/sandbox/provider"
 )
 
 const (
@@ -88,10 +89,10 @@ func (r *Repo) includeAll(files ...string) error {
 
 func (r *Repo) include(file string, depth int) error {
 	if depth > maxIncludes {
-		return fmt.Errorf("git's configuration includes files more than %d deep, at %s", maxIncludes, file)
+		return fmt.Errorf("%w: git's configuration includes files more than %d deep, at %s", provider.ErrLimit, maxIncludes, file)
 	}
 	if r.config.files = append(r.config.files, file); len(r.config.files) > maxConfigFiles {
-		return fmt.Errorf("git's configuration includes more than %d files, at %s", maxConfigFiles, file)
+		return fmt.Errorf("%w: git's configuration includes more than %d files, at %s", provider.ErrLimit, maxConfigFiles, file)
 	}
 	text, err := readFile(file)
 	if err != nil && !errors.Is(err, fs.ErrPermission) { // git passes over such a file too

@@ -15,6 +15,7 @@ import (
 	"syscall"
 
 	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/provider"
 )
 
 const maxFile = 1 << 30
@@ -93,7 +94,7 @@ func readFile(path string) (string, error) {
 		return "", err
 	}
 	if info.Size() > maxFile {
-		return "", fmt.Errorf("%s is larger than %d MiB", path, maxFile>>20)
+		return "", fmt.Errorf("%w: %s is larger than %d MiB", provider.ErrLimit, path, maxFile>>20)
 	}
 	var text strings.Builder
 	text.Grow(int(info.Size()))

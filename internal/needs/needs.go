@@ -71,7 +71,7 @@ func Digest(path string) (string, error) {
 	hash := sha256.New()
 	_, err = io.Copy(hash, file)
 	digest := fmt.Sprintf("%.8x", hash.Sum(nil))
-	if err == nil && stamp.Changed != 0 && stamp.SettledBy(began) {
+	if err == nil && stamp.SettledBy(began) {
 		lastDigest.Store(&digested{stamp, digest})
 	}
 	return digest, err
