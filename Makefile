@@ -13,7 +13,7 @@ KERNEL = $(or $(SANDBOX_KERNEL),$(wildcard $(CURDIR)/.tools/kernel/boot/vmlinuz-
 WITH_PREBUILT = PATH="$(PREBUILT):$$PATH" SANDBOX_TEST_PREBUILT=$(PREBUILT) SANDBOX_TEST_STRICT=1
 IN_VM := -exec $(CURDIR)/scripts/in-vm
 
-.PHONY: test test-race test-full test-cgroup2 test-firecracker test-kubernetes soak prebuilt lint cross bench bench-check setup
+.PHONY: test test-race test-release test-full test-cgroup2 test-firecracker test-kubernetes soak prebuilt lint cross api dist fuzz bench bench-check setup
 
 # Vet is a part of lint.
 test: setup
@@ -24,6 +24,11 @@ test: setup
 RACED := . ./audit ./egress ./snapshot ./workspace ./interpreter ./server/... ./internal/... ./runc ./wasm
 test-race: setup
 	$(STRICT) CGO_ENABLED=1 go test -vet=off -race -timeout 15m -skip 'Rootless|Esbuild|OfficialSDKs|PauseAndFork' $(RACED)
+
+# From outside the checkout, as a newcomer would.
+test-release: setup
+	scripts/setup release
+	SANDBOX_TEST_STRICT=1 go test -vet=off -tags sandbox_release -count 1 -timeout 15m ./release
 
 # The conformance suite at its full sizes: gigabytes, and hundreds of rounds.
 test-full: setup
@@ -41,13 +46,13 @@ test-firecracker: prebuilt
 		echo '*** KVM does not boot a guest here, so the tests run in an emulated host ***'; \
 		export SANDBOX_BOOT_TIMEOUT=10m; where='$(IN_VM)'; \
 	fi; \
-	go test $$where -count 1 -timeout 3h -v -p 1 -skip QEMU -run '$(RUN)' ./firecracker ./auto && \
+	go test $$where -count 1 -timeout 3h -v -p 1 -skip QEMU -run '$(value RUN)' ./firecracker ./auto && \
 	go test $$where -count 1 -timeout 1h -v -p 1 -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest ./interpreter ./server/...
 
 # A real one-node cluster, whose kubelet runs in an emulated host.
 CLUSTER_EXAMPLES := ./examples/agentjob ./examples/projects ./examples/rebase
 test-kubernetes: setup
-	SANDBOX_TEST_STRICT=1 go test -exec $(CURDIR)/scripts/in-cluster -tags sandbox_kubernetes -count 1 -timeout 4h -v -p 1 -run '$(RUN)' ./kubernetes $(CLUSTER_EXAMPLES)
+	SANDBOX_TEST_STRICT=1 go test -exec $(CURDIR)/scripts/in-cluster -tags sandbox_kubernetes -count 1 -timeout 4h -v -p 1 -run '$(value RUN)' ./kubernetes $(CLUSTER_EXAMPLES)
 
 # It counts processes, mounts and cgroups, so run it while the machine has no other sandboxes.
 soak: setup
@@ -59,9 +64,10 @@ prebuilt: setup
 CHECKERS := .tools/checkers
 lint:
 	scripts/setup lint
-	go vet -tags soak,sandbox_kubernetes ./...
+	go vet -tags soak,sandbox_kubernetes,sandbox_release ./...
 	golangci-lint run
 	go mod tidy -diff
+	scripts/api check
 	$(CHECKERS)/python/bin/mypy --strict --cache-dir /dev/null interpreter/kernel/python
 	$(CHECKERS)/node_modules/.bin/tsc --allowJs --checkJs --noEmit --strict --target es2022 --module nodenext --lib es2022 \
 		--skipLibCheck --typeRoots $(CHECKERS)/node_modules/@types --types node interpreter/kernel/javascript/*.js
@@ -72,6 +78,16 @@ cross:
 		export GOOS=$${target%/*} GOARCH=$${target#*/}; \
 		go build -gcflags='all=-N -l -dwarf=false' $$(go list ./... | grep -v /examples/) || exit; \
 	done
+
+api:
+	scripts/api record
+
+dist:
+	scripts/dist amd64 arm64
+
+FUZZTIME := 10m
+fuzz:
+	scripts/fuzz $(FUZZTIME) '$(value RUN)'
 
 BENCH := .
 bench: setup
