@@ -39,10 +39,10 @@ func TestANewcomer(t *testing.T) {
 	})
 	archive := p.byArchive(t)
 
-	t.Run("gets it as an archive, and installs the commands", func(t *testing.T) {
+	t.Run("gets it as an archive, and installs the command", func(t *testing.T) {
 		sh := p.newModule(t, archive, program).with("GOBIN=" + bin.dir)
-		sh.run("go", "install", ".")
-		sh.run("go", "install", module+"/cmd/...@"+p.version)
+		sh.run("go", "build", "-o", bin.dir+"/", ".", module+"/cmd/sandbox-agent")
+		sh.run("go", "install", module+"/cmd/sandbox@"+p.version)
 		assert.Contains(t, sh.run(filepath.Join(bin.dir, "sandbox"), "--version"), p.version)
 	})
 	t.Run("runs both as an ordinary user", func(t *testing.T) {

@@ -78,7 +78,10 @@ type newDir struct {
 }
 
 func (u *unpacker) resolve(name string) (string, error) {
-	if len(name) > maxPath || !filepath.IsLocal(name) {
+	if len(name) > maxPath {
+		return "", fmt.Errorf("%w: the path has more than %d bytes", provider.ErrLimit, maxPath)
+	}
+	if !filepath.IsLocal(name) {
 		return "", fmt.Errorf("%w: the path leaves the directory", fs.ErrInvalid)
 	}
 	if name = path.Clean(name); name == "." {
