@@ -119,7 +119,7 @@ func (b *box) watchSecrets(p egress.Policy) egress.Policy {
 	return p
 }
 
-// keepLateHidden keeps a secret that rotates from pushing those that commands were given out of the log's memory.
+// keepLateHidden keeps values that keep changing from pushing those that commands were given out of the log's memory.
 func (b *box) keepLateHidden() {
 	if b.valuesHidden.Add(1)%512 == 0 {
 		late, _ := b.lateWith(nil)

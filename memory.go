@@ -9,6 +9,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"strconv"
 
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/hostfs"
@@ -20,11 +21,11 @@ import (
 
 const diskName = "disk"
 
-// needsOf is the part of a spec that running processes cannot have changed under them.
+// needsOf is the part of a spec that running processes cannot have changed under them. Snapshots hold these words.
 func needsOf(spec Spec, enforced Limits) map[string]string {
 	var binds []string
 	for _, bind := range spec.Binds {
-		if binds = append(binds, bind.Guest); bind.Writable {
+		if binds = append(binds, strconv.Quote(bind.Guest)); bind.Writable {
 			binds[len(binds)-1] += ":rw"
 		}
 	}

@@ -30,6 +30,7 @@ func (b *box) readLate(ctx context.Context, sources map[string]egress.Source) (m
 		}
 		if values[name] = value; b.log != nil {
 			b.log.Hide(value)
+			b.keepLateHidden()
 		}
 	}
 	return values, nil

@@ -18,6 +18,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/needs"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -147,7 +148,11 @@ func Pin(path, cacheDir string) (string, error) {
 	if hostfs.Contains(cacheDir, path) {
 		return path, nil
 	}
-	pinned := filepath.Join(cacheDir, "agents", hostfs.Fingerprint(path))
+	digest, err := needs.Digest(path)
+	if err != nil {
+		return "", err
+	}
+	pinned := filepath.Join(cacheDir, "agents", digest)
 	return pinned, once(cacheDir, pinned, func(staging string) error {
 		binary, err := os.ReadFile(path)
 		if err != nil {

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"sync"
 
+	"filippo.io/age"
+
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/objects"
 )
@@ -62,7 +64,8 @@ func decodeList(bundle string, data []byte) (l list) {
 // knownBundles are the lists of those that this store has sent or drawn on, in any
 // bucket. They only spare work: a push believes none until its bucket lists the bundle.
 type knownBundles struct {
-	dir string
+	dir    string
+	master func() (*age.X25519Identity, error)
 
 	mu      sync.Mutex
 	indexed map[string]bool
@@ -75,15 +78,23 @@ func (k *knownBundles) path(bundle string) string {
 
 func bundleOf(file os.DirEntry) string { return strings.Replace(file.Name(), "-", "/", 1) }
 
+// underKey is the name for a list's sum, so that a bundle which another master key encrypted is not known.
+func (k *knownBundles) underKey(bundle string) string {
+	if master, err := k.master(); err == nil { // or nothing is pushed anyway
+		return master.String() + bundle
+	}
+	return bundle
+}
+
 func (k *knownBundles) get(bundle string) list {
 	data, _ := os.ReadFile(k.path(bundle)) // then it is not known
-	return decodeList(bundle, data)
+	return decodeList(k.underKey(bundle), data)
 }
 
 // add does not fail a push for a full disk.
 func (k *knownBundles) add(bundle string, l list) {
 	if os.MkdirAll(k.dir, 0o700) == nil {
-		_ = hostfs.WriteFile(k.path(bundle), l.encode(bundle))
+		_ = hostfs.WriteFile(k.path(bundle), l.encode(k.underKey(bundle)))
 	}
 }
 

@@ -71,6 +71,7 @@ func New(dir string, opts Options) (c *Catalog, err error) {
 		known:  knownBundles{dir: filepath.Join(dir, "lists")},
 		limits: merkle.Limits{Entries: maxEntries, Bytes: cmp.Or(opts.MaxSize, defaultMaxSize)},
 	}
+	c.known.master = c.masterKey
 	if c.report == nil {
 		c.report = func(provider.Progress) {}
 	}

@@ -140,6 +140,18 @@ func TestWhatIsKnownOfABucketIsChecked(t *testing.T) {
 	assert.Equal(t, 3, mustPush(t, reopen(t, c), s, remote))
 }
 
+func TestAPushUnderANewKeyDrawsOnNoOldBundle(t *testing.T) {
+	before, err := New(t.TempDir(), Options{})
+	require.NoError(t, err)
+	remote, first := newRemote(), save(t, before, Snapshot{}, "old")
+	mustPush(t, before, first, remote)
+
+	after := reopen(t, before)
+	second := save(t, after, first, "new")
+	mustPush(t, after, second, remote)
+	require.NoError(t, pullFrom(t, newCatalog(t), second, remote))
+}
+
 func TestAPullTakesOnlyTheBundlesThatItLacks(t *testing.T) {
 	remote, here, there := newRemote(), newCatalog(t), newCatalog(t)
 	first := save(t, here, Snapshot{}, "a", "b")

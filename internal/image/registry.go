@@ -67,7 +67,13 @@ func newResolver(ctx context.Context, host string) remotes.Resolver {
 	careful := &transport{next: network, onLoopback: docker.IsLocalhost(host)}
 	client := &http.Client{Transport: careful}
 	authorizer := docker.NewDockerAuthorizer(docker.WithAuthClient(client),
-		docker.WithAuthCreds(func(host string) (string, string, error) { return credentials(ctx, host) }))
+		docker.WithAuthCreds(func(asking string) (string, string, error) {
+			// Otherwise a redirect could pass another registry's private image off as this one's.
+			if own, _ := docker.DefaultHost(host); asking != own {
+				return "", "", nil
+			}
+			return credentials(ctx, asking)
+		}))
 	if careful.onLoopback { // like Docker, allow a registry on this machine to speak plain HTTP
 		client = &http.Client{Transport: docker.NewHTTPFallback(careful)}
 	}

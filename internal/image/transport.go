@@ -71,7 +71,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 	elsewhere := address(first.URL) != address(req.URL)
 	req = req.Clone(req.Context())
-	// A host that has asked for a login of its own still gets that.
+	// A host that has issued a token of its own still gets that.
 	if elsewhere && req.Header.Get("Authorization") == first.Header.Get("Authorization") {
 		req.Header.Del("Authorization")
 	}

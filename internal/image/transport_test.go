@@ -109,6 +109,22 @@ func TestALoginDoesNotFollowARedirect(t *testing.T) {
 	assert.Positive(t, served.Load())
 }
 
+func TestARedirectDoesNotUseTheLoginForAnotherRegistry(t *testing.T) {
+	f, public, private := newFixture(t), startMock(t), startMock(t)
+	public.on("/", func(w http.ResponseWriter, r *http.Request) {
+		http.Redirect(w, r, private.server.URL+r.URL.Path, http.StatusTemporaryRedirect)
+	})
+	private.on("/", func(w http.ResponseWriter, r *http.Request) {
+		assert.Empty(t, r.Header.Get("Authorization"))
+		w.Header().Set("WWW-Authenticate", `Basic realm="test"`)
+		w.WriteHeader(http.StatusUnauthorized)
+	})
+	config := fmt.Sprintf(`{"auths":{%q:{"username":%q,"password":%q}}}`, private.server.URL, imagetest.User, imagetest.Password)
+	require.NoError(t, os.WriteFile(filepath.Join(os.Getenv("DOCKER_CONFIG"), "config.json"), []byte(config), 0o600))
+	_, err := f.prepare(public.ref)
+	assert.ErrorIs(t, err, provider.ErrImageNotFound)
+}
+
 func TestABrokenDownloadIsResumed(t *testing.T) {
 	m := startMock(t)
 	var manifest ocispec.Manifest

@@ -112,11 +112,15 @@ func (t *Table) reserve(size int) error {
 	if t.running >= MaxRunning {
 		return fmt.Errorf("%w: %d commands are running", provider.ErrLimit, t.running)
 	}
-	for t.listed+size > MaxListed && len(t.exited) > 0 {
-		t.forgetLocked(t.exited[0])
+	held := t.listed
+	for _, id := range t.exited {
+		held -= sizeOf(t.processes[id].info.Args, t.processes[id].info.Label)
 	}
-	if t.listed+size > MaxListed {
+	if held+size > MaxListed {
 		return fmt.Errorf("%w: the arguments and labels of the running commands may take %d MiB", provider.ErrLimit, MaxListed>>20)
+	}
+	for t.listed+size > MaxListed {
+		t.forgetLocked(t.exited[0])
 	}
 	t.running, t.listed = t.running+1, t.listed+size
 	t.waiters.Add(1)

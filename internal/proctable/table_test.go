@@ -157,6 +157,8 @@ func TestLargeLabelsCannotOutgrowTheListing(t *testing.T) {
 
 		close(finish)
 		synctest.Wait()
+		_, _, err := table.Start(t.Context(), provider.Command{Label: string(make([]byte, MaxListed))})
+		require.ErrorIs(t, err, provider.ErrLimit)
 		require.NoError(t, startLarge(), "one that has exited gives way")
 		list, err := table.List(t.Context())
 		require.NoError(t, err)
