@@ -58,6 +58,8 @@ type Route struct {
 	RootCAs *x509.CertPool
 	// Handler answers in place of an Address. [Caller] tells it who asks.
 	Handler http.Handler
+
+	_ [0]func() // so that it can gain fields of any type
 }
 
 // Check reports the first fault in a policy, such as a rule that could never match.
