@@ -26,7 +26,7 @@ func dependencies(t *testing.T) map[string][]string {
 
 func TestImportsRunOneWay(t *testing.T) {
 	basics := []string{"./provider", "./snapshot", "./egress", "./audit", "./workspace"}
-	root := append(basics, ".")
+	root := slices.Concat(basics, []string{"."})
 	local := []string{"./firecracker", "./gvisor", "./runc", "./wasm"}
 	mayLink := map[string][]string{
 		".": basics, "./provider": nil, "./wasm/wasmhttp": nil,

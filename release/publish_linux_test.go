@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -27,7 +28,7 @@ type shell struct {
 }
 
 func (s shell) with(env ...string) shell {
-	s.env = append(s.env[:len(s.env):len(s.env)], env...)
+	s.env = slices.Concat(s.env, env)
 	return s
 }
 

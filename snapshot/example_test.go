@@ -17,9 +17,7 @@ func Example() {
 
 	project := orFatal(os.MkdirTemp(dir, "project"))
 	before := orFatal(store.Save(ctx, project, snapshot.SaveOptions{}))
-	if err := os.WriteFile(filepath.Join(project, "notes.txt"), []byte("hello"), 0o644); err != nil {
-		log.Fatal(err)
-	}
+	orFatal(os.Create(filepath.Join(project, "notes.txt"))).Close()
 	after := orFatal(store.Save(ctx, project, snapshot.SaveOptions{}))
 
 	for _, change := range orFatal(store.Diff(ctx, before, after)) {
