@@ -3,7 +3,6 @@
 package guest
 
 import (
-	"bytes"
 	"context"
 	"os"
 	"strconv"
@@ -94,37 +93,6 @@ func (g *guest) Shed() error {
 		return provider.ErrNoProcess
 	}
 	return unix.Kill(largest.pid, unix.SIGKILL)
-}
-
-type procStat struct {
-	pid, parent, session, residentPages int
-	stopped                             bool
-}
-
-// livingProcesses lists all but the agent and zombies.
-func livingProcesses() []procStat {
-	entries, _ := os.ReadDir("/proc") // what was read is still of use
-	var living []procStat
-	for _, entry := range entries {
-		pid, err := strconv.Atoi(entry.Name())
-		if err != nil || pid == os.Getpid() {
-			continue
-		}
-		stat, _ := os.ReadFile("/proc/" + entry.Name() + "/stat")
-		// The fields of proc_pid_stat(5) from the third on; the second may hold anything.
-		fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
-		field := func(number int) int {
-			value, _ := strconv.Atoi(fields[number-3])
-			return value
-		}
-		if len(fields) < 22 || (fields[0] == "Z" || fields[0] == "X") && field(20) <= 1 {
-			continue
-		}
-		living = append(living, procStat{
-			pid: pid, parent: field(4), session: field(6), residentPages: field(24), stopped: strings.EqualFold(fields[0], "T"),
-		})
-	}
-	return living
 }
 
 func tagOf(pid int) uint64 {
