@@ -83,8 +83,8 @@ func (g *guest) Freeze(ctx context.Context) error {
 	for deadline := time.Now().Add(timeToStop); time.Now().Before(deadline); time.Sleep(200 * time.Microsecond) {
 		running := map[int]int{}
 		for _, p := range livingProcesses() {
-			if !p.stopped {
-				running[p.pid] = p.parent
+			if !p.IsStopped {
+				running[p.pid] = p.Parent
 			} else if !signalled[p.pid] {
 				f.already[p.pid] = true
 			}

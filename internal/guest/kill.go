@@ -71,10 +71,10 @@ func findTree(root process, known map[int]bool) map[int]bool {
 	}
 	living := livingProcesses()
 	for _, p := range living {
-		children[p.parent] = append(children[p.parent], p.pid)
+		children[p.Parent] = append(children[p.Parent], p.pid)
 	}
 	for _, p := range living {
-		if !tree[p.pid] && (known[p.pid] || p.session == root.pid || tagOf(p.pid) == root.tag) {
+		if !tree[p.pid] && (known[p.pid] || p.Session == root.pid || tagOf(p.pid) == root.tag) {
 			add(p.pid)
 		}
 	}
@@ -83,9 +83,9 @@ func findTree(root process, known map[int]bool) map[int]bool {
 
 // Shed is the out-of-memory killer of a kernel that has none.
 func (g *guest) Shed() error {
-	var largest procStat
+	var largest livingProcess
 	for _, p := range livingProcesses() {
-		if p.residentPages > largest.residentPages {
+		if p.ResidentPages > largest.ResidentPages {
 			largest = p
 		}
 	}

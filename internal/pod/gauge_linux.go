@@ -1,16 +1,14 @@
 package pod
 
 import (
-	"bytes"
 	"fmt"
 	"os"
 	"path/filepath"
-	"strconv"
 	"strings"
-	"time"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
 	"github.com/sandbox/sandbox/internal/guest"
+	"github.com/sandbox/sandbox/internal/procstat"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -37,17 +35,10 @@ type kernelGauge struct{}
 func (kernelGauge) OOMKills() int { return 0 }
 
 func (g kernelGauge) Usage() provider.Usage {
-	const tick = 10 * time.Millisecond
 	usage := provider.Usage{Memory: g.Unreclaimable()}
-	paths, _ := filepath.Glob("/proc/[0-9]*/stat") // the pattern is valid
-	for _, path := range paths {
-		stat, _ := os.ReadFile(path) // it may have exited
-		if fields := bytes.Fields(stat[bytes.LastIndexByte(stat, ')')+1:]); len(fields) > 15 {
-			for _, field := range fields[11:15] { // its own time and its reaped children's, as in proc_pid_stat(5)
-				ticks, _ := strconv.Atoi(string(field))
-				usage.CPU += time.Duration(ticks) * tick
-			}
-		}
+	processes, _ := filepath.Glob("/proc/[0-9]*") // the pattern is valid
+	for _, dir := range processes {
+		usage.CPU += procstat.Read(dir).CPU
 	}
 	return usage
 }

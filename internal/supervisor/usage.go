@@ -3,23 +3,19 @@
 package supervisor
 
 import (
-	"bytes"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
+	"github.com/sandbox/sandbox/internal/procstat"
 	"github.com/sandbox/sandbox/internal/procwatch"
 	"github.com/sandbox/sandbox/provider"
 )
-
-// tick is the unit of times in /proc.
-const tick = 10 * time.Millisecond
 
 // Usage comes from the sandbox's cgroup or, for what that lacks, from its processes.
 func (p *Process) Usage(group *cgroup.Group) provider.Usage {
@@ -31,8 +27,7 @@ func (p *Process) Usage(group *cgroup.Group) provider.Usage {
 	inFiles := p.memoryFiles()
 	processes, _ := filepath.Glob(p.HostPath("/proc/[0-9]*")) // one that has gone uses nothing
 	for _, dir := range processes {
-		field := readStat(dir)
-		sum.CPU += time.Duration(field(14)+field(15)+field(16)+field(17)) * tick // its own, and its reaped children's
+		sum.CPU += procstat.Read(dir).CPU
 		if usage.Memory == 0 {
 			sum.Memory += ownMemory(dir, inFiles == 0)
 		}
@@ -47,25 +42,11 @@ func (p *Process) Usage(group *cgroup.Group) provider.Usage {
 	return sum
 }
 
-// readStat gives the numbers in proc_pid_stat(5), or zeros for a process that has gone.
-func readStat(dir string) (field func(int) int64) {
-	stat, _ := os.ReadFile(dir + "/stat")
-	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:])) // the second may hold anything
-	return func(n int) int64 {
-		if n-3 >= len(fields) {
-			return 0
-		}
-		return number(fields[n-3])
-	}
-}
-
 // IsDoomed reports whether the supervisor, or a process that it started, has been killed.
 func (p *Process) IsDoomed() bool {
-	const flags, pending, signalled = 9, 31, 0x400 // PF_SIGNALED
 	pids := append(procwatch.Children(p.cmd.Process.Pid), p.cmd.Process.Pid)
 	return len(pids) == 1 || slices.ContainsFunc(pids, func(pid int) bool {
-		field := readStat("/proc/" + strconv.Itoa(pid))
-		return field(flags)&signalled != 0 || field(pending)&(1<<(unix.SIGKILL-1)) != 0
+		return procstat.Read("/proc/" + strconv.Itoa(pid)).IsKilled
 	})
 }
 
