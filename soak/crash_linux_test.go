@@ -52,7 +52,7 @@ func TestKills(t *testing.T) {
 	t.Log(k.counts)
 	assert.Greater(t, k.counts["saved"], cycles/3)
 	k.removeAll()
-	settles(t, baseline, func() hostCensus { return countHost(k.stateDir) })
+	hostSettles(t, baseline, k.stateDir)
 }
 
 type killer struct {

@@ -64,5 +64,5 @@ func TestManyAtOnce(t *testing.T) {
 	each(func(i int) error { return all[i].Close() })
 	collect()
 	settles(t, own, countOwn)
-	settles(t, host, func() hostCensus { return countHost(stateDir) })
+	hostSettles(t, host, stateDir)
 }

@@ -69,20 +69,34 @@ func countHost(stateDir string) (c hostCensus) {
 		}
 		return nil
 	})
-	_ = filepath.Walk(stateDir, func(_ string, info fs.FileInfo, err error) error {
-		if err == nil && !info.IsDir() {
-			c.StateBytes += info.Size()
-		}
-		return nil
-	})
+	for _, size := range sizesIn(stateDir) {
+		c.StateBytes += size
+	}
 	return c
 }
 
+func sizesIn(dir string) map[string]int64 {
+	sizes := map[string]int64{}
+	_ = filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
+		if err == nil && !info.IsDir() {
+			sizes[strings.TrimPrefix(path, dir)] = info.Size()
+		}
+		return nil
+	})
+	return sizes
+}
+
+func hostSettles(t *testing.T, baseline hostCensus, stateDir string) {
+	if !settles(t, baseline, func() hostCensus { return countHost(stateDir) }) {
+		t.Log("the state directory holds", sizesIn(stateDir))
+	}
+}
+
 // settles waits, since the kernel and the runtime free some things a moment later.
-func settles[T comparable](t *testing.T, baseline T, count func() T) {
+func settles[T comparable](t *testing.T, baseline T, count func() T) bool {
 	for deadline := time.Now().Add(time.Minute); count() != baseline && time.Now().Before(deadline); {
 		time.Sleep(100 * time.Millisecond)
 	}
-	assert.Equal(t, baseline, count())
-	t.Logf("back at %+v", baseline)
+	t.Logf("began at %+v", baseline)
+	return assert.Equal(t, baseline, count())
 }
