@@ -80,7 +80,7 @@ func (m *mount) record(ctx context.Context, t *catalog.Tx, current objects.Ref) 
 	if current == m.saved {
 		return nil
 	}
-	s, err := t.Record(catalog.Manifest{Kind: Directory, Root: current, Parent: m.parent}, nil)
+	s, err := t.RecordLoose(catalog.Manifest{Kind: Directory, Root: current, Parent: m.parent}, nil)
 	if err == nil {
 		err = t.Advance(ctx, m.volume.Claim, s, nil)
 	}
@@ -121,8 +121,9 @@ func (b *box) recordName(ctx context.Context, t *catalog.Tx, m catalog.Manifest,
 		return err
 	}
 	m.Parent = b.parent
-	s, err := b.record(ctx, t, m, secrets)
+	s, err := t.RecordLoose(m, secrets)
 	if err == nil {
+		b.keepImage(ctx, t, s)
 		err = t.Advance(ctx, b.name.Claim, s, kept)
 	}
 	if err == nil {
@@ -131,15 +132,14 @@ func (b *box) recordName(ctx context.Context, t *catalog.Tx, m catalog.Manifest,
 	return err
 }
 
-// record adds a snapshot, and keeps its image in the cache for as long as it exists.
-func (b *box) record(ctx context.Context, t *catalog.Tx, m catalog.Manifest, secrets *catalog.Secrets) (catalog.Snapshot, error) {
-	s, err := t.Record(m, secrets)
-	if err == nil && m.Kind != Directory {
-		if err := cache.Share(ctx, b.lease.Dirs, t.Witness(s.ID)); err != nil {
-			b.shared.cfg.Logger.Warn("cannot keep a snapshot's image in the cache", "snapshot", s.ID, "error", err)
-		}
+// keepImage keeps a snapshot's image in the cache for as long as the snapshot exists.
+func (b *box) keepImage(ctx context.Context, t *catalog.Tx, s catalog.Snapshot) {
+	if s.Kind == Directory {
+		return
 	}
-	return s, err
+	if err := cache.Share(ctx, b.lease.Dirs, t.Witness(s.ID)); err != nil {
+		b.shared.cfg.Logger.Warn("cannot keep a snapshot's image in the cache", "snapshot", s.ID, "error", err)
+	}
 }
 
 // releaseState lets go of all that the sandbox had from the store, once it has ended.

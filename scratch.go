@@ -28,15 +28,16 @@ func (b *box) scratchSnapshot(ctx context.Context, use string, opts SnapshotOpti
 				return err
 			}
 			m.Parent, m.Labels = b.parent, opts.Labels
-			taken, err := b.record(ctx, r.Tx, m, secrets)
+			taken, err := r.RecordLoose(m, secrets)
 			if err != nil {
 				return err
 			}
+			b.keepImage(ctx, r.Tx, taken)
 			id = snapshot.ID(taken.ID)
 			if s.lease, err = b.shared.state.Acquire(state.Record{Namespace: b.manager().space.name, Snapshot: taken.ID}); err != nil {
 				return errors.Join(err, r.Delete(taken.ID))
 			}
-			return nil
+			return r.Keep(taken.ID)
 		})
 		return id, err
 	})

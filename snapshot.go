@@ -116,11 +116,15 @@ func (b *box) takeSnapshot(ctx context.Context, opts SnapshotOptions) (id snapsh
 			return err
 		}
 		m.Labels, m.Parent = maps.Clone(opts.Labels), *parent
-		s, err := b.record(ctx, r.Tx, m, secrets)
-		if id = snapshot.ID(s.ID); err == nil && !opts.isLeaf {
+		s, err := r.Record(m, secrets)
+		if err != nil {
+			return err
+		}
+		b.keepImage(ctx, r.Tx, s)
+		if id = snapshot.ID(s.ID); !opts.isLeaf {
 			*parent = s.ID
 		}
-		return err
+		return nil
 	})
 	return id, err
 }

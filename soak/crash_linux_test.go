@@ -51,8 +51,7 @@ func TestKills(t *testing.T) {
 	}
 	t.Log(k.counts)
 	assert.Greater(t, k.counts["saved"], cycles/3)
-	k.removeAll()
-	hostSettles(t, baseline, k.stateDir)
+	hostSettles(t, baseline, k.stateDir, k.removeAll)
 }
 
 type killer struct {

@@ -62,7 +62,6 @@ func TestManyAtOnce(t *testing.T) {
 	t.Logf("%+v, %+v; bytes in use: %v", countOwn(), countHost(stateDir), memory)
 
 	each(func(i int) error { return all[i].Close() })
-	collect()
+	hostSettles(t, host, stateDir, collect)
 	settles(t, own, countOwn)
-	hostSettles(t, host, stateDir)
 }

@@ -86,8 +86,13 @@ func sizesIn(dir string) map[string]int64 {
 	return sizes
 }
 
-func hostSettles(t *testing.T, baseline hostCensus, stateDir string) {
-	if !settles(t, baseline, func() hostCensus { return countHost(stateDir) }) {
+// hostSettles collects again while it waits, since a collection spares a draft that is under a minute old.
+func hostSettles(t *testing.T, baseline hostCensus, stateDir string, collect func()) {
+	count := func() hostCensus {
+		collect()
+		return countHost(stateDir)
+	}
+	if !settles(t, baseline, count) {
 		t.Log("the state directory holds", sizesIn(stateDir))
 	}
 }

@@ -21,7 +21,7 @@ import (
 // keepCheckouts is how long one stays after its last use. It can be made again.
 const keepCheckouts = 7 * 24 * time.Hour
 
-// Collect deletes the snapshots that were last used before a time and that nothing
+// Collect deletes the snapshots that are loose or were last used before a time, and that nothing
 // spares, and then all that no snapshot or sandbox needs.
 func (c *Catalog) Collect(ctx context.Context, before time.Time) (expired []string, freed int64, err error) {
 	err = c.within(ctx, c.objects.BeginAlone, func(t *Tx) error {
@@ -47,7 +47,8 @@ func (c *Catalog) Collect(ctx context.Context, before time.Time) (expired []stri
 func (t *Tx) expireOrMark(ctx context.Context, before time.Time, marker *merkle.Marker) (expired []string, _ error) {
 	heads, headsErr := t.Heads()
 	ids, err := t.IDs()
-	if err := errors.Join(headsErr, err); err != nil {
+	// A power cut must not bring back a head whose save has gone.
+	if err := errors.Join(headsErr, err, hostfs.SyncDir(filepath.Join(t.dir, headsDir))); err != nil {
 		return nil, err
 	}
 	for _, id := range ids {
@@ -57,7 +58,7 @@ func (t *Tx) expireOrMark(ctx context.Context, before time.Time, marker *merkle.
 	}
 	for _, id := range ids {
 		lastUsed, pinned := t.Standing(id)
-		if !pinned && lastUsed.Before(before) && !slices.ContainsFunc(heads, func(h Head) bool { return h.Snapshot == id }) {
+		if !pinned && (lastUsed.Before(before) || t.isLoose(id)) && !slices.ContainsFunc(heads, func(h Head) bool { return h.Snapshot == id }) {
 			if expired = append(expired, id); t.Delete(id) == nil {
 				continue
 			}
@@ -116,8 +117,8 @@ func (t *Tx) removeStrays() error {
 		entries, err := os.ReadDir(filepath.Join(t.dir, dir))
 		errs = append(errs, err)
 		for _, entry := range entries {
-			id, isKey := strings.CutSuffix(entry.Name(), keySuffix)
-			if _, err := os.Stat(t.file(id, manifestSuffix)); isKey && os.IsNotExist(err) || strings.Contains(id, hostfs.DraftMark) {
+			id := strings.TrimSuffix(strings.TrimSuffix(entry.Name(), keySuffix), looseSuffix)
+			if _, err := os.Stat(t.file(id, manifestSuffix)); id != entry.Name() && os.IsNotExist(err) || strings.Contains(id, hostfs.DraftMark) {
 				errs = append(errs, erase(filepath.Join(t.dir, dir, entry.Name())))
 			} else if strings.Contains(id, trashSuffix) {
 				errs = append(errs, hostfs.RemoveAll(filepath.Join(t.dir, dir, entry.Name())))

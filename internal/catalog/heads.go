@@ -194,7 +194,7 @@ func (t *Tx) Advance(ctx context.Context, c *Claim, s Snapshot, settings any) er
 		return t.advanceHere(c, s, head)
 	}
 	if err = t.advanceShared(ctx, c, s, head); errors.Is(err, ErrNotShared) || errors.Is(err, ErrInUse) {
-		_ = t.Delete(s.ID) // or retention takes it
+		_ = t.Delete(s.ID) // or a collection takes it
 	}
 	return err
 }
@@ -202,13 +202,18 @@ func (t *Tx) Advance(ctx context.Context, c *Claim, s Snapshot, settings any) er
 func (t *Tx) advanceHere(c *Claim, s Snapshot, head Head) error {
 	old, _ := c.Head() // there may be none
 	encoded, err := json.Marshal(head)
-	if err == nil {
-		err = hostfs.WriteDurably(c.path, encoded)
+	if err != nil {
+		return err
 	}
-	if err == nil && old.Snapshot != s.ID {
-		_ = t.retire(old, s.Trees()) // the save stands, and retention takes what is left
+	t.markLoose(old.Snapshot)
+	if err := hostfs.WriteDurably(c.path, encoded); err != nil {
+		return err
 	}
-	return err
+	// The save stands, and a collection takes what is left.
+	if _ = t.Keep(s.ID); old.Snapshot != s.ID {
+		_ = t.retire(old, s.Trees())
+	}
+	return nil
 }
 
 // Forget deletes a name, with its last save.
@@ -230,6 +235,7 @@ func (t *Tx) forgetHere(c *Claim) error {
 	if err != nil && !errors.Is(err, objects.ErrCorrupt) {
 		return err
 	}
+	t.markLoose(head.Snapshot)
 	if err := errors.Join(ignoreAbsent(os.Remove(c.writerPath())), os.Remove(c.path), hostfs.SyncDir(filepath.Dir(c.path))); err != nil {
 		return err
 	}

@@ -186,7 +186,7 @@ func (t *Tx) Use(id string) (Snapshot, error) {
 	if err != nil {
 		return s, err
 	}
-	return s, os.Chtimes(t.file(s.ID, manifestSuffix), time.Now(), time.Now())
+	return s, errors.Join(t.Keep(s.ID), os.Chtimes(t.file(s.ID, manifestSuffix), time.Now(), time.Now()))
 }
 
 // Standing says when a snapshot was last used, and whether it is pinned.
@@ -218,7 +218,15 @@ func ignoreAbsent(err error) error {
 }
 
 // Record completes a manifest and adds it. A memory snapshot comes with its secrets.
-func (t *Tx) Record(m Manifest, secrets *Secrets) (s Snapshot, err error) {
+func (t *Tx) Record(m Manifest, secrets *Secrets) (Snapshot, error) {
+	s, key, err := t.complete(m, secrets)
+	if err != nil {
+		return s, err
+	}
+	return s, t.addKept(s, key)
+}
+
+func (t *Tx) complete(m Manifest, secrets *Secrets) (s Snapshot, key []byte, err error) {
 	m.Version, m.Created, m.Files, m.Size = manifestVersion, time.Now().UTC(), 0, 0
 	counted := []objects.Ref{m.Root}
 	for _, mount := range m.Mounts {
@@ -230,31 +238,32 @@ func (t *Tx) Record(m Manifest, secrets *Secrets) (s Snapshot, err error) {
 	for _, ref := range slices.DeleteFunc(counted, objects.Ref.IsZero) {
 		top, err := t.Top(ref)
 		if err != nil {
-			return s, err
+			return s, nil, err
 		}
 		m.Files, m.Size = m.Files+top.Below.Entries, m.Size+top.Below.Bytes
 	}
 	text, err := json.Marshal(m)
 	if err != nil {
-		return s, err
+		return s, nil, err
 	}
 	if len(text) > MaxManifest {
-		return s, fmt.Errorf("%w: a snapshot's manifest, with its labels and paths, may have %d bytes", provider.ErrLimit, MaxManifest)
+		return s, nil, fmt.Errorf("%w: a snapshot's manifest, with its labels and paths, may have %d bytes", provider.ErrLimit, MaxManifest)
 	}
-	if s, err = Parse(idOf(text), text); err != nil {
-		return s, err
+	if s, err = Parse(idOf(text), text); err == nil && secrets != nil {
+		key, err = t.wrap(s.ID, *secrets)
 	}
-	var key []byte
-	if secrets != nil {
-		if key, err = t.wrap(s.ID, *secrets); err != nil {
-			return s, err
-		}
-	}
-	return s, t.Add(s, key)
+	return s, key, err
 }
 
-// Add makes a snapshot appear, once all that it needs is durable.
-func (t *Tx) Add(s Snapshot, key []byte) error {
+func (t *Tx) addKept(s Snapshot, key []byte) error {
+	if err := t.Keep(s.ID); err != nil {
+		return err
+	}
+	return t.add(s, key)
+}
+
+// add makes a snapshot appear, once all that it needs is durable.
+func (t *Tx) add(s Snapshot, key []byte) error {
 	if err := t.Commit(); err != nil {
 		return err
 	}
@@ -277,5 +286,5 @@ func (t *Tx) Delete(id string) error {
 	} else if err != nil {
 		return err
 	}
-	return errors.Join(erase(t.file(id, keySuffix)), ignoreAbsent(os.Remove(t.file(id, pinSuffix))))
+	return errors.Join(erase(t.file(id, keySuffix)), ignoreAbsent(os.Remove(t.file(id, pinSuffix))), t.Keep(id))
 }

@@ -34,6 +34,10 @@ type pull struct {
 // Pull fetches what the store lacks of a snapshot. What has come is kept, so that a
 // second attempt goes on from there.
 func (t *Tx) Pull(ctx context.Context, id string, remote Remote) (Snapshot, error) {
+	return t.pullWith(ctx, id, remote, t.addKept)
+}
+
+func (t *Tx) pullWith(ctx context.Context, id string, remote Remote, add func(s Snapshot, key []byte) error) (Snapshot, error) {
 	if !IsID(id) {
 		return Snapshot{}, fmt.Errorf("%w; a remote store needs the whole id", NotFound(id))
 	}
@@ -47,7 +51,7 @@ func (t *Tx) Pull(ctx context.Context, id string, remote Remote) (Snapshot, erro
 		_ = t.Commit() // or it is fetched again
 		return s, err
 	}
-	return s, t.Add(s, key)
+	return s, add(s, key)
 }
 
 func (p *pull) fetchCover(ctx context.Context, id string) (s Snapshot, key []byte, bundles []string, err error) {

@@ -136,7 +136,7 @@ func (t *Tx) catchUp(ctx context.Context, c *Claim, heads []entry) error {
 	}
 	s, err := t.Load(latest.Snapshot)
 	if err != nil {
-		if s, err = t.Pull(ctx, latest.Snapshot, c.lease.Remote); errors.Is(err, ErrNotFound) {
+		if s, err = t.pullWith(ctx, latest.Snapshot, c.lease.Remote, t.addLoose); errors.Is(err, ErrNotFound) {
 			err = objects.Corrupt("its last save is missing: %v", err)
 		}
 	}

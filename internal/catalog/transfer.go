@@ -148,5 +148,5 @@ func (t *Tx) Import(ctx context.Context, r io.Reader) (Snapshot, error) {
 	if err != nil {
 		return s, err
 	}
-	return s, t.Add(s, key)
+	return s, t.addKept(s, key)
 }
