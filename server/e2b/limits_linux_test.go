@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -18,6 +19,7 @@ import (
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/testenv"
 	"github.com/sandbox/sandbox/server/e2b"
+	"github.com/sandbox/sandbox/snapshot"
 )
 
 func TestEachTenantHasItsOwnLimits(t *testing.T) {
@@ -101,6 +103,26 @@ func TestAShutdownPausesAndARestartFindsOnTheTaggedEngine(t *testing.T) {
 	f.as(aliceKey, "POST /sandboxes/"+b.ID+"/connect", "").must(t, http.StatusCreated)
 	assert.Equal(t, "kept", b.call("GET /files?path=/file", "").text)
 	assert.Contains(t, b.call("POST /filesystem.Filesystem/ListDir", `{"path": "/"}`).text, `"name":"file"`)
+}
+
+func TestARestartPinsASnapshotThatACrashLeftUnpinned(t *testing.T) {
+	f := newFixture(t, nil)
+	f.as(aliceKey, "POST /sandboxes/"+f.create(aliceKey, "").ID+"/snapshots", `{"memory": false}`).must(t, http.StatusCreated)
+	alice, err := f.manager.In("a")
+	require.NoError(t, err)
+	store, err := alice.Snapshots()
+	require.NoError(t, err)
+	all, err := store.List(t.Context())
+	require.NoError(t, err)
+	taken := all[slices.IndexFunc(all, func(info snapshot.Info) bool { return info.Pinned })].ID
+	require.NoError(t, store.Unpin(t.Context(), taken))
+	require.NoError(t, f.server.Shutdown(t.Context()))
+	f.web.Close()
+
+	f.start()
+	info, err := store.Get(t.Context(), taken)
+	require.NoError(t, err)
+	assert.True(t, info.Pinned)
 }
 
 func TestBadOptionsAreNamed(t *testing.T) {

@@ -47,7 +47,7 @@ func New(ctx context.Context, m *sandbox.Manager, opts Options) (_ *Server, err 
 	if s.records, err = openRecords(opts.Dir); err != nil {
 		return nil, err
 	}
-	for _, step := range []func(context.Context, *sandbox.Manager) error{s.addTenants, s.addTemplates, s.loadSandboxes} {
+	for _, step := range []func(context.Context, *sandbox.Manager) error{s.addTenants, s.addTemplates, s.loadSandboxes, s.pinSnapshots} {
 		if err := step(ctx, m); err != nil {
 			return nil, errors.Join(err, s.Shutdown(ctx))
 		}

@@ -132,6 +132,26 @@ func (s *Server) keepSnapshot(ctx context.Context, t *tenant, saved savedSnapsho
 	return err
 }
 
+// pinSnapshots spares from retention any that a crash left listed, but not pinned.
+func (s *Server) pinSnapshots(ctx context.Context, _ *sandbox.Manager) error {
+	for _, t := range s.tenants {
+		store, err := t.manager.Snapshots()
+		if err != nil {
+			return err
+		}
+		all, err := s.savedSnapshots(t)
+		for _, saved := range all {
+			if info, absent := store.Get(ctx, saved.ID); absent == nil && !info.Pinned {
+				err = errors.Join(err, store.Pin(ctx, saved.ID))
+			}
+		}
+		if err != nil { // which need not keep the other tenants out
+			s.opts.Logger.Warn("listed snapshots may not be pinned", "tenant", t.name, "error", err)
+		}
+	}
+	return ctx.Err()
+}
+
 // dropSnapshot needs the tenant's lock.
 func (s *Server) dropSnapshot(ctx context.Context, t *tenant, id snapshot.ID) error {
 	store, err := t.manager.Snapshots()
