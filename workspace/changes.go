@@ -122,7 +122,7 @@ func (w *Workspace) Changes(ctx context.Context, after snapshot.ID, gate Gate) (
 		return errors.Join(c.markBehindLinks(ctx, t.Forest), c.markUncovering(ctx, t.Forest))
 	})
 	if err != nil {
-		return nil, fmt.Errorf("compare with %s: %w", w.record.Dir, err)
+		return nil, fmt.Errorf("compare snapshot %.12s with %s: %w", after, w.record.Dir, err)
 	}
 	return c, nil
 }

@@ -141,8 +141,10 @@ func TestSpecialAndHugeFiles(t *testing.T) {
 	f.requireRefused(changes, "1024 MiB", "huge")
 
 	f.sh(f.guest, "truncate -s 1G 1 2 3 4 5")
-	_, err := f.ws.Changes(t.Context(), f.after(), workspace.Gate{})
+	after := f.after()
+	_, err := f.ws.Changes(t.Context(), after, workspace.Gate{})
 	assert.ErrorIs(t, err, workspace.ErrLimit)
+	assert.ErrorContains(t, err, string(after[:12]), "the guest's work can still be found")
 }
 
 // fanOut stores a tree with width to the power of depth copies of a node, in a few objects.
