@@ -17,7 +17,7 @@ import (
 
 // Collected is what [Manager.Collect] deleted.
 type Collected struct {
-	// Snapshots counts those that were past their retention.
+	// Snapshots counts those that were past their retention, or left over from a crash.
 	Snapshots int `json:"snapshots"`
 	// Logs likewise.
 	Logs int `json:"logs"`

@@ -238,9 +238,9 @@ type Collected struct {
 	Bytes   int64 `json:"bytes"`
 }
 
-// Collect deletes the snapshots that are past their retention, and frees what
-// nothing needs. It waits for saves and reads in progress, and later ones wait for
-// it; running sandboxes are unaffected.
+// Collect deletes the snapshots that are past their retention, and the saves that a crash
+// left without their name, and frees what nothing needs. It waits for saves and reads in
+// progress, and later ones wait for it; running sandboxes are unaffected.
 func (s *Store) Collect(ctx context.Context) (Collected, error) {
 	expired, freed, err := s.catalog.Collect(ctx, time.Now().Add(-s.retention))
 	result := Collected{Expired: make([]ID, len(expired)), Bytes: freed}

@@ -186,7 +186,10 @@ func (t *Tx) Use(id string) (Snapshot, error) {
 	if err != nil {
 		return s, err
 	}
-	return s, errors.Join(t.Keep(s.ID), os.Chtimes(t.file(s.ID, manifestSuffix), time.Now(), time.Now()))
+	if t.isLoose(s.ID) { // a power cut must not bring the mark back
+		err = errors.Join(t.Keep(s.ID), hostfs.SyncDir(filepath.Join(t.dir, manifestsDir)))
+	}
+	return s, errors.Join(err, os.Chtimes(t.file(s.ID, manifestSuffix), time.Now(), time.Now()))
 }
 
 // Standing says when a snapshot was last used, and whether it is pinned.
