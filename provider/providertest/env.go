@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"fmt"
 	"strings"
 	"sync"
 	"testing"
@@ -104,8 +105,26 @@ func (b box) started(cmd sandbox.Cmd) (*sandbox.Process, *transcript) {
 	cmd.Stdout = out
 	p, err := b.Start(b.ctx, cmd)
 	require.NoError(b, err)
-	b.eventually("the command starts", func() bool { return strings.Contains(out.String(), "start") })
+	if !waitUntil(func() bool { return strings.Contains(out.String(), "start") }) {
+		b.Fatalf("%q did not start, and printed %q: %s", cmd.Args, out, b.diagnose(p))
+	}
 	return p, out
+}
+
+// diagnose tells a process that has ended from one that is stuck, and that from a guest that is.
+func (b box) diagnose(p *sandbox.Process) string {
+	moment, cancel := context.WithTimeout(b.ctx, time.Second)
+	defer cancel()
+	if result, err := p.Wait(moment); err == nil || moment.Err() == nil {
+		return fmt.Sprintf("it ended with %+v and error %v", result, err)
+	}
+	ctx, cancel := context.WithTimeout(b.ctx, patience/4)
+	defer cancel()
+	usage, _ := b.Usage(ctx) // not every provider measures
+	if _, err := b.files.Stat(ctx, "/"); err != nil {
+		return fmt.Sprintf("the guest uses %+v, and does not answer: %v", usage, err)
+	}
+	return fmt.Sprintf("it still runs, in a guest that uses %+v and answers", usage)
 }
 
 func (b box) wait(p *sandbox.Process) sandbox.Result {
@@ -146,9 +165,16 @@ func (b box) names(dir string) (names []string) {
 
 func (e *env) eventually(what string, done func() bool) {
 	e.Helper()
+	require.True(e, waitUntil(done), "gave up waiting until %s", what)
+}
+
+func waitUntil(done func() bool) bool {
 	for deadline := time.Now().Add(patience); !done(); time.Sleep(5 * time.Millisecond) {
-		require.True(e, time.Now().Before(deadline), "gave up waiting until %s", what)
+		if time.Now().After(deadline) {
+			return false
+		}
 	}
+	return true
 }
 
 // A transcript is a buffer that may be read while it is written.
