@@ -28,7 +28,8 @@ type env struct {
 }
 
 func (s *suite) newEnv(t *testing.T) *env {
-	ctx, cancel := context.WithTimeout(t.Context(), time.Duration(s.scaled(3, 30))*patience)
+	// A case may start twenty sandboxes, and an emulated host takes over half a minute for each.
+	ctx, cancel := context.WithTimeout(t.Context(), time.Duration(s.scaled(7, 30))*patience)
 	t.Cleanup(cancel)
 	return &env{t, s, ctx}
 }
