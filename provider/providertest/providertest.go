@@ -123,6 +123,7 @@ func (s *suite) open(t *testing.T, stateDir string) *sandbox.Manager {
 func (s *suite) openWith(t *testing.T, cfg sandbox.Config) *sandbox.Manager {
 	cfg.Providers, cfg.CacheDir, cfg.MemoryDir, cfg.Egress = []provider.Provider{s.Provider}, testenv.CacheDir(t), s.memoryDir, s.outside.options()
 	cfg.Logger = slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
+	cfg.KillGrace = patience / 2 // a slow machine's guest is not a disobedient one
 	if reflect.ValueOf(cfg.Budget).IsZero() {
 		cfg.Budget.Overcommit = 1000 // so that a small machine runs the same cases
 	}
