@@ -13,12 +13,19 @@ KERNEL = $(or $(SANDBOX_KERNEL),$(wildcard $(CURDIR)/.tools/kernel/boot/vmlinuz-
 WITH_PREBUILT = PATH="$(PREBUILT):$$PATH" SANDBOX_TEST_PREBUILT=$(PREBUILT) SANDBOX_TEST_STRICT=1
 IN_VM := -exec $(CURDIR)/scripts/in-vm
 
-.PHONY: test test-race test-release test-full test-cgroup2 test-firecracker test-kubernetes soak prebuilt lint cross api dist fuzz bench bench-check setup
+.PHONY: test test-long test-race test-release test-full test-cgroup2 test-firecracker test-kubernetes soak prebuilt lint cross api dist fuzz bench bench-check setup
+
+# Each engine has the whole conformance suite in `make test`. Its second and third runs, without root and on an
+# old runsc, have the groups that depend most on that; the others are here, with the slowest clients.
+LONG := Conformance(Rootless|OfAnOldRelease)/^(Exec|Files|Images|Snapshots|Memory|Resources|Timeouts|Recovery|Pools|Workspace|Audit)$$|PackageManagers|AResumedSandboxServes
 
 # Vet is a part of lint.
 test: setup
-	$(STRICT) go test -vet=off -timeout 15m ./...
+	$(STRICT) go test -vet=off -timeout 15m -skip '$(LONG)' ./...
 	@echo '*** Firecracker itself is tested by `make test-firecracker`. Where it cannot boot, the run above skipped it. ***'
+
+test-long: setup
+	$(STRICT) go test -vet=off -timeout 15m -run '$(LONG)' ./runc ./gvisor ./cmd/sandbox
 
 # The engines' own processes are not instrumented, so one engine of each kind is enough.
 RACED := . ./audit ./egress ./snapshot ./workspace ./interpreter ./server/... ./internal/... ./runc ./wasm

@@ -27,5 +27,5 @@ func TestConformanceOfAnOldRelease(t *testing.T) {
 func TestConformanceRootless(t *testing.T) {
 	runsc := testenv.Tool(t, "runsc")
 	sidecars, _ := filepath.Glob(filepath.Join(filepath.Dir(runsc), "gvisor-bin"))
-	testenv.RunRootless(t, "TestConformance", append(sidecars, runsc)...)
+	testenv.RunRootless(t, TestConformance, append(sidecars, runsc)...)
 }

@@ -23,7 +23,7 @@ func TestConformance(t *testing.T) {
 }
 
 func TestConformanceRootless(t *testing.T) {
-	testenv.RunRootless(t, "TestConformance", testenv.Tool(t, "runc"))
+	testenv.RunRootless(t, TestConformance, testenv.Tool(t, "runc"))
 }
 
 func TestARuntimeThatEndsBeforeItReadsItsBundleIsNamed(t *testing.T) {

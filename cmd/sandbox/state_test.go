@@ -73,14 +73,22 @@ for count in itertools.count(1):
 	onEachEngine(t, func(u *user, provider string) {
 		assert.Equal(u, "1 accepted", u.succeed(w.args(u, server+ask, provider, "--name=warm", "--persist=memory")...))
 		assert.Equal(u, "2 accepted", u.succeed(w.args(u, ask, "--name=warm")...))
-		for _, program := range []string{"curl", "node", "python3", "java", "git", "openssl"} {
-			assert.Equal(u, "accepted\naccepted", u.succeed(w.args(u, onBothHosts(clients[program]), "--name=warm")...), program)
-		}
+		assert.Equal(u, "accepted\naccepted", u.succeed(w.args(u, onBothHosts(clients["curl"]), "--name=warm")...))
 		assert.Equal(u, "3 accepted", u.succeed(w.args(u, ask, "--name=warm")...))
 
 		got := u.run("run", "--name=warm", "--memory=1GiB", "true")
 		assert.Contains(u, got.stderr, `the memory limit was "2 GiB" and is "1 GiB"`)
 		assert.Equal(u, "0", u.succeed("run", "--name=warm", "--files-only", "sh", "-c", "test -p /tmp/in && grep -lx python3 /proc/*/comm | wc -l"))
+	})
+}
+
+func TestAResumedSandboxServesRealClients(t *testing.T) {
+	w := startWeb(t, packageMirror(t))
+	onEachEngine(t, func(u *user, provider string) {
+		u.succeed(w.args(u, "true", provider, "--name=warm", "--persist=memory")...)
+		for program, script := range clients {
+			assert.Equal(u, "accepted\naccepted", u.succeed(w.args(u, onBothHosts(script), "--name=warm")...), program)
+		}
 	})
 }
 

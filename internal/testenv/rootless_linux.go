@@ -2,6 +2,7 @@ package testenv
 
 import (
 	"errors"
+	"flag"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -22,9 +23,13 @@ const (
 	ordinaryUser = 61234
 )
 
-// RunRootless runs another test of this binary as an ordinary user, who is
-// given copies of the named tools since root's may be out of reach.
-func RunRootless(t *testing.T, test string, tools ...string) {
+// RunRootless runs body as an ordinary user, who is given copies of the named tools since
+// root's may be out of reach. For that it runs t's test again, in another process.
+func RunRootless(t *testing.T, body func(*testing.T), tools ...string) {
+	if os.Geteuid() == ordinaryUser {
+		body(t)
+		return
+	}
 	NeedRoot(t)
 	home := TempDir(t)
 	bin := filepath.Join(home, "bin")
@@ -38,7 +43,7 @@ func RunRootless(t *testing.T, test string, tools ...string) {
 	require.NoError(t, err, "%s", output)
 	require.NoError(t, os.Chown(home, ordinaryUser, ordinaryUser))
 
-	cmd := exec.CommandContext(t.Context(), filepath.Join(bin, filepath.Base(self)), "-test.v", "-test.run=^"+test+"$")
+	cmd := exec.CommandContext(t.Context(), filepath.Join(bin, filepath.Base(self)), "-test.v", "-test.run=^"+t.Name()+"$", "-test.skip="+flag.Lookup("test.skip").Value.String())
 	cmd.Dir = home
 	cmd.Env = []string{"HOME=" + home, "TMPDIR=" + home, "PATH=" + bin + ":/usr/sbin:/usr/bin:/sbin:/bin", gobuild.Prebuilt + "=" + bin}
 	cmd.Env = append(cmd.Env, Strict+"="+os.Getenv(Strict))
@@ -54,7 +59,7 @@ func RunRootless(t *testing.T, test string, tools ...string) {
 	}()
 	err = <-ran
 	require.NoError(t, err, "%s", output)
-	if !strings.Contains(string(output), "--- PASS: "+test+" ") {
+	if !strings.Contains(string(output), "--- PASS: "+t.Name()+" ") {
 		Skip(t, "without root:\n%s", output)
 	}
 }
