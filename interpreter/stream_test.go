@@ -61,11 +61,11 @@ func TestBadMessagesAreRefused(t *testing.T) {
 		"cannot unmarshal string": {`count "1"`},
 	} {
 		talk := listening()
-		sent := talk.framed("ready")
+		sent := []byte(talk.framed("ready"))
 		for _, message := range messages {
-			sent += talk.framed(message)
+			sent = append(sent, talk.framed(message)...)
 		}
-		err := talk.stdout.feed([]byte(sent))
+		err := talk.stdout.feed(sent)
 		require.ErrorIs(t, err, errProtocol)
 		assert.ErrorContains(t, err, want)
 		assert.NotContains(t, err.Error(), "\x1b")

@@ -56,6 +56,6 @@ func (r *aheadReader) Read(p []byte) (int, error) {
 // Close returns once the source is no longer in use.
 func (r *aheadReader) Close() {
 	close(r.closing)
-	for range r.filled { // it is only drained
+	for range r.filled { //nolint:revive // it is only drained
 	}
 }

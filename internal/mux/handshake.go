@@ -59,7 +59,7 @@ func greet(r *bufio.Reader, conn io.WriteCloser, version uint16) (uint16, error)
 	}
 	if err != nil {
 		conn.Close()
-		<-written //nolint:errcheck // the first error says more
+		<-written // the first error says more
 		return 0, err
 	}
 	return peerVersion, <-written
