@@ -16,8 +16,8 @@ IN_VM := -exec $(CURDIR)/scripts/in-vm
 .PHONY: test test-long test-race test-release test-full test-cgroup2 test-firecracker test-kubernetes soak prebuilt lint cross api dist fuzz bench bench-check setup
 
 # Each engine has the whole conformance suite in `make test`. Its second and third runs, without root and on an
-# old runsc, have the groups that depend most on that; the others are here, with the slowest clients.
-LONG := Conformance(Rootless|OfAnOldRelease)/^(Exec|Files|Images|Snapshots|Memory|Resources|Timeouts|Recovery|Pools|Workspace|Audit)$$|PackageManagers|AResumedSandboxServes
+# old runsc, have the groups that depend most on that; the others are here, with the command's slowest tests.
+LONG := Conformance(Rootless|OfAnOldRelease)/^(Exec|Files|Images|Snapshots|Memory|Resources|Timeouts|Recovery|Pools|Workspace|Audit)$$|PackageManagers|AResumedSandboxServes|AKillDuringASave
 
 # Vet is a part of lint.
 test: setup
@@ -80,10 +80,12 @@ lint:
 		--skipLibCheck --typeRoots $(CHECKERS)/node_modules/@types --types node interpreter/kernel/javascript/*.js
 
 # Without optimising, since only the compiler's verdict is wanted.
+SYSTEMS := linux/arm64 darwin/arm64 windows/amd64
+CROSSED := ./...
 cross:
-	for target in linux/arm64 darwin/arm64 windows/amd64; do \
-		export GOOS=$${target%/*} GOARCH=$${target#*/}; \
-		go build -gcflags='all=-N -l -dwarf=false' $$(go list ./... | grep -v /examples/) || exit; \
+	for system in $(SYSTEMS); do \
+		export GOOS=$${system%/*} GOARCH=$${system#*/}; \
+		go build -gcflags='all=-N -l -dwarf=false' $$(go list $(CROSSED) | grep -v /examples/) || exit; \
 	done
 
 api:
