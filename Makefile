@@ -41,9 +41,8 @@ test-release: setup
 test-full: setup
 	$(STRICT) SANDBOX_TEST_FULL=1 go test -timeout 2h -p 1 -run 'Conformance$$|EventsAreNotHeldBack' ./...
 
-ON_CGROUP2 := ./runc ./gvisor ./cmd/sandbox
 test-cgroup2: prebuilt
-	$(WITH_PREBUILT) go test $(IN_VM) -count 1 -timeout 15m -run 'TestConformance$$/(Limits|Lifecycle)|DiesWithItsOwner' $(ON_CGROUP2)
+	$(WITH_PREBUILT) go test $(IN_VM) -count 1 -timeout 15m -run 'TestConformance$$/(Limits|Lifecycle)|DiesWithItsOwner' ./gvisor ./runc ./cmd/sandbox
 
 # It uses the firecracker and jailer on PATH: directly where KVM boots a guest, and otherwise in an emulated host.
 test-firecracker: prebuilt
