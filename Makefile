@@ -68,6 +68,8 @@ prebuilt: setup
 	go build -o $(PREBUILT)/ ./cmd/... ./provider/providertest/internal/... ./examples/quickstart/snoop ./sandboxtest/testdata/upper ./server/e2b/testdata/echo
 
 CHECKERS := .tools/checkers
+# The linter's cache is keyed by content but holds absolute paths, so two checkouts must not share one.
+lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 lint:
 	scripts/setup lint
 	go vet -tags soak,sandbox_kubernetes,sandbox_release ./...
