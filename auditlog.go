@@ -12,10 +12,33 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/provider"
 )
 
 var errNoAudit = fmt.Errorf("Config.NoAudit is set: %w", errors.ErrUnsupported)
+
+// A logWriter is an open log, of a type that package audit does not export.
+type logWriter interface {
+	ID() string
+	Append(...audit.Record) (seq int64, _ error)
+	Note(...audit.Record) (seq int64, _ error)
+	Hide(value string)
+	Sync() (audit.Head, error)
+	MoveTo(*audit.Store) error
+	Failed() <-chan struct{}
+	Err() error
+	Close(reason string) error
+	Discard(reason string) error
+}
+
+// opened keeps a nil pointer out of the interface.
+func opened(log logWriter, err error) (logWriter, error) {
+	if err != nil {
+		return nil, err
+	}
+	return log, nil
+}
 
 func (s *shared) openLogs() (err error) {
 	if s.cfg.NoAudit {
@@ -48,7 +71,7 @@ func (b *box) openLog(ctx context.Context, req request, in inheritance) (err err
 		}
 	}
 	if b.log == nil && err == nil {
-		b.log, err = logs.Create(b.info.ID)
+		b.log, err = opened(handle.Behind(logs).Create(b.info.ID))
 	}
 	if err != nil {
 		return b.explainLog(err)
@@ -73,13 +96,13 @@ func (b *box) syncLogSoon() (stop func() bool) {
 	return time.AfterFunc(2*time.Millisecond, func() { _, _ = b.head() }).Stop // supervise hears of a failure
 }
 
-func (b *box) resumeLog(ctx context.Context, id string) (*audit.Log, error) {
+func (b *box) resumeLog(ctx context.Context, id string) (logWriter, error) {
 	if id == "" {
 		return nil, fmt.Errorf("the log of its last run was %w, since none was kept", audit.ErrNotFound)
 	}
 	// An export may hold it for a moment, to close it after a crash.
 	for deadline := time.Now().Add(b.shared.cfg.KillGrace); ; time.Sleep(5 * time.Millisecond) {
-		log, err := b.manager().space.logs.Resume(ctx, id)
+		log, err := opened(handle.Behind(b.manager().space.logs).Resume(ctx, id))
 		if !errors.Is(err, audit.ErrInUse) || ctx.Err() != nil || time.Now().After(deadline) {
 			return log, err
 		}
@@ -180,7 +203,7 @@ func (m *Manager) recoverLog(ctx context.Context, id string) {
 	if m.space.logs == nil || id == "" {
 		return
 	}
-	if err := m.space.logs.Recover(ctx, id); err != nil && ctx.Err() == nil {
+	if err := handle.Behind(m.space.logs).Recover(ctx, id); err != nil && ctx.Err() == nil {
 		m.cfg.Logger.WarnContext(ctx, "cannot close a dead owner's log", "log", id, "error", err)
 	}
 }

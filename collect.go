@@ -12,6 +12,7 @@ import (
 	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/draft"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
@@ -99,6 +100,6 @@ func (s *shared) collectLogs(ctx context.Context, stores []os.DirEntry) (int, er
 			return 0, err
 		}
 	}
-	deleted, err := s.logs.Collect(ctx, keep)
+	deleted, err := handle.Behind(s.logs).Collect(ctx, keep)
 	return len(deleted), err
 }

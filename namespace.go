@@ -7,6 +7,7 @@ import (
 
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
@@ -50,7 +51,7 @@ func (s *shared) newNamespace(name string) (*namespace, error) {
 	c, err := catalog.New(dir, catalog.Options{Key: opts.Key, MaxSize: opts.MaxSize, Progress: opts.Progress})
 	var logs *audit.Store
 	if s.logs != nil {
-		logs = s.logs.Sub(name)
+		logs = handle.Behind(s.logs).Sub(name)
 	}
 	return &namespace{
 		name: name, catalog: c, logs: logs,

@@ -12,7 +12,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/ledger"
@@ -149,7 +148,7 @@ type box struct {
 	share    *ledger.Share
 	instance provider.Instance
 	saver    provider.Saver // nil if the engine keeps nothing
-	log      *audit.Log     // nil if nothing is recorded
+	log      logWriter      // nil if nothing is recorded
 	// secretReaders each tell the log the value of one of the policy's secrets.
 	secretReaders atomic.Pointer[[]func(context.Context)]
 	valuesHidden  atomic.Int64

@@ -36,7 +36,7 @@ func (s *Store) Export(ctx context.Context, id string, w io.Writer) error {
 // Head returns a log's latest.
 func (s *Store) Head(ctx context.Context, id string) (Head, error) {
 	if l, isOurs := s.open.Load(id); isOurs {
-		if head, err := l.(*Log).Sync(); err == nil && head.Records > 0 {
+		if head, err := l.(*openLog).Sync(); err == nil && head.Records > 0 {
 			return head, nil
 		}
 	}
@@ -50,7 +50,7 @@ func (s *Store) Head(ctx context.Context, id string) (Head, error) {
 // settled reads a log, after closing it if its writer has died.
 func (s *Store) settled(ctx context.Context, id string) (*os.File, *scan, error) {
 	if l, isOurs := s.open.Load(id); isOurs {
-		_, _ = l.(*Log).Sync() // what it has written stands
+		_, _ = l.(*openLog).Sync() // what it has written stands
 	}
 	file, err := s.openFile(id, os.O_RDONLY)
 	if err != nil {

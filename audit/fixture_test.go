@@ -32,7 +32,7 @@ func trusting(signers ...crypto.Signer) (trust Trust) {
 
 type fixture struct {
 	*testing.T
-	*Store
+	keeper
 }
 
 func newFixture(t *testing.T, opts Options) fixture { return openFixture(t, t.TempDir(), opts) }
@@ -43,17 +43,17 @@ func openFixture(t *testing.T, dir string, opts Options) fixture {
 	}
 	store, err := Open(dir, opts)
 	require.NoError(t, err)
-	return fixture{t, store}
+	return fixture{t, keeper{store}}
 }
 
-func (f fixture) create(id string) *Log {
+func (f fixture) create(id string) *openLog {
 	l, err := f.Create(id)
 	require.NoError(f, err)
 	f.Cleanup(func() { _ = l.Close("the test is over") })
 	return l
 }
 
-func (f fixture) resumed(id string) *Log {
+func (f fixture) resumed(id string) *openLog {
 	l, err := f.Resume(f.Context(), id)
 	require.NoError(f, err)
 	f.Cleanup(func() { _ = l.Close("the test is over") })
@@ -68,20 +68,20 @@ func connection(host string, verdict Verdict) Record {
 	return Record{Action: Action{Kind: Connection, Host: host, Port: 443}, Verdict: verdict}
 }
 
-func (f fixture) append(l *Log, records ...Record) {
+func (f fixture) append(l *openLog, records ...Record) {
 	f.Helper()
 	_, err := l.Append(records...)
 	require.NoError(f, err)
 }
 
-func (f fixture) commands(l *Log, n int) {
+func (f fixture) commands(l *openLog, n int) {
 	for i := range n {
 		f.append(l, command("step", fmt.Sprint(i)))
 	}
 }
 
 // crash leaves a log as the death of its process would.
-func (f fixture) crash(l *Log) {
+func (f fixture) crash(l *openLog) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	stop(&l.noteTimer)

@@ -29,9 +29,9 @@ const (
 // ErrQuota is a record that would take a run past [Options.Quota].
 var ErrQuota = errors.New("the log has reached its quota")
 
-// A Log is one sandbox's record, open for writing. It is safe for concurrent use.
+// An openLog is one sandbox's record, open for writing. It is safe for concurrent use.
 // After its first failure it takes nothing more, and Close records a gap.
-type Log struct {
+type openLog struct {
 	id     string
 	hidden atomic.Pointer[hidden]
 	failed chan struct{}
@@ -58,22 +58,32 @@ type Log struct {
 // A denial has been written, and has happened again so many times since.
 type denial struct{ seq, repeats int64 }
 
+func (s *Store) newLog(w writer, lock *flock.Flock) *openLog {
+	l := &openLog{
+		id: w.at.log, failed: make(chan struct{}), writer: w, store: s, lock: lock,
+		seq: w.at.records, room: s.quota, denials: map[[32]byte]*denial{}, hasDecided: w.at.records > 0,
+	}
+	l.hidden.Store(new(hidden))
+	s.open.Store(l.id, l)
+	return l
+}
+
 // ID is what a [Store] knows the log by.
-func (l *Log) ID() string { return l.id }
+func (l *openLog) ID() string { return l.id }
 
 // Hide keeps a value out of all later records: as it is, in lower case, in a URL or in base64.
 // A log remembers the last 1,024 that it was given, so give a value again to keep it among them.
-func (l *Log) Hide(value string) {
+func (l *openLog) Hide(value string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.hidden.Store(new(l.hidden.Load().with(value)))
 }
 
 // Failed is closed if the log fails. Err then says why.
-func (l *Log) Failed() <-chan struct{} { return l.failed }
+func (l *openLog) Failed() <-chan struct{} { return l.failed }
 
 // Err is nil while the log takes records. After Close it is [os.ErrClosed], unless it had failed.
-func (l *Log) Err() error {
+func (l *openLog) Err() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.err
@@ -81,7 +91,7 @@ func (l *Log) Err() error {
 
 // Append returns once the records, and all before them, are signed and on the disk.
 // It returns the Seq of the last. A denial like an earlier one is only counted.
-func (l *Log) Append(records ...Record) (int64, error) {
+func (l *openLog) Append(records ...Record) (int64, error) {
 	seq, _, err := l.add(records)
 	if err == nil {
 		err = l.flush(seq)
@@ -90,7 +100,7 @@ func (l *Log) Append(records ...Record) (int64, error) {
 }
 
 // Note is for records that nothing waits for. They are on the disk within a tenth of a second.
-func (l *Log) Note(records ...Record) (int64, error) {
+func (l *openLog) Note(records ...Record) (int64, error) {
 	seq, isBehind, err := l.add(records)
 	if isBehind && err == nil {
 		err = l.flush(seq)
@@ -98,7 +108,7 @@ func (l *Log) Note(records ...Record) (int64, error) {
 	return seq, err
 }
 
-func (l *Log) add(records []Record) (seq int64, isBehind bool, err error) {
+func (l *openLog) add(records []Record) (seq int64, isBehind bool, err error) {
 	cleaned := make([]Record, len(records))
 	for i, r := range records {
 		cleaned[i] = l.hidden.Load().clean(r)
@@ -119,7 +129,7 @@ func (l *Log) add(records []Record) (seq int64, isBehind bool, err error) {
 }
 
 // push needs mu, as do deny, pushRepeats and fail.
-func (l *Log) push(r Record) int64 {
+func (l *openLog) push(r Record) int64 {
 	if l.err != nil {
 		return 0
 	}
@@ -136,7 +146,7 @@ func (l *Log) push(r Record) int64 {
 	return r.Seq
 }
 
-func (l *Log) deny(r Record) int64 {
+func (l *openLog) deny(r Record) int64 {
 	r.Seq, r.Time = 0, time.Time{}
 	line, _ := recordLine(r) // push reports the same error
 	likeness := sha256.Sum256(line)
@@ -157,7 +167,7 @@ func (l *Log) deny(r Record) int64 {
 	return seq
 }
 
-func (l *Log) pushRepeats() {
+func (l *openLog) pushRepeats() {
 	if l.err != nil {
 		return // Close writes them
 	}
@@ -166,7 +176,7 @@ func (l *Log) pushRepeats() {
 	}
 }
 
-func (l *Log) takeRepeats() (records []Record) {
+func (l *openLog) takeRepeats() (records []Record) {
 	stop(&l.repeatTimer)
 	for _, d := range slices.SortedFunc(maps.Values(l.denials), func(a, b *denial) int { return int(a.seq - b.seq) }) {
 		if d.repeats > 0 {
@@ -183,7 +193,7 @@ func stop(timer **time.Timer) {
 	}
 }
 
-func (l *Log) fail(cause error) {
+func (l *openLog) fail(cause error) {
 	if l.err == nil {
 		l.err = cause
 		close(l.failed)
@@ -193,7 +203,7 @@ func (l *Log) fail(cause error) {
 const everything = 1<<63 - 1
 
 // flush returns once the record seq is on the disk.
-func (l *Log) flush(seq int64) error {
+func (l *openLog) flush(seq int64) error {
 	l.writing.Lock()
 	defer l.writing.Unlock()
 	if l.writer.at.records >= seq {
@@ -221,7 +231,7 @@ func (l *Log) flush(seq int64) error {
 }
 
 // Sync writes all that is pending, and returns the head that covers it.
-func (l *Log) Sync() (Head, error) {
+func (l *openLog) Sync() (Head, error) {
 	l.mu.Lock()
 	l.pushRepeats()
 	l.mu.Unlock()
@@ -232,7 +242,7 @@ func (l *Log) Sync() (Head, error) {
 }
 
 // MoveTo puts the log in another store on the same filesystem.
-func (l *Log) MoveTo(to *Store) error {
+func (l *openLog) MoveTo(to *Store) error {
 	l.writing.Lock()
 	defer l.writing.Unlock()
 	if err := l.Err(); err != nil || to == l.store {
@@ -259,12 +269,12 @@ func (l *Log) MoveTo(to *Store) error {
 
 // Close records the end of the run, and why it ended. If that fails too, whoever
 // next resumes or exports the log records the gap.
-func (l *Log) Close(reason string) error { return l.close(reason, false) }
+func (l *openLog) Close(reason string) error { return l.close(reason, false) }
 
 // Discard is Close for a sandbox that nobody had. A new log that holds no decision is deleted.
-func (l *Log) Discard(reason string) error { return l.close(reason, true) }
+func (l *openLog) Discard(reason string) error { return l.close(reason, true) }
 
-func (l *Log) close(reason string, mayDelete bool) error {
+func (l *openLog) close(reason string, mayDelete bool) error {
 	l.writing.Lock()
 	defer l.writing.Unlock()
 	if l.lock == nil {

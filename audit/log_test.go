@@ -202,7 +202,7 @@ func TestTextIsKeptAsBytesUpToALimit(t *testing.T) {
 
 func TestMovingAndDiscarding(t *testing.T) {
 	f := newFixture(t, Options{})
-	tenant := fixture{t, f.Sub("Tenant")}
+	tenant := fixture{t, keeper{f.Sub("Tenant")}}
 	moved, unused, used := f.create("a"), f.create("b"), f.create("c")
 	f.commands(moved, 1)
 	require.NoError(t, moved.MoveTo(tenant.Store))

@@ -1,6 +1,6 @@
 // Package audit keeps a signed record of what a sandbox was allowed to do, and checks one.
 //
-// Package sandbox gives each sandbox a [Log] in a [Store]. Anyone who has an exported
+// Package sandbox gives each sandbox a log in a [Store]. Anyone who has an exported
 // bundle and the public key can [Verify] it, offline. docs/audit-format.md gives the format.
 package audit
 

@@ -12,11 +12,6 @@ import (
 	"github.com/sandbox/sandbox/internal/hostfs"
 )
 
-// Resume opens a log for another run. If the last one was not closed, it drops a
-// write that was not finished, and records a [Crash]. Any other damage that it
-// meets is [ErrTampered], and a later release's log is [errors.ErrUnsupported]. Both are left as they are.
-func (s *Store) Resume(ctx context.Context, id string) (*Log, error) { return s.resume(ctx, id, false) }
-
 func (s *Store) openFile(id string, flag int) (*os.File, error) {
 	if err := checkID(id); err != nil {
 		return nil, err
@@ -29,7 +24,7 @@ func (s *Store) openFile(id string, flag int) (*os.File, error) {
 }
 
 // resume returns nil for a log that was closed, if onlyAfterCrash is set.
-func (s *Store) resume(ctx context.Context, id string, onlyAfterCrash bool) (*Log, error) {
+func (s *Store) resume(ctx context.Context, id string, onlyAfterCrash bool) (*openLog, error) {
 	lock, err := s.lock(id)
 	if err != nil {
 		return nil, err
@@ -110,17 +105,6 @@ func (r contextReader) Read(p []byte) (int, error) {
 		return 0, err
 	}
 	return r.Reader.Read(p)
-}
-
-// Recover closes a log if its writer has died. Export does that too, when it must.
-func (s *Store) Recover(ctx context.Context, id string) error {
-	if _, err := os.Stat(s.lockPath(id)); errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	if err := s.recover(ctx, id); !errors.Is(err, ErrInUse) && !errors.Is(err, ErrNotFound) {
-		return err
-	}
-	return nil
 }
 
 func (s *Store) recover(ctx context.Context, id string) error {

@@ -20,9 +20,9 @@ const writerVariable = "SANDBOX_TEST_AUDIT_WRITER"
 
 func appendUntilKilled(dir string) {
 	store, err := Open(dir, Options{Signer: testKey(1)})
-	var l *Log
+	var l *openLog
 	if err == nil {
-		l, err = store.Create("a")
+		l, err = keeper{store}.Create("a")
 	}
 	for seq := int64(0); err == nil; {
 		if seq, err = l.Append(command(strings.Repeat("x", 50_000))); err == nil {

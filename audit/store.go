@@ -7,7 +7,6 @@ import (
 	"encoding/pem"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -19,6 +18,7 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/internal/hostfs"
 )
 
@@ -34,7 +34,6 @@ const (
 	logSuffix = ".jsonl"
 	// openDir has a lock for each log that has not been closed.
 	openDir  = "open"
-	subKind  = "in"
 	minQuota = 4 << 10
 )
 
@@ -53,8 +52,9 @@ type Options struct {
 	_ [0]func() // so that it can gain fields of any type
 }
 
-// A Store is a directory of logs. Several processes may share one. It needs no closing.
+// A Store is a directory of logs, which a manager writes. Several processes may share one. It needs no closing.
 type Store struct {
+	inner
 	dir       string
 	signer    signer
 	quota     int64
@@ -63,6 +63,8 @@ type Store struct {
 	// open holds this process's logs, by id.
 	open sync.Map
 }
+
+type inner = handle.To[keeper]
 
 // Open returns the store in dir. It fails unless the signer works.
 func Open(dir string, opts Options) (_ *Store, err error) {
@@ -78,14 +80,8 @@ func Open(dir string, opts Options) (_ *Store, err error) {
 	if s.signer, err = newSigner(opts.Signer); err != nil {
 		return nil, err
 	}
+	s.inner = handle.New(keeper{s})
 	return s, nil
-}
-
-// Sub returns a store with the same options in a directory of this one. Neither sees the other's logs.
-func (s *Store) Sub(name string) *Store { return s.in(catalog.FileName(subKind, name)) }
-
-func (s *Store) in(dir string) *Store {
-	return &Store{dir: filepath.Join(s.dir, dir), signer: s.signer, quota: s.quota, retention: s.retention, now: s.now}
 }
 
 // PublicKey returns, in PEM, what a verifier needs.
@@ -129,30 +125,6 @@ func (s *Store) makeDirs() error {
 	return hostfs.SyncDir(filepath.Dir(s.dir))
 }
 
-// Create starts a log, which must be closed.
-func (s *Store) Create(id string) (*Log, error) {
-	lock, err := s.lock(id)
-	if err != nil {
-		return nil, err
-	}
-	file, err := os.OpenFile(s.path(id), os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		hostfs.RemoveLock(lock)
-		return nil, err
-	}
-	return s.newLog(writer{file: file, signer: s.signer, at: startOf(id), newName: s.path(id)}, lock), nil
-}
-
-func (s *Store) newLog(w writer, lock *flock.Flock) *Log {
-	l := &Log{
-		id: w.at.log, failed: make(chan struct{}), writer: w, store: s, lock: lock,
-		seq: w.at.records, room: s.quota, denials: map[[32]byte]*denial{}, hasDecided: w.at.records > 0,
-	}
-	l.hidden.Store(new(hidden))
-	s.open.Store(l.id, l)
-	return l
-}
-
 // Info describes a log.
 type Info struct {
 	ID   string `json:"id"`
@@ -176,57 +148,4 @@ func (s *Store) List(ctx context.Context) (all []Info, _ error) {
 	}
 	slices.SortStableFunc(all, func(a, b Info) int { return a.Changed.Compare(b.Changed) })
 	return all, cmp.Or(err, ctx.Err())
-}
-
-// Collect deletes the logs that are past their retention, here and in each [Store.Sub],
-// unless they are open or among keep. It returns their ids. A later release's are left, and give [errors.ErrUnsupported].
-func (s *Store) Collect(ctx context.Context, keep map[string]bool) (deleted []string, _ error) {
-	isExpired := func(changed time.Time) bool { return s.now().Sub(changed) > s.retention }
-	all, err := s.List(ctx)
-	var unknown error
-	for _, info := range all {
-		if keep[info.ID] || !isExpired(info.Changed) || ctx.Err() != nil {
-			continue
-		}
-		if versionErr := s.checkVersion(info.ID); versionErr != nil {
-			unknown = cmp.Or(unknown, versionErr)
-			continue
-		}
-		lock, lockErr := s.lock(info.ID)
-		if lockErr != nil {
-			continue
-		}
-		if now, statErr := os.Stat(s.path(info.ID)); statErr == nil && isExpired(now.ModTime()) {
-			removeErr := os.Remove(s.path(info.ID))
-			if err = errors.Join(err, removeErr); removeErr == nil {
-				deleted = append(deleted, info.ID)
-			}
-		}
-		hostfs.RemoveLock(lock)
-	}
-	subs, _ := fs.Glob(os.DirFS(s.dir), subKind+"-*") // the pattern is sound
-	for _, dir := range slices.DeleteFunc(subs, func(name string) bool { return strings.HasSuffix(name, logSuffix) }) {
-		more, subErr := s.in(dir).Collect(ctx, keep)
-		deleted, err = append(deleted, more...), errors.Join(err, subErr)
-	}
-	return deleted, errors.Join(err, unknown)
-}
-
-func (s *Store) checkVersion(id string) error {
-	file, err := os.Open(s.path(id))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	start, err := io.ReadAll(io.LimitReader(file, maxHeaderStart))
-	if err == nil {
-		_, err = versionOf(start)
-	}
-	if err != nil {
-		return fmt.Errorf("log %s: %w", id, err)
-	}
-	return nil
 }

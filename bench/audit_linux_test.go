@@ -12,6 +12,7 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/internal/testenv"
 )
 
@@ -35,7 +36,7 @@ func newLogs(b *testing.B) *audit.Store {
 func recording(b *testing.B, records int) side {
 	store, logs := newLogs(b), new(atomic.Int32)
 	return concurrently(b, clients, func() error {
-		log, err := store.Create(fmt.Sprint("log", logs.Add(1)))
+		log, err := handle.Behind(store).Create(fmt.Sprint("log", logs.Add(1)))
 		for n := 0; n < records/clients/2 && err == nil; n++ {
 			var seq int64
 			if seq, err = log.Append(decision); err == nil {
@@ -51,7 +52,7 @@ func recording(b *testing.B, records int) side {
 
 func longLog(b *testing.B, records int) *audit.Store {
 	store := newLogs(b)
-	log, err := store.Create("long")
+	log, err := handle.Behind(store).Create("long")
 	for n := 0; n < records && err == nil; n++ {
 		_, err = log.Note(decision)
 	}
@@ -74,7 +75,7 @@ func verifying(b *testing.B, records int) side {
 func resumingLog(b *testing.B, records int) side {
 	store := longLog(b, records)
 	return always(func() {
-		log, err := store.Resume(b.Context(), "long")
+		log, err := handle.Behind(store).Resume(b.Context(), "long")
 		require.NoError(b, err)
 		require.NoError(b, log.Close("closed"))
 	})

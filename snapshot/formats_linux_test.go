@@ -13,6 +13,7 @@ import (
 	"gocloud.dev/blob/fileblob"
 
 	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/snapshot/cloud"
@@ -61,7 +62,7 @@ func copyOfV1(t *testing.T, name string) string {
 func (s store) requireHoldsV1(id snapshot.ID) {
 	s.Helper()
 	var got transcript
-	require.NoError(s, catalog.Behind(s.Store).Do(s.Context(), func(tx *catalog.Tx) error {
+	require.NoError(s, handle.Behind(s.Store).Do(s.Context(), func(tx *catalog.Tx) error {
 		found, err := tx.Load(string(id))
 		if err != nil {
 			return err
@@ -79,7 +80,7 @@ func bucketIn(t *testing.T, dir string) snapshot.Remote {
 }
 
 func (s store) shareVolume(remote snapshot.Remote) *catalog.Claim {
-	c := catalog.Behind(s.Store)
+	c := handle.Behind(s.Store)
 	claim, err := c.Take(catalog.Volume, "data")
 	require.NoError(s, err)
 	s.Cleanup(claim.Release)

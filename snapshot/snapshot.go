@@ -17,6 +17,7 @@ import (
 	"filippo.io/age"
 
 	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/internal/objects"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -97,12 +98,12 @@ func NewKey() (string, error) {
 
 // A Store is safe for concurrent use, and needs no closing.
 type Store struct {
-	handle
+	inner
 	catalog   *catalog.Catalog
 	retention time.Duration
 }
 
-type handle = catalog.Handle
+type inner = handle.To[*catalog.Catalog]
 
 // Open returns the store in dir, which must be one, or be empty or absent.
 func Open(dir string, opts Options) (*Store, error) {
@@ -116,7 +117,7 @@ func Open(dir string, opts Options) (*Store, error) {
 	if err := c.Claim(); err != nil {
 		return nil, err
 	}
-	return &Store{c.Handle(), c, cmp.Or(opts.Retention, 30*24*time.Hour)}, nil
+	return &Store{handle.New(c), c, cmp.Or(opts.Retention, 30*24*time.Hour)}, nil
 }
 
 // using runs work on a snapshot, which counts as a use of it.

@@ -13,6 +13,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/gitrepo"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/merkle"
 	"github.com/sandbox/sandbox/internal/objects"
@@ -56,7 +57,7 @@ func newWorkspace(store *snapshot.Store, dir string, opts Options) (*Workspace, 
 		return nil, errors.Join(err, errors.New("it is not a directory"))
 	}
 	return &Workspace{
-		store: store, catalog: catalog.Behind(store),
+		store: store, catalog: handle.Behind(store),
 		record: record{
 			Version: recordVersion, Dir: dir, LeaveOut: slices.Clone(opts.LeaveOut), Keep: slices.Clone(opts.Keep),
 			IgnoredDirs: map[string]bool{}, Ignores: map[string][]ignoreSource{},

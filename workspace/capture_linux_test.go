@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/workspace"
@@ -209,7 +210,7 @@ func TestOwner(t *testing.T) {
 	ws, err := workspace.Capture(t.Context(), f.store, f.host, workspace.Options{UID: 1000, GID: 2000})
 	require.NoError(t, err)
 	owners := map[[2]uint32]bool{}
-	require.NoError(t, catalog.Behind(f.store).Do(t.Context(), func(tx *catalog.Tx) error {
+	require.NoError(t, handle.Behind(f.store).Do(t.Context(), func(tx *catalog.Tx) error {
 		found, err := tx.Load(string(ws.Snapshot()))
 		require.NoError(t, err)
 		top, err := tx.Top(found.Root)

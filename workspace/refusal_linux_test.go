@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/internal/merkle"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/workspace"
@@ -149,7 +150,7 @@ func TestSpecialAndHugeFiles(t *testing.T) {
 
 // fanOut stores a tree with width to the power of depth copies of a node, in a few objects.
 func (f *fixture) fanOut(node merkle.Node, prefix string, width, depth int) (id snapshot.ID) {
-	require.NoError(f, catalog.Behind(f.store).Do(f.Context(), func(tx *catalog.Tx) (err error) {
+	require.NoError(f, handle.Behind(f.store).Do(f.Context(), func(tx *catalog.Tx) (err error) {
 		for range depth {
 			children := slices.Repeat([]merkle.Node{node}, width)
 			for i := range children {

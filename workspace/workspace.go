@@ -15,6 +15,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/gitrepo"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
@@ -101,7 +102,7 @@ func Open(ctx context.Context, store *snapshot.Store, id snapshot.ID) (*Workspac
 	if store == nil {
 		return nil, errNoStore
 	}
-	w := &Workspace{store: store, catalog: catalog.Behind(store)}
+	w := &Workspace{store: store, catalog: handle.Behind(store)}
 	err := w.catalog.Do(ctx, func(t *catalog.Tx) error {
 		found, err := t.Use(string(id))
 		if err != nil {

@@ -19,6 +19,7 @@ import (
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/internal/testenv"
 	"github.com/sandbox/sandbox/internal/webtest"
 	"github.com/sandbox/sandbox/provider"
@@ -78,7 +79,7 @@ func concurrentRecords(e *env) {
 	commands.Wait()
 	logs, err := e.manager.Audit()
 	require.NoError(e, err)
-	_, err = logs.Resume(e.ctx, b.Info().Log)
+	_, err = handle.Behind(logs).Resume(e.ctx, b.Info().Log)
 	require.ErrorIs(e, err, audit.ErrInUse)
 	require.NoError(e, b.Close())
 
