@@ -4,10 +4,8 @@ package image
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
-	"io"
 	"math/rand/v2"
 	"net"
 	"net/http"
@@ -24,7 +22,6 @@ const (
 	// maxWaiting is for all the pauses of one pull together.
 	maxWaiting = time.Minute
 	firstPause = 250 * time.Millisecond
-	maxSilence = 30 * time.Second
 )
 
 var (
@@ -125,37 +122,4 @@ func retryAfter(value string) time.Duration {
 		return time.Until(date)
 	}
 	return 0
-}
-
-func (t *transport) send(req *http.Request) (*http.Response, error) {
-	ctx, abort := context.WithCancel(req.Context())
-	resp, err := t.next.RoundTrip(req.WithContext(ctx))
-	if err != nil {
-		abort()
-		return nil, err
-	}
-	resp.Body = &watchedBody{resp.Body, req.Context(), abort}
-	return resp, nil
-}
-
-// A watchedBody reports silence, and any broken connection, as a bare
-// [io.ErrUnexpectedEOF]. After only that does containerd ask for the rest.
-type watchedBody struct {
-	io.ReadCloser
-	caller context.Context
-	abort  context.CancelFunc
-}
-
-func (b *watchedBody) Read(p []byte) (int, error) {
-	defer time.AfterFunc(maxSilence, b.abort).Stop()
-	n, err := b.ReadCloser.Read(p)
-	if err != nil && !errors.Is(err, io.EOF) && b.caller.Err() == nil {
-		err = io.ErrUnexpectedEOF
-	}
-	return n, err
-}
-
-func (b *watchedBody) Close() error {
-	defer b.abort()
-	return b.ReadCloser.Close()
 }

@@ -3,7 +3,6 @@
 package image
 
 import (
-	"context"
 	"fmt"
 	"io"
 	"net"
@@ -282,19 +281,5 @@ func TestABusyRegistryIsWaitedFor(t *testing.T) {
 		assert.ErrorContains(t, err, "502 Bad Gateway")
 		assert.LessOrEqual(t, took, maxWaiting)
 		assert.InDelta(t, 8, asked, 1)
-	})
-}
-
-func TestSilenceBreaksADownloadOff(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		began := time.Now()
-		err := ask(t, &transport{next: stub(func(r *http.Request) *http.Response {
-			body, w := io.Pipe()
-			context.AfterFunc(r.Context(), func() { w.CloseWithError(r.Context().Err()) })
-			time.AfterFunc(maxSilence-time.Second, func() { fmt.Fprint(w, "some") })
-			return &http.Response{StatusCode: 200, Body: body}
-		})}, "GET", "https://registry.test/", nil)
-		assert.Equal(t, io.ErrUnexpectedEOF, err)
-		assert.Equal(t, 2*maxSilence-time.Second, time.Since(began))
 	})
 }

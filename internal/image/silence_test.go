@@ -1,0 +1,85 @@
+//go:build linux
+
+package image
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+)
+
+func TestSilenceBreaksADownloadOff(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		began := time.Now()
+		err := ask(t, &transport{next: stub(func(r *http.Request) *http.Response {
+			body, w := io.Pipe()
+			context.AfterFunc(r.Context(), func() { w.CloseWithError(r.Context().Err()) })
+			time.AfterFunc(maxSilence-time.Second, func() { fmt.Fprint(w, "some") })
+			return &http.Response{StatusCode: 200, Body: body}
+		})}, "GET", "https://registry.test/", nil)
+		assert.Equal(t, io.ErrUnexpectedEOF, err)
+		assert.Equal(t, 2*maxSilence-time.Second, time.Since(began))
+	})
+}
+
+// piped is net/http's own client, over a connection in memory whose other end serve has.
+func piped(serve func(net.Conn)) *transport {
+	return &transport{onLoopback: true, next: &http.Transport{
+		DisableKeepAlives: true,
+		DialContext: func(context.Context, string, string) (net.Conn, error) {
+			client, server := net.Pipe()
+			go serve(server)
+			return client, nil
+		},
+	}}
+}
+
+func TestAnUploadEndsOnlyOnceItStopsMoving(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const pause = maxSilence - time.Second
+		began := time.Now()
+		err := ask(t, piped(func(conn net.Conn) {
+			for range 3 {
+				time.Sleep(pause)
+				_, err := io.CopyN(io.Discard, conn, 100<<10)
+				assert.NoError(t, err)
+			}
+		}), "PUT", "http://localhost/", bytes.NewReader(make([]byte, 1<<20)))
+		assert.ErrorIs(t, err, errStalled)
+		assert.Equal(t, 3*pause+maxSilence, time.Since(began))
+	})
+}
+
+type slowReader struct{ io.Reader }
+
+func (r slowReader) Read(p []byte) (int, error) {
+	time.Sleep(2 * maxSilence)
+	return r.Reader.Read(p)
+}
+
+func TestASlowSourceOrALongAnswerIsNoStall(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		assert.NoError(t, ask(t, piped(func(conn net.Conn) {
+			defer conn.Close()
+			req, err := http.ReadRequest(bufio.NewReader(conn))
+			if assert.NoError(t, err) {
+				_, err = io.Copy(io.Discard, req.Body)
+			}
+			assert.NoError(t, err)
+			for _, part := range []string{"HTTP/1.1 201 Created\r\nContent-Length: 2\r\n\r\n", "o", "k"} {
+				time.Sleep(maxSilence - time.Second)
+				fmt.Fprint(conn, part)
+			}
+		}), "PUT", "http://localhost/", slowReader{strings.NewReader("layer")}))
+	})
+}
