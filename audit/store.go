@@ -66,7 +66,8 @@ type Store struct {
 
 type inner = handle.To[keeper]
 
-// Open returns the store in dir. It fails unless the signer works.
+// Open returns the store in dir, to read it; only a manager writes or deletes logs, and its
+// Audit method gives its own store. Open fails unless the signer works.
 func Open(dir string, opts Options) (_ *Store, err error) {
 	s := &Store{dir: dir, quota: cmp.Or(opts.Quota, 256<<20), retention: cmp.Or(opts.Retention, 30*24*time.Hour), now: time.Now}
 	if s.quota < minQuota || s.retention < 0 {
