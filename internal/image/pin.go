@@ -7,9 +7,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/containerd/containerd/v2/core/content"
-	"github.com/containerd/containerd/v2/core/remotes"
-	"github.com/containerd/errdefs"
 	"github.com/distribution/reference"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -51,39 +48,4 @@ func Pin(ctx context.Context, cfg provider.Config, repository string) (_ *Image,
 		return m.describe(), src.commit()
 	})
 	return img, pinned, err
-}
-
-func (c library) push(ctx context.Context, src source, m *manifest, host, pinned string) error {
-	return c.exclusively(ctx, "push-"+m.self.Digest.Encoded(), func() error {
-		resolver := newResolver(ctx, host)
-		if _, _, err := resolver.Resolve(ctx, pinned); err == nil {
-			return nil
-		}
-		pusher, err := resolver.Pusher(ctx, pinned)
-		for _, desc := range append(slices.Clone(m.Layers), m.Config, m.self) {
-			if err == nil {
-				err = c.pushBlob(ctx, src, desc, pusher)
-			}
-		}
-		return err
-	})
-}
-
-func (c library) pushBlob(ctx context.Context, src source, desc ocispec.Descriptor, pusher remotes.Pusher) error {
-	if err := src.fetch(ctx, desc); err != nil {
-		return err
-	}
-	blob, err := src.open(desc)
-	if err != nil {
-		return err
-	}
-	defer blob.Close()
-	w, err := pusher.Push(ctx, desc)
-	if errdefs.IsAlreadyExists(err) {
-		return nil
-	} else if err != nil {
-		return err
-	}
-	defer w.Close()
-	return content.Copy(ctx, w, blob, desc.Size, desc.Digest) // which rewinds it if the registry asks for a login
 }

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/url"
 	"os"
@@ -64,6 +65,7 @@ func (c library) openRegistry(ctx context.Context, text string) (src source, roo
 func newResolver(ctx context.Context, host string) remotes.Resolver {
 	network := docker.DefaultHTTPTransport(nil)
 	network.DisableKeepAlives = true // nothing would close an idle connection
+	network.DialContext = (&net.Dialer{Timeout: maxSilence, Control: keepLittleUnsent}).DialContext
 	careful := &transport{next: network, onLoopback: docker.IsLocalhost(host)}
 	client := &http.Client{Transport: careful}
 	authorizer := docker.NewDockerAuthorizer(docker.WithAuthClient(client),
@@ -77,7 +79,7 @@ func newResolver(ctx context.Context, host string) remotes.Resolver {
 	if careful.onLoopback { // like Docker, allow a registry on this machine to speak plain HTTP
 		client = &http.Client{Transport: docker.NewHTTPFallback(careful)}
 	}
-	return docker.NewResolver(docker.ResolverOptions{Hosts: docker.ConfigureDefaultRegistries(docker.WithClient(client), docker.WithAuthorizer(authorizer))})
+	return docker.NewResolver(docker.ResolverOptions{Hosts: docker.ConfigureDefaultRegistries(docker.WithClient(client), docker.WithAuthorizer(closingAuthorizer{authorizer}))})
 }
 
 func (r *registry) explain(ctx context.Context, err error) error {

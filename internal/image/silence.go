@@ -9,7 +9,10 @@ import (
 	"io"
 	"net/http"
 	"sync/atomic"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 const maxSilence = 30 * time.Second
@@ -22,7 +25,9 @@ func (t *transport) send(req *http.Request) (*http.Response, error) {
 	ctx, abort := context.WithCancelCause(req.Context())
 	out := req.WithContext(ctx)
 	if req.Body != nil && req.Body != http.NoBody {
-		defer watchUpload(out, func() { abort(errStalled) })()
+		body := watchUpload(req.Body, func() { abort(errStalled) })
+		out.Body = body
+		defer body.isAnswered.Store(true)
 	}
 	resp, err := t.next.RoundTrip(out)
 	if err != nil {
@@ -36,39 +41,46 @@ func (t *transport) send(req *http.Request) (*http.Response, error) {
 	return resp, nil
 }
 
-// watchUpload calls abort if a part of req's body is still being sent after [maxSilence].
-func watchUpload(req *http.Request, abort func()) (stop func()) {
-	var isOver atomic.Bool
-	sending := time.AfterFunc(maxSilence, func() {
-		if !isOver.Load() {
-			abort()
-		}
-	})
-	sending.Stop()
-	req.Body = upload{req.Body, sending}
-	if reopen := req.GetBody; reopen != nil { // HTTP/2 may start again on another connection
-		req.GetBody = func() (io.ReadCloser, error) {
-			sending.Stop()
-			body, err := reopen()
-			return upload{body, sending}, err
-		}
-	}
-	return func() {
-		isOver.Store(true)
-		sending.Stop()
-	}
-}
-
 // An upload times the gaps between reads, which are the network's. A slow read is this machine's.
 type upload struct {
 	io.ReadCloser
 	sending *time.Timer
+	// Either may come first, and the last bytes are sent after the body is closed.
+	isClosed, isAnswered atomic.Bool
 }
 
-func (u upload) Read(p []byte) (int, error) {
+func watchUpload(body io.ReadCloser, abort func()) *upload {
+	u := &upload{ReadCloser: body}
+	u.sending = time.AfterFunc(maxSilence, func() {
+		if !u.isClosed.Load() || !u.isAnswered.Load() {
+			abort()
+		}
+	})
 	u.sending.Stop()
-	defer u.sending.Reset(maxSilence)
-	return u.ReadCloser.Read(p)
+	return u
+}
+
+func (u *upload) Read(p []byte) (int, error) {
+	u.sending.Stop()
+	n, err := u.ReadCloser.Read(p)
+	if err == nil {
+		u.sending.Reset(maxSilence)
+	} else {
+		u.sending.Reset(2 * maxSilence) // so that a late answer is reported as that
+	}
+	return n, err
+}
+
+func (u *upload) Close() error {
+	u.isClosed.Store(true)
+	return u.ReadCloser.Close()
+}
+
+// keepLittleUnsent lets an upload's progress show. With megabytes in the kernel, a slow one would look stalled.
+func keepLittleUnsent(_, _ string, conn syscall.RawConn) error {
+	return conn.Control(func(fd uintptr) {
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, 128<<10) // fast ones work without it
+	})
 }
 
 // A download reports silence, and any broken connection, as a bare

@@ -10,12 +10,15 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 )
 
 func TestSilenceBreaksADownloadOff(t *testing.T) {
@@ -35,7 +38,7 @@ func TestSilenceBreaksADownloadOff(t *testing.T) {
 // piped is net/http's own client, over a connection in memory whose other end serve has.
 func piped(serve func(net.Conn)) *transport {
 	return &transport{onLoopback: true, next: &http.Transport{
-		DisableKeepAlives: true,
+		DisableKeepAlives: true, ResponseHeaderTimeout: maxSilence,
 		DialContext: func(context.Context, string, string) (net.Conn, error) {
 			client, server := net.Pipe()
 			go serve(server)
@@ -82,4 +85,50 @@ func TestASlowSourceOrALongAnswerIsNoStall(t *testing.T) {
 			}
 		}), "PUT", "http://localhost/", slowReader{strings.NewReader("layer")}))
 	})
+}
+
+func TestALateAnswerIsNotCalledAStall(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		err := ask(t, piped(func(conn net.Conn) {
+			time.Sleep(time.Second)
+			_, _ = io.Copy(io.Discard, conn)
+		}), "PUT", "http://localhost/", strings.NewReader("layer"))
+		assert.ErrorContains(t, err, "awaiting response headers")
+	})
+}
+
+func TestAnUploadIsStillWatchedAfterAnEarlyAnswer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		source, layer := io.Pipe()
+		req, err := http.NewRequestWithContext(t.Context(), "PUT", "http://localhost/", source)
+		require.NoError(t, err)
+		go func() {
+			resp, err := piped(func(conn net.Conn) {
+				_, err := http.ReadRequest(bufio.NewReader(conn))
+				assert.NoError(t, err)
+				fmt.Fprint(conn, "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n")
+			}).RoundTrip(req)
+			if assert.NoError(t, err) {
+				t.Cleanup(func() { resp.Body.Close() })
+			}
+		}()
+		began := time.Now()
+		_, err = layer.Write(make([]byte, 1<<20))
+		assert.ErrorIs(t, err, io.ErrClosedPipe)
+		assert.Equal(t, maxSilence, time.Since(began))
+	})
+}
+
+func TestLittleOfAnUploadWaitsInTheKernel(t *testing.T) {
+	m := startMock(t)
+	var unsent int
+	ctx := httptrace.WithClientTrace(quiet(t.Context()), &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) {
+		raw, err := got.Conn.(*net.TCPConn).SyscallConn()
+		require.NoError(t, err)
+		require.NoError(t, raw.Control(func(fd uintptr) { unsent, err = unix.GetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT) }))
+		require.NoError(t, err)
+	}})
+	_, _, err := newResolver(ctx, m.server.Listener.Addr().String()).Resolve(ctx, m.ref)
+	require.NoError(t, err)
+	assert.Equal(t, 128<<10, unsent)
 }

@@ -73,11 +73,19 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 		req.Header.Del("Authorization")
 	}
 	resp, err := t.persist(req)
-	if err == nil && elsewhere && resp.StatusCode == http.StatusForbidden {
-		resp.Body.Close()
-		return nil, &refusal{host: req.URL.Host, status: resp.StatusCode}
+	switch {
+	case err != nil:
+		return nil, err
+	case elsewhere && resp.StatusCode == http.StatusForbidden:
+		err = &refusal{host: req.URL.Host, status: resp.StatusCode}
+	case req.Method == http.MethodPost && resp.StatusCode < http.StatusMultipleChoices:
+		err = checkUploadAddress(resp.Header.Get("Location"))
 	}
-	return resp, err
+	if err != nil {
+		resp.Body.Close()
+		return nil, err
+	}
+	return resp, nil
 }
 
 func address(u *url.URL) string {
