@@ -83,7 +83,7 @@ func spawn(plan Plan) (*Process, error) {
 		Stdin: input, Stdout: output, Stderr: &p.log, ExtraFiles: []*os.File{theirControl},
 		SysProcAttr: namespaces(plan), WaitDelay: stopGrace,
 	}
-	if end, ok := stream.(*os.File); ok && plan.Will.Dump != nil {
+	if end, ok := stream.(*os.File); ok && plan.Will.Time > 0 {
 		p.cmd.ExtraFiles = append(p.cmd.ExtraFiles, end)
 	}
 	if err := p.cmd.Start(); err != nil {

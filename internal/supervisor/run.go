@@ -14,7 +14,8 @@ import (
 
 const (
 	controlFD = 3
-	// hostEndFD, if it is open, keeps the guest from ending before its will.
+	// hostEndFD keeps the stream open for a will. Otherwise an agent would end before it, and
+	// Firecracker would deadlock: it logs to the stream under a lock that its SIGPIPE handler takes.
 	hostEndFD = 4
 )
 
@@ -34,7 +35,7 @@ func Run() error {
 	}
 
 	s := &stage{Plan: plan, helperEnded: make(chan unix.WaitStatus, 1)}
-	if plan.Will.Dump != nil {
+	if plan.Will.Time > 0 {
 		unix.CloseOnExec(hostEndFD)
 	}
 	if err := s.announce(); err != nil {
