@@ -124,6 +124,9 @@ type Info struct {
 	Mounts []Mount `json:"mounts,omitzero"`
 	// Caveats says, in sentences, where the sandbox differs from its image.
 	Caveats []string `json:"caveats,omitzero"`
+	// Losses says, in sentences, what its name and volumes lack of what was last written
+	// to them: which went back to an older save, and which paths a save left out.
+	Losses []string `json:"losses,omitzero"`
 	// Marked says that a command has been given one of [Cmd.Secrets].
 	Marked bool `json:"marked,omitzero"`
 
@@ -241,6 +244,7 @@ func (b *box) Info() Info {
 	info := b.info
 	info.Capabilities, info.Labels, info.Deadline = cloneCapabilities(info.Capabilities), maps.Clone(info.Labels), b.deadline
 	info.Unenforced, info.Caveats = slices.Clone(info.Unenforced), slices.Clone(info.Caveats)
+	info.Losses = slices.Clone(info.Losses)
 	for _, m := range b.mounts {
 		info.Mounts = append(info.Mounts, m.Mount)
 	}
