@@ -104,7 +104,8 @@ func (m *Manager) inherit(ctx context.Context, spec Spec) (_ Spec, o origin, err
 		}
 		spec.Image = o.from.Image
 	}
-	spec.User, spec.Dir = cmp.Or(spec.User, o.from.User), cmp.Or(spec.Dir, o.from.Dir)
+	spec.User = orInherited(spec.User, o.from.User, spec.Reset, ResetUser)
+	spec.Dir = orInherited(spec.Dir, o.from.Dir, spec.Reset, ResetDir)
 	if o.isWarm = o.from.Memory != nil && !spec.FilesOnly; !o.isWarm {
 		return spec, o, nil
 	}

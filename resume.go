@@ -78,9 +78,12 @@ func (s settings) with(changes Spec) (Spec, error) {
 	spec := changes.clone()
 	spec.Isolation, spec.Persistence = cmp.Or(spec.Isolation, s.Isolation), cmp.Or(spec.Persistence, s.Persistence)
 	spec.Provider, spec.Image = cmp.Or(spec.Provider, s.Provider), cmp.Or(spec.Image, s.Image)
-	spec.User, spec.Dir, spec.Lifetime = cmp.Or(spec.User, s.User), cmp.Or(spec.Dir, s.Dir), cmp.Or(spec.Lifetime, s.Lifetime)
-	spec.IdleTimeout, spec.Labels = cmp.Or(spec.IdleTimeout, s.IdleTimeout), merged(s.Labels, spec.Labels)
-	spec.GPUs, spec.AllowNewPrivileges = cmp.Or(spec.GPUs, s.GPUs), spec.AllowNewPrivileges || s.AllowNewPrivileges
+	spec.User = orInherited(spec.User, s.User, spec.Reset, ResetUser)
+	spec.Dir = orInherited(spec.Dir, s.Dir, spec.Reset, ResetDir)
+	spec.Lifetime = orInherited(spec.Lifetime, s.Lifetime, spec.Reset, ResetLifetime)
+	spec.IdleTimeout = orInherited(spec.IdleTimeout, s.IdleTimeout, spec.Reset, ResetIdleTimeout)
+	spec.AllowNewPrivileges = orInherited(spec.AllowNewPrivileges, s.AllowNewPrivileges, spec.Reset, ResetNewPrivileges)
+	spec.GPUs, spec.Labels = cmp.Or(spec.GPUs, s.GPUs), merged(s.Labels, spec.Labels)
 	spec.Require = slices.Compact(slices.Sorted(slices.Values(append(spec.Require, s.Require...))))
 	if spec.Binds == nil {
 		spec.Binds = s.Binds
@@ -113,8 +116,8 @@ func (s settings) with(changes Spec) (Spec, error) {
 }
 
 // Resume starts a persistent sandbox from its last save, in any process that has the
-// same state directory or, with [Config.ShareNames], remote store. It has the spec that it had, under the fields of changes that
-// are set. Egress is never stored: it is that of changes.
+// same state directory or, with [Config.ShareNames], remote store. It has the spec that it had, under the
+// fields of changes that are set or that [Spec.Reset] names. Egress is never stored: it is that of changes.
 func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sandbox, err error) {
 	ctx, done := m.observe(ctx, "resume")
 	defer done(&err)

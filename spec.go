@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -84,6 +85,36 @@ type Spec struct {
 	Binds []Bind
 	// AllowNewPrivileges lets setuid programs, such as sudo, work in the guest.
 	AllowNewPrivileges bool
+
+	// Reset names the fields whose zero value is meant. Otherwise [Manager.Resume] takes a
+	// zero field to mean "as it was". A field that is set is obeyed either way.
+	Reset Reset
+}
+
+// A Reset is a set of [Spec] fields that a resume does not take from the sandbox's last save.
+type Reset uint32
+
+// The fields that can be reset.
+const (
+	// ResetNewPrivileges takes AllowNewPrivileges away. Running processes cannot lose it, so
+	// saved memory that had it gives [ErrIncompatible] unless [Spec.FilesOnly] is set.
+	ResetNewPrivileges Reset = 1 << iota
+	// ResetLifetime and ResetIdleTimeout turn those timeouts off.
+	ResetLifetime
+	ResetIdleTimeout
+	// ResetUser and ResetDir go back to the image's, whatever a snapshot has.
+	ResetUser
+	ResetDir
+
+	allResets = 1<<iota - 1
+)
+
+// orInherited returns asked, or inherited if asked is zero and reset does not include field.
+func orInherited[T comparable](asked, inherited T, reset, field Reset) T {
+	if reset&field != 0 {
+		return asked
+	}
+	return cmp.Or(asked, inherited)
 }
 
 const (
@@ -112,6 +143,8 @@ func (s Spec) check() error {
 		return fmt.Errorf("unknown isolation %q", s.Isolation)
 	case s.Persistence > Memory:
 		return fmt.Errorf("unknown persistence %d", s.Persistence)
+	case s.Reset&^allResets != 0:
+		return fmt.Errorf("unknown fields %#x in Reset", s.Reset&^allResets)
 	case s.Image == "":
 		return errors.New("no image; set Spec.Image or Config.DefaultImage")
 	case s.Dir != "" && !path.IsAbs(s.Dir):
