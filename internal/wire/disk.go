@@ -1,0 +1,119 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync/atomic"
+)
+
+// The calls to a [DiskGuest]. Any other agent refuses them as unsupported.
+const (
+	opStartFlushing op = "start-flushing"
+	opStopFlushing  op = "stop-flushing"
+	opFlush         op = "flush"
+	opTrim          op = "trim"
+)
+
+// MaxExtents bounds the answer to a trim, so that it fits in one value.
+const MaxExtents = 100_000
+
+// An Extent is a range of a disk, in bytes.
+type Extent struct {
+	_              struct{} `cbor:",toarray"`
+	Offset, Length int64
+}
+
+// A DiskGuest is a [Guest] whose own kernel caches what is written to its disk.
+type DiskGuest interface {
+	// SetFlushing says whether what the guest writes must reach the disk before the host hears of it.
+	SetFlushing(on bool)
+	// Flush writes out all that has been written so far.
+	Flush(ctx context.Context) error
+	// FreezeDisk stops all writes to the disk until ThawDisk, and lists its free extents.
+	// If it fails, the disk is not frozen.
+	FreezeDisk() ([]Extent, error)
+	ThawDisk() error
+}
+
+// Flushing keeps a [DiskGuest] told whether its files are to outlast it. The zero value tells nothing.
+type Flushing struct {
+	// IsWanted, if set, is asked before each call that is not urgent.
+	IsWanted func() bool
+
+	// told is nil at first, since a guest from a memory snapshot may have been told either.
+	told atomic.Pointer[bool]
+}
+
+// tell comes before a call to the operation next.
+func (f *Flushing) tell(ctx context.Context, c *Client, next op) error {
+	if f.IsWanted == nil || next.isUrgent() || slices.Contains([]op{opStartFlushing, opStopFlushing}, next) {
+		return nil
+	}
+	wanted := f.IsWanted()
+	if told := f.told.Load(); told != nil && *told == wanted {
+		return nil
+	}
+	change := opStopFlushing
+	if wanted {
+		change = opStartFlushing
+	}
+	// An agent of protocol 1, in a memory snapshot, writes out only when it ends.
+	if err := c.do(ctx, request{Op: change}); err != nil && !errors.Is(err, errors.ErrUnsupported) {
+		return err
+	}
+	f.told.Store(&wanted)
+	return nil
+}
+
+// Flush is described at [DiskGuest].
+func (c *Client) Flush(ctx context.Context) error { return c.do(ctx, request{Op: opFlush}) }
+
+// Trim calls discard with the free extents of the guest's disk, which is frozen until that returns.
+// The extents are the guest's word. If ctx ends first, the disk stays frozen.
+func (c *Client) Trim(ctx context.Context, discard func([]Extent)) error {
+	var free []Extent
+	call, err := c.ask(ctx, request{Op: opTrim}, &free)
+	if err != nil {
+		return err
+	}
+	defer call.Close()
+	discard(free)
+	if err := call.sendValue(ctx, none{}); err != nil {
+		return err
+	}
+	return call.recvValue(ctx, &none{})
+}
+
+func serveDisk(ctx context.Context, c *call, guest Guest, req request) (handled bool, _ error) {
+	disk, hasDisk := guest.(DiskGuest)
+	if !hasDisk {
+		return false, nil
+	}
+	switch req.Op {
+	case opStartFlushing, opStopFlushing:
+		disk.SetFlushing(req.Op == opStartFlushing)
+		return true, c.acknowledge(ctx, nil)
+	case opFlush:
+		return true, c.acknowledge(ctx, disk.Flush(ctx))
+	case opTrim:
+		return true, serveTrim(ctx, c, disk)
+	}
+	return false, nil
+}
+
+// serveTrim thaws the disk only when the host says that it has finished. A host that has
+// merely lost the stream may still be discarding, and would take new data with the old.
+func serveTrim(ctx context.Context, c *call, disk DiskGuest) error {
+	free, err := disk.FreezeDisk()
+	if err != nil {
+		return err
+	}
+	if err := c.sendValue(ctx, free); err != nil {
+		return err
+	}
+	if err := c.recvValue(ctx, &none{}); err != nil {
+		return err
+	}
+	return c.acknowledge(ctx, disk.ThawDisk())
+}
