@@ -3,6 +3,7 @@
 package vmboot
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -14,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // changesDir is where the first disk is mounted.
@@ -66,6 +68,15 @@ func (l *layers) Upper(n int) (upper *os.Root, err error) {
 		return err
 	})
 	return upper, err
+}
+
+func (l *layers) Changes(ctx context.Context, n int, w provider.TreeWriter) error {
+	upper, err := l.Upper(n)
+	if err != nil {
+		return err
+	}
+	defer upper.Close()
+	return (&tree.Walker{Upper: true}).Walk(ctx, upper, w)
 }
 
 func (l *layers) Mount(n int, at string) error {
