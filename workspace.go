@@ -131,3 +131,9 @@ func (g *patchGate) done(op string, err error) {
 		receipt.done(audit.Outcome{}, err)
 	}
 }
+
+// isWorkspace reports whether the mount may be a workspace: only its snapshot's lineage can tell for sure.
+func (m Mount) isWorkspace() bool { return m.Path == WorkspaceDir && m.Snapshot != "" }
+
+// disposableNote is on a snapshot that Changes took, until a sandbox mounts it. See pruneChanges.
+const disposableNote = "disposable"
