@@ -23,6 +23,8 @@ type Client struct {
 	Session *mux.Session
 	// Lost gives the error for a call that failed because the session ended.
 	Lost func() error
+	// Flushing is for a [DiskGuest].
+	Flushing Flushing
 
 	mu sync.Mutex
 	// toForget goes with every call, until one that had it has been answered.
@@ -42,6 +44,9 @@ func (c *Client) explain(err error) error {
 }
 
 func (c *Client) begin(ctx context.Context, req request) (*call, error) {
+	if err := c.Flushing.tell(ctx, c, req.Op); err != nil {
+		return nil, err
+	}
 	open := c.Session.Open
 	if req.Op.isUrgent() {
 		open = c.Session.OpenUrgently

@@ -47,6 +47,9 @@ func serve(ctx context.Context, c *call, guest Guest) error {
 	if handled, err := serveState(ctx, c, guest, req); handled {
 		return err
 	}
+	if handled, err := serveDisk(ctx, c, guest, req); handled {
+		return err
+	}
 	switch {
 	case req.Op == opSetup && req.Setup != nil:
 		ids, err := guest.Setup(*req.Setup)
