@@ -36,8 +36,12 @@ type Config struct {
 	// MaxCache is the bytes that it is trimmed to. What a sandbox or a snapshot needs
 	// is spared. The default is 20 GiB.
 	MaxCache int64
-	// CollectInterval is how often the manager does [Manager.Collect] by itself. The
-	// default is an hour, and a negative one is never.
+	// MaxUnsaved bounds the bytes of the remains that are kept when saves fail: see [Manager.Unsaved]. The oldest go
+	// first, and the newest is always spared. Remains also go after Snapshots.Retention. The default is 20 GiB.
+	MaxUnsaved int64
+	// CollectInterval is how often the manager does [Manager.Collect] by itself, while it is open or
+	// as it closes. In between, it collects each store, cache or shared bucket that has grown. The
+	// default is an hour, and a negative one turns all of that off.
 	CollectInterval time.Duration
 
 	// DefaultImage is for a Spec that names none.
@@ -124,6 +128,7 @@ func (c Config) withDefaults() (Config, error) {
 		return c, invalid("config", err)
 	}
 	c.MaxCache, c.CollectInterval, c.UnsavedGrace = cmp.Or(c.MaxCache, 20<<30), cmp.Or(c.CollectInterval, time.Hour), cmp.Or(c.UnsavedGrace, 10*time.Minute)
+	c.MaxUnsaved = cmp.Or(c.MaxUnsaved, 20<<30)
 	if c.TracerProvider == nil {
 		c.TracerProvider = tracenoop.NewTracerProvider()
 	}
@@ -180,8 +185,8 @@ func (c Config) check() error {
 	if c.ShareNames && (c.RemoteStore == nil || c.Snapshots.Key == "") {
 		return errors.New("ShareNames needs a RemoteStore, and the Snapshots.Key that all the machines have")
 	}
-	if min(c.MaxCopyOut, c.MaxCache) < 0 {
-		return errors.New("MaxCopyOut and MaxCache cannot be negative")
+	if min(c.MaxCopyOut, c.MaxCache, c.MaxUnsaved) < 0 {
+		return errors.New("MaxCopyOut, MaxCache and MaxUnsaved cannot be negative")
 	}
 	for name, length := range map[string]time.Duration{
 		"KillGrace": c.KillGrace, "LeaseTime": c.LeaseTime, "KeepWarm": c.KeepWarm, "SaveTimeout": c.SaveTimeout, "VolumeInterval": c.VolumeInterval,

@@ -16,6 +16,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/sandbox/sandbox/internal/cache"
 	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/needs"
@@ -163,7 +164,11 @@ func Pin(path, cacheDir string) (string, error) {
 }
 
 // once makes the file at path, unless it is there, of the program that write puts in a directory.
+// No trim deletes it while this process lives.
 func once(cacheDir, path string, write func(staging string) error) error {
+	if err := cache.Use(cacheDir, path); err != nil {
+		return err
+	}
 	if _, err := os.Stat(path); err == nil {
 		return nil
 	}
