@@ -36,4 +36,7 @@ type stored struct {
 	shortfall error
 	// saveErr is why the last save before the end failed.
 	saveErr error
+
+	keeping
+	deadlines commandDeadlines
 }
