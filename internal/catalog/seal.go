@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"filippo.io/age"
 	"github.com/klauspost/compress/zstd"
@@ -40,6 +41,10 @@ type Secrets struct {
 	Engine []byte `json:"engine,omitempty"`
 	// Gateway is the identity that the processes in the snapshot know.
 	Gateway []byte `json:"gateway,omitempty"`
+	// Masked holds the values of variables that the log masks, which the processes may still have.
+	Masked [][]byte `json:"masked,omitempty"`
+	// Timeouts is how long each command in the snapshot that has a timeout may still run.
+	Timeouts map[provider.ProcessID]time.Duration `json:"timeouts,omitempty"`
 	// Marked says that a secret was given to a command.
 	Marked bool `json:"marked,omitzero"`
 }
