@@ -40,6 +40,10 @@ type Cmd struct {
 	// Stdout and Stderr get every byte as it comes, one write at a time; while
 	// they are slow, the command waits. If a write fails, the command is
 	// killed. A stream that is nil here is captured in the [Result].
+	//
+	// A writer that has stalled is given up on: 2 seconds into a write once the command
+	// has been killed or the sandbox has ended, and within a quarter of a second once
+	// Exec's context has ended. That Write may then outlast the command, and no other follows.
 	Stdout, Stderr io.Writer
 	// MaxCapture bounds each captured stream. The default is 1 MiB.
 	MaxCapture int
@@ -73,7 +77,8 @@ type Result struct {
 	// Stdout and Stderr hold the streams that were captured. Of one that was
 	// too long they hold the start and the end, half and half.
 	Stdout, Stderr []byte
-	// StdoutDropped and StderrDropped count the bytes left out of the middle.
+	// StdoutDropped and StderrDropped count the bytes left out of the middle or,
+	// for a stream that had a writer, those from the write that stalled to the end.
 	StdoutDropped, StderrDropped int64
 	// Duration runs from Start or Attach, by the host's clock.
 	Duration time.Duration
@@ -110,11 +115,12 @@ func (b *box) Exec(ctx context.Context, cmd Cmd) (_ Result, err error) {
 	case <-ctx.Done():
 	}
 	timedOut := errors.Is(ctx.Err(), context.DeadlineExceeded)
-	if err := p.kill(timedOut); errors.Is(err, ErrNoProcess) {
-		<-p.done
+	p.output.cancel()
+	killErr := p.kill(timedOut)
+	<-p.done
+	if errors.Is(killErr, ErrNoProcess) && !p.output.hasStalled {
 		return p.result, p.err // it had finished in time
 	}
-	<-p.done
 	return p.result, errors.Join(ctx.Err(), p.err)
 }
 
@@ -164,7 +170,7 @@ func (b *box) start(ctx context.Context, cmd Cmd) (*Process, error) {
 	}
 	p := b.newProcess(id, began, receipt, AttachOptions{Stdin: cmd.Stdin, Stdout: cmd.Stdout, Stderr: cmd.Stderr, MaxCapture: cmd.MaxCapture})
 	if cmd.Timeout > 0 {
-		p.killAfter(cmd.Timeout - time.Since(began))
+		p.stopTimer = b.killAfter(id, cmd.Timeout-time.Since(began), func() { _ = p.kill(true) }) // Wait reports it
 	}
 	p.follow(output, !cmd.OpenStdin)
 	return p, nil

@@ -1,8 +1,13 @@
 package sandbox
 
 import (
+	"context"
+	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
+
+	"github.com/sandbox/sandbox/internal/catalog"
 )
 
 // An ephemeral sandbox that has a workspace, or that Keep was called on, holds a spare name.
@@ -34,3 +39,129 @@ type keeping struct {
 }
 
 func spareName(sandboxID string) string { return fmt.Sprintf("kept-%.10s", sandboxID) }
+
+func (b *box) Keep(ctx context.Context, opts KeepOptions) error {
+	level := Directory
+	if opts.Filesystem {
+		level = Filesystem
+	}
+	if opts.AtClose {
+		b.keepAtClose.Store(true)
+	}
+	return b.inTurn(ctx, level, func(context.Context) error {
+		if b.name != nil {
+			return nil
+		}
+		if err := b.takeSpare(level); err != nil {
+			return err
+		}
+		b.note()
+		return nil
+	})
+}
+
+// takeSpare needs the turn. The name is this machine's alone, even where names are shared.
+func (b *box) takeSpare(level Persistence) error {
+	spare := b.spare
+	if spare == nil {
+		claim, err := b.manager().space.catalog.Take(catalog.Sandbox, spareName(b.info.ID))
+		if err != nil {
+			return fmt.Errorf("reserve a name for the sandbox's files: %w", err)
+		}
+		spare = &nameLock{Claim: claim}
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.spare, b.keepLevel = spare, max(b.keepLevel, level)
+	return nil
+}
+
+// takeSpareForWorkspace gives a spare name to an ephemeral sandbox that has a workspace. It needs the turn.
+func (b *box) takeSpareForWorkspace() {
+	if b.name != nil || b.spare != nil || b.isPooled.Load() {
+		return
+	}
+	if !slices.ContainsFunc(b.mounts, func(m *mount) bool { return m.isWorkspace() && m.volume == nil }) {
+		return
+	}
+	ctx, cancel := b.saveContext(b.lifetime)
+	defer cancel()
+	if _, err := b.Workspace(ctx); errors.Is(err, ErrNotFound) {
+		return // the snapshot that is mounted there is not of a checkout
+	}
+	if err := b.takeSpare(Directory); err != nil {
+		b.shared.cfg.Logger.Warn("cannot prepare for a crash", "id", b.info.ID, "error", err)
+	}
+}
+
+// wantedSpare returns the spare name if the files would be saved under it, or else nil.
+// It needs the lock or the turn.
+func (b *box) wantedSpare() *nameLock {
+	if b.name != nil || b.spareIsUnwanted.Load() {
+		return nil
+	}
+	return b.spare
+}
+
+// forgoSpare is called when the sandbox is about to end for cause. A sandbox that is closed keeps nothing.
+func (b *box) forgoSpare(cause error) {
+	if !errors.Is(cause, ErrClosed) || b.keepAtClose.Load() || b.takesWork() != nil {
+		return
+	}
+	b.spareIsUnwanted.Store(true)
+	if !b.hasLastingState() {
+		_ = journalNote.Remove(b.lease) // it would only make the end slower
+	}
+}
+
+// useSpare makes the spare name the sandbox's own, just before its last save. It needs the turn.
+func (b *box) useSpare(ctx context.Context) {
+	name := b.wantedSpare()
+	if name == nil {
+		return
+	}
+	b.mu.Lock()
+	b.spare = nil
+	b.spec.Labels = merged(b.spec.Labels, map[string]string{KeptLabel: "true"})
+	b.info.Labels = b.spec.Labels
+	b.mu.Unlock()
+	b.setName(name, max(b.keepLevel, Directory))
+
+	// With a first save the name is listed, and so are its remains, even if the last save fails.
+	if _, err := name.Head(); errors.Is(err, ErrNotFound) {
+		var start origin
+		start.from.Root = b.base.Tree
+		if err := b.recordStart(ctx, start); err != nil {
+			b.shared.cfg.Logger.WarnContext(ctx, "cannot list a kept sandbox", "name", name.Name, "error", err)
+		}
+	}
+	if err := b.manager().removeOldKept(ctx); err != nil {
+		b.shared.cfg.Logger.WarnContext(ctx, "cannot remove old kept sandboxes", "error", err)
+	}
+}
+
+// takeBackSpare gives a box that stands for a dead owner's sandbox the spare name that it had, if any.
+func (b *box) takeBackSpare(ctx context.Context, level Persistence) (err error) {
+	if b.name == nil {
+		b.keepLevel = level
+		b.spare, err = b.takeBack(ctx, catalog.Sandbox, spareName(b.lease.ID))
+	}
+	return err
+}
+
+// withKeptName adds to a dead owner's listing the name that useSpare has given its sandbox.
+func (b *box) withKeptName(listed Listing) Listing {
+	if listed.Name == "" && b.name != nil {
+		listed.Name, listed.Persistence = b.name.Name, b.info.Persistence
+		listed.Labels = merged(listed.Labels, map[string]string{KeptLabel: "true"})
+	}
+	return listed
+}
+
+// releaseSpare lets go of a spare name that was not used, once the sandbox has ended.
+func (b *box) releaseSpare() {
+	if b.spare != nil {
+		b.spare.ClearWriter(b.lease.ID)
+		b.spare.release()
+	}
+}

@@ -27,34 +27,36 @@ func (p *Process) Kill(ctx context.Context) error {
 	}
 }
 
-func (p *Process) killAfter(timeout time.Duration) {
-	timer := time.AfterFunc(timeout, func() { _ = p.kill(true) }) // Wait reports the outcome
-	unwatch := context.AfterFunc(p.box.lifetime, func() { timer.Stop() })
-	p.stopTimer = func() {
-		timer.Stop()
-		unwatch()
-	}
-}
-
 // kill returns ErrNoProcess if the command had exited. Whatever it returns, the
 // process's output ends in bounded time.
 func (p *Process) kill(timedOut bool) error {
+	err := p.box.killProcess(p.id, timedOut)
+	if err == nil || !timedOut { // a command that ended within its timeout loses no output to it
+		p.output.end()
+	}
+	if err == nil || errors.Is(err, ErrNoProcess) {
+		go p.insistOnExit()
+	}
+	return err
+}
+
+// killProcess ends the sandbox if the guest does not kill the process within [Config.KillGrace].
+func (b *box) killProcess(id ProcessID, timedOut bool) error {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	go func() {
-		if p.box.outlastsGrace(ctx) {
+		if b.outlastsGrace(ctx) {
 			cancel()
 		}
 	}()
-	err := p.processes().Kill(ctx, p.id, timedOut)
-	if err != nil && !errors.Is(err, ErrNoProcess) {
-		if !errors.Is(err, ErrDead) {
-			p.box.destroy(fmt.Errorf("it did not kill process %d when asked: %v", p.id, err)) //nolint:errorlint // the caller's context did not end
-		}
-		return p.box.Err()
+	err := b.instance.Processes().Kill(ctx, id, timedOut)
+	if err == nil || errors.Is(err, ErrNoProcess) {
+		return err
 	}
-	go p.insistOnExit()
-	return err
+	if !errors.Is(err, ErrDead) {
+		b.destroy(fmt.Errorf("it did not kill process %d when asked: %v", id, err)) //nolint:errorlint // the caller's context did not end
+	}
+	return b.Err()
 }
 
 // insistOnExit ends the sandbox if the guest says that a process is gone, but

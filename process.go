@@ -22,6 +22,7 @@ type Process struct {
 	began   time.Time
 	streams AttachOptions
 	receipt *receipt
+	output  *delivery
 
 	attached context.Context
 	detach   context.CancelCauseFunc
@@ -41,6 +42,7 @@ type Process struct {
 
 func (b *box) newProcess(id ProcessID, began time.Time, receipt *receipt, streams AttachOptions) *Process {
 	p := &Process{box: b, id: id, began: began, streams: streams, receipt: receipt, done: make(chan struct{})}
+	p.output = newDelivery(b.lifetime)
 	p.offset.Store(streams.Offset)
 	p.attached, p.detach = context.WithCancelCause(context.Background())
 	return p
@@ -70,7 +72,9 @@ func (p *Process) Wait(ctx context.Context) (Result, error) {
 }
 
 // Detach stops following the command and leaves it running, with its timeout.
+// It does not wait for a stalled write, which [Process.Offset] then does not count.
 func (p *Process) Detach() {
+	p.output.cancel()
 	p.detach(ErrDetached)
 	<-p.done
 }
@@ -125,11 +129,19 @@ func (p *Process) follow(output provider.Output, closeInputAtEOF bool) {
 	go func() {
 		defer close(p.done)
 		defer p.detach(nil)
+		defer p.output.end()
 		stdout, stderr := newCapture(p.streams.MaxCapture), newCapture(p.streams.MaxCapture)
 		p.result.Exit, p.err = p.drain(output, orCapture(p.streams.Stdout, stdout), orCapture(p.streams.Stderr, stderr))
 		p.result.Duration = time.Since(p.began)
-		p.result.Stdout, p.result.StdoutDropped = stdout.finish()
-		p.result.Stderr, p.result.StderrDropped = stderr.finish()
+		if p.streams.Stdout == nil {
+			p.result.Stdout, p.result.StdoutDropped = stdout.finish()
+		}
+		if p.streams.Stderr == nil {
+			p.result.Stderr, p.result.StderrDropped = stderr.finish()
+		}
+		if p.output.hasStalled && p.err == nil {
+			p.err = p.box.Err() // if the sandbox's end cut the output short, the result must not pass for whole
+		}
 		if failure := p.failure.Load(); failure != nil {
 			p.err = errors.Join(*failure, p.err)
 		}
@@ -173,24 +185,32 @@ func (p *Process) drain(output provider.Output, stdout, stderr io.Writer) (Exit,
 			p.forget()
 			return *event.Exit, nil
 		case event.Stderr:
-			p.deliver(stderr, event.Data)
+			p.result.StderrDropped += p.deliver(stderr, event.Data)
 		default:
-			p.deliver(stdout, event.Data)
+			p.result.StdoutDropped += p.deliver(stdout, event.Data)
 		}
-		p.offset.Store(event.Offset + int64(len(event.Data)))
+		if !p.output.hasStalled {
+			p.offset.Store(event.Offset + int64(len(event.Data)))
+		}
 	}
 }
 
-func (p *Process) deliver(w io.Writer, data []byte) {
+// deliver returns how many bytes it dropped because a writer has stalled.
+func (p *Process) deliver(w io.Writer, data []byte) (dropped int64) {
 	p.delivered.Add(int64(len(data)))
 	if p.failure.Load() != nil {
-		return
+		return 0
 	}
 	p.delivering.Store(true)
 	defer p.delivering.Store(false)
-	if _, err := w.Write(data); err != nil {
+	err := p.output.write(w, data)
+	if errors.Is(err, errStalled) {
+		return int64(len(data))
+	}
+	if err != nil {
 		p.fail(fmt.Errorf("write the command's output: %w", err))
 	}
+	return 0
 }
 
 // forget takes the process off the list before its result is returned.

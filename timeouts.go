@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"context"
 	"sync"
 	"time"
 )
@@ -35,4 +36,26 @@ func (d *commandDeadlines) timeLeft() map[ProcessID]time.Duration {
 		left[id] = max(time.Until(deadline), 0)
 	}
 	return left
+}
+
+// resumeTimeouts gives the commands of a memory snapshot the time that they had left when it was taken.
+func (b *box) resumeTimeouts(left map[ProcessID]time.Duration) {
+	for id, timeout := range left {
+		b.killAfter(id, timeout, func() { _ = b.killProcess(id, true) }) // a kill that fails ends the sandbox
+	}
+}
+
+// killAfter calls kill once the timeout has passed, unless stop is called or the sandbox ends first.
+func (b *box) killAfter(id ProcessID, timeout time.Duration, kill func()) (stop func()) {
+	b.deadlines.set(id, time.Now().Add(timeout))
+	waiting, stop := context.WithCancel(b.lifetime)
+	timer := time.AfterFunc(timeout, func() {
+		kill()
+		stop()
+	})
+	context.AfterFunc(waiting, func() {
+		timer.Stop()
+		b.deadlines.remove(id)
+	})
+	return stop
 }
