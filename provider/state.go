@@ -71,6 +71,11 @@ type Entry struct {
 	Removed bool
 	// Opaque says that a layer's directory hides all that lies under it.
 	Opaque bool
+	// Omitted, if set, is why [Saver.Changes] leaves out the name and all under it, so that one
+	// fault does not cost the other files. It wraps [ErrLimit] if no later attempt can do better.
+	// It may follow the name's own entry and a part of its contents, which it then takes back.
+	// No other field counts then.
+	Omitted error
 }
 
 // Checkpointer is implemented by the instances of an engine that declares

@@ -74,6 +74,9 @@ type extractor struct {
 }
 
 func (x *extractor) Entry(e provider.Entry) error {
+	if e.Omitted != nil {
+		return At(e.Path, e.Omitted)
+	}
 	if err := x.finishFile(); err != nil {
 		return err
 	}

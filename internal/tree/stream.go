@@ -22,6 +22,8 @@ const (
 	kindData  byte = 2
 	kindHole  byte = 3
 	kindEnd   byte = 4
+	// kindOmission is an entry that has [provider.Entry.Omitted].
+	kindOmission byte = 5
 
 	maxRecord = 1 << 20
 )
@@ -89,6 +91,13 @@ func (e encoder) write(kind byte, number int64, data []byte) error {
 }
 
 func (e encoder) Entry(x provider.Entry) error {
+	if x.Omitted != nil {
+		data, err := Encoding.Marshal(omissionOf(x))
+		if err != nil {
+			return err
+		}
+		return e.write(kindOmission, int64(len(data)), data)
+	}
 	if err := CheckXattrs(x.Xattrs); err != nil {
 		return err
 	}
@@ -131,6 +140,12 @@ func Decode(r io.Reader, w provider.TreeWriter) error {
 			err = w.Data(d.buf)
 		case kind == kindHole:
 			err = w.Hole(number)
+		case kind == kindOmission:
+			var o omission
+			if Decoding.Unmarshal(d.buf, &o) != nil {
+				return errMalformed
+			}
+			err = w.Entry(provider.Entry{Path: o.Path, Omitted: o})
 		default:
 			var x record
 			if Decoding.Unmarshal(d.buf, &x) != nil {
@@ -160,7 +175,7 @@ func (d *decoder) next() (kind byte, number int64, err error) {
 	switch number = int64(unsigned); {
 	case err != nil, kind == kindEnd, kind == kindHole && number > 0:
 		return kind, number, err
-	case kind != kindEntry && kind != kindData, number <= 0, number > maxRecord:
+	case kind != kindEntry && kind != kindData && kind != kindOmission, number <= 0, number > maxRecord:
 		return 0, 0, errMalformed
 	}
 	if int64(cap(d.buf)) < number {

@@ -50,8 +50,11 @@ func control(file *os.File, use func(fd int) error) error {
 func readXattrs(file *os.File, wanted func(string) bool) (found map[string][]byte, err error) {
 	err = control(file, func(fd int) error {
 		size, err := unix.Flistxattr(fd, nil)
-		if size <= 0 || errors.Is(err, unix.ENOTSUP) {
+		if errors.Is(err, unix.ENOTSUP) {
 			return nil
+		}
+		if err != nil || size == 0 {
+			return err
 		}
 		buf := make([]byte, maxXattr)
 		if size, err = unix.Flistxattr(fd, buf); err != nil {

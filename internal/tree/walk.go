@@ -3,7 +3,6 @@ package tree
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
 	"os"
@@ -23,14 +22,16 @@ type Walker struct {
 	Upper bool
 	// Prefix, if set, is the path of the top.
 	Prefix string
+	// Partial, which Upper implies, reports a path that cannot be read as [provider.Entry.Omitted], and goes on.
+	Partial bool
 
-	to         provider.TreeWriter
+	to         *watchedWriter
 	firstNames map[[2]uint64]string
 }
 
 // Walk follows no link.
 func (w *Walker) Walk(ctx context.Context, root *os.Root, to provider.TreeWriter) error {
-	w.to, w.firstNames = to, map[[2]uint64]string{}
+	w.to, w.firstNames = &watchedWriter{to: to}, map[[2]uint64]string{}
 	top := w.Prefix
 	if top == "" {
 		top = "."
@@ -50,9 +51,12 @@ func (w *Walker) WalkDir(ctx context.Context, dir string, to provider.TreeWriter
 
 func (w *Walker) walkDir(ctx context.Context, dir *os.Root, path string, depth int) error {
 	if depth > MaxDepth {
-		return At(path, ErrTooDeep)
+		return w.omit(ctx, path, ErrTooDeep)
 	}
 	names, err := w.announceDir(dir, path)
+	if err != nil && depth > 0 {
+		return w.omit(ctx, path, err)
+	}
 	if err != nil {
 		return At(path, fileops.Cause(err))
 	}
@@ -66,7 +70,9 @@ func (w *Walker) walkDir(ctx context.Context, dir *os.Root, path string, depth i
 		}
 		inner, err := w.visit(ctx, dir, name, child)
 		if err != nil && !errors.Is(err, errVanished) {
-			return At(child, fileops.Cause(err))
+			if err := w.omit(ctx, child, err); err != nil {
+				return err
+			}
 		}
 		if inner != nil {
 			err := w.walkDir(ctx, inner, child, depth+1)
@@ -90,6 +96,9 @@ func (w *Walker) announceDir(dir *os.Root, path string) ([]string, error) {
 		return nil, err
 	}
 	names, err := readNames(file)
+	if errors.Is(err, errTooManyNames) && w.isPartial() {
+		return names, w.announceCrowdedDir(e)
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -117,7 +126,9 @@ func readNames(dir interface{ Readdirnames(int) ([]string, error) }) (names []st
 			return nil, err
 		}
 	}
-	return nil, fmt.Errorf("%w: a directory may have %d names", provider.ErrLimit, MaxElements)
+	names = names[:MaxElements]
+	slices.Sort(names)
+	return names, errTooManyNames
 }
 
 var errVanished = errors.New("it was removed")
@@ -183,7 +194,10 @@ func (w *Walker) describe(path string, file *os.File) (e provider.Entry, size in
 	e.Xattrs, err = readXattrs(file, func(name string) bool { return KeepsXattr(name) || w.Upper && name == OpaqueMark })
 	e.Opaque = info.IsDir() && string(e.Xattrs[OpaqueMark]) == "y"
 	delete(e.Xattrs, OpaqueMark)
-	return e, info.Size(), err
+	if err != nil {
+		return e, 0, err
+	}
+	return e, info.Size(), CheckXattrs(e.Xattrs)
 }
 
 func (w *Walker) writeFile(ctx context.Context, dir *os.Root, name, path string) error {
