@@ -6,6 +6,7 @@
 package disk
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -27,15 +29,22 @@ const (
 	// recipe is in the name of each cached disk. Raise it if disks that were made before must not be
 	// used. That strands the memory snapshots that were taken over them.
 	recipe = 1
+	// templateRecipe is the same for the empty disks that Create copies. No snapshot depends on those.
+	templateRecipe = 2
 	// maxTemplates bounds the cache, since a spec may name any size.
 	maxTemplates = 16
+
+	minJournal = 4 << 20 // the least that ext4 takes
+	maxJournal = 64 << 20
+	// minBesideJournal is needed since mkfs gives a journal no more than half of the free blocks.
+	minBesideJournal = 5 << 20
 )
 
-// Create makes an empty filesystem at path, by copying one that it formats once
-// for each size and keeps in cacheDir.
+// Create makes an empty, journalled filesystem at path that holds about size bytes. It
+// copies one that it formats once for each size and keeps in cacheDir.
 func Create(ctx context.Context, path string, size int64, cacheDir string) error {
 	templates := filepath.Join(cacheDir, "disks")
-	template := filepath.Join(templates, fmt.Sprintf("ext4-%d-%d", recipe, size))
+	template := filepath.Join(templates, fmt.Sprintf("ext4-%d-%d", templateRecipe, size))
 	if err := CopySparse(path, template); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
@@ -75,10 +84,10 @@ func format(path string, size int64, run func(file *os.File, command []string) e
 	if err := file.Truncate(size); err != nil {
 		return err
 	}
-	// No journal, backups or room to grow: they would only be more to copy.
+	// No backups or room to grow: they would only be more to copy. Only formatEmpty adds a journal.
 	err = run(file, []string{
 		mkfs, "-q", "-F", "-b", "4096", "-I", "256", "-m", "0", "-O", "^has_journal,^resize_inode,sparse_super2",
-		"-E", "packed_meta_blocks=1,lazy_itable_init=1,num_backup_sb=0,root_owner=0:0",
+		"-E", "packed_meta_blocks=1,lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,root_owner=0:0",
 	})
 	if err != nil {
 		return fmt.Errorf("%s: %w", mkfs, err)
@@ -86,15 +95,36 @@ func format(path string, size int64, run func(file *os.File, command []string) e
 	return file.Sync()
 }
 
+// formatEmpty makes the image larger than size by its journal, so that the journal costs the guest nothing.
 func formatEmpty(ctx context.Context, path string, size int64) error {
-	return format(path, size, func(_ *os.File, command []string) error {
-		cmd := exec.CommandContext(ctx, command[0], append(command[1:], "-i", "8192", path)...)
+	journal := min(max(size/128, minJournal), maxJournal) &^ (1<<20 - 1)
+	options := []string{"-i", "8192", "-O", "has_journal", "-J", fmt.Sprint("size=", journal>>20)}
+	if size < minBesideJournal {
+		contents, err := writePadding(filepath.Dir(path), minBesideJournal-size)
+		if err != nil {
+			return err
+		}
+		options = append(options, "-d", contents)
+		size = minBesideJournal
+	}
+	return format(path, size+journal, func(_ *os.File, command []string) error {
+		cmd := exec.CommandContext(ctx, command[0], slices.Concat(command[1:], options, []string{path})...)
 		cmd.Env = []string{}
 		if output, err := cmd.CombinedOutput(); err != nil {
 			return fmt.Errorf("%w: %s", err, printable.Line(string(output)))
 		}
 		return nil
 	})
+}
+
+// writePadding makes a directory in parent with one file, which takes up the part of a small disk that is
+// not the guest's. The file has no zeros, since mkfs would make holes of them.
+func writePadding(parent string, size int64) (dir string, _ error) {
+	dir = filepath.Join(parent, "contents")
+	if err := os.Mkdir(dir, 0o755); err != nil {
+		return "", err
+	}
+	return dir, os.WriteFile(filepath.Join(dir, "padding"), bytes.Repeat([]byte{0xff}, int(size)), 0o600)
 }
 
 // CopySparse copies a file to a new one, and keeps its holes.
