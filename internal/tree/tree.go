@@ -20,7 +20,7 @@ const (
 	blockSize  = 4096
 	bufferSize = 256 << 10
 
-	// OpaqueMark is overlayfs's, as it is mounted here.
+	// OpaqueMark is the one that layers on the host have, and that an overlay mounted without root reads.
 	OpaqueMark = "user.overlay.opaque"
 )
 

@@ -1,6 +1,7 @@
 package tree
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -25,19 +26,23 @@ type Walker struct {
 	// Partial, which Upper implies, reports a path that cannot be read as [provider.Entry.Omitted], and goes on.
 	Partial bool
 
+	// opaqueMark, if set, takes the place of OpaqueMark.
+	opaqueMark string
 	to         *watchedWriter
 	firstNames map[[2]uint64]string
 }
 
 // Walk follows no link.
 func (w *Walker) Walk(ctx context.Context, root *os.Root, to provider.TreeWriter) error {
-	w.to, w.firstNames = &watchedWriter{to: to}, map[[2]uint64]string{}
-	top := w.Prefix
-	if top == "" {
-		top = "."
-	}
-	return w.walkDir(ctx, root, top, 0)
+	w.begin(to)
+	return w.walkDir(ctx, root, w.top(), 0)
 }
+
+func (w *Walker) begin(to provider.TreeWriter) {
+	w.to, w.firstNames = &watchedWriter{to: to}, map[[2]uint64]string{}
+}
+
+func (w *Walker) top() string { return cmp.Or(w.Prefix, ".") }
 
 // WalkDir is Walk for a directory that is not yet open.
 func (w *Walker) WalkDir(ctx context.Context, dir string, to provider.TreeWriter) error {
@@ -61,28 +66,33 @@ func (w *Walker) walkDir(ctx context.Context, dir *os.Root, path string, depth i
 		return At(path, fileops.Cause(err))
 	}
 	for _, name := range names {
-		child := Join(path, name)
-		if w.Skip != nil && w.Skip(child) || fileops.IsDraft(name) {
-			continue
-		}
-		if err := ctx.Err(); err != nil {
+		if err := w.walkName(ctx, dir, name, Join(path, name), depth); err != nil {
 			return err
-		}
-		inner, err := w.visit(ctx, dir, name, child)
-		if err != nil && !errors.Is(err, errVanished) {
-			if err := w.omit(ctx, child, err); err != nil {
-				return err
-			}
-		}
-		if inner != nil {
-			err := w.walkDir(ctx, inner, child, depth+1)
-			inner.Close()
-			if err != nil {
-				return err
-			}
 		}
 	}
 	return nil
+}
+
+// walkName writes one name of dir, which lies at the given depth, and all that is under it.
+func (w *Walker) walkName(ctx context.Context, dir *os.Root, name, path string, depth int) error {
+	if w.Skip != nil && w.Skip(path) || fileops.IsDraft(name) {
+		return nil
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	inner, err := w.visit(ctx, dir, name, path)
+	if errors.Is(err, errVanished) {
+		return nil
+	}
+	if err != nil {
+		return w.omit(ctx, path, err)
+	}
+	if inner == nil {
+		return nil
+	}
+	defer inner.Close()
+	return w.walkDir(ctx, inner, path, depth+1)
 }
 
 func (w *Walker) announceDir(dir *os.Root, path string) ([]string, error) {
@@ -191,9 +201,10 @@ func (w *Walker) describe(path string, file *os.File) (e provider.Entry, size in
 		return e, 0, err
 	}
 	e = entryOf(path, info)
-	e.Xattrs, err = readXattrs(file, func(name string) bool { return KeepsXattr(name) || w.Upper && name == OpaqueMark })
-	e.Opaque = info.IsDir() && string(e.Xattrs[OpaqueMark]) == "y"
-	delete(e.Xattrs, OpaqueMark)
+	mark := cmp.Or(w.opaqueMark, OpaqueMark)
+	e.Xattrs, err = readXattrs(file, func(name string) bool { return KeepsXattr(name) || w.Upper && name == mark })
+	e.Opaque = info.IsDir() && string(e.Xattrs[mark]) == "y"
+	delete(e.Xattrs, mark)
 	if err != nil {
 		return e, 0, err
 	}
