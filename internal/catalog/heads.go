@@ -11,6 +11,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/gofrs/flock"
 
@@ -36,6 +37,8 @@ type Head struct {
 	// Follows is the last of the remote store's heads that this machine saw, and IsShared says that this is still that one.
 	Follows  string `json:"follows,omitzero"`
 	IsShared bool   `json:"shared,omitzero"`
+	// Losses says, in sentences for the name's next user, what the save lacks of what was last written.
+	Losses []string `json:"losses,omitempty"`
 }
 
 var validName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,63}$`)
@@ -68,6 +71,17 @@ type Claim struct {
 	// These are nil unless the name is shared.
 	lease        *lease
 	stopRenewing func()
+	// TookOver says that another machine had the shared name, and let its lease expire.
+	TookOver bool
+
+	// writers holds the marks that SetWriter has set, the last of which is in the file. There are two during a rollback.
+	writersMu sync.Mutex
+	writers   []writerMark
+}
+
+type writerMark struct {
+	id   string
+	text []byte
 }
 
 // Take claims a name, whether or not anything has it yet.
@@ -109,14 +123,36 @@ func (c *Claim) SetWriter(id string, trees []objects.Ref) error {
 	for _, ref := range trees {
 		lines = append(lines, ref.String())
 	}
-	return hostfs.WriteFile(c.writerPath(), []byte(strings.Join(lines, "\n")))
+	mark := writerMark{id, []byte(strings.Join(lines, "\n"))}
+	c.writersMu.Lock()
+	defer c.writersMu.Unlock()
+	if err := hostfs.WriteDurably(c.writerPath(), mark.text); err != nil {
+		return err
+	}
+	c.writers = append(withoutWriter(c.writers, id), mark)
+	return nil
 }
 
-// ClearWriter undoes SetWriter, unless another sandbox has taken over.
-func (c *Claim) ClearWriter(id string) {
-	if had, _ := readWriter(c.writerPath()); had == id {
-		os.Remove(c.writerPath())
+func withoutWriter(marks []writerMark, id string) []writerMark {
+	return slices.DeleteFunc(marks, func(mark writerMark) bool { return mark.id == id })
+}
+
+// ClearWriter undoes SetWriter, unless another sandbox has taken over. It outlasts a power cut,
+// since the sandbox's files are deleted next, and what is left of them must never be saved.
+func (c *Claim) ClearWriter(id string) error {
+	c.writersMu.Lock()
+	defer c.writersMu.Unlock()
+	c.writers = withoutWriter(c.writers, id)
+	if had, _ := readWriter(c.writerPath()); had != id {
+		return nil
 	}
+	if len(c.writers) > 0 { // a rollback has failed, and the sandbox before goes on
+		return hostfs.WriteDurably(c.writerPath(), c.writers[len(c.writers)-1].text)
+	}
+	if err := ignoreAbsent(os.Remove(c.writerPath())); err != nil {
+		return err
+	}
+	return hostfs.SyncDir(filepath.Dir(c.path))
 }
 
 // Writer returns what SetWriter last set, or "".
@@ -126,6 +162,7 @@ func (c *Catalog) Writer(kind, name string) string {
 }
 
 func (t *Tx) markWritersTrees(ctx context.Context, marker *merkle.Marker) {
+	t.markHeldTrees(ctx, marker)
 	entries, _ := os.ReadDir(filepath.Join(t.dir, headsDir)) // Heads has read it
 	for _, entry := range entries {
 		if !strings.HasSuffix(entry.Name(), writerSuffix) {
@@ -180,7 +217,7 @@ func (t *Tx) Heads() (heads []Head, _ error) {
 }
 
 // Advance points a name at a snapshot that was made for it, and deletes the one before.
-func (t *Tx) Advance(ctx context.Context, c *Claim, s Snapshot, settings any) error {
+func (t *Tx) Advance(ctx context.Context, c *Claim, s Snapshot, settings any, losses ...string) error {
 	encoded, err := json.Marshal(settings)
 	if err != nil {
 		return err
@@ -190,6 +227,7 @@ func (t *Tx) Advance(ctx context.Context, c *Claim, s Snapshot, settings any) er
 		return err
 	}
 	head := Head{Version: headVersion, Kind: c.Kind, Name: c.Name, Snapshot: s.ID, Settings: encoded, Follows: old.Follows}
+	head.Losses = losses
 	if c.lease == nil {
 		return t.advanceHere(c, s, head)
 	}
@@ -197,6 +235,30 @@ func (t *Tx) Advance(ctx context.Context, c *Claim, s Snapshot, settings any) er
 		_ = t.Delete(s.ID) // or a collection takes it
 	}
 	return err
+}
+
+// SetLosses replaces the losses of a name's last save, if it has one.
+func (t *Tx) SetLosses(ctx context.Context, c *Claim, losses []string) error {
+	head, err := c.Head()
+	if errors.Is(err, ErrNotFound) {
+		return nil
+	}
+	if err != nil || slices.Equal(head.Losses, losses) {
+		return err
+	}
+	head.Losses = losses
+	if c.lease != nil {
+		s, err := t.Load(head.Snapshot)
+		if err == nil && t.advanceShared(ctx, c, s, head) == nil {
+			return nil
+		}
+		// This machine's next user is told all the same.
+	}
+	encoded, err := json.Marshal(head)
+	if err != nil {
+		return err
+	}
+	return hostfs.WriteDurably(c.path, encoded)
 }
 
 func (t *Tx) advanceHere(c *Claim, s Snapshot, head Head) error {

@@ -35,6 +35,22 @@ type form struct {
 	text   []byte
 	// wraps says that line breaks may come anywhere in it, as in base64.
 	wraps bool
+	// prints, if set, takes the place of text, which is not known.
+	prints *printSet
+}
+
+func (f form) size() int {
+	if f.prints != nil {
+		return f.prints.size
+	}
+	return len(f.text)
+}
+
+func (f form) countIn(data []byte) int {
+	if f.prints != nil {
+		return len(f.prints.find(data))
+	}
+	return bytes.Count(data, f.text)
 }
 
 // NewScanner takes the values of each secret, by its name.
@@ -52,11 +68,12 @@ func NewScanner(secrets map[string][]string) *Scanner {
 
 func formsOf(name, value string) []form {
 	wide, _ := binary.Append(nil, binary.LittleEndian, utf16.Encode([]rune(value))) // numbers have a fixed size
-	forms := []form{{name, []byte(value), false}, {name, wide, false}}
+	forms := []form{{secret: name, text: []byte(value)}, {secret: name, text: wide}}
 	// Base64 depends on where the value starts in a group of three. Only whole groups are sure.
 	for skip := range min(3, len(value)) {
 		whole := value[skip:]
-		forms = append(forms, form{name, base64.StdEncoding.AppendEncode(nil, []byte(whole[:len(whole)/3*3])), true})
+		encoded := base64.StdEncoding.AppendEncode(nil, []byte(whole[:len(whole)/3*3]))
+		forms = append(forms, form{secret: name, text: encoded, wraps: true})
 	}
 	return slices.DeleteFunc(forms, func(f form) bool { return len(f.text) < min(8, max(1, len(value))) })
 }
@@ -105,7 +122,7 @@ func (s *scanning) Entry(e provider.Entry) error {
 	}
 	for _, f := range s.forms {
 		for _, text := range texts {
-			s.note(f.secret, bytes.Count(text, f.text))
+			s.note(f.secret, f.countIn(text))
 		}
 	}
 	if e.SameAs != "" {
@@ -126,8 +143,8 @@ func (s *scanning) search(tail, p []byte, wraps bool) []byte {
 	tail = append(tail, p[:min(len(p), s.longest)]...)
 	for _, f := range s.forms {
 		if f.wraps == wraps {
-			across := tail[max(0, seam-len(f.text)+1):min(len(tail), seam+len(f.text)-1)]
-			s.note(f.secret, bytes.Count(across, f.text)+bytes.Count(p, f.text))
+			across := tail[max(0, seam-f.size()+1):min(len(tail), seam+f.size()-1)]
+			s.note(f.secret, f.countIn(across)+f.countIn(p))
 		}
 	}
 	last := tail
@@ -159,7 +176,13 @@ func (s *scanning) Hole(size int64) error {
 // Mask hides the values in a text.
 func (s *Scanner) Mask(text string) string {
 	for _, f := range s.forms {
-		text = strings.ReplaceAll(text, string(f.text), "***")
+		if f.prints == nil {
+			text = strings.ReplaceAll(text, string(f.text), "***")
+			continue
+		}
+		for _, start := range slices.Backward(f.prints.find([]byte(text))) {
+			text = text[:start] + "***" + text[start+f.size():]
+		}
 	}
 	return text
 }

@@ -131,7 +131,7 @@ func (t *Tx) makeCheckout(ctx context.Context, ref objects.Ref) error {
 	})
 }
 
-// Evict deletes a tree's checkout, unless that is in use.
+// Evict deletes a tree's checkout, unless that is in use or has a hold.
 func (t *Tx) Evict(ref objects.Ref) error {
 	path := t.checkout(ref)
 	if _, err := os.Stat(path); err != nil {
@@ -141,9 +141,20 @@ func (t *Tx) Evict(ref objects.Ref) error {
 	if free, err := lock.TryLock(); !free {
 		return err
 	}
+	if t.isHeld(ref) {
+		return lock.Close()
+	}
 	// A rename needs no room on a disk that may be full.
 	trash := path + trashSuffix + rand.Text()
-	return errors.Join(ignoreAbsent(os.Rename(path, trash)), lock.Close(), hostfs.RemoveAll(trash))
+	err := errors.Join(ignoreAbsent(os.Rename(path, trash)), lock.Close())
+	if err != nil {
+		return err
+	}
+	// A power cut must not bring back the name of a checkout whose files have gone.
+	if err := hostfs.SyncDir(filepath.Dir(path)); err != nil {
+		return err
+	}
+	return hostfs.RemoveAll(trash)
 }
 
 // Source gives a tree that is held to an engine that has no use for its directory.

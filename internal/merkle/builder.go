@@ -26,11 +26,17 @@ type Builder struct {
 	NoOwners bool
 	// Allowance, if set, is shared with other builders.
 	Allowance *Allowance
+	// OnOmit, if set, is told of each path that the source omits or that no tree can hold, and the
+	// builder goes on. The older tree's file then stays at that path. Otherwise such a path is an error.
+	OnOmit func(path string, cause error)
 
 	top      *change
 	file     *change // the one that contents are for
+	filePath string
 	fileSize int64
-	chunker  chunker
+	// isSkipping says that the contents that come are those of an omitted file.
+	isSkipping bool
+	chunker    chunker
 	// taken bounds the memory that the changes take, as well as the tree.
 	taken Totals
 }
@@ -48,15 +54,18 @@ func (a *Allowance) take(weight int64) error {
 type change struct {
 	Node
 	children map[string]*change
+	// isOmitted says that neither this change nor any under it counts.
+	isOmitted bool
 }
 
 // NewBuilder starts a tree.
 func (f Forest) NewBuilder() *Builder { return &Builder{forest: f} }
 
+// find stops early at a change that is omitted.
 func (b *Builder) find(path string) *change {
 	at := b.top
 	for name := range strings.SplitSeq(path, "/") {
-		if at != nil && path != "." {
+		if at != nil && !at.isOmitted && path != "." {
 			at = at.children[name]
 		}
 	}
@@ -85,23 +94,22 @@ func (b *Builder) Entry(e provider.Entry) error {
 	if err := b.endChunk(); err != nil {
 		return err
 	}
-	b.file, b.fileSize = nil, 0
-	dir, name := ".", e.Path
-	if slash := strings.LastIndexByte(e.Path, '/'); slash >= 0 {
-		dir, name = e.Path[:slash], strings.Clone(e.Path[slash+1:])
-	}
+	b.file, b.filePath, b.fileSize, b.isSkipping = nil, e.Path, 0, false
+	dir, name := splitPath(e.Path)
 	c := &change{Node: nodeOf(name, e)}
-	if err := checkSizes(c.Node); err != nil {
-		return err
+	parent := b.find(dir)
+	if parent != nil && (parent.isOmitted || parent.children[name] != nil && parent.children[name].isOmitted) {
+		b.isSkipping = true
+		return b.remember(1) // so that they cannot come for ever
+	}
+	if cause := b.reasonToOmit(e, c.Node); cause != nil {
+		return b.omit(e.Path, cause)
 	}
 	if e.Path == "." && b.top == nil && c.valid() && c.Mode.IsDir() {
 		b.top = c
 		return nil
 	}
-	parent := b.find(dir)
 	switch {
-	case strings.Count(e.Path, "/") > tree.MaxDepth:
-		return tree.ErrTooDeep
 	case parent == nil, !parent.Mode.IsDir(), parent.children[name] != nil, !tree.ValidName(name):
 		return errMisplaced
 	case e.SameAs != "":
@@ -122,6 +130,14 @@ func (b *Builder) Entry(e provider.Entry) error {
 	return b.remember(c.weight())
 }
 
+func splitPath(path string) (dir, name string) {
+	slash := strings.LastIndexByte(path, '/')
+	if slash < 0 {
+		return ".", path
+	}
+	return path[:slash], strings.Clone(path[slash+1:])
+}
+
 // link numbers an earlier file by what it is, so that the same tree gets the same numbers.
 func (b *Builder) link(path string) Node {
 	first := b.find(path)
@@ -137,7 +153,7 @@ func (b *Builder) link(path string) Node {
 
 // Data implements [provider.TreeWriter].
 func (b *Builder) Data(p []byte) error {
-	if err := b.grow(int64(len(p))); err != nil {
+	if err := b.grow(int64(len(p))); err != nil || b.isSkipping {
 		return err
 	}
 	b.taken.Bytes += int64(len(p))
@@ -153,7 +169,7 @@ func (b *Builder) Data(p []byte) error {
 
 // Hole implements [provider.TreeWriter].
 func (b *Builder) Hole(size int64) error {
-	if err := b.grow(size); err != nil {
+	if err := b.grow(size); err != nil || b.isSkipping {
 		return err
 	}
 	if err := b.endChunk(); err != nil {
@@ -168,11 +184,17 @@ func (b *Builder) Hole(size int64) error {
 }
 
 func (b *Builder) grow(size int64) error {
+	if b.isSkipping {
+		return nil
+	}
 	if b.file == nil || size <= 0 {
 		return errMisplaced
 	}
 	if size > maxFileSize-b.fileSize {
-		return fmt.Errorf("%w: a file may have %d TiB, with its holes", provider.ErrLimit, maxFileSize>>40)
+		return b.omit(b.filePath, errFileTooLarge)
+	}
+	if len(b.file.Extents) >= tree.MaxElements-1 { // a hole may end a chunk too
+		return b.omit(b.filePath, errTooManyExtents)
 	}
 	b.fileSize += size
 	return nil
@@ -197,11 +219,11 @@ func (b *Builder) Over(base Node) (Node, error) {
 		return base, err
 	}
 	b.top.Opaque = false
-	return b.merge(b.top, base, Node{}, b.Layer)
+	return b.merge(".", b.top, base, Node{}, b.Layer)
 }
 
 // merge keeps marks only while something may lie under the directory.
-func (b *Builder) merge(c *change, old, parent Node, marks bool) (Node, error) {
+func (b *Builder) merge(path string, c *change, old, parent Node, marks bool) (Node, error) {
 	node, existed := c.Node, old.Name != "" || old.Mode != 0
 	if b.NoOwners && !node.Removed {
 		if node.UID, node.GID = parent.UID, parent.GID; existed && !old.Removed && old.Mode.Type() == node.Mode.Type() {
@@ -224,20 +246,43 @@ func (b *Builder) merge(c *change, old, parent Node, marks bool) (Node, error) {
 	if err != nil {
 		return node, err
 	}
-	children := make([]Node, 0, len(before)+len(c.children))
+	changed := make([]Node, 0, len(c.children))
 	for _, name := range slices.Sorted(maps.Keys(c.children)) {
-		var previous Node
-		i, found := search(before, name)
-		if children, before = append(children, before[:i]...), before[i:]; found {
-			previous, before = before[0], before[1:]
+		if c.children[name].isOmitted {
+			continue
 		}
-		child, err := b.merge(c.children[name], previous, node, marks)
+		var previous Node
+		if i, found := search(before, name); found {
+			previous = before[i]
+		}
+		child, err := b.merge(tree.Join(path, name), c.children[name], previous, node, marks)
 		if err != nil {
 			return node, err
 		}
-		if marks || !child.Removed {
+		changed = append(changed, child)
+	}
+	for {
+		merged, err := b.forest.withChildren(node, overlay(before, changed, marks))
+		if b.OnOmit == nil || len(changed) == 0 || !errors.Is(err, provider.ErrLimit) {
+			return merged, err
+		}
+		changed = b.omitHeaviest(path, changed, err)
+	}
+}
+
+// overlay returns a directory's nodes with the changed ones in their places. Both lists are sorted by name.
+func overlay(before, changed []Node, keepRemovals bool) []Node {
+	children := make([]Node, 0, len(before)+len(changed))
+	for _, child := range changed {
+		i, found := search(before, child.Name)
+		children = append(children, before[:i]...)
+		if found {
+			i++
+		}
+		before = before[i:]
+		if keepRemovals || !child.Removed {
 			children = append(children, child)
 		}
 	}
-	return b.forest.withChildren(node, append(children, before...))
+	return append(children, before...)
 }

@@ -148,7 +148,7 @@ func (l Limits) check(t Totals) error {
 	case t.Entries > l.Entries, t.Weight > maxWeight:
 		return fmt.Errorf("%w: a snapshot may hold %d files, and %d MiB of names and attributes", provider.ErrLimit, l.Entries, maxWeight>>20)
 	case t.Bytes+t.Weight+t.Entries*entryCost > l.Bytes:
-		return fmt.Errorf("%w: a snapshot may hold %d MiB", provider.ErrLimit, l.Bytes>>20)
+		return &TooLargeError{Limit: l.Bytes, Excess: t.Bytes + t.Weight + t.Entries*entryCost - l.Bytes}
 	case t.Height > tree.MaxDepth+1:
 		return tree.ErrTooDeep
 	}

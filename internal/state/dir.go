@@ -25,6 +25,8 @@ const (
 type Dir struct {
 	// Path and Cache are resolved.
 	Path, Cache string
+	// isUnsaved says that the leases are those of [Dir.Unsaved].
+	isUnsaved bool
 }
 
 // Default returns the directory to use when none is configured.

@@ -23,8 +23,12 @@ import (
 )
 
 const (
-	lockSuffix   = ".lock"
-	leaseVersion = 1
+	lockSuffix = ".lock"
+	// In version 2 a journal may have secrets that a salvage must look for.
+	leaseVersion = 2
+
+	runningDir = "sandboxes"
+	unsavedDir = "unsaved"
 )
 
 var validID = regexp.MustCompile(`^[a-z2-7]{20}$`)
@@ -52,7 +56,12 @@ type Record struct {
 	Namespace string `json:"namespace,omitzero"`
 }
 
-func (d *Dir) leases() string { return filepath.Join(d.Path, "sandboxes") }
+func (d *Dir) leases() string {
+	if d.isUnsaved {
+		return filepath.Join(d.Path, unsavedDir)
+	}
+	return filepath.Join(d.Path, runningDir)
+}
 
 // Acquire takes a lease under a new id.
 func (d *Dir) Acquire(record Record) (*Lease, error) {
@@ -97,6 +106,22 @@ func (l *Lease) create() error {
 		return err
 	}
 	return os.Mkdir(l.Memory(), 0o700)
+}
+
+// Sync makes the lease outlast a power cut, with its hold on the cache. It does not cover what is inside Dirs.Work.
+func (l *Lease) Sync() error {
+	record, err := os.OpenFile(l.recordPath(), os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	return errors.Join(
+		record.Sync(),
+		record.Close(),
+		hostfs.SyncDir(l.dir),
+		hostfs.SyncDir(filepath.Dir(l.dir)),
+		hostfs.SyncDir(l.Dirs.State),
+		cache.Sync(l.Dirs.Cache, l.Dirs.Work),
+	)
 }
 
 // Memory is the lease's private directory in Record.MemoryDir.
@@ -167,7 +192,7 @@ func (d *Dir) adopt(id string) (*Lease, error) {
 		return nil, err
 	}
 	data, err := os.ReadFile(lease.recordPath())
-	if len(data) > 0 {
+	if json.Valid(data) { // a power cut may have torn it, and then the lease's notes say what it was for
 		err = json.Unmarshal(data, &lease.Record)
 	}
 	if found := lease.Record.Version; found > leaseVersion {

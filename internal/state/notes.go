@@ -26,6 +26,21 @@ func (n Note[T]) Write(l *Lease, value T) error {
 	return hostfs.WriteFile(n.Path(l), data)
 }
 
+// WriteDurably is like Write, and outlasts a power cut.
+func (n Note[T]) WriteDurably(l *Lease, value T) error {
+	data, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	return hostfs.WriteDurably(n.Path(l), data)
+}
+
+// Exists reports whether the lease has the file, whole or damaged.
+func (n Note[T]) Exists(l *Lease) bool {
+	_, err := os.Lstat(n.Path(l))
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
 // Read takes one that a power cut has damaged for absent.
 func (n Note[T]) Read(l *Lease) (value T, found bool) {
 	data, err := os.ReadFile(n.Path(l))
@@ -44,10 +59,21 @@ func (n Note[T]) Remove(l *Lease) error {
 // All yields the note of each lease that has one, and whether its owner lives.
 func (n Note[T]) All(d *Dir) iter.Seq2[T, bool] {
 	return func(yield func(T, bool) bool) {
+		for id, value := range n.Each(d) {
+			if !yield(value, d.isOwned(id)) {
+				return
+			}
+		}
+	}
+}
+
+// Each yields the id and the note of each lease that has one.
+func (n Note[T]) Each(d *Dir) iter.Seq2[string, T] {
+	return func(yield func(string, T) bool) {
 		entries, _ := os.ReadDir(d.leases()) // then there are none
 		for _, entry := range entries {
-			value, found := n.Read(&Lease{dir: filepath.Join(d.leases(), entry.Name())})
-			if found && !yield(value, d.isOwned(entry.Name())) {
+			value, found := n.Read(&Lease{dir: d.DirOf(entry.Name())})
+			if found && !yield(entry.Name(), value) {
 				return
 			}
 		}
