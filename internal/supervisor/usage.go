@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -19,27 +20,33 @@ import (
 
 // Usage comes from the sandbox's cgroup or, for what that lacks, from its processes.
 func (p *Process) Usage(group *cgroup.Group) provider.Usage {
-	usage := provider.Usage{CPU: group.CPUTime(), Memory: group.Held()}
-	if usage.CPU > 0 && usage.Memory > 0 {
+	usage := provider.Usage{CPU: p.CPUTime(group), Memory: group.Held()}
+	if usage.Memory > 0 {
 		return usage
 	}
-	var sum provider.Usage
 	inFiles := p.memoryFiles()
-	processes, _ := filepath.Glob(p.HostPath("/proc/[0-9]*")) // one that has gone uses nothing
-	for _, dir := range processes {
-		sum.CPU += procstat.Read(dir).CPU
-		if usage.Memory == 0 {
-			sum.Memory += ownMemory(dir, inFiles == 0)
-		}
+	usage.Memory = inFiles
+	for _, dir := range p.processDirs() {
+		usage.Memory += ownMemory(dir, inFiles == 0)
 	}
-	if usage.Memory == 0 {
-		sum.Memory += inFiles
+	return usage
+}
+
+// CPUTime is the processor time of [Process.Usage] alone.
+func (p *Process) CPUTime(group *cgroup.Group) time.Duration {
+	total := group.CPUTime()
+	if total > 0 {
+		return total
 	}
-	if usage.CPU > 0 {
-		sum.CPU = usage.CPU
+	for _, dir := range p.processDirs() {
+		total += procstat.Read(dir).CPU
 	}
-	sum.Memory += usage.Memory
-	return sum
+	return total
+}
+
+func (p *Process) processDirs() []string {
+	dirs, _ := filepath.Glob(p.HostPath("/proc/[0-9]*")) // one that has gone uses nothing
+	return dirs
 }
 
 // IsDoomed reports whether the supervisor, or a process that it started, has been killed.

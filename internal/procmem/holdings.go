@@ -1,0 +1,96 @@
+//go:build linux
+
+package procmem
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// entryCost is about what the kernel keeps for each descriptor and each mapping.
+const entryCost = 256
+
+// sharedMemoryDevice is that of the kernel's own tmpfs, which holds all shared memory that has no name.
+var sharedMemoryDevice = sync.OnceValue(func() uint64 {
+	var stat unix.Stat_t
+	if fd, err := unix.MemfdCreate("sample", unix.MFD_CLOEXEC); err == nil { // otherwise a guest has none either
+		_ = unix.Fstat(fd, &stat)
+		_ = unix.Close(fd)
+	}
+	return stat.Dev
+})
+
+// holdings are the objects of shared memory that one process keeps alive, by inode. An object has its pages
+// whether or not any process has them resident, so a process's own figures miss them.
+type holdings struct {
+	// open has a path under /proc for each file of memfd_create(2).
+	open map[uint64]string
+	// mapped has the furthest offset that is mapped of each such file, and of each anonymous shared mapping.
+	mapped map[uint64]int64
+	// entries counts all the descriptors and mappings.
+	entries int
+}
+
+func (h *holdings) readDescriptors(thread int) {
+	h.open = map[uint64]string{}
+	for _, fd := range numbersIn(procPath(thread, "fd")) {
+		h.entries++
+		path := procPath(thread, "fd/"+strconv.Itoa(fd))
+		if target, _ := os.Readlink(path); !strings.HasPrefix(target, "/memfd:") {
+			continue
+		}
+		var stat unix.Stat_t
+		if unix.Stat(path, &stat) == nil && stat.Dev == sharedMemoryDevice() {
+			h.open[stat.Ino] = path
+		}
+	}
+}
+
+// sizeOfOpen returns the bytes in a file of holdings.open, unless its descriptor has been closed since.
+func sizeOfOpen(inode uint64, path string) (bytes int64, isOpen bool) {
+	var stat unix.Stat_t
+	if unix.Stat(path, &stat) != nil || stat.Ino != inode || stat.Dev != sharedMemoryDevice() {
+		return 0, false
+	}
+	return stat.Blocks * 512, true
+}
+
+func (h *holdings) readMappings(thread int) {
+	text, _ := os.ReadFile(procPath(thread, "maps"))
+	h.parseMappings(text, sharedMemoryDevice())
+}
+
+// parseMappings reads lines of the form "start-end permissions offset major:minor inode name".
+func (h *holdings) parseMappings(text []byte, device uint64) {
+	h.mapped = map[uint64]int64{}
+	name := fmt.Sprintf("%02x:%02x", unix.Major(device), unix.Minor(device))
+	for line := range bytes.Lines(text) {
+		h.entries++
+		if !bytes.Contains(line, []byte(name)) {
+			continue
+		}
+		fields := strings.Fields(string(line))
+		// System V segments are on the same device, and are counted from their own table.
+		if len(fields) < 6 || fields[3] != name || strings.HasPrefix(fields[5], "/SYSV") {
+			continue
+		}
+		start, end, _ := strings.Cut(fields[0], "-")
+		inode, _ := strconv.ParseUint(fields[4], 10, 64)
+		extent := min(hexadecimal(fields[2]), largestExtent) + hexadecimal(end) - hexadecimal(start)
+		h.mapped[inode] = max(h.mapped[inode], min(extent, largestExtent))
+	}
+}
+
+// largestExtent keeps sums of extents from overflowing.
+const largestExtent = 1 << 38
+
+func hexadecimal(text string) int64 {
+	n, _ := strconv.ParseInt(text, 16, 64) // one that is too large gives the largest
+	return n
+}
