@@ -24,6 +24,10 @@ type logWriter interface {
 	Append(...audit.Record) (seq int64, _ error)
 	Note(...audit.Record) (seq int64, _ error)
 	Hide(value string)
+	HideSandboxEnv(env map[string]string)
+	HideCommandEnv(env map[string]string)
+	Guessed() [][]byte
+	HideGuessed(values [][]byte)
 	Sync() (audit.Head, error)
 	MoveTo(*audit.Store) error
 	Failed() <-chan struct{}
@@ -58,14 +62,57 @@ func (m *Manager) Audit() (*audit.Store, error) {
 	return m.space.logs, nil
 }
 
+// RemoveLog deletes one of this namespace's logs. It fails with [ErrInUse] while its sandbox runs. A paused
+// sandbox whose log is deleted starts a new one when it resumes, which says that the earlier one is lost.
+func (m *Manager) RemoveLog(ctx context.Context, id string) error {
+	ctx, leave, err := m.enter(ctx)
+	if err != nil {
+		return err
+	}
+	defer leave()
+	logs, err := m.Audit()
+	if err := cmp.Or(err, context.Cause(ctx)); err != nil {
+		return err
+	}
+	return handle.Behind(logs).Remove(id)
+}
+
+// hideCommandEnv keeps the secrets among a command's variables out of the log.
+func (b *box) hideCommandEnv(env map[string]string) {
+	if b.log != nil {
+		b.log.HideCommandEnv(env)
+	}
+}
+
+// guessedSecrets returns what the log masks because of a name or a shape, for a copy of the sandbox to mask too.
+func (b *box) guessedSecrets() [][]byte {
+	if b.log == nil {
+		return nil
+	}
+	return b.log.Guessed()
+}
+
+// hideGuessedSecrets takes the result of another sandbox's guessedSecrets.
+func (b *box) hideGuessedSecrets(values [][]byte) {
+	if b.log != nil {
+		b.log.HideGuessed(values)
+	}
+}
+
 // openLog goes on with the sandbox's log, or starts one, before anything is decided.
 func (b *box) openLog(ctx context.Context, req request, in inheritance) (err error) {
+	b.takeInheritance(in, req)
 	logs := b.manager().space.logs
 	if logs == nil {
 		return nil
 	}
 	var lost error
-	if in.step == resumed {
+	if in.step == resumed && handle.Behind(logs).IsFull(in.log) {
+		// A paused sandbox's log is never collected, so it must not grow for ever. A new one cites it.
+		if in.parent, lost = logs.Head(ctx, in.log); lost != nil && !errors.Is(lost, audit.ErrTampered) {
+			return b.explainLog(lost)
+		}
+	} else if in.step == resumed {
 		if b.log, err = b.resumeLog(ctx, in.log); errors.Is(err, audit.ErrNotFound) || errors.Is(err, audit.ErrTampered) {
 			lost, err = err, nil // the sandbox's files are not held hostage to it
 		}
@@ -77,7 +124,11 @@ func (b *box) openLog(ctx context.Context, req request, in inheritance) (err err
 		return b.explainLog(err)
 	}
 	b.info.Log = b.log.ID()
+	b.log.HideGuessed(in.guessed)
+	b.log.HideSandboxEnv(in.formerEnv)
+	b.log.HideSandboxEnv(req.Env)
 	b.hideAll(in.late)
+	b.hideAll(b.seen.byName())
 	b.watchSecrets(req.Egress)
 	if lost != nil {
 		b.remark(audit.Record{Action: audit.Action{Kind: audit.Gap, Op: audit.Lost}, Reason: lost.Error()})
@@ -147,9 +198,15 @@ func (b *box) remarkClaim(env map[string]string) error {
 		return nil
 	}
 	b.watchSecrets(b.spec.Egress)
+	b.log.HideSandboxEnv(env)
 	err := b.log.MoveTo(b.manager().space.logs)
 	b.remark(audit.Record{Action: audit.Action{Kind: audit.Ready, Op: "claim", Env: slices.Sorted(maps.Keys(env))}, Run: b.describeOwner()})
 	return b.explainLog(err)
+}
+
+// remarkSetting records a change that the caller has made to the running sandbox.
+func (b *box) remarkSetting(op string, run audit.Run) {
+	b.remark(audit.Record{Action: audit.Action{Kind: audit.Setting, Op: op}, Run: run})
 }
 
 // observer is nil if nothing is recorded, so that the engine need not trace.

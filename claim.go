@@ -221,6 +221,7 @@ func (b *box) changeHands(m *Manager, req request, name *nameLock, env map[strin
 	b.owner.Store(m)
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	req.Limits = b.spec.Limits // which the warm-up may have resized
 	b.spec, b.name, b.laterEnv = req.Spec, name, maps.Clone(env)
 	b.info.Persistence, b.info.Labels = req.Persistence, req.Labels
 	if name != nil {

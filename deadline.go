@@ -1,9 +1,13 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
+
+	"github.com/sandbox/sandbox/audit"
 )
 
 var (
@@ -41,22 +45,44 @@ func (b *box) update(change func()) {
 	b.shared.wake()
 }
 
-func (b *box) SetLifetime(lifetime time.Duration) (err error) {
+func (b *box) SetLifetime(lifetime time.Duration) error {
 	if lifetime < 0 {
 		return invalid("lifetime", fmt.Errorf("%v is negative", lifetime))
 	}
 	if err := b.Err(); err != nil {
 		return err
 	}
+	var deadline time.Time
+	if lifetime > 0 {
+		deadline = time.Now().Add(lifetime)
+	}
+	if err := b.setDeadline(deadline); err != nil {
+		return err
+	}
+	b.remarkSetting("lifetime", audit.Run{Limits: setOnly(map[string]any{"lifetime": lifetime})})
+	return nil
+}
+
+// setDeadline looks for the sandbox's end under mu, so a deadline is either refused or seen by passDeadlineTo.
+func (b *box) setDeadline(deadline time.Time) (err error) {
 	b.update(func() {
-		if err = b.overdue; err != nil {
-			return
-		}
-		if b.deadline, b.lastUsed = time.Now().Add(lifetime), time.Now(); lifetime == 0 {
-			b.deadline = time.Time{}
+		err = cmp.Or(context.Cause(b.lifetime), b.overdue)
+		if err == nil {
+			b.deadline, b.lastUsed = deadline, time.Now()
 		}
 	})
 	return err
+}
+
+// passDeadlineTo gives the deadline of a sandbox that has just ended to the one that replaces it.
+func (b *box) passDeadlineTo(next *box) {
+	b.mu.Lock()
+	deadline := b.deadline
+	if errors.Is(b.overdue, errLifetime) { // it passed meanwhile, and b.deadline is that of the last save
+		deadline = time.Now()
+	}
+	b.mu.Unlock()
+	_ = next.setDeadline(deadline) // it is refused only if next is ending already
 }
 
 // use keeps the sandbox from being idle until done is called.

@@ -42,9 +42,40 @@ func (b *box) SetEgress(ctx context.Context, policy egress.Policy) (err error) {
 	return b.applyEgress(ctx, policy)
 }
 
+// lockPolicy takes policyLock, unless ctx ends first.
+func (b *box) lockPolicy(ctx context.Context) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	select {
+	case b.policyLock <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (b *box) unlockPolicy() { <-b.policyLock }
+
+// holdGateway returns the sandbox's gateway. If it has none, it gets none until release is called.
+// The policy of an existing gateway can change meanwhile, so that a revocation need not wait.
+func (b *box) holdGateway(ctx context.Context) (gateway *egress.Gateway, release func(), err error) {
+	if err := b.lockPolicy(ctx); err != nil {
+		return nil, nil, err
+	}
+	gateway = b.gateway.Load()
+	if gateway == nil {
+		return nil, b.unlockPolicy, nil
+	}
+	b.unlockPolicy()
+	return gateway, func() {}, nil
+}
+
 func (b *box) applyEgress(ctx context.Context, policy egress.Policy) error {
-	b.egressMu.Lock()
-	defer b.egressMu.Unlock()
+	if err := b.lockPolicy(ctx); err != nil {
+		return err
+	}
+	defer b.unlockPolicy()
 	if err := b.takesWork(); err != nil {
 		return err
 	}
@@ -85,8 +116,24 @@ func (b *box) notePolicy(policy egress.Policy, gateway *egress.Gateway, refusal 
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		b.spec.Egress, b.identity = policy, gateway.Identity()
+		b.policyVersion++
 	}
 	return refusal
+}
+
+// currentPolicy returns the egress policy in force, and its policyVersion.
+func (b *box) currentPolicy() (policy egress.Policy, version int) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.spec.Egress, b.policyVersion
+}
+
+// spent returns what the sandbox, and those that it replaced, have used of the policy's budgets.
+func (b *box) spent() egress.Spent {
+	if gateway := b.gateway.Load(); gateway != nil {
+		return gateway.Spent()
+	}
+	return b.spentBefore
 }
 
 // cutOff ends the guest's connections for good.
@@ -98,8 +145,8 @@ func (b *box) cutOff() {
 
 // closeEgress comes after the instance is closed, which ends any applyEgress.
 func (b *box) closeEgress() error {
-	b.egressMu.Lock()
-	defer b.egressMu.Unlock()
+	b.policyLock <- struct{}{}
+	defer b.unlockPolicy()
 	if gateway := b.gateway.Load(); gateway != nil {
 		return gateway.Close()
 	}

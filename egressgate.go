@@ -16,6 +16,7 @@ import (
 func (b *box) gatewayOptions() egress.Options {
 	opts := b.shared.cfg.Egress
 	opts.Sandbox, opts.Identity, opts.Decide = b.info.ID, b.identity, b.decideEgress
+	opts.Spent = b.spentBefore
 	opts.OnEvent = func(e egress.Event) {
 		if e.Kind == egress.Denied && e.Reason != egress.Refused { // the gate has recorded its own
 			action := actionOf(e)
@@ -85,11 +86,8 @@ func withGroups(rules []string, groups map[string][]string) (all []string) {
 	return all
 }
 
-// watchSecrets returns a policy whose functions tell the log each value that they give.
+// watchSecrets returns a policy whose functions pass each value that they give to noteSecret.
 func (b *box) watchSecrets(p egress.Policy) egress.Policy {
-	if b.log == nil {
-		return p
-	}
 	p.Secrets = slices.Clone(p.Secrets)
 	var readers []func(context.Context)
 	for i, secret := range p.Secrets {
@@ -98,9 +96,8 @@ func (b *box) watchSecrets(p egress.Policy) egress.Policy {
 		hide := func(ctx context.Context) (string, error) {
 			value, err := secret.Value(ctx)
 			if err == nil {
-				b.log.Hide(value)
+				b.noteSecret(secret.Name, value)
 				isKnown.Store(true)
-				b.keepLateHidden()
 			}
 			return value, err
 		}
@@ -117,6 +114,15 @@ func (b *box) watchSecrets(p egress.Policy) egress.Policy {
 	}
 	b.secretReaders.Store(&readers)
 	return p
+}
+
+// noteSecret keeps an egress secret's value out of later saves and records.
+func (b *box) noteSecret(name, value string) {
+	b.seen.add(name, value)
+	if b.log != nil {
+		b.log.Hide(value)
+		b.keepLateHidden()
+	}
 }
 
 // keepLateHidden keeps values that keep changing from pushing those that commands were given out of the log's memory.

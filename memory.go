@@ -75,16 +75,22 @@ func (r *reading) readMemory(ctx context.Context, m *catalog.Manifest) (secrets 
 	}
 	defer func() { err = errors.Join(err, lease.Remove()) }()
 
-	b.egressMu.Lock() // or the guest could get a gateway that the snapshot does not know of
-	defer b.egressMu.Unlock()
-	secrets = &catalog.Secrets{Marked: b.Info().Marked}
-	if gateway := b.gateway.Load(); gateway != nil {
+	gateway, releaseGateway, err := b.holdGateway(ctx) // or the guest could get one that the snapshot does not know of
+	if err != nil {
+		return nil, err
+	}
+	defer releaseGateway()
+	b.mu.Lock()
+	spec := b.spec
+	b.mu.Unlock()
+	secrets = &catalog.Secrets{Marked: b.Info().Marked, Masked: b.guessedSecrets(), Timeouts: b.deadlines.timeLeft()}
+	if gateway != nil {
 		if secrets.Gateway, err = gateway.Identity().MarshalBinary(); err != nil {
 			return nil, err
 		}
 	}
 	err = engine.Checkpoint(ctx, dir, func(c provider.Checkpoint) (err error) {
-		m.Memory = &catalog.Memory{Provider: b.info.Provider, Limits: b.info.Limits, Needs: needsOf(b.spec, b.info.Limits), Shared: c.Shared, Lower: m.Root}
+		m.Memory = &catalog.Memory{Provider: b.info.Provider, Limits: b.info.Limits, Needs: needsOf(spec, b.info.Limits), Shared: c.Shared, Lower: m.Root}
 		maps.Copy(m.Memory.Needs, c.Needs)
 		for i := range m.Mounts {
 			if m.Mounts[i].Lower = m.Mounts[i].Tree; c.HoldsChanges {
@@ -122,7 +128,7 @@ func (r *reading) seal(ctx context.Context, dir, disk string, memory *catalog.Me
 		}
 	}
 	memory.Sealed, secrets.Key, err = r.Seal(parts)
-	return cmp.Or(err, refusalOf(scanner))
+	return cmp.Or(err, r.refusalOf(scanner))
 }
 
 func (m *Manager) prepareResume(ctx context.Context, o *origin, have map[string]string) (*provider.Resume, error) {

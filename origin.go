@@ -15,6 +15,7 @@ import (
 	"github.com/sandbox/sandbox/internal/imageref"
 	"github.com/sandbox/sandbox/internal/ledger"
 	"github.com/sandbox/sandbox/internal/objects"
+	"github.com/sandbox/sandbox/snapshot"
 )
 
 // A step is how a sandbox comes to start, as its log puts it.
@@ -40,6 +41,14 @@ type inheritance struct {
 	identity *egress.Identity
 	// late holds the values that were given to commands, by name.
 	late map[string][]string
+	// seen holds the values that egress secrets have had, and spent what counts against the policy's budgets.
+	seen  []seenValue
+	spent egress.Spent
+	// guessed holds what the parent's log masks, and formerEnv the variables that a resume may have replaced.
+	guessed   [][]byte
+	formerEnv map[string]string
+	// createdFrom is as in a box.
+	createdFrom snapshot.ID
 	// fromName says that Spec.From is the name's last save.
 	fromName bool
 	// isScratch says that it is a pool's snapshot, which is no part of a lineage.
@@ -49,6 +58,15 @@ type inheritance struct {
 	manner   ledger.Manner
 	giveWay  func()
 	isPooled bool
+}
+
+// takeInheritance keeps those parts that the gate and the gateway need, before either is used.
+func (b *box) takeInheritance(in inheritance, req request) {
+	b.seen.inherit(in.seen)
+	b.spentBefore, b.createdFrom = in.spent, in.createdFrom
+	if in.step == "" { // it is created, and inherits nothing
+		b.createdFrom = req.From
+	}
 }
 
 // An origin is the stored state that a sandbox starts with.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -41,6 +42,7 @@ func (b *box) Resize(ctx context.Context, asked Limits) (err error) {
 			b.info.Limits = next
 			b.spec.Limits.Memory, b.spec.Limits.CPUs = cmp.Or(asked.Memory, b.spec.Limits.Memory), cmp.Or(asked.CPUs, b.spec.Limits.CPUs)
 		})
+		b.remarkSetting("resize", audit.Run{Limits: describeLimits(next, Spec{})})
 		b.note()
 		return nil
 	})

@@ -40,6 +40,8 @@ type settings struct {
 	Env     map[string][]byte `json:"env,omitempty"`
 	Gateway []byte            `json:"gateway,omitempty"`
 	Log     string            `json:"log,omitzero"`
+	// From is the snapshot that the sandbox was created from.
+	From snapshot.ID `json:"from,omitzero"`
 }
 
 func (b *box) settings() (s settings, err error) {
@@ -50,7 +52,7 @@ func (b *box) settings() (s settings, err error) {
 		Isolation: spec.Isolation, Persistence: spec.Persistence, Provider: spec.Provider, Require: spec.Require,
 		Image: spec.Image, User: spec.User, Dir: spec.Dir, Limits: spec.Limits, GPUs: spec.GPUs, Lifetime: spec.Lifetime,
 		IdleTimeout: spec.IdleTimeout, Labels: spec.Labels, Binds: spec.Binds, AllowNewPrivileges: spec.AllowNewPrivileges, Env: map[string][]byte{},
-		Log: b.info.Log,
+		Log: b.info.Log, From: b.createdFrom,
 	}
 	for name, value := range spec.Env {
 		s.Env[name] = []byte(value)
@@ -73,6 +75,14 @@ func (s settings) identity() (*egress.Identity, error) {
 	return identity, identity.UnmarshalBinary(s.Gateway)
 }
 
+func (s settings) env() map[string]string {
+	env := map[string]string{}
+	for name, value := range s.Env {
+		env[name] = string(value)
+	}
+	return env
+}
+
 // with returns the settings as a spec, under the fields of changes that are set.
 func (s settings) with(changes Spec) (Spec, error) {
 	spec := changes.clone()
@@ -91,10 +101,7 @@ func (s settings) with(changes Spec) (Spec, error) {
 	for _, l := range limits {
 		l.set(&spec.Limits, cmp.Or(l.get(spec.Limits), l.get(s.Limits)))
 	}
-	spec.Env = map[string]string{}
-	for name, value := range s.Env {
-		spec.Env[name] = string(value)
-	}
+	spec.Env = s.env()
 	maps.Copy(spec.Env, changes.Env)
 	if spec.Persistence == Directory && s.Persistence > Directory {
 		return spec, fmt.Errorf("going from %s to %s persistence would lose files", s.Persistence, spec.Persistence)
@@ -118,14 +125,21 @@ func (s settings) with(changes Spec) (Spec, error) {
 // Resume starts a persistent sandbox from its last save, in any process that has the
 // same state directory or, with [Config.ShareNames], remote store. It has the spec that it had, under the
 // fields of changes that are set or that [Spec.Reset] names. Egress is never stored: it is that of changes.
+// Env, Labels, Mounts and Require are added to, and Binds are replaced unless they are nil. From can only
+// repeat the snapshot that the sandbox was created from.
 func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sandbox, err error) {
 	ctx, done := m.observe(ctx, "resume")
 	defer done(&err)
+	ctx, leave, err := m.enter(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
 	if err := catalog.CheckName(name); err != nil {
 		return nil, invalid("name", err)
 	}
-	if changes.From != "" || changes.Name != "" && changes.Name != name {
-		return nil, invalid("spec", errors.New("a sandbox resumes under its own name, from its last save; roll it back afterwards"))
+	if changes.Name != "" && changes.Name != name {
+		return nil, invalid("spec", fmt.Errorf("sandbox %q resumes under its own name, not as %.80q", name, changes.Name))
 	}
 	held, err := m.take(ctx, catalog.Sandbox, name, nil)
 	if err != nil {
@@ -139,7 +153,8 @@ func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sand
 	var had settings
 	in := inheritance{step: resumed, name: held, fromName: true, manner: m.patience()}
 	if err = json.Unmarshal(head.Settings, &had); err == nil {
-		in.log = had.Log
+		in.log, in.formerEnv = had.Log, had.env()
+		in.createdFrom = had.From
 		in.identity, err = had.identity()
 	}
 	if errors.Is(err, errors.ErrUnsupported) {
@@ -147,6 +162,12 @@ func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sand
 	} else if err != nil {
 		return nil, objects.Corrupt("the settings of sandbox %q: %w", name, err)
 	}
+	if changes.From != "" && !m.beganFrom(ctx, head, had, changes.From) {
+		const format = "sandbox %q exists, and was not created from snapshot %.12s; " +
+			"resume it without that and roll it back, or remove it first"
+		return nil, invalid("spec", fmt.Errorf(format, name, changes.From))
+	}
+	delete(had.Labels, KeptLabel) // a kept name that is resumed is an ordinary one
 	spec, err := had.with(changes)
 	if err != nil {
 		return nil, invalid("spec", err)
@@ -157,6 +178,33 @@ func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sand
 		err = objects.Corrupt("sandbox %q: %v", name, err)
 	}
 	return sb, err
+}
+
+// beganFrom reports whether a name's last save grew from the snapshot asked, which may be the start of an id.
+func (m *Manager) beganFrom(ctx context.Context, head catalog.Head, had settings, asked snapshot.ID) bool {
+	matches := func(id string) bool {
+		return id != "" && (strings.HasPrefix(id, string(asked)) || strings.HasPrefix(string(asked), id))
+	}
+	if matches(string(had.From)) {
+		return true
+	}
+	var last catalog.Snapshot
+	err := m.space.catalog.Do(ctx, func(t *catalog.Tx) (err error) {
+		last, err = t.Load(head.Snapshot)
+		return err
+	})
+	return had.From == "" && err == nil && matches(last.Parent) // not every head records From
+}
+
+// hasNewRights reports whether the sandbox's privileges or binds differ from those that its name has stored.
+// Then a salvage must save although no file has changed, or the next resume would get back what was taken away.
+func (b *box) hasNewRights() bool {
+	var had settings
+	head, err := b.name.Head()
+	if err != nil || json.Unmarshal(head.Settings, &had) != nil {
+		return true
+	}
+	return had.AllowNewPrivileges != b.spec.AllowNewPrivileges || !slices.Equal(had.Binds, b.spec.Binds)
 }
 
 // Remove deletes a persistent sandbox that is not running, and not its volumes or snapshots.
@@ -170,6 +218,11 @@ func (m *Manager) RemoveVolume(ctx context.Context, name string) error {
 }
 
 func (m *Manager) remove(ctx context.Context, kind, name string) error {
+	ctx, leave, err := m.enter(ctx)
+	if err != nil {
+		return err
+	}
+	defer leave()
 	if err := catalog.CheckName(name); err != nil {
 		return invalid("name", err)
 	}

@@ -49,7 +49,8 @@ type Sandbox interface {
 
 	// SetEgress replaces the policy, and closes the connections that the new one
 	// would not allow. Commands that start later have its secrets' placeholders.
-	// If the first policy cannot be put in place, the sandbox ends.
+	// If the first policy cannot be put in place, the sandbox ends. During a rollback it
+	// waits, and then gives [ErrClosed] if the sandbox was replaced.
 	SetEgress(ctx context.Context, policy egress.Policy) error
 
 	// Mount adds a directory that is kept apart from the image.
@@ -72,7 +73,8 @@ type Sandbox interface {
 	// volumes are plain directories of their own.
 	Fork(ctx context.Context, n int, opts ForkOptions) ([]Sandbox, error)
 	// Rollback starts a sandbox from a filesystem or memory snapshot, which takes this
-	// one's place, name and volumes. If it fails, this one goes on.
+	// one's place: its name, volumes, policy, limits and deadline, and what it has spent of
+	// the policy's budgets. If it fails, this one goes on.
 	Rollback(ctx context.Context, id snapshot.ID) (Sandbox, error)
 	// Pause saves a persistent sandbox and ends it, for [Manager.Resume]. If the save
 	// fails, the sandbox goes on.
@@ -81,6 +83,11 @@ type Sandbox interface {
 	// the name and a first save; any other keeps its own. With [Ephemeral] the name and its
 	// save are deleted, so that Close then saves only the volumes.
 	SetPersistence(ctx context.Context, level Persistence, name string) error
+	// Keep has an ephemeral sandbox's mounts, or all its files, saved under a new name if it
+	// times out or it or its owner dies. A sandbox with a workspace does that by itself. The
+	// name has [KeptLabel], and is in [Info] once the sandbox has ended. Each call adds to the
+	// earlier ones. Forks and rollbacks do not inherit it, and a persistent sandbox needs none.
+	Keep(ctx context.Context, opts KeepOptions) error
 
 	// SetLifetime has the sandbox time out so long from now, or never if that is zero.
 	SetLifetime(lifetime time.Duration) error
@@ -150,10 +157,14 @@ type box struct {
 	instance provider.Instance
 	saver    provider.Saver // nil if the engine keeps nothing
 	log      logWriter      // nil if nothing is recorded
-	// secretReaders each tell the log the value of one of the policy's secrets.
+	// seen holds the values that egress secrets have had, which every save is scanned for.
+	seen seenSecrets
+	// secretReaders each tell seen and the log the value of one of the policy's secrets.
 	secretReaders atomic.Pointer[[]func(context.Context)]
 	valuesHidden  atomic.Int64
-	bootTime      time.Duration
+	// createdFrom is the Spec.From of the sandbox's first run, through resumes and rollbacks.
+	createdFrom snapshot.ID
+	bootTime    time.Duration
 	// isReady is set once a caller has it, and isPooled until a pool's member is claimed.
 	isReady, isPooled atomic.Bool
 	// isReplaced is set while a rollback starts its successor.
@@ -171,8 +182,13 @@ type box struct {
 	laterEnv map[string]string
 	schedule
 
-	egressMu sync.Mutex
-	gateway  atomic.Pointer[egress.Gateway] // nil until there is a policy
+	// policyLock is held while the egress policy changes, or must not. It is taken after turn.
+	policyLock chan struct{}
+	// policyVersion counts the policies that have been applied. mu guards it, with spec.Egress.
+	policyVersion int
+	gateway       atomic.Pointer[egress.Gateway] // nil until there is a policy
+	// spentBefore is what the sandbox that this one replaced had used of the policy's budgets.
+	spentBefore egress.Spent
 
 	// turn is a lock, for these, that a context can give up on.
 	turn chan struct{}
@@ -192,6 +208,7 @@ type box struct {
 // newBox returns one that has no instance yet, and whose turn is taken.
 func newBox(m *Manager, e *engine, lease *state.Lease) *box {
 	b := &box{shared: m.shared, engine: e, lease: lease, late: map[string][]string{}, turn: make(chan struct{}, 1), released: make(chan struct{})}
+	b.policyLock = make(chan struct{}, 1)
 	b.owner.Store(m)
 	b.turn <- struct{}{}
 	b.info.ID, b.info.Provider, b.clean = lease.ID, e.Name(), map[[sha256.Size]byte]bool{}

@@ -3,6 +3,7 @@ package sandbox
 import (
 	"context"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -78,17 +79,50 @@ type knownSecrets struct {
 	outside, all map[string][]string
 }
 
+// knownSecrets includes the values that sources gave earlier, so one that fails or rotates hides nothing.
 func (b *box) knownSecrets(ctx context.Context) knownSecrets {
-	b.mu.Lock()
-	secrets, known := b.spec.Egress.Secrets, knownSecrets{outside: map[string][]string{}, all: maps.Clone(b.late)}
-	b.mu.Unlock()
-	for _, secret := range secrets {
-		if value, err := secret.Value(ctx); err == nil { // one that has no value cannot be found
-			known.outside[secret.Name] = []string{value}
-			known.all[secret.Name] = slices.Concat(known.all[secret.Name], []string{value})
-		}
+	b.readSecrets(ctx)
+	known := knownSecrets{outside: b.seen.byName()}
+	known.all, _ = b.lateWith(nil)
+	for name, values := range known.outside {
+		known.all[name] = slices.Concat(known.all[name], values)
 	}
 	return known
+}
+
+// readSecrets notes the present value of each egress secret. It returns why those that have never had one do not.
+func (b *box) readSecrets(ctx context.Context) (unknown []error) {
+	// A source that hangs must not use up the time that a last save has.
+	ctx, cancel := context.WithTimeout(ctx, min(b.shared.cfg.KillGrace, b.shared.cfg.SaveTimeout/4))
+	defer cancel()
+	policy, _ := b.currentPolicy()
+	for _, secret := range policy.Secrets {
+		if secret.Source == nil { // it is not bound yet
+			continue
+		}
+		value, err := secret.Value(ctx)
+		if err == nil {
+			b.noteSecret(secret.Name, value)
+		} else if !b.seen.has(secret.Name) {
+			unknown = append(unknown, err)
+		}
+	}
+	return unknown
+}
+
+// requireSecretsKnown refuses a snapshot that cannot be scanned, because a secret's source has never given a value.
+// It is not for saves: to refuse one would lose files, over a value that the sandbox has never handled.
+func (b *box) requireSecretsKnown(ctx context.Context) error {
+	policy, _ := b.currentPolicy()
+	isUnseen := func(secret egress.Secret) bool { return !b.seen.has(secret.Name) }
+	if !slices.ContainsFunc(policy.Secrets, isUnseen) {
+		return nil
+	}
+	if unknown := b.readSecrets(ctx); len(unknown) > 0 {
+		return fmt.Errorf("%w, for all that can be told: %w; restore its source, or take it out of the policy",
+			ErrSecret, errors.Join(unknown...))
+	}
+	return nil
 }
 
 // A secretError lists the files that a snapshot was refused for.
@@ -100,7 +134,7 @@ type secretError struct {
 func (e *secretError) Error() string { return ErrSecret.Error() + ": " + e.text }
 func (e *secretError) Unwrap() error { return ErrSecret }
 
-func refusalOf(scanner *catalog.Scanner) error {
+func (r *reading) refusalOf(scanner *catalog.Scanner) error {
 	const shown = 5
 	if len(scanner.Findings) == 0 {
 		return nil
@@ -108,6 +142,7 @@ func refusalOf(scanner *catalog.Scanner) error {
 	refusal := new(secretError)
 	var texts []string
 	for i, f := range scanner.Findings {
+		r.box.seen.pin(f.Secret)
 		if refusal.paths = append(refusal.paths, f.Path); i < shown {
 			texts = append(texts, fmt.Sprintf("%s is in %.256q", f.Secret, scanner.Mask(f.Path)))
 		} else if i == shown {
@@ -118,7 +153,7 @@ func refusalOf(scanner *catalog.Scanner) error {
 	return refusal
 }
 
-func (r *reading) refuseFindings() error { return refusalOf(r.scanner) }
+func (r *reading) refuseFindings() error { return r.refusalOf(r.scanner) }
 
 // scanInherited covers the part of a layer that the guest did not change, which may
 // come from a sandbox with other secrets. A lower tree that is clean is read once.

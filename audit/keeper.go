@@ -1,7 +1,6 @@
 package audit
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,9 +8,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
-	"strings"
-	"time"
 
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/handle"
@@ -28,6 +24,7 @@ func (s keeper) Sub(name string) *Store { return s.in(catalog.FileName(subKind, 
 
 func (s keeper) in(dir string) keeper {
 	sub := keeper{&Store{dir: filepath.Join(s.dir, dir), signer: s.signer, quota: s.quota, retention: s.retention, now: s.now}}
+	sub.maxTotal = s.maxTotal
 	sub.inner = handle.New(sub)
 	return sub
 }
@@ -64,38 +61,37 @@ func (s keeper) Recover(ctx context.Context, id string) error {
 	return nil
 }
 
-// Collect deletes the logs that are past their retention, here and in each Sub,
-// unless they are open or among keep. It returns their ids. A later release's are left, and give [errors.ErrUnsupported].
-func (s keeper) Collect(ctx context.Context, keep map[string]bool) (deleted []string, _ error) {
-	isExpired := func(changed time.Time) bool { return s.now().Sub(changed) > s.retention }
-	all, err := s.List(ctx)
-	var unknown error
-	for _, info := range all {
-		if keep[info.ID] || !isExpired(info.Changed) || ctx.Err() != nil {
-			continue
-		}
-		if versionErr := s.checkVersion(info.ID); versionErr != nil {
-			unknown = cmp.Or(unknown, versionErr)
-			continue
-		}
-		lock, lockErr := s.lock(info.ID)
-		if lockErr != nil {
-			continue
-		}
-		if now, statErr := os.Stat(s.path(info.ID)); statErr == nil && isExpired(now.ModTime()) {
-			removeErr := os.Remove(s.path(info.ID))
-			if err = errors.Join(err, removeErr); removeErr == nil {
-				deleted = append(deleted, info.ID)
-			}
-		}
-		hostfs.RemoveLock(lock)
+// Remove deletes a log that is not open. A later release's is left, and gives [errors.ErrUnsupported].
+func (s keeper) Remove(id string) error {
+	if err := s.remove(id, func(fs.FileInfo) bool { return true }); err != nil {
+		return err
 	}
-	subs, _ := fs.Glob(os.DirFS(s.dir), subKind+"-*") // the pattern is sound
-	for _, dir := range slices.DeleteFunc(subs, func(name string) bool { return strings.HasSuffix(name, logSuffix) }) {
-		more, subErr := s.in(dir).Collect(ctx, keep)
-		deleted, err = append(deleted, more...), errors.Join(err, subErr)
+	return hostfs.SyncDir(s.dir)
+}
+
+// remove deletes a log under its lock, if isStillDue agrees then. Otherwise it gives [ErrInUse].
+func (s *Store) remove(id string, isStillDue func(fs.FileInfo) bool) error {
+	if err := checkID(id); err != nil {
+		return err
 	}
-	return deleted, errors.Join(err, unknown)
+	if err := s.checkVersion(id); err != nil {
+		return err
+	}
+	lock, err := s.lock(id)
+	if err != nil {
+		return err
+	}
+	defer hostfs.RemoveLock(lock)
+	info, err := os.Stat(s.path(id))
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return fmt.Errorf("log %s %w", id, ErrNotFound)
+	case err != nil:
+		return err
+	case !isStillDue(info):
+		return fmt.Errorf("log %s is %w", id, ErrInUse)
+	}
+	return os.Remove(s.path(id))
 }
 
 func (s *Store) checkVersion(id string) error {

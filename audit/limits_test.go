@@ -20,7 +20,7 @@ func TestAValueThatIsHiddenAgainOutlastsRotatingOnes(t *testing.T) {
 		h = h.with(fmt.Sprint("dummy-rotating-", i)).with("dummy-kept")
 	}
 	assert.Len(t, h, maxHidden)
-	assert.Equal(t, "[secret] dummy-dropped", h.cover("dummy-kept dummy-dropped"))
+	assert.Equal(t, "[secret] dummy-dropped", cover("dummy-kept dummy-dropped", h.find("dummy-kept dummy-dropped")))
 }
 
 func TestWhatAReaderListsIsBounded(t *testing.T) {

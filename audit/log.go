@@ -33,7 +33,7 @@ var ErrQuota = errors.New("the log has reached its quota")
 // After its first failure it takes nothing more, and Close records a gap.
 type openLog struct {
 	id     string
-	hidden atomic.Pointer[hidden]
+	masks  atomic.Pointer[masks]
 	failed chan struct{}
 
 	// writing guards these, and is taken before mu. Those who wait for it share the next write.
@@ -63,7 +63,7 @@ func (s *Store) newLog(w writer, lock *flock.Flock) *openLog {
 		id: w.at.log, failed: make(chan struct{}), writer: w, store: s, lock: lock,
 		seq: w.at.records, room: s.quota, denials: map[[32]byte]*denial{}, hasDecided: w.at.records > 0,
 	}
-	l.hidden.Store(new(hidden))
+	l.masks.Store(new(masks))
 	s.open.Store(l.id, l)
 	return l
 }
@@ -74,9 +74,7 @@ func (l *openLog) ID() string { return l.id }
 // Hide keeps a value out of all later records: as it is, in lower case, in a URL or in base64.
 // A log remembers the last 1,024 that it was given, so give a value again to keep it among them.
 func (l *openLog) Hide(value string) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.hidden.Store(new(l.hidden.Load().with(value)))
+	l.changeMasks(func(m *masks) { m.secrets = m.secrets.with(value) })
 }
 
 // Failed is closed if the log fails. Err then says why.
@@ -109,9 +107,14 @@ func (l *openLog) Note(records ...Record) (int64, error) {
 }
 
 func (l *openLog) add(records []Record) (seq int64, isBehind bool, err error) {
+	for _, r := range records {
+		if r.Kind == Command {
+			l.hideArguments(r.Args)
+		}
+	}
 	cleaned := make([]Record, len(records))
 	for i, r := range records {
-		cleaned[i] = l.hidden.Load().clean(r)
+		cleaned[i] = l.masks.Load().clean(r)
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -302,7 +305,7 @@ func (l *openLog) close(reason string, mayDelete bool) error {
 	for _, r := range append(closing, Record{Action: Action{Kind: End}, Reason: reason}) {
 		l.seq++
 		r.Seq, r.Time = l.seq, l.store.now().UTC()
-		line, lineErr := recordLine(l.hidden.Load().clean(r))
+		line, lineErr := recordLine(l.masks.Load().clean(r))
 		l.pending, err = append(l.pending, line), errors.Join(err, lineErr)
 	}
 	if err == nil {

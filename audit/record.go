@@ -28,6 +28,7 @@ const (
 	Start   Kind = "start"   // a run begins, at creation or on a resume
 	Ready   Kind = "ready"   // its engine has started, or a claim has taken it from a pool
 	Policy  Kind = "policy"  // the egress policy from here on
+	Setting Kind = "setting" // the limits, lifetime or persistence from here on, and Op says which
 	Done    Kind = "done"    // the outcome of the decision that Of names
 	Repeat  Kind = "repeat"  // Count more denials like the one that Of names
 	Process Kind = "process" // a program that was started in the guest
@@ -147,7 +148,7 @@ type Tokens struct {
 	Estimated bool `json:"estimated,omitzero"`
 }
 
-// A Run describes a sandbox, in a [Start] or a [Ready].
+// A Run describes a sandbox, in a [Start] or a [Ready], or what a [Setting] changes.
 type Run struct {
 	Sandbox   string `json:"sandbox,omitzero"`
 	Name      string `json:"name,omitzero"`

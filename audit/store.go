@@ -48,6 +48,11 @@ type Options struct {
 	Quota int64
 	// Retention is how long a log is kept after its last record. The default is 30 days.
 	Retention time.Duration
+	// MaxTotal bounds the bytes of all logs, in all namespaces. Past it, a collection deletes the oldest
+	// logs of the namespaces that hold more than an equal share, but none of a running or paused sandbox.
+	// The default is 1 GiB, or four times Quota if that is more. If Retention is set, the default is no
+	// bound, so that logs are kept for as long as was asked. A negative value is no bound either.
+	MaxTotal int64
 
 	_ [0]func() // so that it can gain fields of any type
 }
@@ -59,7 +64,9 @@ type Store struct {
 	signer    signer
 	quota     int64
 	retention time.Duration
-	now       func() time.Time
+	// maxTotal is negative if there is no bound.
+	maxTotal int64
+	now      func() time.Time
 	// open holds this process's logs, by id.
 	open sync.Map
 }
@@ -73,6 +80,7 @@ func Open(dir string, opts Options) (_ *Store, err error) {
 	if s.quota < minQuota || s.retention < 0 {
 		return nil, fmt.Errorf("the quota must be at least %d bytes, and the retention cannot be negative", minQuota)
 	}
+	s.maxTotal = opts.maxTotal(s.quota)
 	if opts.Signer == nil {
 		if opts.Signer, err = LocalKey(filepath.Join(dir, "key.pem")); err != nil {
 			return nil, err

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"unicode/utf8"
+
+	"github.com/sandbox/sandbox/internal/redact"
 )
 
 // The bytes that a record keeps of one text, and of all its lists together.
@@ -50,9 +52,8 @@ func (h hidden) with(value string) hidden {
 	return slices.Concat(h[max(0, len(h)-maxHidden+1):], hidden{forms})
 }
 
-// cover finds every form before it masks any, since one may lie in another.
-func (h hidden) cover(text string) string {
-	var covered []bool
+// find returns each place in text that has a form of one of the values.
+func (h hidden) find(text string) (spans []redact.Span) {
 	for _, forms := range h {
 		for _, form := range forms {
 			for from := 0; ; {
@@ -60,28 +61,30 @@ func (h hidden) cover(text string) string {
 				if at < 0 {
 					break
 				}
-				if covered == nil {
-					covered = make([]bool, len(text))
-				}
-				for i := range len(form) {
-					covered[from+at+i] = true
-				}
+				spans = append(spans, redact.Span{Start: from + at, End: from + at + len(form)})
 				from += at + len(form)
 			}
 		}
 	}
-	if covered == nil {
+	return spans
+}
+
+// cover masks the spans all at once, since one may lie in another.
+func cover(text string, spans []redact.Span) string {
+	if len(spans) == 0 {
 		return text
 	}
+	slices.SortFunc(spans, func(a, b redact.Span) int { return a.Start - b.Start })
 	var out strings.Builder
-	for i, isCovered := range covered {
-		if !isCovered {
-			out.WriteByte(text[i])
-		} else if i == 0 || !covered[i-1] {
+	done := 0
+	for i, span := range spans {
+		if i == 0 || span.Start > done {
+			out.WriteString(text[done:span.Start])
 			out.WriteString(mask)
 		}
+		done = max(done, span.End)
 	}
-	return out.String()
+	return out.String() + text[done:]
 }
 
 // escapeBytes loses nothing of a text that is not UTF-8, as JSON would.
@@ -105,53 +108,59 @@ func escapeBytes(text string) string {
 
 // A cleaner makes a record fit for the log. It visits every field, so none can be forgotten.
 type cleaner struct {
-	hidden
+	masks
+	// isAllowed says that the record is of an action that went ahead.
+	isAllowed bool
 	// room is what the lists may still take.
 	room, clipped int
 }
 
-func (h hidden) clean(r Record) Record {
-	c := cleaner{hidden: h, room: maxLists}
+func (m masks) clean(r Record) Record {
+	c := cleaner{masks: m, isAllowed: r.Verdict == Allowed, room: maxLists}
 	if r.Kind == Policy {
 		c.room = maxPolicyLists
 	}
 	kind, verdict, parent := r.Kind, r.Verdict, r.Run.Parent
-	c.visit(reflect.ValueOf(&r).Elem())
+	c.visit("", reflect.ValueOf(&r).Elem())
 	r.Kind, r.Verdict, r.Run.Parent, r.Clipped = kind, verdict, parent, c.clipped // a secret could be "command"
 	return r
 }
 
-func (c *cleaner) visit(v reflect.Value) {
+// visit cleans v, which is the struct field of that name.
+func (c *cleaner) visit(field string, v reflect.Value) {
 	switch {
 	case !v.CanSet() || v.IsZero():
 	case v.Kind() == reflect.String:
-		v.SetString(c.text(v.String(), maxText))
+		v.SetString(c.text(field, "", v.String(), maxText))
 	case v.Kind() == reflect.Struct:
-		for _, field := range v.Fields() {
-			c.visit(field)
+		for inner, value := range v.Fields() {
+			c.visit(inner.Name, value)
 		}
 	default:
 		if list, ok := reflect.TypeAssert[[]string](v); ok {
-			v.Set(reflect.ValueOf(c.list(list)))
+			v.Set(reflect.ValueOf(c.list(field, list)))
 		}
 	}
 }
 
-func (c *cleaner) text(text string, most int) string {
-	if text = c.cover(text); len(text) > most {
+// text cleans one text of a field. In a list, previous is the one before it.
+func (c *cleaner) text(field, previous, text string, most int) string {
+	text = cover(text, append(c.secrets.find(text), c.guess(field, previous, text)...))
+	if len(text) > most {
 		text, c.clipped = text[:most], c.clipped+len(text)-most
 	}
 	return escapeBytes(text)
 }
 
-func (c *cleaner) list(texts []string) (kept []string) {
+func (c *cleaner) list(field string, texts []string) (kept []string) {
+	previous := ""
 	for _, text := range texts {
 		if c.room <= 0 {
 			c.clipped += len(text) + 1
 			continue
 		}
-		text = c.text(text, c.room)
-		kept, c.room = append(kept, text), c.room-len(text)-1
+		cleaned := c.text(field, previous, text, c.room)
+		kept, c.room, previous = append(kept, cleaned), c.room-len(cleaned)-1, text
 	}
 	return kept
 }

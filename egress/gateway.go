@@ -18,6 +18,8 @@ type Options struct {
 	Sandbox string
 	// Identity is made at random if it is nil.
 	Identity *Identity
+	// Spent is counted against the policy's budgets from the start, for a gateway that takes another's place.
+	Spent Spent
 
 	// OnEvent is called concurrently, and traffic waits for it.
 	OnEvent func(Event)
@@ -92,6 +94,8 @@ func New(policy Policy, opts Options) (_ *Gateway, err error) {
 		opts.Dial = new(net.Dialer).DialContext
 	}
 	g := &Gateway{opts: opts, ownAddresses: ownAddresses, sessions: map[*session]struct{}{}}
+	g.carried.Store(max(0, opts.Spent.Bytes))
+	g.tokens.used = max(0, opts.Spent.Tokens)
 	if err := g.SetPolicy(policy); err != nil {
 		return nil, err
 	}
@@ -108,6 +112,18 @@ func (g *Gateway) Env() map[string]string {
 		env[secret.name] = g.opts.Identity.Placeholder(secret.name)
 	}
 	return env
+}
+
+// Spent is what counts against [Policy.MaxBytes] and [Policy.MaxTokens].
+type Spent struct {
+	Bytes, Tokens int64
+}
+
+// Spent returns what the guest has used so far. A model call in progress counts as all that it may cost.
+func (g *Gateway) Spent() Spent {
+	g.tokens.mu.Lock()
+	defer g.tokens.mu.Unlock()
+	return Spent{Bytes: g.carried.Load(), Tokens: g.tokens.used + g.tokens.reserved}
 }
 
 // SetPolicy replaces the policy. It closes each connection that the new one

@@ -15,8 +15,8 @@ import (
 
 func auditCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use: "audit", Short: "Export, verify and read the signed record", Args: cobra.NoArgs,
-		Long: "Export, verify and read the signed record. A LOG is a log's id or a sandbox's name.",
+		Use: "audit", Short: "Export, verify, read and delete the signed record", Args: cobra.NoArgs,
+		Long: "Export, verify, read and delete the signed record. A LOG is a log's id or a sandbox's name.",
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	var asJSON bool
@@ -43,7 +43,7 @@ func auditCommand() *cobra.Command {
 		}),
 	}
 	output.register(export.Flags())
-	cmd.AddCommand(list, export, verifyCommand(), showCommand(), allowlistCommand(), &cobra.Command{
+	cmd.AddCommand(list, export, removeLogsCommand(), verifyCommand(), showCommand(), allowlistCommand(), &cobra.Command{
 		Use: "key", Short: "Print the public key, which verify takes", Args: cobra.NoArgs,
 		RunE: logging(func(_ context.Context, _ *sandbox.Manager, logs *audit.Store, _ []string) error {
 			_, err := os.Stdout.Write(logs.PublicKey())
@@ -60,6 +60,19 @@ func auditCommand() *cobra.Command {
 		}),
 	})
 	return cmd
+}
+
+func removeLogsCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "rm LOG...", Short: "Delete logs, unless their sandboxes are running", Args: cobra.MinimumNArgs(1),
+		RunE: managing(func(ctx context.Context, m *sandbox.Manager, names []string) error {
+			var errs []error
+			for _, name := range names {
+				errs = append(errs, m.RemoveLog(ctx, logOf(ctx, m, name)))
+			}
+			return errors.Join(errs...)
+		}),
+	}
 }
 
 // logging is like managing, for work on the logs.

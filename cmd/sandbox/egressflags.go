@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"crypto/x509"
 	"errors"
 	"fmt"
@@ -33,9 +32,10 @@ func (f *egressFlags) register(flags *pflag.FlagSet) {
 	flags.Int64Var(&f.maxTokens, "max-tokens", 0, "refuse model calls on inspected hosts once they have cost `N` tokens")
 }
 
-func (f *egressFlags) addTo(policy *egress.Policy) error {
+func (f *egressFlags) addTo(policy *egress.Policy, flags *pflag.FlagSet) error {
 	policy.Allow, policy.Deny = append(policy.Allow, f.allow...), append(policy.Deny, f.deny...)
-	policy.AllowAll, policy.MaxTokens = policy.AllowAll || f.allowAll, cmp.Or(f.maxTokens, policy.MaxTokens)
+	overrideIfGiven(flags, "allow-all", &policy.AllowAll, f.allowAll)
+	overrideIfGiven(flags, "max-tokens", &policy.MaxTokens, f.maxTokens)
 	for _, entry := range f.secrets {
 		if err := addSecret(policy, entry); err != nil {
 			return err

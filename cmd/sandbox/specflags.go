@@ -19,6 +19,8 @@ import (
 
 // specFlags describe a sandbox. They override the file's settings.
 type specFlags struct {
+	// set tells a flag that was given its zero value from one that was not given.
+	set        *pflag.FlagSet
 	file       string
 	spec       sandbox.Spec
 	limits     specfile.Limits
@@ -36,6 +38,7 @@ func (f *specFlags) register(flags *pflag.FlagSet) {
 
 // registerGuest adds those that suit many sandboxes at once.
 func (f *specFlags) registerGuest(flags *pflag.FlagSet) {
+	f.set = flags
 	flags.Var(text{&f.spec.Isolation}, "isolation", "accept these `BOUNDARIES`: container,user-kernel,microvm,wasm (default all but container)")
 	flags.StringVar(&f.spec.Provider, "provider", "", "use this `PROVIDER`; doctor lists them")
 	flags.StringVar(&f.spec.Image, "image", "", "run the image `REF` (default host)")
@@ -68,10 +71,16 @@ func (f *specFlags) over(spec sandbox.Spec) (_ sandbox.Spec, err error) {
 	spec.Isolation = cmp.Or(f.spec.Isolation, spec.Isolation, boundaryOf(f.spec.Provider))
 	override(&spec.Provider, f.spec.Provider)
 	override(&spec.Image, f.spec.Image)
-	override(&spec.Pull, f.spec.Pull)
-	override(&spec.User, f.spec.User)
-	override(&spec.Dir, f.spec.Dir)
-	override(&spec.AllowNewPrivileges, f.spec.AllowNewPrivileges)
+	overrideIfGiven(f.set, "pull", &spec.Pull, f.spec.Pull)
+	if overrideIfGiven(f.set, "user", &spec.User, f.spec.User) {
+		spec.Reset |= sandbox.ResetUser
+	}
+	if overrideIfGiven(f.set, "workdir", &spec.Dir, f.spec.Dir) {
+		spec.Reset |= sandbox.ResetDir
+	}
+	if overrideIfGiven(f.set, "allow-new-privileges", &spec.AllowNewPrivileges, f.spec.AllowNewPrivileges) {
+		spec.Reset |= sandbox.ResetNewPrivileges
+	}
 	limits := f.limits.Convert()
 	override(&spec.Limits.Memory, limits.Memory)
 	override(&spec.Limits.CPUs, limits.CPUs)
@@ -101,11 +110,20 @@ func (f *specFlags) over(spec sandbox.Spec) (_ sandbox.Spec, err error) {
 		}
 		spec.Binds = append(spec.Binds, bind)
 	}
-	err = errors.Join(f.egress.addTo(&spec.Egress), f.state.addTo(&spec))
+	err = errors.Join(f.egress.addTo(&spec.Egress, f.set), f.state.addTo(&spec, f.set))
 	return spec, err
 }
 
 func override[T comparable](setting *T, flag T) { *setting = cmp.Or(flag, *setting) }
+
+// overrideIfGiven is for a flag whose zero value means something, as in --pull=false.
+func overrideIfGiven[T any](flags *pflag.FlagSet, name string, setting *T, value T) (isGiven bool) {
+	isGiven = flags.Changed(name)
+	if isGiven {
+		*setting = value
+	}
+	return isGiven
+}
 
 func boundaryOf(name string) sandbox.Isolation {
 	for _, p := range auto.Providers() {

@@ -6,11 +6,14 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path"
+	"slices"
 	"strings"
 
 	"github.com/spf13/pflag"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
@@ -31,43 +34,50 @@ func (f *stateFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.volumes, "volume", nil, "mount a volume as `NAME:PATH`, and create it if need be")
 }
 
-func (f *stateFlags) addTo(spec *sandbox.Spec) error {
+func (f *stateFlags) addTo(spec *sandbox.Spec, flags *pflag.FlagSet) error {
 	override(&spec.Name, f.name)
-	override(&spec.Persistence, f.persist)
 	override(&spec.From, snapshot.ID(f.from))
-	override(&spec.FilesOnly, f.filesOnly)
+	overrideIfGiven(flags, "files-only", &spec.FilesOnly, f.filesOnly)
+	hasLevel := overrideIfGiven(flags, "persist", &spec.Persistence, f.persist)
+	if hasLevel && f.persist == sandbox.Ephemeral && spec.Name != "" {
+		return fmt.Errorf("--persist ephemeral: the name %.80q keeps the sandbox; leave out one of the two", spec.Name)
+	}
 	for _, entry := range f.mounts {
-		id, path, ok := strings.Cut(entry, ":")
+		id, dir, ok := strings.Cut(entry, ":")
 		if !ok {
 			return fmt.Errorf("--mount %s: use SNAPSHOT:/PATH", entry)
 		}
-		spec.Mounts = append(spec.Mounts, sandbox.Mount{Snapshot: snapshot.ID(id), Path: path})
+		spec.Mounts = append(spec.Mounts, sandbox.Mount{Snapshot: snapshot.ID(id), Path: dir})
 	}
 	for _, entry := range f.volumes {
-		name, path, ok := strings.Cut(entry, ":")
+		name, dir, ok := strings.Cut(entry, ":")
 		if !ok || name == "" {
 			return fmt.Errorf("--volume %s: use NAME:/PATH", entry)
 		}
-		spec.Mounts = append(spec.Mounts, sandbox.Mount{Volume: name, Path: path})
+		spec.Mounts = append(spec.Mounts, sandbox.Mount{Volume: name, Path: dir})
 	}
 	return nil
 }
 
 // createOrResume lets one command line serve for the first run and for all later ones.
 func createOrResume(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec, hasWorkspace bool) (sandbox.Sandbox, error) {
+	keepsWorkdir := spec.Persistence == sandbox.Directory && len(spec.Mounts) == 0 && spec.From == "" && !hasWorkspace
 	if spec.Name != "" {
-		changes := spec
-		changes.From = ""
-		sb, err := m.Resume(ctx, spec.Name, changes)
+		sb, err := m.Resume(ctx, spec.Name, spec)
 		if err == nil && spec.From != "" {
 			fmt.Fprintf(os.Stderr, "sandbox: %s exists, so it goes on from its last save and not from --from\n", spec.Name)
+		}
+		if err == nil && keepsWorkdir && spec.Dir != "" {
+			if err := keepDirectory(ctx, sb, spec.Dir); err != nil {
+				return nil, errors.Join(err, sb.Close())
+			}
 		}
 		if !errors.Is(err, sandbox.ErrNotFound) {
 			return sb, err
 		}
 		spec.Persistence = cmp.Or(spec.Persistence, sandbox.Filesystem)
 	}
-	if spec.Persistence == sandbox.Directory && len(spec.Mounts) == 0 && spec.From == "" && !hasWorkspace {
+	if keepsWorkdir {
 		if spec.Dir == "" {
 			return nil, errors.New("--persist directory keeps only mounts; add --mount :PATH, or name the directory with -w")
 		}
@@ -78,4 +88,16 @@ func createOrResume(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec, 
 		fmt.Fprintln(os.Stderr, "sandbox: to resume this one, use --name", sb.Info().Name)
 	}
 	return sb, err
+}
+
+// keepDirectory gives a resumed sandbox a mount at dir, unless dir lies in one of those that it has.
+func keepDirectory(ctx context.Context, sb sandbox.Sandbox, dir string) error {
+	keepsIt := func(m sandbox.Mount) bool { return tree.Within(m.Path, path.Clean(dir)) }
+	if slices.ContainsFunc(sb.Info().Mounts, keepsIt) {
+		return nil
+	}
+	if err := sb.Mount(ctx, sandbox.Mount{Path: dir}); err != nil {
+		return fmt.Errorf("--persist directory cannot keep %s: %w", dir, err)
+	}
+	return nil
 }

@@ -1,6 +1,7 @@
-// Package redact finds secrets in streams, and masks them.
+// Package redact finds secrets in streams, and masks them. It also recognises credentials that
+// it was never told of, by their shapes and names.
 //
-// What it holds back never depends on what the secrets are, or a reader could
+// What a stream holds back never depends on what the secrets are, or a reader could
 // learn one a byte at a time from where the stream stalls. It keeps a tail of
 // fixed size, and lets that go wherever no secret can continue: at the end of a
 // line, which secrets do not hold, and at the end of a message.

@@ -11,10 +11,11 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// Spec is a [sandbox.Spec] as it is written in a file.
+// Spec is a [sandbox.Spec] as it is written in a file. A field is a pointer where its zero
+// value must be told from its absence, as on a resume.
 type Spec struct {
 	Isolation          Isolation         `yaml:"isolation"`
-	Persistence        Persistence       `yaml:"persistence"`
+	Persistence        *Persistence      `yaml:"persistence"`
 	Name               string            `yaml:"name"`
 	From               snapshot.ID       `yaml:"from"`
 	FilesOnly          bool              `yaml:"filesOnly"`
@@ -24,15 +25,15 @@ type Spec struct {
 	Image              string            `yaml:"image"`
 	Pull               bool              `yaml:"pull"`
 	Env                map[string]string `yaml:"env"`
-	User               string            `yaml:"user"`
-	Dir                string            `yaml:"dir"`
+	User               *string           `yaml:"user"`
+	Dir                *string           `yaml:"dir"`
 	Limits             Limits            `yaml:"limits"`
-	Lifetime           Duration          `yaml:"lifetime"`
-	IdleTimeout        Duration          `yaml:"idleTimeout"`
+	Lifetime           *Duration         `yaml:"lifetime"`
+	IdleTimeout        *Duration         `yaml:"idleTimeout"`
 	Labels             map[string]string `yaml:"labels"`
 	Egress             Egress            `yaml:"egress"`
 	Binds              []Bind            `yaml:"binds"`
-	AllowNewPrivileges bool              `yaml:"allowNewPrivileges"`
+	AllowNewPrivileges *bool             `yaml:"allowNewPrivileges"`
 }
 
 // Limits are [sandbox.Limits] as they are written in a file.
@@ -76,10 +77,22 @@ func LoadSpec(path string) (sandbox.Spec, error) {
 // In converts the spec of a file in dir, from which its relative host paths start.
 func (s Spec) In(dir string) (spec sandbox.Spec, err error) {
 	spec = sandbox.Spec{
-		Isolation: sandbox.Isolation(s.Isolation), Persistence: sandbox.Persistence(s.Persistence), Provider: s.Provider,
-		Name: s.Name, From: s.From, FilesOnly: s.FilesOnly, Labels: s.Labels, IdleTimeout: time.Duration(s.IdleTimeout),
-		Image: imageIn(dir, s.Image), Pull: s.Pull, Env: s.Env, User: s.User, Dir: s.Dir,
-		Limits: s.Limits.Convert(), Lifetime: time.Duration(s.Lifetime), AllowNewPrivileges: s.AllowNewPrivileges,
+		Isolation: sandbox.Isolation(s.Isolation), Provider: s.Provider, Name: s.Name, From: s.From, FilesOnly: s.FilesOnly,
+		Labels: s.Labels, Image: imageIn(dir, s.Image), Pull: s.Pull, Env: s.Env, Limits: s.Limits.Convert(),
+	}
+	spec.User = valueOf(s.User, &spec.Reset, sandbox.ResetUser)
+	spec.Dir = valueOf(s.Dir, &spec.Reset, sandbox.ResetDir)
+	spec.Lifetime = time.Duration(valueOf(s.Lifetime, &spec.Reset, sandbox.ResetLifetime))
+	spec.IdleTimeout = time.Duration(valueOf(s.IdleTimeout, &spec.Reset, sandbox.ResetIdleTimeout))
+	spec.AllowNewPrivileges = valueOf(s.AllowNewPrivileges, &spec.Reset, sandbox.ResetNewPrivileges)
+	if s.Persistence != nil {
+		spec.Persistence = sandbox.Persistence(*s.Persistence)
+		if spec.Persistence == sandbox.Ephemeral && s.Name != "" {
+			return spec, fmt.Errorf("the name %.80q keeps the sandbox, so its persistence cannot be ephemeral", s.Name)
+		}
+	}
+	if s.Binds != nil {
+		spec.Binds = []sandbox.Bind{} // on a resume, an empty list takes them away
 	}
 	for _, feature := range s.Require {
 		spec.Require = append(spec.Require, sandbox.Feature(strings.ToLower(string(feature))))
@@ -92,6 +105,18 @@ func (s Spec) In(dir string) (spec sandbox.Spec, err error) {
 	}
 	spec.Egress, err = s.Egress.In(dir)
 	return spec, err
+}
+
+// valueOf returns a key's value, or zero if it is absent. It adds field to reset if zero is what was written.
+func valueOf[T comparable](written *T, reset *sandbox.Reset, field sandbox.Reset) T {
+	var zero T
+	if written == nil {
+		return zero
+	}
+	if *written == zero {
+		*reset |= field
+	}
+	return *written
 }
 
 // Convert returns the library's form.
