@@ -68,6 +68,9 @@ type Config struct {
 	// KeepMark names a file. If that exists when the sandbox ends, or its owner dies,
 	// a [Salvager] is to leave the guest's changes in Dirs.Work.
 	KeepMark string
+	// KeepsRoot says that the changes to the image are to be saved at the end. Without it, an engine
+	// may hold them where they are faster and end with it, and says so in [Info.VolatileRoot].
+	KeepsRoot bool
 	// FirstMounts is how many mounts the sandbox starts with, for an engine that has little room.
 	FirstMounts int
 	// Resume, if set, is the memory to go on from.
@@ -151,6 +154,8 @@ type Info struct {
 	UID, GID uint32
 	// Caveats says, in sentences, where the sandbox differs from its image.
 	Caveats []string
+	// VolatileRoot says that the changes to the image may not outlast the engine or a power cut. Those in mounts do.
+	VolatileRoot bool
 	// Tracing describes what [Config.Observe] is told.
 	Tracing Tracing
 }

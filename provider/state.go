@@ -97,6 +97,8 @@ type Checkpoint struct {
 	// HoldsChanges says that the layers are in it. It then resumes over the base
 	// and mounts that the sandbox had, and otherwise over ones that include them.
 	HoldsChanges bool
+	// HoldsRootChanges is HoldsChanges for layer 0 alone.
+	HoldsRootChanges bool
 	// Shared says that a resumed sandbox maps the files, so that clones share their pages.
 	Shared bool
 }
