@@ -13,7 +13,13 @@ import (
 )
 
 // Usage implements [provider.Meter].
-func (g *Guest) Usage() provider.Usage { return g.Supervisor.Usage(g.group) }
+func (g *Guest) Usage() provider.Usage {
+	if !g.Launch.limiterHoldsMemory() {
+		return g.Supervisor.Usage(g.group)
+	}
+	usage, _ := g.watch.limiter.Usage() // a sandbox that has gone uses nothing
+	return provider.Usage{CPU: g.Supervisor.CPUTime(g.group), Memory: usage.Total}
+}
 
 // IsDoomed implements [provider.Watchdog].
 func (g *Guest) IsDoomed() bool { return g.Supervisor.IsDoomed() }
@@ -54,17 +60,38 @@ func (g *Guest) resizeMemory(limit int64) error {
 	if more == 0 {
 		return nil
 	}
-	if excess := g.group.Unreclaimable() - cmp.Or(l.ShedAbove, l.HostMemory) - more; more < 0 && excess > 0 {
-		return fmt.Errorf("%w: the workload holds %d MiB more than that", provider.ErrLimit, excess>>20+1)
-	}
-	if err := g.group.ResizeMemory(l.HostMemory + more); errors.Is(err, cgroup.ErrTooSmall) {
-		return fmt.Errorf("%w: %w", provider.ErrLimit, err)
-	} else if err != nil {
+	held, err := g.heldMemory()
+	if err != nil {
 		return err
 	}
-	if l.HostMemory, l.Config.Limits.Memory = l.HostMemory+more, limit; l.ShedAbove > 0 {
+	if excess := held - cmp.Or(l.ShedAbove, l.HostMemory) - more; more < 0 && excess > 0 {
+		return fmt.Errorf("%w: the workload holds %d MiB more than that", provider.ErrLimit, excess>>20+1)
+	}
+	if l.limiterHoldsMemory() {
+		err = g.watch.limiter.SetMemory(l.limiterMemory(more))
+	} else {
+		err = g.group.ResizeMemory(l.HostMemory + more)
+	}
+	if errors.Is(err, cgroup.ErrTooSmall) {
+		return fmt.Errorf("%w: %w", provider.ErrLimit, err)
+	}
+	if err != nil {
+		return err
+	}
+	l.HostMemory += more
+	l.Config.Limits.Memory = limit
+	if l.ShedAbove > 0 {
 		l.ShedAbove += more
 		g.watch.Move(l.ShedAbove)
 	}
 	return nil
+}
+
+// heldMemory returns what counts against the memory limit.
+func (g *Guest) heldMemory() (int64, error) {
+	if !g.Launch.limiterHoldsMemory() {
+		return g.group.Unreclaimable(), nil
+	}
+	usage, err := g.watch.limiter.Usage()
+	return usage.Workload, err
 }
