@@ -34,7 +34,7 @@ var auditCases = slices.Concat([]testCase{
 	needing("EveryWayOutPassesTheGate", everyWayOut),
 	needing("ALogGoesOnAndCopiesCiteIt", logLineage),
 	needing("AFloodStopsOnlyItsOwnSandbox", floodedLog, provider.Egress),
-))
+), guardCases)
 
 // recordOf exports a log, and verifies it.
 func (e *env) recordOf(m *sandbox.Manager, id string, heads ...audit.Head) (report audit.Report, records []audit.Record) {
