@@ -97,7 +97,7 @@ func (r *reading) readMemory(ctx context.Context, m *catalog.Manifest) (secrets 
 				m.Mounts[i].Lower = b.mounts[i].lower.Tree
 			}
 		}
-		if c.HoldsChanges {
+		if c.HoldsChanges || c.HoldsRootChanges {
 			m.Memory.Lower = b.base.Tree
 		}
 		secrets.Engine = c.State

@@ -51,6 +51,8 @@ type inheritance struct {
 	createdFrom snapshot.ID
 	// fromName says that Spec.From is the name's last save.
 	fromName bool
+	// keepsRoot says that a pool's member is to be claimed with its files persistent.
+	keepsRoot bool
 	// isScratch says that it is a pool's snapshot, which is no part of a lineage.
 	isScratch bool
 
