@@ -115,10 +115,10 @@ func (b *box) Exec(ctx context.Context, cmd Cmd) (_ Result, err error) {
 	case <-ctx.Done():
 	}
 	timedOut := errors.Is(ctx.Err(), context.DeadlineExceeded)
-	p.output.cancel()
+	p.output.LimitAll()
 	killErr := p.kill(timedOut)
 	<-p.done
-	if errors.Is(killErr, ErrNoProcess) && !p.output.hasStalled {
+	if errors.Is(killErr, ErrNoProcess) && !p.output.HasStalled() {
 		return p.result, p.err // it had finished in time
 	}
 	return p.result, errors.Join(ctx.Err(), p.err)
@@ -148,6 +148,7 @@ func (b *box) start(ctx context.Context, cmd Cmd) (*Process, error) {
 		return nil, err
 	}
 
+	b.hideCommandEnv(cmd.Env)
 	secrets, err := b.readLate(ctx, cmd.Secrets)
 	if err != nil {
 		return nil, err

@@ -32,7 +32,7 @@ func (p *Process) Kill(ctx context.Context) error {
 func (p *Process) kill(timedOut bool) error {
 	err := p.box.killProcess(p.id, timedOut)
 	if err == nil || !timedOut { // a command that ended within its timeout loses no output to it
-		p.output.end()
+		p.output.LimitEach()
 	}
 	if err == nil || errors.Is(err, ErrNoProcess) {
 		go p.insistOnExit()

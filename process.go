@@ -9,10 +9,15 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/internal/stall"
 	"github.com/sandbox/sandbox/provider"
 )
 
-const inputChunk = 32 << 10
+const (
+	inputChunk = 32 << 10
+	// cancelGrace is how long the caller's writers may take in all, once the caller has stopped waiting.
+	cancelGrace = 250 * time.Millisecond
+)
 
 // A Process is a view of a running command.
 type Process struct {
@@ -22,7 +27,7 @@ type Process struct {
 	began   time.Time
 	streams AttachOptions
 	receipt *receipt
-	output  *delivery
+	output  *stall.Guard
 
 	attached context.Context
 	detach   context.CancelCauseFunc
@@ -42,7 +47,7 @@ type Process struct {
 
 func (b *box) newProcess(id ProcessID, began time.Time, receipt *receipt, streams AttachOptions) *Process {
 	p := &Process{box: b, id: id, began: began, streams: streams, receipt: receipt, done: make(chan struct{})}
-	p.output = newDelivery(b.lifetime)
+	p.output = stall.NewGuard(cancelGrace)
 	p.offset.Store(streams.Offset)
 	p.attached, p.detach = context.WithCancelCause(context.Background())
 	return p
@@ -74,7 +79,7 @@ func (p *Process) Wait(ctx context.Context) (Result, error) {
 // Detach stops following the command and leaves it running, with its timeout.
 // It does not wait for a stalled write, which [Process.Offset] then does not count.
 func (p *Process) Detach() {
-	p.output.cancel()
+	p.output.LimitAll()
 	p.detach(ErrDetached)
 	<-p.done
 }
@@ -129,7 +134,7 @@ func (p *Process) follow(output provider.Output, closeInputAtEOF bool) {
 	go func() {
 		defer close(p.done)
 		defer p.detach(nil)
-		defer p.output.end()
+		defer context.AfterFunc(p.box.lifetime, p.output.LimitEach)()
 		stdout, stderr := newCapture(p.streams.MaxCapture), newCapture(p.streams.MaxCapture)
 		p.result.Exit, p.err = p.drain(output, orCapture(p.streams.Stdout, stdout), orCapture(p.streams.Stderr, stderr))
 		p.result.Duration = time.Since(p.began)
@@ -139,7 +144,7 @@ func (p *Process) follow(output provider.Output, closeInputAtEOF bool) {
 		if p.streams.Stderr == nil {
 			p.result.Stderr, p.result.StderrDropped = stderr.finish()
 		}
-		if p.output.hasStalled && p.err == nil {
+		if p.output.HasStalled() && p.err == nil {
 			p.err = p.box.Err() // if the sandbox's end cut the output short, the result must not pass for whole
 		}
 		if failure := p.failure.Load(); failure != nil {
@@ -189,7 +194,7 @@ func (p *Process) drain(output provider.Output, stdout, stderr io.Writer) (Exit,
 		default:
 			p.result.StdoutDropped += p.deliver(stdout, event.Data)
 		}
-		if !p.output.hasStalled {
+		if !p.output.HasStalled() {
 			p.offset.Store(event.Offset + int64(len(event.Data)))
 		}
 	}
@@ -201,10 +206,14 @@ func (p *Process) deliver(w io.Writer, data []byte) (dropped int64) {
 	if p.failure.Load() != nil {
 		return 0
 	}
+	if captured, isCapture := w.(*capture); isCapture {
+		_, _ = captured.Write(data) // it neither fails nor waits
+		return 0
+	}
 	p.delivering.Store(true)
 	defer p.delivering.Store(false)
-	err := p.output.write(w, data)
-	if errors.Is(err, errStalled) {
+	err := p.output.Write(w, data)
+	if errors.Is(err, stall.ErrStalled) {
 		return int64(len(data))
 	}
 	if err != nil {

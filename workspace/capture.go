@@ -60,7 +60,7 @@ func newWorkspace(store *snapshot.Store, dir string, opts Options) (*Workspace, 
 		store: store, catalog: handle.Behind(store),
 		record: record{
 			Version: recordVersion, Dir: dir, LeaveOut: slices.Clone(opts.LeaveOut), Keep: slices.Clone(opts.Keep),
-			IgnoredDirs: map[string]bool{}, Ignores: map[string][]ignoreSource{},
+			History: new(opts.History), IgnoredDirs: map[string]bool{}, Ignores: map[string][]ignoreSource{},
 		},
 	}, nil
 }

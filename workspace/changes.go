@@ -19,6 +19,9 @@ type Gate struct {
 	// Secrets holds known values, by name. A file is refused if its path or contents
 	// hold one: as it is, in base64 or in UTF-16.
 	Secrets map[string][]string
+	// Withheld has the relative paths of files that the guest wrote, and that were left out of its
+	// snapshot because they hold a secret. Each that would be a change is refused, with [ErrWithheld].
+	Withheld []string
 	// Decide is called once for each file that is not skipped, with the action "patch"
 	// or "apply", and may wait. It is told of this package's own verdict, which is nil
 	// or matches [ErrRefused], [ErrNeedsApproval] or [ErrConflict], but cannot overturn
@@ -119,7 +122,7 @@ func (w *Workspace) Changes(ctx context.Context, after snapshot.ID, gate Gate) (
 		if err := c.foresee(ctx, t.Forest); err != nil {
 			return err
 		}
-		return errors.Join(c.markBehindLinks(ctx, t.Forest), c.markUncovering(ctx, t.Forest))
+		return errors.Join(c.markBehindLinks(ctx, t.Forest), c.markUncovering(ctx, t.Forest), c.addWithheld(t.Forest))
 	})
 	if err != nil {
 		return nil, fmt.Errorf("compare snapshot %.12s with %s: %w", after, w.record.Dir, err)
@@ -144,10 +147,11 @@ func (c *Changes) inForest(ctx context.Context, work func(merkle.Forest) error) 
 	return c.reading(ctx, func(t *catalog.Tx, _, _ catalog.Snapshot) error { return work(t.Forest) })
 }
 
-// Snapshot is the guest's whole tree, which outlasts its sandbox.
+// Snapshot is the guest's whole tree, which outlasts its sandbox. Of the snapshots that
+// package sandbox takes for changes only the latest few stay, unless they are pinned or mounted.
 func (c *Changes) Snapshot() snapshot.ID { return snapshot.ID(c.after) }
 
-// Discard removes that snapshot, which otherwise stays for the store's retention. No patch
+// Discard removes that snapshot, which otherwise stays for up to the store's retention. No patch
 // can be written or applied afterwards. The sandbox's own files are unaffected.
 func (c *Changes) Discard(ctx context.Context) error {
 	return c.workspace.store.Remove(ctx, c.Snapshot())

@@ -84,6 +84,8 @@ type record struct {
 	LeaveOut []string       `cbor:"leaveOut"`
 	Keep     []string       `cbor:"keep"`
 	LeftOut  []LeftOut      `cbor:"leftOut"`
+	// History is nil in a record that does not say.
+	History *bool `cbor:"history,omitempty"`
 	// IgnoredDirs are the directories among those.
 	IgnoredDirs map[string]bool `cbor:"ignoredDirs"`
 	// Ignores holds the patterns that begin at each directory.
@@ -132,3 +134,13 @@ func (w *Workspace) Dir() string { return w.record.Dir }
 
 // LeftOut lists what is not in the copy, by path.
 func (w *Workspace) LeftOut() []LeftOut { return slices.Clone(w.record.LeftOut) }
+
+// Obeys reports whether the copy was made as opts ask. Only LeaveOut, Keep and History count, each if it is set.
+func (w *Workspace) Obeys(opts Options) bool {
+	agree := func(asked, had []string) bool { return len(asked) == 0 || slices.Equal(asked, had) }
+	lacksHistory := w.record.History != nil && !*w.record.History
+	if opts.History && lacksHistory {
+		return false
+	}
+	return agree(opts.LeaveOut, w.record.LeaveOut) && agree(opts.Keep, w.record.Keep)
+}
