@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"net"
 	"net/http"
 	"strconv"
 	"strings"
@@ -107,13 +108,25 @@ type stream[Response any] struct {
 	to *connect.ServerStream[Response]
 	// hasBegun keeps a keepalive from coming first.
 	hasBegun bool
+	// hasEnded keeps a late send from using the response once the handler has returned.
+	hasEnded bool
 }
 
 func (s *stream[Response]) send(message Response) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if s.hasEnded {
+		return net.ErrClosed
+	}
 	s.hasBegun = true
 	return s.to.Send(&message)
+}
+
+// end waits for a send that is in progress, and refuses all later ones.
+func (s *stream[Response]) end() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.hasEnded = true
 }
 
 func (s *stream[Response]) keepAlive(ctx context.Context, header http.Header, message Response) {
@@ -138,6 +151,7 @@ func streaming[Request, Response any](keepalive Response, answer func(call, cont
 	return func(procedure string) *connect.Handler {
 		return connect.NewServerStreamHandler(procedure, func(ctx context.Context, request *connect.Request[Request], to *connect.ServerStream[Response]) error {
 			out := &stream[Response]{to: to}
+			defer out.end()
 			var pinging sync.WaitGroup
 			defer pinging.Wait()
 			ctx, cancel := context.WithCancel(ctx)
