@@ -1,12 +1,14 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
-	"path/filepath"
+	"reflect"
 	"time"
 
 	"github.com/sandbox/sandbox/internal/cache"
@@ -25,11 +27,14 @@ type Collected struct {
 	// StoreBytes were freed in the snapshot stores, and CacheBytes in the cache.
 	StoreBytes int64 `json:"storeBytes"`
 	CacheBytes int64 `json:"cacheBytes"`
+	// Remote is what was done in the buckets of [Config.RemoteStore].
+	Remote snapshot.RemoteCollected `json:"remote,omitzero"`
 }
 
 // Collect does now, in every namespace, what the manager does by itself at each
 // [Config.CollectInterval]: it clears up after owners that died, deletes snapshots
-// and logs that are past their retention, and trims the cache.
+// and logs that are past their retention, trims the cache, and frees what no snapshot
+// needs in each namespace's [Config.RemoteStore].
 func (m *Manager) Collect(ctx context.Context) (Collected, error) {
 	ctx, leave, err := m.enter(ctx)
 	if err != nil {
@@ -37,65 +42,101 @@ func (m *Manager) Collect(ctx context.Context) (Collected, error) {
 	}
 	defer leave()
 	m.recoverAbandoned(ctx)
-	return m.collect(ctx)
+	total, err := m.collect(ctx, m.collectStore)
+	remote, remoteErr := m.collectRemotes(ctx)
+	total.Remote = remote
+	return total, errors.Join(err, remoteErr)
 }
 
-// collectedPath has the time of the last collection, by any process.
-func (s *shared) collectedPath() string { return filepath.Join(s.state.Path, "collected") }
-
-func (s *shared) collectionIsDue() bool {
-	last, err := os.Stat(s.collectedPath())
-	return s.cfg.CollectInterval > 0 && (err != nil || time.Since(last.ModTime()).Abs() >= s.cfg.CollectInterval)
+// collectRemotes collects each bucket once, however many namespaces have it.
+func (s *shared) collectRemotes(ctx context.Context) (total snapshot.RemoteCollected, _ error) {
+	var errs []error
+	done := map[snapshot.Remote]bool{}
+	for _, space := range s.openNamespaces() { // among which collect has put those that are stored
+		remote := space.remote()
+		if remote == nil {
+			continue
+		}
+		isComparable := reflect.ValueOf(remote).Comparable()
+		if isComparable && done[remote] {
+			continue
+		}
+		if isComparable {
+			done[remote] = true
+		}
+		collected, err := space.catalog.CollectBucket(ctx, remote)
+		total.Bundles += collected.Deleted
+		total.Withheld += collected.Withheld
+		// A machine that shares no names may have a bucket only to read from, or beside users of other keys.
+		isNotOurs := errors.Is(err, fs.ErrPermission) || errors.Is(err, snapshot.ErrWrongKey)
+		if isNotOurs && !s.cfg.ShareNames {
+			s.cfg.Logger.WarnContext(ctx, "cannot collect a remote store", "namespace", space.name, "error", err)
+		} else if err != nil {
+			errs = append(errs, fmt.Errorf("the remote store of namespace %s: %w", space.name, err))
+		}
+	}
+	return total, errors.Join(errs...)
 }
 
-func (s *shared) collect(ctx context.Context) (total Collected, err error) {
+// A storeCollector collects a namespace's snapshot store.
+type storeCollector func(context.Context, *namespace) (snapshot.Collected, error)
+
+// collect does all of a collection on this machine.
+func (s *shared) collect(ctx context.Context, collectStore storeCollector) (total Collected, err error) {
 	ctx, done := s.observe(ctx, "collect")
 	defer done(&err)
 	if err := s.state.Check(); err != nil {
 		return total, err
 	}
+	// The mark comes first, so that other processes do not begin as well.
+	last := s.lastCollection()
 	errs := []error{os.WriteFile(s.collectedPath(), []byte("\n"), 0o600), draft.Sweep(s.state.Cache)}
-	stores, _ := os.ReadDir(s.storesDir()) // there may be none yet
-	for _, entry := range stores {
-		collected, err := s.collectStore(ctx, filepath.Join(s.storesDir(), entry.Name()))
-		total.Snapshots, total.StoreBytes = total.Snapshots+len(collected.Expired), total.StoreBytes+collected.Bytes
-		if err != nil {
-			errs = append(errs, fmt.Errorf("%s: %w", entry.Name(), err))
+	spaces, err := s.storedNamespaces()
+	errs = append(errs, err)
+	for _, space := range spaces {
+		keptErr := (&Manager{s, space}).removeOldKept(ctx)
+		collected, err := collectStore(ctx, space)
+		total.Snapshots += len(collected.Expired)
+		total.StoreBytes += collected.Bytes
+		if err := cmp.Or(err, keptErr); err != nil {
+			errs = append(errs, fmt.Errorf("namespace %s: %w", space.name, err))
 		}
 	}
-	if total.Logs, err = s.collectLogs(ctx, stores); err != nil {
+	if total.Logs, err = s.collectLogs(ctx, spaces); err != nil {
 		errs = append(errs, fmt.Errorf("logs: %w", err))
 	}
 	total.CacheBytes, err = cache.Trim(ctx, s.state.Cache, s.cfg.MaxCache)
-	return total, errors.Join(append(errs, err)...)
+	errs = append(errs, err)
+	if ctx.Err() != nil { // one that was cut short is still due
+		errs = append(errs, os.Chtimes(s.collectedPath(), last, last))
+	}
+	return total, errors.Join(errs...)
 }
 
-func (s *shared) collectStore(ctx context.Context, dir string) (snapshot.Collected, error) {
-	store, err := snapshot.Open(dir, s.cfg.Snapshots)
+// collectStore is the storeCollector that frees all it can.
+func (s *shared) collectStore(ctx context.Context, space *namespace) (snapshot.Collected, error) {
+	store, err := space.store()
 	if err != nil {
 		return snapshot.Collected{}, err
 	}
-	// It waits for a moment without saves, which a busy store may not have.
+	// It waits for the saves and reads in progress, of which one may never end.
 	ctx, cancel := context.WithTimeout(ctx, s.cfg.SaveTimeout)
 	defer cancel()
 	return store.Collect(ctx)
 }
 
 // collectLogs spares those that a paused sandbox is to go on with.
-func (s *shared) collectLogs(ctx context.Context, stores []os.DirEntry) (int, error) {
+func (s *shared) collectLogs(ctx context.Context, spaces []*namespace) (int, error) {
 	if s.logs == nil {
 		return 0, nil
 	}
 	keep := map[string]bool{}
-	for _, entry := range stores {
-		c, err := catalog.New(filepath.Join(s.storesDir(), entry.Name()), catalog.Options{Key: s.cfg.Snapshots.Key})
-		if err == nil {
-			err = eachHead(ctx, c, catalog.Sandbox, func(head catalog.Head, _ time.Time) {
-				var had struct{ Log string }            // whatever else the settings hold
-				_ = json.Unmarshal(head.Settings, &had) // then it cannot be resumed
-				keep[had.Log] = true
-			})
-		}
+	for _, space := range spaces {
+		err := eachHead(ctx, space.catalog, catalog.Sandbox, func(head catalog.Head, _ time.Time) {
+			var had struct{ Log string }            // whatever else the settings hold
+			_ = json.Unmarshal(head.Settings, &had) // then it cannot be resumed
+			keep[had.Log] = true
+		})
 		if err != nil {
 			return 0, err
 		}

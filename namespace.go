@@ -1,7 +1,12 @@
 package sandbox
 
 import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -22,6 +27,10 @@ type namespace struct {
 	store   func() (*snapshot.Store, error)
 	remote  func() snapshot.Remote // yields nil if there is none
 	logs    *audit.Store           // nil if there are none
+
+	// hasChanged says that the store may have become due for a collection, and isTidying that a
+	// goroutine is looking into that.
+	hasChanged, isTidying atomic.Bool
 }
 
 // In returns the manager as one tenant sees it. Names, snapshots, volumes and logs
@@ -48,20 +57,53 @@ func (s *shared) storesDir() string { return filepath.Join(s.state.Path, "namesp
 
 func (s *shared) newNamespace(name string) (*namespace, error) {
 	dir, opts := filepath.Join(s.storesDir(), catalog.FileName("in", name)), s.cfg.Snapshots
-	c, err := catalog.New(dir, catalog.Options{Key: opts.Key, MaxSize: opts.MaxSize, Progress: opts.Progress})
-	var logs *audit.Store
-	if s.logs != nil {
-		logs = handle.Behind(s.logs).Sub(name)
-	}
-	return &namespace{
-		name: name, catalog: c, logs: logs,
+	space := &namespace{
+		name:   name,
 		store:  sync.OnceValues(func() (*snapshot.Store, error) { return snapshot.Open(dir, opts) }),
 		remote: sync.OnceValue(func() snapshot.Remote { return s.cfg.RemoteStore(name) }),
-	}, err
+	}
+	if s.logs != nil {
+		space.logs = handle.Behind(s.logs).Sub(name)
+	}
+	var err error
+	space.catalog, err = catalog.New(dir, catalog.Options{
+		Key: opts.Key, MaxSize: opts.MaxSize, Progress: opts.Progress,
+		OnChange: func() {
+			space.hasChanged.Store(true)
+			s.wake()
+		},
+	})
+	return space, err
+}
+
+// storedNamespaces opens each namespace that has a store in the state directory.
+func (s *shared) storedNamespaces() (all []*namespace, _ error) {
+	entries, _ := os.ReadDir(s.storesDir()) // there may be none yet
+	var errs []error
+	for _, entry := range entries {
+		m, err := s.in(catalog.NameIn("in", entry.Name()))
+		if err != nil {
+			errs = append(errs, fmt.Errorf("%s: %w", entry.Name(), err))
+			continue
+		}
+		all = append(all, m.space)
+	}
+	return all, errors.Join(errs...)
+}
+
+func (s *shared) openNamespaces() []*namespace {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.namespaces))
 }
 
 // Snapshots returns the store in which this namespace's snapshots are.
-func (m *Manager) Snapshots() (*snapshot.Store, error) { return m.space.store() }
+func (m *Manager) Snapshots() (*snapshot.Store, error) {
+	if m.lifetime != nil && m.lifetime.Err() != nil { // lifetime is nil while Open recovers
+		return nil, errManagerClosed
+	}
+	return m.space.store()
+}
 
 // A nameLock is the sole right to a name. A rollback passes it from one sandbox to the next.
 type nameLock struct {

@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"context"
 	"maps"
 	"slices"
 	"time"
@@ -28,6 +27,7 @@ func (s *shared) reconcile() {
 			nextTidy = now.Add(s.tidyInterval())
 			s.startTidying()
 		}
+		s.startTidyingChanged()
 		next, boxes := nextTidy, s.boxes()
 		for _, b := range boxes {
 			next = earliest(next, b.reconcile(now))
@@ -75,25 +75,4 @@ func (s *shared) tidyInterval() time.Duration {
 		return tidyInterval
 	}
 	return min(tidyInterval, s.cfg.CollectInterval)
-}
-
-func (s *shared) startTidying() {
-	ctx, leave, err := s.enter(context.Background())
-	if err != nil {
-		return
-	}
-	go func() {
-		defer leave()
-		if !s.isTidying.CompareAndSwap(false, true) {
-			return
-		}
-		defer s.isTidying.Store(false)
-		s.recoverAbandoned(ctx)
-		if !s.collectionIsDue() {
-			return
-		}
-		if _, err := s.collect(ctx); err != nil && ctx.Err() == nil {
-			s.cfg.Logger.WarnContext(ctx, "cannot collect", "error", err)
-		}
-	}()
 }

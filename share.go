@@ -2,6 +2,7 @@ package sandbox
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -59,4 +60,34 @@ func (m *Manager) shareSnapshot(ctx context.Context, id snapshot.ID) error {
 		return fmt.Errorf("%s is only on this machine: %w", id, err)
 	}
 	return nil
+}
+
+// RemoveSnapshot deletes a snapshot as [snapshot.Store.Remove] does. With [Config.ShareNames] it
+// deletes the copy in the remote store too, and it is enough that either has the snapshot.
+func (m *Manager) RemoveSnapshot(ctx context.Context, id snapshot.ID) error {
+	ctx, leave, err := m.enter(ctx)
+	if err != nil {
+		return err
+	}
+	defer leave()
+	store, err := m.space.store()
+	if err != nil {
+		return err
+	}
+	s, isShared := m.sharing()
+	if !isShared {
+		return store.Remove(ctx, id)
+	}
+	if info, err := store.Get(ctx, id); err == nil {
+		id = info.ID // the remote store needs the whole id
+	}
+	localErr := store.Remove(ctx, id)
+	if localErr != nil && !errors.Is(localErr, ErrNotFound) {
+		return localErr
+	}
+	err = m.space.catalog.RemoveFromBucket(ctx, string(id), s.Remote)
+	if errors.Is(err, ErrNotFound) {
+		return localErr
+	}
+	return err
 }

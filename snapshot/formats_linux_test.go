@@ -116,6 +116,34 @@ func TestAnArchiveOfVersion1(t *testing.T) {
 	s.requireHoldsV1(id)
 }
 
+func TestABucketOfVersion1IsCollectedOnlyOnceItIsUpgraded(t *testing.T) {
+	ctx, dir := t.Context(), copyOfV1(t, "bucket")
+	s, remote := newStore(t, snapshot.Options{Key: dummyKey}), bucketIn(t, dir)
+	collect := func() snapshot.RemoteCollected {
+		collected, err := s.CollectRemote(ctx, remote)
+		require.NoError(t, err)
+		return collected
+	}
+	assert.Zero(t, collect())
+	assert.ErrorIs(t, s.RemoveRemote(ctx, secondOfV1, remote), snapshot.ErrInUse, "a volume has it")
+
+	c := handle.Behind(s.Store)
+	claim, err := c.Take(catalog.Volume, "data")
+	require.NoError(t, err)
+	defer claim.Release()
+	require.NoError(t, c.Share(ctx, claim, catalog.Sharing{Remote: remote, Namespace: "default", LeaseTime: time.Hour}, true))
+	require.NoError(t, c.Do(ctx, func(tx *catalog.Tx) error { return tx.Forget(ctx, claim) }))
+	assert.Equal(t, snapshot.RemoteCollected{Withheld: 1}, collect(), "the first release could reuse it at any time")
+
+	require.NoError(t, s.UpgradeRemote(ctx, remote))
+	format, err := os.ReadFile(filepath.Join(dir, "format"))
+	require.NoError(t, err)
+	assert.Equal(t, "sandbox bucket 2\n", string(format))
+	assert.Equal(t, snapshot.RemoteCollected{Bundles: 1}, collect())
+	require.NoError(t, s.Pull(ctx, firstOfV1, remote))
+	s.requireHoldsV1(firstOfV1)
+}
+
 func TestABucketOfVersion1(t *testing.T) {
 	s, remote := newStore(t, snapshot.Options{Key: dummyKey}), bucketIn(t, copyOfV1(t, "bucket"))
 	head, err := s.shareVolume(remote).Head()

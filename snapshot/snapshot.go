@@ -117,7 +117,7 @@ func Open(dir string, opts Options) (*Store, error) {
 	if err := c.Claim(); err != nil {
 		return nil, err
 	}
-	return &Store{handle.New(c), c, cmp.Or(opts.Retention, 30*24*time.Hour)}, nil
+	return &Store{handle.New(c), c, cmp.Or(opts.Retention, catalog.DefaultRetention)}, nil
 }
 
 // using runs work on a snapshot, which counts as a use of it.
@@ -212,7 +212,8 @@ func (s *Store) Unpin(ctx context.Context, id ID) error {
 
 // Remove deletes a snapshot. Its descendants, and the sandboxes that use it, are
 // unaffected. Its memory is erased at once, with its key; its files take space
-// until [Store.Collect]. A copy that was exported or pushed stays, with that key.
+// until [Store.Collect]. A copy that was exported or pushed stays, with that key:
+// see [Store.RemoveRemote].
 func (s *Store) Remove(ctx context.Context, id ID) error {
 	return s.catalog.Do(ctx, func(t *catalog.Tx) error {
 		whole, err := t.Resolve(string(id))
@@ -248,5 +249,5 @@ func (s *Store) Collect(ctx context.Context) (Collected, error) {
 	for i, id := range expired {
 		result.Expired[i] = ID(id)
 	}
-	return result, errors.Join(err, s.catalog.SweepNotes())
+	return result, err
 }

@@ -51,3 +51,36 @@ func (s *Store) Pull(ctx context.Context, id ID, remote Remote) error {
 	_, err := s.adding(ctx, func(t *catalog.Tx) (catalog.Snapshot, error) { return t.Pull(ctx, string(id), remote) })
 	return err
 }
+
+// RemoveRemote deletes a snapshot from a remote, with the key to its memory there. It gives [ErrInUse]
+// for the save of a shared name. The contents take space until [Store.CollectRemote]. A copy in a
+// store stays, and can be pushed again.
+func (s *Store) RemoveRemote(ctx context.Context, id ID, remote Remote) error {
+	if info, err := s.Get(ctx, id); err == nil {
+		id = info.ID // so that a prefix will do for a snapshot that this store has
+	}
+	return s.catalog.RemoveFromBucket(ctx, string(id), remote)
+}
+
+// RemoteCollected is what a collection of a [Remote] did. A bundle has up to about 8 MiB of contents.
+type RemoteCollected struct {
+	// Bundles counts those that were deleted.
+	Bundles int `json:"bundles"`
+	// Withheld counts those that no snapshot needs, but that stay until [Store.UpgradeRemote].
+	Withheld int `json:"withheld,omitzero"`
+}
+
+// CollectRemote frees the contents that no snapshot in a remote needs. It deletes no snapshot. Other
+// machines may push, pull and collect meanwhile, and none of them waits. If it cannot read one of the
+// snapshots, as under another key, it deletes nothing.
+func (s *Store) CollectRemote(ctx context.Context, remote Remote) (RemoteCollected, error) {
+	collected, err := s.catalog.CollectBucket(ctx, remote)
+	return RemoteCollected{Bundles: collected.Deleted, Withheld: collected.Withheld}, err
+}
+
+// UpgradeRemote lets collections free what the first release has pushed, too. That release could
+// reuse a bundle just as it is deleted, so it refuses the remote from then on. Call this when no
+// machine runs that release any more. It cannot be undone.
+func (s *Store) UpgradeRemote(ctx context.Context, remote Remote) error {
+	return s.catalog.UpgradeBucket(ctx, remote)
+}

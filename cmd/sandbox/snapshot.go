@@ -23,11 +23,24 @@ func snapshotCommand() *cobra.Command {
 		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
 	cmd.AddCommand(createCommand(), listSnapshotsCommand(), diffCommand(), scanCommand(),
-		eachSnapshot("rm", "Delete snapshots", (*snapshot.Store).Remove),
+		removeSnapshotsCommand(),
 		eachSnapshot("pin", "Keep snapshots past their retention", (*snapshot.Store).Pin),
 		eachSnapshot("unpin", "Let snapshots expire again", (*snapshot.Store).Unpin))
 	cmd.AddCommand(transferCommands()...)
 	return cmd
+}
+
+func removeSnapshotsCommand() *cobra.Command {
+	return &cobra.Command{
+		Use: "rm SNAPSHOT...", Short: "Delete snapshots", Args: cobra.MinimumNArgs(1),
+		Long: "Delete snapshots. With $SANDBOX_SHARE_NAMES, they go from the bucket too.",
+		RunE: managing(func(ctx context.Context, m *sandbox.Manager, ids []string) (err error) {
+			for _, id := range ids {
+				err = errors.Join(err, m.RemoveSnapshot(ctx, snapshot.ID(id)))
+			}
+			return err
+		}),
+	}
 }
 
 func eachSnapshot(name, short string, act func(*snapshot.Store, context.Context, snapshot.ID) error) *cobra.Command {

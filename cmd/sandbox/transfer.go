@@ -56,18 +56,30 @@ func transferCommands() []*cobra.Command {
 		return err
 	}), withRemote("pull", "Fetch a snapshot from a bucket", func(ctx context.Context, store *snapshot.Store, id snapshot.ID, remote snapshot.Remote) error {
 		return store.Pull(ctx, id, remote)
-	})}
+	}), withRemote("rm-remote", "Delete a snapshot from a bucket", removeRemote)}
+}
+
+func removeRemote(ctx context.Context, store *snapshot.Store, id snapshot.ID, remote snapshot.Remote) error {
+	return store.RemoveRemote(ctx, id, remote)
+}
+
+// namedRemote opens the bucket whose URL is in args, or else that of $SANDBOX_REMOTE.
+func namedRemote(ctx context.Context, args []string) (snapshot.Remote, error) {
+	url := os.Getenv("SANDBOX_REMOTE")
+	if len(args) > 0 {
+		url = cmp.Or(args[0], url)
+	}
+	if url == "" {
+		return nil, errors.New("name a bucket, or set SANDBOX_REMOTE")
+	}
+	return openRemote(ctx, url)
 }
 
 func withRemote(name, short string, act func(context.Context, *snapshot.Store, snapshot.ID, snapshot.Remote) error) *cobra.Command {
 	return &cobra.Command{
 		Use: name + " SNAPSHOT [URL]", Short: short + ", s3://NAME or file:///DIR (default $SANDBOX_REMOTE)", Args: cobra.RangeArgs(1, 2),
 		RunE: storing(func(ctx context.Context, store *snapshot.Store, args []string) error {
-			url := cmp.Or(append(args, "")[1], os.Getenv("SANDBOX_REMOTE"))
-			if url == "" {
-				return errors.New("name a bucket, or set SANDBOX_REMOTE")
-			}
-			remote, err := openRemote(ctx, url)
+			remote, err := namedRemote(ctx, args[1:])
 			if err != nil {
 				return err
 			}

@@ -29,6 +29,7 @@ type kind struct {
 var kinds = []kind{
 	{pattern: "images/layers/*"}, {pattern: "images/disks/*"}, {pattern: "images/origins/*/blobs/*/*"},
 	{pattern: "images/refs/*"}, {pattern: "images/proofs/*"}, {pattern: "images/locks/*"}, {pattern: "wasm/*/*"},
+	{pattern: "wasm-costs/*"},
 	{pattern: "agents/*", most: 4}, {pattern: "kernels/*", most: 4}, {pattern: "probes/*", most: 64},
 }
 

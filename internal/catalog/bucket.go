@@ -28,6 +28,11 @@ const (
 	slowUpload = 128 << 10 // bytes a second
 
 	maxDownload = bundleSize + 2*objects.MaxSize
+
+	// nameLetters are all that the names in a bucket are made of, in order.
+	nameLetters = "!-./0123456789_abcdefghijklmnopqrstuvwxyz"
+	// longestDividedPrefix ends the division of a listing that never gets shorter.
+	longestDividedPrefix = 200
 )
 
 // Remote is snapshot.Remote.
@@ -79,6 +84,23 @@ func (b bucket) list(ctx context.Context, prefix string) (names []string, _ erro
 		return nil, fmt.Errorf("list the remote store: %w", err)
 	}
 	slices.Sort(names)
+	return names, nil
+}
+
+// listAll is like list, but divides a listing that is too long for the remote by the next letter of the names.
+func (b bucket) listAll(ctx context.Context, prefix string) ([]string, error) {
+	names, err := b.list(ctx, prefix)
+	if !errors.Is(err, provider.ErrLimit) || len(prefix) >= longestDividedPrefix {
+		return names, err
+	}
+	names = nil
+	for _, letter := range nameLetters {
+		part, err := b.listAll(ctx, prefix+string(letter))
+		if err != nil {
+			return nil, err
+		}
+		names = append(names, part...)
+	}
 	return names, nil
 }
 
@@ -156,18 +178,19 @@ func (b bucket) download(ctx context.Context, name string) ([]byte, error) {
 	return b.read(ctx, name, func(r io.Reader) ([]byte, error) { return decrypt(r, master) })
 }
 
-// checkFormat refuses a bucket that a later release has laid out.
-func (b bucket) checkFormat(ctx context.Context) (isMarked bool, _ error) {
+// checkFormat refuses a bucket that a later release has laid out. The version of one that is not marked is zero.
+func (b bucket) checkFormat(ctx context.Context) (version int, _ error) {
 	line, err := b.read(ctx, remoteFormat, func(r io.Reader) ([]byte, error) { return io.ReadAll(io.LimitReader(r, 256)) })
 	if err != nil {
-		return false, ignoreAbsent(err)
+		return 0, ignoreAbsent(err)
 	}
-	return true, bucketFormat.check("the remote store's file \"format\"", string(line), bucketVersion)
+	err = bucketFormat.check("the remote store's file \"format\"", string(line), upgradedBucketVersion)
+	return bucketFormat.version(string(line)), err
 }
 
 // claim is checkFormat for a writer, which marks a new bucket.
 func (b bucket) claim(ctx context.Context) error {
-	if isMarked, err := b.checkFormat(ctx); isMarked || err != nil {
+	if version, err := b.checkFormat(ctx); version != 0 || err != nil {
 		return err
 	}
 	return b.write(ctx, remoteFormat, bucketFormat.with(bucketVersion))

@@ -6,6 +6,7 @@ import (
 	"crypto/sha256"
 	"errors"
 	"os"
+	"path"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -21,22 +22,82 @@ import (
 // A bucket holds bundles of objects, a list of what is in each, and the snapshots' covers,
 // which name the bundles that they need. Each is written after what it refers to.
 //
-// A bundle's name is SHELF/NAME, and both are random. A push adds to a shelf that its
-// snapshot draws on already, so a few listings show that all it needs is still there,
-// however much else the bucket holds.
+// A bundle's name is SHELF/NAME. A push adds to a shelf that its snapshot draws on already, so a few
+// listings show that all it needs is still there, however much else the bucket holds.
+//
+// The first release announces no push, so it must never draw on a bundle that a collection may delete.
+// It draws only on bundles whose lists it has found under remoteLists. So a collectable bundle, which
+// its shelf's name shows to be one, has its list under remoteContents. The first release pulls it without.
 const (
-	remoteBundles = "bundles/"
-	remoteLists   = "lists/"
-	remoteCovers  = "snapshots/"
+	remoteBundles  = "bundles/"
+	remoteLists    = "lists/"
+	remoteContents = "contents/"
+	remoteCovers   = "snapshots/"
 
 	bundleSize = 8 << 20
 	// shelfSize leaves room in one page of a listing for pushes at the same time.
 	shelfSize = 900
+
+	// A collectable shelf's name is collectablePrefix and 8 random letters. On it, a NAME is the id of
+	// the push, the bundle's number in that push, and its size in sizeUnits, all in base 32.
+	collectablePrefix = "collect2"
+	pushIDLength      = 10
+	numberLength      = 4
+	sizeLength        = 2
+	sizeUnit          = 16 << 10
+	base32Digits      = "abcdefghijklmnopqrstuvwxyz234567"
 )
 
-var bundleName = regexp.MustCompile(`^[a-z2-7]{16}/[a-z2-7]{16}$`)
+var (
+	bundleName       = regexp.MustCompile(`^[a-z2-7]{16}/[a-z2-7]{16}$`)
+	collectableShelf = regexp.MustCompile(`^` + collectablePrefix + `[a-z2-7]{8}$`)
+)
+
+func isNoBundle(name string) bool { return !bundleName.MatchString(name) }
 
 func randomName() string { return strings.ToLower(rand.Text()[:16]) }
+
+func newShelf() string { return collectablePrefix + randomName()[len(collectablePrefix):] }
+
+// isCollectable takes a bundle or a shelf.
+func isCollectable(name string) bool { return strings.HasPrefix(name, collectablePrefix) }
+
+// listOf is where a bucket has a bundle's list.
+func listOf(bundle string) string {
+	if isCollectable(bundle) {
+		return remoteContents + bundle
+	}
+	return remoteLists + bundle
+}
+
+func newBundleName(pushID string, number, size int) string {
+	const largest = 1<<(5*sizeLength) - 1
+	return pushID + toBase32(number, numberLength) + toBase32(min(size/sizeUnit, largest), sizeLength)
+}
+
+func toBase32(value, length int) string {
+	digits := make([]byte, length)
+	for i := length - 1; i >= 0; i-- {
+		digits[i] = base32Digits[value%32]
+		value /= 32
+	}
+	return string(digits)
+}
+
+// pushOf returns the id of the push that sent a collectable bundle.
+func pushOf(bundle string) string { return path.Base(bundle)[:pushIDLength] }
+
+// leastSizeOf returns a bundle's size, rounded down. It is zero for one of the first release.
+func leastSizeOf(bundle string) int64 {
+	if !isCollectable(bundle) {
+		return 0
+	}
+	units := 0
+	for _, digit := range bundle[len(bundle)-sizeLength:] {
+		units = 32*units + strings.IndexRune(base32Digits, digit)
+	}
+	return int64(units) * sizeUnit
+}
 
 // A list is the hashes of a bundle's objects.
 type list []objects.Ref
@@ -80,6 +141,9 @@ func bundleOf(file os.DirEntry) string { return strings.Replace(file.Name(), "-"
 
 // underKey is the name for a list's sum, so that a bundle which another master key encrypted is not known.
 func (k *knownBundles) underKey(bundle string) string {
+	if isCollectable(bundle) { // nor is this one to the first release, which may share the store
+		bundle = remoteContents + bundle
+	}
 	if master, err := k.master(); err == nil { // or nothing is pushed anyway
 		return master.String() + bundle
 	}

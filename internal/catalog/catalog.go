@@ -11,6 +11,8 @@ import (
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"filippo.io/age"
 
@@ -22,6 +24,9 @@ import (
 
 const (
 	format = "sandbox snapshots 1"
+
+	// DefaultRetention is how long after its last use a snapshot is kept.
+	DefaultRetention = 30 * 24 * time.Hour
 
 	defaultMaxSize = 64 << 30
 	maxEntries     = 4 << 20
@@ -43,6 +48,8 @@ type Options struct {
 	Key      string
 	MaxSize  int64
 	Progress func(provider.Progress)
+	// OnChange, if set, is called when a snapshot has been added or deleted. It must not wait.
+	OnChange func()
 }
 
 // A Catalog is safe for concurrent use, by several processes too.
@@ -51,7 +58,12 @@ type Catalog struct {
 	objects *objects.Store
 	limits  merkle.Limits
 	report  func(provider.Progress)
+	changed func()
 	known   knownBundles
+
+	// tallying guards bucketTallyFile within this process.
+	tallying      sync.Mutex
+	hasUsedBucket atomic.Bool
 
 	mu      sync.Mutex
 	claimed bool
@@ -74,6 +86,10 @@ func New(dir string, opts Options) (c *Catalog, err error) {
 	c.known.master = c.masterKey
 	if c.report == nil {
 		c.report = func(provider.Progress) {}
+	}
+	c.changed = opts.OnChange
+	if c.changed == nil {
+		c.changed = func() {}
 	}
 	if opts.Key != "" {
 		c.master, err = parseKey(opts.Key)

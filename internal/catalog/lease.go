@@ -68,6 +68,8 @@ type lease struct {
 	mine   entry
 	// tried is the number of the last head that was sent.
 	tried int64
+	// tookOver says that the last holder was another machine, which let its lease expire.
+	tookOver bool
 }
 
 var (
@@ -184,6 +186,9 @@ func (l *lease) checkExpired(ctx context.Context, other entry) error {
 	}
 	if left := time.Until(c.Expires); err == nil && left > 0 {
 		return fmt.Errorf("%w on another machine; if that has died, its lease ends in %v", ErrInUse, left.Round(time.Second))
+	}
+	if !c.Expires.IsZero() { // a holder that lets go writes no time
+		l.tookOver = true
 	}
 	return err
 }

@@ -267,6 +267,7 @@ func (t *Tx) addKept(s Snapshot, key []byte) error {
 
 // add makes a snapshot appear, once all that it needs is durable.
 func (t *Tx) add(s Snapshot, key []byte) error {
+	defer t.changed()
 	if err := t.Commit(); err != nil {
 		return err
 	}
@@ -289,5 +290,6 @@ func (t *Tx) Delete(id string) error {
 	} else if err != nil {
 		return err
 	}
+	t.changed()
 	return errors.Join(erase(t.file(id, keySuffix)), ignoreAbsent(os.Remove(t.file(id, pinSuffix))), t.Keep(id))
 }

@@ -16,7 +16,13 @@ import (
 	"github.com/sandbox/sandbox/internal/objects"
 )
 
-const downloadsAtOnce = 8
+const (
+	downloadsAtOnce = 8
+	// pullAttempts bounds how often a pull starts again because the snapshot has moved to other bundles.
+	pullAttempts = 5
+)
+
+var errBundleLost = errors.New("the remote store has lost")
 
 // A pull is the fetching of one snapshot.
 type pull struct {
@@ -43,15 +49,29 @@ func (t *Tx) pullWith(ctx context.Context, id string, remote Remote, add func(s 
 	}
 	p := &pull{Tx: t, from: bucket{remote, t.Catalog}, meter: t.Meter("pull", id[:12], Unknown), lists: map[string]list{}}
 	defer p.meter.End()
-	s, key, bundles, err := p.fetchCover(ctx, id)
-	if err != nil {
-		return s, err
-	}
-	if err := p.fetchObjects(ctx, s, bundles); err != nil {
+	var tried []string
+	var failure error
+	for range pullAttempts {
+		s, key, bundles, err := p.fetchCover(ctx, id)
+		if err != nil {
+			return s, err
+		}
+		if failure != nil && slices.Equal(bundles, tried) {
+			return s, failure
+		}
+		err = p.fetchObjects(ctx, s, bundles)
+		if err == nil {
+			return s, add(s, key)
+		}
 		_ = t.Commit() // or it is fetched again
-		return s, err
+		if !errors.Is(err, errBundleLost) {
+			return s, err
+		}
+		// A collection takes a bundle only once the snapshot has been removed, or pushed again with other bundles.
+		tried, failure = bundles, err
+		clear(p.lists)
 	}
-	return s, add(s, key)
+	return Snapshot{}, failure
 }
 
 func (p *pull) fetchCover(ctx context.Context, id string) (s Snapshot, key []byte, bundles []string, err error) {
@@ -66,7 +86,15 @@ func (p *pull) fetchCover(ctx context.Context, id string) (s Snapshot, key []byt
 		return s, nil, nil, err
 	}
 	r := bufio.NewReader(bytes.NewReader(cover))
-	if s, key, err = p.readCover(r); err != nil {
+	if s, key, bundles, err = parseRemoteCover(id, r); err == nil && s.Memory != nil {
+		_, err = p.Unwrap(s, key)
+	}
+	return s, key, bundles, err
+}
+
+// parseRemoteCover reads the cover that a bucket has under an id.
+func parseRemoteCover(id string, r *bufio.Reader) (s Snapshot, key []byte, bundles []string, err error) {
+	if s, key, err = parseCover(r); err != nil {
 		return s, nil, nil, err
 	}
 	lines := bufio.NewScanner(r)
@@ -76,7 +104,7 @@ func (p *pull) fetchCover(ctx context.Context, id string) (s Snapshot, key []byt
 	switch {
 	case s.ID != id:
 		err = objects.Corrupt("the remote store has another snapshot in place of %.12s", id)
-	case lines.Err() != nil, slices.ContainsFunc(bundles, func(name string) bool { return !bundleName.MatchString(name) }):
+	case lines.Err() != nil, slices.ContainsFunc(bundles, isNoBundle):
 		err = objects.Corrupt("snapshot %.12s in the remote store names its bundles wrongly", id)
 	}
 	return s, key, bundles, err
@@ -133,7 +161,7 @@ func sideBySide(bundles []string, fetch func(string) error) error {
 func (p *pull) fetchList(ctx context.Context, bundle string) (isNew bool, _ error) {
 	held := p.known.get(bundle)
 	if held == nil {
-		data, err := p.from.download(ctx, remoteLists+bundle)
+		data, err := p.from.download(ctx, listOf(bundle))
 		if ignoreAbsent(err) != nil && !errors.Is(err, objects.ErrCorrupt) && !errors.Is(err, ErrWrongKey) {
 			return false, err
 		}
@@ -155,7 +183,7 @@ func (p *pull) fetchList(ctx context.Context, bundle string) (isNew bool, _ erro
 func (p *pull) fetchBundle(ctx context.Context, bundle string) error {
 	data, err := p.from.download(ctx, remoteBundles+bundle)
 	if errors.Is(err, fs.ErrNotExist) {
-		err = objects.Corrupt("the remote store has lost %s; push the snapshot again", remoteBundles+bundle)
+		err = objects.Corrupt("%w %s; push the snapshot again", errBundleLost, remoteBundles+bundle)
 	}
 	if err != nil {
 		return err

@@ -81,14 +81,14 @@ func TestABucketsHistoryCostsNothing(t *testing.T) {
 	}
 	first := save(t, here, Snapshot{}, "a", "b", "c")
 	assert.Equal(t, 5, mustPush(t, here, first, remote), "the files, the directory and the top")
-	assert.Len(t, remote.calls, 5)
+	assert.Len(t, remote.calls, 8)
 	require.NoError(t, pullFrom(t, there, first, remote))
 	assert.Len(t, remote.calls, 4)
 	assert.Zero(t, remote.listed)
 
 	second := save(t, there, first, "d")
 	assert.Equal(t, 3, mustPush(t, reopen(t, there), second, remote), "only the change, from a process that did not pull")
-	assert.Len(t, remote.calls, 5)
+	assert.Len(t, remote.calls, 9)
 	assert.Equal(t, 1, remote.listed)
 	require.NoError(t, pullFrom(t, here, second, remote))
 	assert.Len(t, remote.calls, 4)
@@ -103,7 +103,7 @@ func TestALineageKeepsToFewShelves(t *testing.T) {
 		s = save(t, c, s, fmt.Sprint("kept-", i))
 		mustPush(t, c, s, remote)
 	}
-	assert.Equal(t, 1, remote.count("list"))
+	assert.Equal(t, 1, remote.count("list bundles/"))
 	shelf := path.Dir(remote.under(remoteBundles)[0])
 	for range shelfSize {
 		remote.files[shelf+"/"+randomName()] = []byte("a fork's")
@@ -112,7 +112,7 @@ func TestALineageKeepsToFewShelves(t *testing.T) {
 		s = save(t, c, s, fmt.Sprint("later-", i))
 		assert.Equal(t, 3, mustPush(t, c, s, remote))
 	}
-	assert.Equal(t, 2, remote.count("list"))
+	assert.Equal(t, 2, remote.count("list bundles/"))
 	assert.Len(t, remote.under(shelf), 10+shelfSize)
 	require.NoError(t, pullFrom(t, newCatalog(t), s, remote))
 }
@@ -127,8 +127,8 @@ func TestWhatIsKnownOfABucketIsChecked(t *testing.T) {
 	delete(remote.files, remote.under(remoteBundles)[0])
 	assert.ErrorIs(t, pullFrom(t, newCatalog(t), s, remote), objects.ErrCorrupt)
 	assert.Equal(t, 3, mustPush(t, c, s, remote))
-	for _, name := range remote.under(remoteLists) {
-		remote.files[name] = other.files[other.under(remoteLists)[0]]
+	for _, name := range remote.under(remoteContents) {
+		remote.files[name] = other.files[other.under(remoteContents)[0]]
 	}
 	require.NoError(t, pullFrom(t, newCatalog(t), s, remote), "a list only spares work")
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -64,7 +65,7 @@ func (c *Catalog) Share(ctx context.Context, claim *Claim, s Sharing, isForRemov
 	if err != nil {
 		return err
 	}
-	claim.lease = l
+	claim.lease, claim.TookOver = l, l.tookOver
 	renewing, stop := context.WithCancel(context.Background())
 	stopped := make(chan struct{})
 	claim.stopRenewing = func() {
@@ -149,7 +150,10 @@ func (t *Tx) catchUp(ctx context.Context, c *Claim, heads []entry) error {
 
 func (t *Tx) advanceShared(ctx context.Context, c *Claim, s Snapshot, head Head) error {
 	var place entry
-	_, err := t.Push(ctx, s, c.lease.Remote)
+	err := c.lease.markSave(ctx, s.ID)
+	if err == nil {
+		_, err = t.Push(ctx, s, c.lease.Remote)
+	}
 	if head.Follows, head.IsShared = "", false; err == nil {
 		place, err = t.publish(ctx, c, &head)
 	}
@@ -163,27 +167,51 @@ func (t *Tx) advanceShared(ctx context.Context, c *Claim, s Snapshot, head Head)
 	return t.advanceHere(c, s, head)
 }
 
-// publish also deletes the cover of the save before, which has the key to its memory.
-func (t *Tx) publish(ctx context.Context, c *Claim, head *Head) (entry, error) {
-	place, err := c.lease.publish(ctx, head)
-	if old, oldErr := c.Head(); err == nil && oldErr == nil && (head == nil || head.Snapshot != old.Snapshot) {
-		if _, pinned := t.Standing(old.Snapshot); !pinned {
-			_ = c.lease.bucket.delete(ctx, remoteCovers+old.Snapshot) // nothing refers to it
-		}
+// publish also deletes the covers of the name's other saves, of which superseded are some.
+func (t *Tx) publish(ctx context.Context, c *Claim, head *Head, superseded ...string) (entry, error) {
+	// The marks are listed first. If the head is then taken, none of them can be a later holder's.
+	marked, err := c.lease.markedSaves(ctx)
+	if err != nil {
+		return entry{}, err
 	}
-	return place, err
+	place, err := c.lease.publish(ctx, head)
+	if err != nil {
+		return place, err
+	}
+	superseded = append(superseded, marked...)
+	if old, err := c.Head(); err == nil { // which has no mark if the first release saved it
+		superseded = append(superseded, old.Snapshot)
+	}
+	if head != nil {
+		superseded = slices.DeleteFunc(superseded, func(id string) bool { return id == head.Snapshot })
+	}
+	t.dropSaves(ctx, c.lease, superseded)
+	return place, nil
 }
 
 // forgetShared reports whether the remote store had the name, whole or damaged.
 func (t *Tx) forgetShared(ctx context.Context, c *Claim) (had bool, _ error) {
+	marked, err := c.lease.markedSaves(ctx)
+	if err != nil {
+		return false, err
+	}
 	heads, err := c.lease.confirm(ctx)
-	if err != nil || len(heads) == 0 {
+	if err != nil {
 		return false, err
 	}
-	if latest, err := c.lease.lastHead(ctx, heads); (latest == nil || err != nil) && !errors.Is(err, objects.ErrCorrupt) {
+	latest, err := c.lease.lastHead(ctx, heads)
+	var superseded []string
+	switch {
+	case errors.Is(err, objects.ErrCorrupt):
+	case err != nil:
 		return false, err
+	case latest == nil:
+		t.dropSaves(ctx, c.lease, marked) // of first saves that failed
+		return false, nil
+	default:
+		superseded = []string{latest.Snapshot} // this machine's own head may be older
 	}
-	_, err = t.publish(ctx, c, nil)
+	_, err = t.publish(ctx, c, nil, superseded...)
 	return true, err
 }
 

@@ -57,6 +57,13 @@ func (t *Tx) writeCover(w io.Writer, s Snapshot) error {
 
 // readCover refuses a memory snapshot that this store's key does not open.
 func (t *Tx) readCover(r *bufio.Reader) (s Snapshot, key []byte, err error) {
+	if s, key, err = parseCover(r); err == nil && s.Memory != nil {
+		_, err = t.Unwrap(s, key)
+	}
+	return s, key, err
+}
+
+func parseCover(r *bufio.Reader) (s Snapshot, key []byte, err error) {
 	line, err := r.ReadSlice('\n')
 	if err == nil || errors.Is(err, io.EOF) || errors.Is(err, bufio.ErrBufferFull) {
 		err = archiveFormat.check("the archive", string(line), archiveVersion)
@@ -75,9 +82,7 @@ func (t *Tx) readCover(r *bufio.Reader) (s Snapshot, key []byte, err error) {
 			return s, nil, objects.Corrupt("its manifest is cut short or too long")
 		}
 	}
-	if s, err = Parse(string(parts[0]), parts[1]); err == nil && s.Memory != nil {
-		_, err = t.Unwrap(s, parts[2])
-	}
+	s, err = Parse(string(parts[0]), parts[1])
 	return s, parts[2], err
 }
 

@@ -19,6 +19,10 @@ const (
 	archiveVersion  = 1
 	bucketVersion   = 1
 	entryVersion    = 1
+
+	// upgradedBucketVersion is written only by [Catalog.UpgradeBucket]. The layout is the same, but
+	// every push to such a bucket is announced, so any bundle may be collected.
+	upgradedBucketVersion = 2
 )
 
 // CheckVersion refuses what a later release has written, and a version that none has.
@@ -48,8 +52,14 @@ type formatLine string
 
 func (f formatLine) with(version int) []byte { return fmt.Appendf(nil, "%s %d\n", f, version) }
 
+// version is zero for a line that has none.
+func (f formatLine) version(line string) int {
+	found, _ := strconv.Atoi(strings.TrimSpace(strings.TrimPrefix(line, string(f))))
+	return found
+}
+
 func (f formatLine) check(what, line string, newest int) error {
-	found, _ := strconv.Atoi(strings.TrimSpace(strings.TrimPrefix(line, string(f)))) // then it has none
+	found := f.version(line)
 	if line != string(f.with(found)) {
 		return objects.Corrupt("%s does not start with %q and a version", what, f)
 	}

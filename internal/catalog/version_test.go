@@ -89,14 +89,19 @@ func TestANewerSharedNameIsLeftAlone(t *testing.T) {
 func TestANewerBucketIsLeftAlone(t *testing.T) {
 	c, remote := newCatalog(t), newRemote()
 	s := save(t, c, Snapshot{}, "a")
-	remote.files["format"] = []byte("sandbox bucket 2\n")
-	_, err := pushTo(t, c, s, remote)
-	assertNewer(t, err)
-	assertNewer(t, pullFrom(t, c, s, remote))
-	claim, err := hold(t, c, remote, nil)
-	assertNewer(t, err)
+	remote.files["format"] = []byte("sandbox bucket 3\n")
+	_, pushErr := pushTo(t, c, s, remote)
+	claim, holdErr := hold(t, c, remote, nil)
 	claim.Release()
-	assert.Equal(t, map[string][]byte{"format": []byte("sandbox bucket 2\n")}, remote.files)
+	_, collectErr := c.CollectBucket(t.Context(), remote)
+	for _, err := range []error{
+		pushErr, holdErr, collectErr, pullFrom(t, c, s, remote),
+		c.UpgradeBucket(t.Context(), remote), c.RemoveFromBucket(t.Context(), s.ID, remote),
+	} {
+		assert.ErrorIs(t, err, errors.ErrUnsupported)
+		assert.ErrorContains(t, err, "has format 3, and this release reads up to 2; upgrade")
+	}
+	assert.Equal(t, map[string][]byte{"format": []byte("sandbox bucket 3\n")}, remote.files)
 }
 
 func TestANewerArchiveIsNamed(t *testing.T) {

@@ -264,3 +264,15 @@ func (s *Session) Close() {
 	}
 	s.lock.Close()
 }
+
+// StoredSize returns the bytes that a committed object takes, or zero if the store lacks it. It reads only the index.
+func (s *Session) StoredSize(ref Ref) (int64, error) {
+	if err := s.refresh(); err != nil {
+		return 0, err
+	}
+	copies := s.store.find(ref)
+	if len(copies) == 0 {
+		return 0, nil
+	}
+	return int64(copies[0].stored), nil
+}

@@ -12,7 +12,15 @@ import (
 	"github.com/gofrs/flock"
 )
 
-const lockRetry = 5 * time.Millisecond
+const (
+	lockFile  = "lock"
+	gateFile  = "gate"
+	lockRetry = 5 * time.Millisecond
+
+	// These bound how long [Store.BeginAlone] keeps new sessions waiting at a time.
+	firstGateTime   = 200 * time.Millisecond
+	longestGateTime = 10 * time.Second
+)
 
 // A Store is a directory of packs, with an index of them in memory.
 type Store struct {
@@ -29,23 +37,84 @@ func New(dir string) *Store { return &Store{dir: dir} }
 
 // Begin starts a session. No object disappears until it is closed.
 func (s *Store) Begin(ctx context.Context) (*Session, error) {
-	return s.begin(ctx, (*flock.Flock).TryRLockContext)
-}
-
-// BeginAlone waits until there is no other session, and keeps it so.
-func (s *Store) BeginAlone(ctx context.Context) (*Session, error) {
-	return s.begin(ctx, (*flock.Flock).TryLockContext)
-}
-
-func (s *Store) begin(ctx context.Context, take func(*flock.Flock, context.Context, time.Duration) (bool, error)) (*Session, error) {
 	if err := os.MkdirAll(s.dir, 0o700); err != nil {
 		return nil, err
 	}
-	lock := flock.New(filepath.Join(s.dir, "lock"))
-	if _, err := take(lock, ctx, lockRetry); err != nil {
+	gate := flock.New(filepath.Join(s.dir, gateFile))
+	if _, err := os.Stat(gate.Path()); err == nil { // only a collection that has had to wait makes it
+		if _, err := gate.TryRLockContext(ctx, lockRetry); err != nil {
+			return nil, err
+		}
+		gate.Close()
+	}
+	lock := flock.New(filepath.Join(s.dir, lockFile))
+	if _, err := lock.TryRLockContext(ctx, lockRetry); err != nil {
 		return nil, err
 	}
-	return &Session{store: s, lock: lock, sound: map[Ref]bool{}, refresh: sync.OnceValue(s.refresh)}, nil
+	return s.newSession(lock), nil
+}
+
+// BeginAlone waits until there is no other session, and keeps it so.
+//
+// Sessions that overlap would keep it waiting for ever, so at times it closes a gate on new ones. It
+// opens the gate again after a while, since a session may be long, or be waiting for one of its own.
+func (s *Store) BeginAlone(ctx context.Context) (*Session, error) {
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return nil, err
+	}
+	lock := flock.New(filepath.Join(s.dir, lockFile))
+	for closed := firstGateTime; ctx.Err() == nil; closed = min(2*closed, longestGateTime) {
+		isAlone, err := lockWithin(ctx, lock, 2*closed)
+		if err == nil && !isAlone {
+			isAlone, err = s.lockBehindGate(ctx, lock, closed)
+		}
+		if err != nil {
+			return nil, err
+		}
+		if isAlone {
+			return s.newSession(lock), nil
+		}
+	}
+	return nil, ctx.Err()
+}
+
+func (s *Store) lockBehindGate(ctx context.Context, lock *flock.Flock, limit time.Duration) (bool, error) {
+	gate := flock.New(filepath.Join(s.dir, gateFile))
+	defer gate.Close()
+	if isClosed, _ := lockWithin(ctx, gate, limit); !isClosed { // a full disk may have no room for it
+		return false, nil
+	}
+	return lockWithin(ctx, lock, limit)
+}
+
+// lockWithin reports false, and no error, if limit passes or ctx ends.
+func lockWithin(ctx context.Context, lock *flock.Flock, limit time.Duration) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	isLocked, err := lock.TryLockContext(ctx, lockRetry)
+	if errors.Is(err, ctx.Err()) {
+		return isLocked, nil
+	}
+	return isLocked, err
+}
+
+func (s *Store) newSession(lock *flock.Flock) *Session {
+	return &Session{store: s, lock: lock, sound: map[Ref]bool{}, refresh: sync.OnceValue(s.refresh)}
+}
+
+// Size counts the packs and their bytes, from a listing alone.
+func (s *Store) Size() (packs int, bytes int64) {
+	entries, _ := os.ReadDir(s.dir) // the store may not have been made yet
+	for _, entry := range entries {
+		if !strings.HasSuffix(entry.Name(), packSuffix) {
+			continue
+		}
+		if info, err := entry.Info(); err == nil {
+			packs++
+			bytes += info.Size()
+		}
+	}
+	return packs, bytes
 }
 
 // refresh catches up with other sessions and processes.

@@ -16,6 +16,17 @@ const smallPack = packSize / 16
 // frees. The session must be alone. Whatever is copied is durable before its old
 // pack goes, so a crash loses nothing.
 func (s *Session) Sweep(ctx context.Context, live map[Ref]bool) (freed int64, err error) {
+	return s.sweep(ctx, live, 0)
+}
+
+// SweepMost is like Sweep, but leaves a pack that is at least four fifths live. So it copies at
+// most four bytes for each that it frees, beside the small packs that it merges.
+func (s *Session) SweepMost(ctx context.Context, live map[Ref]bool) (freed int64, err error) {
+	return s.sweep(ctx, live, 0.2)
+}
+
+// sweep leaves a pack whose share of garbage is below tolerated.
+func (s *Session) sweep(ctx context.Context, live map[Ref]bool, tolerated float64) (freed int64, err error) {
 	if err := errors.Join(s.refresh(), s.store.removeDrafts()); err != nil {
 		return 0, err
 	}
@@ -32,11 +43,17 @@ func (s *Session) Sweep(ctx context.Context, live map[Ref]bool) (freed int64, er
 	keeps := func(p *pack, h header) bool { return kept[h.Ref].pack == p }
 	var mixed, small []*pack
 	for _, p := range s.store.packs {
+		var garbage int64
+		for _, h := range p.headers {
+			if !keeps(p, h) {
+				garbage += int64(h.Stored)
+			}
+		}
 		switch {
 		case !slices.ContainsFunc(p.headers, func(h header) bool { return keeps(p, h) }):
 			// These go first, since they need no room on a disk that may be full.
 			freed, err = freed+p.size, errors.Join(err, os.Remove(p.path))
-		case slices.ContainsFunc(p.headers, func(h header) bool { return !keeps(p, h) }):
+		case garbage > 0 && float64(garbage) >= tolerated*float64(p.size):
 			mixed = append(mixed, p)
 		case p.size < smallPack:
 			small = append(small, p)
