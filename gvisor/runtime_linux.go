@@ -2,7 +2,6 @@ package gvisor
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -11,7 +10,6 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/container"
-	"github.com/sandbox/sandbox/internal/stub"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -105,7 +103,7 @@ func adapt(l *container.Launch) error {
 		return err
 	}
 	l.Runtime = []string{filepath.Join(supervisor.Stage, "runsc"), "--network=none", "--ignore-cgroups"}
-	l.Plan.MarkTmp, l.Plan.Expendable = true, true
+	l.Plan.Expendable = true
 	l.GuardBinds()
 
 	option := func(name, value string) {
@@ -125,15 +123,11 @@ func adapt(l *container.Launch) error {
 		for _, set := range []*[]string{&caps.Bounding, &caps.Permitted, &caps.Effective} {
 			*set = append(slices.Clone(*set), "CAP_SYS_ADMIN")
 		}
-		l.Plan.ShowAt = supervisor.Rootfs + stub.Covered
 	}
-	if resume := l.Config.Resume; resume != nil {
+	if l.Config.Resume != nil {
 		// It would want even the limits on open files to be as they were. What matters has been checked already.
 		option("restore-spec-validation", "ignore")
 		l.Verb = []string{"restore", "--image-path", supervisor.Memory}
-		for i, m := range resume.Mounts {
-			l.Plan.Shown = append(l.Plan.Shown, shownLayer(i+1, m))
-		}
 	}
 
 	if !l.Has(sizedOverlay) {
@@ -148,25 +142,8 @@ func adapt(l *container.Launch) error {
 	// The guest's kernel counts its processes. Each costs the host a few threads.
 	l.HostPids = 4*limits.Processes + 256
 
-	overlay, err := placeChanges(l)
-	option("overlay2", overlay)
-	if will := &l.Plan.Will; l.Has(exactTimes) { // the overlay ends with gVisor
-		will.Time, will.Halt, will.Dump = supervisor.LongestWill, l.Command("pause"), l.Command("tar", "rootfs-upper")
+	if err := placeLayers(l); err != nil {
+		return err
 	}
-	return errors.Join(err, askForTrace(l))
-}
-
-// placeChanges prefers gVisor's own overlay, which is faster and needs no root.
-func placeChanges(l *container.Launch) (overlay string, err error) {
-	size := l.Config.Limits.Disk
-	if !l.Has(sizedOverlay) {
-		if l.NeedsDisk = size > 0; !l.NeedsDisk {
-			l.Plan.Upper, err = l.ChangesDir()
-		}
-		return "none", err
-	}
-	if l.Plan.Scratch, err = l.ChangesDir(); size > 0 {
-		return fmt.Sprintf("root:dir=%s,size=%d", supervisor.Scratch, size), err
-	}
-	return "root:dir=" + supervisor.Scratch, err
+	return askForTrace(l)
 }

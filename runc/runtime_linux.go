@@ -60,7 +60,7 @@ func canOpenTUN() bool {
 	return unix.Access(supervisor.TUN, unix.R_OK|unix.W_OK) == nil
 }
 
-func adapt(l *container.Launch) (err error) {
+func adapt(l *container.Launch) error {
 	linux := l.Spec.Linux
 	linux.Namespaces = append(linux.Namespaces, specs.LinuxNamespace{Type: specs.CgroupNamespace})
 	l.FilterSystemCalls()
@@ -81,15 +81,18 @@ func adapt(l *container.Launch) (err error) {
 
 	limits := l.Config.Limits
 	l.HostMemory, l.HostPids = limits.Memory+ownMemory, limits.Processes+ownPids
-	if l.NeedsDisk = limits.Disk > 0; !l.NeedsDisk {
-		l.Plan.Upper, err = l.ChangesDir()
+	if err := l.PlaceChanges(limits.Disk > 0); err != nil {
+		return err
 	}
+	// A volatile overlay is only worth its risk where the end of a plain one would sync the host's own filesystem.
+	l.Plan.VolatileRoot = l.Plan.Upper != "" && !l.KeepsRoot()
 	// This makes it carry on when it finds that it cannot make cgroups.
 	l.Runtime, l.SharesKernel = []string{l.Binary, "--rootless=true"}, true
 	l.Plan.StartEarly = true
 	l.Plan.Pipes = l.Helper != "" && l.Privileged // CRIU cannot dump one end of a socket pair
-	if err == nil && l.Config.Resume != nil {
+	l.Plan.FileHandles = l.Plan.Pipes
+	if l.Config.Resume != nil {
 		return adaptToResume(l)
 	}
-	return err
+	return nil
 }

@@ -44,6 +44,7 @@ type Runtime struct {
 	Mount   func(context.Context, *Guest, supervisor.Mount) error
 	Changes func(context.Context, *Guest, map[int]provider.TreeWriter) error
 	// ReadWill is Changes for the output of the plan's [supervisor.Will], if Adapt gives that a Dump.
+	// It holds the layers that the runtime keeps.
 	ReadWill func(io.Reader, map[int]provider.TreeWriter) error
 	// Checkpoint writes a guest's memory into dir. Its State must be JSON.
 	Checkpoint func(ctx context.Context, g *Guest, dir string) (provider.Checkpoint, error)
@@ -87,8 +88,10 @@ type Launch struct {
 
 	// Caveats are the runtime's own.
 	Caveats []string
-	// NeedsDisk asks for Plan.Disk to be made, with the size of the disk limit.
-	NeedsDisk bool
+	// RuntimeKeepsMounts says that the mounts are a part of the root that the runtime keeps. See [supervisor.Plan.RuntimeKeepsRoot].
+	RuntimeKeepsMounts bool
+	// LastSlot is the highest [supervisor.Mount.Slot] that the guest has been given.
+	LastSlot int
 	// HostMemory and HostPids are the cgroup's limits, with the runtime's own needs.
 	HostMemory int64
 	HostPids   int
@@ -97,6 +100,9 @@ type Launch struct {
 	ShedAbove int64
 
 	image *image.Image
+	// mounts are those that the guest has, in their order. Only [Guest.Mount] adds to them.
+	mounts       []supervisor.Mount
+	isDiskSynced bool
 }
 
 // Command returns the runtime's command for acting on this guest.

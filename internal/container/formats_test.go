@@ -23,7 +23,7 @@ func TestVersion1IsReadAsItWasReleased(t *testing.T) {
 
 	var noted places
 	require.NoError(t, json.Unmarshal([]byte(`{"firstId":65536,"disk":"/disk","upper":"/upper","hostDirs":["/usr"]}`), &noted))
-	assert.Equal(t, places{65536, "/disk", "/upper", []string{"/usr"}}, noted)
+	assert.Equal(t, places{FirstID: 65536, Disk: "/disk", Upper: "/upper", HostDirs: []string{"/usr"}}, noted)
 
 	launch := Launch{SharesKernel: true, image: &image.Image{Mutable: true, Layers: []string{t.TempDir()}}}
 	have, err := launch.have(t.Context())

@@ -8,13 +8,16 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"sync"
 	"sync/atomic"
 	"syscall"
 
 	"github.com/sandbox/sandbox/internal/agent"
 	"github.com/sandbox/sandbox/internal/cgroup"
+	"github.com/sandbox/sandbox/internal/disk"
 	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/needs"
+	"github.com/sandbox/sandbox/internal/stub"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -29,6 +32,8 @@ type Guest struct {
 	group   *cgroup.Group
 	watch   *memoryWatch
 	tracing provider.Tracing
+	// mounting guards the launch's mounts and LastSlot.
+	mounting sync.Mutex
 	// image is the directory of a checkpoint, while that counts as the guest's memory.
 	image atomic.Pointer[string]
 }
@@ -45,7 +50,56 @@ type checkpointState struct {
 
 // Mount implements [provider.Saver].
 func (g *Guest) Mount(ctx context.Context, n int, m provider.Mount) error {
-	return g.runtime.Mount(ctx, g, supervisor.Mount{Layer: n, Mount: m})
+	g.mounting.Lock()
+	defer g.mounting.Unlock()
+	l, next := g.Launch, supervisor.Mount{Layer: n, Mount: m}
+	if l.Plan.ShowAt == supervisor.Slots {
+		next.Slot = g.takeSlot()
+	}
+	l.mounts = append(l.mounts, next)
+	err := l.notePlaces()
+	if err == nil {
+		err = g.runtime.Mount(ctx, g, next)
+	}
+	if err != nil {
+		l.mounts = l.mounts[:len(l.mounts)-1]
+	}
+	return err
+}
+
+// takeSlot needs g.mounting.
+func (g *Guest) takeSlot() int {
+	g.Launch.LastSlot = max(g.Launch.LastSlot+1, stub.FirstSlot)
+	return g.Launch.LastSlot
+}
+
+// Slots returns the slot of each mount, and the last one that was taken.
+func (g *Guest) Slots() (slots []int, last int) {
+	g.mounting.Lock()
+	defer g.mounting.Unlock()
+	for _, m := range g.Launch.mounts {
+		slots = append(slots, m.Slot)
+	}
+	return slots, g.Launch.LastSlot
+}
+
+// Walk implements [provider.Saver]. It fails if the disk has lost a write, since the guest reads zeros there.
+func (g *Guest) Walk(ctx context.Context, dir string, skip []string, w provider.TreeWriter) error {
+	if err := g.Instance.Walk(ctx, dir, skip, w); err != nil {
+		return err
+	}
+	return g.Supervisor.Sync(ctx)
+}
+
+// DiskUsage implements [provider.Meter]. A guest that has several filesystems on one disk cannot measure that itself.
+func (g *Guest) DiskUsage(ctx context.Context) (int64, error) {
+	if g.Launch.Plan.Disk == "" {
+		return g.Instance.DiskUsage(ctx)
+	}
+	if err := g.Err(); err != nil {
+		return 0, err
+	}
+	return disk.Usage(g.Supervisor.HostPath(supervisor.Changes))
 }
 
 // Changes implements [provider.Saver].

@@ -9,8 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"os"
-	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -65,19 +64,17 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 		return nil, err
 	}
 	info.Caveats = append(info.Caveats, launch.Caveats...)
+	info.VolatileRoot = launch.Plan.RuntimeKeepsRoot || launch.Plan.VolatileRoot
 	tracer, err := e.tracer(launch)
 	if err != nil {
 		return nil, err
 	}
 	var group *cgroup.Group
 	process, err := supervisor.LaunchDuring(launch.Plan, func() (err error) {
-		if group, err = limit(launch); err == nil && launch.NeedsDisk {
+		if group, err = limit(launch); err == nil && launch.Plan.Disk != "" {
 			err = disk.Create(ctx, launch.Plan.Disk, cfg.Limits.Disk, cfg.Dirs.Cache)
 		}
-		if err != nil {
-			return err
-		}
-		return notePlaces(launch.Plan)
+		return err
 	})
 	if err != nil {
 		tracer.End()
@@ -104,8 +101,10 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	// The kernel takes a while to set a first CPU limit, so that overlaps the boot.
 	limited := make(chan error, 1)
 	go func() { limited <- group.LimitCPU(bootCPUs(cfg.Limits.CPUs)) }()
+	noted := make(chan error, 1)
+	go func() { noted <- launch.notePlaces() }() // it waits for the host's disk, and no command runs before it ends
 	instance, err := agent.Connect(ctx, process.Stream, opts)
-	limitErr := <-limited
+	limitErr := errors.Join(<-limited, <-noted)
 	if err != nil {
 		return nil, cmp.Or(context.Cause(ctx), err)
 	}
@@ -176,17 +175,9 @@ func (e *engine) plan(ctx context.Context, host *Host, cfg provider.Config, img 
 	if plan.Command == nil {
 		plan.Command = launch.Command(append(launch.Verb, "--detach", "--bundle", supervisor.Bundle, "--pid-file", supervisor.PIDFile)...)
 	}
-	if launch.NeedsDisk {
-		plan.Disk = filepath.Join(cfg.Dirs.Work, "disk")
-	}
+	launch.mounts = slices.Clone(plan.Mounts)
 	plan.Config, err = json.Marshal(spec)
 	return launch, err
-}
-
-// ChangesDir makes a host directory for what the guest writes.
-func (l *Launch) ChangesDir() (string, error) {
-	dir := filepath.Join(l.Config.Dirs.Work, "changes")
-	return dir, os.Mkdir(dir, 0o700)
 }
 
 func limit(l *Launch) (*cgroup.Group, error) {

@@ -34,6 +34,8 @@ const (
 	// maxTemplates bounds the cache, since a spec may name any size.
 	maxTemplates = 16
 
+	paddingFile = "padding"
+
 	minJournal = 4 << 20 // the least that ext4 takes
 	maxJournal = 64 << 20
 	// minBesideJournal is needed since mkfs gives a journal no more than half of the free blocks.
@@ -124,7 +126,20 @@ func writePadding(parent string, size int64) (dir string, _ error) {
 	if err := os.Mkdir(dir, 0o755); err != nil {
 		return "", err
 	}
-	return dir, os.WriteFile(filepath.Join(dir, "padding"), bytes.Repeat([]byte{0xff}, int(size)), 0o600)
+	return dir, os.WriteFile(filepath.Join(dir, paddingFile), bytes.Repeat([]byte{0xff}, int(size)), 0o600)
+}
+
+// Usage returns how many bytes have been written to a disk from [Create], which is mounted at dir.
+func Usage(dir string) (int64, error) {
+	var stat unix.Statfs_t
+	if err := unix.Statfs(dir, &stat); err != nil {
+		return 0, &fs.PathError{Op: "measure", Path: dir, Err: err}
+	}
+	used := int64(stat.Blocks-stat.Bfree) * stat.Bsize
+	if padding, err := os.Stat(filepath.Join(dir, paddingFile)); err == nil {
+		used -= padding.Size()
+	}
+	return used, nil
 }
 
 // CopySparse copies a file to a new one, and keeps its holes.

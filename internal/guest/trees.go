@@ -55,11 +55,14 @@ func (g *guest) Changes(ctx context.Context, n int, w provider.TreeWriter) error
 	return (&tree.Walker{Upper: true}).Walk(ctx, upper, w)
 }
 
-// Mount otherwise finds the layer in the root's own overlay, where the host has
-// put it under another mount. It can be reached through a bind of the root alone.
+// Mount otherwise finds the layer in one of the host's slots, or else in the root's own overlay, where
+// the host has put it under another mount. There it can be reached through a bind of the root alone.
 func (g *guest) Mount(n int, at string) error {
 	if g.opts.Layers != nil {
 		return g.opts.Layers.Mount(n, at)
+	}
+	if n >= stub.FirstSlot {
+		return unix.Mount(fmt.Sprint(stub.Slots, "/", n), at, "", unix.MS_BIND, "")
 	}
 	bare, err := os.MkdirTemp("/dev", ".sandbox-")
 	if err != nil {

@@ -30,6 +30,13 @@ var Files = map[string]string{
 	"/etc/hosts":       "127.0.0.1\tlocalhost " + Hostname + "\n::1\tlocalhost\n",
 }
 
+// Slots is where a guest finds the overlays that the host has mounted for it. Each has a number from FirstSlot
+// up, which no layer has, and which is used once only, since the guest's kernel remembers what it found there.
+const (
+	Slots     = "/dev/.sandbox-slots"
+	FirstSlot = 1 << 16
+)
+
 // Covered is a directory of the layer that a guest cannot see, since another mount lies over it.
 const Covered = "/proc"
 

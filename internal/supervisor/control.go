@@ -25,6 +25,7 @@ type request struct {
 	Mount   *Mount
 	Changes *int
 	Run     []string
+	Sync    bool
 }
 
 type reply struct{ Error string }
@@ -39,7 +40,7 @@ func (p *Process) Lend(ctx context.Context, dir string) error {
 	return p.call(ctx, request{Lend: dir}, nil)
 }
 
-// Mount puts an overlay into a guest that shares the host's kernel.
+// Mount makes an overlay, and puts it into a guest that shares the host's kernel, or else in its slot.
 func (p *Process) Mount(ctx context.Context, m Mount) error {
 	return p.call(ctx, request{Mount: &m}, nil)
 }
@@ -52,6 +53,11 @@ func (p *Process) Changes(ctx context.Context, layers map[int]provider.TreeWrite
 		}
 	}
 	return nil
+}
+
+// Sync writes out the guest's disk, and fails if any write to it has ever failed.
+func (p *Process) Sync(ctx context.Context) error {
+	return p.call(ctx, request{Sync: true}, nil)
 }
 
 // Run runs a command beside the runtime, and gives its output to read, if that is set.
@@ -165,9 +171,11 @@ func (s *stage) carryOut(ctx context.Context, req request, output *os.File) erro
 	case req.Lend != "":
 		return s.showAt(Memory, Shown{Path: req.Lend, Writable: true})
 	case req.Mount != nil:
-		return s.mountInGuest(*req.Mount)
+		return s.mountLater(*req.Mount)
 	case req.Changes != nil:
 		return tree.Encode(output, func(w provider.TreeWriter) error { return s.writeChanges(ctx, *req.Changes, w) })
+	case req.Sync:
+		return s.syncDisk()
 	case len(req.Run) > 0:
 		return s.runBeside(ctx, req.Run, output)
 	}

@@ -3,16 +3,14 @@
 package supervisor
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"slices"
+	"strconv"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -28,6 +26,8 @@ type Shown struct {
 type Mount struct {
 	Layer int
 	provider.Mount
+	// Slot, if set, is its name in the plan's ShowAt, from which the guest binds it into place itself.
+	Slot int
 }
 
 // MountSource is where the runtime finds a layer that is in the plan.
@@ -83,10 +83,17 @@ func (s *stage) mountLayer(m Mount) error {
 	if err := bind(m.Tree, lower, bindOptions{attributes: readOnly, shift: s.shift}); err != nil {
 		return err
 	}
-	if err := os.Mkdir(MountSource(m.Layer), 0o755); err != nil {
+	source := MountSource(m.Layer)
+	if err := os.Mkdir(source, 0o755); err != nil {
 		return err
 	}
-	return s.overlay(upperOf(m.Layer), MountSource(m.Layer), []string{lower}, lower)
+	err := s.mountOverlay(&overlay{
+		name: upperOf(m.Layer), parent: changes, target: source, lowers: []string{lower}, model: lower, isTrusted: s.Trusted,
+	})
+	if err != nil || m.Slot == 0 || s.OnlyChanges {
+		return err
+	}
+	return bind(source, filepath.Join(s.ShowAt, strconv.Itoa(m.Slot)), bindOptions{})
 }
 
 func (s *stage) mountLayers() (err error) {
@@ -96,16 +103,21 @@ func (s *stage) mountLayers() (err error) {
 	return err
 }
 
-// mountInGuest finds the target from inside the guest's namespace, so that no link leads out.
-func (s *stage) mountInGuest(m Mount) error {
+// mountLater adds a layer to a guest that is running.
+func (s *stage) mountLater(m Mount) error {
 	source, upper := MountSource(m.Layer), filepath.Join(changes, upperOf(m.Layer))
 	_ = unix.Unmount(source, unix.MNT_DETACH) // an attempt that failed may have left these
 	if err := errors.Join(os.RemoveAll(source), os.RemoveAll(upper), os.RemoveAll(upper+workSuffix)); err != nil {
 		return err
 	}
-	if err := s.mountLayer(m); err != nil {
+	if err := s.mountLayer(m); err != nil || m.Slot != 0 {
 		return err
 	}
+	return moveIntoGuest(source, m.Guest)
+}
+
+// moveIntoGuest finds the target from inside the guest's namespace, so that no link leads out.
+func moveIntoGuest(source, guestPath string) error {
 	layer, err := unix.OpenTree(unix.AT_FDCWD, source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	if err != nil {
 		return err
@@ -127,7 +139,7 @@ func (s *stage) mountInGuest(m Mount) error {
 		if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS); err != nil {
 			return err
 		}
-		target, err := unix.Openat2(unix.AT_FDCWD, m.Guest, &unix.OpenHow{
+		target, err := unix.Openat2(unix.AT_FDCWD, guestPath, &unix.OpenHow{
 			Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS,
 		})
 		if err != nil {
@@ -136,40 +148,4 @@ func (s *stage) mountInGuest(m Mount) error {
 		defer unix.Close(target)
 		return unix.MoveMount(layer, "", target, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
 	})
-}
-
-func (s *stage) writeChanges(ctx context.Context, layer int, w provider.TreeWriter) error {
-	view, err := s.viewChanges()
-	if err != nil {
-		return err
-	}
-	if layer > 0 {
-		return (&tree.Walker{Upper: true}).WalkDir(ctx, filepath.Join(view, upperOf(layer)), w)
-	}
-	root := tree.Walker{Upper: true, Skip: func(path string) bool { return slices.Contains(s.ownOverlays, "/"+path) }}
-	err = root.WalkDir(ctx, filepath.Join(view, rootUpper("/")), w)
-	for _, dir := range s.ownOverlays {
-		if err == nil {
-			err = (&tree.Walker{Upper: true, Prefix: dir[1:]}).WalkDir(ctx, filepath.Join(view, rootUpper(dir)), w)
-		}
-	}
-	return err
-}
-
-// viewChanges has the kernel give owners, ACLs and capabilities as the guest sees them.
-func (s *stage) viewChanges() (dir string, _ error) {
-	if s.FirstID == 0 {
-		return changes, nil
-	}
-	const view = "changes.view"
-	if _, err := os.Stat(view); err == nil {
-		return view, nil
-	}
-	ids := idRange(s.FirstID, 0, IDs)
-	back, err := userNamespace(ids, ids)
-	if err != nil {
-		return "", err
-	}
-	defer back.Close()
-	return view, bind(changes, view, bindOptions{attributes: readOnly, shift: back})
 }

@@ -36,6 +36,10 @@ const (
 	StagedTUN   = Stage + "/tun"
 	PIDFile     = Stage + "/pid"
 	Memory      = Stage + "/memory"
+	// Changes is where the plan's Disk or Upper is mounted.
+	Changes = Stage + "/" + changes
+	// Slots is the ShowAt of a runtime whose guest binds its own mounts into place.
+	Slots = Stage + "/slots"
 )
 
 // TUN is the device that an agent captures connections with.
@@ -70,7 +74,7 @@ func CheckVisible(paths ...string) error {
 
 // version is raised with any change to what a plan or a request means. The binary may
 // be another release's, and must not go ahead with a confinement that it does not know.
-const version = 1
+const version = 2
 
 func readPlan(r io.Reader) (plan Plan, _ error) {
 	var text json.RawMessage
@@ -114,11 +118,20 @@ type Plan struct {
 	Shown  []Shown
 	// Memory, if set, is a checkpoint, which appears read-only at the path of that name.
 	Memory string
-	// Changes go to Disk, an ext4 image, or else to the directory Upper. With
-	// neither, the runtime must keep them itself, and may use Scratch.
-	Disk, Upper, Scratch string
-	MarkTmp              bool
-	// OnlyChanges runs nothing, and serves the changes that an earlier supervisor left.
+	// The overlays' changes go to Disk, an ext4 image, or else to the directory Upper.
+	Disk, Upper string
+	// RuntimeKeepsRoot says that the runtime has its own overlay over the root, for which it gets
+	// [Scratch] on the same disk. The supervisor then has the changes of mounts alone.
+	RuntimeKeepsRoot bool
+	// Trusted makes each overlay a [tree.TrustedOverlay], which needs a FirstID.
+	Trusted bool
+	// FileHandles lets CRIU find the files that a guest watches. It needs Trusted.
+	FileHandles bool
+	// VolatileRoot has the root's overlay ignore fsync, so that its end need not sync the filesystem of Upper.
+	VolatileRoot bool
+	MarkTmp      bool
+	// OnlyChanges runs nothing, and serves the changes that an earlier supervisor left. It
+	// needs that one's lower layers only for what an upper directory does not hold in full.
 	OnlyChanges bool
 
 	Binds []provider.Bind

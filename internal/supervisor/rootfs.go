@@ -3,10 +3,12 @@
 package supervisor
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -16,8 +18,9 @@ import (
 )
 
 const (
-	changes    = "changes"
-	workSuffix = ".work"
+	changes = "changes"
+	// mountPoints takes the place of changes for a root in which only the runtime makes anything.
+	mountPoints = "mountpoints"
 	// nobody owns nothing in a shifted mount, so it has only everybody's rights there.
 	nobody = 65534
 )
@@ -25,6 +28,9 @@ const (
 var readOnly = uint64(unix.MOUNT_ATTR_RDONLY | unix.MOUNT_ATTR_NODEV)
 
 func (s *stage) mountRootfs() error {
+	if err := s.trustLayers(); err != nil {
+		return err
+	}
 	lowers, base, err := s.ownLayers()
 	if err != nil {
 		return err
@@ -39,7 +45,7 @@ func (s *stage) mountRootfs() error {
 	if err := os.Mkdir(Rootfs, 0o755); err != nil {
 		return err
 	}
-	if err := s.overlay(rootUpper("/"), Rootfs, lowers, base); err != nil {
+	if err := s.mountOverlay(s.rootOverlay("/", lowers, base)); err != nil {
 		return err
 	}
 	for _, dir := range s.HostDirs {
@@ -68,36 +74,49 @@ func (s *stage) ownLayers() (lowers []string, base string, err error) {
 	return append(lowers, standard), base, errors.Join(err, stub.Write(standard, s.FirstID))
 }
 
-func (s *stage) mountChanges() error {
-	switch {
-	case s.Disk != "":
-		return s.mountDisk(changes)
-	case s.Upper != "":
-		return bind(s.Upper, changes, bindOptions{})
-	default:
-		// The runtime makes mount points in the root.
-		return errors.Join(os.Mkdir(changes, 0o755), bind(s.Scratch, Scratch, bindOptions{}))
+func (s *stage) mountChanges() (err error) {
+	if s.Disk != "" {
+		err = s.mountDisk(changes)
+	} else {
+		err = bind(s.Upper, changes, bindOptions{})
 	}
+	if err != nil || !s.RuntimeKeepsRoot || s.OnlyChanges {
+		return err
+	}
+	scratch := filepath.Join(changes, "scratch")
+	return errors.Join(os.Mkdir(mountPoints, 0o755), os.Mkdir(scratch, 0o700), bind(scratch, Scratch, bindOptions{}))
 }
 
 func rootUpper(at string) string {
 	return "root" + strings.ReplaceAll(strings.TrimSuffix(at, "/"), "/", "-")
 }
 
-// overlay mounts a copy-on-write view of lowers. Its top has the attributes of model, if that is set.
-func (s *stage) overlay(name, target string, lowers []string, model string) error {
-	upper, work := filepath.Join(changes, name), filepath.Join(changes, name+workSuffix)
-	if err := errors.Join(s.mkdir(upper, 0o755), s.mkdir(work, 0o700)); err != nil {
-		return err
+// rootOverlay describes the overlay at a directory of the guest's root.
+func (s *stage) rootOverlay(at string, lowers []string, model string) *overlay {
+	o := &overlay{name: rootUpper(at), parent: changes, target: filepath.Join(Rootfs, at), lowers: lowers, model: model}
+	if s.RuntimeKeepsRoot {
+		o.parent, o.isVolatile = mountPoints, true
+		return o
 	}
-	if model != "" {
-		if err := tree.Imitate(upper, model); err != nil {
-			return err
+	o.isTrusted, o.isVolatile = s.Trusted, s.VolatileRoot
+	return o
+}
+
+// trustLayers readies the root's layers for a trusted overlay. The lowest has nothing to hide, and may be a user's own directory.
+func (s *stage) trustLayers() error {
+	if !s.Trusted || s.RuntimeKeepsRoot {
+		return nil
+	}
+	layers := slices.Clone(s.Layers[:len(s.Layers)-1])
+	if s.Base != "" {
+		layers = append(layers, s.Base)
+	}
+	for _, layer := range layers {
+		if err := tree.TrustMarks(context.Background(), layer); err != nil {
+			return fmt.Errorf("prepare the layer %s: %w", layer, err)
 		}
 	}
-	// These keep each change whole in the upper directory, whatever the kernel's defaults.
-	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,index=off,metacopy=off,userxattr,volatile", strings.Join(lowers, ":"), upper, work)
-	return mount("overlay", target, "overlay", unix.MS_NODEV, options)
+	return nil
 }
 
 func (s *stage) mountHostDir(dir HostDir, base string) error {
@@ -109,8 +128,8 @@ func (s *stage) mountHostDir(dir HostDir, base string) error {
 		changed = []string{base + dir.Path}
 	}
 	s.ownOverlays = append(s.ownOverlays, dir.Path)
-	overlay := func(lowers ...string) error {
-		return s.overlay(rootUpper(dir.Path), Rootfs+dir.Path, append(changed, lowers...), strings.Join(changed, ""))
+	over := func(lowers ...string) *overlay {
+		return s.rootOverlay(dir.Path, append(changed, lowers...), strings.Join(changed, ""))
 	}
 	mask, err := s.maskLayer(dir.Hidden)
 	if err != nil {
@@ -119,7 +138,7 @@ func (s *stage) mountHostDir(dir HostDir, base string) error {
 	if s.shift != nil {
 		public, err := s.publicView(dir.Path, mask)
 		if err == nil {
-			err = overlay(public)
+			err = s.mountOverlay(over(public))
 		}
 		if !errors.Is(err, errCannotShift) {
 			return err
@@ -130,7 +149,9 @@ func (s *stage) mountHostDir(dir HostDir, base string) error {
 	if err := bind(dir.Path, lower, bindOptions{attributes: readOnly}); err != nil {
 		return err
 	}
-	return overlay(mask, lower)
+	unshifted := over(mask, lower)
+	unshifted.isPrivate = true
+	return s.mountOverlay(unshifted)
 }
 
 // publicView gives a host directory to the guest's root, who may then change its

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"runtime"
 
@@ -34,7 +35,8 @@ func Run() error {
 		return fmt.Errorf("read the library's plan: %w", err)
 	}
 
-	s := &stage{Plan: plan, helperEnded: make(chan unix.WaitStatus, 1)}
+	s := &stage{Plan: plan, helperEnded: make(chan unix.WaitStatus, 1), overlays: map[string]*overlay{}}
+	s.outlastSignals()
 	if plan.Will.Time > 0 {
 		unix.CloseOnExec(hostEndFD)
 	}
@@ -54,6 +56,17 @@ func Run() error {
 	_ = unix.Kill(-1, unix.SIGKILL) // all of this namespace, and nothing else
 	s.discardDisk()
 	return err
+}
+
+// outlastSignals leaves it to the owner to end the sandbox in good order when a service manager
+// signals every process. A jail's command inherits the ignoring, and so outlasts the signal too.
+func (s *stage) outlastSignals() {
+	signals := []os.Signal{unix.SIGTERM, unix.SIGINT, unix.SIGHUP}
+	if s.Jail != nil {
+		signal.Ignore(signals...)
+		return
+	}
+	signal.Notify(make(chan os.Signal, 1), signals...)
 }
 
 func (s *stage) run() error {
@@ -78,7 +91,7 @@ func (s *stage) run() error {
 		steps = []func() error{s.enter, s.furnishJail, s.prepareShowing, start}
 	}
 	if s.OnlyChanges {
-		steps = []func() error{s.enter, s.mountChanges, s.findOverlays}
+		steps = []func() error{s.enter, s.mountChanges, s.remountOverlays}
 	}
 	for _, step := range steps {
 		if err := step(); err != nil {

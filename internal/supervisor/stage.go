@@ -22,13 +22,19 @@ type stage struct {
 	// shift is a user namespace that maps an image's ids to the guest's, or nil.
 	shift   *os.File
 	cgroups []*os.File
-	disk    atomic.Pointer[os.File]
+	disk    atomic.Pointer[mountedDisk]
+	// hasDiskFailed is set once a sync has reported a failed write.
+	hasDiskFailed atomic.Bool
 	// made numbers the directories in the stage.
 	made int
 	// covered is the host's directory under the stage.
 	covered *os.File
 	// ownOverlays are the guest's directories that are not in the root's overlay.
 	ownOverlays []string
+	// overlays holds those that are mounted, by name.
+	overlays map[string]*overlay
+	// remountErr is why an OnlyChanges supervisor could not mount them.
+	remountErr error
 
 	// busy lets one request be carried out at a time.
 	busy sync.Mutex
@@ -53,23 +59,27 @@ func (s *stage) enter() (err error) {
 	return s.takeCgroups()
 }
 
-func (s *stage) build() (err error) {
+func (s *stage) build() error {
 	// Both of these mostly wait for the kernel.
 	mounted := make(chan error, 1)
 	go func() { mounted <- s.mountChanges() }()
-	if s.FirstID != 0 {
-		ids := idRange(0, s.FirstID, IDs)
-		s.shift, err = userNamespace(ids, ids)
-	}
-	if err := errors.Join(err, <-mounted); err != nil {
+	if err := errors.Join(s.makeShift(), <-mounted); err != nil {
 		return err
 	}
-	for _, step := range []func() error{s.expose, s.stageTUN, s.mountRootfs, s.mountBinds, s.mountLayers, s.prepareShowing} {
+	for _, step := range []func() error{s.expose, s.stageTUN, s.mountRootfs, s.mountBinds, s.prepareShowing, s.mountLayers} {
 		if err := step(); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (s *stage) makeShift() (err error) {
+	if s.FirstID != 0 {
+		ids := idRange(0, s.FirstID, IDs)
+		s.shift, err = userNamespace(ids, ids)
+	}
+	return err
 }
 
 // takeCgroups opens the way into the sandbox's cgroups, and then makes them all

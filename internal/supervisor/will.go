@@ -108,6 +108,9 @@ func (s *stage) dump(ctx context.Context) error {
 	if err := errors.Join(s.runBeside(ctx, s.Will.Dump, w), w.Close(), <-copied); err != nil {
 		return err
 	}
+	if err := file.Sync(); err != nil {
+		return err
+	}
 	return os.Rename(file.Name(), filepath.Join(s.Work, WillFile))
 }
 
@@ -126,14 +129,4 @@ func (f sparseFile) Hole(size int64) error {
 		return err
 	}
 	return f.Truncate(end)
-}
-
-// findOverlays takes the place of a build, in a supervisor that only reads an earlier one's changes.
-func (s *stage) findOverlays() error {
-	for _, dir := range s.HostDirs {
-		if _, err := os.Lstat(filepath.Join(changes, rootUpper(dir.Path))); err == nil {
-			s.ownOverlays = append(s.ownOverlays, dir.Path)
-		}
-	}
-	return nil
 }

@@ -68,7 +68,7 @@ func (w *Walker) WalkOverlay(ctx context.Context, o Overlay, to provider.TreeWri
 // hides reports whether a lower layer has anything at name. The kernel marks each new directory as
 // opaque, and a layer that kept those marks would hide what a later image puts there.
 func (o Overlay) hides(name string) bool {
-	if o.Lowers == nil {
+	if len(o.Lowers) == 0 {
 		return true
 	}
 	return slices.ContainsFunc(o.Lowers, func(lower *os.Root) bool {

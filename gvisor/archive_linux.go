@@ -3,7 +3,6 @@ package gvisor
 import (
 	"archive/tar"
 	"bufio"
-	"context"
 	"encoding/base64"
 	"errors"
 	"fmt"
@@ -12,45 +11,17 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/container"
 	"github.com/sandbox/sandbox/internal/stub"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A mount is a part of the root's own overlay, so it shares the disk limit and is
-// in a checkpoint. The host shows its tree under a directory that the guest's /proc
-// covers, and the agent binds it into place.
-
 // maxApparent bounds the files in the overlay, whose holes gVisor writes out as zeros.
 const maxApparent = 256 << 30
 
 // whiteoutCost is counted for each byte of a name that must be remembered, to bound those too.
 const whiteoutCost = 4096
-
-func shownLayer(layer int, m provider.Mount) supervisor.Shown {
-	return supervisor.Shown{Name: strconv.Itoa(layer), Path: m.Tree, Shifted: true}
-}
-
-func mount(ctx context.Context, g *container.Guest, m supervisor.Mount) error {
-	if err := g.Supervisor.Show(ctx, shownLayer(m.Layer, m.Mount)); err != nil {
-		return err
-	}
-	return g.MountLayer(ctx, m.Layer, m.Guest)
-}
-
-func checkpoint(ctx context.Context, g *container.Guest, dir string) (provider.Checkpoint, error) {
-	if err := g.Supervisor.Lend(ctx, dir); err != nil {
-		return provider.Checkpoint{}, err
-	}
-	err := g.Supervisor.Run(ctx, g.Launch.Command("checkpoint", "--leave-running", "--image-path", supervisor.Memory), nil)
-	return provider.Checkpoint{HoldsChanges: true}, err
-}
-
-func changes(ctx context.Context, g *container.Guest, layers map[int]provider.TreeWriter) error {
-	return g.Supervisor.Run(ctx, g.Launch.Command("tar", "rootfs-upper"), func(r io.Reader) error { return splitLayers(r, layers) })
-}
 
 // splitLayers reads the archive of the overlay's upper layer.
 func splitLayers(r io.Reader, layers map[int]provider.TreeWriter) error {
