@@ -152,6 +152,8 @@ type Info struct {
 	User, Dir string
 	// UID and GID are User's.
 	UID, GID uint32
+	// Env holds the variables that commands start with, the image's included, so that the log can mask secret ones.
+	Env map[string]string
 	// Caveats says, in sentences, where the sandbox differs from its image.
 	Caveats []string
 	// VolatileRoot says that the changes to the image may not outlast the engine or a power cut. Those in mounts do.

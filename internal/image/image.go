@@ -101,7 +101,7 @@ func (img *Image) Settle(cfg provider.Config) (_ provider.Info, env map[string]s
 	env = map[string]string{}
 	maps.Copy(env, img.Env)
 	maps.Copy(env, cfg.Env)
-	return provider.Info{ImageID: img.ID, User: cmp.Or(cfg.User, img.User), Dir: cmp.Or(cfg.Dir, img.Dir, "/"), Caveats: slices.Clone(img.Caveats)}, env
+	return provider.Info{ImageID: img.ID, User: cmp.Or(cfg.User, img.User), Dir: cmp.Or(cfg.Dir, img.Dir, "/"), Env: env, Caveats: slices.Clone(img.Caveats)}, env
 }
 
 // quiet keeps containerd from logging to the embedding program's standard error.
