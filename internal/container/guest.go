@@ -3,14 +3,11 @@
 package container
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"sync"
-	"sync/atomic"
-	"syscall"
 
 	"github.com/sandbox/sandbox/internal/agent"
 	"github.com/sandbox/sandbox/internal/cgroup"
@@ -34,11 +31,7 @@ type Guest struct {
 	tracing provider.Tracing
 	// mounting guards the launch's mounts and LastSlot.
 	mounting sync.Mutex
-	// image is the directory of a checkpoint, while that counts as the guest's memory.
-	image atomic.Pointer[string]
 }
-
-const unlimitedDisk = 1 << 50
 
 // checkpointState is what a restore must do as before.
 type checkpointState struct {
@@ -115,15 +108,11 @@ func (g *Guest) Checkpoint(ctx context.Context, dir string, save func(provider.C
 	}
 	// A runtime that is interrupted may leave the guest stopped. Close still ends it.
 	ctx = context.WithoutCancel(ctx)
-	if limits := g.Launch.Config.Limits; g.Launch.ShedAbove > 0 {
-		// The guest's own kernel writes it, files and all. The watch still holds the workload to its limit.
-		g.image.Store(&dir)
-		defer g.image.Store(nil)
-		if err := g.group.LimitMemory(2*g.Launch.HostMemory + cmp.Or(limits.Disk, unlimitedDisk)); err != nil {
-			return err
-		}
-		defer func() { err = errors.Join(err, hostfs.Empty(dir), g.group.LimitMemory(g.Launch.HostMemory)) }()
+	undo, err := g.makeRoomForCheckpoint(dir)
+	if err != nil {
+		return err
 	}
+	defer func() { err = errors.Join(err, undo()) }()
 	checkpoint, err := g.runtime.Checkpoint(ctx, g, dir)
 	if err != nil {
 		return err
@@ -151,19 +140,4 @@ func (l *Launch) have(ctx context.Context) (map[string]string, error) {
 		have["the image's directory"], err = hostfs.TreeState(ctx, l.image.Layers[0])
 	}
 	return have, err
-}
-
-// workloadMemory leaves out a checkpoint, which is measured before and after, since it grows and goes.
-func (g *Guest) workloadMemory() int64 {
-	imageSize := func() (size int64) {
-		if dir := g.image.Load(); dir != nil {
-			_ = hostfs.Walk(context.Background(), *dir, func(_ string, stat *syscall.Stat_t) error { // it may be going
-				size += stat.Blocks * 512
-				return nil
-			})
-		}
-		return size
-	}
-	before, used := imageSize(), g.group.Unreclaimable()
-	return used - max(before, imageSize())
 }

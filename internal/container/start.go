@@ -18,7 +18,6 @@ import (
 	"github.com/sandbox/sandbox/internal/disk"
 	"github.com/sandbox/sandbox/internal/image"
 	"github.com/sandbox/sandbox/internal/needs"
-	"github.com/sandbox/sandbox/internal/shed"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -71,7 +70,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	}
 	var group *cgroup.Group
 	process, err := supervisor.LaunchDuring(launch.Plan, func() (err error) {
-		if group, err = limit(launch); err == nil && launch.Plan.Disk != "" {
+		if group, err = launch.createCgroup(); err == nil && launch.Plan.Disk != "" {
 			err = disk.Create(ctx, launch.Plan.Disk, cfg.Limits.Disk, cfg.Dirs.Cache)
 		}
 		return err
@@ -81,7 +80,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 		return nil, err
 	}
 
-	watch := &memoryWatch{Watch: shed.Above(launch.ShedAbove), group: group}
+	watch := newMemoryWatch(launch, group, process)
 	opts := agent.Options{
 		Info: info, Env: env, Limits: cfg.Limits, OOMKills: watch.kills, Restored: cfg.Resume != nil, FindHoles: !launch.SharesKernel,
 	}
@@ -90,10 +89,11 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	}
 	opts.Stop = func() error {
 		defer tracer.End()
-		switch log := process.Stop(); {
-		case watch.killedSandbox():
-			return provider.ErrOutOfMemory
-		case log != "":
+		log := process.Stop()
+		if err := watch.cause(); err != nil {
+			return err
+		}
+		if log != "" {
 			return errors.New(log)
 		}
 		return nil
@@ -115,9 +115,10 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 		return nil, errors.Join(limitErr, instance.Close())
 	}
 	guest := &Guest{Instance: instance, Launch: launch, Supervisor: process, runtime: e.runtime, group: group, watch: watch}
-	if guest.tracing = tracer.Begin(guest); launch.ShedAbove > 0 {
-		go watch.run(guest)
+	if err := watch.start(guest); err != nil {
+		return nil, err
 	}
+	guest.tracing = tracer.Begin(guest)
 	return guest, nil
 }
 
@@ -163,6 +164,9 @@ func (e *engine) plan(ctx context.Context, host *Host, cfg provider.Config, img 
 	if err := e.runtime.Adapt(launch); err != nil {
 		return nil, err
 	}
+	if err := launch.planLimits(); err != nil {
+		return nil, err
+	}
 	if cfg.Resume != nil {
 		have, err := launch.have(ctx)
 		if err := cmp.Or(err, needs.Check(cfg.Resume.Needs, have)); err != nil {
@@ -178,20 +182,4 @@ func (e *engine) plan(ctx context.Context, host *Host, cfg provider.Config, img 
 	launch.mounts = slices.Clone(plan.Mounts)
 	plan.Config, err = json.Marshal(spec)
 	return launch, err
-}
-
-func limit(l *Launch) (*cgroup.Group, error) {
-	limits := l.Config.Limits
-	group, err := l.cgroups.Create(l.Config.ID, l.Config.Dirs.Work)
-	if err == nil && limits.Memory > 0 {
-		err = group.LimitMemory(l.HostMemory)
-	}
-	if err == nil && limits.Processes > 0 {
-		err = group.LimitPids(l.HostPids)
-	}
-	if err != nil {
-		return nil, err
-	}
-	l.Plan.Cgroups, l.Plan.CgroupUnified = group.Dirs(), group.Unified()
-	return group, nil
 }

@@ -111,6 +111,9 @@ func (s *stage) reap(runtimePID int) error {
 			if s.offerUp(guest); unix.Kill(guest, 0) != nil {
 				return nil //nolint:nilerr // it has been reaped already
 			}
+			if err := s.startLimiter(guest); err != nil {
+				return err
+			}
 		}
 	}
 }

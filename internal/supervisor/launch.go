@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/limiter"
 	"github.com/sandbox/sandbox/internal/printable"
 )
 
@@ -29,6 +30,8 @@ const (
 type Process struct {
 	// Stream leads to the standard input and output of the agent, or of a jail's command.
 	Stream io.ReadWriteCloser
+	// Limiter is set if the plan's is.
+	Limiter *limiter.Client
 
 	cmd     *exec.Cmd
 	control *os.File
@@ -86,7 +89,7 @@ func spawn(plan Plan) (*Process, error) {
 	if end, ok := stream.(*os.File); ok && plan.Will.Time > 0 {
 		p.cmd.ExtraFiles = append(p.cmd.ExtraFiles, end)
 	}
-	if err := p.cmd.Start(); err != nil {
+	if err := p.start(plan); err != nil {
 		stream.Close()
 		control.Close()
 		return nil, fmt.Errorf("create namespaces: %w", err)

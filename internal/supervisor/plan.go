@@ -17,6 +17,7 @@ import (
 	"math/rand/v2"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/limiter"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -140,6 +141,8 @@ type Plan struct {
 
 	Cgroups       []string
 	CgroupUnified bool
+	// Limiter, if set, has the limits that Cgroups cannot hold, for the supervisor to enforce.
+	Limiter *limiter.Config `json:",omitzero"`
 
 	// StageTUN asks for [StagedTUN], which the guest's ids can open.
 	StageTUN bool

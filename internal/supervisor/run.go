@@ -40,6 +40,9 @@ func Run() error {
 	if plan.Will.Time > 0 {
 		unix.CloseOnExec(hostEndFD)
 	}
+	if plan.Limiter != nil {
+		unix.CloseOnExec(limiterFD)
+	}
 	if err := s.announce(); err != nil {
 		return err
 	}
