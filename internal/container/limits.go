@@ -52,6 +52,7 @@ func (l *Launch) createCgroup() (*cgroup.Group, error) {
 
 // planLimits arranges for the limits that the cgroup will not hold. It comes after [Runtime.Adapt].
 func (l *Launch) planLimits() error {
+	l.Plan.Limiter = l.limiterConfig()
 	return l.capProcesses()
 }
 

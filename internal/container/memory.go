@@ -20,6 +20,7 @@ import (
 
 const (
 	timeToObeyRequest = 5 * time.Second
+	unlimitedDisk     = 1 << 50
 )
 
 // A memoryWatch knows what was killed for lack of memory: by the host's kernel, by the supervisor's limiter, or by
@@ -44,7 +45,7 @@ type memoryWatch struct {
 
 func newMemoryWatch(l *Launch, group *cgroup.Group, process *supervisor.Process) *memoryWatch {
 	return &memoryWatch{
-		Watch: shed.Above(l.ShedAbove), group: group, supervisor: process,
+		Watch: shed.Above(l.ShedAbove), group: group, supervisor: process, limiter: process.Limiter,
 		sharesKernel: l.SharesKernel,
 	}
 }
@@ -128,7 +129,7 @@ func (g *Guest) makeRoomForCheckpoint(dir string) (undo func() error, _ error) {
 	w.image.Store(&dir)
 	ceiling := 2 * l.HostMemory
 	if !l.limiterHoldsMemory() { // the limiter does not count dir
-		ceiling += cmp.Or(l.Config.Limits.Disk, 1<<50)
+		ceiling += cmp.Or(l.Config.Limits.Disk, unlimitedDisk)
 	}
 	if err := setCeiling(ceiling, true); err != nil {
 		return nil, errors.Join(err, undo())
@@ -155,10 +156,4 @@ func (w *memoryWatch) imageSize() (size int64) {
 		return nil
 	})
 	return size
-}
-
-func (w *memoryWatch) killedSandbox() bool { return w.cause() != nil }
-
-func (w *memoryWatch) run(guest *Guest) {
-	w.Run(guest.Done(), w.workloadMemory, func() { w.askAgentToKill(guest) })
 }

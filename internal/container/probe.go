@@ -30,10 +30,6 @@ var features = []provider.Feature{
 	provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize, provider.Growth,
 }
 
-var limitFeatures = map[cgroup.Controller]provider.Feature{
-	cgroup.Memory: provider.MemoryLimit, cgroup.CPU: provider.CPULimit, cgroup.Pids: provider.ProcessLimit,
-}
-
 // findings are the slow part of a probe. They hold until the next boot.
 type findings struct {
 	Traits           Traits
@@ -93,11 +89,9 @@ func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 	missing := map[provider.Feature]provider.Obstacle{
 		provider.WasmImages: {Reason: "it runs only Linux programs"},
 	}
-	for controller, err := range host.cgroups.Missing {
-		missing[limitFeatures[controller]] = provider.Obstacle{Reason: err.Error(), Remedy: cgroup.Remedy}
-	}
-	if obstacle, lacking := missing[provider.MemoryLimit]; lacking {
-		missing[provider.Resize], missing[provider.Growth] = obstacle, obstacle
+	// The supervisor's limiter stands in for the other controllers.
+	if err := host.cgroups.Missing[cgroup.CPU]; err != nil {
+		missing[provider.CPULimit] = provider.Obstacle{Reason: err.Error(), Remedy: cgroup.Remedy}
 	}
 	if found.NoDisk != nil {
 		missing[provider.DiskLimit] = *found.NoDisk

@@ -17,6 +17,8 @@ var (
 		provider.MemoryLimit, provider.CPULimit,
 	}
 	cgroups = []provider.Feature{provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.Resize}
+	// limiter is what a container has without a cgroup.
+	limiter = []provider.Feature{provider.MemoryLimit, provider.ProcessLimit, provider.Resize, provider.Growth}
 )
 
 func with(features ...provider.Feature) []provider.Feature { return slices.Concat(linux, features) }
@@ -30,7 +32,7 @@ var Required = map[string][]provider.Feature{
 	},
 
 	"runc":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit, provider.Growth), cgroups...),
-	"runc rootless": with(provider.Terminals, provider.ProtectedInit, provider.Egress),
+	"runc rootless": append(with(provider.Terminals, provider.ProtectedInit, provider.Egress), limiter...),
 
 	"firecracker": append([]provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
@@ -41,7 +43,7 @@ var Required = map[string][]provider.Feature{
 	"kubernetes-gvisor": pod,
 
 	"gvisor":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit, provider.Growth), cgroups...),
-	"gvisor rootless": with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit),
+	"gvisor rootless": append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit), limiter...),
 	"gvisor old":      with(provider.MemoryLimit, provider.CPULimit, provider.DiskLimit),
 }
 
