@@ -178,7 +178,9 @@ func (m *machine) drives() []*models.Drive {
 			RateLimiter: &models.RateLimiter{Bandwidth: perSecond(m.Throttle.BytesPerSecond), Ops: perSecond(m.Throttle.OpsPerSecond)},
 		}
 	}
-	drives := []*models.Drive{drive(changesFile, false)}
+	changes := drive(changesFile, false)
+	changes.CacheType = new(models.DriveCacheTypeWriteback) // by default the monitor ignores a guest's syncs
+	drives := []*models.Drive{changes}
 	for i := range m.layers {
 		drives = append(drives, drive(layerFile(i), true))
 	}

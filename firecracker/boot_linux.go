@@ -105,15 +105,35 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, 
 	if v.Instance, err = agent.Connect(booting, v.channel, opts); err != nil {
 		return nil, explain(err, stop())
 	}
+	v.FlushWhile(func() bool {
+		_, err := os.Stat(cfg.KeepMark)
+		return err == nil
+	})
+	if !m.boot.OnlyChanges {
+		v.trimmer = startTrimmer(v.Instance, m.changes)
+	}
 	if err := group.LimitCPU(cfg.Limits.CPUs); err != nil { // not before, or a small one would slow the boot
 		return nil, errors.Join(err, v.Close())
 	}
 	return v, nil
 }
 
+// writeEmptySlot makes the disk that stands in for one that is yet to come, or is lost.
+func writeEmptySlot(workDir string) error {
+	file, err := os.OpenFile(filepath.Join(workDir, emptyFile), os.O_WRONLY|os.O_CREATE, 0o644)
+	if err != nil {
+		return err
+	}
+	return errors.Join(file.Truncate(vmboot.EmptySlot), file.Chmod(0o644), file.Close())
+}
+
 func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 	id, empty := cfg.ID, filepath.Join(cfg.Dirs.Work, emptyFile)
-	if err := errors.Join(os.WriteFile(empty, make([]byte, vmboot.EmptySlot), 0o644), os.Chmod(empty, 0o644)); err != nil {
+	if err := writeEmptySlot(cfg.Dirs.Work); err != nil {
+		return supervisor.Plan{}, err
+	}
+	changes, err := os.Stat(m.changes)
+	if err != nil {
 		return supervisor.Plan{}, err
 	}
 	jail := &supervisor.Jail{
@@ -121,7 +141,7 @@ func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 		ReadOnly: map[string]string{kernelFile: h.bootable.Image, initramfsFile: h.bootable.Initramfs, emptyFile: empty},
 		Writable: map[string]string{changesFile: m.changes},
 		// The monitor owns the disk's file, and could otherwise grow it. The jailer copies a binary.
-		Rlimits: map[int]uint64{syscall.RLIMIT_FSIZE: uint64(max(m.diskSize, m.MemoryMiB<<20, largestBinary))},
+		Rlimits: map[int]uint64{syscall.RLIMIT_FSIZE: uint64(max(changes.Size(), m.MemoryMiB<<20, largestBinary))},
 	}
 	for i, layers := range m.layers {
 		jail.ReadOnly[layerFile(i)] = layers.Path
@@ -139,7 +159,6 @@ func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 	if hostfs.Privileged() {
 		plan.FirstID = supervisor.RandomID()
 	}
-	var err error
 	if !h.WithoutJailer {
 		user := strconv.Itoa(plan.FirstID)
 		plan.Command = []string{

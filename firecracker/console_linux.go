@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/internal/vmboot"
 )
 
 const (
@@ -42,11 +43,19 @@ func (c *console) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
+// hasDiskFailed looks for the words of the agent, and of ext4 mounted with errors=panic.
+func hasDiskFailed(printed string) bool {
+	return strings.Contains(printed, vmboot.WriteFailure) || strings.Contains(printed, "panic forced after error")
+}
+
 // lastWords explains a machine's end, once its monitor has been stopped.
 func (c *console) lastWords(monitorLog string) error {
 	<-c.open.Done()
 	lines := strings.FieldsFunc(string(c.tail), func(r rune) bool { return r == '\n' || r == '\r' })
 	parts := []string{"the machine stopped"}
+	if hasDiskFailed(string(c.tail)) {
+		parts[0] += " because the host's disk is full or has failed"
+	}
 	if monitorLog != "" {
 		parts = append(parts, monitorLog)
 	}

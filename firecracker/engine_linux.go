@@ -1,10 +1,10 @@
 package firecracker
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"sync"
 
 	"github.com/sandbox/sandbox/internal/cgroup"
@@ -74,44 +74,101 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 	if err != nil {
 		return nil, err
 	}
-	packer := disk.Packer{Dirs: cfg.Dirs, Agent: h.Agent, Privileged: hostfs.Privileged()}
-	var layers []disk.Layers
-	if img.Mutable {
-		layers, err = packer.FromDir(ctx, img.Layers[0])
-	} else {
-		layers, err = packer.FromLayers(ctx, img.Layers)
+	var saved hardware
+	if cfg.Resume != nil {
+		if err := json.Unmarshal(cfg.Resume.State, &saved); err != nil {
+			return nil, err
+		}
 	}
-	if err == nil && cfg.Base != "" {
-		layers = append(layers, disk.Layers{})
-		layers[len(layers)-1], err = packer.FromTree(ctx, cfg.Base)
+	packer := disk.Packer{Dirs: cfg.Dirs, Agent: h.Agent, Privileged: hostfs.Privileged()}
+	var layers, mounted []disk.Layers
+	if cfg.Resume != nil && !saved.Journalled {
+		layers, mounted, err = findDisks(ctx, packer, cfg.Resume)
+	} else {
+		layers, mounted, err = packDisks(ctx, packer, img, cfg)
 	}
 	if err != nil {
 		return nil, err
 	}
 	m, err := newMachine(cfg, layers, h.KernelArgs)
-	if err == nil {
-		err = m.checkRoomFor(cfg.FirstMounts)
+	if err != nil {
+		return nil, err
+	}
+	if err := m.checkRoomFor(cfg.FirstMounts); err != nil {
+		return nil, err
+	}
+	m.packer, m.mounted = packer, mounted
+	m.agent.Info, m.agent.Env = img.Settle(cfg)
+	if cfg.Resume == nil {
+		err = disk.Create(ctx, m.changes, m.diskSize, cfg.Dirs.Cache)
+	} else {
+		m.hardware = saved
+		err = h.prepareResume(ctx, m, cfg.Resume)
 	}
 	if err != nil {
 		return nil, err
 	}
-	m.packer = packer
-	if m.agent.Info, m.agent.Env = img.Settle(cfg); cfg.Resume == nil {
-		return m, disk.Create(ctx, m.changes, m.diskSize, cfg.Dirs.Cache)
+	return m, m.keepDisks()
+}
+
+// packDisks returns the disks of the image and the base, and those of a resumed sandbox's mounts.
+func packDisks(
+	ctx context.Context, packer disk.Packer, img *image.Image, cfg provider.Config,
+) (layers, mounted []disk.Layers, err error) {
+	if img.Mutable {
+		layers, err = packer.FromDir(ctx, img.Layers[0])
+	} else {
+		layers, err = packer.FromLayers(ctx, img.Layers)
 	}
-	return m, h.prepareResume(ctx, m, cfg.Resume)
+	if err != nil {
+		return nil, nil, err
+	}
+	if cfg.Base != "" {
+		base, err := packer.FromTree(ctx, cfg.Base)
+		if err != nil {
+			return nil, nil, err
+		}
+		layers = append(layers, base)
+	}
+	if cfg.Resume == nil {
+		return layers, nil, nil
+	}
+	for _, mount := range cfg.Resume.Mounts {
+		packed, err := packer.FromTree(ctx, mount.Tree)
+		if err != nil {
+			return nil, nil, err
+		}
+		mounted = append(mounted, packed)
+	}
+	return layers, mounted, nil
+}
+
+// findDisks is packDisks for memory that the first release saved, whose disks have other names in the cache.
+func findDisks(
+	ctx context.Context, packer disk.Packer, resume *provider.Resume,
+) (layers, mounted []disk.Layers, _ error) {
+	var all []disk.Layers
+	for i := 0; resume.Needs[diskNeed(i)] != ""; i++ {
+		found, err := packer.Find(ctx, resume.Needs[diskNeed(i)])
+		if err != nil {
+			return nil, nil, err
+		}
+		all = append(all, found)
+	}
+	firstMount := len(all) - len(resume.Mounts)
+	if firstMount < 0 {
+		return nil, nil, fmt.Errorf("%w: it has %d mounts, and names only %d disks",
+			provider.ErrIncompatible, len(resume.Mounts), len(all))
+	}
+	return all[:firstMount:firstMount], all[firstMount:], nil
 }
 
 func (h *host) prepareResume(ctx context.Context, m *machine, resume *provider.Resume) error {
-	for _, mount := range resume.Mounts {
-		mounted, err := m.packer.FromTree(ctx, mount.Tree)
-		if err != nil {
-			return err
-		}
-		m.mounted = append(m.mounted, mounted)
-	}
 	have, err := h.have(m)
-	if err := cmp.Or(err, needs.Check(resume.Needs, have), json.Unmarshal(resume.State, &m.hardware)); err != nil {
+	if err != nil {
+		return err
+	}
+	if err := needs.Check(resume.Needs, have); err != nil {
 		return err
 	}
 	m.agent.Restored = true

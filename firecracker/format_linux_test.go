@@ -69,6 +69,8 @@ func TestDisksKeepTheirOrderAndNames(t *testing.T) {
 	}, drives)
 
 	m := &machine{layers: make([]disk.Layers, 1), mounted: []disk.Layers{{Path: "/first"}, {Path: "/second"}}}
+	m.changes = filepath.Join(t.TempDir(), "disk")
+	require.NoError(t, os.WriteFile(m.changes, nil, 0o600))
 	plan, err := (&host{Options: Options{WithoutJailer: true}}).plan(provider.Config{Dirs: provider.Dirs{Work: t.TempDir()}}, m)
 	require.NoError(t, err)
 	assert.Subset(t, slices.Collect(maps.Keys(plan.Jail.ReadOnly)), []string{"empty", "layers0"})

@@ -51,6 +51,9 @@ type hardware struct {
 	Built provider.Limits `json:"built"`
 	// Throttle is that of each disk. It alone can change.
 	Throttle throttle `json:"throttle,omitzero"`
+	// Journalled is false for a machine that the first release booted. Its disk has no journal,
+	// its overlays have user.overlay marks, and its agent writes out only when it ends.
+	Journalled bool `json:"journalled,omitzero"`
 }
 
 type throttle struct {
@@ -65,6 +68,7 @@ type machine struct {
 	changes         string
 	diskSize        int64
 	layers, mounted []disk.Layers
+	inventory       inventory
 	packer          disk.Packer
 	kernelArgs      string
 	boot            vmboot.Config
@@ -76,7 +80,7 @@ func newMachine(cfg provider.Config, layers []disk.Layers, kernelArgs string) (*
 	m := &machine{
 		hardware: hardware{
 			VCPUs:     min(cmp.Or(int64(math.Ceil(limits.CPUs)), maxVCPUs), int64(runtime.NumCPU()), maxVCPUs),
-			MemoryMiB: guestMiB(limits.Memory), Built: limits,
+			MemoryMiB: guestMiB(limits.Memory), Built: limits, Journalled: true,
 		},
 		limits: limits, changes: filepath.Join(cfg.Dirs.Work, "disk"), diskSize: cmp.Or(limits.Disk, largestDisk),
 		layers: layers, kernelArgs: kernelArgs,

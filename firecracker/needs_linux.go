@@ -18,12 +18,14 @@ func (h *host) have(m *machine) (map[string]string, error) {
 	have["kernel"], have["CPU model"] = release[0]+"."+release[1], ownCPUModel()
 	for i, disk := range slices.Concat(m.layers, m.mounted) {
 		id, err := disk.Identity()
-		if have[fmt.Sprint("cached disk ", i)] = id; err != nil {
+		if have[diskNeed(i)] = id; err != nil {
 			return nil, err
 		}
 	}
 	return have, nil
 }
+
+func diskNeed(i int) string { return fmt.Sprint("cached disk ", i) }
 
 var ownCPUModel = sync.OnceValue(func() string {
 	text, _ := os.ReadFile("/proc/cpuinfo") // without it, none is known

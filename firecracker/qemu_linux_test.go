@@ -1,6 +1,7 @@
 package firecracker
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -20,29 +21,45 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// bootUnderQEMU boots the kernel, initramfs, disks and agent that Firecracker
-// would. It needs no KVM. QEMU's vsock would, so the agent is on a serial port.
-func bootUnderQEMU(t *testing.T, cfg provider.Config) *agent.Instance {
-	qemu := testenv.Tool(t, "qemu-system-x86_64")
-	cfg.Dirs, cfg.Progress = provider.Dirs{Work: testenv.TempDir(t), Cache: testenv.CacheDir(t)}, func(provider.Progress) {}
-	source := kernel.Source{Kernel: testenv.Kernel(t), Drivers: append(slices.Clone(drivers), kernel.Driver{Module: "virtio_console"})}
+// qemuHost prepares the kernel, initramfs and agent that Firecracker would boot.
+func qemuHost(t *testing.T) *host {
+	testenv.NeedRoot(t)
+	cache := testenv.CacheDir(t)
+	h := &host{Options: Options{KernelArgs: "tsc_early_khz=2500000"}} // under load, calibration would hang
 	var err error
-	source.Agent, err = agent.Locate(t.Context(), "", cfg.Dirs.Cache)
+	h.Agent, err = agent.Locate(t.Context(), "", cache)
 	require.NoError(t, err)
-	bootable, err := kernel.Prepare(source, cfg.Dirs.Cache)
+	withConsole := append(slices.Clone(drivers), kernel.Driver{Module: "virtio_console"})
+	h.bootable, err = kernel.Prepare(kernel.Source{Kernel: testenv.Kernel(t), Agent: h.Agent, Drivers: withConsole}, cache)
 	require.NoError(t, err)
-	h := host{Options: Options{Agent: source.Agent, KernelArgs: "tsc_early_khz=2500000"}} // under load, calibration would hang
+	return h
+}
+
+// prepare fills in those of cfg's directories that are not set.
+func (h *host) prepare(t *testing.T, cfg provider.Config) *machine {
+	cfg.Dirs.Work = cmp.Or(cfg.Dirs.Work, testenv.TempDir(t))
+	cfg.Dirs.Cache = cmp.Or(cfg.Dirs.Cache, testenv.CacheDir(t))
+	cfg.Progress = func(provider.Progress) {}
 	m, err := h.prepareMachine(t.Context(), cfg)
 	require.NoError(t, err)
-	m.boot.Channel = fmt.Sprintf("/dev/vport%dp1", 1+len(m.layers))
+	return m
+}
+
+// bootUnderQEMU needs no KVM. QEMU's vsock would, so the agent is on a serial port.
+// Closing the instance kills QEMU, and gives the guest no time to write anything out.
+func (h *host) bootUnderQEMU(t *testing.T, m *machine) *agent.Instance {
+	qemu := testenv.Tool(t, "qemu-system-x86_64")
+	readOnly := slices.Concat(m.layers, m.mounted)
+	m.boot.Channel = fmt.Sprintf("/dev/vport%dp1", 1+len(readOnly))
+	require.NoError(t, writeEmptySlot(m.workDir()))
 
 	args := []string{
 		"-M", "microvm", "-accel", "tcg", "-cpu", "max", "-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio",
 		"-smp", fmt.Sprint(m.VCPUs), "-m", fmt.Sprint(m.MemoryMiB),
-		"-kernel", bootable.Image, "-initrd", bootable.Initramfs, "-append", m.commandLine(),
-		"-drive", "if=none,id=changes,format=raw,file=" + m.changes, "-device", "virtio-blk-device,drive=changes",
+		"-kernel", h.bootable.Image, "-initrd", h.bootable.Initramfs, "-append", m.commandLine(),
+		"-drive", "if=none,id=changes,format=raw,werror=report,file=" + m.changes, "-device", "virtio-blk-device,drive=changes",
 	}
-	for i, layers := range m.layers {
+	for i, layers := range readOnly {
 		args = append(args, "-drive", fmt.Sprintf("if=none,id=l%d,format=raw,readonly=on,file=%s", i, layers.Path),
 			"-device", fmt.Sprint("virtio-blk-device,drive=l", i))
 	}
@@ -84,27 +101,37 @@ func run(ctx context.Context, t *testing.T, instance *agent.Instance, script str
 }
 
 func TestTheGuestBootsUnderQEMU(t *testing.T) {
-	testenv.NeedRoot(t)
+	h := qemuHost(t)
 	busybox, err := os.ReadFile(testenv.Tool(t, "busybox"))
 	require.NoError(t, err)
 	file := imagetest.File
 	img := imagetest.Image{Layers: [][]byte{imagetest.Tar(t,
 		file("bin/sh", 0o755, string(busybox)), imagetest.Link("bin/twin", "bin/sh", 0o755),
-		file("d/old", 0o644, ""), file("gone", 0o644, ""), file("owned", 0o4750, "").OwnedBy(1234),
+		file("d/old", 0o644, ""), file("crowded/old", 0o644, ""), file("gone", 0o644, ""), file("owned", 0o4750, "").OwnedBy(1234),
 	)}}
 	for i := range 6 {
 		img.Layers = append(img.Layers, imagetest.Tar(t, file("top", 0o644, fmt.Sprint(i))))
 	}
 	// This one shares a disk with the one before.
-	img.Layers = append(img.Layers, imagetest.Tar(t, file("d/.wh..wh..opq", 0, ""), file("d/new", 0o644, ""), file(".wh.gone", 0, "")))
+	// The attributes of one opaque directory do not fit in its inode.
+	crowded := file("crowded/", 0o755, "")
+	crowded.PAXRecords = map[string]string{}
+	for _, name := range []string{"a", "b", "c", "d", "e", "f", "longer-than-the-mark"} {
+		crowded.PAXRecords["SCHILY.xattr.user."+name] = "value"
+	}
+	img.Layers = append(img.Layers, imagetest.Tar(t,
+		file("d/.wh..wh..opq", 0, ""), file("d/new", 0o644, ""), file(".wh.gone", 0, ""),
+		crowded, file("crowded/.wh..wh..opq", 0, ""), file("crowded/new", 0o644, ""),
+	))
 	img.Config.Env = []string{"FROM=image"}
-	guest := bootUnderQEMU(t, provider.Config{
+	guest := h.bootUnderQEMU(t, h.prepare(t, provider.Config{
 		Image: imagetest.Write(t, img), Limits: provider.Limits{Memory: 64 << 20, CPUs: 1, Disk: 16 << 20, Processes: 32},
-	})
+	}))
 
 	for script, want := range map[string]string{
 		"echo $FROM $(cat /top) /d/* /gon*":          "image 5 /d/new /gon*\n",
 		"stat -c '%u %a' /owned; stat -c %h /bin/sh": "1234 4750\n2\n",
+		"echo [ /crowded/* ]":                        "[ /crowded/new ]",
 		"ls /lost+found":                             "No such file",
 		"mkdir /c; unshare -Urm sh -c 'mount -t cgroup2 x /c; echo max >/c/workload/pids.max'": "can't create",
 		"nproc; hostname; ls /sys/class/net":                                                   "1\nsandbox\nlo\n",

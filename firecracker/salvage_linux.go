@@ -4,29 +4,51 @@ import (
 	"context"
 	"os"
 
+	"github.com/sandbox/sandbox/internal/disk"
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Salvage boots a small machine to read the disk, which the host's kernel must not
-// mount: the guest's has written it.
+// Salvage boots a small machine to replay the disk's journal and read it. The host's kernel must not
+// mount that disk: the guest's has written it.
 func (e *engine) Salvage(ctx context.Context, id string, dirs provider.Dirs) (provider.Remains, error) {
 	h, err := e.probed(dirs)
 	if err != nil {
 		return nil, err
 	}
 	cfg := provider.Config{ID: id, Dirs: dirs, Limits: provider.Limits{Memory: 64 << 20}}
-	m, err := newMachine(cfg, nil, h.KernelArgs)
+	m, err := h.prepareSalvage(cfg)
 	if err != nil {
 		return nil, err
 	}
-	disk, err := os.Stat(m.changes)
-	if err != nil {
-		return nil, err
-	}
-	m.VCPUs, m.diskSize, m.agent.Info.Dir, m.boot.OnlyChanges = 1, disk.Size(), "/", true
 	reader, err := h.boot(ctx, cfg, m)
 	if err != nil {
 		return nil, err
 	}
 	return reader, nil
+}
+
+// prepareSalvage describes a machine that has the disks of the one that used cfg.Dirs.Work, in the same order.
+func (h *host) prepareSalvage(cfg provider.Config) (*machine, error) {
+	list, isJournalled, err := readInventory(cfg.Dirs.Work)
+	if err != nil {
+		return nil, err
+	}
+	var layers []disk.Layers
+	for _, lower := range list.Layers {
+		layers = append(layers, lower.find(cfg.Dirs.Work))
+	}
+	m, err := newMachine(cfg, layers, h.KernelArgs)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := os.Stat(m.changes); err != nil {
+		return nil, err
+	}
+	// To the guest, the disks after those that its configuration counts are the mounts'.
+	for _, lower := range list.Mounts {
+		m.layers = append(m.layers, lower.find(cfg.Dirs.Work))
+	}
+	m.VCPUs, m.agent.Info.Dir = 1, "/"
+	m.boot.OnlyChanges, m.boot.Unjournalled, m.boot.HasBase = true, !isJournalled, list.HasBase
+	return m, nil
 }

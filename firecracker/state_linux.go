@@ -43,6 +43,16 @@ type vm struct {
 	plan       supervisor.Plan
 	group      *cgroup.Group
 	channel    *handover.Conn
+	trimmer    *trimmer // nil in a salvage
+}
+
+// Close also waits for the trimmer, which must not touch a disk that is being salvaged.
+func (v *vm) Close() error {
+	err := v.Instance.Close()
+	if v.trimmer != nil {
+		<-v.trimmer.done
+	}
+	return err
 }
 
 func (v *vm) inJail(name string) string {
@@ -56,6 +66,9 @@ func (v *vm) Mount(ctx context.Context, n int, m provider.Mount) error {
 	}
 	disk, err := v.packer.FromTree(ctx, m.Tree)
 	if err != nil {
+		return err
+	}
+	if err := v.keepMount(n, disk); err != nil {
 		return err
 	}
 	if err := v.supervisor.Show(ctx, supervisor.Shown{Name: strconv.Itoa(n), Path: disk.Path}); err != nil {
@@ -91,6 +104,11 @@ func (v *vm) Checkpoint(ctx context.Context, dir string, save func(provider.Chec
 	if err != nil {
 		return err
 	}
+	resumeTrimming, err := v.trimmer.pause(ctx) // or the snapshot could hold a frozen disk
+	if err != nil {
+		return err
+	}
+	defer resumeTrimming()
 	wanted, ctx := ctx, context.WithoutCancel(ctx) // the machine must be left running
 	if !v.host.WithoutJailer {
 		if err := os.Chown(dir, v.plan.FirstID, v.plan.FirstID); err != nil {

@@ -58,7 +58,7 @@ func (p Packer) FromLayers(ctx context.Context, layers []string) (disks []Layers
 		if layers = layers[len(group):]; len(group) == 0 {
 			break
 		}
-		path := p.path(strings.Join(group, "\x00"))
+		path := p.pathOf(group...)
 		if err := p.pack(ctx, path, group); err != nil {
 			return nil, err
 		}
@@ -69,7 +69,7 @@ func (p Packer) FromLayers(ctx context.Context, layers []string) (disks []Layers
 
 // FromTree returns a disk of one directory that never changes.
 func (p Packer) FromTree(ctx context.Context, dir string) (Layers, error) {
-	disk := Layers{p.path(dir), 1}
+	disk := Layers{p.pathOf(dir), 1}
 	return disk, p.pack(ctx, disk.Path, []string{dir})
 }
 
@@ -92,7 +92,7 @@ func (p Packer) FromDir(ctx context.Context, dir string) ([]Layers, error) {
 	if err != nil {
 		return nil, err
 	}
-	prefix := p.path(dir) + "-"
+	prefix := p.pathOf(dir) + "-"
 	path := prefix + state
 	if _, err := os.Stat(path); err != nil {
 		entries, _ := os.ReadDir(filepath.Dir(path)) // there may be none yet
@@ -103,6 +103,12 @@ func (p Packer) FromDir(ctx context.Context, dir string) ([]Layers, error) {
 		}
 	}
 	return []Layers{{path, 1}}, p.pack(ctx, path, []string{dir})
+}
+
+// pathOf names the disk of some directories. The first release named its disks by the directories
+// alone. Those have opaque marks that today's guests ignore, so only [Packer.Find] returns them.
+func (p Packer) pathOf(dirs ...string) string {
+	return p.path("trusted marks\x00" + strings.Join(dirs, "\x00"))
 }
 
 func (p Packer) path(identity string) string {
@@ -136,7 +142,7 @@ func (p Packer) pack(ctx context.Context, path string, layers []string) error {
 				if err := p.fill(ctx, file, layers, command); err != nil {
 					return err
 				}
-				return copyTimes(ctx, file, layers)
+				return amend(ctx, file, layers)
 			})
 			if err != nil {
 				return err

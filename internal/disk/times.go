@@ -43,9 +43,9 @@ func (e *ext4) read(offset, size int64) []byte {
 	return buf
 }
 
-// copyTimes gives the files in an image the exact times of those in the layers. The
-// image must have no checksums.
-func copyTimes(ctx context.Context, image *os.File, layers []string) error {
+// amend gives the files in an image the exact times of those in the layers, and its opaque
+// directories the mark that a guest obeys. The image must have no checksums.
+func amend(ctx context.Context, image *os.File, layers []string) error {
 	e := &ext4{file: image, descriptorSize: 32, visited: map[uint32]bool{}}
 	const is64Bit = 0x80
 	super := e.read(1024, 1024)
@@ -58,6 +58,7 @@ func copyTimes(ctx context.Context, image *os.File, layers []string) error {
 	e.eachEntry(e.read(e.locate(rootInode), inodeSize), func(name string, number uint32) {
 		if i, err := strconv.Atoi(name); err == nil && i >= 0 && i < len(layers) {
 			e.copyTimes(ctx, layers[i], number)
+			e.trustOpaqueMarks(ctx, number, map[uint32]bool{})
 		}
 	})
 	return errors.Join(e.err, ctx.Err())

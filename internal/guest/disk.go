@@ -20,7 +20,7 @@ const flushInterval = time.Second
 
 // A Disk holds the changes of a guest that has its own kernel, and so its own page cache.
 type Disk interface {
-	// Sync writes out the cache. After a failure every later Sync fails too.
+	// Sync writes out the cache. A disk that fails ends the machine, so that no exit or output follows a lost write.
 	Sync() error
 	// FreezeDisk and ThawDisk are described at [wire.DiskGuest].
 	FreezeDisk() ([]wire.Extent, error)
@@ -58,6 +58,7 @@ func withDisk(g *guest, disk Disk) wire.Guest {
 
 func (f *flusher) SetFlushing(on bool) { f.isOn.Store(on) }
 
+// Flush returns when all that has been written so far is on the disk.
 func (f *flusher) Flush(ctx context.Context) error {
 	f.mu.Lock()
 	if f.next == nil {
@@ -109,7 +110,7 @@ func (d diskGuest) flushRegularly() {
 		used := d.forker.readCounters("cpu.stat")["usage_usec"]
 		if used != flushedAt {
 			flushedAt = used
-			_ = d.Flush(context.Background()) // the next Sync fails too, and has someone to tell
+			_ = d.Flush(context.Background()) // a disk that fails ends the machine
 		}
 	}
 }

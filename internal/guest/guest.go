@@ -37,6 +37,8 @@ type Options struct {
 	// OwnKernel says that the clock and the generator of random numbers are the agent's to keep right.
 	OwnKernel bool
 	Layers    Layers
+	// Disk, if set, is where the guest's own kernel keeps its changes. It needs Cgroup.
+	Disk Disk
 	// Copies is for a guest that has no overlays.
 	Copies *copies.Layers
 	// OpenTUN, if set, has another process do what needs CAP_NET_ADMIN.
@@ -67,7 +69,7 @@ func Serve(conn io.ReadWriter, opts Options) error {
 	if opts.Cgroup != nil {
 		go g.endThrashing()
 	}
-	if err := wire.Serve(conn, g); !errors.Is(err, io.EOF) {
+	if err := wire.Serve(conn, withDisk(g, opts.Disk)); !errors.Is(err, io.EOF) {
 		return err
 	}
 	return nil

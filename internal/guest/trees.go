@@ -23,8 +23,8 @@ import (
 // Layers are the overlays of a guest that mounts its own.
 type Layers interface {
 	Mount(n int, at string) error
-	// Upper opens the directory that holds a layer's changes.
-	Upper(n int) (*os.Root, error)
+	// Changes writes what the guest has changed in layer n.
+	Changes(ctx context.Context, n int, w provider.TreeWriter) error
 }
 
 func (g *guest) Walk(ctx context.Context, walk wire.Walk, w provider.TreeWriter) error {
@@ -47,12 +47,7 @@ func (g *guest) Changes(ctx context.Context, n int, w provider.TreeWriter) error
 	case g.opts.Layers == nil:
 		return errors.ErrUnsupported
 	}
-	upper, err := g.opts.Layers.Upper(n)
-	if err != nil {
-		return err
-	}
-	defer upper.Close()
-	return (&tree.Walker{Upper: true}).Walk(ctx, upper, w)
+	return g.opts.Layers.Changes(ctx, n, w)
 }
 
 // Mount otherwise finds the layer in one of the host's slots, or else in the root's own overlay, where

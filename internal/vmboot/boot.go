@@ -38,12 +38,17 @@ func Run(cfg Config) error {
 		return err
 	}
 	if cfg.OnlyChanges {
-		if err := openRemains(); err != nil {
+		remains, err := openRemains(layers)
+		if err != nil {
 			return err
 		}
-		return serve(connect, guest.Options{Layers: layers})
+		return serve(connect, guest.Options{Layers: remains})
 	}
-	if err := enterRoot(cfg); err != nil {
+	disk, err := mountChanges()
+	if err != nil {
+		return err
+	}
+	if err := layers.enterRoot(disk); err != nil {
 		return err
 	}
 	workload, err := newCgroup(cfg)
@@ -55,8 +60,10 @@ func Run(cfg Config) error {
 	if err != nil {
 		return err
 	}
-	err = serve(connect, guest.Options{Cgroup: workload, NoNewPrivileges: !cfg.AllowNewPrivileges, OwnKernel: true, Layers: layers})
-	return errors.Join(err, layers.writeOut())
+	err = serve(connect, guest.Options{
+		Cgroup: workload, NoNewPrivileges: !cfg.AllowNewPrivileges, OwnKernel: true, Layers: layers, Disk: disk,
+	})
+	return errors.Join(err, disk.writeOut())
 }
 
 func serve(connect func() (io.ReadWriter, error), opts guest.Options) error {

@@ -16,6 +16,8 @@ const (
 	ModulesDir = "/modules"
 	// EmptySlot is the size of a disk that stands in for a later mount.
 	EmptySlot = 4096
+	// WriteFailure is what the agent prints on the console when it ends the machine because its disk has failed.
+	WriteFailure = "the disk refused a write"
 )
 
 // Config travels on the kernel's command line, so it must hold nothing secret.
@@ -29,7 +31,10 @@ type Config struct {
 	HasBase            bool
 	AllowNewPrivileges bool
 	// OnlyChanges is for a machine that serves the first disk as an earlier one left it.
+	// The other disks are those that the earlier one had, with an empty slot for any that is lost.
 	OnlyChanges bool
+	// Unjournalled says that the earlier machine ran the first release's agent. No other disk is needed then.
+	Unjournalled bool
 
 	// The workload's limits; zero is none.
 	Memory    int64
@@ -46,6 +51,7 @@ func (c *Config) flags() *flag.FlagSet {
 	flags.BoolVar(&c.HasBase, "base", c.HasBase, "")
 	flags.BoolVar(&c.AllowNewPrivileges, "newprivs", c.AllowNewPrivileges, "")
 	flags.BoolVar(&c.OnlyChanges, "salvage", c.OnlyChanges, "")
+	flags.BoolVar(&c.Unjournalled, "unjournalled", c.Unjournalled, "")
 	flags.Int64Var(&c.Memory, "memory", c.Memory, "")
 	flags.IntVar(&c.Processes, "pids", c.Processes, "")
 	flags.Float64Var(&c.CPUs, "cpus", c.CPUs, "")

@@ -6,14 +6,10 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"slices"
-	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/guest"
-	"github.com/sandbox/sandbox/internal/stub"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -38,46 +34,16 @@ func mountFrom(source, kind, target string, flags uintptr, options string) error
 
 func devicePath(index int) string { return "/dev/vd" + string(rune('a'+index)) }
 
+func diskDir(index int) string { return "/" + string(rune('a'+index)) }
+
 func mountDisk(index int, flags uintptr, options string) (dir string, _ error) {
 	device, err := awaitDevice(devicePath(index), os.O_RDONLY, "virtio_blk or virtio_mmio")
 	if err != nil {
 		return "", err
 	}
 	defer device.Close()
-	dir = "/" + strings.TrimPrefix(device.Name(), "/dev/vd")
+	dir = diskDir(index)
 	return dir, mountFrom(device.Name(), "ext4", dir, flags|unix.MS_NODEV|unix.MS_NOATIME, options)
-}
-
-// enterRoot stacks the disks, and makes the result the root.
-func enterRoot(cfg Config) error {
-	if _, err := mountDisk(0, 0, "noinit_itable"); err != nil {
-		return err
-	}
-	if err := os.WriteFile(wholeMark+".not", nil, 0o600); err != nil {
-		return err
-	}
-	var lowers []string
-	for i, count := range cfg.LayersPerDisk {
-		dir, err := mountDisk(1+i, unix.MS_RDONLY, "")
-		if err != nil {
-			return err
-		}
-		for layer := range count {
-			lowers = append(lowers, dir+"/"+strconv.Itoa(layer))
-		}
-	}
-	slices.Reverse(lowers)
-	base, above := "", 0
-	if cfg.HasBase {
-		base, above = lowers[0], 1
-	}
-	if err := errors.Join(mount("tmpfs", "/stub", 0, ""), stub.Write("/stub/layer", 0)); err != nil {
-		return err
-	}
-	if err := mountOverlay(0, "/rootfs", slices.Insert(lowers, above, "/stub/layer"), base); err != nil {
-		return err
-	}
-	return errors.Join(os.Chdir("/rootfs"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), os.Chdir("/"))
 }
 
 // mountSystem gives the guest what a container has, and none of the machine's devices.

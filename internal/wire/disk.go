@@ -11,7 +11,6 @@ import (
 const (
 	opStartFlushing op = "start-flushing"
 	opStopFlushing  op = "stop-flushing"
-	opFlush         op = "flush"
 	opTrim          op = "trim"
 )
 
@@ -28,8 +27,6 @@ type Extent struct {
 type DiskGuest interface {
 	// SetFlushing says whether what the guest writes must reach the disk before the host hears of it.
 	SetFlushing(on bool)
-	// Flush writes out all that has been written so far.
-	Flush(ctx context.Context) error
 	// FreezeDisk stops all writes to the disk until ThawDisk, and lists its free extents.
 	// If it fails, the disk is not frozen.
 	FreezeDisk() ([]Extent, error)
@@ -66,9 +63,6 @@ func (f *Flushing) tell(ctx context.Context, c *Client, next op) error {
 	return nil
 }
 
-// Flush is described at [DiskGuest].
-func (c *Client) Flush(ctx context.Context) error { return c.do(ctx, request{Op: opFlush}) }
-
 // Trim calls discard with the free extents of the guest's disk, which is frozen until that returns.
 // The extents are the guest's word. If ctx ends first, the disk stays frozen.
 func (c *Client) Trim(ctx context.Context, discard func([]Extent)) error {
@@ -94,8 +88,6 @@ func serveDisk(ctx context.Context, c *call, guest Guest, req request) (handled 
 	case opStartFlushing, opStopFlushing:
 		disk.SetFlushing(req.Op == opStartFlushing)
 		return true, c.acknowledge(ctx, nil)
-	case opFlush:
-		return true, c.acknowledge(ctx, disk.Flush(ctx))
 	case opTrim:
 		return true, serveTrim(ctx, c, disk)
 	}
