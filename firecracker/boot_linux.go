@@ -60,6 +60,9 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, 
 	console := readConsole(process.Stream)
 	stop := sync.OnceValue(func() error {
 		log := process.Stop()
+		if !m.boot.OnlyChanges && console.hasDiskFailed() {
+			noteLostWrites(cfg.Dirs.Work)
+		}
 		if group.OOMKills() > 0 {
 			return provider.ErrOutOfMemory
 		}

@@ -43,8 +43,10 @@ func (c *console) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// hasDiskFailed looks for the words of the agent, and of ext4 mounted with errors=panic.
-func hasDiskFailed(printed string) bool {
+// hasDiskFailed waits for the console's end, and looks for the words of the agent, and of ext4 with errors=panic.
+func (c *console) hasDiskFailed() bool {
+	<-c.open.Done()
+	printed := string(c.tail)
 	return strings.Contains(printed, vmboot.WriteFailure) || strings.Contains(printed, "panic forced after error")
 }
 
@@ -53,7 +55,7 @@ func (c *console) lastWords(monitorLog string) error {
 	<-c.open.Done()
 	lines := strings.FieldsFunc(string(c.tail), func(r rune) bool { return r == '\n' || r == '\r' })
 	parts := []string{"the machine stopped"}
-	if hasDiskFailed(string(c.tail)) {
+	if c.hasDiskFailed() {
 		parts[0] += " because the host's disk is full or has failed"
 	}
 	if monitorLog != "" {

@@ -2,9 +2,12 @@ package firecracker
 
 import (
 	"context"
+	"fmt"
 	"os"
+	"path/filepath"
 
 	"github.com/sandbox/sandbox/internal/disk"
+	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -24,7 +27,37 @@ func (e *engine) Salvage(ctx context.Context, id string, dirs provider.Dirs) (pr
 	if err != nil {
 		return nil, err
 	}
+	if _, err := os.Stat(filepath.Join(dirs.Work, lostWritesFile)); err == nil {
+		return incompleteRemains{reader}, nil
+	}
 	return reader, nil
+}
+
+// lostWritesFile is in the work directory of a machine that stopped because its disk refused a write.
+const lostWritesFile = "lost-writes"
+
+// errLostWrites wraps [provider.ErrLimit], since a later salvage can do no better.
+var errLostWrites = fmt.Errorf("%w: the host's disk was full or failed", provider.ErrLimit)
+
+// noteLostWrites makes an empty file, for which a full disk usually has room. If it has
+// none, the sandbox's own error is the only word of the loss.
+func noteLostWrites(workDir string) {
+	_ = hostfs.WriteDurably(filepath.Join(workDir, lostWritesFile), nil)
+}
+
+// incompleteRemains keep a save from passing for whole. They have every write that was acknowledged.
+type incompleteRemains struct{ provider.Remains }
+
+func (r incompleteRemains) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
+	if err := r.Remains.Changes(ctx, layers); err != nil {
+		return err
+	}
+	for _, w := range layers {
+		if err := w.Entry(provider.Entry{Path: "(the last writes)", Omitted: errLostWrites}); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // prepareSalvage describes a machine that has the disks of the one that used cfg.Dirs.Work, in the same order.
