@@ -13,7 +13,7 @@ KERNEL = $(or $(SANDBOX_KERNEL),$(wildcard $(CURDIR)/.tools/kernel/boot/vmlinuz-
 WITH_PREBUILT = PATH="$(PREBUILT):$$PATH" SANDBOX_TEST_PREBUILT=$(PREBUILT) SANDBOX_TEST_STRICT=1
 IN_VM := -exec $(CURDIR)/scripts/in-vm
 
-.PHONY: test test-long test-race test-release test-full test-cgroup2 test-firecracker test-kubernetes soak prebuilt lint cross api dist fuzz bench bench-check setup
+.PHONY: test test-long test-race test-release test-full test-cgroup2 test-firecracker test-kubernetes test-power soak prebuilt lint cross api dist fuzz bench bench-check setup
 
 # Each engine has the whole conformance suite in `make test`. Its second and third runs, without root and on an
 # old runsc, have the groups that depend most on that; the others are here, with the command's slowest tests.
@@ -54,6 +54,14 @@ test-firecracker: prebuilt
 	fi; \
 	go test $$where -count 1 -timeout 3h -v -p 1 -skip QEMU -run '$(value RUN)' ./firecracker ./auto && \
 	go test $$where -count 1 -timeout 1h -v -p 1 -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest ./interpreter ./server/...
+
+# POWER_ENGINES and POWER_CUTS choose the engines and how often each loses its power; POWER_SEED picks the moments.
+POWER_ENGINES := runc gvisor firecracker
+POWER_CUTS := 20
+POWER_SEED := 1
+test-power: prebuilt
+	$(WITH_PREBUILT) SANDBOX_KERNEL=$(KERNEL) go test -tags soak -count 1 -timeout 6h -v ./power \
+		-engines '$(POWER_ENGINES)' -cuts $(POWER_CUTS) -seed $(POWER_SEED)
 
 # A real one-node cluster, whose kubelet runs in an emulated host.
 CLUSTER_EXAMPLES := ./examples/agentjob ./examples/projects ./examples/rebase
