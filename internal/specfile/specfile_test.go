@@ -135,3 +135,12 @@ func TestLimits(t *testing.T) {
 	require.NoError(t, err)
 	assert.Len(t, spec.Labels, maxKeys)
 }
+
+func TestAZeroThatIsWrittenIsNotAnAbsentKey(t *testing.T) {
+	var written Spec
+	require.NoError(t, decode([]byte(`{allowNewPrivileges: false, lifetime: 0, idleTimeout: 0s, user: "", dir: "", binds: []}`), &written))
+	spec, err := written.In(".")
+	require.NoError(t, err)
+	all := sandbox.ResetNewPrivileges | sandbox.ResetLifetime | sandbox.ResetIdleTimeout | sandbox.ResetUser | sandbox.ResetDir
+	assert.Equal(t, sandbox.Spec{Reset: all, Binds: []sandbox.Bind{}}, spec)
+}
