@@ -18,10 +18,13 @@ import (
 
 func errorOf[T any](_ T, err error) error { return err }
 
-// openWasm returns a manager whose sandboxes can be persistent, and have no program.
+// openWasm returns a manager whose sandboxes can be persistent, and have one program that does nothing.
 func openWasm(t *testing.T, cfg sandbox.Config) *sandbox.Manager {
 	dir := t.TempDir()
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "empty.wasm"), []byte("\x00asm\x01\x00\x00\x00"), 0o600))
+	// Its sections are a type, a function of that type, its export as _start, and its empty body.
+	const module = "\x00asm\x01\x00\x00\x00" + "\x01\x04\x01\x60\x00\x00" + "\x03\x02\x01\x00" +
+		"\x07\x0a\x01\x06_start\x00\x00" + "\x0a\x04\x01\x02\x00\x0b"
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "empty.wasm"), []byte(module), 0o600))
 	cfg.Providers, cfg.DefaultImage = []sandbox.Provider{wasm.New(wasm.Options{})}, "wasm:"+dir
 	return open(t, cfg)
 }
