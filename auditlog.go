@@ -183,6 +183,9 @@ func setOnly(values map[string]any) (list []string) {
 }
 
 func (b *box) remarkReady(learned provider.Info) {
+	if b.log != nil {
+		b.log.HideSandboxEnv(learned.Env) // which has the image's variables too
+	}
 	tracing := audit.Tracing(learned.Tracing)
 	if tracing == (audit.Tracing{}) {
 		tracing = audit.Tracing{Observer: "nobody", Coverage: "none", Detail: "The engine does not report what commands start."}

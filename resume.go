@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -86,23 +85,28 @@ func (s settings) env() map[string]string {
 // with returns the settings as a spec, under the fields of changes that are set.
 func (s settings) with(changes Spec) (Spec, error) {
 	spec := changes.clone()
-	spec.Isolation, spec.Persistence = cmp.Or(spec.Isolation, s.Isolation), cmp.Or(spec.Persistence, s.Persistence)
-	spec.Provider, spec.Image = cmp.Or(spec.Provider, s.Provider), cmp.Or(spec.Image, s.Image)
+	spec.Persistence, spec.Image = cmp.Or(spec.Persistence, s.Persistence), cmp.Or(spec.Image, s.Image)
+	spec.Isolation = orInherited(spec.Isolation, s.Isolation, spec.Reset, ResetEngine)
+	spec.Provider = orInherited(spec.Provider, s.Provider, spec.Reset, ResetEngine)
 	spec.User = orInherited(spec.User, s.User, spec.Reset, ResetUser)
 	spec.Dir = orInherited(spec.Dir, s.Dir, spec.Reset, ResetDir)
 	spec.Lifetime = orInherited(spec.Lifetime, s.Lifetime, spec.Reset, ResetLifetime)
 	spec.IdleTimeout = orInherited(spec.IdleTimeout, s.IdleTimeout, spec.Reset, ResetIdleTimeout)
 	spec.AllowNewPrivileges = orInherited(spec.AllowNewPrivileges, s.AllowNewPrivileges, spec.Reset, ResetNewPrivileges)
-	spec.GPUs, spec.Labels = cmp.Or(spec.GPUs, s.GPUs), merged(s.Labels, spec.Labels)
-	spec.Require = slices.Compact(slices.Sorted(slices.Values(append(spec.Require, s.Require...))))
+	spec.GPUs = orInherited(spec.GPUs, s.GPUs, spec.Reset, ResetGPUs)
+	spec.Labels = merged(s.Labels, spec.Labels)
+	if spec.Reset&ResetEngine == 0 {
+		spec.Require = slices.Compact(slices.Sorted(slices.Values(append(spec.Require, s.Require...))))
+	}
 	if spec.Binds == nil {
 		spec.Binds = s.Binds
 	}
 	for _, l := range limits {
 		l.set(&spec.Limits, cmp.Or(l.get(spec.Limits), l.get(s.Limits)))
 	}
-	spec.Env = s.env()
-	maps.Copy(spec.Env, changes.Env)
+	if spec.Reset&ResetEnv == 0 {
+		spec.Env = merged(s.env(), spec.Env)
+	}
 	if spec.Persistence == Directory && s.Persistence > Directory {
 		return spec, fmt.Errorf("going from %s to %s persistence would lose files", s.Persistence, spec.Persistence)
 	}
@@ -209,20 +213,25 @@ func (b *box) hasNewRights() bool {
 
 // Remove deletes a persistent sandbox that is not running, and not its volumes or snapshots.
 func (m *Manager) Remove(ctx context.Context, name string) error {
-	return m.remove(ctx, catalog.Sandbox, name)
+	return m.removeIfOpen(ctx, catalog.Sandbox, name)
 }
 
 // RemoveVolume deletes a volume that no running sandbox has.
 func (m *Manager) RemoveVolume(ctx context.Context, name string) error {
-	return m.remove(ctx, catalog.Volume, name)
+	return m.removeIfOpen(ctx, catalog.Volume, name)
 }
 
-func (m *Manager) remove(ctx context.Context, kind, name string) error {
+func (m *Manager) removeIfOpen(ctx context.Context, kind, name string) error {
 	ctx, leave, err := m.enter(ctx)
 	if err != nil {
 		return err
 	}
 	defer leave()
+	return m.remove(ctx, kind, name)
+}
+
+// remove also serves the collection that a manager does as it closes.
+func (m *Manager) remove(ctx context.Context, kind, name string) error {
 	if err := catalog.CheckName(name); err != nil {
 		return invalid("name", err)
 	}

@@ -25,6 +25,9 @@ type Spec struct {
 	Isolation Isolation
 	// Persistence is what must survive the sandbox.
 	Persistence Persistence
+	// KeepFiles has all of an ephemeral sandbox's files saved under a new name if it times out or
+	// dies, as [Sandbox.Keep] does. Some engines can keep more than the mounts only if they know at the start.
+	KeepFiles bool
 	// Name is what a persistent sandbox is resumed by. The default is its first ID.
 	Name string
 	// Provider, if set, is the only provider to consider. It must still be
@@ -105,6 +108,12 @@ const (
 	// ResetUser and ResetDir go back to the image's, whatever a snapshot has.
 	ResetUser
 	ResetDir
+	// ResetGPUs detaches them.
+	ResetGPUs
+	// ResetEnv drops the stored variables, in place of adding to them.
+	ResetEnv
+	// ResetEngine drops the stored Isolation, Provider and Require, so that the provider is chosen afresh.
+	ResetEngine
 
 	allResets = 1<<iota - 1
 )

@@ -75,7 +75,7 @@ func (t *template) atOnce(most int) int {
 // produce returns a member that is warm and has no network.
 func (t *template) produce(ctx context.Context, in inheritance) (b *box, isClone bool, err error) {
 	spec := t.Spec
-	in.keepsRoot = spec.Persistence >= Filesystem
+	in.keepsRoot = spec.Persistence >= Filesystem || spec.KeepFiles
 	spec.Persistence, spec.Lifetime, spec.IdleTimeout, in.isPooled = Ephemeral, 0, 0, true
 	t.mu.Lock()
 	seed, size := t.seed, t.size

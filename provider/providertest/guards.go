@@ -204,6 +204,13 @@ func maskedTokens(e *env) {
 	b.output(guest("echo", first, second))
 	require.NoError(e, b.Close())
 	b.assertMasked(first, second, ofCommand)
+
+	if e.caps.Has(provider.OCIImages) && !e.caps.Remote { // or the host never sees the image's variables
+		const ofImage = "dummy-image-token"
+		b = e.create(sandbox.Spec{Image: e.imageWith(ocispec.ImageConfig{Env: []string{"PATH=/bin", "NPM_TOKEN=" + ofImage}})})
+		b.output(guest("echo", ofImage))
+		b.assertMasked(ofImage)
+	}
 }
 
 func policyDuringCheckpoint(e *env) {
