@@ -78,3 +78,15 @@ func settleLimits(asked Limits, caps Capabilities) (enforced Limits, unenforced 
 	}
 	return enforced, unenforced
 }
+
+// allowNewLimits removes from have, which is from needsOf, each limit that a memory image was saved without and
+// can be given at a resume. A container's memory and processes are bounded from outside it, while a microVM
+// has the size that it booted with.
+func allowNewLimits(have map[string]string, saved Limits, isolation Isolation) {
+	for _, l := range limits {
+		isOutside := l.feature == provider.MemoryLimit || l.feature == provider.ProcessLimit
+		if isOutside && l.get(saved) == 0 && (isolation == Container || isolation == UserKernel) {
+			delete(have, "the "+l.name+" limit")
+		}
+	}
+}
