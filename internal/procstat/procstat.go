@@ -23,6 +23,7 @@ const (
 type Stat struct {
 	Parent, Session, ResidentPages int
 	CPU                            time.Duration // its own, and its reaped children's
+	Started                        time.Duration // since the boot
 	IsAlive                        bool          // some thread of it has not exited
 	IsStopped                      bool
 	IsKilled                       bool // a fatal signal is on its way, or has arrived
@@ -49,6 +50,7 @@ func parse(line []byte) Stat {
 	return Stat{
 		Parent: field(4), Session: field(6), ResidentPages: field(24),
 		CPU:            time.Duration(field(14)+field(15)+field(16)+field(17)) * tick,
+		Started:        time.Duration(field(22)) * tick,
 		IsAlive:        state != "Z" && state != "X" || threads > 1,
 		IsStopped:      strings.EqualFold(state, "T"),
 		IsKilled:       flags&signalled != 0 || pending&killPending != 0,

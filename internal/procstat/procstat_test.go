@@ -32,7 +32,7 @@ func TestParse(t *testing.T) {
 		"named like a kernel thread":   {line: line(") S 0 0 0 0 0 2129984", "S", ordinary, 1, 0), alive: true},
 	} {
 		want := Stat{
-			Parent: 3, Session: 5, ResidentPages: 9, CPU: 4330 * time.Millisecond,
+			Parent: 3, Session: 5, ResidentPages: 9, CPU: 4330 * time.Millisecond, Started: 250 * time.Millisecond,
 			IsAlive: c.alive, IsStopped: c.stopped, IsKilled: c.killed, IsKernelThread: c.ofTheKernel,
 		}
 		assert.Equal(t, want, parse([]byte(c.line)), name)
