@@ -71,6 +71,13 @@ func (c *child) run(program program, args []string, env map[string]string) provi
 }
 
 func (c *child) execute(m *module, args []string, env map[string]string) (err error) {
+	if !c.instance.memory.take(m.instanceSize) {
+		c.stop(provider.ErrOutOfMemory)
+		return provider.ErrOutOfMemory
+	}
+	defer c.instance.memory.give(m.instanceSize)
+	stack := &callStack{budget: &c.instance.memory}
+	defer stack.release()
 	memory := &linearMemory{budget: &c.instance.memory, exhausted: func() { c.stop(provider.ErrOutOfMemory) }}
 	defer memory.release()
 	defer func() {
@@ -82,7 +89,7 @@ func (c *child) execute(m *module, args []string, env map[string]string) (err er
 	guestFS := &wasiFS{fsys: c.instance.fsys, open: map[*wasiFile]struct{}{}}
 	defer guestFS.closeAll()
 
-	config := wazero.NewModuleConfig().WithName("").WithArgs(args...).
+	config := wazero.NewModuleConfig().WithName("").WithStartFunctions().WithArgs(args...).
 		WithStdin(c.stdin).WithStdout(c.stdout).WithStderr(c.stderr).
 		WithFSConfig(wazero.NewFSConfig().(sysfs.FSConfig).WithSysFSMount(guestFS, "/")).
 		WithSysWalltime().WithSysNanotime().WithNanosleep(c.sleep).WithOsyield(runtime.Gosched).
@@ -93,8 +100,18 @@ func (c *child) execute(m *module, args []string, env map[string]string) (err er
 	ctx := experimental.WithMemoryAllocator(context.WithValue(c.running, wasiFSKey{}, guestFS), memory)
 	ctx = context.WithValue(ctx, stdinKey{}, c.stdin)
 	ctx = context.WithValue(ctx, connectionsKey{}, &connections{instance: c.instance, open: map[int32]net.Conn{}})
+	ctx = context.WithValue(ctx, callStackKey{}, stack)
 	instantiated, err := c.instance.compiler.runtime.InstantiateModule(ctx, m.code, config)
 	if err != nil {
+		return err
+	}
+	defer instantiated.Close(ctx)
+	if start := instantiated.ExportedFunction(startExport); start != nil {
+		if err := stack.call(ctx, start); err != nil {
+			return err
+		}
+	}
+	if err := stack.call(ctx, instantiated.ExportedFunction("_start")); err != nil {
 		return err
 	}
 	return instantiated.Close(ctx)

@@ -21,13 +21,20 @@ const (
 	maxModuleSize = 256 << 20
 	// maxIdleModules is how many that no sandbox uses stay in memory.
 	maxIdleModules = 8
+	// maxIdleGuestSize bounds those of them that came from no image, since no sandbox is charged for them any more.
+	maxIdleGuestSize = 32 << 20
+	// leastCopies is how many copies of a module it takes to rewrite and compile it, at the very least.
+	leastCopies = 3
+	// codeDir is wazero's directory in the cache.
+	codeDir = "wasm"
 )
 
-// A compiler turns modules into machine code, once for all sandboxes.
+// A compiler turns modules into machine code, once for all sandboxes. A worker process writes the code to the
+// cache, and runtime loads it from there.
 type compiler struct {
-	runtime wazero.Runtime
-	// compiling has one module in the compiler at a time, since no limit reaches in there.
-	compiling sync.Mutex
+	runtime   wazero.Runtime
+	cacheDir  string
+	inProcess bool
 
 	mu      sync.Mutex
 	modules map[[sha256.Size]byte]*module
@@ -36,13 +43,17 @@ type compiler struct {
 
 type module struct {
 	digest [sha256.Size]byte
-	// These belong to compiler.mu. The origin is the last file that was seen to hold it.
+	// building is held by whoever is compiling or loading the module.
+	building turn
+
+	// These belong to compiler.mu. The origin is the last file of an image that was seen to hold it.
 	users  int
 	origin origin
 
-	ready chan struct{}
-	code  wazero.CompiledModule // set, or err is, before ready is closed
-	err   error
+	// These are set once, under compiler.mu. Whoever has acquired the module may read them without it.
+	code wazero.CompiledModule
+	// size is the memory that code takes, and instanceSize what each command adds besides its memory and stack.
+	size, instanceSize int64
 }
 
 type origin struct {
@@ -51,13 +62,23 @@ type origin struct {
 }
 
 func newCompiler(ctx context.Context, cacheDir string) (*compiler, error) {
-	cache, err := wazero.NewCompilationCacheWithDir(filepath.Join(cacheDir, "wasm"))
+	runtime, err := newRuntime(ctx, filepath.Join(cacheDir, codeDir))
 	if err != nil {
 		return nil, err
 	}
-	config := wazero.NewRuntimeConfig().WithCompilationCache(cache).WithCloseOnContextDone(true).WithDebugInfoEnabled(false)
-	c := &compiler{runtime: wazero.NewRuntimeWithConfig(ctx, config), modules: map[[sha256.Size]byte]*module{}}
-	return c, errors.Join(installWASI(ctx, c.runtime), installEgress(ctx, c.runtime))
+	c := &compiler{runtime: runtime, cacheDir: cacheDir, modules: map[[sha256.Size]byte]*module{}}
+	return c, errors.Join(installWASI(ctx, runtime), installEgress(ctx, runtime), installStackCheck(ctx, runtime))
+}
+
+// newRuntime returns a runtime that keeps its machine code in dir.
+func newRuntime(ctx context.Context, dir string) (wazero.Runtime, error) {
+	cache, err := wazero.NewCompilationCacheWithDir(dir)
+	if err != nil {
+		return nil, err
+	}
+	config := wazero.NewRuntimeConfig().WithCompilationCache(cache)
+	config = config.WithCloseOnContextDone(true).WithDebugInfoEnabled(false)
+	return wazero.NewRuntimeWithConfig(ctx, config), nil
 }
 
 func checkSize(size int64) error {
@@ -76,43 +97,123 @@ func readModule(r io.Reader, size int64) ([]byte, error) {
 	return binary, err
 }
 
-// acquire returns a compiled module, which the caller must release. It calls
-// slow first if there is work to wait for. That work outlives ctx, since
-// another sandbox may be waiting for it too, so unneeded says when binary is let go.
-func (c *compiler) acquire(ctx context.Context, binary []byte, slow, unneeded func()) (*module, error) {
-	digest := sha256.Sum256(binary)
-	c.mu.Lock()
-	m, known := c.modules[digest]
-	if !known {
-		m = &module{digest: digest, users: 1, ready: make(chan struct{})}
-		c.modules[digest] = m
-		go func() {
-			defer c.release(m)
-			defer close(m.ready)
-			defer unneeded()
-			m.code, m.err = c.compile(context.WithoutCancel(ctx), binary)
-		}()
+// acquire returns a compiled module, which the caller must release. It calls slow first if there is work to wait for.
+// The caller has charged binary to payer, and acquire gives that back.
+func (c *compiler) acquire(ctx context.Context, binary []byte, payer *account, slow func()) (*module, error) {
+	defer payer.memory.give(int64(len(binary)))
+	m := c.lookUp(sha256.Sum256(binary))
+	if c.isLoaded(m) {
+		return m, nil
 	}
-	c.use(m)
-	c.mu.Unlock()
-
-	if known {
-		unneeded()
-	} else {
-		slow()
-	}
-	var err error
-	select {
-	case <-m.ready:
-		err = m.err
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
-	if err != nil {
+	slow()
+	if err := c.build(ctx, m, binary, payer); err != nil {
 		c.release(m)
 		return nil, err
 	}
 	return m, nil
+}
+
+// lookUp adds a user to the module with that digest, which may not be loaded yet.
+func (c *compiler) lookUp(digest [sha256.Size]byte) *module {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	m, known := c.modules[digest]
+	if !known {
+		m = &module{digest: digest, building: newTurn()}
+		c.modules[digest] = m
+	}
+	c.use(m)
+	return m
+}
+
+func (c *compiler) isLoaded(m *module) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return m.code != nil
+}
+
+// build compiles and loads m within payer's memory. If it fails, the next caller that waits for m tries with its own.
+func (c *compiler) build(ctx context.Context, m *module, binary []byte, payer *account) error {
+	if err := payer.compiling.take(ctx); err != nil {
+		return err
+	}
+	defer payer.compiling.give()
+	if err := m.building.take(ctx); err != nil {
+		return err
+	}
+	if c.isLoaded(m) {
+		m.building.give()
+		return nil
+	}
+	prepared, cost, err := c.prepare(ctx, binary, payer.memory)
+	if err != nil {
+		m.building.give()
+		return err
+	}
+
+	// Loading cannot be interrupted, so it may outlast ctx. It does only a part of what the worker has done.
+	c.lookUp(m.digest)
+	loaded := make(chan error, 1)
+	go func() {
+		err := c.load(context.WithoutCancel(ctx), m, prepared, cost)
+		payer.memory.give(cost.Peak)
+		m.building.give()
+		c.release(m)
+		loaded <- err
+	}()
+	select {
+	case err := <-loaded:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// prepare rewrites a module and sees that its code is in the cache. On success, cost.Peak is charged to memory.
+func (c *compiler) prepare(ctx context.Context, binary []byte, memory *budget) (hardened, compileCost, error) {
+	available := memory.available()
+	prepared, err := harden(binary, available/leastCopies)
+	if errors.Is(err, errTooLarge) {
+		err = errNoRoom(available)
+	}
+	if err != nil {
+		return hardened{}, compileCost{}, err
+	}
+	cost := compileCost{Size: int64(len(prepared.binary))}
+	if !c.inProcess {
+		cost, err = c.precompile(ctx, prepared.binary, memory)
+		if err != nil {
+			return hardened{}, compileCost{}, err
+		}
+	}
+	if !memory.take(cost.Peak) {
+		return hardened{}, compileCost{}, errNoRoom(memory.available())
+	}
+	return prepared, cost, nil
+}
+
+func (c *compiler) load(ctx context.Context, m *module, prepared hardened, cost compileCost) error {
+	code, err := compileModule(ctx, c.runtime, prepared.binary)
+	if err != nil {
+		return err
+	}
+	if err := c.checkCommand(code); err != nil {
+		code.Close(ctx)
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	m.code, m.size, m.instanceSize = code, cost.Size+prepared.entryCodeSize, prepared.instanceSize
+	return nil
+}
+
+func compileModule(ctx context.Context, runtime wazero.Runtime, binary []byte) (_ wazero.CompiledModule, err error) {
+	defer func() {
+		if failure := recover(); failure != nil {
+			err = fmt.Errorf("the compiler failed on it: %v", failure)
+		}
+	}()
+	return runtime.CompileModule(ctx, binary)
 }
 
 // use needs the lock.
@@ -143,47 +244,44 @@ func (c *compiler) remember(m *module, from origin) {
 func (c *compiler) release(m *module) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if m.users--; m.users > 0 {
+	m.users--
+	if m.users > 0 {
 		return
 	}
-	if m.err != nil {
+	if m.code == nil {
 		delete(c.modules, m.digest)
 		return
 	}
-	if c.idle = append(c.idle, m); len(c.idle) > maxIdleModules {
-		oldest := c.idle[0]
-		c.idle = slices.Delete(c.idle, 0, 1)
-		delete(c.modules, oldest.digest)
-		oldest.code.Close(context.Background())
-	}
+	c.idle = append(c.idle, m)
+	c.trimIdleLocked()
 }
 
-func (c *compiler) compile(ctx context.Context, binary []byte) (code wazero.CompiledModule, err error) {
-	defer func() {
-		if failure := recover(); failure != nil {
-			err = fmt.Errorf("the compiler failed on it: %v", failure)
+// trimIdleLocked keeps the newest idle modules that fit in maxIdleModules and maxIdleGuestSize.
+func (c *compiler) trimIdleLocked() {
+	var kept []*module
+	var guestSize int64
+	for _, m := range slices.Backward(c.idle) {
+		var size int64
+		if m.origin.path == "" {
+			size = m.size
 		}
-	}()
-	if binary, err = harden(binary); err != nil {
-		return nil, err
+		if len(kept) == maxIdleModules || guestSize+size > maxIdleGuestSize {
+			delete(c.modules, m.digest)
+			m.code.Close(context.Background())
+			continue
+		}
+		kept = append(kept, m)
+		guestSize += size
 	}
-	c.compiling.Lock()
-	defer c.compiling.Unlock()
-	if code, err = c.runtime.CompileModule(ctx, binary); err != nil {
-		return nil, err
-	}
-	if err := c.checkCommand(code); err != nil {
-		code.Close(ctx)
-		return nil, err
-	}
-	return code, nil
+	slices.Reverse(kept)
+	c.idle = kept
 }
 
 func (c *compiler) checkCommand(code wazero.CompiledModule) error {
 	if _, ok := code.ExportedFunctions()["_start"]; !ok {
 		return errors.New("it exports no _start function, so it is not a WASI command")
 	}
-	for _, function := range code.ImportedFunctions() {
+	for _, function := range code.ImportedFunctions()[addedImports:] {
 		from, name, _ := function.Import()
 		switch host := c.runtime.Module(from); {
 		case from != wasi_snapshot_preview1.ModuleName && from != egressModule:

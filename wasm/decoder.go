@@ -29,6 +29,9 @@ func (d *decoder) expect(wellFormed bool) {
 	}
 }
 
+// since returns what has been read since d.rest was start.
+func (d *decoder) since(start []byte) []byte { return start[:len(start)-len(d.rest)] }
+
 func (d *decoder) take(n uint64) []byte {
 	if d.expect(n <= uint64(len(d.rest))); d.err != nil {
 		return nil
@@ -93,37 +96,42 @@ func (d *decoder) limits() (least, most uint64) {
 	return least, most
 }
 
-// expression reads a constant expression.
-func (d *decoder) expression() {
-	for d.err == nil && d.instruction() != opEnd { //nolint:revive // the condition does the work
-	}
-}
-
-// What the instructions that matter here are reported as.
+// The opcodes that the rewriter looks for or writes.
 const (
-	opEnd  = 0x0b
-	opCall = 0x10
+	opBlock        = 0x02
+	opLoop         = 0x03
+	opIf           = 0x04
+	opEnd          = 0x0b
+	opCall         = 0x10
+	opCallIndirect = 0x11
+	opGlobalGet    = 0x23
+	opGlobalSet    = 0x24
+	opI32Const     = 0x41
+	opI32LessThan  = 0x48
+	opI32Subtract  = 0x6b
+	opRefFunc      = 0xd2
+	// opBulk is the prefix of the instructions that work on a range of a memory or a table.
 	opBulk = 0xfc
+
+	bulkTableGrow = 15
 )
 
-// instruction reads one, and returns opEnd, opCall, opBulk or zero.
-func (d *decoder) instruction() (kind byte) {
-	switch op := d.byte(); {
+// instruction reads one instruction. The operand is the function of opCall and opRefFunc, the global of
+// opGlobalGet and opGlobalSet, and the second opcode of opBulk. A conversion that shares opBulk's prefix gives op 0.
+func (d *decoder) instruction() (op byte, operand uint64) {
+	switch op = d.byte(); {
 	case op == opEnd:
-		return opEnd
 	case op == opCall:
+		operand = d.number()
+	case op == opCallIndirect:
 		d.number()
-		return opCall
-	case op == 0x11: // call_indirect
 		d.number()
-		d.number()
-		return opCall
 	case op <= 0x01, op == 0x05, op == 0x0f, op == 0x1a, op == 0x1b, 0x45 <= op && op <= 0xc4, op == 0xd1:
 	case op <= 0x04: // block, loop, if
 		d.expect(len(d.rest) > 0 && d.rest[0] != 0x63 && d.rest[0] != 0x64)
 		d.skipSigned(5)
-	case op == 0x0c, op == 0x0d, 0x20 <= op && op <= 0x26, op == 0x3f, op == 0x40, op == 0xd2:
-		d.number()
+	case op == 0x0c, op == 0x0d, 0x20 <= op && op <= 0x26, op == 0x3f, op == 0x40, op == opRefFunc:
+		operand = d.number()
 	case op == 0x0e: // br_table
 		d.each(maxItems, d.skipNumber)
 		d.number()
@@ -149,20 +157,21 @@ func (d *decoder) instruction() (kind byte) {
 	default:
 		d.fail(errMalformed)
 	}
-	return 0
+	return op, operand
 }
 
-func (d *decoder) bulkInstruction() (kind byte) {
-	switch op := d.number(); op {
+func (d *decoder) bulkInstruction() (op byte, operand uint64) {
+	operand = d.number()
+	switch operand {
 	case 0, 1, 2, 3, 4, 5, 6, 7: // conversions
-		return 0
+		return 0, 0
 	case 8, 10, 12, 14:
 		d.number()
 	default:
-		d.expect(op <= 17)
+		d.expect(operand <= 17)
 	}
 	d.number()
-	return opBulk
+	return opBulk, operand
 }
 
 func (d *decoder) vectorInstruction() {

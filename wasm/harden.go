@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/sandbox/sandbox/provider"
 )
@@ -27,6 +28,12 @@ const (
 	dataCountSection
 )
 
+// sectionOrder is the order in which a module must have its sections.
+var sectionOrder = []byte{
+	typeSection, importSection, functionSection, tableSection, memorySection, globalSection, exportSection,
+	startSection, elementSection, dataCountSection, codeSection, dataSection,
+}
+
 const (
 	maxItems        = 1 << 20
 	maxParameters   = 1000
@@ -34,35 +41,114 @@ const (
 	maxTableEntries = 1 << 18
 	maxLocals       = 50_000
 	maxAllLocals    = 1 << 23
-
-	// checkpoint is an empty loop. Only at a loop does wazero look for
-	// cancellation, or let the host's garbage collector run.
-	checkpoint = "\x03\x40\x0b"
-	// maxUnchecked is how much code may follow a call without a checkpoint. Each
-	// frame of a deep recursion runs that much on the way back.
-	maxUnchecked = 4 << 10
 )
 
-// harden checks and rewrites a module so that wazero's limits hold for it: no
-// length is a lie, tables have a maximum, and no code runs long unchecked.
-func harden(module []byte) ([]byte, error) {
+// The bytes of the host's memory that wazero takes for each of these, rounded up.
+const (
+	// In every instance:
+	commandCost    = 128 << 10 // its descriptors, and the stack that may be used between two checks
+	importCost     = 64
+	globalCost     = 192
+	segmentCost    = 32
+	referenceCost  = 96
+	tableEntryCost = 8
+	// Once, in the code through which the host could call a function of each type:
+	typeCost      = 192
+	typeValueCost = 32
+)
+
+const (
+	// addedImports is how far every function's index moves, since the check is imported before them all.
+	addedImports = 1
+	// startExport is the name under which a module's start function is exported. The host calls it, because the stack
+	// of a call that wazero makes by itself cannot be watched.
+	startExport = "sandbox_internal.start"
+
+	// codeWeight is how many times as much memory as data it takes to compile code, at the least. It lets a module
+	// that cannot fit be refused at once.
+	codeWeight = 3
+
+	typeI32     = 0x7f
+	typeFuncRef = 0x70
+	// kindFunction marks an import or an export as a function.
+	kindFunction = 0
+)
+
+var errTooLarge = errors.New("the rewritten module is too large")
+
+// A hardened module is one for which the sandbox's limits hold.
+type hardened struct {
+	binary []byte
+	// instanceSize is the host's memory that each instance takes, besides its linear memory and its stack.
+	instanceSize int64
+	// entryCodeSize is the machine code that wazero makes for the module's types, and does not cache.
+	entryCodeSize int64
+}
+
+// A vector is the items of a section.
+type vector struct {
+	count uint64
+	items []byte
+}
+
+func (v *vector) add(item ...byte) {
+	v.count++
+	v.items = append(v.items, item...)
+}
+
+// A rewriter holds a module's sections while harden works on them.
+type rewriter struct {
+	hardened
+	sections [dataCountSection + 1]*vector
+	// room is how many more bytes the output may have.
+	room int64
+
+	// guestGlobals is how many globals the module has itself. The fuel comes next, and then those of references.
+	guestGlobals uint64
+	// references gives, for each function that code takes a reference to, the global that holds the reference.
+	references map[uint64]uint64
+	// mostValues is the greatest number of parameters and results that any type has.
+	mostValues uint64
+	allLocals  uint64
+	// tableHeadroom is how many entries the tables could gain.
+	tableHeadroom uint64
+	growsTables   bool
+}
+
+// harden checks and rewrites a module so that wazero's limits hold for it: no length is a lie, tables have a
+// maximum, and neither the time nor the stack goes long unchecked. It gives errTooLarge beyond mostBytes.
+func harden(module []byte, mostBytes int64) (hardened, error) {
 	if err := checkHeader(module); err != nil {
-		return nil, err
+		return hardened{}, err
 	}
-	out := append(make([]byte, 0, len(module)+len(module)/16), header...)
-	for in := (&decoder{rest: module[len(header):]}); len(in.rest) > 0; {
+	r := &rewriter{room: mostBytes, references: map[uint64]uint64{}}
+	r.instanceSize = commandCost
+	in := &decoder{rest: module[len(header):]}
+	allowed := sectionOrder
+	for len(in.rest) > 0 {
 		id := in.byte()
-		section := in.block()
-		if d := (&decoder{rest: section}); id != customSection {
-			out = appendBlock(append(out, id), hardenSection(id, d))
-			d.expect(len(d.rest) == 0)
-			in.fail(d.err)
+		section := &decoder{rest: in.block()}
+		if id == customSection || in.err != nil {
+			continue
 		}
-		if in.err != nil {
-			return nil, in.err
+		position := slices.Index(allowed, id)
+		if position < 0 {
+			return hardened{}, errMalformed
 		}
+		allowed = allowed[position+1:]
+		r.readSection(id, section)
+		section.expect(len(section.rest) == 0)
+		in.fail(section.err)
 	}
-	return out, nil
+	if in.err != nil {
+		return hardened{}, in.err
+	}
+	if r.growsTables {
+		r.instanceSize += 2 * int64(r.tableHeadroom) * tableEntryCost // a table grows by being copied
+	}
+	r.addCheck()
+	r.binary = r.assemble()
+	return r.hardened, nil
 }
 
 func checkHeader(module []byte) error {
@@ -75,128 +161,226 @@ func checkHeader(module []byte) error {
 	return nil
 }
 
-func hardenSection(id byte, d *decoder) []byte {
-	original := d.rest
-	switch id {
-	case tableSection:
-		return rewriteEach(d, maxTables, boundTable)
-	case codeSection:
-		var allLocals uint64
-		return rewriteEach(d, maxItems, func(d *decoder, out []byte) []byte {
-			function := &decoder{rest: d.block()}
-			out = appendBlock(out, hardenFunction(function, &allLocals))
-			d.fail(function.err)
-			return out
-		})
-	case startSection, dataCountSection:
-		d.number()
-	default:
-		d.each(maxItems, func() { checkItem(id, d) })
+// section returns the section with that id, which it adds if the module has none.
+func (r *rewriter) section(id byte) *vector {
+	if r.sections[id] == nil {
+		r.sections[id] = new(vector)
 	}
-	return original
+	return r.sections[id]
 }
 
-func checkItem(section byte, d *decoder) {
+func (r *rewriter) readSection(id byte, d *decoder) {
+	size := int64(len(d.rest))
+	if id == codeSection {
+		size *= codeWeight
+	}
+	if size > r.room {
+		d.fail(errTooLarge)
+		return
+	}
+	switch id {
+	case startSection:
+		export := append(appendBlock(nil, []byte(startExport)), kindFunction)
+		r.section(exportSection).add(copyFunctionIndex(d, export)...)
+		return
+	case dataCountSection:
+		r.section(id).count = d.number() // the section is a count with no items
+		return
+	}
+	most := uint64(maxItems)
+	if id == tableSection {
+		most = maxTables
+	}
+	out := r.section(id)
+	out.items = make([]byte, 0, len(d.rest)+len(d.rest)/8)
+	d.each(most, func() {
+		before := len(out.items)
+		out.items = r.copyItem(id, d, out.items)
+		out.count++
+		r.room -= int64(len(out.items) - before)
+		if r.room < 0 {
+			d.fail(errTooLarge)
+		}
+	})
+}
+
+// copyItem reads one item of a section, and appends its new form to out.
+func (r *rewriter) copyItem(section byte, d *decoder, out []byte) []byte {
+	start := d.rest
 	switch section {
 	case typeSection:
-		d.expect(d.byte() == 0x60)
-		d.each(maxParameters, d.valueType)
-		d.each(maxParameters, d.valueType)
+		r.checkType(d)
 	case importSection:
-		d.block()
-		if name := d.block(); d.byte() != 0 {
-			d.fail(fmt.Errorf("it imports %.60q, and only the functions of WASI preview 1 are provided", name))
-		}
-		d.number()
+		r.checkImport(d)
 	case functionSection:
 		d.number()
+	case tableSection:
+		return r.copyTable(d, out)
 	case memorySection:
 		d.limits()
 	case globalSection:
+		r.guestGlobals++
+		r.instanceSize += globalCost
 		d.valueType()
 		d.byte()
-		d.expression()
+		return copyExpression(d, append(out, d.since(start)...))
 	case exportSection:
 		d.block()
-		d.byte()
+		if d.byte() == kindFunction {
+			return copyFunctionIndex(d, append(out, d.since(start)...))
+		}
 		d.number()
 	case elementSection:
-		checkElements(d)
+		return r.copyElements(d, out)
+	case codeSection:
+		function := &decoder{rest: d.block()}
+		out = appendBlock(out, r.rewriteFunction(function))
+		d.fail(function.err)
+		return out
 	case dataSection:
-		checkPlacement(d, d.number())
-		d.block()
-	default:
-		d.fail(errMalformed)
+		r.instanceSize += segmentCost
+		_, out = copyPlacement(d, out)
+		return appendBlock(out, d.block())
 	}
+	return append(out, d.since(start)...)
 }
 
-// checkPlacement reads where an active segment goes.
-func checkPlacement(d *decoder, flags uint64) {
-	const passive, indexed = 1, 2
-	if flags&passive == 0 {
-		if flags&indexed != 0 {
-			d.number()
-		}
-		d.expression()
+func (r *rewriter) checkType(d *decoder) {
+	var values uint64
+	countValue := func() {
+		d.valueType()
+		values++
 	}
+	d.expect(d.byte() == 0x60)
+	d.each(maxParameters, countValue)
+	d.each(maxParameters, countValue)
+	r.mostValues = max(r.mostValues, values)
+	r.entryCodeSize += typeCost + int64(values)*typeValueCost
 }
 
-func checkElements(d *decoder) {
-	flags := d.number()
-	d.expect(flags < 8)
-	checkPlacement(d, flags)
-	if flags&3 != 0 {
-		kind := d.byte()
-		d.expect(kind == 0 || kind == 0x6f || kind == 0x70)
+func (r *rewriter) checkImport(d *decoder) {
+	r.instanceSize += importCost
+	d.block()
+	name := d.block()
+	if d.byte() != kindFunction {
+		d.fail(fmt.Errorf("it imports %.60q, and only the functions of WASI preview 1 are provided", name))
 	}
-	if flags&4 == 0 {
-		d.each(maxTableEntries, d.skipNumber)
-	} else {
-		d.each(maxTableEntries, d.expression)
-	}
+	d.number()
 }
 
-// boundTable is needed because tables live outside the memory limit.
-func boundTable(d *decoder, out []byte) []byte {
+// copyTable gives a table a maximum, so that the most it can take is known before a command starts.
+func (r *rewriter) copyTable(d *decoder, out []byte) []byte {
 	element := d.byte()
-	d.expect(element == 0x6f || element == 0x70)
+	d.expect(element == 0x6f || element == typeFuncRef)
 	least, most := d.limits()
 	if least > maxTableEntries {
 		d.fail(fmt.Errorf("%w: a table has more than %d entries", provider.ErrLimit, maxTableEntries))
 	}
-	return binary.AppendUvarint(binary.AppendUvarint(append(out, element, 1), least), min(most, maxTableEntries))
+	most = min(most, maxTableEntries)
+	r.instanceSize += int64(least) * tableEntryCost
+	r.tableHeadroom += max(most, least) - least
+	return binary.AppendUvarint(binary.AppendUvarint(append(out, element, 1), least), most)
 }
 
-func hardenFunction(d *decoder, allLocals *uint64) []byte {
-	var out []byte
-	copied := d.rest
-	addCheckpoint := func() {
-		out = append(append(out, copied[:len(copied)-len(d.rest)]...), checkpoint...)
-		copied = d.rest
+func (r *rewriter) copyElements(d *decoder, out []byte) []byte {
+	const hasKind, hasExpressions = 3, 4
+	flags, out := copyPlacement(d, out)
+	d.expect(flags < 8)
+	if flags&hasKind != 0 {
+		kind := d.byte()
+		d.expect(kind == 0 || kind == 0x6f || kind == typeFuncRef)
+		out = append(out, kind)
 	}
-	var locals uint64
-	d.each(maxLocals, func() {
-		locals += d.number()
-		d.valueType()
+	copyElement := copyFunctionIndex
+	if flags&hasExpressions != 0 {
+		copyElement = copyExpression
+	}
+	var elements vector
+	d.each(maxTableEntries, func() {
+		elements.items = copyElement(d, elements.items)
+		elements.count++
 	})
-	if *allLocals += locals; locals > maxLocals || *allLocals > maxAllLocals {
-		d.fail(fmt.Errorf("%w: it has more than %d locals in a function, or %d in all", provider.ErrLimit, maxLocals, maxAllLocals))
+	r.instanceSize += segmentCost + int64(elements.count)*referenceCost
+	return append(binary.AppendUvarint(out, elements.count), elements.items...)
+}
+
+// copyPlacement copies a segment's flags and, if the segment is active, where it goes.
+func copyPlacement(d *decoder, out []byte) (flags uint64, _ []byte) {
+	const passive, indexed = 1, 2
+	flags = d.number()
+	out = binary.AppendUvarint(out, flags)
+	if flags&passive != 0 {
+		return flags, out
 	}
-	addCheckpoint()
-	for len(d.rest) > 0 {
-		if kind := d.instruction(); kind == opBulk || kind == opCall && len(d.rest) > maxUnchecked {
-			addCheckpoint()
+	if flags&indexed != 0 {
+		out = binary.AppendUvarint(out, d.number())
+	}
+	return flags, copyExpression(d, out)
+}
+
+// copyExpression copies a constant expression.
+func copyExpression(d *decoder, out []byte) []byte {
+	for d.err == nil {
+		start := d.rest
+		switch op, operand := d.instruction(); op {
+		case opEnd:
+			return append(out, op)
+		case opRefFunc:
+			out = appendInstruction(out, op, operand+addedImports)
+		default:
+			out = append(out, d.since(start)...)
 		}
 	}
-	return append(out, copied...)
+	return out
 }
 
-func rewriteEach(d *decoder, most uint64, rewrite func(*decoder, []byte) []byte) []byte {
-	out := binary.AppendUvarint(nil, new(*d).number())
-	d.each(most, func() { out = rewrite(d, out) })
-	return out
+func copyFunctionIndex(d *decoder, out []byte) []byte {
+	return binary.AppendUvarint(out, d.number()+addedImports)
+}
+
+// addCheck adds the import and the globals that rewriteFunction's code refers to.
+func (r *rewriter) addCheck() {
+	types := r.section(typeSection)
+	check := appendBlock(appendBlock(nil, []byte(checkModule)), []byte(checkFunction))
+	check = binary.AppendUvarint(append(check, kindFunction), types.count)
+	types.add(0x60, 0, 0) // no parameters and no results
+
+	imports := r.section(importSection)
+	imports.items = append(check, imports.items...)
+	imports.count += addedImports
+
+	const immutable, mutable = 0, 1
+	globals := r.section(globalSection)
+	globals.add(typeI32, mutable, opI32Const, 0, opEnd)
+	functions := make([]uint64, len(r.references))
+	for function, global := range r.references {
+		functions[global-globals.count] = function
+	}
+	for _, function := range functions {
+		global := appendInstruction([]byte{typeFuncRef, immutable}, opRefFunc, function+addedImports)
+		globals.add(append(global, opEnd)...)
+		r.instanceSize += globalCost
+	}
+}
+
+func (r *rewriter) assemble() []byte {
+	parts := [][]byte{[]byte(header)}
+	for _, id := range sectionOrder {
+		section := r.sections[id]
+		if section == nil {
+			continue
+		}
+		count := binary.AppendUvarint(nil, section.count)
+		size := binary.AppendUvarint([]byte{id}, uint64(len(count)+len(section.items)))
+		parts = append(parts, size, count, section.items)
+	}
+	return slices.Concat(parts...)
 }
 
 func appendBlock(out, block []byte) []byte {
 	return append(binary.AppendUvarint(out, uint64(len(block))), block...)
+}
+
+func appendInstruction(out []byte, op byte, operand uint64) []byte {
+	return binary.AppendUvarint(append(out, op), operand)
 }

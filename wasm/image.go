@@ -20,6 +20,9 @@ import (
 const (
 	extension  = ".wasm"
 	maxModules = 256
+	// leastImageMemory is what an image may use under a lower memory limit. An image's code is shared by all its
+	// sandboxes, and a small program needs more memory to be compiled than to be run.
+	leastImageMemory = 96 << 20
 )
 
 // An image is commands by name.
@@ -30,14 +33,22 @@ func loadImage(ctx context.Context, c *compiler, cfg provider.Config) (image, er
 	if err != nil {
 		return nil, err
 	}
+	allowance := new(budget)
+	if cfg.Limits.Memory > 0 {
+		allowance.limit = max(cfg.Limits.Memory, leastImageMemory)
+	}
+	payer := newAccount(allowance)
 	img := image{}
 	for _, path := range paths {
-		m, err := loadModule(ctx, c, path, cfg)
+		m, err := loadModule(ctx, c, path, cfg, payer)
+		if err == nil {
+			img[strings.TrimSuffix(filepath.Base(path), extension)] = m
+			err = payer.hold(m)
+		}
 		if err != nil {
 			img.release(c)
 			return nil, fmt.Errorf("%w: %s: %w", provider.ErrBadImage, path, fileops.Cause(err))
 		}
-		img[strings.TrimSuffix(filepath.Base(path), extension)] = m
 	}
 	return img, nil
 }
@@ -67,7 +78,7 @@ func modulePaths(text string) ([]string, error) {
 	return paths, nil
 }
 
-func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Config) (*module, error) {
+func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Config, payer *account) (*module, error) {
 	file, err := os.OpenFile(path, os.O_RDONLY|fileops.NonBlock, 0)
 	if err != nil {
 		return nil, err
@@ -82,24 +93,34 @@ func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Conf
 	if m := c.acquireUnread(from); m != nil {
 		return m, nil
 	}
+	if err := checkSize(info.Size()); err != nil {
+		return nil, err
+	}
+	if !payer.memory.take(info.Size()) {
+		return nil, errNoRoom(payer.memory.available())
+	}
 	binary, err := readModule(file, info.Size())
 	if err != nil {
 		return nil, err
 	}
 	step := provider.Progress{Image: cfg.Image, Action: "compile", Item: filepath.Base(path), Total: int64(len(binary))}
 	reported := false
-	m, err := c.acquire(ctx, binary, func() {
+	m, err := c.acquire(ctx, binary, payer, func() {
 		reported = true
 		cfg.Progress(step)
-	}, func() {})
-	if err == nil && from.stamp.SettledBy(began) {
-		c.remember(m, from)
+	})
+	if err != nil {
+		return nil, err
 	}
-	if err == nil && reported {
+	if !from.stamp.SettledBy(began) {
+		from = origin{path: path} // which matches no file
+	}
+	c.remember(m, from)
+	if reported {
 		step.Done = step.Total
 		cfg.Progress(step)
 	}
-	return m, err
+	return m, nil
 }
 
 func (img image) names() []string { return slices.Sorted(maps.Keys(img)) }

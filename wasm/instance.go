@@ -30,6 +30,7 @@ type instance struct {
 	fsys     *jailfs.FS
 	table    *proctable.Table
 	memory   budget
+	account  *account // charges memory for the modules that are run by their paths
 	commands budget
 	gateway  atomic.Pointer[provider.Gateway]
 
@@ -48,6 +49,7 @@ func newInstance(ctx context.Context, c *compiler, img image, cfg provider.Confi
 	inst := &instance{compiler: c, image: img, info: provider.Info{ImageID: img.id(), Dir: dir, Tracing: nothingStarts}, env: cfg.Env, fsys: fsys}
 	inst.workDir = cfg.Dirs.Work
 	inst.memory.limit, inst.commands.limit = cfg.Limits.Memory, int64(cfg.Limits.Processes)
+	inst.account = newAccount(&inst.memory)
 	inst.table = proctable.New(inst.spawn)
 	inst.lifetime, inst.end = context.WithCancelCause(context.Background())
 	return inst, nil

@@ -6,6 +6,9 @@ import (
 	"github.com/tetratelabs/wazero/experimental"
 )
 
+// unlimited is more than any host has, and small enough for arithmetic.
+const unlimited = 1 << 56
+
 // A budget is an amount that a sandbox's commands share. A zero limit is none.
 type budget struct {
 	mu          sync.Mutex
@@ -26,6 +29,16 @@ func (b *budget) give(n int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.used -= n
+}
+
+// available returns how much take would grant now.
+func (b *budget) available() int64 {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.limit == 0 {
+		return unlimited
+	}
+	return b.limit - b.used
 }
 
 func (b *budget) taken() int64 {

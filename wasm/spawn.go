@@ -69,8 +69,19 @@ func (i *instance) findProgram(ctx context.Context, name, dir string) (program, 
 	}
 	// Compiling is left to the child, so that a timeout covers it.
 	return func(ctx context.Context) (*module, func(), error) {
-		m, err := i.compiler.acquire(ctx, binary, func() {}, func() { i.memory.give(int64(len(binary))) })
-		return m, func() { i.compiler.release(m) }, err
+		m, err := i.compiler.acquire(ctx, binary, i.account, func() {})
+		binary = nil // it is no longer charged, so it must not be kept while the command runs
+		if err != nil {
+			return nil, nil, err
+		}
+		if err := i.account.hold(m); err != nil {
+			i.compiler.release(m)
+			return nil, nil, err
+		}
+		return m, func() {
+			i.account.drop(m)
+			i.compiler.release(m)
+		}, nil
 	}, nil
 }
 

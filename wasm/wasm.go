@@ -5,6 +5,11 @@
 // after its file. A module that is in the sandbox's own filesystem runs too, by
 // its path. A command has files, clocks and randomness, and through package
 // wasmhttp what its egress policy allows.
+//
+// Each new module is compiled in a short-lived copy of the calling program, so
+// that the sandbox's memory limit and timeouts hold for the compiler too. The
+// copy never reaches main. It does initialize the packages that Go orders
+// before this one; see [Options.CompileInProcess].
 package wasm
 
 import (
@@ -16,15 +21,24 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Options configure the provider. There are none yet.
+// Options configure the provider.
 type Options struct {
+	// CompileInProcess compiles modules in the calling process, where no limit or timeout can stop the compiler.
+	// It is for trusted modules in a program that cannot be started a second time: a shared library, or one whose
+	// packages have initializers that must run only once.
+	CompileInProcess bool
+
 	_ [0]func() // so that it can gain fields of any type
 }
 
 // New returns the provider, which is named "wasm".
-func New(Options) provider.Provider { return &engine{compilers: map[string]*compiler{}} }
+func New(opts Options) provider.Provider {
+	return &engine{opts: opts, compilers: map[string]*compiler{}}
+}
 
 type engine struct {
+	opts Options
+
 	mu        sync.Mutex
 	compilers map[string]*compiler // by cache directory
 }
@@ -78,10 +92,12 @@ func (e *engine) compiler(ctx context.Context, cacheDir string) (*compiler, erro
 		return c, nil
 	}
 	c, err := newCompiler(ctx, cacheDir)
-	if err == nil {
-		e.compilers[cacheDir] = c
+	if err != nil {
+		return nil, err
 	}
-	return c, err
+	c.inProcess = e.opts.CompileInProcess
+	e.compilers[cacheDir] = c
+	return c, nil
 }
 
 // Reclaim has nothing to do: a sandbox is memory, and files in its directory.

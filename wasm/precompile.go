@@ -1,0 +1,217 @@
+package wasm
+
+import (
+	"bufio"
+	"context"
+	"crypto/sha256"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"strings"
+	"time"
+
+	"github.com/sandbox/sandbox/internal/draft"
+	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const (
+	// costsDir has a compileCost, as JSON, for each module whose code is in the cache.
+	costsDir = "wasm-costs"
+
+	// A compilation has leastCompileTime of a processor, and more for the module's size: real programs take about
+	// 1 ms for each KiB. maxCompileTime is by the clock.
+	leastCompileTime  = 10 * time.Second
+	compileTimePerKiB = 30 * time.Millisecond
+	maxCompileTime    = 10 * time.Minute
+
+	inProcessRemedy = "set wasm.Options.CompileInProcess if this program cannot be started a second time"
+)
+
+var errTooSlow = fmt.Errorf("%w: compiling it takes too long for a module of its size", provider.ErrLimit)
+
+// A compileCost is what a worker measured of one module.
+type compileCost struct {
+	// Peak is the memory that the compilation took. Loading its result takes no more.
+	Peak int64 `json:"peak"`
+	// Size is the memory that the module takes once it is loaded.
+	Size int64 `json:"size"`
+	// Code is the file of machine code, under codeDir. It is empty on a processor for which wazero only interprets.
+	Code string `json:"code"`
+}
+
+// precompile sees that the cache has a module's machine code, and that making it fits in memory.
+func (c *compiler) precompile(ctx context.Context, binary []byte, memory *budget) (compileCost, error) {
+	key := sha256.Sum256(fmt.Appendf(nil, "%s %s %x", wazeroVersion(), runtime.GOARCH, sha256.Sum256(binary)))
+	record := filepath.Join(c.cacheDir, costsDir, fmt.Sprintf("%x.json", key))
+	// A worker that had more room was more wasteful, so a peak that does not fit is measured again.
+	cost, isCached := c.readCost(record)
+	if isCached && cost.Peak <= memory.available() {
+		return cost, nil
+	}
+	err := draft.In(c.cacheDir, func(dir string) error {
+		last, err := runWorker(ctx, dir, binary, memory)
+		if err != nil {
+			return err
+		}
+		cost = compileCost{Peak: last.Peak, Size: last.Kept}
+		return c.publish(dir, record, &cost)
+	})
+	return cost, err
+}
+
+func (c *compiler) readCost(record string) (cost compileCost, isCached bool) {
+	text, err := os.ReadFile(record)
+	if err != nil || json.Unmarshal(text, &cost) != nil {
+		return cost, false
+	}
+	_, err = os.Stat(filepath.Join(c.cacheDir, codeDir, cost.Code))
+	return cost, err == nil
+}
+
+// publish moves the code that a worker left in dir to the cache, adds it to cost, and records that.
+func (c *compiler) publish(dir, record string, cost *compileCost) error {
+	names, err := fs.Glob(os.DirFS(dir), "*/*")
+	if err != nil {
+		return err
+	}
+	for _, name := range names {
+		info, err := os.Stat(filepath.Join(dir, name))
+		if err != nil {
+			return err
+		}
+		cost.Code = name
+		cost.Size += info.Size()
+		target := filepath.Join(c.cacheDir, codeDir, name)
+		if err := os.MkdirAll(filepath.Dir(target), 0o700); err != nil {
+			return err
+		}
+		if err := os.Rename(filepath.Join(dir, name), target); err != nil {
+			return err
+		}
+	}
+	text, err := json.Marshal(cost)
+	if err != nil {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(record), 0o700); err != nil {
+		return err
+	}
+	return hostfs.WriteFile(record, text)
+}
+
+// runWorker compiles a module into dir, and returns the worker's last report. The worker is charged to memory as it
+// grows, and is killed when that is refused, when ctx ends, or when it has taken too long.
+func runWorker(ctx context.Context, dir string, binary []byte, memory *budget) (workerReport, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, maxCompileTime, errTooSlow)
+	defer cancel()
+
+	cmd, err := workerCommand(ctx, workerJob{
+		Dir: dir, ModuleSize: int64(len(binary)), Memory: memory.available(),
+		ProcessorTime: leastCompileTime + compileTimePerKiB*time.Duration(len(binary)>>10),
+	})
+	if err != nil {
+		return workerReport{}, err
+	}
+	input, err := cmd.StdinPipe()
+	if err != nil {
+		return workerReport{}, err
+	}
+	output, err := cmd.StdoutPipe()
+	if err != nil {
+		return workerReport{}, err
+	}
+	cmd.Stderr = cmd.Stdout
+	if err := cmd.Start(); err != nil {
+		if ctx.Err() != nil {
+			return workerReport{}, ctx.Err()
+		}
+		return workerReport{}, fmt.Errorf("cannot start the compiler: %s; %s", err.Error(), inProcessRemedy)
+	}
+	go input.Write(binary) //nolint:errcheck // a worker that stops reading has ended, and its output says why
+	// A process that another package started in the worker could keep the pipe open.
+	defer context.AfterFunc(ctx, func() { output.Close() })()
+
+	last, err := followWorker(output, memory)
+	if err != nil && errors.Is(context.Cause(ctx), errTooSlow) {
+		err = errTooSlow
+	} else if err != nil && ctx.Err() != nil {
+		err = ctx.Err()
+	}
+	cancel()
+	_ = cmd.Wait() // the reports have said all that matters
+	memory.give(last.Peak)
+	return last, err
+}
+
+func workerCommand(ctx context.Context, job workerJob) (*exec.Cmd, error) {
+	program, err := ownProgram()
+	if err != nil {
+		return nil, fmt.Errorf("cannot start the compiler: %w; %s", err, inProcessRemedy)
+	}
+	encoded, err := json.Marshal(job)
+	if err != nil {
+		return nil, err
+	}
+	cmd := exec.CommandContext(ctx, program)
+	cmd.Args = []string{workerName}
+	cmd.Env = append(os.Environ(), workerVariable+"="+string(encoded))
+	return cmd, nil
+}
+
+// ownProgram returns the executable that has this package in it.
+func ownProgram() (string, error) {
+	if info, ok := debug.ReadBuildInfo(); ok {
+		for _, setting := range info.Settings {
+			if setting.Key == "-buildmode" && setting.Value != "exe" && setting.Value != "pie" {
+				return "", fmt.Errorf("the program was built with -buildmode=%s", setting.Value)
+			}
+		}
+	}
+	if runtime.GOOS == "linux" {
+		return "/proc/self/exe", nil // which stays right when an upgrade replaces the file
+	}
+	return os.Executable()
+}
+
+// followWorker reads a worker's reports up to the last. Even with an error, it has charged last.Peak to memory.
+func followWorker(output io.Reader, memory *budget) (last workerReport, _ error) {
+	complaint := "it printed nothing"
+	var hasStarted, hasComplained bool
+	for lines := bufio.NewScanner(output); lines.Scan(); {
+		encoded, isReport := strings.CutPrefix(lines.Text(), reportPrefix)
+		var report workerReport
+		if !isReport || json.Unmarshal([]byte(encoded), &report) != nil {
+			if !hasComplained && lines.Text() != "" {
+				complaint, hasComplained = printable.Line(fmt.Sprintf("%.300s", lines.Text())), true
+			}
+			continue
+		}
+		hasStarted = true
+		if !memory.take(report.Peak - last.Peak) {
+			return last, errNoRoom(last.Peak + memory.available())
+		}
+		last = report
+		if last.TooSlow {
+			return last, errTooSlow
+		}
+		if last.Error != "" {
+			return last, errors.New(last.Error)
+		}
+		if last.Done {
+			return last, nil
+		}
+	}
+	if !hasStarted {
+		return last, fmt.Errorf("the compiler did not start (%s); %s", complaint, inProcessRemedy)
+	}
+	return last, fmt.Errorf("the compiler ended before it was done (%s)", complaint)
+}
