@@ -7,8 +7,10 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path"
 	"slices"
 
+	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -23,6 +25,8 @@ func (ls *Layers) Changes(ctx context.Context, n int, w provider.TreeWriter) err
 	}
 	l := ls.all[n]
 	c := comparison{stamper: stamper{ctx: ctx, skip: l.skip}, changed: map[string]bool{}, removed: map[string][]string{}}
+	c.links = map[[2]uint64][]string{}
+	c.faults = map[string]bool{}
 	var top *os.Root
 	for _, other := range ls.all {
 		dir := other.open()
@@ -43,7 +47,11 @@ func (ls *Layers) Changes(ctx context.Context, n int, w provider.TreeWriter) err
 	if _, err := c.compare(top, ".", &l.stamp); err != nil {
 		return err
 	}
-	walker := tree.Walker{Copier: tree.Copier{FindHoles: ls.FindHoles}, Skip: func(path string) bool { return !c.changed[path] }}
+	c.joinLinks()
+	walker := tree.Walker{
+		Copier: tree.Copier{FindHoles: ls.FindHoles}, Partial: true,
+		Skip: func(path string) bool { return !c.changed[path] && !c.isUnderFault(path) },
+	}
 	return walker.Walk(ctx, top, removals{w, c.removed})
 }
 
@@ -54,6 +62,38 @@ type comparison struct {
 	others  []fs.FileInfo
 	changed map[string]bool
 	removed map[string][]string
+	// links holds the paths of each file that has several.
+	links map[[2]uint64][]string
+	// faults holds the paths that could not be compared. The walker writes each whole, or says why it cannot.
+	faults map[string]bool
+}
+
+// markChanged has a path written, and so the directories above it too.
+func (c *comparison) markChanged(name string) {
+	for ; name != "."; name = path.Dir(name) {
+		c.changed[name] = true
+	}
+}
+
+// joinLinks has a file written under all its names if it is under one. A name that only moved with its directory
+// would otherwise become a file of its own.
+func (c *comparison) joinLinks() {
+	for _, names := range c.links {
+		if slices.ContainsFunc(names, func(name string) bool { return c.changed[name] }) {
+			for _, name := range names {
+				c.markChanged(name)
+			}
+		}
+	}
+}
+
+func (c *comparison) isUnderFault(name string) bool {
+	for ; len(c.faults) > 0 && name != "."; name = path.Dir(name) {
+		if c.faults[name] {
+			return true
+		}
+	}
+	return false
 }
 
 // compare reports whether anything in a directory differs from old, which is nil if it is new.
@@ -62,13 +102,22 @@ func (c *comparison) compare(dir *os.Root, path string, old *stamp) (differs boo
 	err := c.each(dir, path, func(path string, info fs.FileInfo, inner *os.Root) error {
 		present = append(present, info.Name())
 		changed, err := c.compareOne(dir, path, info, inner, old.child(info.Name()))
+		if id, isShared := fileops.SharedInode(info); isShared && !info.IsDir() {
+			c.links[id] = append(c.links[id], path)
+		}
+		if err != nil && c.ctx.Err() == nil {
+			c.faults[path], changed, err = true, true, nil
+		}
 		if changed {
 			c.changed[path], differs = true, true
 		}
 		return err
 	})
+	if err != nil {
+		return true, err // and the names that were not reached are not taken for removed
+	}
 	c.noteRemoved(path, old, present)
-	return differs || c.removed[path] != nil, err
+	return differs || c.removed[path] != nil, nil
 }
 
 func (c *comparison) compareOne(dir *os.Root, path string, info fs.FileInfo, inner *os.Root, old *stamp) (differs bool, err error) {
@@ -104,6 +153,9 @@ type removals struct {
 
 func (r removals) Entry(e provider.Entry) error {
 	err := r.TreeWriter.Entry(e)
+	if e.Omitted != nil {
+		return err
+	}
 	for _, name := range r.names[e.Path] {
 		if err == nil {
 			err = r.TreeWriter.Entry(provider.Entry{Path: tree.Join(e.Path, name), Removed: true})

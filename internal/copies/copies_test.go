@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -24,6 +25,8 @@ type listing []string
 func (l *listing) Entry(e provider.Entry) error {
 	if e.Removed {
 		*l = append(*l, "-"+e.Path)
+	} else if e.Omitted != nil {
+		*l = append(*l, "!"+e.Path)
 	} else {
 		*l = append(*l, fmt.Sprint(e.Path, " ", e.Mode, " ", e.Target, e.SameAs))
 	}
@@ -138,4 +141,22 @@ func TestAFailedCopyLeavesWhatWasThere(t *testing.T) {
 	assert.ErrorIs(t, err, fs.ErrClosed)
 	assert.Equal(t, before, describe(t, source(t, root)))
 	assert.NoError(t, ls.Copy(t.Context(), 2, root+"/m/n/dir", source(t, withFiles(t))))
+}
+
+func TestLinksStayJoinedWhenOneNamesDirectoryIsRenamed(t *testing.T) {
+	from := withFiles(t, "dir/a", "other/untouched")
+	require.NoError(t, os.Link(from+"/dir/a", from+"/other/b"))
+	ls, root := mounted(t, from)
+	require.NoError(t, os.Rename(root+"/m/n/dir", root+"/m/n/moved"))
+	want := listing{top, "-dir", "moved drwxr-xr-x ", "moved/a -rw-r--r-- old", "other drwxr-xr-x ", "other/b ---------- moved/a"}
+	assert.Equal(t, want, describe(t, changes(t, ls, 1)))
+}
+
+func TestAPathThatIsTooDeepCostsNoOther(t *testing.T) {
+	ls, root := mounted(t, withFiles(t, "removed"))
+	require.NoError(t, os.MkdirAll(root+"/m/n"+strings.Repeat("/d", tree.MaxDepth+4), 0o755))
+	require.NoError(t, os.WriteFile(root+"/m/n/kept", []byte("new"), 0o644))
+	require.NoError(t, os.Remove(root+"/m/n/removed"))
+	tooDeep := "!d" + strings.Repeat("/d", tree.MaxDepth)
+	assert.Subset(t, describe(t, changes(t, ls, 1)), listing{"-removed", "kept -rw-r--r-- new", tooDeep})
 }
