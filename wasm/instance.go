@@ -66,6 +66,7 @@ func newFilesystem(ctx context.Context, cfg provider.Config, workDir string) (*j
 	if err != nil {
 		return nil, err
 	}
+	fsys.KeepWhile(cfg.KeepMark)
 	files := fileops.Files{FS: fsys, Dir: "/"}
 	err = errors.Join(files.Mkdir(ctx, "/tmp", 0o777|fs.ModeSticky), files.Mkdir(ctx, home, 0o700))
 	if err == nil {

@@ -51,7 +51,8 @@ func (i *instance) Changes(ctx context.Context, layers map[int]provider.TreeWrit
 
 func (*instance) Chown(context.Context, []provider.Entry) error { return errors.ErrUnsupported }
 
-// Salvage finds every change in the sandbox's directory, since none is buffered.
+// Salvage finds every change in the sandbox's directory, since none is buffered. After a power cut it finds
+// at least what the guest had synced. Nothing there depends on where the directory is.
 func (*engine) Salvage(_ context.Context, _ string, dirs provider.Dirs) (provider.Remains, error) {
 	return remains(dirs.Work), nil
 }

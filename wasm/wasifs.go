@@ -77,7 +77,9 @@ func (w *wasiFS) describe(info fs.FileInfo, err error) (wazerosys.Stat_t, sys.Er
 	if err != nil {
 		return wazerosys.Stat_t{}, w.errno(err)
 	}
-	return wazerosys.NewStat_t(info), 0
+	stat := wazerosys.NewStat_t(info)
+	stat.Nlink -= min(stat.Nlink, w.fsys.RemovedNames(info))
+	return stat, 0
 }
 
 func (w *wasiFS) Stat(path string) (wazerosys.Stat_t, sys.Errno) {

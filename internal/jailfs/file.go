@@ -19,6 +19,8 @@ import (
 type File struct {
 	fsys  *FS
 	mount *mount
+	// isWritable says that it was opened for writing.
+	isWritable bool
 
 	// These change when the file is copied up, which takes both swapping and fsys.mu.
 	swapping sync.RWMutex
@@ -29,6 +31,8 @@ type File struct {
 	guest    string
 	nameless bool
 	appends  bool
+	// syncedAt is the mount's generation when the file's name was last made durable, or zero.
+	syncedAt uint64
 	// sides are what is left to list of a directory that has two, once listing has begun.
 	sides  []side
 	listed bool
@@ -72,6 +76,7 @@ func (fsys *FS) openUnder(limit int, name string, flag int, perm fs.FileMode, fo
 	// Appending and truncating are done here, where they can be counted.
 	access := flag&(os.O_WRONLY|os.O_RDWR) | fileops.NonBlock
 	file := &File{fsys: fsys, mount: p.mount, guest: p.guest, appends: flag&os.O_APPEND != 0}
+	file.isWritable = flag&(os.O_WRONLY|os.O_RDWR) != 0
 	switch {
 	case exclusive, p.info == nil && flag&os.O_CREATE != 0:
 		err = fsys.create(p, func(p place) error {
@@ -186,7 +191,7 @@ func (f *File) ReadDir(n int) (entries []fs.DirEntry, err error) {
 	if !f.identity.IsDir() {
 		return f.host.ReadDir(n)
 	}
-	rel := path.Join(".", strings.TrimPrefix(f.guest, f.mount.at))
+	rel := f.relLocked()
 	if !f.listed {
 		if f.sides, err = f.mount.openSides(rel); err != nil {
 			return nil, err
@@ -198,6 +203,9 @@ func (f *File) ReadDir(n int) (entries []fs.DirEntry, err error) {
 	}
 	return entries, err
 }
+
+// relLocked returns the file's last known path in its mount.
+func (f *File) relLocked() string { return path.Join(".", strings.TrimPrefix(f.guest, f.mount.at)) }
 
 func (f *File) stopListing() {
 	closeSides(f.sides)
@@ -212,14 +220,6 @@ func (f *File) Chtimes(atime, mtime time.Time) error {
 		return fileops.Cause(f.fsys.chtimes(p, atime, mtime))
 	}
 	return f.fsys.closed
-}
-
-// Sync flushes a file in a bind. Others do not outlive the host's process.
-func (f *File) Sync() error {
-	if f.mount.private {
-		return nil
-	}
-	return f.host.Sync()
 }
 
 // SetAppend sets whether each write goes to the end.

@@ -45,6 +45,8 @@ type FS struct {
 	open           map[*File]struct{}
 	watches        map[*watch]struct{}
 	closed         error
+	// keepMark is the argument of [FS.KeepWhile].
+	keepMark string
 }
 
 type mount struct {
@@ -58,6 +60,13 @@ type mount struct {
 	private bool
 	lower   *os.Root // may be nil
 	hidden  map[string]bool
+	journal journal
+	// generation counts the changes to a layer's names, so that a sync can tell that there have been none.
+	generation uint64
+	links      lowerLinks
+	// damagedMu guards damaged, which holds the damageKey of each file that the host's disk has failed to write.
+	damagedMu sync.Mutex
+	damaged   map[string]bool
 }
 
 type owner struct{ uid, gid int }

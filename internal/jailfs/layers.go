@@ -16,7 +16,9 @@ import (
 
 // openLayer puts an empty private directory over lower, which may be "".
 func openLayer(at, upper, lower string) (m *mount, err error) {
-	m = &mount{at: at, writable: true, private: true, hidden: map[string]bool{}}
+	m = &mount{at: at, writable: true, private: true, hidden: map[string]bool{}, damaged: map[string]bool{}}
+	m.journal.path = upper + journalSuffix
+	m.generation = 1 // so that a file which was never synced is out of date
 	if m.Root, err = os.OpenRoot(upper); err != nil || lower == "" {
 		return m, err
 	}
@@ -32,7 +34,9 @@ func openLayer(at, upper, lower string) (m *mount, err error) {
 }
 
 func (m *mount) close() {
-	if m.Close(); m.lower != nil {
+	m.Close()
+	m.journal.close()
+	if m.lower != nil {
 		m.lower.Close()
 	}
 }
@@ -83,7 +87,8 @@ func (fsys *FS) Changes(ctx context.Context, layer int, w provider.TreeWriter) e
 func (m *mount) writeChanges(ctx context.Context, w provider.TreeWriter) error {
 	gone := maps.Clone(m.hidden)
 	merged := map[string]bool{} // the directories through which the lower one shows
-	err := new(tree.Walker).Walk(ctx, m.Root, tree.Rewrite(w, func(e *provider.Entry) bool {
+	walker := tree.Walker{Partial: true}
+	err := walker.Walk(ctx, m.Root, tree.Rewrite(&damageFilter{to: w, mount: m}, func(e *provider.Entry) bool {
 		if asRoot(e); e.Mode.IsDir() {
 			e.Opaque, merged[e.Path] = gone[e.Path], !m.isHidden(e.Path)
 		}

@@ -111,6 +111,7 @@ func (fsys *FS) create(p place, create func(place) error) error {
 		fsys.refund(p.mount, entryCost)
 		return fileops.Cause(err)
 	}
+	p.generation++
 	fsys.announce(p.guest, provider.FileCreated)
 	return nil
 }
@@ -151,9 +152,10 @@ func (fsys *FS) remove(p place) error {
 	if err := cmp.Or(p.checkEmpty(), fsys.copyUp(p.mount, path.Dir(p.rel))); err != nil {
 		return err
 	}
-	if err := p.hide(p.rel); err != nil { // first, or a crash could uncover an older file
+	if err := fsys.hideBeforeLeaving(p); err != nil {
 		return err
 	}
+	p.generation++
 	if !p.isLower {
 		if err := p.Remove(p.rel); err != nil {
 			return err
@@ -217,17 +219,18 @@ func (fsys *FS) rename(from, to string, replacesDir bool) error {
 				return err
 			}
 		}
-		if err := p.hide(old.rel); err != nil { // as in Remove; all of it has been copied up
+		if err := fsys.prepareMove(old, p); err != nil {
 			return err
 		}
 		if err := p.Rename(old.rel, p.rel); err != nil {
 			return err
 		}
+		p.generation++
 		if p.info != nil && !p.isLower {
 			fsys.unlinked(p)
 		}
 		defer fsys.moved(old.guest, p.guest)
-		return p.hide(p.rel)
+		return fsys.hideReplaced(p)
 	})
 }
 

@@ -124,10 +124,36 @@ func (fsys *FS) copyUpAs(m *mount, rel string, empty bool) error {
 	if _, err := m.Lstat(rel); err == nil {
 		return nil
 	}
-	info, dir := m.below(rel), path.Dir(rel)
+	info := m.below(rel)
 	if info == nil {
 		return syscall.ENOENT
 	}
+	others, err := m.otherNames(rel, info)
+	if err != nil {
+		return err
+	}
+	cost := int64(entryCost)
+	if info.Mode().IsRegular() && !empty {
+		cost += info.Size()
+	}
+	// A file with other names is copied whole, so that a failure to link one of them has changed nothing.
+	if len(others) > 0 && empty {
+		return fsys.copyUpAs(m, rel, false)
+	}
+	err = fsys.addCopy(m, rel, cost, func(draft string) error { return fsys.duplicate(m, rel, draft, info, empty) })
+	if err != nil {
+		return err
+	}
+	if err := fsys.linkUp(m, rel, others, cost); err != nil {
+		return err
+	}
+	return fileops.Cause(fsys.followUp(m, rel, info))
+}
+
+// addCopy gives the upper directory the name rel, of what create makes as a draft beside it. The draft is in no save,
+// so a crash leaves no part of a file for the file.
+func (fsys *FS) addCopy(m *mount, rel string, cost int64, create func(draft string) error) error {
+	dir := path.Dir(rel)
 	if err := fsys.copyUp(m, dir); err != nil {
 		return err
 	}
@@ -135,16 +161,12 @@ func (fsys *FS) copyUpAs(m *mount, rel string, empty bool) error {
 	if err != nil {
 		return fileops.Cause(err)
 	}
-	cost := int64(entryCost)
-	if info.Mode().IsRegular() && !empty {
-		cost += info.Size()
-	}
 	if err := fsys.charge(m, cost); err != nil {
 		return err
 	}
-	draft := tree.Join(dir, m.draftName())
+	draft := tree.Join(dir, fileops.DraftName())
 	if err = m.Chmod(dir, parent.Mode()|0o700); err == nil {
-		err = m.duplicate(rel, draft, info, empty)
+		err = create(draft)
 	}
 	if err == nil {
 		err = m.Rename(draft, rel)
@@ -152,16 +174,15 @@ func (fsys *FS) copyUpAs(m *mount, rel string, empty bool) error {
 	if err != nil {
 		_ = m.Remove(draft) // it may not have come to that
 		fsys.refund(m, cost)
-	} else {
-		err = fsys.followUp(m, rel, info)
 	}
+	m.generation++
 	return fileops.Cause(cmp.Or(err, m.imitate(dir, parent)))
 }
 
 // followUp moves the files that are open on a lower entry to its new copy, so that they see what is written.
 func (fsys *FS) followUp(m *mount, rel string, lower fs.FileInfo) (err error) {
 	for file := range fsys.open {
-		if os.SameFile(file.identity, lower) && file.guest == path.Join(m.at, rel) {
+		if file.mount == m && os.SameFile(file.identity, lower) {
 			err = cmp.Or(err, file.reopen(rel))
 		}
 	}
@@ -188,7 +209,7 @@ func (f *File) reopen(rel string) error {
 	return cmp.Or(err, host.Close())
 }
 
-func (m *mount) duplicate(rel, as string, info fs.FileInfo, empty bool) (err error) {
+func (fsys *FS) duplicate(m *mount, rel, as string, info fs.FileInfo, empty bool) (err error) {
 	switch info.Mode().Type() {
 	case fs.ModeSymlink:
 		target, err := m.lower.Readlink(rel)
@@ -199,7 +220,7 @@ func (m *mount) duplicate(rel, as string, info fs.FileInfo, empty bool) (err err
 		if empty {
 			return cmp.Or(m.WriteFile(as, nil, 0o600), m.Chmod(as, info.Mode()&fileops.ModeBits))
 		}
-		err = m.copyFile(rel, as)
+		err = m.copyFile(rel, as, fsys.isKept())
 	default:
 		return fileops.ErrNotRegular
 	}
@@ -213,7 +234,8 @@ func (m *mount) imitate(rel string, info fs.FileInfo) error {
 	return cmp.Or(m.Chmod(rel, info.Mode()&fileops.ModeBits), m.Chtimes(rel, info.ModTime(), info.ModTime()))
 }
 
-func (m *mount) copyFile(rel, as string) error {
+// copyFile syncs the copy if it is to be durable, or a power cut could leave an empty file over a saved one.
+func (m *mount) copyFile(rel, as string, durable bool) error {
 	from, err := m.lower.Open(rel)
 	if err != nil {
 		return err
@@ -224,6 +246,9 @@ func (m *mount) copyFile(rel, as string) error {
 		return err
 	}
 	_, err = io.Copy(to, from)
+	if err == nil && durable {
+		err = to.Sync()
+	}
 	return cmp.Or(err, to.Close())
 }
 

@@ -3,55 +3,51 @@ package jailfs
 import (
 	"bytes"
 	"context"
-	"crypto/sha256"
 	"errors"
-	"fmt"
 	"io/fs"
 	"os"
 	"path"
+	"regexp"
 
 	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
 )
 
-// hiddenSuffix makes, of a layer's upper directory, the name of a file that lists
-// what it hides. Each name there ends with a NUL.
-const hiddenSuffix = ".hidden"
+// A layer from before there were journals has a list of its hidden names, each ended by a NUL, and may hold a
+// copy-up that was not finished.
+const oldHiddenSuffix = ".hidden"
 
-// draftName is that of a copy-up until it is whole, so that a crash leaves no part of
-// a file for the file. No guest can guess it.
-func (m *mount) draftName() string {
-	return fmt.Sprintf(".copy-%.12x", sha256.Sum256([]byte(m.Name())))
-}
+var oldDraftName = regexp.MustCompile(`^\.copy-[0-9a-f]{24}$`)
 
-// hide writes the name down too, for a process that finds the layer after this one has died.
-func (m *mount) hide(rel string) error {
-	if m.below(rel) == nil {
-		return nil
-	}
-	m.hidden[rel] = true
-	list, err := os.OpenFile(m.Name()+hiddenSuffix, os.O_WRONLY|os.O_APPEND|os.O_CREATE, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = list.WriteString(rel + "\x00")
-	return errors.Join(err, list.Close())
-}
-
-// ReadRemains is [FS.Changes] for the upper directory of a layer that is no longer open.
+// ReadRemains is [FS.Changes] for the upper directory of a layer that is no longer open. The directory that holds
+// it may have been moved.
 func ReadRemains(ctx context.Context, upper string, w provider.TreeWriter) error {
 	m, err := openLayer("", upper, "")
 	if err != nil {
 		return err
 	}
 	defer m.close()
-	list, err := os.ReadFile(upper + hiddenSuffix)
+	err = m.journal.replay(func(kind byte, text string) {
+		switch kind {
+		case hiddenRecord:
+			m.hidden[text] = true
+		case damagedRecord:
+			m.damaged[text] = true
+		}
+	})
+	if err != nil {
+		return err
+	}
+	list, err := os.ReadFile(upper + oldHiddenSuffix)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	for name, rest, whole := bytes.Cut(list, []byte{0}); whole; name, rest, whole = bytes.Cut(rest, []byte{0}) {
-		m.hidden[string(name)] = true
+		if len(name) > 0 { // a power cut can leave zeros
+			m.hidden[string(name)] = true
+		}
 	}
-	draft := m.draftName()
-	return m.writeChanges(ctx, tree.Rewrite(w, func(e *provider.Entry) bool { return path.Base(e.Path) != draft }))
+	return m.writeChanges(ctx, tree.Rewrite(w, func(e *provider.Entry) bool {
+		return !oldDraftName.MatchString(path.Base(e.Path))
+	}))
 }
