@@ -132,6 +132,7 @@ func (r *reading) seal(ctx context.Context, dir, disk string, memory *catalog.Me
 }
 
 func (m *Manager) prepareResume(ctx context.Context, o *origin, have map[string]string) (*provider.Resume, error) {
+	allowNewLimits(have, o.from.Memory.Limits, m.engine(o.from.Memory.Provider).Isolation())
 	if err := needs.Check(o.from.Memory.Needs, have); err != nil {
 		return nil, err
 	}
