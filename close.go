@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/state"
 )
 
@@ -22,7 +21,12 @@ func (b *box) Pause(ctx context.Context) (err error) {
 		if b.name == nil { // it has just been made so
 			return ephemeral
 		}
-		return b.save(ctx, b.info.Persistence, nil)
+		if err := b.save(ctx, b.info.Persistence, nil); err != nil {
+			return err
+		}
+		b.shortfall = b.omitted()
+		b.planToKeepRemains()
+		return nil
 	})
 	if err != nil {
 		return fmt.Errorf("pause: %w", err)
@@ -46,9 +50,7 @@ func (b *box) saveAndEnd(ctx context.Context, cause error, save func(context.Con
 
 // endSaved ends, in its turn, a sandbox that has nothing left to lose.
 func (b *box) endSaved(cause error) {
-	b.isSaved = true
-	b.clearWriters()
-	_ = journalNote.Remove(b.lease) // it would only make the end slower
+	b.cancelSalvage()
 	b.end(cause)
 }
 
@@ -63,13 +65,14 @@ func (b *box) Close() (err error) {
 
 // finish ends the sandbox, and first saves as much as can be of what is to last.
 func (b *box) finish(ctx context.Context, cause error) error {
+	b.forgoSpare(cause)
 	if b.hasLastingState() {
 		defer context.AfterFunc(ctx, b.hurry)()
 		// Not every step of a save can be cancelled, but each ends with the guest.
 		saving, cancel := b.saveContext(ctx)
 		defer cancel()
 		defer context.AfterFunc(saving, func() { b.end(cause) })()
-		_ = b.saveAndClose(saving, cause) // the release tries what is left, and reports
+		_ = b.saveAtEnd(saving, cause, true) // the release tries what is left, and reports
 		if ctx.Err() != nil {
 			b.hurry() // before the release can begin
 		}
@@ -78,11 +81,17 @@ func (b *box) finish(ctx context.Context, cause error) error {
 }
 
 // saveAndClose leaves the sandbox cut off and frozen if nothing could be saved.
+// It leaves out no file for its size, since the sandbox can be held for its owner to choose.
 func (b *box) saveAndClose(ctx context.Context, cause error) error {
+	return b.saveAtEnd(ctx, cause, false)
+}
+
+func (b *box) saveAtEnd(ctx context.Context, cause error, mayOmitLargest bool) error {
 	b.update(func() { b.overdue = cmp.Or(b.overdue, cause) })
 	b.cutOff()
 	return b.saveAndEnd(ctx, cause, func(ctx context.Context) error {
-		shortfall, err := b.saveWhatCanBe(ctx, b.info.Persistence)
+		b.useSpare(ctx)
+		shortfall, err := b.saveWhatCanBe(ctx, b.info.Persistence, mayOmitLargest)
 		if b.saveErr = err; err == nil {
 			b.shortfall = shortfall
 		}
@@ -117,6 +126,9 @@ func (b *box) supervise() {
 			b.stopUnrecorded()
 		}
 	}
+	if errors.Is(b.Err(), ErrDead) && b.hasLastingState() {
+		_ = recoveringNote.Write(b.lease, true) // without it, a name that is wanted meanwhile is merely in use
+	}
 	stopErr := errors.Join(b.instance.Close(), b.closeEgress())
 	b.turn <- struct{}{} // whatever has it ends with the guest
 	b.releaseErr = errors.Join(stopErr, b.releaseLease(), b.closeLog(b.Err()), b.releaseState())
@@ -137,25 +149,28 @@ func (b *box) releaseLease() error {
 	if err := reclaim(b.lifetime, b.engine, b.lease); err != nil {
 		return err
 	}
-	if b.isSaved || !b.hasLastingState() {
+	if !b.hasLastingState() {
 		return errors.Join(b.shortfall, b.lease.Remove())
 	}
-	shortfall, err := b.salvage(b.patience)
-	if err != nil && b.patience.Err() != nil {
-		b.lease.Abandon()
-		return fmt.Errorf("%w in time; the next Open will try again", ErrNotSaved)
+	var failure error
+	if !b.isSaved {
+		b.shortfall, failure = b.salvage(b.patience)
+		if mustWait(b.patience, failure) {
+			b.lease.Abandon()
+			if b.patience.Err() != nil {
+				return errNotSavedInTime
+			}
+			return fmt.Errorf("%w yet, and will be tried again: %w", ErrNotSaved, failure)
+		}
+		if err := reclaim(b.lifetime, b.engine, b.lease); err != nil {
+			return err
+		}
 	}
-	if errors.Is(err, catalog.ErrNotShared) {
-		b.lease.Abandon()
-		return fmt.Errorf("%w yet, and will be tried again: %w", ErrNotSaved, err)
-	}
-	if err := reclaim(b.lifetime, b.engine, b.lease); err != nil {
-		return err
-	}
-	err = b.giveUp(err)
-	b.clearWriters()
-	return errors.Join(shortfall, err, b.lease.Remove())
+	outcome, err := b.endLease(b.lifetime, failure, b.Err(), nil)
+	return errors.Join(b.shortfall, outcome, err)
 }
+
+var errNotSavedInTime = fmt.Errorf("%w in time; the next Open will try again", ErrNotSaved)
 
 // reclaimTimeout leaves an engine time to write out a guest's files.
 const reclaimTimeout = 2 * time.Minute

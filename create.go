@@ -85,15 +85,19 @@ func (m *Manager) start(ctx context.Context, spec Spec, in inheritance) (*box, e
 	m.mu.Unlock()
 	m.wake()
 	go b.supervise()
-	if err := b.settle(ctx, req, o, in); err != nil {
+	err = b.settle(ctx, req, o, in)
+	b.bootTime = time.Since(began)
+	if err == nil && !in.isPooled {
+		err = b.handOver()
+	}
+	if err != nil {
+		b.cancelSalvage()
 		b.endTurn()
 		err = fmt.Errorf("%s: %w", choice.Provider, b.explain(err))
 		return nil, errors.Join(err, b.discard(errSandboxClosed))
 	}
-	if b.bootTime = time.Since(began); in.isPooled {
+	if in.isPooled {
 		b.publish()
-	} else {
-		b.handOver()
 	}
 	b.announce(EventStarted, nil)
 	b.endTurn()
@@ -121,11 +125,15 @@ func (b *box) describeInstance(instance provider.Instance) {
 }
 
 // handOver is the last step, in turn, before a caller has the sandbox.
-func (b *box) handOver() {
-	b.isSaved = false
+func (b *box) handOver() error {
 	b.isPooled.Store(false)
-	b.note()
+	if err := b.prepareSalvage(); err != nil {
+		b.cancelSalvage()
+		return err
+	}
+	b.isSaved = false
 	b.startClocks()
+	return nil
 }
 
 // claimName returns nil for a sandbox that needs none.
@@ -166,7 +174,7 @@ func (b *box) boot(ctx context.Context, req request, o *origin, choice choice, i
 		Image: req.image.String(), Pull: req.Pull, Base: o.base.Dir, BaseSource: m.space.catalog.Source(o.base.Tree),
 		Env: req.Env, User: req.User, Dir: req.Dir, FirstMounts: len(o.held) + len(o.fresh),
 		Limits: choice.Limits, GPUs: req.GPUs, Binds: req.Binds, AllowNewPrivileges: req.AllowNewPrivileges,
-		Progress: m.cfg.Progress, Observe: b.observer(),
+		Progress: m.cfg.Progress, Observe: b.observer(), KeepsRoot: req.Persistence >= Filesystem || req.KeepFiles || in.keepsRoot,
 	}
 	if !req.FilesOnly {
 		cfg.ImageID = o.from.ImageID
@@ -203,6 +211,8 @@ func (b *box) takeOver(o origin, in inheritance) {
 	for name, values := range in.late {
 		b.late[name] = slices.Clone(values)
 	}
+	b.hideGuessedSecrets(o.secrets.Masked)
+	b.inheritLosses(b.name)
 	for _, held := range o.held {
 		b.adopt(held)
 	}
@@ -221,7 +231,7 @@ func (b *box) settle(ctx context.Context, req request, o origin, in inheritance)
 		err = b.applyEgress(ctx, req.Egress)
 	}
 	if err == nil && o.isWarm {
-		err = b.saver.Thaw(ctx)
+		err = b.thawResumed(ctx, o)
 	} else if err == nil {
 		err = b.restoreOwners(ctx, b.base, "/")
 	}
@@ -239,9 +249,25 @@ func (b *box) settle(ctx context.Context, req request, o origin, in inheritance)
 		err = b.ensureDir(ctx)
 	}
 	if err == nil && b.name != nil && !in.fromName {
-		err = b.recordStart(ctx, o)
+		// The journal comes first, so that a name is neither made nor rolled back if that fails.
+		if err := b.writeJournal(b.late, nil); err != nil {
+			return err
+		}
+		return b.recordStart(ctx, o)
 	}
 	return err
+}
+
+// thawResumed lets the processes of a memory snapshot go on, once what they write can be salvaged.
+func (b *box) thawResumed(ctx context.Context, o origin) error {
+	if err := b.writeJournal(b.late, nil); err != nil {
+		return err
+	}
+	if err := b.saver.Thaw(ctx); err != nil {
+		return err
+	}
+	b.resumeTimeouts(o.secrets.Timeouts)
+	return nil
 }
 
 // ensureDir makes the working directory again if a mount has covered it.

@@ -19,7 +19,7 @@ const (
 	EventClaimed EventKind = "claimed"
 	// EventResized is a change of limits.
 	EventResized EventKind = "resized"
-	// EventVolumesSaved comes at each [Config.VolumeInterval], with Err if the save failed.
+	// EventVolumesSaved comes at each [Config.VolumeInterval], with Err if the save failed or left out a path.
 	EventVolumesSaved EventKind = "volumes-saved"
 	// EventHeld is one that timed out and could not be saved. See [Config.UnsavedGrace].
 	EventHeld EventKind = "held"

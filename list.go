@@ -7,6 +7,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/sandbox/sandbox/internal/catalog"
@@ -46,8 +47,10 @@ type Listing struct {
 	PID int `json:"pid,omitzero"`
 	// Since is when it started or, if it is paused, when it was saved.
 	Since time.Time `json:"since"`
-	// Unsaved is a directory in which its engine's files were kept when a save failed.
+	// Unsaved is the directory of its newest [Remains], if it has any.
 	Unsaved string `json:"unsaved,omitzero"`
+	// Losses is as in [Info]. For one that is paused, it is what its next user will be told.
+	Losses []string `json:"losses,omitempty"`
 }
 
 const listingNote = state.Note[Listing]("listing.json")
@@ -75,6 +78,7 @@ func (b *box) listing() Listing {
 	l := Listing{
 		ID: info.ID, Name: info.Name, Log: info.Log, Namespace: b.manager().space.name, State: Running, Provider: info.Provider, Image: info.Image,
 		Persistence: info.Persistence, Labels: info.Labels, Volumes: volumesOf(info.Mounts), PID: os.Getpid(), Since: info.Created,
+		Losses: info.Losses,
 	}
 	if b.isPooled.Load() {
 		l.State = Pooled
@@ -108,7 +112,16 @@ func (m *Manager) Find(labels map[string]string) (found []Sandbox) {
 
 // List describes the sandboxes in this namespace that have all the labels, oldest
 // first: those of every process that shares the state directory, and the paused ones.
-func (m *Manager) List(ctx context.Context, labels map[string]string) (all []Listing, _ error) {
+func (m *Manager) List(ctx context.Context, labels map[string]string) ([]Listing, error) {
+	ctx, leave, err := m.enter(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
+	return m.list(ctx, labels)
+}
+
+func (m *Manager) list(ctx context.Context, labels map[string]string) (all []Listing, _ error) {
 	open := map[string]bool{}
 	for l, isOwned := range listingNote.All(m.state) {
 		if !isOwned {
@@ -125,15 +138,24 @@ func (m *Manager) List(ctx context.Context, labels map[string]string) (all []Lis
 			all = append(all, Listing{
 				Name: head.Name, Log: had.Log, Namespace: m.space.name, State: Paused, Provider: had.Provider, Image: had.Image,
 				Persistence: had.Persistence, Labels: maps.Clone(had.Labels), Volumes: volumesOf(had.Mounts), Since: saved,
+				Losses: slices.Concat(head.Losses, m.lossesOfVolumes(volumesOf(had.Mounts))),
 			})
 		}
 	})
 	all = slices.DeleteFunc(all, func(l Listing) bool { return !l.has(labels) })
+	remains := m.remains()
 	for i, l := range all {
-		all[i].Unsaved = m.unsavedOf(catalog.Sandbox, l.Name)
+		all[i].Unsaved = m.unsavedOf(remains, catalog.Sandbox, l.Name)
 	}
 	slices.SortFunc(all, func(a, b Listing) int { return cmp.Or(a.Since.Compare(b.Since), cmp.Compare(a.Name, b.Name)) })
 	return all, err
+}
+
+func (m *Manager) lossesOfVolumes(names []string) (losses []string) {
+	for _, name := range names {
+		losses = append(losses, m.space.catalog.Losses(catalog.Volume, name)...)
+	}
+	return losses
 }
 
 // VolumeInfo describes a volume.
@@ -143,12 +165,21 @@ type VolumeInfo struct {
 	Saved time.Time `json:"saved"`
 	// Unsaved is as in a [Listing].
 	Unsaved string `json:"unsaved,omitzero"`
+	// Losses has the sentences of [Info.Losses] that its next user will get, one to a line.
+	Losses string `json:"losses,omitzero"`
 }
 
 // Volumes lists those of this namespace.
 func (m *Manager) Volumes(ctx context.Context) (all []VolumeInfo, _ error) {
-	err := eachHead(ctx, m.space.catalog, catalog.Volume, func(head catalog.Head, saved time.Time) {
-		all = append(all, VolumeInfo{head.Name, saved, m.unsavedOf(catalog.Volume, head.Name)})
+	ctx, leave, err := m.enter(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
+	remains := m.remains()
+	err = eachHead(ctx, m.space.catalog, catalog.Volume, func(head catalog.Head, saved time.Time) {
+		unsaved := m.unsavedOf(remains, catalog.Volume, head.Name)
+		all = append(all, VolumeInfo{Name: head.Name, Saved: saved, Unsaved: unsaved, Losses: strings.Join(head.Losses, "\n")})
 	})
 	return all, err
 }
@@ -164,11 +195,4 @@ func eachHead(ctx context.Context, c *catalog.Catalog, kind string, visit func(c
 		}
 		return err
 	})
-}
-
-func (m *Manager) unsavedOf(kind, name string) string {
-	if _, err := os.Lstat(m.unsavedDir(kind, name)); err != nil {
-		return ""
-	}
-	return m.unsavedDir(kind, name)
 }

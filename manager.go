@@ -3,6 +3,8 @@ package sandbox
 import (
 	"context"
 	"errors"
+	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -76,10 +78,15 @@ func Open(ctx context.Context, cfg Config) (*Manager, error) {
 	if err := draft.Sweep(dir.Cache); err != nil {
 		cfg.Logger.WarnContext(ctx, "cannot remove unfinished work from the cache", "error", err)
 	}
-	if s.recovered = s.recoverAbandoned(ctx); ctx.Err() != nil {
-		return nil, errors.Join(ctx.Err(), s.telemetry.gauges.Unregister())
+	if err := s.adoptBareRemains(); err != nil {
+		cfg.Logger.WarnContext(ctx, "cannot take over unsaved files", "error", err)
 	}
 	s.lifetime, s.shutDown = context.WithCancelCause(context.Background())
+	s.awaitLeaving(ctx)
+	if s.recovered = s.recoverAbandoned(ctx); ctx.Err() != nil {
+		s.shutDown(errManagerClosed)
+		return nil, errors.Join(ctx.Err(), s.telemetry.gauges.Unregister())
+	}
 	go s.reconcile()
 	return m, nil
 }
@@ -111,12 +118,57 @@ func (s *shared) forget(b *box) {
 func (m *Manager) Close() error { return m.Shutdown(context.Background()) }
 
 // Shutdown cancels creations in progress, closes every pool, closes every sandbox in
-// parallel, and waits. The context bounds their saves; if it ends, each engine gets up to a
-// minute to write out its guest's files, and the next [Open] saves those.
+// parallel, and waits. If the context ends first, Shutdown stops the guests and returns at once,
+// with [ErrNotSaved] if one had files to save. Those files are not lost, even if the program
+// exits: the engines leave them behind, and the next [Open] saves them.
 func (m *Manager) Shutdown(ctx context.Context) error {
 	m.mu.Lock()
 	m.shutDown(errManagerClosed)
 	m.mu.Unlock()
+	open := m.boxes()
+	closed := make(chan error, 1)
+	go func() { closed <- m.closeAll(ctx) }()
+	select {
+	case err := <-closed:
+		return err
+	case <-ctx.Done():
+		return m.stopWaiting(ctx, open)
+	}
+}
+
+// stopWaiting ends the sandboxes without a save, and leaves their release to go on by itself.
+// open lists those that there were when the shutdown began.
+func (m *Manager) stopWaiting(ctx context.Context, open []*box) error {
+	for _, b := range m.boxes() {
+		if !slices.Contains(open, b) {
+			open = append(open, b)
+		}
+	}
+	var errs []error
+	isUnfinished := false
+	for _, b := range open {
+		select {
+		case <-b.released:
+			errs = append(errs, b.releaseErr)
+			continue
+		default:
+		}
+		isUnfinished = true
+		b.forgoSpare(errSandboxClosed)
+		if b.hasLastingState() {
+			_ = leavingNote.Write(b.lease, true) // without it, a later Open or the names' next use saves the files
+			errs = append(errs, fmt.Errorf("sandbox %s: %w", b.lease.ID, errNotSavedInTime))
+		}
+		b.hurry()
+		b.end(errSandboxClosed)
+	}
+	if isUnfinished {
+		errs = append(errs, context.Cause(ctx))
+	}
+	return errors.Join(errs...)
+}
+
+func (m *Manager) closeAll(ctx context.Context) error {
 	m.calls.Wait()
 	<-m.reconciled
 	_ = m.telemetry.gauges.Unregister() // it may have been already
@@ -132,5 +184,6 @@ func (m *Manager) Shutdown(ctx context.Context) error {
 	}
 	closing.Wait()
 	m.dropWarmCopies()
+	m.collectAtClose(ctx)
 	return errors.Join(errs...)
 }

@@ -121,6 +121,9 @@ func (m *Manager) findTree(ctx context.Context, t *catalog.Tx, next *mount, held
 	if err == nil && s.Kind != Directory {
 		err = invalid("mount", fmt.Errorf("snapshot %.12s is of a %s; start a sandbox from it instead", s.ID, s.Kind))
 	}
+	if err == nil {
+		err = t.DropNote(s.ID, disposableNote)
+	}
 	next.Snapshot, next.parent = snapshot.ID(s.ID), s.ID
 	return s.Root, err
 }
@@ -156,7 +159,7 @@ func (b *box) mountLater(ctx context.Context, asked Mount, action audit.Action) 
 			return err
 		}
 		err := b.mount(ctx, asked)
-		if err == nil && b.hasLastingState() {
+		if err == nil {
 			b.note()
 		}
 		return err
@@ -225,6 +228,12 @@ func (b *box) attach(ctx context.Context, m *mount) error {
 	if err != nil {
 		return err
 	}
+	if b.isReady.Load() || b.journaled.last != nil { // a process may write to the mount as soon as it is there
+		defer b.forgetUnlessAdopted(m)
+		if err := b.writeJournal(b.late, m); err != nil {
+			return err
+		}
+	}
 	// If this were given up half way, the guest could have a mount that nothing saves.
 	mounting, cancel := b.beyond(ctx)
 	defer cancel()
@@ -241,6 +250,17 @@ func (b *box) attach(ctx context.Context, m *mount) error {
 	}
 	b.adopt(m)
 	return nil
+}
+
+// forgetUnlessAdopted takes a mount that failed out of the journal.
+func (b *box) forgetUnlessAdopted(m *mount) {
+	if slices.Contains(b.mounts, m) {
+		return
+	}
+	if m.volume != nil {
+		_ = m.volume.ClearWriter(b.lease.ID) // its next user then waits for this sandbox, and loses nothing
+	}
+	b.note()
 }
 
 // clearWay renames what keeps a path from being a directory, so that a save can always be resumed.
@@ -262,12 +282,11 @@ func (b *box) clearWay(ctx context.Context, dir string) error {
 }
 
 func (b *box) adopt(m *mount) {
-	b.update(func() {
-		if m.volume != nil && !slices.ContainsFunc(b.mounts, func(other *mount) bool { return other.volume != nil }) {
-			b.nextSave = time.Now().Add(b.shared.cfg.VolumeInterval)
-		}
-		b.mounts = append(b.mounts, m)
-	})
+	b.inheritLosses(m.volume)
+	b.update(func() { b.mounts = append(b.mounts, m) })
+	if m.volume != nil {
+		b.scheduleSaves()
+	}
 }
 
 // checkOut makes no directory for an engine that could not see it.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/catalog"
 )
 
@@ -14,7 +15,7 @@ func (b *box) SetPersistence(ctx context.Context, level Persistence, name string
 	if err := (Spec{Image: b.info.Image, Persistence: level, Name: name}).check(); err != nil {
 		return invalid("persistence", err)
 	}
-	return b.inTurn(ctx, level, func(ctx context.Context) error {
+	err = b.inTurn(ctx, level, func(ctx context.Context) error {
 		switch {
 		case b.isPooled.Load():
 			return invalid("persistence", errors.New("a pool's member gets its name from its claim"))
@@ -29,10 +30,20 @@ func (b *box) SetPersistence(ctx context.Context, level Persistence, name string
 		case level == Directory && b.info.Persistence > Directory:
 			return invalid("persistence", fmt.Errorf("going from %s to %s persistence would lose files", b.info.Persistence, level))
 		}
+		before := b.info.Persistence
 		b.setName(b.name, level)
-		b.note()
+		if err := b.prepareSalvage(); err != nil {
+			b.setName(b.name, before)
+			b.note()
+			return err
+		}
 		return nil
 	})
+	if err != nil {
+		return err
+	}
+	b.remarkSetting("persistence", audit.Run{Name: b.Info().Name, Limits: []string{"persistence=" + level.String()}})
+	return nil
 }
 
 func (b *box) setName(name *nameLock, level Persistence) {
@@ -53,13 +64,17 @@ func (b *box) takeName(ctx context.Context, level Persistence, wanted string) er
 		return err
 	}
 	b.setName(name, level)
-	if err := b.saveFirst(ctx); err != nil {
+	err = b.prepareSalvage()
+	if err == nil {
+		err = b.saveFirst(ctx)
+	}
+	if err != nil {
+		err = errors.Join(err, name.ClearWriter(b.lease.ID))
 		b.setName(nil, Ephemeral)
 		name.release()
-		return err
 	}
 	b.note()
-	return nil
+	return err
 }
 
 // saveFirst lets a new name be resumed even if it is never saved again.
@@ -75,7 +90,6 @@ func (b *box) dropName(ctx context.Context) error {
 	b.setName(nil, Ephemeral)
 	name.release()
 	b.saved, b.hasSaved = nil, false
-	err := journalNote.Remove(b.lease)
 	b.note()
-	return err
+	return nil
 }

@@ -23,7 +23,10 @@ type reading struct {
 	secrets knownSecrets
 	scanner *catalog.Scanner
 	// omit holds the guest's paths whose changes are left out.
-	omit []string
+	omit omissions
+	// isPartial says that a path which cannot be read or stored is noted in leftOut, and fails nothing.
+	isPartial bool
+	leftOut   map[int]*leftOut
 	// isLastResort says that what is stored already is no reason to refuse.
 	isLastResort bool
 	withVolumes  bool
@@ -33,12 +36,13 @@ type reading struct {
 	layers map[int]objects.Ref
 }
 
-func (b *box) reading(ctx context.Context, omit []string, work func(*reading) error) error {
+func (b *box) reading(ctx context.Context, omit omissions, work func(*reading) error) error {
 	secrets := b.knownSecrets(ctx)
 	return b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error {
 		r := &reading{
 			Tx: t, box: b, meter: t.Meter("save", cmp.Or(b.info.Name, b.info.ID), catalog.Unknown),
-			secrets: secrets, scanner: catalog.NewScanner(secrets.all), omit: omit, isLastResort: omit != nil, layers: map[int]objects.Ref{},
+			secrets: secrets, scanner: catalog.NewScanner(secrets.all).With(b.fingerprints),
+			omit: omit, isLastResort: omit != nil, layers: map[int]objects.Ref{}, leftOut: map[int]*leftOut{},
 		}
 		defer r.meter.End()
 		if err := b.borrowTrees(ctx, t); err != nil {
@@ -56,16 +60,16 @@ func (r *reading) newBuilder(dir string) (*merkle.Builder, provider.TreeWriter) 
 }
 
 func (r *reading) omitting(dir string, w provider.TreeWriter) provider.TreeWriter {
-	leftOut := r.omit
+	var leftOut []string
 	if dir == "/" {
-		leftOut = slices.Concat(leftOut, systemDirs)
+		leftOut = slices.Clone(systemDirs)
 		for _, bind := range r.box.spec.Binds {
 			if !r.withMountPoints {
 				leftOut = append(leftOut, bind.Guest)
 			}
 		}
 	}
-	return tree.Rewrite(w, func(e *provider.Entry) bool {
+	return tree.Rewrite(r.omit.filter(dir, w), func(e *provider.Entry) bool {
 		return len(leftOut) == 0 || !slices.ContainsFunc(leftOut, func(name string) bool { return tree.Within(name, path.Join(dir, e.Path)) })
 	})
 }
@@ -86,6 +90,10 @@ func (r *reading) readLayers(ctx context.Context, numbers []int) error {
 			dir, _ := r.layer(n)
 			builders[n], writers[n] = r.newBuilder(dir)
 			builders[n].Allowance = allowance
+			if r.isPartial {
+				left := r.startLayer(n)
+				builders[n].OnOmit = func(name string, cause error) { left.add(path.Join(dir, name), cause) }
+			}
 			builders[n].Layer = n == 0 && !r.box.info.Capabilities.Has(provider.WasmImages) // which have no files to hide
 		}
 	}
@@ -101,10 +109,10 @@ func (r *reading) readLayers(ctx context.Context, numbers []int) error {
 			return err
 		}
 		result, err := r.Finish(builder, lower)
-		if err == nil {
-			err = cmp.Or(r.scanInherited(ctx, dir, lower, result), r.refuseFindings())
-		}
 		if err != nil {
+			return layerError{err, n}
+		}
+		if err := cmp.Or(r.scanInherited(ctx, dir, lower, result), r.refuseFindings()); err != nil {
 			return err
 		}
 		r.layers[n] = result

@@ -1,49 +1,118 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
-	"path/filepath"
+	"maps"
+	"slices"
 
 	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/merkle"
 	"github.com/sandbox/sandbox/provider"
 )
 
-var errNoJournal = errors.New("its files were not kept, since it was given a secret or its disk was full")
+// A nothingLeftError is a salvage that failed because there are no files to keep.
+type nothingLeftError struct{ error }
+
+func (e nothingLeftError) Unwrap() error { return e.error }
+
+var (
+	errNoJournal      = nothingLeftError{errors.New("its engine was not told to keep its files")}
+	errDamagedJournal = errors.New("the journal that describes its files is damaged")
+)
 
 // salvage saves the files of a sandbox that has ended, from what its engine left.
 // The lease must be reclaimed before it, and again after.
 func (b *box) salvage(ctx context.Context) (shortfall, err error) {
 	ctx, done := b.shared.observe(ctx, "salvage", b.attributes()...)
 	defer done(&err)
-	engine, ok := b.engine.Provider.(provider.Salvager)
-	if _, found := journalNote.Read(b.lease); !found {
-		return nil, errNoJournal
-	} else if !ok {
-		return nil, fmt.Errorf("%s leaves no files behind: %w", b.info.Provider, errors.ErrUnsupported)
+	j, found := readJournal(b.lease)
+	if !found && journalNote.Exists(b.lease) {
+		return nil, errDamagedJournal
 	}
+	b.useSpare(ctx)
+	if !found {
+		return nil, errNoJournal
+	}
+	b.hasRestarted = j.Boot != hostfs.BootID()
 	ctx, cancel := b.saveContext(ctx)
 	defer cancel()
-	remains, err := engine.Salvage(ctx, b.lease.ID, b.lease.Dirs)
-	if err == nil {
-		b.changes, b.hasEnded = remains.Changes, true
-		shortfall, err = b.saveWhatCanBe(ctx, min(b.info.Persistence, Filesystem))
-		if closeErr := remains.Close(); err != nil {
-			err = errors.Join(err, closeErr)
+	remains, err := b.openRemains(ctx, j)
+	if err != nil {
+		return nil, err
+	}
+	b.hasEnded = true
+	shortfall, err = b.saveWhatCanBe(ctx, min(b.info.Persistence, Filesystem), true)
+	if errors.Is(err, fs.ErrNotExist) && b.findLostRoot(ctx) {
+		shortfall, err = b.saveWhatCanBe(ctx, Filesystem, true)
+		shortfall = errors.Join(shortfall, fmt.Errorf("%w whole, but only its mounts: %w", ErrNotSaved, b.lostRoot))
+	}
+	closeErr := remains.Close()
+	if err != nil {
+		return nil, errors.Join(err, closeErr)
+	}
+	if b.info.Persistence == Memory && b.hasLostMemory {
+		shortfall = errors.Join(shortfall, fmt.Errorf("%w whole, but only its files: its processes had ended", ErrNotSaved))
+	}
+	return shortfall, nil
+}
+
+// openRemains has b.changes read what the engine left.
+func (b *box) openRemains(ctx context.Context, j journal) (_ provider.Remains, err error) {
+	engine, ok := b.engine.Provider.(provider.Salvager)
+	if !ok {
+		return nil, nothingLeftError{fmt.Errorf("%s leaves no files behind: %w", b.info.Provider, errors.ErrUnsupported)}
+	}
+	if len(j.Fingerprints) > 0 && len(b.late) == 0 { // an owner that lives has the values themselves
+		if b.fingerprints, err = b.manager().space.catalog.OpenFingerprints(j.Fingerprints); err != nil {
+			return nil, err
 		}
 	}
-	if err == nil && b.info.Persistence == Memory && b.hasLostMemory {
-		shortfall = errors.Join(shortfall, fmt.Errorf("%w whole, but only its files: its processes had ended", ErrNotSaved))
+	remains, err := engine.Salvage(ctx, b.lease.ID, b.lease.Dirs)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nothingLeftError{err}
 	}
 	if err != nil {
 		return nil, err
 	}
-	return shortfall, nil
+	b.changes = remains.Changes
+	last := len(j.Layers) - 1
+	if j.IsMounting && remains.Changes(ctx, map[int]provider.TreeWriter{last: new(merkle.Census)}) != nil {
+		b.changes = func(ctx context.Context, layers map[int]provider.TreeWriter) error {
+			layers = maps.Clone(layers)
+			delete(layers, last) // the engine had not attached it, so it has no changes
+			return remains.Changes(ctx, layers)
+		}
+	}
+	return remains, nil
+}
+
+// findLostRoot reports whether a name's root went with its engine, as [provider.Info.VolatileRoot] allows.
+func (b *box) findLostRoot(ctx context.Context) bool {
+	if b.name == nil || b.info.Persistence < Filesystem {
+		return false
+	}
+	if err := b.changes(ctx, map[int]provider.TreeWriter{0: new(merkle.Census)}); errors.Is(err, fs.ErrNotExist) {
+		b.lostRoot = err
+	}
+	return b.lostRoot != nil
+}
+
+// takeRootAsSaved has the name's last save stand in for a root that was lost, and returns the loss.
+func (r *reading) takeRootAsSaved() (loss string, _ error) {
+	head, err := r.box.name.Head()
+	if err != nil {
+		return "", err
+	}
+	last, err := r.Load(head.Snapshot)
+	if err != nil {
+		return "", err
+	}
+	r.layers[0] = last.Root
+	return describeFallback(r.box.name, last.Created, "all but its mounts ended with its engine"), nil
 }
 
 // isAsSaved reports whether the name's last save has the files that were read, and processes too.
@@ -61,26 +130,74 @@ func (r *reading) isAsSaved() bool {
 	return true
 }
 
-// giveUp explains a salvage that failed, and moves what the engine had left out of the lease, which is about to go.
-func (b *box) giveUp(cause error) error {
-	if cause == nil {
-		return nil
+// endLease follows the last attempt to save a sandbox, whose error is failure. It tells each name
+// that went back to an older save, and then deletes the lease or keeps it among the remains.
+// The result says what became of files that were not saved. ended is why the sandbox ended.
+// releaseNames, if set, is called while their marks still make whoever takes one wait for the lease.
+func (b *box) endLease(ctx context.Context, failure, ended error, releaseNames func()) (outcome, err error) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), reclaimTimeout)
+	defer cancel()
+	reason := b.reasonToKeepRemains
+	if failure != nil {
+		reason = failure
+		outcome = fmt.Errorf("%w, so its last save stands: %w", ErrNotSaved, failure)
+		if b.saveErr != nil && b.saveErr.Error() != failure.Error() {
+			outcome = fmt.Errorf("%w, so its last save stands: %w; then %w", ErrNotSaved, b.saveErr, failure)
+		}
 	}
-	failure := fmt.Errorf("%w, so its last save stands: %w", ErrNotSaved, cause)
-	if b.saveErr != nil && b.saveErr.Error() != cause.Error() {
-		failure = fmt.Errorf("%w, so its last save stands: %w; then %w", ErrNotSaved, b.saveErr, cause)
+	_, isNothingLeft := errors.AsType[nothingLeftError](failure)
+	keepsRemains := reason != nil && !isNothingLeft
+
+	var record remainsRecord
+	if keepsRemains {
+		record = b.describeRemains(reason)
+		if err := remainsNote.WriteDurably(b.lease, record); err != nil {
+			b.lease.Abandon() // which needs no room on the disk, and the names' next use tries again
+			return outcome, fmt.Errorf("keep the files of sandbox %s: %w", b.lease.ID, err)
+		}
 	}
-	if errors.Is(cause, errNoJournal) || errors.Is(cause, errors.ErrUnsupported) || errors.Is(cause, fs.ErrNotExist) {
-		return failure
+	// A name that cannot be told keeps its mark, which its next user takes for a loss.
+	settled := slices.DeleteFunc(b.names(), func(name *nameLock) bool {
+		hasFallenBack := failure != nil && !b.lastSaves[name].isFinal
+		return hasFallenBack && b.tellOfFallback(ctx, name, failure, ended, keepsRemains) != nil
+	})
+	if releaseNames != nil {
+		releaseNames()
 	}
-	dir := b.manager().unsavedDir(b.names()[0].Kind, b.names()[0].Name)
-	if err := cmp.Or(os.MkdirAll(filepath.Dir(dir), 0o700), hostfs.RemoveAll(dir), os.Rename(b.lease.Dirs.Work, dir)); err != nil {
-		return errors.Join(failure, err)
+	for _, name := range settled {
+		err = errors.Join(err, name.ClearWriter(b.lease.ID))
 	}
-	return fmt.Errorf("%w; what its engine had written is kept in %s", failure, dir)
+	if !keepsRemains {
+		return outcome, errors.Join(err, b.lease.Remove())
+	}
+	dir, moveErr := b.shared.keepRemains(ctx, b.lease)
+	if moveErr != nil {
+		return outcome, errors.Join(err, moveErr)
+	}
+	if outcome == nil {
+		return fmt.Errorf("what its engine had written is kept in %s", dir), err
+	}
+	return fmt.Errorf("%w; what its engine had written is kept in %s", outcome, dir), err
 }
 
-// unsavedDir holds the work directory of the last of a name's sandboxes that could not be saved.
-func (m *Manager) unsavedDir(kind, name string) string {
-	return filepath.Join(m.state.Path, "unsaved", catalog.FileName("in", m.space.name)+"+"+catalog.FileName(kind, name))
+func (b *box) tellOfFallback(ctx context.Context, name *nameLock, failure, ended error, keepsRemains bool) error {
+	why := fmt.Sprintf("%.800v", failure)
+	if !errors.Is(ended, ErrClosed) {
+		why = fmt.Sprintf("%.400v, and then %s", ended, why)
+	}
+	if keepsRemains {
+		why += "; those files are kept as the unsaved remains " + b.lease.ID
+	}
+	loss, err := b.manager().noteFallback(ctx, name, why)
+	if loss != "" {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.addLossesLocked([]string{loss})
+	}
+	return err
+}
+
+// mustWait reports whether a salvage failed only for now, so that its lease is to be left as it is.
+func mustWait(ctx context.Context, err error) bool {
+	return err != nil && ctx.Err() != nil || errors.Is(err, catalog.ErrNotShared)
 }

@@ -70,6 +70,9 @@ func (b *box) Snapshot(ctx context.Context, opts SnapshotOptions) (id snapshot.I
 	if err := opts.check(); err != nil {
 		return "", invalid("options", err)
 	}
+	if err := b.requireSecretsKnown(ctx); err != nil {
+		return "", fmt.Errorf("snapshot: %w", err)
+	}
 	if id, err = b.passSnapshot(ctx, "take", opts, b.takeSnapshot); err == nil {
 		err = b.manager().shareSnapshot(ctx, id)
 	}

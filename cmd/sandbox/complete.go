@@ -62,6 +62,8 @@ func complete(word, typed string) (choices []string, directive cobra.ShellCompDi
 		}
 	case "NAME":
 		choices = savedSandboxes()
+	case "REMAINS":
+		choices = savedRemains()
 	case "VOLUME":
 		choices = savedVolumes()
 	case "SNAPSHOT", "OLD", "NEW":

@@ -27,7 +27,8 @@ func listCommand() *cobra.Command {
 			if volumes {
 				list, err := m.Volumes(ctx)
 				return errors.Join(err, printList(list, asJSON, "NAME\tSAVED\tNOTES", func(v sandbox.VolumeInfo) []string {
-					return []string{v.Name, localTime(v.Saved), unsavedNote(v.Unsaved)}
+					losses := strings.FieldsFunc(v.Losses, func(r rune) bool { return r == '\n' })
+					return []string{v.Name, localTime(v.Saved), strings.Join(lossNotes(losses, v.Unsaved), ", ")}
 				}))
 			}
 			list, err := m.List(ctx, wanted)
@@ -50,17 +51,22 @@ func rowOf(l sandbox.Listing) []string {
 	for _, volume := range l.Volumes {
 		notes = append(notes, "volume "+volume)
 	}
-	if l.Unsaved != "" {
-		notes = append(notes, unsavedNote(l.Unsaved))
-	}
+	notes = append(notes, lossNotes(l.Losses, l.Unsaved)...)
 	return []string{cmp.Or(l.Name, l.ID), string(l.State), cmp.Or(l.Provider, "-"), l.Image, localTime(l.Since), pid, strings.Join(notes, ", ")}
 }
 
-func unsavedNote(dir string) string {
-	if dir == "" {
-		return ""
+// lossNotes has the first loss alone, since a row is one line.
+func lossNotes(losses []string, unsavedDir string) (notes []string) {
+	if len(losses) > 0 {
+		notes = append(notes, losses[0])
 	}
-	return "unsaved files in " + dir
+	if len(losses) > 1 {
+		notes = append(notes, fmt.Sprintf("%d more losses in --json", len(losses)-1))
+	}
+	if unsavedDir != "" {
+		notes = append(notes, "unsaved files in "+unsavedDir+" (see `sandbox unsaved`)")
+	}
+	return notes
 }
 
 func localTime(t time.Time) string { return t.Local().Format(time.DateTime) }
@@ -99,21 +105,29 @@ func (l labels) list() (entries []string) {
 	return entries
 }
 
+func describeNames(name string, volumes []string) string {
+	var names []string
+	if name != "" {
+		names = append(names, name)
+	}
+	for _, volume := range volumes {
+		names = append(names, "volume "+volume)
+	}
+	return strings.Join(names, " and ")
+}
+
 // showRecovery says what became of a sandbox whose owner died.
 func showRecovery(event sandbox.Event) {
 	if event.Kind != sandbox.EventRecovered {
 		return
 	}
-	var what []string
-	if event.Sandbox.Name != "" {
-		what = append(what, event.Sandbox.Name)
-	}
-	for _, volume := range event.Sandbox.Volumes {
-		what = append(what, "volume "+volume)
-	}
+	what := describeNames(event.Sandbox.Name, event.Sandbox.Volumes)
 	outcome := "its files are saved as they were at the end"
 	if event.Err != nil {
 		outcome = event.Err.Error()
 	}
-	fmt.Fprintln(os.Stderr, printable.Line(fmt.Sprintf("sandbox: the owner of %s died; %s", strings.Join(what, " and "), outcome)))
+	if event.Sandbox.Labels[sandbox.KeptLabel] != "" {
+		outcome += "; `sandbox changes " + event.Sandbox.Name + "` gets its workspace's changes"
+	}
+	fmt.Fprintln(os.Stderr, printable.Line(fmt.Sprintf("sandbox: the owner of %s died; %s", what, outcome)))
 }

@@ -41,7 +41,7 @@ func rootCommand() *cobra.Command {
 	}
 	root.Flags().Bool("version", false, "print the version")
 	root.AddCommand(runCommand(), doctorCommand(), snapshotCommand(), auditCommand(), listCommand(), removeCommand(), collectCommand())
-	root.AddCommand(serveCommand(), mcpCommand())
+	root.AddCommand(unsavedCommand(), serveCommand(), mcpCommand())
 	addCompletions(root)
 
 	cobra.AddTemplateFunc("plainSwitches", plainSwitches)

@@ -63,6 +63,18 @@ func FileName(kind, name string) string {
 	return kind + "-" + strings.ReplaceAll(strings.ToLower(escaped.String()), "!.", "!_")
 }
 
+// ParseFileName undoes FileName.
+func ParseFileName(file string) (kind, name string) {
+	kind, escaped, _ := strings.Cut(file, "-")
+	parts := strings.Split(strings.ReplaceAll(escaped, "!_", "."), "!")
+	for i, part := range parts {
+		if i > 0 && part != "" {
+			parts[i] = strings.ToUpper(part[:1]) + part[1:]
+		}
+	}
+	return kind, strings.Join(parts, "")
+}
+
 // A Claim is the sole right to a name. It ends with its process.
 type Claim struct {
 	Kind, Name string
@@ -235,6 +247,12 @@ func (t *Tx) Advance(ctx context.Context, c *Claim, s Snapshot, settings any, lo
 		_ = t.Delete(s.ID) // or a collection takes it
 	}
 	return err
+}
+
+// Losses returns those of a name's last save.
+func (c *Catalog) Losses(kind, name string) []string {
+	head, _ := readHead(filepath.Join(c.dir, headsDir, FileName(kind, name)+manifestSuffix)) // then there are none
+	return head.Losses
 }
 
 // SetLosses replaces the losses of a name's last save, if it has one.

@@ -193,9 +193,6 @@ func (b *Builder) grow(size int64) error {
 	if size > maxFileSize-b.fileSize {
 		return b.omit(b.filePath, errFileTooLarge)
 	}
-	if len(b.file.Extents) >= tree.MaxElements-1 { // a hole may end a chunk too
-		return b.omit(b.filePath, errTooManyExtents)
-	}
 	b.fileSize += size
 	return nil
 }

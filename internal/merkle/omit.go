@@ -11,9 +11,8 @@ import (
 )
 
 var (
-	errFileTooLarge   = fmt.Errorf("%w: a file may have %d TiB, with its holes", provider.ErrLimit, maxFileSize>>40)
-	errTooManyExtents = fmt.Errorf("%w: a file may have %d parts", provider.ErrLimit, tree.MaxElements)
-	errLinkToOmitted  = fmt.Errorf("%w: it is a hard link to a file that is left out", provider.ErrLimit)
+	errFileTooLarge  = fmt.Errorf("%w: a file may have %d TiB, with its holes", provider.ErrLimit, maxFileSize>>40)
+	errLinkToOmitted = fmt.Errorf("%w: it is a hard link to a file that is left out", provider.ErrLimit)
 )
 
 // reasonToOmit returns nil if a tree can hold the entry, whose node is n.

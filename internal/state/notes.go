@@ -56,6 +56,17 @@ func (n Note[T]) Remove(l *Lease) error {
 	return nil
 }
 
+// RemoveDurably is like Remove, and outlasts a power cut.
+func (n Note[T]) RemoveDurably(l *Lease) error {
+	if !n.Exists(l) {
+		return nil
+	}
+	if err := n.Remove(l); err != nil {
+		return err
+	}
+	return hostfs.SyncDir(l.dir)
+}
+
 // All yields the note of each lease that has one, and whether its owner lives.
 func (n Note[T]) All(d *Dir) iter.Seq2[T, bool] {
 	return func(yield func(T, bool) bool) {
