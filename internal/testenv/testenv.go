@@ -14,6 +14,7 @@ import (
 	"testing"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/state"
 )
 
 // Strict names the variable that turns every skip into a failure.
@@ -107,7 +108,12 @@ func CacheDir(t testing.TB) string {
 	if err != nil {
 		return TempDir(t)
 	}
-	return filepath.Join(dir, "sandboxtest")
+	// A test may fill it with no manager, and the next manager would then take it for someone else's.
+	opened, err := state.Open(TempDir(t), filepath.Join(dir, "sandboxtest"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return opened.Cache
 }
 
 // TempDir is like [testing.T.TempDir], for trees that may be deep or read-only.
