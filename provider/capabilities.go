@@ -67,6 +67,19 @@ const (
 	CopyOnWrite Feature = "copy-on-write"
 )
 
+// What becomes of a guest's files.
+const (
+	// DurableFiles means that what is written to a name, a volume or a workspace outlasts the
+	// engine, and that what is synced outlasts a power cut.
+	DurableFiles Feature = "durable-files"
+	// ExactLayers means that files from a snapshot or a mount act like any others: their hard
+	// links stay joined when they are changed, and their directories can be renamed.
+	ExactLayers Feature = "exact-layers"
+	// ExactMetadata means that, in the files that are kept, a guest can set capabilities and ACLs,
+	// its FIFOs are saved, and a saved time is to the nanosecond what the guest saw.
+	ExactMetadata Feature = "exact-metadata"
+)
+
 // The [Limits] that an engine enforces.
 const (
 	MemoryLimit  Feature = "memory-limit"

@@ -48,7 +48,8 @@ func lacks(host container.Host) map[provider.Feature]provider.Obstacle {
 	oneID := provider.Obstacle{Reason: "without root, a container has one user id", Remedy: "run as root"}
 	missing := map[provider.Feature]provider.Obstacle{
 		provider.Users: oneID, provider.NewPrivileges: oneID,
-		provider.DiskLimit: {Reason: "only root can mount a disk image", Remedy: "run as root, or use gVisor"},
+		provider.ExactLayers: {Reason: "only root can mount an overlay with redirects and an index", Remedy: "run as root"},
+		provider.DiskLimit:   {Reason: "only root can mount a disk image", Remedy: "run as root, or use gVisor"},
 	}
 	if !canOpenTUN() {
 		missing[provider.Egress] = provider.Obstacle{Reason: "this user may not open " + supervisor.TUN, Remedy: "give it mode 0666, or use gVisor"}

@@ -48,6 +48,8 @@ type testCase struct {
 	run   func(*env)
 	needs []provider.Feature
 	keeps provider.Persistence
+	// mountsOnHost says that the case puts the guest's files on a filesystem of its own, which takes root.
+	mountsOnHost bool
 }
 
 func needing(name string, run func(*env), needs ...provider.Feature) testCase {
@@ -88,12 +90,13 @@ func Run(t *testing.T, cfg Config) {
 		{"Boundary", boundaryCases}, {"Lifecycle", lifecycleCases},
 		{"Snapshots", snapshotCases}, {"Persistence", persistenceCases}, {"Memory", memoryCases},
 		{"Resources", resourceCases}, {"Timeouts", timeoutCases}, {"Recovery", recoveryCases}, {"Pools", poolCases},
+		{"Durability", durabilityCases},
 		{"Workspace", workspaceCases}, {"Audit", auditCases}, {"Undeclared", s.undeclaredCases()},
 	}
 	for _, group := range groups {
 		t.Run(group.name, func(t *testing.T) {
 			for _, c := range group.cases {
-				if c.keeps <= s.caps.Persistence && !slices.ContainsFunc(c.needs, func(f provider.Feature) bool { return !s.caps.Has(f) }) {
+				if s.applies(c) {
 					t.Run(c.name, func(t *testing.T) { c.run(s.newEnv(t)) })
 				}
 			}
@@ -114,6 +117,14 @@ type suite struct {
 	image string
 	// baseLayer is the same as a layer, where the engine runs Linux.
 	baseLayer []byte
+}
+
+func (s *suite) applies(c testCase) bool {
+	if c.mountsOnHost && (s.caps.Remote || os.Geteuid() != 0) {
+		return false
+	}
+	isMissing := func(f provider.Feature) bool { return !s.caps.Has(f) }
+	return c.keeps <= s.caps.Persistence && !slices.ContainsFunc(c.needs, isMissing)
 }
 
 func (s *suite) open(t *testing.T, stateDir string) *sandbox.Manager {

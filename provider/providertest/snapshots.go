@@ -68,7 +68,13 @@ func (b box) mount(id snapshot.ID, path string) {
 	require.NoError(b, b.Mount(b.ctx, sandbox.Mount{Snapshot: id, Path: path}))
 }
 
-func (b box) describe(dir string) string { return b.output(guest("describe", dir)) }
+// describe leaves out the times that the engine chose, if it cannot keep them to the nanosecond.
+func (b box) describe(dir string) string {
+	if !b.caps.Has(provider.ExactMetadata) {
+		return b.output(guest("describe", dir, "set-times-only"))
+	}
+	return b.output(guest("describe", dir))
+}
 
 func (e *env) diff(from, to snapshot.ID) (lines []string) {
 	changes, err := e.store().Diff(e.ctx, from, to)
@@ -145,7 +151,10 @@ func everyKindOfFile(e *env) {
 	if e.caps.Has(provider.Users) {
 		exotic.Args = append(exotic.Args, "owners")
 	}
-	if e.caps.Has(provider.Users) && os.Geteuid() == 0 {
+	if e.caps.Has(provider.ExactMetadata) {
+		exotic.Args = append(exotic.Args, "fifo")
+	}
+	if e.caps.Has(provider.ExactMetadata) && e.caps.Has(provider.Users) && os.Geteuid() == 0 {
 		exotic.Args = append(exotic.Args, "capabilities")
 	}
 	b := e.create(sandbox.Spec{Dir: "/tree", Mounts: []sandbox.Mount{{Path: "/layer"}}})

@@ -21,7 +21,7 @@ import (
 
 func init() {
 	details = linuxDetails
-	maps.Copy(commands, map[string]func([]string) error{"exotic": exotic, "tally": tally, "hold": hold, "tick": tick})
+	maps.Copy(commands, map[string]func([]string) error{"exotic": exotic, "tally": tally, "hold": hold, "tick": tick, "watch": watch})
 }
 
 func linuxDetails(path string, info fs.FileInfo) string {
@@ -56,9 +56,12 @@ func exotic(args []string) error {
 		write("caf\xe9 \n\"-*", 0o644), write(".wh.not-a-marker", 0o644), write("closed", 0), write("dated", 0o640), os.Chtimes("dated", long, long),
 		os.Mkdir("sticky", 0o777), os.Chmod("sticky", 0o777|fs.ModeSticky), os.Mkdir("empty", 0o700),
 		os.Mkdir("sealed", 0o755), write("sealed/inner", 0o444), os.Link("sealed/inner", "twin"), os.Chmod("sealed", 0o555),
-		os.Symlink("/no/where", "dangling"), os.Symlink(".", "self"), unix.Mkfifo("pipe", 0o640),
+		os.Symlink("/no/where", "dangling"), os.Symlink(".", "self"),
 		unix.Setxattr("dated", "user.note", []byte("a\x00b"), 0), unix.Setxattr("empty", "user.empty", []byte("x"), 0),
 		write("setuid", 0o755),
+	}
+	if slices.Contains(args, "fifo") {
+		errs = append(errs, unix.Mkfifo("pipe", 0o640))
 	}
 	if slices.Contains(args, "owners") {
 		errs = append(errs, os.Chown("setuid", 1234, 4321), os.Lchown("dangling", 7, 8), os.Chown("empty", 1234, 1234))
