@@ -28,24 +28,26 @@ const (
 var readOnly = uint64(unix.MOUNT_ATTR_RDONLY | unix.MOUNT_ATTR_NODEV)
 
 func (s *stage) mountRootfs() error {
-	if err := s.trustLayers(); err != nil {
-		return err
-	}
 	lowers, base, err := s.ownLayers()
 	if err != nil {
 		return err
 	}
-	for _, layer := range s.Layers {
-		name := s.newName("l")
-		if err := bind(layer, name, bindOptions{attributes: readOnly, shift: s.shift}); err != nil {
+	for i, layer := range s.Layers {
+		// The lowest has nothing to hide, and may be a user's own directory.
+		names, err := s.bindLayer(layer, i < len(s.Layers)-1)
+		if err != nil {
 			return err
 		}
-		lowers = append(lowers, name)
+		lowers = append(lowers, names...)
+	}
+	model := ""
+	if len(base) > 0 {
+		model = base[len(base)-1]
 	}
 	if err := os.Mkdir(Rootfs, 0o755); err != nil {
 		return err
 	}
-	if err := s.mountOverlay(s.rootOverlay("/", lowers, base)); err != nil {
+	if err := s.mountOverlay(s.rootOverlay("/", lowers, model)); err != nil {
 		return err
 	}
 	for _, dir := range s.HostDirs {
@@ -59,16 +61,17 @@ func (s *stage) mountRootfs() error {
 	return nil
 }
 
-// ownLayers returns those that lie over the image's, and which of them is the base.
-func (s *stage) ownLayers() (lowers []string, base string, err error) {
+// ownLayers returns those that lie over the image's, and which of them are the base and its cover.
+func (s *stage) ownLayers() (lowers, base []string, err error) {
 	if s.MarkTmp {
 		marked := s.newName("l")
 		err = errors.Join(s.mkdir(marked, 0o755), s.mkdir(marked+filepath.Dir(TmpMarker), 0o777|os.ModeSticky), os.WriteFile(marked+TmpMarker, nil, 0o644))
 		err, lowers = errors.Join(err, os.Chown(marked+TmpMarker, s.FirstID, s.FirstID)), append(lowers, marked)
 	}
 	if s.Base != "" {
-		base = s.newName("l")
-		err, lowers = errors.Join(err, bind(s.Base, base, bindOptions{attributes: readOnly, shift: s.shift})), append(lowers, base)
+		var bindErr error
+		base, bindErr = s.bindLayer(s.Base, true)
+		err, lowers = errors.Join(err, bindErr), append(lowers, base...)
 	}
 	standard := s.newName("l")
 	return append(lowers, standard), base, errors.Join(err, stub.Write(standard, s.FirstID))
@@ -102,34 +105,45 @@ func (s *stage) rootOverlay(at string, lowers []string, model string) *overlay {
 	return o
 }
 
-// trustLayers readies the root's layers for a trusted overlay. The lowest has nothing to hide, and may be a user's own directory.
-func (s *stage) trustLayers() error {
-	if !s.Trusted || s.RuntimeKeepsRoot {
-		return nil
-	}
-	layers := slices.Clone(s.Layers[:len(s.Layers)-1])
-	if s.Base != "" {
-		layers = append(layers, s.Base)
-	}
-	for _, layer := range layers {
-		if err := tree.TrustMarks(context.Background(), layer); err != nil {
-			return fmt.Errorf("prepare the layer %s: %w", layer, err)
+// bindLayer returns a layer's name on the stage, after that of its cover if it has one. See [tree.TrustMarks].
+func (s *stage) bindLayer(layer string, canHide bool) (names []string, _ error) {
+	dirs := []string{layer}
+	if canHide && s.Trusted && !s.RuntimeKeepsRoot {
+		cover, err := tree.TrustMarks(context.Background(), layer)
+		if err != nil {
+			return nil, fmt.Errorf("prepare the layer %s: %w", layer, err)
+		}
+		if cover != "" {
+			dirs = []string{cover, layer}
 		}
 	}
-	return nil
+	for _, dir := range dirs {
+		name := s.newName("l")
+		if err := bind(dir, name, bindOptions{attributes: readOnly, shift: s.shift}); err != nil {
+			return nil, err
+		}
+		names = append(names, name)
+	}
+	return names, nil
 }
 
-func (s *stage) mountHostDir(dir HostDir, base string) error {
+func (s *stage) mountHostDir(dir HostDir, base []string) error {
 	var changed []string
-	if info, err := os.Lstat(base + dir.Path); base != "" && err == nil {
-		if _, err := unix.Lgetxattr(base+dir.Path, tree.OpaqueMark, nil); err == nil || !info.IsDir() {
+	model := ""
+	for _, layer := range base {
+		info, err := os.Lstat(layer + dir.Path)
+		if err != nil {
+			continue
+		}
+		if _, err := unix.Lgetxattr(layer+dir.Path, tree.OpaqueMark, nil); err == nil || !info.IsDir() {
 			return nil // the base has put something else in its place
 		}
-		changed = []string{base + dir.Path}
+		model = layer + dir.Path
+		changed = append(changed, model)
 	}
 	s.ownOverlays = append(s.ownOverlays, dir.Path)
 	over := func(lowers ...string) *overlay {
-		return s.rootOverlay(dir.Path, append(changed, lowers...), strings.Join(changed, ""))
+		return s.rootOverlay(dir.Path, slices.Concat(changed, lowers), model)
 	}
 	mask, err := s.maskLayer(dir.Hidden)
 	if err != nil {

@@ -107,9 +107,12 @@ func TestATrustedOverlayObeysALayersMarks(t *testing.T) {
 	dir := t.TempDir()
 	runIn(t, dir, "mkdir -p top/a/b bottom/a/b; touch top/a/b/new bottom/a/b/old")
 	require.NoError(t, unix.Setxattr(dir+"/top/a/b", OpaqueMark, []byte("y"), 0))
-	require.NoError(t, TrustMarks(t.Context(), dir+"/top"))
-	mountOverlay(t, dir, dir+"/top:"+dir+"/bottom", TrustedOverlay)
+	cover, err := TrustMarks(t.Context(), dir+"/top")
+	require.NoError(t, err)
+	mountOverlay(t, dir, cover+":"+dir+"/top:"+dir+"/bottom", TrustedOverlay)
 
 	assert.FileExists(t, dir+"/merged/a/b/new")
 	assert.NoFileExists(t, dir+"/merged/a/b/old")
+	_, err = unix.Getxattr(dir+"/merged/a/b", OpaqueMark, nil)
+	assert.ErrorIs(t, err, unix.ENODATA, "the guest does not see the mark")
 }
