@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/ownermark"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -17,6 +18,8 @@ import (
 type ExtractOptions struct {
 	// Privileged sets owners and capabilities, and makes devices.
 	Privileged bool
+	// MarkOwners records owners as package ownermark describes, for a process that cannot set them.
+	MarkOwners bool
 	// Layer writes overlayfs's marks, and leaves out devices, which no guest may open.
 	Layer bool
 	// Over does to what the directory holds what a layer would, and leaves out devices too.
@@ -145,8 +148,16 @@ func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err 
 	if err != nil {
 		return err
 	}
-	return setTimeAt(parent, name, e.ModTime)
+	if err := setTimeAt(parent, name, e.ModTime); err != nil {
+		return err
+	}
+	if x.needsMark(e) {
+		return markOwnerAt(parent, name, ownermark.Owner{UID: e.UID, GID: e.GID})
+	}
+	return nil
 }
+
+func (o ExtractOptions) needsMark(e provider.Entry) bool { return o.MarkOwners && e.UID|e.GID != 0 }
 
 // makeWay removes what has an entry's name, but for a directory that is to be added to, or a mount point.
 func makeWay(parent *os.Root, name string, e provider.Entry) (stays bool, _ error) {
@@ -196,7 +207,15 @@ func (o ExtractOptions) settle(file *os.File, e provider.Entry) error {
 			return err
 		}
 	}
+	if o.needsMark(e) {
+		if err := markOwner(file, ownermark.Owner{UID: e.UID, GID: e.GID}); err != nil {
+			return err
+		}
+	}
 	for name, value := range e.Xattrs {
+		if o.MarkOwners && name == ownermark.Attribute {
+			continue // a guest's user may have set it on another engine
+		}
 		if KeepsXattr(name) && (o.Privileged || name != "security.capability") {
 			if err := setXattr(file, name, value); err != nil {
 				return err
@@ -230,5 +249,14 @@ func Imitate(dir, model string) error {
 		return err
 	}
 	defer to.Close()
+	marks, err := readXattrs(from, func(name string) bool { return name == ownermark.Attribute })
+	if err != nil {
+		return err
+	}
+	if owner, isMarked := ownermark.FromValue(marks[ownermark.Attribute]); isMarked {
+		if err := markOwner(to, owner); err != nil {
+			return err
+		}
+	}
 	return ExtractOptions{Privileged: true}.settle(to, e)
 }

@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/ownermark"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -25,6 +26,8 @@ type Walker struct {
 	Prefix string
 	// Partial, which Upper implies, reports a path that cannot be read as [provider.Entry.Omitted], and goes on.
 	Partial bool
+	// OwnerMarks takes each file's owner from its mark, as package ownermark describes.
+	OwnerMarks bool
 
 	// opaqueMark, if set, takes the place of OpaqueMark.
 	opaqueMark string
@@ -164,6 +167,9 @@ func (w *Walker) visit(ctx context.Context, dir *os.Root, name, path string) (*o
 	if w.Upper && e.Mode&fs.ModeCharDevice != 0 && e.Major|e.Minor == 0 {
 		return nil, w.to.Entry(provider.Entry{Path: path, Removed: true})
 	}
+	if owner, isMarked := markedOwnerOf(info); isMarked && w.OwnerMarks { // a regular file is described anew
+		e.UID, e.GID = owner.UID, owner.GID
+	}
 	inode, shared := fileops.SharedInode(info)
 	if first := w.firstNames[inode]; shared && first != "" {
 		return nil, w.to.Entry(provider.Entry{Path: path, SameAs: first})
@@ -205,6 +211,10 @@ func (w *Walker) describe(path string, file *os.File) (e provider.Entry, size in
 	e.Xattrs, err = readXattrs(file, func(name string) bool { return KeepsXattr(name) || w.Upper && name == mark })
 	e.Opaque = info.IsDir() && string(e.Xattrs[mark]) == "y"
 	delete(e.Xattrs, mark)
+	if owner, isMarked := ownermark.FromValue(e.Xattrs[ownermark.Attribute]); isMarked && w.OwnerMarks {
+		e.UID, e.GID = owner.UID, owner.GID
+	}
+	delete(e.Xattrs, ownermark.Attribute)
 	if err != nil {
 		return e, 0, err
 	}

@@ -1,0 +1,61 @@
+// Package ownermark records a guest's owner on a file that a host without root cannot give away.
+//
+// A regular file or a directory has its owner in the extended attribute [Attribute]. Linux allows no such
+// attribute on a symbolic link, a FIFO or a socket, so those have it in their access time. Both stay with a file when
+// it is renamed, linked or copied up by an overlay. A file without a mark belongs to the guest's root.
+package ownermark
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// Attribute holds "UID:GID". It is not one of a guest's own attributes.
+const Attribute = "user.sandbox.owner"
+
+const (
+	// firstSecond is the access time of a mark for user 0. It is in the year 2242, because a filesystem that is mounted
+	// with relatime leaves alone a time in the future. With any user added, ext4 and XFS can still store it.
+	firstSecond = 1 << 33
+
+	// MaxGID is the most that fits in the nanoseconds of an access time.
+	MaxGID = 999_999_999
+)
+
+// A Reader is an engine's instance that may show its guest the marked owners of the trees that it is given.
+type Reader interface {
+	ReadsOwnerMarks() bool
+}
+
+// An Owner is a user and a group of the guest. The zero value is root.
+type Owner struct{ UID, GID uint32 }
+
+// Value returns what [Attribute] is set to.
+func (o Owner) Value() []byte { return fmt.Appendf(nil, "%d:%d", o.UID, o.GID) }
+
+// FromValue reads a value of [Attribute]. It reports false if that is absent or malformed.
+func FromValue(value []byte) (Owner, bool) {
+	user, group, _ := strings.Cut(string(value), ":")
+	uid, uidErr := strconv.ParseUint(user, 10, 32)
+	gid, gidErr := strconv.ParseUint(group, 10, 32)
+	if uidErr != nil || gidErr != nil {
+		return Owner{}, false
+	}
+	return Owner{uint32(uid), uint32(gid)}, true
+}
+
+// AccessTime returns the mark for a file that cannot have [Attribute].
+func (o Owner) AccessTime() time.Time {
+	return time.Unix(firstSecond+int64(o.UID), int64(min(o.GID, MaxGID)))
+}
+
+// FromAccessTime reads what [Owner.AccessTime] returned. It reports false for an ordinary time.
+func FromAccessTime(t time.Time) (Owner, bool) {
+	uid := t.Unix() - firstSecond
+	if uid < 0 || uid >= 1<<32 {
+		return Owner{}, false
+	}
+	return Owner{uint32(uid), uint32(t.Nanosecond())}, true
+}
