@@ -66,7 +66,13 @@ func inspect(ctx context.Context, binary string) (traits container.Traits, err e
 }
 
 func lacks(host container.Host) map[provider.Feature]provider.Obstacle {
-	missing := map[provider.Feature]provider.Obstacle{}
+	missing := map[provider.Feature]provider.Obstacle{
+		provider.ExactMetadata: {Reason: "gVisor passes no FIFO, ACL or file capability on to an overlay on the host"},
+	}
+	if !host.Has(sizedOverlay) || !host.Has(exactTimes) {
+		tooOld := provider.Obstacle{Reason: "this runsc has no --" + exactTimes, Remedy: upgrade}
+		missing[provider.DurableFiles], missing[provider.ExactLayers] = tooOld, tooOld
+	}
 	for feature, option := range map[provider.Feature]string{
 		provider.ProtectedInit: "signal-unkillable-policy", provider.NewPrivileges: "allow-suid", provider.Binds: "oci-seccomp",
 	} {
