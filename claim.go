@@ -205,7 +205,7 @@ func (b *box) bind(ctx context.Context, m *Manager, req request, c Claim) error 
 			err = b.saveFirst(ctx)
 		}
 		if err == nil {
-			b.handOver()
+			err = b.handOver()
 		}
 		return err
 	})

@@ -13,7 +13,6 @@ import (
 
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/hostfs"
 	"github.com/sandbox/sandbox/internal/objects"
 	"github.com/sandbox/sandbox/snapshot"
 )
@@ -245,5 +244,5 @@ func (m *Manager) remove(ctx context.Context, kind, name string) error {
 	defer held.Release()
 	return errors.Join(
 		m.space.catalog.Do(ctx, func(t *catalog.Tx) error { return t.Forget(ctx, held) }),
-		hostfs.RemoveAll(m.unsavedDir(kind, name)))
+		m.dropUnsavedOf(ctx, kind, name))
 }

@@ -77,7 +77,8 @@ type Sandbox interface {
 	// the policy's budgets. If it fails, this one goes on.
 	Rollback(ctx context.Context, id snapshot.ID) (Sandbox, error)
 	// Pause saves a persistent sandbox and ends it, for [Manager.Resume]. If the save
-	// fails, the sandbox goes on.
+	// fails, the sandbox goes on. If it only leaves out paths that cannot be read or stored,
+	// the sandbox ends, and the error wraps [ErrNotSaved] and names them.
 	Pause(ctx context.Context) error
 	// SetPersistence changes what is to last. An ephemeral sandbox, such as a fork, gets
 	// the name and a first save; any other keeps its own. With [Ephemeral] the name and its

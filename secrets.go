@@ -48,7 +48,7 @@ func (b *box) mark(ctx context.Context, values map[string]string) error {
 		if count > maxLateValues {
 			return errTooManySecrets
 		}
-		if err := journalNote.Remove(b.lease); err != nil { // another process could not look for them in its files
+		if err := b.journalSecrets(late); err != nil { // so that another process can look for them in its files
 			return err
 		}
 		b.mu.Lock()
