@@ -36,6 +36,7 @@ var features = []provider.Feature{
 	provider.OCIImages, provider.DirImages,
 	provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users, provider.Ports,
 	provider.NewPrivileges, provider.ProtectedInit, provider.CopyOnWrite, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit,
+	provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
 }
 
 // A trial is the slow part of a probe.
