@@ -10,8 +10,10 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -21,46 +23,96 @@ import (
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/exampletest"
 	"github.com/sandbox/sandbox/internal/testenv"
-	"github.com/sandbox/sandbox/snapshot"
 )
 
 const (
-	cycles = 1000
-	// The owner of the last cycles is not killed, so that what it leaks adds up.
-	calmCycles = 300
-	names      = 4
+	names = 4
 
 	ordersVariable = "SOAK_OWNER"
 )
 
-// TestKills runs owners, and kills them or their sandboxes' processes.
-// SOAK_SEED picks other victims and moments.
+// A fault is what happens in one cycle.
+type fault string
+
+const (
+	noFault       fault = "none"
+	killOwner     fault = "owner killed"
+	killOne       fault = "one process killed"
+	killEngines   fault = "engines killed"
+	killTree      fault = "tree killed"
+	terminateTree fault = "tree terminated"
+	exhaustMemory fault = "memory exhausted"
+	fillHostsDisk fault = "disk filled"
+)
+
+// Of each cyclesPerRound cycles, as many as there are faults get one.
+const cyclesPerRound = 16
+
+var faults = []fault{killOwner, killOne, killOne, killEngines, killTree, terminateTree, exhaustMemory, fillHostsDisk}
+
+func (f fault) endsOwner() bool { return f == killOwner || f == killTree || f == terminateTree }
+
+// A schedule gives the test and each owner the same faults.
+type schedule struct {
+	seed   uint64
+	cycles int
+}
+
+// scheduleFromEnvironment reads SOAK_SEED and SOAK_CYCLES.
+func scheduleFromEnvironment(t *testing.T) schedule {
+	seed, seedErr := strconv.ParseUint(cmp.Or(os.Getenv("SOAK_SEED"), "1"), 10, 64)
+	cycles, cyclesErr := strconv.Atoi(cmp.Or(os.Getenv("SOAK_CYCLES"), "2000"))
+	require.NoError(t, errors.Join(seedErr, cyclesErr))
+	return schedule{seed, cycles}
+}
+
+// at returns a cycle's fault, and a generator for its details.
+func (s schedule) at(cycle int) (fault, *rand.Rand) {
+	random := rand.New(rand.NewPCG(s.seed, uint64(cycle)))
+	pick := random.IntN(cyclesPerRound)
+	if pick >= len(faults) || cycle >= s.cycles-2*names { // the last ones check what the others wrote
+		return noFault, random
+	}
+	f := faults[pick]
+	if f.endsOwner() && cycle >= s.cycles*85/100 {
+		return killEngines, random // the last owner lives long, so that what it leaks adds up
+	}
+	return f, random
+}
+
+// TestKills runs owners, kills them or their sandboxes' processes, and checks each write that was acknowledged.
 func TestKills(t *testing.T) {
 	if orders := os.Getenv(ordersVariable); orders != "" {
 		own(t, strings.Split(orders, "\n"))
 		return
 	}
-	testenv.NeedRoot(t)
-	seed, err := strconv.ParseUint(cmp.Or(os.Getenv("SOAK_SEED"), "1"), 10, 64)
-	require.NoError(t, err)
-	k := killer{T: t, random: rand.New(rand.NewPCG(seed, 0)), stateDir: testenv.TempDir(t), image: exampletest.Image(t), counts: map[string]int{}}
+	disk := testenv.SmallDisk(t, 1<<30)
+	k := killer{
+		T: t, schedule: scheduleFromEnvironment(t), disk: disk, stateDir: stateDirOn(disk), image: exampletest.Image(t),
+		possible: map[string][]string{}, counts: map[string]int{},
+	}
 	k.removeAll()
 	baseline := countHost(k.stateDir)
-	for k.next < cycles && !t.Failed() {
+	for k.next < k.cycles && !t.Failed() {
 		k.runOwner()
 	}
 	t.Log(k.counts)
-	assert.Greater(t, k.counts["saved"], cycles/3)
+	assert.Greater(t, k.counts["wrote"], k.cycles)
+	assert.Greater(t, k.counts["found"], k.cycles)
 	hostSettles(t, baseline, k.stateDir, k.removeAll)
 }
 
+func stateDirOn(disk testenv.Disk) string { return filepath.Join(disk.Dir, "state") }
+
 type killer struct {
 	*testing.T
-	random          *rand.Rand
+	schedule
+	disk            testenv.Disk
 	stateDir, image string
 	next            int
-	acknowledged    [names]int
-	counts          map[string]int
+	// possible holds the checksums that each file may have: the last acknowledged one, and any that was tried since.
+	possible map[string][]string
+	counts   map[string]int
 }
 
 func (k *killer) removeAll() {
@@ -75,107 +127,72 @@ func (k *killer) removeAll() {
 }
 
 func (k *killer) runOwner() {
-	cmd := exec.CommandContext(k.Context(), os.Args[0], "-test.run=^TestKills$", "-test.timeout=1h")
-	cmd.Env, cmd.Stderr = append(os.Environ(), fmt.Sprintf("%s=%s\n%s\n%d", ordersVariable, k.stateDir, k.image, k.next)), os.Stderr
+	cmd := exec.CommandContext(k.Context(), os.Args[0], "-test.run=^TestKills$", "-test.timeout=2h")
+	cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%s\n%s\n%d", ordersVariable, k.disk.Dir, k.image, k.next))
+	cmd.Stderr = os.Stderr
 	output, err := cmd.StdoutPipe()
 	require.NoError(k, errors.Join(err, cmd.Start()))
-	killed := false
+	isKilled := false
 	for lines := bufio.NewScanner(output); lines.Scan(); {
-		var word string
-		var cycle, file, volume int
-		_, _ = fmt.Sscan(lines.Text(), &word, &cycle, &file, &volume) // only some lines have them all
+		var word, file, sum string
+		var cycle int
+		_, _ = fmt.Sscan(lines.Text(), &word, &cycle, &file, &sum) // only some lines have them all
 		switch word {
 		case "begin":
 			k.next = cycle + 1
-			killed = killed || k.strike(cycle, cmd.Process)
+			isKilled = isKilled || k.strike(cycle, cmd.Process.Pid)
+		case "writing":
+			k.possible[file] = append(k.possibleFor(file), sum)
+		case "wrote":
+			k.possible[file] = []string{sum}
 		case "found":
-			assert.GreaterOrEqual(k, min(file, volume), k.acknowledged[cycle%names], "cycle %d: an acknowledged save was lost", cycle)
-		case "saved":
-			k.acknowledged[cycle%names] = cycle
-		case "failed", "latest", "last-save":
+			assert.Contains(k, k.possibleFor(file), sum, "cycle %d: %s is lost or wrong", cycle, file)
+			k.possible[file] = []string{sum}
+		case "saved", "failed", "latest", "last-save":
 		default:
 			k.Log(lines.Text())
 			continue
 		}
 		k.counts[word]++
 	}
-	if err := cmd.Wait(); !killed {
+	if err := cmd.Wait(); !isKilled {
 		require.NoError(k, err)
 	}
+	k.disk.Free(k.T) // the owner may have died while the disk was full
 }
 
-// strike reports whether the victim is the owner.
-func (k *killer) strike(cycle int, owner *os.Process) bool {
-	fate, pause, pick := k.random.IntN(10), time.Duration(k.random.IntN(150_000))*time.Microsecond, k.random.Int()
-	if fate > 2 || cycle >= cycles-10 {
+func (k *killer) possibleFor(file string) []string {
+	if sums, known := k.possible[file]; known {
+		return sums
+	}
+	return []string{absent}
+}
+
+// strike reports whether the owner is among the victims.
+func (k *killer) strike(cycle, owner int) bool {
+	f, random := k.at(cycle)
+	k.counts[string(f)]++
+	if f == noFault || f == exhaustMemory || f == fillHostsDisk { // the owner brings those about
 		return false
 	}
-	time.Sleep(pause)
-	if fate == 0 && cycle < cycles-calmCycles {
-		k.counts["owner killed"]++
-		return owner.Kill() == nil
-	}
+	time.Sleep(time.Duration(random.IntN(400_000)) * time.Microsecond)
 	// These are supervisors, runtimes, gVisor's kernel and gofer, agents and commands.
-	if victims := testenv.Descendants(owner.Pid); len(victims) > 0 {
-		k.counts["other killed"]++
-		testenv.Kill(victims[pick%len(victims)])
+	victims, signal := testenv.Descendants(owner), syscall.SIGKILL
+	switch {
+	case f == killOwner:
+		victims = []int{owner}
+	case f == killOne && len(victims) > 0:
+		victims = []int{victims[random.IntN(len(victims))]}
+	case f == killTree:
+		victims = append(victims, owner)
+	case f == terminateTree:
+		victims, signal = append(victims, owner), syscall.SIGTERM
 	}
-	return false
+	random.Shuffle(len(victims), func(i, j int) { victims[i], victims[j] = victims[j], victims[i] })
+	for _, pid := range victims {
+		_ = syscall.Kill(pid, signal) // it may have ended with another
+	}
+	return f.endsOwner()
 }
 
 func nameOf(n int) string { return fmt.Sprint("soak", n) }
-
-func own(t *testing.T, orders []string) {
-	first, err := strconv.Atoi(orders[2])
-	require.NoError(t, err)
-	m := open(t, orders[0])
-	defer m.Close()
-	for _, r := range m.Recovered() {
-		fmt.Println(map[bool]string{true: "latest", false: "last-save"}[r.Latest])
-	}
-	_, err = m.Providers(t.Context())
-	require.NoError(t, err)
-	baseline := countOwn()
-	pool, err := m.NewPool(t.Context(), sandbox.PoolConfig{Min: 1, Spec: sandbox.Spec{Isolation: sandbox.Container, Image: orders[1], Limits: limits}})
-	require.NoError(t, err)
-	for cycle := first; cycle < cycles; cycle++ {
-		fmt.Println("begin", cycle)
-		if sb, err := pool.Claim(t.Context(), sandbox.Claim{}); err == nil {
-			sb.Close()
-		}
-		if err := count(t, m, orders[1], cycle); err != nil {
-			fmt.Println("failed", cycle)
-			require.False(t, errors.Is(err, sandbox.ErrInUse) || errors.Is(err, snapshot.ErrCorrupt) || errors.Is(err, sandbox.ErrOverBudget), err)
-		} else {
-			fmt.Println("saved", cycle)
-		}
-	}
-	require.NoError(t, pool.Close())
-	settles(t, baseline, countOwn)
-}
-
-// count reads the number that a name and its volume have, and saves this cycle's in both.
-func count(t *testing.T, m *sandbox.Manager, image string, cycle int) error {
-	name := nameOf(cycle % names)
-	spec := sandbox.Spec{
-		Name: name, Persistence: sandbox.Filesystem, Image: image, Limits: limits, Mounts: []sandbox.Mount{{Path: "/v", Volume: name}},
-		Isolation: []sandbox.Isolation{sandbox.Container, sandbox.UserKernel, sandbox.Container}[cycle%3],
-	}
-	sb, err := m.Resume(t.Context(), name, spec)
-	if errors.Is(err, sandbox.ErrNotFound) {
-		sb, err = m.Create(t.Context(), spec)
-	}
-	if err != nil {
-		return err
-	}
-	defer sb.Close()
-	result, err := sb.Exec(t.Context(), shell(fmt.Sprintf(`set -e; for f in /count /v/count; do
-		last=0; if [ -e $f ]; then read last <$f; fi; echo $last
-		echo %d >$f.new; mv $f.new $f
-	done`, cycle)))
-	if err != nil || result.ExitCode != 0 {
-		return errors.Join(err, fmt.Errorf("exit status %d", result.ExitCode))
-	}
-	fmt.Println("found", cycle, strings.Join(strings.Fields(string(result.Stdout)), " "))
-	return sb.Pause(t.Context())
-}

@@ -34,9 +34,9 @@ func SmallDisk(t testing.TB, size int64) Disk {
 	return Disk{dir}
 }
 
-// Fill takes all of the disk's free space but about leave bytes, until free is called.
-func (d Disk) Fill(t testing.TB, leave int64) (free func()) {
-	filler, err := os.CreateTemp(d.Dir, "filler-")
+// Fill takes all of the disk's free space but about leave bytes, until Free is called.
+func (d Disk) Fill(t testing.TB, leave int64) {
+	filler, err := os.Create(d.filler())
 	require.NoError(t, err)
 	defer filler.Close()
 	var stat unix.Statfs_t
@@ -46,7 +46,9 @@ func (d Disk) Fill(t testing.TB, leave int64) (free func()) {
 			require.ErrorIs(t, err, unix.ENOSPC) // another writer took some
 		}
 	}
-	return func() {
-		require.NoError(t, os.Remove(filler.Name()))
-	}
 }
+
+// Free undoes Fill, if that was called.
+func (d Disk) Free(t testing.TB) { require.NoError(t, os.RemoveAll(d.filler())) }
+
+func (d Disk) filler() string { return filepath.Join(d.Dir, "filler") }

@@ -44,11 +44,11 @@ func fullHostDisk(e *env) {
 	b.output(guest("write", "/v/before", "synced"))
 	b.output(guest("sync", "/v/before"))
 
-	free := disk.Fill(e, 16<<20)
+	disk.Fill(e, 16<<20)
 	result, err := sb.Exec(e.ctx, guest("fill", "/v/big", fmt.Sprint(mebibytes)))
 	wasTold := err != nil || result.ExitCode != 0
 	_, _ = sb.Exec(e.ctx, guest("sync", "/v/big")) // the writes fail now, and a careless program would not look
-	free()
+	disk.Free(e)
 	wasTold = sb.Close() != nil || wasTold
 
 	b = e.resume(m, "full", sandbox.Spec{})
