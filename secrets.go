@@ -149,8 +149,20 @@ func (r *reading) refusalOf(scanner *catalog.Scanner) error {
 			texts = append(texts, "and more")
 		}
 	}
+	r.box.journalFoundSecrets()
 	refusal.text = strings.Join(texts, ", ")
 	return refusal
+}
+
+// journalFoundSecrets keeps a salvage by another process from storing what a save has just been refused for.
+func (b *box) journalFoundSecrets() {
+	// A name that is only being tried, as by SetPersistence, must not get into the journal.
+	if b.hasEnded || b.journaled.last == nil || !slices.Equal(b.names(), b.journaled.names) {
+		return
+	}
+	if err := b.journalSecrets(b.late); err != nil {
+		b.shared.cfg.Logger.Warn("cannot update a sandbox's journal", "id", b.info.ID, "error", err)
+	}
 }
 
 func (r *reading) refuseFindings() error { return r.refusalOf(r.scanner) }

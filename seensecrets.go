@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"maps"
 	"slices"
 	"sync"
 )
@@ -80,6 +81,18 @@ func (s *seenSecrets) byName() map[string][]string {
 		values[seen.name] = append(values[seen.name], seen.value)
 	}
 	return values
+}
+
+// pinnedOver returns late together with the pinned values, which are all that the guest is known to have had.
+func (s *seenSecrets) pinnedOver(late map[string][]string) map[string][]string {
+	all := map[string][]string{}
+	maps.Copy(all, late)
+	for _, seen := range s.list() {
+		if seen.isPinned {
+			all[seen.name] = slices.Concat(all[seen.name], []string{seen.value})
+		}
+	}
+	return all
 }
 
 // list returns what a fork or a successor is to inherit.
