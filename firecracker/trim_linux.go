@@ -17,8 +17,9 @@ const (
 	trimInterval = 2 * time.Second
 	// leastTrim is how many freed bytes are worth freezing a guest's disk for.
 	leastTrim = 8 << 20
-	// restFactor keeps a guest's disk frozen for at most a twentieth of the time.
-	restFactor = 20
+	// After a slow trim, the next waits restFactor times as long, up to longestRest, so that the guest can write.
+	restFactor  = 20
+	longestRest = 30 * time.Second
 )
 
 // A trimmer gives the host back the space that a guest has freed. Firecracker's disks have no
@@ -57,7 +58,7 @@ func (t *trimmer) run() {
 		if errors.Is(err, errors.ErrUnsupported) { // the agent of protocol 1, in a memory snapshot
 			return
 		}
-		rest = max(trimInterval, restFactor*time.Since(began))
+		rest = min(max(trimInterval, restFactor*time.Since(began)), longestRest)
 	}
 }
 
