@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
 	"time"
@@ -27,7 +26,8 @@ var persistenceCases = keeping(provider.Filesystem,
 	needing("AVolumeHasOneWriter", volumes),
 	needing("ALifetimeEndsInASave", savedAtExpiry),
 	needing("RollbackKeepsTheNameAndVolumes", rollback),
-	needing("AFaultCostsOnlyItsOwnPart", partialFailure),
+	needing("ATooDeepPathCostsNoOther", tooDeepPath),
+	needing("ATooLargeFileCostsNoOtherAndIsKept", tooLargeFile),
 	needing("AMountsWayIsCleared", displacedMount, provider.Subprocesses),
 	needing("ALateSecretIsNeverStored", lateSecret),
 )
@@ -180,28 +180,6 @@ func rollback(e *env) {
 	assert.Equal(e, "good", b.read("/file"))
 	assert.Equal(e, []string{"after", "result"}, b.names("/v"))
 	assert.ErrorIs(e, e.manager.RemoveVolume(e.ctx, "results"), sandbox.ErrInUse)
-}
-
-func partialFailure(e *env) {
-	source := e.plain()
-	source.write("/seed/file", "seed")
-	spec := sandbox.Spec{Name: "faulty", Persistence: sandbox.Filesystem, Mounts: []sandbox.Mount{{Path: "/v", Volume: "seeded", Snapshot: source.snapshotDir("/seed")}}}
-	tight := e.openWith(e.T, sandbox.Config{StateDir: e.stateDir, Snapshots: snapshot.Options{MaxSize: 1 << 20}})
-	sb, err := tight.Create(e.ctx, e.complete(spec))
-	require.NoError(e, err)
-	b := box{sb, e, sb.Files()}
-	b.output(withPassword(guest("append", "/v/file", " and more")))
-	b.output(guest("fill", "/large", "2"))
-	assert.ErrorIs(e, b.Pause(e.ctx), sandbox.ErrLimit)
-	b.output(guest("echo"))
-	err = b.Close()
-	assert.ErrorIs(e, err, sandbox.ErrNotSaved)
-	assert.ErrorIs(e, err, sandbox.ErrLimit)
-	assert.NoDirExists(e, filepath.Join(e.stateDir, "unsaved"), "it may hold the password")
-
-	b = e.resume(e.manager, spec.Name, sandbox.Spec{Mounts: spec.Mounts})
-	assert.Equal(e, "seed and more", b.read("/v/file"))
-	assert.NotContains(e, b.names("/"), "large")
 }
 
 func displacedMount(e *env) {
