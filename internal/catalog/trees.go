@@ -26,6 +26,8 @@ const (
 
 	treeDir        = "fs"
 	lostOwnersFile = "lost-owners"
+	// ownerMarksFile is beside lostOwnersFile if the files have their owners as marks.
+	ownerMarksFile = "owner-marks"
 )
 
 // TopOf is like Top, and gives the zero Node for the zero Ref.
@@ -66,7 +68,10 @@ type Checkout struct {
 	Dir  string
 	// LostOwners says that this process could not give the files their owners.
 	LostOwners bool
-	lock       *flock.Flock
+	// HasOwnerMarks says that it recorded those owners as package ownermark describes.
+	HasOwnerMarks bool
+
+	lock *flock.Flock
 }
 
 // Close may be called on the zero value.
@@ -83,6 +88,15 @@ func (c *Catalog) checkout(ref objects.Ref) string {
 // CheckOut writes the directory only if it is not there yet.
 func (t *Tx) CheckOut(ctx context.Context, ref objects.Ref) (Checkout, error) {
 	path := t.checkout(ref)
+	has := func(name string) bool {
+		_, err := os.Stat(filepath.Join(path, name))
+		return err == nil
+	}
+	if has(lostOwnersFile) && !has(ownerMarksFile) {
+		if err := t.Evict(ref); err != nil { // so that it is made again, with marks
+			return Checkout{}, err
+		}
+	}
 	c := Checkout{Tree: ref, Dir: filepath.Join(path, treeDir), lock: flock.New(path + lockSuffix)}
 	_, err := c.lock.TryRLockContext(ctx, lockRetry)
 	if err == nil && os.Chtimes(path, time.Now(), time.Now()) != nil {
@@ -92,8 +106,7 @@ func (t *Tx) CheckOut(ctx context.Context, ref objects.Ref) (Checkout, error) {
 		c.Close()
 		return Checkout{}, err
 	}
-	_, err = os.Stat(filepath.Join(path, lostOwnersFile))
-	c.LostOwners = err == nil
+	c.LostOwners, c.HasOwnerMarks = has(lostOwnersFile), has(ownerMarksFile)
 	return c, nil
 }
 
@@ -109,6 +122,7 @@ func (t *Tx) makeCheckout(ctx context.Context, ref objects.Ref) error {
 	}
 	return draft.In(t.dir, func(drafts string) error {
 		fresh, opts, lostOwners := filepath.Join(drafts, "checkout"), tree.ExtractOptions{Privileged: hostfs.Privileged(), Layer: true}, false
+		opts.MarkOwners = !opts.Privileged
 		if err := os.MkdirAll(filepath.Join(fresh, treeDir), 0o700); err != nil {
 			return err
 		}
@@ -119,7 +133,9 @@ func (t *Tx) makeCheckout(ctx context.Context, ref objects.Ref) error {
 			}))
 		})
 		if err == nil && lostOwners {
-			err = os.WriteFile(filepath.Join(fresh, lostOwnersFile), nil, 0o600)
+			err = errors.Join(
+				os.WriteFile(filepath.Join(fresh, lostOwnersFile), nil, 0o600),
+				os.WriteFile(filepath.Join(fresh, ownerMarksFile), nil, 0o600))
 		}
 		if err == nil {
 			err = hostfs.SyncTree(fresh) // nothing checks the files again
