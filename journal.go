@@ -159,6 +159,7 @@ func (b *box) newJournal(late map[string][]string, mounts []*mount) (j journal, 
 	}
 	j.Listing.Volumes = volumesOf(j.Settings.Mounts)
 
+	late = b.seen.pinnedOver(late) // and the egress secrets that a scan has found in the guest
 	if len(late) > 0 && !reflect.DeepEqual(late, b.journaled.late) {
 		sealed, err := b.manager().space.catalog.SealFingerprints(late)
 		if err != nil {

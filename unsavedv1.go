@@ -45,8 +45,3 @@ func adoptBareDir(unsaved *state.Dir, dir string, record remainsRecord) error {
 	lease.Abandon()
 	return nil
 }
-
-// unsavedDir is where version 1 kept the remains of a name.
-func (m *Manager) unsavedDir(kind, name string) string {
-	return m.state.Unsaved().DirOf(catalog.FileName("in", m.space.name) + "+" + catalog.FileName(kind, name))
-}
