@@ -1,6 +1,7 @@
 package providertest
 
 import (
+	"os"
 	"strings"
 
 	"github.com/stretchr/testify/assert"
@@ -18,10 +19,17 @@ var durabilityCases = append(keeping(provider.Filesystem,
 	needing("RenamesAndLinksAreSalvaged", salvagedRenames, provider.ExactLayers, provider.DurableFiles, provider.Subprocesses),
 	needing("TheRootAndMountsShareTheDiskLimit", sharedDiskLimit, provider.DiskLimit),
 	needing("FreedSpaceGoesBackToTheHost", freedSpace, provider.DiskLimit),
-	testCase{name: "AFullHostDiskCorruptsNothing", run: fullHostDisk, mountsOnHost: true},
 ), keeping(provider.Memory,
 	needing("AWatcherGoesOnAfterAPause", watcherAfterPause),
 )...)
+
+// hostDiskCases put the guest's files on a filesystem of their own, which takes root.
+func (s *suite) hostDiskCases() []testCase {
+	if s.caps.Remote || os.Geteuid() != 0 {
+		return nil
+	}
+	return keeping(provider.Filesystem, needing("AFullHostDiskCorruptsNothing", fullHostDisk))
+}
 
 // namedWithVolume is a spec with both kinds of layer that last: the root, which has /w, and a volume at /v.
 func (e *env) namedWithVolume(name string, level sandbox.Persistence) sandbox.Spec {

@@ -48,8 +48,6 @@ type testCase struct {
 	run   func(*env)
 	needs []provider.Feature
 	keeps provider.Persistence
-	// mountsOnHost says that the case puts the guest's files on a filesystem of its own, which takes root.
-	mountsOnHost bool
 }
 
 func needing(name string, run func(*env), needs ...provider.Feature) testCase {
@@ -90,7 +88,7 @@ func Run(t *testing.T, cfg Config) {
 		{"Boundary", boundaryCases}, {"Lifecycle", lifecycleCases},
 		{"Snapshots", snapshotCases}, {"Persistence", persistenceCases}, {"Memory", memoryCases},
 		{"Resources", resourceCases}, {"Timeouts", timeoutCases}, {"Recovery", recoveryCases}, {"Pools", poolCases},
-		{"Durability", durabilityCases},
+		{"Durability", slices.Concat(durabilityCases, s.hostDiskCases())},
 		{"Workspace", workspaceCases}, {"Audit", auditCases}, {"Undeclared", s.undeclaredCases()},
 	}
 	for _, group := range groups {
@@ -120,9 +118,6 @@ type suite struct {
 }
 
 func (s *suite) applies(c testCase) bool {
-	if c.mountsOnHost && (s.caps.Remote || os.Geteuid() != 0) {
-		return false
-	}
 	isMissing := func(f provider.Feature) bool { return !s.caps.Has(f) }
 	return c.keeps <= s.caps.Persistence && !slices.ContainsFunc(c.needs, isMissing)
 }

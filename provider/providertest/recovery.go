@@ -145,11 +145,11 @@ func killedOwner(e *env) {
 
 	next := e.openWith(e.T, sandbox.Config{StateDir: stateDir, OnEvent: events.add})
 	for _, r := range next.Recovered() {
-		assert.Equal(e, r.Name != "marked", r.Latest, "%+v", r)
+		assert.True(e, r.Latest, "%+v", r)
 	}
 	// On a slow machine the other manager's own round may have been first.
 	e.eventually("all is reclaimed", func() bool { return len(testenv.Leftovers(e, stateDir)) == 2*len(survivors) })
-	outcomes, want := map[string]bool{}, map[string]bool{"files[beside]": true, "[late]": true, "marked[]": false}
+	outcomes, want := map[string]bool{}, map[string]bool{"files[beside]": true, "[late]": true, "marked[]": true}
 	if e.caps.Persistence == sandbox.Memory {
 		want["memory[]"] = true
 	}
@@ -165,7 +165,7 @@ func killedOwner(e *env) {
 
 	e.resume(next, "files", sandbox.Spec{}).assertLatest()
 	marked := e.resume(next, "marked", sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/late", Volume: "late"}}})
-	assert.NotContains(e, marked.names("/"), "unscanned")
+	assert.Contains(e, marked.names("/"), "unscanned")
 	assert.Equal(e, "unsaved", marked.read("/late/file"))
 	if want["memory[]"] {
 		running, err := e.resume(next, "memory", sandbox.Spec{}).Processes(e.ctx)
