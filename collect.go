@@ -91,6 +91,7 @@ func (s *shared) collect(ctx context.Context, collectStore storeCollector) (tota
 	// The mark comes first, so that other processes do not begin as well.
 	last := s.lastCollection()
 	errs := []error{os.WriteFile(s.collectedPath(), []byte("\n"), 0o600), draft.Sweep(s.state.Cache)}
+	errs = append(errs, s.trimUnsaved(ctx))
 	spaces, err := s.storedNamespaces()
 	errs = append(errs, err)
 	for _, space := range spaces {

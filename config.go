@@ -37,7 +37,7 @@ type Config struct {
 	// is spared. The default is 20 GiB.
 	MaxCache int64
 	// MaxUnsaved bounds the bytes of the remains that are kept when saves fail: see [Manager.Unsaved]. The oldest go
-	// first, and the newest is always spared. Remains also go after Snapshots.Retention. The default is 20 GiB.
+	// first, and the newest is always spared. The default is 20 GiB.
 	MaxUnsaved int64
 	// CollectInterval is how often the manager does [Manager.Collect] by itself, while it is open or
 	// as it closes. In between, it collects each store, cache or shared bucket that has grown. The

@@ -28,6 +28,7 @@ func (f *serveFlags) options(file specfile.Server) (opts e2b.Options, err error)
 		Limits: e2b.Limits{
 			Sandboxes: count(limits.Sandboxes), Snapshots: count(limits.Snapshots), Volumes: count(limits.Volumes),
 			Requests: count(limits.Requests), Upload: bound(int64(limits.Upload)), Timeout: time.Duration(limits.Timeout),
+			Disk: bound(int64(limits.Disk)),
 		},
 	}
 	for name := range file.Templates {

@@ -69,6 +69,7 @@ type TenantLimits struct {
 	Volumes   Count    `yaml:"volumes"`
 	Timeout   Duration `yaml:"timeout"`
 	Upload    Size     `yaml:"upload"`
+	Disk      Size     `yaml:"disk"`
 	Requests  Count    `yaml:"requests"`
 }
 

@@ -80,6 +80,9 @@ func execute(w http.ResponseWriter, r *http.Request, g *guest) error {
 		return len(text)
 	}
 	_ = control.Flush()
+	if lines := g.entry.takeUntoldLosses(r.Context()); lines != "" {
+		send("stderr", map[string]any{"text": lines, "timestamp": time.Now().UnixNano()})
+	}
 	var execution interpreter.Execution
 	if err == nil {
 		running, stop := context.WithCancelCause(r.Context())

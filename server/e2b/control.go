@@ -68,7 +68,7 @@ func (e *entry) detail() detail {
 	r := e.record.Load()
 	d := detail{
 		summary: e.summary(), State: paused, StartedAt: r.StartedAt.UTC(), EndAt: r.EndAt.UTC(), DiskSizeMB: r.Limits.Disk / mebibyte,
-		Metadata: r.Metadata, VolumeMounts: r.Volumes, AllowInternetAccess: r.Network.AllowInternetAccess, Network: r.Network,
+		Metadata: r.shownMetadata(), VolumeMounts: r.Volumes, AllowInternetAccess: r.Network.AllowInternetAccess, Network: r.Network,
 		Lifecycle: lifecycle{r.AutoResume, "kill"},
 	}
 	if e.guest.Load() != nil {

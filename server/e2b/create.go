@@ -87,6 +87,9 @@ func (s *Server) create(r *http.Request, t *tenant) (reply, error) {
 		if err := s.checkVolumes(t, planned.Volumes); err != nil {
 			return nil, err
 		}
+		if err := s.checkRoom(r.Context(), t); err != nil {
+			return nil, err
+		}
 		if err := s.reserve(t, 1); err != nil {
 			return nil, err
 		}
@@ -142,6 +145,7 @@ func (s *Server) plan(t *tenant, asked createRequest) (r record, from snapshot.I
 	r.Timeout, errs[0] = s.timeoutOf(asked.Timeout)
 	r.Limits, errs[1] = s.limitsOf(kind, s.clamped(kind, cmp.Or(r.Limits, kind.limits)), asked.CPUCount, asked.MemoryMB)
 	r.Network, errs[2] = asked.Network.settle(asked.AllowInternetAccess, s.opts.PublicPorts)
+	r.IsPublicByDefault = s.opts.PublicPorts && asked.Network.AllowPublicTraffic == nil
 	return r, from, cmp.Or(errs[:]...)
 }
 

@@ -28,8 +28,14 @@ type record struct {
 	Volumes  []volumeMount     `json:"volumes,omitempty"`
 	Limits   sandbox.Limits    `json:"limits"`
 	Network  network           `json:"network"`
-	// MayGainPrivileges is as its template was. A resume cannot take it away.
+	// MayGainPrivileges is as its template was. A resume takes it away if the template has lost it.
 	MayGainPrivileges bool `json:"mayGainPrivileges,omitzero"`
+	// IsPublicByDefault says that its ports are public by [Options.PublicPorts], and not at the client's request.
+	IsPublicByDefault bool `json:"publicByDefault,omitzero"`
+
+	// Losses are sentences for the client, oldest first. No command has shown the last UntoldLosses yet.
+	Losses       []string `json:"losses,omitempty"`
+	UntoldLosses int      `json:"untoldLosses,omitzero"`
 
 	AutoPause       bool `json:"autoPause,omitzero"`
 	AutoPauseMemory bool `json:"autoPauseMemory,omitzero"`
@@ -76,12 +82,16 @@ func (s *Server) loadSandboxes(ctx context.Context, _ *sandbox.Manager) error {
 		if err := errors.Join(err, readErr); err != nil {
 			return err
 		}
-		names := map[string]bool{}
+		listings := map[string]*sandbox.Listing{}
 		for _, l := range saved {
-			names[l.Name] = true
+			listings[l.Name] = &l
 		}
 		for _, r := range records {
-			if e := s.newEntry(t, r); names[r.ID] {
+			if r.IsPublicByDefault && !s.opts.PublicPorts { // now, since a visitor could resume it
+				r.IsPublicByDefault, r.Network.AllowPublicTraffic = false, false
+			}
+			if e := s.newEntry(t, r); listings[r.ID] != nil {
+				e.noteLosses(listings[r.ID].Losses)
 				s.add(e)
 				t.sandboxes.Add(1)
 			} else if err := e.shelf().remove(r.ID); err != nil {
@@ -142,7 +152,8 @@ func (e *entry) setTimeout(timeout time.Duration) error {
 
 // adopt makes a sandbox that has just started the entry's. Its caller is counted in the server's work.
 func (e *entry) adopt(sb sandbox.Sandbox) {
-	g := &guest{Sandbox: sb, rescheduled: make(chan struct{}, 1), tenant: e.tenant}
+	g := &guest{Sandbox: sb, rescheduled: make(chan struct{}, 1), tenant: e.tenant, entry: e}
+	e.noteLosses(sb.Info().Losses)
 	e.guest.Store(g)
 	e.server.work.Go(func() { e.watch(g) })
 }
@@ -150,7 +161,18 @@ func (e *entry) adopt(sb sandbox.Sandbox) {
 // noteEnd leaves the sandbox paused if it has a save, as it does even when it has died.
 func (e *entry) noteEnd(g *guest) {
 	<-g.Done()
-	if e.guest.CompareAndSwap(g, nil) && g.Info().Name == "" {
+	if e.guest.Load() != g {
+		return
+	}
+	e.tenant.stored.forget()
+	e.tenant.hasGarbage.Store(true) // the save before
+	info := g.Info()
+	if errors.Is(g.Err(), sandbox.ErrDead) {
+		e.forgetLosses(info.Losses) // each death is news, even if it is told in the same words
+	}
+	e.noteLosses(info.Losses)
+	e.guest.Store(nil)
+	if info.Name == "" {
 		_ = e.forget() // the next server drops the record
 	}
 }
@@ -177,6 +199,9 @@ func (e *entry) kill(ctx context.Context) error {
 		return err
 	}
 	e.tenant.hasGarbage.Store(true)
+	if len(e.record.Load().Volumes) > 0 {
+		e.tenant.stored.forget()
+	}
 	if err := e.forget(); err != nil || len(e.record.Load().Volumes) == 0 {
 		return err
 	}
@@ -200,6 +225,9 @@ func (e *entry) pause(ctx context.Context, g *guest, withMemory bool) error {
 		return errors.Join(err, g.SetPersistence(context.WithoutCancel(ctx), level, ""))
 	}
 	e.noteEnd(g)
+	if errors.Is(err, sandbox.ErrNotSaved) && len(e.record.Load().Losses) > 0 {
+		return nil // it is paused, and its losses name what the save left out
+	}
 	return err
 }
 
@@ -209,15 +237,24 @@ func (e *entry) resume(ctx context.Context, timeout time.Duration, withMemory bo
 	if t == nil {
 		return refusal(http.StatusConflict, "the template %q of sandbox %s has been removed", r.Template, r.ID)
 	}
+	if err := e.server.checkDisk(ctx, e.tenant, overdraft); err != nil {
+		return err
+	}
 	// The operator may allow less than when it was paused.
 	allowed, limits := e.server.narrowed(t, r.Network), e.server.clamped(t, r.Limits)
+	limits.Disk = noMoreThan(limits.Disk, r.Limits.Disk)
+	limits.Processes = noMoreThan(limits.Processes, r.Limits.Processes)
+	mayGainPrivileges := r.MayGainPrivileges && t.spec.AllowNewPrivileges
 	policy, err := e.server.policyOf(t, allowed)
 	if err != nil {
 		return err
 	}
 	sb, err := e.tenant.manager.Resume(ctx, r.ID, sandbox.Spec{
-		Persistence: t.spec.Persistence, Egress: policy, FilesOnly: !withMemory,
-		Limits: sandbox.Limits{Memory: limits.Memory, CPUs: limits.CPUs}, Binds: append([]sandbox.Bind{}, t.spec.Binds...),
+		Reset:     sandbox.ResetNewPrivileges | sandbox.ResetGPUs | sandbox.ResetEnv | sandbox.ResetEngine,
+		Isolation: t.spec.Isolation, Provider: t.spec.Provider, Require: t.spec.Require,
+		Persistence: t.spec.Persistence, FilesOnly: !withMemory,
+		Limits: limits, GPUs: t.spec.GPUs, AllowNewPrivileges: mayGainPrivileges,
+		Egress: policy, Binds: append([]sandbox.Bind{}, t.spec.Binds...), Env: merged(t.spec.Env, r.Env),
 	})
 	if errors.Is(err, sandbox.ErrNotFound) { // its operator has removed it
 		return errors.Join(notFound(r.ID), e.forget())
@@ -228,16 +265,27 @@ func (e *entry) resume(ctx context.Context, timeout time.Duration, withMemory bo
 	now := time.Now()
 	if err := e.update(func(r *record) {
 		r.StartedAt, r.Timeout, r.EndAt, r.Network, r.Limits = now, timeout, now.Add(timeout), allowed, limits
+		r.MayGainPrivileges = mayGainPrivileges
 	}); err != nil {
 		return errors.Join(err, sb.Close())
 	}
+	e.tenant.stored.forget() // its files have been unpacked
 	e.adopt(sb)
 	return nil
+}
+
+// noMoreThan returns a template's limit, or the one that a sandbox had if that is lower. Zero is none.
+func noMoreThan[T int | int64](allowed, had T) T {
+	if had <= 0 {
+		return allowed
+	}
+	return min(allowed, had)
 }
 
 // watch measures a guest and keeps its deadline, until it or the server ends.
 func (e *entry) watch(g *guest) {
 	ctx, samples := e.server.lifetime, time.Tick(sampleInterval)
+	var written int64
 	for e.guest.Load() == g {
 		select {
 		case <-ctx.Done():
@@ -245,6 +293,10 @@ func (e *entry) watch(g *guest) {
 		case <-g.rescheduled:
 		case <-samples:
 			g.sample(ctx)
+			if g.disk.Load() > written {
+				e.pauseIfOverdrawn(ctx, g)
+			}
+			written = g.disk.Load()
 		case <-g.Done():
 			_ = e.inTurn(ctx, func() error { return nil }) // which notes the end
 		case <-time.After(time.Until(e.record.Load().EndAt)):

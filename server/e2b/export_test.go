@@ -39,3 +39,13 @@ func Hurry(t *testing.T) {
 	patience, collectInterval = 300*time.Millisecond, 50*time.Millisecond
 	t.Cleanup(func() { patience, collectInterval = oldPatience, oldInterval })
 }
+
+// SampleOften has guests measured at short intervals, until the test ends. Call it before a server is made.
+func SampleOften(t *testing.T) {
+	old := sampleInterval
+	sampleInterval = 100 * time.Millisecond
+	t.Cleanup(func() { sampleInterval = old })
+}
+
+// WithoutHostPaths is how a loss is told to a client.
+var WithoutHostPaths = withoutHostPaths

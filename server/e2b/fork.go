@@ -23,6 +23,10 @@ func (s *Server) fork(r *http.Request, e *entry) (reply, error) {
 	if asked.Count < 1 || asked.Count > maxForks {
 		return reply{}, badRequest("the count must be between 1 and %d", maxForks)
 	}
+	if err := s.checkRoom(r.Context(), e.tenant); err != nil {
+		return reply{}, err
+	}
+	defer e.tenant.stored.forget()
 	if err := s.reserve(e.tenant, asked.Count); err != nil {
 		return reply{}, err
 	}
@@ -31,9 +35,6 @@ func (s *Server) fork(r *http.Request, e *entry) (reply, error) {
 	err = e.whileRunning(r.Context(), func(g *guest) error {
 		if level = g.Info().Persistence; level != sandbox.Memory {
 			return unsupported("forking a template that does not keep its memory; take a snapshot without memory instead")
-		}
-		if had := e.record.Load(); had.MayGainPrivileges && !s.templates[had.Template].spec.AllowNewPrivileges {
-			return refusal(http.StatusConflict, "sandbox %s can gain privileges, which its template no longer allows", had.ID)
 		}
 		forks, err = g.Fork(r.Context(), asked.Count, sandbox.ForkOptions{Memory: true})
 		return err

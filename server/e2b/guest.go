@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandbox/sandbox"
@@ -30,9 +31,17 @@ type guest struct {
 	commands    commands
 	watchers    watchers
 	tenant      *tenant
+	entry       *entry
+	// disk is how much it had written when it was last measured, and mayHaveWritten says that it has
+	// served a request since.
+	disk           atomic.Int64
+	mayHaveWritten atomic.Bool
 	// starting is held while contexts are counted, or a language's default one is looked for.
 	starting sync.Mutex
 }
+
+func (g *guest) canPause() bool    { return g.Info().Persistence != sandbox.Ephemeral }
+func (g *guest) keepsMemory() bool { return g.Info().Persistence == sandbox.Memory }
 
 type guestHandler func(http.ResponseWriter, *http.Request, *guest) error
 
@@ -67,6 +76,7 @@ func (e *entry) serve(w http.ResponseWriter, r *http.Request, limit throttle, ma
 	if err != nil {
 		return err
 	}
+	defer g.mayHaveWritten.Store(true)
 	return handle(w, r, g)
 }
 

@@ -8,13 +8,14 @@ import (
 	"strconv"
 	"sync"
 	"time"
+
+	"github.com/sandbox/sandbox"
 )
 
-const (
-	sampleInterval = 5 * time.Second
-	// maxSamples make an hour.
-	maxSamples = 720
-)
+var sampleInterval = 5 * time.Second
+
+// maxSamples make an hour.
+const maxSamples = 720
 
 type metric struct {
 	Timestamp     time.Time `json:"timestamp"`
@@ -35,12 +36,21 @@ type meter struct {
 	cpuTime time.Duration
 }
 
-// sample is bounded, since the guest answers a part of it.
-func (g *guest) sample(ctx context.Context) {
+// measure is bounded, since the guest answers a part of it. It notes how much the guest has written.
+func (g *guest) measure(ctx context.Context) (_ sandbox.Usage, ok bool) {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
 	usage, err := g.Usage(ctx)
 	if err != nil {
+		return usage, false
+	}
+	g.disk.Store(min(max(0, usage.Disk), g.Info().Limits.Disk))
+	return usage, true
+}
+
+func (g *guest) sample(ctx context.Context) {
+	usage, ok := g.measure(ctx)
+	if !ok {
 		return
 	}
 	m, info, now := &g.meter, g.Info(), time.Now().UTC()

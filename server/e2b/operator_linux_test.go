@@ -26,22 +26,46 @@ func TestWhatTheOperatorTakesAwayIsGoneAfterAPause(t *testing.T) {
 		plain, o.Ceiling = o.Templates["base"], e2b.Ceiling{Memory: 256 << 20, Allow: []string{"extra.test"}}
 		wide := plain
 		wide.Spec.Binds, wide.Spec.AllowNewPrivileges = []sandbox.Bind{{Host: shown, Guest: "/shown"}}, true
-		o.Templates["base"] = wide
+		wide.Spec.Env, wide.Spec.Limits.Disk = map[string]string{"GRANTED": "yes"}, sandbox.DefaultLimits().Disk*2
+		wide.Spec.Limits.Processes = sandbox.DefaultLimits().Processes * 2
+		o.Templates["base"], o.PublicPorts = wide, true
 	})
-	b := f.create(aliceKey, `, "memoryMB": 256, "network": {"allowOut": ["extra.test", "a.open.test"]}`)
+	b := f.create(aliceKey, `, "memoryMB": 256, "envVars": {"OWN": "kept"}, "network": {"allowOut": ["extra.test", "a.open.test"]}`)
 	b.call("GET /files?path=/shown/file", "").must(t, http.StatusOK)
 	f.as(aliceKey, "POST /sandboxes/"+b.ID+"/snapshots", `{"name": "wide", "memory": false}`).must(t, http.StatusCreated)
 	f.stop()
-	f.opts.Templates["base"], f.opts.Ceiling = plain, e2b.Ceiling{}
+	f.opts.Templates["base"], f.opts.Ceiling, f.opts.PublicPorts = plain, e2b.Ceiling{}, false
 	f.start()
 
 	f.as(aliceKey, "POST /sandboxes/"+b.ID+"/connect", "").must(t, http.StatusConflict)
 	f.as(aliceKey, "POST /sandboxes/"+b.ID+"/connect", `{"memory": false}`).must(t, http.StatusCreated)
 	b.call("GET /files?path=/shown/file", "").must(t, http.StatusNotFound)
-	assert.EqualValues(t, 128<<20, f.only("a").Info().Limits.Memory)
+	limits := sandbox.DefaultLimits()
+	limits.Memory = 128 << 20
+	assert.Equal(t, limits, f.only("a").Info().Limits)
+	assert.Equal(t, "kept\n", b.shell(`echo $GRANTED$OWN`))
+	assert.Regexp(t, `NoNewPrivs:\s+1`, b.shell("cat /proc/self/status"))
+	assert.Contains(t, f.as(aliceKey, "GET /sandboxes/"+b.ID, "").text, `"allowPublicTraffic":false`)
 	assert.Contains(t, f.as(aliceKey, "GET /sandboxes/"+b.ID, "").text, `"allowOut":["a.open.test"]`)
-	assert.Contains(t, f.as(aliceKey, "POST /sandboxes/"+b.ID+"/fork", "").must(t, http.StatusConflict).text, "privileges")
+	f.as(aliceKey, "POST /sandboxes/"+b.ID+"/fork", "").must(t, http.StatusCreated)
 	assert.Contains(t, f.as(aliceKey, "POST /sandboxes", `{"templateID": "wide"}`).text, `"memoryMB":128`)
+}
+
+func TestSavedMemoryDoesNotKeepAPrivilege(t *testing.T) {
+	var plain e2b.Template
+	f := newFixture(t, func(o *e2b.Options) {
+		plain = o.Templates["base"]
+		wide := plain
+		wide.Spec.AllowNewPrivileges = true
+		o.Templates["base"] = wide
+	})
+	b := f.create(aliceKey, `, "autoPause": true, "autoResume": {"enabled": true}`)
+	f.stop()
+	f.opts.Templates["base"] = plain
+	f.start()
+	assert.Contains(t, f.as(aliceKey, "POST /sandboxes/"+b.ID+"/connect", "").must(t, http.StatusConflict).text, "privileges")
+	b.call("GET /files?path=/etc/passwd", "").must(t, http.StatusConflict)
+	assert.Equal(t, "paused", b.describe().State)
 }
 
 func TestOnlyTheOperatorLearnsOfTheHost(t *testing.T) {

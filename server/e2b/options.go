@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -66,6 +67,10 @@ type Limits struct {
 	Timeout time.Duration
 	// Upload bounds the bytes of files in one request. The default is 1 GiB.
 	Upload int64
+	// Disk bounds the bytes of its saves, snapshots, volumes and logs, and of what its running sandboxes
+	// have written. Past it, new sandboxes, snapshots, volumes and uploads are refused. Past twice as
+	// much, a sandbox that still grows is paused, and none is resumed. The default is 100 GiB.
+	Disk int64
 	// Requests bounds those in a second, and also those in progress. The default is 1,000.
 	// A guest's ports have as many again.
 	Requests int
@@ -86,6 +91,7 @@ func (o Options) withDefaults() (Options, error) {
 	l := &o.Limits
 	l.Sandboxes, l.Snapshots, l.Volumes = cmp.Or(l.Sandboxes, 100), cmp.Or(l.Snapshots, 100), cmp.Or(l.Volumes, 100)
 	l.Timeout, l.Upload, l.Requests = cmp.Or(l.Timeout, 24*time.Hour), cmp.Or(l.Upload, 1<<30), cmp.Or(l.Requests, 1000)
+	l.Disk = min(cmp.Or(l.Disk, defaultDisk), math.MaxInt64/overdraft)
 	o.Domain, o.Logger = strings.ToLower(cmp.Or(o.Domain, "localhost")), cmp.Or(o.Logger, slog.Default())
 	switch keys := slices.Sorted(maps.Values(o.Keys)); {
 	case o.Dir == "":
@@ -102,8 +108,10 @@ func (o Options) withDefaults() (Options, error) {
 		return o, fmt.Errorf("the domain %q must be a host's name, with or without a port", o.Domain)
 	case o.Ceiling.Memory != 0 && o.Ceiling.Memory < 16*mebibyte:
 		return o, fmt.Errorf("the ceiling's memory is %d bytes; give it a unit, as in 4GiB", o.Ceiling.Memory)
-	case min(l.Sandboxes, l.Snapshots, l.Volumes, l.Requests) < 0 || l.Timeout < 0 || l.Upload < 0:
+	case min(l.Sandboxes, l.Snapshots, l.Volumes, l.Requests) < 0 || l.Timeout < 0 || min(l.Upload, l.Disk) < 0:
 		return o, errors.New("a limit is negative")
+	case l.Disk < mebibyte:
+		return o, fmt.Errorf("the limit on a key's disk is %d bytes; give it a unit, as in 100GiB", l.Disk)
 	}
 	return o, o.Ceiling.policy().Check()
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io/fs"
 	"math"
+	"strings"
 	"time"
 
 	"connectrpc.com/connect"
@@ -82,6 +83,8 @@ type relay struct {
 	begun chan struct{}
 	// isBroken drops output from then on. The process is to outlive its client.
 	isBroken bool
+	// notice, if set, is sent before any output.
+	notice map[string][]byte
 }
 
 type relayWriter struct {
@@ -106,7 +109,11 @@ func newRelay(out *stream[processEvent], isTerminal bool) (r *relay, stdout, std
 func (r *relay) follow(ctx context.Context, p *sandbox.Process) error {
 	defer p.Detach()
 	err := r.out.send(processEvent{event{Start: &started{p.PID()}}})
-	if close(r.begun); err != nil {
+	if err == nil && r.notice != nil {
+		err = r.out.send(processEvent{event{Data: r.notice}})
+	}
+	close(r.begun)
+	if err != nil {
 		return err
 	}
 	switch result, err := p.Wait(ctx); {
@@ -156,6 +163,12 @@ func (c call) start(ctx context.Context, asked *startRequest, out *stream[proces
 		return err
 	}
 	c.commands.remember(p)
+	if lines := c.entry.takeUntoldLosses(ctx); lines != "" {
+		if asked.PTY != nil {
+			lines = strings.ReplaceAll(lines, "\n", "\r\n")
+		}
+		r.notice = map[string][]byte{stderr.name: []byte(lines)}
+	}
 	return r.follow(ctx, p)
 }
 

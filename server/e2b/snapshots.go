@@ -82,6 +82,10 @@ func (s *Server) takeSnapshot(r *http.Request, e *entry) (reply, error) {
 	if err != nil {
 		return reply{}, err
 	}
+	if err := s.checkRoom(r.Context(), e.tenant); err != nil {
+		return reply{}, err
+	}
+	defer e.tenant.stored.forget()
 	had := e.record.Load()
 	saved := savedSnapshot{Sandbox: had.ID, Template: had.Template, Env: had.Env, Limits: had.Limits}
 	err = e.whileRunning(r.Context(), func(g *guest) (err error) {
@@ -158,8 +162,8 @@ func (s *Server) dropSnapshot(ctx context.Context, t *tenant, id snapshot.ID) er
 	if err == nil {
 		err = store.Unpin(ctx, id)
 	}
-	if err == nil {
-		err = store.Remove(ctx, id)
+	if err == nil || errors.Is(err, snapshot.ErrNotFound) { // a shared bucket may still have it
+		err = t.manager.RemoveSnapshot(ctx, id)
 	}
 	if err != nil && !errors.Is(err, snapshot.ErrNotFound) {
 		return err

@@ -34,6 +34,9 @@ type tenant struct {
 	memory *semaphore.Weighted
 	// hasGarbage says that its store has something to free.
 	hasGarbage atomic.Bool
+	// collecting is a lock on the collection of its store, that a request can give up on.
+	collecting chan struct{}
+	stored     storedBytes
 	// mu guards its snapshots' and volumes' records.
 	mu sync.Mutex
 }
@@ -48,14 +51,16 @@ func (s *Server) addTenants(_ context.Context, m *sandbox.Manager) error {
 		t := &tenant{
 			name: name, key: key, manager: manager, requests: newThrottle(most), ports: newThrottle(most),
 			listings: make(chan struct{}, maxListings), memory: semaphore.NewWeighted(maxHeld),
+			collecting: make(chan struct{}, 1),
 		}
+		t.hasGarbage.Store(true) // an earlier server may have left some
 		s.tenants = append(s.tenants, t)
 		s.work.Go(func() { s.collect(t) })
 	}
 	return nil
 }
 
-// collect frees what a tenant has deleted soon, since its limits count only what it has.
+// collect frees what a tenant has deleted soon, so that it does not stay on the disk beside what takes its place.
 func (s *Server) collect(t *tenant) {
 	for ticks := time.Tick(collectInterval); ; {
 		select {
@@ -63,17 +68,7 @@ func (s *Server) collect(t *tenant) {
 			return
 		case <-ticks:
 		}
-		if !t.hasGarbage.Swap(false) {
-			continue
-		}
-		ctx, cancel := context.WithTimeout(s.lifetime, time.Minute)
-		store, err := t.manager.Snapshots()
-		if err == nil {
-			_, err = store.Collect(ctx)
-		}
-		if cancel(); err != nil && s.lifetime.Err() == nil {
-			s.opts.Logger.Warn("deleted snapshots were not freed", "tenant", t.name, "error", err)
-		}
+		s.freeGarbage(s.lifetime, t, time.Minute)
 	}
 }
 

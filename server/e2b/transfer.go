@@ -64,6 +64,9 @@ func (s *Server) upload(w http.ResponseWriter, r *http.Request, g *guest) error 
 	if err != nil {
 		return err
 	}
+	if err := s.checkRoom(r.Context(), g.tenant); err != nil {
+		return s.conceal(err)
+	}
 	body := http.MaxBytesReader(w, r.Body, s.opts.Limits.Upload)
 	switch encoding := strings.ToLower(r.Header.Get("Content-Encoding")); encoding {
 	case "", "identity":

@@ -75,6 +75,9 @@ func (s *Server) createVolume(r *http.Request, t *tenant) (reply, error) {
 	if err := catalog.CheckName(asked.Name); err != nil {
 		return reply{}, badRequest("%v", err)
 	}
+	if err := s.checkRoom(r.Context(), t); err != nil {
+		return reply{}, err
+	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	made := volume{asked.Name, asked.Name, "none"}

@@ -317,3 +317,40 @@ func TestADamagedStoreIsNoticed(t *testing.T) {
 	assert.ErrorIs(t, other.Remove(ctx, "project"), sandbox.ErrNotFound)
 	m.create()
 }
+
+func TestASharedNameLeavesNoOldSavesInItsBucket(t *testing.T) {
+	bucket, _ := startS3(t)
+	f, ctx := newFleet(t, bucket), t.Context()
+	bundles := func() int {
+		names, err := cloud.Remote(bucket).List(ctx, "bundles/")
+		require.NoError(t, err)
+		return len(names)
+	}
+	m := f.start()
+	require.NoError(t, m.create().Close())
+	for range 12 {
+		m = f.startIn(m.stateDir)
+		sb := m.resume()
+		note(t, sb, "x")
+		require.NoError(t, m.Close())
+		assert.LessOrEqual(t, bundles(), 12, "each run sends two")
+	}
+
+	other := f.start()
+	sb := other.resume()
+	assert.Len(t, note(t, sb, ""), 2*13)
+	taken, err := sb.Snapshot(ctx, sandbox.SnapshotOptions{})
+	require.NoError(t, errors.Join(err, sb.Close(), other.Remove(ctx, "project"), other.RemoveVolume(ctx, "data")))
+	_, err = other.Collect(ctx)
+	require.NoError(t, err)
+	third := f.start()
+	_, err = third.Create(ctx, sandbox.Spec{From: taken})
+	require.NoError(t, err, "a snapshot outlasts its name")
+
+	require.NoError(t, third.RemoveSnapshot(ctx, taken))
+	assert.ErrorIs(t, third.RemoveSnapshot(ctx, taken), sandbox.ErrNotFound)
+	collected, err := third.Collect(ctx)
+	require.NoError(t, err)
+	assert.Positive(t, collected.Remote.Bundles)
+	assert.Zero(t, bundles())
+}

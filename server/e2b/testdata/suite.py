@@ -84,6 +84,16 @@ class Suite(unittest.TestCase):
         self.assertEqual([s.snapshot_id for s in sb.list_snapshots().next_items()], [snapshot.snapshot_id])
         self.assertTrue(e2b.Sandbox.delete_snapshot(snapshot.snapshot_id))
 
+    def test_losses(self) -> None:
+        sb = self.start(metadata={"suite": "losses"})
+        sb.commands.run("echo kept > file; mkdir -p $(printf d/%.0s $(seq 300))")
+        sb.pause(keep_memory=False)
+        sb = e2b.Sandbox.connect(sb.sandbox_id)
+        self.assertIn("left out", sb.get_info().metadata["sandbox.losses"])
+        first, second = sb.commands.run("cat file"), sb.commands.run("cat file")
+        self.assertRegex(first.stderr, "^sandbox: .* left out")
+        self.assertEqual([first.stdout, second.stdout, second.stderr], ["kept\n", "kept\n", ""])
+
     def test_asynchronously(self):
         async def use():
             async with await e2b_code_interpreter.AsyncSandbox.create() as sb:
