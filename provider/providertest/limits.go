@@ -13,6 +13,12 @@ import (
 
 var limitCases = []testCase{
 	needing("Memory", memoryLimit, provider.MemoryLimit),
+	needing("SharedMemory", sharedMemory, provider.MemoryLimit, provider.Subprocesses),
+	needing("MemoryOfManyProcesses", memoryOfMany, provider.MemoryLimit, provider.Subprocesses),
+	needing("OneLargeRead", oneLargeRead, provider.MemoryLimit, provider.Subprocesses),
+	needing("MemoryCountsOnce", memoryCountsOnce, provider.MemoryLimit, provider.Subprocesses),
+	{"FilesAreNotMemory", filesAreNotMemory, []provider.Feature{provider.MemoryLimit, provider.Subprocesses}, provider.Filesystem},
+	{"AResumeCanAddLimits", limitsAtResume, []provider.Feature{provider.MemoryLimit, provider.ProcessLimit}, provider.Memory},
 	needing("CPU", cpuLimit, provider.CPULimit),
 	needing("Disk", diskLimit, provider.DiskLimit),
 	needing("Commands", commandLimit, provider.ProcessLimit),
@@ -96,6 +102,7 @@ func commandLimit(e *env) {
 func forkLimit(e *env) {
 	b := e.create(sandbox.Spec{Limits: sandbox.Limits{Processes: 64}})
 	assert.InDelta(e, 60, b.number(guest("fork", "500")), 16)
+	assert.LessOrEqual(e, b.number(guest("fork-past-limit", "500")), 128, "a command cannot lift the limit")
 
 	bomb := shell("echo start; f() { while :; do f & done; }; f 2>/dev/null & exec sleep 1000")
 	assert.True(e, b.untilItSpeaks(bomb).TimedOut)
