@@ -53,6 +53,10 @@ func (l *Launch) createCgroup() (*cgroup.Group, error) {
 // planLimits arranges for the limits that the cgroup will not hold. It comes after [Runtime.Adapt].
 func (l *Launch) planLimits() error {
 	l.Plan.Limiter = l.limiterConfig()
+	if l.limiterHoldsMemory() && l.SharesKernel {
+		l.Caveats = append(l.Caveats, "Without a cgroup, the memory limit misses shared memory that the guest "+
+			"neither has open nor has mapped, and some of the kernel's own. gVisor has no such gap.")
+	}
 	return l.capProcesses()
 }
 

@@ -54,7 +54,7 @@ func beSupervisor() error {
 	}
 	agent := &exec.Cmd{
 		Path: "/proc/self/exe", Args: []string{"agent"}, Stdin: os.Stdin, Stdout: os.Stdout, Stderr: os.Stderr,
-		SysProcAttr: &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWIPC},
+		SysProcAttr: &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWIPC | unix.CLONE_NEWNET},
 	}
 	if err := agent.Start(); err != nil {
 		return err
@@ -76,17 +76,33 @@ func beAgent() error {
 			return nil
 		}
 		for range amount {
-			if kind == "memory" {
+			switch kind {
+			case "memory":
 				held = append(held, bytes.Repeat([]byte{1}, mebibyte))
-				continue
+			case "sockets":
+				if err := fillSocket(); err != nil {
+					return err
+				}
+			case "threads":
+				go func() {
+					runtime.LockOSThread()
+					time.Sleep(time.Hour)
+				}()
 			}
-			go func() {
-				runtime.LockOSThread()
-				time.Sleep(time.Hour)
-			}()
 		}
 		fmt.Println(len(held))
 	}
+}
+
+// fillSocket leaves 128 KiB unread in a socket whose peer is closed.
+func fillSocket() error {
+	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fds[0])
+	_, err = unix.Write(fds[0], make([]byte, 128<<10))
+	return err
 }
 
 type sandbox struct {
@@ -153,6 +169,14 @@ func TestAnAgentThatPassesTheCeilingEndsTheSandbox(t *testing.T) {
 		assert.False(t, s.take("memory", 1024))
 		assert.ErrorIs(t, s.Cause(), provider.ErrOutOfMemory)
 	})
+}
+
+func TestDataInSocketsCounts(t *testing.T) {
+	s := start(t, limiter.Config{SharesKernel: true})
+	require.True(t, s.take("sockets", 512))
+	usage, err := s.Usage()
+	require.NoError(t, err)
+	assert.Greater(t, usage.Workload, int64(64*mebibyte))
 }
 
 func TestALowerLimitReachesAnIdleSandbox(t *testing.T) {

@@ -70,7 +70,7 @@ func (c *Container) Measure(threshold int64) Sample {
 	sample := Sample{Tasks: countTasks(processes)}
 	records += int64(sample.Tasks) * taskCost
 	for _, h := range c.holdings {
-		records += int64(h.entries) * entryCost
+		records += h.records
 	}
 	var largest process
 	for _, space := range spaces {
@@ -203,7 +203,7 @@ func (c *Container) rank(spaces [][]process, open map[uint64]int64) []Holder {
 			inMapped += min(c.extents[inode], c.unlisted) / mappers[inode]
 		}
 		shared := max(first.shared, inOpen+min(inMapped, c.unlisted))
-		records := first.pageTables + int64(countTasks(space))*taskCost + int64(held.entries)*entryCost
+		records := first.pageTables + int64(countTasks(space))*taskCost + held.records
 		holders = append(holders, Holder{PIDs: pids, Bytes: first.private + shared + records})
 	}
 	slices.SortFunc(holders, func(a, b Holder) int { return cmp.Compare(b.Bytes, a.Bytes) })

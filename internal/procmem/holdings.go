@@ -13,8 +13,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// entryCost is about what the kernel keeps for each descriptor and each mapping.
-const entryCost = 256
+const (
+	// entryCost is about what the kernel keeps for each descriptor and each mapping.
+	entryCost = 256
+	// pipeCost is what a pipe can hold once its user has used up the kernel's allowance for larger ones.
+	pipeCost = 8 << 10
+)
 
 // sharedMemoryDevice is that of the kernel's own tmpfs, which holds all shared memory that has no name.
 var sharedMemoryDevice = sync.OnceValue(func() uint64 {
@@ -33,16 +37,20 @@ type holdings struct {
 	open map[uint64]string
 	// mapped has the furthest offset that is mapped of each such file, and of each anonymous shared mapping.
 	mapped map[uint64]int64
-	// entries counts all the descriptors and mappings.
-	entries int
+	// records is about the bytes that the kernel keeps for all the descriptors and mappings.
+	records int64
 }
 
 func (h *holdings) readDescriptors(thread int) {
 	h.open = map[uint64]string{}
 	for _, fd := range numbersIn(procPath(thread, "fd")) {
-		h.entries++
+		h.records += entryCost
 		path := procPath(thread, "fd/"+strconv.Itoa(fd))
-		if target, _ := os.Readlink(path); !strings.HasPrefix(target, "/memfd:") {
+		target, _ := os.Readlink(path)
+		if strings.HasPrefix(target, "pipe:") {
+			h.records += pipeCost
+		}
+		if !strings.HasPrefix(target, "/memfd:") {
 			continue
 		}
 		var stat unix.Stat_t
@@ -71,7 +79,7 @@ func (h *holdings) parseMappings(text []byte, device uint64) {
 	h.mapped = map[uint64]int64{}
 	name := fmt.Sprintf("%02x:%02x", unix.Major(device), unix.Minor(device))
 	for line := range bytes.Lines(text) {
-		h.entries++
+		h.records += entryCost
 		if !bytes.Contains(line, []byte(name)) {
 			continue
 		}

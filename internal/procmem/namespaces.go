@@ -27,8 +27,9 @@ var ipcTables = map[string]map[string]int64{
 
 // namespaces is the memory that belongs to a container and to none of its processes.
 type namespaces struct {
-	tmpfs []*os.File
-	ipc   map[string]*os.File
+	tmpfs   []*os.File
+	ipc     map[string]*os.File
+	sockets *unixSockets
 }
 
 // openNamespaces must come before the workload starts, so that the paths in tmpfs still mean what the runtime made.
@@ -44,7 +45,9 @@ func openNamespaces(pid int, tmpfs []string) (*namespaces, error) {
 	opened := make(chan error)
 	go func() {
 		runtime.LockOSThread() // and never unlocked, so the thread ends with the goroutine
-		opened <- n.openIPC(pid)
+		var err error
+		n.sockets, err = openUnixSockets(pid)
+		opened <- errors.Join(err, n.openIPC(pid))
 	}()
 	return n, <-opened
 }
@@ -74,6 +77,8 @@ func (n *namespaces) openIPC(pid int) error {
 
 // measure returns the bytes in pages of shared memory, and those in the kernel's own records.
 func (n *namespaces) measure() (shared, records int64) {
+	queued, sockets := n.sockets.measure()
+	records = queued + sockets*inodeCost
 	for _, mount := range n.tmpfs {
 		var stat unix.Statfs_t
 		if unix.Fstatfs(int(mount.Fd()), &stat) == nil && stat.Type == unix.TMPFS_MAGIC {
