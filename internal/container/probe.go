@@ -28,6 +28,7 @@ var features = []provider.Feature{
 	provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users, provider.Ports, provider.Binds, provider.Egress,
 	provider.NewPrivileges, provider.ProtectedInit, provider.CopyOnWrite,
 	provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize, provider.Growth,
+	provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
 }
 
 // findings are the slow part of a probe. They hold until the next boot.

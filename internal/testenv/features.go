@@ -31,20 +31,32 @@ var Required = map[string][]provider.Feature{
 		provider.CopyOnWrite,
 	},
 
-	"runc":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit, provider.Growth), cgroups...),
-	"runc rootless": append(with(provider.Terminals, provider.ProtectedInit, provider.Egress), limiter...),
+	"runc": slices.Concat(linux, cgroups, []provider.Feature{
+		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges,
+		provider.DiskLimit, provider.Growth, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
+	}),
+	"runc rootless": slices.Concat(linux, limiter, []provider.Feature{
+		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.DurableFiles, provider.ExactMetadata,
+	}),
 
 	"firecracker": append([]provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
 		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit, provider.CopyOnWrite,
+		provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
 	}, cgroups...),
 
 	"kubernetes":        append([]provider.Feature{provider.ProtectedInit, provider.NewPrivileges}, pod...),
 	"kubernetes-gvisor": pod,
 
-	"gvisor":          append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit, provider.Growth), cgroups...),
-	"gvisor rootless": append(with(provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit), limiter...),
-	"gvisor old":      with(provider.MemoryLimit, provider.CPULimit, provider.DiskLimit),
+	"gvisor": slices.Concat(linux, cgroups, []provider.Feature{
+		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges,
+		provider.DiskLimit, provider.Growth, provider.DurableFiles, provider.ExactLayers,
+	}),
+	"gvisor rootless": slices.Concat(linux, limiter, []provider.Feature{
+		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges,
+		provider.DiskLimit,
+	}),
+	"gvisor old": with(provider.MemoryLimit, provider.CPULimit, provider.DiskLimit),
 }
 
 // Keeps is the persistence that goes with each row of [Required].
