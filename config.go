@@ -21,6 +21,8 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
+const defaultMaxUnsaved = 20 << 30
+
 // Config is the part of the setup that the program's author decides. Only
 // Providers is required.
 type Config struct {
@@ -128,7 +130,7 @@ func (c Config) withDefaults() (Config, error) {
 		return c, invalid("config", err)
 	}
 	c.MaxCache, c.CollectInterval, c.UnsavedGrace = cmp.Or(c.MaxCache, 20<<30), cmp.Or(c.CollectInterval, time.Hour), cmp.Or(c.UnsavedGrace, 10*time.Minute)
-	c.MaxUnsaved = cmp.Or(c.MaxUnsaved, 20<<30)
+	c.MaxUnsaved = cmp.Or(c.MaxUnsaved, defaultMaxUnsaved)
 	if c.TracerProvider == nil {
 		c.TracerProvider = tracenoop.NewTracerProvider()
 	}

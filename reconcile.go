@@ -15,6 +15,7 @@ func (s *shared) reconcile() {
 	defer close(s.reconciled)
 	timer, nextTidy := time.NewTimer(0), time.Now().Add(s.tidyInterval())
 	defer timer.Stop()
+	s.declareRetention()
 	for {
 		select {
 		case <-s.lifetime.Done():

@@ -67,6 +67,7 @@ func (s *shared) startTidying() {
 	}
 	s.inBackground(func(ctx context.Context) {
 		defer s.isTidying.Store(false)
+		s.declareRetention()
 		s.recoverAbandoned(ctx)
 		if s.collectsByItself() {
 			s.warnUncollected(ctx, s.tidyState(ctx, s.collectStore))
@@ -119,7 +120,7 @@ func (s *shared) tidyState(ctx context.Context, collectStore storeCollector) err
 	if err := s.state.Check(); err != nil {
 		return err
 	}
-	if time.Since(s.lastCollection()).Abs() >= s.cfg.CollectInterval {
+	if time.Since(s.lastCollection()).Abs() >= s.cfg.CollectInterval && s.mayExpire() {
 		_, err := s.collect(ctx, collectStore)
 		return err
 	}
@@ -148,7 +149,7 @@ func (s *shared) tidyStore(ctx context.Context, space *namespace, patience time.
 	if err := s.state.Check(); err != nil {
 		return err
 	}
-	return space.catalog.Tidy(ctx, s.expiry(), patience)
+	return space.catalog.Tidy(ctx, time.Time{}, patience) // snapshots expire only at the interval
 }
 
 func (s *shared) warnUncollected(ctx context.Context, err error) {

@@ -117,3 +117,27 @@ func TestAShortProcessCollectsOnceTheIntervalHasPassed(t *testing.T) {
 	cfg.CollectInterval = 0
 	assert.Equal(t, []int{1, 0}, []int{count(), count()})
 }
+
+func TestAProgramWithTheDefaultsExpiresNothingThatAnotherIsSetToKeep(t *testing.T) {
+	plain := idleConfig(t)
+	service := plain
+	service.Snapshots.Retention = 365 * 24 * time.Hour
+	withManager(t, service, func(m *sandbox.Manager) {
+		store, err := m.Snapshots()
+		require.NoError(t, err)
+		_, err = store.Save(t.Context(), t.TempDir(), snapshot.SaveOptions{})
+		require.NoError(t, err)
+	})
+	manifests, err := filepath.Glob(filepath.Join(plain.StateDir, "namespaces", "*", "manifests", "*.json"))
+	require.NoError(t, err)
+	longAgo := time.Now().Add(-100 * 24 * time.Hour)
+	for _, path := range []string{manifests[0], filepath.Join(plain.StateDir, "format")} {
+		require.NoError(t, os.Chtimes(path, longAgo, longAgo))
+	}
+	withManager(t, plain, func(*sandbox.Manager) {})
+	assert.FileExists(t, manifests[0])
+
+	require.NoError(t, os.Remove(filepath.Join(plain.StateDir, "retention")))
+	withManager(t, plain, func(*sandbox.Manager) {})
+	assert.NoFileExists(t, manifests[0])
+}

@@ -133,7 +133,7 @@ func TestATenantPastItsDiskStartsNothingAndLosesNothing(t *testing.T) {
 	b := f.create(aliceKey, "")
 	b.shell("head -c 30000000 /dev/urandom > /large")
 	sum := b.shell("sha256sum /large")
-	b.read("/etc/passwd")
+	b.call("GET /health", "").must(t, http.StatusNoContent) // after a request, the server measures it again
 
 	const create = `{"templateID": "base"}`
 	assert.Contains(t, f.as(aliceKey, "POST /sandboxes", create).must(t, http.StatusInsufficientStorage).text, "24 MiB")
