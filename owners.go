@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/ownermark"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -15,6 +16,9 @@ const ownersAtOnce = 256
 // not. That copies those files up, but its user could not otherwise change them.
 func (b *box) restoreOwners(ctx context.Context, lower catalog.Checkout, dir string) error {
 	if !lower.LostOwners || !b.info.Capabilities.Has(provider.Users) {
+		return nil
+	}
+	if reader, ok := b.saver.(ownermark.Reader); ok && reader.ReadsOwnerMarks() && lower.HasOwnerMarks {
 		return nil
 	}
 	var owned []provider.Entry

@@ -34,10 +34,15 @@ func choosePlacement(l *container.Launch) (p placement, err error) {
 		err = json.Unmarshal(l.Resumed, &p)
 	case !l.Has(sizedOverlay):
 		p.RootOnHost = true
-	case l.Privileged && (l.Config.Limits.Disk == 0 || l.CanMountDisk()):
+	case l.Has(exactTimes) || !needsInterception(l):
 		p.RootOnHost, p.MountsOnHost = l.KeepsRoot(), true
 	}
 	return p, err
+}
+
+// needsInterception reports whether overlays on the host would otherwise lack the guest's owners or its disk limit.
+func needsInterception(l *container.Launch) bool {
+	return !l.Privileged || l.Config.Limits.Disk > 0 && !l.CanMountDisk()
 }
 
 func placeLayers(l *container.Launch) error {
@@ -46,7 +51,12 @@ func placeLayers(l *container.Launch) error {
 		return err
 	}
 	size := l.Config.Limits.Disk
-	if err := l.PlaceChanges(size > 0 && (p.RootOnHost || p.MountsOnHost)); err != nil {
+	if p.MountsOnHost && needsInterception(l) {
+		err = l.InterceptChanges()
+	} else {
+		err = l.PlaceChanges(size > 0 && (p.RootOnHost || p.MountsOnHost))
+	}
+	if err != nil {
 		return err
 	}
 	// A restored guest has its mounts already, and would see the marker again.

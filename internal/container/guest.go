@@ -86,6 +86,9 @@ func (g *Guest) Walk(ctx context.Context, dir string, skip []string, w provider.
 
 // DiskUsage implements [provider.Meter]. A guest that has several filesystems on one disk cannot measure that itself.
 func (g *Guest) DiskUsage(ctx context.Context) (int64, error) {
+	if g.Launch.Plan.Intercept != nil {
+		return g.Supervisor.DiskUsage(ctx)
+	}
 	if g.Launch.Plan.Disk == "" {
 		return g.Instance.DiskUsage(ctx)
 	}
@@ -94,6 +97,9 @@ func (g *Guest) DiskUsage(ctx context.Context) (int64, error) {
 	}
 	return disk.Usage(g.Supervisor.HostPath(supervisor.Changes))
 }
+
+// ReadsOwnerMarks implements ownermark.Reader.
+func (g *Guest) ReadsOwnerMarks() bool { return g.Launch.Plan.OwnerMarks }
 
 // Changes implements [provider.Saver].
 func (g *Guest) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {

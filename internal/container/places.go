@@ -10,6 +10,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/disk"
 	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/intercept"
 	"github.com/sandbox/sandbox/internal/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -49,6 +50,14 @@ func (l *Launch) PlaceChanges(onDisk bool) error {
 	return os.Mkdir(l.Plan.Upper, 0o700)
 }
 
+// InterceptChanges puts what the guest writes in a directory of the host, and has the supervisor hold that to the disk
+// limit and, without root, keep its owners. It is for gVisor alone.
+func (l *Launch) InterceptChanges() error {
+	l.Plan.Intercept = &intercept.Config{Limit: l.Config.Limits.Disk, Rootless: !l.Privileged}
+	l.Plan.OwnerMarks = !l.Privileged
+	return l.PlaceChanges(false)
+}
+
 // placesFile holds the part of a plan that says where the guest's changes are, and what lies under them.
 // It is absent if the runtime keeps them all.
 const placesFile = "places.json"
@@ -63,6 +72,7 @@ type places struct {
 
 	RuntimeKeepsRoot bool `json:"runtimeKeepsRoot,omitzero"`
 	Trusted          bool `json:"trusted,omitzero"`
+	OwnerMarks       bool `json:"ownerMarks,omitzero"`
 	// Hidden is by host directory. Mounts has the tree under each mount.
 	Hidden map[string][]string `json:"hidden,omitempty"`
 	Layers []string            `json:"layers,omitempty"`
@@ -81,7 +91,7 @@ func (l *Launch) notePlaces() error {
 	}
 	noted := places{
 		FirstID: plan.FirstID, Disk: plan.Disk, Upper: plan.Upper, RuntimeKeepsRoot: plan.RuntimeKeepsRoot, Trusted: plan.Trusted,
-		Hidden: map[string][]string{}, Layers: plan.Layers, Base: plan.Base,
+		Hidden: map[string][]string{}, Layers: plan.Layers, Base: plan.Base, OwnerMarks: plan.OwnerMarks,
 	}
 	for _, dir := range plan.HostDirs {
 		noted.HostDirs = append(noted.HostDirs, dir.Path)
@@ -127,7 +137,7 @@ func readPlaces(work string) (noted places, _ error) {
 func (p places) plan(agent, work string) supervisor.Plan {
 	plan := supervisor.Plan{
 		Agent: agent, Work: work, OnlyChanges: true, FirstID: p.FirstID,
-		RuntimeKeepsRoot: p.RuntimeKeepsRoot, Trusted: p.Trusted, Layers: p.Layers, Base: p.Base,
+		RuntimeKeepsRoot: p.RuntimeKeepsRoot, Trusted: p.Trusted, OwnerMarks: p.OwnerMarks, Layers: p.Layers, Base: p.Base,
 	}
 	if p.Disk != "" {
 		plan.Disk = filepath.Join(work, filepath.Base(p.Disk))

@@ -64,7 +64,7 @@ func (s *stage) walkOverlay(ctx context.Context, name string, walker *tree.Walke
 		return nil // the sandbox ended, or the power was cut, before the guest had written to it
 	}
 	if !s.Trusted {
-		walker.Upper = true
+		walker.Upper, walker.OwnerMarks = true, s.OwnerMarks
 		return walker.WalkDir(ctx, upper, w)
 	}
 	paths := []string{upper, filepath.Join(changes, name+workSuffix)} // the view has no id for the index's owner

@@ -35,6 +35,9 @@ func (s *stage) startRuntime() (pid int, err error) {
 			return 0, err
 		}
 	}
+	if err := s.startIntercepting(); err != nil {
+		return 0, err
+	}
 	return start(s.Command, attr)
 }
 

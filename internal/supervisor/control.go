@@ -26,6 +26,8 @@ type request struct {
 	Changes *int
 	Run     []string
 	Sync    bool
+
+	DiskUsage bool
 }
 
 type reply struct{ Error string }
@@ -163,6 +165,9 @@ func (s *stage) answer(conn, output *os.File) {
 }
 
 func (s *stage) carryOut(ctx context.Context, req request, output *os.File) error {
+	if req.DiskUsage { // it need not wait for a save
+		return s.writeDiskUsage(output)
+	}
 	s.busy.Lock()
 	defer s.busy.Unlock()
 	switch {

@@ -69,6 +69,11 @@ func (s *stage) mountOverlay(o *overlay) error {
 	if err := mount("overlay", o.target, "overlay", unix.MS_NODEV, s.optionsOf(o)); err != nil {
 		return err
 	}
+	if s.interceptor != nil {
+		if err := s.interceptor.Add(o.target); err != nil {
+			return err
+		}
+	}
 	if !o.isTrusted {
 		return nil
 	}

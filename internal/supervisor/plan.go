@@ -17,6 +17,7 @@ import (
 	"math/rand/v2"
 
 	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/intercept"
 	"github.com/sandbox/sandbox/internal/limiter"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -124,6 +125,11 @@ type Plan struct {
 	// RuntimeKeepsRoot says that the runtime has its own overlay over the root, for which it gets
 	// [Scratch] on the same disk. The supervisor then has the changes of mounts alone.
 	RuntimeKeepsRoot bool
+	// Intercept, if set, has the supervisor answer some of gVisor's system calls on the overlays, in place of what a
+	// Disk or Trusted would give them.
+	Intercept *intercept.Config `json:",omitzero"`
+	// OwnerMarks says that the owners in the upper directories are marks, which such a supervisor has written.
+	OwnerMarks bool
 	// Trusted makes each overlay a [tree.TrustedOverlay], which needs a FirstID.
 	Trusted bool
 	// FileHandles lets CRIU find the files that a guest watches. It needs Trusted.

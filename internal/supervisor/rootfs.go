@@ -163,6 +163,11 @@ func (s *stage) mountHostDir(dir HostDir, base []string) error {
 	if err := bind(dir.Path, lower, bindOptions{attributes: readOnly}); err != nil {
 		return err
 	}
+	if s.OwnerMarks && !s.RuntimeKeepsRoot && dir.Path == "/usr" {
+		if err := takeOverDirs(mask, lower, "local"); err != nil {
+			return err
+		}
+	}
 	unshifted := over(mask, lower)
 	unshifted.isPrivate = true
 	return s.mountOverlay(unshifted)

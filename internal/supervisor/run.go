@@ -47,15 +47,15 @@ func Run() error {
 		return err
 	}
 	s.busy.Lock() // until the runtime has started
-	ended := make(chan error, 2)
+	s.ended = make(chan error, 3)
 	go func() {
 		s.serve()
 		s.carryOutWill()
-		ended <- nil
+		s.ended <- nil
 		control.Close()
 	}()
-	go func() { ended <- s.run() }()
-	err = <-ended
+	go func() { s.ended <- s.run() }()
+	err = <-s.ended
 	_ = unix.Kill(-1, unix.SIGKILL) // all of this namespace, and nothing else
 	s.discardDisk()
 	return err

@@ -12,6 +12,8 @@ import (
 	"sync/atomic"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/intercept"
 )
 
 const cgroupFS = "/sys/fs/cgroup"
@@ -35,6 +37,10 @@ type stage struct {
 	overlays map[string]*overlay
 	// remountErr is why an OnlyChanges supervisor could not mount them.
 	remountErr error
+	// interceptor is nil unless the plan has an Intercept.
+	interceptor *intercept.Server
+	// ended gets each reason for the supervisor to end. It acts on the first.
+	ended chan error
 
 	// busy lets one request be carried out at a time.
 	busy sync.Mutex
@@ -64,6 +70,9 @@ func (s *stage) build() error {
 	mounted := make(chan error, 1)
 	go func() { mounted <- s.mountChanges() }()
 	if err := errors.Join(s.makeShift(), <-mounted); err != nil {
+		return err
+	}
+	if err := s.prepareIntercepting(); err != nil {
 		return err
 	}
 	for _, step := range []func() error{s.expose, s.stageTUN, s.mountRootfs, s.mountBinds, s.prepareShowing, s.mountLayers} {

@@ -1,0 +1,181 @@
+//go:build linux
+
+package intercept
+
+import (
+	"encoding/binary"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// blockSize is also the least that a file counts for, which bounds how many there can be.
+	blockSize = 4096
+	// nameSize is the most that one more name takes in a directory.
+	nameSize = 512
+	// maxOffset is beyond any limit, and keeps sums from overflowing.
+	maxOffset = 1 << 60
+	// maxVectors is the kernel's bound on the buffers of one write.
+	maxVectors = 1024
+)
+
+func roundUp(bytes int64) int64 { return (bytes + blockSize - 1) &^ (blockSize - 1) }
+
+func allocated(stat *unix.Statx_t) int64 { return int64(stat.Blocks) * 512 }
+
+// writeCost is the most by which a write can grow the file. It is zero for one that only replaces data.
+func (f *file) writeCost(offset, length uint64) int64 {
+	if length == 0 {
+		return 0
+	}
+	start := int64(min(offset, maxOffset)) &^ (blockSize - 1)
+	end := roundUp(int64(min(offset, maxOffset) + min(length, maxOffset)))
+	size := int64(f.stat.Size)
+	if allocated(&f.stat) >= size { // it has no holes
+		start = max(start, roundUp(size))
+	}
+	return max(0, end-start)
+}
+
+// change charges for a change to the file that a descriptor refers to, which adds at most extra bytes.
+func (s *Server) change(c *call, fd int, extra int64) reply {
+	f, err := s.openFD(c, fd)
+	if err != nil {
+		return pass(err)
+	}
+	defer f.close()
+	if err := s.prepareChange(c, f); err != nil {
+		return finish(err)
+	}
+	return proceedUnless(s.reserve(extra))
+}
+
+// fchmod answers fchmod(fd, mode).
+func (s *Server) fchmod(c *call) reply { return s.change(c, c.intArg(0), 0) }
+
+// mkdirat answers mkdirat(dir, name, ...) and mknodat(dir, name, ...).
+func (s *Server) mkdirat(c *call) reply { return s.change(c, c.intArg(0), blockSize) }
+
+// symlinkat answers symlinkat(target, dir, name).
+func (s *Server) symlinkat(c *call) reply { return s.change(c, c.intArg(1), blockSize) }
+
+// linkat answers linkat(oldDir, oldPath, newDir, newName, flags).
+func (s *Server) linkat(c *call) reply {
+	f, err := s.openAt(c, 0)
+	if err != nil {
+		return pass(err)
+	}
+	defer f.close()
+	if err := s.prepareChange(c, f); err != nil {
+		return finish(err)
+	}
+	return s.change(c, c.intArg(2), nameSize)
+}
+
+// openat answers openat(dir, path, flags, mode), for a file that is to be made or written.
+func (s *Server) openat(c *call) reply {
+	flags := c.intArg(2)
+	if flags&unix.O_CREAT != 0 {
+		return s.change(c, c.intArg(0), blockSize)
+	}
+	f, err := s.openAt(c, 0)
+	if err != nil {
+		return pass(err)
+	}
+	defer f.close()
+	if flags&unix.O_TRUNC == 0 {
+		return proceedUnless(s.prepareChange(c, f))
+	}
+	if f.stat.Nlink > 1 { // otherwise no contents are copied up
+		if err := s.prepareChange(c, f); err != nil {
+			return finish(err)
+		}
+	}
+	return s.shrink(c)
+}
+
+// shrink answers the calls that may free space. They always proceed.
+func (s *Server) shrink(*call) reply {
+	s.usage.mayHaveShrunk = true
+	return proceed
+}
+
+// pwrite answers pwrite64(fd, buffer, length, offset).
+func (s *Server) pwrite(c *call) reply { return s.write(c, c.args[3], c.args[2]) }
+
+// pwritev answers pwritev2(fd, vectors, count, offset, ...).
+func (s *Server) pwritev(c *call) reply {
+	const vectorSize, lengthOffset = 16, 8
+	vectors := c.read(c.args[1], make([]byte, min(c.args[2], maxVectors)*vectorSize))
+	var length uint64
+	for ; len(vectors) >= vectorSize; vectors = vectors[vectorSize:] {
+		length += min(binary.NativeEndian.Uint64(vectors[lengthOffset:]), maxOffset/maxVectors)
+	}
+	return s.write(c, c.args[3], length)
+}
+
+func (s *Server) write(c *call, offset, length uint64) reply {
+	f, err := s.openCounted(c)
+	if err != nil {
+		return pass(err)
+	}
+	defer f.close()
+	return proceedUnless(s.reserve(f.writeCost(offset, length)))
+}
+
+// fallocate answers fallocate(fd, mode, offset, length). It allocates the space itself: that takes no time, so calls
+// that had only been allowed could together fill a disk before a measurement had seen the first.
+func (s *Server) fallocate(c *call) reply {
+	f, err := s.openCounted(c)
+	if err != nil {
+		return pass(err)
+	}
+	defer f.close()
+	if err := s.reserve(f.writeCost(c.args[2], c.args[3])); err != nil {
+		return finish(err)
+	}
+	fd, err := c.borrowFD(f.theirs)
+	if err != nil {
+		return finish(err)
+	}
+	defer unix.Close(fd)
+	return finish(unix.Fallocate(fd, uint32(c.args[1]), int64(c.args[2]), int64(c.args[3])))
+}
+
+// openCounted opens the regular file in a call's first argument, if that counts toward the limit.
+func (s *Server) openCounted(c *call) (*file, error) {
+	if s.Limit == 0 {
+		return nil, errElsewhere
+	}
+	f, err := s.openAnyFD(c, c.intArg(0))
+	if err != nil {
+		return nil, err
+	}
+	if !f.is(unix.S_IFREG) || f.mount == nil && !s.isFilestore(f.path(), &f.stat) {
+		f.close()
+		return nil, errElsewhere
+	}
+	return f, nil
+}
+
+// fstatfs answers fstatfs(fd, result) with the limit in place of the size of the host's disk.
+func (s *Server) fstatfs(c *call) reply {
+	if s.Limit == 0 {
+		return proceed
+	}
+	f, err := s.openFD(c, c.intArg(0))
+	if err != nil {
+		return pass(err)
+	}
+	defer f.close()
+	var result unix.Statfs_t
+	if err := unix.Fstatfs(f.fd, &result); err != nil {
+		return finish(err)
+	}
+	onHost := result.Bavail * uint64(result.Bsize) / blockSize
+	free := uint64(max(0, s.Limit-s.usedLocked()) / blockSize)
+	result.Bsize, result.Frsize = blockSize, blockSize
+	result.Blocks, result.Bfree, result.Bavail = uint64(s.Limit/blockSize), free, min(free, onHost)
+	result.Files, result.Ffree = result.Blocks, free
+	return finish(c.write(c.args[1], bytesOf(&result)))
+}

@@ -1,0 +1,127 @@
+//go:build linux
+
+package intercept
+
+import (
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// A measurement stops the guest's file calls. One of up to fewNames is quick enough to repeat at any time. For each
+	// further name it stays good for restPerName, which is many times what that name took.
+	fewNames    = 5000
+	restPerName = 50 * time.Microsecond
+
+	// fastestGrowth, in bytes a second, says how soon files could have reached a size.
+	fastestGrowth               = 2 << 30
+	shortestWatch, longestWatch = 20 * time.Millisecond, time.Second
+	// leastMargin is how far the files may pass a small limit before the sandbox is ended.
+	leastMargin = 32 << 20
+)
+
+// usage is a measurement of the files, and what has happened since.
+type usage struct {
+	measured int64
+	// charged is the most that the calls since can have added.
+	charged       int64
+	mayHaveShrunk bool
+	// goodUntil is when it becomes worth its cost to measure again without a reason.
+	goodUntil time.Time
+	// hostLost adds up each fall in the free space of the host's disk, whoever caused it.
+	hostLost int64
+}
+
+func (u *usage) estimate() int64 { return u.measured + u.charged }
+
+func (u *usage) isOld() bool { return !time.Now().Before(u.goodUntil) }
+
+// remeasure keeps the estimate if it fails, and ends the sandbox, whose limit could not otherwise hold.
+func (s *Server) remeasure() {
+	found, err := s.measure()
+	if err != nil {
+		s.fail(fmt.Errorf("measure the sandbox's files for its disk limit: %w", err))
+		return
+	}
+	rest := time.Duration(max(0, found.names-fewNames)) * restPerName
+	s.usage = usage{measured: found.bytes, goodUntil: time.Now().Add(rest)}
+}
+
+// reserve charges for a call that adds at most cost bytes, or fails with ENOSPC. It measures before it refuses, since
+// charges are upper bounds and nothing is subtracted for what is deleted.
+func (s *Server) reserve(cost int64) error {
+	if s.Limit == 0 || cost == 0 {
+		return nil
+	}
+	fits := func() bool { return s.usage.estimate()+cost <= s.Limit }
+	if !fits() && (s.usage.charged > 0 || s.usage.mayHaveShrunk || s.usage.isOld()) {
+		s.remeasure()
+	}
+	if !fits() {
+		return unix.ENOSPC
+	}
+	s.usage.charged += cost
+	return nil
+}
+
+// Used returns how many bytes count toward the limit. For many files, it may be some seconds since any that were
+// deleted have been subtracted.
+func (s *Server) Used() int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.usedLocked()
+}
+
+func (s *Server) usedLocked() int64 {
+	if s.usage.isOld() {
+		s.remeasure()
+	}
+	return s.usage.estimate()
+}
+
+// Watch waits until the sandbox must be ended, and returns why.
+//
+// A write through a mapping into a file's holes is no system call, so nothing can refuse it. Watch notices such growth
+// by what it takes from the host's disk, which is cheap to ask, and measures when that could amount to too much.
+func (s *Server) Watch() error {
+	if s.Limit == 0 {
+		return <-s.failed
+	}
+	ceiling := s.Limit + max(s.Limit/8, leastMargin)
+	free, room := s.hostFree(), ceiling
+	for {
+		wait := time.Duration(float64(room) / fastestGrowth * float64(time.Second))
+		select {
+		case err := <-s.failed:
+			return err
+		case <-time.After(min(max(wait, shortestWatch), longestWatch)):
+		}
+		before := free
+		free = s.hostFree()
+		room = s.roomBelow(ceiling, max(0, before-free))
+		if room < 0 {
+			return fmt.Errorf("the sandbox was ended because its files took %d MiB, past its disk limit of %d MiB",
+				(ceiling-room)>>20, s.Limit>>20)
+		}
+	}
+}
+
+// roomBelow notes that the host's disk has lost some space, and returns how far the files are at least from ceiling.
+// That is negative only if they have just been measured.
+func (s *Server) roomBelow(ceiling, lost int64) int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.usage.hostLost += lost
+	if s.usage.measured+s.usage.hostLost > ceiling {
+		s.remeasure()
+	}
+	return ceiling - s.usage.measured - s.usage.hostLost
+}
+
+func (s *Server) hostFree() int64 {
+	var stat unix.Statfs_t
+	_ = unix.Fstatfs(int(s.changes.Fd()), &stat) // a failure reads as a loss of all, which leads to a measurement
+	return int64(stat.Bfree) * stat.Bsize
+}
