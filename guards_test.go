@@ -1,6 +1,7 @@
 package sandbox_test
 
 import (
+	"context"
 	"os"
 	"path/filepath"
 	"slices"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/wasm"
 )
@@ -104,4 +106,27 @@ func TestAResumeRefusesAnotherOrigin(t *testing.T) {
 		sb, err = m.Resume(ctx, "a", sandbox.Spec{From: origin})
 		require.NoError(t, err)
 	}
+}
+
+func TestASalvageLeavesOutWhatASnapshotWasRefusedFor(t *testing.T) {
+	t.Setenv("DUMMY_KEY", "dummy-real-value")
+	ctx, dir := t.Context(), t.TempDir()
+	m := openWasm(t, sandbox.Config{StateDir: dir})
+	policy := egress.Policy{Secrets: []egress.Secret{{Name: "KEY", For: []string{"api.test"}, Source: egress.Env("DUMMY_KEY")}}}
+	sb, err := m.Create(ctx, sandbox.Spec{Name: "a", Persistence: sandbox.Filesystem, Egress: policy})
+	require.NoError(t, err)
+	require.NoError(t, sb.Files().WriteFile(ctx, "/work", []byte("kept"), 0))
+	require.NoError(t, sb.Files().WriteFile(ctx, "/leak", []byte("dummy-real-value"), 0))
+	require.ErrorIs(t, errorOf(sb.Snapshot(ctx, sandbox.SnapshotOptions{})), sandbox.ErrSecret)
+	noTime, cancel := context.WithCancel(ctx)
+	cancel()
+	require.Error(t, m.Shutdown(noTime))
+	<-sb.Done()
+
+	later := openWasm(t, sandbox.Config{StateDir: dir})
+	require.Len(t, later.Recovered(), 1)
+	sb, err = later.Resume(ctx, "a", sandbox.Spec{Image: sb.Info().Image})
+	require.NoError(t, err)
+	assert.NoError(t, errorOf(sb.Files().Stat(ctx, "/work")))
+	assert.ErrorIs(t, errorOf(sb.Files().Stat(ctx, "/leak")), os.ErrNotExist)
 }

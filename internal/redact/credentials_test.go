@@ -83,10 +83,11 @@ func TestSpansLieInAnyText(t *testing.T) {
 	}
 	random := rand.New(rand.NewPCG(1, 2))
 	for range 20_000 {
-		text := ""
-		for range random.IntN(12) {
-			text += parts[random.IntN(len(parts))]
+		chosen := make([]string, random.IntN(12))
+		for i := range chosen {
+			chosen[i] = parts[random.IntN(len(parts))]
 		}
+		text := strings.Join(chosen, "")
 		for _, span := range InArgument(parts[random.IntN(len(parts))], text) {
 			require.True(t, 0 <= span.Start && span.Start < span.End && span.End <= len(text), "%q: %v", text, span)
 		}
