@@ -40,8 +40,9 @@ func TestAClosedManagerRefusesWork(t *testing.T) {
 	require.NoError(t, m.Close())
 
 	for method, err := range map[string]error{
-		"Remove": m.Remove(ctx, "a"), "RemoveVolume": m.RemoveVolume(ctx, "v"), "RemoveLog": m.RemoveLog(ctx, sb.Info().Log),
-		"Resume": errorOf(m.Resume(ctx, "absent", sandbox.Spec{})), "Create": errorOf(m.Create(ctx, sandbox.Spec{})),
+		"Remove": m.Remove(ctx, "a"), "RemoveVolume": m.RemoveVolume(ctx, "v"),
+		"RemoveLog": m.RemoveLog(ctx, sb.Info().Log),
+		"Resume":    errorOf(m.Resume(ctx, "absent", sandbox.Spec{})), "Create": errorOf(m.Create(ctx, sandbox.Spec{})),
 		"List": errorOf(m.List(ctx, nil)), "Volumes": errorOf(m.Volumes(ctx)), "Snapshots": errorOf(m.Snapshots()),
 		"Collect": errorOf(m.Collect(ctx)), "NewPool": errorOf(m.NewPool(ctx, sandbox.PoolConfig{Min: 1})),
 	} {
@@ -112,7 +113,8 @@ func TestASalvageLeavesOutWhatASnapshotWasRefusedFor(t *testing.T) {
 	t.Setenv("DUMMY_KEY", "dummy-real-value")
 	ctx, dir := t.Context(), t.TempDir()
 	m := openWasm(t, sandbox.Config{StateDir: dir})
-	policy := egress.Policy{Secrets: []egress.Secret{{Name: "KEY", For: []string{"api.test"}, Source: egress.Env("DUMMY_KEY")}}}
+	secret := egress.Secret{Name: "KEY", For: []string{"api.test"}, Source: egress.Env("DUMMY_KEY")}
+	policy := egress.Policy{Secrets: []egress.Secret{secret}}
 	sb, err := m.Create(ctx, sandbox.Spec{Name: "a", Persistence: sandbox.Filesystem, Egress: policy})
 	require.NoError(t, err)
 	require.NoError(t, sb.Files().WriteFile(ctx, "/work", []byte("kept"), 0))

@@ -90,7 +90,10 @@ func (r *reading) readMemory(ctx context.Context, m *catalog.Manifest) (secrets 
 		}
 	}
 	err = engine.Checkpoint(ctx, dir, func(c provider.Checkpoint) (err error) {
-		m.Memory = &catalog.Memory{Provider: b.info.Provider, Limits: b.info.Limits, Needs: needsOf(spec, b.info.Limits), Shared: c.Shared, Lower: m.Root}
+		m.Memory = &catalog.Memory{
+			Provider: b.info.Provider, Limits: b.info.Limits, Needs: needsOf(spec, b.info.Limits),
+			Shared: c.Shared, Lower: m.Root,
+		}
 		maps.Copy(m.Memory.Needs, c.Needs)
 		for i := range m.Mounts {
 			if m.Mounts[i].Lower = m.Mounts[i].Tree; c.HoldsChanges {

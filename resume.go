@@ -142,7 +142,7 @@ func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sand
 		return nil, invalid("name", err)
 	}
 	if changes.Name != "" && changes.Name != name {
-		return nil, invalid("spec", fmt.Errorf("sandbox %q resumes under its own name, not as %.80q", name, changes.Name))
+		return nil, invalid("spec", fmt.Errorf("sandbox %q cannot resume as %.80q", name, changes.Name))
 	}
 	held, err := m.take(ctx, catalog.Sandbox, name, nil)
 	if err != nil {

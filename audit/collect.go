@@ -73,7 +73,8 @@ func (s keeper) Collect(ctx context.Context, keep map[string]bool) (deleted []st
 	c := &collection{keep: keep}
 	holdings := c.list(ctx, s)
 	for i, h := range holdings {
-		holdings[i].logs = slices.DeleteFunc(h.logs, func(log Info) bool { return c.remove(ctx, h.store, log, s.retention) })
+		removeIfExpired := func(log Info) bool { return c.remove(ctx, h.store, log, s.retention) }
+		holdings[i].logs = slices.DeleteFunc(h.logs, removeIfExpired)
 	}
 	if s.maxTotal >= 0 {
 		share := fairShare(holdings, s.maxTotal)

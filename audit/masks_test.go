@@ -20,12 +20,13 @@ func (f fixture) written(l *openLog, r Record) Record {
 func TestAVariablesSecretIsMaskedWhereverItAppears(t *testing.T) {
 	f := newFixture(t, Options{})
 	l := f.create("a")
-	l.HideSandboxEnv(map[string]string{"API_TOKEN": "dummy-91b7c2e6", "PIN_CODE_PASSWORD": "root", "MODE": "plain-value"})
+	l.HideSandboxEnv(map[string]string{"API_TOKEN": "dummy-91b7c2e6", "PASSWORD": "root", "MODE": "plain-value"})
 	for i := range maxHidden + 1 {
 		l.HideCommandEnv(map[string]string{"TOKEN": fmt.Sprint("dummy-of-a-command-", i)})
 	}
 	basic := base64.StdEncoding.EncodeToString([]byte("me:dummy-91b7c2e6"))
-	args := f.written(l, process("x-dummy-91b7c2e6-y", "dummy-of-a-command-1024", "plain-value", "/root", "chroot", basic)).Args
+	args := f.written(l, process("x-dummy-91b7c2e6-y", "dummy-of-a-command-1024", "plain-value",
+		"/root", "chroot", basic)).Args
 	assert.Equal(t, []string{"x-[secret]-y", "[secret]", "plain-value", "/[secret]", "chroot"}, args[:5])
 	assert.Contains(t, args[5], mask)
 	assert.Equal(t, "[secret].a.test", f.written(l, connection("dummy-91b7c2e6.a.test", Allowed)).Host)
@@ -38,10 +39,10 @@ func TestAVariablesSecretIsMaskedWhereverItAppears(t *testing.T) {
 func TestOnlyACallersArgumentsTeachTheLog(t *testing.T) {
 	f := newFixture(t, Options{})
 	l := f.create("a")
-	f.append(l, command("sh", "-c", "API_TOKEN=dummy-of-the-caller; tool $API_TOKEN"))
-	assert.Equal(t, []string{"env", "API_TOKEN=[secret]"}, f.written(l, process("env", "API_TOKEN=chosen-by-the-guest")).Args)
-	assert.Equal(t, []string{mask, "chosen-by-the-guest"}, f.written(l, process("dummy-of-the-caller", "chosen-by-the-guest")).Args)
-	assert.NotContains(t, string(f.raw("a")), "dummy-of-the-caller")
+	f.append(l, command("sh", "-c", "API_TOKEN=dummy-value; tool $API_TOKEN"))
+	assert.Equal(t, []string{"env", "API_TOKEN=[secret]"}, f.written(l, process("env", "API_TOKEN=by-the-guest")).Args)
+	assert.Equal(t, []string{mask, "by-the-guest"}, f.written(l, process("dummy-value", "by-the-guest")).Args)
+	assert.NotContains(t, string(f.raw("a")), "dummy-value")
 }
 
 func TestAVariableCannotHideWhatWasDone(t *testing.T) {

@@ -43,7 +43,8 @@ func auditCommand() *cobra.Command {
 		}),
 	}
 	output.register(export.Flags())
-	cmd.AddCommand(list, export, removeLogsCommand(), verifyCommand(), showCommand(), allowlistCommand(), &cobra.Command{
+	cmd.AddCommand(list, export, removeLogsCommand(), verifyCommand(), showCommand(), allowlistCommand())
+	cmd.AddCommand(&cobra.Command{
 		Use: "key", Short: "Print the public key, which verify takes", Args: cobra.NoArgs,
 		RunE: logging(func(_ context.Context, _ *sandbox.Manager, logs *audit.Store, _ []string) error {
 			_, err := os.Stdout.Write(logs.PublicKey())

@@ -20,9 +20,11 @@ func TestAResumeObeysASettingThatIsTurnedOff(t *testing.T) {
 	assert.Equal(t, []string{"1", "0"}, resume("--allow-new-privileges=false", "--user="))
 	assert.Len(t, resume("--allow-new-privileges", "--bind", shown+":/shown"), 3)
 	assert.Equal(t, []string{"1", "0"}, resume("-f", u.file("{allowNewPrivileges: false, binds: []}")))
-	assert.Equal(t, []string{"1", "0"}, resume("-f", u.file("allowNewPrivileges: true"), "--allow-new-privileges=false"))
+	allowing := u.file("allowNewPrivileges: true")
+	assert.Equal(t, []string{"1", "0"}, resume("-f", allowing, "--allow-new-privileges=false"))
 
-	for _, flags := range [][]string{{"--persist=ephemeral"}, {"--from=abcdef123456"}, {"-f", u.file("{name: a, persistence: ephemeral}")}} {
+	ephemeral := u.file("{name: a, persistence: ephemeral}")
+	for _, flags := range [][]string{{"--persist=ephemeral"}, {"--from=abcdef123456"}, {"-f", ephemeral}} {
 		assert.Equal(t, 125, u.run(append(append([]string{"run", "--name=a"}, flags...), "true")...).status, flags)
 	}
 }

@@ -55,7 +55,8 @@ func Credentials(text string) []Span {
 	if len(text) < minCredential {
 		return nil
 	}
-	return slices.Concat(prefixedTokens(text), privateKeys(text), urlPasswords(text), namedValues(text), flagValues(text))
+	return slices.Concat(prefixedTokens(text), privateKeys(text), urlPasswords(text),
+		namedValues(text), flagValues(text))
 }
 
 // InArgument is [Credentials] for one of a command's arguments, which the one before it may label.

@@ -77,7 +77,8 @@ func LoadSpec(path string) (sandbox.Spec, error) {
 // In converts the spec of a file in dir, from which its relative host paths start.
 func (s Spec) In(dir string) (spec sandbox.Spec, err error) {
 	spec = sandbox.Spec{
-		Isolation: sandbox.Isolation(s.Isolation), Provider: s.Provider, Name: s.Name, From: s.From, FilesOnly: s.FilesOnly,
+		Isolation: sandbox.Isolation(s.Isolation), Provider: s.Provider, Name: s.Name,
+		From: s.From, FilesOnly: s.FilesOnly,
 		Labels: s.Labels, Image: imageIn(dir, s.Image), Pull: s.Pull, Env: s.Env, Limits: s.Limits.Convert(),
 	}
 	spec.User = valueOf(s.User, &spec.Reset, sandbox.ResetUser)

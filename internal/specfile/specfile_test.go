@@ -138,9 +138,11 @@ func TestLimits(t *testing.T) {
 
 func TestAZeroThatIsWrittenIsNotAnAbsentKey(t *testing.T) {
 	var written Spec
-	require.NoError(t, decode([]byte(`{allowNewPrivileges: false, lifetime: 0, idleTimeout: 0s, user: "", dir: "", binds: []}`), &written))
+	const text = `{allowNewPrivileges: false, lifetime: 0, idleTimeout: 0s, user: "", dir: "", binds: []}`
+	require.NoError(t, decode([]byte(text), &written))
 	spec, err := written.In(".")
 	require.NoError(t, err)
-	all := sandbox.ResetNewPrivileges | sandbox.ResetLifetime | sandbox.ResetIdleTimeout | sandbox.ResetUser | sandbox.ResetDir
+	all := sandbox.ResetNewPrivileges | sandbox.ResetLifetime | sandbox.ResetIdleTimeout |
+		sandbox.ResetUser | sandbox.ResetDir
 	assert.Equal(t, sandbox.Spec{Reset: all, Binds: []sandbox.Bind{}}, spec)
 }

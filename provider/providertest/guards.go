@@ -26,7 +26,8 @@ var guardCases = slices.Concat(keeping(provider.Filesystem,
 	needing("ARevocationOutlastsARollbackOrAFork", revocationDuringCopy, provider.Egress),
 	needing("ARollbackKeepsTheDeadlineAndTheBudget", rollbackKeepsBounds, provider.Egress),
 	needing("ASecretIsFoundAfterItsSourceFails", failingSecretSource, provider.Egress),
-	needing("AResumeTakesAPrivilegeAway", resumeWithoutPrivileges, provider.NewPrivileges, provider.Users, provider.OCIImages),
+	needing("AResumeTakesAPrivilegeAway", resumeWithoutPrivileges,
+		provider.NewPrivileges, provider.Users, provider.OCIImages),
 	needing("TokensStayOutOfEveryRun", maskedTokens),
 ), keeping(provider.Memory,
 	needing("SetEgressDoesNotOutwaitItsContext", policyDuringCheckpoint, provider.Egress),
@@ -186,7 +187,8 @@ func (b box) assertMasked(values ...string) {
 
 func maskedTokens(e *env) {
 	const first, second, ofCommand = "dummy-first-token", "dummy-second-token", "dummy-command-token"
-	b := e.create(sandbox.Spec{Persistence: sandbox.Filesystem, Env: map[string]string{"API_TOKEN": first, "MODE": "plain-value"}})
+	variables := map[string]string{"API_TOKEN": first, "MODE": "plain-value"}
+	b := e.create(sandbox.Spec{Persistence: sandbox.Filesystem, Env: variables})
 	cmd := guest("echo", first, ofCommand, "plain-value")
 	cmd.Env = map[string]string{"DB_PASSWORD": ofCommand}
 	b.output(cmd)
@@ -207,7 +209,8 @@ func maskedTokens(e *env) {
 
 	if e.caps.Has(provider.OCIImages) && !e.caps.Remote { // or the host never sees the image's variables
 		const ofImage = "dummy-image-token"
-		b = e.create(sandbox.Spec{Image: e.imageWith(ocispec.ImageConfig{Env: []string{"PATH=/bin", "NPM_TOKEN=" + ofImage}})})
+		image := e.imageWith(ocispec.ImageConfig{Env: []string{"PATH=/bin", "NPM_TOKEN=" + ofImage}})
+		b = e.create(sandbox.Spec{Image: image})
 		b.output(guest("echo", ofImage))
 		b.assertMasked(ofImage)
 	}
@@ -253,7 +256,8 @@ func maskedAfterMemoryResume(e *env) {
 	assert.Equal(e, "value /tmp", b.output(shell(`echo $NEW $(pwd)`)), "new commands have the new settings")
 	b.write("/tmp/go", "")
 	e.eventually("the resumed shell's program is recorded", func() bool {
-		return slices.ContainsFunc(b.records(audit.Process), func(r audit.Record) bool { return slices.Contains(r.Args, "hang") })
+		isIt := func(r audit.Record) bool { return slices.Contains(r.Args, "hang") }
+		return slices.ContainsFunc(b.records(audit.Process), isIt)
 	})
 	b.assertMasked(token)
 }
