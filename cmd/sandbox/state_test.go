@@ -135,7 +135,25 @@ func TestAFullStoreLosesNoEarlierSave(t *testing.T) {
 	got := u.run("run", "--name=n", "sh", "-c", "echo two >/file; head -c 8M /dev/urandom >/large")
 	assert.Equal(t, 125, got.status)
 	assert.Regexp(t, `(?s)last save stands.*no space left on device.*is kept in`, got.stderr)
-	assert.Equal(t, "one", u.succeed("run", "--name=n", "cat", "/file"))
+	assert.Contains(t, u.succeed("ls"), "went back to its save")
+
+	// With room in the store, the next use saves the remains.
+	resize := func(size string) { require.NoError(t, unix.Mount("", stores, "", unix.MS_REMOUNT, "size="+size)) }
+	resize("64m")
+	assert.Equal(t, "two", u.succeed("run", "--name=n", "cat", "/file"))
+	assert.Equal(t, "[]", u.succeed("unsaved", "ls", "--json"))
+
+	// Without room it goes on from the last save, and the files can be copied out.
+	resize("24m")
+	got = u.run("run", "--name=n", "sh", "-c", "echo three >/file; head -c 24M /dev/urandom >/larger")
+	assert.Equal(t, 125, got.status)
+	assert.Equal(t, "two", u.succeed("run", "--name=n", "cat", "/file"))
+	assert.Regexp(t, `\n[a-z2-7]{20} +n +.*no space left`, u.succeed("unsaved", "ls"))
+	rescued := filepath.Join(testenv.TempDir(t), "rescued")
+	u.succeed("unsaved", "cp", "n", rescued)
+	text, err := os.ReadFile(filepath.Join(rescued, "file"))
+	require.NoError(t, err)
+	assert.Equal(t, "three\n", string(text))
 	u.succeed("rm", "n")
 	kept, _ := filepath.Glob(filepath.Join(u.stateDir, "unsaved", "*"))
 	assert.Empty(t, kept)
