@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/objects"
 	"github.com/sandbox/sandbox/internal/printable"
 	"github.com/sandbox/sandbox/internal/tree"
 	"github.com/sandbox/sandbox/provider"
@@ -84,6 +85,38 @@ func (r *reading) startLayer(n int) *leftOut {
 	}
 	r.leftOut[n] = left
 	return left
+}
+
+// keepSavedVersions gives the paths that were left out of a volume's tree what the volume's last
+// save has there, which may be newer than its lower tree. If that fails, the tree stays as it is.
+func (r *reading) keepSavedVersions(n int, current objects.Ref) objects.Ref {
+	left := r.leftOut[n]
+	if n == 0 || left == nil || len(left.named) == 0 || r.box.mounts[n-1].volume == nil {
+		return current
+	}
+	m := r.box.mounts[n-1]
+	head, _ := m.volume.Head() // without one, the load fails
+	last, loadErr := r.Load(head.Snapshot)
+	saved, savedErr := r.Top(last.Root)
+	top, err := r.Top(current)
+	if errors.Join(loadErr, savedErr, err) != nil {
+		return current
+	}
+	for _, o := range left.named {
+		name := strings.TrimPrefix(o.path, m.Path+"/")
+		node, found, _ := r.Lookup(saved, name) // then it is not found
+		if !found || errors.Is(o.cause, ErrSecret) {
+			continue
+		}
+		if top, err = r.Replace(top, name, &node); err != nil {
+			return current
+		}
+	}
+	patched, err := r.Plant(top)
+	if err != nil {
+		return current
+	}
+	return patched
 }
 
 // layerOf returns the layer in which the guest sees a path.

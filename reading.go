@@ -112,6 +112,7 @@ func (r *reading) readLayers(ctx context.Context, numbers []int) error {
 		if err != nil {
 			return layerError{err, n}
 		}
+		result = r.keepSavedVersions(n, result)
 		if err := cmp.Or(r.scanInherited(ctx, dir, lower, result), r.refuseFindings()); err != nil {
 			return err
 		}

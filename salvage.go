@@ -153,6 +153,9 @@ func (b *box) endLease(ctx context.Context, failure, ended error, releaseNames f
 		record = b.describeRemains(reason)
 		if err := remainsNote.WriteDurably(b.lease, record); err != nil {
 			b.lease.Abandon() // which needs no room on the disk, and the names' next use tries again
+			if failure != nil {
+				outcome = fmt.Errorf("%w yet, and will be tried again: %w", ErrNotSaved, failure)
+			}
 			return outcome, fmt.Errorf("keep the files of sandbox %s: %w", b.lease.ID, err)
 		}
 	}

@@ -424,6 +424,34 @@ func TestAFileThatCannotBeReadIsNamedAndNeverCutShort(t *testing.T) {
 	assert.Equal(t, []string{`the save of sandbox "n" left out "/file": input/output error`}, sb.Info().Losses)
 }
 
+func TestAVolumeKeepsItsLastGoodVersionOfAFileThatCannotBeRead(t *testing.T) {
+	var saves atomic.Int32
+	h := newHost(t, sandbox.Config{VolumeInterval: 20 * time.Millisecond, OnEvent: countSaves(&saves)})
+	sb := h.create("saved")
+	awaitSave(t, &saves)
+	h.engine.fault.Store(new(readFault(func(_ int, w provider.TreeWriter, read func(provider.TreeWriter) error) error {
+		return read(&breakingOff{TreeWriter: w, path: "file"})
+	})))
+	h.write(sb, "latest", "/v/file", "/v/other")
+	assert.ErrorIs(t, sb.Close(), syscall.EIO)
+	h.engine.fault.Store(nil)
+	assert.Equal(t, []string{"saved", "latest"}, h.read(h.resume(), "/v/file", "/v/other"))
+}
+
+func countSaves(saves *atomic.Int32) func(sandbox.Event) {
+	return func(e sandbox.Event) {
+		if e.Kind == sandbox.EventVolumesSaved {
+			saves.Add(1)
+		}
+	}
+}
+
+// awaitSave waits for a periodic save that begins after the call.
+func awaitSave(t *testing.T, saves *atomic.Int32) {
+	before := saves.Load()
+	require.Eventually(t, func() bool { return saves.Load() > before+1 }, time.Minute, time.Millisecond)
+}
+
 func TestASandboxThatRunsOutOfMemoryKeepsItsFiles(t *testing.T) {
 	h := newHost(t, sandbox.Config{})
 	sb := h.create("latest")
@@ -439,17 +467,12 @@ func TestASandboxThatRunsOutOfMemoryKeepsItsFiles(t *testing.T) {
 
 func TestAVolatileRootIsSavedPeriodicallyAndCostsNoMount(t *testing.T) {
 	var saves atomic.Int32
-	h := newHost(t, sandbox.Config{VolumeInterval: 20 * time.Millisecond, OnEvent: func(e sandbox.Event) {
-		if e.Kind == sandbox.EventVolumesSaved {
-			saves.Add(1)
-		}
-	}})
+	h := newHost(t, sandbox.Config{VolumeInterval: 20 * time.Millisecond, OnEvent: countSaves(&saves)})
 	h.engine.volatileRoot = true
 	sb := must(h.Create(t.Context(), sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/m"}}}))
 	require.NoError(t, sb.SetPersistence(t.Context(), sandbox.Filesystem, "n"))
 	h.write(sb, "saved", "/file")
-	before := saves.Load()
-	require.Eventually(t, func() bool { return saves.Load() > before+1 }, time.Minute, time.Millisecond)
+	awaitSave(t, &saves)
 
 	h.engine.failLayer(0, fs.ErrNotExist)
 	h.write(sb, "latest", "/file", "/m/file")
