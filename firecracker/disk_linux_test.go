@@ -77,7 +77,8 @@ func (h *host) bootToKeep(t *testing.T, m *machine) *agent.Instance {
 }
 
 func (h *host) salvageUnderQEMU(t *testing.T, workDir string) *agent.Instance {
-	m, err := h.prepareSalvage(provider.Config{Dirs: provider.Dirs{Work: workDir}, Limits: provider.Limits{Memory: 64 << 20}})
+	limits := provider.Limits{Memory: 64 << 20}
+	m, err := h.prepareSalvage(provider.Config{Dirs: provider.Dirs{Work: workDir}, Limits: limits})
 	require.NoError(t, err)
 	return h.bootUnderQEMU(t, m)
 }
@@ -105,7 +106,7 @@ func TestAKilledMachineIsSalvagedUnderQEMU(t *testing.T) {
 	guest := h.bootToKeep(t, m)
 	require.NoError(t, guest.MountLayer(ctx, 1, "/v"))
 	require.NoError(t, guest.Files("").Rename(ctx, "/dir", "/moved"))
-	assert.Equal(t, "linked+ old+", succeed(t, guest, `printf + >>/one; printf + >>/v/old; printf '%s %s' $(cat /two) $(cat /v/twin)`))
+	assert.Equal(t, "linked+old+", succeed(t, guest, "printf + >>/one; printf + >>/v/old; cat /two /v/twin"))
 	wantRoot := map[string]string{"dir": "removed", "moved/file": "below", "one": "linked+", "two": "link to one"}
 	wantVolume := map[string]string{"old": "old+", "twin": "link to old"}
 	assert.Equal(t, wantRoot, changesOf(t, guest, 0))
@@ -113,7 +114,7 @@ func TestAKilledMachineIsSalvagedUnderQEMU(t *testing.T) {
 
 	// Nothing syncs this file, and the disk is full. The command goes on, so only its output tells of the write.
 	_, output, err := guest.Processes().Start(ctx, provider.Command{Args: []string{"sh", "-c", `printf last >/v/last
-		exec 2>&-; cat /dev/zero >/v/big; sync; for i in $(seq 200); do echo >/v/big$i || break; done
+		exec 2>&-; cat /dev/zero >/v/big; sync; for i in $(seq 20); do echo >/v/big$i || break; done
 		printf LAST 1<>/v/last; echo written; sleep 1000`}})
 	require.NoError(t, err)
 	event, err := output.Next(ctx)
@@ -177,10 +178,12 @@ func TestADiskOfTheFirstReleaseIsSalvagedUnderQEMU(t *testing.T) {
 	require.NoError(t, os.WriteFile(contents+"/whole", nil, 0o600))
 	mkfs, err := disk.Formatter()
 	require.NoError(t, err)
-	said, err := exec.CommandContext(t.Context(), mkfs, "-O", "^has_journal", "-d", contents, work+"/disk", "8M").CombinedOutput()
+	format := exec.CommandContext(t.Context(), mkfs, "-O", "^has_journal", "-d", contents, work+"/disk", "8M")
+	said, err := format.CombinedOutput()
 	require.NoError(t, err, "%s", said)
 
-	assert.Equal(t, map[string]string{"dir": "opaque", "dir/file": "changed"}, changesOf(t, h.salvageUnderQEMU(t, work), 0))
+	salvaged := changesOf(t, h.salvageUnderQEMU(t, work), 0)
+	assert.Equal(t, map[string]string{"dir": "opaque", "dir/file": "changed"}, salvaged)
 }
 
 func TestMemoryOfTheFirstReleaseFindsItsDisks(t *testing.T) {

@@ -61,14 +61,17 @@ func beOwner(t *testing.T, ordersFile string) {
 	var sb sandbox.Sandbox
 	if o.IsFirst {
 		sb, err = m.Create(ctx, sandbox.Spec{
-			Image: o.Image, Name: name, Persistence: sandbox.Filesystem, Limits: sandbox.Limits{Memory: 256 << 20, CPUs: 1},
+			Image: o.Image, Name: name, Persistence: sandbox.Filesystem,
+			Limits: sandbox.Limits{Memory: 256 << 20, CPUs: 1},
 			Mounts: []sandbox.Mount{{Path: volumeDir, Volume: "beside"}},
 		})
 	} else {
 		sb, err = m.Resume(ctx, name, sandbox.Spec{})
 	}
 	require.NoError(t, err)
-	result, err := sb.Exec(ctx, sandbox.Cmd{Args: o.Args, Stdin: strings.NewReader(o.Input), Stdout: os.Stdout, Stderr: os.Stderr})
+	result, err := sb.Exec(ctx, sandbox.Cmd{
+		Args: o.Args, Stdin: strings.NewReader(o.Input), Stdout: os.Stdout, Stderr: os.Stderr,
+	})
 	require.NoError(t, err)
 	require.Zero(t, result.ExitCode)
 	require.NoError(t, m.Close())

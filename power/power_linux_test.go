@@ -72,7 +72,8 @@ func writerImage(t *testing.T) (ref, layoutDir string) {
 	require.NoError(t, gobuild.Build(t.Context(), "./testdata/writer", path, false))
 	program, err := os.ReadFile(path)
 	require.NoError(t, err)
-	layer := imagetest.Tar(t, imagetest.File("writer", 0o755, string(program)), imagetest.File(namedDir[1:]+"/", 0o755, ""))
+	layer := imagetest.Tar(t,
+		imagetest.File("writer", 0o755, string(program)), imagetest.File(namedDir[1:]+"/", 0o755, ""))
 	layout := imagetest.NewLayout(t)
 	return layout.Tag("latest", layout.Add(imagetest.Image{Layers: [][]byte{layer}})), layout.Dir
 }
