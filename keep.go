@@ -21,7 +21,8 @@ const KeptLabel = "sandbox.kept"
 
 // KeepOptions say what [Sandbox.Keep] keeps, and when.
 type KeepOptions struct {
-	// Filesystem keeps every file, and not only the workspace and the other mounts.
+	// Filesystem keeps every file, and not only the workspace and the other mounts, if the
+	// engine can. With [Spec.KeepFiles] every engine can.
 	Filesystem bool
 	// AtClose keeps the files even if the sandbox is closed.
 	AtClose bool
@@ -42,7 +43,7 @@ func spareName(sandboxID string) string { return fmt.Sprintf("kept-%.10s", sandb
 
 func (b *box) Keep(ctx context.Context, opts KeepOptions) error {
 	level := Directory
-	if opts.Filesystem {
+	if opts.Filesystem && !b.instance.Info().VolatileRoot {
 		level = Filesystem
 	}
 	if opts.AtClose {
@@ -76,22 +77,35 @@ func (b *box) takeSpare(level Persistence) error {
 	return nil
 }
 
-// takeSpareForWorkspace gives a spare name to an ephemeral sandbox that has a workspace. It needs the turn.
+// takeSpareForWorkspace gives a spare name to an ephemeral sandbox that has a workspace or
+// [Spec.KeepFiles]. It needs the turn.
 func (b *box) takeSpareForWorkspace() {
 	if b.name != nil || b.spare != nil || b.isPooled.Load() {
 		return
 	}
-	if !slices.ContainsFunc(b.mounts, func(m *mount) bool { return m.isWorkspace() && m.volume == nil }) {
+	level := Directory
+	if b.spec.KeepFiles {
+		level = min(Filesystem, b.info.Capabilities.Persistence)
+	} else if !b.hasWorkspace() {
 		return
+	}
+	if level == Ephemeral {
+		return // the engine keeps nothing
+	}
+	if err := b.takeSpare(level); err != nil {
+		b.shared.cfg.Logger.Warn("cannot prepare for a crash", "id", b.info.ID, "error", err)
+	}
+}
+
+// hasWorkspace is false of a workspace that is a volume, which is saved anyway. It needs the turn.
+func (b *box) hasWorkspace() bool {
+	if !slices.ContainsFunc(b.mounts, func(m *mount) bool { return m.isWorkspace() && m.volume == nil }) {
+		return false
 	}
 	ctx, cancel := b.saveContext(b.lifetime)
 	defer cancel()
-	if _, err := b.Workspace(ctx); errors.Is(err, ErrNotFound) {
-		return // the snapshot that is mounted there is not of a checkout
-	}
-	if err := b.takeSpare(Directory); err != nil {
-		b.shared.cfg.Logger.Warn("cannot prepare for a crash", "id", b.info.ID, "error", err)
-	}
+	_, err := b.Workspace(ctx)
+	return !errors.Is(err, ErrNotFound) // then the snapshot that is mounted there is not of a checkout
 }
 
 // wantedSpare returns the spare name if the files would be saved under it, or else nil.
@@ -140,15 +154,6 @@ func (b *box) useSpare(ctx context.Context) {
 	}
 }
 
-// takeBackSpare gives a box that stands for a dead owner's sandbox the spare name that it had, if any.
-func (b *box) takeBackSpare(ctx context.Context, level Persistence) (err error) {
-	if b.name == nil {
-		b.keepLevel = level
-		b.spare, err = b.takeBack(ctx, catalog.Sandbox, spareName(b.lease.ID))
-	}
-	return err
-}
-
 // withKeptName adds to a dead owner's listing the name that useSpare has given its sandbox.
 func (b *box) withKeptName(listed Listing) Listing {
 	if listed.Name == "" && b.name != nil {
@@ -161,7 +166,7 @@ func (b *box) withKeptName(listed Listing) Listing {
 // releaseSpare lets go of a spare name that was not used, once the sandbox has ended.
 func (b *box) releaseSpare() {
 	if b.spare != nil {
-		b.spare.ClearWriter(b.lease.ID)
+		_ = b.spare.ClearWriter(b.lease.ID) // a name without a save has nothing to mislead about
 		b.spare.release()
 	}
 }

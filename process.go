@@ -213,7 +213,7 @@ func (p *Process) deliver(w io.Writer, data []byte) (dropped int64) {
 	p.delivering.Store(true)
 	defer p.delivering.Store(false)
 	err := p.output.Write(w, data)
-	if errors.Is(err, stall.ErrStalled) {
+	if p.output.HasStalled() { // and not by err, which a writer with a guard of its own gives too
 		return int64(len(data))
 	}
 	if err != nil {

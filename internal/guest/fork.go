@@ -39,6 +39,13 @@ type forker struct {
 	thrashKills atomic.Int32
 	allCPUs     unix.CPUSet
 
+	// tagIsLocked says that lockTag has succeeded.
+	tagIsLocked bool
+	tagCeiling  uint64
+
+	// reaping is held to reap, and shared by the kills, which need zombies to stay. It comes before mu.
+	reaping sync.RWMutex
+
 	mu      sync.Mutex // held across a fork, so that no child is reaped unknown
 	waiting map[int]chan<- unix.WaitStatus
 	// onRestore holds the signals that some of those have asked for.
@@ -57,15 +64,16 @@ type process struct {
 
 func newForker(opts Options) (*forker, error) {
 	f := &forker{
-		jobs:      make(chan func()),
-		forked:    make(chan struct{}, 1),
-		waiting:   map[int]chan<- unix.WaitStatus{},
-		onRestore: map[int]unix.Signal{},
-		lastTag:   firstTag,
-		cgroup:    opts.Cgroup,
-		ownScore:  "0",
-		gauge:     opts.Gauge,
-		watch:     shed.Above(opts.ShedAbove),
+		jobs:       make(chan func()),
+		forked:     make(chan struct{}, 1),
+		waiting:    map[int]chan<- unix.WaitStatus{},
+		onRestore:  map[int]unix.Signal{},
+		lastTag:    tagCeiling(),
+		tagCeiling: tagCeiling(),
+		cgroup:     opts.Cgroup,
+		ownScore:   "0",
+		gauge:      opts.Gauge,
+		watch:      shed.Above(opts.ShedAbove),
 	}
 	if least, err := os.ReadFile("/proc/self/oom_score_adj"); err == nil && opts.Gauge != nil {
 		f.ownScore = string(least) // a kubelet sets one that cannot be lowered
@@ -84,6 +92,7 @@ func newForker(opts Options) (*forker, error) {
 				return err
 			}
 		}
+		f.tagIsLocked = lockTag() == nil
 		return errors.Join(unix.SchedGetaffinity(0, &f.allCPUs), dropCapabilities(), narrowOwnSets())
 	})
 }
@@ -127,11 +136,11 @@ func narrowOwnSets() error {
 // fork starts a program. Settings that a child can only inherit are put on the
 // agent for the moment of the fork.
 func (f *forker) fork(program string, args []string, attr *syscall.ProcAttr, maxProcesses int) (p process, err error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.lastTag--
+	defer setSoftLimit(unix.RLIMIT_RSS, f.lastTag)() // not on the forking thread, where lockTag prevents it
 	err = f.onThread(func() error {
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		f.lastTag++
-		defer setSoftLimit(unix.RLIMIT_RSS, f.lastTag)()
 		if maxProcesses > 0 {
 			defer setSoftLimit(unix.RLIMIT_NPROC, uint64(maxProcesses+ownThreads(attr)))()
 		}
@@ -196,6 +205,8 @@ func (f *forker) reap() {
 }
 
 func (f *forker) reapExited() {
+	f.reaping.Lock()
+	defer f.reaping.Unlock()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for {

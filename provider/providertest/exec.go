@@ -31,6 +31,7 @@ var execCases = []testCase{
 	needing("Input", input),
 	needing("TheCallersStreamsFail", streamFailures),
 	needing("TimeoutAndCancellation", timeouts),
+	needing("AStalledWriterIsGivenUpOn", stalledReader),
 	needing("Concurrent", concurrent),
 	needing("ClockAndRandomnessAreReal", clockAndRandomness),
 }

@@ -14,6 +14,9 @@ import (
 var shellCases = []testCase{
 	needing("BackgroundChildrenLiveOn", background, provider.Subprocesses),
 	needing("ATimeoutKillsTheWholeTree", treeKill, provider.Subprocesses),
+	needing("NoTrickDodgesATimeout", func(e *env) { dodgingATimeout(e, sandbox.Spec{}) }, provider.Subprocesses),
+	needing("NorDoesOneWithNewPrivileges", func(e *env) { dodgingATimeout(e, sandbox.Spec{AllowNewPrivileges: true}) },
+		provider.Subprocesses, provider.NewPrivileges),
 	needing("ExitsAreToldApart", shellExits, provider.Subprocesses),
 	needing("OrphansAreReaped", orphans, provider.Subprocesses),
 	needing("StandardStreamsCanBeReopened", reopenStreams, provider.Subprocesses),

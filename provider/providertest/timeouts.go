@@ -20,11 +20,13 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-var timeoutCases = keeping(provider.Filesystem,
+var timeoutCases = append(keeping(provider.Filesystem,
 	needing("AnIdleSandboxIsSavedFirst", savedWhenIdle),
 	needing("OneThatCannotBeSavedIsHeld", heldUnsaved),
 	needing("AHeldOneIsCutOffAndStill", heldIsStill, provider.Egress, provider.Subprocesses),
-)
+), keeping(provider.Memory,
+	needing("AMemorySnapshotKeepsACommandsTimeout", timeoutInMemory),
+)...)
 
 // A log keeps a manager's events.
 type log struct {
