@@ -11,6 +11,7 @@ import (
 
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/workspace"
 )
 
@@ -50,15 +51,20 @@ func (b *box) MountWorkspace(ctx context.Context, dir string, opts workspace.Opt
 
 func (b *box) Workspace(ctx context.Context) (*workspace.Workspace, error) {
 	mounts := b.Info().Mounts
-	i := slices.IndexFunc(mounts, func(m Mount) bool { return m.Path == WorkspaceDir && m.Snapshot != "" })
+	i := slices.IndexFunc(mounts, Mount.isWorkspace)
 	if i < 0 {
 		return nil, fmt.Errorf("workspace %w: the sandbox has none", ErrNotFound)
 	}
-	store, err := b.manager().Snapshots()
+	return b.manager().findCapture(ctx, mounts[i].Snapshot)
+}
+
+// findCapture returns the workspace that a directory snapshot is, or descends from.
+func (m *Manager) findCapture(ctx context.Context, id snapshot.ID) (*workspace.Workspace, error) {
+	store, err := m.Snapshots()
 	if err != nil {
 		return nil, err
 	}
-	for id, steps := mounts[i].Snapshot, 0; ; steps++ {
+	for steps := 0; ; steps++ {
 		captured, err := workspace.Open(ctx, store, id)
 		if err == nil {
 			return captured, nil
@@ -73,22 +79,6 @@ func (b *box) Workspace(ctx context.Context) (*workspace.Workspace, error) {
 	}
 }
 
-func (b *box) Changes(ctx context.Context) (_ *workspace.Changes, err error) {
-	ctx, done := b.begin(ctx, "changes")
-	defer done(&err)
-	captured, err := b.Workspace(ctx)
-	if err != nil {
-		return nil, err
-	}
-	opts := SnapshotOptions{Dir: WorkspaceDir, Labels: map[string]string{"use": "changes"}, isLeaf: true}
-	after, err := b.passSnapshot(ctx, "changes", opts, b.takeSnapshot)
-	if err != nil {
-		return nil, fmt.Errorf("take the workspace's changes: %w", err)
-	}
-	exit := &patchGate{box: b, checkout: captured.Dir(), last: map[string]*receipt{}}
-	return captured.Changes(ctx, after, workspace.Gate{Secrets: b.knownSecrets(ctx).all, Decide: exit.decide, Done: exit.done})
-}
-
 // A patchGate takes each file that is to leave a workspace through the gate.
 type patchGate struct {
 	box      *box
@@ -99,15 +89,21 @@ type patchGate struct {
 	last map[string]*receipt
 }
 
-func (g *patchGate) decide(ctx context.Context, op string, f workspace.File, refusal error) error {
-	defer g.box.use()()
+// patchAction describes the leaving of one file, in a "patch" or by an "apply" to the checkout.
+func patchAction(op string, f workspace.File, checkout string) audit.Action {
 	action := audit.Action{Kind: audit.Patch, Op: op, Path: f.Path, Source: f.OldPath, Change: string(f.Op), SHA256: f.SHA256, Mode: octal(f.Mode)}
 	if f.Mode&fs.ModeSymlink != 0 {
 		action.Mode = "link"
 	}
 	if op == "apply" {
-		action.Target = g.checkout
+		action.Target = checkout
 	}
+	return action
+}
+
+func (g *patchGate) decide(ctx context.Context, op string, f workspace.File, refusal error) error {
+	defer g.box.use()()
+	action := patchAction(op, f, g.checkout)
 	if refusal != nil {
 		return g.box.deny(action, refusal.Error())
 	}
