@@ -102,7 +102,7 @@ func showDenials() func(egress.Event) {
 		defer mu.Unlock()
 		if !shown[message] && len(shown) < maxDenialsShown {
 			shown[message] = true
-			fmt.Fprintln(os.Stderr, "sandbox:", message)
+			tell("%s", message)
 		}
 	}
 }

@@ -6,8 +6,6 @@ import (
 	"context"
 	"errors"
 	"os"
-	"os/signal"
-	"syscall"
 	"time"
 
 	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
@@ -56,10 +54,9 @@ func (f *mcpFlags) serve(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
+	spec.KeepFiles = true // for the model to go on with, if the sandbox dies
 	// Signals stay caught to the end, since a client sends one soon after it leaves.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-	serving, stop := signal.NotifyContext(ctx, forwarded...)
-	defer stop()
+	serving, _ := catchSignals(ctx)
 	denials := new(mcp.Denials)
 	m, err := openManager(serving, denials.Record)
 	if err != nil {
@@ -70,28 +67,32 @@ func (f *mcpFlags) serve(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	server := mcp.New(sb, mcp.Options{MaxOutput: int(f.maxOutput), MaxTimeout: time.Duration(f.maxTimeout), Denials: denials})
-	defer func() {
-		err = errors.Join(err, f.end(ctx, m, server.Sandbox(), server.EarlierLogs()...), f.removeSnapshots(ctx, m, server))
-	}()
-	if err := f.workspace.mount(serving, sb); err != nil {
-		return err
-	}
-	// Even an empty policy gets a gateway, which learns the names of the hosts that it denies.
-	if sb.Info().Capabilities.Has(provider.Egress) {
-		if err := sb.SetEgress(serving, spec.Egress); err != nil {
-			return err
-		}
+	tellLosses(sb.Info().Losses)
+	if err := f.prepare(serving, sb, spec); err != nil {
+		return errors.Join(err, f.end(ctx, m, sb))
 	}
 
-	var outcome sandbox.Result
-	if err = server.Run(serving, &sdk.IOTransport{Reader: os.Stdin, Writer: replyWriter{serving}}); serving.Err() != nil {
+	server := mcp.New(sb, mcp.Options{MaxOutput: int(f.maxOutput), MaxTimeout: time.Duration(f.maxTimeout), Denials: denials})
+	err = server.Run(serving, &sdk.IOTransport{Reader: os.Stdin, Writer: replyWriter{serving}})
+	if serving.Err() != nil {
 		err = nil
 	}
-	if err != nil {
-		outcome.ExitCode = exitFailed // so that the changes are kept, and not applied
+	giveUpOnStalledReaders()
+	status := tellFailure(err)
+	failure := f.finish(ctx, m, server.Sandbox(), status == 0, server.EarlierLogs()...)
+	return cmp.Or(tellFailure(f.removeSnapshots(ctx, m, server)), failure, status)
+}
+
+// prepare gives the sandbox its workspace and its gateway.
+func (f *mcpFlags) prepare(ctx context.Context, sb sandbox.Sandbox, spec sandbox.Spec) error {
+	if err := f.workspace.mount(ctx, sb); err != nil {
+		return err
 	}
-	return errors.Join(err, f.workspace.takeOut(ctx, server.Sandbox(), outcome))
+	if !sb.Info().Capabilities.Has(provider.Egress) {
+		return nil
+	}
+	// Even an empty policy gets a gateway, which learns the names of the hosts that it denies.
+	return sb.SetEgress(ctx, spec.Egress)
 }
 
 // A replyWriter is standard output until serving ends. A client that has stopped reading

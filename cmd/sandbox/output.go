@@ -2,15 +2,11 @@ package main
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
-	"unicode"
-	"unicode/utf16"
-	"unicode/utf8"
 
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
@@ -35,10 +31,10 @@ func (f *outputFlag) write(named []string, write func(io.Writer) error) error {
 // writeOutput writes all of a file or none, or else to standard output if path is "-".
 func writeOutput(path string, write func(io.Writer) error) error {
 	if path == "-" {
-		if term.IsTerminal(int(os.Stdout.Fd())) {
+		if isTerminal(os.Stdout) {
 			return errors.New("name a file, or redirect the output")
 		}
-		return write(os.Stdout)
+		return write(standardOutput)
 	}
 	draft, err := newDraft(path)
 	if err != nil {
@@ -65,7 +61,7 @@ func newDraft(path string) (*os.File, error) {
 // checkOutput finds out before a long run that its result could not be written.
 func checkOutput(flag, path string) error {
 	switch {
-	case path == "-" && term.IsTerminal(int(os.Stdout.Fd())):
+	case path == "-" && isTerminal(os.Stdout):
 		return fmt.Errorf("%s: name a file, or redirect the output", flag)
 	case path == "", path == "-":
 		return nil
@@ -77,22 +73,4 @@ func checkOutput(flag, path string) error {
 	return errors.Join(draft.Close(), os.Remove(draft.Name()))
 }
 
-// printJSON escapes all that a terminal would act on, and not only what JSON must.
-func printJSON(w io.Writer, value any) error {
-	encoded, err := json.MarshalIndent(value, "", "  ")
-	if err != nil {
-		return err
-	}
-	var safe []byte
-	for _, r := range string(encoded) {
-		if r == '\n' || unicode.IsPrint(r) {
-			safe = utf8.AppendRune(safe, r)
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			safe = fmt.Appendf(safe, `\u%04x`, unit)
-		}
-	}
-	_, err = w.Write(append(safe, '\n'))
-	return err
-}
+func isTerminal(file *os.File) bool { return term.IsTerminal(int(file.Fd())) }

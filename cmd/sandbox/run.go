@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"os/signal"
 	"syscall"
 	"time"
 
@@ -17,6 +16,7 @@ import (
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/specfile"
+	"github.com/sandbox/sandbox/internal/stall"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -75,8 +75,6 @@ func runCommand() *cobra.Command {
 	return cmd
 }
 
-var forwarded = []os.Signal{syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM}
-
 func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	spec, err := f.build()
 	if err != nil {
@@ -94,11 +92,7 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	}
 	defer forwards.close()
 
-	signals := make(chan os.Signal, 4)
-	signal.Notify(signals, forwarded...)
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // so that a closed pipe is an error, and we clean up
-	creating, created := signal.NotifyContext(ctx, forwarded...)
-	defer created()
+	creating, signals := catchSignals(ctx)
 	m, err := openManager(creating)
 	if err != nil {
 		return err
@@ -110,11 +104,14 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	}()
 	sb, err := createOrResume(creating, m, spec, f.workspace.dir != "")
 	if err == nil {
-		defer func() { err = cmp.Or(f.end(ctx, m, sb), err) }()
+		tellLosses(sb.Info().Losses)
 		err = f.workspace.mount(creating, sb)
 	}
 	if creating.Err() != nil {
-		return exitStatus(128 + guestSignal(<-signals))
+		err = signals.status()
+	}
+	if err != nil && sb != nil {
+		return cmp.Or(f.end(ctx, m, sb), err)
 	}
 	if err != nil {
 		return err
@@ -122,14 +119,24 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	forwards.serve(sb)
 
 	result, err := f.execute(ctx, sb, args, signals)
-	if errors.Is(err, syscall.EPIPE) {
-		return exitStatus(128 + syscall.SIGPIPE)
+	status := f.report(sb, result, err, signals.status())
+	failure := f.finish(ctx, m, sb, status == 0)
+	if errors.Is(sb.Err(), sandbox.ErrOutOfMemory) && status == exitOutOfMemory {
+		return status
 	}
-	if err != nil {
-		return err
+	return cmp.Or(failure, status)
+}
+
+// finish delivers or keeps the workspace's changes, and ends the sandbox. It tells the user
+// of each failure, and returns exitFailed if there was any.
+func (f *sandboxFlags) finish(ctx context.Context, m *sandbox.Manager, sb sandbox.Sandbox, mayApply bool, earlierLogs ...string) exitStatus {
+	out := f.workspace.takeOut(ctx, sb, mayApply)
+	endErr := f.end(ctx, m, sb, earlierLogs...)
+	if closeErr := sb.Close(); closeErr != nil && errors.Is(out.err, closeErr) {
+		out.err = errors.New("the changes are not delivered, since the last save lacks something") // endErr says what
 	}
-	status := f.report(sb, result)
-	return cmp.Or(f.workspace.takeOut(ctx, sb, result), status)
+	status := tellFailure(errors.Join(out.err, endErr))
+	return cmp.Or(tellFailure(f.workspace.tellWhereWorkIs(ctx, m, sb, out)), status)
 }
 
 // end closes the sandbox first, so that its bundle says how it ended. The logs from
@@ -152,7 +159,7 @@ func (f *sandboxFlags) end(ctx context.Context, m *sandbox.Manager, sb sandbox.S
 	return errors.Join(closeErr, err, export(sb.Info().Log, f.bundle))
 }
 
-func (f *runFlags) execute(ctx context.Context, sb sandbox.Sandbox, args []string, signals <-chan os.Signal) (sandbox.Result, error) {
+func (f *runFlags) execute(ctx context.Context, sb sandbox.Sandbox, args []string, signals *caughtSignals) (sandbox.Result, error) {
 	cmd := sandbox.Cmd{Args: args, Timeout: time.Duration(f.timeout), Secrets: map[string]egress.Source{}}
 	for _, name := range f.lateSecrets {
 		if _, set := os.LookupEnv(name); !set {
@@ -160,11 +167,14 @@ func (f *runFlags) execute(ctx context.Context, sb sandbox.Sandbox, args []strin
 		}
 		cmd.Secrets[name] = egress.Env(name)
 	}
+	running, stop := context.WithCancel(ctx)
+	defer stop()
+	terminal := watchTerminals()
 	if f.interactive {
-		cmd.Stdin = os.Stdin
+		cmd.Stdin = terminalReader{terminal, running.Done()}
 	}
 	if !f.asJSON {
-		cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+		cmd.Stdout, cmd.Stderr = terminalWriter{standardOutput, terminal}, terminalWriter{standardError, terminal}
 	}
 	if f.terminal {
 		cmd.Terminal = new(terminalSize())
@@ -172,35 +182,48 @@ func (f *runFlags) execute(ctx context.Context, sb sandbox.Sandbox, args []strin
 			defer makeRaw(os.Stdin)()
 		}
 	}
+	if cmd.Timeout > 0 {
+		time.AfterFunc(cmd.Timeout, giveUpOnSlowReaders)
+	}
 	p, err := sb.Start(ctx, cmd)
 	if err != nil {
 		return sandbox.Result{}, err
 	}
-	running, stop := context.WithCancel(ctx)
-	defer stop()
-	go forwardSignals(running, p, signals)
+	go signals.forward(running, p, terminal)
 	if f.terminal {
 		go forwardResizes(running, p)
 	}
-	return p.Wait(ctx)
+	waiting, giveUp := context.WithCancelCause(running)
+	defer giveUp(nil)
+	go watchSandbox(waiting, sb, giveUp)
+	result, err := p.Wait(waiting)
+	if errors.Is(err, context.Canceled) {
+		err = context.Cause(waiting)
+	}
+	return result, err
 }
 
-// These have the same numbers on every system.
-func guestSignal(sig os.Signal) sandbox.Signal { return sandbox.Signal(sig.(syscall.Signal)) }
+var errHeld = errors.New("the sandbox has been stopped, and could not be saved")
 
-// forwardSignals passes the first signal on, and takes any later one for an order to kill.
-func forwardSignals(ctx context.Context, p *sandbox.Process, signals <-chan os.Signal) {
-	for first := true; ; first = false {
+// watchSandbox keeps the program from waiting for its readers once the sandbox has died, and calls
+// held if the sandbox is held, since its command then stands still for Config.UnsavedGrace.
+func watchSandbox(ctx context.Context, sb sandbox.Sandbox, held func(error)) {
+	ticker := time.NewTicker(250 * time.Millisecond)
+	defer ticker.Stop()
+	for isRunning := true; isRunning && sb.Err() == nil; {
 		select {
 		case <-ctx.Done():
-			return
-		case sig := <-signals:
-			go func() {
-				if !first || p.Signal(ctx, guestSignal(sig)) != nil {
-					_ = p.Kill(ctx) // Wait reports the outcome
-				}
-			}()
+			isRunning = false
+		case <-ticker.C:
 		}
+		if sb.Info().Held {
+			giveUpOnStalledReaders()
+			held(errHeld)
+			return
+		}
+	}
+	if errors.Is(sb.Err(), sandbox.ErrDead) {
+		giveUpOnStalledReaders()
 	}
 }
 
@@ -214,22 +237,51 @@ type jsonResult struct {
 	Sandbox       sandbox.Info `json:"sandbox"`
 }
 
-func (f *runFlags) report(sb sandbox.Sandbox, r sandbox.Result) error {
+// exitOutOfMemory is the status of a command that SIGKILL ended, which is how a kernel frees memory.
+const exitOutOfMemory = 128 + exitStatus(sandbox.SIGKILL)
+
+// report tells the user how the command ended, given what execute returned, and returns the status
+// for that. The status of a signal that the program has got, or else 0, is signalled.
+func (f *runFlags) report(sb sandbox.Sandbox, r sandbox.Result, err error, signalled exitStatus) exitStatus {
+	hasStalled := errors.Is(err, stall.ErrStalled) || !f.asJSON && r.StdoutDropped+r.StderrDropped > 0
+	if hasStalled {
+		tell("the end of the output is dropped, since its reader has stalled")
+	}
+	switch {
+	case errors.Is(err, sandbox.ErrOutOfMemory):
+		tell("%v", err)
+		r.Exit = sandbox.Exit{ExitCode: int(exitOutOfMemory), Signal: sandbox.SIGKILL, OutOfMemory: true}
+	case errors.Is(err, syscall.EPIPE):
+		return exitStatus(128 + syscall.SIGPIPE)
+	case errors.Is(err, sandbox.ErrDead):
+		return cmp.Or(signalled, tellFailure(err)) // a service manager signals the engine too
+	case hasStalled && signalled != 0 && !r.TimedOut:
+		return signalled
+	case hasStalled:
+		r.TimedOut = true // nothing else gives up on a reader
+	case err != nil:
+		return tellFailure(err)
+	}
+
 	switch {
 	case f.asJSON:
-		err := printJSON(os.Stdout, jsonResult{
+		err = printJSON(standardOutput, jsonResult{
 			r.Exit, string(r.Stdout), string(r.Stderr), r.StdoutDropped, r.StderrDropped, r.Duration.Seconds(), sb.Info(),
 		})
+		if errors.Is(err, stall.ErrStalled) {
+			tell("the result is dropped, since its reader has stalled")
+			return cmp.Or(signalled, exitTimedOut)
+		}
 		if err != nil {
-			return err
+			return tellFailure(err)
 		}
 	case r.TimedOut:
-		fmt.Fprintf(os.Stderr, "sandbox: timed out after %v\n", time.Duration(f.timeout))
+		tell("timed out after %v", time.Duration(f.timeout))
 	case r.OutOfMemory:
-		fmt.Fprintf(os.Stderr, "sandbox: out of memory; the limit is %.0f MiB, and --memory sets it\n", mebibytes(sb.Info().Limits.Memory))
+		tell("out of memory; the limit is %.0f MiB, and --memory sets it", mebibytes(sb.Info().Limits.Memory))
 	}
 	if r.TimedOut {
-		return exitStatus(exitTimedOut)
+		return exitTimedOut
 	}
 	return exitStatus(r.ExitCode)
 }
