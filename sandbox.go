@@ -63,6 +63,8 @@ type Sandbox interface {
 	Workspace(ctx context.Context) (*workspace.Workspace, error)
 	// Changes returns what has been done to the workspace so far. Each file that is then
 	// written to a patch or applied is decided on and recorded, so do that before Close.
+	// If a changed file holds a secret, they come together with [ErrSecret], and list that file
+	// as refused. For a sandbox that has died, they are those of its last save.
 	Changes(ctx context.Context) (*workspace.Changes, error)
 
 	// Snapshot stores files, or memory too, as they are at one moment. The sandbox
@@ -89,6 +91,10 @@ type Sandbox interface {
 	// name has [KeptLabel], and is in [Info] once the sandbox has ended. Each call adds to the
 	// earlier ones. Forks and rollbacks do not inherit it, and a persistent sandbox needs none.
 	Keep(ctx context.Context, opts KeepOptions) error
+	// Restart starts a successor to a sandbox that has died, with the files that it had at its end
+	// and its spec, policy, log and deadline. It needs a name, a workspace, Keep or [Spec.KeepFiles].
+	// It refuses one that timed out or whose log failed. [Info.Losses] says what did not come back.
+	Restart(ctx context.Context) (Sandbox, error)
 
 	// SetLifetime has the sandbox time out so long from now, or never if that is zero.
 	SetLifetime(lifetime time.Duration) error
