@@ -125,6 +125,7 @@ func ownersOutliveEveryProcess(t *testing.T, m *sandbox.Manager) {
 		b.resume()
 		assert.Equal(t, owned+"\n"+owned, b.shell(listOwned))
 	}
+	b.shell("if [ -d /usr/local/bin ]; then touch /usr/local/bin/installed; fi")
 	b.runAs("1000", "touch", "/w/dir/mine", "/v/mine")
 	assert.Equal(t, "EACCES", b.python("1001", `print(fails(open, "/v/file", "w"))`))
 }
@@ -198,7 +199,8 @@ func writeGoesToEveryName(t *testing.T, m *sandbox.Manager) {
 		rm a1; echo 2 >>a2; echo 3 >>a3; echo 4 >>a2
 		mv b2 b4; echo 2 >>b1; echo 3 >>b3
 		chown 9 c2; echo 2 >c3`)
-	const list, want = `cd /v; echo $(cat a2 a3 b1 b3 b4 c1 c2 c3) $(stat -c %u c1 c3)`, "1 2 3 4 1 2 3 4 1 2 3 1 2 3 1 2 3 2 2 2 9 9"
+	const list = `cd /v; echo $(cat a2 a3 b1 b3 b4 c1 c2 c3) $(stat -c %u c1 c3)`
+	const want = "1 2 3 4 1 2 3 4 1 2 3 1 2 3 1 2 3 2 2 2 9 9"
 	assert.Equal(t, want, b.shell(list))
 	b.pauseAndResume()
 	assert.Equal(t, want, b.shell(list))
@@ -219,10 +221,12 @@ def many() -> None:
 deleted = os.open("/deleted", os.O_CREAT | os.O_RDWR)
 os.unlink("/deleted")
 os.write(deleted, bytes(3 << 20))
+os.ftruncate(deleted, 1 << 30)
 other = os.open("/v/other", os.O_CREAT | os.O_RDWR)
 seen = [
     fails(os.posix_fallocate, other, 0, 2 << 20), fails(os.pwrite, other, bytes(2 << 20), 1 << 40),
-    fails(os.chmod, "/v/lower", 0o600), fails(many), fails(os.mkdir, "/v/dir"), fails(os.pwrite, deleted, b"replaced", 0),
+    fails(os.chmod, "/v/lower", 0o600), fails(many), fails(os.mkdir, "/v/dir"),
+    fails(os.pwrite, deleted, b"replaced", 0),
 ]
 os.close(deleted)
 print(*seen, fails(os.posix_fallocate, other, 0, 2 << 20))`))

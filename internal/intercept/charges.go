@@ -120,7 +120,25 @@ func (s *Server) write(c *call, offset, length uint64) reply {
 		return pass(err)
 	}
 	defer f.close()
-	return proceedUnless(s.reserve(f.writeCost(offset, length)))
+	cost := f.writeCost(offset, length)
+	if !s.hasRoomFor(cost) && f.hasDataAt(offset, length) {
+		return proceed
+	}
+	return proceedUnless(s.reserve(cost))
+}
+
+// hasDataAt reports whether a range of a regular file has no hole. It is slower than writeCost, and more exact.
+func (f *file) hasDataAt(offset, length uint64) bool {
+	if offset >= f.stat.Size || length > f.stat.Size-offset {
+		return false
+	}
+	fd, err := unix.Open(f.path(), unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	hole, err := unix.Seek(fd, int64(offset), unix.SEEK_HOLE)
+	return err == nil && uint64(hole) >= offset+length
 }
 
 // fallocate answers fallocate(fd, mode, offset, length). It allocates the space itself: that takes no time, so calls
@@ -172,8 +190,11 @@ func (s *Server) fstatfs(c *call) reply {
 	if err := unix.Fstatfs(f.fd, &result); err != nil {
 		return finish(err)
 	}
+	if s.usage.isOld() {
+		s.remeasure()
+	}
 	onHost := result.Bavail * uint64(result.Bsize) / blockSize
-	free := uint64(max(0, s.Limit-s.usedLocked()) / blockSize)
+	free := uint64(max(0, s.Limit-s.usage.estimate()) / blockSize)
 	result.Bsize, result.Frsize = blockSize, blockSize
 	result.Blocks, result.Bfree, result.Bavail = uint64(s.Limit/blockSize), free, min(free, onHost)
 	result.Files, result.Ffree = result.Blocks, free

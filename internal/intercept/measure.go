@@ -18,7 +18,11 @@ import (
 )
 
 // A tally is what a measurement has found.
-type tally struct{ bytes, names int64 }
+type tally struct {
+	bytes, names int64
+	// hasDeleted says that some files had been deleted. Their space is freed when they are closed, which is not seen.
+	hasDeleted bool
+}
 
 // add counts one name. The names of one file share its cost, so that no list of files has to be kept.
 func (t *tally) add(stat *unix.Statx_t) {
@@ -54,6 +58,7 @@ func (s *Server) measure() (found tally, err error) {
 			if isDeleted && (s.mounts[stat.Mnt_id] != nil || s.isFilestore(path, stat)) {
 				counted[identityOf(stat)] = true
 				found.add(stat)
+				found.hasDeleted = true
 			}
 		})
 	}

@@ -78,13 +78,9 @@ func (s *Server) Add(dir string) error {
 	if err := unix.Stat(dir, &stat); err != nil {
 		return &os.PathError{Op: "stat", Path: dir, Err: err}
 	}
-	var now unix.Timespec // files take their times from this clock, which lags behind time.Now
-	if err := unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &now); err != nil {
-		return os.NewSyscallError("clock_gettime", err)
-	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.mountTimes[stat.Dev] = time.Unix(now.Unix())
+	s.mountTimes[stat.Dev] = time.Now()
 	return nil
 }
 
@@ -102,10 +98,24 @@ func (s *Server) noteMount(f *file) error {
 	if err != nil {
 		return err
 	}
+	awaitFileClock(since)
 	m := &mount{since: since}
 	m.top = &file{fd: fd, stat: f.stat, mount: m, theirs: -1}
 	s.mounts[f.stat.Mnt_id] = m
 	return nil
+}
+
+// awaitFileClock waits until a file that is changed would get a time after t. That clock lags by up to one tick.
+func awaitFileClock(t time.Time) {
+	const longestTick = 10 * time.Millisecond
+	var now unix.Timespec
+	for time.Since(t) < 2*longestTick {
+		err := unix.ClockGettime(unix.CLOCK_REALTIME_COARSE, &now)
+		if err == nil && time.Unix(now.Unix()).After(t) {
+			return
+		}
+		time.Sleep(time.Millisecond)
+	}
 }
 
 // Attach intercepts the calls of the calling thread, and of all that it starts. The goroutine must be locked to the

@@ -10,10 +10,10 @@ import (
 )
 
 const (
-	// A measurement stops the guest's file calls. One of up to fewNames is quick enough to repeat at any time. For each
-	// further name it stays good for restPerName, which is many times what that name took.
-	fewNames    = 5000
-	restPerName = 50 * time.Microsecond
+	// A measurement stops the guest's file calls. One of up to fewNames is quick enough to repeat whenever it may help.
+	fewNames = 5000
+	// restFactor is how many times its own duration a measurement is otherwise good for.
+	restFactor = 20
 
 	// fastestGrowth, in bytes a second, says how soon files could have reached a size.
 	fastestGrowth               = 2 << 30
@@ -24,7 +24,7 @@ const (
 
 // usage is a measurement of the files, and what has happened since.
 type usage struct {
-	measured int64
+	measured tally
 	// charged is the most that the calls since can have added.
 	charged       int64
 	mayHaveShrunk bool
@@ -34,20 +34,29 @@ type usage struct {
 	hostLost int64
 }
 
-func (u *usage) estimate() int64 { return u.measured + u.charged }
+func (u *usage) estimate() int64 { return u.measured.bytes + u.charged }
 
 func (u *usage) isOld() bool { return !time.Now().Before(u.goodUntil) }
 
+func (u *usage) isQuickToMeasure() bool { return u.measured.names <= fewNames }
+
+// mayBeTooHigh reports whether a new measurement could find less than the estimate.
+func (u *usage) mayBeTooHigh() bool {
+	return u.charged > 0 || u.mayHaveShrunk || u.isOld() || u.measured.hasDeleted && u.isQuickToMeasure()
+}
+
 // remeasure keeps the estimate if it fails, and ends the sandbox, whose limit could not otherwise hold.
 func (s *Server) remeasure() {
+	began := time.Now()
 	found, err := s.measure()
 	if err != nil {
 		s.fail(fmt.Errorf("measure the sandbox's files for its disk limit: %w", err))
 		return
 	}
-	rest := time.Duration(max(0, found.names-fewNames)) * restPerName
-	s.usage = usage{measured: found.bytes, goodUntil: time.Now().Add(rest)}
+	s.usage = usage{measured: found, goodUntil: time.Now().Add(restFactor * time.Since(began))}
 }
+
+func (s *Server) hasRoomFor(cost int64) bool { return s.usage.estimate()+cost <= s.Limit }
 
 // reserve charges for a call that adds at most cost bytes, or fails with ENOSPC. It measures before it refuses, since
 // charges are upper bounds and nothing is subtracted for what is deleted.
@@ -55,11 +64,10 @@ func (s *Server) reserve(cost int64) error {
 	if s.Limit == 0 || cost == 0 {
 		return nil
 	}
-	fits := func() bool { return s.usage.estimate()+cost <= s.Limit }
-	if !fits() && (s.usage.charged > 0 || s.usage.mayHaveShrunk || s.usage.isOld()) {
+	if !s.hasRoomFor(cost) && s.usage.mayBeTooHigh() {
 		s.remeasure()
 	}
-	if !fits() {
+	if !s.hasRoomFor(cost) {
 		return unix.ENOSPC
 	}
 	s.usage.charged += cost
@@ -71,11 +79,7 @@ func (s *Server) reserve(cost int64) error {
 func (s *Server) Used() int64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.usedLocked()
-}
-
-func (s *Server) usedLocked() int64 {
-	if s.usage.isOld() {
+	if s.usage.isOld() || s.usage.isQuickToMeasure() {
 		s.remeasure()
 	}
 	return s.usage.estimate()
@@ -114,10 +118,10 @@ func (s *Server) roomBelow(ceiling, lost int64) int64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.usage.hostLost += lost
-	if s.usage.measured+s.usage.hostLost > ceiling {
+	if s.usage.measured.bytes+s.usage.hostLost > ceiling {
 		s.remeasure()
 	}
-	return ceiling - s.usage.measured - s.usage.hostLost
+	return ceiling - s.usage.measured.bytes - s.usage.hostLost
 }
 
 func (s *Server) hostFree() int64 {
