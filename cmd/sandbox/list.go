@@ -129,5 +129,5 @@ func showRecovery(event sandbox.Event) {
 	if event.Sandbox.Labels[sandbox.KeptLabel] != "" {
 		outcome += "; `sandbox changes " + event.Sandbox.Name + "` gets its workspace's changes"
 	}
-	fmt.Fprintln(os.Stderr, printable.Line(fmt.Sprintf("sandbox: the owner of %s died; %s", what, outcome)))
+	fmt.Fprintln(standardError, printable.Line(fmt.Sprintf("sandbox: the owner of %s died; %s", what, outcome)))
 }

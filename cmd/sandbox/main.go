@@ -4,16 +4,12 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"runtime/debug"
 	"strings"
 
 	"github.com/spf13/cobra"
-
-	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/printable"
 )
 
 // These follow timeout(1) and the shell.
@@ -41,7 +37,7 @@ func rootCommand() *cobra.Command {
 	}
 	root.Flags().Bool("version", false, "print the version")
 	root.AddCommand(runCommand(), doctorCommand(), snapshotCommand(), auditCommand(), listCommand(), removeCommand(), collectCommand())
-	root.AddCommand(unsavedCommand(), serveCommand(), mcpCommand())
+	root.AddCommand(unsavedCommand(), serveCommand(), mcpCommand(), changesCommand())
 	addCompletions(root)
 
 	cobra.AddTemplateFunc("plainSwitches", plainSwitches)
@@ -55,17 +51,4 @@ func plainSwitches(usages string) string {
 	return strings.ReplaceAll(usages, form, strings.Repeat(" ", len(form)))
 }
 
-func execute() int {
-	err := rootCommand().ExecuteContext(context.Background())
-	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
-		return int(status)
-	}
-	fmt.Fprintln(os.Stderr, "sandbox:", printable.Lines(err.Error()))
-	switch {
-	case errors.Is(err, sandbox.ErrCommandNotFound):
-		return exitNotFound
-	case errors.Is(err, sandbox.ErrNotExecutable):
-		return exitNotExecutable
-	}
-	return exitFailed
-}
+func execute() int { return int(tellFailure(rootCommand().ExecuteContext(context.Background()))) }
