@@ -17,8 +17,11 @@ var limitCases = []testCase{
 	needing("MemoryOfManyProcesses", memoryOfMany, provider.MemoryLimit, provider.Subprocesses),
 	needing("OneLargeRead", oneLargeRead, provider.MemoryLimit, provider.Subprocesses),
 	needing("MemoryCountsOnce", memoryCountsOnce, provider.MemoryLimit, provider.Subprocesses),
-	{"FilesAreNotMemory", filesAreNotMemory, []provider.Feature{provider.MemoryLimit, provider.Subprocesses}, provider.Filesystem},
-	{"AResumeCanAddLimits", limitsAtResume, []provider.Feature{provider.MemoryLimit, provider.ProcessLimit}, provider.Memory},
+	{
+		"FilesAreNotMemory", filesAreNotMemory,
+		[]provider.Feature{provider.MemoryLimit, provider.Subprocesses}, provider.Filesystem,
+	},
+	{"AResumeCanAddLimits", limitsAtResume, []provider.Feature{provider.Growth, provider.ProcessLimit}, provider.Memory},
 	needing("CPU", cpuLimit, provider.CPULimit),
 	needing("Disk", diskLimit, provider.DiskLimit),
 	needing("Commands", commandLimit, provider.ProcessLimit),

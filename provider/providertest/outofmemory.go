@@ -71,11 +71,8 @@ func filesAreNotMemory(e *env) {
 	b.output(guest("remove", "/big"))
 }
 
-// limitsAtResume starts from memory that was saved with no limits, which only a microVM cannot be given.
+// limitsAtResume starts from memory that was saved with no limits. It is for engines whose guests have no fixed size.
 func limitsAtResume(e *env) {
-	if e.Provider.Isolation() == sandbox.MicroVM {
-		return // to save one that has no limit would take gigabytes
-	}
 	source := e.create(sandbox.Spec{Limits: sandbox.Limits{Memory: sandbox.Unlimited, Processes: sandbox.Unlimited}})
 	b := e.create(sandbox.Spec{From: source.snapshot(withMemory), Limits: sandbox.Limits{Memory: 64 * mebibyte}})
 	assert.Equal(e, sandbox.DefaultLimits().Processes, b.Info().Limits.Processes)
