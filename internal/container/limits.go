@@ -111,6 +111,7 @@ func (l *Launch) capProcesses() error {
 		}
 		most = min(most, own.Max) // only root could raise it
 	}
-	l.Spec.Process.Rlimits = append(l.Spec.Process.Rlimits, specs.POSIXRlimit{Type: "RLIMIT_NPROC", Soft: most, Hard: most})
+	rlimit := specs.POSIXRlimit{Type: "RLIMIT_NPROC", Soft: most, Hard: most}
+	l.Spec.Process.Rlimits = append(l.Spec.Process.Rlimits, rlimit)
 	return nil
 }
