@@ -22,12 +22,7 @@ func TestFilesWithoutRoot(t *testing.T) {
 	sidecars, _ := filepath.Glob(filepath.Join(filepath.Dir(runsc), "gvisor-bin"))
 	testenv.RunRootless(t, func(t *testing.T) {
 		testenv.Tool(t, "python3")
-		m, err := sandbox.Open(t.Context(), sandbox.Config{
-			Providers: []provider.Provider{gvisor.New(gvisor.Options{Binary: runsc})},
-			StateDir:  testenv.TempDir(t), CacheDir: testenv.CacheDir(t), MemoryDir: testenv.MemoryDir(t),
-		})
-		require.NoError(t, err)
-		defer m.Close()
+		m := openManager(t)
 		for name, run := range map[string]func(*testing.T, *sandbox.Manager){
 			"OwnersOutliveEveryProcess":      ownersOutliveEveryProcess,
 			"OwnersComeBackWithMemory":       ownersComeBackWithMemory,
@@ -41,6 +36,25 @@ func TestFilesWithoutRoot(t *testing.T) {
 			t.Run(name, func(t *testing.T) { run(t, m) })
 		}
 	}, append(sidecars, runsc)...)
+}
+
+// With no disk limit, root's files are in a directory of the host too.
+func TestFilesWithoutADiskImage(t *testing.T) {
+	testenv.NeedRoot(t)
+	b := createNamed(t, openManager(t), sandbox.Spec{Limits: sandbox.Limits{Disk: sandbox.Unlimited}})
+	b.shell(makeOwned)
+	b.pauseAndResume()
+	assert.Equal(t, owned+"\n"+owned, b.shell(listOwned))
+}
+
+func openManager(t *testing.T) *sandbox.Manager {
+	m, err := sandbox.Open(t.Context(), sandbox.Config{
+		Providers: []provider.Provider{gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc")})},
+		StateDir:  testenv.TempDir(t), CacheDir: testenv.CacheDir(t), MemoryDir: testenv.MemoryDir(t),
+	})
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, m.Close()) })
+	return m
 }
 
 // A named is a sandbox of the host's programs that has a volume at /v.

@@ -47,7 +47,11 @@ func (l *Launch) PlaceChanges(onDisk bool) error {
 		return nil
 	}
 	l.Plan.Upper = filepath.Join(l.Config.Dirs.Work, "changes")
-	return os.Mkdir(l.Plan.Upper, 0o700)
+	if err := os.Mkdir(l.Plan.Upper, 0o700); err != nil || l.Plan.FirstID == 0 {
+		return err
+	}
+	// A save reads it through a mount that knows the guest's ids alone.
+	return os.Chown(l.Plan.Upper, l.Plan.FirstID, l.Plan.FirstID)
 }
 
 // InterceptChanges puts what the guest writes in a directory of the host, and has the supervisor hold that to the disk
