@@ -17,15 +17,20 @@ import (
 // makeTooDeep nests more directories in dir than a snapshot may hold, with a file among them that it can.
 func (b box) makeTooDeep(dir string) (shallowFile string) {
 	b.Helper()
-	shallowFile = dir + strings.Repeat("/d", 250) + "/file"
+	// It joins three chains, since an engine may bound the depth of one path.
+	chain := strings.Repeat("/d", 87)
+	for _, top := range []string{"/d", "/second", "/third"} {
+		require.NoError(b, b.files.Mkdir(b.ctx, dir+top+chain, 0o755))
+	}
+	shallowFile = dir + "/d" + chain + "/file"
 	b.write(shallowFile, "deep")
-	require.NoError(b, b.files.Mkdir(b.ctx, dir+strings.Repeat("/d", 260), 0o755))
+	require.NoError(b, b.files.Rename(b.ctx, dir+"/third", dir+"/second"+chain+"/d"))
+	require.NoError(b, b.files.Rename(b.ctx, dir+"/second", dir+"/d"+chain+"/d"))
 	return shallowFile
 }
 
 func tooDeepPath(e *env) {
-	events := new(log)
-	m := e.openWith(e.T, sandbox.Config{StateDir: testenv.TempDir(e), VolumeInterval: 200 * time.Millisecond, OnEvent: events.add})
+	m := e.openWith(e.T, sandbox.Config{StateDir: testenv.TempDir(e), VolumeInterval: 300 * time.Millisecond})
 	spec := sandbox.Spec{Name: "deep", Persistence: sandbox.Filesystem, Mounts: []sandbox.Mount{{Path: "/v", Volume: "deep"}}}
 	sb, err := m.Create(e.ctx, e.complete(spec))
 	require.NoError(e, err)
