@@ -9,6 +9,7 @@ const { Worker } = require("node:worker_threads");
 const cells = require("./cells.js");
 const channel = require("./channel.js");
 const display = require("./display.js");
+const openssl = require("./openssl.js");
 const { IMPORTER } = require("./rewrite.js");
 const { takeGenerators } = require("./reseed.js");
 const { tieToCells } = require("./timers.js");
@@ -39,6 +40,7 @@ async function run(code, env) {
   Object.assign(process.env, env);
   channel.send("count", ++count);
   try {
+    openssl.finishReseeding();
     const { value } = await cells.evaluate(code, `<cell-${count}>`);
     if (running === cell && value !== undefined) display.show(value, true);
   } catch (thrown) {
@@ -74,6 +76,7 @@ function interrupt() {
 exports.serve = (watcherSource, importer) => {
   const requests = channel.takeStreams();
   takeGenerators();
+  openssl.takeGenerator();
   tieToCells(() => running);
   syncBuiltinESMExports();
   Object.defineProperty(globalThis, IMPORTER, { value: importer });

@@ -1,6 +1,6 @@
 // @ts-check
-// Makes each copy of a sandbox's memory draw its own random numbers. Neither V8's generator
-// nor OpenSSL's can be reseeded from JavaScript, so what draws on them is replaced.
+// Makes each copy of a sandbox's memory draw its own random numbers. V8's generator cannot be reseeded from
+// JavaScript, and Node keeps some of OpenSSL's output for later, so what draws on those is replaced.
 "use strict";
 
 const crypto = require("node:crypto");

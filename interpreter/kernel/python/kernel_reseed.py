@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -46,3 +47,24 @@ def reseed(_signal: int, _frame: object) -> None:
         seed()
     if "_ssl" in sys.modules:
         sys.modules["_ssl"].RAND_add(os.urandom(48), 48)
+    # The package cryptography has a copy of OpenSSL inside it. The module's name depends on the version.
+    for name in "cryptography.hazmat.bindings._rust", "cryptography.hazmat.bindings._openssl":
+        with contextlib.suppress(KeyError, AttributeError):
+            module = sys.modules[name]
+            getattr(module, "_openssl", module).lib.RAND_add(os.urandom(48), 48, 48)
+    for path in _loaded_copies_of_openssl():
+        with contextlib.suppress(ImportError, OSError, AttributeError):
+            import ctypes  # only here, so that a kernel starts without it
+
+            library = ctypes.CDLL(path, os.RTLD_NOLOAD | os.RTLD_LAZY)
+            library.RAND_add(os.urandom(48), 48, ctypes.c_double(48))
+
+
+def _loaded_copies_of_openssl() -> set[str]:
+    """Returns the paths of the system's libcrypto, which any extension may use, and of those that wheels bring."""
+    try:
+        with open("/proc/self/maps", errors="surrogateescape") as maps:
+            paths = {line.rstrip("\n").split(maxsplit=5)[-1] for line in maps}
+    except OSError:
+        return set()
+    return {path for path in paths if os.path.basename(path).startswith("libcrypto")}
