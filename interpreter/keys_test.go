@@ -98,6 +98,9 @@ func TestForksMakeTheirOwnKeys(t *testing.T) {
 }
 
 func TestForksMakeTheirOwnKeysWhereNodeLoadsNoLibrary(t *testing.T) {
+	if !testenv.Full() {
+		t.Skip("each fork starts 132 threads; set SANDBOX_TEST_FULL")
+	}
 	t.Parallel()
 	twoForks(t, func(sb sandbox.Sandbox) {
 		startWithKeys(t, sb, "js", "--no-addons")

@@ -72,12 +72,13 @@ func (o Options) capabilities() provider.Capabilities {
 		Remote: true, Persistence: provider.Filesystem, NoMorePersistence: provider.Obstacle{Reason: "Kubernetes cannot restore a Pod's memory"},
 		Features: []provider.Feature{
 			provider.OCIImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users, provider.Ports, provider.Egress,
-			provider.MemoryLimit, provider.CPULimit,
+			provider.MemoryLimit, provider.CPULimit, provider.ExactLayers, provider.ExactMetadata,
 		},
 		Missing: map[provider.Feature]provider.Obstacle{
 			provider.Binds: noDisk, provider.DirImages: noDisk, provider.HostImage: noDisk, provider.Resize: fixed, provider.Growth: fixed,
 			provider.WasmImages:   {Reason: "it runs only Linux programs"},
 			provider.CopyOnWrite:  {Reason: "a Pod may not mount, so each tree is copied into it"},
+			provider.DurableFiles: {Reason: "a Pod's files end with the Pod", Remedy: "take snapshots as the work goes on"},
 			provider.ProcessLimit: {Reason: "Kubernetes has one for all of a node's Pods", Remedy: "set the kubelet's podPidsLimit"},
 			provider.DiskLimit:    {Reason: "Kubernetes evicts a Pod in place of refusing its write", Remedy: "set Options.Storage"},
 		},

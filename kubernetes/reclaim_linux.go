@@ -49,7 +49,7 @@ func parseNote(text []byte) (n note, err error) {
 
 func (n note) write(dirs provider.Dirs) error {
 	text, err := json.Marshal(n)
-	return errors.Join(err, hostfs.WriteFile(notePath(dirs), text))
+	return errors.Join(err, hostfs.WriteDurably(notePath(dirs), text))
 }
 
 func (note) remove(dirs provider.Dirs) error { return os.Remove(notePath(dirs)) }

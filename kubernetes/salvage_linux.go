@@ -66,7 +66,14 @@ func (e *engine) fetchRemains(ctx context.Context, c *cluster, name string, dirs
 			return err
 		}
 	}
-	return os.Rename(partial, whole)
+	// The Pod is deleted next, so from then on these are the only copy.
+	if err := hostfs.SyncDir(partial); err != nil {
+		return err
+	}
+	if err := os.Rename(partial, whole); err != nil {
+		return err
+	}
+	return hostfs.SyncDir(dirs.Work)
 }
 
 func (c *cluster) download(ctx context.Context, name, dir string, storage int64) (err error) {
@@ -99,6 +106,9 @@ func (c *cluster) download(ctx context.Context, name, dir string, storage int64)
 			return passingError{err}
 		}
 		err = tree.Encode(out, func(w provider.TreeWriter) error { return client.Changes(ctx, n, w) })
+		if syncErr := out.file.Sync(); syncErr != nil {
+			err = passingError{syncErr}
+		}
 		if err = errors.Join(err, out.file.Close()); err != nil {
 			os.Remove(out.file.Name())
 		}

@@ -53,11 +53,12 @@ func (*engine) Probe(context.Context, provider.Dirs) (provider.Capabilities, err
 		NoMorePersistence: provider.Obstacle{Reason: "wazero cannot save a running command"},
 		Features: []provider.Feature{
 			provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit,
-			provider.Resize, provider.Growth, provider.CopyOnWrite,
+			provider.Resize, provider.Growth, provider.CopyOnWrite, provider.DurableFiles, provider.ExactLayers,
 		},
 		Missing: map[provider.Feature]provider.Obstacle{
 			provider.OCIImages: linuxOnly, provider.DirImages: linuxOnly, provider.HostImage: linuxOnly,
-			provider.CPULimit: {Reason: "each command can keep one core busy", Remedy: "bound it with a timeout instead"},
+			provider.ExactMetadata: {Reason: "WASI has no call for capabilities, ACLs or FIFOs"},
+			provider.CPULimit:      {Reason: "each command can keep one core busy", Remedy: "bound it with a timeout instead"},
 		},
 	}, nil
 }

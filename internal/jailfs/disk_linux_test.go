@@ -150,3 +150,13 @@ func TestAWriteThatTheDiskLosesReachesTheGuestOrTheSave(t *testing.T) {
 	require.NoError(t, ReadRemains(t.Context(), upper, &salvaged))
 	assert.Equal(t, []names{want, want, want}, []names{first, second, salvaged})
 }
+
+func TestADirectoryThatHoldsAFIFOCanBeRenamed(t *testing.T) {
+	lower := t.TempDir()
+	require.NoError(t, errors.Join(os.Mkdir(lower+"/dir", 0o755), unix.Mkfifo(lower+"/dir/pipe", 0o600)))
+	fsys, _ := newLayerIn(t, t.TempDir(), lower)
+	require.NoError(t, fsys.Rename("/dir", "/moved"))
+	info, err := fsys.Lstat("/moved/pipe")
+	require.NoError(t, err)
+	assert.Equal(t, fs.ModeNamedPipe|0o600, info.Mode())
+}

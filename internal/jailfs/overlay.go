@@ -7,10 +7,12 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"path/filepath"
 	"syscall"
 
 	"github.com/sandbox/sandbox/internal/fileops"
 	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // A layer may lie over a directory that never changes. An entry is copied up from
@@ -221,6 +223,12 @@ func (fsys *FS) duplicate(m *mount, rel, as string, info fs.FileInfo, empty bool
 			return cmp.Or(m.WriteFile(as, nil, 0o600), m.Chmod(as, info.Mode()&fileops.ModeBits))
 		}
 		err = m.copyFile(rel, as, fsys.isKept())
+	case fs.ModeNamedPipe, fs.ModeSocket:
+		// A guest cannot open one that a Linux guest has left in a volume, but it can move it.
+		dir := filepath.Join(m.Name(), filepath.FromSlash(path.Dir(as)))
+		return tree.Extract(dir, tree.ExtractOptions{}, func(w provider.TreeWriter) error {
+			return w.Entry(provider.Entry{Path: path.Base(as), Mode: info.Mode(), ModTime: info.ModTime()})
+		})
 	default:
 		return fileops.ErrNotRegular
 	}
