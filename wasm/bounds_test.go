@@ -46,11 +46,12 @@ func withSections(beforeExports, afterExports, start, locals, helper string) []b
 // costly returns a module of 27 KiB that takes wazero a minute and a gigabyte: many locals live across many branches.
 func costly() []byte {
 	const n = 3000
-	helper := strings.Repeat("\x20\x00\x04\x40\x0b", n)
+	var helper strings.Builder
+	helper.WriteString(strings.Repeat("\x20\x00\x04\x40\x0b", n))
 	for i := range n {
-		helper += "\x20" + number(i) + "\x1a"
+		helper.WriteString("\x20" + number(i) + "\x1a")
 	}
-	return withSections("", "", "", "\x01"+number(n)+"\x7f", helper)
+	return withSections("", "", "", "\x01"+number(n)+"\x7f", helper.String())
 }
 
 // recursing returns a module that recurses to a depth, runs atBottom there, and returns.

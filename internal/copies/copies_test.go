@@ -23,11 +23,12 @@ import (
 type listing []string
 
 func (l *listing) Entry(e provider.Entry) error {
-	if e.Removed {
+	switch {
+	case e.Removed:
 		*l = append(*l, "-"+e.Path)
-	} else if e.Omitted != nil {
+	case e.Omitted != nil:
 		*l = append(*l, "!"+e.Path)
-	} else {
+	default:
 		*l = append(*l, fmt.Sprint(e.Path, " ", e.Mode, " ", e.Target, e.SameAs))
 	}
 	return nil
