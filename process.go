@@ -103,7 +103,8 @@ func (p *Process) CloseInput(ctx context.Context) error {
 	return p.box.explain(p.processes().CloseInput(ctx, p.id))
 }
 
-// Signal sends a signal to the command.
+// Signal sends a signal to the command. If a signal ends one that was sent SIGHUP,
+// the rest of its process group gets SIGHUP too, as when a terminal closes.
 func (p *Process) Signal(ctx context.Context, sig Signal) error {
 	defer p.box.touch()
 	if sig == 0 || sig > 64 {

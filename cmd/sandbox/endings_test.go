@@ -219,7 +219,7 @@ func TestAClosedTerminalEndsOnlyTheForegroundCommand(t *testing.T) {
 		for i, c := range []struct{ flag, foreground string }{
 			{"-it", "sh -c 'echo ready; exec sleep 2000'; true"},
 			{"-it", "trap '' HUP; while :; do echo ready; done"},
-			{"-i", "while :; do echo ready; done"},
+			{"-i", "sleep 2001 & while :; do echo ready; done"},
 		} {
 			script := fmt.Sprintf(detach, 1000+i) + c.foreground
 			cmd, terminal := u.onTerminal("run", provider, "--name=n", "--persist=memory", c.flag, "sh", "-c", script)

@@ -10,6 +10,7 @@ import (
 	"io/fs"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -32,6 +33,8 @@ type child struct {
 	forker  *forker
 	streams *stdio
 	relays  sync.WaitGroup
+	// isHungUp says that the host has sent it SIGHUP.
+	isHungUp atomic.Bool
 
 	inputMu sync.Mutex
 	midLine bool // the last input did not end a line
@@ -109,6 +112,10 @@ func (c *child) PID() int { return c.pid }
 
 func (c *child) Wait() provider.Exit {
 	status := <-c.status
+	if c.isHungUp.Load() && status.Signaled() {
+		// Linux does this for a terminal's foreground group. gVisor does not, and a command may have no terminal.
+		_ = unix.Kill(-c.pid, unix.SIGHUP) // the group may be empty
+	}
 	for _, output := range []*os.File{c.streams.stdout, c.streams.stderr} {
 		_ = output.SetReadDeadline(time.Unix(1, 0)) // it may be nil, or closed already
 	}
@@ -168,6 +175,9 @@ func (c *child) CloseInput() error {
 }
 
 func (c *child) Signal(sig provider.Signal) error {
+	if sig == provider.SIGHUP {
+		c.isHungUp.Store(true)
+	}
 	err := c.forker.signal(c.process, unix.Signal(sig))
 	if errors.Is(err, unix.ESRCH) {
 		return provider.ErrNoProcess
