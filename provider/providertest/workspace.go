@@ -28,6 +28,10 @@ var workspaceCases = keeping(provider.Filesystem,
 	needing("NothingIsLittered", workspaceLitter),
 	needing("ItOutlivesItsSandbox", workspaceLasts),
 	needing("ASecretStaysIn", workspaceSecret, provider.Egress),
+	needing("ASecretBesideTheChangesIsNoObstacle", secretBesideChanges),
+	needing("ItIsKeptAtEachEndButClose", workspaceAtEachEnd),
+	needing("ItOutlivesItsEngine", workspaceOutlivesEngine, provider.Subprocesses),
+	needing("TheSnapshotsOfChangesAreBounded", changesAreBounded),
 	needing("GitWorksInside", gitInside, provider.OCIImages),
 )
 
@@ -224,6 +228,9 @@ func workspaceLitter(e *env) {
 	next := e.open(e.T, stateDir)
 	assert.Equal(e, before, e.contentsOf(dir, true))
 	e.assertCrashIsRecorded(next, "allowed patch patch added unreviewed mode 0644")
+	kept := e.keptNames(next)
+	require.Len(e, kept, 1, "a workspace outlives its owner, although its sandbox has no name")
+	assert.Contains(e, e.savedPatch(next, kept[0]), "+++ b/unreviewed")
 }
 
 // assertCrashIsRecorded wants every log to verify, and one that tells of a crash to hold a decision.

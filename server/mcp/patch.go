@@ -20,10 +20,10 @@ func showPatch(ctx context.Context, sb sandbox.Sandbox, in patchInput, r *reply)
 	if errors.Is(err, sandbox.ErrNotFound) {
 		return errors.New("this sandbox has no workspace, so there is no patch; the user can start the server with one")
 	}
-	if err != nil {
+	if changes == nil { // with ErrSecret they come too, and list the files that hold one as refused
 		return err
 	}
-	defer changes.Discard(context.WithoutCancel(ctx)) //nolint:errcheck // then it lasts for its retention
+	defer changes.Discard(context.WithoutCancel(ctx)) //nolint:errcheck // then later ones push it out
 	top := path.Clean(in.Path)
 	if !path.IsAbs(top) {
 		top = path.Join(sandbox.WorkspaceDir, top)

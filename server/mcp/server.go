@@ -3,7 +3,7 @@
 //
 //	server := mcp.New(sb, mcp.Options{})
 //	err := server.Run(ctx, &sdk.StdioTransport{})
-//	sb = server.Sandbox() // a rollback replaces it
+//	sb = server.Sandbox() // a rollback or a restart replaces it
 //
 // No tool changes what the sandbox may do, takes a path on the host, or writes to the checkout.
 package mcp
@@ -61,11 +61,15 @@ type Server struct {
 	waiting atomic.Int64
 	// writing keeps one change to a file from undoing another.
 	writing *semaphore.Weighted
+	// restarts is for the call that has taken all of calls.
+	restarts int
 
 	mu          sync.Mutex
 	sb          sandbox.Sandbox
 	snapshots   []saved
 	earlierLogs []string
+	// announcements are notes for the next reply.
+	announcements []string
 }
 
 // New returns a server for sb.
@@ -74,10 +78,12 @@ func New(sb sandbox.Sandbox, opts Options) *Server {
 	if opts.MaxTimeout <= 0 {
 		opts.MaxTimeout = defaultMaxTime
 	}
-	return &Server{opts: opts, sb: sb, calls: semaphore.NewWeighted(maxCalls), writing: semaphore.NewWeighted(1)}
+	s := &Server{opts: opts, sb: sb, calls: semaphore.NewWeighted(maxCalls), writing: semaphore.NewWeighted(1)}
+	s.announceLosses(sb)
+	return s
 }
 
-// Sandbox returns the one that is being served: the first, or what a rollback put in its place.
+// Sandbox returns the one that is being served: the first, or what a rollback or a restart put in its place.
 func (s *Server) Sandbox() sandbox.Sandbox {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -102,11 +108,12 @@ func (s *Server) EarlierLogs() []string {
 }
 
 // Run serves a client until it leaves or ctx ends. It then stops that client's calls, and
-// waits for them.
+// waits for them. It calls [sandbox.Sandbox.Keep], and restarts the sandbox if that dies.
 func (s *Server) Run(ctx context.Context, transport sdk.Transport) error {
 	server := sdk.NewServer(&sdk.Implementation{Name: "sandbox", Version: version()}, &sdk.ServerOptions{
 		Instructions: s.instructions(), Capabilities: &sdk.ServerCapabilities{},
 	})
+	keepFiles(ctx, s.Sandbox())
 	s.addTools(toolbox{s, server, ctx})
 	return server.Run(ctx, transport)
 }
@@ -141,17 +148,25 @@ func add[In any](box toolbox, tool *sdk.Tool, share int64, handle func(context.C
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		defer context.AfterFunc(box.serving, cancel)()
+		box.restartIfDead(box.serving)
 		if err := box.awaitTurn(ctx, share); err != nil {
 			return nil, nil, err
 		}
-		defer box.calls.Release(share)
-
 		sb, since := box.Sandbox(), box.opts.Denials.mark()
 		r := &reply{room: box.opts.MaxOutput}
-		if err := handle(ctx, sb, in, r); err != nil {
-			r.fail("%s%s", shorten(err.Error(), 0, maxNote), adviceOn(err))
+		err := handle(ctx, sb, in, r)
+		box.calls.Release(share)
+
+		box.restartIfDead(box.serving)
+		if err != nil {
+			advice := adviceOn(err)
+			if sb.Err() != nil && box.Sandbox() != sb {
+				advice = "" // the sandbox that failed has been replaced
+			}
+			r.fail("%s%s", shorten(err.Error(), 0, maxNote), advice)
 		}
 		box.opts.Denials.report(r, sb.Info().ID, since)
+		box.addAnnouncements(r)
 		return r.result(), nil, nil
 	})
 }

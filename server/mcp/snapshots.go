@@ -64,6 +64,7 @@ func (s *Server) rollBack(ctx context.Context, sb sandbox.Sandbox, in rollbackIn
 		if err != nil {
 			return err
 		}
+		keepFiles(ctx, next)
 		s.mu.Lock()
 		s.sb, s.earlierLogs = next, append(s.earlierLogs, sb.Info().Log)
 		s.mu.Unlock()
