@@ -14,7 +14,7 @@ var (
 	}
 	pod = []provider.Feature{
 		provider.OCIImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports, provider.Egress, provider.Users,
-		provider.MemoryLimit, provider.CPULimit,
+		provider.MemoryLimit, provider.CPULimit, provider.ExactLayers, provider.ExactMetadata,
 	}
 	cgroups = []provider.Feature{provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.Resize}
 	// limiter is what a container has without a cgroup.
@@ -28,7 +28,7 @@ func with(features ...provider.Feature) []provider.Feature { return slices.Conca
 var Required = map[string][]provider.Feature{
 	"wasm": {
 		provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize, provider.Growth,
-		provider.CopyOnWrite,
+		provider.CopyOnWrite, provider.DurableFiles, provider.ExactLayers,
 	},
 
 	"runc": slices.Concat(linux, cgroups, []provider.Feature{
@@ -54,7 +54,7 @@ var Required = map[string][]provider.Feature{
 	}),
 	"gvisor rootless": slices.Concat(linux, limiter, []provider.Feature{
 		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges,
-		provider.DiskLimit,
+		provider.DiskLimit, provider.DurableFiles, provider.ExactLayers,
 	}),
 	"gvisor old": with(provider.MemoryLimit, provider.CPULimit, provider.DiskLimit),
 }

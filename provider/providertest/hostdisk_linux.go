@@ -20,7 +20,9 @@ func freedSpace(e *env) {
 	onHost := func() (bytes int64) {
 		work := filepath.Join(e.stateDir, "sandboxes", b.Info().ID)
 		_ = hostfs.Walk(e.ctx, work, func(_ string, stat *syscall.Stat_t) error { // files come and go
-			bytes += stat.Blocks * 512
+			if stat.Nlink == 1 { // the others are the cache's, such as a microVM's kernel
+				bytes += stat.Blocks * 512
+			}
 			return nil
 		})
 		return bytes

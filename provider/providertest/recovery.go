@@ -213,7 +213,7 @@ func killedEngine(e *env) {
 	assert.ErrorIs(e, sb.Err(), sandbox.ErrDead)
 	want := "latest"
 	if err := sb.Close(); err != nil {
-		e.Log(err)
+		assert.False(e, sb.Info().Capabilities.Has(provider.DurableFiles), "its files outlive the engine, but: %v", err)
 		assert.ErrorIs(e, err, sandbox.ErrNotSaved)
 		want = "saved"
 	}
