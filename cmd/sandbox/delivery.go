@@ -65,6 +65,12 @@ func (f *deliveryFlags) removeOlderPatch() error {
 	return nil
 }
 
+// withoutPatch returns the error of a sandbox that was never ready for work, and leaves no older patch.
+func (f *deliveryFlags) withoutPatch(err error) error {
+	tellFailure(f.removeOlderPatch()) // and not joined to err, which may be only a status
+	return err
+}
+
 // withReviewAdvice adds the flags that would let refused changes out.
 func withReviewAdvice(err error) error {
 	if errors.Is(err, workspace.ErrNeedsApproval) {

@@ -7,6 +7,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -14,11 +15,13 @@ import (
 	"slices"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/stall"
 	"github.com/sandbox/sandbox/internal/testenv"
 )
 
@@ -161,6 +164,67 @@ func TestWhatIsRefusedIsKeptAndLeavesNoOlderPatch(t *testing.T) {
 		assert.NotContains(t, got.stdout+got.stderr, "dummy-secret")
 		assert.Equal(t, file == "leak", regexp.MustCompile("left out.*leak").MatchString(got.stderr), got.stderr)
 	}
+}
+
+func TestASandboxThatDoesNotStartLeavesNoOlderPatch(t *testing.T) {
+	u := newUser(t)
+	for _, args := range [][]string{{"run", "true"}, {"mcp"}} {
+		patch := u.file("an older patch")
+		flags := []string{"--provider=runc", "--image=dir:/absent", "--workspace", t.TempDir(), "--patch", patch}
+		assert.Equal(t, exitFailed, u.run(slices.Insert(args, 1, flags...)...).status)
+		assert.NoFileExists(t, patch, args[0])
+	}
+}
+
+func TestTheTimeoutHoldsIfTheReaderStalledBeforeTheCommand(t *testing.T) {
+	reader, writer, err := os.Pipe()
+	require.NoError(t, err)
+	defer reader.Close()
+	defer writer.Close()
+	size, err := unix.FcntlInt(writer.Fd(), unix.F_GETPIPE_SZ, 0)
+	require.NoError(t, err)
+	_, err = writer.Write(make([]byte, size))
+	require.NoError(t, err)
+
+	// It has a name to tell of before it starts the command.
+	cmd := newUser(t).command("run", "--provider=runc", "--persist=filesystem", "--timeout=1s", "sleep", "1000")
+	cmd.Stderr = writer
+	require.NoError(t, cmd.Start())
+	assert.Equal(t, exitTimedOut, statusOf(cmd))
+}
+
+func TestASlowReaderGetsAllOfALongText(t *testing.T) {
+	reader, writer, err := os.Pipe()
+	require.NoError(t, err)
+	defer reader.Close()
+	out := newOutlet(writer)
+	out.guard.LimitEach() // as a signal does
+	const chunks = 64
+	written := make(chan error, 1)
+	go func() {
+		defer writer.Close()
+		_, err := out.Write(make([]byte, chunks*outputChunk))
+		written <- err
+	}()
+	for range chunks {
+		time.Sleep(3 * stall.MaxWrite / 2 / chunks)
+		_, err := io.CopyN(io.Discard, reader, outputChunk)
+		require.NoError(t, err)
+	}
+	assert.NoError(t, <-written)
+}
+
+func TestJSONHasTheOutputOfASandboxThatDied(t *testing.T) {
+	u := newUser(t)
+	got := u.run("run", "--provider=runc", "--json", "-f", u.file("lifetime: 4s"), "sh", "-c", "echo early; sleep 1000")
+	assert.Equal(t, exitFailed, got.status)
+	var result struct {
+		Stdout   string
+		ExitCode int
+	}
+	require.NoError(t, json.Unmarshal([]byte(got.stdout), &result), got.stderr)
+	assert.Equal(t, "early\n", result.Stdout)
+	assert.NotZero(t, result.ExitCode)
 }
 
 func TestChangesOfANamedSandbox(t *testing.T) {

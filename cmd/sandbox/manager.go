@@ -35,7 +35,7 @@ func openManager(ctx context.Context, listeners ...func(egress.Event)) (*sandbox
 
 func managerConfig(ctx context.Context, listeners ...func(egress.Event)) (sandbox.Config, error) {
 	cfg := sandbox.Config{
-		Providers: auto.Providers(), DefaultImage: "host", Progress: terminalProgress(os.Stderr),
+		Providers: auto.Providers(), DefaultImage: "host", Progress: terminalProgress(standardError),
 		MemoryDir: os.Getenv("SANDBOX_MEMORY_DIR"), OnEvent: showRecovery,
 		Budget: sandbox.Budget{Overcommit: math.Inf(1)}, // one sandbox may have any limit; what it uses is still watched
 	}

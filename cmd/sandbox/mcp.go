@@ -60,16 +60,16 @@ func (f *mcpFlags) serve(ctx context.Context) (err error) {
 	denials := new(mcp.Denials)
 	m, err := openManager(serving, denials.Record)
 	if err != nil {
-		return err
+		return f.workspace.withoutPatch(err)
 	}
 	defer func() { err = cmp.Or(m.Close(), err) }()
 	sb, err := createOrResume(serving, m, spec, f.workspace.dir != "")
 	if err != nil {
-		return err
+		return f.workspace.withoutPatch(err)
 	}
 	tellLosses(sb.Info().Losses)
 	if err := f.prepare(serving, sb, spec); err != nil {
-		return errors.Join(err, f.end(ctx, m, sb))
+		return f.workspace.withoutPatch(errors.Join(err, f.end(ctx, m, sb)))
 	}
 
 	server := mcp.New(sb, mcp.Options{MaxOutput: int(f.maxOutput), MaxTimeout: time.Duration(f.maxTimeout), Denials: denials})

@@ -2,17 +2,14 @@ package main
 
 import (
 	"fmt"
-	"os"
-
-	"golang.org/x/term"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/printable"
 )
 
 // terminalProgress keeps one line up to date, and clears it when a step ends.
-func terminalProgress(out *os.File) func(sandbox.Progress) {
-	if !term.IsTerminal(int(out.Fd())) {
+func terminalProgress(out *outlet) func(sandbox.Progress) {
+	if !isTerminal(out.file) {
 		return nil
 	}
 	const clearLine = "\r\x1b[K"

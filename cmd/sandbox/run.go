@@ -92,10 +92,11 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	}
 	defer forwards.close()
 
+	standardError.timeout.Store(int64(f.timeout)) // for the messages that come before the command
 	creating, signals := catchSignals(ctx)
 	m, err := openManager(creating)
 	if err != nil {
-		return err
+		return f.workspace.withoutPatch(err)
 	}
 	defer func() {
 		if closeErr := m.Close(); closeErr != nil {
@@ -111,10 +112,10 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 		err = signals.status()
 	}
 	if err != nil && sb != nil {
-		return cmp.Or(f.end(ctx, m, sb), err)
+		err = cmp.Or(f.end(ctx, m, sb), err)
 	}
 	if err != nil {
-		return err
+		return f.workspace.withoutPatch(err)
 	}
 	forwards.serve(sb)
 
@@ -237,6 +238,12 @@ type jsonResult struct {
 	Sandbox       sandbox.Info `json:"sandbox"`
 }
 
+func printResult(sb sandbox.Sandbox, r sandbox.Result) error {
+	return printJSON(standardOutput, jsonResult{
+		r.Exit, string(r.Stdout), string(r.Stderr), r.StdoutDropped, r.StderrDropped, r.Duration.Seconds(), sb.Info(),
+	})
+}
+
 // exitOutOfMemory is the status of a command that SIGKILL ended, which is how a kernel frees memory.
 const exitOutOfMemory = 128 + exitStatus(sandbox.SIGKILL)
 
@@ -254,7 +261,11 @@ func (f *runFlags) report(sb sandbox.Sandbox, r sandbox.Result, err error, signa
 	case errors.Is(err, syscall.EPIPE):
 		return exitStatus(128 + syscall.SIGPIPE)
 	case errors.Is(err, sandbox.ErrDead):
-		return cmp.Or(signalled, tellFailure(err)) // a service manager signals the engine too
+		status := cmp.Or(signalled, tellFailure(err)) // a service manager signals the engine too
+		if hasStarted := r.Duration > 0; f.asJSON && hasStarted {
+			tellFailure(printResult(sb, r)) // nothing else has what the command printed
+		}
+		return status
 	case hasStalled && signalled != 0 && !r.TimedOut:
 		return signalled
 	case hasStalled:
@@ -265,9 +276,7 @@ func (f *runFlags) report(sb sandbox.Sandbox, r sandbox.Result, err error, signa
 
 	switch {
 	case f.asJSON:
-		err = printJSON(standardOutput, jsonResult{
-			r.Exit, string(r.Stdout), string(r.Stderr), r.StdoutDropped, r.StderrDropped, r.Duration.Seconds(), sb.Info(),
-		})
+		err = printResult(sb, r)
 		if errors.Is(err, stall.ErrStalled) {
 			tell("the result is dropped, since its reader has stalled")
 			return cmp.Or(signalled, exitTimedOut)

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path"
 	"slices"
 	"strings"
@@ -65,7 +64,7 @@ func createOrResume(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec, 
 	if spec.Name != "" {
 		sb, err := m.Resume(ctx, spec.Name, spec)
 		if err == nil && spec.From != "" {
-			fmt.Fprintf(os.Stderr, "sandbox: %s exists, so it goes on from its last save and not from --from\n", spec.Name)
+			tell("%s exists, so it goes on from its last save and not from --from", spec.Name)
 		}
 		if err == nil && keepsWorkdir && spec.Dir != "" {
 			if err := keepDirectory(ctx, sb, spec.Dir); err != nil {
@@ -85,7 +84,7 @@ func createOrResume(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec, 
 	}
 	sb, err := m.Create(ctx, spec)
 	if err == nil && spec.Name == "" && spec.Persistence != sandbox.Ephemeral {
-		fmt.Fprintln(os.Stderr, "sandbox: to resume this one, use --name", sb.Info().Name)
+		tell("to resume this one, use --name %s", sb.Info().Name)
 	}
 	return sb, err
 }

@@ -4,7 +4,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandbox/sandbox"
@@ -15,6 +17,9 @@ import (
 // outputGrace is how long a stream's reader may hold the program up once that has to end.
 const outputGrace = 2 * time.Second
 
+// outputChunk is the most that an outlet writes at once, so that a slow reader of a long text does not seem stalled.
+const outputChunk = 32 << 10
+
 // These stand for the standard streams wherever a reader that has stalled must not keep a sandbox from ending.
 var standardOutput, standardError = newOutlet(os.Stdout), newOutlet(os.Stderr)
 
@@ -23,17 +28,25 @@ type outlet struct {
 	file  *os.File
 	mu    sync.Mutex
 	guard *stall.Guard
+	// timeout, if not zero, is the time.Duration after which any one write has its reader given up on.
+	timeout atomic.Int64
 }
 
 func newOutlet(file *os.File) *outlet { return &outlet{file: file, guard: stall.NewGuard(outputGrace)} }
 
-func (o *outlet) Write(data []byte) (int, error) {
+func (o *outlet) Write(data []byte) (written int, _ error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if err := o.guard.Write(o.file, data); err != nil {
-		return 0, err
+	if timeout := time.Duration(o.timeout.Load()); timeout > 0 {
+		defer time.AfterFunc(timeout, o.guard.LimitAll).Stop()
 	}
-	return len(data), nil
+	for chunk := range slices.Chunk(data, outputChunk) {
+		if err := o.guard.Write(o.file, chunk); err != nil {
+			return written, err
+		}
+		written += len(chunk)
+	}
+	return written, nil
 }
 
 // giveUpOnStalledReaders makes a write fail if it takes more than [stall.MaxWrite].
