@@ -39,6 +39,13 @@ func TestAResumeKeepsAnotherDirectory(t *testing.T) {
 	assert.Equal(t, "one\ntwo", in("/first/inner", "cat file /second/file"))
 }
 
+func TestARefusedDirectoryIsNotSaved(t *testing.T) {
+	u := newUser(t)
+	u.succeed("run", "--provider=runc", "--name=a", "--persist=directory", "-w", "/outer/inner", "true")
+	assert.Contains(t, u.run("run", "--name=a", "--persist=directory", "-w", "/outer", "true").stderr, "cannot keep /outer")
+	assert.Equal(t, "/outer/inner", u.succeed("run", "--name=a", "pwd"))
+}
+
 func TestALogHoldsNoTokenAndCanBeRemoved(t *testing.T) {
 	u := newUser(t)
 	u.succeed("run", "--name=a", "-e", "API_TOKEN=dummy-91b7c2e6", "true")

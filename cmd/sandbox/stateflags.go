@@ -62,14 +62,9 @@ func (f *stateFlags) addTo(spec *sandbox.Spec, flags *pflag.FlagSet) error {
 func createOrResume(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec, hasWorkspace bool) (sandbox.Sandbox, error) {
 	keepsWorkdir := spec.Persistence == sandbox.Directory && len(spec.Mounts) == 0 && spec.From == "" && !hasWorkspace
 	if spec.Name != "" {
-		sb, err := m.Resume(ctx, spec.Name, spec)
+		sb, err := resume(ctx, m, spec, keepsWorkdir)
 		if err == nil && spec.From != "" {
 			tell("%s exists, so it goes on from its last save and not from --from", spec.Name)
-		}
-		if err == nil && keepsWorkdir && spec.Dir != "" {
-			if err := keepDirectory(ctx, sb, spec.Dir); err != nil {
-				return nil, errors.Join(err, sb.Close())
-			}
 		}
 		if !errors.Is(err, sandbox.ErrNotFound) {
 			return sb, err
@@ -87,6 +82,29 @@ func createOrResume(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec, 
 		tell("to resume this one, use --name %s", sb.Info().Name)
 	}
 	return sb, err
+}
+
+// resume starts a sandbox that is to keep its working directory in the one that it had, and changes
+// to another only once that is kept. A refused one would otherwise be saved, and later runs would lose their files.
+func resume(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec, keepsWorkdir bool) (sandbox.Sandbox, error) {
+	if !keepsWorkdir || spec.Dir == "" {
+		return m.Resume(ctx, spec.Name, spec)
+	}
+	unmoved := spec
+	unmoved.Dir, unmoved.Reset = "", spec.Reset&^sandbox.ResetDir
+	sb, err := m.Resume(ctx, spec.Name, unmoved)
+	if err != nil {
+		return nil, err
+	}
+	err = keepDirectory(ctx, sb, spec.Dir)
+	if err == nil && path.Clean(sb.Info().Dir) == path.Clean(spec.Dir) {
+		return sb, nil
+	}
+	tellLosses(sb.Info().Losses) // the next resume no longer has them
+	if err := errors.Join(err, sb.Close()); err != nil {
+		return nil, err
+	}
+	return m.Resume(ctx, spec.Name, spec)
 }
 
 // keepDirectory gives a resumed sandbox a mount at dir, unless dir lies in one of those that it has.
