@@ -55,7 +55,7 @@ func (l *Launch) planLimits() error {
 	l.Plan.Limiter = l.limiterConfig()
 	if l.limiterHoldsMemory() && l.SharesKernel {
 		l.Caveats = append(l.Caveats, "Without a cgroup, the memory limit misses shared memory that the guest "+
-			"neither has open nor has mapped, and some of the kernel's own. gVisor has no such gap.")
+			"neither has open nor has mapped, and some of the kernel's own.")
 	}
 	return l.capProcesses()
 }

@@ -203,7 +203,10 @@ func (c *Container) rank(spaces [][]process, open map[uint64]int64) []Holder {
 			inMapped += min(c.extents[inode], c.unlisted) / mappers[inode]
 		}
 		shared := max(first.shared, inOpen+min(inMapped, c.unlisted))
-		records := first.pageTables + int64(countTasks(space))*taskCost + held.records
+		records := first.pageTables + int64(countTasks(space))*taskCost
+		for _, pid := range pids {
+			records += c.holdings[pid].records
+		}
 		holders = append(holders, Holder{PIDs: pids, Bytes: first.private + shared + records})
 	}
 	slices.SortFunc(holders, func(a, b Holder) int { return cmp.Compare(b.Bytes, a.Bytes) })

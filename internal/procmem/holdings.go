@@ -3,8 +3,11 @@
 package procmem
 
 import (
+	"bufio"
 	"bytes"
+	"errors"
 	"fmt"
+	"io"
 	"os"
 	"strconv"
 	"strings"
@@ -18,6 +21,11 @@ const (
 	entryCost = 256
 	// pipeCost is what a pipe can hold once its user has used up the kernel's allowance for larger ones.
 	pipeCost = 8 << 10
+
+	// longestMaps bounds what is read of one process's list of mappings, whose number and names a guest chooses.
+	longestMaps = 32 << 20
+	// unreadCost is the charge for a longer list. It is past any limit, since the rest could hide any amount.
+	unreadCost = 1 << 42
 )
 
 // sharedMemoryDevice is that of the kernel's own tmpfs, which holds all shared memory that has no name.
@@ -43,7 +51,7 @@ type holdings struct {
 
 func (h *holdings) readDescriptors(thread int) {
 	h.open = map[uint64]string{}
-	for _, fd := range numbersIn(procPath(thread, "fd")) {
+	for fd := range eachNumberIn(procPath(thread, "fd")) {
 		h.records += entryCost
 		path := procPath(thread, "fd/"+strconv.Itoa(fd))
 		target, _ := os.Readlink(path)
@@ -70,29 +78,50 @@ func sizeOfOpen(inode uint64, path string) (bytes int64, isOpen bool) {
 }
 
 func (h *holdings) readMappings(thread int) {
-	text, _ := os.ReadFile(procPath(thread, "maps"))
-	h.parseMappings(text, sharedMemoryDevice())
+	maps, err := os.Open(procPath(thread, "maps"))
+	if err != nil {
+		return
+	}
+	defer maps.Close()
+	h.parseMappings(maps, sharedMemoryDevice())
 }
 
-// parseMappings reads lines of the form "start-end permissions offset major:minor inode name".
-func (h *holdings) parseMappings(text []byte, device uint64) {
+// parseMappings holds no more than the start of one line at a time.
+func (h *holdings) parseMappings(maps io.Reader, device uint64) {
 	h.mapped = map[uint64]int64{}
-	name := fmt.Sprintf("%02x:%02x", unix.Major(device), unix.Minor(device))
-	for line := range bytes.Lines(text) {
-		h.records += entryCost
-		if !bytes.Contains(line, []byte(name)) {
-			continue
+	name := fmt.Appendf(nil, "%02x:%02x", unix.Major(device), unix.Minor(device))
+	limited := &io.LimitedReader{R: maps, N: longestMaps}
+	lines := bufio.NewReader(limited)
+	for isStart := true; ; {
+		part, err := lines.ReadSlice('\n')
+		if isStart && len(part) > 0 {
+			h.addMapping(part, name)
 		}
-		fields := strings.Fields(string(line))
-		// System V segments are on the same device, and are counted from their own table.
-		if len(fields) < 6 || fields[3] != name || strings.HasPrefix(fields[5], "/SYSV") {
-			continue
+		isStart = err == nil
+		if err != nil && !errors.Is(err, bufio.ErrBufferFull) {
+			break
 		}
-		start, end, _ := strings.Cut(fields[0], "-")
-		inode, _ := strconv.ParseUint(fields[4], 10, 64)
-		extent := min(hexadecimal(fields[2]), largestExtent) + hexadecimal(end) - hexadecimal(start)
-		h.mapped[inode] = max(h.mapped[inode], min(extent, largestExtent))
 	}
+	if limited.N == 0 {
+		h.records += unreadCost
+	}
+}
+
+// addMapping reads a line of the form "start-end permissions offset major:minor inode name".
+func (h *holdings) addMapping(line, device []byte) {
+	h.records += entryCost
+	if !bytes.Contains(line, device) {
+		return
+	}
+	fields := strings.Fields(string(line))
+	// System V segments are on the same device, and are counted from their own table.
+	if len(fields) < 6 || fields[3] != string(device) || strings.HasPrefix(fields[5], "/SYSV") {
+		return
+	}
+	start, end, _ := strings.Cut(fields[0], "-")
+	inode, _ := strconv.ParseUint(fields[4], 10, 64)
+	extent := min(hexadecimal(fields[2]), largestExtent) + hexadecimal(end) - hexadecimal(start)
+	h.mapped[inode] = max(h.mapped[inode], min(extent, largestExtent))
 }
 
 // largestExtent keeps sums of extents from overflowing.

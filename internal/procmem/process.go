@@ -9,6 +9,7 @@ package procmem
 
 import (
 	"bytes"
+	"iter"
 	"os"
 	"slices"
 	"strconv"
@@ -94,20 +95,26 @@ func number(text []byte) int64 {
 }
 
 // numbersIn returns the names in a directory that are numbers.
-func numbersIn(path string) []int {
-	dir, err := os.Open(path)
-	if err != nil {
-		return nil
-	}
-	defer dir.Close()
-	names, _ := dir.Readdirnames(-1)
-	var numbers []int
-	for _, name := range names {
-		if n, err := strconv.Atoi(name); err == nil {
-			numbers = append(numbers, n)
+func numbersIn(path string) []int { return slices.Collect(eachNumberIn(path)) }
+
+// eachNumberIn is numbersIn for a directory whose size a guest chooses.
+func eachNumberIn(path string) iter.Seq[int] {
+	return func(yield func(int) bool) {
+		dir, err := os.Open(path)
+		if err != nil {
+			return
+		}
+		defer dir.Close()
+		for err == nil {
+			var names []string
+			names, err = dir.Readdirnames(1024)
+			for _, name := range names {
+				if n, err := strconv.Atoi(name); err == nil && !yield(n) {
+					return
+				}
+			}
 		}
 	}
-	return numbers
 }
 
 // listProcesses returns the sandbox's processes in order of their ids. first is the one that the runtime left.

@@ -27,12 +27,14 @@ func (u *UserKernel) Measure(int64) Sample {
 	if time.Since(u.censused) > censusInterval {
 		u.takeCensus()
 	}
-	sample := Sample{Workload: readProcess(u.kernel).private, Overhead: u.overhead, Tasks: u.tasks}
+	var inOpen int64
 	for inode, path := range u.files.open {
 		bytes, _ := sizeOfOpen(inode, path)
-		sample.Workload += bytes
+		inOpen += bytes
 	}
-	return sample
+	// The open files lack what is only mapped, or newer than the census. The resident pages lack what is not mapped.
+	kernel := readProcess(u.kernel)
+	return Sample{Workload: kernel.private + max(inOpen, kernel.shared), Overhead: u.overhead, Tasks: u.tasks}
 }
 
 func (u *UserKernel) takeCensus() {
