@@ -111,7 +111,7 @@ func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err 
 	case e.SameAs != "":
 		return x.open[0].Link(filepath.FromSlash(e.SameAs), filepath.FromSlash(e.Path))
 	case e.Removed && x.Layer:
-		return makeSpecial(parent, name, provider.Entry{Mode: fs.ModeDevice | fs.ModeCharDevice})
+		return makeWhiteout(parent, name, path.Dir(e.Path) == ".")
 	case e.Removed, e.Mode&fs.ModeDevice != 0 && (x.Layer || x.Over || !x.Privileged):
 		x.leftOut[e.Path] = true
 		return nil
@@ -155,6 +155,26 @@ func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err 
 		return markOwnerAt(parent, name, ownermark.Owner{UID: e.UID, GID: e.GID})
 	}
 	return nil
+}
+
+// originMark tells an overlay that a directory may hold whiteouts. Without it, one that no other layer has is listed
+// as it is, with the names of the removed files. A layer cannot tell which those are, since its image may change.
+const originMark = "user.overlay.origin"
+
+func makeWhiteout(parent *os.Root, name string, isInTop bool) error {
+	err := makeSpecial(parent, name, provider.Entry{Mode: fs.ModeDevice | fs.ModeCharDevice})
+	if err != nil || isInTop { // every layer has the top
+		return err
+	}
+	dir, err := parent.Open(".")
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	if err := setXattr(dir, originMark, nil); !errors.Is(err, errors.ErrUnsupported) {
+		return err
+	}
+	return nil // root's overlays do without it
 }
 
 func (o ExtractOptions) needsMark(e provider.Entry) bool { return o.MarkOwners && e.UID|e.GID != 0 }

@@ -21,7 +21,8 @@ const coverSuffix = ".cover"
 //
 // Such an overlay would show OpaqueMark as an ordinary attribute, and other engines still need it. So
 // TrustMarks returns a cover, which is to lie directly over the layer and has those directories without
-// it. The cover is beside the layer, and its name is "" if no directory is marked.
+// it. It also has each directory that holds a whiteout, which does the work of originMark and hides that too.
+// The cover is beside the layer, and its name is "" if it needs no directory.
 func TrustMarks(ctx context.Context, layer string) (cover string, _ error) {
 	cover = layer + coverSuffix
 	if _, err := os.Stat(cover); errors.Is(err, fs.ErrNotExist) {
@@ -51,6 +52,10 @@ func makeCover(ctx context.Context, layer, cover string) error {
 	err = Extract(draft, ExtractOptions{Privileged: true}, func(w provider.TreeWriter) error {
 		written := map[string]bool{}
 		return (&survey{top: "."}).scan(ctx, top, ".", func(dir *os.Root, entry fs.DirEntry, name string) error {
+			if entry.Type()&fs.ModeCharDevice != 0 { // a layer has no devices but whiteouts
+				hasMarks = true
+				return writeDirs(top, path.Dir(name), written, w)
+			}
 			if !entry.IsDir() {
 				return nil
 			}
