@@ -69,7 +69,25 @@ func (s *Server) linkat(c *call) reply {
 	if err := s.prepareChange(c, f); err != nil {
 		return finish(err)
 	}
-	return s.change(c, c.intArg(2), nameSize)
+	name, ok := c.nameArg(3)
+	if !s.Rootless || !ok || !isPlainName(name) {
+		return s.change(c, c.intArg(2), nameSize)
+	}
+	dir, err := s.openFD(c, c.intArg(2))
+	if err != nil {
+		return pass(err)
+	}
+	defer dir.close()
+	if err := s.prepareChange(c, dir); err != nil {
+		return finish(err)
+	}
+	if err := s.reserve(nameSize); err != nil {
+		return finish(err)
+	}
+	if err := c.confirm(); err != nil {
+		return finish(err)
+	}
+	return finish(s.link(f, place{dir, name}))
 }
 
 // openat answers openat(dir, path, flags, mode), for a file that is to be made or written.
@@ -86,7 +104,7 @@ func (s *Server) openat(c *call) reply {
 	if flags&unix.O_TRUNC == 0 {
 		return proceedUnless(s.prepareChange(c, f))
 	}
-	if f.stat.Nlink > 1 { // otherwise no contents are copied up
+	if _, isParted := s.partedFrom(f); isParted || f.stat.Nlink > 1 { // otherwise no contents are copied up
 		if err := s.prepareChange(c, f); err != nil {
 			return finish(err)
 		}

@@ -38,6 +38,12 @@ func (f *file) isLower() bool {
 // isForeign reports, without root, whether the file is of another user of the host. No overlay can copy it up.
 func (f *file) isForeign() bool { return f.stat.Uid != 0 || f.stat.Gid != 0 }
 
+// isDeleted reports whether the file has lost its last name by now.
+func (f *file) isDeleted() bool {
+	var stat unix.Stat_t
+	return unix.Fstat(f.fd, &stat) == nil && stat.Nlink == 0
+}
+
 // An identity tells a file from all others for as long as it is open.
 type identity struct{ device, inode uint64 }
 

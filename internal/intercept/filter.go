@@ -38,7 +38,7 @@ var rules = map[int32]rule{
 	unix.SYS_SYMLINKAT: {answer: (*Server).symlinkat},
 	unix.SYS_LINKAT:    {answer: (*Server).linkat},
 	unix.SYS_RENAMEAT2: {answer: (*Server).renameat2},
-	unix.SYS_UNLINKAT:  {answer: (*Server).shrink},
+	unix.SYS_UNLINKAT:  {answer: (*Server).unlinkat},
 	unix.SYS_FTRUNCATE: {answer: (*Server).shrink},
 	unix.SYS_FCHMOD:    {answer: (*Server).fchmod},
 	unix.SYS_PWRITE64:  {answer: (*Server).pwrite},

@@ -3,9 +3,10 @@
 package intercept
 
 import (
-	"bytes"
 	"errors"
+	"fmt"
 	"io"
+	"math/rand/v2"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -41,21 +42,70 @@ func (s *Server) renameat2(c *call) reply {
 		return pass(err)
 	}
 	defer f.close()
+	if oldDir.mount != newDir.mount || f.mount != oldDir.mount {
+		return proceed // the kernel refuses it
+	}
+	return s.rename(c, f, place{oldDir, oldName}, place{newDir, newName}, uint(uint32(c.args[4])))
+}
 
-	flags := uint(uint32(c.args[4]))
-	isPlain := flags&^unix.RENAME_NOREPLACE == 0 && oldDir.mount == newDir.mount
-	if !s.Rootless || !isPlain || !f.mayHaveLowerDir() {
-		return proceedUnless(s.prepareChange(c, f))
+// rename answers for f, which is at from.
+func (s *Server) rename(c *call, f *file, from, to place, flags uint) reply {
+	target, err := s.openChild(to.dir, to.name)
+	if err != nil && !errors.Is(err, unix.ENOENT) {
+		return finish(err)
+	}
+	if target != nil {
+		defer target.close()
+	}
+	if target != nil && flags&unix.RENAME_NOREPLACE != 0 {
+		return finish(unix.EEXIST)
+	}
+	moved := []*file{f}
+	switch {
+	case target == nil:
+	case s.Rootless && flags == unix.RENAME_EXCHANGE && s.areTwoNames(from, to, f, target):
+		return finish(nil) // nothing changes, and the overlay may not know that they are one file
+	case flags&unix.RENAME_EXCHANGE != 0:
+		moved = append(moved, target)
+	case s.Rootless && flags == 0 && s.areTwoNames(from, to, f, target):
+		// Linux would keep both names. The sentry forgets the old one, which would then come back with a resume.
+		s.prepareRemoval(c, f)
+		if err := c.confirm(); err != nil {
+			return finish(err)
+		}
+		return finish(unix.Unlinkat(from.dir.fd, from.name, 0))
+	default:
+		s.prepareRemoval(c, target)
+	}
+	needsMoving := false
+	for _, each := range moved {
+		if s.Rootless && each.mayHaveLowerDir() {
+			needsMoving = true
+		} else if err := s.prepareChange(c, each); err != nil {
+			return finish(err)
+		}
+	}
+	if !needsMoving {
+		return proceed
 	}
 	if err := c.confirm(); err != nil {
 		return finish(err)
 	}
 	// The kernel checks all else first, but for whether a directory that is to be replaced is empty.
-	err = unix.Renameat2(oldDir.fd, oldName, newDir.fd, newName, flags)
+	err = unix.Renameat2(from.dir.fd, from.name, to.dir.fd, to.name, flags)
 	if !errors.Is(err, unix.EXDEV) {
 		return finish(err)
 	}
-	return finish(s.renameByMoving(c, place{oldDir, oldName}, place{newDir, newName}))
+	if target == nil {
+		return finish(s.moveDir(c, from, to))
+	}
+	return finish(s.renameOnto(c, from, to, target, flags))
+}
+
+// areTwoNames reports whether f and target, at two different places, are one file to the sentry.
+func (s *Server) areTwoNames(from, to place, f, target *file) bool {
+	isOnePlace := from.name == to.name && identityOf(&from.dir.stat) == identityOf(&to.dir.stat)
+	return !isOnePlace && !f.is(unix.S_IFDIR) && s.originalOf(f) == s.originalOf(target)
 }
 
 // mayHaveLowerDir is false for a directory that is in the upper layer alone, and for any other kind of file. An
@@ -70,19 +120,51 @@ type place struct {
 	name string
 }
 
-// renameByMoving first does all that needs space or can be refused, none of which the guest can see. If the sandbox is
-// killed after that, each file is under the old name or under the new one.
-func (s *Server) renameByMoving(c *call, from, to place) error {
+// renameOnto replaces a directory, or exchanges two files. It rids them of their lower layers, which the guest cannot
+// see, so that the kernel can do the rename itself in one step.
+func (s *Server) renameOnto(c *call, from, to place, target *file, flags uint) error {
+	var err error
+	if flags&unix.RENAME_EXCHANGE != 0 {
+		err = s.remakeDir(c, to)
+	} else {
+		err = eachName(target, func(string) error { return unix.ENOTEMPTY })
+	}
+	if err != nil {
+		return err
+	}
+	if err := s.remakeDir(c, from); err != nil {
+		return err
+	}
+	return unix.Renameat2(from.dir.fd, from.name, to.dir.fd, to.name, flags)
+}
+
+// remakeDir moves a directory that a lower layer has to a name beside it, and renames it back. Unlike a draft's, that
+// name is one that a save keeps, should the sandbox be killed meanwhile.
+func (s *Server) remakeDir(c *call, at place) error {
+	f, err := s.openChild(at.dir, at.name)
+	if err != nil {
+		return err
+	}
+	defer f.close()
+	if !f.mayHaveLowerDir() {
+		return nil
+	}
+	const keptLength = 200 // which leaves room in a name for the rest
+	aside := place{at.dir, fmt.Sprintf("%s.renaming-%08x", at.name[:min(len(at.name), keptLength)], rand.Uint32())}
+	if err := s.moveDir(c, at, aside); err != nil {
+		return err
+	}
+	return s.failUnlessUndone(renameToFree(aside, at))
+}
+
+// moveDir first does all that is charged or can be refused, none of which the guest can see.
+func (s *Server) moveDir(c *call, from, to place) error {
 	if err := s.copyUp(c, from, 0); err != nil {
 		return err
 	}
 	// The sentry neither opens nor closes a directory while it renames one.
 	held, err := heldBy(c, from.dir.stat.Mnt_id)
 	if err != nil {
-		return err
-	}
-	err = unix.Unlinkat(to.dir.fd, to.name, unix.AT_REMOVEDIR)
-	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return err
 	}
 	return (&mover{s, c, held}).move(from, to, 0)
@@ -109,10 +191,10 @@ func (s *Server) copyUp(c *call, at place, depth int) error {
 	if depth > maxMoveDepth || f.mount != at.dir.mount || f.isForeign() {
 		return unix.EXDEV
 	}
+	if err := s.prepareChange(c, f); err != nil {
+		return err
+	}
 	if f.isLower() {
-		if err := s.prepareChange(c, f); err != nil {
-			return err
-		}
 		if err := f.setTimesOf(f); err != nil {
 			return err
 		}
@@ -143,86 +225,4 @@ func eachName(dir *file, visit func(name string) error) error {
 			}
 		}
 	}
-}
-
-type mover struct {
-	*Server
-	call *call
-	// held has the caller's descriptors of each file.
-	held map[identity][]int
-}
-
-func (m *mover) move(from, to place, depth int) error {
-	err := unix.Renameat2(from.dir.fd, from.name, to.dir.fd, to.name, unix.RENAME_NOREPLACE)
-	if !errors.Is(err, unix.EXDEV) || depth > maxMoveDepth {
-		return err
-	}
-	old, err := m.openChild(from.dir, from.name)
-	if err != nil {
-		return err
-	}
-	defer old.close()
-	if err := unix.Mkdirat(to.dir.fd, to.name, 0o700); err != nil {
-		return err
-	}
-	made, err := m.openChild(to.dir, to.name)
-	if err != nil {
-		return err
-	}
-	defer made.close()
-	if !old.is(unix.S_IFDIR) || !made.is(unix.S_IFDIR) { // the sentry has swapped one
-		return unix.ENOTDIR
-	}
-	if err := copyAttributes(old, made); err != nil {
-		return err
-	}
-	err = eachName(old, func(name string) error { return m.move(place{old, name}, place{made, name}, depth+1) })
-	if err != nil {
-		return err
-	}
-	if err := made.setTimesOf(old); err != nil {
-		return err
-	}
-	if err := give(m.call, m.held[identityOf(&old.stat)], made); err != nil {
-		return err
-	}
-	return unix.Unlinkat(from.dir.fd, from.name, unix.AT_REMOVEDIR)
-}
-
-// give makes some of the caller's descriptors refer to a directory or a regular file, for reading.
-func give(c *call, descriptors []int, f *file) error {
-	for _, theirs := range descriptors {
-		ours, err := unix.Open(f.path(), unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
-		if err != nil {
-			return err
-		}
-		err = c.replaceFD(theirs, ours)
-		unix.Close(ours)
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-// copyAttributes copies a directory's mode and extended attributes, among which is its owner.
-func copyAttributes(from, to *file) error {
-	names, value := make([]byte, maxAttributeSize), make([]byte, maxAttributeSize)
-	size, err := unix.Listxattr(from.path(), names)
-	if err != nil {
-		return err
-	}
-	for name := range bytes.SplitSeq(names[:size], []byte{0}) {
-		if !bytes.HasPrefix(name, []byte("user.")) && !bytes.HasPrefix(name, []byte("system.posix_acl_")) {
-			continue
-		}
-		size, err := unix.Getxattr(from.path(), string(name), value)
-		if err != nil {
-			return err
-		}
-		if err := unix.Setxattr(to.path(), string(name), value[:size], 0); err != nil {
-			return err
-		}
-	}
-	return unix.Chmod(to.path(), uint32(from.stat.Mode&^unix.S_IFMT))
 }

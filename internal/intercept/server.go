@@ -39,8 +39,11 @@ type Server struct {
 	// mounts are by the kernel's numbers for them.
 	mounts map[uint64]*mount
 	usage  usage
-	// copies has the lower file that each copy made by copyUpWithLinks is of.
-	copies        map[upperFile]identity
+	pace   pace
+	// copies has the lower file that a copy with several names is of.
+	copies map[upperFile]identity
+	// parted has the copy of each lower file for which join has failed half way.
+	parted        map[identity]*file
 	linkIndexSize int
 }
 
@@ -69,6 +72,7 @@ func New(changes string, cfg Config) (*Server, error) {
 	return &Server{
 		Config: cfg, changes: dir, changesDevice: stat.Dev, failed: make(chan error, 1),
 		mountTimes: map[uint64]time.Time{}, mounts: map[uint64]*mount{}, copies: map[upperFile]identity{},
+		parted: map[identity]*file{},
 	}, nil
 }
 

@@ -14,6 +14,8 @@ const (
 	fewNames = 5000
 	// restFactor is how many times its own duration a measurement is otherwise good for.
 	restFactor = 20
+	// The measurements that a guest's calls need may take one part in pacedShare of the time, after pacedBurst of them.
+	pacedShare, pacedBurst = 10, time.Second
 
 	// fastestGrowth, in bytes a second, says how soon files could have reached a size.
 	fastestGrowth               = 2 << 30
@@ -45,6 +47,32 @@ func (u *usage) mayBeTooHigh() bool {
 	return u.charged > 0 || u.mayHaveShrunk || u.isOld() || u.measured.hasDeleted && u.isQuickToMeasure()
 }
 
+// A pace bounds the time that a guest can make the server spend on measurements.
+type pace struct {
+	// next is the earliest that another may begin.
+	next time.Time
+}
+
+func (p *pace) spend(began time.Time, took time.Duration) {
+	if earliest := began.Add(-pacedShare * pacedBurst); p.next.Before(earliest) {
+		p.next = earliest
+	}
+	p.next = p.next.Add(pacedShare * took)
+}
+
+// remeasurePaced keeps the guest waiting if it has asked too often, since an old measurement could refuse it space that
+// it has freed. It releases s.mu meanwhile, so that Watch and Used go on. No other call is answered before it returns.
+func (s *Server) remeasurePaced() {
+	if wait := time.Until(s.pace.next); wait > 0 {
+		s.mu.Unlock()
+		time.Sleep(wait)
+		s.mu.Lock()
+	}
+	began := time.Now()
+	s.remeasure()
+	s.pace.spend(began, time.Since(began))
+}
+
 // remeasure keeps the estimate if it fails, and ends the sandbox, whose limit could not otherwise hold.
 func (s *Server) remeasure() {
 	began := time.Now()
@@ -64,8 +92,8 @@ func (s *Server) reserve(cost int64) error {
 	if s.Limit == 0 || cost == 0 {
 		return nil
 	}
-	if !s.hasRoomFor(cost) && s.usage.mayBeTooHigh() {
-		s.remeasure()
+	if !s.hasRoomFor(cost) && cost <= s.Limit && s.usage.mayBeTooHigh() {
+		s.remeasurePaced()
 	}
 	if !s.hasRoomFor(cost) {
 		return unix.ENOSPC

@@ -16,6 +16,9 @@ import (
 
 // writeChanges writes one layer. It fails if the disk has lost a write, since the layer would have zeros there.
 func (s *stage) writeChanges(ctx context.Context, layer int, w provider.TreeWriter) error {
+	if s.interceptor != nil {
+		s.interceptor.RejoinLinks()
+	}
 	synced := make(chan error, 1)
 	go func() { synced <- s.syncDisk() }() // beside the reading, which leaves the second sync little to do
 	err := s.walkLayer(ctx, layer, w)
