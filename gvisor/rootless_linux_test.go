@@ -30,6 +30,10 @@ func TestFilesWithoutRoot(t *testing.T) {
 			"ABindGetsNoMark":                bindGetsNoMark,
 			"ARenamedDirectoryStaysOpen":     renamedDirectoryStaysOpen,
 			"AWriteGoesToEveryNameThatStays": writeGoesToEveryName,
+			"AnExchangeChargesForBothFiles":  exchangeChargesForBothFiles,
+			"ARenamedLinkStaysGone":          renamedLinkStaysGone,
+			"ARemovedFileIsNotListed":        removedFileIsNotListed,
+			"ANewLinkIsTheSameFile":          newLinkIsTheSameFile,
 			"AllThatTakesSpaceIsLimited":     allThatTakesSpaceIsLimited,
 			"AMappingCannotFillTheHost":      mappingCannotFillHost,
 		} {
@@ -45,6 +49,11 @@ func TestFilesWithoutADiskImage(t *testing.T) {
 	b.shell(makeOwned)
 	b.pauseAndResume()
 	assert.Equal(t, owned+"\n"+owned, b.shell(listOwned))
+}
+
+func TestARemovedFileIsNotListed(t *testing.T) {
+	testenv.NeedRoot(t)
+	removedFileIsNotListed(t, openManager(t))
 }
 
 func openManager(t *testing.T) *sandbox.Manager {
@@ -218,6 +227,46 @@ func writeGoesToEveryName(t *testing.T, m *sandbox.Manager) {
 	assert.Equal(t, want, b.shell(list))
 	b.pauseAndResume()
 	assert.Equal(t, want, b.shell(list))
+}
+
+func exchangeChargesForBothFiles(t *testing.T, m *sandbox.Manager) {
+	b := createNamed(t, m, sandbox.Spec{Limits: sandbox.Limits{Disk: 4 << 20}})
+	b.shell("head -c 3M /dev/urandom >/v/lower")
+	b.pauseAndResume()
+	b.shell("head -c 2M /dev/urandom >/v/upper")
+	assert.Equal(t, "ENOSPC", b.python("0", `
+import ctypes
+ctypes.CDLL(None, use_errno=True).renameat2(0, b"/v/upper", 0, b"/v/lower", 2)
+print(errno.errorcode.get(ctypes.get_errno()))`))
+}
+
+func renamedLinkStaysGone(t *testing.T, m *sandbox.Manager) {
+	b := createNamed(t, m, sandbox.Spec{})
+	b.shell("cd /v; echo 1 >a; ln a b; ln a c")
+	const list = `print(*(name for name in "abc" if os.path.exists("/v/" + name)), *sorted(os.listdir("/v")))`
+	assert.Equal(t, "b c b c", b.python("0", `os.rename("/v/a", "/v/b"); `+list))
+	b.pauseAndResume()
+	assert.Equal(t, "c c", b.python("0", `os.rename("/v/b", "/v/c"); `+list))
+	b.pauseAndResume()
+	assert.Equal(t, "c c", b.python("0", list))
+}
+
+// The save then has a whiteout in a directory that the image lacks.
+func removedFileIsNotListed(t *testing.T, m *sandbox.Manager) {
+	b := createNamed(t, m, sandbox.Spec{})
+	b.shell("mkdir /w; touch /w/gone /w/kept")
+	b.pauseAndResume()
+	b.shell("rm /w/gone")
+	b.pauseAndResume()
+	assert.Equal(t, "['kept'] []", b.python("0", `print(os.listdir("/w"), os.listxattr("/w"))`))
+	b.shell("rm /w/kept; rmdir /w")
+}
+
+func newLinkIsTheSameFile(t *testing.T, m *sandbox.Manager) {
+	b := createNamed(t, m, sandbox.Spec{})
+	b.shell("echo 1 >/v/old")
+	b.pauseAndResume()
+	assert.Equal(t, "1 2 3", b.shell("cd /v; ln old new; echo 2 >>old; echo 3 >>new; [ old -ef new ]; echo $(cat old)"))
 }
 
 func allThatTakesSpaceIsLimited(t *testing.T, m *sandbox.Manager) {
