@@ -229,6 +229,16 @@ func (b *box) changeHands(m *Manager, req request, name *nameLock, env map[strin
 	}
 }
 
+// borrowForSalvage has the owner's store hold what a salvage of the name needs, since that has no lender.
+func (b *box) borrowForSalvage() error {
+	if b.lender == nil || b.name == nil && b.wantedSpare() == nil {
+		return nil
+	}
+	ctx, cancel := b.saveContext(b.lifetime)
+	defer cancel()
+	return b.manager().space.catalog.Do(ctx, func(t *catalog.Tx) error { return b.borrowTrees(ctx, t) })
+}
+
 // borrowTrees copies what a member lies on into its owner's store, the first time that is needed.
 func (b *box) borrowTrees(ctx context.Context, t *catalog.Tx) error {
 	if b.lender == nil {

@@ -42,7 +42,7 @@ func (m *Manager) Collect(ctx context.Context) (Collected, error) {
 	}
 	defer leave()
 	m.recoverAbandoned(ctx)
-	total, err := m.collect(ctx, m.collectStore)
+	total, err := m.collect(ctx, m.collectStore, func(...keepLimit) bool { return true })
 	remote, remoteErr := m.collectRemotes(ctx)
 	total.Remote = remote
 	return total, errors.Join(err, remoteErr)
@@ -81,8 +81,10 @@ func (s *shared) collectRemotes(ctx context.Context) (total snapshot.RemoteColle
 // A storeCollector collects a namespace's snapshot store.
 type storeCollector func(context.Context, *namespace) (snapshot.Collected, error)
 
-// collect does all of a collection on this machine.
-func (s *shared) collect(ctx context.Context, collectStore storeCollector) (total Collected, err error) {
+// collect does all of a collection on this machine, under those limits that mayApply allows.
+func (s *shared) collect(
+	ctx context.Context, collectStore storeCollector, mayApply func(...keepLimit) bool,
+) (total Collected, err error) {
 	ctx, done := s.observe(ctx, "collect")
 	defer done(&err)
 	if err := s.state.Check(); err != nil {
@@ -91,10 +93,15 @@ func (s *shared) collect(ctx context.Context, collectStore storeCollector) (tota
 	// The mark comes first, so that other processes do not begin as well.
 	last := s.lastCollection()
 	errs := []error{os.WriteFile(s.collectedPath(), []byte("\n"), 0o600), draft.Sweep(s.state.Cache)}
-	errs = append(errs, s.trimUnsaved(ctx))
+	if mayApply(remainsBytes) {
+		errs = append(errs, s.trimUnsaved(ctx))
+	}
 	spaces, err := s.storedNamespaces()
 	errs = append(errs, err)
 	for _, space := range spaces {
+		if !mayApply(snapshotAge) {
+			continue
+		}
 		keptErr := (&Manager{s, space}).removeOldKept(ctx)
 		collected, err := collectStore(ctx, space)
 		total.Snapshots += len(collected.Expired)
@@ -103,8 +110,10 @@ func (s *shared) collect(ctx context.Context, collectStore storeCollector) (tota
 			errs = append(errs, fmt.Errorf("namespace %s: %w", space.name, err))
 		}
 	}
-	if total.Logs, err = s.collectLogs(ctx, spaces); err != nil {
-		errs = append(errs, fmt.Errorf("logs: %w", err))
+	if mayApply(logAge, logBytes) {
+		if total.Logs, err = s.collectLogs(ctx, spaces); err != nil {
+			errs = append(errs, fmt.Errorf("logs: %w", err))
+		}
 	}
 	total.CacheBytes, err = cache.Trim(ctx, s.state.Cache, s.cfg.MaxCache)
 	errs = append(errs, err)

@@ -38,8 +38,8 @@ type Config struct {
 	// MaxCache is the bytes that it is trimmed to. What a sandbox or a snapshot needs
 	// is spared. The default is 20 GiB.
 	MaxCache int64
-	// MaxUnsaved bounds the bytes of the remains that are kept when saves fail: see [Manager.Unsaved]. The oldest go
-	// first, and the newest is always spared. The default is 20 GiB.
+	// MaxUnsaved bounds the bytes of the remains that are kept when saves fail: see [Manager.Unsaved]. The oldest of
+	// the namespace that holds most go first, and the newest of all is spared. The default is 20 GiB.
 	MaxUnsaved int64
 	// CollectInterval is how often the manager does [Manager.Collect] by itself, while it is open or
 	// as it closes. In between, it collects each store, cache or shared bucket that has grown. The

@@ -151,6 +151,9 @@ func (b *box) replace(ctx context.Context, id snapshot.ID, receipt *receipt) (Sa
 	if err := b.saveVolumes(ctx, nil); err != nil {
 		return nil, err
 	}
+	if err := b.omittedFromVolumes(); err != nil { // the successor would lack those files for good
+		return nil, err
+	}
 	// A policy that was set from here on would not reach the successor.
 	if err := b.lockPolicy(ctx); err != nil {
 		return nil, err

@@ -135,6 +135,9 @@ func (b *box) writeJournal(late map[string][]string, mounting *mount) error {
 	if len(names) == 0 {
 		return b.removeJournal()
 	}
+	if err := b.borrowForSalvage(); err != nil {
+		return fmt.Errorf("prepare to save the sandbox after a crash: %w", err)
+	}
 	j, err := b.newJournal(late, mounts)
 	if err == nil {
 		j.IsMounting = mounting != nil
@@ -244,8 +247,9 @@ func (b *box) clearWriters() (err error) {
 // cancelSalvage is for a sandbox that has nothing left to save.
 func (b *box) cancelSalvage() {
 	b.isSaved = true
-	_ = b.clearWriters() // a mark that stays only makes the name's next user look for more
-	if b.reasonToKeepRemains == nil {
-		_ = b.removeJournal() // it would only make the end slower
+	if b.reasonToKeepRemains != nil {
+		return // until endLease has noted the remains, only the marks and the journal keep them
 	}
+	_ = b.clearWriters()  // a mark that stays only makes the name's next user look for more
+	_ = b.removeJournal() // it would only make the end slower
 }

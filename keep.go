@@ -56,8 +56,7 @@ func (b *box) Keep(ctx context.Context, opts KeepOptions) error {
 		if err := b.takeSpare(level); err != nil {
 			return err
 		}
-		b.note()
-		return nil
+		return b.prepareSalvage()
 	})
 }
 
@@ -149,6 +148,9 @@ func (b *box) useSpare(ctx context.Context) {
 			b.shared.cfg.Logger.WarnContext(ctx, "cannot list a kept sandbox", "name", name.Name, "error", err)
 		}
 	}
+	if !b.shared.mayApply(snapshotAge) {
+		return
+	}
 	if err := b.manager().removeOldKept(ctx); err != nil {
 		b.shared.cfg.Logger.WarnContext(ctx, "cannot remove old kept sandboxes", "error", err)
 	}
@@ -165,8 +167,12 @@ func (b *box) withKeptName(listed Listing) Listing {
 
 // releaseSpare lets go of a spare name that was not used, once the sandbox has ended.
 func (b *box) releaseSpare() {
-	if b.spare != nil {
-		_ = b.spare.ClearWriter(b.lease.ID) // a name without a save has nothing to mislead about
-		b.spare.release()
+	if b.spare == nil {
+		return
 	}
+	// Otherwise the release failed before the salvage, and the mark has the next recovery save the files.
+	if b.isSaved || b.wantedSpare() == nil {
+		_ = b.spare.ClearWriter(b.lease.ID) // a name without a save has nothing to mislead about
+	}
+	b.spare.release()
 }

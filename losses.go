@@ -228,9 +228,16 @@ func (b *box) isEnding() bool {
 }
 
 // omitted names the paths that the sandbox's last saves left out, or returns nil.
-func (b *box) omitted() error {
+func (b *box) omitted() error { return b.omittedFrom(b.names()) }
+
+// omittedFromVolumes is like omitted, but for the volumes alone.
+func (b *box) omittedFromVolumes() error {
+	return b.omittedFrom(slices.DeleteFunc(b.names(), func(name *nameLock) bool { return name.Kind != catalog.Volume }))
+}
+
+func (b *box) omittedFrom(names []*nameLock) error {
 	var errs []error
-	for _, name := range b.names() {
+	for _, name := range names {
 		errs = append(errs, b.lastSaves[name].omitted...)
 	}
 	if len(errs) == 0 {

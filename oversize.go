@@ -11,7 +11,7 @@ import (
 
 func isTooLarge(err error) bool {
 	_, ok := errors.AsType[*merkle.TooLargeError](err)
-	return ok
+	return ok || errors.Is(err, merkle.ErrTooManyNames)
 }
 
 // A layerError says which layer's changes could not be laid over its lower tree.
@@ -22,14 +22,17 @@ type layerError struct {
 
 func (e layerError) Unwrap() error { return e.error }
 
-// omitLargest follows a save that failed with cause. If a layer was too large for a snapshot, it adds
-// that layer's largest changed files to omit, so that the others fit. It reports whether it added any.
+// omitLargest follows a save that failed with cause. If a layer was too large for a snapshot, it adds that layer's
+// largest changed files to omit, or else its most crowded directory, so that the rest may fit. It reports whether
+// it added any.
 func (b *box) omitLargest(ctx context.Context, level Persistence, omit omissions, cause error) bool {
-	tooLarge, ok := errors.AsType[*merkle.TooLargeError](cause)
-	if !ok {
+	if !isTooLarge(cause) {
 		return false
 	}
+	tooLarge, isOfBytes := errors.AsType[*merkle.TooLargeError](cause)
 	before := len(omit)
+	var crowded string
+	var crowdedWeight int64
 	for n := range 1 + len(b.mounts) {
 		if b.ownerOf(n) == nil || n == 0 && level < Filesystem {
 			continue
@@ -42,13 +45,24 @@ func (b *box) omitLargest(ctx context.Context, level Persistence, omit omissions
 		if b.changes(ctx, map[int]provider.TreeWriter{n: omit.filter(dir, census)}) != nil {
 			continue
 		}
-		excess := census.Size - tooLarge.Limit
-		if failed, ok := errors.AsType[layerError](cause); ok && failed.layer == n {
-			excess = max(excess, tooLarge.Excess) // which counts the lower tree too
+		if isOfBytes {
+			excess := census.Size - tooLarge.Limit
+			if failed, ok := errors.AsType[layerError](cause); ok && failed.layer == n {
+				excess = max(excess, tooLarge.Excess) // which counts the lower tree too
+			}
+			if excess <= 0 {
+				continue
+			}
+			for _, name := range census.Largest(excess) {
+				omit[path.Join(dir, name)] = tooLarge
+			}
 		}
-		for _, name := range census.Largest(excess) {
-			omit[path.Join(dir, name)] = tooLarge
+		if name, weight := census.MostCrowded(); weight > crowdedWeight {
+			crowded, crowdedWeight = path.Join(dir, name), weight
 		}
+	}
+	if len(omit) == before && crowded != "" {
+		omit[crowded] = merkle.ErrTooManyNames
 	}
 	return len(omit) > before
 }

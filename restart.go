@@ -39,7 +39,8 @@ func (b *box) Restart(ctx context.Context) (_ Sandbox, err error) {
 	if !b.wasKept() {
 		return next, nil
 	}
-	if err := next.takeOverKept(ctx, name, b.keepLevel); err != nil {
+	keep := KeepOptions{Filesystem: b.keepLevel == Filesystem, AtClose: b.keepAtClose.Load()}
+	if err := next.takeOverKept(ctx, name, keep); err != nil {
 		b.shared.cfg.Logger.WarnContext(ctx, "cannot remove a restarted sandbox's kept name", "name", name, "error", err)
 	}
 	return next, nil
@@ -73,14 +74,14 @@ func (b *box) startSuccessor(ctx context.Context, name string) (*box, error) {
 
 // takeOverKept gives an ephemeral sandbox the losses of the kept name that it started from, and
 // removes that name. The name stays if it has remains, which may hold what its last save lacks.
-func (b *box) takeOverKept(ctx context.Context, name string, level Persistence) error {
+func (b *box) takeOverKept(ctx context.Context, name string, keep KeepOptions) error {
 	kept, err := b.manager().List(ctx, map[string]string{KeptLabel: "true"})
 	i := slices.IndexFunc(kept, func(l Listing) bool { return l.Name == name })
 	if i < 0 {
 		return err
 	}
 	b.update(func() { b.info.Losses = append(b.info.Losses, kept[i].Losses...) })
-	if err := b.Keep(ctx, KeepOptions{Filesystem: level == Filesystem}); err != nil || kept[i].Unsaved != "" {
+	if err := b.Keep(ctx, keep); err != nil || kept[i].Unsaved != "" {
 		return err
 	}
 	return b.manager().Remove(ctx, name)

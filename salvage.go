@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"slices"
 
@@ -46,7 +45,7 @@ func (b *box) salvage(ctx context.Context) (shortfall, err error) {
 	}
 	b.hasEnded = true
 	shortfall, err = b.saveWhatCanBe(ctx, min(b.info.Persistence, Filesystem), true)
-	if errors.Is(err, fs.ErrNotExist) && b.findLostRoot(ctx) {
+	if errors.Is(err, provider.ErrNothingLeft) && b.findLostRoot(ctx) {
 		shortfall, err = b.saveWhatCanBe(ctx, Filesystem, true)
 		shortfall = errors.Join(shortfall, fmt.Errorf("%w whole, but only its mounts: %w", ErrNotSaved, b.lostRoot))
 	}
@@ -72,7 +71,7 @@ func (b *box) openRemains(ctx context.Context, j journal) (_ provider.Remains, e
 		}
 	}
 	remains, err := engine.Salvage(ctx, b.lease.ID, b.lease.Dirs)
-	if errors.Is(err, fs.ErrNotExist) {
+	if errors.Is(err, provider.ErrNothingLeft) {
 		return nil, nothingLeftError{err}
 	}
 	if err != nil {
@@ -95,7 +94,7 @@ func (b *box) findLostRoot(ctx context.Context) bool {
 	if b.name == nil || b.info.Persistence < Filesystem {
 		return false
 	}
-	if err := b.changes(ctx, map[int]provider.TreeWriter{0: new(merkle.Census)}); errors.Is(err, fs.ErrNotExist) {
+	if err := b.changes(ctx, map[int]provider.TreeWriter{0: new(merkle.Census)}); errors.Is(err, provider.ErrNothingLeft) {
 		b.lostRoot = err
 	}
 	return b.lostRoot != nil
@@ -176,6 +175,9 @@ func (b *box) endLease(ctx context.Context, failure, ended error, releaseNames f
 	dir, moveErr := b.shared.keepRemains(ctx, b.lease)
 	if moveErr != nil {
 		return outcome, errors.Join(err, moveErr)
+	}
+	if b.isTainted() || len(b.fingerprints.Prints) > 0 || len(b.journaled.fingerprints) > 0 {
+		dir += ", unencrypted and perhaps with a secret; remove the remains once you have their files"
 	}
 	if outcome == nil {
 		return fmt.Errorf("what its engine had written is kept in %s", dir), err

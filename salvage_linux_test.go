@@ -37,6 +37,8 @@ type faultyEngine struct {
 	// onMount and onClose, if set, come before the guest's own.
 	onMount func() error
 	onClose func()
+	// salvageErr and reclaimErr, if set, are what those calls give.
+	salvageErr, reclaimErr error
 	// volatileRoot is what its guests declare.
 	volatileRoot bool
 	last         *faultyGuest
@@ -77,8 +79,15 @@ func (e *faultyEngine) Start(ctx context.Context, cfg provider.Config) (provider
 }
 
 func (e *faultyEngine) Salvage(ctx context.Context, id string, dirs provider.Dirs) (provider.Remains, error) {
+	if e.salvageErr != nil {
+		return nil, e.salvageErr
+	}
 	remains, err := e.Provider.(provider.Salvager).Salvage(ctx, id, dirs)
 	return faultyRemains{remains, e}, err
+}
+
+func (e *faultyEngine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
+	return errors.Join(e.Provider.Reclaim(ctx, dirs), e.reclaimErr)
 }
 
 type faultyRemains struct {
@@ -309,12 +318,13 @@ func TestRemainsAreTriedAgainAtTheNextUse(t *testing.T) {
 	require.Len(t, h.remains(), 2)
 
 	// The remains lie on a checkout, which must stay the very same.
-	lower := must(filepath.Glob(h.dir + "/namespaces/*/checkouts/*/fs"))
-	for _, dir := range lower {
-		check(os.Chtimes(filepath.Dir(dir), time.Time{}, time.Now().AddDate(0, -2, 0)))
+	lower := must(filepath.Glob(h.dir + "/namespaces/*/checkouts/*/fs/file"))
+	require.Len(t, lower, 3, "the name's first save, and two of the volume's")
+	for _, file := range lower {
+		check(os.Chtimes(filepath.Dir(filepath.Dir(file)), time.Time{}, time.Now().AddDate(0, -2, 0)))
 	}
 	must(h.Collect(t.Context()))
-	assert.Equal(t, lower, must(filepath.Glob(h.dir+"/namespaces/*/checkouts/*/fs")))
+	assert.Equal(t, lower, must(filepath.Glob(h.dir+"/namespaces/*/checkouts/*/fs/file")))
 
 	h = newHost(t, sandbox.Config{StateDir: h.dir})
 	sb = h.resume()
@@ -474,7 +484,7 @@ func TestAVolatileRootIsSavedPeriodicallyAndCostsNoMount(t *testing.T) {
 	h.write(sb, "saved", "/file")
 	awaitSave(t, &saves)
 
-	h.engine.failLayer(0, fs.ErrNotExist)
+	h.engine.failLayer(0, provider.ErrNothingLeft)
 	h.write(sb, "latest", "/file", "/m/file")
 	h.engine.last.die(errors.New("it was killed"))
 	<-sb.Done()
@@ -552,4 +562,8 @@ func TestANameKeepsItsWorkspacesCapture(t *testing.T) {
 	expireAll()
 	_, err := must(h.Snapshots()).Get(t.Context(), captured)
 	assert.ErrorIs(t, err, sandbox.ErrNotFound)
+}
+
+func (g *faultyGuest) OpenEgress(ctx context.Context, gateway provider.Gateway) error {
+	return g.Instance.(provider.Networker).OpenEgress(ctx, gateway)
 }

@@ -76,7 +76,7 @@ type Sandbox interface {
 	Fork(ctx context.Context, n int, opts ForkOptions) ([]Sandbox, error)
 	// Rollback starts a sandbox from a filesystem or memory snapshot, which takes this
 	// one's place: its name, volumes, policy, limits and deadline, and what it has spent of
-	// the policy's budgets. If it fails, this one goes on.
+	// the policy's budgets. If it fails, as it does if a volume cannot be saved whole, this one goes on.
 	Rollback(ctx context.Context, id snapshot.ID) (Sandbox, error)
 	// Pause saves a persistent sandbox and ends it, for [Manager.Resume]. If the save
 	// fails, the sandbox goes on. If it only leaves out paths that cannot be read or stored,

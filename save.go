@@ -20,11 +20,10 @@ func (b *box) saveWhatCanBe(ctx context.Context, level Persistence, mayOmitLarge
 		shortfall, level = fmt.Errorf("%w whole, but only its files: %w", ErrNotSaved, err), Filesystem
 		err = b.save(ctx, level, nil)
 	}
-	omit, hasSecrets := omissions{}, false
+	omit := omissions{}
 	for err != nil && ctx.Err() == nil {
-		if omit.addSecrets(err) {
-			hasSecrets = true
-		} else if !mayOmitLargest || !b.omitLargest(ctx, level, omit, err) {
+		mayFit := omit.addSecrets(err) || mayOmitLargest && b.omitLargest(ctx, level, omit, err)
+		if !mayFit {
 			break
 		}
 		err = b.save(ctx, level, omit)
@@ -36,9 +35,7 @@ func (b *box) saveWhatCanBe(ctx context.Context, level Persistence, mayOmitLarge
 		_ = b.saveVolumes(ctx, omit) // they may not be at fault; err says that all is not well
 		return nil, err
 	}
-	if !hasSecrets { // which would then stay on the disk
-		b.planToKeepRemains()
-	}
+	b.planToKeepRemains()
 	return errors.Join(shortfall, b.omitted()), nil
 }
 

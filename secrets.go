@@ -157,7 +157,7 @@ func (r *reading) refusalOf(scanner *catalog.Scanner) error {
 // journalFoundSecrets keeps a salvage by another process from storing what a save has just been refused for.
 func (b *box) journalFoundSecrets() {
 	// A name that is only being tried, as by SetPersistence, must not get into the journal.
-	if b.hasEnded || b.journaled.last == nil || !slices.Equal(b.names(), b.journaled.names) {
+	if b.journaled.last == nil || !slices.Equal(b.names(), b.journaled.names) {
 		return
 	}
 	if err := b.journalSecrets(b.late); err != nil {

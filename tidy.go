@@ -27,7 +27,16 @@ const (
 )
 
 // collectedPath has the time of the last collection, by any process.
-func (s *shared) collectedPath() string { return filepath.Join(s.state.Path, "collected") }
+// A manager that may not apply all its limits has a mark of its own, or it would put off the collections that do.
+func (s *shared) collectedPath() string {
+	name := "collected"
+	for _, limit := range []keepLimit{snapshotAge, logAge, logBytes, remainsBytes} {
+		if !s.mayApply(limit) {
+			name += "-without-" + string(limit)
+		}
+	}
+	return filepath.Join(s.state.Path, name)
+}
 
 // lastCollection gives the time at which the state directory was made, if there has been none.
 func (s *shared) lastCollection() time.Time {
@@ -120,8 +129,8 @@ func (s *shared) tidyState(ctx context.Context, collectStore storeCollector) err
 	if err := s.state.Check(); err != nil {
 		return err
 	}
-	if time.Since(s.lastCollection()).Abs() >= s.cfg.CollectInterval && s.mayExpire() {
-		_, err := s.collect(ctx, collectStore)
+	if time.Since(s.lastCollection()).Abs() >= s.cfg.CollectInterval {
+		_, err := s.collect(ctx, collectStore, s.mayApply)
 		return err
 	}
 	if !cache.IsDue(s.state.Cache) {

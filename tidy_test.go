@@ -134,8 +134,12 @@ func TestAProgramWithTheDefaultsExpiresNothingThatAnotherIsSetToKeep(t *testing.
 	for _, path := range []string{manifests[0], filepath.Join(plain.StateDir, "format")} {
 		require.NoError(t, os.Chtimes(path, longAgo, longAgo))
 	}
-	withManager(t, plain, func(*sandbox.Manager) {})
-	assert.FileExists(t, manifests[0])
+	keepsLogs := plain
+	keepsLogs.Audit.MaxTotal = -1
+	for _, other := range []sandbox.Config{plain, keepsLogs} {
+		withManager(t, other, func(*sandbox.Manager) {})
+		assert.FileExists(t, manifests[0])
+	}
 
 	require.NoError(t, os.Remove(filepath.Join(plain.StateDir, "retention")))
 	withManager(t, plain, func(*sandbox.Manager) {})

@@ -77,6 +77,9 @@ func (s *shared) keepRemains(ctx context.Context, lease *state.Lease) (dir strin
 		lease.Abandon() // the next recovery moves it
 		return "", fmt.Errorf("keep the files of sandbox %s: %w", lease.ID, err)
 	}
+	if !s.mayApply(remainsBytes) {
+		return dir, nil
+	}
 	if err := s.trimUnsaved(ctx); err != nil {
 		s.cfg.Logger.WarnContext(ctx, "cannot remove old remains", "error", err)
 	}
@@ -281,18 +284,44 @@ func (m *Manager) saveFromRemains(ctx context.Context, id string, name *nameLock
 // leastRemainsSize is what small remains count as, so that those cannot pile up.
 const leastRemainsSize = 16 << 20
 
-// trimUnsaved deletes the oldest remains, in any namespace, until the rest fit [Config.MaxUnsaved]. It spares the newest.
+// excessRemains returns the ids of those without which the rest fit [Config.MaxUnsaved]. Each is the oldest of the
+// namespace that then holds most, so that one tenant's failures do not cost another's. It spares the newest of all.
+func (s *shared) excessRemains(ctx context.Context) map[string]bool {
+	all := s.allRemains()
+	var total int64
+	sizes, held := map[string]int64{}, map[string]int64{}
+	for _, kept := range all {
+		sizes[kept.id] = max(diskUsage(ctx, s.state.Unsaved().DirOf(kept.id)), leastRemainsSize)
+		held[kept.Namespace] += sizes[kept.id]
+		total += sizes[kept.id]
+	}
+	isExcess := map[string]bool{}
+	for total > s.cfg.MaxUnsaved && len(all) > 1 {
+		victim := 1
+		for i := 2; i < len(all); i++ {
+			if held[all[i].Namespace] >= held[all[victim].Namespace] {
+				victim = i
+			}
+		}
+		kept := all[victim]
+		if held[kept.Namespace] < held[all[0].Namespace] && held[kept.Namespace] <= s.cfg.MaxUnsaved/int64(len(held)) {
+			break // the newest is what does not fit
+		}
+		isExcess[kept.id] = true
+		held[kept.Namespace] -= sizes[kept.id]
+		total -= sizes[kept.id]
+		all = slices.Delete(all, victim, victim+1)
+	}
+	return isExcess
+}
+
+// trimUnsaved deletes the excessRemains.
 func (s *shared) trimUnsaved(ctx context.Context) error {
 	unsaved := s.state.Unsaved()
 	if _, err := os.Lstat(unsaved.DirOf("")); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	var total int64
-	isExcess := map[string]bool{}
-	for i, kept := range s.allRemains() {
-		total += max(diskUsage(ctx, unsaved.DirOf(kept.id)), leastRemainsSize)
-		isExcess[kept.id] = i > 0 && total > s.cfg.MaxUnsaved
-	}
+	isExcess := s.excessRemains(ctx)
 	var errs []error
 	for lease, err := range unsaved.Abandoned() { // it passes over those that are being read
 		switch {

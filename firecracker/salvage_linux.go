@@ -2,6 +2,7 @@ package firecracker
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -74,8 +75,8 @@ func (h *host) prepareSalvage(cfg provider.Config) (*machine, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := os.Stat(m.changes); err != nil {
-		return nil, err
+	if _, err := os.Stat(m.changes); errors.Is(err, os.ErrNotExist) {
+		return nil, provider.ErrNothingLeft
 	}
 	// To the guest, the disks after those that its configuration counts are the mounts'.
 	for _, lower := range list.Mounts {

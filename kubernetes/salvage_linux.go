@@ -147,7 +147,7 @@ func (*engine) Salvage(_ context.Context, _ string, dirs provider.Dirs) (provide
 	r := remains(filepath.Join(dirs.Work, remainsDir))
 	entries, _ := os.ReadDir(string(r)) // then nothing was fetched
 	if !slices.ContainsFunc(entries, func(entry fs.DirEntry) bool { return entry.Name() != failureFile }) {
-		return nil, fmt.Errorf("%w (%w)", r.failure(), fs.ErrNotExist)
+		return nil, fmt.Errorf("%w (%w)", r.failure(), provider.ErrNothingLeft)
 	}
 	return r, nil
 }

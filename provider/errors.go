@@ -19,6 +19,7 @@ var (
 	ErrOutOfMemory     = errors.New("out of memory")
 	ErrDead            = errors.New("sandbox died")
 	ErrIncompatible    = errors.New("the snapshot does not fit")
+	ErrNothingLeft     = errors.New("the engine left no files")
 
 	ErrNoSpace error = syscall.ENOSPC
 )

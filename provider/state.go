@@ -120,14 +120,16 @@ type Resume struct {
 type Salvager interface {
 	// Salvage opens what a sandbox left in dirs.Work when it ended under its
 	// [Config.KeepMark]. That must hold every change up to the end, so an engine that
-	// cannot be sure fails. If nothing was left, the error wraps [fs.ErrNotExist].
+	// cannot be sure fails. Only if nothing was left does the error wrap [ErrNothingLeft],
+	// for then dirs.Work is deleted. After any other error it is kept.
 	// It is called after Probe, perhaps in another process, and between two Reclaims.
 	Salvage(ctx context.Context, id string, dirs Dirs) (Remains, error)
 }
 
 // Remains are the layers of a sandbox that has ended.
 type Remains interface {
-	// Changes is as in [Saver].
+	// Changes is as in [Saver]. For a root that went with its engine, as [Info.VolatileRoot]
+	// allows, the error wraps [ErrNothingLeft].
 	Changes(ctx context.Context, layers map[int]TreeWriter) error
 	Close() error
 }

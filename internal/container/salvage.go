@@ -45,7 +45,7 @@ func (e *engine) Salvage(ctx context.Context, _ string, dirs provider.Dirs) (pro
 type nothingLeft string
 
 func (n nothingLeft) Error() string { return string(n) + " ended, and its files with it" }
-func (nothingLeft) Unwrap() error   { return os.ErrNotExist }
+func (nothingLeft) Unwrap() error   { return provider.ErrNothingLeft }
 
 // A will is what a runtime wrote, at the end, of the layers that it kept.
 type will struct {

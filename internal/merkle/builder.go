@@ -46,7 +46,8 @@ type Allowance struct{ weight atomic.Int64 }
 
 func (a *Allowance) take(weight int64) error {
 	if a != nil && a.weight.Add(weight) > maxWeight {
-		return fmt.Errorf("%w: the changes in one save may have %d MiB of names and attributes", provider.ErrLimit, maxWeight>>20)
+		return fmt.Errorf("%w: the changes in one save may have %d MiB of names and attributes",
+			ErrTooManyNames, maxWeight>>20)
 	}
 	return nil
 }

@@ -146,7 +146,8 @@ type Limits struct{ Entries, Bytes int64 }
 func (l Limits) check(t Totals) error {
 	switch {
 	case t.Entries > l.Entries, t.Weight > maxWeight:
-		return fmt.Errorf("%w: a snapshot may hold %d files, and %d MiB of names and attributes", provider.ErrLimit, l.Entries, maxWeight>>20)
+		return fmt.Errorf("%w: a snapshot may hold %d files, and %d MiB of names and attributes",
+			ErrTooManyNames, l.Entries, maxWeight>>20)
 	case t.Bytes+t.Weight+t.Entries*entryCost > l.Bytes:
 		return &TooLargeError{Limit: l.Bytes, Excess: t.Bytes + t.Weight + t.Entries*entryCost - l.Bytes}
 	case t.Height > tree.MaxDepth+1:
