@@ -3,6 +3,7 @@ package wasm
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -80,6 +81,9 @@ type worker struct {
 }
 
 func (w *worker) run(encodedJob string) (kept int64, _ error) {
+	if os.Geteuid() != os.Getuid() || os.Getegid() != os.Getgid() { // any user could then choose where the job writes
+		return 0, errors.New("a setuid or setgid program cannot compile modules")
+	}
 	var job workerJob
 	if err := json.Unmarshal([]byte(encodedJob), &job); err != nil {
 		return 0, err

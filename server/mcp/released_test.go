@@ -1,6 +1,7 @@
 package mcp_test
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -19,6 +20,8 @@ import (
 type unusedSandbox struct{ sandbox.Sandbox }
 
 func (unusedSandbox) Info() sandbox.Info { return sandbox.Info{Dir: "/"} }
+
+func (unusedSandbox) Keep(context.Context, sandbox.KeepOptions) error { return nil }
 
 func TestReleasedToolsStay(t *testing.T) {
 	listed, err := connect(t.Context(), t, mcp.New(unusedSandbox{}, mcp.Options{})).ListTools(t.Context(), nil)
