@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -74,8 +75,27 @@ func (t traveller) snapshot(sb sandbox.Sandbox, dir string) snapshot.ID {
 	return id
 }
 
+// A sight is a file as a guest shows it. A save may be off from its modTime by up to slack.
+type sight struct {
+	text    string
+	modTime time.Time
+	slack   time.Duration
+}
+
+func (t traveller) assertSame(before, after []sight, engine string) {
+	require.Len(t, after, len(before), "on %s", engine)
+	for i, was := range before {
+		assert.Equal(t, was.text, after[i].text, "on %s", engine)
+		assert.WithinDuration(t, was.modTime, after[i].modTime, was.slack, "%s on %s", was.text, engine)
+	}
+}
+
 // see describes a tree as the guest shows it.
-func (t traveller) see(sb sandbox.Sandbox, dir string) (lines []string) {
+func (t traveller) see(sb sandbox.Sandbox, dir string) (lines []sight) {
+	var slack time.Duration
+	if sb.Info().Provider == "gvisor" { // which does not declare exact metadata, and has a clock of its own
+		slack = time.Second
+	}
 	list, err := sb.Files().List(t.Context(), dir)
 	require.NoError(t, err)
 	for _, info := range list {
@@ -87,7 +107,8 @@ func (t traveller) see(sb sandbox.Sandbox, dir string) (lines []string) {
 			contents, err = sb.Files().ReadFile(t.Context(), path)
 			require.NoError(t, err)
 		}
-		lines = append(lines, fmt.Sprintf("%q %v %d %x %s", path, info.Mode, info.ModTime.UnixNano(), sha256.Sum256(contents), info.LinkTarget))
+		text := fmt.Sprintf("%q %v %x %s", path, info.Mode, sha256.Sum256(contents), info.LinkTarget)
+		lines = append(lines, sight{text, info.ModTime, slack})
 	}
 	return lines
 }
@@ -101,11 +122,11 @@ func TestADirectoryMakesTheTrip(tt *testing.T) {
 	first, err := t.store.Save(t.Context(), source, snapshot.SaveOptions{})
 	require.NoError(t, err)
 
-	id, seen, added := first, []string(nil), []snapshot.Change(nil)
+	id, seen, added := first, []sight(nil), []snapshot.Change(nil)
 	for _, engine := range append(linuxEngines(), "wasm", "runc") {
 		sb := t.create(engine, sandbox.Spec{Mounts: []sandbox.Mount{{Snapshot: id, Path: "/p"}}})
 		if seen != nil {
-			assert.Equal(t, seen, t.see(sb, "/p"), "on %s", engine)
+			t.assertSame(seen, t.see(sb, "/p"), engine)
 		}
 		stamp := fmt.Sprint("dir/", len(added), "-", engine)
 		require.NoError(t, sb.Files().WriteFile(t.Context(), "/p/"+stamp, []byte(engine), 0))
@@ -124,11 +145,11 @@ func TestAFilesystemMakesTheTrip(tt *testing.T) {
 		require.NoError(t, os.MkdirAll(filepath.Join(strings.TrimPrefix(t.linux, "dir:"), "d", fmt.Sprint(i), "inner"), 0o755))
 	}
 	var id snapshot.ID
-	var seen []string
+	var seen []sight
 	for i, engine := range engines {
 		sb := t.create(engine, sandbox.Spec{From: id})
 		if seen != nil {
-			assert.Equal(t, seen, slices.Concat(t.see(sb, "/d"), t.see(sb, "/tmp")), "on %s", engine)
+			t.assertSame(seen, slices.Concat(t.see(sb, "/d"), t.see(sb, "/tmp")), engine)
 		}
 		files, dir := sb.Files(), fmt.Sprint("/d/", i)
 		require.NoError(t, errors.Join(files.RemoveAll(t.Context(), dir), files.WriteFile(t.Context(), "/tmp/"+engine, []byte(dir), 0)))
