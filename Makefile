@@ -28,14 +28,14 @@ test-long: setup
 	$(STRICT) go test -vet=off -timeout 15m -run '$(LONG)' ./runc ./gvisor ./cmd/sandbox
 
 # The engines' own processes are not instrumented, so one engine of each kind is enough.
-RACED := . ./audit ./egress ./snapshot ./workspace ./interpreter ./server/... ./internal/... ./runc ./wasm
+RACED := ./test/core ./audit ./egress ./snapshot ./workspace ./interpreter ./server/... ./internal/... ./runc ./wasm
 test-race: setup
 	$(STRICT) CGO_ENABLED=1 go test -vet=off -race -timeout 15m -skip 'Rootless|Esbuild|OfficialSDKs|PauseAndFork' $(RACED)
 
 # From outside the checkout, as a newcomer would.
 test-release: setup
 	scripts/setup release
-	SANDBOX_TEST_STRICT=1 go test -vet=off -tags sandbox_release -count 1 -timeout 15m ./release
+	SANDBOX_TEST_STRICT=1 go test -vet=off -tags sandbox_release -count 1 -timeout 15m ./test/release
 
 # The conformance suite at its full sizes: gigabytes, and hundreds of rounds.
 test-full: setup
@@ -60,7 +60,7 @@ POWER_ENGINES := runc gvisor firecracker
 POWER_CUTS := 20
 POWER_SEED := 1
 test-power: prebuilt
-	$(WITH_PREBUILT) SANDBOX_KERNEL=$(KERNEL) go test -tags soak -count 1 -timeout 6h -v ./power \
+	$(WITH_PREBUILT) SANDBOX_KERNEL=$(KERNEL) go test -tags soak -count 1 -timeout 6h -v ./test/power \
 		-engines '$(POWER_ENGINES)' -cuts $(POWER_CUTS) -seed $(POWER_SEED)
 
 # A real one-node cluster, whose kubelet runs in an emulated host.
@@ -70,7 +70,7 @@ test-kubernetes: setup
 
 # It counts processes, mounts and cgroups, so run it while the machine has no other sandboxes.
 soak: setup
-	SANDBOX_TEST_STRICT=1 go test -tags soak -count 1 -timeout 1h -v ./soak
+	SANDBOX_TEST_STRICT=1 go test -tags soak -count 1 -timeout 1h -v ./test/soak
 
 prebuilt: setup
 	go build -o $(PREBUILT)/ ./cmd/... ./provider/providertest/internal/... ./examples/quickstart/snoop ./sandboxtest/testdata/upper ./server/e2b/testdata/echo
@@ -110,12 +110,12 @@ fuzz:
 BENCH := .
 bench: setup
 	scripts/setup peers
-	SANDBOX_TEST_STRICT=1 go test -run '^$$' -bench '$(BENCH)' -benchtime 3s -timeout 2h ./bench -table $(CURDIR)/.tools/bench.json
+	SANDBOX_TEST_STRICT=1 go test -run '^$$' -bench '$(BENCH)' -benchtime 3s -timeout 2h ./test/bench -table $(CURDIR)/.tools/bench.json
 
 # It shows only that they run.
 bench-check: setup
 	scripts/setup peers
-	SANDBOX_TEST_STRICT=1 go test -run '^$$' -bench . -benchtime 1x -short -timeout 10m ./bench >.tools/bench-check.log || { cat .tools/bench-check.log; exit 1; }
+	SANDBOX_TEST_STRICT=1 go test -run '^$$' -bench . -benchtime 1x -short -timeout 10m ./test/bench >.tools/bench-check.log || { cat .tools/bench-check.log; exit 1; }
 
 setup:
 	scripts/setup

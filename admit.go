@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/imageref"
+	"github.com/sandbox/sandbox/internal/engine/imageref"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -9,8 +9,8 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/imageref"
+	"github.com/sandbox/sandbox/internal/engine/imageref"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
 // A Ceiling is the most that any [Spec] may ask for. Set one wherever specs

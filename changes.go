@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/workspace"
 )

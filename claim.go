@@ -13,7 +13,7 @@ import (
 	"go.opentelemetry.io/otel/trace"
 
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/provider"
 )
 

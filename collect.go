@@ -11,10 +11,10 @@ import (
 	"reflect"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/cache"
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/handle"
+	"github.com/sandbox/sandbox/internal/store/cache"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/snapshot"
 )
 

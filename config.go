@@ -17,7 +17,7 @@ import (
 
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/store/state"
 	"github.com/sandbox/sandbox/snapshot"
 )
 

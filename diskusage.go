@@ -4,8 +4,8 @@ import (
 	"context"
 	"path/filepath"
 
-	"github.com/sandbox/sandbox/internal/cache"
-	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/store/cache"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 )
 
 // DiskUsage estimates the bytes that this namespace has in the state directory: its snapshots and

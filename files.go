@@ -13,7 +13,7 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox/audit"
-	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -11,7 +11,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
 )
 
 // FS returns a read-only view of a guest directory, for [fs.WalkDir],

@@ -9,10 +9,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/objects"
-	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/objects"
+	"github.com/sandbox/sandbox/internal/store/state"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
 // A journal is all that another process needs in order to save what a sandbox's

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 )
 
 // An ephemeral sandbox that has a workspace, or that Keep was called on, holds a spare name.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 )
 
 // maxKeptNames bounds the names in a namespace that have KeptLabel.

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/state"
 )
 
 // A State is where a sandbox is in its life. More may be added.

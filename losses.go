@@ -10,10 +10,10 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/objects"
-	"github.com/sandbox/sandbox/internal/printable"
-	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/objects"
+	"github.com/sandbox/sandbox/internal/store/tree"
+	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -9,9 +9,9 @@ import (
 	"sync/atomic"
 
 	"github.com/sandbox/sandbox/audit"
-	"github.com/sandbox/sandbox/internal/draft"
 	"github.com/sandbox/sandbox/internal/ledger"
-	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/store/draft"
+	"github.com/sandbox/sandbox/internal/store/state"
 )
 
 // A Manager creates sandboxes and owns them.

@@ -11,11 +11,11 @@ import (
 	"path/filepath"
 	"strconv"
 
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/needs"
-	"github.com/sandbox/sandbox/internal/state"
-	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/internal/engine/needs"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/state"
+	"github.com/sandbox/sandbox/internal/store/tree"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -12,9 +12,9 @@ import (
 	"unicode/utf8"
 
 	"github.com/sandbox/sandbox/audit"
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/objects"
-	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/objects"
+	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
 )

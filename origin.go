@@ -11,10 +11,10 @@ import (
 
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/imageref"
+	"github.com/sandbox/sandbox/internal/engine/imageref"
 	"github.com/sandbox/sandbox/internal/ledger"
-	"github.com/sandbox/sandbox/internal/objects"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/objects"
 	"github.com/sandbox/sandbox/snapshot"
 )
 

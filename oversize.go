@@ -5,7 +5,7 @@ import (
 	"errors"
 	"path"
 
-	"github.com/sandbox/sandbox/internal/merkle"
+	"github.com/sandbox/sandbox/internal/store/merkle"
 	"github.com/sandbox/sandbox/provider"
 )
 

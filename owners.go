@@ -5,8 +5,8 @@ import (
 	"path"
 	"slices"
 
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/ownermark"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/ownermark"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"github.com/sandbox/sandbox/audit"
-	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 )
 
 func (b *box) SetPersistence(ctx context.Context, level Persistence, name string) (err error) {

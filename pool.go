@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/internal/ledger"
-	"github.com/sandbox/sandbox/internal/wake"
+	"github.com/sandbox/sandbox/internal/sys/wake"
 )
 
 // PoolConfig describes a pool.

@@ -10,7 +10,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/hostmem"
 	"github.com/sandbox/sandbox/internal/ledger"
-	"github.com/sandbox/sandbox/internal/wake"
+	"github.com/sandbox/sandbox/internal/sys/wake"
 )
 
 const (

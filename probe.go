@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/store/state"
 	"github.com/sandbox/sandbox/provider"
 )
 

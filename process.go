@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/audit"
-	"github.com/sandbox/sandbox/internal/stall"
+	"github.com/sandbox/sandbox/internal/sys/stall"
 	"github.com/sandbox/sandbox/provider"
 )
 

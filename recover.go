@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/state"
 )
 
 // A Recovery is what became of a persistent sandbox, or of one with volumes, whose owner died.

@@ -14,7 +14,7 @@ import (
 
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/ledger"
-	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/store/state"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/workspace"

@@ -7,9 +7,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/cache"
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/objects"
+	"github.com/sandbox/sandbox/internal/store/cache"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/objects"
 )
 
 // saveWhatCanBe is for a sandbox that ends. It gives up the memory, then the files with secrets, and

@@ -12,10 +12,10 @@ import (
 	"sync"
 
 	"github.com/sandbox/sandbox/audit"
-	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/handle"
-	"github.com/sandbox/sandbox/internal/merkle"
-	"github.com/sandbox/sandbox/internal/objects"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/merkle"
+	"github.com/sandbox/sandbox/internal/store/objects"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/workspace"
 )

@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/objects"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/objects"
 )
 
 // maxLateValues bounds those that commands are given, since every save looks for each.

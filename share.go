@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/snapshot"
 )
 

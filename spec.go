@@ -11,10 +11,10 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/fileops"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/tree"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/snapshot"
 )
 

@@ -4,8 +4,8 @@ import (
 	"context"
 	"crypto/sha256"
 
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/objects"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/objects"
 	"github.com/sandbox/sandbox/provider"
 )
 

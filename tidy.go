@@ -8,9 +8,9 @@ import (
 	"path/filepath"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/cache"
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/wake"
+	"github.com/sandbox/sandbox/internal/store/cache"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/sys/wake"
 	"github.com/sandbox/sandbox/snapshot"
 )
 

@@ -11,9 +11,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/fileops"
-	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/state"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
 )
 
 // Remains are what an engine had written for a sandbox that could not be saved whole. The next use

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/store/state"
 )
 
 // A workingCopy is a snapshot's memory, decrypted. Sandboxes that use it at one time share it.

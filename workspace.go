@@ -10,7 +10,7 @@ import (
 	"sync"
 
 	"github.com/sandbox/sandbox/audit"
-	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/workspace"
 )

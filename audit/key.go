@@ -20,7 +20,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
 const (

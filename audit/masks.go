@@ -6,7 +6,7 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/sandbox/sandbox/internal/redact"
+	"github.com/sandbox/sandbox/internal/text/redact"
 )
 
 const (

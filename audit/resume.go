@@ -9,7 +9,7 @@ import (
 	"io/fs"
 	"os"
 
-	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
 func (s *Store) openFile(id string, flag int) (*os.File, error) {

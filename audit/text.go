@@ -9,7 +9,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/sandbox/sandbox/internal/redact"
+	"github.com/sandbox/sandbox/internal/text/redact"
 )
 
 // The bytes that a record keeps of one text, and of all its lists together.

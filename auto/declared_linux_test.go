@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
 // The conformance suite holds each to at least its row. The manual's table is made from the rows.

@@ -11,8 +11,8 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/gvisor"
-	"github.com/sandbox/sandbox/internal/gobuild"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/gobuild"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/runc"
 )
 

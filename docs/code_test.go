@@ -18,7 +18,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox/internal/specfile"
+	"github.com/sandbox/sandbox/internal/text/specfile"
 )
 
 const module = "github.com/sandbox/sandbox"

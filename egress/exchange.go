@@ -7,8 +7,8 @@ import (
 	"net/http"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/printable"
-	"github.com/sandbox/sandbox/internal/redact"
+	"github.com/sandbox/sandbox/internal/text/printable"
+	"github.com/sandbox/sandbox/internal/text/redact"
 )
 
 // exchange checks one request, sends it with its secrets, and returns a response without them.

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox/internal/relay"
+	"github.com/sandbox/sandbox/internal/sys/relay"
 )
 
 func allow(rules ...string) Policy { return Policy{Allow: rules} }

@@ -11,8 +11,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/sandbox/sandbox/internal/printable"
-	"github.com/sandbox/sandbox/internal/redact"
+	"github.com/sandbox/sandbox/internal/text/printable"
+	"github.com/sandbox/sandbox/internal/text/redact"
 )
 
 // An inspection is the search of one request for placeholders and real values.

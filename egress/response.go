@@ -9,7 +9,7 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 
-	"github.com/sandbox/sandbox/internal/redact"
+	"github.com/sandbox/sandbox/internal/text/redact"
 )
 
 const maxZstdWindow = 8 << 20

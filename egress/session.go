@@ -9,8 +9,8 @@ import (
 	"net/http"
 	"sync/atomic"
 
-	"github.com/sandbox/sandbox/internal/printable"
-	"github.com/sandbox/sandbox/internal/relay"
+	"github.com/sandbox/sandbox/internal/sys/relay"
+	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
 // A Destination is where a guest wants to connect.

@@ -12,7 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/relay"
+	"github.com/sandbox/sandbox/internal/sys/relay"
 )
 
 // firstBytesTimeout is for a client that must speak first.

@@ -7,7 +7,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/relay"
+	"github.com/sandbox/sandbox/internal/sys/relay"
 )
 
 const (

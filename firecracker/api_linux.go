@@ -17,8 +17,8 @@ import (
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
 	openapi "github.com/go-openapi/runtime/client"
 
-	"github.com/sandbox/sandbox/internal/printable"
-	"github.com/sandbox/sandbox/internal/vmboot"
+	"github.com/sandbox/sandbox/internal/guest/vmboot"
+	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
 const (

@@ -11,12 +11,12 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/sandbox/sandbox/internal/agent"
-	"github.com/sandbox/sandbox/internal/cgroup"
-	"github.com/sandbox/sandbox/internal/handover"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/supervisor"
-	"github.com/sandbox/sandbox/internal/vmboot"
+	"github.com/sandbox/sandbox/internal/engine/agent"
+	"github.com/sandbox/sandbox/internal/engine/cgroup"
+	"github.com/sandbox/sandbox/internal/engine/supervisor"
+	"github.com/sandbox/sandbox/internal/guest/vmboot"
+	"github.com/sandbox/sandbox/internal/proto/handover"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 

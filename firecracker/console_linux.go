@@ -6,8 +6,8 @@ import (
 	"io"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/printable"
-	"github.com/sandbox/sandbox/internal/vmboot"
+	"github.com/sandbox/sandbox/internal/guest/vmboot"
+	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
 const (

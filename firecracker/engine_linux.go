@@ -7,13 +7,13 @@ import (
 	"fmt"
 	"sync"
 
-	"github.com/sandbox/sandbox/internal/cgroup"
-	"github.com/sandbox/sandbox/internal/disk"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/image"
-	"github.com/sandbox/sandbox/internal/kernel"
-	"github.com/sandbox/sandbox/internal/needs"
-	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/internal/engine/cgroup"
+	"github.com/sandbox/sandbox/internal/engine/disk"
+	"github.com/sandbox/sandbox/internal/engine/image"
+	"github.com/sandbox/sandbox/internal/engine/kernel"
+	"github.com/sandbox/sandbox/internal/engine/needs"
+	"github.com/sandbox/sandbox/internal/engine/supervisor"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -3,7 +3,7 @@
 package firecracker
 
 import (
-	"github.com/sandbox/sandbox/internal/unavailable"
+	"github.com/sandbox/sandbox/internal/engine/unavailable"
 	"github.com/sandbox/sandbox/provider"
 )
 

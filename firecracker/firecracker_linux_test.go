@@ -13,8 +13,8 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/firecracker"
-	"github.com/sandbox/sandbox/internal/imagetest"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/imagetest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/provider/providertest"
 )

@@ -8,8 +8,8 @@ import (
 	"os"
 	"path/filepath"
 
-	"github.com/sandbox/sandbox/internal/disk"
-	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/engine/disk"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
 // inventoryFile is in a sandbox's work directory, unless its disk has no journal.

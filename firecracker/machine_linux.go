@@ -10,10 +10,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/agent"
-	"github.com/sandbox/sandbox/internal/disk"
-	"github.com/sandbox/sandbox/internal/kernel"
-	"github.com/sandbox/sandbox/internal/vmboot"
+	"github.com/sandbox/sandbox/internal/engine/agent"
+	"github.com/sandbox/sandbox/internal/engine/disk"
+	"github.com/sandbox/sandbox/internal/engine/kernel"
+	"github.com/sandbox/sandbox/internal/guest/vmboot"
 	"github.com/sandbox/sandbox/provider"
 )
 

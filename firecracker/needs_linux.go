@@ -7,7 +7,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/sandbox/sandbox/internal/needs"
+	"github.com/sandbox/sandbox/internal/engine/needs"
 )
 
 // have names the disks too: the guest has parts of them in memory, and one that is

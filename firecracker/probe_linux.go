@@ -17,13 +17,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/agent"
-	"github.com/sandbox/sandbox/internal/cgroup"
-	"github.com/sandbox/sandbox/internal/disk"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/kernel"
-	"github.com/sandbox/sandbox/internal/supervisor"
-	"github.com/sandbox/sandbox/internal/verdict"
+	"github.com/sandbox/sandbox/internal/engine/agent"
+	"github.com/sandbox/sandbox/internal/engine/cgroup"
+	"github.com/sandbox/sandbox/internal/engine/disk"
+	"github.com/sandbox/sandbox/internal/engine/kernel"
+	"github.com/sandbox/sandbox/internal/engine/supervisor"
+	"github.com/sandbox/sandbox/internal/engine/verdict"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 

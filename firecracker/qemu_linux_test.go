@@ -14,10 +14,10 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/agent"
-	"github.com/sandbox/sandbox/internal/imagetest"
-	"github.com/sandbox/sandbox/internal/kernel"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/engine/agent"
+	"github.com/sandbox/sandbox/internal/engine/kernel"
+	"github.com/sandbox/sandbox/internal/testutil/imagetest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -8,9 +8,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/agent"
-	"github.com/sandbox/sandbox/internal/fileops"
-	"github.com/sandbox/sandbox/internal/wire"
+	"github.com/sandbox/sandbox/internal/engine/agent"
+	"github.com/sandbox/sandbox/internal/proto/wire"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
 )
 
 const (

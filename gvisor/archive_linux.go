@@ -11,9 +11,9 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/stub"
-	"github.com/sandbox/sandbox/internal/supervisor"
-	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/internal/engine/supervisor"
+	"github.com/sandbox/sandbox/internal/proto/stub"
+	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
 )
 

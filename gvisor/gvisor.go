@@ -6,7 +6,7 @@
 package gvisor
 
 import (
-	"github.com/sandbox/sandbox/internal/container"
+	"github.com/sandbox/sandbox/internal/engine/container"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/sandbox/sandbox/gvisor"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/provider/providertest"
 )
 

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/container"
-	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/internal/engine/container"
+	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -3,8 +3,8 @@
 package gvisor
 
 import (
-	"github.com/sandbox/sandbox/internal/container"
-	"github.com/sandbox/sandbox/internal/unavailable"
+	"github.com/sandbox/sandbox/internal/engine/container"
+	"github.com/sandbox/sandbox/internal/engine/unavailable"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -11,8 +11,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/container"
-	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/internal/engine/container"
+	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
 

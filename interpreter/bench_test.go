@@ -7,7 +7,7 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/gvisor"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/interpreter"
 	"github.com/sandbox/sandbox/provider"
 )

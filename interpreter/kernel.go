@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
 const (

@@ -14,8 +14,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/watch"
 
-	"github.com/sandbox/sandbox/internal/pod"
-	"github.com/sandbox/sandbox/internal/wake"
+	"github.com/sandbox/sandbox/internal/guest/pod"
+	"github.com/sandbox/sandbox/internal/sys/wake"
 )
 
 // maxPulls take a kubelet over a minute. They are counted and not timed, since a Pod's status shows a failure all through the next pull.

@@ -17,9 +17,9 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/clustertest"
-	"github.com/sandbox/sandbox/internal/gobuild"
-	"github.com/sandbox/sandbox/internal/imagetest"
+	"github.com/sandbox/sandbox/internal/testutil/clustertest"
+	"github.com/sandbox/sandbox/internal/testutil/gobuild"
+	"github.com/sandbox/sandbox/internal/testutil/imagetest"
 	"github.com/sandbox/sandbox/kubernetes"
 )
 

@@ -23,7 +23,7 @@ import (
 	"k8s.io/client-go/tools/remotecommand"
 	"k8s.io/streaming/pkg/httpstream"
 
-	"github.com/sandbox/sandbox/internal/wake"
+	"github.com/sandbox/sandbox/internal/sys/wake"
 	"github.com/sandbox/sandbox/provider"
 )
 

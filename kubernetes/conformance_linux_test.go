@@ -5,8 +5,8 @@ package kubernetes_test
 import (
 	"testing"
 
-	"github.com/sandbox/sandbox/internal/clustertest"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/clustertest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/kubernetes"
 	"github.com/sandbox/sandbox/provider/providertest"
 )

@@ -3,7 +3,7 @@
 package kubernetes
 
 import (
-	"github.com/sandbox/sandbox/internal/unavailable"
+	"github.com/sandbox/sandbox/internal/engine/unavailable"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/clustertest"
+	"github.com/sandbox/sandbox/internal/testutil/clustertest"
 	"github.com/sandbox/sandbox/kubernetes"
 )
 

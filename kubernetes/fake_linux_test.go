@@ -18,7 +18,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
-	"github.com/sandbox/sandbox/internal/tether"
+	"github.com/sandbox/sandbox/internal/proto/tether"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -15,10 +15,10 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/clustertest"
-	"github.com/sandbox/sandbox/internal/imagetest"
-	"github.com/sandbox/sandbox/internal/relay"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/sys/relay"
+	"github.com/sandbox/sandbox/internal/testutil/clustertest"
+	"github.com/sandbox/sandbox/internal/testutil/imagetest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/kubernetes"
 	"github.com/sandbox/sandbox/provider"
 )

@@ -10,9 +10,9 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/sandbox/sandbox/internal/pod"
-	"github.com/sandbox/sandbox/internal/tether"
-	"github.com/sandbox/sandbox/internal/wake"
+	"github.com/sandbox/sandbox/internal/guest/pod"
+	"github.com/sandbox/sandbox/internal/proto/tether"
+	"github.com/sandbox/sandbox/internal/sys/wake"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox/internal/tether"
+	"github.com/sandbox/sandbox/internal/proto/tether"
 )
 
 func TestALinkOutlastsAServerThatForbidsItForAWhile(t *testing.T) {

@@ -11,9 +11,9 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/gvisor"
-	"github.com/sandbox/sandbox/internal/clustertest"
-	"github.com/sandbox/sandbox/internal/imagetest"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/clustertest"
+	"github.com/sandbox/sandbox/internal/testutil/imagetest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/kubernetes"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"

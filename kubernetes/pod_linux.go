@@ -13,8 +13,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/sandbox/sandbox/internal/pod"
-	"github.com/sandbox/sandbox/internal/stub"
+	"github.com/sandbox/sandbox/internal/guest/pod"
+	"github.com/sandbox/sandbox/internal/proto/stub"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -14,9 +14,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/sandbox/sandbox/internal/mux"
-	"github.com/sandbox/sandbox/internal/tether"
-	"github.com/sandbox/sandbox/internal/wire"
+	"github.com/sandbox/sandbox/internal/proto/mux"
+	"github.com/sandbox/sandbox/internal/proto/tether"
+	"github.com/sandbox/sandbox/internal/proto/wire"
 )
 
 // testdata/v1 is what the first release wrote, and must never be regenerated.

@@ -14,7 +14,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/sandbox/sandbox/internal/pod"
+	"github.com/sandbox/sandbox/internal/guest/pod"
 )
 
 func TestAPullIsTriedAgainIfThatCanHelp(t *testing.T) {

@@ -8,8 +8,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/sandbox/sandbox/internal/pod"
-	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/internal/guest/pod"
+	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -9,7 +9,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/sandbox/sandbox/internal/pod"
+	"github.com/sandbox/sandbox/internal/guest/pod"
 )
 
 const (

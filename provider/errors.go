@@ -6,20 +6,21 @@ import (
 )
 
 // Engines wrap these errors, and those of io/fs, so that a caller can tell
-// causes apart in the same way on all of them.
+// causes apart in the same way on all of them. Callers know them by their names in
+// package sandbox, so they have its prefix.
 var (
-	ErrImageNotFound   = errors.New("image not found")
-	ErrBadImage        = errors.New("bad image")
-	ErrCommandNotFound = errors.New("command not found")
-	ErrNotExecutable   = errors.New("not executable")
-	ErrUnknownUser     = errors.New("unknown user")
-	ErrNoProcess       = errors.New("no such process")
-	ErrInputClosed     = errors.New("standard input is closed")
-	ErrLimit           = errors.New("limit exceeded")
-	ErrOutOfMemory     = errors.New("out of memory")
-	ErrDead            = errors.New("sandbox died")
-	ErrIncompatible    = errors.New("the snapshot does not fit")
-	ErrNothingLeft     = errors.New("the engine left no files")
+	ErrImageNotFound   = errors.New("sandbox: image not found")
+	ErrBadImage        = errors.New("sandbox: bad image")
+	ErrCommandNotFound = errors.New("sandbox: command not found")
+	ErrNotExecutable   = errors.New("sandbox: not executable")
+	ErrUnknownUser     = errors.New("sandbox: unknown user")
+	ErrNoProcess       = errors.New("sandbox: no such process")
+	ErrInputClosed     = errors.New("sandbox: standard input is closed")
+	ErrLimit           = errors.New("sandbox: limit exceeded")
+	ErrOutOfMemory     = errors.New("sandbox: out of memory")
+	ErrDead            = errors.New("sandbox: died")
+	ErrIncompatible    = errors.New("sandbox: the snapshot does not fit")
+	ErrNothingLeft     = errors.New("sandbox: the engine left no files")
 
 	ErrNoSpace error = syscall.ENOSPC
 )

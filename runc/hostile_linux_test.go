@@ -12,9 +12,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/exampletest"
-	"github.com/sandbox/sandbox/internal/gobuild"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/exampletest"
+	"github.com/sandbox/sandbox/internal/testutil/gobuild"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/runc"
 )

@@ -13,8 +13,8 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/testenv"
-	"github.com/sandbox/sandbox/internal/webtest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/webtest"
 	"github.com/sandbox/sandbox/runc"
 )
 

@@ -10,8 +10,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/gobuild"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/gobuild"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/runc"
 )

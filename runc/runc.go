@@ -7,7 +7,7 @@
 package runc
 
 import (
-	"github.com/sandbox/sandbox/internal/container"
+	"github.com/sandbox/sandbox/internal/engine/container"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -3,8 +3,8 @@ package runc
 import (
 	"context"
 
-	"github.com/sandbox/sandbox/internal/container"
-	"github.com/sandbox/sandbox/internal/supervisor"
+	"github.com/sandbox/sandbox/internal/engine/container"
+	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -3,8 +3,8 @@ package runc
 import (
 	"sync"
 
-	"github.com/sandbox/sandbox/internal/container"
-	"github.com/sandbox/sandbox/internal/procwatch"
+	"github.com/sandbox/sandbox/internal/engine/container"
+	"github.com/sandbox/sandbox/internal/sys/procwatch"
 	"github.com/sandbox/sandbox/provider"
 )
 

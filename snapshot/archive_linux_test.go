@@ -18,9 +18,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/merkle"
-	"github.com/sandbox/sandbox/internal/objects"
-	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/internal/store/merkle"
+	"github.com/sandbox/sandbox/internal/store/objects"
+	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/snapshot"
 )
 

@@ -16,9 +16,9 @@ import (
 
 	"filippo.io/age"
 
-	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/handle"
-	"github.com/sandbox/sandbox/internal/objects"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/objects"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -19,7 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/snapshot"
 )
 

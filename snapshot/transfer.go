@@ -4,7 +4,7 @@ import (
 	"context"
 	"io"
 
-	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 )
 
 // Export writes a snapshot as one file. Its memory stays encrypted; its files are not.

@@ -13,7 +13,7 @@ import (
 	"github.com/tetratelabs/wazero"
 	"github.com/tetratelabs/wazero/imports/wasi_snapshot_preview1"
 
-	"github.com/sandbox/sandbox/internal/hostfs"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 

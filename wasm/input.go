@@ -8,7 +8,7 @@ import (
 
 	"github.com/tetratelabs/wazero/experimental/sys"
 
-	"github.com/sandbox/sandbox/internal/wake"
+	"github.com/sandbox/sandbox/internal/sys/wake"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -11,9 +11,9 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/sandbox/sandbox/internal/fileops"
-	"github.com/sandbox/sandbox/internal/jailfs"
-	"github.com/sandbox/sandbox/internal/proctable"
+	"github.com/sandbox/sandbox/internal/engine/jailfs"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
+	"github.com/sandbox/sandbox/internal/sys/proctable"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -17,9 +17,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/draft"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/internal/store/draft"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -11,8 +11,8 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/sandbox/sandbox/internal/fileops"
-	"github.com/sandbox/sandbox/internal/proctable"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
+	"github.com/sandbox/sandbox/internal/sys/proctable"
 	"github.com/sandbox/sandbox/provider"
 )
 

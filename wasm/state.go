@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"strconv"
 
-	"github.com/sandbox/sandbox/internal/jailfs"
+	"github.com/sandbox/sandbox/internal/engine/jailfs"
 	"github.com/sandbox/sandbox/provider"
 )
 

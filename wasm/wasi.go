@@ -13,8 +13,8 @@ import (
 	"github.com/tetratelabs/wazero/imports/wasi_snapshot_preview1"
 	wazerosys "github.com/tetratelabs/wazero/sys"
 
-	"github.com/sandbox/sandbox/internal/fileops"
-	"github.com/sandbox/sandbox/internal/jailfs"
+	"github.com/sandbox/sandbox/internal/engine/jailfs"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
 )
 
 // exactErrnos are WASI's numbers for the errors that wazero would report as EIO.

@@ -16,7 +16,7 @@ import (
 	"github.com/tetratelabs/wazero/api"
 	"github.com/tetratelabs/wazero/experimental/sys"
 
-	"github.com/sandbox/sandbox/internal/jailfs"
+	"github.com/sandbox/sandbox/internal/engine/jailfs"
 	"github.com/sandbox/sandbox/provider"
 )
 

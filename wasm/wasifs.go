@@ -10,7 +10,7 @@ import (
 	"github.com/tetratelabs/wazero/experimental/sys"
 	wazerosys "github.com/tetratelabs/wazero/sys"
 
-	"github.com/sandbox/sandbox/internal/jailfs"
+	"github.com/sandbox/sandbox/internal/engine/jailfs"
 )
 
 // A wasiFS is one command's view of the sandbox's files. A command has one thread.

@@ -3,7 +3,7 @@ package wasm_test
 import (
 	"testing"
 
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/provider/providertest"
 	"github.com/sandbox/sandbox/wasm"
 )

@@ -9,9 +9,9 @@ import (
 	"io/fs"
 	"os"
 
-	"github.com/sandbox/sandbox/internal/fileops"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/merkle"
+	"github.com/sandbox/sandbox/internal/store/merkle"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
 // Apply makes the changes in the checkout: all that are not skipped, or none. If

@@ -11,12 +11,12 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/gitrepo"
+	"github.com/sandbox/sandbox/internal/git/gitrepo"
 	"github.com/sandbox/sandbox/internal/handle"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/merkle"
-	"github.com/sandbox/sandbox/internal/objects"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/merkle"
+	"github.com/sandbox/sandbox/internal/store/objects"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/snapshot"
 )
 

@@ -17,8 +17,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/handle"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/workspace"

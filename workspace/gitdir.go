@@ -7,9 +7,9 @@ import (
 	"os"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/gitrepo"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/merkle"
+	"github.com/sandbox/sandbox/internal/git/gitrepo"
+	"github.com/sandbox/sandbox/internal/store/merkle"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
 // gitDirectory makes the guest's .git. Of the host's, only history can get into it.

@@ -9,9 +9,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/fileops"
-	"github.com/sandbox/sandbox/internal/gitrepo"
-	"github.com/sandbox/sandbox/internal/ignore"
+	"github.com/sandbox/sandbox/internal/git/gitrepo"
+	"github.com/sandbox/sandbox/internal/git/ignore"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
 )
 
 const (

@@ -8,10 +8,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/alias"
-	"github.com/sandbox/sandbox/internal/fileops"
-	"github.com/sandbox/sandbox/internal/gitrepo"
-	"github.com/sandbox/sandbox/internal/ignore"
+	"github.com/sandbox/sandbox/internal/git/alias"
+	"github.com/sandbox/sandbox/internal/git/gitrepo"
+	"github.com/sandbox/sandbox/internal/git/ignore"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
 )
 
 var (

@@ -7,9 +7,9 @@ import (
 	"io"
 	"regexp"
 
-	"github.com/sandbox/sandbox/internal/gitpatch"
-	"github.com/sandbox/sandbox/internal/gitrepo"
-	"github.com/sandbox/sandbox/internal/merkle"
+	"github.com/sandbox/sandbox/internal/git/gitpatch"
+	"github.com/sandbox/sandbox/internal/git/gitrepo"
+	"github.com/sandbox/sandbox/internal/store/merkle"
 )
 
 // WritePatch writes the changes in the form that git apply takes. If any file that

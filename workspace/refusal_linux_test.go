@@ -14,9 +14,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox/internal/catalog"
 	"github.com/sandbox/sandbox/internal/handle"
-	"github.com/sandbox/sandbox/internal/merkle"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/merkle"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/workspace"
 )

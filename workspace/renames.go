@@ -8,7 +8,7 @@ import (
 	"path"
 	"slices"
 
-	"github.com/sandbox/sandbox/internal/merkle"
+	"github.com/sandbox/sandbox/internal/store/merkle"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/sandbox/sandbox/internal/merkle"
+	"github.com/sandbox/sandbox/internal/store/merkle"
 )
 
 // A Review is what a person or a policy has made of [Changes.Files].

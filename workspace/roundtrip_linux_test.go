@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/sandbox/sandbox/internal/gittest"
+	"github.com/sandbox/sandbox/internal/testutil/gittest"
 	"github.com/sandbox/sandbox/workspace"
 )
 

@@ -4,7 +4,7 @@ import (
 	"path"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/alias"
+	"github.com/sandbox/sandbox/internal/git/alias"
 )
 
 const (

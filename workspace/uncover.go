@@ -7,9 +7,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/alias"
-	"github.com/sandbox/sandbox/internal/ignore"
-	"github.com/sandbox/sandbox/internal/merkle"
+	"github.com/sandbox/sandbox/internal/git/alias"
+	"github.com/sandbox/sandbox/internal/git/ignore"
+	"github.com/sandbox/sandbox/internal/store/merkle"
 )
 
 // maxWeighed bounds the patterns that are tried. A longer file is taken to uncover all.

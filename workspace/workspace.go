@@ -13,9 +13,9 @@ import (
 	"io/fs"
 	"slices"
 
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/gitrepo"
+	"github.com/sandbox/sandbox/internal/git/gitrepo"
 	"github.com/sandbox/sandbox/internal/handle"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/snapshot"
 )
 

@@ -16,10 +16,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/internal/guest"
-	"github.com/sandbox/sandbox/internal/pod"
-	"github.com/sandbox/sandbox/internal/supervisor"
-	"github.com/sandbox/sandbox/internal/vmboot"
+	"github.com/sandbox/sandbox/internal/guest/pod"
+	"github.com/sandbox/sandbox/internal/guest/vmboot"
 )
 
 func main() {

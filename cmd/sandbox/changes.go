@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/workspace"
 )
 

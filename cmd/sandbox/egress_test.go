@@ -16,9 +16,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox/internal/imagetest"
-	"github.com/sandbox/sandbox/internal/testenv"
-	"github.com/sandbox/sandbox/internal/webtest"
+	"github.com/sandbox/sandbox/internal/testutil/imagetest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/webtest"
 )
 
 // Each of these prints "accepted", which it gets from $HOST. It is told only

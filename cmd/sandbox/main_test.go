@@ -16,8 +16,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox/internal/gobuild"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/gobuild"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
 // bin holds the program and its agent, as they would be shipped.

@@ -18,9 +18,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox/internal/imagetest"
-	"github.com/sandbox/sandbox/internal/testenv"
-	"github.com/sandbox/sandbox/internal/webtest"
+	"github.com/sandbox/sandbox/internal/testutil/imagetest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/webtest"
 )
 
 func tarball(t *testing.T, files map[string]string) string {

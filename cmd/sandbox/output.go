@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
-	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
 )
 
 // An outputFlag is another way to give an export its FILE.

@@ -4,7 +4,7 @@ import (
 	"fmt"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
 // terminalProgress keeps one line up to date, and clears it when a step ends.

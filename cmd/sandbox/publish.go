@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/relay"
+	"github.com/sandbox/sandbox/internal/sys/relay"
 )
 
 // maxForwarded is for all the ports together, and leaves most of a sandbox's streams to others. Further clients wait.

@@ -15,8 +15,8 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/specfile"
-	"github.com/sandbox/sandbox/internal/stall"
+	"github.com/sandbox/sandbox/internal/sys/stall"
+	"github.com/sandbox/sandbox/internal/text/specfile"
 	"github.com/sandbox/sandbox/provider"
 )
 

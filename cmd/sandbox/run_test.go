@@ -19,8 +19,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/imagetest"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/imagetest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
 func TestRun(t *testing.T) {

@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/state"
 )
 
 // These are for completion. They only read the state directory, since opening a manager

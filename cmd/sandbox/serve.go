@@ -19,8 +19,8 @@ import (
 	"golang.org/x/net/netutil"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/specfile"
-	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/store/state"
+	"github.com/sandbox/sandbox/internal/text/specfile"
 	"github.com/sandbox/sandbox/server/e2b"
 )
 

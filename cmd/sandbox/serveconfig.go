@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/specfile"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/internal/text/specfile"
 	"github.com/sandbox/sandbox/server/e2b"
 )
 

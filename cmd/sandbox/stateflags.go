@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/tree"
+	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/snapshot"
 )
 

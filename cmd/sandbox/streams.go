@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/printable"
-	"github.com/sandbox/sandbox/internal/stall"
+	"github.com/sandbox/sandbox/internal/sys/stall"
+	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
 // outputGrace is how long a stream's reader may hold the program up once that has to end.

@@ -14,8 +14,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox/internal/exampletest"
-	"github.com/sandbox/sandbox/internal/gittest"
+	"github.com/sandbox/sandbox/internal/testutil/exampletest"
+	"github.com/sandbox/sandbox/internal/testutil/gittest"
 )
 
 func (u *user) file(text string) string {

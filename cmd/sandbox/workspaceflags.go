@@ -10,8 +10,8 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/workspace"
 )
 

@@ -9,9 +9,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox/internal/exampletest"
-	"github.com/sandbox/sandbox/internal/imagetest"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/exampletest"
+	"github.com/sandbox/sandbox/internal/testutil/imagetest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
 func TestTheWholeJobOnTheTaggedEngine(t *testing.T) {

@@ -11,8 +11,8 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/gvisor"
-	"github.com/sandbox/sandbox/internal/testenv"
-	"github.com/sandbox/sandbox/internal/webtest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/webtest"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -7,8 +7,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox/internal/exampletest"
-	"github.com/sandbox/sandbox/internal/imagetest"
+	"github.com/sandbox/sandbox/internal/testutil/exampletest"
+	"github.com/sandbox/sandbox/internal/testutil/imagetest"
 )
 
 func TestOnTheTaggedEngine(t *testing.T) {

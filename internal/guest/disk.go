@@ -10,8 +10,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/proctable"
-	"github.com/sandbox/sandbox/internal/wire"
+	"github.com/sandbox/sandbox/internal/proto/wire"
+	"github.com/sandbox/sandbox/internal/sys/proctable"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -10,9 +10,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/netcap"
-	"github.com/sandbox/sandbox/internal/trust"
-	"github.com/sandbox/sandbox/internal/wire"
+	"github.com/sandbox/sandbox/internal/guest/netcap"
+	"github.com/sandbox/sandbox/internal/guest/trust"
+	"github.com/sandbox/sandbox/internal/proto/wire"
 )
 
 // trustDir is on a tmpfs, so it is in no snapshot of files.

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
 )
 
 type files struct {

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/shed"
+	"github.com/sandbox/sandbox/internal/sys/shed"
 )
 
 // workloadCapabilities are all that root in the workload can have: enough to

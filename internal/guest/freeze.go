@@ -15,8 +15,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/wake"
-	"github.com/sandbox/sandbox/internal/wire"
+	"github.com/sandbox/sandbox/internal/proto/wire"
+	"github.com/sandbox/sandbox/internal/sys/wake"
 )
 
 // timeToStop is how long the orderly part of a freeze waits for a process.

@@ -19,13 +19,13 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/sandbox/sandbox/internal/copies"
-	"github.com/sandbox/sandbox/internal/fileops"
-	"github.com/sandbox/sandbox/internal/netcap"
-	"github.com/sandbox/sandbox/internal/proctable"
-	"github.com/sandbox/sandbox/internal/procwatch"
-	"github.com/sandbox/sandbox/internal/stub"
-	"github.com/sandbox/sandbox/internal/wire"
+	"github.com/sandbox/sandbox/internal/guest/copies"
+	"github.com/sandbox/sandbox/internal/guest/netcap"
+	"github.com/sandbox/sandbox/internal/proto/stub"
+	"github.com/sandbox/sandbox/internal/proto/wire"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
+	"github.com/sandbox/sandbox/internal/sys/proctable"
+	"github.com/sandbox/sandbox/internal/sys/procwatch"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/procstat"
+	"github.com/sandbox/sandbox/internal/sys/procstat"
 )
 
 // killTree kills a command and all that it started, and returns once they are gone.

@@ -6,7 +6,7 @@ import (
 	"os"
 	"strconv"
 
-	"github.com/sandbox/sandbox/internal/procstat"
+	"github.com/sandbox/sandbox/internal/sys/procstat"
 )
 
 type livingProcess struct {

@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/procstat"
+	"github.com/sandbox/sandbox/internal/sys/procstat"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/sandbox/sandbox/internal/procstat"
+	"github.com/sandbox/sandbox/internal/sys/procstat"
 )
 
 func TestVictimsAreTheLargestAndThenThoseThatGrow(t *testing.T) {

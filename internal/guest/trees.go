@@ -14,9 +14,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/stub"
-	"github.com/sandbox/sandbox/internal/tree"
-	"github.com/sandbox/sandbox/internal/wire"
+	"github.com/sandbox/sandbox/internal/proto/stub"
+	"github.com/sandbox/sandbox/internal/proto/wire"
+	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
 )
 

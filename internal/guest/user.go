@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/passwd"
+	"github.com/sandbox/sandbox/internal/sys/passwd"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -13,7 +13,7 @@ import (
 
 	"github.com/fsnotify/fsnotify"
 
-	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -11,7 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/wake"
+	"github.com/sandbox/sandbox/internal/sys/wake"
 )
 
 // A Resource indexes an [Amount].

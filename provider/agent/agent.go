@@ -12,7 +12,7 @@ import (
 	"io"
 	"net"
 
-	"github.com/sandbox/sandbox/internal/agent"
+	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/provider"
 )
 

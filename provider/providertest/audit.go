@@ -20,8 +20,8 @@ import (
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/handle"
-	"github.com/sandbox/sandbox/internal/testenv"
-	"github.com/sandbox/sandbox/internal/webtest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/webtest"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/workspace"
 )

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/fileops"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
 	"github.com/sandbox/sandbox/provider"
 )
 

@@ -21,8 +21,8 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/gobuild"
-	"github.com/sandbox/sandbox/internal/webtest"
+	"github.com/sandbox/sandbox/internal/testutil/gobuild"
+	"github.com/sandbox/sandbox/internal/testutil/webtest"
 	"github.com/sandbox/sandbox/provider"
 )
 

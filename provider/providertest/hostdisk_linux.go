@@ -11,8 +11,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
 func freedSpace(e *env) {

@@ -2,7 +2,7 @@
 
 package providertest
 
-import "github.com/sandbox/sandbox/internal/testenv"
+import "github.com/sandbox/sandbox/internal/testutil/testenv"
 
 func freedSpace(e *env) { testenv.Skip(e, "only Linux can measure a sparse file here") }
 

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/gobuild"
+	"github.com/sandbox/sandbox/internal/testutil/gobuild"
 )
 
 // serveEcho starts testdata/echo in the tenant's one sandbox.

@@ -14,9 +14,9 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/catalog"
-	"github.com/sandbox/sandbox/internal/hostfs"
-	"github.com/sandbox/sandbox/internal/state"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/state"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
 // records are what the API says of each thing beyond what the manager keeps, one file to each.

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/catalog"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 )
 
 // A volume is only declared here. The manager makes it when it is first mounted, for that sandbox's user.

@@ -5,7 +5,7 @@ import (
 	"sync"
 
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/printable"
+	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
 const (

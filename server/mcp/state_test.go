@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/exampletest"
+	"github.com/sandbox/sandbox/internal/testutil/exampletest"
 	"github.com/sandbox/sandbox/server/mcp"
 	"github.com/sandbox/sandbox/workspace"
 )

@@ -17,7 +17,7 @@ import (
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/exampletest"
+	"github.com/sandbox/sandbox/internal/testutil/exampletest"
 	"github.com/sandbox/sandbox/server/mcp"
 )
 

@@ -18,7 +18,7 @@ import (
 	"gocloud.dev/blob/memblob"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/snapshot/cloud"

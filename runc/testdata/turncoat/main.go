@@ -11,8 +11,8 @@ import (
 	"regexp"
 	"time"
 
+	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/internal/guest"
-	"github.com/sandbox/sandbox/internal/supervisor"
 )
 
 const (

@@ -1,0 +1,95 @@
+package agent
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/sandbox/sandbox/internal/sys/proctable"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// An oomMarker marks an exit as out of memory if it looks like SIGKILL, to the
+// command or to a child whose status it passed on, and the engine killed
+// something for that reason while the command ran.
+type oomMarker struct {
+	provider.Processes
+	kills func() int
+
+	mu   sync.Mutex
+	runs map[provider.ProcessID]*run
+}
+
+type run struct {
+	killsBefore int
+	verdict     *bool // fixed when the exit is first seen
+}
+
+func newOOMMarker(processes provider.Processes, kills func() int) *oomMarker {
+	return &oomMarker{Processes: processes, kills: kills, runs: map[provider.ProcessID]*run{}}
+}
+
+func (m *oomMarker) Start(ctx context.Context, cmd provider.Command) (provider.ProcessID, provider.Output, error) {
+	before := m.kills()
+	id, output, err := m.Processes.Start(ctx, cmd)
+	if err != nil {
+		return 0, nil, err
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if len(m.runs) > proctable.MaxRunning+proctable.MaxUnclaimed {
+		delete(m.runs, slices.Min(slices.Collect(maps.Keys(m.runs))))
+	}
+	m.runs[id] = &run{killsBefore: before}
+	return id, markedOutput{output, m, id}, nil
+}
+
+func (m *oomMarker) Attach(ctx context.Context, id provider.ProcessID, offset int64) (provider.Output, error) {
+	output, err := m.Processes.Attach(ctx, id, offset)
+	if err != nil {
+		return nil, err
+	}
+	return markedOutput{output, m, id}, nil
+}
+
+func (m *oomMarker) List(ctx context.Context) ([]provider.ProcessInfo, error) {
+	list, err := m.Processes.List(ctx)
+	for _, process := range list {
+		m.mark(process.ID, process.Exit)
+	}
+	return list, err
+}
+
+func (m *oomMarker) Forget(ctx context.Context, id provider.ProcessID) error {
+	m.mu.Lock()
+	delete(m.runs, id)
+	m.mu.Unlock()
+	return m.Processes.Forget(ctx, id)
+}
+
+func (m *oomMarker) mark(id provider.ProcessID, exit *provider.Exit) {
+	if exit == nil || exit.TimedOut || exit.ExitCode != provider.Killed(provider.SIGKILL).ExitCode {
+		return
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if r := m.runs[id]; r != nil {
+		if r.verdict == nil {
+			r.verdict = new(m.kills() > r.killsBefore)
+		}
+		exit.OutOfMemory = *r.verdict
+	}
+}
+
+type markedOutput struct {
+	provider.Output
+	marker *oomMarker
+	id     provider.ProcessID
+}
+
+func (o markedOutput) Next(ctx context.Context) (provider.Event, error) {
+	event, err := o.Output.Next(ctx)
+	o.marker.mark(o.id, event.Exit)
+	return event, err
+}

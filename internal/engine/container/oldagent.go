@@ -1,0 +1,87 @@
+//go:build linux
+
+package container
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+
+	"github.com/klauspost/compress/zstd"
+
+	"github.com/sandbox/sandbox/internal/engine/needs"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// A guest's first process maps the agent's file, so a checkpoint holds a copy of that.
+// It then resumes under any later build. The copy only ever runs inside the guest.
+
+const (
+	packedAgentFile = "sandbox-agent.zst"
+	maxAgentSize    = 256 << 20
+)
+
+type packedAgent struct {
+	digest string
+	data   []byte
+}
+
+// lastPacked saves each checkpoint from compressing the same program again.
+var lastPacked atomic.Pointer[packedAgent]
+
+// keepAgent puts a copy of the program at path in a checkpoint's directory.
+func keepAgent(path, dir string) (digest string, err error) {
+	if digest, err = needs.Digest(path); err != nil {
+		return "", err
+	}
+	packed := lastPacked.Load()
+	if packed == nil || packed.digest != digest {
+		program, err := os.ReadFile(path)
+		if err != nil {
+			return "", err
+		}
+		encoder, _ := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1)) // the options are valid
+		packed = &packedAgent{digest, encoder.EncodeAll(program, nil)}
+		lastPacked.Store(packed)
+	}
+	return digest, createFrom(filepath.Join(dir, packedAgentFile), bytes.NewReader(packed.data), 0o644)
+}
+
+// agentFor returns the program with a checkpoint's digest: the installed one, or else its own copy.
+func agentFor(digest, installed string, cfg provider.Config) (string, error) {
+	if have, err := needs.Digest(installed); err != nil || have == digest {
+		return installed, err
+	}
+	packed, err := os.Open(filepath.Join(cfg.Resume.Dir, packedAgentFile))
+	if err != nil {
+		return "", err
+	}
+	defer packed.Close()
+	decoder, err := zstd.NewReader(packed, zstd.WithDecoderConcurrency(1), zstd.WithDecoderMaxMemory(maxAgentSize))
+	if err != nil {
+		return "", err
+	}
+	defer decoder.Close()
+	path := filepath.Join(cfg.Dirs.Work, "agent")
+	if err := createFrom(path, io.LimitReader(decoder, maxAgentSize), 0o755); err != nil {
+		return "", fmt.Errorf("unpack the snapshot's agent: %w", err)
+	}
+	if have, err := needs.Digest(path); err != nil || have == digest {
+		return path, err
+	}
+	return "", fmt.Errorf("%w: its copy of the agent is not the one that it ran", provider.ErrIncompatible)
+}
+
+// createFrom follows no link that a runtime may have left under the name.
+func createFrom(path string, r io.Reader, mode os.FileMode) error {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+	if err != nil {
+		return err
+	}
+	_, err = io.Copy(file, r)
+	return errors.Join(err, file.Chmod(mode), file.Close())
+}

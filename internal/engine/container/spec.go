@@ -1,0 +1,83 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/containerd/containerd/v2/core/containers"
+	"github.com/containerd/containerd/v2/pkg/namespaces"
+	"github.com/containerd/containerd/v2/pkg/oci"
+	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/engine/supervisor"
+	"github.com/sandbox/sandbox/internal/proto/stub"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const (
+	// guestAgent is on a tmpfs, so it is in no snapshot.
+	guestAgent = "/dev/.sandbox-agent"
+)
+
+// newSpec starts from containerd's defaults, with their masked paths, and adds
+// a user namespace. The guest's one process is the agent.
+func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec, error) {
+	dropped := []string{"CAP_MKNOD", "CAP_NET_RAW"}
+	if hasWritableBind(cfg) {
+		dropped = append(dropped, "CAP_SETFCAP")
+	}
+	ids := []specs.LinuxIDMapping{{HostID: uint32(firstID), Size: supervisor.IDs}}
+	if firstID == 0 {
+		ids[0].Size = 1
+	}
+	spec, err := oci.GenerateSpec(namespaces.WithNamespace(ctx, "sandbox"), nil, &containers.Container{ID: cfg.ID},
+		oci.WithRootFSPath(supervisor.Rootfs), oci.WithProcessArgs(guestAgent, "serve"), oci.WithHostname(stub.Hostname),
+		oci.WithDroppedCapabilities(dropped), oci.WithAddedCapabilities([]string{"CAP_NET_ADMIN", "CAP_SYS_NICE"}), // the agent keeps them from the workload
+		oci.WithUserNamespace(ids, ids), oci.WithCgroup(""))
+	if err != nil {
+		return nil, err
+	}
+	spec.Linux.Resources = nil
+	spec.Process.NoNewPrivileges = !cfg.AllowNewPrivileges
+	spec.Process.Env = nil
+
+	var files unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
+		return nil, err
+	}
+	most := min(files.Max, stub.MaxOpenFiles)
+	spec.Process.Rlimits = []specs.POSIXRlimit{
+		{Type: "RLIMIT_NOFILE", Soft: most, Hard: most},
+		{Type: "RLIMIT_CORE", Soft: stub.NoCoreDumps, Hard: stub.NoCoreDumps},
+	}
+	if unix.Getrlimit(unix.RLIMIT_CORE, &files) != nil || files.Max == 0 {
+		spec.Process.Rlimits = spec.Process.Rlimits[:1]
+	}
+	spec.Mounts = guestMounts(spec.Mounts, cfg.Binds, firstID == 0)
+	return spec, nil
+}
+
+func guestMounts(defaults []specs.Mount, binds []provider.Bind, oneID bool) []specs.Mount {
+	// Files in /run belong on the disk, with all the others.
+	mounts := slices.DeleteFunc(defaults, func(m specs.Mount) bool { return m.Destination == "/run" })
+	for i := range mounts {
+		mounts[i].Options = slices.DeleteFunc(mounts[i].Options, func(option string) bool {
+			return oneID && strings.HasPrefix(option, "gid=")
+		})
+	}
+	mounts = append(mounts, specs.Mount{Type: "bind", Source: supervisor.Agent, Destination: guestAgent, Options: []string{"bind", "ro"}})
+	for i, bind := range binds {
+		access := "ro"
+		if bind.Writable {
+			access = "rw"
+		}
+		mounts = append(mounts, specs.Mount{
+			Type: "bind", Source: supervisor.BindSource(i), Destination: bind.Guest, Options: []string{"rbind", access, "nosuid", "nodev"},
+		})
+	}
+	return mounts
+}

@@ -1,0 +1,179 @@
+//go:build linux
+
+// Package disk makes the sparse ext4 images that hold a microVM's layers, and
+// what a guest writes. There the size of the image is the quota, so a full one
+// gives ENOSPC at the write.
+package disk
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/store/draft"
+	"github.com/sandbox/sandbox/internal/text/printable"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const (
+	// recipe is in the name of each cached disk. Raise it if disks that were made before must not be
+	// used. That strands the memory snapshots that were taken over them.
+	recipe = 1
+	// templateRecipe is the same for the empty disks that Create copies. No snapshot depends on those.
+	templateRecipe = 2
+	// maxTemplates bounds the cache, since a spec may name any size.
+	maxTemplates = 16
+
+	paddingFile = "padding"
+
+	minJournal = 4 << 20 // the least that ext4 takes
+	maxJournal = 64 << 20
+	// minBesideJournal is needed since mkfs gives a journal no more than half of the free blocks.
+	minBesideJournal = 5 << 20
+)
+
+// Create makes an empty, journalled filesystem at path that holds about size bytes. It
+// copies one that it formats once for each size and keeps in cacheDir.
+func Create(ctx context.Context, path string, size int64, cacheDir string) error {
+	templates := filepath.Join(cacheDir, "disks")
+	template := filepath.Join(templates, fmt.Sprintf("ext4-%d-%d", templateRecipe, size))
+	if err := CopySparse(path, template); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return draft.In(cacheDir, func(dir string) error {
+		fresh := filepath.Join(dir, "disk")
+		if err := formatEmpty(ctx, fresh, size); err != nil {
+			return err
+		}
+		if kept, _ := os.ReadDir(templates); len(kept) >= maxTemplates {
+			_ = os.Remove(filepath.Join(templates, kept[rand.IntN(len(kept))].Name())) // another process may be first
+		}
+		return errors.Join(CopySparse(path, fresh), os.MkdirAll(templates, 0o700), os.Rename(fresh, template))
+	})
+}
+
+// Formatter finds mkfs.ext4, which is often not on an ordinary user's PATH.
+func Formatter() (string, error) {
+	for _, name := range []string{"mkfs.ext4", "/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4"} {
+		if path, err := exec.LookPath(name); err == nil {
+			return filepath.Abs(path)
+		}
+	}
+	return "", &provider.Obstacle{Reason: "mkfs.ext4 is not installed", Remedy: "install e2fsprogs"}
+}
+
+// format makes a file of the given size, and has run give it to mkfs.
+func format(path string, size int64, run func(file *os.File, command []string) error) error {
+	mkfs, err := Formatter()
+	if err != nil {
+		return err
+	}
+	file, err := os.Create(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if err := file.Truncate(size); err != nil {
+		return err
+	}
+	// No backups or room to grow: they would only be more to copy. Only formatEmpty adds a journal.
+	err = run(file, []string{
+		mkfs, "-q", "-F", "-b", "4096", "-I", "256", "-m", "0", "-O", "^has_journal,^resize_inode,sparse_super2",
+		"-E", "packed_meta_blocks=1,lazy_itable_init=1,lazy_journal_init=1,num_backup_sb=0,root_owner=0:0",
+	})
+	if err != nil {
+		return fmt.Errorf("%s: %w", mkfs, err)
+	}
+	return file.Sync()
+}
+
+// formatEmpty makes the image larger than size by its journal, so that the journal costs the guest nothing.
+func formatEmpty(ctx context.Context, path string, size int64) error {
+	journal := min(max(size/128, minJournal), maxJournal) &^ (1<<20 - 1)
+	options := []string{"-i", "8192", "-O", "has_journal", "-J", fmt.Sprint("size=", journal>>20)}
+	if size < minBesideJournal {
+		contents, err := writePadding(filepath.Dir(path), minBesideJournal-size)
+		if err != nil {
+			return err
+		}
+		options = append(options, "-d", contents)
+		size = minBesideJournal
+	}
+	return format(path, size+journal, func(_ *os.File, command []string) error {
+		cmd := exec.CommandContext(ctx, command[0], slices.Concat(command[1:], options, []string{path})...)
+		cmd.Env = []string{}
+		if output, err := cmd.CombinedOutput(); err != nil {
+			return fmt.Errorf("%w: %s", err, printable.Line(string(output)))
+		}
+		return nil
+	})
+}
+
+// writePadding makes a directory in parent with one file, which takes up the part of a small disk that is
+// not the guest's. The file has no zeros, since mkfs would make holes of them.
+func writePadding(parent string, size int64) (dir string, _ error) {
+	dir = filepath.Join(parent, "contents")
+	if err := os.Mkdir(dir, 0o755); err != nil {
+		return "", err
+	}
+	return dir, os.WriteFile(filepath.Join(dir, paddingFile), bytes.Repeat([]byte{0xff}, int(size)), 0o600)
+}
+
+// Usage returns how many bytes have been written to a disk from [Create], which is mounted at dir.
+func Usage(dir string) (int64, error) {
+	var stat unix.Statfs_t
+	if err := unix.Statfs(dir, &stat); err != nil {
+		return 0, &fs.PathError{Op: "measure", Path: dir, Err: err}
+	}
+	used := int64(stat.Blocks-stat.Bfree) * stat.Bsize
+	if padding, err := os.Stat(filepath.Join(dir, paddingFile)); err == nil {
+		used -= padding.Size()
+	}
+	return used, nil
+}
+
+// CopySparse copies a file to a new one, and keeps its holes.
+func CopySparse(to, from string) error {
+	src, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer src.Close()
+	dst, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return err
+	}
+	return errors.Join(copyExtents(dst, src), dst.Close())
+}
+
+func copyExtents(dst, src *os.File) error {
+	size, err := src.Seek(0, io.SeekEnd)
+	if err != nil {
+		return err
+	}
+	for end := int64(0); ; {
+		start, err := src.Seek(end, unix.SEEK_DATA)
+		if errors.Is(err, unix.ENXIO) {
+			return dst.Truncate(size)
+		}
+		if err == nil {
+			end, err = src.Seek(start, unix.SEEK_HOLE)
+		}
+		if err == nil {
+			_, err = io.Copy(io.NewOffsetWriter(dst, start), io.NewSectionReader(src, start, end-start))
+		}
+		if err != nil {
+			return err
+		}
+	}
+}

@@ -1,0 +1,127 @@
+// Package imageref reads the text that names an image.
+package imageref
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"strings"
+
+	"github.com/distribution/reference"
+
+	"github.com/sandbox/sandbox/internal/sys/fileops"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Kind is the form of a reference. Its value is the prefix, if the form has one.
+type Kind string
+
+// The forms.
+const (
+	Registry Kind = "registry"
+	Host     Kind = "host"
+	WasmFile Kind = "wasm-file"
+	Layout   Kind = "oci:"
+	Archive  Kind = "docker-archive:"
+	Dir      Kind = "dir:"
+	WasmDir  Kind = "wasm:"
+)
+
+// A Ref names an image.
+type Ref struct {
+	Kind Kind
+	// Name is the registry reference, as it was written.
+	Name string
+	// Path is the host's file or directory, for the forms that have one.
+	Path string
+	// Tag picks an image in a layout.
+	Tag string
+}
+
+// Parse reads a reference.
+func Parse(text string) (Ref, error) {
+	if text == string(Host) {
+		return Ref{Kind: Host}, nil
+	}
+	for _, kind := range []Kind{Layout, Archive, Dir, WasmDir} {
+		path, ok := strings.CutPrefix(text, string(kind))
+		if !ok {
+			continue
+		}
+		ref := Ref{Kind: kind, Path: path}
+		if kind == Layout {
+			ref.Path, ref.Tag = splitTag(path)
+		}
+		if ref.Path == "" {
+			return Ref{}, fmt.Errorf("image %q needs a path after the colon", text)
+		}
+		return ref, nil
+	}
+	if strings.HasSuffix(text, ".wasm") {
+		return Ref{Kind: WasmFile, Path: text}, nil
+	}
+	if _, err := reference.ParseDockerRef(text); err != nil {
+		return Ref{}, fmt.Errorf("image %q: %w; use NAME[:TAG], oci:DIR[:TAG], docker-archive:FILE, dir:DIR, FILE.wasm, wasm:DIR or host",
+			text, err)
+	}
+	return Ref{Kind: Registry, Name: text}, nil
+}
+
+// splitTag allows colons on both sides, by asking which directory exists.
+func splitTag(text string) (dir, tag string) {
+	for end := len(text); end > 0; end = strings.LastIndexByte(text[:end], ':') {
+		if info, err := os.Stat(text[:end]); err == nil && info.IsDir() {
+			return text[:end], strings.TrimPrefix(text[end:], ":")
+		}
+	}
+	dir, tag, _ = strings.Cut(text, ":")
+	return dir, tag
+}
+
+// Resolved returns r with an absolute path that has no symbolic links. A module
+// keeps its own name, since that is the name of its command.
+func (r Ref) Resolved() (Ref, error) {
+	if r.Path == "" {
+		return r, nil
+	}
+	resolve := hostfs.Resolve
+	if r.Kind == WasmFile {
+		resolve = hostfs.ResolveParent
+	}
+	path, err := resolve(r.Path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return r, fmt.Errorf("%w: %s does not exist; check the path", provider.ErrImageNotFound, r.Path)
+	}
+	if err != nil {
+		return r, fmt.Errorf("image %s: %w", r, fileops.Cause(err))
+	}
+	r.Path = path
+	return r, nil
+}
+
+func (r Ref) String() string {
+	switch {
+	case r.Kind == Registry:
+		return r.Name
+	case r.Kind == WasmFile:
+		return r.Path
+	case r.Tag != "":
+		return string(r.Kind) + r.Path + ":" + r.Tag
+	}
+	return string(r.Kind) + r.Path
+}
+
+// Feature is what an engine must declare to run the image.
+func (r Ref) Feature() provider.Feature {
+	switch r.Kind {
+	case Host:
+		return provider.HostImage
+	case Dir:
+		return provider.DirImages
+	case WasmFile, WasmDir:
+		return provider.WasmImages
+	}
+	return provider.OCIImages
+}

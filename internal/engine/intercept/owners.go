@@ -1,0 +1,219 @@
+//go:build linux
+
+package intercept
+
+import (
+	"bytes"
+	"errors"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/store/ownermark"
+)
+
+// hasAttributes reports whether Linux lets the file have user attributes.
+func (f *file) hasAttributes() bool { return f.is(unix.S_IFREG) || f.is(unix.S_IFDIR) }
+
+// owner returns the owner that the guest is to see, and whether that comes from a mark.
+func (f *file) owner() (_ ownermark.Owner, isMarked bool, _ error) {
+	var owner ownermark.Owner
+	if f.hasAttributes() {
+		var value [32]byte
+		n, err := unix.Getxattr(f.path(), ownermark.Attribute, value[:])
+		switch {
+		case err == nil:
+			owner, isMarked = ownermark.FromValue(value[:n])
+		case errors.Is(err, unix.ENODATA), errors.Is(err, unix.ENOTSUP), errors.Is(err, unix.ERANGE):
+		case errors.Is(err, unix.EACCES): // it is one of the host's own files, which have no marks
+		default:
+			return owner, false, err
+		}
+	} else {
+		owner, isMarked = ownermark.FromAccessTime(timeOf(f.stat.Atime))
+	}
+	if !isMarked {
+		owner = ownermark.Owner{UID: f.stat.Uid, GID: f.stat.Gid}
+	}
+	return owner, isMarked, nil
+}
+
+func (f *file) setOwner(owner ownermark.Owner) error {
+	if f.hasAttributes() {
+		return unix.Setxattr(f.path(), ownermark.Attribute, owner.Value(), 0)
+	}
+	accessed, err := unix.TimeToTimespec(owner.AccessTime())
+	if err != nil {
+		return err
+	}
+	return f.setTimes(accessed, omitTime)
+}
+
+var omitTime = unix.Timespec{Nsec: unix.UTIME_OMIT}
+
+func (f *file) setTimes(accessed, modified unix.Timespec) error {
+	return unix.UtimesNanoAt(unix.AT_FDCWD, f.path(), []unix.Timespec{accessed, modified}, 0)
+}
+
+// setTimesOf gives f the times that model had when it was opened. Like any change, that copies f up.
+func (f *file) setTimesOf(model *file) error {
+	accessed, modified := model.stat.Atime, model.stat.Mtime
+	return f.setTimes(
+		unix.Timespec{Sec: accessed.Sec, Nsec: int64(accessed.Nsec)},
+		unix.Timespec{Sec: modified.Sec, Nsec: int64(modified.Nsec)})
+}
+
+// statx answers statx(dir, path, flags, mask, result) for a file that has a mark, or that the server has copied.
+func (s *Server) statx(c *call) reply {
+	f, err := s.openAt(c, 0)
+	if err != nil {
+		return pass(err)
+	}
+	defer f.close()
+	if !s.Rootless { // it is enough to have noted the mount
+		return proceed
+	}
+	owner, isMarked, err := f.owner()
+	original, isCopy := s.copies[upperFileOf(f)]
+	if err != nil || !isMarked && !isCopy {
+		return proceedUnless(err)
+	}
+	result := f.stat
+	if isCopy { // the sentry knows the file by these
+		result.Dev_major, result.Dev_minor = unix.Major(original.device), unix.Minor(original.device)
+		result.Ino = original.inode
+	}
+	result.Uid, result.Gid = owner.UID, owner.GID
+	if !f.hasAttributes() {
+		result.Atime = result.Mtime
+	}
+	return finish(c.write(c.args[4], bytesOf(&result)))
+}
+
+// fchownat answers fchownat(dir, path, uid, gid, flags).
+func (s *Server) fchownat(c *call) reply {
+	f, err := s.openAt(c, 0)
+	if err != nil {
+		return pass(err)
+	}
+	defer f.close()
+	if err := s.prepareChange(c, f); err != nil || !s.Rootless {
+		return proceedUnless(err)
+	}
+	owner, isMarked, err := f.owner()
+	if err != nil {
+		return finish(err)
+	}
+	if c.intArg(2) != -1 {
+		owner.UID = uint32(c.args[2])
+	}
+	if c.intArg(3) != -1 {
+		owner.GID = uint32(c.args[3])
+	}
+	if owner.GID > ownermark.MaxGID {
+		return finish(unix.EINVAL)
+	}
+	if !isMarked && owner == (ownermark.Owner{}) {
+		return proceed
+	}
+	if err := c.confirm(); err != nil {
+		return finish(err)
+	}
+	if f.stat.Mode&(unix.S_ISUID|unix.S_ISGID) != 0 {
+		// The kernel clears these bits as it would for a change of owner.
+		if err := unix.Fchownat(f.fd, "", -1, -1, unix.AT_EMPTY_PATH); err != nil {
+			return finish(err)
+		}
+	}
+	return finish(f.setOwner(owner))
+}
+
+// utimensat answers utimensat(dir, path, times, flags). It leaves alone an access time that is, or could be, a mark.
+func (s *Server) utimensat(c *call) reply {
+	f, err := s.openAt(c, 0)
+	if err != nil {
+		return pass(err)
+	}
+	defer f.close()
+	if err := s.prepareChange(c, f); err != nil || !s.Rootless || f.hasAttributes() {
+		return proceedUnless(err)
+	}
+	times := [2]unix.Timespec{1: {Nsec: unix.UTIME_NOW}}
+	raw := bytesOf(&times)
+	if c.args[2] != 0 && len(c.read(c.args[2], raw)) < len(raw) {
+		return finish(unix.EFAULT)
+	}
+	if err := c.confirm(); err != nil {
+		return finish(err)
+	}
+	return finish(f.setTimes(omitTime, times[1]))
+}
+
+// namesMark reports whether a call on an extended attribute is about the mark.
+func namesMark(c *call) bool {
+	name, _ := c.nameArg(1)
+	return name == ownermark.Attribute
+}
+
+// fgetxattr answers fgetxattr(fd, name, value, size).
+func (*Server) fgetxattr(c *call) reply {
+	if namesMark(c) {
+		return finish(unix.ENODATA)
+	}
+	return proceed
+}
+
+// fsetxattr answers fsetxattr(fd, name, value, size, flags).
+func (s *Server) fsetxattr(c *call) reply {
+	if namesMark(c) {
+		return finish(unix.EPERM)
+	}
+	return s.change(c, c.intArg(0), int64(min(c.args[3], maxAttributeSize)))
+}
+
+// fremovexattr answers fremovexattr(fd, name).
+func (s *Server) fremovexattr(c *call) reply {
+	if namesMark(c) {
+		return finish(unix.ENODATA)
+	}
+	return s.change(c, c.intArg(0), 0)
+}
+
+// maxAttributeSize is the kernel's bound on a value, and on a list of names.
+const maxAttributeSize = 64 << 10
+
+// flistxattr answers flistxattr(fd, list, size) without the mark, so that a program that copies attributes can.
+func (s *Server) flistxattr(c *call) reply {
+	if !s.Rootless {
+		return proceed
+	}
+	f, err := s.openFD(c, c.intArg(0))
+	if err != nil {
+		return pass(err)
+	}
+	defer f.close()
+	size, err := unix.Listxattr(f.path(), nil)
+	if err != nil || size == 0 {
+		return finish(err)
+	}
+	all := make([]byte, min(2*size, maxAttributeSize)) // one more may be being set
+	size, err = unix.Listxattr(f.path(), all)
+	if err != nil {
+		return finish(err)
+	}
+	var list []byte
+	for name := range bytes.SplitAfterSeq(all[:size], []byte{0}) {
+		if string(name) != ownermark.Attribute+"\x00" {
+			list = append(list, name...)
+		}
+	}
+	switch room := c.args[2]; {
+	case room == 0 || len(list) == 0:
+	case room < uint64(len(list)):
+		return finish(unix.ERANGE)
+	default:
+		if err := c.write(c.args[1], list); err != nil {
+			return finish(err)
+		}
+	}
+	return reply{value: int64(len(list))}
+}

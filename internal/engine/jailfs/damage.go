@@ -1,0 +1,75 @@
+package jailfs
+
+import (
+	"fmt"
+	"os"
+	"syscall"
+
+	"github.com/sandbox/sandbox/internal/sys/fileops"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// The host's kernel writes a file out some time after the guest's write has succeeded. If that fails and the guest
+// never syncs, nobody is told, and the file later reads as zeros or as older data. So a save asks.
+
+var errDamaged = fmt.Errorf("the host's disk failed to write it: %w", syscall.EIO)
+
+// A damageFilter reports each such file of a layer as omitted.
+type damageFilter struct {
+	to    provider.TreeWriter
+	mount *mount
+	// omitted holds the paths so far, for their other names, and isOmitting says that the current file is one.
+	omitted    map[string]bool
+	isOmitting bool
+}
+
+func (d *damageFilter) Entry(e provider.Entry) error {
+	isFile := e.Mode.IsRegular() && e.SameAs == "" && e.Omitted == nil && !e.Removed
+	d.isOmitting = d.omitted[e.SameAs] || isFile && d.mount.isDamaged(e)
+	if !d.isOmitting {
+		return d.to.Entry(e)
+	}
+	if d.omitted == nil {
+		d.omitted = map[string]bool{}
+	}
+	d.omitted[e.Path] = true
+	return d.to.Entry(provider.Entry{Path: e.Path, Omitted: errDamaged})
+}
+
+func (d *damageFilter) Data(p []byte) error {
+	if d.isOmitting {
+		return nil
+	}
+	return d.to.Data(p)
+}
+
+func (d *damageFilter) Hole(size int64) error {
+	if d.isOmitting {
+		return nil
+	}
+	return d.to.Hole(size)
+}
+
+// damageKey stands for one version of a file, so that the guest can write the file again.
+func damageKey(e provider.Entry) string { return fmt.Sprint(e.ModTime.UnixNano(), " ", e.Path) }
+
+// isDamaged remembers what it finds, since the kernel reports each failure only once.
+func (m *mount) isDamaged(e provider.Entry) bool {
+	m.damagedMu.Lock()
+	defer m.damagedMu.Unlock()
+	key := damageKey(e)
+	if m.damaged[key] {
+		return true
+	}
+	file, err := m.OpenFile(e.Path, os.O_RDONLY|fileops.NonBlock, 0)
+	if err != nil {
+		return false // the walker has it open, and reports what it cannot read
+	}
+	defer file.Close()
+	if !hasFailedWriteback(file) {
+		return false
+	}
+	m.damaged[key] = true
+	_ = m.journal.add(damagedRecord, key) // the disk may refuse this too
+	return true
+}

@@ -1,0 +1,37 @@
+//go:build linux
+
+package supervisor
+
+import (
+	"os"
+
+	"github.com/sandbox/sandbox/internal/engine/limiter"
+)
+
+// limiterFD leads to [Process.Limiter]. It comes after the supervisor's other descriptors.
+const limiterFD = 5
+
+// start starts the supervisor's process, with a connection for its limiter if the plan has one.
+func (p *Process) start(plan Plan) error {
+	if plan.Limiter == nil {
+		return p.cmd.Start()
+	}
+	ours, theirs, err := socketPair()
+	if err != nil {
+		return err
+	}
+	defer theirs.Close() // which also ends the client, if the process does not start
+	p.Limiter = limiter.NewClient(ours)
+	const firstExtraFD = 3
+	unused := make([]*os.File, limiterFD-firstExtraFD-len(p.cmd.ExtraFiles))
+	p.cmd.ExtraFiles = append(append(p.cmd.ExtraFiles, unused...), theirs)
+	return p.cmd.Start()
+}
+
+// startLimiter enforces the plan's Limiter, if it has one, on the sandbox whose first process is guest.
+func (s *stage) startLimiter(guest int) error {
+	if s.Limiter == nil {
+		return nil
+	}
+	return limiter.Run(os.NewFile(limiterFD, "limiter"), *s.Limiter, guest)
+}

@@ -1,0 +1,176 @@
+//go:build linux
+
+// Package supervisor stands between the host's process and a runtime, which
+// is runc, runsc or Firecracker.
+//
+// The supervisor is the agent's binary in a second role: process 1 of new PID
+// and mount namespaces, where it builds the root filesystem and runs the
+// runtime. So no mount is ever seen by the host, and when the supervisor ends,
+// which it does when its owner does, the kernel takes everything with it.
+package supervisor
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"io"
+	"math/rand/v2"
+
+	"github.com/sandbox/sandbox/internal/engine/intercept"
+	"github.com/sandbox/sandbox/internal/engine/limiter"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Stage is a private tmpfs. The runtime's unprivileged parts can reach it, as
+// they could not the state directory, and paths in it are short.
+const Stage = "/dev/shm"
+
+// Where the runtime finds things. Memory snapshots hold some of these paths, so they cannot change.
+const (
+	Bundle      = Stage
+	Rootfs      = Stage + "/rootfs"
+	BareRoot    = Stage + "/bare"
+	Agent       = Stage + "/agent"
+	Self        = Stage + "/self"
+	RuntimeRoot = Stage + "/run"
+	Scratch     = Stage + "/scratch"
+	StagedTUN   = Stage + "/tun"
+	PIDFile     = Stage + "/pid"
+	Memory      = Stage + "/memory"
+	// Changes is where the plan's Disk or Upper is mounted.
+	Changes = Stage + "/" + changes
+	// Slots is the ShowAt of a runtime whose guest binds its own mounts into place.
+	Slots = Stage + "/slots"
+)
+
+// TUN is the device that an agent captures connections with.
+const TUN = "/dev/net/tun"
+
+// TmpMarker keeps /tmp from being empty, which gVisor would take as a request
+// to hold it in memory. The agent is to remove it.
+const TmpMarker = "/tmp/.sandbox"
+
+// IDs is how many user and group ids a guest has, when it has more than one.
+const IDs = 1 << 16
+
+// RandomID picks a sandbox's first host id, from the range that systemd leaves
+// to containers but above what useradd hands out. Two sandboxes that draw the
+// same are still apart in every namespace.
+func RandomID() int {
+	const first, last = 0x2400, 0x6fff
+	return (first + rand.IntN(last-first+1)) * IDs
+}
+
+// CheckVisible refuses host paths that the supervisor's own mounts would cover.
+func CheckVisible(paths ...string) error {
+	for _, path := range paths {
+		for _, covered := range []string{"/dev", "/proc", "/sys"} {
+			if hostfs.Contains(covered, path) {
+				return &provider.Obstacle{Reason: fmt.Sprintf("%s is under %s", path, covered), Remedy: "use another directory"}
+			}
+		}
+	}
+	return nil
+}
+
+// version is raised with any change to what a plan or a request means. The binary may
+// be another release's, and must not go ahead with a confinement that it does not know.
+const version = 2
+
+func readPlan(r io.Reader) (plan Plan, _ error) {
+	var text json.RawMessage
+	var head struct{ Version int }
+	if err := json.NewDecoder(r).Decode(&text); err != nil {
+		return plan, err
+	}
+	strict := json.NewDecoder(bytes.NewReader(text))
+	strict.DisallowUnknownFields()
+	if json.Unmarshal(text, &head) != nil || head.Version != version || strict.Decode(&plan) != nil {
+		return plan, fmt.Errorf("it has version %d, and this program was built for another release, with version %d; install the two together", head.Version, version)
+	}
+	return plan, nil
+}
+
+// A Plan is all that a supervisor is to do.
+type Plan struct {
+	// Version is set at the launch.
+	Version int
+	// Agent is the binary, on the host. GuestAgent, if set, is another for the guest to run.
+	Agent, GuestAgent string
+	// Work, if set, is the sandbox's directory on the host.
+	Work string
+	Will Will
+	// FirstID is the host's id for the guest's root. It is zero when the host's
+	// process is not root, and the guest then has that process's one id.
+	FirstID int
+
+	// Jail, if set, takes the place of a root filesystem and a configuration.
+	Jail *Jail
+
+	// Layers are topmost first.
+	Layers   []string
+	HostDirs []HostDir
+	// Base, if set, lies over all of those.
+	Base string
+	// Mounts are made ready, each at its [MountSource].
+	Mounts []Mount
+	// ShowAt, if set, is the directory in which Shown appear.
+	ShowAt string
+	Shown  []Shown
+	// Memory, if set, is a checkpoint, which appears read-only at the path of that name.
+	Memory string
+	// The overlays' changes go to Disk, an ext4 image, or else to the directory Upper.
+	Disk, Upper string
+	// RuntimeKeepsRoot says that the runtime has its own overlay over the root, for which it gets
+	// [Scratch] on the same disk. The supervisor then has the changes of mounts alone.
+	RuntimeKeepsRoot bool
+	// Intercept, if set, has the supervisor answer some of gVisor's system calls on the overlays, in place of what a
+	// Disk or Trusted would give them.
+	Intercept *intercept.Config `json:",omitzero"`
+	// OwnerMarks says that the owners in the upper directories are marks, which such a supervisor has written.
+	OwnerMarks bool
+	// Trusted makes each overlay a [tree.TrustedOverlay], which needs a FirstID.
+	Trusted bool
+	// FileHandles lets CRIU find the files that a guest watches. It needs Trusted.
+	FileHandles bool
+	// VolatileRoot has the root's overlay ignore fsync, so that its end need not sync the filesystem of Upper.
+	VolatileRoot bool
+	MarkTmp      bool
+	// OnlyChanges runs nothing, and serves the changes that an earlier supervisor left. It
+	// needs that one's lower layers only for what an upper directory does not hold in full.
+	OnlyChanges bool
+
+	Binds []provider.Bind
+	// User is the guest's, who is to own the binds.
+	User string
+
+	Cgroups       []string
+	CgroupUnified bool
+	// Limiter, if set, has the limits that Cgroups cannot hold, for the supervisor to enforce.
+	Limiter *limiter.Config `json:",omitzero"`
+
+	// StageTUN asks for [StagedTUN], which the guest's ids can open.
+	StageTUN bool
+	// Expose maps names in the Stage to host paths that the runtime needs.
+	Expose  map[string]string
+	Config  json.RawMessage
+	Command []string
+	// Expendable has a host that runs out of memory kill the runtime before any other program.
+	Expendable bool
+	// Pipes makes the stream of two pipes, in place of a socket.
+	Pipes bool
+	// ForCRIU gives the command its standard streams as 3, 4 and 5 too, since it closes
+	// what it inherits; [BareRoot], since it cannot bind a root that has mounts in it; and [Self], for its [Hook].
+	ForCRIU bool
+	// StartEarly lets the runtime start up while the stage is built. It then
+	// waits for its configuration on a FIFO, so it must read that once only.
+	StartEarly bool
+}
+
+// A HostDir is shown at the same path, as far as everybody may read it.
+type HostDir struct {
+	Path string
+	// Hidden are relative to Path.
+	Hidden []string
+}

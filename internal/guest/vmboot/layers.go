@@ -1,0 +1,223 @@
+//go:build linux
+
+package vmboot
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"runtime"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/proto/stub"
+	"github.com/sandbox/sandbox/internal/store/tree"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// stubDir is on the first disk, since a salvage must find the very files that an overlay's marks refer to.
+const stubDir = changesDir + "/stub"
+
+func upperOf(n int) string  { return fmt.Sprint(changesDir, "/", n) }
+func workOf(n int) string   { return upperOf(n) + ".work" }
+func mergedOf(n int) string { return fmt.Sprint("/merged", n) }
+
+// layers mounts overlays from a thread that stays in the initramfs, where the
+// disks are, after the rest of the agent has entered the guest's root.
+type layers struct {
+	jobs chan func()
+	cfg  Config
+	disk changesDisk
+}
+
+func newLayers(cfg Config) (*layers, error) {
+	l := &layers{jobs: make(chan func()), cfg: cfg}
+	go func() {
+		runtime.LockOSThread()
+		for job := range l.jobs {
+			job()
+		}
+	}()
+	return l, l.outside(func() error { return unix.Unshare(unix.CLONE_FS) })
+}
+
+func (l *layers) outside(job func() error) error {
+	result := make(chan error)
+	l.jobs <- func() { result <- job() }
+	return <-result
+}
+
+// disksOf returns the indexes of the read-only disks under layer n.
+func (l *layers) disksOf(n int) (disks []int) {
+	if n > 0 {
+		return []int{len(l.cfg.LayersPerDisk) + n}
+	}
+	for i := range l.cfg.LayersPerDisk {
+		disks = append(disks, 1+i)
+	}
+	return disks
+}
+
+// lowersOf returns the directories under layer n, topmost first.
+func (l *layers) lowersOf(n int) (lowers []string) {
+	if n > 0 {
+		return []string{diskDir(l.disksOf(n)[0]) + "/0"}
+	}
+	for i, count := range l.cfg.LayersPerDisk {
+		for layer := range count {
+			lowers = append(lowers, diskDir(1+i)+"/"+strconv.Itoa(layer))
+		}
+	}
+	slices.Reverse(lowers)
+	if l.cfg.HasBase {
+		return slices.Insert(lowers, 1, stubDir)
+	}
+	return slices.Insert(lowers, 0, stubDir)
+}
+
+func (l *layers) mountLowers(n int) error {
+	for _, index := range l.disksOf(n) {
+		if _, err := mountDisk(index, unix.MS_RDONLY, ""); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// create mounts a new layer n at mergedOf(n), where nothing else is ever mounted.
+func (l *layers) create(n int) error {
+	if err := l.mountLowers(n); err != nil {
+		return err
+	}
+	if err := errors.Join(os.Mkdir(upperOf(n), 0o755), os.Mkdir(workOf(n), 0o700)); err != nil {
+		return err
+	}
+	if n > 0 || l.cfg.HasBase {
+		if err := tree.Imitate(upperOf(n), l.lowersOf(n)[0]); err != nil {
+			return err
+		}
+	}
+	if err := l.mountOverlay(n); err != nil {
+		return err
+	}
+	return l.disk.Sync() // so that a salvage finds the layer, however soon the machine ends
+}
+
+func (l *layers) mountOverlay(n int) error {
+	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,%s",
+		strings.Join(l.lowersOf(n), ":"), upperOf(n), workOf(n), tree.TrustedOverlay)
+	if err := mount("overlay", mergedOf(n), unix.MS_NODEV, options); err != nil {
+		return err
+	}
+	// On a full disk the kernel settles for a read-only overlay, which ignores the index of hard links.
+	var stat unix.Statfs_t
+	if err := unix.Statfs(mergedOf(n), &stat); err != nil {
+		return err
+	}
+	if stat.Flags&unix.ST_RDONLY != 0 {
+		return fmt.Errorf("mount layer %d: %w", n, unix.ENOSPC)
+	}
+	return nil
+}
+
+// enterRoot stacks the disks, and makes the result the root.
+func (l *layers) enterRoot(disk changesDisk) error {
+	l.disk = disk
+	if err := stub.Write(stubDir, 0); err != nil {
+		return err
+	}
+	if err := l.create(0); err != nil {
+		return err
+	}
+	if err := mountFrom(mergedOf(0), "", "/rootfs", unix.MS_BIND, ""); err != nil {
+		return err
+	}
+	return errors.Join(os.Chdir("/rootfs"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), os.Chdir("/"))
+}
+
+func (l *layers) Mount(n int, at string) error {
+	target, err := unix.Open(at, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(target)
+	return l.outside(func() error {
+		slot := l.disksOf(n)[0]
+		if err := awaitContents(slot); err != nil {
+			return err
+		}
+		err := l.create(n)
+		if err == nil {
+			err = bindOnto(mergedOf(n), target)
+		}
+		if err != nil {
+			// The next mount gets the same number. This one may not have come as far as these.
+			_ = unix.Unmount(mergedOf(n), unix.MNT_DETACH)
+			_ = unix.Unmount(diskDir(slot), unix.MNT_DETACH)
+			return errors.Join(err, os.RemoveAll(upperOf(n)), os.RemoveAll(workOf(n)))
+		}
+		return nil
+	})
+}
+
+func bindOnto(source string, target int) error {
+	clone, err := unix.OpenTree(unix.AT_FDCWD, source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(clone)
+	return unix.MoveMount(clone, "", target, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+}
+
+func (l *layers) openRoot(dir string) (root *os.Root, err error) {
+	err = l.outside(func() error {
+		root, err = os.OpenRoot(dir)
+		return err
+	})
+	return root, err
+}
+
+func (l *layers) Changes(ctx context.Context, n int, w provider.TreeWriter) error {
+	return l.walk(ctx, n, l.lowersOf(n), func() (*os.Root, error) { return l.openRoot(mergedOf(n)) }, w)
+}
+
+// walk writes the changes in layer n. See [tree.Overlay] for lowers and merged.
+func (l *layers) walk(
+	ctx context.Context, n int, lowers []string, merged func() (*os.Root, error), w provider.TreeWriter,
+) error {
+	var roots []*os.Root
+	for _, dir := range append([]string{upperOf(n), workOf(n)}, lowers...) {
+		root, err := l.openRoot(dir)
+		if err != nil {
+			return err
+		}
+		defer root.Close()
+		roots = append(roots, root)
+	}
+	overlay := tree.Overlay{Upper: roots[0], Work: roots[1], Merged: merged}
+	if len(lowers) > 0 {
+		overlay.Lowers = roots[2:]
+	}
+	return new(tree.Walker).WalkOverlay(ctx, overlay, w)
+}
+
+// awaitContents waits for the driver to notice that the host has filled a slot.
+func awaitContents(slot int) error {
+	device, err := awaitDevice(devicePath(slot), os.O_RDONLY, "virtio_blk")
+	if err != nil {
+		return err
+	}
+	defer device.Close()
+	for deadline := time.Now().Add(deviceWait); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		if size, err := device.Seek(0, io.SeekEnd); err != nil || size > EmptySlot {
+			return err
+		}
+	}
+	return errors.New("its disk did not arrive")
+}

@@ -1,0 +1,253 @@
+package wire
+
+import (
+	"bufio"
+	"context"
+	"io"
+	"io/fs"
+	"path"
+	"strings"
+	"time"
+
+	"github.com/sandbox/sandbox/internal/proto/mux"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Files returns the guest's files, as user sees them.
+func (c *Client) Files(user string) provider.Files { return files{c, user} }
+
+type files struct {
+	*Client
+	user string
+}
+
+// fileInfo carries the time as numbers, since a file's year may have any size.
+type fileInfo struct {
+	provider.FileInfo
+	Seconds, Nanoseconds int64
+}
+
+func packInfo(info provider.FileInfo) fileInfo {
+	packed := fileInfo{info, info.ModTime.Unix(), int64(info.ModTime.Nanosecond())}
+	packed.ModTime = time.Time{}
+	return packed
+}
+
+func (i fileInfo) unpack(name string) provider.FileInfo {
+	i.Name, i.Size, i.ModTime = name, max(i.Size, 0), time.Unix(i.Seconds, i.Nanoseconds)
+	return i.FileInfo
+}
+
+// isLocal reports whether a name from the guest stays beneath its directory.
+func isLocal(name string) bool {
+	for element := range strings.SplitSeq(name, "/") {
+		if element == "" || element == "." || element == ".." || strings.ContainsRune(element, 0) {
+			return false
+		}
+	}
+	return true
+}
+
+func (f files) Open(ctx context.Context, name string, offset int64) (io.ReadCloser, provider.FileInfo, error) {
+	var info fileInfo
+	call, err := f.ask(ctx, request{Op: opOpen, User: f.user, Path: name, Offset: offset}, &info)
+	if err != nil {
+		return nil, provider.FileInfo{}, err
+	}
+	return &dataReader{ctx: ctx, call: call}, info.unpack(path.Base(name)), nil
+}
+
+func (f files) Write(ctx context.Context, name string, r io.Reader, mode fs.FileMode) error {
+	return f.upload(ctx, request{Op: opWrite, User: f.user, Path: name, Mode: mode}, r)
+}
+
+func (f files) Unpack(ctx context.Context, dir string, r io.Reader) error {
+	return f.upload(ctx, request{Op: opUnpack, User: f.user, Path: dir}, r)
+}
+
+func (f files) upload(ctx context.Context, req request, r io.Reader) error {
+	return f.send(ctx, req, func(c *call) error { return c.sendAll(ctx, r) })
+}
+
+func (f files) Pack(ctx context.Context, dir string, w io.Writer) error {
+	call, err := f.begin(ctx, request{Op: opPack, User: f.user, Path: dir})
+	if err != nil {
+		return err
+	}
+	defer call.Close()
+	_, err = io.Copy(w, &dataReader{ctx: ctx, call: call})
+	return err
+}
+
+func (f files) Stat(ctx context.Context, name string, followLink bool) (provider.FileInfo, error) {
+	var info fileInfo
+	if err := f.fetch(ctx, request{Op: opStat, User: f.user, Path: name, FollowLink: followLink}, &info); err != nil {
+		return provider.FileInfo{}, err
+	}
+	return info.unpack(path.Base(name)), nil
+}
+
+func (f files) List(ctx context.Context, dir string) ([]provider.FileInfo, error) {
+	packed, err := fetchList[fileInfo](ctx, f.Client, request{Op: opList, User: f.user, Path: dir}, maxListBytes)
+	if err != nil {
+		return nil, err
+	}
+	list := make([]provider.FileInfo, len(packed))
+	for i, info := range packed {
+		if !isLocal(info.Name) || strings.Contains(info.Name, "/") {
+			return nil, f.explain(violation("a directory entry named %.200q", info.Name))
+		}
+		list[i] = info.unpack(info.Name)
+	}
+	return list, nil
+}
+
+func (f files) Mkdir(ctx context.Context, dir string, mode fs.FileMode) error {
+	return f.do(ctx, request{Op: opMkdir, User: f.user, Path: dir, Mode: mode})
+}
+
+func (f files) Rename(ctx context.Context, from, to string) error {
+	return f.do(ctx, request{Op: opRename, User: f.user, Path: from, Target: to})
+}
+
+func (f files) Remove(ctx context.Context, name string, recursive bool) error {
+	return f.do(ctx, request{Op: opRemove, User: f.user, Path: name, Recursive: recursive})
+}
+
+func (f files) Chmod(ctx context.Context, name string, mode fs.FileMode) error {
+	return f.do(ctx, request{Op: opChmod, User: f.user, Path: name, Mode: mode})
+}
+
+func (f files) Chown(ctx context.Context, name string, uid, gid int) error {
+	return f.do(ctx, request{Op: opSetOwner, User: f.user, Path: name, UID: uid, GID: gid})
+}
+
+func (f files) SetAttribute(ctx context.Context, name, attribute, value string) error {
+	return f.do(ctx, request{Op: opSetAttribute, User: f.user, Path: name, Target: attribute, Data: []byte(value)})
+}
+
+func (f files) Symlink(ctx context.Context, target, name string) error {
+	return f.do(ctx, request{Op: opSymlink, User: f.user, Path: name, Target: target})
+}
+
+func (f files) Link(ctx context.Context, target, name string) error {
+	return f.do(ctx, request{Op: opLink, User: f.user, Path: name, Target: target})
+}
+
+func (f files) Watch(ctx context.Context, dir string, recursive bool) (provider.Watcher, error) {
+	call, err := f.ask(ctx, request{Op: opWatch, User: f.user, Path: dir, Recursive: recursive}, &none{})
+	if err != nil {
+		return nil, err
+	}
+	return watcher{call}, nil
+}
+
+type watcher struct{ call *call }
+
+func (w watcher) Next(ctx context.Context) (change provider.FileEvent, err error) {
+	if err := w.call.recvValue(ctx, &change); err != nil {
+		return provider.FileEvent{}, err
+	}
+	if change.Path != "." && !isLocal(change.Path) {
+		return provider.FileEvent{}, w.call.explain(violation("a change at %.200q", change.Path))
+	}
+	return change, nil
+}
+
+func (w watcher) Close() error {
+	w.call.Close()
+	return nil
+}
+
+func serveFiles(ctx context.Context, c *call, f provider.Files, req request) error {
+	switch req.Op {
+	case opOpen:
+		return sendFile(ctx, c, f, req)
+	case opWrite:
+		return c.acknowledge(ctx, f.Write(ctx, req.Path, &dataReader{ctx: ctx, call: c}, req.Mode))
+	case opUnpack:
+		return c.acknowledge(ctx, f.Unpack(ctx, req.Path, &dataReader{ctx: ctx, call: c}))
+	case opPack:
+		return sendTree(ctx, c, f, req.Path)
+	case opStat:
+		info, err := f.Stat(ctx, req.Path, req.FollowLink)
+		if err != nil {
+			return err
+		}
+		return c.sendValue(ctx, packInfo(info))
+	case opList:
+		return sendEntries(ctx, c, f, req.Path)
+	case opMkdir:
+		return c.acknowledge(ctx, f.Mkdir(ctx, req.Path, req.Mode))
+	case opRename:
+		return c.acknowledge(ctx, f.Rename(ctx, req.Path, req.Target))
+	case opRemove:
+		return c.acknowledge(ctx, f.Remove(ctx, req.Path, req.Recursive))
+	case opChmod:
+		return c.acknowledge(ctx, f.Chmod(ctx, req.Path, req.Mode))
+	case opSetOwner:
+		return c.acknowledge(ctx, f.Chown(ctx, req.Path, req.UID, req.GID))
+	case opSetAttribute:
+		if setter, ok := f.(provider.AttributeSetter); ok {
+			return c.acknowledge(ctx, setter.SetAttribute(ctx, req.Path, req.Target, string(req.Data)))
+		}
+	case opSymlink:
+		return c.acknowledge(ctx, f.Symlink(ctx, req.Target, req.Path))
+	case opLink:
+		return c.acknowledge(ctx, f.Link(ctx, req.Target, req.Path))
+	case opWatch:
+		return sendChanges(ctx, c, f, req)
+	}
+	return unknownOp(req.Op)
+}
+
+func sendFile(ctx context.Context, c *call, f provider.Files, req request) error {
+	file, info, err := f.Open(ctx, req.Path, req.Offset)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if err := c.sendValue(ctx, packInfo(info)); err != nil {
+		return err
+	}
+	return c.sendAll(ctx, file)
+}
+
+func sendTree(ctx context.Context, c *call, f provider.Files, dir string) error {
+	w := bufio.NewWriterSize(dataWriter{ctx, c}, mux.MaxMessage)
+	if err := f.Pack(ctx, dir, w); err != nil {
+		return err
+	}
+	if err := w.Flush(); err != nil {
+		return err
+	}
+	c.CloseSend()
+	return nil
+}
+
+func sendEntries(ctx context.Context, c *call, f provider.Files, dir string) error {
+	list, err := f.List(ctx, dir)
+	if err != nil {
+		return err
+	}
+	packed := make([]fileInfo, len(list))
+	for i, info := range list {
+		packed[i] = packInfo(info)
+	}
+	return sendList(ctx, c, packed)
+}
+
+func sendChanges(ctx context.Context, c *call, f provider.Files, req request) error {
+	w, err := f.Watch(ctx, req.Path, req.Recursive)
+	if err != nil {
+		return err
+	}
+	defer w.Close()
+	for err = c.sendValue(ctx, none{}); err == nil; {
+		var change provider.FileEvent
+		if change, err = w.Next(ctx); err == nil {
+			err = c.sendValue(ctx, change)
+		}
+	}
+	return err
+}

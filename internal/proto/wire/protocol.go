@@ -1,0 +1,152 @@
+// Package wire is the protocol between the host and the agent: the interfaces
+// of package provider, one call to a stream. The [Client] trusts nothing that
+// it is sent. docs/protocol.md gives the format.
+package wire
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+
+	"github.com/sandbox/sandbox/internal/proto/mux"
+	"github.com/sandbox/sandbox/provider"
+)
+
+const (
+	// Version is raised when agents gain a call or a field.
+	Version = 1
+	// oldest stays as it is, since memory snapshots hold agents of every release.
+	oldest = 1
+)
+
+// CheckVersion refuses an agent that this host cannot talk to.
+func CheckVersion(agent uint16) error {
+	if agent < oldest || agent > Version {
+		return fmt.Errorf("%w: the agent speaks protocol %d, and this release speaks up to %d; upgrade, or build the agent from this release",
+			errors.ErrUnsupported, agent, Version)
+	}
+	return nil
+}
+
+// The kinds of message.
+const (
+	kindValue  mux.Kind = iota + 1 // a CBOR value, or its last part
+	kindPart                       // an earlier part of one
+	kindError                      // a failure, which ends the call
+	kindData                       // bytes of a file, a connection or standard output
+	kindStderr                     // bytes of standard error
+)
+
+type op string
+
+const (
+	opSetup   op = "setup"
+	opShed    op = "shed"
+	opLimit   op = "limit"
+	opDisk    op = "disk"
+	opUsage   op = "usage"
+	opEgress  op = "egress"
+	opDial    op = "dial"
+	opObserve op = "observe"
+
+	opFreeze      op = "freeze"
+	opThaw        op = "thaw"
+	opPrepareDump op = "prepare-dump"
+	opMount       op = "mount"
+	opCopy        op = "copy"
+	opChown       op = "chown"
+	opWalk        op = "walk"
+	opChanges     op = "changes"
+
+	opStart      op = "start"
+	opAttach     op = "attach"
+	opProcesses  op = "processes"
+	opInput      op = "input"
+	opCloseInput op = "close-input"
+	opSignal     op = "signal"
+	opResize     op = "resize"
+	opKill       op = "kill"
+
+	opOpen         op = "open"
+	opWrite        op = "write"
+	opStat         op = "stat"
+	opList         op = "list"
+	opMkdir        op = "mkdir"
+	opRename       op = "rename"
+	opRemove       op = "remove"
+	opChmod        op = "chmod"
+	opSetOwner     op = "set-owner"
+	opSetAttribute op = "set-attribute"
+	opSymlink      op = "symlink"
+	opLink         op = "link"
+	opPack         op = "pack"
+	opUnpack       op = "unpack"
+	opWatch        op = "watch"
+)
+
+// isUrgent is true of the calls whose failure would end the sandbox, or lose its files.
+func (o op) isUrgent() bool {
+	return slices.Contains([]op{opKill, opShed, opFreeze, opThaw, opPrepareDump, opWalk, opChanges, opLimit}, o)
+}
+
+// A request opens every call. Op says which other fields count. An agent refuses
+// a field that it does not know, so a new one, at any depth, must be omitzero.
+type request struct {
+	Op op
+	// Forget lists processes that have exited, to drop before anything else is done.
+	Forget []provider.ProcessID `cbor:",omitzero"`
+
+	Setup  *Setup           `cbor:",omitzero"`
+	Limits *provider.Limits `cbor:",omitzero"`
+	Trust  *Trust           `cbor:",omitzero"`
+	Port   int              `cbor:",omitzero"`
+	Thaw   *Thaw            `cbor:",omitzero"`
+	Walk   *Walk            `cbor:",omitzero"`
+	Owners []Owner          `cbor:",omitzero"`
+	Layer  int              `cbor:",omitzero"`
+
+	Command  *provider.Command   `cbor:",omitzero"`
+	Process  provider.ProcessID  `cbor:",omitzero"`
+	Data     []byte              `cbor:",omitzero"`
+	Signal   provider.Signal     `cbor:",omitzero"`
+	Size     provider.WindowSize `cbor:",omitzero"`
+	TimedOut bool                `cbor:",omitzero"`
+	Offset   int64               `cbor:",omitzero"`
+
+	User       string      `cbor:",omitzero"`
+	Path       string      `cbor:",omitzero"`
+	Target     string      `cbor:",omitzero"`
+	Mode       fs.FileMode `cbor:",omitzero"`
+	UID, GID   int         `cbor:",omitzero"`
+	Recursive  bool        `cbor:",omitzero"`
+	FollowLink bool        `cbor:",omitzero"`
+}
+
+// Setup is the first call to an agent.
+type Setup struct {
+	// Env, User and Dir are the defaults for commands and files.
+	Env       map[string]string
+	User, Dir string
+	// Processes and CPUs are the limits that the workload should be shown.
+	Processes, CPUs int
+	// Remove lists scaffolding that the workload should not see.
+	Remove []string
+	// Restored says that the guest comes from a memory snapshot.
+	Restored bool
+}
+
+// IDs answer a Setup with those of its user.
+type IDs struct{ UID, GID uint32 }
+
+// none is the answer of a call that has no result.
+type none struct{}
+
+// joined answers a start or an attach.
+type joined struct {
+	ID  provider.ProcessID
+	PID int
+}
+
+// position precedes a process's output, and says where that starts.
+type position struct{ Offset int64 }

@@ -1,0 +1,104 @@
+package wire
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+
+	"github.com/sandbox/sandbox/internal/proto/mux"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// A Guest is what the agent serves.
+type Guest interface {
+	State
+	Setup(setup Setup) (IDs, error)
+	Shed() error
+	Limit(limits provider.Limits) error
+	DiskUsage() (int64, error)
+	Usage() (provider.Usage, error)
+	OpenEgress(trust Trust, connect Connector) error
+	Observe(report func(provider.Sighting)) (Watch, error)
+	Processes() provider.Processes
+	Files(ctx context.Context, user string) (provider.Files, error)
+	Dial(ctx context.Context, port int) (HalfCloser, error)
+}
+
+// Serve answers the host's calls until conn fails.
+func Serve(conn io.ReadWriter, guest Guest) error {
+	return mux.Serve(conn, Version, func(stream *mux.Stream) {
+		ctx := stream.Context()
+		c := plainCall(stream)
+		if err := serve(ctx, c, guest); err != nil {
+			c.sendFailure(ctx, err)
+		}
+	})
+}
+
+func serve(ctx context.Context, c *call, guest Guest) error {
+	var req request
+	if err := c.recvValue(ctx, &req); err != nil {
+		return err
+	}
+	for _, id := range req.Forget {
+		_ = guest.Processes().Forget(ctx, id) // another call may have been first
+	}
+	if handled, err := serveState(ctx, c, guest, req); handled {
+		return err
+	}
+	if handled, err := serveDisk(ctx, c, guest, req); handled {
+		return err
+	}
+	switch {
+	case req.Op == opSetup && req.Setup != nil:
+		ids, err := guest.Setup(*req.Setup)
+		return c.answer(ctx, ids, err)
+	case req.Op == opEgress && req.Trust != nil:
+		return c.acknowledge(ctx, guest.OpenEgress(*req.Trust, connectorOn(c.Session())))
+	case req.Op == opShed:
+		return c.acknowledge(ctx, guest.Shed())
+	case req.Op == opLimit && req.Limits != nil:
+		return c.acknowledge(ctx, guest.Limit(*req.Limits))
+	case req.Op == opDisk:
+		used, err := guest.DiskUsage()
+		return c.answer(ctx, used, err)
+	case req.Op == opUsage:
+		usage, err := guest.Usage()
+		return c.answer(ctx, usage, err)
+	case req.Op == opObserve:
+		return serveObserve(ctx, c, guest)
+	case req.Op == opDial:
+		return serveDial(ctx, c, guest, req.Port)
+	case req.Path == "":
+		return serveProcesses(ctx, c, guest.Processes(), req)
+	}
+	files, err := guest.Files(ctx, req.User)
+	if err != nil {
+		return err
+	}
+	return serveFiles(ctx, c, files, req)
+}
+
+func unknownOp(name op) error { return fmt.Errorf("%w: call %q", errors.ErrUnsupported, name) }
+
+// answer sends a call's result, unless it failed.
+func (c *call) answer(ctx context.Context, result any, err error) error {
+	if err != nil {
+		return err
+	}
+	return c.sendValue(ctx, result)
+}
+
+// acknowledge is answer for a call that has no result.
+func (c *call) acknowledge(ctx context.Context, err error) error { return c.answer(ctx, none{}, err) }
+
+func sendList[T any](ctx context.Context, c *call, list []T) error {
+	for _, item := range list {
+		if err := c.sendValue(ctx, item); err != nil {
+			return err
+		}
+	}
+	c.CloseSend()
+	return nil
+}

@@ -1,0 +1,70 @@
+package merkle
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/sandbox/sandbox/internal/store/tree"
+	"github.com/sandbox/sandbox/provider"
+)
+
+var (
+	errFileTooLarge  = fmt.Errorf("%w: a file may have %d TiB, with its holes", provider.ErrLimit, maxFileSize>>40)
+	errLinkToOmitted = fmt.Errorf("%w: it is a hard link to a file that is left out", provider.ErrLimit)
+)
+
+// reasonToOmit returns nil if a tree can hold the entry, whose node is n.
+func (b *Builder) reasonToOmit(e provider.Entry, n Node) error {
+	if e.Omitted != nil {
+		return e.Omitted
+	}
+	if strings.Count(e.Path, "/") > tree.MaxDepth {
+		return tree.ErrTooDeep
+	}
+	if e.SameAs != "" {
+		if first := b.find(e.SameAs); first != nil && first.isOmitted {
+			return errLinkToOmitted
+		}
+	}
+	return checkSizes(n)
+}
+
+// omit leaves out a path, which may be that of the file being written. Without OnOmit it returns cause.
+func (b *Builder) omit(path string, cause error) error {
+	if b.OnOmit == nil || path == "." {
+		return cause
+	}
+	dir, name := splitPath(path)
+	parent := b.find(dir)
+	if parent == nil || !parent.Mode.IsDir() {
+		return errMisplaced
+	}
+	if parent.children == nil {
+		parent.children = map[string]*change{}
+	}
+	parent.children[name] = &change{isOmitted: true}
+	b.chunker.reset()
+	b.file, b.isSkipping = nil, true
+	b.OnOmit(path, cause)
+	return b.remember(nodeCost + int64(len(name)))
+}
+
+// omitHeaviest shortens the list of a directory that cannot be stored by about a quarter of its
+// changes' weight. It leaves out subdirectories last, since each stands for many files.
+func (b *Builder) omitHeaviest(dir string, changed []Node, cause error) (rest []Node) {
+	var total int64
+	for _, n := range changed {
+		total += n.weight()
+	}
+	slices.SortStableFunc(changed, func(x, y Node) int {
+		return cmp.Or(cmp.Compare(x.Below.Entries, y.Below.Entries), cmp.Compare(y.weight(), x.weight()))
+	})
+	for omitted := int64(0); omitted <= total/4; changed = changed[1:] {
+		omitted += changed[0].weight()
+		b.OnOmit(tree.Join(dir, changed[0].Name), cause)
+	}
+	slices.SortFunc(changed, func(x, y Node) int { return strings.Compare(x.Name, y.Name) })
+	return changed
+}

@@ -1,0 +1,37 @@
+package tree
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/store/ownermark"
+)
+
+// markOwner marks a regular file or a directory. No engine reads marks from a filesystem that has no attributes.
+func markOwner(file *os.File, owner ownermark.Owner) error {
+	err := setXattr(file, ownermark.Attribute, owner.Value())
+	if errors.Is(err, unix.ENOTSUP) {
+		return nil
+	}
+	return err
+}
+
+// markOwnerAt marks a file of any other kind.
+func markOwnerAt(dir *os.Root, name string, owner ownermark.Owner) error {
+	accessed, err := unix.TimeToTimespec(owner.AccessTime())
+	if err != nil {
+		return err
+	}
+	times := []unix.Timespec{accessed, {Nsec: unix.UTIME_OMIT}}
+	return inDir(dir, func(fd int) error { return unix.UtimesNanoAt(fd, name, times, unix.AT_SYMLINK_NOFOLLOW) })
+}
+
+// markedOwnerOf reads what markOwnerAt wrote.
+func markedOwnerOf(info fs.FileInfo) (ownermark.Owner, bool) {
+	return ownermark.FromAccessTime(time.Unix(info.Sys().(*syscall.Stat_t).Atim.Unix()))
+}

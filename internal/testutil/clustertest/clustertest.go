@@ -1,0 +1,98 @@
+//go:build sandbox_kubernetes
+
+// Package clustertest prepares the cluster that scripts/in-cluster has started, as an operator would.
+package clustertest
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"k8s.io/client-go/tools/clientcmd"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
+
+	"github.com/sandbox/sandbox/internal/engine/image"
+	"github.com/sandbox/sandbox/internal/testutil/gobuild"
+	"github.com/sandbox/sandbox/internal/testutil/imagetest"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
+	"github.com/sandbox/sandbox/kubernetes"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// Namespace is that of the files in deploy.
+const Namespace = "sandboxes"
+
+// Registry is the cluster's. Without one, the test is not in a cluster of its own, and must touch none.
+func Registry(t testing.TB) string {
+	registry := os.Getenv("SANDBOX_TEST_REGISTRY")
+	require.NotEmpty(t, registry, "run this by `make test-kubernetes`")
+	return registry
+}
+
+// Kubectl acts as the cluster's administrator, in Namespace unless args name another.
+func Kubectl(t testing.TB, input string, args ...string) string {
+	t.Helper()
+	output, err := TryKubectl(t, input, args...)
+	require.NoError(t, err, "kubectl %s: %s", args, output)
+	return output
+}
+
+// TryKubectl is Kubectl for what may fail.
+func TryKubectl(t testing.TB, input string, args ...string) (string, error) {
+	Registry(t)
+	cmd := exec.Command("kubectl", append([]string{"--namespace", Namespace, "--request-timeout", "2m"}, args...)...) //nolint:noctx // clean-ups use it
+	cmd.Stdin = strings.NewReader(input)
+	output, err := cmd.CombinedOutput()
+	return strings.TrimSpace(string(output)), err
+}
+
+// Options applies the files in deploy, and returns a provider's options with no more rights than those give.
+func Options(t testing.TB) kubernetes.Options {
+	_, file, _, _ := runtime.Caller(0)
+	Kubectl(t, "", "apply", "--namespace=", "-k", filepath.Join(filepath.Dir(file), "..", "..", "..", "deploy"))
+	Kubectl(t, "", "wait", "--for=create", "serviceaccount/default")
+	return kubernetes.Options{
+		AgentImage: agentImage(t), Kubeconfig: Credentials(t, "sandbox-owner"), Repository: Registry(t) + "/images",
+		Overcommit: 200, ScheduleTimeout: 5 * time.Minute, // the node is small and slow
+	}
+}
+
+// UnderRunsc changes them to the cluster's RuntimeClass for gVisor.
+func UnderRunsc(opts kubernetes.Options) kubernetes.Options {
+	opts.RuntimeClass, opts.Isolation = "gvisor", provider.UserKernel
+	return opts
+}
+
+// Credentials writes a kubeconfig for a service account of the default namespace.
+func Credentials(t testing.TB, account string) string {
+	token := Kubectl(t, "", "create", "token", "--namespace", "default", "--duration", "24h", account)
+	config, err := clientcmd.NewDefaultClientConfigLoadingRules().Load()
+	require.NoError(t, err)
+	config.AuthInfos = map[string]*clientcmdapi.AuthInfo{config.Contexts[config.CurrentContext].AuthInfo: {Token: token}}
+	path := filepath.Join(t.TempDir(), "kubeconfig")
+	require.NoError(t, clientcmd.WriteToFile(*config, path))
+	return path
+}
+
+// agentImage has what deploy/Dockerfile's last stage has.
+func agentImage(t testing.TB) string {
+	path := filepath.Join(t.TempDir(), "sandbox-agent")
+	require.NoError(t, gobuild.Build(t.Context(), "github.com/sandbox/sandbox/cmd/sandbox-agent", path, false))
+	program, err := os.ReadFile(path)
+	require.NoError(t, err)
+	layer := imagetest.Tar(t, imagetest.File("sandbox-agent", 0o755, string(program)))
+	return Push(t, imagetest.Write(t, imagetest.Image{Layers: [][]byte{layer}}), "agent")
+}
+
+// Push puts a local image in the cluster's registry, and returns its reference there.
+func Push(t testing.TB, local, repository string) string {
+	dirs := provider.Dirs{Work: t.TempDir(), Cache: testenv.TempDir(t)}
+	_, pinned, err := image.Pin(t.Context(), provider.Config{Image: local, Dirs: dirs, Progress: func(provider.Progress) {}}, Registry(t)+"/"+repository)
+	require.NoError(t, err)
+	return pinned
+}

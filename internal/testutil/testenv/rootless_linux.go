@@ -1,0 +1,80 @@
+package testenv
+
+import (
+	"errors"
+	"flag"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/testutil/gobuild"
+)
+
+const (
+	module = "github.com/sandbox/sandbox"
+	// ordinaryUser is an id that no account is likely to have.
+	ordinaryUser = 61234
+)
+
+// RunRootless runs body as an ordinary user, who is given copies of the named tools since
+// root's may be out of reach. For that it runs t's test again, in another process.
+func RunRootless(t *testing.T, body func(*testing.T), tools ...string) {
+	if os.Geteuid() == ordinaryUser {
+		body(t)
+		return
+	}
+	NeedRoot(t)
+	home := TempDir(t)
+	bin := filepath.Join(home, "bin")
+	require.NoError(t, os.Mkdir(bin, 0o755))
+	for _, pkg := range []string{module + "/cmd/sandbox-agent", module + "/provider/providertest/internal/guest", module + "/provider/providertest/internal/fetch"} {
+		require.NoError(t, gobuild.Build(t.Context(), pkg, filepath.Join(bin, gobuild.FileName(pkg, false)), false))
+	}
+	self, err := os.Executable()
+	require.NoError(t, err)
+	output, err := exec.CommandContext(t.Context(), "cp", append([]string{"-RL", "-t", bin, self}, tools...)...).CombinedOutput()
+	require.NoError(t, err, "%s", output)
+	require.NoError(t, os.Chown(home, ordinaryUser, ordinaryUser))
+
+	cmd := exec.CommandContext(t.Context(), filepath.Join(bin, filepath.Base(self)), "-test.v", "-test.run=^"+t.Name()+"$", "-test.skip="+flag.Lookup("test.skip").Value.String())
+	cmd.Dir = home
+	cmd.Env = []string{"HOME=" + home, "TMPDIR=" + home, "PATH=" + bin + ":/usr/sbin:/usr/bin:/sbin:/bin", gobuild.Prebuilt + "=" + bin}
+	cmd.Env = append(cmd.Env, Strict+"="+os.Getenv(Strict))
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: ordinaryUser, Gid: ordinaryUser}}
+	ran := make(chan error)
+	go func() {
+		runtime.LockOSThread() // and never unlocked, so its namespace ends with it
+		err := openUpTUN()
+		if err == nil {
+			output, err = cmd.CombinedOutput()
+		}
+		ran <- err
+	}()
+	err = <-ran
+	require.NoError(t, err, "%s", output)
+	if !strings.Contains(string(output), "--- PASS: "+t.Name()+" ") {
+		Skip(t, "without root:\n%s", output)
+	}
+}
+
+// openUpTUN gives this thread a /dev/net/tun that anybody may open, as most distributions have.
+func openUpTUN() error {
+	const device = "/dev/net/tun"
+	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+		return err
+	}
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
+		return err
+	}
+	if err := unix.Mount("tmpfs", filepath.Dir(device), "tmpfs", 0, "mode=755"); err != nil {
+		return err
+	}
+	return errors.Join(unix.Mknod(device, unix.S_IFCHR, int(unix.Mkdev(10, 200))), os.Chmod(device, 0o666))
+}

@@ -1,0 +1,158 @@
+package bench
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
+)
+
+// holding returns the engine with a snapshot to start from, in which a process holds so many random bytes.
+func (e engine) holding(size int) engine {
+	e.spec.Limits.Memory = max(sandbox.DefaultLimits().Memory, int64(size)+512*mebibyte)
+	sb := e.create()
+	defer e.close(sb)
+	said, says := io.Pipe()
+	defer said.Close()
+	_, err := sb.Start(e.b.Context(), sandbox.Cmd{Args: work("hold", size), Stdout: says})
+	require.NoError(e.b, err)
+	pour(e.b, io.Discard, said, 1)
+	e.spec.From = e.snapshot(sb, sandbox.SnapshotOptions{Memory: true})
+	return e
+}
+
+func (e engine) starting() side {
+	var sb sandbox.Sandbox
+	return func() (_, _ func()) { return func() { sb = e.create() }, func() { e.close(sb) } }
+}
+
+// restoring has the bare engine restore a worker that holds so many random bytes, and then does what follows.
+func (e engine) restoring(size int, then func(raw)) side {
+	runtime, image := e.bare("work"), testenv.TempDir(e.b)
+	id, stream, remove := runtime.detach("run")
+	raw{e.b, stream}.ask(0, 1, "hold", size)()
+	runtime.run("checkpoint", "--image-path", image, id)
+	remove()
+	return func() (_, _ func()) {
+		return func() {
+			_, stream, remove = runtime.detach("restore", "--image-path", image)
+			then(raw{e.b, stream})
+		}, func() { remove() }
+	}
+}
+
+var keptWarm = sandbox.Config{KeepWarm: time.Hour}
+
+// BenchmarkRestore has the snapshot's key at hand, and its memory either still decrypted or in the page cache.
+func BenchmarkRestore(b *testing.B) {
+	size := sized(256, 1) * mebibyte
+	against := func(cfg sandbox.Config, g goal) func(*testing.B) {
+		return func(b *testing.B) {
+			e := onRuntime(b, "runsc").with(cfg)
+			g.compare(b, e.holding(size).starting(), e.restoring(size, func(raw) {}))
+		}
+	}
+	b.Run("warm", against(keptWarm, beside("runsc restore").atMost(1.25)))
+	b.Run("sealed", against(sandbox.Config{}, beside("runsc restore")))
+}
+
+// shareMemory is true of gVisor's stubs for one guest process, each of which reports all of it.
+func shareMemory(a, b int) bool {
+	const addressSpaces = 1 // KCMP_VM
+	order, _, errno := unix.Syscall(unix.SYS_KCMP, uintptr(a), uintptr(b), addressSpaces)
+	return errno == 0 && order == 0
+}
+
+// rollUp sums one figure of smaps_rollup over the address spaces of some processes, in MiB.
+func rollUp(figure string, pids []int) (total float64) {
+	for i, pid := range pids {
+		if slices.ContainsFunc(pids[:i], func(earlier int) bool { return shareMemory(earlier, pid) }) {
+			continue
+		}
+		_, rest, _ := strings.Cut(testenv.ReadProc(pid, "smaps_rollup"), "\n"+figure+":")
+		var kibibytes float64
+		_, _ = fmt.Sscan(rest, &kibibytes) // a process that has gone has none
+		total += kibibytes / 1024
+	}
+	return total
+}
+
+func ownMemory() float64 {
+	var stats runtime.MemStats
+	debug.FreeOSMemory()
+	runtime.ReadMemStats(&stats)
+	return float64(stats.HeapAlloc+stats.StackInuse) / mebibyte
+}
+
+// idleCost is each of many sandboxes' share of their processes' memory, and of this one's.
+func (e engine) idleCost(count int) func() float64 {
+	return func() float64 {
+		before, ids := ownMemory(), []string(nil)
+		for range count {
+			sb := e.create()
+			defer e.close(sb)
+			e.exec(sb, runTrue)
+			ids = append(ids, sb.Info().ID)
+		}
+		total := ownMemory() - before
+		for _, id := range ids {
+			total += rollUp("Pss", testenv.ProcessesOf(id))
+		}
+		return total / float64(count)
+	}
+}
+
+func (r bare) idleCost(count int) func() float64 {
+	return func() float64 {
+		var ids []string
+		for range count {
+			id, _, remove := r.detach("run")
+			defer remove()
+			ids = append(ids, id)
+		}
+		var pids []int
+		for _, id := range ids {
+			pids = append(pids, r.processesOf(id)...)
+		}
+		slices.Sort(pids)
+		return rollUp("Pss", slices.Compact(pids)) / float64(count)
+	}
+}
+
+// processesOf finds runsc's gofer by the id in its arguments.
+func (r bare) processesOf(id string) []int {
+	text, err := r.command("state", id).Output()
+	require.NoError(r.b, err)
+	var state struct{ PID int }
+	require.NoError(r.b, json.Unmarshal(text, &state))
+	pids := append(testenv.Descendants(state.PID), state.PID)
+	entries, err := os.ReadDir("/proc")
+	require.NoError(r.b, err)
+	for _, entry := range entries {
+		if pid, err := strconv.Atoi(filepath.Base(entry.Name())); err == nil && strings.Contains(testenv.ReadProc(pid, "cmdline"), id) {
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+func BenchmarkIdleMemory(b *testing.B) {
+	onEachEngine(b, func(b *testing.B, e engine) {
+		count := sized(16, 1)
+		beside(e.program+" run").atMostMore(4).measure(b, "MiB", e.idleCost(count), e.bare("sleep", "3600").idleCost(count))
+	})
+}

@@ -1,0 +1,103 @@
+package bench
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"github.com/tetratelabs/wazero"
+	"github.com/tetratelabs/wazero/imports/wasi_snapshot_preview1"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/testutil/gobuild"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
+	"github.com/sandbox/sandbox/wasm"
+)
+
+func BenchmarkCreateRunClose(b *testing.B) {
+	onEachEngine(b, func(b *testing.B, e engine) {
+		beside(e.program+" run").atMost(1.25).compare(b, e.cycle(runTrue), e.bare("true").coldStart())
+	})
+	b.Run("runc-confined", func(b *testing.B) {
+		e := onRuntime(b, "runc")
+		runtime := e.bare("true")
+		runtime.run("run", newID()) // which makes the mount points
+		runtime.edit(confine)
+		beside("runc run, confined").compare(b, e.cycle(runTrue), runtime.coldStart())
+	})
+	b.Run("wasm", func(b *testing.B) {
+		e, args := newEngine(b, "", wasm.New(wasm.Options{})), []string{"work", "true"}
+		e.spec.Image = filepath.Join(b.TempDir(), "work.wasm")
+		require.NoError(b, gobuild.Build(b.Context(), workPackage, e.spec.Image, true))
+		program, err := os.ReadFile(e.spec.Image)
+		require.NoError(b, err)
+		runtime := wazero.NewRuntime(b.Context())
+		defer runtime.Close(b.Context())
+		wasi_snapshot_preview1.MustInstantiate(b.Context(), runtime)
+		compiled, err := runtime.CompileModule(b.Context(), program)
+		require.NoError(b, err)
+		beside("wazero").atMostMore(2).compare(b, e.cycle(sandbox.Cmd{Args: args}), always(func() {
+			module, err := runtime.InstantiateModule(b.Context(), compiled, wazero.NewModuleConfig().WithArgs(args...).WithSysNanotime().WithSysWalltime())
+			require.NoError(b, err)
+			require.NoError(b, module.Close(b.Context()))
+		}))
+	})
+}
+
+// BenchmarkCommandLine times whole processes, each over this machine's own programs.
+func BenchmarkCommandLine(b *testing.B) {
+	testenv.NeedRoot(b)
+	dir, home := testenv.TempDir(b), b.TempDir()
+	for _, name := range []string{"sandbox", "sandbox-agent"} {
+		require.NoError(b, gobuild.Build(b.Context(), "github.com/sandbox/sandbox/cmd/"+name, filepath.Join(dir, name), false))
+	}
+	env := []string{"HOME=" + home, "SANDBOX_STATE_DIR=" + testenv.TempDir(b), "PATH=" + filepath.Dir(testenv.Tool(b, "runsc")) + ":" + os.Getenv("PATH")}
+	running := func(program string, args ...string) side {
+		return always(func() {
+			cmd := exec.CommandContext(b.Context(), program, args...)
+			cmd.Dir, cmd.Env = home, env
+			output, err := cmd.CombinedOutput()
+			require.NoError(b, err, "%s", output)
+		})
+	}
+	beside("sandbox-runtime").faster(3).compare(b,
+		running(filepath.Join(dir, "sandbox"), "run", "--provider", "gvisor", "--", "true"), running(testenv.Peer(b, "node_modules/.bin/srt"), "true"))
+}
+
+func BenchmarkExec(b *testing.B) {
+	onEachEngine(b, func(b *testing.B, e engine) {
+		sb, runtime := e.create(), e.bare("sleep", "3600")
+		id, _, remove := runtime.detach("run")
+		defer remove()
+		beside(e.program+" exec").faster(pick(e, 15., 2)).compare(b,
+			always(func() { e.exec(sb, runTrue) }), always(func() { runtime.run("exec", id, "/bin/true") }))
+	})
+}
+
+// claiming takes a sandbox from a full pool, with so many files mounted, and runs a first command among them.
+func (e engine) claiming(files int) side {
+	ctx := e.b.Context()
+	claim := sandbox.Claim{Mounts: []sandbox.Mount{{Snapshot: e.save(manyFiles(e.b, files)), Path: "/project"}}}
+	pool, err := e.manager.NewPool(ctx, sandbox.PoolConfig{Spec: e.spec, Min: 2})
+	require.NoError(e.b, err)
+	require.NoError(e.b, pool.Ready(ctx))
+	var sb sandbox.Sandbox
+	return func() (_, _ func()) {
+		return func() {
+				sb, err = pool.Claim(ctx, claim)
+				require.NoError(e.b, err)
+				e.exec(sb, sandbox.Cmd{Args: runTrue.Args, Dir: "/project/0/0"})
+			}, func() { // so that the other side is not timed beside the refill
+				e.close(sb)
+				require.NoError(e.b, pool.Ready(ctx))
+			}
+	}
+}
+
+func BenchmarkClaimMountRun(b *testing.B) {
+	onEachEngine(b, func(b *testing.B, e engine) {
+		beside(e.program+" run").faster(4).compare(b, e.claiming(sized(20_000, 100)), e.bare("true").coldStart())
+	})
+}

@@ -1,0 +1,2 @@
+// Package core tests the root package through its exported API, over fake engines and wasm.
+package core

@@ -1,0 +1,107 @@
+//go:build soak
+
+package soak
+
+import (
+	"io/fs"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/gvisor"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
+	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/runc"
+)
+
+var limits = sandbox.Limits{Memory: 64 << 20, Disk: 64 << 20}
+
+func open(t *testing.T, stateDir string) *sandbox.Manager {
+	m, err := sandbox.Open(t.Context(), sandbox.Config{
+		Providers: []provider.Provider{runc.New(runc.Options{}), gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc")})},
+		StateDir:  stateDir, CacheDir: testenv.CacheDir(t),
+		Audit: audit.Options{Retention: time.Nanosecond}, // so that only a leak outlasts a collection
+	})
+	require.NoError(t, err)
+	return m
+}
+
+func shell(script string) sandbox.Cmd { return sandbox.Cmd{Args: []string{"sh", "-c", script}} }
+
+// An ownCensus is what a process holds.
+type ownCensus struct{ Descriptors, Goroutines, Children int }
+
+func countOwn() ownCensus {
+	files, _ := os.ReadDir("/proc/self/fd")
+	return ownCensus{len(files), runtime.NumGoroutine(), len(testenv.Descendants(os.Getpid()))}
+}
+
+// A hostCensus is what sandboxes can leave on a machine that runs no others.
+type hostCensus struct {
+	Processes, Mounts, Cgroups, LoopDevices int
+	StateBytes                              int64
+}
+
+func countHost(stateDir string) (c hostCensus) {
+	processes, _ := filepath.Glob("/proc/[0-9]*")
+	for _, dir := range processes {
+		// A mount in a private namespace lives only as long as a process there.
+		if mounts, _ := os.ReadFile(dir + "/mountinfo"); strings.Contains(string(mounts), "/dev/shm/rootfs") || strings.Contains(string(mounts), "/dev/.sandbox-agent") {
+			c.Processes++
+		} else if command, _ := os.ReadFile(dir + "/cmdline"); strings.HasPrefix(string(command), "runsc") || strings.HasPrefix(string(command), "sandbox-agent") {
+			c.Processes++
+		}
+	}
+	c.Mounts = strings.Count(testenv.ReadProc(os.Getpid(), "mountinfo"), "\n")
+	loops, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	c.LoopDevices = len(loops)
+	_ = filepath.WalkDir("/sys/fs/cgroup", func(_ string, entry fs.DirEntry, err error) error {
+		if err == nil && strings.HasPrefix(entry.Name(), "sandbox-") {
+			c.Cgroups++
+		}
+		return nil
+	})
+	for _, size := range sizesIn(stateDir) {
+		c.StateBytes += size
+	}
+	return c
+}
+
+func sizesIn(dir string) map[string]int64 {
+	sizes := map[string]int64{}
+	_ = filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
+		if err == nil && !info.IsDir() {
+			sizes[strings.TrimPrefix(path, dir)] = info.Size()
+		}
+		return nil
+	})
+	return sizes
+}
+
+// hostSettles collects again while it waits, since a collection spares a draft that is under a minute old.
+func hostSettles(t *testing.T, baseline hostCensus, stateDir string, collect func()) {
+	count := func() hostCensus {
+		collect()
+		return countHost(stateDir)
+	}
+	if !settles(t, baseline, count) {
+		t.Log("the state directory holds", sizesIn(stateDir))
+	}
+}
+
+// settles waits, since the kernel and the runtime free some things a moment later.
+func settles[T comparable](t *testing.T, baseline T, count func() T) bool {
+	for deadline := time.Now().Add(time.Minute); count() != baseline && time.Now().Before(deadline); {
+		time.Sleep(100 * time.Millisecond)
+	}
+	t.Logf("began at %+v", baseline)
+	return assert.Equal(t, baseline, count())
+}
