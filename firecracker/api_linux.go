@@ -17,7 +17,7 @@ import (
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
 	openapi "github.com/go-openapi/runtime/client"
 
-	"github.com/sandbox/sandbox/internal/guest/vmboot"
+	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
@@ -203,7 +203,7 @@ func dialAgent(ctx context.Context, socket string) (net.Conn, error) {
 			return nil, err
 		}
 		defer context.AfterFunc(ctx, func() { conn.Close() })()
-		_, err = fmt.Fprintf(conn, "CONNECT %d\n", vmboot.Port)
+		_, err = fmt.Fprintf(conn, "CONNECT %d\n", bootconfig.Port)
 		// The answer is "OK", a port and a newline; a refusal is the end of the stream.
 		for next := []byte{0}; err == nil && next[0] != '\n'; {
 			_, err = io.ReadFull(conn, next)

@@ -14,7 +14,7 @@ import (
 	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
-	"github.com/sandbox/sandbox/internal/guest/vmboot"
+	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 	"github.com/sandbox/sandbox/internal/proto/handover"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
@@ -127,7 +127,7 @@ func writeEmptySlot(workDir string) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(file.Truncate(vmboot.EmptySlot), file.Chmod(0o644), file.Close())
+	return errors.Join(file.Truncate(bootconfig.EmptySlot), file.Chmod(0o644), file.Close())
 }
 
 func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {

@@ -6,7 +6,7 @@ import (
 	"io"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/guest/vmboot"
+	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
@@ -47,7 +47,7 @@ func (c *console) Write(p []byte) (int, error) {
 func (c *console) hasDiskFailed() bool {
 	<-c.open.Done()
 	printed := string(c.tail)
-	return strings.Contains(printed, vmboot.WriteFailure) || strings.Contains(printed, "panic forced after error")
+	return strings.Contains(printed, bootconfig.WriteFailure) || strings.Contains(printed, "panic forced after error")
 }
 
 // lastWords explains a machine's end, once its monitor has been stopped.

@@ -13,7 +13,7 @@ import (
 	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/disk"
 	"github.com/sandbox/sandbox/internal/engine/kernel"
-	"github.com/sandbox/sandbox/internal/guest/vmboot"
+	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -71,7 +71,7 @@ type machine struct {
 	inventory       inventory
 	packer          disk.Packer
 	kernelArgs      string
-	boot            vmboot.Config
+	boot            bootconfig.Config
 	agent           agent.Options
 }
 
@@ -84,7 +84,7 @@ func newMachine(cfg provider.Config, layers []disk.Layers, kernelArgs string) (*
 		},
 		limits: limits, changes: filepath.Join(cfg.Dirs.Work, "disk"), diskSize: cmp.Or(limits.Disk, largestDisk),
 		layers: layers, kernelArgs: kernelArgs,
-		boot: vmboot.Config{
+		boot: bootconfig.Config{
 			AllowNewPrivileges: cfg.AllowNewPrivileges, HasBase: cfg.Base != "",
 			Memory: limits.Memory, Processes: limits.Processes,
 		},

@@ -14,7 +14,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/watch"
 
-	"github.com/sandbox/sandbox/internal/guest/pod"
+	"github.com/sandbox/sandbox/internal/proto/podconfig"
 	"github.com/sandbox/sandbox/internal/sys/wake"
 )
 
@@ -28,8 +28,8 @@ const throttled = "pull QPS exceeded"
 var hopeless = regexp.MustCompile(`(?i)not ?found|(manifest|name) unknown|denied|unauthorized|forbidden`)
 
 func (c *cluster) awaitRunning(ctx context.Context, p *corev1.Pod, opts Options) error {
-	late := fmt.Errorf("its Pod %s did not start in %v; the events of its namespace may say why", p.Name, pod.StartTimeout)
-	ctx, cancel := context.WithTimeoutCause(ctx, pod.StartTimeout, late)
+	late := fmt.Errorf("its Pod %s did not start in %v; the events of its namespace may say why", p.Name, podconfig.StartTimeout)
+	ctx, cancel := context.WithTimeoutCause(ctx, podconfig.StartTimeout, late)
 	defer cancel()
 	changes, failed := make(chan *corev1.Pod), make(chan error, 1)
 	go func(from *corev1.Pod) { failed <- c.follow(ctx, from, opts.Patience, changes) }(p)

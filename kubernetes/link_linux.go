@@ -10,7 +10,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
-	"github.com/sandbox/sandbox/internal/guest/pod"
+	"github.com/sandbox/sandbox/internal/proto/podconfig"
 	"github.com/sandbox/sandbox/internal/proto/tether"
 	"github.com/sandbox/sandbox/internal/sys/wake"
 )
@@ -75,7 +75,7 @@ func (l *link) carry(ctx context.Context) error {
 	defer context.AfterFunc(ctx, func() { ours.Close() })()
 	ended := make(chan error, 1)
 	go func() {
-		ended <- l.cluster.exec(ctx, l.pod, pod.ConnectCommand(), theirs)
+		ended <- l.cluster.exec(ctx, l.pod, podconfig.ConnectCommand(), theirs)
 		theirs.Close()
 	}()
 	err := l.Dial(ours)

@@ -13,7 +13,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/sandbox/sandbox/internal/guest/pod"
+	"github.com/sandbox/sandbox/internal/proto/podconfig"
 	"github.com/sandbox/sandbox/internal/proto/stub"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -31,9 +31,9 @@ const (
 var podLabels = map[string]string{"app.kubernetes.io/managed-by": "sandbox", "app.kubernetes.io/name": "sandbox", "sandbox-format": "1"}
 
 func (o Options) newPod(cfg provider.Config, image string) *corev1.Pod {
-	settings := pod.Settings{Patience: o.Patience, Canary: o.Canary, Memory: cfg.Limits.Memory, SharesKernel: o.Isolation == provider.Container}
+	settings := podconfig.Settings{OwnerTimeout: o.Patience, Canary: o.Canary, Memory: cfg.Limits.Memory, SharesKernel: o.Isolation == provider.Container}
 	first := o.newHelper(firstContainer, cfg, settings, "NET_ADMIN")
-	first.VolumeMounts = []corev1.VolumeMount{{Name: sharedVolume, MountPath: pod.SharedDir}}
+	first.VolumeMounts = []corev1.VolumeMount{{Name: sharedVolume, MountPath: podconfig.SharedDir}}
 	spec := corev1.PodSpec{
 		// Nothing of the user's image runs until the network is shut, since an image could put its own program in the agent's place.
 		InitContainers: []corev1.Container{first},
@@ -66,7 +66,7 @@ func (o Options) annotations() map[string]string {
 }
 
 // newHelper returns a container of the agent's image, which is named for its role.
-func (o Options) newHelper(role string, cfg provider.Config, settings pod.Settings, capabilities ...corev1.Capability) corev1.Container {
+func (o Options) newHelper(role string, cfg provider.Config, settings podconfig.Settings, capabilities ...corev1.Capability) corev1.Container {
 	// A Pod as a whole has a limit only if each container has, and gVisor has only that one.
 	var cpus float64
 	if cfg.Limits.CPUs > 0 {
@@ -77,7 +77,7 @@ func (o Options) newHelper(role string, cfg provider.Config, settings pod.Settin
 	resources := o.newResources(helperMemory, cpus)
 	resources.Requests[corev1.ResourceCPU] = milli(0.01)
 	return corev1.Container{
-		Name: role, Image: o.AgentImage, Command: settings.Command(pod.Program, role), Resources: resources,
+		Name: role, Image: o.AgentImage, Command: settings.Command(podconfig.Program, role), Resources: resources,
 		SecurityContext: &corev1.SecurityContext{
 			Capabilities:             &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}, Add: capabilities},
 			AllowPrivilegeEscalation: new(false), ReadOnlyRootFilesystem: new(true),
@@ -86,15 +86,15 @@ func (o Options) newHelper(role string, cfg provider.Config, settings pod.Settin
 	}
 }
 
-func (o Options) newGuest(cfg provider.Config, settings pod.Settings, image string) corev1.Container {
+func (o Options) newGuest(cfg provider.Config, settings podconfig.Settings, image string) corev1.Container {
 	// The agent kills one process at the limit. The kernel would kill them all, so it gets room to be first.
 	memory := cfg.Limits.Memory
 	if memory > 0 {
 		memory += max(memory/8, 128<<20)
 	}
 	c := corev1.Container{
-		Name: guestContainer, Image: image, Command: settings.Command(pod.SharedDir+pod.Program, "serve"), WorkingDir: "/",
-		VolumeMounts: []corev1.VolumeMount{{Name: sharedVolume, MountPath: pod.SharedDir, ReadOnly: true}},
+		Name: guestContainer, Image: image, Command: settings.Command(podconfig.SharedDir+podconfig.Program, "serve"), WorkingDir: "/",
+		VolumeMounts: []corev1.VolumeMount{{Name: sharedVolume, MountPath: podconfig.SharedDir, ReadOnly: true}},
 		Resources:    o.newResources(memory, cfg.Limits.CPUs),
 		SecurityContext: &corev1.SecurityContext{
 			Capabilities: &corev1.Capabilities{Drop: []corev1.Capability{"NET_RAW", "MKNOD"}}, AllowPrivilegeEscalation: &cfg.AllowNewPrivileges,

@@ -14,7 +14,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/sandbox/sandbox/internal/guest/pod"
+	"github.com/sandbox/sandbox/internal/proto/podconfig"
 )
 
 func TestAPullIsTriedAgainIfThatCanHelp(t *testing.T) {
@@ -94,14 +94,14 @@ func TestAWatchIsMadeAgain(t *testing.T) {
 }
 
 func TestAnAgentOfAnotherReleaseIsNamed(t *testing.T) {
-	refusal := pod.Run([]string{"prepare", `{"version":2}`})
+	_, refusal := podconfig.ParseSettings(`{"version":2}`)
 	p := waiting("PodInitializing", "")
 	p.Status.InitContainerStatuses = []corev1.ContainerStatus{{
 		Name: firstContainer, State: corev1.ContainerState{Terminated: &corev1.ContainerStateTerminated{ExitCode: 1, Message: refusal.Error()}},
 	}}
 	err := newFake(t, Options{}, script{createPod: {pending}, listPods: {events("MODIFIED", p)}}).start(t)
 	assert.ErrorIs(t, err, errors.ErrUnsupported)
-	assert.ErrorContains(t, err, "version 2, and it reads 1; upgrade")
+	assert.ErrorContains(t, err, "version 2, and the agent reads 1; upgrade")
 }
 
 func TestPoliciesAreMatchedWithTheLabelsThatAPodGets(t *testing.T) {

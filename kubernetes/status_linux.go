@@ -8,7 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/sandbox/sandbox/internal/guest/pod"
+	"github.com/sandbox/sandbox/internal/proto/podconfig"
 	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -51,9 +51,9 @@ func whyEnded(p *corev1.Pod) error {
 		return errDeleted
 	case link != nil && link.Reason == "OOMKilled", guest != nil && guest.Reason == "OOMKilled":
 		return fmt.Errorf("its Pod was killed: %w", provider.ErrOutOfMemory)
-	case link != nil && strings.Contains(link.Message, pod.NotEnforced):
+	case link != nil && strings.Contains(link.Message, podconfig.NotEnforced):
 		return &provider.Obstacle{Reason: quote(link.Message), Remedy: "apply deploy/networkpolicy.yaml, under a network plugin that enforces it"}
-	case link != nil && strings.Contains(link.Message, pod.Mismatched):
+	case link != nil && strings.Contains(link.Message, podconfig.Mismatched):
 		return &provider.Obstacle{Reason: quote(link.Message), Remedy: "upgrade the older of the two, so that Options.AgentImage is built from this program's version"}
 	case link != nil && link.ExitCode != 0:
 		return fmt.Errorf("the agent's image ended with status %d (%s): %s", link.ExitCode, quote(link.Reason), quote(link.Message))

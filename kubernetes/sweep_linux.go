@@ -9,7 +9,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
 
-	"github.com/sandbox/sandbox/internal/guest/pod"
+	"github.com/sandbox/sandbox/internal/proto/podconfig"
 )
 
 const (
@@ -61,7 +61,7 @@ func isAbandoned(p *corev1.Pod, patience time.Duration) bool {
 		return false
 	}
 	if whyEnded(p) == nil {
-		return stateOf(p, guestContainer).Running == nil && time.Since(p.CreationTimestamp.Time) > pod.StartTimeout+patience
+		return stateOf(p, guestContainer).Running == nil && time.Since(p.CreationTimestamp.Time) > podconfig.StartTimeout+patience
 	}
 	last := p.CreationTimestamp.Time
 	for _, c := range p.Status.Conditions {

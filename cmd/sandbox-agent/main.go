@@ -20,7 +20,10 @@ import (
 	"github.com/sandbox/sandbox/internal/guest"
 	"github.com/sandbox/sandbox/internal/guest/pod"
 	"github.com/sandbox/sandbox/internal/guest/vmboot"
+	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 )
+
+var errNoRole = errors.New("this program is started by the sandbox library")
 
 func main() {
 	if err := run(os.Args[1:]); err != nil {
@@ -29,48 +32,61 @@ func main() {
 	}
 }
 
+// run chooses the program's role from its first argument.
 func run(args []string) error {
-	switch {
-	case len(args) == 0 && os.Getenv(supervisor.HookVariable) != "":
-		return supervisor.Hook()
-	case len(args) == 0:
-	case args[0] == "serve":
+	if len(args) == 0 {
+		if os.Getenv(supervisor.HookVariable) != "" {
+			return supervisor.Hook()
+		}
+		return errNoRole
+	}
+	switch args[0] {
+	case "serve":
 		return serve()
-	case args[0] == "supervise":
+	case "supervise":
 		return supervisor.Run()
-	case args[0] == "pod":
+	case "pod":
 		return pod.Run(args[1:])
-	case args[0] == "boot":
-		cfg, err := vmboot.Parse(args[1:])
+	case "boot":
+		cfg, err := bootconfig.Parse(args[1:])
 		if err != nil {
 			return err
 		}
 		return vmboot.Run(cfg)
 	}
-	return errors.New("this program is started by the sandbox library")
+	return errNoRole
 }
 
+// serve runs the agent of a container, which talks to the host over standard input and output.
 func serve() error {
 	if os.Getpid() != 1 {
 		return errors.New("refusing to serve outside a sandbox")
 	}
-	in, inErr := pollable(0)
-	out, outErr := pollable(1)
-	if err := errors.Join(inErr, outErr); err != nil {
+	in, err := openPollable(0)
+	if err != nil {
 		return err
 	}
-	return guest.Serve(struct {
+	out, err := openPollable(1)
+	if err != nil {
+		return err
+	}
+	conn := struct {
 		io.Reader
 		io.Writer
-	}{in, out}, guest.Options{})
+	}{in, out}
+	return guest.Serve(conn, guest.Options{})
 }
 
-// pollable keeps a blocked read or write from holding a thread. It takes a new
-// descriptor, since package os may have given the old one to the poller already.
-func pollable(fd uintptr) (*os.File, error) {
+// openPollable returns a non-blocking file for fd, so that a read or write that waits does not hold a thread.
+// It duplicates fd, since package os may have registered the original with the poller already.
+func openPollable(fd uintptr) (*os.File, error) {
 	duplicate, err := unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
-	if err == nil {
-		err = unix.SetNonblock(duplicate, true)
+	if err != nil {
+		return nil, err
 	}
-	return os.NewFile(uintptr(duplicate), "host"), err
+	if err := unix.SetNonblock(duplicate, true); err != nil {
+		unix.Close(duplicate)
+		return nil, err
+	}
+	return os.NewFile(uintptr(duplicate), "host"), nil
 }

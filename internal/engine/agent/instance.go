@@ -12,7 +12,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/sandbox/sandbox/internal/guest/trust"
+	"github.com/sandbox/sandbox/internal/proto/cabundle"
 	"github.com/sandbox/sandbox/internal/proto/mux"
 	"github.com/sandbox/sandbox/internal/proto/wire"
 	"github.com/sandbox/sandbox/internal/sys/procwatch"
@@ -156,7 +156,7 @@ func (i *Instance) Dial(ctx context.Context, port int) (net.Conn, error) {
 	return i.client.Dial(ctx, port)
 }
 
-var hostRoots = sync.OnceValue(trust.SystemRoots)
+var hostRoots = sync.OnceValue(cabundle.System)
 
 // OpenEgress implements [provider.Networker]. The agent needs /dev/net/tun and CAP_NET_ADMIN.
 func (i *Instance) OpenEgress(ctx context.Context, gateway provider.Gateway) error {

@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/guest/vmboot"
+	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
@@ -89,9 +89,9 @@ func (src Source) build() (image, initramfs []byte, err error) {
 	archive.add("dev", dir|0o755, nil, 0, 0)
 	archive.add("dev/console", charDevice|0o600, nil, 5, 1)
 	archive.add("init", file|0o755, agent, 0, 0)
-	archive.add(vmboot.ModulesDir[1:], dir|0o755, nil, 0, 0)
+	archive.add(bootconfig.ModulesDir[1:], dir|0o755, nil, 0, 0)
 	for i, m := range modules.ordered {
-		archive.add(fmt.Sprintf("%s/%03d-%s", vmboot.ModulesDir[1:], i, m.name), file|0o644, m.code, 0, 0)
+		archive.add(fmt.Sprintf("%s/%03d-%s", bootconfig.ModulesDir[1:], i, m.name), file|0o644, m.code, 0, 0)
 	}
 	archive.add("TRAILER!!!", 0, nil, 0, 0)
 	return image, archive.Bytes(), nil

@@ -8,12 +8,13 @@ import (
 
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
 	"github.com/sandbox/sandbox/internal/guest"
+	"github.com/sandbox/sandbox/internal/proto/podconfig"
 	"github.com/sandbox/sandbox/internal/sys/procstat"
 	"github.com/sandbox/sandbox/provider"
 )
 
 // findGauge returns nil if all that can be seen is the node's.
-func findGauge(s Settings) guest.Gauge {
+func findGauge(s podconfig.Settings) guest.Gauge {
 	switch own := cgroup.OfContainer(); {
 	case s.SharesKernel && own.Unreclaimable() > 0:
 		return cgroupGauge{own}

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/guest/netcap"
+	"github.com/sandbox/sandbox/internal/proto/podconfig"
 )
 
 const (
@@ -39,7 +40,7 @@ func isolate(canary string) error {
 		case err != nil:
 			return fmt.Errorf("test the Pod's network: %w", err)
 		case time.Now().After(deadline):
-			return fmt.Errorf("%s: it can connect to %s", NotEnforced, address)
+			return fmt.Errorf("%s: it can connect to %s", podconfig.NotEnforced, address)
 		default:
 			conn.Close()
 			failures = 0

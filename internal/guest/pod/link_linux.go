@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/guest/netcap"
+	"github.com/sandbox/sandbox/internal/proto/podconfig"
 	"github.com/sandbox/sandbox/internal/proto/tether"
 )
 
@@ -19,7 +20,7 @@ import (
 const farewell = 5 * time.Second
 
 // link ends with the agent, and the agent with it.
-func link(s Settings) error {
+func link(s podconfig.Settings) error {
 	stopped := make(chan os.Signal, 1)
 	signal.Notify(stopped, unix.SIGTERM)
 	forHost, hostErr := net.ListenUnix("unix", hostSocket)
@@ -27,7 +28,7 @@ func link(s Settings) error {
 	if err := errors.Join(hostErr, agentErr); err != nil {
 		return err
 	}
-	_ = forAgent.SetDeadline(time.Now().Add(StartTimeout)) // its image may still be coming
+	_ = forAgent.SetDeadline(time.Now().Add(podconfig.StartTimeout)) // its image may still be coming
 	agent, agentErr := forAgent.AcceptUnix()
 	requests, err := forAgent.AcceptUnix()
 	if err := errors.Join(agentErr, err, forAgent.Close()); err != nil {
@@ -58,9 +59,9 @@ func link(s Settings) error {
 		_, _ = io.Copy(stream, struct{ io.Reader }{agent}) // however it ends, the agent has gone
 	}()
 
-	for stream.Silence() < s.Patience {
+	for stream.Silence() < s.OwnerTimeout {
 		select {
-		case <-time.After(s.Patience - stream.Silence()):
+		case <-time.After(s.OwnerTimeout - stream.Silence()):
 			continue
 		case <-stream.Ended():
 		case <-stopped:
@@ -72,7 +73,7 @@ func link(s Settings) error {
 		await(hungUp)
 		return nil
 	}
-	return fmt.Errorf("its owner was away for more than %v", s.Patience)
+	return fmt.Errorf("its owner was away for more than %v", s.OwnerTimeout)
 }
 
 func await(done <-chan struct{}) {

@@ -6,6 +6,8 @@ import (
 	"io"
 	"net"
 	"os"
+
+	"github.com/sandbox/sandbox/internal/proto/podconfig"
 )
 
 var (
@@ -15,15 +17,15 @@ var (
 	hostSocket = &net.UnixAddr{Net: "unix", Name: "/dev/.sandbox-host"}
 )
 
-// Run takes the arguments that follow "pod" in [Settings.Command] or [ConnectCommand].
+// Run takes the arguments that follow "pod" in [podconfig.Settings.Command] or [podconfig.ConnectCommand].
 func Run(args []string) error {
 	if len(args) == 1 && args[0] == "connect" {
 		return connect()
 	}
 	if len(args) != 2 {
-		return fmt.Errorf("%s: it takes a role and its settings", Mismatched)
+		return fmt.Errorf("%s: it takes a role and its settings", podconfig.Mismatched)
 	}
-	s, err := parseSettings(args[1])
+	s, err := podconfig.ParseSettings(args[1])
 	if err != nil {
 		return err
 	}
@@ -35,16 +37,16 @@ func Run(args []string) error {
 	case "serve":
 		return serve(s)
 	}
-	return fmt.Errorf("%s: it has no role %q", Mismatched, args[0])
+	return fmt.Errorf("%s: it has no role %q", podconfig.Mismatched, args[0])
 }
 
 func install() error {
-	from, err := os.Open(Program)
+	from, err := os.Open(podconfig.Program)
 	if err != nil {
 		return err
 	}
 	defer from.Close()
-	to, err := os.OpenFile(SharedDir+Program, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o755)
+	to, err := os.OpenFile(podconfig.SharedDir+podconfig.Program, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o755)
 	if err != nil {
 		return err
 	}

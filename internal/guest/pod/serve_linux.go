@@ -12,11 +12,12 @@ import (
 
 	"github.com/sandbox/sandbox/internal/guest"
 	"github.com/sandbox/sandbox/internal/guest/copies"
+	"github.com/sandbox/sandbox/internal/proto/podconfig"
 	"github.com/sandbox/sandbox/internal/proto/stub"
 )
 
 // serve is the agent, in the user's image.
-func serve(s Settings) error {
+func serve(s podconfig.Settings) error {
 	if os.Getpid() != 1 {
 		return errors.New("refusing to serve outside a sandbox")
 	}

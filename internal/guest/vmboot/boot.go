@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/guest"
+	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 	"github.com/sandbox/sandbox/internal/proto/handover"
 	"github.com/sandbox/sandbox/internal/proto/stub"
 )
@@ -21,8 +22,8 @@ import (
 const deviceWait = 10 * time.Second
 
 // Run is process 1 of a virtual machine. When it returns, the machine must end.
-func Run(cfg Config) error {
-	if _, err := os.Stat(ModulesDir); err != nil || os.Getpid() != 1 {
+func Run(cfg bootconfig.Config) error {
+	if _, err := os.Stat(bootconfig.ModulesDir); err != nil || os.Getpid() != 1 {
 		return errors.New("refusing to boot outside an initramfs")
 	}
 	unix.Umask(0o022)
@@ -79,7 +80,7 @@ func lacksDriver(name string, symptom error) error {
 }
 
 func loadModules() error {
-	modules, err := filepath.Glob(ModulesDir + "/*")
+	modules, err := filepath.Glob(bootconfig.ModulesDir + "/*")
 	for _, path := range modules {
 		module, readErr := os.ReadFile(path)
 		// A driver for hardware that is absent says ENODEV; one that matters is missed later.
@@ -87,7 +88,7 @@ func loadModules() error {
 			return fmt.Errorf("load %s: %w", filepath.Base(path), errors.Join(readErr, loadErr))
 		}
 	}
-	return errors.Join(err, os.RemoveAll(ModulesDir)) // it takes the guest's memory
+	return errors.Join(err, os.RemoveAll(bootconfig.ModulesDir)) // it takes the guest's memory
 }
 
 // awaitDevice opens one, which its driver may still be setting up.
@@ -108,7 +109,7 @@ func listen(channel string) (func() (io.ReadWriter, error), error) {
 	}
 	listener, err := unix.Socket(unix.AF_VSOCK, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err == nil {
-		err = errors.Join(unix.Bind(listener, &unix.SockaddrVM{CID: unix.VMADDR_CID_ANY, Port: Port}), unix.Listen(listener, 1))
+		err = errors.Join(unix.Bind(listener, &unix.SockaddrVM{CID: unix.VMADDR_CID_ANY, Port: bootconfig.Port}), unix.Listen(listener, 1))
 	}
 	if err != nil {
 		return nil, lacksDriver("vmw_vsock_virtio_transport", err)

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 	"github.com/sandbox/sandbox/internal/proto/wire"
 )
 
@@ -51,7 +52,7 @@ func (d changesDisk) Sync() error {
 
 func (d changesDisk) fail(cause error) {
 	_ = unix.IoctlSetPointerInt(d.top, ioctlShutDown, withoutCommit) // the exit follows at once anyway
-	fmt.Fprintf(os.Stderr, "sandbox-agent: %s: %v\n", WriteFailure, cause)
+	fmt.Fprintf(os.Stderr, "sandbox-agent: %s: %v\n", bootconfig.WriteFailure, cause)
 	os.Exit(1)
 }
 

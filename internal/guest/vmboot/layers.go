@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 	"github.com/sandbox/sandbox/internal/proto/stub"
 	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
@@ -32,11 +33,11 @@ func mergedOf(n int) string { return fmt.Sprint("/merged", n) }
 // disks are, after the rest of the agent has entered the guest's root.
 type layers struct {
 	jobs chan func()
-	cfg  Config
+	cfg  bootconfig.Config
 	disk changesDisk
 }
 
-func newLayers(cfg Config) (*layers, error) {
+func newLayers(cfg bootconfig.Config) (*layers, error) {
 	l := &layers{jobs: make(chan func()), cfg: cfg}
 	go func() {
 		runtime.LockOSThread()
@@ -215,7 +216,7 @@ func awaitContents(slot int) error {
 	}
 	defer device.Close()
 	for deadline := time.Now().Add(deviceWait); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		if size, err := device.Seek(0, io.SeekEnd); err != nil || size > EmptySlot {
+		if size, err := device.Seek(0, io.SeekEnd); err != nil || size > bootconfig.EmptySlot {
 			return err
 		}
 	}

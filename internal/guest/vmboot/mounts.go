@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/guest"
+	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -75,7 +76,7 @@ func mountSystem() error {
 }
 
 // newCgroup makes the workload's, where only the agent can reach it.
-func newCgroup(cfg Config) (*os.File, error) {
+func newCgroup(cfg bootconfig.Config) (*os.File, error) {
 	const top, workload = "/sys", "/sys/workload"
 	// Without nsdelegate, the workload could mount its own cgroup and lift its limits.
 	if err := mount("cgroup2", top, inert, "nsdelegate"); err != nil {
