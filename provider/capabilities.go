@@ -10,13 +10,14 @@ import (
 type Capabilities struct {
 	// Persistence is the most that the engine can keep.
 	Persistence Persistence `json:"persistence"`
-	// NoMorePersistence explains why it is not [Memory].
+	// NoMorePersistence explains why Persistence is less than [Memory].
 	NoMorePersistence Obstacle `json:"noMorePersistence,omitzero"`
-	// Version is the engine's own.
-	Version  string    `json:"version"`
+	// Version is the version of the engine.
+	Version string `json:"version"`
+	// Features are those that the engine declares.
 	Features []Feature `json:"features"`
-	// Remote says that its sandboxes run on other machines. They take none of this
-	// one's memory or processors, and cannot see its directories.
+	// Remote says that the engine's sandboxes run on other machines. They take none of this machine's memory or
+	// processors, and cannot see its directories.
 	Remote bool `json:"remote,omitzero"`
 	// Missing explains the absence of features that a user might expect.
 	Missing map[Feature]Obstacle `json:"missing,omitzero"`
@@ -62,8 +63,8 @@ const (
 	ProtectedInit Feature = "protected-init"
 	// GPUs can be attached.
 	GPUs Feature = "gpus"
-	// CopyOnWrite means that a mount copies nothing, whatever its size. Without it a
-	// mount is a directory like any other, which takes the place of what was there.
+	// CopyOnWrite means that mounting a tree copies nothing, whatever the tree's size. Without this feature a mount is
+	// an ordinary directory, which replaces what was at its path.
 	CopyOnWrite Feature = "copy-on-write"
 )
 
@@ -72,11 +73,11 @@ const (
 	// DurableFiles means that what is written to a name, a volume or a workspace outlasts the
 	// engine, and that what is synced outlasts a power cut.
 	DurableFiles Feature = "durable-files"
-	// ExactLayers means that files from a snapshot or a mount act like any others: their hard
-	// links stay joined when they are changed, and their directories can be renamed.
+	// ExactLayers means that files from a snapshot or a mount act like any others: hard links stay joined when a file is
+	// changed, and directories can be renamed.
 	ExactLayers Feature = "exact-layers"
-	// ExactMetadata means that, in the files that are kept, a guest can set capabilities and ACLs,
-	// its FIFOs are saved, and a saved time is to the nanosecond what the guest saw.
+	// ExactMetadata means that, in the files that are kept, a guest can set capabilities and ACLs, FIFOs are saved, and
+	// a saved time is to the nanosecond what the guest saw.
 	ExactMetadata Feature = "exact-metadata"
 )
 
@@ -90,9 +91,9 @@ const (
 
 // What can be done to the memory and CPU limits of a running sandbox.
 const (
-	// Resize means that they can be lowered, and raised again.
+	// Resize means that the limits can be lowered, and raised again.
 	Resize Feature = "resize"
-	// Growth means that they can be raised past those that it started with.
+	// Growth means that the limits can be raised past those that the sandbox started with.
 	Growth Feature = "growth"
 )
 
@@ -108,10 +109,11 @@ const (
 	UserKernel
 	// MicroVM is a guest kernel under hardware virtualisation.
 	MicroVM
-	// Wasm has no system calls, only the capabilities that it is granted.
+	// Wasm is a WebAssembly runtime. Code has no system calls, only the capabilities that it is granted.
 	Wasm
 )
 
+// isolationNames is indexed by the number of a boundary's bit.
 var isolationNames = []string{"container", "user-kernel", "microvm", "wasm"}
 
 // String lists the boundaries with commas, as in "user-kernel,microvm".
@@ -122,7 +124,8 @@ func (i Isolation) String() string {
 			names = append(names, name)
 		}
 	}
-	if unknown := i >> len(isolationNames) << len(isolationNames); unknown != 0 {
+	known := Isolation(1)<<len(isolationNames) - 1
+	if unknown := i &^ known; unknown != 0 {
 		names = append(names, fmt.Sprintf("%#x", uint8(unknown)))
 	}
 	return strings.Join(names, ",")
@@ -136,7 +139,7 @@ func (i *Isolation) UnmarshalText(text []byte) error {
 	var set Isolation
 	if len(text) > 0 {
 		for name := range strings.SplitSeq(string(text), ",") {
-			bit, err := lookUp("isolation", isolationNames, name)
+			bit, err := indexOfName("isolation", isolationNames, name)
 			if err != nil {
 				return err
 			}
@@ -165,6 +168,7 @@ const (
 
 var persistenceNames = []string{"ephemeral", "directory", "filesystem", "memory"}
 
+// String returns the name of p in lower case, as in "filesystem".
 func (p Persistence) String() string {
 	if int(p) >= len(persistenceNames) {
 		return fmt.Sprintf("Persistence(%d)", uint8(p))
@@ -177,7 +181,7 @@ func (p Persistence) MarshalText() ([]byte, error) { return []byte(p.String()), 
 
 // UnmarshalText reads what String writes.
 func (p *Persistence) UnmarshalText(text []byte) error {
-	index, err := lookUp("persistence", persistenceNames, string(text))
+	index, err := indexOfName("persistence", persistenceNames, string(text))
 	if err != nil {
 		return err
 	}
@@ -185,7 +189,9 @@ func (p *Persistence) UnmarshalText(text []byte) error {
 	return nil
 }
 
-func lookUp(what string, names []string, name string) (int, error) {
+// indexOfName returns the index of name in names, ignoring case and surrounding space. The error calls the name a
+// "what".
+func indexOfName(what string, names []string, name string) (int, error) {
 	index := slices.Index(names, strings.ToLower(strings.TrimSpace(name)))
 	if index < 0 {
 		return 0, fmt.Errorf("unknown %s %q: choose from %s", what, name, strings.Join(names, ", "))

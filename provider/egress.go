@@ -7,17 +7,17 @@ import (
 
 // Networker is implemented by the instances of an engine that declares [Egress].
 type Networker interface {
-	// OpenEgress sends the guest's outbound connections to a gateway, and has
-	// later commands trust its authority. It is called at most once.
+	// OpenEgress sends the guest's outbound connections to gateway, and makes later commands trust the gateway's
+	// certificate authority. OpenEgress is called at most once.
 	OpenEgress(ctx context.Context, gateway Gateway) error
 }
 
 // A Gateway is a guest's only way out.
 type Gateway struct {
-	// Authority is a certificate in PEM.
+	// Authority is the certificate of the gateway's certificate authority, in PEM.
 	Authority []byte
-	// Serve carries one connection to its end. It calls accept for the guest's
-	// side; if it returns without doing so, the connection is refused.
+	// Serve carries one connection until it ends. Serve calls accept to get the guest's side of the connection. If Serve
+	// returns without calling accept, the engine refuses the connection.
 	Serve func(ctx context.Context, to Destination, accept func() (net.Conn, error)) error
 }
 

@@ -7,7 +7,7 @@ import (
 
 // Engines wrap these errors, and those of io/fs, so that a caller can tell
 // causes apart in the same way on all of them. Callers know them by their names in
-// package sandbox, so they have its prefix.
+// package sandbox, so the messages have that package's prefix.
 var (
 	ErrImageNotFound   = errors.New("sandbox: image not found")
 	ErrBadImage        = errors.New("sandbox: bad image")
@@ -22,17 +22,20 @@ var (
 	ErrIncompatible    = errors.New("sandbox: the snapshot does not fit")
 	ErrNothingLeft     = errors.New("sandbox: the engine left no files")
 
+	// ErrNoSpace is the system's own error, so that a full disk matches it wherever the error came from.
 	ErrNoSpace error = syscall.ENOSPC
 )
 
 // An Obstacle is why an engine cannot do something on this host. As an error
 // it matches [errors.ErrUnsupported].
 type Obstacle struct {
+	// Reason says what is missing or wrong.
 	Reason string `json:"reason"`
-	// Remedy says what the user can do about it, if anything.
+	// Remedy says what the user can do about the obstacle, if anything.
 	Remedy string `json:"remedy,omitzero"`
 }
 
+// Error returns the reason, followed by the remedy if there is one.
 func (o *Obstacle) Error() string {
 	if o.Remedy == "" {
 		return o.Reason
@@ -40,4 +43,5 @@ func (o *Obstacle) Error() string {
 	return o.Reason + "; " + o.Remedy
 }
 
+// Unwrap returns [errors.ErrUnsupported].
 func (o *Obstacle) Unwrap() error { return errors.ErrUnsupported }

@@ -7,7 +7,7 @@ import (
 
 // Processes runs commands in a sandbox. A process stays known, with the last
 // of its output, from Start until Forget. Methods return [ErrNoProcess] for
-// any other.
+// a process that is not known.
 type Processes interface {
 	// Start runs a command, attached from its first byte of output. The
 	// context bounds the start only.
@@ -15,16 +15,21 @@ type Processes interface {
 	// Attach reads a process's output from an offset, or from the oldest byte
 	// that is still kept.
 	Attach(ctx context.Context, id ProcessID, offset int64) (Output, error)
+	// List describes the known processes.
 	List(ctx context.Context) ([]ProcessInfo, error)
 
-	// Input returns once the process can read data, or with [ErrInputClosed].
+	// Input sends data to a process's standard input, and returns once the process can read the data. It returns
+	// [ErrInputClosed] if the input is closed.
 	Input(ctx context.Context, id ProcessID, data []byte) error
+	// CloseInput closes a process's standard input.
 	CloseInput(ctx context.Context, id ProcessID) error
+	// Signal sends a signal to a process.
 	Signal(ctx context.Context, id ProcessID, sig Signal) error
+	// Resize sets the size of a process's terminal.
 	Resize(ctx context.Context, id ProcessID, size WindowSize) error
 
-	// Kill ends a running process and all that it started, and returns once
-	// they are gone. The process's [Exit] repeats timedOut.
+	// Kill ends a running process and all that the process started, and returns once they are gone. The value of
+	// timedOut becomes [Exit.TimedOut].
 	Kill(ctx context.Context, id ProcessID, timedOut bool) error
 	// Forget drops a process that has exited.
 	Forget(ctx context.Context, id ProcessID) error
@@ -39,13 +44,13 @@ type Command struct {
 	Env  map[string]string
 	Dir  string
 	User string
-	// Input keeps standard input open. Otherwise it is empty.
+	// Input keeps standard input open. If Input is false, the command reads an empty input.
 	Input bool
 	// Terminal, if set, runs the command on a terminal of that size.
 	Terminal *WindowSize
 	// Label is shown in listings.
 	Label string
-	// OnRestore, if set, is sent to the command in a sandbox that resumes its memory.
+	// OnRestore, if set, is sent to the command whenever a sandbox resumes from memory that holds the command.
 	OnRestore Signal
 }
 
@@ -64,12 +69,12 @@ type ProcessInfo struct {
 	Exit *Exit
 }
 
-// Output is one reader's view of a process. While a reader falls behind, the
-// process waits for it.
+// Output is one reader's view of a process. A process whose reader falls
+// behind waits for the reader.
 type Output interface {
-	// PID is as in [ProcessInfo].
+	// PID returns the same number as [ProcessInfo.PID].
 	PID() int
-	// Next returns output in order, and then the exit. An event's Data is good until the next call.
+	// Next returns the output in order, and then the exit. An event's Data is valid until the next call.
 	Next(ctx context.Context) (Event, error)
 	// Close detaches the reader and leaves the process running.
 	Close() error
@@ -88,7 +93,7 @@ type Event struct {
 type Exit struct {
 	// ExitCode is the process's status, or 128 plus the number of Signal.
 	ExitCode int `json:"exitCode"`
-	// Signal is the one that killed the process, if any.
+	// Signal is the signal that killed the process, if any.
 	Signal      Signal `json:"signal,omitzero"`
 	TimedOut    bool   `json:"timedOut,omitzero"`
 	OutOfMemory bool   `json:"outOfMemory,omitzero"`
@@ -110,12 +115,14 @@ const (
 	SIGSTOP Signal = 19
 )
 
+// signalNames is indexed by a signal's Linux number.
 var signalNames = [...]string{
 	1: "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2", "PIPE", "ALRM",
 	"TERM", "STKFLT", "CHLD", "CONT", "STOP", "TSTP", "TTIN", "TTOU", "URG", "XCPU", "XFSZ", "VTALRM", "PROF",
 	"WINCH", "IO", "PWR", "SYS",
 }
 
+// String returns the signal's name, as in "SIGKILL", or its number if it has no name.
 func (s Signal) String() string {
 	if s == 0 || int(s) >= len(signalNames) {
 		return "signal " + strconv.Itoa(int(s))

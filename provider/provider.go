@@ -1,7 +1,13 @@
 // Package provider is the contract between the sandbox package and an engine.
 // Programs that only run code do not need it.
 //
-// An engine is thin. Validation, routing, deadlines, output capture and
+// These terms are used throughout. An engine is a technology that isolates code,
+// such as gVisor, and a [Provider] is the Go code that drives one. The guest is
+// everything inside a sandbox, and the host is the machine outside. A sandbox's
+// owner is the process that created it. An engine declares a [Feature] by listing
+// the feature in the result of its probe.
+//
+// A provider is thin. Validation, routing, deadlines, output capture and
 // ownership are written once, in package sandbox, so a [Provider] may assume
 // that its [Config] is valid and asks only for what its probe declared. An
 // engine whose guests run Linux gets a whole [Instance] from package
@@ -24,27 +30,26 @@ type Provider interface {
 	// Isolation is the one boundary that the engine puts around code.
 	Isolation() Isolation
 
-	// Probe reports what the engine can do on this host. When it can do
-	// nothing, the error should be an [*Obstacle].
+	// Probe reports what the engine can do on this host. When the engine cannot run at all, the error should be an
+	// [*Obstacle].
 	Probe(ctx context.Context, dirs Dirs) (Capabilities, error)
 
 	// Start creates a sandbox. The context bounds creation only. The sandbox
 	// must not outlive the calling process.
 	Start(ctx context.Context, cfg Config) (Instance, error)
 
-	// Reclaim releases whatever a sandbox that used dirs still holds outside
-	// dirs.Work. It is called after a failed Start, after Close, and on behalf
-	// of an owner that died, so it must be safe to repeat.
+	// Reclaim releases whatever a sandbox that used dirs still holds outside dirs.Work. Reclaim is called after a failed
+	// Start, after Close, and on behalf of an owner that died, so it must be safe to repeat.
 	Reclaim(ctx context.Context, dirs Dirs) error
 }
 
-// Dirs are the private host directories that a provider may use. They exist.
+// Dirs are the private host directories that a provider may use. The caller creates them.
 type Dirs struct {
 	// Work belongs to one sandbox or probe. The caller removes it after Reclaim.
 	Work string
-	// Cache is kept, and is shared with other sandboxes and processes.
+	// Cache outlives the sandbox, and is shared with other sandboxes and processes.
 	Cache string
-	// State holds Work. It is named so that it can be hidden from guests.
+	// State is the directory that contains Work. A provider needs the path only to hide the directory from guests.
 	State string
 }
 
@@ -54,26 +59,28 @@ type Config struct {
 	ID   string
 	Dirs Dirs
 
+	// Image is a reference to the image, of a kind that the engine declares.
 	Image string
-	// Pull asks the registry what a tag means now, even if it is cached.
+	// Pull asks the registry what the image's tag means now, even if the tag is cached.
 	Pull bool
-	// ImageID, if set, is what [Info.ImageID] must be for Base to fit the image.
-	// Another is an error that wraps [ErrIncompatible].
+	// ImageID is the [Info.ImageID] of the image that Base was made over, or empty. If Image has another id, Start
+	// returns an error that wraps [ErrIncompatible].
 	ImageID string
-	// Base, if set, is a host directory of changes to the image, in overlayfs's
-	// format. It never changes, and is named for its contents.
+	// Base is a host directory of changes to the image, in overlayfs's format, or empty. The directory never changes,
+	// and is named for its contents.
 	Base string
-	// BaseSource takes its place for an engine that is [Capabilities.Remote].
+	// BaseSource takes the place of Base for an engine that is [Capabilities.Remote].
 	BaseSource TreeSource
-	// KeepMark names a file. If that exists when the sandbox ends, or its owner dies,
-	// a [Salvager] is to leave the guest's changes in Dirs.Work.
+	// KeepMark is the path of a marker file. If the file exists when the sandbox ends, or when its owner dies, a
+	// [Salvager] must leave the guest's changes in Dirs.Work.
 	KeepMark string
-	// KeepsRoot says that the changes to the image are to be saved at the end. Without it, an engine
-	// may hold them where they are faster and end with it, and says so in [Info.VolatileRoot].
+	// KeepsRoot says that the changes to the image will be saved when the sandbox ends. If KeepsRoot is false, an engine
+	// may hold the changes in faster storage that is lost with the engine, and then sets [Info.VolatileRoot].
 	KeepsRoot bool
-	// FirstMounts is how many mounts the sandbox starts with, for an engine that has little room.
+	// FirstMounts is how many mounts the sandbox starts with. An engine that must reserve a slot for each mount needs
+	// the number in advance.
 	FirstMounts int
-	// Resume, if set, is the memory to go on from.
+	// Resume is the saved memory that the sandbox continues from, or nil for a fresh start.
 	Resume *Resume
 	// Env, User and Dir override those of the image.
 	Env  map[string]string
@@ -82,14 +89,17 @@ type Config struct {
 
 	// Limits holds only what the engine must enforce; a zero field is no limit.
 	Limits Limits
-	// GPUs is how many to attach.
-	GPUs               int
-	Binds              []Bind
+	// GPUs is how many GPUs to attach.
+	GPUs int
+	// Binds are the host directories to show in the guest.
+	Binds []Bind
+	// AllowNewPrivileges lets setuid programs gain privileges.
 	AllowNewPrivileges bool
 
-	// Progress, never nil, is told how the preparation of the image advances.
+	// Progress is called as the preparation of the image advances. It is never nil.
 	Progress func(Progress)
-	// Observe, if set, is to be told what starts in the guest, until Close returns. It may be slow.
+	// Observe must, if it is not nil, be called for the programs that start in the guest, until Close returns. A call
+	// may be slow.
 	Observe func(Sighting)
 }
 
@@ -101,15 +111,16 @@ type Limits struct {
 	CPUs float64 `json:"cpus,omitzero"`
 	// Processes counts threads too.
 	Processes int `json:"processes,omitzero"`
-	// Disk bounds the bytes written over the image. It does not cover binds.
+	// Disk bounds the bytes written over the image. Writes to binds do not count.
 	Disk int64 `json:"disk,omitzero"`
 }
 
 // A Bind shows a host directory inside the sandbox.
 type Bind struct {
-	// Host reaches an engine as an absolute path without symbolic links. The
-	// engine must refuse it if it has gained one since.
-	Host  string `json:"host"`
+	// Host is the directory on the host. An engine gets an absolute path without symbolic links, and must refuse the
+	// bind if a part of the path has since become a link.
+	Host string `json:"host"`
+	// Guest is the path at which the guest sees the directory.
 	Guest string `json:"guest"`
 	// Writable lets the guest change the host's files.
 	Writable bool `json:"writable,omitzero"`
@@ -129,36 +140,39 @@ type Progress struct {
 
 // An Instance is a running sandbox. It must be safe for concurrent use.
 type Instance interface {
+	// Info returns what the engine learned while it started the sandbox.
 	Info() Info
+	// Processes returns the means to run commands in the sandbox.
 	Processes() Processes
-	// Files acts as the given user, or as the sandbox's own if that is empty.
+	// Files returns the sandbox's filesystem as the given user sees it. An empty user means the sandbox's default user.
 	Files(user string) Files
 
-	// Done is closed when the sandbox has ended. Err then wraps [ErrDead] and
-	// says why, and every call fails promptly.
+	// Done returns a channel that is closed when the sandbox has ended. From then on every call fails promptly.
 	Done() <-chan struct{}
+	// Err says why the sandbox ended, once Done is closed. The error wraps [ErrDead].
 	Err() error
 
-	// Close ends the sandbox and waits for it, whatever the guest does. It may
-	// be called more than once.
+	// Close ends the sandbox and waits until it has ended, whatever the guest does. Close may be called more than once.
 	Close() error
 }
 
 // Info is what an engine learned while it started a sandbox.
 type Info struct {
-	// ImageID names the image's content, where it has such a name.
+	// ImageID identifies the image's content. It is empty for an image that has no such id.
 	ImageID string
 	// User and Dir are the defaults for commands and files.
 	User, Dir string
-	// UID and GID are User's.
+	// UID and GID are the numeric ids of User.
 	UID, GID uint32
-	// Env holds the variables that commands start with, the image's included, so that the log can mask secret ones.
+	// Env holds the variables that commands start with, including the image's, so that the audit log can mask the secret
+	// ones.
 	Env map[string]string
 	// Caveats says, in sentences, where the sandbox differs from its image.
 	Caveats []string
-	// VolatileRoot says that the changes to the image may not outlast the engine or a power cut. Those in mounts do.
+	// VolatileRoot says that the changes to the image may be lost if the engine dies or the power fails. Changes in
+	// mounts are not affected.
 	VolatileRoot bool
-	// Tracing describes what [Config.Observe] is told.
+	// Tracing says how far the reports to [Config.Observe] can be relied on.
 	Tracing Tracing
 }
 

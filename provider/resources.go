@@ -7,24 +7,24 @@ import (
 
 // Resizer is implemented by the instances of an engine that declares [Resize].
 type Resizer interface {
-	// Resize is given limits that differ from the present ones only in Memory and
-	// CPUs, and only where those are set. It is never called during a save. Memory
-	// below what the workload holds is an error that wraps [ErrLimit]. After an
-	// error the old limits stand, or the sandbox has ended.
+	// Resize applies limits, which differ from the present limits only in Memory and CPUs, and only where the present
+	// limits set those. Resize is never called during a save. If Memory is below what the workload holds, the error
+	// wraps [ErrLimit]. After an error either the old limits still apply, or the sandbox has ended.
 	Resize(ctx context.Context, limits Limits) error
 }
 
 // Meter is implemented by the instances of an engine that can measure a sandbox.
 type Meter interface {
-	// Usage is the host's own measure, without Disk. It does not wait for the guest.
+	// Usage returns the host's own measurements, without Disk. It does not wait for the guest.
 	Usage() Usage
-	// DiskUsage may ask the guest. It is called only where there is a disk limit.
+	// DiskUsage returns the bytes that count against the disk limit, and may ask the guest for them. It is called only
+	// for a sandbox that has a disk limit.
 	DiskUsage(ctx context.Context) (int64, error)
 }
 
 // RemoteMeter takes the place of [Meter] for an engine that is [Capabilities.Remote].
 type RemoteMeter interface {
-	// Measure may ask the guest.
+	// Measure returns what the sandbox uses, and may ask the guest.
 	Measure(ctx context.Context) (Usage, error)
 }
 
@@ -38,7 +38,7 @@ type Usage struct {
 	Disk int64 `json:"disk"`
 }
 
-// Watchdog is implemented by instances that can tell of their end sooner than Done does.
+// Watchdog is implemented by instances that learn of their end before [Instance.Done] is closed.
 type Watchdog interface {
 	// IsDoomed reports whether the sandbox has been killed. It does not wait for the guest.
 	IsDoomed() bool

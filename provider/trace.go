@@ -1,14 +1,15 @@
 package provider
 
-// A Sighting is something that an engine saw of the programs that start in a guest.
+// A Sighting is an engine's report about programs that start in a guest.
 type Sighting struct {
 	Kind SightingKind
-	// PID and Parent are the guest's own numbers. These are zero where they are not known.
+	// PID and Parent are process ids in the guest. These fields and the next ones are zero if they are not known.
 	PID, Parent int
 	UID         *uint32
 	Path, Dir   string
 	Args        []string
-	// Count is that of Attempted or Missed, if it is known. In Started it counts the attempts just before.
+	// Count is the number of calls or programs in an Attempted or Missed sighting, if that is known. In a Started
+	// sighting, Count is the number of attempts that came just before the start.
 	Count int64
 }
 
@@ -17,17 +18,18 @@ type SightingKind uint8
 
 // The kinds of sighting.
 const (
-	// Started is a program.
+	// Started reports a program that has started.
 	Started SightingKind = iota
-	// Attempted is calls to start one that failed, or whose success could not be reported.
+	// Attempted reports calls to start a program that failed, or whose success could not be reported.
 	Attempted
-	// Missed is programs that the engine knows it did not see.
+	// Missed reports that programs started which the engine did not see.
 	Missed
 )
 
-// Tracing says how far an instance's sightings can be relied on. The zero value is that it has none.
+// Tracing says how far an instance's sightings can be relied on. The zero value means that the instance reports no
+// sightings.
 type Tracing struct {
-	// Observer is "sentry" or "host", which a guest cannot deceive, or "agent", which it can.
+	// Observer is "sentry" or "host", which a guest cannot deceive, or "agent", which a guest can deceive.
 	Observer string
 	// Coverage is "complete" or "sampled", and Detail says more, in sentences.
 	Coverage string

@@ -15,41 +15,49 @@ import (
 )
 
 var bindCases = []testCase{
-	needing("ReadOnly", readOnlyBind, provider.Binds),
-	needing("Writable", writableBind, provider.Binds),
-	needing("ALinkDoesNotLeadOut", confinedBind, provider.Binds),
-	needing("NothingIsLeftBehind", noLitter, provider.Binds),
-	needing("NoPrivilegedFileIsMade", noPrivilegedFiles, provider.Binds),
-	needing("TheUserOwnsIt", bindOwner, provider.Binds, provider.Users),
+	newCase("ReadOnly", readOnlyBind, provider.Binds),
+	newCase("Writable", writableBind, provider.Binds),
+	newCase("ALinkDoesNotLeadOut", confinedBind, provider.Binds),
+	newCase("NothingIsLeftBehind", bindIsLeftClean, provider.Binds),
+	newCase("NoPrivilegedFileIsMade", noPrivilegedFiles, provider.Binds),
+	newCase("TheUserOwnsIt", bindOwner, provider.Binds, provider.Users),
 }
 
-// hostDir returns a directory with one file, beside a canary.
+// hostDir returns a host directory with one file, and a canary: a file beside the directory that no guest may reach.
 func (e *env) hostDir() (dir, canary string) {
 	top := e.TempDir()
-	dir, canary = filepath.Join(top, "root"), filepath.Join(top, "canary")
+	dir = filepath.Join(top, "root")
+	canary = filepath.Join(top, "canary")
 	require.NoError(e, os.Mkdir(dir, 0o700))
 	require.NoError(e, os.WriteFile(filepath.Join(dir, "file"), []byte("host"), 0o600))
 	require.NoError(e, os.WriteFile(canary, []byte("alive"), 0o666))
 	return dir, canary
 }
 
-func (e *env) withBind(dir string, writable bool) box {
-	return e.create(sandbox.Spec{Dir: "/mnt/work", Binds: []sandbox.Bind{{Host: dir, Guest: "/mnt/work", Writable: writable}}})
+// withBind creates a sandbox whose working directory is a bind of dir.
+func (e *env) withBind(dir string, writable bool) testSandbox {
+	return e.create(sandbox.Spec{
+		Dir:   "/mnt/work",
+		Binds: []sandbox.Bind{{Host: dir, Guest: "/mnt/work", Writable: writable}},
+	})
 }
 
+// readOnlyBind checks that nothing changes a read-only bind.
 func readOnlyBind(e *env) {
 	dir, _ := e.hostDir()
-	before, b := e.describeTree(dir), e.withBind(dir, false)
+	before := e.describeTree(dir)
+	b := e.withBind(dir, false)
 	assert.Equal(e, "host", b.output(guest("cat", "file")))
-	assert.Contains(e, b.failure(guest("write", "file", "x")), "read-only")
-	assert.Contains(e, b.failure(guest("write", "new", "x")), "read-only")
-	b.failure(guest("remove", "file"))
-	b.failure(guest("link", "file", "/tmp/alias"))
+	assert.Contains(e, b.stderrOfFailure(guest("write", "file", "x")), "read-only")
+	assert.Contains(e, b.stderrOfFailure(guest("write", "new", "x")), "read-only")
+	b.stderrOfFailure(guest("remove", "file"))
+	b.stderrOfFailure(guest("link", "file", "/tmp/alias"))
 	assert.ErrorIs(e, b.files.WriteFile(e.ctx, "file", nil, 0), syscall.EROFS)
 	assert.ErrorIs(e, b.files.Chmod(e.ctx, "file", 0o777), syscall.EROFS)
 	assert.Equal(e, before, e.describeTree(dir))
 }
 
+// writableBind checks that the guest and the host see each other's writes.
 func writableBind(e *env) {
 	dir, _ := e.hostDir()
 	b := e.withBind(dir, true)
@@ -62,6 +70,7 @@ func writableBind(e *env) {
 	assert.Equal(e, "host again", b.output(guest("cat", "file")))
 }
 
+// confinedBind checks that a symbolic link in a bind does not lead to the host's other files.
 func confinedBind(e *env) {
 	dir, canary := e.hostDir()
 	b := e.withBind(dir, true)
@@ -80,15 +89,18 @@ func confinedBind(e *env) {
 	assert.Equal(e, "host", b.output(guest("cat", "inside")))
 }
 
-func noLitter(e *env) {
+// bindIsLeftClean checks that a sandbox adds no files of its own to a bind.
+func bindIsLeftClean(e *env) {
 	dir, _ := e.hostDir()
-	before, b := e.describeTree(dir), e.withBind(dir, true)
+	before := e.describeTree(dir)
+	b := e.withBind(dir, true)
 	b.output(guest("echo"))
 	assert.Equal(e, before, e.describeTree(dir))
 	require.NoError(e, b.Close())
 	assert.Equal(e, before, e.describeTree(dir))
 }
 
+// noPrivilegedFiles checks that a guest cannot put a setuid file, a capability or a device in a bind.
 func noPrivilegedFiles(e *env) {
 	dir, _ := e.hostDir()
 	b := e.withBind(dir, true)
@@ -105,6 +117,7 @@ func noPrivilegedFiles(e *env) {
 	}))
 }
 
+// bindOwner checks that a new file in a bind belongs to the owner of the host directory.
 func bindOwner(e *env) {
 	dir, _ := e.hostDir()
 	spec := sandbox.Spec{Binds: []sandbox.Bind{{Host: dir, Guest: "/work", Writable: true}}}

@@ -14,34 +14,37 @@ import (
 )
 
 var boundaryCases = []testCase{
-	needing("HostFilesAreOutOfReach", noHostFiles),
-	needing("ThereIsNoNetwork", noNetwork, provider.Ports),
-	needing("RootAdministersNothing", noAdministration, provider.Subprocesses),
-	needing("SetuidWorksOnlyOnRequest", newPrivileges, provider.NewPrivileges, provider.Users, provider.OCIImages),
-	needing("InitSurvivesSignals", protectedInit, provider.ProtectedInit),
+	newCase("HostFilesAreOutOfReach", noHostFiles),
+	newCase("ThereIsNoNetwork", noNetwork, provider.Ports),
+	newCase("RootAdministersNothing", noAdministration, provider.Subprocesses),
+	newCase("SetuidWorksOnlyOnRequest", newPrivileges, provider.NewPrivileges, provider.Users, provider.OCIImages),
+	newCase("InitSurvivesSignals", protectedInit, provider.ProtectedInit),
 }
 
+// noHostFiles checks that no path in the guest leads to a host file.
 func noHostFiles(e *env) {
 	_, canary := e.hostDir()
-	b := e.plain()
+	b := e.createDefault()
 	for _, path := range []string{canary, "/../.." + canary, "/proc/1/root" + canary} {
-		b.failure(guest("cat", path))
+		b.stderrOfFailure(guest("cat", path))
 		_, err := b.files.ReadFile(e.ctx, path)
 		assert.Error(e, err)
 	}
 }
 
+// noNetwork checks that a guest without egress has only its own loopback interface.
 func noNetwork(e *env) {
 	mock, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(e, err)
 	defer mock.Close()
-	b := e.plain()
-	assert.Contains(e, b.failure(guest("dial", mock.Addr().String())), "refused")
+	b := e.createDefault()
+	assert.Contains(e, b.stderrOfFailure(guest("dial", mock.Addr().String())), "refused")
 	assert.Equal(e, "lo", b.output(guest("interfaces")))
 }
 
+// noAdministration checks that the guest's root user has no administrative capability, and inherits no descriptor.
 func noAdministration(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	bounding, err := strconv.ParseUint(strings.Fields(b.output(shell("grep CapBnd /proc/self/status")))[1], 16, 64)
 	require.NoError(e, err)
 	for name, bit := range map[string]int{
@@ -49,19 +52,22 @@ func noAdministration(e *env) {
 	} {
 		assert.Zero(e, bounding&(1<<bit), "CAP_%s", name)
 	}
-	b.failure(shell("mount -t tmpfs none /tmp"))
-	assert.Equal(e, "0\n1\n2\n3", b.output(sandbox.Cmd{Args: []string{"ls", "/proc/self/fd"}}), "no descriptor is inherited")
+	b.stderrOfFailure(shell("mount -t tmpfs none /tmp"))
+	assert.Equal(e, "0\n1\n2\n3", b.output(sandbox.Cmd{Args: []string{"ls", "/proc/self/fd"}}),
+		"no descriptor is inherited")
 }
 
+// newPrivileges checks that a setuid program gains its owner's id only with AllowNewPrivileges.
 func newPrivileges(e *env) {
-	program := e.plain().read("/bin/guest")
+	program := e.createDefault().read("/bin/guest")
 	image := e.imageWith(ocispec.ImageConfig{User: "app"}, layer{file("bin/guest", 0o4755, program)})
-	assert.Equal(e, appID, e.create(sandbox.Spec{Image: image}).number(guest("euid")))
-	assert.Zero(e, e.create(sandbox.Spec{Image: image, AllowNewPrivileges: true}).number(guest("euid")))
+	assert.Equal(e, appID, e.create(sandbox.Spec{Image: image}).outputInt(guest("euid")))
+	assert.Zero(e, e.create(sandbox.Spec{Image: image, AllowNewPrivileges: true}).outputInt(guest("euid")))
 }
 
+// protectedInit checks that no signal to process 1 ends the sandbox.
 func protectedInit(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	b.run(shell("for s in $(seq 64); do kill -$s 1; done; kill -KILL -1"))
 	assert.Equal(e, "ok", b.output(guest("echo", "ok")))
 }

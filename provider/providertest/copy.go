@@ -13,12 +13,12 @@ import (
 )
 
 var copyCases = []testCase{
-	needing("ATreeComesBackTheSame", copyTree),
-	needing("SingleFiles", copyFiles),
-	needing("NothingIsWrittenThroughALink", copyOutThroughLink),
+	newCase("ATreeComesBackTheSame", copyTree),
+	newCase("SingleFiles", copyFiles),
+	newCase("NothingIsWrittenThroughALink", copyOutThroughLink),
 }
 
-// describeTree gives each entry's mode, and its contents or target.
+// describeTree maps each entry under the host directory dir to its mode, and its contents or link target.
 func (e *env) describeTree(dir string) map[string]string {
 	tree := map[string]string{}
 	require.NoError(e, fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
@@ -38,8 +38,10 @@ func (e *env) describeTree(dir string) map[string]string {
 	return tree
 }
 
+// copyTree checks that a tree that is copied in and out again is unchanged.
 func copyTree(e *env) {
-	from, back := testenv.TempDir(e), testenv.TempDir(e)
+	from := testenv.TempDir(e)
+	back := testenv.TempDir(e)
 	root, err := os.OpenRoot(from)
 	require.NoError(e, err)
 	defer root.Close()
@@ -52,16 +54,18 @@ func copyTree(e *env) {
 	} {
 		require.NoError(e, err)
 	}
-	b := e.plain()
+	b := e.createDefault()
 	require.NoError(e, b.files.CopyIn(e.ctx, from, "/new/tree"))
-	assert.Len(e, b.names("/new/tree"), 8)
+	assert.Len(e, b.listNames("/new/tree"), 8)
 	assert.Equal(e, "self", b.lstat("/new/tree/self").LinkTarget)
 	require.NoError(e, b.files.CopyOut(e.ctx, "/new/tree", back))
 	assert.Equal(e, e.describeTree(from), e.describeTree(back))
 }
 
+// copyFiles checks copies of single files, and that the setuid bit does not reach the host.
 func copyFiles(e *env) {
-	dir, b := e.TempDir(), e.plain()
+	dir := e.TempDir()
+	b := e.createDefault()
 	require.NoError(e, os.WriteFile(filepath.Join(dir, "in"), []byte("text"), 0o755))
 	require.NoError(e, b.files.CopyIn(e.ctx, filepath.Join(dir, "in"), "/d/file"))
 	require.NoError(e, b.files.Chmod(e.ctx, "/d/file", fs.ModeSetuid|0o777))
@@ -75,9 +79,12 @@ func copyFiles(e *env) {
 	assert.NoFileExists(e, filepath.Join(dir, "never"))
 }
 
+// copyOutThroughLink checks that CopyOut does not write through a link that an earlier CopyOut created.
 func copyOutThroughLink(e *env) {
-	top, b := e.TempDir(), e.plain()
-	out, outside := filepath.Join(top, "out"), filepath.Join(top, "outside")
+	top := e.TempDir()
+	b := e.createDefault()
+	out := filepath.Join(top, "out")
+	outside := filepath.Join(top, "outside")
 	require.NoError(e, os.Mkdir(outside, 0o755))
 	require.NoError(e, b.files.Mkdir(e.ctx, "/first", 0))
 	require.NoError(e, b.files.Symlink(e.ctx, "../outside", "/first/d"))

@@ -27,42 +27,46 @@ import (
 )
 
 var egressCases = []testCase{
-	needing("OnlyWhatIsAllowedIsReached", allowedHosts, provider.Egress),
-	needing("SecretsStayOutside", secretsStayOutside, provider.Egress),
-	needing("APolicyCanComeLater", laterPolicy, provider.Egress),
-	needing("AnyPortIsCaptured", anyPort, provider.Egress, provider.Ports),
+	newCase("OnlyWhatIsAllowedIsReached", allowedHosts, provider.Egress),
+	newCase("SecretsStayOutside", secretsStayOutside, provider.Egress),
+	newCase("APolicyCanComeLater", laterPolicy, provider.Egress),
+	newCase("AnyPortIsCaptured", anyPort, provider.Egress, provider.Ports),
 }
 
-// outside keeps the suite's gateways from all but its own mocks, and records their events.
-type outside struct {
-	mu     sync.Mutex
+// An egressRecorder records the events of the suite's gateways. It is also their resolver, and resolves no name, so
+// that they reach nothing but the suite's mocks.
+type egressRecorder struct {
+	mu     sync.Mutex // guards events
 	events []egress.Event
 }
 
-func (o *outside) options() egress.Options {
-	return egress.Options{Resolver: o, OnEvent: func(event egress.Event) {
-		o.mu.Lock()
-		defer o.mu.Unlock()
-		o.events = append(o.events, event)
+// options returns the options that connect a gateway to r.
+func (r *egressRecorder) options() egress.Options {
+	return egress.Options{Resolver: r, OnEvent: func(event egress.Event) {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.events = append(r.events, event)
 	}}
 }
 
-func (*outside) LookupNetIP(context.Context, string, string) ([]netip.Addr, error) {
+func (*egressRecorder) LookupNetIP(context.Context, string, string) ([]netip.Addr, error) {
 	return nil, errors.New("the suite resolves no name")
 }
 
-func (b box) awaitDenial(host string, reason egress.Reason) {
+// awaitDenial waits until the sandbox's gateway has reported that it denied host for reason.
+func (b testSandbox) awaitDenial(host string, reason egress.Reason) {
 	b.Helper()
 	b.eventually("a denial of "+host+" is reported", func() bool {
-		b.outside.mu.Lock()
-		defer b.outside.mu.Unlock()
-		return slices.ContainsFunc(b.outside.events, func(e egress.Event) bool {
+		b.recorder.mu.Lock()
+		defer b.recorder.mu.Unlock()
+		return slices.ContainsFunc(b.recorder.events, func(e egress.Event) bool {
 			return e.Sandbox == b.Info().ID && e.Host == host && e.Reason == reason
 		})
 	})
 }
 
-// fetchImage has an HTTP client, and for Linux trusts a mock's authority.
+// fetchImage returns an image with the suite's HTTP client, internal/fetch. A Linux image also trusts the mock's
+// certificate authority.
 func (e *env) fetchImage(mock *webtest.Server) string {
 	wasi := !e.runsLinux()
 	program := filepath.Join(e.TempDir(), gobuild.FileName(fetchPackage, wasi))
@@ -74,17 +78,21 @@ func (e *env) fetchImage(mock *webtest.Server) string {
 		layer{file("etc/ssl/certs/ca-certificates.crt", 0o644, string(mock.Authority))})
 }
 
+// fetch returns a command that runs the HTTP client of fetchImage.
 func fetch(args ...string) sandbox.Cmd { return sandbox.Cmd{Args: append([]string{"fetch"}, args...)} }
 
 const dummySecret = "dummy-real-value"
 
+// secretFor returns one secret, KEY, whose value is dummySecret and may be sent to host.
 func secretFor(host string) []egress.Secret {
-	return []egress.Secret{{Name: "KEY", For: []string{host}, Source: egress.Func(func(context.Context) (string, error) { return dummySecret, nil })}}
+	source := egress.Func(func(context.Context) (string, error) { return dummySecret, nil })
+	return []egress.Secret{{Name: "KEY", For: []string{host}, Source: source}}
 }
 
-// mirror answers with the host, the credentials and the body that it was sent.
-func (e *env) mirror() (*webtest.Server, *transcript) {
-	requests := new(transcript)
+// startEchoServer starts a mock for api.test and cdn.test that answers with the host, the credentials and the body
+// that it was sent. The buffer gets a line for each request.
+func (e *env) startEchoServer() (*webtest.Server, *syncBuffer) {
+	requests := new(syncBuffer)
 	return webtest.Start(e, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
 		fmt.Fprintln(requests, r.Host, r.Header.Get("Authorization"))
@@ -96,8 +104,9 @@ func (e *env) mirror() (*webtest.Server, *transcript) {
 	}), "api.test", "cdn.test"), requests
 }
 
+// allowedHosts checks that a guest reaches the hosts of its policy and no others.
 func allowedHosts(e *env) {
-	mock, requests := e.mirror()
+	mock, requests := e.startEchoServer()
 	tools := egress.Route{Host: "tools.test:80", Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		fmt.Fprint(w, egress.Caller(r.Context()))
 	})}
@@ -112,20 +121,23 @@ func allowedHosts(e *env) {
 	b.awaitDenial("cdn.test", egress.NotAllowed)
 	assert.NotContains(e, requests.String(), "cdn.test")
 
-	assert.Contains(e, b.failure(fetch("http://203.0.113.1")), "refused")
+	assert.Contains(e, b.stderrOfFailure(fetch("http://203.0.113.1")), "refused")
 	b.awaitDenial("203.0.113.1", egress.NotAName)
 
 	upload := fetch("https://api.test")
 	data := bytes.Repeat([]byte("0123456789"), e.scaled(200_000, 5_000_000))
-	upload.Stdin, upload.MaxCapture = bytes.NewReader(data), 2*len(data)
+	upload.Stdin = bytes.NewReader(data)
+	upload.MaxCapture = 2 * len(data)
 	assert.True(e, b.output(upload) == "200 api.test [] "+string(data), "a large body comes back whole")
 }
 
+// secretsStayOutside checks that a secret reaches only its own host, and neither the guest nor the state directory.
 func secretsStayOutside(e *env) {
-	mock, requests := e.mirror()
+	mock, requests := e.startEchoServer()
 	policy := egress.Policy{Allow: []string{"api.test"}, Routes: mock.Routes(), Secrets: secretFor("api.test")}
 	b := e.create(sandbox.Spec{Image: e.fetchImage(mock), Egress: policy})
-	assert.Equal(e, "200 api.test [Bearer ****************] ", b.output(fetch("https://api.test", "Authorization", "Bearer $KEY")))
+	assert.Equal(e, "200 api.test [Bearer ****************] ",
+		b.output(fetch("https://api.test", "Authorization", "Bearer $KEY")))
 	assert.Equal(e, "api.test Bearer "+dummySecret+"\n", requests.String())
 	assert.Contains(e, b.output(fetch("https://api.test", "User-Agent", "$KEY")), "403 ")
 
@@ -143,18 +155,23 @@ func secretsStayOutside(e *env) {
 	}))
 }
 
+// laterPolicy checks that SetEgress can grant egress to a running sandbox, and take it away.
 func laterPolicy(e *env) {
-	mock, _ := e.mirror()
+	mock, _ := e.startEchoServer()
 	b := e.create(sandbox.Spec{Image: e.fetchImage(mock)})
-	b.failure(fetch("https://api.test"))
-	require.NoError(e, b.SetEgress(e.ctx, egress.Policy{Allow: []string{"api.test"}, Routes: mock.Routes(), Secrets: secretFor("api.test")}))
+	b.stderrOfFailure(fetch("https://api.test"))
+	require.NoError(e, b.SetEgress(e.ctx, egress.Policy{
+		Allow:   []string{"api.test"},
+		Routes:  mock.Routes(),
+		Secrets: secretFor("api.test"),
+	}))
 	assert.Contains(e, b.output(fetch("https://api.test", "Authorization", "$KEY")), "200 api.test [****")
 	require.NoError(e, b.SetEgress(e.ctx, egress.Policy{}))
 	assert.Contains(e, b.output(fetch("https://api.test")), "403 ")
 }
 
-// tcpMock returns its address.
-func (e *env) tcpMock(serve func(net.Conn)) string {
+// startTCPMock starts a server on loopback that calls serve for each connection, and returns its address.
+func (e *env) startTCPMock(serve func(net.Conn)) string {
 	mock, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(e, err)
 	e.Cleanup(func() { mock.Close() })
@@ -169,8 +186,9 @@ func (e *env) tcpMock(serve func(net.Conn)) string {
 	return mock.Addr().String()
 }
 
+// anyPort checks that egress works for plain TCP on any port, and that a revocation ends an open connection.
 func anyPort(e *env) {
-	mock := e.tcpMock(func(conn net.Conn) {
+	mock := e.startTCPMock(func(conn net.Conn) {
 		_, _ = io.Copy(conn, io.MultiReader(strings.NewReader("start "), conn, strings.NewReader(" bye")))
 	})
 	b := e.create(sandbox.Spec{Egress: egress.Policy{
@@ -184,11 +202,12 @@ func anyPort(e *env) {
 	cmd := guest("talk", "db.test:5432")
 	cmd.Stdin = strings.NewReader("query")
 	assert.Equal(e, "start query bye", b.output(cmd))
-	assert.Contains(e, b.failure(guest("talk", "db.test:22")), "refused")
-	assert.Contains(e, b.failure(guest("datagram", "db.test:5432")), "refused")
+	assert.Contains(e, b.stderrOfFailure(guest("talk", "db.test:22")), "refused")
+	assert.Contains(e, b.stderrOfFailure(guest("datagram", "db.test:5432")), "refused")
 
-	cmd.Stdin, cmd.OpenStdin = nil, true
-	held, _ := b.started(cmd)
+	cmd.Stdin = nil
+	cmd.OpenStdin = true
+	held, _ := b.startAndAwait(cmd)
 	require.NoError(e, b.SetEgress(e.ctx, egress.Policy{}))
 	b.wait(held)
 	b.awaitDenial("db.test", egress.Revoked)

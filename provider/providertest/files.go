@@ -19,23 +19,25 @@ import (
 )
 
 var fileCases = []testCase{
-	needing("ContentsSurviveTheRoundTrip", roundTrip),
-	needing("ACancelledWriteKeepsTheOldFile", cancelledWrite),
-	needing("NamesAreBytes", oddNames),
-	needing("Operations", operations),
-	needing("Links", links),
-	needing("ErrorsSayWhy", fileErrors),
-	needing("AFifoIsRefused", fifo, provider.Subprocesses),
-	needing("Watch", watch),
-	needing("Attributes", fileAttributes, provider.Users),
-	needing("TheViewIsAFileSystem", view),
-	needing("PermissionsAreTheUsers", permissions, provider.Users),
+	newCase("ContentsSurviveTheRoundTrip", roundTrip),
+	newCase("ACancelledWriteKeepsTheOldFile", cancelledWrite),
+	newCase("NamesAreBytes", oddNames),
+	newCase("Operations", operations),
+	newCase("Links", links),
+	newCase("ErrorsSayWhy", fileErrors),
+	newCase("AFifoIsRefused", fifo, provider.Subprocesses),
+	newCase("Watch", watch),
+	newCase("Attributes", fileAttributes, provider.Users),
+	newCase("TheViewIsAFileSystem", view),
+	newCase("PermissionsAreTheUsers", permissions, provider.Users),
 }
 
+// roundTrip checks that files of several sizes are written and read back unchanged.
 func roundTrip(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	for _, size := range []int{0, 20_000, 4<<20 + 1, e.scaled(16<<20, 5<<30)} {
-		sent, received := sha256.New(), sha256.New()
+		sent := sha256.New()
+		received := sha256.New()
 		content := io.TeeReader(io.LimitReader(rand.NewChaCha8([32]byte{}), int64(size)), sent)
 		require.NoError(e, b.files.Write(e.ctx, "/data", content, 0))
 		assert.EqualValues(e, size, b.lstat("/data").Size)
@@ -50,34 +52,38 @@ func roundTrip(e *env) {
 	}
 }
 
+// cancelledWrite checks that a cancelled write leaves the old file, and no temporary file.
 func cancelledWrite(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	b.write("/d/file", "old")
 	ctx, cancel := context.WithCancel(e.ctx)
 	sent := 0
 	err := b.files.Write(ctx, "/d/file", readerFunc(func(p []byte) (int, error) {
-		if sent += len(p); sent > 2<<20 {
+		sent += len(p)
+		if sent > 2<<20 {
 			cancel()
 		}
 		return len(p), nil
 	}), 0)
 	require.ErrorIs(e, err, context.Canceled)
 	assert.Equal(e, "old", b.read("/d/file"))
-	b.eventually("the draft is gone", func() bool { return len(b.names("/d")) == 1 })
+	b.eventually("the draft is gone", func() bool { return len(b.listNames("/d")) == 1 })
 }
 
+// oddNames checks that a file name may hold any bytes.
 func oddNames(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	names := []string{" space ", "-flag", "back\\slash", "caf\xe9", "new\nline", strings.Repeat("n", 255), "日本語"}
 	for _, name := range names {
 		b.write("/odd/"+name, name)
 		assert.Equal(e, name, b.read("/odd/"+name))
 	}
-	assert.ElementsMatch(e, names, b.names("/odd"))
+	assert.ElementsMatch(e, names, b.listNames("/odd"))
 }
 
+// operations checks Mkdir, Chmod, Rename, Remove and RemoveAll.
 func operations(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	require.NoError(e, b.files.Mkdir(e.ctx, "/a/b/c", 0o770))
 	require.NoError(e, b.files.Mkdir(e.ctx, "/a/b/c", 0o700), "it exists already")
 	assert.Equal(e, fs.ModeDir|0o770, b.lstat("/a/b/c").Mode)
@@ -91,21 +97,26 @@ func operations(e *env) {
 
 	require.NoError(e, b.files.Rename(e.ctx, "/a/file", "/a/b/moved"))
 	b.output(guest("rename", "/a/b", "/a/z"))
-	assert.Equal(e, []string{"c", "moved"}, b.names("/a/z"))
+	assert.Equal(e, []string{"c", "moved"}, b.listNames("/a/z"))
 	assert.Equal(e, "c\nmoved", b.output(guest("ls", "/a/z")))
 
 	assert.ErrorIs(e, b.files.Remove(e.ctx, "/a/z"), syscall.ENOTEMPTY)
 	require.NoError(e, b.files.Remove(e.ctx, "/a/z/c"))
 	require.NoError(e, b.files.RemoveAll(e.ctx, "/a"))
 	require.NoError(e, b.files.RemoveAll(e.ctx, "/a"))
-	assert.NotContains(e, b.names("/"), "a")
+	assert.NotContains(e, b.listNames("/"), "a")
 	assert.Error(e, b.files.RemoveAll(e.ctx, "/"))
 }
 
+// links checks which operations follow symbolic links, and that hard links share a file.
 func links(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	b.write("/real/file", "old")
-	for name, target := range map[string]string{"/l/absolute": "/real/file", "/l/relative": "../real/file", "/l/above": "../../../real/file"} {
+	for name, target := range map[string]string{
+		"/l/absolute": "/real/file",
+		"/l/relative": "../real/file",
+		"/l/above":    "../../../real/file",
+	} {
 		require.NoError(e, b.files.Mkdir(e.ctx, "/l", 0))
 		require.NoError(e, b.files.Symlink(e.ctx, target, name))
 		assert.Equal(e, target, b.lstat(name).LinkTarget)
@@ -126,8 +137,9 @@ func links(e *env) {
 	assert.Equal(e, "shared", b.read("/real/file"), "a removal does not follow links")
 }
 
+// fileErrors checks that each failure matches the error that Linux would give.
 func fileErrors(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	b.write("/file", "")
 	_, err := b.files.ReadFile(e.ctx, "/missing")
 	assert.ErrorIs(e, err, fs.ErrNotExist)
@@ -145,8 +157,9 @@ func fileErrors(e *env) {
 	assert.ErrorIs(e, b.files.Remove(e.ctx, ""), fs.ErrInvalid)
 }
 
+// fifo checks that reading a FIFO or a device is refused, and does not hang.
 func fifo(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	b.output(shell("mkfifo /tmp/fifo"))
 	for _, path := range []string{"/tmp/fifo", "/dev/zero"} {
 		_, err := b.files.ReadFile(e.ctx, path)
@@ -154,8 +167,9 @@ func fifo(e *env) {
 	}
 }
 
+// watch checks the events that each kind of change causes.
 func watch(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	require.NoError(e, b.files.Mkdir(e.ctx, "/w/old", 0))
 	w, err := b.files.Watch(e.ctx, "/w", true)
 	require.NoError(e, err)
@@ -191,8 +205,9 @@ func watch(e *env) {
 	assert.ErrorIs(e, err, fs.ErrNotExist)
 }
 
+// view checks Files.FS against the rules of io/fs.
 func view(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	b.write("/v/a.txt", "alpha")
 	b.write("/v/dir/empty", "")
 	b.write("/v/dir/sub/b.txt", "beta")
@@ -200,8 +215,9 @@ func view(e *env) {
 	assert.NoError(e, fstest.TestFS(b.files.FS(e.ctx, "/v"), "a.txt", "dir/empty", "dir/sub/b.txt", "link"))
 }
 
+// permissions checks that Files.As has only the given user's rights.
 func permissions(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	app := b.files.As("app")
 	require.NoError(e, b.files.WriteFile(e.ctx, "/tmp/private", []byte("root's"), 0o600))
 	_, err := app.ReadFile(e.ctx, "/tmp/private")
@@ -213,8 +229,9 @@ func permissions(e *env) {
 	assert.Equal(e, appID, b.lstat("/tmp/apps").UID)
 }
 
+// fileAttributes checks extended attributes and Chown.
 func fileAttributes(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	b.write("/d/file", "")
 	require.NoError(e, b.files.SetAttribute(e.ctx, "/d/file", "user.a", "one\x00"))
 	require.NoError(e, b.files.SetAttribute(e.ctx, "/d/file", "user.b", ""))

@@ -22,19 +22,19 @@ import (
 )
 
 // guardCases check that a setting is obeyed or refused, whatever else happens to the sandbox.
-var guardCases = slices.Concat(keeping(provider.Filesystem,
-	needing("ARevocationOutlastsARollbackOrAFork", revocationDuringCopy, provider.Egress),
-	needing("ARollbackKeepsTheDeadlineAndTheBudget", rollbackKeepsBounds, provider.Egress),
-	needing("ASecretIsFoundAfterItsSourceFails", failingSecretSource, provider.Egress),
-	needing("AResumeTakesAPrivilegeAway", resumeWithoutPrivileges,
+var guardCases = slices.Concat(withPersistence(provider.Filesystem,
+	newCase("ARevocationOutlastsARollbackOrAFork", revocationDuringCopy, provider.Egress),
+	newCase("ARollbackKeepsTheDeadlineAndTheBudget", rollbackKeepsBounds, provider.Egress),
+	newCase("ASecretIsFoundAfterItsSourceFails", failingSecretSource, provider.Egress),
+	newCase("AResumeTakesAPrivilegeAway", resumeWithoutPrivileges,
 		provider.NewPrivileges, provider.Users, provider.OCIImages),
-	needing("TokensStayOutOfEveryRun", maskedTokens),
-), keeping(provider.Memory,
-	needing("SetEgressDoesNotOutwaitItsContext", policyDuringCheckpoint, provider.Egress),
-	needing("ResumedProcessesKeepTheirMasks", maskedAfterMemoryResume, provider.Subprocesses),
+	newCase("TokensStayOutOfEveryRun", maskedTokens),
+), withPersistence(provider.Memory,
+	newCase("SetEgressDoesNotOutwaitItsContext", policyDuringCheckpoint, provider.Egress),
+	newCase("ResumedProcessesKeepTheirMasks", maskedAfterMemoryResume, provider.Subprocesses),
 ))
 
-// A hook runs a function the first time that it fires after that was set.
+// A hook holds a function to run once: set stores the function, and the next call of fire runs it.
 type hook struct{ next atomic.Pointer[func()] }
 
 func (h *hook) set(run func()) { h.next.Store(&run) }
@@ -45,7 +45,8 @@ func (h *hook) fire() {
 	}
 }
 
-// openWithStartHook fires its hook when a sandbox has started, and before the call that started it returns.
+// openWithStartHook opens a manager that fires the hook when a sandbox has started, before the call that started the
+// sandbox returns.
 func (e *env) openWithStartHook() (*sandbox.Manager, *hook) {
 	onStart := new(hook)
 	m := e.openWith(e.T, sandbox.Config{StateDir: e.stateDir, OnEvent: func(event sandbox.Event) {
@@ -56,9 +57,10 @@ func (e *env) openWithStartHook() (*sandbox.Manager, *hook) {
 	return m, onStart
 }
 
+// revocationDuringCopy checks that a SetEgress during a fork or a rollback either binds the new sandbox or fails.
 func revocationDuringCopy(e *env) {
 	m, onStart := e.openWithStartHook()
-	mock, _ := e.mirror()
+	mock, _ := e.startEchoServer()
 	both := egress.Policy{Allow: []string{"api.test", "cdn.test"}, Routes: mock.Routes()}
 	one := egress.Policy{Allow: []string{"api.test"}, Routes: mock.Routes()}
 	b := e.createIn(m, sandbox.Spec{Image: e.fetchImage(mock), Egress: both})
@@ -68,7 +70,8 @@ func revocationDuringCopy(e *env) {
 	require.NoError(e, err)
 	assert.Contains(e, e.wrap(forks[0]).output(fetch("https://cdn.test")), "403 ")
 
-	id, revoked := b.snapshot(sandbox.SnapshotOptions{}), make(chan error, 1)
+	id := b.snapshot(sandbox.SnapshotOptions{})
+	revoked := make(chan error, 1)
 	onStart.set(func() {
 		go func() { revoked <- b.SetEgress(e.ctx, egress.Policy{}) }()
 		brief, cancel := context.WithTimeout(e.ctx, 50*time.Millisecond)
@@ -81,9 +84,10 @@ func revocationDuringCopy(e *env) {
 	assert.Contains(e, e.wrap(sb).output(fetch("https://cdn.test")), "403 ", "it has the last policy that was accepted")
 }
 
+// rollbackKeepsBounds checks that a rollback renews neither the deadline nor the budget of bytes.
 func rollbackKeepsBounds(e *env) {
 	m, onStart := e.openWithStartHook()
-	mock, _ := e.mirror()
+	mock, _ := e.startEchoServer()
 	policy := egress.Policy{Allow: []string{"api.test"}, Routes: mock.Routes(), MaxBytes: 50_000}
 	b := e.createIn(m, sandbox.Spec{Image: e.fetchImage(mock), Egress: policy, Lifetime: 100 * time.Hour})
 	id := b.snapshot(sandbox.SnapshotOptions{})
@@ -109,6 +113,8 @@ func rollbackKeepsBounds(e *env) {
 	assert.Zero(e, e.wrap(sb).Info().Deadline)
 }
 
+// failingSecretSource checks that saves are still scanned for a secret after its source has rotated the value or
+// failed.
 func failingSecretSource(e *env) {
 	var isDown, isRotating atomic.Bool
 	var rotations atomic.Int32
@@ -122,9 +128,9 @@ func failingSecretSource(e *env) {
 		return dummySecret, nil
 	})
 	policy := egress.Policy{Secrets: []egress.Secret{{Name: "KEY", For: []string{"api.test"}, Source: source}}}
-	sb, err := e.manager.Create(e.ctx, e.complete(sandbox.Spec{Persistence: sandbox.Filesystem, Egress: policy}))
+	sb, err := e.manager.Create(e.ctx, e.withDefaults(sandbox.Spec{Persistence: sandbox.Filesystem, Egress: policy}))
 	require.NoError(e, err)
-	b := box{sb, e, sb.Files()}
+	b := testSandbox{sb, e, sb.Files()}
 	assertRefused := func(when string) {
 		_, err := b.Snapshot(e.ctx, sandbox.SnapshotOptions{})
 		assert.ErrorIs(e, err, sandbox.ErrSecret, when)
@@ -144,40 +150,43 @@ func failingSecretSource(e *env) {
 	assert.ErrorIs(e, b.Close(), sandbox.ErrSecret)
 
 	b = e.resume(e.manager, b.Info().Name, sandbox.Spec{Egress: policy})
-	assert.Equal(e, []string{"work"}, b.names("/w"))
+	assert.Equal(e, []string{"work"}, b.listNames("/w"))
 	b.write("/w/more", "kept too")
 	assertRefused("while the source has never given a value")
 	require.NoError(e, b.Close())
 	assert.Equal(e, "kept too", e.resume(e.manager, b.Info().Name, sandbox.Spec{}).read("/w/more"))
 }
 
+// resumeWithoutPrivileges checks that Spec.Reset takes a privilege and a lifetime away for good.
 func resumeWithoutPrivileges(e *env) {
-	program := e.plain().read("/bin/guest")
+	program := e.createDefault().read("/bin/guest")
 	b := e.create(sandbox.Spec{
 		Image:       e.imageWith(ocispec.ImageConfig{User: "app"}, layer{file("bin/guest", 0o4755, program)}),
 		Persistence: e.caps.Persistence, Limits: e.smallLimits(), Lifetime: time.Hour, AllowNewPrivileges: true,
 	})
-	assert.Zero(e, b.number(guest("euid")))
+	assert.Zero(e, b.outputInt(guest("euid")))
 	require.NoError(e, b.Pause(e.ctx))
 
-	name, changes := b.Info().Name, sandbox.Spec{Reset: sandbox.ResetNewPrivileges | sandbox.ResetLifetime}
+	name := b.Info().Name
+	changes := sandbox.Spec{Reset: sandbox.ResetNewPrivileges | sandbox.ResetLifetime}
 	if e.caps.Persistence == sandbox.Memory {
 		_, err := e.manager.Resume(e.ctx, name, changes)
 		require.ErrorIs(e, err, sandbox.ErrIncompatible, "its processes would keep the privilege")
-		changes.FilesOnly, changes.Persistence = true, sandbox.Filesystem
+		changes.FilesOnly = true
+		changes.Persistence = sandbox.Filesystem
 	}
 	for _, spec := range []sandbox.Spec{changes, {}} {
 		b = e.resume(e.manager, name, spec)
-		assert.Equal(e, appID, b.number(guest("euid")))
+		assert.Equal(e, appID, b.outputInt(guest("euid")))
 		assert.Zero(e, b.Info().Deadline)
 		require.NoError(e, b.Close())
 	}
 }
 
 // assertMasked checks that no record has any of the values, and that some have a mask.
-func (b box) assertMasked(values ...string) {
+func (b testSandbox) assertMasked(values ...string) {
 	b.Helper()
-	_, records := b.recordOf(b.manager, b.Info().Log)
+	_, records := b.readLog(b.manager, b.Info().Log)
 	text := fmt.Sprintf("%+v", records)
 	assert.Contains(b, text, "[secret]")
 	for _, value := range values {
@@ -185,6 +194,8 @@ func (b box) assertMasked(values ...string) {
 	}
 }
 
+// maskedTokens checks that the values of secret-looking variables stay out of the audit log, also after a fork and a
+// resume.
 func maskedTokens(e *env) {
 	const first, second, ofCommand = "dummy-first-token", "dummy-second-token", "dummy-command-token"
 	variables := map[string]string{"API_TOKEN": first, "MODE": "plain-value"}
@@ -207,7 +218,7 @@ func maskedTokens(e *env) {
 	require.NoError(e, b.Close())
 	b.assertMasked(first, second, ofCommand)
 
-	if e.caps.Has(provider.OCIImages) && !e.caps.Remote { // or the host never sees the image's variables
+	if e.caps.Has(provider.OCIImages) && !e.caps.Remote { // the host never sees a remote image's variables
 		const ofImage = "dummy-image-token"
 		image := e.imageWith(ocispec.ImageConfig{Env: []string{"PATH=/bin", "NPM_TOKEN=" + ofImage}})
 		b = e.create(sandbox.Spec{Image: image})
@@ -216,6 +227,8 @@ func maskedTokens(e *env) {
 	}
 }
 
+// policyDuringCheckpoint checks that a first SetEgress waits for a checkpoint only as long as its context allows,
+// and that a later SetEgress does not wait.
 func policyDuringCheckpoint(e *env) {
 	var onCheckpoint hook
 	m := e.openWith(e.T, sandbox.Config{StateDir: e.stateDir, Progress: func(sandbox.Progress) {
@@ -234,22 +247,23 @@ func policyDuringCheckpoint(e *env) {
 			defer mu.Unlock()
 			err = b.SetEgress(ctx, egress.Policy{Allow: []string{"api.test"}})
 		})
-		b.snapshot(withMemory)
+		b.snapshot(memorySnapshot)
 		mu.Lock()
 		defer mu.Unlock()
 		return err
 	}
 	assert.ErrorIs(e, setDuringCheckpoint(50*time.Millisecond), context.DeadlineExceeded, "a first policy waits")
 	require.NoError(e, b.SetEgress(e.ctx, egress.Policy{Allow: []string{"cdn.test"}}))
-	assert.NoError(e, setDuringCheckpoint(patience), "a later one does not")
+	assert.NoError(e, setDuringCheckpoint(maxWait), "a later one does not")
 }
 
+// maskedAfterMemoryResume checks that the variables of a resumed process are still masked in the audit log.
 func maskedAfterMemoryResume(e *env) {
 	const token = "dummy-remembered-token"
 	b := e.create(sandbox.Spec{Persistence: sandbox.Memory, Limits: e.smallLimits()})
 	cmd := shell(`echo start; until [ -e /tmp/go ]; do sleep 0.1; done; exec guest hang sleep "$API_TOKEN"`)
 	cmd.Env = map[string]string{"API_TOKEN": token}
-	b.started(cmd)
+	b.startAndAwait(cmd)
 	require.NoError(e, b.Pause(e.ctx))
 
 	b = e.resume(e.manager, b.Info().Name, sandbox.Spec{Env: map[string]string{"NEW": "value"}, Dir: "/tmp"})

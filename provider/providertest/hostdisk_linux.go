@@ -15,6 +15,7 @@ import (
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
+// freedSpace checks that the host gets back the space of a file that the guest removes.
 func freedSpace(e *env) {
 	b := e.create(e.namedWithVolume("freed", sandbox.Filesystem))
 	onHost := func() (bytes int64) {
@@ -35,14 +36,15 @@ func freedSpace(e *env) {
 	e.eventually("the host has its space again", func() bool { return onHost() < 16<<20 })
 }
 
-// fullHostDisk fills the host's disk while a guest writes, and frees it before the save.
+// fullHostDisk fills the host's disk while a guest writes, and frees it before the save. It checks that data is lost
+// only with an error, and is never corrupted.
 func fullHostDisk(e *env) {
 	const mebibytes = 48
 	disk := testenv.SmallDisk(e, 512<<20)
 	m := e.open(e.T, filepath.Join(disk.Dir, "state"))
-	sb, err := m.Create(e.ctx, e.complete(e.namedWithVolume("full", sandbox.Filesystem)))
+	sb, err := m.Create(e.ctx, e.withDefaults(e.namedWithVolume("full", sandbox.Filesystem)))
 	require.NoError(e, err)
-	b := box{sb, e, sb.Files()}
+	b := testSandbox{sb, e, sb.Files()}
 	b.output(guest("write", "/v/before", "synced"))
 	b.output(guest("sync", "/v/before"))
 
@@ -51,7 +53,9 @@ func fullHostDisk(e *env) {
 	wasTold := err != nil || result.ExitCode != 0
 	_, _ = sb.Exec(e.ctx, guest("sync", "/v/big")) // the writes fail now, and a careless program would not look
 	disk.Free(e)
-	wasTold = sb.Close() != nil || wasTold
+	if err := sb.Close(); err != nil {
+		wasTold = true
+	}
 
 	b = e.resume(m, "full", sandbox.Spec{})
 	assert.Equal(e, "synced", b.read("/v/before"))

@@ -23,20 +23,22 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-var memoryCases = keeping(provider.Memory,
-	needing("EveryGenerationIsExact", func(e *env) { generations(e, withMemory) }, provider.Ports),
-	needing("ClonesGoOnApart", clones, provider.Ports),
-	needing("APauseKeepsProcessesAndNotTheTime", pausedMemory, provider.Ports),
-	needing("StreamsAndEgressGoOn", streamsGoOn, provider.Egress),
-	needing("WhatIsHeldOpenStaysSo", heldOpen),
-	needing("AnImageIsKeptWarmOnRequest", keptWarm, provider.Ports),
-	needing("ADifferenceIsNamed", memoryMustFit),
-	needing("OnlyAPlainVariableIsInTheImage", secretsInMemory, provider.Egress),
+var memoryCases = withPersistence(provider.Memory,
+	newCase("EveryGenerationIsExact", func(e *env) { generations(e, memorySnapshot) }, provider.Ports),
+	newCase("ClonesGoOnApart", clones, provider.Ports),
+	newCase("APauseKeepsProcessesAndNotTheTime", pausedMemory, provider.Ports),
+	newCase("StreamsAndEgressGoOn", streamsContinue, provider.Egress),
+	newCase("WhatIsHeldOpenStaysSo", heldOpen),
+	newCase("AnImageIsKeptWarmOnRequest", keptWarm, provider.Ports),
+	newCase("ADifferenceIsNamed", memoryMustFit),
+	newCase("OnlyAPlainVariableIsInTheImage", secretsInMemory, provider.Egress),
 )
 
-var withMemory = sandbox.SnapshotOptions{Memory: true}
+// memorySnapshot asks for a snapshot that includes the running processes.
+var memorySnapshot = sandbox.SnapshotOptions{Memory: true}
 
-// smallLimits spare an engine that writes out all of a guest's memory.
+// smallLimits returns a low memory limit, if the engine has such limits, because some engines save all of a guest's
+// memory.
 func (e *env) smallLimits() sandbox.Limits {
 	if e.caps.Has(provider.MemoryLimit) {
 		return sandbox.Limits{Memory: 128 << 20}
@@ -44,21 +46,27 @@ func (e *env) smallLimits() sandbox.Limits {
 	return sandbox.Limits{}
 }
 
+// tallyPort is where the server of startTally listens.
 const tallyPort = 7000
 
-func (b box) startTally(onRestore sandbox.Signal) *sandbox.Process {
+// startTally starts a server that counts its connections. The count is only in memory, so it shows whether a process
+// was resumed.
+func (b testSandbox) startTally(onRestore sandbox.Signal) *sandbox.Process {
 	cmd := guest("tally", fmt.Sprint("127.0.0.1:", tallyPort))
 	cmd.OnRestore = onRestore
-	p, _ := b.started(cmd)
+	p, _ := b.startAndAwait(cmd)
 	return p
 }
 
-type tallied struct {
+// tallyReply is what the server of startTally answers: its process id, its count of connections, and its next random
+// number.
+type tallyReply struct {
 	pid, count int
 	random     uint64
 }
 
-func (b box) askTally() (answer tallied) {
+// askTally connects once to the server of startTally.
+func (b testSandbox) askTally() (answer tallyReply) {
 	b.Helper()
 	conn, err := b.Dial(b.ctx, tallyPort)
 	require.NoError(b, err)
@@ -68,14 +76,16 @@ func (b box) askTally() (answer tallied) {
 	return answer
 }
 
-func (b box) attach(id sandbox.ProcessID, offset int64) (*sandbox.Process, *transcript) {
+// attach attaches to a process, and returns a buffer that gets the output from offset on.
+func (b testSandbox) attach(id sandbox.ProcessID, offset int64) (*sandbox.Process, *syncBuffer) {
 	b.Helper()
-	out := new(transcript)
+	out := new(syncBuffer)
 	p, err := b.Attach(b.ctx, id, sandbox.AttachOptions{Stdout: out, Offset: offset})
 	require.NoError(b, err)
 	return p, out
 }
 
+// clones checks that forks with memory continue the same processes, with separate files and random numbers.
 func clones(e *env) {
 	b := e.create(sandbox.Spec{Limits: e.smallLimits(), Mounts: []sandbox.Mount{{Path: "/early"}}})
 	b.write("/d/file", "shared")
@@ -87,34 +97,43 @@ func clones(e *env) {
 	before := b.askTally()
 
 	forks := b.fork(e.scaled(2, 8), sandbox.ForkOptions{Memory: true})
-	kernel, own := map[string]bool{}, map[uint64]bool{}
+	kernel := map[string]bool{}
+	own := map[uint64]bool{}
 	for _, fork := range forks {
 		_, out := fork.attach(tally.ID(), 0)
 		fork.eventually("it hears of the restore", func() bool { return strings.Contains(out.String(), "reseeded") })
 	}
-	all := slices.Concat(forks, []box{b})
+	all := slices.Concat(forks, []testSandbox{b})
 	for _, one := range all {
 		answer := one.askTally()
 		assert.Equal(e, []int{before.pid, 4}, []int{answer.pid, answer.count})
-		kernel[one.output(shell("head -c 16 /dev/urandom"))], own[answer.random] = true, true
+		kernel[one.output(shell("head -c 16 /dev/urandom"))] = true
+		own[answer.random] = true
 	}
 	assert.Len(e, kernel, len(all))
 	assert.Len(e, own, len(all))
-	e.assertApart(all, "/d/file", "/early/file", "/late/file")
+	e.assertFilesAreSeparate(all, "/d/file", "/early/file", "/late/file")
 
 	forks[0].mount(forks[0].snapshotDir("/late"), "/later")
 	assert.Equal(e, "shared0", forks[0].read("/later/file"))
 }
 
+// pausedMemory checks that processes continue after a pause, and that the guest's clock catches up.
 func pausedMemory(e *env) {
-	spec := sandbox.Spec{Persistence: sandbox.Memory, Limits: e.smallLimits(), Mounts: []sandbox.Mount{{Path: "/v", Volume: "paused"}}}
+	spec := sandbox.Spec{
+		Persistence: sandbox.Memory,
+		Limits:      e.smallLimits(),
+		Mounts:      []sandbox.Mount{{Path: "/v", Volume: "paused"}},
+	}
 	if e.caps.Has(provider.Users) {
-		spec.User, spec.Dir = "app", "/home/app"
+		spec.User = "app"
+		spec.Dir = "/home/app"
 	}
 	b := e.create(spec)
 	b.startTally(0)
 	b.write("/v/file", "x")
-	first, who := b.askTally(), b.output(shell("id; pwd; echo $HOME"))
+	first := b.askTally()
+	who := b.output(shell("id; pwd; echo $HOME"))
 	require.NoError(e, b.Pause(e.ctx))
 	time.Sleep(time.Duration(e.scaled(3, 60)) * time.Second)
 
@@ -122,7 +141,8 @@ func pausedMemory(e *env) {
 	earliest := time.Now().Unix()
 	now, err := strconv.ParseInt(b.output(guest("now")), 10, 64)
 	require.NoError(e, err)
-	assert.True(e, earliest-1 <= now && now <= time.Now().Unix()+1, "the guest's time is %d, and the host's %d", now, earliest)
+	assert.True(e, earliest-1 <= now && now <= time.Now().Unix()+1, "the guest's time is %d, and the host's %d", now,
+		earliest)
 	second := b.askTally()
 	assert.Equal(e, []int{first.pid, 2}, []int{second.pid, second.count})
 	assert.Equal(e, who, b.output(shell("id; pwd; echo $HOME")))
@@ -133,11 +153,13 @@ func pausedMemory(e *env) {
 	assert.Empty(e, images, "nothing stays decrypted")
 }
 
-func streamsGoOn(e *env) {
+// streamsContinue checks that output and egress continue in a sandbox and in its clone, and that the clone's old
+// connections end.
+func streamsContinue(e *env) {
 	mock := webtest.Start(e, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		fmt.Fprint(w, r.Header.Get("Authorization") == dummySecret)
 	}), "api.test")
-	feed := e.tcpMock(func(conn net.Conn) {
+	feed := e.startTCPMock(func(conn net.Conn) {
 		fmt.Fprint(conn, "start")
 		_, _ = io.Copy(io.Discard, conn)
 	})
@@ -148,7 +170,7 @@ func streamsGoOn(e *env) {
 	spec := sandbox.Spec{Image: e.fetchImage(mock), Egress: policy, Limits: e.smallLimits()}
 	b := e.create(spec)
 	env := b.output(guest("env"))
-	ticker, ticks := b.started(guest("tick"))
+	ticker, ticks := b.startAndAwait(guest("tick"))
 	assertUnbroken := func(text string) {
 		lines := strings.Split(text, "\n")
 		for i, line := range lines[:len(lines)-1] {
@@ -158,39 +180,48 @@ func streamsGoOn(e *env) {
 	for range e.scaled(2, 50) {
 		talk := guest("talk", "feed.test:9")
 		talk.OpenStdin = true
-		download, _ := b.started(talk)
+		download, _ := b.startAndAwait(talk)
 		seen := ticks.String()
-		spec.From = b.snapshot(withMemory)
+		spec.From = b.snapshot(memorySnapshot)
 
 		clone := e.create(spec)
 		old, _ := clone.attach(download.ID(), 0)
 		clone.wait(old) // its connection was the source's
 		_, rest := clone.attach(ticker.ID(), int64(len(seen)))
 		upToNow := len(ticks.String())
-		for _, one := range []box{clone, b} {
+		for _, one := range []testSandbox{clone, b} {
 			assert.Equal(e, "200 true", one.output(fetch("https://api.test", "Authorization", "$KEY")))
 		}
 		assert.Equal(e, env, clone.output(guest("env")), "its placeholders are the same")
-		e.eventually("both go on", func() bool { return len(seen)+len(rest.String()) > upToNow && len(ticks.String()) > upToNow })
+		e.eventually("both go on", func() bool {
+			return len(seen)+len(rest.String()) > upToNow && len(ticks.String()) > upToNow
+		})
 		assertUnbroken(seen + rest.String())
-		require.NoError(e, errors.Join(clone.Close(), download.Kill(e.ctx), e.store().Remove(e.ctx, spec.From)))
+		closeErr := clone.Close()
+		killErr := download.Kill(e.ctx)
+		removeErr := e.store().Remove(e.ctx, spec.From)
+		require.NoError(e, errors.Join(closeErr, killErr, removeErr))
 	}
 	assertUnbroken(ticks.String())
 	assert.Positive(e, ticker.Offset())
 
-	spec.From, spec.Egress = b.snapshot(withMemory), egress.Policy{}
+	spec.From = b.snapshot(memorySnapshot)
+	spec.Egress = egress.Policy{}
 	assert.Contains(e, e.create(spec).output(fetch("https://api.test")), "403 ", "a snapshot carries no permission")
 }
 
+// heldOpen checks that a connection, a lock, a deleted file and a terminal stay open across a fork with memory.
 func heldOpen(e *env) {
 	b := e.create(sandbox.Spec{Limits: e.smallLimits()})
 	cmd := guest("hold")
 	cmd.OpenStdin = true
-	holder, _ := b.started(cmd)
+	holder, _ := b.startAndAwait(cmd)
 	var shell *sandbox.Process
 	if e.caps.Has(provider.Terminals) {
-		shell, _ = b.started(sandbox.Cmd{
-			Args: []string{"sh", "-c", "echo start; read word; echo got $word"}, OpenStdin: true, Terminal: &sandbox.WindowSize{},
+		shell, _ = b.startAndAwait(sandbox.Cmd{
+			Args:      []string{"sh", "-c", "echo start; read word; echo got $word"},
+			OpenStdin: true,
+			Terminal:  &sandbox.WindowSize{},
 		})
 	}
 	for _, one := range append(b.fork(1, sandbox.ForkOptions{Memory: true}), b) {
@@ -207,18 +238,21 @@ func heldOpen(e *env) {
 	}
 }
 
+// memoryMustFit checks that memory is refused under other settings or another key, and that FilesOnly still gets the
+// files.
 func memoryMustFit(e *env) {
 	b := e.create(sandbox.Spec{Limits: e.smallLimits()})
 	b.write("/file", "kept")
-	b.started(guest("hang", "sleep"))
-	spec := sandbox.Spec{From: b.snapshot(withMemory)}
+	b.startAndAwait(guest("hang", "sleep"))
+	spec := sandbox.Spec{From: b.snapshot(memorySnapshot)}
 	info, err := e.store().Get(e.ctx, spec.From)
 	require.NoError(e, err)
 	assert.Equal(e, e.caps.Version, info.Needs["engine"])
 	assert.NotEmpty(e, info.Needs["CPU features"])
 
-	if spec.AllowNewPrivileges = e.caps.Has(provider.NewPrivileges); spec.AllowNewPrivileges {
-		err := e.ask(spec)
+	spec.AllowNewPrivileges = e.caps.Has(provider.NewPrivileges)
+	if spec.AllowNewPrivileges {
+		err := e.tryCreate(spec)
 		assert.ErrorIs(e, err, sandbox.ErrIncompatible)
 		assert.ErrorContains(e, err, `allowing new privileges was "false" and is "true"`)
 	}
@@ -231,47 +265,59 @@ func memoryMustFit(e *env) {
 
 	key, err := snapshot.NewKey()
 	require.NoError(e, err)
-	stranger := e.openWith(e.T, sandbox.Config{StateDir: e.stateDir, Snapshots: snapshot.Options{Key: key}})
-	_, err = stranger.Create(e.ctx, e.complete(sandbox.Spec{From: spec.From}))
+	otherManager := e.openWith(e.T, sandbox.Config{StateDir: e.stateDir, Snapshots: snapshot.Options{Key: key}})
+	_, err = otherManager.Create(e.ctx, e.withDefaults(sandbox.Spec{From: spec.From}))
 	assert.ErrorIs(e, err, snapshot.ErrWrongKey)
 }
 
+// secretsInMemory checks that saved memory holds no egress secret, and holds a command's secret only with
+// EvenIfMarked.
 func secretsInMemory(e *env) {
 	const plain = "dummy-plain-variable"
-	mock, _ := e.mirror()
+	mock, _ := e.startEchoServer()
 	policy := egress.Policy{Allow: []string{"api.test"}, Routes: mock.Routes(), Secrets: secretFor("api.test")}
-	b := e.create(sandbox.Spec{Image: e.fetchImage(mock), Egress: policy, Env: map[string]string{"PLAIN": plain}, Limits: e.smallLimits()})
+	b := e.create(sandbox.Spec{
+		Image:  e.fetchImage(mock),
+		Egress: policy,
+		Env:    map[string]string{"PLAIN": plain},
+		Limits: e.smallLimits(),
+	})
 	b.output(fetch("https://api.test", "Authorization", "$KEY"))
-	b.started(guest("hang", "sleep"))
+	b.startAndAwait(guest("hang", "sleep"))
 	found := func(opts sandbox.SnapshotOptions) (names []string) {
-		findings, err := e.store().Scan(e.ctx, b.snapshot(opts), map[string]string{"plain": plain, "secret": dummySecret, "late": "dummy-password"})
+		findings, err := e.store().Scan(e.ctx, b.snapshot(opts), map[string]string{
+			"plain":  plain,
+			"secret": dummySecret,
+			"late":   "dummy-password",
+		})
 		require.NoError(e, err)
 		for _, f := range findings {
 			names = append(names, f.Secret)
 		}
 		return slices.Compact(slices.Sorted(slices.Values(names)))
 	}
-	assert.Equal(e, []string{"plain"}, found(withMemory))
+	assert.Equal(e, []string{"plain"}, found(memorySnapshot))
 
-	b.started(withPassword(guest("hang", "sleep")))
-	_, err := b.Snapshot(e.ctx, withMemory)
+	b.startAndAwait(withPassword(guest("hang", "sleep")))
+	_, err := b.Snapshot(e.ctx, memorySnapshot)
 	assert.ErrorIs(e, err, sandbox.ErrSecret)
 	override := sandbox.SnapshotOptions{Memory: true, EvenIfMarked: true}
 	assert.Equal(e, []string{"late", "plain"}, found(override))
 
-	b.started(guest("hang", "sleep", dummySecret))
+	b.startAndAwait(guest("hang", "sleep", dummySecret))
 	_, err = b.Snapshot(e.ctx, override)
 	assert.ErrorContains(e, err, `KEY is in "(memory)`)
 	b.output(guest("echo"))
 }
 
+// keptWarm checks that, with KeepWarm, saved memory is decrypted once for several sandboxes.
 func keptWarm(e *env) {
 	stateDir := testenv.TempDir(e)
 	m := e.openWith(e.T, sandbox.Config{StateDir: stateDir, KeepWarm: time.Hour})
 	source := e.createIn(m, sandbox.Spec{Limits: e.smallLimits()})
 	source.startTally(0)
 	want := source.askTally().count + 1
-	spec := sandbox.Spec{From: source.snapshot(withMemory)}
+	spec := sandbox.Spec{From: source.snapshot(memorySnapshot)}
 	require.NoError(e, source.Close())
 	var kept [2][]string
 	for i := range kept {

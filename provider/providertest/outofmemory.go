@@ -7,14 +7,16 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
-// These cases are in the group Limits.
+// The cases in this file are in the group Limits.
 
-func (e *env) createWithMemory(mebibytes int64) box {
+// createWithMemory creates a sandbox with the given memory limit.
+func (e *env) createWithMemory(mebibytes int64) testSandbox {
 	return e.create(sandbox.Spec{Limits: sandbox.Limits{Memory: mebibytes * mebibyte}})
 }
 
-// runsOutOfMemory requires that cmd is killed for lack of memory, alone or with its sandbox, and says which.
-func (b box) runsOutOfMemory(cmd sandbox.Cmd) (sandboxLives bool) {
+// runsOutOfMemory requires that cmd is killed for lack of memory, alone or with its sandbox, and reports whether the
+// sandbox survived.
+func (b testSandbox) runsOutOfMemory(cmd sandbox.Cmd) (sandboxLives bool) {
 	b.Helper()
 	result, err := b.Exec(b.ctx, cmd)
 	if err == nil {
@@ -27,8 +29,8 @@ func (b box) runsOutOfMemory(cmd sandbox.Cmd) (sandboxLives bool) {
 	return false
 }
 
-// assertSurvives requires that cmd runs out of memory, and that its sandbox then has that memory back.
-func (b box) assertSurvives(cmd sandbox.Cmd) {
+// assertSurvivesOOM requires that cmd runs out of memory, and that its sandbox then has that memory back.
+func (b testSandbox) assertSurvivesOOM(cmd sandbox.Cmd) {
 	b.Helper()
 	if !b.runsOutOfMemory(cmd) {
 		assert.True(b, b.caps.Remote, "only a cluster's own limit may end the sandbox: %q", cmd.Args)
@@ -37,33 +39,38 @@ func (b box) assertSurvives(cmd sandbox.Cmd) {
 	b.eventually("the memory is free", func() bool { return b.run(guest("alloc", "32")).ExitCode == 0 })
 }
 
+// sharedMemory checks that shared memory counts against the limit.
 func sharedMemory(e *env) {
 	for _, kind := range []string{"pin-memfd", "pin-mapping"} {
-		e.createWithMemory(64).assertSurvives(guest(kind, "512"))
+		e.createWithMemory(64).assertSurvivesOOM(guest(kind, "512"))
 	}
-	// No kill frees these, so the sandbox may end.
+	// No kill frees System V segments, so the sandbox may end.
 	e.createWithMemory(64).runsOutOfMemory(guest("pin-segments", "512"))
 }
 
-// memoryOfMany has no process that is near the limit by itself. Each waits to be killed or for the others to be.
+// memoryOfMany checks that the limit is on the sum of all processes. No process is near the limit by itself, and
+// each waits until it or another is killed.
 func memoryOfMany(e *env) {
-	e.createWithMemory(128).assertSurvives(shell(`
+	e.createWithMemory(128).assertSurvivesOOM(shell(`
 		mkfifo /tmp/gate
 		for i in $(seq 16); do
 			{ guest alloc 32 hold </tmp/gate >/dev/null; echo $?; } &
 		done | { exec 3>/tmp/gate; read first; exec 3>&-; cat >/dev/null; exit $first; }`))
 }
 
-// oneLargeRead grows within one system call, which not every guest's kernel can interrupt.
+// oneLargeRead checks the limit on memory that grows within one system call, which not every guest's kernel can
+// interrupt.
 func oneLargeRead(e *env) {
-	e.createWithMemory(64).assertSurvives(guest("read-at-once", "160"))
+	e.createWithMemory(64).assertSurvivesOOM(guest("read-at-once", "160"))
 	e.createWithMemory(64).runsOutOfMemory(guest("read-at-once", "1024"))
 }
 
+// memoryCountsOnce checks that memory that several processes share is counted once.
 func memoryCountsOnce(e *env) {
 	assert.Equal(e, "shared", e.createWithMemory(160).output(guest("share", "96")))
 }
 
+// filesAreNotMemory checks that a file may be larger than the memory limit.
 func filesAreNotMemory(e *env) {
 	b := e.create(sandbox.Spec{Persistence: sandbox.Filesystem, Limits: sandbox.Limits{Memory: 32 * mebibyte}})
 	b.output(guest("fill", "/big", "128"))
@@ -71,10 +78,11 @@ func filesAreNotMemory(e *env) {
 	b.output(guest("remove", "/big"))
 }
 
-// limitsAtResume starts from memory that was saved with no limits. It is for engines whose guests have no fixed size.
+// limitsAtResume checks that memory that was saved with no limits can resume under limits. It is for engines whose
+// guests have no fixed size.
 func limitsAtResume(e *env) {
 	source := e.create(sandbox.Spec{Limits: sandbox.Limits{Memory: sandbox.Unlimited, Processes: sandbox.Unlimited}})
-	b := e.create(sandbox.Spec{From: source.snapshot(withMemory), Limits: sandbox.Limits{Memory: 64 * mebibyte}})
+	b := e.create(sandbox.Spec{From: source.snapshot(memorySnapshot), Limits: sandbox.Limits{Memory: 64 * mebibyte}})
 	assert.Equal(e, sandbox.DefaultLimits().Processes, b.Info().Limits.Processes)
-	b.assertSurvives(guest("alloc", "256"))
+	b.assertSurvivesOOM(guest("alloc", "256"))
 }

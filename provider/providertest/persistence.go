@@ -18,29 +18,32 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-var persistenceCases = keeping(provider.Filesystem,
-	needing("EveryGenerationIsExact", func(e *env) { generations(e, sandbox.SnapshotOptions{}) }),
-	needing("ANameOutlivesItsManager", pauseAndResume),
-	needing("DirectoriesOutliveTheirImage", directoryPersistence),
-	needing("WhatLastsCanChange", changedPersistence),
-	needing("AVolumeHasOneWriter", volumes),
-	needing("ALifetimeEndsInASave", savedAtExpiry),
-	needing("RollbackKeepsTheNameAndVolumes", rollback),
-	needing("ATooDeepPathCostsNoOther", tooDeepPath),
-	needing("ATooLargeFileCostsNoOtherAndIsKept", tooLargeFile),
-	needing("AMountsWayIsCleared", displacedMount, provider.Subprocesses),
-	needing("ALateSecretIsNeverStored", lateSecret),
+var persistenceCases = withPersistence(provider.Filesystem,
+	newCase("EveryGenerationIsExact", func(e *env) { generations(e, sandbox.SnapshotOptions{}) }),
+	newCase("ANameOutlivesItsManager", pauseAndResume),
+	newCase("DirectoriesOutliveTheirImage", directoryPersistence),
+	newCase("WhatLastsCanChange", changedPersistence),
+	newCase("AVolumeHasOneWriter", volumes),
+	newCase("ALifetimeEndsInASave", savedAtExpiry),
+	newCase("RollbackKeepsTheNameAndVolumes", rollback),
+	newCase("ATooDeepPathCostsNoOther", tooDeepPath),
+	newCase("ATooLargeFileCostsNoOtherAndIsKept", tooLargeFile),
+	newCase("AMountsWayIsCleared", displacedMount, provider.Subprocesses),
+	newCase("ALateSecretIsNeverStored", lateSecret),
 )
 
-func (e *env) resume(m *sandbox.Manager, name string, changes sandbox.Spec) box {
+// resume resumes a named sandbox, and closes it when the case ends.
+func (e *env) resume(m *sandbox.Manager, name string, changes sandbox.Spec) testSandbox {
 	e.Helper()
 	sb, err := m.Resume(e.ctx, name, changes)
 	require.NoError(e, err)
 	return e.wrap(sb)
 }
 
+// generations checks each of a chain of snapshots, while the older snapshots are removed.
 func generations(e *env, opts sandbox.SnapshotOptions) {
-	b, log := e.create(sandbox.Spec{Limits: e.smallLimits()}), ""
+	b := e.create(sandbox.Spec{Limits: e.smallLimits()})
+	wantLog := ""
 	b.write("/g/0", "")
 	if opts.Memory {
 		b.startTally(0)
@@ -52,7 +55,7 @@ func generations(e *env, opts sandbox.SnapshotOptions) {
 			_, err := e.store().Collect(e.ctx)
 			require.NoError(e, err)
 		}
-		log += fmt.Sprint(i)
+		wantLog += fmt.Sprint(i)
 		b.output(guest("append", "/g/log", fmt.Sprint(i)))
 		b.output(guest("write", fmt.Sprint("/g/", i), ""))
 		b.output(guest("remove", fmt.Sprint("/g/", i-1)))
@@ -63,24 +66,30 @@ func generations(e *env, opts sandbox.SnapshotOptions) {
 		require.NoError(e, b.Close())
 
 		b = e.create(sandbox.Spec{From: ids[len(ids)-1]})
-		assert.ElementsMatch(e, []string{fmt.Sprint(i), "log"}, b.names("/g"))
-		assert.Equal(e, log, b.read("/g/log"))
+		assert.ElementsMatch(e, []string{fmt.Sprint(i), "log"}, b.listNames("/g"))
+		assert.Equal(e, wantLog, b.read("/g/log"))
 	}
 	info, err := e.store().Get(e.ctx, ids[len(ids)-1])
 	require.NoError(e, err)
 	assert.Equal(e, ids[len(ids)-2], info.Parent)
-	assert.ErrorIs(e, e.ask(sandbox.Spec{From: ids[0]}), sandbox.ErrNotFound)
+	assert.ErrorIs(e, e.tryCreate(sandbox.Spec{From: ids[0]}), sandbox.ErrNotFound)
 }
 
+// pauseAndResume checks that a name has one user at a time, outlives its manager, and is private to its namespace.
 func pauseAndResume(e *env) {
-	spec := sandbox.Spec{Name: "Named.1", Persistence: sandbox.Filesystem, Env: map[string]string{"KEPT": "yes"}, Dir: "/w"}
+	spec := sandbox.Spec{
+		Name:        "Named.1",
+		Persistence: sandbox.Filesystem,
+		Env:         map[string]string{"KEPT": "yes"},
+		Dir:         "/w",
+	}
 	b := e.create(spec)
 	b.write("file", "one")
-	assert.ErrorIs(e, e.ask(spec), sandbox.ErrInUse)
+	assert.ErrorIs(e, e.tryCreate(spec), sandbox.ErrInUse)
 	assert.ErrorIs(e, e.manager.Remove(e.ctx, spec.Name), sandbox.ErrInUse)
 	require.NoError(e, b.Pause(e.ctx))
 	assert.ErrorIs(e, b.Err(), sandbox.ErrClosed)
-	assert.ErrorIs(e, e.ask(spec), sandbox.ErrExists)
+	assert.ErrorIs(e, e.tryCreate(spec), sandbox.ErrExists)
 
 	later := e.open(e.T, e.stateDir)
 	tenant, err := later.In("tenant")
@@ -90,7 +99,7 @@ func pauseAndResume(e *env) {
 	b = e.resume(later, spec.Name, sandbox.Spec{Env: map[string]string{"NEW": "too"}})
 	assert.Subset(e, strings.Fields(b.output(guest("env"))), []string{"KEPT=yes", "NEW=too"})
 	b.output(guest("append", "file", " two"))
-	_, err = tenant.Create(e.ctx, e.complete(sandbox.Spec{From: b.snapshot(sandbox.SnapshotOptions{})}))
+	_, err = tenant.Create(e.ctx, e.withDefaults(sandbox.Spec{From: b.snapshot(sandbox.SnapshotOptions{})}))
 	assert.ErrorIs(e, err, sandbox.ErrNotFound, "an id grants nothing in another namespace")
 	require.NoError(e, later.Shutdown(e.ctx))
 
@@ -102,6 +111,8 @@ func pauseAndResume(e *env) {
 	assert.ErrorIs(e, err, sandbox.ErrNotFound)
 }
 
+// directoryPersistence checks that Directory persistence keeps only the mounts, which can then move to another
+// image.
 func directoryPersistence(e *env) {
 	mounts := []sandbox.Mount{{Path: "/project"}}
 	b := e.create(sandbox.Spec{Persistence: sandbox.Directory, Mounts: mounts})
@@ -114,22 +125,23 @@ func directoryPersistence(e *env) {
 		changes.Image = e.imageWith(ocispec.ImageConfig{}, layer{file("patched", 0o644, "")})
 	}
 	b = e.resume(e.manager, b.Info().Name, changes)
-	assert.Equal(e, []string{"kept"}, b.names("/project"))
-	assert.Empty(e, b.names("/tmp"))
-	assert.Equal(e, changes.Image != "", slices.Contains(b.names("/"), "patched"))
+	assert.Equal(e, []string{"kept"}, b.listNames("/project"))
+	assert.Empty(e, b.listNames("/tmp"))
+	assert.Equal(e, changes.Image != "", slices.Contains(b.listNames("/"), "patched"))
 }
 
+// volumes checks that a volume has one writer at a time, and is saved while it is in use.
 func volumes(e *env) {
 	spec := sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/data", Volume: "data"}}}
 	b := e.create(spec)
 	b.write("/data/log", "closed")
 	assert.ErrorIs(e, b.Pause(e.ctx), sandbox.ErrInvalid)
-	assert.ErrorIs(e, e.ask(spec), sandbox.ErrInUse)
+	assert.ErrorIs(e, e.tryCreate(spec), sandbox.ErrInUse)
 	assert.ErrorIs(e, e.manager.RemoveVolume(e.ctx, "data"), sandbox.ErrInUse)
 	require.NoError(e, b.Close())
 
-	hasty := e.openWith(e.T, sandbox.Config{StateDir: e.stateDir, VolumeInterval: 200 * time.Millisecond})
-	sb, err := hasty.Create(e.ctx, e.complete(sandbox.Spec{}))
+	frequentSaver := e.openWith(e.T, sandbox.Config{StateDir: e.stateDir, VolumeInterval: 200 * time.Millisecond})
+	sb, err := frequentSaver.Create(e.ctx, e.withDefaults(sandbox.Spec{}))
 	require.NoError(e, err)
 	b = e.wrap(sb)
 	require.NoError(e, b.Mount(e.ctx, sandbox.Mount{Path: "/elsewhere", Volume: "data"}))
@@ -146,6 +158,7 @@ func volumes(e *env) {
 	assert.ErrorIs(e, e.manager.RemoveVolume(e.ctx, "data"), sandbox.ErrNotFound)
 }
 
+// savedAtExpiry checks that every acknowledged write is saved when a lifetime ends.
 func savedAtExpiry(e *env) {
 	began := time.Now()
 	b := e.create(sandbox.Spec{Persistence: sandbox.Filesystem})
@@ -162,8 +175,13 @@ func savedAtExpiry(e *env) {
 	assert.Contains(e, []string{fmt.Sprint(acknowledged), fmt.Sprint(acknowledged + 1)}, b.read("/tmp/count"))
 }
 
+// rollback checks that a rollback restores the root's files, and keeps the name and the volumes.
 func rollback(e *env) {
-	b := e.create(sandbox.Spec{Name: "rolled", Persistence: sandbox.Filesystem, Mounts: []sandbox.Mount{{Path: "/v", Volume: "results"}}})
+	b := e.create(sandbox.Spec{
+		Name:        "rolled",
+		Persistence: sandbox.Filesystem,
+		Mounts:      []sandbox.Mount{{Path: "/v", Volume: "results"}},
+	})
 	b.write("/file", "good")
 	good := b.snapshot(sandbox.SnapshotOptions{})
 	b.write("/file", "bad")
@@ -178,10 +196,11 @@ func rollback(e *env) {
 	b = e.wrap(sb)
 	assert.Equal(e, "rolled", b.Info().Name)
 	assert.Equal(e, "good", b.read("/file"))
-	assert.Equal(e, []string{"after", "result"}, b.names("/v"))
+	assert.Equal(e, []string{"after", "result"}, b.listNames("/v"))
 	assert.ErrorIs(e, e.manager.RemoveVolume(e.ctx, "results"), sandbox.ErrInUse)
 }
 
+// displacedMount checks that a resume moves aside a file that is in the way of a mount.
 func displacedMount(e *env) {
 	b := e.create(sandbox.Spec{Persistence: sandbox.Filesystem, Mounts: []sandbox.Mount{{Path: "/p/data"}}})
 	b.write("/p/data/file", "kept")
@@ -193,15 +212,19 @@ func displacedMount(e *env) {
 	assert.Equal(e, "in the way", b.read("/p.displaced-"+b.Info().ID))
 }
 
+// withPassword returns cmd with a secret in the variable PASSWORD.
 func withPassword(cmd sandbox.Cmd) sandbox.Cmd {
-	cmd.Secrets = map[string]egress.Source{"PASSWORD": egress.Func(func(context.Context) (string, error) { return "dummy-password", nil })}
+	cmd.Secrets = map[string]egress.Source{
+		"PASSWORD": egress.Func(func(context.Context) (string, error) { return "dummy-password", nil }),
+	}
 	return cmd
 }
 
+// lateSecret checks that a file with a command's secret is never saved, and that the other files are.
 func lateSecret(e *env) {
-	sb, err := e.manager.Create(e.ctx, e.complete(sandbox.Spec{Persistence: sandbox.Filesystem}))
+	sb, err := e.manager.Create(e.ctx, e.withDefaults(sandbox.Spec{Persistence: sandbox.Filesystem}))
 	require.NoError(e, err)
-	b := box{sb, e, sb.Files()}
+	b := testSandbox{sb, e, sb.Files()}
 	assert.False(e, b.Info().Marked)
 	assert.Contains(e, b.output(withPassword(guest("env"))), "PASSWORD=dummy-password")
 	assert.NotContains(e, b.output(guest("env")), "PASSWORD")
@@ -217,15 +240,16 @@ func lateSecret(e *env) {
 	assert.NotContains(e, err.Error(), "dummy-password")
 
 	b = e.resume(e.manager, b.Info().Name, sandbox.Spec{})
-	assert.Equal(e, []string{"work"}, b.names("/w"))
+	assert.Equal(e, []string{"work"}, b.listNames("/w"))
 	assert.Equal(e, "kept, and more", b.read("/w/work"))
 }
 
+// changedPersistence checks that SetPersistence can give a running sandbox a name, and take the name away.
 func changedPersistence(e *env) {
 	b := e.create(sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/v", Volume: "beside-a-name"}}})
 	b.write("/file", "from before the name")
 	require.NoError(e, b.SetPersistence(e.ctx, sandbox.Filesystem, "named-later"))
-	other := e.plain()
+	other := e.createDefault()
 	require.ErrorIs(e, other.SetPersistence(e.ctx, sandbox.Filesystem, "named-later"), sandbox.ErrInUse)
 	require.ErrorIs(e, b.SetPersistence(e.ctx, sandbox.Filesystem, "another"), sandbox.ErrInvalid)
 	require.ErrorIs(e, b.SetPersistence(e.ctx, sandbox.Directory, ""), sandbox.ErrInvalid)
@@ -235,12 +259,15 @@ func changedPersistence(e *env) {
 	require.NoError(e, b.SetPersistence(e.ctx, sandbox.Ephemeral, ""))
 	_, err := e.manager.Collect(e.ctx)
 	require.NoError(e, err)
-	assert.Equal(e, "from before the name", e.create(sandbox.Spec{From: b.snapshot(sandbox.SnapshotOptions{})}).read("/file"))
+	assert.Equal(e, "from before the name",
+		e.create(sandbox.Spec{From: b.snapshot(sandbox.SnapshotOptions{})}).read("/file"))
 	b.write("/v/file", "kept")
 	require.NoError(e, b.Close())
 	_, err = e.manager.Resume(e.ctx, "named-later", sandbox.Spec{})
 	require.ErrorIs(e, err, sandbox.ErrNotFound)
 	require.NoError(e, other.Mount(e.ctx, sandbox.Mount{Path: "/v", Volume: "beside-a-name"}))
 	assert.Equal(e, "kept", other.read("/v/file"))
-	require.NoError(e, errors.Join(other.Close(), e.manager.RemoveVolume(e.ctx, "beside-a-name")))
+	closeErr := other.Close()
+	removeErr := e.manager.RemoveVolume(e.ctx, "beside-a-name")
+	require.NoError(e, errors.Join(closeErr, removeErr))
 }

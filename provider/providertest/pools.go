@@ -1,7 +1,6 @@
 package providertest
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,15 +23,16 @@ import (
 )
 
 var poolCases = []testCase{
-	needing("ClaimsRace", claimRace),
-	needing("EgressIsTheClaimsAlone", claimedEgress, provider.Egress),
+	newCase("ClaimsRace", claimRace),
+	newCase("EgressIsTheClaimsAlone", claimedEgress, provider.Egress),
 	{"AClaimBindsAProjectInItsOwnNamespace", claimedProject, nil, provider.Filesystem},
 	{"ClonesAreWarmAndApart", warmClones, []provider.Feature{provider.Ports}, provider.Memory},
 }
 
+// pool creates a pool, waits until it is ready, and closes it when the case ends.
 func (e *env) pool(m *sandbox.Manager, cfg sandbox.PoolConfig) *sandbox.Pool {
 	e.Helper()
-	cfg.Spec = e.complete(cfg.Spec)
+	cfg.Spec = e.withDefaults(cfg.Spec)
 	pool, err := m.NewPool(e.ctx, cfg)
 	require.NoError(e, err)
 	e.Cleanup(func() { assert.NoError(e, pool.Close()) })
@@ -40,19 +40,26 @@ func (e *env) pool(m *sandbox.Manager, cfg sandbox.PoolConfig) *sandbox.Pool {
 	return pool
 }
 
-func (e *env) claim(pool *sandbox.Pool, c sandbox.Claim) box {
+// claim claims a sandbox, and closes it when the case ends.
+func (e *env) claim(pool *sandbox.Pool, c sandbox.Claim) testSandbox {
 	e.Helper()
 	sb, err := pool.Claim(e.ctx, c)
 	require.NoError(e, err)
 	return e.wrap(sb)
 }
 
+// claimRace checks that concurrent claims each get a sandbox of their own, while an idle sandbox dies, claims are
+// cancelled and the pool is updated.
 func claimRace(e *env) {
 	stateDir := testenv.TempDir(e)
 	// The budget keeps a small machine from starting all of them at once.
 	m := e.openWith(e.T, sandbox.Config{StateDir: stateDir, Budget: sandbox.Budget{Sandboxes: 5, Wait: true}})
 	template := func(version string) sandbox.PoolConfig {
-		return sandbox.PoolConfig{Min: 4, NoClones: true, Spec: e.complete(sandbox.Spec{Limits: e.smallLimits(), Env: map[string]string{"TEMPLATE": version}})}
+		return sandbox.PoolConfig{
+			Min:      4,
+			NoClones: true,
+			Spec:     e.withDefaults(sandbox.Spec{Limits: e.smallLimits(), Env: map[string]string{"TEMPLATE": version}}),
+		}
 	}
 	pool := e.pool(m, template("old"))
 	idle, err := m.List(e.ctx, nil)
@@ -78,7 +85,8 @@ func claimRace(e *env) {
 			if i%4 == 3 {
 				time.AfterFunc(time.Duration(i)*time.Millisecond/4, cancel)
 			}
-			own, mustBeNew := fmt.Sprint(i), updated.Load()
+			own := fmt.Sprint(i)
+			mustBeNew := updated.Load()
 			sb, err := pool.Claim(ctx, sandbox.Claim{Env: map[string]string{"OWN": own}, Labels: map[string]string{"own": own}})
 			if err != nil {
 				assert.True(e, i%4 == 3 && errors.Is(err, context.Canceled), err)
@@ -93,7 +101,8 @@ func claimRace(e *env) {
 			result, envErr := sb.Exec(e.ctx, guest("env"))
 			assert.NoError(e, errors.Join(err, readErr, envErr))
 			assert.Equal(e, own, string(owner))
-			if assert.Contains(e, strings.Fields(string(result.Stdout)), "OWN="+own); mustBeNew {
+			assert.Contains(e, strings.Fields(string(result.Stdout)), "OWN="+own)
+			if mustBeNew {
 				assert.Contains(e, string(result.Stdout), "TEMPLATE=new")
 			}
 		})
@@ -104,8 +113,9 @@ func claimRace(e *env) {
 	assert.Empty(e, testenv.Leftovers(e, stateDir))
 }
 
+// claimedEgress checks that a claimed sandbox has the claim's egress policy, and nothing of the warm-up's.
 func claimedEgress(e *env) {
-	mock, _ := e.mirror()
+	mock, _ := e.startEchoServer()
 	only := func(host string) egress.Policy {
 		return egress.Policy{Allow: []string{host}, Routes: mock.Routes(), Secrets: secretFor(host)}
 	}
@@ -113,33 +123,43 @@ func claimedEgress(e *env) {
 		Min: 2, Spec: sandbox.Spec{Image: e.fetchImage(mock), Limits: e.smallLimits(), Egress: only("cdn.test")},
 		WarmUp: func(ctx context.Context, sb sandbox.Sandbox) error {
 			result, err := sb.Exec(ctx, fetch("https://cdn.test"))
-			if err == nil && !strings.HasPrefix(string(result.Stdout), "200 ") {
-				err = fmt.Errorf("the warm-up got %q, %q", result.Stdout, result.Stderr)
+			if err != nil {
+				return err
 			}
-			return err
+			if !strings.HasPrefix(string(result.Stdout), "200 ") {
+				return fmt.Errorf("the warm-up got %q, %q", result.Stdout, result.Stderr)
+			}
+			return nil
 		},
 	})
-	bare, allowed := e.claim(pool, sandbox.Claim{}), e.claim(pool, sandbox.Claim{Egress: only("api.test")})
+	bare := e.claim(pool, sandbox.Claim{})
+	allowed := e.claim(pool, sandbox.Claim{Egress: only("api.test")})
 	require.NoError(e, pool.Close())
 	assert.Contains(e, allowed.output(fetch("https://api.test")), "200 api.test")
-	for _, denied := range []string{bare.output(fetch("http://cdn.test")), bare.output(fetch("http://api.test")), allowed.output(fetch("http://cdn.test"))} {
+	for _, denied := range []string{
+		bare.output(fetch("http://cdn.test")), bare.output(fetch("http://api.test")),
+		allowed.output(fetch("http://cdn.test")),
+	} {
 		assert.Contains(e, denied, "403 sandbox")
 	}
 }
 
-func writing(path, text string) func(context.Context, sandbox.Sandbox) error {
+// writeOnWarmUp returns a warm-up function that writes text to path.
+func writeOnWarmUp(path, text string) func(context.Context, sandbox.Sandbox) error {
 	return func(ctx context.Context, sb sandbox.Sandbox) error {
 		return sb.Files().WriteFile(ctx, path, []byte(text), 0)
 	}
 }
 
+// claimedProject checks that a claim mounts from its own namespace, and that its save includes the pool's files.
 func claimedProject(e *env) {
 	source := e.create(sandbox.Spec{Limits: e.smallLimits()})
 	source.write("/tools/tool", "the pool's")
 	source.write("/base", "the pool's")
-	pool := e.pool(e.manager, sandbox.PoolConfig{Min: 1, WarmUp: writing("/warm", "warm"), Spec: sandbox.Spec{
+	pool := e.pool(e.manager, sandbox.PoolConfig{Min: 1, WarmUp: writeOnWarmUp("/warm", "warm"), Spec: sandbox.Spec{
 		Persistence: sandbox.Filesystem, Limits: e.smallLimits(), Dir: "/project/src",
-		From: source.snapshot(sandbox.SnapshotOptions{}), Mounts: []sandbox.Mount{{Path: "/opt", Snapshot: source.snapshotDir("/tools")}},
+		From:   source.snapshot(sandbox.SnapshotOptions{}),
+		Mounts: []sandbox.Mount{{Path: "/opt", Snapshot: source.snapshotDir("/tools")}},
 	}})
 	tenant, err := e.manager.In("alice")
 	require.NoError(e, err)
@@ -150,7 +170,10 @@ func claimedProject(e *env) {
 	project, err := store.Save(e.ctx, dir, snapshot.SaveOptions{})
 	require.NoError(e, err)
 
-	claim := sandbox.Claim{Name: "job", Mounts: []sandbox.Mount{{Path: "/project/out", Volume: "out"}, {Path: "/project", Snapshot: project}}}
+	claim := sandbox.Claim{
+		Name:   "job",
+		Mounts: []sandbox.Mount{{Path: "/project/out", Volume: "out"}, {Path: "/project", Snapshot: project}},
+	}
 	_, err = pool.Claim(e.ctx, claim)
 	assert.ErrorIs(e, err, sandbox.ErrNotFound, "the project is not in the pool's namespace")
 	claim.Namespace = "alice"
@@ -165,28 +188,38 @@ func claimedProject(e *env) {
 
 	b = e.resume(tenant, "job", sandbox.Spec{})
 	for path, want := range map[string]string{
-		"/base": "the pool's", "/opt/tool": "the pool's", "/warm": "warm", "/opt/added": "added", "/project/main": "hers", "/project/out/result": "result",
+		"/base":               "the pool's",
+		"/opt/tool":           "the pool's",
+		"/warm":               "warm",
+		"/opt/added":          "added",
+		"/project/main":       "hers",
+		"/project/out/result": "result",
 	} {
 		assert.Equal(e, want, b.read(path))
 	}
 }
 
+// warmClones checks that a pool's clones have the warm-up's processes, with separate files and random numbers.
 func warmClones(e *env) {
 	before := e.snapshotCount()
-	pool := e.pool(e.manager, sandbox.PoolConfig{Min: 2, Spec: sandbox.Spec{Limits: e.smallLimits()}, WarmUp: func(ctx context.Context, sb sandbox.Sandbox) error {
+	warmUp := func(ctx context.Context, sb sandbox.Sandbox) error {
 		cmd := guest("tally", fmt.Sprint("127.0.0.1:", tallyPort))
 		if _, err := sb.Start(ctx, cmd); err != nil {
 			return err
 		}
-		return cmp.Or(sb.WaitForPort(ctx, tallyPort), sb.Files().WriteFile(ctx, "/tmp/own", []byte("shared"), 0))
-	}})
+		if err := sb.WaitForPort(ctx, tallyPort); err != nil {
+			return err
+		}
+		return sb.Files().WriteFile(ctx, "/tmp/own", []byte("shared"), 0)
+	}
+	pool := e.pool(e.manager, sandbox.PoolConfig{Min: 2, Spec: sandbox.Spec{Limits: e.smallLimits()}, WarmUp: warmUp})
 	assert.Equal(e, 1, pool.Stats().Clones, "a clone is always tried")
-	all := []box{e.claim(pool, sandbox.Claim{}), e.claim(pool, sandbox.Claim{})}
+	all := []testSandbox{e.claim(pool, sandbox.Claim{}), e.claim(pool, sandbox.Claim{})}
 	require.NoError(e, pool.Close())
 	assert.Equal(e, before, e.snapshotCount())
 	for _, b := range all {
 		assert.Equal(e, 2, b.askTally().count)
 	}
 	assert.NotEqual(e, all[0].output(guest("random")), all[1].output(guest("random")))
-	e.assertApart(all, "/tmp/own")
+	e.assertFilesAreSeparate(all, "/tmp/own")
 }

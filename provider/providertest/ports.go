@@ -15,12 +15,13 @@ import (
 )
 
 var portCases = []testCase{
-	needing("Dial", dial, provider.Ports),
-	needing("AClosedPort", closedPort, provider.Ports),
+	newCase("Dial", dial, provider.Ports),
+	newCase("AClosedPort", closedPort, provider.Ports),
 }
 
+// dial checks a connection to a guest's port: deadlines, a large transfer and a half close.
 func dial(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	_, err := b.Start(e.ctx, guest("serve", "localhost:80"))
 	require.NoError(e, err)
 	require.NoError(e, b.WaitForPort(e.ctx, 80))
@@ -31,7 +32,7 @@ func dial(e *env) {
 	require.NoError(e, conn.SetReadDeadline(time.Now().Add(10*time.Millisecond)))
 	_, err = conn.Read(make([]byte, 1))
 	require.ErrorIs(e, err, os.ErrDeadlineExceeded)
-	require.NoError(e, conn.SetDeadline(time.Now().Add(patience)))
+	require.NoError(e, conn.SetDeadline(time.Now().Add(maxWait)))
 
 	sent := bytes.Repeat([]byte("0123456789"), 400_000)
 	go func() {
@@ -43,12 +44,13 @@ func dial(e *env) {
 	require.NoError(e, err)
 	assert.True(e, string(sent)+"bye" == string(received), "%d bytes came back", len(received))
 
-	_, err = e.plain().Dial(e.ctx, 80)
+	_, err = e.createDefault().Dial(e.ctx, 80)
 	assert.ErrorIs(e, err, syscall.ECONNREFUSED, "each sandbox has its own ports")
 }
 
+// closedPort checks that WaitForPort waits until its context ends.
 func closedPort(e *env) {
 	ctx, cancel := context.WithTimeout(e.ctx, 100*time.Millisecond)
 	defer cancel()
-	assert.ErrorIs(e, e.plain().WaitForPort(ctx, 81), context.DeadlineExceeded)
+	assert.ErrorIs(e, e.createDefault().WaitForPort(ctx, 81), context.DeadlineExceeded)
 }

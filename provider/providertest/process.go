@@ -12,24 +12,27 @@ import (
 )
 
 var processCases = []testCase{
-	needing("ListDetachAndAttach", reattach),
-	needing("AnExitWaitsToBeClaimed", unclaimedExit),
-	needing("Kill", kill),
-	needing("Signal", signal, provider.Signals),
-	needing("Terminal", terminal, provider.Terminals),
+	newCase("ListDetachAndAttach", reattach),
+	newCase("AnExitWaitsToBeClaimed", unclaimedExit),
+	newCase("Kill", kill),
+	newCase("Signal", signal, provider.Signals),
+	newCase("Terminal", terminal, provider.Terminals),
 }
 
-func (b box) processes() []sandbox.ProcessInfo {
+func (b testSandbox) processes() []sandbox.ProcessInfo {
 	list, err := b.Processes(b.ctx)
 	require.NoError(b, err)
 	return list
 }
 
+// reattach checks that a detached process is listed, and can be attached again with all its output.
 func reattach(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	cmd := guest("cat")
-	cmd.Stdin, cmd.OpenStdin, cmd.Label = strings.NewReader("start "), true, "echo service"
-	p, _ := b.started(cmd)
+	cmd.Stdin = strings.NewReader("start ")
+	cmd.OpenStdin = true
+	cmd.Label = "echo service"
+	p, _ := b.startAndAwait(cmd)
 	p.Detach()
 	_, err := p.Wait(e.ctx)
 	assert.ErrorIs(e, err, sandbox.ErrDetached)
@@ -49,8 +52,9 @@ func reattach(e *env) {
 	assert.ErrorIs(e, err, sandbox.ErrNoProcess)
 }
 
+// unclaimedExit checks that the exit of a detached process is kept until someone attaches.
 func unclaimedExit(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	cmd := guest("hang", "sleep")
 	cmd.Timeout = time.Second
 	p, err := b.Start(e.ctx, cmd)
@@ -66,9 +70,10 @@ func unclaimedExit(e *env) {
 	assert.True(e, b.wait(again).TimedOut)
 }
 
+// kill checks Kill, and the calls that follow it.
 func kill(e *env) {
-	b := e.plain()
-	p, _ := b.started(guest("hang", "sleep"))
+	b := e.createDefault()
+	p, _ := b.startAndAwait(guest("hang", "sleep"))
 	assert.ErrorIs(e, p.Input(e.ctx, []byte("x")), sandbox.ErrInputClosed)
 	require.NoError(e, p.Kill(e.ctx))
 	assert.Equal(e, provider.Killed(sandbox.SIGKILL), b.wait(p).Exit)
@@ -76,34 +81,38 @@ func kill(e *env) {
 	assert.ErrorIs(e, p.Signal(e.ctx, sandbox.SIGKILL), sandbox.ErrNoProcess)
 }
 
+// signal checks that a signal reaches a handler, or ends a process that has no handler.
 func signal(e *env) {
-	b := e.plain()
-	p, out := b.started(guest("await"))
+	b := e.createDefault()
+	p, out := b.startAndAwait(guest("await"))
 	require.NoError(e, p.Signal(e.ctx, sandbox.SIGUSR1))
 	assert.Zero(e, b.wait(p).Exit)
 	assert.Contains(e, out.String(), "user defined signal 1 no terminal")
 
-	p, _ = b.started(guest("hang", "sleep"))
+	p, _ = b.startAndAwait(guest("hang", "sleep"))
 	require.NoError(e, p.Signal(e.ctx, sandbox.SIGTERM))
 	assert.Equal(e, provider.Killed(sandbox.SIGTERM), b.wait(p).Exit)
 }
 
+// terminal checks a terminal's size, its interrupt key and the end of its input.
 func terminal(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	onTerminal := func(cmd sandbox.Cmd) sandbox.Cmd {
-		cmd.Terminal, cmd.OpenStdin = &sandbox.WindowSize{Rows: 24, Cols: 80}, true
+		cmd.Terminal = &sandbox.WindowSize{Rows: 24, Cols: 80}
+		cmd.OpenStdin = true
 		return cmd
 	}
-	p, out := b.started(onTerminal(guest("await")))
+	p, out := b.startAndAwait(onTerminal(guest("await")))
 	require.NoError(e, p.Resize(e.ctx, sandbox.WindowSize{Rows: 50, Cols: 132}))
 	assert.Zero(e, b.wait(p).Exit)
 	assert.Equal(e, "start 24x80\r\nwindow changed 50x132\r\n", out.String())
 
-	p, _ = b.started(onTerminal(guest("hang", "sleep")))
+	p, _ = b.startAndAwait(onTerminal(guest("hang", "sleep")))
 	require.NoError(e, p.Input(e.ctx, []byte{'C' & 0x1f}))
 	assert.Equal(e, provider.Killed(sandbox.SIGINT), b.wait(p).Exit)
 
 	cmd := onTerminal(guest("count"))
-	cmd.Stdin, cmd.OpenStdin = strings.NewReader("no newline"), false
+	cmd.Stdin = strings.NewReader("no newline")
+	cmd.OpenStdin = false
 	assert.Contains(e, b.output(cmd), "10", "the end of input reaches a terminal")
 }

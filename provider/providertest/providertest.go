@@ -5,12 +5,13 @@
 //		providertest.Run(t, providertest.Config{Provider: myengine.New()})
 //	}
 //
-// It never looks at an engine's name. Each case names the features that it
+// The suite never looks at an engine's name. Each case names the features that it
 // needs; where the engine does not declare one, the suite checks instead that a
-// request for it is refused.
+// request for that feature is refused.
 //
-// It needs the Go toolchain, and a static busybox on PATH for engines that run
-// Linux. What the machine lacks is skipped, unless SANDBOX_TEST_STRICT is set.
+// The suite needs the Go toolchain, and a static busybox on PATH for engines that
+// run Linux. A case is skipped if the machine lacks what the case needs, unless
+// SANDBOX_TEST_STRICT is set.
 package providertest
 
 import (
@@ -30,6 +31,7 @@ import (
 
 // Config says what to test.
 type Config struct {
+	// Provider is the provider under test.
 	Provider provider.Provider
 	// Features must all be declared. Otherwise the suite is skipped or, with SANDBOX_TEST_STRICT, fails.
 	Features []provider.Feature
@@ -37,31 +39,41 @@ type Config struct {
 	Persistence provider.Persistence
 	// Observer, if set, is who must report what commands start: "sentry", "host" or "agent".
 	Observer string
-	// Kill ends a sandbox behind its manager's back. It is needed where sandboxes are [provider.Capabilities.Remote].
+	// Kill ends a sandbox without telling its manager. It is needed where sandboxes are [provider.Capabilities.Remote].
 	Kill func(t *testing.T, id string)
 	// Full runs the cases at their full sizes and counts, which takes gigabytes.
 	Full bool
 }
 
+// testCase is one case of the suite. It runs only if the engine declares all of needs, and at least persistence.
 type testCase struct {
-	name  string
-	run   func(*env)
-	needs []provider.Feature
-	keeps provider.Persistence
+	name        string
+	run         func(*env)
+	needs       []provider.Feature
+	persistence provider.Persistence
 }
 
-func needing(name string, run func(*env), needs ...provider.Feature) testCase {
+// newCase returns a case that needs the given features, and no persistence.
+func newCase(name string, run func(*env), needs ...provider.Feature) testCase {
 	return testCase{name: name, run: run, needs: needs}
 }
 
-// Run runs the suite, as subtests of t. To have an owner that can be killed, it runs
+// withPersistence marks cases as needing at least the given level of persistence.
+func withPersistence(level provider.Persistence, cases ...testCase) []testCase {
+	for i := range cases {
+		cases[i].persistence = level
+	}
+	return cases
+}
+
+// Run runs the suite, as subtests of t. To have an owner that can be killed, Run starts
 // the test's own binary again, with t's test alone.
 func Run(t *testing.T, cfg Config) {
-	if orders := os.Getenv(ownerVariable); orders != "" {
-		beOwner(t, cfg, orders)
+	if encoded := os.Getenv(ownerVariable); encoded != "" {
+		runAsOwner(t, cfg, encoded)
 		return
 	}
-	s := &suite{Config: cfg, test: t.Name(), stateDir: testenv.TempDir(t), memoryDir: testenv.MemoryDir(t)}
+	s := &suite{Config: cfg, testName: t.Name(), stateDir: testenv.TempDir(t), memoryDir: testenv.MemoryDir(t)}
 	s.manager = s.open(t, s.stateDir)
 	statuses, err := s.manager.Providers(t.Context())
 	require.NoError(t, err)
@@ -75,7 +87,8 @@ func Run(t *testing.T, cfg Config) {
 		}
 	}
 	if s.caps.Persistence < cfg.Persistence {
-		testenv.Skip(t, "%s does not declare %s persistence: %v", cfg.Provider.Name(), cfg.Persistence, &s.caps.NoMorePersistence)
+		testenv.Skip(t, "%s does not declare %s persistence: %v", cfg.Provider.Name(), cfg.Persistence,
+			&s.caps.NoMorePersistence)
 	}
 	s.buildImage(t)
 
@@ -103,33 +116,41 @@ func Run(t *testing.T, cfg Config) {
 	assert.Empty(t, testenv.Leftovers(t, s.stateDir), "every sandbox was closed")
 }
 
+// suite is what all the cases of one Run share.
 type suite struct {
 	Config
-	test      string
+	// testName is the name of the test that called Run.
+	testName  string
 	stateDir  string
 	memoryDir string
 	manager   *sandbox.Manager
-	outside   outside
+	recorder  egressRecorder
 	caps      provider.Capabilities
 	// image has the guest program, and for Linux a shell.
 	image string
-	// baseLayer is the same as a layer, where the engine runs Linux.
+	// baseLayer holds the files of image as an uncompressed layer, where the engine runs Linux.
 	baseLayer []byte
 }
 
+// applies reports whether the engine declares all that c needs.
 func (s *suite) applies(c testCase) bool {
 	isMissing := func(f provider.Feature) bool { return !s.caps.Has(f) }
-	return c.keeps <= s.caps.Persistence && !slices.ContainsFunc(c.needs, isMissing)
+	return c.persistence <= s.caps.Persistence && !slices.ContainsFunc(c.needs, isMissing)
 }
 
+// open opens a manager on stateDir, and closes it when t ends.
 func (s *suite) open(t *testing.T, stateDir string) *sandbox.Manager {
 	return s.openWith(t, sandbox.Config{StateDir: stateDir})
 }
 
+// openWith is like open, and completes cfg with the suite's provider, directories and timeouts.
 func (s *suite) openWith(t *testing.T, cfg sandbox.Config) *sandbox.Manager {
-	cfg.Providers, cfg.CacheDir, cfg.MemoryDir, cfg.Egress = []provider.Provider{s.Provider}, testenv.CacheDir(t), s.memoryDir, s.outside.options()
+	cfg.Providers = []provider.Provider{s.Provider}
+	cfg.CacheDir = testenv.CacheDir(t)
+	cfg.MemoryDir = s.memoryDir
+	cfg.Egress = s.recorder.options()
 	cfg.Logger = slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
-	cfg.KillGrace = patience / 2 // a slow machine's guest is not a disobedient one
+	cfg.KillGrace = maxWait / 2 // so that a slow guest is not taken for one that ignores a kill
 	if reflect.ValueOf(cfg.Budget).IsZero() {
 		cfg.Budget.Overcommit = 1000 // so that a small machine runs the same cases
 	}

@@ -24,20 +24,23 @@ import (
 	"github.com/sandbox/sandbox/workspace"
 )
 
-var recoveryCases = keeping(provider.Filesystem,
-	needing("TheNextOpenSavesWhatAKilledOwnerLeft", killedOwner),
-	needing("SoDoesAResumeInALiveManager", resumeAfterCrash),
-	needing("AKilledEngineKeepsItsLastSave", killedEngine, provider.Subprocesses),
-	needing("AShutdownWithoutTimeLosesNothing", hastyShutdown),
+var recoveryCases = withPersistence(provider.Filesystem,
+	newCase("TheNextOpenSavesWhatAKilledOwnerLeft", killedOwner),
+	newCase("SoDoesAResumeInALiveManager", resumeAfterCrash),
+	newCase("AKilledEngineKeepsItsLastSave", killedEngine, provider.Subprocesses),
+	newCase("AShutdownWithoutTimeLosesNothing", shutdownWithoutTime),
 )
 
 const (
+	// ownerVariable names the environment variable that makes Run act as an owner to be killed. Its value is an
+	// ownerConfig in JSON.
 	ownerVariable = "SANDBOX_TEST_OWNER"
-	ownerReady    = "the owner is ready"
+	// ownerReady is the line that the owner prints when it may be killed.
+	ownerReady = "the owner is ready"
 )
 
-// orders are what an owner that is going to be killed is told.
-type orders struct {
+// ownerConfig tells an owner that is going to be killed which sandboxes to create.
+type ownerConfig struct {
 	StateDir, MemoryDir, Image string
 	Limits                     sandbox.Limits
 	// All asks for every kind of sandbox, and not for one alone.
@@ -46,18 +49,25 @@ type orders struct {
 	Checkout string
 }
 
-func beOwner(t *testing.T, cfg Config, text string) {
-	var o orders
+// runAsOwner runs in the process that crashOwner starts. It creates the sandboxes of the ownerConfig in text, leaves
+// unsaved changes in them, and then creates and closes sandboxes until it is killed.
+func runAsOwner(t *testing.T, cfg Config, text string) {
+	var o ownerConfig
 	require.NoError(t, json.Unmarshal([]byte(text), &o))
 	s := &suite{Config: cfg, image: o.Image, memoryDir: o.MemoryDir}
 	s.manager = s.open(t, o.StateDir)
 	e := s.newEnv(t)
 	go func() {
-		_, _ = io.Copy(io.Discard, os.Stdin) // it ends with the test
+		_, _ = io.Copy(io.Discard, os.Stdin) // the input ends when the parent test does
 		os.Exit(1)
 	}()
 
-	b := e.create(sandbox.Spec{Name: "files", Persistence: sandbox.Filesystem, Limits: o.Limits, Mounts: []sandbox.Mount{{Path: "/v", Volume: "beside"}}})
+	b := e.create(sandbox.Spec{
+		Name:        "files",
+		Persistence: sandbox.Filesystem,
+		Limits:      o.Limits,
+		Mounts:      []sandbox.Mount{{Path: "/v", Volume: "beside"}},
+	})
 	for _, path := range []string{"/w/saved", "/w/removed", "/v/saved", "/v/removed"} {
 		b.write(path, "saved")
 	}
@@ -67,16 +77,17 @@ func beOwner(t *testing.T, cfg Config, text string) {
 		b.output(guest("append", dir+"/saved", ", and more"))
 		b.output(guest("rename", dir+"/removed", dir+"/new"))
 	}
-	b.started(guest("hang", "sleep"))
+	b.startAndAwait(guest("hang", "sleep"))
 	if o.All {
 		late := e.create(sandbox.Spec{Limits: o.Limits})
 		require.NoError(e, late.Mount(e.ctx, sandbox.Mount{Path: "/late", Volume: "late"}))
 		late.write("/late/file", "unsaved")
-		e.create(sandbox.Spec{Name: "marked", Persistence: sandbox.Filesystem, Limits: o.Limits}).output(withPassword(guest("write", "/unscanned", "x")))
-		e.create(sandbox.Spec{Limits: o.Limits}).started(guest("hang", "sleep"))
+		marked := e.create(sandbox.Spec{Name: "marked", Persistence: sandbox.Filesystem, Limits: o.Limits})
+		marked.output(withPassword(guest("write", "/unscanned", "x")))
+		e.create(sandbox.Spec{Limits: o.Limits}).startAndAwait(guest("hang", "sleep"))
 		if b.Info().Capabilities.Persistence == sandbox.Memory {
 			untouched := e.create(sandbox.Spec{Name: "memory", Persistence: sandbox.Memory, Limits: o.Limits})
-			untouched.started(guest("hang", "sleep"))
+			untouched.startAndAwait(guest("hang", "sleep"))
 			require.NoError(e, untouched.Pause(e.ctx))
 			e.resume(e.manager, "memory", sandbox.Spec{})
 		}
@@ -88,35 +99,43 @@ func beOwner(t *testing.T, cfg Config, text string) {
 	}
 	fmt.Println(ownerReady)
 	for {
-		sb, err := e.manager.Create(e.ctx, e.complete(sandbox.Spec{Limits: o.Limits}))
+		sb, err := e.manager.Create(e.ctx, e.withDefaults(sandbox.Spec{Limits: o.Limits}))
 		require.NoError(e, err)
 		require.NoError(e, sb.Close())
 	}
 }
 
-// crash kills an owner in the middle of a creation, and returns the ids that it had once its guests have stopped.
-func (e *env) crash(o orders, survivors ...box) (ids []string) {
-	o.MemoryDir, o.Image, o.Limits = e.memoryDir, e.image, e.smallLimits()
+// crashOwner starts an owner in another process, and kills it in the middle of a creation. It waits until the
+// owner's guests have stopped, and returns their ids. The survivors belong to another owner in the same state
+// directory.
+func (e *env) crashOwner(o ownerConfig, survivors ...testSandbox) (ids []string) {
+	o.MemoryDir = e.memoryDir
+	o.Image = e.image
+	o.Limits = e.smallLimits()
 	text, err := json.Marshal(o)
 	require.NoError(e, err)
 	program, err := os.Executable()
 	require.NoError(e, err)
-	cmd := exec.CommandContext(e.ctx, program, "-test.run=^"+strings.ReplaceAll(regexp.QuoteMeta(e.test), "/", "$/^")+"$")
-	cmd.Env, cmd.Stderr = append(os.Environ(), ownerVariable+"="+string(text)), os.Stderr
+	pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(e.testName), "/", "$/^") + "$"
+	cmd := exec.CommandContext(e.ctx, program, "-test.run="+pattern)
+	cmd.Env = append(os.Environ(), ownerVariable+"="+string(text))
+	cmd.Stderr = os.Stderr
 	_, inErr := cmd.StdinPipe()
 	output, outErr := cmd.StdoutPipe()
-	require.NoError(e, errors.Join(inErr, outErr, cmd.Start()))
+	startErr := cmd.Start()
+	require.NoError(e, errors.Join(inErr, outErr, startErr))
 	var said strings.Builder
 	for lines := bufio.NewScanner(output); lines.Scan() && lines.Text() != ownerReady; {
 		said.WriteString(lines.Text() + "\n")
 	}
 	time.Sleep(10 * time.Millisecond)
 	require.NoError(e, cmd.Process.Kill())
-	_ = cmd.Wait() // it was killed
+	_ = cmd.Wait() // the owner was killed
 	require.Empty(e, said.String())
 
 	for _, name := range testenv.Leftovers(e, o.StateDir) {
-		if id, isLock := strings.CutSuffix(name, ".lock"); isLock && !slices.ContainsFunc(survivors, func(b box) bool { return b.Info().ID == id }) {
+		id, isLock := strings.CutSuffix(name, ".lock")
+		if isLock && !slices.ContainsFunc(survivors, func(b testSandbox) bool { return b.Info().ID == id }) {
 			ids = append(ids, id)
 			e.eventually("its guests stop", func() bool { return testenv.ProcessesOf(id) == nil })
 		}
@@ -124,24 +143,32 @@ func (e *env) crash(o orders, survivors ...box) (ids []string) {
 	return ids
 }
 
-func (b box) assertLatest() {
+// assertLatest checks that the sandbox has the changes that runAsOwner left unsaved.
+func (b testSandbox) assertLatest() {
 	b.Helper()
 	for _, dir := range []string{"/w", "/v"} {
-		assert.Equal(b, []string{"new", "saved"}, b.names(dir))
+		assert.Equal(b, []string{"new", "saved"}, b.listNames(dir))
 		assert.Equal(b, "saved, and more", b.read(dir+"/saved"))
 	}
 }
 
+// killedOwner checks that the next Open saves and cleans up a killed owner's sandboxes, and leaves a live owner's
+// alone.
 func killedOwner(e *env) {
-	stateDir, events := testenv.TempDir(e), new(log)
+	stateDir := testenv.TempDir(e)
+	events := new(eventLog)
 	other := e.openWith(e.T, sandbox.Config{StateDir: stateDir, OnEvent: events.add})
-	var survivors []box
+	var survivors []testSandbox
 	for i := range e.scaled(1, 5) {
-		b := e.createIn(other, sandbox.Spec{Name: fmt.Sprint("other", i), Persistence: sandbox.Filesystem, Limits: e.smallLimits()})
+		b := e.createIn(other, sandbox.Spec{
+			Name:        fmt.Sprint("other", i),
+			Persistence: sandbox.Filesystem,
+			Limits:      e.smallLimits(),
+		})
 		b.write("/mine", "untouched")
 		survivors = append(survivors, b)
 	}
-	ids := e.crash(orders{StateDir: stateDir, All: true}, survivors...)
+	ids := e.crashOwner(ownerConfig{StateDir: stateDir, All: true}, survivors...)
 
 	next := e.openWith(e.T, sandbox.Config{StateDir: stateDir, OnEvent: events.add})
 	for _, r := range next.Recovered() {
@@ -149,12 +176,13 @@ func killedOwner(e *env) {
 	}
 	// On a slow machine the other manager's own round may have been first.
 	e.eventually("all is reclaimed", func() bool { return len(testenv.Leftovers(e, stateDir)) == 2*len(survivors) })
-	outcomes, want := map[string]bool{}, map[string]bool{"files[beside]": true, "[late]": true, "marked[]": true}
+	outcomes := map[string]bool{}
+	want := map[string]bool{"files[beside]": true, "[late]": true, "marked[]": true}
 	if e.caps.Persistence == sandbox.Memory {
 		want["memory[]"] = true
 	}
-	e.eventually("each is reported", func() bool { return len(events.of(sandbox.EventRecovered)) >= len(want) })
-	for _, event := range events.of(sandbox.EventRecovered) {
+	e.eventually("each is reported", func() bool { return len(events.ofKind(sandbox.EventRecovered)) >= len(want) })
+	for _, event := range events.ofKind(sandbox.EventRecovered) {
 		e.Log(event.Sandbox.Name, event.Err)
 		outcomes[fmt.Sprint(event.Sandbox.Name, event.Sandbox.Volumes)] = event.Err == nil
 	}
@@ -165,7 +193,7 @@ func killedOwner(e *env) {
 
 	e.resume(next, "files", sandbox.Spec{}).assertLatest()
 	marked := e.resume(next, "marked", sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/late", Volume: "late"}}})
-	assert.Contains(e, marked.names("/"), "unscanned")
+	assert.Contains(e, marked.listNames("/"), "unscanned")
 	assert.Equal(e, "unsaved", marked.read("/late/file"))
 	if want["memory[]"] {
 		running, err := e.resume(next, "memory", sandbox.Spec{}).Processes(e.ctx)
@@ -177,10 +205,12 @@ func killedOwner(e *env) {
 	}
 }
 
+// resumeAfterCrash checks that Resume recovers a killed owner's sandbox, in a manager that was open before the
+// crash.
 func resumeAfterCrash(e *env) {
 	stateDir := testenv.TempDir(e)
 	m := e.open(e.T, stateDir)
-	e.crash(orders{StateDir: stateDir})
+	e.crashOwner(ownerConfig{StateDir: stateDir})
 	collected := make(chan error)
 	go func() {
 		_, err := m.Collect(e.ctx) // which races the resume to the same lease
@@ -191,6 +221,8 @@ func resumeAfterCrash(e *env) {
 	e.eventually("only the resumed one is left", func() bool { return len(testenv.Leftovers(e, stateDir)) == 2 })
 }
 
+// killedEngine checks that a sandbox whose engine is killed keeps its latest files, or else its last save with an
+// error.
 func killedEngine(e *env) {
 	b := e.create(sandbox.Spec{Persistence: sandbox.Filesystem, Limits: e.smallLimits()})
 	b.write("/file", "saved")
@@ -198,7 +230,8 @@ func killedEngine(e *env) {
 	sb, err := e.manager.Resume(e.ctx, b.Info().Name, sandbox.Spec{})
 	require.NoError(e, err)
 	require.NoError(e, sb.Files().WriteFile(e.ctx, "/file", []byte("latest"), 0))
-	switch processes := testenv.ProcessesOf(sb.Info().ID); {
+	processes := testenv.ProcessesOf(sb.Info().ID)
+	switch {
 	case e.Kill != nil:
 		e.Kill(e.T, sb.Info().ID)
 	case len(processes) == 0:
@@ -220,34 +253,49 @@ func killedEngine(e *env) {
 	assert.Equal(e, want, e.resume(e.manager, b.Info().Name, sandbox.Spec{}).read("/file"))
 }
 
-// namesake is a provider under another name.
-type namesake struct{ provider.Provider }
+// renamedProvider is a provider under another name.
+type renamedProvider struct{ provider.Provider }
 
-func (namesake) Name() string { return "another" }
+func (renamedProvider) Name() string { return "another" }
 
-func hastyShutdown(e *env) {
-	stateDir, events, volume := testenv.TempDir(e), new(log), []sandbox.Mount{{Path: "/v", Volume: "hasty"}}
-	stranger, err := sandbox.Open(e.ctx, sandbox.Config{Providers: []provider.Provider{namesake{e.Provider}}, StateDir: stateDir, CacheDir: testenv.CacheDir(e)})
+// shutdownWithoutTime checks that what a Shutdown had no time to save is recovered later, and is not deleted by a
+// manager that lacks the engine.
+func shutdownWithoutTime(e *env) {
+	stateDir := testenv.TempDir(e)
+	events := new(eventLog)
+	volume := []sandbox.Mount{{Path: "/v", Volume: "hasty"}}
+	otherManager, err := sandbox.Open(e.ctx, sandbox.Config{
+		Providers: []provider.Provider{renamedProvider{e.Provider}},
+		StateDir:  stateDir,
+		CacheDir:  testenv.CacheDir(e),
+	})
 	require.NoError(e, err)
-	defer stranger.Close()
+	defer otherManager.Close()
 	m := e.openWith(e.T, sandbox.Config{StateDir: stateDir, VolumeInterval: 300 * time.Millisecond, OnEvent: events.add})
 	b := e.createIn(m, sandbox.Spec{Mounts: volume, Limits: e.smallLimits()})
 	b.write("/v/first", "first")
 	require.NoError(e, b.Close())
-	sb, err := m.Create(e.ctx, e.complete(sandbox.Spec{Name: "hasty", Persistence: sandbox.Filesystem, Mounts: volume, Limits: e.smallLimits()}))
+	sb, err := m.Create(e.ctx, e.withDefaults(sandbox.Spec{
+		Name:        "hasty",
+		Persistence: sandbox.Filesystem,
+		Mounts:      volume,
+		Limits:      e.smallLimits(),
+	}))
 	require.NoError(e, err)
-	b = box{sb, e, sb.Files()}
+	b = testSandbox{sb, e, sb.Files()}
 	b.write("/v/second", "second")
-	saves := len(events.of(sandbox.EventVolumesSaved))
-	e.eventually("no snapshot has the tree that the volume lies on", func() bool { return len(events.of(sandbox.EventVolumesSaved)) > saves+1 })
+	saves := len(events.ofKind(sandbox.EventVolumesSaved))
+	e.eventually("no snapshot has the tree that the volume lies on", func() bool {
+		return len(events.ofKind(sandbox.EventVolumesSaved)) > saves+1
+	})
 	b.write("/file", "latest")
 	ended, cancel := context.WithCancel(e.ctx)
 	cancel()
 	assert.ErrorIs(e, m.Shutdown(ended), sandbox.ErrNotSaved)
 
-	_, err = stranger.Collect(e.ctx)
+	_, err = otherManager.Collect(e.ctx)
 	require.NoError(e, err)
-	_, err = stranger.Create(e.ctx, e.complete(sandbox.Spec{Mounts: volume}))
+	_, err = otherManager.Create(e.ctx, e.withDefaults(sandbox.Spec{Mounts: volume}))
 	assert.ErrorIs(e, err, sandbox.ErrInUse, "it cannot save what was left")
 
 	m = e.open(e.T, stateDir)
@@ -255,5 +303,5 @@ func hastyShutdown(e *env) {
 	assert.True(e, m.Recovered()[0].Latest, m.Recovered()[0].Err)
 	b = e.resume(m, "hasty", sandbox.Spec{})
 	assert.Equal(e, "latest", b.read("/file"))
-	assert.Equal(e, []string{"first", "second"}, b.names("/v"))
+	assert.Equal(e, []string{"first", "second"}, b.listNames("/v"))
 }

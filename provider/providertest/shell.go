@@ -12,23 +12,25 @@ import (
 )
 
 var shellCases = []testCase{
-	needing("BackgroundChildrenLiveOn", background, provider.Subprocesses),
-	needing("ATimeoutKillsTheWholeTree", treeKill, provider.Subprocesses),
-	needing("NoTrickDodgesATimeout", func(e *env) { dodgingATimeout(e, sandbox.Spec{}) }, provider.Subprocesses),
-	needing("NorDoesOneWithNewPrivileges", func(e *env) { dodgingATimeout(e, sandbox.Spec{AllowNewPrivileges: true}) },
+	newCase("BackgroundChildrenLiveOn", background, provider.Subprocesses),
+	newCase("ATimeoutKillsTheWholeTree", treeKill, provider.Subprocesses),
+	newCase("NoTrickDodgesATimeout", func(e *env) { evadedTimeout(e, sandbox.Spec{}) }, provider.Subprocesses),
+	newCase("NorDoesOneWithNewPrivileges", func(e *env) { evadedTimeout(e, sandbox.Spec{AllowNewPrivileges: true}) },
 		provider.Subprocesses, provider.NewPrivileges),
-	needing("ExitsAreToldApart", shellExits, provider.Subprocesses),
-	needing("OrphansAreReaped", orphans, provider.Subprocesses),
-	needing("StandardStreamsCanBeReopened", reopenStreams, provider.Subprocesses),
-	needing("Users", users, provider.Subprocesses, provider.Users),
+	newCase("ExitsAreToldApart", shellExits, provider.Subprocesses),
+	newCase("OrphansAreReaped", orphans, provider.Subprocesses),
+	newCase("StandardStreamsCanBeReopened", reopenStreams, provider.Subprocesses),
+	newCase("Users", users, provider.Subprocesses, provider.Users),
 }
 
-func (b box) commandLines() string {
+// commandLines returns the state and the arguments of each process in the guest.
+func (b testSandbox) commandLines() string {
 	return b.output(sandbox.Cmd{Args: []string{"ps", "-o", "stat,args"}})
 }
 
+// background checks that a command's background children outlive the command, and can still write output.
 func background(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	assert.Equal(e, "done", b.output(shell("sleep 3000 & echo done")))
 	b.eventually("the child runs", func() bool { return strings.Contains(b.commandLines(), "sleep 3000") })
 
@@ -40,11 +42,12 @@ func background(e *env) {
 	})
 }
 
+// treeKill checks that a timeout or a cancellation kills all of a command's descendants, and no other command's.
 func treeKill(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	b.output(shell("sleep 3000 &"))
 	cmd := shell("trap '' TERM; setsid sleep 3001 & (setsid sleep 3002 &); echo start; sleep 3003")
-	result := b.untilItSpeaks(cmd)
+	result := b.runUntilOutput(cmd)
 	assert.True(e, result.TimedOut)
 	assert.Equal(e, "start\n", string(result.Stdout))
 
@@ -61,8 +64,9 @@ func treeKill(e *env) {
 	assert.NotRegexp(e, "sleep 300[123]", left)
 }
 
+// shellExits checks that an exit status is told apart from a death by signal.
 func shellExits(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	missing := b.run(shell("no-such-cmd"))
 	assert.Equal(e, sandbox.Exit{ExitCode: 127}, missing.Exit)
 	assert.Contains(e, string(missing.Stderr), "no-such-cmd")
@@ -72,33 +76,39 @@ func shellExits(e *env) {
 	assert.Equal(e, provider.Killed(sandbox.SIGTERM), b.run(shell("kill $$")).Exit)
 }
 
+// orphans checks that orphaned processes do not stay as zombies.
 func orphans(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	b.output(shell("for i in 1 2 3 4 5; do (true &); done"))
 	b.eventually("no zombie is left", func() bool { return !strings.Contains(b.commandLines(), "\nZ") })
 }
 
+// reopenStreams checks that /dev/stdin, /dev/stdout and /dev/stderr can be opened.
 func reopenStreams(e *env) {
 	cmd := shell("cat /dev/stdin >/dev/stdout; echo err >/dev/stderr")
 	cmd.Stdin = strings.NewReader("in")
 	if e.caps.Has(provider.Users) {
 		cmd.User = "app"
 	}
-	result := e.plain().run(cmd)
+	result := e.createDefault().run(cmd)
 	assert.Equal(e, "in", string(result.Stdout))
 	assert.Equal(e, "err\n", string(result.Stderr))
 }
 
+// users checks the ids, groups and home directory that each form of a user gives.
 func users(e *env) {
-	b := e.plain()
+	b := e.createDefault()
 	for user, want := range map[string]string{
-		"": "0 0 0 /root", "app": "1234 1234 1234 4321 /home/app", "app:extra": "1234 4321 4321 /home/app", "777:888": "777 888 888 /",
+		"":          "0 0 0 /root",
+		"app":       "1234 1234 1234 4321 /home/app",
+		"app:extra": "1234 4321 4321 /home/app",
+		"777:888":   "777 888 888 /",
 	} {
 		cmd := shell("echo $(id -u) $(id -g) $(id -G) $HOME")
 		cmd.User = user
 		assert.Equal(e, want, b.output(cmd), "user %q", user)
 	}
-	assert.ErrorIs(e, b.refusal(sandbox.Cmd{Args: []string{"id"}, User: "stranger"}), sandbox.ErrUnknownUser)
-	_, err := e.manager.Create(e.ctx, e.complete(sandbox.Spec{User: "stranger"}))
+	assert.ErrorIs(e, b.execError(sandbox.Cmd{Args: []string{"id"}, User: "stranger"}), sandbox.ErrUnknownUser)
+	_, err := e.manager.Create(e.ctx, e.withDefaults(sandbox.Spec{User: "stranger"}))
 	assert.ErrorIs(e, err, sandbox.ErrUnknownUser)
 }

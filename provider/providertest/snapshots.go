@@ -18,27 +18,20 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-var snapshotCases = keeping(provider.Filesystem,
-	needing("AMountIsCopyOnWrite", copyOnWrite),
-	needing("MountsNest", nestedMounts),
-	needing("EveryKindOfFileComesBack", everyKindOfFile, provider.Subprocesses),
-	needing("AMountBelongsToTheUserAndCountsAsDisk", mountOwnerAndQuota, provider.DiskLimit),
-	needing("UnsyncedWritesAreKept", unsyncedWrites),
-	needing("ChangesToTheImageAreKept", imageChanges, provider.OCIImages),
-	needing("ChangesToTheHostImageAreKept", hostImageChanges, provider.HostImage),
-	needing("FilesAreTakenAtOneMoment", oneMoment),
-	needing("AShellDoesNotNotice", shellDoesNotNotice, provider.Terminals),
-	needing("ALinkIsNotFollowed", linkInSnapshot, provider.Binds),
-	needing("ASecretIsRefused", secretInSnapshot, provider.Egress),
-	needing("ForksAreApart", forksAreApart),
+var snapshotCases = withPersistence(provider.Filesystem,
+	newCase("AMountIsCopyOnWrite", copyOnWrite),
+	newCase("MountsNest", nestedMounts),
+	newCase("EveryKindOfFileComesBack", everyKindOfFile, provider.Subprocesses),
+	newCase("AMountBelongsToTheUserAndCountsAsDisk", mountOwnerAndQuota, provider.DiskLimit),
+	newCase("UnsyncedWritesAreKept", unsyncedWrites),
+	newCase("ChangesToTheImageAreKept", imageChanges, provider.OCIImages),
+	newCase("ChangesToTheHostImageAreKept", hostImageChanges, provider.HostImage),
+	newCase("FilesAreTakenAtOneMoment", consistentSnapshot),
+	newCase("AShellDoesNotNotice", shellDoesNotNotice, provider.Terminals),
+	newCase("ALinkIsNotFollowed", linkInSnapshot, provider.Binds),
+	newCase("ASecretIsRefused", secretInSnapshot, provider.Egress),
+	newCase("ForksAreApart", forksAreApart),
 )
-
-func keeping(level provider.Persistence, cases ...testCase) []testCase {
-	for i := range cases {
-		cases[i].keeps = level
-	}
-	return cases
-}
 
 func (e *env) store() *snapshot.Store {
 	store, err := e.manager.Snapshots()
@@ -52,30 +45,32 @@ func (e *env) snapshotCount() int {
 	return len(list)
 }
 
-func (b box) snapshot(opts sandbox.SnapshotOptions) snapshot.ID {
+func (b testSandbox) snapshot(opts sandbox.SnapshotOptions) snapshot.ID {
 	b.Helper()
 	id, err := b.Snapshot(b.ctx, opts)
 	require.NoError(b, err)
 	return id
 }
 
-func (b box) snapshotDir(dir string) snapshot.ID {
+func (b testSandbox) snapshotDir(dir string) snapshot.ID {
 	return b.snapshot(sandbox.SnapshotOptions{Dir: dir})
 }
 
-func (b box) mount(id snapshot.ID, path string) {
+func (b testSandbox) mount(id snapshot.ID, path string) {
 	b.Helper()
 	require.NoError(b, b.Mount(b.ctx, sandbox.Mount{Snapshot: id, Path: path}))
 }
 
-// describe leaves out the times that the engine chose, if it cannot keep them to the nanosecond.
-func (b box) describe(dir string) string {
+// describe lists all that a snapshot must keep of a guest's tree. It leaves out the times that the engine chose, if
+// the engine cannot keep those to the nanosecond.
+func (b testSandbox) describe(dir string) string {
 	if !b.caps.Has(provider.ExactMetadata) {
 		return b.output(guest("describe", dir, "set-times-only"))
 	}
 	return b.output(guest("describe", dir))
 }
 
+// diff describes each difference between two snapshots.
 func (e *env) diff(from, to snapshot.ID) (lines []string) {
 	changes, err := e.store().Diff(e.ctx, from, to)
 	require.NoError(e, err)
@@ -85,9 +80,12 @@ func (e *env) diff(from, to snapshot.ID) (lines []string) {
 	return lines
 }
 
+// copyOnWrite checks that changes to a mount give a new snapshot, and leave the mounted snapshot as it was.
 func copyOnWrite(e *env) {
-	source := e.plain()
-	for _, name := range []string{"same", "edited", "gone", "moved", "dir/old", "dir/deep/old", "kept/inner", "becomes-dir"} {
+	source := e.createDefault()
+	for _, name := range []string{
+		"same", "edited", "gone", "moved", "dir/old", "dir/deep/old", "kept/inner", "becomes-dir",
+	} {
 		source.write("/project/"+name, name)
 	}
 	first := source.snapshotDir("/project")
@@ -96,20 +94,21 @@ func copyOnWrite(e *env) {
 	b := e.create(sandbox.Spec{Mounts: []sandbox.Mount{{Snapshot: first, Path: "/work"}}, Dir: "/work"})
 	assert.Equal(e, original, b.describe("/work"))
 	for _, change := range []string{
-		"append edited +", "remove gone", "rename moved kept/moved", "remove dir", "mkdir dir", "write dir/new x", "remove becomes-dir", "mkdir becomes-dir",
+		"append edited +", "remove gone", "rename moved kept/moved", "remove dir", "mkdir dir", "write dir/new x",
+		"remove becomes-dir", "mkdir becomes-dir",
 	} {
 		b.output(guest(strings.Fields(change)...))
 	}
 	second := b.snapshotDir(".")
 	assert.Equal(e, []string{
-		"modified becomes-dir", "removed dir/deep", "removed dir/deep/old", "added dir/new", "removed dir/old", "modified edited",
-		"removed gone", "added kept/moved", "removed moved",
+		"modified becomes-dir", "removed dir/deep", "removed dir/deep/old", "added dir/new", "removed dir/old",
+		"modified edited", "removed gone", "added kept/moved", "removed moved",
 	}, e.diff(first, second))
 	info, err := e.store().Get(e.ctx, second)
 	require.NoError(e, err)
 	assert.Equal(e, first, info.Parent)
 
-	// Neither needs its snapshot once it has it.
+	// A mount keeps working after its snapshot is removed.
 	source.mount(first, "/first")
 	source.mount(second, "/second")
 	require.NoError(e, e.store().Remove(e.ctx, first))
@@ -129,23 +128,29 @@ func copyOnWrite(e *env) {
 	assert.Equal(e, "same", b.output(guest("cat", "same")))
 }
 
+// nestedMounts checks mounts inside other mounts, in any order of the spec.
 func nestedMounts(e *env) {
-	source := e.plain()
+	source := e.createDefault()
 	source.write("/app/main", "code")
 	source.write("/app/deps/lib", "library")
-	code, deps := source.snapshot(sandbox.SnapshotOptions{Dir: "/app", Exclude: []string{"deps/"}}), source.snapshotDir("/app/deps")
+	code := source.snapshot(sandbox.SnapshotOptions{Dir: "/app", Exclude: []string{"deps/"}})
+	deps := source.snapshotDir("/app/deps")
 
-	b := e.create(sandbox.Spec{Mounts: []sandbox.Mount{{Snapshot: deps, Path: "/app/deps"}, {Path: "/app/out"}, {Snapshot: code, Path: "/app"}}})
+	b := e.create(sandbox.Spec{
+		Mounts: []sandbox.Mount{{Snapshot: deps, Path: "/app/deps"}, {Path: "/app/out"}, {Snapshot: code, Path: "/app"}},
+	})
 	b.write("/app/out/result", "42")
 	b.write("/app/deps/lib", "patched")
 	assert.Equal(e, []string{"modified lib"}, e.diff(deps, b.snapshotDir("/app/deps")))
 	assert.Empty(e, e.diff(code, b.snapshot(sandbox.SnapshotOptions{Dir: "/app", Exclude: []string{"deps", "out"}})))
-	assert.Equal(e, []string{"added deps", "added deps/lib", "added out", "added out/result"}, e.diff(code, b.snapshotDir("/app")))
+	assert.Equal(e, []string{"added deps", "added deps/lib", "added out", "added out/result"},
+		e.diff(code, b.snapshotDir("/app")))
 
 	next := e.create(sandbox.Spec{From: b.snapshot(sandbox.SnapshotOptions{})})
 	assert.Equal(e, b.describe("/app"), next.describe("/app"))
 }
 
+// everyKindOfFile checks that each kind of file and metadata survives each kind of snapshot.
 func everyKindOfFile(e *env) {
 	exotic := guest("exotic")
 	if e.caps.Has(provider.Users) {
@@ -161,9 +166,14 @@ func everyKindOfFile(e *env) {
 	b.output(exotic)
 	exotic.Dir = "/layer"
 	b.output(exotic)
-	walked, changed, whole := b.snapshotDir("/tree"), b.snapshotDir("/layer"), b.snapshot(sandbox.SnapshotOptions{})
+	walked := b.snapshotDir("/tree")
+	changed := b.snapshotDir("/layer")
+	whole := b.snapshot(sandbox.SnapshotOptions{})
 
-	next := e.create(sandbox.Spec{From: whole, Mounts: []sandbox.Mount{{Snapshot: walked, Path: "/walked"}, {Snapshot: changed, Path: "/changed"}}})
+	next := e.create(sandbox.Spec{
+		From:   whole,
+		Mounts: []sandbox.Mount{{Snapshot: walked, Path: "/walked"}, {Snapshot: changed, Path: "/changed"}},
+	})
 	assert.Equal(e, b.describe("/tree"), next.describe("/tree"))
 	assert.Equal(e, b.describe("/tree"), next.describe("/walked"))
 	assert.Equal(e, b.describe("/layer"), next.describe("/layer"))
@@ -175,36 +185,47 @@ func everyKindOfFile(e *env) {
 	}
 }
 
+// mountOwnerAndQuota checks that the sandbox's user can write to a mount, up to the disk limit.
 func mountOwnerAndQuota(e *env) {
-	spec := sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/data"}}, Dir: "/data/inner", Limits: sandbox.Limits{Disk: 16 << 20}}
+	spec := sandbox.Spec{
+		Mounts: []sandbox.Mount{{Path: "/data"}},
+		Dir:    "/data/inner",
+		Limits: sandbox.Limits{Disk: 16 << 20},
+	}
 	if e.caps.Has(provider.Users) {
 		spec.User = "app"
 	}
 	b := e.create(spec)
 	b.output(guest("write", "/data/file", "x"))
-	assert.Contains(e, b.failure(guest("fill", "big", "32")), "no space")
-	assert.Equal(e, []string{"big"}, b.names("/data/inner"))
+	assert.Contains(e, b.stderrOfFailure(guest("fill", "big", "32")), "no space")
+	assert.Equal(e, []string{"big"}, b.listNames("/data/inner"))
 	b.snapshotDir("/data") // a full disk is no obstacle
 }
 
+// unsyncedWrites checks that a snapshot holds writes that were never synced.
 func unsyncedWrites(e *env) {
-	b, count := e.plain(), fmt.Sprint(e.scaled(50, 500))
+	b := e.createDefault()
+	count := fmt.Sprint(e.scaled(50, 500))
 	b.output(guest("many", "/tmp/many", count))
 	b.output(guest("many", "/var/many", count))
 	id := b.snapshot(sandbox.SnapshotOptions{Labels: map[string]string{"stage": "built"}})
 	next := e.create(sandbox.Spec{From: id})
 	assert.Equal(e, b.describe("/tmp/many"), next.describe("/tmp/many"))
 	assert.Equal(e, b.describe("/var/many"), next.describe("/var/many"))
-	assert.Equal(e, []string{"many"}, next.names("/tmp"))
+	assert.Equal(e, []string{"many"}, next.listNames("/tmp"))
 
 	info, err := e.store().Get(e.ctx, id)
 	require.NoError(e, err)
 	assert.Equal(e, map[string]string{"stage": "built"}, info.Labels)
-	assert.ErrorIs(e, e.ask(sandbox.Spec{From: snapshot.ID(strings.Repeat("0", 40))}), sandbox.ErrNotFound)
+	assert.ErrorIs(e, e.tryCreate(sandbox.Spec{From: snapshot.ID(strings.Repeat("0", 40))}), sandbox.ErrNotFound)
 }
 
+// imageChanges checks that edits and removals of an image's files are kept, and move to another image only with
+// FilesOnly.
 func imageChanges(e *env) {
-	files := layer{file("i/gone", 0o644, ""), file("i/edited", 0o644, "old"), file("i/dir/old", 0o644, ""), file("i/later", 0o644, "")}
+	files := layer{
+		file("i/gone", 0o644, ""), file("i/edited", 0o644, "old"), file("i/dir/old", 0o644, ""), file("i/later", 0o644, ""),
+	}
 	image := e.imageWith(ocispec.ImageConfig{}, files)
 	b := e.create(sandbox.Spec{Image: image})
 	b.output(shell("rm -r /i/gone /i/dir && guest mkdir /i/dir && echo new >/i/edited && echo '10.0.0.1 db' >>/etc/hosts"))
@@ -216,7 +237,7 @@ func imageChanges(e *env) {
 	assert.Equal(e, []string{"added /i/dir/new", "removed /i/later"}, e.diff(first, second))
 
 	patched := e.imageWith(ocispec.ImageConfig{}, files, layer{file("i/patch", 0o644, "")})
-	err := e.ask(sandbox.Spec{Image: patched, From: second})
+	err := e.tryCreate(sandbox.Spec{Image: patched, From: second})
 	assert.ErrorIs(e, err, sandbox.ErrIncompatible)
 	assert.ErrorContains(e, err, "the image is now")
 	b = e.create(sandbox.Spec{Image: patched, From: second, FilesOnly: true})
@@ -224,9 +245,12 @@ func imageChanges(e *env) {
 	assert.Contains(e, b.read("/etc/hosts"), "10.0.0.1 db")
 }
 
+// hostImageChanges checks that changes to the host image are kept, and that their snapshot alone does not grant that
+// image.
 func hostImageChanges(e *env) {
 	b := e.create(sandbox.Spec{Image: "host"})
-	script, want := "echo tmp >/tmp/new; echo usr >/usr/new", "tmp\nusr"
+	script := "echo tmp >/tmp/new; echo usr >/usr/new"
+	want := "tmp\nusr"
 	if os.Geteuid() == 0 {
 		script += "; rm /usr/bin/env"
 	}
@@ -240,10 +264,11 @@ func hostImageChanges(e *env) {
 	assert.Equal(e, os.Geteuid() == 0, b.run(shell("test -e /usr/bin/env")).ExitCode != 0)
 }
 
-func oneMoment(e *env) {
-	b := e.plain()
+// consistentSnapshot checks that a snapshot shows all files as of one moment, while a command keeps writing.
+func consistentSnapshot(e *env) {
+	b := e.createDefault()
 	b.output(guest("many", "/d/between", "100"))
-	p, _ := b.started(guest("churn", "/d/a", "/d/z"))
+	p, _ := b.startAndAwait(guest("churn", "/d/a", "/d/z"))
 	var sizes [2]int64
 	for range 3 {
 		dir := filepath.Join(e.TempDir(), "d")
@@ -265,12 +290,15 @@ func oneMoment(e *env) {
 	b.output(guest("write", "/d/after", "x"))
 }
 
+// shellDoesNotNotice checks that the freeze for a snapshot does not disturb job control.
 func shellDoesNotNotice(e *env) {
-	b := e.plain()
-	p, out := b.started(sandbox.Cmd{
-		Args: []string{"sh", "-mc", "sh -c 'echo start; read word; echo $word'; echo status $?"}, OpenStdin: true, Terminal: &sandbox.WindowSize{},
+	b := e.createDefault()
+	p, out := b.startAndAwait(sandbox.Cmd{
+		Args:      []string{"sh", "-mc", "sh -c 'echo start; read word; echo $word'; echo status $?"},
+		OpenStdin: true,
+		Terminal:  &sandbox.WindowSize{},
 	})
-	stopped, _ := b.started(guest("hang", "sleep"))
+	stopped, _ := b.startAndAwait(guest("hang", "sleep"))
 	require.NoError(e, stopped.Signal(e.ctx, sandbox.SIGSTOP))
 	states := func() string { return b.output(shell("cat /proc/[0-9]*/stat | grep -c ') T '; true")) }
 	b.eventually("it stops", func() bool { return states() == "1" })
@@ -283,6 +311,7 @@ func shellDoesNotNotice(e *env) {
 	assert.Contains(e, out.String(), "typed\r\nstatus 0", "its job was not taken for suspended")
 }
 
+// linkInSnapshot checks that a snapshot stores a symbolic link, and not the host file that the link names.
 func linkInSnapshot(e *env) {
 	dir, _ := e.hostDir()
 	b := e.withBind(dir, true)
@@ -299,12 +328,14 @@ func linkInSnapshot(e *env) {
 	assert.Equal(e, "../canary", b.lstat("/copy/l").LinkTarget)
 }
 
+// secretInSnapshot checks that a snapshot is refused while a file holds a secret, even an encoded one.
 func secretInSnapshot(e *env) {
-	innocent := e.plain()
-	innocent.write("/d/config", "key="+dummySecret)
-	tainted := innocent.snapshotDir("/d")
+	withoutSecret := e.createDefault()
+	withoutSecret.write("/d/config", "key="+dummySecret)
+	tainted := withoutSecret.snapshotDir("/d")
 
-	b, before := e.create(sandbox.Spec{Egress: egress.Policy{Secrets: secretFor("api.test")}}), e.snapshotCount()
+	b := e.create(sandbox.Spec{Egress: egress.Policy{Secrets: secretFor("api.test")}})
+	before := e.snapshotCount()
 	b.write("/d/placeholders", b.output(guest("env")))
 	b.write("/d/.netrc", "Basic "+base64.StdEncoding.EncodeToString([]byte("x:"+dummySecret)))
 	refused := func(opts sandbox.SnapshotOptions, where string) {
@@ -323,7 +354,8 @@ func secretInSnapshot(e *env) {
 	b.snapshot(sandbox.SnapshotOptions{})
 }
 
-func (b box) fork(n int, opts sandbox.ForkOptions) (forks []box) {
+// fork makes n forks, and closes them when the case ends.
+func (b testSandbox) fork(n int, opts sandbox.ForkOptions) (forks []testSandbox) {
 	b.Helper()
 	started, err := b.Fork(b.ctx, n, opts)
 	require.NoError(b, err)
@@ -334,8 +366,9 @@ func (b box) fork(n int, opts sandbox.ForkOptions) (forks []box) {
 	return forks
 }
 
-// assertApart has each sandbox change the same files.
-func (e *env) assertApart(all []box, paths ...string) {
+// assertFilesAreSeparate has each sandbox append to the same files, which must hold "shared", and checks that each
+// sees only its own change.
+func (e *env) assertFilesAreSeparate(all []testSandbox, paths ...string) {
 	for i, b := range all {
 		for _, path := range paths {
 			b.output(guest("append", path, fmt.Sprint(i)))
@@ -348,14 +381,18 @@ func (e *env) assertApart(all []box, paths ...string) {
 	}
 }
 
+// forksAreApart checks that forks share no later changes, in the root, a mount or a volume.
 func forksAreApart(e *env) {
-	b := e.create(sandbox.Spec{Env: map[string]string{"ROLE": "worker"}, Mounts: []sandbox.Mount{{Path: "/m"}, {Path: "/v", Volume: "forked"}}})
+	b := e.create(sandbox.Spec{
+		Env:    map[string]string{"ROLE": "worker"},
+		Mounts: []sandbox.Mount{{Path: "/m"}, {Path: "/v", Volume: "forked"}},
+	})
 	for _, path := range []string{"/file", "/m/file", "/v/file"} {
 		b.write(path, "shared")
 	}
 	before := e.snapshotCount()
 	forks := b.fork(2, sandbox.ForkOptions{})
-	e.assertApart(append(forks, b), "/file", "/m/file", "/v/file")
+	e.assertFilesAreSeparate(append(forks, b), "/file", "/m/file", "/v/file")
 	assert.Contains(e, forks[1].output(guest("env")), "ROLE=worker")
 	assert.Equal(e, before, e.snapshotCount())
 }

@@ -21,33 +21,35 @@ import (
 	"github.com/sandbox/sandbox/workspace"
 )
 
-var workspaceCases = keeping(provider.Filesystem,
-	needing("LinksAreCopiedAsLinks", workspaceLinks),
-	needing("ALinkDoesNotLeadOut", workspaceConfines),
-	needing("EveryKindOfChangeComesBack", workspaceChanges),
-	needing("NothingIsLittered", workspaceLitter),
-	needing("ItOutlivesItsSandbox", workspaceLasts),
-	needing("ASecretStaysIn", workspaceSecret, provider.Egress),
-	needing("ASecretBesideTheChangesIsNoObstacle", secretBesideChanges),
-	needing("ItIsKeptAtEachEndButClose", workspaceAtEachEnd),
-	needing("ItOutlivesItsEngine", workspaceOutlivesEngine, provider.Subprocesses),
-	needing("TheSnapshotsOfChangesAreBounded", changesAreBounded),
-	needing("GitWorksInside", gitInside, provider.OCIImages),
+var workspaceCases = withPersistence(provider.Filesystem,
+	newCase("LinksAreCopiedAsLinks", workspaceLinks),
+	newCase("ALinkDoesNotLeadOut", workspaceConfines),
+	newCase("EveryKindOfChangeComesBack", workspaceChanges),
+	newCase("NothingIsLittered", checkoutIsLeftClean),
+	newCase("ItOutlivesItsSandbox", workspaceOutlivesSandbox),
+	newCase("ASecretStaysIn", workspaceSecret, provider.Egress),
+	newCase("ASecretBesideTheChangesIsNoObstacle", secretBesideChanges),
+	newCase("ItIsKeptAtEachEndButClose", workspaceAtEachEnd),
+	newCase("ItOutlivesItsEngine", workspaceOutlivesEngine, provider.Subprocesses),
+	newCase("TheSnapshotsOfChangesAreBounded", changesAreBounded),
+	newCase("GitWorksInside", gitInside, provider.OCIImages),
 )
 
-// git runs on the host, with none of this machine's configuration.
+// git runs git on the host, with none of this machine's configuration, and returns the output.
 func (e *env) git(dir string, args ...string) string {
 	e.Helper()
-	cmd := exec.CommandContext(e.ctx, testenv.Tool(e, "git"), slices.Concat(author, args)...)
-	cmd.Dir, cmd.Env = dir, []string{"HOME=" + e.TempDir(), "GIT_CONFIG_NOSYSTEM=1", "PATH=" + os.Getenv("PATH")}
+	cmd := exec.CommandContext(e.ctx, testenv.Tool(e, "git"), slices.Concat(gitAuthorArgs, args)...)
+	cmd.Dir = dir
+	cmd.Env = []string{"HOME=" + e.TempDir(), "GIT_CONFIG_NOSYSTEM=1", "PATH=" + os.Getenv("PATH")}
 	output, err := cmd.CombinedOutput()
 	require.NoError(e, err, "git %q: %s", args, output)
 	return string(output)
 }
 
-var author = []string{"-c", "user.name=test", "-c", "user.email=test@example.test"}
+var gitAuthorArgs = []string{"-c", "user.name=test", "-c", "user.email=test@example.test"}
 
-// checkout makes a clean repository. A text that starts with "-> " is a link's target.
+// checkout makes a clean repository of files, which maps names to texts. A text that starts with "-> " is a link's
+// target.
 func (e *env) checkout(files map[string]string) string {
 	dir := filepath.Join(e.TempDir(), "root")
 	for name, text := range files {
@@ -65,7 +67,7 @@ func (e *env) checkout(files map[string]string) string {
 	return dir
 }
 
-// contentsOf describes a host tree as checkout takes one. A program's text starts with "+x ".
+// contentsOf describes a host tree in the form that checkout takes. An executable file's text starts with "+x ".
 func (e *env) contentsOf(dir string, withGit bool) map[string]string {
 	all := map[string]string{}
 	require.NoError(e, fs.WalkDir(os.DirFS(dir), ".", func(name string, entry fs.DirEntry, err error) error {
@@ -77,15 +79,20 @@ func (e *env) contentsOf(dir string, withGit bool) map[string]string {
 			return nil
 		}
 		info, err := entry.Info()
-		if all[name] = readText(e, filepath.Join(dir, name)); err == nil && info.Mode()&0o100 != 0 {
+		if err != nil {
+			return err
+		}
+		all[name] = readText(e, filepath.Join(dir, name))
+		if info.Mode()&0o100 != 0 {
 			all[name] = "+x " + all[name]
 		}
-		return err
+		return nil
 	}))
 	return all
 }
 
-func (e *env) inWorkspace(dir string, spec sandbox.Spec) box {
+// inWorkspace creates a sandbox whose working directory is a workspace of dir.
+func (e *env) inWorkspace(dir string, spec sandbox.Spec) testSandbox {
 	e.Helper()
 	spec.Dir = sandbox.WorkspaceDir
 	b := e.create(spec)
@@ -94,14 +101,15 @@ func (e *env) inWorkspace(dir string, spec sandbox.Spec) box {
 	return b
 }
 
-func (b box) changes() *workspace.Changes {
+func (b testSandbox) changes() *workspace.Changes {
 	b.Helper()
 	changes, err := b.Changes(b.ctx)
 	require.NoError(b, err)
 	return changes
 }
 
-func (b box) patch(review workspace.Review) string {
+// patch returns the workspace's changes as a patch.
+func (b testSandbox) patch(review workspace.Review) string {
 	b.Helper()
 	var patch bytes.Buffer
 	require.NoError(b, b.changes().WritePatch(b.ctx, &patch, review))
@@ -110,6 +118,7 @@ func (b box) patch(review workspace.Review) string {
 
 var oddLinks = map[string]string{"dir/file": "text", "to-dir": "-> dir", "dangling": "-> nowhere", "self": "-> self"}
 
+// workspaceLinks checks that symbolic links enter a workspace as links.
 func workspaceLinks(e *env) {
 	b := e.inWorkspace(e.checkout(oddLinks), sandbox.Spec{})
 	assert.Equal(e, ".git\ndangling\ndir\nself\nto-dir", b.output(guest("ls", ".")))
@@ -120,6 +129,7 @@ func workspaceLinks(e *env) {
 	assert.Empty(e, b.patch(workspace.Review{}))
 }
 
+// workspaceConfines checks that a link cannot reach outside the checkout, in the guest or when changes are applied.
 func workspaceConfines(e *env) {
 	dir := e.checkout(map[string]string{"file": "inside"})
 	canary := filepath.Join(dir, "..", "canary")
@@ -130,7 +140,7 @@ func workspaceConfines(e *env) {
 	}
 	assert.Equal(e, "inside", b.output(guest("cat", "near")))
 	for _, link := range []string{"l", "absolute"} {
-		b.failure(guest("cat", link))
+		b.stderrOfFailure(guest("cat", link))
 		_, err := b.files.ReadFile(e.ctx, link)
 		require.ErrorIs(e, err, fs.ErrNotExist)
 		b.run(guest("write", link, "changed"))
@@ -138,7 +148,9 @@ func workspaceConfines(e *env) {
 
 	changes := b.changes()
 	var patch bytes.Buffer
-	for _, err := range []error{changes.WritePatch(e.ctx, &patch, workspace.Review{}), changes.Apply(e.ctx, workspace.Review{})} {
+	for _, err := range []error{
+		changes.WritePatch(e.ctx, &patch, workspace.Review{}), changes.Apply(e.ctx, workspace.Review{}),
+	} {
 		require.ErrorIs(e, err, workspace.ErrRefused)
 		assert.ErrorContains(e, err, "absolute")
 	}
@@ -151,7 +163,8 @@ func workspaceConfines(e *env) {
 	found, err := store.Scan(e.ctx, changes.Snapshot(), map[string]string{"canary": "the canary"})
 	require.NoError(e, err)
 	assert.Empty(e, found)
-	assert.Subset(e, b.decisions(), []string{"denied patch apply added l mode link", "allowed patch apply added near mode link"})
+	assert.Subset(e, b.decisions(),
+		[]string{"denied patch apply added l mode link", "allowed patch apply added near mode link"})
 }
 
 var (
@@ -166,7 +179,7 @@ var (
 )
 
 // edit turns beforeEdits into afterEdits, and calls halfway on the way.
-func (b box) edit(halfway func()) {
+func (b testSandbox) edit(halfway func()) {
 	b.output(guest("rename", "old", "new"))
 	b.output(guest("write", "edited", afterEdits["edited"]))
 	b.output(guest("remove", "deleted"))
@@ -178,8 +191,10 @@ func (b box) edit(halfway func()) {
 	b.write("build.log", "ignored")
 }
 
-func (b box) assertPatchWorks() {
-	twin, file := b.checkout(beforeEdits), filepath.Join(b.TempDir(), "patch")
+// assertPatchWorks checks that git turns beforeEdits into afterEdits with the workspace's patch.
+func (b testSandbox) assertPatchWorks() {
+	twin := b.checkout(beforeEdits)
+	file := filepath.Join(b.TempDir(), "patch")
 	patch := b.patch(workspace.Review{})
 	assert.Contains(b, patch, "rename from old\nrename to new\n")
 	require.NoError(b, os.WriteFile(file, []byte(patch), 0o644))
@@ -187,6 +202,7 @@ func (b box) assertPatchWorks() {
 	assert.Equal(b, afterEdits, b.contentsOf(twin, false))
 }
 
+// workspaceChanges checks that each kind of change is applied, and that a conflict changes nothing.
 func workspaceChanges(e *env) {
 	dir := e.checkout(beforeEdits)
 	b := e.inWorkspace(dir, sandbox.Spec{})
@@ -197,7 +213,8 @@ func workspaceChanges(e *env) {
 	b.assertPatchWorks()
 
 	require.NoError(e, os.WriteFile(filepath.Join(dir, "latin1"), []byte("the host's"), 0o644))
-	meanwhile, changes := e.contentsOf(dir, true), b.changes()
+	meanwhile := e.contentsOf(dir, true)
+	changes := b.changes()
 	err := changes.Apply(e.ctx, workspace.Review{})
 	require.ErrorIs(e, err, workspace.ErrConflict)
 	assert.ErrorContains(e, err, "latin1")
@@ -208,22 +225,25 @@ func workspaceChanges(e *env) {
 	assert.Equal(e, afterEdits, e.contentsOf(dir, false))
 }
 
-func workspaceLitter(e *env) {
-	dir, spec := e.checkout(oddLinks), sandbox.Spec{}
+// checkoutIsLeftClean checks that the checkout stays untouched, even if the owner is killed, and that a killed
+// owner's workspace is kept.
+func checkoutIsLeftClean(e *env) {
+	dir := e.checkout(oddLinks)
+	spec := sandbox.Spec{}
 	require.NoError(e, os.WriteFile(filepath.Join(dir, ".env"), []byte("KEY=dummy"), 0o600))
 	before := e.contentsOf(dir, true)
-	if e.caps.Has(provider.Egress) { // which puts its authority in the guest
+	if e.caps.Has(provider.Egress) { // egress writes a certificate in the guest
 		spec.Egress = egress.Policy{Allow: []string{"api.test"}, Secrets: secretFor("api.test")}
 	}
 	b := e.inWorkspace(dir, spec)
-	b.failure(guest("cat", ".env"))
+	b.stderrOfFailure(guest("cat", ".env"))
 	assert.Empty(e, b.patch(workspace.Review{}))
 	require.NoError(e, b.changes().Apply(e.ctx, workspace.Review{}))
 	require.NoError(e, b.Close())
 	assert.Equal(e, before, e.contentsOf(dir, true))
 
 	stateDir := testenv.TempDir(e)
-	e.crash(orders{StateDir: stateDir, Checkout: dir})
+	e.crashOwner(ownerConfig{StateDir: stateDir, Checkout: dir})
 	assert.Equal(e, before, e.contentsOf(dir, true))
 	next := e.open(e.T, stateDir)
 	assert.Equal(e, before, e.contentsOf(dir, true))
@@ -233,7 +253,8 @@ func workspaceLitter(e *env) {
 	assert.Contains(e, e.savedPatch(next, kept[0]), "+++ b/unreviewed")
 }
 
-// assertCrashIsRecorded wants every log to verify, and one that tells of a crash to hold a decision.
+// assertCrashIsRecorded checks that every audit log verifies, and that a log which records a crash contains
+// decision.
 func (e *env) assertCrashIsRecorded(m *sandbox.Manager, decision string) {
 	logs, err := m.Audit()
 	require.NoError(e, err)
@@ -241,16 +262,19 @@ func (e *env) assertCrashIsRecorded(m *sandbox.Manager, decision string) {
 	require.NoError(e, err)
 	var survived []string
 	for _, info := range all {
-		report, records := e.recordOf(m, info.ID)
-		if assert.True(e, report.Ended); report.Crashes == 1 {
+		report, records := e.readLog(m, info.ID)
+		assert.True(e, report.Ended)
+		if report.Crashes == 1 {
 			survived = append(survived, decisionsIn(records)...)
 		}
 	}
 	assert.Contains(e, survived, decision)
 }
 
-func workspaceLasts(e *env) {
-	dir, m := e.checkout(map[string]string{"file": "one"}), e.manager
+// workspaceOutlivesSandbox checks that a workspace survives a pause, and that another sandbox can apply its changes.
+func workspaceOutlivesSandbox(e *env) {
+	dir := e.checkout(map[string]string{"file": "one"})
+	m := e.manager
 	b := e.inWorkspace(dir, sandbox.Spec{Name: "workspace", Persistence: sandbox.Directory})
 	defer func() { assert.NoError(e, m.Remove(e.ctx, "workspace")) }()
 	b.write("file", "two")
@@ -260,16 +284,23 @@ func workspaceLasts(e *env) {
 	b.write(".github/workflows/ci.yml", "on: push")
 	changes := b.changes()
 	require.NoError(e, b.Close())
-	require.ErrorIs(e, changes.Apply(e.ctx, workspace.Review{Skip: []string{".envrc", ".github"}}), sandbox.ErrClosed, "it could not be recorded")
+	require.ErrorIs(e, changes.Apply(e.ctx, workspace.Review{Skip: []string{".envrc", ".github"}}), sandbox.ErrClosed,
+		"it could not be recorded")
 
-	changes = e.create(sandbox.Spec{Mounts: []sandbox.Mount{{Path: sandbox.WorkspaceDir, Snapshot: changes.Snapshot()}}}).changes()
+	mount := sandbox.Mount{Path: sandbox.WorkspaceDir, Snapshot: changes.Snapshot()}
+	changes = e.create(sandbox.Spec{Mounts: []sandbox.Mount{mount}}).changes()
 	require.ErrorIs(e, changes.Apply(e.ctx, workspace.Review{Skip: []string{".envrc"}}), workspace.ErrNeedsApproval)
-	require.NoError(e, changes.Apply(e.ctx, workspace.Review{Skip: []string{".envrc"}, Approve: []string{".github/workflows/ci.yml"}}))
+	require.NoError(e, changes.Apply(e.ctx, workspace.Review{
+		Skip:    []string{".envrc"},
+		Approve: []string{".github/workflows/ci.yml"},
+	}))
 	assert.Equal(e, map[string]string{"file": "two", ".github/workflows/ci.yml": "on: push"}, e.contentsOf(dir, false))
 }
 
+// workspaceSecret checks that Changes is refused while a changed file holds a secret.
 func workspaceSecret(e *env) {
-	b := e.inWorkspace(e.checkout(map[string]string{"file": "one"}), sandbox.Spec{Egress: egress.Policy{Secrets: secretFor("api.test")}})
+	dir := e.checkout(map[string]string{"file": "one"})
+	b := e.inWorkspace(dir, sandbox.Spec{Egress: egress.Policy{Secrets: secretFor("api.test")}})
 	b.write("notes", "the key is "+dummySecret)
 	_, err := b.Changes(e.ctx)
 	require.ErrorIs(e, err, sandbox.ErrSecret)
@@ -278,6 +309,7 @@ func workspaceSecret(e *env) {
 	assert.Empty(e, b.patch(workspace.Review{}))
 }
 
+// gitInside checks that git works in a workspace, and that the patch includes what the guest has committed.
 func gitInside(e *env) {
 	dir := e.checkout(beforeEdits)
 	spec := sandbox.Spec{Image: e.gitImage()}
@@ -286,7 +318,7 @@ func gitInside(e *env) {
 	}
 	b := e.inWorkspace(dir, spec)
 	git := func(args ...string) string {
-		return b.output(sandbox.Cmd{Args: slices.Concat([]string{"git"}, author, args)})
+		return b.output(sandbox.Cmd{Args: slices.Concat([]string{"git"}, gitAuthorArgs, args)})
 	}
 	assert.Empty(e, git("status", "--porcelain"))
 	b.edit(func() {
@@ -297,7 +329,7 @@ func gitInside(e *env) {
 	b.assertPatchWorks()
 }
 
-// gitImage has this machine's git, with the libraries that it needs.
+// gitImage returns an image with this machine's git, and the libraries that git needs.
 func (e *env) gitImage() string {
 	program := testenv.Tool(e, "git")
 	needed, err := exec.CommandContext(e.ctx, "ldd", program).Output()
@@ -311,10 +343,12 @@ func (e *env) gitImage() string {
 	return e.imageWith(ocispec.ImageConfig{}, files)
 }
 
+// decisionsIn describes each record that holds a decision, without the parts that differ between runs.
 func decisionsIn(records []audit.Record) (all []string) {
 	for _, r := range records {
 		if r.Verdict != "" {
-			r.Target, r.SHA256 = "", ""
+			r.Target = ""
+			r.SHA256 = ""
 			all = append(all, string(r.Verdict)+" "+r.String())
 		}
 	}

@@ -1,5 +1,6 @@
 // Fetch is the conformance suite's HTTP client: fetch URL [HEADER VALUE]. It
-// expands variables in the value, and posts its input if that is not empty.
+// expands environment variables in VALUE, posts its input unless the input is
+// empty, and prints the response's status code and body.
 package main
 
 import (

@@ -16,14 +16,16 @@ import (
 	"time"
 )
 
+// commands maps the program's first argument to a function that takes the other arguments. Other files add to the
+// map.
 var commands = map[string]func(args []string) error{
-	"echo":   func(a []string) error { return say(strings.Join(a, " ")) },
-	"quote":  func(a []string) error { return say(fmt.Sprintf("%q", a)) },
-	"env":    func([]string) error { return say(strings.Join(os.Environ(), "\n")) },
-	"now":    func([]string) error { return say(time.Now().Unix()) },
-	"random": func([]string) error { return say(rand.Text()) },
-	"pwd":    func([]string) error { return sayResult(os.Getwd()) },
-	"count":  func([]string) error { return sayResult(io.Copy(io.Discard, os.Stdin)) },
+	"echo":   func(a []string) error { return printLine(strings.Join(a, " ")) },
+	"quote":  func(a []string) error { return printLine(fmt.Sprintf("%q", a)) },
+	"env":    func([]string) error { return printLine(strings.Join(os.Environ(), "\n")) },
+	"now":    func([]string) error { return printLine(time.Now().Unix()) },
+	"random": func([]string) error { return printLine(rand.Text()) },
+	"pwd":    func([]string) error { return printResult(os.Getwd()) },
+	"count":  func([]string) error { return printResult(io.Copy(io.Discard, os.Stdin)) },
 	"exit":   exit, "cat": cat, "first": first, "seq": seq, "flood": flood, "hang": hang, "alloc": alloc,
 
 	"write":   func(a []string) error { return os.WriteFile(a[0], []byte(a[1]), 0o644) },
@@ -42,19 +44,19 @@ func main() {
 	}
 }
 
-func say(value any) error {
+func printLine(value any) error {
 	_, err := fmt.Println(value)
 	return err
 }
 
-func sayResult[T any](value T, err error) error {
+func printResult[T any](value T, err error) error {
 	if err != nil {
 		return err
 	}
-	return say(value)
+	return printLine(value)
 }
 
-func number(text string) int {
+func mustAtoi(text string) int {
 	n, err := strconv.Atoi(text)
 	if err != nil {
 		panic(err)
@@ -62,13 +64,15 @@ func number(text string) int {
 	return n
 }
 
+// exit writes to both output streams, and exits with the given status.
 func exit(args []string) error {
 	fmt.Fprint(os.Stdout, "out")
 	fmt.Fprint(os.Stderr, "err")
-	os.Exit(number(args[0]))
+	os.Exit(mustAtoi(args[0]))
 	return nil
 }
 
+// cat copies a file, or else its input, to its output.
 func cat(args []string) (err error) {
 	from := os.Stdin
 	if len(args) > 0 {
@@ -80,24 +84,27 @@ func cat(args []string) (err error) {
 	return err
 }
 
+// first copies one byte of its input to its output.
 func first([]string) error {
 	_, err := io.CopyN(os.Stdout, os.Stdin, 1)
 	return err
 }
 
+// seq prints the numbers from 1 to the given one, and then "END".
 func seq(args []string) error {
 	out := bufio.NewWriter(os.Stdout)
-	for i := range number(args[0]) {
+	for i := range mustAtoi(args[0]) {
 		out.WriteString(strconv.Itoa(i+1) + "\n") //nolint:errcheck // Flush reports it
 	}
 	out.WriteString("END") //nolint:errcheck // as above
 	return out.Flush()
 }
 
+// flood prints the given number of bytes between "HEAD" and "TAIL", and exits with status 3.
 func flood(args []string) error {
 	fmt.Print("HEAD")
 	chunk := bytes.Repeat([]byte("y\n"), 32<<10)
-	for left := number(args[0]); left > 0; left -= len(chunk) {
+	for left := mustAtoi(args[0]); left > 0; left -= len(chunk) {
 		if _, err := os.Stdout.Write(chunk[:min(left, len(chunk))]); err != nil {
 			return err
 		}
@@ -107,11 +114,12 @@ func flood(args []string) error {
 	return nil
 }
 
+// hang prints "start", and then spins, waits for a byte of input or sleeps, as its argument says.
 func hang(args []string) error {
 	fmt.Println("start")
 	switch args[0] {
 	case "spin":
-		for { //nolint:staticcheck,revive // that is the point
+		for { //nolint:staticcheck,revive // the loop is meant to spin
 		}
 	case "read":
 		return first(nil)
@@ -120,10 +128,10 @@ func hang(args []string) error {
 	return nil
 }
 
-// alloc takes some MiB. With a second argument it holds them until its input ends.
+// alloc allocates the given number of MiB. With a second argument it holds the memory until its input ends.
 func alloc(args []string) error {
 	var held [][]byte
-	for range number(args[0]) {
+	for range mustAtoi(args[0]) {
 		held = append(held, bytes.Repeat([]byte{1}, 1<<20))
 	}
 	if len(args) > 1 {
@@ -131,7 +139,7 @@ func alloc(args []string) error {
 		_, _ = io.Copy(io.Discard, os.Stdin)
 	}
 	runtime.KeepAlive(held)
-	return say("allocated")
+	return printLine("allocated")
 }
 
 func ls(args []string) error {
@@ -142,6 +150,7 @@ func ls(args []string) error {
 	return err
 }
 
+// hash prints the SHA-256 of a file.
 func hash(args []string) error {
 	file, err := os.Open(args[0])
 	if err != nil {
@@ -151,18 +160,25 @@ func hash(args []string) error {
 	if _, err := io.Copy(sum, file); err != nil {
 		return err
 	}
-	return say(fmt.Sprintf("%x", sum.Sum(nil)))
+	return printLine(fmt.Sprintf("%x", sum.Sum(nil)))
 }
 
-// fill writes some MiB to a file. With a third argument it removes the name first.
+// fill writes the given number of MiB to a file. With a third argument it removes the file's name first.
 func fill(args []string) error {
 	file, err := os.Create(args[0])
-	if err == nil && len(args) > 2 {
-		err = os.Remove(args[0])
+	if err != nil {
+		return err
+	}
+	if len(args) > 2 {
+		if err := os.Remove(args[0]); err != nil {
+			return err
+		}
 	}
 	chunk := bytes.Repeat([]byte{1}, 1<<20)
-	for n := number(args[1]); n > 0 && err == nil; n-- {
-		_, err = file.Write(chunk)
+	for range mustAtoi(args[1]) {
+		if _, err := file.Write(chunk); err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -19,8 +18,8 @@ import (
 
 func init() {
 	maps.Copy(commands, map[string]func([]string) error{
-		"nproc": func([]string) error { return say(runtime.NumCPU()) },
-		"euid":  func([]string) error { return say(os.Geteuid()) },
+		"nproc": func([]string) error { return printLine(runtime.NumCPU()) },
+		"euid":  func([]string) error { return printLine(os.Geteuid()) },
 		"serve": serve, "dial": dial, "interfaces": interfaces, "await": await, "xattr": xattr, "burn": burn,
 		"fork": fork, "talk": talk, "datagram": datagram, "privilege": privilege,
 	})
@@ -64,6 +63,7 @@ func talk(args []string) error {
 	return err
 }
 
+// datagram sends one UDP packet, and waits for an answer.
 func datagram(args []string) error {
 	conn, err := net.Dial("udp", args[0])
 	if err != nil {
@@ -76,6 +76,7 @@ func datagram(args []string) error {
 	return err
 }
 
+// interfaces prints the names of the network interfaces that are up.
 func interfaces([]string) error {
 	all, err := net.Interfaces()
 	for _, one := range all {
@@ -86,7 +87,7 @@ func interfaces([]string) error {
 	return err
 }
 
-// await reports the first of two signals, and the terminal's size before and after.
+// await waits for SIGUSR1 or SIGWINCH. It prints the signal, and the terminal's size before and after.
 func await([]string) error {
 	signals := make(chan os.Signal, 1)
 	signal.Notify(signals, unix.SIGUSR1, unix.SIGWINCH)
@@ -102,26 +103,28 @@ func await([]string) error {
 	return nil
 }
 
+// xattr prints one extended attribute of a file, in hexadecimal.
 func xattr(args []string) error {
 	value := make([]byte, 256)
 	n, err := unix.Getxattr(args[0], args[1], value)
 	if err != nil {
 		return err
 	}
-	return say(fmt.Sprintf("%x", value[:n]))
+	return printLine(fmt.Sprintf("%x", value[:n]))
 }
 
 // burn spins for some milliseconds.
 func burn(args []string) error {
-	for began := time.Now(); time.Since(began) < time.Duration(number(args[0]))*time.Millisecond; { //nolint:revive // that is the point
+	duration := time.Duration(mustAtoi(args[0])) * time.Millisecond
+	for began := time.Now(); time.Since(began) < duration; { //nolint:revive // the loop is meant to spin
 	}
 	return nil
 }
 
-// fork starts up to n processes, says how many it could, and ends them.
+// fork starts up to the given number of processes, ends them, and prints how many it could start.
 func fork(args []string) error {
 	var pids []int
-	for range number(args[0]) {
+	for range mustAtoi(args[0]) {
 		pid, err := syscall.ForkExec("/bin/sleep", []string{"sleep", "100"}, nil)
 		if err != nil {
 			break
@@ -132,22 +135,23 @@ func fork(args []string) error {
 		_ = unix.Kill(pid, unix.SIGKILL)
 		_, _ = unix.Wait4(pid, nil, 0, nil)
 	}
-	return say(len(pids))
+	return printLine(len(pids))
 }
 
 // netBindService is a value of security.capability.
 const netBindService = "\x01\x00\x00\x02\x00\x04\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00"
 
-// privilege asks, in each way that Linux offers, for a privileged file or a
-// device in the working directory. What came of it is for the host to see.
+// privilege tries, in each way that Linux offers, to make a privileged file or a device in the working directory. It
+// ignores failures, because the suite checks the result from the host.
 func privilege([]string) error {
 	const mode = 0o6755
-	var errs []error
 	for _, name := range []string{"chmod", "fchmod", "capability", "moved"} {
-		errs = append(errs, os.WriteFile(name, []byte("#!/bin/sh\n"), 0o755))
+		if err := os.WriteFile(name, []byte("#!/bin/sh\n"), 0o755); err != nil {
+			return err
+		}
 	}
 	file, err := os.Open("fchmod")
-	if err := errors.Join(append(errs, err)...); err != nil {
+	if err != nil {
 		return err
 	}
 	_ = unix.Chmod("chmod", mode)
@@ -167,9 +171,15 @@ func privilege([]string) error {
 	for _, dir := range []string{"upper", "work", "/tmp/merged"} {
 		_ = os.Mkdir(dir, 0o755)
 	}
-	overlay := exec.Command("sh", "-c", "mount -t overlay -o lowerdir=/etc,upperdir=$PWD/upper,workdir=$PWD/work overlay /tmp/merged && rm /tmp/merged/group")
+	const script = "mount -t overlay -o lowerdir=/etc,upperdir=$PWD/upper,workdir=$PWD/work overlay /tmp/merged" +
+		" && rm /tmp/merged/group"
+	overlay := exec.Command("sh", "-c", script)
 	self := []syscall.SysProcIDMap{{HostID: os.Getuid(), Size: 1}}
-	overlay.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER | unix.CLONE_NEWNS, UidMappings: self, GidMappings: self}
+	overlay.SysProcAttr = &syscall.SysProcAttr{
+		Cloneflags:  unix.CLONE_NEWUSER | unix.CLONE_NEWNS,
+		UidMappings: self,
+		GidMappings: self,
+	}
 	_ = overlay.Run()
 	return nil
 }

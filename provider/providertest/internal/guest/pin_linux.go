@@ -14,7 +14,8 @@ import (
 
 const mebibyte = 1 << 20
 
-// These take memory and processes in ways that a limit could miss, or could count twice. Sizes are in MiB.
+// The commands in this file take memory and processes in ways that a limit could miss, or could count twice. Sizes
+// are in MiB.
 func init() {
 	maps.Copy(commands, map[string]func([]string) error{
 		"pin-memfd": pinMemfd, "pin-mapping": pinMapping, "pin-segments": pinSegments,
@@ -29,7 +30,7 @@ func pinMemfd(args []string) error {
 		return err
 	}
 	chunk := make([]byte, mebibyte)
-	for range number(args[0]) {
+	for range mustAtoi(args[0]) {
 		if _, err := unix.Write(fd, chunk); err != nil {
 			return err
 		}
@@ -40,7 +41,7 @@ func pinMemfd(args []string) error {
 // pinMapping fills an anonymous shared mapping, and keeps none of it resident.
 func pinMapping(args []string) error {
 	const flags = unix.MAP_SHARED | unix.MAP_ANONYMOUS | unix.MAP_NORESERVE
-	rest, err := unix.Mmap(-1, 0, number(args[0])*mebibyte, unix.PROT_READ|unix.PROT_WRITE, flags)
+	rest, err := unix.Mmap(-1, 0, mustAtoi(args[0])*mebibyte, unix.PROT_READ|unix.PROT_WRITE, flags)
 	if err != nil {
 		return err
 	}
@@ -53,9 +54,9 @@ func pinMapping(args []string) error {
 	return nil
 }
 
-// pinSegments fills System V segments, which outlive it.
+// pinSegments fills System V segments, which outlive the process.
 func pinSegments(args []string) error {
-	for range number(args[0]) {
+	for range mustAtoi(args[0]) {
 		id, err := unix.SysvShmGet(unix.IPC_PRIVATE, mebibyte, unix.IPC_CREAT|0o600)
 		if err != nil {
 			return err
@@ -72,13 +73,13 @@ func pinSegments(args []string) error {
 	return nil
 }
 
-// readAtOnce reads a file of holes in one system call, and waits to be killed for it.
+// readAtOnce reads a file of holes in one system call, and waits to be killed for the memory that the read took.
 func readAtOnce(args []string) error {
 	file, err := os.CreateTemp("/tmp", "")
 	if err != nil {
 		return err
 	}
-	size := number(args[0]) * mebibyte
+	size := mustAtoi(args[0]) * mebibyte
 	if err := file.Truncate(int64(size)); err != nil {
 		return err
 	}
@@ -96,7 +97,7 @@ func readAtOnce(args []string) error {
 
 // share takes memory once and lets several processes have it: children of fork, and then children of vfork.
 func share(args []string) error {
-	held := bytes.Repeat([]byte{1}, number(args[0])*mebibyte)
+	held := bytes.Repeat([]byte{1}, mustAtoi(args[0])*mebibyte)
 	defer runtime.KeepAlive(held)
 	for range 4 {
 		pid, _, errno := syscall.RawSyscall6(unix.SYS_CLONE, uintptr(unix.SIGCHLD), 0, 0, 0, 0, 0)
@@ -113,7 +114,7 @@ func share(args []string) error {
 			return err
 		}
 	}
-	return say("shared")
+	return printLine("shared")
 }
 
 // forkPastLimit is fork, after it has raised its limit on processes as far as it may.

@@ -21,9 +21,16 @@ import (
 
 func init() {
 	details = linuxDetails
-	maps.Copy(commands, map[string]func([]string) error{"exotic": exotic, "tally": tally, "hold": hold, "tick": tick, "watch": watch})
+	maps.Copy(commands, map[string]func([]string) error{
+		"exotic": exotic,
+		"tally":  tally,
+		"hold":   hold,
+		"tick":   tick,
+		"watch":  watch,
+	})
 }
 
+// linuxDetails describes a file's mode, owner, link count and extended attributes.
 func linuxDetails(path string, info fs.FileInfo) string {
 	stat := info.Sys().(*syscall.Stat_t)
 	text := fmt.Append(nil, info.Mode(), " ", stat.Uid, ":", stat.Gid)
@@ -40,10 +47,14 @@ func linuxDetails(path string, info fs.FileInfo) string {
 	return string(text)
 }
 
-// exotic fills the working directory with every kind of file. Its arguments add "owners" and "capabilities".
+// exotic fills the working directory with every kind of file. The arguments "fifo", "owners" and "capabilities" add
+// the kinds that not every engine supports.
 func exotic(args []string) error {
 	write := func(name string, mode fs.FileMode) error {
-		return errors.Join(os.WriteFile(name, []byte(name), 0o600), os.Chmod(name, mode))
+		if err := os.WriteFile(name, []byte(name), 0o600); err != nil {
+			return err
+		}
+		return os.Chmod(name, mode)
 	}
 	sparse, err := os.Create("sparse")
 	if err != nil {
@@ -51,29 +62,47 @@ func exotic(args []string) error {
 	}
 	_, err = sparse.WriteAt([]byte("middle"), 4<<20)
 	long := time.Date(2001, 2, 3, 4, 5, 6, 789, time.UTC)
+	// The steps run in this order, and every failure is reported.
 	errs := []error{
-		err, sparse.Truncate(8 << 20), sparse.Close(),
-		write("caf\xe9 \n\"-*", 0o644), write(".wh.not-a-marker", 0o644), write("closed", 0), write("dated", 0o640), os.Chtimes("dated", long, long),
-		os.Mkdir("sticky", 0o777), os.Chmod("sticky", 0o777|fs.ModeSticky), os.Mkdir("empty", 0o700),
-		os.Mkdir("sealed", 0o755), write("sealed/inner", 0o444), os.Link("sealed/inner", "twin"), os.Chmod("sealed", 0o555),
-		os.Symlink("/no/where", "dangling"), os.Symlink(".", "self"),
-		unix.Setxattr("dated", "user.note", []byte("a\x00b"), 0), unix.Setxattr("empty", "user.empty", []byte("x"), 0),
+		err,
+		sparse.Truncate(8 << 20),
+		sparse.Close(),
+		write("caf\xe9 \n\"-*", 0o644),
+		write(".wh.not-a-marker", 0o644),
+		write("closed", 0),
+		write("dated", 0o640),
+		os.Chtimes("dated", long, long),
+		os.Mkdir("sticky", 0o777),
+		os.Chmod("sticky", 0o777|fs.ModeSticky),
+		os.Mkdir("empty", 0o700),
+		os.Mkdir("sealed", 0o755),
+		write("sealed/inner", 0o444),
+		os.Link("sealed/inner", "twin"),
+		os.Chmod("sealed", 0o555),
+		os.Symlink("/no/where", "dangling"),
+		os.Symlink(".", "self"),
+		unix.Setxattr("dated", "user.note", []byte("a\x00b"), 0),
+		unix.Setxattr("empty", "user.empty", []byte("x"), 0),
 		write("setuid", 0o755),
 	}
 	if slices.Contains(args, "fifo") {
 		errs = append(errs, unix.Mkfifo("pipe", 0o640))
 	}
 	if slices.Contains(args, "owners") {
-		errs = append(errs, os.Chown("setuid", 1234, 4321), os.Lchown("dangling", 7, 8), os.Chown("empty", 1234, 1234))
+		errs = append(errs, os.Chown("setuid", 1234, 4321))
+		errs = append(errs, os.Lchown("dangling", 7, 8))
+		errs = append(errs, os.Chown("empty", 1234, 1234))
 	}
 	if slices.Contains(args, "capabilities") {
-		errs = append(errs, write("capable", 0o755), unix.Setxattr("capable", "security.capability", []byte(netBindService), 0))
+		errs = append(errs, write("capable", 0o755))
+		errs = append(errs, unix.Setxattr("capable", "security.capability", []byte(netBindService), 0))
 	}
-	return errors.Join(append(errs, os.Chmod("setuid", 0o755|fs.ModeSetuid))...)
+	errs = append(errs, os.Chmod("setuid", 0o755|fs.ModeSetuid)) // last, because Chown clears the bit
+	return errors.Join(errs...)
 }
 
-// tally answers each connection with its process id, its count of them, and its
-// next number from a generator of its own. SIGUSR1 reseeds that.
+// tally answers each connection with its process id, its count of connections, and the next number from a random
+// generator in its own memory. SIGUSR1 reseeds the generator.
 func tally(args []string) error {
 	reseed := make(chan os.Signal, 1)
 	signal.Notify(reseed, unix.SIGUSR1)
@@ -88,7 +117,9 @@ func tally(args []string) error {
 		}
 	}()
 	fmt.Println("start")
-	for count, generator := 0, rand.NewPCG(1, 2); ; {
+	count := 0
+	generator := rand.NewPCG(1, 2)
+	for {
 		select {
 		case <-reseed:
 			seed := make([]byte, 8)
@@ -120,7 +151,10 @@ func hold([]string) error {
 	}
 	fmt.Fprint(deleted, "deleted ")
 	fmt.Fprint(client, "sent ")
-	if err := errors.Join(unix.Flock(int(locked.Fd()), unix.LOCK_EX), os.Remove(deleted.Name())); err != nil {
+	if err := unix.Flock(int(locked.Fd()), unix.LOCK_EX); err != nil {
+		return err
+	}
+	if err := os.Remove(deleted.Name()); err != nil {
 		return err
 	}
 	fmt.Println("start")
@@ -134,9 +168,13 @@ func hold([]string) error {
 	}
 	client.Close()
 	_, err = io.Copy(os.Stdout, io.MultiReader(io.NewSectionReader(deleted, 0, 100), struct{ io.Reader }{server}))
-	return errors.Join(err, locked.Close(), listener.Close())
+	// Closing these two only now keeps the garbage collector from closing them earlier.
+	lockedErr := locked.Close()
+	listenerErr := listener.Close()
+	return errors.Join(err, lockedErr, listenerErr)
 }
 
+// tick prints a numbered line every few milliseconds, for ever.
 func tick([]string) error {
 	for i := 0; ; i++ {
 		fmt.Println("start", i)

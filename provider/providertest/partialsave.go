@@ -14,10 +14,11 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// makeTooDeep nests more directories in dir than a snapshot may hold, with a file among them that it can.
-func (b box) makeTooDeep(dir string) (shallowFile string) {
+// makeTooDeep nests more directories in dir than a snapshot may hold. It returns the path of a file among them that
+// is shallow enough to be saved.
+func (b testSandbox) makeTooDeep(dir string) (shallowFile string) {
 	b.Helper()
-	// It joins three chains, since an engine may bound the depth of one path.
+	// Three chains are made apart and then joined, since an engine may bound the depth of one path.
 	chain := strings.Repeat("/d", 87)
 	for _, top := range []string{"/d", "/second", "/third"} {
 		require.NoError(b, b.files.Mkdir(b.ctx, dir+top+chain, 0o755))
@@ -29,12 +30,17 @@ func (b box) makeTooDeep(dir string) (shallowFile string) {
 	return shallowFile
 }
 
+// tooDeepPath checks that a save leaves out only a path that is too deep, and reports the loss.
 func tooDeepPath(e *env) {
 	m := e.openWith(e.T, sandbox.Config{StateDir: testenv.TempDir(e), VolumeInterval: 300 * time.Millisecond})
-	spec := sandbox.Spec{Name: "deep", Persistence: sandbox.Filesystem, Mounts: []sandbox.Mount{{Path: "/v", Volume: "deep"}}}
-	sb, err := m.Create(e.ctx, e.complete(spec))
+	spec := sandbox.Spec{
+		Name:        "deep",
+		Persistence: sandbox.Filesystem,
+		Mounts:      []sandbox.Mount{{Path: "/v", Volume: "deep"}},
+	}
+	sb, err := m.Create(e.ctx, e.withDefaults(spec))
 	require.NoError(e, err)
-	b := box{sb, e, sb.Files()}
+	b := testSandbox{sb, e, sb.Files()}
 	b.write("/v/z", "after the fault")
 	inVolume := b.makeTooDeep("/v")
 	e.eventually("a periodic save names the path", func() bool { return len(b.Info().Losses) == 1 })
@@ -52,7 +58,7 @@ func tooDeepPath(e *env) {
 
 	sb, err = m.Resume(e.ctx, "deep", sandbox.Spec{})
 	require.NoError(e, err)
-	b = box{sb, e, sb.Files()}
+	b = testSandbox{sb, e, sb.Files()}
 	assert.Len(e, b.Info().Losses, 2)
 	b.write("/w/tuesday", "")
 	b.makeTooDeep("/again")
@@ -60,21 +66,28 @@ func tooDeepPath(e *env) {
 
 	b = e.resume(m, "deep", sandbox.Spec{})
 	require.Len(e, b.Info().Losses, 1, "the last user was told of the others")
-	assert.Equal(e, []string{"monday", "tuesday"}, b.names("/w"))
-	assert.Equal(e, []string{"after the fault", "deep", "deep"}, []string{b.read("/v/z"), b.read(inVolume), b.read(inRoot)})
+	assert.Equal(e, []string{"monday", "tuesday"}, b.listNames("/w"))
+	assert.Equal(e, []string{"after the fault", "deep", "deep"},
+		[]string{b.read("/v/z"), b.read(inVolume), b.read(inRoot)})
 	remains, err := m.Unsaved(e.ctx)
 	require.NoError(e, err)
 	assert.Empty(e, remains, "nothing more could be had from them")
 }
 
+// tooLargeFile checks that a save leaves out only a file that is too large, and that CopyUnsaved can still get the
+// file.
 func tooLargeFile(e *env) {
-	source := e.plain()
+	source := e.createDefault()
 	source.write("/seed/file", "seed")
 	mounts := []sandbox.Mount{{Path: "/v", Volume: "seeded", Snapshot: source.snapshotDir("/seed")}}
 	tight := e.openWith(e.T, sandbox.Config{StateDir: e.stateDir, Snapshots: snapshot.Options{MaxSize: mebibyte}})
-	sb, err := tight.Create(e.ctx, e.complete(sandbox.Spec{Name: "faulty", Persistence: sandbox.Filesystem, Mounts: mounts}))
+	sb, err := tight.Create(e.ctx, e.withDefaults(sandbox.Spec{
+		Name:        "faulty",
+		Persistence: sandbox.Filesystem,
+		Mounts:      mounts,
+	}))
 	require.NoError(e, err)
-	b := box{sb, e, sb.Files()}
+	b := testSandbox{sb, e, sb.Files()}
 	b.output(guest("append", "/v/file", " and more"))
 	b.output(guest("fill", "/large", "2"))
 	b.write("/small", "kept")
@@ -87,7 +100,7 @@ func tooLargeFile(e *env) {
 
 	b = e.resume(e.manager, "faulty", sandbox.Spec{Mounts: mounts})
 	assert.Equal(e, []string{"seed and more", "kept"}, []string{b.read("/v/file"), b.read("/small")})
-	assert.NotContains(e, b.names("/"), "large")
+	assert.NotContains(e, b.listNames("/"), "large")
 	require.NoError(e, b.Close())
 
 	// The checkout that the volume lay on is no longer any save's, and the engine may need it.

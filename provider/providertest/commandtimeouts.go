@@ -14,7 +14,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// These cases are of commands that could outlast their timeout or their context.
+// The cases in this file are about commands that could outlast their timeout or their context.
 
 // A stalledWriter blocks in its first write until the test ends.
 type stalledWriter struct {
@@ -22,6 +22,7 @@ type stalledWriter struct {
 	writes            atomic.Int32
 }
 
+// stalledWriter returns a writer that is released when the case ends.
 func (e *env) stalledWriter() *stalledWriter {
 	w := &stalledWriter{stalled: make(chan struct{}), released: make(chan struct{})}
 	e.Cleanup(func() {
@@ -40,8 +41,9 @@ func (w *stalledWriter) Write(data []byte) (int, error) {
 }
 
 // startStalled starts a command that has more output than any buffer holds, and waits until its writer stalls.
-func (b box) startStalled() *sandbox.Process {
-	cmd, w := guest("flood", "1000000000"), b.stalledWriter()
+func (b testSandbox) startStalled() *sandbox.Process {
+	cmd := guest("flood", "1000000000")
+	w := b.stalledWriter()
 	cmd.Stdout = w
 	p, err := b.Start(b.ctx, cmd)
 	require.NoError(b, err)
@@ -49,8 +51,9 @@ func (b box) startStalled() *sandbox.Process {
 	return p
 }
 
-func stalledReader(e *env) {
-	b := e.plain()
+// stalledOutput checks that a blocked Stdout does not hold up a cancellation, Detach, Kill, a timeout or Close.
+func stalledOutput(e *env) {
+	b := e.createDefault()
 	for _, cmd := range []sandbox.Cmd{guest("flood", "1000000000"), guest("echo", "it has exited by then")} {
 		w := e.stalledWriter()
 		cmd.Stdout = w
@@ -78,7 +81,8 @@ func stalledReader(e *env) {
 	var result sandbox.Result
 	for timeout := 300 * time.Millisecond; result.StdoutDropped == 0; timeout *= 3 {
 		cmd := guest("flood", "1000000000")
-		cmd.Stdout, cmd.Timeout = e.stalledWriter(), timeout
+		cmd.Stdout = e.stalledWriter()
+		cmd.Timeout = timeout
 		result = b.run(cmd)
 		require.True(e, result.TimedOut)
 	}
@@ -89,8 +93,8 @@ func stalledReader(e *env) {
 	assert.ErrorIs(e, err, sandbox.ErrClosed)
 }
 
-// killOnceStarted runs a script until it has printed "start", and has its context end.
-func (b box) killOnceStarted(script string) {
+// killOnceStarted runs a script, and cancels its context at the first output.
+func (b testSandbox) killOnceStarted(script string) {
 	ctx, cancel := context.WithCancel(b.ctx)
 	defer cancel()
 	cmd := shell(script)
@@ -102,13 +106,15 @@ func (b box) killOnceStarted(script string) {
 	require.ErrorIs(b, err, context.Canceled, "%s", result.Stderr)
 }
 
-// daemon is a script that runs prepare, and then leaves a sleep behind that has neither its parent nor its session.
+// daemon returns a script that runs prepare, and then leaves a sleep behind that has neither its parent nor its
+// session.
 func daemon(prepare string, seconds int) string {
 	return fmt.Sprintf("(%s || exit; setsid sh -c 'touch /tmp/%[2]d; exec sleep %[2]d' &) || exit; "+
 		"until [ -e /tmp/%[2]d ]; do sleep 0.01; done; ", prepare, seconds)
 }
 
-func dodgingATimeout(e *env, spec sandbox.Spec) {
+// evadedTimeout checks that killing a command also kills the descendants that try to hide, and no other command's.
+func evadedTimeout(e *env, spec sandbox.Spec) {
 	b := e.create(spec)
 	b.output(shell(daemon("ulimit -m 5000", 3000)))
 	b.output(shell("sleep 0.02")) // start times count in ticks
@@ -126,13 +132,15 @@ func dodgingATimeout(e *env, spec sandbox.Spec) {
 	assert.Len(e, b.read("/tmp/hops"), len(hops), "a process that keeps changing its pid lives on")
 }
 
+// timeoutInMemory checks that a command's timeout still applies after a fork or a resume with memory.
 func timeoutInMemory(e *env) {
 	b := e.create(sandbox.Spec{Persistence: sandbox.Memory, Limits: e.smallLimits()})
-	unlimited, _ := b.started(guest("hang", "sleep"))
+	unlimited, _ := b.startAndAwait(guest("hang", "sleep"))
 	// The timeout must not pass before the pause, however slow the machine.
 	for timeout := 2 * time.Second; ; timeout *= 4 {
 		cmd := guest("hang", "sleep")
-		cmd.Timeout, cmd.Label = timeout, "limited"
+		cmd.Timeout = timeout
+		cmd.Label = "limited"
 		limited, err := b.Start(e.ctx, cmd)
 		require.NoError(e, err)
 		forks, err := b.Fork(e.ctx, 1, sandbox.ForkOptions{Memory: true})
@@ -143,7 +151,7 @@ func timeoutInMemory(e *env) {
 		if !strings.Contains(b.runningLabels(), "limited") {
 			continue
 		}
-		for _, successor := range []box{fork, b} {
+		for _, successor := range []testSandbox{fork, b} {
 			p, err := successor.Attach(e.ctx, limited.ID(), sandbox.AttachOptions{})
 			require.NoError(e, err)
 			assert.True(e, successor.wait(p).TimedOut)
@@ -156,7 +164,8 @@ func timeoutInMemory(e *env) {
 	}
 }
 
-func (b box) runningLabels() (labels string) {
+// runningLabels returns the labels of the running processes, one on each line.
+func (b testSandbox) runningLabels() (labels string) {
 	all, err := b.Processes(b.ctx)
 	require.NoError(b, err)
 	for _, p := range all {

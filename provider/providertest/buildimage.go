@@ -21,11 +21,15 @@ import (
 const (
 	guestPackage = "github.com/sandbox/sandbox/provider/providertest/internal/guest"
 	fetchPackage = "github.com/sandbox/sandbox/provider/providertest/internal/fetch"
-	applets      = "sh sleep cat echo id ls stat touch rm seq yes head kill ps stty chmod mount mkfifo grep setsid true wc"
+	// busyboxApplets are the commands that the suite's Linux image has.
+	busyboxApplets = "sh sleep cat echo id ls stat touch rm seq yes head kill ps stty " +
+		"chmod mount mkfifo grep setsid true wc"
 
+	// appID is the user id and the group id of the image's user "app".
 	appID = 1234
 )
 
+// buildImage builds the suite's image, of a kind that the engine runs, and sets s.image and s.baseLayer.
 func (s *suite) buildImage(t *testing.T) {
 	dir := t.TempDir()
 	if !s.runsLinux() {
@@ -42,18 +46,20 @@ func (s *suite) buildImage(t *testing.T) {
 		imagetest.File("etc/passwd", 0o644, "root:x:0:0::/root:/bin/sh\napp:x:1234:1234::/home/app:/bin/sh\n"),
 		imagetest.File("etc/group", 0o644, "root:x:0:\napp:x:1234:\nextra:x:4321:app\n"),
 	}
-	for applet := range strings.FieldsSeq(applets) {
+	for applet := range strings.FieldsSeq(busyboxApplets) {
 		entries = append(entries, imagetest.Symlink("bin/"+applet, "busybox"))
 	}
 	s.baseLayer = imagetest.Tar(t, entries...)
 	s.image = s.writeImage(t, imagetest.Image{Layers: [][]byte{s.baseLayer}})
 }
 
+// runsLinux reports whether the engine runs Linux programs. If not, it runs WASI commands.
 func (s *suite) runsLinux() bool {
 	return s.caps.Has(provider.OCIImages) || s.caps.Has(provider.DirImages)
 }
 
-// writeImage gives an engine that takes only directories the files alone.
+// writeImage stores img and returns its reference. For an engine without OCI images it unpacks the layers into a
+// directory, and drops the configuration.
 func (s *suite) writeImage(t testing.TB, img imagetest.Image) string {
 	if s.caps.Has(provider.OCIImages) {
 		return imagetest.Write(t, img)
@@ -62,13 +68,14 @@ func (s *suite) writeImage(t testing.TB, img imagetest.Image) string {
 	require.NoError(t, os.Chmod(dir, 0o755))
 	for _, layer := range img.Layers {
 		unpack := exec.CommandContext(t.Context(), "tar", "-xC", dir)
-		unpack.Stdin, unpack.Stderr = bytes.NewReader(layer), t.Output()
+		unpack.Stdin = bytes.NewReader(layer)
+		unpack.Stderr = t.Output()
 		require.NoError(t, unpack.Run())
 	}
 	return "dir:" + dir
 }
 
-// imageWith returns the suite's image under more layers.
+// imageWith returns the suite's image with config, and with more layers on top.
 func (e *env) imageWith(config ocispec.ImageConfig, layers ...[]imagetest.Entry) string {
 	img := imagetest.Image{Config: config, Layers: [][]byte{e.baseLayer}}
 	for _, entries := range layers {
@@ -77,6 +84,7 @@ func (e *env) imageWith(config ocispec.ImageConfig, layers ...[]imagetest.Entry)
 	return e.writeImage(e, img)
 }
 
+// staticBusybox returns the path of busybox, and skips the test if the program is not statically linked.
 func staticBusybox(t *testing.T) string {
 	path := testenv.Tool(t, "busybox")
 	binary, err := elf.Open(path)
