@@ -11,9 +11,10 @@ import (
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
-// The conformance suite holds each to at least its row. The manual's table is made from the rows.
+// The conformance suite checks that each engine declares at least its row of testenv.Required, and this test that it
+// declares no more. The manual's table of capabilities is made from those rows.
 func TestEachEngineDeclaresNoMoreThanItsRow(t *testing.T) {
-	statuses, err := newTraveller(t, sandbox.Config{}).Providers(t.Context())
+	statuses, err := openAllEngines(t, sandbox.Config{}).Providers(t.Context())
 	require.NoError(t, err)
 	for _, status := range statuses {
 		if slices.Contains(append(linuxEngines(), "wasm"), status.Provider) {

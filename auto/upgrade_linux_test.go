@@ -29,15 +29,30 @@ func TestMemoryResumesUnderALaterBuild(t *testing.T) {
 		require.NoError(t, os.Rename(agent+".new", agent))
 	}
 
-	for _, engine := range []sandbox.Provider{runc.New(runc.Options{Agent: agent}), gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc"), Agent: agent})} {
+	for _, engine := range []sandbox.Provider{
+		runc.New(runc.Options{Agent: agent}), gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc"), Agent: agent}),
+	} {
 		t.Run(engine.Name(), func(t *testing.T) {
-			ctx, cfg := t.Context(), sandbox.Config{Providers: []sandbox.Provider{engine}, StateDir: testenv.TempDir(t), CacheDir: testenv.TempDir(t)}
+			ctx := t.Context()
+			cfg := sandbox.Config{
+				Providers: []sandbox.Provider{engine},
+				StateDir:  testenv.TempDir(t),
+				CacheDir:  testenv.TempDir(t),
+			}
 			m, err := sandbox.Open(ctx, cfg)
 			require.NoError(t, err)
 			defer func() { m.Close() }()
-			sb, err := m.Create(ctx, sandbox.Spec{Isolation: engine.Isolation(), Image: "host", Persistence: sandbox.Memory, Name: "old"})
+			sb, err := m.Create(ctx, sandbox.Spec{
+				Isolation:   engine.Isolation(),
+				Image:       "host",
+				Persistence: sandbox.Memory,
+				Name:        "old",
+			})
 			require.NoError(t, err)
-			waiting, err := sb.Start(ctx, sandbox.Cmd{Args: []string{"sh", "-c", "kept=42; read line; echo $kept"}, OpenStdin: true})
+			waiting, err := sb.Start(ctx, sandbox.Cmd{
+				Args:      []string{"sh", "-c", "kept=42; read line; echo $kept"},
+				OpenStdin: true,
+			})
 			require.NoError(t, err)
 
 			for range 2 {

@@ -18,7 +18,9 @@ import (
 var update = flag.Bool("update", false, "write the table of capabilities again")
 
 func capabilityTable(t *testing.T) string {
-	engines := []string{"firecracker", "gvisor", "gvisor rootless", "runc", "runc rootless", "wasm", "kubernetes", "kubernetes-gvisor"}
+	engines := []string{
+		"firecracker", "gvisor", "gvisor rootless", "runc", "runc rootless", "wasm", "kubernetes", "kubernetes-gvisor",
+	}
 	var table strings.Builder
 	row := func(first string, cell func(engine string) string) {
 		table.WriteString("| " + first + " |")
@@ -30,7 +32,8 @@ func capabilityTable(t *testing.T) string {
 	row("Feature", func(engine string) string { return strings.Replace(engine, " rootless", ", no root", 1) })
 	row("---", func(string) string { return "---" })
 	row("Persistence", func(engine string) string { return testenv.Keeps[engine].String() })
-	for _, declared := range regexp.MustCompile(`Feature = "(.*)"`).FindAllStringSubmatch(read(t, "../provider/capabilities.go"), -1) {
+	features := regexp.MustCompile(`Feature = "(.*)"`)
+	for _, declared := range features.FindAllStringSubmatch(read(t, "../provider/capabilities.go"), -1) {
 		row("`"+declared[1]+"`", func(engine string) string {
 			if slices.Contains(strings.Fields(strings.Trim(fmt.Sprint(testenv.Required[engine]), "[]")), declared[1]) {
 				return "yes"

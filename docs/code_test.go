@@ -23,8 +23,8 @@ import (
 
 const module = "github.com/sandbox/sandbox"
 
-// given is what the fragments take for granted.
-const given = `
+// preamble declares the variables that the manual's fragments use without declaring them.
+const preamble = `
 var (
 	ctx    context.Context
 	t      *testing.T
@@ -45,21 +45,26 @@ var (
 )
 `
 
+// imports maps the package names that a fragment may use to their paths.
 func imports() map[string]string {
-	byName := map[string]string{"sandbox": module, "blob": "gocloud.dev/blob", "sdk": "github.com/modelcontextprotocol/go-sdk/mcp"}
+	byName := map[string]string{
+		"sandbox": module,
+		"blob":    "gocloud.dev/blob",
+		"sdk":     "github.com/modelcontextprotocol/go-sdk/mcp",
+	}
 	add := func(prefix, list string) {
 		for path := range strings.FieldsSeq(list) {
 			byName[path[strings.LastIndex(path, "/")+1:]] = prefix + path
 		}
 	}
 	add("", "context errors fmt io/fs log os testing time")
-	add(module+"/", `audit auto egress firecracker gvisor interpreter kubernetes provider provider/agent provider/providertest
-		runc sandboxtest server/e2b server/mcp snapshot snapshot/cloud wasm workspace`)
+	add(module+"/", `audit auto egress firecracker gvisor interpreter kubernetes provider provider/agent
+		provider/providertest runc sandboxtest server/e2b server/mcp snapshot snapshot/cloud wasm workspace`)
 	return byName
 }
 
-// complete makes a file of a fragment, which is statements, or one field of a Config or a Spec.
-func complete(fragment string) string {
+// asProgram makes a Go file of a fragment, which is either statements, or one field of a Config or a Spec.
+func asProgram(fragment string) string {
 	if strings.HasPrefix(fragment, "package ") {
 		return fragment
 	}
@@ -72,7 +77,7 @@ func complete(fragment string) string {
 	for name, path := range imports() {
 		fmt.Fprintf(&file, "import %s %q\n", name, path)
 	}
-	return file.String() + given + "func main() {\n" + fragment + "\n}\n"
+	return file.String() + preamble + "func main() {\n" + fragment + "\n}\n"
 }
 
 func TestTheYAMLLoads(t *testing.T) {
@@ -100,10 +105,12 @@ func TestTheGoCodeCompiles(t *testing.T) {
 		path, export, _ := strings.Cut(strings.TrimSpace(line), "=")
 		exports[path] = export
 	}
-	compiled := importer.ForCompiler(files, "gc", func(path string) (io.ReadCloser, error) { return os.Open(exports[path]) })
+	compiled := importer.ForCompiler(files, "gc", func(path string) (io.ReadCloser, error) {
+		return os.Open(exports[path])
+	})
 
 	eachBlock(t, "go", func(t *testing.T, block string) {
-		file, err := parser.ParseFile(files, "", complete(block), 0)
+		file, err := parser.ParseFile(files, "", asProgram(block), 0)
 		require.NoError(t, err)
 		checker := types.Config{Importer: compiled, Error: func(err error) {
 			assert.Contains(t, err.Error(), "not used", "which is all that a fragment may get wrong")

@@ -16,7 +16,8 @@ import (
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
-// These wait for a terminal or a client, or need what this machine lacks. Only their flags are tried.
+// cannotRun matches the commands that wait for a terminal or a client, or need what this machine lacks. Only their
+// flags are checked.
 var cannotRun = regexp.MustCompile(`^sandbox (serve|mcp)| -it |--image|s3://`)
 
 func TestTheCommandsWork(t *testing.T) {

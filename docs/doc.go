@@ -1,2 +1,2 @@
-// Package docs has only tests, which hold the manual to the code.
+// Package docs has only tests, which check that the manual agrees with the code.
 package docs

@@ -43,7 +43,8 @@ func eachBlock(t *testing.T, language string, test func(t *testing.T, block stri
 }
 
 func anchors(text string) (all []string) {
-	for _, heading := range regexp.MustCompile(`(?m)^#+ (.*)$`).FindAllStringSubmatch(fenced.ReplaceAllString(text, ""), -1) {
+	headings := regexp.MustCompile(`(?m)^#+ (.*)$`)
+	for _, heading := range headings.FindAllStringSubmatch(fenced.ReplaceAllString(text, ""), -1) {
 		plain := regexp.MustCompile(`[^\w -]`).ReplaceAllString(strings.ToLower(heading[1]), "")
 		all = append(all, strings.ReplaceAll(plain, " ", "-"))
 	}
@@ -52,7 +53,8 @@ func anchors(text string) (all []string) {
 
 func TestLinksLeadSomewhere(t *testing.T) {
 	for _, page := range pages(t) {
-		for _, link := range regexp.MustCompile(`\]\(([^):#]*)#?([\w-]*)\)`).FindAllStringSubmatch(fenced.ReplaceAllString(read(t, page), ""), -1) {
+		links := regexp.MustCompile(`\]\(([^):#]*)#?([\w-]*)\)`)
+		for _, link := range links.FindAllStringSubmatch(fenced.ReplaceAllString(read(t, page), ""), -1) {
 			target := page
 			if link[1] != "" {
 				target = filepath.Join(filepath.Dir(page), link[1])
@@ -76,7 +78,8 @@ func TestTheReadmeListsEveryPage(t *testing.T) {
 func TestTheMakeTargetsThatAreNamedExist(t *testing.T) {
 	makefile := read(t, "../Makefile")
 	for _, page := range pages(t) {
-		for _, named := range regexp.MustCompile("(?m)(?:^|`)make ([a-z][\\w-]+)(?:`| +#| [A-Z]+=)").FindAllStringSubmatch(read(t, page), -1) {
+		targets := regexp.MustCompile("(?m)(?:^|`)make ([a-z][\\w-]+)(?:`| +#| [A-Z]+=)")
+		for _, named := range targets.FindAllStringSubmatch(read(t, page), -1) {
 			assert.True(t, strings.Contains(makefile, "\n"+named[1]+":"), "%s names %s", page, named[1])
 		}
 	}

@@ -6,7 +6,7 @@
 //	go test -tags sandbox_gvisor ./...       gVisor
 //	go test -tags sandbox_firecracker ./...  Firecracker
 //
-// If that engine cannot run, the test fails. No other is tried.
+// If that engine cannot run, the test fails. No other engine is tried.
 package sandboxtest
 
 import (
@@ -22,11 +22,11 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// One provider serves all tests, so that what it compiles is kept between them.
-var engine = sync.OnceValue(newProvider)
+// sharedProvider serves all tests, so that what the provider compiles is kept between them.
+var sharedProvider = sync.OnceValue(newProvider)
 
 // Provider returns the engine that the build tag picked.
-func Provider() provider.Provider { return engine() }
+func Provider() provider.Provider { return sharedProvider() }
 
 // New returns a sandbox that is closed when the test ends. A zero
 // spec.Isolation accepts the tagged engine's boundary.
@@ -42,8 +42,8 @@ func New(t testing.TB, spec sandbox.Spec) sandbox.Sandbox {
 	return sb
 }
 
-// Manager returns a manager of the tagged engine, for code that creates its own
-// sandboxes. Its state is the test's; its cache is kept in the user's cache directory.
+// Manager returns a manager of the tagged engine, for code that creates its own sandboxes. The state directory is
+// removed when the test ends. The cache is kept in the user's cache directory.
 func Manager(t testing.TB) *sandbox.Manager {
 	t.Helper()
 	m, err := sandbox.Open(t.Context(), sandbox.Config{
@@ -66,7 +66,8 @@ func Build(t testing.TB, packages ...string) string {
 	t.Helper()
 	root := t.TempDir()
 	wasi := Provider().Isolation() == sandbox.Wasm
-	image, bin := "dir:"+root, filepath.Join(root, "bin")
+	image := "dir:" + root
+	bin := filepath.Join(root, "bin")
 	if wasi {
 		image = "wasm:" + bin
 	}
@@ -76,10 +77,11 @@ func Build(t testing.TB, packages ...string) string {
 	for _, pkg := range packages {
 		name := pkg
 		if base := path.Base(pkg); base == "." || base == ".." {
-			dir, _ := filepath.Abs(pkg) // the build fails too if this does
+			dir, _ := filepath.Abs(pkg) // if Abs fails, so does the build
 			name = filepath.ToSlash(dir)
 		}
-		if err := gobuild.Build(t.Context(), pkg, filepath.Join(bin, gobuild.FileName(name, wasi)), wasi); err != nil {
+		program := filepath.Join(bin, gobuild.FileName(name, wasi))
+		if err := gobuild.Build(t.Context(), pkg, program, wasi); err != nil {
 			t.Fatalf("sandboxtest: %v", err)
 		}
 	}

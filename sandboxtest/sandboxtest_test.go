@@ -31,7 +31,8 @@ func TestTheTagPicksTheEngine(t *testing.T) {
 		t.Run(engine, func(t *testing.T) {
 			testenv.NeedRoot(t)
 			binary := filepath.Join(t.TempDir(), "test")
-			output, err := exec.CommandContext(t.Context(), "go", "test", "-c", "-o", binary, "-tags", "sandbox_"+engine).CombinedOutput()
+			build := exec.CommandContext(t.Context(), "go", "test", "-c", "-o", binary, "-tags", "sandbox_"+engine)
+			output, err := build.CombinedOutput()
 			require.NoError(t, err, "%s", output)
 			goTool, err := exec.LookPath("go")
 			require.NoError(t, err)

@@ -23,13 +23,14 @@ import (
 	"github.com/sandbox/sandbox/workspace"
 )
 
-// The agent installs the project's dependencies, has the model rewrite main.py, and runs the tests.
-const agent = `
+// agentScript installs the project's dependencies, has the model rewrite main.py, and runs the tests.
+const agentScript = `
 import json, os, pathlib, subprocess, sys, urllib.request
 
 mirror, api, model = sys.argv[1:]
-subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--disable-pip-version-check", "--root-user-action=ignore",
-    "--target=/tmp/deps", f"--index-url=https://{mirror}/simple", "-r", "requirements.txt"], check=True)
+subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--disable-pip-version-check",
+    "--root-user-action=ignore", "--target=/tmp/deps", f"--index-url=https://{mirror}/simple",
+    "-r", "requirements.txt"], check=True)
 source = pathlib.Path("main.py")
 prompt: str = "Fix this file, and answer with nothing else:\n" + source.read_text()
 request = urllib.request.Request(
@@ -41,6 +42,7 @@ source.write_text(json.load(urllib.request.urlopen(request))["content"][0]["text
 sys.exit(subprocess.run([sys.executable, "-B", "-m", "unittest"], env={"PYTHONPATH": "/tmp/deps"}).returncode)
 `
 
+// A job holds the command's flags.
 type job struct{ image, checkout, mirror, api, model, out string }
 
 func main() {
@@ -52,11 +54,13 @@ func main() {
 	flag.StringVar(&j.model, "model", "", "the model to ask")
 	flag.StringVar(&j.out, "out", ".", "where to write changes.patch and audit.jsonl")
 	flag.Parse()
-	if err := j.run(context.Background(), sandbox.Config{Providers: auto.Providers()}, j.policy(), os.Stdout); err != nil {
+	cfg := sandbox.Config{Providers: auto.Providers()}
+	if err := j.run(context.Background(), cfg, j.policy(), os.Stdout); err != nil {
 		log.Fatal(err)
 	}
 }
 
+// policy allows the package index and one endpoint of the model's API, and keeps the key outside the sandbox.
 func (j job) policy() egress.Policy {
 	return egress.Policy{
 		Allow:     []string{j.mirror, "POST " + j.api + "/v1/messages"},
@@ -65,6 +69,7 @@ func (j job) policy() egress.Policy {
 	}
 }
 
+// run does the job in a new sandbox.
 func (j job) run(ctx context.Context, cfg sandbox.Config, policy egress.Policy, out io.Writer) error {
 	m, err := sandbox.Open(ctx, cfg)
 	if err != nil {
@@ -75,10 +80,14 @@ func (j job) run(ctx context.Context, cfg sandbox.Config, policy egress.Policy, 
 	if err != nil {
 		return err
 	}
-	// The record is wanted most when the work has failed.
-	return errors.Join(j.work(ctx, sb, out), sb.Close(), j.keepRecord(ctx, m, sb.Info().Log, out))
+	// Each step runs even if an earlier one fails: the record is wanted most when the work has failed.
+	workErr := j.work(ctx, sb, out)
+	closeErr := sb.Close()
+	recordErr := j.keepRecord(ctx, m, sb.Info().Log, out)
+	return errors.Join(workErr, closeErr, recordErr)
 }
 
+// work copies the checkout into sb, runs the script there, and writes the changes to changes.patch.
 func (j job) work(ctx context.Context, sb sandbox.Sandbox, out io.Writer) error {
 	copied, err := sb.MountWorkspace(ctx, j.checkout, workspace.Options{})
 	if err != nil {
@@ -87,7 +96,10 @@ func (j job) work(ctx context.Context, sb sandbox.Sandbox, out io.Writer) error 
 	for _, left := range copied.LeftOut() {
 		fmt.Fprintf(out, "left out %q: %s\n", left.Path, left.Reason)
 	}
-	result, err := sb.Exec(ctx, sandbox.Cmd{Args: []string{"python3", "-c", agent, j.mirror, j.api, j.model}, Timeout: 10 * time.Minute})
+	result, err := sb.Exec(ctx, sandbox.Cmd{
+		Args:    []string{"python3", "-c", agentScript, j.mirror, j.api, j.model},
+		Timeout: 10 * time.Minute,
+	})
 	if err != nil {
 		return err
 	}
@@ -105,6 +117,7 @@ func (j job) work(ctx context.Context, sb sandbox.Sandbox, out io.Writer) error 
 	return os.WriteFile(filepath.Join(j.out, "changes.patch"), patch.Bytes(), 0o644)
 }
 
+// keepRecord exports the audit log id to audit.jsonl, verifies the export, and prints the report.
 func (j job) keepRecord(ctx context.Context, m *sandbox.Manager, id string, out io.Writer) error {
 	logs, err := m.Audit()
 	if err != nil {
@@ -123,8 +136,9 @@ func (j job) keepRecord(ctx context.Context, m *sandbox.Manager, id string, out 
 		return err
 	}
 	report, err := audit.Verify(&bundle, audit.Trust{Keys: keys})
-	if err == nil {
-		fmt.Fprint(out, report)
+	if err != nil {
+		return err
 	}
-	return err
+	fmt.Fprint(out, report)
+	return nil
 }

@@ -17,7 +17,14 @@ import (
 func TestTheWholeJobOnTheTaggedEngine(t *testing.T) {
 	cfg, mocks := exampletest.Config(t), exampletest.NewJob(t)
 	t.Setenv("MODEL_API_KEY", exampletest.ModelKey)
-	j := job{image: "host", checkout: mocks.Checkout, mirror: "mirror.test", api: "llm.test", model: "small", out: t.TempDir()}
+	j := job{
+		image:    "host",
+		checkout: mocks.Checkout,
+		mirror:   "mirror.test",
+		api:      "llm.test",
+		model:    "small",
+		out:      t.TempDir(),
+	}
 	if cfg.Providers[0].Name() != "gvisor" { // the others have no host image
 		debian, err := os.ReadFile(testenv.Image(t, "debian.tar"))
 		require.NoError(t, err)

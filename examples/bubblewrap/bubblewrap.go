@@ -3,7 +3,8 @@
 // Package bubblewrap is a whole provider, to start your own from. It uses only the
 // public API, and passes the conformance suite from a module of its own.
 //
-// It has no limits and no seccomp filter, and the guest has its caller's id. Do not rely on it.
+// The provider has no limits and no seccomp filter, and the guest runs with the caller's
+// user id. Do not rely on it to contain untrusted code.
 package bubblewrap
 
 import (
@@ -32,7 +33,7 @@ func (Provider) Name() string { return "bubblewrap" }
 // Isolation implements [provider.Provider].
 func (Provider) Isolation() provider.Isolation { return provider.Container }
 
-// Probe declares only what passes. The library refuses a spec that needs more.
+// Probe declares only the features that pass the conformance suite. The library refuses a spec that needs more.
 func (Provider) Probe(ctx context.Context, dirs provider.Dirs) (provider.Capabilities, error) {
 	version, err := exec.CommandContext(ctx, "bwrap", "--version").Output()
 	if err != nil {
@@ -40,8 +41,10 @@ func (Provider) Probe(ctx context.Context, dirs provider.Dirs) (provider.Capabil
 	}
 	_, err = agent.Locate(ctx, "", dirs.Cache)
 	return provider.Capabilities{
-		Version:  strings.TrimSpace(string(version)),
-		Features: []provider.Feature{provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports},
+		Version: strings.TrimSpace(string(version)),
+		Features: []provider.Feature{
+			provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
+		},
 	}, err
 }
 
@@ -51,15 +54,19 @@ func (Provider) Start(ctx context.Context, cfg provider.Config) (provider.Instan
 	if err != nil {
 		return nil, err
 	}
-	root, hosts := filepath.Join(cfg.Dirs.Work, "root"), filepath.Join(cfg.Dirs.Work, "hosts")
-	err = errors.Join(copyImage(ctx, strings.TrimPrefix(cfg.Image, "dir:"), root), os.WriteFile(hosts, []byte("127.0.0.1 localhost sandbox\n"), 0o644))
-	if err != nil {
+	root := filepath.Join(cfg.Dirs.Work, "root")
+	if err := copyImage(ctx, strings.TrimPrefix(cfg.Image, "dir:"), root); err != nil {
 		return nil, err
 	}
-	stream, stop, err := start(exec.Command("bwrap", //nolint:noctx // the context bounds only the start
+	hosts := filepath.Join(cfg.Dirs.Work, "hosts")
+	if err := os.WriteFile(hosts, []byte("127.0.0.1 localhost sandbox\n"), 0o644); err != nil {
+		return nil, err
+	}
+	stream, stop, err := startProcess(exec.Command("bwrap", //nolint:noctx // the context bounds only the start
 		"--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0", "--hostname", "sandbox", "--cap-add", "ALL",
 		"--die-with-parent", "--as-pid-1", "--clearenv",
-		"--bind", root, "/", "--proc", "/proc", "--remount-ro", "/proc", "--dev", "/dev", "--perms", "1777", "--dir", "/tmp",
+		"--bind", root, "/", "--proc", "/proc", "--remount-ro", "/proc",
+		"--dev", "/dev", "--perms", "1777", "--dir", "/tmp",
 		"--ro-bind", hosts, "/etc/hosts", "--ro-bind", program, "/dev/.agent", "/dev/.agent", "serve"))
 	if err != nil {
 		return nil, err
@@ -76,6 +83,7 @@ func (Provider) Start(ctx context.Context, cfg provider.Config) (provider.Instan
 // Reclaim has nothing to do, since all that a guest holds is in its work directory.
 func (Provider) Reclaim(context.Context, provider.Dirs) error { return nil }
 
+// copyImage copies the root directory from to the new directory to, which the guest may then change.
 func copyImage(ctx context.Context, from, to string) error {
 	if _, err := os.Stat(from); errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("%w: %s", provider.ErrImageNotFound, from)
@@ -86,39 +94,59 @@ func copyImage(ctx context.Context, from, to string) error {
 	return nil
 }
 
+// pipes joins a command's standard output and standard input into one stream.
 type pipes struct {
 	io.ReadCloser
 	io.WriteCloser
 }
 
-func (p pipes) Close() error { return errors.Join(p.ReadCloser.Close(), p.WriteCloser.Close()) }
+// Close closes both pipes, even if closing the first one fails.
+func (p pipes) Close() error {
+	readErr := p.ReadCloser.Close()
+	writeErr := p.WriteCloser.Close()
+	return errors.Join(readErr, writeErr)
+}
 
-// start returns the command's input and output, and a function that ends it and waits.
-func start(cmd *exec.Cmd) (stream pipes, stop func() error, _ error) {
-	var inErr, outErr error
-	stream.WriteCloser, inErr = cmd.StdinPipe()
-	stream.ReadCloser, outErr = cmd.StdoutPipe()
-	if err := errors.Join(inErr, outErr); err != nil {
-		return stream, nil, err
+// startProcess starts cmd. It returns a stream to the command's input and output, and a
+// function that kills the command, waits for it, and returns its standard error as an error.
+func startProcess(cmd *exec.Cmd) (stream pipes, stop func() error, err error) {
+	if stream.WriteCloser, err = cmd.StdinPipe(); err != nil {
+		return pipes{}, nil, err
 	}
-	var log strings.Builder
-	cmd.Stderr, cmd.SysProcAttr = &log, &syscall.SysProcAttr{Setsid: true}
-	started, killed, ended := make(chan error), make(chan struct{}), make(chan struct{})
+	if stream.ReadCloser, err = cmd.StdoutPipe(); err != nil {
+		return pipes{}, nil, err
+	}
+	var stderr strings.Builder
+	cmd.Stderr = &stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+
+	started := make(chan error)
+	killed := make(chan struct{})
+	ended := make(chan struct{})
 	go func() {
 		defer close(ended)
 		runtime.LockOSThread() // bwrap dies with the thread that started it
 		err := cmd.Start()
-		if started <- err; err == nil {
-			<-killed       // until it is waited for, its id stays its own
-			_ = cmd.Wait() // the log says more
+		started <- err
+		if err != nil {
+			return
 		}
+		// Wait frees the process id for reuse, so it must come after the kill.
+		<-killed
+		_ = cmd.Wait() // stderr says more than the exit status
 	}()
-	return stream, func() error {
+	if err := <-started; err != nil {
+		return pipes{}, nil, err
+	}
+
+	stop = func() error {
 		_ = syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) // the whole group, which may have ended
 		close(killed)
-		if <-ended; log.Len() > 0 {
-			return errors.New(log.String())
+		<-ended
+		if stderr.Len() > 0 {
+			return errors.New(stderr.String())
 		}
 		return nil
-	}, <-started
+	}
+	return stream, stop, nil
 }

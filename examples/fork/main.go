@@ -18,20 +18,25 @@ import (
 )
 
 const (
-	setUp = `echo 'answer() { echo $((6 + 7)); }' >lib.sh; echo '. ./lib.sh; [ $(answer) = 42 ]' >test.sh`
-	try   = `sed -i "s/+/$1/" lib.sh && sh test.sh`
+	// setUpScript writes a project whose test fails.
+	setUpScript = `echo 'answer() { echo $((6 + 7)); }' >lib.sh; echo '. ./lib.sh; [ $(answer) = 42 ]' >test.sh`
+	// tryScript puts the operator $1 into the project, and runs the test.
+	tryScript = `sed -i "s/+/$1/" lib.sh && sh test.sh`
 )
 
+// fixes are the operators to try.
 var fixes = []string{"-", "*", "%"}
 
 func main() {
 	image := flag.String("image", "host", "an image with a shell")
 	flag.Parse()
-	if err := run(context.Background(), sandbox.Config{Providers: auto.Providers()}, *image, os.Stdout); err != nil {
+	cfg := sandbox.Config{Providers: auto.Providers()}
+	if err := run(context.Background(), cfg, *image, os.Stdout); err != nil {
 		log.Fatal(err)
 	}
 }
 
+// shell returns a command that runs script, with args as $1 and so on.
 func shell(script string, args ...string) sandbox.Cmd {
 	return sandbox.Cmd{Args: append([]string{"sh", "-c", script, "sh"}, args...)}
 }
@@ -41,12 +46,12 @@ func run(ctx context.Context, cfg sandbox.Config, image string, out io.Writer) e
 	if err != nil {
 		return err
 	}
-	defer m.Close() // and with it, every sandbox
+	defer m.Close() // closes every sandbox too
 	parent, err := m.Create(ctx, sandbox.Spec{Image: image, Dir: "/project"})
 	if err != nil {
 		return err
 	}
-	if _, err := parent.Exec(ctx, shell(setUp)); err != nil {
+	if _, err := parent.Exec(ctx, shell(setUpScript)); err != nil {
 		return err
 	}
 
@@ -59,7 +64,7 @@ func run(ctx context.Context, cfg sandbox.Config, image string, out io.Writer) e
 	var attempts errgroup.Group
 	for i, fork := range forks {
 		attempts.Go(func() (err error) {
-			results[i], err = fork.Exec(ctx, shell(try, fixes[i]))
+			results[i], err = fork.Exec(ctx, shell(tryScript, fixes[i]))
 			return err
 		})
 	}

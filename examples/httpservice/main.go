@@ -39,6 +39,7 @@ func main() {
 	}
 }
 
+// serve answers requests on address until the process is interrupted.
 func serve(address string, spec sandbox.Spec) error {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
@@ -48,14 +49,15 @@ func serve(address string, spec sandbox.Spec) error {
 	}
 	defer m.Close()
 
-	// Learn now, not at the first request, whether this host can keep the promise.
+	// Learn now, not at the first request, whether an engine on this host can run spec.
 	route, err := m.Route(ctx, spec)
 	if err != nil {
 		return err
 	}
 	log.Printf("serving on %s with %s", address, route.Provider)
 
-	server := &http.Server{Addr: address, Handler: newService(m, spec, "python3", 10*time.Second), ReadTimeout: time.Minute}
+	handler := newService(m, spec, "python3", 10*time.Second)
+	server := &http.Server{Addr: address, Handler: handler, ReadTimeout: time.Minute}
 	context.AfterFunc(ctx, func() { server.Close() })
 	if err := server.ListenAndServe(); !errors.Is(err, http.ErrServerClosed) {
 		return err
@@ -63,14 +65,17 @@ func serve(address string, spec sandbox.Spec) error {
 	return nil
 }
 
+// service runs each posted program in a new sandbox.
 type service struct {
 	manager     *sandbox.Manager
 	spec        sandbox.Spec
 	interpreter string
 	timeout     time.Duration
-	running     chan struct{}
+	// running holds one token for each program that is running.
+	running chan struct{}
 }
 
+// answer is the body of a response.
 type answer struct {
 	sandbox.Exit
 	Stdout string `json:"stdout"`
@@ -106,7 +111,7 @@ func (s *service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	_ = json.NewEncoder(w).Encode(answer{res.Exit, string(res.Stdout), string(res.Stderr)}) // the client may have left
 }
 
-// run ends early, and kills the program, if the client goes away.
+// run runs program in a new sandbox. If the client goes away, ctx ends and the program is killed.
 func (s *service) run(ctx context.Context, program []byte) (sandbox.Result, error) {
 	sb, err := s.manager.Create(ctx, s.spec)
 	if err != nil {
@@ -116,5 +121,9 @@ func (s *service) run(ctx context.Context, program []byte) (sandbox.Result, erro
 	if err := sb.Files().WriteFile(ctx, "/tmp/main.py", program, 0); err != nil {
 		return sandbox.Result{}, err
 	}
-	return sb.Exec(ctx, sandbox.Cmd{Args: []string{s.interpreter, "/tmp/main.py"}, Timeout: s.timeout, MaxCapture: 64 << 10})
+	return sb.Exec(ctx, sandbox.Cmd{
+		Args:       []string{s.interpreter, "/tmp/main.py"},
+		Timeout:    s.timeout,
+		MaxCapture: 64 << 10,
+	})
 }

@@ -47,7 +47,8 @@ func TestPython(t *testing.T) {
 	defer m.Close()
 
 	post := func(timeout time.Duration, program string) (int, answer) {
-		return post(t, newService(m, sandbox.Spec{Image: "host", Limits: sandbox.Limits{Memory: 256 << 20}}, "python3", timeout), program)
+		spec := sandbox.Spec{Image: "host", Limits: sandbox.Limits{Memory: 256 << 20}}
+		return post(t, newService(m, spec, "python3", timeout), program)
 	}
 	_, got := post(time.Minute, "print(6*7)")
 	assert.Equal(t, answer{Stdout: "42\n"}, got)

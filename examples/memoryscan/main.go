@@ -1,5 +1,5 @@
 // Memoryscan counts a token's occurrences in a sandbox's raw memory image: once
-// when it is passed as a plain variable, and once as a secret.
+// when the token is passed as a plain variable, and once as a secret.
 //
 //	go run ./examples/memoryscan
 //	go run ./examples/memoryscan -provider firecracker -image busybox
@@ -25,7 +25,8 @@ func main() {
 	flag.StringVar(&spec.Provider, "provider", "", "the engine to use")
 	flag.StringVar(&spec.Image, "image", "host", "an image with a shell")
 	flag.Parse()
-	if err := run(context.Background(), sandbox.Config{Providers: auto.Providers()}, spec, os.Stdout); err != nil {
+	cfg := sandbox.Config{Providers: auto.Providers()}
+	if err := run(context.Background(), cfg, spec, os.Stdout); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -38,16 +39,19 @@ func run(ctx context.Context, cfg sandbox.Config, spec sandbox.Spec, out io.Writ
 	defer m.Close()
 
 	token := "dummy-" + rand.Text()
-	plain, secret := spec, spec
+	plain := spec
+	secret := spec
 	plain.Env = map[string]string{"TOKEN": token}
 	secret.Egress.Secrets = []egress.Secret{{
-		Name: "TOKEN", For: []string{"api.example"}, Source: egress.Func(func(context.Context) (string, error) { return token, nil }),
+		Name:   "TOKEN",
+		For:    []string{"api.example"},
+		Source: egress.Func(func(context.Context) (string, error) { return token, nil }),
 	}}
 	for _, way := range []struct {
 		name string
 		spec sandbox.Spec
 	}{{"a plain variable", plain}, {"a secret", secret}} {
-		n, err := count(ctx, m, way.spec, token)
+		n, err := countInMemory(ctx, m, way.spec, token)
 		if err != nil {
 			return err
 		}
@@ -56,13 +60,16 @@ func run(ctx context.Context, cfg sandbox.Config, spec sandbox.Spec, out io.Writ
 	return nil
 }
 
-func count(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec, token string) (n int, _ error) {
+// countInMemory leaves a process that uses $TOKEN running in a new sandbox, snapshots the sandbox's memory, and
+// returns how often token occurs there.
+func countInMemory(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec, token string) (n int, _ error) {
 	sb, err := m.Create(ctx, spec)
 	if err != nil {
 		return 0, err
 	}
 	defer sb.Close()
-	if _, err := sb.Exec(ctx, sandbox.Cmd{Args: []string{"sh", "-c", `header="Authorization: Bearer $TOKEN"; (sleep 3600; echo "$header") &`}}); err != nil {
+	const script = `header="Authorization: Bearer $TOKEN"; (sleep 3600; echo "$header") &`
+	if _, err := sb.Exec(ctx, sandbox.Cmd{Args: []string{"sh", "-c", script}}); err != nil {
 		return 0, err
 	}
 	id, err := sb.Snapshot(ctx, sandbox.SnapshotOptions{Memory: true})

@@ -1,4 +1,4 @@
-// Modelapi has code in a sandbox call a model's API with a key that it does not have.
+// Modelapi has code in a sandbox call a model's API with a key that never enters the sandbox.
 //
 //	MODEL_API_KEY=... go run ./examples/modelapi -host api.example.com -model NAME
 package main
@@ -16,8 +16,8 @@ import (
 	"github.com/sandbox/sandbox/egress"
 )
 
-// The guest's code is ordinary. It does not know that there is a gateway.
-const agent = `
+// agentScript is ordinary code, which does not know that there is a gateway.
+const agentScript = `
 import json, os, sys, urllib.request
 
 host, model = sys.argv[1:]
@@ -34,14 +34,16 @@ for line in urllib.request.urlopen(request):
 `
 
 func main() {
-	host, model := flag.String("host", "", "the API's host name"), flag.String("model", "", "the model to ask")
+	host := flag.String("host", "", "the API's host name")
+	model := flag.String("model", "", "the model to ask")
 	flag.Parse()
-	if err := run(context.Background(), sandbox.Config{Providers: auto.Providers()}, policy(*host), *model, os.Stdout); err != nil {
+	cfg := sandbox.Config{Providers: auto.Providers()}
+	if err := run(context.Background(), cfg, policy(*host), *model, os.Stdout); err != nil {
 		log.Fatal(err)
 	}
 }
 
-// policy allows one host, and lets the key be used for one call on it.
+// policy allows one host, and lets the key be used for one endpoint of that host.
 func policy(host string) egress.Policy {
 	return egress.Policy{
 		Allow: []string{host},
@@ -63,7 +65,10 @@ func run(ctx context.Context, cfg sandbox.Config, policy egress.Policy, model st
 	}
 	defer sb.Close()
 	_, err = sb.Exec(ctx, sandbox.Cmd{
-		Args: []string{"python3", "-c", agent, policy.Allow[0], model}, Stdout: out, Stderr: out, Timeout: 5 * time.Minute,
+		Args:    []string{"python3", "-c", agentScript, policy.Allow[0], model},
+		Stdout:  out,
+		Stderr:  out,
+		Timeout: 5 * time.Minute,
 	})
 	return err
 }

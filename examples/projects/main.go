@@ -4,7 +4,7 @@
 //	go run ./examples/projects &
 //	curl -d '["sh", "-c", "date >>log; cat log"]' localhost:8080/users/ada/run
 //
-// It believes the name in the path. A real service would authenticate it.
+// The service trusts the user name in the path. A real service would authenticate the user.
 package main
 
 import (
@@ -24,6 +24,7 @@ import (
 	"github.com/sandbox/sandbox/auto"
 )
 
+// project is where a sandbox sees its user's directory.
 const project = "/project"
 
 func main() {
@@ -38,11 +39,16 @@ func main() {
 	}
 }
 
+// serve answers requests on address until the process is interrupted.
 func serve(address string, spec sandbox.Spec) error {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	defer stop()
-	// If the last run crashed, this saves what its users had written.
-	m, err := sandbox.Open(ctx, sandbox.Config{Providers: auto.Providers(), Logger: slog.Default(), Budget: sandbox.Budget{Sandboxes: 32, Wait: true}})
+	// If the last run crashed, Open saves what the users had written.
+	m, err := sandbox.Open(ctx, sandbox.Config{
+		Providers: auto.Providers(),
+		Logger:    slog.Default(),
+		Budget:    sandbox.Budget{Sandboxes: 32, Wait: true},
+	})
 	if err != nil {
 		return err
 	}
@@ -59,16 +65,21 @@ func serve(address string, spec sandbox.Spec) error {
 	return nil
 }
 
+// service runs each posted command in a sandbox from its pool.
 type service struct{ pool *sandbox.Pool }
 
+// answer is the body of a response.
 type answer struct {
 	sandbox.Exit
 	Stdout string `json:"stdout"`
 	Stderr string `json:"stderr"`
 }
 
+// newService creates the pool, and waits until the pool has sandboxes ready.
 func newService(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec) (http.Handler, error) {
-	spec.Dir, spec.Limits.Memory, spec.Lifetime = project, 256<<20, 5*time.Minute
+	spec.Dir = project
+	spec.Limits.Memory = 256 << 20
+	spec.Lifetime = 5 * time.Minute
 	pool, err := m.NewPool(ctx, sandbox.PoolConfig{Spec: spec, Min: 2, Max: 8})
 	if err != nil {
 		return nil, err
@@ -84,7 +95,8 @@ func (s service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "the body must be a JSON array of a program and its arguments", http.StatusBadRequest)
 		return
 	}
-	switch res, err := s.run(r.Context(), r.PathValue("user"), args); {
+	res, err := s.run(r.Context(), r.PathValue("user"), args)
+	switch {
 	case errors.Is(err, sandbox.ErrInvalid), errors.Is(err, sandbox.ErrCommandNotFound):
 		http.Error(w, err.Error(), http.StatusBadRequest)
 	case errors.Is(err, sandbox.ErrInUse):
@@ -98,12 +110,16 @@ func (s service) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// run returns once the project has been saved.
+// run runs a command on a user's project, and returns once the project has been saved.
 func (s service) run(ctx context.Context, user string, args []string) (sandbox.Result, error) {
-	sb, err := s.pool.Claim(ctx, sandbox.Claim{Namespace: user, Mounts: []sandbox.Mount{{Path: project, Volume: "project"}}})
+	sb, err := s.pool.Claim(ctx, sandbox.Claim{
+		Namespace: user,
+		Mounts:    []sandbox.Mount{{Path: project, Volume: "project"}},
+	})
 	if err != nil {
 		return sandbox.Result{}, err
 	}
 	res, err := sb.Exec(ctx, sandbox.Cmd{Args: args, Timeout: time.Minute, MaxCapture: 64 << 10})
-	return res, errors.Join(err, sb.Close())
+	closeErr := sb.Close() // saves the project, even if the command could not run
+	return res, errors.Join(err, closeErr)
 }

@@ -1,5 +1,5 @@
-// Quickstart runs a program in a sandbox, and shows it being refused a file that
-// this process can read. It needs nothing but Go.
+// Quickstart runs a program in a sandbox, and shows that the program cannot read a
+// file that this process can. The example needs nothing but Go.
 package main
 
 import (
@@ -27,7 +27,8 @@ func run(ctx context.Context) error {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	program, secret := filepath.Join(dir, "snoop.wasm"), filepath.Join(dir, "secret.txt")
+	program := filepath.Join(dir, "snoop.wasm")
+	secret := filepath.Join(dir, "secret.txt")
 	if err := buildGuest(ctx, program); err != nil {
 		return err
 	}
@@ -58,9 +59,10 @@ func run(ctx context.Context) error {
 	return nil
 }
 
-// buildGuest stands in for wherever untrusted code comes from.
+// buildGuest compiles the program snoop for WASI, into the file out. Snoop stands in for untrusted code.
 func buildGuest(ctx context.Context, out string) error {
 	cmd := exec.CommandContext(ctx, "go", "build", "-o", out, "github.com/sandbox/sandbox/examples/quickstart/snoop")
-	cmd.Env, cmd.Stderr = append(os.Environ(), "GOOS=wasip1", "GOARCH=wasm"), os.Stderr
+	cmd.Env = append(os.Environ(), "GOOS=wasip1", "GOARCH=wasm")
+	cmd.Stderr = os.Stderr
 	return cmd.Run()
 }

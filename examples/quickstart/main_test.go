@@ -14,5 +14,7 @@ func TestQuickstart(t *testing.T) {
 	cmd.Dir, cmd.Env = "../..", append(os.Environ(), "SANDBOX_STATE_DIR="+t.TempDir())
 	output, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", output)
-	assert.Regexp(t, `^read /note.txt: hello, guest\nrefused: open .*secret.txt: No such file or directory\nexit 0 on wasm\n$`, string(output))
+	assert.Regexp(t,
+		`^read /note.txt: hello, guest\nrefused: open .*secret.txt: No such file or directory\nexit 0 on wasm\n$`,
+		string(output))
 }

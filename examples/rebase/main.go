@@ -16,9 +16,11 @@ import (
 )
 
 func main() {
-	old, patched := flag.String("old", "", "the image to start on"), flag.String("new", "", "the image to move to")
+	old := flag.String("old", "", "the image to start on")
+	patched := flag.String("new", "", "the image to move to")
 	flag.Parse()
-	if err := run(context.Background(), sandbox.Config{Providers: auto.Providers()}, *old, *patched, os.Stdout); err != nil {
+	cfg := sandbox.Config{Providers: auto.Providers()}
+	if err := run(context.Background(), cfg, *old, *patched, os.Stdout); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -54,5 +56,9 @@ func run(ctx context.Context, cfg sandbox.Config, old, patched string, out io.Wr
 		return err
 	}
 	_, err = sb.Exec(ctx, work)
-	return errors.Join(err, sb.Close(), m.Remove(ctx, name))
+
+	// Clean up even if the command could not run.
+	closeErr := sb.Close()
+	removeErr := m.Remove(ctx, name)
+	return errors.Join(err, closeErr, removeErr)
 }

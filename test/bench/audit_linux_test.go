@@ -18,12 +18,16 @@ import (
 
 func BenchmarkAuditedExec(b *testing.B) {
 	onEachEngine(b, func(b *testing.B, e engine) {
-		with, without := e.create(), e.with(sandbox.Config{NoAudit: true}).create()
-		beside("no log or tracing").atMostMore(0.5).compare(b, always(func() { e.exec(with, runTrue) }), always(func() { e.exec(without, runTrue) }))
+		with, without := e.create(), e.withConfig(sandbox.Config{NoAudit: true}).create()
+		comparedWith("no log or tracing").atMostMore(0.5).compare(b,
+			always(func() { e.exec(with, runTrue) }), always(func() { e.exec(without, runTrue) }))
 	})
 }
 
-var decision = audit.Record{Action: audit.Action{Kind: audit.Command, Args: []string{"python3", "-m", "pytest", "-q", "tests"}}, Verdict: audit.Allowed}
+var decision = audit.Record{
+	Action:  audit.Action{Kind: audit.Command, Args: []string{"python3", "-m", "pytest", "-q", "tests"}},
+	Verdict: audit.Allowed,
+}
 
 func newLogs(b *testing.B) *audit.Store {
 	store, err := audit.Open(testenv.TempDir(b), audit.Options{})
@@ -33,14 +37,18 @@ func newLogs(b *testing.B) *audit.Store {
 
 // recording has several logs each take what a sandbox gives its own: a decision, which
 // waits for its signature and the disk, and then an outcome.
-func recording(b *testing.B, records int) side {
+func recording(b *testing.B, records int) benchSide {
 	store, logs := newLogs(b), new(atomic.Int32)
 	return concurrently(b, clients, func() error {
 		log, err := handle.Behind(store).Create(fmt.Sprint("log", logs.Add(1)))
 		for n := 0; n < records/clients/2 && err == nil; n++ {
 			var seq int64
 			if seq, err = log.Append(decision); err == nil {
-				_, err = log.Note(audit.Record{Action: audit.Action{Kind: audit.Done}, Of: seq, Outcome: audit.Outcome{ExitCode: new(0)}})
+				_, err = log.Note(audit.Record{
+					Action:  audit.Action{Kind: audit.Done},
+					Of:      seq,
+					Outcome: audit.Outcome{ExitCode: new(0)},
+				})
 			}
 		}
 		if err != nil {
@@ -61,7 +69,7 @@ func longLog(b *testing.B, records int) *audit.Store {
 	return store
 }
 
-func verifying(b *testing.B, records int) side {
+func verifying(b *testing.B, records int) benchSide {
 	bundle, err := os.Create(filepath.Join(b.TempDir(), "bundle"))
 	require.NoError(b, err)
 	b.Cleanup(func() { bundle.Close() })
@@ -72,7 +80,7 @@ func verifying(b *testing.B, records int) side {
 	})
 }
 
-func resumingLog(b *testing.B, records int) side {
+func resumingLog(b *testing.B, records int) benchSide {
 	store := longLog(b, records)
 	return always(func() {
 		log, err := handle.Behind(store).Resume(b.Context(), "long")

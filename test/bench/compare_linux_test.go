@@ -16,12 +16,14 @@ func sized(usual, tiny int) int {
 	return usual
 }
 
-// A side sets one round up. It returns the work to time, and may return what follows that, untimed.
-type side func() (work, after func())
+// benchSide is one side of a comparison. A call sets one round up, and returns the work to time, and perhaps an
+// untimed step to run after the work.
+type benchSide func() (work, after func())
 
-func always(work func()) side { return func() (_, _ func()) { return work, nil } }
+// always returns a side that needs no setting up.
+func always(work func()) benchSide { return func() (_, _ func()) { return work, nil } }
 
-func (s side) time() (milliseconds float64) {
+func (s benchSide) time() (milliseconds float64) {
 	work, after := s()
 	began := time.Now()
 	work()
@@ -32,10 +34,12 @@ func (s side) time() (milliseconds float64) {
 	return took.Seconds() * 1000
 }
 
-func (g goal) compare(b *testing.B, ours, theirs side) { g.measure(b, "ms", ours.time, theirs.time) }
+func (g comparison) compare(b *testing.B, ours, theirs benchSide) {
+	g.measure(b, "ms", ours.time, theirs.time)
+}
 
-// measure alternates between the two, after a round that warms them up.
-func (g goal) measure(b *testing.B, unit string, ours, theirs func() float64) {
+// measure alternates between ours and theirs, after a round that warms both up, and records the row.
+func (g comparison) measure(b *testing.B, unit string, ours, theirs func() float64) {
 	var our, their []float64
 	round := func() { our, their = append(our, ours()), append(their, theirs()) }
 	if !testing.Short() {

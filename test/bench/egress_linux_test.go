@@ -23,7 +23,7 @@ import (
 const clients = 8
 
 // concurrently shares so many calls among the clients.
-func concurrently(b *testing.B, calls int, call func() error) side {
+func concurrently(b *testing.B, calls int, call func() error) benchSide {
 	return always(func() {
 		var group errgroup.Group
 		for range clients {
@@ -88,8 +88,9 @@ func BenchmarkTunnel(b *testing.B) {
 	source := startSource(b)
 	against := func(calls, size int) func(*testing.B) {
 		return func(b *testing.B) {
-			beside("smokescreen").atMost(1).compare(b,
-				concurrently(b, calls, fetching(tunnelTo(b, source, 1), source, size)), concurrently(b, calls, fetching(startSmokescreen(b, source), source, size)))
+			comparedWith("smokescreen").atMost(1).compare(b,
+				concurrently(b, calls, fetching(tunnelTo(b, source, 1), source, size)),
+				concurrently(b, calls, fetching(startSmokescreen(b, source), source, size)))
 		}
 	}
 	b.Run("400-connections", against(sized(400, clients), 1))
@@ -107,7 +108,9 @@ func startKeyedAPI(b *testing.B) *webtest.Server {
 }
 
 // requesting keeps its connections open, as an API's client does.
-func requesting(b *testing.B, proxy string, mock *webtest.Server, authority []byte, placeholder string, size int) func() error {
+func requesting(
+	b *testing.B, proxy string, mock *webtest.Server, authority []byte, placeholder string, size int,
+) func() error {
 	roots := x509.NewCertPool()
 	roots.AppendCertsFromPEM(authority)
 	transport := &http.Transport{
@@ -116,7 +119,8 @@ func requesting(b *testing.B, proxy string, mock *webtest.Server, authority []by
 	}
 	b.Cleanup(transport.CloseIdleConnections)
 	return func() error {
-		request, err := http.NewRequestWithContext(b.Context(), http.MethodPost, "https://"+mockHost+":"+portOf(mock.Address), io.LimitReader(zeros{}, int64(size)))
+		request, err := http.NewRequestWithContext(b.Context(), http.MethodPost,
+			"https://"+mockHost+":"+portOf(mock.Address), io.LimitReader(zeros{}, int64(size)))
 		if err != nil {
 			return err
 		}
@@ -156,8 +160,9 @@ func BenchmarkIntercept(b *testing.B) {
 		const size = 256
 		mock, calls := startKeyedAPI(b), sized(400, clients)
 		address, authority := startMitmproxy(b, mock)
-		beside("mitmproxy").faster(10).compare(b,
-			concurrently(b, calls, intercepted(b, mock, 1, size)), concurrently(b, calls, requesting(b, address, mock, authority, "placeholder", size)))
+		comparedWith("mitmproxy").faster(10).compare(b,
+			concurrently(b, calls, intercepted(b, mock, 1, size)),
+			concurrently(b, calls, requesting(b, address, mock, authority, "placeholder", size)))
 	})
 }
 
@@ -172,12 +177,13 @@ func BenchmarkDownload(b *testing.B) {
 		e.spec.Image, e.spec.Egress = "host", egress.Policy{Allow: []string{"cdn.test"}, Routes: mock.Routes()}
 		sb, authority := e.create(), writeFile(b, string(mock.Authority))
 		require.NoError(b, sb.Files().WriteFile(b.Context(), "/ca.pem", mock.Authority, 0))
-		beside("curl on the host").compare(b, always(func() {
+		comparedWith("curl on the host").compare(b, always(func() {
 			var count strings.Builder
 			e.exec(sb, sandbox.Cmd{Args: append(append([]string{"curl"}, curl...), "/ca.pem"), Stdout: &count})
 			require.Equal(b, fmt.Sprint(size), count.String())
 		}), always(func() {
-			require.Equal(b, fmt.Sprint(size), runOnHost(b, "curl", append(curl, authority, "--connect-to", "::"+mock.Address)...))
+			require.Equal(b, fmt.Sprint(size),
+				runOnHost(b, "curl", append(curl, authority, "--connect-to", "::"+mock.Address)...))
 		}))
 	})
 }

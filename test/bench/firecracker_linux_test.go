@@ -13,7 +13,7 @@ func BenchmarkFirecracker(b *testing.B) {
 	probed := newEngine(b, "", firecracker.New(firecracker.Options{}))
 	statuses, err := probed.manager.Providers(b.Context())
 	require.NoError(b, err)
-	whereItBoots := func(name string, g goal, run func(b *testing.B, g goal, e engine)) {
+	whereItBoots := func(name string, g comparison, run func(b *testing.B, g comparison, e engine)) {
 		b.Run(name, func(b *testing.B) {
 			if obstacle := statuses[0].Obstacle; obstacle != nil {
 				g.notMeasured(b, obstacle)
@@ -24,22 +24,22 @@ func BenchmarkFirecracker(b *testing.B) {
 		})
 	}
 	size := sized(256, 16) * mebibyte
-	whereItBoots("CreateRunClose", beside("ours on gVisor"), func(b *testing.B, g goal, e engine) {
+	whereItBoots("CreateRunClose", comparedWith("ours on gVisor"), func(b *testing.B, g comparison, e engine) {
 		g.compare(b, e.cycle(runTrue), onRuntime(b, "runsc").cycle(runTrue))
 	})
-	whereItBoots("Restore", beside("a boot"), func(b *testing.B, g goal, e engine) {
-		g.compare(b, e.holding(size).starting(), e.starting())
+	whereItBoots("Restore", comparedWith("a boot"), func(b *testing.B, g comparison, e engine) {
+		g.compare(b, e.withMemorySnapshot(size).starting(), e.starting())
 	})
-	whereItBoots("CloneMemory", beside("with no page shared"), func(b *testing.B, g goal, e engine) {
+	whereItBoots("CloneMemory", comparedWith("with no page shared"), func(b *testing.B, g comparison, e engine) {
 		const clones = 4
-		e = e.holding(size)
+		e = e.withMemorySnapshot(size)
 		var pids []int
 		for range clones {
 			sb := e.create()
 			e.exec(sb, runTrue)
 			pids = append(pids, testenv.ProcessesOf(sb.Info().ID)...)
 		}
-		each := func(figure string) func() float64 { return func() float64 { return rollUp(figure, pids) / clones } }
+		each := func(figure string) func() float64 { return func() float64 { return sumSmaps(figure, pids) / clones } }
 		g.measure(b, "MiB", each("Pss"), each("Rss"))
 	})
 }

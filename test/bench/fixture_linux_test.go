@@ -25,10 +25,11 @@ const (
 	workPackage = "github.com/sandbox/sandbox/test/bench/testdata/work"
 )
 
-// An engine has every default on, but for a budget that lets many idle sandboxes be.
+// An engine is a provider under a manager. The manager has the default settings, except for a budget that allows
+// many idle sandboxes.
 type engine struct {
 	b *testing.B
-	// program is the runtime under it.
+	// program is the OCI runtime that the provider runs, if any.
 	program  string
 	provider provider.Provider
 	manager  *sandbox.Manager
@@ -36,11 +37,16 @@ type engine struct {
 }
 
 func newEngine(b *testing.B, program string, p provider.Provider) engine {
-	return engine{b: b, program: program, provider: p, spec: sandbox.Spec{Isolation: p.Isolation()}}.with(sandbox.Config{})
+	return engine{
+		b:        b,
+		program:  program,
+		provider: p,
+		spec:     sandbox.Spec{Isolation: p.Isolation()},
+	}.withConfig(sandbox.Config{})
 }
 
-// with returns the engine under a new manager.
-func (e engine) with(cfg sandbox.Config) engine {
+// withConfig returns the engine under a new manager that has cfg.
+func (e engine) withConfig(cfg sandbox.Config) engine {
 	cfg.Providers, cfg.Budget.Overcommit = []provider.Provider{e.provider}, 1000
 	cfg.StateDir, cfg.CacheDir = testenv.TempDir(e.b), testenv.CacheDir(e.b)
 	m, err := sandbox.Open(e.b.Context(), cfg)
@@ -107,8 +113,8 @@ var runTrue = sandbox.Cmd{Args: []string{"true"}}
 
 func work(what string, size int) []string { return []string{"work", what, fmt.Sprint(size)} }
 
-// cycle is the whole life of a sandbox.
-func (e engine) cycle(cmd sandbox.Cmd) side {
+// cycle creates a sandbox, runs cmd and closes the sandbox.
+func (e engine) cycle(cmd sandbox.Cmd) benchSide {
 	return always(func() {
 		sb := e.create()
 		e.exec(sb, cmd)
@@ -167,8 +173,8 @@ func (zeros) Read(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// pour moves exactly size bytes, in pieces of the size that a guest's program uses.
-func pour(b *testing.B, to io.Writer, from io.Reader, size int) {
+// copyExactly copies exactly size bytes, in pieces of the size that a guest's program uses.
+func copyExactly(b *testing.B, to io.Writer, from io.Reader, size int) {
 	n, err := io.CopyBuffer(struct{ io.Writer }{to}, io.LimitReader(from, int64(size)), make([]byte, 64<<10))
 	require.NoError(b, err)
 	require.EqualValues(b, size, n)

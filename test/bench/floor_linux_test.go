@@ -7,17 +7,23 @@ func BenchmarkFloor(b *testing.B) {
 	b.Run("Exec", func(b *testing.B) {
 		onEachEngine(b, func(b *testing.B, e engine) {
 			sb := e.create()
-			beside("a fork").compare(b, always(func() { e.exec(sb, runTrue) }), always(e.raw().ask(0, 1, "run", "true")))
+			comparedWith("a fork").compare(b, always(func() {
+				e.exec(sb, runTrue)
+			}), always(e.rawWorker().ask(0, 1, "run", "true")))
 		})
 	})
 	b.Run("Output", func(b *testing.B) {
 		onEachEngine(b, func(b *testing.B, e engine) {
 			size := sized(256, 1) * mebibyte
-			beside("a pipe, then the socket").compare(b, e.printing(size), always(e.raw().ask(0, size+1, "run", "work", "print", size)))
+			comparedWith("a pipe, then the socket").compare(b, e.printing(size),
+				always(e.rawWorker().ask(0, size+1, "run", "work", "print", size)))
 		})
 	})
 	b.Run("Restore", func(b *testing.B) {
-		e, size := onRuntime(b, "runsc").with(keptWarm), sized(256, 1)*mebibyte
-		beside("a restore and an answer").compare(b, e.holding(size).starting(), e.restoring(size, func(r raw) { r.ask(0, 1, "print", 1)() }))
+		e, size := onRuntime(b, "runsc").withConfig(keptWarm), sized(256, 1)*mebibyte
+		comparedWith("a restore and an answer").compare(b, e.withMemorySnapshot(size).starting(),
+			e.restoring(size, func(r rawWorker) {
+				r.ask(0, 1, "print", 1)()
+			}))
 	})
 }

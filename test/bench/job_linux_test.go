@@ -17,12 +17,14 @@ type goJob struct{ goroot, project, script string }
 
 func newGoJob(b *testing.B) goJob {
 	goroot, project := runOnHost(b, "go", "env", "GOROOT"), filepath.Join(testenv.TempDir(b), "project")
-	require.NoError(b, os.CopyFS(project, os.DirFS(runOnHost(b, "go", "list", "-m", "-f", "{{.Dir}}", "github.com/spf13/pflag"))))
+	require.NoError(b,
+		os.CopyFS(project, os.DirFS(runOnHost(b, "go", "list", "-m", "-f", "{{.Dir}}", "github.com/spf13/pflag"))))
 	script := "go build ./... && go test ./..."
 	if testing.Short() {
 		script = "go list"
 	}
-	script = `export PATH="$0/bin:$PATH" GOCACHE="$PWD/../cache" GOENV=off GOFLAGS= GOPROXY=off GOTOOLCHAIN=local CGO_ENABLED=0; ` + script
+	script = `export PATH="$0/bin:$PATH" GOCACHE="$PWD/../cache" GOENV=off GOFLAGS= ` +
+		`GOPROXY=off GOTOOLCHAIN=local CGO_ENABLED=0; ` + script
 	return goJob{goroot, project, script}
 }
 
@@ -32,8 +34,9 @@ func (j goJob) withToolchain(e engine) engine {
 	return e
 }
 
-// inNewSandbox copies the project in, and does the job. It includes the start and the end, and so a persistent sandbox's save.
-func (j goJob) inNewSandbox(e engine) side {
+// inNewSandbox copies the project in, and does the job. It includes the start and the end, and so a persistent
+// sandbox's save.
+func (j goJob) inNewSandbox(e engine) benchSide {
 	return always(func() {
 		sb := e.create()
 		require.NoError(e.b, sb.Files().CopyIn(e.b.Context(), j.project, "/job/project"))
@@ -48,7 +51,7 @@ func BenchmarkPersistentGoJob(b *testing.B) {
 	ephemeral := job.withToolchain(onRuntime(b, "runsc"))
 	persistent := ephemeral
 	persistent.spec.Persistence = sandbox.Filesystem
-	beside("an ephemeral one").atMost(1.3).compare(b, job.inNewSandbox(persistent), job.inNewSandbox(ephemeral))
+	comparedWith("an ephemeral one").atMost(1.3).compare(b, job.inNewSandbox(persistent), job.inNewSandbox(ephemeral))
 }
 
 func BenchmarkGoJob(b *testing.B) {
@@ -59,11 +62,15 @@ func BenchmarkGoJob(b *testing.B) {
 		require.NoError(b, err)
 		defer os.RemoveAll(scratch)
 		require.NoError(b, os.CopyFS(scratch+"/source", os.DirFS(job.project)))
-		command := []string{"sh", "-c", `mkdir "$1" && cp -r "$1/../source" "$1/project" && cd "$1/project" && ` + job.script, job.goroot, scratch + "/job"}
+		command := []string{
+			"sh", "-c", `mkdir "$1" && cp -r "$1/../source" "$1/project" && cd "$1/project" && ` + job.script, job.goroot,
+			scratch + "/job",
+		}
 		plain := func() *exec.Cmd { return exec.CommandContext(b.Context(), command[0], command[1:]...) }
-		target := beside("the host").atMost(1.05)
-		if runtime := e.bare(); e.program == "runsc" {
-			plain, target = func() *exec.Cmd { return runtime.command(append([]string{"do"}, command...)...) }, beside("runsc do").atMost(1)
+		target := comparedWith("the host").atMost(1.05)
+		if runtime := e.bareRuntime(); e.program == "runsc" {
+			plain = func() *exec.Cmd { return runtime.command(append([]string{"do"}, command...)...) }
+			target = comparedWith("runsc do").atMost(1)
 		}
 
 		target.compare(b, job.inNewSandbox(job.withToolchain(e)), always(func() {

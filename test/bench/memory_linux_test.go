@@ -21,8 +21,8 @@ import (
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
-// holding returns the engine with a snapshot to start from, in which a process holds so many random bytes.
-func (e engine) holding(size int) engine {
+// withMemorySnapshot returns the engine with a snapshot to start from, in which a process holds size random bytes.
+func (e engine) withMemorySnapshot(size int) engine {
 	e.spec.Limits.Memory = max(sandbox.DefaultLimits().Memory, int64(size)+512*mebibyte)
 	sb := e.create()
 	defer e.close(sb)
@@ -30,27 +30,27 @@ func (e engine) holding(size int) engine {
 	defer said.Close()
 	_, err := sb.Start(e.b.Context(), sandbox.Cmd{Args: work("hold", size), Stdout: says})
 	require.NoError(e.b, err)
-	pour(e.b, io.Discard, said, 1)
+	copyExactly(e.b, io.Discard, said, 1)
 	e.spec.From = e.snapshot(sb, sandbox.SnapshotOptions{Memory: true})
 	return e
 }
 
-func (e engine) starting() side {
+func (e engine) starting() benchSide {
 	var sb sandbox.Sandbox
 	return func() (_, _ func()) { return func() { sb = e.create() }, func() { e.close(sb) } }
 }
 
 // restoring has the bare engine restore a worker that holds so many random bytes, and then does what follows.
-func (e engine) restoring(size int, then func(raw)) side {
-	runtime, image := e.bare("work"), testenv.TempDir(e.b)
+func (e engine) restoring(size int, then func(rawWorker)) benchSide {
+	runtime, image := e.bareRuntime("work"), testenv.TempDir(e.b)
 	id, stream, remove := runtime.detach("run")
-	raw{e.b, stream}.ask(0, 1, "hold", size)()
+	rawWorker{e.b, stream}.ask(0, 1, "hold", size)()
 	runtime.run("checkpoint", "--image-path", image, id)
 	remove()
 	return func() (_, _ func()) {
 		return func() {
 			_, stream, remove = runtime.detach("restore", "--image-path", image)
-			then(raw{e.b, stream})
+			then(rawWorker{e.b, stream})
 		}, func() { remove() }
 	}
 }
@@ -60,14 +60,14 @@ var keptWarm = sandbox.Config{KeepWarm: time.Hour}
 // BenchmarkRestore has the snapshot's key at hand, and its memory either still decrypted or in the page cache.
 func BenchmarkRestore(b *testing.B) {
 	size := sized(256, 1) * mebibyte
-	against := func(cfg sandbox.Config, g goal) func(*testing.B) {
+	against := func(cfg sandbox.Config, g comparison) func(*testing.B) {
 		return func(b *testing.B) {
-			e := onRuntime(b, "runsc").with(cfg)
-			g.compare(b, e.holding(size).starting(), e.restoring(size, func(raw) {}))
+			e := onRuntime(b, "runsc").withConfig(cfg)
+			g.compare(b, e.withMemorySnapshot(size).starting(), e.restoring(size, func(rawWorker) {}))
 		}
 	}
-	b.Run("warm", against(keptWarm, beside("runsc restore").atMost(1.25)))
-	b.Run("sealed", against(sandbox.Config{}, beside("runsc restore")))
+	b.Run("warm", against(keptWarm, comparedWith("runsc restore").atMost(1.25)))
+	b.Run("sealed", against(sandbox.Config{}, comparedWith("runsc restore")))
 }
 
 // shareMemory is true of gVisor's stubs for one guest process, each of which reports all of it.
@@ -77,8 +77,8 @@ func shareMemory(a, b int) bool {
 	return errno == 0 && order == 0
 }
 
-// rollUp sums one figure of smaps_rollup over the address spaces of some processes, in MiB.
-func rollUp(figure string, pids []int) (total float64) {
+// sumSmaps sums one figure of smaps_rollup over the address spaces of some processes, in MiB.
+func sumSmaps(figure string, pids []int) (total float64) {
 	for i, pid := range pids {
 		if slices.ContainsFunc(pids[:i], func(earlier int) bool { return shareMemory(earlier, pid) }) {
 			continue
@@ -110,13 +110,13 @@ func (e engine) idleCost(count int) func() float64 {
 		}
 		total := ownMemory() - before
 		for _, id := range ids {
-			total += rollUp("Pss", testenv.ProcessesOf(id))
+			total += sumSmaps("Pss", testenv.ProcessesOf(id))
 		}
 		return total / float64(count)
 	}
 }
 
-func (r bare) idleCost(count int) func() float64 {
+func (r bareRuntime) idleCost(count int) func() float64 {
 	return func() float64 {
 		var ids []string
 		for range count {
@@ -129,12 +129,12 @@ func (r bare) idleCost(count int) func() float64 {
 			pids = append(pids, r.processesOf(id)...)
 		}
 		slices.Sort(pids)
-		return rollUp("Pss", slices.Compact(pids)) / float64(count)
+		return sumSmaps("Pss", slices.Compact(pids)) / float64(count)
 	}
 }
 
 // processesOf finds runsc's gofer by the id in its arguments.
-func (r bare) processesOf(id string) []int {
+func (r bareRuntime) processesOf(id string) []int {
 	text, err := r.command("state", id).Output()
 	require.NoError(r.b, err)
 	var state struct{ PID int }
@@ -143,7 +143,8 @@ func (r bare) processesOf(id string) []int {
 	entries, err := os.ReadDir("/proc")
 	require.NoError(r.b, err)
 	for _, entry := range entries {
-		if pid, err := strconv.Atoi(filepath.Base(entry.Name())); err == nil && strings.Contains(testenv.ReadProc(pid, "cmdline"), id) {
+		pid, err := strconv.Atoi(filepath.Base(entry.Name()))
+		if err == nil && strings.Contains(testenv.ReadProc(pid, "cmdline"), id) {
 			pids = append(pids, pid)
 		}
 	}
@@ -153,6 +154,7 @@ func (r bare) processesOf(id string) []int {
 func BenchmarkIdleMemory(b *testing.B) {
 	onEachEngine(b, func(b *testing.B, e engine) {
 		count := sized(16, 1)
-		beside(e.program+" run").atMostMore(4).measure(b, "MiB", e.idleCost(count), e.bare("sleep", "3600").idleCost(count))
+		comparedWith(e.program+" run").atMostMore(4).measure(b, "MiB", e.idleCost(count),
+			e.bareRuntime("sleep", "3600").idleCost(count))
 	})
 }

@@ -38,7 +38,7 @@ func portOf(address string) string {
 	return port
 }
 
-// startGateway puts the front before it that its peers have, so that one client serves for all.
+// startGateway serves a gateway as a CONNECT proxy, like its peers, so that one client serves for all of them.
 func startGateway(b *testing.B, policy egress.Policy) (_ *egress.Gateway, address string) {
 	gateway, err := egress.New(policy, egress.Options{})
 	require.NoError(b, err)
@@ -88,8 +88,10 @@ func writeFile(b *testing.B, text string) string {
 }
 
 func startSmokescreen(b *testing.B, mock string) string {
-	rules := writeFile(b, "version: v1\nservices: []\ndefault: {project: bench, action: enforce, allowed_domains: ["+mockHost+"]}\n")
-	config := writeFile(b, fmt.Sprintf("allow_missing_role: true\nnetwork: ip4\nallow_addresses: [%q]\nacl_file: %q\n", mock, rules))
+	rules := writeFile(b,
+		"version: v1\nservices: []\ndefault: {project: bench, action: enforce, allowed_domains: ["+mockHost+"]}\n")
+	config := writeFile(b,
+		fmt.Sprintf("allow_missing_role: true\nnetwork: ip4\nallow_addresses: [%q]\nacl_file: %q\n", mock, rules))
 	return startPeer(b, testenv.Tool(b, "smokescreen"), func(port string) []string {
 		return []string{"--config-file", config, "--listen-ip", "127.0.0.1", "--listen-port", port}
 	})
@@ -101,7 +103,8 @@ func startMitmproxy(b *testing.B, mock *webtest.Server) (address string, authori
 	address = startPeer(b, testenv.Peer(b, "python/bin/mitmdump"), func(port string) []string {
 		return []string{
 			"--quiet", "--listen-host", "127.0.0.1", "--listen-port", port, "--set", "confdir=" + home,
-			"--set", "ssl_verify_upstream_trusted_ca=" + writeFile(b, string(mock.Authority)), "--modify-headers", "/~q/Authorization/" + dummySecret,
+			"--set", "ssl_verify_upstream_trusted_ca=" + writeFile(b, string(mock.Authority)), "--modify-headers",
+			"/~q/Authorization/" + dummySecret,
 		}
 	})
 	authority, err := os.ReadFile(filepath.Join(home, "mitmproxy-ca-cert.pem"))
@@ -116,7 +119,8 @@ func connect(proxy, mock string) (net.Conn, error) {
 	}
 	fmt.Fprintf(conn, "CONNECT %s:%s HTTP/1.1\r\nHost: %[1]s:%[2]s\r\n\r\n", mockHost, portOf(mock))
 	// Nothing follows the answer until the client has spoken.
-	response, err := http.ReadResponse(bufio.NewReader(conn), &http.Request{Method: http.MethodConnect}) //nolint:bodyclose // that is the tunnel
+	request := &http.Request{Method: http.MethodConnect}
+	response, err := http.ReadResponse(bufio.NewReader(conn), request) //nolint:bodyclose // the body is the tunnel
 	if err == nil && response.StatusCode != http.StatusOK {
 		err = fmt.Errorf("the proxy said %s: %s", response.Status, response.Header)
 	}

@@ -36,10 +36,10 @@ func newRestic(b *testing.B, dir string) (backUp, remove func()) {
 }
 
 // firstSnapshot takes a tree, as a guest has written it, into an empty store.
-func (e engine) firstSnapshot(dir string, mounts ...sandbox.Mount) side {
+func (e engine) firstSnapshot(dir string, mounts ...sandbox.Mount) benchSide {
 	e.spec.Mounts = mounts
 	return func() (_, _ func()) {
-		fresh := e.with(sandbox.Config{})
+		fresh := e.withConfig(sandbox.Config{})
 		sb := fresh.create()
 		require.NoError(e.b, sb.Files().CopyIn(e.b.Context(), dir, mountPoint))
 		runOnHost(e.b, "sync")
@@ -52,7 +52,9 @@ func BenchmarkFirstSnapshot(b *testing.B) {
 	against := func(mounts ...sandbox.Mount) func(*testing.B) {
 		return func(b *testing.B) {
 			onEachEngine(b, func(b *testing.B, e engine) {
-				beside("restic").faster(2).compare(b, e.firstSnapshot(dir, mounts...), func() (_, _ func()) { return newRestic(b, dir) })
+				comparedWith("restic").faster(2).compare(b, e.firstSnapshot(dir, mounts...), func() (_, _ func()) {
+					return newRestic(b, dir)
+				})
 			})
 		}
 	}
@@ -61,7 +63,7 @@ func BenchmarkFirstSnapshot(b *testing.B) {
 }
 
 // secondSnapshot follows a change to one file of a mounted tree.
-func (e engine) secondSnapshot(dir string) side {
+func (e engine) secondSnapshot(dir string) benchSide {
 	e.spec.Mounts = []sandbox.Mount{{Snapshot: e.save(dir), Path: mountPoint}}
 	sb := e.create()
 	return func() (_, _ func()) {
@@ -70,7 +72,7 @@ func (e engine) secondSnapshot(dir string) side {
 	}
 }
 
-func afterChange(b *testing.B, dir string, work func()) side {
+func afterChange(b *testing.B, dir string, work func()) benchSide {
 	return func() (_, _ func()) {
 		require.NoError(b, os.WriteFile(dir+changedFile, fmt.Append(nil, time.Now()), 0o644))
 		return work, nil
@@ -81,7 +83,7 @@ func BenchmarkSecondSnapshot(b *testing.B) {
 	dir := goTree(b)
 	onEachEngine(b, func(b *testing.B, e engine) {
 		backUp, _ := newRestic(b, dir)
-		beside("restic").faster(25).compare(b, e.secondSnapshot(dir), afterChange(b, dir, backUp))
+		comparedWith("restic").faster(25).compare(b, e.secondSnapshot(dir), afterChange(b, dir, backUp))
 	})
 }
 
@@ -97,5 +99,5 @@ func BenchmarkSecondCapture(b *testing.B) {
 		}, func() { os.RemoveAll(home) }
 	}
 	again, _ := newCapture()
-	beside("the first").compare(b, afterChange(b, dir, again), newCapture)
+	comparedWith("the first").compare(b, afterChange(b, dir, again), newCapture)
 }

@@ -18,14 +18,14 @@ import (
 
 func BenchmarkCreateRunClose(b *testing.B) {
 	onEachEngine(b, func(b *testing.B, e engine) {
-		beside(e.program+" run").atMost(1.25).compare(b, e.cycle(runTrue), e.bare("true").coldStart())
+		comparedWith(e.program+" run").atMost(1.25).compare(b, e.cycle(runTrue), e.bareRuntime("true").coldStart())
 	})
 	b.Run("runc-confined", func(b *testing.B) {
 		e := onRuntime(b, "runc")
-		runtime := e.bare("true")
+		runtime := e.bareRuntime("true")
 		runtime.run("run", newID()) // which makes the mount points
 		runtime.edit(confine)
-		beside("runc run, confined").compare(b, e.cycle(runTrue), runtime.coldStart())
+		comparedWith("runc run, confined").compare(b, e.cycle(runTrue), runtime.coldStart())
 	})
 	b.Run("wasm", func(b *testing.B) {
 		e, args := newEngine(b, "", wasm.New(wasm.Options{})), []string{"work", "true"}
@@ -38,8 +38,9 @@ func BenchmarkCreateRunClose(b *testing.B) {
 		wasi_snapshot_preview1.MustInstantiate(b.Context(), runtime)
 		compiled, err := runtime.CompileModule(b.Context(), program)
 		require.NoError(b, err)
-		beside("wazero").atMostMore(2).compare(b, e.cycle(sandbox.Cmd{Args: args}), always(func() {
-			module, err := runtime.InstantiateModule(b.Context(), compiled, wazero.NewModuleConfig().WithArgs(args...).WithSysNanotime().WithSysWalltime())
+		comparedWith("wazero").atMostMore(2).compare(b, e.cycle(sandbox.Cmd{Args: args}), always(func() {
+			module, err := runtime.InstantiateModule(b.Context(), compiled,
+				wazero.NewModuleConfig().WithArgs(args...).WithSysNanotime().WithSysWalltime())
 			require.NoError(b, err)
 			require.NoError(b, module.Close(b.Context()))
 		}))
@@ -51,10 +52,14 @@ func BenchmarkCommandLine(b *testing.B) {
 	testenv.NeedRoot(b)
 	dir, home := testenv.TempDir(b), b.TempDir()
 	for _, name := range []string{"sandbox", "sandbox-agent"} {
-		require.NoError(b, gobuild.Build(b.Context(), "github.com/sandbox/sandbox/cmd/"+name, filepath.Join(dir, name), false))
+		require.NoError(b,
+			gobuild.Build(b.Context(), "github.com/sandbox/sandbox/cmd/"+name, filepath.Join(dir, name), false))
 	}
-	env := []string{"HOME=" + home, "SANDBOX_STATE_DIR=" + testenv.TempDir(b), "PATH=" + filepath.Dir(testenv.Tool(b, "runsc")) + ":" + os.Getenv("PATH")}
-	running := func(program string, args ...string) side {
+	env := []string{
+		"HOME=" + home, "SANDBOX_STATE_DIR=" + testenv.TempDir(b),
+		"PATH=" + filepath.Dir(testenv.Tool(b, "runsc")) + ":" + os.Getenv("PATH"),
+	}
+	running := func(program string, args ...string) benchSide {
 		return always(func() {
 			cmd := exec.CommandContext(b.Context(), program, args...)
 			cmd.Dir, cmd.Env = home, env
@@ -62,22 +67,23 @@ func BenchmarkCommandLine(b *testing.B) {
 			require.NoError(b, err, "%s", output)
 		})
 	}
-	beside("sandbox-runtime").faster(3).compare(b,
-		running(filepath.Join(dir, "sandbox"), "run", "--provider", "gvisor", "--", "true"), running(testenv.Peer(b, "node_modules/.bin/srt"), "true"))
+	comparedWith("sandbox-runtime").faster(3).compare(b,
+		running(filepath.Join(dir, "sandbox"), "run", "--provider", "gvisor", "--", "true"),
+		running(testenv.Peer(b, "node_modules/.bin/srt"), "true"))
 }
 
 func BenchmarkExec(b *testing.B) {
 	onEachEngine(b, func(b *testing.B, e engine) {
-		sb, runtime := e.create(), e.bare("sleep", "3600")
+		sb, runtime := e.create(), e.bareRuntime("sleep", "3600")
 		id, _, remove := runtime.detach("run")
 		defer remove()
-		beside(e.program+" exec").faster(pick(e, 15., 2)).compare(b,
+		comparedWith(e.program+" exec").faster(pick(e, 15., 2)).compare(b,
 			always(func() { e.exec(sb, runTrue) }), always(func() { runtime.run("exec", id, "/bin/true") }))
 	})
 }
 
 // claiming takes a sandbox from a full pool, with so many files mounted, and runs a first command among them.
-func (e engine) claiming(files int) side {
+func (e engine) claiming(files int) benchSide {
 	ctx := e.b.Context()
 	claim := sandbox.Claim{Mounts: []sandbox.Mount{{Snapshot: e.save(manyFiles(e.b, files)), Path: "/project"}}}
 	pool, err := e.manager.NewPool(ctx, sandbox.PoolConfig{Spec: e.spec, Min: 2})
@@ -98,6 +104,6 @@ func (e engine) claiming(files int) side {
 
 func BenchmarkClaimMountRun(b *testing.B) {
 	onEachEngine(b, func(b *testing.B, e engine) {
-		beside(e.program+" run").faster(4).compare(b, e.claiming(sized(20_000, 100)), e.bare("true").coldStart())
+		comparedWith(e.program+" run").faster(4).compare(b, e.claiming(sized(20_000, 100)), e.bareRuntime("true").coldStart())
 	})
 }

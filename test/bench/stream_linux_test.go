@@ -18,7 +18,7 @@ func (c *counter) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (e engine) printing(size int) side {
+func (e engine) printing(size int) benchSide {
 	sb := e.create()
 	return always(func() {
 		var printed counter
@@ -33,60 +33,60 @@ func (e engine) writing(sb sandbox.Sandbox, size int) func() {
 	}
 }
 
-func (e engine) copyingIn(dir string) side {
+func (e engine) copyingIn(dir string) benchSide {
 	return func() (_, _ func()) {
 		sb := e.create()
 		return func() { require.NoError(e.b, sb.Files().CopyIn(e.b.Context(), dir, "/copy")) }, func() { e.close(sb) }
 	}
 }
 
-// A raw worker runs in the bare engine, with a socket for its input and output.
-type raw struct {
+// rawWorker is the program in testdata, running in a bare runtime with a socket for its input and output.
+type rawWorker struct {
 	b      *testing.B
 	stream io.ReadWriter
 }
 
-func (e engine) raw() raw {
+func (e engine) rawWorker() rawWorker {
 	e.spec.Image = "dir:" + newRootfs(e.b)
-	runtime := e.bare("work")
+	runtime := e.bareRuntime("work")
 	runtime.edit(func(spec *specs.Spec) { spec.Root.Readonly = false })
 	_, stream, remove := runtime.detach("run")
 	e.b.Cleanup(remove)
-	return raw{e.b, stream}
+	return rawWorker{e.b, stream}
 }
 
-// ask gives the worker an order and so much input, and reads so much output.
-func (r raw) ask(input, output int, order ...any) func() {
+// ask returns a function that sends the worker an order and input bytes, and then reads output bytes.
+func (r rawWorker) ask(input, output int, order ...any) func() {
 	return func() {
 		fmt.Fprintln(r.stream, order...)
-		pour(r.b, r.stream, zeros{}, input)
-		pour(r.b, io.Discard, r.stream, output)
+		copyExactly(r.b, r.stream, zeros{}, input)
+		copyExactly(r.b, io.Discard, r.stream, output)
 	}
 }
 
 func BenchmarkStream(b *testing.B) {
-	size, target := sized(256, 1)*mebibyte, beside("a raw socket pair").atMost(1/0.6)
+	size, target := sized(256, 1)*mebibyte, comparedWith("a raw socket pair").atMost(1/0.6)
 	b.Run("output", func(b *testing.B) {
 		onEachEngine(b, func(b *testing.B, e engine) {
-			target.compare(b, e.printing(size), always(e.raw().ask(0, size, "print", size)))
+			target.compare(b, e.printing(size), always(e.rawWorker().ask(0, size, "print", size)))
 		})
 	})
 	b.Run("write", func(b *testing.B) {
 		onEachEngine(b, func(b *testing.B, e engine) {
-			target.compare(b, always(e.writing(e.create(), size)), always(e.raw().ask(size, 1, "write", size)))
+			target.compare(b, always(e.writing(e.create(), size)), always(e.rawWorker().ask(size, 1, "write", size)))
 		})
 	})
 	b.Run("read", func(b *testing.B) {
 		onEachEngine(b, func(b *testing.B, e engine) {
 			sb := e.create()
 			e.writing(sb, size)()
-			worker := e.raw()
+			worker := e.rawWorker()
 			worker.ask(size, 1, "write", size)()
 			target.compare(b, always(func() {
 				file, err := sb.Files().Open(b.Context(), "/file")
 				require.NoError(b, err)
 				defer file.Close()
-				pour(b, io.Discard, file, size)
+				copyExactly(b, io.Discard, file, size)
 			}), always(worker.ask(0, size, "read", size)))
 		})
 	})

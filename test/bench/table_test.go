@@ -21,55 +21,70 @@ type row struct {
 	Baseline string  `json:"baseline"`
 	Unit     string  `json:"unit,omitzero"`
 	Rounds   int     `json:"rounds,omitzero"`
-	Ours     spread  `json:"ours,omitzero"`
-	Theirs   spread  `json:"theirs,omitzero"`
+	Ours     summary `json:"ours,omitzero"`
+	Theirs   summary `json:"theirs,omitzero"`
 	Ratio    float64 `json:"ratio,omitzero"`
 	Target   string  `json:"target,omitzero"`
-	// Verdict is "met", "missed", "not measured" or, without a target, empty.
-	Verdict string `json:"verdict,omitzero"`
+	// Result is "met", "missed", "not measured" or, without a target, empty.
+	Result string `json:"verdict,omitzero"`
 }
 
-// A spread's 99th percentile is the worst round, unless there were more than a hundred.
-type spread struct {
+// summary describes the rounds of one side. P99 is the worst round, unless there were more than a hundred.
+type summary struct {
 	Median float64 `json:"median"`
 	P99    float64 `json:"p99"`
 }
 
-func spreadOf(values []float64) spread {
+func summarize(values []float64) summary {
 	sorted := slices.Sorted(slices.Values(values))
 	n := len(sorted)
-	return spread{(sorted[(n-1)/2] + sorted[n/2]) / 2, sorted[(99*n+99)/100-1]}
+	return summary{(sorted[(n-1)/2] + sorted[n/2]) / 2, sorted[(99*n+99)/100-1]}
 }
 
-// A goal is what ours is set against, and how it should compare.
-type goal struct {
+// comparison names the baseline that the library is measured against, and may have a target.
+type comparison struct {
 	baseline, target string
 	isMet            func(ours, theirs float64) bool
 }
 
-func beside(baseline string) goal { return goal{baseline: baseline} }
+// comparedWith returns a comparison with baseline that has no target yet.
+func comparedWith(baseline string) comparison { return comparison{baseline: baseline} }
 
-func (g goal) atMost(ratio float64) goal {
-	return goal{g.baseline, "ratio ≤ " + short(ratio), func(ours, theirs float64) bool { return ours <= ratio*theirs }}
+// atMost sets the target that the library costs at most ratio times the baseline.
+func (g comparison) atMost(ratio float64) comparison {
+	return comparison{
+		g.baseline, "ratio ≤ " + formatNumber(ratio), func(ours, theirs float64) bool { return ours <= ratio*theirs },
+	}
 }
 
-func (g goal) faster(times float64) goal { return g.atMost(1 / times) }
+func (g comparison) faster(times float64) comparison { return g.atMost(1 / times) }
 
-func (g goal) atMostMore(amount float64) goal {
-	return goal{g.baseline, short(amount) + " more", func(ours, theirs float64) bool { return ours <= theirs+amount }}
+// atMostMore sets the target that the library costs at most amount more than the baseline.
+func (g comparison) atMostMore(amount float64) comparison {
+	return comparison{
+		g.baseline, formatNumber(amount) + " more", func(ours, theirs float64) bool { return ours <= theirs+amount },
+	}
 }
 
 var table []row
 
 func nameOf(b *testing.B) string { return strings.TrimPrefix(b.Name(), "Benchmark") }
 
-func (g goal) record(b *testing.B, unit string, ours, theirs []float64) {
-	r := row{Name: nameOf(b), Baseline: g.baseline, Unit: unit, Rounds: len(ours), Ours: spreadOf(ours), Theirs: spreadOf(theirs), Target: g.target}
+func (g comparison) record(b *testing.B, unit string, ours, theirs []float64) {
+	r := row{
+		Name:     nameOf(b),
+		Baseline: g.baseline,
+		Unit:     unit,
+		Rounds:   len(ours),
+		Ours:     summarize(ours),
+		Theirs:   summarize(theirs),
+		Target:   g.target,
+	}
 	if r.Theirs.Median != 0 {
 		r.Ratio = r.Ours.Median / r.Theirs.Median
 	}
 	if g.isMet != nil {
-		r.Verdict = map[bool]string{true: "met", false: "missed"}[g.isMet(r.Ours.Median, r.Theirs.Median)]
+		r.Result = map[bool]string{true: "met", false: "missed"}[g.isMet(r.Ours.Median, r.Theirs.Median)]
 	}
 	table = append(table, r)
 	b.ReportMetric(0, "ns/op")
@@ -78,23 +93,26 @@ func (g goal) record(b *testing.B, unit string, ours, theirs []float64) {
 	b.ReportMetric(r.Ratio, "ratio")
 }
 
-func (g goal) notMeasured(b *testing.B, why error) {
-	table = append(table, row{Name: nameOf(b), Baseline: g.baseline, Verdict: "not measured"})
+func (g comparison) notMeasured(b *testing.B, why error) {
+	table = append(table, row{Name: nameOf(b), Baseline: g.baseline, Result: "not measured"})
 	b.Skip("not measured:", why)
 }
 
-// short gives three significant digits, without an exponent.
-func short(value float64) string {
+// formatNumber rounds value to three significant digits, and writes it without an exponent.
+func formatNumber(value float64) string {
 	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(value, 'g', 3, 64), 64)
 	return strconv.FormatFloat(rounded, 'f', -1, 64)
 }
 
 func (r row) cells() []string {
 	if r.Rounds == 0 {
-		return []string{r.Name, r.Baseline, "", "", "", "", "", r.Verdict}
+		return []string{r.Name, r.Baseline, "", "", "", "", "", r.Result}
 	}
-	both := func(s spread) string { return fmt.Sprintf("%s (%s) %s", short(s.Median), short(s.P99), r.Unit) }
-	return []string{r.Name, r.Baseline, fmt.Sprint(r.Rounds), both(r.Ours), both(r.Theirs), short(math.Round(r.Ratio*1000) / 1000), r.Target, r.Verdict}
+	both := func(s summary) string {
+		return fmt.Sprintf("%s (%s) %s", formatNumber(s.Median), formatNumber(s.P99), r.Unit)
+	}
+	ratio := formatNumber(math.Round(r.Ratio*1000) / 1000)
+	return []string{r.Name, r.Baseline, fmt.Sprint(r.Rounds), both(r.Ours), both(r.Theirs), ratio, r.Target, r.Result}
 }
 
 func printTable() error {
@@ -131,7 +149,11 @@ func TestSpread(t *testing.T) {
 	for i := range 200 {
 		values = append(values, float64(200-i))
 	}
-	for want, got := range map[spread]spread{{100.5, 198}: spreadOf(values), {2, 3}: spreadOf(values[197:]), {200, 200}: spreadOf(values[:1])} {
+	for want, got := range map[summary]summary{
+		{100.5, 198}: summarize(values),
+		{2, 3}:       summarize(values[197:]),
+		{200, 200}:   summarize(values[:1]),
+	} {
 		if got != want {
 			t.Errorf("got %v, want %v", got, want)
 		}

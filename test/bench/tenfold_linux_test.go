@@ -12,20 +12,22 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// Ten times the size may cost ten times as much, or where the work does not depend on it, the same. The rest is for noise and caches.
+// Ten times the size may cost ten times as much, or where the work does not depend on it, the same. The rest is for
+// noise and caches.
 const (
 	linear = 13
 	flat   = 1.3
 )
 
-func tenfold(b *testing.B, usual, tiny int, unit string, most float64, at func(size int) side) {
+func tenfold(b *testing.B, usual, tiny int, unit string, most float64, at func(size int) benchSide) {
 	size := sized(usual, tiny)
-	beside(fmt.Sprint(size, " ", unit)).atMost(most).compare(b, at(10*size), at(size))
+	comparedWith(fmt.Sprint(size, " ", unit)).atMost(most).compare(b, at(10*size), at(size))
 }
 
-// amid times work beside so many idle sandboxes of its own manager. Both sides' are on the machine.
-func (e engine) amid(count int, work func(engine) side) side {
-	e = e.with(sandbox.Config{})
+// withIdleSandboxes returns work for a new manager that has count idle sandboxes. The idle sandboxes of both sides
+// of a comparison are on the machine at once.
+func (e engine) withIdleSandboxes(count int, work func(engine) benchSide) benchSide {
+	e = e.withConfig(sandbox.Config{})
 	for range count {
 		e.create()
 	}
@@ -33,7 +35,7 @@ func (e engine) amid(count int, work func(engine) side) side {
 }
 
 // peakHeap is the most that this process holds during work, in MiB.
-func peakHeap(s side) func() float64 {
+func peakHeap(s benchSide) func() float64 {
 	return func() (most float64) {
 		debug.FreeOSMemory()
 		done, peak := make(chan struct{}), make(chan float64)
@@ -55,9 +57,9 @@ func peakHeap(s side) func() float64 {
 	}
 }
 
-func (e engine) storingRandom(mebibytes int) side {
+func (e engine) storingRandom(mebibytes int) benchSide {
 	return func() (_, _ func()) {
-		fresh := e.with(sandbox.Config{})
+		fresh := e.withConfig(sandbox.Config{})
 		sb := fresh.create()
 		e.exec(sb, sandbox.Cmd{Args: []string{"dd", "if=/dev/urandom", "of=/file", "bs=1M", fmt.Sprint("count=", mebibytes)}})
 		var id snapshot.ID
@@ -74,11 +76,13 @@ func BenchmarkTenfold(b *testing.B) {
 		b.Run(name, func(b *testing.B) { run(b, onRuntime(b, "runc")) })
 	}
 	onRunc("CreateRunClose", func(b *testing.B, e engine) {
-		tenfold(b, 16, 1, "sandboxes", flat, func(n int) side { return e.amid(n, func(e engine) side { return e.cycle(runTrue) }) })
+		tenfold(b, 16, 1, "sandboxes", flat, func(n int) benchSide {
+			return e.withIdleSandboxes(n, func(e engine) benchSide { return e.cycle(runTrue) })
+		})
 	})
 	onRunc("Exec", func(b *testing.B, e engine) {
-		tenfold(b, 16, 1, "sandboxes", flat, func(n int) side {
-			return e.amid(n, func(e engine) side {
+		tenfold(b, 16, 1, "sandboxes", flat, func(n int) benchSide {
+			return e.withIdleSandboxes(n, func(e engine) benchSide {
 				sb := e.create()
 				return always(func() { e.exec(sb, runTrue) })
 			})
@@ -86,38 +90,40 @@ func BenchmarkTenfold(b *testing.B) {
 	})
 	onRunc("IdleMemory", func(b *testing.B, e engine) {
 		n := sized(16, 1)
-		beside(fmt.Sprint(n, " sandboxes")).atMost(flat).measure(b, "MiB", e.idleCost(10*n), e.idleCost(n))
+		comparedWith(fmt.Sprint(n, " sandboxes")).atMost(flat).measure(b, "MiB", e.idleCost(10*n), e.idleCost(n))
 	})
 	onRunc("ClaimMountRun", func(b *testing.B, e engine) { tenfold(b, 20_000, 100, "files", flat, e.claiming) })
 	onRunc("FirstSnapshot", func(b *testing.B, e engine) {
-		tenfold(b, 15_000, 100, "files", linear, func(n int) side { return e.firstSnapshot(manyFiles(b, n)) })
+		tenfold(b, 15_000, 100, "files", linear, func(n int) benchSide { return e.firstSnapshot(manyFiles(b, n)) })
 	})
 	onRunc("SecondSnapshot", func(b *testing.B, e engine) {
-		tenfold(b, 15_000, 100, "files", flat, func(n int) side { return e.secondSnapshot(manyFiles(b, n)) })
+		tenfold(b, 15_000, 100, "files", flat, func(n int) benchSide { return e.secondSnapshot(manyFiles(b, n)) })
 	})
 	onRunc("CopyIn", func(b *testing.B, e engine) {
-		tenfold(b, 5_000, 100, "files", linear, func(n int) side { return e.copyingIn(manyFiles(b, n)) })
+		tenfold(b, 5_000, 100, "files", linear, func(n int) benchSide { return e.copyingIn(manyFiles(b, n)) })
 	})
 	onRunc("SnapshotHeap", func(b *testing.B, e engine) {
 		n := sized(128, 1)
-		beside(fmt.Sprint(n, " MiB")).atMost(flat).measure(b, "MiB", peakHeap(e.storingRandom(10*n)), peakHeap(e.storingRandom(n)))
+		comparedWith(fmt.Sprint(n, " MiB")).atMost(flat).measure(b, "MiB", peakHeap(e.storingRandom(10*n)),
+			peakHeap(e.storingRandom(n)))
 	})
 	onRunc("Output", func(b *testing.B, e engine) {
-		tenfold(b, 256, 1, "MiB", linear, func(n int) side { return e.printing(n * mebibyte) })
+		tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return e.printing(n * mebibyte) })
 	})
 	onRunc("OutputHeap", func(b *testing.B, e engine) {
 		n := sized(256, 1)
-		beside(fmt.Sprint(n, " MiB")).atMost(flat).measure(b, "MiB", peakHeap(e.printing(10*n*mebibyte)), peakHeap(e.printing(n*mebibyte)))
+		comparedWith(fmt.Sprint(n, " MiB")).atMost(flat).measure(b, "MiB", peakHeap(e.printing(10*n*mebibyte)),
+			peakHeap(e.printing(n*mebibyte)))
 	})
 	onRunc("Write", func(b *testing.B, e engine) {
-		tenfold(b, 256, 1, "MiB", linear, func(n int) side { return always(e.writing(e.create(), n*mebibyte)) })
+		tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return always(e.writing(e.create(), n*mebibyte)) })
 	})
 	b.Run("Restore", func(b *testing.B) {
 		e := onRuntime(b, "runsc")
-		tenfold(b, 256, 1, "MiB", linear, func(n int) side { return e.holding(n * mebibyte).starting() })
+		tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return e.withMemorySnapshot(n * mebibyte).starting() })
 	})
 	onRunc("CreateWithRules", func(b *testing.B, e engine) {
-		tenfold(b, 100, 1, "rules", flat, func(n int) side {
+		tenfold(b, 100, 1, "rules", flat, func(n int) benchSide {
 			e.spec.Egress = egress.Policy{}
 			for i := range n {
 				e.spec.Egress.Allow = append(e.spec.Egress.Allow, fmt.Sprintf("*.host%d.test", i))
@@ -127,25 +133,29 @@ func BenchmarkTenfold(b *testing.B) {
 	})
 	b.Run("Tunnel", func(b *testing.B) {
 		source := startSource(b)
-		tenfold(b, 100, 1, "rules", flat, func(n int) side {
+		tenfold(b, 100, 1, "rules", flat, func(n int) benchSide {
 			return concurrently(b, sized(400, clients), fetching(tunnelTo(b, source, n), source, 1))
 		})
 	})
 	b.Run("Intercept", func(b *testing.B) {
 		mock := startKeyedAPI(b)
-		tenfold(b, 2, 1, "secrets", linear, func(n int) side { return concurrently(b, sized(400, clients), intercepted(b, mock, n, 256)) })
+		tenfold(b, 2, 1, "secrets", linear, func(n int) benchSide {
+			return concurrently(b, sized(400, clients), intercepted(b, mock, n, 256))
+		})
 	})
 	b.Run("Upload", func(b *testing.B) {
 		mock := startKeyedAPI(b)
-		tenfold(b, 8, 1, "MiB each", linear, func(n int) side { return concurrently(b, clients, intercepted(b, mock, 1, n*mebibyte)) })
+		tenfold(b, 8, 1, "MiB each", linear, func(n int) benchSide {
+			return concurrently(b, clients, intercepted(b, mock, 1, n*mebibyte))
+		})
 	})
 	b.Run("Record", func(b *testing.B) {
-		tenfold(b, 2_000, 16, "records", linear, func(n int) side { return recording(b, n) })
+		tenfold(b, 2_000, 16, "records", linear, func(n int) benchSide { return recording(b, n) })
 	})
 	b.Run("Verify", func(b *testing.B) {
-		tenfold(b, 20_000, 10, "records", linear, func(n int) side { return verifying(b, n) })
+		tenfold(b, 20_000, 10, "records", linear, func(n int) benchSide { return verifying(b, n) })
 	})
 	b.Run("ResumeLog", func(b *testing.B) {
-		tenfold(b, 20_000, 10, "records", linear, func(n int) side { return resumingLog(b, n) })
+		tenfold(b, 20_000, 10, "records", linear, func(n int) benchSide { return resumingLog(b, n) })
 	})
 }

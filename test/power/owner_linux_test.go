@@ -19,16 +19,17 @@ import (
 )
 
 const (
-	// ordersVariable names the file of orders. Its prefix makes scripts/in-vm pass it on.
-	ordersVariable = "SANDBOX_POWER_ORDERS"
+	// configVariable names the environment variable that holds the path of the ownerConfig. Its prefix makes
+	// scripts/in-vm pass it on.
+	configVariable = "SANDBOX_POWER_ORDERS"
 	// namedDir is in the sandbox's own files, and volumeDir is its volume.
 	namedDir, volumeDir = "/named", "/volume"
-	// slowHost stands in for the timeouts that an emulated host would miss.
-	slowHost = 20 * time.Minute
+	// slowHostTimeout replaces the timeouts that an emulated host would miss.
+	slowHostTimeout = 20 * time.Minute
 )
 
-// orders are what the owner in one boot of the emulated host is told.
-type orders struct {
+// ownerConfig tells the owner what to do in one boot of the emulated host.
+type ownerConfig struct {
 	Engine, Image string
 	IsFirst       bool
 	// Args and Input are the writer's.
@@ -39,18 +40,18 @@ type orders struct {
 var providers = map[string]provider.Provider{
 	"runc":        runc.New(runc.Options{}),
 	"gvisor":      gvisor.New(gvisor.Options{}),
-	"firecracker": firecracker.New(firecracker.Options{BootTimeout: slowHost}),
+	"firecracker": firecracker.New(firecracker.Options{BootTimeout: slowHostTimeout}),
 }
 
-// beOwner runs in the emulated host. It uses the sandbox as any program would after a restart.
-func beOwner(t *testing.T, ordersFile string) {
-	text, err := os.ReadFile(ordersFile)
+// runAsOwner runs in the emulated host. It uses the sandbox as any program would after a restart.
+func runAsOwner(t *testing.T, configFile string) {
+	text, err := os.ReadFile(configFile)
 	require.NoError(t, err)
-	var o orders
+	var o ownerConfig
 	require.NoError(t, json.Unmarshal(text, &o))
 	ctx := t.Context()
 	m, err := sandbox.Open(ctx, sandbox.Config{
-		Providers: []provider.Provider{providers[o.Engine]}, StateDir: "/disk/state", SaveTimeout: slowHost,
+		Providers: []provider.Provider{providers[o.Engine]}, StateDir: "/disk/state", SaveTimeout: slowHostTimeout,
 	})
 	require.NoError(t, err)
 	for _, recovery := range m.Recovered() {

@@ -38,8 +38,8 @@ const (
 )
 
 func TestSyncedFilesOutlastPowerCuts(t *testing.T) {
-	if ordersFile := os.Getenv(ordersVariable); ordersFile != "" {
-		beOwner(t, ordersFile)
+	if configFile := os.Getenv(configVariable); configFile != "" {
+		runAsOwner(t, configFile)
 		return
 	}
 	testenv.NeedRoot(t)
@@ -50,7 +50,7 @@ func TestSyncedFilesOutlastPowerCuts(t *testing.T) {
 			require.Contains(t, providers, engine)
 			h := &host{T: t, test: test, shared: layoutDir, disk: newDisk(t), synced: map[string]contents{}}
 			random := rand.New(rand.NewPCG(*seed, 0))
-			o := orders{Engine: engine, Image: image, IsFirst: true}
+			o := ownerConfig{Engine: engine, Image: image, IsFirst: true}
 			for n := range *cuts {
 				o.Args = []string{"/writer", fmt.Sprint(*seed, ".", n), namedDir, volumeDir}
 				h.boot(o, &cut{
@@ -78,7 +78,7 @@ func writerImage(t *testing.T) (ref, layoutDir string) {
 	return layout.Tag("latest", layout.Add(imagetest.Image{Layers: [][]byte{layer}})), layout.Dir
 }
 
-// newDisk makes the one for the state directory and the cache, with the options that mkfs gives any host.
+// newDisk makes a disk for the state directory and the cache, with the options that mkfs gives any host.
 func newDisk(t *testing.T) string {
 	mkfs, err := disk.Formatter()
 	require.NoError(t, err)
@@ -100,7 +100,7 @@ type cut struct {
 	delay      time.Duration
 }
 
-// A host is an emulated one, over all its boots.
+// A host is an emulated machine, over all its boots.
 type host struct {
 	*testing.T
 	test string
@@ -111,11 +111,12 @@ type host struct {
 	synced map[string]contents
 }
 
-// boot checks the synced files, and records new ones until the cut. Without one, the owner ends by itself.
-func (h *host) boot(o orders, when *cut) {
+// boot starts the host, checks the synced files, and records new ones until the power is cut. If when is nil, the
+// owner ends by itself.
+func (h *host) boot(o ownerConfig, when *cut) {
 	cmd := h.command(o)
-	var said, complaints strings.Builder
-	cmd.Stderr = &complaints
+	var said, stderr strings.Builder
+	cmd.Stderr = &stderr
 	output, err := cmd.StdoutPipe()
 	require.NoError(h, err)
 	require.NoError(h, cmd.Start())
@@ -147,7 +148,7 @@ func (h *host) boot(o orders, when *cut) {
 		}
 	}
 	err = cmd.Wait()
-	report := said.String() + complaints.String()
+	report := said.String() + stderr.String()
 	require.Empty(h, wrong, report)
 	require.True(h, isChecked, report)
 	if when == nil {
@@ -155,7 +156,7 @@ func (h *host) boot(o orders, when *cut) {
 		return
 	}
 	require.GreaterOrEqual(h, syncs, when.afterSyncs, report)
-	require.Contains(h, complaints.String(), "the emulated host stopped before the command did", report)
+	require.Contains(h, stderr.String(), "the emulated host stopped before the command did", report)
 }
 
 func (h *host) compare(found map[string]contents) (wrong []string) {
@@ -168,7 +169,7 @@ func (h *host) compare(found map[string]contents) (wrong []string) {
 }
 
 // command runs this test again, as the owner in the emulated host.
-func (h *host) command(o orders) *exec.Cmd {
+func (h *host) command(o ownerConfig) *exec.Cmd {
 	var input strings.Builder
 	for path, c := range h.synced {
 		fmt.Fprintln(&input, path, c.size)
@@ -176,8 +177,8 @@ func (h *host) command(o orders) *exec.Cmd {
 	o.Input = input.String()
 	text, err := json.Marshal(o)
 	require.NoError(h, err)
-	ordersFile := filepath.Join(h.shared, "orders.json")
-	require.NoError(h, os.WriteFile(ordersFile, text, 0o644))
+	configFile := filepath.Join(h.shared, "orders.json")
+	require.NoError(h, os.WriteFile(configFile, text, 0o644))
 
 	self, err := os.Executable()
 	require.NoError(h, err)
@@ -185,7 +186,7 @@ func (h *host) command(o orders) *exec.Cmd {
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) } // so that it clears up
 	// The emulated host sees the directories on PATH.
 	cmd.Env = append(os.Environ(), "PATH="+os.Getenv("PATH")+":"+h.shared,
-		ordersVariable+"="+ordersFile, "IN_VM_DISK="+h.disk, "IN_VM_MEMORY=2G")
+		configVariable+"="+configFile, "IN_VM_DISK="+h.disk, "IN_VM_MEMORY=2G")
 	if o.Engine != "firecracker" {
 		cmd.Env = append(cmd.Env, "IN_VM_NO_KVM=1")
 	}

@@ -22,17 +22,25 @@ import (
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
-// container has containerd's defaults under the options, Debian for its root, the programs in /opt, and a volume for their state.
+// container returns a command that runs args in a container with containerd's defaults and opts. The container has
+// Debian for its root, the programs of bin in /opt, and a volume for their state.
 func container(t *testing.T, bin string, user uint32, opts []oci.SpecOpts, args ...string) *exec.Cmd {
 	bundle, volume, id := shell{T: t, dir: testenv.TempDir(t)}, testenv.TempDir(t), "trial-"+rand.Text()
 	require.NoError(t, os.Chown(volume, int(user), int(user)))
-	spec, err := oci.GenerateSpec(namespaces.WithNamespace(t.Context(), "trial"), nil, &containers.Container{ID: id}, slices.Concat([]oci.SpecOpts{
-		oci.WithRootFSPath(testenv.Image(t, "base")), oci.WithRootFSReadonly(), oci.WithCgroup(""), oci.WithProcessArgs(args...),
+	ctx := namespaces.WithNamespace(t.Context(), "trial")
+	spec, err := oci.GenerateSpec(ctx, nil, &containers.Container{ID: id}, slices.Concat([]oci.SpecOpts{
+		oci.WithRootFSPath(testenv.Image(t, "base")), oci.WithRootFSReadonly(), oci.WithCgroup(""),
+		oci.WithProcessArgs(args...),
 		oci.WithEnv([]string{"PATH=/opt:/usr/sbin:/usr/bin", "SANDBOX_STATE_DIR=/srv"}), seccomp.WithDefaultProfile(),
 		oci.WithMounts([]specs.Mount{
 			{Type: "bind", Source: bin, Destination: "/opt", Options: []string{"bind", "ro"}},
 			{Type: "bind", Source: volume, Destination: "/srv", Options: []string{"bind"}},
-			{Type: "cgroup", Source: "cgroup", Destination: "/sys/fs/cgroup", Options: []string{"ro", "nosuid", "noexec", "nodev"}},
+			{
+				Type:        "cgroup",
+				Source:      "cgroup",
+				Destination: "/sys/fs/cgroup",
+				Options:     []string{"ro", "nosuid", "noexec", "nodev"},
+			},
 		}),
 	}, opts)...)
 	require.NoError(t, err)
@@ -44,13 +52,16 @@ func container(t *testing.T, bin string, user uint32, opts []oci.SpecOpts, args 
 	return bundle.command(testenv.Tool(t, "runc"), "--root", filepath.Join(bundle.dir, "state"), "run", id)
 }
 
-// inContainers has the rows of docs/deploying.md.
+// inContainers checks each row of the table of containers in docs/deploying.md.
 func inContainers(t *testing.T, bin string) {
-	unprivileged := []oci.SpecOpts{oci.WithCapabilities(nil), oci.WithSeccompUnconfined, oci.WithMaskedPaths(nil), oci.WithReadonlyPaths(nil)}
-	assert.Equal(t, answer, output(t, container(t, bin, ordinaryUser, unprivileged, "app")))
+	unprivileged := []oci.SpecOpts{
+		oci.WithCapabilities(nil), oci.WithSeccompUnconfined, oci.WithMaskedPaths(nil), oci.WithReadonlyPaths(nil),
+	}
+	assert.Equal(t, firstProgramOutput, output(t, container(t, bin, ordinaryUser, unprivileged, "app")))
 
 	privileged := []oci.SpecOpts{oci.WithPrivileged, oci.WithAllDevicesAllowed}
-	assert.Equal(t, "limited", output(t, container(t, bin, 0, privileged, "sandbox", "run", "--memory=128MiB", "--pids=64", "--cpus=1", "echo", "limited")))
+	limited := []string{"sandbox", "run", "--memory=128MiB", "--pids=64", "--cpus=1", "echo", "limited"}
+	assert.Equal(t, "limited", output(t, container(t, bin, 0, privileged, limited...)))
 
 	for _, user := range []uint32{0, ordinaryUser} {
 		printed, err := container(t, bin, user, nil, "app").CombinedOutput()

@@ -45,10 +45,10 @@ func (s shell) run(args ...string) string {
 
 func output(t *testing.T, cmd *exec.Cmd) string {
 	t.Helper()
-	var complaints strings.Builder
-	cmd.Stderr = &complaints
+	var stderr strings.Builder
+	cmd.Stderr = &stderr
 	printed, err := cmd.Output()
-	require.NoError(t, err, "%s\n%s%s", cmd, printed, &complaints)
+	require.NoError(t, err, "%s\n%s%s", cmd, printed, &stderr)
 	return strings.TrimSpace(string(printed))
 }
 
@@ -70,20 +70,24 @@ type publication struct {
 
 func publish(t *testing.T) publication {
 	sh := shell{T: t, dir: testenv.TempDir(t)}
-	p := publication{repository: sh.dir, version: "v1.0.0-trial" + strings.ToLower(rand.Text()[:8]), cache: sh.run("go", "env", "GOMODCACHE")}
+	p := publication{
+		repository: sh.dir,
+		version:    "v1.0.0-trial" + strings.ToLower(rand.Text()[:8]),
+		cache:      sh.run("go", "env", "GOMODCACHE"),
+	}
 	checkout, err := filepath.Abs("../..")
 	require.NoError(t, err)
 	sh.run("git", "init", "-q")
 	sh.run("git", "--work-tree", checkout, "add", "-A")
 	sh.run("git", "-c", "user.name=test", "-c", "user.email=test@example.test", "commit", "-qm", "Trial")
 	sh.run("git", "tag", p.version)
-	t.Cleanup(func() { p.forget(t) })
+	t.Cleanup(func() { p.removeFromCache(t) })
 	return p
 }
 
-// forget takes all of it out of the module cache again.
-func (p publication) forget(t *testing.T) {
-	paths, _ := filepath.Glob(filepath.Join(p.cache, "cache", "download", module, "@v", p.version+".*")) // the pattern is sound
+// removeFromCache takes the publication out of the module cache again.
+func (p publication) removeFromCache(t *testing.T) {
+	paths, _ := filepath.Glob(filepath.Join(p.cache, "cache", "download", module, "@v", p.version+".*"))
 	clones, _ := filepath.Glob(filepath.Join(p.cache, "cache", "vcs", "*.info"))
 	for _, info := range clones {
 		if clone := strings.TrimSuffix(info, ".info"); strings.HasSuffix(read(t, info), module) {
@@ -95,12 +99,17 @@ func (p publication) forget(t *testing.T) {
 	}
 }
 
-// byGit has the go command clone the repository where it would go to the module's own.
+// byGit returns the variables that make the go command clone the publication in place of the module's real
+// repository.
 func (p publication) byGit() []string {
-	return []string{"GOPRIVATE=" + module, "GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=url.file://" + p.repository + ".insteadOf", "GIT_CONFIG_VALUE_0=https://" + module}
+	return []string{
+		"GOPRIVATE=" + module, "GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=url.file://" + p.repository + ".insteadOf",
+		"GIT_CONFIG_VALUE_0=https://" + module,
+	}
 }
 
-// byArchive has it take the zip that it made of the clone from a proxy, which is a directory.
+// byArchive returns the variables that make the go command fetch the publication from a proxy, which is a directory.
+// The proxy serves the zip that an earlier fetch by git has made.
 func (p publication) byArchive(t *testing.T) []string {
 	proxy := testenv.TempDir(t)
 	sh := shell{T: t, dir: filepath.Join(proxy, module, "@v")}
@@ -108,12 +117,12 @@ func (p publication) byArchive(t *testing.T) []string {
 	for _, suffix := range []string{".zip", ".info", ".mod"} {
 		sh.run("cp", filepath.Join(p.cache, "cache", "download", module, "@v", p.version+suffix), ".")
 	}
-	p.forget(t)
+	p.removeFromCache(t)
 	sh.write("list", p.version)
 	return []string{"GONOSUMDB=" + module, "GOPROXY=file://" + proxy + "," + sh.run("go", "env", "GOPROXY")}
 }
 
-// newModule is an empty one that gets the files, and then this module, as the README says.
+// newModule creates a module that has the given files and requires the publication, as the README says.
 func (p publication) newModule(t *testing.T, source []string, files map[string]string) shell {
 	sh := shell{T: t, dir: testenv.TempDir(t)}.with(source...).with("GOWORK=off", "CGO_ENABLED=0")
 	sh.run("go", "mod", "init", "example.test/app")
@@ -125,7 +134,7 @@ func (p publication) newModule(t *testing.T, source []string, files map[string]s
 	return sh
 }
 
-// firstProgram is the README's, with an image that needs no registry.
+// firstProgram returns the README's first program, changed to use an image that needs no registry.
 func firstProgram(t *testing.T, image string) map[string]string {
 	program := regexp.MustCompile("(?s)```go\n(package main\n.*?)```").FindStringSubmatch(read(t, "../../README.md"))
 	require.NotNil(t, program)

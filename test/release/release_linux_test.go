@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	answer       = "0 42"
-	ordinaryUser = 61234
+	firstProgramOutput = "0 42"
+	ordinaryUser       = 61234
 )
 
 func TestANewcomer(t *testing.T) {
@@ -35,7 +35,7 @@ func TestANewcomer(t *testing.T) {
 
 	t.Run("gets it by a git URL, and runs the first program as root", func(t *testing.T) {
 		sh := withGo(p.newModule(t, p.byGit(), program))
-		assert.Equal(t, answer, sh.run("go", "run", "."))
+		assert.Equal(t, firstProgramOutput, sh.run("go", "run", "."))
 	})
 	archive := p.byArchive(t)
 
@@ -54,23 +54,26 @@ func TestANewcomer(t *testing.T) {
 			cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: ordinaryUser, Gid: ordinaryUser}}
 			return output(t, cmd)
 		}
-		assert.Equal(t, answer, run("app"))
+		assert.Equal(t, firstProgramOutput, run("app"))
 		assert.Equal(t, "42", run("sandbox", "run", "--", "python3", "-c", "print(6*7)"))
 	})
 	t.Run("ships them in a container that has no Go", func(t *testing.T) { inContainers(t, bin.dir) })
 
 	t.Run("vendors it", func(t *testing.T) {
-		lean := strings.NewReplacer("/auto", "/gvisor", "auto.Providers()", "[]sandbox.Provider{gvisor.New(gvisor.Options{})}")
+		lean := strings.NewReplacer("/auto", "/gvisor", "auto.Providers()",
+			"[]sandbox.Provider{gvisor.New(gvisor.Options{})}")
 		sh := withGo(p.newModule(t, archive, map[string]string{"main.go": lean.Replace(program["main.go"])}))
 		sh.run("go", "mod", "vendor")
 		assert.NoDirExists(t, filepath.Join(sh.dir, "vendor", "k8s.io"))
-		assert.Equal(t, answer, sh.with("GOPROXY=off", "GOMODCACHE="+testenv.TempDir(t)).run("go", "run", "."))
+		assert.Equal(t, firstProgramOutput, sh.with("GOPROXY=off", "GOMODCACHE="+testenv.TempDir(t)).run("go", "run", "."))
 	})
 	t.Run("writes a provider that passes the suite", func(t *testing.T) {
 		testenv.Tool(t, "bwrap")
 		sh := p.newModule(t, archive, map[string]string{
-			"bubblewrap.go": read(t, "../../examples/bubblewrap/bubblewrap.go"), "bubblewrap_test.go": read(t, "../../examples/bubblewrap/bubblewrap_test.go"),
+			"bubblewrap.go":      read(t, "../../examples/bubblewrap/bubblewrap.go"),
+			"bubblewrap_test.go": read(t, "../../examples/bubblewrap/bubblewrap_test.go"),
 		})
-		assert.Contains(t, sh.run("go", "test", "-v", "-vet=off", "-tags", "sandbox_release", "."), "--- PASS: TestConformance/Exec/")
+		assert.Contains(t, sh.run("go", "test", "-v", "-vet=off", "-tags", "sandbox_release", "."),
+			"--- PASS: TestConformance/Exec/")
 	})
 }

@@ -26,9 +26,9 @@ import (
 )
 
 const (
-	names = 4
+	nameCount = 4
 
-	ordersVariable = "SOAK_OWNER"
+	ownerVariable = "SOAK_OWNER"
 )
 
 // A fault is what happens in one cycle.
@@ -70,7 +70,7 @@ func scheduleFromEnvironment(t *testing.T) schedule {
 func (s schedule) at(cycle int) (fault, *rand.Rand) {
 	random := rand.New(rand.NewPCG(s.seed, uint64(cycle)))
 	pick := random.IntN(cyclesPerRound)
-	if pick >= len(faults) || cycle >= s.cycles-2*names { // the last ones check what the others wrote
+	if pick >= len(faults) || cycle >= s.cycles-2*nameCount { // the last ones check what the others wrote
 		return noFault, random
 	}
 	f := faults[pick]
@@ -82,12 +82,12 @@ func (s schedule) at(cycle int) (fault, *rand.Rand) {
 
 // TestKills runs owners, kills them or their sandboxes' processes, and checks each write that was acknowledged.
 func TestKills(t *testing.T) {
-	if orders := os.Getenv(ordersVariable); orders != "" {
-		own(t, strings.Split(orders, "\n"))
+	if ownerArgs := os.Getenv(ownerVariable); ownerArgs != "" {
+		runAsOwner(t, strings.Split(ownerArgs, "\n"))
 		return
 	}
 	disk := testenv.SmallDisk(t, 1<<30)
-	k := killer{
+	k := faultInjector{
 		T: t, schedule: scheduleFromEnvironment(t), disk: disk, stateDir: stateDirOn(disk), image: exampletest.Image(t),
 		possible: map[string][]string{}, counts: map[string]int{},
 	}
@@ -104,7 +104,8 @@ func TestKills(t *testing.T) {
 
 func stateDirOn(disk testenv.Disk) string { return filepath.Join(disk.Dir, "state") }
 
-type killer struct {
+// faultInjector runs owners, injects faults, and checks what the owners print.
+type faultInjector struct {
 	*testing.T
 	schedule
 	disk            testenv.Disk
@@ -115,9 +116,9 @@ type killer struct {
 	counts   map[string]int
 }
 
-func (k *killer) removeAll() {
+func (k *faultInjector) removeAll() {
 	m := open(k.T, k.stateDir)
-	for n := range names {
+	for n := range nameCount {
 		for _, err := range []error{m.Remove(k.Context(), nameOf(n)), m.RemoveVolume(k.Context(), nameOf(n))} {
 			require.True(k, err == nil || errors.Is(err, sandbox.ErrNotFound), err)
 		}
@@ -126,9 +127,9 @@ func (k *killer) removeAll() {
 	require.NoError(k, errors.Join(err, m.Close()))
 }
 
-func (k *killer) runOwner() {
+func (k *faultInjector) runOwner() {
 	cmd := exec.CommandContext(k.Context(), os.Args[0], "-test.run=^TestKills$", "-test.timeout=2h")
-	cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%s\n%s\n%d", ordersVariable, k.disk.Dir, k.image, k.next))
+	cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%s\n%s\n%d", ownerVariable, k.disk.Dir, k.image, k.next))
 	cmd.Stderr = os.Stderr
 	output, err := cmd.StdoutPipe()
 	require.NoError(k, errors.Join(err, cmd.Start()))
@@ -140,7 +141,7 @@ func (k *killer) runOwner() {
 		switch word {
 		case "begin":
 			k.next = cycle + 1
-			isKilled = isKilled || k.strike(cycle, cmd.Process.Pid)
+			isKilled = isKilled || k.injectFault(cycle, cmd.Process.Pid)
 		case "writing":
 			k.possible[file] = append(k.possibleFor(file), sum)
 		case "wrote":
@@ -161,15 +162,15 @@ func (k *killer) runOwner() {
 	k.disk.Free(k.T) // the owner may have died while the disk was full
 }
 
-func (k *killer) possibleFor(file string) []string {
+func (k *faultInjector) possibleFor(file string) []string {
 	if sums, known := k.possible[file]; known {
 		return sums
 	}
 	return []string{absent}
 }
 
-// strike reports whether the owner is among the victims.
-func (k *killer) strike(cycle, owner int) bool {
+// injectFault sends the signals of the cycle's fault, and reports whether the owner is among the targets.
+func (k *faultInjector) injectFault(cycle, owner int) bool {
 	f, random := k.at(cycle)
 	k.counts[string(f)]++
 	if f == noFault || f == exhaustMemory || f == fillHostsDisk { // the owner brings those about
@@ -177,19 +178,19 @@ func (k *killer) strike(cycle, owner int) bool {
 	}
 	time.Sleep(time.Duration(random.IntN(400_000)) * time.Microsecond)
 	// These are supervisors, runtimes, gVisor's kernel and gofer, agents and commands.
-	victims, signal := testenv.Descendants(owner), syscall.SIGKILL
+	targets, signal := testenv.Descendants(owner), syscall.SIGKILL
 	switch {
 	case f == killOwner:
-		victims = []int{owner}
-	case f == killOne && len(victims) > 0:
-		victims = []int{victims[random.IntN(len(victims))]}
+		targets = []int{owner}
+	case f == killOne && len(targets) > 0:
+		targets = []int{targets[random.IntN(len(targets))]}
 	case f == killTree:
-		victims = append(victims, owner)
+		targets = append(targets, owner)
 	case f == terminateTree:
-		victims, signal = append(victims, owner), syscall.SIGTERM
+		targets, signal = append(targets, owner), syscall.SIGTERM
 	}
-	random.Shuffle(len(victims), func(i, j int) { victims[i], victims[j] = victims[j], victims[i] })
-	for _, pid := range victims {
+	random.Shuffle(len(targets), func(i, j int) { targets[i], targets[j] = targets[j], targets[i] })
+	for _, pid := range targets {
 		_ = syscall.Kill(pid, signal) // it may have ended with another
 	}
 	return f.endsOwner()

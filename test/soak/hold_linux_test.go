@@ -27,7 +27,7 @@ func TestManyAtOnce(t *testing.T) {
 		require.NoError(t, err)
 	}
 	collect()
-	own, host := countOwn(), countHost(stateDir)
+	process, host := countOwn(), countHost(stateDir)
 
 	const gvisors, containers = 200, 500
 	all := make([]sandbox.Sandbox, gvisors+containers)
@@ -63,5 +63,5 @@ func TestManyAtOnce(t *testing.T) {
 
 	each(func(i int) error { return all[i].Close() })
 	hostSettles(t, host, stateDir, collect)
-	settles(t, own, countOwn)
+	settles(t, process, countOwn)
 }

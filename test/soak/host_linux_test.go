@@ -26,8 +26,10 @@ var limits = sandbox.Limits{Memory: 64 << 20, Disk: 64 << 20}
 
 func open(t *testing.T, stateDir string) *sandbox.Manager {
 	m, err := sandbox.Open(t.Context(), sandbox.Config{
-		Providers: []provider.Provider{runc.New(runc.Options{}), gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc")})},
-		StateDir:  stateDir, CacheDir: testenv.CacheDir(t),
+		Providers: []provider.Provider{
+			runc.New(runc.Options{}), gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc")}),
+		},
+		StateDir: stateDir, CacheDir: testenv.CacheDir(t),
 		Audit: audit.Options{Retention: time.Nanosecond}, // so that only a leak outlasts a collection
 	})
 	require.NoError(t, err)
@@ -36,27 +38,30 @@ func open(t *testing.T, stateDir string) *sandbox.Manager {
 
 func shell(script string) sandbox.Cmd { return sandbox.Cmd{Args: []string{"sh", "-c", script}} }
 
-// An ownCensus is what a process holds.
-type ownCensus struct{ Descriptors, Goroutines, Children int }
+// processCounts counts what this process holds.
+type processCounts struct{ Descriptors, Goroutines, Children int }
 
-func countOwn() ownCensus {
+func countOwn() processCounts {
 	files, _ := os.ReadDir("/proc/self/fd")
-	return ownCensus{len(files), runtime.NumGoroutine(), len(testenv.Descendants(os.Getpid()))}
+	return processCounts{len(files), runtime.NumGoroutine(), len(testenv.Descendants(os.Getpid()))}
 }
 
-// A hostCensus is what sandboxes can leave on a machine that runs no others.
-type hostCensus struct {
+// hostCounts counts what sandboxes can leave on a machine that runs no others.
+type hostCounts struct {
 	Processes, Mounts, Cgroups, LoopDevices int
 	StateBytes                              int64
 }
 
-func countHost(stateDir string) (c hostCensus) {
+func countHost(stateDir string) (c hostCounts) {
 	processes, _ := filepath.Glob("/proc/[0-9]*")
 	for _, dir := range processes {
 		// A mount in a private namespace lives only as long as a process there.
-		if mounts, _ := os.ReadFile(dir + "/mountinfo"); strings.Contains(string(mounts), "/dev/shm/rootfs") || strings.Contains(string(mounts), "/dev/.sandbox-agent") {
-			c.Processes++
-		} else if command, _ := os.ReadFile(dir + "/cmdline"); strings.HasPrefix(string(command), "runsc") || strings.HasPrefix(string(command), "sandbox-agent") {
+		mounts, _ := os.ReadFile(dir + "/mountinfo")
+		command, _ := os.ReadFile(dir + "/cmdline")
+		hasMount := strings.Contains(string(mounts), "/dev/shm/rootfs") ||
+			strings.Contains(string(mounts), "/dev/.sandbox-agent")
+		isEngine := strings.HasPrefix(string(command), "runsc") || strings.HasPrefix(string(command), "sandbox-agent")
+		if hasMount || isEngine {
 			c.Processes++
 		}
 	}
@@ -87,8 +92,8 @@ func sizesIn(dir string) map[string]int64 {
 }
 
 // hostSettles collects again while it waits, since a collection spares a draft that is under a minute old.
-func hostSettles(t *testing.T, baseline hostCensus, stateDir string, collect func()) {
-	count := func() hostCensus {
+func hostSettles(t *testing.T, baseline hostCounts, stateDir string, collect func()) {
+	count := func() hostCounts {
 		collect()
 		return countHost(stateDir)
 	}

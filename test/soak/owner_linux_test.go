@@ -34,10 +34,10 @@ type owner struct {
 	image   string
 }
 
-func own(t *testing.T, orders []string) {
-	first, err := strconv.Atoi(orders[2])
+func runAsOwner(t *testing.T, ownerArgs []string) {
+	first, err := strconv.Atoi(ownerArgs[2])
 	require.NoError(t, err)
-	o := owner{T: t, schedule: scheduleFromEnvironment(t), disk: testenv.Disk{Dir: orders[0]}, image: orders[1]}
+	o := owner{T: t, schedule: scheduleFromEnvironment(t), disk: testenv.Disk{Dir: ownerArgs[0]}, image: ownerArgs[1]}
 	o.manager = open(t, stateDirOn(o.disk))
 	defer o.manager.Close()
 	for _, r := range o.manager.Recovered() {
@@ -70,7 +70,7 @@ func own(t *testing.T, orders []string) {
 
 // runCycle reads all the files of a name and its volume, and then replaces some.
 func (o owner) runCycle(cycle int) error {
-	name := nameOf(cycle % names)
+	name := nameOf(cycle % nameCount)
 	spec := sandbox.Spec{
 		Name: name, Persistence: sandbox.Filesystem, Image: o.image, Limits: limits,
 		Mounts:    []sandbox.Mount{{Path: "/v", Volume: name}},

@@ -24,17 +24,19 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Namespace is that of the files in deploy.
+// Namespace is the Kubernetes namespace that the files in deploy use.
 const Namespace = "sandboxes"
 
-// Registry is the cluster's. Without one, the test is not in a cluster of its own, and must touch none.
+// Registry returns the address of the test cluster's image registry. If there is none, Registry fails the test,
+// which is then not in a cluster of its own and must not touch any other.
 func Registry(t testing.TB) string {
 	registry := os.Getenv("SANDBOX_TEST_REGISTRY")
 	require.NotEmpty(t, registry, "run this by `make test-kubernetes`")
 	return registry
 }
 
-// Kubectl acts as the cluster's administrator, in Namespace unless args name another.
+// Kubectl runs kubectl as the cluster's administrator, in Namespace unless args name another, and returns the
+// output. The command must succeed.
 func Kubectl(t testing.TB, input string, args ...string) string {
 	t.Helper()
 	output, err := TryKubectl(t, input, args...)
@@ -42,16 +44,17 @@ func Kubectl(t testing.TB, input string, args ...string) string {
 	return output
 }
 
-// TryKubectl is Kubectl for what may fail.
+// TryKubectl is like Kubectl, for a command that may fail.
 func TryKubectl(t testing.TB, input string, args ...string) (string, error) {
 	Registry(t)
-	cmd := exec.Command("kubectl", append([]string{"--namespace", Namespace, "--request-timeout", "2m"}, args...)...) //nolint:noctx // clean-ups use it
+	args = append([]string{"--namespace", Namespace, "--request-timeout", "2m"}, args...)
+	cmd := exec.Command("kubectl", args...) //nolint:noctx // clean-ups run after the test's context has ended
 	cmd.Stdin = strings.NewReader(input)
 	output, err := cmd.CombinedOutput()
 	return strings.TrimSpace(string(output)), err
 }
 
-// Options applies the files in deploy, and returns a provider's options with no more rights than those give.
+// Options applies the files in deploy, and returns a provider's options with no more rights than those files give.
 func Options(t testing.TB) kubernetes.Options {
 	_, file, _, _ := runtime.Caller(0)
 	Kubectl(t, "", "apply", "--namespace=", "-k", filepath.Join(filepath.Dir(file), "..", "..", "..", "deploy"))
@@ -62,13 +65,14 @@ func Options(t testing.TB) kubernetes.Options {
 	}
 }
 
-// UnderRunsc changes them to the cluster's RuntimeClass for gVisor.
+// UnderRunsc returns opts, changed to use the cluster's RuntimeClass for gVisor.
 func UnderRunsc(opts kubernetes.Options) kubernetes.Options {
-	opts.RuntimeClass, opts.Isolation = "gvisor", provider.UserKernel
+	opts.RuntimeClass = "gvisor"
+	opts.Isolation = provider.UserKernel
 	return opts
 }
 
-// Credentials writes a kubeconfig for a service account of the default namespace.
+// Credentials writes a kubeconfig for a service account of the default namespace, and returns the file's path.
 func Credentials(t testing.TB, account string) string {
 	token := Kubectl(t, "", "create", "token", "--namespace", "default", "--duration", "24h", account)
 	config, err := clientcmd.NewDefaultClientConfigLoadingRules().Load()
@@ -79,7 +83,8 @@ func Credentials(t testing.TB, account string) string {
 	return path
 }
 
-// agentImage has what deploy/Dockerfile's last stage has.
+// agentImage pushes an image with the same contents as the last stage of deploy/Dockerfile, and returns its
+// reference.
 func agentImage(t testing.TB) string {
 	path := filepath.Join(t.TempDir(), "sandbox-agent")
 	require.NoError(t, gobuild.Build(t.Context(), "github.com/sandbox/sandbox/cmd/sandbox-agent", path, false))
@@ -92,7 +97,8 @@ func agentImage(t testing.TB) string {
 // Push puts a local image in the cluster's registry, and returns its reference there.
 func Push(t testing.TB, local, repository string) string {
 	dirs := provider.Dirs{Work: t.TempDir(), Cache: testenv.TempDir(t)}
-	_, pinned, err := image.Pin(t.Context(), provider.Config{Image: local, Dirs: dirs, Progress: func(provider.Progress) {}}, Registry(t)+"/"+repository)
+	cfg := provider.Config{Image: local, Dirs: dirs, Progress: func(provider.Progress) {}}
+	_, pinned, err := image.Pin(t.Context(), cfg, Registry(t)+"/"+repository)
 	require.NoError(t, err)
 	return pinned
 }

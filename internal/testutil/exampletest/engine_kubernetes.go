@@ -10,6 +10,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-func engine(t *testing.T) provider.Provider {
+// newProvider returns a provider that runs Pods under gVisor in the test cluster.
+func newProvider(t *testing.T) provider.Provider {
 	return kubernetes.New(clustertest.UnderRunsc(clustertest.Options(t)))
 }

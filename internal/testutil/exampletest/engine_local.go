@@ -12,7 +12,8 @@ import (
 	"github.com/sandbox/sandbox/sandboxtest"
 )
 
-func engine(t *testing.T) provider.Provider {
+// newProvider returns Firecracker if the build tag picks it, and otherwise gVisor.
+func newProvider(t *testing.T) provider.Provider {
 	if tagged := sandboxtest.Provider(); tagged.Isolation() == sandbox.MicroVM {
 		return tagged
 	}

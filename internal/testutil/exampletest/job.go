@@ -14,7 +14,7 @@ import (
 	"github.com/sandbox/sandbox/internal/testutil/webtest"
 )
 
-// ModelKey is what a job's model API wants.
+// ModelKey is the API key that a [Job]'s mock model accepts.
 const ModelKey = "dummy-model-key"
 
 // A Job is a Python project whose test fails, with an index at mirror.test that has
@@ -24,7 +24,8 @@ type Job struct {
 	Checkout string
 }
 
-// NewJob leaves a .env in the checkout, which the project's test must not find.
+// NewJob creates the project and starts the mocks. The checkout has a .env file, which the project's test must not
+// find.
 func NewJob(t *testing.T) Job {
 	t.Setenv("GIT_CONFIG_GLOBAL", os.DevNull)
 	j := Job{Checkout: t.TempDir()}
@@ -37,11 +38,13 @@ func NewJob(t *testing.T) Job {
 		echo TOKEN=dummy-in-dot-env >.env`)
 	index := webtest.PythonIndex(t, "/simple", `WORD = "hello"`)
 	j.Server = webtest.Start(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		switch text, found := index[r.URL.Path]; {
+		text, found := index[r.URL.Path]
+		switch {
 		case r.Host == "mirror.test" && found:
 			fmt.Fprint(w, text)
 		case r.Host == "llm.test" && r.Header.Get("X-Api-Key") == ModelKey:
-			fmt.Fprint(w, `{"model": "small-1", "content": [{"text": "from greeting import WORD\n"}], "usage": {"input_tokens": 31, "output_tokens": 6}}`)
+			fmt.Fprint(w, `{"model": "small-1", "content": [{"text": "from greeting import WORD\n"}], `+
+				`"usage": {"input_tokens": 31, "output_tokens": 6}}`)
 		default:
 			http.NotFound(w, r)
 		}
@@ -52,7 +55,8 @@ func NewJob(t *testing.T) Job {
 // AssertFixedBy checks that the checkout is untouched, and that git applies the fix from a patch.
 func (j Job) AssertFixedBy(t *testing.T, patch string) {
 	assert.Equal(t, "?? .env\n", gittest.Shell(t, j.Checkout, "git status --porcelain"))
-	assert.Equal(t, " M main.py\n?? .env\n", gittest.Shell(t, j.Checkout, "git apply '"+patch+"' && git status --porcelain"))
+	status := gittest.Shell(t, j.Checkout, "git apply '"+patch+"' && git status --porcelain")
+	assert.Equal(t, " M main.py\n?? .env\n", status)
 	text, err := os.ReadFile(filepath.Join(j.Checkout, "main.py"))
 	require.NoError(t, err)
 	assert.Equal(t, "from greeting import WORD\n", string(text))

@@ -1,4 +1,4 @@
-// Package gittest lets tests hold their results against real git's.
+// Package gittest lets tests compare their results with those of real git.
 package gittest
 
 import (
@@ -17,17 +17,18 @@ func Isolate(t *testing.T) string {
 	t.Setenv("HOME", home)
 	t.Setenv("GIT_CONFIG_NOSYSTEM", "1")
 	for _, name := range []string{"XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE"} {
-		t.Setenv(name, "") // which puts it back afterwards
+		t.Setenv(name, "") // so that the variable is restored after the test
 		require.NoError(t, os.Unsetenv(name))
 	}
 	return home
 }
 
-// Shell runs a script in dir, which must succeed, and returns its output.
+// Shell runs a script in dir, and returns its output. The script must succeed.
 func Shell(t require.TestingT, dir, script string) string {
 	var stderr bytes.Buffer
 	cmd := exec.Command("sh", "-ec", script)
-	cmd.Dir, cmd.Stderr = dir, &stderr
+	cmd.Dir = dir
+	cmd.Stderr = &stderr
 	output, err := cmd.Output()
 	require.NoError(t, err, "%s\n%s%s", script, output, &stderr)
 	return string(output)

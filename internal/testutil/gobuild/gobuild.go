@@ -11,8 +11,8 @@ import (
 	"runtime"
 )
 
-// Prebuilt names a variable that may hold a directory of finished programs, for
-// tests that run where the toolchain is slow or out of reach.
+// Prebuilt names an environment variable that may hold a directory of compiled programs, for tests that run where
+// the Go toolchain is slow or missing.
 const Prebuilt = "SANDBOX_TEST_PREBUILT"
 
 // FileName is what a package's program is called in the [Prebuilt] directory.
@@ -23,7 +23,8 @@ func FileName(pkg string, wasi bool) string {
 	return path.Base(pkg)
 }
 
-// Build writes a static program to the file out, for WASI or else for Linux.
+// Build compiles pkg into a static program at the path out: for WASI if wasi is set, and otherwise for Linux. It
+// copies the program from the [Prebuilt] directory instead, if the program is there.
 func Build(ctx context.Context, pkg, out string, wasi bool) error {
 	if dir := os.Getenv(Prebuilt); dir != "" {
 		if program, err := os.ReadFile(filepath.Join(dir, FileName(pkg, wasi))); err == nil {

@@ -44,13 +44,14 @@ func Link(name, target string, mode int64) Entry {
 	return Entry{Header: tar.Header{Typeflag: tar.TypeLink, Name: name, Linkname: target, Mode: mode}}
 }
 
-// OwnedBy sets both the user and the group.
+// OwnedBy returns e with id as both its user and its group.
 func (e Entry) OwnedBy(id int) Entry {
-	e.Uid, e.Gid = id, id
+	e.Uid = id
+	e.Gid = id
 	return e
 }
 
-// WithXattr sets one extended attribute.
+// WithXattr returns e with one extended attribute.
 func (e Entry) WithXattr(name, value string) Entry {
 	e.PAXRecords = map[string]string{"SCHILY.xattr." + name: value}
 	return e
@@ -80,18 +81,19 @@ type Image struct {
 	Arch string
 }
 
-// A Layout is an OCI image layout in the making.
+// A Layout is a directory in the OCI image layout format, to which a test adds images.
 type Layout struct {
 	Dir   string
 	t     testing.TB
 	index ocispec.Index
 }
 
-// NewLayout starts an empty one.
+// NewLayout creates an empty layout in a temporary directory.
 func NewLayout(t testing.TB) *Layout {
 	l := &Layout{Dir: t.TempDir(), t: t}
 	require.NoError(t, os.MkdirAll(filepath.Join(l.Dir, "blobs", "sha256"), 0o755))
-	require.NoError(t, os.WriteFile(filepath.Join(l.Dir, ocispec.ImageLayoutFile), []byte(`{"imageLayoutVersion":"1.0.0"}`), 0o644))
+	marker := filepath.Join(l.Dir, ocispec.ImageLayoutFile)
+	require.NoError(t, os.WriteFile(marker, []byte(`{"imageLayoutVersion":"1.0.0"}`), 0o644))
 	return l
 }
 
@@ -106,7 +108,8 @@ func (l *Layout) BlobPath(d digest.Digest) string {
 	return filepath.Join(l.Dir, "blobs", "sha256", d.Encoded())
 }
 
-func (l *Layout) blob(mediaType string, data []byte) ocispec.Descriptor {
+// writeBlob stores data under its digest.
+func (l *Layout) writeBlob(mediaType string, data []byte) ocispec.Descriptor {
 	desc := ocispec.Descriptor{MediaType: mediaType, Digest: digest.FromBytes(data), Size: int64(len(data))}
 	require.NoError(l.t, os.WriteFile(l.BlobPath(desc.Digest), data, 0o644))
 	return desc
@@ -116,7 +119,7 @@ func (l *Layout) blob(mediaType string, data []byte) ocispec.Descriptor {
 func (l *Layout) Document(mediaType string, value any) ocispec.Descriptor {
 	data, err := json.Marshal(value)
 	require.NoError(l.t, err)
-	return l.blob(mediaType, data)
+	return l.writeBlob(mediaType, data)
 }
 
 // Read decodes a stored document.
@@ -138,7 +141,7 @@ func (l *Layout) Add(img Image) ocispec.Descriptor {
 	manifest := ocispec.Manifest{Versioned: version2, MediaType: ocispec.MediaTypeImageManifest}
 	for _, layer := range img.Layers {
 		config.RootFS.DiffIDs = append(config.RootFS.DiffIDs, digest.FromBytes(layer))
-		manifest.Layers = append(manifest.Layers, l.layer(img.MediaType, layer))
+		manifest.Layers = append(manifest.Layers, l.writeLayer(img.MediaType, layer))
 	}
 	manifest.Config = l.Document(ocispec.MediaTypeImageConfig, config)
 	desc := l.Document(manifest.MediaType, manifest)
@@ -146,7 +149,8 @@ func (l *Layout) Add(img Image) ocispec.Descriptor {
 	return desc
 }
 
-func (l *Layout) layer(mediaType string, plain []byte) ocispec.Descriptor {
+// writeLayer compresses an uncompressed layer as mediaType says, and stores the result.
+func (l *Layout) writeLayer(mediaType string, plain []byte) ocispec.Descriptor {
 	switch mediaType {
 	case ocispec.MediaTypeImageLayerGzip:
 		var compressed bytes.Buffer
@@ -155,25 +159,30 @@ func (l *Layout) layer(mediaType string, plain []byte) ocispec.Descriptor {
 		_, err = w.Write(plain)
 		require.NoError(l.t, err)
 		require.NoError(l.t, w.Close())
-		return l.blob(mediaType, compressed.Bytes())
+		return l.writeBlob(mediaType, compressed.Bytes())
 	case ocispec.MediaTypeImageLayerZstd:
 		w, err := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest))
 		require.NoError(l.t, err)
-		return l.blob(mediaType, w.EncodeAll(plain, nil))
+		return l.writeBlob(mediaType, w.EncodeAll(plain, nil))
 	default:
-		return l.blob(ocispec.MediaTypeImageLayer, plain)
+		return l.writeBlob(ocispec.MediaTypeImageLayer, plain)
 	}
 }
 
 // Index stores a multi-platform index.
 func (l *Layout) Index(manifests ...ocispec.Descriptor) ocispec.Descriptor {
-	return l.Document(ocispec.MediaTypeImageIndex, ocispec.Index{Versioned: version2, MediaType: ocispec.MediaTypeImageIndex, Manifests: manifests})
+	return l.Document(ocispec.MediaTypeImageIndex, ocispec.Index{
+		Versioned: version2,
+		MediaType: ocispec.MediaTypeImageIndex,
+		Manifests: manifests,
+	})
 }
 
 // Tag names a manifest or index, and returns its reference.
 func (l *Layout) Tag(tag string, desc ocispec.Descriptor) string {
 	desc.Annotations = map[string]string{ocispec.AnnotationRefName: tag}
-	l.index.Versioned, l.index.Manifests = version2, append(l.index.Manifests, desc)
+	l.index.Versioned = version2
+	l.index.Manifests = append(l.index.Manifests, desc)
 	data, err := json.Marshal(l.index)
 	require.NoError(l.t, err)
 	require.NoError(l.t, os.WriteFile(filepath.Join(l.Dir, ocispec.ImageIndexFile), data, 0o644))

@@ -17,7 +17,7 @@ import (
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
-// The login that a private [Registry] takes.
+// User and Password are the login that a private [Registry] accepts.
 const (
 	User     = "tester"
 	Password = "dummy-password"
@@ -33,32 +33,36 @@ type Registry struct {
 	cmd           *exec.Cmd
 }
 
-var listening = regexp.MustCompile(`listening on (127\.0\.0\.1:\d+)`)
+// listeningPattern finds the server's address in its log.
+var listeningPattern = regexp.MustCompile(`listening on (127\.0\.0\.1:\d+)`)
 
-// StartRegistry runs one until the test ends.
+// StartRegistry runs a registry until the test ends. A private registry requires [User] and [Password].
 func StartRegistry(t testing.TB, private bool) *Registry {
 	dir := t.TempDir()
 	r := &Registry{Storage: filepath.Join(dir, "storage"), t: t}
-	config := fmt.Sprintf("version: 0.1\nstorage: {filesystem: {rootdirectory: %q}}\nhttp: {addr: '127.0.0.1:0'}\n", r.Storage)
+	config := "version: 0.1\n"
+	config += fmt.Sprintf("storage: {filesystem: {rootdirectory: %q}}\n", r.Storage)
+	config += "http: {addr: '127.0.0.1:0'}\n"
 	if private {
 		logins := filepath.Join(dir, "htpasswd")
 		require.NoError(t, os.WriteFile(logins, []byte(User+":"+passwordHash+"\n"), 0o600))
 		config += fmt.Sprintf("auth: {htpasswd: {realm: test, path: %q}}\n", logins)
 	}
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "config.yml"), []byte(config), 0o600))
+	configFile := filepath.Join(dir, "config.yml")
+	require.NoError(t, os.WriteFile(configFile, []byte(config), 0o600))
 
-	r.cmd = exec.CommandContext(t.Context(), testenv.Tool(t, "docker-registry"), "serve", filepath.Join(dir, "config.yml"))
+	r.cmd = exec.CommandContext(t.Context(), testenv.Tool(t, "docker-registry"), "serve", configFile)
 	log, err := r.cmd.StderrPipe()
 	require.NoError(t, err)
 	require.NoError(t, r.cmd.Start())
 	t.Cleanup(r.Stop)
 	for lines := bufio.NewScanner(log); r.Host == ""; {
 		require.True(t, lines.Scan(), "the registry did not start")
-		if match := listening.FindStringSubmatch(lines.Text()); match != nil {
+		if match := listeningPattern.FindStringSubmatch(lines.Text()); match != nil {
 			r.Host = match[1]
 		}
 	}
-	go io.Copy(io.Discard, log) //nolint:errcheck // it ends with the server
+	go io.Copy(io.Discard, log) //nolint:errcheck // the copy ends with the server
 	return r
 }
 
@@ -82,13 +86,16 @@ func (r *Registry) Push(from *Layout, desc ocispec.Descriptor, repository, tag s
 	if document.Config != nil {
 		for _, blob := range append(document.Layers, *document.Config) {
 			location := r.send(http.MethodPost, base+"/blobs/uploads/", "", "")
-			r.send(http.MethodPut, location+"&digest="+blob.Digest.String(), "application/octet-stream", from.BlobPath(blob.Digest))
+			r.send(http.MethodPut, location+"&digest="+blob.Digest.String(), "application/octet-stream",
+				from.BlobPath(blob.Digest))
 		}
 	}
 	r.send(http.MethodPut, base+"/manifests/"+tag, desc.MediaType, from.BlobPath(desc.Digest))
 	return r.Host + "/" + repository + ":" + tag
 }
 
+// send makes a request that must succeed, and returns the response's Location header. The body is the file at path,
+// unless path is empty.
 func (r *Registry) send(method, url, mediaType, path string) (location string) {
 	var body io.Reader
 	if path != "" {

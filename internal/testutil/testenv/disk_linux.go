@@ -18,7 +18,8 @@ type Disk struct{ Dir string }
 func SmallDisk(t testing.TB, size int64) Disk {
 	NeedRoot(t)
 	scratch := TempDir(t)
-	image, dir := filepath.Join(scratch, "image"), filepath.Join(scratch, "mounted")
+	image := filepath.Join(scratch, "image")
+	dir := filepath.Join(scratch, "mounted")
 	require.NoError(t, os.WriteFile(image, nil, 0o600))
 	require.NoError(t, os.Truncate(image, size))
 	require.NoError(t, os.Mkdir(dir, 0o755))
@@ -36,7 +37,7 @@ func SmallDisk(t testing.TB, size int64) Disk {
 
 // Fill takes all of the disk's free space but about leave bytes, until Free is called.
 func (d Disk) Fill(t testing.TB, leave int64) {
-	filler, err := os.Create(d.filler())
+	filler, err := os.Create(d.fillerPath())
 	require.NoError(t, err)
 	defer filler.Close()
 	var stat unix.Statfs_t
@@ -49,6 +50,7 @@ func (d Disk) Fill(t testing.TB, leave int64) {
 }
 
 // Free undoes Fill, if that was called.
-func (d Disk) Free(t testing.TB) { require.NoError(t, os.RemoveAll(d.filler())) }
+func (d Disk) Free(t testing.TB) { require.NoError(t, os.RemoveAll(d.fillerPath())) }
 
-func (d Disk) filler() string { return filepath.Join(d.Dir, "filler") }
+// fillerPath is the file that Fill creates.
+func (d Disk) fillerPath() string { return filepath.Join(d.Dir, "filler") }

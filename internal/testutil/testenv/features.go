@@ -8,55 +8,59 @@ import (
 )
 
 var (
-	linux = []provider.Feature{
+	// linuxFeatures are the features of every engine that runs Linux containers on this host.
+	linuxFeatures = []provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.HostImage,
 		provider.Subprocesses, provider.Signals, provider.Ports, provider.Binds, provider.CopyOnWrite,
 	}
-	pod = []provider.Feature{
-		provider.OCIImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports, provider.Egress, provider.Users,
-		provider.MemoryLimit, provider.CPULimit, provider.ExactLayers, provider.ExactMetadata,
+	// podFeatures are the features of a Kubernetes Pod, under any runtime.
+	podFeatures = []provider.Feature{
+		provider.OCIImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports, provider.Egress,
+		provider.Users, provider.MemoryLimit, provider.CPULimit, provider.ExactLayers, provider.ExactMetadata,
 	}
-	cgroups = []provider.Feature{provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.Resize}
-	// limiter is what a container has without a cgroup.
-	limiter = []provider.Feature{provider.MemoryLimit, provider.ProcessLimit, provider.Resize, provider.Growth}
+	// cgroupFeatures are the limits that a sandbox has with a cgroup.
+	cgroupFeatures = []provider.Feature{provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.Resize}
+	// limiterFeatures are the limits that a container has without a cgroup.
+	limiterFeatures = []provider.Feature{provider.MemoryLimit, provider.ProcessLimit, provider.Resize, provider.Growth}
 )
 
-func with(features ...provider.Feature) []provider.Feature { return slices.Concat(linux, features) }
-
-// Required is what each engine must declare on the machine that CI uses. There,
-// a feature that has gone missing fails the build.
+// Required lists the features that each engine must declare on the machine that CI uses, so that a feature that has
+// gone missing fails the build. Each key is called a row: an engine's name, perhaps with a variant.
 var Required = map[string][]provider.Feature{
 	"wasm": {
-		provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize, provider.Growth,
-		provider.CopyOnWrite, provider.DurableFiles, provider.ExactLayers,
+		provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit,
+		provider.DiskLimit, provider.Resize, provider.Growth, provider.CopyOnWrite, provider.DurableFiles,
+		provider.ExactLayers,
 	},
 
-	"runc": slices.Concat(linux, cgroups, []provider.Feature{
+	"runc": slices.Concat(linuxFeatures, cgroupFeatures, []provider.Feature{
 		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges,
 		provider.DiskLimit, provider.Growth, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
 	}),
-	"runc rootless": slices.Concat(linux, limiter, []provider.Feature{
+	"runc rootless": slices.Concat(linuxFeatures, limiterFeatures, []provider.Feature{
 		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.DurableFiles, provider.ExactMetadata,
 	}),
 
 	"firecracker": append([]provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
-		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit, provider.CopyOnWrite,
-		provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
-	}, cgroups...),
+		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
+		provider.CopyOnWrite, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
+	}, cgroupFeatures...),
 
-	"kubernetes":        append([]provider.Feature{provider.ProtectedInit, provider.NewPrivileges}, pod...),
-	"kubernetes-gvisor": pod,
+	"kubernetes":        append([]provider.Feature{provider.ProtectedInit, provider.NewPrivileges}, podFeatures...),
+	"kubernetes-gvisor": podFeatures,
 
-	"gvisor": slices.Concat(linux, cgroups, []provider.Feature{
+	"gvisor": slices.Concat(linuxFeatures, cgroupFeatures, []provider.Feature{
 		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges,
 		provider.DiskLimit, provider.Growth, provider.DurableFiles, provider.ExactLayers,
 	}),
-	"gvisor rootless": slices.Concat(linux, limiter, []provider.Feature{
+	"gvisor rootless": slices.Concat(linuxFeatures, limiterFeatures, []provider.Feature{
 		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges,
 		provider.DiskLimit, provider.DurableFiles, provider.ExactLayers,
 	}),
-	"gvisor old": with(provider.MemoryLimit, provider.CPULimit, provider.DiskLimit),
+	"gvisor old": slices.Concat(linuxFeatures, []provider.Feature{
+		provider.MemoryLimit, provider.CPULimit, provider.DiskLimit,
+	}),
 }
 
 // Keeps is the persistence that goes with each row of [Required].
@@ -66,7 +70,7 @@ var Keeps = map[string]provider.Persistence{
 	"kubernetes": provider.Filesystem, "kubernetes-gvisor": provider.Filesystem,
 }
 
-// RowOf picks an engine's row for the user that the test runs as.
+// RowOf returns the key of [Required] for an engine, given the user that the test runs as.
 func RowOf(engine string) string {
 	if _, ok := Required[engine+" rootless"]; ok && os.Geteuid() != 0 {
 		return engine + " rootless"

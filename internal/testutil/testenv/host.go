@@ -10,19 +10,20 @@ import (
 	"testing"
 )
 
-// ReadProc returns one of a process's files in /proc, or nothing if it has ended.
+// ReadProc returns the contents of /proc/PID/name, or "" if the process has ended.
 func ReadProc(pid int, name string) string {
 	data, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name))
 	return string(data)
 }
 
-// Descendants lists a process's children, each before its own.
+// Descendants lists all the processes below pid, each parent before its children.
 func Descendants(pid int) (all []int) {
 	threads, _ := os.ReadDir(fmt.Sprintf("/proc/%d/task", pid))
 	for _, thread := range threads {
 		for field := range strings.FieldsSeq(ReadProc(pid, "task/"+thread.Name()+"/children")) {
 			child, _ := strconv.Atoi(field)
-			all = append(append(all, child), Descendants(child)...)
+			all = append(all, child)
+			all = append(all, Descendants(child)...)
 		}
 	}
 	return all
@@ -45,7 +46,7 @@ func Traces(id string) (found []string) {
 	return found
 }
 
-// Kernel returns the distribution's kernel that scripts/setup unpacks.
+// Kernel returns the path of the distribution's kernel that scripts/setup unpacks.
 func Kernel(t testing.TB) string {
 	t.Helper()
 	found, _ := filepath.Glob(filepath.Join(toolsDir(), "kernel", "boot", "vmlinuz-*"))
@@ -55,7 +56,7 @@ func Kernel(t testing.TB) string {
 	return found[0]
 }
 
-// ProcessesOf lists a sandbox's processes on the host: its supervisor first, and then all below that.
+// ProcessesOf lists a sandbox's processes on the host: first the supervisor, and then the supervisor's descendants.
 func ProcessesOf(id string) []int {
 	all, _ := filepath.Glob("/proc/[0-9]*")
 	for _, dir := range all {
@@ -75,8 +76,10 @@ func ProcessesOf(id string) []int {
 
 // Kill ends a process by its id, unless it has ended already.
 func Kill(pid int) {
-	if process, err := os.FindProcess(pid); err == nil {
-		_ = process.Kill()
-		_ = process.Release()
+	process, err := os.FindProcess(pid)
+	if err != nil {
+		return
 	}
+	_ = process.Kill()
+	_ = process.Release()
 }

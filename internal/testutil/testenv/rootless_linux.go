@@ -1,7 +1,6 @@
 package testenv
 
 import (
-	"errors"
 	"flag"
 	"os"
 	"os/exec"
@@ -23,8 +22,8 @@ const (
 	ordinaryUser = 61234
 )
 
-// RunRootless runs body as an ordinary user, who is given copies of the named tools since
-// root's may be out of reach. For that it runs t's test again, in another process.
+// RunRootless runs body as an ordinary user, by running t's test again in another process. The user gets copies of
+// the named tools, since root's directories may be unreadable.
 func RunRootless(t *testing.T, body func(*testing.T), tools ...string) {
 	if os.Geteuid() == ordinaryUser {
 		body(t)
@@ -34,27 +33,38 @@ func RunRootless(t *testing.T, body func(*testing.T), tools ...string) {
 	home := TempDir(t)
 	bin := filepath.Join(home, "bin")
 	require.NoError(t, os.Mkdir(bin, 0o755))
-	for _, pkg := range []string{module + "/cmd/sandbox-agent", module + "/provider/providertest/internal/guest", module + "/provider/providertest/internal/fetch"} {
+	for _, pkg := range []string{
+		module + "/cmd/sandbox-agent",
+		module + "/provider/providertest/internal/guest",
+		module + "/provider/providertest/internal/fetch",
+	} {
 		require.NoError(t, gobuild.Build(t.Context(), pkg, filepath.Join(bin, gobuild.FileName(pkg, false)), false))
 	}
 	self, err := os.Executable()
 	require.NoError(t, err)
-	output, err := exec.CommandContext(t.Context(), "cp", append([]string{"-RL", "-t", bin, self}, tools...)...).CombinedOutput()
+	copyArgs := append([]string{"-RL", "-t", bin, self}, tools...)
+	output, err := exec.CommandContext(t.Context(), "cp", copyArgs...).CombinedOutput()
 	require.NoError(t, err, "%s", output)
 	require.NoError(t, os.Chown(home, ordinaryUser, ordinaryUser))
 
-	cmd := exec.CommandContext(t.Context(), filepath.Join(bin, filepath.Base(self)), "-test.v", "-test.run=^"+t.Name()+"$", "-test.skip="+flag.Lookup("test.skip").Value.String())
+	cmd := exec.CommandContext(t.Context(), filepath.Join(bin, filepath.Base(self)), "-test.v",
+		"-test.run=^"+t.Name()+"$", "-test.skip="+flag.Lookup("test.skip").Value.String())
 	cmd.Dir = home
-	cmd.Env = []string{"HOME=" + home, "TMPDIR=" + home, "PATH=" + bin + ":/usr/sbin:/usr/bin:/sbin:/bin", gobuild.Prebuilt + "=" + bin}
+	cmd.Env = []string{
+		"HOME=" + home, "TMPDIR=" + home, "PATH=" + bin + ":/usr/sbin:/usr/bin:/sbin:/bin", gobuild.Prebuilt + "=" + bin,
+	}
 	cmd.Env = append(cmd.Env, Strict+"="+os.Getenv(Strict))
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: ordinaryUser, Gid: ordinaryUser}}
 	ran := make(chan error)
 	go func() {
-		runtime.LockOSThread() // and never unlocked, so its namespace ends with it
-		err := openUpTUN()
-		if err == nil {
-			output, err = cmd.CombinedOutput()
+		// The thread is never unlocked, so it ends with this goroutine, and so does its mount namespace.
+		runtime.LockOSThread()
+		err := makeTUNAccessible()
+		if err != nil {
+			ran <- err
+			return
 		}
+		output, err = cmd.CombinedOutput()
 		ran <- err
 	}()
 	err = <-ran
@@ -64,8 +74,9 @@ func RunRootless(t *testing.T, body func(*testing.T), tools ...string) {
 	}
 }
 
-// openUpTUN gives this thread a /dev/net/tun that anybody may open, as most distributions have.
-func openUpTUN() error {
+// makeTUNAccessible gives the calling thread a mount namespace with a /dev/net/tun that anybody may open, as most
+// distributions have.
+func makeTUNAccessible() error {
 	const device = "/dev/net/tun"
 	if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
 		return err
@@ -76,5 +87,8 @@ func openUpTUN() error {
 	if err := unix.Mount("tmpfs", filepath.Dir(device), "tmpfs", 0, "mode=755"); err != nil {
 		return err
 	}
-	return errors.Join(unix.Mknod(device, unix.S_IFCHR, int(unix.Mkdev(10, 200))), os.Chmod(device, 0o666))
+	if err := unix.Mknod(device, unix.S_IFCHR, int(unix.Mkdev(10, 200))); err != nil {
+		return err
+	}
+	return os.Chmod(device, 0o666)
 }

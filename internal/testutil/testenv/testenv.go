@@ -1,4 +1,5 @@
-// Package testenv finds what tests need on this machine.
+// Package testenv finds the tools and images that tests need on this machine, gives tests their
+// directories, and looks for what a sandbox has left on the host.
 package testenv
 
 import (
@@ -29,6 +30,7 @@ func Skip(t testing.TB, format string, args ...any) {
 	t.Skipf(format, args...)
 }
 
+// toolsDir returns the directory into which scripts/setup installs.
 func toolsDir() string {
 	_, file, _, _ := runtime.Caller(0)
 	return filepath.Join(filepath.Dir(file), "..", "..", "..", ".tools")
@@ -49,25 +51,29 @@ func Tool(t testing.TB, name string) string {
 // Image returns the path of a file that scripts/setup prepares.
 func Image(t testing.TB, name string) string {
 	t.Helper()
-	return prepared(t, "images", name)
+	return installedPath(t, "images", name)
 }
 
-var copyingImage sync.Mutex
+// imageCopyMu is held while DirImage checks for its copy of an image, and makes the copy.
+var imageCopyMu sync.Mutex
 
 // DirImage returns a reference to a root directory that scripts/setup builds.
 func DirImage(t testing.TB, name string) string {
 	t.Helper()
 	dir := Image(t, name)
-	if mounts, _ := os.ReadFile("/proc/mounts"); os.Getenv("SANDBOX_TEST_PREBUILT") == "" || !bytes.Contains(mounts, []byte(" virtiofs ")) {
+	mounts, _ := os.ReadFile("/proc/mounts")
+	inEmulatedHost := os.Getenv("SANDBOX_TEST_PREBUILT") != "" && bytes.Contains(mounts, []byte(" virtiofs "))
+	if !inEmulatedHost {
 		return "dir:" + dir
 	}
 	// The emulated host's checkout has no id-mapped mounts, so its own disk gets a copy.
-	copyingImage.Lock()
-	defer copyingImage.Unlock()
+	imageCopyMu.Lock()
+	defer imageCopyMu.Unlock()
 	copied := filepath.Join(os.TempDir(), "sandboxtest-image-"+name)
 	if _, err := os.Stat(copied); err != nil {
 		if output, err := exec.CommandContext(t.Context(), "cp", "-a", dir, copied).CombinedOutput(); err != nil {
-			t.Fatalf("copy the image: %v: %s", errors.Join(err, os.RemoveAll(copied)), output)
+			removeErr := os.RemoveAll(copied)
+			t.Fatalf("copy the image: %v: %s", errors.Join(err, removeErr), output)
 		}
 	}
 	return "dir:" + copied
@@ -76,16 +82,18 @@ func DirImage(t testing.TB, name string) string {
 // SDK returns a path among the official clients that scripts/setup installs.
 func SDK(t testing.TB, name string) string {
 	t.Helper()
-	return prepared(t, "sdks", name)
+	return installedPath(t, "sdks", name)
 }
 
 // Peer returns the path of a program that the benchmarks compare with.
 func Peer(t testing.TB, name string) string {
 	t.Helper()
-	return prepared(t, "peers", name)
+	return installedPath(t, "peers", name)
 }
 
-func prepared(t testing.TB, dir, name string) string {
+// installedPath returns the path of something that scripts/setup puts in dir, and skips the test if the path is
+// missing.
+func installedPath(t testing.TB, dir, name string) string {
 	t.Helper()
 	path := filepath.Join(toolsDir(), dir, name)
 	if _, err := os.Stat(path); err != nil {
@@ -102,13 +110,14 @@ func NeedRoot(t testing.TB) {
 	}
 }
 
-// CacheDir outlives the test, so that modules and the agent are compiled once.
+// CacheDir returns a cache directory that outlives the test, so that modules and the agent are compiled once.
 func CacheDir(t testing.TB) string {
 	dir, err := os.UserCacheDir()
 	if err != nil {
 		return TempDir(t)
 	}
-	// A test may fill it with no manager, and the next manager would then take it for someone else's.
+	// Opening the cache marks it as the library's. Otherwise a test that has no manager could put files there, and
+	// the next manager would take the directory for someone else's.
 	opened, err := state.Open(TempDir(t), filepath.Join(dir, "sandboxtest"))
 	if err != nil {
 		t.Fatal(err)
@@ -120,9 +129,10 @@ func CacheDir(t testing.TB) string {
 func TempDir(t testing.TB) string {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "sandboxtest-")
-	if err == nil {
-		dir, err = hostfs.Resolve(dir)
+	if err != nil {
+		t.Fatal(err)
 	}
+	dir, err = hostfs.Resolve(dir)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -134,7 +144,7 @@ func TempDir(t testing.TB) string {
 	return dir
 }
 
-// Leftovers lists the sandboxes that a state directory still has a trace of.
+// Leftovers lists the entries that sandboxes still have in a state directory.
 func Leftovers(t testing.TB, stateDir string) (names []string) {
 	t.Helper()
 	entries, err := os.ReadDir(filepath.Join(stateDir, "sandboxes"))

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Zip returns an archive of texts, by name.
+// Zip returns a zip archive of files, which maps names to contents.
 func Zip(t testing.TB, files map[string]string) string {
 	var archive bytes.Buffer
 	w := zip.NewWriter(&archive)
@@ -22,7 +22,8 @@ func Zip(t testing.TB, files map[string]string) string {
 	return archive.String()
 }
 
-// PythonIndex returns, by path, the files of an index that has one module, "greeting".
+// PythonIndex returns the files of a Python package index at the URL path dir, by their paths. The index has one
+// module, "greeting", whose code is source.
 func PythonIndex(t testing.TB, dir, source string) map[string]string {
 	const wheel = "greeting-1.0-py3-none-any.whl"
 	return map[string]string{

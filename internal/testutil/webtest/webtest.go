@@ -1,4 +1,4 @@
-// Package webtest runs mock HTTPS servers on loopback, under an authority of their own.
+// Package webtest runs mock HTTPS servers on loopback, each with its own certificate authority.
 package webtest
 
 import (
@@ -21,30 +21,40 @@ import (
 	"github.com/sandbox/sandbox/egress"
 )
 
-// A Server answers for some names.
+// A Server is a running mock, with a certificate for some host names.
 type Server struct {
+	// Address is the host and port on which the server listens.
 	Address string
-	// Authority is its root, in PEM.
+	// Authority is the certificate of the server's certificate authority, in PEM.
 	Authority []byte
 	names     []string
 	roots     *x509.CertPool
 }
 
-// Start runs a server until the test ends.
+// Start runs a server for the given host names until the test ends.
 func Start(t testing.TB, handler http.Handler, names ...string) *Server {
 	template := x509.Certificate{
-		Subject: pkix.Name{CommonName: "mock authority"}, NotBefore: time.Now().Add(-time.Hour), NotAfter: time.Now().Add(24 * time.Hour),
-		IsCA: true, BasicConstraintsValid: true, KeyUsage: x509.KeyUsageCertSign,
+		Subject:               pkix.Name{CommonName: "mock authority"},
+		NotBefore:             time.Now().Add(-time.Hour),
+		NotAfter:              time.Now().Add(24 * time.Hour),
+		IsCA:                  true,
+		BasicConstraintsValid: true,
+		KeyUsage:              x509.KeyUsageCertSign,
 	}
 	root, rootKey := issue(t, &template, nil, nil)
-	template.Subject.CommonName, template.DNSNames, template.IsCA = names[0], names, false
-	template.KeyUsage, template.ExtKeyUsage = x509.KeyUsageDigitalSignature, []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}
+	template.Subject.CommonName = names[0]
+	template.DNSNames = names
+	template.IsCA = false
+	template.KeyUsage = x509.KeyUsageDigitalSignature
+	template.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}
 	leaf, key := issue(t, &template, root, rootKey)
 
 	server := httptest.NewUnstartedServer(handler)
-	server.EnableHTTP2, server.Config.ErrorLog = true, log.New(io.Discard, "", 0)
+	server.EnableHTTP2 = true
+	server.Config.ErrorLog = log.New(io.Discard, "", 0)
 	server.TLS = &tls.Config{
-		NextProtos: []string{"h2", "http/1.1"}, Certificates: []tls.Certificate{{Certificate: [][]byte{leaf.Raw}, PrivateKey: key}},
+		NextProtos:   []string{"h2", "http/1.1"},
+		Certificates: []tls.Certificate{{Certificate: [][]byte{leaf.Raw}, PrivateKey: key}},
 	}
 	server.StartTLS()
 	t.Cleanup(server.Close)
@@ -54,11 +64,15 @@ func Start(t testing.TB, handler http.Handler, names ...string) *Server {
 	return s
 }
 
-func issue(t testing.TB, template, issuer *x509.Certificate, signer *ecdsa.PrivateKey) (*x509.Certificate, *ecdsa.PrivateKey) {
+// issue makes a key and a certificate for it. If issuer is nil, the certificate is self-signed.
+func issue(
+	t testing.TB, template, issuer *x509.Certificate, signer *ecdsa.PrivateKey,
+) (*x509.Certificate, *ecdsa.PrivateKey) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	require.NoError(t, err)
 	if issuer == nil {
-		issuer, signer = template, key
+		issuer = template
+		signer = key
 	}
 	der, err := x509.CreateCertificate(rand.Reader, template, issuer, &key.PublicKey, signer)
 	require.NoError(t, err)
@@ -67,7 +81,7 @@ func issue(t testing.TB, template, issuer *x509.Certificate, signer *ecdsa.Priva
 	return certificate, key
 }
 
-// Routes lead each of its names to it.
+// Routes returns an egress route from each of the server's host names to the server.
 func (s *Server) Routes() (routes []egress.Route) {
 	for _, name := range s.names {
 		routes = append(routes, egress.Route{Host: name, Address: s.Address, RootCAs: s.roots})

@@ -14,12 +14,17 @@ import (
 	"time"
 )
 
-var buf, held = make([]byte, 64<<10), []byte(nil)
+var (
+	buf = make([]byte, 64<<10)
+	// held is the memory that the order "hold" has filled.
+	held []byte
+)
 
 func main() {
 	in := bufio.NewReader(os.Stdin)
 	if len(os.Args) > 1 {
-		if do(os.Args[1:], in); held != nil {
+		do(os.Args[1:], in)
+		if held != nil {
 			time.Sleep(24 * time.Hour)
 		}
 		return
@@ -36,6 +41,7 @@ func must[T any](value T, err error) T {
 	return value
 }
 
+// do carries out one order. The orders "write", "hold" and "run" print "!" when they are done.
 func do(args []string, in io.Reader) {
 	switch args[0] {
 	case "true":
@@ -66,9 +72,9 @@ func do(args []string, in io.Reader) {
 	}
 }
 
-// run is the least that any agent does for a command: it starts it, and passes on its output from a pipe.
+// run is the least that any agent does for a command: start the command, and pass on its output from a pipe.
 func run(args []string) {
-	cmd := exec.Command("/bin/"+args[0], args[1:]...) //nolint:noctx // it ends with its sandbox
+	cmd := exec.Command("/bin/"+args[0], args[1:]...) //nolint:noctx // the command ends with its sandbox
 	output := must(cmd.StdoutPipe())
 	must(0, cmd.Start())
 	must(io.CopyBuffer(struct{ io.Writer }{os.Stdout}, struct{ io.Reader }{output}, buf))

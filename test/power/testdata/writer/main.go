@@ -31,7 +31,8 @@ func report(word, path string, data []byte) {
 }
 
 func main() {
-	seed, dirs := os.Args[1], os.Args[2:]
+	seed := os.Args[1]
+	dirs := os.Args[2:]
 	logs := reportEarlierFiles()
 	source := rand.NewChaCha8(sha256.Sum256([]byte(seed)))
 	random := rand.New(source)
