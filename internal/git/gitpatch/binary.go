@@ -3,38 +3,56 @@ package gitpatch
 import (
 	"bufio"
 	"encoding/binary"
-	"errors"
 	"fmt"
 
 	"github.com/klauspost/compress/zlib"
 )
 
 const (
-	// lineLengths has the letter for each count of bytes in a line, from one.
+	// lineLengths holds the letter that starts a line of 1, 2, ... 52 bytes.
 	lineLengths = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 	digits      = "0123456789" + lineLengths + "!#$%&()*+-;<=>?@^_`{|}~"
 )
 
+// writeBinary writes a binary patch, which has the whole of both sides.
+func writeBinary(w *bufio.Writer, old, current Side) error {
+	fmt.Fprintln(w, "GIT binary patch")
+	if err := writeLiteral(w, current); err != nil {
+		return err
+	}
+	return writeLiteral(w, old) // for git apply --reverse
+}
+
+// writeLiteral writes the whole contents of s as a binary hunk: compressed with zlib, in git's base 85.
 func writeLiteral(w *bufio.Writer, s Side) error {
 	fmt.Fprintf(w, "literal %d\n", s.Size)
-	lines := &base85{to: w}
+	lines := &base85Writer{to: w}
 	packed := zlib.NewWriter(lines)
-	if err := errors.Join(s.copyTo(packed), packed.Close(), lines.endLine()); err != nil {
+	if err := s.copyTo(packed); err != nil {
+		return err
+	}
+	if err := packed.Close(); err != nil {
+		return err
+	}
+	if err := lines.endLine(); err != nil {
 		return err
 	}
 	return w.WriteByte('\n')
 }
 
-type base85 struct {
+// A base85Writer encodes bytes as the lines of a binary hunk. The first count bytes of line are not yet written.
+type base85Writer struct {
 	to    *bufio.Writer
 	line  [len(lineLengths)]byte
 	count int
 }
 
-func (b *base85) Write(p []byte) (int, error) {
+func (b *base85Writer) Write(p []byte) (int, error) {
 	for rest := p; len(rest) > 0; {
 		n := copy(b.line[b.count:], rest)
-		if rest, b.count = rest[n:], b.count+n; b.count == len(b.line) {
+		rest = rest[n:]
+		b.count += n
+		if b.count == len(b.line) {
 			if err := b.endLine(); err != nil {
 				return 0, err
 			}
@@ -43,7 +61,8 @@ func (b *base85) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (b *base85) endLine() error {
+// endLine encodes and writes the pending bytes, if there are any.
+func (b *base85Writer) endLine() error {
 	if b.count == 0 {
 		return nil
 	}

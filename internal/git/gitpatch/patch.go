@@ -1,10 +1,10 @@
-// Package gitpatch writes changes in the form that git apply takes.
+// Package gitpatch writes changes to files as a patch that git apply accepts. A [Change] has two sides: the
+// file before and the file after.
 package gitpatch
 
 import (
 	"bufio"
 	"bytes"
-	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -16,16 +16,18 @@ import (
 type Side struct {
 	Path string
 	Mode gitrepo.Mode
-	// ID is that of the contents, as a blob.
+	// ID is git's object id of the contents.
 	ID   []byte
 	Size int64
-	// Binary has the contents streamed whole. Otherwise they are held in memory.
+	// Binary selects a binary patch, which streams the whole contents. A text patch holds both sides in memory.
 	Binary bool
-	Copy   func(io.Writer) error
+	// Copy writes the contents, or a link's target.
+	Copy func(io.Writer) error
 }
 
 func (s Side) exists() bool { return s.Mode != 0 }
 
+// copyTo writes the contents to w. A side that does not exist is empty.
 func (s Side) copyTo(w io.Writer) error {
 	if !s.exists() {
 		return nil
@@ -45,29 +47,29 @@ func Write(w *bufio.Writer, c Change) error {
 	old, current := c.Old, c.New
 	switch {
 	case !old.exists():
-		old.Path, old.ID = current.Path, make([]byte, len(current.ID))
+		old.Path = current.Path
+		old.ID = make([]byte, len(current.ID))
 	case !current.exists():
-		current.Path, current.ID = old.Path, make([]byte, len(old.ID))
+		current.Path = old.Path
+		current.ID = make([]byte, len(old.ID))
 	case (old.Mode == gitrepo.Link) != (current.Mode == gitrepo.Link):
-		return errors.Join(Write(w, Change{Old: old}), Write(w, Change{New: current}))
+		// Git has no form for a change of type, so the file is removed and then added.
+		if err := Write(w, Change{Old: old}); err != nil {
+			return err
+		}
+		return Write(w, Change{New: current})
 	}
 	writeHeader(w, old, current, c.Similarity)
 	switch {
 	case bytes.Equal(old.ID, current.ID), old.Size+current.Size == 0:
 		return nil
 	case old.Binary || current.Binary:
-		fmt.Fprintln(w, "GIT binary patch")
-		return errors.Join(writeLiteral(w, current), writeLiteral(w, old))
+		return writeBinary(w, old, current)
 	}
-	var before, after strings.Builder
-	if err := errors.Join(old.copyTo(&before), current.copyTo(&after)); err != nil {
-		return err
-	}
-	fmt.Fprintf(w, "--- %s\n+++ %s\n", label("a/", old), label("b/", current))
-	writeHunks(w, before.String(), after.String())
-	return nil
+	return writeText(w, old, current)
 }
 
+// writeHeader writes the "diff --git" line, and the lines about modes, a rename and object ids.
 func writeHeader(w *bufio.Writer, old, current Side, similarity int) {
 	fmt.Fprintf(w, "diff --git %s %s\n", quote("a/"+old.Path), quote("b/"+current.Path))
 	var sameMode string
@@ -82,7 +84,8 @@ func writeHeader(w *bufio.Writer, old, current Side, similarity int) {
 		sameMode = fmt.Sprintf(" %o", old.Mode)
 	}
 	if old.Path != current.Path {
-		fmt.Fprintf(w, "similarity index %d%%\nrename from %s\nrename to %s\n", similarity, quote(old.Path), quote(current.Path))
+		fmt.Fprintf(w, "similarity index %d%%\nrename from %s\nrename to %s\n",
+			similarity, quote(old.Path), quote(current.Path))
 	}
 	// Unless it is told that a link has moved, git lets no directory take its place.
 	if !bytes.Equal(old.ID, current.ID) || old.Mode == gitrepo.Link {
@@ -90,6 +93,7 @@ func writeHeader(w *bufio.Writer, old, current Side, similarity int) {
 	}
 }
 
+// label returns the name of s for a "---" or "+++" line.
 func label(prefix string, s Side) string {
 	if !s.exists() {
 		return "/dev/null"
@@ -97,7 +101,7 @@ func label(prefix string, s Side) string {
 	return quote(prefix + s.Path)
 }
 
-// quote does so for spaces too, which leaves no header open to two readings.
+// quote quotes a path as git does. It also quotes a path with spaces, so that no header is ambiguous.
 func quote(path string) string {
 	var quoted []byte
 	for _, c := range []byte(path) {

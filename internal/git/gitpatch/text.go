@@ -2,57 +2,32 @@ package gitpatch
 
 import (
 	"bufio"
-	"fmt"
-	"slices"
-	"strings"
+	"bytes"
+
+	"github.com/rogpeppe/go-internal/diff"
 )
 
-const contextLines = 3
+// maxLines bounds the lines of both sides together, since the diff takes about 100 bytes of memory for each line,
+// however short. A change with more lines gets a binary patch.
+const maxLines = 1 << 20
 
-// An edit replaces the lines between two places.
-type edit struct{ from, to pair }
-
-func editsOf(a, b []string) (edits []edit) {
-	var next pair
-	for _, kept := range append(common(nil, a, b, pair{}, 0), pair{len(a), len(b)}) {
-		if kept != next {
-			edits = append(edits, edit{next, kept})
-		}
-		next = pair{kept.old + 1, kept.current + 1}
+// writeText writes the unified diff of two text files. Package diff anchors on the lines that occur once on each
+// side, so it takes O(n log n) time and linear memory whatever a guest has written. The diff need not be minimal.
+func writeText(w *bufio.Writer, old, current Side) error {
+	var before, after bytes.Buffer
+	if err := old.copyTo(&before); err != nil {
+		return err
 	}
-	return edits
-}
-
-func writeHunks(w *bufio.Writer, old, current string) {
-	a, b := slices.Collect(strings.Lines(old)), slices.Collect(strings.Lines(current))
-	for edits := editsOf(a, b); len(edits) > 0; {
-		count := 1
-		for count < len(edits) && edits[count].from.old-edits[count-1].to.old <= 2*contextLines {
-			count++
-		}
-		first, last := edits[0].from, edits[count-1].to
-		before, after := min(contextLines, first.old), min(contextLines, len(a)-last.old)
-		fmt.Fprintf(w, "@@ -%s +%s @@\n", span(first.old-before, last.old+after), span(first.current-before, last.current+after))
-		at := first.old - before
-		for _, e := range edits[:count] {
-			writeLines(w, ' ', a[at:e.from.old])
-			writeLines(w, '-', a[e.from.old:e.to.old])
-			writeLines(w, '+', b[e.from.current:e.to.current])
-			at = e.to.old
-		}
-		writeLines(w, ' ', a[at:at+after])
-		edits = edits[count:]
+	if err := current.copyTo(&after); err != nil {
+		return err
 	}
-}
-
-func span(start, end int) string {
-	return fmt.Sprintf("%d,%d", min(start+1, end), end-start)
-}
-
-func writeLines(w *bufio.Writer, mark byte, lines []string) {
-	for _, line := range lines {
-		if fmt.Fprintf(w, "%c%s", mark, line); !strings.HasSuffix(line, "\n") {
-			fmt.Fprint(w, "\n\\ No newline at end of file\n")
-		}
+	newline := []byte("\n")
+	if bytes.Count(before.Bytes(), newline)+bytes.Count(after.Bytes(), newline) > maxLines {
+		return writeBinary(w, old, current)
 	}
+	unified := diff.Diff(label("a/", old), before.Bytes(), label("b/", current), after.Bytes())
+	// The first line is "diff OLD NEW". writeHeader has written git's form of that line.
+	_, unified, _ = bytes.Cut(unified, newline)
+	_, err := w.Write(unified)
+	return err
 }
