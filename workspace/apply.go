@@ -14,59 +14,66 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// Apply makes the changes in the checkout: all that are not skipped, or none. If
-// any may not leave, or has changed on the host meanwhile, it returns an [*Error].
-// A file that already is as the guest left it is no conflict. If the process dies
-// midway, the next Capture, Open or Apply with this store puts everything back.
+// Apply makes the changes in the checkout: all that are not skipped, or none. If any file is refused, lacks
+// approval, or has changed on the host meanwhile, Apply returns an [*Error]. A file that already is as the
+// guest left it is no conflict. If the process dies midway, the next Capture, Open or Apply with this store
+// undoes the changes.
 func (c *Changes) Apply(ctx context.Context, r Review) error {
 	return c.done(actionApply, c.apply(ctx, r))
 }
 
+// apply plans twice: once to tell the gate of each file's problem, and again, under the lock, to make the changes.
 func (c *Changes) apply(ctx context.Context, r Review) error {
-	changes, err := c.chosen(r)
+	changes, err := c.unskipped(r)
 	if err != nil {
 		return err
 	}
 	var first plan
-	if err := c.planning(ctx, changes, func(p plan) error { first = p; return nil }); err != nil {
+	err = c.withPlan(ctx, changes, func(p plan) error {
+		first = p
+		return nil
+	})
+	if err != nil {
 		return err
 	}
-	if err := c.decide(ctx, actionApply, r, changes, first.verdicts); err != nil {
+	if err := c.decide(ctx, actionApply, r, changes, first.problems); err != nil {
 		return err
 	}
 	// The checkout may have changed while the gate waited.
-	return c.planning(ctx, changes, func(p plan) error {
+	return c.withPlan(ctx, changes, func(p plan) error {
 		var stopped Error
 		for _, ch := range changes {
-			stopped.add(ch.Path, p.verdicts[ch])
+			stopped.add(ch.Path, p.problems[ch])
 		}
 		if len(stopped.Files) > 0 || len(p.pending) == 0 {
 			return stopped.orNil()
 		}
-		return p.carryOut(ctx)
+		return p.execute(ctx)
 	})
 }
 
 // A plan is what applying changes to the checkout would take now.
 type plan struct {
-	root     *os.Root
-	forest   merkle.Forest
-	layout   *layout
-	verdicts map[*change]error
-	pending  []*change
+	root   *os.Root
+	forest merkle.Forest
+	layout *layout
+	// problems holds the refusal or conflict of each change that has one.
+	problems map[*change]error
+	// pending lists the changes that are not refused and that the checkout does not have yet.
+	pending []*change
 }
 
-// planning gives use a plan, and keeps other users of the store from the checkout meanwhile.
-func (c *Changes) planning(ctx context.Context, changes []*change, use func(plan) error) error {
-	return c.workspace.alone(ctx, func() error {
+// withPlan makes a plan and calls use, with the checkout locked throughout.
+func (c *Changes) withPlan(ctx context.Context, changes []*change, use func(plan) error) error {
+	return c.workspace.withCheckoutLock(ctx, func() error {
 		root, err := hostfs.OpenRoot(c.workspace.record.Dir)
 		if err != nil {
 			return fmt.Errorf("open the checkout %s: %w", c.workspace.record.Dir, fileops.Cause(err))
 		}
 		defer root.Close()
-		return c.inForest(ctx, func(forest merkle.Forest) (err error) {
+		return c.withForest(ctx, func(forest merkle.Forest) (err error) {
 			p := plan{root: root, forest: forest, layout: c.hostLayout()}
-			if p.verdicts, err = c.refusals(ctx, forest, changes); err != nil {
+			if p.problems, err = c.refusals(ctx, forest, changes); err != nil {
 				return err
 			}
 			if err := p.findConflicts(ctx, changes); err != nil {
@@ -77,12 +84,13 @@ func (c *Changes) planning(ctx context.Context, changes []*change, use func(plan
 	})
 }
 
+// findConflicts fills p.pending, and adds a problem for each change that does not fit the checkout as it is now.
 func (p *plan) findConflicts(ctx context.Context, changes []*change) error {
 	for _, ch := range changes {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if p.verdicts[ch] != nil {
+		if p.problems[ch] != nil {
 			continue
 		}
 		switch applied, err := p.isApplied(ch); {
@@ -91,27 +99,31 @@ func (p *plan) findConflicts(ctx context.Context, changes []*change) error {
 		case applied:
 			continue
 		}
-		if p.pending = append(p.pending, ch); !ch.old.exists() {
+		p.pending = append(p.pending, ch)
+		if !ch.old.exists() {
 			continue
 		}
-		if same, err := ch.old.expected().isAt(p.root, ch.old.path); err != nil {
+		same, err := ch.old.expected().isAt(p.root, ch.old.path)
+		if err != nil {
 			return &FileError{ch.Path, fileops.Cause(err)}
-		} else if !same {
-			p.verdicts[ch] = ErrConflict
+		}
+		if !same {
+			p.problems[ch] = ErrConflict
 		}
 	}
 	err := p.layout.try(ctx, p.pending)
-	for ch, verdict := range p.layout.verdicts {
-		p.verdicts[ch] = cmp.Or(p.verdicts[ch], verdict)
+	for ch, problem := range p.layout.problems {
+		p.problems[ch] = cmp.Or(p.problems[ch], problem)
 	}
-	for ch, verdict := range p.verdicts {
-		if ch.Op == Renamed && errors.Is(verdict, ErrConflict) {
-			p.verdicts[ch] = fmt.Errorf("%w, here or as %.256q", verdict, ch.OldPath)
+	for ch, problem := range p.problems {
+		if ch.Op == Renamed && errors.Is(problem, ErrConflict) {
+			p.problems[ch] = fmt.Errorf("%w, here or as %.256q", problem, ch.OldPath)
 		}
 	}
 	return err
 }
 
+// isApplied reports whether the checkout already is as ch would leave it.
 func (p *plan) isApplied(ch *change) (bool, error) {
 	if ch.Op == Removed || ch.Op == Renamed {
 		if old := p.layout.find(ch.old.path); old != nil && (!old.isDir || !p.layout.newDirs[old.path]) {
@@ -124,6 +136,7 @@ func (p *plan) isApplied(ch *change) (bool, error) {
 	return ch.current.expected().isAt(p.root, ch.current.path)
 }
 
+// expected returns the contents by which the file of s is recognized in the checkout.
 func (s side) expected() contents { return contents{s.mode(), s.size(), s.sum} }
 
 // steps orders the work so that each name is free when it is needed.
@@ -158,10 +171,12 @@ func (p *plan) steps() (steps []step, _ error) {
 	return steps, nil
 }
 
+// oldSlot and newSlot name the files in the stage for the old and new side of p.pending[i].
 func oldSlot(i int) string { return fmt.Sprint("old-", i) }
 func newSlot(i int) string { return fmt.Sprint("new-", i) }
 
-func (p *plan) carryOut(ctx context.Context) error {
+// execute writes the new files to the stage, and then takes the plan's steps under a journal.
+func (p *plan) execute(ctx context.Context) error {
 	steps, err := p.steps()
 	if err != nil {
 		return err
@@ -183,10 +198,11 @@ func (p *plan) carryOut(ctx context.Context) error {
 	})
 }
 
-// syncEach is the most files that are quicker to sync one by one than with their filesystem.
+// syncEach is the most files that are quicker to sync one by one than by syncing their whole filesystem.
 const syncEach = 200
 
-// stage writes a new file. It gets the owner and permissions of the one that it replaces.
+// stage writes the new file or link of ch to slot, with the owner and permissions of the file that it replaces.
+// An added file gets the checkout's owner.
 func (p *plan) stage(ctx context.Context, ch *change, slot string) error {
 	model, err := p.root.Lstat(cmp.Or(ch.old.path, "."))
 	if err != nil {
@@ -201,24 +217,37 @@ func (p *plan) stage(ctx context.Context, ch *change, slot string) error {
 		return err
 	}
 	checkpoint()
-	return ownerOf(model).give(p.root, slot)
+	return ownerOf(model).chown(p.root, slot)
 }
 
+// stageFile is the part of stage that writes a regular file. model describes the file that is replaced.
 func (p *plan) stageFile(ctx context.Context, ch *change, slot string, model fs.FileInfo) error {
 	file, err := p.root.OpenFile(slot, os.O_WRONLY|os.O_CREATE|os.O_EXCL, ch.Mode|0o666)
 	if err != nil {
 		return err
 	}
-	err = ch.current.copy(ctx, p.forest, file)
-	if err == nil && model.Mode().IsRegular() {
-		err = file.Chmod(permissionsAfter(model.Mode().Perm(), ch))
-	}
-	if err == nil && len(p.pending) <= syncEach {
-		err = file.Sync()
-	}
-	return errors.Join(err, file.Close())
+	writeErr := p.fillStaged(ctx, ch, file, model)
+	closeErr := file.Close()
+	return errors.Join(writeErr, closeErr)
 }
 
+// fillStaged gives a staged file its contents and permissions. It syncs the file unless execute syncs them all.
+func (p *plan) fillStaged(ctx context.Context, ch *change, file *os.File, model fs.FileInfo) error {
+	if err := ch.current.copy(ctx, p.forest, file); err != nil {
+		return err
+	}
+	if model.Mode().IsRegular() {
+		if err := file.Chmod(permissionsAfter(model.Mode().Perm(), ch)); err != nil {
+			return err
+		}
+	}
+	if len(p.pending) > syncEach {
+		return nil
+	}
+	return file.Sync()
+}
+
+// permissionsAfter returns the host's old permissions, with only the execute bits changed as ch asks.
 func permissionsAfter(old fs.FileMode, ch *change) fs.FileMode {
 	switch {
 	case ch.Mode == ch.OldMode:

@@ -24,13 +24,15 @@ var poem = "one\ntwo\nthree\nfour\nfive\nsix\nseven\neight\nnine\nten\n"
 // busy is a fixture whose guest has made every kind of change, and committed half.
 func busy(t *testing.T) *fixture {
 	f := started(t, files{
-		"moved": "same\n", "poem": poem, "edited": "a\n", "old/deep/deleted": "bye\n", "script": "#!/bin/sh\n", "latin1": "caf\xe9\n", "crlf": "a\r\nb\r\n",
+		"moved": "same\n", "poem": poem, "edited": "a\n", "old/deep/deleted": "bye\n", "script": "#!/bin/sh\n",
+		"latin1": "caf\xe9\n", "crlf": "a\r\nb\r\n",
 		"was-file": "file\n", "was-dir/a": "dir\n", "was-link": link + "edited", "untouched": "x",
 	})
 	f.sh(f.guest, `mkdir -p new/deep; git mv moved new/deep/moved; git rm -qr old; echo b >>edited; git commit -qam half
 		mv poem verse; echo eleven >>verse; chmod +x script; rm -r was-file was-dir`)
 	f.write(f.guest, files{
-		"binary": "\x00\x01\xff", "latin1": "th\xe9\n", "crlf": "a\r\nc\r\n", "was-file/a": "now a directory\n", "was-dir": link + "new", "was-link": "now a file\n",
+		"binary": "\x00\x01\xff", "latin1": "th\xe9\n", "crlf": "a\r\nc\r\n", "was-file/a": "now a directory\n",
+		"was-dir": link + "new", "was-link": "now a file\n",
 	})
 	return f
 }
@@ -39,11 +41,14 @@ func TestEveryKindOfChangeComesBack(t *testing.T) {
 	f := busy(t)
 	changes, before, want := f.changes(), f.read(f.host), f.read(f.guest)
 	assert.Equal(t, []string{
-		"added binary", "modified crlf", "modified edited", "modified latin1", "renamed moved new/deep/moved", "removed old/deep/deleted", "modified script",
-		"renamed poem verse", "added was-dir", "removed was-dir/a", "removed was-file", "added was-file/a", "modified was-link",
+		"added binary", "modified crlf", "modified edited", "modified latin1", "renamed moved new/deep/moved",
+		"removed old/deep/deleted", "modified script",
+		"renamed poem verse", "added was-dir", "removed was-dir/a", "removed was-file", "added was-file/a",
+		"modified was-link",
 	}, summary(changes))
 	assert.Equal(t, workspace.File{
-		Path: "script", Op: workspace.Modified, OldMode: 0o644, Mode: 0o755, Size: 10, SHA256: fmt.Sprintf("%x", sha256.Sum256([]byte("#!/bin/sh\n"))),
+		Path: "script", Op: workspace.Modified, OldMode: 0o644, Mode: 0o755, Size: 10,
+		SHA256: fmt.Sprintf("%x", sha256.Sum256([]byte("#!/bin/sh\n"))),
 	}, changes.Files()[6])
 
 	patch, patched := f.patch(changes, workspace.Review{}), f.newDir(before)
@@ -60,21 +65,28 @@ func TestEveryKindOfChangeComesBack(t *testing.T) {
 
 func TestHostChangesAreNamedConflicts(t *testing.T) {
 	f := busy(t)
-	f.write(f.host, files{"edited": "c\n", "binary": "mine", "moved": "mine", "old/deep/deleted": "mine", "was-dir/mine": "x", "untouched": "mine", "latin1": program + "caf\xe9\n"})
+	f.write(f.host, files{
+		"edited": "c\n", "binary": "mine", "moved": "mine", "old/deep/deleted": "mine", "was-dir/mine": "x",
+		"untouched": "mine", "latin1": program + "caf\xe9\n",
+	})
 	f.sh(f.host, "rm crlf")
 	changes, before := f.changes(), f.read(f.host)
 
 	err := changes.Apply(t.Context(), workspace.Review{})
 	conflicts := named(t, err, workspace.ErrConflict)
-	assert.Equal(t, []string{"binary", "crlf", "edited", "latin1", "new/deep/moved", "old/deep/deleted", "was-dir"}, conflicts)
-	assert.ErrorContains(t, err, `"edited": changed on the host`)
+	assert.Equal(t, []string{
+		"binary", "crlf", "edited", "latin1", "new/deep/moved", "old/deep/deleted", "was-dir",
+	}, conflicts)
+	assert.ErrorContains(t, err, `"edited": workspace: changed on the host`)
 	assert.ErrorContains(t, err, `as "moved"`)
 	assert.Equal(t, before, f.read(f.host))
 	assert.NotEmpty(t, f.patch(changes, workspace.Review{}), "a patch saves the work")
 
 	require.NoError(t, changes.Apply(t.Context(), workspace.Review{Skip: conflicts}))
 	host := f.read(f.host)
-	assert.Equal(t, []string{"c\n", "mine", "x", poem + "eleven\n"}, []string{host["edited"], host["untouched"], host["was-dir/mine"], host["verse"]})
+	assert.Equal(t, []string{"c\n", "mine", "x", poem + "eleven\n"}, []string{
+		host["edited"], host["untouched"], host["was-dir/mine"], host["verse"],
+	})
 }
 
 func TestPermissionsAndIgnoredFilesStay(t *testing.T) {
@@ -96,7 +108,9 @@ func TestRootLeavesACheckoutItsOwners(t *testing.T) {
 
 func TestPatchOfFilesThatGitConverts(t *testing.T) {
 	f := newFixture(t)
-	f.commit(f.host, files{".gitattributes": "* text=auto\n*.bat text eol=crlf\n", "a.bat": "a\r\nb\r\n", "unix": "a\nb\n"})
+	f.commit(f.host, files{
+		".gitattributes": "* text=auto\n*.bat text eol=crlf\n", "a.bat": "a\r\nb\r\n", "unix": "a\nb\n",
+	})
 	f.capture(workspace.Options{})
 	f.write(f.guest, files{"a.bat": "a\r\nc\r\n", "unix": "a\nc\n", "new.bat": "d\r\n"})
 	f.gitApply(f.host, f.patch(f.changes(), workspace.Review{}))
@@ -147,8 +161,11 @@ func TestGate(t *testing.T) {
 		assert.ErrorIs(t, err, denied)
 	}
 	assert.Empty(t, patch.String())
-	assert.ErrorContains(t, changes.Apply(t.Context(), workspace.Review{Skip: []string{f.host + "/b"}}), "must be relative")
-	require.NoError(t, changes.Apply(t.Context(), workspace.Review{Skip: []string{"skipped", ".env", "b"}, Approve: []string{".envrc"}}))
+	assert.ErrorContains(t, changes.Apply(t.Context(), workspace.Review{Skip: []string{f.host + "/b"}}),
+		"must be relative")
+	require.NoError(t, changes.Apply(t.Context(), workspace.Review{
+		Skip: []string{"skipped", ".env", "b"}, Approve: []string{".envrc"},
+	}))
 	assert.Equal(t, files{"a": "3", "b": "2", ".envrc": "y"}, f.read(f.host))
 	assert.Equal(t, []string{
 		"patch .env true", "patch .envrc true", "patch a false", "patch b false", "patch done",
@@ -277,7 +294,9 @@ func TestApplyIsUndoneIfItCannotFinish(t *testing.T) {
 
 	f.reset(before)
 	var err error
-	at(1, func() { f.write(f.host, files{"script": "saved at the last moment"}) }, func() { err = changes.Apply(t.Context(), workspace.Review{}) })
+	at(1, func() {
+		f.write(f.host, files{"script": "saved at the last moment"})
+	}, func() { err = changes.Apply(t.Context(), workspace.Review{}) })
 	assert.Equal(t, []string{"script"}, named(t, err, workspace.ErrConflict))
 	before["script"] = "saved at the last moment"
 	assert.Equal(t, before, f.read(f.host))
@@ -331,7 +350,9 @@ func TestAFileSavedAtAnyMomentIsNotReplaced(t *testing.T) {
 	changes := f.changes()
 	for step, reached := 1, true; reached; step++ {
 		var err error
-		reached = at(step, func() { f.write(f.host, files{"a": "mine"}) }, func() { err = changes.Apply(t.Context(), workspace.Review{}) })
+		reached = at(step, func() { f.write(f.host, files{"a": "mine"}) }, func() {
+			err = changes.Apply(t.Context(), workspace.Review{})
+		})
 		if reached {
 			require.Equal(t, files{"a": "mine"}, f.read(f.host), "step %d: %v", step, err)
 			require.NoError(t, os.Remove(f.host+"/a"))

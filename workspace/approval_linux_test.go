@@ -20,7 +20,10 @@ func TestApprovalReachesWhatRunsIndirectly(t *testing.T) {
 			want:  []string{".vscode", "far", "hop", "notes/tasks.json"},
 		},
 		"behind a link in an ignored directory": {
-			host:  files{".gitignore": ".vscode\nvendor\n", ".vscode/tasks.json": link + "../tasks", "tasks": "1", "vendor/lib": link + "../plain"},
+			host: files{
+				".gitignore": ".vscode\nvendor\n", ".vscode/tasks.json": link + "../tasks", "tasks": "1",
+				"vendor/lib": link + "../plain",
+			},
 			guest: files{"tasks": "2"}, want: []string{"tasks"},
 		},
 		"a bare repository whose HEAD may stay": {
@@ -31,7 +34,8 @@ func TestApprovalReachesWhatRunsIndirectly(t *testing.T) {
 			host: files{"strip.py": "1", "tools/watch": "2"},
 			settings: `git config filter.strip.clean 'python3 "strip.py" . %f'; git config core.fsmonitor 'tools/watch --quick'
 				git config diff.x.textconv '"$(git rev-parse --show-toplevel)"/tools/show'; git config core.editor plain`,
-			guest: files{"strip.py": "3", "tools/watch": "4", "tools/show": "5"}, want: []string{"strip.py", "tools/show", "tools/watch"},
+			guest: files{"strip.py": "3", "tools/watch": "4", "tools/show": "5"},
+			want:  []string{"strip.py", "tools/show", "tools/watch"},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {

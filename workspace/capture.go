@@ -20,23 +20,24 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// Capture copies dir as it stands into a snapshot, as a repository with one commit.
-// It reads only the files that have changed since dir's last capture in this store,
-// and gives that one's snapshot again if none has. It first settles an Apply that
-// was cut short, and otherwise writes nothing to dir.
+// Capture copies dir as it stands into a snapshot, as a repository with one commit. It reads only the files
+// that have changed since dir's last capture in this store, and returns that capture's snapshot again if none
+// has. It first undoes an Apply that was interrupted, and otherwise writes nothing to dir.
 func Capture(ctx context.Context, store *snapshot.Store, dir string, opts Options) (*Workspace, error) {
 	w, err := newWorkspace(store, dir, opts)
-	if err == nil {
-		err = w.alone(ctx, func() error {
-			return w.catalog.Do(ctx, func(t *catalog.Tx) error { return w.capture(ctx, t, opts) })
-		})
+	if err != nil {
+		return nil, fmt.Errorf("capture %s: %w", dir, err)
 	}
+	err = w.withCheckoutLock(ctx, func() error {
+		return w.catalog.Do(ctx, func(t *catalog.Tx) error { return w.capture(ctx, t, opts) })
+	})
 	if err != nil {
 		return nil, fmt.Errorf("capture %s: %w", dir, err)
 	}
 	return w, nil
 }
 
+// newWorkspace validates the arguments of Capture, and returns a workspace that has no snapshot yet.
 func newWorkspace(store *snapshot.Store, dir string, opts Options) (*Workspace, error) {
 	switch {
 	case store == nil:
@@ -54,7 +55,7 @@ func newWorkspace(store *snapshot.Store, dir string, opts Options) (*Workspace, 
 		return nil, err
 	}
 	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
-		return nil, errors.Join(err, errors.New("it is not a directory"))
+		return nil, errors.Join(err, errors.New("the path is not a directory"))
 	}
 	return &Workspace{
 		store: store, catalog: handle.Behind(store),
@@ -65,6 +66,7 @@ func newWorkspace(store *snapshot.Store, dir string, opts Options) (*Workspace, 
 	}, nil
 }
 
+// capture stores the checkout and a fresh .git directory, and completes w.id and w.record.
 func (w *Workspace) capture(ctx context.Context, t *catalog.Tx, opts Options) error {
 	repo, sources, err := w.findRepository()
 	if err != nil {
@@ -73,20 +75,21 @@ func (w *Workspace) capture(ctx context.Context, t *catalog.Tx, opts Options) er
 	fresh := gitrepo.Fresh{Format: w.record.Format, Excludes: guestExcludes(sources)}
 	if opts.History && repo.Dir != "" {
 		if w.record.Prefix != "" {
-			return fmt.Errorf("history can be copied only with the whole checkout, %s: %w", repo.Top, errors.ErrUnsupported)
+			return fmt.Errorf("%w: history can be copied only with the whole checkout, %s", errors.ErrUnsupported, repo.Top)
 		}
 		if fresh.History, err = repo.History(); err != nil {
 			return err
 		}
 	}
-	in := newIntake(t, w.key(), w.record.Format, opts)
+	in := newImporter(t, w.key(), w.record.Format, opts)
 	defer in.meter.End()
-	walk := &walker{intake: in, record: &w.record, filter: newFilter(w.record), newest: fixedTime}
+	walk := &walker{importer: in, record: &w.record, filter: newFilter(w.record), newest: fixedTime}
 	children, err := walk.top(ctx, repo, sources)
 	if err != nil {
 		return err
 	}
-	fresh.Entries, fresh.Time = walk.entries, walk.newest
+	fresh.Entries = walk.entries
+	fresh.Time = walk.newest
 	gitDir, err := in.gitDirectory(ctx, fresh)
 	if err != nil {
 		return err
@@ -95,15 +98,16 @@ func (w *Workspace) capture(ctx context.Context, t *catalog.Tx, opts Options) er
 	if err != nil {
 		return err
 	}
-	w.record.Obeyed = findObeyed(w.record, walk.gitsOwn, walk.links)
+	w.record.AutorunPaths = findAutorunPaths(w.record, walk.gitAutorunPaths, walk.links)
 	slices.SortFunc(w.record.LeftOut, func(a, b LeftOut) int { return strings.Compare(a.Path, b.Path) })
 	if err := w.save(t, top, in.previous); err != nil {
 		return err
 	}
-	return in.remember(string(w.id))
+	return in.saveMemo(string(w.id))
 }
 
-// findRepository returns the one whose rules hold in the directory, and those rules.
+// findRepository returns the repository whose ignore rules hold in the directory, and those rules. It sets the
+// record's Format and Prefix.
 func (w *Workspace) findRepository() (*gitrepo.Repo, []ignoreSource, error) {
 	w.record.Format = gitrepo.SHA1
 	repo, err := gitrepo.Around(w.record.Dir)
@@ -116,9 +120,10 @@ func (w *Workspace) findRepository() (*gitrepo.Repo, []ignoreSource, error) {
 			return nil, nil, err
 		}
 		if hostfs.Contains(repo.Dir, w.record.Dir) && !hostfs.Contains(repo.Dir, repo.Top) {
-			return nil, nil, errors.New("it lies in git's own directory")
+			return nil, nil, errors.New("the directory lies in git's own directory")
 		}
-		if w.record.Format = repo.Format(); rel != "." {
+		w.record.Format = repo.Format()
+		if rel != "." {
 			w.record.Prefix = filepath.ToSlash(rel) + "/"
 		}
 		if sources, ignored, err := outerSources(repo, w.record.Prefix); !ignored {
@@ -133,7 +138,7 @@ func (w *Workspace) findRepository() (*gitrepo.Repo, []ignoreSource, error) {
 	return repo, sources, err
 }
 
-// save makes a snapshot, unless the previous one is the same in every way.
+// save makes a snapshot with the record as its note, unless the snapshot previous has the same tree and record.
 func (w *Workspace) save(t *catalog.Tx, top merkle.Node, previous string) error {
 	root, err := t.Plant(top)
 	if err != nil {
@@ -145,9 +150,11 @@ func (w *Workspace) save(t *catalog.Tx, top merkle.Node, previous string) error 
 	}
 	if previous != "" && isSame(t, previous, root, note) {
 		w.id = snapshot.ID(previous)
-		return t.Commit() // which keeps any object that was repaired
+		return t.Commit() // to keep any object that was repaired
 	}
-	made, err := t.Record(catalog.Manifest{Kind: snapshot.Directory, Root: root, Labels: map[string]string{"workspace": w.record.Dir}}, nil)
+	made, err := t.Record(catalog.Manifest{
+		Kind: snapshot.Directory, Root: root, Labels: map[string]string{"workspace": w.record.Dir},
+	}, nil)
 	if err != nil {
 		return err
 	}
@@ -155,6 +162,7 @@ func (w *Workspace) save(t *catalog.Tx, top merkle.Node, previous string) error 
 	return t.SetNote(made.ID, recordNote, note)
 }
 
+// isSame reports whether snapshot id is usable, and has this tree and this record.
 func isSame(t *catalog.Tx, id string, root objects.Ref, note []byte) bool {
 	if old, err := t.Note(id, recordNote); err != nil || !bytes.Equal(old, note) {
 		return false

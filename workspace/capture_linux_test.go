@@ -32,10 +32,14 @@ func TestCopyIsACleanRepositoryWithOneCommit(t *testing.T) {
 			f.commit(f.host, files{"a.txt": "old\n", "gone": "x"})
 			f.sh(f.host, "rm gone; mkdir empty")
 			f.write(f.host, files{
-				".gitattributes": "* text=auto\n*.bat text eol=crlf\n*.id ident\n*.wide working-tree-encoding=UTF-16\n*.big filter=lfs\n",
-				"a.txt":          "not committed\n", "crlf.txt": "a\r\nb\r\n", "mixed.bat": "a\r\nb\n", "x.id": "$Id: 12 $\n", "x.wide": "\xff\xfea\x00", "x.big": "data",
-				"run": program + "#!/bin/sh\n", "a/b": "", "a-b": "", "a.b/c": "", "a0": "", "caf\xe9 \"x\"\n": "odd", "long": strings.Repeat("0123456789", 500_000),
-				"to-dir": link + "a", "dangling": link + "nowhere", "self": link + "self", "absolute": link + "/etc/hostname", "up": link + "../canary",
+				".gitattributes": "* text=auto\n*.bat text eol=crlf\n*.id ident\n" +
+					"*.wide working-tree-encoding=UTF-16\n*.big filter=lfs\n",
+				"a.txt": "not committed\n", "crlf.txt": "a\r\nb\r\n", "mixed.bat": "a\r\nb\n", "x.id": "$Id: 12 $\n",
+				"x.wide": "\xff\xfea\x00", "x.big": "data",
+				"run": program + "#!/bin/sh\n", "a/b": "", "a-b": "", "a.b/c": "", "a0": "", "caf\xe9 \"x\"\n": "odd",
+				"long":   strings.Repeat("0123456789", 500_000),
+				"to-dir": link + "a", "dangling": link + "nowhere", "self": link + "self", "absolute": link + "/etc/hostname",
+				"up": link + "../canary",
 			})
 			before := f.read(f.host)
 			f.capture(workspace.Options{})
@@ -45,7 +49,8 @@ func TestCopyIsACleanRepositoryWithOneCommit(t *testing.T) {
 			f.requireClean()
 			assert.Equal(t, "1\n", f.sh(f.guest, "git rev-list --all --count"))
 			assert.Empty(t, f.patch(f.changes(), workspace.Review{}))
-			assert.Equal(t, "2\n", f.sh(f.guest, "export HOME=$PWD/none; echo more >>a.txt; git commit -qam more; git rev-list --count HEAD"))
+			assert.Equal(t, "2\n",
+				f.sh(f.guest, "export HOME=$PWD/none; echo more >>a.txt; git commit -qam more; git rev-list --count HEAD"))
 		})
 	}
 }
@@ -64,20 +69,29 @@ func TestIgnoresAsGitDoes(t *testing.T) {
 		t.Run(index, func(t *testing.T) {
 			f := newFixture(t)
 			f.commit(f.host, files{"build/tracked.o": "x", "tracked.log": "x", "dropped.log": "x"})
-			f.sh(f.host, "git update-index "+index+"; git rm -q --cached dropped.log; echo x >intended.log; git add -N intended.log")
+			f.sh(f.host,
+				"git update-index "+index+"; git rm -q --cached dropped.log; echo x >intended.log; git add -N intended.log")
 			f.write(f.home, files{".config/git/ignore": "*.swp\n"})
 			f.write(f.host, files{
-				".gitignore": "\ufeff*.log\r\nbuild/\r\n!wanted.log\r\n/top\r\n", ".git/info/exclude": "mine\n", "sub/.gitignore": "!*.log\nlocal\n",
-				"build/new.o": "x", "a.log": "x", "wanted.log": "x", "top": "x", "sub/top": "x", "sub/b.log": "x", "sub/local": "x", "local": "x", "mine": "x", "a.swp": "x",
+				".gitignore": "\ufeff*.log\r\nbuild/\r\n!wanted.log\r\n/top\r\n", ".git/info/exclude": "mine\n",
+				"sub/.gitignore": "!*.log\nlocal\n",
+				"build/new.o":    "x", "a.log": "x", "wanted.log": "x", "top": "x", "sub/top": "x", "sub/b.log": "x",
+				"sub/local": "x", "local": "x", "mine": "x", "a.swp": "x",
 			})
 			f.capture(workspace.Options{})
 
-			assert.ElementsMatch(t, strings.Fields(f.sh(f.host, "git ls-files -co --exclude-standard")), slices.Collect(maps.Keys(f.read(f.guest))))
+			assert.ElementsMatch(t, strings.Fields(f.sh(f.host, "git ls-files -co --exclude-standard")),
+				slices.Collect(maps.Keys(f.read(f.guest))))
 			assert.Equal(t, workspace.Ignored, f.leftOut()["build/new.o"])
 			f.requireClean()
 
-			f.write(f.guest, files{".gitignore": "new\n", "new": "x", "b.log": "x", "b.swp": "x", "build/other.o": "x", "build/tracked.o": "y", "sub/c.log": "x"})
-			assert.Equal(t, []string{"modified .gitignore", "modified build/tracked.o", "added new", "added sub/c.log"}, summary(f.changes()))
+			f.write(f.guest, files{
+				".gitignore": "new\n", "new": "x", "b.log": "x", "b.swp": "x", "build/other.o": "x", "build/tracked.o": "y",
+				"sub/c.log": "x",
+			})
+			assert.Equal(t, []string{
+				"modified .gitignore", "modified build/tracked.o", "added new", "added sub/c.log",
+			}, summary(f.changes()))
 		})
 	}
 }
@@ -93,7 +107,9 @@ func TestWorktreeWithSubmodule(t *testing.T) {
 	f.sh(f.host, "git submodule -q update --init; touch lib/new.o lib/new.log")
 	f.capture(workspace.Options{})
 
-	assert.ElementsMatch(t, strings.Fields(".gitignore .gitmodules main.c tracked.log lib/.gitignore lib/lib.c lib/notes.log lib/new.log lib/kept.o"),
+	assert.ElementsMatch(t,
+		strings.Fields(".gitignore .gitmodules main.c tracked.log "+
+			"lib/.gitignore lib/lib.c lib/notes.log lib/new.log lib/kept.o"),
 		slices.Collect(maps.Keys(f.read(f.guest))))
 	f.requireClean()
 
@@ -132,14 +148,18 @@ const dummyKey = "-----BEGIN OPENSSH PRIVATE" + " KEY-----\nZHVtbXk=\n"
 func TestCredentialsAreLeftOut(t *testing.T) {
 	f := newFixture(t)
 	public := files{
-		"main.go": "const key = `\n" + dummyKey + "`\n", "cert.pem": "-----BEGIN CERTIFICATE-----\n", "id_rsa.pub": "x", "a/.gitmodules": "[submodule \"a\"]\nurl = git@git.test:a\n",
+		"main.go": "const key = `\n" + dummyKey + "`\n", "cert.pem": "-----BEGIN CERTIFICATE-----\n", "id_rsa.pub": "x",
+		"a/.gitmodules": "[submodule \"a\"]\nurl = git@git.test:a\n",
 	}
 	f.commit(f.host, public)
 	f.commit(f.host, files{".env": "x"})
 	f.write(f.host, files{
-		"api/.ENV.local": "x", ".envrc": "x", ".npmrc": "x", ".aws/credentials": "x", "id_ed25519": "x", "deploy": dummyKey, "sub/.GIT/config": "x",
-		"saved": "\ufeff" + strings.ReplaceAll(dummyKey, "\n", "\r\n"), "wide": "\xff\xfe" + strings.Join(strings.Split(dummyKey, ""), "\x00"),
-		"both.pem": "subject=x\n" + dummyKey, "account.json": `{"private_key": "` + dummyKey, "age.txt": "# created\nAGE-SECRET-KEY-1DUMMY\n",
+		"api/.ENV.local": "x", ".envrc": "x", ".npmrc": "x", ".aws/credentials": "x", "id_ed25519": "x",
+		"deploy": dummyKey, "sub/.GIT/config": "x",
+		"saved":    "\ufeff" + strings.ReplaceAll(dummyKey, "\n", "\r\n"),
+		"wide":     "\xff\xfe" + strings.Join(strings.Split(dummyKey, ""), "\x00"),
+		"both.pem": "subject=x\n" + dummyKey, "account.json": `{"private_key": "` + dummyKey,
+		"age.txt":     "# created\nAGE-SECRET-KEY-1DUMMY\n",
 		".gitmodules": "[submodule \"a\"]\r\n\turl = https://dummy@git.test/a\r\n",
 	})
 	f.sh(f.host, "mkfifo pipe; git remote add origin https://me:dummy@git.test/r")
@@ -147,8 +167,10 @@ func TestCredentialsAreLeftOut(t *testing.T) {
 
 	credential, key := workspace.Credential, workspace.PrivateKey
 	assert.Equal(t, map[string]workspace.Reason{
-		".env": credential, "api/.ENV.local": credential, ".envrc": credential, ".npmrc": credential, ".aws/credentials": credential, "id_ed25519": credential,
-		".gitmodules": credential, ".git/config": credential, "deploy": key, "saved": key, "wide": key, "both.pem": key, "account.json": key, "age.txt": key,
+		".env": credential, "api/.ENV.local": credential, ".envrc": credential, ".npmrc": credential,
+		".aws/credentials": credential, "id_ed25519": credential,
+		".gitmodules": credential, ".git/config": credential, "deploy": key, "saved": key, "wide": key, "both.pem": key,
+		"account.json": key, "age.txt": key,
 		"pipe": workspace.Special, "sub/.GIT": workspace.Reserved,
 	}, f.leftOut())
 	maps.Copy(public, files{"api/": "", ".aws/": "", "sub/": ""})
@@ -161,12 +183,17 @@ func TestCredentialsAreLeftOut(t *testing.T) {
 
 func TestTheListCanBeAdjusted(t *testing.T) {
 	f := newFixture(t)
-	f.write(f.host, files{".gitignore": ".env\n", ".env": "x", ".env.prod": "x", "testdata/key": dummyKey, "testdata/private/a": "x", "notes.MD": "x"})
+	f.write(f.host, files{
+		".gitignore": ".env\n", ".env": "x", ".env.prod": "x", "testdata/key": dummyKey, "testdata/private/a": "x",
+		"notes.MD": "x",
+	})
 	time.Sleep(settled)
 	adjusted := workspace.Options{Keep: []string{"/.env", "testdata/"}, LeaveOut: []string{"*.md", "private/"}}
 	for range 2 {
 		f.capture(workspace.Options{})
-		assert.Equal(t, map[string]workspace.Reason{".env": workspace.Credential, ".env.prod": workspace.Credential, "testdata/key": workspace.PrivateKey}, f.leftOut())
+		assert.Equal(t, map[string]workspace.Reason{
+			".env": workspace.Credential, ".env.prod": workspace.Credential, "testdata/key": workspace.PrivateKey,
+		}, f.leftOut())
 		f.capture(adjusted)
 		assert.Equal(t, files{".gitignore": ".env\n", ".env": "x", "testdata/key": dummyKey}, f.read(f.guest))
 		assert.Equal(t, workspace.Requested, f.leftOut()["testdata/private"])
@@ -183,13 +210,16 @@ func TestHistory(t *testing.T) {
 	f.commit(origin, files{"a": "1"})
 	f.sh(origin, "git tag -am first v1; git gc -q; git clone -q --shared . "+f.host)
 	f.commit(f.host, files{"a": "2"})
-	f.sh(f.host, `git remote set-url origin 'https://me:dummy-1@git.test/r?token=dummy-2'; git remote add other git@git.test:r
-		git config http.extraHeader 'Authorization: dummy-3'; git config url.https://dummy-4@git.test/.insteadOf x; git config some.unknown dummy-5
+	f.sh(f.host, `git remote set-url origin 'https://me:dummy-1@git.test/r?token=dummy-2'
+		git remote add other git@git.test:r
+		git config http.extraHeader 'Authorization: dummy-3'
+		git config url.https://dummy-4@git.test/.insteadOf x; git config some.unknown dummy-5
 		echo dummy-6 >.git/hooks/pre-commit; echo 3 >a`)
 	f.capture(workspace.Options{History: true})
 
 	f.requireClean()
-	assert.Equal(t, "main\n3\n1\n2\n", f.sh(f.guest, "git branch --show-current; git rev-list --count HEAD; git show v1:a; echo; git show HEAD~:a; echo"))
+	assert.Equal(t, "main\n3\n1\n2\n",
+		f.sh(f.guest, "git branch --show-current; git rev-list --count HEAD; git show v1:a; echo; git show HEAD~:a; echo"))
 	assert.Equal(t, "https://git.test/r\ngit@git.test:r\norigin/main\n",
 		f.sh(f.guest, "git remote get-url origin; git remote get-url other; git rev-parse --abbrev-ref @{upstream}"))
 	assert.Empty(t, f.sh(f.guest, "grep -rl dummy . || true"))
@@ -215,7 +245,8 @@ func TestOwner(t *testing.T) {
 		require.NoError(t, err)
 		top, err := tx.Top(found.Root)
 		require.NoError(t, err)
-		return tx.Entries(t.Context(), top, func(e provider.Entry) error { owners[[2]uint32{e.UID, e.GID}] = true; return nil })
+		return tx.Entries(t.Context(), top,
+			func(e provider.Entry) error { owners[[2]uint32{e.UID, e.GID}] = true; return nil })
 	}))
 	assert.Equal(t, map[[2]uint32]bool{{1000, 2000}: true}, owners)
 }
@@ -306,7 +337,7 @@ func TestBadCaptures(t *testing.T) {
 		"git's own directory":      {dir: f.host + "/.git"},
 		"holds the snapshot store": {dir: f.scratch, opts: workspace.Options{LeaveOut: []string{"/dir*"}}},
 		"in the snapshot store":    {dir: f.scratch + "/store/manifests"},
-		"index: it is damaged":     {dir: damaged},
+		"index is damaged":         {dir: damaged},
 		"is not an owner":          {f.host, workspace.Options{UID: -1}},
 		`pattern "./a"`:            {f.host, workspace.Options{LeaveOut: []string{"./a"}}},
 		`pattern "[a"`:             {f.host, workspace.Options{Keep: []string{"[a"}}},

@@ -13,19 +13,19 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// A Gate has a say in each file that leaves. The zero value adds nothing to this
+// A Gate adds the caller's checks to each file that leaves a sandbox. The zero value adds nothing to this
 // package's own checks.
 type Gate struct {
 	// Secrets holds known values, by name. A file is refused if its path or contents
 	// hold one: as it is, in base64 or in UTF-16.
 	Secrets map[string][]string
-	// Withheld has the relative paths of files that the guest wrote, and that were left out of its
-	// snapshot because they hold a secret. Each that would be a change is refused, with [ErrWithheld].
+	// Withheld has the relative paths of files that the guest wrote, and that were left out of its snapshot
+	// because they hold a secret. Each such file that would be a change is refused, with [ErrWithheld].
 	Withheld []string
-	// Decide is called once for each file that is not skipped, with the action "patch"
-	// or "apply", and may wait. It is told of this package's own verdict, which is nil
-	// or matches [ErrRefused], [ErrNeedsApproval] or [ErrConflict], but cannot overturn
-	// it. An error refuses the file. All are decided before any is written.
+	// Decide is called once for each file that is not skipped, with the action "patch" or "apply", and may wait.
+	// refusal is the result of this package's own checks, which Decide cannot overrule: nil, or an error that
+	// matches [ErrRefused], [ErrNeedsApproval] or [ErrConflict]. An error from Decide refuses the file. All files
+	// are decided before any is written.
 	Decide func(ctx context.Context, action string, f File, refusal error) error
 	// Done is told the outcome of a whole WritePatch or Apply.
 	Done func(action string, err error)
@@ -75,17 +75,19 @@ type Changes struct {
 	goneDirs, newDirs map[string]bool
 }
 
+// A change is a [File] with what is needed to check and apply it.
 type change struct {
 	File
 	old, current side
-	similarity   int
-	// barred holds whichever other files leave; barredFromPatch, only for a patch.
-	barred, barredFromPatch error
-	// unapproved says why it needs approval, if that is not for running by itself.
-	unapproved error
+	// similarity is the percentage of a renamed file that stayed the same.
+	similarity int
+	// fixedRefusal refuses the file whichever other files are skipped. patchRefusal refuses it only for a patch.
+	fixedRefusal, patchRefusal error
+	// approvalReason says why the file needs approval, unless the reason is that the file can run by itself.
+	approvalReason error
 }
 
-// A side is a file before or after a change. It has no path if there is none.
+// A side is a file before or after a change. The path is empty if there is no file on that side.
 type side struct {
 	path string
 	node merkle.Node
@@ -99,30 +101,12 @@ func (s side) isLink() bool { return s.node.Target != "" }
 // made of it. Only the files count, so the guest's commits are flattened. New files
 // that the rules at the time of the capture ignore are not changes.
 func (w *Workspace) Changes(ctx context.Context, after snapshot.ID, gate Gate) (*Changes, error) {
-	c := &Changes{workspace: w, after: string(after), gate: gate, rules: newRules(w.record), goneDirs: map[string]bool{}, newDirs: map[string]bool{}}
-	err := c.reading(ctx, func(t *catalog.Tx, base, after catalog.Snapshot) (err error) {
-		if c.after = after.ID; after.Kind != snapshot.Directory {
-			return fmt.Errorf("snapshot %.12s is of a %s, not a directory: %w", after.ID, after.Kind, errors.ErrUnsupported)
-		}
-		if c.base, err = t.Top(base.Root); err != nil {
-			return err
-		}
-		top, err := t.Top(after.Root)
-		if err != nil {
-			return err
-		}
-		d := differ{Changes: c, forest: t.Forest}
-		if err := d.directory(ctx, ".", c.base, top, ignores{}, false); err != nil {
-			return err
-		}
-		if err := c.describe(ctx, t.Forest); err != nil {
-			return err
-		}
-		slices.SortStableFunc(c.list, func(a, b *change) int { return strings.Compare(a.Path, b.Path) })
-		if err := c.foresee(ctx, t.Forest); err != nil {
-			return err
-		}
-		return errors.Join(c.markBehindLinks(ctx, t.Forest), c.markUncovering(ctx, t.Forest), c.addWithheld(t.Forest))
+	c := &Changes{
+		workspace: w, after: string(after), gate: gate, rules: newRules(w.record), goneDirs: map[string]bool{},
+		newDirs: map[string]bool{},
+	}
+	err := c.withSnapshots(ctx, func(t *catalog.Tx, base, after catalog.Snapshot) error {
+		return c.compare(ctx, t, base, after)
 	})
 	if err != nil {
 		return nil, fmt.Errorf("compare snapshot %.12s with %s: %w", after, w.record.Dir, err)
@@ -130,8 +114,44 @@ func (w *Workspace) Changes(ctx context.Context, after snapshot.ID, gate Gate) (
 	return c, nil
 }
 
-// reading runs work while both snapshots are sure to be whole.
-func (c *Changes) reading(ctx context.Context, work func(t *catalog.Tx, base, after catalog.Snapshot) error) error {
+// compare fills c.list with the differences between the two snapshots, and marks the files that are refused or
+// need approval.
+func (c *Changes) compare(ctx context.Context, t *catalog.Tx, base, after catalog.Snapshot) (err error) {
+	c.after = after.ID
+	if after.Kind != snapshot.Directory {
+		return fmt.Errorf("%w: snapshot %.12s is of a %s, not a directory", errors.ErrUnsupported, after.ID, after.Kind)
+	}
+	if c.base, err = t.Top(base.Root); err != nil {
+		return err
+	}
+	top, err := t.Top(after.Root)
+	if err != nil {
+		return err
+	}
+	d := differ{Changes: c, forest: t.Forest}
+	if err := d.directory(ctx, ".", c.base, top, ignores{}, false); err != nil {
+		return err
+	}
+	if err := c.describe(ctx, t.Forest); err != nil {
+		return err
+	}
+	slices.SortStableFunc(c.list, func(a, b *change) int { return strings.Compare(a.Path, b.Path) })
+	if err := c.markRefused(ctx, t.Forest); err != nil {
+		return err
+	}
+	if err := c.markBehindLinks(ctx, t.Forest); err != nil {
+		return err
+	}
+	if err := c.markUncovering(ctx, t.Forest); err != nil {
+		return err
+	}
+	return c.addWithheld(t.Forest)
+}
+
+// withSnapshots runs work in a transaction that keeps both snapshots from being removed.
+func (c *Changes) withSnapshots(
+	ctx context.Context, work func(t *catalog.Tx, base, after catalog.Snapshot) error,
+) error {
 	return c.workspace.catalog.Do(ctx, func(t *catalog.Tx) error {
 		base, baseErr := t.Use(string(c.workspace.id))
 		after, err := t.Use(c.after)
@@ -142,17 +162,17 @@ func (c *Changes) reading(ctx context.Context, work func(t *catalog.Tx, base, af
 	})
 }
 
-// inForest is reading, for work that needs only the objects.
-func (c *Changes) inForest(ctx context.Context, work func(merkle.Forest) error) error {
-	return c.reading(ctx, func(t *catalog.Tx, _, _ catalog.Snapshot) error { return work(t.Forest) })
+// withForest is withSnapshots for work that needs only the stored objects.
+func (c *Changes) withForest(ctx context.Context, work func(merkle.Forest) error) error {
+	return c.withSnapshots(ctx, func(t *catalog.Tx, _, _ catalog.Snapshot) error { return work(t.Forest) })
 }
 
-// Snapshot is the guest's whole tree, which outlasts its sandbox. Of the snapshots that
-// package sandbox takes for changes only the latest few stay, unless they are pinned or mounted.
+// Snapshot returns the guest's whole tree, which outlasts its sandbox. Of the snapshots that package sandbox
+// takes for changes only the latest few stay, unless they are pinned or mounted.
 func (c *Changes) Snapshot() snapshot.ID { return snapshot.ID(c.after) }
 
-// Discard removes that snapshot, which otherwise stays for up to the store's retention. No patch
-// can be written or applied afterwards. The sandbox's own files are unaffected.
+// Discard removes the snapshot that [Changes.Snapshot] returns, which otherwise stays for up to the store's
+// retention. No patch can be written or applied afterwards. The sandbox's own files are unaffected.
 func (c *Changes) Discard(ctx context.Context) error {
 	return c.workspace.store.Remove(ctx, c.Snapshot())
 }

@@ -25,12 +25,14 @@ type digest struct {
 	sum    [sha256.Size]byte
 	blobID []byte
 	binary bool
-	// secret is the name of one that it holds.
+	// secret is the name of a secret that the file holds, or nil.
 	secret *string
 }
 
+// size returns the length of the contents, or of a link's target.
 func (s side) size() int64 { return s.node.Size() + int64(len(s.node.Target)) }
 
+// mode returns the mode that [File] reports for s.
 func (s side) mode() fs.FileMode {
 	switch {
 	case !s.exists():
@@ -54,12 +56,15 @@ type writerFunc func([]byte) error
 
 func (f writerFunc) Write(p []byte) (int, error) { return len(p), f(p) }
 
+// read fills s.digest in one pass over the contents.
 func (s *side) read(ctx context.Context, forest merkle.Forest, format gitrepo.Format, scanner *catalog.Scanner) error {
 	if !s.exists() {
 		return nil
 	}
 	scanner.Findings = nil
-	scan, sum, blob := scanner.Over(".", nil), sha256.New(), format.New()
+	scan := scanner.Over(".", nil)
+	sum := sha256.New()
+	blob := format.New()
 	blob.Write(gitrepo.Header("blob", s.size()))
 	if err := scan.Entry(provider.Entry{Path: s.path}); err != nil {
 		return err
@@ -69,13 +74,15 @@ func (s *side) read(ctx context.Context, forest merkle.Forest, format gitrepo.Fo
 		s.binary = s.binary || bytes.IndexByte(p, 0) >= 0
 		return scan.Data(p)
 	})))
-	if s.sum, s.blobID = [sha256.Size]byte(sum.Sum(nil)), blob.Sum(nil); len(scanner.Findings) > 0 {
+	s.sum = [sha256.Size]byte(sum.Sum(nil))
+	s.blobID = blob.Sum(nil)
+	if len(scanner.Findings) > 0 {
 		s.secret = &scanner.Findings[0].Secret
 	}
 	return err
 }
 
-// describe reads the files that may have changed, and completes those that have.
+// describe reads the files that may have changed, drops those that have not, and completes the rest.
 func (c *Changes) describe(ctx context.Context, forest merkle.Forest) error {
 	scanner := catalog.NewScanner(c.gate.Secrets)
 	for _, ch := range c.list {
@@ -88,9 +95,9 @@ func (c *Changes) describe(ctx context.Context, forest merkle.Forest) error {
 			}
 		}
 	}
-	// Equal contents can be stored in different parts.
+	// Equal contents can be stored in different extents, so differ may have listed unchanged files.
 	c.list = slices.DeleteFunc(c.list, func(ch *change) bool {
-		return ch.barred == nil && ch.old.mode() == ch.current.mode() && ch.old.sum == ch.current.sum
+		return ch.fixedRefusal == nil && ch.old.mode() == ch.current.mode() && ch.old.sum == ch.current.sum
 	})
 	if err := c.findRenames(ctx, forest); err != nil {
 		return err
@@ -101,9 +108,12 @@ func (c *Changes) describe(ctx context.Context, forest merkle.Forest) error {
 	return nil
 }
 
+// complete fills ch.File from the two sides, and refuses a file that holds a secret.
 func (c *Changes) complete(ch *change, scanner *catalog.Scanner) {
 	old, current := ch.old, ch.current
-	ch.Path, ch.OldMode, ch.Mode, ch.Size = scanner.Mask(cmp.Or(current.path, old.path)), old.mode(), current.mode(), current.size()
+	ch.Path = scanner.Mask(cmp.Or(current.path, old.path))
+	ch.OldMode, ch.Mode = old.mode(), current.mode()
+	ch.Size = current.size()
 	switch {
 	case !old.exists():
 		ch.Op = Added
@@ -112,18 +122,19 @@ func (c *Changes) complete(ch *change, scanner *catalog.Scanner) {
 	case old.path == current.path:
 		ch.Op = Modified
 	default:
-		ch.Op, ch.OldPath = Renamed, scanner.Mask(old.path)
+		ch.Op = Renamed
+		ch.OldPath = scanner.Mask(old.path)
 	}
 	for _, s := range []side{old, current} {
 		ch.NeedsApproval = ch.NeedsApproval || s.exists() && (isTooLong(s.path) || c.rules.autorun.covers(s.path))
 	}
 	if current.secret != nil {
-		ch.barred = refuse(fmt.Sprintf("it holds the secret %.64q", *current.secret))
+		ch.fixedRefusal = refuse(fmt.Sprintf("the file holds the secret %.64q", *current.secret))
 	} else if current.blobID != nil { // the hash of a short secret would give it away
 		ch.SHA256 = hex.EncodeToString(current.sum[:])
 	}
 	if old.secret != nil {
-		ch.barredFromPatch = refuse(fmt.Sprintf("a patch would show the secret %.64q, which it held before", *old.secret))
+		ch.patchRefusal = refuse(fmt.Sprintf("a patch would show the secret %.64q, which the file held before", *old.secret))
 	}
-	ch.Refused = ch.barred
+	ch.Refused = ch.fixedRefusal
 }

@@ -7,7 +7,6 @@ import (
 	"path"
 	"slices"
 
-	"github.com/sandbox/sandbox/internal/git/alias"
 	"github.com/sandbox/sandbox/internal/store/merkle"
 	"github.com/sandbox/sandbox/internal/store/tree"
 )
@@ -15,7 +14,7 @@ import (
 const (
 	maxChanges   = 100_000
 	maxPathBytes = 16 << 20
-	// Sizes count holes, which take as long to write as data.
+	// maxFileSize and maxChangedSize count holes, which take as long to write as data.
 	maxFileSize    = 1 << 30
 	maxChangedSize = 4 << 30
 )
@@ -23,12 +22,14 @@ const (
 // A differ finds the files that may have changed, and reads none of them.
 type differ struct {
 	*Changes
-	forest           merkle.Forest
+	forest merkle.Forest
+	// names, pathBytes and size are running totals, which are checked against the limits.
 	names, pathBytes int
 	size             int64
 }
 
-// directory compares the entries of two nodes. What is not a directory has none.
+// directory compares the entries of two nodes; a node that is not a directory has none. in holds the ignore
+// rules from above dir, and runs says that everything in dir needs approval.
 func (d *differ) directory(ctx context.Context, dir string, old, current merkle.Node, in ignores, runs bool) error {
 	if old.List == current.List {
 		return nil
@@ -41,7 +42,8 @@ func (d *differ) directory(ctx context.Context, dir string, old, current merkle.
 	if err != nil {
 		return err
 	}
-	if d.names += len(after); d.names > maxNames {
+	d.names += len(after)
+	if d.names > maxNames {
 		return fmt.Errorf("%w: the changed directories may have %d entries", ErrLimit, maxNames)
 	}
 	for _, entry := range after {
@@ -50,8 +52,10 @@ func (d *differ) directory(ctx context.Context, dir string, old, current merkle.
 	if d.pathBytes > maxPathBytes {
 		return fmt.Errorf("%w: the paths in the changed directories may have %d MiB", ErrLimit, maxPathBytes>>20)
 	}
-	in, runs = in.with(dir, d.workspace.record.Ignores[dir]), runs || looksLikeRepository(slices.Concat(before, after))
-	for len(before)+len(after) > 0 && err == nil {
+	in = in.with(dir, d.workspace.record.Ignores[dir])
+	runs = runs || looksLikeRepository(slices.Concat(before, after))
+	// Both lists are sorted by name, so they are merged.
+	for len(before)+len(after) > 0 {
 		var a, b merkle.Node
 		switch {
 		case len(after) == 0 || len(before) > 0 && before[0].Name < after[0].Name:
@@ -59,39 +63,45 @@ func (d *differ) directory(ctx context.Context, dir string, old, current merkle.
 		case len(before) == 0 || after[0].Name < before[0].Name:
 			b, after = after[0], after[1:]
 		default:
-			a, b, before, after = before[0], after[0], before[1:], after[1:]
+			a, before = before[0], before[1:]
+			b, after = after[0], after[1:]
 		}
-		if name := tree.Join(dir, max(a.Name, b.Name)); name != gitName {
-			err = d.entry(ctx, name, a, b, in, runs)
+		name := tree.Join(dir, max(a.Name, b.Name))
+		if name == gitName {
+			continue
+		}
+		if err := d.entry(ctx, name, a, b, in, runs); err != nil {
+			return err
 		}
 	}
-	return err
+	return nil
 }
 
-// entry takes the zero Node for a side that lacks the name.
+// entry compares the two nodes at one path, and everything below them. A side that lacks the path has the zero Node.
 func (d *differ) entry(ctx context.Context, name string, old, current merkle.Node, in ignores, runs bool) error {
 	if err := ctx.Err(); err != nil || isUnchanged(old, current) {
 		return err
 	}
 	isDir := current.Mode.IsDir()
-	if current.Mode.Type() == fs.ModeSocket { // which not every engine keeps
+	if current.Mode.Type() == fs.ModeSocket { // not every engine keeps sockets, so none counts as a change
 		current = merkle.Node{}
 	}
 	in.all = in.match(name, isDir) && !d.rules.keep.Covers(name, isDir)
-	var barred error
+	var fixedRefusal error
 	if current.Name != "" && (old.Name == "" || old.Mode.IsDir() != isDir) {
 		if in.all || isDir && current.List.IsZero() {
 			current = merkle.Node{}
 		} else {
-			barred = d.rules.refusal(name, isDir)
+			fixedRefusal = d.rules.refusal(name, isDir)
 		}
 	}
-	ch := &change{barred: barred, File: File{NeedsApproval: runs}}
+	ch := &change{fixedRefusal: fixedRefusal, File: File{NeedsApproval: runs}}
 	if old.Name != "" && !old.Mode.IsDir() {
 		ch.old = side{path: name, node: old}
 	}
-	if current.Name != "" && (!isDir || barred != nil) {
-		ch.current, current = side{path: name, node: current}, merkle.Node{}
+	if current.Name != "" && (!isDir || fixedRefusal != nil) {
+		ch.current = side{path: name, node: current}
+		current = merkle.Node{} // nothing below a refused directory is listed
 	}
 	if old.Mode.IsDir() && !current.Mode.IsDir() {
 		d.goneDirs[name] = true
@@ -104,6 +114,7 @@ func (d *differ) entry(ctx context.Context, name string, old, current merkle.Nod
 	return d.directory(ctx, name, old, current, in, runs)
 }
 
+// isUnchanged reports whether two nodes are known to be equal without reading their contents.
 func isUnchanged(old, current merkle.Node) bool {
 	if old.Mode.IsDir() || current.Mode.IsDir() {
 		return old.Mode.IsDir() == current.Mode.IsDir() && old.List == current.List
@@ -112,14 +123,16 @@ func isUnchanged(old, current merkle.Node) bool {
 		old.Target == current.Target && slices.Equal(old.Extents, current.Extents)
 }
 
+// add lists ch, unless neither side is a file, and enforces the limits on the number and size of changes.
 func (d *differ) add(ch *change) error {
 	if !ch.old.exists() && !ch.current.exists() {
 		return nil
 	}
-	if ch.barred == nil {
-		ch.barred = ch.refusalByKind()
+	if ch.fixedRefusal == nil {
+		ch.fixedRefusal = ch.refusalByKind()
 	}
-	if d.list = append(d.list, ch); len(d.list) > maxChanges {
+	d.list = append(d.list, ch)
+	if len(d.list) > maxChanges {
 		return fmt.Errorf("%w: at most %d files may change", ErrLimit, maxChanges)
 	}
 	if ch.isReadable() {
@@ -131,18 +144,20 @@ func (d *differ) add(ch *change) error {
 	return nil
 }
 
+// refusalByKind refuses the new side of ch for its type or size, or returns nil.
 func (ch *change) refusalByKind() error {
 	switch {
 	case !isFileOrLink(ch.current.node.Mode):
 		return errSpecial
 	case !ch.isReadable():
 		return errLargeFile
-	case ch.current.isLink() && path.Base(alias.Path(ch.current.path)) == ".gitmodules":
+	case ch.current.isLink() && path.Base(foldPath(ch.current.path)) == ".gitmodules":
 		return errLinkedRules
 	}
 	return nil
 }
 
+// isReadable reports whether both sides are files or links within maxFileSize.
 func (ch *change) isReadable() bool {
 	return isFileOrLink(ch.current.node.Mode) && max(ch.old.node.Size(), ch.current.node.Size()) <= maxFileSize
 }

@@ -20,34 +20,39 @@ var (
 	}.DecMode()
 )
 
-// These are the versions that are written. Every version from 1 up to each is read. Unknown
-// fields are ignored, so a new rule, or a new kind of step, takes a new version.
+// These are the versions that are written. Every version from 1 up to each is read. Unknown fields are ignored,
+// so a new rule, or a new kind of step, needs a new version.
 const (
 	recordVersion  = 1
 	journalVersion = 1
-	// A memo is in a note of its own for each version, and can be made again. It holds what sniff found, so a change there takes a new one.
+	// memoVersion is part of the name of a memo's note, and a memo can always be made again. A memo holds what
+	// sniff found, so a change to sniff needs a new version.
 	memoVersion = 1
 )
 
-// decode reads the version first, since a later one may have any shape.
-func decode(what string, data []byte, newest int, value any) error {
+// unmarshalVersioned decodes data into value. It checks the version first, since a later version may have any
+// shape. what names the data in errors.
+func unmarshalVersioned(what string, data []byte, newest int, value any) error {
 	var first struct {
 		Version int `cbor:"version"`
 	}
-	_ = decoding.Unmarshal(data, &first) // then it has none
-	err := catalog.CheckVersion(what, first.Version, newest)
-	if err == nil && decoding.Unmarshal(data, value) != nil {
+	_ = decoding.Unmarshal(data, &first) // malformed data has version 0, which CheckVersion refuses
+	if err := catalog.CheckVersion(what, first.Version, newest); err != nil {
+		return err
+	}
+	if decoding.Unmarshal(data, value) != nil {
 		return objects.Corrupt("%s is malformed", what)
 	}
-	return err
+	return nil
 }
 
+// readNote decodes a snapshot's note of some kind, whose version may be at most newest.
 func readNote(t *catalog.Tx, id, kind string, newest int, value any) error {
 	data, err := t.Note(id, kind)
 	if err != nil {
 		return err
 	}
-	return decode(fmt.Sprintf("the %s note of snapshot %.12s", kind, id), data, newest, value)
+	return unmarshalVersioned(fmt.Sprintf("the %s note of snapshot %.12s", kind, id), data, newest, value)
 }
 
 func writeNote(t *catalog.Tx, id, kind string, value any) error {

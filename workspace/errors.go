@@ -10,33 +10,34 @@ import (
 
 // Test for these with [errors.Is].
 var (
-	// ErrRefused is a file that may not leave, by this package's verdict or the gate's.
-	ErrRefused = errors.New("refused")
+	// ErrRefused is a file that may not leave the sandbox, by this package's checks or the gate's.
+	ErrRefused = errors.New("workspace: refused")
 	// ErrNeedsApproval is a file with [File.NeedsApproval] that is not in [Review.Approve].
-	ErrNeedsApproval = errors.New("needs approval, since it can run by itself on the host")
+	ErrNeedsApproval = errors.New("workspace: needs approval, since the file can run by itself on the host")
 	// ErrConflict is a file that has changed on the host since it was captured.
-	ErrConflict = errors.New("changed on the host")
+	ErrConflict = errors.New("workspace: changed on the host")
 	// ErrLimit is a checkout, or a set of changes, that is too large.
 	ErrLimit = provider.ErrLimit
 )
 
+// refuse returns an error that matches ErrRefused and gives the reason.
 func refuse(why string) error { return fmt.Errorf("%w: %s", ErrRefused, why) }
 
 var (
-	errGitName     = refuse("its name can be taken for .git")
-	errStrayName   = refuse("its name can be taken for a way out of its directory")
-	errLeftOut     = refuse("its path is left out of the workspace")
-	errSpecial     = refuse("it is not a file or a link")
-	errLinkedRules = refuse("git does not let .gitmodules be a link")
-	errCollision   = refuse("some filesystems cannot tell its path from another")
-	errThroughLink = refuse("its path passes through a link")
-	errBlocked     = refuse("a file that stays behind is in its way")
-	errLinkOut     = refuse("it makes a link lead out of the checkout")
-	errLinkToGit   = refuse("it makes a link lead into .git")
-	errLinkLeftOut = refuse("it makes a link lead to a path that is left out")
-	errLinkChain   = refuse("it makes a link lead through too many others")
-	errLongPath    = fmt.Errorf("%w: %w: a path may have %d bytes and %d levels", ErrRefused, ErrLimit, maxPath, maxDepth)
-	errLargeFile   = fmt.Errorf("%w: %w: a changed file may have %d MiB", ErrRefused, ErrLimit, maxFileSize>>20)
+	errGitName      = refuse("the name can be taken for .git")
+	errEscapingName = refuse("the name can be taken for a way out of its directory")
+	errLeftOut      = refuse("the path is left out of the workspace")
+	errSpecial      = refuse("the entry is not a file or a link")
+	errLinkedRules  = refuse("git does not let .gitmodules be a link")
+	errCollision    = refuse("some filesystems cannot tell the path from another")
+	errThroughLink  = refuse("the path passes through a link")
+	errBlocked      = refuse("a file that stays behind is in the way")
+	errLinkOut      = refuse("the change makes a link lead out of the checkout")
+	errLinkToGit    = refuse("the change makes a link lead into .git")
+	errLinkLeftOut  = refuse("the change makes a link lead to a path that is left out")
+	errLinkChain    = refuse("the change makes a link lead through too many others")
+	errLongPath     = fmt.Errorf("%w: %w: a path may have %d bytes and %d levels", ErrRefused, ErrLimit, maxPath, maxDepth)
+	errLargeFile    = fmt.Errorf("%w: %w: a changed file may have %d MiB", ErrRefused, ErrLimit, maxFileSize>>20)
 )
 
 // A FileError is what is wrong with one file.
@@ -72,12 +73,14 @@ func (e *Error) Unwrap() []error {
 	return errs
 }
 
+// add lists a file, unless err is nil.
 func (e *Error) add(path string, err error) {
 	if err != nil {
 		e.Files = append(e.Files, &FileError{path, err})
 	}
 }
 
+// orNil returns e if it lists any file, and otherwise nil.
 func (e *Error) orNil() error {
 	if len(e.Files) == 0 {
 		return nil

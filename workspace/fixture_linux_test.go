@@ -41,7 +41,8 @@ func newFixture(t *testing.T) *fixture {
 	require.NoError(t, err)
 	f := &fixture{T: t, store: store, scratch: scratch, home: gittest.Isolate(t)}
 	f.host = f.newDir(nil)
-	f.write(f.home, files{".gitconfig": "[user]\nname = Tester\nemail = tester@example.test\n[protocol \"file\"]\nallow = always\n"})
+	f.write(f.home,
+		files{".gitconfig": "[user]\nname = Tester\nemail = tester@example.test\n[protocol \"file\"]\nallow = always\n"})
 	return f
 }
 
@@ -164,7 +165,8 @@ func (f *fixture) leftOut() map[string]workspace.Reason {
 func (f *fixture) requireClean() {
 	f.Helper()
 	require.Empty(f, f.sh(f.guest, "git status --porcelain 2>&1"))
-	require.Empty(f, f.sh(f.guest, "find . -path ./.git -prune -o -exec touch -h -d 2020-02-02 {} +; git status --porcelain 2>&1"))
+	require.Empty(f,
+		f.sh(f.guest, "find . -path ./.git -prune -o -exec touch -h -d 2020-02-02 {} +; git status --porcelain 2>&1"))
 	f.sh(f.guest, "git fsck --no-dangling")
 	require.Empty(f, f.changes().Files())
 }

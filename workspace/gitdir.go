@@ -12,8 +12,8 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// gitDirectory makes the guest's .git. Of the host's, only history can get into it.
-func (in *intake) gitDirectory(ctx context.Context, fresh gitrepo.Fresh) (merkle.Node, error) {
+// gitDirectory makes the guest's .git. Nothing of the host's .git is copied but the history, if that is asked for.
+func (in *importer) gitDirectory(ctx context.Context, fresh gitrepo.Fresh) (merkle.Node, error) {
 	texts, err := fresh.Write(in.putObject)
 	if err != nil {
 		return merkle.Node{}, err
@@ -21,7 +21,7 @@ func (in *intake) gitDirectory(ctx context.Context, fresh gitrepo.Fresh) (merkle
 	files := map[string]merkle.Node{}
 	add := func(path string, extents []merkle.Extent) {
 		node := in.node("", 0o644, fixedTime)
-		if path == "index" { // so git looks into the files that an edit could leave with their time
+		if path == "index" { // git rereads a file as new as the index, which an edit could leave with the same time
 			node = in.node("", 0o644, fresh.Time)
 		}
 		node.Extents = extents
@@ -48,18 +48,19 @@ func (in *intake) gitDirectory(ctx context.Context, fresh gitrepo.Fresh) (merkle
 		}
 		add("objects/"+name, extents)
 	}
-	return in.nest(gitName, files, "refs", "hooks")
+	return in.buildTree(gitName, files, "refs", "hooks")
 }
 
-func (in *intake) historyFile(ctx context.Context, path, onHost string) ([]merkle.Extent, error) {
+// historyFile stores the host's object file onHost, or reuses the last capture's copy. path is its place in the guest.
+func (in *importer) historyFile(ctx context.Context, path, onHost string) ([]merkle.Extent, error) {
 	info, err := os.Stat(onHost)
-	if err == nil {
-		err = in.count(info.Size())
-	}
 	if err != nil {
 		return nil, err
 	}
-	stored, known := in.recall(path, info)
+	if err := in.count(info.Size()); err != nil {
+		return nil, err
+	}
+	stored, known := in.cached(path, info)
 	if !known {
 		file, err := os.Open(onHost)
 		if err != nil {
@@ -71,14 +72,16 @@ func (in *intake) historyFile(ctx context.Context, path, onHost string) ([]merkl
 		if err := errors.Join(copyErr, err); err != nil {
 			return nil, err
 		}
-		stored.Stamp, in.hasRead = hostfs.StampOf(info), true
+		stored.Stamp = hostfs.StampOf(info)
+		in.hasRead = true
 	}
-	in.note(path, stored)
+	in.addToMemo(path, stored)
 	return stored.Extents, nil
 }
 
-// nest makes a directory of files by their paths, which has the named subdirectories in any case.
-func (in *intake) nest(name string, files map[string]merkle.Node, always ...string) (merkle.Node, error) {
+// buildTree makes a directory from files, which are keyed by relative path. The subdirectories in always are
+// made even if they are empty.
+func (in *importer) buildTree(name string, files map[string]merkle.Node, always ...string) (merkle.Node, error) {
 	var children []merkle.Node
 	subdirs := map[string]map[string]merkle.Node{}
 	for _, subdir := range always {
@@ -97,7 +100,7 @@ func (in *intake) nest(name string, files map[string]merkle.Node, always ...stri
 		}
 	}
 	for subdir, inside := range subdirs {
-		child, err := in.nest(subdir, inside)
+		child, err := in.buildTree(subdir, inside)
 		if err != nil {
 			return child, err
 		}

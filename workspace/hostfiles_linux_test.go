@@ -49,8 +49,9 @@ func TestARepositoryCannotStallACapture(t *testing.T) {
 
 func TestSourceIsNotTakenForCredentials(t *testing.T) {
 	source := files{
-		"pkg/kubeconfig/load.go": "package kubeconfig\n", "org.example.key/Main.java": "x", "locales/en/auth.json": `{"title": "Sign in"}`,
-		"gitconfig.go": "package git\n\ntype login struct {\n\tPassword string\n}\n",
+		"pkg/kubeconfig/load.go": "package kubeconfig\n", "org.example.key/Main.java": "x",
+		"locales/en/auth.json": `{"title": "Sign in"}`,
+		"gitconfig.go":         "package git\n\ntype login struct {\n\tPassword string\n}\n",
 	}
 	f := newFixture(t)
 	f.write(f.host, source)
@@ -89,7 +90,8 @@ func TestAClosedDirectoryInAnIgnoredOneIsNoObstacle(t *testing.T) {
 	t.Cleanup(func() { assert.NoError(t, os.Chmod(f.host+"/data/db", 0o755)) })
 
 	runtime.LockOSThread() // so that the thread, which loses root's rights, ends with the test
-	require.NoError(t, unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &new([2]unix.CapUserData)[0]))
+	require.NoError(t,
+		unix.Capset(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &new([2]unix.CapUserData)[0]))
 	changes, err := f.ws.Changes(t.Context(), after, workspace.Gate{})
 	require.NoError(t, err)
 	assert.NoError(t, changes.Apply(t.Context(), workspace.Review{}))

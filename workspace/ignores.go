@@ -22,10 +22,10 @@ const (
 // An ignoreSource is one file of git's patterns.
 type ignoreSource struct {
 	Text string `cbor:"text"`
-	// Lead goes before a path, for patterns from above the workspace.
+	// Lead is put before a path to match it against patterns from above the workspace.
 	Lead    string `cbor:"lead"`
 	AnyCase bool   `cbor:"anyCase"`
-	// StartsRepository ends the reach of all earlier sources.
+	// StartsRepository cancels all earlier sources, since a nested repository has its own rules.
 	StartsRepository bool `cbor:"startsRepository"`
 	// forGuest is the part of Text that the copy may hold.
 	forGuest string
@@ -38,6 +38,7 @@ type ignores struct {
 	all bool
 }
 
+// An ignoreLayer is a parsed ignoreSource that applies below dir.
 type ignoreLayer struct {
 	list      ignore.List
 	dir, lead string
@@ -54,6 +55,7 @@ func (in ignores) with(dir string, sources []ignoreSource) ignores {
 	return in
 }
 
+// match reports whether git ignores path. The last layer with a matching pattern decides.
 func (in ignores) match(path string, isDir bool) bool {
 	if in.all {
 		return true
@@ -74,17 +76,12 @@ func below(dir, path string) string {
 	return path[len(dir)+1:]
 }
 
-// readIgnoreFile follows no link, as git does not.
+// readIgnoreFile returns the text of dir's .gitignore, or "" if there is none. Like git, it follows no link.
 func readIgnoreFile(dir *os.Root) (string, error) {
 	if info, err := dir.Lstat(ignoreFile); err != nil || !info.Mode().IsRegular() {
 		return "", ignoreAbsent(err)
 	}
-	var text []byte
-	file, err := dir.OpenFile(ignoreFile, os.O_RDONLY|fileops.NonBlock, 0)
-	if err == nil {
-		defer file.Close()
-		text, err = io.ReadAll(io.LimitReader(file, maxIgnoreFile+1))
-	}
+	text, err := readUpTo(dir, ignoreFile, maxIgnoreFile+1)
 	if len(text) > maxIgnoreFile {
 		return "", fmt.Errorf("%w: %q may have %d MiB", ErrLimit, filepath.Join(dir.Name(), ignoreFile), maxIgnoreFile>>20)
 	}
@@ -94,14 +91,26 @@ func readIgnoreFile(dir *os.Root) (string, error) {
 	return string(text), nil
 }
 
-// outerSources returns the patterns that reach the directory at prefix from the
-// repository and the directories above, and whether they ignore all of it.
+// readUpTo returns at most limit bytes of a file.
+func readUpTo(dir *os.Root, name string, limit int64) ([]byte, error) {
+	file, err := dir.OpenFile(name, os.O_RDONLY|fileops.NonBlock, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	return io.ReadAll(io.LimitReader(file, limit))
+}
+
+// outerSources returns the patterns that reach the directory at prefix from the repository's excludes and from
+// the directories above, and whether those patterns ignore that whole directory.
 func outerSources(repo *gitrepo.Repo, prefix string) (sources []ignoreSource, ignored bool, _ error) {
 	excludes, shareable, err := repo.Excludes()
 	if err != nil {
 		return nil, false, err
 	}
-	sources = []ignoreSource{{Text: excludes, Lead: prefix, AnyCase: repo.IgnoresCase(), StartsRepository: true, forGuest: shareable}}
+	sources = []ignoreSource{{
+		Text: excludes, Lead: prefix, AnyCase: repo.IgnoresCase(), StartsRepository: true, forGuest: shareable,
+	}}
 	inForce := ignores{}.with(".", []ignoreSource{{Text: excludes, AnyCase: repo.IgnoresCase()}})
 	for dir, rest := ".", prefix; rest != ""; {
 		root, err := os.OpenRoot(filepath.Join(repo.Top, dir))
@@ -110,18 +119,23 @@ func outerSources(repo *gitrepo.Repo, prefix string) (sources []ignoreSource, ig
 		}
 		source := ignoreSource{AnyCase: repo.IgnoresCase()}
 		source.Text, err = readIgnoreFile(root)
-		if root.Close(); err != nil {
+		root.Close()
+		if err != nil {
 			return nil, false, err
 		}
-		inForce, source.Lead, source.forGuest = inForce.with(dir, []ignoreSource{source}), rest, source.Text
+		inForce = inForce.with(dir, []ignoreSource{source})
+		source.Lead = rest
+		source.forGuest = source.Text
 		_, rest, _ = strings.Cut(rest, "/")
 		dir = prefix[:len(prefix)-len(rest)-1]
-		sources, ignored = append(sources, source), ignored || inForce.match(dir, true)
+		sources = append(sources, source)
+		ignored = ignored || inForce.match(dir, true)
 	}
 	return sources, ignored, nil
 }
 
-// guestExcludes lets git in the guest ignore what the patterns outside the copy do.
+// guestExcludes returns the text of the guest's info/exclude, so that git there ignores what the patterns
+// outside the copy ignore.
 func guestExcludes(sources []ignoreSource) string {
 	var text strings.Builder
 	for _, source := range sources {

@@ -23,7 +23,7 @@ const (
 	lockRetry   = 5 * time.Millisecond
 )
 
-// checkpoint is passed after each thing that a crash could follow. Tests stop there.
+// checkpoint is called after each step that a crash could follow. Tests replace it to stop there.
 var checkpoint = func() {}
 
 // A journal is the store's record of an Apply in progress.
@@ -32,14 +32,15 @@ type journal struct {
 	root *os.Root
 
 	Version int `cbor:"version"`
-	// Stage is a directory in the checkout, since a rename cannot leave a filesystem.
-	// It holds the new files until they go in, and the old ones once they are out.
+	// Stage names a directory in the checkout, since a rename cannot leave a filesystem. The stage holds the new
+	// files until they are moved in, and the old files once they have been moved out.
 	Stage string `cbor:"stage"`
 	// Steps are listed only while some may have been taken and others not.
 	Steps []step `cbor:"steps"`
 }
 
-// valid is false for a step that could not be undone, since the stage would then go with an old file in it.
+// valid reports whether the journal names a stage, and has only known kinds of step. An unknown step could not
+// be undone, and the stage would then be removed with an old file in it.
 func (j *journal) valid() bool {
 	return filepath.Base(j.Stage) == j.Stage && strings.HasPrefix(j.Stage, stagePrefix) &&
 		!slices.ContainsFunc(j.Steps, func(s step) bool { return s.Do < takeOut || s.Do > makeDir })
@@ -49,8 +50,9 @@ func (w *Workspace) journalFile() string {
 	return filepath.Join(w.catalog.Dir(), journalsDir, w.key()+".journal")
 }
 
-// alone runs work on a settled checkout, which no other user of the store is reading or writing.
-func (w *Workspace) alone(ctx context.Context, work func() error) error {
+// withCheckoutLock runs work while no other user of the store reads or writes the checkout. It first undoes any
+// Apply that was interrupted.
+func (w *Workspace) withCheckoutLock(ctx context.Context, work func() error) error {
 	if err := os.MkdirAll(filepath.Dir(w.journalFile()), 0o700); err != nil {
 		return err
 	}
@@ -69,42 +71,47 @@ func (w *Workspace) alone(ctx context.Context, work func() error) error {
 		case <-time.After(lockRetry):
 		}
 	}
-	if err := w.settle(); err != nil {
+	if err := w.recoverJournal(); err != nil {
 		return fmt.Errorf("undo an interrupted apply: %w", err)
 	}
 	return work()
 }
 
-func (w *Workspace) settle() error {
+// recoverJournal rolls back the Apply that a journal describes, if there is a journal. The caller holds the
+// checkout's lock.
+func (w *Workspace) recoverJournal() error {
 	j := &journal{file: w.journalFile()}
 	data, err := os.ReadFile(j.file)
 	if err != nil {
 		return ignoreAbsent(err)
 	}
-	if err = decode(j.file, data, journalVersion, j); errors.Is(err, errors.ErrUnsupported) {
+	err = unmarshalVersioned(j.file, data, journalVersion, j)
+	if errors.Is(err, errors.ErrUnsupported) {
 		return err
 	}
 	if err != nil || !j.valid() {
 		return objects.Corrupt("%s is malformed; check the checkout, and remove that file", j.file)
 	}
 	if j.root, err = hostfs.OpenRoot(w.record.Dir); err != nil {
-		return ignoreAbsent(err) // the journal waits for a checkout that comes back
+		return ignoreAbsent(err) // the journal is kept, in case the checkout comes back
 	}
 	defer j.root.Close()
 	if _, err := j.root.Lstat(j.Stage); errors.Is(err, fs.ErrNotExist) && len(j.Steps) > 0 {
-		return errors.Join(fmt.Errorf("%s was removed, with the old files; the checkout may hold some of the changes", j.Stage), os.Remove(j.file))
+		lost := fmt.Errorf("%s was removed, with the old files; the checkout may hold some of the changes", j.Stage)
+		removeErr := os.Remove(j.file)
+		return errors.Join(lost, removeErr)
 	}
 	return j.rollBack()
 }
 
-// write makes all steps so far durable, and then the journal.
+// write syncs the directories that j.Steps touch, and then durably replaces the journal with one that lists steps.
 func (j *journal) write(steps []step) error {
 	dirs := map[string]bool{".": true, j.Stage: true}
 	for _, s := range j.Steps {
 		dirs[path.Dir(s.Path)] = true
 	}
 	for dir := range dirs {
-		if info, err := lstatDirectly(j.root, dir); err != nil || !info.IsDir() {
+		if info, err := lstatNoLinks(j.root, dir); err != nil || !info.IsDir() {
 			continue
 		}
 		if err := hostfs.SyncDir(filepath.Join(j.root.Name(), dir)); err != nil {
@@ -112,14 +119,15 @@ func (j *journal) write(steps []step) error {
 		}
 	}
 	data, err := encoding.Marshal(journal{Version: journalVersion, Stage: j.Stage, Steps: steps})
-	if err == nil {
-		err = hostfs.WriteDurably(j.file, data)
+	if err != nil {
+		return err
 	}
-	if err == nil {
-		j.Steps = steps
-		checkpoint()
+	if err := hostfs.WriteDurably(j.file, data); err != nil {
+		return err
 	}
-	return err
+	j.Steps = steps
+	checkpoint()
+	return nil
 }
 
 // run has fill write the new files to the stage, and then takes all the steps or none.
@@ -139,6 +147,7 @@ func (j *journal) run(ctx context.Context, steps []step, fill func() error) erro
 	return nil
 }
 
+// advance makes and fills the stage, records the steps, and takes them. Its final write commits the Apply.
 func (j *journal) advance(ctx context.Context, steps []step, fill func() error) error {
 	if err := j.root.Mkdir(j.Stage, 0o700); err != nil {
 		return err
@@ -157,7 +166,7 @@ func (j *journal) advance(ctx context.Context, steps []step, fill func() error) 
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		if err := j.take(s); err != nil {
+		if err := j.applyStep(s); err != nil {
 			return &Error{[]*FileError{{s.Path, fileops.Cause(err)}}}
 		}
 		checkpoint()
@@ -165,8 +174,8 @@ func (j *journal) advance(ctx context.Context, steps []step, fill func() error) 
 	return j.write(nil)
 }
 
-// rollBack can itself be cut short and repeated. It keeps the journal and the old
-// files for as long as any cannot go back.
+// rollBack undoes the steps, last first. It can itself be interrupted and repeated. It keeps the journal and
+// the old files for as long as any file cannot be put back.
 func (j *journal) rollBack() error {
 	var stuck Error
 	named := map[string]bool{}
@@ -188,8 +197,11 @@ func (j *journal) rollBack() error {
 	return j.clear()
 }
 
+// clear removes the stage, and then the journal.
 func (j *journal) clear() error {
-	if err := errors.Join(j.root.RemoveAll(j.Stage), hostfs.SyncDir(j.root.Name())); err != nil {
+	removeErr := j.root.RemoveAll(j.Stage)
+	syncErr := hostfs.SyncDir(j.root.Name())
+	if err := errors.Join(removeErr, syncErr); err != nil {
 		return err
 	}
 	checkpoint()

@@ -45,7 +45,9 @@ func applyUntil(step, dir string, base, after snapshot.ID) error {
 	if err != nil {
 		return err
 	}
-	at(n, func() { _ = syscall.Kill(os.Getpid(), syscall.SIGKILL) }, func() { err = changes.Apply(ctx, workspace.Review{}) })
+	at(n, func() {
+		_ = syscall.Kill(os.Getpid(), syscall.SIGKILL)
+	}, func() { err = changes.Apply(ctx, workspace.Review{}) })
 	return err
 }
 
@@ -54,7 +56,8 @@ func TestApplyIsAllOrNothingWhenItsProcessIsKilled(t *testing.T) {
 	id, before, after := f.after(), f.read(f.host), f.read(f.guest)
 	for step := 1; ; step++ {
 		f.reset(before)
-		output, err := exec.Command(os.Args[0], applyAndDie, fmt.Sprint(step), f.scratch+"/store", string(f.ws.Snapshot()), string(id)).CombinedOutput()
+		output, err := exec.Command(os.Args[0], applyAndDie, fmt.Sprint(step), f.scratch+"/store", string(f.ws.Snapshot()),
+			string(id)).CombinedOutput()
 		if err == nil {
 			require.Greater(t, step, 30)
 			require.Equal(t, after, f.read(f.host))

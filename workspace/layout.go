@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/sandbox/sandbox/internal/git/alias"
 	"github.com/sandbox/sandbox/internal/store/merkle"
 	"github.com/sandbox/sandbox/internal/store/tree"
 )
@@ -19,108 +18,122 @@ import (
 // Files that are harmless one by one need not be so together.
 type layout struct {
 	*Changes
-	list func(dir *place) ([]*place, error)
-	top  *place
-	// dirs saves walking down to the same directory for each of its files.
-	dirs map[string]*place
-	// err is the first failure to read the tree, which voids all verdicts.
-	err      error
+	// list reads one directory of the tree that the layout starts from.
+	list func(dir *layoutEntry) ([]*layoutEntry, error)
+	top  *layoutEntry
+	// dirs holds the directories by path, to save walking down to a directory for each of its files.
+	dirs map[string]*layoutEntry
+	// err is the first failure to read the tree, after which problems means nothing.
+	err error
+	// followed counts the bytes of the link targets that have been followed.
 	followed int
 
-	verdicts map[*change]error
-	// These are in the order in which they must happen.
+	// problems holds the refusal or conflict of each change that does not fit.
+	problems map[*change]error
+	// removedDirs and madeDirs are in the order in which the directories must be removed and made.
 	removedDirs, madeDirs []string
 }
 
-// A place is one name in a layout.
-type place struct {
+// A layoutEntry is one file, link or directory in a layout.
+type layoutEntry struct {
 	path   string
-	parent *place
+	parent *layoutEntry
 	isDir  bool
 	target string
 	node   merkle.Node
-	// entries are by folded name, and nil until they are needed.
-	entries map[string][]*place
+	// entries holds a directory's children by folded name. It is nil until entriesOf has read them.
+	entries map[string][]*layoutEntry
 	gone    bool
 	// relinkedBy is the change that put a link here, or took one away.
 	relinkedBy *change
 }
 
-func (c *Changes) newLayout(list func(*place) ([]*place, error)) *layout {
-	top := &place{path: ".", isDir: true, node: c.base}
-	return &layout{Changes: c, list: list, top: top, dirs: map[string]*place{".": top}, verdicts: map[*change]error{}}
+func (c *Changes) newLayout(list func(*layoutEntry) ([]*layoutEntry, error)) *layout {
+	top := &layoutEntry{path: ".", isDir: true, node: c.base}
+	return &layout{
+		Changes: c, list: list, top: top, dirs: map[string]*layoutEntry{".": top}, problems: map[*change]error{},
+	}
 }
 
-// capturedLayout starts from the workspace as it was copied.
+// capturedLayout returns a layout of the workspace as it was copied.
 func (c *Changes) capturedLayout(forest merkle.Forest) *layout {
-	return c.newLayout(func(dir *place) (places []*place, _ error) {
+	return c.newLayout(func(dir *layoutEntry) (listing []*layoutEntry, _ error) {
 		children, err := forest.Children(dir.node)
 		for _, child := range children {
-			places = append(places, &place{path: tree.Join(dir.path, child.Name), isDir: child.Mode.IsDir(), target: child.Target, node: child})
+			listing = append(listing, &layoutEntry{
+				path: tree.Join(dir.path, child.Name), isDir: child.Mode.IsDir(), target: child.Target, node: child,
+			})
 		}
-		return places, err
+		return listing, err
 	})
 }
 
 // hostLayout starts from the checkout as it is now, with all that was left out.
 func (c *Changes) hostLayout() *layout {
-	return c.newLayout(func(dir *place) (places []*place, _ error) {
+	// hostLayout returns a layout of the checkout as it is now, including all that was left out.
+	return c.newLayout(func(dir *layoutEntry) (listing []*layoutEntry, _ error) {
 		onHost := filepath.Join(c.workspace.record.Dir, dir.path)
 		entries, err := os.ReadDir(onHost)
-		if errors.Is(err, fs.ErrPermission) && within(c.rules.leftOut, path.Clean(alias.Path(dir.path))) {
-			return nil, nil // such as a database's files; nor could this user follow a link there
+		if errors.Is(err, fs.ErrPermission) && within(c.rules.leftOut, path.Clean(foldPath(dir.path))) {
+			return nil, nil // such as a database's files; this user could not follow a link there either
 		}
 		for _, entry := range entries {
-			p := &place{path: tree.Join(dir.path, entry.Name()), isDir: entry.IsDir()}
+			p := &layoutEntry{path: tree.Join(dir.path, entry.Name()), isDir: entry.IsDir()}
 			if entry.Type() == fs.ModeSymlink {
 				target, linkErr := os.Readlink(filepath.Join(onHost, entry.Name()))
-				p.target, err = filepath.ToSlash(target), errors.Join(err, ignoreAbsent(linkErr))
+				p.target = filepath.ToSlash(target)
+				err = errors.Join(err, ignoreAbsent(linkErr))
 			}
-			places = append(places, p)
+			listing = append(listing, p)
 		}
-		return places, ignoreAbsent(err)
+		return listing, ignoreAbsent(err)
 	})
 }
 
-func (l *layout) entriesOf(dir *place) map[string][]*place {
+// entriesOf returns the children of dir, which it reads at first use. A failure is kept in l.err.
+func (l *layout) entriesOf(dir *layoutEntry) map[string][]*layoutEntry {
 	if dir.entries != nil || !dir.isDir {
 		return dir.entries
 	}
-	dir.entries = map[string][]*place{}
-	places, err := l.list(dir)
+	dir.entries = map[string][]*layoutEntry{}
+	listing, err := l.list(dir)
 	if l.err == nil {
 		l.err = err
 	}
-	for _, p := range places {
-		l.adopt(dir, p)
+	for _, p := range listing {
+		l.addChild(dir, p)
 	}
 	return dir.entries
 }
 
-func (l *layout) adopt(dir, child *place) *place {
-	key := alias.Name(path.Base(child.path))
-	if child.parent, dir.entries[key] = dir, append(dir.entries[key], child); child.isDir {
+// addChild puts child into dir, and returns child.
+func (l *layout) addChild(dir, child *layoutEntry) *layoutEntry {
+	key := foldName(path.Base(child.path))
+	child.parent = dir
+	dir.entries[key] = append(dir.entries[key], child)
+	if child.isDir {
 		l.dirs[child.path] = child
 	}
 	return child
 }
 
-// lookup returns the entry of that very name, and one that could be taken for it.
-func (l *layout) lookup(dir *place, name string) (exact, twin *place) {
-	for _, p := range l.entriesOf(dir)[alias.Name(name)] {
+// lookup returns the entry with exactly that name, and an entry that some filesystem would take for it. Either
+// may be nil.
+func (l *layout) lookup(dir *layoutEntry, name string) (exact, lookalike *layoutEntry) {
+	for _, p := range l.entriesOf(dir)[foldName(name)] {
 		switch {
 		case p.gone:
 		case path.Base(p.path) == name:
 			exact = p
 		default:
-			twin = p
+			lookalike = p
 		}
 	}
-	return exact, twin
+	return exact, lookalike
 }
 
-// find follows no link, and returns nil if there is no such path.
-func (l *layout) find(name string) *place {
+// find returns the entry at a path, or nil. It follows no link.
+func (l *layout) find(name string) *layoutEntry {
 	if known := l.dirs[name]; known != nil {
 		return known
 	}
@@ -132,99 +145,109 @@ func (l *layout) find(name string) *place {
 	return exact
 }
 
-// try makes the changes, and leaves a verdict on each that does not fit.
+// try makes the changes in the layout, and records a problem for each change that does not fit.
 func (l *layout) try(ctx context.Context, changes []*change) error {
 	parents := map[string]bool{}
 	for _, ch := range changes {
 		if ch.Op == Removed || ch.Op == Renamed {
-			l.judge(ch, l.remove(ch))
+			l.addProblem(ch, l.remove(ch))
 			addParents(parents, ch.old.path)
 		}
 	}
 	for _, dir := range slices.Backward(slices.Sorted(maps.Keys(parents))) {
-		l.vacate(l.find(dir))
+		l.removeEmptyDir(l.find(dir))
 	}
 	for _, ch := range changes {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
 		if ch.current.exists() {
-			l.judge(ch, l.insert(ch))
+			l.addProblem(ch, l.insert(ch))
 		}
 	}
-	return errors.Join(l.checkLinks(ctx, changes), l.err)
+	linksErr := l.checkLinks(ctx, changes)
+	return errors.Join(linksErr, l.err)
 }
 
-// judge keeps the first refusal, and otherwise a conflict.
-func (l *layout) judge(ch *change, verdict error) {
-	if verdict != nil && !errors.Is(l.verdicts[ch], ErrRefused) {
-		l.verdicts[ch] = verdict
+// addProblem records a problem of ch, unless the problem is nil or ch is refused already.
+func (l *layout) addProblem(ch *change, problem error) {
+	if problem != nil && !errors.Is(l.problems[ch], ErrRefused) {
+		l.problems[ch] = problem
 	}
 }
 
+// remove takes the old side of ch out of the layout.
 func (l *layout) remove(ch *change) error {
 	p := l.find(ch.old.path)
 	if p == nil || p.isDir {
 		return ErrConflict
 	}
-	if p.gone = true; p.target != "" {
+	p.gone = true
+	if p.target != "" {
 		p.relinkedBy = ch
 	}
 	return nil
 }
 
-// vacate removes a directory that the guest has removed, if no file is left in it.
-func (l *layout) vacate(dir *place) bool {
+// removeEmptyDir removes a directory that the guest has removed, if no file is left below it. It reports
+// whether the directory has gone.
+func (l *layout) removeEmptyDir(dir *layoutEntry) bool {
 	if dir == nil || !dir.isDir || !l.goneDirs[dir.path] {
 		return false
 	}
-	var left []*place
-	for _, twins := range l.entriesOf(dir) {
-		for _, p := range twins {
-			if !p.gone && !p.isDir {
-				return false
-			} else if !p.gone {
-				left = append(left, p)
+	var left []*layoutEntry
+	for _, lookalikes := range l.entriesOf(dir) {
+		for _, p := range lookalikes {
+			if p.gone {
+				continue
 			}
+			if !p.isDir {
+				return false
+			}
+			left = append(left, p)
 		}
 	}
-	if slices.ContainsFunc(left, func(p *place) bool { return !l.vacate(p) }) {
+	if slices.ContainsFunc(left, func(p *layoutEntry) bool { return !l.removeEmptyDir(p) }) {
 		return false
 	}
-	dir.gone, l.removedDirs = true, append(l.removedDirs, dir.path)
+	dir.gone = true
+	l.removedDirs = append(l.removedDirs, dir.path)
 	delete(l.dirs, dir.path)
 	return true
 }
 
+// insert puts the new side of ch into the layout.
 func (l *layout) insert(ch *change) error {
 	p := l.find(ch.current.path)
 	if ch.Op != Modified || p == nil || p.isDir {
 		dir, err := l.makeDir(path.Dir(ch.current.path))
-		if err == nil {
-			p, err = l.claim(dir, ch.current.path)
-		}
 		if err != nil {
+			return err
+		}
+		if p, err = l.addName(dir, ch.current.path); err != nil {
 			return err
 		}
 	}
 	if p.target != "" || ch.current.isLink() {
-		p.target, p.relinkedBy = ch.current.node.Target, ch
+		p.target = ch.current.node.Target
+		p.relinkedBy = ch
 	}
 	return nil
 }
 
-// claim adds a name that nothing else in its directory can be taken for.
-func (l *layout) claim(dir *place, name string) (*place, error) {
-	switch exact, twin := l.lookup(dir, path.Base(name)); {
-	case exact != nil && !l.vacate(exact):
+// addName adds an entry to dir, unless its name is taken or could be mistaken for another name there.
+func (l *layout) addName(dir *layoutEntry, name string) (*layoutEntry, error) {
+	switch exact, lookalike := l.lookup(dir, path.Base(name)); {
+	case exact != nil && !l.removeEmptyDir(exact):
 		return nil, ErrConflict
-	case twin != nil && !l.vacate(twin):
+	case lookalike != nil && !l.removeEmptyDir(lookalike):
 		return nil, errCollision
 	}
-	return l.adopt(dir, &place{path: name}), nil
+	return l.addChild(dir, &layoutEntry{path: name}), nil
 }
 
-func (l *layout) makeDir(name string) (*place, error) {
+// makeDir returns the directory at a path, and adds it and its parents if need be.
+func (l *layout) makeDir(name string) (*layoutEntry, error) {
 	if known := l.dirs[name]; known != nil {
 		return known, nil
 	}
@@ -238,10 +261,13 @@ func (l *layout) makeDir(name string) (*place, error) {
 	case p != nil && p.target != "":
 		return nil, errThroughLink
 	}
-	p, err := l.claim(parent, name)
-	if err == nil {
-		p.isDir, p.entries, l.madeDirs = true, map[string][]*place{}, append(l.madeDirs, name)
-		l.dirs[name] = p
+	p, err := l.addName(parent, name)
+	if err != nil {
+		return nil, err
 	}
-	return p, err
+	p.isDir = true
+	p.entries = map[string][]*layoutEntry{}
+	l.madeDirs = append(l.madeDirs, name)
+	l.dirs[name] = p
+	return p, nil
 }

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/git/alias"
 	"github.com/sandbox/sandbox/internal/store/merkle"
 	"github.com/sandbox/sandbox/internal/store/tree"
 )
@@ -20,115 +19,123 @@ const (
 	maxFollowed = 16 << 20
 )
 
-// checkLinks follows every link in the tree, since a change can bend one that was
-// there before. It refuses the changes on the way of any that goes astray.
+// checkLinks follows every link in the tree, since a change can redirect a link that was there before. If a
+// link leads where it must not, the changes on its way are refused.
 func (l *layout) checkLinks(ctx context.Context, changes []*change) error {
 	if !slices.ContainsFunc(changes, func(ch *change) bool { return ch.old.isLink() || ch.current.isLink() }) {
 		return nil
 	}
-	for queue := []*place{l.top}; len(queue) > 0; queue = queue[1:] {
+	for queue := []*layoutEntry{l.top}; len(queue) > 0; queue = queue[1:] {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
 		switch p := queue[0]; {
 		case p.gone, path.Base(p.path) == gitName:
 		case p.target != "":
-			if l.checkLink(p); l.followed > maxFollowed {
+			l.checkLink(p)
+			if l.followed > maxFollowed {
 				return fmt.Errorf("%w: the links may lead through %d MiB of targets in all", ErrLimit, maxFollowed>>20)
 			}
 		default:
-			for _, twins := range l.entriesOf(p) {
-				queue = append(queue, twins...)
+			for _, lookalikes := range l.entriesOf(p) {
+				queue = append(queue, lookalikes...)
 			}
 		}
 	}
 	return nil
 }
 
-func (l *layout) checkLink(link *place) {
-	trip := trip{layout: l}
-	end, err := trip.follow(link)
-	if len(trip.causes) == 0 {
+// checkLink follows one link, and records any refusal against the changes that caused it.
+func (l *layout) checkLink(link *layoutEntry) {
+	resolver := linkResolver{layout: l}
+	end, err := resolver.follow(link)
+	if len(resolver.causes) == 0 {
 		return
 	}
 	if err == nil && end != l.top && l.rules.withholds(end.path, end.isDir) {
 		err = errLinkLeftOut
 	}
-	for _, ch := range trip.causes {
-		// A link that is astray by itself does not taint those that it passes through.
+	for _, ch := range resolver.causes {
+		// If the link is itself a change, the other changed links that it passes through are not blamed.
 		if link.relinkedBy == nil || ch == link.relinkedBy {
-			l.judge(ch, err)
+			l.addProblem(ch, err)
 		}
 	}
 }
 
-// A trip is the resolving of one link.
-type trip struct {
+// A linkResolver follows one link to its end.
+type linkResolver struct {
 	*layout
-	hops   int
-	active []*place
+	hops int
+	// active holds the links that are being followed, to detect a loop.
+	active []*layoutEntry
+	// causes lists the changes that affect where the link leads.
 	causes []*change
 }
 
 var windowsDrive = regexp.MustCompile(`^[A-Za-z]:`)
 
-func (t *trip) follow(link *place) (at *place, err error) {
+// follow returns the entry that link leads to, which need not exist.
+func (r *linkResolver) follow(link *layoutEntry) (at *layoutEntry, err error) {
 	if link.relinkedBy != nil {
-		t.causes = append(t.causes, link.relinkedBy)
+		r.causes = append(r.causes, link.relinkedBy)
 	}
-	switch t.hops++; {
-	case slices.Contains(t.active, link): // a loop leads nowhere
-		return &place{path: link.path, parent: link.parent}, nil
-	case t.hops > maxHops:
+	r.hops++
+	switch {
+	case slices.Contains(r.active, link): // a loop leads nowhere
+		return &layoutEntry{path: link.path, parent: link.parent}, nil
+	case r.hops > maxHops:
 		return nil, errLinkChain
 	case path.IsAbs(link.target), windowsDrive.MatchString(link.target):
 		return nil, errLinkOut
 	}
-	t.active, t.followed = append(t.active, link), t.followed+len(link.target)
-	defer func() { t.active = t.active[:len(t.active)-1] }()
+	r.active = append(r.active, link)
+	r.followed += len(link.target)
+	defer func() { r.active = r.active[:len(r.active)-1] }()
 	at = link.parent
 	for name := range strings.SplitSeq(link.target, "/") {
-		if at, err = t.step(at, name); err != nil {
+		if at, err = r.step(at, name); err != nil {
 			return nil, err
 		}
 	}
 	return at, nil
 }
 
-// step goes on through names that do not exist, since they may come to.
-func (t *trip) step(from *place, name string) (*place, error) {
+// step resolves one name of a link's target. It continues through names that do not exist, since they may be
+// created later.
+func (r *linkResolver) step(from *layoutEntry, name string) (*layoutEntry, error) {
 	switch {
 	case name == "", name == ".":
 		return from, nil
 	case name == ".." && from.parent != nil:
 		return from.parent, nil
-	case alias.Strays(name):
+	case mayLeaveDir(name):
 		return nil, errLinkOut
-	case alias.IsGit(name):
+	case mayBeGitDir(name):
 		return nil, errLinkToGit
 	}
-	for _, p := range t.entriesOf(from)[alias.Name(name)] {
+	for _, p := range r.entriesOf(from)[foldName(name)] {
 		if p.relinkedBy != nil && (p.gone || p.target == "") {
-			t.causes = append(t.causes, p.relinkedBy)
+			r.causes = append(r.causes, p.relinkedBy)
 		}
 	}
-	next, twin := t.lookup(from, name)
+	next, lookalike := r.lookup(from, name)
 	if next == nil {
-		next = twin
+		next = lookalike
 	}
 	if next == nil {
-		next = &place{path: tree.Join(from.path, name), parent: from}
+		next = &layoutEntry{path: tree.Join(from.path, name), parent: from}
 	}
 	switch {
 	case isTooLong(next.path):
 		return nil, errLongPath
 	case next.target != "":
-		return t.follow(next)
+		return r.follow(next)
 	}
 	return next, nil
 }
 
-// markBehindLinks has all that a new link leads to need approval, if the link does.
+// markBehindLinks finds the changed links that need approval, and makes every change behind them need approval too.
 func (c *Changes) markBehindLinks(ctx context.Context, forest merkle.Forest) error {
 	isStart := func(ch *change) bool { return ch.NeedsApproval && ch.current.isLink() }
 	possible := slices.DeleteFunc(slices.Clone(c.list), func(ch *change) bool { return ch.Refused != nil })
@@ -139,7 +146,7 @@ func (c *Changes) markBehindLinks(ctx context.Context, forest merkle.Forest) err
 	if err := l.try(ctx, possible); err != nil {
 		return err
 	}
-	var queue []*place
+	var queue []*layoutEntry
 	for _, ch := range possible {
 		if isStart(ch) {
 			queue = append(queue, l.find(ch.current.path))
@@ -151,16 +158,17 @@ func (c *Changes) markBehindLinks(ctx context.Context, forest merkle.Forest) err
 		if p == nil || p.gone || reached[p.path] || p.path == gitName {
 			continue
 		}
-		if reached[p.path] = true; p.target != "" {
-			trip := trip{layout: l}
-			end, _ := trip.follow(p) // one that goes astray has no end, and is refused
-			for _, ch := range trip.causes {
+		reached[p.path] = true
+		if p.target != "" {
+			resolver := linkResolver{layout: l}
+			end, _ := resolver.follow(p) // after an error end is nil, and try has refused the link
+			for _, ch := range resolver.causes {
 				ch.NeedsApproval = true
 			}
 			queue = append(queue, end)
 		}
-		for _, twins := range l.entriesOf(p) {
-			queue = append(queue, twins...)
+		for _, lookalikes := range l.entriesOf(p) {
+			queue = append(queue, lookalikes...)
 		}
 	}
 	for _, ch := range possible {

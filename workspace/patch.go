@@ -12,37 +12,42 @@ import (
 	"github.com/sandbox/sandbox/internal/store/merkle"
 )
 
-// WritePatch writes the changes in the form that git apply takes. If any file that
-// is not skipped may not leave, it writes nothing and returns an [*Error]. Its checks
-// are those of Apply, except that a change on the host is no obstacle.
+// WritePatch writes the changes in the form that git apply takes. If any file that is not skipped is refused or
+// lacks approval, it writes nothing and returns an [*Error]. Its checks are those of Apply, except that a
+// change on the host is no obstacle.
 func (c *Changes) WritePatch(ctx context.Context, w io.Writer, r Review) error {
 	return c.done(actionPatch, c.writePatch(ctx, w, r))
 }
 
 func (c *Changes) writePatch(ctx context.Context, w io.Writer, r Review) error {
-	changes, err := c.chosen(r)
+	changes, err := c.unskipped(r)
 	if err != nil {
 		return err
 	}
-	var verdicts map[*change]error
-	err = c.inForest(ctx, func(forest merkle.Forest) (err error) {
-		verdicts, err = c.refusals(ctx, forest, changes)
+	var problems map[*change]error
+	err = c.withForest(ctx, func(forest merkle.Forest) (err error) {
+		problems, err = c.refusals(ctx, forest, changes)
 		return err
 	})
 	if err != nil {
 		return err
 	}
 	for _, ch := range changes {
-		verdicts[ch] = cmp.Or(verdicts[ch], ch.barredFromPatch)
+		problems[ch] = cmp.Or(problems[ch], ch.patchRefusal)
 	}
-	if err := c.decide(ctx, actionPatch, r, changes, verdicts); err != nil {
+	if err := c.decide(ctx, actionPatch, r, changes, problems); err != nil {
 		return err
 	}
-	return c.inForest(ctx, func(forest merkle.Forest) error {
+	return c.withForest(ctx, func(forest merkle.Forest) error {
 		out := bufio.NewWriterSize(w, 64<<10)
 		for _, ch := range changes {
-			patch := gitpatch.Change{Old: c.patchSide(ctx, forest, ch.old), New: c.patchSide(ctx, forest, ch.current), Similarity: ch.similarity}
-			if err := cmp.Or(ctx.Err(), gitpatch.Write(out, patch)); err != nil {
+			patch := gitpatch.Change{
+				Old: c.patchSide(ctx, forest, ch.old), New: c.patchSide(ctx, forest, ch.current), Similarity: ch.similarity,
+			}
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			if err := gitpatch.Write(out, patch); err != nil {
 				return err
 			}
 		}
@@ -50,11 +55,11 @@ func (c *Changes) writePatch(ctx context.Context, w io.Writer, r Review) error {
 	})
 }
 
-// trimmable matches a link's target that git, told to fix whitespace in text, would turn into another.
+// trimmable matches a link's target that git would alter if told to fix whitespace. Such a link gets a binary patch.
 var trimmable = regexp.MustCompile(`[[:cntrl:]]| $`)
 
-// patchSide has paths start at the top of the repository, since git apply silently
-// passes over any others when it is run below that.
+// patchSide converts s for package gitpatch. Paths start at the top of the repository, since git apply silently
+// skips other paths when it is run in a subdirectory.
 func (c *Changes) patchSide(ctx context.Context, forest merkle.Forest, s side) gitpatch.Side {
 	if !s.exists() {
 		return gitpatch.Side{}

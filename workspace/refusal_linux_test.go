@@ -35,8 +35,10 @@ func (f *fixture) requireRefused(changes *workspace.Changes, why string, want ..
 	if len(want) > 0 {
 		before := f.read(f.host)
 		var patch strings.Builder
-		require.ElementsMatch(f, want, named(f.T, changes.WritePatch(f.Context(), &patch, workspace.Review{Approve: want}), workspace.ErrRefused))
-		require.ElementsMatch(f, want, named(f.T, changes.Apply(f.Context(), workspace.Review{Approve: want}), workspace.ErrRefused))
+		require.ElementsMatch(f, want,
+			named(f.T, changes.WritePatch(f.Context(), &patch, workspace.Review{Approve: want}), workspace.ErrRefused))
+		require.ElementsMatch(f, want,
+			named(f.T, changes.Apply(f.Context(), workspace.Review{Approve: want}), workspace.ErrRefused))
 		require.Empty(f, patch.String())
 		require.Equal(f, before, f.read(f.host))
 	}
@@ -54,50 +56,81 @@ func TestRefusals(t *testing.T) {
 		refused                []string
 	}{
 		"git's name": {
-			guest: files{".git/hooks/pre-commit": "x", ".GIT/config": "x", "a/.git/config": "x", "b/.git": "gitdir: x", "git~1/x": "x", "c/.g\u200cit/x": "x", "d/.git. /x": "x", "e/.git::$INDEX_ALLOCATION/x": "x", `f\.git\x`: "x", "a/fine": "x", ".gitkeep": ""},
-			why:   ".git", refused: []string{".GIT", "a/.git", "b/.git", "git~1", "c/.g\u200cit", "d/.git. ", "e/.git::$INDEX_ALLOCATION", `f\.git\x`},
+			guest: files{
+				".git/hooks/pre-commit": "x", ".GIT/config": "x", "a/.git/config": "x", "b/.git": "gitdir: x",
+				"git~1/x": "x", "c/.g\u200cit/x": "x", "d/.git. /x": "x", "e/.git::$INDEX_ALLOCATION/x": "x",
+				`f\.git\x`: "x", "a/fine": "x", ".gitkeep": "",
+			},
+			why: ".git",
+			refused: []string{
+				".GIT", "a/.git", "b/.git", "git~1", "c/.g\u200cit", "d/.git. ", "e/.git::$INDEX_ALLOCATION", `f\.git\x`,
+			},
 		},
-		"ways out": {guest: files{`..\x`: "x", ".. /x": "x", `\x`: "x", `a\b`: "x"}, why: "way out", refused: []string{`..\x`, ".. ", `\x`}},
+		"ways out": {
+			guest: files{`..\x`: "x", ".. /x": "x", `\x`: "x", `a\b`: "x"}, why: "way out",
+			refused: []string{`..\x`, ".. ", `\x`},
+		},
 		"left-out paths": {
-			host:  files{".env": "x", ".envrc": "x", "deploy": dummyKey, "d/.npmrc": "x"},
-			guest: files{".env": "y", ".envrc": "y", "DEPLOY": "y", "d": "y", "new/.Env.": "y", ".e\u200dnv.x": "y", ".\u017fsh/x": "y", ".sandbox-apply-x/y": "y"},
-			why:   "left out", refused: []string{".env", ".envrc", "DEPLOY", "d", "new/.Env.", ".e\u200dnv.x", ".\u017fsh/x", ".sandbox-apply-x"},
+			host: files{".env": "x", ".envrc": "x", "deploy": dummyKey, "d/.npmrc": "x"},
+			guest: files{
+				".env": "y", ".envrc": "y", "DEPLOY": "y", "d": "y", "new/.Env.": "y", ".e\u200dnv.x": "y",
+				".\u017fsh/x": "y", ".sandbox-apply-x/y": "y",
+			},
+			why:     "left out",
+			refused: []string{".env", ".envrc", "DEPLOY", "d", "new/.Env.", ".e\u200dnv.x", ".\u017fsh/x", ".sandbox-apply-x"},
 		},
 		"an ignored link in the way": {
-			host: files{".gitignore": "/out\n", "out": link + "../canary"}, guest: files{"OUT/x": "x"}, why: "left out", refused: []string{"OUT"},
+			host: files{".gitignore": "/out\n", "out": link + "../canary"}, guest: files{"OUT/x": "x"}, why: "left out",
+			refused: []string{"OUT"},
 		},
 		"collisions": {
-			host: files{"README": "x", "caf\u00e9": "x", "L": link + "../canary", "Twin": "x", "twin": "x"}, guest: files{"readme": "y", "cafe\u0301": "y", "l/x": "y", "A": "1", "a": "2", "README./x": "3", "twin": "y"},
-			why: "cannot tell", refused: []string{"readme", "cafe\u0301", "l/x", "a", "README./x"},
+			host:  files{"README": "x", "caf\u00e9": "x", "L": link + "../canary", "Twin": "x", "twin": "x"},
+			guest: files{"readme": "y", "cafe\u0301": "y", "l/x": "y", "A": "1", "a": "2", "README./x": "3", "twin": "y"},
+			why:   "cannot tell", refused: []string{"readme", "cafe\u0301", "l/x", "a", "README./x"},
 		},
 		"a change of case": {host: files{"Dir/File": "x"}, remove: "Dir", guest: files{"dir/file": "x"}},
 		"through a new link of the host's": {
 			guest: files{"d/x": "x"}, meanwhile: files{"d": link + "../canary"}, why: "through a link", refused: []string{"d/x"},
 		},
 		"links out": {
-			guest: files{"up": link + "../canary", "abs": link + "/workspace/a", "d/deep": link + "../../canary", "lost": link + "none/../../canary", "win": link + `..\canary`, "drive": link + "C:/x"},
-			why:   "lead out", refused: []string{"up", "abs", "d/deep", "lost", "win", "drive"},
+			guest: files{
+				"up": link + "../canary", "abs": link + "/workspace/a", "d/deep": link + "../../canary",
+				"lost": link + "none/../../canary", "win": link + `..\canary`, "drive": link + "C:/x",
+			},
+			why: "lead out", refused: []string{"up", "abs", "d/deep", "lost", "win", "drive"},
 		},
-		"links that stay in": {guest: files{"d/up": link + "..", "self": link + "self", "x": link + "y", "y": link + "x", "dangling": link + "d/none", "twice": link + "d/up/d/up/d"}},
-		"two new links":      {guest: files{"d/up": link + "..", "out": link + "d/up/../canary", "OUT2": link + "D/UP/.."}, why: "lead out", refused: []string{"out", "OUT2"}},
+		"links that stay in": {guest: files{
+			"d/up": link + "..", "self": link + "self", "x": link + "y", "y": link + "x", "dangling": link + "d/none",
+			"twice": link + "d/up/d/up/d",
+		}},
+		"two new links": {
+			guest: files{"d/up": link + "..", "out": link + "d/up/../canary", "OUT2": link + "D/UP/.."}, why: "lead out",
+			refused: []string{"out", "OUT2"},
+		},
 		"a new link and an old one": {
-			host: files{"old": link + "../canary"}, guest: files{"new": link + "old/x"}, why: "lead out", refused: []string{"new"},
+			host: files{"old": link + "../canary"}, guest: files{"new": link + "old/x"}, why: "lead out",
+			refused: []string{"new"},
 		},
 		"an old link is bent": {
-			host: files{"old": link + "hop/../canary", "hop": link + "d", "d/x": "x"}, guest: files{"hop": link + "."}, why: "lead out", refused: []string{"hop"},
+			host: files{"old": link + "hop/../canary", "hop": link + "d", "d/x": "x"}, guest: files{"hop": link + "."},
+			why: "lead out", refused: []string{"hop"},
 		},
 		"an old link loses its depth": {
-			host: files{"old": link + "hop/../../canary", "hop": link + "d/e", "d/e/x": "x"}, remove: "hop", why: "lead out", refused: []string{"hop"},
+			host: files{"old": link + "hop/../../canary", "hop": link + "d/e", "d/e/x": "x"}, remove: "hop", why: "lead out",
+			refused: []string{"hop"},
 		},
 		"an ignored link is bent": {
-			host: files{".gitignore": "vendor\n", "vendor/old": link + "../hop/../canary"}, guest: files{"hop": link + "."}, why: "lead out", refused: []string{"hop"},
+			host: files{".gitignore": "vendor\n", "vendor/old": link + "../hop/../canary"}, guest: files{"hop": link + "."},
+			why: "lead out", refused: []string{"hop"},
 		},
 		"through an ignored link": {
-			host: files{".gitignore": "vendor\n", "vendor/out": link + "../../canary"}, guest: files{"new": link + "vendor/out"}, why: "lead out", refused: []string{"new"},
+			host:  files{".gitignore": "vendor\n", "vendor/out": link + "../../canary"},
+			guest: files{"new": link + "vendor/out"}, why: "lead out", refused: []string{"new"},
 		},
 		"a link into git": {guest: files{"hooks": link + ".Git/hooks"}, why: "into .git", refused: []string{"hooks"}},
 		"a link to a left-out file": {
-			host: files{"deploy": dummyKey}, guest: files{"public/a": link + "../.env", "public/b": link + "../deploy"}, why: "left out", refused: []string{"public/a", "public/b"},
+			host: files{"deploy": dummyKey}, guest: files{"public/a": link + "../.env", "public/b": link + "../deploy"},
+			why: "left out", refused: []string{"public/a", "public/b"},
 		},
 		"a long chain":      {guest: chain, why: "too many", refused: []string{"l0"}},
 		"linked submodules": {guest: files{".gitmodules": link + "a"}, why: ".gitmodules", refused: []string{".gitmodules"}},
@@ -132,7 +165,9 @@ func TestSpecialAndHugeFiles(t *testing.T) {
 	f := started(t, files{"replaced": "x"})
 	f.sh(f.guest, "rm replaced; mkfifo pipe replaced; echo x >one; ln one two; truncate -s 100K sparse; echo end >>sparse")
 	f.requireRefused(f.changes(), "not a file", "pipe", "replaced")
-	assert.Equal(t, files{"replaced": "x", "one": "x\n", "two": "x\n", "sparse": strings.Repeat("\x00", 100<<10) + "end\n"}, f.read(f.host))
+	assert.Equal(t, files{
+		"replaced": "x", "one": "x\n", "two": "x\n", "sparse": strings.Repeat("\x00", 100<<10) + "end\n",
+	}, f.read(f.host))
 	assert.Equal(t, "1\n", f.sh(f.host, "stat -c %h one"))
 
 	f.capture(workspace.Options{})
@@ -172,9 +207,11 @@ func TestLimits(t *testing.T) {
 	f := started(t, nil)
 	file := merkle.Node{Mode: 0o644}
 	for want, after := range map[string]snapshot.ID{
-		"100000 files may change":     f.fanOut(file, "", 150, 3),
-		"1000000 entries":             f.fanOut(merkle.Node{Mode: fs.ModeDir}, "", 150, 3),
-		"16 MiB of targets":           f.fanOut(merkle.Node{Mode: fs.ModeSymlink, Target: strings.Repeat("./", 2000)}, "", 70, 2),
+		"100000 files may change": f.fanOut(file, "", 150, 3),
+		"1000000 entries":         f.fanOut(merkle.Node{Mode: fs.ModeDir}, "", 150, 3),
+		"16 MiB of targets": f.fanOut(merkle.Node{
+			Mode: fs.ModeSymlink, Target: strings.Repeat("./", 2000),
+		}, "", 70, 2),
 		"directories may have 16 MiB": f.fanOut(file, strings.Repeat("n", 250), 40, 3),
 	} {
 		_, err := f.ws.Changes(t.Context(), after, workspace.Gate{})
@@ -197,7 +234,8 @@ func TestSecrets(t *testing.T) {
 	const secret = "dummy-0123456789"
 	f := started(t, files{"had": secret + "\n"})
 	f.write(f.guest, files{
-		"plain": "key=" + secret, "encoded": base64.StdEncoding.EncodeToString([]byte("x" + secret)), "wide": strings.Join(strings.Split(secret+"\n", ""), "\x00"),
+		"plain": "key=" + secret, "encoded": base64.StdEncoding.EncodeToString([]byte("x" + secret)),
+		"wide":                strings.Join(strings.Split(secret+"\n", ""), "\x00"),
 		"in-" + secret + "/x": "1", "link": link + secret, "clean": "2", "late": strings.Repeat("x", 4<<20-5) + secret,
 	})
 	gate := workspace.Gate{Secrets: map[string][]string{"TOKEN": {"another-value", secret}, "UNSET": {""}}}
@@ -208,21 +246,27 @@ func TestSecrets(t *testing.T) {
 	f.capture(workspace.Options{})
 	f.write(f.guest, files{"had": "cleaned\n"})
 	changes = f.changesThrough(gate)
-	assert.ErrorContains(t, changes.WritePatch(t.Context(), io.Discard, workspace.Review{}), "a patch would show the secret")
+	assert.ErrorContains(t, changes.WritePatch(t.Context(), io.Discard, workspace.Review{}),
+		"a patch would show the secret")
 	assert.NoError(t, changes.Apply(t.Context(), workspace.Review{}))
 }
 
 func TestFilesThatRunByThemselvesNeedApproval(t *testing.T) {
 	f := newFixture(t)
 	f.commit(f.host, files{
-		".circleci/config.yml": "removed", ".travis.yml": "renamed", "scripts/check": "1", ".envrc": link + "hop", "hop": link + "scripts/env", "scripts/env": "2",
+		".circleci/config.yml": "removed", ".travis.yml": "renamed", "scripts/check": "1", ".envrc": link + "hop",
+		"hop": link + "scripts/env", "scripts/env": "2",
 		".vscode": link + "editor", "editor/tasks.json": link + "../tasks", "tasks": "3",
 	})
-	f.sh(f.host, "git config core.hooksPath tools/hooks; git config include.path ../shared.inc; ln -s ../../scripts/check .git/hooks/pre-push")
+	f.sh(f.host,
+		"git config core.hooksPath tools/hooks; git config include.path ../shared.inc; "+
+			"ln -s ../../scripts/check .git/hooks/pre-push")
 	f.capture(workspace.Options{})
 	runs := files{
-		"sub/.envrc": "a", ".gitmodules": "b", ".GitHub/workflows/ci.yml": "c", ".husky./pre-commit": "d", "Jenkinsfile": "e", ".idea": link + "editor", "GITMOD~1": "f",
-		"tools/hooks/pre-commit": "g", "shared.inc": "h", "scripts/check": "i", "scripts/env": "j", "hop": link + "scripts/other", "editor/settings.json": "k", "tasks": "l",
+		"sub/.envrc": "a", ".gitmodules": "b", ".GitHub/workflows/ci.yml": "c", ".husky./pre-commit": "d",
+		"Jenkinsfile": "e", ".idea": link + "editor", "GITMOD~1": "f",
+		"tools/hooks/pre-commit": "g", "shared.inc": "h", "scripts/check": "i", "scripts/env": "j",
+		"hop": link + "scripts/other", "editor/settings.json": "k", "tasks": "l",
 		"bare/HEAD": "m", "bare/config": "n", "bare/objects/x": "o", "scripts/other": "p",
 	}
 	f.write(f.guest, runs)
@@ -234,12 +278,14 @@ func TestFilesThatRunByThemselvesNeedApproval(t *testing.T) {
 		assert.Equal(t, slices.Contains(want, file.Path), file.NeedsApproval, file.Path)
 	}
 	review := workspace.Review{Approve: []string{".", "tools"}}
-	assert.ElementsMatch(t, want, named(t, changes.WritePatch(t.Context(), io.Discard, review), workspace.ErrNeedsApproval))
+	assert.ElementsMatch(t, want,
+		named(t, changes.WritePatch(t.Context(), io.Discard, review), workspace.ErrNeedsApproval))
 	assert.ElementsMatch(t, want, named(t, changes.Apply(t.Context(), review), workspace.ErrNeedsApproval))
 
 	require.NoError(t, os.RemoveAll(f.guest+"/tools"))
 	f.write(f.guest, files{"tools": link + "scripts"})
-	assert.Contains(t, named(t, f.changes().Apply(t.Context(), workspace.Review{}), workspace.ErrNeedsApproval), "tools", "a link above the hooks")
+	assert.Contains(t, named(t, f.changes().Apply(t.Context(), workspace.Review{}), workspace.ErrNeedsApproval), "tools",
+		"a link above the hooks")
 
 	require.NoError(t, changes.Apply(t.Context(), workspace.Review{Approve: want}))
 	assert.Equal(t, "g", f.read(f.host)["tools/hooks/pre-commit"])

@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// renameToFree replaces no file, not even one that an editor saves at this moment.
-func renameToFree(root *os.Root, from, to string) error {
+// renameNoReplace renames from to to, and fails if to exists, even if an editor has saved it at this moment.
+func renameNoReplace(root *os.Root, from, to string) error {
 	var dirs [2]int
 	for i, name := range []string{from, to} {
 		dir, err := root.OpenFile(path.Dir(name), os.O_RDONLY|unix.O_DIRECTORY, 0)

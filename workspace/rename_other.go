@@ -4,5 +4,5 @@ package workspace
 
 import "os"
 
-// Here only the check before it keeps a rename from replacing a file.
-func renameToFree(root *os.Root, from, to string) error { return root.Rename(from, to) }
+// renameNoReplace is a plain rename on this system, so only the caller's check keeps it from replacing a file.
+func renameNoReplace(root *os.Root, from, to string) error { return root.Rename(from, to) }

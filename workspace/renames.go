@@ -13,7 +13,7 @@ import (
 
 const (
 	minSimilarity = 50
-	// Past these, only files that kept their contents are found to be renamed.
+	// With more candidates than maxCompared, or in files larger than maxComparedSize, only exact renames are found.
 	maxCompared     = 200
 	maxComparedSize = 256 << 10
 )
@@ -37,8 +37,12 @@ func (c *Changes) findRenames(ctx context.Context, forest merkle.Forest) error {
 	return err
 }
 
-func join(from, to *change, similarity int) {
-	to.old, to.similarity, to.NeedsApproval, from.old = from.old, similarity, to.NeedsApproval || from.NeedsApproval, side{}
+// markRenamed merges the removal from into the addition to. That leaves from with no sides, for findRenames to drop.
+func markRenamed(from, to *change, similarity int) {
+	to.old = from.old
+	to.similarity = similarity
+	to.NeedsApproval = to.NeedsApproval || from.NeedsApproval
+	from.old = side{}
 }
 
 // joinEqual pairs files that agree in their contents, and in a part of their paths.
@@ -50,18 +54,21 @@ func joinEqual(removed, added []*change, part func(path string) string) {
 	}
 	waiting := map[key][]*change{}
 	for _, ch := range removed {
-		if k := (key{ch.old.sum, ch.old.isLink(), part(ch.old.path)}); ch.old.exists() {
+		if ch.old.exists() {
+			k := key{ch.old.sum, ch.old.isLink(), part(ch.old.path)}
 			waiting[k] = append(waiting[k], ch)
 		}
 	}
 	for _, ch := range added {
-		if k := (key{ch.current.sum, ch.current.isLink(), part(ch.current.path)}); !ch.old.exists() && len(waiting[k]) > 0 {
-			join(waiting[k][0], ch, 100)
+		k := key{ch.current.sum, ch.current.isLink(), part(ch.current.path)}
+		if !ch.old.exists() && len(waiting[k]) > 0 {
+			markRenamed(waiting[k][0], ch, 100)
 			waiting[k] = waiting[k][1:]
 		}
 	}
 }
 
+// joinSimilar pairs each added text file with the removed file that shares most of its lines, counted in bytes.
 func joinSimilar(ctx context.Context, forest merkle.Forest, removed, added []*change) error {
 	isSmallText := func(s side) bool { return s.exists() && !s.binary && !s.isLink() && s.size() <= maxComparedSize }
 	removed = slices.DeleteFunc(removed, func(ch *change) bool { return !isSmallText(ch.old) })
@@ -97,22 +104,25 @@ func joinSimilar(ctx context.Context, forest merkle.Forest, removed, added []*ch
 		var best *change
 		most := minSimilarity - 1
 		for i, from := range removed {
-			if similarity := int(100 * shared[i] / max(from.old.size(), ch.current.size())); from.old.exists() && similarity > most {
-				best, most = from, similarity
+			similarity := int(100 * shared[i] / max(from.old.size(), ch.current.size()))
+			if from.old.exists() && similarity > most {
+				best = from
+				most = similarity
 			}
 		}
 		if best != nil {
-			join(best, ch, min(most, 99))
+			markRenamed(best, ch, min(most, 99))
 		}
 	}
 	return nil
 }
 
-// bytesByLine says how much of a file each distinct line makes up.
+// bytesByLine returns how many bytes of a file each distinct line makes up, keyed by the line's hash.
 func bytesByLine(ctx context.Context, forest merkle.Forest, s side) (map[uint64]int64, error) {
 	var text bytes.Buffer
 	err := s.copy(ctx, forest, &text)
-	counts, hash := map[uint64]int64{}, fnv.New64a()
+	counts := map[uint64]int64{}
+	hash := fnv.New64a()
 	for line := range bytes.Lines(text.Bytes()) {
 		hash.Reset()
 		hash.Write(line)

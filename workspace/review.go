@@ -26,6 +26,7 @@ const (
 	actionApply = "apply"
 )
 
+// pathSet returns the cleaned paths, with slashes, as a set.
 func pathSet(paths []string) map[string]bool {
 	set := map[string]bool{}
 	for _, name := range paths {
@@ -37,7 +38,7 @@ func pathSet(paths []string) map[string]bool {
 }
 
 // chosen returns the changes that a review does not skip.
-func (c *Changes) chosen(r Review) ([]*change, error) {
+func (c *Changes) unskipped(r Review) ([]*change, error) {
 	skipped := pathSet(r.Skip)
 	for name := range skipped {
 		if path.IsAbs(name) || name == ".." || len(name) > 2 && name[:3] == "../" {
@@ -45,14 +46,16 @@ func (c *Changes) chosen(r Review) ([]*change, error) {
 		}
 	}
 	return slices.DeleteFunc(slices.Clone(c.list), func(ch *change) bool {
-		return slices.ContainsFunc([]string{ch.Path, ch.old.path, ch.current.path}, func(name string) bool { return name != "" && within(skipped, name) })
+		return slices.ContainsFunc([]string{ch.Path, ch.old.path, ch.current.path}, func(name string) bool {
+			return name != "" && within(skipped, name)
+		})
 	}), nil
 }
 
-// refusals tries changes together, on the workspace as it was captured and on the
-// checkout as it is, since a patch may be applied to either.
+// refusals returns the changes that are refused when all are made together. It tries them on the workspace as
+// it was captured and on the checkout as it is, since a patch may be applied to either.
 func (c *Changes) refusals(ctx context.Context, forest merkle.Forest, changes []*change) (map[*change]error, error) {
-	possible := slices.DeleteFunc(slices.Clone(changes), func(ch *change) bool { return ch.barred != nil })
+	possible := slices.DeleteFunc(slices.Clone(changes), func(ch *change) bool { return ch.fixedRefusal != nil })
 	captured, host := c.capturedLayout(forest), c.hostLayout()
 	for _, l := range []*layout{captured, host} {
 		if err := l.try(ctx, possible); err != nil {
@@ -61,69 +64,76 @@ func (c *Changes) refusals(ctx context.Context, forest merkle.Forest, changes []
 	}
 	found := map[*change]error{}
 	for _, ch := range changes {
-		verdict := cmp.Or(ch.barred, captured.verdicts[ch])
-		if errors.Is(verdict, ErrConflict) {
-			verdict = errBlocked
+		problem := cmp.Or(ch.fixedRefusal, captured.problems[ch])
+		if errors.Is(problem, ErrConflict) {
+			problem = errBlocked
 		}
-		if verdict == nil && errors.Is(host.verdicts[ch], ErrRefused) {
-			verdict = host.verdicts[ch]
+		if problem == nil && errors.Is(host.problems[ch], ErrRefused) {
+			problem = host.problems[ch]
 		}
-		if verdict != nil {
-			found[ch] = verdict
+		if problem != nil {
+			found[ch] = problem
 		}
 	}
 	return found, nil
 }
 
-// foresee fills in File.Refused. Leaving one file behind can put another in the
-// wrong, so it looks again, a few times; each WritePatch and Apply checks anew.
-func (c *Changes) foresee(ctx context.Context, forest merkle.Forest) error {
+// markRefused fills in File.Refused. Leaving out one refused file can make another unsafe, so it repeats a few
+// times. Each WritePatch and Apply checks again in full.
+func (c *Changes) markRefused(ctx context.Context, forest merkle.Forest) error {
 	for range 4 {
-		found, err := c.refusals(ctx, forest, slices.DeleteFunc(slices.Clone(c.list), func(ch *change) bool { return ch.Refused != nil }))
+		remaining := slices.DeleteFunc(slices.Clone(c.list), func(ch *change) bool { return ch.Refused != nil })
+		found, err := c.refusals(ctx, forest, remaining)
 		if len(found) == 0 {
 			return err
 		}
-		for ch, verdict := range found {
-			ch.Refused = verdict
+		for ch, problem := range found {
+			ch.Refused = problem
 		}
 	}
 	return nil
 }
 
-// decide puts each file before the gate. It holds no lock, since the gate may wait for a person.
-func (c *Changes) decide(ctx context.Context, action string, r Review, changes []*change, verdicts map[*change]error) error {
+// decide checks each file's approval and calls [Gate.Decide]. It returns an [*Error] with the files that are
+// stopped. The caller must hold no lock, since the gate may wait for a person.
+func (c *Changes) decide(
+	ctx context.Context, action string, r Review, changes []*change, problems map[*change]error,
+) error {
 	approved := pathSet(r.Approve)
 	var stopped Error
 	for _, ch := range changes {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
-		file, verdict := ch.File, verdicts[ch]
-		if file.Refused = nil; errors.Is(verdict, ErrRefused) {
-			file.Refused = verdict
+		problem := problems[ch]
+		file := ch.File
+		file.Refused = nil
+		if errors.Is(problem, ErrRefused) {
+			file.Refused = problem
 		} else if ch.NeedsApproval && !approved[ch.Path] {
-			verdict = both(verdict, cmp.Or(ch.unapproved, ErrNeedsApproval))
+			problem = joinInline(problem, cmp.Or(ch.approvalReason, ErrNeedsApproval))
 		}
 		if c.gate.Decide != nil {
-			if err := c.gate.Decide(ctx, action, file, verdict); err != nil && verdict == nil {
-				verdict = fmt.Errorf("%w: %w", ErrRefused, err)
+			if err := c.gate.Decide(ctx, action, file, problem); err != nil && problem == nil {
+				problem = fmt.Errorf("%w: %w", ErrRefused, err)
 			} else if err != nil {
-				verdict = both(verdict, err)
+				problem = joinInline(problem, err)
 			}
 		}
-		stopped.add(ch.Path, verdict)
+		stopped.add(ch.Path, problem)
 	}
 	return stopped.orNil()
 }
 
-// both joins two errors on one line, unless the second already tells of the first.
-func both(first, second error) error {
+// joinInline joins two errors on one line, unless second already wraps first.
+func joinInline(first, second error) error {
 	if first == nil || errors.Is(second, first) {
 		return second
 	}
 	return fmt.Errorf("%w; %w", first, second)
 }
 
+// done passes the outcome of an action to [Gate.Done], and returns err.
 func (c *Changes) done(action string, err error) error {
 	if c.gate.Done != nil {
 		c.gate.Done(action, err)

@@ -18,13 +18,18 @@ import (
 )
 
 var (
-	someName = rapid.SampledFrom([]string{"a", "b", "c", "a b", " x", "q\"", "t\tn\n", "caf\xe9", "日本", `s\t`, "-", "b/a b", "dev/null"})
+	someName = rapid.SampledFrom([]string{
+		"a", "b", "c", "a b", " x", "q\"", "t\tn\n", "caf\xe9", "日本", `s\t`, "-", "b/a b", "dev/null",
+	})
 	somePath = rapid.Map(rapid.SliceOfN(someName, 1, 3), func(names []string) string { return strings.Join(names, "/") })
 	someLine = rapid.SampledFrom([]string{
-		"one\n", "two\n", "three\n", "\n", "crlf\r\n", "\r", "no end", "caf\xe9\n", "\ufeff", "trailing \n", "-- a/x\n", "++ b/x\n", "@@ -1 +1 @@\n",
+		"one\n", "two\n", "three\n", "\n", "crlf\r\n", "\r", "no end", "caf\xe9\n", "\ufeff", "trailing \n", "-- a/x\n",
+		"++ b/x\n", "@@ -1 +1 @@\n",
 		"diff --git a/x b/x\n", "\\ No newline at end of file\n", poem,
 	})
-	someText     = rapid.Map(rapid.SliceOfN(someLine, 0, 12), func(lines []string) string { return strings.Join(lines, "") })
+	someText = rapid.Map(rapid.SliceOfN(someLine, 0, 12), func(lines []string) string {
+		return strings.Join(lines, "")
+	})
 	someContents = rapid.OneOf(
 		someText, someText,
 		rapid.Map(someText, func(text string) string { return program + text }),

@@ -3,8 +3,6 @@ package workspace
 import (
 	"path"
 	"strings"
-
-	"github.com/sandbox/sandbox/internal/git/alias"
 )
 
 const (
@@ -12,24 +10,24 @@ const (
 	maxDepth = 64
 )
 
-// isTooLong also bounds the time that matching a path against patterns takes.
+// isTooLong reports whether a path passes maxPath or maxDepth. Those limits also bound the time of matching patterns.
 func isTooLong(name string) bool {
 	return len(name) > maxPath || strings.Count(name, "/")+strings.Count(name, `\`) >= maxDepth
 }
 
-// rules judge a guest's paths by what held at the time of the capture.
+// rules check a guest's paths against what held at the time of the capture.
 type rules struct {
 	filter
 	autorun autorun
-	// These hold folded paths: all that was left out, the directories above that,
-	// and what was left out for more than being ignored.
+	// These sets hold folded paths. leftOut has all that was left out, and aboveLeftOut the directories above
+	// those paths. withheld has what was left out for any reason but being ignored.
 	leftOut, aboveLeftOut, withheld map[string]bool
 }
 
 func newRules(r record) rules {
 	made := rules{newFilter(r), newAutorun(r), map[string]bool{}, map[string]bool{}, map[string]bool{}}
 	for _, left := range r.LeftOut {
-		folded := alias.Path(left.Path)
+		folded := foldPath(left.Path)
 		if folded == "" {
 			continue
 		}
@@ -40,16 +38,17 @@ func newRules(r record) rules {
 	return made
 }
 
-// refusal judges a path that the workspace does not have. Its directory has passed.
+// refusal returns why a path that the workspace lacks may not be added, or nil. The path's directory has been
+// checked already.
 func (r rules) refusal(name string, isDir bool) error {
-	base, folded := path.Base(name), alias.Path(name)
+	base, folded := path.Base(name), foldPath(name)
 	switch {
 	case isTooLong(name):
 		return errLongPath
-	case alias.IsGit(base):
+	case mayBeGitDir(base):
 		return errGitName
-	case alias.Strays(base):
-		return errStrayName
+	case mayLeaveDir(base):
+		return errEscapingName
 	case r.leftOut[folded], !isDir && r.aboveLeftOut[folded], r.withholds(name, isDir):
 		return errLeftOut
 	}
@@ -58,10 +57,10 @@ func (r rules) refusal(name string, isDir bool) error {
 
 // withholds reports whether a path is one that no guest is shown.
 func (r rules) withholds(name string, isDir bool) bool {
-	if within(r.withheld, path.Clean(alias.Path(name))) {
+	if within(r.withheld, path.Clean(foldPath(name))) {
 		return true
 	}
 	why := r.reason(name, isDir)
-	// Where the host has none, this one takes nothing's place, and approval is enough.
+	// An .envrc that the host lacks replaces no credentials, so approval is enough for it.
 	return why != "" && (why != Credential || isDir || !strings.HasSuffix("/"+name, "/.envrc"))
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// A step is one atomic change to the checkout. Whether it was taken shows in the files.
+// A step is one atomic change to the checkout. Whether a step was taken can be told from the files.
 type step struct {
 	Do    move     `cbor:"do"`
 	Path  string   `cbor:"path"`
@@ -22,32 +22,33 @@ type step struct {
 	Owner owner    `cbor:"owner"`
 }
 
-// A move is stored as its number.
+// A move is the kind of a step. Journals store these numbers.
 type move int
 
 const (
-	takeOut   move = 1
-	putIn     move = 2
+	takeOut   move = 1 // move the file at Path to Slot
+	putIn     move = 2 // move the file in Slot to Path
 	removeDir move = 3
 	makeDir   move = 4
 )
 
-func (j *journal) take(s step) error {
+// applyStep takes one step. It returns ErrConflict if the checkout is not as the plan found it.
+func (j *journal) applyStep(s step) error {
 	slot := j.Stage + "/" + s.Slot
 	switch s.Do {
 	case takeOut:
-		if info, err := lstatDirectly(j.root, s.Path); err != nil || info.IsDir() {
+		if info, err := lstatNoLinks(j.root, s.Path); err != nil || info.IsDir() {
 			return ErrConflict
 		}
 		if err := j.root.Rename(s.Path, slot); err != nil {
 			return err
 		}
-		// Only now can no editor save over it unseen.
+		// The contents are checked after the move, when no editor can save over the file unnoticed.
 		return s.Holds.mustBeAt(j.root, slot)
 	case putIn:
 		return j.moveIn(slot, s.Path)
 	case removeDir:
-		if info, err := lstatDirectly(j.root, s.Path); err != nil || !info.IsDir() {
+		if info, err := lstatNoLinks(j.root, s.Path); err != nil || !info.IsDir() {
 			return ErrConflict
 		}
 		return conflictIfTaken(j.root.Remove(s.Path))
@@ -55,10 +56,11 @@ func (j *journal) take(s step) error {
 	return j.makeDir(s)
 }
 
+// undo reverses a step if it was taken, and otherwise does nothing.
 func (j *journal) undo(s step) error {
 	slot := j.Stage + "/" + s.Slot
 	_, slotErr := j.root.Lstat(slot)
-	info, err := lstatDirectly(j.root, s.Path)
+	info, err := lstatNoLinks(j.root, s.Path)
 	if err := errors.Join(ignoreAbsent(slotErr), ignoreAbsent(err)); err != nil {
 		return err
 	}
@@ -72,14 +74,16 @@ func (j *journal) undo(s step) error {
 		}
 		return j.root.Rename(s.Path, slot)
 	case s.Do == putIn && !inSlot:
-		return j.root.WriteFile(slot, nil, 0o600) // or the old file, once back, would look like an edit of the new
+		// The new file has gone. An empty slot marks the step as undone, or a repeated rollback would take the
+		// restored old file for an edit of the new file.
+		return j.root.WriteFile(slot, nil, 0o600)
 	case s.Do == removeDir && !inPlace:
 		if err := j.makeDir(s); err != nil {
 			return err
 		}
 		return j.root.Chmod(s.Path, s.Holds.Mode&fileops.ModeBits)
 	case s.Do == makeDir && inPlace && info.IsDir():
-		if err := j.root.Remove(s.Path); !errors.Is(err, fs.ErrExist) { // else it has other files by now
+		if err := j.root.Remove(s.Path); !errors.Is(err, fs.ErrExist) { // a directory that has gained files stays
 			return err
 		}
 	}
@@ -88,7 +92,7 @@ func (j *journal) undo(s step) error {
 
 // checkFree fails unless a name is unused, in a directory that no link leads to.
 func (j *journal) checkFree(name string) error {
-	if dir, err := lstatDirectly(j.root, path.Dir(name)); err != nil || !dir.IsDir() {
+	if dir, err := lstatNoLinks(j.root, path.Dir(name)); err != nil || !dir.IsDir() {
 		return ErrConflict
 	}
 	_, err := j.root.Lstat(name)
@@ -98,12 +102,13 @@ func (j *journal) checkFree(name string) error {
 	return ignoreAbsent(err)
 }
 
+// moveIn moves the file in slot to name, and never replaces a file.
 func (j *journal) moveIn(slot, name string) error {
 	if err := j.checkFree(name); err != nil {
 		return err
 	}
 	checkpoint()
-	return conflictIfTaken(renameToFree(j.root, slot, name))
+	return conflictIfTaken(renameNoReplace(j.root, slot, name))
 }
 
 func (j *journal) makeDir(s step) error {
@@ -113,9 +118,10 @@ func (j *journal) makeDir(s step) error {
 	if err := j.root.Mkdir(s.Path, 0o777); err != nil {
 		return conflictIfTaken(err)
 	}
-	return s.Owner.give(j.root, s.Path)
+	return s.Owner.chown(j.root, s.Path)
 }
 
+// conflictIfTaken turns "exists" and "not empty" into ErrConflict.
 func conflictIfTaken(err error) error {
 	if errors.Is(err, fs.ErrExist) {
 		return ErrConflict
@@ -123,12 +129,14 @@ func conflictIfTaken(err error) error {
 	return err
 }
 
-// lstatDirectly finds nothing behind a link or a file.
-func lstatDirectly(root *os.Root, name string) (fs.FileInfo, error) {
+// lstatNoLinks is Lstat, except that nothing exists below a link or a file.
+func lstatNoLinks(root *os.Root, name string) (fs.FileInfo, error) {
 	if dir := path.Dir(name); dir != "." {
-		if info, err := lstatDirectly(root, dir); err != nil {
+		info, err := lstatNoLinks(root, dir)
+		if err != nil {
 			return nil, err
-		} else if !info.IsDir() {
+		}
+		if !info.IsDir() {
 			return nil, fs.ErrNotExist
 		}
 	}
@@ -142,8 +150,9 @@ type contents struct {
 	Sum  [sha256.Size]byte `cbor:"sum"`
 }
 
+// isAt reports whether the file or link at name has these contents.
 func (c contents) isAt(root *os.Root, name string) (bool, error) {
-	info, err := lstatDirectly(root, name)
+	info, err := lstatNoLinks(root, name)
 	if err != nil || !isFileOrLink(info.Mode()) || plainMode(info.Mode()) != c.Mode {
 		return false, ignoreAbsent(err)
 	}
@@ -164,6 +173,7 @@ func (c contents) isAt(root *os.Root, name string) (bool, error) {
 	return [sha256.Size]byte(sum.Sum(nil)) == c.Sum, err
 }
 
+// mustBeAt is like isAt, but returns ErrConflict for other contents.
 func (c contents) mustBeAt(root *os.Root, name string) error {
 	same, err := c.isAt(root, name)
 	if err == nil && !same {
@@ -172,7 +182,7 @@ func (c contents) mustBeAt(root *os.Root, name string) error {
 	return err
 }
 
-// An owner keeps a checkout its user's when root applies changes to it.
+// An owner is a file's user and group. When root applies changes, the files must still belong to the checkout's user.
 type owner struct {
 	UID int `cbor:"uid"`
 	GID int `cbor:"gid"`
@@ -183,7 +193,8 @@ func ownerOf(info fs.FileInfo) owner {
 	return owner{uid, gid}
 }
 
-func (o owner) give(root *os.Root, name string) error {
+// chown gives the file at name to o, if this process is privileged.
+func (o owner) chown(root *os.Root, name string) error {
 	if !hostfs.Privileged() {
 		return nil
 	}

@@ -19,13 +19,13 @@ import (
 
 const (
 	gitName = ".git"
-	// maxNames bounds those that a capture or a comparison looks at.
+	// maxNames bounds the directory entries that a capture or a comparison looks at.
 	maxNames = 1_000_000
 )
 
-// A walker decides what of a checkout is copied, and follows no link in it.
+// A walker decides which files of a checkout are copied. It follows no link.
 type walker struct {
-	*intake
+	*importer
 	record *record
 	filter filter
 
@@ -33,26 +33,30 @@ type walker struct {
 	gitDirs  []string
 	names    int
 
-	entries        []gitrepo.Entry
-	newest         time.Time
-	gitsOwn, links []string
+	// entries lists the files for the commit, and newest is their latest modification time.
+	entries []gitrepo.Entry
+	newest  time.Time
+	// gitAutorunPaths and links are collected for findAutorunPaths.
+	gitAutorunPaths, links []string
 }
 
-// A scope is what holds in one directory.
+// A scope holds the rules that apply in one directory.
 type scope struct {
 	ignores
 	anyCase bool
-	// tracked has the paths of the repository at top, with lead before them.
+	// tracked has the paths in the index of the repository at the directory top. They start with lead if the
+	// repository lies above the workspace.
 	tracked   map[string]bool
 	top, lead string
 }
 
+// top walks the whole checkout, and returns the nodes of its top directory.
 func (w *walker) top(ctx context.Context, repo *gitrepo.Repo, sources []ignoreSource) (_ []merkle.Node, err error) {
 	if w.storeDir, err = hostfs.Resolve(w.tx.Dir()); err != nil {
 		return nil, err
 	}
 	if hostfs.Contains(w.storeDir, w.record.Dir) {
-		return nil, errors.New("it lies in the snapshot store")
+		return nil, errors.New("the directory lies in the snapshot store")
 	}
 	root, err := os.OpenRoot(w.record.Dir)
 	if err != nil {
@@ -66,11 +70,13 @@ func (w *walker) top(ctx context.Context, repo *gitrepo.Repo, sources []ignoreSo
 	return w.walk(ctx, root, ".", in, 0)
 }
 
-// enter starts on a repository's checkout.
+// enter records what the repository at dir runs and ignores, and returns the scope of its checkout.
 func (w *walker) enter(repo *gitrepo.Repo, dir string, sources []ignoreSource) (scope, error) {
 	tracked, err := repo.Tracked()
-	w.gitsOwn, w.gitDirs = append(w.gitsOwn, repo.Obeyed()...), append(w.gitDirs, repo.Dir, repo.Common)
-	if w.record.Ignores[dir] = sources; repo.HasCredential() {
+	w.gitAutorunPaths = append(w.gitAutorunPaths, repo.AutorunPaths()...)
+	w.gitDirs = append(w.gitDirs, repo.Dir, repo.Common)
+	w.record.Ignores[dir] = sources
+	if repo.HasCredential() {
 		w.leaveOut(tree.Join(dir, gitName+"/config"), Credential)
 	}
 	return scope{ignores{}.with(dir, sources), repo.IgnoresCase(), tracked, dir, sources[0].Lead}, err
@@ -85,14 +91,8 @@ func (w *walker) onHost(path string) string { return filepath.Join(w.record.Dir,
 // scopeOf adds the rules of a submodule or other nested repository, and the directory's own.
 func (w *walker) scopeOf(dir *os.Root, path string, names []string, in scope) (scope, error) {
 	if path != "." && slices.Contains(names, gitName) {
-		repo, err := gitrepo.At(w.onHost(path))
-		if repo != nil && err == nil {
-			var sources []ignoreSource
-			if sources, _, err = outerSources(repo, ""); err == nil {
-				in, err = w.enter(repo, path, sources)
-			}
-		}
-		if err != nil {
+		var err error
+		if in, err = w.enterNested(path, in); err != nil {
 			return in, err
 		}
 	}
@@ -101,11 +101,28 @@ func (w *walker) scopeOf(dir *os.Root, path string, names []string, in scope) (s
 	}
 	text, err := readIgnoreFile(dir)
 	own := []ignoreSource{{Text: text, AnyCase: in.anyCase}}
-	w.record.Ignores[path], in.ignores = append(w.record.Ignores[path], own...), in.with(path, own)
+	w.record.Ignores[path] = append(w.record.Ignores[path], own...)
+	in.ignores = in.with(path, own)
 	return in, err
 }
 
-func (w *walker) walk(ctx context.Context, dir *os.Root, path string, in scope, depth int) (children []merkle.Node, _ error) {
+// enterNested returns the scope of the repository whose checkout is at path, or outer if there is no repository.
+func (w *walker) enterNested(path string, outer scope) (scope, error) {
+	repo, err := gitrepo.At(w.onHost(path))
+	if err != nil || repo == nil {
+		return outer, err
+	}
+	sources, _, err := outerSources(repo, "")
+	if err != nil {
+		return outer, err
+	}
+	return w.enter(repo, path, sources)
+}
+
+// walk stores the entries of one directory, and returns their nodes.
+func (w *walker) walk(
+	ctx context.Context, dir *os.Root, path string, in scope, depth int,
+) (children []merkle.Node, _ error) {
 	if depth > tree.MaxDepth {
 		return nil, tree.At(path, tree.ErrTooDeep)
 	}
@@ -113,7 +130,8 @@ func (w *walker) walk(ctx context.Context, dir *os.Root, path string, in scope, 
 	if err != nil {
 		return nil, tree.At(path, fileops.Cause(err))
 	}
-	if w.names += len(names); w.names > maxNames {
+	w.names += len(names)
+	if w.names > maxNames {
 		return nil, fmt.Errorf("%w: a workspace may have %d files", ErrLimit, maxNames)
 	}
 	if in, err = w.scopeOf(dir, path, names, in); err != nil {
@@ -137,8 +155,11 @@ func (w *walker) walk(ctx context.Context, dir *os.Root, path string, in scope, 
 	return children, nil
 }
 
-// visit returns the zero Node for what is left out, or has just been removed.
-func (w *walker) visit(ctx context.Context, dir *os.Root, name, path string, in scope, depth int) (none merkle.Node, _ error) {
+// visit stores one entry, and returns its node. It returns the zero Node for an entry that is left out, or has
+// just been removed.
+func (w *walker) visit(
+	ctx context.Context, dir *os.Root, name, path string, in scope, depth int,
+) (none merkle.Node, _ error) {
 	failed := func(err error) error { return tree.At(path, ignoreAbsent(fileops.Cause(err))) }
 	info, err := dir.Lstat(name)
 	if err != nil {
@@ -150,7 +171,8 @@ func (w *walker) visit(ctx context.Context, dir *os.Root, name, path string, in 
 	kept := w.filter.keep.Covers(path, info.IsDir())
 	in.all = !kept && in.match(path, info.IsDir())
 	if why := w.reason(path, info, in); why != "" {
-		if w.leaveOut(path, why); why == Ignored && info.IsDir() {
+		w.leaveOut(path, why)
+		if why == Ignored && info.IsDir() {
 			w.record.IgnoredDirs[path] = true
 		}
 		return none, nil
@@ -160,9 +182,9 @@ func (w *walker) visit(ctx context.Context, dir *os.Root, name, path string, in 
 		return node, failed(err)
 	}
 	if w.onHost(path) == w.storeDir {
-		return none, fmt.Errorf("it holds the snapshot store, at %q; move that, or leave it out", path)
+		return none, fmt.Errorf("the directory holds the snapshot store, at %q; move the store, or leave it out", path)
 	}
-	inner, err := dir.OpenRoot(name + "/.") // which a FIFO cannot stall
+	inner, err := dir.OpenRoot(name + "/.") // with "/.", a FIFO that has replaced the directory cannot block the open
 	if err != nil {
 		return none, failed(err)
 	}
@@ -174,6 +196,7 @@ func (w *walker) visit(ctx context.Context, dir *os.Root, name, path string, in 
 	return w.directory(name, children)
 }
 
+// reason returns why an entry is left out, whatever its contents, or "".
 func (w *walker) reason(path string, info fs.FileInfo, in scope) Reason {
 	switch why := w.filter.reason(path, info.IsDir()); {
 	case why != "":
@@ -190,7 +213,10 @@ func (w *walker) reason(path string, info fs.FileInfo, in scope) Reason {
 
 func isFileOrLink(mode fs.FileMode) bool { return mode.IsRegular() || mode.Type() == fs.ModeSymlink }
 
-func (w *walker) addFile(ctx context.Context, dir *os.Root, name, path string, info fs.FileInfo, kept bool) (merkle.Node, error) {
+// addFile stores a file or a link, and adds it to the commit. It returns the zero Node if sniff leaves the file out.
+func (w *walker) addFile(
+	ctx context.Context, dir *os.Root, name, path string, info fs.FileInfo, kept bool,
+) (merkle.Node, error) {
 	node := w.node(name, plainMode(info.Mode()), info.ModTime())
 	entry := gitrepo.Entry{Path: path, Mode: gitrepo.ModeOf(info.Mode()), ModTime: info.ModTime()}
 	if info.Mode().IsRegular() {
@@ -202,23 +228,28 @@ func (w *walker) addFile(ctx context.Context, dir *os.Root, name, path string, i
 			w.leaveOut(path, file.Sensitive)
 			return merkle.Node{}, nil
 		}
-		node.Extents, entry.ID, entry.Size = file.Extents, file.ID, file.Stamp.Size
+		node.Extents = file.Extents
+		entry.ID = file.ID
+		entry.Size = file.Stamp.Size
 	} else {
 		target, err := dir.Readlink(name)
-		if node.Target, entry.Size = filepath.ToSlash(target), int64(len(target)); err == nil {
-			entry.ID, err = w.putObject("blob", []byte(node.Target))
-		}
 		if err != nil {
 			return merkle.Node{}, err
 		}
+		node.Target = filepath.ToSlash(target)
+		entry.Size = int64(len(target))
+		if entry.ID, err = w.putObject("blob", []byte(node.Target)); err != nil {
+			return merkle.Node{}, err
+		}
 	}
-	if w.entries = append(w.entries, entry); entry.ModTime.After(w.newest) && entry.ModTime.Before(w.started) {
+	w.entries = append(w.entries, entry)
+	if entry.ModTime.After(w.newest) && entry.ModTime.Before(w.started) {
 		w.newest = entry.ModTime
 	}
 	return node, nil
 }
 
-// plainMode keeps what git does of the mode of a file or a link.
+// plainMode reduces the mode of a file or a link to what git keeps of it.
 func plainMode(mode fs.FileMode) fs.FileMode {
 	switch gitrepo.ModeOf(mode) {
 	case gitrepo.Link:

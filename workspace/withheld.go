@@ -10,7 +10,7 @@ import (
 )
 
 // ErrWithheld is a file of [Gate.Withheld]. It matches [ErrRefused].
-var ErrWithheld = refuse("it holds a secret")
+var ErrWithheld = refuse("the file holds a secret")
 
 // addWithheld lists as refused each of [Gate.Withheld] that would have been a change.
 func (c *Changes) addWithheld(forest merkle.Forest) error {
@@ -35,22 +35,26 @@ func (c *Changes) addWithheld(forest merkle.Forest) error {
 		ch := byPath[masked]
 		if ch == nil {
 			ch = &change{File: File{Path: masked}}
-			c.list, byPath[masked] = append(c.list, ch), ch
+			c.list = append(c.list, ch)
+			byPath[masked] = ch
 		}
-		ch.Op, ch.Refused, ch.barred = op, ErrWithheld, ErrWithheld
+		ch.Op = op
+		ch.Refused = ErrWithheld
+		ch.fixedRefusal = ErrWithheld
 	}
 	slices.SortStableFunc(c.list, func(a, b *change) int { return strings.Compare(a.Path, b.Path) })
 	return nil
 }
 
-// opOfWriting says what change it is to write a file at a path, by the rules of [differ.entry].
+// opOfWriting returns the kind of change that writing a file at name would be, by the rules of [differ.entry].
 func (c *Changes) opOfWriting(forest merkle.Forest, name string) (op Op, isChange bool, err error) {
 	parts := strings.Split(name, "/")
 	if parts[0] == gitName {
 		return "", false, nil
 	}
 	var in ignores
-	dir, old := ".", c.base
+	dir := "."
+	old := c.base
 	for i, part := range parts {
 		siblings, err := forest.Children(old)
 		if err != nil {

@@ -1,8 +1,12 @@
-// Package workspace copies a checkout into a snapshot for a sandbox to work on,
-// and brings reviewed changes back, as a patch or in place.
+// Package workspace copies a checkout into a snapshot for a sandbox to work on, and brings reviewed changes
+// back, as a patch or in place.
 //
-// It needs no sandbox: the host compares two stored trees, trusts nothing about
-// the second, and never runs git.
+// The checkout is the directory on the host, and a [Workspace] is its copy. A file is left out if it is not
+// copied in, and refused if its change may not be brought back. A file runs by itself if git, an editor or
+// another tool on the host would run it unasked; a change to such a file needs approval.
+//
+// The package needs no sandbox: the host compares two stored trees, trusts nothing about the second, and never
+// runs git.
 package workspace
 
 import (
@@ -23,11 +27,10 @@ import (
 type Options struct {
 	// LeaveOut adds patterns, written as in .gitignore, to the list of what is left out.
 	LeaveOut []string
-	// Keep takes what its patterns match from the default list, and from what git
-	// ignores. LeaveOut comes first.
+	// Keep has patterns for files to copy although the default list or git's ignore rules would leave them out.
+	// LeaveOut takes precedence.
 	Keep []string
-	// History puts the repository's commits under the fresh one. They can hold old
-	// keys, and files that are left out.
+	// History puts the repository's commits under the fresh commit. They can hold old keys, and files that are left out.
 	History bool
 	// UID and GID own the files in the guest.
 	UID, GID int
@@ -73,8 +76,8 @@ type Workspace struct {
 	record  record
 }
 
-// A record is what judging changes needs beyond the tree. It is a note beside the
-// snapshot, where no guest and no import can write.
+// A record holds what checking changes needs besides the tree. It is stored as a note beside the snapshot,
+// where no guest and no import can write.
 type record struct {
 	Version int    `cbor:"version"`
 	Dir     string `cbor:"dir"`
@@ -86,20 +89,20 @@ type record struct {
 	LeftOut  []LeftOut      `cbor:"leftOut"`
 	// History is nil in a record that does not say.
 	History *bool `cbor:"history,omitempty"`
-	// IgnoredDirs are the directories among those.
+	// IgnoredDirs marks the ignored paths in LeftOut that are directories.
 	IgnoredDirs map[string]bool `cbor:"ignoredDirs"`
 	// Ignores holds the patterns that begin at each directory.
 	Ignores map[string][]ignoreSource `cbor:"ignores"`
-	// Obeyed are the paths that run by themselves although their names do not say so.
-	Obeyed []string `cbor:"obeyed"`
+	// AutorunPaths lists the paths that run by themselves although their names do not say so.
+	AutorunPaths []string `cbor:"obeyed"`
 }
 
 const recordNote = "workspace"
 
 var errNoStore = errors.New("there is no snapshot store")
 
-// Open returns what [Capture] made earlier in this store, by its snapshot. It
-// settles an Apply that was cut short.
+// Open returns the workspace that [Capture] made earlier in this store, by its snapshot. It undoes an Apply
+// that was interrupted.
 func Open(ctx context.Context, store *snapshot.Store, id snapshot.ID) (*Workspace, error) {
 	if store == nil {
 		return nil, errNoStore
@@ -113,23 +116,25 @@ func Open(ctx context.Context, store *snapshot.Store, id snapshot.ID) (*Workspac
 		w.id = snapshot.ID(found.ID)
 		err = readNote(t, found.ID, recordNote, recordVersion, &w.record)
 		if errors.Is(err, fs.ErrNotExist) {
-			return fmt.Errorf("workspace %w: snapshot %.12s was not captured in this store", snapshot.ErrNotFound, found.ID)
+			return fmt.Errorf("%w: snapshot %.12s was not captured in this store as a workspace",
+				snapshot.ErrNotFound, found.ID)
 		}
 		return err
 	})
-	if err == nil {
-		err = w.alone(ctx, func() error { return nil })
-	}
 	if err != nil {
+		return nil, err
+	}
+	// Taking the lock undoes an interrupted Apply.
+	if err := w.withCheckoutLock(ctx, func() error { return nil }); err != nil {
 		return nil, err
 	}
 	return w, nil
 }
 
-// Snapshot is the copy, for a sandbox to mount.
+// Snapshot returns the copy, for a sandbox to mount.
 func (w *Workspace) Snapshot() snapshot.ID { return w.id }
 
-// Dir is the checkout on the host: absolute, and without links.
+// Dir returns the path of the checkout on the host: absolute, and without links.
 func (w *Workspace) Dir() string { return w.record.Dir }
 
 // LeftOut lists what is not in the copy, by path.

@@ -7,7 +7,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -20,13 +19,15 @@ const (
 	maxConfigFiles = 1000
 )
 
+// A config is the merged configuration of the system, the user and the repository.
 type config struct {
+	// values holds the last value of each key.
 	values map[string]string
-	// own are the settings of the repository's main file, in order.
+	// own lists the settings of the repository's main file, in order.
 	own []setting
-	// files are all that were read or named, whether or not they exist.
+	// files lists every file that was read or named by an include, whether or not it exists.
 	files []string
-	// usersExcludes is core.excludesFile before the repository has had its say.
+	// usersExcludes is core.excludesFile as it was before the repository's files were read.
 	usersExcludes string
 }
 
@@ -36,8 +37,9 @@ func (c config) isTrue(key string) bool {
 	return slices.Contains([]string{"true", "yes", "on", "1"}, strings.ToLower(c.last(key)))
 }
 
+// home returns the user's home directory, or "" if there is none.
 func home() string {
-	dir, _ := os.UserHomeDir() // then there are no files of the user's
+	dir, _ := os.UserHomeDir() // without a home, the user has no configuration
 	return cmp.Or(os.Getenv("HOME"), dir)
 }
 
@@ -48,6 +50,7 @@ func expandHome(path string) string {
 	return path
 }
 
+// userFile returns the path of a file in the user's XDG directory for git, or "" if there is no such directory.
 func userFile(name string) string {
 	if dir := os.Getenv("XDG_CONFIG_HOME"); dir != "" {
 		return filepath.Join(dir, "git", name)
@@ -58,6 +61,7 @@ func userFile(name string) string {
 	return filepath.Join(home(), ".config", "git", name)
 }
 
+// loadConfig reads the configuration files in git's order, so that later settings override earlier ones.
 func (r *Repo) loadConfig() error {
 	var files []string
 	if os.Getenv("GIT_CONFIG_NOSYSTEM") == "" {
@@ -72,7 +76,8 @@ func (r *Repo) loadConfig() error {
 	if err := r.includeAll(files...); err != nil {
 		return err
 	}
-	if r.config.usersExcludes = r.config.last(excludesKey); r.Dir == "" {
+	r.config.usersExcludes = r.config.last(excludesKey)
+	if r.Dir == "" {
 		return nil
 	}
 	return r.includeAll(filepath.Join(r.Common, "config"), filepath.Join(r.Dir, "config.worktree"))
@@ -87,12 +92,16 @@ func (r *Repo) includeAll(files ...string) error {
 	return nil
 }
 
+// include adds the settings of one file to r.config, and follows the file's own includes.
 func (r *Repo) include(file string, depth int) error {
 	if depth > maxIncludes {
-		return fmt.Errorf("%w: git's configuration includes files more than %d deep, at %s", provider.ErrLimit, maxIncludes, file)
+		return fmt.Errorf("%w: git's configuration includes files more than %d deep, at %s",
+			provider.ErrLimit, maxIncludes, file)
 	}
-	if r.config.files = append(r.config.files, file); len(r.config.files) > maxConfigFiles {
-		return fmt.Errorf("%w: git's configuration includes more than %d files, at %s", provider.ErrLimit, maxConfigFiles, file)
+	r.config.files = append(r.config.files, file)
+	if len(r.config.files) > maxConfigFiles {
+		return fmt.Errorf("%w: git's configuration includes more than %d files, at %s",
+			provider.ErrLimit, maxConfigFiles, file)
 	}
 	text, err := readFile(file)
 	if err != nil && !errors.Is(err, fs.ErrPermission) { // git passes over such a file too
@@ -109,7 +118,7 @@ func (r *Repo) include(file string, depth int) error {
 		if !isPath || section != "include" && !isConditional {
 			continue
 		}
-		other := from(filepath.Dir(file), expandHome(s.value))
+		other := joinUnlessAbs(filepath.Dir(file), expandHome(s.value))
 		if isConditional && !r.meets(condition, filepath.Dir(file)) {
 			r.config.files = append(r.config.files, other)
 		} else if err := r.include(other, depth+1); err != nil {
@@ -119,7 +128,8 @@ func (r *Repo) include(file string, depth int) error {
 	return nil
 }
 
-// meets knows the conditions on the directory and on the branch.
+// meets reports whether an includeIf condition holds, in a file that lies in dir. Only gitdir, gitdir/i and
+// onbranch are known; any other condition is false.
 func (r *Repo) meets(condition, dir string) bool {
 	kind, pattern, _ := strings.Cut(condition, ":")
 	if strings.HasSuffix(pattern, "/") {
@@ -130,7 +140,7 @@ func (r *Repo) meets(condition, dir string) bool {
 	case r.Dir == "":
 		return false
 	case kind == "onbranch":
-		head, _ := readFile(filepath.Join(r.Dir, "HEAD")) // At has read it
+		head, _ := readFile(filepath.Join(r.Dir, "HEAD")) // At has checked that HEAD is readable
 		subject = strings.TrimPrefix(strings.TrimSpace(head), "ref: refs/heads/")
 	case kind != "gitdir" && kind != "gitdir/i":
 		return false
@@ -141,62 +151,7 @@ func (r *Repo) meets(condition, dir string) bool {
 	case !filepath.IsAbs(pattern):
 		pattern = "**/" + pattern
 	}
-	matched, _ := ignore.Parse("/"+strings.TrimPrefix(pattern, "/"), kind == "gitdir/i").Match(strings.TrimPrefix(subject, "/"), true)
+	patterns := ignore.Parse("/"+strings.TrimPrefix(pattern, "/"), kind == "gitdir/i")
+	matched, _ := patterns.Match(strings.TrimPrefix(subject, "/"), true)
 	return matched
-}
-
-type setting struct{ key, value string }
-
-var (
-	sectionHead = regexp.MustCompile(`^\[([\w.-]+)(?:\s+"((?:[^"\\]|\\.)*)")?\]`)
-	settingName = regexp.MustCompile(`^([A-Za-z][\w-]*)[ \t]*(=?)`)
-	escaped     = regexp.MustCompile(`\\(.)`)
-)
-
-func parseConfig(text string) (settings []setting) {
-	var section string
-	text = strings.ReplaceAll(strings.TrimPrefix(text, "\ufeff"), "\r\n", "\n")
-	for text != "" {
-		text = strings.TrimLeft(text, " \t\n")
-		if head := sectionHead.FindStringSubmatch(text); head != nil {
-			if section, text = strings.ToLower(head[1]), text[len(head[0]):]; head[2] != "" {
-				section += "." + escaped.ReplaceAllString(head[2], "$1")
-			}
-		} else if name := settingName.FindStringSubmatch(text); name != nil {
-			s := setting{section + "." + strings.ToLower(name[1]), "true"}
-			if text = text[len(name[0]):]; name[2] != "" {
-				s.value, text = parseValue(text)
-			}
-			settings = append(settings, s)
-		} else {
-			_, text, _ = strings.Cut(text, "\n")
-		}
-	}
-	return settings
-}
-
-var escapes = map[byte]string{'n': "\n", 't': "\t", 'b': "\b", '"': `"`, '\\': `\`}
-
-// parseValue stops at a comment or at the end of the line.
-func parseValue(text string) (_, rest string) {
-	var value []byte
-	quoted, kept := false, 0
-	for text = strings.TrimLeft(text, " \t"); text != "" && text[0] != '\n'; text = text[1:] {
-		switch c := text[0]; {
-		case !quoted && (c == '#' || c == ';'):
-			return string(value[:kept]), text
-		case !quoted && (c == ' ' || c == '\t'):
-			value = append(value, c)
-			continue
-		case c == '"':
-			quoted = !quoted
-		case c == '\\' && len(text) > 1:
-			text = text[1:]
-			value = append(value, escapes[text[0]]...)
-		default:
-			value = append(value, c)
-		}
-		kept = len(value)
-	}
-	return string(value[:kept]), text
 }

@@ -23,18 +23,19 @@ func (s setting) isCredential() bool {
 	return secretKey.MatchString(s.key) || secretText.MatchString(s.key) || secretText.MatchString(s.value)
 }
 
-// HoldsCredential reports whether a text is in git's configuration format, and seems to.
-// A program's source shows by a word before the first section.
+// HoldsCredential reports whether text is in git's configuration format and seems to hold a credential. A bare
+// word before the first section marks text as something else, such as a program's source.
 func HoldsCredential(text string) bool {
 	settings := parseConfig(text)
-	return slices.ContainsFunc(settings, setting.isCredential) && (!strings.HasPrefix(settings[0].key, ".") || settings[0].value != "true")
+	return slices.ContainsFunc(settings, setting.isCredential) &&
+		(!strings.HasPrefix(settings[0].key, ".") || settings[0].value != "true")
 }
 
 // HasCredential is [HoldsCredential] for the repository's own configuration.
 func (r *Repo) HasCredential() bool { return slices.ContainsFunc(r.config.own, setting.isCredential) }
 
-// remotes writes the few settings that are known to be harmless anew, so that a
-// credential in a form that nobody foresaw stays behind as well.
+// remotes returns configuration text for the remotes and for what each branch follows. It rewrites only
+// settings that are known to be harmless, so that a credential in an unforeseen form is dropped too.
 func (r *Repo) remotes() string {
 	var text strings.Builder
 	for _, s := range r.config.own {

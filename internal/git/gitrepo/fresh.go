@@ -13,7 +13,8 @@ const (
 	userName  = "sandbox"
 	userEmail = "sandbox@localhost"
 
-	// The index cannot know the inodes and change times that the files will get.
+	// freshConfig has git compare only sizes and modification times, since the index cannot know the inodes and
+	// change times that the files will get.
 	freshConfig = `[core]
 	repositoryformatversion = %d
 	bare = false
@@ -29,7 +30,7 @@ const (
 	name = ` + userName + `
 	email = ` + userEmail + "\n"
 
-	// The commit holds each file byte for byte, so nothing may convert one.
+	// freshAttributes turns off every conversion, since the commit holds each file byte for byte.
 	freshAttributes = "* -text -ident !eol !filter !working-tree-encoding\n"
 )
 
@@ -37,7 +38,7 @@ const (
 type Fresh struct {
 	Format  Format
 	Entries []Entry
-	// Time is the commit's.
+	// Time is the time of the commit.
 	Time     time.Time
 	Excludes string
 	// History, unless it is zero, comes before the commit.
@@ -61,17 +62,20 @@ func (f Fresh) Write(put Putter) (map[string]string, error) {
 		"info/attributes": freshAttributes, "info/exclude": f.Excludes,
 	}
 	if branch != "" {
-		files[branch], files["HEAD"] = files["HEAD"], "ref: "+branch+"\n"
+		files[branch] = files["HEAD"]
+		files["HEAD"] = "ref: " + branch + "\n"
 	}
 	var packed strings.Builder
 	for _, name := range slices.Sorted(maps.Keys(f.History.Refs)) {
 		fmt.Fprintln(&packed, f.History.Refs[name], name)
 	}
-	files["packed-refs"], files["shallow"] = packed.String(), f.History.Shallow
+	files["packed-refs"] = packed.String()
+	files["shallow"] = f.History.Shallow
 	maps.DeleteFunc(files, func(_, text string) bool { return text == "" })
 	return files, nil
 }
 
+// writeCommit stores the trees and the commit, and returns the commit's id.
 func (f Fresh) writeCommit(put Putter) ([]byte, error) {
 	top, err := writeTree(f.Entries, 0, put)
 	if err != nil {

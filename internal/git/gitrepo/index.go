@@ -2,7 +2,6 @@ package gitrepo
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"path/filepath"
 	"strings"
@@ -15,7 +14,10 @@ const (
 	longestName  = 0xfff
 )
 
-var errMalformed = errors.New("it is damaged, or of a format that this version does not read")
+// errMalformed is the error for a file of git's that cannot be parsed.
+func errMalformed(path string) error {
+	return fmt.Errorf("%s is damaged, or of a format that this version does not read", path)
+}
 
 // Tracked returns the paths in the index, and the directories above them.
 func (r *Repo) Tracked() (map[string]bool, error) {
@@ -23,22 +25,38 @@ func (r *Repo) Tracked() (map[string]bool, error) {
 	if r.Dir == "" {
 		return tracked, nil
 	}
-	entries, link, err := r.readIndex("index")
-	if size := r.Format().size(); err == nil && len(link) >= size && strings.Trim(link[:size], "\x00") != "" {
-		var shared []Entry
-		shared, _, err = r.readIndex(fmt.Sprintf("sharedindex.%x", link[:size]))
-		dropMarked(shared, link[size:])
-		entries = append(shared, entries...)
+	entries, err := r.indexEntries()
+	if err != nil {
+		return tracked, err
 	}
 	for _, e := range entries {
 		for path := e.Path; path != "" && !tracked[path]; path = path[:max(0, strings.LastIndexByte(path, '/'))] {
 			tracked[path] = true
 		}
 	}
-	return tracked, err
+	return tracked, nil
 }
 
-// A cursor reads fields. Past the end it gives zeros, and remembers that.
+// indexEntries returns the entries of the index, with those of its shared part if the index is split.
+func (r *Repo) indexEntries() ([]Entry, error) {
+	entries, link, err := r.readIndex("index")
+	if err != nil {
+		return nil, err
+	}
+	// The link extension holds the id of the shared index, and then a bitmap of the entries deleted from it.
+	idSize := r.Format().size()
+	if len(link) < idSize || strings.Trim(link[:idSize], "\x00") == "" {
+		return entries, nil
+	}
+	shared, _, err := r.readIndex(fmt.Sprintf("sharedindex.%x", link[:idSize]))
+	if err != nil {
+		return nil, err
+	}
+	dropMarked(shared, link[idSize:])
+	return append(shared, entries...), nil
+}
+
+// A cursor reads the fields of a binary file. A read past the end returns zeros and sets short.
 type cursor struct {
 	rest  string
 	short bool
@@ -46,7 +64,8 @@ type cursor struct {
 
 func (c *cursor) take(n int) string {
 	if n < 0 || n > len(c.rest) {
-		c.rest, c.short = "", true
+		c.rest = ""
+		c.short = true
 		return ""
 	}
 	taken := c.rest[:n]
@@ -54,6 +73,7 @@ func (c *cursor) take(n int) string {
 	return taken
 }
 
+// number reads a big-endian integer of size bytes.
 func (c *cursor) number(size int) (n uint64) {
 	for _, b := range []byte(c.take(size)) {
 		n = n<<8 | uint64(b)
@@ -61,10 +81,12 @@ func (c *cursor) number(size int) (n uint64) {
 	return n
 }
 
+// varint reads an integer in git's offset encoding, of at most four bytes.
 func (c *cursor) varint() (n int) {
 	for range 4 {
 		b := int(c.number(1))
-		if n = n<<7 | b&0x7f; b < 0x80 {
+		n = n<<7 | b&0x7f
+		if b < 0x80 {
 			break
 		}
 		n++
@@ -72,48 +94,59 @@ func (c *cursor) varint() (n int) {
 	return n
 }
 
-// readIndex also returns the extension that says where a split index has its other part.
+// readIndex returns the entries of an index file, with only their paths set. It also returns the link
+// extension, which names the shared part of a split index.
 func (r *Repo) readIndex(name string) (entries []Entry, link string, _ error) {
-	path, hashSize := filepath.Join(r.Dir, name), r.Format().size()
+	path := filepath.Join(r.Dir, name)
+	hashSize := r.Format().size()
 	text, err := readFile(path)
 	if text == "" {
 		return nil, "", err
 	}
 	c := cursor{rest: text}
-	magic, version, count := c.take(4), c.number(4), c.number(4)
+	magic := c.take(4)
+	version := c.number(4)
+	count := c.number(4)
 	if magic != indexMagic || version < 2 || version > 4 {
-		return nil, "", fmt.Errorf("%s: %w", path, errMalformed)
+		return nil, "", errMalformed(path)
 	}
 	for previous := (cursor{}); count > 0 && !c.short; count-- {
 		start := len(c.rest)
 		var e Entry
-		if c.take(statSize + hashSize); c.number(2)&extendedFlag != 0 {
+		c.take(statSize + hashSize)
+		if flags := c.number(2); flags&extendedFlag != 0 {
 			c.take(2)
 		}
-		if version == 4 {
+		if version == 4 { // a path starts with a part of the previous path
 			e.Path = previous.take(len(previous.rest) - c.varint())
 		}
 		e.Path += c.take(strings.IndexByte(c.rest, 0))
-		if c.take(1); version < 4 {
-			c.take((len(c.rest) - start) & 7)
+		c.take(1) // the zero after the path
+		if version < 4 {
+			c.take((len(c.rest) - start) & 7) // padding to a multiple of eight bytes
 		}
-		entries, previous.rest, c.short = append(entries, e), e.Path, c.short || previous.short
+		entries = append(entries, e)
+		previous.rest = e.Path
+		c.short = c.short || previous.short
 	}
 	for len(c.rest) > hashSize {
-		if kind, body := c.take(4), c.take(int(c.number(4))); kind == "link" {
+		kind := c.take(4)
+		body := c.take(int(c.number(4)))
+		if kind == "link" {
 			link = body
 		}
 	}
 	if c.short || len(c.rest) != hashSize {
-		return nil, "", fmt.Errorf("%s: %w", path, errMalformed)
+		return nil, "", errMalformed(path)
 	}
 	return entries, link, nil
 }
 
 // dropMarked clears the entries whose bits are set in an EWAH bitmap.
 func dropMarked(entries []Entry, bitmap string) {
-	c, at := cursor{rest: bitmap}, 0
-	c.take(4)
+	c := cursor{rest: bitmap}
+	at := 0
+	c.take(4) // the number of bits
 	words := cursor{rest: c.take(8 * int(c.number(4)))}
 	apply := func(word uint64) {
 		for end := min(at+64, len(entries)); at < end; word, at = word>>1, at+1 {
@@ -133,12 +166,15 @@ func dropMarked(entries []Entry, bitmap string) {
 	}
 }
 
-// index takes entries that are sorted by path.
+// index encodes an index file of version 2. The entries must be sorted by path.
 func (f Format) index(entries []Entry) []byte {
 	index := binary.BigEndian.AppendUint32([]byte(indexMagic+"\x00\x00\x00\x02"), uint32(len(entries)))
 	for _, e := range entries {
-		start, seconds, nanoseconds := len(index), uint32(e.ModTime.Unix()), uint32(e.ModTime.Nanosecond())
-		for _, field := range []uint32{seconds, nanoseconds, seconds, nanoseconds, 0, 0, uint32(e.Mode), 0, 0, uint32(e.Size)} {
+		start := len(index)
+		seconds, nanoseconds := uint32(e.ModTime.Unix()), uint32(e.ModTime.Nanosecond())
+		for _, field := range []uint32{
+			seconds, nanoseconds, seconds, nanoseconds, 0, 0, uint32(e.Mode), 0, 0, uint32(e.Size),
+		} {
 			index = binary.BigEndian.AppendUint32(index, field)
 		}
 		index = binary.BigEndian.AppendUint16(append(index, e.ID...), uint16(min(len(e.Path), longestName)))

@@ -43,7 +43,7 @@ const (
 	directory  Mode = 0o40000
 )
 
-// ModeOf takes that of a regular file or a link.
+// ModeOf returns git's mode for a regular file or a link.
 func ModeOf(mode fs.FileMode) Mode {
 	switch {
 	case mode&fs.ModeSymlink != 0:
@@ -66,11 +66,13 @@ type Entry struct {
 // A Putter stores an object, and returns its id.
 type Putter func(kind string, contents []byte) ([]byte, error)
 
-// writeTree takes entries whose first skip bytes name the directory.
+// writeTree stores the tree of one directory and those below it, and returns the tree's id. The entries are
+// sorted, and the first skip bytes of each path name the directory.
 func writeTree(entries []Entry, skip int, put Putter) (_ []byte, err error) {
 	var list []byte
 	for len(entries) > 0 {
-		e, count := entries[0], 1
+		e := entries[0]
+		count := 1
 		name, _, isDir := strings.Cut(e.Path[skip:], "/")
 		if isDir {
 			prefix := e.Path[:skip+len(name)+1]
@@ -82,7 +84,8 @@ func writeTree(entries []Entry, skip int, put Putter) (_ []byte, err error) {
 				return nil, err
 			}
 		}
-		list, entries = fmt.Appendf(list, "%o %s\x00%s", e.Mode, name, e.ID), entries[count:]
+		list = fmt.Appendf(list, "%o %s\x00%s", e.Mode, name, e.ID)
+		entries = entries[count:]
 	}
 	return put("tree", list)
 }

@@ -1,6 +1,6 @@
-// Package gitrepo reads the little of a repository that copying its checkout needs,
-// and makes the files of a new one. It never runs git, so it runs nothing that a
-// configuration names.
+// Package gitrepo reads the parts of a repository that copying its checkout needs (configuration, index and
+// refs), and makes the files of a new repository. It never runs git, so it runs no command that a configuration
+// names.
 package gitrepo
 
 import (
@@ -42,7 +42,7 @@ func At(top string) (*Repo, error) {
 		return nil, err
 	}
 	if target, ok := strings.CutPrefix(pointer, "gitdir: "); ok {
-		r.Dir = from(top, strings.TrimRight(target, "\r\n"))
+		r.Dir = joinUnlessAbs(top, strings.TrimRight(target, "\r\n"))
 	}
 	if head, err := readFile(filepath.Join(r.Dir, "HEAD")); head == "" {
 		return nil, err
@@ -52,7 +52,7 @@ func At(top string) (*Repo, error) {
 		return nil, err
 	}
 	r.Dir = resolved(r.Dir)
-	r.Common = resolved(from(r.Dir, strings.TrimRight(common, "\r\n")))
+	r.Common = resolved(joinUnlessAbs(r.Dir, strings.TrimRight(common, "\r\n")))
 	return r, r.loadConfig()
 }
 
@@ -65,13 +65,15 @@ func Around(dir string) (*Repo, error) {
 	return r, err
 }
 
-func from(dir, path string) string {
+// joinUnlessAbs interprets path relative to dir.
+func joinUnlessAbs(dir, path string) string {
 	if filepath.IsAbs(path) {
 		return filepath.Clean(path)
 	}
 	return filepath.Join(dir, path)
 }
 
+// resolved returns path without symbolic links, or unchanged if the links cannot be followed.
 func resolved(path string) string {
 	if target, err := filepath.EvalSymlinks(path); err == nil {
 		return target
@@ -79,7 +81,7 @@ func resolved(path string) string {
 	return path
 }
 
-// readFile gives "" for what is absent or is not a regular file.
+// readFile returns a file's contents, or "" if the file is absent or not regular. It never blocks on a FIFO.
 func readFile(path string) (string, error) {
 	file, err := os.OpenFile(path, os.O_RDONLY|fileops.NonBlock, 0)
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
@@ -115,12 +117,13 @@ func (r *Repo) IgnoresCase() bool { return r.config.isTrue("core.ignorecase") }
 
 const excludesKey = "core.excludesfile"
 
-// Excludes returns the user's global patterns, and then the repository's own. A
-// repository can name or link to any file of the host's, so shareable lacks those.
+// Excludes returns the user's global ignore patterns, followed by the repository's own. A repository can name
+// or link to any file of the host's, so shareable, which a guest may see, omits patterns that were found in
+// that way.
 func (r *Repo) Excludes() (all, shareable string, _ error) {
 	var err error
 	if path := cmp.Or(expandHome(r.config.last(excludesKey)), userFile("ignore")); path != "" {
-		all, err = readFile(from(r.Top, path))
+		all, err = readFile(joinUnlessAbs(r.Top, path))
 		if filepath.IsAbs(path) && r.config.last(excludesKey) == r.config.usersExcludes {
 			shareable = all
 		}

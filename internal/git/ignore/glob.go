@@ -2,8 +2,8 @@ package ignore
 
 import "strings"
 
-// Both matchers go back only to the latest wildcard, so no pattern takes exponential time.
-
+// matchNames matches the names of a path against the parts of a pattern. Like matchName, it backtracks only to the
+// latest wildcard, so no pattern takes exponential time.
 func matchNames(parts, names []string) bool {
 	part, name, retryPart, retryName := 0, 0, -1, 0
 	for name < len(names) {
@@ -23,6 +23,7 @@ func matchNames(parts, names []string) bool {
 	return part == len(parts)
 }
 
+// matchName matches one file name against a glob.
 func matchName(glob, name string) bool {
 	var retryGlob, retryName string
 	for name != "" {
@@ -41,6 +42,7 @@ func matchName(glob, name string) bool {
 	return strings.TrimLeft(glob, "*") == ""
 }
 
+// matchByte matches c against the first element of glob, and returns the rest of glob.
 func matchByte(glob string, c byte) (rest string, ok bool) {
 	switch {
 	case glob == "":
@@ -66,14 +68,15 @@ func splitGlob(glob string) (parts []string) {
 		}
 		c, after, _ := literal(rest)
 		if c == '/' {
-			parts, glob = append(parts, glob[:len(glob)-len(rest)]), after
+			parts = append(parts, glob[:len(glob)-len(rest)])
+			glob = after
 		}
 		rest = after
 	}
 	return append(parts, glob)
 }
 
-// mayEndAlike rules out most names at a glance.
+// mayEndAlike reports whether the last byte of name could match glob. It cheaply rules out most names.
 func mayEndAlike(glob, name string) bool {
 	if glob == "" || name == "" {
 		return true
@@ -82,6 +85,7 @@ func mayEndAlike(glob, name string) bool {
 	return last == name[len(name)-1] || last == '*' || last == '?' || last == ']'
 }
 
+// wellFormed reports whether every [set] in glob is valid and every backslash escapes something.
 func wellFormed(glob string) bool {
 	ok := true
 	for ok && glob != "" {
@@ -94,32 +98,37 @@ func wellFormed(glob string) bool {
 	return ok
 }
 
+// literal returns the first byte of glob, which a backslash may escape.
 func literal(glob string) (c byte, rest string, ok bool) {
-	if glob = strings.TrimPrefix(glob, `\`); glob == "" {
+	glob = strings.TrimPrefix(glob, `\`)
+	if glob == "" {
 		return 0, "", false
 	}
 	return glob[0], glob[1:], true
 }
 
-// classes holds the first and last byte of each range.
+// classes gives the ranges of each character class, as pairs of a first and a last byte.
 var classes = map[string]string{
 	"alnum": "09AZaz", "alpha": "AZaz", "blank": "  \t\t", "cntrl": "\x00\x1f\x7f\x7f", "digit": "09", "graph": "!~",
 	"lower": "az", "print": " ~", "punct": "!/:@[`{~", "space": "  \t\n\r\r", "upper": "AZ", "xdigit": "09AFaf",
 }
 
-// matchSet takes what follows a "[".
+// matchSet matches c against a set, given as the text after its "[". It returns the text after the "]". ok is
+// false if the set is malformed.
 func matchSet(set string, c byte) (rest string, found, ok bool) {
 	negated := set != "" && (set[0] == '!' || set[0] == '^')
 	if negated {
 		set = set[1:]
 	}
 	for first := true; first || !strings.HasPrefix(set, "]"); first = false {
-		if inside, after, closed := strings.Cut(set, "]"); closed && len(inside) > 2 && inside[:2] == "[:" && inside[len(inside)-1] == ':' {
+		inside, after, closed := strings.Cut(set, "]")
+		if closed && len(inside) > 2 && inside[:2] == "[:" && inside[len(inside)-1] == ':' {
 			ranges, known := classes[inside[2:len(inside)-1]]
 			if !known {
 				return "", false, false
 			}
-			for set = after; ranges != ""; ranges = ranges[2:] {
+			set = after
+			for ; ranges != ""; ranges = ranges[2:] {
 				found = found || ranges[0] <= c && c <= ranges[1]
 			}
 			continue

@@ -13,8 +13,9 @@ type List struct {
 	anyCase, negates bool
 }
 
+// A pattern is one parsed line.
 type pattern struct {
-	// parts are globs for one name each, or anyDepth. inside matches all below what they match.
+	// parts has a glob or anyDepth for each name. inside matches everything below a path that parts matches.
 	parts, inside              []string
 	anchored, dirOnly, negated bool
 }
@@ -43,7 +44,8 @@ func Parse(text string, anyCase bool) List {
 			p.parts = append(p.parts, "*") // all inside a directory, but not the directory
 		}
 		p.inside = append(slices.Clone(p.parts), anyDepth, "*")
-		list.patterns, list.negates = append(list.patterns, p), list.negates || p.negated
+		list.patterns = append(list.patterns, p)
+		list.negates = list.negates || p.negated
 	}
 	return list
 }
@@ -52,20 +54,20 @@ func Parse(text string, anyCase bool) List {
 func Check(line string) error {
 	list := Parse(line, false)
 	if len(list.patterns) != 1 || strings.ContainsAny(line, "\r\n") {
-		return errors.New(`it must be one line that is not blank or a comment; write \# for a leading #`)
+		return errors.New(`a pattern must be one line that is not blank or a comment; write \# for a leading #`)
 	}
 	for _, part := range list.patterns[0].parts {
 		if part == "" || part == "." || part == ".." {
-			return errors.New(`it has an empty name, "." or ".."; write /NAME for a name at the top`)
+			return errors.New(`the pattern has an empty name, "." or ".."; write /NAME for a name at the top`)
 		}
 		if !wellFormed(part) {
-			return errors.New("it has a malformed [set], or ends in a backslash")
+			return errors.New("the pattern has a malformed [set], or ends in a backslash")
 		}
 	}
 	return nil
 }
 
-// trimSpaces drops those at the end that no backslash protects.
+// trimSpaces drops the trailing spaces that no backslash escapes.
 func trimSpaces(line string) string {
 	end := 0
 	for i := 0; i < len(line); i++ {
@@ -79,6 +81,7 @@ func trimSpaces(line string) string {
 	return line[:end]
 }
 
+// fold lowers the ASCII letters of text if the list ignores case.
 func (l List) fold(text string) string {
 	if !l.anyCase {
 		return text
@@ -92,8 +95,8 @@ func (l List) fold(text string) string {
 	return string(folded)
 }
 
-// Match gives the verdict of the last pattern that fits a path, if any does.
-// It does not consider the directories above the path.
+// Match finds the last pattern that fits path. decided says that there is one, and matched that it is not
+// negated. Match does not consider the directories above the path.
 func (l List) Match(path string, isDir bool) (matched, decided bool) {
 	if len(l.patterns) == 0 {
 		return false, false
@@ -119,7 +122,7 @@ func (l List) Covers(path string, isDir bool) bool {
 		return false
 	}
 	names := strings.Split(l.fold(path), "/")
-	if !l.negates { // then each pattern needs one pass, and not one for each directory
+	if !l.negates { // without negation each pattern needs one pass, rather than one for each directory
 		return slices.ContainsFunc(l.patterns, func(p pattern) bool { return p.covers(names, isDir) })
 	}
 	for i := range names {
@@ -130,6 +133,7 @@ func (l List) Covers(path string, isDir bool) bool {
 	return false
 }
 
+// covers reports whether p matches the path with these names, or a directory above it.
 func (p pattern) covers(names []string, isDir bool) bool {
 	if p.anchored {
 		return (isDir || !p.dirOnly) && matchNames(p.parts, names) || matchNames(p.inside, names)
@@ -137,14 +141,17 @@ func (p pattern) covers(names []string, isDir bool) bool {
 	if p.dirOnly && !isDir {
 		names = names[:len(names)-1]
 	}
-	return slices.ContainsFunc(names, func(name string) bool { return mayEndAlike(p.parts[0], name) && matchName(p.parts[0], name) })
+	return slices.ContainsFunc(names, func(name string) bool {
+		return mayEndAlike(p.parts[0], name) && matchName(p.parts[0], name)
+	})
 }
 
 // Unanchored returns the lines that mean the same in any directory.
 func Unanchored(text string) string {
 	var kept strings.Builder
 	for line := range strings.Lines(strings.TrimPrefix(text, "\ufeff")) {
-		if list := Parse(line, false); len(list.patterns) == 1 && (!list.patterns[0].anchored || strings.HasPrefix(line, "**/")) {
+		list := Parse(line, false)
+		if len(list.patterns) == 1 && (!list.patterns[0].anchored || strings.HasPrefix(line, "**/")) {
 			kept.WriteString(strings.TrimRight(line, "\r\n") + "\n")
 		}
 	}

@@ -30,18 +30,23 @@ func TestAgreesWithGit(t *testing.T) {
 	gittest.Shell(t, dir, "git init -q")
 
 	part := rapid.SampledFrom([]string{
-		"a", "b", "c", "*", "**", "?", "a*", "*b", "*.?", "c ", `c\ `, `\#c`, "#c", `\!c`, `\*`, "[a-c]", "[!a]", "[^a-b]*", "[]]", "[a-]", "[[:upper:]]", "*[[:digit:]]", "[a", `c\`,
+		"a", "b", "c", "*", "**", "?", "a*", "*b", "*.?", "c ", `c\ `, `\#c`, "#c", `\!c`, `\*`, "[a-c]", "[!a]",
+		"[^a-b]*", "[]]", "[a-]", "[[:upper:]]", "*[[:digit:]]", "[a", `c\`,
 	})
 	line := rapid.Custom(func(t *rapid.T) string {
-		return rapid.SampledFrom([]string{"", "", "!", "/", "!/"}).Draw(t, "start") + strings.Join(rapid.SliceOfN(part, 1, 3).Draw(t, "parts"), "/") +
+		return rapid.SampledFrom([]string{"", "", "!", "/", "!/"}).Draw(t,
+			"start") + strings.Join(rapid.SliceOfN(part, 1, 3).Draw(t, "parts"), "/") +
 			rapid.SampledFrom([]string{"\n", "\r\n", "/\n"}).Draw(t, "end")
 	})
 	rapid.Check(t, func(t *rapid.T) {
 		text := strings.Join(rapid.SliceOfN(line, 1, 5).Draw(t, "lines"), "")
 		require.NoError(t, os.WriteFile(filepath.Join(dir, ".git/info/exclude"), []byte(text), 0o644))
-		want := strings.FieldsFunc(gittest.Shell(t, dir, "git ls-files -oz --exclude-standard"), func(r rune) bool { return r == 0 })
+		want := strings.FieldsFunc(gittest.Shell(t, dir, "git ls-files -oz --exclude-standard"),
+			func(r rune) bool { return r == 0 })
 		list := ignore.Parse(text, false)
-		require.ElementsMatch(t, want, slices.DeleteFunc(slices.Clone(paths), func(path string) bool { return list.Covers(path, false) }))
+		require.ElementsMatch(t, want, slices.DeleteFunc(slices.Clone(paths), func(path string) bool {
+			return list.Covers(path, false)
+		}))
 	})
 }
 

@@ -20,11 +20,11 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// fixedTime is that of directories and of git's files, so that equal checkouts make equal trees.
+// fixedTime is the modification time of directories and of git's files, so that equal checkouts make equal trees.
 var fixedTime = time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
 
-// A memo is what one capture has read, for the next. All its extents are in that
-// capture's snapshot, so they last as long as the memo does.
+// A memo records what one capture has read, so that the next capture can skip unchanged files. All its extents
+// are in that capture's snapshot, so they last as long as the memo does.
 type memo struct {
 	Version int                   `cbor:"version"`
 	Files   map[string]storedFile `cbor:"files"`
@@ -32,17 +32,18 @@ type memo struct {
 	Loose map[string][]merkle.Extent `cbor:"loose"`
 }
 
+// A storedFile is one file in a memo. Its fields are stored by position.
 type storedFile struct {
 	_     struct{} `cbor:",toarray"`
 	Stamp hostfs.Stamp
-	// Sensitive is what the contents look like. If they were left out for it, there is no ID.
+	// Sensitive is what sniff found in the contents. If the file was left out for that reason, ID is nil.
 	Sensitive Reason
 	ID        []byte
 	Extents   []merkle.Extent
 }
 
-// An intake stores files, each as it is and as an object of git's.
-type intake struct {
+// An importer stores each file of a checkout twice: as a plain file, and as a loose object of git's.
+type importer struct {
 	tx      *catalog.Tx
 	meter   *catalog.Meter
 	format  gitrepo.Format
@@ -50,35 +51,45 @@ type intake struct {
 	started time.Time
 	size    int64
 
+	// memoKind names the memo's note, and previous is the snapshot that has the old memo.
 	memoKind, previous string
 	old, current       memo
-	hasRead            bool
+	// hasRead says that some file was read, so that the memo must be saved even if the snapshot is the same.
+	hasRead bool
 
+	// plain receives the plain files. packer compresses the loose objects into packed.
 	plain, packed *merkle.FileWriter
 	packer        *zlib.Writer
 	buf           []byte
 }
 
-func newIntake(t *catalog.Tx, key string, format gitrepo.Format, opts Options) *intake {
-	in := &intake{
+// newImporter returns an importer with the memo of the last capture of the checkout that key names, if there is one.
+func newImporter(t *catalog.Tx, key string, format gitrepo.Format, opts Options) *importer {
+	in := &importer{
 		tx: t, meter: t.Meter("save", "workspace", catalog.Unknown), format: format, opts: opts, started: time.Now(),
-		memoKind: fmt.Sprintf("memo-%d-%v-%s", memoVersion, format, key), plain: t.NewFileWriter(), packed: t.NewFileWriter(), buf: make([]byte, sniffSize),
+		memoKind: fmt.Sprintf("memo-%d-%v-%s", memoVersion, format, key), plain: t.NewFileWriter(),
+		packed: t.NewFileWriter(), buf: make([]byte, sniffSize),
 	}
 	in.packer, _ = zlib.NewWriterLevel(in.packed, zlib.BestSpeed) // the level is valid
 	ids, _ := t.Noted(in.memoKind)                                // without a memo, all is read
 	for _, id := range ids {
 		var found memo
 		if readNote(t, id, in.memoKind, memoVersion, &found) == nil {
-			in.previous, in.old = id, found
+			in.previous = id
+			in.old = found
 			break
 		}
 	}
-	in.current = memo{memoVersion, make(map[string]storedFile, len(in.old.Files)), make(map[string][]merkle.Extent, len(in.old.Loose))}
+	in.current = memo{
+		Version: memoVersion,
+		Files:   make(map[string]storedFile, len(in.old.Files)),
+		Loose:   make(map[string][]merkle.Extent, len(in.old.Loose)),
+	}
 	return in
 }
 
-// remember moves the memo to the new snapshot.
-func (in *intake) remember(id string) error {
+// saveMemo writes the memo as a note of snapshot id, and drops the older memos.
+func (in *importer) saveMemo(id string) error {
 	if id == in.previous && !in.hasRead {
 		return nil
 	}
@@ -94,30 +105,37 @@ func (in *intake) remember(id string) error {
 	return err
 }
 
-func (in *intake) node(name string, mode fs.FileMode, at time.Time) merkle.Node {
-	return merkle.Node{Name: name, Mode: mode, UID: uint32(in.opts.UID), GID: uint32(in.opts.GID), Seconds: at.Unix(), Nanoseconds: int32(at.Nanosecond())}
+// node returns a node that belongs to the guest's user.
+func (in *importer) node(name string, mode fs.FileMode, at time.Time) merkle.Node {
+	return merkle.Node{
+		Name: name, Mode: mode, UID: uint32(in.opts.UID), GID: uint32(in.opts.GID), Seconds: at.Unix(),
+		Nanoseconds: int32(at.Nanosecond()),
+	}
 }
 
-func (in *intake) directory(name string, children []merkle.Node) (merkle.Node, error) {
+// directory sorts children, and stores them as a directory.
+func (in *importer) directory(name string, children []merkle.Node) (merkle.Node, error) {
 	slices.SortFunc(children, func(a, b merkle.Node) int { return strings.Compare(a.Name, b.Name) })
 	return in.tx.WithChildren(in.node(name, fs.ModeDir|0o755, fixedTime), children)
 }
 
-// recall returns what the last capture stored of a file that has not changed since.
-func (in *intake) recall(path string, info fs.FileInfo) (storedFile, bool) {
+// cached returns what the last capture stored of a file, and whether the file is unchanged since.
+func (in *importer) cached(path string, info fs.FileInfo) (storedFile, bool) {
 	known := in.old.Files[path]
 	return known, known.Stamp.Changed != 0 && known.Stamp == hostfs.StampOf(info)
 }
 
-func (in *intake) note(path string, file storedFile) {
+// addToMemo records a file for the next capture. A file that changed too recently for its stamp to be trusted
+// is marked to be read again.
+func (in *importer) addToMemo(path string, file storedFile) {
 	if !file.Stamp.SettledBy(in.started) {
 		file.Stamp.Changed = 0
 	}
 	in.current.Files[path] = file
 }
 
-// count refuses a file that would not fit, before it is read.
-func (in *intake) count(size int64) error {
+// count adds a file's size to the total. It refuses a file that would not fit, before the file is read.
+func (in *importer) count(size int64) error {
 	if size > in.tx.Limits.Bytes-in.size {
 		return fmt.Errorf("%w: a snapshot may hold %d MiB", ErrLimit, in.tx.Limits.Bytes>>20)
 	}
@@ -125,14 +143,16 @@ func (in *intake) count(size int64) error {
 	return nil
 }
 
-var errChanging = errors.New("it keeps changing while it is read")
+var errChanging = errors.New("the file keeps changing while it is read")
 
 // file stores a regular file, unless it is sensitive and not kept.
-func (in *intake) file(ctx context.Context, dir *os.Root, name, path string, info fs.FileInfo, kept bool) (storedFile, error) {
+func (in *importer) file(
+	ctx context.Context, dir *os.Root, name, path string, info fs.FileInfo, kept bool,
+) (storedFile, error) {
 	if err := in.count(info.Size()); err != nil {
 		return storedFile{}, err
 	}
-	file, known := in.recall(path, info)
+	file, known := in.cached(path, info)
 	switch {
 	case known && file.Sensitive != "" && !kept:
 		file.ID, file.Extents = nil, nil
@@ -143,15 +163,17 @@ func (in *intake) file(ctx context.Context, dir *os.Root, name, path string, inf
 		for tries := 0; tries < 3 && errors.Is(err, errChanging); tries++ {
 			file, err = in.read(ctx, dir, name, kept)
 		}
-		if in.hasRead = true; err != nil {
+		in.hasRead = true
+		if err != nil {
 			return file, err
 		}
 	}
-	in.note(path, file)
+	in.addToMemo(path, file)
 	return file, nil
 }
 
-func (in *intake) read(ctx context.Context, dir *os.Root, name string, kept bool) (stored storedFile, _ error) {
+// read makes one attempt to store a file. It returns errChanging if the file was replaced or shrank meanwhile.
+func (in *importer) read(ctx context.Context, dir *os.Root, name string, kept bool) (stored storedFile, _ error) {
 	file, err := dir.OpenFile(name, os.O_RDONLY|fileops.NonBlock, 0)
 	if err != nil {
 		return stored, err
@@ -167,11 +189,13 @@ func (in *intake) read(ctx context.Context, dir *os.Root, name string, kept bool
 	stored.Stamp = hostfs.StampOf(info)
 	start := in.buf[:min(info.Size(), sniffSize)]
 	if _, err := io.ReadFull(file, start); err != nil {
-		return stored, cutShort(err)
+		return stored, changingIfEOF(err)
 	}
-	if stored.Sensitive = sniff(name, start); stored.Sensitive != "" && !kept {
+	stored.Sensitive = sniff(name, start)
+	if stored.Sensitive != "" && !kept {
 		return stored, nil
 	}
+	// Every step below runs even after a failure, so that the writers are ready for the next attempt.
 	hash := in.format.New()
 	in.packer.Reset(in.packed)
 	object := io.MultiWriter(hash, in.packer)
@@ -191,11 +215,12 @@ func (in *intake) read(ctx context.Context, dir *os.Root, name string, kept bool
 	return stored, nil
 }
 
-func (in *intake) copy(ctx context.Context, w io.Writer, r io.Reader, size int64) error {
+// copy copies exactly size bytes, and reports the progress.
+func (in *importer) copy(ctx context.Context, w io.Writer, r io.Reader, size int64) error {
 	for size > 0 {
 		part := in.buf[:min(size, sniffSize)]
 		if _, err := io.ReadFull(r, part); err != nil {
-			return cutShort(err)
+			return changingIfEOF(err)
 		}
 		if _, err := w.Write(part); err != nil || ctx.Err() != nil {
 			return errors.Join(err, ctx.Err())
@@ -206,20 +231,22 @@ func (in *intake) copy(ctx context.Context, w io.Writer, r io.Reader, size int64
 	return nil
 }
 
-func cutShort(err error) error {
+// changingIfEOF turns an early end of a file into errChanging.
+func changingIfEOF(err error) error {
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		return errChanging
 	}
 	return err
 }
 
-func (in *intake) addLoose(id []byte, extents []merkle.Extent) {
+func (in *importer) addLoose(id []byte, extents []merkle.Extent) {
 	in.current.Loose[string(id)] = extents
 }
 
 // putObject is a [gitrepo.Putter].
-func (in *intake) putObject(kind string, contents []byte) ([]byte, error) {
-	object, hash := append(gitrepo.Header(kind, int64(len(contents))), contents...), in.format.New()
+func (in *importer) putObject(kind string, contents []byte) ([]byte, error) {
+	object := append(gitrepo.Header(kind, int64(len(contents))), contents...)
+	hash := in.format.New()
 	hash.Write(object)
 	id := hash.Sum(nil)
 	if known, ok := in.old.Loose[string(id)]; ok {
@@ -227,9 +254,9 @@ func (in *intake) putObject(kind string, contents []byte) ([]byte, error) {
 		return id, nil
 	}
 	in.packer.Reset(in.packed)
-	_, err := in.packer.Write(object)
-	err = errors.Join(err, in.packer.Close())
+	_, writeErr := in.packer.Write(object)
+	closeErr := in.packer.Close()
 	extents, endErr := in.packed.End()
 	in.addLoose(id, extents)
-	return id, errors.Join(err, endErr)
+	return id, errors.Join(writeErr, closeErr, endErr)
 }

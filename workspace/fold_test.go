@@ -1,0 +1,36 @@
+package workspace
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+)
+
+func TestFoldName(t *testing.T) {
+	for a, b := range map[string]string{
+		"README": "readme. ", "\u00c9": "e\u0301", "\u212a": "k", "\u0130": "I\u0307", "a\ufeffb": "ab",
+		"stra\u00dfe": "STRASSE", "A\xff": "a\xff",
+	} {
+		assert.Equal(t, foldName(a), foldName(b), "%q and %q", a, b)
+	}
+	for a, b := range map[string]string{"12:00": "12:01", "a\xfe": "a\xff", "e": "\u00e9", ".a": "a"} {
+		assert.NotEqual(t, foldName(a), foldName(b), "%q and %q", a, b)
+	}
+}
+
+func TestMayBeGitDir(t *testing.T) {
+	for path, want := range map[string]bool{
+		"a/.Git/b": true, ".g\u0131t": true, "\u202a.git": true, "GIT~1 .": true, `a\.git:x`: true, ".github": false,
+		"a.git": false, "git": false, ".git\xff": false,
+	} {
+		assert.Equal(t, want, mayBeGitDir(path), "%q", path)
+	}
+}
+
+func TestMayBeShortName(t *testing.T) {
+	for path, want := range map[string]bool{
+		"VSCODE~1/tasks.json": true, "a/TRAVIS~2.YML": true, "notes.txt~": false, "file.c.~1~": false,
+	} {
+		assert.Equal(t, want, mayBeShortName(path), path)
+	}
+}
