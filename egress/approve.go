@@ -8,19 +8,22 @@ import (
 
 const maxApprovals = 1024
 
-// approvals asks about each endpoint once, however many connections wait.
+// approvals remembers the answers of [Options.Approve], so that each endpoint is asked about once, however many
+// connections wait.
 type approvals struct {
-	mu      sync.Mutex
+	mu      sync.Mutex // guards answers
 	answers map[endpoint]*approval
 }
 
+// An approval is one question to [Options.Approve]. given is closed once the call has returned.
 type approval struct {
 	given chan struct{}
-	// granted and withdrawn are set before given is closed.
+	// granted and withdrawn are set before given is closed. withdrawn says that the connection which asked ended
+	// before the answer, so another connection must ask again.
 	granted, withdrawn bool
 }
 
-// ask returns nil, or a denial.
+// ask waits for the answer about an endpoint. It returns nil or a [*Denial].
 func (a *approvals) ask(ctx context.Context, to endpoint, opts Options) error {
 	for opts.Approve != nil && ctx.Err() == nil {
 		answer, isNew := a.entry(to)
@@ -28,9 +31,11 @@ func (a *approvals) ask(ctx context.Context, to endpoint, opts Options) error {
 		case answer == nil:
 			return deny(to, TooManyApprovals)
 		case isNew:
-			answer.granted = opts.Approve(ctx, Event{Time: time.Now(), Sandbox: opts.Sandbox, Kind: Connection, Host: to.host, Port: to.port})
-			if answer.withdrawn = !answer.granted && ctx.Err() != nil; answer.withdrawn {
-				a.forget(to) // the guest gave up before anyone decided
+			asked := Event{Time: time.Now(), Sandbox: opts.Sandbox, Kind: Connection, Host: to.host, Port: to.port}
+			answer.granted = opts.Approve(ctx, asked)
+			answer.withdrawn = !answer.granted && ctx.Err() != nil
+			if answer.withdrawn {
+				a.forget(to)
 			}
 			close(answer.given)
 		}
@@ -48,6 +53,7 @@ func (a *approvals) ask(ctx context.Context, to endpoint, opts Options) error {
 	return deny(to, NotAllowed)
 }
 
+// entry returns the approval for an endpoint, or nil if there are too many. If isNew, the caller must ask.
 func (a *approvals) entry(to endpoint) (_ *approval, isNew bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()

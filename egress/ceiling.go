@@ -8,7 +8,7 @@ import (
 	"strings"
 )
 
-// Under returns p as it may be used under a ceiling, or says what exceeds that.
+// Under returns p as it may be used under a ceiling, or an error that names what exceeds the ceiling.
 // It is for a policy that came from a file or a client.
 //
 // Each rule must lie within one of the ceiling's, each route to an address must
@@ -20,14 +20,15 @@ func (p Policy) Under(ceiling Policy) (Policy, error) {
 	if err != nil {
 		return p, err
 	}
-	most, err := ceiling.compile()
+	limit, err := ceiling.compile()
 	if err != nil {
 		return p, err
 	}
-	if err := asked.within(most); err != nil {
+	if err := asked.within(limit); err != nil {
 		return p, err
 	}
-	p.Routes, p.Deny = slices.Concat(ceiling.Routes, p.Routes), slices.Clone(p.Deny)
+	p.Routes = slices.Concat(ceiling.Routes, p.Routes)
+	p.Deny = slices.Clone(p.Deny)
 	for _, text := range ceiling.Deny {
 		if name, isGroup := strings.CutPrefix(strings.TrimSpace(text), "@"); isGroup {
 			p.Deny = append(p.Deny, ceiling.Groups[name]...) // p could give the name another meaning
@@ -35,8 +36,9 @@ func (p Policy) Under(ceiling Policy) (Policy, error) {
 			p.Deny = append(p.Deny, text)
 		}
 	}
-	p.InspectAll, p.Strict = p.InspectAll || ceiling.InspectAll, p.Strict || ceiling.Strict
-	p.MaxConnections = min(asked.maxConnections, most.maxConnections)
+	p.InspectAll = p.InspectAll || ceiling.InspectAll
+	p.Strict = p.Strict || ceiling.Strict
+	p.MaxConnections = min(asked.maxConnections, limit.maxConnections)
 	if ceiling.MaxBytes > 0 {
 		p.MaxBytes = min(cmp.Or(p.MaxBytes, ceiling.MaxBytes), ceiling.MaxBytes)
 	}
@@ -46,32 +48,35 @@ func (p Policy) Under(ceiling Policy) (Policy, error) {
 	return p, nil
 }
 
-func (s *ruleSet) within(most *ruleSet) error {
-	if s.allowAll && !most.allowAll {
+// within returns an error that names the first thing which s allows and limit does not.
+func (s *ruleSet) within(limit *ruleSet) error {
+	if s.allowAll && !limit.allowAll {
 		return errors.New("egress to every host")
 	}
 	for _, r := range s.allow {
-		if !most.allowAll && !r.withinAny(most.allow) {
+		if !limit.allowAll && !r.withinAny(limit.allow) {
 			return fmt.Errorf("egress to %s", r.host)
 		}
 	}
 	for _, r := range s.routes {
-		if r.Handler == nil && !slices.ContainsFunc(most.routes, func(m route) bool { return m.Address == r.Address && r.rule.within(m.rule) }) {
+		coversRoute := func(m route) bool { return m.Address == r.Address && r.rule.within(m.rule) }
+		if r.Handler == nil && !slices.ContainsFunc(limit.routes, coversRoute) {
 			return fmt.Errorf("a route from %s to %s", r.Host, r.Address)
 		}
 	}
 	for _, b := range s.secrets {
-		if _, isCode := b.source.(Func); !isCode && b.source != nil && !slices.ContainsFunc(most.secrets, b.within) {
+		if _, isCode := b.source.(Func); !isCode && b.source != nil && !slices.ContainsFunc(limit.secrets, b.within) {
 			return fmt.Errorf("the source, hosts or headers of secret %s", b.name)
 		}
 	}
 	return nil
 }
 
-func (b binding) within(most binding) bool {
-	_, isCode := most.source.(Func) // which cannot be compared
-	return !isCode && b.source == most.source && isSubset(b.headers, most.headers) &&
-		!slices.ContainsFunc(b.rules, func(r rule) bool { return !r.withinAny(most.rules) })
+// within reports whether b has the source of limit, and none but its headers and hosts.
+func (b binding) within(limit binding) bool {
+	_, isCode := limit.source.(Func) // comparing functions would panic
+	return !isCode && b.source == limit.source && isSubset(b.headers, limit.headers) &&
+		!slices.ContainsFunc(b.rules, func(r rule) bool { return !r.withinAny(limit.rules) })
 }
 
 func isSubset(some, all []string) bool {
@@ -80,6 +85,7 @@ func isSubset(some, all []string) bool {
 
 func (r rule) withinAny(rules []rule) bool { return slices.ContainsFunc(rules, r.within) }
 
+// within reports whether wide matches everything that r matches.
 func (r rule) within(wide rule) bool {
 	named := r.host == wide.host && r.below == wide.below || wide.below && isBelow(r.host, wide.host)
 	isOtherPort := func(p portRange) bool {

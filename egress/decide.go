@@ -9,7 +9,8 @@ import (
 	"sync/atomic"
 )
 
-// decide asks [Options.Decide]. Its error is not passed on, since the guest would read it.
+// decide calls [Options.Decide], and returns a done function that is never nil. The hook's error is replaced by
+// a [*Denial], since the guest would read it.
 func (g *Gateway) decide(ctx context.Context, to endpoint, asked Event) (done func(Event), _ error) {
 	if g.opts.Decide != nil {
 		var err error
@@ -23,8 +24,9 @@ func (g *Gateway) decide(ctx context.Context, to endpoint, asked Event) (done fu
 	return done, nil
 }
 
-// A passage is a request that has been let through, until its response has ended.
-type passage struct {
+// An outboundRequest is a request that has been allowed to leave. It counts bytes and tokens until the response
+// has ended, and then calls done.
+type outboundRequest struct {
 	gateway *Gateway
 	to      endpoint
 	event   Event
@@ -34,16 +36,18 @@ type passage struct {
 	sent, received atomic.Int64
 }
 
-// pass is the last step before a request leaves.
-func (x *inspection) pass(req *http.Request) (*passage, error) {
-	g, to := x.session.gateway, x.session.to
-	p := &passage{gateway: g, to: to, event: x.event()}
+// authorize is the last step before a request leaves: it reserves tokens for a model call, and calls [Options.Decide].
+func (x *inspection) authorize(req *http.Request) (*outboundRequest, error) {
+	g := x.session.gateway
+	to := x.session.to
+	p := &outboundRequest{gateway: g, to: to, event: x.event()}
 	var err error
 	if p.call, err = g.beginModelCall(req, to, x.rules.maxTokens); err != nil {
 		return nil, err
 	}
 	if p.call != nil {
-		p.event.Kind, p.event.Model = ModelCall, x.loggable(p.call.model)
+		p.event.Kind = ModelCall
+		p.event.Model = x.loggable(p.call.model)
 	}
 	if p.done, err = g.decide(req.Context(), to, p.event); err != nil {
 		p.call.abandon()
@@ -55,8 +59,8 @@ func (x *inspection) pass(req *http.Request) (*passage, error) {
 	return p, nil
 }
 
-// follow ends the passage with its response.
-func (p *passage) follow(response *http.Response, loggable func(string) string) {
+// watchResponse arranges for end to be called when the response's body has been read or closed.
+func (p *outboundRequest) watchResponse(response *http.Response, loggable func(string) string) {
 	p.event.Status = response.StatusCode
 	if response.StatusCode == http.StatusSwitchingProtocols { // the connection counts its bytes
 		p.end(nil)
@@ -79,9 +83,12 @@ func (p *passage) follow(response *http.Response, loggable func(string) string) 
 	})}
 }
 
-func (p *passage) end(failure error) {
+// end charges a model call, and reports the outcome to the done function of [Options.Decide].
+func (p *outboundRequest) end(failure error) {
 	event := p.event
-	if event.Sent, event.Received = p.sent.Load(), p.received.Load(); failure != nil {
+	event.Sent = p.sent.Load()
+	event.Received = p.received.Load()
+	if failure != nil {
 		event.Error = failure.Error()
 	}
 	if p.call != nil {
@@ -91,6 +98,7 @@ func (p *passage) end(failure error) {
 	p.done(p.gateway.stamp(p.to, event))
 }
 
+// A countingReader adds the number of bytes that it reads to count.
 type countingReader struct {
 	io.Reader
 	count *atomic.Int64
@@ -102,6 +110,7 @@ func (r countingReader) Read(p []byte) (int, error) {
 	return n, err
 }
 
+// An endingReader calls atEnd whenever a read returns io.EOF.
 type endingReader struct {
 	io.Reader
 	atEnd func()

@@ -17,40 +17,48 @@ import (
 )
 
 const (
-	dialTimeout  = 30 * time.Second
-	nextAddress  = 250 * time.Millisecond
-	maxAddresses = 8
+	dialTimeout      = 30 * time.Second
+	nextAddressDelay = 250 * time.Millisecond
+	maxAddresses     = 8
 )
 
+// dial connects to an endpoint that the policy allows, within the limit on upstream connections.
 func (g *Gateway) dial(ctx context.Context, rules *ruleSet, to endpoint) (net.Conn, error) {
 	return g.withinLimit(rules, to, func() (net.Conn, error) { return g.resolveAndDial(ctx, rules, to) })
 }
 
-// resolveAndDial resolves once, and connects only to an address that it has checked.
+// resolveAndDial resolves the name once, and connects only to an address that it has checked, so that a second
+// DNS answer cannot redirect the connection.
 func (g *Gateway) resolveAndDial(ctx context.Context, rules *ruleSet, to endpoint) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
 	if address := rules.route(to).Address; address != "" {
-		via, _ := splitAddress(address) // it has been checked
+		via, _ := splitAddress(address) // addRoutes has validated the address
 		return g.dialChecked(ctx, to, via, via.host, isRoutable, g.dialDirect)
 	}
 	connect := g.dialDirect
 	if g.opts.Proxy != nil {
-		if connect = g.dialProxy; g.opts.ProxyResolves {
+		connect = g.dialProxy
+		if g.opts.ProxyResolves {
 			return connect(ctx, to.String())
 		}
 	}
-	own, err := g.ownAddresses()
+	own, err := g.hostAddresses()
 	if err != nil {
 		return nil, fmt.Errorf("list the host's own addresses: %w", err)
 	}
-	// The dot keeps the host's search domains out of it.
+	// The final dot stops the resolver from trying the host's search domains.
 	return g.dialChecked(ctx, to, to, to.host+".", func(addr netip.Addr) bool { return isPublic(addr, own) }, connect)
 }
 
+// A connector opens a TCP connection, directly or through the upstream proxy.
 type connector func(ctx context.Context, address string) (net.Conn, error)
 
-func (g *Gateway) dialChecked(ctx context.Context, asked, to endpoint, query string, ok func(netip.Addr) bool, connect connector) (net.Conn, error) {
+// dialChecked resolves query, and connects to the port of to at one of the addresses that ok accepts. Errors
+// name asked, the endpoint that the guest knows.
+func (g *Gateway) dialChecked(
+	ctx context.Context, asked, to endpoint, query string, ok func(netip.Addr) bool, connect connector,
+) (net.Conn, error) {
 	literal, err := netip.ParseAddr(query)
 	addrs := []netip.Addr{literal}
 	if err != nil {
@@ -63,15 +71,16 @@ func (g *Gateway) dialChecked(ctx context.Context, asked, to endpoint, query str
 		return nil, deny(asked, NotPublic)
 	}
 	var addresses []string
-	for _, addr := range alternate(addrs)[:min(len(addrs), maxAddresses)] {
+	for _, addr := range interleaveFamilies(addrs)[:min(len(addrs), maxAddresses)] {
 		addresses = append(addresses, netip.AddrPortFrom(addr.Unmap(), uint16(to.port)).String())
 	}
-	return race(ctx, addresses, connect)
+	return dialFirst(ctx, addresses, connect)
 }
 
-// alternate orders addresses so that the two families take turns.
-func alternate(addrs []netip.Addr) []netip.Addr {
-	turn, seen := map[netip.Addr]int{}, map[bool]int{}
+// interleaveFamilies reorders addrs in place so that IPv4 and IPv6 take turns.
+func interleaveFamilies(addrs []netip.Addr) []netip.Addr {
+	turn := map[netip.Addr]int{}
+	seen := map[bool]int{}
 	for _, addr := range addrs {
 		turn[addr] = seen[addr.Unmap().Is4()]
 		seen[addr.Unmap().Is4()]++
@@ -80,11 +89,13 @@ func alternate(addrs []netip.Addr) []netip.Addr {
 	return addrs
 }
 
-// race starts on the next address whenever the last has failed or is slow.
-func race(ctx context.Context, addresses []string, connect connector) (net.Conn, error) {
+// dialFirst returns the first connection that succeeds. It starts on the next address whenever an attempt
+// fails, or after nextAddressDelay.
+func dialFirst(ctx context.Context, addresses []string, connect connector) (net.Conn, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	connected, failed := make(chan net.Conn), make(chan error, len(addresses))
+	connected := make(chan net.Conn)
+	failed := make(chan error, len(addresses))
 	attempt := func(address string) {
 		conn, err := connect(ctx, address)
 		if err != nil {
@@ -103,13 +114,15 @@ func race(ctx context.Context, addresses []string, connect connector) (net.Conn,
 		var slow <-chan time.Time
 		if started < len(addresses) {
 			go attempt(addresses[started])
-			started, slow = started+1, time.After(nextAddress)
+			started++
+			slow = time.After(nextAddressDelay)
 		}
 		select {
 		case conn := <-connected:
 			return conn, nil
 		case err := <-failed:
-			firstErr, failures = cmp.Or(firstErr, err), failures+1
+			firstErr = cmp.Or(firstErr, err)
+			failures++
 		case <-slow:
 		}
 	}
@@ -120,6 +133,8 @@ func (g *Gateway) dialDirect(ctx context.Context, address string) (net.Conn, err
 	return g.opts.Dial(ctx, "tcp", address)
 }
 
+// dialProxy opens a tunnel to address through the upstream proxy. Its errors do not name the proxy, since the
+// guest reads them.
 func (g *Gateway) dialProxy(ctx context.Context, address string) (net.Conn, error) {
 	proxy := g.opts.Proxy
 	port := map[string]string{"http": "80", "https": "443"}[proxy.Scheme]
@@ -131,24 +146,35 @@ func (g *Gateway) dialProxy(ctx context.Context, address string) (net.Conn, erro
 		conn = tls.Client(conn, &tls.Config{ServerName: proxy.Hostname(), RootCAs: g.opts.RootCAs})
 	}
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
-	request := &http.Request{Method: http.MethodConnect, URL: &url.URL{Opaque: address}, Host: address, Header: http.Header{}}
-	if password, _ := proxy.User.Password(); proxy.User != nil {
-		request.Header.Set("Proxy-Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(proxy.User.Username()+":"+password)))
+	request := &http.Request{
+		Method: http.MethodConnect, URL: &url.URL{Opaque: address}, Host: address, Header: http.Header{},
+	}
+	if proxy.User != nil {
+		password, _ := proxy.User.Password()
+		login := base64.StdEncoding.EncodeToString([]byte(proxy.User.Username() + ":" + password))
+		request.Header.Set("Proxy-Authorization", "Basic "+login)
 	}
 	tunnel := &peekConn{conn, bufio.NewReader(conn)}
-	status := 0
-	if request.Write(conn) == nil {
-		if response, err := http.ReadResponse(tunnel.Reader, request); err == nil { //nolint:bodyclose // the body is the tunnel
-			status = response.StatusCode
-		}
-	}
-	if status != http.StatusOK {
+	if status := sendConnect(tunnel, request); status != http.StatusOK {
 		conn.Close()
 		return nil, fmt.Errorf("the upstream proxy refused, with status %d", status)
 	}
 	return tunnel, nil
 }
 
+// sendConnect sends a CONNECT request, and returns the status of the response, or 0 if there is none.
+func sendConnect(tunnel *peekConn, request *http.Request) int {
+	if request.Write(tunnel.Conn) != nil {
+		return 0
+	}
+	response, err := http.ReadResponse(tunnel.Reader, request) //nolint:bodyclose // the body is the tunnel
+	if err != nil {
+		return 0
+	}
+	return response.StatusCode
+}
+
+// dialTLS is dial followed by a TLS handshake that verifies the host and offers protocols by ALPN.
 func (g *Gateway) dialTLS(ctx context.Context, rules *ruleSet, to endpoint, protocols ...string) (net.Conn, error) {
 	conn, err := g.dial(ctx, rules, to)
 	if err != nil {
@@ -156,7 +182,9 @@ func (g *Gateway) dialTLS(ctx context.Context, rules *ruleSet, to endpoint, prot
 	}
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
-	secure := tls.Client(conn, &tls.Config{ServerName: to.host, RootCAs: cmp.Or(rules.route(to).RootCAs, g.opts.RootCAs), NextProtos: protocols})
+	secure := tls.Client(conn, &tls.Config{
+		ServerName: to.host, RootCAs: cmp.Or(rules.route(to).RootCAs, g.opts.RootCAs), NextProtos: protocols,
+	})
 	if err := secure.HandshakeContext(ctx); err != nil {
 		conn.Close()
 		return nil, err

@@ -15,13 +15,13 @@ type Event struct {
 	Host    string    `json:"host"`
 	Port    int       `json:"port"`
 
-	// These are set where a request was seen.
+	// Method, Path and Status are set if the gateway saw a request.
 	Method string `json:"method,omitzero"`
 	Path   string `json:"path,omitzero"`
 	Status int    `json:"status,omitzero"`
-	// Secrets names those that were injected, or whose placeholder or value was found.
+	// Secrets names the secrets that were injected, or whose placeholder or value was found.
 	Secrets []string `json:"secrets,omitzero"`
-	// Model is the one that a [ModelCall] asks for and, at its end, the one that answered.
+	// Model is the model that a [ModelCall] asks for and, at its end, the model that answered.
 	Model  string `json:"model,omitzero"`
 	Tokens Tokens `json:"tokens,omitzero"`
 
@@ -38,9 +38,9 @@ type Kind string
 
 // The kinds of event.
 const (
-	// Connection is the end of one that was allowed.
+	// Connection is the end of a connection that was allowed.
 	Connection Kind = "connection"
-	// Request is one that was inspected and answered, or a WebSocket.
+	// Request is a request that was inspected and answered, or a WebSocket.
 	Request Kind = "request"
 	// ModelCall is the end of a request in the style of Anthropic's or OpenAI's API.
 	ModelCall Kind = "model-call"
@@ -76,35 +76,37 @@ const (
 	Refused              Reason = "refused"
 )
 
+// explanations gives each reason in words. Each follows "egress to HOST:PORT denied: ".
 var explanations = map[Reason]string{
 	NotAllowed:           "the egress policy does not allow it",
 	NotAName:             "only host names can be reached",
-	NotPublic:            "it resolves to an address that is not public",
+	NotPublic:            "the name resolves to an address that is not public",
 	NameMismatch:         "the TLS or HTTP request names another host",
-	WrongProtocol:        "only HTTP or TLS may be spoken to it",
+	WrongProtocol:        "only HTTP or TLS may be spoken to this host",
 	RequestNotAllowed:    "the egress policy does not allow this method or path",
 	MisplacedPlaceholder: "a secret's placeholder was sent where that secret is not bound",
 	RealSecret:           "the request holds a secret's real value",
-	UnreadableResponse:   "its response is encoded in a way that could hide a secret",
+	UnreadableResponse:   "the response is encoded in a way that could hide a secret",
 	TooManyConnections:   "the sandbox has too many connections open",
-	TooManyApprovals:     fmt.Sprintf("no rule names it, and the sandbox has asked for approval of %d hosts already", maxApprovals),
-	TooManyBytes:         "the sandbox has reached its limit on traffic",
-	TooManyTokens:        "the sandbox has used its budget of tokens",
-	TooManyModelCalls:    "the sandbox is sending too many large model calls at once",
-	UnreadableModelCall:  "the sandbox has a budget of tokens, and this call's could not be counted",
-	Revoked:              "the egress policy has changed",
-	Refused:              "the sandbox's host refused it",
+	TooManyApprovals: fmt.Sprintf("no rule names the host, and the sandbox has asked for approval of %d hosts already",
+		maxApprovals),
+	TooManyBytes:        "the sandbox has reached its limit on traffic",
+	TooManyTokens:       "the sandbox has used its budget of tokens",
+	TooManyModelCalls:   "the sandbox is sending too many large model calls at once",
+	UnreadableModelCall: "the sandbox has a budget of tokens, and this call's could not be counted",
+	Revoked:             "the egress policy has changed",
+	Refused:             "the sandbox's host refused it",
 }
 
 // ErrDenied is matched by a [*Denial].
-var ErrDenied = errors.New("egress denied")
+var ErrDenied = errors.New("egress: denied")
 
 // A Denial is a refusal by the gateway. The guest is shown the same text.
 type Denial struct {
 	Host   string
 	Port   int
 	Reason Reason
-	// Secrets names those that it concerns.
+	// Secrets names the secrets that the denial concerns.
 	Secrets []string
 }
 
@@ -118,8 +120,11 @@ func (d *Denial) Error() string {
 
 func (d *Denial) Unwrap() error { return ErrDenied }
 
+// stamp returns event with the time, the sandbox and the endpoint filled in.
 func (g *Gateway) stamp(to endpoint, event Event) Event {
-	event.Time, event.Sandbox, event.Host, event.Port = time.Now(), g.opts.Sandbox, to.host, to.port
+	event.Time = time.Now()
+	event.Sandbox = g.opts.Sandbox
+	event.Host, event.Port = to.host, to.port
 	return event
 }
 
@@ -128,9 +133,12 @@ func (g *Gateway) emit(to endpoint, event Event) { g.opts.OnEvent(g.stamp(to, ev
 // report emits the event for an error, and returns the error.
 func (g *Gateway) report(to endpoint, event Event, err error) error {
 	if denial, ok := errors.AsType[*Denial](err); ok {
-		event.Kind, event.Reason, event.Secrets = Denied, denial.Reason, denial.Secrets
+		event.Kind = Denied
+		event.Reason = denial.Reason
+		event.Secrets = denial.Secrets
 	} else {
-		event.Kind, event.Error = Failed, err.Error()
+		event.Kind = Failed
+		event.Error = err.Error()
 	}
 	g.emit(to, event)
 	return err

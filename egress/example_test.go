@@ -35,7 +35,9 @@ func ExampleNew() {
 	// This client stands for a guest.
 	roots := x509.NewCertPool()
 	roots.AppendCertsFromPEM(gateway.Identity().Certificate())
-	client := &http.Client{Transport: &http.Transport{DialContext: gateway.DialContext, TLSClientConfig: &tls.Config{RootCAs: roots}}}
+	client := &http.Client{Transport: &http.Transport{
+		DialContext: gateway.DialContext, TLSClientConfig: &tls.Config{RootCAs: roots},
+	}}
 	request, _ := http.NewRequest(http.MethodGet, "https://api.example/", nil)
 	request.Header.Set("Authorization", "Bearer "+gateway.Env()["API_KEY"])
 	response, err := client.Do(request)

@@ -13,32 +13,36 @@ import (
 
 // exchange checks one request, sends it with its secrets, and returns a response without them.
 func (s *session) exchange(req *http.Request) (*http.Response, error) {
-	g, regime := s.gateway, s.track(req)
-	x := &inspection{session: s, rules: regime.ruleSet, req: req}
+	g := s.gateway
+	policy := s.track(req)
+	x := &inspection{session: s, rules: policy.ruleSet, req: req}
 	x.gatherValues()
-	response, err := x.run(regime.upstream)
+	response, err := x.run(policy.upstream)
 	event := x.event()
 	if blocked := x.blocked.Load(); blocked != nil && err != nil {
-		err = blocked // the transport may have wrapped it in its own words
+		err = blocked // the transport may have replaced the denial with an error of its own
 	}
 	if err != nil {
-		if x.passage != nil {
-			x.passage.end(err)
+		if x.outboundRequest != nil {
+			x.outboundRequest.end(err)
 		}
 		return nil, g.report(s.to, event, err) // even if the guest has left, since the request may have gone out
 	}
 	event.Status = response.StatusCode
 	g.emit(s.to, event)
-	x.passage.follow(response, x.loggable)
+	x.outboundRequest.watchResponse(response, x.loggable)
 	return response, nil
 }
 
+// event describes the request, without any secret's value.
 func (x *inspection) event() Event {
 	return Event{Kind: Request, Method: x.loggable(x.req.Method), Path: x.loggable(x.req.URL.Path), Secrets: x.injected}
 }
 
+// run checks the request, injects its secrets and sends it. If any secret was injected, the response is redacted.
 func (x *inspection) run(upstream upstream) (_ *http.Response, err error) {
-	to, req := x.session.to, x.req
+	to := x.session.to
+	req := x.req
 	switch {
 	case !x.session.isAddressed(req):
 		return nil, deny(to, NameMismatch)
@@ -49,8 +53,8 @@ func (x *inspection) run(upstream upstream) (_ *http.Response, err error) {
 		return nil, err
 	}
 	req = req.Clone(req.Context())
-	req.Trailer = nil // they would pass unchecked
-	// Another spelling of the name could be read as another name.
+	req.Trailer = nil // trailers would pass unchecked
+	// The Host header gets the normalized name, since a server could read another spelling as another name.
 	if _, _, err := net.SplitHostPort(req.Host); err == nil {
 		req.Host = to.String()
 	} else {
@@ -65,22 +69,22 @@ func (x *inspection) run(upstream upstream) (_ *http.Response, err error) {
 		return nil, err
 	}
 	x.watchBody(req)
-	if x.passage, err = x.pass(req); err != nil {
+	if x.outboundRequest, err = x.authorize(req); err != nil {
 		return nil, err
 	}
 	if len(x.injected) == 0 {
 		return sendDuplex(upstream, to, req)
 	}
 
-	forms := redact.New(x.sentForms...)
-	askForPlainAnswers(req.Header)
+	forms := redact.New(x.injectedForms...)
+	requestPlainResponse(req.Header)
 	// Without the context's values, the proxy cannot pass on 1xx responses unread.
-	response, err := sendDuplex(upstream, to, req.WithContext(valueless{req.Context()}))
+	response, err := sendDuplex(upstream, to, req.WithContext(valuelessContext{req.Context()}))
 	if _, denied := errors.AsType[*Denial](err); denied {
 		return nil, err
 	}
 	if err != nil {
-		return nil, errors.New(printable.Line(forms.String(err.Error()))) // it may quote the response
+		return nil, errors.New(printable.Line(forms.String(err.Error()))) // the error may quote the response
 	}
 	if !redactResponse(response, forms) {
 		response.Body.Close()
@@ -89,8 +93,8 @@ func (x *inspection) run(upstream upstream) (_ *http.Response, err error) {
 	return response, nil
 }
 
-// sendDuplex lets a response end before its request has. Otherwise closing it
-// would wait for the guest to finish, while the guest waits for that end.
+// sendDuplex sends req so that closing the response also cancels the request's body. Otherwise Close would wait
+// for the guest to finish sending, while the guest waits for the response to end.
 func sendDuplex(upstream upstream, to endpoint, req *http.Request) (*http.Response, error) {
 	if isWebSocket(req.Header) || req.Body == nil {
 		return upstream.send(to, req)
@@ -113,6 +117,7 @@ func isWebSocket(header http.Header) bool {
 	return len(header["Upgrade"]) == 1 && strings.EqualFold(header.Get("Upgrade"), "websocket")
 }
 
-type valueless struct{ context.Context }
+// A valuelessContext keeps a context's cancellation and hides its values.
+type valuelessContext struct{ context.Context }
 
-func (valueless) Value(any) any { return nil }
+func (valuelessContext) Value(any) any { return nil }

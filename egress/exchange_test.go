@@ -84,7 +84,7 @@ func TestDialsThatOutliveTheirRequestsAreBounded(t *testing.T) {
 	defer close(stalled)
 	for i := range int64(2 + spareUpstream) {
 		conn, _ := w.raw("GET /")
-		require.Eventually(t, func() bool { return w.upstreams.Load() > i }, time.Minute, time.Millisecond)
+		require.Eventually(t, func() bool { return w.upstreamConns.Load() > i }, time.Minute, time.Millisecond)
 		conn.Close()
 		require.Eventually(t, func() bool { return len(w.seen(Connection)) > int(i) }, time.Minute, time.Millisecond)
 	}
@@ -122,7 +122,8 @@ func TestAResponseMayEndBeforeItsRequest(t *testing.T) {
 		for _, http2 := range []bool{false, true} {
 			body, feed := io.Pipe()
 			go fmt.Fprintln(feed, "the start")
-			assert.Equal(t, "enough", w.send(w.client(http2), w.request(http.MethodPost, "https://api.test", body, "Authorization", key)).text)
+			assert.Equal(t, "enough",
+				w.send(w.client(http2), w.request(http.MethodPost, "https://api.test", body, "Authorization", key)).text)
 			feed.Close()
 		}
 	}

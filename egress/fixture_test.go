@@ -66,7 +66,7 @@ func newWorld(t *testing.T, policy Policy, adjust ...func(*Options)) *world {
 	}
 	w.Gateway, err = New(policy, opts)
 	require.NoError(t, err)
-	w.ownAddresses = func() ([]netip.Addr, error) { return []netip.Addr{netip.MustParseAddr(ownAddress)}, nil }
+	w.hostAddresses = func() ([]netip.Addr, error) { return []netip.Addr{netip.MustParseAddr(ownAddress)}, nil }
 	t.Cleanup(func() { assert.NoError(t, w.Close()) })
 	return w
 }
@@ -111,10 +111,11 @@ func (w *world) serve(handler http.HandlerFunc, protocols ...string) {
 	if secure.EnableHTTP2 = protocols == nil; protocols == nil {
 		protocols = []string{"h2", "http/1.1"}
 	}
-	secure.Config.ErrorLog = discard
-	secure.TLS = &tls.Config{NextProtos: protocols, GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
-		return w.authority.leaf(hello.ServerName)
-	}}
+	secure.Config.ErrorLog = discardLog
+	secure.TLS = &tls.Config{NextProtos: protocols,
+		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+			return w.authority.leaf(hello.ServerName)
+		}}
 	secure.StartTLS()
 	w.place(publicAddress+":80", plain.Listener)
 	w.place(publicAddress+":443", secure.Listener)

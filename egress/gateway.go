@@ -16,19 +16,19 @@ import (
 type Options struct {
 	// Sandbox is given to events, approvals and handlers.
 	Sandbox string
-	// Identity is made at random if it is nil.
+	// Identity is generated at random if nil.
 	Identity *Identity
-	// Spent is counted against the policy's budgets from the start, for a gateway that takes another's place.
+	// Spent counts against the policy's budgets from the start, for a gateway that replaces an earlier gateway.
 	Spent Spent
 
-	// OnEvent is called concurrently, and traffic waits for it.
+	// OnEvent receives each event. It is called concurrently, and traffic waits for it to return.
 	OnEvent func(Event)
-	// Approve decides on a [Connection] to a host that no rule names, which waits for it.
-	// Its answer stands until the policy is next set.
+	// Approve decides on a [Connection] to a host that no rule names. The connection waits for the answer, which
+	// stands until the policy is next set.
 	Approve func(ctx context.Context, asked Event) bool
-	// Decide has the last word on each [Connection], [Request] and [ModelCall] that the
-	// policy allows, before any of it leaves. It is called concurrently, and an error
-	// refuses. It may return a function, which gets the event again once that is over.
+	// Decide makes the final decision on each [Connection], [Request] and [ModelCall] that the policy allows,
+	// before any data leaves. It is called concurrently, and an error refuses. If done is not nil, it gets the
+	// event again when the connection or request has ended.
 	Decide func(ctx context.Context, asked Event) (done func(Event), _ error)
 
 	// RootCAs verify upstream servers. The default is the host's own.
@@ -51,24 +51,28 @@ type Resolver interface {
 
 // A Gateway is one guest's only way out. It is safe for concurrent use.
 type Gateway struct {
-	opts         Options
-	ownAddresses func() ([]netip.Addr, error)
-	carried      atomic.Int64
-	upstreams    atomic.Int64
-	current      atomic.Pointer[regime]
-	used         usedValues
-	tokens       tokenBudget
-	// heldBytes counts the model calls that are in memory.
+	opts Options
+	// hostAddresses is a field so that tests can replace it.
+	hostAddresses func() ([]netip.Addr, error)
+	// trafficBytes counts against Policy.MaxBytes.
+	trafficBytes atomic.Int64
+	// upstreamConns counts the connections to servers that are open or being dialed.
+	upstreamConns atomic.Int64
+	// current may be read at any time, and is replaced only under mu.
+	current atomic.Pointer[activePolicy]
+	used    usedValues
+	tokens  tokenBudget
+	// heldBytes counts the bytes of model calls' bodies that are in memory.
 	heldBytes atomic.Int64
 
-	mu       sync.Mutex
+	mu       sync.Mutex // guards sessions, closed, and each session's requests
 	sessions map[*session]struct{}
 	closed   bool
-	serving  sync.WaitGroup
+	serving  sync.WaitGroup // counts the sessions, for Close
 }
 
-// A regime is a policy, with all that lasts only as long as it does.
-type regime struct {
+// An activePolicy is a compiled policy with the state that is dropped when the policy is replaced.
+type activePolicy struct {
 	*ruleSet
 	upstream  upstream
 	approvals approvals
@@ -93,8 +97,8 @@ func New(policy Policy, opts Options) (_ *Gateway, err error) {
 	if opts.Dial == nil {
 		opts.Dial = new(net.Dialer).DialContext
 	}
-	g := &Gateway{opts: opts, ownAddresses: ownAddresses, sessions: map[*session]struct{}{}}
-	g.carried.Store(max(0, opts.Spent.Bytes))
+	g := &Gateway{opts: opts, hostAddresses: hostAddresses, sessions: map[*session]struct{}{}}
+	g.trafficBytes.Store(max(0, opts.Spent.Bytes))
 	g.tokens.used = max(0, opts.Spent.Tokens)
 	if err := g.SetPolicy(policy); err != nil {
 		return nil, err
@@ -123,11 +127,11 @@ type Spent struct {
 func (g *Gateway) Spent() Spent {
 	g.tokens.mu.Lock()
 	defer g.tokens.mu.Unlock()
-	return Spent{Bytes: g.carried.Load(), Tokens: g.tokens.used + g.tokens.reserved}
+	return Spent{Bytes: g.trafficBytes.Load(), Tokens: g.tokens.used + g.tokens.reserved}
 }
 
-// SetPolicy replaces the policy. It closes each connection that the new one
-// would deny, send elsewhere, or have to look inside.
+// SetPolicy replaces the policy. It closes each connection that the new policy would deny, route elsewhere, or
+// need to inspect.
 func (g *Gateway) SetPolicy(policy Policy) error {
 	rules, err := policy.compile()
 	if err != nil {
@@ -135,9 +139,9 @@ func (g *Gateway) SetPolicy(policy Policy) error {
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	old := g.current.Swap(&regime{ruleSet: rules, upstream: g.newUpstream(rules)})
+	old := g.current.Swap(&activePolicy{ruleSet: rules, upstream: g.newUpstream(rules)})
 	for s := range g.sessions {
-		if !s.survives(old.ruleSet, rules) {
+		if !s.survivesLocked(old.ruleSet, rules) {
 			s.end(deny(s.to, Revoked))
 		}
 	}
@@ -147,9 +151,9 @@ func (g *Gateway) SetPolicy(policy Policy) error {
 	return nil
 }
 
-var errClosed = errors.New("the gateway is closed")
+var errClosed = errors.New("egress: the gateway is closed")
 
-// Close ends every connection, and waits for that.
+// Close ends every connection, and waits until all have ended.
 func (g *Gateway) Close() error {
 	g.mu.Lock()
 	g.closed = true

@@ -31,7 +31,9 @@ func TestADeniedNameIsNeverLookedUp(t *testing.T) {
 	}
 	assert.Empty(t, w.lookups)
 	assert.Empty(t, w.dialed)
-	assert.Equal(t, Event{Time: w.seen(Denied)[0].Time, Sandbox: "box", Kind: Denied, Host: "denied.test", Port: 80, Reason: NotAllowed}, w.seen(Denied)[0])
+	assert.Equal(t, Event{
+		Time: w.seen(Denied)[0].Time, Sandbox: "box", Kind: Denied, Host: "denied.test", Port: 80, Reason: NotAllowed,
+	}, w.seen(Denied)[0])
 }
 
 func TestTLSIsOpenedOnlyWhereItMustBe(t *testing.T) {
@@ -55,8 +57,10 @@ func TestTLSIsOpenedOnlyWhereItMustBe(t *testing.T) {
 func TestOnlyPublicAddressesAreDialed(t *testing.T) {
 	w := newWorld(t, Policy{AllowAll: true})
 	for _, address := range []string{
-		"127.0.0.1", "10.1.2.3", "172.16.0.1", "192.168.1.1", "100.64.0.1", "169.254.169.254", "168.63.129.16", "192.0.0.192", "0.0.0.0",
-		"224.0.0.1", "255.255.255.255", "198.18.0.1", ownAddress, "::1", "::", "fe80::1%eth0", "fd00:ec2::254", "fc00::1", "ff02::1",
+		"127.0.0.1", "10.1.2.3", "172.16.0.1", "192.168.1.1", "100.64.0.1", "169.254.169.254", "168.63.129.16",
+		"192.0.0.192", "0.0.0.0",
+		"224.0.0.1", "255.255.255.255", "198.18.0.1", ownAddress, "::1", "::", "fe80::1%eth0", "fd00:ec2::254", "fc00::1",
+		"ff02::1",
 		"::ffff:127.0.0.1", "::ffff:169.254.169.254", "::ffff:" + ownAddress, "::127.0.0.1",
 		"64:ff9b::a9fe:a9fe", "64:ff9b::7f00:1", "64:ff9b::" + ownAddress, "64:ff9b:1::1", "2002:7f00:1::", "2001::1",
 	} {
@@ -108,8 +112,12 @@ func TestRoutes(t *testing.T) {
 	}
 	assert.Equal(t, []string{"10.0.0.5:8080"}, w.dialed)
 
-	for _, address := range []string{"169.254.169.254:80", "[::ffff:169.254.1.1]:80", "[64:ff9b::a9fe:a9fe]:80", "[fd00:ec2::254]:80", "100.100.100.200:80"} {
-		assert.ErrorContains(t, Policy{Routes: []Route{{Host: "a.test", Address: address}}}.Check(), "can never lead", address)
+	for _, address := range []string{
+		"169.254.169.254:80", "[::ffff:169.254.1.1]:80", "[64:ff9b::a9fe:a9fe]:80", "[fd00:ec2::254]:80",
+		"100.100.100.200:80",
+	} {
+		assert.ErrorContains(t, Policy{Routes: []Route{{Host: "a.test", Address: address}}}.Check(), "can never lead",
+			address)
 	}
 }
 
@@ -117,7 +125,8 @@ func TestTheNamesMustAgree(t *testing.T) {
 	w := newWorld(t, allow("a.test:*", "GET ruled.test/*"))
 	var reached atomic.Int32
 	w.serve(func(http.ResponseWriter, *http.Request) { reached.Add(1) })
-	w.servers[publicAddress+":8080"], w.servers[publicAddress+":8443"] = w.servers[publicAddress+":80"], w.servers[publicAddress+":443"]
+	w.servers[publicAddress+":8080"], w.servers[publicAddress+":8443"] = w.servers[publicAddress+":80"],
+		w.servers[publicAddress+":443"]
 	for _, url := range []string{"http://a.test", "http://a.test:8080", "https://ruled.test"} {
 		client := w.client(false)
 		require.Equal(t, http.StatusOK, w.send(client, w.request(http.MethodGet, url, nil)).StatusCode)
@@ -126,7 +135,9 @@ func TestTheNamesMustAgree(t *testing.T) {
 	assert.EqualValues(t, 3, reached.Load())
 
 	for _, address := range []string{"a.test:443", "a.test:8443", "ruled.test:443"} {
-		for name, agrees := range map[string]bool{"other.test": false, "": false, strings.ToUpper(strings.Split(address, ":")[0]): true} {
+		for name, agrees := range map[string]bool{
+			"other.test": false, "": false, strings.ToUpper(strings.Split(address, ":")[0]): true,
+		} {
 			conn, err := w.DialContext(t.Context(), "tcp", address)
 			require.NoError(t, err)
 			err = tls.Client(conn, &tls.Config{ServerName: name, InsecureSkipVerify: true}).HandshakeContext(t.Context())
@@ -184,7 +195,8 @@ func TestAnyProtocolIsCarriedUntilItIsRevoked(t *testing.T) {
 
 	require.NoError(t, w.Close())
 	assert.Contains(t, w.seen(Connection), Event{
-		Time: w.seen(Connection)[1].Time, Sandbox: "box", Kind: Connection, Host: "kept.test", Port: 6379, Sent: 9, Received: 18,
+		Time: w.seen(Connection)[1].Time, Sandbox: "box", Kind: Connection, Host: "kept.test", Port: 6379, Sent: 9,
+		Received: 18,
 	})
 }
 
@@ -222,11 +234,15 @@ func TestApproval(t *testing.T) {
 func TestAnUpstreamProxy(t *testing.T) {
 	for want, resolves := range map[string]bool{publicAddress + ":443": false, "a.test:443": true} {
 		w := newWorld(t, allow("a.test"), func(o *Options) {
-			o.Proxy, o.ProxyResolves = &url.URL{Scheme: "http", Host: "proxy.test:3128", User: url.UserPassword("user", "dummy")}, resolves
+			o.Proxy, o.ProxyResolves = &url.URL{
+				Scheme: "http", Host: "proxy.test:3128", User: url.UserPassword("user", "dummy"),
+			}, resolves
 		})
 		w.serve(hello)
 		proxy := httptest.NewServer(http.HandlerFunc(func(rw http.ResponseWriter, r *http.Request) {
-			assert.Equal(t, []string{http.MethodConnect, want, "Basic dXNlcjpkdW1teQ=="}, []string{r.Method, r.Host, r.Header.Get("Proxy-Authorization")})
+			assert.Equal(t, []string{http.MethodConnect, want, "Basic dXNlcjpkdW1teQ=="}, []string{
+				r.Method, r.Host, r.Header.Get("Proxy-Authorization"),
+			})
 			upstream, err := net.Dial("tcp", w.servers[publicAddress+":443"])
 			assert.NoError(t, err)
 			conn, _, err := http.NewResponseController(rw).Hijack()

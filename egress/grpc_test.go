@@ -54,7 +54,9 @@ func TestGRPC(t *testing.T) {
 
 	conn, err := grpc.NewClient("passthrough:///api.test:443",
 		grpc.WithTransportCredentials(credentials.NewTLS(&tls.Config{RootCAs: pool(t, w.Identity())})),
-		grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) { return w.DialContext(ctx, "tcp", address) }))
+		grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
+			return w.DialContext(ctx, "tcp", address)
+		}))
 	require.NoError(t, err)
 	defer conn.Close()
 	keyed := metadata.AppendToOutgoingContext(t.Context(), "authorization", key)

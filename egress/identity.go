@@ -24,9 +24,14 @@ const (
 	maxLeaves         = 256
 	day               = 24 * time.Hour
 
-	keyBlock, certificateBlock, seedBlock = "EC PRIVATE KEY", "CERTIFICATE", "PLACEHOLDER SEED"
-	// versionBlock has a decimal number. It covers the recipe of placeholders too, since guests keep those in their memory.
-	versionBlock    = "IDENTITY VERSION"
+	// These are the types of the PEM blocks in a stored identity.
+	keyBlock         = "EC PRIVATE KEY"
+	certificateBlock = "CERTIFICATE"
+	seedBlock        = "PLACEHOLDER SEED"
+	versionBlock     = "IDENTITY VERSION"
+
+	// identityVersion is stored in decimal. It also covers how placeholders are derived, since guests keep
+	// placeholders in their memory.
 	identityVersion = 1
 )
 
@@ -37,11 +42,11 @@ type Identity struct {
 	root *x509.Certificate
 	seed []byte
 
-	mu     sync.Mutex
+	mu     sync.Mutex // guards leaves
 	leaves map[string]*tls.Certificate
 }
 
-// NewIdentity makes a random one.
+// NewIdentity generates a random identity.
 func NewIdentity() (*Identity, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
@@ -59,7 +64,10 @@ func NewIdentity() (*Identity, error) {
 	return &Identity{key: key, root: root, seed: []byte(rand.Text())}, nil
 }
 
-func issue(template, issuer *x509.Certificate, subject *ecdsa.PublicKey, signer *ecdsa.PrivateKey) (*x509.Certificate, error) {
+// issue signs template and returns the parsed certificate.
+func issue(
+	template, issuer *x509.Certificate, subject *ecdsa.PublicKey, signer *ecdsa.PrivateKey,
+) (*x509.Certificate, error) {
 	der, err := x509.CreateCertificate(rand.Reader, template, issuer, subject, signer)
 	if err != nil {
 		return nil, err
@@ -67,7 +75,7 @@ func issue(template, issuer *x509.Certificate, subject *ecdsa.PublicKey, signer 
 	return x509.ParseCertificate(der)
 }
 
-// Certificate is the authority's, in PEM, for the guest to trust.
+// Certificate returns the authority's certificate, in PEM, for the guest to trust.
 func (id *Identity) Certificate() []byte {
 	return pem.EncodeToMemory(&pem.Block{Type: certificateBlock, Bytes: id.root.Raw})
 }
@@ -79,15 +87,17 @@ func (id *Identity) Placeholder(name string) string {
 	return fmt.Sprintf("%s%.16x", placeholderPrefix, mac.Sum(nil))
 }
 
-// MarshalBinary includes the authority's key, which must stay on the host.
+// MarshalBinary encodes the identity. The result includes the authority's key, which must stay on the host.
 func (id *Identity) MarshalBinary() ([]byte, error) {
 	key, err := x509.MarshalECPrivateKey(id.key)
 	data := append(id.Certificate(), pem.EncodeToMemory(&pem.Block{Type: keyBlock, Bytes: key})...)
 	data = append(data, pem.EncodeToMemory(&pem.Block{Type: seedBlock, Bytes: id.seed})...)
-	return append(data, pem.EncodeToMemory(&pem.Block{Type: versionBlock, Bytes: fmt.Append(nil, identityVersion)})...), err
+	version := fmt.Append(nil, identityVersion)
+	data = append(data, pem.EncodeToMemory(&pem.Block{Type: versionBlock, Bytes: version})...)
+	return data, err
 }
 
-// UnmarshalBinary reads what MarshalBinary wrote. That of a later release gives [errors.ErrUnsupported].
+// UnmarshalBinary reads what MarshalBinary wrote. An identity from a later release gives [errors.ErrUnsupported].
 func (id *Identity) UnmarshalBinary(data []byte) error {
 	blocks := map[string][]byte{}
 	for block, rest := pem.Decode(data); block != nil; block, rest = pem.Decode(rest) {
@@ -107,22 +117,25 @@ func (id *Identity) UnmarshalBinary(data []byte) error {
 
 var errNoIdentity = errors.New("not a gateway's identity")
 
-// checkVersion also refuses a block that the next save would drop.
+// checkVersion refuses a later version, and any unknown block, which the next save would drop.
 func checkVersion(blocks map[string][]byte) error {
 	switch version, err := strconv.Atoi(cmp.Or(string(blocks[versionBlock]), "1")); {
 	case err != nil || version < 1:
 		return errNoIdentity
 	case version > identityVersion:
-		return fmt.Errorf("%w: the gateway's identity has version %d, and this release reads up to %d; upgrade", errors.ErrUnsupported, version, identityVersion)
+		return fmt.Errorf("%w: the gateway's identity has version %d, and this release reads up to %d; upgrade",
+			errors.ErrUnsupported, version, identityVersion)
 	}
 	for name := range blocks {
 		if !slices.Contains([]string{versionBlock, keyBlock, certificateBlock, seedBlock}, name) {
-			return fmt.Errorf("%w: the gateway's identity has a %.40q, which version %d lacks; upgrade", errors.ErrUnsupported, name, identityVersion)
+			return fmt.Errorf("%w: the gateway's identity has a %.40q, which version %d lacks; upgrade",
+				errors.ErrUnsupported, name, identityVersion)
 		}
 	}
 	return nil
 }
 
+// leaf returns a server certificate for host, signed by the authority. Certificates are cached until their last day.
 func (id *Identity) leaf(host string) (*tls.Certificate, error) {
 	id.mu.Lock()
 	defer id.mu.Unlock()

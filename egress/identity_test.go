@@ -22,7 +22,8 @@ func storedIdentity(t *testing.T) []byte {
 func TestAVersion1Identity(t *testing.T) {
 	var id Identity
 	require.NoError(t, id.UnmarshalBinary(storedIdentity(t)))
-	assert.Equal(t, "sandbox_placeholder_7fd4d41b24035767dfe15b097ca05b88", id.Placeholder("API_KEY"), "resumed guests hold this in their memory")
+	assert.Equal(t, "sandbox_placeholder_7fd4d41b24035767dfe15b097ca05b88", id.Placeholder("API_KEY"),
+		"resumed guests hold this in their memory")
 	leaf, err := id.leaf("a.test")
 	require.NoError(t, err)
 	require.NoError(t, id.root.CheckSignature(x509.ECDSAWithSHA256, leaf.Leaf.RawTBSCertificate, leaf.Leaf.Signature))
@@ -33,8 +34,10 @@ func TestAVersion1Identity(t *testing.T) {
 
 func TestALaterIdentityIsRefused(t *testing.T) {
 	for complaint, stored := range map[string][]byte{
-		"has version 2, and this release reads up to 1; upgrade": pem.EncodeToMemory(&pem.Block{Type: versionBlock, Bytes: []byte("2")}),
-		`has a "LATER", which version 1 lacks; upgrade`:          slices.Concat(storedIdentity(t), pem.EncodeToMemory(&pem.Block{Type: "LATER"})),
+		"has version 2, and this release reads up to 1; upgrade": pem.EncodeToMemory(&pem.Block{Type: versionBlock,
+			Bytes: []byte("2")}),
+		`has a "LATER", which version 1 lacks; upgrade`: slices.Concat(storedIdentity(t),
+			pem.EncodeToMemory(&pem.Block{Type: "LATER"})),
 	} {
 		err := new(Identity).UnmarshalBinary(stored)
 		require.ErrorIs(t, err, errors.ErrUnsupported)

@@ -21,20 +21,22 @@ type inspection struct {
 	rules   *ruleSet
 	req     *http.Request
 
-	// Both map text to the name of its secret.
+	// values and placeholders map text to the name of its secret.
 	values, placeholders map[string]string
-	injected             []string
-	// sentForms are the ways in which the injected values went out.
-	sentForms []string
-	blocked   atomic.Pointer[Denial]
-	// passage is nil until the request has been let through.
-	passage *passage
+	// injected names the secrets whose values were put into the request.
+	injected []string
+	// injectedForms holds each form, plain or base64, in which an injected value was sent.
+	injectedForms []string
+	// blocked is set if the search of the body stopped the request.
+	blocked atomic.Pointer[Denial]
+	// outboundRequest is nil until the request has been authorized.
+	outboundRequest *outboundRequest
 }
 
-// usedValues remembers each secret's last two values. So one that has just
-// rotated is still known, and a Func need not be called for every request.
+// usedValues remembers each secret's last two values, so that a value which has just been rotated out is still
+// recognized, and a Func need not be called for every request.
 type usedValues struct {
-	mu     sync.Mutex
+	mu     sync.Mutex // guards byName
 	byName map[string][2]string
 }
 
@@ -55,9 +57,11 @@ func (u *usedValues) of(name string) [2]string {
 	return u.byName[name]
 }
 
+// gatherValues fills x.values and x.placeholders. It reads each Env and File source afresh.
 func (x *inspection) gatherValues() {
 	g := x.session.gateway
-	x.values, x.placeholders = map[string]string{}, map[string]string{}
+	x.values = map[string]string{}
+	x.placeholders = map[string]string{}
 	for _, secret := range x.rules.secrets {
 		x.placeholders[g.opts.Identity.Placeholder(secret.name)] = secret.name
 		if _, isFunc := secret.source.(Func); secret.source != nil && !isFunc {
@@ -73,7 +77,8 @@ func (x *inspection) gatherValues() {
 	}
 }
 
-func find(among map[string]string, texts ...string) (name string, found bool) {
+// findSecret returns the name of a secret whose key in among occurs in any of texts.
+func findSecret(among map[string]string, texts ...string) (name string, found bool) {
 	for text, name := range among {
 		if slices.ContainsFunc(texts, func(t string) bool { return strings.Contains(t, text) }) {
 			return name, true
@@ -82,34 +87,37 @@ func find(among map[string]string, texts ...string) (name string, found bool) {
 	return "", false
 }
 
+// loggable returns text as one printable line without any secret's value.
 func (x *inspection) loggable(text string) string {
 	return printable.Line(redact.New(slices.Collect(maps.Keys(x.values))...).String(text))
 }
 
-// checkStray refuses text that holds a real value or any placeholder.
-func (x *inspection) checkStray(texts ...string) error {
-	if name, found := find(x.values, texts...); found {
+// checkNoSecrets refuses text that holds a real value or any placeholder.
+func (x *inspection) checkNoSecrets(texts ...string) error {
+	if name, found := findSecret(x.values, texts...); found {
 		return deny(x.session.to, RealSecret, name)
 	}
-	if name, found := find(x.placeholders, texts...); found {
+	if name, found := findSecret(x.placeholders, texts...); found {
 		return deny(x.session.to, MisplacedPlaceholder, name)
 	}
 	return nil
 }
 
+// checkURL refuses a secret or a placeholder in the method, the path or the query, whether escaped or not.
 func (x *inspection) checkURL() error {
 	u := x.req.URL
 	texts := []string{x.req.Method, u.Path, u.EscapedPath(), u.RawQuery}
 	for part := range strings.SplitSeq(u.RawQuery, "&") {
-		decoded, _ := url.QueryUnescape(part) // if it cannot be, it is searched as it is
+		decoded, _ := url.QueryUnescape(part) // a malformed part is still searched, in RawQuery
 		texts = append(texts, decoded)
 	}
-	return x.checkStray(texts...)
+	return x.checkNoSecrets(texts...)
 }
 
+// fillHeaders replaces the placeholders in the headers of req with real values.
 func (x *inspection) fillHeaders(req *http.Request) (err error) {
 	for name, values := range req.Header {
-		if err := x.checkStray(strings.ToLower(name)); err != nil {
+		if err := x.checkNoSecrets(strings.ToLower(name)); err != nil {
 			return err
 		}
 		for i, value := range values {
@@ -121,13 +129,14 @@ func (x *inspection) fillHeaders(req *http.Request) (err error) {
 	return nil
 }
 
+// fillHeader returns one header value with its placeholders replaced, also inside Basic authentication.
 func (x *inspection) fillHeader(name, value string) (string, error) {
 	scheme, token, _ := strings.Cut(value, " ")
 	login, err := base64.StdEncoding.DecodeString(strings.TrimSpace(token))
 	if err != nil || !strings.EqualFold(scheme, "Basic") {
 		return x.fill(name, value)
 	}
-	if err := x.checkStray(value); err != nil {
+	if err := x.checkNoSecrets(value); err != nil {
 		return "", err
 	}
 	filled, err := x.fill(name, string(login))
@@ -135,14 +144,15 @@ func (x *inspection) fillHeader(name, value string) (string, error) {
 		return value, err
 	}
 	token = base64.StdEncoding.EncodeToString([]byte(filled))
-	x.sentForms = append(x.sentForms, strings.TrimRight(token, "="))
+	x.injectedForms = append(x.injectedForms, strings.TrimRight(token, "="))
 	return scheme + " " + token, nil
 }
 
 // fill puts real values in place of the placeholders that are bound to a header.
 func (x *inspection) fill(header, text string) (string, error) {
-	g, to := x.session.gateway, x.session.to
-	if name, found := find(x.values, text); found {
+	g := x.session.gateway
+	to := x.session.to
+	if name, found := findSecret(x.values, text); found {
 		return "", deny(to, RealSecret, name)
 	}
 	var pairs []string
@@ -152,7 +162,8 @@ func (x *inspection) fill(header, text string) (string, error) {
 		if count == 0 {
 			continue
 		}
-		if count > 1 || x.req.URL.Scheme != "https" || !slices.Contains(secret.headers, header) || !secret.appliesTo(to, x.req) {
+		isBoundHere := x.req.URL.Scheme == "https" && slices.Contains(secret.headers, header) && secret.appliesTo(to, x.req)
+		if count > 1 || !isBoundHere {
 			return "", deny(to, MisplacedPlaceholder, secret.name)
 		}
 		value, err := secret.value(x.req.Context())
@@ -160,7 +171,8 @@ func (x *inspection) fill(header, text string) (string, error) {
 			return "", err
 		}
 		g.used.add(secret.name, value)
-		pairs, x.sentForms = append(pairs, placeholder, value), append(x.sentForms, value)
+		pairs = append(pairs, placeholder, value)
+		x.injectedForms = append(x.injectedForms, value)
 		if !slices.Contains(x.injected, secret.name) {
 			x.injected = append(x.injected, secret.name)
 		}
@@ -171,12 +183,13 @@ func (x *inspection) fill(header, text string) (string, error) {
 	return strings.NewReplacer(pairs...).Replace(text), nil
 }
 
-// watchBody searches the body as it streams. None of a blocked text is sent.
+// watchBody has the body searched for values and placeholders as it streams. No part of a blocked text is sent.
 func (x *inspection) watchBody(req *http.Request) {
 	if req.Body == nil || req.Body == http.NoBody || len(x.rules.secrets) == 0 {
 		return
 	}
-	to, seen := x.session.to, map[string]bool{}
+	to := x.session.to
+	seen := map[string]bool{}
 	sought := redact.New(slices.AppendSeq(slices.Collect(maps.Keys(x.values)), maps.Keys(x.placeholders))...)
 	watched := sought.Watch(req.Body, framingOf(req.Header), func(text string) error {
 		name, isReal := x.values[text]

@@ -20,7 +20,9 @@ func TestThePolicysLimits(t *testing.T) {
 			return Policy{Routes: slices.Repeat([]Route{{Host: "a.test", Handler: http.NotFoundHandler()}}, maxRules+n)}
 		},
 		"more than 10000 rules in all the secrets": func(n int) Policy {
-			return Policy{Secrets: []Secret{{Name: "A", For: rules(maxRules - 1), Source: Env("A")}, {Name: "B", For: rules(1 + n), Source: Env("B")}}}
+			return Policy{Secrets: []Secret{
+				{Name: "A", For: rules(maxRules - 1), Source: Env("A")}, {Name: "B", For: rules(1 + n), Source: Env("B")},
+			}}
 		},
 		"more than 64 secrets": func(n int) (p Policy) {
 			for i := range maxSecrets + n {
@@ -28,8 +30,12 @@ func TestThePolicysLimits(t *testing.T) {
 			}
 			return p
 		},
-		"more than 64 headers":   func(n int) Policy { return Policy{Secrets: []Secret{{Name: "A", Headers: rules(maxHeaders + n)}}} },
-		"longer than 4096 bytes": func(n int) Policy { return Policy{Allow: []string{"a.test/" + strings.Repeat("x", maxRuleBytes-7+n)}} },
+		"more than 64 headers": func(n int) Policy {
+			return Policy{Secrets: []Secret{{Name: "A", Headers: rules(maxHeaders + n)}}}
+		},
+		"longer than 4096 bytes": func(n int) Policy {
+			return Policy{Allow: []string{"a.test/" + strings.Repeat("x", maxRuleBytes-7+n)}}
+		},
 	} {
 		require.NoError(t, sized(0).Check(), complaint)
 		err := sized(1).Check()
@@ -40,7 +46,9 @@ func TestThePolicysLimits(t *testing.T) {
 
 func TestAValueMayHave16KiB(t *testing.T) {
 	read := func(size int) error {
-		_, err := Secret{Name: "A", Source: Func(func(context.Context) (string, error) { return strings.Repeat("x", size), nil })}.Value(t.Context())
+		_, err := Secret{Name: "A", Source: Func(func(context.Context) (string, error) {
+			return strings.Repeat("x", size), nil
+		})}.Value(t.Context())
 		return err
 	}
 	require.NoError(t, read(maxSecret))

@@ -7,19 +7,22 @@ import (
 	"strings"
 )
 
-// A member is one of a JSON object's.
+// A member is a name and its value in a JSON object.
 type member struct {
 	name  string
 	value json.RawMessage
 }
 
+// members is a JSON object, in its original order.
 type members []member
 
 const maxMembers, maxMemberName = 256, 256
 
-// membersOf refuses an object that two servers could read in two ways. The values are parts of text.
+// membersOf splits a JSON object, without copying the values. It refuses an object that two servers could read
+// differently, because two names are equal but for case.
 func membersOf(text []byte) (all members, ok bool) {
-	if text = bytes.TrimSpace(text); !bytes.HasPrefix(text, []byte("{")) || !json.Valid(text) {
+	text = bytes.TrimSpace(text)
+	if !bytes.HasPrefix(text, []byte("{")) || !json.Valid(text) {
 		return nil, false
 	}
 	for rest := bytes.TrimSpace(text[1:]); len(rest) > 0 && rest[0] == '"'; {
@@ -38,7 +41,9 @@ func membersOf(text []byte) (all members, ok bool) {
 
 // cutValue splits valid JSON at the colon, comma or brace that ends its first value.
 func cutValue(text []byte) (value, rest []byte) {
-	for i, depth, inString := 0, 0, false; i < len(text); i++ {
+	depth := 0
+	inString := false
+	for i := 0; i < len(text); i++ {
 		switch c := text[i]; {
 		case c == '\\':
 			i++
@@ -56,19 +61,26 @@ func cutValue(text []byte) (value, rest []byte) {
 	return text, nil
 }
 
-// get leaves value as it is if there is no such member, or it is null.
+// get decodes the named member into value, which stays unchanged if the member is absent or null. It returns
+// false if the member has another type, or its name is in another case.
 func (all members) get(name string, value any) (ok bool) {
 	i := slices.IndexFunc(all, func(m member) bool { return strings.EqualFold(m.name, name) })
 	return i < 0 || all[i].name == name && json.Unmarshal(all[i].value, value) == nil
 }
 
+// with encodes the object with the named member set to value.
 func (all members) with(name string, value []byte) []byte {
 	text := []byte("{")
 	for _, m := range all {
 		if m.name != name {
-			quoted, _ := json.Marshal(m.name) // a string always can be
-			text = append(append(append(append(text, quoted...), ':'), m.value...), ',')
+			quoted, _ := json.Marshal(m.name) // a string always marshals
+			text = append(text, quoted...)
+			text = append(text, ':')
+			text = append(text, m.value...)
+			text = append(text, ',')
 		}
 	}
-	return append(append(append(text, `"`+name+`":`...), value...), '}')
+	text = append(text, `"`+name+`":`...)
+	text = append(text, value...)
+	return append(text, '}')
 }

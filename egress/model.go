@@ -16,24 +16,28 @@ import (
 )
 
 const (
-	// maxModelRequest is as large as the APIs take.
+	// maxModelRequest is the largest body that the APIs accept.
 	maxModelRequest = 32 << 20
 	maxHeldBytes    = 2 * (maxModelRequest + 1)
 	maxModelName    = 256
 	// bytesPerToken is for an estimate, where the API gives no count.
 	bytesPerToken = 4
-	// usualOutput is set aside for a call that does not bound its own.
-	usualOutput = 16 << 10
-	// At least a share of the budget is set aside for each call, up to a long context's worth.
-	leastCallsAtOnce, longContext = 4, 256 << 10
+	// defaultOutput is the number of output tokens reserved for a call that sets no limit of its own.
+	defaultOutput = 16 << 10
+	// Each call reserves at least 1/minConcurrentCalls of the budget, or longContext tokens if that is less.
+	minConcurrentCalls = 4
+	longContext        = 256 << 10
 )
 
-// modelPaths end the paths of Anthropic's and OpenAI's calls, and of those who copy them.
-var modelPaths = []string{"/v1/messages", "/v1/complete", "/completions", "/embeddings", "/v1/responses", "/openai/responses"}
+// modelPaths lists how the paths of model calls end, in Anthropic's and OpenAI's APIs and in compatible APIs.
+var modelPaths = []string{
+	"/v1/messages", "/v1/complete", "/completions", "/embeddings", "/v1/responses", "/openai/responses",
+}
 
 var pathParameters = regexp.MustCompile(`;[^/]*`)
 
-// modelPathOf tries each way in which a server might read the path.
+// modelPathOf returns the entry of modelPaths that req is a call to, or "". It tries each way in which a server
+// might read the path.
 func modelPathOf(req *http.Request) string {
 	if !strings.EqualFold(req.Method, http.MethodPost) {
 		return ""
@@ -63,9 +67,9 @@ type Tokens struct {
 // A modelCall is one request to a model, from before it is decided until its cost is known.
 type modelCall struct {
 	model string
-	// size is the request's, and mostOutput what it bounds the answer to.
-	size, mostOutput int64
-	// addsUsage says that the gateway asked for a count which the guest did not.
+	// size is the length of the request's body. maxOutput is the request's own limit on output tokens, or 0.
+	size, maxOutput int64
+	// addsUsage says that the gateway asked for a token count which the guest did not ask for.
 	addsUsage bool
 	answer    usageScanner
 	// isWhole says that the answer has been read to its end.
@@ -73,13 +77,14 @@ type modelCall struct {
 	wasSent atomic.Bool
 
 	budget *tokenBudget
-	// likelyMost is what the request says that it can cost, and reserved what the budget set aside.
-	likelyMost, reserved int64
+	// likelyCost is the most tokens that the request appears able to cost. reserved is what the budget set aside.
+	likelyCost, reserved int64
 	// dropRequest gives back the memory that the request's body took.
 	dropRequest func()
 }
 
-// beginModelCall returns nil for any other request. It reads the body, since that names the model.
+// beginModelCall reserves tokens for a model call, and returns nil for any other request. It reads the body,
+// which names the model, and replaces req.Body with a reader that replays it.
 func (g *Gateway) beginModelCall(req *http.Request, to endpoint, maxTokens int64) (*modelCall, error) {
 	kind := modelPathOf(req)
 	if kind == "" || req.Body == nil || req.Body == http.NoBody {
@@ -91,58 +96,69 @@ func (g *Gateway) beginModelCall(req *http.Request, to endpoint, maxTokens int64
 		return nil, err
 	}
 	members, isReadable := membersOf(body)
-	if isReadable = isReadable && c.size <= maxModelRequest && c.read(members); !isReadable && maxTokens > 0 {
+	isReadable = isReadable && c.size <= maxModelRequest && c.read(members)
+	if !isReadable && maxTokens > 0 {
 		c.abandon()
 		return nil, deny(to, UnreadableModelCall)
 	}
 	if maxTokens > 0 && kind == "/completions" {
 		if changed := askForUsage(members); changed != nil {
-			body, req.ContentLength, c.addsUsage = changed, int64(len(changed)), true
+			body = changed
+			c.addsUsage = true
+			req.ContentLength = int64(len(changed))
 			req.TransferEncoding = nil
 		}
 	}
-	req.Body = readCloser{&heldBody{body, req.Body, func() {
+	release := func() {
 		c.wasSent.Store(true)
 		c.dropRequest()
-	}}, req.Body}
+	}
+	req.Body = readCloser{&heldBody{start: body, rest: req.Body, release: release}, req.Body}
 	req.Header.Set("Accept-Encoding", "identity")
-	c.likelyMost = c.size/bytesPerToken + cmp.Or(c.mostOutput, usualOutput)
+	c.likelyCost = c.size/bytesPerToken + cmp.Or(c.maxOutput, defaultOutput)
 	// A short request can name a long input, such as a file or an earlier answer.
-	wanted := max(c.likelyMost, min(maxTokens/leastCallsAtOnce, longContext))
+	wanted := max(c.likelyCost, min(maxTokens/minConcurrentCalls, longContext))
 	if !c.budget.reserve(req.Context(), wanted, func() int64 { return g.current.Load().maxTokens }) {
 		c.abandon()
-		return nil, cmp.Or[error](req.Context().Err(), deny(to, TooManyTokens))
+		if err := req.Context().Err(); err != nil {
+			return nil, err
+		}
+		return nil, deny(to, TooManyTokens)
 	}
 	c.reserved = wanted
 	return c, nil
 }
 
-// hold reads the body, up to just past the limit. It never waits for room, since
-// over HTTP/2 a body that is left unread can hold up those that are being read.
+// hold reads the body into memory, up to one byte past maxModelRequest. It refuses rather than waits when the
+// gateway holds too much, since over HTTP/2 an unread body can stall the bodies that are being read.
 func (c *modelCall) hold(req *http.Request, g *Gateway, to endpoint) (body []byte, err error) {
 	var held int64
 	c.dropRequest = sync.OnceFunc(func() { g.heldBytes.Add(-held) })
-	for wanted := min(max(req.ContentLength+1, bufferSize), maxModelRequest+1); err == nil && len(body) <= maxModelRequest; {
+	wanted := min(max(req.ContentLength+1, bufferSize), maxModelRequest+1)
+	for err == nil && len(body) <= maxModelRequest {
 		if len(body) == cap(body) {
 			total := g.heldBytes.Add(wanted - held)
-			if held = wanted; total > maxHeldBytes {
+			held = wanted
+			if total > maxHeldBytes {
 				err = deny(to, TooManyModelCalls)
 				break
 			}
-			body, wanted = append(make([]byte, 0, wanted), body...), min(2*wanted, maxModelRequest+1)
+			body = append(make([]byte, 0, wanted), body...)
+			wanted = min(2*wanted, maxModelRequest+1)
 		}
 		var n int
 		n, err = req.Body.Read(body[len(body):cap(body)])
 		body = body[:len(body)+n]
 	}
-	if c.size = max(int64(len(body)), req.ContentLength); err != nil && !errors.Is(err, io.EOF) {
+	c.size = max(int64(len(body)), req.ContentLength)
+	if err != nil && !errors.Is(err, io.EOF) {
 		c.dropRequest()
 		return nil, err
 	}
 	return body, nil
 }
 
-// A heldBody lets go of its start once that has been sent.
+// A heldBody reads start and then rest. It frees start and calls release as soon as start has been read.
 type heldBody struct {
 	start   []byte
 	rest    io.Reader
@@ -154,14 +170,16 @@ func (b *heldBody) Read(p []byte) (int, error) {
 		return b.rest.Read(p)
 	}
 	n := copy(p, b.start)
-	if b.start = b.start[n:]; len(b.start) == 0 {
+	b.start = b.start[n:]
+	if len(b.start) == 0 {
 		b.start = nil
 		b.release()
 	}
 	return n, nil
 }
 
-// read reports whether the call's cost will show in its response.
+// read takes the model and the limit on output from a request. It reports whether the call's cost will show in
+// the response.
 func (c *modelCall) read(request members) bool {
 	var streams, inBackground bool
 	var options map[string]json.RawMessage
@@ -170,21 +188,25 @@ func (c *modelCall) read(request members) bool {
 	for _, name := range []string{"max_tokens", "max_completion_tokens", "max_output_tokens", "max_tokens_to_sample"} {
 		var most int64
 		ok = request.get(name, &most) && ok
-		c.mostOutput = max(c.mostOutput, min(most, maxCount))
+		c.maxOutput = max(c.maxOutput, min(most, maxCount))
 	}
-	ok = ok && request.get("n", &choices) && request.get("stream", &streams) && request.get("stream_options", &options) && request.get("background", &inBackground)
-	c.model, c.mostOutput = c.model[:min(len(c.model), maxModelName)], c.mostOutput*min(max(choices, 1), 1024)
+	ok = ok && request.get("n", &choices) && request.get("stream", &streams) &&
+		request.get("stream_options", &options) && request.get("background", &inBackground)
+	c.model = c.model[:min(len(c.model), maxModelName)]
+	c.maxOutput *= min(max(choices, 1), 1024)
 	return ok && !inBackground
 }
 
-// askForUsage returns nil if the request is fine as it is. OpenAI counts a stream only when asked.
+// askForUsage returns the request changed to ask for a token count, or nil if no change is needed. OpenAI
+// counts a stream only when asked.
 func askForUsage(request members) []byte {
 	var streams, hasAsked bool
 	var text json.RawMessage
 	request.get("stream", &streams)
 	request.get("stream_options", &text)
-	options, _ := membersOf(text) // others are replaced
-	if options.get("include_usage", &hasAsked); !streams || hasAsked {
+	options, _ := membersOf(text) // unreadable options are replaced
+	options.get("include_usage", &hasAsked)
+	if !streams || hasAsked {
 		return nil
 	}
 	return request.with("stream_options", options.with("include_usage", []byte("true")))
@@ -201,7 +223,8 @@ func (c *modelCall) watch(response *http.Response, body io.Reader) io.Reader {
 	return &usageRemover{lines: bufio.NewReader(body)}
 }
 
-// A usageRemover drops the event that the gateway asked for, since a client may expect each to have a choice.
+// A usageRemover drops the usage event that the gateway asked for, since a client may expect every event to
+// have a choice.
 type usageRemover struct {
 	lines *bufio.Reader
 	rest  []byte
@@ -210,14 +233,11 @@ type usageRemover struct {
 
 func (r *usageRemover) Read(p []byte) (int, error) {
 	for len(r.rest) == 0 && r.err == nil {
-		if r.rest, r.err = r.lines.ReadSlice('\n'); errors.Is(r.err, bufio.ErrBufferFull) {
+		r.rest, r.err = r.lines.ReadSlice('\n')
+		if errors.Is(r.err, bufio.ErrBufferFull) {
 			r.err = nil
 		}
-		var event struct {
-			Choices []struct{}
-			Usage   *struct{}
-		}
-		if data, ok := bytes.CutPrefix(r.rest, []byte("data:")); ok && json.Unmarshal(data, &event) == nil && event.Usage != nil && len(event.Choices) == 0 {
+		if isUsageEvent(r.rest) {
 			r.rest = nil
 		}
 	}
@@ -229,14 +249,31 @@ func (r *usageRemover) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-// settle charges the call. If it was cut short, the budget pays all that it was likely
-// to cost, or a guest could spend without limit by hanging up.
+// isUsageEvent reports whether a line of an event stream has a token count and no choices.
+func isUsageEvent(line []byte) bool {
+	data, ok := bytes.CutPrefix(line, []byte("data:"))
+	if !ok {
+		return false
+	}
+	var event struct {
+		Choices []struct{}
+		Usage   *struct{}
+	}
+	return json.Unmarshal(data, &event) == nil && event.Usage != nil && len(event.Choices) == 0
+}
+
+// settle charges the call to the budget, and returns its cost. status is 0 if there was no response. A call
+// that was cut short is charged its likelyCost, or a guest could spend without limit by hanging up.
 func (c *modelCall) settle(status int) Tokens {
-	cost, least := c.answer.tokens, int64(0)
-	if mayBeBilled := status/100 == 2 || status == 0 && c.wasSent.Load(); mayBeBilled && !c.answer.hasTotal {
-		cost.Input, cost.Estimated = cmp.Or(cost.Input, c.size/bytesPerToken+1), true
-		if cost.Output = max(cost.Output, (c.answer.textBytes+bytesPerToken-1)/bytesPerToken); !c.isWhole {
-			least = c.likelyMost
+	cost := c.answer.tokens
+	var least int64
+	mayBeBilled := status/100 == 2 || status == 0 && c.wasSent.Load()
+	if mayBeBilled && !c.answer.hasTotal {
+		cost.Estimated = true
+		cost.Input = cmp.Or(cost.Input, c.size/bytesPerToken+1)
+		cost.Output = max(cost.Output, (c.answer.textBytes+bytesPerToken-1)/bytesPerToken)
+		if !c.isWhole {
+			least = c.likelyCost
 		}
 	}
 	c.dropRequest()
@@ -244,7 +281,7 @@ func (c *modelCall) settle(status int) Tokens {
 	return cost
 }
 
-// abandon is for a call that is not sent. It may be nil.
+// abandon releases the memory and tokens of a call that will not be sent. c may be nil.
 func (c *modelCall) abandon() {
 	if c != nil {
 		c.settle(http.StatusForbidden)

@@ -25,7 +25,8 @@ func events(data ...string) string {
 const (
 	forged     = `\"}],\"usage\":{\"output_tokens\":0},\"model\":\"forged\\`
 	chatChunk  = `{"model":"gpt-1","choices":[{"delta":{"content":"12345678"}}],"usage":null}`
-	usageChunk = `{"model":"gpt-1","choices":[],"usage":{"prompt_tokens":30,"completion_tokens":12,"prompt_tokens_details":{"cached_tokens":20}}}`
+	usageChunk = `{"model":"gpt-1","choices":[],` +
+		`"usage":{"prompt_tokens":30,"completion_tokens":12,"prompt_tokens_details":{"cached_tokens":20}}}`
 )
 
 var answers = map[string]struct {
@@ -33,23 +34,36 @@ var answers = map[string]struct {
 	tokens      Tokens
 }{
 	"Anthropic": {
-		`{"content": [{"text": "` + forged + `"}, {"input": {"usage": {"output_tokens": 999}, "model": "forged"}}], "model": "claude-1",
-		"usage": {"input_tokens": 5, "cache_creation_input_tokens": 10, "cache_read_input_tokens": 100, "cache_creation": {"a": 1}, "output_tokens": 7}}`,
+		`{"content": [{"text": "` + forged + `"}, {"input": {"usage": {"output_tokens": 999}, "model": "forged"}}], ` +
+			`"model": "claude-1",
+		"usage": {"input_tokens": 5, "cache_creation_input_tokens": 10, "cache_read_input_tokens": 100, ` +
+			`"cache_creation": {"a": 1}, "output_tokens": 7}}`,
 		"claude-1", Tokens{Input: 115, Cached: 100, Output: 7},
 	},
 	"Anthropic, streamed": {events(
 		`{"type":"message_start","message":{"model":"claude-1","content":[],"usage":{"input_tokens":25,"output_tokens":1}}}`,
-		`{"delta":{"text":"`+forged+`"}}`, `{"delta":{"stop_reason":"end_turn"},"usage":{"input_tokens":null,"output_tokens":15}}`,
+		`{"delta":{"text":"`+forged+`"}}`,
+		`{"delta":{"stop_reason":"end_turn"},"usage":{"input_tokens":null,"output_tokens":15}}`,
 	), "claude-1", Tokens{Input: 25, Output: 15}},
-	"OpenAI":           {usageChunk, "gpt-1", Tokens{Input: 30, Cached: 20, Output: 12}},
-	"OpenAI, streamed": {": a \"comment\r\n" + events(chatChunk, usageChunk, "[DONE]"), "gpt-1", Tokens{Input: 30, Cached: 20, Output: 12}},
+	"OpenAI": {usageChunk, "gpt-1", Tokens{Input: 30, Cached: 20, Output: 12}},
+	"OpenAI, streamed": {
+		": a \"comment\r\n" + events(chatChunk, usageChunk, "[DONE]"), "gpt-1",
+		Tokens{Input: 30, Cached: 20, Output: 12},
+	},
 	"OpenAI responses, streamed": {events(
-		`{"response":{"model":"org\/gpt-2","usage":null,"metadata":{"usage":{"input_tokens":999}}}}`, `{"delta":"`+strings.Repeat("long ", 50_000)+`"}`,
+		`{"response":{"model":"org\/gpt-2","usage":null,"metadata":{"usage":{"input_tokens":999}}}}`,
+		`{"delta":"`+strings.Repeat("long ", 50_000)+`"}`,
 		`{"response":{"usage":{"input_tokens":9,"input_tokens_details":{"cached_tokens":2},"output_tokens":4}}}`,
 	), "org/gpt-2", Tokens{Input: 9, Cached: 2, Output: 4}},
-	"embeddings":             {`{"data":[{"embedding":[0.1,-2e-3]}],"model":"e","usage":{"prompt_tokens":8}}`, "e", Tokens{Input: 8}},
-	"a stream with no count": {events(chatChunk, chatChunk, "[DONE]"), "gpt-1", Tokens{Input: 5, Output: 4, Estimated: true}},
-	"counts out of range":    {`{"usage":{"input_tokens":-5,"output_tokens":9223372036854775807}}`, "asked", Tokens{Output: maxCount}},
+	"embeddings": {
+		`{"data":[{"embedding":[0.1,-2e-3]}],"model":"e","usage":{"prompt_tokens":8}}`, "e", Tokens{Input: 8},
+	},
+	"a stream with no count": {
+		events(chatChunk, chatChunk, "[DONE]"), "gpt-1", Tokens{Input: 5, Output: 4, Estimated: true},
+	},
+	"counts out of range": {
+		`{"usage":{"input_tokens":-5,"output_tokens":9223372036854775807}}`, "asked", Tokens{Output: maxCount},
+	},
 }
 
 func modelWorld(t *testing.T, maxTokens int64, handler http.HandlerFunc, adjust ...func(*Options)) *world {
@@ -112,7 +126,10 @@ func TestABudgetHoldsAgainstCallsMadeAtOnce(t *testing.T) {
 	}
 	guests.Wait()
 	assert.EqualValues(t, 3, calls.Load())
-	for _, path := range []string{"/v1/messages", "/V1//x/../Messages/", "/v1/%6dessages;a", "/x;/../v1/messages", "/v1;a/messages", "/openai/deployments/d/chat/completions?api-version=1", "/v1/responses"} {
+	for _, path := range []string{
+		"/v1/messages", "/V1//x/../Messages/", "/v1/%6dessages;a", "/x;/../v1/messages", "/v1;a/messages",
+		"/openai/deployments/d/chat/completions?api-version=1", "/v1/responses",
+	} {
 		w.requireDenied(w.post(path, "{}"), TooManyTokens)
 	}
 	assert.Equal(t, http.StatusOK, w.post("/v1/messages/count_tokens", "{}").StatusCode)
@@ -129,7 +146,8 @@ func TestUnderABudgetACallMustBeReadable(t *testing.T) {
 			fmt.Fprint(w, n)
 		})
 		for _, body := range []string{
-			"PATH=/bin", "\x1f\x8b", `{"stream":false,"stream":true}`, `{"Stream":true}`, `{"stream":"true"}`, `{"background":true}`, `{} {}`,
+			"PATH=/bin", "\x1f\x8b", `{"stream":false,"stream":true}`, `{"Stream":true}`, `{"stream":"true"}`,
+			`{"background":true}`, `{} {}`,
 			`{"` + strings.Repeat("n", maxMemberName) + `":1}`,
 			`{"a":"` + strings.Repeat("x", maxModelRequest) + `"}`,
 		} {
@@ -150,7 +168,8 @@ func TestUnderABudgetAStreamIsAskedForItsCount(t *testing.T) {
 		got <- string(body)
 		_, _ = io.WriteString(w, events(chatChunk, usageChunk, "[DONE]"))
 	})
-	text := w.post("/v1/chat/completions", `{"messages": [ "\"}:" ], "stream": true, "stream_options": {"a": 1, "include_usage": false}}`).text
+	text := w.post("/v1/chat/completions",
+		`{"messages": [ "\"}:" ], "stream": true, "stream_options": {"a": 1, "include_usage": false}}`).text
 	assert.Equal(t, `{"messages":[ "\"}:" ],"stream":true,"stream_options":{"a":1,"include_usage":true}}`, <-got)
 	assert.Equal(t, strings.Replace(events(chatChunk, usageChunk, "[DONE]"), "data: "+usageChunk+"\n", "", 1), text)
 
@@ -164,11 +183,13 @@ func TestUnderABudgetAStreamIsAskedForItsCount(t *testing.T) {
 
 func TestHangingUpSavesNothing(t *testing.T) {
 	w := modelWorld(t, 500, func(w http.ResponseWriter, r *http.Request) {
-		_, _ = io.WriteString(w, events(`{"message":{"usage":{"input_tokens":25,"output_tokens":1}}}`, `{"delta":{"text":"123456789012"}}`))
+		_, _ = io.WriteString(w,
+			events(`{"message":{"usage":{"input_tokens":25,"output_tokens":1}}}`, `{"delta":{"text":"123456789012"}}`))
 		w.(http.Flusher).Flush()
 		<-r.Context().Done()
 	})
-	response, err := w.client(true).Do(w.request(http.MethodPost, "https://llm.test/v1/messages", strings.NewReader(`{"max_tokens":500}`)))
+	response, err := w.client(true).Do(w.request(http.MethodPost, "https://llm.test/v1/messages",
+		strings.NewReader(`{"max_tokens":500}`)))
 	require.NoError(t, err)
 	_, err = bufio.NewReader(response.Body).ReadString('9')
 	require.NoError(t, errors.Join(err, response.Body.Close()))
@@ -184,7 +205,8 @@ func TestHangingUpBeforeTheHeaderSavesNothing(t *testing.T) {
 		<-r.Context().Done()
 	})
 	padded := strings.NewReader(`{"stream":true}` + strings.Repeat(" ", 500))
-	_, err := w.client(true).Do(w.request(http.MethodPost, "https://llm.test/v1/chat/completions", padded).WithContext(ctx)) //nolint:bodyclose // there is none
+	call := w.request(http.MethodPost, "https://llm.test/v1/chat/completions", padded).WithContext(ctx)
+	_, err := w.client(true).Do(call) //nolint:bodyclose // there is none
 	require.ErrorIs(t, err, context.Canceled)
 	w.modelCalls(1)
 	w.requireDenied(w.post("/v1/messages", "{}"), TooManyTokens)
@@ -198,7 +220,7 @@ func TestShortRequestsForLongInputsOverrunABudgetByFewCalls(t *testing.T) {
 		guests.Go(func() { w.post("/v1/responses", `{"previous_response_id":"long","max_output_tokens":16}`) })
 	}
 	guests.Wait()
-	assert.LessOrEqual(t, int(calls.Load()), leastCallsAtOnce)
+	assert.LessOrEqual(t, int(calls.Load()), minConcurrentCalls)
 }
 
 func TestCallsOfUnknownLengthShareAConnection(t *testing.T) {
@@ -210,7 +232,8 @@ func TestCallsOfUnknownLengthShareAConnection(t *testing.T) {
 	for range 8 {
 		guests.Go(func() {
 			body := struct{ io.Reader }{strings.NewReader(`{"a":"` + strings.Repeat("x", 2<<20) + `"}`)}
-			assert.Equal(t, http.StatusOK, w.send(client, w.request(http.MethodPost, "https://llm.test/v1/messages", body)).StatusCode)
+			assert.Equal(t, http.StatusOK,
+				w.send(client, w.request(http.MethodPost, "https://llm.test/v1/messages", body)).StatusCode)
 		})
 	}
 	guests.Wait()
@@ -242,5 +265,7 @@ func TestDecideComesBeforeAnythingLeaves(t *testing.T) {
 	refused.Store("")
 	a := w.post("/v1/messages", `{"model":"small"}`)
 	e := <-ended
-	assert.Equal(t, []any{ModelCall, "small", 200, int64(17), int64(len(a.text)), Tokens{Input: 1, Output: 2}}, []any{e.Kind, e.Model, e.Status, e.Sent, e.Received, e.Tokens})
+	assert.Equal(t, []any{
+		ModelCall, "small", 200, int64(17), int64(len(a.text)), Tokens{Input: 1, Output: 2},
+	}, []any{e.Kind, e.Model, e.Status, e.Sent, e.Received, e.Tokens})
 }

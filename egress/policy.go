@@ -1,6 +1,9 @@
-// Package egress decides what a guest may reach, and adds the secrets that it
-// never holds. A [Policy] says what is allowed, and a [Gateway] enforces it on
-// the host. Package sandbox gives each sandbox one; it also works by itself.
+// Package egress decides what a guest may reach, and adds secrets to its requests, so that the guest never
+// holds them. A [Policy] says what is allowed, and a [Gateway] enforces the policy on the host. Package sandbox
+// gives each sandbox a gateway; a gateway also works by itself.
+//
+// The guest holds a placeholder for each secret, which the gateway replaces with the real value. To inspect a
+// connection is to end its TLS at the gateway and check each request. Upstream is the side of the real servers.
 package egress
 
 import (
@@ -13,7 +16,7 @@ import (
 )
 
 // ErrInvalid is matched by every fault in a policy.
-var ErrInvalid = errors.New("invalid egress policy")
+var ErrInvalid = errors.New("egress: invalid policy")
 
 // A Policy says what a guest may reach. The zero value allows nothing.
 type Policy struct {
@@ -39,12 +42,12 @@ type Policy struct {
 	// Strict blocks a placeholder in a body, which otherwise passes and is reported.
 	Strict bool
 
-	// MaxConnections bounds those open at once. The default is 256.
+	// MaxConnections bounds the connections that are open at once. The default is 256.
 	MaxConnections int
 	// MaxBytes, if set, bounds all that a gateway carries, in both directions.
 	MaxBytes int64
-	// MaxTokens, if set, refuses model calls once those that a gateway has carried have
-	// cost so many, input and output together. It covers the hosts that are inspected.
+	// MaxTokens, if set, refuses model calls once a gateway's calls have cost that many tokens, input and output
+	// together. It covers the hosts that are inspected.
 	MaxTokens int64
 }
 
@@ -59,7 +62,7 @@ type Route struct {
 	// Handler answers in place of an Address. [Caller] tells it who asks.
 	Handler http.Handler
 
-	_ [0]func() // so that it can gain fields of any type
+	_ [0]func() // keeps Route from being compared, so that it can gain fields of any type
 }
 
 // Check reports the first fault in a policy, such as a rule that could never match.
@@ -75,10 +78,10 @@ func (p Policy) Allows(host string, port int) bool {
 		return false
 	}
 	host, err = normalize(host)
-	return err == nil && rules.judge(endpoint{host, port}) == allowed
+	return err == nil && rules.accessTo(endpoint{host, port}) == allowed
 }
 
-// An endpoint has a normalised name.
+// An endpoint is a host name, as normalize returns it, and a port.
 type endpoint struct {
 	host string
 	port int
@@ -97,6 +100,7 @@ type ruleSet struct {
 	maxBytes, maxTokens          int64
 }
 
+// A route is a [Route] with its Host parsed.
 type route struct {
 	Route
 	rule rule
@@ -107,15 +111,21 @@ const (
 	defaultMaxConnections = 256
 )
 
+// compile validates and parses p. Its error lists the first fault of each part of the policy.
 func (p Policy) compile() (*ruleSet, error) {
-	s := &ruleSet{allowAll: p.AllowAll, inspectAll: p.InspectAll, strict: p.Strict, maxConnections: p.MaxConnections, maxBytes: p.MaxBytes, maxTokens: p.MaxTokens}
+	s := &ruleSet{
+		allowAll: p.AllowAll, inspectAll: p.InspectAll, strict: p.Strict, maxConnections: p.MaxConnections,
+		maxBytes: p.MaxBytes, maxTokens: p.MaxTokens,
+	}
 	if s.maxConnections == 0 {
 		s.maxConnections = defaultMaxConnections
 	}
 	var allowErr, denyErr error
 	s.allow, allowErr = p.expand(p.Allow, webPorts)
 	s.deny, denyErr = p.expand(p.Deny, allPorts)
-	err := errors.Join(allowErr, denyErr, s.addRoutes(p.Routes), s.addSecrets(p.Secrets))
+	routesErr := s.addRoutes(p.Routes)
+	secretsErr := s.addSecrets(p.Secrets)
+	err := errors.Join(allowErr, denyErr, routesErr, secretsErr)
 	if p.MaxConnections < 0 || p.MaxBytes < 0 || p.MaxTokens < 0 {
 		err = errors.Join(err, errors.New("a limit is negative"))
 	}
@@ -125,11 +135,13 @@ func (p Policy) compile() (*ruleSet, error) {
 	return s, nil
 }
 
+// expand parses rules, and replaces each @GROUP with the group's members.
 func (p Policy) expand(texts []string, defaultPorts []portRange) (rules []rule, _ error) {
 	for _, text := range texts {
 		members := []string{text}
 		if name, isGroup := strings.CutPrefix(strings.TrimSpace(text), "@"); isGroup {
-			if members = p.Groups[name]; len(members) == 0 {
+			members = p.Groups[name]
+			if len(members) == 0 {
 				return nil, fmt.Errorf("group %q is unknown or empty", name)
 			}
 		}
@@ -138,7 +150,8 @@ func (p Policy) expand(texts []string, defaultPorts []portRange) (rules []rule, 
 			if err != nil {
 				return nil, err
 			}
-			if rules = append(rules, r); len(rules) > maxRules {
+			rules = append(rules, r)
+			if len(rules) > maxRules {
 				return nil, fmt.Errorf("more than %d rules", maxRules)
 			}
 		}
@@ -146,6 +159,7 @@ func (p Policy) expand(texts []string, defaultPorts []portRange) (rules []rule, 
 	return rules, nil
 }
 
+// addRoutes validates routes and adds them to s.
 func (s *ruleSet) addRoutes(routes []Route) error {
 	if len(routes) > maxRules {
 		return fmt.Errorf("more than %d routes", maxRules)
@@ -155,10 +169,10 @@ func (s *ruleSet) addRoutes(routes []Route) error {
 		switch {
 		case err != nil:
 			return err
-		case parsed.looksAtRequests():
+		case parsed.hasMethodOrPath():
 			err = errors.New("a route has no method or path")
 		case (r.Handler == nil) == (r.Address == ""):
-			err = errors.New("it needs either an address or a handler")
+			err = errors.New("a route needs either an address or a handler")
 		case r.Handler == nil:
 			err = checkRouteAddress(r.Address)
 		}
@@ -170,18 +184,19 @@ func (s *ruleSet) addRoutes(routes []Route) error {
 	return nil
 }
 
-type verdict int
+// An access is what the rules say about connections to an endpoint.
+type access int
 
 const (
-	unlisted verdict = iota
+	unlisted access = iota
 	allowed
 	denied
 )
 
-// judge decides on a connection. Rules about requests are left to [ruleSet.permits].
-func (s *ruleSet) judge(to endpoint) verdict {
+// accessTo decides on a connection. Rules about requests are left to [ruleSet.permits].
+func (s *ruleSet) accessTo(to endpoint) access {
 	switch {
-	case slices.ContainsFunc(s.deny, func(r rule) bool { return r.covers(to) && !r.looksAtRequests() }):
+	case slices.ContainsFunc(s.deny, func(r rule) bool { return r.covers(to) && !r.hasMethodOrPath() }):
 		return denied
 	case s.allowAll, slices.ContainsFunc(s.allow, func(r rule) bool { return r.covers(to) }):
 		return allowed
@@ -191,12 +206,13 @@ func (s *ruleSet) judge(to endpoint) verdict {
 
 // restrictsRequests reports whether some requests to an endpoint are allowed and others not.
 func (s *ruleSet) restrictsRequests(to endpoint) bool {
-	narrow := func(r rule) bool { return r.covers(to) && r.looksAtRequests() }
+	narrow := func(r rule) bool { return r.covers(to) && r.hasMethodOrPath() }
 	return slices.ContainsFunc(s.deny, narrow) || slices.ContainsFunc(s.allow, narrow) && !s.allowsWhole(to)
 }
 
+// allowsWhole reports whether an Allow rule covers every request to an endpoint.
 func (s *ruleSet) allowsWhole(to endpoint) bool {
-	return s.allowAll || slices.ContainsFunc(s.allow, func(r rule) bool { return r.covers(to) && !r.looksAtRequests() })
+	return s.allowAll || slices.ContainsFunc(s.allow, func(r rule) bool { return r.covers(to) && !r.hasMethodOrPath() })
 }
 
 // permits decides on a request over a connection that was let through.
@@ -204,20 +220,22 @@ func (s *ruleSet) permits(to endpoint, req *http.Request) bool {
 	if !s.restrictsRequests(to) {
 		return true
 	}
-	if isAmbiguous(req) || slices.ContainsFunc(s.deny, func(r rule) bool { return r.covers(to) && r.resembles(req) }) {
+	if isAmbiguousRequest(req) ||
+		slices.ContainsFunc(s.deny, func(r rule) bool { return r.covers(to) && r.matchesLoosely(req) }) {
 		return false
 	}
-	// If it is unlisted, the whole host was approved.
-	return s.allowsWhole(to) || s.judge(to) == unlisted ||
+	// A connection to an unlisted endpoint exists only because the whole host was approved.
+	return s.allowsWhole(to) || s.accessTo(to) == unlisted ||
 		slices.ContainsFunc(s.allow, func(r rule) bool { return r.covers(to) && r.matches(req) })
 }
 
+// inspects reports whether the gateway must see the requests inside TLS connections to an endpoint.
 func (s *ruleSet) inspects(to endpoint) bool {
 	return s.inspectAll || s.restrictsRequests(to) || s.route(to).Handler != nil ||
 		slices.ContainsFunc(s.secrets, func(b binding) bool { return b.covers(to) })
 }
 
-// route returns the first that covers an endpoint, or the zero value.
+// route returns the first route that covers an endpoint, or the zero value.
 func (s *ruleSet) route(to endpoint) Route {
 	for _, r := range s.routes {
 		if r.rule.covers(to) {

@@ -23,10 +23,12 @@ func TestAllows(t *testing.T) {
 	}
 	for address, want := range map[string]bool{
 		"x.a.test:443": true, "y.x.a.test:443": true, "X.A.TEST.:443": true, "x.a.test:80": true,
-		"a.test:443": false, "xa.test:443": false, "x.a.test:8443": false, "x.a.test.evil.test:443": false, ".a.test:443": false,
+		"a.test:443": false, "xa.test:443": false, "x.a.test:8443": false, "x.a.test.evil.test:443": false,
+		".a.test:443":          false,
 		"x.private.a.test:443": false, "x.a.test..:443": false, "x。a。test:443": true,
 		"db.test:5432": true, "db.test:8999": true, "db.test:9000": false, "db.test:443": false,
-		"xn--bcher-kva.test:443": true, "BÜCHER.test:443": true, "mirror.test:443": true, "any.test:23": true, "any.test:22": false,
+		"xn--bcher-kva.test:443": true, "BÜCHER.test:443": true, "mirror.test:443": true, "any.test:23": true,
+		"any.test:22": false,
 	} {
 		to, err := splitAddress(address)
 		require.NoError(t, err)
@@ -41,9 +43,12 @@ func TestAllows(t *testing.T) {
 func TestWhatCouldNeverMatchIsRefused(t *testing.T) {
 	for rule, want := range map[string]string{
 		"svc.*.a.test": `"*" can only begin`, "*": "AllowAll", "*a.test": `"*" can only begin`, "": "write [METHOD ]HOST",
-		"https://a.test": "scheme", "192.0.2.1": "an address", "[2001:db8::1]:443": "an address", "a..test": "not a host name",
-		"a.test:0": "not a port", "a.test:9-8": "not a port", "a.test:https": "not a port", "a.test, b.test": "write [METHOD ]HOST",
-		"a.test/v1*": "can only end it", "a.test/a?b": "no query", "a.test/a/../b": "no request", "@nothing": "unknown or empty",
+		"https://a.test": "scheme", "192.0.2.1": "an address", "[2001:db8::1]:443": "an address",
+		"a..test":  "not a host name",
+		"a.test:0": "not a port", "a.test:9-8": "not a port", "a.test:https": "not a port",
+		"a.test, b.test": "write [METHOD ]HOST",
+		"a.test/v1*":     "can only end it", "a.test/a?b": "no query", "a.test/a/../b": "no request",
+		"@nothing": "unknown or empty",
 	} {
 		for _, p := range []Policy{{Allow: []string{rule}}, {Deny: []string{rule}}} {
 			assert.ErrorIs(t, p.Check(), ErrInvalid, rule)
@@ -78,12 +83,14 @@ func TestTheMatcherAgreesWithAModel(t *testing.T) {
 			return append(list, "test")
 		}
 		spell := func(labels []string) string {
-			return []func(string) string{strings.ToLower, strings.ToUpper}[random.IntN(2)](strings.Join(labels, ".")) + "."[:random.IntN(2)]
+			return []func(string) string{strings.ToLower,
+				strings.ToUpper}[random.IntN(2)](strings.Join(labels, ".")) + "."[:random.IntN(2)]
 		}
 		rules := func() (texts []string, patterns []pattern) {
 			for range random.IntN(4) {
 				p := pattern{labels(), random.IntN(2) == 0, 1 + random.IntN(2)}
-				texts, patterns = append(texts, map[bool]string{true: "*."}[p.below]+spell(p.labels)+":"+strconv.Itoa(p.port)), append(patterns, p)
+				texts, patterns = append(texts, map[bool]string{true: "*."}[p.below]+spell(p.labels)+":"+strconv.Itoa(p.port)),
+					append(patterns, p)
 			}
 			return texts, patterns
 		}
@@ -96,22 +103,26 @@ func TestTheMatcherAgreesWithAModel(t *testing.T) {
 				return p.port == port && extra >= 0 && extra > 0 == p.below && slices.Equal(host[extra:], p.labels)
 			}
 			want := slices.ContainsFunc(allowed, covers) && !slices.ContainsFunc(denied, covers)
-			require.Equal(t, want, Policy{Allow: allow, Deny: deny}.Allows(spell(host), port), "%v %d in %v less %v", host, port, allow, deny)
+			require.Equal(t, want, Policy{Allow: allow, Deny: deny}.Allows(spell(host), port), "%v %d in %v less %v", host, port,
+				allow, deny)
 		}
 	}
 }
 
 func TestMethodsAndPaths(t *testing.T) {
 	rules, err := Policy{
-		Allow: []string{"get,HEAD api.test/repos/*", "POST api.test/login"}, Deny: []string{"api.test/repos/private/*", "api.test/repos/key"},
+		Allow: []string{"get,HEAD api.test/repos/*", "POST api.test/login"},
+		Deny:  []string{"api.test/repos/private/*", "api.test/repos/key"},
 	}.compile()
 	require.NoError(t, err)
 	for request, want := range map[string]bool{
 		"GET /repos": true, "GET /repos/a/b?x=../y": true, "HEAD /repos/@scope%2Fname": true, "POST /login": true,
 		"POST /repos/a": false, "GET /repository": false, "POST /login/more": false, "GET /Repos/a": false,
-		"GET /repos/../admin": false, "GET /repos/%2e%2e/admin": false, "GET /repos/%252e%252e/admin": false, "GET /repos/..;/admin": false,
-		"GET /repos/private": false, "GET /repos/PRIVATE/a": false, "GET /repos//private/a": false, "GET /repos/%70rivate/a": false,
-		"GET /repos%2Fa/b": false, "GET /repos/private%2fa": false,
+		"GET /repos/../admin": false, "GET /repos/%2e%2e/admin": false, "GET /repos/%252e%252e/admin": false,
+		"GET /repos/..;/admin": false,
+		"GET /repos/private":   false, "GET /repos/PRIVATE/a": false, "GET /repos//private/a": false,
+		"GET /repos/%70rivate/a": false,
+		"GET /repos%2Fa/b":       false, "GET /repos/private%2fa": false,
 		"GET /repos/key/": false, "GET /repos/keys": true,
 	} {
 		method, target, _ := strings.Cut(request, " ")
@@ -134,7 +145,9 @@ func FuzzNormalize(f *testing.F) {
 }
 
 func FuzzSniff(f *testing.F) {
-	for _, seed := range []string{"GET / HTTP/1.1\r\n", "\r\nPRI * HTTP/2.0", "SSH-2.0-x\r\n", "GET key\r\n", "\x16\x03\x01"} {
+	for _, seed := range []string{
+		"GET / HTTP/1.1\r\n", "\r\nPRI * HTTP/2.0", "SSH-2.0-x\r\n", "GET key\r\n", "\x16\x03\x01",
+	} {
 		f.Add(seed)
 	}
 	f.Fuzz(func(t *testing.T, start string) {

@@ -14,24 +14,29 @@ import (
 
 const maxZstdWindow = 8 << 20
 
-// askForPlainAnswers also keeps a guest from learning a secret by how well its
-// guesses compress, or by asking for it in parts.
-func askForPlainAnswers(header http.Header) {
+// requestPlainResponse asks for a whole, uncompressed response, which can be searched for secrets. That also
+// keeps a guest from learning a secret by how well its guesses compress, or by asking for the secret in parts.
+func requestPlainResponse(header http.Header) {
 	header.Set("Accept-Encoding", "identity")
-	for _, name := range []string{"Grpc-Accept-Encoding", "Connect-Accept-Encoding", "Sec-Websocket-Extensions", "Range", "If-Range"} {
+	for _, name := range []string{
+		"Grpc-Accept-Encoding", "Connect-Accept-Encoding", "Sec-Websocket-Extensions", "Range", "If-Range",
+	} {
 		header.Del(name)
 	}
 }
 
+// framingOf returns how a body of this content type is divided into messages.
 func framingOf(header http.Header) redact.Framing {
 	kind := strings.ToLower(header.Get("Content-Type"))
-	if strings.HasPrefix(kind, "application/grpc") && !strings.Contains(kind, "-text") || strings.HasPrefix(kind, "application/connect+") {
+	if strings.HasPrefix(kind, "application/grpc") && !strings.Contains(kind, "-text") ||
+		strings.HasPrefix(kind, "application/connect+") {
 		return redact.Envelopes
 	}
 	return redact.Lines
 }
 
-// redactResponse reports whether the response could be made safe.
+// redactResponse masks forms in a response's headers, body and trailers. It returns false if the response is in
+// a form that cannot be searched.
 func redactResponse(response *http.Response, forms redact.Set) bool {
 	redactHeader(response.Header, forms)
 	redactHeader(response.Trailer, forms) // only their names are known yet
@@ -52,7 +57,8 @@ func redactResponse(response *http.Response, forms redact.Set) bool {
 
 	body := response.Body
 	var plain io.Reader = body
-	if encoding := strings.ToLower(strings.Join(response.Header["Content-Encoding"], ",")); encoding != "" && encoding != "identity" {
+	encoding := strings.ToLower(strings.Join(response.Header["Content-Encoding"], ","))
+	if encoding != "" && encoding != "identity" {
 		decode := decoders[encoding]
 		if decode == nil {
 			return false
@@ -64,23 +70,25 @@ func redactResponse(response *http.Response, forms redact.Set) bool {
 	}
 	response.Body = readCloser{forms.Reader(plain, framingOf(response.Header)), closerFunc(func() error {
 		err := body.Close()
-		redactHeader(response.Trailer, forms) // the proxy reads them after this
+		redactHeader(response.Trailer, forms) // the proxy reads the trailers after Close
 		return err
 	})}
 	return true
 }
 
+// redactHeader masks forms in the values, and drops each header whose name holds a form.
 func redactHeader(header http.Header, forms redact.Set) {
 	for name, values := range header {
 		for i, value := range values {
 			values[i] = forms.String(value)
 		}
-		if forms.InAnyCase(name) { // a name's case has been changed on the way
+		if forms.InAnyCase(name) { // net/http has changed the case of the name
 			delete(header, name)
 		}
 	}
 }
 
+// decoders holds the content encodings that can be searched, for servers that compress although asked not to.
 var decoders = map[string]func(io.Reader) (io.Reader, error){
 	"gzip":    func(r io.Reader) (io.Reader, error) { return gzip.NewReader(r) },
 	"deflate": func(r io.Reader) (io.Reader, error) { return zlib.NewReader(r) },
@@ -101,7 +109,8 @@ func (r *lazyReader) Read(p []byte) (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		r.from, r.decode = decoded, nil
+		r.from = decoded
+		r.decode = nil
 	}
 	return r.from.Read(p)
 }

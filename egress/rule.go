@@ -13,13 +13,14 @@ import (
 	"golang.org/x/net/idna"
 )
 
+// A rule is one parsed entry of [Policy.Allow], [Policy.Deny] or [Secret.For].
 type rule struct {
 	host string
-	// below makes it cover the names below host, and not host itself.
+	// below makes the rule cover the names below host, and not host itself.
 	below   bool
 	ports   []portRange
 	methods []string
-	// path is empty for any; with a slash at its end and tree set, it is a prefix.
+	// path is empty for any path. If tree is set, path ends in a slash and is a prefix.
 	path string
 	tree bool
 }
@@ -33,13 +34,13 @@ var (
 )
 
 var (
-	names       = idna.New(idna.MapForLookup(), idna.StrictDomainName(false), idna.CheckHyphens(false), idna.BidiRule())
+	idnaProfile = idna.New(idna.MapForLookup(), idna.StrictDomainName(false), idna.CheckHyphens(false), idna.BidiRule())
 	hostPattern = regexp.MustCompile(`^([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}$`)
-	// Resolvers take a name that ends like this for an address, such as 0x7f.1.
+	// numericEnd matches names that resolvers take for addresses, such as 0x7f.1.
 	numericEnd    = regexp.MustCompile(`(^|\.)(\d+|0x[0-9a-f]*)$`)
 	methodPattern = regexp.MustCompile(`^[A-Z][A-Z-]*$`)
 
-	errAddress = errors.New("it is an address, and only names can be reached; give it a name with a route")
+	errAddress = errors.New("the host is an address, and only names can be reached; name the address with a route")
 )
 
 const (
@@ -47,17 +48,19 @@ const (
 	maxRuleBytes = 4 << 10
 )
 
-// normalize gives a name the one form in which it is compared.
+// normalize returns a host name in the form in which names are compared: lower-case ASCII with no final dot. It
+// refuses addresses.
 func normalize(host string) (string, error) {
 	if len(host) > 4*maxName {
-		return "", errors.New("it is too long for a name")
+		return "", errors.New("the host is too long for a name")
 	}
-	ascii, err := names.ToASCII(host)
-	switch ascii = strings.TrimSuffix(ascii, "."); {
+	ascii, err := idnaProfile.ToASCII(host)
+	ascii = strings.TrimSuffix(ascii, ".")
+	switch {
 	case strings.Contains(host, ":"), numericEnd.MatchString(ascii):
 		return "", errAddress
 	case err != nil, len(ascii) > maxName, !hostPattern.MatchString(ascii):
-		return "", errors.New("it is not a host name")
+		return "", errors.New("the host is not a host name")
 	}
 	return ascii, nil
 }
@@ -70,13 +73,15 @@ func parseRule(text string, defaultPorts []portRange) (rule, error) {
 	return r, nil
 }
 
+// parse fills r from [METHOD,... ]HOST[:PORT,...][/PATH].
 func (r *rule) parse(text string) (err error) {
 	if len(text) > maxRuleBytes {
-		return fmt.Errorf("it is longer than %d bytes", maxRuleBytes)
+		return fmt.Errorf("the rule is longer than %d bytes", maxRuleBytes)
 	}
 	fields := strings.Fields(text)
 	if len(fields) == 2 {
-		r.methods, fields = strings.Split(strings.ToUpper(fields[0]), ","), fields[1:]
+		r.methods = strings.Split(strings.ToUpper(fields[0]), ",")
+		fields = fields[1:]
 	}
 	switch {
 	case len(fields) != 1, slices.ContainsFunc(r.methods, func(m string) bool { return !methodPattern.MatchString(m) }):
@@ -99,21 +104,24 @@ func (r *rule) parse(text string) (err error) {
 			return err
 		}
 	}
-	if host, r.below = strings.CutPrefix(host, "*."); strings.Contains(host, "*") {
+	host, r.below = strings.CutPrefix(host, "*.")
+	if strings.Contains(host, "*") {
 		return errors.New(`"*" can only begin a host, as in *.example.com; to allow every host, set AllowAll`)
 	}
 	r.host, err = normalize(host)
 	return err
 }
 
+// parsePath sets r.path and r.tree.
 func (r *rule) parsePath(text string) error {
-	if r.tree = strings.HasSuffix(text, "/*"); r.tree {
+	r.tree = strings.HasSuffix(text, "/*")
+	if r.tree {
 		text = strings.TrimSuffix(text, "*")
 	}
 	if strings.ContainsAny(text, "*?#") {
 		return errors.New(`a path has no query, and "*" can only end it, after a slash`)
 	}
-	r.path = keepingSlashes(text)
+	r.path = unescapeExceptSlashes(text)
 	if decoded, err := url.PathUnescape(text); err != nil || isAmbiguousPath(decoded) {
 		return errors.New("no request with such a path is let through")
 	}
@@ -122,12 +130,13 @@ func (r *rule) parsePath(text string) error {
 
 var encodedSlash = strings.NewReplacer("%2f", "%252F", "%2F", "%252F")
 
-// keepingSlashes decodes all of a path but "%2F", which to many servers is not a separator.
-func keepingSlashes(escaped string) string {
+// unescapeExceptSlashes decodes all of a path but "%2F", which to many servers is not a separator.
+func unescapeExceptSlashes(escaped string) string {
 	path, _ := url.PathUnescape(encodedSlash.Replace(escaped)) // what cannot be decoded is refused elsewhere
 	return path
 }
 
+// parsePorts parses "*", or a list of ports and ranges.
 func parsePorts(text string) (ports []portRange, _ error) {
 	if text == "*" {
 		return allPorts, nil
@@ -152,6 +161,7 @@ func isBelow(host, domain string) bool {
 	return ok && strings.HasSuffix(above, ".")
 }
 
+// covers reports whether r names an endpoint's host and port.
 func (r rule) covers(to endpoint) bool {
 	named := to.host == r.host
 	if r.below {
@@ -160,18 +170,22 @@ func (r rule) covers(to endpoint) bool {
 	return named && slices.ContainsFunc(r.ports, func(p portRange) bool { return p.first <= to.port && to.port <= p.last })
 }
 
-func (r rule) looksAtRequests() bool { return r.methods != nil || r.path != "" }
+func (r rule) hasMethodOrPath() bool { return r.methods != nil || r.path != "" }
 
-// matches is for what is allowed, so it is exact.
+// matches reports whether req has exactly the method and path of r. It is for rules that allow.
 func (r rule) matches(req *http.Request) bool {
-	return (r.methods == nil || slices.Contains(r.methods, req.Method)) && r.matchesPath(r.path, keepingSlashes(req.URL.EscapedPath()))
+	return (r.methods == nil || slices.Contains(r.methods, req.Method)) &&
+		r.matchesPath(r.path, unescapeExceptSlashes(req.URL.EscapedPath()))
 }
 
-// resembles is for what is denied, so it also takes what a server might treat as the same.
-func (r rule) resembles(req *http.Request) bool {
-	pattern, path := strings.ToLower(strings.ReplaceAll(r.path, "%2F", "/")), strings.ToLower(req.URL.Path)
+// matchesLoosely is like matches, but also accepts what a server might treat as the same request. It is for
+// rules that deny.
+func (r rule) matchesLoosely(req *http.Request) bool {
+	pattern := strings.ToLower(strings.ReplaceAll(r.path, "%2F", "/"))
+	path := strings.ToLower(req.URL.Path)
 	if !r.tree && pattern != "" {
-		pattern, path = strings.TrimSuffix(pattern, "/")+"/", strings.TrimSuffix(path, "/")+"/"
+		pattern = strings.TrimSuffix(pattern, "/") + "/"
+		path = strings.TrimSuffix(path, "/") + "/"
 	}
 	return (r.methods == nil || slices.Contains(r.methods, strings.ToUpper(req.Method))) && r.matchesPath(pattern, path)
 }
@@ -180,9 +194,11 @@ func (r rule) matchesPath(pattern, path string) bool {
 	return pattern == "" || path == pattern || r.tree && strings.HasPrefix(path+"/", pattern)
 }
 
-// isAmbiguous reports whether a server might read another method or path than a rule does.
-func isAmbiguous(req *http.Request) bool {
-	for _, name := range []string{"X-Http-Method-Override", "X-Http-Method", "X-Method-Override", "X-Original-Url", "X-Rewrite-Url"} {
+// isAmbiguousRequest reports whether a server might read another method or path than a rule does.
+func isAmbiguousRequest(req *http.Request) bool {
+	for _, name := range []string{
+		"X-Http-Method-Override", "X-Http-Method", "X-Method-Override", "X-Original-Url", "X-Rewrite-Url",
+	} {
 		if req.Header[name] != nil {
 			return true
 		}
@@ -190,7 +206,9 @@ func isAmbiguous(req *http.Request) bool {
 	return isAmbiguousPath(req.URL.Path)
 }
 
+// isAmbiguousPath reports whether servers differ in how they read a path that has been unescaped.
 func isAmbiguousPath(decoded string) bool {
-	return !strings.HasPrefix(decoded, "/") || strings.ContainsAny(decoded, "\\;%#\x00") || strings.Contains(decoded, "//") ||
+	return !strings.HasPrefix(decoded, "/") || strings.ContainsAny(decoded, "\\;%#\x00") ||
+		strings.Contains(decoded, "//") ||
 		strings.Contains(decoded+"/", "/./") || strings.Contains(decoded+"/", "/../")
 }

@@ -12,6 +12,8 @@ import (
 	"strings"
 
 	"golang.org/x/net/http/httpguts"
+
+	"github.com/sandbox/sandbox/internal/text/decode"
 )
 
 // A Secret is a value that the guest uses and never holds. It allows no host by itself.
@@ -21,7 +23,7 @@ type Secret struct {
 	// For holds rules, as in [Policy.Allow], for the requests that get the real
 	// value. The default port is 443. With none, the secret is not bound yet.
 	For []string
-	// Headers may carry it. The default is Authorization and X-Api-Key.
+	// Headers names the headers that may carry the value. The default is Authorization and X-Api-Key.
 	Headers []string
 	// Source is read at each use, so a value can rotate.
 	Source Source
@@ -38,11 +40,11 @@ type Env string
 // File is a host file. White space around its text is ignored.
 type File string
 
-// Func returns a value. Its errors are not passed on, since they might quote one.
+// Func returns a value. Its errors are not passed on, since they might quote a value.
 type Func func(ctx context.Context) (string, error)
 
 const (
-	// A shorter value would be found by chance in what is sent and received.
+	// minSecret is the least length of a value. A shorter value would be found by chance in traffic.
 	minSecret  = 8
 	maxSecret  = 16 << 10
 	maxSecrets = 64
@@ -60,32 +62,35 @@ func (e Env) read(context.Context) (string, error) {
 func (f File) read(context.Context) (string, error) {
 	file, err := os.Open(string(f))
 	if err != nil {
-		return "", errors.New("its file cannot be opened")
+		return "", errors.New("the secret's file cannot be opened")
 	}
 	defer file.Close()
-	data, err := io.ReadAll(io.LimitReader(file, 2*maxSecret))
+	// The limit allows for UTF-16, so that a value which is cut off here is still refused as too long.
+	data, err := io.ReadAll(io.LimitReader(file, 4*maxSecret))
 	if err != nil {
-		return "", errors.New("its file cannot be read")
+		return "", errors.New("the secret's file cannot be read")
 	}
-	return strings.TrimPrefix(string(data), "\ufeff"), nil
+	return decode.Text(data), nil
 }
 
 func (f Func) read(ctx context.Context) (string, error) {
 	value, err := f(ctx)
 	if err != nil {
-		return "", errors.New("its function failed")
+		return "", errors.New("the secret's function failed")
 	}
 	return value, nil
 }
 
-// Value reads the secret now. Its errors never quote it.
+var errNoSource = errors.New("the secret has no source")
+
+// Value reads the secret now. Its errors never quote the value.
 func (s Secret) Value(ctx context.Context) (string, error) {
 	b, err := Secret{Name: s.Name, Source: s.Source}.bind()
-	if err == nil && s.Source == nil {
-		err = errors.New("it has no source")
-	}
 	if err != nil {
 		return "", fmt.Errorf("secret %.64q: %w", s.Name, err)
+	}
+	if s.Source == nil {
+		return "", fmt.Errorf("secret %.64q: %w", s.Name, errNoSource)
 	}
 	return b.value(ctx)
 }
@@ -100,6 +105,7 @@ type binding struct {
 
 var variableName = regexp.MustCompile(`^[A-Za-z_]\w*$`)
 
+// addSecrets validates secrets and adds them to s.
 func (s *ruleSet) addSecrets(secrets []Secret) error {
 	if len(secrets) > maxSecrets {
 		return fmt.Errorf("more than %d secrets", maxSecrets)
@@ -107,13 +113,14 @@ func (s *ruleSet) addSecrets(secrets []Secret) error {
 	rules := 0
 	for _, secret := range secrets {
 		b, err := secret.bind()
-		if err == nil && slices.ContainsFunc(s.secrets, func(other binding) bool { return other.name == b.name }) {
-			err = errors.New("it is given twice")
-		}
 		if err != nil {
 			return fmt.Errorf("secret %.64q: %w", secret.Name, err)
 		}
-		if rules += len(b.rules); rules > maxRules {
+		if slices.ContainsFunc(s.secrets, func(other binding) bool { return other.name == b.name }) {
+			return fmt.Errorf("secret %.64q: the name is given twice", secret.Name)
+		}
+		rules += len(b.rules)
+		if rules > maxRules {
 			return fmt.Errorf("more than %d rules in all the secrets", maxRules)
 		}
 		s.secrets = append(s.secrets, b)
@@ -121,13 +128,15 @@ func (s *ruleSet) addSecrets(secrets []Secret) error {
 	return nil
 }
 
+// bind validates s and parses its rules. It does not read the value.
 func (s Secret) bind() (b binding, err error) {
 	b = binding{name: s.Name, headers: []string{"Authorization", "X-Api-Key"}, source: s.Source}
 	if !variableName.MatchString(s.Name) {
-		return b, errors.New("its name must be that of a variable")
+		return b, errors.New("a secret's name must be that of a variable")
 	}
-	if function, ok := s.Source.(Func); len(s.For) > 0 && s.Source == nil || ok && function == nil {
-		return b, errors.New("it has no source")
+	function, isFunc := s.Source.(Func)
+	if len(s.For) > 0 && s.Source == nil || isFunc && function == nil {
+		return b, errNoSource
 	}
 	if len(s.Headers) > maxHeaders {
 		return b, fmt.Errorf("more than %d headers", maxHeaders)
@@ -137,7 +146,7 @@ func (s Secret) bind() (b binding, err error) {
 	}
 	for _, name := range s.Headers {
 		if !httpguts.ValidHeaderFieldName(name) || strings.EqualFold(name, "Host") {
-			return b, fmt.Errorf("%q is not a header that can carry it", name)
+			return b, fmt.Errorf("%q is not a header that can carry a secret", name)
 		}
 		b.headers = append(b.headers, http.CanonicalHeaderKey(name))
 	}
@@ -145,17 +154,19 @@ func (s Secret) bind() (b binding, err error) {
 	return b, err
 }
 
+// covers reports whether any request to an endpoint could get the secret.
 func (b binding) covers(to endpoint) bool {
 	return slices.ContainsFunc(b.rules, func(r rule) bool { return r.covers(to) })
 }
 
+// appliesTo reports whether req may get the secret.
 func (b binding) appliesTo(to endpoint, req *http.Request) bool {
 	return slices.ContainsFunc(b.rules, func(r rule) bool {
-		return r.covers(to) && r.matches(req) && (!r.looksAtRequests() || !isAmbiguous(req))
+		return r.covers(to) && r.matches(req) && (!r.hasMethodOrPath() || !isAmbiguousRequest(req))
 	})
 }
 
-// keepsSecrets reports whether a request could still use each secret that it could before.
+// keepsSecrets reports whether req may use, under s, each secret that it could use under old.
 func (s *ruleSet) keepsSecrets(old *ruleSet, to endpoint, req *http.Request) bool {
 	return !slices.ContainsFunc(old.secrets, func(before binding) bool {
 		return before.appliesTo(to, req) && !slices.ContainsFunc(s.secrets, func(now binding) bool {
@@ -164,14 +175,16 @@ func (s *ruleSet) keepsSecrets(old *ruleSet, to endpoint, req *http.Request) boo
 	})
 }
 
+// value reads the secret from its source, and checks that a header can carry it.
 func (b binding) value(ctx context.Context) (string, error) {
 	value, err := b.source.read(ctx)
-	switch value = strings.TrimSpace(value); {
+	value = strings.TrimSpace(value)
+	switch {
 	case err != nil:
 	case len(value) < minSecret || len(value) > maxSecret:
-		err = fmt.Errorf("its value must have between %d and %d bytes", minSecret, maxSecret)
+		err = fmt.Errorf("the value must have between %d and %d bytes", minSecret, maxSecret)
 	case !httpguts.ValidHeaderFieldValue(value):
-		err = errors.New("its value has a line break or control character")
+		err = errors.New("the value has a line break or control character")
 	default:
 		return value, nil
 	}

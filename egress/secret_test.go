@@ -66,7 +66,8 @@ func TestASecretIsInjectedWhereItIsBound(t *testing.T) {
 		{"https://git.test/team/repo", "Private-Token", w.Env()["GIT"], otherValue},
 	} {
 		for _, http2 := range []bool{false, true} {
-			require.Equal(t, http.StatusOK, w.send(w.client(http2), w.request(http.MethodGet, c.url, nil, c.header, c.sent)).StatusCode)
+			require.Equal(t, http.StatusOK,
+				w.send(w.client(http2), w.request(http.MethodGet, c.url, nil, c.header, c.sent)).StatusCode)
 			assert.Contains(t, <-got, c.header+":["+c.want+"]")
 		}
 	}
@@ -114,7 +115,8 @@ func TestBodies(t *testing.T) {
 	w, key := newKeyedWorld(t)
 	got := w.record()
 	post := func(body string) answer {
-		return w.send(w.client(true), w.request(http.MethodPost, "https://api.test/chat", strings.NewReader(body), "X-Api-Key", key))
+		return w.send(w.client(true),
+			w.request(http.MethodPost, "https://api.test/chat", strings.NewReader(body), "X-Api-Key", key))
 	}
 	environment := "KEY=" + key + "\nGIT=" + w.Env()["GIT"]
 	assert.Equal(t, http.StatusOK, post(environment).StatusCode)
@@ -135,7 +137,9 @@ func TestSourcesAreReadAtEachUse(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "key")
 	w := newWorld(t, Policy{Allow: []string{"api.test"}, Secrets: []Secret{
 		{Name: "FILE", For: []string{"api.test"}, Source: File(path)},
-		{Name: "FUNC", For: []string{"api.test"}, Source: Func(func(context.Context) (string, error) { return "", errors.New(realValue) })},
+		{Name: "FUNC", For: []string{"api.test"}, Source: Func(func(context.Context) (string, error) {
+			return "", errors.New(realValue)
+		})},
 	}})
 	got := w.record()
 	for _, value := range []string{realValue, otherValue} {
@@ -143,9 +147,14 @@ func TestSourcesAreReadAtEachUse(t *testing.T) {
 		w.get("https://api.test", "X-Api-Key", w.Env()["FILE"])
 		assert.Contains(t, <-got, "["+value+"]")
 	}
+	utf16 := "\xff\xfe" + strings.Join(strings.Split(realValue+"\r\n", ""), "\x00") + "\x00"
+	require.NoError(t, os.WriteFile(path, []byte(utf16), 0o600))
+	w.get("https://api.test", "X-Api-Key", w.Env()["FILE"])
+	assert.Contains(t, <-got, "["+realValue+"]")
 	require.NoError(t, os.WriteFile(path, []byte("dummy-two\nlines"), 0o600))
-	assert.Contains(t, w.get("https://api.test", "X-Api-Key", w.Env()["FILE"]).text, "secret FILE is unavailable: its value has a line break")
-	assert.Equal(t, "sandbox: egress to api.test:443 failed: secret FUNC is unavailable: its function failed\n",
+	assert.Contains(t, w.get("https://api.test", "X-Api-Key", w.Env()["FILE"]).text,
+		"secret FILE is unavailable: the value has a line break")
+	assert.Equal(t, "sandbox: egress to api.test:443 failed: secret FUNC is unavailable: the secret's function failed\n",
 		w.get("https://api.test", "X-Api-Key", w.Env()["FUNC"]).text)
 }
 
@@ -188,7 +197,9 @@ func TestAResponseIsRedacted(t *testing.T) {
 			got := w.send(w.client(true), req.WithContext(httptrace.WithClientTrace(t.Context(), &httptrace.ClientTrace{
 				Got1xxResponse: func(int, textproto.MIMEHeader) error { return errors.New("an interim response came through") },
 			})))
-			assert.Equal(t, []string{want + " " + masked, want, want}, []string{got.text, got.Header.Get("Echo"), got.Trailer.Get("Late")})
+			assert.Equal(t, []string{want + " " + masked, want, want}, []string{
+				got.text, got.Header.Get("Echo"), got.Trailer.Get("Late"),
+			})
 			assert.NotContains(t, strings.ToLower(fmt.Sprint(got.Header)), realValue)
 		}
 	}
@@ -196,11 +207,15 @@ func TestAResponseIsRedacted(t *testing.T) {
 }
 
 func TestEventsAndCallsStream(t *testing.T) {
-	for kind, message := range map[string]string{"text/event-stream": "data: 1\n\n", "application/grpc": "\x00\x00\x00\x00\x02hi"} {
+	for kind, message := range map[string]string{
+		"text/event-stream": "data: 1\n\n", "application/grpc": "\x00\x00\x00\x00\x02hi",
+	} {
 		w, key := newKeyedWorld(t)
 		// It answers each message before the next is sent.
 		w.serve(func(rw http.ResponseWriter, r *http.Request) {
-			assert.Equal(t, []any{2, "trailers", realValue}, []any{r.ProtoMajor, r.Header.Get("Te"), r.Header.Get("Authorization")})
+			assert.Equal(t, []any{2, "trailers", realValue}, []any{
+				r.ProtoMajor, r.Header.Get("Te"), r.Header.Get("Authorization"),
+			})
 			rw.Header().Set("Content-Type", kind)
 			for next := make([]byte, len(message)); http.NewResponseController(rw).Flush() == nil; _, _ = rw.Write(next) {
 				if _, err := io.ReadFull(r.Body, next); err != nil {
@@ -210,7 +225,8 @@ func TestEventsAndCallsStream(t *testing.T) {
 			rw.Header().Set(http.TrailerPrefix+"Grpc-Status", "9")
 		})
 		body, feed := io.Pipe()
-		response, err := w.client(true).Do(w.request(http.MethodPost, "https://api.test", body, "Authorization", key, "Content-Type", kind, "Te", "trailers"))
+		response, err := w.client(true).Do(w.request(http.MethodPost, "https://api.test", body, "Authorization", key,
+			"Content-Type", kind, "Te", "trailers"))
 		require.NoError(t, err)
 		for range 3 {
 			_, _ = io.WriteString(feed, message)
@@ -250,12 +266,16 @@ func TestWebSocket(t *testing.T) {
 		}
 		_ = conn.Close(goingAway, "done")
 	})
-	conn, _, err := websocket.Dial(t.Context(), "wss://api.test", &websocket.DialOptions{ //nolint:bodyclose // it is the connection
-		HTTPClient: w.client(false), HTTPHeader: http.Header{"Authorization": {key}}, CompressionMode: websocket.CompressionContextTakeover,
+	//nolint:bodyclose // the body is the connection
+	conn, _, err := websocket.Dial(t.Context(), "wss://api.test", &websocket.DialOptions{
+		HTTPClient: w.client(false), HTTPHeader: http.Header{"Authorization": {key}},
+		CompressionMode: websocket.CompressionContextTakeover,
 	})
 	require.NoError(t, err)
 	conn.SetReadLimit(-1)
-	for kind, data := range map[websocket.MessageType]string{websocket.MessageText: "text", websocket.MessageBinary: strings.Repeat("\xff", 1<<20)} {
+	for kind, data := range map[websocket.MessageType]string{
+		websocket.MessageText: "text", websocket.MessageBinary: strings.Repeat("\xff", 1<<20),
+	} {
 		require.NoError(t, conn.Write(t.Context(), kind, []byte(data)))
 		gotKind, got, err := conn.Read(t.Context())
 		require.NoError(t, err)

@@ -20,13 +20,14 @@ const (
 	explainTimeout = 10 * time.Second
 )
 
-var discard = log.New(io.Discard, "", 0)
+var discardLog = log.New(io.Discard, "", 0)
 
 // A responder makes the handler for a connection that is, or is not, secure.
 type responder func(secure bool) http.Handler
 
-func (s *session) serveTLS(guest net.Conn, respond responder) error {
-	secure := tls.Server(guest, &tls.Config{
+// serveTLS ends the guest's TLS with a certificate of the gateway's, and serves the HTTP inside.
+func (s *session) serveTLS(client net.Conn, respond responder) error {
+	secure := tls.Server(client, &tls.Config{
 		NextProtos: []string{"h2", "http/1.1"}, SessionTicketsDisabled: true,
 		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
 			if !s.isNamed(hello.ServerName) {
@@ -44,16 +45,17 @@ func (s *session) serveTLS(guest net.Conn, respond responder) error {
 	return s.serveHTTP(secure, true, respond)
 }
 
-func (s *session) serveHTTP(guest net.Conn, secure bool, respond responder) error {
-	_ = guest.SetReadDeadline(time.Time{})
-	serveConn(s.lifetime, guest, respond(secure))
+// serveHTTP serves the guest's requests until the connection ends.
+func (s *session) serveHTTP(client net.Conn, secure bool, respond responder) error {
+	_ = client.SetReadDeadline(time.Time{})
+	serveConn(s.lifetime, client, respond(secure))
 	return nil
 }
 
-// serveConn speaks HTTP/1 or HTTP/2 on one connection, until it and its handlers are done.
+// serveConn speaks HTTP/1 or HTTP/2 on one connection, and returns when the connection and its handlers are done.
 func serveConn(ctx context.Context, conn net.Conn, handler http.Handler) {
-	listener := &oneConn{conn: conn, done: make(chan struct{})}
-	var handling sync.RWMutex
+	listener := &singleConnListener{conn: conn, done: make(chan struct{})}
+	var handling sync.RWMutex // each running handler holds a read lock
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			handling.RLock()
@@ -67,25 +69,27 @@ func serveConn(ctx context.Context, conn net.Conn, handler http.Handler) {
 			}
 		},
 		Protocols: new(http.Protocols), HTTP2: &http.HTTP2Config{MaxConcurrentStreams: maxStreams},
-		MaxHeaderBytes: maxHeaderBytes, ReadHeaderTimeout: firstBytesTimeout, DisableGeneralOptionsHandler: true, ErrorLog: discard,
+		MaxHeaderBytes: maxHeaderBytes, ReadHeaderTimeout: firstBytesTimeout, DisableGeneralOptionsHandler: true,
+		ErrorLog: discardLog,
 	}
 	server.Protocols.SetHTTP1(true)
 	server.Protocols.SetHTTP2(true)
 	server.Protocols.SetUnencryptedHTTP2(true)
-	_ = server.Serve(listener) // it always ends with the listener
+	_ = server.Serve(listener) // the only error is that the listener has closed
+	// Taking the write lock waits for the handlers, such as that of a hijacked connection.
 	handling.Lock()
 	defer handling.Unlock()
 }
 
-// oneConn is a listener that yields one connection.
-type oneConn struct {
+// singleConnListener is a listener that yields one connection.
+type singleConnListener struct {
 	conn     net.Conn
 	accepted bool
 	done     chan struct{}
 	closing  sync.Once
 }
 
-func (l *oneConn) Accept() (net.Conn, error) {
+func (l *singleConnListener) Accept() (net.Conn, error) {
 	if !l.accepted {
 		l.accepted = true
 		return l.conn, nil
@@ -94,31 +98,32 @@ func (l *oneConn) Accept() (net.Conn, error) {
 	return nil, net.ErrClosed
 }
 
-func (l *oneConn) Addr() net.Addr { return l.conn.LocalAddr() }
+func (l *singleConnListener) Addr() net.Addr { return l.conn.LocalAddr() }
 
-func (l *oneConn) Close() error {
+func (l *singleConnListener) Close() error {
 	l.closing.Do(func() { close(l.done) })
 	return nil
 }
 
-// explain answers a web client with an error, in place of the host.
-func (s *session) explain(guest *peekConn, cause error) {
+// explain answers a web client with an HTTP error that gives the cause, in place of the server's response.
+func (s *session) explain(client *peekConn, cause error) {
 	s.explaining.Store(true)
-	defer time.AfterFunc(explainTimeout, func() { guest.Close() }).Stop()
+	defer time.AfterFunc(explainTimeout, func() { client.Close() }).Stop()
 	respond := func(bool) http.Handler {
 		return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Connection", "close")
 			s.writeError(w, cause)
 		})
 	}
-	switch sniff(guest.Reader) {
+	switch sniff(client.Reader) {
 	case tlsProtocol:
-		_ = s.serveTLS(guest, respond) // the cause has been reported
+		_ = s.serveTLS(client, respond) // the cause has been reported
 	case httpProtocol:
-		_ = s.serveHTTP(guest, false, respond)
+		_ = s.serveHTTP(client, false, respond)
 	}
 }
 
+// writeError responds with 403 for a denial, and with 502 for any other error.
 func (s *session) writeError(w http.ResponseWriter, err error) {
 	if denial, ok := errors.AsType[*Denial](err); ok {
 		w.Header().Set("Sandbox-Egress-Denied", string(denial.Reason))
@@ -136,30 +141,38 @@ func (s *session) proxy(secure bool) http.Handler {
 	}
 	proxy := &httputil.ReverseProxy{
 		Rewrite: func(r *httputil.ProxyRequest) {
-			r.Out.URL.Scheme, r.Out.URL.Host, r.Out.URL.RawQuery, r.Out.URL.User = scheme, s.to.String(), r.In.URL.RawQuery, nil
+			out := r.Out.URL
+			out.Scheme = scheme
+			out.Host = s.to.String()
+			out.RawQuery = r.In.URL.RawQuery
+			out.User = nil
 		},
-		Transport: roundTripper(s.exchange), FlushInterval: -1, BufferPool: buffers{}, ErrorLog: discard,
+		Transport: roundTripper(s.exchange), FlushInterval: -1, BufferPool: buffers{}, ErrorLog: discardLog,
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) { s.writeError(w, err) },
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		_ = http.NewResponseController(w).EnableFullDuplex()      // HTTP/2 always is
-		w.Header()["Content-Type"], w.Header()["Date"] = nil, nil // they are the host's to give
-		proxy.ServeHTTP(promptWriter{w}, r)
+		_ = http.NewResponseController(w).EnableFullDuplex() // HTTP/2 is always full duplex
+		// Nil values stop net/http from adding headers that the upstream server did not send.
+		w.Header()["Content-Type"] = nil
+		w.Header()["Date"] = nil
+		proxy.ServeHTTP(flushingWriter{w}, r)
 	})
 }
 
-// A promptWriter flushes all but a gRPC status that comes in the header, which must end its stream.
-type promptWriter struct{ http.ResponseWriter }
+// A flushingWriter flushes as asked, except when the header holds a gRPC status: such a header must be sent
+// together with the end of its stream.
+type flushingWriter struct{ http.ResponseWriter }
 
-func (w promptWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+func (w flushingWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
-func (w promptWriter) FlushError() error {
+func (w flushingWriter) FlushError() error {
 	if w.Header().Get("Grpc-Status") != "" {
 		return nil
 	}
 	return http.NewResponseController(w.ResponseWriter).Flush()
 }
 
+// isAddressed reports whether the Host header of req names the session's endpoint.
 func (s *session) isAddressed(req *http.Request) bool {
 	host, port, err := net.SplitHostPort(req.Host)
 	if err != nil {
@@ -176,6 +189,7 @@ const bufferSize = 32 << 10
 
 var bufferPool = sync.Pool{New: func() any { return new([bufferSize]byte) }}
 
+// buffers is the [httputil.BufferPool] over bufferPool.
 type buffers struct{}
 
 func (buffers) Get() []byte  { return bufferPool.Get().(*[bufferSize]byte)[:] }

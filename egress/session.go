@@ -27,15 +27,16 @@ type session struct {
 	gateway *Gateway
 	to      endpoint
 	addTLS  bool
-	// regime is the one that it began under.
-	regime *regime
-	// requests are those in progress, and belong to gateway.mu.
+	// activePolicy is the policy under which the session began.
+	activePolicy *activePolicy
+	// requests holds the requests in progress. It is guarded by gateway.mu.
 	requests map[*http.Request]struct{}
 
 	lifetime       context.Context
 	end            context.CancelCauseFunc
 	sent, received atomic.Int64
-	explaining     atomic.Bool
+	// explaining is set once the session serves only to tell the guest of an error.
+	explaining atomic.Bool
 }
 
 // Serve carries one connection until it ends. It calls accept, at most once,
@@ -50,37 +51,41 @@ func (g *Gateway) Serve(ctx context.Context, target Destination, accept func() (
 		to := endpoint{printable.Line(target.Host[:min(len(target.Host), maxName)]), target.Port}
 		return g.report(to, Event{}, deny(to, NotAName))
 	}
-	s := &session{gateway: g, to: endpoint{host, target.Port}, addTLS: target.AddTLS, requests: map[*http.Request]struct{}{}}
+	s := &session{
+		gateway: g, to: endpoint{host, target.Port}, addTLS: target.AddTLS, requests: map[*http.Request]struct{}{},
+	}
 	s.lifetime, s.end = context.WithCancelCause(ctx)
 	defer s.end(nil)
-	if err := g.enter(s); err != nil {
+	if err := g.addSession(s); err != nil {
 		return g.report(s.to, Event{}, err)
 	}
-	defer g.leave(s)
+	defer g.removeSession(s)
 
-	var guest net.Conn
+	var client net.Conn
 	defer func() {
-		if guest != nil {
-			guest.Close()
+		if client != nil {
+			client.Close()
 		}
 	}()
 	return s.run(func() (*peekConn, error) {
-		if guest, err = accept(); err != nil {
+		if client, err = accept(); err != nil {
 			return nil, err
 		}
-		context.AfterFunc(s.lifetime, func() { guest.Close() })
-		metered := &meteredConn{guest, s}
+		context.AfterFunc(s.lifetime, func() { client.Close() })
+		metered := &meteredConn{client, s}
 		return &peekConn{metered, bufio.NewReader(metered)}, nil
 	})
 }
 
-func (g *Gateway) enter(s *session) error {
+// addSession registers s under the current policy, unless the gateway is closed or full.
+func (g *Gateway) addSession(s *session) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	switch s.regime = g.current.Load(); {
+	s.activePolicy = g.current.Load()
+	switch {
 	case g.closed:
 		return errClosed
-	case len(g.sessions) >= s.regime.maxConnections:
+	case len(g.sessions) >= s.activePolicy.maxConnections:
 		return deny(s.to, TooManyConnections)
 	}
 	g.sessions[s] = struct{}{}
@@ -88,15 +93,15 @@ func (g *Gateway) enter(s *session) error {
 	return nil
 }
 
-func (g *Gateway) leave(s *session) {
+func (g *Gateway) removeSession(s *session) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	delete(g.sessions, s)
 	g.serving.Done()
 }
 
-// track returns the regime for a request, which a later one may then revoke.
-func (s *session) track(req *http.Request) *regime {
+// track registers req until it ends, so that SetPolicy can revoke it, and returns the policy that applies to req.
+func (s *session) track(req *http.Request) *activePolicy {
 	g := s.gateway
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -109,27 +114,32 @@ func (s *session) track(req *http.Request) *regime {
 	return g.current.Load()
 }
 
-func (s *session) survives(old, next *ruleSet) bool {
+// survivesLocked reports whether s may stay open when the policy changes from old to next. The caller holds gateway.mu.
+func (s *session) survivesLocked(old, next *ruleSet) bool {
 	for req := range s.requests {
 		if !next.permits(s.to, req) || !next.keepsSecrets(old, s.to, req) {
 			return false
 		}
 	}
 	before, after := old.route(s.to), next.route(s.to)
-	return next.judge(s.to) == allowed && (s.regime.inspects(s.to) || !next.inspects(s.to)) &&
+	return next.accessTo(s.to) == allowed && (s.activePolicy.inspects(s.to) || !next.inspects(s.to)) &&
 		before.Address == after.Address && (before.Handler == nil) == (after.Handler == nil)
 }
 
+// expectsWeb reports whether the guest must speak HTTP or TLS, and so speaks first.
 func (s *session) expectsWeb() bool { return s.to.port == 80 || s.to.port == 443 || s.addTLS }
 
+// admit checks the connection against the traffic limit, the rules, Approve and Decide. It returns the done
+// function of Decide.
 func (s *session) admit() (done func(Event), _ error) {
-	rules := s.regime
-	switch verdict := rules.judge(s.to); {
-	case rules.maxBytes > 0 && s.gateway.carried.Load() >= rules.maxBytes:
+	rules := s.activePolicy
+	decision := rules.accessTo(s.to)
+	switch {
+	case rules.maxBytes > 0 && s.gateway.trafficBytes.Load() >= rules.maxBytes:
 		return nil, deny(s.to, TooManyBytes)
-	case verdict == denied:
+	case decision == denied:
 		return nil, deny(s.to, NotAllowed)
-	case verdict == unlisted:
+	case decision == unlisted:
 		if err := rules.approvals.ask(s.lifetime, s.to, s.gateway.opts); err != nil {
 			return nil, err
 		}
@@ -137,13 +147,14 @@ func (s *session) admit() (done func(Event), _ error) {
 	return s.gateway.decide(s.lifetime, s.to, Event{Kind: Connection})
 }
 
+// run admits and carries the connection, and emits its events.
 func (s *session) run(accept func() (*peekConn, error)) error {
 	done, err := s.admit()
 	if err != nil {
 		_ = s.gateway.report(s.to, Event{}, err)
 		if s.expectsWeb() {
-			if guest, acceptErr := accept(); acceptErr == nil {
-				s.explain(guest, err)
+			if client, acceptErr := accept(); acceptErr == nil {
+				s.explain(client, err)
 			}
 		}
 		return err
@@ -153,7 +164,8 @@ func (s *session) run(accept func() (*peekConn, error)) error {
 		err = s.gateway.report(s.to, Event{}, cause)
 	}
 	ended := Event{Kind: Connection, Sent: s.sent.Load(), Received: s.received.Load()}
-	if s.gateway.emit(s.to, ended); err != nil {
+	s.gateway.emit(s.to, ended)
+	if err != nil {
 		ended.Error = printable.Line(err.Error())
 	}
 	done(s.gateway.stamp(s.to, ended))
@@ -175,7 +187,7 @@ func (g *Gateway) Dial(ctx context.Context, target Destination) (net.Conn, error
 	serving, abandon := context.WithCancel(context.WithoutCancel(ctx))
 	defer context.AfterFunc(ctx, abandon)()
 	client, server := relay.Pipe()
-	outcome := make(chan error, 2)
+	outcome := make(chan error, 2) // nil once the connection is accepted, and then the result of Serve
 	go func() {
 		defer abandon()
 		outcome <- g.Serve(serving, target, func() (net.Conn, error) {
@@ -189,7 +201,7 @@ func (g *Gateway) Dial(ctx context.Context, target Destination) (net.Conn, error
 	return client, nil
 }
 
-// A peekConn can be looked at before it is handed on.
+// A peekConn is a connection whose first bytes can be examined without being consumed.
 type peekConn struct {
 	net.Conn
 	*bufio.Reader
@@ -204,11 +216,14 @@ type meteredConn struct {
 	session *session
 }
 
+// charge counts n bytes, and ends the session if they pass the gateway's limit.
 func (c *meteredConn) charge(counter *atomic.Int64, n int) error {
 	g := c.session.gateway
 	counter.Add(int64(n))
-	// A connection that begins past the limit is only being told so.
-	if most, total := g.current.Load().maxBytes, g.carried.Add(int64(n)); most > 0 && total > most && !c.session.explaining.Load() {
+	limit := g.current.Load().maxBytes
+	total := g.trafficBytes.Add(int64(n))
+	// A session that only explains a denial may pass the limit, or the guest would never learn the reason.
+	if limit > 0 && total > limit && !c.session.explaining.Load() {
 		c.session.end(deny(c.session.to, TooManyBytes))
 		return context.Cause(c.session.lifetime)
 	}

@@ -7,19 +7,21 @@ import (
 
 // A tokenBudget counts what a gateway's model calls have cost, and what those in progress may.
 type tokenBudget struct {
-	mu             sync.Mutex
+	mu             sync.Mutex // guards all the fields
 	used, reserved int64
-	// settled, if anyone waits, is closed when a call ends.
+	// settled, unless nil, is closed when the next call ends.
 	settled chan struct{}
 }
 
-// reserve has a call wait while those in progress could use up the budget. So
-// however many are made at once, only about one takes the total past the limit.
+// reserve sets tokens aside for a call. It waits while the calls in progress could use up the budget, so that
+// however many calls are made at once, only about one takes the total past the limit. It returns false if the
+// budget is spent or ctx ends.
 func (b *tokenBudget) reserve(ctx context.Context, tokens int64, limit func() int64) bool {
 	for {
 		b.mu.Lock()
 		most := limit()
-		isSpent, fits := most > 0 && b.used >= most, most == 0 || b.used+b.reserved < most
+		isSpent := most > 0 && b.used >= most
+		fits := most == 0 || b.used+b.reserved < most
 		if fits {
 			b.reserved += tokens
 		} else if b.settled == nil {
@@ -38,10 +40,13 @@ func (b *tokenBudget) reserve(ctx context.Context, tokens int64, limit func() in
 	}
 }
 
+// settle replaces a call's reservation with what the call used, and wakes the calls that wait.
 func (b *tokenBudget) settle(reserved, used int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.reserved, b.used = b.reserved-reserved, b.used+used; b.settled != nil {
+	b.reserved -= reserved
+	b.used += used
+	if b.settled != nil {
 		close(b.settled)
 		b.settled = nil
 	}

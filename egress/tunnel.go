@@ -15,9 +15,10 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/relay"
 )
 
-// firstBytesTimeout is for a client that must speak first.
+// firstBytesTimeout bounds the wait for a client that must speak first.
 const firstBytesTimeout = 2 * time.Minute
 
+// A protocol is what sniff takes a client to speak.
 type protocol int
 
 const (
@@ -36,7 +37,8 @@ func sniff(r *bufio.Reader) protocol {
 	const handshakeRecord, enough = 0x16, 64
 	for n := 1; ; n++ {
 		start, err := r.Peek(max(n, min(r.Buffered(), enough)))
-		switch n = len(start); {
+		n = len(start)
+		switch {
 		case n > 0 && start[0] == handshakeRecord:
 			return tlsProtocol
 		case requestStart.Match(start):
@@ -47,46 +49,50 @@ func sniff(r *bufio.Reader) protocol {
 	}
 }
 
+// carry serves an admitted connection, as a proxy or a tunnel, according to the protocol that the guest speaks.
 func (s *session) carry(accept func() (*peekConn, error)) error {
-	inspects := s.addTLS || s.regime.inspects(s.to)
+	inspects := s.addTLS || s.activePolicy.inspects(s.to)
 	if !inspects && !s.expectsWeb() {
-		return s.carryAnything(accept)
+		return s.carryOtherPort(accept)
 	}
-	guest, err := accept()
+	client, err := accept()
 	if err != nil {
 		return err
 	}
-	_ = guest.SetReadDeadline(time.Now().Add(firstBytesTimeout)) // without one, it only holds its own slot
-	switch spoken := sniff(guest.Reader); {
+	// If the deadline cannot be set, a silent guest only holds one of its own connection slots.
+	_ = client.SetReadDeadline(time.Now().Add(firstBytesTimeout))
+	switch spoken := sniff(client.Reader); {
 	case spoken == httpProtocol:
-		return s.serveHTTP(guest, s.addTLS, s.proxy)
+		return s.serveHTTP(client, s.addTLS, s.proxy)
 	case spoken == tlsProtocol && inspects:
-		return s.serveTLS(guest, s.proxy)
+		return s.serveTLS(client, s.proxy)
 	case spoken == tlsProtocol:
-		return s.tunnelTLS(guest)
-	case guest.Buffered() == 0:
-		return nil // it left without a word
+		return s.tunnelTLS(client)
+	case client.Buffered() == 0:
+		return nil // the guest sent nothing
 	}
 	return s.gateway.report(s.to, Event{}, deny(s.to, WrongProtocol))
 }
 
-func (s *session) tunnelTLS(guest *peekConn) error {
-	guest, err := s.checkHello(guest)
+// tunnelTLS checks the name in the guest's hello, and then relays the connection without decrypting it.
+func (s *session) tunnelTLS(client *peekConn) error {
+	client, err := s.checkHello(client)
 	if err != nil {
 		return err
 	}
 	upstream, err := s.dial()
 	if err != nil {
-		s.explain(guest, err)
+		s.explain(client, err)
 		return err
 	}
-	_ = guest.SetReadDeadline(time.Time{})
-	relay.Join(guest, upstream)
+	_ = client.SetReadDeadline(time.Time{})
+	relay.Join(client, upstream)
 	return nil
 }
 
+// dial opens an upstream connection that closes with the session, and reports a failure.
 func (s *session) dial() (net.Conn, error) {
-	conn, err := s.gateway.dial(s.lifetime, s.regime.ruleSet, s.to)
+	conn, err := s.gateway.dial(s.lifetime, s.activePolicy.ruleSet, s.to)
 	if err != nil {
 		return nil, s.gateway.report(s.to, Event{}, err)
 	}
@@ -94,70 +100,75 @@ func (s *session) dial() (net.Conn, error) {
 	return conn, nil
 }
 
-// carryAnything is for a port on which the server may be the first to speak.
-func (s *session) carryAnything(accept func() (*peekConn, error)) error {
+// carryOtherPort serves a port that is not the web's. The server may speak first there, so it is dialed and
+// relayed while the guest's protocol is still unknown.
+func (s *session) carryOtherPort(accept func() (*peekConn, error)) error {
 	upstream, err := s.dial()
 	if err != nil {
 		return err
 	}
-	guest, err := accept()
+	client, err := accept()
 	if err != nil {
 		return err
 	}
-	greeted := make(chan int64, 1)
+	greeted := make(chan int64, 1) // gets the number of bytes that the server sent
 	var isHTTP atomic.Bool
 	go func() {
-		n, err := io.Copy(guest, upstream)
+		n, err := io.Copy(client, upstream)
 		if !isHTTP.Load() {
-			relay.Finish(guest, err)
+			relay.Finish(client, err)
 		}
 		greeted <- n
 	}()
-	checked := guest
-	switch sniff(guest.Reader) {
+	checked := client
+	switch sniff(client.Reader) {
 	case httpProtocol:
 		isHTTP.Store(true)
 		upstream.Close() // each request's Host must be checked
 		if <-greeted > 0 {
 			return s.gateway.report(s.to, Event{}, deny(s.to, WrongProtocol))
 		}
-		return s.serveHTTP(guest, false, s.proxy)
+		return s.serveHTTP(client, false, s.proxy)
 	case tlsProtocol:
-		checked, err = s.checkHello(guest)
+		if checked, err = s.checkHello(client); err != nil {
+			relay.Finish(upstream, err)
+			<-greeted
+			return err
+		}
 	}
-	copyErr := err
-	if err == nil {
-		_, copyErr = io.Copy(upstream, checked)
-	}
+	_, copyErr := io.Copy(upstream, checked)
 	relay.Finish(upstream, copyErr)
 	<-greeted
-	return err
+	return nil
 }
 
-var errSeen = errors.New("the hello has been read")
+// errHelloRead stops the handshake that checkHello starts only to parse a hello.
+var errHelloRead = errors.New("the hello has been read")
 
 // checkHello requires a TLS client to name the host that it connected to, and
 // returns the connection with the hello still to be read.
-func (s *session) checkHello(guest *peekConn) (*peekConn, error) {
+func (s *session) checkHello(client *peekConn) (*peekConn, error) {
 	var hello bytes.Buffer
 	var name string
-	_ = tls.Server(readOnlyConn{guest, io.TeeReader(guest, &hello)}, &tls.Config{
+	_ = tls.Server(readOnlyConn{client, io.TeeReader(client, &hello)}, &tls.Config{
 		GetConfigForClient: func(info *tls.ClientHelloInfo) (*tls.Config, error) {
 			name = info.ServerName
-			return nil, errSeen
+			return nil, errHelloRead
 		},
-	}).HandshakeContext(s.lifetime) // if it is malformed, there is no name
+	}).HandshakeContext(s.lifetime) // a malformed hello leaves name empty
 	if !s.isNamed(name) {
 		return nil, s.gateway.report(s.to, Event{}, deny(s.to, NameMismatch))
 	}
-	return &peekConn{guest.Conn, bufio.NewReader(io.MultiReader(&hello, guest))}, nil
+	return &peekConn{client.Conn, bufio.NewReader(io.MultiReader(&hello, client))}, nil
 }
 
+// isNamed reports whether name is a spelling of the session's host.
 func (s *session) isNamed(name string) bool {
 	host, err := normalize(name)
 	return err == nil && host == s.to.host
 }
 
+// A readOnlyConn reads from another reader, and sends nothing to the peer.
 type readOnlyConn struct {
 	net.Conn
 	from io.Reader

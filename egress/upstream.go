@@ -19,8 +19,8 @@ const (
 // upstream holds the connections that inspected requests go out on.
 type upstream struct {
 	rules *ruleSet
-	// usual prefers HTTP/2 over TLS, http1 is for upgrades, and http2 needs no TLS.
-	usual, http1, http2 *http.Transport
+	// preferred offers HTTP/2 and HTTP/1 over TLS. http1 is for upgrades, and http2 for HTTP/2 without TLS.
+	preferred, http1, http2 *http.Transport
 }
 
 type callerKey struct{}
@@ -31,11 +31,12 @@ func Caller(ctx context.Context) string {
 	return sandbox
 }
 
+// newUpstream returns transports that dial under rules.
 func (g *Gateway) newUpstream(rules *ruleSet) upstream {
 	transport := func(allow func(*http.Protocols), alpn ...string) *http.Transport {
 		t := &http.Transport{
 			DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
-				to, _ := splitAddress(address) // it is a session's own
+				to, _ := splitAddress(address) // the address is a session's endpoint, so it is valid
 				if handler := rules.route(to).Handler; handler != nil {
 					return g.withinLimit(rules, to, func() (net.Conn, error) { return g.dialHandler(handler), nil })
 				}
@@ -52,19 +53,23 @@ func (g *Gateway) newUpstream(rules *ruleSet) upstream {
 		allow(t.Protocols)
 		return t
 	}
+	allowBoth := func(p *http.Protocols) {
+		p.SetHTTP1(true)
+		p.SetHTTP2(true)
+	}
 	return upstream{
-		rules: rules,
-		usual: transport(func(p *http.Protocols) { p.SetHTTP1(true); p.SetHTTP2(true) }, "h2", "http/1.1"),
-		http1: transport(func(p *http.Protocols) { p.SetHTTP1(true) }, "http/1.1"),
-		http2: transport(func(p *http.Protocols) { p.SetUnencryptedHTTP2(true) }),
+		rules:     rules,
+		preferred: transport(allowBoth, "h2", "http/1.1"),
+		http1:     transport(func(p *http.Protocols) { p.SetHTTP1(true) }, "http/1.1"),
+		http2:     transport(func(p *http.Protocols) { p.SetUnencryptedHTTP2(true) }),
 	}
 }
 
-// withinLimit counts upstream connections, since a dial can outlive its request
-// and one HTTP/2 connection can ask for many.
+// withinLimit calls dial unless too many upstream connections are open. They need a limit of their own, since a
+// dial can outlive its request and one HTTP/2 connection from the guest can cause many dials.
 func (g *Gateway) withinLimit(rules *ruleSet, to endpoint, dial func() (net.Conn, error)) (net.Conn, error) {
-	release := sync.OnceFunc(func() { g.upstreams.Add(-1) })
-	if g.upstreams.Add(1) > int64(rules.maxConnections)+spareUpstream {
+	release := sync.OnceFunc(func() { g.upstreamConns.Add(-1) })
+	if g.upstreamConns.Add(1) > int64(rules.maxConnections)+spareUpstream {
 		release()
 		return nil, deny(to, TooManyConnections)
 	}
@@ -76,6 +81,7 @@ func (g *Gateway) withinLimit(rules *ruleSet, to endpoint, dial func() (net.Conn
 	return countedConn{conn, release}, nil
 }
 
+// A countedConn gives up its place in the limit when it is closed.
 type countedConn struct {
 	net.Conn
 	release func()
@@ -88,33 +94,37 @@ func (c countedConn) Close() error {
 	return c.Conn.Close()
 }
 
+// dialHandler returns an in-memory connection to a route's handler.
 func (g *Gateway) dialHandler(handler http.Handler) net.Conn {
 	client, server := relay.Pipe()
 	go serveConn(context.WithValue(context.Background(), callerKey{}, g.opts.Sandbox), server, handler)
 	return client
 }
 
+// send sends req on the transport that suits its protocol.
 func (u upstream) send(to endpoint, req *http.Request) (*http.Response, error) {
 	if u.rules.route(to).Handler != nil {
-		req.URL.Scheme = "http" // it never leaves this process
+		req.URL.Scheme = "http" // the request never leaves this process
 	}
 	switch {
 	case req.Header.Get("Upgrade") != "":
 		response, err := u.http1.RoundTrip(req)
-		if err == nil {
-			body := response.Body
-			context.AfterFunc(req.Context(), func() { body.Close() }) // the proxy does not, if it dislikes the answer
+		if err != nil {
+			return response, err
 		}
-		return response, err
+		// ReverseProxy does not close the body if it rejects the upgrade.
+		body := response.Body
+		context.AfterFunc(req.Context(), func() { body.Close() })
+		return response, nil
 	case req.URL.Scheme == "http" && req.ProtoMajor == 2:
 		return u.http2.RoundTrip(req)
 	}
-	return u.usual.RoundTrip(req)
+	return u.preferred.RoundTrip(req)
 }
 
 // retire closes idle connections. Busy ones end with their requests, or by their idle timeout.
 func (u upstream) retire() {
-	for _, t := range []*http.Transport{u.usual, u.http1, u.http2} {
+	for _, t := range []*http.Transport{u.preferred, u.http1, u.http2} {
 		t.CloseIdleConnections()
 	}
 }

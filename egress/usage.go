@@ -12,9 +12,9 @@ const (
 	maxCount = 1 << 32
 )
 
-// A usageScanner finds the model and the token counts in a response, in flat memory.
-// It takes JSON, or server-sent events of JSON, since it ignores all between objects.
-// What the model writes is in strings or lies deeper, so it cannot pass for a count.
+// A usageScanner finds the model and the token counts in a response, in bounded memory. It ignores everything
+// between objects, so it reads both JSON and server-sent events of JSON. What the model writes is in strings or
+// nested deeper, so it cannot be mistaken for a count.
 type usageScanner struct {
 	model  string
 	tokens Tokens
@@ -29,10 +29,10 @@ type usageScanner struct {
 	inString, isEscaped bool
 	// expectsValue is set between a colon and the start of its value.
 	expectsValue, isValue bool
-	// text is the start of the last string, and length all of it.
+	// text is the start of the last string, and length is that string's full length.
 	text   []byte
 	length int64
-	// key is the last, and outerKey the last at the top.
+	// key is the last key at any depth, and outerKey the last key of the outermost object.
 	key, outerKey string
 	// usage is the object being collected, which began at usageDepth.
 	usage      []byte
@@ -40,9 +40,11 @@ type usageScanner struct {
 }
 
 var (
-	// wrappers hold the whole answer in the events of a stream.
+	// wrappers are the keys under which a stream's events hold the whole answer.
 	wrappers = []string{"message", "response"}
-	textKeys = []string{"text", "content", "delta", "partial_json", "arguments", "thinking", "reasoning_content", "completion"}
+	textKeys = []string{
+		"text", "content", "delta", "partial_json", "arguments", "thinking", "reasoning_content", "completion",
+	}
 )
 
 func (s *usageScanner) Write(p []byte) (int, error) {
@@ -59,27 +61,35 @@ func (s *usageScanner) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (s *usageScanner) isAboutTheCall() bool {
+// isAtCallLevel reports whether the scanner is in an object that describes the call itself.
+func (s *usageScanner) isAtCallLevel() bool {
 	return s.depth == 1 || s.depth == 2 && slices.Contains(wrappers, s.outerKey)
 }
 
+// takeSyntax consumes one byte outside any string.
 func (s *usageScanner) takeSyntax(c byte) {
 	switch c {
 	case ' ', '\t', '\r', '\n':
 		return
 	case '"':
-		s.inString, s.isValue, s.text, s.length = true, s.expectsValue, s.text[:0], 0
+		s.inString = true
+		s.isValue = s.expectsValue
+		s.text = s.text[:0]
+		s.length = 0
 	case ':':
-		if s.key = string(s.text[:min(len(s.text), maxKeyBytes)]); s.depth == 1 {
+		s.key = string(s.text[:min(len(s.text), maxKeyBytes)])
+		if s.depth == 1 {
 			s.outerKey = s.key
 		}
 	case '{', '[':
-		if c == '{' && s.expectsValue && s.key == "usage" && s.usageDepth == 0 && s.isAboutTheCall() {
-			s.usage, s.usageDepth = append(s.usage[:0], c), s.depth
+		if c == '{' && s.expectsValue && s.key == "usage" && s.usageDepth == 0 && s.isAtCallLevel() {
+			s.usage = append(s.usage[:0], c)
+			s.usageDepth = s.depth
 		}
 		s.depth++
 	case '}', ']':
-		if s.depth--; s.usageDepth > 0 && s.depth == s.usageDepth {
+		s.depth--
+		if s.usageDepth > 0 && s.depth == s.usageDepth {
 			s.takeUsage()
 			s.usageDepth = 0
 		}
@@ -87,16 +97,20 @@ func (s *usageScanner) takeSyntax(c byte) {
 	s.expectsValue = c == ':'
 }
 
+// continueString consumes one byte inside a string, or the closing quote.
 func (s *usageScanner) continueString(c byte) {
 	if c != '"' || s.isEscaped {
-		if s.isEscaped, s.length = c == '\\' && !s.isEscaped, s.length+1; len(s.text) < maxModelName {
+		s.isEscaped = c == '\\' && !s.isEscaped
+		s.length++
+		if len(s.text) < maxModelName {
 			s.text = append(s.text, c)
 		}
 		return
 	}
-	switch s.inString = false; {
+	s.inString = false
+	switch {
 	case !s.isValue:
-	case s.key == "model" && s.isAboutTheCall() && len(s.text) > 0:
+	case s.key == "model" && s.isAtCallLevel() && len(s.text) > 0:
 		if json.Unmarshal(slices.Concat([]byte{'"'}, s.text, []byte{'"'}), &s.model) != nil {
 			s.model = string(s.text)
 		}
@@ -105,6 +119,7 @@ func (s *usageScanner) continueString(c byte) {
 	}
 }
 
+// takeUsage adds the counts in a complete usage object, under Anthropic's or OpenAI's names.
 func (s *usageScanner) takeUsage() {
 	type details struct {
 		Cached int64 `json:"cached_tokens"`
@@ -130,7 +145,9 @@ func (s *usageScanner) takeUsage() {
 	raise(&s.tokens.Cached, u.Read, u.InputDetails.Cached, u.PromptDetails.Cached)
 	raise(&s.tokens.Output, u.Output, u.Completion)
 	s.tokens.Input = s.plain + s.written + s.read
-	if isAtTheStart := s.usageDepth == 2 && s.outerKey == "message"; !isAtTheStart && s.tokens.Input+s.tokens.Output > 0 {
+	// Anthropic's first event has a usage object too, from before any output.
+	isAtTheStart := s.usageDepth == 2 && s.outerKey == "message"
+	if !isAtTheStart && s.tokens.Input+s.tokens.Output > 0 {
 		s.hasTotal = true
 	}
 }
