@@ -11,15 +11,16 @@ import (
 // An account charges one sandbox, or one image, for compiling modules and for keeping them in memory.
 type account struct {
 	memory *budget
-	// compiling lets one module be compiled at a time, since the worker plans with all the memory that is free.
-	compiling turn
+	// compiling lets one module be compiled at a time, since a worker counts on all the memory that is free.
+	compiling ctxMutex
 
-	mu      sync.Mutex
+	mu sync.Mutex // guards holders
+	// holders counts the commands that run each module.
 	holders map[*module]int
 }
 
 func newAccount(memory *budget) *account {
-	return &account{memory: memory, compiling: newTurn(), holders: map[*module]int{}}
+	return &account{memory: memory, compiling: newCtxMutex(), holders: map[*module]int{}}
 }
 
 // hold charges for the code of m, once for all the commands that run it.
@@ -44,23 +45,24 @@ func (a *account) drop(m *module) {
 	}
 }
 
+// errNoRoom is the error for a module that cannot be compiled or kept within the available memory.
 func errNoRoom(available int64) error {
-	return fmt.Errorf("%w: compiling it needs more than the %d MiB of memory that are left; raise the memory limit",
-		provider.ErrLimit, available>>20)
+	return fmt.Errorf("%w: compiling the module needs more than the %d MiB of memory that are left; "+
+		"raise the memory limit", provider.ErrLimit, available>>20)
 }
 
-// A turn is a lock that a caller can stop waiting for.
-type turn chan struct{}
+// A ctxMutex is a lock whose wait a context can end.
+type ctxMutex chan struct{}
 
-func newTurn() turn { return make(turn, 1) }
+func newCtxMutex() ctxMutex { return make(ctxMutex, 1) }
 
-func (t turn) take(ctx context.Context) error {
+func (m ctxMutex) lock(ctx context.Context) error {
 	select {
-	case t <- struct{}{}:
+	case m <- struct{}{}:
 		return nil
 	case <-ctx.Done():
 		return ctx.Err()
 	}
 }
 
-func (t turn) give() { <-t }
+func (m ctxMutex) unlock() { <-m }

@@ -45,13 +45,21 @@ func newChild(inst *instance, openInput bool, stdout, stderr io.Writer) *child {
 	return c
 }
 
+// run loads and executes the program, and returns how it ended.
 func (c *child) run(program program, args []string, env map[string]string) provider.Exit {
 	defer c.stop(nil)
 	module, release, err := program(c.running)
-	if err == nil {
-		defer release()
-		err = c.execute(module, args, env)
+	if err != nil {
+		return c.exitOf(err, args[0], provider.Exit{ExitCode: exitNotExecutable})
 	}
+	defer release()
+	err = c.execute(module, args, env)
+	return c.exitOf(err, args[0], provider.Killed(sigabrt)) // any other error is a trap
+}
+
+// exitOf turns the result of loading or executing the program name into an exit. If err is neither a kill nor
+// an exit code, exitOf prints err to the command's standard error and returns failure.
+func (c *child) exitOf(err error, name string, failure provider.Exit) provider.Exit {
 	status, exited := errors.AsType[*sys.ExitError](err)
 	switch {
 	case c.running.Err() != nil:
@@ -63,13 +71,11 @@ func (c *child) run(program program, args []string, env map[string]string) provi
 	case exited:
 		return provider.Exit{ExitCode: int(min(status.ExitCode(), 255))}
 	}
-	fmt.Fprintf(c.stderr, "%s: %s\n", args[0], printable.Line(err.Error()))
-	if module == nil {
-		return provider.Exit{ExitCode: exitNotExecutable}
-	}
-	return provider.Killed(sigabrt) // a trap
+	fmt.Fprintf(c.stderr, "%s: %s\n", name, printable.Line(err.Error()))
+	return failure
 }
 
+// execute instantiates m and calls its entry point. It charges the instance, its memory and its stack to the sandbox.
 func (c *child) execute(m *module, args []string, env map[string]string) (err error) {
 	if !c.instance.memory.take(m.instanceSize) {
 		c.stop(provider.ErrOutOfMemory)
@@ -117,6 +123,7 @@ func (c *child) execute(m *module, args []string, env map[string]string) (err er
 	return instantiated.Close(ctx)
 }
 
+// sleep is the guest's nanosleep, which ends early if the command is killed.
 func (c *child) sleep(nanoseconds int64) {
 	select {
 	case <-time.After(time.Duration(nanoseconds)):

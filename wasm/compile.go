@@ -19,12 +19,12 @@ import (
 
 const (
 	maxModuleSize = 256 << 20
-	// maxIdleModules is how many that no sandbox uses stay in memory.
+	// maxIdleModules is how many modules that no sandbox uses stay in memory.
 	maxIdleModules = 8
-	// maxIdleGuestSize bounds those of them that came from no image, since no sandbox is charged for them any more.
+	// maxIdleGuestSize bounds the idle modules that came from no image, since no sandbox is charged for them any more.
 	maxIdleGuestSize = 32 << 20
-	// leastCopies is how many copies of a module it takes to rewrite and compile it, at the very least.
-	leastCopies = 3
+	// minCopies is how many copies of a module it takes to rewrite and compile it, at the very least.
+	minCopies = 3
 	// codeDir is wazero's directory in the cache.
 	codeDir = "wasm"
 )
@@ -36,38 +36,50 @@ type compiler struct {
 	cacheDir  string
 	inProcess bool
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards modules and idle
 	modules map[[sha256.Size]byte]*module
 	idle    []*module // oldest first
 }
 
+// A module is one WebAssembly binary, identified by its digest, and its compiled code.
 type module struct {
 	digest [sha256.Size]byte
 	// building is held by whoever is compiling or loading the module.
-	building turn
+	building ctxMutex
 
-	// These belong to compiler.mu. The origin is the last file of an image that was seen to hold it.
+	// users and origin are guarded by compiler.mu. origin is the last file of an image that was seen to hold the module.
 	users  int
 	origin origin
 
-	// These are set once, under compiler.mu. Whoever has acquired the module may read them without it.
+	// code and the sizes are set once, under compiler.mu. Whoever has acquired the module may read them without the lock.
 	code wazero.CompiledModule
 	// size is the memory that code takes, and instanceSize what each command adds besides its memory and stack.
 	size, instanceSize int64
 }
 
+// An origin is one version of a file of an image.
 type origin struct {
 	path  string
 	stamp hostfs.Stamp
 }
 
+// newCompiler returns a compiler whose runtime has the host's modules: WASI, egress and the stack check.
 func newCompiler(ctx context.Context, cacheDir string) (*compiler, error) {
 	runtime, err := newRuntime(ctx, filepath.Join(cacheDir, codeDir))
 	if err != nil {
 		return nil, err
 	}
 	c := &compiler{runtime: runtime, cacheDir: cacheDir, modules: map[[sha256.Size]byte]*module{}}
-	return c, errors.Join(installWASI(ctx, runtime), installEgress(ctx, runtime), installStackCheck(ctx, runtime))
+	if err := installWASI(ctx, runtime); err != nil {
+		return nil, err
+	}
+	if err := installEgress(ctx, runtime); err != nil {
+		return nil, err
+	}
+	if err := installStackCheck(ctx, runtime); err != nil {
+		return nil, err
+	}
+	return c, nil
 }
 
 // newRuntime returns a runtime that keeps its machine code in dir.
@@ -83,7 +95,7 @@ func newRuntime(ctx context.Context, dir string) (wazero.Runtime, error) {
 
 func checkSize(size int64) error {
 	if size > maxModuleSize {
-		return fmt.Errorf("%w: it is larger than %d MiB", provider.ErrLimit, maxModuleSize>>20)
+		return fmt.Errorf("%w: the module is larger than %d MiB", provider.ErrLimit, maxModuleSize>>20)
 	}
 	return nil
 }
@@ -97,8 +109,8 @@ func readModule(r io.Reader, size int64) ([]byte, error) {
 	return binary, err
 }
 
-// acquire returns a compiled module, which the caller must release. It calls slow first if there is work to wait for.
-// The caller has charged binary to payer, and acquire gives that back.
+// acquire returns a compiled module, which the caller must release. It calls slow first if there is work to
+// wait for. The caller has charged the bytes of binary to payer, and acquire refunds them.
 func (c *compiler) acquire(ctx context.Context, binary []byte, payer *account, slow func()) (*module, error) {
 	defer payer.memory.give(int64(len(binary)))
 	m := c.lookUp(sha256.Sum256(binary))
@@ -119,10 +131,10 @@ func (c *compiler) lookUp(digest [sha256.Size]byte) *module {
 	defer c.mu.Unlock()
 	m, known := c.modules[digest]
 	if !known {
-		m = &module{digest: digest, building: newTurn()}
+		m = &module{digest: digest, building: newCtxMutex()}
 		c.modules[digest] = m
 	}
-	c.use(m)
+	c.useLocked(m)
 	return m
 }
 
@@ -132,32 +144,33 @@ func (c *compiler) isLoaded(m *module) bool {
 	return m.code != nil
 }
 
-// build compiles and loads m within payer's memory. If it fails, the next caller that waits for m tries with its own.
+// build compiles and loads m within payer's memory. If that fails, the next caller that waits for m tries with
+// its own memory.
 func (c *compiler) build(ctx context.Context, m *module, binary []byte, payer *account) error {
-	if err := payer.compiling.take(ctx); err != nil {
+	if err := payer.compiling.lock(ctx); err != nil {
 		return err
 	}
-	defer payer.compiling.give()
-	if err := m.building.take(ctx); err != nil {
+	defer payer.compiling.unlock()
+	if err := m.building.lock(ctx); err != nil {
 		return err
 	}
 	if c.isLoaded(m) {
-		m.building.give()
+		m.building.unlock()
 		return nil
 	}
 	prepared, cost, err := c.prepare(ctx, binary, payer.memory)
 	if err != nil {
-		m.building.give()
+		m.building.unlock()
 		return err
 	}
 
 	// Loading cannot be interrupted, so it may outlast ctx. It does only a part of what the worker has done.
-	c.lookUp(m.digest)
+	c.lookUp(m.digest) // the goroutine is a user of m too
 	loaded := make(chan error, 1)
 	go func() {
 		err := c.load(context.WithoutCancel(ctx), m, prepared, cost)
 		payer.memory.give(cost.Peak)
-		m.building.give()
+		m.building.unlock()
 		c.release(m)
 		loaded <- err
 	}()
@@ -172,7 +185,7 @@ func (c *compiler) build(ctx context.Context, m *module, binary []byte, payer *a
 // prepare rewrites a module and sees that its code is in the cache. On success, cost.Peak is charged to memory.
 func (c *compiler) prepare(ctx context.Context, binary []byte, memory *budget) (hardened, compileCost, error) {
 	available := memory.available()
-	prepared, err := harden(binary, available/leastCopies)
+	prepared, err := harden(binary, available/minCopies)
 	if errors.Is(err, errTooLarge) {
 		err = errNoRoom(available)
 	}
@@ -192,6 +205,7 @@ func (c *compiler) prepare(ctx context.Context, binary []byte, memory *budget) (
 	return prepared, cost, nil
 }
 
+// load has the runtime load a prepared module, normally from the cache, and completes m.
 func (c *compiler) load(ctx context.Context, m *module, prepared hardened, cost compileCost) error {
 	code, err := compileModule(ctx, c.runtime, prepared.binary)
 	if err != nil {
@@ -203,44 +217,50 @@ func (c *compiler) load(ctx context.Context, m *module, prepared hardened, cost 
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	m.code, m.size, m.instanceSize = code, cost.Size+prepared.entryCodeSize, prepared.instanceSize
+	m.code = code
+	m.size = cost.Size + prepared.entryCodeSize
+	m.instanceSize = prepared.instanceSize
 	return nil
 }
 
+// compileModule is [wazero.Runtime.CompileModule], with a panic turned into an error.
 func compileModule(ctx context.Context, runtime wazero.Runtime, binary []byte) (_ wazero.CompiledModule, err error) {
 	defer func() {
 		if failure := recover(); failure != nil {
-			err = fmt.Errorf("the compiler failed on it: %v", failure)
+			err = fmt.Errorf("the compiler failed on the module: %v", failure)
 		}
 	}()
 	return runtime.CompileModule(ctx, binary)
 }
 
-// use needs the lock.
-func (c *compiler) use(m *module) {
+// useLocked adds a user to m, which is then no longer idle.
+func (c *compiler) useLocked(m *module) {
 	m.users++
 	c.idle = slices.DeleteFunc(c.idle, func(other *module) bool { return other == m })
 }
 
-// acquireUnread spares a file that has not changed from being read and hashed. It returns nil for any other.
-func (c *compiler) acquireUnread(from origin) *module {
+// acquireUnchanged acquires the module of a file that has not changed since it was loaded, which saves reading
+// and hashing the file. It returns nil for any other file.
+func (c *compiler) acquireUnchanged(from origin) *module {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, m := range c.modules {
 		if m.origin == from {
-			c.use(m)
+			c.useLocked(m)
 			return m
 		}
 	}
 	return nil
 }
 
-func (c *compiler) remember(m *module, from origin) {
+// setOrigin records the file that m was read from, for acquireUnchanged.
+func (c *compiler) setOrigin(m *module, from origin) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	m.origin = from
 }
 
+// release removes a user from m. A loaded module with no users becomes idle.
 func (c *compiler) release(m *module) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -277,17 +297,18 @@ func (c *compiler) trimIdleLocked() {
 	c.idle = kept
 }
 
+// checkCommand refuses a module that has no entry point, or imports a function that the host lacks.
 func (c *compiler) checkCommand(code wazero.CompiledModule) error {
 	if _, ok := code.ExportedFunctions()["_start"]; !ok {
-		return errors.New("it exports no _start function, so it is not a WASI command")
+		return errors.New("the module exports no _start function, so it is not a WASI command")
 	}
 	for _, function := range code.ImportedFunctions()[addedImports:] {
 		from, name, _ := function.Import()
 		switch host := c.runtime.Module(from); {
 		case from != wasi_snapshot_preview1.ModuleName && from != egressModule:
-			return fmt.Errorf("it imports %.60q from %.60q, and only WASI preview 1 is provided", name, from)
+			return fmt.Errorf("the module imports %.60q from %.60q, and only WASI preview 1 is provided", name, from)
 		case host.ExportedFunctionDefinitions()[name] == nil:
-			return fmt.Errorf("it imports %.60q from %q, which has no such function", name, from)
+			return fmt.Errorf("the module imports %.60q from %q, which has no such function", name, from)
 		}
 	}
 	return nil

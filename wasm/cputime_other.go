@@ -6,5 +6,5 @@ import "time"
 
 var processStart = time.Now()
 
-// processorTime goes by the clock, since a worker computes for all of its life.
+// processorTime returns the time since the process started, since a worker computes for all of its life.
 func processorTime() time.Duration { return time.Since(processStart) }

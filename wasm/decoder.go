@@ -9,7 +9,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-var errMalformed = errors.New("it is cut short, malformed, or newer than WebAssembly 2.0")
+var errMalformed = errors.New("the module is cut short, malformed, or newer than WebAssembly 2.0")
 
 // A decoder reads WebAssembly's binary format. After an error it yields zeros.
 type decoder struct {
@@ -17,9 +17,11 @@ type decoder struct {
 	err  error
 }
 
+// fail records the first error, and ends the input. It ignores nil.
 func (d *decoder) fail(err error) {
 	if d.err == nil && err != nil {
-		d.rest, d.err = nil, err
+		d.rest = nil
+		d.err = err
 	}
 }
 
@@ -33,7 +35,8 @@ func (d *decoder) expect(wellFormed bool) {
 func (d *decoder) since(start []byte) []byte { return start[:len(start)-len(d.rest)] }
 
 func (d *decoder) take(n uint64) []byte {
-	if d.expect(n <= uint64(len(d.rest))); d.err != nil {
+	d.expect(n <= uint64(len(d.rest)))
+	if d.err != nil {
 		return nil
 	}
 	taken := d.rest[:n]
@@ -48,9 +51,11 @@ func (d *decoder) byte() byte {
 	return 0
 }
 
+// number reads an unsigned LEB128 number of 32 bits.
 func (d *decoder) number() uint64 {
 	value, size := binary.Uvarint(d.rest)
-	if d.expect(size > 0 && size <= binary.MaxVarintLen32 && value <= math.MaxUint32); d.err != nil {
+	d.expect(size > 0 && size <= binary.MaxVarintLen32 && value <= math.MaxUint32)
+	if d.err != nil {
 		return 0
 	}
 	d.rest = d.rest[size:]
@@ -59,38 +64,44 @@ func (d *decoder) number() uint64 {
 
 func (d *decoder) skipNumber() { d.number() }
 
-// skipSigned refuses a longer number than wazero would read, so that both agree on what follows.
-func (d *decoder) skipSigned(mostBytes int) {
+// skipSigned skips a signed LEB128 number. It refuses a longer number than wazero would read, so that both
+// agree on what follows.
+func (d *decoder) skipSigned(maxBytes int) {
 	for d.byte() >= 0x80 {
-		mostBytes--
-		d.expect(mostBytes > 0)
+		maxBytes--
+		d.expect(maxBytes > 0)
 	}
 }
 
+// block reads a length, and that many bytes.
 func (d *decoder) block() []byte { return d.take(d.number()) }
 
-// each reads a vector, whose items take at least a byte each. Wazero allocates
-// for the length that a vector claims before it looks for the items.
+// each reads a vector of at most most items, and calls item to read each. It checks that the input has a byte
+// for every item, since wazero allocates for the length that a vector claims before it looks for the items.
 func (d *decoder) each(most uint64, item func()) {
 	n := d.number()
 	d.expect(n <= uint64(len(d.rest)))
 	if n > most {
-		d.fail(fmt.Errorf("%w: it declares %d items where %d are allowed", provider.ErrLimit, n, most))
+		d.fail(fmt.Errorf("%w: the module declares %d items where %d are allowed", provider.ErrLimit, n, most))
 	}
 	for ; n > 0 && d.err == nil; n-- {
 		item()
 	}
 }
 
+// valueType reads a reference, vector or number type.
 func (d *decoder) valueType() {
 	t := d.byte()
 	d.expect(t == 0x6f || t == 0x70 || 0x7b <= t && t <= 0x7f)
 }
 
+// limits reads the minimum and maximum of a table or a memory.
 func (d *decoder) limits() (least, most uint64) {
 	hasMost := d.byte()
 	d.expect(hasMost <= 1)
-	if least, most = d.number(), math.MaxUint32; hasMost == 1 {
+	least = d.number()
+	most = math.MaxUint32
+	if hasMost == 1 {
 		most = d.number()
 	}
 	return least, most
@@ -119,7 +130,8 @@ const (
 // instruction reads one instruction. The operand is the function of opCall and opRefFunc, the global of
 // opGlobalGet and opGlobalSet, and the second opcode of opBulk. A conversion that shares opBulk's prefix gives op 0.
 func (d *decoder) instruction() (op byte, operand uint64) {
-	switch op = d.byte(); {
+	op = d.byte()
+	switch {
 	case op == opEnd:
 	case op == opCall:
 		operand = d.number()
@@ -160,6 +172,7 @@ func (d *decoder) instruction() (op byte, operand uint64) {
 	return op, operand
 }
 
+// bulkInstruction reads the rest of an instruction with the prefix opBulk.
 func (d *decoder) bulkInstruction() (op byte, operand uint64) {
 	operand = d.number()
 	switch operand {
@@ -174,6 +187,7 @@ func (d *decoder) bulkInstruction() (op byte, operand uint64) {
 	return opBulk, operand
 }
 
+// vectorInstruction skips the rest of a SIMD instruction.
 func (d *decoder) vectorInstruction() {
 	before := len(d.rest)
 	op := d.number()

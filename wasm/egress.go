@@ -13,9 +13,9 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// The host module that package wasmhttp calls; docs/egress.md describes it.
-// It is compiled into users' programs, and so is frozen: its functions, their
-// signatures and their meanings never change. A change takes a module of a new name.
+// egressModule is the host module that package wasmhttp calls; docs/egress.md describes it. Its interface is
+// compiled into users' programs, and so is frozen: the functions, their signatures and their meanings never change.
+// A change needs a module with a new name.
 const (
 	egressModule = "sandbox_egress"
 	failed       = -1
@@ -28,7 +28,7 @@ func (i *instance) OpenEgress(_ context.Context, gateway provider.Gateway) error
 	return nil
 }
 
-// connections are those of one command, which has one thread.
+// connections holds the open connections of one command, by handle. A command has one thread, so there is no lock.
 type connections struct {
 	instance *instance
 	open     map[int32]net.Conn
@@ -47,11 +47,13 @@ func installEgress(ctx context.Context, runtime wazero.Runtime) error {
 	return err
 }
 
+// connectionsOf returns the calling command's connections, or ends the command if it has been killed.
 func connectionsOf(ctx context.Context) *connections {
 	stopIfKilled(ctx)
 	return ctx.Value(connectionsKey{}).(*connections)
 }
 
+// connect is the host function that opens a connection through the gateway. It returns a handle, or failed.
 func connect(ctx context.Context, module api.Module, name, nameSize, port, addTLS uint32) int32 {
 	c := connectionsOf(ctx)
 	gateway := c.instance.gateway.Load()
@@ -63,7 +65,8 @@ func connect(ctx context.Context, module api.Module, name, nameSize, port, addTL
 	ours, theirs := relay.Pipe()
 	accepted := make(chan bool, 2)
 	go func() {
-		_ = gateway.Serve(ctx, to, func() (net.Conn, error) { // it reports for itself, and ends with the command
+		// The gateway reports its own errors, and Serve ends with the command.
+		_ = gateway.Serve(ctx, to, func() (net.Conn, error) {
 			accepted <- true
 			return theirs, nil
 		})
@@ -77,6 +80,7 @@ func connect(ctx context.Context, module api.Module, name, nameSize, port, addTL
 	return c.last
 }
 
+// transfer makes the host function for read or write, which returns a count of bytes, or failed.
 func transfer(move func(net.Conn, []byte) (int, error)) func(context.Context, api.Module, int32, uint32, uint32) int32 {
 	return func(ctx context.Context, module api.Module, handle int32, buffer, size uint32) int32 {
 		conn := connectionsOf(ctx).open[handle]
@@ -92,6 +96,7 @@ func transfer(move func(net.Conn, []byte) (int, error)) func(context.Context, ap
 	}
 }
 
+// disconnect is the host function that closes a handle.
 func disconnect(ctx context.Context, handle int32) {
 	c := connectionsOf(ctx)
 	if conn := c.open[handle]; conn != nil {

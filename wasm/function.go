@@ -8,8 +8,8 @@ import (
 )
 
 const (
-	// callCheck calls the host's check. Without it, only at a loop does wazero look for
-	// cancellation, or let the host's garbage collector run.
+	// callCheck is the instruction that calls the host's check. Without such calls, wazero looks for cancellation,
+	// and lets the host's garbage collector run, only at a loop.
 	callCheck = "\x10\x00"
 	// maxUnchecked is how much code may follow a call without a check. Each
 	// frame of a deep recursion runs that much on the way back.
@@ -34,14 +34,14 @@ func (r *rewriter) rewriteFunction(d *decoder) []byte {
 	})
 	r.allLocals += locals
 	if locals > maxLocals || r.allLocals > maxAllLocals {
-		d.fail(fmt.Errorf("%w: it has more than %d locals in a function, or %d in all",
+		d.fail(fmt.Errorf("%w: the module has more than %d locals in a function, or %d in all",
 			provider.ErrLimit, maxLocals, maxAllLocals))
 	}
 	declarations := d.since(start)
 
 	// values is an upper bound on what the function's frame holds. Most instructions make at most one value. Where
 	// paths meet, and after a call, each variable may get a new one.
-	variables := locals + r.guestGlobals + r.mostValues
+	variables := locals + r.guestGlobals + r.maxTypeValues
 	values := frameValues + variables
 	body := make([]byte, 0, len(d.rest)+len(d.rest)/8)
 	for len(d.rest) > 0 {
@@ -53,7 +53,7 @@ func (r *rewriter) rewriteFunction(d *decoder) []byte {
 		case opBlock, opLoop, opIf:
 			values += variables
 		case opCall, opCallIndirect, opBulk:
-			values += r.guestGlobals + r.mostValues
+			values += r.guestGlobals + r.maxTypeValues
 		}
 		if int64(len(body)) > r.room {
 			d.fail(errTooLarge)
@@ -71,7 +71,7 @@ func (r *rewriter) copyInstruction(d *decoder, out []byte, op byte, operand uint
 		// wazero allocates each time that it runs ref.func, and keeps what it allocated until the command ends.
 		out = appendInstruction(out, opGlobalGet, r.referenceGlobal(operand))
 	case opGlobalGet, opGlobalSet:
-		d.expect(operand < r.guestGlobals) // or it could refill the fuel
+		d.expect(operand < r.guestGlobals) // otherwise the guest could refill the fuel
 		out = append(out, original...)
 	default:
 		out = append(out, original...)

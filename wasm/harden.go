@@ -107,21 +107,22 @@ type rewriter struct {
 	guestGlobals uint64
 	// references gives, for each function that code takes a reference to, the global that holds the reference.
 	references map[uint64]uint64
-	// mostValues is the greatest number of parameters and results that any type has.
-	mostValues uint64
-	allLocals  uint64
+	// maxTypeValues is the greatest number of parameters and results that any type has.
+	maxTypeValues uint64
+	allLocals     uint64
 	// tableHeadroom is how many entries the tables could gain.
 	tableHeadroom uint64
 	growsTables   bool
 }
 
-// harden checks and rewrites a module so that wazero's limits hold for it: no length is a lie, tables have a
-// maximum, and neither the time nor the stack goes long unchecked. It gives errTooLarge beyond mostBytes.
-func harden(module []byte, mostBytes int64) (hardened, error) {
+// harden checks and rewrites a module so that the sandbox's limits hold for it: every declared length is true,
+// tables have a maximum, and neither the time nor the stack goes long unchecked. It returns errTooLarge if the
+// result would pass maxBytes.
+func harden(module []byte, maxBytes int64) (hardened, error) {
 	if err := checkHeader(module); err != nil {
 		return hardened{}, err
 	}
-	r := &rewriter{room: mostBytes, references: map[uint64]uint64{}}
+	r := &rewriter{room: maxBytes, references: map[uint64]uint64{}}
 	r.instanceSize = commandCost
 	in := &decoder{rest: module[len(header):]}
 	allowed := sectionOrder
@@ -151,12 +152,13 @@ func harden(module []byte, mostBytes int64) (hardened, error) {
 	return r.hardened, nil
 }
 
+// checkHeader refuses anything but a core module of version 1.
 func checkHeader(module []byte) error {
 	switch {
 	case !bytes.HasPrefix(module, []byte(header[:4])):
-		return errors.New("it is not a WebAssembly module")
+		return errors.New("the file is not a WebAssembly module")
 	case !bytes.HasPrefix(module, []byte(header)):
-		return errors.New("it is a component or a newer module; build it for WASI preview 1")
+		return errors.New("the file is a component or a newer module; build it for WASI preview 1")
 	}
 	return nil
 }
@@ -169,6 +171,7 @@ func (r *rewriter) section(id byte) *vector {
 	return r.sections[id]
 }
 
+// readSection reads one section from d, and stores its new form in r.sections.
 func (r *rewriter) readSection(id byte, d *decoder) {
 	size := int64(len(d.rest))
 	if id == codeSection {
@@ -245,6 +248,7 @@ func (r *rewriter) copyItem(section byte, d *decoder, out []byte) []byte {
 	return append(out, d.since(start)...)
 }
 
+// checkType reads a function type, and counts what the type costs.
 func (r *rewriter) checkType(d *decoder) {
 	var values uint64
 	countValue := func() {
@@ -254,16 +258,17 @@ func (r *rewriter) checkType(d *decoder) {
 	d.expect(d.byte() == 0x60)
 	d.each(maxParameters, countValue)
 	d.each(maxParameters, countValue)
-	r.mostValues = max(r.mostValues, values)
+	r.maxTypeValues = max(r.maxTypeValues, values)
 	r.entryCodeSize += typeCost + int64(values)*typeValueCost
 }
 
+// checkImport reads an import, which must be a function.
 func (r *rewriter) checkImport(d *decoder) {
 	r.instanceSize += importCost
 	d.block()
 	name := d.block()
 	if d.byte() != kindFunction {
-		d.fail(fmt.Errorf("it imports %.60q, and only the functions of WASI preview 1 are provided", name))
+		d.fail(fmt.Errorf("the module imports %.60q, and only the functions of WASI preview 1 are provided", name))
 	}
 	d.number()
 }
@@ -282,6 +287,7 @@ func (r *rewriter) copyTable(d *decoder, out []byte) []byte {
 	return binary.AppendUvarint(binary.AppendUvarint(append(out, element, 1), least), most)
 }
 
+// copyElements copies an element segment, with its function indexes moved.
 func (r *rewriter) copyElements(d *decoder, out []byte) []byte {
 	const hasKind, hasExpressions = 3, 4
 	flags, out := copyPlacement(d, out)
@@ -334,6 +340,7 @@ func copyExpression(d *decoder, out []byte) []byte {
 	return out
 }
 
+// copyFunctionIndex copies a function's index, moved by addedImports.
 func copyFunctionIndex(d *decoder, out []byte) []byte {
 	return binary.AppendUvarint(out, d.number()+addedImports)
 }
@@ -363,6 +370,7 @@ func (r *rewriter) addCheck() {
 	}
 }
 
+// assemble encodes the sections as a module.
 func (r *rewriter) assemble() []byte {
 	parts := [][]byte{[]byte(header)}
 	for _, id := range sectionOrder {

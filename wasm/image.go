@@ -20,14 +20,15 @@ import (
 const (
 	extension  = ".wasm"
 	maxModules = 256
-	// leastImageMemory is what an image may use under a lower memory limit. An image's code is shared by all its
+	// minImageMemory is what an image may use under a lower memory limit. An image's code is shared by all its
 	// sandboxes, and a small program needs more memory to be compiled than to be run.
-	leastImageMemory = 96 << 20
+	minImageMemory = 96 << 20
 )
 
-// An image is commands by name.
+// An image maps the name of each command to its module.
 type image map[string]*module
 
+// loadImage compiles every module of the image that cfg names. The caller must release the image.
 func loadImage(ctx context.Context, c *compiler, cfg provider.Config) (image, error) {
 	paths, err := modulePaths(cfg.Image)
 	if err != nil {
@@ -35,17 +36,18 @@ func loadImage(ctx context.Context, c *compiler, cfg provider.Config) (image, er
 	}
 	allowance := new(budget)
 	if cfg.Limits.Memory > 0 {
-		allowance.limit = max(cfg.Limits.Memory, leastImageMemory)
+		allowance.limit = max(cfg.Limits.Memory, minImageMemory)
 	}
 	payer := newAccount(allowance)
 	img := image{}
 	for _, path := range paths {
 		m, err := loadModule(ctx, c, path, cfg, payer)
-		if err == nil {
-			img[strings.TrimSuffix(filepath.Base(path), extension)] = m
-			err = payer.hold(m)
-		}
 		if err != nil {
+			img.release(c)
+			return nil, fmt.Errorf("%w: %s: %w", provider.ErrBadImage, path, fileops.Cause(err))
+		}
+		img[strings.TrimSuffix(filepath.Base(path), extension)] = m
+		if err := payer.hold(m); err != nil {
 			img.release(c)
 			return nil, fmt.Errorf("%w: %s: %w", provider.ErrBadImage, path, fileops.Cause(err))
 		}
@@ -53,6 +55,7 @@ func loadImage(ctx context.Context, c *compiler, cfg provider.Config) (image, er
 	return img, nil
 }
 
+// modulePaths returns the .wasm files of an image, which is one such file or a directory of them.
 func modulePaths(text string) ([]string, error) {
 	ref, err := imageref.Parse(text)
 	if err != nil || ref.Kind == imageref.WasmFile {
@@ -73,11 +76,13 @@ func modulePaths(text string) ([]string, error) {
 		return nil, fmt.Errorf("%w: %s holds no %s file", provider.ErrImageNotFound, ref.Path, extension)
 	}
 	if len(paths) > maxModules {
-		return nil, fmt.Errorf("%w: %w: %s holds %d modules, and the most is %d", provider.ErrBadImage, provider.ErrLimit, ref.Path, len(paths), maxModules)
+		return nil, fmt.Errorf("%w: %w: %s holds %d modules, and the most is %d", provider.ErrBadImage, provider.ErrLimit,
+			ref.Path, len(paths), maxModules)
 	}
 	return paths, nil
 }
 
+// loadModule acquires the module in one file of an image, and reports progress if the module must be compiled.
 func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Config, payer *account) (*module, error) {
 	file, err := os.OpenFile(path, os.O_RDONLY|fileops.NonBlock, 0)
 	if err != nil {
@@ -90,7 +95,7 @@ func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Conf
 		return nil, fileops.ErrNotRegular
 	}
 	from := origin{path, hostfs.StampOf(info)}
-	if m := c.acquireUnread(from); m != nil {
+	if m := c.acquireUnchanged(from); m != nil {
 		return m, nil
 	}
 	if err := checkSize(info.Size()); err != nil {
@@ -113,9 +118,9 @@ func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Conf
 		return nil, err
 	}
 	if !from.stamp.SettledBy(began) {
-		from = origin{path: path} // which matches no file
+		from = origin{path: path} // the file may still change under this stamp, so use a stamp that matches no file
 	}
-	c.remember(m, from)
+	c.setOrigin(m, from)
 	if reported {
 		step.Done = step.Total
 		cfg.Progress(step)
@@ -125,6 +130,7 @@ func loadModule(ctx context.Context, c *compiler, path string, cfg provider.Conf
 
 func (img image) names() []string { return slices.Sorted(maps.Keys(img)) }
 
+// id returns a digest of the image's names and modules.
 func (img image) id() string {
 	hash := sha256.New()
 	for _, name := range img.names() {

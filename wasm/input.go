@@ -16,14 +16,16 @@ const inputBuffer = 64 << 10
 
 // An input is a pipe to a command. Both ends stop waiting when the command does.
 type input struct {
+	// process ends when the command does.
 	process context.Context
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards the fields below
 	changed wake.Cond
 	pending []byte
 	closed  bool
 }
 
+// write adds data to the pipe. It first waits while inputBuffer bytes are unread.
 func (in *input) write(ctx context.Context, data []byte) error {
 	defer context.AfterFunc(in.process, in.close)()
 	in.mu.Lock()
@@ -48,6 +50,7 @@ func (in *input) close() {
 	in.changed.Broadcast()
 }
 
+// awaitLocked waits until there is data or the pipe is closed.
 func (in *input) awaitLocked(ctx context.Context) error {
 	for len(in.pending) == 0 && !in.closed {
 		if err := in.changed.Wait(ctx, &in.mu); err != nil {

@@ -3,9 +3,7 @@ package wasm
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"sync"
@@ -19,8 +17,9 @@ import (
 
 const home = "/root"
 
-var errClosed = fmt.Errorf("%w: it was closed", provider.ErrDead)
+var errClosed = fmt.Errorf("%w: the sandbox was closed", provider.ErrDead)
 
+// An instance is one running sandbox. It implements [provider.Instance].
 type instance struct {
 	compiler *compiler
 	image    image
@@ -39,6 +38,7 @@ type instance struct {
 	closing  sync.Once
 }
 
+// newInstance starts a sandbox. It takes over img, and releases img if it fails.
 func newInstance(ctx context.Context, c *compiler, img image, cfg provider.Config) (provider.Instance, error) {
 	dir := cmp.Or(cfg.Dir, "/")
 	fsys, err := newFilesystem(ctx, cfg, dir)
@@ -46,17 +46,25 @@ func newInstance(ctx context.Context, c *compiler, img image, cfg provider.Confi
 		img.release(c)
 		return nil, err
 	}
-	inst := &instance{compiler: c, image: img, info: provider.Info{ImageID: img.id(), Dir: dir, Tracing: nothingStarts}, env: cfg.Env, fsys: fsys}
+	inst := &instance{
+		compiler: c, image: img, info: provider.Info{ImageID: img.id(), Dir: dir, Tracing: completeTracing},
+		env: cfg.Env, fsys: fsys,
+	}
 	inst.workDir = cfg.Dirs.Work
-	inst.memory.limit, inst.commands.limit = cfg.Limits.Memory, int64(cfg.Limits.Processes)
+	inst.memory.limit = cfg.Limits.Memory
+	inst.commands.limit = int64(cfg.Limits.Processes)
 	inst.account = newAccount(&inst.memory)
 	inst.table = proctable.New(inst.spawn)
 	inst.lifetime, inst.end = context.WithCancelCause(context.Background())
 	return inst, nil
 }
 
-var nothingStarts = provider.Tracing{Observer: "host", Coverage: "complete", Detail: "A WASI program cannot start another, so the commands are all that ran."}
+var completeTracing = provider.Tracing{
+	Observer: "host", Coverage: "complete",
+	Detail: "A WASI program cannot start another, so the commands are all that ran.",
+}
 
+// newFilesystem makes the sandbox's root layer and binds.
 func newFilesystem(ctx context.Context, cfg provider.Config, workDir string) (*jailfs.FS, error) {
 	root := upperOf(cfg.Dirs.Work, 0)
 	if err := os.Mkdir(root, 0o755); err != nil {
@@ -67,18 +75,26 @@ func newFilesystem(ctx context.Context, cfg provider.Config, workDir string) (*j
 		return nil, err
 	}
 	fsys.KeepWhile(cfg.KeepMark)
-	files := fileops.Files{FS: fsys, Dir: "/"}
-	err = errors.Join(files.Mkdir(ctx, "/tmp", 0o777|fs.ModeSticky), files.Mkdir(ctx, home, 0o700))
-	if err == nil {
-		if err = files.Mkdir(ctx, workDir, 0o755); err != nil {
-			err = fmt.Errorf("working directory %q: %w", workDir, err)
-		}
-	}
-	if err != nil {
+	if err := makeStandardDirs(ctx, fsys, workDir); err != nil {
 		fsys.Close(err)
 		return nil, err
 	}
 	return fsys, nil
+}
+
+// makeStandardDirs makes /tmp, the home directory and the working directory.
+func makeStandardDirs(ctx context.Context, fsys *jailfs.FS, workDir string) error {
+	files := fileops.Files{FS: fsys, Dir: "/"}
+	if err := files.Mkdir(ctx, "/tmp", 0o777|fs.ModeSticky); err != nil {
+		return err
+	}
+	if err := files.Mkdir(ctx, home, 0o700); err != nil {
+		return err
+	}
+	if err := files.Mkdir(ctx, workDir, 0o755); err != nil {
+		return fmt.Errorf("working directory %q: %w", workDir, err)
+	}
+	return nil
 }
 
 func (i *instance) Info() provider.Info           { return i.info }
@@ -96,41 +112,4 @@ func (i *instance) Close() error {
 		i.image.release(i.compiler)
 	})
 	return nil
-}
-
-func (i *instance) Files(string) provider.Files {
-	return files{fileops.Files{FS: i.fsys, Dir: i.info.Dir}, i.fsys}
-}
-
-// files shows everything as root's, whoever owns it on the host.
-type files struct {
-	fileops.Files
-	fsys *jailfs.FS
-}
-
-func asRoot(info provider.FileInfo) provider.FileInfo {
-	info.UID, info.GID = 0, 0
-	return info
-}
-
-func (f files) Open(ctx context.Context, path string, offset int64) (io.ReadCloser, provider.FileInfo, error) {
-	r, info, err := f.Files.Open(ctx, path, offset)
-	return r, asRoot(info), err
-}
-
-func (f files) Stat(ctx context.Context, path string, followLink bool) (provider.FileInfo, error) {
-	info, err := f.Files.Stat(ctx, path, followLink)
-	return asRoot(info), err
-}
-
-func (f files) List(ctx context.Context, path string) ([]provider.FileInfo, error) {
-	list, err := f.Files.List(ctx, path)
-	for i := range list {
-		list[i] = asRoot(list[i])
-	}
-	return list, err
-}
-
-func (f files) Watch(_ context.Context, dir string, recursive bool) (provider.Watcher, error) {
-	return f.fsys.Watch(f.Abs(dir), recursive)
 }

@@ -9,12 +9,14 @@ import (
 // unlimited is more than any host has, and small enough for arithmetic.
 const unlimited = 1 << 56
 
-// A budget is an amount that a sandbox's commands share. A zero limit is none.
+// A budget is an amount of memory, or a number of commands, that a sandbox's commands share. A zero limit means
+// no limit.
 type budget struct {
-	mu          sync.Mutex
+	mu          sync.Mutex // guards limit and used
 	limit, used int64
 }
 
+// take charges n, and reports whether n fitted. If not, nothing is charged.
 func (b *budget) take(n int64) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -25,6 +27,7 @@ func (b *budget) take(n int64) bool {
 	return true
 }
 
+// give refunds n.
 func (b *budget) give(n int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -73,7 +76,7 @@ func (m *linearMemory) Reallocate(size uint64) []byte {
 	return nil
 }
 
-// Free waits for release, since wazero calls it while guest code is on the stack.
+// Free does nothing, since wazero calls it while guest code is on the stack. release frees the memory later.
 func (m *linearMemory) Free() {}
 
 func (m *linearMemory) release() {

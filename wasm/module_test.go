@@ -45,7 +45,9 @@ func save(t *testing.T, module []byte) string {
 }
 
 func run(t *testing.T, module []byte, timeout time.Duration) sandbox.Result {
-	sb, err := manager(t, sandbox.Config{}).Create(t.Context(), sandbox.Spec{Image: save(t, module), Limits: sandbox.Limits{Memory: 16 << 20}})
+	sb, err := manager(t, sandbox.Config{}).Create(t.Context(), sandbox.Spec{
+		Image: save(t, module), Limits: sandbox.Limits{Memory: 16 << 20},
+	})
 	require.NoError(t, err)
 	result, err := sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"m"}, Timeout: timeout})
 	require.NoError(t, err)
@@ -69,7 +71,8 @@ func TestBulkCopiesWithoutALoopAreInterrupted(t *testing.T) {
 
 func TestATableCannotGrowPastItsBound(t *testing.T) {
 	// Trap unless growing by 2^27 entries is refused.
-	module := command("\x04"+block("\x01\x70\x00\x00"), "\xd0\x70\x41\x80\x80\x80\xc0\x00\xfc\x0f\x00\x41\x7f\x47\x04\x40\x00\x0b", "")
+	module := command("\x04"+block("\x01\x70\x00\x00"),
+		"\xd0\x70\x41\x80\x80\x80\xc0\x00\xfc\x0f\x00\x41\x7f\x47\x04\x40\x00\x0b", "")
 	assert.Zero(t, run(t, module, 0).Exit)
 }
 
@@ -105,7 +108,8 @@ func TestABadModuleNamesItsFault(t *testing.T) {
 
 func TestAnUnknownImportIsRefused(t *testing.T) {
 	imports := "\x02" + block("\x01"+block("sandbox_egress")+block("listen")+"\x00\x00")
-	module := strings.NewReplacer("\x03"+block("\x02\x00\x01"), imports+"\x03"+block("\x02\x00\x01"), "_start\x00\x00", "_start\x00\x01").Replace(string(command("", "", "")))
+	module := strings.NewReplacer("\x03"+block("\x02\x00\x01"), imports+"\x03"+block("\x02\x00\x01"), "_start\x00\x00",
+		"_start\x00\x01").Replace(string(command("", "", "")))
 	_, err := manager(t, sandbox.Config{}).Create(t.Context(), sandbox.Spec{Image: save(t, []byte(module))})
 	assert.ErrorIs(t, err, sandbox.ErrBadImage)
 	assert.ErrorContains(t, err, "no such function")
@@ -134,7 +138,9 @@ func TestAnImageIsBounded(t *testing.T) {
 }
 
 func TestAModuleThatIsRunByItsPathCountsAsMemory(t *testing.T) {
-	sb, err := manager(t, sandbox.Config{}).Create(t.Context(), sandbox.Spec{Image: save(t, command("", "", "")), Limits: sandbox.Limits{Memory: 16 << 20}})
+	sb, err := manager(t, sandbox.Config{}).Create(t.Context(), sandbox.Spec{
+		Image: save(t, command("", "", "")), Limits: sandbox.Limits{Memory: 16 << 20},
+	})
 	require.NoError(t, err)
 	runPadded := func(size int) error {
 		module := append(command("", "", ""), "\x00"+block(strings.Repeat("\x00", size))...)
@@ -177,10 +183,13 @@ func TestEsbuildCompilesTypeScript(t *testing.T) {
 	sb, err := m.Create(t.Context(), sandbox.Spec{Image: testenv.Image(t, "esbuild.wasm"), Dir: "/src"})
 	require.NoError(t, err)
 	files := sb.Files()
-	require.NoError(t, files.WriteFile(t.Context(), "lib.ts", []byte("export const times = (a: number, b: number): number => a * b"), 0))
-	require.NoError(t, files.WriteFile(t.Context(), "main.ts", []byte("import {times} from './lib'; console.log(times(6, 7) as number)"), 0))
+	require.NoError(t,
+		files.WriteFile(t.Context(), "lib.ts", []byte("export const times = (a: number, b: number): number => a * b"), 0))
+	require.NoError(t, files.WriteFile(t.Context(), "main.ts",
+		[]byte("import {times} from './lib'; console.log(times(6, 7) as number)"), 0))
 
-	result, err := sb.Exec(t.Context(), sandbox.Cmd{Args: strings.Fields("esbuild main.ts --bundle --minify --outfile=out/main.js")})
+	result, err := sb.Exec(t.Context(),
+		sandbox.Cmd{Args: strings.Fields("esbuild main.ts --bundle --minify --outfile=out/main.js")})
 	require.NoError(t, err)
 	require.Zero(t, result.ExitCode, "%s", result.Stderr)
 	bundle, err := files.ReadFile(t.Context(), "out/main.js")

@@ -10,21 +10,34 @@ import (
 	"github.com/tetratelabs/wazero/experimental/sys"
 )
 
-// The layout of poll_oneoff's subscriptions and events. Both begin with 8 bytes of the caller's.
+// The sizes of poll_oneoff's subscriptions and events, and the offsets of their fields. Both begin with 8 bytes of
+// the caller's own data.
 const (
-	subscriptionSize, subscriptionType, subscriptionFile = 48, 8, 16
-	eventSize, eventErrno, eventType                     = 32, 8, 10
+	subscriptionSize = 48
+	subscriptionType = 8
+	subscriptionFile = 16
 
-	fileReadable, fileWritable = 1, 2
+	eventSize  = 32
+	eventErrno = 8
+	eventType  = 10
+)
+
+// The types of subscription that concern a file.
+const (
+	fileReadable = 1
+	fileWritable = 2
 )
 
 type stdinKey struct{}
 
-// pollFiles answers poll_oneoff at once if it asks about anything that is always
-// ready, which is all but clocks and standard input. The stock function would sleep.
+// pollFiles wraps wazero's poll_oneoff, stock, which would sleep. The wrapper answers at once if the guest asks
+// about anything that is always ready, which is everything but clocks and standard input.
 func pollFiles(stock, fdstat api.GoModuleFunction) api.GoModuleFunc {
 	return func(ctx context.Context, module api.Module, stack []uint64) {
-		memory, count, outAt, resultAt := module.Memory(), api.DecodeU32(stack[2]), api.DecodeU32(stack[1]), api.DecodeU32(stack[3])
+		memory := module.Memory()
+		outAt := api.DecodeU32(stack[1])
+		count := api.DecodeU32(stack[2])
+		resultAt := api.DecodeU32(stack[3])
 		in, inFits := memory.Read(api.DecodeU32(stack[0]), count*subscriptionSize)
 		out, outFits := memory.Read(outAt, count*eventSize)
 		if !inFits || !outFits || count > math.MaxUint32/subscriptionSize {
@@ -44,14 +57,16 @@ func pollFiles(stock, fdstat api.GoModuleFunction) api.GoModuleFunc {
 			}
 			event := [eventSize]byte{eventType: kind}
 			copy(event[:eventErrno], subscription)
-			// Only wazero knows which descriptors are open. Its answer goes where the event will.
-			call := []uint64{uint64(binary.LittleEndian.Uint32(subscription[subscriptionFile:])), uint64(outAt + events*eventSize)}
+			// Only wazero knows which descriptors are open. fdstat writes its result where the event will overwrite it.
+			fd := binary.LittleEndian.Uint32(subscription[subscriptionFile:])
+			call := []uint64{uint64(fd), uint64(outAt + events*eventSize)}
 			fdstat.Call(ctx, module, call)
 			event[eventErrno] = byte(call[0])
 			copy(out[events*eventSize:], event[:])
 			events++
 		}
-		if stack[0] = 0; !memory.WriteUint32Le(resultAt, events) {
+		stack[0] = 0
+		if !memory.WriteUint32Le(resultAt, events) {
 			stack[0] = wasiFault
 		}
 	}
@@ -66,6 +81,7 @@ func anyAlwaysReady(subscriptions []byte) bool {
 	return false
 }
 
+// isAlwaysReady reports whether a subscription is to write, or to read anything but standard input.
 func isAlwaysReady(subscription []byte) bool {
 	kind := subscription[subscriptionType]
 	return kind == fileWritable || kind == fileReadable && binary.LittleEndian.Uint32(subscription[subscriptionFile:]) != 0

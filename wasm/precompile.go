@@ -27,16 +27,16 @@ const (
 	// costsDir has a compileCost, as JSON, for each module whose code is in the cache.
 	costsDir = "wasm-costs"
 
-	// A compilation has leastCompileTime of a processor, and more for the module's size: real programs take about
-	// 1 ms for each KiB. maxCompileTime is by the clock.
-	leastCompileTime  = 10 * time.Second
+	// A compilation gets minCompileTime of processor time, and compileTimePerKiB more for the module's size: real
+	// programs take about 1 ms for each KiB. maxCompileTime bounds the time by the clock.
+	minCompileTime    = 10 * time.Second
 	compileTimePerKiB = 30 * time.Millisecond
 	maxCompileTime    = 10 * time.Minute
 
 	inProcessRemedy = "set wasm.Options.CompileInProcess if this program cannot be started a second time"
 )
 
-var errTooSlow = fmt.Errorf("%w: compiling it takes too long for a module of its size", provider.ErrLimit)
+var errTooSlow = fmt.Errorf("%w: compiling takes too long for a module of this size", provider.ErrLimit)
 
 // A compileCost is what a worker measured of one module.
 type compileCost struct {
@@ -68,6 +68,7 @@ func (c *compiler) precompile(ctx context.Context, binary []byte, memory *budget
 	return cost, err
 }
 
+// readCost reads a recorded compileCost. isCached says that the module's code is still in the cache too.
 func (c *compiler) readCost(record string) (cost compileCost, isCached bool) {
 	text, err := os.ReadFile(record)
 	if err != nil || json.Unmarshal(text, &cost) != nil {
@@ -77,7 +78,8 @@ func (c *compiler) readCost(record string) (cost compileCost, isCached bool) {
 	return cost, err == nil
 }
 
-// publish moves the code that a worker left in dir to the cache, adds it to cost, and records that.
+// publish moves the code that a worker left in dir to the cache, adds the code to cost, and writes cost to the
+// file record.
 func (c *compiler) publish(dir, record string, cost *compileCost) error {
 	names, err := fs.Glob(os.DirFS(dir), "*/*")
 	if err != nil {
@@ -116,7 +118,7 @@ func runWorker(ctx context.Context, dir string, binary []byte, memory *budget) (
 
 	cmd, err := workerCommand(ctx, workerJob{
 		Dir: dir, ModuleSize: int64(len(binary)), Memory: memory.available(),
-		ProcessorTime: leastCompileTime + compileTimePerKiB*time.Duration(len(binary)>>10),
+		ProcessorTime: minCompileTime + compileTimePerKiB*time.Duration(len(binary)>>10),
 	})
 	if err != nil {
 		return workerReport{}, err
@@ -152,6 +154,7 @@ func runWorker(ctx context.Context, dir string, binary []byte, memory *budget) (
 	return last, err
 }
 
+// workerCommand returns the command that starts this program again as a worker.
 func workerCommand(ctx context.Context, job workerJob) (*exec.Cmd, error) {
 	program, err := ownProgram()
 	if err != nil {
@@ -167,7 +170,7 @@ func workerCommand(ctx context.Context, job workerJob) (*exec.Cmd, error) {
 	return cmd, nil
 }
 
-// ownProgram returns the executable that has this package in it.
+// ownProgram returns the path of the running executable, unless this package is in a library.
 func ownProgram() (string, error) {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		for _, setting := range info.Settings {
@@ -177,21 +180,22 @@ func ownProgram() (string, error) {
 		}
 	}
 	if runtime.GOOS == "linux" {
-		return "/proc/self/exe", nil // which stays right when an upgrade replaces the file
+		return "/proc/self/exe", nil // this path stays right when an upgrade replaces the file
 	}
 	return os.Executable()
 }
 
 // followWorker reads a worker's reports up to the last. Even with an error, it has charged last.Peak to memory.
 func followWorker(output io.Reader, memory *budget) (last workerReport, _ error) {
-	complaint := "it printed nothing"
-	var hasStarted, hasComplained bool
+	firstOutput := "the worker printed nothing"
+	var hasStarted, hasOutput bool
 	for lines := bufio.NewScanner(output); lines.Scan(); {
 		encoded, isReport := strings.CutPrefix(lines.Text(), reportPrefix)
 		var report workerReport
 		if !isReport || json.Unmarshal([]byte(encoded), &report) != nil {
-			if !hasComplained && lines.Text() != "" {
-				complaint, hasComplained = printable.Line(fmt.Sprintf("%.300s", lines.Text())), true
+			if !hasOutput && lines.Text() != "" {
+				firstOutput = printable.Line(fmt.Sprintf("%.300s", lines.Text()))
+				hasOutput = true
 			}
 			continue
 		}
@@ -211,7 +215,7 @@ func followWorker(output io.Reader, memory *budget) (last workerReport, _ error)
 		}
 	}
 	if !hasStarted {
-		return last, fmt.Errorf("the compiler did not start (%s); %s", complaint, inProcessRemedy)
+		return last, fmt.Errorf("the compiler did not start (%s); %s", firstOutput, inProcessRemedy)
 	}
-	return last, fmt.Errorf("the compiler ended before it was done (%s)", complaint)
+	return last, fmt.Errorf("the compiler ended before it was done (%s)", firstOutput)
 }

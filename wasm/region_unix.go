@@ -11,6 +11,7 @@ type region struct {
 	reserved []byte
 }
 
+// grow makes the first size bytes usable, and returns them. The first call reserves r.most bytes of address space.
 func (r *region) grow(size uint64) (_ []byte, err error) {
 	if size == 0 {
 		return []byte{}, nil
@@ -25,6 +26,6 @@ func (r *region) grow(size uint64) (_ []byte, err error) {
 
 func (r *region) free() {
 	if r.reserved != nil {
-		_ = unix.Munmap(r.reserved) // it fails only for a region that Mmap did not return
+		_ = unix.Munmap(r.reserved) // Munmap fails only for a region that Mmap did not return
 	}
 }

@@ -7,11 +7,12 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Usage has no processor time, since commands share the threads of the host's process.
+// Usage reports memory but no processor time, since commands share the threads of the host's process.
 func (i *instance) Usage() provider.Usage { return provider.Usage{Memory: i.memory.taken()} }
 
 func (i *instance) DiskUsage(context.Context) (int64, error) { return i.fsys.Used(), nil }
 
+// Resize changes the memory limit, unless the sandbox already uses more.
 func (i *instance) Resize(_ context.Context, limits provider.Limits) error {
 	b := &i.memory
 	b.mu.Lock()

@@ -1,7 +1,6 @@
 package wasm
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,6 +18,7 @@ import (
 // A program yields a compiled module, and a function that releases it.
 type program func(context.Context) (*module, func(), error)
 
+// spawn is the sandbox's [proctable.Spawner]. Each command runs in a goroutine.
 func (i *instance) spawn(ctx context.Context, cmd provider.Command, stdout, stderr io.Writer) (proctable.Child, error) {
 	dir := i.info.Dir
 	if cmd.Dir != "" {
@@ -49,6 +49,7 @@ func (i *instance) spawn(ctx context.Context, cmd provider.Command, stdout, stde
 	return c, nil
 }
 
+// findProgram finds a command in the image or, if name has a slash, in the sandbox's files.
 func (i *instance) findProgram(ctx context.Context, name, dir string) (program, error) {
 	if !strings.Contains(name, "/") {
 		m, ok := i.image[strings.TrimSuffix(name, extension)]
@@ -65,12 +66,12 @@ func (i *instance) findProgram(ctx context.Context, name, dir string) (program, 
 	case errors.Is(err, provider.ErrLimit):
 		return nil, fmt.Errorf("load %q: %w", name, err)
 	case err != nil:
-		return nil, fmt.Errorf("%q is %w: %w", name, provider.ErrNotExecutable, err)
+		return nil, fmt.Errorf("%w: %q: %w", provider.ErrNotExecutable, name, err)
 	}
 	// Compiling is left to the child, so that a timeout covers it.
 	return func(ctx context.Context) (*module, func(), error) {
 		m, err := i.compiler.acquire(ctx, binary, i.account, func() {})
-		binary = nil // it is no longer charged, so it must not be kept while the command runs
+		binary = nil // the bytes are no longer charged, so they must not be kept while the command runs
 		if err != nil {
 			return nil, nil, err
 		}
@@ -85,7 +86,7 @@ func (i *instance) findProgram(ctx context.Context, name, dir string) (program, 
 	}, nil
 }
 
-// readProgram charges the bytes that it returns to the sandbox's memory.
+// readProgram reads a module from the sandbox's files. It charges the bytes that it returns to the sandbox's memory.
 func (i *instance) readProgram(ctx context.Context, name, dir string) ([]byte, error) {
 	file, info, err := fileops.Files{FS: i.fsys, Dir: dir}.Open(ctx, name, 0)
 	if err != nil {
@@ -96,10 +97,14 @@ func (i *instance) readProgram(ctx context.Context, name, dir string) ([]byte, e
 		return nil, err
 	}
 	if !i.memory.take(info.Size) {
-		return nil, fmt.Errorf("%w: its %d bytes do not fit in the sandbox's memory", provider.ErrLimit, info.Size)
+		return nil, fmt.Errorf("%w: the module's %d bytes do not fit in the sandbox's memory", provider.ErrLimit, info.Size)
 	}
 	binary, err := readModule(file, info.Size)
-	if err = cmp.Or(err, checkHeader(binary)); err != nil {
+	if err != nil {
+		i.memory.give(info.Size)
+		return nil, err
+	}
+	if err := checkHeader(binary); err != nil {
 		i.memory.give(info.Size)
 		return nil, err
 	}

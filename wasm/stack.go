@@ -34,6 +34,8 @@ type callStack struct {
 
 type callStackKey struct{}
 
+// installStackCheck provides the check that hardened code calls. The check ends a killed command, and charges
+// its stack.
 func installStackCheck(ctx context.Context, runtime wazero.Runtime) error {
 	check := api.GoFunc(func(ctx context.Context, _ []uint64) {
 		stopIfKilled(ctx)
@@ -47,7 +49,7 @@ func installStackCheck(ctx context.Context, runtime wazero.Runtime) error {
 	return err
 }
 
-// call runs an exported function, whose stack s then follows.
+// call runs an exported function, and points s at that call's stack.
 func (s *callStack) call(ctx context.Context, function api.Function) error {
 	engine := reflect.Indirect(reflect.ValueOf(function))
 	if engine.Kind() != reflect.Struct {
@@ -64,7 +66,7 @@ func (s *callStack) call(ctx context.Context, function api.Function) error {
 	return err
 }
 
-// charge pays for what the stack has grown by, and reports whether that fits.
+// charge charges what the stack has grown by, and reports whether that fits.
 func (s *callStack) charge() bool {
 	size := int64(s.slice.Cap()) * int64(s.slice.Type().Elem().Size())
 	more := size*stackOverhead - s.charged

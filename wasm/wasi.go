@@ -20,10 +20,15 @@ import (
 // exactErrnos are WASI's numbers for the errors that wazero would report as EIO.
 var exactErrnos = map[syscall.Errno]uint64{
 	syscall.EBUSY: 10, syscall.EDQUOT: 19, syscall.EFBIG: 22, syscall.EMFILE: 33, syscall.EMLINK: 34, syscall.ENFILE: 41,
-	syscall.ENOMEM: 48, syscall.ENOSPC: 51, syscall.EOVERFLOW: 61, syscall.ESTALE: 72, syscall.ETXTBSY: 74, syscall.EXDEV: 75,
+	syscall.ENOMEM: 48, syscall.ENOSPC: 51, syscall.EOVERFLOW: 61, syscall.ESTALE: 72, syscall.ETXTBSY: 74,
+	syscall.EXDEV: 75,
 }
 
-const wasiBadFile, wasiFault = 8, 21
+// WASI's numbers for EBADF and EFAULT.
+const (
+	wasiBadFile = 8
+	wasiFault   = 21
+)
 
 type wasiFSKey struct{}
 
@@ -33,7 +38,8 @@ func installWASI(ctx context.Context, runtime wazero.Runtime) error {
 	if err != nil {
 		return err
 	}
-	definitions, functions := stock.ExportedFunctions(), map[string]api.GoModuleFunction{}
+	definitions := stock.ExportedFunctions()
+	functions := map[string]api.GoModuleFunction{}
 	for name, def := range definitions {
 		function, ok := def.GoFunction().(api.GoModuleFunction)
 		if !ok {
@@ -44,7 +50,8 @@ func installWASI(ctx context.Context, runtime wazero.Runtime) error {
 	functions["poll_oneoff"] = pollFiles(functions["poll_oneoff"], functions["fd_fdstat_get"])
 	builder := runtime.NewHostModuleBuilder(wasi_snapshot_preview1.ModuleName)
 	for name, def := range definitions {
-		builder.NewFunctionBuilder().WithGoModuleFunction(guard(name, functions[name]), def.ParamTypes(), def.ResultTypes()).Export(name)
+		guarded := guard(name, functions[name])
+		builder.NewFunctionBuilder().WithGoModuleFunction(guarded, def.ParamTypes(), def.ResultTypes()).Export(name)
 	}
 	_, err = builder.Instantiate(ctx)
 	return err
@@ -57,6 +64,7 @@ func stopIfKilled(ctx context.Context) {
 	}
 }
 
+// guard wraps a WASI function. The wrapper ends a killed command, bounds fd_renumber, and returns exact error numbers.
 func guard(name string, function api.GoModuleFunction) api.GoModuleFunc {
 	renumbers := name == "fd_renumber"
 	return func(ctx context.Context, module api.Module, stack []uint64) {
@@ -75,6 +83,7 @@ func guard(name string, function api.GoModuleFunction) api.GoModuleFunc {
 	}
 }
 
+// errno converts err for wazero, and leaves WASI's exact number in w.exactErrno if wazero lacks one.
 func (w *wasiFS) errno(err error) sys.Errno {
 	if err == nil || errors.Is(err, io.EOF) {
 		return 0

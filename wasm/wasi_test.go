@@ -118,7 +118,8 @@ func withMemory(t *testing.T) (*compiler, api.Module) {
 
 func TestPollingAnswersWhatIsReady(t *testing.T) {
 	c, module := withMemory(t)
-	poll := c.runtime.Module("wasi_snapshot_preview1").ExportedFunctionDefinitions()["poll_oneoff"].GoFunction().(api.GoModuleFunction)
+	definitions := c.runtime.Module("wasi_snapshot_preview1").ExportedFunctionDefinitions()
+	poll := definitions["poll_oneoff"].GoFunction().(api.GoModuleFunction)
 	const clock, eventsAt, countAt = 0, 1024, 2048
 	subscriptions := [][2]byte{{clock, 0}, {fileReadable, 0}, {fileWritable, 1}, {fileReadable, 2}, {fileWritable, 9}}
 	for i, s := range subscriptions {
@@ -127,7 +128,9 @@ func TestPollingAnswersWhatIsReady(t *testing.T) {
 	}
 	for pending, want := range map[string][]string{"": {"2:0", "3:0", "4:8"}, "input": {"1:0", "2:0", "3:0", "4:8"}} {
 		stack := []uint64{0, eventsAt, uint64(len(subscriptions)), countAt}
-		poll.Call(context.WithValue(t.Context(), stdinKey{}, &input{process: t.Context(), pending: []byte(pending)}), module, stack)
+		poll.Call(context.WithValue(t.Context(), stdinKey{}, &input{
+			process: t.Context(), pending: []byte(pending),
+		}), module, stack)
 		require.Zero(t, stack[0])
 		count, _ := module.Memory().ReadUint32Le(countAt)
 		events, _ := module.Memory().Read(eventsAt, count*eventSize)
@@ -151,7 +154,9 @@ func TestTheEgressModuleIsFrozen(t *testing.T) {
 	signature := func(params, results int) string {
 		return fmt.Sprintf("%x:%x", slices.Repeat([]api.ValueType{i32}, params), slices.Repeat([]api.ValueType{i32}, results))
 	}
-	assert.Equal(t, map[string]string{"connect": signature(4, 1), "read": signature(3, 1), "write": signature(3, 1), "close": signature(1, 0)}, got)
+	assert.Equal(t, map[string]string{
+		"connect": signature(4, 1), "read": signature(3, 1), "write": signature(3, 1), "close": signature(1, 0),
+	}, got)
 	assert.Equal(t, -1, failed)
 }
 

@@ -28,7 +28,7 @@ var openFlags = map[sys.Oflag]int{
 	sys.O_APPEND: os.O_APPEND, sys.O_CREAT: os.O_CREATE, sys.O_EXCL: os.O_EXCL, sys.O_TRUNC: os.O_TRUNC,
 }
 
-// WASI has no modes, so what it creates gets the usual ones.
+// WASI has no modes, so new files and directories get fileMode and dirMode.
 const fileMode, dirMode = 0o644, 0o755
 
 func (w *wasiFS) OpenFile(path string, flag sys.Oflag, _ fs.FileMode) (sys.File, sys.Errno) {
@@ -41,6 +41,7 @@ func (w *wasiFS) OpenFile(path string, flag sys.Oflag, _ fs.FileMode) (sys.File,
 	return opened, 0
 }
 
+// openFile translates wazero's flags, and opens a file in the jail.
 func (w *wasiFS) openFile(path string, flag sys.Oflag) (*jailfs.File, error) {
 	switch {
 	case path == "." && !w.hasRoot:
@@ -48,7 +49,7 @@ func (w *wasiFS) openFile(path string, flag sys.Oflag) (*jailfs.File, error) {
 		return w.fsys.OpenRoot() // wazero traps if this fails
 	case flag&sys.O_CREAT != 0 && strings.HasSuffix(path, "/"):
 		return nil, syscall.EISDIR
-	case flag&sys.O_DIRECTORY != 0 && flag&sys.O_TRUNC != 0 && w.isNoDir(path): // wazero looks only afterwards
+	case flag&sys.O_DIRECTORY != 0 && flag&sys.O_TRUNC != 0 && w.isNonDir(path): // wazero looks only afterwards
 		return nil, syscall.ENOTDIR
 	}
 	var hostFlag int
@@ -60,19 +61,20 @@ func (w *wasiFS) openFile(path string, flag sys.Oflag) (*jailfs.File, error) {
 	return w.fsys.Open(path, hostFlag, fileMode, flag&sys.O_NOFOLLOW == 0)
 }
 
-// isNoDir reports whether something other than a directory has that name. A link to one counts.
-func (w *wasiFS) isNoDir(path string) bool {
+// isNonDir reports whether something other than a directory has that name. A link to a directory is not a directory.
+func (w *wasiFS) isNonDir(path string) bool {
 	info, err := w.fsys.Lstat(strings.TrimSuffix(path, "/"))
 	return err == nil && !info.IsDir()
 }
 
-// closeAll is for a module that failed before wazero took charge of its files.
+// closeAll closes the files that are still open, as they are if a module fails before wazero takes charge of them.
 func (w *wasiFS) closeAll() {
 	for file := range w.open {
 		_ = file.Close() // nobody is left to tell
 	}
 }
 
+// describe converts the result of a stat call, and leaves out the hard links that the guest has removed.
 func (w *wasiFS) describe(info fs.FileInfo, err error) (wazerosys.Stat_t, sys.Errno) {
 	if err != nil {
 		return wazerosys.Stat_t{}, w.errno(err)
@@ -99,7 +101,7 @@ func (w *wasiFS) Chmod(path string, mode fs.FileMode) sys.Errno {
 }
 
 func (w *wasiFS) Rename(from, to string) sys.Errno {
-	if (strings.HasSuffix(from, "/") || strings.HasSuffix(to, "/")) && (w.isNoDir(from) || w.isNoDir(to)) {
+	if (strings.HasSuffix(from, "/") || strings.HasSuffix(to, "/")) && (w.isNonDir(from) || w.isNonDir(to)) {
 		return sys.ENOTDIR
 	}
 	return w.errno(w.fsys.Replace(from, to))
@@ -108,7 +110,7 @@ func (w *wasiFS) Rename(from, to string) sys.Errno {
 func (w *wasiFS) Link(from, to string) sys.Errno { return w.errno(w.fsys.Link(from, to)) }
 
 func (w *wasiFS) Symlink(target, path string) sys.Errno {
-	return w.errno(w.fsys.Symlink(strings.Clone(target), path)) // target is the guest's own memory
+	return w.errno(w.fsys.Symlink(strings.Clone(target), path)) // target points into the guest's memory
 }
 
 func (w *wasiFS) Readlink(path string) (string, sys.Errno) {
@@ -119,8 +121,9 @@ func (w *wasiFS) Readlink(path string) (string, sys.Errno) {
 func (w *wasiFS) Rmdir(path string) sys.Errno  { return w.remove(path, true, sys.ENOTDIR) }
 func (w *wasiFS) Unlink(path string) sys.Errno { return w.remove(path, false, sys.EISDIR) }
 
+// remove removes a directory if wantDir is set, and otherwise anything else. The other kind gives wrongKind.
 func (w *wasiFS) remove(path string, wantDir bool, wrongKind sys.Errno) sys.Errno {
-	if strings.HasSuffix(path, "/") && w.isNoDir(path) {
+	if strings.HasSuffix(path, "/") && w.isNonDir(path) {
 		return sys.ENOTDIR
 	}
 	if info, err := w.fsys.Lstat(path); err == nil && info.IsDir() != wantDir {
@@ -133,6 +136,7 @@ func (w *wasiFS) Utimens(path string, atime, mtime int64) sys.Errno {
 	return w.errno(w.fsys.Chtimes(path, timeOrOmit(atime), timeOrOmit(mtime)))
 }
 
+// timeOrOmit converts a time of wazero's. The zero Time leaves a file's time as it is.
 func timeOrOmit(nanoseconds int64) time.Time {
 	if nanoseconds == sys.UTIME_OMIT {
 		return time.Time{}
@@ -140,6 +144,7 @@ func timeOrOmit(nanoseconds int64) time.Time {
 	return time.Unix(0, nanoseconds)
 }
 
+// A wasiFile is an open file, as wazero's [sys.File].
 type wasiFile struct {
 	fs      *wasiFS
 	file    *jailfs.File
@@ -174,6 +179,7 @@ func (f *wasiFile) SetAppend(appends bool) sys.Errno {
 
 func (f *wasiFile) counted(n int, err error) (int, sys.Errno) { return n, f.fs.errno(err) }
 
+// written converts the result of a write, and first syncs a file that was opened with O_SYNC.
 func (f *wasiFile) written(n int, err error) (int, sys.Errno) {
 	if err == nil && f.syncs {
 		err = f.file.Sync()

@@ -28,7 +28,7 @@ type Options struct {
 	// packages have initializers that must run only once.
 	CompileInProcess bool
 
-	_ [0]func() // so that it can gain fields of any type
+	_ [0]func() // keeps Options from being compared, so that it can gain fields of any type
 }
 
 // New returns the provider, which is named "wasm".
@@ -36,10 +36,11 @@ func New(opts Options) provider.Provider {
 	return &engine{opts: opts, compilers: map[string]*compiler{}}
 }
 
+// An engine is the [provider.Provider].
 type engine struct {
 	opts Options
 
-	mu        sync.Mutex
+	mu        sync.Mutex           // guards compilers
 	compilers map[string]*compiler // by cache directory
 }
 
@@ -47,13 +48,14 @@ func (*engine) Name() string                  { return "wasm" }
 func (*engine) Isolation() provider.Isolation { return provider.Wasm }
 
 func (*engine) Probe(context.Context, provider.Dirs) (provider.Capabilities, error) {
-	linuxOnly := provider.Obstacle{Reason: "it runs only WASI commands", Remedy: "name a .wasm file as the image"}
+	linuxOnly := provider.Obstacle{Reason: "the engine runs only WASI commands", Remedy: "name a .wasm file as the image"}
 	return provider.Capabilities{
 		Version: wazeroVersion(), Persistence: provider.Filesystem,
 		NoMorePersistence: provider.Obstacle{Reason: "wazero cannot save a running command"},
 		Features: []provider.Feature{
-			provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit,
-			provider.Resize, provider.Growth, provider.CopyOnWrite, provider.DurableFiles, provider.ExactLayers,
+			provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit,
+			provider.DiskLimit, provider.Resize, provider.Growth, provider.CopyOnWrite, provider.DurableFiles,
+			provider.ExactLayers,
 		},
 		Missing: map[provider.Feature]provider.Obstacle{
 			provider.OCIImages: linuxOnly, provider.DirImages: linuxOnly, provider.HostImage: linuxOnly,
@@ -63,6 +65,7 @@ func (*engine) Probe(context.Context, provider.Dirs) (provider.Capabilities, err
 	}, nil
 }
 
+// wazeroVersion returns the name and, if the build records it, the version of wazero.
 func wazeroVersion() string {
 	if info, ok := debug.ReadBuildInfo(); ok {
 		for _, dep := range info.Deps {
@@ -86,6 +89,7 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	return newInstance(ctx, compiler, image, cfg)
 }
 
+// compiler returns the compiler for a cache directory, which it makes at first use.
 func (e *engine) compiler(ctx context.Context, cacheDir string) (*compiler, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()

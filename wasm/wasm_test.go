@@ -9,5 +9,8 @@ import (
 )
 
 func TestConformance(t *testing.T) {
-	providertest.Run(t, providertest.Config{Provider: wasm.New(wasm.Options{}), Features: testenv.Required["wasm"], Persistence: testenv.Keeps["wasm"], Observer: "host", Full: testenv.Full()})
+	providertest.Run(t, providertest.Config{
+		Provider: wasm.New(wasm.Options{}), Features: testenv.Required["wasm"], Persistence: testenv.Keeps["wasm"],
+		Observer: "host", Full: testenv.Full(),
+	})
 }

@@ -72,14 +72,16 @@ func init() {
 	os.Exit(0)
 }
 
+// A worker is the state of the process that compiles one module.
 type worker struct {
-	// mu guards the output and these.
+	// mu guards peak and the output. baseline is set before watch starts.
 	mu sync.Mutex
 	// baseline is the memory that the program had before the job.
 	baseline int64
 	peak     int64
 }
 
+// run does the job, and returns the heap that the compiled module keeps.
 func (w *worker) run(encodedJob string) (kept int64, _ error) {
 	if os.Geteuid() != os.Getuid() || os.Getegid() != os.Getgid() { // any user could then choose where the job writes
 		return 0, errors.New("a setuid or setgid program cannot compile modules")
@@ -109,12 +111,13 @@ func (w *worker) run(encodedJob string) (kept int64, _ error) {
 	if err != nil {
 		return 0, err
 	}
-	code.ExportedFunctions() // which makes wazero describe every function, as it will in the parent
+	code.ExportedFunctions() // this makes wazero describe every function, as it will in the parent
 	kept = max(0, liveHeap()-heapBefore)
 	runtime.KeepAlive(code)
 	return kept, nil
 }
 
+// exitWithParent ends the worker when the parent closes its standard input.
 func exitWithParent() {
 	_, _ = io.Copy(io.Discard, os.Stdin) // an error also means that the parent has gone
 	os.Exit(1)
@@ -122,7 +125,8 @@ func exitWithParent() {
 
 // watch reports the worker's growth. Beyond the job's limits, it exits without waiting to be killed.
 func (w *worker) watch(job workerJob) {
-	most, deadline := job.Memory, processorTime()+job.ProcessorTime
+	most := job.Memory
+	deadline := processorTime() + job.ProcessorTime
 	var reported int64
 	for range time.Tick(sampleInterval) {
 		if processorTime() > deadline {
@@ -149,7 +153,7 @@ func (w *worker) report(r workerReport) int64 {
 	defer w.mu.Unlock()
 	w.peak = max(w.peak, r.Peak)
 	r.Peak = w.peak
-	line, _ := json.Marshal(r) // it has only numbers and text
+	line, _ := json.Marshal(r) // a report has only numbers and text, so it always marshals
 	fmt.Printf("\n%s%s\n", reportPrefix, line)
 	return w.peak
 }
@@ -161,6 +165,7 @@ func memoryInUse() int64 {
 	return int64(samples[0].Value.Uint64() - samples[1].Value.Uint64())
 }
 
+// liveHeap collects garbage, and returns the bytes that are still in use.
 func liveHeap() int64 {
 	runtime.GC()
 	samples := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}

@@ -56,6 +56,7 @@ func (Transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	}
 }
 
+// dial opens a connection through the gateway to the host of req.
 func dial(req *http.Request) (*conn, error) {
 	standard, known := map[string]string{"http": "80", "https": "443"}[req.URL.Scheme]
 	port, err := strconv.ParseUint(cmp.Or(req.URL.Port(), standard), 10, 16)
@@ -74,6 +75,7 @@ func dial(req *http.Request) (*conn, error) {
 
 var errBroken = errors.New("the connection is closed")
 
+// A conn is a connection of the host's, by its handle. broken says that the last write fell short.
 type conn struct {
 	handle int32
 	broken bool
@@ -92,7 +94,8 @@ func (c *conn) Read(p []byte) (int, error) {
 
 func (c *conn) Write(p []byte) (int, error) {
 	n := int(write(c.handle, unsafe.SliceData(p), uint32(len(p))))
-	if c.broken = n < len(p); c.broken {
+	c.broken = n < len(p)
+	if c.broken {
 		return max(n, 0), errBroken
 	}
 	return n, nil

@@ -10,15 +10,17 @@ import (
 )
 
 // The host's kernel writes a file out some time after the guest's write has succeeded. If that fails and the guest
-// never syncs, nobody is told, and the file later reads as zeros or as older data. So a save asks.
+// never syncs, nobody is told, and the file later reads as zeros or as older data. Such a file is called damaged,
+// and a save checks each file for damage.
 
-var errDamaged = fmt.Errorf("the host's disk failed to write it: %w", syscall.EIO)
+var errDamaged = fmt.Errorf("the host's disk failed to write the file: %w", syscall.EIO)
 
-// A damageFilter reports each such file of a layer as omitted.
+// A damageFilter passes a layer's entries on, and reports each damaged file as omitted.
 type damageFilter struct {
 	to    provider.TreeWriter
 	mount *mount
-	// omitted holds the paths so far, for their other names, and isOmitting says that the current file is one.
+	// omitted holds the paths omitted so far, so that their hard links are omitted too. isOmitting says that the
+	// current file is omitted.
 	omitted    map[string]bool
 	isOmitting bool
 }
@@ -50,10 +52,11 @@ func (d *damageFilter) Hole(size int64) error {
 	return d.to.Hole(size)
 }
 
-// damageKey stands for one version of a file, so that the guest can write the file again.
+// damageKey identifies one version of a file, so that a file which the guest writes again is no longer damaged.
 func damageKey(e provider.Entry) string { return fmt.Sprint(e.ModTime.UnixNano(), " ", e.Path) }
 
-// isDamaged remembers what it finds, since the kernel reports each failure only once.
+// isDamaged reports whether the file of e is damaged. It remembers what it finds, since the kernel reports each
+// failure only once.
 func (m *mount) isDamaged(e provider.Entry) bool {
 	m.damagedMu.Lock()
 	defer m.damagedMu.Unlock()
@@ -63,7 +66,7 @@ func (m *mount) isDamaged(e provider.Entry) bool {
 	}
 	file, err := m.OpenFile(e.Path, os.O_RDONLY|fileops.NonBlock, 0)
 	if err != nil {
-		return false // the walker has it open, and reports what it cannot read
+		return false // the walker has the file open, and reports what it cannot read
 	}
 	defer file.Close()
 	if !hasFailedWriteback(file) {

@@ -4,5 +4,5 @@ package jailfs
 
 import "os"
 
-// hasFailedWriteback cannot ask this system without a sync of every file.
+// hasFailedWriteback reports no failure, since this system cannot tell without a sync of every file.
 func hasFailedWriteback(*os.File) bool { return false }

@@ -19,21 +19,25 @@ import (
 type File struct {
 	fsys  *FS
 	mount *mount
-	// isWritable says that it was opened for writing.
+	// isWritable says that the file was opened for writing.
 	isWritable bool
 
-	// These change when the file is copied up, which takes both swapping and fsys.mu.
-	swapping sync.RWMutex
+	// hostMu guards host and identity, which change when the file is copied up. A writer also holds fsys.mu, so
+	// either lock is enough for reading them.
+	hostMu   sync.RWMutex
 	host     *os.File
 	identity fs.FileInfo
 
-	// These belong to fsys.mu.
-	guest    string
-	nameless bool
-	appends  bool
+	// The remaining fields are guarded by fsys.mu.
+
+	// guest is the file's last known path in the guest.
+	guest string
+	// isUnlinked says that the file has lost its last name.
+	isUnlinked bool
+	appends    bool
 	// syncedAt is the mount's generation when the file's name was last made durable, or zero.
 	syncedAt uint64
-	// sides are what is left to list of a directory that has two, once listing has begun.
+	// sides holds what is left to list of a directory in a layer, once listed is set.
 	sides  []side
 	listed bool
 }
@@ -49,15 +53,16 @@ func (fsys *FS) OpenFile(name string, flag int, perm fs.FileMode) (fileops.File,
 
 // Open is like [os.OpenFile]. Unless follow is set, it refuses a link.
 func (fsys *FS) Open(name string, flag int, perm fs.FileMode, follow bool) (*File, error) {
-	return fsys.openUnder(MaxOpenFiles, name, flag, perm, follow)
+	return fsys.openWithLimit(MaxOpenFiles, name, flag, perm, follow)
 }
 
-// OpenRoot opens the root even if no other file can be. The caller must bound its calls.
+// OpenRoot opens the root directory even if MaxOpenFiles are open. The caller must bound its calls.
 func (fsys *FS) OpenRoot() (*File, error) {
-	return fsys.openUnder(math.MaxInt, "/", os.O_RDONLY, 0, true)
+	return fsys.openWithLimit(math.MaxInt, "/", os.O_RDONLY, 0, true)
 }
 
-func (fsys *FS) openUnder(limit int, name string, flag int, perm fs.FileMode, follow bool) (*File, error) {
+// openWithLimit is Open, and fails with EMFILE if limit files are open.
+func (fsys *FS) openWithLimit(limit int, name string, flag int, perm fs.FileMode, follow bool) (*File, error) {
 	changes := flag&(os.O_WRONLY|os.O_RDWR|os.O_TRUNC|os.O_CREATE) != 0
 	if changes {
 		fsys.lockToChange()
@@ -66,7 +71,7 @@ func (fsys *FS) openUnder(limit int, name string, flag int, perm fs.FileMode, fo
 	}
 	defer fsys.mu.Unlock()
 	exclusive := flag&os.O_CREATE != 0 && flag&os.O_EXCL != 0
-	p, err := fsys.resolve(name, follow && !exclusive)
+	p, err := fsys.resolveLocked(name, follow && !exclusive)
 	if err != nil {
 		return nil, err
 	}
@@ -79,30 +84,27 @@ func (fsys *FS) openUnder(limit int, name string, flag int, perm fs.FileMode, fo
 	file.isWritable = flag&(os.O_WRONLY|os.O_RDWR) != 0
 	switch {
 	case exclusive, p.info == nil && flag&os.O_CREATE != 0:
-		err = fsys.create(p, func(p place) error {
+		err = fsys.createLocked(p, func(p location) error {
 			file.host, err = p.OpenFile(p.rel, access|os.O_CREATE|os.O_EXCL, perm.Perm())
-			return p.adopt(err)
+			return p.chownCreated(err)
 		})
 	case p.info == nil:
 		err = syscall.ENOENT
 	default:
-		if err = fsys.checkOpen(p, p.info, flag); err == nil && changes {
-			p, err = fsys.raise(p, flag&os.O_TRUNC != 0)
+		if err := fsys.checkOpen(p, p.info, flag); err != nil {
+			return nil, err
 		}
-		if err == nil {
-			file.host, err = p.source().OpenFile(p.rel, access, 0)
+		if changes {
+			if p, err = fsys.copyUpLocationLocked(p, flag&os.O_TRUNC != 0); err != nil {
+				return nil, fileops.Cause(err)
+			}
 		}
+		file.host, err = p.source().OpenFile(p.rel, access, 0)
 	}
 	if err != nil {
 		return nil, fileops.Cause(err)
 	}
-	if file.identity, err = file.host.Stat(); err == nil {
-		err = fsys.checkOpen(p, file.identity, flag) // in a bind, it may have been replaced
-	}
-	if err == nil && flag&os.O_TRUNC != 0 && file.identity.Size() > 0 {
-		err = file.truncate(0)
-	}
-	if err != nil {
+	if err := file.finishOpenLocked(p, flag); err != nil {
 		file.host.Close()
 		return nil, fileops.Cause(err)
 	}
@@ -110,7 +112,23 @@ func (fsys *FS) openUnder(limit int, name string, flag int, perm fs.FileMode, fo
 	return file, nil
 }
 
-func (fsys *FS) checkOpen(p place, info fs.FileInfo, flag int) error {
+// finishOpenLocked checks the host file that was opened at p, and truncates it if flag asks for that.
+func (f *File) finishOpenLocked(p location, flag int) (err error) {
+	if f.identity, err = f.host.Stat(); err != nil {
+		return err
+	}
+	// In a bind, the host may have replaced the file since it was resolved.
+	if err := f.fsys.checkOpen(p, f.identity, flag); err != nil {
+		return err
+	}
+	if flag&os.O_TRUNC != 0 && f.identity.Size() > 0 {
+		return f.truncateLocked(0)
+	}
+	return nil
+}
+
+// checkOpen returns an error unless the file that info describes may be opened at p with flag.
+func (fsys *FS) checkOpen(p location, info fs.FileInfo, flag int) error {
 	writes := flag&(os.O_WRONLY|os.O_RDWR|os.O_TRUNC) != 0
 	switch mode := info.Mode(); {
 	case mode&fs.ModeSymlink != 0:
@@ -128,10 +146,10 @@ func (fsys *FS) checkOpen(p place, info fs.FileInfo, flag int) error {
 }
 
 func (f *File) Read(p []byte) (int, error) {
-	f.swapping.RLock()
+	f.hostMu.RLock()
 	n, err := f.host.Read(p)
-	f.swapping.RUnlock()
-	return n, f.explain(err)
+	f.hostMu.RUnlock()
+	return n, f.convertError(err)
 }
 
 // ReadAt implements [io.ReaderAt].
@@ -139,13 +157,14 @@ func (f *File) ReadAt(p []byte, offset int64) (int, error) {
 	if offset < 0 {
 		return 0, syscall.EINVAL
 	}
-	f.swapping.RLock()
+	f.hostMu.RLock()
 	n, err := f.host.ReadAt(p, offset)
-	f.swapping.RUnlock()
-	return n, f.explain(err)
+	f.hostMu.RUnlock()
+	return n, f.convertError(err)
 }
 
-func (f *File) explain(err error) error {
+// convertError strips the host's path from err, or replaces err with the reason why the filesystem was closed.
+func (f *File) convertError(err error) error {
 	if err == nil {
 		return nil
 	}
@@ -159,16 +178,16 @@ func (f *File) explain(err error) error {
 
 // Seek implements [io.Seeker].
 func (f *File) Seek(offset int64, whence int) (int64, error) {
-	f.fsys.mu.Lock() // or it could move a write that has been paid for
+	f.fsys.mu.Lock() // without the lock, a seek could move a write that has already been charged
 	defer f.fsys.mu.Unlock()
-	f.stopListing()
+	f.stopListingLocked()
 	return f.host.Seek(offset, whence)
 }
 
 // Stat describes the file.
 func (f *File) Stat() (fs.FileInfo, error) {
-	f.swapping.RLock()
-	defer f.swapping.RUnlock()
+	f.hostMu.RLock()
+	defer f.hostMu.RUnlock()
 	return f.host.Stat()
 }
 
@@ -198,7 +217,8 @@ func (f *File) ReadDir(n int) (entries []fs.DirEntry, err error) {
 		}
 		f.listed = true
 	}
-	if entries, f.sides, err = f.mount.readSides(rel, f.sides, n); err == nil && n > 0 && len(entries) == 0 {
+	entries, f.sides, err = f.mount.readSides(rel, f.sides, n)
+	if err == nil && n > 0 && len(entries) == 0 {
 		err = io.EOF
 	}
 	return entries, err
@@ -207,17 +227,19 @@ func (f *File) ReadDir(n int) (entries []fs.DirEntry, err error) {
 // relLocked returns the file's last known path in its mount.
 func (f *File) relLocked() string { return path.Join(".", strings.TrimPrefix(f.guest, f.mount.at)) }
 
-func (f *File) stopListing() {
+// stopListingLocked makes the next ReadDir start from the beginning.
+func (f *File) stopListingLocked() {
 	closeSides(f.sides)
-	f.sides, f.listed = nil, false
+	f.sides = nil
+	f.listed = false
 }
 
 // Chtimes is like [FS.Chtimes]. It does nothing once the file has lost its name.
 func (f *File) Chtimes(atime, mtime time.Time) error {
 	f.fsys.lockToChange()
 	defer f.fsys.mu.Unlock()
-	if p, err := f.fsys.find(f.guest, false); err == nil && os.SameFile(p.info, f.identity) {
-		return fileops.Cause(f.fsys.chtimes(p, atime, mtime))
+	if p, err := f.fsys.findLocked(f.guest, false); err == nil && os.SameFile(p.info, f.identity) {
+		return fileops.Cause(f.fsys.chtimesLocked(p, atime, mtime))
 	}
 	return f.fsys.closed
 }
@@ -243,7 +265,7 @@ func (f *File) Write(p []byte) (n int, err error) {
 	if err != nil {
 		return 0, err
 	}
-	err = f.extend(offset+int64(len(p)), func() error {
+	err = f.growLocked(offset+int64(len(p)), func() error {
 		n, err = f.host.Write(p)
 		return err
 	})
@@ -257,7 +279,7 @@ func (f *File) WriteAt(p []byte, offset int64) (n int, err error) {
 	}
 	f.fsys.lockToChange()
 	defer f.fsys.mu.Unlock()
-	err = f.extend(offset+int64(len(p)), func() error {
+	err = f.growLocked(offset+int64(len(p)), func() error {
 		n, err = f.host.WriteAt(p, offset)
 		return err
 	})
@@ -268,15 +290,15 @@ func (f *File) WriteAt(p []byte, offset int64) (n int, err error) {
 func (f *File) Truncate(size int64) error {
 	f.fsys.lockToChange()
 	defer f.fsys.mu.Unlock()
-	return f.truncate(size)
+	return f.truncateLocked(size)
 }
 
-func (f *File) truncate(size int64) error {
-	return f.extend(size, func() error { return f.host.Truncate(size) })
+func (f *File) truncateLocked(size int64) error {
+	return f.growLocked(size, func() error { return f.host.Truncate(size) })
 }
 
-// extend pays for the file to reach end, runs write, and settles for the size that it got.
-func (f *File) extend(end int64, write func() error) error {
+// growLocked charges the quota for the file to reach end, runs write, and refunds what the file did not use.
+func (f *File) growLocked(end int64, write func() error) error {
 	if end < 0 {
 		return syscall.EINVAL
 	}
@@ -285,15 +307,15 @@ func (f *File) extend(end int64, write func() error) error {
 		return err
 	}
 	paid := max(0, end-before.Size())
-	if err := f.fsys.charge(f.mount, paid); err != nil {
+	if err := f.fsys.chargeLocked(f.mount, paid); err != nil {
 		return err
 	}
 	err = write()
 	if after, err := f.host.Stat(); err == nil {
-		f.fsys.refund(f.mount, before.Size()+paid-after.Size())
+		f.fsys.refundLocked(f.mount, before.Size()+paid-after.Size())
 	}
-	if err == nil && !f.nameless {
-		f.fsys.announce(f.guest, provider.FileWritten)
+	if err == nil && !f.isUnlinked {
+		f.fsys.notifyLocked(f.guest, provider.FileWritten)
 	}
 	return fileops.Cause(err)
 }
@@ -306,7 +328,7 @@ func (f *File) Close() error {
 		return nil
 	}
 	delete(f.fsys.open, f)
-	f.fsys.closing(f)
-	f.stopListing()
+	f.fsys.noteClosedLocked(f)
+	f.stopListingLocked()
 	return f.host.Close()
 }

@@ -19,13 +19,13 @@ const (
 	damagedRecord = 'd' // a damageKey
 )
 
-// A journal holds what a layer's upper directory does not show, for a process that finds the layer after this one
-// has died. A record is a CRC-32, the kind and the text that the CRC covers, and a NUL. The CRC is there because a
-// record that a power cut or a full disk has cut short could name another path.
+// A journal holds what a layer's upper directory does not show, for a process that finds the layer after its
+// owner has died. A record is a CRC-32, then the kind and the text that the CRC covers, then a NUL. The CRC is
+// there because a record that a power cut or a full disk has cut short could name another path.
 type journal struct {
 	path string
 
-	mu sync.Mutex
+	mu sync.Mutex // guards the fields below
 	// file is nil until the first record.
 	file *os.File
 	// size is where the last whole record ends, and synced how much of that is on the disk.
@@ -33,6 +33,7 @@ type journal struct {
 	isClosed     bool
 }
 
+// add appends a record, without syncing it.
 func (j *journal) add(kind byte, text string) (err error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()

@@ -14,7 +14,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// openLayer puts an empty private directory over lower, which may be "".
+// openLayer opens a layer at the guest's path at, with the private directory upper over lower, which may be "".
 func openLayer(at, upper, lower string) (m *mount, err error) {
 	m = &mount{at: at, writable: true, private: true, hidden: map[string]bool{}, damaged: map[string]bool{}}
 	m.journal.path = upper + journalSuffix
@@ -22,15 +22,22 @@ func openLayer(at, upper, lower string) (m *mount, err error) {
 	if m.Root, err = os.OpenRoot(upper); err != nil || lower == "" {
 		return m, err
 	}
-	if m.lower, err = os.OpenRoot(lower); err == nil {
-		if info, statErr := m.lower.Stat("."); statErr == nil {
-			err = m.imitate(".", info)
-		}
-	}
-	if err != nil {
+	if err := m.openLower(lower); err != nil {
 		m.close()
+		return m, err
 	}
-	return m, err
+	return m, nil
+}
+
+// openLower opens the lower directory, and gives the upper directory the same mode and time.
+func (m *mount) openLower(lower string) (err error) {
+	if m.lower, err = os.OpenRoot(lower); err != nil {
+		return err
+	}
+	if info, err := m.lower.Stat("."); err == nil {
+		return m.copyMetadata(".", info)
+	}
+	return nil
 }
 
 func (m *mount) close() {
@@ -45,18 +52,20 @@ func (m *mount) close() {
 func (fsys *FS) Mount(at, upper, lower string) error {
 	fsys.lockToChange()
 	defer fsys.mu.Unlock()
-	p, err := fsys.find(at, true)
+	p, err := fsys.findLocked(at, true)
 	if err != nil {
 		return err
 	}
-	if !p.info.IsDir() || fsys.holdsMount(p) {
+	if !p.info.IsDir() || fsys.holdsMountLocked(p) {
 		return syscall.EBUSY
 	}
 	m, err := openLayer(p.guest, upper, lower)
-	if err == nil {
-		fsys.layers, fsys.mounts = append(fsys.layers, m), append(fsys.mounts, m)
+	if err != nil {
+		return err
 	}
-	return err
+	fsys.layers = append(fsys.layers, m)
+	fsys.mounts = append(fsys.mounts, m)
+	return nil
 }
 
 // SetFrozen makes every change wait, or lets them go on.
@@ -67,8 +76,10 @@ func (fsys *FS) SetFrozen(frozen bool) {
 	fsys.thawed.Broadcast()
 }
 
+// lockToChange locks fsys.mu, and waits until the filesystem is not frozen. The caller must unlock.
 func (fsys *FS) lockToChange() {
-	for fsys.mu.Lock(); fsys.frozen && fsys.closed == nil; {
+	fsys.mu.Lock()
+	for fsys.frozen && fsys.closed == nil {
 		_ = fsys.thawed.Wait(context.Background(), &fsys.mu) // this context never ends
 	}
 }
@@ -84,29 +95,39 @@ func (fsys *FS) Changes(ctx context.Context, layer int, w provider.TreeWriter) e
 	return m.writeChanges(ctx, w)
 }
 
+// writeChanges writes the entries of the upper directory, and then a removal for each hidden name that nothing
+// has replaced.
 func (m *mount) writeChanges(ctx context.Context, w provider.TreeWriter) error {
 	gone := maps.Clone(m.hidden)
-	merged := map[string]bool{} // the directories through which the lower one shows
+	merged := map[string]bool{} // the directories through which the lower directory shows
 	walker := tree.Walker{Partial: true}
 	err := walker.Walk(ctx, m.Root, tree.Rewrite(&damageFilter{to: w, mount: m}, func(e *provider.Entry) bool {
-		if asRoot(e); e.Mode.IsDir() {
-			e.Opaque, merged[e.Path] = gone[e.Path], !m.isHidden(e.Path)
+		asRoot(e)
+		if e.Mode.IsDir() {
+			e.Opaque = gone[e.Path]
+			merged[e.Path] = !m.isHidden(e.Path)
 		}
 		delete(gone, e.Path)
 		return true
 	}))
+	if err != nil {
+		return err
+	}
 	for name := range gone {
-		if err == nil && merged[path.Dir(name)] {
-			err = w.Entry(provider.Entry{Path: name, Removed: true})
+		if !merged[path.Dir(name)] {
+			continue
+		}
+		if err := w.Entry(provider.Entry{Path: name, Removed: true}); err != nil {
+			return err
 		}
 	}
-	return err
+	return nil
 }
 
-// Walk writes a directory of a frozen filesystem, as far as it is in one mount.
+// Walk writes a directory of a frozen filesystem, with its upper and lower sides merged. It enters no other mount.
 func (fsys *FS) Walk(ctx context.Context, dir string, skip []string, w provider.TreeWriter) error {
 	fsys.mu.Lock()
-	p, err := fsys.find(dir, true)
+	p, err := fsys.findLocked(dir, true)
 	fsys.mu.Unlock()
 	if err != nil {
 		return err
@@ -115,10 +136,10 @@ func (fsys *FS) Walk(ctx context.Context, dir string, skip []string, w provider.
 		return syscall.ENOTDIR
 	}
 	sides := []*os.Root{p.source()}
-	if info := p.below(p.rel); !p.isLower && info != nil && info.IsDir() {
+	if info := p.lowerInfo(p.rel); !p.isLower && info != nil && info.IsDir() {
 		sides = append(sides, p.lower)
 	}
-	isDir := map[string]bool{} // of what has been written
+	isDir := map[string]bool{} // has a key for each path that has been written
 	once := tree.Rewrite(w, func(e *provider.Entry) bool {
 		_, written := isDir[e.Path]
 		asRoot(e)
@@ -130,11 +151,16 @@ func (fsys *FS) Walk(ctx context.Context, dir string, skip []string, w provider.
 		if err != nil {
 			return fileops.Cause(err)
 		}
-		err = (&tree.Walker{Skip: func(name string) bool {
+		walker := tree.Walker{Skip: func(name string) bool {
 			dir, written := isDir[name]
-			return slices.Contains(skip, name) || written && !dir || side == p.lower && p.hidden[strings.TrimPrefix(p.rel+"/"+name, "./")]
-		}}).Walk(ctx, top, once)
-		if top.Close(); err != nil {
+			if slices.Contains(skip, name) || written && !dir {
+				return true
+			}
+			return side == p.lower && p.hidden[strings.TrimPrefix(p.rel+"/"+name, "./")]
+		}}
+		err = walker.Walk(ctx, top, once)
+		top.Close()
+		if err != nil {
 			return err
 		}
 	}

@@ -16,12 +16,13 @@ type inode = [2]uint64
 // lowerLinks is what a layer knows of the hard links in its lower directory. Such a file is copied up under all its
 // names at once, so that they stay one file.
 type lowerLinks struct {
-	// names is nil until the first such file is copied up, since it takes a walk of the whole directory.
+	// names is nil until the first such file is copied up, since filling it takes a walk of the whole directory.
 	names map[inode][]string
 	// hidden counts the names that each file has lost.
 	hidden map[inode]uint64
 }
 
+// noteHidden counts the loss of one name of a lower file that has several.
 func (l *lowerLinks) noteHidden(info fs.FileInfo) {
 	id, isShared := fileops.SharedInode(info)
 	if !isShared || info.IsDir() {
@@ -33,7 +34,7 @@ func (l *lowerLinks) noteHidden(info fs.FileInfo) {
 	l.hidden[id]++
 }
 
-// RemovedNames returns how many of the links that the host counts for a file the guest has removed.
+// RemovedNames returns how many of a file's hard links the guest has removed, which the host still counts.
 func (fsys *FS) RemovedNames(info fs.FileInfo) (count uint64) {
 	id, isShared := fileops.SharedInode(info)
 	if !isShared {
@@ -47,8 +48,8 @@ func (fsys *FS) RemovedNames(info fs.FileInfo) (count uint64) {
 	return count
 }
 
-// otherNames returns the names besides rel under which the guest sees a file of the lower directory.
-func (m *mount) otherNames(rel string, info fs.FileInfo) ([]string, error) {
+// otherNamesLocked returns the names besides rel under which the guest sees a file of the lower directory.
+func (m *mount) otherNamesLocked(rel string, info fs.FileInfo) ([]string, error) {
 	id, isShared := fileops.SharedInode(info)
 	if !isShared || info.IsDir() {
 		return nil, nil
@@ -100,30 +101,38 @@ func findLinks(dir *os.Root, rel string, found map[inode][]string) error {
 	return nil
 }
 
-// linkUp gives the new copy at rel, which was charged cost, its other names. If that fails it removes the copy, so
-// that all the names are the lower directory's file again.
-func (fsys *FS) linkUp(m *mount, rel string, others []string, cost int64) error {
+// linkCopyLocked gives the new copy at rel, which was charged cost, its other names. If that fails it removes
+// the copy, so that all the names are the lower directory's file again.
+func (fsys *FS) linkCopyLocked(m *mount, rel string, others []string, cost int64) error {
 	for i, name := range others {
-		err := fsys.addCopy(m, name, entryCost, func(draft string) error { return m.Link(rel, draft) })
-		if err == nil && fsys.isKept() {
-			err = m.syncNames(path.Dir(name)) // a sync through another name does not reach this one
-		}
-		if err != nil {
+		if err := fsys.addCopyNameLocked(m, rel, name); err != nil {
 			for _, linked := range others[:i+1] {
-				fsys.removeCopy(m, linked, entryCost)
+				fsys.removeCopyLocked(m, linked, entryCost)
 			}
-			fsys.removeCopy(m, rel, cost)
+			fsys.removeCopyLocked(m, rel, cost)
 			return err
 		}
 	}
-	if len(others) > 0 && fsys.isKept() {
+	if len(others) > 0 && fsys.needsSync() {
 		return m.syncNames(path.Dir(rel))
 	}
 	return nil
 }
 
-func (fsys *FS) removeCopy(m *mount, rel string, cost int64) {
+// addCopyNameLocked makes name a hard link to the copy at rel.
+func (fsys *FS) addCopyNameLocked(m *mount, rel, name string) error {
+	if err := fsys.addCopyLocked(m, name, entryCost, func(draft string) error { return m.Link(rel, draft) }); err != nil {
+		return err
+	}
+	if !fsys.needsSync() {
+		return nil
+	}
+	return m.syncNames(path.Dir(name)) // a sync through another name would not reach this name
+}
+
+// removeCopyLocked removes rel from the upper directory, if it is there, and refunds cost.
+func (fsys *FS) removeCopyLocked(m *mount, rel string, cost int64) {
 	if m.Remove(rel) == nil {
-		fsys.refund(m, cost)
+		fsys.refundLocked(m, cost)
 	}
 }

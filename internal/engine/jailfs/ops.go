@@ -1,7 +1,6 @@
 package jailfs
 
 import (
-	"cmp"
 	"io/fs"
 	"os"
 	"path"
@@ -16,15 +15,15 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// The guest's changes are made with the host process's authority, so in a bind
-// it may neither make nor alter a file that has these.
+// privileged holds the mode bits that the guest may neither set nor alter a file with in a bind, since its
+// changes are made with the host process's authority.
 const privileged = fs.ModeSetuid | fs.ModeSetgid
 
-func (fsys *FS) isPrivileged(p place, mode fs.FileMode) bool {
+func (fsys *FS) isPrivileged(p location, mode fs.FileMode) bool {
 	return !p.private && !mode.IsDir() && mode&privileged != 0
 }
 
-func (p place) readlink() (string, error) {
+func (p location) readlink() (string, error) {
 	target, err := p.source().Readlink(p.rel)
 	return filepath.ToSlash(target), fileops.Cause(err)
 }
@@ -38,7 +37,7 @@ func (fsys *FS) Lstat(name string) (fs.FileInfo, error) { return fsys.stat(name,
 func (fsys *FS) stat(name string, follow bool) (fs.FileInfo, error) {
 	fsys.mu.Lock()
 	defer fsys.mu.Unlock()
-	p, err := fsys.find(name, follow)
+	p, err := fsys.findLocked(name, follow)
 	return p.info, err
 }
 
@@ -46,7 +45,7 @@ func (fsys *FS) stat(name string, follow bool) (fs.FileInfo, error) {
 func (fsys *FS) Readlink(name string) (string, error) {
 	fsys.mu.Lock()
 	defer fsys.mu.Unlock()
-	p, err := fsys.find(name, false)
+	p, err := fsys.findLocked(name, false)
 	if err != nil {
 		return "", err
 	}
@@ -55,18 +54,18 @@ func (fsys *FS) Readlink(name string) (string, error) {
 
 // Mkdir implements [fileops.FS].
 func (fsys *FS) Mkdir(name string, perm fs.FileMode) error {
-	return fsys.createAt(name, func(p place) error { return p.adopt(p.Mkdir(p.rel, perm.Perm())) })
+	return fsys.createAt(name, func(p location) error { return p.chownCreated(p.Mkdir(p.rel, perm.Perm())) })
 }
 
 // Symlink implements [fileops.FS].
 func (fsys *FS) Symlink(target, name string) error {
-	return fsys.createAt(name, func(p place) error { return p.adopt(p.Symlink(target, p.rel)) })
+	return fsys.createAt(name, func(p location) error { return p.chownCreated(p.Symlink(target, p.rel)) })
 }
 
 // Link implements [fileops.FS].
 func (fsys *FS) Link(target, name string) error {
-	return fsys.createAt(name, func(p place) error {
-		old, err := fsys.find(target, false)
+	return fsys.createAt(name, func(p location) error {
+		old, err := fsys.findLocked(target, false)
 		switch {
 		case err != nil:
 			return err
@@ -77,47 +76,50 @@ func (fsys *FS) Link(target, name string) error {
 		case runtime.GOOS == "windows":
 			return syscall.ENOTSUP // the quota needs a count of links, which Lstat does not give there
 		}
-		if err := fsys.copyUp(old.mount, old.rel); err != nil {
+		if err := fsys.copyUpLocked(old.mount, old.rel); err != nil {
 			return err
 		}
 		return p.Link(old.rel, p.rel)
 	})
 }
 
-func (fsys *FS) createAt(name string, create func(place) error) error {
+// createAt resolves name and calls createLocked.
+func (fsys *FS) createAt(name string, create func(location) error) error {
 	fsys.lockToChange()
 	defer fsys.mu.Unlock()
-	p, err := fsys.resolve(name, false)
+	p, err := fsys.resolveLocked(name, false)
 	if err != nil {
 		return err
 	}
-	return fsys.create(p, create)
+	return fsys.createLocked(p, create)
 }
 
-func (fsys *FS) create(p place, create func(place) error) error {
+// createLocked charges for a new entry at p, and has create make the entry in the upper directory.
+func (fsys *FS) createLocked(p location, create func(location) error) error {
 	switch {
 	case p.info != nil:
 		return syscall.EEXIST
 	case !p.writable:
 		return syscall.EROFS
 	}
-	if err := fsys.copyUp(p.mount, path.Dir(p.rel)); err != nil {
+	if err := fsys.copyUpLocked(p.mount, path.Dir(p.rel)); err != nil {
 		return err
 	}
-	if err := fsys.charge(p.mount, entryCost); err != nil {
+	if err := fsys.chargeLocked(p.mount, entryCost); err != nil {
 		return err
 	}
 	if err := create(p); err != nil {
-		fsys.refund(p.mount, entryCost)
+		fsys.refundLocked(p.mount, entryCost)
 		return fileops.Cause(err)
 	}
 	p.generation++
-	fsys.announce(p.guest, provider.FileCreated)
+	fsys.notifyLocked(p.guest, provider.FileCreated)
 	return nil
 }
 
-// adopt gives a new entry to the mount's owner, if it was created.
-func (p place) adopt(err error) error {
+// chownCreated takes the result of creating the entry at p, and returns it. After a success it gives the entry
+// to the mount's owner.
+func (p location) chownCreated(err error) error {
 	if err == nil && p.owner != nil {
 		_ = p.Lchown(p.rel, p.owner.uid, p.owner.gid) // not every filesystem has owners
 	}
@@ -125,10 +127,10 @@ func (p place) adopt(err error) error {
 }
 
 // change runs an operation on an entry that exists and may be written.
-func (fsys *FS) change(name string, follow bool, run func(place) error) error {
+func (fsys *FS) change(name string, follow bool, run func(location) error) error {
 	fsys.lockToChange()
 	defer fsys.mu.Unlock()
-	p, err := fsys.find(name, follow)
+	p, err := fsys.findLocked(name, follow)
 	if err != nil {
 		return err
 	}
@@ -138,21 +140,26 @@ func (fsys *FS) change(name string, follow bool, run func(place) error) error {
 	return fileops.Cause(run(p))
 }
 
-func (fsys *FS) holdsMount(p place) bool {
+// holdsMountLocked reports whether p is a mount point, or has one below it.
+func (fsys *FS) holdsMountLocked(p location) bool {
 	return p.rel == "." || slices.ContainsFunc(fsys.mounts, func(m *mount) bool { return tree.Within(p.guest, m.at) })
 }
 
 // Remove implements [fileops.FS].
-func (fsys *FS) Remove(name string) error { return fsys.change(name, false, fsys.remove) }
+func (fsys *FS) Remove(name string) error { return fsys.change(name, false, fsys.removeLocked) }
 
-func (fsys *FS) remove(p place) error {
-	if fsys.holdsMount(p) {
+// removeLocked removes a file, a link or an empty directory.
+func (fsys *FS) removeLocked(p location) error {
+	if fsys.holdsMountLocked(p) {
 		return syscall.EBUSY
 	}
-	if err := cmp.Or(p.checkEmpty(), fsys.copyUp(p.mount, path.Dir(p.rel))); err != nil {
+	if err := p.checkEmpty(); err != nil {
 		return err
 	}
-	if err := fsys.hideBeforeLeaving(p); err != nil {
+	if err := fsys.copyUpLocked(p.mount, path.Dir(p.rel)); err != nil {
+		return err
+	}
+	if err := fsys.hideBeforeRemovalLocked(p); err != nil {
 		return err
 	}
 	p.generation++
@@ -160,20 +167,20 @@ func (fsys *FS) remove(p place) error {
 		if err := p.Remove(p.rel); err != nil {
 			return err
 		}
-		fsys.unlinked(p)
+		fsys.noteUnlinkedLocked(p)
 	}
-	fsys.announce(p.guest, provider.FileRemoved)
+	fsys.notifyLocked(p.guest, provider.FileRemoved)
 	return nil
 }
 
 // Rename implements [fileops.FS].
 func (fsys *FS) Rename(from, to string) error { return fsys.rename(from, to, false) }
 
-// Replace is POSIX's rename, in which, unlike in package os, a directory may replace an empty one.
+// Replace is POSIX's rename: unlike in package os, a directory may replace an empty directory.
 func (fsys *FS) Replace(from, to string) error { return fsys.rename(from, to, true) }
 
-// vacate removes the directory at p, if old may take its place.
-func (fsys *FS) vacate(p, old place) error {
+// removeTargetDirLocked removes the directory at p, if old may be renamed over it.
+func (fsys *FS) removeTargetDirLocked(p, old location) error {
 	switch {
 	case !old.info.IsDir():
 		return syscall.EISDIR
@@ -183,35 +190,40 @@ func (fsys *FS) vacate(p, old place) error {
 	if err := p.checkEmpty(); err != nil {
 		return err
 	}
-	if err := fsys.copyUpAll(old.mount, old.rel); err != nil { // first, since it may not fit
+	if err := fsys.copyUpAllLocked(old.mount, old.rel); err != nil { // before the removal, since the copy may not fit
 		return err
 	}
-	return fsys.remove(p)
+	return fsys.removeLocked(p)
 }
 
+// rename implements Rename and Replace. The source is copied up whole, and then renamed in the upper directory.
 func (fsys *FS) rename(from, to string, replacesDir bool) error {
-	return fsys.change(from, false, func(old place) error {
-		p, err := fsys.resolve(to, false)
+	return fsys.change(from, false, func(old location) error {
+		p, err := fsys.resolveLocked(to, false)
 		switch {
 		case err != nil:
 			return err
-		case fsys.holdsMount(old), fsys.holdsMount(p):
+		case fsys.holdsMountLocked(old), fsys.holdsMountLocked(p):
 			return syscall.EBUSY
 		case p.mount != old.mount:
 			return syscall.EXDEV
 		case p.info != nil && os.SameFile(old.info, p.info):
 			return nil
 		case replacesDir && p.info != nil && p.info.IsDir():
-			if err := fsys.vacate(p, old); err != nil {
+			if err := fsys.removeTargetDirLocked(p, old); err != nil {
 				return err
 			}
-			p.info, p.isLower = nil, false
+			p.info = nil
+			p.isLower = false
 		case p.isLower && p.info.IsDir():
 			return syscall.EEXIST // as package os says of any directory
 		case p.isLower && old.info.IsDir():
 			return syscall.ENOTDIR
 		}
-		if err := cmp.Or(fsys.copyUpAll(old.mount, old.rel), fsys.copyUp(p.mount, path.Dir(p.rel))); err != nil {
+		if err := fsys.copyUpAllLocked(old.mount, old.rel); err != nil {
+			return err
+		}
+		if err := fsys.copyUpLocked(p.mount, path.Dir(p.rel)); err != nil {
 			return err
 		}
 		if p.info != nil {
@@ -219,7 +231,7 @@ func (fsys *FS) rename(from, to string, replacesDir bool) error {
 				return err
 			}
 		}
-		if err := fsys.prepareMove(old, p); err != nil {
+		if err := fsys.prepareMoveLocked(old, p); err != nil {
 			return err
 		}
 		if err := p.Rename(old.rel, p.rel); err != nil {
@@ -227,23 +239,26 @@ func (fsys *FS) rename(from, to string, replacesDir bool) error {
 		}
 		p.generation++
 		if p.info != nil && !p.isLower {
-			fsys.unlinked(p)
+			fsys.noteUnlinkedLocked(p)
 		}
-		defer fsys.moved(old.guest, p.guest)
-		return fsys.hideReplaced(p)
+		defer fsys.noteMovedLocked(old.guest, p.guest)
+		return fsys.hideReplacedLocked(p)
 	})
 }
 
 // Chmod implements [fileops.FS].
 func (fsys *FS) Chmod(name string, mode fs.FileMode) error {
-	return fsys.change(name, true, func(p place) error {
+	return fsys.change(name, true, func(p location) error {
 		if fsys.isPrivileged(p, mode|p.info.Mode()) || p.info.Mode()&fs.ModeDevice != 0 {
 			return syscall.EPERM
 		}
-		if err := cmp.Or(fsys.copyUp(p.mount, p.rel), p.Chmod(p.rel, mode)); err != nil {
+		if err := fsys.copyUpLocked(p.mount, p.rel); err != nil {
 			return err
 		}
-		fsys.announce(p.guest, provider.FileModeChanged)
+		if err := p.Chmod(p.rel, mode); err != nil {
+			return err
+		}
+		fsys.notifyLocked(p.guest, provider.FileModeChanged)
 		return nil
 	})
 }
@@ -253,12 +268,15 @@ func (fsys *FS) Lchown(string, int, int) error { return syscall.EPERM }
 
 // Chtimes implements [fileops.FS].
 func (fsys *FS) Chtimes(name string, atime, mtime time.Time) error {
-	return fsys.change(name, true, func(p place) error { return fsys.chtimes(p, atime, mtime) })
+	return fsys.change(name, true, func(p location) error { return fsys.chtimesLocked(p, atime, mtime) })
 }
 
-func (fsys *FS) chtimes(p place, atime, mtime time.Time) error {
+func (fsys *FS) chtimesLocked(p location, atime, mtime time.Time) error {
 	if !p.writable {
 		return syscall.EROFS
 	}
-	return cmp.Or(fsys.copyUp(p.mount, p.rel), p.Chtimes(p.rel, atime, mtime))
+	if err := fsys.copyUpLocked(p.mount, p.rel); err != nil {
+		return err
+	}
+	return p.Chtimes(p.rel, atime, mtime)
 }

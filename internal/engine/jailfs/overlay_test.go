@@ -91,7 +91,9 @@ func TestALayerBehavesAsAPlainDirectory(t *testing.T) {
 			require.NoError(t, read(b))
 			ref, err := tx.Finish(b, over)
 			require.NoError(t, err)
-			require.NoError(t, tree.Extract(dir, tree.ExtractOptions{}, func(w provider.TreeWriter) error { return tx.WriteTree(t.Context(), ref, "", w) }))
+			require.NoError(t, tree.Extract(dir, tree.ExtractOptions{}, func(w provider.TreeWriter) error {
+				return tx.WriteTree(t.Context(), ref, "", w)
+			}))
 			return ref, open(dir)
 		}
 		for seed := range uint64(25) {
@@ -104,7 +106,9 @@ func TestALayerBehavesAsAPlainDirectory(t *testing.T) {
 				}
 				want := contents(t, plain, "/")
 				require.Equal(t, want, contents(t, layered, "/"), "seed %d", seed)
-				_, walked := keep(objects.Ref{}, func(w provider.TreeWriter) error { return layered.Walk(t.Context(), "/", nil, w) })
+				_, walked := keep(objects.Ref{}, func(w provider.TreeWriter) error {
+					return layered.Walk(t.Context(), "/", nil, w)
+				})
 				require.Equal(t, want, contents(t, walked, "/"), "seed %d", seed)
 				lower, layered = keep(lower, func(w provider.TreeWriter) error { return layered.Changes(t.Context(), 0, w) })
 				require.Equal(t, want, contents(t, layered, "/"), "seed %d", seed)
@@ -131,7 +135,8 @@ func (*names) Hole(int64) error  { return nil }
 
 func TestRemainsHaveRemovalsAndNoPartOfACopy(t *testing.T) {
 	lower, upper := t.TempDir(), filepath.Join(t.TempDir(), "upper")
-	require.NoError(t, errors.Join(os.Mkdir(upper, 0o700), os.WriteFile(lower+"/removed", nil, 0o600), os.WriteFile(lower+"/moved", nil, 0o600)))
+	require.NoError(t, errors.Join(os.Mkdir(upper, 0o700), os.WriteFile(lower+"/removed", nil, 0o600),
+		os.WriteFile(lower+"/moved", nil, 0o600)))
 	fsys, err := New(upper, lower, 0, nil)
 	require.NoError(t, err)
 	require.NoError(t, errors.Join(fsys.Remove("/removed"), fsys.Rename("/moved", "/here")))
@@ -143,9 +148,9 @@ func TestRemainsHaveRemovalsAndNoPartOfACopy(t *testing.T) {
 	require.NoError(t, err)
 	_, err = journal.WriteString("\x01\x02\x03\x04hsrc\x00\x00\x00\x00\x00\x00\x00\x00")
 	require.NoError(t, errors.Join(err, journal.Close()))
-	moved := filepath.Join(t.TempDir(), "moved")
-	require.NoError(t, os.Rename(filepath.Dir(upper), moved))
-	upper = filepath.Join(moved, "upper")
+	noteMovedLocked := filepath.Join(t.TempDir(), "moved")
+	require.NoError(t, os.Rename(filepath.Dir(upper), noteMovedLocked))
+	upper = filepath.Join(noteMovedLocked, "upper")
 
 	var got names
 	require.NoError(t, ReadRemains(t.Context(), upper, &got))

@@ -13,7 +13,8 @@ const entryCost = 4096
 // A quota counts the names in the layers, and the apparent size of their files.
 type quota struct{ limit, used int64 }
 
-func (fsys *FS) charge(m *mount, bytes int64) error {
+// chargeLocked counts bytes against the quota, or returns ErrNoSpace. Binds are not counted.
+func (fsys *FS) chargeLocked(m *mount, bytes int64) error {
 	if !m.private {
 		return nil
 	}
@@ -24,7 +25,7 @@ func (fsys *FS) charge(m *mount, bytes int64) error {
 	return nil
 }
 
-func (fsys *FS) refund(m *mount, bytes int64) {
+func (fsys *FS) refundLocked(m *mount, bytes int64) {
 	if m.private {
 		fsys.quota.used -= bytes
 	}
@@ -32,25 +33,26 @@ func (fsys *FS) refund(m *mount, bytes int64) {
 
 // unlinked accounts for the loss of a name. Contents take space until the last
 // name has gone and the last open file is closed.
-func (fsys *FS) unlinked(p place) {
-	fsys.refund(p.mount, entryCost)
+func (fsys *FS) noteUnlinkedLocked(p location) {
+	fsys.refundLocked(p.mount, entryCost)
 	if !p.info.Mode().IsRegular() || fileops.HasOtherNames(p.info) {
 		return
 	}
 	isOpen := false
 	for file := range fsys.open {
 		if os.SameFile(file.identity, p.info) {
-			file.nameless, isOpen = true, true
+			file.isUnlinked = true
+			isOpen = true
 		}
 	}
 	if !isOpen {
-		fsys.refund(p.mount, p.info.Size())
+		fsys.refundLocked(p.mount, p.info.Size())
 	}
 }
 
-// closing accounts for a file that has left fsys.open.
-func (fsys *FS) closing(file *File) {
-	if !file.nameless {
+// noteClosedLocked refunds the contents of an unlinked file when its last descriptor has left fsys.open.
+func (fsys *FS) noteClosedLocked(file *File) {
+	if !file.isUnlinked {
 		return
 	}
 	for other := range fsys.open {
@@ -59,11 +61,11 @@ func (fsys *FS) closing(file *File) {
 		}
 	}
 	if info, err := file.host.Stat(); err == nil {
-		fsys.refund(file.mount, info.Size())
+		fsys.refundLocked(file.mount, info.Size())
 	}
 }
 
-// Used is the bytes that count against the limit.
+// Used returns the bytes that count against the limit.
 func (fsys *FS) Used() int64 {
 	fsys.mu.Lock()
 	defer fsys.mu.Unlock()

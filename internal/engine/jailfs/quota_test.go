@@ -22,7 +22,8 @@ func measure(t *testing.T, dir string) (total int64) {
 			return err
 		}
 		total += entryCost
-		if info.Mode().IsRegular() && !slices.ContainsFunc(counted, func(other fs.FileInfo) bool { return os.SameFile(info, other) }) {
+		if info.Mode().IsRegular() &&
+			!slices.ContainsFunc(counted, func(other fs.FileInfo) bool { return os.SameFile(info, other) }) {
 			total, counted = total+info.Size(), append(counted, info)
 		}
 		return nil

@@ -16,11 +16,12 @@ import (
 // A power cut may undo any of a layer's changes that were not synced, in any order. This file syncs what the guest
 // asks for, and orders the other changes so that a file which was already saved is never lost to one.
 
-// KeepWhile spares the layers every sync for as long as there is no file at mark, since nothing would read them
-// after a power cut. It must be called before fsys is used.
+// KeepWhile makes the layers skip every sync for as long as there is no file at mark, since nothing would read
+// them after a power cut. It must be called before fsys is used.
 func (fsys *FS) KeepWhile(mark string) { fsys.keepMark = mark }
 
-func (fsys *FS) isKept() bool {
+// needsSync reports whether the layers must outlast a power cut. See [FS.KeepWhile].
+func (fsys *FS) needsSync() bool {
 	if fsys.keepMark == "" {
 		return true
 	}
@@ -31,11 +32,11 @@ func (fsys *FS) isKept() bool {
 // Sync makes the file's contents outlast a power cut. In a layer it does the same for the file's name, and for every
 // removal so far.
 func (f *File) Sync() error {
-	if f.mount.private && !f.fsys.isKept() {
+	if f.mount.private && !f.fsys.needsSync() {
 		return nil
 	}
 	if err := f.syncContents(); err != nil {
-		return f.explain(err)
+		return f.convertError(err)
 	}
 	if !f.mount.private {
 		return nil
@@ -57,14 +58,14 @@ func (f *File) Sync() error {
 
 func (f *File) syncContents() error {
 	if runtime.GOOS == "windows" && !f.isWritable {
-		return nil // it flushes only through a handle that may write
+		return nil // Windows flushes only through a handle that may write
 	}
-	f.swapping.RLock()
-	defer f.swapping.RUnlock()
+	f.hostMu.RLock()
+	defer f.hostMu.RUnlock()
 	return f.host.Sync()
 }
 
-// syncNames makes durable the names in dir, those that lead to it from the layer's own, and the journal.
+// syncNames makes durable the names in dir, the names that lead to dir, and the journal.
 func (m *mount) syncNames(dir string) error {
 	for ; dir != "."; dir = path.Dir(dir) {
 		if err := m.syncEntry(dir); err != nil {
@@ -80,10 +81,10 @@ func (m *mount) syncNames(dir string) error {
 	return fileops.Cause(hostfs.SyncDir(filepath.Dir(m.Name())))
 }
 
-// syncEntry syncs a file or a directory of the upper directory, if that has it.
+// syncEntry syncs a file or a directory, if the upper directory has it.
 func (m *mount) syncEntry(rel string) error {
 	if runtime.GOOS == "windows" {
-		return nil // it has no way to ask
+		return nil // Windows cannot sync through a read-only handle
 	}
 	file, err := m.OpenFile(rel, os.O_RDONLY|fileops.NonBlock, 0)
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR) {
@@ -116,9 +117,9 @@ func (m *mount) syncDirectories(rel string) error {
 	return nil
 }
 
-// hide stops the lower directory's entry at rel from showing.
-func (m *mount) hide(rel string) error {
-	info := m.below(rel)
+// hideLocked stops the lower directory's entry at rel from showing.
+func (m *mount) hideLocked(rel string) error {
+	info := m.lowerInfo(rel)
 	if info == nil {
 		return nil
 	}
@@ -131,31 +132,32 @@ func (m *mount) hide(rel string) error {
 	return nil
 }
 
-// hideBeforeLeaving hides what lies under an entry that is about to be removed or moved. That comes first, or a
-// crash could uncover an older file.
-func (fsys *FS) hideBeforeLeaving(p place) error {
-	coversFile := !p.isLower && !p.info.IsDir() && p.below(p.rel) != nil
-	if err := p.hide(p.rel); err != nil {
+// hideBeforeRemovalLocked hides the lower entry under an entry that is about to be removed or moved. Hiding
+// comes first, or a crash could uncover an older file.
+func (fsys *FS) hideBeforeRemovalLocked(p location) error {
+	coversFile := !p.isLower && !p.info.IsDir() && p.lowerInfo(p.rel) != nil
+	if err := p.hideLocked(p.rel); err != nil {
 		return err
 	}
-	if coversFile && fsys.isKept() {
+	if coversFile && fsys.needsSync() {
 		return p.syncNames(".")
 	}
 	return nil
 }
 
-// prepareMove is the last step before from, which has been copied up whole, is renamed to to.
-func (fsys *FS) prepareMove(from, to place) error {
-	if !fsys.isKept() {
-		return from.hide(from.rel)
+// prepareMoveLocked does the syncing and hiding that must come before from, which has been copied up whole, is
+// renamed to to.
+func (fsys *FS) prepareMoveLocked(from, to location) error {
+	if !fsys.needsSync() {
+		return from.hideLocked(from.rel)
 	}
-	// What replaces a saved file must have its contents.
-	if from.info.Mode().IsRegular() && to.below(to.rel) != nil {
+	// A file that replaces a saved file must have its contents on the disk first.
+	if from.info.Mode().IsRegular() && to.lowerInfo(to.rel) != nil {
 		if err := from.syncEntry(from.rel); err != nil {
 			return err
 		}
 	}
-	if from.below(from.rel) == nil {
+	if from.lowerInfo(from.rel) == nil {
 		return nil
 	}
 	// The copy must have its names before the original is hidden.
@@ -167,15 +169,16 @@ func (fsys *FS) prepareMove(from, to place) error {
 	if err := from.syncNames(path.Dir(from.rel)); err != nil {
 		return err
 	}
-	return fsys.hideBeforeLeaving(from)
+	return fsys.hideBeforeRemovalLocked(from)
 }
 
-// hideReplaced hides what lies under an entry that has just been moved to p, once the move cannot be undone.
-func (fsys *FS) hideReplaced(p place) error {
-	if p.below(p.rel) != nil && fsys.isKept() {
+// hideReplacedLocked hides the lower entry under an entry that has just been moved to p. It first makes the
+// move durable.
+func (fsys *FS) hideReplacedLocked(p location) error {
+	if p.lowerInfo(p.rel) != nil && fsys.needsSync() {
 		if err := p.syncNames(path.Dir(p.rel)); err != nil {
 			return err
 		}
 	}
-	return p.hide(p.rel)
+	return p.hideLocked(p.rel)
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
+// A watch is the queue of events for one call of [FS.Watch].
 type watch struct {
 	fileops.Changes
 	dir       string
@@ -21,7 +22,7 @@ type watch struct {
 func (fsys *FS) Watch(dir string, recursive bool) (provider.Watcher, error) {
 	fsys.mu.Lock()
 	defer fsys.mu.Unlock()
-	p, err := fsys.find(dir, true)
+	p, err := fsys.findLocked(dir, true)
 	if err != nil {
 		return nil, err
 	}
@@ -38,7 +39,8 @@ func (fsys *FS) Watch(dir string, recursive bool) (provider.Watcher, error) {
 	return w, nil
 }
 
-func (fsys *FS) announce(name string, op provider.FileOp) {
+// notifyLocked queues an event for each watch that covers name.
+func (fsys *FS) notifyLocked(name string, op provider.FileOp) {
 	for w := range fsys.watches {
 		if path.Dir(name) == w.dir || w.recursive && tree.Within(w.dir, path.Dir(name)) {
 			w.Add(provider.FileEvent{Path: strings.TrimPrefix(name[len(w.dir):], "/"), Op: op})
@@ -46,12 +48,13 @@ func (fsys *FS) announce(name string, op provider.FileOp) {
 	}
 }
 
-func (fsys *FS) moved(from, to string) {
+// noteMovedLocked updates the paths of the open files after a rename, and notifies the watches.
+func (fsys *FS) noteMovedLocked(from, to string) {
 	for file := range fsys.open {
 		if tree.Within(from, file.guest) {
 			file.guest = to + file.guest[len(from):]
 		}
 	}
-	fsys.announce(from, provider.FileRenamed)
-	fsys.announce(to, provider.FileCreated)
+	fsys.notifyLocked(from, provider.FileRenamed)
+	fsys.notifyLocked(to, provider.FileCreated)
 }

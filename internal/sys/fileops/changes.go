@@ -20,7 +20,7 @@ type Changes struct {
 	// Stop is called by Close.
 	Stop func()
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards the fields below
 	changed wake.Cond
 	pending []provider.FileEvent
 	// isPlacing is set between the two halves of a draft's rename.

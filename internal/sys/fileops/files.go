@@ -20,7 +20,7 @@ const MaxEntries = 1 << 20
 // ErrNotRegular is returned for a device, FIFO or socket.
 var ErrNotRegular = fmt.Errorf("%w: not a regular file", fs.ErrInvalid)
 
-// Files is all of [provider.Files] but Watch.
+// Files implements all of [provider.Files] but Watch.
 type Files struct {
 	FS FS
 	// Dir is where relative paths start.
@@ -53,16 +53,18 @@ func (f Files) Open(ctx context.Context, name string, offset int64) (io.ReadClos
 	}{contextReader{ctx, file}, file}, describe(name, info), nil
 }
 
+// openRegular opens a regular file for reading, and refuses anything else without blocking.
 func openRegular(fsys FS, name string) (File, fs.FileInfo, error) {
 	file, err := fsys.OpenFile(name, os.O_RDONLY|NonBlock, 0)
 	if err != nil {
 		return nil, nil, err
 	}
 	info, err := file.Stat()
-	if err == nil {
-		err = checkRegular(info)
-	}
 	if err != nil {
+		file.Close()
+		return nil, nil, err
+	}
+	if err := checkRegular(info); err != nil {
 		file.Close()
 		return nil, nil, err
 	}
@@ -138,6 +140,7 @@ func (f Files) Mkdir(_ context.Context, dir string, mode fs.FileMode) error {
 	return Cause(err)
 }
 
+// mkdirAll makes dir with perm, and its missing parents with 0o755. created says that dir itself is new.
 func mkdirAll(fsys FS, dir string, perm fs.FileMode) (created bool, err error) {
 	info, err := fsys.Stat(dir)
 	if errors.Is(err, fs.ErrNotExist) && parent(dir) != dir {
@@ -165,13 +168,14 @@ func (f Files) Remove(ctx context.Context, name string, recursive bool) error {
 	if !recursive {
 		return Cause(f.FS.Remove(f.Abs(name)))
 	}
-	// Such a path cannot be removed itself, so emptying it is surely a mistake.
+	// Such a path cannot be removed itself, so emptying the directory is surely a mistake.
 	if base := path.Base(name); base == "/" || base == "." || base == ".." {
 		return syscall.EINVAL
 	}
 	return Cause(removeAll(ctx, f.FS, strings.TrimRight(f.Abs(name), "/")))
 }
 
+// removeAll removes name and everything below it. It follows no link.
 func removeAll(ctx context.Context, fsys FS, name string) error {
 	err := fsys.Remove(name)
 	if err == nil || errors.Is(err, fs.ErrNotExist) {

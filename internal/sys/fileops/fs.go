@@ -75,7 +75,7 @@ func HasOtherNames(info fs.FileInfo) bool {
 	return shared
 }
 
-// join and parent leave ".." alone, since only the filesystem knows its meaning.
+// join returns dir/name. Unlike path.Join it leaves ".." alone, since only the filesystem knows its meaning.
 func join(dir, name string) string {
 	if dir == "." {
 		return name
@@ -83,6 +83,7 @@ func join(dir, name string) string {
 	return strings.TrimSuffix(dir, "/") + "/" + name
 }
 
+// parent returns name without its last element. Like join, it leaves ".." alone.
 func parent(name string) string {
 	switch slash := strings.LastIndexByte(strings.TrimRight(name, "/"), '/'); {
 	case slash > 0:
@@ -120,6 +121,7 @@ func eachName(ctx context.Context, fsys FS, dir string, visit func(name string) 
 	}
 }
 
+// A contextReader fails once its context has ended.
 type contextReader struct {
 	ctx context.Context
 	io.Reader

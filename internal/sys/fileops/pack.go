@@ -27,13 +27,16 @@ func (f Files) Pack(ctx context.Context, dir string, w io.Writer) error {
 	return p.archive.Close()
 }
 
+// A packer writes the tree at root to a tar archive.
 type packer struct {
-	fsys       FS
-	root       string
-	archive    *tar.Writer
-	firstNames map[[2]uint64]string // of the files with hard links
+	fsys    FS
+	root    string
+	archive *tar.Writer
+	// firstNames holds the first name that was written of each file with hard links.
+	firstNames map[[2]uint64]string
 }
 
+// add writes an entry and everything below it.
 func (p *packer) add(ctx context.Context, name string, info fs.FileInfo) error {
 	if err := p.write(ctx, name, info); err != nil {
 		return entryError(name, err)
@@ -65,6 +68,7 @@ func (p *packer) add(ctx context.Context, name string, info fs.FileInfo) error {
 	return nil
 }
 
+// write writes a single entry.
 func (p *packer) write(ctx context.Context, name string, info fs.FileInfo) (err error) {
 	header := &tar.Header{Name: name, Mode: int64(info.Mode().Perm()), ModTime: info.ModTime(), Format: tar.FormatPAX}
 	switch info.Mode().Type() {
@@ -77,7 +81,8 @@ func (p *packer) write(ctx context.Context, name string, info fs.FileInfo) (err 
 		}
 	case 0:
 		if id, shared := SharedInode(info); shared {
-			header.Typeflag, header.Linkname = tar.TypeLink, p.firstNames[id]
+			header.Typeflag = tar.TypeLink
+			header.Linkname = p.firstNames[id]
 			if header.Linkname != "" {
 				break
 			}
@@ -90,13 +95,15 @@ func (p *packer) write(ctx context.Context, name string, info fs.FileInfo) (err 
 	return p.archive.WriteHeader(header)
 }
 
+// writeFile writes a regular file, with the size that the file has when it is opened.
 func (p *packer) writeFile(ctx context.Context, header *tar.Header) error {
 	file, info, err := openRegular(p.fsys, join(p.root, header.Name))
 	if err != nil {
 		return err
 	}
 	defer file.Close()
-	header.Typeflag, header.Size = tar.TypeReg, info.Size()
+	header.Typeflag = tar.TypeReg
+	header.Size = info.Size()
 	if err := p.archive.WriteHeader(header); err != nil {
 		return err
 	}
@@ -107,4 +114,5 @@ func (p *packer) writeFile(ctx context.Context, header *tar.Header) error {
 	return err
 }
 
+// entryError names the archive's entry that err is about.
 func entryError(name string, err error) error { return fmt.Errorf("%.256q: %w", name, Cause(err)) }

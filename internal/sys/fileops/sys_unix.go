@@ -27,7 +27,7 @@ func SharedInode(info fs.FileInfo) (id [2]uint64, shared bool) {
 	return [2]uint64{uint64(st.Dev), st.Ino}, st.Nlink > 1 //nolint:unconvert // Dev's type varies
 }
 
-// Allocated is the bytes that a file takes on its disk.
+// Allocated returns the bytes that a file takes on its disk.
 func Allocated(info fs.FileInfo) int64 {
 	if stat, ok := info.Sys().(*syscall.Stat_t); ok {
 		return stat.Blocks * 512

@@ -29,10 +29,9 @@ func (f Files) Unpack(ctx context.Context, dir string, r io.Reader) error {
 	return f.unpack(ctx, dir, r, math.MaxInt64, 0)
 }
 
-// UnpackWithin is Unpack for an archive that may be hostile, and may expand to
-// at most limit bytes. Entries get the caller's ownership, no special mode bits
-// and no write permission for others, and an existing file is replaced whole or
-// not at all. It is for FS to keep links from leading out.
+// UnpackWithin is Unpack for an archive that may be hostile, and may expand to at most limit bytes. Entries get
+// the caller's ownership, no special mode bits and no write permission for others, and an existing file is
+// replaced whole or not at all. f.FS must keep links from leading out.
 func (f Files) UnpackWithin(ctx context.Context, dir string, r io.Reader, limit int64) error {
 	return f.unpack(ctx, dir, r, limit, 0o022)
 }
@@ -51,7 +50,8 @@ func (f Files) unpack(ctx context.Context, dir string, r io.Reader, limit int64,
 		if entries == MaxEntries {
 			return fmt.Errorf("%w: more than %d entries", provider.ErrLimit, MaxEntries)
 		}
-		if room -= entryCost; header.Size < 0 || header.Size > room {
+		room -= entryCost
+		if header.Size < 0 || header.Size > room {
 			return fmt.Errorf("%w: more than %d bytes", provider.ErrLimit, limit)
 		}
 		room -= header.Size
@@ -61,6 +61,7 @@ func (f Files) unpack(ctx context.Context, dir string, r io.Reader, limit int64,
 	}
 }
 
+// An unpacker extracts a tar archive into root. dirBytes is the total length of the names in newDirs.
 type unpacker struct {
 	fsys     FS
 	root     string
@@ -70,13 +71,15 @@ type unpacker struct {
 	dirBytes int
 }
 
-// A newDir gets its mode and time last, since it may forbid its own children.
+// A newDir is a directory that the archive has created. It gets its mode and time last, since the mode may
+// forbid creating its children.
 type newDir struct {
 	name    string
 	perm    fs.FileMode
 	modTime time.Time
 }
 
+// resolve returns where an archive's path goes, and refuses a path that leaves the root.
 func (u *unpacker) resolve(name string) (string, error) {
 	if len(name) > maxPath {
 		return "", fmt.Errorf("%w: the path has more than %d bytes", provider.ErrLimit, maxPath)
@@ -84,12 +87,14 @@ func (u *unpacker) resolve(name string) (string, error) {
 	if !filepath.IsLocal(name) {
 		return "", fmt.Errorf("%w: the path leaves the directory", fs.ErrInvalid)
 	}
-	if name = path.Clean(name); name == "." {
+	name = path.Clean(name)
+	if name == "." {
 		return u.root, nil
 	}
 	return join(u.root, name), nil
 }
 
+// add extracts one entry. If the name exists, the entry is built as a draft and renamed over it.
 func (u *unpacker) add(header *tar.Header) error {
 	name, err := u.resolve(header.Name)
 	if err != nil {
@@ -124,6 +129,7 @@ func (u *unpacker) add(header *tar.Header) error {
 	return replace(u.fsys, name, build)
 }
 
+// addDir makes a directory unless it exists.
 func (u *unpacker) addDir(dir newDir) error {
 	// Only the root brings parents with it, so that every directory is counted.
 	if dir.name != u.root {
@@ -132,16 +138,19 @@ func (u *unpacker) addDir(dir newDir) error {
 		}
 	}
 	created, err := mkdirAll(u.fsys, dir.name, dir.perm|0o700)
-	if created {
-		if u.dirBytes += len(dir.name); u.dirBytes > maxDirBytes {
-			return fmt.Errorf("%w: too many directories", provider.ErrLimit)
-		}
-		dir.name = strings.Clone(dir.name) // or it would keep its whole header alive
-		u.newDirs = append(u.newDirs, dir)
+	if !created {
+		return err
 	}
-	return err
+	u.dirBytes += len(dir.name)
+	if u.dirBytes > maxDirBytes {
+		return fmt.Errorf("%w: too many directories", provider.ErrLimit)
+	}
+	dir.name = strings.Clone(dir.name) // a substring would keep the whole header in memory
+	u.newDirs = append(u.newDirs, dir)
+	return nil
 }
 
+// finishDirs gives the new directories their modes and times, children first.
 func (u *unpacker) finishDirs() error {
 	for _, dir := range slices.Backward(u.newDirs) {
 		if err := u.setAttributes(dir.name, dir.perm, dir.modTime); err != nil {

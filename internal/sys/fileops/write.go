@@ -1,6 +1,7 @@
 package fileops
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -22,7 +23,7 @@ const (
 // IsDraft reports whether name is the temporary file of a write in progress.
 func IsDraft(name string) bool { return strings.HasPrefix(path.Base(name), draftPrefix) }
 
-// DraftName returns a new one.
+// DraftName returns a random name for a draft: a file that is renamed into place once it is complete.
 func DraftName() string { return draftPrefix + strconv.FormatUint(rand.Uint64(), 36) }
 
 // Write implements [provider.Files].
@@ -55,7 +56,7 @@ func (f Files) Write(ctx context.Context, name string, r io.Reader, mode fs.File
 	}))
 }
 
-// followLinks finds the file that a write to name would reach. It need not exist.
+// followLinks returns the path that a write to name would reach, and the file there, which is nil if there is none.
 func followLinks(fsys FS, name string) (string, fs.FileInfo, error) {
 	for range maxLinkHops {
 		if strings.HasSuffix(name, "/") {
@@ -79,22 +80,25 @@ func followLinks(fsys FS, name string) (string, fs.FileInfo, error) {
 	return "", nil, syscall.ELOOP
 }
 
-// replace has prepare make a file under another name, and moves it over name.
+// replace has prepare make a draft beside name, and moves the draft over name.
 func replace(fsys FS, name string, prepare func(draft string) error) error {
 	draft := join(parent(name), DraftName())
-	err := prepare(draft)
-	if err == nil {
-		if err = fsys.Rename(draft, name); err == nil {
-			return nil
-		}
+	if err := prepare(draft); err != nil {
+		_ = fsys.Remove(draft) // the draft may not have been made
+		return err
 	}
-	if errors.Is(err, syscall.EBUSY) { // it is a mount point, as a Pod's /etc/hosts is
+	err := fsys.Rename(draft, name)
+	if err == nil {
+		return nil
+	}
+	if errors.Is(err, syscall.EBUSY) { // name is a mount point, as a Pod's /etc/hosts is
 		err = overwrite(fsys, name, draft)
 	}
-	_ = fsys.Remove(draft) // it may not have been made
+	_ = fsys.Remove(draft) // err says all that matters
 	return err
 }
 
+// overwrite copies source into the existing file name. Unlike a rename, that is not atomic.
 func overwrite(fsys FS, name, source string) error {
 	from, err := fsys.OpenFile(source, os.O_RDONLY, 0)
 	if err != nil {
@@ -105,8 +109,9 @@ func overwrite(fsys FS, name, source string) error {
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(to, from)
-	return errors.Join(err, to.Close())
+	_, copyErr := io.Copy(to, from)
+	closeErr := to.Close()
+	return errors.Join(copyErr, closeErr)
 }
 
 var copyBuffers = sync.Pool{New: func() any { return new([64 << 10]byte) }}
@@ -119,10 +124,9 @@ func create(fsys FS, name string, r io.Reader) error {
 	}
 	buf := copyBuffers.Get().(*[64 << 10]byte)
 	defer copyBuffers.Put(buf)
-	_, err = io.CopyBuffer(struct{ io.Writer }{file}, r, buf[:])
-	if closeErr := file.Close(); err == nil {
-		err = closeErr
-	}
+	_, copyErr := io.CopyBuffer(struct{ io.Writer }{file}, r, buf[:])
+	closeErr := file.Close()
+	err = cmp.Or(copyErr, closeErr)
 	if err != nil {
 		_ = fsys.Remove(name) // the first error says more
 	}

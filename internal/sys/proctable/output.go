@@ -17,18 +17,22 @@ const (
 	maxLag = 256 << 10
 	// MaxChunk is the most data in one event.
 	MaxChunk = 64 << 10
-	// chunkCost bounds the number of chunks when the two streams alternate.
+	// chunkCost is counted for each chunk besides its data. That bounds the number of chunks when the two streams
+	// alternate.
 	chunkCost = 64
 )
 
 // An outputLog is the recent output of a process, in the order written.
 type outputLog struct {
-	mu       sync.Mutex
-	changed  wake.Cond
-	chunks   []provider.Event
-	spare    []byte // of a chunk that every reader is far past
-	size     int64  // of all output so far
-	readers  map[*reader]bool
+	mu      sync.Mutex // guards all the fields, and each reader's offset
+	changed wake.Cond
+	chunks  []provider.Event
+	// spare is the buffer of a trimmed chunk that no reader can still be using.
+	spare []byte
+	// size is the length of all output so far.
+	size    int64
+	readers map[*reader]bool
+	// released says that writers no longer wait for readers.
 	released bool
 	exit     *provider.Exit
 	failure  error
@@ -36,6 +40,7 @@ type outputLog struct {
 
 func newOutputLog() *outputLog { return &outputLog{readers: map[*reader]bool{}} }
 
+// A logWriter is a process's standard output or standard error. Write waits while a reader is maxLag behind.
 type logWriter struct {
 	log    *outputLog
 	stderr bool
@@ -46,25 +51,28 @@ func (w logWriter) Write(data []byte) (int, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for written := 0; written < len(data); {
-		for l.lag() >= maxLag && !l.released {
+		for l.lagLocked() >= maxLag && !l.released {
 			_ = l.changed.Wait(context.Background(), &l.mu) // this context never ends
 		}
-		if l.lag() >= Retained+maxLag {
+		if l.lagLocked() >= Retained+maxLag {
 			return written, fs.ErrClosed
 		}
-		written += l.append(data[written:], w.stderr)
-		l.trim()
+		written += l.appendLocked(data[written:], w.stderr)
+		l.trimLocked()
 		l.changed.Broadcast()
 	}
 	return len(data), nil
 }
 
-func (l *outputLog) append(data []byte, stderr bool) int {
+// appendLocked adds as much of data as fits in one chunk, and returns how much that was.
+func (l *outputLog) appendLocked(data []byte, stderr bool) int {
 	last := len(l.chunks) - 1
 	if last < 0 || l.chunks[last].Stderr != stderr || len(l.chunks[last].Data) == MaxChunk {
 		l.chunks = append(l.chunks, provider.Event{Offset: l.size, Stderr: stderr})
-		if last++; len(data) >= MaxChunk/2 {
-			l.chunks[last].Data, l.spare = l.spare, nil
+		last++
+		if len(data) >= MaxChunk/2 {
+			l.chunks[last].Data = l.spare
+			l.spare = nil
 		}
 	}
 	chunk := &l.chunks[last]
@@ -74,8 +82,8 @@ func (l *outputLog) append(data []byte, stderr bool) int {
 	return n
 }
 
-// slowest is the first offset that some reader still needs.
-func (l *outputLog) slowest() int64 {
+// slowestLocked returns the first offset that some reader still needs.
+func (l *outputLog) slowestLocked() int64 {
 	offset := l.size
 	for r := range l.readers {
 		offset = min(offset, r.offset)
@@ -83,22 +91,26 @@ func (l *outputLog) slowest() int64 {
 	return offset
 }
 
-func (l *outputLog) lag() int64 { return l.weightFrom(l.slowest()) }
+// lagLocked returns the weight of the output that the slowest reader has not read.
+func (l *outputLog) lagLocked() int64 { return l.weightFromLocked(l.slowestLocked()) }
 
-func (l *outputLog) weightFrom(offset int64) int64 {
-	return l.size - offset + chunkCost*int64(len(l.chunks)-l.chunkAt(offset))
+// weightFromLocked returns the bytes of output from offset on, plus chunkCost for each chunk.
+func (l *outputLog) weightFromLocked(offset int64) int64 {
+	return l.size - offset + chunkCost*int64(len(l.chunks)-l.chunkAtLocked(offset))
 }
 
-func (l *outputLog) chunkAt(offset int64) int {
+// chunkAtLocked returns the index of the chunk that holds offset.
+func (l *outputLog) chunkAtLocked(offset int64) int {
 	return sort.Search(len(l.chunks), func(i int) bool {
 		return l.chunks[i].Offset+int64(len(l.chunks[i].Data)) > offset
 	})
 }
 
-func (l *outputLog) trim() {
-	needed := l.slowest()
-	for len(l.chunks) > 1 && l.chunks[1].Offset <= needed && l.weightFrom(l.chunks[1].Offset) >= Retained {
-		if l.chunks[1].Offset < needed { // so each reader has asked for more since it had this
+// trimLocked drops the oldest chunks that every reader has read, as long as Retained bytes remain.
+func (l *outputLog) trimLocked() {
+	needed := l.slowestLocked()
+	for len(l.chunks) > 1 && l.chunks[1].Offset <= needed && l.weightFromLocked(l.chunks[1].Offset) >= Retained {
+		if l.chunks[1].Offset < needed { // every reader has called Next again, so none still uses this buffer
 			l.spare = l.chunks[0].Data[:0]
 		}
 		l.chunks[0] = provider.Event{}
@@ -106,14 +118,21 @@ func (l *outputLog) trim() {
 	}
 }
 
-// release stops writers from waiting for readers, so that a process which is
-// being killed can end. What it still has to write is at most a pipe's worth.
+// release stops writers from waiting for readers, so that a process which is being killed can end. What the
+// process still has to write is at most a pipe's worth.
 func (l *outputLog) release() { l.update(func() { l.released = true }) }
 
 func (l *outputLog) end(exit provider.Exit) { l.update(func() { l.exit = &exit }) }
 
-func (l *outputLog) fail(cause error) { l.update(func() { l.failure, l.released = cause, true }) }
+// fail makes every reader return cause, and releases the writers.
+func (l *outputLog) fail(cause error) {
+	l.update(func() {
+		l.failure = cause
+		l.released = true
+	})
+}
 
+// update runs change under the lock, and wakes all readers and writers.
 func (l *outputLog) update(change func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -121,6 +140,7 @@ func (l *outputLog) update(change func()) {
 	l.changed.Broadcast()
 }
 
+// attach returns a reader at offset, or at the nearest offset that the log still has.
 func (l *outputLog) attach(offset int64) *reader {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -133,6 +153,7 @@ func (l *outputLog) attach(offset int64) *reader {
 	return r
 }
 
+// A reader is a [provider.Output] over an outputLog.
 type reader struct {
 	log    *outputLog
 	offset int64
@@ -154,7 +175,7 @@ func (r *reader) Next(ctx context.Context) (provider.Event, error) {
 		case l.failure != nil:
 			return provider.Event{}, l.failure
 		case r.offset < l.size:
-			chunk := l.chunks[l.chunkAt(r.offset)]
+			chunk := l.chunks[l.chunkAtLocked(r.offset)]
 			end := len(chunk.Data)
 			event := provider.Event{Offset: r.offset, Data: chunk.Data[r.offset-chunk.Offset : end : end], Stderr: chunk.Stderr}
 			r.offset += int64(len(event.Data))

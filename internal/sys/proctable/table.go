@@ -19,7 +19,7 @@ const (
 	MaxRunning = 1024
 	// MaxUnclaimed is how many exited processes are kept for a later Attach.
 	MaxUnclaimed = 64
-	// MaxListed bounds the arguments and labels of them all, so that they can always be listed.
+	// MaxListed bounds the bytes of all processes' arguments and labels, so that they can always be listed.
 	MaxListed = 6 << 20
 )
 
@@ -44,15 +44,16 @@ type Table struct {
 	spawn   Spawner
 	waiters sync.WaitGroup
 
-	mu        sync.Mutex
-	lastID    provider.ProcessID
-	running   int
-	listed    int
-	processes map[provider.ProcessID]*process
-	exited    []provider.ProcessID // oldest first
-	closed    error
+	mu          sync.Mutex // guards the fields below, and each process's info.Exit
+	lastID      provider.ProcessID
+	running     int
+	listedBytes int
+	processes   map[provider.ProcessID]*process
+	exited      []provider.ProcessID // oldest first
+	closed      error
 }
 
+// A process is a [Child] with its description and its output.
 type process struct {
 	Child
 	info     provider.ProcessInfo
@@ -78,14 +79,16 @@ func (t *Table) Start(ctx context.Context, cmd provider.Command) (provider.Proce
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if err != nil {
-		t.running, t.listed = t.running-1, t.listed-size
+		t.running--
+		t.listedBytes -= size
 		t.waiters.Done()
 		return 0, nil, err
 	}
 	if t.closed != nil {
 		log.fail(t.closed)
 	}
-	t.lastID, output.pid = t.lastID+1, child.PID()
+	t.lastID++
+	output.pid = child.PID()
 	p := &process{Child: child, output: log, info: provider.ProcessInfo{
 		ID: t.lastID, PID: child.PID(), Args: cmd.Args, Label: cmd.Label, Terminal: cmd.Terminal != nil,
 	}}
@@ -94,7 +97,7 @@ func (t *Table) Start(ctx context.Context, cmd provider.Command) (provider.Proce
 	return p.info.ID, output, nil
 }
 
-// sizeOf is at least what a process takes in a listing.
+// sizeOf returns an upper bound on the bytes that a process takes in a listing.
 func sizeOf(args []string, label string) int {
 	size := 256 + len(label)
 	for _, arg := range args {
@@ -103,6 +106,7 @@ func sizeOf(args []string, label string) int {
 	return size
 }
 
+// reserve counts one more running process, of this size in a listing. It forgets exited processes to make room.
 func (t *Table) reserve(size int) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -112,21 +116,24 @@ func (t *Table) reserve(size int) error {
 	if t.running >= MaxRunning {
 		return fmt.Errorf("%w: %d commands are running", provider.ErrLimit, t.running)
 	}
-	held := t.listed
+	held := t.listedBytes
 	for _, id := range t.exited {
 		held -= sizeOf(t.processes[id].info.Args, t.processes[id].info.Label)
 	}
 	if held+size > MaxListed {
-		return fmt.Errorf("%w: the arguments and labels of the running commands may take %d MiB", provider.ErrLimit, MaxListed>>20)
+		return fmt.Errorf("%w: the arguments and labels of the running commands may take %d MiB", provider.ErrLimit,
+			MaxListed>>20)
 	}
-	for t.listed+size > MaxListed {
+	for t.listedBytes+size > MaxListed {
 		t.forgetLocked(t.exited[0])
 	}
-	t.running, t.listed = t.running+1, t.listed+size
+	t.running++
+	t.listedBytes += size
 	t.waiters.Add(1)
 	return nil
 }
 
+// wait records the exit of p, and forgets the oldest exited process if there are too many.
 func (t *Table) wait(p *process) {
 	defer t.waiters.Done()
 	exit := p.Wait()
@@ -144,9 +151,10 @@ func (t *Table) wait(p *process) {
 	}
 }
 
+// forgetLocked drops an exited process from the table.
 func (t *Table) forgetLocked(id provider.ProcessID) {
 	if p := t.processes[id]; p != nil {
-		t.listed -= sizeOf(p.info.Args, p.info.Label)
+		t.listedBytes -= sizeOf(p.info.Args, p.info.Label)
 	}
 	delete(t.processes, id)
 	t.exited = slices.DeleteFunc(t.exited, func(other provider.ProcessID) bool { return other == id })
@@ -181,6 +189,7 @@ func (t *Table) find(id provider.ProcessID) (p *process, running bool, err error
 	return p, p.info.Exit == nil, nil
 }
 
+// ifRunning calls act without the lock, or returns ErrNoProcess if the process has exited.
 func (t *Table) ifRunning(id provider.ProcessID, act func(*process) error) error {
 	p, running, err := t.find(id)
 	if err != nil {

@@ -17,15 +17,16 @@ func Pipe() (a, b net.Conn) {
 	return pipe{in: ba, out: ab}, pipe{in: ab, out: ba}
 }
 
-// A half is one direction.
+// A half is one direction of a pipe. mu guards all the other fields.
 type half struct {
 	mu                          sync.Mutex
 	changed                     sync.Cond
 	buffer                      bytes.Buffer
-	finished, abandoned         bool
+	writerClosed, readerClosed  bool
 	readDeadline, writeDeadline deadline
 }
 
+// A deadline has a timer that wakes the waiters of its half.
 type deadline struct {
 	at    time.Time
 	timer *time.Timer
@@ -39,6 +40,7 @@ func newHalf() *half {
 	return h
 }
 
+// change runs apply under the lock, and wakes all waiters. It returns nil, for the methods of [net.Conn].
 func (h *half) change(apply func()) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -52,12 +54,14 @@ func (h *half) setDeadline(d *deadline, at time.Time) error {
 		if d.timer != nil {
 			d.timer.Stop()
 		}
-		if *d = (deadline{at: at}); !at.IsZero() {
+		*d = deadline{at: at}
+		if !at.IsZero() {
 			d.timer = time.AfterFunc(time.Until(at), func() { _ = h.change(func() {}) })
 		}
 	})
 }
 
+// A pipe is one end of a [Pipe].
 type pipe struct{ in, out *half }
 
 func (p pipe) Read(data []byte) (int, error) {
@@ -66,14 +70,14 @@ func (p pipe) Read(data []byte) (int, error) {
 	defer h.mu.Unlock()
 	for ; ; h.changed.Wait() {
 		switch {
-		case h.abandoned:
+		case h.readerClosed:
 			return 0, net.ErrClosed
 		case h.readDeadline.passed():
 			return 0, os.ErrDeadlineExceeded
 		case h.buffer.Len() > 0, len(data) == 0:
 			h.changed.Broadcast()
 			return h.buffer.Read(data)
-		case h.finished:
+		case h.writerClosed:
 			return 0, io.EOF
 		}
 	}
@@ -85,7 +89,7 @@ func (p pipe) Write(data []byte) (written int, _ error) {
 	defer h.mu.Unlock()
 	for ; ; h.changed.Wait() {
 		switch {
-		case h.finished, h.abandoned:
+		case h.writerClosed, h.readerClosed:
 			return written, io.ErrClosedPipe
 		case h.writeDeadline.passed():
 			return written, os.ErrDeadlineExceeded
@@ -101,10 +105,10 @@ func (p pipe) Write(data []byte) (written int, _ error) {
 	}
 }
 
-func (p pipe) CloseWrite() error { return p.out.change(func() { p.out.finished = true }) }
+func (p pipe) CloseWrite() error { return p.out.change(func() { p.out.writerClosed = true }) }
 
 func (p pipe) Close() error {
-	_ = p.in.change(func() { p.in.abandoned = true })
+	_ = p.in.change(func() { p.in.readerClosed = true })
 	_ = p.SetDeadline(time.Time{})
 	return p.CloseWrite()
 }

@@ -1,4 +1,4 @@
-// Package relay joins connections.
+// Package relay copies data between connections in both directions, and provides connections in memory.
 package relay
 
 import (
@@ -6,14 +6,15 @@ import (
 	"sync"
 )
 
-// Join copies both ways until both have ended, and closes both. The end of one
-// direction is passed on as a half close; an error ends the other one too.
+// Join copies between a and b in both directions until both have ended, and closes a and b. The end of one
+// direction is passed on as a half close; an error ends the other direction too.
 func Join(a, b io.ReadWriteCloser) {
 	defer a.Close()
 	defer b.Close()
 	pass := func(to, from io.ReadWriteCloser) {
 		_, err := io.Copy(to, from)
-		if Finish(to, err); err != nil {
+		Finish(to, err)
+		if err != nil {
 			from.Close()
 		}
 	}
@@ -30,7 +31,7 @@ func Finish(conn io.Closer, err error) {
 	}
 }
 
-// CloseWrite closes a connection for writing, or altogether if it has no halves.
+// CloseWrite closes a connection for writing, or altogether if it does not support a half close.
 func CloseWrite(conn io.Closer) error {
 	if half, ok := conn.(interface{ CloseWrite() error }); ok {
 		return half.CloseWrite()

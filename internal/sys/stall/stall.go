@@ -12,11 +12,12 @@ import (
 const MaxWrite = 2 * time.Second
 
 // ErrStalled is a write that was given up on. It may still be in progress.
-var ErrStalled = errors.New("its reader has stalled")
+var ErrStalled = errors.New("the output's reader has stalled")
 
 // A Guard waits for each write for as long as that takes, until it is given a limit.
 // The limits may be set from any goroutine, but writes must not overlap.
 type Guard struct {
+	// eachIsLimited and allAreLimited end when LimitEach and LimitAll are called.
 	eachIsLimited, allAreLimited context.Context
 	limitEach, limitAll          context.CancelFunc
 
@@ -41,7 +42,7 @@ func (g *Guard) LimitEach() { g.limitEach() }
 // LimitAll gives the write in progress and all later ones together the guard's grace.
 func (g *Guard) LimitAll() { g.limitAll() }
 
-// HasStalled reports whether a write has returned [ErrStalled]. It must not overlap with one.
+// HasStalled reports whether a write has returned [ErrStalled]. It must not be called during a Write.
 func (g *Guard) HasStalled() bool { return g.hasStalled }
 
 // Write writes all of data to w. Once it has returned [ErrStalled], it writes nothing more to any writer.
@@ -66,9 +67,12 @@ func (g *Guard) Write(w io.Writer, data []byte) error {
 			}
 			return err
 		case <-eachIsLimited:
-			eachIsLimited, tooLong = nil, time.After(MaxWrite)
+			eachIsLimited = nil
+			tooLong = time.After(MaxWrite)
 		case <-allAreLimited:
-			allAreLimited, graceOver, graceBegan = nil, time.After(g.graceLeft), time.Now()
+			allAreLimited = nil
+			graceOver = time.After(g.graceLeft)
+			graceBegan = time.Now()
 		case <-tooLong:
 			g.hasStalled = true
 		case <-graceOver:

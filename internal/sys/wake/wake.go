@@ -7,11 +7,11 @@ import (
 	"time"
 )
 
-// A Cond is guarded by the lock that guards the condition. Its zero value is
-// ready for use.
+// A Cond is like a [sync.Cond] whose wait a context can end. It is guarded by the lock that guards the
+// condition. Its zero value is ready for use.
 type Cond struct{ changed chan struct{} }
 
-// Wait releases held until the next Broadcast or the end of ctx.
+// Wait unlocks held until the next Broadcast or the end of ctx, and then locks it again.
 func (c *Cond) Wait(ctx context.Context, held sync.Locker) error {
 	if c.changed == nil {
 		c.changed = make(chan struct{})

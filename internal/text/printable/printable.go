@@ -14,7 +14,8 @@ const maxLength = 2048
 // act on escaped.
 func Line(text string) string {
 	var line strings.Builder
-	for text = strings.TrimSpace(text); text != ""; {
+	text = strings.TrimSpace(text)
+	for text != "" {
 		if line.Len() >= maxLength {
 			return line.String() + "..."
 		}

@@ -14,7 +14,7 @@ type tokenShape struct {
 	prefix string
 	// least is the fewest bytes that follow the prefix.
 	least int
-	// punctuation may be among them, besides letters and digits.
+	// punctuation lists the bytes that may follow the prefix, besides letters and digits.
 	punctuation string
 }
 
@@ -42,7 +42,7 @@ var tokenShapes = []tokenShape{
 const (
 	// minCredential is the shortest value that is worth masking. A shorter one is a switch or a count.
 	minCredential = 4
-	// minUnlabelled is the shortest that is taken for a credential where its place leaves doubt.
+	// minUnlabelled is the shortest value that is taken for a credential where its context leaves doubt.
 	minUnlabelled = 16
 	// maxName bounds the search for the name before "=" or ":".
 	maxName = 128
@@ -59,7 +59,7 @@ func Credentials(text string) []Span {
 		namedValues(text), flagValues(text))
 }
 
-// InArgument is [Credentials] for one of a command's arguments, which the one before it may label.
+// InArgument is [Credentials] for one of a command's arguments, which the previous argument may label.
 func InArgument(previous, argument string) []Span {
 	spans := Credentials(argument)
 	if start, ok := valueOfFlag(previous, argument); ok {
@@ -68,13 +68,15 @@ func InArgument(previous, argument string) []Span {
 	return spans
 }
 
-// InVariable returns the texts that give away a secret in a variable. If its name says that it is one,
-// those are the value and each line of that. Any variable may hold [Credentials].
+// InVariable returns the texts that give away a secret in a variable. If the name says that the variable is
+// secret, they are the value and each of its lines. Any variable may hold [Credentials].
 func InVariable(name, value string) (found []string) {
-	if value = strings.TrimSpace(value); IsSecretName(name) && couldBeSecret(value) {
+	value = strings.TrimSpace(value)
+	if IsSecretName(name) && couldBeSecret(value) {
 		found = append(found, value)
 		for line := range strings.Lines(value) {
-			if line = strings.TrimSpace(line); len(line) >= minUnlabelled && line != value {
+			line = strings.TrimSpace(line)
+			if len(line) >= minUnlabelled && line != value {
 				found = append(found, line)
 			}
 		}
@@ -100,8 +102,9 @@ func couldBeSecret(value string) bool {
 		!plainPath.MatchString(value) && !shellReference.MatchString(value)
 }
 
-// isSecretUnder is for a name in free text, where a lone word such as "key" or "pass" usually means something else.
-func isSecretUnder(name, value string) bool {
+// isSecretInText is couldBeSecret for a named value in free text. There a lone word such as "key" or "pass"
+// usually means something else, so its value must be long.
+func isSecretInText(name, value string) bool {
 	if slices.Contains(secretWords, strings.TrimLeft(name, "-")) && len(value) < minUnlabelled {
 		return false
 	}
@@ -133,11 +136,12 @@ func indexFrom(text string, from int, part string) int {
 	return from + at
 }
 
-// startsWord also accepts a place just after an escape, such as %20 or \n.
+// startsWord reports whether a word begins at that offset, or an escape such as %20 or \n ends there.
 func startsWord(text string, at int) bool {
 	return at == 0 || !isAlphanumeric(text[at-1]) || at >= 2 && text[at-2] == '\\' || at >= 3 && text[at-3] == '%'
 }
 
+// prefixedTokens finds the tokens that have one of tokenShapes.
 func prefixedTokens(text string) (spans []Span) {
 	for _, shape := range tokenShapes {
 		isInToken := func(c byte) bool { return isAlphanumeric(c) || strings.IndexByte(shape.punctuation, c) >= 0 }
@@ -167,7 +171,8 @@ func privateKeys(text string) (spans []Span) {
 			return spans
 		}
 		start := from + match[1]
-		if from = indexFrom(text, start, "-----END "); from < 0 {
+		from = indexFrom(text, start, "-----END ")
+		if from < 0 {
 			from = len(text)
 		}
 		if from-start >= minUnlabelled {
@@ -223,7 +228,7 @@ func namedValues(text string) (spans []Span) {
 		isWholeText := nameStart == 0 && text[at] == '=' && value.Start == start && !strings.Contains(text, " ")
 		if strings.HasSuffix(strings.ToLower(name), "cookie") && text[at] == ':' {
 			value.End = skip(text, value.Start, notAmong("\"'\r\n"))
-		} else if isWholeText { // one argument, whose punctuation is no shell's
+		} else if isWholeText { // the text is one argument, so shell punctuation does not end the value
 			spans = appendIfSecret(spans, text, name, Span{start, len(text)})
 		}
 		isQuoted := text[value.Start-1] == '"' || text[value.Start-1] == '\''
@@ -237,8 +242,9 @@ func namedValues(text string) (spans []Span) {
 	return spans
 }
 
+// appendIfSecret appends value to spans if it looks like a secret under name.
 func appendIfSecret(spans []Span, text, name string, value Span) []Span {
-	if isSecretUnder(name, text[value.Start:value.End]) {
+	if isSecretInText(name, text[value.Start:value.End]) {
 		return append(spans, value)
 	}
 	return spans
@@ -266,7 +272,7 @@ func afterScheme(text string, start int) int {
 	return start
 }
 
-// flagValues finds, in a shell's script, the words that the word before them labels.
+// flagValues finds, in a shell script, each word that the previous word labels as a credential.
 func flagValues(text string) (spans []Span) {
 	const space = " \t\r\n"
 	for at := 0; at < len(text); {
@@ -288,7 +294,7 @@ func flagValues(text string) (spans []Span) {
 // userFlags take USER:PASSWORD, as curl's do.
 var userFlags = []string{"-u", "--user", "--proxy-user"}
 
-// isLabel reports whether a word may say that the next one is a credential.
+// isLabel reports whether a word may say that the next word is a credential.
 func isLabel(word string) bool {
 	isFlag := strings.HasPrefix(word, "-") && len(word) <= maxName && skip(word, 0, isInName) == len(word)
 	return isFlag && IsSecretName(word) || slices.Contains(userFlags, word) || word == "Bearer"
@@ -307,5 +313,5 @@ func valueOfFlag(label, word string) (start int, ok bool) {
 		isOther := password == user || strings.Trim(password, "0123456789") == "" || strings.HasPrefix(password, "//")
 		return len(user) + 1, !isOther && couldBeSecret(password)
 	}
-	return 0, isSecretUnder(label, word)
+	return 0, isSecretInText(label, word)
 }

@@ -27,7 +27,7 @@ func IsSecretName(name string) bool {
 		return false
 	}
 	last := words[len(words)-1]
-	if last == "url" && slices.Contains(words, "webhook") { // whoever knows it can post
+	if last == "url" && slices.Contains(words, "webhook") { // whoever knows a webhook's URL can post to it
 		return true
 	}
 	if slices.Contains(describingWords, last) || slices.Contains(words, "public") {

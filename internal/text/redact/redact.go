@@ -1,10 +1,9 @@
-// Package redact finds secrets in streams, and masks them. It also recognises credentials that
-// it was never told of, by their shapes and names.
+// Package redact finds secrets in streams, and masks them. It also recognizes credentials that it was never
+// told of, by their shapes and names.
 //
-// What a stream holds back never depends on what the secrets are, or a reader could
-// learn one a byte at a time from where the stream stalls. It keeps a tail of
-// fixed size, and lets that go wherever no secret can continue: at the end of a
-// line, which secrets do not hold, and at the end of a message.
+// What a stream holds back never depends on what the secrets are, or a reader could learn a secret a byte at a
+// time from where the stream stalls. A stream holds back a tail of fixed size, and releases the tail wherever
+// no secret can continue: at the end of a line, since secrets have no line breaks, and at the end of a message.
 package redact
 
 import (
@@ -26,7 +25,7 @@ type Set struct {
 	tail  int
 }
 
-// New returns a set.
+// New returns the set of texts.
 func New(texts ...string) Set {
 	s := Set{tail: minTail}
 	for _, text := range texts {
@@ -36,7 +35,7 @@ func New(texts ...string) Set {
 	return s
 }
 
-// each visits every occurrence, overlapping ones too.
+// each calls visit for every occurrence of a text in data, including overlapping occurrences.
 func (s Set) each(data []byte, visit func(start int, text []byte)) {
 	for _, text := range s.texts {
 		for start := 0; ; start++ {
@@ -74,15 +73,19 @@ type window struct {
 	Set
 	// found, if set, is told of each occurrence, and nothing is masked.
 	found func(text string) error
-	// raw is the held bytes, after some released ones in which a text may have begun.
+	// raw ends with the held bytes, of which there are held. Before them are released bytes in which a text may
+	// have begun.
 	raw  []byte
 	held int
 }
 
-// push takes data, and appends to out all but the last keep bytes that it holds.
+// push adds data to the window, and appends to out all but the last keep held bytes, masked. If found returns
+// an error, push appends nothing.
 func (w *window) push(out, data []byte, keep int) (_ []byte, err error) {
 	old := len(w.raw)
-	w.raw, w.held = append(w.raw, data...), w.held+len(data)
+	w.raw = append(w.raw, data...)
+	w.held += len(data)
+	// raw[first:last] is released now, and raw[i] goes to out[base+i].
 	first, last := len(w.raw)-w.held, len(w.raw)-min(keep, w.held)
 	base := len(out) - first
 	out = append(out, w.raw[first:last]...)
@@ -103,7 +106,7 @@ func (w *window) push(out, data []byte, keep int) (_ []byte, err error) {
 	return out, nil
 }
 
-// pushLines releases up to the last line break, and all but the tail.
+// pushLines is push that holds back only what follows the last line break, and at most the tail.
 func (w *window) pushLines(out, data []byte) ([]byte, error) {
 	keep := w.tail
 	end := data[max(0, len(data)-w.tail):]

@@ -22,7 +22,8 @@ const (
 // ErrUnreadable ends a stream in which a secret could be hidden.
 var ErrUnreadable = errors.New("a message is compressed or masked")
 
-// A stream is a reader whose step produces a little more each time.
+// A stream is a reader that searches another reader. Each call of step reads a little, and appends to out what
+// may be released.
 type stream struct {
 	window
 	from io.Reader
@@ -49,7 +50,7 @@ func (s *stream) Read(p []byte) (int, error) {
 	return n, nil
 }
 
-// read takes what is there, up to most bytes. Its buffer starts small, since most bodies are.
+// read reads once, up to most bytes. Its buffer starts small, since most bodies are small.
 func (s *stream) read(most uint64) ([]byte, error) {
 	if len(s.in) == cap(s.in) && cap(s.in) < chunk {
 		s.in = make([]byte, max(2<<10, 4*cap(s.in)))
@@ -63,17 +64,19 @@ func (s *stream) read(most uint64) ([]byte, error) {
 // since it may be the start of a secret.
 func (set Set) Reader(r io.Reader, framing Framing) io.Reader { return set.Watch(r, framing, nil) }
 
-// Watch passes r on unchanged, and calls found for each text in it. If found
-// returns an error, the stream ends with that before any of the text.
+// Watch passes r on unchanged, and calls found for each text of the set in r. If found returns an error, the
+// stream ends with that error before any byte of the text.
 func (set Set) Watch(r io.Reader, framing Framing, found func(text string) error) io.Reader {
 	s := &stream{window: window{Set: set, found: found}, from: r}
 	s.step = s.stepLines
 	if framing == Envelopes {
-		s.from, s.step = bufio.NewReader(r), s.stepEnvelopes
+		s.from = bufio.NewReader(r)
+		s.step = s.stepEnvelopes
 	}
 	return s
 }
 
+// stepLines is the step of a stream with [Lines] framing.
 func (s *stream) stepLines() (err error) {
 	data, readErr := s.read(chunk)
 	if errors.Is(readErr, io.EOF) {
@@ -87,6 +90,7 @@ func (s *stream) stepLines() (err error) {
 	return readErr
 }
 
+// stepEnvelopes is the step of a stream with [Envelopes] framing.
 func (s *stream) stepEnvelopes() (err error) {
 	if s.left > 0 {
 		return s.payload(true)
@@ -105,6 +109,7 @@ func (s *stream) stepEnvelopes() (err error) {
 	return err
 }
 
+// keepUnless returns how many bytes to hold back: none if the message has ended, and otherwise the tail.
 func (s *stream) keepUnless(ended bool) int {
 	if ended {
 		return 0
@@ -112,11 +117,12 @@ func (s *stream) keepUnless(ended bool) int {
 	return s.tail
 }
 
-// payload passes on some of the present frame, which may be its message's last.
+// payload passes on some of the current frame. final says that the frame is the last of its message.
 func (s *stream) payload(final bool) (err error) {
 	data, readErr := s.read(s.left)
 	s.left -= uint64(len(data))
-	if s.out, err = s.push(s.out, data, s.keepUnless(final && s.left == 0)); err != nil || s.left == 0 {
+	s.out, err = s.push(s.out, data, s.keepUnless(final && s.left == 0))
+	if err != nil || s.left == 0 {
 		return err
 	}
 	if errors.Is(readErr, io.EOF) {

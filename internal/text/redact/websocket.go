@@ -8,13 +8,17 @@ import (
 )
 
 const (
-	finalBit, reservedBits, controlBit = 0x80, 0x70, 0x08
-	maskedBit                          = 0x80
-	maxShortLength                     = 125
+	// These bits are in the first byte of a frame.
+	finalBit     = 0x80
+	reservedBits = 0x70
+	controlBit   = 0x08
+	// maskedBit is in the second byte.
+	maskedBit      = 0x80
+	maxShortLength = 125
 )
 
-// WebSocket masks the frames that a server sends. A message in one frame keeps
-// its shape; in a fragmented one, the tail moves on to the next fragment.
+// WebSocket masks the frames that a server sends. A message in one frame keeps its shape. In a fragmented
+// message, the tail moves on to the next fragment.
 func (set Set) WebSocket(r io.Reader) io.Reader {
 	s := &stream{window: window{Set: set}, from: bufio.NewReader(r)}
 	var final bool
@@ -29,7 +33,8 @@ func (set Set) WebSocket(r io.Reader) io.Reader {
 		if first&controlBit != 0 {
 			return s.controlFrame(first, length)
 		}
-		final, s.left = first&finalBit != 0, length
+		final = first&finalBit != 0
+		s.left = length
 		held := length + uint64(s.held)
 		s.out = appendFrameHeader(s.out, first, held-min(held, uint64(s.keepUnless(final))))
 		if length == 0 {
@@ -40,6 +45,7 @@ func (set Set) WebSocket(r io.Reader) io.Reader {
 	return s
 }
 
+// controlFrame masks a whole ping, pong or close frame, which may come between a message's fragments.
 func (s *stream) controlFrame(first byte, length uint64) error {
 	if length > maxShortLength {
 		return ErrUnreadable
@@ -52,13 +58,16 @@ func (s *stream) controlFrame(first byte, length uint64) error {
 	return nil
 }
 
+// readFrameHeader returns a frame's first byte and the length of its payload. It refuses a frame that is masked
+// or uses an extension.
 func readFrameHeader(r io.Reader) (first byte, length uint64, err error) {
 	var start [2]byte
 	if _, err := io.ReadFull(r, start[:]); err != nil {
 		return 0, 0, err
 	}
 	var extended [8]byte
-	switch length = uint64(start[1]); length {
+	length = uint64(start[1])
+	switch length {
 	case maxShortLength + 1:
 		_, err = io.ReadFull(r, extended[6:])
 		length = binary.BigEndian.Uint64(extended[:])
@@ -72,6 +81,7 @@ func readFrameHeader(r io.Reader) (first byte, length uint64, err error) {
 	return start[0], length, err
 }
 
+// appendFrameHeader encodes the header of an unmasked frame.
 func appendFrameHeader(out []byte, first byte, length uint64) []byte {
 	switch {
 	case length <= maxShortLength:

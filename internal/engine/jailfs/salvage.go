@@ -13,14 +13,15 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A layer from before there were journals has a list of its hidden names, each ended by a NUL, and may hold a
-// copy-up that was not finished.
+// oldHiddenSuffix names the file that a layer from before there were journals has in their place: a list of
+// hidden names, each ended by a NUL.
 const oldHiddenSuffix = ".hidden"
 
+// oldDraftName matches an unfinished copy-up in such a layer.
 var oldDraftName = regexp.MustCompile(`^\.copy-[0-9a-f]{24}$`)
 
-// ReadRemains is [FS.Changes] for the upper directory of a layer that is no longer open. The directory that holds
-// it may have been moved.
+// ReadRemains is [FS.Changes] for the upper directory of a layer that is no longer open. The directory that
+// holds upper may have been moved.
 func ReadRemains(ctx context.Context, upper string, w provider.TreeWriter) error {
 	m, err := openLayer("", upper, "")
 	if err != nil {
@@ -42,7 +43,12 @@ func ReadRemains(ctx context.Context, upper string, w provider.TreeWriter) error
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	for name, rest, whole := bytes.Cut(list, []byte{0}); whole; name, rest, whole = bytes.Cut(rest, []byte{0}) {
+	for {
+		name, rest, whole := bytes.Cut(list, []byte{0})
+		if !whole {
+			break
+		}
+		list = rest
 		if len(name) > 0 { // a power cut can leave zeros
 			m.hidden[string(name)] = true
 		}

@@ -11,16 +11,17 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// These make an instance a [provider.Saver]. Commands run on through a freeze, up
-// to their next change of a file.
+// The methods in this file make an instance a [provider.Saver]. Commands keep running during a freeze, until they
+// next change a file.
 
+// upperOf returns the upper directory of a layer.
 func upperOf(workDir string, layer int) string {
 	return filepath.Join(workDir, "layer"+strconv.Itoa(layer))
 }
 
 func (i *instance) Mount(_ context.Context, n int, m provider.Mount) error {
 	upper := upperOf(i.workDir, n)
-	if err := os.MkdirAll(upper, 0o700); err != nil { // an attempt that failed has left it empty
+	if err := os.MkdirAll(upper, 0o700); err != nil { // an earlier attempt that failed may have left it, empty
 		return err
 	}
 	return i.fsys.Mount(m.Guest, upper, m.Tree)
@@ -54,14 +55,15 @@ func (*instance) Chown(context.Context, []provider.Entry) error { return errors.
 // Salvage finds every change in the sandbox's directory, since none is buffered. After a power cut it finds
 // at least what the guest had synced. Nothing there depends on where the directory is.
 func (*engine) Salvage(_ context.Context, _ string, dirs provider.Dirs) (provider.Remains, error) {
-	return remains(dirs.Work), nil
+	return salvagedDir(dirs.Work), nil
 }
 
-type remains string
+// A salvagedDir is the work directory of a sandbox that has died. It implements [provider.Remains].
+type salvagedDir string
 
-func (remains) Close() error { return nil }
+func (salvagedDir) Close() error { return nil }
 
-func (r remains) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
+func (r salvagedDir) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
 	for n, w := range layers {
 		if err := jailfs.ReadRemains(ctx, upperOf(string(r), n), w); err != nil {
 			return err
