@@ -17,21 +17,26 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// maxApparent bounds the files in the overlay, whose holes gVisor writes out as zeros.
-const maxApparent = 256 << 30
+// maxApparentSize bounds the sum of the files' sizes in gVisor's overlay. Holes count, since gVisor writes them out as
+// zeros.
+const maxApparentSize = 256 << 30
 
-// whiteoutCost is counted for each byte of a name that must be remembered, to bound those too.
+// whiteoutCost is added to that sum for each byte of a whiteout's name, which splitLayers must remember. That bounds
+// the memory for those names too.
 const whiteoutCost = 4096
 
-// splitLayers reads the archive of the overlay's upper layer.
+// splitLayers reads the tar archive that runsc makes of its own overlay, and writes each entry to the layer that it
+// belongs to. Entries of other layers are skipped.
 func splitLayers(r io.Reader, layers map[int]provider.TreeWriter) error {
 	const notice = "Serializing "
-	buffered := bufio.NewReaderSize(&unfinished{r}, 64<<10)
-	if start, _ := buffered.Peek(len(notice)); string(start) == notice { // runsc prints it on the same stream
+	buffered := bufio.NewReaderSize(&noEOFReader{r}, 64<<10)
+	if start, _ := buffered.Peek(len(notice)); string(start) == notice { // runsc prints this notice on the same stream
 		_, _ = buffered.ReadSlice('\n') // a failure shows at the next read
 	}
-	archive, copier, apparent := tar.NewReader(buffered), tree.Copier{FindHoles: true}, int64(0)
-	whiteouts := map[string]bool{} // later ones are hard links to these, from any layer
+	archive := tar.NewReader(buffered)
+	copier := tree.Copier{FindHoles: true}
+	var apparentSize int64
+	whiteouts := map[string]bool{} // later whiteouts, in any layer, are hard links to these
 	for {
 		header, err := archive.Next()
 		if errors.Is(err, io.EOF) {
@@ -41,11 +46,14 @@ func splitLayers(r io.Reader, layers map[int]provider.TreeWriter) error {
 			return err
 		}
 		layer, name := locate(header.Name)
-		if header.Size > maxApparent-apparent {
-			return tree.At(name, fmt.Errorf("%w: on gVisor the files may come to %d GiB, holes included", provider.ErrLimit, maxApparent>>30))
+		if header.Size > maxApparentSize-apparentSize {
+			return tree.At(name, fmt.Errorf("%w: on gVisor the files may come to %d GiB, holes included",
+				provider.ErrLimit, maxApparentSize>>30))
 		}
-		if apparent += header.Size; header.Typeflag == tar.TypeChar && header.Devmajor|header.Devminor == 0 {
-			whiteouts[header.Name], apparent = true, apparent+whiteoutCost*int64(len(header.Name))
+		apparentSize += header.Size
+		if header.Typeflag == tar.TypeChar && header.Devmajor|header.Devminor == 0 {
+			whiteouts[header.Name] = true
+			apparentSize += whiteoutCost * int64(len(header.Name))
 		}
 		w := layers[layer]
 		if w == nil || layer == 0 && "/"+name == supervisor.TmpMarker {
@@ -55,19 +63,23 @@ func splitLayers(r io.Reader, layers map[int]provider.TreeWriter) error {
 		if whiteouts[header.Name] || header.Typeflag == tar.TypeLink && whiteouts[header.Linkname] {
 			e = provider.Entry{Path: name, Removed: true}
 		}
-		if err = w.Entry(e); err == nil && header.Typeflag == tar.TypeReg {
-			err = copier.Copy(w, archive)
+		if err := w.Entry(e); err != nil {
+			return tree.At(name, err)
 		}
-		if err != nil {
+		if header.Typeflag != tar.TypeReg {
+			continue
+		}
+		if err := copier.Copy(w, archive); err != nil {
 			return tree.At(name, err)
 		}
 	}
 }
 
-// unfinished keeps an archive that stops between two entries from passing for a whole one.
-type unfinished struct{ io.Reader }
+// A noEOFReader reports the end of its input as [io.ErrUnexpectedEOF], so that an archive which stops between two
+// entries cannot pass for a whole one.
+type noEOFReader struct{ io.Reader }
 
-func (u *unfinished) Read(p []byte) (int, error) {
+func (u *noEOFReader) Read(p []byte) (int, error) {
 	n, err := u.Reader.Read(p)
 	if errors.Is(err, io.EOF) {
 		err = io.ErrUnexpectedEOF
@@ -75,7 +87,8 @@ func (u *unfinished) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// locate gives a name's layer, or -1, and its path there.
+// locate returns the layer that a name in the archive belongs to, and its path in that layer. The layer is -1 for a
+// name that is in none.
 func locate(name string) (layer int, _ string) {
 	name = path.Clean(name)
 	if !tree.Within(stub.Covered, "/"+name) {
@@ -88,6 +101,7 @@ func locate(name string) (layer int, _ string) {
 	return -1, name
 }
 
+// entryOf converts a tar header to the entry at the path name.
 func entryOf(name string, h *tar.Header) provider.Entry {
 	e := provider.Entry{
 		Path: name, Mode: h.FileInfo().Mode(), UID: uint32(h.Uid), GID: uint32(h.Gid), ModTime: h.ModTime,
@@ -101,11 +115,12 @@ func entryOf(name string, h *tar.Header) provider.Entry {
 	}
 	for record, text := range h.PAXRecords {
 		attribute, ok := strings.CutPrefix(record, "SCHILY.xattr.")
-		switch value := []byte(text); {
+		switch {
 		case !ok:
 		case attribute == "trusted.overlay.opaque":
 			e.Opaque = text == "y"
 		case tree.KeepsXattr(attribute):
+			value := []byte(text)
 			if strings.HasPrefix(attribute, "system.posix_acl_") {
 				value, _ = base64.RawStdEncoding.DecodeString(text) // a host refuses what is not an ACL
 			}

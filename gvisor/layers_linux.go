@@ -1,11 +1,8 @@
 package gvisor
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
-	"io"
-	"maps"
 	"strconv"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
@@ -23,11 +20,13 @@ import (
 type placement struct {
 	RootOnHost   bool `json:"rootOnHost,omitzero"`
 	MountsOnHost bool `json:"mountsOnHost,omitzero"`
-	// Slots and LastSlot are from [container.Guest.Slots].
+	// Slots and LastSlot are from [container.Sandbox.Slots].
 	Slots    []int `json:"slots,omitempty"`
 	LastSlot int   `json:"lastSlot,omitzero"`
 }
 
+// choosePlacement returns the placement that this runsc and host allow. A resumed guest keeps the placement of its
+// checkpoint.
 func choosePlacement(l *container.Launch) (p placement, err error) {
 	switch {
 	case l.Config.Resume != nil:
@@ -35,7 +34,8 @@ func choosePlacement(l *container.Launch) (p placement, err error) {
 	case !l.Has(sizedOverlay):
 		p.RootOnHost = true
 	case l.Has(exactTimes) || !needsInterception(l):
-		p.RootOnHost, p.MountsOnHost = l.KeepsRoot(), true
+		p.RootOnHost = l.KeepsRoot()
+		p.MountsOnHost = true
 	}
 	return p, err
 }
@@ -45,6 +45,7 @@ func needsInterception(l *container.Launch) bool {
 	return !l.Privileged || l.Config.Limits.Disk > 0 && !l.CanMountDisk()
 }
 
+// placeLayers chooses a placement, and sets the plan, the spec and runsc's options to match it.
 func placeLayers(l *container.Launch) error {
 	p, err := choosePlacement(l)
 	if err != nil {
@@ -61,7 +62,8 @@ func placeLayers(l *container.Launch) error {
 	}
 	// A restored guest has its mounts already, and would see the marker again.
 	l.Plan.MarkTmp = !p.RootOnHost || l.Config.Resume == nil
-	l.Plan.RuntimeKeepsRoot, l.RuntimeKeepsMounts = !p.RootOnHost, !p.MountsOnHost
+	l.Plan.RuntimeKeepsRoot = !p.RootOnHost
+	l.RuntimeKeepsMounts = !p.MountsOnHost
 
 	overlay := "none"
 	if !p.RootOnHost {
@@ -74,14 +76,25 @@ func placeLayers(l *container.Launch) error {
 		l.Runtime = append(l.Runtime, "--overlay2="+overlay)
 	}
 	if p.MountsOnHost {
-		err = showSlots(l, p)
+		if err := showSlots(l, p); err != nil {
+			return err
+		}
 	} else if l.Has(exactTimes) {
 		showCovered(l)
 	}
-	if will := &l.Plan.Will; !p.RootOnHost && l.Has(exactTimes) {
-		will.Time, will.Halt, will.Dump = supervisor.LongestWill, l.Command("pause"), l.Command("tar", "rootfs-upper")
+	if !p.RootOnHost && l.Has(exactTimes) {
+		planExitArchive(l)
 	}
-	return err
+	return nil
+}
+
+// planExitArchive has the supervisor archive gVisor's own overlay on exit, since that overlay ends with gVisor. It
+// must run after the last option has been added to l.Runtime.
+func planExitArchive(l *container.Launch) {
+	save := &l.Plan.Will
+	save.Time = supervisor.LongestWill
+	save.Halt = l.Command("pause")
+	save.Dump = l.Command("tar", "rootfs-upper")
 }
 
 // showSlots gives the guest a directory in which the supervisor's later overlays appear.
@@ -97,16 +110,18 @@ func showSlots(l *container.Launch, p placement) error {
 	}
 	l.Spec.Mounts = append(l.Spec.Mounts, specs.Mount{
 		Type: "bind", Source: supervisor.Slots, Destination: stub.Slots,
-		// Without the last, a file that is open for reading would not see what is then written to its copy.
+		// Without overlayfs_stale_read, a file that is open for reading would not see what is then written to its copy.
 		Options: []string{"rbind", "rslave", "rw", "overlayfs_stale_read"},
 	})
-	l.Plan.ShowAt, l.LastSlot = supervisor.Slots, p.LastSlot
+	l.Plan.ShowAt = supervisor.Slots
+	l.LastSlot = p.LastSlot
 	if l.Config.Resume == nil {
 		return nil
 	}
 	mounts := l.Config.Resume.Mounts
 	if len(mounts) != len(p.Slots) {
-		return fmt.Errorf("%w: its memory knows %d mounts, and it has %d", provider.ErrIncompatible, len(p.Slots), len(mounts))
+		return fmt.Errorf("%w: the snapshot's memory knows %d mounts, and the snapshot has %d",
+			provider.ErrIncompatible, len(p.Slots), len(mounts))
 	}
 	for i, m := range mounts {
 		l.Plan.Mounts = append(l.Plan.Mounts, supervisor.Mount{Layer: i + 1, Mount: m, Slot: p.Slots[i]})
@@ -126,49 +141,7 @@ func showCovered(l *container.Launch) {
 	}
 }
 
+// shownLayer returns the bind that shows the tree of a mount to gVisor, under the layer's number.
 func shownLayer(layer int, m provider.Mount) supervisor.Shown {
 	return supervisor.Shown{Name: strconv.Itoa(layer), Path: m.Tree, Shifted: true}
-}
-
-func mount(ctx context.Context, g *container.Guest, m supervisor.Mount) error {
-	if g.Launch.RuntimeKeepsMounts {
-		if err := g.Supervisor.Show(ctx, shownLayer(m.Layer, m.Mount)); err != nil {
-			return err
-		}
-		return g.MountLayer(ctx, m.Layer, m.Guest)
-	}
-	if err := g.Supervisor.Mount(ctx, m); err != nil {
-		return err
-	}
-	return g.MountLayer(ctx, m.Slot, m.Guest)
-}
-
-func checkpoint(ctx context.Context, g *container.Guest, dir string) (provider.Checkpoint, error) {
-	p := placement{RootOnHost: !g.Launch.Plan.RuntimeKeepsRoot, MountsOnHost: !g.Launch.RuntimeKeepsMounts}
-	if p.MountsOnHost {
-		p.Slots, p.LastSlot = g.Slots()
-	}
-	state, err := json.Marshal(p)
-	if err != nil {
-		return provider.Checkpoint{}, err
-	}
-	if err := g.Supervisor.Lend(ctx, dir); err != nil {
-		return provider.Checkpoint{}, err
-	}
-	err = g.Supervisor.Run(ctx, g.Launch.Command("checkpoint", "--leave-running", "--image-path", supervisor.Memory), nil)
-	return provider.Checkpoint{State: state, HoldsChanges: !p.MountsOnHost, HoldsRootChanges: !p.RootOnHost}, err
-}
-
-func changes(ctx context.Context, g *container.Guest, layers map[int]provider.TreeWriter) error {
-	own, onHost := maps.Clone(layers), maps.Clone(layers)
-	maps.DeleteFunc(own, func(layer int, _ provider.TreeWriter) bool { return !g.Launch.RuntimeKeeps(layer) })
-	maps.DeleteFunc(onHost, func(layer int, _ provider.TreeWriter) bool { return g.Launch.RuntimeKeeps(layer) })
-	if err := g.Supervisor.Changes(ctx, onHost); err != nil || len(own) == 0 {
-		return err
-	}
-	read := func(r io.Reader) error { return splitLayers(r, own) }
-	if err := g.Supervisor.Run(ctx, g.Launch.Command("tar", "rootfs-upper"), read); err != nil {
-		return err
-	}
-	return g.Supervisor.Sync(ctx) // gVisor's own overlay has its contents on the same disk
 }

@@ -2,12 +2,9 @@ package gvisor
 
 import (
 	"encoding/binary"
-	"iter"
 	"maps"
 	"slices"
 	"time"
-
-	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/sandbox/sandbox/provider"
 )
@@ -22,61 +19,70 @@ const (
 )
 
 const (
-	// confirmTime is how long a call has for its program to load.
-	confirmTime    = 5 * time.Second
-	maxUnconfirmed = 4096
+	// loadTimeout is how long a call of execve has for its program to load, before it is reported as an attempt.
+	loadTimeout = 5 * time.Second
+	// maxPendingThreads bounds pointReader.calls.
+	maxPendingThreads = 4096
 )
 
-// A pointReader turns the sentry's points into sightings.
+// A pointReader turns trace points, which are the messages of gVisor's kernel (the sentry), into sightings.
 type pointReader struct {
 	observe func(provider.Sighting)
+	// dropped is the sentry's latest count of the points that it has dropped.
 	dropped uint32
-	// calls are by thread, and due is when the first of them expires.
-	calls map[uint64]*unconfirmed
+	// calls has the pending calls of each thread, and due is when expire next looks through them.
+	calls map[uint64]*pendingCalls
 	due   time.Time
 }
 
-// unconfirmed is a thread's calls of execve since it last started a program.
-type unconfirmed struct {
+// pendingCalls counts a thread's calls of execve since the thread last started a program.
+type pendingCalls struct {
 	pid   int
 	count int64
 	due   time.Time
 }
 
-func (r *pointReader) take(packet []byte, now time.Time) {
+// handlePacket handles one packet from the sentry: a header with its own size, the point's kind and a count of dropped
+// points, and then the point.
+func (r *pointReader) handlePacket(packet []byte, now time.Time) {
 	const headerSize = 8
 	if len(packet) < headerSize || int(binary.NativeEndian.Uint16(packet)) > len(packet) {
 		r.observe(provider.Sighting{Kind: provider.Missed})
 		return
 	}
-	kind, dropped := binary.NativeEndian.Uint16(packet[2:]), binary.NativeEndian.Uint32(packet[4:])
+	kind := binary.NativeEndian.Uint16(packet[2:])
+	dropped := binary.NativeEndian.Uint32(packet[4:])
 	if more := int32(dropped - r.dropped); more > 0 { // threads may send out of order, and the count wraps
 		r.dropped = dropped
 		r.observe(provider.Sighting{Kind: provider.Missed, Count: int64(more)})
 	}
 	s, thread := parsePoint(packet[binary.NativeEndian.Uint16(packet):], kind == execvePoint)
-	switch calls := r.calls[thread]; {
+	calls := r.calls[thread]
+	switch {
 	case kind == execvePoint:
-		if delete(r.calls, thread); calls != nil {
+		delete(r.calls, thread)
+		if calls != nil {
 			s.Count = calls.count - 1
 		}
 		r.observe(s)
 	case kind == rawCallPoint && calls != nil:
 		calls.count++
 	case kind == rawCallPoint:
-		if len(r.calls) == maxUnconfirmed {
-			r.expire(now.Add(confirmTime))
+		if len(r.calls) == maxPendingThreads {
+			r.expire(now.Add(loadTimeout))
 		}
-		if r.calls[thread] = (&unconfirmed{s.PID, 1, now.Add(confirmTime)}); len(r.calls) == 1 {
-			r.due = now.Add(confirmTime)
+		r.calls[thread] = &pendingCalls{pid: s.PID, count: 1, due: now.Add(loadTimeout)}
+		if len(r.calls) == 1 {
+			r.due = now.Add(loadTimeout)
 		}
 	}
 }
 
-// expire reports the calls that are due, and returns when to call it again, or zero.
+// expire reports as attempts the pending calls that are due. It returns when to call expire again, or zero if no call
+// is pending.
 func (r *pointReader) expire(now time.Time) time.Time {
 	if !now.Before(r.due) {
-		r.due = now.Add(confirmTime)
+		r.due = now.Add(loadTimeout)
 		for _, thread := range slices.Sorted(maps.Keys(r.calls)) {
 			if calls := r.calls[thread]; !now.Before(calls.due) {
 				delete(r.calls, thread)
@@ -90,7 +96,8 @@ func (r *pointReader) expire(now time.Time) time.Time {
 	return r.due
 }
 
-// parsePoint passes over the environment, which may hold secrets.
+// parsePoint decodes a point, and returns it with the id of its thread. It skips the environment, which may hold
+// secrets.
 func parsePoint(message []byte, isExecve bool) (s provider.Sighting, thread uint64) {
 	for number, value := range fields(message) {
 		switch {
@@ -105,6 +112,7 @@ func parsePoint(message []byte, isExecve bool) (s provider.Sighting, thread uint
 	return s, thread
 }
 
+// parseContext decodes the part of a point that describes the process into s, and returns the id of the thread.
 func parseContext(message []byte, s *provider.Sighting) (thread uint64) {
 	for number, value := range fields(message) {
 		switch number {
@@ -126,32 +134,4 @@ func parseContext(message []byte, s *provider.Sighting) (thread uint64) {
 		}
 	}
 	return thread
-}
-
-type fieldValue struct {
-	number uint64
-	bytes  []byte
-}
-
-// fields ends at the first that is malformed.
-func fields(message []byte) iter.Seq2[protowire.Number, fieldValue] {
-	return func(yield func(protowire.Number, fieldValue) bool) {
-		for len(message) > 0 {
-			number, kind, size := protowire.ConsumeField(message)
-			if size < 0 {
-				return
-			}
-			_, _, tagSize := protowire.ConsumeTag(message)
-			var value fieldValue
-			switch kind {
-			case protowire.VarintType:
-				value.number, _ = protowire.ConsumeVarint(message[tagSize:])
-			case protowire.BytesType:
-				value.bytes, _ = protowire.ConsumeBytes(message[tagSize:])
-			}
-			if message = message[size:]; !yield(number, value) {
-				return
-			}
-		}
-	}
 }

@@ -15,30 +15,37 @@ import (
 )
 
 const (
-	// ownMemory is what gVisor and the agent take beside the workload.
-	ownMemory = 40 << 20
-	// headroom is what a guest may gain between two looks at its memory.
+	// runtimeMemory is what gVisor and the agent take beside the workload.
+	runtimeMemory = 40 << 20
+	// headroom is what a guest may gain between two samples of its memory.
 	headroom = 256 << 20
 
+	// sidecars is the directory of helper programs that newer releases keep beside runsc.
 	sidecars = "gvisor-bin"
-	upgrade  = "install a current release of gVisor"
+	// upgrade is the remedy for whatever an old runsc lacks.
+	upgrade = "install a current release of gVisor"
 
 	// sizedOverlay is a trait that has no flag of its own.
 	sizedOverlay = "overlay2-size"
-	exactTimes   = "tar-timestamp-resolution"
+	// exactTimes is the flag with which runsc archives its overlay without rounding times.
+	exactTimes = "tar-timestamp-resolution"
 )
 
+// newProvider returns the container provider for runsc.
 func newProvider(opts container.Options) provider.Provider {
 	return container.New(container.Runtime{
 		Name: name, Isolation: provider.UserKernel, Program: "runsc",
 		Install: "install runsc from gVisor's releases on PATH, with any " + sidecars + " directory beside it",
-		Inspect: inspect, Lacks: lacks, Adapt: adapt, Trace: trace,
-		Keeps: keeps, Mount: mount, Changes: changes, ReadWill: splitLayers, Checkpoint: checkpoint,
+		Inspect: inspect, MissingFeatures: missingFeatures, Adapt: adapt, Trace: trace,
+		MaxPersistence: maxPersistence, Mount: mount, Changes: changes,
+		ReadExitArchive: splitLayers, Checkpoint: checkpoint,
 	}, opts)
 }
 
+// flagName matches each flag in the output of `runsc flags`.
 var flagName = regexp.MustCompile(`(?m)^  --?([\w-]+)`)
 
+// inspect is [container.Runtime.Inspect]. The options that it returns are runsc's flags, and sizedOverlay.
 func inspect(ctx context.Context, binary string) (traits container.Traits, err error) {
 	output, err := container.Output(ctx, binary, "--version")
 	if err != nil {
@@ -47,7 +54,7 @@ func inspect(ctx context.Context, binary string) (traits container.Traits, err e
 	first, _, _ := strings.Cut(output, "\n")
 	version, ok := strings.CutPrefix(first, "runsc version ")
 	if !ok {
-		return traits, fmt.Errorf("%s is not runsc: it says %.80q", binary, first)
+		return traits, fmt.Errorf("%s is not runsc: --version prints %.80q", binary, first)
 	}
 	traits.Version = "runsc " + version
 	if output, err = container.Output(ctx, binary, "flags"); err != nil {
@@ -56,8 +63,10 @@ func inspect(ctx context.Context, binary string) (traits container.Traits, err e
 	for _, match := range flagName.FindAllStringSubmatch(output, -1) {
 		traits.Options = append(traits.Options, match[1])
 	}
-	if _, err := os.Stat(filepath.Join(filepath.Dir(binary), sidecars)); err != nil && traits.Has("sidecar-release-enforcement-policy") {
-		return traits, fmt.Errorf("%s has no %s beside it", binary, sidecars)
+	if traits.Has("sidecar-release-enforcement-policy") {
+		if _, err := os.Stat(filepath.Join(filepath.Dir(binary), sidecars)); err != nil {
+			return traits, fmt.Errorf("%s has no %s beside it", binary, sidecars)
+		}
 	}
 	if strings.Contains(output, "size={size}") {
 		traits.Options = append(traits.Options, sizedOverlay)
@@ -65,41 +74,49 @@ func inspect(ctx context.Context, binary string) (traits container.Traits, err e
 	return traits, nil
 }
 
-func lacks(host container.Host) map[provider.Feature]provider.Obstacle {
+// missingFeatures is [container.Runtime.MissingFeatures].
+func missingFeatures(host container.Host) map[provider.Feature]provider.Obstacle {
 	missing := map[provider.Feature]provider.Obstacle{
 		provider.ExactMetadata: {Reason: "gVisor passes no FIFO, ACL or file capability on to an overlay on the host"},
 	}
 	if !host.Has(sizedOverlay) || !host.Has(exactTimes) {
-		tooOld := provider.Obstacle{Reason: "this runsc has no --" + exactTimes, Remedy: upgrade}
-		missing[provider.DurableFiles], missing[provider.ExactLayers] = tooOld, tooOld
+		missing[provider.DurableFiles] = missingFlag(exactTimes)
+		missing[provider.ExactLayers] = missingFlag(exactTimes)
 	}
 	for feature, option := range map[provider.Feature]string{
-		provider.ProtectedInit: "signal-unkillable-policy", provider.NewPrivileges: "allow-suid", provider.Binds: "oci-seccomp",
+		provider.ProtectedInit: "signal-unkillable-policy",
+		provider.NewPrivileges: "allow-suid",
+		provider.Binds:         "oci-seccomp",
 	} {
 		if !host.Has(option) {
-			missing[feature] = provider.Obstacle{Reason: "this runsc has no --" + option, Remedy: upgrade}
+			missing[feature] = missingFlag(option)
 		}
 	}
 	if host.Has(sizedOverlay) {
 		return missing
 	}
-	// These have no flag to look for, and were all complete before the sized overlay came.
-	for _, feature := range []provider.Feature{provider.Terminals, provider.Users, provider.ProcessLimit, provider.Egress} {
+	// These features have no flag to look for, and were all complete before the sized overlay came.
+	unflagged := []provider.Feature{provider.Terminals, provider.Users, provider.ProcessLimit, provider.Egress}
+	for _, feature := range unflagged {
 		missing[feature] = provider.Obstacle{Reason: "this runsc is too old", Remedy: upgrade}
 	}
 	if !host.Privileged {
-		missing[provider.DiskLimit] = provider.Obstacle{Reason: "this runsc cannot bound its overlay", Remedy: upgrade + ", or run as root"}
+		missing[provider.DiskLimit] = provider.Obstacle{
+			Reason: "this runsc cannot bound its overlay", Remedy: upgrade + ", or run as root",
+		}
 	}
 	return missing
 }
 
-func keeps(host container.Host) (provider.Persistence, provider.Obstacle) {
+// maxPersistence is [container.Runtime.MaxPersistence]. Saving anything needs an exact archive of gVisor's overlay.
+func maxPersistence(host container.Host) (provider.Persistence, provider.Obstacle) {
 	if !host.Has(sizedOverlay) || !host.Has(exactTimes) {
-		return provider.Ephemeral, provider.Obstacle{Reason: "this runsc has no --" + exactTimes, Remedy: upgrade}
+		return provider.Ephemeral, missingFlag(exactTimes)
 	}
 	return provider.Memory, provider.Obstacle{}
 }
 
+// adapt is [container.Runtime.Adapt]. It passes runsc only the flags that the installed release has.
 func adapt(l *container.Launch) error {
 	// Parts of runsc run under the guest's ids, which may not reach where it is installed.
 	l.Plan.Expose = map[string]string{"runsc": l.Binary}
@@ -124,14 +141,14 @@ func adapt(l *container.Launch) error {
 	option(exactTimes, "nanoseconds")
 
 	if l.Has(exactTimes) {
-		// It is over gVisor's kernel only, and the agent keeps it from the workload.
+		// This capability is over gVisor's kernel only, and the agent keeps it from the workload.
 		caps := l.Spec.Process.Capabilities
 		for _, set := range []*[]string{&caps.Bounding, &caps.Permitted, &caps.Effective} {
 			*set = append(slices.Clone(*set), "CAP_SYS_ADMIN")
 		}
 	}
 	if l.Config.Resume != nil {
-		// It would want even the limits on open files to be as they were. What matters has been checked already.
+		// runsc would want even the limits on open files to be as they were. What matters has been checked already.
 		option("restore-spec-validation", "ignore")
 		l.Verb = []string{"restore", "--image-path", supervisor.Memory}
 	}
@@ -142,8 +159,8 @@ func adapt(l *container.Launch) error {
 
 	limits := l.Config.Limits
 	if limits.Memory > 0 {
-		l.ShedAbove = limits.Memory + ownMemory
-		l.HostMemory = l.ShedAbove + headroom
+		l.KillThreshold = limits.Memory + runtimeMemory
+		l.HostMemory = l.KillThreshold + headroom
 	}
 	// The guest's kernel counts its processes. Each costs the host a few threads.
 	l.HostPids = 4*limits.Processes + 256
@@ -151,5 +168,10 @@ func adapt(l *container.Launch) error {
 	if err := placeLayers(l); err != nil {
 		return err
 	}
-	return askForTrace(l)
+	return configureTrace(l)
+}
+
+// missingFlag returns the obstacle of a runsc that is too old to have a flag.
+func missingFlag(flag string) provider.Obstacle {
+	return provider.Obstacle{Reason: "this runsc has no --" + flag, Remedy: upgrade}
 }

@@ -16,23 +16,27 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// The sentry sends each execve to a socket that the guest has no way to reach. It drops
-// one whose text is too long or is not UTF-8, so the bare calls are traced as well.
+// gVisor's kernel, the sentry, sends a trace point for each execve to a socket that the guest has no way to reach. It
+// drops a point whose text is too long or is not UTF-8, so the bare system calls are traced as well.
 
 const (
 	traceOption                  = "pod-init-config"
 	traceConfigName, traceSocket = "trace.json", "trace.sock"
 )
 
-// With so many retries the guest waits for a host that is behind, and nothing is dropped.
+// traceConfig is the format of runsc's trace configuration. With so many retries the guest waits for a host that is
+// behind, and nothing is dropped.
 const traceConfig = `{"trace_session": {"name": "Default", "ignore_missing": true,
 "points": [
-	{"name": "sentry/execve", "context_fields": ["thread_id", "group_id", "parent_thread_group_id", "credentials", "cwd"]},
+	{"name": "sentry/execve",
+		"context_fields": ["thread_id", "group_id", "parent_thread_group_id", "credentials", "cwd"]},
 	{"name": "syscall/sysno/%d/enter", "context_fields": ["thread_id", "group_id"]},
 	{"name": "syscall/sysno/%d/enter", "context_fields": ["thread_id", "group_id"]}],
 "sinks": [{"name": "remote", "config": {"endpoint": %q, "retries": 1000000000}}]}}`
 
-func askForTrace(l *container.Launch) error {
+// configureTrace writes the trace configuration and passes it to runsc, if the sandbox is observed and runsc can
+// trace.
+func configureTrace(l *container.Launch) error {
 	if l.Config.Observe == nil || !l.Has(traceOption) {
 		return nil
 	}
@@ -40,16 +44,20 @@ func askForTrace(l *container.Launch) error {
 		l.Plan.Expose[name] = filepath.Join(l.Config.Dirs.Work, name)
 	}
 	l.Verb = append([]string{"--" + traceOption, filepath.Join(supervisor.Stage, traceConfigName)}, l.Verb...)
-	config := fmt.Appendf(nil, traceConfig, unix.SYS_EXECVE, unix.SYS_EXECVEAT, filepath.Join(supervisor.Stage, traceSocket))
+	endpoint := filepath.Join(supervisor.Stage, traceSocket)
+	config := fmt.Appendf(nil, traceConfig, unix.SYS_EXECVE, unix.SYS_EXECVEAT, endpoint)
 	return os.WriteFile(l.Plan.Expose[traceConfigName], config, 0o600)
 }
 
+// A tracer is the [container.Tracer] that listens for the sentry's trace points.
 type tracer struct {
-	listener  *net.UnixListener
+	listener *net.UnixListener
+	// connected is closed once the sentry has sent its handshake, and done when serve has returned.
 	connected chan struct{}
 	done      chan struct{}
 }
 
+// trace is [container.Runtime.Trace].
 func trace(l *container.Launch) (container.Tracer, error) {
 	dir, err := os.Open(l.Config.Dirs.Work)
 	if err != nil {
@@ -57,21 +65,23 @@ func trace(l *container.Launch) (container.Tracer, error) {
 	}
 	defer dir.Close()
 	// A socket's path is limited to about a hundred bytes.
-	listener, err := net.ListenUnix("unixpacket", &net.UnixAddr{Name: fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), traceSocket)})
+	shortPath := fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), traceSocket)
+	listener, err := net.ListenUnix("unixpacket", &net.UnixAddr{Name: shortPath})
 	if err != nil {
 		return nil, fmt.Errorf("listen for the sentry's trace: %w", err)
 	}
 	listener.SetUnlinkOnClose(false)
-	t := &tracer{listener, make(chan struct{}), make(chan struct{})}
+	t := &tracer{listener: listener, connected: make(chan struct{}), done: make(chan struct{})}
 	go t.serve(l.Config.Observe)
 	return t, nil
 }
 
-func (t *tracer) Begin(*container.Guest) provider.Tracing {
+func (t *tracer) Begin(*container.Sandbox) provider.Tracing {
 	select {
-	case <-t.connected: // the sentry does not start before it has
-		return provider.Tracing{Observer: "sentry", Coverage: "complete", Detail: "gVisor's kernel reports each execve before the program runs. " +
-			"One whose text, with its environment, is not UTF-8 or is over about 200 KiB shows only as an attempt."}
+	case <-t.connected: // the sentry connects before it starts the guest
+		const detail = "gVisor's kernel reports each execve before the program runs. " +
+			"One whose text, with its environment, is not UTF-8 or is over about 200 KiB shows only as an attempt."
+		return provider.Tracing{Observer: "sentry", Coverage: "complete", Detail: detail}
 	default:
 		return provider.Tracing{}
 	}
@@ -82,10 +92,12 @@ func (t *tracer) End() {
 	<-t.done
 }
 
+// serve accepts the sentry's one connection, and passes what it sends to observe until the connection ends.
 func (t *tracer) serve(observe func(provider.Sighting)) {
 	defer close(t.done)
 	conn, err := t.listener.AcceptUnix()
-	if t.listener.Close(); err != nil {
+	t.listener.Close()
+	if err != nil {
 		return
 	}
 	defer conn.Close()
@@ -94,20 +106,21 @@ func (t *tracer) serve(observe func(provider.Sighting)) {
 	}
 	close(t.connected)
 	_, err = conn.Write([]byte{1 << 3, 1}) // a handshake whose first field, the version, is 1
-	points := &pointReader{observe: observe, calls: map[uint64]*unconfirmed{}}
+	points := &pointReader{observe: observe, calls: map[uint64]*pendingCalls{}}
 	for err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
-		_ = conn.SetReadDeadline(points.expire(time.Now())) // a read would fail too
+		_ = conn.SetReadDeadline(points.expire(time.Now())) // if this fails, so does the read
 		var packet []byte
 		if packet, err = readPacket(conn); err == nil {
-			points.take(packet, time.Now())
+			points.handlePacket(packet, time.Now())
 		}
 	}
-	if points.expire(time.Now().Add(confirmTime)); !errors.Is(err, io.EOF) && !errors.Is(err, unix.ECONNRESET) {
+	points.expire(time.Now().Add(loadTimeout)) // no pending call can be confirmed any more
+	if !errors.Is(err, io.EOF) && !errors.Is(err, unix.ECONNRESET) {
 		observe(provider.Sighting{Kind: provider.Missed})
 	}
 }
 
-// readPacket holds no buffer while it waits.
+// readPacket returns the next packet. It allocates only once a packet has arrived, so an idle sandbox holds no buffer.
 func readPacket(conn *net.UnixConn) (packet []byte, err error) {
 	raw, err := conn.SyscallConn()
 	if err != nil {

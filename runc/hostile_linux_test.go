@@ -22,7 +22,7 @@ import (
 func TestAHostileAgentCostsOnlyItsOwnSandbox(t *testing.T) {
 	testenv.NeedRoot(t)
 	double, stateDir := filepath.Join(testenv.TempDir(t), "agent"), testenv.TempDir(t)
-	require.NoError(t, gobuild.Build(t.Context(), "./testdata/turncoat", double, false))
+	require.NoError(t, gobuild.Build(t.Context(), "./testdata/hostileagent", double, false))
 	require.NoError(t, os.Chmod(double, 0o755))
 	m, err := sandbox.Open(t.Context(), sandbox.Config{
 		Providers: []provider.Provider{runc.New(runc.Options{Agent: double})}, StateDir: stateDir, KillGrace: time.Second,
@@ -33,7 +33,8 @@ func TestAHostileAgentCostsOnlyItsOwnSandbox(t *testing.T) {
 	neighbour, err := m.Create(t.Context(), spec)
 	require.NoError(t, err)
 
-	for _, manner := range []string{"malformed", "oversized", "endless-answer", "endless-streams", "endless-strays", "silent"} {
+	manners := []string{"malformed", "oversized", "endless-answer", "endless-streams", "endless-strays", "silent"}
+	for _, manner := range manners {
 		t.Run(manner, func(t *testing.T) {
 			sb, err := m.Create(t.Context(), spec)
 			require.NoError(t, err)

@@ -32,8 +32,11 @@ func TestASecretIsBoundUnderARunningNode(t *testing.T) {
 
 	printed, stdout := io.Pipe()
 	defer printed.Close()
-	node, err := sb.Start(t.Context(), sandbox.Cmd{OpenStdin: true, Stdout: stdout, Args: []string{"node", "-e", `process.stdin.on("data", () =>
-		fetch("https://api.test", {headers: {authorization: process.env.KEY}}).then(r => r.text()).catch(String).then(t => console.log(t.trim())))`}})
+	const script = `process.stdin.on("data", () =>
+		fetch("https://api.test", {headers: {authorization: process.env.KEY}})
+			.then(r => r.text()).catch(String).then(t => console.log(t.trim())))`
+	cmd := sandbox.Cmd{OpenStdin: true, Stdout: stdout, Args: []string{"node", "-e", script}}
+	node, err := sb.Start(t.Context(), cmd)
 	require.NoError(t, err)
 	lines := bufio.NewScanner(printed)
 	call := func() string {

@@ -18,7 +18,8 @@ import (
 func TestConformance(t *testing.T) {
 	row := testenv.RowOf("runc")
 	providertest.Run(t, providertest.Config{
-		Provider: runc.New(runc.Options{}), Features: testenv.Required[row], Persistence: testenv.Keeps[row], Observer: "host", Full: testenv.Full(),
+		Provider: runc.New(runc.Options{}), Features: testenv.Required[row], Persistence: testenv.Keeps[row],
+		Observer: "host", Full: testenv.Full(),
 	})
 }
 
@@ -29,8 +30,10 @@ func TestConformanceRootless(t *testing.T) {
 func TestARuntimeThatEndsBeforeItReadsItsBundleIsNamed(t *testing.T) {
 	testenv.NeedRoot(t)
 	binary := filepath.Join(testenv.TempDir(t), "runc")
-	script := fmt.Sprintf("#!/bin/sh\ncase \"$*\" in *--bundle*) echo out of order >&2; exit 7; esac\nexec %s \"$@\"\n", testenv.Tool(t, "runc"))
+	script := fmt.Sprintf("#!/bin/sh\ncase \"$*\" in *--bundle*) echo out of order >&2; exit 7; esac\nexec %s \"$@\"\n",
+		testenv.Tool(t, "runc"))
 	require.NoError(t, os.WriteFile(binary, []byte(script), 0o755))
-	_, err := open(t, runc.Options{Binary: binary}).Create(t.Context(), sandbox.Spec{Isolation: sandbox.Container, Image: "host"})
+	spec := sandbox.Spec{Isolation: sandbox.Container, Image: "host"}
+	_, err := open(t, runc.Options{Binary: binary}).Create(t.Context(), spec)
 	assert.ErrorContains(t, err, "out of order")
 }

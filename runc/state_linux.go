@@ -8,10 +8,12 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-func mount(ctx context.Context, g *container.Guest, m supervisor.Mount) error {
-	return g.Supervisor.Mount(ctx, m)
+// mount is [container.Runtime.Mount]. The supervisor puts the layer straight into the guest.
+func mount(ctx context.Context, s *container.Sandbox, m supervisor.Mount) error {
+	return s.Supervisor.Mount(ctx, m)
 }
 
-func changes(ctx context.Context, g *container.Guest, layers map[int]provider.TreeWriter) error {
-	return g.Supervisor.Changes(ctx, layers)
+// changes is [container.Runtime.Changes]. The supervisor holds every layer.
+func changes(ctx context.Context, s *container.Sandbox, layers map[int]provider.TreeWriter) error {
+	return s.Supervisor.Changes(ctx, layers)
 }

@@ -8,20 +8,23 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A tracer watches from the host, whose kernel is the guest's too.
+// A tracer is the [container.Tracer] that watches the guest's processes from the host, whose kernel they run on.
 type tracer struct {
+	// mu guards the fields below it, since a guest can end while Begin runs.
 	mu       sync.Mutex
 	watcher  *procwatch.Watcher
 	hasEnded bool
 }
 
+// trace is [container.Runtime.Trace].
 func trace(*container.Launch) (container.Tracer, error) { return new(tracer), nil }
 
-func (t *tracer) Begin(g *container.Guest) provider.Tracing {
+func (t *tracer) Begin(s *container.Sandbox) provider.Tracing {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if !t.hasEnded {
-		t.watcher, _ = procwatch.Watch(g.Supervisor.GuestInit(), g.Launch.Config.Observe) // then the log says that nobody watched
+		// After a failure the watcher is nil, and the audit log says that nobody watched.
+		t.watcher, _ = procwatch.Watch(s.Supervisor.GuestInitPID(), s.Launch.Config.Observe)
 	}
 	if t.watcher == nil {
 		return provider.Tracing{}
@@ -32,7 +35,8 @@ func (t *tracer) Begin(g *container.Guest) provider.Tracing {
 func (t *tracer) End() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.hasEnded = true; t.watcher != nil {
+	t.hasEnded = true
+	if t.watcher != nil {
 		t.watcher.Close()
 	}
 }

@@ -3,7 +3,6 @@
 package cgroup
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,7 +11,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -22,9 +20,11 @@ import (
 )
 
 const (
+	// recordFile, in a sandbox's work directory, lists the directories of its Group, one to a line.
 	recordFile = "cgroups"
-	prefix     = "sandbox-"
-	// cpuPeriod is in microseconds.
+	// namePrefix and the sandbox's id make the name of its cgroup.
+	namePrefix = "sandbox-"
+	// cpuPeriod is the interval, in microseconds, to which a CPU quota applies.
 	cpuPeriod = 100_000
 )
 
@@ -34,11 +34,12 @@ type Group struct {
 	dirs    map[Controller]string
 }
 
-// Create makes a group with every controller that can be used, after noting it in workDir for [Reclaim].
+// Create makes a Group with every controller that can be used. It first records the directories in workDir, so that
+// [Reclaim] finds them after a crash.
 func (p Parent) Create(id, workDir string) (*Group, error) {
 	g := &Group{unified: p.unified, dirs: map[Controller]string{}}
 	for c, dir := range p.dirs {
-		g.dirs[c] = filepath.Join(dir, prefix+id)
+		g.dirs[c] = filepath.Join(dir, namePrefix+id)
 	}
 	if err := hostfs.WriteFile(filepath.Join(workDir, recordFile), []byte(strings.Join(g.Dirs(), "\n"))); err != nil {
 		return nil, err
@@ -51,7 +52,8 @@ func (p Parent) Create(id, workDir string) (*Group, error) {
 	return g, nil
 }
 
-// OfContainer returns the group of a process whose runtime has mounted that one alone.
+// OfContainer returns the Group of the container that this process runs in. The container's runtime must have mounted
+// that cgroup, and no other, at /sys/fs/cgroup.
 func OfContainer() *Group {
 	const top = "/sys/fs/cgroup"
 	if _, err := os.Stat(top + "/cgroup.controllers"); err == nil {
@@ -60,7 +62,7 @@ func OfContainer() *Group {
 	return &Group{dirs: map[Controller]string{Memory: top + "/memory", cpuAccount: top + "/cpuacct"}}
 }
 
-// Dirs lists the group's directories. There is at most one if it is Unified.
+// Dirs lists the group's directories. A group on cgroup v2 has at most one.
 func (g *Group) Dirs() []string { return slices.Compact(slices.Sorted(maps.Values(g.dirs))) }
 
 // Unified reports whether the group is on cgroup v2.
@@ -68,26 +70,43 @@ func (g *Group) Unified() bool { return g.unified }
 
 // LimitMemory bounds memory and swap together.
 func (g *Group) LimitMemory(bytes int64) error {
-	limit, swapFile, swap := "memory.limit_in_bytes", "memory.memsw.limit_in_bytes", bytes
 	if g.unified {
-		limit, swapFile, swap = "memory.max", "memory.swap.max", 0
+		return limitMemoryV2(g.dirs[Memory], bytes)
 	}
-	err := write(g.dirs[Memory], limit, bytes)
-	if errors.Is(err, unix.EINVAL) && !g.unified { // there the limit with swap may never be the lower
-		err = cmp.Or(write(g.dirs[Memory], swapFile, swap), write(g.dirs[Memory], limit, bytes))
+	return limitMemoryV1(g.dirs[Memory], bytes)
+}
+
+// limitMemoryV2 bounds memory, and allows no swap.
+func limitMemoryV2(dir string, bytes int64) error {
+	if err := writeControl(dir, "memory.max", bytes); err != nil {
+		return err
+	}
+	err := writeControl(dir, "memory.swap.max", 0)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil // the kernel has no swap
+	}
+	return err
+}
+
+// limitMemoryV1 sets the same bound on memory, and on memory plus swap.
+func limitMemoryV1(dir string, bytes int64) error {
+	const memoryFile, withSwapFile = "memory.limit_in_bytes", "memory.memsw.limit_in_bytes"
+	err := writeControl(dir, memoryFile, bytes)
+	if errors.Is(err, unix.EINVAL) {
+		// The bound with swap may never be the lower of the two, so a raise must begin with it.
+		if err := writeControl(dir, withSwapFile, bytes); err != nil {
+			return err
+		}
+		err = writeControl(dir, memoryFile, bytes)
 	}
 	if err != nil {
 		return err
 	}
-	err = write(g.dirs[Memory], swapFile, swap)
-	switch {
-	case !errors.Is(err, fs.ErrNotExist):
-		return err
-	case g.unified:
-		return nil // the kernel has no swap
-	default:
-		return write(g.dirs[Memory], "memory.swappiness", 0) // it does not count swap
+	err = writeControl(dir, withSwapFile, bytes)
+	if errors.Is(err, fs.ErrNotExist) {
+		return writeControl(dir, "memory.swappiness", 0) // the kernel does not count swap, so avoid using any
 	}
+	return err
 }
 
 // LimitCPU bounds processor time, unless cpus is zero.
@@ -97,89 +116,48 @@ func (g *Group) LimitCPU(cpus float64) error {
 	}
 	quota := int64(cpus * cpuPeriod)
 	if g.unified {
-		return write(g.dirs[CPU], "cpu.max", fmt.Sprint(quota, cpuPeriod))
+		return writeControl(g.dirs[CPU], "cpu.max", fmt.Sprint(quota, cpuPeriod))
 	}
-	err := write(g.dirs[CPU], "cpu.cfs_quota_us", quota)
+	err := writeControl(g.dirs[CPU], "cpu.cfs_quota_us", quota)
 	if errors.Is(err, unix.EINVAL) {
-		return write(g.dirs[CPU], "cpu.cfs_quota_us", -1) // v1 refuses a quota above an ancestor's, and that one holds anyway
+		// v1 refuses a quota above an ancestor's. The ancestor's quota is then the tighter bound, and still applies.
+		return writeControl(g.dirs[CPU], "cpu.cfs_quota_us", -1)
 	}
 	return err
 }
 
 // LimitPids bounds processes and threads.
-func (g *Group) LimitPids(n int) error { return write(g.dirs[Pids], "pids.max", n) }
+func (g *Group) LimitPids(n int) error { return writeControl(g.dirs[Pids], "pids.max", n) }
 
-// OOMKills counts the processes that the kernel killed for lack of memory.
-func (g *Group) OOMKills() int {
-	if g.unified {
-		return int(g.sum(Memory, "memory.events", "oom_kill"))
-	}
-	return int(g.sum(Memory, "memory.oom_control", "oom_kill"))
-}
+// ErrTooSmall is returned by [Group.ResizeMemory] for a limit below what the group holds.
+var ErrTooSmall = errors.New("the workload holds more memory than the new limit")
 
-// Unreclaimable is the bytes in use that the kernel cannot write out or drop.
-func (g *Group) Unreclaimable() int64 {
-	if g.unified {
-		return g.sum(Memory, "memory.stat", "anon", "shmem")
-	}
-	return g.sum(Memory, "memory.stat", "total_rss", "total_shmem")
-}
-
-// Held is the bytes in use but for the page cache. It has the kernel's own part too,
-// which a guest can make large, and of which some could be dropped.
-func (g *Group) Held() int64 {
-	if g.unified {
-		return max(0, g.sum(Memory, "memory.current", "")-g.sum(Memory, "memory.stat", "active_file", "inactive_file"))
-	}
-	return max(0, g.sum(Memory, "memory.usage_in_bytes", "")-g.sum(Memory, "memory.stat", "total_active_file", "total_inactive_file"))
-}
-
-// ErrTooSmall is a limit below what a group holds.
-var ErrTooSmall = errors.New("the workload holds more memory than that")
-
-// ResizeMemory is LimitMemory for a group in use. It kills nothing to get under the limit.
+// ResizeMemory is LimitMemory for a group in use. It returns [ErrTooSmall], and kills nothing, if the group cannot get
+// under the limit.
 func (g *Group) ResizeMemory(bytes int64) error {
-	if current := func() int64 { return g.sum(Memory, "memory.current", "") }; g.unified && current() > bytes {
-		_ = write(g.dirs[Memory], "memory.reclaim", current()-bytes+1<<20) // the next look says how it went
-		if g.Held() > bytes {
-			return ErrTooSmall
-		}
+	if g.unified && !g.reclaimDownTo(bytes) {
+		return ErrTooSmall // v2 would accept the limit, and kill processes to meet it
 	}
-	if err := g.LimitMemory(bytes); !errors.Is(err, unix.EBUSY) {
-		return err
+	err := g.LimitMemory(bytes)
+	if errors.Is(err, unix.EBUSY) {
+		return ErrTooSmall
 	}
-	return ErrTooSmall
+	return err
 }
 
-// CPUTime is zero where it is not counted.
-func (g *Group) CPUTime() time.Duration {
-	if g.unified {
-		return time.Duration(g.sum(Memory, "cpu.stat", "usage_usec")) * time.Microsecond
+// reclaimDownTo asks the kernel to free what a v2 group uses above bytes, and reports whether the group then fits.
+func (g *Group) reclaimDownTo(bytes int64) bool {
+	const margin = 1 << 20
+	excess := g.sum(Memory, "memory.current", "") - bytes
+	if excess <= 0 {
+		return true
 	}
-	return time.Duration(g.sum(cpuAccount, "cpuacct.usage", ""))
+	_ = writeControl(g.dirs[Memory], "memory.reclaim", excess+margin) // the measurement below shows the result
+	return g.Held() <= bytes
 }
 
-// sum takes a number that stands alone on its line to have the key "".
-func (g *Group) sum(c Controller, file string, keys ...string) (total int64) {
-	dir, ok := g.dirs[c]
-	if !ok {
-		return 0
-	}
-	data, _ := os.ReadFile(filepath.Join(dir, file)) // a group that has gone uses nothing
-	for line := range strings.Lines(string(data)) {
-		key, value, hasKey := strings.Cut(strings.TrimSpace(line), " ")
-		if !hasKey {
-			key, value = "", key
-		}
-		if slices.Contains(keys, key) {
-			n, _ := strconv.ParseInt(value, 10, 64)
-			total += n
-		}
-	}
-	return total
-}
-
-func write(dir, name string, value any) error {
+// writeControl writes value to an existing control file of the cgroup at dir.
+func writeControl(dir, name string, value any) error {
 	if dir == "" {
 		return fmt.Errorf("there is no cgroup with %s", name)
 	}
@@ -192,21 +170,22 @@ func write(dir, name string, value any) error {
 	return err
 }
 
-// Reclaim removes the group noted in workDir, once its processes have gone.
+// Reclaim removes the group that [Parent.Create] recorded in workDir. It waits for the group's processes to end.
 func Reclaim(ctx context.Context, workDir string) error {
 	record, err := os.ReadFile(filepath.Join(workDir, recordFile))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	for line := range strings.Lines(string(record)) {
-		if err := remove(ctx, strings.TrimSuffix(line, "\n")); err != nil {
+		if err := removeWhenEmpty(ctx, strings.TrimSuffix(line, "\n")); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func remove(ctx context.Context, dir string) error {
+// removeWhenEmpty removes the cgroup at dir, and tries again for as long as it has processes and ctx has not ended.
+func removeWhenEmpty(ctx context.Context, dir string) error {
 	for pause := time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
 		err := unix.Rmdir(dir)
 		if err == nil || errors.Is(err, unix.ENOENT) {

@@ -4,20 +4,16 @@ package container
 
 import (
 	"context"
-	"encoding/json"
 	"io"
 	"slices"
 	"sync"
 
-	"github.com/opencontainers/runtime-spec/specs-go"
-
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
-	"github.com/sandbox/sandbox/internal/engine/image"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A Runtime is how one OCI runtime differs from another.
+// A Runtime holds the ways in which one OCI runtime differs from another.
 type Runtime struct {
 	Name      string
 	Isolation provider.Isolation
@@ -26,31 +22,31 @@ type Runtime struct {
 
 	// Inspect asks the binary about itself. The answer is cached on disk.
 	Inspect func(ctx context.Context, binary string) (Traits, error)
-	// Lacks explains the features, of those that a container can have, that
-	// this runtime does not have on a host.
-	Lacks func(Host) map[provider.Feature]provider.Obstacle
-	// Adapt completes a launch.
+	// MissingFeatures returns the features that a container can have but this runtime lacks on a host, each with the
+	// reason.
+	MissingFeatures func(Host) map[provider.Feature]provider.Obstacle
+	// Adapt completes the spec, the plan and the command of a Launch.
 	Adapt func(*Launch) error
-	// Trace comes just before a launch whose Config has an Observe.
+	// Trace returns the Tracer for a Launch whose Config has an Observe. It is called just before the supervisor starts.
 	Trace func(*Launch) (Tracer, error)
 
 	// FindHelper, if set, returns the path of a program that checkpoints need, or "".
-	// A probe tries it, and InstallHelper is the remedy if that fails.
+	// A probe tries that program, and InstallHelper is the remedy if the trial fails.
 	FindHelper    func() string
 	InstallHelper string
-	// Keeps says how much can be saved on a host, and why not more.
-	Keeps func(Host) (provider.Persistence, provider.Obstacle)
-	// Mount and Changes are as in [provider.Saver].
-	Mount   func(context.Context, *Guest, supervisor.Mount) error
-	Changes func(context.Context, *Guest, map[int]provider.TreeWriter) error
-	// ReadWill is Changes for the output of the plan's [supervisor.Will], if Adapt gives that a Dump.
-	// It holds the layers that the runtime keeps.
-	ReadWill func(io.Reader, map[int]provider.TreeWriter) error
-	// Checkpoint writes a guest's memory into dir. Its State must be JSON.
-	Checkpoint func(ctx context.Context, g *Guest, dir string) (provider.Checkpoint, error)
+	// MaxPersistence returns how much of a sandbox can be saved on a host, and why not more.
+	MaxPersistence func(Host) (provider.Persistence, provider.Obstacle)
+	// Mount and Changes do the work of the same methods of [provider.Saver].
+	Mount   func(context.Context, *Sandbox, supervisor.Mount) error
+	Changes func(context.Context, *Sandbox, map[int]provider.TreeWriter) error
+	// ReadExitArchive is Changes for a [supervisor.ExitArchiveFile], which holds the layers that the runtime kept. It is
+	// needed if Adapt gives the plan a Dump command.
+	ReadExitArchive func(io.Reader, map[int]provider.TreeWriter) error
+	// Checkpoint writes a guest's memory into dir. The State of its result must be JSON.
+	Checkpoint func(ctx context.Context, s *Sandbox, dir string) (provider.Checkpoint, error)
 }
 
-// Traits are what a binary says about itself.
+// Traits are what a runtime's binary says about itself.
 type Traits struct {
 	Version string
 	Options []string
@@ -59,7 +55,7 @@ type Traits struct {
 // Has reports whether the binary has an option.
 func (t Traits) Has(option string) bool { return slices.Contains(t.Options, option) }
 
-// Host is what a probe found.
+// A Host is what a probe found out about this machine.
 type Host struct {
 	Binary, Helper string
 	Traits
@@ -71,61 +67,25 @@ type Host struct {
 	caps    provider.Capabilities
 }
 
-// A Launch is a sandbox about to start.
-type Launch struct {
-	Host
-	Config provider.Config
-	Spec   *specs.Spec
-	Plan   *supervisor.Plan
-
-	// Runtime is the binary with its global options, and Verb how it is to start
-	// the guest, unless Adapt sets Plan.Command itself.
-	Runtime, Verb []string
-	// Resumed is the State of the checkpoint that Config.Resume names.
-	Resumed json.RawMessage
-	// SharesKernel says that a checkpoint depends on the host's.
-	SharesKernel bool
-
-	// Caveats are the runtime's own.
-	Caveats []string
-	// RuntimeKeepsMounts says that the mounts are a part of the root that the runtime keeps. See [supervisor.Plan.RuntimeKeepsRoot].
-	RuntimeKeepsMounts bool
-	// LastSlot is the highest [supervisor.Mount.Slot] that the guest has been given.
-	LastSlot int
-	// HostMemory and HostPids are the cgroup's limits, with the runtime's own needs.
-	HostMemory int64
-	HostPids   int
-	// ShedAbove, if set, is the use of memory at which the host has the agent
-	// kill a process, because the guest's kernel would not.
-	ShedAbove int64
-
-	image *image.Image
-	// mounts are those that the guest has, in their order. Only [Guest.Mount] adds to them.
-	mounts       []supervisor.Mount
-	isDiskSynced bool
-}
-
-// Command returns the runtime's command for acting on this guest.
-func (l *Launch) Command(args ...string) []string {
-	return slices.Concat(l.Runtime, []string{"--root", supervisor.RuntimeRoot}, args, []string{l.Config.ID})
-}
-
 // New returns the provider for a runtime.
 func New(runtime Runtime, opts Options) provider.Provider {
 	return &engine{runtime: runtime, opts: opts, hosts: map[string]*Host{}}
 }
 
+// An engine is the [provider.Provider] for one Runtime.
 type engine struct {
 	runtime Runtime
 	opts    Options
 
+	// mu guards hosts, which has the result of each probe by its cache directory, since the agent may be there.
 	mu    sync.Mutex
-	hosts map[string]*Host // by cache directory, where the agent may be
+	hosts map[string]*Host
 }
 
 func (e *engine) Name() string                  { return e.runtime.Name }
 func (e *engine) Isolation() provider.Isolation { return e.runtime.Isolation }
 
+// Reclaim implements [provider.Provider].
 func (e *engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
 	return supervisor.Reclaim(ctx, dirs.Work)
 }

@@ -50,7 +50,7 @@ func (l *Launch) createCgroup() (*cgroup.Group, error) {
 	return group, nil
 }
 
-// planLimits arranges for the limits that the cgroup will not hold. It comes after [Runtime.Adapt].
+// planLimits arranges for the limits that the cgroup will not hold. It must run after [Runtime.Adapt].
 func (l *Launch) planLimits() error {
 	l.Plan.Limiter = l.limiterConfig()
 	if l.limiterHoldsMemory() && l.SharesKernel {
@@ -88,7 +88,7 @@ func (l *Launch) limiterConfig() *limiter.Config {
 
 // limiterMemory returns the limiter's bounds for a limit that is more bytes above the present one.
 func (l *Launch) limiterMemory(more int64) limiter.Memory {
-	memory := limiter.Memory{Threshold: cmp.Or(l.ShedAbove, l.HostMemory) + more, Ceiling: l.HostMemory + more}
+	memory := limiter.Memory{Threshold: cmp.Or(l.KillThreshold, l.HostMemory) + more, Ceiling: l.HostMemory + more}
 	if l.SharesKernel {
 		memory.Ceiling += stuckMargin
 	}

@@ -19,8 +19,10 @@ import (
 )
 
 const (
-	timeToObeyRequest = 5 * time.Second
-	unlimitedDisk     = 1 << 50
+	// killRequestTimeout is how long the agent has to kill a process on request.
+	killRequestTimeout = 5 * time.Second
+	// unlimitedDisk stands for the disk limit of a sandbox that has none.
+	unlimitedDisk = 1 << 50
 )
 
 // A memoryWatch knows what was killed for lack of memory: by the host's kernel, by the supervisor's limiter, or by
@@ -36,52 +38,55 @@ type memoryWatch struct {
 
 	// survived is how many of the kernel's kills the sandbox is known to have outlived.
 	survived atomic.Int64
-	// isShedding is set from a request to kill a process until the agent answers or the request is given up.
-	isShedding atomic.Bool
+	// isKilling is set from a request to kill a process until the agent answers or the request is given up.
+	isKilling atomic.Bool
+	// hasGivenUp is set once the watch has ended the sandbox, because kills brought no memory back.
 	hasGivenUp atomic.Bool
-	// image is the directory of a checkpoint, while that counts as the guest's memory.
-	image atomic.Pointer[string]
+	// checkpointDir is the directory of a checkpoint, while that counts as the guest's memory.
+	checkpointDir atomic.Pointer[string]
 }
 
+// newMemoryWatch returns a watch that has not been started.
 func newMemoryWatch(l *Launch, group *cgroup.Group, process *supervisor.Process) *memoryWatch {
 	return &memoryWatch{
-		Watch: shed.Above(l.ShedAbove), group: group, supervisor: process, limiter: process.Limiter,
+		Watch: shed.Above(l.KillThreshold), group: group, supervisor: process, limiter: process.Limiter,
 		sharesKernel: l.SharesKernel,
 	}
 }
 
-// start returns once the limits are enforced. No command may start before that.
-func (w *memoryWatch) start(guest *Guest) error {
-	kill := func() { w.askAgentToKill(guest) }
-	if guest.Launch.ShedAbove > 0 && !guest.Launch.limiterHoldsMemory() {
+// start begins to enforce the limits, and returns once they hold. No command may start before that.
+func (w *memoryWatch) start(s *Sandbox) error {
+	kill := func() { w.askAgentToKill(s) }
+	if s.Launch.KillThreshold > 0 && !s.Launch.limiterHoldsMemory() {
 		w.GiveUp = func() {
 			w.hasGivenUp.Store(true)
 			w.supervisor.Stream.Close() // which ends the instance
 		}
-		go w.Run(guest.Done(), w.workloadMemory, kill)
+		go w.Run(s.Done(), w.workloadMemory, kill)
 	}
 	if w.limiter == nil {
 		return nil
 	}
-	go w.limiter.ServeShedding(kill)
+	go w.limiter.ServeKillRequests(kill)
 	if err := w.limiter.Ready(); err != nil {
-		// If the supervisor has ended, the instance has its last words.
+		// If the supervisor has ended, the instance's error has what it logged.
 		w.supervisor.Stream.Close()
-		<-guest.Done()
-		return errors.Join(guest.Err(), err)
+		<-s.Done()
+		return errors.Join(s.Err(), err)
 	}
 	return nil
 }
 
-func (w *memoryWatch) askAgentToKill(guest *Guest) {
-	ctx, cancel := context.WithTimeout(context.Background(), timeToObeyRequest)
+// askAgentToKill has the agent kill the process that holds the most memory.
+func (w *memoryWatch) askAgentToKill(s *Sandbox) {
+	ctx, cancel := context.WithTimeout(context.Background(), killRequestTimeout)
 	defer cancel()
-	w.isShedding.Store(true)
-	_ = guest.Shed(ctx) // if it does not help, the sandbox ends
-	w.isShedding.Store(false)
+	w.isKilling.Store(true)
+	_ = s.Shed(ctx) // if no memory comes back, the watch ends the sandbox
+	w.isKilling.Store(false)
 }
 
-// kills counts the kills so far.
+// kills returns how many kills for lack of memory there have been so far.
 func (w *memoryWatch) kills() int {
 	byKernel := w.group.OOMKills()
 	if w.sharesKernel && int64(byKernel) > w.survived.Load() && !w.supervisor.IsDoomed() {
@@ -102,7 +107,7 @@ func (w *memoryWatch) cause() error {
 		}
 	}
 	// A guest's kernel that dies while it is above its limit may have been refused memory, and not killed.
-	if w.hasGivenUp.Load() || w.isShedding.Load() || int64(w.group.OOMKills()) > w.survived.Load() {
+	if w.hasGivenUp.Load() || w.isKilling.Load() || int64(w.group.OOMKills()) > w.survived.Load() {
 		return provider.ErrOutOfMemory
 	}
 	return nil
@@ -110,48 +115,54 @@ func (w *memoryWatch) cause() error {
 
 // makeRoomForCheckpoint lets a guest's own kernel write its memory and files into dir, which counts as the
 // sandbox's memory. The workload is still held to its limit. undo empties dir.
-func (g *Guest) makeRoomForCheckpoint(dir string) (undo func() error, _ error) {
-	l, w := g.Launch, g.watch
-	if l.ShedAbove == 0 {
+func (s *Sandbox) makeRoomForCheckpoint(dir string) (undo func() error, _ error) {
+	l := s.Launch
+	w := s.watch
+	if l.KillThreshold == 0 {
 		return func() error { return nil }, nil
 	}
-	setCeiling := func(bytes int64, isExcused bool) error {
+	setCeiling := func(bytes int64, cannotFree bool) error {
 		if l.limiterHoldsMemory() {
-			return w.limiter.SetMemory(limiter.Memory{Threshold: l.ShedAbove, Ceiling: bytes, IsExcused: isExcused})
+			memory := limiter.Memory{Threshold: l.KillThreshold, Ceiling: bytes, CannotFree: cannotFree}
+			return w.limiter.SetMemory(memory)
 		}
-		w.Excuse(isExcused)
+		w.SetCannotFree(cannotFree)
 		return w.group.LimitMemory(bytes)
 	}
 	undo = func() error {
-		defer w.image.Store(nil)
-		return errors.Join(hostfs.Empty(dir), setCeiling(l.HostMemory, false))
+		defer w.checkpointDir.Store(nil)
+		emptyErr := hostfs.Empty(dir)
+		limitErr := setCeiling(l.HostMemory, false)
+		return errors.Join(emptyErr, limitErr)
 	}
-	w.image.Store(&dir)
+	w.checkpointDir.Store(&dir)
 	ceiling := 2 * l.HostMemory
 	if !l.limiterHoldsMemory() { // the limiter does not count dir
 		ceiling += cmp.Or(l.Config.Limits.Disk, unlimitedDisk)
 	}
 	if err := setCeiling(ceiling, true); err != nil {
-		return nil, errors.Join(err, undo())
+		undoErr := undo()
+		return nil, errors.Join(err, undoErr)
 	}
 	return undo, nil
 }
 
-// workloadMemory is the cgroup's anonymous and shared memory. The page cache of the guest's files is not in it,
-// since the host can write that out. It leaves out a checkpoint, which is measured before and after, since it
-// grows and goes.
+// workloadMemory returns the cgroup's anonymous and shared memory. That leaves out the page cache of the guest's
+// files, which the host can write out. A checkpoint is subtracted too. It is measured before and after, since it may
+// grow or be removed meanwhile.
 func (w *memoryWatch) workloadMemory() int64 {
-	before := w.imageSize()
+	before := w.checkpointSize()
 	used := w.group.Unreclaimable()
-	return used - max(before, w.imageSize())
+	return used - max(before, w.checkpointSize())
 }
 
-func (w *memoryWatch) imageSize() (size int64) {
-	dir := w.image.Load()
+// checkpointSize returns the bytes in the checkpoint that is being written, or zero if there is none.
+func (w *memoryWatch) checkpointSize() (size int64) {
+	dir := w.checkpointDir.Load()
 	if dir == nil {
 		return 0
 	}
-	_ = hostfs.Walk(context.Background(), *dir, func(_ string, stat *syscall.Stat_t) error { // it may be going
+	_ = hostfs.Walk(context.Background(), *dir, func(_ string, stat *syscall.Stat_t) error { // undo may be emptying dir
 		size += stat.Blocks * 512
 		return nil
 	})

@@ -13,64 +13,73 @@ import (
 )
 
 // Usage implements [provider.Meter].
-func (g *Guest) Usage() provider.Usage {
-	if !g.Launch.limiterHoldsMemory() {
-		return g.Supervisor.Usage(g.group)
+func (s *Sandbox) Usage() provider.Usage {
+	if !s.Launch.limiterHoldsMemory() {
+		return s.Supervisor.Usage(s.group)
 	}
-	usage, _ := g.watch.limiter.Usage() // a sandbox that has gone uses nothing
-	return provider.Usage{CPU: g.Supervisor.CPUTime(g.group), Memory: usage.Total}
+	usage, _ := s.watch.limiter.Usage() // a sandbox that has gone uses nothing
+	return provider.Usage{CPU: s.Supervisor.CPUTime(s.group), Memory: usage.Total}
 }
 
 // IsDoomed implements [provider.Watchdog].
-func (g *Guest) IsDoomed() bool { return g.Supervisor.IsDoomed() }
+func (s *Sandbox) IsDoomed() bool { return s.Supervisor.IsDoomed() }
 
-// Resize implements [provider.Resizer]. Memory comes last, since a raise may not be undone.
-func (g *Guest) Resize(ctx context.Context, limits provider.Limits) error {
-	old := g.Launch.Config.Limits
-	err := g.resizeCPUs(ctx, limits)
-	if err == nil {
-		err = g.resizeMemory(limits.Memory)
-	}
+// Resize implements [provider.Resizer]. If it fails, it puts the old CPU limit back.
+func (s *Sandbox) Resize(ctx context.Context, limits provider.Limits) error {
+	old := s.Launch.Config.Limits
+	err := s.applyLimits(ctx, limits)
 	if err == nil {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), bootTimeout)
 	defer cancel()
-	if undoErr := g.resizeCPUs(ctx, old); undoErr != nil {
-		return errors.Join(err, undoErr, g.Close())
+	if undoErr := s.resizeCPUs(ctx, old); undoErr != nil {
+		closeErr := s.Close() // the sandbox must not go on with limits that nobody knows
+		return errors.Join(err, undoErr, closeErr)
 	}
 	return err
 }
 
-func (g *Guest) resizeCPUs(ctx context.Context, limits provider.Limits) error {
-	if g.Launch.Config.Limits.CPUs == limits.CPUs {
-		return nil
-	}
-	g.Launch.Config.Limits.CPUs = limits.CPUs
-	if err := g.group.LimitCPU(limits.CPUs); err != nil {
+// applyLimits changes the CPU limit and then the memory limit. Memory comes last, since a raise cannot always be
+// undone.
+func (s *Sandbox) applyLimits(ctx context.Context, limits provider.Limits) error {
+	if err := s.resizeCPUs(ctx, limits); err != nil {
 		return err
 	}
-	return g.Limit(ctx, limits)
+	return s.resizeMemory(limits.Memory)
 }
 
-// resizeMemory moves each of the host's thresholds by as much as the limit.
-func (g *Guest) resizeMemory(limit int64) error {
-	l := g.Launch
-	more := limit - l.Config.Limits.Memory
-	if more == 0 {
+// resizeCPUs changes the CPU limit of the cgroup, and tells the agent.
+func (s *Sandbox) resizeCPUs(ctx context.Context, limits provider.Limits) error {
+	if s.Launch.Config.Limits.CPUs == limits.CPUs {
 		return nil
 	}
-	held, err := g.heldMemory()
+	s.Launch.Config.Limits.CPUs = limits.CPUs
+	if err := s.group.LimitCPU(limits.CPUs); err != nil {
+		return err
+	}
+	return s.Limit(ctx, limits)
+}
+
+// resizeMemory changes the memory limit, and moves each of the host's thresholds by the same amount.
+func (s *Sandbox) resizeMemory(limit int64) error {
+	l := s.Launch
+	increase := limit - l.Config.Limits.Memory
+	if increase == 0 {
+		return nil
+	}
+	held, err := s.heldMemory()
 	if err != nil {
 		return err
 	}
-	if excess := held - cmp.Or(l.ShedAbove, l.HostMemory) - more; more < 0 && excess > 0 {
+	excess := held - cmp.Or(l.KillThreshold, l.HostMemory) - increase
+	if increase < 0 && excess > 0 {
 		return fmt.Errorf("%w: the workload holds %d MiB more than that", provider.ErrLimit, excess>>20+1)
 	}
 	if l.limiterHoldsMemory() {
-		err = g.watch.limiter.SetMemory(l.limiterMemory(more))
+		err = s.watch.limiter.SetMemory(l.limiterMemory(increase))
 	} else {
-		err = g.group.ResizeMemory(l.HostMemory + more)
+		err = s.group.ResizeMemory(l.HostMemory + increase)
 	}
 	if errors.Is(err, cgroup.ErrTooSmall) {
 		return fmt.Errorf("%w: %w", provider.ErrLimit, err)
@@ -78,20 +87,20 @@ func (g *Guest) resizeMemory(limit int64) error {
 	if err != nil {
 		return err
 	}
-	l.HostMemory += more
+	l.HostMemory += increase
 	l.Config.Limits.Memory = limit
-	if l.ShedAbove > 0 {
-		l.ShedAbove += more
-		g.watch.Move(l.ShedAbove)
+	if l.KillThreshold > 0 {
+		l.KillThreshold += increase
+		s.watch.Move(l.KillThreshold)
 	}
 	return nil
 }
 
 // heldMemory returns what counts against the memory limit.
-func (g *Guest) heldMemory() (int64, error) {
-	if !g.Launch.limiterHoldsMemory() {
-		return g.group.Unreclaimable(), nil
+func (s *Sandbox) heldMemory() (int64, error) {
+	if !s.Launch.limiterHoldsMemory() {
+		return s.group.Unreclaimable(), nil
 	}
-	usage, err := g.watch.limiter.Usage()
+	usage, err := s.watch.limiter.Usage()
 	return usage.Workload, err
 }

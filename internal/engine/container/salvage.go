@@ -15,93 +15,100 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Salvage implements [provider.Salvager]. Only the host's kernel has written a disk, so it is safe to mount.
+// Salvage implements [provider.Salvager]. It starts a supervisor that serves the changes in the work directory. Only
+// the host's kernel has written a disk image, so the image is safe to mount.
 func (e *engine) Salvage(ctx context.Context, _ string, dirs provider.Dirs) (provider.Remains, error) {
-	host, err := e.probed(dirs)
+	host, err := e.probedHost(dirs)
 	if err != nil {
 		return nil, err
 	}
-	dumped := will{engine: e, work: dirs.Work}
-	noted, err := readPlaces(dirs.Work)
+	archive := exitArchive{engine: e, work: dirs.Work}
+	record, err := readChangesRecord(dirs.Work)
 	if errors.Is(err, os.ErrNotExist) {
-		return dumped, dumped.check()
+		return archive, archive.check()
 	}
 	if err != nil {
 		return nil, err
 	}
-	process, err := supervisor.Launch(noted.plan(host.agent, dirs.Work))
+	process, err := supervisor.Launch(record.plan(host.agent, dirs.Work))
 	if err != nil {
 		return nil, err
 	}
-	defer context.AfterFunc(ctx, func() { process.Stream.Close() })()
-	_, _ = io.Copy(io.Discard, process.Stream) // it ends when the supervisor is ready, and a request shows a failure
-	left := overlays{process: process}
-	if noted.RuntimeKeepsRoot {
-		left.root = &dumped
+	stop := context.AfterFunc(ctx, func() { process.Stream.Close() })
+	defer stop()
+	// The stream ends when the supervisor is ready, or has failed. The first request reports a failure.
+	_, _ = io.Copy(io.Discard, process.Stream)
+	left := supervisedChanges{process: process}
+	if record.RuntimeKeepsRoot {
+		left.root = &archive
 	}
 	return left, nil
 }
 
-type nothingLeft string
+// A nothingLeftError is a [provider.ErrNothingLeft] that names the engine.
+type nothingLeftError string
 
-func (n nothingLeft) Error() string { return string(n) + " ended, and its files with it" }
-func (nothingLeft) Unwrap() error   { return provider.ErrNothingLeft }
+func (n nothingLeftError) Error() string { return string(n) + " ended, and its files with it" }
+func (nothingLeftError) Unwrap() error   { return provider.ErrNothingLeft }
 
-// A will is what a runtime wrote, at the end, of the layers that it kept.
-type will struct {
+// An exitArchive is the [provider.Remains] in a [supervisor.ExitArchiveFile]: the layers that the runtime kept, as it
+// wrote them when the sandbox ended.
+type exitArchive struct {
 	engine *engine
 	work   string
 }
 
-func (w will) path() string { return filepath.Join(w.work, supervisor.WillFile) }
+func (a exitArchive) path() string { return filepath.Join(a.work, supervisor.ExitArchiveFile) }
 
-// check fails unless the will is whole.
-func (w will) check() error {
-	_, err := os.Stat(w.path())
+// check fails unless the archive exists and is complete.
+func (a exitArchive) check() error {
+	_, err := os.Stat(a.path())
 	if !errors.Is(err, os.ErrNotExist) {
 		return err
 	}
-	if _, err := os.Stat(w.path() + supervisor.PartSuffix); err == nil {
-		return fmt.Errorf("%s had written out only a part of its files after %v", w.engine.Name(), supervisor.LongestWill)
+	if _, err := os.Stat(a.path() + supervisor.PartSuffix); err == nil {
+		return fmt.Errorf("%s had written out only a part of its files after %v",
+			a.engine.Name(), supervisor.LongestWill)
 	}
-	return nothingLeft(w.engine.Name())
+	return nothingLeftError(a.engine.Name())
 }
 
-func (w will) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
-	if err := w.check(); err != nil {
+func (a exitArchive) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
+	if err := a.check(); err != nil {
 		return err
 	}
-	file, err := os.Open(w.path())
+	file, err := os.Open(a.path())
 	if err != nil {
 		return err
 	}
 	defer file.Close()
-	defer context.AfterFunc(ctx, func() { file.Close() })()
-	return w.engine.runtime.ReadWill(file, layers)
+	stop := context.AfterFunc(ctx, func() { file.Close() })
+	defer stop()
+	return a.engine.runtime.ReadExitArchive(file, layers)
 }
 
-func (will) Close() error { return nil }
+func (exitArchive) Close() error { return nil }
 
-// overlays are a guest's upper directories, which a supervisor reads.
-type overlays struct {
+// supervisedChanges are the [provider.Remains] in a guest's upper directories, which a supervisor reads.
+type supervisedChanges struct {
 	process *supervisor.Process
-	// root, if set, has layer 0.
-	root *will
+	// root, if set, has layer 0, which the runtime kept.
+	root *exitArchive
 }
 
-func (o overlays) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
-	if o.root != nil && layers[0] != nil {
-		if err := o.root.Changes(ctx, map[int]provider.TreeWriter{0: layers[0]}); err != nil {
+func (c supervisedChanges) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
+	if c.root != nil && layers[0] != nil {
+		if err := c.root.Changes(ctx, map[int]provider.TreeWriter{0: layers[0]}); err != nil {
 			return err
 		}
 		layers = maps.Clone(layers)
 		delete(layers, 0)
 	}
-	return o.process.Changes(ctx, layers)
+	return c.process.Changes(ctx, layers)
 }
 
-func (o overlays) Close() error {
-	if log := o.process.Stop(); log != "" {
+func (c supervisedChanges) Close() error {
+	if log := c.process.Stop(); log != "" {
 		return errors.New(log)
 	}
 	return nil

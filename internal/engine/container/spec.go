@@ -18,13 +18,11 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-const (
-	// guestAgent is on a tmpfs, so it is in no snapshot.
-	guestAgent = "/dev/.sandbox-agent"
-)
+// guestAgent is the path of the agent in the guest. It is on a tmpfs, so it is in no snapshot.
+const guestAgent = "/dev/.sandbox-agent"
 
-// newSpec starts from containerd's defaults, with their masked paths, and adds
-// a user namespace. The guest's one process is the agent.
+// newSpec returns an OCI spec that has containerd's defaults, with their masked paths, and a user namespace. The
+// guest's first process is the agent.
 func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec, error) {
 	dropped := []string{"CAP_MKNOD", "CAP_NET_RAW"}
 	if hasWritableBind(cfg) {
@@ -35,9 +33,13 @@ func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec
 		ids[0].Size = 1
 	}
 	spec, err := oci.GenerateSpec(namespaces.WithNamespace(ctx, "sandbox"), nil, &containers.Container{ID: cfg.ID},
-		oci.WithRootFSPath(supervisor.Rootfs), oci.WithProcessArgs(guestAgent, "serve"), oci.WithHostname(stub.Hostname),
-		oci.WithDroppedCapabilities(dropped), oci.WithAddedCapabilities([]string{"CAP_NET_ADMIN", "CAP_SYS_NICE"}), // the agent keeps them from the workload
-		oci.WithUserNamespace(ids, ids), oci.WithCgroup(""))
+		oci.WithRootFSPath(supervisor.Rootfs),
+		oci.WithProcessArgs(guestAgent, "serve"),
+		oci.WithHostname(stub.Hostname),
+		oci.WithDroppedCapabilities(dropped),
+		oci.WithAddedCapabilities([]string{"CAP_NET_ADMIN", "CAP_SYS_NICE"}), // the agent keeps them from the workload
+		oci.WithUserNamespace(ids, ids),
+		oci.WithCgroup(""))
 	if err != nil {
 		return nil, err
 	}
@@ -45,22 +47,29 @@ func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec
 	spec.Process.NoNewPrivileges = !cfg.AllowNewPrivileges
 	spec.Process.Env = nil
 
-	var files unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
+	if spec.Process.Rlimits, err = guestRlimits(); err != nil {
 		return nil, err
-	}
-	most := min(files.Max, stub.MaxOpenFiles)
-	spec.Process.Rlimits = []specs.POSIXRlimit{
-		{Type: "RLIMIT_NOFILE", Soft: most, Hard: most},
-		{Type: "RLIMIT_CORE", Soft: stub.NoCoreDumps, Hard: stub.NoCoreDumps},
-	}
-	if unix.Getrlimit(unix.RLIMIT_CORE, &files) != nil || files.Max == 0 {
-		spec.Process.Rlimits = spec.Process.Rlimits[:1]
 	}
 	spec.Mounts = guestMounts(spec.Mounts, cfg.Binds, firstID == 0)
 	return spec, nil
 }
 
+// guestRlimits returns the guest's limits on open files and core dumps. Neither may be above this process's hard limit.
+func guestRlimits() ([]specs.POSIXRlimit, error) {
+	var files, core unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
+		return nil, err
+	}
+	maxFiles := min(files.Max, stub.MaxOpenFiles)
+	limits := []specs.POSIXRlimit{{Type: "RLIMIT_NOFILE", Soft: maxFiles, Hard: maxFiles}}
+	if unix.Getrlimit(unix.RLIMIT_CORE, &core) == nil && core.Max != 0 {
+		limits = append(limits, specs.POSIXRlimit{Type: "RLIMIT_CORE", Soft: stub.NoCoreDumps, Hard: stub.NoCoreDumps})
+	}
+	return limits, nil
+}
+
+// guestMounts adapts containerd's default mounts, and adds the agent and the binds. oneID says that the guest has a
+// single group id, so that no mount may name another.
 func guestMounts(defaults []specs.Mount, binds []provider.Bind, oneID bool) []specs.Mount {
 	// Files in /run belong on the disk, with all the others.
 	mounts := slices.DeleteFunc(defaults, func(m specs.Mount) bool { return m.Destination == "/run" })
@@ -69,14 +78,17 @@ func guestMounts(defaults []specs.Mount, binds []provider.Bind, oneID bool) []sp
 			return oneID && strings.HasPrefix(option, "gid=")
 		})
 	}
-	mounts = append(mounts, specs.Mount{Type: "bind", Source: supervisor.Agent, Destination: guestAgent, Options: []string{"bind", "ro"}})
+	mounts = append(mounts, specs.Mount{
+		Type: "bind", Source: supervisor.Agent, Destination: guestAgent, Options: []string{"bind", "ro"},
+	})
 	for i, bind := range binds {
 		access := "ro"
 		if bind.Writable {
 			access = "rw"
 		}
 		mounts = append(mounts, specs.Mount{
-			Type: "bind", Source: supervisor.BindSource(i), Destination: bind.Guest, Options: []string{"rbind", access, "nosuid", "nodev"},
+			Type: "bind", Source: supervisor.BindSource(i), Destination: bind.Guest,
+			Options: []string{"rbind", access, "nosuid", "nodev"},
 		})
 	}
 	return mounts

@@ -5,11 +5,9 @@ package container
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"math"
-	"slices"
 	"strings"
 	"time"
 
@@ -17,7 +15,6 @@ import (
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
 	"github.com/sandbox/sandbox/internal/engine/disk"
 	"github.com/sandbox/sandbox/internal/engine/image"
-	"github.com/sandbox/sandbox/internal/engine/needs"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -25,8 +22,9 @@ import (
 // bootTimeout ends a boot that an image has stalled, as with a FIFO for /etc/passwd.
 const bootTimeout = time.Minute
 
+// Start implements [provider.Provider].
 func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Instance, error) {
-	host, err := e.probed(cfg.Dirs)
+	host, err := e.probedHost(cfg.Dirs)
 	if err != nil {
 		return nil, err
 	}
@@ -42,23 +40,24 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	if err := supervisor.CheckVisible(img.Layers...); err != nil {
 		return nil, err
 	}
-	guest, err := e.boot(ctx, host, cfg, img)
+	sandbox, err := e.boot(ctx, host, cfg, img)
 	if err != nil {
 		return nil, err
 	}
-	return guest, nil
+	return sandbox, nil
 }
 
-func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img *image.Image) (*Guest, error) {
-	patience := bootTimeout
+// boot plans a sandbox, starts its supervisor, and waits until its agent answers and its limits hold.
+func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img *image.Image) (*Sandbox, error) {
+	timeout := bootTimeout
 	if cfg.Resume != nil {
-		patience *= 10
+		timeout *= 10
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, patience, fmt.Errorf("the guest did not start within %v", patience))
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("the guest did not start within %v", timeout))
 	defer cancel()
 	info, env := img.Settle(cfg)
-	info = describe(host, cfg, info)
-	launch, err := e.plan(ctx, host, cfg, img, info.User)
+	info = adjustInfo(host, cfg, info)
+	launch, err := e.newLaunch(ctx, host, cfg, img, info.User)
 	if err != nil {
 		return nil, err
 	}
@@ -68,13 +67,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	if err != nil {
 		return nil, err
 	}
-	var group *cgroup.Group
-	process, err := supervisor.LaunchDuring(launch.Plan, func() (err error) {
-		if group, err = launch.createCgroup(); err == nil && launch.Plan.Disk != "" {
-			err = disk.Create(ctx, launch.Plan.Disk, cfg.Limits.Disk, cfg.Dirs.Cache)
-		}
-		return err
-	})
+	process, group, err := launch.startSupervisor(ctx)
 	if err != nil {
 		tracer.End()
 		return nil, err
@@ -82,7 +75,8 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 
 	watch := newMemoryWatch(launch, group, process)
 	opts := agent.Options{
-		Info: info, Env: env, Limits: cfg.Limits, OOMKills: watch.kills, Restored: cfg.Resume != nil, FindHoles: !launch.SharesKernel,
+		Info: info, Env: env, Limits: cfg.Limits, OOMKills: watch.kills,
+		Restored: cfg.Resume != nil, FindHoles: !launch.SharesKernel,
 	}
 	if launch.Plan.MarkTmp && cfg.Resume == nil {
 		opts.Remove = []string{supervisor.TmpMarker}
@@ -98,88 +92,77 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 		}
 		return nil
 	}
-	// The kernel takes a while to set a first CPU limit, so that overlaps the boot.
+	instance, err := launch.connect(ctx, process, group, opts)
+	if err != nil {
+		return nil, err
+	}
+	s := &Sandbox{
+		Instance: instance, Launch: launch, Supervisor: process, runtime: e.runtime, group: group, watch: watch,
+	}
+	if err := watch.start(s); err != nil {
+		return nil, err
+	}
+	s.tracing = tracer.Begin(s)
+	return s, nil
+}
+
+// startSupervisor starts the supervisor, and makes the sandbox's cgroup and disk image while its program loads.
+func (l *Launch) startSupervisor(ctx context.Context) (*supervisor.Process, *cgroup.Group, error) {
+	var group *cgroup.Group
+	process, err := supervisor.LaunchDuring(l.Plan, func() (err error) {
+		if group, err = l.createCgroup(); err != nil {
+			return err
+		}
+		if l.Plan.Disk == "" {
+			return nil
+		}
+		return disk.Create(ctx, l.Plan.Disk, l.Config.Limits.Disk, l.Config.Dirs.Cache)
+	})
+	return process, group, err
+}
+
+// connect waits for the agent to answer. Meanwhile it sets the CPU limit and records where the changes are, because
+// both of those wait for the kernel. Both have finished when it returns, so before any command runs.
+func (l *Launch) connect(
+	ctx context.Context, process *supervisor.Process, group *cgroup.Group, opts agent.Options,
+) (*agent.Instance, error) {
+	cpus := l.Config.Limits.CPUs
 	limited := make(chan error, 1)
-	go func() { limited <- group.LimitCPU(bootCPUs(cfg.Limits.CPUs)) }()
-	noted := make(chan error, 1)
-	go func() { noted <- launch.notePlaces() }() // it waits for the host's disk, and no command runs before it ends
+	go func() { limited <- group.LimitCPU(bootCPUs(cpus)) }()
+	recorded := make(chan error, 1)
+	go func() { recorded <- l.recordChanges() }()
 	instance, err := agent.Connect(ctx, process.Stream, opts)
-	limitErr := errors.Join(<-limited, <-noted)
+	limitErr := <-limited
+	recordErr := <-recorded
 	if err != nil {
 		return nil, cmp.Or(context.Cause(ctx), err)
 	}
-	if limitErr == nil && cfg.Limits.CPUs != bootCPUs(cfg.Limits.CPUs) {
-		limitErr = group.LimitCPU(cfg.Limits.CPUs)
+	if limitErr == nil && recordErr == nil && cpus != bootCPUs(cpus) {
+		limitErr = group.LimitCPU(cpus)
 	}
-	if limitErr != nil {
-		return nil, errors.Join(limitErr, instance.Close())
+	if limitErr != nil || recordErr != nil {
+		closeErr := instance.Close()
+		return nil, errors.Join(limitErr, recordErr, closeErr)
 	}
-	guest := &Guest{Instance: instance, Launch: launch, Supervisor: process, runtime: e.runtime, group: group, watch: watch}
-	if err := watch.start(guest); err != nil {
-		return nil, err
-	}
-	guest.tracing = tracer.Begin(guest)
-	return guest, nil
+	return instance, nil
 }
 
-// bootCPUs keeps a small limit from slowing the boot, in which only our own code runs.
+// bootCPUs returns the CPU limit to use during the boot. It rounds up, so that a small limit does not slow the boot,
+// in which no code of the workload runs.
 func bootCPUs(limit float64) float64 { return math.Ceil(limit) }
 
-func describe(host *Host, cfg provider.Config, info provider.Info) provider.Info {
-	if name, _, _ := strings.Cut(info.User, ":"); !host.caps.Has(provider.Users) && info.User != "" {
-		if name != "root" && name != "0" {
-			info.Caveats = append(info.Caveats, fmt.Sprintf("Commands run as root, not as the image's user %.64q, because this engine has no other user here.", info.User))
+// adjustInfo drops an image's user that this host cannot provide, and adds the caveats that cfg brings.
+func adjustInfo(host *Host, cfg provider.Config, info provider.Info) provider.Info {
+	if !host.caps.Has(provider.Users) && info.User != "" {
+		if name, _, _ := strings.Cut(info.User, ":"); name != "root" && name != "0" {
+			info.Caveats = append(info.Caveats, fmt.Sprintf("Commands run as root, not as the image's user %.64q, "+
+				"because this engine has no other user here.", info.User))
 		}
 		info.User = ""
 	}
 	if hasWritableBind(cfg) {
-		info.Caveats = append(info.Caveats, "No file can be made setuid or setgid, and no filesystem mounted, because a bind is writable.")
+		info.Caveats = append(info.Caveats,
+			"No file can be made setuid or setgid, and no filesystem mounted, because a bind is writable.")
 	}
 	return info
-}
-
-func (e *engine) plan(ctx context.Context, host *Host, cfg provider.Config, img *image.Image, user string) (*Launch, error) {
-	plan := &supervisor.Plan{
-		Agent: host.agent, Work: cfg.Dirs.Work, Will: supervisor.Will{Mark: cfg.KeepMark},
-		Layers: img.Layers, Base: cfg.Base, Binds: cfg.Binds, User: user,
-	}
-	for _, dir := range img.HostDirs {
-		plan.HostDirs = append(plan.HostDirs, supervisor.HostDir(dir))
-	}
-	var resumed checkpointState
-	if cfg.Resume != nil {
-		if err := json.Unmarshal(cfg.Resume.State, &resumed); err != nil {
-			return nil, err
-		}
-		plan.Memory = cfg.Resume.Dir
-	}
-	if host.Privileged {
-		plan.FirstID = cmp.Or(resumed.FirstID, supervisor.RandomID()) // a checkpoint has its ids in it
-	}
-	spec, err := newSpec(ctx, cfg, plan.FirstID)
-	if err != nil {
-		return nil, err
-	}
-	launch := &Launch{Host: *host, Config: cfg, Spec: spec, Plan: plan, Verb: []string{"run"}, Resumed: resumed.Runtime, image: img}
-	if err := e.runtime.Adapt(launch); err != nil {
-		return nil, err
-	}
-	if err := launch.planLimits(); err != nil {
-		return nil, err
-	}
-	if cfg.Resume != nil {
-		have, err := launch.have(ctx)
-		if err := cmp.Or(err, needs.Check(cfg.Resume.Needs, have)); err != nil {
-			return nil, err
-		}
-		if plan.GuestAgent, err = agentFor(resumed.Agent, host.agent, cfg); err != nil {
-			return nil, err
-		}
-	}
-	if plan.Command == nil {
-		plan.Command = launch.Command(append(launch.Verb, "--detach", "--bundle", supervisor.Bundle, "--pid-file", supervisor.PIDFile)...)
-	}
-	launch.mounts = slices.Clone(plan.Mounts)
-	plan.Config, err = json.Marshal(spec)
-	return launch, err
 }

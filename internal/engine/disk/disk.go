@@ -1,8 +1,8 @@
 //go:build linux
 
-// Package disk makes the sparse ext4 images that hold a microVM's layers, and
-// what a guest writes. There the size of the image is the quota, so a full one
-// gives ENOSPC at the write.
+// Package disk makes sparse ext4 images of two kinds. [Create] makes an empty disk for what a guest writes. The size
+// of that image is the guest's quota, so a full disk gives ENOSPC at the write. A [Packer] makes the read-only disks
+// that hold a microVM's layers.
 package disk
 
 import (
@@ -10,7 +10,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"io/fs"
 	"math/rand/v2"
 	"os"
@@ -26,14 +25,15 @@ import (
 )
 
 const (
-	// recipe is in the name of each cached disk. Raise it if disks that were made before must not be
-	// used. That strands the memory snapshots that were taken over them.
-	recipe = 1
-	// templateRecipe is the same for the empty disks that Create copies. No snapshot depends on those.
-	templateRecipe = 2
+	// formatVersion is in the name of each cached disk. Raise it if disks that were made before must not be
+	// used. The memory snapshots that were taken over those disks then cannot resume.
+	formatVersion = 1
+	// templateVersion is the same for the empty disks that Create copies. No snapshot depends on those.
+	templateVersion = 2
 	// maxTemplates bounds the cache, since a spec may name any size.
 	maxTemplates = 16
 
+	// paddingFile takes up the part of a very small disk that is not the guest's.
 	paddingFile = "padding"
 
 	minJournal = 4 << 20 // the least that ext4 takes
@@ -42,11 +42,11 @@ const (
 	minBesideJournal = 5 << 20
 )
 
-// Create makes an empty, journalled filesystem at path that holds about size bytes. It
-// copies one that it formats once for each size and keeps in cacheDir.
+// Create makes an empty, journalled filesystem at path that holds about size bytes. It copies a template, which it
+// formats once for each size and keeps in cacheDir.
 func Create(ctx context.Context, path string, size int64, cacheDir string) error {
 	templates := filepath.Join(cacheDir, "disks")
-	template := filepath.Join(templates, fmt.Sprintf("ext4-%d-%d", templateRecipe, size))
+	template := filepath.Join(templates, fmt.Sprintf("ext4-%d-%d", templateVersion, size))
 	if err := CopySparse(path, template); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
@@ -58,11 +58,17 @@ func Create(ctx context.Context, path string, size int64, cacheDir string) error
 		if kept, _ := os.ReadDir(templates); len(kept) >= maxTemplates {
 			_ = os.Remove(filepath.Join(templates, kept[rand.IntN(len(kept))].Name())) // another process may be first
 		}
-		return errors.Join(CopySparse(path, fresh), os.MkdirAll(templates, 0o700), os.Rename(fresh, template))
+		if err := CopySparse(path, fresh); err != nil {
+			return err
+		}
+		if err := os.MkdirAll(templates, 0o700); err != nil {
+			return err
+		}
+		return os.Rename(fresh, template)
 	})
 }
 
-// Formatter finds mkfs.ext4, which is often not on an ordinary user's PATH.
+// Formatter returns the path of mkfs.ext4, which is often not on an ordinary user's PATH.
 func Formatter() (string, error) {
 	for _, name := range []string{"mkfs.ext4", "/usr/sbin/mkfs.ext4", "/sbin/mkfs.ext4"} {
 		if path, err := exec.LookPath(name); err == nil {
@@ -72,7 +78,8 @@ func Formatter() (string, error) {
 	return "", &provider.Obstacle{Reason: "mkfs.ext4 is not installed", Remedy: "install e2fsprogs"}
 }
 
-// format makes a file of the given size, and has run give it to mkfs.
+// format makes a file of the given size at path, and calls run to format it. run gets the command line of mkfs,
+// without the file's name.
 func format(path string, size int64, run func(file *os.File, command []string) error) error {
 	mkfs, err := Formatter()
 	if err != nil {
@@ -97,7 +104,8 @@ func format(path string, size int64, run func(file *os.File, command []string) e
 	return file.Sync()
 }
 
-// formatEmpty makes the image larger than size by its journal, so that the journal costs the guest nothing.
+// formatEmpty makes an empty filesystem with a journal. The image is larger than size by the journal, so that the
+// journal costs the guest nothing.
 func formatEmpty(ctx context.Context, path string, size int64) error {
 	journal := min(max(size/128, minJournal), maxJournal) &^ (1<<20 - 1)
 	options := []string{"-i", "8192", "-O", "has_journal", "-J", fmt.Sprint("size=", journal>>20)}
@@ -140,40 +148,4 @@ func Usage(dir string) (int64, error) {
 		used -= padding.Size()
 	}
 	return used, nil
-}
-
-// CopySparse copies a file to a new one, and keeps its holes.
-func CopySparse(to, from string) error {
-	src, err := os.Open(from)
-	if err != nil {
-		return err
-	}
-	defer src.Close()
-	dst, err := os.OpenFile(to, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	return errors.Join(copyExtents(dst, src), dst.Close())
-}
-
-func copyExtents(dst, src *os.File) error {
-	size, err := src.Seek(0, io.SeekEnd)
-	if err != nil {
-		return err
-	}
-	for end := int64(0); ; {
-		start, err := src.Seek(end, unix.SEEK_DATA)
-		if errors.Is(err, unix.ENXIO) {
-			return dst.Truncate(size)
-		}
-		if err == nil {
-			end, err = src.Seek(start, unix.SEEK_HOLE)
-		}
-		if err == nil {
-			_, err = io.Copy(io.NewOffsetWriter(dst, start), io.NewSectionReader(src, start, end-start))
-		}
-		if err != nil {
-			return err
-		}
-	}
 }

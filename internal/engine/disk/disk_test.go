@@ -91,5 +91,6 @@ func TestTemplatesAreBounded(t *testing.T) {
 
 // A memory snapshot needs the very disks that it was taken over, so a later release must find them.
 func TestADiskKeepsItsName(t *testing.T) {
-	assert.Equal(t, "/cache/images/disks/1-ba7816bf8f01cfea414140de5dae2223", Packer{Dirs: provider.Dirs{Cache: "/cache"}}.path("abc"))
+	p := Packer{Dirs: provider.Dirs{Cache: "/cache"}}
+	assert.Equal(t, "/cache/images/disks/1-ba7816bf8f01cfea414140de5dae2223", p.path("abc"))
 }

@@ -24,14 +24,14 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// maxPackSeconds of processor time bound mkfs, whose work grows with the square of a directory's size.
+// maxPackSeconds bounds the processor time of mkfs, whose work grows with the square of a directory's size.
 const maxPackSeconds = 600
 
-// A Packer makes disks of trees, and keeps them.
+// A Packer makes read-only disks of directories, and keeps them in the cache.
 type Packer struct {
 	// Dirs are those of the sandbox that is to hold the disks.
 	Dirs provider.Dirs
-	// Agent supervises mkfs, which is a C program reading hostile input.
+	// Agent is the path of the binary that supervises mkfs, which is a C program reading hostile input.
 	Agent string
 	// Privileged is true for the host's real root.
 	Privileged bool
@@ -55,9 +55,10 @@ func (p Packer) FromLayers(ctx context.Context, layers []string) (disks []Layers
 	slices.Reverse(layers)
 	for _, size := range groupSizes {
 		group := layers[:min(size, len(layers))]
-		if layers = layers[len(group):]; len(group) == 0 {
+		if len(group) == 0 {
 			break
 		}
+		layers = layers[len(group):]
 		path := p.pathOf(group...)
 		if err := p.pack(ctx, path, group); err != nil {
 			return nil, err
@@ -73,7 +74,7 @@ func (p Packer) FromTree(ctx context.Context, dir string) (Layers, error) {
 	return disk, p.pack(ctx, disk.Path, []string{dir})
 }
 
-// Identity differs each time that a disk is made.
+// Identity returns the filesystem's UUID, which differs each time that a disk is made.
 func (l Layers) Identity() (string, error) {
 	const uuidOffset = 1024 + 0x68
 	file, err := os.Open(l.Path)
@@ -97,8 +98,9 @@ func (p Packer) FromDir(ctx context.Context, dir string) ([]Layers, error) {
 	if _, err := os.Stat(path); err != nil {
 		entries, _ := os.ReadDir(filepath.Dir(path)) // there may be none yet
 		for _, entry := range entries {
-			if old := filepath.Join(filepath.Dir(path), entry.Name()); !strings.HasPrefix(old, path) && strings.HasPrefix(old, prefix) {
-				_ = os.Remove(old) // a machine that has it open keeps it
+			old := filepath.Join(filepath.Dir(path), entry.Name())
+			if !strings.HasPrefix(old, path) && strings.HasPrefix(old, prefix) {
+				_ = os.Remove(old) // a microVM that has the disk open keeps it
 			}
 		}
 	}
@@ -111,10 +113,14 @@ func (p Packer) pathOf(dirs ...string) string {
 	return p.path("trusted marks\x00" + strings.Join(dirs, "\x00"))
 }
 
+// path returns the path in the cache of the disk that identity describes.
 func (p Packer) path(identity string) string {
-	return filepath.Join(p.Dirs.Cache, "images", "disks", fmt.Sprintf("%d-%.16x", recipe, sha256.Sum256([]byte(identity))))
+	name := fmt.Sprintf("%d-%.16x", formatVersion, sha256.Sum256([]byte(identity)))
+	return filepath.Join(p.Dirs.Cache, "images", "disks", name)
 }
 
+// pack makes sure that the cache has a disk of layers at path, and holds it for the sandbox. A lock keeps two
+// processes from making the same disk.
 func (p Packer) pack(ctx context.Context, path string, layers []string) error {
 	if err := cache.Hold(ctx, p.Dirs, path); err != nil {
 		return err
@@ -133,56 +139,71 @@ func (p Packer) pack(ctx context.Context, path string, layers []string) error {
 	if _, err := os.Stat(path); err == nil {
 		return nil
 	}
-	size, inodes, err := measure(ctx, layers)
-	if err == nil {
-		err = draft.In(p.Dirs.Cache, func(drafts string) error {
-			image := filepath.Join(drafts, "disk")
-			err := format(image, size, func(file *os.File, command []string) error {
-				command = append(command, "-N", fmt.Sprint(inodes), "-O", "extent,uninit_bg,^metadata_csum,^metadata_csum_seed,^inline_data,^meta_bg")
-				if err := p.fill(ctx, file, layers, command); err != nil {
-					return err
-				}
-				return amend(ctx, file, layers)
-			})
-			if err != nil {
-				return err
-			}
-			return os.Rename(image, path)
-		})
-	}
-	if err != nil {
+	if err := p.build(ctx, path, layers); err != nil {
 		return fmt.Errorf("make a disk of the image: %w", err)
 	}
 	return nil
 }
 
-// measure is generous, since the image is sparse.
-func measure(ctx context.Context, layers []string) (size, inodes int64, err error) {
-	size, inodes = 32<<20, 256
-	linked := map[uint64]bool{}
-	for _, layer := range layers {
-		err = errors.Join(err, hostfs.Walk(ctx, layer, func(_ string, stat *syscall.Stat_t) error {
-			if size, inodes = size+16<<10, inodes+1; !linked[stat.Ino] {
-				size += stat.Size + stat.Size/16
-			}
-			if stat.Nlink > 1 {
-				linked[stat.Ino] = true
-			}
-			return nil
-		}))
+// build makes a disk of layers as a draft, and renames it to path once it is complete.
+func (p Packer) build(ctx context.Context, path string, layers []string) error {
+	size, inodes, err := estimateSize(ctx, layers)
+	if err != nil {
+		return err
 	}
-	return size, inodes + inodes/8, err
+	fill := func(file *os.File, command []string) error {
+		// fixMetadata can edit only a filesystem with these features.
+		const features = "extent,uninit_bg,^metadata_csum,^metadata_csum_seed,^inline_data,^meta_bg"
+		command = append(command, "-N", fmt.Sprint(inodes), "-O", features)
+		if err := p.runJailedMkfs(ctx, file, layers, command); err != nil {
+			return err
+		}
+		return fixMetadata(ctx, file, layers)
+	}
+	return draft.In(p.Dirs.Cache, func(drafts string) error {
+		image := filepath.Join(drafts, "disk")
+		if err := format(image, size, fill); err != nil {
+			return err
+		}
+		return os.Rename(image, path)
+	})
 }
 
-// fill runs mkfs where it can see only its libraries, the layers and the image.
-func (p Packer) fill(ctx context.Context, image *os.File, layers, command []string) error {
+// estimateSize returns the bytes and inodes for a disk of layers. The estimate is generous, since the image is sparse.
+func estimateSize(ctx context.Context, layers []string) (size, inodes int64, _ error) {
+	size = 32 << 20
+	inodes = 256
+	linked := map[uint64]bool{}
+	count := func(_ string, stat *syscall.Stat_t) error {
+		size += 16 << 10
+		inodes++
+		if !linked[stat.Ino] {
+			size += stat.Size + stat.Size/16
+		}
+		if stat.Nlink > 1 {
+			linked[stat.Ino] = true
+		}
+		return nil
+	}
+	for _, layer := range layers {
+		if err := hostfs.Walk(ctx, layer, count); err != nil {
+			return 0, 0, err
+		}
+	}
+	return size, inodes + inodes/8, nil
+}
+
+// runJailedMkfs copies layers into image. It runs mkfs in a jail that shows only its libraries, the layers and the
+// image.
+func (p Packer) runJailedMkfs(ctx context.Context, image *os.File, layers, command []string) error {
 	jail := &supervisor.Jail{
 		Dir: filepath.Join(supervisor.Stage, "jail"), Confine: true, Trees: layers, Programs: map[string]string{},
 		Writable: map[string]string{"disk": image.Name()}, Rlimits: map[int]uint64{syscall.RLIMIT_CPU: maxPackSeconds},
 	}
 	prefix := filepath.Dir(filepath.Dir(command[0]))
 	for _, path := range []string{
-		"/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/mke2fs.conf", filepath.Dir(command[0]), filepath.Join(prefix, "lib"),
+		"/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/ld.so.cache", "/etc/mke2fs.conf",
+		filepath.Dir(command[0]), filepath.Join(prefix, "lib"),
 	} {
 		if resolved, err := hostfs.Resolve(path); err == nil {
 			jail.Programs[path] = resolved
@@ -192,8 +213,10 @@ func (p Packer) fill(ctx context.Context, image *os.File, layers, command []stri
 	if p.Privileged {
 		plan.FirstID = supervisor.RandomID()
 	}
-	if err := image.Chmod(0o666); err != nil { // its directory is private
+	if err := image.Chmod(0o666); err != nil { // mkfs runs under another id; the image's directory is private
 		return err
 	}
-	return errors.Join(supervisor.Do(ctx, plan), image.Chmod(0o644))
+	mkfsErr := supervisor.RunJailed(ctx, plan)
+	chmodErr := image.Chmod(0o644)
+	return errors.Join(mkfsErr, chmodErr)
 }

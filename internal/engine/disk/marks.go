@@ -26,29 +26,29 @@ const (
 func (e *ext4) trustOpaqueMarks(ctx context.Context, number uint32, visited map[uint32]bool) {
 	const typeBits, directory = 0xf000, 0x4000
 	const fixedPart, blockHeader = 128, 32
-	at := e.locate(number)
+	at := e.inodeOffset(number)
 	inode := e.read(at, inodeSize)
-	if e.err != nil || ctx.Err() != nil || visited[number] || le.Uint16(inode)&typeBits != directory {
+	if e.err != nil || ctx.Err() != nil || visited[number] || littleEndian.Uint16(inode)&typeBits != directory {
 		return
 	}
 	visited[number] = true
 
 	// Attributes follow the inode's fields. Those that do not fit there have a block.
-	start := fixedPart + int64(le.Uint16(inode[fixedPart:]))
-	if start+4 <= inodeSize && le.Uint32(inode[start:]) == xattrMagic {
-		e.trustMarkAmong(at+start+4, inodeSize-start-4)
+	start := fixedPart + int64(littleEndian.Uint16(inode[fixedPart:]))
+	if start+4 <= inodeSize && littleEndian.Uint32(inode[start:]) == xattrMagic {
+		e.trustMarkInList(at+start+4, inodeSize-start-4)
 	}
-	if block := int64(le.Uint32(inode[0x68:])); block != 0 {
-		e.trustMarkAmong(block*blockSize+blockHeader, blockSize-blockHeader)
+	if block := int64(littleEndian.Uint32(inode[0x68:])); block != 0 {
+		e.trustMarkInList(block*blockSize+blockHeader, blockSize-blockHeader)
 	}
 	e.eachEntry(inode, func(_ string, child uint32) { e.trustOpaqueMarks(ctx, child, visited) })
 }
 
-// trustMarkAmong rewrites a list of attributes' entries, if it has the mark.
-func (e *ext4) trustMarkAmong(offset, size int64) {
+// trustMarkInList converts the mark, if it is in the list of attributes' entries at offset in the image.
+func (e *ext4) trustMarkInList(offset, size int64) {
 	var entries [][]byte
 	hasMark := false
-	for rest := e.read(offset, size); len(rest) >= 4 && le.Uint32(rest) != 0; {
+	for rest := e.read(offset, size); len(rest) >= 4 && littleEndian.Uint32(rest) != 0; {
 		nameEnd := xattrNameOffset + int(rest[0])
 		entrySize := (nameEnd + 3) &^ 3
 		if entrySize > len(rest) {
@@ -57,9 +57,11 @@ func (e *ext4) trustMarkAmong(offset, size int64) {
 		}
 		entry := rest[:entrySize]
 		if entry[1] == userNamespace && string(entry[xattrNameOffset:nameEnd]) == opaqueName {
-			entry[1], hasMark = trustedNamespace, true
+			entry[1] = trustedNamespace
+			hasMark = true
 		}
-		entries, rest = append(entries, entry), rest[entrySize:]
+		entries = append(entries, entry)
+		rest = rest[entrySize:]
 	}
 	if !hasMark || e.err != nil {
 		return

@@ -18,13 +18,16 @@ import (
 )
 
 var (
-	// baseline is preferred, so that a tag is the same image on all of a fleet's machines.
+	// baseline matches the architecture's oldest variant. It is preferred, so that a tag is the same image on all of a
+	// fleet's machines.
 	baseline    = platforms.Only(platforms.DefaultSpec())
 	thisMachine = platforms.Only(machinePlatform())
 )
 
+// machinePlatform returns this machine's platform, with the highest x86-64 variant that its processor supports.
 func machinePlatform() ocispec.Platform {
-	p, x := platforms.DefaultSpec(), &cpu.X86
+	p := platforms.DefaultSpec()
+	x := &cpu.X86
 	for level, has := range []bool{
 		x.HasCX16 && x.HasPOPCNT && x.HasSSE3 && x.HasSSSE3 && x.HasSSE41 && x.HasSSE42,
 		x.HasAVX && x.HasAVX2 && x.HasBMI1 && x.HasBMI2 && x.HasFMA,
@@ -38,13 +41,15 @@ func machinePlatform() ocispec.Platform {
 	return p
 }
 
-// runsHere leaves out the 32-bit platforms that containerd would take, since no engine runs them.
+// runsHere reports whether this machine can run an image for p. It leaves out the 32-bit platforms that containerd
+// would take, since no engine runs them.
 func runsHere(p *ocispec.Platform) bool {
 	return p == nil || platforms.Normalize(*p).Architecture == runtime.GOARCH && thisMachine.Match(*p)
 }
 
+// wrongPlatform returns the error for an image that exists only for the platforms in found.
 func wrongPlatform(found ...string) error {
-	return bad("it is built for %.200q; use one for linux/%s", strings.Join(found, ", "), runtime.GOARCH)
+	return badImage("the image is built for %.200q; use one for linux/%s", strings.Join(found, ", "), runtime.GOARCH)
 }
 
 // withoutArtifacts drops signatures and whatever else is not an image. If there is
@@ -61,6 +66,7 @@ func withoutArtifacts(choices []ocispec.Descriptor) []ocispec.Descriptor {
 	return left
 }
 
+// pickPlatform returns the choice that suits this machine best.
 func pickPlatform(choices []ocispec.Descriptor) (ocispec.Descriptor, error) {
 	var best *ocispec.Descriptor
 	var others []string
@@ -92,24 +98,26 @@ func pickTag(choices []ocispec.Descriptor, tag, remedy string) (ocispec.Descript
 	slices.Sort(names)
 	known := strings.Join(slices.Compact(names), ", ")
 	if len(matching) == 0 {
-		return ocispec.Descriptor{}, fmt.Errorf("%w: its tags are %.500q", provider.ErrImageNotFound, known)
+		return ocispec.Descriptor{}, fmt.Errorf("%w: the known tags are %.500q", provider.ErrImageNotFound, known)
 	}
 	best, err := pickPlatform(matching)
-	isRival := func(d ocispec.Descriptor) bool {
+	isOtherImage := func(d ocispec.Descriptor) bool {
 		return d.Digest != best.Digest && runsHere(d.Platform) &&
 			(nameOf(d) != nameOf(best) || nameOf(d) == "" && variantOf(d) == variantOf(best))
 	}
-	if err == nil && tag == "" && slices.ContainsFunc(withoutArtifacts(matching), isRival) {
-		return ocispec.Descriptor{}, bad("it holds several images, tagged %.500q; %s", known, remedy)
+	if err == nil && tag == "" && slices.ContainsFunc(withoutArtifacts(matching), isOtherImage) {
+		return ocispec.Descriptor{}, badImage("the layout or archive holds several images, tagged %.500q; %s", known, remedy)
 	}
 	return best, err
 }
 
-// nameOf prefers the whole name, since `docker save` puts only the tag in the standard one.
+// nameOf returns the name of an image in a layout. It prefers containerd's annotation, since `docker save` puts only
+// the tag in the standard one.
 func nameOf(d ocispec.Descriptor) string {
 	return cmp.Or(d.Annotations[images.AnnotationImageName], d.Annotations[ocispec.AnnotationRefName])
 }
 
+// variantOf returns the processor variant that d is built for, or "".
 func variantOf(d ocispec.Descriptor) string {
 	if d.Platform == nil {
 		return ""

@@ -22,6 +22,7 @@ import (
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/distribution/reference"
 
+	"github.com/sandbox/sandbox/internal/text/decode"
 	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
@@ -42,7 +43,8 @@ func credentials(ctx context.Context, host string) (user, secret string, err err
 		return "", "", err
 	}
 	server := serverName(host)
-	if helper := cmp.Or(config.CredHelpers[server], config.CredHelpers[hostOf(server)], config.CredsStore); helper != "" {
+	helper := cmp.Or(config.CredHelpers[server], config.CredHelpers[hostOf(server)], config.CredsStore)
+	if helper != "" {
 		return askHelper(ctx, helper, server)
 	}
 	for _, key := range append([]string{server}, slices.Sorted(maps.Keys(config.Auths))...) {
@@ -65,8 +67,8 @@ func credentials(ctx context.Context, host string) (user, secret string, err err
 	return "", "", nil
 }
 
-// serverName is the key under which Docker keeps a login. That of the default
-// registry is a URL from the first version of its protocol.
+// serverName returns the key under which Docker keeps the login for host. The key of the default registry is a URL
+// from the first version of its protocol.
 func serverName(host string) string {
 	if bare, err := reference.ParseNormalizedNamed("image"); err == nil {
 		domain := reference.Domain(bare)
@@ -77,11 +79,13 @@ func serverName(host string) string {
 	return host
 }
 
+// hostOf returns the host in a key of Docker's configuration, which may be a URL.
 func hostOf(server string) string {
 	host, _, _ := strings.Cut(strings.TrimPrefix(strings.TrimPrefix(server, "https://"), "http://"), "/")
 	return host
 }
 
+// readDockerConfig reads Docker's config.json. A file that is absent or empty has no logins.
 func readDockerConfig() (config dockerConfig, _ error) {
 	dir := os.Getenv("DOCKER_CONFIG")
 	if dir == "" {
@@ -93,22 +97,27 @@ func readDockerConfig() (config dockerConfig, _ error) {
 	}
 	path := filepath.Join(dir, "config.json")
 	data, err := os.ReadFile(path)
-	data = bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\ufeff")))
-	if errors.Is(err, fs.ErrNotExist) || err == nil && len(data) == 0 {
+	if errors.Is(err, fs.ErrNotExist) {
 		return config, nil
 	}
-	if err == nil {
-		err = json.Unmarshal(data, &config)
-	}
 	if err != nil {
+		return config, fmt.Errorf("read logins from %s: %w", path, err)
+	}
+	text := strings.TrimSpace(decode.Text(data))
+	if text == "" {
+		return config, nil
+	}
+	if err := json.Unmarshal([]byte(text), &config); err != nil {
 		return config, fmt.Errorf("read logins from %s: %w", path, err)
 	}
 	return config, nil
 }
 
+// askHelper gets the login for server from a Docker credential helper.
 func askHelper(ctx context.Context, helper, server string) (user, secret string, err error) {
 	cmd := exec.CommandContext(ctx, "docker-credential-"+helper, "get")
-	cmd.Stdin, cmd.WaitDelay = strings.NewReader(server), time.Second
+	cmd.Stdin = strings.NewReader(server)
+	cmd.WaitDelay = time.Second
 	output, err := cmd.Output()
 	if err != nil {
 		if bytes.Contains(output, []byte("credentials not found")) {

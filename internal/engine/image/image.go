@@ -1,8 +1,10 @@
 //go:build linux
 
-// Package image turns a reference into directories that overlayfs can stack.
-// They are cached, shared between images, and safe to prepare from several
-// processes at once. An image is hostile input.
+// Package image turns a reference into directories that overlayfs can stack, one for each layer. The directories are
+// cached, shared between images, and safe to prepare from several processes at once. An image is hostile input.
+//
+// A source is where an image's blobs are: an OCI layout, or the cache's copy of what a registry or an archive
+// supplied. To hold a path in the cache is to keep it from being trimmed while a sandbox depends on it.
 package image
 
 import (
@@ -17,14 +19,11 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/containerd/log"
-	"github.com/gofrs/flock"
 	"github.com/sirupsen/logrus"
 
 	"github.com/sandbox/sandbox/internal/engine/imageref"
-	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -43,82 +42,91 @@ type Image struct {
 	Caveats   []string
 }
 
-// A HostDir is a part of the host image.
+// A HostDir is a directory of the host that the host image shows.
 type HostDir struct {
 	Path string
 	// Hidden are relative to Path.
 	Hidden []string
 }
 
-// Prepare fetches and unpacks what is missing of cfg's image.
+// Prepare returns cfg's image. It fetches and unpacks whatever the cache lacks.
 func Prepare(ctx context.Context, cfg provider.Config) (*Image, error) {
-	return obtain(cfg, func(c library, ref imageref.Ref) (*Image, error) {
+	return withCache(cfg, func(c imageCache, ref imageref.Ref) (*Image, error) {
 		switch ref.Kind {
 		case imageref.Host:
 			return c.hostImage(ctx, cfg.Dirs)
 		case imageref.Dir:
 			return dirImage(ref.Path)
 		}
-		ctx := quiet(ctx)
+		ctx := withoutLogging(ctx)
 		src, m, err := c.find(ctx, ref)
 		if err != nil {
 			return nil, err
 		}
 		img := m.describe()
-		if err := c.stack(ctx, src, m, img); err != nil {
+		if err := c.unpackLayers(ctx, src, m, img); err != nil {
 			return nil, err
 		}
 		return img, src.commit()
 	})
 }
 
-// obtain checks that what get returns is the image that cfg needs.
-func obtain(cfg provider.Config, get func(library, imageref.Ref) (*Image, error)) (*Image, error) {
+// withCache calls get with the cache and the parsed reference of cfg's image, and checks that the result is the image
+// that cfg needs. If the registry has dropped what a cached tag stood for, withCache resolves the tag afresh and calls
+// get once more.
+func withCache(cfg provider.Config, get func(imageCache, imageref.Ref) (*Image, error)) (*Image, error) {
 	ref, err := imageref.Parse(cfg.Image)
 	if err != nil {
 		return nil, err
 	}
-	c := library{dirs: cfg.Dirs, dir: filepath.Join(cfg.Dirs.Cache, "images"), pull: cfg.Pull, report: func(step provider.Progress) {
+	report := func(step provider.Progress) {
 		step.Image = cfg.Image
 		cfg.Progress(step)
-	}}
+	}
+	c := imageCache{dirs: cfg.Dirs, dir: filepath.Join(cfg.Dirs.Cache, "images"), pull: cfg.Pull, report: report}
 	img, err := get(c, ref)
 	if errors.Is(err, errStaleTag) {
 		c.pull = true
 		img, err = get(c, ref)
 	}
-	if err == nil && cfg.ImageID != "" && cfg.ImageID != img.ID {
-		err = fmt.Errorf("%w: it was taken over %.19q, and the image is now %.19q", provider.ErrIncompatible, cfg.ImageID, img.ID)
-	}
 	if err != nil {
 		return nil, fmt.Errorf("image %s: %w", cfg.Image, err)
+	}
+	if cfg.ImageID != "" && cfg.ImageID != img.ID {
+		return nil, fmt.Errorf("image %s: %w: the snapshot was taken over %.19q, and the image is now %.19q",
+			cfg.Image, provider.ErrIncompatible, cfg.ImageID, img.ID)
 	}
 	return img, nil
 }
 
-// Settle lays a sandbox's own settings over the image's.
+// Settle lays a sandbox's own user, directory and environment over the image's, and returns the result.
 func (img *Image) Settle(cfg provider.Config) (_ provider.Info, env map[string]string) {
 	env = map[string]string{}
 	maps.Copy(env, img.Env)
 	maps.Copy(env, cfg.Env)
-	return provider.Info{ImageID: img.ID, User: cmp.Or(cfg.User, img.User), Dir: cmp.Or(cfg.Dir, img.Dir, "/"), Env: env, Caveats: slices.Clone(img.Caveats)}, env
+	return provider.Info{
+		ImageID: img.ID, User: cmp.Or(cfg.User, img.User), Dir: cmp.Or(cfg.Dir, img.Dir, "/"),
+		Env: env, Caveats: slices.Clone(img.Caveats),
+	}, env
 }
 
-// quiet keeps containerd from logging to the embedding program's standard error.
-func quiet(ctx context.Context) context.Context {
+// withoutLogging returns a context that keeps containerd from logging to the embedding program's standard error.
+func withoutLogging(ctx context.Context) context.Context {
 	logger := logrus.New()
 	logger.SetOutput(io.Discard)
 	return log.WithLogger(ctx, logrus.NewEntry(logger))
 }
 
+// dirImage returns the image whose one layer is a user's directory.
 func dirImage(dir string) (*Image, error) {
 	if info, err := os.Stat(dir); err != nil || !info.IsDir() {
-		return nil, bad("%s is not a directory", dir)
+		return nil, badImage("%s is not a directory", dir)
 	}
 	return &Image{Layers: []string{dir}, Mutable: true}, nil
 }
 
-func (c library) find(ctx context.Context, ref imageref.Ref) (source, *manifest, error) {
+// find returns the source of an image, and its manifest for this machine.
+func (c imageCache) find(ctx context.Context, ref imageref.Ref) (source, *manifest, error) {
 	src, root, err := c.open(ctx, ref)
 	if err != nil {
 		return src, nil, err
@@ -139,35 +147,4 @@ func (m *manifest) describe() *Image {
 		}
 	}
 	return img
-}
-
-// A library is the cache's images, as one sandbox uses them.
-type library struct {
-	dirs provider.Dirs
-	dir  string
-	// pull asks the registry what a tag means, even if that is remembered.
-	pull   bool
-	report func(provider.Progress)
-}
-
-// path names an entry, in a directory that exists.
-func (c library) path(kind, name string) (string, error) {
-	return filepath.Join(c.dir, kind, name), os.MkdirAll(filepath.Join(c.dir, kind), 0o700)
-}
-
-// exclusively runs work while no other goroutine or process does so under that name.
-func (c library) exclusively(ctx context.Context, name string, work func() error) error {
-	path, err := c.path("locks", name)
-	if err != nil {
-		return err
-	}
-	if err := cache.Hold(ctx, c.dirs, path); err != nil { // or a trim could let two have the lock
-		return err
-	}
-	lock := flock.New(path)
-	if _, err := lock.TryLockContext(ctx, 10*time.Millisecond); err != nil {
-		return err
-	}
-	defer lock.Close()
-	return work()
 }

@@ -42,7 +42,8 @@ func newFixture(t *testing.T) *fixture {
 }
 
 func (f *fixture) prepare(ref string) (*Image, error) {
-	return Prepare(f.Context(), provider.Config{Image: ref, Pull: f.pull, Dirs: provider.Dirs{Cache: f.cache}, Progress: func(p provider.Progress) {
+	dirs := provider.Dirs{Cache: f.cache}
+	return Prepare(f.Context(), provider.Config{Image: ref, Pull: f.pull, Dirs: dirs, Progress: func(p provider.Progress) {
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		if p.Done == p.Total {
@@ -72,11 +73,14 @@ func (f *fixture) refuses(ref string, kind error, text string) {
 }
 
 func saying(t testing.TB, text string) imagetest.Image {
-	return imagetest.Image{Layers: [][]byte{imagetest.Tar(t, file("base", 0o644, "shared")), imagetest.Tar(t, file("says", 0o644, text))}}
+	return imagetest.Image{Layers: [][]byte{imagetest.Tar(t, file("base", 0o644, "shared")),
+		imagetest.Tar(t, file("says", 0o644, text))}}
 }
 
 func TestCompression(t *testing.T) {
-	for _, mediaType := range []string{ocispec.MediaTypeImageLayer, ocispec.MediaTypeImageLayerGzip, ocispec.MediaTypeImageLayerZstd} {
+	for _, mediaType := range []string{
+		ocispec.MediaTypeImageLayer, ocispec.MediaTypeImageLayerGzip, ocispec.MediaTypeImageLayerZstd,
+	} {
 		img := saying(t, mediaType)
 		img.MediaType = mediaType
 		newFixture(t).says(imagetest.Write(t, img), mediaType)
@@ -196,7 +200,8 @@ func TestALayerCannotReachOutsideItsRoot(t *testing.T) {
 		require.Len(t, entries, 1, name)
 		after, err := entries[0].Info()
 		require.NoError(t, err)
-		require.Equal(t, []any{before.Mode(), before.ModTime(), before.Size()}, []any{after.Mode(), after.ModTime(), after.Size()}, name)
+		require.Equal(t, []any{before.Mode(), before.ModTime(), before.Size()},
+			[]any{after.Mode(), after.ModTime(), after.Size()}, name)
 	}
 }
 
@@ -226,14 +231,17 @@ func TestDockerArchive(t *testing.T) {
 	f, path := newFixture(t), filepath.Join(t.TempDir(), "image.tar.gz")
 	for _, text := range []string{"first", "saved again"} {
 		layer := imagetest.Tar(t, file("says", 0o644, text))
-		config := fmt.Sprintf(`{"os":"linux","architecture":%q,"config":{"Env":["A=1"],"WorkingDir":"w"},"rootfs":{"type":"layers","diff_ids":[%q]}}`,
+		config := fmt.Sprintf(`{"os":"linux","architecture":%q,"config":{"Env":["A=1"],"WorkingDir":"w"},`+
+			`"rootfs":{"type":"layers","diff_ids":[%q]}}`,
 			runtime.GOARCH, digest.FromBytes(layer))
-		manifest, err := json.Marshal([]map[string]any{{"Config": "c.json", "RepoTags": []string{"a:1", "a:2"}, "Layers": []string{"1/layer.tar"}}})
+		manifest, err := json.Marshal([]map[string]any{{"Config": "c.json", "RepoTags": []string{"a:1", "a:2"},
+			"Layers": []string{"1/layer.tar"}}})
 		require.NoError(t, err)
 		var compressed bytes.Buffer
 		w := gzip.NewWriter(&compressed)
 		_, err = w.Write(imagetest.Tar(t,
-			file("1/layer.tar", 0o644, string(layer)), file("c.json", 0o644, config), file("manifest.json", 0o644, string(manifest))))
+			file("1/layer.tar", 0o644, string(layer)), file("c.json", 0o644, config), file("manifest.json", 0o644,
+				string(manifest))))
 		require.NoError(t, err)
 		require.NoError(t, w.Close())
 		require.NoError(t, os.WriteFile(path, compressed.Bytes(), 0o644))
@@ -256,7 +264,8 @@ func TestDockerArchive(t *testing.T) {
 	for _, tags := range [][2]string{{`["a:1"]`, `["b:1"]`}, {`[]`, `[]`}} {
 		config := fmt.Sprintf(`{"os":"linux","architecture":%q}`, runtime.GOARCH)
 		manifest := fmt.Sprintf(`[{"Config":"a","RepoTags":%s},{"Config":"b","RepoTags":%s}]`, tags[0], tags[1])
-		two := imagetest.Tar(t, file("a", 0o644, config), file("b", 0o644, config+" "), file("manifest.json", 0o644, manifest))
+		two := imagetest.Tar(t, file("a", 0o644, config), file("b", 0o644, config+" "),
+			file("manifest.json", 0o644, manifest))
 		require.NoError(t, os.WriteFile(path, two, 0o644))
 		f.refuses("docker-archive:"+path, provider.ErrBadImage, "several images")
 	}

@@ -3,7 +3,6 @@
 package image
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"encoding/json"
@@ -15,9 +14,12 @@ import (
 	"github.com/containerd/platforms"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
+
+	"github.com/sandbox/sandbox/internal/text/decode"
 )
 
 const (
+	// maxDocument bounds the size of an index, a manifest or a configuration.
 	maxDocument   = 4 << 20
 	maxIndexDepth = 4
 	maxLayers     = 127
@@ -25,6 +27,7 @@ const (
 	schemaVersion = 2
 )
 
+// A manifest is an image's manifest, with the descriptor that points to it and the image's configuration.
 type manifest struct {
 	ocispec.Manifest
 	self   ocispec.Descriptor
@@ -35,22 +38,23 @@ type manifest struct {
 func readManifest(ctx context.Context, src source, root ocispec.Descriptor) (*manifest, error) {
 	for depth := 0; images.IsIndexType(root.MediaType); depth++ {
 		if depth == maxIndexDepth {
-			return nil, tooLarge("its indexes nest more than %d deep", maxIndexDepth)
+			return nil, tooLarge("the image's indexes nest more than %d deep", maxIndexDepth)
 		}
 		var index ocispec.Index
-		err := readDocument(ctx, src, root, &index)
-		if err == nil {
-			err = checkSchema(index.SchemaVersion)
+		if err := readDocument(ctx, src, root, &index); err != nil {
+			return nil, err
 		}
-		if err == nil {
-			root, err = pickPlatform(index.Manifests)
+		if err := checkSchema(index.SchemaVersion); err != nil {
+			return nil, err
 		}
+		next, err := pickPlatform(index.Manifests)
 		if err != nil {
 			return nil, err
 		}
+		root = next
 	}
 	if !images.IsManifestType(root.MediaType) {
-		return nil, bad("it is a %.80q, not a container image", root.MediaType)
+		return nil, badImage("the reference names a %.80q, not a container image", root.MediaType)
 	}
 	m := &manifest{self: root}
 	if err := readDocument(ctx, src, root, &m.Manifest); err != nil {
@@ -60,7 +64,7 @@ func readManifest(ctx context.Context, src source, root ocispec.Descriptor) (*ma
 		return nil, err
 	}
 	if !images.IsConfigType(m.Config.MediaType) {
-		return nil, bad("it is a %.80q, not a container image", m.Config.MediaType)
+		return nil, badImage("the reference names a %.80q, not a container image", m.Config.MediaType)
 	}
 	if err := readDocument(ctx, src, m.Config, &m.config); err != nil {
 		return nil, err
@@ -68,27 +72,29 @@ func readManifest(ctx context.Context, src source, root ocispec.Descriptor) (*ma
 	return m, m.check()
 }
 
+// check fails if the image cannot run here, is past a limit, or has a malformed list of layers.
 func (m *manifest) check() error {
-	diffs, platform := m.config.RootFS.DiffIDs, m.config.Platform
+	diffs := m.config.RootFS.DiffIDs
+	platform := m.config.Platform
 	platform.Architecture = cmp.Or(platform.Architecture, runtime.GOARCH)
 	switch {
 	case !runsHere(&platform):
 		return wrongPlatform(platforms.Format(platform))
 	case cmp.Or(m.config.RootFS.Type, "layers") != "layers":
-		return bad("its root filesystem is of type %.80q, and not made of layers", m.config.RootFS.Type)
+		return badImage("the image's root filesystem is of type %.80q, and not made of layers", m.config.RootFS.Type)
 	case len(m.Layers) > maxLayers:
-		return tooLarge("it has %d layers, and the most is %d", len(m.Layers), maxLayers)
+		return tooLarge("the image has %d layers, and the most is %d", len(m.Layers), maxLayers)
 	case len(m.Layers) != len(diffs):
-		return bad("its manifest lists %d layers, and its configuration %d", len(m.Layers), len(diffs))
+		return badImage("the image's manifest lists %d layers, and its configuration %d", len(m.Layers), len(diffs))
 	}
 	room := int64(maxImageSize)
 	for i, layer := range m.Layers {
 		if layer.Size > room {
-			return tooLarge("its layers add up to more than %d GiB", maxImageSize>>30)
+			return tooLarge("the image's layers add up to more than %d GiB", maxImageSize>>30)
 		}
 		room -= max(0, layer.Size)
 		if !images.IsLayerType(layer.MediaType) {
-			return bad("a layer is a %.80q", layer.MediaType)
+			return badImage("a layer is a %.80q", layer.MediaType)
 		}
 		for _, d := range []digest.Digest{layer.Digest, diffs[i]} {
 			if err := checkDigest(d); err != nil {
@@ -99,24 +105,27 @@ func (m *manifest) check() error {
 	return nil
 }
 
-// checkDigest must pass before a digest is used in a path.
+// checkDigest fails for a malformed digest. It must pass before a digest is used in a path.
 func checkDigest(d digest.Digest) error {
 	if err := d.Validate(); err != nil {
-		return bad("digest %.80q: %w", d, err)
+		return badImage("digest %.80q: %w", d, err)
 	}
 	return nil
 }
 
+// checkSchema fails unless an index or a manifest has the one schema version that this package reads.
 func checkSchema(version int) error {
 	switch {
 	case version > schemaVersion:
-		return bad("%w: it has schema version %d, and this version reads %d; upgrade", errors.ErrUnsupported, version, schemaVersion)
+		return badImage("%w: the image has schema version %d, and this version reads %d; upgrade",
+			errors.ErrUnsupported, version, schemaVersion)
 	case version < schemaVersion:
-		return bad("it has schema version %d, and not %d; build it again", version, schemaVersion)
+		return badImage("the image has schema version %d, and not %d; build it again", version, schemaVersion)
 	}
 	return nil
 }
 
+// readDocument fetches the JSON blob that desc points to, checks its digest, and decodes it.
 func readDocument(ctx context.Context, src source, desc ocispec.Descriptor, into any) error {
 	if err := checkDigest(desc.Digest); err != nil {
 		return err
@@ -139,20 +148,23 @@ func readDocument(ctx context.Context, src source, desc ocispec.Descriptor, into
 	if desc.Digest.Algorithm().FromBytes(data) != desc.Digest {
 		return corrupt(desc)
 	}
-	return decode(desc.Digest.String(), data, into)
+	return parseJSON(desc.Digest.String(), data, into)
 }
 
+// documentTooLarge returns the error for a document that is larger than maxDocument.
 func documentTooLarge(name string) error {
 	return tooLarge("%s is larger than %d MiB", name, maxDocument>>20)
 }
 
-func decode(name string, data []byte, into any) error {
-	if err := json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), into); err != nil {
-		return bad("%s: %w", name, err)
+// parseJSON decodes the document with the given name.
+func parseJSON(name string, data []byte, into any) error {
+	if err := json.Unmarshal([]byte(decode.Text(data)), into); err != nil {
+		return badImage("%s: %w", name, err)
 	}
 	return nil
 }
 
+// corrupt returns the error for a blob that does not match its digest.
 func corrupt(desc ocispec.Descriptor) error {
-	return bad("blob %s does not match its digest; build or copy the image again", desc.Digest)
+	return badImage("blob %s does not match its digest; build or copy the image again", desc.Digest)
 }

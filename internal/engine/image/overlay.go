@@ -22,11 +22,15 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/fileops"
 )
 
+// These names in a layer's archive are markers, and not files. A whiteout removes one name of the lower layers, and
+// the opaque marker removes everything that they have in its directory.
 const (
 	whiteoutPrefix = ".wh."
 	opaqueMarker   = ".wh..wh..opq"
 )
 
+// noteMarker is containerd's hook for whiteouts. It keeps each marker for applyMarkers, and has everything else
+// extracted.
 func (u *unpacker) noteMarker(_ *tar.Header, hostPath string) (extract bool, err error) {
 	if !strings.HasPrefix(filepath.Base(hostPath), whiteoutPrefix) {
 		return true, nil
@@ -49,16 +53,18 @@ func (u *unpacker) applyMarkers() error {
 	return nil
 }
 
+// markOpaque handles the marker base in dir if it makes a directory opaque: an opaque marker, or a whiteout of a
+// directory that this layer has anew.
 func (u *unpacker) markOpaque(dir, base string) error {
 	name := strings.TrimPrefix(base, whiteoutPrefix)
 	switch {
 	case base == opaqueMarker && dir == ".":
-		u.facts.HidesAll = true
+		u.info.HidesAll = true
 		return nil
 	case base == opaqueMarker:
 		return u.makeOpaque(dir)
 	case name == "", name == ".", name == "..":
-		return errors.New("it names no file")
+		return errors.New("the whiteout names no file")
 	}
 	if info, err := u.root.Lstat(path.Join(dir, name)); err == nil && info.IsDir() {
 		return u.makeOpaque(path.Join(dir, name))
@@ -66,10 +72,10 @@ func (u *unpacker) markOpaque(dir, base string) error {
 	return nil
 }
 
-// markRemoved makes no whiteout that would hide nothing, since overlayfs lists
-// those of a directory that only one layer has.
+// markRemoved makes overlayfs's whiteout for the marker base in dir. It makes none that would hide nothing, since
+// overlayfs would list a whiteout in a directory that only one layer has.
 func (u *unpacker) markRemoved(dir, base string) error {
-	if base == opaqueMarker || u.facts.HidesAll {
+	if base == opaqueMarker || u.info.HidesAll {
 		return nil
 	}
 	name := strings.TrimPrefix(base, whiteoutPrefix)
@@ -87,10 +93,12 @@ func (u *unpacker) markRemoved(dir, base string) error {
 	return u.root.Chtimes(dir, time.Time{}, before.ModTime())
 }
 
+// makeOpaque marks dir so that overlayfs shows nothing of the lower layers in it.
 func (u *unpacker) makeOpaque(dir string) error {
 	return u.inDir(dir, func(fd int) error { return unix.Fsetxattr(fd, tree.OpaqueMark, []byte("y"), 0) })
 }
 
+// inDir calls act with a descriptor of a directory of the layer.
 func (u *unpacker) inDir(dir string, act func(fd int) error) error {
 	file, err := u.root.OpenFile(dir, os.O_RDONLY|syscall.O_DIRECTORY, 0)
 	if err != nil {
@@ -133,8 +141,9 @@ func lookIn(layer, name string) (found, covers bool, _ error) {
 		}
 		unix.Close(dir)
 		dir = next
-		_, unmarked := unix.Fgetxattr(dir, tree.OpaqueMark, nil)
-		covers = covers || unmarked == nil
+		if _, err := unix.Fgetxattr(dir, tree.OpaqueMark, nil); err == nil {
+			covers = true
+		}
 	}
 	var stat unix.Stat_t
 	if err = unix.Fstatat(dir, path.Base(name), &stat, unix.AT_SYMLINK_NOFOLLOW); errors.Is(err, unix.ENOENT) {
@@ -169,10 +178,13 @@ func (u *unpacker) inheritDir(dir string) error {
 		return nil
 	}
 	u.knownDirs[dir] = true
-	u.remembered += 192 + len(dir)
-	u.facts.Size += entryCost
-	if err := u.inheritDir(path.Dir(dir)); err != nil || u.root.Mkdir(dir, 0o700) != nil {
+	u.heapBytes += 192 + len(dir)
+	u.info.Size += entryCost
+	if err := u.inheritDir(path.Dir(dir)); err != nil {
 		return err
+	}
+	if u.root.Mkdir(dir, 0o700) != nil {
+		return nil //nolint:nilerr // the directory exists, or containerd makes a plain one
 	}
 	u.setModeLate(dir, fs.ModeDir|0o755)
 	layer, info, err := u.findBelow(dir)
@@ -187,6 +199,7 @@ func (u *unpacker) inheritDir(dir string) error {
 	return nil
 }
 
+// copyOwner gives the file name in this layer the owner in from.
 func (u *unpacker) copyOwner(name string, from fs.FileInfo) error {
 	uid, gid := fileops.Owner(from)
 	return u.root.Lchown(name, uid, gid)
@@ -200,11 +213,11 @@ func (u *unpacker) copyUp(name string) error {
 	}
 	layer, info, err := u.findBelow(name)
 	if layer == nil {
-		return cmp.Or(err, errors.New("its target is not in the image"))
+		return cmp.Or(err, errors.New("the link's target is not in the image"))
 	}
 	defer layer.Close()
 	if !info.Mode().IsRegular() {
-		return errors.New("its target is not a regular file")
+		return errors.New("the link's target is not a regular file")
 	}
 	if err := u.charge(info.Size()); err != nil {
 		return err
@@ -221,6 +234,9 @@ func (u *unpacker) copyUp(name string) error {
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(to, from)
-	return errors.Join(err, u.copyOwner(name, info), to.Chmod(info.Mode()&fileops.ModeBits), to.Close())
+	_, copyErr := io.Copy(to, from)
+	ownerErr := u.copyOwner(name, info)
+	modeErr := to.Chmod(info.Mode() & fileops.ModeBits) // after the owner, whose change clears a setuid bit
+	closeErr := to.Close()
+	return errors.Join(copyErr, ownerErr, modeErr, closeErr)
 }

@@ -14,16 +14,20 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Pin is [Prepare] for another machine. It returns the reference, with a digest, by
-// which that can pull exactly this image. Of one in a registry it fetches no layer.
-// One on this machine's disk is checked as if it were to run here, and pushed to repository.
+// Pin is [Prepare] for another machine. It returns a reference with a digest, by which that machine can pull exactly
+// this image. For an image in a registry, Pin fetches no layer. An image on this machine's disk is checked as if it
+// were to run here, and pushed to repository.
 func Pin(ctx context.Context, cfg provider.Config, repository string) (_ *Image, pinned string, _ error) {
-	img, err := obtain(cfg, func(c library, ref imageref.Ref) (*Image, error) {
-		isLocal, ctx := ref.Kind != imageref.Registry, quiet(ctx)
+	ctx = withoutLogging(ctx)
+	img, err := withCache(cfg, func(c imageCache, ref imageref.Ref) (*Image, error) {
+		isLocal := ref.Kind != imageref.Registry
 		if !isLocal {
 			repository = ref.Name
 		} else if repository == "" {
-			return nil, &provider.Obstacle{Reason: "the cluster cannot read this machine's disk", Remedy: "push the image to a registry, or set Options.Repository"}
+			return nil, &provider.Obstacle{
+				Reason: "the cluster cannot read this machine's disk",
+				Remedy: "push the image to a registry, or set Options.Repository",
+			}
 		}
 		name, err := reference.ParseNormalizedNamed(repository)
 		if err != nil {
@@ -33,12 +37,13 @@ func Pin(ctx context.Context, cfg provider.Config, repository string) (_ *Image,
 		if err != nil {
 			return nil, err
 		}
-		if slices.ContainsFunc(append(slices.Clone(m.Layers), m.Config), func(part ocispec.Descriptor) bool { return len(part.URLs) > 0 }) {
-			return nil, bad("it names other addresses for its parts, which a node would fetch from")
+		hasURLs := func(part ocispec.Descriptor) bool { return len(part.URLs) > 0 }
+		if hasURLs(m.Config) || slices.ContainsFunc(m.Layers, hasURLs) {
+			return nil, badImage("the image names other addresses for its parts, which a node would fetch from")
 		}
 		pinned = name.Name() + "@" + m.self.Digest.String()
 		if isLocal {
-			if err := c.stack(ctx, src, m, new(Image)); err != nil {
+			if err := c.unpackLayers(ctx, src, m, new(Image)); err != nil {
 				return nil, err
 			}
 			if err := c.push(ctx, src, m, reference.Domain(name), pinned); err != nil {

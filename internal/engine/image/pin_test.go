@@ -18,7 +18,8 @@ import (
 func TestPinNamesOneImageForAnotherMachine(t *testing.T) {
 	registry, layout := imagetest.StartRegistry(t, false), imagetest.NewLayout(t)
 	pin := func(ref string) (string, error) {
-		cfg := provider.Config{Image: ref, Dirs: provider.Dirs{Work: t.TempDir(), Cache: testenv.TempDir(t)}, Progress: func(provider.Progress) {}}
+		cfg := provider.Config{Image: ref, Dirs: provider.Dirs{Work: t.TempDir(), Cache: testenv.TempDir(t)},
+			Progress: func(provider.Progress) {}}
 		_, pinned, err := image.Pin(t.Context(), cfg, registry.Host+"/pushed")
 		return pinned, err
 	}
@@ -27,7 +28,8 @@ func TestPinNamesOneImageForAnotherMachine(t *testing.T) {
 	for _, c := range [][2]string{
 		{layout.Tag("local", one), pushed},
 		{pushed, pushed},
-		{registry.Push(layout, layout.Index(layout.Add(imagetest.Image{Arch: "s390x"}), one), "app", "1"), registry.Host + "/app@" + one.Digest.String()},
+		{registry.Push(layout, layout.Index(layout.Add(imagetest.Image{Arch: "s390x"}), one), "app", "1"),
+			registry.Host + "/app@" + one.Digest.String()},
 	} {
 		pinned, err := pin(c[0])
 		require.NoError(t, err)

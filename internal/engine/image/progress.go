@@ -10,10 +10,11 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
+// progressInterval is the least time between two reports on one step.
 const progressInterval = 100 * time.Millisecond
 
-// A meter reports how much has been read, and stops when its context does.
-type meter struct {
+// A progressReader reports how much has been read, and fails once its context has ended.
+type progressReader struct {
 	ctx      context.Context
 	r        io.Reader
 	step     provider.Progress
@@ -21,11 +22,12 @@ type meter struct {
 	reported time.Time
 }
 
-func (c library) meter(ctx context.Context, r io.Reader, step provider.Progress) *meter {
-	return &meter{ctx: ctx, r: r, step: step, report: c.report}
+// progressReader returns a reader of r that reports on step. It reports nothing for a step without a Total.
+func (c imageCache) progressReader(ctx context.Context, r io.Reader, step provider.Progress) *progressReader {
+	return &progressReader{ctx: ctx, r: r, step: step, report: c.report}
 }
 
-func (m *meter) Read(p []byte) (int, error) {
+func (m *progressReader) Read(p []byte) (int, error) {
 	if err := m.ctx.Err(); err != nil {
 		return 0, err
 	}
@@ -39,7 +41,7 @@ func (m *meter) Read(p []byte) (int, error) {
 }
 
 // finish reports the step as complete unless it failed, and returns err.
-func (m *meter) finish(err error) error {
+func (m *progressReader) finish(err error) error {
 	if err == nil {
 		m.step.Done = m.step.Total
 		m.report(m.step)

@@ -18,23 +18,29 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
-func (c library) push(ctx context.Context, src source, m *manifest, host, pinned string) error {
-	return c.exclusively(ctx, "push-"+m.self.Digest.Encoded(), func() error {
+// push uploads the image that m describes to the registry at host, unless that has the reference pinned already. The
+// manifest goes last.
+func (c imageCache) push(ctx context.Context, src source, m *manifest, host, pinned string) error {
+	return c.withLock(ctx, "push-"+m.self.Digest.Encoded(), func() error {
 		resolver := newResolver(ctx, host)
 		if _, _, err := resolver.Resolve(ctx, pinned); err == nil {
 			return nil
 		}
 		pusher, err := resolver.Pusher(ctx, pinned)
+		if err != nil {
+			return err
+		}
 		for _, desc := range append(slices.Clone(m.Layers), m.Config, m.self) {
-			if err == nil {
-				err = c.pushBlob(ctx, src, desc, pusher)
+			if err := c.pushBlob(ctx, src, desc, pusher); err != nil {
+				return err
 			}
 		}
-		return err
+		return nil
 	})
 }
 
-func (c library) pushBlob(ctx context.Context, src source, desc ocispec.Descriptor, pusher remotes.Pusher) error {
+// pushBlob uploads one blob, unless the registry has it.
+func (c imageCache) pushBlob(ctx context.Context, src source, desc ocispec.Descriptor, pusher remotes.Pusher) error {
 	if err := src.fetch(ctx, desc); err != nil {
 		return err
 	}
@@ -46,11 +52,12 @@ func (c library) pushBlob(ctx context.Context, src source, desc ocispec.Descript
 	w, err := pusher.Push(ctx, desc)
 	if errdefs.IsAlreadyExists(err) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	defer w.Close()
-	return content.Copy(ctx, w, blob, desc.Size, desc.Digest) // which rewinds it if the registry asks for a login
+	return content.Copy(ctx, w, blob, desc.Size, desc.Digest) // Copy rewinds the blob if the registry asks for a login
 }
 
 // Containerd's writer waits for ever, whatever its context, for an upload whose request was never sent.
@@ -67,9 +74,9 @@ func (a closingAuthorizer) Authorize(ctx context.Context, req *http.Request) err
 	return err
 }
 
-var errUploadAddress = errors.New("it gave an upload a malformed address")
+var errUploadAddress = errors.New("the registry gave an upload a malformed address")
 
-// checkUploadAddress refuses one that containerd, having unescaped it, could not parse again.
+// checkUploadAddress refuses a location that containerd, having unescaped it, could not parse again.
 func checkUploadAddress(location string) error {
 	escaped, _, _ := strings.Cut(location, "?")
 	plain, err := url.PathUnescape(escaped)

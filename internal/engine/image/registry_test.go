@@ -64,10 +64,12 @@ func TestAPrivateRegistry(t *testing.T) {
 	ref := r.Push(l, l.Add(saying(t, "private")), "app", "1")
 	bin := t.TempDir()
 	t.Setenv("PATH", bin+":"+os.Getenv("PATH"))
-	helper := fmt.Sprintf("#!/bin/sh\n[ \"$1 $(cat)\" = 'get %s' ] && echo '{\"Username\":%q,\"Secret\":%q}'", r.Host, imagetest.User, imagetest.Password)
+	helper := fmt.Sprintf("#!/bin/sh\n[ \"$1 $(cat)\" = 'get %s' ] && echo '{\"Username\":%q,\"Secret\":%q}'", r.Host,
+		imagetest.User, imagetest.Password)
 	require.NoError(t, os.WriteFile(filepath.Join(bin, "docker-credential-test"), []byte(helper), 0o755))
 	auths := func(key, password string) string {
-		return fmt.Sprintf(`{"auths":{%q:{"auth":%q}}}`, key, base64.StdEncoding.EncodeToString([]byte(imagetest.User+":"+password)))
+		return fmt.Sprintf(`{"auths":{%q:{"auth":%q}}}`, key,
+			base64.StdEncoding.EncodeToString([]byte(imagetest.User+":"+password)))
 	}
 	with := func(config string) *fixture {
 		f := newFixture(t)

@@ -80,9 +80,11 @@ func TestDocumentsAreChecked(t *testing.T) {
 	} {
 		f.refuses(altered(t, change), provider.ErrBadImage, want)
 	}
-	f.refuses(altered(t, func(m *ocispec.Manifest, _ *ocispec.Image) { m.SchemaVersion = 3 }), errors.ErrUnsupported, "upgrade")
+	f.refuses(altered(t, func(m *ocispec.Manifest, _ *ocispec.Image) { m.SchemaVersion = 3 }), errors.ErrUnsupported,
+		"upgrade")
 	l := imagetest.NewLayout(t)
-	require.NoError(t, os.WriteFile(filepath.Join(l.Dir, ocispec.ImageLayoutFile), []byte(`{"imageLayoutVersion":"2.0.0"}`), 0o644))
+	require.NoError(t,
+		os.WriteFile(filepath.Join(l.Dir, ocispec.ImageLayoutFile), []byte(`{"imageLayoutVersion":"2.0.0"}`), 0o644))
 	f.refuses(l.Tag("latest", l.Add(saying(t, ""))), errors.ErrUnsupported, "upgrade")
 }
 
@@ -99,8 +101,10 @@ func TestLimits(t *testing.T) {
 
 	for _, c := range [][2]string{
 		{l.Tag("deeper", l.Index(nested)), "more than 4 deep"},
-		{altered(t, func(m *ocispec.Manifest, _ *ocispec.Image) { m.Layers = slices.Repeat(m.Layers, 64) }), "128 layers, and the most is 127"},
-		{altered(t, func(m *ocispec.Manifest, _ *ocispec.Image) { m.Layers[1].Size = maxImageSize }), "add up to more than 64 GiB"},
+		{altered(t, func(m *ocispec.Manifest, _ *ocispec.Image) { m.Layers = slices.Repeat(m.Layers, 64) }),
+			"128 layers, and the most is 127"},
+		{altered(t, func(m *ocispec.Manifest, _ *ocispec.Image) { m.Layers[1].Size = maxImageSize }),
+			"add up to more than 64 GiB"},
 		{altered(t, func(_ *ocispec.Manifest, c *ocispec.Image) { c.Author = long }), "larger than 4 MiB"},
 		{strings.TrimSuffix(imagetest.NewLayout(t).Tag(long, nested), long), "index.json is larger than 4 MiB"},
 		{imagetest.Write(t, imagetest.Image{Layers: [][]byte{claim.Bytes()}}), "unpacks to more than 64 GiB"},
@@ -113,14 +117,15 @@ func TestLimits(t *testing.T) {
 	_, err := f.prepare(stacked(t, entries{file(strings.Repeat("a/", maxSteps)+"f", 0o644, "")}))
 	assert.NoError(t, err)
 
-	full := &unpacker{dir: t.TempDir(), room: maxImageSize, remembered: maxRemembered + 1}
+	full := &unpacker{dir: t.TempDir(), room: maxImageSize, heapBytes: maxHeapBytes + 1}
 	assert.ErrorIs(t, full.unpack(t.Context(), bytes.NewReader(imagetest.Tar(t, file("f", 0o644, "")))), provider.ErrLimit)
 }
 
 func TestPaddingCountsAcrossLayers(t *testing.T) {
-	padding, plain := make([]byte, 4096), &allowance{left: 8191}
+	padding, plain := make([]byte, 4096), &sizeLimiter{left: 8191}
 	read := func() error {
-		return decompress(t.Context(), bytes.NewReader(padding), digest.FromBytes(padding), plain, func(context.Context, io.Reader) error { return nil })
+		return decompress(t.Context(), bytes.NewReader(padding), digest.FromBytes(padding), plain,
+			func(context.Context, io.Reader) error { return nil })
 	}
 	require.NoError(t, read())
 	assert.ErrorIs(t, read(), provider.ErrLimit)
@@ -129,9 +134,11 @@ func TestPaddingCountsAcrossLayers(t *testing.T) {
 func TestTheHostsFaultsAreNotTheImages(t *testing.T) {
 	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
-	assert.Equal(t, context.Canceled, library{}.blame(cancelled, io.ErrUnexpectedEOF, "", ""))
-	for errno, want := range map[syscall.Errno]error{syscall.EDQUOT: provider.ErrNoSpace, syscall.EIO: syscall.EIO, syscall.EMFILE: syscall.EMFILE} {
-		err := library{}.blame(t.Context(), &os.PathError{Err: errno}, "", "")
+	assert.Equal(t, context.Canceled, imageCache{}.explainUnpackError(cancelled, io.ErrUnexpectedEOF, "", ""))
+	for errno, want := range map[syscall.Errno]error{
+		syscall.EDQUOT: provider.ErrNoSpace, syscall.EIO: syscall.EIO, syscall.EMFILE: syscall.EMFILE,
+	} {
+		err := imageCache{}.explainUnpackError(t.Context(), &os.PathError{Err: errno}, "", "")
 		assert.ErrorIs(t, err, want)
 		assert.NotErrorIs(t, err, provider.ErrBadImage)
 	}
@@ -162,7 +169,8 @@ func TestOnlyWhatShowsIsWhitedOut(t *testing.T) {
 
 func TestAHardLinkBringsNothingBack(t *testing.T) {
 	for _, hider := range []string{".wh.a", "a/.wh..wh..opq", "a/.wh.f", "a"} {
-		ref := stacked(t, entries{file("a/f", 0o644, "")}, entries{file(hider, 0o644, "")}, entries{imagetest.Link("g", "a/f", 0o644)})
+		ref := stacked(t, entries{file("a/f", 0o644, "")}, entries{file(hider, 0o644, "")},
+			entries{imagetest.Link("g", "a/f", 0o644)})
 		newFixture(t).refuses(ref, provider.ErrBadImage, "not in the image")
 	}
 }
@@ -199,7 +207,8 @@ func TestATrimLeavesOnlyWhatIsHeld(t *testing.T) {
 
 	cache.Drop(dirs)
 	trim()
-	require.NoError(t, filepath.WalkDir(filepath.Join(dirs.Cache, "images"), func(path string, entry os.DirEntry, err error) error {
+	imagesDir := filepath.Join(dirs.Cache, "images")
+	require.NoError(t, filepath.WalkDir(imagesDir, func(path string, entry os.DirEntry, err error) error {
 		assert.True(t, entry.IsDir(), path)
 		return err
 	}))

@@ -4,7 +4,6 @@ package image
 
 import (
 	"context"
-	"errors"
 	"os"
 	"path/filepath"
 
@@ -28,6 +27,7 @@ type store struct {
 	drafts string
 }
 
+// Walk lists nothing, since no blob has labels to search by.
 func (s store) Walk(context.Context, content.WalkFunc, ...string) error { return nil }
 
 func (s store) ReaderAt(_ context.Context, desc ocispec.Descriptor) (content.ReaderAt, error) {
@@ -52,6 +52,7 @@ func (s store) Writer(_ context.Context, opts ...content.WriterOpt) (content.Wri
 	return &blobWriter{file, algorithm.Digester(), s}, err
 }
 
+// A blobWriter is a [content.Writer] that writes one blob as a draft.
 type blobWriter struct {
 	file     *os.File
 	digester digest.Digester
@@ -68,12 +69,16 @@ func (w *blobWriter) Close() error                    { return w.file.Close() }
 func (w *blobWriter) Status() (content.Status, error) { return content.Status{}, nil }
 func (w *blobWriter) Truncate(int64) error            { return errdefs.ErrNotImplemented }
 
+// Commit checks the blob's digest, and moves the blob into the store.
 func (w *blobWriter) Commit(ctx context.Context, _ int64, expected digest.Digest, _ ...content.Opt) error {
 	if expected != "" && expected != w.Digest() {
 		return errdefs.ErrFailedPrecondition
 	}
 	path := w.into.path(w.Digest())
-	if err := errors.Join(cache.Hold(ctx, w.into.dirs, path), os.MkdirAll(filepath.Dir(path), 0o700)); err != nil {
+	if err := cache.Hold(ctx, w.into.dirs, path); err != nil {
+		return err
+	}
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
 	if err := w.file.Sync(); err != nil {

@@ -19,35 +19,40 @@ import (
 )
 
 const (
-	// maxWaiting is for all the pauses of one pull together.
-	maxWaiting = time.Minute
-	firstPause = 250 * time.Millisecond
+	// maxRetryWait bounds the sum of all the pauses between retries in one pull.
+	maxRetryWait = time.Minute
+	firstPause   = 250 * time.Millisecond
 )
 
 var (
 	errPlainHTTP = errors.New("only a registry on loopback may use plain HTTP, and only to loopback")
 
-	busyStatuses = []int{http.StatusTooManyRequests, http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout}
+	// busyStatuses are the answers after which a request is retried.
+	busyStatuses = []int{
+		http.StatusTooManyRequests, http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout,
+	}
 )
 
-// A transport carries one pull or push. It adds what containerd's client lacks:
-// care of logins, patience with a busy registry, and none with a silent one.
+// A transport carries one pull or push. It adds what containerd's client lacks: it keeps a login from following a
+// redirect, retries while a registry is busy, and times out when a registry is silent.
 type transport struct {
-	next       http.RoundTripper
+	next http.RoundTripper
+	// onLoopback says that the registry is on this machine, and so may use plain HTTP.
 	onLoopback bool
-	waited     atomic.Int64
+	// waited is the sum of the pauses so far, in nanoseconds.
+	waited atomic.Int64
 }
 
-// A refusal is an answer that containerd must not see, since it would repeat
-// the request at once, or take it for the registry's own.
-type refusal struct {
+// A statusError is an answer that containerd must not see, since containerd would repeat the request at once, or take
+// another host's answer for the registry's own.
+type statusError struct {
 	host   string
 	status int
 	// wait is what the answer asked for, if anything.
 	wait time.Duration
 }
 
-func (r *refusal) Error() string {
+func (r *statusError) Error() string {
 	text := fmt.Sprintf("%.255q answered %d %s", r.host, r.status, http.StatusText(r.status))
 	if r.wait > 0 {
 		text += fmt.Sprint(", and asked for a wait of ", r.wait.Round(time.Second))
@@ -55,6 +60,7 @@ func (r *refusal) Error() string {
 	return text
 }
 
+// RoundTrip refuses plain HTTP off loopback, drops a login that a redirect would carry to another host, and sends req.
 func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if req.URL.Scheme != "https" && (!t.onLoopback || !docker.IsLocalhost(req.URL.Hostname())) {
 		if req.Body != nil {
@@ -72,12 +78,12 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	if elsewhere && req.Header.Get("Authorization") == first.Header.Get("Authorization") {
 		req.Header.Del("Authorization")
 	}
-	resp, err := t.persist(req)
+	resp, err := t.sendWithRetries(req)
 	switch {
 	case err != nil:
 		return nil, err
 	case elsewhere && resp.StatusCode == http.StatusForbidden:
-		err = &refusal{host: req.URL.Host, status: resp.StatusCode}
+		err = &statusError{host: req.URL.Host, status: resp.StatusCode}
 	case req.Method == http.MethodPost && resp.StatusCode < http.StatusMultipleChoices:
 		err = checkUploadAddress(resp.Header.Get("Location"))
 	}
@@ -88,6 +94,7 @@ func (t *transport) RoundTrip(req *http.Request) (*http.Response, error) {
 	return resp, nil
 }
 
+// address returns the host and port of u, with the scheme's default port filled in.
 func address(u *url.URL) string {
 	if u.Scheme == "http" {
 		return net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "80"))
@@ -95,8 +102,8 @@ func address(u *url.URL) string {
 	return net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), "443"))
 }
 
-// persist repeats a request while the registry is busy. Containerd repeats uploads itself.
-func (t *transport) persist(req *http.Request) (*http.Response, error) {
+// sendWithRetries repeats a request while the registry is busy. Containerd repeats uploads itself.
+func (t *transport) sendWithRetries(req *http.Request) (*http.Response, error) {
 	repeatable := req.Body == nil || req.Method == http.MethodPost && req.GetBody != nil
 	for pause := firstPause; ; pause *= 2 {
 		resp, err := t.send(req)
@@ -106,8 +113,8 @@ func (t *transport) persist(req *http.Request) (*http.Response, error) {
 		resp.Body.Close()
 		asked := retryAfter(resp.Header.Get("Retry-After"))
 		wait := max(asked, pause+rand.N(pause/2))
-		if wait > maxWaiting || t.waited.Add(int64(wait)) > int64(maxWaiting) {
-			return nil, &refusal{req.URL.Host, resp.StatusCode, asked}
+		if wait > maxRetryWait || t.waited.Add(int64(wait)) > int64(maxRetryWait) {
+			return nil, &statusError{req.URL.Host, resp.StatusCode, asked}
 		}
 		select {
 		case <-time.After(wait):
@@ -122,6 +129,7 @@ func (t *transport) persist(req *http.Request) (*http.Response, error) {
 	}
 }
 
+// retryAfter returns the wait that a Retry-After header asks for, or zero.
 func retryAfter(value string) time.Duration {
 	if seconds, err := strconv.ParseUint(value, 10, 32); err == nil {
 		return time.Duration(seconds) * time.Second

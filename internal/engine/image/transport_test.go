@@ -118,7 +118,8 @@ func TestARedirectDoesNotUseTheLoginForAnotherRegistry(t *testing.T) {
 		w.Header().Set("WWW-Authenticate", `Basic realm="test"`)
 		w.WriteHeader(http.StatusUnauthorized)
 	})
-	config := fmt.Sprintf(`{"auths":{%q:{"username":%q,"password":%q}}}`, private.server.URL, imagetest.User, imagetest.Password)
+	config := fmt.Sprintf(`{"auths":{%q:{"username":%q,"password":%q}}}`, private.server.URL, imagetest.User,
+		imagetest.Password)
 	require.NoError(t, os.WriteFile(filepath.Join(os.Getenv("DOCKER_CONFIG"), "config.json"), []byte(config), 0o600))
 	_, err := f.prepare(public.ref)
 	assert.ErrorIs(t, err, provider.ErrImageNotFound)
@@ -149,7 +150,7 @@ func TestABrokenDownloadIsResumed(t *testing.T) {
 	fetcher, err := newResolver(t.Context(), m.server.Listener.Addr().String()).Fetcher(t.Context(), m.ref)
 	require.NoError(t, err)
 	defer began()
-	body, err := fetcher.Fetch(quiet(t.Context()), manifest.Layers[1])
+	body, err := fetcher.Fetch(withoutLogging(t.Context()), manifest.Layers[1])
 	require.NoError(t, err)
 	defer body.Close()
 	_, err = io.ReadFull(body, make([]byte, 1000))
@@ -191,7 +192,8 @@ func TestARegistrysRefusalIsExplained(t *testing.T) {
 		want   string
 	}{
 		{"manifests", answer(429, "Retry-After", "3600", ""), nil, "rate limit"},
-		{"manifests", answer(403, "Server", "registry", `{"errors":[{"code":"DENIED","message":"unpaid\u001b"}]}`), provider.ErrImageNotFound, `unpaid\x1b`},
+		{"manifests", answer(403, "Server", "registry", `{"errors":[{"code":"DENIED","message":"unpaid\u001b"}]}`),
+			provider.ErrImageNotFound, `unpaid\x1b`},
 		{"manifests", answer(200, "Content-Length", "5000000", ""), provider.ErrLimit, "4 MiB"},
 		{"blobs", answer(404, "Server", "registry", ""), provider.ErrBadImage, "has lost blob"},
 		{"blobs", answer(200, "Content-Length", "100", ""), nil, "kept breaking off"},
@@ -215,7 +217,8 @@ func TestAForeignLayerIsNotFetched(t *testing.T) {
 	m := startMock(t)
 	var manifest ocispec.Manifest
 	m.layout.Read(m.tagged, &manifest)
-	manifest.Layers[0].Digest, manifest.Layers[0].URLs = digest.FromString("foreign"), []string{m.server.URL + "/elsewhere"}
+	manifest.Layers[0].Digest = digest.FromString("foreign")
+	manifest.Layers[0].URLs = []string{m.server.URL + "/elsewhere"}
 	m.set(func() { m.tagged = m.layout.Document(manifest.MediaType, manifest) })
 	m.on("elsewhere", func(http.ResponseWriter, *http.Request) { t.Error("it was fetched") })
 	newFixture(t).refuses(m.ref, provider.ErrBadImage, "outside the registry")
@@ -279,7 +282,7 @@ func TestABusyRegistryIsWaitedFor(t *testing.T) {
 
 		took, err := busy(1000, 502, "0")
 		assert.ErrorContains(t, err, "502 Bad Gateway")
-		assert.LessOrEqual(t, took, maxWaiting)
+		assert.LessOrEqual(t, took, maxRetryWait)
 		assert.InDelta(t, 8, asked, 1)
 	})
 }

@@ -25,13 +25,20 @@ import (
 )
 
 const (
-	entryCost     = 4096
-	maxName       = 4096
-	maxSteps      = 128
-	maxRemembered = 512 << 20
+	// entryCost is what each entry counts toward the image's size, beside its contents.
+	entryCost = 4096
+	// maxName bounds the length of an entry's name, and maxSteps the directories and links above the entry.
+	maxName  = 4096
+	maxSteps = 128
+	// maxHeapBytes bounds the memory that the names of one layer take while it is unpacked.
+	maxHeapBytes = 512 << 20
 
+	// xattrRecord begins the name of each PAX record that holds an extended attribute.
 	xattrRecord = "SCHILY.xattr."
+)
 
+// These caveats tell the user what an unpacked image lacks.
+const (
 	lostDevices      = "The image's device files were left out."
 	lostOwners       = "All the image's files belong to root, because the host process is not root."
 	lostCapabilities = "The image's file capabilities were left out, because the host process is not root."
@@ -42,15 +49,20 @@ const (
 // An unpacker has containerd extract a layer, and does what that leaves undone
 // for hostile layers, overlayfs, and hosts without root.
 type unpacker struct {
+	// dir is where the layer is unpacked, and below lists the lower layers, topmost first.
 	dir   string
-	below []string // topmost first
-	room  int64
-	facts facts
+	below []string
+	// room is how many bytes the layer may take.
+	room int64
+	// info is the result.
+	info layerInfo
 
 	root       *os.Root
 	privileged bool
-	knownDirs  map[string]bool
-	remembered int
+	// knownDirs are the directories that inheritDir has handled.
+	knownDirs map[string]bool
+	// heapBytes is about how much memory the names of this layer take, here and in containerd.
+	heapBytes int
 	// lateModes are set last, since they would stop the unpacking itself.
 	lateModes map[string]fs.FileMode
 	// lateTimes are those of directories that the layer uses but does not list.
@@ -61,13 +73,17 @@ type unpacker struct {
 	markers []string
 }
 
+// unpack extracts the tar archive r into u.dir.
 func (u *unpacker) unpack(ctx context.Context, r io.Reader) (err error) {
 	if u.root, err = os.OpenRoot(u.dir); err != nil {
 		return err
 	}
 	defer u.root.Close()
-	u.privileged, u.knownDirs, u.lateModes = hostfs.Privileged(), map[string]bool{".": true}, map[string]fs.FileMode{}
-	u.lateTimes, u.devices = map[string]time.Time{}, map[string]bool{}
+	u.privileged = hostfs.Privileged()
+	u.knownDirs = map[string]bool{".": true}
+	u.lateModes = map[string]fs.FileMode{}
+	u.lateTimes = map[string]time.Time{}
+	u.devices = map[string]bool{}
 
 	options := []archive.ApplyOpt{archive.WithFilter(u.filter), archive.WithConvertWhiteout(u.noteMarker)}
 	if !u.privileged {
@@ -79,6 +95,11 @@ func (u *unpacker) unpack(ctx context.Context, r io.Reader) (err error) {
 	if err := u.applyMarkers(); err != nil {
 		return err
 	}
+	return u.applyLateAttributes()
+}
+
+// applyLateAttributes sets u.lateTimes, and then u.lateModes, children before their parents.
+func (u *unpacker) applyLateAttributes() error {
 	for name, modified := range u.lateTimes {
 		if info, err := u.root.Lstat(name); err == nil && info.IsDir() {
 			if err := u.root.Chtimes(name, modified, modified); err != nil {
@@ -96,8 +117,8 @@ func (u *unpacker) unpack(ctx context.Context, r io.Reader) (err error) {
 	return nil
 }
 
-// resolve returns a name inside the layer in whose parents there is no link.
-// Containerd confines writes too, but looks through links on its way.
+// resolve returns the name, inside the layer, that an entry's name leads to once the links in its parents are
+// followed. Containerd confines writes too, but looks through links on its way.
 func (u *unpacker) resolve(name string) (string, error) {
 	local := path.Clean(strings.TrimLeft(name, "/"))
 	if !filepath.IsLocal(local) {
@@ -106,10 +127,12 @@ func (u *unpacker) resolve(name string) (string, error) {
 	if len(local) > maxName {
 		return "", exceeds("entry %.200q has a name of more than %d bytes", name, maxName)
 	}
-	dir, pending := "/", strings.SplitN(path.Dir(local), "/", maxSteps+1)
+	dir := "/"
+	pending := strings.SplitN(path.Dir(local), "/", maxSteps+1)
 	for steps := 0; len(pending) > 0; steps++ {
 		if steps == maxSteps {
-			return "", exceeds("entry %.200q is too deep: it is under more than %d directories and links", name, maxSteps)
+			return "", exceeds("entry %.200q is too deep: it is under more than %d directories and links",
+				name, maxSteps)
 		}
 		next := path.Join(dir, pending[0])
 		pending = pending[1:]
@@ -126,6 +149,8 @@ func (u *unpacker) resolve(name string) (string, error) {
 	return strings.Clone(path.Join(".", dir, path.Base(local))), nil
 }
 
+// filter is containerd's hook for each entry. It checks the entry against the limits, rewrites its header, and reports
+// whether to extract it.
 func (u *unpacker) filter(header *tar.Header) (keep bool, err error) {
 	if header.Name, err = u.resolve(header.Name); err != nil {
 		return false, err
@@ -133,8 +158,8 @@ func (u *unpacker) filter(header *tar.Header) (keep bool, err error) {
 	if err := u.charge(header.Size); err != nil {
 		return false, err
 	}
-	if u.remembered > maxRemembered {
-		return false, exceeds("its entries' names take more than %d MiB", maxRemembered>>20)
+	if u.heapBytes > maxHeapBytes {
+		return false, exceeds("the layer's entries' names take more than %d MiB", maxHeapBytes>>20)
 	}
 	delete(u.devices, header.Name)
 	switch header.Typeflag {
@@ -161,22 +186,23 @@ func (u *unpacker) filter(header *tar.Header) (keep bool, err error) {
 		return false, err
 	}
 	u.filterAttributes(header)
-	u.remember(header)
+	u.compactHeader(header)
 	return true, nil
 }
 
+// dropDevice leaves out a device file.
 func (u *unpacker) dropDevice(name string) {
 	u.devices[name] = true
-	u.remembered += 64 + len(name)
+	u.heapBytes += 64 + len(name)
 	if !strings.HasPrefix(name, "dev/") { // which the sandbox covers anyway
 		u.warn(lostDevices)
 	}
 }
 
-// remember counts the memory that a header takes until the layer ends, and
-// keeps it from holding on to the much larger block that it was cut from.
-func (u *unpacker) remember(header *tar.Header) {
-	u.remembered += 64 + len(u.dir) + len(header.Name)
+// compactHeader counts the memory that a header takes until the layer ends. Containerd keeps the header of each
+// directory, so compactHeader also copies what is needed of it out of the much larger block that it was parsed from.
+func (u *unpacker) compactHeader(header *tar.Header) {
+	u.heapBytes += 64 + len(u.dir) + len(header.Name)
 	if header.Typeflag != tar.TypeDir {
 		return
 	}
@@ -184,24 +210,27 @@ func (u *unpacker) remember(header *tar.Header) {
 	for record, value := range header.PAXRecords {
 		if strings.HasPrefix(record, xattrRecord) {
 			kept[strings.Clone(record)] = strings.Clone(value)
-			u.remembered += 64 + len(record) + len(value)
+			u.heapBytes += 64 + len(record) + len(value)
 		}
 	}
-	u.remembered += 256
+	u.heapBytes += 256
 	*header = tar.Header{
 		Typeflag: tar.TypeDir, Name: header.Name, Mode: header.Mode, Uid: header.Uid, Gid: header.Gid,
 		ModTime: header.ModTime, AccessTime: header.AccessTime, PAXRecords: kept,
 	}
 }
 
+// charge counts an entry of size bytes toward the layer's size, or fails if there is no room.
 func (u *unpacker) charge(size int64) error {
-	if size < 0 || size > u.room-u.facts.Size-entryCost {
+	if size < 0 || size > u.room-u.info.Size-entryCost {
 		return errImageSize
 	}
-	u.facts.Size += size + entryCost
+	u.info.Size += size + entryCost
 	return nil
 }
 
+// filterAttributes removes the extended attributes that a sandbox cannot have, and notes a caveat for owners that will
+// be lost. Without root it puts off a mode that would stop the unpacking.
 func (u *unpacker) filterAttributes(header *tar.Header) {
 	hasXattrs := false
 	for record := range header.PAXRecords {
@@ -231,18 +260,22 @@ func (u *unpacker) filterAttributes(header *tar.Header) {
 	}
 }
 
+// keepsXattr reports whether an extended attribute can be kept, and notes a caveat if one that matters cannot.
 func (u *unpacker) keepsXattr(name string) bool {
 	switch {
 	case name == "security.capability" && !u.privileged:
 		u.warn(lostCapabilities)
 	case tree.KeepsXattr(name) && (u.privileged || !strings.HasPrefix(name, "system.")):
 		return true
-	case name != "security.selinux" && !strings.Contains(name, ".overlay."): // which tell only of the machine that built it
+	case name == "security.selinux", strings.Contains(name, ".overlay."):
+		// These describe only the machine that built the image, so their loss needs no caveat.
+	default:
 		u.warn(lostXattrs)
 	}
 	return false
 }
 
+// setModeLate has applyLateAttributes set the mode of name.
 func (u *unpacker) setModeLate(name string, mode fs.FileMode) {
 	if mode.IsDir() && !u.privileged {
 		mode |= 0o500 // later layers look inside
@@ -250,8 +283,9 @@ func (u *unpacker) setModeLate(name string, mode fs.FileMode) {
 	u.lateModes[name] = mode & fileops.ModeBits
 }
 
+// warn adds a caveat to the layer, once.
 func (u *unpacker) warn(caveat string) {
-	if !slices.Contains(u.facts.Caveats, caveat) {
-		u.facts.Caveats = append(u.facts.Caveats, caveat)
+	if !slices.Contains(u.info.Caveats, caveat) {
+		u.info.Caveats = append(u.info.Caveats, caveat)
 	}
 }

@@ -18,7 +18,7 @@ import (
 // Kind is the form of a reference. Its value is the prefix, if the form has one.
 type Kind string
 
-// The forms.
+// These are the forms of a reference.
 const (
 	Registry Kind = "registry"
 	Host     Kind = "host"
@@ -40,7 +40,8 @@ type Ref struct {
 	Tag string
 }
 
-// Parse reads a reference.
+// Parse reads a reference. The forms with a prefix, "host" and FILE.wasm come first; anything else must name an image
+// in a registry.
 func Parse(text string) (Ref, error) {
 	if text == string(Host) {
 		return Ref{Kind: Host}, nil
@@ -63,13 +64,13 @@ func Parse(text string) (Ref, error) {
 		return Ref{Kind: WasmFile, Path: text}, nil
 	}
 	if _, err := reference.ParseDockerRef(text); err != nil {
-		return Ref{}, fmt.Errorf("image %q: %w; use NAME[:TAG], oci:DIR[:TAG], docker-archive:FILE, dir:DIR, FILE.wasm, wasm:DIR or host",
-			text, err)
+		return Ref{}, fmt.Errorf("image %q: %w; use NAME[:TAG], oci:DIR[:TAG], docker-archive:FILE, dir:DIR, "+
+			"FILE.wasm, wasm:DIR or host", text, err)
 	}
 	return Ref{Kind: Registry, Name: text}, nil
 }
 
-// splitTag allows colons on both sides, by asking which directory exists.
+// splitTag splits DIR:TAG. Both parts may have colons, so it takes the longest DIR that exists.
 func splitTag(text string) (dir, tag string) {
 	for end := len(text); end > 0; end = strings.LastIndexByte(text[:end], ':') {
 		if info, err := os.Stat(text[:end]); err == nil && info.IsDir() {
@@ -101,6 +102,7 @@ func (r Ref) Resolved() (Ref, error) {
 	return r, nil
 }
 
+// String returns the reference in the form that [Parse] reads.
 func (r Ref) String() string {
 	switch {
 	case r.Kind == Registry:
@@ -113,7 +115,7 @@ func (r Ref) String() string {
 	return string(r.Kind) + r.Path
 }
 
-// Feature is what an engine must declare to run the image.
+// Feature returns the feature that an engine must declare to run the image.
 func (r Ref) Feature() provider.Feature {
 	switch r.Kind {
 	case Host:

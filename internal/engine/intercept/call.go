@@ -35,7 +35,8 @@ type reply struct {
 // proceed has the kernel carry out the call as if it had not been intercepted.
 var proceed = reply{flags: unix.SECCOMP_USER_NOTIF_FLAG_CONTINUE}
 
-// finish ends a call with err, or with success if that is nil.
+// finish returns the reply that ends a call with err, or with success if err is nil. The kernel does not carry out the
+// call.
 func finish(err error) reply {
 	if err == nil {
 		return reply{}
@@ -47,7 +48,7 @@ func finish(err error) reply {
 	return reply{errno: -int32(errno)}
 }
 
-// proceedUnless ends a call with err, or lets it proceed if that is nil.
+// proceedUnless returns the reply that ends a call with err, or lets it proceed if err is nil.
 func proceedUnless(err error) reply {
 	if err != nil {
 		return finish(err)
@@ -61,12 +62,23 @@ type call struct {
 	listener int
 }
 
+// ioctl is ioctl(2) with a pointer for its argument.
 func ioctl[T any](fd int, request uintptr, arg *T) error {
 	_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(fd), request, uintptr(unsafe.Pointer(arg)))
 	if errno != 0 {
 		return errno
 	}
 	return nil
+}
+
+// retryIoctl is ioctl, repeated for as long as a signal interrupts it.
+func retryIoctl[T any](fd int, request uintptr, arg *T) error {
+	for {
+		err := ioctl(fd, request, arg)
+		if !errors.Is(err, unix.EINTR) {
+			return err
+		}
+	}
 }
 
 // receive waits for the next call. It returns nil once no process has the filter.
@@ -90,27 +102,22 @@ func receive(listener int) (*call, error) {
 	}
 }
 
+// send gives the kernel the reply to c.
 func (c *call) send(r reply) {
 	r.id = c.id
-	for errors.Is(ioctl(c.listener, unix.SECCOMP_IOCTL_NOTIF_SEND, &r), unix.EINTR) {
-		// Any other failure means that the caller was killed.
-	}
+	_ = retryIoctl(c.listener, unix.SECCOMP_IOCTL_NOTIF_SEND, &r) // a failure means that the caller was killed
 }
 
-// confirm fails if the caller has been killed, since its number may then be another thread's. It must come after all
-// that an answer opens or reads by that number, and before anything that the answer changes.
-func (c *call) confirm() error {
-	for {
-		err := ioctl(c.listener, unix.SECCOMP_IOCTL_NOTIF_ID_VALID, &c.id)
-		if !errors.Is(err, unix.EINTR) {
-			return err
-		}
-	}
+// checkAlive fails if the caller has been killed, since its thread id may then belong to another thread. An answer
+// must call it after everything that it opens or reads by that id, and before anything that it changes.
+func (c *call) checkAlive() error {
+	return retryIoctl(c.listener, unix.SECCOMP_IOCTL_NOTIF_ID_VALID, &c.id)
 }
 
 // intArg returns an argument that is an int in C.
 func (c *call) intArg(n int) int { return int(int32(c.args[n])) }
 
+// procDir returns the directory in /proc of the calling thread.
 func (c *call) procDir() string { return "/proc/" + strconv.Itoa(int(c.thread)) }
 
 // read fills buf from the caller's memory as far as that is mapped, and returns the part that it filled.
@@ -142,7 +149,7 @@ func (c *call) write(address uint64, data []byte) error {
 		return err
 	}
 	defer unix.Close(memory)
-	if err := c.confirm(); err != nil {
+	if err := c.checkAlive(); err != nil {
 		return err
 	}
 	n, err := unix.Pwrite(memory, data, int64(address))
@@ -152,8 +159,8 @@ func (c *call) write(address uint64, data []byte) error {
 	return nil
 }
 
-// borrowFD returns a copy of the caller's descriptor, which gives the same access as that and no more.
-func (c *call) borrowFD(theirs int) (int, error) {
+// copyFD returns a copy of the caller's descriptor, which gives the same access as the original and no more.
+func (c *call) copyFD(callerFD int) (int, error) {
 	status, err := os.ReadFile(c.procDir() + "/status")
 	if err != nil {
 		return 0, err
@@ -168,24 +175,19 @@ func (c *call) borrowFD(theirs int) (int, error) {
 		return 0, err
 	}
 	defer unix.Close(process)
-	if err := c.confirm(); err != nil {
+	if err := c.checkAlive(); err != nil {
 		return 0, err
 	}
-	return unix.PidfdGetfd(process, theirs, 0)
+	return unix.PidfdGetfd(process, callerFD, 0)
 }
 
-// replaceFD makes the caller's descriptor theirs a copy of ours.
-func (c *call) replaceFD(theirs, ours int) error {
+// replaceFD makes the caller's descriptor callerFD a copy of serverFD.
+func (c *call) replaceFD(callerFD, serverFD int) error {
 	request := struct { // the kernel's struct seccomp_notif_addfd
 		id                                 uint64
 		flags, source, target, targetFlags uint32
-	}{c.id, unix.SECCOMP_ADDFD_FLAG_SETFD, uint32(ours), uint32(theirs), unix.O_CLOEXEC}
-	for {
-		err := ioctl(c.listener, unix.SECCOMP_IOCTL_NOTIF_ADDFD, &request)
-		if !errors.Is(err, unix.EINTR) {
-			return err
-		}
-	}
+	}{c.id, unix.SECCOMP_ADDFD_FLAG_SETFD, uint32(serverFD), uint32(callerFD), unix.O_CLOEXEC}
+	return retryIoctl(c.listener, unix.SECCOMP_IOCTL_NOTIF_ADDFD, &request)
 }
 
 // bytesOf returns the memory of a structure that has the kernel's layout.

@@ -15,66 +15,78 @@ import (
 
 // A rule says which uses of a system call go to the server, and what it does with them.
 type rule struct {
-	answer func(*Server, *call) reply
+	answer func(*handler, *call) reply
 	// only, if set, is the part of the filter that picks the uses. Without it, all of them go to the server.
 	only []unix.SockFilter
 }
 
+// writeFlags are the flags of openat that may change a file.
 const writeFlags = unix.O_WRONLY | unix.O_RDWR | unix.O_CREAT | unix.O_TRUNC
 
 // rules has the calls with which the sentry reads owners or changes files, by their numbers.
 var rules = map[int32]rule{
-	unix.SYS_STATX:        {answer: (*Server).statx},
-	unix.SYS_FCHOWNAT:     {answer: (*Server).fchownat},
-	unix.SYS_UTIMENSAT:    {answer: (*Server).utimensat, only: withPointer(1)},
-	unix.SYS_FLISTXATTR:   {answer: (*Server).flistxattr},
-	unix.SYS_FGETXATTR:    {answer: (*Server).fgetxattr},
-	unix.SYS_FSETXATTR:    {answer: (*Server).fsetxattr},
-	unix.SYS_FREMOVEXATTR: {answer: (*Server).fremovexattr},
+	unix.SYS_STATX:        {answer: (*handler).statx},
+	unix.SYS_FCHOWNAT:     {answer: (*handler).fchownat},
+	unix.SYS_UTIMENSAT:    {answer: (*handler).utimensat, only: withPointer(1)},
+	unix.SYS_FLISTXATTR:   {answer: (*handler).flistxattr},
+	unix.SYS_FGETXATTR:    {answer: (*handler).fgetxattr},
+	unix.SYS_FSETXATTR:    {answer: (*handler).fsetxattr},
+	unix.SYS_FREMOVEXATTR: {answer: (*handler).fremovexattr},
 
-	unix.SYS_OPENAT:    {answer: (*Server).openat, only: withAnyOf(2, writeFlags)},
-	unix.SYS_MKDIRAT:   {answer: (*Server).mkdirat},
-	unix.SYS_MKNODAT:   {answer: (*Server).mkdirat},
-	unix.SYS_SYMLINKAT: {answer: (*Server).symlinkat},
-	unix.SYS_LINKAT:    {answer: (*Server).linkat},
-	unix.SYS_RENAMEAT2: {answer: (*Server).renameat2},
-	unix.SYS_UNLINKAT:  {answer: (*Server).unlinkat},
-	unix.SYS_FTRUNCATE: {answer: (*Server).shrink},
-	unix.SYS_FCHMOD:    {answer: (*Server).fchmod},
-	unix.SYS_PWRITE64:  {answer: (*Server).pwrite},
-	unix.SYS_PWRITEV2:  {answer: (*Server).pwritev},
+	unix.SYS_OPENAT:    {answer: (*handler).openat, only: withAnyOf(2, writeFlags)},
+	unix.SYS_MKDIRAT:   {answer: (*handler).mkdirat},
+	unix.SYS_MKNODAT:   {answer: (*handler).mkdirat},
+	unix.SYS_SYMLINKAT: {answer: (*handler).symlinkat},
+	unix.SYS_LINKAT:    {answer: (*handler).linkat},
+	unix.SYS_RENAMEAT2: {answer: (*handler).renameat2},
+	unix.SYS_UNLINKAT:  {answer: (*handler).unlinkat},
+	unix.SYS_FTRUNCATE: {answer: (*handler).shrink},
+	unix.SYS_FCHMOD:    {answer: (*handler).fchmod},
+	unix.SYS_PWRITE64:  {answer: (*handler).pwrite},
+	unix.SYS_PWRITEV2:  {answer: (*handler).pwritev},
 	// The sentry punches a hole each time that it frees memory.
-	unix.SYS_FALLOCATE: {answer: (*Server).fallocate, only: withNoneOf(1, unix.FALLOC_FL_PUNCH_HOLE)},
-	unix.SYS_FSTATFS:   {answer: (*Server).fstatfs},
+	unix.SYS_FALLOCATE: {answer: (*handler).fallocate, only: withNoneOf(1, unix.FALLOC_FL_PUNCH_HOLE)},
+	unix.SYS_FSTATFS:   {answer: (*handler).fstatfs},
 }
 
 // These are offsets in the kernel's struct seccomp_data. An argument's low half comes first.
 const numberOffset, archOffset, argsOffset = 0, 4, 16
 
+// architectures maps GOARCH to the kernel's number for the architecture.
 var architectures = map[string]uint32{"amd64": unix.AUDIT_ARCH_X86_64, "arm64": unix.AUDIT_ARCH_AARCH64}
 
+// load returns the BPF instruction that loads 32 bits at an offset in seccomp_data.
 func load(offset uint32) unix.SockFilter {
 	return unix.SockFilter{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: offset}
 }
 
+// jump returns the BPF instruction that tests what was loaded against operand, and skips some instructions.
 func jump(test uint16, operand uint32, skipIfTrue, skipIfFalse uint8) unix.SockFilter {
 	return unix.SockFilter{Code: unix.BPF_JMP | test | unix.BPF_K, K: operand, Jt: skipIfTrue, Jf: skipIfFalse}
 }
 
-func verdict(action uint32) unix.SockFilter {
+// returnAction returns the BPF instruction that ends the filter with action.
+func returnAction(action uint32) unix.SockFilter {
 	return unix.SockFilter{Code: unix.BPF_RET | unix.BPF_K, K: action}
 }
 
-var allow, notify = verdict(unix.SECCOMP_RET_ALLOW), verdict(unix.SECCOMP_RET_USER_NOTIF)
+// These instructions end the filter: allow lets a call go on, and notify hands it to the server.
+var (
+	allow  = returnAction(unix.SECCOMP_RET_ALLOW)
+	notify = returnAction(unix.SECCOMP_RET_USER_NOTIF)
+)
 
+// withAnyOf picks the calls whose argument number arg has any of bits set.
 func withAnyOf(arg, bits uint32) []unix.SockFilter {
 	return []unix.SockFilter{load(argsOffset + 8*arg), jump(unix.BPF_JSET, bits, 0, 1), notify, allow}
 }
 
+// withNoneOf picks the calls whose argument number arg has none of bits set.
 func withNoneOf(arg, bits uint32) []unix.SockFilter {
 	return []unix.SockFilter{load(argsOffset + 8*arg), jump(unix.BPF_JSET, bits, 0, 1), allow, notify}
 }
 
+// withPointer picks the calls whose argument number arg is not NULL.
 func withPointer(arg uint32) []unix.SockFilter {
 	return []unix.SockFilter{
 		load(argsOffset + 8*arg), jump(unix.BPF_JEQ, 0, 0, 3),
@@ -99,7 +111,7 @@ func program(arch uint32) []unix.SockFilter {
 	}
 	// A process can have one listener only, and gVisor wants its own. Told that there are none, it uses ptrace instead.
 	forCall(unix.SYS_SECCOMP, load(argsOffset+8), jump(unix.BPF_JSET, unix.SECCOMP_FILTER_FLAG_NEW_LISTENER, 0, 1),
-		verdict(unix.SECCOMP_RET_ERRNO|uint32(unix.EINVAL)), allow)
+		returnAction(unix.SECCOMP_RET_ERRNO|uint32(unix.EINVAL)), allow)
 	return append(filter, allow)
 }
 
@@ -119,7 +131,7 @@ func installFilter() (listener int, _ error) {
 	if errno != 0 {
 		return 0, os.NewSyscallError("seccomp", errno)
 	}
-	// From Linux 6.6, this has the caller and the server take turns on one processor. It is only quicker.
+	// From Linux 6.6, this has the caller and the server take turns on one processor. A failure only costs speed.
 	_ = unix.IoctlSetInt(int(fd), unix.SECCOMP_IOCTL_NOTIF_SET_FLAGS, unix.SECCOMP_USER_NOTIF_FD_SYNC_WAKE_UP)
 	return int(fd), nil
 }

@@ -101,12 +101,15 @@ func noCaller(t *testing.T) *call {
 func TestARenameThatFillsTheDiskIsUndone(t *testing.T) {
 	c := noCaller(t)
 	for name, rename := range map[string]func(o *smallOverlay) error{
-		"free": func(o *smallOverlay) error { return o.moveDir(c, place{o.top, "old"}, place{o.top, "free"}) },
+		"free": func(o *smallOverlay) error {
+			return o.moveDir(c, dirEntry{o.top, "old"}, dirEntry{o.top, "free"})
+		},
+
 		"empty": func(o *smallOverlay) error {
-			return o.renameOnto(c, place{o.top, "old"}, place{o.top, "empty"}, o.at("empty"), 0)
+			return o.renameOnto(c, dirEntry{o.top, "old"}, dirEntry{o.top, "empty"}, o.at("empty"), 0)
 		},
 		"other": func(o *smallOverlay) error {
-			return o.renameOnto(c, place{o.top, "old"}, place{o.top, "other"}, o.at("other"), unix.RENAME_EXCHANGE)
+			return o.renameOnto(c, dirEntry{o.top, "old"}, dirEntry{o.top, "other"}, o.at("other"), unix.RENAME_EXCHANGE)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -129,34 +132,34 @@ func TestARenameThatFillsTheDiskIsUndone(t *testing.T) {
 	}
 }
 
-func TestLinksThatAFullDiskPartedAreJoinedAgain(t *testing.T) {
+func TestLinksThatAFullDiskSplitAreJoinedAgain(t *testing.T) {
 	names := []string{"1", "2", "a/3", "b/c/4"}
 	for name, finish := range map[string]func(o *smallOverlay, lower identity){
 		"by a save": func(o *smallOverlay, _ identity) { o.RejoinLinks() },
 		"by a change": func(o *smallOverlay, lower identity) {
-			copied, err := o.join(o.top.mount, lower, nil)
+			copied, err := o.joinNames(o.top.mount, lower, nil)
 			require.NoError(o.t, err)
 			copied.close()
-			assert.Empty(o.t, o.parted)
+			assert.Empty(o.t, o.split)
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			timesParted := 0
+			timesSplit := 0
 			for room := uint64(0); ; room++ {
 				o := mountSmallOverlay(t, true, names...)
 				all, lower := o.list("."), identityOf(&o.at("1").stat)
 				o.leaveRoomFor(room)
-				copied, err := o.join(o.top.mount, lower, nil)
+				copied, err := o.joinNames(o.top.mount, lower, nil)
 				if err == nil {
 					copied.close()
 					break
 				}
 				require.ErrorIs(t, err, unix.ENOSPC)
-				if len(o.parted) > 0 {
-					timesParted++
+				if len(o.split) > 0 {
+					timesSplit++
 					for _, name := range names {
-						_, isParted := o.partedFrom(o.at(name))
-						assert.True(t, isParted, "a change by the name %s must wait", name)
+						_, isSplit := o.splitState(o.at(name))
+						assert.True(t, isSplit, "a change by the name %s must wait", name)
 					}
 				}
 				o.leaveRoomFor(100)
@@ -166,7 +169,7 @@ func TestLinksThatAFullDiskPartedAreJoinedAgain(t *testing.T) {
 					assert.Equal(t, identityOf(&o.at("1").stat), identityOf(&o.at(name).stat), "room for %d", room)
 				}
 			}
-			assert.NotZero(t, timesParted)
+			assert.NotZero(t, timesSplit)
 		})
 	}
 }

@@ -34,14 +34,15 @@ func (t *tally) add(stat *unix.Statx_t) {
 	t.names++
 }
 
+// errMoved means that a directory was renamed during measureTree, which must then start again.
 var errMoved = errors.New("a directory was moved")
 
 // measure adds up the upper directories, and the files that have no name there but are still open.
-func (s *Server) measure() (found tally, err error) {
+func (h *handler) measure() (found tally, err error) {
 	// The guest's calls wait meanwhile, but for those that had been allowed already.
 	const attempts = 10
 	for range attempts {
-		found, err = measureTree(int(s.changes.Fd()))
+		found, err = measureTree(int(h.changes.Fd()))
 		if !errors.Is(err, errMoved) {
 			break
 		}
@@ -50,12 +51,12 @@ func (s *Server) measure() (found tally, err error) {
 		return found, err
 	}
 	counted := map[identity]bool{}
-	// The sentry is one of these, and its own children share its descriptors.
+	// The sentry is one of this process's children, and its own children share its descriptors.
 	for _, pid := range procwatch.Children(os.Getpid()) {
-		// One that cannot be read has ended.
+		// A process that cannot be read has ended.
 		_ = eachOpenFile("/proc/"+strconv.Itoa(pid), func(_ int, path string, stat *unix.Statx_t) {
 			isDeleted := stat.Nlink == 0 && !counted[identityOf(stat)]
-			if isDeleted && (s.mounts[stat.Mnt_id] != nil || s.isFilestore(path, stat)) {
+			if isDeleted && (h.mounts[stat.Mnt_id] != nil || h.isFilestore(path, stat)) {
 				counted[identityOf(stat)] = true
 				found.add(stat)
 				found.hasDeleted = true
@@ -67,11 +68,11 @@ func (s *Server) measure() (found tally, err error) {
 
 // isFilestore reports whether a descriptor's link in /proc leads to the nameless file in which gVisor keeps the
 // contents of its own overlay. That shares the limit.
-func (s *Server) isFilestore(link string, stat *unix.Statx_t) bool {
-	if stat.Nlink != 0 || identityOf(stat).device != s.changesDevice {
+func (h *handler) isFilestore(link string, stat *unix.Statx_t) bool {
+	if stat.Nlink != 0 || identityOf(stat).device != h.changesDevice {
 		return false
 	}
-	target, _ := os.Readlink(link) // it may have been closed
+	target, _ := os.Readlink(link) // the descriptor may have been closed
 	return strings.HasPrefix(filepath.Base(target), "runsc-filestore-")
 }
 
@@ -100,20 +101,21 @@ func eachOpenFile(process string, visit func(fd int, link string, stat *unix.Sta
 	}
 }
 
-// A bookmark is where the listing of a directory is to go on.
-type bookmark struct {
+// A dirPosition is where the listing of a directory is to go on.
+type dirPosition struct {
 	dir    identity
 	offset int64
 }
 
-// measureTree holds one descriptor and a bookmark for each level, however deep or wide a guest has made the tree.
+// measureTree adds up the tree under the descriptor top. It holds only one descriptor, and a dirPosition for each
+// level, however deep or wide a guest has made the tree.
 func measureTree(top int) (found tally, _ error) {
 	dir, current, err := openDir(top, ".")
 	if err != nil {
 		return found, err
 	}
 	defer func() { unix.Close(dir) }()
-	var above []bookmark
+	var above []dirPosition
 	buf := make([]byte, blockSize)
 	for offset := int64(0); ; {
 		child, next, err := tallyUntilDir(dir, offset, buf, &found)
@@ -145,14 +147,17 @@ func measureTree(top int) (found tally, _ error) {
 			if reached != parent.dir {
 				return found, errMoved
 			}
-			above, offset = above[:len(above)-1], parent.offset
+			above = above[:len(above)-1]
+			offset = parent.offset
 		} else {
-			above, offset = append(above, bookmark{current, next}), 0
+			above = append(above, dirPosition{dir: current, offset: next})
+			offset = 0
 		}
 		current = reached
 	}
 }
 
+// openDir opens a directory in parent for listing, and returns its identity too. It follows no link.
 func openDir(parent int, name string) (fd int, _ identity, _ error) {
 	fd, err := unix.Openat(parent, name, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
@@ -176,7 +181,7 @@ func tallyUntilDir(dir int, offset int64, buf []byte, found *tally) (child strin
 	}
 	for {
 		n, err := unix.Getdents(dir, buf)
-		if n == 0 || errors.Is(err, unix.ENOENT) { // it has been removed
+		if n == 0 || errors.Is(err, unix.ENOENT) { // the end, or the directory has been removed
 			return "", 0, nil
 		}
 		if err != nil {

@@ -15,17 +15,20 @@ import (
 // Each file moves by one rename, and a directory is removed only when it is empty. So a kill or a power cut half way
 // leaves each file under the old name or under the new one. After an error, all is put back.
 type mover struct {
-	*Server
+	*handler
 	call *call
 	// held has the caller's descriptors of each file.
 	held map[identity][]int
 }
 
-func renameToFree(from, to place) error {
+// renameToFree renames from to a name that must not exist.
+func renameToFree(from, to dirEntry) error {
 	return unix.Renameat2(from.dir.fd, from.name, to.dir.fd, to.name, unix.RENAME_NOREPLACE)
 }
 
-func (m *mover) move(from, to place, depth int) error {
+// move renames from to a name that must not exist. If the kernel refuses with EXDEV, move creates a directory under
+// the new name and fills it.
+func (m *mover) move(from, to dirEntry, depth int) error {
 	err := renameToFree(from, to)
 	if !errors.Is(err, unix.EXDEV) || depth > maxMoveDepth {
 		return err
@@ -45,71 +48,73 @@ func (m *mover) move(from, to place, depth int) error {
 	return err
 }
 
-// fill makes the new directory at to take the place of old, which is at from. If it fails, it leaves that one empty.
-func (m *mover) fill(from, to place, old *file, depth int) error {
-	made, err := m.openChild(to.dir, to.name)
+// fill makes the new directory at to stand in for old, which is at from. After a failure the new directory is empty.
+func (m *mover) fill(from, to dirEntry, old *file, depth int) error {
+	created, err := m.openChild(to.dir, to.name)
 	if err != nil {
 		return err
 	}
-	defer made.close()
-	if !old.is(unix.S_IFDIR) || !made.is(unix.S_IFDIR) { // the sentry has swapped one
+	defer created.close()
+	if !old.is(unix.S_IFDIR) || !created.is(unix.S_IFDIR) { // the sentry has swapped a directory for another file
 		return unix.ENOTDIR
 	}
-	if err := copyAttributes(old, made); err != nil {
+	if err := copyAttributes(old, created); err != nil {
 		return err
 	}
-	err = m.moveContents(old, made, depth)
-	if err == nil {
-		err = unix.Unlinkat(from.dir.fd, from.name, unix.AT_REMOVEDIR)
-	}
+	err = m.emptyAndRemove(from, old, created, depth)
 	if err != nil {
-		_ = m.failUnlessUndone(m.moveBack(old, made)) // err says why the rename failed
+		_ = m.failUnlessUndone(m.moveBack(old, created)) // err says why the rename failed
 	}
 	return err
 }
 
-func (m *mover) moveContents(old, made *file, depth int) error {
-	err := eachName(old, func(name string) error { return m.move(place{old, name}, place{made, name}, depth+1) })
+// moveContents moves each entry of old into created, and gives created the times and the caller's descriptors of old.
+func (m *mover) moveContents(old, created *file, depth int) error {
+	err := eachName(old, func(name string) error {
+		return m.move(dirEntry{old, name}, dirEntry{created, name}, depth+1)
+	})
 	if err != nil {
 		return err
 	}
-	if err := made.setTimesOf(old); err != nil {
+	if err := created.setTimesOf(old); err != nil {
 		return err
 	}
-	return give(m.call, m.held[identityOf(&old.stat)], made)
+	return redirectFDs(m.call, m.held[identityOf(&old.stat)], created)
 }
 
-// moveBack undoes moveContents. No lower layer has anything in made, so each name takes one rename.
-func (m *mover) moveBack(old, made *file) error {
-	err := eachName(made, func(name string) error { return renameToFree(place{made, name}, place{old, name}) })
+// moveBack undoes moveContents. No lower layer has anything in created, so each name takes one rename.
+func (m *mover) moveBack(old, created *file) error {
+	err := eachName(created, func(name string) error {
+		return renameToFree(dirEntry{created, name}, dirEntry{old, name})
+	})
 	if err != nil {
 		return err
 	}
 	if err := old.setTimesOf(old); err != nil {
 		return err
 	}
-	return give(m.call, m.held[identityOf(&old.stat)], old)
+	return redirectFDs(m.call, m.held[identityOf(&old.stat)], old)
 }
 
 // failUnlessUndone returns err, which is from putting files back where the sentry takes them to be. If that is not nil,
 // it ends the sandbox, whose guest would otherwise miss those files.
-func (s *Server) failUnlessUndone(err error) error {
+func (h *handler) failUnlessUndone(err error) error {
 	if err != nil {
-		s.fail(fmt.Errorf("the sandbox was ended with a directory's files under two names, "+
+		h.fail(fmt.Errorf("the sandbox was ended with a directory's files under two names, "+
 			"because its rename could be neither finished nor undone: %w", err))
 	}
 	return err
 }
 
-// give makes some of the caller's descriptors refer to a directory or a regular file, for reading.
-func give(c *call, descriptors []int, f *file) error {
-	for _, theirs := range descriptors {
-		ours, err := unix.Open(f.path(), unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
+// redirectFDs makes some of the caller's descriptors refer to f, a directory or a regular file, open for reading.
+func redirectFDs(c *call, descriptors []int, f *file) error {
+	for _, callerFD := range descriptors {
+		serverFD, err := unix.Open(f.path(), unix.O_RDONLY|unix.O_NONBLOCK|unix.O_CLOEXEC, 0)
 		if err != nil {
 			return err
 		}
-		err = c.replaceFD(theirs, ours)
-		unix.Close(ours)
+		err = c.replaceFD(callerFD, serverFD)
+		unix.Close(serverFD)
 		if err != nil {
 			return err
 		}
@@ -119,7 +124,8 @@ func give(c *call, descriptors []int, f *file) error {
 
 // copyAttributes copies a directory's mode and extended attributes, among which is its owner.
 func copyAttributes(from, to *file) error {
-	names, value := make([]byte, maxAttributeSize), make([]byte, maxAttributeSize)
+	names := make([]byte, maxAttributeSize)
+	value := make([]byte, maxAttributeSize)
 	size, err := unix.Listxattr(from.path(), names)
 	if err != nil {
 		return err
@@ -137,4 +143,12 @@ func copyAttributes(from, to *file) error {
 		}
 	}
 	return unix.Chmod(to.path(), uint32(from.stat.Mode&^unix.S_IFMT))
+}
+
+// emptyAndRemove moves the contents of old, which is at from, into created, and then removes old.
+func (m *mover) emptyAndRemove(from dirEntry, old, created *file, depth int) error {
+	if err := m.moveContents(old, created, depth); err != nil {
+		return err
+	}
+	return unix.Unlinkat(from.dir.fd, from.name, unix.AT_REMOVEDIR)
 }

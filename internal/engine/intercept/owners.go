@@ -24,7 +24,7 @@ func (f *file) owner() (_ ownermark.Owner, isMarked bool, _ error) {
 		case err == nil:
 			owner, isMarked = ownermark.FromValue(value[:n])
 		case errors.Is(err, unix.ENODATA), errors.Is(err, unix.ENOTSUP), errors.Is(err, unix.ERANGE):
-		case errors.Is(err, unix.EACCES): // it is one of the host's own files, which have no marks
+		case errors.Is(err, unix.EACCES): // the file is one of the host's own, which have no marks
 		default:
 			return owner, false, err
 		}
@@ -37,6 +37,7 @@ func (f *file) owner() (_ ownermark.Owner, isMarked bool, _ error) {
 	return owner, isMarked, nil
 }
 
+// setOwner marks the file with owner: in an attribute if the file can have one, and otherwise in its access time.
 func (f *file) setOwner(owner ownermark.Owner) error {
 	if f.hasAttributes() {
 		return unix.Setxattr(f.path(), ownermark.Attribute, owner.Value(), 0)
@@ -48,8 +49,10 @@ func (f *file) setOwner(owner ownermark.Owner) error {
 	return f.setTimes(accessed, omitTime)
 }
 
+// omitTime tells setTimes to leave a time as it is.
 var omitTime = unix.Timespec{Nsec: unix.UTIME_OMIT}
 
+// setTimes sets the file's access and modification times.
 func (f *file) setTimes(accessed, modified unix.Timespec) error {
 	return unix.UtimesNanoAt(unix.AT_FDCWD, f.path(), []unix.Timespec{accessed, modified}, 0)
 }
@@ -63,26 +66,28 @@ func (f *file) setTimesOf(model *file) error {
 }
 
 // statx answers statx(dir, path, flags, mask, result) for a file that has a mark, or that the server has copied.
-func (s *Server) statx(c *call) reply {
-	f, err := s.openAt(c, 0)
+func (h *handler) statx(c *call) reply {
+	f, err := h.openAt(c, 0)
 	if err != nil {
-		return pass(err)
+		return replyToOpenError(err)
 	}
 	defer f.close()
-	if !s.Rootless { // it is enough to have noted the mount
+	if !h.Rootless { // openAt has noted the mount, which is all that is needed
 		return proceed
 	}
 	owner, isMarked, err := f.owner()
-	original, isCopy := s.copies[upperFileOf(f)]
+	original, isCopy := h.copies[upperFileOf(f)]
 	if err != nil || !isMarked && !isCopy {
 		return proceedUnless(err)
 	}
 	result := f.stat
-	if isCopy { // the sentry knows the file by these
-		result.Dev_major, result.Dev_minor = unix.Major(original.device), unix.Minor(original.device)
+	if isCopy { // the sentry knows the file by the device and inode of the original
+		result.Dev_major = unix.Major(original.device)
+		result.Dev_minor = unix.Minor(original.device)
 		result.Ino = original.inode
 	}
-	result.Uid, result.Gid = owner.UID, owner.GID
+	result.Uid = owner.UID
+	result.Gid = owner.GID
 	if !f.hasAttributes() {
 		result.Atime = result.Mtime
 	}
@@ -90,13 +95,13 @@ func (s *Server) statx(c *call) reply {
 }
 
 // fchownat answers fchownat(dir, path, uid, gid, flags).
-func (s *Server) fchownat(c *call) reply {
-	f, err := s.openAt(c, 0)
+func (h *handler) fchownat(c *call) reply {
+	f, err := h.openAt(c, 0)
 	if err != nil {
-		return pass(err)
+		return replyToOpenError(err)
 	}
 	defer f.close()
-	if err := s.prepareChange(c, f); err != nil || !s.Rootless {
+	if err := h.prepareChange(c, f); err != nil || !h.Rootless {
 		return proceedUnless(err)
 	}
 	owner, isMarked, err := f.owner()
@@ -115,7 +120,7 @@ func (s *Server) fchownat(c *call) reply {
 	if !isMarked && owner == (ownermark.Owner{}) {
 		return proceed
 	}
-	if err := c.confirm(); err != nil {
+	if err := c.checkAlive(); err != nil {
 		return finish(err)
 	}
 	if f.stat.Mode&(unix.S_ISUID|unix.S_ISGID) != 0 {
@@ -128,13 +133,13 @@ func (s *Server) fchownat(c *call) reply {
 }
 
 // utimensat answers utimensat(dir, path, times, flags). It leaves alone an access time that is, or could be, a mark.
-func (s *Server) utimensat(c *call) reply {
-	f, err := s.openAt(c, 0)
+func (h *handler) utimensat(c *call) reply {
+	f, err := h.openAt(c, 0)
 	if err != nil {
-		return pass(err)
+		return replyToOpenError(err)
 	}
 	defer f.close()
-	if err := s.prepareChange(c, f); err != nil || !s.Rootless || f.hasAttributes() {
+	if err := h.prepareChange(c, f); err != nil || !h.Rootless || f.hasAttributes() {
 		return proceedUnless(err)
 	}
 	times := [2]unix.Timespec{1: {Nsec: unix.UTIME_NOW}}
@@ -142,60 +147,60 @@ func (s *Server) utimensat(c *call) reply {
 	if c.args[2] != 0 && len(c.read(c.args[2], raw)) < len(raw) {
 		return finish(unix.EFAULT)
 	}
-	if err := c.confirm(); err != nil {
+	if err := c.checkAlive(); err != nil {
 		return finish(err)
 	}
 	return finish(f.setTimes(omitTime, times[1]))
 }
 
-// namesMark reports whether a call on an extended attribute is about the mark.
-func namesMark(c *call) bool {
+// isAboutMark reports whether a call on an extended attribute is about the mark.
+func isAboutMark(c *call) bool {
 	name, _ := c.nameArg(1)
 	return name == ownermark.Attribute
 }
 
 // fgetxattr answers fgetxattr(fd, name, value, size).
-func (*Server) fgetxattr(c *call) reply {
-	if namesMark(c) {
+func (*handler) fgetxattr(c *call) reply {
+	if isAboutMark(c) {
 		return finish(unix.ENODATA)
 	}
 	return proceed
 }
 
 // fsetxattr answers fsetxattr(fd, name, value, size, flags).
-func (s *Server) fsetxattr(c *call) reply {
-	if namesMark(c) {
+func (h *handler) fsetxattr(c *call) reply {
+	if isAboutMark(c) {
 		return finish(unix.EPERM)
 	}
-	return s.change(c, c.intArg(0), int64(min(c.args[3], maxAttributeSize)))
+	return h.change(c, c.intArg(0), int64(min(c.args[3], maxAttributeSize)))
 }
 
 // fremovexattr answers fremovexattr(fd, name).
-func (s *Server) fremovexattr(c *call) reply {
-	if namesMark(c) {
+func (h *handler) fremovexattr(c *call) reply {
+	if isAboutMark(c) {
 		return finish(unix.ENODATA)
 	}
-	return s.change(c, c.intArg(0), 0)
+	return h.change(c, c.intArg(0), 0)
 }
 
 // maxAttributeSize is the kernel's bound on a value, and on a list of names.
 const maxAttributeSize = 64 << 10
 
 // flistxattr answers flistxattr(fd, list, size) without the mark, so that a program that copies attributes can.
-func (s *Server) flistxattr(c *call) reply {
-	if !s.Rootless {
+func (h *handler) flistxattr(c *call) reply {
+	if !h.Rootless {
 		return proceed
 	}
-	f, err := s.openFD(c, c.intArg(0))
+	f, err := h.openFD(c, c.intArg(0))
 	if err != nil {
-		return pass(err)
+		return replyToOpenError(err)
 	}
 	defer f.close()
 	size, err := unix.Listxattr(f.path(), nil)
 	if err != nil || size == 0 {
 		return finish(err)
 	}
-	all := make([]byte, min(2*size, maxAttributeSize)) // one more may be being set
+	all := make([]byte, min(2*size, maxAttributeSize)) // room for an attribute that is being set meanwhile
 	size, err = unix.Listxattr(f.path(), all)
 	if err != nil {
 		return finish(err)

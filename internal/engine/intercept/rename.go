@@ -20,37 +20,37 @@ import (
 const maxMoveDepth = 256
 
 // renameat2 answers renameat2(oldDir, oldName, newDir, newName, flags).
-func (s *Server) renameat2(c *call) reply {
-	s.usage.mayHaveShrunk = true // it may replace a file
+func (h *handler) renameat2(c *call) reply {
+	h.usage.mayHaveShrunk = true // the rename may replace a file
 	oldName, oldOK := c.nameArg(1)
 	newName, newOK := c.nameArg(3)
 	if !oldOK || !newOK || !isPlainName(oldName) || !isPlainName(newName) {
 		return proceed
 	}
-	oldDir, err := s.openFD(c, c.intArg(0))
+	oldDir, err := h.openFD(c, c.intArg(0))
 	if err != nil {
-		return pass(err)
+		return replyToOpenError(err)
 	}
 	defer oldDir.close()
-	newDir, err := s.openFD(c, c.intArg(2))
+	newDir, err := h.openFD(c, c.intArg(2))
 	if err != nil {
-		return pass(err)
+		return replyToOpenError(err)
 	}
 	defer newDir.close()
-	f, err := s.openChild(oldDir, oldName)
+	f, err := h.openChild(oldDir, oldName)
 	if err != nil {
-		return pass(err)
+		return replyToOpenError(err)
 	}
 	defer f.close()
 	if oldDir.mount != newDir.mount || f.mount != oldDir.mount {
-		return proceed // the kernel refuses it
+		return proceed // the kernel refuses a rename between mounts
 	}
-	return s.rename(c, f, place{oldDir, oldName}, place{newDir, newName}, uint(uint32(c.args[4])))
+	return h.rename(c, f, dirEntry{oldDir, oldName}, dirEntry{newDir, newName}, uint(uint32(c.args[4])))
 }
 
-// rename answers for f, which is at from.
-func (s *Server) rename(c *call, f *file, from, to place, flags uint) reply {
-	target, err := s.openChild(to.dir, to.name)
+// rename answers a rename of f, which is at from, to the name to.
+func (h *handler) rename(c *call, f *file, from, to dirEntry, flags uint) reply {
+	target, err := h.openChild(to.dir, to.name)
 	if err != nil && !errors.Is(err, unix.ENOENT) {
 		return finish(err)
 	}
@@ -63,32 +63,32 @@ func (s *Server) rename(c *call, f *file, from, to place, flags uint) reply {
 	moved := []*file{f}
 	switch {
 	case target == nil:
-	case s.Rootless && flags == unix.RENAME_EXCHANGE && s.areTwoNames(from, to, f, target):
+	case h.Rootless && flags == unix.RENAME_EXCHANGE && h.areTwoNames(from, to, f, target):
 		return finish(nil) // nothing changes, and the overlay may not know that they are one file
 	case flags&unix.RENAME_EXCHANGE != 0:
 		moved = append(moved, target)
-	case s.Rootless && flags == 0 && s.areTwoNames(from, to, f, target):
+	case h.Rootless && flags == 0 && h.areTwoNames(from, to, f, target):
 		// Linux would keep both names. The sentry forgets the old one, which would then come back with a resume.
-		s.prepareRemoval(c, f)
-		if err := c.confirm(); err != nil {
+		h.prepareRemoval(c, f)
+		if err := c.checkAlive(); err != nil {
 			return finish(err)
 		}
 		return finish(unix.Unlinkat(from.dir.fd, from.name, 0))
 	default:
-		s.prepareRemoval(c, target)
+		h.prepareRemoval(c, target)
 	}
 	needsMoving := false
 	for _, each := range moved {
-		if s.Rootless && each.mayHaveLowerDir() {
+		if h.Rootless && each.mayHaveLowerDir() {
 			needsMoving = true
-		} else if err := s.prepareChange(c, each); err != nil {
+		} else if err := h.prepareChange(c, each); err != nil {
 			return finish(err)
 		}
 	}
 	if !needsMoving {
 		return proceed
 	}
-	if err := c.confirm(); err != nil {
+	if err := c.checkAlive(); err != nil {
 		return finish(err)
 	}
 	// The kernel checks all else first, but for whether a directory that is to be replaced is empty.
@@ -97,42 +97,42 @@ func (s *Server) rename(c *call, f *file, from, to place, flags uint) reply {
 		return finish(err)
 	}
 	if target == nil {
-		return finish(s.moveDir(c, from, to))
+		return finish(h.moveDir(c, from, to))
 	}
-	return finish(s.renameOnto(c, from, to, target, flags))
+	return finish(h.renameOnto(c, from, to, target, flags))
 }
 
-// areTwoNames reports whether f and target, at two different places, are one file to the sentry.
-func (s *Server) areTwoNames(from, to place, f, target *file) bool {
+// areTwoNames reports whether f and target, under two different names, are one file to the sentry.
+func (h *handler) areTwoNames(from, to dirEntry, f, target *file) bool {
 	isOnePlace := from.name == to.name && identityOf(&from.dir.stat) == identityOf(&to.dir.stat)
-	return !isOnePlace && !f.is(unix.S_IFDIR) && s.originalOf(f) == s.originalOf(target)
+	return !isOnePlace && !f.is(unix.S_IFDIR) && h.originalOf(f) == h.originalOf(target)
 }
 
-// mayHaveLowerDir is false for a directory that is in the upper layer alone, and for any other kind of file. An
-// overlay gives one link to a directory that is in several layers.
+// mayHaveLowerDir reports whether f is a directory that a lower layer may have. An overlay gives a link count of 1 to
+// a directory that is in several layers.
 func (f *file) mayHaveLowerDir() bool {
 	return f.is(unix.S_IFDIR) && (f.isLower() || f.stat.Nlink == 1)
 }
 
-// A place is a name in a directory.
-type place struct {
+// A dirEntry is a name in a directory.
+type dirEntry struct {
 	dir  *file
 	name string
 }
 
 // renameOnto replaces a directory, or exchanges two files. It rids them of their lower layers, which the guest cannot
 // see, so that the kernel can do the rename itself in one step.
-func (s *Server) renameOnto(c *call, from, to place, target *file, flags uint) error {
+func (h *handler) renameOnto(c *call, from, to dirEntry, target *file, flags uint) error {
 	var err error
 	if flags&unix.RENAME_EXCHANGE != 0 {
-		err = s.remakeDir(c, to)
+		err = h.remakeDir(c, to)
 	} else {
 		err = eachName(target, func(string) error { return unix.ENOTEMPTY })
 	}
 	if err != nil {
 		return err
 	}
-	if err := s.remakeDir(c, from); err != nil {
+	if err := h.remakeDir(c, from); err != nil {
 		return err
 	}
 	return unix.Renameat2(from.dir.fd, from.name, to.dir.fd, to.name, flags)
@@ -140,8 +140,8 @@ func (s *Server) renameOnto(c *call, from, to place, target *file, flags uint) e
 
 // remakeDir moves a directory that a lower layer has to a name beside it, and renames it back. Unlike a draft's, that
 // name is one that a save keeps, should the sandbox be killed meanwhile.
-func (s *Server) remakeDir(c *call, at place) error {
-	f, err := s.openChild(at.dir, at.name)
+func (h *handler) remakeDir(c *call, at dirEntry) error {
+	f, err := h.openChild(at.dir, at.name)
 	if err != nil {
 		return err
 	}
@@ -150,28 +150,29 @@ func (s *Server) remakeDir(c *call, at place) error {
 		return nil
 	}
 	const keptLength = 200 // which leaves room in a name for the rest
-	aside := place{at.dir, fmt.Sprintf("%s.renaming-%08x", at.name[:min(len(at.name), keptLength)], rand.Uint32())}
-	if err := s.moveDir(c, at, aside); err != nil {
+	aside := dirEntry{at.dir, fmt.Sprintf("%s.renaming-%08x", at.name[:min(len(at.name), keptLength)], rand.Uint32())}
+	if err := h.moveDir(c, at, aside); err != nil {
 		return err
 	}
-	return s.failUnlessUndone(renameToFree(aside, at))
+	return h.failUnlessUndone(renameToFree(aside, at))
 }
 
-// moveDir first does all that is charged or can be refused, none of which the guest can see.
-func (s *Server) moveDir(c *call, from, to place) error {
-	if err := s.copyUp(c, from, 0); err != nil {
+// moveDir renames a directory that a lower layer has. It first copies everything up, which is the part that is charged
+// and can be refused, and which the guest cannot see.
+func (h *handler) moveDir(c *call, from, to dirEntry) error {
+	if err := h.copyUp(c, from, 0); err != nil {
 		return err
 	}
 	// The sentry neither opens nor closes a directory while it renames one.
-	held, err := heldBy(c, from.dir.stat.Mnt_id)
+	held, err := openDescriptors(c, from.dir.stat.Mnt_id)
 	if err != nil {
 		return err
 	}
-	return (&mover{s, c, held}).move(from, to, 0)
+	return (&mover{h, c, held}).move(from, to, 0)
 }
 
-// heldBy returns the caller's descriptors of each file on a mount.
-func heldBy(c *call, mountID uint64) (map[identity][]int, error) {
+// openDescriptors returns the caller's descriptors of each file on a mount.
+func openDescriptors(c *call, mountID uint64) (map[identity][]int, error) {
 	held := map[identity][]int{}
 	err := eachOpenFile(c.procDir(), func(fd int, _ string, stat *unix.Statx_t) {
 		if stat.Mnt_id == mountID {
@@ -181,17 +182,17 @@ func heldBy(c *call, mountID uint64) (map[identity][]int, error) {
 	return held, err
 }
 
-// copyUp copies to the upper layer all that is at a place.
-func (s *Server) copyUp(c *call, at place, depth int) error {
-	f, err := s.openChild(at.dir, at.name)
+// copyUp copies the file at at, and everything below it, to the upper layer.
+func (h *handler) copyUp(c *call, at dirEntry, depth int) error {
+	f, err := h.openChild(at.dir, at.name)
 	if err != nil {
 		return err
 	}
 	defer f.close()
-	if depth > maxMoveDepth || f.mount != at.dir.mount || f.isForeign() {
+	if depth > maxMoveDepth || f.mount != at.dir.mount || f.isOtherUsers() {
 		return unix.EXDEV
 	}
-	if err := s.prepareChange(c, f); err != nil {
+	if err := h.prepareChange(c, f); err != nil {
 		return err
 	}
 	if f.isLower() {
@@ -202,9 +203,10 @@ func (s *Server) copyUp(c *call, at place, depth int) error {
 	if !f.mayHaveLowerDir() {
 		return nil
 	}
-	return eachName(f, func(name string) error { return s.copyUp(c, place{f, name}, depth+1) })
+	return eachName(f, func(name string) error { return h.copyUp(c, dirEntry{f, name}, depth+1) })
 }
 
+// eachName calls visit with each name in dir, and stops at the first error.
 func eachName(dir *file, visit func(name string) error) error {
 	listing, err := os.Open(dir.path())
 	if err != nil {

@@ -18,47 +18,57 @@ const maxMounts = 1 << 12
 type Config struct {
 	// Limit is how many bytes the upper directories may hold together. Zero means any number.
 	Limit int64
-	// Rootless has it keep owners and hard links, and rename lower directories. Root's overlays do all that themselves,
+	// Rootless has the server keep owners and hard links, and rename lower directories. Root's overlays do all that
+	// themselves,
 	// and a server that is root must not, since it has rights that the sentry lacks.
 	Rootless bool
 }
 
-// A Server answers the calls of one sandbox, one at a time.
+// A Server answers the system calls of one sandbox, one at a time.
 type Server struct {
+	// mu guards the handler. It is held while a call is answered.
+	mu sync.Mutex
+	handler
+}
+
+// A handler has the state of a Server, and the methods that answer calls. Its methods need the Server's lock, except
+// for fail and hostFree, which use only fields that never change.
+type handler struct {
 	Config
 	// changes is the directory that holds the upper directories of all overlays, and changesDevice is its filesystem.
 	changes       *os.File
 	changesDevice uint64
 	// failed gets the first reason for which the sandbox must end.
 	failed chan error
+	// sleepUnlocked waits, and releases the Server's lock meanwhile.
+	sleepUnlocked func(time.Duration)
 
-	// mu guards the rest, and is held while a call is answered.
-	mu sync.Mutex
 	// mountTimes says when each overlay was mounted, by its device.
 	mountTimes map[uint64]time.Time
-	// mounts are by the kernel's numbers for them.
-	mounts map[uint64]*mount
-	usage  usage
-	pace   pace
-	// copies has the lower file that a copy with several names is of.
+	// mounts has the sentry's mounts of those overlays, by the kernel's mount id.
+	mounts    map[uint64]*mount
+	usage     usage
+	rateLimit rateLimit
+	// copies maps the copy of a file with several names to the lower file that it was copied from.
 	copies map[upperFile]identity
-	// parted has the copy of each lower file for which join has failed half way.
-	parted        map[identity]*file
+	// split has the copy of each lower file for which joinNames has failed half way, so that only some names lead to it.
+	split map[identity]*file
+	// linkIndexSize is about how many bytes the links of all mounts take.
 	linkIndexSize int
 }
 
-// A mount is one by which the sentry reaches an overlay.
+// A mount is a mount through which the sentry reaches one of the server's overlays.
 type mount struct {
-	// since is later than any change to a lower file, and no later than any to an upper one.
-	since time.Time
-	// top is held open, so the mount's number stays its own.
+	// mountedAt is later than any change to a lower file, and no later than any to an upper one.
+	mountedAt time.Time
+	// top is held open, so the mount's id cannot pass to another mount.
 	top *file
-	// links is nil until indexLinks has filled it.
+	// links has the names of each lower file that has several. It is nil until indexLinks has filled it.
 	links map[identity][]string
 }
 
-// New returns a server for overlays whose upper directories are under changes.
-// The process must be the first of a PID namespace, with that one's /proc, so that the sentry becomes its child.
+// New returns a Server for overlays whose upper directories are under changes. This process must be the first of a PID
+// namespace, and have that namespace's /proc, so that the sentry becomes its child.
 func New(changes string, cfg Config) (*Server, error) {
 	dir, err := os.Open(changes)
 	if err != nil {
@@ -69,11 +79,20 @@ func New(changes string, cfg Config) (*Server, error) {
 		dir.Close()
 		return nil, &os.PathError{Op: "stat", Path: changes, Err: err}
 	}
-	return &Server{
-		Config: cfg, changes: dir, changesDevice: stat.Dev, failed: make(chan error, 1),
-		mountTimes: map[uint64]time.Time{}, mounts: map[uint64]*mount{}, copies: map[upperFile]identity{},
-		parted: map[identity]*file{},
-	}, nil
+	s := new(Server)
+	s.handler = handler{
+		Config: cfg, changes: dir, changesDevice: stat.Dev, failed: make(chan error, 1), sleepUnlocked: s.sleepLocked,
+		mountTimes: map[uint64]time.Time{}, mounts: map[uint64]*mount{},
+		copies: map[upperFile]identity{}, split: map[identity]*file{},
+	}
+	return s, nil
+}
+
+// sleepLocked is called with s.mu held, and releases it for the duration d.
+func (s *Server) sleepLocked(d time.Duration) {
+	s.mu.Unlock()
+	defer s.mu.Lock()
+	time.Sleep(d)
 }
 
 // Add has the server look after the overlay that has just been mounted on dir.
@@ -90,22 +109,22 @@ func (s *Server) Add(dir string) error {
 
 // noteMount remembers the mount that f is the top of, if that is of an overlay of the server's. Only an overlay's
 // directories report its device, so other files are known by their mount. The sentry looks at the top first.
-func (s *Server) noteMount(f *file) error {
-	since, isOurs := s.mountTimes[identityOf(&f.stat).device]
-	if !isOurs || f.stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT == 0 || s.mounts[f.stat.Mnt_id] != nil {
+func (h *handler) noteMount(f *file) error {
+	mountedAt, isOurs := h.mountTimes[identityOf(&f.stat).device]
+	if !isOurs || f.stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT == 0 || h.mounts[f.stat.Mnt_id] != nil {
 		return nil
 	}
-	if len(s.mounts) == maxMounts {
+	if len(h.mounts) == maxMounts {
 		return unix.ENFILE
 	}
 	fd, err := unix.FcntlInt(uintptr(f.fd), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
-	awaitFileClock(since)
-	m := &mount{since: since}
-	m.top = &file{fd: fd, stat: f.stat, mount: m, theirs: -1}
-	s.mounts[f.stat.Mnt_id] = m
+	awaitFileClock(mountedAt)
+	m := &mount{mountedAt: mountedAt}
+	m.top = &file{fd: fd, stat: f.stat, mount: m, callerFD: -1}
+	h.mounts[f.stat.Mnt_id] = m
 	return nil
 }
 
@@ -133,6 +152,7 @@ func (s *Server) Attach() error {
 	return nil
 }
 
+// serve answers the calls that arrive on listener, until no process has the filter.
 func (s *Server) serve(listener int) {
 	defer unix.Close(listener)
 	for {
@@ -144,14 +164,16 @@ func (s *Server) serve(listener int) {
 			return
 		}
 		s.mu.Lock()
-		c.send(rules[c.number].answer(s, c))
+		result := rules[c.number].answer(&s.handler, c)
+		c.send(result)
 		s.mu.Unlock()
 	}
 }
 
-func (s *Server) fail(err error) {
+// fail asks for the sandbox to be ended because of err, unless an earlier failure already has.
+func (h *handler) fail(err error) {
 	select {
-	case s.failed <- err:
+	case h.failed <- err:
 	default:
 	}
 }

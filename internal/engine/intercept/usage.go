@@ -12,16 +12,16 @@ import (
 const (
 	// A measurement stops the guest's file calls. One of up to fewNames is quick enough to repeat whenever it may help.
 	fewNames = 5000
-	// restFactor is how many times its own duration a measurement is otherwise good for.
-	restFactor = 20
-	// The measurements that a guest's calls need may take one part in pacedShare of the time, after pacedBurst of them.
-	pacedShare, pacedBurst = 10, time.Second
+	// validityFactor is how many times its own duration a measurement is otherwise good for.
+	validityFactor = 20
+	// The measurements that a guest's calls need may take one part in timeShare of the time, after burstTime of them.
+	timeShare, burstTime = 10, time.Second
 
 	// fastestGrowth, in bytes a second, says how soon files could have reached a size.
-	fastestGrowth               = 2 << 30
-	shortestWatch, longestWatch = 20 * time.Millisecond, time.Second
-	// leastMargin is how far the files may pass a small limit before the sandbox is ended.
-	leastMargin = 32 << 20
+	fastestGrowth                      = 2 << 30
+	minWatchInterval, maxWatchInterval = 20 * time.Millisecond, time.Second
+	// minMargin is how far the files may pass a small limit before the sandbox is ended.
+	minMargin = 32 << 20
 )
 
 // usage is a measurement of the files, and what has happened since.
@@ -30,16 +30,19 @@ type usage struct {
 	// charged is the most that the calls since can have added.
 	charged       int64
 	mayHaveShrunk bool
-	// goodUntil is when it becomes worth its cost to measure again without a reason.
+	// goodUntil is when the measurement is old enough to be repeated without another reason.
 	goodUntil time.Time
 	// hostLost adds up each fall in the free space of the host's disk, whoever caused it.
 	hostLost int64
 }
 
+// estimate returns the most that the files can take now.
 func (u *usage) estimate() int64 { return u.measured.bytes + u.charged }
 
+// isOld reports whether the measurement is past goodUntil.
 func (u *usage) isOld() bool { return !time.Now().Before(u.goodUntil) }
 
+// isQuickToMeasure reports whether there were so few files that a measurement can be repeated at any time.
 func (u *usage) isQuickToMeasure() bool { return u.measured.names <= fewNames }
 
 // mayBeTooHigh reports whether a new measurement could find less than the estimate.
@@ -47,58 +50,60 @@ func (u *usage) mayBeTooHigh() bool {
 	return u.charged > 0 || u.mayHaveShrunk || u.isOld() || u.measured.hasDeleted && u.isQuickToMeasure()
 }
 
-// A pace bounds the time that a guest can make the server spend on measurements.
-type pace struct {
-	// next is the earliest that another may begin.
+// A rateLimit bounds the time that a guest can make the server spend on measurements.
+type rateLimit struct {
+	// next is the earliest time at which another measurement may begin.
 	next time.Time
 }
 
-func (p *pace) spend(began time.Time, took time.Duration) {
-	if earliest := began.Add(-pacedShare * pacedBurst); p.next.Before(earliest) {
+// spend records a measurement, and puts off the next one in proportion to the time that it took.
+func (p *rateLimit) spend(began time.Time, took time.Duration) {
+	if earliest := began.Add(-timeShare * burstTime); p.next.Before(earliest) {
 		p.next = earliest
 	}
-	p.next = p.next.Add(pacedShare * took)
+	p.next = p.next.Add(timeShare * took)
 }
 
-// remeasurePaced keeps the guest waiting if it has asked too often, since an old measurement could refuse it space that
-// it has freed. It releases s.mu meanwhile, so that Watch and Used go on. No other call is answered before it returns.
-func (s *Server) remeasurePaced() {
-	if wait := time.Until(s.pace.next); wait > 0 {
-		s.mu.Unlock()
-		time.Sleep(wait)
-		s.mu.Lock()
+// remeasureThrottled is remeasure, but keeps the guest waiting if it has asked too often. Going by an old measurement
+// instead could refuse the guest space that it has freed. The lock is released during the wait, so that Watch and Used
+// go on, but no other call is answered.
+func (h *handler) remeasureThrottled() {
+	if wait := time.Until(h.rateLimit.next); wait > 0 {
+		h.sleepUnlocked(wait)
 	}
 	began := time.Now()
-	s.remeasure()
-	s.pace.spend(began, time.Since(began))
+	h.remeasure()
+	h.rateLimit.spend(began, time.Since(began))
 }
 
-// remeasure keeps the estimate if it fails, and ends the sandbox, whose limit could not otherwise hold.
-func (s *Server) remeasure() {
+// remeasure measures the files, and resets the charges. If that fails it keeps the estimate, and ends the sandbox,
+// whose limit could not otherwise hold.
+func (h *handler) remeasure() {
 	began := time.Now()
-	found, err := s.measure()
+	found, err := h.measure()
 	if err != nil {
-		s.fail(fmt.Errorf("measure the sandbox's files for its disk limit: %w", err))
+		h.fail(fmt.Errorf("measure the sandbox's files for its disk limit: %w", err))
 		return
 	}
-	s.usage = usage{measured: found, goodUntil: time.Now().Add(restFactor * time.Since(began))}
+	h.usage = usage{measured: found, goodUntil: time.Now().Add(validityFactor * time.Since(began))}
 }
 
-func (s *Server) hasRoomFor(cost int64) bool { return s.usage.estimate()+cost <= s.Limit }
+// hasRoomFor reports whether cost more bytes fit under the limit, by the estimate.
+func (h *handler) hasRoomFor(cost int64) bool { return h.usage.estimate()+cost <= h.Limit }
 
 // reserve charges for a call that adds at most cost bytes, or fails with ENOSPC. It measures before it refuses, since
 // charges are upper bounds and nothing is subtracted for what is deleted.
-func (s *Server) reserve(cost int64) error {
-	if s.Limit == 0 || cost == 0 {
+func (h *handler) reserve(cost int64) error {
+	if h.Limit == 0 || cost == 0 {
 		return nil
 	}
-	if !s.hasRoomFor(cost) && cost <= s.Limit && s.usage.mayBeTooHigh() {
-		s.remeasurePaced()
+	if !h.hasRoomFor(cost) && cost <= h.Limit && h.usage.mayBeTooHigh() {
+		h.remeasureThrottled()
 	}
-	if !s.hasRoomFor(cost) {
+	if !h.hasRoomFor(cost) {
 		return unix.ENOSPC
 	}
-	s.usage.charged += cost
+	h.usage.charged += cost
 	return nil
 }
 
@@ -121,14 +126,15 @@ func (s *Server) Watch() error {
 	if s.Limit == 0 {
 		return <-s.failed
 	}
-	ceiling := s.Limit + max(s.Limit/8, leastMargin)
-	free, room := s.hostFree(), ceiling
+	ceiling := s.Limit + max(s.Limit/8, minMargin)
+	free := s.hostFree()
+	room := ceiling
 	for {
 		wait := time.Duration(float64(room) / fastestGrowth * float64(time.Second))
 		select {
 		case err := <-s.failed:
 			return err
-		case <-time.After(min(max(wait, shortestWatch), longestWatch)):
+		case <-time.After(min(max(wait, minWatchInterval), maxWatchInterval)):
 		}
 		before := free
 		free = s.hostFree()
@@ -152,8 +158,9 @@ func (s *Server) roomBelow(ceiling, lost int64) int64 {
 	return ceiling - s.usage.measured.bytes - s.usage.hostLost
 }
 
-func (s *Server) hostFree() int64 {
+// hostFree returns the free bytes on the host's filesystem that holds the changes.
+func (h *handler) hostFree() int64 {
 	var stat unix.Statfs_t
-	_ = unix.Fstatfs(int(s.changes.Fd()), &stat) // a failure reads as a loss of all, which leads to a measurement
+	_ = unix.Fstatfs(int(h.changes.Fd()), &stat) // a failure reads as a loss of all, which leads to a measurement
 	return int64(stat.Bfree) * stat.Bsize
 }

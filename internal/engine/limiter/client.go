@@ -13,52 +13,59 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// timeToAnswer bounds the wait for a supervisor that has been stopped.
-const timeToAnswer = 30 * time.Second
+// answerTimeout bounds the wait for a supervisor that has been stopped.
+const answerTimeout = 30 * time.Second
 
 // A Client is the owner's end of a limiter. It closes its connection when the supervisor has ended.
 type Client struct {
-	shed chan struct{}
+	// killRequests gets a value for each report with WantsKill.
+	killRequests chan struct{}
+	// done is closed when the connection has ended.
 	done chan struct{}
 
 	// mu guards the fields below it.
-	mu       sync.Mutex
-	requests *json.Encoder
-	lastID   int
-	waiting  map[int]chan<- report
-	kills    int
-	ending   ending
+	mu         sync.Mutex
+	requests   *json.Encoder
+	lastID     int
+	waiting    map[int]chan<- report
+	kills      int
+	killReason killReason
 }
 
-// NewClient takes the other end of the connection that [Run] has.
+// NewClient returns a Client on conn, which is the other end of the connection that [Run] has.
 func NewClient(conn io.ReadWriteCloser) *Client {
 	c := &Client{
-		shed: make(chan struct{}, 1), done: make(chan struct{}),
+		killRequests: make(chan struct{}, 1), done: make(chan struct{}),
 		requests: json.NewEncoder(conn), waiting: map[int]chan<- report{},
 	}
-	go func() {
-		defer close(c.done)
-		defer conn.Close()
-		for reports := json.NewDecoder(conn); ; {
-			var r report
-			if reports.Decode(&r) != nil {
-				return
-			}
-			c.receive(r)
-		}
-	}()
+	go c.readReports(conn)
 	return c
 }
 
+// readReports handles each report on conn until the connection ends.
+func (c *Client) readReports(conn io.ReadCloser) {
+	defer close(c.done)
+	defer conn.Close()
+	reports := json.NewDecoder(conn)
+	for {
+		var r report
+		if reports.Decode(&r) != nil {
+			return
+		}
+		c.receive(r)
+	}
+}
+
+// receive records what a report says, and passes the report to the call that waits for it.
 func (c *Client) receive(r report) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.kills = r.Kills
-	if c.ending == "" {
-		c.ending = r.Ending
+	if c.killReason == "" {
+		c.killReason = r.Ending
 	}
-	if r.Shed {
-		c.shed <- struct{}{} // it has room, since the limiter asks once and waits
+	if r.WantsKill {
+		c.killRequests <- struct{}{} // never blocks, since the limiter asks once and waits
 	}
 	if waiter, ok := c.waiting[r.ID]; ok {
 		delete(c.waiting, r.ID)
@@ -66,6 +73,7 @@ func (c *Client) receive(r report) {
 	}
 }
 
+// call sends req, and waits for the report that answers it.
 func (c *Client) call(req request) (report, error) {
 	answer := make(chan report, 1)
 	c.mu.Lock()
@@ -74,7 +82,7 @@ func (c *Client) call(req request) (report, error) {
 	c.waiting[req.ID] = answer
 	err := c.requests.Encode(req)
 	c.mu.Unlock()
-	errGone := fmt.Errorf("%w: its supervisor has gone", provider.ErrDead)
+	errGone := fmt.Errorf("%w: the sandbox's supervisor has gone", provider.ErrDead)
 	if err != nil {
 		return report{}, errGone
 	}
@@ -83,7 +91,7 @@ func (c *Client) call(req request) (report, error) {
 		return r, nil
 	case <-c.done:
 		return report{}, errGone
-	case <-time.After(timeToAnswer):
+	case <-time.After(answerTimeout):
 		return report{}, errors.New("the sandbox's supervisor does not answer")
 	}
 }
@@ -94,17 +102,17 @@ func (c *Client) Ready() error {
 	return err
 }
 
-// ServeShedding calls kill each time that the limiter wants the agent to kill a process, until the supervisor ends.
-func (c *Client) ServeShedding(kill func()) {
+// ServeKillRequests calls kill each time that the limiter wants the agent to kill a process, until the supervisor ends.
+func (c *Client) ServeKillRequests(kill func()) {
 	for {
 		select {
 		case <-c.done:
 			return
-		case <-c.shed:
+		case <-c.killRequests:
 		}
 		kill()
 		c.mu.Lock()
-		_ = c.requests.Encode(request{HasShed: true}) // if the supervisor has gone, done says so
+		_ = c.requests.Encode(request{HasKilled: true}) // if the supervisor has gone, done says so
 		c.mu.Unlock()
 	}
 }
@@ -115,13 +123,14 @@ func (c *Client) SetMemory(memory Memory) error {
 	return err
 }
 
-// Usage takes a fresh measure.
+// Usage has the limiter measure the sandbox, and returns the result.
 func (c *Client) Usage() (Usage, error) {
 	r, err := c.call(request{Measure: true})
 	return r.Usage, err
 }
 
-// Kills counts the times that processes were killed for lack of memory, each before an exit can be seen.
+// Kills returns how often processes were killed for lack of memory. A kill is counted before the exit of its victim
+// can be seen.
 func (c *Client) Kills() int {
 	_, _ = c.call(request{}) // without an answer, the last count stands
 	c.mu.Lock()
@@ -134,11 +143,11 @@ func (c *Client) Cause() error {
 	<-c.done
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch c.ending {
+	switch c.killReason {
 	case outOfMemory:
 		return provider.ErrOutOfMemory
 	case tooManyTasks:
-		return fmt.Errorf("%w: it had too many processes", provider.ErrLimit)
+		return fmt.Errorf("%w: the sandbox had too many processes", provider.ErrLimit)
 	}
 	return nil
 }

@@ -14,43 +14,45 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/engine/procmem"
 	"github.com/sandbox/sandbox/internal/sys/shed"
 )
 
-// A meter is a [procmem.Container] or a [procmem.UserKernel].
+// A meter measures a sandbox. It is a containerMeter or a userKernelMeter.
 type meter interface {
-	Measure(threshold int64) procmem.Sample
+	Measure(threshold int64) sample
 }
 
+// A limiter is the state of [Run].
 type limiter struct {
 	sharesKernel bool
-	mostTasks    int
+	maxTasks     int
 	watch        *shed.Watch
-	hasShed      chan struct{}
+	// agentHasKilled gets a value when the Client has answered a WantsKill.
+	agentHasKilled chan struct{}
 
-	sending sync.Mutex
-	owner   *json.Encoder
+	// sendMu guards owner.
+	sendMu sync.Mutex
+	owner  *json.Encoder
 
 	// mu guards the fields below it.
 	mu       sync.Mutex
 	memory   Memory
 	meter    meter
-	activity *procmem.Activity
-	last     procmem.Sample
+	activity *activityTracker
+	last     sample
 }
 
-// Run starts to enforce cfg on the sandbox whose first process is guest, and to answer the [Client] on conn.
+// Run starts to enforce cfg on the sandbox whose first process is initPID, and to answer the [Client] on conn.
 // Both go on for as long as this process lives, which must be the first of the sandbox's PID namespace.
-func Run(conn io.ReadWriter, cfg Config, guest int) error {
+func Run(conn io.ReadWriter, cfg Config, initPID int) error {
 	if os.Getpid() != 1 {
 		return errors.New("refusing to enforce limits outside a PID namespace")
 	}
 	l := &limiter{
-		sharesKernel: cfg.SharesKernel, mostTasks: cfg.Tasks,
-		watch: shed.Above(0), hasShed: make(chan struct{}, 1), owner: json.NewEncoder(conn),
+		sharesKernel: cfg.SharesKernel, maxTasks: cfg.Tasks,
+		watch: shed.Above(0), agentHasKilled: make(chan struct{}, 1), owner: json.NewEncoder(conn),
 	}
-	if err := l.attach(cfg, guest); err != nil {
+	if err := l.attach(cfg, initPID); err != nil {
 		return fmt.Errorf("watch the sandbox's memory and processes: %w", err)
 	}
 	l.setMemory(cfg.Memory)
@@ -64,26 +66,28 @@ func Run(conn io.ReadWriter, cfg Config, guest int) error {
 	return nil
 }
 
-func (l *limiter) attach(cfg Config, guest int) (err error) {
-	l.activity, err = procmem.NewActivity()
+// attach makes the activity tracker, and the meter that suits the guest.
+func (l *limiter) attach(cfg Config, initPID int) (err error) {
+	l.activity, err = newActivityTracker()
 	if err != nil {
 		return err
 	}
 	if !cfg.SharesKernel {
-		l.meter = procmem.NewUserKernel(guest)
+		l.meter = newUserKernelMeter(initPID)
 		return nil
 	}
-	l.meter, err = procmem.NewContainer(guest, cfg.Tmpfs)
+	l.meter, err = newContainerMeter(initPID, cfg.Tmpfs)
 	return err
 }
 
+// setMemory changes the limits on memory. A limit of zero becomes one that cannot be reached.
 func (l *limiter) setMemory(memory Memory) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	memory.Threshold = cmp.Or(memory.Threshold, math.MaxInt64)
 	memory.Ceiling = cmp.Or(memory.Ceiling, math.MaxInt64)
 	l.memory = memory
-	l.watch.Excuse(memory.IsExcused)
+	l.watch.SetCannotFree(memory.CannotFree)
 	l.watch.Move(memory.Threshold)
 }
 
@@ -96,26 +100,28 @@ func (l *limiter) check() int64 {
 	}
 	l.activity.Mark()
 	l.last = l.meter.Measure(l.memory.Threshold)
-	if l.endingForLocked(l.last) == "" {
+	if l.killReasonLocked(l.last) == "" {
 		return l.last.Workload
 	}
 	// A sample is not taken in one instant, and may have counted twice what moved meanwhile.
 	l.last = l.meter.Measure(l.memory.Threshold)
-	if why := l.endingForLocked(l.last); why != "" {
+	if why := l.killReasonLocked(l.last); why != "" {
 		l.end(why)
 	}
 	return l.last.Workload
 }
 
-func (l *limiter) endingForLocked(sample procmem.Sample) ending {
-	stuck := sample.Workload + sample.Overhead
-	for _, holder := range sample.Holders {
-		stuck -= holder.Bytes
+// killReasonLocked returns why the whole sandbox must be killed, or "". Only the memory that no kill of a process
+// would free counts against the ceiling.
+func (l *limiter) killReasonLocked(measured sample) killReason {
+	stuck := measured.Workload + measured.Overhead
+	for _, candidate := range measured.Candidates {
+		stuck -= candidate.Bytes
 	}
 	switch {
 	case stuck > l.memory.Ceiling:
 		return outOfMemory
-	case l.mostTasks > 0 && sample.Tasks > l.mostTasks:
+	case l.maxTasks > 0 && measured.Tasks > l.maxTasks:
 		return tooManyTasks
 	}
 	return ""
@@ -125,46 +131,48 @@ func (l *limiter) endingForLocked(sample procmem.Sample) ending {
 func (l *limiter) killLargest() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	sample := l.meter.Measure(l.memory.Threshold)
-	excess := sample.Workload - l.memory.Threshold
-	for _, holder := range sample.Holders {
+	measured := l.meter.Measure(l.memory.Threshold)
+	excess := measured.Workload - l.memory.Threshold
+	for _, candidate := range measured.Candidates {
 		if excess <= 0 {
 			return
 		}
-		for _, pid := range holder.PIDs {
-			_ = unix.Kill(pid, unix.SIGKILL) // it may have exited
+		for _, pid := range candidate.PIDs {
+			_ = unix.Kill(pid, unix.SIGKILL) // the process may have exited
 		}
-		excess -= holder.Bytes
+		excess -= candidate.Bytes
 	}
 }
 
 // askAgentToKill waits for the owner's answer. If none comes, the ceiling or the watch's GiveUp ends the sandbox.
 func (l *limiter) askAgentToKill() {
-	l.send(report{Shed: true})
-	<-l.hasShed
+	l.send(report{WantsKill: true})
+	<-l.agentHasKilled
 }
 
-// end kills every process in our PID namespace but this one.
-func (l *limiter) end(why ending) {
+// end tells the owner why, and then kills every process in this PID namespace but the supervisor.
+func (l *limiter) end(why killReason) {
 	l.send(report{Ending: why})
 	_ = unix.Kill(-1, unix.SIGKILL) // there may be none left
 }
 
+// send sends r to the owner, with the current count of kills.
 func (l *limiter) send(r report) {
-	l.sending.Lock()
-	defer l.sending.Unlock()
+	l.sendMu.Lock()
+	defer l.sendMu.Unlock()
 	r.Kills = l.watch.Kills()
 	_ = l.owner.Encode(r) // the limits hold without an owner too
 }
 
+// serve answers the owner's requests until its connection ends.
 func (l *limiter) serve(requests *json.Decoder) {
 	for {
 		var req request
 		if requests.Decode(&req) != nil {
 			return
 		}
-		if req.HasShed {
-			l.hasShed <- struct{}{}
+		if req.HasKilled {
+			l.agentHasKilled <- struct{}{}
 			continue
 		}
 		if req.Memory != nil {
@@ -178,9 +186,10 @@ func (l *limiter) serve(requests *json.Decoder) {
 	}
 }
 
+// usage takes an exact measurement.
 func (l *limiter) usage() Usage {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	sample := l.meter.Measure(0)
-	return Usage{Workload: sample.Workload, Total: sample.Workload + sample.Overhead}
+	measured := l.meter.Measure(0)
+	return Usage{Workload: measured.Workload, Total: measured.Workload + measured.Overhead}
 }

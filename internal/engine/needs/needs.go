@@ -1,4 +1,5 @@
-// Package needs compares what a memory snapshot was taken with to what a host has.
+// Package needs compares what a memory snapshot was taken with to what a host has. A need is a name and a value, such
+// as "architecture" and "amd64", that a host must match for the snapshot to resume there.
 package needs
 
 import (
@@ -18,41 +19,56 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Names and values are stored in snapshots, so they cannot be reworded. A later release
-// raises checkpointFormat if it adds a need that this one must not overlook.
+// checkpointFormat is raised by a release that adds a need which earlier releases must not overlook. The names and
+// values of needs are stored in snapshots, so they cannot be reworded.
 const checkpointFormat = "1"
 
-// A host may have more of these than a snapshot needs.
+// cpuFeatures names the one need of which a host may have more than a snapshot asks for.
 const cpuFeatures = "CPU features"
 
-// OfHost returns what any engine's snapshot needs of this machine.
+// OfHost returns the needs that the snapshots of every engine have, with this machine's values.
 func OfHost(engineVersion string) map[string]string {
-	return map[string]string{"the checkpoint's format": checkpointFormat, "engine": engineVersion, "architecture": runtime.GOARCH, cpuFeatures: readCPUFeatures()}
+	return map[string]string{
+		"the checkpoint's format": checkpointFormat,
+		"engine":                  engineVersion,
+		"architecture":            runtime.GOARCH,
+		cpuFeatures:               readCPUFeatures(),
+	}
 }
 
-// These say how the kernel runs the processor, not what programs can use of it.
+// notInstructions are the flags in /proc/cpuinfo that say how the kernel runs the processor, and not what programs can
+// use of it.
 var notInstructions = []string{
-	"hypervisor", "constant_tsc", "nonstop_tsc", "tsc_known_freq", "tsc_reliable", "rep_good", "nopl", "xtopology", "cpuid", "ht",
-	"pti", "ibrs", "ibpb", "stibp", "ssbd", "ibrs_enhanced", "md_clear", "flush_l1d", "arch_capabilities", "arch_perfmon", "aperfmperf",
+	"hypervisor", "constant_tsc", "nonstop_tsc", "tsc_known_freq", "tsc_reliable", "rep_good", "nopl", "xtopology",
+	"cpuid", "ht", "pti", "ibrs", "ibpb", "stibp", "ssbd", "ibrs_enhanced", "md_clear", "flush_l1d",
+	"arch_capabilities", "arch_perfmon", "aperfmperf",
 }
 
+// readCPUFeatures returns the processor's features that programs can use, separated by spaces.
 func readCPUFeatures() string {
-	text, _ := os.ReadFile("/proc/cpuinfo") // without it, none is known
+	text, _ := os.ReadFile("/proc/cpuinfo") // without the file, no feature is known
 	for line := range strings.Lines(string(text)) {
-		if name, list, _ := strings.Cut(line, ":"); slices.Contains([]string{"flags", "Features"}, strings.TrimSpace(name)) {
-			return strings.Join(slices.DeleteFunc(strings.Fields(list), func(f string) bool { return slices.Contains(notInstructions, f) }), " ")
+		name, list, _ := strings.Cut(line, ":")
+		name = strings.TrimSpace(name)
+		if name == "flags" || name == "Features" {
+			return strings.Join(without(strings.Fields(list), notInstructions), " ")
 		}
 	}
 	return ""
 }
 
-// Kernel names the host's.
+// without removes from words, in place, those that are in unwanted.
+func without(words, unwanted []string) []string {
+	return slices.DeleteFunc(words, func(word string) bool { return slices.Contains(unwanted, word) })
+}
+
+// Kernel returns the release of the host's kernel, or "" if that cannot be read.
 func Kernel() string {
-	release, _ := os.ReadFile("/proc/sys/kernel/osrelease") // as above
+	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
 	return strings.TrimSpace(string(release))
 }
 
-// Digest names a file's contents.
+// Digest returns a short digest of the contents of the file at path.
 func Digest(path string) (string, error) {
 	file, err := os.Open(path)
 	if err != nil {
@@ -77,22 +93,24 @@ func Digest(path string) (string, error) {
 	return digest, err
 }
 
-// lastDigest spares the same program from being read at each restore.
+// lastDigest caches the latest result of Digest, so that the same program is not read at each restore.
 var lastDigest atomic.Pointer[digested]
 
+// A digested is the digest of a file, and the stamp that the file had then.
 type digested struct {
 	stamp  hostfs.Stamp
 	digest string
 }
 
-// Check names each way in which have falls short of wanted.
+// Check returns [provider.ErrIncompatible], with each difference, if have falls short of wanted. It compares only the
+// needs that are in have.
 func Check(wanted, have map[string]string) error {
 	var differences []string
 	for _, name := range slices.Sorted(maps.Keys(have)) {
 		switch {
 		case name == cpuFeatures:
-			present := strings.Fields(have[name])
-			if absent := slices.DeleteFunc(strings.Fields(wanted[name]), func(f string) bool { return slices.Contains(present, f) }); len(absent) > 0 {
+			absent := without(strings.Fields(wanted[name]), strings.Fields(have[name]))
+			if len(absent) > 0 {
 				differences = append(differences, "this CPU lacks "+strings.Join(absent, ", "))
 			}
 		case wanted[name] != have[name]:

@@ -15,33 +15,36 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// BindSource is where the runtime finds the plan's ith bind.
+// BindSource returns the path at which the runtime finds the plan's ith bind.
 func BindSource(i int) string { return fmt.Sprint(Stage, "/bind", i) }
 
-func (s *stage) mountBinds() error {
+// mountBinds mounts each of the plan's Binds at its [BindSource]. The root filesystem must be mounted, since the
+// guest's user is looked up there.
+func (s *supervisor) mountBinds() error {
 	if len(s.Binds) == 0 {
 		return nil
 	}
-	guest, err := passwd.LookUp(s.User, openInGuest)
-	if err != nil || guest.Uid >= IDs || guest.Gid >= IDs {
-		guest = &user.ExecUser{} // the agent will refuse the user, with a better error
+	guestUser, err := passwd.LookUp(s.User, openInGuest)
+	if err != nil || guestUser.Uid >= IDs || guestUser.Gid >= IDs {
+		guestUser = &user.ExecUser{} // the agent will refuse the user, with a better error
 	}
 	for i, b := range s.Binds {
-		if err := s.mountBind(b, BindSource(i), guest); err != nil {
+		if err := s.mountBind(b, BindSource(i), guestUser); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// mountBind shows the files of the directory's owner as those of the guest's user.
-func (s *stage) mountBind(b provider.Bind, target string, guest *user.ExecUser) error {
+// mountBind mounts b at target. With root it maps ids, so that the files of the directory's owner appear to belong to
+// guestUser.
+func (s *supervisor) mountBind(b provider.Bind, target string, guestUser *user.ExecUser) error {
 	opts := bindOptions{attributes: unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV}
 	if !b.Writable {
 		opts.attributes |= unix.MOUNT_ATTR_RDONLY
 	}
 	if s.FirstID == 0 {
-		opts.recursive = true // without privilege, what a mount covers may not be uncovered
+		opts.recursive = true // without root, the kernel refuses a bind that would uncover what a submount hides
 		return bind(b.Host, target, opts)
 	}
 	// Another guest may be swapping the path, so it is looked up once.
@@ -55,33 +58,38 @@ func (s *stage) mountBind(b provider.Bind, target string, guest *user.ExecUser) 
 		return &os.PathError{Op: "stat", Path: b.Host, Err: err}
 	}
 	if b.Writable && (owner.Uid == 0 || owner.Gid == 0) {
-		if err := refusePrivileged(dir); err != nil {
+		if err := checkNoPrivilegedFiles(dir); err != nil {
 			return err
 		}
 	}
-	shift, err := userNamespace(s.bindIDs(int(owner.Uid), guest.Uid), s.bindIDs(int(owner.Gid), guest.Gid))
+	uids := s.bindIDMap(int(owner.Uid), guestUser.Uid)
+	gids := s.bindIDMap(int(owner.Gid), guestUser.Gid)
+	idMap, err := newUserNamespace(uids, gids)
 	if err != nil {
 		return err
 	}
-	defer shift.Close()
-	opts.shift = shift
-	if err := bindFile(dir, target, opts); b.Writable || !errors.Is(err, errCannotShift) {
+	defer idMap.Close()
+	opts.idMap = idMap
+	err = bindFile(dir, target, opts)
+	if b.Writable || !errors.Is(err, errCannotIDMap) {
 		return err
 	}
-	opts.shift = nil // the guest can still read what everybody may
+	opts.idMap = nil // the guest can still read what everybody may
 	return bindFile(dir, target, opts)
 }
 
-// bindIDs also gives the guest's root an id on the disk, its own unprivileged
-// one, since gVisor creates each file as root before it gives it away.
-func (s *stage) bindIDs(owner, guest int) []syscall.SysProcIDMap {
-	ids := idRange(owner, s.FirstID+guest, 1)
-	if guest != 0 {
+// bindIDMap maps the id of a bind's owner to the host's id for the guest's user. It also gives the guest's root an id
+// on the disk, its own unprivileged one, since gVisor creates each file as root and then changes the owner.
+func (s *supervisor) bindIDMap(owner, guestID int) []syscall.SysProcIDMap {
+	ids := idRange(owner, s.FirstID+guestID, 1)
+	if guestID != 0 {
 		ids = append(ids, idRange(s.FirstID, s.FirstID, 1)...)
 	}
 	return ids
 }
 
+// openInGuest opens a file of the guest's root filesystem. No link can lead out of that root, and a FIFO does not
+// block.
 func openInGuest(name string) (*os.File, error) {
 	root, err := os.Open(Rootfs)
 	if err != nil {

@@ -14,13 +14,14 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// writeChanges writes one layer. It fails if the disk has lost a write, since the layer would have zeros there.
-func (s *stage) writeChanges(ctx context.Context, layer int, w provider.TreeWriter) error {
+// writeChanges writes the changes of one layer to w. It fails if the disk has lost a write, since the layer would have
+// zeros in place of that data.
+func (s *supervisor) writeChanges(ctx context.Context, layer int, w provider.TreeWriter) error {
 	if s.interceptor != nil {
 		s.interceptor.RejoinLinks()
 	}
 	synced := make(chan error, 1)
-	go func() { synced <- s.syncDisk() }() // beside the reading, which leaves the second sync little to do
+	go func() { synced <- s.syncDisk() }() // overlaps the walk, so that the second sync has little to do
 	err := s.walkLayer(ctx, layer, w)
 	<-synced
 	if syncErr := s.syncDisk(); syncErr != nil {
@@ -36,20 +37,22 @@ func (s *stage) writeChanges(ctx context.Context, layer int, w provider.TreeWrit
 	return nil
 }
 
-func (s *stage) walkLayer(ctx context.Context, layer int, w provider.TreeWriter) error {
+// walkLayer writes the upper directories of one layer to w. Layer 0, the root, has one for itself and one for each
+// host directory.
+func (s *supervisor) walkLayer(ctx context.Context, layer int, w provider.TreeWriter) error {
 	if layer > 0 {
-		return s.walkOverlay(ctx, upperOf(layer), new(tree.Walker), w)
+		return s.walkOverlay(ctx, mountUpper(layer), new(tree.Walker), w)
 	}
 	if s.RuntimeKeepsRoot {
 		return errors.New("the supervisor does not have the root's changes")
 	}
 	root := &tree.Walker{Skip: func(path string) bool {
-		return slices.Contains(s.ownOverlays, "/"+path) || "/"+path == TmpMarker
+		return slices.Contains(s.hostDirOverlays, "/"+path) || "/"+path == TmpMarker
 	}}
 	if err := s.walkOverlay(ctx, rootUpper("/"), root, w); err != nil {
 		return err
 	}
-	for _, dir := range s.ownOverlays {
+	for _, dir := range s.hostDirOverlays {
 		if err := s.walkOverlay(ctx, rootUpper(dir), &tree.Walker{Prefix: dir[1:]}, w); err != nil {
 			return err
 		}
@@ -57,7 +60,8 @@ func (s *stage) walkLayer(ctx context.Context, layer int, w provider.TreeWriter)
 	return nil
 }
 
-func (s *stage) walkOverlay(ctx context.Context, name string, walker *tree.Walker, w provider.TreeWriter) error {
+// walkOverlay writes the changes in the overlay with the given name to w.
+func (s *supervisor) walkOverlay(ctx context.Context, name string, walker *tree.Walker, w provider.TreeWriter) error {
 	view, err := s.viewChanges()
 	if err != nil {
 		return err
@@ -67,10 +71,20 @@ func (s *stage) walkOverlay(ctx context.Context, name string, walker *tree.Walke
 		return nil // the sandbox ended, or the power was cut, before the guest had written to it
 	}
 	if !s.Trusted {
-		walker.Upper, walker.OwnerMarks = true, s.OwnerMarks
+		walker.Upper = true
+		walker.OwnerMarks = s.OwnerMarks
 		return walker.WalkDir(ctx, upper, w)
 	}
-	paths := []string{upper, filepath.Join(changes, name+workSuffix)} // the view has no id for the index's owner
+	return s.walkTrustedOverlay(ctx, name, upper, walker, w)
+}
+
+// walkTrustedOverlay is walkOverlay for a [tree.TrustedOverlay], whose upper directory does not hold every change in
+// full. The walker also needs the overlay's index, its lower layers and its merged view.
+func (s *supervisor) walkTrustedOverlay(
+	ctx context.Context, name, upper string, walker *tree.Walker, w provider.TreeWriter,
+) error {
+	work := filepath.Join(changesDir, name+workSuffix) // not through the view, which has no id for the index's owner
+	paths := []string{upper, work}
 	if mounted := s.overlays[name]; mounted != nil {
 		paths = append(paths, mounted.lowers...)
 	}
@@ -86,24 +100,25 @@ func (s *stage) walkOverlay(ctx context.Context, name string, walker *tree.Walke
 	return walker.WalkOverlay(ctx, tree.Overlay{
 		Upper: dirs[0], Work: dirs[1], Lowers: dirs[2:],
 		Merged:     func() (*os.Root, error) { return s.openMerged(name) },
-		FromMerged: func(e *provider.Entry) { unshift(e, uint32(s.FirstID)) },
+		FromMerged: func(e *provider.Entry) { toGuestIDs(e, uint32(s.FirstID)) },
 	}, w)
 }
 
-// viewChanges has the kernel give owners, ACLs and capabilities as the guest sees them.
-func (s *stage) viewChanges() (dir string, _ error) {
+// viewChanges returns a view of changesDir in which the kernel gives owners, ACLs and capabilities as the guest sees
+// them. It mounts the view on first use.
+func (s *supervisor) viewChanges() (dir string, _ error) {
 	if s.FirstID == 0 {
-		return changes, nil
+		return changesDir, nil
 	}
 	const view = "changes.view"
 	if _, err := os.Stat(view); err == nil {
 		return view, nil
 	}
 	ids := idRange(s.FirstID, 0, IDs)
-	back, err := userNamespace(ids, ids)
+	hostToGuest, err := newUserNamespace(ids, ids)
 	if err != nil {
 		return "", err
 	}
-	defer back.Close()
-	return view, bind(changes, view, bindOptions{attributes: readOnly, shift: back})
+	defer hostToGuest.Close()
+	return view, bind(changesDir, view, bindOptions{attributes: readOnly, idMap: hostToGuest})
 }

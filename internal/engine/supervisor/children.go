@@ -17,9 +17,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// startRuntime starts it inside the cgroups. The supervisor stays out of them,
-// so that it is never throttled or killed with the guest.
-func (s *stage) startRuntime() (pid int, err error) {
+// startRuntime starts the plan's Command inside the sandbox's cgroups. The supervisor stays out of them, so that it is
+// never throttled or killed with the guest. startRuntime must run under onDisposableThread, because on cgroup v1 it
+// moves its own thread into the cgroups, for the child to inherit.
+func (s *supervisor) startRuntime() (pid int, err error) {
 	attr := &syscall.ProcAttr{Dir: Stage, Files: []uintptr{0, 1, 2}, Sys: &syscall.SysProcAttr{}}
 	if s.ForCRIU {
 		attr.Files = append(attr.Files, 0, 1, 2)
@@ -30,18 +31,20 @@ func (s *stage) startRuntime() (pid int, err error) {
 	for _, cgroup := range s.cgroups {
 		defer cgroup.Close()
 		if s.CgroupUnified {
-			attr.Sys.UseCgroupFD, attr.Sys.CgroupFD = true, int(cgroup.Fd())
+			attr.Sys.UseCgroupFD = true
+			attr.Sys.CgroupFD = int(cgroup.Fd())
 		} else if _, err := cgroup.WriteString("0"); err != nil {
 			return 0, err
 		}
 	}
-	if err := s.startIntercepting(); err != nil {
+	if err := s.startInterceptor(); err != nil {
 		return 0, err
 	}
-	return start(s.Command, attr)
+	return forkExec(s.Command, attr)
 }
 
-func start(command []string, attr *syscall.ProcAttr) (int, error) {
+// forkExec starts command, and leaves the child for reapOne to collect.
+func forkExec(command []string, attr *syscall.ProcAttr) (int, error) {
 	pid, err := syscall.ForkExec(command[0], command, attr)
 	if err != nil {
 		return 0, fmt.Errorf("start %s: %w", filepath.Base(command[0]), err)
@@ -49,7 +52,8 @@ func start(command []string, attr *syscall.ProcAttr) (int, error) {
 	return pid, nil
 }
 
-func failureOf(what string, status unix.WaitStatus) error {
+// exitError describes how the program called what ended. It returns nil for a success.
+func exitError(what string, status unix.WaitStatus) error {
 	switch {
 	case status.Signaled():
 		return fmt.Errorf("%s was killed by signal %d", what, status.Signal())
@@ -59,6 +63,7 @@ func failureOf(what string, status unix.WaitStatus) error {
 	return nil
 }
 
+// guestPID returns the id of the guest's first process, which the runtime has written to [PIDFile].
 func guestPID() (int, error) {
 	text, err := os.ReadFile(PIDFile)
 	if err != nil {
@@ -67,84 +72,110 @@ func guestPID() (int, error) {
 	return strconv.Atoi(strings.TrimSpace(string(text)))
 }
 
-func (s *stage) offerUp(pid int) {
+// preferForOOMKill makes pid the first choice of the host's OOM killer, if the plan is Expendable.
+func (s *supervisor) preferForOOMKill(pid int) {
 	if s.Expendable {
-		_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid), []byte("1000"), 0) // it may have ended
+		_ = os.WriteFile(fmt.Sprintf("/proc/%d/oom_score_adj", pid), []byte("1000"), 0) // the process may have ended
 	}
 }
 
-// reaping keeps a child that has ended from being reaped, so that its id stays its own.
-var reaping sync.Mutex
+// reapMu is held while a child is reaped. Holding it keeps a child that has ended from being reaped, so that the
+// child's id cannot pass to another process. It also guards supervisor.helperPID.
+var reapMu sync.Mutex
 
-func (s *stage) reapOne() (pid int, status unix.WaitStatus, err error) {
-	for pid == 0 && err == nil {
-		if err = unix.Waitid(unix.P_ALL, 0, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil); err == nil {
-			reaping.Lock()
-			if pid, err = unix.Wait4(-1, &status, unix.WNOHANG, nil); pid > 0 && pid == s.helper {
-				s.helper = 0
-				s.helperEnded <- status
-			}
-			reaping.Unlock()
+// reapOne waits for any child to end, and reaps it. It passes a helper's status on to runHelper.
+func (s *supervisor) reapOne() (pid int, status unix.WaitStatus, err error) {
+	for {
+		// WNOWAIT leaves the child unreaped, so that this wait need not hold reapMu.
+		if err := unix.Waitid(unix.P_ALL, 0, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil); err != nil {
+			return 0, 0, err
 		}
+		pid, status, err = s.reapEnded()
+		if pid != 0 || err != nil {
+			return pid, status, err
+		}
+	}
+}
+
+// reapEnded reaps a child that has already ended. It returns a pid of zero if there is none.
+func (s *supervisor) reapEnded() (pid int, status unix.WaitStatus, err error) {
+	reapMu.Lock()
+	defer reapMu.Unlock()
+	pid, err = unix.Wait4(-1, &status, unix.WNOHANG, nil)
+	if pid > 0 && pid == s.helperPID {
+		s.helperPID = 0
+		s.helperEnded <- status
 	}
 	return pid, status, err
 }
 
-// reap returns when the runtime has failed, or the guest that it left has ended.
-func (s *stage) reap(runtimePID int) error {
-	guest := 0
+// reap collects every child and orphan, as process 1 must. It returns when the runtime has failed, when a jailed
+// command has ended, or when the guest has ended. An OCI runtime exits as soon as it has started the guest, whose
+// first process then becomes the supervisor's child.
+func (s *supervisor) reap(runtimePID int) error {
+	initPID := 0 // the guest's first process, once the runtime has exited
 	if s.Jail != nil {
-		s.offerUp(runtimePID)
+		s.preferForOOMKill(runtimePID)
 	}
 	for {
 		pid, status, err := s.reapOne()
 		switch {
 		case errors.Is(err, unix.EINTR):
-		case err != nil, pid == guest:
-			return nil //nolint:nilerr // ECHILD: nothing is left
+			continue
+		case err != nil, pid == initPID:
+			return nil //nolint:nilerr // ECHILD means that no child is left
 		case pid != runtimePID:
+			continue
 		case status != 0:
-			return failureOf("the runtime", status)
+			return exitError("the runtime", status)
 		case s.Jail != nil:
 			return nil
-		default:
-			if guest, err = guestPID(); err != nil {
-				return err
-			}
-			if s.offerUp(guest); unix.Kill(guest, 0) != nil {
-				return nil //nolint:nilerr // it has been reaped already
-			}
-			if err := s.startLimiter(guest); err != nil {
-				return err
-			}
+		}
+		if initPID, err = guestPID(); err != nil {
+			return err
+		}
+		s.preferForOOMKill(initPID)
+		if unix.Kill(initPID, 0) != nil {
+			return nil //nolint:nilerr // the guest ended first, and has been reaped already
+		}
+		if err := s.startLimiter(initPID); err != nil {
+			return err
 		}
 	}
 }
 
-// runBeside runs a command outside the guest's cgroups.
-func (s *stage) runBeside(ctx context.Context, command []string, output *os.File) error {
-	logged, log, err := os.Pipe()
+// runHelper runs a command outside the guest's cgroups, and kills it if ctx ends. The caller must hold requestMu,
+// since there is one helper at a time, and reap must be running.
+func (s *supervisor) runHelper(ctx context.Context, command []string, output *os.File) error {
+	logReader, logWriter, err := os.Pipe()
 	if err != nil {
 		return err
 	}
-	defer logged.Close()
-	reaping.Lock()
-	s.helper, err = start(command, &syscall.ProcAttr{Dir: Stage, Files: []uintptr{log.Fd(), output.Fd(), log.Fd()}})
-	reaping.Unlock()
-	if log.Close(); err != nil {
+	defer logReader.Close()
+	attr := &syscall.ProcAttr{Dir: Stage, Files: []uintptr{logWriter.Fd(), output.Fd(), logWriter.Fd()}}
+	reapMu.Lock()
+	s.helperPID, err = forkExec(command, attr)
+	reapMu.Unlock()
+	logWriter.Close()
+	if err != nil {
 		return err
 	}
-	defer context.AfterFunc(ctx, func() {
-		reaping.Lock()
-		defer reaping.Unlock()
-		if s.helper != 0 {
-			_ = unix.Kill(s.helper, unix.SIGKILL) // it may have just ended
-		}
-	})()
-	var complaint head
-	_, _ = io.Copy(&complaint, logged) // the status says how it went
-	if err := failureOf(filepath.Base(command[0]), <-s.helperEnded); err != nil {
-		return fmt.Errorf("%w: %s", err, complaint.line())
+	stop := context.AfterFunc(ctx, s.killHelper)
+	defer stop()
+	var log boundedLog
+	_, _ = io.Copy(&log, logReader) // the exit status reports any failure
+	status := <-s.helperEnded
+	if err := exitError(filepath.Base(command[0]), status); err != nil {
+		return fmt.Errorf("%w: %s", err, log.line())
 	}
 	return nil
+}
+
+// killHelper kills the process of runHelper, unless it has been reaped.
+func (s *supervisor) killHelper() {
+	reapMu.Lock()
+	defer reapMu.Unlock()
+	if s.helperPID != 0 {
+		_ = unix.Kill(s.helperPID, unix.SIGKILL) // the helper may have just ended
+	}
 }

@@ -3,6 +3,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -17,12 +18,15 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Each request has two sockets, sent over the control socket: one for itself and
-// its reply, and one for its output. Closing the first cancels it.
+// A request asks a running supervisor to do one thing, so only one field is set. The host sends two sockets for it
+// over the control socket: one carries the request and its reply, and the other its output. Closing the first cancels
+// the request.
 type request struct {
-	Show    *Shown
-	Lend    string
-	Mount   *Mount
+	Show *Shown
+	// CheckpointDir is the directory to show, writable, at [Memory].
+	CheckpointDir string `json:"Lend"`
+	Mount         *Mount
+	// Changes is the number of the layer to write to the output.
 	Changes *int
 	Run     []string
 	Sync    bool
@@ -30,27 +34,30 @@ type request struct {
 	DiskUsage bool
 }
 
+// A reply ends a request. Error is empty if the request succeeded.
 type reply struct{ Error string }
 
-// Show binds a host path where the runtime can see it.
+// Show binds a host path into the plan's ShowAt, where the runtime can see it.
 func (p *Process) Show(ctx context.Context, shown Shown) error {
 	return p.call(ctx, request{Show: &shown}, nil)
 }
 
-// Lend shows a directory at [Memory], for a checkpoint to be written in.
-func (p *Process) Lend(ctx context.Context, dir string) error {
-	return p.call(ctx, request{Lend: dir}, nil)
+// ShareCheckpointDir binds dir, writable, at [Memory], for the runtime to write a checkpoint in.
+func (p *Process) ShareCheckpointDir(ctx context.Context, dir string) error {
+	return p.call(ctx, request{CheckpointDir: dir}, nil)
 }
 
-// Mount makes an overlay, and puts it into a guest that shares the host's kernel, or else in its slot.
+// Mount makes the overlay for m. The supervisor puts it in its slot if m has one, and otherwise straight into the
+// guest, which must then share the host's kernel.
 func (p *Process) Mount(ctx context.Context, m Mount) error {
 	return p.call(ctx, request{Mount: &m}, nil)
 }
 
-// Changes writes layers that the supervisor holds, with the guest's ids.
+// Changes writes the changes of layers that the supervisor holds, with the guest's ids.
 func (p *Process) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
 	for n, w := range layers {
-		if err := p.call(ctx, request{Changes: &n}, func(r io.Reader) error { return tree.Decode(r, w) }); err != nil {
+		decode := func(r io.Reader) error { return tree.Decode(r, w) }
+		if err := p.call(ctx, request{Changes: &n}, decode); err != nil {
 			return err
 		}
 	}
@@ -62,11 +69,13 @@ func (p *Process) Sync(ctx context.Context) error {
 	return p.call(ctx, request{Sync: true}, nil)
 }
 
-// Run runs a command beside the runtime, and gives its output to read, if that is set.
+// Run runs a command in the supervisor's namespaces but outside the guest's cgroups. It gives the command's output to
+// read, if that is set.
 func (p *Process) Run(ctx context.Context, command []string, read func(io.Reader) error) error {
 	return p.call(ctx, request{Run: command}, read)
 }
 
+// call sends req to the supervisor, gives the request's output to read if that is set, and waits for the reply.
 func (p *Process) call(ctx context.Context, req request, read func(io.Reader) error) error {
 	conn, output, err := p.dial()
 	if err != nil {
@@ -77,31 +86,38 @@ func (p *Process) call(ctx context.Context, req request, read func(io.Reader) er
 		output.Close()
 	}
 	defer hangUp()
-	defer context.AfterFunc(ctx, hangUp)()
-	err = json.NewEncoder(conn).Encode(req)
+	stop := context.AfterFunc(ctx, hangUp)
+	defer stop()
+
+	if err := json.NewEncoder(conn).Encode(req); err != nil {
+		return cmp.Or(ctx.Err(), errSupervisorGone)
+	}
 	var readErr error
-	if err == nil && read != nil {
-		// Output that is cut short is explained by the reply.
-		if readErr = read(output); readErr != nil && !errors.Is(readErr, io.ErrUnexpectedEOF) && ctx.Err() == nil {
-			return readErr
-		}
+	if read != nil {
+		readErr = read(output)
 	}
-	go io.Copy(io.Discard, output) //nolint:errcheck // it ends with the call
-	var answer reply
-	if err == nil {
-		err = json.NewDecoder(conn).Decode(&answer)
+	// If the output was only cut short, the reply has the reason.
+	if readErr != nil && !errors.Is(readErr, io.ErrUnexpectedEOF) && ctx.Err() == nil {
+		return readErr
 	}
+	go io.Copy(io.Discard, output) //nolint:errcheck // hangUp ends the copy
+	var result reply
+	err = json.NewDecoder(conn).Decode(&result)
 	switch {
 	case ctx.Err() != nil:
 		return ctx.Err()
 	case err != nil:
-		return fmt.Errorf("%w: its supervisor has gone", provider.ErrDead)
-	case answer.Error != "":
-		return errors.New(printable.Line(answer.Error))
+		return errSupervisorGone
+	case result.Error != "":
+		return errors.New(printable.Line(result.Error))
 	}
 	return readErr
 }
 
+// errSupervisorGone is the error of a request whose sockets ended without a reply.
+var errSupervisorGone = fmt.Errorf("%w: the sandbox's supervisor has gone", provider.ErrDead)
+
+// dial opens the two sockets of a new request.
 func (p *Process) dial() (conn, output *os.File, err error) {
 	conn, theirConn, err := socketPair()
 	if err != nil {
@@ -114,75 +130,20 @@ func (p *Process) dial() (conn, output *os.File, err error) {
 		return nil, nil, err
 	}
 	defer theirOutput.Close()
-	if raw, err := p.control.SyscallConn(); err == nil {
-		_ = raw.Write(func(fd uintptr) bool { // if this fails, the call sees its sockets end
-			rights := unix.UnixRights(int(theirConn.Fd()), int(theirOutput.Fd()))
-			return !errors.Is(unix.Sendmsg(int(fd), []byte{0}, rights, nil, unix.MSG_NOSIGNAL), unix.EAGAIN)
-		})
-	}
+	p.sendSockets(theirConn, theirOutput)
 	return conn, output, nil
 }
 
-// serve answers requests until the host has gone.
-func (s *stage) serve() {
-	for {
-		rights := make([]byte, unix.CmsgSpace(2*4))
-		n, size, _, _, err := unix.Recvmsg(controlFD, make([]byte, 1), rights, unix.MSG_CMSG_CLOEXEC)
-		if errors.Is(err, unix.EINTR) {
-			continue
-		}
-		if n <= 0 {
-			return
-		}
-		if messages, _ := unix.ParseSocketControlMessage(rights[:size]); len(messages) == 1 {
-			if fds, _ := unix.ParseUnixRights(&messages[0]); len(fds) == 2 {
-				go s.answer(os.NewFile(uintptr(fds[0]), "request"), os.NewFile(uintptr(fds[1]), "output"))
-			}
-		}
-	}
-}
-
-func (s *stage) answer(conn, output *os.File) {
-	defer conn.Close()
-	ctx, cancel := context.WithCancel(context.Background())
-	defer cancel()
-	var req request
-	err := json.NewDecoder(conn).Decode(&req)
-	if err == nil {
-		go func() {
-			_, _ = io.Copy(io.Discard, conn) // any end is the host's
-			cancel()
-		}()
-		err = s.carryOut(ctx, req, output)
-	}
-	_ = unix.Shutdown(int(output.Fd()), unix.SHUT_WR) // a runtime may have passed it on
-	output.Close()
-	var answer reply
+// sendSockets passes the supervisor its ends of a request's sockets. It reports no failure, because the caller then
+// sees those sockets end.
+func (p *Process) sendSockets(conn, output *os.File) {
+	raw, err := p.control.SyscallConn()
 	if err != nil {
-		answer.Error = err.Error()
+		return
 	}
-	_ = json.NewEncoder(conn).Encode(answer) // the host may have given up
-}
-
-func (s *stage) carryOut(ctx context.Context, req request, output *os.File) error {
-	if req.DiskUsage { // it need not wait for a save
-		return s.writeDiskUsage(output)
-	}
-	s.busy.Lock()
-	defer s.busy.Unlock()
-	switch {
-	case req.Show != nil:
-		return s.show(*req.Show)
-	case req.Lend != "":
-		return s.showAt(Memory, Shown{Path: req.Lend, Writable: true})
-	case req.Mount != nil:
-		return s.mountLater(*req.Mount)
-	case req.Changes != nil:
-		return tree.Encode(output, func(w provider.TreeWriter) error { return s.writeChanges(ctx, *req.Changes, w) })
-	case req.Sync:
-		return s.syncDisk()
-	case len(req.Run) > 0:
-		return s.runBeside(ctx, req.Run, output)
-	}
-	return errors.New("an unknown request")
+	_ = raw.Write(func(fd uintptr) bool {
+		rights := unix.UnixRights(int(conn.Fd()), int(output.Fd()))
+		err := unix.Sendmsg(int(fd), []byte{0}, rights, nil, unix.MSG_NOSIGNAL)
+		return !errors.Is(err, unix.EAGAIN)
+	})
 }

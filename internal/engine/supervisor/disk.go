@@ -12,11 +12,11 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// diskOptions give freed blocks back to the host, and stop the filesystem at a write that the host refuses.
-// Otherwise the guest would go on, and read zeros there. Older kernels heed data_err only with nodioread_nolock.
+// diskOptions give freed blocks back to the host, and stop the filesystem at a write that the host refuses. Otherwise
+// the guest would go on, and read zeros there. Older kernels heed data_err only with nodioread_nolock.
 const diskOptions = "noinit_itable,discard,errors=remount-ro,data_err=abort,nodioread_nolock"
 
-// failedFile is in a plan's Work once a write to the disk is known to have failed.
+// failedFile exists in a plan's Work once a write to the disk is known to have failed.
 const failedFile = "disk-failed"
 
 var (
@@ -24,7 +24,7 @@ var (
 	errDiskTorn   = errors.New("the host stopped while the guest's disk, which has no journal, was in use")
 )
 
-// A mountedDisk is the plan's Disk.
+// A mountedDisk is the plan's Disk, once it is mounted.
 type mountedDisk struct {
 	// root is open from the mount on, so that a sync through it reports every failed write.
 	root *os.File
@@ -32,7 +32,8 @@ type mountedDisk struct {
 	hadFailed bool
 }
 
-func (s *stage) mountDisk(target string) error {
+// mountDisk mounts the plan's Disk at target, through a loop device.
+func (s *supervisor) mountDisk(target string) error {
 	device, err := attachLoop(s.Disk)
 	if err != nil {
 		return fmt.Errorf("attach a loop device: %w", err)
@@ -60,14 +61,15 @@ func (s *stage) mountDisk(target string) error {
 	if err != nil {
 		return err
 	}
-	after, err := readSuperblock(device) // the mount has moved an aborted journal's error into it
+	after, err := readSuperblock(device) // the mount has copied an aborted journal's error to the superblock
 	s.disk.Store(&mountedDisk{root: root, hadFailed: after.hasErrors || s.isMarkedFailed()})
 	return err
 }
 
-// A superblock is what an ext4 filesystem says of its own health.
+// A superblock is the part of an ext4 superblock that describes the filesystem's health.
 type superblock struct{ hasJournal, isClean, hasErrors bool }
 
+// readSuperblock reads the superblock of the ext4 filesystem on device.
 func readSuperblock(device *os.File) (superblock, error) {
 	const start, stateAt, featuresAt = 1024, 0x3a, 0x5c
 	const stateClean, stateErrors, featureJournal = 1, 2, 4
@@ -75,23 +77,31 @@ func readSuperblock(device *os.File) (superblock, error) {
 	if _, err := device.ReadAt(block, start); err != nil {
 		return superblock{}, err
 	}
-	state, features := binary.LittleEndian.Uint16(block[stateAt:]), binary.LittleEndian.Uint32(block[featuresAt:])
-	return superblock{features&featureJournal != 0, state&stateClean != 0, state&stateErrors != 0}, nil
+	state := binary.LittleEndian.Uint16(block[stateAt:])
+	features := binary.LittleEndian.Uint32(block[featuresAt:])
+	return superblock{
+		hasJournal: features&featureJournal != 0,
+		isClean:    state&stateClean != 0,
+		hasErrors:  state&stateErrors != 0,
+	}, nil
 }
 
-func (s *stage) isMarkedFailed() bool {
+// isMarkedFailed reports whether a supervisor has written failedFile.
+func (s *supervisor) isMarkedFailed() bool {
 	_, err := os.Stat(filepath.Join(s.Work, failedFile))
 	return err == nil
 }
 
-// syncDisk fails if what was just read from the disk may differ from what the guest wrote.
-func (s *stage) syncDisk() error {
+// syncDisk writes out the plan's Disk. It fails if any write to the disk has ever failed, since what was read from the
+// disk may then differ from what the guest wrote.
+func (s *supervisor) syncDisk() error {
 	disk := s.disk.Load()
 	if disk == nil || s.OnlyChanges {
 		return nil
 	}
-	// The sync of a directory waits for the journal, and fails if that has been aborted.
-	if err := errors.Join(unix.Syncfs(int(disk.root.Fd())), disk.root.Sync()); err != nil {
+	dataErr := unix.Syncfs(int(disk.root.Fd()))
+	journalErr := disk.root.Sync() // waits for the journal, and fails if the journal has been aborted
+	if dataErr != nil || journalErr != nil {
 		s.hasDiskFailed.Store(true)
 		// A salvage must know too. If the host has no room even for this, the journal has been aborted, and says so.
 		_ = os.WriteFile(filepath.Join(s.Work, failedFile), nil, 0o600)
@@ -102,65 +112,10 @@ func (s *stage) syncDisk() error {
 	return nil
 }
 
-// discardDisk saves the unmount from writing out what is about to be deleted.
-func (s *stage) discardDisk() {
+// discardDisk shuts down a disk that is about to be deleted, so that its unmount need not write anything out.
+func (s *supervisor) discardDisk() {
 	const shutDown, withoutFlush = 0x8004587d, 2 // EXT4_IOC_SHUTDOWN, EXT4_GOING_FLAGS_NOLOGFLUSH
-	if disk := s.disk.Load(); disk != nil && !s.OnlyChanges && !s.Will.applies() {
-		_ = unix.IoctlSetPointerInt(int(disk.root.Fd()), shutDown, withoutFlush) // it is only quicker
+	if disk := s.disk.Load(); disk != nil && !s.OnlyChanges && !s.Will.isWanted() {
+		_ = unix.IoctlSetPointerInt(int(disk.root.Fd()), shutDown, withoutFlush) // a failure only costs time
 	}
-}
-
-// attachLoop returns a device that detaches itself when its last user has gone.
-func attachLoop(path string) (*os.File, error) {
-	backing, err := os.OpenFile(path, os.O_RDWR, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer backing.Close()
-	// The device keeps the lock, so this waits until an earlier one has been written out.
-	if err := unix.Flock(int(backing.Fd()), unix.LOCK_EX); err != nil {
-		return nil, err
-	}
-	control, err := os.OpenFile("/dev/loop-control", os.O_RDWR, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer control.Close()
-
-	config := &unix.LoopConfig{Fd: uint32(backing.Fd()), Size: 4096}
-	config.Info.Flags = unix.LO_FLAGS_AUTOCLEAR | unix.LO_FLAGS_DIRECT_IO
-	for range 1000 {
-		number, err := unix.IoctlRetInt(int(control.Fd()), unix.LOOP_CTL_GET_FREE)
-		if err != nil {
-			return nil, err
-		}
-		device, err := openLoop(number)
-		if err == nil {
-			if err = unix.IoctlLoopConfigure(int(device.Fd()), config); err == nil {
-				return device, nil
-			}
-			device.Close()
-		}
-		if !errors.Is(err, unix.EBUSY) && !errors.Is(err, unix.ENXIO) { // another process was first
-			return nil, err
-		}
-	}
-	return nil, unix.EBUSY
-}
-
-// openLoop makes its own node, since in a container /dev does not gain new ones.
-func openLoop(number int) (*os.File, error) {
-	name := fmt.Sprint("loop", number)
-	text, err := os.ReadFile("/sys/block/" + name + "/dev")
-	if err != nil {
-		return nil, err
-	}
-	var major, minor uint32
-	if _, err := fmt.Sscanf(string(text), "%d:%d", &major, &minor); err != nil {
-		return nil, err
-	}
-	if err := unix.Mknod(name, unix.S_IFBLK|0o600, int(unix.Mkdev(major, minor))); err != nil && !errors.Is(err, unix.EEXIST) {
-		return nil, err
-	}
-	return os.OpenFile(name, os.O_RDWR, 0)
 }

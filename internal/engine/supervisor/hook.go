@@ -3,7 +3,6 @@
 package supervisor
 
 import (
-	"errors"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -11,10 +10,11 @@ import (
 	"github.com/sandbox/sandbox/internal/proto/stub"
 )
 
-// HookVariable is set when CRIU runs the agent's binary at a stage of a restore.
+// HookVariable is the environment variable that CRIU sets when it runs the agent's binary at a step of a restore.
 const HookVariable = "CRTOOLS_SCRIPT_ACTION"
 
-// Hook gives a guest that is being restored the addresses that its sockets need.
+// Hook is CRIU's action script. It gives the network namespace of a guest that is being restored the addresses that
+// the guest's sockets are bound to.
 func Hook() error {
 	if os.Getenv(HookVariable) != "setup-namespaces" {
 		return nil
@@ -24,10 +24,13 @@ func Hook() error {
 		return err
 	}
 	defer namespace.Close()
-	return onSpareThread(func() error {
+	return onDisposableThread(func() error {
 		if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNET); err != nil {
 			return err
 		}
-		return errors.Join(stub.RaiseLoopback(), stub.HoldAddresses())
+		if err := stub.RaiseLoopback(); err != nil {
+			return err
+		}
+		return stub.HoldAddresses()
 	})
 }

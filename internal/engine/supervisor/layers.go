@@ -14,73 +14,24 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A Shown is a host path that appears in the plan's ShowAt, at the start or later.
-type Shown struct {
-	Name, Path string
-	Writable   bool
-	// Shifted gives its files to the guest's ids.
-	Shifted bool
-}
-
-// A Mount is one of a guest's layers.
+// A Mount is a layer of the guest other than its root: an overlay on a tree of the host. Layers count from 1.
 type Mount struct {
 	Layer int
 	provider.Mount
-	// Slot, if set, is its name in the plan's ShowAt, from which the guest binds it into place itself.
+	// Slot, if set, is the layer's name in the plan's ShowAt. The guest then binds the layer into place itself.
 	Slot int
 }
 
-// MountSource is where the runtime finds a layer that is in the plan.
+// MountSource returns the path at which the runtime finds the overlay of a [Mount].
 func MountSource(layer int) string { return fmt.Sprint(Stage, "/mount", layer) }
 
-// prepareShowing makes a mount that passes later ones on to the runtime's copies of it.
-func (s *stage) prepareShowing() error {
-	if s.ShowAt == "" {
-		return nil
-	}
-	err := errors.Join(os.MkdirAll(s.ShowAt, 0o755), mount("tmpfs", s.ShowAt, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755"),
-		mount("", s.ShowAt, "", unix.MS_SHARED, ""))
-	for _, shown := range s.Shown {
-		err = errors.Join(err, s.show(shown))
-	}
-	return err
-}
+// mountUpper returns the name of the upper directory of a [Mount].
+func mountUpper(layer int) string { return fmt.Sprint("mount", layer) }
 
-func (s *stage) show(shown Shown) error {
-	return s.showAt(filepath.Join(s.ShowAt, shown.Name), shown)
-}
-
-func (s *stage) showAt(target string, shown Shown) error {
-	opts := bindOptions{attributes: readOnly}
-	if shown.Writable {
-		opts.attributes = unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NOEXEC
-	}
-	if shown.Shifted {
-		opts.shift = s.shift
-	}
-	source, err := s.openUnderStage(shown.Path)
-	if err != nil {
-		return err
-	}
-	defer source.Close()
-	_ = unix.Unmount(target, unix.MNT_DETACH) // what was there before, if anything
-	os.Remove(target)
-	return bindFile(source, target, opts)
-}
-
-// openUnderStage also reaches what the stage covers, which is where memory is kept.
-func (s *stage) openUnderStage(path string) (*os.File, error) {
-	if rel, err := filepath.Rel(Stage, path); err == nil && filepath.IsLocal(rel) {
-		return openPathAt(int(s.covered.Fd()), rel)
-	}
-	return openPath(path)
-}
-
-func upperOf(layer int) string { return fmt.Sprint("mount", layer) }
-
-func (s *stage) mountLayer(m Mount) error {
+// mountLayer mounts the overlay of m at its [MountSource], and in its slot if it has one.
+func (s *supervisor) mountLayer(m Mount) error {
 	lower := s.newName("l")
-	if err := bind(m.Tree, lower, bindOptions{attributes: readOnly, shift: s.shift}); err != nil {
+	if err := bind(m.Tree, lower, bindOptions{attributes: readOnly, idMap: s.idMap}); err != nil {
 		return err
 	}
 	source := MountSource(m.Layer)
@@ -88,7 +39,8 @@ func (s *stage) mountLayer(m Mount) error {
 		return err
 	}
 	err := s.mountOverlay(&overlay{
-		name: upperOf(m.Layer), parent: changes, target: source, lowers: []string{lower}, model: lower, isTrusted: s.Trusted,
+		name: mountUpper(m.Layer), parent: changesDir, target: source,
+		lowers: []string{lower}, attributesFrom: lower, isTrusted: s.Trusted,
 	})
 	if err != nil || m.Slot == 0 || s.OnlyChanges {
 		return err
@@ -96,19 +48,24 @@ func (s *stage) mountLayer(m Mount) error {
 	return bind(source, filepath.Join(s.ShowAt, strconv.Itoa(m.Slot)), bindOptions{})
 }
 
-func (s *stage) mountLayers() (err error) {
+// mountLayers mounts all the plan's Mounts. It goes on after a failure, so that a salvage can read the other layers.
+func (s *supervisor) mountLayers() (err error) {
 	for _, m := range s.Mounts {
 		err = errors.Join(err, s.mountLayer(m))
 	}
 	return err
 }
 
-// mountLater adds a layer to a guest that is running.
-func (s *stage) mountLater(m Mount) error {
-	source, upper := MountSource(m.Layer), filepath.Join(changes, upperOf(m.Layer))
-	_ = unix.Unmount(source, unix.MNT_DETACH) // an attempt that failed may have left these
-	if err := errors.Join(os.RemoveAll(source), os.RemoveAll(upper), os.RemoveAll(upper+workSuffix)); err != nil {
-		return err
+// mountWhileRunning adds a layer to a guest that is running.
+func (s *supervisor) mountWhileRunning(m Mount) error {
+	source := MountSource(m.Layer)
+	upper := filepath.Join(changesDir, mountUpper(m.Layer))
+	// An earlier attempt that failed may have left the mount and its directories.
+	_ = unix.Unmount(source, unix.MNT_DETACH)
+	for _, dir := range []string{source, upper, upper + workSuffix} {
+		if err := os.RemoveAll(dir); err != nil {
+			return err
+		}
 	}
 	if err := s.mountLayer(m); err != nil || m.Slot != 0 {
 		return err
@@ -116,7 +73,8 @@ func (s *stage) mountLater(m Mount) error {
 	return moveIntoGuest(source, m.Guest)
 }
 
-// moveIntoGuest finds the target from inside the guest's namespace, so that no link leads out.
+// moveIntoGuest mounts a copy of source at guestPath, in a guest that shares the host's kernel. It resolves guestPath
+// inside the guest's mount namespace, so that no link can lead out.
 func moveIntoGuest(source, guestPath string) error {
 	layer, err := unix.OpenTree(unix.AT_FDCWD, source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	if err != nil {
@@ -132,7 +90,7 @@ func moveIntoGuest(source, guestPath string) error {
 		return err
 	}
 	defer namespace.Close()
-	return onSpareThread(func() error {
+	return onDisposableThread(func() error {
 		if err := unix.Unshare(unix.CLONE_FS); err != nil {
 			return err
 		}

@@ -24,14 +24,15 @@ func (p *Process) start(plan Plan) error {
 	p.Limiter = limiter.NewClient(ours)
 	const firstExtraFD = 3
 	unused := make([]*os.File, limiterFD-firstExtraFD-len(p.cmd.ExtraFiles))
-	p.cmd.ExtraFiles = append(append(p.cmd.ExtraFiles, unused...), theirs)
+	p.cmd.ExtraFiles = append(p.cmd.ExtraFiles, unused...)
+	p.cmd.ExtraFiles = append(p.cmd.ExtraFiles, theirs)
 	return p.cmd.Start()
 }
 
-// startLimiter enforces the plan's Limiter, if it has one, on the sandbox whose first process is guest.
-func (s *stage) startLimiter(guest int) error {
+// startLimiter enforces the plan's Limiter, if it has one, on the sandbox whose first process is initPID.
+func (s *supervisor) startLimiter(initPID int) error {
 	if s.Limiter == nil {
 		return nil
 	}
-	return limiter.Run(os.NewFile(limiterFD, "limiter"), *s.Limiter, guest)
+	return limiter.Run(os.NewFile(limiterFD, "limiter"), *s.Limiter, initPID)
 }

@@ -18,64 +18,87 @@ import (
 
 const cgroupFS = "/sys/fs/cgroup"
 
-// A stage is a plan being carried out. Its working directory is [Stage].
-type stage struct {
+// A supervisor is the state of the process that carries out a plan. Its working directory is [Stage].
+type supervisor struct {
 	Plan
-	// shift is a user namespace that maps an image's ids to the guest's, or nil.
-	shift   *os.File
+	// idMap is a user namespace that maps an image's ids to the guest's. It is nil without root.
+	idMap *os.File
+	// cgroups are the files through which startRuntime enters the sandbox's cgroups.
 	cgroups []*os.File
-	disk    atomic.Pointer[mountedDisk]
-	// hasDiskFailed is set once a sync has reported a failed write.
-	hasDiskFailed atomic.Bool
-	// made numbers the directories in the stage.
-	made int
-	// covered is the host's directory under the stage.
-	covered *os.File
-	// ownOverlays are the guest's directories that are not in the root's overlay.
-	ownOverlays []string
-	// overlays holds those that are mounted, by name.
-	overlays map[string]*overlay
-	// remountErr is why an OnlyChanges supervisor could not mount them.
-	remountErr error
+	// coveredStage is the host's directory that the stage is mounted over.
+	coveredStage *os.File
 	// interceptor is nil unless the plan has an Intercept.
 	interceptor *intercept.Server
-	// ended gets each reason for the supervisor to end. It acts on the first.
+	runtimePID  int
+
+	// disk is set once the plan's Disk is mounted.
+	disk atomic.Pointer[mountedDisk]
+	// hasDiskFailed is set once a sync has reported a failed write.
+	hasDiskFailed atomic.Bool
+	// ended gets each reason for the supervisor to end: from the guest, the owner or the interceptor. Run acts on the
+	// first.
 	ended chan error
 
-	// busy lets one request be carried out at a time.
-	busy sync.Mutex
-	// helper is the process of a request. It needs the reaping lock.
-	helper      int
+	// helperPID is the process of runHelper, or zero. reapMu guards it. helperEnded gets that process's status.
+	helperPID   int
 	helperEnded chan unix.WaitStatus
+
+	// requestMu is held during the startup and during each request. It guards the fields below it.
+	requestMu sync.Mutex
+	// nameCount is how many names newName has given out.
+	nameCount int
+	// hostDirOverlays are the guest's directories that have an overlay of their own, apart from the root's.
+	hostDirOverlays []string
+	// overlays holds the trusted overlays that are mounted, by name.
+	overlays map[string]*overlay
+	// remountErr is why an OnlyChanges supervisor could not mount some overlays.
+	remountErr error
 }
 
-func (s *stage) enter() (err error) {
+// newSupervisor returns a supervisor that has done nothing yet.
+func newSupervisor(plan Plan) *supervisor {
+	return &supervisor{
+		Plan:        plan,
+		ended:       make(chan error, 3),
+		helperEnded: make(chan unix.WaitStatus, 1),
+		overlays:    map[string]*overlay{},
+	}
+}
+
+// mountStage keeps this namespace's mounts from reaching the host, mounts /proc and the stage, and opens the cgroups.
+func (s *supervisor) mountStage() (err error) {
 	if err := mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
 		return err
 	}
 	if err := mount("proc", "/proc", "proc", unix.MS_NOSUID|unix.MS_NODEV|unix.MS_NOEXEC, ""); err != nil {
 		return err
 	}
-	if s.covered, err = os.Open(Stage); err != nil {
+	if s.coveredStage, err = os.Open(Stage); err != nil {
 		return err
 	}
-	if err := errors.Join(mount("tmpfs", Stage, "tmpfs", unix.MS_NOSUID, "mode=755"), os.Chdir(Stage)); err != nil {
+	if err := mount("tmpfs", Stage, "tmpfs", unix.MS_NOSUID, "mode=755"); err != nil {
 		return err
 	}
-	return s.takeCgroups()
+	if err := os.Chdir(Stage); err != nil {
+		return err
+	}
+	return s.openCgroups()
 }
 
-func (s *stage) build() error {
-	// Both of these mostly wait for the kernel.
+// build makes all the mounts that an OCI runtime needs.
+func (s *supervisor) build() error {
+	// mountChanges and makeIDMap mostly wait for the kernel, so they run together.
 	mounted := make(chan error, 1)
 	go func() { mounted <- s.mountChanges() }()
-	if err := errors.Join(s.makeShift(), <-mounted); err != nil {
+	idMapErr := s.makeIDMap()
+	mountErr := <-mounted
+	if err := errors.Join(idMapErr, mountErr); err != nil {
 		return err
 	}
-	if err := s.prepareIntercepting(); err != nil {
-		return err
+	steps := []func() error{
+		s.createInterceptor, s.bindRuntimeFiles, s.stageTUN, s.mountRootfs, s.mountBinds, s.mountShowDir, s.mountLayers,
 	}
-	for _, step := range []func() error{s.expose, s.stageTUN, s.mountRootfs, s.mountBinds, s.prepareShowing, s.mountLayers} {
+	for _, step := range steps {
 		if err := step(); err != nil {
 			return err
 		}
@@ -83,17 +106,18 @@ func (s *stage) build() error {
 	return nil
 }
 
-func (s *stage) makeShift() (err error) {
+// makeIDMap sets s.idMap, if the guest has ids of its own.
+func (s *supervisor) makeIDMap() (err error) {
 	if s.FirstID != 0 {
 		ids := idRange(0, s.FirstID, IDs)
-		s.shift, err = userNamespace(ids, ids)
+		s.idMap, err = newUserNamespace(ids, ids)
 	}
 	return err
 }
 
-// takeCgroups opens the way into the sandbox's cgroups, and then makes them all
-// read-only here, so that the runtime cannot make any of its own.
-func (s *stage) takeCgroups() error {
+// openCgroups sets s.cgroups, and then makes every cgroup read-only in this mount namespace, so that the runtime
+// cannot make any of its own.
+func (s *supervisor) openCgroups() error {
 	var paths []string
 	for _, dir := range s.Cgroups {
 		staged := s.newName("cgroup")
@@ -105,7 +129,8 @@ func (s *stage) takeCgroups() error {
 	for _, path := range paths {
 		flag := os.O_RDONLY
 		if !s.CgroupUnified {
-			path, flag = filepath.Join(path, "tasks"), os.O_WRONLY
+			path = filepath.Join(path, "tasks")
+			flag = os.O_WRONLY
 		}
 		file, err := os.OpenFile(path, flag, 0)
 		if err != nil {
@@ -113,19 +138,22 @@ func (s *stage) takeCgroups() error {
 		}
 		s.cgroups = append(s.cgroups, file)
 	}
-	err := unix.MountSetattr(unix.AT_FDCWD, cgroupFS, unix.AT_RECURSIVE, &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY})
+	attr := &unix.MountAttr{Attr_set: unix.MOUNT_ATTR_RDONLY}
+	err := unix.MountSetattr(unix.AT_FDCWD, cgroupFS, unix.AT_RECURSIVE, attr)
 	if err != nil && !errors.Is(err, unix.EINVAL) && !errors.Is(err, unix.ENOENT) { // not a mount point, or absent
 		return fmt.Errorf("make %s read-only: %w", cgroupFS, err)
 	}
 	return nil
 }
 
-func (s *stage) expose() error {
-	if err := bind(cmp.Or(s.GuestAgent, s.Agent), Agent, bindOptions{attributes: unix.MOUNT_ATTR_RDONLY}); err != nil {
+// bindRuntimeFiles binds the agent, the checkpoint to restore and the plan's Expose on the stage.
+func (s *supervisor) bindRuntimeFiles() error {
+	opts := bindOptions{attributes: unix.MOUNT_ATTR_RDONLY}
+	if err := bind(cmp.Or(s.GuestAgent, s.Agent), Agent, opts); err != nil {
 		return err
 	}
 	if s.ForCRIU {
-		if err := bind(s.Agent, Self, bindOptions{attributes: unix.MOUNT_ATTR_RDONLY}); err != nil {
+		if err := bind(s.Agent, Self, opts); err != nil {
 			return err
 		}
 	}
@@ -135,14 +163,15 @@ func (s *stage) expose() error {
 		}
 	}
 	for name, path := range s.Expose {
-		if err := bind(path, name, bindOptions{attributes: unix.MOUNT_ATTR_RDONLY}); err != nil {
+		if err := bind(path, name, opts); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (s *stage) stageTUN() error {
+// stageTUN makes [StagedTUN], if the plan asks for it. Without root no device can be made, so the host's is bound.
+func (s *supervisor) stageTUN() error {
 	const major, minor = 10, 200
 	switch {
 	case !s.StageTUN:
@@ -150,16 +179,26 @@ func (s *stage) stageTUN() error {
 	case s.FirstID == 0:
 		return bind(TUN, StagedTUN, bindOptions{})
 	}
-	return errors.Join(unix.Mknod(StagedTUN, unix.S_IFCHR, int(unix.Mkdev(major, minor))), os.Chmod(StagedTUN, 0o666))
+	if err := unix.Mknod(StagedTUN, unix.S_IFCHR, int(unix.Mkdev(major, minor))); err != nil {
+		return err
+	}
+	return os.Chmod(StagedTUN, 0o666)
 }
 
-// newName is short, since all of an overlay's options must fit in one page.
-func (s *stage) newName(kind string) string {
-	s.made++
-	return fmt.Sprint(kind, s.made)
+// newName returns an unused name in the stage. The name is short, since all of an overlay's options must fit in one
+// page.
+func (s *supervisor) newName(kind string) string {
+	s.nameCount++
+	return fmt.Sprint(kind, s.nameCount)
 }
 
-// mkdir makes a directory of the guest's root.
-func (s *stage) mkdir(dir string, mode os.FileMode) error {
-	return errors.Join(os.Mkdir(dir, 0o700), os.Chown(dir, s.FirstID, s.FirstID), os.Chmod(dir, mode))
+// mkdir makes a directory that belongs to the guest's root user, with exactly the given mode.
+func (s *supervisor) mkdir(dir string, mode os.FileMode) error {
+	if err := os.Mkdir(dir, 0o700); err != nil {
+		return err
+	}
+	if err := os.Chown(dir, s.FirstID, s.FirstID); err != nil {
+		return err
+	}
+	return os.Chmod(dir, mode)
 }

@@ -8,11 +8,12 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Provider returns one whose probe says that it needs Linux.
+// Provider returns a provider with the given name and isolation, whose probe says that the engine needs Linux.
 func Provider(name string, isolation provider.Isolation) provider.Provider {
 	return standIn{name, isolation}
 }
 
+// A standIn is a [provider.Provider] that can start nothing.
 type standIn struct {
 	name      string
 	isolation provider.Isolation
@@ -22,7 +23,8 @@ func (s standIn) Name() string                  { return s.name }
 func (s standIn) Isolation() provider.Isolation { return s.isolation }
 
 func (standIn) Probe(context.Context, provider.Dirs) (provider.Capabilities, error) {
-	return provider.Capabilities{}, &provider.Obstacle{Reason: "it needs Linux", Remedy: "use a Linux machine, or a WASI image"}
+	obstacle := &provider.Obstacle{Reason: "the engine needs Linux", Remedy: "use a Linux machine, or a WASI image"}
+	return provider.Capabilities{}, obstacle
 }
 
 func (standIn) Start(context.Context, provider.Config) (provider.Instance, error) {

@@ -1,10 +1,10 @@
-// Package verdict keeps what a slow probe found until the host next boots.
+// Package verdict caches the result of an engine's slow probe on disk, until the host next boots or one of the
+// engine's files changes.
 package verdict
 
 import (
 	"crypto/sha256"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -12,39 +12,52 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// A Slot is where one verdict is kept.
+// A Slot is the cache entry for one probe's result.
 type Slot[T any] struct {
+	// Path is the file that holds the entry.
 	Path string
-	key  string
+	// key describes the boot and the files for which a result is valid.
+	key string
 }
 
+// A record is the contents of a Slot's file.
 type record[T any] struct {
-	Key     string
-	Verdict T
+	Key    string
+	Result T `json:"Verdict"`
 }
 
-// For returns the slot of an engine with these settings. What it holds is
+// For returns the Slot of an engine with these settings. The first of files is the engine's binary. A stored result is
 // forgotten when the host boots, or one of the files changes.
 func For[T any](cacheDir, engine string, settings any, files ...string) Slot[T] {
 	mounts, _ := os.Readlink("/proc/self/ns/mnt") // tells containers that share a cache apart
 	name := fmt.Sprintf("%s-%.6x", engine, sha256.Sum256(fmt.Append(nil, settings, files[0])))
-	return Slot[T]{filepath.Join(cacheDir, "probes", name), fmt.Sprint(hostfs.BootID(), mounts, hostfs.Fingerprint(files...))}
-}
-
-// Recall returns the verdict, if there is one.
-func (s Slot[T]) Recall() (verdict T, known bool) {
-	var r record[T]
-	if data, err := os.ReadFile(s.Path); err != nil || json.Unmarshal(data, &r) != nil || r.Key != s.key {
-		return verdict, false
+	return Slot[T]{
+		Path: filepath.Join(cacheDir, "probes", name),
+		key:  fmt.Sprint(hostfs.BootID(), mounts, hostfs.Fingerprint(files...)),
 	}
-	return r.Verdict, true
 }
 
-// Keep stores a verdict.
-func (s Slot[T]) Keep(verdict T) error {
-	data, err := json.Marshal(record[T]{s.key, verdict})
+// Recall returns the result that Keep stored, if there is one and it is still valid.
+func (s Slot[T]) Recall() (result T, known bool) {
+	data, err := os.ReadFile(s.Path)
+	if err != nil {
+		return result, false
+	}
+	var r record[T]
+	if json.Unmarshal(data, &r) != nil || r.Key != s.key {
+		return result, false
+	}
+	return r.Result, true
+}
+
+// Keep stores a probe's result.
+func (s Slot[T]) Keep(result T) error {
+	data, err := json.Marshal(record[T]{Key: s.key, Result: result})
 	if err != nil {
 		return err
 	}
-	return errors.Join(os.MkdirAll(filepath.Dir(s.Path), 0o700), hostfs.WriteFile(s.Path, data))
+	if err := os.MkdirAll(filepath.Dir(s.Path), 0o700); err != nil {
+		return err
+	}
+	return hostfs.WriteFile(s.Path, data)
 }

@@ -9,14 +9,14 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func TestAVerdictEndsWhenItsFilesChange(t *testing.T) {
+func TestAResultIsForgottenWhenItsFilesChange(t *testing.T) {
 	cache, binary := t.TempDir(), filepath.Join(t.TempDir(), "binary")
 	slot := func() Slot[string] { return For[string](cache, "engine", nil, binary) }
 	require.NoError(t, slot().Keep("it hangs"))
-	verdict, known := slot().Recall()
-	assert.Equal(t, []any{"it hangs", true}, []any{verdict, known})
+	result, known := slot().Recall()
+	assert.Equal(t, []any{"it hangs", true}, []any{result, known})
 
 	require.NoError(t, os.WriteFile(binary, nil, 0o755))
-	verdict, known = slot().Recall()
-	assert.Equal(t, []any{"", false}, []any{verdict, known})
+	result, known = slot().Recall()
+	assert.Equal(t, []any{"", false}, []any{result, known})
 }

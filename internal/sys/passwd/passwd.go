@@ -9,20 +9,27 @@ import (
 	"github.com/moby/sys/user"
 )
 
+// maxDatabase bounds how many bytes are read of /etc/passwd or /etc/group.
 const maxDatabase = 16 << 20
 
-// LookUp resolves USER[:GROUP], by name or number. It takes whatever cannot be
-// read for an empty file. open must not wait on a FIFO.
+// LookUp resolves USER[:GROUP], by name or number, in the files that open returns. A file that cannot be read counts
+// as empty. open must not block on a FIFO.
 func LookUp(spec string, open func(path string) (*os.File, error)) (*user.ExecUser, error) {
-	read := func(path string) io.Reader {
-		var data []byte
-		if file, err := open(path); err == nil {
-			defer file.Close()
-			if info, err := file.Stat(); err == nil && info.Mode().IsRegular() {
-				data, _ = io.ReadAll(io.LimitReader(file, maxDatabase))
-			}
-		}
-		return bytes.NewReader(data)
+	users := readDatabase("/etc/passwd", open)
+	groups := readDatabase("/etc/group", open)
+	return user.GetExecUser(spec, &user.ExecUser{Home: "/"}, bytes.NewReader(users), bytes.NewReader(groups))
+}
+
+// readDatabase returns what can be read of the file at path, or nil if that is not a regular file.
+func readDatabase(path string, open func(path string) (*os.File, error)) []byte {
+	file, err := open(path)
+	if err != nil {
+		return nil
 	}
-	return user.GetExecUser(spec, &user.ExecUser{Home: "/"}, read("/etc/passwd"), read("/etc/group"))
+	defer file.Close()
+	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
+		return nil
+	}
+	data, _ := io.ReadAll(io.LimitReader(file, maxDatabase))
+	return data
 }

@@ -9,7 +9,7 @@ import (
 	"time"
 )
 
-// tick is the unit of its times.
+// tick is the unit of the times in a stat file.
 const tick = 10 * time.Millisecond
 
 // These are Linux's PF_SIGNALED and PF_KTHREAD, and SIGKILL's bit among the pending signals.
@@ -19,25 +19,26 @@ const (
 	killPending  = 1 << 8
 )
 
-// A Stat is zero for a process that has gone.
+// A Stat is what the stat file says about a process. It is zero for a process that has gone.
 type Stat struct {
 	Parent, Session, ResidentPages int
-	CPU                            time.Duration // its own, and its reaped children's
+	CPU                            time.Duration // used by the process and by its reaped children
 	Started                        time.Duration // since the boot
-	IsAlive                        bool          // some thread of it has not exited
+	IsAlive                        bool          // some thread of the process has not exited
 	IsStopped                      bool
 	IsKilled                       bool // a fatal signal is on its way, or has arrived
 	IsKernelThread                 bool
 }
 
-// Read takes the process's directory.
+// Read returns the Stat of the process whose directory in /proc is dir.
 func Read(dir string) Stat {
-	line, _ := os.ReadFile(dir + "/stat") // it may have exited
+	line, _ := os.ReadFile(dir + "/stat") // the process may have exited
 	return parse(line)
 }
 
+// parse decodes the line of a stat file. It numbers the fields as the manual page does, from 1.
 func parse(line []byte) Stat {
-	// These are the fields from the third on, since the second may hold anything.
+	// These are the fields from the third on, since the second, the process's name, may hold anything.
 	fields := strings.Fields(string(line[bytes.LastIndexByte(line, ')')+1:]))
 	if len(fields) < 31-2 {
 		return Stat{}
@@ -46,7 +47,10 @@ func parse(line []byte) Stat {
 		value, _ := strconv.Atoi(fields[number-3])
 		return value
 	}
-	state, flags, threads, pending := fields[0], field(9), field(20), field(31)
+	state := fields[0]
+	flags := field(9)
+	threads := field(20)
+	pending := field(31)
 	return Stat{
 		Parent: field(4), Session: field(6), ResidentPages: field(24),
 		CPU:            time.Duration(field(14)+field(15)+field(16)+field(17)) * tick,

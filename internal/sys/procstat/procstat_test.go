@@ -13,8 +13,8 @@ import (
 func TestParse(t *testing.T) {
 	const ordinary, dying, kthreadd = 4194304, 4195340, 2129984
 	line := func(name, state string, flags, threads, pending int) string {
-		return fmt.Sprintf("7 (%s) %s 3 7 5 0 -1 %d 0 0 0 0 1 2 30 400 20 0 %d 0 25 8192 9 18446744073709551615 0 0 0 0 0 %d 0 0\n",
-			name, state, flags, threads, pending)
+		return fmt.Sprintf("7 (%s) %s 3 7 5 0 -1 %d 0 0 0 0 1 2 30 400 20 0 %d 0 25 8192 9 "+
+			"18446744073709551615 0 0 0 0 0 %d 0 0\n", name, state, flags, threads, pending)
 	}
 	for name, c := range map[string]struct {
 		line                                string

@@ -31,7 +31,7 @@ type shell struct {
 	seen []provider.Sighting
 }
 
-func startShell(t *testing.T, join func(*Watcher) *feed) *shell {
+func startShell(t *testing.T, joinFeed func(*Watcher) *feed) *shell {
 	s := &shell{cmd: exec.CommandContext(t.Context(), "sh")}
 	var err error
 	s.input, err = s.cmd.StdinPipe()
@@ -46,7 +46,7 @@ func startShell(t *testing.T, join func(*Watcher) *feed) *shell {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		s.seen = append(s.seen, sighting)
-	}, join)
+	}, joinFeed)
 	require.NoError(t, err)
 	return s
 }
@@ -58,13 +58,15 @@ func (s *shell) finish(t *testing.T) {
 }
 
 func TestEachWatcherGetsItsOwnTreesEvents(t *testing.T) {
-	a, b := startShell(t, join), startShell(t, join)
+	a, b := startShell(t, joinFeed), startShell(t, joinFeed)
 	if a.IsSampling() {
 		defer a.finish(t)
 		defer b.finish(t)
 		testenv.Skip(t, "the kernel's process events cannot be had here")
 	}
-	fmt.Fprintf(a.input, "i=0; while [ $i -lt %d ]; do (/bin/true; :); i=$((i+1)); done\n", minSweep) // so that there is a sweep
+	// So many processes cause a sweep.
+	fmt.Fprintf(a.input, "i=0; while [ $i -lt %d ]; do (/bin/true; :); i=$((i+1)); done\n", minSweep)
+
 	fmt.Fprintln(b.input, "/bin/true; /bin/true")
 	b.finish(t)
 	a.finish(t)
@@ -93,7 +95,7 @@ func TestSamplingFindsWhatLasts(t *testing.T) {
 }
 
 func TestAProcessOfAnotherNamespaceShowsNothing(t *testing.T) {
-	s := startShell(t, join)
+	s := startShell(t, joinFeed)
 	defer s.finish(t)
 	assert.NotEmpty(t, s.describe(s.root).Args)
 	assert.Zero(t, (&Watcher{namespace: "pid:[1]"}).describe(s.root))

@@ -1,5 +1,6 @@
-// Package shed has processes killed for lack of memory where no kernel does that, or where a kernel could only
-// kill the whole sandbox. It samples, so a workload can pass its threshold for a moment.
+// Package shed has processes killed when a workload uses too much memory. It is for sandboxes in which no kernel does
+// that, or in which a kernel could only kill the whole sandbox. A [Watch] samples the workload's memory, so the
+// workload can pass its threshold for a moment.
 package shed
 
 import (
@@ -8,37 +9,40 @@ import (
 )
 
 const (
-	// fastestGrowth, in bytes a second, decides how soon to look again.
+	// fastestGrowth, in bytes a second, decides how soon the next sample is taken.
 	fastestGrowth = 4 << 30
-	minPause      = 4 * time.Millisecond
-	maxPause      = 500 * time.Millisecond
+	// minPause and maxPause bound the time between two samples.
+	minPause = 4 * time.Millisecond
+	maxPause = 500 * time.Millisecond
 
-	// timeToRelease is how long the memory of a killed process may take to begin to come back.
-	timeToRelease = time.Second
-	// timeToComply is how long a workload may stay above its threshold while it gives nothing back.
-	timeToComply = 10 * time.Second
+	// releaseWait is how long the memory of a killed process may take to begin to come back.
+	releaseWait = time.Second
+	// maxStall is how long a workload may stay above its threshold while it gives nothing back.
+	maxStall = 10 * time.Second
 	// significant is the least change, in bytes, that counts as growth or as giving back.
-	significant = 8 << 20
+	minChange = 8 << 20
 )
 
-// A Watch holds a workload to a threshold.
+// A Watch holds a workload's memory to a threshold.
 type Watch struct {
 	// GiveUp, if set, must end the sandbox. Run calls it, and returns, when kills bring no memory back.
 	GiveUp func()
 
-	threshold, kills atomic.Int64
-	isExcused        atomic.Bool
-	moved            chan struct{}
+	threshold  atomic.Int64
+	kills      atomic.Int64
+	cannotFree atomic.Bool
+	// moved wakes Run when the threshold has changed.
+	moved chan struct{}
 }
 
-// Above returns a watch that is not yet running.
+// Above returns a Watch for a threshold in bytes. The Watch does nothing until [Watch.Run] is called.
 func Above(threshold int64) *Watch {
 	w := &Watch{moved: make(chan struct{}, 1)}
 	w.threshold.Store(threshold)
 	return w
 }
 
-// Move changes the threshold.
+// Move changes the threshold, and has Run take a sample at once.
 func (w *Watch) Move(threshold int64) {
 	w.threshold.Store(threshold)
 	select {
@@ -47,11 +51,11 @@ func (w *Watch) Move(threshold int64) {
 	}
 }
 
-// Excuse says whether the workload is unable to give memory back, as it is during a checkpoint.
-// GiveUp is not called meanwhile.
-func (w *Watch) Excuse(isExcused bool) { w.isExcused.Store(isExcused) }
+// SetCannotFree says whether the workload is unable to give memory back, as it is during a checkpoint. Run does not
+// call GiveUp meanwhile.
+func (w *Watch) SetCannotFree(cannotFree bool) { w.cannotFree.Store(cannotFree) }
 
-// Kills counts each before its exit can be seen.
+// Kills returns how often Run has called kill. A call is counted before the exit of its victim can be seen.
 func (w *Watch) Kills() int { return int(w.kills.Load()) }
 
 // Run calls kill whenever used is past the threshold, until done is closed. kill should return once its victims
@@ -64,7 +68,7 @@ func (w *Watch) Run(done <-chan struct{}, used func() int64, kill func()) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for {
-		// This comes first, so that no kill rests on a sample from before the last one ended.
+		// isKilling is read before the sample, so that no kill rests on a sample from before the last kill ended.
 		wasKilling := isKilling.Load()
 		began := time.Now()
 		bytes := used()
@@ -78,7 +82,7 @@ func (w *Watch) Run(done <-chan struct{}, used func() int64, kill func()) {
 			over = newOverrun(bytes)
 		}
 		if over != nil {
-			if over.isHopeless(bytes, pause, w.isExcused.Load()) && w.GiveUp != nil {
+			if over.isStuck(bytes, pause, w.cannotFree.Load()) && w.GiveUp != nil {
 				w.GiveUp()
 				return
 			}
@@ -102,7 +106,8 @@ func (w *Watch) Run(done <-chan struct{}, used func() int64, kill func()) {
 	}
 }
 
-// pauseAfter returns how long a workload needs to fill room. A sample that was costly is not taken again at once.
+// pauseAfter returns the time to wait after a sample: as long as a workload needs to fill room bytes. A sample whose
+// cost was high is not repeated at once.
 func pauseAfter(room int64, cost time.Duration) time.Duration {
 	seconds := min(float64(room)/fastestGrowth, maxPause.Seconds())
 	return max(time.Duration(seconds*float64(time.Second)), minPause, min(cost, maxPause/10))
@@ -118,28 +123,29 @@ type overrun struct {
 
 func newOverrun(bytes int64) *overrun { return &overrun{sinceStart: trend{lowest: bytes}} }
 
-// isHopeless takes a sample, and reports whether the workload has given nothing back for timeToComply.
-func (o *overrun) isHopeless(bytes int64, pause time.Duration, isExcused bool) bool {
-	if isExcused {
+// isStuck takes a sample, and reports whether the workload has given nothing back for maxStall.
+func (o *overrun) isStuck(bytes int64, pause time.Duration, cannotFree bool) bool {
+	if cannotFree {
 		o.sinceStart = trend{}
 	}
 	o.sinceStart.add(bytes, pause)
-	return o.sinceStart.stalled > timeToComply
+	return o.sinceStart.stalled > maxStall
 }
 
-// needsKill takes a sample. After the first kill it waits while memory is coming back, so that one large
-// process does not cost the others their lives.
+// needsKill takes a sample, and reports whether to kill a process. After the first kill it waits while memory is
+// coming back, so that one large process does not get the others killed too.
 func (o *overrun) needsKill(bytes int64, pause time.Duration) bool {
 	o.sinceKill.add(bytes, pause)
-	isGrowing := bytes > o.sinceKill.lowest+significant
-	if o.hasKilled && !isGrowing && o.sinceKill.stalled <= timeToRelease {
+	isGrowing := bytes > o.sinceKill.lowest+minChange
+	if o.hasKilled && !isGrowing && o.sinceKill.stalled <= releaseWait {
 		return false
 	}
-	o.hasKilled, o.sinceKill = true, trend{}
+	o.hasKilled = true
+	o.sinceKill = trend{}
 	return true
 }
 
-// A trend follows whether a use of memory falls.
+// A trend tracks whether the use of memory is falling.
 type trend struct {
 	// lowest is zero before the first sample.
 	lowest int64
@@ -147,8 +153,9 @@ type trend struct {
 	stalled time.Duration
 }
 
+// add takes a sample, after which the watch waits for pause.
 func (t *trend) add(bytes int64, pause time.Duration) {
-	if t.lowest == 0 || bytes <= t.lowest-significant {
+	if t.lowest == 0 || bytes <= t.lowest-minChange {
 		*t = trend{lowest: bytes}
 		return
 	}

@@ -67,13 +67,13 @@ func TestAWorkloadThatGivesNothingBackEnds(t *testing.T) {
 	})
 }
 
-func TestAnExcusedWorkloadDoesNotEnd(t *testing.T) {
+func TestAWorkloadThatCannotFreeMemoryDoesNotEnd(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		w := watch(t, 110, func() {})
-		w.Excuse(true)
+		w.SetCannotFree(true)
 		time.Sleep(time.Minute)
 		assert.False(t, w.hasGivenUp.Load())
-		w.Excuse(false)
+		w.SetCannotFree(false)
 		time.Sleep(11 * time.Second)
 		assert.True(t, w.hasGivenUp.Load())
 	})

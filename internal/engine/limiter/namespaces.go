@@ -1,6 +1,6 @@
 //go:build linux
 
-package procmem
+package limiter
 
 import (
 	"bytes"
@@ -25,14 +25,15 @@ var ipcTables = map[string]map[string]int64{
 	"sem": {"nsems": 64},
 }
 
-// namespaces is the memory that belongs to a container and to none of its processes.
+// namespaces measures the memory that belongs to a container's namespaces, and to none of its processes.
 type namespaces struct {
 	tmpfs   []*os.File
 	ipc     map[string]*os.File
 	sockets *unixSockets
 }
 
-// openNamespaces must come before the workload starts, so that the paths in tmpfs still mean what the runtime made.
+// openNamespaces opens the tmpfs mounts, sockets and System V tables of the guest whose first process is pid. It must
+// run before the workload starts, while the paths in tmpfs still lead to what the runtime made.
 func openNamespaces(pid int, tmpfs []string) (*namespaces, error) {
 	n := &namespaces{ipc: map[string]*os.File{}}
 	for _, path := range tmpfs {
@@ -46,13 +47,17 @@ func openNamespaces(pid int, tmpfs []string) (*namespaces, error) {
 	go func() {
 		runtime.LockOSThread() // and never unlocked, so the thread ends with the goroutine
 		var err error
-		n.sockets, err = openUnixSockets(pid)
-		opened <- errors.Join(err, n.openIPC(pid))
+		if n.sockets, err = openUnixSockets(pid); err != nil {
+			opened <- err
+			return
+		}
+		opened <- n.openIPC(pid)
 	}()
 	return n, <-opened
 }
 
-// openIPC moves its thread into the guest's IPC namespace. A table goes on showing the one that it was opened in.
+// openIPC moves its thread into the guest's IPC namespace, and opens the System V tables there. An open table goes on
+// showing that namespace to any thread.
 func (n *namespaces) openIPC(pid int) error {
 	namespace, err := os.Open(procPath(pid, "ns/ipc"))
 	if err != nil {
@@ -76,27 +81,27 @@ func (n *namespaces) openIPC(pid int) error {
 }
 
 // measure returns the bytes in pages of shared memory, and those in the kernel's own records.
-func (n *namespaces) measure() (shared, records int64) {
+func (n *namespaces) measure() (shared, kernelBytes int64) {
 	queued, sockets := n.sockets.measure()
-	records = queued + sockets*inodeCost
+	kernelBytes = queued + sockets*inodeCost
 	for _, mount := range n.tmpfs {
 		var stat unix.Statfs_t
 		if unix.Fstatfs(int(mount.Fd()), &stat) == nil && stat.Type == unix.TMPFS_MAGIC {
 			shared += int64(stat.Blocks-stat.Bfree) * stat.Bsize
-			records += int64(stat.Files-stat.Ffree) * inodeCost
+			kernelBytes += int64(stat.Files-stat.Ffree) * inodeCost
 		}
 	}
 	for name, table := range n.ipc {
 		text, _ := io.ReadAll(io.NewSectionReader(table, 0, math.MaxInt64))
 		total, rows := sumColumns(text, ipcTables[name])
-		records += rows * inodeCost
+		kernelBytes += rows * inodeCost
 		if name == "shm" {
 			shared += total
 		} else {
-			records += total
+			kernelBytes += total
 		}
 	}
-	return shared, records
+	return shared, kernelBytes
 }
 
 // sumColumns adds up the weighted columns of a table whose first line names them.

@@ -15,9 +15,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-const maxSilence = 30 * time.Second
+// idleTimeout is how long a connection to a registry may make no progress.
+const idleTimeout = 30 * time.Second
 
-var errStalled = fmt.Errorf("it took no more of an upload for %v; try later", maxSilence)
+var errStalled = fmt.Errorf("the registry took no more of an upload for %v; try later", idleTimeout)
 
 // send makes one request, and gives up on a body that stops moving in either direction.
 // The transport under it bounds the wait for a connection, and for the answer to begin.
@@ -41,17 +42,20 @@ func (t *transport) send(req *http.Request) (*http.Response, error) {
 	return resp, nil
 }
 
-// An upload times the gaps between reads, which are the network's. A slow read is this machine's.
+// An upload is the body of a request. It times only the gaps between reads, which are the network's doing. A slow read
+// is this machine's.
 type upload struct {
 	io.ReadCloser
+	// sending aborts the request if the next read does not come in time.
 	sending *time.Timer
-	// Either may come first, and the last bytes are sent after the body is closed.
+	// isClosed and isAnswered may be set in either order, and the last bytes are sent after the body is closed.
 	isClosed, isAnswered atomic.Bool
 }
 
+// watchUpload wraps the body of a request, and calls abort if the network stops taking it.
 func watchUpload(body io.ReadCloser, abort func()) *upload {
 	u := &upload{ReadCloser: body}
-	u.sending = time.AfterFunc(maxSilence, func() {
+	u.sending = time.AfterFunc(idleTimeout, func() {
 		if !u.isClosed.Load() || !u.isAnswered.Load() {
 			abort()
 		}
@@ -64,9 +68,9 @@ func (u *upload) Read(p []byte) (int, error) {
 	u.sending.Stop()
 	n, err := u.ReadCloser.Read(p)
 	if err == nil {
-		u.sending.Reset(maxSilence)
+		u.sending.Reset(idleTimeout)
 	} else {
-		u.sending.Reset(2 * maxSilence) // so that a late answer is reported as that
+		u.sending.Reset(2 * idleTimeout) // so that a late answer is reported as that
 	}
 	return n, err
 }
@@ -76,15 +80,16 @@ func (u *upload) Close() error {
 	return u.ReadCloser.Close()
 }
 
-// keepLittleUnsent lets an upload's progress show. With megabytes in the kernel, a slow one would look stalled.
-func keepLittleUnsent(_, _ string, conn syscall.RawConn) error {
+// limitUnsentBytes keeps the kernel's queue of unsent data short, so that an upload's progress shows. With megabytes
+// queued, a slow upload would look stalled.
+func limitUnsentBytes(_, _ string, conn syscall.RawConn) error {
 	return conn.Control(func(fd uintptr) {
-		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, 128<<10) // fast ones work without it
+		_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT, 128<<10) // fast uploads work without it
 	})
 }
 
-// A download reports silence, and any broken connection, as a bare
-// [io.ErrUnexpectedEOF]. After only that does containerd ask for the rest.
+// A download is the body of a response. It reports a timeout, and any broken connection, as a bare
+// [io.ErrUnexpectedEOF], since containerd asks for the rest only after that error.
 type download struct {
 	io.ReadCloser
 	caller context.Context
@@ -92,7 +97,8 @@ type download struct {
 }
 
 func (d *download) Read(p []byte) (int, error) {
-	defer time.AfterFunc(maxSilence, d.abort).Stop()
+	timer := time.AfterFunc(idleTimeout, d.abort)
+	defer timer.Stop()
 	n, err := d.ReadCloser.Read(p)
 	if err != nil && !errors.Is(err, io.EOF) && d.caller.Err() == nil {
 		err = io.ErrUnexpectedEOF

@@ -1,6 +1,6 @@
 //go:build linux
 
-// Turncoat is an agent that behaves until it is asked to run "turn:MANNER!".
+// Hostileagent is an agent that behaves until it is asked to run "turn:MANNER!".
 package main
 
 import (

@@ -17,14 +17,15 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A guest's first process maps the agent's file, so a checkpoint holds a copy of that.
-// It then resumes under any later build. The copy only ever runs inside the guest.
+// A guest's first process maps the agent's file, so a checkpoint holds a copy of that file, and can resume under any
+// later build. The copy only ever runs inside the guest.
 
 const (
 	packedAgentFile = "sandbox-agent.zst"
 	maxAgentSize    = 256 << 20
 )
 
+// A packedAgent is a compressed agent, and the digest of the program before compression.
 type packedAgent struct {
 	digest string
 	data   []byte
@@ -33,8 +34,9 @@ type packedAgent struct {
 // lastPacked saves each checkpoint from compressing the same program again.
 var lastPacked atomic.Pointer[packedAgent]
 
-// keepAgent puts a copy of the program at path in a checkpoint's directory.
-func keepAgent(path, dir string) (digest string, err error) {
+// packAgent puts a compressed copy of the program at path in a checkpoint's directory, and returns the program's
+// digest.
+func packAgent(path, dir string) (digest string, err error) {
 	if digest, err = needs.Digest(path); err != nil {
 		return "", err
 	}
@@ -44,14 +46,16 @@ func keepAgent(path, dir string) (digest string, err error) {
 		if err != nil {
 			return "", err
 		}
-		encoder, _ := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1)) // the options are valid
+		// NewWriter fails only for options that are not valid.
+		encoder, _ := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderConcurrency(1))
 		packed = &packedAgent{digest, encoder.EncodeAll(program, nil)}
 		lastPacked.Store(packed)
 	}
 	return digest, createFrom(filepath.Join(dir, packedAgentFile), bytes.NewReader(packed.data), 0o644)
 }
 
-// agentFor returns the program with a checkpoint's digest: the installed one, or else its own copy.
+// agentFor returns the path of the agent that has a checkpoint's digest: the installed agent, or else the checkpoint's
+// copy, which it unpacks.
 func agentFor(digest, installed string, cfg provider.Config) (string, error) {
 	if have, err := needs.Digest(installed); err != nil || have == digest {
 		return installed, err
@@ -73,15 +77,17 @@ func agentFor(digest, installed string, cfg provider.Config) (string, error) {
 	if have, err := needs.Digest(path); err != nil || have == digest {
 		return path, err
 	}
-	return "", fmt.Errorf("%w: its copy of the agent is not the one that it ran", provider.ErrIncompatible)
+	return "", fmt.Errorf("%w: the snapshot's copy of the agent is not the one that it ran", provider.ErrIncompatible)
 }
 
-// createFrom follows no link that a runtime may have left under the name.
+// createFrom writes r to a new file. It follows no link that a runtime may have left at path.
 func createFrom(path string, r io.Reader, mode os.FileMode) error {
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(file, r)
-	return errors.Join(err, file.Chmod(mode), file.Close())
+	_, copyErr := io.Copy(file, r)
+	chmodErr := file.Chmod(mode) // whatever the umask
+	closeErr := file.Close()
+	return errors.Join(copyErr, chmodErr, closeErr)
 }

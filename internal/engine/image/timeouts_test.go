@@ -27,18 +27,18 @@ func TestSilenceBreaksADownloadOff(t *testing.T) {
 		err := ask(t, &transport{next: stub(func(r *http.Request) *http.Response {
 			body, w := io.Pipe()
 			context.AfterFunc(r.Context(), func() { w.CloseWithError(r.Context().Err()) })
-			time.AfterFunc(maxSilence-time.Second, func() { fmt.Fprint(w, "some") })
+			time.AfterFunc(idleTimeout-time.Second, func() { fmt.Fprint(w, "some") })
 			return &http.Response{StatusCode: 200, Body: body}
 		})}, "GET", "https://registry.test/", nil)
 		assert.Equal(t, io.ErrUnexpectedEOF, err)
-		assert.Equal(t, 2*maxSilence-time.Second, time.Since(began))
+		assert.Equal(t, 2*idleTimeout-time.Second, time.Since(began))
 	})
 }
 
 // piped is net/http's own client, over a connection in memory whose other end serve has.
 func piped(serve func(net.Conn)) *transport {
 	return &transport{onLoopback: true, next: &http.Transport{
-		DisableKeepAlives: true, ResponseHeaderTimeout: maxSilence,
+		DisableKeepAlives: true, ResponseHeaderTimeout: idleTimeout,
 		DialContext: func(context.Context, string, string) (net.Conn, error) {
 			client, server := net.Pipe()
 			go serve(server)
@@ -49,7 +49,7 @@ func piped(serve func(net.Conn)) *transport {
 
 func TestAnUploadEndsOnlyOnceItStopsMoving(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const pause = maxSilence - time.Second
+		const pause = idleTimeout - time.Second
 		began := time.Now()
 		err := ask(t, piped(func(conn net.Conn) {
 			for range 3 {
@@ -59,14 +59,14 @@ func TestAnUploadEndsOnlyOnceItStopsMoving(t *testing.T) {
 			}
 		}), "PUT", "http://localhost/", bytes.NewReader(make([]byte, 1<<20)))
 		assert.ErrorIs(t, err, errStalled)
-		assert.Equal(t, 3*pause+maxSilence, time.Since(began))
+		assert.Equal(t, 3*pause+idleTimeout, time.Since(began))
 	})
 }
 
 type slowReader struct{ io.Reader }
 
 func (r slowReader) Read(p []byte) (int, error) {
-	time.Sleep(2 * maxSilence)
+	time.Sleep(2 * idleTimeout)
 	return r.Reader.Read(p)
 }
 
@@ -80,7 +80,7 @@ func TestASlowSourceOrALongAnswerIsNoStall(t *testing.T) {
 			}
 			assert.NoError(t, err)
 			for _, part := range []string{"HTTP/1.1 201 Created\r\nContent-Length: 2\r\n\r\n", "o", "k"} {
-				time.Sleep(maxSilence - time.Second)
+				time.Sleep(idleTimeout - time.Second)
 				fmt.Fprint(conn, part)
 			}
 		}), "PUT", "http://localhost/", slowReader{strings.NewReader("layer")}))
@@ -115,17 +115,20 @@ func TestAnUploadIsStillWatchedAfterAnEarlyAnswer(t *testing.T) {
 		began := time.Now()
 		_, err = layer.Write(make([]byte, 1<<20))
 		assert.ErrorIs(t, err, io.ErrClosedPipe)
-		assert.Equal(t, maxSilence, time.Since(began))
+		assert.Equal(t, idleTimeout, time.Since(began))
 	})
 }
 
 func TestLittleOfAnUploadWaitsInTheKernel(t *testing.T) {
 	m := startMock(t)
 	var unsent int
-	ctx := httptrace.WithClientTrace(quiet(t.Context()), &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) {
+	ctx := withoutLogging(t.Context())
+	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(got httptrace.GotConnInfo) {
 		raw, err := got.Conn.(*net.TCPConn).SyscallConn()
 		require.NoError(t, err)
-		require.NoError(t, raw.Control(func(fd uintptr) { unsent, err = unix.GetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT) }))
+		require.NoError(t, raw.Control(func(fd uintptr) {
+			unsent, err = unix.GetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_NOTSENT_LOWAT)
+		}))
 		require.NoError(t, err)
 	}})
 	_, _, err := newResolver(ctx, m.server.Listener.Addr().String()).Resolve(ctx, m.ref)

@@ -1,11 +1,6 @@
 //go:build linux
 
-// Package procmem measures a sandbox that has no cgroup, from /proc.
-//
-// It is for the supervisor: process 1 of a PID namespace that holds the sandbox and nothing else, with a /proc
-// of that namespace and with every capability over the guest. Any process may end while it is read, and
-// what cannot be read counts as nothing.
-package procmem
+package limiter
 
 import (
 	"bytes"
@@ -20,10 +15,10 @@ import (
 // taskCost is about what the kernel keeps for each thread: its stack and its bookkeeping.
 const taskCost = 32 << 10
 
-// A process is what its status file says. Sizes are in bytes.
+// A process is what the status file in /proc says about one process. Sizes are in bytes.
 type process struct {
 	pid int
-	// thread is one that is alive. That is pid, unless the first thread has exited before the others.
+	// thread is the id of a thread that is alive. That is pid, unless the first thread has exited before the others.
 	thread  int
 	threads int
 	// private is its anonymous memory, resident or swapped, and shared the shared memory that it has resident.
@@ -32,12 +27,15 @@ type process struct {
 	pageTables      int64
 	// hasMemory is false for a zombie, and for a process that has been killed and is about to free it all.
 	hasMemory bool
-	// isNested says that it is in a PID namespace below ours, as the runtime's own commands are not.
+	// isNested says that the process is in a PID namespace below ours, as the runtime's own commands are not.
 	isNested bool
 }
 
+// procPath returns the path of a file in a process's directory in /proc.
 func procPath(pid int, name string) string { return "/proc/" + strconv.Itoa(pid) + "/" + name }
 
+// readProcess reads the status of a process. If its first thread has exited, the memory is read through another
+// thread.
 func readProcess(pid int) process {
 	p := readStatus(pid)
 	if p.hasMemory || p.threads < 2 {
@@ -52,13 +50,16 @@ func readProcess(pid int) process {
 	return p
 }
 
+// readStatus reads the status file of one thread.
 func readStatus(thread int) process {
 	text, _ := os.ReadFile(procPath(thread, "status"))
 	p := parseStatus(text)
-	p.pid, p.thread = thread, thread
+	p.pid = thread
+	p.thread = thread
 	return p
 }
 
+// parseStatus decodes a status file.
 func parseStatus(text []byte) process {
 	p := process{
 		threads:    int(number(field(text, "Threads"))),
@@ -89,6 +90,7 @@ func size(text []byte, name string) int64 {
 	return number(bytes.TrimSuffix(field(text, name), []byte(" kB"))) << 10
 }
 
+// number parses a decimal number. Anything else counts as zero.
 func number(text []byte) int64 {
 	n, _ := strconv.ParseInt(string(text), 10, 64)
 	return n
@@ -117,7 +119,7 @@ func eachNumberIn(path string) iter.Seq[int] {
 	}
 }
 
-// listProcesses returns the sandbox's processes in order of their ids. first is the one that the runtime left.
+// listProcesses returns the sandbox's processes in order of their ids. first is the id of the guest's first process.
 func listProcesses(first int) []process {
 	var all []process
 	for _, pid := range numbersIn("/proc") {
@@ -131,6 +133,7 @@ func listProcesses(first int) []process {
 	return all
 }
 
+// countTasks returns how many threads the processes have together.
 func countTasks(processes []process) (tasks int) {
 	for _, p := range processes {
 		tasks += p.threads
@@ -176,7 +179,7 @@ func compareAddressSpaces(a, b int) int {
 func (p process) proportional() process {
 	text, err := os.ReadFile(procPath(p.thread, "smaps_rollup"))
 	if err != nil {
-		return readProcess(p.pid) // it has ended, or it runs a program that we may not read
+		return readProcess(p.pid) // the process has ended, or runs a program that we may not read
 	}
 	p.private = size(text, "Pss_Anon") + size(text, "SwapPss") + size(text, "Private_Hugetlb")
 	p.shared = size(text, "Pss_Shmem")

@@ -1,6 +1,6 @@
 //go:build linux
 
-package procmem
+package limiter
 
 import (
 	"io"
@@ -17,10 +17,10 @@ func TestALongNameIsOneMapping(t *testing.T) {
 	const forged = "0-9000 rw-s 0 00:01 9 /memfd:forged"
 	long := "0-1000 r--p 0 08:02 5 /"
 	long += strings.Repeat("n", 1<<20-len(long)) + forged + "\n"
-	var h holdings
+	var h sharedObjects
 	h.parseMappings(strings.NewReader(long+"1000-3000 rw-s 1000 00:01 7 /memfd:real\n"), unix.Mkdev(0, 1))
 	assert.Equal(t, map[uint64]int64{7: 0x3000}, h.mapped)
-	assert.EqualValues(t, 2*entryCost, h.records)
+	assert.EqualValues(t, 2*entryCost, h.kernelBytes)
 }
 
 type endless struct{}
@@ -28,14 +28,14 @@ type endless struct{}
 func (endless) Read(p []byte) (int, error) { return len(p), nil }
 
 func TestMappingsThatAreTooManyToReadPassAnyLimit(t *testing.T) {
-	var h holdings
+	var h sharedObjects
 	h.parseMappings(io.MultiReader(strings.NewReader("0-1000 r--p 0 08:02 5 /"), endless{}), unix.Mkdev(0, 1))
-	assert.Greater(t, h.records, int64(1<<40))
+	assert.Greater(t, h.kernelBytes, int64(1<<40))
 }
 
 func TestAUserKernelsSharedMemoryCountsOnce(t *testing.T) {
 	const size = 64 << 20
-	measure := func() int64 { return NewUserKernel(os.Getpid()).Measure(0).Workload }
+	measure := func() int64 { return newUserKernelMeter(os.Getpid()).Measure(0).Workload }
 	before := measure()
 	fd, err := unix.MemfdCreate("guest", unix.MFD_CLOEXEC)
 	require.NoError(t, err)

@@ -36,7 +36,8 @@ func TestARuntimeCanPrintAfterItsOwnerHasGone(t *testing.T) {
 	line, _ := bufio.NewReader(p.Stream).ReadString('\n')
 	assert.Equal(t, "ready\n", line)
 
-	assert.NoError(t, errors.Join(p.Stream.Close(), p.control.Close(), os.WriteFile(disk, []byte("orphaned\n"), 0o600)))
+	assert.NoError(t, errors.Join(p.Stream.Close(), p.control.Close()))
+	assert.NoError(t, os.WriteFile(disk, []byte("orphaned\n"), 0o600))
 	assert.Empty(t, p.Stop())
 	kept, err := os.ReadFile(disk)
 	require.NoError(t, err)

@@ -1,6 +1,6 @@
 //go:build linux
 
-package procmem
+package limiter
 
 import (
 	"cmp"
@@ -9,72 +9,74 @@ import (
 	"time"
 )
 
-// surveyTime bounds how long one measure spends on descriptors and mappings. A guest can have millions, and
+// maxScanTime bounds how long one measure spends on descriptors and mappings. A guest can have millions, and
 // must not be able to put off the rest of the measure with them.
-const surveyTime = 20 * time.Millisecond
+const maxScanTime = 20 * time.Millisecond
 
-// A Sample is one measure of a sandbox.
-type Sample struct {
+// A sample is one measurement of a sandbox.
+type sample struct {
 	// Workload is the bytes that count against the memory limit.
 	Workload int64
 	// Overhead is the bytes that the engine costs the host beside those.
 	Overhead int64
 	// Tasks counts processes and threads on the host.
 	Tasks int
-	// Holders are the processes that may be killed for memory, the largest first. The agent is not among them.
-	Holders []Holder
+	// Candidates are the processes that may be killed for memory, the largest first. The agent is not among them.
+	Candidates []addressSpaceUse
 }
 
-// A Holder is one address space.
-type Holder struct {
+// An addressSpaceUse is the memory of one address space, and the processes that share it.
+type addressSpaceUse struct {
 	PIDs []int
-	// Bytes is about what its end would free.
+	// Bytes is about what killing those processes would free.
 	Bytes int64
 }
 
-// A Container measures a guest that shares the host's kernel.
-type Container struct {
+// A containerMeter measures a guest that shares the host's kernel.
+type containerMeter struct {
 	agent      int
 	namespaces *namespaces
-	holdings   map[int]*holdings
-	// surveyed is the process whose holdings were read last.
-	surveyed int
+	// objects has the shared memory that each process keeps alive, by the process's id.
+	objects map[int]*sharedObjects
+	// lastScanned is the process whose shared objects were read last.
+	lastScanned int
 
-	// extents has the largest that each object in any holdings.mapped was seen to be.
+	// extents has the largest that each object in any sharedObjects.mapped was seen to be.
 	extents map[uint64]int64
 	// unlisted is the last result of estimateUnlisted, and elsewhere the host's shared memory that was not listed then.
 	unlisted, elsewhere int64
 }
 
-// NewContainer takes the guest's first process, and the paths at which the guest has a tmpfs.
-func NewContainer(agent int, tmpfs []string) (*Container, error) {
+// newContainerMeter returns a meter for the guest whose first process is agent. tmpfs lists the paths at which the
+// guest has a tmpfs.
+func newContainerMeter(agent int, tmpfs []string) (*containerMeter, error) {
 	namespaces, err := openNamespaces(agent, tmpfs)
 	if err != nil {
 		return nil, err
 	}
-	return &Container{agent: agent, namespaces: namespaces, elsewhere: hostSharedMemory()}, nil
+	return &containerMeter{agent: agent, namespaces: namespaces, elsewhere: hostSharedMemory()}, nil
 }
 
-// Measure returns an exact Sample if threshold is zero. Otherwise it spares the work where it can, and Workload
-// is only a bound, which is on the same side of threshold as the exact figure.
-func (c *Container) Measure(threshold int64) Sample {
+// Measure returns an exact sample if threshold is zero. Otherwise it spares work where it can, and Workload is only a
+// bound, which is on the same side of threshold as the exact figure.
+func (c *containerMeter) Measure(threshold int64) sample {
 	processes := listProcesses(c.agent)
 	spaces := byAddressSpace(processes)
-	c.survey(spaces)
+	c.scanObjects(spaces)
 
-	listed, records := c.namespaces.measure()
+	listed, kernelBytes := c.namespaces.measure()
 	open := c.sizesOfOpen()
 	for _, bytes := range open {
 		listed += bytes
 	}
-	sample := Sample{Tasks: countTasks(processes)}
-	records += int64(sample.Tasks) * taskCost
-	for _, h := range c.holdings {
-		records += h.records
+	result := sample{Tasks: countTasks(processes)}
+	kernelBytes += int64(result.Tasks) * taskCost
+	for _, h := range c.objects {
+		kernelBytes += h.kernelBytes
 	}
 	var largest process
 	for _, space := range spaces {
-		records += space[0].pageTables
+		kernelBytes += space[0].pageTables
 		largest.private = max(largest.private, space[0].private)
 		largest.shared = max(largest.shared, space[0].shared)
 	}
@@ -82,23 +84,25 @@ func (c *Container) Measure(threshold int64) Sample {
 	// Resident sizes have a page once for each process that maps it. So their sum is an upper bound, and the
 	// largest is a lower one.
 	unlisted := c.estimateUnlisted(listed, open)
-	total := func(private, shared int64) int64 { return records + private + max(listed+unlisted, shared) }
-	most, least := total(sumResident(spaces)), total(largest.private, largest.shared)
+	total := func(private, shared int64) int64 { return kernelBytes + private + max(listed+unlisted, shared) }
+	most := total(sumResident(spaces))
+	least := total(largest.private, largest.shared)
 	switch {
 	case most <= threshold:
-		sample.Workload = most
+		result.Workload = most
 	case least > threshold && threshold > 0:
-		sample.Workload = least
+		result.Workload = least
 	default:
 		for _, space := range spaces {
 			space[0] = space[0].proportional()
 		}
-		sample.Workload = total(sumResident(spaces))
+		result.Workload = total(sumResident(spaces))
 	}
-	sample.Holders = c.rank(spaces, open)
-	return sample
+	result.Candidates = c.rankCandidates(spaces, open)
+	return result
 }
 
+// sumResident adds up the memory of the address spaces, each counted once.
 func sumResident(spaces [][]process) (private, shared int64) {
 	for _, space := range spaces {
 		private += space[0].private
@@ -107,31 +111,33 @@ func sumResident(spaces [][]process) (private, shared int64) {
 	return private, shared
 }
 
-// survey reads the holdings of as many processes as it has time for, in turn, and keeps what it knew of the others.
-func (c *Container) survey(spaces [][]process) {
+// scanObjects reads the shared objects of as many processes as maxScanTime allows, and keeps what it knew of the
+// others. Each call begins where the last one stopped.
+func (c *containerMeter) scanObjects(spaces [][]process) {
 	processes := slices.Concat(spaces...)
 	slices.SortFunc(processes, func(a, b process) int { return cmp.Compare(a.pid, b.pid) })
-	next := max(0, slices.IndexFunc(processes, func(p process) bool { return p.pid > c.surveyed }))
+	next := max(0, slices.IndexFunc(processes, func(p process) bool { return p.pid > c.lastScanned }))
 
-	known := c.holdings
-	c.holdings = map[int]*holdings{}
-	deadline := time.Now().Add(surveyTime)
+	known := c.objects
+	c.objects = map[int]*sharedObjects{}
+	deadline := time.Now().Add(maxScanTime)
 	for i, p := range slices.Concat(processes[next:], processes[:next]) {
 		if i > 0 && time.Now().After(deadline) {
-			c.holdings[p.pid] = cmp.Or(known[p.pid], &holdings{})
+			c.objects[p.pid] = cmp.Or(known[p.pid], &sharedObjects{})
 			continue
 		}
-		fresh := &holdings{}
+		fresh := &sharedObjects{}
 		fresh.readDescriptors(p.thread)
 		fresh.readMappings(p.thread)
-		c.holdings[p.pid], c.surveyed = fresh, p.pid
+		c.objects[p.pid] = fresh
+		c.lastScanned = p.pid
 	}
 }
 
 // sizesOfOpen returns the bytes in each file that some process has open, by inode.
-func (c *Container) sizesOfOpen() map[uint64]int64 {
+func (c *containerMeter) sizesOfOpen() map[uint64]int64 {
 	sizes := map[uint64]int64{}
-	for _, h := range c.holdings {
+	for _, h := range c.objects {
 		for inode, path := range h.open {
 			if _, isKnown := sizes[inode]; isKnown {
 				continue
@@ -147,10 +153,10 @@ func (c *Container) sizesOfOpen() map[uint64]int64 {
 // estimateUnlisted returns the bytes in objects that are mapped and not open. Linux tells only root how many
 // pages those have, and a guest can fill one and keep none of it resident. So they are taken to grow and shrink
 // with the part of the host's shared memory that is not listed, up to their size.
-func (c *Container) estimateUnlisted(listed int64, open map[uint64]int64) int64 {
+func (c *containerMeter) estimateUnlisted(listed int64, open map[uint64]int64) int64 {
 	known := c.extents
 	c.extents = map[uint64]int64{}
-	for _, h := range c.holdings {
+	for _, h := range c.objects {
 		for inode, extent := range h.mapped {
 			if _, isOpen := open[inode]; !isOpen {
 				// Unmapping a part of an object frees none of it.
@@ -168,15 +174,17 @@ func (c *Container) estimateUnlisted(listed int64, open map[uint64]int64) int64 
 	return c.unlisted
 }
 
+// hostSharedMemory returns the bytes of shared memory on the whole host.
 func hostSharedMemory() int64 {
 	text, _ := os.ReadFile("/proc/meminfo")
 	return size(text, "Shmem")
 }
 
-// rank gives each address space but the agent's the memory that it has, and its share of the objects that it keeps.
-func (c *Container) rank(spaces [][]process, open map[uint64]int64) []Holder {
+// rankCandidates returns each address space but the agent's, the largest first. Each is charged its own memory, and
+// its share of the objects that it keeps alive.
+func (c *containerMeter) rankCandidates(spaces [][]process, open map[uint64]int64) []addressSpaceUse {
 	openers, mappers := map[uint64]int64{}, map[uint64]int64{}
-	for _, h := range c.holdings {
+	for _, h := range c.objects {
 		for inode := range h.open {
 			openers[inode]++
 		}
@@ -184,7 +192,7 @@ func (c *Container) rank(spaces [][]process, open map[uint64]int64) []Holder {
 			mappers[inode]++
 		}
 	}
-	var holders []Holder
+	var candidates []addressSpaceUse
 	for _, space := range spaces {
 		var pids []int
 		for _, p := range space {
@@ -195,7 +203,7 @@ func (c *Container) rank(spaces [][]process, open map[uint64]int64) []Holder {
 		}
 		var inOpen, inMapped int64
 		first := space[0]
-		held := c.holdings[first.pid]
+		held := c.objects[first.pid]
 		for inode := range held.open {
 			inOpen += open[inode] / openers[inode]
 		}
@@ -203,12 +211,12 @@ func (c *Container) rank(spaces [][]process, open map[uint64]int64) []Holder {
 			inMapped += min(c.extents[inode], c.unlisted) / mappers[inode]
 		}
 		shared := max(first.shared, inOpen+min(inMapped, c.unlisted))
-		records := first.pageTables + int64(countTasks(space))*taskCost
+		kernelBytes := first.pageTables + int64(countTasks(space))*taskCost
 		for _, pid := range pids {
-			records += c.holdings[pid].records
+			kernelBytes += c.objects[pid].kernelBytes
 		}
-		holders = append(holders, Holder{PIDs: pids, Bytes: first.private + shared + records})
+		candidates = append(candidates, addressSpaceUse{PIDs: pids, Bytes: first.private + shared + kernelBytes})
 	}
-	slices.SortFunc(holders, func(a, b Holder) int { return cmp.Compare(b.Bytes, a.Bytes) })
-	return holders
+	slices.SortFunc(candidates, func(a, b addressSpaceUse) int { return cmp.Compare(b.Bytes, a.Bytes) })
+	return candidates
 }

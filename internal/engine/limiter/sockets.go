@@ -1,6 +1,6 @@
 //go:build linux
 
-package procmem
+package limiter
 
 import (
 	"encoding/binary"
@@ -19,15 +19,15 @@ const (
 	queueLengths        = 4
 )
 
-// unixSockets measures the data that waits in a network namespace's Unix sockets. The kernel bounds that of TCP and
-// UDP for the whole host, and this only for each socket.
+// unixSockets measures the data that waits in a network namespace's Unix sockets. The kernel bounds the data of TCP
+// and UDP for the whole host, but that of Unix sockets only for each socket.
 type unixSockets struct {
 	// diag is a socket of sock_diag(7), or -1 if the kernel has none.
 	diag   int
 	buffer []byte
 }
 
-// openUnixSockets moves its thread into pid's network namespace.
+// openUnixSockets moves its thread into the network namespace of pid, and opens a sock_diag socket there.
 func openUnixSockets(pid int) (*unixSockets, error) {
 	namespace, err := os.Open(procPath(pid, "ns/net"))
 	if err != nil {
@@ -64,7 +64,7 @@ func (s *unixSockets) measure() (bytes, count int64) {
 		n, _ := unix.Read(s.diag, s.buffer)
 		messages, _ := syscall.ParseNetlinkMessage(s.buffer[:max(n, 0)])
 		for _, message := range messages {
-			if message.Header.Type != unix.SOCK_DIAG_BY_FAMILY { // it is the end, or an error
+			if message.Header.Type != unix.SOCK_DIAG_BY_FAMILY { // the end of the list, or an error
 				return max(received, sent), count
 			}
 			in, out := parseQueues(message.Data)

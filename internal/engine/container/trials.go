@@ -1,0 +1,133 @@
+//go:build linux
+
+package container
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"os"
+	"syscall"
+
+	"github.com/sandbox/sandbox/internal/engine/cgroup"
+	"github.com/sandbox/sandbox/internal/engine/image"
+	"github.com/sandbox/sandbox/internal/engine/verdict"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/internal/text/printable"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// trialResults come from the slow part of a probe, which starts trial sandboxes. They are cached until the next boot.
+type trialResults struct {
+	Traits Traits
+	// NoDisk and NoMemory, if set, say why a sandbox cannot have a disk limit, or a memory snapshot.
+	NoDisk, NoMemory *provider.Obstacle
+}
+
+// cachedTrials returns the results of an earlier probe's trials, or else runs the trials and caches their results.
+func (e *engine) cachedTrials(ctx context.Context, host *Host, dirs provider.Dirs) (trialResults, error) {
+	slot := verdict.For[trialResults](dirs.Cache, e.Name(), e.opts, host.Binary, host.Helper, host.agent)
+	if found, known := slot.Recall(); known {
+		return found, nil
+	}
+	found, err := e.runBootTrials(ctx, *host, dirs)
+	if err != nil {
+		return found, err
+	}
+	if most, _ := e.runtime.MaxPersistence(*host); most == provider.Memory && host.Helper != "" {
+		if err := e.tryResume(ctx, host, dirs); err != nil {
+			reason := "a trial of " + host.Helper + " failed: " + err.Error()
+			found.NoMemory = &provider.Obstacle{Reason: reason, Remedy: e.runtime.InstallHelper}
+		}
+		if err := ctx.Err(); err != nil {
+			return found, err
+		}
+	}
+	if found.NoDisk != nil {
+		return found, nil // not cached, so that the next probe notices a remedy
+	}
+	return found, slot.Keep(found)
+}
+
+// runBootTrials inspects the runtime and boots an empty sandbox, since nothing less shows that a sandbox can boot. It
+// tries with a disk limit first, and without one if that fails.
+func (e *engine) runBootTrials(ctx context.Context, host Host, dirs provider.Dirs) (found trialResults, err error) {
+	if found.Traits, err = e.runtime.Inspect(ctx, host.Binary); err != nil {
+		return found, &provider.Obstacle{Reason: printable.Line(err.Error()), Remedy: e.runtime.Install}
+	}
+	host.Traits = found.Traits
+	if _, lacking := e.runtime.MissingFeatures(host)[provider.DiskLimit]; !lacking {
+		if err = e.tryBoot(ctx, &host, dirs, provider.Limits{Disk: 16 << 20}); err == nil {
+			return found, nil
+		}
+		obstacle, ok := errors.AsType[*provider.Obstacle](err)
+		if !ok {
+			obstacle = &provider.Obstacle{Reason: err.Error(), Remedy: "give the process access to loop devices"}
+		}
+		found.NoDisk = obstacle
+	}
+	if err := e.tryBoot(ctx, &host, dirs, provider.Limits{}); err != nil {
+		remedy := "the engine needs Linux 5.19, user namespaces, and a state directory on a local filesystem"
+		if !host.Privileged {
+			remedy += "; allow unprivileged user namespaces, or run as root"
+		}
+		remedy += "; in a container, turn off its seccomp profile and masked paths, " +
+			"and run as an ordinary user or privileged"
+		return found, &provider.Obstacle{Reason: "a trial sandbox failed: " + err.Error(), Remedy: remedy}
+	}
+	return found, nil
+}
+
+// tryBoot boots an empty sandbox with the given limits, and closes it.
+func (e *engine) tryBoot(ctx context.Context, host *Host, dirs provider.Dirs, limits provider.Limits) error {
+	trial, err := e.bootEmpty(ctx, host, provider.Config{Dirs: dirs, Limits: limits})
+	if err != nil {
+		return err
+	}
+	return trial.Close()
+}
+
+// bootEmpty boots a sandbox whose image is an empty directory, in a new directory under cfg.Dirs.Work.
+func (e *engine) bootEmpty(ctx context.Context, host *Host, cfg provider.Config) (*Sandbox, error) {
+	empty, err := os.MkdirTemp(cfg.Dirs.Work, "image-")
+	if err != nil {
+		return nil, err
+	}
+	if cfg.Dirs.Work, err = os.MkdirTemp(cfg.Dirs.Work, "trial-"); err != nil {
+		return nil, err
+	}
+	cfg.ID = rand.Text()
+	bare := *host
+	bare.cgroups = cgroup.Parent{} // a trial gets no cgroup, since nothing would reclaim it
+	return e.boot(ctx, &bare, cfg, &image.Image{Layers: []string{empty}})
+}
+
+// tryResume checkpoints an empty sandbox and resumes it. That is needed since a release of the helper may not support
+// this kernel.
+func (e *engine) tryResume(ctx context.Context, host *Host, dirs provider.Dirs) error {
+	ctx, cancel := context.WithTimeout(ctx, bootTimeout)
+	defer cancel()
+	memory, err := os.MkdirTemp(dirs.Work, "memory-")
+	if err != nil {
+		return err
+	}
+	source, err := e.bootEmpty(ctx, host, provider.Config{Dirs: dirs})
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	stop := context.AfterFunc(ctx, func() { source.Close() })
+	defer stop()
+	return source.Checkpoint(ctx, memory, func(c provider.Checkpoint) error {
+		makeReadable := func(path string, _ *syscall.Stat_t) error { return os.Chmod(path, 0o755) }
+		if err := hostfs.Walk(ctx, memory, makeReadable); err != nil {
+			return err
+		}
+		resume := &provider.Resume{Needs: c.Needs, State: c.State, Dir: memory}
+		clone, err := e.bootEmpty(ctx, host, provider.Config{Dirs: dirs, Resume: resume})
+		if err != nil {
+			return err
+		}
+		return clone.Close()
+	})
+}

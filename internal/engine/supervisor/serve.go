@@ -1,0 +1,91 @@
+//go:build linux
+
+package supervisor
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/store/tree"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// serve accepts requests on the control socket until the host closes it or dies.
+func (s *supervisor) serve(control int) {
+	for {
+		rights := make([]byte, unix.CmsgSpace(2*4))
+		n, size, _, _, err := unix.Recvmsg(control, make([]byte, 1), rights, unix.MSG_CMSG_CLOEXEC)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		}
+		if n <= 0 {
+			return
+		}
+		messages, _ := unix.ParseSocketControlMessage(rights[:size])
+		if len(messages) != 1 {
+			continue
+		}
+		if fds, _ := unix.ParseUnixRights(&messages[0]); len(fds) == 2 {
+			go s.serveRequest(os.NewFile(uintptr(fds[0]), "request"), os.NewFile(uintptr(fds[1]), "output"))
+		}
+	}
+}
+
+// serveRequest handles the one request on conn, ends its output, and sends the reply.
+func (s *supervisor) serveRequest(conn, output *os.File) {
+	defer conn.Close()
+	err := s.readAndHandle(conn, output)
+	// Closing alone would not end the output, since a runtime may have passed the socket on.
+	_ = unix.Shutdown(int(output.Fd()), unix.SHUT_WR)
+	output.Close()
+	var result reply
+	if err != nil {
+		result.Error = err.Error()
+	}
+	_ = json.NewEncoder(conn).Encode(result) // the host may have hung up
+}
+
+// readAndHandle reads a request from conn and handles it. The request is cancelled if the host hangs up.
+func (s *supervisor) readAndHandle(conn, output *os.File) error {
+	var req request
+	if err := json.NewDecoder(conn).Decode(&req); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	go func() {
+		_, _ = io.Copy(io.Discard, conn) // the host sends nothing more, so this returns when it hangs up
+		cancel()
+	}()
+	return s.handle(ctx, req, output)
+}
+
+// handle does what req asks.
+func (s *supervisor) handle(ctx context.Context, req request, output *os.File) error {
+	if req.DiskUsage { // answered without requestMu, so that it need not wait for a save
+		return s.writeDiskUsage(output)
+	}
+	s.requestMu.Lock()
+	defer s.requestMu.Unlock()
+	switch {
+	case req.Show != nil:
+		return s.show(*req.Show)
+	case req.CheckpointDir != "":
+		return s.showAt(Memory, Shown{Path: req.CheckpointDir, Writable: true})
+	case req.Mount != nil:
+		return s.mountWhileRunning(*req.Mount)
+	case req.Changes != nil:
+		write := func(w provider.TreeWriter) error { return s.writeChanges(ctx, *req.Changes, w) }
+		return tree.Encode(output, write)
+	case req.Sync:
+		return s.syncDisk()
+	case len(req.Run) > 0:
+		return s.runHelper(ctx, req.Run, output)
+	}
+	return errors.New("the supervisor got an unknown request")
+}
