@@ -27,7 +27,7 @@ type Route struct {
 	Address string `yaml:"address"`
 }
 
-// Secret is an [egress.Secret]. A file names where its value is, and never holds it.
+// A Secret is an [egress.Secret] as it is written in a file, which says where the value is and never holds it.
 type Secret struct {
 	Name     string   `yaml:"name"`
 	For      []string `yaml:"for"`
@@ -36,7 +36,7 @@ type Secret struct {
 	FromFile string   `yaml:"fromFile"`
 }
 
-// In converts the policy of a file in dir.
+// In converts the policy of a file that is in dir, and checks the result.
 func (e Egress) In(dir string) (egress.Policy, error) {
 	policy := egress.Policy{
 		Allow: e.Allow, Deny: e.Deny, Groups: e.Groups, AllowAll: e.AllowAll, InspectAll: e.InspectAll, Strict: e.Strict,

@@ -7,6 +7,7 @@ import (
 	"strconv"
 )
 
+// jsonString matches one string of a valid JSON text, with its quotes.
 var jsonString = regexp.MustCompile(`"(?:[^"\\]|\\.)*"`)
 
 // jsonAsYAML rewrites what JSON allows and YAML does not: tabs as indentation,

@@ -25,11 +25,11 @@ type Server struct {
 	Limits      TenantLimits        `yaml:"limits"`
 	Budget      Budget              `yaml:"budget"`
 
-	// dir is the file's, from which its relative paths start.
+	// dir is the directory of the file, from which relative paths start.
 	dir string
 }
 
-// TLS names two files in PEM.
+// TLS names the PEM files of a certificate and its private key.
 type TLS struct {
 	Cert string `yaml:"cert"`
 	Key  string `yaml:"key"`
@@ -47,14 +47,14 @@ type Template struct {
 	Pool Pool `yaml:"pool"`
 }
 
-// Pool is a [sandbox.PoolConfig] whose warm-up is a shell's command.
+// A Pool is a [sandbox.PoolConfig] whose warm-up is a shell command.
 type Pool struct {
 	Min    Whole  `yaml:"min"`
 	Max    Whole  `yaml:"max"`
 	WarmUp string `yaml:"warmUp"`
 }
 
-// Ceiling is what clients may ask for beyond their templates.
+// A Ceiling is what clients may ask for in addition to what their templates allow.
 type Ceiling struct {
 	Allow    []string `yaml:"allow"`
 	AllowAll bool     `yaml:"allowAll"`
@@ -62,7 +62,7 @@ type Ceiling struct {
 	CPUs     Amount   `yaml:"cpus"`
 }
 
-// TenantLimits bound each key.
+// TenantLimits bound what the holder of one API key may use.
 type TenantLimits struct {
 	Sandboxes Count    `yaml:"sandboxes"`
 	Snapshots Count    `yaml:"snapshots"`
@@ -81,58 +81,84 @@ type Budget struct {
 	Overcommit Amount `yaml:"overcommit"`
 }
 
-// LoadServer reads a configuration file.
-func LoadServer(path string) (s Server, _ error) {
-	err := Load(path, &s)
+// LoadServer reads a server file.
+func LoadServer(path string) (Server, error) {
+	var s Server
+	if err := Load(path, &s); err != nil {
+		return Server{}, err
+	}
 	s.dir = filepath.Dir(path)
-	s.TLS = TLS{pathIn(s.dir, s.TLS.Cert), pathIn(s.dir, s.TLS.Key)}
-	return s, err
+	s.TLS = TLS{Cert: pathIn(s.dir, s.TLS.Cert), Key: pathIn(s.dir, s.TLS.Key)}
+	return s, nil
 }
 
-// Template converts one of the file's.
+// Template returns the spec and the pool of the named template.
 func (s Server) Template(name string) (sandbox.Spec, sandbox.PoolConfig, error) {
 	t := s.Templates[name]
-	spec, err := t.In(s.dir)
-	pool := sandbox.PoolConfig{Min: int(t.Pool.Min), Max: int(t.Pool.Max)}
-	if t.Pool.WarmUp != "" && pool.Min|pool.Max == 0 {
-		err = errors.New("a warmUp needs a pool with a min or a max")
-	}
-	if t.Pool.WarmUp != "" {
-		pool.WarmUp = func(ctx context.Context, sb sandbox.Sandbox) error {
-			result, err := sb.Exec(ctx, sandbox.Cmd{Args: []string{"sh", "-c", t.Pool.WarmUp}, Timeout: time.Hour, MaxCapture: 2048})
-			if err == nil && result.ExitCode != 0 {
-				err = fmt.Errorf("it exited with %d: %q", result.ExitCode, result.Stderr)
-			}
-			return err
-		}
-	}
+	pool, err := t.Pool.convert()
 	if err != nil {
-		err = fmt.Errorf("template %q: %w", name, err)
+		return sandbox.Spec{}, pool, fmt.Errorf("template %q: %w", name, err)
 	}
-	return spec, pool, err
+	spec, err := t.In(s.dir)
+	if err != nil {
+		return spec, pool, fmt.Errorf("template %q: %w", name, err)
+	}
+	return spec, pool, nil
 }
 
-// Key reads a tenant's.
-func (s Server) Key(ctx context.Context, tenant string) (key string, err error) {
-	switch k := s.Keys[tenant]; {
-	case (k.FromEnv == "") == (k.FromFile == ""):
-		err = errors.New("it needs either fromEnv or fromFile")
-	case k.FromEnv != "":
-		key, err = egress.Secret{Name: "key", Source: egress.Env(k.FromEnv)}.Value(ctx)
-	default:
-		key, err = egress.Secret{Name: "key", Source: egress.File(pathIn(s.dir, k.FromFile))}.Value(ctx)
+// convert returns the library's form of the pool.
+func (p Pool) convert() (sandbox.PoolConfig, error) {
+	pool := sandbox.PoolConfig{Min: int(p.Min), Max: int(p.Max)}
+	if p.WarmUp == "" {
+		return pool, nil
 	}
+	if pool.Min == 0 && pool.Max == 0 {
+		return pool, errors.New("a warmUp needs a pool with a min or a max")
+	}
+	pool.WarmUp = p.runWarmUp
+	return pool, nil
+}
+
+// runWarmUp runs the pool's shell command in sb, and fails unless the command succeeds.
+func (p Pool) runWarmUp(ctx context.Context, sb sandbox.Sandbox) error {
+	cmd := sandbox.Cmd{Args: []string{"sh", "-c", p.WarmUp}, Timeout: time.Hour, MaxCapture: 2048}
+	result, err := sb.Exec(ctx, cmd)
+	if err != nil {
+		return err
+	}
+	if result.ExitCode != 0 {
+		return fmt.Errorf("the warmUp command exited with %d: %q", result.ExitCode, result.Stderr)
+	}
+	return nil
+}
+
+// Key reads a tenant's API key from the variable or the file that the server file names.
+func (s Server) Key(ctx context.Context, tenant string) (string, error) {
+	written := s.Keys[tenant]
+	secret := egress.Secret{Name: "key"}
+	switch {
+	case (written.FromEnv == "") == (written.FromFile == ""):
+		return "", fmt.Errorf("the key of %q needs either fromEnv or fromFile", tenant)
+	case written.FromEnv != "":
+		secret.Source = egress.Env(written.FromEnv)
+	default:
+		secret.Source = egress.File(pathIn(s.dir, written.FromFile))
+	}
+	key, err := secret.Value(ctx)
 	if err != nil {
 		return "", fmt.Errorf("the key of %q: %w", tenant, err)
 	}
 	return key, nil
 }
 
-// Convert returns the library's form.
+// Convert returns the library's form of the budget.
 func (b Budget) Convert() sandbox.Budget {
 	overcommit := float64(b.Overcommit)
 	if overcommit == sandbox.Unlimited {
 		overcommit = math.Inf(1)
 	}
-	return sandbox.Budget{Sandboxes: max(0, int(b.Sandboxes)), Memory: int64(b.Memory), CPUs: max(0, float64(b.CPUs)), Overcommit: overcommit}
+	return sandbox.Budget{
+		Sandboxes: max(0, int(b.Sandboxes)), Memory: int64(b.Memory), CPUs: max(0, float64(b.CPUs)),
+		Overcommit: overcommit,
+	}
 }

@@ -58,12 +58,15 @@ type Mount struct {
 	Volume   string      `yaml:"volume"`
 }
 
+// A versionedSpec is the whole of a spec file.
+type versionedSpec struct {
+	Version Count `yaml:"version"`
+	Spec    `yaml:",inline"`
+}
+
 // LoadSpec reads a file that holds one spec.
 func LoadSpec(path string) (sandbox.Spec, error) {
-	var written struct {
-		Version Count `yaml:"version"`
-		Spec    `yaml:",inline"`
-	}
+	var written versionedSpec
 	if err := Load(path, &written); err != nil {
 		return sandbox.Spec{}, err
 	}
@@ -77,8 +80,8 @@ func LoadSpec(path string) (sandbox.Spec, error) {
 // In converts the spec of a file in dir, from which its relative host paths start.
 func (s Spec) In(dir string) (spec sandbox.Spec, err error) {
 	spec = sandbox.Spec{
-		Isolation: sandbox.Isolation(s.Isolation), Provider: s.Provider, Name: s.Name,
-		From: s.From, FilesOnly: s.FilesOnly,
+		Isolation: sandbox.Isolation(s.Isolation), Provider: s.Provider,
+		Name: s.Name, From: s.From, FilesOnly: s.FilesOnly,
 		Labels: s.Labels, Image: imageIn(dir, s.Image), Pull: s.Pull, Env: s.Env, Limits: s.Limits.Convert(),
 	}
 	spec.User = valueOf(s.User, &spec.Reset, sandbox.ResetUser)
@@ -102,7 +105,9 @@ func (s Spec) In(dir string) (spec sandbox.Spec, err error) {
 		spec.Mounts = append(spec.Mounts, sandbox.Mount(mount))
 	}
 	for _, bind := range s.Binds {
-		spec.Binds = append(spec.Binds, sandbox.Bind{Host: pathIn(dir, bind.Host), Guest: bind.Guest, Writable: bind.Writable})
+		spec.Binds = append(spec.Binds, sandbox.Bind{
+			Host: pathIn(dir, bind.Host), Guest: bind.Guest, Writable: bind.Writable,
+		})
 	}
 	spec.Egress, err = s.Egress.In(dir)
 	return spec, err
@@ -120,11 +125,12 @@ func valueOf[T comparable](written *T, reset *sandbox.Reset, field sandbox.Reset
 	return *written
 }
 
-// Convert returns the library's form.
+// Convert returns the library's form of the limits.
 func (l Limits) Convert() sandbox.Limits {
 	return sandbox.Limits{Memory: int64(l.Memory), CPUs: float64(l.CPUs), Processes: int(l.Processes), Disk: int64(l.Disk)}
 }
 
+// pathIn returns path as seen from dir, unless path is empty or absolute.
 func pathIn(dir, path string) string {
 	if path == "" || filepath.IsAbs(path) {
 		return path
@@ -132,6 +138,7 @@ func pathIn(dir, path string) string {
 	return filepath.Join(dir, path)
 }
 
+// imageIn is like pathIn for the host path, if any, in an image reference.
 func imageIn(dir, image string) string {
 	ref, err := imageref.Parse(image)
 	if err != nil {

@@ -74,8 +74,15 @@ func TestEveryWayOfSavingReadsTheSame(t *testing.T) {
 
 func TestAMistakeIsNamedWithItsLine(t *testing.T) {
 	for text, want := range map[string]string{
-		"image: a\nlimits:\n  memroy: 1G":    `line 3: unknown key "memroy"; the nearest is "memory"`,
-		`{"Image": "a"}`:                     `line 1: unknown key "Image"; the nearest is "image"`,
+		"image: a\nlimits:\n  memroy: 1G":    `line 3: unknown key "memroy"`,
+		"binds:\n- host: a\n  gest: b":       `line 3: unknown key "gest"`,
+		"env: &a {A: b}\nlimits: *a":         `line 1: unknown key "A"`,
+		"\nbinds: {host: a}":                 "line 2: expected a list",
+		"\nlimits: 1G":                       "line 2: expected keys and values",
+		"\nimage: [a]":                       "line 2: expected a single value",
+		"\nfrom: {a: b}":                     "line 2: expected a single value",
+		"just words":                         "line 1: expected keys and values",
+		`{"Image": "a"}`:                     `line 1: unknown key "Image"`,
 		"\nisolation: docker":                `line 2: unknown isolation "docker": choose from container,`,
 		"limits: {memory: lots}":             `line 1: "lots" is not a size`,
 		"limits: {memory: 0}":                `line 1: "0" is not a size`,
@@ -85,32 +92,34 @@ func TestAMistakeIsNamedWithItsLine(t *testing.T) {
 		"image: a\nimage: b":                 `line 2: the key "image" is on line 1 already`,
 		"pull: maybe":                        "line 1: expected true or false",
 		"version: one":                       "line 1: the version is that of the file's format; write 1",
-		"image: a\nlimits:\n\tcpus: 1":       "line 3: it is indented with a tab",
-		"Save this:\n```yaml\nimage: a\n```": "line 2: this is a Markdown fence",
-		"```json\n" + asJSON + "\n```":       "line 1: this is a Markdown fence",
-		"image:\u00a0a\nuser: b":             "line 1: it has a no-break space",
-		"// mine\n" + asJSON:                 "line 1: a comment starts with #",
+		"image: a\nlimits:\n\tcpus: 1":       "not valid YAML or JSON: line 3:",
+		"Save this:\n```yaml\nimage: a\n```": "not valid YAML or JSON: line 2:",
+		"```json\n" + asJSON + "\n```":       "not valid YAML or JSON",
+		"image:\u00a0a\nuser: b":             "not valid YAML or JSON: line 2:",
+		"// mine\n" + asJSON:                 "not valid YAML or JSON",
 		"image: a\n---\nimage: b":            "line 2: a second document",
-		"# nothing":                          "it is empty",
+		"# nothing":                          "the file is empty",
 	} {
 		_, err := load(t, t.TempDir(), text)
-		assert.ErrorContains(t, err, want)
+		require.ErrorContains(t, err, want)
+		assert.NotContains(t, err.Error(), "specfile.", "no Go type is named")
 	}
 }
 
 func TestANewerVersionIsRefusedBeforeItsKeys(t *testing.T) {
 	for _, into := range []any{new(Spec), new(Server)} {
-		err := decode([]byte("later: key\nversion: 2"), into)
+		err := unmarshal([]byte("later: key\nversion: 2"), into)
 		require.ErrorIs(t, err, errors.ErrUnsupported)
-		assert.ErrorContains(t, err, "it has version 2, and this release reads up to 1; upgrade")
+		assert.ErrorContains(t, err, "the file has version 2, and this release reads up to 1; upgrade")
 	}
 }
 
 func TestAPoolsSizeIsAWholeNumber(t *testing.T) {
 	var server Server
-	require.NoError(t, decode([]byte(`templates: {a: {pool: {min: 0, max: "8"}}}`), &server))
+	require.NoError(t, unmarshal([]byte(`templates: {a: {pool: {min: 0, max: "8"}}}`), &server))
 	assert.Equal(t, Pool{Max: 8}, server.Templates["a"].Pool)
-	assert.ErrorContains(t, decode([]byte("templates: {a: {pool: {min: 1.5}}}"), &server), `line 1: "1.5" is not a whole number`)
+	assert.ErrorContains(t, unmarshal([]byte("templates: {a: {pool: {min: 1.5}}}"), &server),
+		`line 1: "1.5" is not a whole number`)
 }
 
 func TestLimits(t *testing.T) {
@@ -124,7 +133,8 @@ func TestLimits(t *testing.T) {
 	for text, want := range map[string]string{
 		strings.Repeat("#", maxFile+1):        "larger than 1 MiB",
 		"env: {" + keys(maxKeys+1, "a") + "}": "more than 4096 keys",
-		"egress: {allow: &a [" + strings.Repeat("a,", 10_000) + "], groups: {" + keys(4000, "*a") + "}}": "aliases expand to more than 4 MiB",
+		"egress: {allow: &a [" + strings.Repeat("a,", 10_000) + "], groups: {" + keys(4000,
+			"*a") + "}}": "aliases expand to more than 4 MiB",
 		"isolation: &a [*a]": "aliases expand to more than 4 MiB",
 	} {
 		_, err := load(t, t.TempDir(), text)
@@ -139,7 +149,7 @@ func TestLimits(t *testing.T) {
 func TestAZeroThatIsWrittenIsNotAnAbsentKey(t *testing.T) {
 	var written Spec
 	const text = `{allowNewPrivileges: false, lifetime: 0, idleTimeout: 0s, user: "", dir: "", binds: []}`
-	require.NoError(t, decode([]byte(text), &written))
+	require.NoError(t, unmarshal([]byte(text), &written))
 	spec, err := written.In(".")
 	require.NoError(t, err)
 	all := sandbox.ResetNewPrivileges | sandbox.ResetLifetime | sandbox.ResetIdleTimeout |

@@ -20,9 +20,10 @@ func TestAVersion1SpecFile(t *testing.T) {
 	spec, err := LoadSpec(inV1("spec.yaml"))
 	require.NoError(t, err)
 	assert.Equal(t, sandbox.Spec{
-		Isolation: sandbox.UserKernel | sandbox.MicroVM, Persistence: sandbox.Filesystem, Name: "dev", From: "abcdef", FilesOnly: true,
-		Mounts:   []sandbox.Mount{{Path: "/cache", Volume: "pip"}, {Path: "/data", Snapshot: "123456"}},
-		Provider: "gvisor", Require: []sandbox.Feature{provider.Terminals}, Image: "dir:" + inV1("rootfs"), Pull: true,
+		Isolation: sandbox.UserKernel | sandbox.MicroVM, Persistence: sandbox.Filesystem, Name: "dev", From: "abcdef",
+		FilesOnly: true,
+		Mounts:    []sandbox.Mount{{Path: "/cache", Volume: "pip"}, {Path: "/data", Snapshot: "123456"}},
+		Provider:  "gvisor", Require: []sandbox.Feature{provider.Terminals}, Image: "dir:" + inV1("rootfs"), Pull: true,
 		Env: map[string]string{"MODE": "test", "PORT": "8080"}, User: "nobody", Dir: "/src",
 		Limits:   sandbox.Limits{Memory: 512 << 20, CPUs: 1.5, Processes: 256, Disk: sandbox.Unlimited},
 		Lifetime: 10 * time.Minute, IdleTimeout: 90 * time.Second, Labels: map[string]string{"team": "research"},
@@ -44,14 +45,16 @@ func TestAVersion1ServerFile(t *testing.T) {
 	server, err := LoadServer(inV1("server.yaml"))
 	require.NoError(t, err)
 	assert.Equal(t, Server{
-		Version: 1, Listen: "127.0.0.1:3000", Domain: "sandboxes.test:3000", PublicPorts: true, TLS: TLS{inV1("cert.pem"), inV1("key.pem")},
+		Version: 1, Listen: "127.0.0.1:3000", Domain: "sandboxes.test:3000", PublicPorts: true,
+		TLS:  TLS{inV1("cert.pem"), inV1("key.pem")},
 		Keys: map[string]Key{"research": {FromFile: "research.key"}, "support": {FromEnv: "DUMMY_KEY"}},
 		Templates: map[string]Template{"base": {
 			Spec{Image: "host", Egress: Egress{Allow: []string{"mirror.test"}}}, Pool{Min: 2, Max: 8, WarmUp: "echo ready"},
 		}},
 		Ceiling: Ceiling{Allow: []string{"*.open.test"}, AllowAll: true, Memory: 4 << 30, CPUs: 4},
-		Limits:  TenantLimits{Sandboxes: 10, Snapshots: 20, Volumes: 30, Timeout: Duration(time.Hour), Upload: 1 << 20, Requests: 1000},
-		Budget:  Budget{Sandboxes: 50, Memory: 32 << 30, CPUs: 16, Overcommit: 2.5},
-		dir:     inV1(""),
+		Limits: TenantLimits{Sandboxes: 10, Snapshots: 20, Volumes: 30, Timeout: Duration(time.Hour), Upload: 1 << 20,
+			Requests: 1000},
+		Budget: Budget{Sandboxes: 50, Memory: 32 << 30, CPUs: 16, Overcommit: 2.5},
+		dir:    inV1(""),
 	}, server)
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
-// These types read the same text in a file and on the command line.
+// The types in this file parse the same text in a file and on the command line.
 
 const unlimited = "unlimited"
 
@@ -116,7 +116,7 @@ func (i *Isolation) UnmarshalYAML(node *yaml.Node) error {
 	}
 	for _, item := range items {
 		var set sandbox.Isolation
-		if err := fromNode(item, &set); err != nil {
+		if err := unmarshalScalar(item, &set); err != nil {
 			return err
 		}
 		*i |= Isolation(set)
@@ -129,25 +129,26 @@ type Persistence sandbox.Persistence
 
 // UnmarshalYAML implements [yaml.Unmarshaler].
 func (p *Persistence) UnmarshalYAML(node *yaml.Node) error {
-	return fromNode(node, (*sandbox.Persistence)(p))
+	return unmarshalScalar(node, (*sandbox.Persistence)(p))
 }
 
 // UnmarshalYAML implements [yaml.Unmarshaler].
-func (s *Size) UnmarshalYAML(node *yaml.Node) error { return fromNode(node, s) }
+func (s *Size) UnmarshalYAML(node *yaml.Node) error { return unmarshalScalar(node, s) }
 
 // UnmarshalYAML implements [yaml.Unmarshaler].
-func (c *Count) UnmarshalYAML(node *yaml.Node) error { return fromNode(node, c) }
+func (c *Count) UnmarshalYAML(node *yaml.Node) error { return unmarshalScalar(node, c) }
 
 // UnmarshalYAML implements [yaml.Unmarshaler].
-func (w *Whole) UnmarshalYAML(node *yaml.Node) error { return fromNode(node, w) }
+func (w *Whole) UnmarshalYAML(node *yaml.Node) error { return unmarshalScalar(node, w) }
 
 // UnmarshalYAML implements [yaml.Unmarshaler].
-func (a *Amount) UnmarshalYAML(node *yaml.Node) error { return fromNode(node, a) }
+func (a *Amount) UnmarshalYAML(node *yaml.Node) error { return unmarshalScalar(node, a) }
 
 // UnmarshalYAML implements [yaml.Unmarshaler].
-func (d *Duration) UnmarshalYAML(node *yaml.Node) error { return fromNode(node, d) }
+func (d *Duration) UnmarshalYAML(node *yaml.Node) error { return unmarshalScalar(node, d) }
 
-func fromNode(node *yaml.Node, into encoding.TextUnmarshaler) error {
+// unmarshalScalar parses the text of a scalar node, and adds the node's line to any error.
+func unmarshalScalar(node *yaml.Node, into encoding.TextUnmarshaler) error {
 	if node.Kind != yaml.ScalarNode {
 		return fmt.Errorf("line %d: expected a single value", node.Line)
 	}
