@@ -15,7 +15,8 @@ import (
 func BenchmarkOnGVisor(b *testing.B) {
 	testenv.NeedRoot(b)
 	engine := gvisor.New(gvisor.Options{Binary: testenv.Tool(b, "runsc")})
-	sb := create(b, open(b, sandbox.Config{Providers: []provider.Provider{engine}, StateDir: testenv.TempDir(b), CacheDir: testenv.CacheDir(b)}), sandbox.Spec{})
+	sb := create(b, open(b, sandbox.Config{Providers: []provider.Provider{engine}, StateDir: testenv.TempDir(b),
+		CacheDir: testenv.CacheDir(b)}), sandbox.Spec{})
 	for _, language := range []interpreter.Language{interpreter.Python, interpreter.JavaScript} {
 		opts := interpreter.Options{Language: language}
 		b.Run(string(language)+"/start", func(b *testing.B) {

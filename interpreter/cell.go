@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"unicode/utf8"
 )
 
 const (
@@ -19,10 +18,11 @@ const (
 	maxError = 1 << 20
 )
 
-// A cell gathers an Execution, within bounds.
+// A cell collects the [Execution] of one piece of code, and bounds how much of its output is kept.
 type cell struct {
-	code    string
-	opts    RunOptions
+	code string
+	opts RunOptions
+	// isMuted reports whether the callbacks in opts are to be skipped, because the kernel is overdue.
 	isMuted func() bool
 
 	execution      Execution
@@ -32,6 +32,7 @@ type cell struct {
 	hasMain              bool
 }
 
+// print records a piece of the cell's output, and passes it to the caller's callback.
 func (c *cell) print(isStderr bool, data []byte) {
 	text := strings.ToValidUTF8(string(data), "\uFFFD")
 	if isStderr {
@@ -44,6 +45,7 @@ func (c *cell) print(isStderr bool, data []byte) {
 	}
 }
 
+// record handles one of the kernel's messages about the cell.
 func (c *cell) record(kind string, body []byte) error {
 	switch kind {
 	case "count":
@@ -52,38 +54,43 @@ func (c *cell) record(kind string, body []byte) error {
 		return c.addResult(body)
 	case "error":
 		if len(body) > maxError {
-			return fmt.Errorf("it is longer than %d bytes", maxError)
+			return fmt.Errorf("the exception is longer than %d bytes", maxError)
 		}
 		return json.Unmarshal(body, &c.execution.Error)
 	}
 	return errors.New("there is no such message")
 }
 
+// addResult records a value that the cell displayed or returned, and passes it to the caller's callback.
 func (c *cell) addResult(body []byte) error {
 	var sent struct {
 		Result
 		Table json.RawMessage `json:"table"`
 	}
-	err := json.Unmarshal(body, &sent)
-	result := sent.Result
-	if err == nil && sent.Table != nil {
-		result.Table, err = decodeTable(sent.Table)
-	}
-	if err != nil {
+	if err := json.Unmarshal(body, &sent); err != nil {
 		return err
+	}
+	result := sent.Result
+	if sent.Table != nil {
+		table, err := decodeTable(sent.Table)
+		if err != nil {
+			return err
+		}
+		result.Table = table
 	}
 	if result.IsMain && c.hasMain {
 		return errors.New("a cell has only one value")
 	}
 	c.hasMain = c.hasMain || result.IsMain
 
-	cost := len(body) + 16*len(sent.Table)
+	cost := len(body) + 16*len(sent.Table) // a table grows when it is decoded
 	switch {
 	case result.IsMain:
 		c.execution.Results = append(c.execution.Results, result)
 	case c.results < maxResults && c.resultBytes+cost <= maxResultBytes:
 		c.execution.Results = append(c.execution.Results, result)
-		c.results, c.resultBytes = c.results+1, c.resultBytes+cost
+		c.results++
+		c.resultBytes += cost
 	default:
 		c.execution.ResultsDropped++
 	}
@@ -93,6 +100,7 @@ func (c *cell) addResult(body []byte) error {
 	return nil
 }
 
+// decodeTable parses a table, and checks that it is a rectangle of plain values.
 func decodeTable(text []byte) (*Table, error) {
 	if len(text) > maxTable {
 		return nil, fmt.Errorf("a table is longer than %d bytes", maxTable)
@@ -119,50 +127,9 @@ func isNested(value any) bool {
 	return false
 }
 
+// finish returns all that the cell has collected.
 func (c *cell) finish() Execution {
 	c.execution.Stdout, c.execution.StdoutDropped = c.stdout.finish()
 	c.execution.Stderr, c.execution.StderrDropped = c.stderr.finish()
 	return c.execution
-}
-
-// A transcript keeps the start and the end of a text, in whole characters.
-type transcript struct {
-	kept []byte
-	// headSize is set, and counts the start, once the text has been too long.
-	headSize int
-	dropped  int64
-}
-
-func (t *transcript) add(text string) {
-	if t.kept = append(t.kept, text...); len(t.kept) > 2*maxOutput {
-		t.shorten()
-	}
-}
-
-func (t *transcript) shorten() {
-	if len(t.kept) <= maxOutput {
-		return
-	}
-	if t.headSize == 0 {
-		t.headSize = len(wholeRunes(t.kept, maxOutput/2))
-	}
-	tail := len(t.kept) - maxOutput/2
-	for !utf8.RuneStart(t.kept[tail]) {
-		tail++
-	}
-	t.dropped += int64(tail - t.headSize)
-	t.kept = append(t.kept[:t.headSize], t.kept[tail:]...)
-}
-
-func (t *transcript) finish() (text string, dropped int64) {
-	t.shorten()
-	return string(t.kept), t.dropped
-}
-
-// wholeRunes cuts UTF-8 that is longer than size.
-func wholeRunes[Text string | []byte](text Text, size int) Text {
-	for !utf8.RuneStart(text[size]) {
-		size--
-	}
-	return text[:size]
 }

@@ -56,7 +56,9 @@ func TestContexts(t *testing.T) {
 		}
 		_, err := interpreter.Start(t.Context(), sb, interpreter.Options{Env: map[string]string{"PYTHONHASHSEED": "wrong"}})
 		assert.ErrorContains(t, err, "PYTHONHASHSEED", "a kernel's last words are passed on")
-		for code, want := range map[string]error{"\x00": sandbox.ErrInvalid, "\xff": sandbox.ErrInvalid, strings.Repeat("#", 1<<20): sandbox.ErrLimit} {
+		for code, want := range map[string]error{
+			"\x00": sandbox.ErrInvalid, "\xff": sandbox.ErrInvalid, strings.Repeat("#", 1<<20): sandbox.ErrLimit,
+		} {
 			_, err := py.Run(t.Context(), code, interpreter.RunOptions{})
 			assert.ErrorIs(t, err, want)
 		}
@@ -87,7 +89,8 @@ func TestContexts(t *testing.T) {
 		for n := range 6 {
 			other := reopen(t, sb, "main")
 			all.Go(func() {
-				run, err := other.Run(t.Context(), fmt.Sprintf("import time\nfor _ in range(5): print(%d, end=''); time.sleep(0.001)", n), interpreter.RunOptions{})
+				run, err := other.Run(t.Context(),
+					fmt.Sprintf("import time\nfor _ in range(5): print(%d, end=''); time.sleep(0.001)", n), interpreter.RunOptions{})
 				assert.NoError(t, err)
 				assert.Equal(t, strings.Repeat(fmt.Sprint(n), 5), run.Stdout)
 			})
@@ -163,7 +166,8 @@ func TestLostKernels(t *testing.T) {
 	}
 
 	t.Run("between cells", func(t *testing.T) {
-		_, err := sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"sh", "-c", "kill -9 " + py.value(t, "import os; os.getpid()")}})
+		_, err := sb.Exec(t.Context(),
+			sandbox.Cmd{Args: []string{"sh", "-c", "kill -9 " + py.value(t, "import os; os.getpid()")}})
 		require.NoError(t, err)
 		_, err = reopen(t, sb, py.Info().ID).Run(t.Context(), "1", interpreter.RunOptions{})
 		assertLost(t, err, "the cell did not start")
@@ -174,16 +178,18 @@ func TestLostKernels(t *testing.T) {
 		other := start(t, sb, interpreter.Options{})
 		ctx, cancel := context.WithCancel(t.Context())
 		defer cancel()
-		_, err := other.Run(ctx, "kept = 42\ntry:\n    while True: display(1)\nfinally:\n    for _ in range(200): display(2)", interpreter.RunOptions{
-			OnResult: func(interpreter.Result) { cancel(); time.Sleep(50 * time.Millisecond) },
-		})
+		_, err := other.Run(ctx, "kept = 42\ntry:\n    while True: display(1)\nfinally:\n    for _ in range(200): display(2)",
+			interpreter.RunOptions{
+				OnResult: func(interpreter.Result) { cancel(); time.Sleep(50 * time.Millisecond) },
+			})
 		require.ErrorIs(t, err, context.Canceled)
 		assert.Equal(t, "42", other.value(t, "kept"))
 	})
 
 	t.Run("deaf to interrupts", func(t *testing.T) {
 		t.Parallel()
-		ended := py.begin(t.Context(), t, "import signal, time\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nprint('started')\ntime.sleep(1000)")
+		ended := py.begin(t.Context(), t,
+			"import signal, time\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nprint('started')\ntime.sleep(1000)")
 		assert.ErrorIs(t, py.Interrupt(t.Context()), interpreter.ErrRestarted)
 		assertLost(t, (<-ended).err, "did not stop")
 	})

@@ -2,7 +2,7 @@ package interpreter
 
 import "encoding/json"
 
-// An Execution is what came of one cell. All of it is the guest's word.
+// An Execution is the outcome of one cell. The guest supplies all of it, so none of it is to be trusted.
 type Execution struct {
 	// Count numbers the cell in its context, from 1. It is 0 if the cell did not start.
 	Count int
@@ -26,7 +26,7 @@ type Output struct {
 
 // A Result is one value, in each of the forms that it has.
 type Result struct {
-	// IsMain marks the value of the cell's last expression, as against what it displayed.
+	// IsMain marks the value of the cell's last expression, as opposed to a value that the cell displayed.
 	IsMain   bool            `json:"isMain,omitzero"`
 	Text     string          `json:"text,omitzero"`
 	HTML     string          `json:"html,omitzero"`
@@ -45,11 +45,11 @@ type Table struct {
 	Columns []string `json:"columns"`
 	// Rows each have a value for every column: nil, a bool, a string or a [json.Number].
 	Rows [][]any `json:"rows"`
-	// TotalRows counts the whole frame's.
+	// TotalRows counts the rows of the whole frame.
 	TotalRows int `json:"totalRows"`
 }
 
-// An Error is an exception that a cell did not catch.
+// Error returns the exception's name and value.
 type Error struct {
 	Name      string `json:"name"`
 	Value     string `json:"value"`

@@ -24,18 +24,18 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
-// ErrRestarted is a context that has lost its variables: its kernel died, ignored an
+// ErrRestarted means that a context has lost its variables: its kernel died, ignored an
 // interrupt or was restarted under a cell. The context can be used again at once.
-var ErrRestarted = errors.New("the interpreter was restarted, and its variables are lost")
+var ErrRestarted = errors.New("interpreter: the kernel was restarted, and its variables are lost")
 
 // Options describe a new context.
 type Options struct {
-	// Name is its id, of up to 128 letters, digits, dots, dashes and underscores. The
+	// Name is the context's id, of up to 128 letters, digits, dots, dashes and underscores. The
 	// default is random.
 	Name string
 	// Language is Python by default.
 	Language Language
-	// Dir and User override the sandbox's, and Env is added to its.
+	// Dir and User override the sandbox's, and Env is added to the sandbox's variables.
 	Dir, User string
 	Env       map[string]string
 }
@@ -44,7 +44,7 @@ type Options struct {
 type Info struct {
 	ID       string   `json:"id"`
 	Language Language `json:"language"`
-	// Dir is where it started.
+	// Dir is the directory in which the context started.
 	Dir string `json:"dir"`
 }
 
@@ -60,7 +60,9 @@ type Context struct {
 // [sandbox.ErrExists], and an image without the language [sandbox.ErrCommandNotFound].
 func Start(ctx context.Context, sb sandbox.Sandbox, opts Options) (_ *Context, err error) {
 	s := settings{User: opts.User, Env: maps.Clone(opts.Env), Info: Info{
-		ID: cmp.Or(opts.Name, strings.ToLower(rand.Text())), Language: cmp.Or(opts.Language, Python), Dir: path.Clean(opts.Dir),
+		ID:       cmp.Or(opts.Name, strings.ToLower(rand.Text())),
+		Language: cmp.Or(opts.Language, Python),
+		Dir:      path.Clean(opts.Dir),
 	}}
 	if !path.IsAbs(s.Dir) {
 		s.Dir = path.Join(sb.Info().Dir, s.Dir)
@@ -69,18 +71,18 @@ func Start(ctx context.Context, sb sandbox.Sandbox, opts Options) (_ *Context, e
 		return nil, fmt.Errorf("interpreter: %w", err)
 	}
 	c := &Context{sb, s.Info, s.User}
-	defer c.explain(&err)
-	q := join(sb, s.ID)
+	defer c.wrapError(&err)
+	q := joinQueue(sb, s.ID)
 	defer q.leave()
-	// Asking first spares a wait behind a long cell, and asking again settles a race.
-	if err := c.mustBeNew(ctx); err != nil {
+	// The first check spares a wait behind a long cell. The second, under the lock, settles a race with another Start.
+	if err := c.checkNameIsFree(ctx); err != nil {
 		return nil, err
 	}
-	if err := q.take(ctx); err != nil {
+	if err := q.lock(ctx); err != nil {
 		return nil, err
 	}
-	defer q.release()
-	if err := c.mustBeNew(ctx); err != nil {
+	defer q.unlock()
+	if err := c.checkNameIsFree(ctx); err != nil {
 		return nil, err
 	}
 	if err := launch(ctx, sb, s); err != nil {
@@ -89,7 +91,8 @@ func Start(ctx context.Context, sb sandbox.Sandbox, opts Options) (_ *Context, e
 	return c, nil
 }
 
-func (c *Context) mustBeNew(ctx context.Context) error {
+// checkNameIsFree returns [sandbox.ErrExists] if a kernel has the context's id.
+func (c *Context) checkNameIsFree(ctx context.Context) error {
 	_, err := findKernel(ctx, c.sb, c.info.ID)
 	switch {
 	case err == nil:
@@ -110,8 +113,9 @@ func List(ctx context.Context, sb sandbox.Sandbox) ([]Info, error) {
 	return all, err
 }
 
+// listSettings returns the settings of each context in sb, by id.
 func listSettings(ctx context.Context, sb sandbox.Sandbox) (map[string]settings, error) {
-	found := inUse(sb) // one of these has no kernel for the moment that it is restarted
+	found := busyContexts(sb) // a context has no kernel for a moment while it is restarted
 	kernels, err := listKernels(ctx, sb)
 	if err != nil {
 		return nil, fmt.Errorf("list interpreters: %w", err)
@@ -122,18 +126,18 @@ func listSettings(ctx context.Context, sb sandbox.Sandbox) (map[string]settings,
 	return found, nil
 }
 
-// Open returns a context that was started before, or [sandbox.ErrNotFound]. One that a
-// later release started, in a version of its own, gives [errors.ErrUnsupported].
+// Open returns a context that was started before, or [sandbox.ErrNotFound]. A context whose
+// kernel has the version of a later release gives [errors.ErrUnsupported].
 func Open(ctx context.Context, sb sandbox.Sandbox, id string) (*Context, error) {
 	found, err := listSettings(ctx, sb)
 	if err != nil {
 		return nil, err
 	}
 	s, ok := found[id]
-	if err = s.checkVersion(); !ok {
-		err = sandbox.ErrNotFound
+	if !ok {
+		return nil, fmt.Errorf("%w: interpreter %.128q", sandbox.ErrNotFound, id)
 	}
-	if err != nil {
+	if err := s.checkVersion(); err != nil {
 		return nil, fmt.Errorf("interpreter %.128q: %w", id, err)
 	}
 	return &Context{sb, s.Info, s.User}, nil
@@ -145,27 +149,27 @@ func (c *Context) Info() Info { return c.info }
 // Interrupt stops the cell that is running, if there is one, and waits for that. The
 // variables are kept, unless the cell goes on regardless: that gives [ErrRestarted].
 func (c *Context) Interrupt(ctx context.Context) (err error) {
-	defer c.explain(&err)
-	q := join(c.sb, c.info.ID)
+	defer c.wrapError(&err)
+	q := joinQueue(c.sb, c.info.ID)
 	defer q.leave()
 	stopped := make(chan error, 1)
 	select {
-	case q.interrupts <- stopped:
+	case q.interrupts <- stopped: // the call that has the kernel will interrupt it
 		select {
 		case err := <-stopped:
 			return err
 		case <-ctx.Done():
 			return ctx.Err()
 		}
-	case q.turn <- struct{}{}:
-		defer q.release()
+	case q.kernelLock <- struct{}{}:
+		defer q.unlock()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	// A cell from before a pause or a fork has no caller to do it.
-	return c.converse(ctx, q, func(t *talk) error {
-		t.interrupt(ctx)
-		return t.await(ctx, t.isReady)
+	// A cell from before a pause or a fork has no call waiting on it, so this call interrupts the kernel.
+	return c.withExchange(ctx, q, func(x *exchange) error {
+		x.interrupt(ctx)
+		return x.await(ctx, x.isReady)
 	})
 }
 
@@ -184,7 +188,7 @@ func (c *Context) Restart(ctx context.Context) error {
 // Close ends the context and all that it started. Cells that are running or waiting get
 // [sandbox.ErrNotFound], as later ones do. It may be called more than once.
 func (c *Context) Close(ctx context.Context) error {
-	closed := fmt.Errorf("it was closed: %w", sandbox.ErrNotFound)
+	closed := fmt.Errorf("%w: the context was closed", sandbox.ErrNotFound)
 	err := c.preempt(ctx, closed, func(_ *queue, k kernel) error { return k.kill(ctx) })
 	if errors.Is(err, sandbox.ErrNotFound) {
 		return nil
@@ -192,18 +196,19 @@ func (c *Context) Close(ctx context.Context) error {
 	return err
 }
 
+// preempt cancels the context's running and waiting cells with cause, and then calls act with the kernel locked.
 func (c *Context) preempt(ctx context.Context, cause error, act func(*queue, kernel) error) (err error) {
-	defer c.explain(&err)
+	defer c.wrapError(&err)
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	q := join(c.sb, c.info.ID)
+	q := joinQueue(c.sb, c.info.ID)
 	defer q.leave()
-	q.dismiss(cause)
-	if err := q.take(ctx); err != nil {
+	q.cancelCells(cause)
+	if err := q.lock(ctx); err != nil {
 		return err
 	}
-	defer q.release()
+	defer q.unlock()
 	k, err := findKernel(ctx, c.sb, c.info.ID)
 	if err != nil {
 		return err
@@ -211,7 +216,8 @@ func (c *Context) preempt(ctx context.Context, cause error, act func(*queue, ker
 	return act(q, k)
 }
 
-func (c *Context) explain(err *error) {
+// wrapError adds the context's id to *err, unless that is nil.
+func (c *Context) wrapError(err *error) {
 	if *err != nil {
 		*err = fmt.Errorf("interpreter %s: %w", c.info.ID, *err)
 	}

@@ -37,13 +37,15 @@ func TestJavaScript(t *testing.T) {
 			{"[\"import\", \"x\", 'const']", "[ 'import', 'x', 'const' ]"},
 			{"NaN", "NaN"},
 			{"require('./old.js').n + (await import('./new.mjs')).n", "4"},
-			{"import two, { n as three } from './new.mjs'\nimport * as p from \"node:path\"\nimport 'os'\n[two, three, p.sep]", "[ 2, 3, '/' ]"},
+			{"import two, { n as three } from './new.mjs'\nimport * as p from \"node:path\"\nimport 'os'\n[two, three, p.sep]",
+				"[ 2, 3, '/' ]"},
 			{"({ import(s) { return s } }).import(`import('x')`) // import y from 'z'", `"import('x')"`},
 			{"await new Promise((tell) => fork('./old.js').on('message', tell))", "'forked'"},
 			{"await require('util').promisify(setTimeout)(1, 8)", "8"},
 			{"require('fs').readFileSync(0, 'utf8') + (process.env.SANDBOX_KERNEL ?? '')", "''"},
 			{"let lines = 0; for await (const _ of process.stdin) lines++; lines", "0"},
-			{"const c = require('crypto'); [c.randomInt(5, 6), c.randomUUID()[14], c.randomFillSync(new Uint16Array(3), 1, 1)[2]]", "[ 5, '4', 0 ]"},
+			{"const c = require('crypto'); [c.randomInt(5, 6), c.randomUUID()[14], c.randomFillSync(new Uint16Array(3), " +
+				"1, 1)[2]]", "[ 5, '4', 0 ]"},
 			{"(await require('util').promisify(c.randomBytes)(9)).length", "9"},
 			{"'" + strings.Repeat("é", 200_000) + "'.length", "200000"},
 		} {
@@ -52,7 +54,8 @@ func TestJavaScript(t *testing.T) {
 	})
 
 	t.Run("output", func(t *testing.T) {
-		run := js.run(t, `console.log("%d", 1); console.error("warning"); execSync("echo child", { stdio: "inherit" }); process.stdout.write("é".repeat(200000))`)
+		run := js.run(t,
+			`console.log("%d", 1); console.error("warning"); execSync("echo child", { stdio: "inherit" }); process.stdout.write("é".repeat(200000))`)
 		assert.Equal(t, "1\nchild\n"+strings.Repeat("é", 200_000), run.Stdout)
 		assert.Equal(t, "warning\n", run.Stderr)
 	})
@@ -74,21 +77,24 @@ func TestJavaScript(t *testing.T) {
 		assert.Equal(t, "TypeError", js.run(t, "const outer = 1; { const inner = 1; inner = 2 }").Error.Name)
 		assert.Equal(t, "SyntaxError", js.run(t, "let twice; const twice = 1").Error.Name)
 		assert.Equal(t, "RangeError", js.run(t, "(async () => { await null; fail() })()").Error.Name)
-		stray := js.run(t, "setTimeout(fail); Promise.reject(new Error('stray')); await new Promise((wake) => setTimeout(wake, 5))")
+		stray := js.run(t,
+			"setTimeout(fail); Promise.reject(new Error('stray')); await new Promise((wake) => setTimeout(wake, 5))")
 		assert.Nil(t, stray.Error)
 		assert.Contains(t, stray.Stderr, "Uncaught Error: stray")
 		assert.Contains(t, stray.Stderr, "Uncaught RangeError")
 	})
 
 	t.Run("variables of one cell", func(t *testing.T) {
-		run, err := js.Run(t.Context(), "execSync('echo $BRIEF').toString()", interpreter.RunOptions{Env: map[string]string{"BRIEF": "b"}})
+		run, err := js.Run(t.Context(), "execSync('echo $BRIEF').toString()",
+			interpreter.RunOptions{Env: map[string]string{"BRIEF": "b"}})
 		require.NoError(t, err)
 		assert.Equal(t, `'b\n'`, mainText(run))
 		assert.Empty(t, js.value(t, "process.env.BRIEF"))
 	})
 
 	t.Run("interrupts", func(t *testing.T) {
-		js.run(t, "void spawn('sleep', ['1001']); const nap = (ms) => new Promise((wake) => setTimeout(wake, ms)); let naps = 0")
+		js.run(t,
+			"void spawn('sleep', ['1001']); const nap = (ms) => new Promise((wake) => setTimeout(wake, ms)); let naps = 0")
 		for _, code := range []string{
 			"console.log('started'); for (;;);",
 			"for (;;) console.log('started'.repeat(1000))",
@@ -108,11 +114,13 @@ func TestJavaScript(t *testing.T) {
 			_, err := js.Run(t.Context(), "await new Promise(() => {})", interpreter.RunOptions{Timeout: timeout})
 			require.ErrorIs(t, err, context.DeadlineExceeded)
 		}
-		assert.Equal(t, "true", js.value(t, "const before = naps; await nap(30); naps === before"), "an interrupted cell does not wake")
+		assert.Equal(t, "true", js.value(t, "const before = naps; await nap(30); naps === before"),
+			"an interrupted cell does not wake")
 		assert.Eventually(t, func() bool { return !isRunning(t, sb, "sleep 1000") }, time.Minute, 10*time.Millisecond)
 
 		pid := js.value(t, "process.once('SIGUSR2', () => { require('fs').writeFileSync('spinning', ''); for (;;); }).pid")
-		_, err := sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"sh", "-c", "kill -USR2 " + pid + "; until [ -e spinning ]; do sleep 0.01; done"}})
+		_, err := sb.Exec(t.Context(),
+			sandbox.Cmd{Args: []string{"sh", "-c", "kill -USR2 " + pid + "; until [ -e spinning ]; do sleep 0.01; done"}})
 		require.NoError(t, err)
 		require.NoError(t, js.Interrupt(t.Context()))
 		assert.Equal(t, "42", js.value(t, "kept"), "a callback that spins between cells is stopped too")

@@ -10,15 +10,16 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
-type silentGuest struct{ sandbox.Sandbox }
+type silentSandbox struct{ sandbox.Sandbox }
 
-func (silentGuest) Attach(ctx context.Context, _ sandbox.ProcessID, _ sandbox.AttachOptions) (*sandbox.Process, error) {
+func (silentSandbox) Attach(ctx context.Context, _ sandbox.ProcessID, _ sandbox.AttachOptions) (*sandbox.Process,
+	error) {
 	<-ctx.Done()
 	return nil, ctx.Err()
 }
 
 func TestKillGivesUpOnASilentGuest(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		assert.ErrorIs(t, kernel{sb: silentGuest{}}.kill(context.WithoutCancel(t.Context())), context.DeadlineExceeded)
+		assert.ErrorIs(t, kernel{sb: silentSandbox{}}.kill(context.WithoutCancel(t.Context())), context.DeadlineExceeded)
 	})
 }

@@ -18,19 +18,19 @@ const (
 //go:embed kernel/python/*.py kernel/javascript/*.js
 var kernelFiles embed.FS
 
-// sourcesVariable carries a kernel into the guest. So it leaves no file there, and
-// does not fill the audit log, which has only the names of variables.
+// sourcesVariable is the environment variable that carries a kernel's source into the guest. A variable
+// leaves no file there, and does not fill the audit log, which records only the names of variables.
 const sourcesVariable = "SANDBOX_KERNEL"
 
 // A runtime is the command that loads a kernel's modules from sourcesVariable.
 type runtime struct {
 	args []string
-	// takesSIGINT is for a kernel that may be too busy to read a request to stop.
+	// takesSIGINT says that an interrupt also sends SIGINT, since the kernel may be too busy to read a request to stop.
 	takesSIGINT bool
 }
 
 var runtimes = map[Language]runtime{
-	// The working directory is off the path while the kernel loads, lest a json.py there break it.
+	// The working directory is off the path while the kernel loads, so that a json.py there cannot break it.
 	Python: {takesSIGINT: true, args: []string{"python3", "-u", "-c", `import sys
 sys.path = [p for p in sys.path if p]
 import json, os
@@ -46,7 +46,10 @@ const sources = JSON.parse(process.env.` + sourcesVariable + `), loaded = {}, bu
 delete process.env.` + sourcesVariable + `;
 const load = (name) => {
   if (!name.startsWith("./")) return builtin(name);
-  if (!loaded[name]) builtin("vm").compileFunction(sources[name.slice(2)], ["require", "exports"], { filename: "<kernel>" })(load, loaded[name] = {});
+  if (loaded[name]) return loaded[name];
+  const run = builtin("vm").compileFunction(sources[name.slice(2)], ["require", "exports"], { filename: "<kernel>" });
+  loaded[name] = {};
+  run(load, loaded[name]);
   return loaded[name];
 };
 load("./main.js").serve(sources["watcher.js"], (name, options) => import(name, options));

@@ -51,7 +51,8 @@ func pauseAndFork(t *testing.T, cfg sandbox.Config) {
 	seeded.value(t, "import numpy, random, time\nrandom.seed(7); numpy.random.seed(7)")
 
 	// Each context is in the middle of a cell.
-	waiting := py.begin(t.Context(), t, "print('started')\nwhile not os.path.exists('go'): time.sleep(0.01)\nprint('for nobody'); kept += 1")
+	waiting := py.begin(t.Context(), t,
+		"print('started')\nwhile not os.path.exists('go'): time.sleep(0.01)\nprint('for nobody'); kept += 1")
 	sleeping := seeded.begin(t.Context(), t, "print('started'); time.sleep(10000)")
 	stuck := js.begin(t.Context(), t, "console.log('started'); await new Promise(() => {})")
 	forks, err := sb.Fork(t.Context(), 1, sandbox.ForkOptions{Memory: true})
@@ -73,12 +74,14 @@ func pauseAndFork(t *testing.T, cfg sandbox.Config) {
 
 		require.NoError(t, sb.Files().WriteFile(t.Context(), "go", nil, 0))
 		next := py.run(t, "kept")
-		assert.Equal(t, []string{"43", ""}, []string{mainText(next), next.Stdout}, "the cell went on, and the next one waited for it")
+		assert.Equal(t, []string{"43", ""}, []string{mainText(next), next.Stdout},
+			"the cell went on, and the next one waited for it")
 
 		_, err = seeded.Run(t.Context(), "random.seed(0)", interpreter.RunOptions{Timeout: 50 * time.Millisecond})
 		require.ErrorIs(t, err, context.DeadlineExceeded)
 		require.ErrorContains(t, err, "the cell did not start")
-		assert.Equal(t, "True", seeded.value(t, "(random.random(), numpy.random.rand()) == (random.Random(7).random(), numpy.random.RandomState(7).rand())"))
+		assert.Equal(t, "True", seeded.value(t,
+			"(random.random(), numpy.random.rand()) == (random.Random(7).random(), numpy.random.RandomState(7).rand())"))
 
 		if sb == resumed {
 			require.NoError(t, js.Interrupt(t.Context()))

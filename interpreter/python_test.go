@@ -19,7 +19,8 @@ import (
 func TestPython(t *testing.T) {
 	t.Parallel()
 	sb := create(t, open(t, exampletest.Config(t)), sandbox.Spec{})
-	require.NoError(t, sb.Files().WriteFile(t.Context(), "queue.py", []byte("WHOSE = 'mine'"), 0)) // the kernel needs the real one
+	// the kernel needs the real one
+	require.NoError(t, sb.Files().WriteFile(t.Context(), "queue.py", []byte("WHOSE = 'mine'"), 0))
 	require.NoError(t, sb.Files().WriteFile(t.Context(), "local.py", []byte("WHOSE = 'mine'"), 0))
 	py := start(t, sb, interpreter.Options{Env: map[string]string{"LASTING": "context"}})
 	require.Equal(t, 1, py.run(t, "kept = 42").Count)
@@ -61,9 +62,10 @@ else: os.wait(); os.write(1, b"\xff\0" + b"A" * 26 + b"3done\n\0")`)
 
 	t.Run("too much", func(t *testing.T) {
 		var streamed, shown int
-		run, err := py.Run(t.Context(), "print('<' + '€' * 1_000_000 + '>', end='')\nfor i in range(300): display(i)\n'x' * 10**6", interpreter.RunOptions{
-			OnOutput: func(o interpreter.Output) { streamed += len(o.Text) }, OnResult: func(interpreter.Result) { shown++ },
-		})
+		run, err := py.Run(t.Context(),
+			"print('<' + '€' * 1_000_000 + '>', end='')\nfor i in range(300): display(i)\n'x' * 10**6", interpreter.RunOptions{
+				OnOutput: func(o interpreter.Output) { streamed += len(o.Text) }, OnResult: func(interpreter.Result) { shown++ },
+			})
 		require.NoError(t, err)
 		assert.Equal(t, []int{3_000_002, 301, 257, 44}, []int{streamed, shown, len(run.Results), run.ResultsDropped})
 		assert.Equal(t, "<>", strings.ReplaceAll(run.Stdout, "€", ""))
@@ -73,8 +75,10 @@ else: os.wait(); os.write(1, b"\xff\0" + b"A" * 26 + b"3done\n\0")`)
 	})
 
 	t.Run("magics", func(t *testing.T) {
-		run := py.run(t, "%matplotlib inline\n%cd /tmp\nfor _ in 1, 2:\n    !pwd\n!echo \"it's\" '(' ; exit 3\nprint((9\n% 5))\n%cd")
-		assert.Equal(t, []any{"/tmp\n/tmp\nit's (\n4\n", "[exit status 3]\n"}, []any{run.Stdout, run.Stderr}, "%+v", run.Error)
+		run := py.run(t,
+			"%matplotlib inline\n%cd /tmp\nfor _ in 1, 2:\n    !pwd\n!echo \"it's\" '(' ; exit 3\nprint((9\n% 5))\n%cd")
+		assert.Equal(t, []any{"/tmp\n/tmp\nit's (\n4\n", "[exit status 3]\n"}, []any{run.Stdout, run.Stderr}, "%+v",
+			run.Error)
 		assert.Equal(t, "a\nb\n", py.run(t, "%%bash\necho a\necho b").Stdout)
 		assert.Contains(t, py.run(t, "%timeit 1").Error.Value, "%timeit is not supported")
 		require.NoError(t, sb.Files().WriteFile(t.Context(), "pip.py", []byte("import sys; print(sys.argv[1:])"), 0))
@@ -85,7 +89,9 @@ else: os.wait(); os.write(1, b"\xff\0" + b"A" * 26 + b"3done\n\0")`)
 		py.run(t, "def divide(n):\n    return 1 / n")
 		failure := py.run(t, "try:\n    divide(0)\nexcept Exception as e:\n    raise ValueError('no good') from e").Error
 		assert.EqualError(t, failure, "ValueError: no good")
-		assert.Regexp(t, `(?s)line 2, in divide\n    return 1 / n.*ZeroDivisionError.*line 4, in <module>\n    raise ValueError`, failure.Traceback)
+		assert.Regexp(t,
+			`(?s)line 2, in divide\n    return 1 / n.*ZeroDivisionError.*line 4, in <module>\n    raise ValueError`,
+			failure.Traceback)
 		for code, name := range map[string]string{
 			"input('name? ')": "EOFError", "1 +* 2": "SyntaxError", "raise SystemExit(3)": "SystemExit", "return": "SyntaxError",
 			"import asyncio\nawait asyncio.sleep(0)\n{}[0]": "KeyError",
@@ -103,7 +109,8 @@ else: os.wait(); os.write(1, b"\xff\0" + b"A" * 26 + b"3done\n\0")`)
 
 	t.Run("variables of one cell", func(t *testing.T) {
 		const code = "import os; os.environ['LASTING'], os.getenv('BRIEF')"
-		run, err := py.Run(t.Context(), code, interpreter.RunOptions{Env: map[string]string{"LASTING": "cell", "BRIEF": "b", "PATH": "/none"}})
+		run, err := py.Run(t.Context(), code,
+			interpreter.RunOptions{Env: map[string]string{"LASTING": "cell", "BRIEF": "b", "PATH": "/none"}})
 		require.NoError(t, err)
 		assert.Equal(t, "('cell', 'b')", mainText(run))
 		assert.Equal(t, "('context', None)", py.value(t, code))
@@ -155,7 +162,8 @@ display(Rich(), [float("nan")])
 func TestAnalysisOnTheTaggedEngine(t *testing.T) {
 	t.Parallel()
 	sb := create(t, open(t, exampletest.Config(t)), sandbox.Spec{})
-	require.NoError(t, sb.Files().WriteFile(t.Context(), "sales.csv", []byte("city,sold,note\nOslo,2,\nLima,9007199254740993,ok\nOslo,3,\n"), 0))
+	require.NoError(t, sb.Files().
+		WriteFile(t.Context(), "sales.csv", []byte("city,sold,note\nOslo,2,\nLima,9007199254740993,ok\nOslo,3,\n"), 0))
 	py := start(t, sb, interpreter.Options{})
 
 	frame := py.run(t, "import pandas as pd\nsales = pd.read_csv('sales.csv')\nsales.head(2)").Results[0]
@@ -164,11 +172,13 @@ func TestAnalysisOnTheTaggedEngine(t *testing.T) {
 		{"Oslo", json.Number("2"), nil}, {"Lima", json.Number("9007199254740993"), "ok"},
 	}}, frame.Table)
 	totals := py.run(t, "totals = sales.groupby('city').sold.sum()\ntotals").Results[0].Table
-	assert.Equal(t, []any{[]string{"city", "sold"}, []any{"Oslo", json.Number("5")}}, []any{totals.Columns, totals.Rows[1]})
+	assert.Equal(t, []any{[]string{"city", "sold"}, []any{"Oslo", json.Number("5")}},
+		[]any{totals.Columns, totals.Rows[1]})
 	long := py.run(t, "pd.DataFrame({'n': range(5000)})").Results[0].Table
 	assert.Equal(t, []int{1000, 5000}, []int{len(long.Rows), long.TotalRows})
 
-	plots := py.run(t, "import matplotlib.pyplot as plt\ntotals.plot.bar()\nplt.show()\ndisplay('between')\nplt.plot([1, 2]);")
+	plots := py.run(t,
+		"import matplotlib.pyplot as plt\ntotals.plot.bar()\nplt.show()\ndisplay('between')\nplt.plot([1, 2]);")
 	require.Len(t, plots.Results, 3, "%+v", plots.Error)
 	assert.Equal(t, "'between'", plots.Results[1].Text)
 	for _, plot := range []interpreter.Result{plots.Results[0], plots.Results[2]} {

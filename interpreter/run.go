@@ -1,7 +1,6 @@
 package interpreter
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,7 +13,7 @@ import (
 
 const (
 	maxCode = 512 << 10
-	// maxArgument is a little under what Linux allows.
+	// maxArgument is a little under what Linux allows for one argument.
 	maxArgument = 120 << 10
 )
 
@@ -39,85 +38,92 @@ type RunOptions struct {
 // The Execution so far then comes with ctx's error, or [context.DeadlineExceeded]. If the
 // cell goes on regardless, or its kernel dies, the error matches [ErrRestarted].
 func (c *Context) Run(ctx context.Context, code string, opts RunOptions) (_ Execution, err error) {
-	defer c.explain(&err)
-	if err := cmp.Or(checkCell(code, opts), checkEnv(opts.Env)); err != nil {
+	defer c.wrapError(&err)
+	if err := checkCell(code, opts); err != nil {
 		return Execution{}, err
 	}
-	q := join(c.sb, c.info.ID)
+	q := joinQueue(c.sb, c.info.ID)
 	defer q.leave()
-	ticket := q.ticket()
-	if err := c.declare(ctx, code, opts.Env); err != nil {
+	admission := q.admission()
+	if err := c.announceCell(ctx, code, opts.Env); err != nil {
 		return Execution{}, err
 	}
-	if err := q.take(ctx); err != nil {
+	if err := q.lock(ctx); err != nil {
 		return Execution{}, err
 	}
-	defer q.release()
-	if err := context.Cause(ticket); err != nil {
+	defer q.unlock()
+	if err := context.Cause(admission); err != nil {
 		return Execution{}, err
 	}
 	cell := &cell{code: code, opts: opts}
-	err = c.converse(ctx, q, func(t *talk) error {
-		t.ticket = ticket
-		return t.run(ctx, cell)
+	err = c.withExchange(ctx, q, func(x *exchange) error {
+		x.admission = admission
+		return x.run(ctx, cell)
 	})
 	return cell.finish(), err
 }
 
 func isText(s string) bool { return utf8.ValidString(s) && !strings.Contains(s, "\x00") }
 
+// checkCell refuses code or options that cannot be sent to a kernel.
 func checkCell(code string, opts RunOptions) error {
 	switch {
 	case len(code) > maxCode:
-		return fmt.Errorf("%w: the cell has %d bytes, and may have %d; put data in a file", sandbox.ErrLimit, len(code), maxCode)
+		return fmt.Errorf("%w: the cell has %d bytes, and may have %d; put data in a file",
+			sandbox.ErrLimit, len(code), maxCode)
 	case !isText(code):
-		return fmt.Errorf("%w code: it must be UTF-8 without NUL", sandbox.ErrInvalid)
+		return fmt.Errorf("%w code: a cell must be UTF-8 without NUL", sandbox.ErrInvalid)
 	case opts.Timeout < 0:
 		return fmt.Errorf("%w timeout: %v is negative", sandbox.ErrInvalid, opts.Timeout)
 	}
-	return nil
+	return checkEnv(opts.Env)
 }
 
-// declare puts a cell through the sandbox's gate and into its log, which see a command's
-// arguments but not its input. The command does nothing, so an image need not have it.
-// It runs as the context's user, since env can make it any program.
-func (c *Context) declare(ctx context.Context, code string, env map[string]string) error {
+// announceCell runs `true` with the cell's code as its arguments. That puts the code through the sandbox's
+// gate and into its log, which see a command's arguments but not its input. An image need not have `true`.
+// The command runs as the context's user, since env can make it any program.
+func (c *Context) announceCell(ctx context.Context, code string, env map[string]string) error {
 	args := []string{"true", string(c.info.Language), c.info.ID}
 	for len(code) > maxArgument {
-		piece := wholeRunes(code, maxArgument)
-		args, code = append(args, piece), code[len(piece):]
+		piece := truncateUTF8(code, maxArgument)
+		args = append(args, piece)
+		code = code[len(piece):]
 	}
-	_, err := c.sb.Exec(ctx, sandbox.Cmd{Args: append(args, code), Env: env, Dir: "/", User: c.user, MaxCapture: 1, Timeout: launchTimeout})
+	_, err := c.sb.Exec(ctx, sandbox.Cmd{
+		Args: append(args, code), Env: env, Dir: "/", User: c.user, MaxCapture: 1, Timeout: launchTimeout,
+	})
 	if errors.Is(err, sandbox.ErrCommandNotFound) && !errors.Is(err, sandbox.ErrRefused) {
 		return nil
 	}
 	return err
 }
 
-func (t *talk) run(ctx context.Context, c *cell) error {
+// run waits until the kernel is idle, sends it the cell, and collects the output until the cell is done.
+func (x *exchange) run(ctx context.Context, c *cell) error {
 	if c.opts.Timeout > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, c.opts.Timeout)
 		defer cancel()
 	}
-	if err := t.awaitOrStop(ctx, t.isReady); err != nil {
+	if err := x.awaitOrStop(ctx, x.isReady); err != nil {
 		return fmt.Errorf("the cell did not start: %w", err)
 	}
-	t.cell, c.isMuted = c, t.isLate
-	t.stdout.onText = func(text []byte) { c.print(false, text) }
-	t.stderr.onText = func(text []byte) { c.print(true, text) }
-	t.send(ctx, request{Op: "run", Code: c.code, Env: c.opts.Env})
-	return t.awaitOrStop(ctx, t.isDone)
+	x.cell = c
+	c.isMuted = x.isOverdue
+	x.stdout.onText = func(text []byte) { c.print(false, text) }
+	x.stderr.onText = func(text []byte) { c.print(true, text) }
+	x.send(ctx, request{Op: "run", Code: c.code, Env: c.opts.Env})
+	return x.awaitOrStop(ctx, x.isDone)
 }
 
-// awaitOrStop leaves the kernel idle even if ctx ends.
-func (t *talk) awaitOrStop(ctx context.Context, isIdle func() bool) error {
-	err := t.await(ctx, isIdle)
+// awaitOrStop is like await, but interrupts the kernel if ctx ends, so that the kernel is left idle.
+func (x *exchange) awaitOrStop(ctx context.Context, isIdle func() bool) error {
+	err := x.await(ctx, isIdle)
 	if err == nil || !errors.Is(err, ctx.Err()) {
 		return err
 	}
-	t.interrupt(ctx)
-	if failure := t.await(context.WithoutCancel(ctx), isIdle); failure != nil {
+	x.interrupt(ctx)
+	if failure := x.await(context.WithoutCancel(ctx), isIdle); failure != nil {
 		return fmt.Errorf("%w, and %w", err, failure)
 	}
 	return fmt.Errorf("what was running has been interrupted: %w", err)

@@ -23,24 +23,31 @@ const (
 
 var errProtocol = errors.New("the kernel broke its protocol")
 
-// A stream parts one of a kernel's two outputs into text and messages.
+// A stream splits one of a kernel's two outputs into text and messages.
 type stream struct {
+	// marker starts each frame: a NUL and the call's token.
 	marker []byte
 	// onText gets whole characters, from between the messages "ready" and "done".
-	onText      func(text []byte)
+	onText func(text []byte)
+	// onEarlyText gets the text that comes before "ready".
 	onEarlyText func(text []byte)
 	onMessage   func(from *stream, message []byte) error
+	// ready and done say that the message of that name has come.
 	ready, done bool
 
-	unread, message []byte
+	// unread is output that has not been passed on yet.
+	unread []byte
+	// message is the pieces of the current message so far.
+	message []byte
 }
 
+// feed takes more output, and passes on the text and the messages that are complete.
 func (s *stream) feed(data []byte) error {
 	s.unread = append(s.unread, data...)
 	for !s.done {
 		start := bytes.Index(s.unread, s.marker)
 		if start < 0 {
-			s.passText(len(s.unread) - s.undecided())
+			s.passText(len(s.unread) - s.incompleteSuffix())
 			return nil
 		}
 		s.passText(start)
@@ -61,8 +68,8 @@ func (s *stream) feed(data []byte) error {
 	return nil
 }
 
-// undecided counts the last bytes, if they may be the start of a marker or of a character.
-func (s *stream) undecided() int {
+// incompleteSuffix counts the last unread bytes that may be the start of a marker or of a character.
+func (s *stream) incompleteSuffix() int {
 	for n := 1; n < len(s.marker) && n <= len(s.unread); n++ {
 		end := s.unread[len(s.unread)-n:]
 		if bytes.HasPrefix(s.marker, end) || !utf8.FullRune(end) {
@@ -72,6 +79,7 @@ func (s *stream) undecided() int {
 	return 0
 }
 
+// passText passes the first length unread bytes on as text.
 func (s *stream) passText(length int) {
 	text := s.unread[:length]
 	s.unread = s.unread[length:]
@@ -84,9 +92,10 @@ func (s *stream) passText(length int) {
 	}
 }
 
+// addPiece adds a frame's contents to the current message, and passes the message on after its last piece.
 func (s *stream) addPiece(flags byte, piece []byte) error {
 	if flags&firstPiece != 0 {
-		s.message = s.message[:0] // an interrupt may have cut the one before short
+		s.message = s.message[:0] // an interrupt may have cut the previous message short
 	}
 	if len(s.message)+len(piece) > maxMessage {
 		return fmt.Errorf("%w: a message is longer than %d bytes", errProtocol, maxMessage)

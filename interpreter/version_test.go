@@ -18,7 +18,8 @@ import (
 func replay(t *testing.T, sb sandbox.Sandbox, label string, steps []byte) {
 	script, err := os.ReadFile("testdata/replay.py")
 	require.NoError(t, err)
-	p, err := sb.Start(t.Context(), sandbox.Cmd{Args: []string{"python3", "-c", string(script), string(steps)}, Label: label, OpenStdin: true})
+	p, err := sb.Start(t.Context(),
+		sandbox.Cmd{Args: []string{"python3", "-c", string(script), string(steps)}, Label: label, OpenStdin: true})
 	require.NoError(t, err)
 	p.Detach()
 }
@@ -68,7 +69,8 @@ pandas.DataFrame({"n": [1]})`, withEnv)
 			Text: "rich", HTML: "html", Markdown: "markdown", SVG: "svg", LaTeX: "latex",
 			PNG: []byte("png"), JPEG: []byte("jpeg"), PDF: []byte("pdf"), JSON: json.RawMessage(`{"a": 1}`),
 		}, run.Results[0])
-		assert.Equal(t, &interpreter.Table{Columns: []string{"n"}, Rows: [][]any{{json.Number("1")}}, TotalRows: 1}, run.Results[1].Table)
+		assert.Equal(t, &interpreter.Table{Columns: []string{"n"}, Rows: [][]any{{json.Number("1")}}, TotalRows: 1},
+			run.Results[1].Table)
 		assert.Len(t, py.value(t, "'x' * 4000"), 4002, "it comes in two frames")
 		failure := py.run(t, "1 / 0").Error
 		assert.EqualError(t, failure, "ZeroDivisionError: division by zero")

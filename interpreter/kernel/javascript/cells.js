@@ -13,9 +13,11 @@ session.connect();
 
 /** @param {string} method @param {object} params @returns {Promise<any>} */
 const post = (method, params) =>
-  new Promise((resolve, reject) => session.post(method, params, (error, reply) => (error ? reject(error) : resolve(reply))));
+  new Promise((resolve, reject) => {
+    session.post(method, params, (error, reply) => (error ? reject(error) : resolve(reply)));
+  });
 
-// The inspector describes values; it hands over the real ones by putting them in this.
+// The inspector only describes values. fetchValue gets a real value by having the inspector push it onto tray.
 /** @type {unknown[]} */
 const tray = [];
 Object.assign(globalThis, { tray });
@@ -44,7 +46,8 @@ function start(expression, name) {
       unsettled.set(name, first);
       stopWatching();
     });
-    session.post("Runtime.evaluate", { expression, replMode: true, awaitPromise: true, objectGroup: name }, (error, reply) => {
+    const params = { expression, replMode: true, awaitPromise: true, objectGroup: name };
+    session.post("Runtime.evaluate", params, (error, reply) => {
       unsettled.delete(name);
       if (error) reject(error);
       else resolve(reply);
@@ -60,7 +63,8 @@ exports.evaluate = async (code, name) => {
   await post("Runtime.releaseObjectGroup", { objectGroup: name });
   if (!exceptionDetails) return { value: types.isPromise(value) ? await value : value };
   if (value instanceof SyntaxError && !value.stack?.includes("<cell-")) {
-    value.stack = `${value.name}: ${value.message}\n    at ${name}:${exceptionDetails.lineNumber + 1}:${exceptionDetails.columnNumber + 1}`;
+    const { lineNumber, columnNumber } = exceptionDetails;
+    value.stack = `${value.name}: ${value.message}\n    at ${name}:${lineNumber + 1}:${columnNumber + 1}`;
   }
   throw value;
 };

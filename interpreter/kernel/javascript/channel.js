@@ -32,13 +32,14 @@ function writeMessage(descriptor, text) {
   const message = Buffer.from(text);
   for (let start = 0; start < message.length; start += PIECE) {
     const flags = (start === 0 ? FIRST : 0) + (start + PIECE >= message.length ? LAST : 0);
-    writeAll(descriptor, Buffer.concat([Buffer.from(marker + flags), message.subarray(start, start + PIECE), Buffer.from("\n")]));
+    const piece = message.subarray(start, start + PIECE);
+    writeAll(descriptor, Buffer.concat([Buffer.from(marker + flags), piece, Buffer.from("\n")]));
   }
 }
 
 /**
  * Node's own streams queue what a full pipe will not take, and an interrupt can leave
- * them stuck in mid-write. This one has no state.
+ * them stuck in mid-write. The stream that this returns has no state.
  * @param {number} descriptor
  */
 function directStream(descriptor) {

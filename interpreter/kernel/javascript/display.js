@@ -36,7 +36,7 @@ function formsOf(value) {
     const json = text.length <= MAX_JSON && parse(text);
     return isDeepStrictEqual(json, value) ? { json } : {};
   } catch {
-    return {}; // it is not data
+    return {}; // the value is not plain data
   }
 }
 
@@ -52,11 +52,12 @@ exports.describe = (thrown) => {
     const lines = inspect(thrown).split("\n");
     const kept = lines.flatMap((line) => {
       if (!HIDDEN_FRAME.test(line)) return [line];
-      return line.endsWith(" {") ? ["{"] : []; // which opens the error's own properties
+      return line.endsWith(" {") ? ["{"] : []; // that brace opens the error's own properties
     });
+    const plainText = typeof thrown === "string" ? thrown : lines.join("\n");
     return {
       name: isError ? String(thrown.name).slice(0, 256) : "Error",
-      value: shorten(isError ? String(thrown.message) : typeof thrown === "string" ? thrown : lines.join("\n"), MAX_ERROR_TEXT),
+      value: shorten(isError ? String(thrown.message) : plainText, MAX_ERROR_TEXT),
       traceback: shorten(kept.join("\n"), MAX_ERROR_TEXT),
     };
   } catch {

@@ -16,7 +16,7 @@ const { tieToCells } = require("./timers.js");
 
 /** @typedef {{ wasInterrupted: boolean, envBefore: [string, string | undefined][] }} Cell */
 
-// The watcher sets these, and this thread clears them.
+// slots names the flags in state. The watcher sets the flags, and this thread clears them.
 const slots = { busy: 0, stopping: 1 };
 const state = new Int32Array(new SharedArrayBuffer(8));
 
@@ -26,7 +26,7 @@ let count = 0;
 /** @type {string | undefined} of a call that is waiting to be greeted */
 let nextToken;
 
-/** A cell that awaits leaves this thread free, and may be from before a pause. */
+/** Greets a waiting call, unless a cell is running. A cell that awaits leaves this thread free to get here. */
 function greetIfIdle() {
   if (nextToken === undefined || Atomics.load(state, slots.busy)) return;
   channel.greet(nextToken);
@@ -36,7 +36,8 @@ function greetIfIdle() {
 /** @param {string} code @param {Record<string, string>} env */
 async function run(code, env) {
   /** @type {Cell} */
-  const cell = (running = { wasInterrupted: false, envBefore: Object.keys(env).map((name) => [name, process.env[name]]) });
+  const cell = { wasInterrupted: false, envBefore: Object.keys(env).map((name) => [name, process.env[name]]) };
+  running = cell;
   Object.assign(process.env, env);
   channel.send("count", ++count);
   try {
@@ -62,7 +63,7 @@ function finish() {
 }
 
 function interrupt() {
-  if (!Atomics.load(state, slots.stopping)) return; // it was asked for more than once
+  if (!Atomics.load(state, slots.stopping)) return; // the watcher has asked more than once
   if (Atomics.load(state, slots.busy)) {
     if (running) running.wasInterrupted = true;
     channel.send("error", { name: "Interrupted", value: "the cell was interrupted", traceback: "" });
@@ -80,7 +81,9 @@ exports.serve = (watcherSource, importer) => {
   tieToCells(() => running);
   syncBuiltinESMExports();
   Object.defineProperty(globalThis, IMPORTER, { value: importer });
-  Object.assign(globalThis, { display: (/** @type {unknown[]} */ ...values) => values.forEach((value) => display.show(value, false)) });
+  Object.assign(globalThis, {
+    display: (/** @type {unknown[]} */ ...values) => values.forEach((value) => display.show(value, false)),
+  });
   process.execArgv = []; // or a child would be another kernel
 
   const complain = (/** @type {unknown} */ thrown) => channel.warn(`Uncaught ${display.describe(thrown).traceback}`);

@@ -9,11 +9,15 @@ const process = require("node:process");
 
 const source = openSync("/dev/urandom", "r");
 
-/** @template {ArrayBufferView | ArrayBuffer} T @param {T} target @param {number} offset @param {number} [count] in elements */
+/**
+ * Fills target, or count of its elements from offset, with the system's random bytes.
+ * @template {ArrayBufferView | ArrayBuffer} T @param {T} target @param {number} offset @param {number} [count]
+ */
 function fill(target, offset = 0, count) {
   const view = ArrayBuffer.isView(target) ? target : new Uint8Array(target);
   const width = "BYTES_PER_ELEMENT" in view ? Number(view.BYTES_PER_ELEMENT) : 1;
-  const bytes = new Uint8Array(view.buffer, view.byteOffset + offset * width, count === undefined ? view.byteLength - offset * width : count * width);
+  const length = count === undefined ? view.byteLength - offset * width : count * width;
+  const bytes = new Uint8Array(view.buffer, view.byteOffset + offset * width, length);
   for (let filled = 0; filled < bytes.length; ) filled += readSync(source, bytes, filled, bytes.length - filled, null);
   return target;
 }
@@ -68,7 +72,9 @@ exports.takeGenerators = () => {
   replace(crypto, "randomBytes", (bytes) => fill(bytes));
   replace(crypto, "randomFill", (target, _same, offset, count) => fill(target, offset, count));
   replace(crypto, "randomFillSync", (target, _same, offset, count) => fill(target, offset, count));
-  replace(crypto, "randomInt", (_drawn, first, second) => (second === undefined ? integer(0, first) : integer(first, second)));
+  replace(crypto, "randomInt", (_drawn, first, second) =>
+    second === undefined ? integer(0, first) : integer(first, second),
+  );
   replace(crypto, "randomUUID", uuid);
   replace(crypto.webcrypto, "randomUUID", uuid);
   replace(crypto.webcrypto, "getRandomValues", (target) => fill(target));

@@ -4,7 +4,7 @@
 
 const { Script } = require("node:vm");
 
-// It is as long as the keyword, so that columns stay right.
+// IMPORTER names the function that stands in for import. It is as long as the keyword, so that columns stay right.
 exports.IMPORTER = "$mport";
 
 const IMPORT = /(?<![\w$#])import(?:(?=\s*\()|\s*(?:([\w$*{][\w$*{},\s]*?)\s*from\s*)?("[^"\n]*"|'[^'\n]*'))/g;
@@ -26,7 +26,8 @@ function declaration(clause, source) {
     if (part.startsWith("{")) return part.replace(/\s+as\s+/g, ": ");
     return part.startsWith("*") ? part.replace(/\*\s*as/, "") : `{ default: ${part} }`;
   });
-  return bindings.length > 0 ? `const ${bindings.map((binding) => `${binding} = ${module}`).join(", ")};` : `void ${module};`;
+  if (bindings.length === 0) return `void ${module};`;
+  return `const ${bindings.map((binding) => `${binding} = ${module}`).join(", ")};`;
 }
 
 /**
@@ -39,8 +40,12 @@ function rewriteImports(code) {
   const translate = (_match, clause, source) => (source ? declaration(clause ?? "", source) : exports.IMPORTER);
   /** @param {number} probed */
   const probe = (probed) =>
-    code.replace(IMPORT, (match, clause, source, at) => (at === probed ? "enum" + match.slice("import".length) : translate(match, clause, source)));
-  return code.replace(IMPORT, (match, clause, source, at) => (compiles(probe(at)) ? match : translate(match, clause, source)));
+    code.replace(IMPORT, (match, clause, source, at) =>
+      at === probed ? "enum" + match.slice("import".length) : translate(match, clause, source),
+    );
+  return code.replace(IMPORT, (match, clause, source, at) =>
+    compiles(probe(at)) ? match : translate(match, clause, source),
+  );
 }
 
 /**

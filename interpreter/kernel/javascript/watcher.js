@@ -8,7 +8,7 @@ const { Socket } = require("node:net");
 const { createInterface } = require("node:readline");
 const { parentPort, workerData } = require("node:worker_threads");
 
-const PATIENCE_MS = 250;
+const RETRY_MS = 250;
 
 /** @type {{ requests: number, state: Int32Array, slots: Record<string, number> }} */
 const { requests, state, slots } = workerData;
@@ -28,7 +28,7 @@ function parentOf(pid) {
   }
 }
 
-/** Spares what earlier cells left running. */
+/** Sends SIGINT to the running cell's processes, and spares those that earlier cells left running. */
 function interruptChildren() {
   const fresh = living().filter((pid) => !oldProcesses.has(pid));
   const parents = fresh.map(parentOf);
@@ -47,7 +47,8 @@ function interruptChildren() {
 function terminate() {
   const session = new Session();
   session.connectToMainThread();
-  return new Promise((resolve) => session.post("Runtime.terminateExecution", resolve)).finally(() => session.disconnect());
+  const terminated = new Promise((resolve) => session.post("Runtime.terminateExecution", resolve));
+  return terminated.finally(() => session.disconnect());
 }
 
 function askToStop() {
@@ -58,12 +59,12 @@ function askToStop() {
 async function interrupt() {
   Atomics.store(state, slots.stopping, 1);
   askToStop();
-  while (Atomics.wait(state, slots.stopping, 1, PATIENCE_MS) === "timed-out") {
-    // It cannot be stopped while it waits for a child, and may go on to start another.
-    const again = setInterval(askToStop, PATIENCE_MS);
+  while (Atomics.wait(state, slots.stopping, 1, RETRY_MS) === "timed-out") {
+    // The main thread cannot be stopped while it waits for a child, and may go on to start another.
+    const again = setInterval(askToStop, RETRY_MS);
     await terminate();
     clearInterval(again);
-    // If it was only slow, what was stopped may have been the answer to one of these.
+    // If the main thread was only slow, terminate may have cut short its handling of one of these requests.
     parentPort?.postMessage(hello);
     parentPort?.postMessage({ op: "interrupt" });
   }
@@ -90,5 +91,5 @@ async function listen() {
   }
 }
 
-// A kernel that cannot hear is of no use.
+// A kernel that cannot read requests is of no use.
 listen().finally(() => process.kill(process.pid, "SIGKILL"));

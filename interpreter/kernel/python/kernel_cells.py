@@ -23,6 +23,8 @@ MAX_ERROR_TEXT = 64 << 10
 
 
 class Cells:
+    """Runs cells in one namespace, and in one event loop if they await."""
+
     def __init__(self, namespace: dict[str, Any]) -> None:
         self._namespace = namespace
         self._loop: Any = None
@@ -45,7 +47,8 @@ class Cells:
         return [eval(part, self._namespace) for part in compiled][-1]
 
     def _run_in_loop(self, parts: list[CodeType]) -> object:
-        import asyncio  # it is slow to load, and few cells need it
+        """Runs the parts of a cell that has a top-level await, and returns the value of the last part."""
+        import asyncio  # imported here because it is slow to load, and few cells need it
 
         raised: list[BaseException] = []
 
@@ -77,6 +80,7 @@ class Cells:
 
 
 def _is_silenced(statement: ast.Expr, lines: list[str]) -> bool:
+    """Reports whether the expression ends in a semicolon, which hides its value as in IPython."""
     rest = lines[(statement.end_lineno or 1) - 1].encode()[statement.end_col_offset :]
     return rest.lstrip().startswith(b";")
 
@@ -102,6 +106,7 @@ def _parse(lines: list[str], filename: str) -> ast.Module:
 
 
 def _starts_statement(before: list[str], indent: str) -> bool:
+    """Reports whether a line after those in before would start a statement, and not go on in a string or brackets."""
     try:
         ast.parse("\n".join([*before, indent + "pass"]))
     except SyntaxError as error:
@@ -110,26 +115,31 @@ def _starts_statement(before: list[str], indent: str) -> bool:
 
 
 def _magic(line: str) -> None:
+    """Runs a line that starts with ! or %."""
     import subprocess
 
     name, _, rest = line.partition(" ")
     if line.startswith("!") or name == "%pip":
         command = f"{shlex.quote(sys.executable)} -m pip {rest}" if name == "%pip" else line[1:]
         status = subprocess.call(command, shell=True, executable="/bin/bash" if os.path.exists("/bin/bash") else None)
-        importlib.invalidate_caches()  # it may have installed a module
+        importlib.invalidate_caches()  # the command may have installed a module
         if status != 0:
             print(f"[exit status {status}]", file=sys.stderr)
     elif name == "%cd":
         os.chdir(os.path.expanduser(" ".join(shlex.split(rest)) or "~"))
-    elif name != "%matplotlib":  # figures are inline as it is
+    elif name != "%matplotlib":  # figures are always inline
         raise SyntaxError(f"{name} is not supported; the magics are !COMMAND, %pip, %cd, %matplotlib, %%bash and %%sh")
 
 
 def describe(error: BaseException) -> dict[str, str]:
+    """Returns the error as the host expects it, with a traceback that starts at the cell."""
     report = traceback.TracebackException.from_exception(error)
     _hide_kernel(report)
     cell_frames = [i for i, frame in enumerate(report.stack) if frame.filename.startswith("<cell-")]
-    del report.stack[: cell_frames[0] if cell_frames else len(report.stack) * isinstance(error, SyntaxError)]
+    if cell_frames:
+        del report.stack[: cell_frames[0]]
+    elif isinstance(error, SyntaxError):
+        report.stack.clear()
     value = "<unprintable>"
     with contextlib.suppress(Exception):
         value = str(error)
@@ -141,6 +151,7 @@ def describe(error: BaseException) -> dict[str, str]:
 
 
 def _hide_kernel(outermost: traceback.TracebackException) -> None:
+    """Removes the kernel's own frames from a traceback, and from those of its causes."""
     reports = [outermost]
     for report in reports:
         report.stack[:] = [frame for frame in report.stack if frame.filename != KERNEL_FILE]

@@ -27,6 +27,7 @@ class Channel:
         return os.getpid() != self._pid
 
     def requests(self) -> Iterator[dict[str, Any]]:
+        """Yields each request from the host, until the input ends."""
         for line in open(self._input, "rb"):
             try:
                 yield json.loads(line)
@@ -34,6 +35,7 @@ class Channel:
                 continue  # blank, or cut short by a pause
 
     def greet(self, token: str) -> None:
+        """Marks later frames with the token of a new call, and tells that call that the kernel is ready."""
         with self._lock:
             self._marker = b"\0" + token.encode()
             self.announce("ready")
@@ -44,9 +46,11 @@ class Channel:
         self._write(self._stderr, word.encode())
 
     def send(self, kind: str, body: object) -> None:
+        """Sends a message with a JSON body."""
         self._write(self._stdout, kind.encode() + b" " + encode(body))
 
     def _write(self, descriptor: int, message: bytes) -> None:
+        """Writes a message as frames, each small enough that no other writer can split it."""
         with self._lock:
             for start in range(0, len(message), PIECE):
                 flags = FIRST * (start == 0) + LAST * (start + PIECE >= len(message))
@@ -64,6 +68,7 @@ def encode(body: object) -> bytes:
 
 
 def shorten(text: str, limit: int) -> str:
+    """Cuts the middle out of a text that has more than limit characters."""
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}\n[{len(text) - limit} characters left out]\n{text[-limit // 2 :]}"

@@ -8,10 +8,12 @@ import signal
 
 
 def living() -> set[int]:
+    """Returns the id of every process in the guest."""
     return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
 
 def interrupt_new(old: set[int]) -> None:
+    """Sends SIGINT to each descendant of the kernel that is not in old, or below a process in old."""
     parents = {}
     for pid in living() - old:
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:

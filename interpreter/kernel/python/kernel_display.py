@@ -32,6 +32,8 @@ FORMS = {
 
 
 class Display:
+    """Sends a cell's values and matplotlib's figures to the host."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         after_import("matplotlib", _draw_off_screen)
@@ -45,19 +47,22 @@ class Display:
 
     def show(self, value: object, is_main: bool) -> None:
         text = shorten(repr(value), MAX_TEXT)
-        if self._channel.in_forked_child():  # its frames would mingle with ours
+        if self._channel.in_forked_child():  # a child's frames would mix with the kernel's
             print(text)
             return
-        result, room = {"isMain": is_main, "text": text}, MAX_RESULT - len(encode(text))
+        result = {"isMain": is_main, "text": text}
+        room = MAX_RESULT - len(encode(text))
         for name, form in _forms_of(value).items():
             size = len(encode(form))
             if size <= room:
-                result[name], room = form, room - size
+                result[name] = form
+                room -= size
             else:
                 print(f"[the result's {name} is left out: it has {size} bytes]", file=sys.stderr)
         self._channel.send("result", result)
 
     def show_figures(self) -> None:
+        """Shows each open figure that has something in it, and closes all figures."""
         pyplot = sys.modules.get("matplotlib.pyplot")
         if pyplot is None:
             return
@@ -67,7 +72,7 @@ class Display:
                 if figure.axes or figure.images or figure.texts or figure.lines or figure.artists:
                     self.display(figure)
         finally:
-            pyplot.close("all")  # or one that cannot be drawn would fail every later cell
+            pyplot.close("all")  # otherwise a figure that cannot be drawn would fail every later cell
 
     def discard_figures(self) -> None:
         if "matplotlib.pyplot" in sys.modules:
@@ -87,13 +92,15 @@ def _draw_off_screen(matplotlib: Any) -> None:
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
+    """Is like isinstance, but does not import the module."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
 def _forms_of(value: Any) -> dict[str, object]:
+    """Returns the forms that a value has besides its text, by their names in a result."""
     if _is_a(value, "matplotlib.figure", "Figure"):
         return {"png": _draw(value)}
-    if isinstance(value, type):  # its methods are for its instances
+    if isinstance(value, type):  # a class's _repr_ methods are for its instances
         return {}
     forms: dict[str, object] = {}
     bundle = _call(value, "_repr_mimebundle_", include=None, exclude=None)
@@ -112,6 +119,7 @@ def _forms_of(value: Any) -> dict[str, object]:
 
 
 def _call(value: object, method: str, **arguments: object) -> object:
+    """Calls one of IPython's _repr_ methods, and returns None if the value lacks the method or the method fails."""
     if not callable(getattr(type(value), method, None)):  # a proxy claims to have every attribute
         return None
     try:
@@ -125,6 +133,7 @@ def _call(value: object, method: str, **arguments: object) -> object:
 
 
 def _checked(name: str, form: Any) -> object:
+    """Returns a form as the host expects it, or raises an error if the form has the wrong type."""
     if name in ("png", "jpeg", "pdf"):
         return base64.b64encode(base64.b64decode(form) if isinstance(form, str) else form).decode()
     if name == "json" and form is not None:
@@ -135,6 +144,7 @@ def _checked(name: str, form: Any) -> object:
 
 
 def _draw(figure: Any) -> str:
+    """Returns a figure as a PNG in base64, and closes the figure."""
     image = io.BytesIO()
     try:
         figure.savefig(image, format="png", bbox_inches="tight")
@@ -145,6 +155,7 @@ def _draw(figure: Any) -> str:
 
 
 def _tabulate(frame: Any) -> dict[str, object]:
+    """Returns the start of a data frame as a table, within the limits on rows, columns and bytes."""
     start = frame.iloc[:MAX_ROWS, :MAX_COLUMNS]
     columns = [str(name) for name in start.columns]
     labels: list[tuple[object, ...]] = [()] * len(start)
@@ -152,7 +163,8 @@ def _tabulate(frame: Any) -> dict[str, object]:
         columns = ["index" if name is None else str(name) for name in frame.index.names] + columns
         labels = [label if frame.index.nlevels > 1 else (label,) for label in start.index]
     columns = [name[:256] for name in columns]
-    rows, room = [], MAX_TABLE - len(encode(columns))
+    rows = []
+    room = MAX_TABLE - len(encode(columns))
     for label, values in zip(labels, start.itertuples(index=False, name=None)):
         row = [_plain(value) for value in label + values]
         room -= len(encode(row)) + 2
@@ -163,6 +175,7 @@ def _tabulate(frame: Any) -> dict[str, object]:
 
 
 def _plain(value: Any) -> object:
+    """Returns one value of a data frame as a JSON scalar."""
     pandas = sys.modules["pandas"]
     if pandas.api.types.is_scalar(value) and pandas.isna(value):
         return None

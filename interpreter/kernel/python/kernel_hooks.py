@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 
 def after_import(name: str, adjust: Callable[[Any], None]) -> None:
+    """Calls adjust with the named module once that has been imported, or at once if it has been already."""
     if name in sys.modules:
         adjust(sys.modules[name])
     else:
@@ -17,6 +18,8 @@ def after_import(name: str, adjust: Callable[[Any], None]) -> None:
 
 
 class _Finder:
+    """Finds one module in the usual way, and makes its loader call adjust afterwards."""
+
     def __init__(self, name: str, adjust: Callable[[Any], None]) -> None:
         self._name, self._adjust, self._searching = name, adjust, False
 

@@ -25,6 +25,8 @@ from kernel_hooks import after_import
 
 
 class Kernel:
+    """The state of one interpreter context."""
+
     def __init__(self) -> None:
         self._channel = Channel()
         self._display = Display(self._channel)
@@ -50,7 +52,8 @@ class Kernel:
                 self._run(request["code"], request.get("env", {}))
 
     def _listen(self) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they must wake the main thread
+        """Reads requests on its own thread. It handles interrupts itself, and queues the rest for the main thread."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # signals must wake the main thread
         try:
             for request in self._channel.requests():
                 if request["op"] == "interrupt":
@@ -58,10 +61,11 @@ class Kernel:
                     continue
                 if request["op"] == "run":
                     self._old_processes = kernel_children.living()
-                    self._is_busy, self._was_interrupted = True, False
+                    self._is_busy = True
+                    self._was_interrupted = False
                 self._requests.put(request)
         finally:
-            os._exit(1)  # a kernel that cannot hear is of no use
+            os._exit(1)  # a kernel that cannot read requests is of no use
 
     def _on_interrupt(self, _signal: int, _frame: object) -> None:
         if self._is_armed:
@@ -75,13 +79,14 @@ class Kernel:
         for attempt in range(11):
             if not self._is_busy or self._was_interrupted:
                 break
-            _thread.interrupt_main()  # which holds while system() ignores the signal
-            os.kill(os.getpid(), signal.SIGINT)  # which ends a sleep
+            _thread.interrupt_main()  # this works even while system() ignores the signal
+            os.kill(os.getpid(), signal.SIGINT)  # this ends a sleep
             kernel_children.interrupt_new(self._old_processes)
             time.sleep(0.005 * 1.6**attempt)
         self._was_interrupted = False
 
     def _run(self, code: str, env: dict[str, str]) -> None:
+        """Runs one cell, and reports its count, any error, and its end."""
         self._count += 1
         self._channel.send("count", self._count)
         signal.signal(signal.SIGINT, self._on_interrupt)  # the last cell may have set its own
@@ -94,12 +99,13 @@ class Kernel:
                 finally:
                     self._is_armed = False
             except BaseException as error:
-                self._is_armed, failure = False, error  # a second interrupt may have cut the finally short
+                self._is_armed = False  # a second interrupt may have cut the finally short
+                failure = error
         for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(Exception):
                 stream.flush()
         if self._channel.in_forked_child():
-            os._exit(failure.code if isinstance(failure, SystemExit) and isinstance(failure.code, int) else int(bool(failure)))
+            os._exit(_exit_status(failure))
         if failure is not None:
             self._channel.send("error", describe(failure))
             with contextlib.suppress(Exception):
@@ -115,8 +121,16 @@ class Kernel:
         self._display.show_figures()
 
 
+def _exit_status(failure: BaseException | None) -> int:
+    """Returns the status for a forked child that has reached the end of its cell."""
+    if isinstance(failure, SystemExit) and isinstance(failure.code, int):
+        return failure.code
+    return 1 if failure else 0
+
+
 @contextlib.contextmanager
 def _environment(added: dict[str, str]) -> Iterator[None]:
+    """Adds variables to the environment for the length of one cell."""
     before = {name: os.environ.get(name) for name in added}
     os.environ.update(added)
     yield

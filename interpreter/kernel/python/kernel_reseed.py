@@ -15,11 +15,13 @@ _unseeded: dict[str, Callable[[], object]] = {}
 
 
 def watch_generators() -> None:
+    """Arranges to learn whether a cell seeds the generators of random and numpy.random."""
     after_import("random", functools.partial(_watch, "setstate"))
     after_import("numpy.random", functools.partial(_watch, "set_state"))
 
 
 def _watch(restorer: str, module: Any) -> None:
+    """Wraps a module's seed function, and the function named restorer, to keep _unseeded up to date."""
     if not hasattr(module, "seed") or not hasattr(module, restorer):  # a user's file of that name
         return
     seed = _unseeded[module.__name__] = module.seed
@@ -34,7 +36,7 @@ def _watch(restorer: str, module: Any) -> None:
                 _unseeded[module.__name__] = seed
             return outcome
 
-        # It is pickled by this name.
+        # pickle finds the wrapper by this name.
         set_and_note.__module__, set_and_note.__qualname__ = module.__name__, setter.__name__
         return set_and_note
 
@@ -43,6 +45,7 @@ def _watch(restorer: str, module: Any) -> None:
 
 
 def reseed(_signal: int, _frame: object) -> None:
+    """Handles the signal that follows a restore. It reseeds the unseeded generators, and each copy of OpenSSL."""
     for seed in list(_unseeded.values()):
         seed()
     if "_ssl" in sys.modules:
