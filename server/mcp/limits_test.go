@@ -11,9 +11,14 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
+// An unusedSandbox has only what New asks of a sandbox.
+type unusedSandbox struct{ sandbox.Sandbox }
+
+func (unusedSandbox) Info() sandbox.Info { return sandbox.Info{} }
+
 func TestOnlySoManyCallsRunOrWait(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := New(nil, Options{})
+		s := New(unusedSandbox{}, Options{})
 		for range maxCalls {
 			require.NoError(t, s.awaitTurn(t.Context(), 1))
 		}
@@ -32,7 +37,7 @@ func TestOnlySoManyCallsRunOrWait(t *testing.T) {
 
 func TestMaxOutputIsKeptInItsRange(t *testing.T) {
 	for asked, got := range map[int]int{0: 32 << 10, 1: 1 << 10, 1 << 30: 1 << 20} {
-		assert.Equal(t, got, New(nil, Options{MaxOutput: asked}).opts.MaxOutput)
+		assert.Equal(t, got, New(unusedSandbox{}, Options{MaxOutput: asked}).opts.MaxOutput)
 	}
 }
 
