@@ -14,10 +14,12 @@ import (
 
 func ExampleNew() {
 	ctx, denials := context.Background(), new(mcp.Denials)
-	m, err := sandbox.Open(ctx, sandbox.Config{Providers: auto.Providers(), Egress: egress.Options{OnEvent: denials.Record}})
+	m, err := sandbox.Open(ctx,
+		sandbox.Config{Providers: auto.Providers(), Egress: egress.Options{OnEvent: denials.Record}})
 	check(err)
 	defer m.Close()
-	sb, err := m.Create(ctx, sandbox.Spec{Image: "python:3.13-slim", Egress: egress.Policy{Allow: []string{"mirror.example"}}})
+	sb, err := m.Create(ctx, sandbox.Spec{Image: "python:3.13-slim",
+		Egress: egress.Policy{Allow: []string{"mirror.example"}}})
 	check(err)
 
 	server := mcp.New(sb, mcp.Options{Denials: denials})

@@ -2,6 +2,7 @@ package mcp
 
 import (
 	"context"
+	"fmt"
 	"testing"
 	"testing/synctest"
 
@@ -20,18 +21,18 @@ func TestOnlySoManyCallsRunOrWait(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := New(unusedSandbox{}, Options{})
 		for range maxCalls {
-			require.NoError(t, s.awaitTurn(t.Context(), 1))
+			require.NoError(t, s.acquireSlots(t.Context(), 1))
 		}
 		waiting, giveUp := context.WithCancel(t.Context())
 		for range maxWaiting {
-			go func() { assert.ErrorIs(t, s.awaitTurn(waiting, 1), context.Canceled) }()
+			go func() { assert.ErrorIs(t, s.acquireSlots(waiting, 1), context.Canceled) }()
 		}
 		synctest.Wait()
-		assert.ErrorIs(t, s.awaitTurn(t.Context(), 1), sandbox.ErrLimit)
+		assert.ErrorIs(t, s.acquireSlots(t.Context(), 1), sandbox.ErrLimit)
 		giveUp()
 		synctest.Wait()
 		s.calls.Release(1)
-		assert.NoError(t, s.awaitTurn(t.Context(), 1))
+		assert.NoError(t, s.acquireSlots(t.Context(), 1))
 	})
 }
 
@@ -42,5 +43,11 @@ func TestMaxOutputIsKeptInItsRange(t *testing.T) {
 }
 
 func TestAListingsDepthIsBounded(t *testing.T) {
-	assert.EqualError(t, listFiles(t.Context(), sandbox.Files{}, listInput{Depth: maxDepth + 1}, new(reply)), "depth must be from 1 to 8")
+	assert.EqualError(t, listFiles(t.Context(), sandbox.Files{}, listInput{Depth: maxDepth + 1}, new(reply)),
+		"depth must be from 1 to 8")
+}
+
+func TestAMessageHasNoPackagePrefix(t *testing.T) {
+	err := fmt.Errorf("run: %w: %w", sandbox.ErrDead, sandbox.ErrOutOfMemory)
+	assert.Equal(t, "run: the sandbox died: out of memory", messageOf(err))
 }

@@ -44,5 +44,6 @@ func TestReleasedToolsStay(t *testing.T) {
 	recorded, err := os.ReadFile("testdata/tools.txt")
 	require.NoError(t, err)
 	assert.ElementsMatch(t, strings.Split(strings.TrimSpace(string(recorded)), "\n"), tools,
-		"Those only in list A have been released: put them back. Those only in list B are new: add each as a line to testdata/tools.txt.")
+		"Those only in list A have been released: put them back. Those only in list B are new: add each as a line to "+
+			"testdata/tools.txt.")
 }

@@ -8,23 +8,29 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
-// maxRestarts bounds them, since each gives the sandbox's log a new quota.
+// maxRestarts bounds the restarts of a server's sandbox, since each gives the sandbox's log a new quota.
 const maxRestarts = 32
 
-// canRestart is false of a sandbox that its owner closed, or that a limit of its owner's ended.
+// canRestart reports whether a sandbox that ended with cause may be restarted. It may not if its owner
+// closed it, or if a limit that its owner set ended it.
 func canRestart(cause error) bool {
 	isAtALimit := errors.Is(cause, sandbox.ErrExpired) || errors.Is(cause, sandbox.ErrNotRecorded)
 	return errors.Is(cause, sandbox.ErrDead) && !isAtALimit
 }
 
-// keepFiles has an ephemeral sandbox's files outlive its engine, for a restart.
+// keepFiles makes an ephemeral sandbox's files outlive its engine, so that a restart can use them.
 func keepFiles(ctx context.Context, sb sandbox.Sandbox) {
-	_ = sb.Keep(ctx, sandbox.KeepOptions{Filesystem: true}) // on an engine that keeps nothing, the restart fails and says so
+	// On an engine that keeps nothing, the restart fails and says so.
+	_ = sb.Keep(ctx, sandbox.KeepOptions{Filesystem: true})
 }
 
-// restartIfDead replaces a sandbox that has died with one that has its files. The caller must have no turn.
+// restartIfDead replaces a sandbox that has died with a new sandbox that has its files. It takes every slot
+// of s.calls, so the caller must hold none.
 func (s *Server) restartIfDead(ctx context.Context) {
-	if !canRestart(s.Sandbox().Err()) || s.calls.Acquire(ctx, maxCalls) != nil {
+	if !canRestart(s.Sandbox().Err()) {
+		return
+	}
+	if err := s.calls.Acquire(ctx, maxCalls); err != nil {
 		return
 	}
 	defer s.calls.Release(maxCalls)
@@ -35,7 +41,7 @@ func (s *Server) restartIfDead(ctx context.Context) {
 	s.restarts++
 	next, err := dead.Restart(ctx)
 	if err != nil {
-		s.announce(fmt.Sprintf("The sandbox has died, and could not be started again: %v", err))
+		s.announce("The sandbox has died, and could not be started again: " + messageOf(err))
 		return
 	}
 	s.mu.Lock()
@@ -55,21 +61,24 @@ func (s *Server) restartIfDead(ctx context.Context) {
 	s.announceLosses(next)
 }
 
+// announceLosses announces what sb lacks of its last save.
 func (s *Server) announceLosses(sb sandbox.Sandbox) {
 	for _, loss := range sb.Info().Losses {
 		s.announce("Tell the user that some earlier work is missing: " + loss)
 	}
 }
 
-// announce has the next reply carry a note, whichever tool that is from.
+// announce adds a note to the next reply, whichever tool that reply is from.
 func (s *Server) announce(note string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.announcements = append(s.announcements, shorten(note, 0, maxNote))
 }
 
+// addAnnouncements moves the waiting announcements into r.
 func (s *Server) addAnnouncements(r *reply) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	r.notes, s.announcements = append(r.notes, s.announcements...), nil
+	r.notes = append(r.notes, s.announcements...)
+	s.announcements = nil
 }

@@ -18,7 +18,8 @@ import (
 func TestTheModelGoesOnAfterItsSandboxDies(t *testing.T) {
 	testenv.NeedRoot(t)
 	cfg := exampletest.Config(t)
-	server := mcp.New(create(t, cfg, sandbox.Spec{KeepFiles: true, Limits: sandbox.Limits{Memory: 256 << 20}}), mcp.Options{})
+	server := mcp.New(create(t, cfg, sandbox.Spec{KeepFiles: true, Limits: sandbox.Limits{Memory: 256 << 20}}),
+		mcp.Options{})
 	m := connect(t.Context(), t, server)
 	m.shell(t, "echo first >/tmp/notes")
 	m.ok(t, "snapshot", args{"files_only": true})

@@ -21,13 +21,15 @@ type commandInput struct {
 	Timeout float64 `json:"timeout_seconds,omitempty" jsonschema:"when it is killed, with all that it started"`
 }
 
+// runCommand is the tool run_command.
 func (s *Server) runCommand(ctx context.Context, sb sandbox.Sandbox, in commandInput, r *reply) error {
 	timeout, err := s.timeout(in.Timeout)
 	if err != nil {
 		return err
 	}
 	if len(in.Command) > maxCommand {
-		return fmt.Errorf("the command has %d bytes, and may have %d; put it in a file with write_file, and run that", len(in.Command), maxCommand)
+		return fmt.Errorf("the command has %d bytes, and may have %d; put it in a file with write_file, and run that",
+			len(in.Command), maxCommand)
 	}
 	runWith := func(shell string) (sandbox.Result, error) {
 		cmd := sandbox.Cmd{Args: []string{shell, "-c", in.Command}, Dir: in.Dir, Timeout: timeout, MaxCapture: r.room}
@@ -48,7 +50,8 @@ func (s *Server) runCommand(ctx context.Context, sb sandbox.Sandbox, in commandI
 	case result.TimedOut:
 		r.fail("It was killed after %v. Give a larger timeout_seconds, or run it in the background.", timeout)
 	case result.OutOfMemory:
-		r.fail("It was killed for lack of memory. The sandbox has %d MiB, so work on less at a time.", sb.Info().Limits.Memory>>20)
+		r.fail("It was killed for lack of memory. The sandbox has %d MiB, so work on less at a time.",
+			sb.Info().Limits.Memory>>20)
 	case result.Signal != 0:
 		r.fail("It was killed by %v.", result.Signal)
 	default:
@@ -61,21 +64,24 @@ func (s *Server) runCommand(ctx context.Context, sb sandbox.Sandbox, in commandI
 type codeInput struct {
 	Code     string  `json:"code" jsonschema:"the cell"`
 	Language string  `json:"language,omitempty" jsonschema:"python, which is the default, or javascript"`
-	Restart  bool    `json:"restart,omitempty" jsonschema:"first discard this language's variables, and end what its cells started"`
+	Restart  bool    `json:"restart,omitempty" jsonschema:"first discard this language's variables and end its programs"`
 	Timeout  float64 `json:"timeout_seconds,omitempty" jsonschema:"when it is interrupted"`
 }
 
+// runCode is the tool run_code.
 func (s *Server) runCode(ctx context.Context, sb sandbox.Sandbox, in codeInput, r *reply) error {
 	timeout, err := s.timeout(in.Timeout)
 	if err != nil {
 		return err
 	}
-	notebook, err := notebookFor(ctx, sb, interpreter.Language(strings.ToLower(in.Language)))
-	if err == nil && in.Restart {
-		err = notebook.Restart(ctx)
-	}
+	notebook, err := contextFor(ctx, sb, interpreter.Language(strings.ToLower(in.Language)))
 	if err != nil {
 		return err
+	}
+	if in.Restart {
+		if err := notebook.Restart(ctx); err != nil {
+			return err
+		}
 	}
 	run, err := notebook.Run(ctx, in.Code, interpreter.RunOptions{Timeout: timeout})
 	r.addExecution(run)
@@ -83,7 +89,8 @@ func (s *Server) runCode(ctx context.Context, sb sandbox.Sandbox, in codeInput, 
 	case errors.Is(err, interpreter.ErrRestarted):
 		return fmt.Errorf("%w\nRun your imports and definitions again", err)
 	case errors.Is(err, context.DeadlineExceeded) && run.Count > 0:
-		r.fail("It was interrupted after %v, and the variables are kept. Give a larger timeout_seconds, or do less in one cell.", timeout)
+		r.fail("It was interrupted after %v, and the variables are kept. "+
+			"Give a larger timeout_seconds, or do less in one cell.", timeout)
 	case err != nil:
 		return err
 	case len(r.sections) == 0:
@@ -92,8 +99,9 @@ func (s *Server) runCode(ctx context.Context, sb sandbox.Sandbox, in codeInput, 
 	return nil
 }
 
-// notebookFor keeps nothing, so it finds whatever a rollback or a resume has brought back.
-func notebookFor(ctx context.Context, sb sandbox.Sandbox, language interpreter.Language) (*interpreter.Context, error) {
+// contextFor returns the interpreter context for a language, and starts it if need be. The server does not
+// cache contexts, so contextFor finds whatever a rollback or a resume has brought back.
+func contextFor(ctx context.Context, sb sandbox.Sandbox, language interpreter.Language) (*interpreter.Context, error) {
 	name := "mcp-" + string(cmp.Or(language, interpreter.Python))
 	notebook, err := interpreter.Start(ctx, sb, interpreter.Options{Name: name, Language: language})
 	if errors.Is(err, sandbox.ErrExists) {
@@ -102,13 +110,15 @@ func notebookFor(ctx context.Context, sb sandbox.Sandbox, language interpreter.L
 	return notebook, err
 }
 
+// addExecution adds a cell's output, results and exception to the reply.
 func (r *reply) addExecution(run interpreter.Execution) {
 	r.add("", run.Stdout, run.StdoutDropped)
 	r.add("stderr", run.Stderr, run.StderrDropped)
 	var displayed []string
 	var value string
 	for _, result := range run.Results {
-		if text := cmp.Or(result.Markdown, result.Text); result.IsMain {
+		text := cmp.Or(result.Markdown, result.Text)
+		if result.IsMain {
 			value = text
 		} else {
 			displayed = append(displayed, text)

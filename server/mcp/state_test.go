@@ -43,7 +43,8 @@ func TestRollbackAndPatchOnTheTaggedEngine(t *testing.T) {
 			if i%4 == 1 {
 				m.ok(t, "rollback", args{"snapshot": "snapshot-1"})
 			}
-			assert.Regexp(t, `\(1, 'second|\(2, 'third`, m.ok(t, "run_code", cell(look)), "each call sees one sandbox or the other")
+			assert.Regexp(t, `\(1, 'second|\(2, 'third`, m.ok(t, "run_code", cell(look)),
+				"each call sees one sandbox or the other")
 		})
 	}
 	calls.Wait()
@@ -56,12 +57,14 @@ func TestRollbackAndPatchOnTheTaggedEngine(t *testing.T) {
 
 	m.shell(t, "mkdir -p .github/workflows; echo hidden >.github/workflows/ci.yml; ln -s /etc/passwd out; seq 5000 >zeros")
 	patch := m.ok(t, "show_patch", nil)
-	assert.Regexp(t, `added .github/workflows/ci.yml: .*must approve it\nmodified notes\nadded out: not shown.*\nadded zeros\n`, patch)
+	assert.Regexp(t,
+		`added .github/workflows/ci.yml: .*must approve it\nmodified notes\nadded out: not shown.*\nadded zeros\n`, patch)
 	assert.Regexp(t, `(?s)-first\n\+second\n.*\[\d+ more bytes of the patch are left out`, patch)
 	assert.NotContains(t, patch, "hidden")
 	assert.NotContains(t, patch, checkout)
 	assert.Less(t, len(patch), maxOutput+200)
-	assert.Regexp(t, `(?s)^\[files\]\nmodified notes\n\[patch\]\n.*\+second\n$`, m.ok(t, "show_patch", args{"path": "/workspace/notes"}))
+	assert.Regexp(t, `(?s)^\[files\]\nmodified notes\n\[patch\]\n.*\+second\n$`,
+		m.ok(t, "show_patch", args{"path": "/workspace/notes"}))
 
 	m.shell(t, "rm notes; mkdir notes; echo inside >notes/file")
 	assert.Contains(t, m.ok(t, "show_patch", args{"path": "notes/file"}), "+inside")

@@ -44,16 +44,19 @@ func TestTools(t *testing.T) {
 		}
 		return nil
 	}
-	sb := create(t, cfg, sandbox.Spec{User: "user", Dir: "/home/user", Egress: egress.Policy{Allow: []string{"allowed.test"}}})
+	sb := create(t, cfg, sandbox.Spec{User: "user", Dir: "/home/user",
+		Egress: egress.Policy{Allow: []string{"allowed.test"}}})
 	server := mcp.New(sb, mcp.Options{MaxOutput: maxOutput, Denials: denials})
 	m := connect(t.Context(), t, server)
 
 	t.Run("commands", func(t *testing.T) {
 		assert.Equal(t, "/tmp\ninput\uFFFD\n[stderr]\nwarning\nExit status 0.",
-			m.ok(t, "run_command", args{"command": `pwd; cat; printf '\xff'; echo warning >&2`, "dir": "/tmp", "stdin": "input"}))
+			m.ok(t, "run_command", args{"command": `pwd; cat; printf '\xff'; echo warning >&2`, "dir": "/tmp",
+				"stdin": "input"}))
 		assert.Equal(t, "Exit status 3.", m.fails(t, "run_command", args{"command": "exit 3"}))
 		assert.Equal(t, "It was killed by SIGTERM.", m.fails(t, "run_command", args{"command": "kill $$"}))
-		assert.Contains(t, m.fails(t, "run_command", args{"command": "sleep 1000", "timeout_seconds": 0.05}), "killed after 50ms. Give a larger timeout_seconds")
+		assert.Contains(t, m.fails(t, "run_command", args{"command": "sleep 1000", "timeout_seconds": 0.05}),
+			"killed after 50ms. Give a larger timeout_seconds")
 		const flood = "head -c 100000 /dev/zero | tr '\\0' x"
 		assertAccountedFor(t, 100_000, m.shell(t, flood))
 		both := m.shell(t, flood+"; echo why >&2")
@@ -63,15 +66,18 @@ func TestTools(t *testing.T) {
 
 	t.Run("code", func(t *testing.T) {
 		assert.Equal(t, "It ran, and showed nothing.", m.ok(t, "run_code", args{"code": "kept = 42"}))
-		assert.Equal(t, "printed\n[displayed]\n1\n[value]\n42\n", m.ok(t, "run_code", args{"code": "print('printed'); display(1); kept"}))
+		assert.Equal(t, "printed\n[displayed]\n1\n[value]\n42\n",
+			m.ok(t, "run_code", args{"code": "print('printed'); display(1); kept"}))
 		assert.Equal(t, "[value]\n3", m.ok(t, "run_code", args{"code": "await 3", "language": "JavaScript"}))
 		loud := m.fails(t, "run_code", args{"code": "print('x' * 3_000_000, end='')\n1 / 0"})
 		assertAccountedFor(t, 3_000_000, loud)
 		assert.Regexp(t, `(?s)\[error\]\nTraceback.*1 / 0.*ZeroDivisionError`, loud)
-		assert.Contains(t, m.fails(t, "run_code", args{"code": "while True: pass", "timeout_seconds": 1}), "interrupted after 1s, and the variables are kept")
+		assert.Contains(t, m.fails(t, "run_code", args{"code": "while True: pass", "timeout_seconds": 1}),
+			"interrupted after 1s, and the variables are kept")
 		assert.Contains(t, m.ok(t, "run_code", args{"code": "kept"}), "42")
 		assert.Contains(t, m.fails(t, "run_code", args{"code": "kept", "restart": true}), "NameError")
-		assert.Contains(t, m.fails(t, "run_code", args{"code": "import os; os._exit(1)"}), "variables are lost\nRun your imports")
+		assert.Regexp(t, `variables are lost.*\nRun your imports`,
+			m.fails(t, "run_code", args{"code": "import os; os._exit(1)"}))
 	})
 
 	t.Run("images", func(t *testing.T) {
@@ -89,7 +95,8 @@ display(Picture(b"not one"), Picture(png + bytes(3 << 20)), *[Picture(png)] * 9)
 	})
 
 	t.Run("a denial names its host", func(t *testing.T) {
-		assert.Regexp(t, `egress to one\.test:443 denied.*\n.*ask the user`, m.fails(t, "run_command", args{"command": "curl -sf https://one.test"}))
+		assert.Regexp(t, `egress to one\.test:443 denied.*\n.*ask the user`,
+			m.fails(t, "run_command", args{"command": "curl -sf https://one.test"}))
 		many := m.ok(t, "run_command", args{"command": "for n in $(seq 12); do curl -sf https://n$n.test; done; true"})
 		assert.Contains(t, many, "n10.test:443 denied")
 		assert.Contains(t, many, "At least 2 more")
@@ -100,9 +107,11 @@ display(Picture(b"not one"), Picture(png + bytes(3 << 20)), *[Picture(png)] * 9)
 		m.shell(t, "seq 1000 >lines; : >empty; (head -c 5000 /dev/zero | tr '\\0' x; printf '\nlast') >wide; mkfifo pipe")
 		assert.Equal(t, "2\n3\n[Lines 2 to 3 are shown, and 3887 bytes follow. Go on with first_line 4.]",
 			m.ok(t, "read_file", args{"path": "lines", "first_line": 2, "lines": 2}))
-		assert.Regexp(t, `^1\n(?s:.*)\n527\n\[Lines 1 to 527 are shown, and 1893 bytes follow`, m.ok(t, "read_file", args{"path": "lines"}))
+		assert.Regexp(t, `^1\n(?s:.*)\n527\n\[Lines 1 to 527 are shown, and 1893 bytes follow`,
+			m.ok(t, "read_file", args{"path": "lines"}))
 		assert.Equal(t, "1000\n", m.ok(t, "read_file", args{"path": "/home/user/lines", "first_line": 1000, "lines": 1}))
-		assert.Contains(t, m.ok(t, "read_file", args{"path": "wide"}), "x\n[Line 1 is cut after 2000 bytes, and 3005 of the file's bytes follow")
+		assert.Contains(t, m.ok(t, "read_file", args{"path": "wide"}),
+			"x\n[Line 1 is cut after 2000 bytes, and 3005 of the file's bytes follow")
 		assert.Equal(t, "last", m.ok(t, "read_file", args{"path": "wide", "first_line": 2}))
 		assert.Equal(t, "The file is empty.", m.ok(t, "read_file", args{"path": "empty"}))
 	})
@@ -110,9 +119,12 @@ display(Picture(b"not one"), Picture(png + bytes(3 << 20)), *[Picture(png)] * 9)
 	t.Run("writing and editing", func(t *testing.T) {
 		assert.Equal(t, "Wrote 12 bytes.", m.ok(t, "write_file", args{"path": "new/dos", "content": "a\r\nb\r\nb\r\nc\r\n"}))
 		m.shell(t, "chmod 700 new/dos; ln -s new/dos link")
-		assert.Contains(t, m.fails(t, "edit_file", args{"path": "new/dos", "old_text": "b", "new_text": "B"}), "occurs 2 times")
-		assert.Equal(t, "Replaced it at line 3.", m.ok(t, "edit_file", args{"path": "new/dos", "old_text": "b\nc", "new_text": "b\nd"}))
-		assert.Equal(t, "Replaced it 2 times, from line 2.", m.ok(t, "edit_file", args{"path": "link", "old_text": "b", "new_text": "", "replace_all": true}))
+		assert.Contains(t, m.fails(t, "edit_file", args{"path": "new/dos", "old_text": "b", "new_text": "B"}),
+			"occurs 2 times")
+		assert.Equal(t, "Replaced it at line 3.",
+			m.ok(t, "edit_file", args{"path": "new/dos", "old_text": "b\nc", "new_text": "b\nd"}))
+		assert.Equal(t, "Replaced it 2 times, from line 2.",
+			m.ok(t, "edit_file", args{"path": "link", "old_text": "b", "new_text": "", "replace_all": true}))
 		assert.Equal(t, "700\na\r\n\r\n\r\nd\r\nExit status 0.", m.shell(t, "stat -c %a new/dos; cat new/dos"))
 
 		m.ok(t, "write_file", args{"path": "shared", "content": "01234567"})
@@ -125,8 +137,11 @@ display(Picture(b"not one"), Picture(png + bytes(3 << 20)), *[Picture(png)] * 9)
 	})
 
 	t.Run("listing", func(t *testing.T) {
-		m.shell(t, "mkdir -p tree/{.git/objects,a/b/c,locked} many; cd tree; echo hi >a/f; ln -s a l; : >$'odd\\nname'; chmod 0 locked; cd ../many; touch {1000..1499}")
-		assert.Equal(t, `"odd\nname" (0 bytes)`+"\n.git/\na/\na/b/\na/f (3 bytes)\nl -> a\nlocked/\nlocked/ cannot be read", m.ok(t, "list_files", args{"path": "tree", "depth": 2}))
+		m.shell(t,
+			"mkdir -p tree/{.git/objects,a/b/c,locked} many; cd tree; echo hi >a/f; ln -s a l; : >$'odd\\nname'; chmod 0 "+
+				"locked; cd ../many; touch {1000..1499}")
+		assert.Equal(t, `"odd\nname" (0 bytes)`+"\n.git/\na/\na/b/\na/f (3 bytes)\nl -> a\nlocked/\nlocked/ cannot be read",
+			m.ok(t, "list_files", args{"path": "tree", "depth": 2}))
 		assert.Contains(t, m.ok(t, "list_files", nil), "\ntree/\n")
 		assert.Contains(t, m.ok(t, "list_files", args{"path": "many"}), "1132 (0 bytes)\n[367 more entries are left out")
 		assert.Equal(t, "The directory is empty.", m.ok(t, "list_files", args{"path": "tree/l/b/c"}))
@@ -153,7 +168,8 @@ display(Picture(b"not one"), Picture(png + bytes(3 << 20)), *[Picture(png)] * 9)
 			{"write_file", args{"path": "/etc/passwd", "content": ""}, "may not do that"},
 			{"edit_file", args{"path": "/etc/passwd", "old_text": "absent", "new_text": ""}, "not in the file"},
 			{"edit_file", args{"path": "/etc/passwd", "old_text": "", "new_text": ""}, "write_file"},
-			{"edit_file", args{"path": "/etc/passwd", "old_text": ":", "new_text": strings.Repeat("x", 100_000), "replace_all": true}, "more than 8 MiB"},
+			{"edit_file", args{"path": "/etc/passwd", "old_text": ":", "new_text": strings.Repeat("x", 100_000),
+				"replace_all": true}, "more than 8 MiB"},
 			{"list_files", args{"depth": 9}, "from 1 to 8"},
 			{"rollback", args{"snapshot": "snapshot-1"}, "no snapshot yet"},
 			{"show_patch", nil, "no workspace"},
@@ -165,7 +181,9 @@ display(Picture(b"not one"), Picture(png + bytes(3 << 20)), *[Picture(png)] * 9)
 	t.Run("stopping ends the calls", func(t *testing.T) {
 		serving, stop := context.WithCancel(t.Context())
 		other := connect(serving, t, server)
-		go other.CallTool(t.Context(), &sdk.CallToolParams{Name: "run_command", Arguments: args{"command": "exec sleep 1000", "timeout_seconds": 600}}) //nolint:errcheck // the server goes away
+		//nolint:errcheck // the server goes away
+		go other.CallTool(t.Context(),
+			&sdk.CallToolParams{Name: "run_command", Arguments: args{"command": "exec sleep 1000", "timeout_seconds": 600}})
 		m.shell(t, "until pgrep -x sleep; do :; done")
 		stop()
 		<-other.served
