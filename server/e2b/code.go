@@ -1,125 +1,125 @@
 package e2b
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
-	"strings"
 	"time"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/interpreter"
 )
 
-func languageOf(name string) interpreter.Language {
-	if name = strings.ToLower(name); name == "js" {
-		return interpreter.JavaScript
-	}
-	return cmp.Or(interpreter.Language(name), interpreter.Python)
+// An executeRequest asks for one cell to be run.
+type executeRequest struct {
+	Code, Language string
+	ContextID      string            `json:"context_id"`
+	EnvVars        map[string]string `json:"env_vars"`
 }
 
-// defaultContext is named after its language, and started when it is first wanted.
-func (g *guest) defaultContext(ctx context.Context, language interpreter.Language) (*interpreter.Context, error) {
-	g.starting.Lock()
-	defer g.starting.Unlock()
-	c, err := interpreter.Open(ctx, g.Sandbox, string(language))
-	if errors.Is(err, sandbox.ErrNotFound) {
-		return g.startContext(ctx, interpreter.Options{Name: string(language), Language: language})
+// contextFor returns the context in which req is to run.
+func (inst *instance) contextFor(ctx context.Context, req executeRequest) (*interpreter.Context, error) {
+	if req.ContextID == "" {
+		return inst.defaultContext(ctx, parseLanguage(req.Language))
 	}
-	return c, err
+	if req.Language != "" {
+		return nil, badRequest("give a context or a language, not both")
+	}
+	return interpreter.Open(ctx, inst.Sandbox, req.ContextID)
 }
 
-const maxContexts = 32
-
-// startContext needs g.starting.
-func (g *guest) startContext(ctx context.Context, opts interpreter.Options) (*interpreter.Context, error) {
-	switch all, err := interpreter.List(ctx, g.Sandbox); {
-	case err != nil:
-		return nil, err
-	case len(all) >= maxContexts:
-		return nil, refusal(http.StatusTooManyRequests, "a sandbox may have %d contexts; remove one first", maxContexts)
-	}
-	return interpreter.Start(ctx, g.Sandbox, opts)
-}
-
-func execute(w http.ResponseWriter, r *http.Request, g *guest) error {
-	var asked struct {
-		Code, Language string
-		ContextID      string            `json:"context_id"`
-		EnvVars        map[string]string `json:"env_vars"`
-	}
-	if err := decode(http.MaxBytesReader(w, r.Body, maxBody), &asked); err != nil {
+// execute serves POST /execute. It runs a cell, and streams the outcome as lines of JSON.
+func execute(w http.ResponseWriter, r *http.Request, inst *instance) error {
+	var req executeRequest
+	if err := decode(http.MaxBytesReader(w, r.Body, maxBody), &req); err != nil {
 		return err
 	}
-	var c *interpreter.Context
-	var err error
-	switch {
-	case asked.ContextID == "":
-		c, err = g.defaultContext(r.Context(), languageOf(asked.Language))
-	case asked.Language != "":
-		err = badRequest("give a context or a language, not both")
-	default:
-		c, err = interpreter.Open(r.Context(), g.Sandbox, asked.ContextID)
-	}
-	// The SDKs drop the message of most statuses, so a language that is not there is the cell's error.
-	if err != nil && !errors.Is(err, errors.ErrUnsupported) && !errors.Is(err, sandbox.ErrCommandNotFound) {
+	c, err := inst.contextFor(r.Context(), req)
+	// The SDKs drop the message of most statuses, so a missing language is reported as the cell's error.
+	isLanguageMissing := errors.Is(err, errors.ErrUnsupported) || errors.Is(err, sandbox.ErrCommandNotFound)
+	if err != nil && !isLanguageMissing {
 		return err
 	}
 
-	// Nothing is sent while a cell is silent, since a client's timeout goes by that.
+	// No keepalive is sent while a cell is silent, since a client's timeout measures that silence.
 	w.Header().Set("Content-Type", "application/x-ndjson")
-	control := http.NewResponseController(w)
-	send := func(kind string, line map[string]any) (size int) {
-		line["type"] = kind
-		text, _ := json.Marshal(line)      // it has been decoded from JSON
-		_, _ = w.Write(append(text, '\n')) // the request's context ends with the client, and interrupts the cell
-		_ = control.Flush()
-		return len(text)
-	}
-	_ = control.Flush()
-	if lines := g.entry.takeUntoldLosses(r.Context()); lines != "" {
-		send("stderr", map[string]any{"text": lines, "timestamp": time.Now().UnixNano()})
+	out := cellStream{w}
+	out.flush()
+	if lines := inst.entry.takeUnreportedLosses(r.Context()); lines != "" {
+		out.sendOutput(interpreter.Output{Stderr: true, Text: lines})
 	}
 	var execution interpreter.Execution
-	if err == nil {
-		running, stop := context.WithCancelCause(r.Context())
-		defer stop(nil)
-		results := hold{tenant: g.tenant, most: maxKeptResults}
+	if !isLanguageMissing {
+		results := memoryShare{tenant: inst.tenant, most: maxKeptResults}
 		defer results.release()
-		execution, err = c.Run(running, asked.Code, interpreter.RunOptions{
-			Env: asked.EnvVars,
-			OnOutput: func(out interpreter.Output) {
-				send(map[bool]string{false: "stdout", true: "stderr"}[out.Stderr], map[string]any{"text": out.Text, "timestamp": time.Now().UnixNano()})
-			},
-			OnResult: func(result interpreter.Result) {
-				if err := results.add(send("result", formsOf(result))); err != nil {
-					stop(err)
-				}
-			},
-		})
-		if cause := context.Cause(running); err != nil && cause != nil {
-			err = fmt.Errorf("%w: %w", cause, err)
-		}
+		execution, err = runCell(r.Context(), c, req, out, &results)
 	}
-	if r.Context().Err() != nil || g.Err() != nil {
-		panic(http.ErrAbortHandler) // the end of the body would say that the cell had finished
+	if r.Context().Err() != nil || inst.Err() != nil {
+		panic(http.ErrAbortHandler) // a proper end of the body would say that the cell had finished
 	}
 	if err != nil {
-		execution.Error = &interpreter.Error{Name: "InterpreterError", Value: err.Error()}
+		execution.Error = &interpreter.Error{Name: "InterpreterError", Value: messageOf(err)}
 	}
 	if failure := execution.Error; failure != nil {
-		send("error", map[string]any{"name": failure.Name, "value": failure.Value, "traceback": failure.Traceback})
+		out.send("error", map[string]any{"name": failure.Name, "value": failure.Value, "traceback": failure.Traceback})
 	}
-	send("number_of_executions", map[string]any{"execution_count": execution.Count})
+	out.send("number_of_executions", map[string]any{"execution_count": execution.Count})
 	return nil
 }
 
-func formsOf(r interpreter.Result) map[string]any {
+// runCell runs a cell, and sends its output and results to out. It counts the results in the memory
+// share, and interrupts the cell if the tenant has no more memory for them.
+func runCell(
+	ctx context.Context, c *interpreter.Context, req executeRequest, out cellStream, results *memoryShare,
+) (interpreter.Execution, error) {
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	execution, err := c.Run(ctx, req.Code, interpreter.RunOptions{
+		Env:      req.EnvVars,
+		OnOutput: out.sendOutput,
+		OnResult: func(result interpreter.Result) {
+			size := out.send("result", describeResult(result))
+			if err := results.add(size); err != nil {
+				stop(err)
+			}
+		},
+	})
+	if cause := context.Cause(ctx); err != nil && cause != nil {
+		return execution, fmt.Errorf("%w: %w", cause, err)
+	}
+	return execution, err
+}
+
+// A cellStream is the answer to POST /execute. It ignores errors in writing, since the request's context
+// ends when the client leaves, and that interrupts the cell.
+type cellStream struct{ w http.ResponseWriter }
+
+// send writes one line of the given type, and returns its size.
+func (s cellStream) send(kind string, line map[string]any) (size int) {
+	line["type"] = kind
+	text, _ := json.Marshal(line) // cannot fail, since all of it was decoded from JSON
+	_, _ = s.w.Write(append(text, '\n'))
+	s.flush()
+	return len(text)
+}
+
+func (s cellStream) sendOutput(output interpreter.Output) {
+	kind := "stdout"
+	if output.Stderr {
+		kind = "stderr"
+	}
+	s.send(kind, map[string]any{"text": output.Text, "timestamp": time.Now().UnixNano()})
+}
+
+func (s cellStream) flush() { _ = http.NewResponseController(s.w).Flush() }
+
+// describeResult returns each form of a result under E2B's name for it. A table goes by columns.
+func describeResult(r interpreter.Result) map[string]any {
 	forms := map[string]any{"is_main_result": r.IsMain}
-	for name, text := range map[string]string{"text": r.Text, "html": r.HTML, "markdown": r.Markdown, "svg": r.SVG, "latex": r.LaTeX} {
+	texts := map[string]string{"text": r.Text, "html": r.HTML, "markdown": r.Markdown, "svg": r.SVG, "latex": r.LaTeX}
+	for name, text := range texts {
 		if text != "" {
 			forms[name] = text
 		}
@@ -144,49 +144,3 @@ func formsOf(r interpreter.Result) map[string]any {
 	}
 	return forms
 }
-
-func describeContext(info interpreter.Info) map[string]any {
-	return map[string]any{"id": info.ID, "language": info.Language, "cwd": info.Dir}
-}
-
-func listContexts(w http.ResponseWriter, r *http.Request, g *guest) error {
-	all, err := interpreter.List(r.Context(), g.Sandbox)
-	if err != nil {
-		return err
-	}
-	described := []map[string]any{}
-	for _, info := range all {
-		described = append(described, describeContext(info))
-	}
-	writeJSON(w, http.StatusOK, described)
-	return nil
-}
-
-func createContext(w http.ResponseWriter, r *http.Request, g *guest) error {
-	var asked struct{ Language, Cwd string }
-	if err := decode(http.MaxBytesReader(w, r.Body, maxBody), &asked); err != nil {
-		return err
-	}
-	g.starting.Lock()
-	c, err := g.startContext(r.Context(), interpreter.Options{Language: languageOf(asked.Language), Dir: asked.Cwd})
-	g.starting.Unlock()
-	if err == nil {
-		writeJSON(w, http.StatusOK, describeContext(c.Info()))
-	}
-	return err
-}
-
-func onContext(act func(*interpreter.Context, context.Context) error) guestHandler {
-	return func(w http.ResponseWriter, r *http.Request, g *guest) error {
-		c, err := interpreter.Open(r.Context(), g.Sandbox, r.PathValue("id"))
-		if err == nil {
-			err = act(c, r.Context())
-		}
-		if err == nil {
-			w.WriteHeader(http.StatusNoContent)
-		}
-		return err
-	}
-}
-
-var deleteContext, restartContext = onContext((*interpreter.Context).Close), onContext((*interpreter.Context).Restart)

@@ -17,9 +17,11 @@ import (
 // labelPrefix marks the commands that clients have started. The rest of the label is a [label].
 const labelPrefix = "e2b "
 
+// labelVersion is the version of the labels that this release writes, and the latest that it reads.
 const labelVersion = 1
 
-// A label stays with its command in the guest, and so outlasts a pause.
+// A label is what E2B's API knows of a command that the library does not. It is kept with the command in the
+// guest, and so outlasts a pause.
 type label struct {
 	// Version and Tag keep their names in every version.
 	Version int               `json:"v"`
@@ -28,7 +30,8 @@ type label struct {
 	Cwd     string            `json:"cwd,omitzero"`
 }
 
-// parseLabel takes what it can from a later version's, so that the command is still listed.
+// parseLabel reads a process's label, and reports whether a client started the process. It reads what it
+// can of a later version's label, so that the command is still listed.
 func parseLabel(text string) (l label, isOurs bool) {
 	note, isOurs := strings.CutPrefix(text, labelPrefix)
 	if !isOurs {
@@ -38,28 +41,33 @@ func parseLabel(text string) (l label, isOurs bool) {
 	return l, l.Version > labelVersion || err == nil && l.Version >= 1
 }
 
+// A command is a process that a client has started.
 type command struct {
 	sandbox.ProcessInfo
 	label
 }
 
+// A selector is how a client names a command: by its PID or by its tag.
 type selector struct {
 	PID int
 	Tag string
 }
 
-func (g *guest) running(ctx context.Context) (all []command, _ error) {
-	list, err := g.Processes(ctx)
+// runningCommands lists the commands that have not exited.
+func (inst *instance) runningCommands(ctx context.Context) (all []command, _ error) {
+	list, err := inst.Processes(ctx)
 	for _, info := range list {
-		if l, isOurs := parseLabel(info.Label); isOurs && info.Exit == nil && len(info.Args) > 0 {
+		l, isOurs := parseLabel(info.Label)
+		if isOurs && info.Exit == nil && len(info.Args) > 0 {
 			all = append(all, command{info, l})
 		}
 	}
 	return all, err
 }
 
-func (g *guest) findProcess(ctx context.Context, which selector) (command, error) {
-	all, err := g.running(ctx)
+// findProcess returns the running command that a client has named, or [sandbox.ErrNoProcess].
+func (inst *instance) findProcess(ctx context.Context, which selector) (command, error) {
+	all, err := inst.runningCommands(ctx)
 	i := slices.IndexFunc(all, func(c command) bool {
 		return which.PID != 0 && c.PID == which.PID || which.Tag != "" && c.Tag == which.Tag
 	})
@@ -67,19 +75,25 @@ func (g *guest) findProcess(ctx context.Context, which selector) (command, error
 		return command{}, cmp.Or(err, sandbox.ErrNoProcess)
 	}
 	if version := all[i].Version; version > labelVersion {
-		return command{}, fmt.Errorf("%w: the command's label has version %d, and this release reads up to %d; upgrade", errors.ErrUnsupported, version, labelVersion)
+		return command{}, fmt.Errorf(
+			"%w: the command's label has version %d, and this release reads up to %d; upgrade",
+			errors.ErrUnsupported, version, labelVersion)
 	}
 	return all[i], nil
 }
 
+// maxHandles bounds the process handles that an instance remembers.
 const maxHandles = 256
 
-// commands hold the latest view of the latest processes. One that has been detached still takes input and signals.
+// commands remembers the latest handle of each recent process. A handle that has been detached still takes
+// input and signals, and knows how much of the output has been read.
 type commands struct {
+	// mu guards handles.
 	mu      sync.Mutex
 	handles map[sandbox.ProcessID]*sandbox.Process
 }
 
+// remember keeps p as the handle of its process. If there are too many, it drops that of the oldest process.
 func (c *commands) remember(p *sandbox.Process) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -92,7 +106,7 @@ func (c *commands) remember(p *sandbox.Process) {
 	c.handles[p.ID()] = p
 }
 
-// handle returns nil if there is none.
+// handle returns the remembered handle of a process, or nil.
 func (c *commands) handle(id sandbox.ProcessID) *sandbox.Process {
 	c.mu.Lock()
 	defer c.mu.Unlock()

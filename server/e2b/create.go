@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"math"
 	"net/http"
 	"slices"
 	"strings"
@@ -24,12 +23,14 @@ import (
 const (
 	defaultTimeout = 5 * time.Minute
 	// maxSettings bounds the metadata and the variables together.
-	maxSettings = 256 << 10
-	mebibyte    = 1 << 20
-	// tokenPrefix lets the proxy know any sandbox's token when it sees one.
+	maxSettings       = 256 << 10
+	mebibyte          = 1 << 20
+	maxIdempotencyKey = 256
+	// tokenPrefix starts every token, so that the proxy can recognize the token of any sandbox.
 	tokenPrefix = "sandbox_token_"
 )
 
+// A createRequest is the body of POST /sandboxes.
 type createRequest struct {
 	TemplateID string
 	Timeout    *float64
@@ -46,13 +47,14 @@ type createRequest struct {
 	Network             networkRequest
 	VolumeMounts        []volumeMount
 
-	// Every sandbox has its tokens, whatever this says.
+	// Secure is ignored, since every sandbox needs its tokens.
 	Secure bool
-	// An empty MCP asks for a gateway too.
+	// MCP is not an unsupportedField, since even an empty object asks for a gateway.
 	MCP                         any
-	IAM, PausedRetentionSeconds unused
+	IAM, PausedRetentionSeconds unsupportedField
 }
 
+// timeoutOf checks a timeout that a client has given in seconds. Nil stands for the default.
 func (s *Server) timeoutOf(seconds *float64) (time.Duration, error) {
 	most := s.opts.Limits.Timeout
 	switch {
@@ -64,94 +66,129 @@ func (s *Server) timeoutOf(seconds *float64) (time.Duration, error) {
 	return time.Duration(*seconds * float64(time.Second)), nil
 }
 
+// create serves POST /sandboxes. Requests with the same idempotency key get the same sandbox.
 func (s *Server) create(r *http.Request, t *tenant) (reply, error) {
-	var asked createRequest
+	var req createRequest
 	var body bytes.Buffer
-	if err := decode(io.TeeReader(r.Body, &body), &asked); err != nil {
+	if err := decode(io.TeeReader(r.Body, &body), &req); err != nil {
 		return reply{}, err
 	}
-	planned, from, err := s.plan(t, asked)
+	planned, from, err := s.plan(t, req)
 	if err != nil {
 		return reply{}, err
 	}
-	if planned.Idempotency = r.Header.Get("Idempotency-Key"); len(planned.Idempotency) > 256 {
-		return reply{}, badRequest("the idempotency key is longer than 256 bytes")
+	planned.Idempotency = r.Header.Get("Idempotency-Key")
+	if len(planned.Idempotency) > maxIdempotencyKey {
+		return reply{}, badRequest("the idempotency key is longer than %d bytes", maxIdempotencyKey)
 	}
 	planned.Request = digestOf(body.Bytes())
-	made, err, _ := s.creations.Do(t.name+" "+cmp.Or(planned.Idempotency, rand.Text()), func() (any, error) {
-		for _, e := range s.entries() {
-			if key := e.record.Load().Idempotency; e.tenant == t && key != "" && key == planned.Idempotency {
-				return e, nil
-			}
-		}
-		if err := s.checkVolumes(t, planned.Volumes); err != nil {
-			return nil, err
-		}
-		if err := s.checkRoom(r.Context(), t); err != nil {
-			return nil, err
-		}
-		if err := s.reserve(t, 1); err != nil {
-			return nil, err
-		}
-		return s.launch(t, planned, func(named record) (sandbox.Sandbox, error) { return s.start(r.Context(), t, named, from) })
+	flightKey := t.name + " " + cmp.Or(planned.Idempotency, rand.Text())
+	made, err, _ := s.creations.Do(flightKey, func() (any, error) {
+		return s.findOrCreate(r.Context(), t, planned, from)
 	})
 	if err != nil {
 		return reply{}, err
 	}
 	e := made.(*entry)
 	if e.record.Load().Request != planned.Request {
-		return reply{}, refusal(http.StatusConflict, "the idempotency key has been used for a different request")
+		return reply{}, statusError(http.StatusConflict, "the idempotency key has been used for a different request")
 	}
 	return reply{status: http.StatusCreated, body: e.connection()}, nil
 }
 
-// digestOf is of the client's own JSON with its members sorted, which is the same under every release and configuration.
+// findOrCreate returns the tenant's sandbox that has the planned idempotency key, or else creates the sandbox.
+func (s *Server) findOrCreate(ctx context.Context, t *tenant, planned record, from snapshot.ID) (*entry, error) {
+	for _, e := range s.entries() {
+		if planned.Idempotency != "" && e.tenant == t && e.record.Load().Idempotency == planned.Idempotency {
+			return e, nil
+		}
+	}
+	if err := s.checkVolumes(t, planned.Volumes); err != nil {
+		return nil, err
+	}
+	if err := s.checkDiskLimit(ctx, t); err != nil {
+		return nil, err
+	}
+	if err := s.reserve(t, 1); err != nil {
+		return nil, err
+	}
+	return s.launch(t, planned, func(named record) (sandbox.Sandbox, error) { return s.start(ctx, t, named, from) })
+}
+
+// digestOf hashes a request's own JSON with its members sorted, so that the digest is the same under every
+// release and configuration.
 func digestOf(request []byte) string {
 	var value any
-	_ = json.Unmarshal(request, &value) // it has been decoded before
+	_ = json.Unmarshal(request, &value) // cannot fail, since the request has been decoded before
 	sorted, _ := json.Marshal(value)
 	return fmt.Sprintf("%x", sha256.Sum256(sorted))
 }
 
-// plan checks all that a client has asked for.
-func (s *Server) plan(t *tenant, asked createRequest) (r record, from snapshot.ID, err error) {
-	if err := refuseUsed(map[string]unused{"MCP gateways": {asked.MCP != nil}, "iam": asked.IAM, "pausedRetentionSeconds": asked.PausedRetentionSeconds}); err != nil {
-		return r, "", err
+// plan checks all that a client has asked for. It returns a record that has no id or tokens yet, and the
+// snapshot to start from, if any. It creates nothing.
+func (s *Server) plan(t *tenant, req createRequest) (r record, from snapshot.ID, err error) {
+	err = refuseIfSet(map[string]unsupportedField{
+		"MCP gateways":           {isSet: req.MCP != nil},
+		"iam":                    req.IAM,
+		"pausedRetentionSeconds": req.PausedRetentionSeconds,
+	})
+	if err != nil {
+		return record{}, "", err
 	}
 	r = record{
-		Template: asked.TemplateID, Origin: asked.TemplateID, Metadata: asked.Metadata, Env: asked.EnvVars, Volumes: asked.VolumeMounts,
-		AutoPause: asked.AutoPause, AutoPauseMemory: isOn(asked.AutoPauseMemory), AutoResume: asked.AutoResume.Enabled,
+		Template: req.TemplateID, Origin: req.TemplateID,
+		Metadata: req.Metadata, Env: req.EnvVars, Volumes: req.VolumeMounts,
+		AutoPause: req.AutoPause, AutoPauseMemory: onByDefault(req.AutoPauseMemory), AutoResume: req.AutoResume.Enabled,
 	}
-	if s.templates[r.Template] == nil {
+	if s.templates[r.Template] == nil { // the client has named a snapshot
 		saved, err := s.findSnapshot(t, r.Origin)
 		if err != nil {
-			return r, "", err
+			return record{}, "", err
 		}
-		r.Template, r.Env, r.Limits, from = saved.Template, merged(saved.Env, r.Env), saved.Limits, saved.ID
+		from = saved.ID
+		r.Template = saved.Template
+		r.Env = merged(saved.Env, r.Env)
+		r.Limits = saved.Limits
 	}
-	kind := s.templates[r.Template]
-	switch {
-	case kind == nil:
-		return r, "", refusal(http.StatusConflict, "the template %q of snapshot %.80q has been removed", r.Template, r.Origin)
-	case sizeOf(r.Metadata)+sizeOf(r.Env) > maxSettings:
-		return r, "", badRequest("the metadata and the variables are larger than %d bytes", maxSettings)
-	case r.AutoPause && (kind.spec.Persistence == sandbox.Ephemeral || r.AutoPauseMemory && kind.spec.Persistence != sandbox.Memory):
-		return r, "", unsupported(fmt.Sprintf("that pause for this template, which keeps: %s", kind.spec.Persistence))
-	case r.AutoResume && r.AutoPause && !r.AutoPauseMemory:
-		return r, "", badRequest("autoResume needs the memory to be kept")
+	tmpl := s.templates[r.Template]
+	if err := r.checkAgainst(tmpl); err != nil {
+		return record{}, "", err
 	}
-	r.MayGainPrivileges = kind.spec.AllowNewPrivileges
-	var errs [3]error
-	r.Timeout, errs[0] = s.timeoutOf(asked.Timeout)
-	r.Limits, errs[1] = s.limitsOf(kind, s.clamped(kind, cmp.Or(r.Limits, kind.limits)), asked.CPUCount, asked.MemoryMB)
-	r.Network, errs[2] = asked.Network.settle(asked.AllowInternetAccess, s.opts.PublicPorts)
-	r.IsPublicByDefault = s.opts.PublicPorts && asked.Network.AllowPublicTraffic == nil
-	return r, from, cmp.Or(errs[:]...)
+	r.MayGainPrivileges = tmpl.spec.AllowNewPrivileges
+	if r.Timeout, err = s.timeoutOf(req.Timeout); err != nil {
+		return record{}, "", err
+	}
+	base := s.clampLimits(tmpl, cmp.Or(r.Limits, tmpl.limits))
+	if r.Limits, err = s.limitsOf(tmpl, base, req.CPUCount, req.MemoryMB); err != nil {
+		return record{}, "", err
+	}
+	if r.Network, err = req.Network.toNetwork(req.AllowInternetAccess, s.opts.PublicPorts); err != nil {
+		return record{}, "", err
+	}
+	r.IsPublicByDefault = s.opts.PublicPorts && req.Network.AllowPublicTraffic == nil
+	return r, from, nil
 }
 
-// isOn reads a setting that is on unless the client says otherwise.
-func isOn(setting *bool) bool { return setting == nil || *setting }
+// checkAgainst refuses a planned record that is too large, or that its template cannot serve. tmpl is nil if
+// the template has been removed.
+func (r *record) checkAgainst(tmpl *template) error {
+	if tmpl == nil {
+		return statusError(http.StatusConflict,
+			"the template %q of snapshot %.80q has been removed", r.Template, r.Origin)
+	}
+	level := tmpl.spec.Persistence
+	switch {
+	case sizeOf(r.Metadata)+sizeOf(r.Env) > maxSettings:
+		return badRequest("the metadata and the variables are larger than %d bytes", maxSettings)
+	case r.AutoPause && (level == sandbox.Ephemeral || r.AutoPauseMemory && level != sandbox.Memory):
+		return unsupported(fmt.Sprintf("that pause for this template, which keeps: %s", level))
+	case r.AutoResume && r.AutoPause && !r.AutoPauseMemory:
+		return badRequest("autoResume needs the memory to be kept")
+	}
+	return nil
+}
 
+// sizeOf counts the bytes of a map's keys and values, and one more for each pair.
 func sizeOf(texts map[string]string) (size int) {
 	for key, value := range texts {
 		size += len(key) + len(value) + 1
@@ -159,6 +196,7 @@ func sizeOf(texts map[string]string) (size int) {
 	return size
 }
 
+// merged returns a new map with the pairs of both, in which those of over win.
 func merged(under, over map[string]string) map[string]string {
 	all := map[string]string{}
 	maps.Copy(all, under)
@@ -166,52 +204,37 @@ func merged(under, over map[string]string) map[string]string {
 	return all
 }
 
-// mostFor returns the most memory and CPUs that a sandbox of the template may have.
-func (s *Server) mostFor(t *template) (int64, float64) {
-	return max(t.limits.Memory, s.opts.Ceiling.Memory), max(t.limits.CPUs, s.opts.Ceiling.CPUs)
-}
-
-// clamped returns the template's limits, with as much of the memory and CPUs that a sandbox had as it may now have.
-func (s *Server) clamped(t *template, had sandbox.Limits) sandbox.Limits {
-	limits := t.limits
-	mostMemory, mostCPUs := s.mostFor(t)
-	limits.Memory, limits.CPUs = min(had.Memory, mostMemory), min(had.CPUs, mostCPUs)
-	return limits
-}
-
-func (s *Server) limitsOf(t *template, had sandbox.Limits, cpus float64, mebibytes int32) (sandbox.Limits, error) {
-	memory := int64(mebibytes) * mebibyte
-	mostMemory, mostCPUs := s.mostFor(t)
-	if memory < 0 || memory > mostMemory || cpus < 0 || cpus > math.Ceil(mostCPUs) {
-		return had, refusal(http.StatusForbidden, "a sandbox may ask for up to %d MiB and %g CPUs", mostMemory/mebibyte, mostCPUs)
-	}
-	had.Memory, had.CPUs = cmp.Or(memory, had.Memory), cmp.Or(min(cpus, mostCPUs), had.CPUs)
-	return had, nil
-}
-
-// launch gives a reserved sandbox its id and tokens. Its record comes first, so that a crash leaves nothing that no one can find.
+// launch gives a sandbox its id and tokens, calls start, and registers the result. The caller has called
+// reserve, and launch gives that reservation back if it fails. The record is written first, so that a crash
+// cannot leave a sandbox that no record names.
 func (s *Server) launch(t *tenant, r record, start func(record) (sandbox.Sandbox, error)) (*entry, error) {
-	r.ID, r.AccessToken, r.TrafficToken = strings.ToLower(rand.Text()), tokenPrefix+rand.Text(), tokenPrefix+rand.Text()
+	r.ID = strings.ToLower(rand.Text())
+	r.AccessToken = tokenPrefix + rand.Text()
+	r.TrafficToken = tokenPrefix + rand.Text()
 	r.StartedAt = time.Now()
 	r.EndAt = r.StartedAt.Add(r.Timeout)
 	e := s.newEntry(t, r)
-	e.turn <- struct{}{}
-	defer func() { <-e.turn }()
-	err := e.shelf().put(r.ID, r)
-	var sb sandbox.Sandbox
-	if err == nil {
-		sb, err = start(r)
+	e.lock <- struct{}{}
+	defer func() { <-e.lock }()
+	undo := func(cause error) error {
+		killErr := e.killLocked(context.WithoutCancel(s.lifetime), nil)
+		return errors.Join(cause, killErr)
 	}
+	if err := e.recordStore().put(r.ID, r); err != nil {
+		return nil, undo(err)
+	}
+	sb, err := start(r)
 	if err != nil {
-		return nil, errors.Join(err, e.kill(context.WithoutCancel(s.lifetime)))
+		return nil, undo(err)
 	}
-	r.EndAt = time.Now().Add(r.Timeout) // a slow start is not the client's time
+	r.EndAt = time.Now().Add(r.Timeout) // a slow start does not count against the client's timeout
 	e.record.Store(&r)
 	s.add(e)
-	e.adopt(sb)
+	e.attachLocked(sb)
 	return e, nil
 }
 
+// start creates the sandbox that r describes, or claims it from the template's pool if a pooled sandbox fits.
 func (s *Server) start(ctx context.Context, owner *tenant, r record, from snapshot.ID) (sandbox.Sandbox, error) {
 	t := s.templates[r.Template]
 	policy, err := s.policyOf(t, r.Network)
@@ -230,9 +253,14 @@ func (s *Server) start(ctx context.Context, owner *tenant, r record, from snapsh
 	}
 	spec := t.spec
 	if from != "" {
-		spec.From, spec.FilesOnly, spec.Mounts = from, false, nil
+		spec.From = from
+		spec.FilesOnly = false
+		spec.Mounts = nil // the snapshot has the template's mounts in it
 	}
 	spec.Limits = t.limitsWith(r.Limits)
-	spec.Name, spec.Env, spec.Egress, spec.Mounts = claim.Name, merged(spec.Env, r.Env), policy, slices.Concat(spec.Mounts, claim.Mounts)
+	spec.Name = claim.Name
+	spec.Env = merged(spec.Env, r.Env)
+	spec.Egress = policy
+	spec.Mounts = slices.Concat(spec.Mounts, claim.Mounts)
 	return owner.manager.Create(ctx, spec)
 }

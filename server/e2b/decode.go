@@ -8,17 +8,19 @@ import (
 	"strings"
 )
 
+// maxBody bounds the body of any request but an upload.
 const maxBody = 4 << 20
 
-// decode takes an empty body for an empty object, and refuses a member that it would not act on.
+// decode reads a JSON body. An empty body counts as an empty object. A member that the server would not act
+// on is refused, so that a client never believes that a setting has taken effect when it has not.
 func decode(body io.Reader, into any) error {
 	decoder := json.NewDecoder(body)
 	decoder.DisallowUnknownFields()
 	err := decoder.Decode(into)
 	if err == nil && decoder.More() {
-		err = errors.New("it has more than one value")
+		err = errors.New("a second value follows the first")
 	}
-	if err == nil || isCutOff(err) {
+	if err == nil || isBodyRefused(err) {
 		return err
 	}
 	if wrong, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
@@ -33,10 +35,11 @@ func decode(body io.Reader, into any) error {
 	return badRequest("the body is not JSON: %v", err)
 }
 
-// An unused member is one that clients send empty, and that this server does nothing with.
-type unused struct{ isSet bool }
+// An unsupportedField is a member that clients send empty, and that this server cannot act on.
+type unsupportedField struct{ isSet bool }
 
-func (u *unused) UnmarshalJSON(text []byte) error {
+// UnmarshalJSON notes whether the member has anything but an empty value.
+func (u *unsupportedField) UnmarshalJSON(text []byte) error {
 	switch strings.Join(strings.Fields(string(text)), "") {
 	case "null", "{}", "[]", `""`, "false":
 	default:
@@ -45,7 +48,8 @@ func (u *unused) UnmarshalJSON(text []byte) error {
 	return nil
 }
 
-func refuseUsed(members map[string]unused) error {
+// refuseIfSet refuses a request in which any of the members is set. The keys say what is not supported.
+func refuseIfSet(members map[string]unsupportedField) error {
 	for name, member := range members {
 		if member.isSet {
 			return unsupported(name)
@@ -53,3 +57,6 @@ func refuseUsed(members map[string]unused) error {
 	}
 	return nil
 }
+
+// onByDefault reads a setting that is on unless the client says otherwise.
+func onByDefault(setting *bool) bool { return setting == nil || *setting }

@@ -9,27 +9,30 @@ import (
 
 const (
 	defaultDisk = 100 << 30
-	// Past [Limits.Disk] a tenant starts nothing new, but may go on in its sandboxes, to finish or to
-	// delete files. Past overdraft times that, those that still grow are paused, and none is resumed.
-	overdraft = 2
-	// collectPatience bounds how long a request waits for its tenant's deleted data to be freed.
-	collectPatience = 10 * time.Second
+	// hardDiskFactor times [Limits.Disk] is a tenant's hard limit. Past Limits.Disk a tenant can start nothing
+	// new, but may go on in its sandboxes, to finish or to delete files. Past the hard limit, the sandboxes
+	// that still grow are paused, and none is resumed.
+	hardDiskFactor = 2
+	// collectTimeout bounds how long a request waits for its tenant's deleted data to be freed.
+	collectTimeout = 10 * time.Second
 )
 
 // storedBytes is a recent measurement of what a tenant has in the state directory.
 type storedBytes struct {
+	// mu guards size and measured, and is held during a measurement.
 	mu       sync.Mutex
 	size     int64
 	measured time.Time
 }
 
-// forget follows anything that may have added much.
-func (b *storedBytes) forget() {
+// invalidate discards the measurement. It is called after anything that may have changed the size by much.
+func (b *storedBytes) invalidate() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.measured = time.Time{}
 }
 
+// storedSize returns how much the tenant has in the state directory, as of at most sampleInterval ago.
 func (t *tenant) storedSize(ctx context.Context) (int64, error) {
 	b := &t.stored
 	b.mu.Lock()
@@ -41,67 +44,71 @@ func (t *tenant) storedSize(ctx context.Context) (int64, error) {
 	if err != nil {
 		return 0, err
 	}
-	b.size, b.measured = size, time.Now()
+	b.size = size
+	b.measured = time.Now()
 	return size, nil
 }
 
-func (s *Server) guestsOf(t *tenant) (guests []*guest) {
+// instancesOf returns the tenant's sandboxes that are running, or still being saved.
+func (s *Server) instancesOf(t *tenant) (instances []*instance) {
 	for _, e := range s.entries() {
-		if g := e.guest.Load(); e.tenant == t && g != nil {
-			guests = append(guests, g)
+		if inst := e.liveInstance(); e.tenant == t && inst != nil {
+			instances = append(instances, inst)
 		}
 	}
-	return guests
+	return instances
 }
 
-// diskOf adds up what a tenant has stored and what its running sandboxes have written. If those could
-// bring it to most, it first asks each that has served a request since it was last asked.
-func (s *Server) diskOf(ctx context.Context, t *tenant, most int64) (int64, error) {
+// diskUsageOf adds up what a tenant has stored and what its running sandboxes have written. If their disk
+// limits could bring the total to most, it first measures each sandbox that has served a request lately.
+func (s *Server) diskUsageOf(ctx context.Context, t *tenant, most int64) (int64, error) {
 	total, err := t.storedSize(ctx)
 	if err != nil {
 		return 0, err
 	}
-	guests, possible := s.guestsOf(t), total
-	for _, g := range guests {
-		possible += g.Info().Limits.Disk
+	instances := s.instancesOf(t)
+	possible := total
+	for _, inst := range instances {
+		possible += inst.Info().Limits.Disk
 	}
 	var asking sync.WaitGroup
-	for _, g := range guests {
-		if possible >= most && g.mayHaveWritten.Swap(false) {
-			asking.Go(func() { g.measure(ctx) })
+	for _, inst := range instances {
+		if possible >= most && inst.mayHaveWritten.Swap(false) {
+			asking.Go(func() { inst.measure(ctx) })
 		}
 	}
 	asking.Wait()
-	for _, g := range guests {
-		total += g.disk.Load()
+	for _, inst := range instances {
+		total += inst.disk.Load()
 	}
 	return total, nil
 }
 
-// checkDisk refuses if a tenant takes at least factor times its limit, once what it has deleted is freed.
+// checkDisk refuses a tenant that uses at least factor times [Limits.Disk], even after its deleted data is freed.
 func (s *Server) checkDisk(ctx context.Context, t *tenant, factor int64) error {
 	most := factor * s.opts.Limits.Disk
-	used, err := s.diskOf(ctx, t, most)
+	used, err := s.diskUsageOf(ctx, t, most)
 	if err != nil || used < most {
 		return err
 	}
-	s.freeGarbage(ctx, t, collectPatience)
-	if used, err = s.diskOf(ctx, t, most); err != nil || used < most {
+	s.collectGarbage(ctx, t, collectTimeout)
+	if used, err = s.diskUsageOf(ctx, t, most); err != nil || used < most {
 		return err
 	}
-	return refusal(http.StatusInsufficientStorage,
+	return statusError(http.StatusInsufficientStorage,
 		"a key may have %d MiB on disk, and this one has %d; kill a sandbox, or delete a snapshot or a volume",
 		s.opts.Limits.Disk/mebibyte, used/mebibyte)
 }
 
-// checkRoom comes before work that adds to what a tenant has.
-func (s *Server) checkRoom(ctx context.Context, t *tenant) error { return s.checkDisk(ctx, t, 1) }
+// checkDiskLimit refuses a tenant that is past [Limits.Disk]. It is called before work that adds to the disk.
+func (s *Server) checkDiskLimit(ctx context.Context, t *tenant) error { return s.checkDisk(ctx, t, 1) }
 
-// freeGarbage collects a tenant's store, if something there has been deleted or replaced.
-func (s *Server) freeGarbage(ctx context.Context, t *tenant, patience time.Duration) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+// collectGarbage frees space in a tenant's store, if something there has been deleted or replaced.
+func (s *Server) collectGarbage(ctx context.Context, t *tenant, timeout time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	select { // so that a request does not go by a collection that is under way
+	// Wait for a collection that is under way, so that the caller does not measure before it has finished.
+	select {
 	case t.collecting <- struct{}{}:
 		defer func() { <-t.collecting }()
 	case <-ctx.Done():
@@ -110,11 +117,8 @@ func (s *Server) freeGarbage(ctx context.Context, t *tenant, patience time.Durat
 	if !t.hasGarbage.Swap(false) {
 		return
 	}
-	defer t.stored.forget()
-	store, err := t.manager.Snapshots()
-	if err == nil {
-		_, err = store.Collect(ctx)
-	}
+	defer t.stored.invalidate()
+	err := t.collectStore(ctx)
 	if ctx.Err() != nil {
 		t.hasGarbage.Store(true)
 	}
@@ -123,27 +127,36 @@ func (s *Server) freeGarbage(ctx context.Context, t *tenant, patience time.Durat
 	}
 }
 
-// pauseIfOverdrawn stops a sandbox that has grown although its tenant is far past the limit. A pause
-// keeps its files, and its processes too where the engine can.
-func (e *entry) pauseIfOverdrawn(ctx context.Context, g *guest) {
-	refused := e.server.checkDisk(ctx, e.tenant, overdraft)
+func (t *tenant) collectStore(ctx context.Context) error {
+	store, err := t.manager.Snapshots()
+	if err != nil {
+		return err
+	}
+	_, err = store.Collect(ctx)
+	return err
+}
+
+// pauseIfOverHardLimit pauses a sandbox that has grown, if its tenant is past the hard limit. The pause keeps
+// the files, and the processes too where the engine can.
+func (e *entry) pauseIfOverHardLimit(ctx context.Context, inst *instance) {
+	refused := e.server.checkDisk(ctx, e.tenant, hardDiskFactor)
 	if refused == nil {
 		return
 	}
-	if failure, _ := classify(refused); failure.Code != http.StatusInsufficientStorage || !g.canPause() {
+	if failure, _ := classify(refused); failure.Code != http.StatusInsufficientStorage || !inst.canPause() {
 		return
 	}
-	err := e.inTurn(ctx, func() error {
-		if e.guest.Load() != g {
+	err := e.withLock(ctx, func(current *instance) error {
+		if current != inst {
 			return nil
 		}
-		if g.keepsMemory() && e.pause(ctx, g, true) == nil {
-			return nil
+		if inst.keepsMemory() {
+			err := e.pauseLocked(ctx, inst, true)
+			if err == nil || inst.Err() != nil { // even a failed pause may have ended the sandbox
+				return nil
+			}
 		}
-		if e.guest.Load() != g { // it ended in that attempt
-			return nil
-		}
-		return e.pause(ctx, g, false)
+		return e.pauseLocked(ctx, inst, false)
 	})
 	e.server.opts.Logger.Warn("pausing a sandbox whose tenant is past its disk limit",
 		"tenant", e.tenant.name, "sandbox", e.id(), "error", err)

@@ -10,7 +10,8 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
-// A record is a sandbox as the API knows it. Its ID is its name in the manager.
+// A record is what E2B's API knows of a sandbox that the library does not. It is stored as a file. Its ID is
+// the sandbox's name in the manager.
 type record struct {
 	ID       string `json:"id"`
 	Template string `json:"template"`
@@ -18,9 +19,9 @@ type record struct {
 	Origin       string `json:"origin"`
 	AccessToken  string `json:"accessToken"`
 	TrafficToken string `json:"trafficToken"`
-	// Idempotency is the key of the request that created it.
+	// Idempotency is the key of the request that created the sandbox.
 	Idempotency string `json:"idempotency,omitzero"`
-	// Request is the digest of what that asked for.
+	// Request is the digest of that request's body.
 	Request string `json:"request,omitzero"`
 
 	Metadata map[string]string `json:"metadata,omitempty"`
@@ -28,14 +29,14 @@ type record struct {
 	Volumes  []volumeMount     `json:"volumes,omitempty"`
 	Limits   sandbox.Limits    `json:"limits"`
 	Network  network           `json:"network"`
-	// MayGainPrivileges is as its template was. A resume takes it away if the template has lost it.
+	// MayGainPrivileges is copied from the template. A resume clears it if the template no longer allows that.
 	MayGainPrivileges bool `json:"mayGainPrivileges,omitzero"`
-	// IsPublicByDefault says that its ports are public by [Options.PublicPorts], and not at the client's request.
+	// IsPublicByDefault says that the ports are public by [Options.PublicPorts], and not at the client's request.
 	IsPublicByDefault bool `json:"publicByDefault,omitzero"`
 
-	// Losses are sentences for the client, oldest first. No command has shown the last UntoldLosses yet.
-	Losses       []string `json:"losses,omitempty"`
-	UntoldLosses int      `json:"untoldLosses,omitzero"`
+	// Losses are sentences for the client, oldest first. No command has shown the last UnreportedLosses yet.
+	Losses           []string `json:"losses,omitempty"`
+	UnreportedLosses int      `json:"untoldLosses,omitzero"`
 
 	AutoPause       bool `json:"autoPause,omitzero"`
 	AutoPauseMemory bool `json:"autoPauseMemory,omitzero"`
@@ -46,275 +47,207 @@ type record struct {
 	EndAt     time.Time     `json:"endAt"`
 }
 
-// An entry is a sandbox that is running or paused.
+// An entry is a sandbox that a client can name. It holds what E2B adds to a sandbox, and has no state of its
+// own: the library's handle says whether the sandbox is running, and a sandbox that is not running is paused.
+// A sandbox that has been killed has no entry in the server.
 type entry struct {
 	server *Server
 	tenant *tenant
-	// turn is a lock on all changes, that a request can give up on.
-	turn   chan struct{}
-	isGone bool
-	// The record is replaced whole. There is no guest while it is paused.
+	// lock is full while a request or the timeout changes the sandbox. It is a channel so that a waiting
+	// request can give up. The methods that end in Locked need it, as does any write to the fields below.
+	lock chan struct{}
+	// record is replaced whole, so that it can be read without the lock.
 	record atomic.Pointer[record]
-	guest  atomic.Pointer[guest]
+	// instance has the library's handle, from a creation or a resume until releaseLocked drops it.
+	instance atomic.Pointer[instance]
 }
 
+// newEntry returns an entry that has no instance, and that the server does not list yet.
 func (s *Server) newEntry(t *tenant, r record) *entry {
-	e := &entry{server: s, tenant: t, turn: make(chan struct{}, 1)}
+	e := &entry{server: s, tenant: t, lock: make(chan struct{}, 1)}
 	e.record.Store(&r)
 	return e
 }
 
+// add makes e known to clients.
 func (s *Server) add(e *entry) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.sandboxes[e.id()] = e
 }
 
+// liveInstance returns the sandbox's instance, or nil once the library has finished with it.
+func (e *entry) liveInstance() *instance {
+	inst := e.instance.Load()
+	if inst == nil {
+		return nil
+	}
+	select {
+	case <-inst.Done():
+		return nil
+	default:
+		return inst
+	}
+}
+
 func (e *entry) id() string { return e.record.Load().ID }
 
-func (e *entry) shelf() shelf[record] { return shelfOf[record](e.server, e.tenant, "sandboxes") }
+func (e *entry) recordStore() recordStore[record] {
+	return recordStoreOf[record](e.server, e.tenant, "sandboxes")
+}
 
-// loadSandboxes drops the records of those that have nothing to resume.
-func (s *Server) loadSandboxes(ctx context.Context, _ *sandbox.Manager) error {
+// loadSandboxes makes an entry of each record that an earlier server left.
+func (s *Server) loadSandboxes(ctx context.Context) error {
 	for _, t := range s.tenants {
-		saved, err := t.manager.List(ctx, nil)
-		records, readErr := shelfOf[record](s, t, "sandboxes").all()
-		if err := errors.Join(err, readErr); err != nil {
+		if err := s.loadSandboxesOf(ctx, t); err != nil {
 			return err
-		}
-		listings := map[string]*sandbox.Listing{}
-		for _, l := range saved {
-			listings[l.Name] = &l
-		}
-		for _, r := range records {
-			if r.IsPublicByDefault && !s.opts.PublicPorts { // now, since a visitor could resume it
-				r.IsPublicByDefault, r.Network.AllowPublicTraffic = false, false
-			}
-			if e := s.newEntry(t, r); listings[r.ID] != nil {
-				e.noteLosses(listings[r.ID].Losses)
-				s.add(e)
-				t.sandboxes.Add(1)
-			} else if err := e.shelf().remove(r.ID); err != nil {
-				return err
-			}
 		}
 	}
 	return nil
 }
 
-// inTurn runs work while nothing else changes the sandbox.
-func (e *entry) inTurn(ctx context.Context, work func() error) error {
+// loadSandboxesOf loads one tenant's records, and removes those for which the manager has nothing to resume.
+func (s *Server) loadSandboxesOf(ctx context.Context, t *tenant) error {
+	saved, err := t.manager.List(ctx, nil)
+	if err != nil {
+		return err
+	}
+	listings := map[string]sandbox.Listing{}
+	for _, listing := range saved {
+		listings[listing.Name] = listing
+	}
+	store := recordStoreOf[record](s, t, "sandboxes")
+	records, err := store.all()
+	if err != nil {
+		return err
+	}
+	for _, r := range records {
+		listing, isSaved := listings[r.ID]
+		if !isSaved {
+			if err := store.remove(r.ID); err != nil {
+				return err
+			}
+			continue
+		}
+		// The ports are closed now and not at the resume, since a visitor to a public port could cause a resume.
+		if r.IsPublicByDefault && !s.opts.PublicPorts {
+			r.IsPublicByDefault = false
+			r.Network.AllowPublicTraffic = false
+		}
+		e := s.newEntry(t, r)
+		e.recordLossesLocked(listing.Losses) // nothing else can reach e yet
+		s.add(e)
+		t.sandboxes.Add(1)
+	}
+	return nil
+}
+
+// withLock calls work with e.lock held, and gives it the running instance, or nil if the sandbox is paused.
+// If the library has ended the instance, withLock first waits for the save.
+func (e *entry) withLock(ctx context.Context, work func(*instance) error) error {
 	select {
-	case e.turn <- struct{}{}:
-		defer func() { <-e.turn }()
+	case e.lock <- struct{}{}:
+		defer func() { <-e.lock }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if g := e.guest.Load(); g != nil && g.Err() != nil {
-		e.noteEnd(g)
+	if inst := e.instance.Load(); inst != nil && inst.Err() != nil {
+		e.releaseLocked(inst)
 	}
-	if e.isGone {
+	if e.server.find(e.id()) != e { // killed while this call waited
 		return notFound(e.id())
 	}
-	return work()
+	return work(e.instance.Load())
 }
 
-// whileRunning is inTurn for work that a paused sandbox cannot do.
-func (e *entry) whileRunning(ctx context.Context, work func(*guest) error) error {
-	return e.inTurn(ctx, func() error {
-		if g := e.guest.Load(); g != nil {
-			return work(g)
+// refresh waits for any change that is under way, and brings the record up to date with the library.
+func (e *entry) refresh(ctx context.Context) error {
+	return e.withLock(ctx, func(*instance) error { return nil })
+}
+
+// whileRunning is like withLock, but refuses a paused sandbox.
+func (e *entry) whileRunning(ctx context.Context, work func(*instance) error) error {
+	return e.withLock(ctx, func(inst *instance) error {
+		if inst == nil {
+			return statusError(http.StatusConflict, "sandbox %s is paused; connect to it first", e.id())
 		}
-		return refusal(http.StatusConflict, "sandbox %s is paused; connect to it first", e.id())
+		return work(inst)
 	})
 }
 
-// All that follows, but watch, needs the turn.
-
-func (e *entry) update(change func(*record)) error {
+// updateLocked changes the record, on the disk first. If that fails, the old record stays.
+func (e *entry) updateLocked(change func(*record)) error {
 	next := *e.record.Load()
 	change(&next)
-	err := e.shelf().put(next.ID, next)
-	if err == nil {
-		e.record.Store(&next)
+	if err := e.recordStore().put(next.ID, next); err != nil {
+		return err
 	}
-	return err
+	e.record.Store(&next)
+	return nil
 }
 
-func (e *entry) setTimeout(timeout time.Duration) error {
-	err := e.update(func(r *record) { r.Timeout, r.EndAt = timeout, time.Now().Add(timeout) })
-	select {
-	case e.guest.Load().rescheduled <- struct{}{}:
-	default:
-	}
-	return err
+// attachLocked gives the entry a sandbox that has just been created or resumed. The caller must be counted
+// in the server's work, so that Shutdown cannot miss the goroutine that starts here.
+func (e *entry) attachLocked(sb sandbox.Sandbox) {
+	inst := &instance{Sandbox: sb, rescheduled: make(chan struct{}, 1), tenant: e.tenant, entry: e}
+	e.recordLossesLocked(sb.Info().Losses)
+	e.instance.Store(inst)
+	e.server.work.Go(func() { e.supervise(inst) })
 }
 
-// adopt makes a sandbox that has just started the entry's. Its caller is counted in the server's work.
-func (e *entry) adopt(sb sandbox.Sandbox) {
-	g := &guest{Sandbox: sb, rescheduled: make(chan struct{}, 1), tenant: e.tenant, entry: e}
-	e.noteLosses(sb.Info().Losses)
-	e.guest.Store(g)
-	e.server.work.Go(func() { e.watch(g) })
-}
-
-// noteEnd leaves the sandbox paused if it has a save, as it does even when it has died.
-func (e *entry) noteEnd(g *guest) {
-	<-g.Done()
-	if e.guest.Load() != g {
+// releaseLocked waits until the library has finished with an instance that has ended, records its losses,
+// and drops it. A sandbox with a name has a save, even if it died, and so counts as paused. A sandbox without
+// a name is unregistered.
+func (e *entry) releaseLocked(inst *instance) {
+	<-inst.Done()
+	if e.instance.Load() != inst { // released already
 		return
 	}
-	e.tenant.stored.forget()
-	e.tenant.hasGarbage.Store(true) // the save before
-	info := g.Info()
-	if errors.Is(g.Err(), sandbox.ErrDead) {
-		e.forgetLosses(info.Losses) // each death is news, even if it is told in the same words
+	e.tenant.stored.invalidate()
+	e.tenant.hasGarbage.Store(true) // the new save has replaced an older save
+	info := inst.Info()
+	if errors.Is(inst.Err(), sandbox.ErrDead) {
+		e.dropToldLossesLocked(info.Losses) // each death is reported, even in the same words as the last
 	}
-	e.noteLosses(info.Losses)
-	e.guest.Store(nil)
+	e.recordLossesLocked(info.Losses)
+	e.instance.Store(nil)
 	if info.Name == "" {
-		_ = e.forget() // the next server drops the record
+		_ = e.unregisterLocked() // if the record stays, the next server removes it
 	}
 }
 
-func (e *entry) forget() error {
+// unregisterLocked removes the entry from the server, and its record from the disk.
+func (e *entry) unregisterLocked() error {
 	s := e.server
 	s.mu.Lock()
 	delete(s.sandboxes, e.id())
 	s.mu.Unlock()
-	e.isGone = true
 	e.tenant.sandboxes.Add(-1)
-	return e.shelf().remove(e.id())
+	return e.recordStore().remove(e.id())
 }
 
-// kill keeps only what the sandbox wrote in its volumes.
-func (e *entry) kill(ctx context.Context) error {
-	var unsaved error
-	if g := e.guest.Load(); g != nil {
-		_ = g.SetPersistence(ctx, sandbox.Ephemeral, "") // then its save is removed below
-		unsaved = g.Close()
-		e.guest.Store(nil)
+// killLocked deletes the sandbox, and keeps only what it wrote in its volumes. inst is nil if the sandbox
+// is not running.
+func (e *entry) killLocked(ctx context.Context, inst *instance) error {
+	var closeErr error
+	if inst != nil {
+		_ = inst.SetPersistence(ctx, sandbox.Ephemeral, "") // if this fails, Remove deletes the needless save
+		closeErr = inst.Close()
+		e.instance.Store(nil)
 	}
 	if err := e.tenant.manager.Remove(ctx, e.id()); err != nil && !errors.Is(err, sandbox.ErrNotFound) {
 		return err
 	}
 	e.tenant.hasGarbage.Store(true)
-	if len(e.record.Load().Volumes) > 0 {
-		e.tenant.stored.forget()
+	hasVolumes := len(e.record.Load().Volumes) > 0
+	if hasVolumes {
+		e.tenant.stored.invalidate()
 	}
-	if err := e.forget(); err != nil || len(e.record.Load().Volumes) == 0 {
+	if err := e.unregisterLocked(); err != nil {
 		return err
 	}
-	return unsaved
-}
-
-func (e *entry) pause(ctx context.Context, g *guest, withMemory bool) error {
-	level := g.Info().Persistence
-	switch {
-	case level == sandbox.Ephemeral:
-		return unsupported("pausing a sandbox on this engine")
-	case withMemory && level != sandbox.Memory:
-		return unsupported("keeping this template's memory; pause it without")
-	case !withMemory && level == sandbox.Memory:
-		if err := g.SetPersistence(ctx, sandbox.Filesystem, ""); err != nil {
-			return err
-		}
+	if hasVolumes { // a failed save matters only for the volumes
+		return closeErr
 	}
-	err := g.Pause(ctx)
-	if g.Err() == nil {
-		return errors.Join(err, g.SetPersistence(context.WithoutCancel(ctx), level, ""))
-	}
-	e.noteEnd(g)
-	if errors.Is(err, sandbox.ErrNotSaved) && len(e.record.Load().Losses) > 0 {
-		return nil // it is paused, and its losses name what the save left out
-	}
-	return err
-}
-
-func (e *entry) resume(ctx context.Context, timeout time.Duration, withMemory bool) error {
-	r := e.record.Load()
-	t := e.server.templates[r.Template]
-	if t == nil {
-		return refusal(http.StatusConflict, "the template %q of sandbox %s has been removed", r.Template, r.ID)
-	}
-	if err := e.server.checkDisk(ctx, e.tenant, overdraft); err != nil {
-		return err
-	}
-	// The operator may allow less than when it was paused.
-	allowed, limits := e.server.narrowed(t, r.Network), e.server.clamped(t, r.Limits)
-	limits.Disk = noMoreThan(limits.Disk, r.Limits.Disk)
-	limits.Processes = noMoreThan(limits.Processes, r.Limits.Processes)
-	mayGainPrivileges := r.MayGainPrivileges && t.spec.AllowNewPrivileges
-	policy, err := e.server.policyOf(t, allowed)
-	if err != nil {
-		return err
-	}
-	sb, err := e.tenant.manager.Resume(ctx, r.ID, sandbox.Spec{
-		Reset:     sandbox.ResetNewPrivileges | sandbox.ResetGPUs | sandbox.ResetEnv | sandbox.ResetEngine,
-		Isolation: t.spec.Isolation, Provider: t.spec.Provider, Require: t.spec.Require,
-		Persistence: t.spec.Persistence, FilesOnly: !withMemory,
-		Limits: limits, GPUs: t.spec.GPUs, AllowNewPrivileges: mayGainPrivileges,
-		Egress: policy, Binds: append([]sandbox.Bind{}, t.spec.Binds...), Env: merged(t.spec.Env, r.Env),
-	})
-	if errors.Is(err, sandbox.ErrNotFound) { // its operator has removed it
-		return errors.Join(notFound(r.ID), e.forget())
-	}
-	if err != nil {
-		return err
-	}
-	now := time.Now()
-	if err := e.update(func(r *record) {
-		r.StartedAt, r.Timeout, r.EndAt, r.Network, r.Limits = now, timeout, now.Add(timeout), allowed, limits
-		r.MayGainPrivileges = mayGainPrivileges
-	}); err != nil {
-		return errors.Join(err, sb.Close())
-	}
-	e.tenant.stored.forget() // its files have been unpacked
-	e.adopt(sb)
 	return nil
-}
-
-// noMoreThan returns a template's limit, or the one that a sandbox had if that is lower. Zero is none.
-func noMoreThan[T int | int64](allowed, had T) T {
-	if had <= 0 {
-		return allowed
-	}
-	return min(allowed, had)
-}
-
-// watch measures a guest and keeps its deadline, until it or the server ends.
-func (e *entry) watch(g *guest) {
-	ctx, samples := e.server.lifetime, time.Tick(sampleInterval)
-	var written int64
-	for e.guest.Load() == g {
-		select {
-		case <-ctx.Done():
-			return
-		case <-g.rescheduled:
-		case <-samples:
-			g.sample(ctx)
-			if g.disk.Load() > written {
-				e.pauseIfOverdrawn(ctx, g)
-			}
-			written = g.disk.Load()
-		case <-g.Done():
-			_ = e.inTurn(ctx, func() error { return nil }) // which notes the end
-		case <-time.After(time.Until(e.record.Load().EndAt)):
-			_ = e.inTurn(ctx, func() error { return e.expire(ctx, g) }) // the manager's events report a failure
-		}
-	}
-}
-
-func (e *entry) expire(ctx context.Context, g *guest) error {
-	r := e.record.Load()
-	switch {
-	case e.guest.Load() != g, time.Now().Before(r.EndAt):
-		return nil
-	case !r.AutoPause:
-		return e.kill(context.WithoutCancel(ctx))
-	case e.pause(ctx, g, r.AutoPauseMemory) == nil:
-		return nil
-	}
-	defer e.noteEnd(g)
-	return g.Close() // which saves what it can, so that a guest cannot stay by spoiling its pause
 }

@@ -4,12 +4,14 @@ import (
 	"compress/gzip"
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"net/http"
+	"regexp"
+	"slices"
+	"strings"
 	"syscall"
 
 	"connectrpc.com/connect"
@@ -18,42 +20,48 @@ import (
 	"github.com/sandbox/sandbox/egress"
 )
 
-// An apiError is one in the form that E2B's clients read.
+// An apiError is an error in the form that E2B's clients read.
 type apiError struct {
 	Code    int    `json:"code"`
 	Message string `json:"message"`
-	// isBrief has the client try again.
-	isBrief bool
+	// isBrief tells the client to try again shortly.
+	isTemporary bool
 }
 
 func (e *apiError) Error() string { return e.Message }
 
-func refusal(status int, format string, args ...any) *apiError {
+// statusError returns an error that a client gets with that HTTP status.
+func statusError(status int, format string, args ...any) *apiError {
 	return &apiError{Code: status, Message: fmt.Sprintf(format, args...)}
 }
 
 func badRequest(format string, args ...any) error {
-	return refusal(http.StatusBadRequest, format, args...)
+	return statusError(http.StatusBadRequest, format, args...)
 }
 
 func unsupported(what string) error {
-	return refusal(http.StatusNotImplemented, "this server does not support %s", what)
+	return statusError(http.StatusNotImplemented, "this server does not support %s", what)
 }
 
-// The SDKs look for these words.
-var errGone = refusal(http.StatusBadGateway, "The sandbox was not found, or is paused")
+// errGone is the answer for a sandbox that cannot be reached. The SDKs look for these words.
+var errGone = statusError(http.StatusBadGateway, "The sandbox was not found, or is paused")
 
-// causes are tried in order.
+// causes gives the HTTP status and the Connect code for each of the library's errors. The first match is used.
+// A row without errors gives the code for an apiError of that status.
 var causes = []struct {
 	status int
 	code   connect.Code
 	errs   []error
 }{
-	{http.StatusForbidden, connect.CodePermissionDenied, []error{sandbox.ErrRefused, sandbox.ErrOverCeiling, fs.ErrPermission}},
+	{http.StatusForbidden, connect.CodePermissionDenied, []error{
+		sandbox.ErrRefused, sandbox.ErrOverCeiling, fs.ErrPermission,
+	}},
 	{http.StatusBadGateway, connect.CodeUnavailable, []error{sandbox.ErrDead, sandbox.ErrClosed}},
 	{http.StatusNotFound, connect.CodeNotFound, []error{sandbox.ErrNotFound, sandbox.ErrNoProcess, fs.ErrNotExist}},
 	{http.StatusConflict, connect.CodeAlreadyExists, []error{sandbox.ErrExists, fs.ErrExist}},
-	{http.StatusConflict, connect.CodeFailedPrecondition, []error{sandbox.ErrInUse, sandbox.ErrIncompatible, sandbox.ErrSecret, sandbox.ErrInputClosed}},
+	{http.StatusConflict, connect.CodeFailedPrecondition, []error{
+		sandbox.ErrInUse, sandbox.ErrIncompatible, sandbox.ErrSecret, sandbox.ErrInputClosed,
+	}},
 	{http.StatusInsufficientStorage, connect.CodeResourceExhausted, []error{sandbox.ErrNoSpace}},
 	{http.StatusRequestEntityTooLarge, connect.CodeResourceExhausted, nil},
 	{http.StatusUnauthorized, connect.CodeUnauthenticated, []error{sandbox.ErrUnknownUser}},
@@ -61,7 +69,7 @@ var causes = []struct {
 		sandbox.ErrInvalid, egress.ErrInvalid, fs.ErrInvalid, sandbox.ErrCommandNotFound, sandbox.ErrNotExecutable,
 		io.ErrUnexpectedEOF, gzip.ErrChecksum, syscall.EISDIR, syscall.ENOTDIR, syscall.ELOOP, syscall.ENAMETOOLONG,
 	}},
-	// This follows ErrInvalid, which comes with ErrLimit where no wait would help.
+	// This row follows that of ErrInvalid, since an ErrLimit that no wait would cure matches ErrInvalid too.
 	{http.StatusTooManyRequests, connect.CodeResourceExhausted, []error{sandbox.ErrOverBudget, sandbox.ErrLimit}},
 	{http.StatusNotImplemented, connect.CodeUnimplemented, []error{errors.ErrUnsupported, sandbox.ErrNoProvider}},
 	{http.StatusGatewayTimeout, connect.CodeDeadlineExceeded, []error{context.DeadlineExceeded}},
@@ -69,82 +77,85 @@ var causes = []struct {
 	{http.StatusServiceUnavailable, connect.CodeCanceled, []error{context.Canceled}},
 }
 
+// classify returns err in the form that clients read, and the code that a Connect procedure gives for it.
 func classify(err error) (*apiError, connect.Code) {
-	known, isKnown := errors.AsType[*apiError](err)
 	if tooLarge, ok := errors.AsType[*http.MaxBytesError](err); ok {
-		known, isKnown = refusal(http.StatusRequestEntityTooLarge, "the request is larger than %d bytes", tooLarge.Limit), true
+		err = statusError(http.StatusRequestEntityTooLarge, "the request is larger than %d bytes", tooLarge.Limit)
+	}
+	if known, ok := errors.AsType[*apiError](err); ok {
+		return known, codeOf(known.Code)
 	}
 	for _, cause := range causes {
-		if isKnown && known.Code == cause.status {
-			return known, cause.code
-		}
-		for _, target := range cause.errs {
-			if !isKnown && errors.Is(err, target) {
-				return refusal(cause.status, "%v", err), cause.code
-			}
+		if slices.ContainsFunc(cause.errs, func(target error) bool { return errors.Is(err, target) }) {
+			return statusError(cause.status, "%s", messageOf(err)), cause.code
 		}
 	}
-	if isKnown {
-		return known, connect.CodeUnknown
-	}
-	return refusal(http.StatusInternalServerError, "%v", err), connect.CodeInternal
+	return statusError(http.StatusInternalServerError, "%s", messageOf(err)), connect.CodeInternal
 }
 
-// isCutOff reports whether it was the server that stopped reading a body.
-func isCutOff(err error) bool {
+// codeOf returns the Connect code for an HTTP status.
+func codeOf(status int) connect.Code {
+	for _, cause := range causes {
+		if cause.status == status {
+			return cause.code
+		}
+	}
+	return connect.CodeUnknown
+}
+
+// libraryPrefix matches the prefix of the library's sentinel errors, at the start of any clause of a message.
+var libraryPrefix = regexp.MustCompile(`(?m)(^|[:;,] )(?:sandbox: |interpreter: )+`)
+
+// withSubject rewords the sentinels whose only subject is their prefix.
+var withSubject = strings.NewReplacer(
+	"sandbox: died", "the sandbox died",
+	"sandbox: closed", "the sandbox is closed",
+)
+
+// messageOf returns the text of err for a client, to which the name of a Go package means nothing.
+func messageOf(err error) string {
+	return libraryPrefix.ReplaceAllString(withSubject.Replace(err.Error()), "$1")
+}
+
+// isBodyRefused reports whether err means that the server itself stopped reading a body.
+func isBodyRefused(err error) bool {
 	_, isTooLarge := errors.AsType[*http.MaxBytesError](err)
 	_, isRefusal := errors.AsType[*apiError](err)
 	return isTooLarge || isRefusal
 }
 
+// writeError sends err as the answer of a route that is not a Connect procedure.
 func writeError(w http.ResponseWriter, err error) {
 	failure, _ := classify(err)
-	if failure.isBrief {
+	if failure.isTemporary {
 		w.Header().Set("Retry-After", "1")
 	}
 	writeJSON(w, failure.Code, failure)
 }
 
-// conceal keeps from a client what went wrong on the host, since that names the host's paths.
-func (s *Server) conceal(err error) error {
+// hideHostError logs an error that may name the host's paths, and returns in its place an error that only
+// refers to the log. Any other error is returned for the client to see.
+func (s *Server) hideHostError(err error) error {
 	if known, isKnown := errors.AsType[*apiError](err); isKnown {
 		return known
 	}
-	_, namesPath := errors.AsType[*fs.PathError](err)
-	if failure, _ := classify(err); !namesPath && failure.Code != http.StatusInternalServerError &&
-		!errors.Is(err, fs.ErrNotExist) && !errors.Is(err, fs.ErrPermission) && !errors.Is(err, sandbox.ErrDead) {
+	if !isHostError(err) {
 		return err
 	}
 	incident := rand.Text()[:10]
 	s.opts.Logger.Error("a request failed", "incident", incident, "error", err)
-	return refusal(http.StatusInternalServerError, "the server failed; its log has the cause, as incident %s", incident)
+	return statusError(http.StatusInternalServerError,
+		"the server failed; its log has the cause, as incident %s", incident)
 }
 
-// items are encoded one at a time, so that a long list is never in memory whole.
-type items []any
-
-func writeJSON(w http.ResponseWriter, status int, body any) {
-	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(status)
-	list, isList := body.(items)
-	if !isList {
-		_ = encode(w, body) // the client has gone
-		return
-	}
-	fmt.Fprint(w, "[")
-	for i, item := range list {
-		if i > 0 {
-			fmt.Fprint(w, ",")
-		}
-		if encode(w, item) != nil {
-			return
-		}
-	}
-	fmt.Fprintln(w, "]")
+// isHostError reports whether err is about the host, and not about the client's request.
+func isHostError(err error) bool {
+	_, namesPath := errors.AsType[*fs.PathError](err)
+	failure, _ := classify(err)
+	return namesPath || failure.Code == http.StatusInternalServerError ||
+		errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) || errors.Is(err, sandbox.ErrDead)
 }
 
-func encode(w io.Writer, value any) error {
-	encoder := json.NewEncoder(w)
-	encoder.SetEscapeHTML(false) // which would let a guest's names grow sixfold
-	return encoder.Encode(value)
+func notFound(id string) error {
+	return statusError(http.StatusNotFound, "sandbox %.64q was not found", id)
 }

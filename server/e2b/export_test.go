@@ -11,8 +11,9 @@ import (
 // Routes lists every pattern that is served, with each procedure by itself.
 func Routes() (control, inGuest []string) {
 	s := new(Server)
-	for pattern := range s.guestRoutes() {
-		methods := map[string]service{"POST /process.Process/": processService(), "POST /filesystem.Filesystem/": filesystemService()}[pattern]
+	for pattern := range s.instanceRoutes() {
+		methods := map[string]service{"POST /process.Process/": processService(),
+			"POST /filesystem.Filesystem/": filesystemService()}[pattern]
 		for name := range methods {
 			inGuest = append(inGuest, pattern+name)
 		}
@@ -26,18 +27,18 @@ func Routes() (control, inGuest []string) {
 // Parameters lists those of each control route's query.
 var Parameters = parameters
 
-// Crowd takes all but some bytes of the memory that a server has for each tenant.
-func (s *Server) Crowd(spare int64) {
+// UseUpMemory takes all but some bytes of the memory that a server has for each tenant.
+func (s *Server) UseUpMemory(spare int64) {
 	for _, t := range s.tenants {
-		t.memory.TryAcquire(maxHeld - spare)
+		t.memory.TryAcquire(maxTenantMemory - spare)
 	}
 }
 
-// Hurry shortens the waits, until the test ends. Call it before a server is made.
-func Hurry(t *testing.T) {
-	oldPatience, oldInterval := patience, collectInterval
-	patience, collectInterval = 300*time.Millisecond, 50*time.Millisecond
-	t.Cleanup(func() { patience, collectInterval = oldPatience, oldInterval })
+// ShortenTimeouts shortens the server's waits, until the test ends. Call it before a server is made.
+func ShortenTimeouts(t *testing.T) {
+	oldTimeout, oldInterval := stallTimeout, collectInterval
+	stallTimeout, collectInterval = 300*time.Millisecond, 50*time.Millisecond
+	t.Cleanup(func() { stallTimeout, collectInterval = oldTimeout, oldInterval })
 }
 
 // SampleOften has guests measured at short intervals, until the test ends. Call it before a server is made.

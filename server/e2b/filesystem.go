@@ -1,7 +1,6 @@
 package e2b
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,18 +15,34 @@ import (
 const (
 	// metadataPrefix starts the extended attributes that are a file's metadata.
 	metadataPrefix = "user.e2b."
+	// maxListed and maxListedBytes bound the entries of one listing, and their text.
 	maxListed      = 100_000
 	maxListedBytes = 32 << 20
 )
 
+// filesystemService returns the procedures of E2B's service filesystem.Filesystem.
 func filesystemService() service {
 	return service{
-		"Stat": unary(call.stat), "MakeDir": unary(call.makeDir), "Move": unary(call.move), "ListDir": unary(call.listDir), "Remove": unary(call.remove),
-		"WatchDir":      streaming(watchEvent{Keepalive: &empty{}}, call.watchDir),
-		"CreateWatcher": unary(call.createWatcher), "GetWatcherEvents": unary(call.watcherEvents), "RemoveWatcher": unary(call.removeWatcher),
+		"Stat":             unary(call.stat),
+		"MakeDir":          unary(call.makeDir),
+		"Move":             unary(call.move),
+		"ListDir":          unary(call.listDir),
+		"Remove":           unary(call.remove),
+		"WatchDir":         streaming(watchEvent{Keepalive: &empty{}}, call.watchDir),
+		"CreateWatcher":    unary(call.createWatcher),
+		"GetWatcherEvents": unary(call.watcherEvents),
+		"RemoveWatcher":    unary(call.removeWatcher),
 	}
 }
 
+// fileTypes has E2B's name for each type of file that it knows.
+var fileTypes = map[fs.FileMode]string{
+	0:              "FILE_TYPE_FILE",
+	fs.ModeDir:     "FILE_TYPE_DIRECTORY",
+	fs.ModeSymlink: "FILE_TYPE_SYMLINK",
+}
+
+// A fileEntry describes a file to a client.
 type fileEntry struct {
 	Name          string            `json:"name"`
 	Type          string            `json:"type,omitzero"`
@@ -43,20 +58,24 @@ type fileEntry struct {
 	Metadata      map[string]string `json:"metadata,omitempty"`
 }
 
-// textBytes counts all that the guest chooses.
+// textBytes counts the bytes of the fields whose length the guest chooses.
 func (e *fileEntry) textBytes() int {
 	return len(e.Name) + len(e.Path) + len(e.Owner) + len(e.Group) + len(e.SymlinkTarget) + sizeOf(e.Metadata)
 }
 
-// entryOf gives a link the type and the mode of what it leads to, if that is there.
+// entryOf describes the file at name. A symbolic link gets the type and the mode of its target, if that exists.
 func (c call) entryOf(ctx context.Context, name string, info sandbox.FileInfo) *fileEntry {
-	entry := &fileEntry{Name: path.Base(name), Path: name, Size: info.Size, Permissions: info.Mode.String(), Metadata: map[string]string{}}
+	entry := &fileEntry{
+		Name: path.Base(name), Path: name, Size: info.Size, Permissions: info.Mode.String(),
+		IsSymlink: info.Mode&fs.ModeSymlink != 0, Metadata: map[string]string{},
+	}
 	entry.Owner, entry.Group = c.ownersOf(ctx, info)
-	if at := info.ModTime.UTC(); at.Year() >= 1 && at.Year() <= 9999 {
+	if at := info.ModTime.UTC(); at.Year() >= 1 && at.Year() <= 9999 { // JSON has no other years
 		entry.ModifiedTime = at
 	}
-	if entry.IsSymlink = info.Mode&fs.ModeSymlink != 0; entry.IsSymlink {
-		if entry.SymlinkTarget = info.LinkTarget; !path.IsAbs(info.LinkTarget) {
+	if entry.IsSymlink {
+		entry.SymlinkTarget = info.LinkTarget
+		if !path.IsAbs(info.LinkTarget) {
 			entry.SymlinkTarget = path.Join(path.Dir(name), info.LinkTarget)
 		}
 		if target, err := c.files().Stat(ctx, name); err == nil {
@@ -64,7 +83,7 @@ func (c call) entryOf(ctx context.Context, name string, info sandbox.FileInfo) *
 		}
 	}
 	entry.Mode = info.Mode.Perm()
-	entry.Type = map[fs.FileMode]string{0: "FILE_TYPE_FILE", fs.ModeDir: "FILE_TYPE_DIRECTORY", fs.ModeSymlink: "FILE_TYPE_SYMLINK"}[info.Mode.Type()]
+	entry.Type = fileTypes[info.Mode.Type()]
 	for attribute, value := range info.Attributes {
 		if key, isMetadata := strings.CutPrefix(attribute, metadataPrefix); isMetadata {
 			entry.Metadata[key] = value
@@ -79,8 +98,9 @@ type entryResponse struct {
 	Entry *fileEntry `json:"entry"`
 }
 
-func (c call) stat(ctx context.Context, asked *pathRequest) (entryResponse, error) {
-	name, err := c.resolve(ctx, asked.Path)
+// stat is the procedure Stat.
+func (c call) stat(ctx context.Context, req *pathRequest) (entryResponse, error) {
+	name, err := c.resolve(ctx, req.Path)
 	if err != nil {
 		return entryResponse{}, err
 	}
@@ -91,8 +111,9 @@ func (c call) stat(ctx context.Context, asked *pathRequest) (entryResponse, erro
 	return entryResponse{c.entryOf(ctx, name, info)}, nil
 }
 
-func (c call) makeDir(ctx context.Context, asked *pathRequest) (entryResponse, error) {
-	name, err := c.resolve(ctx, asked.Path)
+// makeDir is the procedure MakeDir. It makes the parents too, and fails if the directory exists.
+func (c call) makeDir(ctx context.Context, req *pathRequest) (entryResponse, error) {
+	name, err := c.resolve(ctx, req.Path)
 	if err != nil {
 		return entryResponse{}, err
 	}
@@ -102,34 +123,39 @@ func (c call) makeDir(ctx context.Context, asked *pathRequest) (entryResponse, e
 	if err := c.makeDirs(ctx, name); err != nil {
 		return entryResponse{}, err
 	}
-	return c.stat(ctx, asked)
+	return c.stat(ctx, req)
 }
 
 type moveRequest struct{ Source, Destination string }
 
-func (c call) move(ctx context.Context, asked *moveRequest) (entryResponse, error) {
-	from, err := c.resolve(ctx, asked.Source)
-	to, toErr := c.resolve(ctx, asked.Destination)
-	if err = cmp.Or(err, toErr); err == nil {
-		_, err = c.files().Lstat(ctx, from)
-	}
-	if err == nil {
-		err = c.makeDirs(ctx, path.Dir(to))
-	}
-	if err == nil {
-		err = c.files().Rename(ctx, from, to)
-	}
+// move is the procedure Move. It makes the destination's parents, but only if the source exists.
+func (c call) move(ctx context.Context, req *moveRequest) (entryResponse, error) {
+	from, err := c.resolve(ctx, req.Source)
 	if err != nil {
+		return entryResponse{}, err
+	}
+	to, err := c.resolve(ctx, req.Destination)
+	if err != nil {
+		return entryResponse{}, err
+	}
+	if _, err := c.files().Lstat(ctx, from); err != nil {
+		return entryResponse{}, err
+	}
+	if err := c.makeDirs(ctx, path.Dir(to)); err != nil {
+		return entryResponse{}, err
+	}
+	if err := c.files().Rename(ctx, from, to); err != nil {
 		return entryResponse{}, err
 	}
 	return c.stat(ctx, &pathRequest{to})
 }
 
-func (c call) remove(ctx context.Context, asked *pathRequest) (empty, error) {
-	if asked.Path == "" { // which elsewhere means the home directory
+// remove is the procedure Remove. It removes a directory with all that is in it.
+func (c call) remove(ctx context.Context, req *pathRequest) (empty, error) {
+	if req.Path == "" { // in other procedures an empty path means the home directory
 		return empty{}, badRequest("no path")
 	}
-	name, err := c.resolve(ctx, asked.Path)
+	name, err := c.resolve(ctx, req.Path)
 	if err != nil {
 		return empty{}, err
 	}
@@ -143,17 +169,22 @@ type listRequest struct {
 
 type listing struct {
 	Entries []*fileEntry `json:"entries"`
-	bytes   int
+	// bytes is the sum of the entries' textBytes.
+	bytes int
 }
 
-func (c call) listDir(ctx context.Context, asked *listRequest) (found listing, _ error) {
-	dir, err := c.resolve(ctx, asked.Path)
-	if err == nil {
-		err = c.list(ctx, dir, max(asked.Depth, 1), &found)
+// listDir is the procedure ListDir.
+func (c call) listDir(ctx context.Context, req *listRequest) (listing, error) {
+	dir, err := c.resolve(ctx, req.Path)
+	if err != nil {
+		return listing{}, err
 	}
+	var found listing
+	err = c.list(ctx, dir, max(req.Depth, 1), &found)
 	return found, err
 }
 
+// list adds the entries of dir to found, down to depth levels. It skips a subdirectory that has just been removed.
 func (c call) list(ctx context.Context, dir string, depth uint32, found *listing) error {
 	infos, err := c.files().List(ctx, dir)
 	if err != nil {
@@ -161,9 +192,11 @@ func (c call) list(ctx context.Context, dir string, depth uint32, found *listing
 	}
 	for _, info := range infos {
 		entry := c.entryOf(ctx, path.Join(dir, info.Name), info)
-		found.Entries, found.bytes = append(found.Entries, entry), found.bytes+entry.textBytes()
+		found.Entries = append(found.Entries, entry)
+		found.bytes += entry.textBytes()
 		if len(found.Entries) > maxListed || found.bytes > maxListedBytes {
-			return fmt.Errorf("%w: a listing may have %d entries, and %d MiB", sandbox.ErrLimit, maxListed, maxListedBytes>>20)
+			return fmt.Errorf("%w: a listing may have %d entries, and %d MiB",
+				sandbox.ErrLimit, maxListed, maxListedBytes>>20)
 		}
 		if depth > 1 && info.Mode.IsDir() {
 			if err := c.list(ctx, entry.Path, depth-1, found); err != nil && !errors.Is(err, fs.ErrNotExist) {

@@ -40,7 +40,8 @@ func newFixture(t *testing.T, adjust func(*e2b.Options)) *fixture {
 	f := &fixture{T: t, manager: m, opts: e2b.Options{
 		Dir: filepath.Join(cfg.StateDir, "e2b"), Keys: map[string]string{"a": aliceKey, "b": bobKey}, Domain: "guests.test",
 		Templates: map[string]e2b.Template{"base": {Spec: sandbox.Spec{
-			Image: exampletest.Image(t), Limits: sandbox.Limits{Memory: 128 << 20}, Egress: egress.Policy{Allow: []string{"*.open.test"}},
+			Image: exampletest.Image(t), Limits: sandbox.Limits{Memory: 128 << 20},
+			Egress: egress.Policy{Allow: []string{"*.open.test"}},
 		}}},
 	}}
 	if adjust != nil {
@@ -122,7 +123,8 @@ type box struct {
 func (f *fixture) create(key, members string) box {
 	f.Helper()
 	b := box{fixture: f}
-	created := f.as(key, "POST /v2/sandboxes", `{"templateID": "base", "timeout": 3600`+members+`}`).must(f, http.StatusCreated)
+	created := f.as(key, "POST /v2/sandboxes", `{"templateID": "base", "timeout": 3600`+members+`}`).
+		must(f, http.StatusCreated)
 	require.NoError(f, json.Unmarshal([]byte(created.text), &b))
 	return b
 }
@@ -136,7 +138,8 @@ func (b box) call(route, body string, header ...string) answer {
 func (b box) startIdle(label string) { require.NoError(b, b.tryIdle(label)) }
 
 func (b box) tryIdle(label string) error {
-	p, err := b.only("a").Start(b.Context(), sandbox.Cmd{Args: []string{"sh", "-c", "read line"}, Label: label, OpenStdin: true})
+	p, err := b.only("a").Start(b.Context(),
+		sandbox.Cmd{Args: []string{"sh", "-c", "read line"}, Label: label, OpenStdin: true})
 	if err == nil {
 		p.Detach()
 	}

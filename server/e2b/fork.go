@@ -1,56 +1,63 @@
 package e2b
 
 import (
-	"cmp"
 	"errors"
 	"net/http"
 
 	"github.com/sandbox/sandbox"
 )
 
+// maxForks bounds the forks that one request may ask for.
 const maxForks = 100
 
+// fork serves POST /sandboxes/{id}/fork. The answer has a connection or an error for each fork.
 func (s *Server) fork(r *http.Request, e *entry) (reply, error) {
-	asked := struct {
+	req := struct {
 		Timeout *float64
 		Count   int
 	}{Count: 1}
-	err := decode(r.Body, &asked)
-	timeout, timeoutErr := s.timeoutOf(asked.Timeout)
-	if err := cmp.Or(err, timeoutErr); err != nil {
+	if err := decode(r.Body, &req); err != nil {
 		return reply{}, err
 	}
-	if asked.Count < 1 || asked.Count > maxForks {
+	timeout, err := s.timeoutOf(req.Timeout)
+	if err != nil {
+		return reply{}, err
+	}
+	if req.Count < 1 || req.Count > maxForks {
 		return reply{}, badRequest("the count must be between 1 and %d", maxForks)
 	}
-	if err := s.checkRoom(r.Context(), e.tenant); err != nil {
+	if err := s.checkDiskLimit(r.Context(), e.tenant); err != nil {
 		return reply{}, err
 	}
-	defer e.tenant.stored.forget()
-	if err := s.reserve(e.tenant, asked.Count); err != nil {
+	defer e.tenant.stored.invalidate()
+	if err := s.reserve(e.tenant, req.Count); err != nil {
 		return reply{}, err
 	}
 	var forks []sandbox.Sandbox
-	var level sandbox.Persistence
-	err = e.whileRunning(r.Context(), func(g *guest) error {
-		if level = g.Info().Persistence; level != sandbox.Memory {
-			return unsupported("forking a template that does not keep its memory; take a snapshot without memory instead")
+	err = e.whileRunning(r.Context(), func(inst *instance) (err error) {
+		if !inst.keepsMemory() {
+			return unsupported("forking a template that does not keep its memory; " +
+				"take a snapshot without memory instead")
 		}
-		forks, err = g.Fork(r.Context(), asked.Count, sandbox.ForkOptions{Memory: true})
+		forks, err = inst.Fork(r.Context(), req.Count, sandbox.ForkOptions{Memory: true})
 		return err
 	})
 	if err != nil {
-		e.tenant.sandboxes.Add(int64(-asked.Count))
+		e.tenant.sandboxes.Add(int64(-req.Count))
 		return reply{}, err
 	}
-	planned, results := *e.record.Load(), []map[string]any{}
-	planned.Timeout, planned.Idempotency, planned.Volumes = timeout, "", nil
+	planned := *e.record.Load()
+	planned.Timeout = timeout
+	planned.Idempotency = ""
+	planned.Volumes = nil
+	results := []map[string]any{}
 	for _, fork := range forks {
 		child, err := s.launch(e.tenant, planned, func(named record) (sandbox.Sandbox, error) {
-			return fork, fork.SetPersistence(r.Context(), level, named.ID)
+			return fork, fork.SetPersistence(r.Context(), sandbox.Memory, named.ID)
 		})
 		if err != nil {
-			failure, _ := classify(s.conceal(errors.Join(err, fork.Close())))
+			closeErr := fork.Close()
+			failure, _ := classify(s.hideHostError(errors.Join(err, closeErr)))
 			results = append(results, map[string]any{"error": failure})
 		} else {
 			results = append(results, map[string]any{"sandbox": child.connection()})

@@ -64,7 +64,7 @@ func (f *fixture) send(request string) net.Conn {
 }
 
 func TestAClientThatStallsIsDropped(t *testing.T) {
-	e2b.Hurry(t)
+	e2b.ShortenTimeouts(t)
 	f := newFixture(t, func(o *e2b.Options) { o.Limits.Requests = 1 })
 	for _, path := range []string{"/sandboxes", "/files", "//unclean"} {
 		text, err := io.ReadAll(f.send("POST " + path + " HTTP/1.1\r\nHost: a\r\nContent-Length: 10\r\n\r\n"))
@@ -77,21 +77,27 @@ func TestAClientThatStallsIsDropped(t *testing.T) {
 	require.NoError(t, sb.Files().Write(t.Context(), "/large", bytes.NewReader(make([]byte, 32<<20)), 0))
 	for status := ""; status != "HTTP/1.1 200"; time.Sleep(100 * time.Millisecond) {
 		start := make([]byte, 12)
-		_, err := io.ReadFull(f.send(fmt.Sprintf("GET /files?path=/large HTTP/1.1\r\nHost: a\r\nE2b-Sandbox-Id: %s\r\nX-Access-Token: %s\r\n\r\n", b.ID, b.Access)), start)
+		_,
+			err := io.ReadFull(f.send(
+			fmt.Sprintf("GET /files?path=/large HTTP/1.1\r\nHost: a\r\nE2b-Sandbox-Id: %s\r\nX-Access-Token: %s\r\n\r\n", b.ID,
+				b.Access)), start)
 		require.NoError(t, err)
 		status = string(start)
 	}
-	assert.Eventually(t, func() bool { return b.call("GET /health", "").status == http.StatusNoContent }, time.Minute, 100*time.Millisecond,
+	assert.Eventually(t, func() bool {
+		return b.call("GET /health", "").status == http.StatusNoContent
+	}, time.Minute, 100*time.Millisecond,
 		"the one request that may be in progress has ended")
 }
 
 func TestABodyThatStallsIsDropped(t *testing.T) {
-	e2b.Hurry(t)
+	e2b.ShortenTimeouts(t)
 	f := newFixture(t, nil)
 	b := f.create(aliceKey, "")
 	credentials := fmt.Sprintf("X-Api-Key: %s\r\nE2b-Sandbox-Id: %s\r\nX-Access-Token: %s\r\n", aliceKey, b.ID, b.Access)
 	sendPart := func(path string) net.Conn {
-		return f.send("POST " + path + " HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n" + credentials + "Content-Length: 10\r\n\r\n{")
+		return f.send("POST " + path + " HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n" + credentials +
+			"Content-Length: 10\r\n\r\n{")
 	}
 	for conn, want := range map[net.Conn]string{
 		sendPart("/volumes"): "has come for a minute", sendPart("/files?path=/file"): "has come for a minute",
@@ -112,13 +118,15 @@ func TestWrongSignaturesCostOthersNothing(t *testing.T) {
 		f.ask("GET /files?path=/file&signature=v1_wrong", "").must(t, http.StatusUnauthorized)
 	}
 	sum := sha256.Sum256([]byte("/file:read::" + b.Access))
-	assert.Equal(t, "signed", f.ask("GET /files?path=/file&signature=v1_"+url.QueryEscape(base64.RawStdEncoding.EncodeToString(sum[:])), "").text)
+	assert.Equal(t, "signed",
+		f.ask("GET /files?path=/file&signature=v1_"+url.QueryEscape(base64.RawStdEncoding.EncodeToString(sum[:])), "").text)
 }
 
 func TestAGuestsLongNamesAreNotRepeated(t *testing.T) {
 	f := newFixture(t, nil)
 	b := f.create(aliceKey, "")
-	require.NoError(t, f.only("a").Files().Write(t.Context(), "/etc/group", strings.NewReader(strings.Repeat("<", 60_000)+":x:0:\n"), 0))
+	require.NoError(t, f.only("a").Files().
+		Write(t.Context(), "/etc/group", strings.NewReader(strings.Repeat("<", 60_000)+":x:0:\n"), 0))
 	assert.Contains(t, b.call("POST /filesystem.Filesystem/ListDir", `{"path": "/etc"}`).text, `"group":"0"`)
 }
 

@@ -23,15 +23,19 @@ import (
 )
 
 func TestEachTenantHasItsOwnLimits(t *testing.T) {
-	f := newFixture(t, func(o *e2b.Options) { o.Limits = e2b.Limits{Sandboxes: 2, Snapshots: 1, Volumes: 1, Upload: 1000} })
+	f := newFixture(t, func(o *e2b.Options) {
+		o.Limits = e2b.Limits{Sandboxes: 2, Snapshots: 1, Volumes: 1, Upload: 1000}
+	})
 	var creations sync.WaitGroup
 	for range 4 {
 		creations.Go(func() {
-			f.ask("POST /sandboxes", `{"templateID": "base"}`, "X-Api-Key", aliceKey, "Idempotency-Key", "once").must(t, http.StatusCreated)
+			f.ask("POST /sandboxes", `{"templateID": "base"}`, "X-Api-Key", aliceKey, "Idempotency-Key", "once").
+				must(t, http.StatusCreated)
 		})
 	}
 	creations.Wait()
-	f.ask("POST /sandboxes", `{"templateID": "base", "allow_internet_access": false}`, "X-Api-Key", aliceKey, "Idempotency-Key", "once").must(t, http.StatusConflict)
+	f.ask("POST /sandboxes", `{"templateID": "base", "allow_internet_access": false}`, "X-Api-Key", aliceKey,
+		"Idempotency-Key", "once").must(t, http.StatusConflict)
 	f.as(aliceKey, "GET /volumes?unknown=1", "").must(t, http.StatusNotImplemented)
 	b := f.create(aliceKey, "")
 	f.as(aliceKey, "POST /sandboxes", `{"templateID": "base"}`).must(t, http.StatusTooManyRequests)
@@ -46,7 +50,8 @@ func TestEachTenantHasItsOwnLimits(t *testing.T) {
 	assert.Empty(t, second.header.Get("X-Next-Token"))
 
 	for i, name := range []string{"one", "one", "two"} {
-		f.as(aliceKey, "POST /sandboxes/"+b.ID+"/snapshots", fmt.Sprintf(`{"name": %q, "memory": false}`, name)).must(t, []int{201, 201, 429}[i])
+		f.as(aliceKey, "POST /sandboxes/"+b.ID+"/snapshots", fmt.Sprintf(`{"name": %q, "memory": false}`, name)).
+			must(t, []int{201, 201, 429}[i])
 		f.as(aliceKey, "POST /volumes", fmt.Sprintf(`{"name": %q}`, name)).must(t, []int{201, 409, 429}[i])
 	}
 
@@ -57,7 +62,8 @@ func TestEachTenantHasItsOwnLimits(t *testing.T) {
 	require.NoError(t, w.Close())
 	b.call("POST /files?path=/file", strings.Repeat("x", 1001)).must(t, http.StatusRequestEntityTooLarge)
 	b.call("POST /files?path=/file", packed.String(), "Content-Encoding", "gzip").must(t, http.StatusRequestEntityTooLarge)
-	b.call("POST /files?path=/file", "--b\r\nContent-Disposition: form-data; name=file\r\n\r\ncut", "Content-Type", "multipart/form-data; boundary=b").must(t, http.StatusBadRequest)
+	b.call("POST /files?path=/file", "--b\r\nContent-Disposition: form-data; name=file\r\n\r\ncut",
+		"Content-Type", "multipart/form-data; boundary=b").must(t, http.StatusBadRequest)
 	assert.Equal(t, "old", b.call("GET /files?path=/file", "").text)
 }
 
@@ -82,7 +88,8 @@ func TestAShutdownPausesAndARestartFindsOnTheTaggedEngine(t *testing.T) {
 	stalled, feed := io.Pipe()
 	var client sync.WaitGroup
 	client.Go(func() {
-		if response, err := f.web.Client().Do(f.request("POST /files?path=/file", stalled, "E2b-Sandbox-Id", b.ID, "X-Access-Token", b.Access)); err == nil {
+		if response, err := f.web.Client().
+			Do(f.request("POST /files?path=/file", stalled, "E2b-Sandbox-Id", b.ID, "X-Access-Token", b.Access)); err == nil {
 			assert.NotEqual(t, http.StatusOK, response.StatusCode)
 			response.Body.Close()
 		}
@@ -107,7 +114,8 @@ func TestAShutdownPausesAndARestartFindsOnTheTaggedEngine(t *testing.T) {
 
 func TestARestartPinsASnapshotThatACrashLeftUnpinned(t *testing.T) {
 	f := newFixture(t, nil)
-	f.as(aliceKey, "POST /sandboxes/"+f.create(aliceKey, "").ID+"/snapshots", `{"memory": false}`).must(t, http.StatusCreated)
+	f.as(aliceKey, "POST /sandboxes/"+f.create(aliceKey, "").ID+"/snapshots", `{"memory": false}`).
+		must(t, http.StatusCreated)
 	alice, err := f.manager.In("a")
 	require.NoError(t, err)
 	store, err := alice.Snapshots()
@@ -151,12 +159,14 @@ func TestWhatARequestMayAskFor(t *testing.T) {
 		return f.as(aliceKey, "POST /sandboxes", `{"templateID": "base", `+members+`}`)
 	}
 	for complaint, got := range map[string]answer{
-		"between 1 and 100":     f.as(aliceKey, "POST /sandboxes/"+b.ID+"/fork", `{"count": 101}`),
-		"up to 128 letters":     f.as(aliceKey, "POST /sandboxes/"+b.ID+"/snapshots", `{"name": "`+strings.Repeat("x", 129)+`"}`),
-		"longer than 256 bytes": f.ask("POST /sandboxes", `{"templateID": "base"}`, "X-Api-Key", aliceKey, "Idempotency-Key", strings.Repeat("x", 257)),
-		"1000 hosts":            create(`"network": {"denyOut": ` + list(`"a.test"`, 1001) + `}`),
-		"16 mounts":             create(`"volumeMounts": ` + list(`{}`, 17)),
-		"path":                  b.call("GET /files?path=/"+strings.Repeat("x", 8<<10), ""),
+		"between 1 and 100": f.as(aliceKey, "POST /sandboxes/"+b.ID+"/fork", `{"count": 101}`),
+		"up to 128 letters": f.as(aliceKey, "POST /sandboxes/"+b.ID+"/snapshots",
+			`{"name": "`+strings.Repeat("x", 129)+`"}`),
+		"longer than 256 bytes": f.ask("POST /sandboxes", `{"templateID": "base"}`, "X-Api-Key", aliceKey,
+			"Idempotency-Key", strings.Repeat("x", 257)),
+		"1000 hosts": create(`"network": {"denyOut": ` + list(`"a.test"`, 1001) + `}`),
+		"16 mounts":  create(`"volumeMounts": ` + list(`{}`, 17)),
+		"path":       b.call("GET /files?path=/"+strings.Repeat("x", 8<<10), ""),
 	} {
 		assert.Contains(t, got.must(t, http.StatusBadRequest).text, complaint)
 	}
@@ -164,7 +174,8 @@ func TestWhatARequestMayAskFor(t *testing.T) {
 	for range 64 {
 		b.call("POST /filesystem.Filesystem/CreateWatcher", `{"path": "/bin"}`).must(t, http.StatusOK)
 	}
-	assert.Contains(t, b.call("POST /filesystem.Filesystem/CreateWatcher", `{"path": "/bin"}`).must(t, http.StatusTooManyRequests).text, "64 watchers")
+	assert.Contains(t, b.call("POST /filesystem.Filesystem/CreateWatcher", `{"path": "/bin"}`).
+		must(t, http.StatusTooManyRequests).text, "64 watchers")
 
 	for i := range 32 {
 		b.startIdle(fmt.Sprintf(`interpreter:{"v":1,"id":"c%d","language":"python","dir":"/"}`, i))
@@ -179,16 +190,18 @@ func TestATenantsBodiesAndResultsShareItsMemory(t *testing.T) {
 		o.Templates["base"] = e2b.Template{Spec: sandbox.Spec{Image: testenv.DirImage(t, "interpreter"), Dir: "/tmp"}}
 	})
 	b := f.create(aliceKey, "")
-	f.server.Crowd(10_000)
+	f.server.UseUpMemory(10_000)
 	padding := strings.Repeat(" ", 6000)
 	for range 3 { // each gives its share back
 		b.call("POST /filesystem.Filesystem/Stat", padding+`{"path": "/"}`).must(t, http.StatusOK)
 	}
-	assert.Equal(t, "1", f.as(aliceKey, "POST /volumes", padding+padding).must(t, http.StatusTooManyRequests).header.Get("Retry-After"))
+	assert.Equal(t, "1", f.as(aliceKey, "POST /volumes", padding+padding).must(t, http.StatusTooManyRequests).
+		header.Get("Retry-After"))
 	b.call("POST /filesystem.Filesystem/Stat", padding+padding).must(t, http.StatusTooManyRequests)
 	b.call("POST /filesystem.Filesystem/Stat", "small", "Content-Encoding", "gzip").must(t, http.StatusTooManyRequests)
 	b.call("POST /files?path=/tmp/file", padding+padding).must(t, http.StatusOK)
-	assert.Contains(t, b.call("POST /execute", `{"code": "kept = 42\nwhile True: display('x' * 1000)"}`).text, "256 MiB of bodies and results")
+	assert.Contains(t, b.call("POST /execute", `{"code": "kept = 42\nwhile True: display('x' * 1000)"}`).text,
+		"256 MiB of bodies and results")
 	assert.Contains(t, b.call("POST /execute", `{"code": "kept"}`).text, `"text":"42"`)
 }
 
@@ -210,7 +223,8 @@ func (b box) startCommand(process string) string {
 func TestTheLibrarysLimitsAreTheClientsFault(t *testing.T) {
 	f := newFixture(t, nil)
 	variables := func(size int) string { return `{"A": "` + strings.Repeat("x", size) + `"}` }
-	f.as(aliceKey, "POST /sandboxes", `{"templateID": "base", "envVars": `+variables(129<<10)+`}`).must(t, http.StatusBadRequest)
+	f.as(aliceKey, "POST /sandboxes", `{"templateID": "base", "envVars": `+variables(129<<10)+`}`).
+		must(t, http.StatusBadRequest)
 	b := f.create(aliceKey, "")
 	assert.Contains(t, b.startCommand(`{"cmd": "sh", "envs": `+variables(129<<10)+`}`), `"invalid_argument"`)
 

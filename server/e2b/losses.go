@@ -19,7 +19,7 @@ const (
 // quotedOrPath matches a quoted text, such as a path in the guest, or a path that is not quoted, as the host's are.
 var quotedOrPath = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|\B/[^\s:;,)]+`)
 
-// withoutHostPaths keeps from a client where the host has its files.
+// withoutHostPaths returns the text of a loss without the host's paths, which a client must not learn.
 func withoutHostPaths(loss string) string {
 	return quotedOrPath.ReplaceAllStringFunc(loss, func(match string) string {
 		if strings.HasPrefix(match, `"`) {
@@ -29,14 +29,15 @@ func withoutHostPaths(loss string) string {
 	})
 }
 
-// noteLosses adds those that are new to the record. It needs the turn.
-func (e *entry) noteLosses(losses []string) {
+// recordLossesLocked adds to the record the losses that it does not have yet.
+func (e *entry) recordLossesLocked(losses []string) {
 	next := *e.record.Load()
 	var fresh []string
 	for _, loss := range losses[:min(len(losses), maxLosses)] {
 		told := withoutHostPaths(loss)
 		if !slices.Contains(next.Losses, told) && !slices.Contains(fresh, told) {
-			e.server.opts.Logger.Warn("a save lacks part of a sandbox", "tenant", e.tenant.name, "sandbox", next.ID, "loss", loss)
+			e.server.opts.Logger.Warn("a save lacks part of a sandbox",
+				"tenant", e.tenant.name, "sandbox", next.ID, "loss", loss)
 			fresh = append(fresh, told)
 		}
 	}
@@ -45,50 +46,52 @@ func (e *entry) noteLosses(losses []string) {
 	}
 	all := slices.Concat(next.Losses, fresh)
 	next.Losses = all[max(0, len(all)-maxLosses):]
-	next.UntoldLosses = min(next.UntoldLosses+len(fresh), len(next.Losses))
-	e.keep(next)
+	next.UnreportedLosses = min(next.UnreportedLosses+len(fresh), len(next.Losses))
+	e.storeRecordLocked(next)
 }
 
-// forgetLosses has noteLosses take some for new again. It needs the turn.
-func (e *entry) forgetLosses(losses []string) {
+// dropToldLossesLocked removes from the record those of losses that a command has shown already, so that
+// recordLossesLocked takes them for new.
+func (e *entry) dropToldLossesLocked(losses []string) {
 	next := *e.record.Load()
 	for _, loss := range losses[:min(len(losses), maxLosses)] {
 		i := slices.Index(next.Losses, withoutHostPaths(loss))
-		if i >= 0 && i < len(next.Losses)-next.UntoldLosses {
+		if i >= 0 && i < len(next.Losses)-next.UnreportedLosses {
 			next.Losses = slices.Delete(slices.Clone(next.Losses), i, i+1)
 		}
 	}
 	e.record.Store(&next)
 }
 
-// keep is like update, but serves the record even if it cannot be written, since a full disk is a
-// likely cause of the loss that it tells of.
-func (e *entry) keep(next record) {
+// storeRecordLocked is like updateLocked, but serves the new record even if it cannot be written, since a
+// full disk is a likely cause of the loss that the record tells of.
+func (e *entry) storeRecordLocked(next record) {
 	e.record.Store(&next)
-	if err := e.shelf().put(next.ID, next); err != nil {
+	if err := e.recordStore().put(next.ID, next); err != nil {
 		e.server.opts.Logger.Warn("a sandbox's record was not written", "sandbox", next.ID, "error", err)
 	}
 }
 
-// takeUntoldLosses returns the lines for a command's standard error. Most often there are none.
-func (e *entry) takeUntoldLosses(ctx context.Context) string {
-	if e.record.Load().UntoldLosses == 0 {
+// takeUnreportedLosses returns the losses that no command has shown yet, as lines for a command's standard
+// error, and marks them as shown. Most often there are none.
+func (e *entry) takeUnreportedLosses(ctx context.Context) string {
+	if e.record.Load().UnreportedLosses == 0 {
 		return ""
 	}
 	var lines strings.Builder
-	_ = e.inTurn(ctx, func() error { // or the next command tells of them
+	_ = e.withLock(ctx, func(*instance) error { // if this fails, the next command shows the losses
 		next := *e.record.Load()
-		for _, loss := range next.Losses[max(0, len(next.Losses)-max(0, next.UntoldLosses)):] {
+		for _, loss := range next.Losses[max(0, len(next.Losses)-max(0, next.UnreportedLosses)):] {
 			lines.WriteString("sandbox: " + loss + "\n")
 		}
-		next.UntoldLosses = 0
-		e.keep(next)
+		next.UnreportedLosses = 0
+		e.storeRecordLocked(next)
 		return nil
 	})
 	return lines.String()
 }
 
-// shownMetadata is the client's own, with the losses one to a line.
+// shownMetadata returns the client's own metadata, with the losses added under lossesKey, one to a line.
 func (r *record) shownMetadata() map[string]string {
 	if len(r.Losses) == 0 {
 		return r.Metadata

@@ -12,11 +12,13 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
+// sampleInterval is how often a running sandbox's usage is measured. Tests shorten it.
 var sampleInterval = 5 * time.Second
 
-// maxSamples make an hour.
+// maxSamples is the number of samples that are kept, which covers an hour.
 const maxSamples = 720
 
+// A metric is one sample, as a client gets it.
 type metric struct {
 	Timestamp     time.Time `json:"timestamp"`
 	TimestampUnix int64     `json:"timestampUnix"`
@@ -29,44 +31,56 @@ type metric struct {
 	DiskTotal     int64     `json:"diskTotal"`
 }
 
-// A meter has a run's samples, oldest first.
+// A meter keeps the samples of one instance.
 type meter struct {
-	mu      sync.Mutex
+	// mu guards the fields below.
+	mu sync.Mutex
+	// samples are oldest first.
 	samples []metric
+	// cpuTime is the processor time that had been used at the last sample.
 	cpuTime time.Duration
 }
 
-// measure is bounded, since the guest answers a part of it. It notes how much the guest has written.
-func (g *guest) measure(ctx context.Context) (_ sandbox.Usage, ok bool) {
+// measure returns the sandbox's usage, and updates inst.disk. It waits a second at most, since the guest
+// supplies part of the answer.
+func (inst *instance) measure(ctx context.Context) (_ sandbox.Usage, ok bool) {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()
-	usage, err := g.Usage(ctx)
+	usage, err := inst.Usage(ctx)
 	if err != nil {
 		return usage, false
 	}
-	g.disk.Store(min(max(0, usage.Disk), g.Info().Limits.Disk))
+	inst.disk.Store(min(max(0, usage.Disk), inst.Info().Limits.Disk))
 	return usage, true
 }
 
-func (g *guest) sample(ctx context.Context) {
-	usage, ok := g.measure(ctx)
-	if !ok {
-		return
+// sample measures the sandbox, and adds the result to its meter.
+func (inst *instance) sample(ctx context.Context) {
+	if usage, ok := inst.measure(ctx); ok {
+		inst.meter.add(usage, inst.Info(), time.Now().UTC())
 	}
-	m, info, now := &g.meter, g.Info(), time.Now().UTC()
+}
+
+// add appends a sample, whose share of the CPUs is that since the sample before.
+func (m *meter) add(usage sandbox.Usage, info sandbox.Info, now time.Time) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	since, cpus := info.Created, max(1, math.Ceil(info.Limits.CPUs))
+	since := info.Created
 	if n := len(m.samples); n > 0 {
-		since, m.samples = m.samples[n-1].Timestamp, m.samples[max(0, n-maxSamples+1):]
+		since = m.samples[n-1].Timestamp
+		m.samples = m.samples[max(0, n-maxSamples+1):]
 	}
-	share := min(1, max(0, float64(usage.CPU-m.cpuTime)/float64(max(now.Sub(since), 1))/cpus))
-	m.cpuTime, m.samples = usage.CPU, append(m.samples, metric{
+	cpus := max(1, math.Ceil(info.Limits.CPUs))
+	elapsed := max(now.Sub(since), 1)
+	share := min(1, max(0, float64(usage.CPU-m.cpuTime)/float64(elapsed)/cpus))
+	m.cpuTime = usage.CPU
+	m.samples = append(m.samples, metric{
 		Timestamp: now, TimestampUnix: now.Unix(), CPUCount: int(cpus), CPUUsedPct: math.Round(share*1000) / 10,
 		MemUsed: usage.Memory, MemTotal: info.Limits.Memory, DiskUsed: usage.Disk, DiskTotal: info.Limits.Disk,
 	})
 }
 
+// between returns the samples from start to end, which are in seconds since 1970.
 func (m *meter) between(start, end int64) []metric {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -79,6 +93,7 @@ func (m *meter) between(start, end int64) []metric {
 	return found
 }
 
+// metrics serves GET /sandboxes/{id}/metrics. A paused sandbox has no samples.
 func (*Server) metrics(r *http.Request, e *entry) (reply, error) {
 	query := r.URL.Query()
 	start, startErr := strconv.ParseInt(cmp.Or(query.Get("start"), "0"), 10, 64)
@@ -86,12 +101,12 @@ func (*Server) metrics(r *http.Request, e *entry) (reply, error) {
 	if startErr != nil || endErr != nil {
 		return reply{}, badRequest("start and end are whole seconds since 1970")
 	}
-	g := e.guest.Load()
-	if g == nil {
+	inst := e.liveInstance()
+	if inst == nil {
 		return reply{status: http.StatusOK, body: []metric{}}, nil
 	}
-	if len(g.meter.between(0, math.MaxInt64)) == 0 {
-		g.sample(r.Context())
+	if len(inst.meter.between(0, math.MaxInt64)) == 0 {
+		inst.sample(r.Context())
 	}
-	return reply{status: http.StatusOK, body: g.meter.between(start, end)}, nil
+	return reply{status: http.StatusOK, body: inst.meter.between(start, end)}, nil
 }

@@ -1,7 +1,6 @@
 package e2b
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net/http"
@@ -12,9 +11,10 @@ import (
 	"github.com/sandbox/sandbox/egress"
 )
 
+// maxNetworkRules bounds each list of hosts in a request.
 const maxNetworkRules = 1000
 
-// A network is what a client has asked for, in E2B's terms.
+// A network is the network settings that a client has asked for, in E2B's terms.
 type network struct {
 	AllowOut            []string `json:"allowOut,omitempty"`
 	DenyOut             []string `json:"denyOut,omitempty"`
@@ -23,32 +23,47 @@ type network struct {
 	MaskRequestHost     string   `json:"maskRequestHost,omitzero"`
 }
 
+// An egressRequest is the part of a networkRequest that can be changed in a running sandbox.
 type egressRequest struct {
 	AllowOut, DenyOut              []string
-	Rules, EgressProxy, DNSServers unused
+	Rules, EgressProxy, DNSServers unsupportedField
 }
 
+// A networkRequest is the member network of a createRequest.
 type networkRequest struct {
 	egressRequest
 	AllowPublicTraffic, ExposeLocalhostPorts *bool
 	MaskRequestHost                          string
-	HTTPSPorts                               unused
+	HTTPSPorts                               unsupportedField
 }
 
-func (n networkRequest) settle(allowInternetAccess *bool, isPublic bool) (network, error) {
+// toNetwork checks the request. The ports are public as isPublic says, unless the request decides that.
+func (n networkRequest) toNetwork(allowInternetAccess *bool, isPublic bool) (network, error) {
 	if n.AllowPublicTraffic != nil {
 		isPublic = *n.AllowPublicTraffic
 	}
-	if len(n.MaskRequestHost) > 300 || n.MaskRequestHost != "" && !hostPattern.MatchString(maskedHost(n.MaskRequestHost, 1)) {
+	mask := n.MaskRequestHost
+	if len(mask) > 300 || mask != "" && !hostPattern.MatchString(maskedHost(mask, 1)) {
 		return network{}, badRequest("maskRequestHost must be a host, in which ${PORT} is the guest's port")
 	}
-	return network{n.AllowOut, n.DenyOut, allowInternetAccess, isPublic, n.MaskRequestHost}, refuseUsed(map[string]unused{
-		"network.rules; give the template a secret instead": n.Rules, "an egress proxy": n.EgressProxy, "dnsServers": n.DNSServers,
-		"httpsPorts": n.HTTPSPorts, "hiding a guest's loopback ports": {!isOn(n.ExposeLocalhostPorts)},
+	err := refuseIfSet(map[string]unsupportedField{
+		"network.rules; give the template a secret instead": n.Rules,
+
+		"an egress proxy":                 n.EgressProxy,
+		"dnsServers":                      n.DNSServers,
+		"httpsPorts":                      n.HTTPSPorts,
+		"hiding a guest's loopback ports": {isSet: !onByDefault(n.ExposeLocalhostPorts)},
 	})
+	if err != nil {
+		return network{}, err
+	}
+	return network{
+		AllowOut: n.AllowOut, DenyOut: n.DenyOut, AllowInternetAccess: allowInternetAccess,
+		AllowPublicTraffic: isPublic, MaskRequestHost: mask,
+	}, nil
 }
 
-// hostsOf splits E2B's entries into host names, and the range of all addresses.
+// hostsOf returns the host names in one of E2B's lists, and whether the list has the range of all addresses.
 func hostsOf(entries []string) (hosts []string, hasAll bool, _ error) {
 	if len(entries) > maxNetworkRules {
 		return nil, false, badRequest("a list may have %d hosts", maxNetworkRules)
@@ -70,29 +85,42 @@ func hostsOf(entries []string) (hosts []string, hasAll bool, _ error) {
 	return hosts, hasAll, nil
 }
 
-// policyOf starts from the template's, whose routes, secrets and denials always stay.
+// policyOf returns the template's egress policy, changed as n asks. The template's routes, secrets and denials
+// always stay. It refuses a host that neither the template nor the ceiling allows.
 func (s *Server) policyOf(t *template, n network) (egress.Policy, error) {
-	allow, allowsAll, allowErr := hostsOf(n.AllowOut)
-	deny, deniesAll, denyErr := hostsOf(n.DenyOut)
-	if err := cmp.Or(allowErr, denyErr); err != nil {
+	allow, allowsAll, err := hostsOf(n.AllowOut)
+	if err != nil {
 		return egress.Policy{}, err
 	}
-	policy, ceiling := t.spec.Egress, s.opts.Ceiling
-	most := egress.Policy{Allow: slices.Concat(policy.Allow, ceiling.Allow), AllowAll: policy.AllowAll || ceiling.AllowAll, Groups: policy.Groups}
-	if _, err := (egress.Policy{Allow: allow, AllowAll: allowsAll}).Under(most); errors.Is(err, egress.ErrInvalid) {
-		return policy, err
-	} else if err != nil {
-		return policy, refusal(http.StatusForbidden, "this server does not allow %v", err)
+	deny, deniesAll, err := hostsOf(n.DenyOut)
+	if err != nil {
+		return egress.Policy{}, err
 	}
-	if deniesAll || !isOn(n.AllowInternetAccess) {
-		policy.Allow, policy.AllowAll = nil, false
+	policy := t.spec.Egress
+	most := egress.Policy{
+		Allow:    slices.Concat(policy.Allow, s.opts.Ceiling.Allow),
+		AllowAll: policy.AllowAll || s.opts.Ceiling.AllowAll,
+		Groups:   policy.Groups,
 	}
-	policy.Allow, policy.Deny, policy.AllowAll = slices.Concat(policy.Allow, allow), slices.Concat(policy.Deny, deny), policy.AllowAll || allowsAll
+	_, err = egress.Policy{Allow: allow, AllowAll: allowsAll}.Under(most)
+	if errors.Is(err, egress.ErrInvalid) {
+		return egress.Policy{}, err
+	}
+	if err != nil {
+		return egress.Policy{}, statusError(http.StatusForbidden, "this server does not allow %v", err)
+	}
+	if deniesAll || !onByDefault(n.AllowInternetAccess) {
+		policy.Allow = nil
+		policy.AllowAll = false
+	}
+	policy.Allow = slices.Concat(policy.Allow, allow)
+	policy.Deny = slices.Concat(policy.Deny, deny)
+	policy.AllowAll = policy.AllowAll || allowsAll
 	return policy, nil
 }
 
-// narrowed drops the hosts that a client can no longer ask for.
-func (s *Server) narrowed(t *template, n network) network {
+// withAllowedHostsOnly returns n without the hosts that a client can no longer ask for.
+func (s *Server) withAllowedHostsOnly(t *template, n network) network {
 	n.AllowOut = slices.DeleteFunc(slices.Clone(n.AllowOut), func(host string) bool {
 		_, err := s.policyOf(t, network{AllowOut: []string{host}})
 		return err != nil
@@ -100,24 +128,29 @@ func (s *Server) narrowed(t *template, n network) network {
 	return n
 }
 
+// setNetwork serves PUT /sandboxes/{id}/network.
 func (s *Server) setNetwork(r *http.Request, e *entry) (reply, error) {
-	var asked struct {
+	var req struct {
 		egressRequest
 		AllowInternetAccess *bool `json:"allow_internet_access"`
 	}
-	if err := decode(r.Body, &asked); err != nil {
+	if err := decode(r.Body, &req); err != nil {
 		return reply{}, err
 	}
-	return noContent, e.whileRunning(r.Context(), func(g *guest) error {
+	return noContent, e.whileRunning(r.Context(), func(inst *instance) error {
 		had := e.record.Load()
-		next, err := networkRequest{egressRequest: asked.egressRequest, MaskRequestHost: had.Network.MaskRequestHost}.settle(asked.AllowInternetAccess, had.Network.AllowPublicTraffic)
-		policy, policyErr := s.policyOf(s.templates[had.Template], next)
-		if err := cmp.Or(err, policyErr); err != nil {
+		whole := networkRequest{egressRequest: req.egressRequest, MaskRequestHost: had.Network.MaskRequestHost}
+		next, err := whole.toNetwork(req.AllowInternetAccess, had.Network.AllowPublicTraffic)
+		if err != nil {
 			return err
 		}
-		if err := g.SetEgress(r.Context(), policy); err != nil {
+		policy, err := s.policyOf(s.templates[had.Template], next)
+		if err != nil {
 			return err
 		}
-		return e.update(func(r *record) { r.Network = next })
+		if err := inst.SetEgress(r.Context(), policy); err != nil {
+			return err
+		}
+		return e.updateLocked(func(r *record) { r.Network = next })
 	})
 }

@@ -20,7 +20,8 @@ import (
 
 func TestWhatTheOperatorTakesAwayIsGoneAfterAPause(t *testing.T) {
 	shown := t.TempDir()
-	require.NoError(t, errors.Join(os.Chmod(shown, 0o755), os.WriteFile(filepath.Join(shown, "file"), []byte("the host's"), 0o644)))
+	require.NoError(t, errors.Join(os.Chmod(shown, 0o755),
+		os.WriteFile(filepath.Join(shown, "file"), []byte("the host's"), 0o644)))
 	var plain e2b.Template
 	f := newFixture(t, func(o *e2b.Options) {
 		plain, o.Ceiling = o.Templates["base"], e2b.Ceiling{Memory: 256 << 20, Allow: []string{"extra.test"}}
@@ -30,7 +31,8 @@ func TestWhatTheOperatorTakesAwayIsGoneAfterAPause(t *testing.T) {
 		wide.Spec.Limits.Processes = sandbox.DefaultLimits().Processes * 2
 		o.Templates["base"], o.PublicPorts = wide, true
 	})
-	b := f.create(aliceKey, `, "memoryMB": 256, "envVars": {"OWN": "kept"}, "network": {"allowOut": ["extra.test", "a.open.test"]}`)
+	b := f.create(aliceKey,
+		`, "memoryMB": 256, "envVars": {"OWN": "kept"}, "network": {"allowOut": ["extra.test", "a.open.test"]}`)
 	b.call("GET /files?path=/shown/file", "").must(t, http.StatusOK)
 	f.as(aliceKey, "POST /sandboxes/"+b.ID+"/snapshots", `{"name": "wide", "memory": false}`).must(t, http.StatusCreated)
 	f.stop()
@@ -63,7 +65,8 @@ func TestSavedMemoryDoesNotKeepAPrivilege(t *testing.T) {
 	f.stop()
 	f.opts.Templates["base"] = plain
 	f.start()
-	assert.Contains(t, f.as(aliceKey, "POST /sandboxes/"+b.ID+"/connect", "").must(t, http.StatusConflict).text, "privileges")
+	assert.Contains(t, f.as(aliceKey, "POST /sandboxes/"+b.ID+"/connect", "").must(t, http.StatusConflict).text,
+		"privileges")
 	b.call("GET /files?path=/etc/passwd", "").must(t, http.StatusConflict)
 	assert.Equal(t, "paused", b.describe().State)
 }
@@ -77,7 +80,8 @@ func TestOnlyTheOperatorLearnsOfTheHost(t *testing.T) {
 		o.Templates["bound"], o.Logger = bound, slog.New(slog.NewTextHandler(&logged, nil))
 	})
 	require.NoError(t, os.Remove(shown))
-	assert.NotContains(t, f.as(aliceKey, "POST /sandboxes", `{"templateID": "bound"}`).must(t, http.StatusInternalServerError).text, shown)
+	assert.NotContains(t, f.as(aliceKey, "POST /sandboxes", `{"templateID": "bound"}`).
+		must(t, http.StatusInternalServerError).text, shown)
 
 	spoilt, whole := f.create(aliceKey, ""), f.create(aliceKey, "")
 	f.stop()
@@ -92,7 +96,7 @@ func TestOnlyTheOperatorLearnsOfTheHost(t *testing.T) {
 }
 
 func TestAPausedSandboxKeepsItsVolumeAndAKilledOneNoDisk(t *testing.T) {
-	e2b.Hurry(t)
+	e2b.ShortenTimeouts(t)
 	f := newFixture(t, nil)
 	f.as(aliceKey, "POST /volumes", `{"name": "data"}`).must(t, http.StatusCreated)
 	const mount = `, "volumeMounts": [{"name": "data", "path": "/data"}]`
@@ -101,12 +105,13 @@ func TestAPausedSandboxKeepsItsVolumeAndAKilledOneNoDisk(t *testing.T) {
 	f.as(aliceKey, "POST /sandboxes", `{"templateID": "base"`+mount+`}`).must(t, http.StatusConflict)
 
 	stored := func() (total int64) {
-		_ = filepath.Walk(filepath.Join(filepath.Dir(f.opts.Dir), "namespaces"), func(_ string, info fs.FileInfo, err error) error {
-			if err == nil && !info.IsDir() {
-				total += info.Size()
-			}
-			return nil
-		})
+		_ = filepath.Walk(filepath.Join(filepath.Dir(f.opts.Dir), "namespaces"),
+			func(_ string, info fs.FileInfo, err error) error {
+				if err == nil && !info.IsDir() {
+					total += info.Size()
+				}
+				return nil
+			})
 		return total
 	}
 	before := stored()

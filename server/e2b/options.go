@@ -29,11 +29,11 @@ type Options struct {
 	// Domain, which may have a port, is where guests' ports are served, as PORT-ID.Domain.
 	// All those names must lead to this server. The default is "localhost".
 	Domain string
-	// PublicPorts serves them without the sandbox's traffic token, as E2B does, unless the
-	// client says otherwise. Without it, a client has to ask for that.
+	// PublicPorts serves guests' ports without the sandbox's traffic token, as E2B does, unless the
+	// client says otherwise. If PublicPorts is false, a client has to ask for public ports.
 	PublicPorts bool
 
-	// Ceiling is what a client may ask for beyond its template.
+	// Ceiling is what a client may ask for in addition to what its template allows.
 	Ceiling Ceiling
 	Limits  Limits
 	// Logger gets the causes that clients are not told. The default is [slog.Default].
@@ -49,12 +49,12 @@ type Template struct {
 	Pool sandbox.PoolConfig
 }
 
-// A Ceiling adds to what each template allows. The manager's own still holds.
+// A Ceiling adds to what each template allows. The manager's own ceiling still holds.
 type Ceiling struct {
 	// Allow and AllowAll are the hosts that a client may name, as in an [egress.Policy].
 	Allow    []string
 	AllowAll bool
-	// Memory, in bytes, and CPUs are the most that it may ask for.
+	// Memory, in bytes, and CPUs are the most that a client may ask for.
 	Memory int64
 	CPUs   float64
 }
@@ -67,17 +67,18 @@ type Limits struct {
 	Timeout time.Duration
 	// Upload bounds the bytes of files in one request. The default is 1 GiB.
 	Upload int64
-	// Disk bounds the bytes of its saves, snapshots, volumes and logs, and of what its running sandboxes
-	// have written. Past it, new sandboxes, snapshots, volumes and uploads are refused. Past twice as
+	// Disk bounds the bytes of a tenant's saves, snapshots, volumes and logs, and of what its running sandboxes
+	// have written. Past that size, new sandboxes, snapshots, volumes and uploads are refused. Past twice as
 	// much, a sandbox that still grows is paused, and none is resumed. The default is 100 GiB.
 	Disk int64
-	// Requests bounds those in a second, and also those in progress. The default is 1,000.
+	// Requests bounds the requests in a second, and also the requests in progress. The default is 1,000.
 	// A guest's ports have as many again.
 	Requests int
 
-	_ [0]func() // so that it can gain fields of any type
+	_ [0]func() // so that Limits can gain fields of any type
 }
 
+// minKey is the length of the shortest API key that is accepted.
 const minKey = 16
 
 // NewKey returns a random API key, in the form that every SDK takes.
@@ -87,33 +88,46 @@ func NewKey() string {
 	return fmt.Sprintf("e2b_%x", random)
 }
 
-func (o Options) withDefaults() (Options, error) {
+// withDefaults returns the options with each zero field set to its default.
+func (o Options) withDefaults() Options {
 	l := &o.Limits
-	l.Sandboxes, l.Snapshots, l.Volumes = cmp.Or(l.Sandboxes, 100), cmp.Or(l.Snapshots, 100), cmp.Or(l.Volumes, 100)
-	l.Timeout, l.Upload, l.Requests = cmp.Or(l.Timeout, 24*time.Hour), cmp.Or(l.Upload, 1<<30), cmp.Or(l.Requests, 1000)
-	l.Disk = min(cmp.Or(l.Disk, defaultDisk), math.MaxInt64/overdraft)
-	o.Domain, o.Logger = strings.ToLower(cmp.Or(o.Domain, "localhost")), cmp.Or(o.Logger, slog.Default())
-	switch keys := slices.Sorted(maps.Values(o.Keys)); {
+	l.Sandboxes = cmp.Or(l.Sandboxes, 100)
+	l.Snapshots = cmp.Or(l.Snapshots, 100)
+	l.Volumes = cmp.Or(l.Volumes, 100)
+	l.Timeout = cmp.Or(l.Timeout, 24*time.Hour)
+	l.Upload = cmp.Or(l.Upload, 1<<30)
+	l.Requests = cmp.Or(l.Requests, 1000)
+	l.Disk = min(cmp.Or(l.Disk, defaultDisk), math.MaxInt64/hardDiskFactor)
+	o.Domain = strings.ToLower(cmp.Or(o.Domain, "localhost"))
+	o.Logger = cmp.Or(o.Logger, slog.Default())
+	return o
+}
+
+// check refuses options that cannot work. The defaults must have been filled in.
+func (o Options) check() error {
+	l := o.Limits
+	keys := slices.Sorted(maps.Values(o.Keys))
+	switch {
 	case o.Dir == "":
-		return o, errors.New("no Dir")
+		return errors.New("no Dir")
 	case len(o.Templates) == 0:
-		return o, errors.New("no templates")
+		return errors.New("no templates")
 	case len(keys) == 0:
-		return o, errors.New("no API key")
+		return errors.New("no API key")
 	case slices.ContainsFunc(keys, func(key string) bool { return len(key) < minKey }):
-		return o, fmt.Errorf("an API key must have at least %d characters", minKey)
+		return fmt.Errorf("an API key must have at least %d characters", minKey)
 	case len(slices.Compact(keys)) < len(o.Keys):
-		return o, errors.New("two tenants have the same API key")
+		return errors.New("two tenants have the same API key")
 	case !hostPattern.MatchString(o.Domain):
-		return o, fmt.Errorf("the domain %q must be a host's name, with or without a port", o.Domain)
+		return fmt.Errorf("the domain %q must be a host's name, with or without a port", o.Domain)
 	case o.Ceiling.Memory != 0 && o.Ceiling.Memory < 16*mebibyte:
-		return o, fmt.Errorf("the ceiling's memory is %d bytes; give it a unit, as in 4GiB", o.Ceiling.Memory)
+		return fmt.Errorf("the ceiling's memory is %d bytes; give it a unit, as in 4GiB", o.Ceiling.Memory)
 	case min(l.Sandboxes, l.Snapshots, l.Volumes, l.Requests) < 0 || l.Timeout < 0 || min(l.Upload, l.Disk) < 0:
-		return o, errors.New("a limit is negative")
+		return errors.New("a limit is negative")
 	case l.Disk < mebibyte:
-		return o, fmt.Errorf("the limit on a key's disk is %d bytes; give it a unit, as in 100GiB", l.Disk)
+		return fmt.Errorf("the limit on a key's disk is %d bytes; give it a unit, as in 100GiB", l.Disk)
 	}
-	return o, o.Ceiling.policy().Check()
+	return o.Ceiling.policy().Check()
 }
 
 func (c Ceiling) policy() egress.Policy { return egress.Policy{Allow: c.Allow, AllowAll: c.AllowAll} }

@@ -1,7 +1,6 @@
 package e2b
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -16,18 +15,24 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
+// processService returns the procedures of E2B's service process.Process.
 func processService() service {
 	keepalive := processEvent{event{Keepalive: &empty{}}}
 	return service{
-		"Start": streaming(keepalive, call.start), "Connect": streaming(keepalive, call.attach),
-		"List": unary(call.listProcesses), "Update": unary(call.resize), "SendInput": unary(call.sendInput),
-		"CloseStdin": unary(call.closeStdin), "SendSignal": unary(call.sendSignal),
+		"Start":      streaming(keepalive, call.start),
+		"Connect":    streaming(keepalive, call.attach),
+		"List":       unary(call.listProcesses),
+		"Update":     unary(call.resize),
+		"SendInput":  unary(call.sendInput),
+		"CloseStdin": unary(call.closeStdin),
+		"SendSignal": unary(call.sendSignal),
 		"StreamInput": func(procedure string) *connect.Handler {
 			return connect.NewClientStreamHandlerSimple(procedure, streamInput, rpcOptions)
 		},
 	}
 }
 
+// A processConfig is a command as a client gives it, and as List shows it.
 type processConfig struct {
 	Cmd  string            `json:"cmd"`
 	Args []string          `json:"args,omitempty"`
@@ -35,95 +40,11 @@ type processConfig struct {
 	Cwd  string            `json:"cwd,omitzero"`
 }
 
+// A pty is a client's request for a terminal of some size.
 type pty struct{ Size struct{ Cols, Rows uint16 } }
 
 func (p *pty) size() sandbox.WindowSize {
 	return sandbox.WindowSize{Rows: p.Size.Rows, Cols: p.Size.Cols}
-}
-
-type processEvent struct {
-	Event event `json:"event"`
-}
-
-type event struct {
-	Start     *started          `json:"start,omitzero"`
-	Data      map[string][]byte `json:"data,omitzero"`
-	End       *ended            `json:"end,omitzero"`
-	Keepalive *empty            `json:"keepalive,omitzero"`
-}
-
-type started struct {
-	PID int `json:"pid"`
-}
-
-type ended struct {
-	ExitCode int    `json:"exitCode"`
-	Exited   bool   `json:"exited"`
-	Status   string `json:"status"`
-	Error    string `json:"error,omitzero"`
-}
-
-func endOf(exit sandbox.Exit) *ended {
-	end := &ended{ExitCode: exit.ExitCode, Exited: true, Status: fmt.Sprint("exit status ", exit.ExitCode)}
-	if exit.Signal != 0 {
-		end.ExitCode, end.Exited, end.Status = -1, false, fmt.Sprint("signal: ", exit.Signal)
-	}
-	if exit.OutOfMemory {
-		end.Status += " (out of memory)"
-	}
-	if end.ExitCode != 0 {
-		end.Error = end.Status
-	}
-	return end
-}
-
-// A relay sends a process's output, once its start has been.
-type relay struct {
-	out   *stream[processEvent]
-	begun chan struct{}
-	// isBroken drops output from then on. The process is to outlive its client.
-	isBroken bool
-	// notice, if set, is sent before any output.
-	notice map[string][]byte
-}
-
-type relayWriter struct {
-	*relay
-	name string
-}
-
-func (w relayWriter) Write(p []byte) (int, error) {
-	<-w.begun
-	w.isBroken = w.isBroken || w.out.send(processEvent{event{Data: map[string][]byte{w.name: p}}}) != nil
-	return len(p), nil
-}
-
-func newRelay(out *stream[processEvent], isTerminal bool) (r *relay, stdout, stderr relayWriter) {
-	r = &relay{out: out, begun: make(chan struct{})}
-	if isTerminal {
-		return r, relayWriter{r, "pty"}, relayWriter{r, "pty"}
-	}
-	return r, relayWriter{r, "stdout"}, relayWriter{r, "stderr"}
-}
-
-func (r *relay) follow(ctx context.Context, p *sandbox.Process) error {
-	defer p.Detach()
-	err := r.out.send(processEvent{event{Start: &started{p.PID()}}})
-	if err == nil && r.notice != nil {
-		err = r.out.send(processEvent{event{Data: r.notice}})
-	}
-	close(r.begun)
-	if err != nil {
-		return err
-	}
-	switch result, err := p.Wait(ctx); {
-	case err != nil:
-		return err
-	case result.TimedOut:
-		return context.DeadlineExceeded
-	default:
-		return r.out.send(processEvent{event{End: endOf(result.Exit)}})
-	}
 }
 
 type startRequest struct {
@@ -133,38 +54,43 @@ type startRequest struct {
 	Stdin   *bool
 }
 
-func (c call) start(ctx context.Context, asked *startRequest, out *stream[processEvent]) error {
+// start is the procedure Start. It starts a command, and streams its events.
+func (c call) start(ctx context.Context, req *startRequest, out *stream[processEvent]) error {
 	account, err := c.account(ctx)
-	dir, dirErr := c.resolve(ctx, asked.Process.Cwd)
-	if err := cmp.Or(err, dirErr); err != nil {
+	if err != nil {
 		return err
 	}
-	note, _ := json.Marshal(label{labelVersion, asked.Tag, asked.Process.Envs, asked.Process.Cwd}) // it is only text
+	dir, err := c.resolve(ctx, req.Process.Cwd)
+	if err != nil {
+		return err
+	}
+	note, _ := json.Marshal(label{labelVersion, req.Tag, req.Process.Envs, req.Process.Cwd}) // text always encodes
 	if len(note) > maxSettings {
 		return badRequest("the variables are larger than %d bytes", maxSettings)
 	}
-	r, stdout, stderr := newRelay(out, asked.PTY != nil)
+	r, stdout, stderr := newRelay(out, req.PTY != nil)
 	cmd := sandbox.Cmd{
-		Args: append([]string{asked.Process.Cmd}, asked.Process.Args...), Dir: dir, User: c.user, Label: labelPrefix + string(note),
-		Env:       merged(map[string]string{"USER": account.Name, "LOGNAME": account.Name}, asked.Process.Envs),
-		OpenStdin: asked.PTY != nil || isOn(asked.Stdin), Stdout: stdout, Stderr: stderr,
+		Args: append([]string{req.Process.Cmd}, req.Process.Args...),
+		Dir:  dir, User: c.user, Label: labelPrefix + string(note),
+		Env:       merged(map[string]string{"USER": account.Name, "LOGNAME": account.Name}, req.Process.Envs),
+		OpenStdin: req.PTY != nil || onByDefault(req.Stdin), Stdout: stdout, Stderr: stderr,
 	}
-	if asked.PTY != nil {
-		cmd.Terminal = new(asked.PTY.size())
+	if req.PTY != nil {
+		cmd.Terminal = new(req.PTY.size())
 	}
-	if deadline, ok := ctx.Deadline(); ok { // it holds for the command even if its client leaves
+	if deadline, ok := ctx.Deadline(); ok { // the deadline holds for the command even if its client leaves
 		cmd.Timeout = max(time.Until(deadline), 1)
 	}
 	p, err := c.Start(ctx, cmd)
-	if errors.Is(err, fs.ErrNotExist) { // which a client would take for a sandbox that has gone
-		return badRequest("%v", err)
+	if errors.Is(err, fs.ErrNotExist) { // a client would take "not found" for a sandbox that has gone
+		return badRequest("%s", messageOf(err))
 	}
 	if err != nil {
 		return err
 	}
 	c.commands.remember(p)
-	if lines := c.entry.takeUntoldLosses(ctx); lines != "" {
-		if asked.PTY != nil {
+	if lines := c.entry.takeUnreportedLosses(ctx); lines != "" {
+		if req.PTY != nil {
 			lines = strings.ReplaceAll(lines, "\n", "\r\n")
 		}
 		r.notice = map[string][]byte{stderr.name: []byte(lines)}
@@ -172,11 +98,12 @@ func (c call) start(ctx context.Context, asked *startRequest, out *stream[proces
 	return r.follow(ctx, p)
 }
 
+// A selection is a request that only names a command.
 type selection struct{ Process selector }
 
-// attach goes on from where the last view left off, or else from now.
-func (c call) attach(ctx context.Context, asked *selection, out *stream[processEvent]) error {
-	info, err := c.findProcess(ctx, asked.Process)
+// attach is the procedure Connect. The output goes on from where the last client left off, or else from now.
+func (c call) attach(ctx context.Context, req *selection, out *stream[processEvent]) error {
+	info, err := c.findProcess(ctx, req.Process)
 	if err != nil {
 		return err
 	}
@@ -193,8 +120,9 @@ func (c call) attach(ctx context.Context, asked *selection, out *stream[processE
 	return r.follow(ctx, p)
 }
 
+// listProcesses is the procedure List.
 func (c call) listProcesses(ctx context.Context, _ *empty) (map[string]any, error) {
-	all, err := c.running(ctx)
+	all, err := c.runningCommands(ctx)
 	list := []map[string]any{}
 	for _, p := range all {
 		described := map[string]any{"pid": p.PID, "config": processConfig{p.Args[0], p.Args[1:], p.Envs, p.Cwd}}
@@ -206,13 +134,14 @@ func (c call) listProcesses(ctx context.Context, _ *empty) (map[string]any, erro
 	return map[string]any{"processes": list}, err
 }
 
+// withProcess calls act with a handle of the command that a client has named.
 func (c call) withProcess(ctx context.Context, which selector, act func(*sandbox.Process) error) (empty, error) {
 	info, err := c.findProcess(ctx, which)
 	if err != nil {
 		return empty{}, err
 	}
 	p := c.commands.handle(info.ID)
-	if p == nil { // it was started before a pause
+	if p == nil { // the command was started before a pause, or its handle has been dropped
 		if p, err = c.Attach(ctx, info.ID, sandbox.AttachOptions{Offset: math.MaxInt64}); err != nil {
 			return empty{}, err
 		}
@@ -227,11 +156,14 @@ type resizeRequest struct {
 	PTY     *pty
 }
 
-func (c call) resize(ctx context.Context, asked *resizeRequest) (empty, error) {
-	if asked.PTY == nil {
+// resize is the procedure Update, which changes the size of a command's terminal.
+func (c call) resize(ctx context.Context, req *resizeRequest) (empty, error) {
+	if req.PTY == nil {
 		return empty{}, badRequest("no size")
 	}
-	return c.withProcess(ctx, asked.Process, func(p *sandbox.Process) error { return p.Resize(ctx, asked.PTY.size()) })
+	return c.withProcess(ctx, req.Process, func(p *sandbox.Process) error {
+		return p.Resize(ctx, req.PTY.size())
+	})
 }
 
 type inputRequest struct {
@@ -239,23 +171,31 @@ type inputRequest struct {
 	Input   struct{ Stdin, PTY []byte }
 }
 
-func (c call) sendInput(ctx context.Context, asked *inputRequest) (empty, error) {
-	return c.withProcess(ctx, asked.Process, func(p *sandbox.Process) error { return p.Input(ctx, append(asked.Input.Stdin, asked.Input.PTY...)) })
+// sendInput is the procedure SendInput.
+func (c call) sendInput(ctx context.Context, req *inputRequest) (empty, error) {
+	return c.withProcess(ctx, req.Process, func(p *sandbox.Process) error {
+		return p.Input(ctx, append(req.Input.Stdin, req.Input.PTY...))
+	})
 }
 
+// An inputEvent is one message of StreamInput. Start names the command, to which each later Data goes.
 type inputEvent struct {
 	Start     *selection
 	Data      *inputRequest
 	Keepalive *empty
 }
 
+// streamInput is the procedure StreamInput.
 func streamInput(ctx context.Context, events *connect.ClientStream[inputEvent]) (*empty, error) {
+	c := callOf(ctx)
 	var which selector
 	for events.Receive() {
-		if e := events.Msg(); e.Start != nil {
-			which = e.Start.Process
-		} else if e.Data != nil {
-			if _, err := ctx.Value(callKey{}).(call).sendInput(ctx, &inputRequest{which, e.Data.Input}); err != nil {
+		message := events.Msg()
+		switch {
+		case message.Start != nil:
+			which = message.Start.Process
+		case message.Data != nil:
+			if _, err := c.sendInput(ctx, &inputRequest{which, message.Data.Input}); err != nil {
 				return nil, asProcedureError(err)
 			}
 		}
@@ -263,8 +203,9 @@ func streamInput(ctx context.Context, events *connect.ClientStream[inputEvent]) 
 	return &empty{}, events.Err()
 }
 
-func (c call) closeStdin(ctx context.Context, asked *selection) (empty, error) {
-	return c.withProcess(ctx, asked.Process, func(p *sandbox.Process) error { return p.CloseInput(ctx) })
+// closeStdin is the procedure CloseStdin.
+func (c call) closeStdin(ctx context.Context, req *selection) (empty, error) {
+	return c.withProcess(ctx, req.Process, func(p *sandbox.Process) error { return p.CloseInput(ctx) })
 }
 
 type signalRequest struct {
@@ -272,9 +213,10 @@ type signalRequest struct {
 	Signal  any
 }
 
-func (c call) sendSignal(ctx context.Context, asked *signalRequest) (empty, error) {
-	return c.withProcess(ctx, asked.Process, func(p *sandbox.Process) error {
-		switch fmt.Sprint(asked.Signal) {
+// sendSignal is the procedure SendSignal. A client may give the signal by its name or by its number.
+func (c call) sendSignal(ctx context.Context, req *signalRequest) (empty, error) {
+	return c.withProcess(ctx, req.Process, func(p *sandbox.Process) error {
+		switch fmt.Sprint(req.Signal) {
 		case "SIGNAL_SIGKILL", "9":
 			return p.Kill(ctx)
 		case "SIGNAL_SIGTERM", "15":

@@ -16,6 +16,7 @@ import (
 	"syscall"
 )
 
+// trafficHeader carries the token that a sandbox's ports need, unless they are public.
 const trafficHeader = "E2b-Traffic-Access-Token"
 
 var (
@@ -23,12 +24,13 @@ var (
 	guestLabel  = regexp.MustCompile(`^(\d{1,5})-([a-z0-9]+)$`)
 )
 
-// An address is a guest's port, as a host's name has it.
+// An address is a sandbox and one of its ports, as the host name PORT-ID.DOMAIN gives them.
 type address struct {
 	id   string
 	port int
 }
 
+// withoutPort returns the name in a Host header, in lower case and without a final dot.
 func withoutPort(host string) string {
 	if name, _, err := net.SplitHostPort(host); err == nil {
 		host = name
@@ -36,47 +38,52 @@ func withoutPort(host string) string {
 	return strings.TrimSuffix(strings.ToLower(host), ".")
 }
 
+// addressOf parses a Host header, and reports whether it names a sandbox's port.
 func (s *Server) addressOf(host string) (_ address, ok bool) {
 	label, isBelow := strings.CutSuffix(withoutPort(host), "."+withoutPort(s.opts.Domain))
 	match := guestLabel.FindStringSubmatch(label)
 	if !isBelow || match == nil {
 		return address{}, false
 	}
-	port, _ := strconv.Atoi(match[1]) // it is digits
+	port, _ := strconv.Atoi(match[1]) // the pattern matches only digits
 	return address{match[2], port}, true
 }
 
+// maskedHost returns the Host header that a client's maskRequestHost gives for a port.
 func maskedHost(mask string, port int) string {
 	return strings.ReplaceAll(mask, "${PORT}", strconv.Itoa(port))
 }
 
-func (s *Server) proxy(w http.ResponseWriter, r *http.Request, to address) {
-	var err error
-	switch e := s.find(to.id); {
-	case e == nil:
-		err = errGone
-	case !e.record.Load().Network.AllowPublicTraffic && !same(r.Header.Get(trafficHeader), e.record.Load().TrafficToken):
-		err = refusal(http.StatusForbidden, "send the sandbox's traffic token in %s, or create it with allowPublicTraffic", trafficHeader)
-	default:
-		err = e.serve(w, r, e.tenant.ports, true, func(w http.ResponseWriter, r *http.Request, g *guest) error {
-			e.newProxy(g, to.port).ServeHTTP(w, r)
-			return nil
-		})
+// proxy passes a request on to a port in a sandbox, if that port is public or the request has the traffic token.
+// It returns an error only if it has written nothing.
+func (s *Server) proxy(w http.ResponseWriter, r *http.Request, to address) error {
+	e := s.find(to.id)
+	if e == nil {
+		return errGone
 	}
-	if err != nil {
-		writeError(w, err)
+	had := e.record.Load()
+	if !had.Network.AllowPublicTraffic && !equalSecrets(r.Header.Get(trafficHeader), had.TrafficToken) {
+		return statusError(http.StatusForbidden,
+			"send the sandbox's traffic token in %s, or create it with allowPublicTraffic", trafficHeader)
 	}
+	return e.serve(w, r, e.tenant.ports, true, func(w http.ResponseWriter, r *http.Request, inst *instance) error {
+		e.newProxy(inst, to.port).ServeHTTP(w, r)
+		return nil
+	})
 }
 
-func (e *entry) newProxy(g *guest, port int) *httputil.ReverseProxy {
+// newProxy returns a proxy to a port in the sandbox, which keeps every token and API key from the guest.
+func (e *entry) newProxy(inst *instance, port int) *httputil.ReverseProxy {
 	had := e.record.Load()
 	return &httputil.ReverseProxy{
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.SetXForwarded()
-			r.Out.URL.Scheme, r.Out.URL.Host, r.Out.URL.RawQuery = "http", "guest", r.In.URL.RawQuery
+			r.Out.URL.Scheme = "http"
+			r.Out.URL.Host = "guest" // DialContext ignores it
+			r.Out.URL.RawQuery = r.In.URL.RawQuery
 			r.Out.Host = cmp.Or(maskedHost(had.Network.MaskRequestHost, port), r.In.Host)
 			r.Out.Header.Del(trafficHeader)
-			// A guest's own server may use these names, so they go by their values.
+			// A guest's own server may use headers such as X-Api-Key, so a header is removed by its value.
 			for name, values := range r.Out.Header {
 				if slices.ContainsFunc(values, e.server.holdsToken) {
 					r.Out.Header.Del(name)
@@ -85,14 +92,15 @@ func (e *entry) newProxy(g *guest, port int) *httputil.ReverseProxy {
 		},
 		ModifyResponse: confineCookies, FlushInterval: -1, ErrorLog: log.New(io.Discard, "", 0),
 		Transport: &http.Transport{
-			DialContext:       func(ctx context.Context, _, _ string) (net.Conn, error) { return g.Dial(ctx, port) },
+			DialContext:       func(ctx context.Context, _, _ string) (net.Conn, error) { return inst.Dial(ctx, port) },
 			DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: 256 << 10,
 		},
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
-			if failure, _ := classify(err); errors.Is(err, syscall.ECONNREFUSED) {
-				err = refusal(http.StatusBadGateway, "The sandbox is running, but its port is not open: %d", port)
+			failure, _ := classify(err)
+			if errors.Is(err, syscall.ECONNREFUSED) {
+				err = statusError(http.StatusBadGateway, "The sandbox is running, but its port is not open: %d", port)
 			} else if failure.Code == http.StatusInternalServerError {
-				err = refusal(http.StatusBadGateway, "the guest's server failed: %v", err)
+				err = statusError(http.StatusBadGateway, "the guest's server failed: %s", failure.Message)
 			}
 			writeError(w, err)
 		},
@@ -104,13 +112,16 @@ func (s *Server) holdsToken(value string) bool {
 	if strings.Contains(value, tokenPrefix) {
 		return true
 	}
-	words := append(strings.Fields(value), strings.FieldsFunc(value, func(r rune) bool { return strings.ContainsRune(" \t,;:=&?#/\"'", r) })...)
-	return slices.ContainsFunc(words, func(word string) bool { return len(word) >= minKey && s.tenantWith(word) != nil })
+	isSeparator := func(r rune) bool { return strings.ContainsRune(" \t,;:=&?#/\"'", r) }
+	isKey := func(word string) bool { return len(word) >= minKey && s.tenantWith(word) != nil }
+	// The value is also split at spaces alone, since a key may itself have one of the separators in it.
+	words := slices.Concat(strings.Fields(value), strings.FieldsFunc(value, isSeparator))
+	return slices.ContainsFunc(words, isKey)
 }
 
 var cookieDomain = regexp.MustCompile(`(?i);\s*domain\s*=[^;]*`)
 
-// confineCookies keeps a guest's server from setting or clearing any for its neighbours, or for the API.
+// confineCookies keeps a guest's server from setting or clearing cookies for other sandboxes, or for the API.
 func confineCookies(response *http.Response) error {
 	response.Header.Del("Clear-Site-Data")
 	for i, cookie := range response.Header["Set-Cookie"] {

@@ -25,22 +25,26 @@ func (f *fixture) serveEcho(tenant string) {
 
 func TestAGuestsPortsAreApartFromTheAPI(t *testing.T) {
 	f := newFixture(t, nil)
-	b, public := f.create(aliceKey, ""), f.create(bobKey, `, "network": {"allowPublicTraffic": true, "maskRequestHost": "localhost:${PORT}"}`)
+	b, public := f.create(aliceKey, ""),
+		f.create(bobKey, `, "network": {"allowPublicTraffic": true, "maskRequestHost": "localhost:${PORT}"}`)
 	f.serveEcho("a")
 	f.serveEcho("b")
 	host := "8000-" + b.ID + ".guests.test"
 
 	seen := f.ask("GET /v2/sandboxes?a;b", "", "Host", host+":1234", "E2b-Traffic-Access-Token", b.Traffic,
 		"X-Api-Key", aliceKey, "X-Access-Token", b.Access, "Authorization", "Bearer "+public.Access, "X-Own", "its own",
-		"Cookie", "t="+b.Access+"; u=v", "Referer", "http://a.test/?k="+aliceKey+"&l", "X-Two", aliceKey+", x").must(t, http.StatusOK)
+		"Cookie", "t="+b.Access+"; u=v", "Referer", "http://a.test/?k="+aliceKey+"&l", "X-Two", aliceKey+", x").
+		must(t, http.StatusOK)
 	assert.Contains(t, seen.text, "/v2/sandboxes?a;b", "the guest answers, and not the API")
 	assert.Contains(t, seen.text, "its own")
 	for _, secret := range []string{aliceKey, b.Access, b.Traffic, public.Access} {
 		assert.NotContains(t, seen.text, secret)
 	}
 	assert.Equal(t, "a=b; Path=/", seen.header.Get("Set-Cookie"))
-	assert.Regexp(t, `(?s)^localhost:8000 .*the guest's own key`, f.ask("GET /", "", "Host", "8000-"+public.ID+".guests.test", "X-Api-Key", "the guest's own key").text)
-	assert.Contains(t, f.ask("GET /", "", "Host", "8001-"+public.ID+".guests.test").must(t, http.StatusBadGateway).text, "port is not open")
+	assert.Regexp(t, `(?s)^localhost:8000 .*the guest's own key`,
+		f.ask("GET /", "", "Host", "8000-"+public.ID+".guests.test", "X-Api-Key", "the guest's own key").text)
+	assert.Contains(t, f.ask("GET /", "", "Host", "8001-"+public.ID+".guests.test").must(t, http.StatusBadGateway).text,
+		"port is not open")
 	b.call("GET /files?path=/echo", "", "E2b-Sandbox-Port", "8000").must(t, http.StatusBadRequest)
 
 	b.call("POST /files?path=/page.html", "<script>alert(1)</script>").must(t, http.StatusOK)
@@ -48,7 +52,8 @@ func TestAGuestsPortsAreApartFromTheAPI(t *testing.T) {
 	assert.Equal(t, []string{"application/octet-stream", "nosniff", "default-src 'none'; sandbox"},
 		[]string{page.Get("Content-Type"), page.Get("X-Content-Type-Options"), page.Get("Content-Security-Policy")})
 
-	conn, _, err := websocket.Dial(t.Context(), f.web.URL+"/socket", &websocket.DialOptions{ //nolint:bodyclose // it belongs to conn
+	//nolint:bodyclose // it belongs to conn
+	conn, _, err := websocket.Dial(t.Context(), f.web.URL+"/socket", &websocket.DialOptions{
 		Host: host, HTTPHeader: http.Header{"E2b-Traffic-Access-Token": {b.Traffic}},
 	})
 	require.NoError(t, err)

@@ -1,7 +1,6 @@
 package e2b
 
 import (
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -10,100 +9,110 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-
-	"github.com/gofrs/flock"
-
-	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/store/catalog"
-	"github.com/sandbox/sandbox/internal/store/state"
-	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"unicode"
 )
 
-// records are what the API says of each thing beyond what the manager keeps, one file to each.
-type records struct {
-	dir  string
-	lock *flock.Flock
-}
-
-func openRecords(dir string) (*records, error) {
-	dir, err := state.Claim(dir, "sandbox e2b 1")
-	if err != nil {
-		return nil, err
-	}
-	lock, err := hostfs.TryLock(filepath.Join(dir, "lock"))
-	if lock == nil && err == nil {
-		err = fmt.Errorf("%s is %w by another server", dir, sandbox.ErrInUse)
-	}
-	return &records{dir, lock}, err
-}
-
-func (r *records) close() error { return r.lock.Close() }
-
-// recordVersion covers every kind. A later release raises it for any member that must not be ignored or dropped.
+// recordVersion is the version of every kind of record. A later release raises it when it adds a member that
+// must not be ignored or dropped.
 const recordVersion = 1
 
-// An envelope is a record's file.
+// An envelope is the contents of a record's file.
 type envelope[T any] struct {
 	Version int `json:"version"`
 	Record  T   `json:"record"`
 }
 
-// checkVersion reads nothing else, since the rest may have another shape.
+// checkVersion refuses a file of a later release. It reads only the version, since the rest may have another shape.
 func checkVersion(text []byte) error {
 	var stored envelope[json.RawMessage]
-	_ = json.Unmarshal(text, &stored) // then it has no version
+	_ = json.Unmarshal(text, &stored) // a malformed file has no version
 	if stored.Version > recordVersion {
-		return fmt.Errorf("%w: its record has version %d, and this release reads up to %d; upgrade", errors.ErrUnsupported, stored.Version, recordVersion)
+		return fmt.Errorf("%w: the record has version %d, and this release reads up to %d; upgrade",
+			errors.ErrUnsupported, stored.Version, recordVersion)
 	}
 	return nil
 }
 
+// parseRecord returns the record in a file's contents.
 func parseRecord[T any](text []byte) (T, error) {
 	var stored envelope[T]
-	err := cmp.Or(checkVersion(text), json.Unmarshal(text, &stored))
-	if err == nil && stored.Version < 1 {
-		err = errors.New("it has no version")
+	if err := checkVersion(text); err != nil {
+		return stored.Record, err
 	}
-	return stored.Record, err
+	if err := json.Unmarshal(text, &stored); err != nil {
+		return stored.Record, err
+	}
+	if stored.Version < 1 {
+		return stored.Record, errors.New("the record has no version")
+	}
+	return stored.Record, nil
 }
 
-// A shelf holds one tenant's records of one kind.
-type shelf[T any] struct {
+// A recordStore holds one tenant's records of one kind, each in a file of its own.
+type recordStore[T any] struct {
 	dir string
 	log *slog.Logger
 }
 
-func shelfOf[T any](s *Server, t *tenant, kind string) shelf[T] {
-	return shelf[T]{filepath.Join(s.records.dir, catalog.FileName("in", t.name), kind), s.opts.Logger}
+// recordStoreOf returns the store of a tenant's "sandboxes", "snapshots" or "volumes".
+func recordStoreOf[T any](s *Server, t *tenant, kind string) recordStore[T] {
+	return recordStore[T]{filepath.Join(s.dir.path, fileName("in", t.name), kind), s.opts.Logger}
 }
 
-func (s shelf[T]) path(name string) string {
-	return filepath.Join(s.dir, catalog.FileName("of", name)+".json")
+// fileName returns a file's name for a name, such that names which differ only in case do not collide on any
+// filesystem. A capital becomes "!" and its lower case, and a dot becomes "!_". The prefix avoids the names
+// that Windows reserves.
+func fileName(prefix, name string) string {
+	var escaped strings.Builder
+	for _, letter := range name {
+		switch {
+		case letter == '.':
+			escaped.WriteString("!_")
+		case 'A' <= letter && letter <= 'Z':
+			escaped.WriteString("!" + string(unicode.ToLower(letter)))
+		default:
+			escaped.WriteRune(letter)
+		}
+	}
+	return prefix + "-" + escaped.String()
 }
 
-func (s shelf[T]) put(name string, record T) error {
-	old, _ := os.ReadFile(s.path(name)) // there may be none
+func (s recordStore[T]) path(name string) string {
+	return filepath.Join(s.dir, fileName("of", name)+".json")
+}
+
+// put writes a record durably. It refuses to replace a record of a later release.
+func (s recordStore[T]) put(name string, record T) error {
+	old, _ := os.ReadFile(s.path(name)) // there may be no old record
 	if err := checkVersion(old); err != nil {
 		return fmt.Errorf("%s: %w", name, err)
 	}
 	text, err := json.Marshal(envelope[T]{recordVersion, record})
-	if err := errors.Join(err, os.MkdirAll(s.dir, 0o700)); err != nil {
+	if err != nil {
 		return err
 	}
-	return hostfs.WriteDurably(s.path(name), text)
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return err
+	}
+	return writeDurably(s.path(name), text)
 }
 
-func (s shelf[T]) remove(name string) error {
+// remove deletes a record, if it exists.
+func (s recordStore[T]) remove(name string) error {
 	if err := os.Remove(s.path(name)); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
 	return nil
 }
 
-func (s shelf[T]) all() (records []T, _ error) {
+// all returns every record that this release can read, and logs the others.
+func (s recordStore[T]) all() (records []T, _ error) {
 	entries, err := os.ReadDir(s.dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
+	}
+	if err != nil {
+		return nil, err
 	}
 	for _, entry := range entries {
 		if !strings.HasSuffix(entry.Name(), ".json") {
@@ -115,11 +124,11 @@ func (s shelf[T]) all() (records []T, _ error) {
 			return nil, err
 		}
 		record, err := parseRecord[T](text)
-		if err != nil { // one that is spoilt, or a later release's, must not take the rest with it
+		if err != nil { // a damaged record, or a later release's, must not make the rest unusable
 			s.log.Error("a record is left as it is, and not used", "path", path, "error", err)
 			continue
 		}
 		records = append(records, record)
 	}
-	return records, err
+	return records, nil
 }

@@ -26,5 +26,6 @@ func TestReleasedRoutesStay(t *testing.T) {
 	recorded, err := os.ReadFile("testdata/routes.txt")
 	require.NoError(t, err)
 	assert.ElementsMatch(t, strings.Split(strings.TrimSpace(string(recorded)), "\n"), routes,
-		"Those only in list A have been released: put them back. Those only in list B are new: add each as a line to testdata/routes.txt.")
+		"Those only in list A have been released: put them back. Those only in list B are new: add each as a line to "+
+			"testdata/routes.txt.")
 }

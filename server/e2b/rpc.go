@@ -16,11 +16,11 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
-// The SDKs use only Connect's JSON, so the messages are plain structs, and nothing is generated.
-
+// A jsonCodec encodes plain structs for Connect. The SDKs use only Connect's JSON, so no code is generated.
 type jsonCodec struct{ name string }
 
-func (c jsonCodec) Name() string                        { return c.name }
+func (c jsonCodec) Name() string { return c.name }
+
 func (jsonCodec) Unmarshal(text []byte, into any) error { return decode(bytes.NewReader(text), into) }
 
 func (jsonCodec) Marshal(message any) ([]byte, error) {
@@ -30,53 +30,66 @@ func (jsonCodec) Marshal(message any) ([]byte, error) {
 }
 
 var rpcOptions = connect.WithHandlerOptions(
-	connect.WithCodec(jsonCodec{"json"}), connect.WithCodec(jsonCodec{"json; charset=utf-8"}), connect.WithReadMaxBytes(maxBody),
+	connect.WithCodec(jsonCodec{"json"}),
+	connect.WithCodec(jsonCodec{"json; charset=utf-8"}),
+	connect.WithReadMaxBytes(maxBody),
 )
 
+// empty is a message without fields.
 type empty struct{}
 
-// A service has a handler for each method.
-type service map[string]func(procedure string) *connect.Handler
+// A service maps the name of each procedure to the function that makes its handler.
+type service map[string]handlerMaker
 
-// A call is one request to a guest, as one of its users.
+// A handlerMaker makes the handler of a procedure, given the procedure's path.
+type handlerMaker func(procedure string) *connect.Handler
+
+// A call is one request to a running sandbox, made as one of the guest's users.
 type call struct {
-	*guest
-	// user is empty for the sandbox's own.
+	*instance
+	// user is empty for the sandbox's default user.
 	user string
 }
 
+// callKey finds the call in a procedure's context.
 type callKey struct{}
 
+func callOf(ctx context.Context) call { return ctx.Value(callKey{}).(call) }
+
+// isProcedure reports whether r is for a Connect procedure, whose errors have a form of their own.
 func isProcedure(r *http.Request) bool {
-	return strings.HasPrefix(r.URL.Path, "/process.Process/") || strings.HasPrefix(r.URL.Path, "/filesystem.Filesystem/")
+	return strings.HasPrefix(r.URL.Path, "/process.Process/") ||
+		strings.HasPrefix(r.URL.Path, "/filesystem.Filesystem/")
 }
 
-func procedures(methods service) guestHandler {
+// procedures returns a handler that passes each request to the procedure that its path ends in.
+func procedures(methods service) instanceHandler {
 	handlers := map[string]*connect.Handler{}
 	for name, build := range methods {
 		handlers[name] = build("/e2b/" + name)
 	}
-	return func(w http.ResponseWriter, r *http.Request, g *guest) error {
+	return func(w http.ResponseWriter, r *http.Request, inst *instance) error {
 		method := r.URL.Path[strings.LastIndexByte(r.URL.Path, '/')+1:]
 		handler := handlers[method]
 		if handler == nil {
 			_, err := unknownRoute(r, nil)
 			return err
 		}
-		if method == "ListDir" {
+		if method == "ListDir" { // a listing is in memory whole, so only a few run at once
 			select {
-			case g.tenant.listings <- struct{}{}:
-				defer func() { <-g.tenant.listings }()
+			case inst.tenant.listings <- struct{}{}:
+				defer func() { <-inst.tenant.listings }()
 			case <-r.Context().Done():
 				return r.Context().Err()
 			}
 		}
-		user, _, _ := r.BasicAuth() // it is no credential
-		handler.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callKey{}, call{g, user})))
+		user, _, _ := r.BasicAuth() // this only chooses the user, and is no credential
+		handler.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callKey{}, call{inst, user})))
 		return nil
 	}
 }
 
+// asProcedureError gives err its Connect code, unless err has one or is nil.
 func asProcedureError(err error) error {
 	if _, is := errors.AsType[*connect.Error](err); is || err == nil {
 		return err
@@ -85,25 +98,29 @@ func asProcedureError(err error) error {
 	return connect.NewError(code, failure)
 }
 
+// writeProcedureError sends err as a procedure's answer, for a request that did not reach its procedure.
 func writeProcedureError(w http.ResponseWriter, err error) {
 	failure, code := classify(err)
-	if failure.isBrief {
+	if failure.isTemporary {
 		w.Header().Set("Retry-After", "1")
 	}
 	writeJSON(w, failure.Code, map[string]any{"code": code, "message": failure.Message})
 }
 
-func unary[Request, Response any](answer func(call, context.Context, *Request) (Response, error)) func(string) *connect.Handler {
+// unary makes a procedure that has one request and one response.
+func unary[Request, Response any](answer func(call, context.Context, *Request) (Response, error)) handlerMaker {
+	handle := func(ctx context.Context, request *Request) (*Response, error) {
+		response, err := answer(callOf(ctx), ctx, request)
+		return &response, asProcedureError(err)
+	}
 	return func(procedure string) *connect.Handler {
-		return connect.NewUnaryHandlerSimple(procedure, func(ctx context.Context, request *Request) (*Response, error) {
-			response, err := answer(ctx.Value(callKey{}).(call), ctx, request)
-			return &response, asProcedureError(err)
-		}, rpcOptions)
+		return connect.NewUnaryHandlerSimple(procedure, handle, rpcOptions)
 	}
 }
 
-// A stream may be sent on by several goroutines.
+// A stream is the responses of a streaming procedure. Several goroutines may send on it.
 type stream[Response any] struct {
+	// mu guards the fields below, and is held during a send.
 	mu sync.Mutex
 	to *connect.ServerStream[Response]
 	// hasBegun keeps a keepalive from coming first.
@@ -129,17 +146,20 @@ func (s *stream[Response]) end() {
 	s.hasEnded = true
 }
 
+// keepAlive sends message at the interval that the client's header asks for, until ctx ends.
 func (s *stream[Response]) keepAlive(ctx context.Context, header http.Header, message Response) {
 	seconds, err := strconv.ParseUint(header.Get("Keepalive-Ping-Interval"), 10, 16)
 	if err != nil || seconds == 0 {
 		seconds = 50
 	}
-	for ticks := time.Tick(time.Duration(seconds) * time.Second); ; {
+	ticks := time.Tick(time.Duration(seconds) * time.Second)
+	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-ticks:
-			if s.mu.Lock(); s.hasBegun {
+			s.mu.Lock()
+			if s.hasBegun {
 				_ = s.to.Send(&message) // ctx ends with the client
 			}
 			s.mu.Unlock()
@@ -147,21 +167,25 @@ func (s *stream[Response]) keepAlive(ctx context.Context, header http.Header, me
 	}
 }
 
-func streaming[Request, Response any](keepalive Response, answer func(call, context.Context, *Request, *stream[Response]) error) func(string) *connect.Handler {
+// streaming makes a procedure that has one request and a stream of responses, among which keepalive is sent.
+func streaming[Request, Response any](
+	keepalive Response, answer func(call, context.Context, *Request, *stream[Response]) error,
+) handlerMaker {
+	handle := func(ctx context.Context, request *connect.Request[Request], to *connect.ServerStream[Response]) error {
+		out := &stream[Response]{to: to}
+		defer out.end()
+		var pinging sync.WaitGroup
+		defer pinging.Wait()
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		pinging.Go(func() { out.keepAlive(ctx, request.Header(), keepalive) })
+		err := answer(callOf(ctx), ctx, request.Msg, out)
+		if errors.Is(err, sandbox.ErrClosed) || errors.Is(err, sandbox.ErrDead) {
+			panic(http.ErrAbortHandler) // a client asks whether the sandbox has gone only if the connection breaks
+		}
+		return asProcedureError(err)
+	}
 	return func(procedure string) *connect.Handler {
-		return connect.NewServerStreamHandler(procedure, func(ctx context.Context, request *connect.Request[Request], to *connect.ServerStream[Response]) error {
-			out := &stream[Response]{to: to}
-			defer out.end()
-			var pinging sync.WaitGroup
-			defer pinging.Wait()
-			ctx, cancel := context.WithCancel(ctx)
-			defer cancel()
-			pinging.Go(func() { out.keepAlive(ctx, request.Header(), keepalive) })
-			err := answer(ctx.Value(callKey{}).(call), ctx, request.Msg, out)
-			if errors.Is(err, sandbox.ErrClosed) || errors.Is(err, sandbox.ErrDead) {
-				panic(http.ErrAbortHandler) // a client asks whether the sandbox has gone only if the connection breaks
-			}
-			return asProcedureError(err)
-		}, rpcOptions)
+		return connect.NewServerStreamHandler(procedure, handle, rpcOptions)
 	}
 }

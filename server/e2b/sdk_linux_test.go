@@ -65,7 +65,8 @@ func newProgram(t *testing.T) *program {
 
 func (p *program) start() {
 	p.cmd = exec.CommandContext(p.Context(), filepath.Join(p.bin, "sandbox"), "serve", "-f", p.config)
-	p.cmd.Env = []string{"SANDBOX_STATE_DIR=" + p.stateDir, "PATH=" + filepath.Dir(testenv.Tool(p, "runsc")) + ":" + os.Getenv("PATH")}
+	p.cmd.Env = []string{"SANDBOX_STATE_DIR=" + p.stateDir,
+		"PATH=" + filepath.Dir(testenv.Tool(p, "runsc")) + ":" + os.Getenv("PATH")}
 	p.cmd.Stderr = p.Output()
 	output, err := p.cmd.StdoutPipe()
 	require.NoError(p, err)

@@ -1,5 +1,12 @@
 // Package e2b serves E2B's API from a [sandbox.Manager], so that E2B's own SDKs and
 // the frameworks built on them work unchanged. docs/e2b.md lists the differences.
+//
+// A tenant is the holder of one API key, and has a namespace of the manager. A template is a kind of
+// sandbox that clients may start. Control routes need the API key, and create, pause and kill sandboxes.
+// Instance routes need a sandbox's own access token, and work inside that sandbox while it runs.
+//
+// The package uses only the library's public API, which alone knows whether a sandbox is running. What E2B
+// adds to a sandbox, such as tokens, metadata and a timeout, is kept as a record in [Options.Dir].
 package e2b
 
 import (
@@ -20,106 +27,84 @@ import (
 // [Options.Domain]. It must be shut down before its manager is closed.
 type Server struct {
 	opts      Options
-	records   *records
+	dir       *recordDir
 	tenants   []*tenant
 	templates map[string]*template
 	mux       *http.ServeMux
+	// creations joins the concurrent requests that have one idempotency key.
 	creations singleflight.Group
 
-	// lifetime ends at Shutdown, which waits for work.
+	// lifetime ends at Shutdown, which then waits for work: the requests and the background goroutines.
 	lifetime context.Context
 	shutDown context.CancelFunc
 	work     sync.WaitGroup
 
+	// mu guards sandboxes, which is keyed by id, and orders each new request with Shutdown.
 	mu        sync.Mutex
 	sandboxes map[string]*entry
 }
 
-// New returns a server that has the sandboxes which an earlier one left in opts.Dir, paused.
-func New(ctx context.Context, m *sandbox.Manager, opts Options) (_ *Server, err error) {
-	if opts, err = opts.withDefaults(); err != nil {
+// New returns a server that has the sandboxes which an earlier server left in opts.Dir, paused.
+func New(ctx context.Context, m *sandbox.Manager, opts Options) (*Server, error) {
+	opts = opts.withDefaults()
+	if err := opts.check(); err != nil {
 		return nil, fmt.Errorf("%w options: %w", sandbox.ErrInvalid, err)
 	}
-	s := &Server{
-		opts: opts, templates: map[string]*template{}, mux: http.NewServeMux(), sandboxes: map[string]*entry{},
-	}
-	s.lifetime, s.shutDown = context.WithCancel(context.Background())
-	if s.records, err = openRecords(opts.Dir); err != nil {
+	dir, err := openRecordDir(opts.Dir)
+	if err != nil {
 		return nil, err
 	}
-	for _, step := range []func(context.Context, *sandbox.Manager) error{s.addTenants, s.addTemplates, s.loadSandboxes, s.pinSnapshots} {
-		if err := step(ctx, m); err != nil {
-			return nil, errors.Join(err, s.Shutdown(ctx))
-		}
+	s := &Server{
+		opts: opts, dir: dir, mux: http.NewServeMux(),
+		templates: map[string]*template{}, sandboxes: map[string]*entry{},
+	}
+	s.lifetime, s.shutDown = context.WithCancel(context.Background())
+	if err := s.load(ctx, m); err != nil {
+		shutdownErr := s.Shutdown(ctx)
+		return nil, errors.Join(err, shutdownErr)
 	}
 	s.route()
 	return s, nil
 }
 
-func (s *Server) route() {
-	for pattern, handle := range s.controlRoutes() {
-		s.mux.Handle(pattern, s.control(handle))
+// load sets up the tenants and the templates, and takes over what an earlier server left.
+func (s *Server) load(ctx context.Context, m *sandbox.Manager) error {
+	if err := s.addTenants(m); err != nil {
+		return err
 	}
-	for pattern, handle := range s.guestRoutes() {
-		s.mux.Handle(pattern, s.inGuest(handle))
+	if err := s.addTemplates(ctx, m); err != nil {
+		return err
 	}
-}
-
-func (s *Server) controlRoutes() map[string]controlHandler {
-	return map[string]controlHandler{
-		"POST /sandboxes": s.create, "POST /v2/sandboxes": s.create,
-		"GET /sandboxes": s.listRunning, "GET /v2/sandboxes": s.list,
-		"GET /sandboxes/{id}": s.on(s.describe), "DELETE /sandboxes/{id}": s.on(s.kill),
-		"POST /sandboxes/{id}/connect": s.on(s.connect), "POST /v2/sandboxes/{id}/connect": s.on(s.connect),
-		"POST /sandboxes/{id}/resume": s.on(s.connect), "POST /sandboxes/{id}/pause": s.on(s.pause),
-		"POST /sandboxes/{id}/timeout": s.on(s.setTimeout), "POST /sandboxes/{id}/fork": s.on(s.fork),
-		"PUT /sandboxes/{id}/network": s.on(s.setNetwork), "GET /sandboxes/{id}/metrics": s.on(s.metrics),
-		"POST /sandboxes/{id}/snapshots": s.on(s.takeSnapshot), "GET /snapshots": s.listSnapshots, "DELETE /templates/{name...}": s.deleteSnapshot,
-		"POST /volumes": s.createVolume, "GET /volumes": s.listVolumes, "GET /volumes/{name}": s.describeVolume, "DELETE /volumes/{name}": s.deleteVolume,
-		"/": unknownRoute,
+	if err := s.loadSandboxes(ctx); err != nil {
+		return err
 	}
+	return s.pinSnapshots(ctx)
 }
 
-// parameters are those that a control route's query may have.
-var parameters = map[string][]string{
-	"GET /sandboxes": {"metadata"}, "GET /v2/sandboxes": {"metadata", "state", "template", "startedAfter", "order", "limit", "nextToken"},
-	"GET /snapshots": {"sandboxID", "name", "limit", "nextToken"}, "GET /sandboxes/{id}/metrics": {"start", "end"},
-}
-
-const processRoute, uploadRoute = "POST /process.Process/", "POST /files"
-
-func (s *Server) guestRoutes() map[string]guestHandler {
-	return map[string]guestHandler{
-		"GET /health": health, "GET /files": download, uploadRoute: s.upload, "POST /execute": execute,
-		"GET /contexts": listContexts, "POST /contexts": createContext,
-		"DELETE /contexts/{id}": deleteContext, "POST /contexts/{id}/restart": restartContext,
-		processRoute: procedures(processService()), "POST /filesystem.Filesystem/": procedures(filesystemService()),
-	}
-}
-
-func unknownRoute(r *http.Request, _ *tenant) (reply, error) {
-	return reply{}, unsupported(fmt.Sprintf("%.16s %.200q", r.Method, r.URL.Path))
-}
-
+// ServeHTTP answers a request to the API, or passes on a request to a guest's port.
 func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if !s.enter() {
-		writeError(w, refusal(http.StatusServiceUnavailable, "the server is shutting down"))
+		writeError(w, statusError(http.StatusServiceUnavailable, "the server is shutting down"))
 		return
 	}
 	defer s.work.Done()
 	ctx, cancel := context.WithCancel(r.Context())
 	defer cancel()
-	c := newClient(w)
-	defer c.letGo()
+	c := newDeadlineWriter(w)
+	defer c.detach()
 	// A client that has stopped reading or writing must not hold up the shutdown.
-	defer context.AfterFunc(s.lifetime, func() {
+	stop := context.AfterFunc(s.lifetime, func() {
 		cancel()
 		c.interrupt()
-	})()
-	w, r = c, r.WithContext(context.WithValue(ctx, clientKey{}, c))
+	})
+	defer stop()
+	w = c
+	r = r.WithContext(context.WithValue(ctx, deadlineWriterKey{}, c))
 
 	if to, isGuest := s.addressOf(r.Host); isGuest && !isAPIPort(to.port) {
-		s.proxy(w, r, to)
+		if err := s.proxy(w, r, to); err != nil {
+			writeError(w, err)
+		}
 		return
 	}
 	// A guest chooses much of what is answered here, and none of it may run in a browser.
@@ -129,23 +114,25 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	s.mux.ServeHTTP(w, r)
 }
 
-// enter registers work, unless the server has been shut down.
+// enter counts a request in s.work and reports true, unless the server has been shut down.
 func (s *Server) enter() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.lifetime.Err() == nil {
-		s.work.Add(1)
+	if s.lifetime.Err() != nil {
+		return false
 	}
-	return s.lifetime.Err() == nil
+	s.work.Add(1)
+	return true
 }
 
+// entries returns the sandboxes of all tenants.
 func (s *Server) entries() []*entry {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Collect(maps.Values(s.sandboxes))
 }
 
-// Shutdown ends the requests in progress, and pauses each sandbox that can be. If ctx
+// Shutdown ends the requests in progress, and pauses each sandbox that can be paused. If ctx
 // ends first, the manager's own shutdown saves the rest.
 func (s *Server) Shutdown(ctx context.Context) error {
 	s.mu.Lock()
@@ -154,7 +141,9 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	done := make(chan error, 1)
 	go func() {
 		s.work.Wait()
-		done <- errors.Join(s.closeAll(), s.records.close())
+		closeErr := s.closeAll()
+		unlockErr := s.dir.close()
+		done <- errors.Join(closeErr, unlockErr)
 	}()
 	select {
 	case err := <-done:
@@ -164,6 +153,7 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	}
 }
 
+// closeAll closes the pools, and then all running sandboxes at once. Closing a sandbox with a name saves it.
 func (s *Server) closeAll() error {
 	for _, t := range s.templates {
 		if t.pool != nil {
@@ -175,11 +165,18 @@ func (s *Server) closeAll() error {
 	var closing sync.WaitGroup
 	for i, e := range entries {
 		closing.Go(func() {
-			if g := e.guest.Load(); g != nil {
-				errs[i] = g.Close()
+			if inst := e.instance.Load(); inst != nil {
+				errs[i] = inst.Close()
 			}
 		})
 	}
 	closing.Wait()
 	return errors.Join(errs...)
+}
+
+// find returns the sandbox with that id, whichever tenant has it, or nil.
+func (s *Server) find(id string) *entry {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.sandboxes[id]
 }

@@ -14,10 +14,10 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// A savedSnapshot is one that a client has taken. It can be named in place of a template.
+// A savedSnapshot is the record of a snapshot that a client has taken. It can be named in place of a template.
 type savedSnapshot struct {
 	ID snapshot.ID `json:"id"`
-	// Name has a tag, and is the id's if the client gave none.
+	// Name ends in a tag. It is made from ID if the client gave no name.
 	Name     string            `json:"name"`
 	Sandbox  string            `json:"sandbox"`
 	Template string            `json:"template"`
@@ -28,6 +28,7 @@ type savedSnapshot struct {
 
 var snapshotName = regexp.MustCompile(`^[\w.-]+(:[\w.-]+)?$`)
 
+// tagged adds the default tag to a name that has no tag.
 func tagged(name string) string {
 	if strings.Contains(name, ":") {
 		return name
@@ -35,6 +36,7 @@ func tagged(name string) string {
 	return name + ":default"
 }
 
+// described returns the snapshot as a client sees it.
 func (saved savedSnapshot) described() map[string]any {
 	names := []string{}
 	if saved.Name != tagged(string(saved.ID)) {
@@ -43,101 +45,139 @@ func (saved savedSnapshot) described() map[string]any {
 	return map[string]any{"snapshotID": saved.Name, "names": names}
 }
 
-func (s *Server) snapshotsOf(t *tenant) shelf[savedSnapshot] {
-	return shelfOf[savedSnapshot](s, t, "snapshots")
+func (s *Server) snapshotsOf(t *tenant) recordStore[savedSnapshot] {
+	return recordStoreOf[savedSnapshot](s, t, "snapshots")
 }
 
+// savedSnapshots returns the tenant's snapshots, newest first.
 func (s *Server) savedSnapshots(t *tenant) ([]savedSnapshot, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	all, err := s.snapshotsOf(t).all()
-	// If a crash came while a name was being given again, the newer has it.
+	// If a crash came while a name was being given again, two records have the name, and the newer must win.
 	slices.SortFunc(all, func(a, b savedSnapshot) int { return b.Taken.Compare(a.Taken) })
 	return all, err
 }
 
+// findSnapshot returns the tenant's snapshot of that name.
 func (s *Server) findSnapshot(t *tenant, name string) (savedSnapshot, error) {
 	all, err := s.savedSnapshots(t)
-	if i := slices.IndexFunc(all, func(saved savedSnapshot) bool { return saved.Name == tagged(name) }); i >= 0 {
-		return all[i], nil
+	if err != nil {
+		return savedSnapshot{}, err
 	}
-	return savedSnapshot{}, cmp.Or[error](err, refusal(http.StatusNotFound, "there is no template or snapshot %.80q", name))
+	for _, saved := range all {
+		if saved.Name == tagged(name) {
+			return saved, nil
+		}
+	}
+	return savedSnapshot{}, statusError(http.StatusNotFound, "there is no template or snapshot %.80q", name)
 }
 
+// checkSnapshotName refuses a name that is malformed, or that a template has. An empty name is allowed.
+func (s *Server) checkSnapshotName(name string) error {
+	base, _, _ := strings.Cut(name, ":")
+	if name != "" && (len(name) > 128 || !snapshotName.MatchString(name) || s.templates[base] != nil) {
+		return badRequest("a snapshot's name has up to 128 letters, digits, dots and hyphens, " +
+			"may end in :TAG, and is not a template's")
+	}
+	return nil
+}
+
+// takeSnapshot serves POST /sandboxes/{id}/snapshots.
 func (s *Server) takeSnapshot(r *http.Request, e *entry) (reply, error) {
-	var asked struct {
+	var req struct {
 		Name   string
 		Memory *bool
 	}
-	if err := decode(r.Body, &asked); err != nil {
+	if err := decode(r.Body, &req); err != nil {
 		return reply{}, err
 	}
-	if base, _, _ := strings.Cut(asked.Name, ":"); asked.Name != "" && (len(asked.Name) > 128 || !snapshotName.MatchString(asked.Name) || s.templates[base] != nil) {
-		return reply{}, badRequest("a snapshot's name has up to 128 letters, digits, dots and hyphens, may end in :TAG, and is not a template's")
+	if err := s.checkSnapshotName(req.Name); err != nil {
+		return reply{}, err
 	}
 	all, err := s.savedSnapshots(e.tenant)
-	if err == nil { // now, so that a refusal costs no disk, and again afterwards
-		_, err = s.replacedBy(tagged(asked.Name), all)
-	}
 	if err != nil {
 		return reply{}, err
 	}
-	if err := s.checkRoom(r.Context(), e.tenant); err != nil {
+	// The count is checked now, so that a refusal costs no disk, and again when the snapshot is registered.
+	if _, err := s.replacedBy(tagged(req.Name), all); err != nil {
 		return reply{}, err
 	}
-	defer e.tenant.stored.forget()
+	if err := s.checkDiskLimit(r.Context(), e.tenant); err != nil {
+		return reply{}, err
+	}
+	defer e.tenant.stored.invalidate()
 	had := e.record.Load()
 	saved := savedSnapshot{Sandbox: had.ID, Template: had.Template, Env: had.Env, Limits: had.Limits}
-	err = e.whileRunning(r.Context(), func(g *guest) (err error) {
-		saved.ID, err = g.Snapshot(r.Context(), sandbox.SnapshotOptions{Memory: isOn(asked.Memory)})
+	err = e.whileRunning(r.Context(), func(inst *instance) (err error) {
+		saved.ID, err = inst.Snapshot(r.Context(), sandbox.SnapshotOptions{Memory: onByDefault(req.Memory)})
 		return err
 	})
 	if err != nil {
 		return reply{}, err
 	}
-	saved.Name, saved.Taken = tagged(cmp.Or(asked.Name, string(saved.ID))), time.Now()
-	return reply{status: http.StatusCreated, body: saved.described()}, s.keepSnapshot(context.WithoutCancel(r.Context()), e.tenant, saved)
+	saved.Name = tagged(cmp.Or(req.Name, string(saved.ID)))
+	saved.Taken = time.Now()
+	if err := s.registerSnapshot(context.WithoutCancel(r.Context()), e.tenant, saved); err != nil {
+		return reply{}, err
+	}
+	return reply{status: http.StatusCreated, body: saved.described()}, nil
 }
 
-// replacedBy returns those that a new snapshot would take the place of, if there is room for it.
+// replacedBy returns the snapshots among all that a new snapshot of that name would replace. It fails if the
+// tenant would then have too many.
 func (s *Server) replacedBy(name string, all []savedSnapshot) ([]savedSnapshot, error) {
 	replaced := slices.DeleteFunc(slices.Clone(all), func(other savedSnapshot) bool { return other.Name != name })
 	if most := s.opts.Limits.Snapshots; len(all)-len(replaced) >= most {
-		return nil, refusal(http.StatusTooManyRequests, "a key may have %d snapshots; delete one first", most)
+		return nil, statusError(http.StatusTooManyRequests, "a key may have %d snapshots; delete one first", most)
 	}
 	return replaced, nil
 }
 
-// keepSnapshot takes the place of any of the same name.
-func (s *Server) keepSnapshot(ctx context.Context, t *tenant, saved savedSnapshot) error {
+// registerSnapshot records and pins a new snapshot, and then deletes any other snapshot of the same name.
+// If the new snapshot cannot be recorded and pinned, that snapshot is deleted instead.
+func (s *Server) registerSnapshot(ctx context.Context, t *tenant, saved savedSnapshot) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	store, err := t.manager.Snapshots()
 	if err != nil {
 		return err
 	}
-	all, err := s.snapshotsOf(t).all()
-	var replaced []savedSnapshot
-	if err == nil {
-		replaced, err = s.replacedBy(saved.Name, all)
-	}
-	if err == nil {
-		err = s.snapshotsOf(t).put(string(saved.ID), saved)
-	}
-	if err == nil {
-		err = store.Pin(ctx, saved.ID)
-	}
+	replaced, err := s.addSnapshotLocked(ctx, t, store, saved)
 	if err != nil {
-		replaced = []savedSnapshot{saved}
+		dropErr := s.dropSnapshotLocked(ctx, t, saved.ID)
+		return errors.Join(err, dropErr)
 	}
+	var errs []error
 	for _, old := range replaced {
-		err = errors.Join(err, s.dropSnapshot(ctx, t, old.ID))
+		errs = append(errs, s.dropSnapshotLocked(ctx, t, old.ID))
 	}
-	return err
+	return errors.Join(errs...)
 }
 
-// pinSnapshots spares from retention any that a crash left listed, but not pinned.
-func (s *Server) pinSnapshots(ctx context.Context, _ *sandbox.Manager) error {
+// addSnapshotLocked records and pins a new snapshot, and returns the snapshots that it replaces. It needs t.mu.
+func (s *Server) addSnapshotLocked(
+	ctx context.Context, t *tenant, store *snapshot.Store, saved savedSnapshot,
+) ([]savedSnapshot, error) {
+	all, err := s.snapshotsOf(t).all()
+	if err != nil {
+		return nil, err
+	}
+	replaced, err := s.replacedBy(saved.Name, all)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.snapshotsOf(t).put(string(saved.ID), saved); err != nil {
+		return nil, err
+	}
+	if err := store.Pin(ctx, saved.ID); err != nil {
+		return nil, err
+	}
+	return replaced, nil
+}
+
+// pinSnapshots pins each snapshot that a crash left recorded but not pinned, so that it does not expire.
+func (s *Server) pinSnapshots(ctx context.Context) error {
 	for _, t := range s.tenants {
 		store, err := t.manager.Snapshots()
 		if err != nil {
@@ -145,48 +185,56 @@ func (s *Server) pinSnapshots(ctx context.Context, _ *sandbox.Manager) error {
 		}
 		all, err := s.savedSnapshots(t)
 		for _, saved := range all {
-			if info, absent := store.Get(ctx, saved.ID); absent == nil && !info.Pinned {
-				err = errors.Join(err, store.Pin(ctx, saved.ID))
+			if info, getErr := store.Get(ctx, saved.ID); getErr == nil && !info.Pinned {
+				pinErr := store.Pin(ctx, saved.ID)
+				err = errors.Join(err, pinErr)
 			}
 		}
-		if err != nil { // which need not keep the other tenants out
+		if err != nil { // one tenant's trouble must not keep the server from starting
 			s.opts.Logger.Warn("listed snapshots may not be pinned", "tenant", t.name, "error", err)
 		}
 	}
 	return ctx.Err()
 }
 
-// dropSnapshot needs the tenant's lock.
-func (s *Server) dropSnapshot(ctx context.Context, t *tenant, id snapshot.ID) error {
+// dropSnapshotLocked deletes a snapshot and its record. It needs t.mu.
+func (s *Server) dropSnapshotLocked(ctx context.Context, t *tenant, id snapshot.ID) error {
 	store, err := t.manager.Snapshots()
-	if err == nil {
-		err = store.Unpin(ctx, id)
+	if err != nil {
+		return err
 	}
-	if err == nil || errors.Is(err, snapshot.ErrNotFound) { // a shared bucket may still have it
-		err = t.manager.RemoveSnapshot(ctx, id)
+	if err := store.Unpin(ctx, id); err != nil && !errors.Is(err, snapshot.ErrNotFound) {
+		return err
 	}
-	if err != nil && !errors.Is(err, snapshot.ErrNotFound) {
+	// Even if the store lacks the snapshot, a shared bucket may still have it.
+	if err := t.manager.RemoveSnapshot(ctx, id); err != nil && !errors.Is(err, snapshot.ErrNotFound) {
 		return err
 	}
 	t.hasGarbage.Store(true)
 	return s.snapshotsOf(t).remove(string(id))
 }
 
+// listSnapshots serves GET /snapshots.
 func (s *Server) listSnapshots(r *http.Request, t *tenant) (reply, error) {
 	all, err := s.savedSnapshots(t)
 	if err != nil {
 		return reply{}, err
 	}
 	query := r.URL.Query()
-	found, source, name := map[string]map[string]any{}, query.Get("sandboxID"), query.Get("name")
+	source := query.Get("sandboxID")
+	name := query.Get("name")
+	found := map[string]map[string]any{}
 	for _, saved := range all {
-		if (source == "" || source == saved.Sandbox) && (name == "" || name == saved.Name || strings.HasPrefix(saved.Name, name+":")) {
+		hasSource := source == "" || source == saved.Sandbox
+		hasName := name == "" || name == saved.Name || strings.HasPrefix(saved.Name, name+":")
+		if hasSource && hasName {
 			found[positionOf(saved.Taken, string(saved.ID))] = saved.described()
 		}
 	}
 	return page(query, found)
 }
 
+// deleteSnapshot serves DELETE /templates/{name}, since to E2B a snapshot is a template.
 func (s *Server) deleteSnapshot(r *http.Request, t *tenant) (reply, error) {
 	if name := r.PathValue("name"); s.templates[name] != nil || name == "tags" {
 		return reply{}, unsupported("changing templates; they are in the server's configuration")
@@ -197,5 +245,5 @@ func (s *Server) deleteSnapshot(r *http.Request, t *tenant) (reply, error) {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return noContent, s.dropSnapshot(r.Context(), t, saved.ID)
+	return noContent, s.dropSnapshotLocked(r.Context(), t, saved.ID)
 }

@@ -13,18 +13,22 @@ import (
 	"strings"
 )
 
+// maxUploadedFiles bounds the files in one form.
 const maxUploadedFiles = 10_000
 
-func fileQueryOf(r *http.Request, g *guest) (c call, name string, _ error) {
+// fileQueryOf returns the user and the path that the query of a download or an upload names.
+func fileQueryOf(r *http.Request, inst *instance) (c call, name string, _ error) {
 	query, err := queryOf(r, "path", "username", "signature", "signature_expiration")
-	return call{g, query.Get("username")}, query.Get("path"), err
+	return call{inst, query.Get("username")}, query.Get("path"), err
 }
 
-func download(w http.ResponseWriter, r *http.Request, g *guest) error {
-	c, name, err := fileQueryOf(r, g)
-	if err == nil {
-		name, err = c.resolve(r.Context(), name)
+// download serves GET /files.
+func download(w http.ResponseWriter, r *http.Request, inst *instance) error {
+	c, name, err := fileQueryOf(r, inst)
+	if err != nil {
+		return err
 	}
+	name, err = c.resolve(r.Context(), name)
 	if err != nil {
 		return err
 	}
@@ -33,7 +37,7 @@ func download(w http.ResponseWriter, r *http.Request, g *guest) error {
 		return err
 	}
 	defer file.Close()
-	// A file's size may be untrue, as in /proc, or change. Only that of a short one is sure.
+	// A file's size may be untrue, as in /proc, or may change. So only a file that is read whole gets a length.
 	start, err := io.ReadAll(io.LimitReader(file, mebibyte))
 	if err != nil {
 		return err
@@ -42,16 +46,22 @@ func download(w http.ResponseWriter, r *http.Request, g *guest) error {
 		w.Header().Set("Content-Length", strconv.Itoa(len(start)))
 	}
 	w.Header().Set("Content-Type", "application/octet-stream")
-	w.Header().Set("Content-Disposition", cmp.Or(mime.FormatMediaType("attachment", map[string]string{"filename": path.Base(name)}), "attachment"))
-	if _, err = w.Write(start); err == nil && r.Method != http.MethodHead {
-		_, err = io.Copy(w, file)
+	disposition := mime.FormatMediaType("attachment", map[string]string{"filename": path.Base(name)})
+	w.Header().Set("Content-Disposition", cmp.Or(disposition, "attachment"))
+	// A failure breaks the connection, or the client would take a part of the file for the whole.
+	if _, err := w.Write(start); err != nil {
+		panic(http.ErrAbortHandler)
 	}
-	if err != nil {
-		panic(http.ErrAbortHandler) // or a part would pass for the whole
+	if r.Method == http.MethodHead {
+		return nil
+	}
+	if _, err := io.Copy(w, file); err != nil {
+		panic(http.ErrAbortHandler)
 	}
 	return nil
 }
 
+// uploaded describes a file that an upload has written.
 type uploaded struct {
 	Name     string            `json:"name"`
 	Type     string            `json:"type"`
@@ -59,16 +69,17 @@ type uploaded struct {
 	Metadata map[string]string `json:"metadata,omitempty"`
 }
 
-func (s *Server) upload(w http.ResponseWriter, r *http.Request, g *guest) error {
-	c, name, err := fileQueryOf(r, g)
+// upload serves POST /files, whose body is one file, or a form with several.
+func (s *Server) upload(w http.ResponseWriter, r *http.Request, inst *instance) error {
+	c, name, err := fileQueryOf(r, inst)
 	if err != nil {
 		return err
 	}
-	if err := s.checkRoom(r.Context(), g.tenant); err != nil {
-		return s.conceal(err)
+	if err := s.checkDiskLimit(r.Context(), inst.tenant); err != nil {
+		return s.hideHostError(err)
 	}
 	body := http.MaxBytesReader(w, r.Body, s.opts.Limits.Upload)
-	switch encoding := strings.ToLower(r.Header.Get("Content-Encoding")); encoding {
+	switch strings.ToLower(r.Header.Get("Content-Encoding")) {
 	case "", "identity":
 	case "gzip":
 		plain, err := gzip.NewReader(body)
@@ -86,31 +97,33 @@ func (s *Server) upload(w http.ResponseWriter, r *http.Request, g *guest) error 
 		}
 	}
 	if kind, params, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind == "multipart/form-data" {
-		err = u.takeParts(r.Context(), name, multipart.NewReader(body, params["boundary"]))
+		err = u.writeParts(r.Context(), name, multipart.NewReader(body, params["boundary"]))
 	} else {
-		err = u.take(r.Context(), name, body)
+		err = u.writeFile(r.Context(), name, body)
 	}
-	if err == nil {
-		writeJSON(w, http.StatusOK, u.written)
+	if err != nil {
+		return err
 	}
-	return err
+	writeJSON(w, http.StatusOK, u.written)
+	return nil
 }
 
-// An upload is one request's. Each file is written whole or not at all.
+// An upload is one request that writes files. Each file is written whole or not at all.
 type upload struct {
 	call
 	metadata map[string]string
 	written  []uploaded
 }
 
-func (u *upload) takeParts(ctx context.Context, name string, parts *multipart.Reader) error {
+// writeParts writes each file of a form. If name is set, the form must have one file, which goes there.
+func (u *upload) writeParts(ctx context.Context, name string, parts *multipart.Reader) error {
 	for {
 		part, err := parts.NextRawPart()
-		if isCutOff(err) {
+		if isBodyRefused(err) {
 			return err
 		}
 		switch {
-		case err == io.EOF && len(u.written) > 0: // one that is wrapped is a body that was cut short
+		case err == io.EOF && len(u.written) > 0: // a wrapped io.EOF means that the body was cut short
 			return nil
 		case err != nil:
 			return badRequest("the form has no file, or is malformed: %v", err)
@@ -119,26 +132,31 @@ func (u *upload) takeParts(ctx context.Context, name string, parts *multipart.Re
 		case len(u.written) == maxUploadedFiles, len(u.written) == 1 && name != "":
 			return badRequest("a form may have one file if the query has a path, and otherwise %d", maxUploadedFiles)
 		}
-		_, params, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition")) // FileName drops the directories
-		if err := u.take(ctx, cmp.Or(name, params["filename"]), part); err != nil {
+		// The header is parsed here because part.FileName drops the directories.
+		_, params, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
+		if err := u.writeFile(ctx, cmp.Or(name, params["filename"]), part); err != nil {
 			return err
 		}
 	}
 }
 
-func (u *upload) take(ctx context.Context, name string, contents io.Reader) error {
+// writeFile writes one file with the upload's metadata, and adds it to u.written.
+func (u *upload) writeFile(ctx context.Context, name string, contents io.Reader) error {
 	if name == "" {
 		return badRequest("no path")
 	}
 	name, err := u.resolve(ctx, name)
-	if err == nil {
-		err = u.create(ctx, name, func() error { return u.files().Write(ctx, name, contents, 0) })
+	if err != nil {
+		return err
+	}
+	if err := u.create(ctx, name, func() error { return u.files().Write(ctx, name, contents, 0) }); err != nil {
+		return err
 	}
 	for key, value := range u.metadata {
-		if err == nil {
-			err = u.files().SetAttribute(ctx, name, metadataPrefix+key, value)
+		if err := u.files().SetAttribute(ctx, name, metadataPrefix+key, value); err != nil {
+			return err
 		}
 	}
-	u.written = append(u.written, uploaded{path.Base(name), "file", name, u.metadata})
-	return err
+	u.written = append(u.written, uploaded{Name: path.Base(name), Type: "file", Path: name, Metadata: u.metadata})
+	return nil
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"fmt"
+	"net/http"
 	"path"
 	"sync"
 
@@ -13,42 +14,52 @@ import (
 
 const (
 	maxWatchers = 64
-	// maxHeldBytes bounds the events that a watcher keeps until they are asked for.
-	maxHeldBytes = 1 << 20
-	eventBytes   = 256
+	// maxQueuedBytes bounds the events that a watcher keeps until they are asked for.
+	maxQueuedBytes = 1 << 20
+	// eventBytes is what an event counts for, apart from its text.
+	eventBytes = 256
 )
 
 type watchRequest struct {
 	Path                    string
 	Recursive, IncludeEntry bool
-	// A guest has none.
+	// AllowNetworkMounts is ignored, since a guest has no network mounts.
 	AllowNetworkMounts bool
 }
 
+// A watchEvent is one message in the stream of WatchDir.
 type watchEvent struct {
 	Start      *empty     `json:"start,omitzero"`
 	Filesystem *fileEvent `json:"filesystem,omitzero"`
 	Keepalive  *empty     `json:"keepalive,omitzero"`
 }
 
+// A fileEvent is one change to a file.
 type fileEvent struct {
 	Name  string     `json:"name"`
 	Type  string     `json:"type"`
 	Entry *fileEntry `json:"entry,omitzero"`
 }
 
+// eventTypes has E2B's name for each kind of change.
 var eventTypes = map[provider.FileOp]string{
-	provider.FileCreated: "EVENT_TYPE_CREATE", provider.FileWritten: "EVENT_TYPE_WRITE", provider.FileRemoved: "EVENT_TYPE_REMOVE",
-	provider.FileRenamed: "EVENT_TYPE_RENAME", provider.FileModeChanged: "EVENT_TYPE_CHMOD",
+	provider.FileCreated:     "EVENT_TYPE_CREATE",
+	provider.FileWritten:     "EVENT_TYPE_WRITE",
+	provider.FileRemoved:     "EVENT_TYPE_REMOVE",
+	provider.FileRenamed:     "EVENT_TYPE_RENAME",
+	provider.FileModeChanged: "EVENT_TYPE_CHMOD",
 }
 
-// watch returns a function that passes events on until it fails. It must be called.
-func (c call) watch(ctx context.Context, asked *watchRequest) (func(context.Context, func(*fileEvent) error) error, error) {
-	dir, err := c.resolve(ctx, asked.Path)
+// A followFunc passes each change to emit until either fails or ctx ends, and then closes its watch.
+type followFunc func(ctx context.Context, emit func(*fileEvent) error) error
+
+// watch starts to watch a directory. The caller must call the function that watch returns.
+func (c call) watch(ctx context.Context, req *watchRequest) (followFunc, error) {
+	dir, err := c.resolve(ctx, req.Path)
 	if err != nil {
 		return nil, err
 	}
-	watcher, err := c.files().Watch(ctx, dir, asked.Recursive)
+	watcher, err := c.files().Watch(ctx, dir, req.Recursive)
 	if err != nil {
 		return nil, err
 	}
@@ -60,8 +71,8 @@ func (c call) watch(ctx context.Context, asked *watchRequest) (func(context.Cont
 				return err
 			}
 			event := &fileEvent{Name: change.Path, Type: eventTypes[change.Op]}
-			if asked.IncludeEntry {
-				found, _ := c.stat(ctx, &pathRequest{path.Join(dir, change.Path)}) // it may have gone
+			if req.IncludeEntry {
+				found, _ := c.stat(ctx, &pathRequest{path.Join(dir, change.Path)}) // the file may have gone
 				event.Entry = found.Entry
 			}
 			if err := emit(event); err != nil {
@@ -71,8 +82,9 @@ func (c call) watch(ctx context.Context, asked *watchRequest) (func(context.Cont
 	}, nil
 }
 
-func (c call) watchDir(ctx context.Context, asked *watchRequest, out *stream[watchEvent]) error {
-	follow, err := c.watch(ctx, asked)
+// watchDir is the procedure WatchDir, which streams the changes in a directory.
+func (c call) watchDir(ctx context.Context, req *watchRequest, out *stream[watchEvent]) error {
+	follow, err := c.watch(ctx, req)
 	if err != nil {
 		return err
 	}
@@ -80,86 +92,98 @@ func (c call) watchDir(ctx context.Context, asked *watchRequest, out *stream[wat
 	return follow(ctx, func(event *fileEvent) error { return out.send(watchEvent{Filesystem: event}) })
 }
 
-// watchers are those of clients that poll.
+// watchers has the watches of the clients that poll for changes.
 type watchers struct {
+	// mu guards byID, and the fields of each polledWatcher.
 	mu   sync.Mutex
-	byID map[string]*heldEvents
+	byID map[string]*polledWatcher
 }
 
-type heldEvents struct {
+// A polledWatcher queues the changes in one directory until its client asks for them.
+type polledWatcher struct {
 	events []*fileEvent
 	bytes  int
-	err    error
-	stop   context.CancelFunc
+	// err is why the watch ended. The client gets it once the queue is empty.
+	err  error
+	stop context.CancelFunc
 }
 
 type watcherID struct {
 	ID string `json:"watcherId"`
 }
 
-func (c call) createWatcher(ctx context.Context, asked *watchRequest) (watcherID, error) {
-	follow, err := c.watch(ctx, asked)
+// createWatcher is the procedure CreateWatcher.
+func (c call) createWatcher(ctx context.Context, req *watchRequest) (watcherID, error) {
+	follow, err := c.watch(ctx, req)
 	if err != nil {
 		return watcherID{}, err
 	}
-	w, id, held := &c.watchers, rand.Text(), new(heldEvents)
-	ctx, held.stop = context.WithCancel(context.Background()) // it ends with the guest at the latest
+	w := &c.watchers
+	id := rand.Text()
+	polled := new(polledWatcher)
+	ctx, polled.stop = context.WithCancel(context.Background()) // the watch ends with the sandbox at the latest
 	go func() {
-		err := follow(ctx, func(event *fileEvent) error { return w.hold(held, event) })
+		err := follow(ctx, func(event *fileEvent) error { return w.enqueue(polled, event) })
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		held.err = err
+		polled.err = err
 	}()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if len(w.byID) == maxWatchers {
-		held.stop()
+		polled.stop()
 		return watcherID{}, fmt.Errorf("%w: a sandbox may have %d watchers", sandbox.ErrLimit, maxWatchers)
 	}
 	if w.byID == nil {
-		w.byID = map[string]*heldEvents{}
+		w.byID = map[string]*polledWatcher{}
 	}
-	w.byID[id] = held
+	w.byID[id] = polled
 	return watcherID{id}, nil
 }
 
-func (w *watchers) hold(held *heldEvents, event *fileEvent) error {
+// enqueue adds an event to a watcher's queue, or fails if the queue is full.
+func (w *watchers) enqueue(polled *polledWatcher, event *fileEvent) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if held.bytes += eventBytes + len(event.Name); event.Entry != nil {
-		held.bytes += event.Entry.textBytes()
+	polled.bytes += eventBytes + len(event.Name)
+	if event.Entry != nil {
+		polled.bytes += event.Entry.textBytes()
 	}
-	if held.bytes > maxHeldBytes {
+	if polled.bytes > maxQueuedBytes {
 		return fmt.Errorf("%w: changes came faster than they were asked for", sandbox.ErrLimit)
 	}
-	held.events = append(held.events, event)
+	polled.events = append(polled.events, event)
 	return nil
 }
 
-var errNoWatcher = fmt.Errorf("the watcher was %w", sandbox.ErrNotFound)
+var errNoWatcher = statusError(http.StatusNotFound, "the watcher was not found")
 
-func (c call) watcherEvents(_ context.Context, asked *watcherID) (map[string]any, error) {
+// watcherEvents is the procedure GetWatcherEvents. It empties the watcher's queue.
+func (c call) watcherEvents(_ context.Context, req *watcherID) (map[string]any, error) {
 	c.watchers.mu.Lock()
 	defer c.watchers.mu.Unlock()
-	held := c.watchers.byID[asked.ID]
-	if held == nil {
+	polled := c.watchers.byID[req.ID]
+	if polled == nil {
 		return nil, errNoWatcher
 	}
-	events := held.events
-	if held.events, held.bytes = nil, 0; len(events) == 0 {
-		return map[string]any{}, held.err
+	events := polled.events
+	polled.events = nil
+	polled.bytes = 0
+	if len(events) == 0 {
+		return map[string]any{}, polled.err
 	}
 	return map[string]any{"events": events}, nil
 }
 
-func (c call) removeWatcher(_ context.Context, asked *watcherID) (empty, error) {
+// removeWatcher is the procedure RemoveWatcher.
+func (c call) removeWatcher(_ context.Context, req *watcherID) (empty, error) {
 	c.watchers.mu.Lock()
 	defer c.watchers.mu.Unlock()
-	held := c.watchers.byID[asked.ID]
-	if held == nil {
+	polled := c.watchers.byID[req.ID]
+	if polled == nil {
 		return empty{}, errNoWatcher
 	}
-	held.stop()
-	delete(c.watchers.byID, asked.ID)
+	polled.stop()
+	delete(c.watchers.byID, req.ID)
 	return empty{}, nil
 }

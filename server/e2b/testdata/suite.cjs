@@ -27,7 +27,8 @@ const output = async (sb, command, options) => (await sb.commands.run(command, o
 // The guest's name goes in the header, so that no resolver is asked.
 function fromPort(sb, port, headers) {
   return new Promise((resolve, reject) => {
-    http.get({ host: api.hostname, port: api.port, headers: { ...headers, host: sb.getHost(port) } }, async (response) => {
+    http.get({ host: api.hostname, port: api.port,
+      headers: { ...headers, host: sb.getHost(port) } }, async (response) => {
       resolve({ status: response.statusCode, text: Buffer.concat(await response.toArray()).toString() })
     }).on('error', reject)
   })
@@ -35,9 +36,11 @@ function fromPort(sb, port, headers) {
 
 test('commands and terminals', async (t) => {
   const sb = await start(t, Sandbox, { envs: { A: 'sandbox' } })
-  assert.equal(await output(sb, 'echo $USER $PWD $A $B $(sudo id -u)', { envs: { B: 'command' } }), 'user /home/user sandbox command 0')
+  assert.equal(await output(sb, 'echo $USER $PWD $A $B $(sudo id -u)', { envs: { B: 'command' } }),
+    'user /home/user sandbox command 0')
   assert.equal(await output(sb, 'echo $HOME $PWD', { user: 'root' }), '/root /root')
-  await assert.rejects(sb.commands.run('echo no >&2; exit 3'), (e) => e instanceof CommandExitError && e.exitCode === 3 && e.stderr === 'no\n')
+  await assert.rejects(sb.commands.run('echo no >&2; exit 3'),
+    (e) => e instanceof CommandExitError && e.exitCode === 3 && e.stderr === 'no\n')
   await assert.rejects(sb.commands.run('sleep 600', { timeoutMs: 300 }), TimeoutError)
   await assert.rejects(sb.commands.run('true', { cwd: '/absent' }), /absent/)
   await assert.rejects(sb.commands.run('true', { user: 'nobody-here' }), /nobody-here/)
@@ -65,7 +68,8 @@ test('files', async (t) => {
   const events = []
   const watch = await sb.files.watchDir('~', (event) => events.push(`${event.type} ${event.name}`))
   const large = Uint8Array.from({ length: 3 << 20 }, (_, i) => i % 251)
-  await sb.files.write([{ path: 'a/b "c".txt', data: 'text' }, { path: 'empty', data: '' }], { metadata: { kind: 'note' } })
+  await sb.files.write([{ path: 'a/b "c".txt', data: 'text' }, { path: 'empty', data: '' }],
+    { metadata: { kind: 'note' } })
   await sb.files.write('large', large.buffer, { gzip: true })
   assert.deepEqual(await sb.files.read('large', { format: 'bytes' }), large)
   assert.equal(await sb.files.read('empty'), '')
@@ -93,7 +97,8 @@ test('files', async (t) => {
 test('pause, fork, snapshots and ports', async (t) => {
   const metadata = { job: 'a=b&c %20' }
   const sb = await start(t, Sandbox, { metadata, envs: { A: 'kept' } })
-  const server = await sb.commands.run('echo served >index.html; exec python3 -m http.server 8000', { background: true, timeoutMs: 0 })
+  const server = await sb.commands.run('echo served >index.html; exec python3 -m http.server 8000',
+    { background: true, timeoutMs: 0 })
   const page = (box) => fromPort(box, 8000, { 'e2b-traffic-access-token': box.trafficAccessToken })
   await until(async () => (await page(sb)).status === 200)
   assert.equal((await fromPort(sb, 8000)).status, 403)
@@ -130,7 +135,8 @@ test('timeouts and volumes', async (t) => {
   await first.setTimeout(1000)
   await until(() => first.getInfo().then(() => false, () => true))
 
-  const second = await start(t, Sandbox, { volumeMounts: { '/data': volume }, timeoutMs: 1000, lifecycle: { onTimeout: 'pause', autoResume: true } })
+  const second = await start(t, Sandbox, { volumeMounts: { '/data': volume }, timeoutMs: 1000,
+    lifecycle: { onTimeout: 'pause', autoResume: true } })
   await until(async () => (await second.getInfo()).state === 'paused')
   assert.equal(await second.files.read('/data/file'), 'outlasts it')
   await second.kill()
@@ -139,7 +145,8 @@ test('timeouts and volumes', async (t) => {
 
 test('network rules', async (t) => {
   const sb = await start(t)
-  const reached = () => output(sb, 'for host in open.test asked.test; do curl -so /dev/null -w "%{http_code} " $host; done')
+  const reached = () => output(sb,
+    'for host in open.test asked.test; do curl -so /dev/null -w "%{http_code} " $host; done')
   assert.equal(await reached(), '200 403')
   await sb.updateNetwork({ allowOut: ['asked.test'], denyOut: ['0.0.0.0/0'] })
   await sb.pause()

@@ -55,7 +55,8 @@ class Suite(unittest.TestCase):
         watch, events = sb.files.watch_dir("/home/user"), []
         sb.files.write("data", b"\x00\xff")
         sb.files.write_files([{"path": "d/one", "data": "1"}, {"path": "d/e/two", "data": ""}])
-        until(lambda: events.extend(watch.get_new_events()) or any(e.type == e2b.FilesystemEventType.WRITE for e in events))
+        until(lambda: events.extend(watch.get_new_events())
+              or any(e.type == e2b.FilesystemEventType.WRITE for e in events))
         watch.stop()
         self.assertEqual(sb.files.read("data", format="bytes"), b"\x00\xff")
         self.assertEqual([e.name for e in sb.files.list("d", depth=2)], ["e", "two", "one"])
@@ -100,7 +101,8 @@ class Suite(unittest.TestCase):
                 seen = asyncio.Event()
                 await sb.files.watch_dir("/tmp", lambda _: seen.set())
                 context = await sb.create_code_context(cwd="/tmp")
-                cell = await sb.run_code("import os; open('f', 'w').close(); os.environ['B']", context=context, envs={"B": "b"})
+                cell = await sb.run_code("import os; open('f', 'w').close(); os.environ['B']",
+                                         context=context, envs={"B": "b"})
                 await seen.wait()
                 return cell.text
 

@@ -28,17 +28,18 @@ func (w *deadlineRecorder) SetReadDeadline(at time.Time) error {
 func TestOnlyAStalledBodyMeetsADeadline(t *testing.T) {
 	admitted := func(path string, proto int) (*deadlineRecorder, io.Reader) {
 		w := &deadlineRecorder{ResponseWriter: httptest.NewRecorder()}
-		r := httptest.NewRequestWithContext(context.WithValue(t.Context(), clientKey{}, newClient(w)), http.MethodPost, path, iotest.OneByteReader(strings.NewReader("ab")))
+		r := httptest.NewRequestWithContext(context.WithValue(t.Context(), deadlineWriterKey{}, newDeadlineWriter(w)),
+			http.MethodPost, path, iotest.OneByteReader(strings.NewReader("ab")))
 		r.Pattern, r.ProtoMajor = processRoute, proto
 		admit(r)
 		return w, r.Body
 	}
 	synctest.Test(t, func(t *testing.T) {
 		w, body := admitted("/process.Process/Start", 1)
-		time.Sleep(patience / 2)
+		time.Sleep(stallTimeout / 2)
 		_, err := body.Read(make([]byte, 1))
 		require.NoError(t, err)
-		assert.Equal(t, patience, time.Until(w.deadline), "each read renews it")
+		assert.Equal(t, stallTimeout, time.Until(w.deadline), "each read renews it")
 		_, err = io.ReadAll(body)
 		require.NoError(t, err)
 		assert.Zero(t, w.deadline, "the answer may take as long as it likes")
