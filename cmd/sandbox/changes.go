@@ -14,6 +14,7 @@ import (
 	"github.com/sandbox/sandbox/workspace"
 )
 
+// changesCommand returns `sandbox changes`.
 func changesCommand() *cobra.Command {
 	var f deliveryFlags
 	cmd := &cobra.Command{
@@ -21,7 +22,7 @@ func changesCommand() *cobra.Command {
 		Long: "Print the changes to the workspace of a sandbox that is not running, as a patch for git apply.\n" +
 			"A terminal gets a list of the files instead. Nothing is started, and the sandbox stays as it is.",
 		Example: "  sandbox changes dev | git apply\n  sandbox changes dev --apply --skip notes.txt",
-		RunE: managing(func(ctx context.Context, m *sandbox.Manager, args []string) error {
+		RunE: withManager(func(ctx context.Context, m *sandbox.Manager, args []string) error {
 			context.AfterFunc(ctx, giveUpOnSlowReaders)
 			return f.deliverSaved(ctx, m, args[0])
 		}),
@@ -32,15 +33,17 @@ func changesCommand() *cobra.Command {
 	return cmd
 }
 
+// deliverSaved prints, writes or applies the changes in the last save of the named sandbox.
 func (f *deliveryFlags) deliverSaved(ctx context.Context, m *sandbox.Manager, name string) error {
 	if err := checkOutput("--patch", f.patch); err != nil {
 		return err
 	}
 	changes, err := m.Changes(ctx, name)
 	if err != nil {
-		return errors.Join(err, f.removeOlderPatch())
+		removeErr := f.removeOlderPatch()
+		return errors.Join(err, removeErr)
 	}
-	defer changes.Discard(context.WithoutCancel(ctx)) //nolint:errcheck // then later ones push it out
+	defer changes.Discard(context.WithoutCancel(ctx)) //nolint:errcheck // if this fails, later changes displace these
 	listed, err := m.List(ctx, nil)
 	if i := slices.IndexFunc(listed, func(l sandbox.Listing) bool { return l.Name == name }); i >= 0 {
 		tellLosses(listed[i].Losses)
@@ -48,7 +51,7 @@ func (f *deliveryFlags) deliverSaved(ctx context.Context, m *sandbox.Manager, na
 		return err
 	}
 	switch {
-	case f.takesOut():
+	case f.wantsChanges():
 		err = f.deliver(ctx, changes, true)
 	case isTerminal(os.Stdout):
 		listChanges(changes)
@@ -58,12 +61,13 @@ func (f *deliveryFlags) deliverSaved(ctx context.Context, m *sandbox.Manager, na
 	return withReviewAdvice(err)
 }
 
-// listChanges is for a terminal, which is shown no patch, since the guest's files could act on it.
+// listChanges prints the names of the changed files. A terminal gets those in place of a patch, since the
+// contents of the guest's files could act on the terminal.
 func listChanges(changes *workspace.Changes) {
 	for _, f := range changes.Files() {
 		line := fmt.Sprintf("%-8s %s", f.Op, f.Path)
 		if f.Refused != nil {
-			line += ": " + f.Refused.Error()
+			line += ": " + forUser(f.Refused.Error())
 		} else if f.NeedsApproval {
 			line += ": needs approval"
 		}

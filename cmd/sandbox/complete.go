@@ -11,7 +11,8 @@ import (
 	"github.com/sandbox/sandbox/auto"
 )
 
-// addCompletions goes by the words that the help has for arguments and values, such as SNAPSHOT, so the two cannot differ.
+// addCompletions gives cmd and its subcommands shell completion. It goes by the words that the help has for
+// arguments and values, such as SNAPSHOT, so that the help and the completion cannot differ.
 func addCompletions(cmd *cobra.Command) {
 	for _, child := range cmd.Commands() {
 		addCompletions(child)
@@ -20,16 +21,22 @@ func addCompletions(cmd *cobra.Command) {
 		cmd.ValidArgsFunction = completeArgument
 	}
 	cmd.Flags().VisitAll(func(flag *pflag.Flag) {
-		if word, _ := pflag.UnquoteUsage(flag); flag.NoOptDefVal == "" {
-			_ = cmd.RegisterFlagCompletionFunc(flag.Name, func(_ *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
-				return complete(word, typed)
-			}) // it fails only for a flag that is absent, or has one
+		if flag.NoOptDefVal != "" { // a switch takes no value
+			return
 		}
+		word, _ := pflag.UnquoteUsage(flag)
+		completeValue := func(_ *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
+			return complete(word, typed)
+		}
+		// This fails only for a flag that does not exist, or that has a completion already.
+		_ = cmd.RegisterFlagCompletionFunc(flag.Name, completeValue)
 	})
 }
 
+// completeArgument completes the argument that follows those in before, by its word in cmd.Use.
 func completeArgument(cmd *cobra.Command, before []string, typed string) ([]string, cobra.ShellCompDirective) {
-	words, i := strings.Fields(cmd.Use)[1:], len(before)
+	words := strings.Fields(cmd.Use)[1:]
+	i := len(before)
 	if strings.HasSuffix(cmd.Use, "...") {
 		i = min(i, len(words)-1)
 	}
@@ -42,6 +49,7 @@ func completeArgument(cmd *cobra.Command, before []string, typed string) ([]stri
 	return complete(strings.Trim(words[i], "[]."), typed)
 }
 
+// complete returns the values that start with typed, for a word of the help such as SNAPSHOT.
 func complete(word, typed string) (choices []string, directive cobra.ShellCompDirective) {
 	directive = cobra.ShellCompDirectiveNoFileComp
 	switch word {
@@ -51,7 +59,8 @@ func complete(word, typed string) (choices []string, directive cobra.ShellCompDi
 		directive = cobra.ShellCompDirectiveFilterDirs
 	case "BOUNDARIES":
 		chosen := typed[:strings.LastIndexByte(typed, ',')+1]
-		for name := range strings.SplitSeq((sandbox.Container | sandbox.UserKernel | sandbox.MicroVM | sandbox.Wasm).String(), ",") {
+		all := sandbox.Container | sandbox.UserKernel | sandbox.MicroVM | sandbox.Wasm
+		for name := range strings.SplitSeq(all.String(), ",") {
 			choices = append(choices, chosen+name)
 		}
 	case "LEVEL":
@@ -71,13 +80,17 @@ func complete(word, typed string) (choices []string, directive cobra.ShellCompDi
 	case "LOG":
 		choices = slices.Concat(savedSandboxes(), savedLogs())
 	case "BUNDLE|LOG":
-		choices, directive = slices.Concat(savedSandboxes(), savedLogs()), cobra.ShellCompDirectiveDefault
+		choices = slices.Concat(savedSandboxes(), savedLogs())
+		directive = cobra.ShellCompDirectiveDefault
 	case "NAME:PATH":
-		choices, directive = withColon(savedVolumes()), directive|cobra.ShellCompDirectiveNoSpace
+		choices = withColon(savedVolumes())
+		directive |= cobra.ShellCompDirectiveNoSpace
 	case "SNAPSHOT:PATH":
-		choices, directive = withColon(savedSnapshots()), directive|cobra.ShellCompDirectiveNoSpace
+		choices = withColon(savedSnapshots())
+		directive |= cobra.ShellCompDirectiveNoSpace
 	}
-	return slices.DeleteFunc(choices, func(choice string) bool { return !strings.HasPrefix(choice, typed) }), directive
+	choices = slices.DeleteFunc(choices, func(choice string) bool { return !strings.HasPrefix(choice, typed) })
+	return choices, directive
 }
 
 func withColon(names []string) []string {

@@ -15,7 +15,7 @@ import (
 	"github.com/sandbox/sandbox/workspace"
 )
 
-// deliveryFlags say where a workspace's changes go.
+// deliveryFlags say how a workspace's changes are delivered: as a patch file, in the checkout, or both.
 type deliveryFlags struct {
 	patch  string
 	apply  bool
@@ -29,7 +29,8 @@ func (f *deliveryFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.review.Skip, "skip", nil, "leave the changes to `PATH` behind")
 }
 
-func (f *deliveryFlags) takesOut() bool { return f.patch != "" || f.apply }
+// wantsChanges reports whether the user has asked for the changes in either way.
+func (f *deliveryFlags) wantsChanges() bool { return f.patch != "" || f.apply }
 
 var errNotApplied = errors.New("nothing is applied, since the command failed")
 
@@ -38,7 +39,8 @@ func (f *deliveryFlags) deliver(ctx context.Context, changes *workspace.Changes,
 	if f.patch != "" {
 		err := writeOutput(f.patch, func(w io.Writer) error { return changes.WritePatch(ctx, w, f.review) })
 		if err != nil {
-			return errors.Join(err, f.removeOlderPatch())
+			removeErr := f.removeOlderPatch()
+			return errors.Join(err, removeErr)
 		}
 	}
 	switch {
@@ -50,28 +52,37 @@ func (f *deliveryFlags) deliver(ctx context.Context, changes *workspace.Changes,
 	return changes.Apply(ctx, f.review)
 }
 
-// removeOlderPatch keeps an earlier run's patch from being taken for the one that could not be written.
+// removeOlderPatch removes the file of --patch after a failure, so that an earlier run's patch is not taken
+// for this run's.
 func (f *deliveryFlags) removeOlderPatch() error {
 	if f.patch == "" || f.patch == "-" {
 		return nil
 	}
-	info, err := os.Lstat(f.patch)
-	if err == nil && info.Mode().IsRegular() {
-		err = os.Remove(f.patch)
-	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	if err := removeIfRegular(f.patch); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("%s is not this sandbox's patch, and cannot be removed: %w", f.patch, err)
 	}
 	return nil
 }
 
-// withoutPatch returns the error of a sandbox that was never ready for work, and leaves no older patch.
-func (f *deliveryFlags) withoutPatch(err error) error {
-	tellFailure(f.removeOlderPatch()) // and not joined to err, which may be only a status
+// removeIfRegular removes the file at path, unless it is a link, a device or a directory.
+func removeIfRegular(path string) error {
+	info, err := os.Lstat(path)
+	if err != nil {
+		return err
+	}
+	if !info.Mode().IsRegular() {
+		return nil
+	}
+	return os.Remove(path)
+}
+
+// failWithoutPatch removes any older patch, and returns err. It is for a sandbox that was never ready for work.
+func (f *deliveryFlags) failWithoutPatch(err error) error {
+	tellFailure(f.removeOlderPatch()) // not joined to err, which may be only an exitStatus
 	return err
 }
 
-// withReviewAdvice adds the flags that would let refused changes out.
+// withReviewAdvice adds to err the flags that would get past the refusal of some files.
 func withReviewAdvice(err error) error {
 	if errors.Is(err, workspace.ErrNeedsApproval) {
 		err = fmt.Errorf("%w\n--approve PATH lets out a file that you have read", err)
@@ -82,27 +93,29 @@ func withReviewAdvice(err error) error {
 	return err
 }
 
-// A takenOut is what became of a workspace's changes at the end of its sandbox.
-type takenOut struct {
-	// changes is nil if they could not be taken.
+// A delivery is what became of a workspace's changes at the end of its sandbox.
+type delivery struct {
+	// changes is nil if the changes could not be read.
 	changes     *workspace.Changes
 	isDelivered bool
-	// err is why they were refused, or could not be written.
+	// err is why the changes were refused, or could not be written.
 	err error
 }
 
-// takeOut delivers a sandbox's changes, whether that is running or dead. What it cannot deliver, Close will keep.
-func (f *deliveryFlags) takeOut(ctx context.Context, sb sandbox.Sandbox, mayApply bool) takenOut {
-	if !f.takesOut() {
-		return takenOut{}
+// deliverAtEnd delivers the changes of a sandbox that is running or dead. If it cannot deliver them, it makes
+// the sandbox's Close keep the workspace.
+func (f *deliveryFlags) deliverAtEnd(ctx context.Context, sb sandbox.Sandbox, mayApply bool) delivery {
+	if !f.wantsChanges() {
+		return delivery{}
 	}
-	out := f.tryTakeOut(ctx, sb, mayApply)
+	out := f.tryDeliver(ctx, sb, mayApply)
 	if out.changes != nil && (errors.Is(out.err, sandbox.ErrDead) || errors.Is(out.err, sandbox.ErrNotRecorded)) {
-		out = f.tryTakeOut(ctx, sb, mayApply) // it ended meanwhile, so these come from its last save
+		out = f.tryDeliver(ctx, sb, mayApply) // the sandbox ended meanwhile, so use its last save
 	}
-	if out.isDelivered = out.err == nil; out.isDelivered {
+	if out.err == nil {
+		out.isDelivered = true
 		if len(f.review.Skip) == 0 {
-			_ = out.changes.Discard(ctx) // then later ones push it out
+			_ = out.changes.Discard(ctx) // if this fails, later changes displace these
 		}
 		return out
 	}
@@ -111,34 +124,39 @@ func (f *deliveryFlags) takeOut(ctx context.Context, sb sandbox.Sandbox, mayAppl
 		out.err = nil
 	}
 	out.err = withReviewAdvice(out.err)
-	if err := sb.Keep(ctx, sandbox.KeepOptions{AtClose: true}); err != nil && sb.Err() == nil { // a dead one is kept already
+	err := sb.Keep(ctx, sandbox.KeepOptions{AtClose: true})
+	if err != nil && sb.Err() == nil { // a dead sandbox's workspace is kept already
 		out.err = errors.Join(out.err, fmt.Errorf("keep the workspace: %w", err))
 	}
 	return out
 }
 
-func (f *deliveryFlags) tryTakeOut(ctx context.Context, sb sandbox.Sandbox, mayApply bool) takenOut {
+// tryDeliver makes one attempt to read and deliver the changes.
+func (f *deliveryFlags) tryDeliver(ctx context.Context, sb sandbox.Sandbox, mayApply bool) delivery {
 	changes, secretErr := sb.Changes(ctx)
 	if changes == nil {
-		return takenOut{err: errors.Join(secretErr, f.removeOlderPatch())}
+		removeErr := f.removeOlderPatch()
+		return delivery{err: errors.Join(secretErr, removeErr)}
 	}
 	err := f.deliver(ctx, changes, mayApply)
-	if errors.Is(err, workspace.ErrWithheld) { // which --skip avoids
+	if errors.Is(err, workspace.ErrWithheld) { // a file with a secret matters only if --skip did not leave it behind
 		err = errors.Join(secretErr, err)
 	}
-	return takenOut{changes: changes, err: err}
+	return delivery{changes: changes, err: err}
 }
 
 // tellWhereWorkIs says how to get what was not delivered, once the sandbox has been closed.
 // A name that the sandbox got only in order to keep its files is removed if they were delivered.
-func (f *deliveryFlags) tellWhereWorkIs(ctx context.Context, m *sandbox.Manager, sb sandbox.Sandbox, out takenOut) error {
+func (f *deliveryFlags) tellWhereWorkIs(
+	ctx context.Context, m *sandbox.Manager, sb sandbox.Sandbox, out delivery,
+) error {
 	info := sb.Info()
 	wasKept := info.Labels[sandbox.KeptLabel] != "" && strings.HasPrefix(info.Name, "kept-")
 	_, noWorkspace := sb.Workspace(ctx)
 	switch {
 	case out.isDelivered && wasKept:
 		return m.Remove(ctx, info.Name)
-	case out.isDelivered, info.Name == "", !f.takesOut() && !wasKept:
+	case out.isDelivered, info.Name == "", !f.wantsChanges() && !wasKept:
 		return nil
 	case errors.Is(noWorkspace, sandbox.ErrNotFound):
 		tell("the files are kept; to go on with them, use --name %s", info.Name)

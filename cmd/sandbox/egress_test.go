@@ -95,7 +95,8 @@ func startWeb(t *testing.T, handler http.Handler) web {
 	return web{secret, []string{
 		"--allow=api.test", "--allow=open.test", "--route=api.test=" + mock.Address, "--route=open.test=" + mock.Address,
 		"--upstream-ca", authority, "--secret=KEY@api.test",
-		"--bind", roots + ":/opt/roots", "-e", "SSL_CERT_FILE=/opt/roots/ca.pem", "-e", "NODE_EXTRA_CA_CERTS=/opt/roots/ca.pem",
+		"--bind", roots + ":/opt/roots", "-e", "SSL_CERT_FILE=/opt/roots/ca.pem",
+		"-e", "NODE_EXTRA_CA_CERTS=/opt/roots/ca.pem",
 	}}
 }
 
@@ -117,7 +118,8 @@ func TestRealClients(t *testing.T) {
 			got := u.run(w.args(u, onBothHosts(script), provider)...)
 			assert.Equal(u, "accepted\naccepted\n", got.stdout, "%s: %s", program, got.stderr)
 		}
-		got := u.run(w.args(u, onBothHosts(`curl -sSv https://$HOST 2>&1 | grep -Eo 'issuer: CN=(sandbox|mock)'`), provider)...)
+		got := u.run(w.args(u, onBothHosts(`curl -sSv https://$HOST 2>&1 | grep -Eo 'issuer: CN=(sandbox|mock)'`),
+			provider)...)
 		assert.Equal(u, "issuer: CN=sandbox\nissuer: CN=mock\n", got.stdout)
 
 		const denial = "sandbox: egress to other.test:443 denied: the egress policy does not allow it\n"
@@ -144,7 +146,8 @@ func TestPackageManagers(t *testing.T) {
 	for _, provider := range []string{"--provider=gvisor", "--provider=runc"} {
 		for program, script := range packageManagers {
 			testenv.Tool(t, program)
-			got := u.run(w.args(u, onBothHosts(script), provider, "--bind", goRoot+":/opt/go", "--bind", rustRoot+":/opt/rust")...)
+			got := u.run(w.args(u, onBothHosts(script), provider, "--bind", goRoot+":/opt/go",
+				"--bind", rustRoot+":/opt/rust")...)
 			assert.Equal(t, "accepted\naccepted\n", got.stdout, "%s %s: %s", program, provider, got.stderr)
 		}
 		got := u.run(w.args(u, onBothHosts(aptInstall), provider, "--image", debian)...)

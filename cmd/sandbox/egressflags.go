@@ -12,9 +12,10 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/text/decode"
 )
 
-// egressFlags add to the file's policy.
+// egressFlags add to the egress policy of the spec file, if there is one.
 type egressFlags struct {
 	allow, deny, secrets, routes []string
 	allowAll                     bool
@@ -26,14 +27,17 @@ func (f *egressFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.allow, "allow", nil, "let the guest reach `HOST[:PORT]`, or *.DOMAIN")
 	flags.BoolVar(&f.allowAll, "allow-all", false, "let the guest reach every public host")
 	flags.StringArrayVar(&f.deny, "deny", nil, "refuse `HOST[:PORT]` whatever else allows it")
-	flags.StringArrayVar(&f.secrets, "secret", nil, "as `ENV@HOST[:PORT][=HEADER]`, add that variable's value to requests, outside the guest")
+	flags.StringArrayVar(&f.secrets, "secret", nil,
+		"as `ENV@HOST[:PORT][=HEADER]`, add that variable's value to requests, outside the guest")
 	flags.StringArrayVar(&f.routes, "route", nil, "send `HOST[:PORT]=ADDR:PORT`; it allows nothing by itself")
 	flags.StringVar(&f.upstreamCA, "upstream-ca", "", "verify routed hosts with the certificates in `FILE`")
 	flags.Int64Var(&f.maxTokens, "max-tokens", 0, "refuse model calls on inspected hosts once they have cost `N` tokens")
 }
 
+// addTo adds what the flags give to policy.
 func (f *egressFlags) addTo(policy *egress.Policy, flags *pflag.FlagSet) error {
-	policy.Allow, policy.Deny = append(policy.Allow, f.allow...), append(policy.Deny, f.deny...)
+	policy.Allow = append(policy.Allow, f.allow...)
+	policy.Deny = append(policy.Deny, f.deny...)
 	overrideIfGiven(flags, "allow-all", &policy.AllowAll, f.allowAll)
 	overrideIfGiven(flags, "max-tokens", &policy.MaxTokens, f.maxTokens)
 	for _, entry := range f.secrets {
@@ -56,8 +60,8 @@ func (f *egressFlags) addTo(policy *egress.Policy, flags *pflag.FlagSet) error {
 		return err
 	}
 	roots := x509.NewCertPool()
-	if !roots.AppendCertsFromPEM([]byte(strings.TrimPrefix(string(bundle), "\ufeff"))) {
-		return fmt.Errorf("--upstream-ca %s: it holds no certificate in PEM", f.upstreamCA)
+	if !roots.AppendCertsFromPEM([]byte(decode.Text(bundle))) {
+		return fmt.Errorf("--upstream-ca %s: the file holds no certificate in PEM", f.upstreamCA)
 	}
 	for i := range policy.Routes {
 		policy.Routes[i].RootCAs = roots
@@ -65,10 +69,12 @@ func (f *egressFlags) addTo(policy *egress.Policy, flags *pflag.FlagSet) error {
 	return nil
 }
 
-// addSecret quotes no entry in its errors, since a value may have been typed by mistake.
+// addSecret adds one --secret to policy. Its errors do not quote the entry, since the user may have typed the
+// secret's value by mistake.
 func addSecret(policy *egress.Policy, entry string) error {
 	name, binding, ok := strings.Cut(entry, "@")
-	if _, set := os.LookupEnv(name); !ok || !set {
+	_, isSet := os.LookupEnv(name)
+	if !ok || !isSet {
 		return errors.New("--secret: use ENV@HOST[:PORT][=HEADER], where ENV is the name of an exported variable")
 	}
 	secret := egress.Secret{Name: name, Source: egress.Env(name)}
@@ -78,7 +84,8 @@ func addSecret(policy *egress.Policy, entry string) error {
 	}
 	i := slices.IndexFunc(policy.Secrets, func(s egress.Secret) bool { return s.Name == name })
 	if i < 0 {
-		i, policy.Secrets = len(policy.Secrets), append(policy.Secrets, secret)
+		i = len(policy.Secrets)
+		policy.Secrets = append(policy.Secrets, secret)
 	}
 	if !slices.EqualFunc(policy.Secrets[i].Headers, secret.Headers, strings.EqualFold) {
 		return fmt.Errorf("--secret %s: give it the same header for each host", name)
@@ -89,9 +96,9 @@ func addSecret(policy *egress.Policy, entry string) error {
 
 const maxDenialsShown = 20
 
-// showDenials says once why each host was refused, since tools often do not.
+// showDenials returns a listener that says once why each host was refused, since a guest's tools often do not.
 func showDenials() func(egress.Event) {
-	var mu sync.Mutex
+	var mu sync.Mutex // guards shown
 	shown := map[string]bool{}
 	return func(e egress.Event) {
 		if e.Kind != egress.Denied {
@@ -102,7 +109,7 @@ func showDenials() func(egress.Event) {
 		defer mu.Unlock()
 		if !shown[message] && len(shown) < maxDenialsShown {
 			shown[message] = true
-			tell("%s", message)
+			tell("%s", forUser(message))
 		}
 	}
 }

@@ -42,7 +42,8 @@ func (u *user) job(script string, flags ...string) *job {
 	checkout, _ := checkoutWithNotes(u.T)
 	require.NoError(u, os.WriteFile(filepath.Join(checkout, ".gitignore"), []byte("*.log\n"), 0o644))
 	j := &job{u: u, patch: u.file("an older patch")}
-	j.Cmd = u.command(slices.Concat([]string{"run", "--workspace", checkout, "--patch", j.patch}, flags, []string{"sh", "-c", script})...)
+	j.Cmd = u.command(slices.Concat([]string{"run", "--workspace", checkout, "--patch", j.patch}, flags,
+		[]string{"sh", "-c", script})...)
 	j.Stderr = &j.stderr
 	return j
 }
@@ -132,7 +133,8 @@ func TestThePatchIsWrittenWhateverEndsTheSandbox(t *testing.T) {
 		}
 		j.assertDelivered(exitFailed)
 
-		j = u.job(edit+`truncate -s 1G /tmp/big; exec python3 -c 'open("/tmp/big", "rb").read()'`, provider, "--memory=256MiB")
+		j = u.job(edit+`truncate -s 1G /tmp/big; exec python3 -c 'open("/tmp/big", "rb").read()'`, provider,
+			"--memory=256MiB")
 		j.assertDelivered(137)
 		assert.Contains(u, j.stderr.String(), "out of memory")
 
@@ -197,7 +199,7 @@ func TestASlowReaderGetsAllOfALongText(t *testing.T) {
 	reader, writer, err := os.Pipe()
 	require.NoError(t, err)
 	defer reader.Close()
-	out := newOutlet(writer)
+	out := newOutputStream(writer)
 	out.guard.LimitEach() // as a signal does
 	const chunks = 64
 	written := make(chan error, 1)
@@ -278,7 +280,8 @@ func (u *user) onTerminal(args ...string) (*exec.Cmd, *os.File) {
 }
 
 func TestAClosedTerminalEndsOnlyTheForegroundCommand(t *testing.T) {
-	const detach = "setsid sh -c 'touch /tmp/$0; exec sleep $0' %d >/dev/null 2>&1 </dev/null & until [ -e /tmp/%[1]d ]; do :; done; "
+	const detach = "setsid sh -c 'touch /tmp/$0; exec sleep $0' %d >/dev/null 2>&1 </dev/null & until [ -e " +
+		"/tmp/%[1]d ]; do :; done; "
 	onEachEngine(t, func(u *user, provider string) {
 		for i, c := range []struct{ flag, foreground string }{
 			{"-it", "sh -c 'echo ready; exec sleep 2000'; true"},

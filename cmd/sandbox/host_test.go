@@ -68,7 +68,8 @@ func TestTheEngineHasNothingOfTheHosts(t *testing.T) {
 			assert.NotContains(u, testenv.ReadProc(pid, "environ"), "dummy-secret")
 			// The supervisor, and a helper of gVisor's that only holds descriptors, hear nothing from the guest.
 			if i > 0 && isAlive(pid) && !strings.Contains(testenv.ReadProc(pid, "cmdline"), "fd-parking") {
-				assert.NotRegexp(u, `Uid:\s+0\s`, testenv.ReadProc(pid, "status"), "%q runs as the host's root", testenv.ReadProc(pid, "cmdline"))
+				assert.NotRegexp(u, `Uid:\s+0\s`, testenv.ReadProc(pid, "status"), "%q runs as the host's root",
+					testenv.ReadProc(pid, "cmdline"))
 			}
 		}
 
@@ -91,7 +92,8 @@ func TestAWritableBindMayHoldNoSetuidFile(t *testing.T) {
 
 func TestRuncIsConfined(t *testing.T) {
 	got := newUser(t).run("run", "--provider=runc", "sh", "-c",
-		"grep -E '^(Seccomp|NoNewPrivs):' /proc/self/status; cat /proc/keys /proc/timer_list 2>/dev/null; unshare -U true || echo refused\n"+
+		"grep -E '^(Seccomp|NoNewPrivs):' /proc/self/status; cat /proc/keys /proc/timer_list 2>/dev/null; unshare -U "+
+			"true || echo refused\n"+
 			"ulimit -c 0 && grep core /proc/self/limits | tr -s ' '")
 	assert.Equal(t, "NoNewPrivs:\t1\nSeccomp:\t2\nrefused\nMax core file size 1 1 bytes \n", got.stdout)
 }

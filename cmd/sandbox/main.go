@@ -1,5 +1,8 @@
 // Sandbox runs a command that nobody has read. It is a thin client of the
 // library; `sandbox help` lists what it can do.
+//
+// Each subcommand has a function that returns its [cobra.Command]. A type whose name ends in Flags is a group
+// of flags that subcommands share. To tell is to print a message for the user on standard error.
 package main
 
 import (
@@ -12,13 +15,16 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// These follow timeout(1) and the shell.
+// The program's own exit statuses follow timeout(1) and the shell.
 const (
 	exitTimedOut      = 124
 	exitFailed        = 125
 	exitNotExecutable = 126
 	exitNotFound      = 127
 )
+
+// A runFunc is the work of a command, as [cobra.Command.RunE] takes it.
+type runFunc = func(cmd *cobra.Command, args []string) error
 
 // An exitStatus ends the program without a message.
 type exitStatus int
@@ -27,6 +33,7 @@ func (s exitStatus) Error() string { return fmt.Sprint("exit status ", int(s)) }
 
 func main() { os.Exit(execute()) }
 
+// rootCommand returns the whole tree of commands.
 func rootCommand() *cobra.Command {
 	build, _ := debug.ReadBuildInfo()
 	root := &cobra.Command{
@@ -36,19 +43,24 @@ func rootCommand() *cobra.Command {
 		Example: "  sandbox doctor\n  sandbox run -- python3 -c 'print(6*7)'",
 	}
 	root.Flags().Bool("version", false, "print the version")
-	root.AddCommand(runCommand(), doctorCommand(), snapshotCommand(), auditCommand(), listCommand(), removeCommand(), collectCommand())
+	root.AddCommand(runCommand(), doctorCommand(), snapshotCommand(), auditCommand())
+	root.AddCommand(listCommand(), removeCommand(), collectCommand())
 	root.AddCommand(unsavedCommand(), serveCommand(), mcpCommand(), changesCommand())
 	addCompletions(root)
 
-	cobra.AddTemplateFunc("plainSwitches", plainSwitches)
-	root.SetUsageTemplate(strings.ReplaceAll(root.UsageTemplate(), ".FlagUsages", ".FlagUsages | plainSwitches"))
+	cobra.AddTemplateFunc("hideBoolValues", hideBoolValues)
+	root.SetUsageTemplate(strings.ReplaceAll(root.UsageTemplate(), ".FlagUsages", ".FlagUsages | hideBoolValues"))
 	return root
 }
 
-// plainSwitches blanks a form that makes every switch in the help look as if it took a value.
-func plainSwitches(usages string) string {
+// hideBoolValues blanks "[=true|false]" in the help, where it makes every switch look as if it took a value.
+func hideBoolValues(usages string) string {
 	const form = "[=true|false]"
 	return strings.ReplaceAll(usages, form, strings.Repeat(" ", len(form)))
 }
 
-func execute() int { return int(tellFailure(rootCommand().ExecuteContext(context.Background()))) }
+// execute runs the command line, and returns the program's exit status.
+func execute() int {
+	err := rootCommand().ExecuteContext(context.Background())
+	return int(tellFailure(err))
+}

@@ -65,7 +65,8 @@ func newUser(t *testing.T) *user {
 	testenv.Tool(t, "runc")
 	u := &user{T: t, stateDir: testenv.TempDir(t), memoryDir: testenv.MemoryDir(t)}
 	u.env = []string{
-		"SANDBOX_STATE_DIR=" + u.stateDir, "SANDBOX_MEMORY_DIR=" + u.memoryDir, "HOME=" + t.TempDir(), "ONLY_ON_THE_HOST=dummy-secret",
+		"SANDBOX_STATE_DIR=" + u.stateDir, "SANDBOX_MEMORY_DIR=" + u.memoryDir, "HOME=" + t.TempDir(),
+		"ONLY_ON_THE_HOST=dummy-secret",
 		"PATH=" + bin + ":" + filepath.Dir(testenv.Tool(t, "runsc")) + ":" + os.Getenv("PATH"),
 	}
 	t.Cleanup(func() { require.Empty(t, testenv.Leftovers(t, u.stateDir)) })

@@ -19,12 +19,13 @@ import (
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/auto"
 	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/internal/text/specfile"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/snapshot/cloud"
 )
 
-// openManager tells the listeners what the gateways do.
+// openManager opens the manager that the environment describes. The listeners get the gateways' events.
 func openManager(ctx context.Context, listeners ...func(egress.Event)) (*sandbox.Manager, error) {
 	cfg, err := managerConfig(ctx, listeners...)
 	if err != nil {
@@ -33,16 +34,18 @@ func openManager(ctx context.Context, listeners ...func(egress.Event)) (*sandbox
 	return sandbox.Open(ctx, cfg)
 }
 
+// managerConfig returns the manager's configuration, with what the SANDBOX_ variables set.
 func managerConfig(ctx context.Context, listeners ...func(egress.Event)) (sandbox.Config, error) {
 	cfg := sandbox.Config{
 		Providers: auto.Providers(), DefaultImage: "host", Progress: terminalProgress(standardError),
 		MemoryDir: os.Getenv("SANDBOX_MEMORY_DIR"), OnEvent: showRecovery,
-		Budget: sandbox.Budget{Overcommit: math.Inf(1)}, // one sandbox may have any limit; what it uses is still watched
+		// A single sandbox may have any limit. What it really uses is still watched.
+		Budget: sandbox.Budget{Overcommit: math.Inf(1)},
 	}
 	listeners = append(listeners, showDenials())
 	cfg.Egress.OnEvent = func(e egress.Event) {
-		for _, tell := range listeners {
-			tell(e)
+		for _, listener := range listeners {
+			listener(e)
 		}
 	}
 	if size := os.Getenv("SANDBOX_MAX_CACHE"); size != "" {
@@ -52,11 +55,11 @@ func managerConfig(ctx context.Context, listeners ...func(egress.Event)) (sandbo
 	}
 	if path := os.Getenv("SANDBOX_KEY_FILE"); path != "" {
 		key, err := os.ReadFile(path)
-		if err == nil && len(key) == 0 {
-			err = errors.New("the file is empty")
-		}
 		if err != nil {
 			return cfg, fmt.Errorf("SANDBOX_KEY_FILE: %w", err)
+		}
+		if len(key) == 0 {
+			return cfg, errors.New("SANDBOX_KEY_FILE: the file is empty")
 		}
 		cfg.Snapshots.Key = string(key)
 	}
@@ -74,10 +77,10 @@ func managerConfig(ctx context.Context, listeners ...func(egress.Event)) (sandbo
 	return cfg, nil
 }
 
-// openRemote leaves the bucket to be closed by the end of the program.
+// openRemote opens the bucket at a URL. The bucket stays open until the program ends.
 func openRemote(ctx context.Context, address string) (snapshot.Remote, error) {
-	// By default a directory is written through the temporary one, which may be on another
-	// filesystem, and each file has a second beside it that is not replaced whole.
+	// By default fileblob writes through the temporary directory, which may be on another filesystem, and
+	// gives each file a second file of metadata, which is not replaced in one step.
 	if dir, err := url.Parse(address); err == nil && dir.Scheme == fileblob.Scheme {
 		query := dir.Query()
 		for name, value := range map[string]string{"no_tmp_dir": "true", "metadata": "skip"} {
@@ -95,10 +98,11 @@ func openRemote(ctx context.Context, address string) (snapshot.Remote, error) {
 	return cloud.Remote(bucket), nil
 }
 
-// managing makes a command of work, which a signal cancels.
-func managing(work func(ctx context.Context, m *sandbox.Manager, args []string) error) func(*cobra.Command, []string) error {
+// withManager makes a command that opens the manager, calls work, and closes the manager. A signal cancels
+// the context of work.
+func withManager(work func(ctx context.Context, m *sandbox.Manager, args []string) error) runFunc {
 	return func(cmd *cobra.Command, args []string) error {
-		ctx, stop := signal.NotifyContext(cmd.Context(), forwarded...)
+		ctx, stop := signal.NotifyContext(cmd.Context(), stopSignals...)
 		defer stop()
 		m, err := openManager(ctx)
 		if err != nil {
@@ -112,13 +116,29 @@ func managing(work func(ctx context.Context, m *sandbox.Manager, args []string) 
 	}
 }
 
-// storing is like managing, for work on the snapshots alone.
-func storing(work func(ctx context.Context, store *snapshot.Store, args []string) error) func(*cobra.Command, []string) error {
-	return managing(func(ctx context.Context, m *sandbox.Manager, args []string) error {
+// withStore is like withManager, for work that needs only the snapshots.
+func withStore(work func(ctx context.Context, store *snapshot.Store, args []string) error) runFunc {
+	return withManager(func(ctx context.Context, m *sandbox.Manager, args []string) error {
 		store, err := m.Snapshots()
 		if err != nil {
 			return err
 		}
 		return work(ctx, store, args)
 	})
+}
+
+// showRecovery says what became of a sandbox whose owner died.
+func showRecovery(event sandbox.Event) {
+	if event.Kind != sandbox.EventRecovered {
+		return
+	}
+	what := describeNames(event.Sandbox.Name, event.Sandbox.Volumes)
+	outcome := "its files are saved as they were at the end"
+	if event.Err != nil {
+		outcome = forUser(event.Err.Error())
+	}
+	if event.Sandbox.Labels[sandbox.KeptLabel] != "" {
+		outcome += "; `sandbox changes " + event.Sandbox.Name + "` gets its workspace's changes"
+	}
+	fmt.Fprintln(standardError, printable.Line(fmt.Sprintf("sandbox: the owner of %s died; %s", what, outcome)))
 }

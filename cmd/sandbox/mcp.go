@@ -17,6 +17,7 @@ import (
 	"github.com/sandbox/sandbox/server/mcp"
 )
 
+// mcpFlags are the flags of `sandbox mcp`.
 type mcpFlags struct {
 	sandboxFlags
 	maxOutput     specfile.Size
@@ -24,6 +25,7 @@ type mcpFlags struct {
 	keepSnapshots bool
 }
 
+// mcpCommand returns `sandbox mcp`.
 func mcpCommand() *cobra.Command {
 	var f mcpFlags
 	cmd := &cobra.Command{
@@ -37,12 +39,13 @@ func mcpCommand() *cobra.Command {
 	flags.SortFlags = false
 	f.register(flags)
 	flags.Lookup("apply").Usage = "make those changes in the checkout, when the client leaves"
-	flags.Var(text{&f.maxOutput}, "max-output", "cut the text of a reply to `SIZE` (default 32KiB)")
-	flags.Var(text{&f.maxTimeout}, "max-timeout", "let no command or cell run for longer than `TIME` (default 10m)")
+	flags.Var(textFlag{&f.maxOutput}, "max-output", "cut the text of a reply to `SIZE` (default 32KiB)")
+	flags.Var(textFlag{&f.maxTimeout}, "max-timeout", "let no command or cell run for longer than `TIME` (default 10m)")
 	flags.BoolVar(&f.keepSnapshots, "keep-snapshots", false, "leave the model's snapshots in the store at the end")
 	return cmd
 }
 
+// serve creates or resumes the sandbox, serves it until the client leaves, and then delivers its changes.
 func (f *mcpFlags) serve(ctx context.Context) (err error) {
 	switch {
 	case f.workspace.patch == "-" || f.bundle == "-":
@@ -60,27 +63,35 @@ func (f *mcpFlags) serve(ctx context.Context) (err error) {
 	denials := new(mcp.Denials)
 	m, err := openManager(serving, denials.Record)
 	if err != nil {
-		return f.workspace.withoutPatch(err)
+		return f.workspace.failWithoutPatch(err)
 	}
-	defer func() { err = cmp.Or(m.Close(), err) }()
+	defer func() {
+		if closeErr := m.Close(); closeErr != nil {
+			err = closeErr
+		}
+	}()
 	sb, err := createOrResume(serving, m, spec, f.workspace.dir != "")
 	if err != nil {
-		return f.workspace.withoutPatch(err)
+		return f.workspace.failWithoutPatch(err)
 	}
 	tellLosses(sb.Info().Losses)
 	if err := f.prepare(serving, sb, spec); err != nil {
-		return f.workspace.withoutPatch(errors.Join(err, f.end(ctx, m, sb)))
+		endErr := f.end(ctx, m, sb)
+		return f.workspace.failWithoutPatch(errors.Join(err, endErr))
 	}
 
-	server := mcp.New(sb, mcp.Options{MaxOutput: int(f.maxOutput), MaxTimeout: time.Duration(f.maxTimeout), Denials: denials})
+	server := mcp.New(sb, mcp.Options{
+		MaxOutput: int(f.maxOutput), MaxTimeout: time.Duration(f.maxTimeout), Denials: denials,
+	})
 	err = server.Run(serving, &sdk.IOTransport{Reader: os.Stdin, Writer: replyWriter{serving}})
-	if serving.Err() != nil {
+	if serving.Err() != nil { // a signal is a normal way to end
 		err = nil
 	}
 	giveUpOnStalledReaders()
 	status := tellFailure(err)
 	failure := f.finish(ctx, m, server.Sandbox(), status == 0, server.EarlierLogs()...)
-	return cmp.Or(tellFailure(f.removeSnapshots(ctx, m, server)), failure, status)
+	removalFailure := tellFailure(f.removeSnapshots(ctx, m, server))
+	return cmp.Or(removalFailure, failure, status)
 }
 
 // prepare gives the sandbox its workspace and its gateway.
@@ -104,7 +115,8 @@ func (w replyWriter) Write(data []byte) (int, error) {
 		return 0, err
 	}
 	var n int
-	kept, written := bytes.Clone(data), make(chan error, 1) // the write may outlast this call
+	kept := bytes.Clone(data) // the write may outlast this call
+	written := make(chan error, 1)
 	go func() {
 		var err error
 		n, err = os.Stdout.Write(kept)
@@ -120,6 +132,7 @@ func (w replyWriter) Write(data []byte) (int, error) {
 
 func (replyWriter) Close() error { return nil }
 
+// removeSnapshots deletes the snapshots that the model has taken, unless --keep-snapshots is given.
 func (f *mcpFlags) removeSnapshots(ctx context.Context, m *sandbox.Manager, server *mcp.Server) error {
 	if f.keepSnapshots {
 		return nil

@@ -33,7 +33,8 @@ func TestMCPWithTheTypeScriptClient(t *testing.T) {
 	checkout, notes := checkoutWithNotes(t)
 	patch, bundle := filepath.Join(t.TempDir(), "patch"), filepath.Join(t.TempDir(), "bundle")
 	client := exec.CommandContext(t.Context(), testenv.Tool(t, "node"), "testdata/mcp-client.cjs",
-		filepath.Join(bin, "sandbox"), "mcp", "--provider=gvisor", "--image=dir:"+testenv.Image(t, "interpreter"), "--user=user",
+		filepath.Join(bin, "sandbox"), "mcp", "--provider=gvisor", "--image=dir:"+testenv.Image(t, "interpreter"),
+		"--user=user",
 		"--name=agent", "--workspace", checkout, "--patch", patch, "--audit-bundle", bundle)
 	client.Env = append([]string{"NODE_PATH=" + testenv.SDK(t, "node_modules")}, u.env...)
 	output, err := client.CombinedOutput()
@@ -63,10 +64,12 @@ func TestMCPFinishesInTheMiddleOfACall(t *testing.T) {
 		replies, err := server.StdoutPipe()
 		require.NoError(t, err)
 		require.NoError(t, server.Start())
-		session, err := sdk.NewClient(&sdk.Implementation{Name: "test"}, nil).Connect(t.Context(), &sdk.IOTransport{Reader: replies, Writer: requests}, nil)
+		session, err := sdk.NewClient(&sdk.Implementation{Name: "test"}, nil).
+			Connect(t.Context(), &sdk.IOTransport{Reader: replies, Writer: requests}, nil)
 		require.NoError(t, err)
 		shell := func(command string) error {
-			_, err := session.CallTool(t.Context(), &sdk.CallToolParams{Name: "run_command", Arguments: map[string]any{"command": command, "timeout_seconds": 600}})
+			_, err := session.CallTool(t.Context(),
+				&sdk.CallToolParams{Name: "run_command", Arguments: map[string]any{"command": command, "timeout_seconds": 600}})
 			return err
 		}
 		go shell("echo second >notes; sleep 1000") //nolint:errcheck // the server goes away
@@ -92,7 +95,8 @@ func TestMCPFinishesThoughNobodyReadsItsReply(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, server.Start())
 	defer time.AfterFunc(time.Minute, func() { _ = server.Process.Kill() }).Stop()
-	_, err = io.WriteString(requests, `{"jsonrpc":"2.0","id":1,"method":"initialize","params":{"protocolVersion":"2025-06-18","capabilities":{},"clientInfo":{"name":"test","version":"1"}}}
+	_, err = io.WriteString(requests,
+		`{"jsonrpc":"2.0","id":1,"method":"initialize","params":{"protocolVersion":"2025-06-18","capabilities":{},"clientInfo":{"name":"test","version":"1"}}}
 {"jsonrpc":"2.0","method":"notifications/initialized"}
 {"jsonrpc":"2.0","id":2,"method":"tools/call","params":{"name":"run_command","arguments":{"command":"echo second >notes; seq 200000"}}}
 `)
@@ -107,7 +111,9 @@ func TestMCPFinishesThoughNobodyReadsItsReply(t *testing.T) {
 
 func TestMCPRefusesBadFlags(t *testing.T) {
 	u := newUser(t)
-	for flag, want := range map[string]string{"--patch=-": "carries the protocol", "--max-output=10": "1KiB", "--apply": "need --workspace"} {
+	for flag, want := range map[string]string{
+		"--patch=-": "carries the protocol", "--max-output=10": "1KiB", "--apply": "need --workspace",
+	} {
 		got := u.run("mcp", flag)
 		assert.Equal(t, exitFailed, got.status)
 		assert.Contains(t, got.stderr, want)

@@ -55,9 +55,11 @@ func packageMirror(t *testing.T) http.Handler {
 	sum := func(text string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(text))) }
 
 	deb := read("greeting.deb")
-	index := fmt.Sprintf("%sFilename: greeting.deb\nSize: %d\nSHA256: %s\n", read("deb/DEBIAN/control"), len(deb), sum(deb))
+	index := fmt.Sprintf("%sFilename: greeting.deb\nSize: %d\nSHA256: %s\n", read("deb/DEBIAN/control"), len(deb),
+		sum(deb))
 	crate := tarball(t, map[string]string{
-		"greeting-1.0.0/Cargo.toml": "[package]\nname = \"greeting\"\nversion = \"1.0.0\"\n", "greeting-1.0.0/src/lib.rs": "accepted\n",
+		"greeting-1.0.0/Cargo.toml": "[package]\nname = \"greeting\"\nversion = \"1.0.0\"\n",
+		"greeting-1.0.0/src/lib.rs": "accepted\n",
 	})
 	const goMod = "module example.test/greeting\n"
 	files := map[string]string{
@@ -73,19 +75,22 @@ func packageMirror(t *testing.T) http.Handler {
 			"example.test/greeting@v1.0.0/go.mod": goMod, "example.test/greeting@v1.0.0/greeting": "accepted\n",
 		}),
 
-		"/apt/Release":  fmt.Sprintf("Date: Thu, 01 Jan 2026 00:00:00 UTC\nSHA256:\n %s %d Packages\n", sum(index), len(index)),
+		"/apt/Release": fmt.Sprintf("Date: Thu, 01 Jan 2026 00:00:00 UTC\nSHA256:\n %s %d Packages\n", sum(index),
+			len(index)),
 		"/apt/Packages": index, "/apt/greeting.deb": deb,
 
 		"/maven/test/greeting/1.0/greeting-1.0.pom": `<project><modelVersion>4.0.0</modelVersion><groupId>test</groupId>
 			<artifactId>greeting</artifactId><version>1.0</version><packaging>pom</packaging><name>accepted</name></project>`,
 
-		"/cargo/config.json":             `{"dl": "https://HOST/cargo", "auth-required": true}`,
-		"/cargo/gr/ee/greeting":          `{"name": "greeting", "vers": "1.0.0", "deps": [], "features": {}, "cksum": "` + sum(crate) + `"}`,
+		"/cargo/config.json": `{"dl": "https://HOST/cargo", "auth-required": true}`,
+		"/cargo/gr/ee/greeting": `{"name": "greeting", "vers": "1.0.0", "deps": [], "features": {}, "cksum": "` +
+			sum(crate) + `"}`,
 		"/cargo/greeting/1.0.0/download": crate,
 	}
 	maps.Copy(files, webtest.PythonIndex(t, "/pip", "print('accepted')"))
 	git := &cgi.Handler{
-		Path: testenv.Tool(t, "git"), Args: []string{"http-backend"}, Env: []string{"GIT_PROJECT_ROOT=" + dir, "GIT_HTTP_EXPORT_ALL=1"},
+		Path: testenv.Tool(t, "git"), Args: []string{"http-backend"},
+		Env: []string{"GIT_PROJECT_ROOT=" + dir, "GIT_HTTP_EXPORT_ALL=1"},
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		text, found := files[filepath.Clean(r.URL.Path)]

@@ -7,20 +7,25 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
+	"text/tabwriter"
+	"time"
 
 	"github.com/spf13/pflag"
 	"golang.org/x/term"
 
 	"github.com/sandbox/sandbox/internal/sys/fileops"
+	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
-// An outputFlag is another way to give an export its FILE.
+// An outputFlag is --output, which is another way to give an export its FILE.
 type outputFlag struct{ path string }
 
 func (f *outputFlag) register(flags *pflag.FlagSet) {
 	flags.StringVarP(&f.path, "output", "o", "", "write to `FILE`")
 }
 
+// write writes to the file that the arguments in named or the flag give, or else to standard output.
 func (f *outputFlag) write(named []string, write func(io.Writer) error) error {
 	if len(named) > 0 && f.path != "" {
 		return errors.New("name the file once: as an argument, or with --output")
@@ -41,12 +46,20 @@ func writeOutput(path string, write func(io.Writer) error) error {
 		return err
 	}
 	defer os.Remove(draft.Name())
-	if err := cmp.Or(write(draft), draft.Sync(), draft.Close()); err != nil {
+	defer draft.Close()
+	if err := write(draft); err != nil {
+		return err
+	}
+	if err := draft.Sync(); err != nil {
+		return err
+	}
+	if err := draft.Close(); err != nil {
 		return err
 	}
 	return os.Rename(draft.Name(), path)
 }
 
+// newDraft creates a temporary file beside path, which is to be renamed to path.
 func newDraft(path string) (*os.File, error) {
 	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
 		return nil, fmt.Errorf("%s is not a regular file; use - and redirect the output instead", path)
@@ -58,7 +71,7 @@ func newDraft(path string) (*os.File, error) {
 	return draft, nil
 }
 
-// checkOutput finds out before a long run that its result could not be written.
+// checkOutput fails if the file that a flag names could not be written, so that a long run is not wasted.
 func checkOutput(flag, path string) error {
 	switch {
 	case path == "-" && isTerminal(os.Stdout):
@@ -70,7 +83,36 @@ func checkOutput(flag, path string) error {
 	if err != nil {
 		return fmt.Errorf("%s: %w", flag, err)
 	}
-	return errors.Join(draft.Close(), os.Remove(draft.Name()))
+	closeErr := draft.Close()
+	removeErr := os.Remove(draft.Name())
+	return errors.Join(closeErr, removeErr)
+}
+
+// openInput opens the file at path, or returns standard input if path is "-".
+func openInput(path string) (*os.File, error) {
+	if path == "-" {
+		return os.Stdin, nil
+	}
+	return os.Open(path)
 }
 
 func isTerminal(file *os.File) bool { return term.IsTerminal(int(file.Fd())) }
+
+// printList prints list as JSON, or as a table whose heading has a tab between its columns.
+func printList[T any](list []T, asJSON bool, heading string, row func(T) []string) error {
+	if asJSON {
+		return printJSON(os.Stdout, append([]T{}, list...))
+	}
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, heading)
+	for _, item := range list {
+		cells := row(item)
+		for i, cell := range cells {
+			cells[i] = printable.Line(cell)
+		}
+		fmt.Fprintln(table, strings.Join(cells, "\t"))
+	}
+	return table.Flush()
+}
+
+func localTime(t time.Time) string { return t.Local().Format(time.DateTime) }

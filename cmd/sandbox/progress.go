@@ -7,14 +7,16 @@ import (
 	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
-// terminalProgress keeps one line up to date, and clears it when a step ends.
-func terminalProgress(out *outlet) func(sandbox.Progress) {
+// terminalProgress returns a function that keeps one line of progress up to date, and clears the line when a
+// step ends. It returns nil if out is not a terminal.
+func terminalProgress(out *outputStream) func(sandbox.Progress) {
 	if !isTerminal(out.file) {
 		return nil
 	}
 	const clearLine = "\r\x1b[K"
 	return func(p sandbox.Progress) {
-		switch line := fmt.Sprintf("%s%s %.40s: %.1f", clearLine, p.Action, printable.Line(p.Item), mebibytes(p.Done)); {
+		line := fmt.Sprintf("%s%s %.40s: %.1f", clearLine, p.Action, printable.Line(p.Item), mebibytes(p.Done))
+		switch {
 		case p.Total < 0:
 			fmt.Fprint(out, line, " MiB")
 		case p.Done < p.Total:

@@ -12,15 +12,17 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/relay"
 )
 
-// maxForwarded is for all the ports together, and leaves most of a sandbox's streams to others. Further clients wait.
-const maxForwarded = 1024
+// maxPublishedConns bounds the connections to all published ports together, which leaves most of a sandbox's
+// streams for other uses. Further clients wait.
+const maxPublishedConns = 1024
 
-// forwards maps each listener to a guest port.
-type forwards map[net.Listener]int
+// publishedPorts maps each listener on the host to its port in the guest.
+type publishedPorts map[net.Listener]int
 
-// listen comes before the sandbox is made, so that a port in use fails at once.
-func listen(ctx context.Context, entries []string) (forwards, error) {
-	all := forwards{}
+// listen opens a listener for each value of -p. It is called before the sandbox is made, so that a port that
+// is in use fails at once.
+func listen(ctx context.Context, entries []string) (publishedPorts, error) {
+	all := publishedPorts{}
 	for _, entry := range entries {
 		if err := all.add(ctx, entry); err != nil {
 			all.close()
@@ -30,7 +32,8 @@ func listen(ctx context.Context, entries []string) (forwards, error) {
 	return all, nil
 }
 
-func (f forwards) add(ctx context.Context, entry string) error {
+// add opens the listener for one [ADDR:]HOSTPORT:PORT.
+func (f publishedPorts) add(ctx context.Context, entry string) error {
 	colon := strings.LastIndexByte(entry, ':')
 	port, err := strconv.ParseUint(entry[colon+1:], 10, 16)
 	if colon <= 0 || err != nil || port == 0 {
@@ -41,14 +44,16 @@ func (f forwards) add(ctx context.Context, entry string) error {
 		address = "127.0.0.1:" + strings.TrimPrefix(address, ":")
 	}
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
-	if err == nil {
-		f[listener] = int(port)
+	if err != nil {
+		return err
 	}
-	return err
+	f[listener] = int(port)
+	return nil
 }
 
-func (f forwards) serve(sb sandbox.Sandbox) {
-	slots := make(chan struct{}, maxForwarded) // netutil.LimitListener would hide a client's CloseWrite
+// serve relays the clients of every listener to sb, in the background, until the listeners are closed.
+func (f publishedPorts) serve(sb sandbox.Sandbox) {
+	slots := make(chan struct{}, maxPublishedConns) // netutil.LimitListener would hide a client's CloseWrite
 	for listener, port := range f {
 		go func() {
 			for {
@@ -60,16 +65,18 @@ func (f forwards) serve(sb sandbox.Sandbox) {
 				go func() {
 					defer func() { <-slots }()
 					defer client.Close()
-					if guest, err := sb.Dial(context.Background(), port); err == nil {
-						relay.Join(client, guest)
+					conn, err := sb.Dial(context.Background(), port)
+					if err != nil {
+						return
 					}
+					relay.Join(client, conn)
 				}()
 			}
 		}()
 	}
 }
 
-func (f forwards) close() {
+func (f publishedPorts) close() {
 	for listener := range f {
 		listener.Close()
 	}

@@ -11,13 +11,13 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
-// A crowd is a listener with so many clients waiting.
-type crowd struct {
+// A busyListener is a listener with so many clients waiting.
+type busyListener struct {
 	net.Listener
 	left int
 }
 
-func (c *crowd) Accept() (net.Conn, error) {
+func (c *busyListener) Accept() (net.Conn, error) {
 	if c.left--; c.left < 0 {
 		return nil, net.ErrClosed
 	}
@@ -25,13 +25,13 @@ func (c *crowd) Accept() (net.Conn, error) {
 	return client, nil
 }
 
-// A slowGuest holds each connection until it is told to refuse one.
-type slowGuest struct {
+// A slowSandbox holds each connection until it is told to refuse one.
+type slowSandbox struct {
 	sandbox.Sandbox
 	dialed, refuse chan struct{}
 }
 
-func (g slowGuest) Dial(context.Context, int) (net.Conn, error) {
+func (g slowSandbox) Dial(context.Context, int) (net.Conn, error) {
 	g.dialed <- struct{}{}
 	<-g.refuse
 	return nil, net.ErrClosed
@@ -39,13 +39,13 @@ func (g slowGuest) Dial(context.Context, int) (net.Conn, error) {
 
 func TestPublishedPortsShareABound(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		guest := slowGuest{dialed: make(chan struct{}, 2*maxForwarded), refuse: make(chan struct{})}
+		guest := slowSandbox{dialed: make(chan struct{}, 2*maxPublishedConns), refuse: make(chan struct{})}
 		defer close(guest.refuse)
-		forwards{&crowd{left: maxForwarded}: 80, &crowd{left: maxForwarded}: 81}.serve(guest)
+		publishedPorts{&busyListener{left: maxPublishedConns}: 80, &busyListener{left: maxPublishedConns}: 81}.serve(guest)
 		synctest.Wait()
-		assert.Len(t, guest.dialed, maxForwarded)
+		assert.Len(t, guest.dialed, maxPublishedConns)
 		guest.refuse <- struct{}{}
 		synctest.Wait()
-		assert.Len(t, guest.dialed, maxForwarded+1)
+		assert.Len(t, guest.dialed, maxPublishedConns+1)
 	})
 }

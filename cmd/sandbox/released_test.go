@@ -23,7 +23,8 @@ func assertRecorded(t *testing.T, path string, lines []string) {
 	recorded, err := os.ReadFile(path)
 	require.NoError(t, err)
 	assert.ElementsMatch(t, strings.Split(strings.TrimSpace(string(recorded)), "\n"), lines,
-		"Those only in list A have been released: put them back. Those only in list B are new: add each as a line to %s.", path)
+		"Those only in list A have been released: put them back. Those only in list B are new: add each as a line to %s.",
+		path)
 }
 
 func describeCommand(cmd *cobra.Command) []string {
@@ -48,7 +49,8 @@ func TestReleasedCommandsAndFlagsStay(t *testing.T) {
 }
 
 func TestReleasedExitStatusesStay(t *testing.T) {
-	assert.Equal(t, []int{1, 1, 124, 125, 126, 127}, []int{exitFound, exitUnverified, exitTimedOut, exitFailed, exitNotExecutable, exitNotFound})
+	assert.Equal(t, []int{1, 1, 124, 125, 126, 127},
+		[]int{exitFound, exitUnverified, exitTimedOut, exitFailed, exitNotExecutable, exitNotFound})
 }
 
 // describeJSON lists the path and the type of each plain value.
@@ -81,9 +83,11 @@ func describeJSON(path string, t reflect.Type) (lines []string) {
 func TestReleasedJSONMembersStay(t *testing.T) {
 	var lines []string
 	for command, printed := range map[string]any{
-		"run": jsonResult{}, "doctor": []sandbox.ProviderStatus{}, "ls": []sandbox.Listing{}, "ls --volumes": []sandbox.VolumeInfo{}, "gc": sandbox.Collected{},
+		"run": jsonResult{}, "doctor": []sandbox.ProviderStatus{}, "ls": []sandbox.Listing{},
+		"ls --volumes": []sandbox.VolumeInfo{}, "gc": sandbox.Collected{},
 		"snapshot ls": []snapshot.Info{}, "snapshot diff": []snapshot.Change{}, "snapshot scan": []snapshot.Finding{},
-		"audit ls": []audit.Info{}, "audit head": audit.Head{}, "audit verify": audit.Report{}, "audit allowlist": audit.Proposal{},
+		"audit ls": []audit.Info{}, "audit head": audit.Head{}, "audit verify": audit.Report{},
+		"audit allowlist": audit.Proposal{},
 	} {
 		lines = append(lines, describeJSON(command+" ", reflect.TypeOf(printed))...)
 	}

@@ -3,90 +3,34 @@ package main
 import (
 	"context"
 	"errors"
-	"fmt"
-	"os"
 
 	"github.com/spf13/cobra"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/snapshot"
 )
 
+// removeCommand returns `sandbox rm`.
 func removeCommand() *cobra.Command {
 	var volumes bool
 	cmd := &cobra.Command{
 		Use: "rm NAME...", Short: "Delete saved sandboxes, or volumes", Args: cobra.MinimumNArgs(1),
-		RunE: managing(func(ctx context.Context, m *sandbox.Manager, names []string) (err error) {
+		RunE: withManager(func(ctx context.Context, m *sandbox.Manager, names []string) error {
 			remove := m.Remove
 			if volumes {
 				remove = m.RemoveVolume
 			}
-			for _, name := range names {
-				err = errors.Join(err, remove(ctx, name))
-			}
-			return err
+			return forEach(names, func(name string) error { return remove(ctx, name) })
 		}),
 	}
 	cmd.Flags().BoolVar(&volumes, "volumes", false, "delete the volumes of those names instead")
 	return cmd
 }
 
-func collectCommand() *cobra.Command {
-	var asJSON, upgrade bool
-	cmd := &cobra.Command{
-		Use: "gc [URL]", Short: "Delete leftovers, expired snapshots and logs, and trim the cache", Args: cobra.MaximumNArgs(1),
-		Long: "Delete leftovers, expired snapshots and logs, and trim the cache. In the bucket of $SANDBOX_REMOTE, and in\n" +
-			"the one at URL, free the contents that no snapshot there needs.",
-		RunE: managing(func(ctx context.Context, m *sandbox.Manager, args []string) error {
-			var inBucket snapshot.RemoteCollected
-			if len(args) > 0 || upgrade {
-				var err error
-				if inBucket, err = collectBucket(ctx, m, args, upgrade); err != nil {
-					return err
-				}
-			}
-			collected, err := m.Collect(ctx)
-			collected.Remote.Bundles += inBucket.Bundles
-			collected.Remote.Withheld = max(collected.Remote.Withheld, inBucket.Withheld) // the two may be one bucket
-			if asJSON {
-				return errors.Join(err, printJSON(os.Stdout, collected))
-			}
-			printCollected(collected)
-			return err
-		}),
+// forEach calls act with every name, even after a failure, and returns all the errors.
+func forEach(names []string, act func(name string) error) error {
+	var errs []error
+	for _, name := range names {
+		errs = append(errs, act(name))
 	}
-	cmd.Flags().BoolVar(&upgrade, "upgrade-bucket", false,
-		"free what the first release pushed too; that release then refuses the bucket")
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
-	return cmd
-}
-
-// collectBucket collects the bucket that args name, or else that of $SANDBOX_REMOTE.
-func collectBucket(ctx context.Context, m *sandbox.Manager, args []string, upgrade bool) (snapshot.RemoteCollected, error) {
-	remote, err := namedRemote(ctx, args)
-	if err != nil {
-		return snapshot.RemoteCollected{}, err
-	}
-	store, err := m.Snapshots()
-	if err != nil {
-		return snapshot.RemoteCollected{}, err
-	}
-	if upgrade {
-		if err := store.UpgradeRemote(ctx, remote); err != nil {
-			return snapshot.RemoteCollected{}, err
-		}
-	}
-	return store.CollectRemote(ctx, remote)
-}
-
-func printCollected(collected sandbox.Collected) {
-	fmt.Printf("%d snapshots and %d logs expired; %.1f MiB freed in the store, and %.1f MiB in the cache\n",
-		collected.Snapshots, collected.Logs, mebibytes(collected.StoreBytes), mebibytes(collected.CacheBytes))
-	if collected.Remote.Bundles > 0 {
-		fmt.Printf("%d bundles deleted from the bucket\n", collected.Remote.Bundles)
-	}
-	if collected.Remote.Withheld > 0 {
-		fmt.Printf("%d unneeded bundles of the first release stay in the bucket; once no machine runs that release, "+
-			"--upgrade-bucket frees them\n", collected.Remote.Withheld)
-	}
+	return errors.Join(errs...)
 }

@@ -42,7 +42,8 @@ func TestAResumeKeepsAnotherDirectory(t *testing.T) {
 func TestARefusedDirectoryIsNotSaved(t *testing.T) {
 	u := newUser(t)
 	u.succeed("run", "--provider=runc", "--name=a", "--persist=directory", "-w", "/outer/inner", "true")
-	assert.Contains(t, u.run("run", "--name=a", "--persist=directory", "-w", "/outer", "true").stderr, "cannot keep /outer")
+	assert.Contains(t, u.run("run", "--name=a", "--persist=directory", "-w", "/outer", "true").stderr,
+		"cannot keep /outer")
 	assert.Equal(t, "/outer/inner", u.succeed("run", "--name=a", "pwd"))
 }
 

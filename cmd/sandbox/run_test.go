@@ -32,7 +32,8 @@ func TestRun(t *testing.T) {
 		assert.Equal(u, outcome{0, "input", ""}, run("-i", "cat"))
 		assert.Equal(u, outcome{0, "24 80\r\n", ""}, run("-t", "stty", "size"))
 		assert.Equal(u, outcome{0, "a,b=c dummy-secret /w user\n", ""},
-			run("-e", "A=a,b=c", "-e", "ONLY_ON_THE_HOST", "-w", "/w", "-u", "user", "sh", "-c", "echo $A $ONLY_ON_THE_HOST $PWD $(id -un)"))
+			run("-e", "A=a,b=c", "-e", "ONLY_ON_THE_HOST", "-w", "/w", "-u", "user", "sh",
+				"-c", "echo $A $ONLY_ON_THE_HOST $PWD $(id -un)"))
 
 		assert.Equal(u, outcome{124, "", "sandbox: timed out after 200ms\n"}, run("--timeout=200ms", "sleep", "1000"))
 		assert.Equal(u, 126, run("/etc/passwd").status)
@@ -68,7 +69,8 @@ func TestAFailureNamesItsCauseAndRemedy(t *testing.T) {
 
 	u.env = append(u.env, "PATH="+bin)
 	assert.Contains(t, u.run("run", "true").stderr, "not gvisor: runsc is not installed; install runsc")
-	assert.Contains(t, u.run("doctor").stdout, "runc (container): unavailable\n  because: runc is not installed\n    remedy: install the runc package")
+	assert.Contains(t, u.run("doctor").stdout,
+		"runc (container): unavailable\n  because: runc is not installed\n    remedy: install the runc package")
 }
 
 func TestDoctor(t *testing.T) {
@@ -86,8 +88,10 @@ func TestDoctor(t *testing.T) {
 func TestASpecFileAndJSON(t *testing.T) {
 	u, dir := newUser(t), t.TempDir()
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "spec.yaml"),
-		[]byte("isolation: container\nenv: {A: file, B: file}\nlimits: {memory: 64M}\nbinds: [{host: ., guest: /in}]"), 0o644))
-	got := u.run("run", "-f", filepath.Join(dir, "spec.yaml"), "-e", "B=flag", "--json", "sh", "-c", "echo $A $B /in/*; exit 3")
+		[]byte("isolation: container\nenv: {A: file, B: file}\nlimits: {memory: 64M}\nbinds: [{host: ., guest: /in}]"),
+		0o644))
+	got := u.run("run", "-f", filepath.Join(dir, "spec.yaml"), "-e", "B=flag", "--json", "sh",
+		"-c", "echo $A $B /in/*; exit 3")
 	assert.Equal(t, 3, got.status)
 	var result jsonResult
 	require.NoError(t, json.Unmarshal([]byte(got.stdout), &result), got.stderr)
@@ -133,6 +137,7 @@ func TestDebianFromARegistry(t *testing.T) {
 		git status --porcelain && git rev-list --count HEAD
 		useradd -m someone && stat -c %U /home/someone`
 	for _, provider := range []string{"gvisor", "runc"} {
-		assert.Equal(t, outcome{0, "42\n42\n1\nsomeone\n", ""}, u.run("run", "--provider", provider, "--image", image, "-w", "/repo", "sh", "-c", script))
+		assert.Equal(t, outcome{0, "42\n42\n1\nsomeone\n", ""},
+			u.run("run", "--provider", provider, "--image", image, "-w", "/repo", "sh", "-c", script))
 	}
 }

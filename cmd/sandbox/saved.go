@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"path/filepath"
 	"strings"
 
 	"github.com/sandbox/sandbox"
@@ -12,16 +13,21 @@ import (
 	"github.com/sandbox/sandbox/internal/store/state"
 )
 
-// These are for completion. They only read the state directory, since opening a manager
-// would make one, or clear up in it. Whatever cannot be read is left out.
+// The functions in this file list names for shell completion. They only read the state directory, since
+// opening a manager would create that directory, or clear up in it.
+// Whatever cannot be read is left out.
 
 func savedSandboxes() []string { return savedNames(catalog.Sandbox) }
-func savedVolumes() []string   { return savedNames(catalog.Volume) }
-func savedSnapshots() []string { return inState("namespaces", "manifests/*.json", stem) }
-func savedLogs() []string      { return inState("audit", "*.jsonl", stem) }
 
+func savedVolumes() []string { return savedNames(catalog.Volume) }
+
+func savedSnapshots() []string { return namesInState("namespaces", "manifests/*.json", fileStem) }
+
+func savedLogs() []string { return namesInState("audit", "*.jsonl", fileStem) }
+
+// savedNames returns the names of the saved sandboxes or of the volumes, as kind says.
 func savedNames(kind string) []string {
-	return inState("namespaces", "heads/"+kind+"-*.json", func(dir fs.FS, file string) string {
+	return namesInState("namespaces", "heads/"+kind+"-*.json", func(dir fs.FS, file string) string {
 		var head struct{ Name string }
 		text, _ := fs.ReadFile(dir, file)
 		_ = json.Unmarshal(text, &head)
@@ -29,9 +35,14 @@ func savedNames(kind string) []string {
 	})
 }
 
-func stem(_ fs.FS, file string) string { return strings.TrimSuffix(path.Base(file), path.Ext(file)) }
+// fileStem returns a file's name without its directory and its extension.
+func fileStem(_ fs.FS, file string) string {
+	return strings.TrimSuffix(path.Base(file), path.Ext(file))
+}
 
-func inState(area, pattern string, nameOf func(fs.FS, string) string) (names []string) {
+// namesInState returns nameOf for each file that matches pattern, in the default namespace's part of an area
+// of the state directory.
+func namesInState(area, pattern string, nameOf func(fs.FS, string) string) (names []string) {
 	root, err := state.Default()
 	if err != nil {
 		return nil
@@ -39,9 +50,25 @@ func inState(area, pattern string, nameOf func(fs.FS, string) string) (names []s
 	dir := os.DirFS(root)
 	files, _ := fs.Glob(dir, path.Join(area, catalog.FileName("in", sandbox.DefaultNamespace), pattern))
 	for _, file := range files {
-		if name := nameOf(dir, file); catalog.CheckName(name) == nil { // so a shell finds nothing in it to expand
+		name := nameOf(dir, file)
+		if catalog.CheckName(name) == nil { // a valid name has nothing that a shell would expand
 			names = append(names, name)
 		}
 	}
 	return names
+}
+
+// savedRemains returns the ids of the remains.
+func savedRemains() (ids []string) {
+	root, err := state.Default()
+	if err != nil {
+		return nil
+	}
+	entries, _ := os.ReadDir(filepath.Join(root, "unsaved")) // if this fails, there are no entries
+	for _, entry := range entries {
+		if entry.IsDir() && catalog.CheckName(entry.Name()) == nil {
+			ids = append(ids, entry.Name())
+		}
+	}
+	return ids
 }

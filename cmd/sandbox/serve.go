@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"crypto/tls"
@@ -20,12 +19,15 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/store/state"
+	"github.com/sandbox/sandbox/internal/text/decode"
 	"github.com/sandbox/sandbox/internal/text/specfile"
 	"github.com/sandbox/sandbox/server/e2b"
 )
 
+// maxConnections bounds the connections that the server has open.
 const maxConnections = 8192
 
+// serveFlags are the flags of `sandbox serve`.
 type serveFlags struct {
 	// specFlags apply to every template.
 	specFlags
@@ -34,6 +36,7 @@ type serveFlags struct {
 	publicPorts    bool
 }
 
+// serveCommand returns `sandbox serve`.
 func serveCommand() *cobra.Command {
 	var f serveFlags
 	cmd := &cobra.Command{
@@ -54,6 +57,7 @@ func serveCommand() *cobra.Command {
 	return cmd
 }
 
+// serve runs the E2B server until a signal comes, and then pauses its sandboxes.
 func (f *serveFlags) serve(ctx context.Context) (err error) {
 	var file specfile.Server
 	if f.file != "" {
@@ -65,32 +69,42 @@ func (f *serveFlags) serve(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	server, listener, err := listenFor(ctx, cmp.Or(f.listen, file.Listen, "127.0.0.1:3000"), cmp.Or(f.tls, file.TLS))
+	address := cmp.Or(f.listen, file.Listen, "127.0.0.1:3000")
+	server, listener, err := listenFor(ctx, address, cmp.Or(f.tls, file.TLS))
 	if err != nil {
 		return err
 	}
 	defer listener.Close()
 	opts.Domain = cmp.Or(f.domain, file.Domain, fmt.Sprint("localhost:", listener.Addr().(*net.TCPAddr).Port))
 
-	ctx, stop := signal.NotifyContext(ctx, forwarded...)
+	ctx, stop := signal.NotifyContext(ctx, stopSignals...)
 	defer stop()
 	cfg, err := managerConfig(ctx)
 	if err != nil {
 		return err
 	}
-	cfg.Budget, cfg.Egress.OnEvent, cfg.OnEvent = file.Budget.Convert(), nil, nil
-	cfg.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+	cfg.Budget = file.Budget.Convert()
+	// A server prints no denials or recoveries, which are its clients' concern.
+	cfg.Egress.OnEvent = nil
+	cfg.OnEvent = nil
+	cfg.Logger = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{
+		Level: slog.LevelWarn, ReplaceAttr: errorsForUser,
+	}))
 	opts.Logger = cfg.Logger
 	m, err := sandbox.Open(ctx, cfg)
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, m.Close()) }()
+	defer func() {
+		closeErr := m.Close()
+		err = errors.Join(err, closeErr)
+	}()
 	dir, err := state.Default()
-	if opts.Dir = filepath.Join(dir, "e2b"); err == nil {
-		opts.Keys, err = apiKeys(ctx, file, dir)
-	}
 	if err != nil {
+		return err
+	}
+	opts.Dir = filepath.Join(dir, "e2b")
+	if opts.Keys, err = apiKeys(ctx, file, dir); err != nil {
 		return err
 	}
 	handler, err := e2b.New(ctx, m, opts)
@@ -101,9 +115,13 @@ func (f *serveFlags) serve(ctx context.Context) (err error) {
 	err = serveUntil(ctx, server, listener)
 	stop() // a second signal ends the program, and the next start saves the files
 	fmt.Fprintln(os.Stderr, "sandbox: pausing the sandboxes")
-	return errors.Join(err, handler.Shutdown(context.WithoutCancel(ctx)), server.Close())
+	shutdownErr := handler.Shutdown(context.WithoutCancel(ctx))
+	closeErr := server.Close()
+	return errors.Join(err, shutdownErr, closeErr)
 }
 
+// listenFor returns an HTTP server that has no handler yet, and its listener. An address without a host is on
+// loopback. The server uses TLS if files are given.
 func listenFor(ctx context.Context, address string, files specfile.TLS) (*http.Server, net.Listener, error) {
 	server := &http.Server{
 		ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 10 * time.Minute, MaxHeaderBytes: 64 << 10,
@@ -130,20 +148,26 @@ func listenFor(ctx context.Context, address string, files specfile.TLS) (*http.S
 	return server, netutil.LimitListener(listener, maxConnections), nil
 }
 
+// loadCertificate reads a certificate and its private key from PEM files.
 func loadCertificate(files specfile.TLS) (tls.Certificate, error) {
-	cert, certErr := os.ReadFile(files.Cert)
-	key, keyErr := os.ReadFile(files.Key)
-	if err := cmp.Or(certErr, keyErr); err != nil {
+	cert, err := os.ReadFile(files.Cert)
+	if err != nil {
 		return tls.Certificate{}, err
 	}
-	mark := []byte("\ufeff")
-	return tls.X509KeyPair(bytes.TrimPrefix(cert, mark), bytes.TrimPrefix(key, mark))
+	key, err := os.ReadFile(files.Key)
+	if err != nil {
+		return tls.Certificate{}, err
+	}
+	return tls.X509KeyPair([]byte(decode.Text(cert)), []byte(decode.Text(key)))
 }
 
+// serveUntil prints the variables that clients need, and serves until ctx ends or the server fails.
 func serveUntil(ctx context.Context, server *http.Server, listener net.Listener) error {
-	scheme, serve := "http", server.Serve
+	scheme := "http"
+	serve := server.Serve
 	if server.TLSConfig != nil {
-		scheme, serve = "https", func(l net.Listener) error { return server.ServeTLS(l, "", "") }
+		scheme = "https"
+		serve = func(l net.Listener) error { return server.ServeTLS(l, "", "") }
 	} else if !listener.Addr().(*net.TCPAddr).IP.IsLoopback() {
 		fmt.Fprintln(os.Stderr, "sandbox: without TLS, keys and tokens cross the network as they are")
 	}

@@ -13,55 +13,86 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/internal/text/decode"
 	"github.com/sandbox/sandbox/internal/text/specfile"
 	"github.com/sandbox/sandbox/server/e2b"
 )
 
+// keyVariable is the variable that gives the API key of the default namespace.
 const keyVariable = "SANDBOX_API_KEY"
 
-// options leaves out the directory and the keys, which need the state directory.
-func (f *serveFlags) options(file specfile.Server) (opts e2b.Options, err error) {
-	limits, ceiling := file.Limits, file.Ceiling
-	opts = e2b.Options{
-		Templates: map[string]e2b.Template{}, PublicPorts: file.PublicPorts || f.publicPorts,
-		Ceiling: e2b.Ceiling{Allow: ceiling.Allow, AllowAll: ceiling.AllowAll, Memory: bound(int64(ceiling.Memory)), CPUs: bound(float64(ceiling.CPUs))},
-		Limits: e2b.Limits{
-			Sandboxes: count(limits.Sandboxes), Snapshots: count(limits.Snapshots), Volumes: count(limits.Volumes),
-			Requests: count(limits.Requests), Upload: bound(int64(limits.Upload)), Timeout: time.Duration(limits.Timeout),
-			Disk: bound(int64(limits.Disk)),
+// options returns the server's options from the file and the flags. It leaves out the directory and the keys,
+// which need the state directory.
+func (f *serveFlags) options(file specfile.Server) (e2b.Options, error) {
+	templates, err := f.templates(file)
+	if err != nil {
+		return e2b.Options{}, err
+	}
+	return e2b.Options{
+		Templates:   templates,
+		PublicPorts: file.PublicPorts || f.publicPorts,
+		Ceiling: e2b.Ceiling{
+			Allow:    file.Ceiling.Allow,
+			AllowAll: file.Ceiling.AllowAll,
+			Memory:   finite(int64(file.Ceiling.Memory)),
+			CPUs:     finite(float64(file.Ceiling.CPUs)),
 		},
+		Limits: e2b.Limits{
+			Sandboxes: finiteCount(file.Limits.Sandboxes),
+			Snapshots: finiteCount(file.Limits.Snapshots),
+			Volumes:   finiteCount(file.Limits.Volumes),
+			Requests:  finiteCount(file.Limits.Requests),
+			Upload:    finite(int64(file.Limits.Upload)),
+			Disk:      finite(int64(file.Limits.Disk)),
+			Timeout:   time.Duration(file.Limits.Timeout),
+		},
+	}, nil
+}
+
+// templates returns the file's templates with the flags applied, or the default templates if the file has none.
+func (f *serveFlags) templates(file specfile.Server) (map[string]e2b.Template, error) {
+	if len(file.Templates) == 0 {
+		return f.defaultTemplates()
 	}
+	templates := map[string]e2b.Template{}
 	for name := range file.Templates {
-		var t e2b.Template
-		if t.Spec, t.Pool, err = file.Template(name); err == nil {
-			t.Spec, err = f.over(t.Spec)
+		spec, pool, err := file.Template(name)
+		if err != nil {
+			return nil, err
 		}
-		if opts.Templates[name] = t; err != nil {
-			return opts, err
+		if spec, err = f.applyTo(spec); err != nil {
+			return nil, err
 		}
+		templates[name] = e2b.Template{Spec: spec, Pool: pool}
 	}
-	if len(file.Templates) > 0 {
-		return opts, nil
+	return templates, nil
+}
+
+// defaultTemplates returns the two templates that E2B's SDKs ask for, as the flags describe them.
+func (f *serveFlags) defaultTemplates() (map[string]e2b.Template, error) {
+	spec, err := f.applyTo(sandbox.Spec{})
+	if err != nil {
+		return nil, err
 	}
-	spec, err := f.over(sandbox.Spec{})
 	if spec.Dir == "" && (spec.Image == "" || spec.Image == "host") {
 		spec.Dir = "/home/user" // where clients expect to be
 	}
-	opts.Templates["base"], opts.Templates["code-interpreter-v1"] = e2b.Template{Spec: spec}, e2b.Template{Spec: spec}
-	return opts, err
+	return map[string]e2b.Template{"base": {Spec: spec}, "code-interpreter-v1": {Spec: spec}}, nil
 }
 
-// bound takes "unlimited" for more than can be reached.
-func bound[T int64 | float64](value T) T {
+// finite turns "unlimited" into a number that is too large to be reached.
+func finite[T int64 | float64](value T) T {
 	if value == sandbox.Unlimited {
 		return 1 << 60
 	}
 	return value
 }
 
-func count(value specfile.Count) int { return int(min(bound(int64(value)), math.MaxInt32)) }
+// finiteCount is finite for a count, which must fit an int on every system.
+func finiteCount(value specfile.Count) int { return int(min(finite(int64(value)), math.MaxInt32)) }
 
-// apiKeys makes one in dir, the first time, unless there are others.
+// apiKeys returns each tenant's key, from the file and from keyVariable. If neither gives a key, the default
+// namespace gets the key that is stored in dir.
 func apiKeys(ctx context.Context, file specfile.Server, dir string) (keys map[string]string, err error) {
 	keys = map[string]string{}
 	for tenant := range file.Keys {
@@ -79,13 +110,23 @@ func apiKeys(ctx context.Context, file specfile.Server, dir string) (keys map[st
 		return keys, nil
 	}
 	path := filepath.Join(dir, "api-key")
+	key, err := readOrCreateKey(path)
+	if err != nil {
+		return nil, err
+	}
+	fmt.Fprintln(os.Stderr, "sandbox: the API key is in", path)
+	return map[string]string{sandbox.DefaultNamespace: key}, nil
+}
+
+// readOrCreateKey returns the API key in a file. If there is no such file, it writes a new key there.
+func readOrCreateKey(path string) (string, error) {
 	text, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		text = []byte(e2b.NewKey() + "\n")
-		err = hostfs.WriteDurably(path, text)
+		key := e2b.NewKey()
+		return key, hostfs.WriteDurably(path, []byte(key+"\n"))
 	}
-	if err == nil {
-		fmt.Fprintln(os.Stderr, "sandbox: the API key is in", path)
+	if err != nil {
+		return "", err
 	}
-	return map[string]string{sandbox.DefaultNamespace: strings.TrimSpace(strings.TrimPrefix(string(text), "\ufeff"))}, err
+	return strings.TrimSpace(decode.Text(text)), nil
 }

@@ -29,7 +29,8 @@ func TestVersionHelpAndCompletionMakeNoState(t *testing.T) {
 	assert.Regexp(t, `^sandbox version \S+$`, u.bash("-c", "sandbox --version"))
 	assert.Regexp(t, `--pull +ask the registry`, u.bash("-c", "sandbox run --help"))
 	for shell, registration := range map[string]string{
-		"zsh": "#compdef sandbox", "fish": "complete -c sandbox", "powershell": "Register-ArgumentCompleter -CommandName 'sandbox'",
+		"zsh": "#compdef sandbox", "fish": "complete -c sandbox",
+		"powershell": "Register-ArgumentCompleter -CommandName 'sandbox'",
 	} {
 		assert.Contains(t, u.bash("-c", "sandbox completion "+shell), registration)
 	}
@@ -51,8 +52,9 @@ func TestWhatIsSavedIsCompleted(t *testing.T) {
 	logs, err := filepath.Glob(filepath.Join(u.stateDir, "audit/*/*.jsonl"))
 	require.NoError(t, err)
 	for line, want := range map[string]string{
-		"rm ": "My.box", "rm other ": "My.box", "run --name M": "My.box", "snapshot create ": "My.box", "snapshot create My.box ": "",
-		"rm --volumes ": "data", "run --volume ": "data:", "audit head ": "My.box " + stem(nil, logs[0]),
+		"rm ": "My.box", "rm other ": "My.box", "run --name M": "My.box", "snapshot create ": "My.box",
+		"snapshot create My.box ": "",
+		"rm --volumes ":           "data", "run --volume ": "data:", "audit head ": "My.box " + fileStem(nil, logs[0]),
 		"snapshot diff old " + id[:8]: id, "run --from " + id[:8]: id, "run --mount " + id[:8]: id + ":",
 	} {
 		assert.Equal(t, want, u.offered(line), line)

@@ -17,8 +17,8 @@ const hangUpGrace = 5 * time.Second
 // ignoresHangUps is true under nohup.
 var ignoresHangUps = signal.Ignored(syscall.SIGHUP)
 
-// forwarded are the signals that ask the program to end.
-var forwarded = func() []os.Signal {
+// stopSignals are the signals that ask the program to end. `sandbox run` passes them on to its command.
+var stopSignals = func() []os.Signal {
 	signals := []os.Signal{syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM}
 	if ignoresHangUps {
 		return signals
@@ -26,23 +26,24 @@ var forwarded = func() []os.Signal {
 	return append(signals, syscall.SIGHUP)
 }()
 
-// These have the same numbers on every system.
+// guestSignal converts one of stopSignals, which have the same numbers on every system.
 func guestSignal(sig os.Signal) sandbox.Signal { return sandbox.Signal(sig.(syscall.Signal)) }
 
-// caughtSignals are those that have come since catchSignals.
+// caughtSignals records the signals that have come since catchSignals.
 type caughtSignals struct {
-	// pending has those that are yet to be passed to the command.
+	// pending has the signals that are yet to be passed to the command.
 	pending chan sandbox.Signal
-	// first is the number of the first one, or 0.
+	// first is the number of the first signal, or 0.
 	first atomic.Int32
 }
 
-// catchSignals catches the forwarded signals until the program ends, and returns a context that
-// the first one cancels. From then on no stalled reader holds the program up.
+// catchSignals catches stopSignals until the program ends, and returns a context that the first signal
+// cancels. From then on no stalled reader holds the program up, and after a second signal no slow reader does.
 func catchSignals(ctx context.Context) (context.Context, *caughtSignals) {
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // so that a closed pipe is an error, and we clean up
+	// With SIGPIPE caught, a write to a closed pipe is an error, and the program can clean up.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	incoming := make(chan os.Signal, 4)
-	signal.Notify(incoming, forwarded...)
+	signal.Notify(incoming, stopSignals...)
 	caught := &caughtSignals{pending: make(chan sandbox.Signal, 4)}
 	ctx, cancel := context.WithCancel(ctx)
 	go func() {
@@ -56,14 +57,14 @@ func catchSignals(ctx context.Context) (context.Context, *caughtSignals) {
 			cancel()
 			select {
 			case caught.pending <- guestSignal(sig):
-			default: // no command is there to take it
+			default: // no command is there to take the signal
 			}
 		}
 	}()
 	return ctx, caught
 }
 
-// status is that of a program which the first signal ended, or 0 if none has come.
+// status returns the exit status of a program that the first signal ended, or 0 if no signal has come.
 func (c *caughtSignals) status() exitStatus {
 	if first := c.first.Load(); first != 0 {
 		return exitStatus(128 + first)
@@ -71,12 +72,13 @@ func (c *caughtSignals) status() exitStatus {
 	return 0
 }
 
-// forward passes the first signal on, and takes a later one for an order to kill the command with
-// all that it started. SIGHUP is apart, since a terminal that closes often sends two: after that,
-// or a second SIGHUP, the command alone is killed unless it ends within hangUpGrace.
-func (c *caughtSignals) forward(ctx context.Context, p *sandbox.Process, terminal *hangUp) {
+// forward passes signals on to p until ctx ends. The first signal is passed on, and a later signal kills the
+// command with all that it started. SIGHUP is treated differently, since a terminal that closes often sends
+// two. Once the terminal has closed, or a second SIGHUP has come, the command alone is killed unless it ends
+// within hangUpGrace.
+func (c *caughtSignals) forward(ctx context.Context, p *sandbox.Process, terminal *hangUpWatcher) {
 	send := func(sig sandbox.Signal) {
-		if p.Signal(ctx, sig) != nil {
+		if err := p.Signal(ctx, sig); err != nil {
 			_ = p.Kill(ctx) // the engine has no signals; Wait reports the outcome
 		}
 	}

@@ -14,9 +14,7 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// exitFound is the status of a scan that finds something, as diff(1) has it.
-const exitFound = 1
-
+// snapshotCommand returns `sandbox snapshot`.
 func snapshotCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "snapshot", Short: "Take, compare and move snapshots", Args: cobra.NoArgs,
@@ -34,31 +32,28 @@ func removeSnapshotsCommand() *cobra.Command {
 	return &cobra.Command{
 		Use: "rm SNAPSHOT...", Short: "Delete snapshots", Args: cobra.MinimumNArgs(1),
 		Long: "Delete snapshots. With $SANDBOX_SHARE_NAMES, they go from the bucket too.",
-		RunE: managing(func(ctx context.Context, m *sandbox.Manager, ids []string) (err error) {
-			for _, id := range ids {
-				err = errors.Join(err, m.RemoveSnapshot(ctx, snapshot.ID(id)))
-			}
-			return err
+		RunE: withManager(func(ctx context.Context, m *sandbox.Manager, ids []string) error {
+			return forEach(ids, func(id string) error { return m.RemoveSnapshot(ctx, snapshot.ID(id)) })
 		}),
 	}
 }
 
+// eachSnapshot returns a command that calls act on each snapshot in its arguments.
 func eachSnapshot(name, short string, act func(*snapshot.Store, context.Context, snapshot.ID) error) *cobra.Command {
 	return &cobra.Command{
 		Use: name + " SNAPSHOT...", Short: short, Args: cobra.MinimumNArgs(1),
-		RunE: storing(func(ctx context.Context, store *snapshot.Store, ids []string) (err error) {
-			for _, id := range ids {
-				err = errors.Join(err, act(store, ctx, snapshot.ID(id)))
-			}
-			return err
+		RunE: withStore(func(ctx context.Context, store *snapshot.Store, ids []string) error {
+			return forEach(ids, func(id string) error { return act(store, ctx, snapshot.ID(id)) })
 		}),
 	}
 }
 
+// printID prints the id that a call has returned, or returns the call's error.
 func printID(id snapshot.ID, err error) error {
-	if err == nil {
-		_, err = fmt.Println(id)
+	if err != nil {
+		return err
 	}
+	_, err = fmt.Println(id)
 	return err
 }
 
@@ -67,7 +62,7 @@ func createCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "create NAME", Short: "Take a snapshot of a saved sandbox, and print its id", Args: cobra.ExactArgs(1),
 		Long: "Take a snapshot of a saved sandbox, and print its id. The sandbox is resumed for that, with no network.",
-		RunE: managing(func(ctx context.Context, m *sandbox.Manager, args []string) error {
+		RunE: withManager(func(ctx context.Context, m *sandbox.Manager, args []string) error {
 			sb, err := m.Resume(ctx, args[0], sandbox.Spec{})
 			if err != nil {
 				return err
@@ -79,7 +74,7 @@ func createCommand() *cobra.Command {
 	flags.StringVar(&opts.Dir, "dir", "", "take only the directory at `PATH`, to be mounted")
 	flags.StringArrayVar(&opts.Exclude, "exclude", nil, "leave out a `PATH` relative to --dir")
 	flags.BoolVar(&opts.Memory, "memory", false, "take the running processes too")
-	flags.Var(text{labels(opts.Labels)}, "label", "label it with `K=V`")
+	flags.Var(textFlag{labels(opts.Labels)}, "label", "label it with `K=V`")
 	return cmd
 }
 
@@ -87,20 +82,17 @@ func listSnapshotsCommand() *cobra.Command {
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use: "ls", Short: "List snapshots, oldest first", Args: cobra.NoArgs,
-		RunE: storing(func(ctx context.Context, store *snapshot.Store, _ []string) error {
-			list, err := store.List(ctx)
-			return errors.Join(err, printList(list, asJSON, "ID\tKIND\tCREATED\tFILES\tMiB\tPARENT\tNOTES", func(s snapshot.Info) []string {
-				return []string{
-					string(s.ID), s.Kind.String(), localTime(s.Created), fmt.Sprint(s.Files), fmt.Sprintf("%.1f", mebibytes(s.Size)),
-					fmt.Sprintf("%.12s", s.Parent), notesOf(s),
-				}
-			}))
+		RunE: withStore(func(ctx context.Context, store *snapshot.Store, _ []string) error {
+			list, listErr := store.List(ctx)
+			printErr := printList(list, asJSON, "ID\tKIND\tCREATED\tFILES\tMiB\tPARENT\tNOTES", snapshotRow)
+			return errors.Join(listErr, printErr)
 		}),
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
 }
 
+// notesOf returns the last column of a snapshot's row.
 func notesOf(s snapshot.Info) string {
 	var notes []string
 	if s.Pinned {
@@ -113,11 +105,18 @@ func notesOf(s snapshot.Info) string {
 	return strings.Join(notes, ", ")
 }
 
+func snapshotRow(s snapshot.Info) []string {
+	return []string{
+		string(s.ID), s.Kind.String(), localTime(s.Created), fmt.Sprint(s.Files),
+		fmt.Sprintf("%.1f", mebibytes(s.Size)), fmt.Sprintf("%.12s", s.Parent), notesOf(s),
+	}
+}
+
 func diffCommand() *cobra.Command {
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use: "diff OLD NEW", Short: "List the paths at which two snapshots differ", Args: cobra.ExactArgs(2),
-		RunE: storing(func(ctx context.Context, store *snapshot.Store, ids []string) error {
+		RunE: withStore(func(ctx context.Context, store *snapshot.Store, ids []string) error {
 			changes, err := store.Diff(ctx, snapshot.ID(ids[0]), snapshot.ID(ids[1]))
 			if err != nil {
 				return err
@@ -133,45 +132,4 @@ func diffCommand() *cobra.Command {
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
 	return cmd
-}
-
-func scanCommand() *cobra.Command {
-	var asJSON bool
-	var names []string
-	cmd := &cobra.Command{
-		Use: "scan SNAPSHOT ENV...", Short: "Look in a snapshot for the values of some variables; exit with 1 if one is there", Args: cobra.MinimumNArgs(1),
-		RunE: storing(func(ctx context.Context, store *snapshot.Store, args []string) error {
-			secrets := map[string]string{}
-			for _, entry := range append(names, args[1:]...) {
-				name, _, _ := strings.Cut(entry, "@")
-				if secrets[name] = strings.TrimSpace(os.Getenv(name)); secrets[name] == "" {
-					return errors.New("give the name of an exported variable, and not its value") // so it is not quoted
-				}
-			}
-			if len(secrets) == 0 {
-				return errors.New("name the variables whose values to look for")
-			}
-			findings, err := store.Scan(ctx, snapshot.ID(args[0]), secrets)
-			if err == nil {
-				err = printFindings(findings, asJSON)
-			}
-			if err == nil && len(findings) > 0 {
-				return exitStatus(exitFound)
-			}
-			return err
-		}),
-	}
-	cmd.Flags().StringArrayVar(&names, "secret", nil, "look for the value of `ENV`, as given to run")
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
-	return cmd
-}
-
-func printFindings(findings []snapshot.Finding, asJSON bool) error {
-	if asJSON {
-		return printJSON(os.Stdout, append([]snapshot.Finding{}, findings...))
-	}
-	for _, f := range findings {
-		fmt.Printf("%s: %d in %s\n", f.Secret, f.Count, printable.Line(f.Path))
-	}
-	return nil
 }

@@ -2,12 +2,10 @@ package main
 
 import (
 	"cmp"
-	"encoding"
 	"errors"
 	"fmt"
 	"maps"
 	"os"
-	"reflect"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -36,39 +34,42 @@ func (f *specFlags) register(flags *pflag.FlagSet) {
 	f.state.register(flags)
 }
 
-// registerGuest adds those that suit many sandboxes at once.
+// registerGuest adds the flags that suit many sandboxes at once, and so are the flags of `sandbox serve` too.
 func (f *specFlags) registerGuest(flags *pflag.FlagSet) {
 	f.set = flags
-	flags.Var(text{&f.spec.Isolation}, "isolation", "accept these `BOUNDARIES`: container,user-kernel,microvm,wasm (default all but container)")
+	flags.Var(textFlag{&f.spec.Isolation}, "isolation",
+		"accept these `BOUNDARIES`: container,user-kernel,microvm,wasm (default all but container)")
 	flags.StringVar(&f.spec.Provider, "provider", "", "use this `PROVIDER`; doctor lists them")
 	flags.StringVar(&f.spec.Image, "image", "", "run the image `REF` (default host)")
 	flags.BoolVar(&f.spec.Pull, "pull", false, "ask the registry even if the tag is cached")
 	flags.StringArrayVarP(&f.env, "env", "e", nil, "set `K=V`, or with K alone copy this shell's value")
 	flags.StringVarP(&f.spec.User, "user", "u", "", "run as `USER[:GROUP]`")
 	flags.StringVarP(&f.spec.Dir, "workdir", "w", "", "run in `DIR`")
-	flags.Var(text{&f.limits.Memory}, "memory", "limit memory to `SIZE`, such as 256MiB")
-	flags.Var(text{&f.limits.CPUs}, "cpus", "limit processor time to `N` CPUs")
-	flags.Var(text{&f.limits.Processes}, "pids", "limit processes and threads to `N`")
-	flags.Var(text{&f.limits.Disk}, "disk", "limit written files to `SIZE`")
+	flags.Var(textFlag{&f.limits.Memory}, "memory", "limit memory to `SIZE`, such as 256MiB")
+	flags.Var(textFlag{&f.limits.CPUs}, "cpus", "limit processor time to `N` CPUs")
+	flags.Var(textFlag{&f.limits.Processes}, "pids", "limit processes and threads to `N`")
+	flags.Var(textFlag{&f.limits.Disk}, "disk", "limit written files to `SIZE`")
 	flags.StringArrayVar(&f.binds, "bind", nil, "show a host directory as `HOST:GUEST[:rw]`")
 	flags.BoolVar(&f.spec.AllowNewPrivileges, "allow-new-privileges", false, "let setuid programs work")
 	f.labels = labels{}
-	flags.Var(text{f.labels}, "label", "label it with `K=V`, for ls")
+	flags.Var(textFlag{f.labels}, "label", "label it with `K=V`, for ls")
 	f.egress.register(flags)
 }
 
+// build returns the spec of the file, if there is one, with the flags applied.
 func (f *specFlags) build() (spec sandbox.Spec, err error) {
 	if f.file != "" {
 		if spec, err = specfile.LoadSpec(f.file); err != nil {
 			return spec, err
 		}
 	}
-	return f.over(spec)
+	return f.applyTo(spec)
 }
 
-func (f *specFlags) over(spec sandbox.Spec) (_ sandbox.Spec, err error) {
+// applyTo returns spec with the flags applied.
+func (f *specFlags) applyTo(spec sandbox.Spec) (sandbox.Spec, error) {
 	// Naming an engine here accepts its boundary, unless the boundaries are named too.
-	spec.Isolation = cmp.Or(f.spec.Isolation, spec.Isolation, boundaryOf(f.spec.Provider))
+	spec.Isolation = cmp.Or(f.spec.Isolation, spec.Isolation, isolationOf(f.spec.Provider))
 	override(&spec.Provider, f.spec.Provider)
 	override(&spec.Image, f.spec.Image)
 	overrideIfGiven(f.set, "pull", &spec.Pull, f.spec.Pull)
@@ -97,9 +98,10 @@ func (f *specFlags) over(spec sandbox.Spec) (_ sandbox.Spec, err error) {
 	for _, entry := range f.env {
 		name, value, ok := strings.Cut(entry, "=")
 		if !ok {
-			if value, ok = os.LookupEnv(name); !ok {
-				return spec, fmt.Errorf("-e %s: that variable is not set here; give its value as %[1]s=VALUE", name)
-			}
+			value, ok = os.LookupEnv(name)
+		}
+		if !ok {
+			return spec, fmt.Errorf("-e %s: that variable is not set here; give its value as %[1]s=VALUE", name)
 		}
 		spec.Env[name] = value
 	}
@@ -110,13 +112,16 @@ func (f *specFlags) over(spec sandbox.Spec) (_ sandbox.Spec, err error) {
 		}
 		spec.Binds = append(spec.Binds, bind)
 	}
-	err = errors.Join(f.egress.addTo(&spec.Egress, f.set), f.state.addTo(&spec, f.set))
-	return spec, err
+	egressErr := f.egress.addTo(&spec.Egress, f.set)
+	stateErr := f.state.addTo(&spec, f.set)
+	return spec, errors.Join(egressErr, stateErr)
 }
 
+// override sets *setting to the value of a flag, unless that is zero.
 func override[T comparable](setting *T, flag T) { *setting = cmp.Or(flag, *setting) }
 
-// overrideIfGiven is for a flag whose zero value means something, as in --pull=false.
+// overrideIfGiven sets *setting to value if the named flag was given, and reports whether it was. It is for
+// a flag whose zero value means something, as in --pull=false.
 func overrideIfGiven[T any](flags *pflag.FlagSet, name string, setting *T, value T) (isGiven bool) {
 	isGiven = flags.Changed(name)
 	if isGiven {
@@ -125,7 +130,8 @@ func overrideIfGiven[T any](flags *pflag.FlagSet, name string, setting *T, value
 	return isGiven
 }
 
-func boundaryOf(name string) sandbox.Isolation {
+// isolationOf returns the boundary of the named provider, or zero if there is no such provider.
+func isolationOf(name string) sandbox.Isolation {
 	for _, p := range auto.Providers() {
 		if p.Name() == name {
 			return p.Isolation()
@@ -134,6 +140,7 @@ func boundaryOf(name string) sandbox.Isolation {
 	return 0
 }
 
+// parseBind parses a value of --bind.
 func parseBind(entry string) (sandbox.Bind, error) {
 	paths, writable := strings.CutSuffix(entry, ":rw")
 	if !writable {
@@ -144,13 +151,4 @@ func parseBind(entry string) (sandbox.Bind, error) {
 		return sandbox.Bind{}, fmt.Errorf("--bind %s: use HOST:/GUEST, and add :rw to let the guest write", entry)
 	}
 	return sandbox.Bind{Host: paths[:colon], Guest: paths[colon+1:], Writable: writable}, nil
-}
-
-// text makes a flag of anything that can parse itself.
-type text struct{ value encoding.TextUnmarshaler }
-
-func (t text) Set(s string) error { return t.value.UnmarshalText([]byte(s)) }
-func (text) String() string       { return "" }
-func (t text) Type() string {
-	return strings.ToLower(reflect.Indirect(reflect.ValueOf(t.value)).Type().Name())
 }

@@ -35,7 +35,8 @@ func TestSnapshotCommands(t *testing.T) {
 	second, whole := u.succeed("snapshot", "create", "one", "--dir=/p"), u.succeed("snapshot", "create", "one")
 	assert.Equal(t, "modified  log\nremoved   odd\\x1bname", u.succeed("snapshot", "diff", first[:8], second))
 	assert.Regexp(t, first+` +directory .* stage=a,b\n(?s:.*)last save of sandbox one`, u.succeed("snapshot", "ls"))
-	assert.Equal(t, "1\n2\n1", u.succeed("run", "--provider=runc", "--from", whole, "--mount", first+":/m", "cat", "/p/log", "/m/log"))
+	assert.Equal(t, "1\n2\n1",
+		u.succeed("run", "--provider=runc", "--from", whole, "--mount", first+":/m", "cat", "/p/log", "/m/log"))
 
 	u.env = append(u.env, "TOKEN=dummy-leaked-token")
 	assert.Equal(t, outcome{1, "TOKEN: 1 in odd\\x1bname\n", ""}, u.run("snapshot", "scan", first, "TOKEN"))
@@ -45,7 +46,10 @@ func TestSnapshotCommands(t *testing.T) {
 	u.succeed("snapshot", "export", second, archive)
 	assert.Contains(t, other.run("run", "--mount", second+":/m", "true").stderr, "not found")
 	assert.Equal(t, second, other.succeed("snapshot", "import", archive))
-	again := []string{"run", "--name=two", "--persist=directory", "--mount", second + ":/m", "--volume=v:/v", "sh", "-c", "echo 3 | tee -a /m/log >>/v/log; cat /m/log /v/log"}
+	again := []string{
+		"run", "--name=two", "--persist=directory", "--mount", second + ":/m", "--volume=v:/v", "sh",
+		"-c", "echo 3 | tee -a /m/log >>/v/log; cat /m/log /v/log",
+	}
 	other.succeed(again...)
 	assert.Equal(t, "1\n2\n3\n3\n3\n3", other.succeed(again...), "the same line goes on, and does not start afresh")
 
@@ -78,7 +82,8 @@ for count in itertools.count(1):
 
 		got := u.run("run", "--name=warm", "--memory=1GiB", "true")
 		assert.Contains(u, got.stderr, `the memory limit was "2 GiB" and is "1 GiB"`)
-		assert.Equal(u, "0", u.succeed("run", "--name=warm", "--files-only", "sh", "-c", "test -p /tmp/in && grep -lx python3 /proc/*/comm | wc -l"))
+		assert.Equal(u, "0", u.succeed("run", "--name=warm", "--files-only", "sh",
+			"-c", "test -p /tmp/in && grep -lx python3 /proc/*/comm | wc -l"))
 	})
 }
 
@@ -95,7 +100,8 @@ func TestAResumedSandboxServesRealClients(t *testing.T) {
 func TestAnEngineUpgradeStrandsNobody(t *testing.T) {
 	u, upgraded := newUser(t), t.TempDir()
 	u.succeed("run", "--provider=runc", "--name=old", "--persist=memory", "sh", "-c", "echo kept >/file")
-	wrapper := "#!/bin/sh\n[ \"$1\" != --version ] || exec echo runc version 99.0\nexec " + testenv.Tool(t, "runc") + " \"$@\"\n"
+	wrapper := "#!/bin/sh\n[ \"$1\" != --version ] || exec echo runc version 99.0\nexec " + testenv.Tool(t,
+		"runc") + " \"$@\"\n"
 	require.NoError(t, os.WriteFile(filepath.Join(upgraded, "runc"), []byte(wrapper), 0o755))
 	u.env = append(u.env, "PATH="+upgraded+":"+strings.TrimPrefix(u.env[len(u.env)-1], "PATH="))
 	got := u.run("run", "--name=old", "true")
@@ -162,7 +168,8 @@ func TestAFullStoreLosesNoEarlierSave(t *testing.T) {
 func TestALateSecretOnTheCommandLine(t *testing.T) {
 	u := newUser(t)
 	u.env = append(u.env, "PASSWORD=dummy-password")
-	got := u.run("run", "--name=n", "--persist=memory", "--late-secret=PASSWORD", "sh", "-c", "echo $PASSWORD; echo kept >/file")
+	got := u.run("run", "--name=n", "--persist=memory", "--late-secret=PASSWORD", "sh",
+		"-c", "echo $PASSWORD; echo kept >/file")
 	assert.Equal(t, "dummy-password\n", got.stdout)
 	assert.Contains(t, got.stderr, "only its files")
 	assert.Equal(t, "kept", u.succeed("run", "--name=n", "sh", "-c", "cat /file; printf %s $PASSWORD"))

@@ -1,44 +1,45 @@
 package main
 
 import (
-	"errors"
-	"fmt"
 	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/sys/stall"
-	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
-// outputGrace is how long a stream's reader may hold the program up once that has to end.
+// outputGrace is how long a stream's reader may hold the program up once the program has to end.
 const outputGrace = 2 * time.Second
 
-// outputChunk is the most that an outlet writes at once, so that a slow reader of a long text does not seem stalled.
+// outputChunk is the most that an outputStream writes at once, so that a slow reader of a long text does not
+// seem to have stalled.
 const outputChunk = 32 << 10
 
-// These stand for the standard streams wherever a reader that has stalled must not keep a sandbox from ending.
-var standardOutput, standardError = newOutlet(os.Stdout), newOutlet(os.Stderr)
+// standardOutput and standardError are used wherever a stalled reader must not keep a sandbox from ending.
+var standardOutput, standardError = newOutputStream(os.Stdout), newOutputStream(os.Stderr)
 
-// An outlet is an output stream whose reader can be given up on.
-type outlet struct {
-	file  *os.File
+// An outputStream is a standard stream whose reader the program can give up on.
+type outputStream struct {
+	file *os.File
+	// mu is held during a Write, so that the chunks of two writes do not mix.
 	mu    sync.Mutex
 	guard *stall.Guard
-	// timeout, if not zero, is the time.Duration after which any one write has its reader given up on.
+	// timeout, if not zero, is the time.Duration that one Write may take before the reader is given up on.
 	timeout atomic.Int64
 }
 
-func newOutlet(file *os.File) *outlet { return &outlet{file: file, guard: stall.NewGuard(outputGrace)} }
+func newOutputStream(file *os.File) *outputStream {
+	return &outputStream{file: file, guard: stall.NewGuard(outputGrace)}
+}
 
-func (o *outlet) Write(data []byte) (written int, _ error) {
+func (o *outputStream) Write(data []byte) (written int, _ error) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if timeout := time.Duration(o.timeout.Load()); timeout > 0 {
-		defer time.AfterFunc(timeout, o.guard.LimitAll).Stop()
+		timer := time.AfterFunc(timeout, o.guard.LimitAll)
+		defer timer.Stop()
 	}
 	for chunk := range slices.Chunk(data, outputChunk) {
 		if err := o.guard.Write(o.file, chunk); err != nil {
@@ -59,31 +60,4 @@ func giveUpOnStalledReaders() {
 func giveUpOnSlowReaders() {
 	standardOutput.guard.LimitAll()
 	standardError.guard.LimitAll()
-}
-
-// tell prints a message for the user.
-func tell(format string, args ...any) {
-	fmt.Fprintln(standardError, "sandbox:", printable.Lines(fmt.Sprintf(format, args...)))
-}
-
-// tellLosses says what a sandbox's name and volumes lack of what was last written to them.
-func tellLosses(losses []string) {
-	for _, loss := range losses {
-		tell("%s", printable.Line(loss))
-	}
-}
-
-// tellFailure prints err, unless it is only a status, and returns the status that it stands for.
-func tellFailure(err error) exitStatus {
-	if status, isStatus := errors.AsType[exitStatus](err); isStatus || err == nil {
-		return status
-	}
-	tell("%v", err)
-	switch {
-	case errors.Is(err, sandbox.ErrCommandNotFound):
-		return exitNotFound
-	case errors.Is(err, sandbox.ErrNotExecutable):
-		return exitNotExecutable
-	}
-	return exitFailed
 }

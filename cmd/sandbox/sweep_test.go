@@ -42,7 +42,8 @@ func (s sweep) read(from io.ReaderAt, start, end int64) {
 	for ; start < end; start += step {
 		n, _ := from.ReadAt(buf[:min(end-start, step+overlap)], start) // some mappings cannot be read
 		for name, value := range s.wanted {
-			s.found[name] = s.found[name] || slices.ContainsFunc(forms(value), func(form []byte) bool { return bytes.Contains(buf[:n], form) })
+			s.found[name] = s.found[name] ||
+				slices.ContainsFunc(forms(value), func(form []byte) bool { return bytes.Contains(buf[:n], form) })
 		}
 	}
 }
@@ -100,7 +101,8 @@ func TestNoSecretIsInTheGuest(t *testing.T) {
 		cmd := u.start(w.args(u, script, provider, "-e", "PLAIN=passed-as-a-variable")...)
 		s := sweep{found: map[string]bool{}, wanted: map[string]string{
 			"the secret": w.secret,
-			"a variable": "passed-as-a-variable", "memory": "made-in-memory", "a file": "written-to-a-file", "base64": "only-in-base-sixty-four",
+			"a variable": "passed-as-a-variable", "memory": "made-in-memory", "a file": "written-to-a-file",
+			"base64": "only-in-base-sixty-four",
 		}}
 		for _, pid := range testenv.Descendants(cmd.Process.Pid) {
 			s.process(pid)
@@ -112,7 +114,8 @@ func TestNoSecretIsInTheGuest(t *testing.T) {
 			s.file(path)
 			return nil
 		}))
-		assert.Equal(u, map[string]bool{"the secret": false, "a variable": true, "memory": true, "a file": true, "base64": true}, s.found)
+		assert.Equal(u, map[string]bool{"the secret": false, "a variable": true, "memory": true, "a file": true,
+			"base64": true}, s.found)
 		require.NoError(u, cmd.Process.Signal(os.Interrupt))
 		require.NoError(u, cmd.Process.Signal(unix.SIGTERM))
 		statusOf(cmd)

@@ -5,18 +5,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/store/catalog"
-	"github.com/sandbox/sandbox/internal/store/state"
 )
 
+// unsavedCommand returns `sandbox unsaved`.
 func unsavedCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "unsaved", Short: "Get files out of sandboxes that could not be saved", Args: cobra.NoArgs,
@@ -33,13 +30,14 @@ func listUnsavedCommand() *cobra.Command {
 	var asJSON bool
 	cmd := &cobra.Command{
 		Use: "ls", Short: "List the remains", Args: cobra.NoArgs,
-		RunE: managing(func(ctx context.Context, m *sandbox.Manager, _ []string) error {
-			list, err := m.Unsaved(ctx)
-			return errors.Join(err, printList(list, asJSON, "ID\tOF\tSINCE\tSIZE\tREASON", func(r sandbox.Remains) []string {
+		RunE: withManager(func(ctx context.Context, m *sandbox.Manager, _ []string) error {
+			list, listErr := m.Unsaved(ctx)
+			printErr := printList(list, asJSON, "ID\tOF\tSINCE\tSIZE\tREASON", func(r sandbox.Remains) []string {
 				size := fmt.Sprintf("%.1f MiB", mebibytes(r.Size))
 				reason, _, _ := strings.Cut(r.Reason, "\n")
-				return []string{r.ID, describeNames(r.Name, r.Volumes), localTime(r.Since), size, reason}
-			}))
+				return []string{r.ID, describeNames(r.Name, r.Volumes), localTime(r.Since), size, forUser(reason)}
+			})
+			return errors.Join(listErr, printErr)
 		}),
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
@@ -52,7 +50,7 @@ func copyUnsavedCommand() *cobra.Command {
 		Long: "Copy the files that the sandbox made or changed into DIR, at their paths in the guest.\n" +
 			"REMAINS is an id, or the name of a sandbox or a volume, which stands for its newest remains.",
 		Args: cobra.ExactArgs(2),
-		RunE: managing(func(ctx context.Context, m *sandbox.Manager, args []string) error {
+		RunE: withManager(func(ctx context.Context, m *sandbox.Manager, args []string) error {
 			id, err := findRemains(ctx, m, args[0])
 			if err != nil {
 				return err
@@ -65,16 +63,14 @@ func copyUnsavedCommand() *cobra.Command {
 func removeUnsavedCommand() *cobra.Command {
 	return &cobra.Command{
 		Use: "rm REMAINS...", Short: "Delete remains, by their ids", Args: cobra.MinimumNArgs(1),
-		RunE: managing(func(ctx context.Context, m *sandbox.Manager, ids []string) (err error) {
-			for _, id := range ids {
-				err = errors.Join(err, m.RemoveUnsaved(ctx, id))
-			}
-			return err
+		RunE: withManager(func(ctx context.Context, m *sandbox.Manager, ids []string) error {
+			return forEach(ids, func(id string) error { return m.RemoveUnsaved(ctx, id) })
 		}),
 	}
 }
 
-// findRemains prefers an id to a sandbox's name, and that to a volume's.
+// findRemains returns the id of the remains that wanted stands for. It takes wanted for an id, or else for
+// a sandbox's name, or else for a volume's name. A name stands for its newest remains.
 func findRemains(ctx context.Context, m *sandbox.Manager, wanted string) (id string, _ error) {
 	list, err := m.Unsaved(ctx)
 	if err != nil {
@@ -92,19 +88,4 @@ func findRemains(ctx context.Context, m *sandbox.Manager, wanted string) (id str
 		}
 	}
 	return cmp.Or(ofName, ofVolume, wanted), nil
-}
-
-// savedRemains is for completion, and only reads the state directory.
-func savedRemains() (ids []string) {
-	root, err := state.Default()
-	if err != nil {
-		return nil
-	}
-	entries, _ := os.ReadDir(filepath.Join(root, "unsaved")) // then there are none
-	for _, entry := range entries {
-		if entry.IsDir() && catalog.CheckName(entry.Name()) == nil {
-			ids = append(ids, entry.Name())
-		}
-	}
-	return ids
 }

@@ -11,7 +11,7 @@ var version string
 
 const unknownVersion = "(devel)"
 
-// versionOf takes nil for a program that has no record of its build.
+// versionOf returns the version that --version prints. build is nil if the program has no record of its build.
 func versionOf(build *debug.BuildInfo) string {
 	if version != "" || build == nil {
 		return cmp.Or(version, unknownVersion)

@@ -10,7 +10,8 @@ import (
 func TestWhereTheVersionComesFrom(t *testing.T) {
 	build := &debug.BuildInfo{Main: debug.Module{Version: "(devel)"}}
 	assert.Equal(t, []string{"(devel)", "(devel)"}, []string{versionOf(nil), versionOf(build)})
-	build.Settings = []debug.BuildSetting{{Key: "vcs.revision", Value: "0123456789abcdef"}, {Key: "vcs.modified", Value: "true"}}
+	build.Settings = []debug.BuildSetting{{Key: "vcs.revision", Value: "0123456789abcdef"},
+		{Key: "vcs.modified", Value: "true"}}
 	assert.Equal(t, "0123456789ab+dirty", versionOf(build))
 	build.Main.Version = "v1.2.3"
 	assert.Equal(t, "v1.2.3", versionOf(build))

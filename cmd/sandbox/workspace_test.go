@@ -36,9 +36,13 @@ func TestOneLineDoesTheWholeJob(t *testing.T) {
 		job, out := exampletest.NewJob(u.T), u.TempDir()
 		patch, bundle := filepath.Join(out, "changes.patch"), filepath.Join(out, "audit.jsonl")
 		u.env = append(u.env, "KEY="+exampletest.ModelKey)
-		toMocks := []string{"--route=mirror.test=" + job.Address, "--route=llm.test=" + job.Address, "--upstream-ca", u.file(string(job.Authority))}
+		toMocks := []string{
+			"--route=mirror.test=" + job.Address, "--route=llm.test=" + job.Address,
+			"--upstream-ca", u.file(string(job.Authority)),
+		}
 		got := u.run(slices.Concat([]string{"run", provider}, toMocks, []string{
-			"--workspace", job.Checkout, "--allow=GET mirror.test", "--allow=llm.test", "--secret=KEY@llm.test", "--max-tokens=1000",
+			"--workspace", job.Checkout, "--allow=GET mirror.test", "--allow=llm.test", "--secret=KEY@llm.test",
+			"--max-tokens=1000",
 			"--patch", patch, "--audit-bundle", bundle, "sh", "-c", wholeJob,
 		})...)
 		require.Zero(u, got.status, got.stderr)
@@ -46,15 +50,19 @@ func TestOneLineDoesTheWholeJob(t *testing.T) {
 		job.AssertFixedBy(u.T, patch)
 
 		key, nobody := u.file(u.succeed("audit", "key")), &user{T: u.T, env: []string{"SANDBOX_STATE_DIR=/dev/null"}}
-		assert.Regexp(u, `(?s)^verified .*denials +1\ntokens +31 in and 6 out`, nobody.succeed("audit", "verify", bundle, "--key", key))
+		assert.Regexp(u, `(?s)^verified .*denials +1\ntokens +31 in and 6 out`,
+			nobody.succeed("audit", "verify", bundle, "--key", key))
 		assert.Contains(u, nobody.succeed("audit", "verify", bundle), "no trusted key was given")
-		assert.Regexp(u, `(?s)allowed mount +workspace /workspace.*allowed model +POST llm.test:443/v1/messages model small.*`+
-			`DENIED +connection elsewhere.test:443.*allowed patch +patch modified main.py`, nobody.succeed("audit", "show", bundle))
+		assert.Regexp(u,
+			`(?s)allowed mount +workspace /workspace.*allowed model +POST llm.test:443/v1/messages model small.*`+
+				`DENIED +connection elsewhere.test:443.*allowed patch +patch modified main.py`,
+			nobody.succeed("audit", "show", bundle))
 		assert.Contains(u, nobody.succeed("audit", "show", "--html", bundle), "<td>DENIED<td>connection")
 
 		proposal := nobody.succeed("audit", "allowlist", bundle)
 		assert.Contains(u, proposal, "# denied: elsewhere.test:443")
-		again := slices.Concat([]string{"run", provider, "-f", u.file(proposal)}, toMocks, []string{"sh", "-c", `curl -sS https://llm.test -H "X-Api-Key: $KEY"`})
+		again := slices.Concat([]string{"run", provider, "-f", u.file(proposal)}, toMocks,
+			[]string{"sh", "-c", `curl -sS https://llm.test -H "X-Api-Key: $KEY"`})
 		assert.Contains(u, u.succeed(again...), "small-1")
 
 		text, err := os.ReadFile(bundle)
@@ -85,7 +93,8 @@ func TestWorkThatIsNotAppliedIsKept(t *testing.T) {
 
 	for complaint, flags := range map[string][]string{
 		"need --workspace": {"--apply"}, "need --patch or --apply": {"--workspace", dir, "--skip=x"},
-		"cannot write": {"--workspace", dir, "--patch", filepath.Join(dir, "absent", "p")}, "no such file": {"--workspace", filepath.Join(dir, "absent")},
+		"cannot write": {"--workspace", dir, "--patch", filepath.Join(dir, "absent", "p")},
+		"no such file": {"--workspace", filepath.Join(dir, "absent")},
 	} {
 		got := u.run(slices.Concat([]string{"run", "--provider=runc"}, flags, []string{"echo", "ran"})...)
 		assert.Equal(u, outcome{125, "", got.stderr}, got)
@@ -95,7 +104,8 @@ func TestWorkThatIsNotAppliedIsKept(t *testing.T) {
 
 func TestAKilledOwnerIsListedAndItsLogGoesOn(t *testing.T) {
 	u := newUser(t)
-	owner := u.start("run", "--provider=runc", "--name=n", "--label=team=a", "sh", "-c", "echo kept >/file; echo start; sleep 600")
+	owner := u.start("run", "--provider=runc", "--name=n", "--label=team=a", "sh",
+		"-c", "echo kept >/file; echo start; sleep 600")
 	assert.Regexp(u, `\nn +running +runc .* team=a`, u.succeed("ls", "--label=team=a"))
 	assert.NotContains(u, u.succeed("ls", "--label=team=b"), "running")
 	assert.Contains(u, u.succeed("audit", "show", "n"), "had not ended")
@@ -104,10 +114,12 @@ func TestAKilledOwnerIsListedAndItsLogGoesOn(t *testing.T) {
 	statusOf(owner)
 
 	got := u.run("run", "--name=n", "cat", "/file")
-	assert.Equal(u, outcome{0, "kept\n", "sandbox: the owner of n died; its files are saved as they were at the end\n"}, got)
+	assert.Equal(u, outcome{0, "kept\n", "sandbox: the owner of n died; its files are saved as they were at the end\n"},
+		got)
 	bundle := filepath.Join(t.TempDir(), "bundle")
 	u.succeed("audit", "export", "n", bundle)
-	assert.Regexp(u, `(?s)crashes +1:.*sleep 600.*gap +crash.*start +resume.*cat /file`, u.succeed("audit", "show", "--head", head, bundle))
+	assert.Regexp(u, `(?s)crashes +1:.*sleep 600.*gap +crash.*start +resume.*cat /file`,
+		u.succeed("audit", "show", "--head", head, bundle))
 
 	logs, _ := filepath.Glob(filepath.Join(u.stateDir, "audit", "*", "*.jsonl"))
 	require.Len(u, logs, 1)

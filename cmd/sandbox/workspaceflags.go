@@ -15,9 +15,10 @@ import (
 	"github.com/sandbox/sandbox/workspace"
 )
 
+// maxLeftOutShown bounds the files that are named as left out of a workspace.
 const maxLeftOutShown = 10
 
-// workspaceFlags bring a checkout in, and its changes out.
+// workspaceFlags copy a checkout into the sandbox, and deliver the changes to it.
 type workspaceFlags struct {
 	deliveryFlags
 	dir     string
@@ -26,17 +27,20 @@ type workspaceFlags struct {
 
 func (f *workspaceFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.dir, "workspace", "", "work on a copy of `DIR`, at /workspace")
-	flags.StringArrayVar(&f.options.LeaveOut, "leave-out", nil, "keep what matches `PATTERN`, as in .gitignore, out of the copy")
-	flags.StringArrayVar(&f.options.Keep, "keep", nil, "copy what matches `PATTERN`, even if it is ignored or looks like a credential")
+	flags.StringArrayVar(&f.options.LeaveOut, "leave-out", nil,
+		"keep what matches `PATTERN`, as in .gitignore, out of the copy")
+	flags.StringArrayVar(&f.options.Keep, "keep", nil,
+		"copy what matches `PATTERN`, even if it is ignored or looks like a credential")
 	flags.BoolVar(&f.options.History, "history", false, "copy the repository's commits too, with any old keys in them")
 	f.deliveryFlags.register(flags)
 }
 
+// addTo checks the flags, resolves the checkout's path, and makes the workspace the default working directory.
 func (f *workspaceFlags) addTo(spec *sandbox.Spec) (err error) {
 	switch {
 	case f.dir == "" && (f.options.History || len(f.options.Keep)+len(f.options.LeaveOut) > 0):
 		return errors.New("--leave-out, --keep and --history need --workspace")
-	case !f.takesOut() && len(f.review.Approve)+len(f.review.Skip) > 0:
+	case !f.wantsChanges() && len(f.review.Approve)+len(f.review.Skip) > 0:
 		return errors.New("--approve and --skip need --patch or --apply")
 	case f.dir == "":
 		return checkOutput("--patch", f.patch)
@@ -48,9 +52,9 @@ func (f *workspaceFlags) addTo(spec *sandbox.Spec) (err error) {
 	return checkOutput("--patch", f.patch)
 }
 
-// mount leaves a resumed sandbox with the copy that it has.
+// mount copies the checkout into sb. A resumed sandbox keeps the copy that it has, if that fits the flags.
 func (f *workspaceFlags) mount(ctx context.Context, sb sandbox.Sandbox) error {
-	if f.dir == "" && !f.takesOut() {
+	if f.dir == "" && !f.wantsChanges() {
 		return nil
 	}
 	had, err := sb.Workspace(ctx)
@@ -58,21 +62,22 @@ func (f *workspaceFlags) mount(ctx context.Context, sb sandbox.Sandbox) error {
 	case err == nil && f.dir != "" && had.Dir() != f.dir:
 		return fmt.Errorf("--workspace: the sandbox has a copy of %s already", had.Dir())
 	case err == nil && !had.Obeys(f.options):
-		return errors.New("--leave-out, --keep and --history: the sandbox has its copy already, made with other rules; " +
-			"give the same ones or none, or use a new sandbox")
+		return errors.New("--leave-out, --keep and --history: the sandbox has its copy already, " +
+			"made with other rules; give the same ones or none, or use a new sandbox")
 	case !errors.Is(err, sandbox.ErrNotFound):
 		return err
 	case f.dir == "":
 		return fmt.Errorf("--patch and --apply need --workspace: %w", err)
 	}
 	copied, err := sb.MountWorkspace(ctx, f.dir, f.options)
-	if err == nil {
-		showLeftOut(copied.LeftOut())
+	if err != nil {
+		return err
 	}
-	return err
+	showLeftOut(copied.LeftOut())
+	return nil
 }
 
-// showLeftOut passes over what the user has asked for, in flags or in .gitignore.
+// showLeftOut names the files that were left out of the copy, except where a flag or .gitignore asked for that.
 func showLeftOut(all []workspace.LeftOut) {
 	all = slices.DeleteFunc(all, func(l workspace.LeftOut) bool {
 		return l.Reason == workspace.Ignored || l.Reason == workspace.Requested

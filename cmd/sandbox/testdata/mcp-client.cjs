@@ -21,7 +21,8 @@ async function drive(client) {
   await call("list_files", {}, /^\.git\/\nnotes \(6 bytes\)$/);
   await call("write_file", { path: "sales.csv", content: "city,sold\nOslo,2\nLima,4\nOslo,3\n" }, /Wrote 31 bytes/);
   await call("edit_file", { path: "notes", old_text: "first", new_text: "second" }, /line 1/);
-  await call("run_code", { code: "import pandas\nsales = pandas.read_csv('sales.csv')\nsales.groupby('city').sum()" }, /Oslo +5/);
+  await call("run_code", { code: "import pandas\nsales = pandas.read_csv('sales.csv')\nsales.groupby('city').sum()" },
+    /Oslo +5/);
   const [plot] = await call("run_code", { code: "sales.plot.bar();" }, /Figure/);
   assert.equal(plot.mimeType, "image/png");
   assert.equal(Buffer.from(plot.data, "base64").toString("latin1", 1, 4), "PNG");
@@ -33,7 +34,8 @@ async function drive(client) {
   await call("run_code", { code: "del sales" }, /showed nothing/);
   await call("rollback", { snapshot: "snapshot-1" }, /as they were/);
   await call("read_file", { path: "notes" }, /^second\n$/);
-  await call("run_command", { command: "curl -sf https://still-denied.test" }, /egress to still-denied\.test:443 denied/, true);
+  await call("run_command", { command: "curl -sf https://still-denied.test" },
+    /egress to still-denied\.test:443 denied/, true);
 
   const cancel = new AbortController();
   const runaway = client.callTool(
