@@ -23,52 +23,58 @@ import (
 
 const (
 	guestCID = 3
-	redial   = 2 * time.Millisecond
-	// longestStart ends the wait for a monitor that has gone.
-	longestStart = time.Minute
-	maxFault     = 4 << 10
+	// The delay between attempts to connect grows from firstRedialDelay to maxRedialDelay.
+	firstRedialDelay = 2 * time.Millisecond
+	maxRedialDelay   = 100 * time.Millisecond
+	// apiDialTimeout ends the wait for the socket of a monitor that has exited.
+	apiDialTimeout = time.Minute
+	// maxErrorBody is how many bytes of the monitor's error message are read.
+	maxErrorBody = 4 << 10
 )
 
-// persist repeats an attempt until it succeeds or ctx ends.
-func persist(ctx context.Context, attempt func() (net.Conn, error)) (net.Conn, error) {
-	for pause := redial; ; pause = min(pause+pause/8, 50*redial) {
-		conn, err := attempt()
+// dialUntilDone calls dial until that succeeds or ctx ends.
+func dialUntilDone(ctx context.Context, dial func() (net.Conn, error)) (net.Conn, error) {
+	for delay := firstRedialDelay; ; delay = min(delay+delay/8, maxRedialDelay) {
+		conn, err := dial()
 		if err == nil {
 			return conn, nil
 		}
 		select {
 		case <-ctx.Done():
 			return nil, errors.Join(ctx.Err(), err)
-		case <-time.After(pause):
+		case <-time.After(delay):
 		}
 	}
 }
 
-// An api is a monitor's, which may still be starting.
+// An api is a client of one monitor's HTTP API.
 type api struct {
 	operations.ClientIface
 	http *http.Client
 }
 
+// newAPI returns a client for the monitor at socket. The monitor may still be starting, so each request waits for the
+// socket, until ctx ends.
 func newAPI(ctx context.Context, socket string) api {
-	transport := &http.Transport{DisableKeepAlives: true, DialContext: func(context.Context, string, string) (net.Conn, error) {
-		ctx, cancel := context.WithTimeout(ctx, longestStart)
+	dial := func(context.Context, string, string) (net.Conn, error) {
+		ctx, cancel := context.WithTimeout(ctx, apiDialTimeout)
 		defer cancel()
-		return persist(ctx, func() (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", socket) })
-	}}
-	plain := &http.Client{Transport: transport}
-	runtime := openapi.NewWithClient(client.DefaultHost, client.DefaultBasePath, client.DefaultSchemes, plain)
-	runtime.Debug = false // or $DEBUG in the embedding program would turn it on
-	return api{client.New(runtime, nil).Operations, plain}
+		return dialUntilDone(ctx, func() (net.Conn, error) { return new(net.Dialer).DialContext(ctx, "unix", socket) })
+	}
+	httpClient := &http.Client{Transport: &http.Transport{DisableKeepAlives: true, DialContext: dial}}
+	runtime := openapi.NewWithClient(client.DefaultHost, client.DefaultBasePath, client.DefaultSchemes, httpClient)
+	runtime.Debug = false // $DEBUG in the embedding program would otherwise turn this on
+	return api{client.New(runtime, nil).Operations, httpClient}
 }
 
-// put is for what is newer than the SDK.
+// put makes a PUT request by hand, for the parts of the API that are newer than the SDK.
 func (a api) put(ctx context.Context, path string, body map[string]any) error {
 	text, err := json.Marshal(body)
 	if err != nil {
 		return err
 	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodPut, "http://"+client.DefaultHost+path, bytes.NewReader(text))
+	url := "http://" + client.DefaultHost + path
+	request, err := http.NewRequestWithContext(ctx, http.MethodPut, url, bytes.NewReader(text))
 	if err != nil {
 		return err
 	}
@@ -81,101 +87,120 @@ func (a api) put(ctx context.Context, path string, body map[string]any) error {
 	if response.StatusCode == http.StatusNoContent {
 		return nil
 	}
-	fault, _ := io.ReadAll(io.LimitReader(response.Body, maxFault)) // the status may have to do
+	fault, _ := io.ReadAll(io.LimitReader(response.Body, maxErrorBody)) // without a body, the status is enough
 	return errors.New(printable.Line(response.Status + ": " + string(fault)))
 }
 
-// limitConsole has the monitor drop what a guest prints too fast, since it is read outside the guest's cgroup.
+// limitConsole has the monitor drop what a guest prints too fast, since the host process reads the console, outside
+// the guest's cgroup.
 func (a api) limitConsole(ctx context.Context) error {
 	limiter := perSecond(consoleRate)
 	limiter.OneTimeBurst = new(int64(consoleBurst))
-	return refused("its console", a.put(ctx, "/serial", map[string]any{"rate_limiter": limiter}))
+	return wrapRefusal("the console's limit", a.put(ctx, "/serial", map[string]any{"rate_limiter": limiter}))
 }
 
+// setState pauses or resumes the machine.
 func (a api) setState(ctx context.Context, state string) error {
 	_, err := a.PatchVM(operations.NewPatchVMParamsWithContext(ctx).WithBody(&models.VM{State: &state}))
-	return refused("a change of state", err)
+	return wrapRefusal("a change of state", err)
 }
 
+// snapshot writes a paused machine to stateFile and memoryFile.
 func (a api) snapshot(ctx context.Context) error {
-	_, err := a.CreateSnapshot(operations.NewCreateSnapshotParamsWithContext(ctx).
-		WithBody(&models.SnapshotCreateParams{SnapshotPath: new(stateFile), MemFilePath: new(memoryFile)}))
-	return refused("a snapshot", err)
+	files := &models.SnapshotCreateParams{SnapshotPath: new(stateFile), MemFilePath: new(memoryFile)}
+	_, err := a.CreateSnapshot(operations.NewCreateSnapshotParamsWithContext(ctx).WithBody(files))
+	return wrapRefusal("to take a snapshot", err)
 }
 
-// restore maps the memory from its file, privately.
+// patchDrive changes the file or the throttle of a running machine's disk.
+func (a api) patchDrive(ctx context.Context, change *models.PartialDrive) error {
+	params := operations.NewPatchGuestDriveByIDParamsWithContext(ctx).WithDriveID(*change.DriveID).WithBody(change)
+	_, err := a.PatchGuestDriveByID(params)
+	return err
+}
+
+// restore resumes a machine from its snapshot, whose memory file is mapped privately. It then gives the disks this
+// host's throttle, if the snapshot had another.
 func (h *host) restore(ctx context.Context, api api, m *machine) error {
 	err := api.put(ctx, "/snapshot/load", map[string]any{
-		"snapshot_path": stateFile, "mem_backend": map[string]string{"backend_type": "File", "backend_path": memoryFile}, "resume_vm": true,
+		"snapshot_path": stateFile,
+		"mem_backend":   map[string]string{"backend_type": "File", "backend_path": memoryFile},
+		"resume_vm":     true,
 	})
-	if err != nil || m.Throttle == h.throttle() {
-		return refused("its snapshot", err)
+	if err != nil {
+		return wrapRefusal("to load the snapshot", err)
+	}
+	if m.Throttle == h.throttle() {
+		return nil
 	}
 	m.Throttle = h.throttle()
 	for _, drive := range m.drives() {
-		_, err := api.PatchGuestDriveByID(operations.NewPatchGuestDriveByIDParamsWithContext(ctx).
-			WithDriveID(*drive.DriveID).WithBody(&models.PartialDrive{DriveID: drive.DriveID, RateLimiter: drive.RateLimiter}))
+		err := api.patchDrive(ctx, &models.PartialDrive{DriveID: drive.DriveID, RateLimiter: drive.RateLimiter})
 		if err != nil {
-			return refused("a disk's speed", err)
+			return wrapRefusal("a disk's speed", err)
 		}
 	}
 	return nil
 }
 
-// configure describes the machine, and boots it.
+// configure describes a new machine to the monitor, and boots the machine.
 func (h *host) configure(ctx context.Context, api api, m *machine) error {
-	_, err := api.PutMachineConfiguration(operations.NewPutMachineConfigurationParamsWithContext(ctx).
-		WithBody(&models.MachineConfiguration{VcpuCount: &m.VCPUs, MemSizeMib: &m.MemoryMiB}))
+	size := &models.MachineConfiguration{VcpuCount: &m.VCPUs, MemSizeMib: &m.MemoryMiB}
+	_, err := api.PutMachineConfiguration(operations.NewPutMachineConfigurationParamsWithContext(ctx).WithBody(size))
 	if err != nil {
-		return refused("its size", err)
+		return wrapRefusal("the machine's size", err)
 	}
-	_, err = api.PutGuestBootSource(operations.NewPutGuestBootSourceParamsWithContext(ctx).
-		WithBody(&models.BootSource{KernelImagePath: new(kernelFile), InitrdPath: initramfsFile, BootArgs: m.commandLine()}))
+	source := &models.BootSource{KernelImagePath: new(kernelFile), InitrdPath: initramfsFile, BootArgs: m.commandLine()}
+	_, err = api.PutGuestBootSource(operations.NewPutGuestBootSourceParamsWithContext(ctx).WithBody(source))
 	if err != nil {
-		return refused("its kernel", err)
+		return wrapRefusal("the kernel", err)
 	}
 	m.Throttle = h.throttle()
 	for _, drive := range m.drives() {
-		_, err := api.PutGuestDriveByID(operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(*drive.DriveID).WithBody(drive))
-		if err != nil {
-			return refused("a disk", err)
+		params := operations.NewPutGuestDriveByIDParamsWithContext(ctx).WithDriveID(*drive.DriveID).WithBody(drive)
+		if _, err := api.PutGuestDriveByID(params); err != nil {
+			return wrapRefusal("a disk", err)
 		}
 	}
-	_, err = api.PutGuestVsock(operations.NewPutGuestVsockParamsWithContext(ctx).
-		WithBody(&models.Vsock{GuestCid: new(int64(guestCID)), UdsPath: new(vsockSocket)}))
+	vsock := &models.Vsock{GuestCid: new(int64(guestCID)), UdsPath: new(vsockSocket)}
+	_, err = api.PutGuestVsock(operations.NewPutGuestVsockParamsWithContext(ctx).WithBody(vsock))
 	if err != nil {
-		return refused("its vsock", err)
+		return wrapRefusal("the vsock device", err)
 	}
 	if err := api.addBalloon(ctx); err != nil {
 		return err
 	}
-	_, err = api.CreateSyncAction(operations.NewCreateSyncActionParamsWithContext(ctx).
-		WithInfo(&models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)}))
-	return refused("its start", err)
+	start := &models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)}
+	_, err = api.CreateSyncAction(operations.NewCreateSyncActionParamsWithContext(ctx).WithInfo(start))
+	return wrapRefusal("to start the machine", err)
 }
 
-func refused(what string, err error) error {
+// wrapRefusal says what the monitor was asked for when it returned err. It returns nil if err is nil.
+func wrapRefusal(what string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return fmt.Errorf("the machine was refused %s: %w", what, err)
+	return fmt.Errorf("the monitor refused %s: %w", what, err)
 }
 
+// throttle returns the limits that the options put on each disk.
 func (h *host) throttle() throttle {
 	return throttle{BytesPerSecond: max(0, h.DiskBytesPerSecond), OpsPerSecond: max(0, h.DiskOpsPerSecond)}
 }
 
-// perSecond takes zero for no limit, as the monitor does.
+// perSecond returns a rate limit of n a second. To the monitor, zero means no limit.
 func perSecond(n int64) *models.TokenBucket {
 	return &models.TokenBucket{Size: &n, RefillTime: new(time.Second.Milliseconds())}
 }
 
-// drives are in the order that the guest expects.
+// drives lists the machine's disks in the order that [bootconfig.Config] gives: changes, layers, and slots for mounts.
 func (m *machine) drives() []*models.Drive {
 	drive := func(file string, readOnly bool) *models.Drive {
 		return &models.Drive{
 			DriveID: &file, PathOnHost: &file, IsReadOnly: &readOnly, IsRootDevice: new(false),
-			RateLimiter: &models.RateLimiter{Bandwidth: perSecond(m.Throttle.BytesPerSecond), Ops: perSecond(m.Throttle.OpsPerSecond)},
+			RateLimiter: &models.RateLimiter{
+				Bandwidth: perSecond(m.Throttle.BytesPerSecond), Ops: perSecond(m.Throttle.OpsPerSecond),
+			},
 		}
 	}
 	changes := drive(changesFile, false)
@@ -192,26 +217,38 @@ func (m *machine) drives() []*models.Drive {
 	return drives
 }
 
+// slotID returns the monitor's name for the disk of mount n, which counts from 1.
 func slotID(n int) string { return "mount" + strconv.Itoa(n) }
 
-// dialAgent waits for the guest to listen. The SDK's dialer cannot be cancelled
-// while it waits for an answer, and that takes as long as the boot.
+// dialAgent connects to the agent through the monitor's vsock socket, and waits for the guest to listen. The SDK's
+// dialer cannot be cancelled while it waits for an answer, and that takes as long as the boot.
 func dialAgent(ctx context.Context, socket string) (net.Conn, error) {
-	return persist(ctx, func() (net.Conn, error) {
+	return dialUntilDone(ctx, func() (net.Conn, error) {
 		conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
 		if err != nil {
 			return nil, err
 		}
-		defer context.AfterFunc(ctx, func() { conn.Close() })()
-		_, err = fmt.Fprintf(conn, "CONNECT %d\n", bootconfig.Port)
-		// The answer is "OK", a port and a newline; a refusal is the end of the stream.
-		for next := []byte{0}; err == nil && next[0] != '\n'; {
-			_, err = io.ReadFull(conn, next)
-		}
-		if err != nil {
+		stop := context.AfterFunc(ctx, func() { conn.Close() })
+		defer stop()
+		if err := requestAgentPort(conn); err != nil {
 			conn.Close()
 			return nil, err
 		}
 		return conn, nil
 	})
+}
+
+// requestAgentPort asks the monitor to join conn to the agent's port. The answer is "OK", a port and a newline, and a
+// refusal is the end of the stream. The answer is read byte by byte, since the agent's data follows it.
+func requestAgentPort(conn net.Conn) error {
+	if _, err := fmt.Fprintf(conn, "CONNECT %d\n", bootconfig.Port); err != nil {
+		return err
+	}
+	var next [1]byte
+	for next[0] != '\n' {
+		if _, err := io.ReadFull(conn, next[:]); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -19,7 +19,9 @@ import (
 )
 
 // fakeMonitor serves an API that accepts everything, unless intercept answers first. It lists the requests.
-func fakeMonitor(t *testing.T, intercept func(w http.ResponseWriter, r *http.Request, request string)) (_ api, requests func() []string) {
+func fakeMonitor(
+	t *testing.T, intercept func(w http.ResponseWriter, r *http.Request, request string),
+) (_ api, requests func() []string) {
 	socket := filepath.Join(testenv.TempDir(t), apiSocket)
 	listener, err := net.Listen("unix", socket)
 	require.NoError(t, err)
@@ -47,13 +49,17 @@ func fakeMonitor(t *testing.T, intercept func(w http.ResponseWriter, r *http.Req
 }
 
 func TestARestoredMachineGetsThePresentThrottle(t *testing.T) {
-	const load = `PUT /snapshot/load {"mem_backend":{"backend_path":"shown/memory/pages","backend_type":"File"},"resume_vm":true,"snapshot_path":"shown/memory/machine"}`
-	h, m := &host{Options: Options{DiskOpsPerSecond: 7}}, &machine{hardware: hardware{Throttle: throttle{BytesPerSecond: 5}}}
+	const load = `PUT /snapshot/load {"mem_backend":{"backend_path":"shown/memory/pages","backend_type":"File"},` +
+		`"resume_vm":true,"snapshot_path":"shown/memory/machine"}`
+	h := &host{Options: Options{DiskOpsPerSecond: 7}}
+	m := &machine{hardware: hardware{Throttle: throttle{BytesPerSecond: 5}}}
 	api, requests := fakeMonitor(t, nil)
 	require.NoError(t, h.restore(t.Context(), api, m))
 	require.Len(t, requests(), 1+len(m.drives()))
 	assert.Equal(t, []string{
-		load, `PATCH /drives/changes {"drive_id":"changes","rate_limiter":{"bandwidth":{"refill_time":1000,"size":0},"ops":{"refill_time":1000,"size":7}}}`,
+		load,
+		`PATCH /drives/changes {"drive_id":"changes",` +
+			`"rate_limiter":{"bandwidth":{"refill_time":1000,"size":0},"ops":{"refill_time":1000,"size":7}}}`,
 	}, requests()[:2])
 
 	api, requests = fakeMonitor(t, nil)
@@ -66,8 +72,8 @@ func TestARefusalHasTheMonitorsWords(t *testing.T) {
 		http.Error(w, "no such file"+strings.Repeat(".", 1<<20), http.StatusBadRequest)
 	})
 	err := new(host).restore(t.Context(), api, new(machine))
-	require.ErrorContains(t, err, "refused its snapshot: 400 Bad Request: no such file")
-	assert.Less(t, len(err.Error()), 2*maxFault)
+	require.ErrorContains(t, err, "refused to load the snapshot: 400 Bad Request: no such file")
+	assert.Less(t, len(err.Error()), 2*maxErrorBody)
 }
 
 func TestAMonitorThatHangsInASnapshotIsGivenUp(t *testing.T) {

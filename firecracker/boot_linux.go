@@ -20,7 +20,8 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// The files in a jail. A memory snapshot names the disks and the vsock, so those never change.
+// These are the names of the files in a jail. A memory snapshot holds the names of the disks and of the vsock socket,
+// so those must never change.
 const (
 	kernelFile    = "vmlinux"
 	initramfsFile = "initramfs"
@@ -30,84 +31,58 @@ const (
 	vsockSocket   = "vsock.sock"
 )
 
-// What the monitor takes beside the guest.
 const (
+	// monitorMemory and monitorPids are what the monitor may use beside the guest's memory.
 	monitorMemory = 128 << 20
 	monitorPids   = 64
+	// largestBinary is room for the jailer's copy of the monitor, under the limit on the size of files.
 	largestBinary = 128 << 20
 )
 
-const unjailed = "Firecracker runs without its jailer, as the host process's user."
+const unjailedCaveat = "Firecracker runs without its jailer, as the host process's user."
 
 var errNoBoot = errors.New("the guest did not boot")
 
+// layerFile returns the name, in a jail, of the image's disk number i.
 func layerFile(i int) string { return "layers" + strconv.Itoa(i) }
 
+// boot starts a monitor, boots or restores m in it, and connects to the agent.
 func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, error) {
 	plan, err := h.plan(cfg, m)
 	if err != nil {
 		return nil, err
 	}
-	group, err := h.limit(cfg, m)
+	group, err := h.newCgroup(cfg, m)
 	if err != nil {
 		return nil, err
 	}
-	plan.Cgroups, plan.CgroupUnified = group.Dirs(), group.Unified()
+	plan.Cgroups = group.Dirs()
+	plan.CgroupUnified = group.Unified()
 	process, err := supervisor.Launch(plan)
 	if err != nil {
 		return nil, err
 	}
+	v := &vm{machine: m, host: h, supervisor: process, plan: plan, group: group}
 	console := readConsole(process.Stream)
-	stop := sync.OnceValue(func() error {
-		log := process.Stop()
-		if !m.boot.OnlyChanges && console.hasDiskFailed() {
-			noteLostWrites(cfg.Dirs.Work)
-		}
-		if group.OOMKills() > 0 {
-			return provider.ErrOutOfMemory
-		}
-		return console.lastWords(log)
-	})
+	stop := sync.OnceValue(func() error { return v.stopMonitor(console) })
 
-	booting, cancel := context.WithTimeout(ctx, h.BootTimeout)
+	bootCtx, cancel := context.WithTimeout(ctx, h.BootTimeout)
 	defer cancel()
-	defer context.AfterFunc(console.open, cancel)()
-	explain := func(err, lastWords error) error {
+	stopWatching := context.AfterFunc(console.open, cancel) // the console ends when the monitor exits
+	defer stopWatching()
+	if err := v.startGuest(bootCtx, cfg, stop); err != nil {
+		stopReason := stop()
 		switch {
 		case ctx.Err() != nil:
-			return ctx.Err()
-		case errors.Is(booting.Err(), context.DeadlineExceeded):
-			return fmt.Errorf("%w within %v: %w", errNoBoot, h.BootTimeout, lastWords)
+			return nil, ctx.Err()
+		case errors.Is(bootCtx.Err(), context.DeadlineExceeded):
+			return nil, fmt.Errorf("%w within %v: %w", errNoBoot, h.BootTimeout, stopReason)
 		case errors.Is(err, context.Canceled), errors.Is(err, io.EOF): // the monitor exited
-			return lastWords
+			return nil, stopReason
 		}
-		return err
-	}
-	v := &vm{machine: m, host: h, supervisor: process, plan: plan, group: group}
-	api, start := newAPI(booting, v.inJail(apiSocket)), h.configure
-	if cfg.Resume != nil {
-		start = h.restore
-	}
-	if err = api.limitConsole(booting); err == nil {
-		err = start(booting, api, m)
-	}
-	if err != nil {
-		return nil, explain(err, stop())
-	}
-	conn, err := dialAgent(booting, v.inJail(vsockSocket))
-	if err != nil {
-		return nil, explain(err, stop())
+		return nil, err
 	}
 
-	opts := m.agent
-	opts.Stop, opts.Observe = stop, cfg.Observe
-	if h.WithoutJailer {
-		opts.Info.Caveats = append(opts.Info.Caveats, unjailed)
-	}
-	v.channel = handover.Lead(conn)
-	if v.Instance, err = agent.Connect(booting, v.channel, opts); err != nil {
-		return nil, explain(err, stop())
-	}
 	v.FlushWhile(func() bool {
 		_, err := os.Stat(cfg.KeepMark)
 		return err == nil
@@ -115,23 +90,73 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, 
 	if !m.boot.OnlyChanges {
 		v.trimmer = startTrimmer(v.Instance, m.changes)
 	}
-	if err := group.LimitCPU(cfg.Limits.CPUs); err != nil { // not before, or a small one would slow the boot
+	// The processor limit comes last, since a small one would slow the boot.
+	if err := group.LimitCPU(cfg.Limits.CPUs); err != nil {
 		return nil, errors.Join(err, v.Close())
 	}
 	return v, nil
 }
 
-// writeEmptySlot makes the disk that stands in for one that is yet to come, or is lost.
+// startGuest has the monitor boot or restore the machine, and sets v.Instance once the agent answers.
+func (v *vm) startGuest(ctx context.Context, cfg provider.Config, stop func() error) error {
+	api := newAPI(ctx, v.inJail(apiSocket))
+	if err := api.limitConsole(ctx); err != nil {
+		return err
+	}
+	start := v.host.configure
+	if cfg.Resume != nil {
+		start = v.host.restore
+	}
+	if err := start(ctx, api, v.machine); err != nil {
+		return err
+	}
+	conn, err := dialAgent(ctx, v.inJail(vsockSocket))
+	if err != nil {
+		return err
+	}
+
+	opts := v.machine.agent
+	opts.Stop = stop
+	opts.Observe = cfg.Observe
+	if v.host.WithoutJailer {
+		opts.Info.Caveats = append(opts.Info.Caveats, unjailedCaveat)
+	}
+	v.channel = handover.Lead(conn)
+	v.Instance, err = agent.Connect(ctx, v.channel, opts)
+	return err
+}
+
+// stopMonitor ends the monitor, and returns what is known of why the machine stopped. The result is never nil.
+func (v *vm) stopMonitor(console *console) error {
+	log := v.supervisor.Stop()
+	if !v.machine.boot.OnlyChanges && console.hasDiskFailed() {
+		noteLostWrites(v.plan.Work)
+	}
+	if v.group.OOMKills() > 0 {
+		return provider.ErrOutOfMemory
+	}
+	return console.stopReason(log)
+}
+
+// writeEmptySlot creates the file that stands in for the disk of a later mount, or for a disk that is lost.
 func writeEmptySlot(workDir string) error {
 	file, err := os.OpenFile(filepath.Join(workDir, emptyFile), os.O_WRONLY|os.O_CREATE, 0o644)
 	if err != nil {
 		return err
 	}
-	return errors.Join(file.Truncate(bootconfig.EmptySlot), file.Chmod(0o644), file.Close())
+	defer file.Close()
+	if err := file.Truncate(bootconfig.EmptySlot); err != nil {
+		return err
+	}
+	if err := file.Chmod(0o644); err != nil { // the monitor has another user id, whatever the umask was
+		return err
+	}
+	return file.Close()
 }
 
+// plan prepares the files of m's jail, and returns the supervisor's plan for running the monitor there.
 func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
-	id, empty := cfg.ID, filepath.Join(cfg.Dirs.Work, emptyFile)
+	empty := filepath.Join(cfg.Dirs.Work, emptyFile)
 	if err := writeEmptySlot(cfg.Dirs.Work); err != nil {
 		return supervisor.Plan{}, err
 	}
@@ -140,10 +165,10 @@ func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 		return supervisor.Plan{}, err
 	}
 	jail := &supervisor.Jail{
-		Dir:      filepath.Join(supervisor.Stage, filepath.Base(h.Binary), id, "root"), // where the jailer looks
+		Dir:      filepath.Join(supervisor.Stage, filepath.Base(h.Binary), cfg.ID, "root"), // where the jailer looks
 		ReadOnly: map[string]string{kernelFile: h.bootable.Image, initramfsFile: h.bootable.Initramfs, emptyFile: empty},
 		Writable: map[string]string{changesFile: m.changes},
-		// The monitor owns the disk's file, and could otherwise grow it. The jailer copies a binary.
+		// The monitor owns the disk's file, and could grow that file without this limit.
 		Rlimits: map[int]uint64{syscall.RLIMIT_FSIZE: uint64(max(changes.Size(), m.MemoryMiB<<20, largestBinary))},
 	}
 	for i, layers := range m.layers {
@@ -165,23 +190,33 @@ func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 	if !h.WithoutJailer {
 		user := strconv.Itoa(plan.FirstID)
 		plan.Command = []string{
-			h.Jailer, "--id", id, "--exec-file", h.Binary, "--uid", user, "--gid", user, "--chroot-base-dir", supervisor.Stage, "--",
+			h.Jailer, "--id", cfg.ID, "--exec-file", h.Binary, "--uid", user, "--gid", user,
+			"--chroot-base-dir", supervisor.Stage, "--",
 		}
-		err = os.Chown(m.changes, plan.FirstID, plan.FirstID)
+		if err := os.Chown(m.changes, plan.FirstID, plan.FirstID); err != nil {
+			return supervisor.Plan{}, err
+		}
 	}
 	plan.Command = append(plan.Command, "--api-sock", apiSocket, "--level", "Error")
-	return plan, err
+	return plan, nil
 }
 
-// limit bounds the monitor, in case it is taken over, as far as this host allows.
-func (h *host) limit(cfg provider.Config, m *machine) (*cgroup.Group, error) {
-	can := func(c cgroup.Controller) bool { return h.cgroups.Missing[c] == nil }
+// newCgroup creates the monitor's cgroup, with those limits that this host can enforce. They matter if a guest takes
+// over its monitor.
+func (h *host) newCgroup(cfg provider.Config, m *machine) (*cgroup.Group, error) {
 	group, err := h.cgroups.Create(cfg.ID, cfg.Dirs.Work)
-	if err == nil && can(cgroup.Memory) {
-		err = group.LimitMemory(m.hostMemory())
+	if err != nil {
+		return nil, err
 	}
-	if err == nil && can(cgroup.Pids) {
-		err = group.LimitPids(monitorPids)
+	if h.cgroups.Missing[cgroup.Memory] == nil {
+		if err := group.LimitMemory(m.hostMemory()); err != nil {
+			return nil, err
+		}
 	}
-	return group, err
+	if h.cgroups.Missing[cgroup.Pids] == nil {
+		if err := group.LimitPids(monitorPids); err != nil {
+			return nil, err
+		}
+	}
+	return group, nil
 }

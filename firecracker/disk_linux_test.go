@@ -153,7 +153,7 @@ func TestAFullHostDiskGivesNoZerosUnderQEMU(t *testing.T) {
 	succeed(t, guest, lines+"lines 12 >/freed; lines 1 >/kept")
 	succeed(t, guest, "rm /freed")
 	require.Greater(t, allocated(), int64(10<<20))
-	require.NoError(t, (&trimmer{guest: guest, path: m.changes}).trimIfWorthwhile(ctx))
+	require.NoError(t, (&trimmer{agent: guest, path: m.changes}).trimIfWorthwhile(ctx))
 	assert.Less(t, allocated(), int64(3<<20), "freed space goes back to the host")
 
 	_, output, err := guest.Processes().Start(ctx, provider.Command{Args: []string{"sh", "-c", lines + "lines 30 >/big"}})
@@ -190,7 +190,7 @@ func TestMemoryOfTheFirstReleaseFindsItsDisks(t *testing.T) {
 	h, cfg := qemuHost(t), shellConfig(t, 16<<20)
 	cfg.Dirs.Cache = testenv.TempDir(t)
 	first := h.prepare(t, cfg)
-	have, err := h.have(first)
+	have, err := h.currentNeeds(first)
 	require.NoError(t, err)
 	oldName := filepath.Join(filepath.Dir(first.layers[0].Path), "1-ba7816bf8f01cfea414140de5dae2223")
 	require.NoError(t, os.Rename(first.layers[0].Path, oldName))

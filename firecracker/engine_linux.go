@@ -17,16 +17,18 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
+// An engine implements [provider.Provider].
 type engine struct {
 	opts Options
 
+	// mu guards hosts, which holds the result of each probe under the path of its cache directory.
 	mu    sync.Mutex
-	hosts map[string]*host // by cache directory
+	hosts map[string]*host
 }
 
-// A host is what a probe found.
+// A host holds what a probe found on this machine. It does not change afterwards.
 type host struct {
-	Options     // with its defaults filled in
+	Options     // with the defaults filled in
 	bootable    kernel.Bootable
 	cgroups     cgroup.Parent
 	versionText string
@@ -39,10 +41,12 @@ func newProvider(opts Options) provider.Provider {
 func (*engine) Name() string                  { return name }
 func (*engine) Isolation() provider.Isolation { return provider.MicroVM }
 
+// Reclaim waits until the monitor that used dirs.Work has ended, and removes that monitor's cgroup.
 func (*engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
 	return supervisor.Reclaim(ctx, dirs.Work)
 }
 
+// probed returns what Probe found for dirs.
 func (e *engine) probed(dirs provider.Dirs) (*host, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -52,6 +56,7 @@ func (e *engine) probed(dirs provider.Dirs) (*host, error) {
 	return nil, errors.New("the provider has not been probed")
 }
 
+// Start boots a new machine, or restores the one in cfg.Resume.
 func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Instance, error) {
 	h, err := e.probed(cfg.Dirs)
 	if err != nil {
@@ -68,7 +73,7 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	return running, nil
 }
 
-// prepareMachine makes everything that does not depend on the monitor.
+// prepareMachine creates the disks for cfg, and describes the machine. It starts no monitor.
 func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machine, error) {
 	img, err := image.Prepare(ctx, cfg)
 	if err != nil {
@@ -97,7 +102,8 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 	if err := m.checkRoomFor(cfg.FirstMounts); err != nil {
 		return nil, err
 	}
-	m.packer, m.mounted = packer, mounted
+	m.packer = packer
+	m.mounted = mounted
 	m.agent.Info, m.agent.Env = img.Settle(cfg)
 	if cfg.Resume == nil {
 		err = disk.Create(ctx, m.changes, m.diskSize, cfg.Dirs.Cache)
@@ -111,7 +117,8 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 	return m, m.keepDisks()
 }
 
-// packDisks returns the disks of the image and the base, and those of a resumed sandbox's mounts.
+// packDisks returns the read-only disks of the image and of cfg.Base, and those of a resumed sandbox's mounts. It
+// builds each disk that the cache lacks.
 func packDisks(
 	ctx context.Context, packer disk.Packer, img *image.Image, cfg provider.Config,
 ) (layers, mounted []disk.Layers, err error) {
@@ -143,7 +150,8 @@ func packDisks(
 	return layers, mounted, nil
 }
 
-// findDisks is packDisks for memory that the first release saved, whose disks have other names in the cache.
+// findDisks takes the place of packDisks for memory that the first release saved, whose disks have other names in
+// the cache.
 func findDisks(
 	ctx context.Context, packer disk.Packer, resume *provider.Resume,
 ) (layers, mounted []disk.Layers, _ error) {
@@ -157,14 +165,15 @@ func findDisks(
 	}
 	firstMount := len(all) - len(resume.Mounts)
 	if firstMount < 0 {
-		return nil, nil, fmt.Errorf("%w: it has %d mounts, and names only %d disks",
+		return nil, nil, fmt.Errorf("%w: the saved memory has %d mounts, and names only %d disks",
 			provider.ErrIncompatible, len(resume.Mounts), len(all))
 	}
 	return all[:firstMount:firstMount], all[firstMount:], nil
 }
 
+// prepareResume checks that this host can restore the saved memory, and writes the disk that was saved with it.
 func (h *host) prepareResume(ctx context.Context, m *machine, resume *provider.Resume) error {
-	have, err := h.have(m)
+	have, err := h.currentNeeds(m)
 	if err != nil {
 		return err
 	}

@@ -1,8 +1,8 @@
 // Package firecracker runs each sandbox in a microVM, with a kernel of its own.
 //
-// The guest has no network card; vsock to the agent is its only way out.
-// Firecracker runs under its jailer, with its own user id, root directory and
-// cgroup, and its seccomp filters. There are no binds, and no host image.
+// The guest has no network card; vsock to the agent is its only way out. The Firecracker process, which this package
+// calls the monitor, runs under its jailer, with its own user id, root directory and cgroup, and its seccomp filters.
+// There are no binds, and no host image.
 package firecracker
 
 import (

@@ -50,7 +50,8 @@ func openIn(t *testing.T, stateDir string, opts firecracker.Options) fixture {
 func (f fixture) create(limits sandbox.Limits) sandbox.Sandbox {
 	busybox, err := os.ReadFile(testenv.Tool(f, "busybox"))
 	require.NoError(f, err)
-	image := imagetest.Write(f, imagetest.Image{Layers: [][]byte{imagetest.Tar(f, imagetest.File("bin/sh", 0o755, string(busybox)))}})
+	image := imagetest.Write(f,
+		imagetest.Image{Layers: [][]byte{imagetest.Tar(f, imagetest.File("bin/sh", 0o755, string(busybox)))}})
 	sb, err := f.Create(f.Context(), sandbox.Spec{Image: image, Limits: limits})
 	require.NoError(f, err)
 	return sb
@@ -78,7 +79,8 @@ func TestConformance(t *testing.T) {
 	open(t, firecracker.Options{})
 	providertest.Run(t, providertest.Config{
 		Provider: firecracker.New(firecracker.Options{}),
-		Features: testenv.Required["firecracker"], Persistence: testenv.Keeps["firecracker"], Observer: "agent", Full: testenv.Full(),
+		Features: testenv.Required["firecracker"], Persistence: testenv.Keeps["firecracker"], Observer: "agent",
+		Full: testenv.Full(),
 	})
 }
 
@@ -147,7 +149,7 @@ func TestAKilledMonitorFailsCalls(t *testing.T) {
 
 	_, err = p.Wait(t.Context())
 	assert.ErrorIs(t, err, sandbox.ErrDead)
-	assert.Regexp(t, `its console ends: .*EXT4-fs`, err)
+	assert.Regexp(t, `the console ends: .*EXT4-fs`, err)
 	assert.Less(t, len(err.Error()), 4096)
 }
 

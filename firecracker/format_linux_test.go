@@ -37,7 +37,8 @@ func TestStoredHardwareIsRead(t *testing.T) {
 func TestNeedsKeepTheirNames(t *testing.T) {
 	image := filepath.Join(t.TempDir(), "disk")
 	require.NoError(t, os.WriteFile(image, append(make([]byte, 1128), "0123456789abcdef"...), 0o600))
-	have, err := new(host).have(&machine{layers: []disk.Layers{{Path: image}}, mounted: []disk.Layers{{Path: image}}})
+	disks := []disk.Layers{{Path: image}}
+	have, err := new(host).currentNeeds(&machine{layers: disks, mounted: disks})
 	require.NoError(t, err)
 	assert.Equal(t, "30313233343536373839616263646566", have["cached disk 1"])
 	assert.Regexp(t, `^\d+\.\d+$`, have["kernel"])
@@ -53,9 +54,11 @@ func TestNeedsKeepTheirNames(t *testing.T) {
 }
 
 func TestACPUModelIsNamed(t *testing.T) {
-	const x86 = "processor\t: 0\nvendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel\t\t: 1\nmodel name\t: Dummy\nstepping\t: 2\n\n"
+	const x86 = "processor\t: 0\nvendor_id\t: AuthenticAMD\ncpu family\t: 25\nmodel\t\t: 1\n" +
+		"model name\t: Dummy\nstepping\t: 2\n\n"
 	assert.Equal(t, "AuthenticAMD 25 1", cpuModel(x86+x86))
-	assert.Equal(t, "0x41 0xd40", cpuModel("processor\t: 0\nCPU implementer\t: 0x41\nCPU variant\t: 0x1\nCPU part\t: 0xd40\n"))
+	assert.Equal(t, "0x41 0xd40",
+		cpuModel("processor\t: 0\nCPU implementer\t: 0x41\nCPU variant\t: 0x1\nCPU part\t: 0xd40\n"))
 }
 
 func TestDisksKeepTheirOrderAndNames(t *testing.T) {
@@ -65,18 +68,21 @@ func TestDisksKeepTheirOrderAndNames(t *testing.T) {
 	}
 	assert.Equal(t, []string{
 		"changes=changes", "layers0=layers0", "layers1=layers1",
-		"mount1=empty", "mount2=empty", "mount3=empty", "mount4=empty", "mount5=empty", "mount6=empty", "mount7=empty", "mount8=empty",
+		"mount1=empty", "mount2=empty", "mount3=empty", "mount4=empty", "mount5=empty", "mount6=empty", "mount7=empty",
+		"mount8=empty",
 	}, drives)
 
 	m := &machine{layers: make([]disk.Layers, 1), mounted: []disk.Layers{{Path: "/first"}, {Path: "/second"}}}
 	m.changes = filepath.Join(t.TempDir(), "disk")
 	require.NoError(t, os.WriteFile(m.changes, nil, 0o600))
-	plan, err := (&host{Options: Options{WithoutJailer: true}}).plan(provider.Config{Dirs: provider.Dirs{Work: t.TempDir()}}, m)
+	h := &host{Options: Options{WithoutJailer: true}}
+	plan, err := h.plan(provider.Config{Dirs: provider.Dirs{Work: t.TempDir()}}, m)
 	require.NoError(t, err)
 	assert.Subset(t, slices.Collect(maps.Keys(plan.Jail.ReadOnly)), []string{"empty", "layers0"})
 	assert.Contains(t, plan.Jail.Writable, "changes")
 	require.Len(t, plan.Shown, 2)
-	assert.Equal(t, filepath.Join(plan.Jail.Dir, "shown/2")+"=/second", filepath.Join(plan.ShowAt, plan.Shown[1].Name)+"="+plan.Shown[1].Path)
+	assert.Equal(t, filepath.Join(plan.Jail.Dir, "shown/2")+"=/second",
+		filepath.Join(plan.ShowAt, plan.Shown[1].Name)+"="+plan.Shown[1].Path)
 }
 
 func TestMountsHaveTheSlotsThatLayersLeave(t *testing.T) {

@@ -12,7 +12,7 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// inventoryFile is in a sandbox's work directory, unless its disk has no journal.
+// inventoryFile holds a machine's inventory, in its work directory. A machine whose disk has no journal has none.
 const inventoryFile = "disks.json"
 
 // An inventory lists the read-only disks under a machine's changes. A salvage needs them,
@@ -24,16 +24,18 @@ type inventory struct {
 	Mounts  []lowerDisk `json:"mounts,omitzero"`
 }
 
+// A lowerDisk says where to find one read-only disk.
 type lowerDisk struct {
-	// Link is the name of its hard link in the work directory, which stays when the cache's name goes.
+	// Link is the name of a hard link in the work directory, which keeps the disk if the cache drops it.
 	Link string `json:"link"`
-	// Cached is its path in the cache. That must do if the cache is on another filesystem.
-	Cached   string `json:"cached"`
+	// Cached is the disk's path in the cache, which is the only copy if the cache is on another filesystem.
+	Cached string `json:"cached"`
+	// Identity tells the disk from one that was built again, and Count is the number of its layers.
 	Identity string `json:"identity"`
 	Count    int    `json:"count"`
 }
 
-// keepDisks makes all that a salvage needs outlast a power cut. It comes before the guest runs.
+// keepDisks makes everything that a salvage needs outlast a power cut. It is called before the guest runs.
 func (m *machine) keepDisks() error {
 	changes, err := os.Open(m.changes)
 	if err != nil {
@@ -61,7 +63,7 @@ func (m *machine) keepDisks() error {
 	return m.writeInventory()
 }
 
-// keepMount adds the disk of mount n, in place of that of an attempt that failed.
+// keepMount adds the disk of mount n to the inventory, in place of the disk of any earlier attempt that failed.
 func (m *machine) keepMount(n int, mounted disk.Layers) error {
 	lower, err := m.link(slotID(n), mounted)
 	if err != nil {
@@ -74,15 +76,16 @@ func (m *machine) keepMount(n int, mounted disk.Layers) error {
 
 func (m *machine) workDir() string { return filepath.Dir(m.changes) }
 
+// link gives a cached disk a hard link in the work directory, if it can, and returns the disk's inventory entry.
 func (m *machine) link(name string, cached disk.Layers) (lowerDisk, error) {
 	link := filepath.Join(m.workDir(), name)
-	_ = os.Remove(link)            // there is one only after a mount that failed
-	_ = os.Link(cached.Path, link) // without it, the cache's copy must do
+	_ = os.Remove(link)            // the name exists only after a mount that failed
+	_ = os.Link(cached.Path, link) // without the link, a salvage uses the cache's copy
 	identity, err := cached.Identity()
 	return lowerDisk{Link: name, Cached: cached.Path, Identity: identity, Count: cached.Count}, err
 }
 
-// writeInventory syncs the work directory too, and with it the names of the disk and the links.
+// writeInventory stores the inventory. It syncs the work directory, and so the names of the disk and the links too.
 func (m *machine) writeInventory() error {
 	if !m.Journalled {
 		return nil
@@ -94,7 +97,7 @@ func (m *machine) writeInventory() error {
 	return hostfs.WriteDurably(filepath.Join(m.workDir(), inventoryFile), text)
 }
 
-// readInventory returns false for the work directory of a machine whose disk has no journal.
+// readInventory reads the inventory in workDir. found is false for a machine whose disk has no journal.
 func readInventory(workDir string) (list inventory, found bool, _ error) {
 	path := filepath.Join(workDir, inventoryFile)
 	text, err := os.ReadFile(path)
@@ -110,8 +113,8 @@ func readInventory(workDir string) (list inventory, found bool, _ error) {
 	return list, true, nil
 }
 
-// find returns the very disk that the machine had, or else an empty slot. One that has been made
-// again will not do, since the changes refer to its files by their inode numbers.
+// find returns the very disk that the machine had, or else an empty slot. A disk that has been built again will not
+// do, since the changes refer to its files by their inode numbers.
 func (d lowerDisk) find(workDir string) disk.Layers {
 	for _, path := range []string{filepath.Join(workDir, filepath.Base(d.Link)), d.Cached} {
 		candidate := disk.Layers{Path: path, Count: d.Count}

@@ -19,19 +19,21 @@ import (
 
 const (
 	maxVCPUs = 32
-	// maxDisks is what the interrupts allow, beside the writable one.
+	// maxDisks is how many read-only disks the machine's interrupts allow, beside the writable disk.
 	maxDisks = 14
+	// maxSlots is how many of those disks are slots for mounts, at most.
 	maxSlots = 8
-	// A machine needs a size, so these stand for "unlimited".
+	// largestDisk is the size of the writable disk when there is no limit.
 	largestDisk = 256 << 30
-	// kernelMemory and a 32nd of the rest are what the guest's kernel and the agent take.
+	// kernelMemory, plus a 32nd of the workload's memory, is what the guest's kernel and the agent take.
 	kernelMemory = 112 << 20
 
-	// A panic resets the machine at once, and Firecracker takes a reset for an exit.
+	// baseKernelArgs make a panic reset the machine at once. Firecracker exits on a reset.
 	baseKernelArgs = "console=ttyS0 loglevel=3 panic=-1 reboot=k pci=off random.trust_cpu=on " +
 		"i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce cryptomgr.notests"
 )
 
+// drivers are what the guest's kernel needs. Those without a Mark are optional.
 var drivers = []kernel.Driver{
 	{Module: "virtio_mmio", Mark: "virtio-mmio\x00"},
 	{Module: "virtio_blk", Mark: "virtio_blk\x00"},
@@ -43,30 +45,28 @@ var drivers = []kernel.Driver{
 	{Module: "overlay", Mark: "overlayfs: "},
 }
 
-// hardware is what a machine's snapshot keeps of it, and is stored with that.
+// hardware is the part of a machine that a memory snapshot fixes. It is stored with the snapshot, as JSON.
 type hardware struct {
 	VCPUs     int64 `json:"vcpus"`
 	MemoryMiB int64 `json:"memoryMiB"`
-	// Built are the limits that it was sized for.
+	// Built are the limits that the machine was sized for.
 	Built provider.Limits `json:"built"`
-	// Throttle is that of each disk. It alone can change.
+	// Throttle applies to each disk. It is the only field that a restore can change.
 	Throttle throttle `json:"throttle,omitzero"`
-	// Journalled is false for a machine that the first release booted. Its disk has no journal,
-	// its overlays have user.overlay marks, and its agent writes out only when it ends.
+	// Journalled is false for a machine that the first release booted. Its disk has no journal, its overlays have
+	// user.overlay attributes, and its agent writes out the disk only when it ends.
 	Journalled bool `json:"journalled,omitzero"`
 }
 
-type throttle struct {
-	BytesPerSecond int64 `json:"bytesPerSecond,omitzero"`
-	OpsPerSecond   int64 `json:"opsPerSecond,omitzero"`
-}
-
-// A machine is all that one guest runs on.
+// A machine describes everything that one guest runs on. A [vm] is a machine that is running.
 type machine struct {
 	hardware
-	limits          provider.Limits
-	changes         string
-	diskSize        int64
+	// limits are the current limits, which a resize can make smaller than Built.
+	limits provider.Limits
+	// changes is the path of the writable disk, which has diskSize bytes.
+	changes  string
+	diskSize int64
+	// layers are the read-only disks of the root, and mounted those of the mounts.
 	layers, mounted []disk.Layers
 	inventory       inventory
 	packer          disk.Packer
@@ -75,15 +75,22 @@ type machine struct {
 	agent           agent.Options
 }
 
+// newMachine sizes a machine for cfg.Limits. Without a memory limit, it gets three quarters of the host's memory.
 func newMachine(cfg provider.Config, layers []disk.Layers, kernelArgs string) (*machine, error) {
 	limits := cfg.Limits
+	wantedCPUs := cmp.Or(int64(math.Ceil(limits.CPUs)), maxVCPUs)
 	m := &machine{
 		hardware: hardware{
-			VCPUs:     min(cmp.Or(int64(math.Ceil(limits.CPUs)), maxVCPUs), int64(runtime.NumCPU()), maxVCPUs),
-			MemoryMiB: guestMiB(limits.Memory), Built: limits, Journalled: true,
+			VCPUs:      min(wantedCPUs, int64(runtime.NumCPU()), maxVCPUs),
+			MemoryMiB:  guestMiB(limits.Memory),
+			Built:      limits,
+			Journalled: true,
 		},
-		limits: limits, changes: filepath.Join(cfg.Dirs.Work, "disk"), diskSize: cmp.Or(limits.Disk, largestDisk),
-		layers: layers, kernelArgs: kernelArgs,
+		limits:     limits,
+		changes:    filepath.Join(cfg.Dirs.Work, "disk"),
+		diskSize:   cmp.Or(limits.Disk, largestDisk),
+		layers:     layers,
+		kernelArgs: kernelArgs,
 		boot: bootconfig.Config{
 			AllowNewPrivileges: cfg.AllowNewPrivileges, HasBase: cfg.Base != "",
 			Memory: limits.Memory, Processes: limits.Processes,
@@ -105,26 +112,37 @@ func newMachine(cfg provider.Config, layers []disk.Layers, kernelArgs string) (*
 	return m, nil
 }
 
+// A throttle limits the speed of a disk. Zero means no limit.
+type throttle struct {
+	BytesPerSecond int64 `json:"bytesPerSecond,omitzero"`
+	OpsPerSecond   int64 `json:"opsPerSecond,omitzero"`
+}
+
+// guestMiB returns the size of a machine whose workload may hold limit bytes.
 func guestMiB(limit int64) int64 { return (limit + limit/32 + kernelMemory) >> 20 }
 
-// balloonMiB leaves the kernel its share, which goes by the size that it booted with.
+// balloonMiB returns the size of the balloon for the current limits. The guest's kernel keeps its whole share, which
+// depends on the size that the machine booted with.
 func (m *machine) balloonMiB() int64 { return (m.Built.Memory - m.limits.Memory) >> 20 }
 
+// commandLine returns the kernel's command line. The kernel passes what follows "--" to the agent.
 func (m *machine) commandLine() string {
 	return strings.Join(append([]string{baseKernelArgs, m.kernelArgs, "--"}, m.boot.Args()...), " ")
 }
 
-// slots is how many mounts the machine has room for.
+// slots returns how many mounts the machine has room for.
 func (m *machine) slots() int { return min(maxSlots, maxDisks-len(m.layers)) }
 
+// checkRoomFor returns a [provider.ErrLimit] if the machine has too few slots for that many mounts.
 func (m *machine) checkRoomFor(mounts int) error {
 	if mounts > m.slots() {
-		return fmt.Errorf("%w: a microVM whose image and snapshot take %d disks has room for %d mounts", provider.ErrLimit, len(m.layers), m.slots())
+		return fmt.Errorf("%w: a microVM whose image and snapshot take %d disks has room for %d mounts",
+			provider.ErrLimit, len(m.layers), m.slots())
 	}
 	return nil
 }
 
-// hostMemory is the monitor's limit.
+// hostMemory returns the memory limit of the monitor's cgroup, in bytes.
 func (m *machine) hostMemory() int64 {
 	return (m.MemoryMiB-m.balloonMiB())<<20 + m.MemoryMiB<<20/64 + monitorMemory
 }

@@ -17,11 +17,13 @@ func TestEachObstacleIsToldApart(t *testing.T) {
 	missing := filepath.Join(dir, "missing")
 	t.Setenv("PATH", dir)
 	t.Setenv("SANDBOX_BOOT_TIMEOUT", "soon")
+	withoutJailer := &host{Options: Options{Binary: "/bin/sh"}}
+	withoutKernel := &host{Options: Options{Kernel: missing}}
 	obstacles := map[string]error{
 		"firecracker is not installed; install firecracker and jailer":    new(host).findPrograms(),
-		"jailer is not installed; install firecracker and jailer":         (&host{Options: Options{Binary: "/bin/sh"}}).findPrograms(),
+		"jailer is not installed; install firecracker and jailer":         withoutJailer.findPrograms(),
 		"there is no usable " + missing + "; load kvm_intel":              checkKVM(missing),
-		"there is no kernel at " + missing + "; install a distribution's": (&host{Options: Options{Kernel: missing}}).findKernel(),
+		"there is no kernel at " + missing + "; install a distribution's": withoutKernel.findKernel(),
 		`SANDBOX_BOOT_TIMEOUT is "soon"`:                                  new(host).findTimeout(),
 		// Not even root may write to this file.
 		"this user may not open /proc/sys/kernel/ostype; run as root, or join": checkKVM("/proc/sys/kernel/ostype"),

@@ -57,13 +57,15 @@ func (h *host) bootUnderQEMU(t *testing.T, m *machine) *agent.Instance {
 		"-M", "microvm", "-accel", "tcg", "-cpu", "max", "-nodefaults", "-display", "none", "-no-reboot", "-serial", "stdio",
 		"-smp", fmt.Sprint(m.VCPUs), "-m", fmt.Sprint(m.MemoryMiB),
 		"-kernel", h.bootable.Image, "-initrd", h.bootable.Initramfs, "-append", m.commandLine(),
-		"-drive", "if=none,id=changes,format=raw,werror=report,file=" + m.changes, "-device", "virtio-blk-device,drive=changes",
+		"-drive", "if=none,id=changes,format=raw,werror=report,file=" + m.changes, "-device",
+		"virtio-blk-device,drive=changes",
 	}
 	for i, layers := range readOnly {
 		args = append(args, "-drive", fmt.Sprintf("if=none,id=l%d,format=raw,readonly=on,file=%s", i, layers.Path),
 			"-device", fmt.Sprint("virtio-blk-device,drive=l", i))
 	}
-	args = append(args, "-chardev", "socket,id=agent,fd=3", "-device", "virtio-serial-device", "-device", "virtserialport,chardev=agent")
+	args = append(args, "-chardev", "socket,id=agent,fd=3", "-device", "virtio-serial-device", "-device",
+		"virtserialport,chardev=agent")
 
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
 	require.NoError(t, err)
@@ -79,7 +81,7 @@ func (h *host) bootUnderQEMU(t *testing.T, m *machine) *agent.Instance {
 	m.agent.Stop = func() error {
 		_ = cmd.Process.Kill()
 		defer cmd.Wait() //nolint:errcheck // it was killed
-		return console.lastWords("")
+		return console.stopReason("")
 	}
 	instance, err := agent.Connect(t.Context(), ours, m.agent)
 	require.NoError(t, err)
@@ -87,7 +89,9 @@ func (h *host) bootUnderQEMU(t *testing.T, m *machine) *agent.Instance {
 	return instance
 }
 
-func run(ctx context.Context, t *testing.T, instance *agent.Instance, script string) (printed string, exit provider.Exit) {
+func run(
+	ctx context.Context, t *testing.T, instance *agent.Instance, script string,
+) (printed string, exit provider.Exit) {
 	_, output, err := instance.Processes().Start(ctx, provider.Command{Args: []string{"sh", "-c", script}})
 	require.NoError(t, err)
 	defer output.Close()
@@ -107,7 +111,8 @@ func TestTheGuestBootsUnderQEMU(t *testing.T) {
 	file := imagetest.File
 	img := imagetest.Image{Layers: [][]byte{imagetest.Tar(t,
 		file("bin/sh", 0o755, string(busybox)), imagetest.Link("bin/twin", "bin/sh", 0o755),
-		file("d/old", 0o644, ""), file("crowded/old", 0o644, ""), file("gone", 0o644, ""), file("owned", 0o4750, "").OwnedBy(1234),
+		file("d/old", 0o644, ""), file("crowded/old", 0o644, ""), file("gone", 0o644, ""),
+		file("owned", 0o4750, "").OwnedBy(1234),
 	)}}
 	for i := range 6 {
 		img.Layers = append(img.Layers, imagetest.Tar(t, file("top", 0o644, fmt.Sprint(i))))

@@ -1,7 +1,6 @@
 package firecracker
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,38 +12,42 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
+// Usage measures the machine from outside.
 func (v *vm) Usage() provider.Usage { return v.supervisor.Usage(v.group) }
 
+// IsDoomed implements [provider.Watchdog].
 func (v *vm) IsDoomed() bool { return v.supervisor.IsDoomed() }
 
-// Resize leaves the hardware as it is. A balloon holds the memory that the guest may not use.
+// Resize implements [provider.Resizer]. The hardware stays as it is, and a balloon in the guest holds the memory that
+// the guest may not use. After a failure Resize puts the old limits back, or closes the machine if that fails too.
 func (v *vm) Resize(ctx context.Context, limits provider.Limits) error {
-	if most := v.Built; limits.Memory > most.Memory || limits.CPUs > most.CPUs {
-		return fmt.Errorf("a microVM cannot outgrow the %d MiB and %v CPUs that it booted with; create it large, and shrink it: %w",
-			most.Memory>>20, most.CPUs, errors.ErrUnsupported)
+	if limits.Memory > v.Built.Memory || limits.CPUs > v.Built.CPUs {
+		return fmt.Errorf("%w: a microVM cannot outgrow the %d MiB and %v CPUs that it booted with; "+
+			"create it large, and shrink it", errors.ErrUnsupported, v.Built.Memory>>20, v.Built.CPUs)
 	}
 	old := v.limits
-	err := v.apply(ctx, limits)
+	err := v.applyLimits(ctx, limits)
 	if err == nil {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), v.host.BootTimeout)
 	defer cancel()
-	if undoErr := v.apply(ctx, old); undoErr != nil {
+	if undoErr := v.applyLimits(ctx, old); undoErr != nil {
 		return errors.Join(err, undoErr, v.Close())
 	}
 	return err
 }
 
-// apply keeps the workload's limit within the guest's memory, and that within the monitor's limit.
-func (v *vm) apply(ctx context.Context, limits provider.Limits) error {
+// applyLimits sets the workload's limit, the balloon and the monitor's limit. It orders the steps so that at each
+// moment the workload's limit fits in the guest's memory, and the guest's memory fits in the monitor's limit.
+func (v *vm) applyLimits(ctx context.Context, limits provider.Limits) error {
 	shrinks := limits.Memory < v.limits.Memory
 	v.limits = limits
-	inGuest := func() error { return v.Limit(ctx, limits) }
-	onHost := func() error { return v.group.ResizeMemory(v.hostMemory()) }
-	first, last := onHost, inGuest
+	limitWorkload := func() error { return v.Limit(ctx, limits) }
+	limitMonitor := func() error { return v.group.ResizeMemory(v.hostMemory()) }
+	first, last := limitMonitor, limitWorkload
 	if shrinks {
-		first, last = inGuest, onHost
+		first, last = limitWorkload, limitMonitor
 	}
 	if err := first(); err != nil {
 		return err
@@ -52,27 +55,39 @@ func (v *vm) apply(ctx context.Context, limits provider.Limits) error {
 	if err := newAPI(ctx, v.inJail(apiSocket)).setBalloon(ctx, v.balloonMiB()); err != nil {
 		return err
 	}
-	return cmp.Or(last(), v.group.LimitCPU(limits.CPUs))
+	if err := last(); err != nil {
+		return err
+	}
+	return v.group.LimitCPU(limits.CPUs)
 }
 
+// addBalloon gives a machine that has not booted yet an empty balloon.
 func (a api) addBalloon(ctx context.Context) error {
-	const seldom = 1<<16 - 1 // only the size is wanted, which comes with the statistics and is always current
-	_, err := a.PutBalloon(operations.NewPutBalloonParamsWithContext(ctx).
-		WithBody(&models.Balloon{AmountMib: new(int64(0)), DeflateOnOom: new(false), StatsPollingIntervals: seldom}))
-	return refused("its balloon", err)
+	// Statistics must be on, since the balloon's size comes with them. The size is always current, so the guest is
+	// polled as seldom as the API allows.
+	const longestPollInterval = 1<<16 - 1
+	balloon := &models.Balloon{
+		AmountMib: new(int64(0)), DeflateOnOom: new(false), StatsPollingIntervals: longestPollInterval,
+	}
+	_, err := a.PutBalloon(operations.NewPutBalloonParamsWithContext(ctx).WithBody(balloon))
+	return wrapRefusal("the balloon", err)
 }
 
-// setBalloon waits until the guest has followed.
+// setBalloon sets the size of the balloon, and waits until the guest has made the balloon that size.
 func (a api) setBalloon(ctx context.Context, mebibytes int64) error {
-	_, err := a.PatchBalloon(operations.NewPatchBalloonParamsWithContext(ctx).WithBody(&models.BalloonUpdate{AmountMib: &mebibytes}))
-	for ; err == nil; time.Sleep(10 * redial) {
-		var stats *operations.DescribeBalloonStatsOK
-		if stats, err = a.DescribeBalloonStats(operations.NewDescribeBalloonStatsParamsWithContext(ctx)); err != nil {
-			break
+	const pollInterval = 20 * time.Millisecond
+	update := &models.BalloonUpdate{AmountMib: &mebibytes}
+	if _, err := a.PatchBalloon(operations.NewPatchBalloonParamsWithContext(ctx).WithBody(update)); err != nil {
+		return wrapRefusal("a change to the balloon", err)
+	}
+	for {
+		stats, err := a.DescribeBalloonStats(operations.NewDescribeBalloonStatsParamsWithContext(ctx))
+		if err != nil {
+			return wrapRefusal("a change to the balloon", err)
 		}
 		if stats.Payload != nil && stats.Payload.ActualMib != nil && *stats.Payload.ActualMib == mebibytes {
 			return nil
 		}
+		time.Sleep(pollInterval)
 	}
-	return refused("a change to its balloon", err)
 }

@@ -12,8 +12,8 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Salvage boots a small machine to replay the disk's journal and read it. The host's kernel must not
-// mount that disk: the guest's has written it.
+// Salvage gives access to the changes of a machine that has died. It boots a small machine to replay the disk's
+// journal and read the disk. The host's kernel must never mount that disk, since a guest's kernel has written it.
 func (e *engine) Salvage(ctx context.Context, id string, dirs provider.Dirs) (provider.Remains, error) {
 	h, err := e.probed(dirs)
 	if err != nil {
@@ -40,13 +40,14 @@ const lostWritesFile = "lost-writes"
 // errLostWrites wraps [provider.ErrLimit], since a later salvage can do no better.
 var errLostWrites = fmt.Errorf("%w: the host's disk was full or failed", provider.ErrLimit)
 
-// noteLostWrites makes an empty file, for which a full disk usually has room. If it has
-// none, the sandbox's own error is the only word of the loss.
+// noteLostWrites creates lostWritesFile. The file is empty, so a full disk usually has room for it. If not, the
+// sandbox's own error is the only report of the loss.
 func noteLostWrites(workDir string) {
 	_ = hostfs.WriteDurably(filepath.Join(workDir, lostWritesFile), nil)
 }
 
-// incompleteRemains keep a save from passing for whole. They have every write that was acknowledged.
+// incompleteRemains are the remains of a machine that lost writes. They have every write that was acknowledged, and
+// add an omitted entry to each layer, so that a save of them does not pass for complete.
 type incompleteRemains struct{ provider.Remains }
 
 func (r incompleteRemains) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
@@ -61,7 +62,7 @@ func (r incompleteRemains) Changes(ctx context.Context, layers map[int]provider.
 	return nil
 }
 
-// prepareSalvage describes a machine that has the disks of the one that used cfg.Dirs.Work, in the same order.
+// prepareSalvage describes a machine that has the same disks, in the same order, as the last one in cfg.Dirs.Work.
 func (h *host) prepareSalvage(cfg provider.Config) (*machine, error) {
 	list, isJournalled, err := readInventory(cfg.Dirs.Work)
 	if err != nil {
@@ -78,11 +79,14 @@ func (h *host) prepareSalvage(cfg provider.Config) (*machine, error) {
 	if _, err := os.Stat(m.changes); errors.Is(err, os.ErrNotExist) {
 		return nil, provider.ErrNothingLeft
 	}
-	// To the guest, the disks after those that its configuration counts are the mounts'.
+	// The guest takes the disks that follow those in m.boot.LayersPerDisk for the disks of mounts.
 	for _, lower := range list.Mounts {
 		m.layers = append(m.layers, lower.find(cfg.Dirs.Work))
 	}
-	m.VCPUs, m.agent.Info.Dir = 1, "/"
-	m.boot.OnlyChanges, m.boot.Unjournalled, m.boot.HasBase = true, !isJournalled, list.HasBase
+	m.VCPUs = 1
+	m.agent.Info.Dir = "/"
+	m.boot.OnlyChanges = true
+	m.boot.Unjournalled = !isJournalled
+	m.boot.HasBase = list.HasBase
 	return m, nil
 }

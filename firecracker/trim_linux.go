@@ -15,74 +15,77 @@ import (
 
 const (
 	trimInterval = 2 * time.Second
-	// leastTrim is how many freed bytes are worth freezing a guest's disk for.
-	leastTrim = 8 << 20
-	// After a slow trim, the next waits restFactor times as long, up to longestRest, so that the guest can write.
-	restFactor  = 20
-	longestRest = 30 * time.Second
+	// minTrimBytes is how many freed bytes are worth freezing a guest's disk for.
+	minTrimBytes = 8 << 20
+	// After a slow trim, the next waits backoffFactor times as long, up to maxTrimInterval, so that the guest can write.
+	backoffFactor   = 20
+	maxTrimInterval = 30 * time.Second
 )
 
-// A trimmer gives the host back the space that a guest has freed. Firecracker's disks have no
-// discard, so the agent freezes its filesystem and lists the free extents, and the host punches
-// them out of the disk's file. A guest that lies destroys only its own files.
+// A trimmer gives the host back the space that a guest has freed. Firecracker's disks have no discard, so the agent
+// freezes its filesystem and lists the free extents, and the host punches them out of the disk's file. A guest that
+// lies destroys only its own files.
 type trimmer struct {
-	guest *agent.Instance
+	agent *agent.Instance
 	path  string
-	// turn is held for each trim, and by whoever needs the disk not to be frozen.
-	turn chan struct{}
-	// done is closed after the guest has ended, when no more is punched.
+	// busy is a lock whose wait can be cancelled. It is held for each trim, and by whoever needs the disk not frozen.
+	busy chan struct{}
+	// done is closed after the guest has ended, when the trimmer will punch no more holes.
 	done chan struct{}
-	// overhead is what the file took beyond the guest's files, after the last trim.
+	// overhead is how many more bytes the file took than the guest's files did, after the last trim. busy guards it.
 	overhead int64
 }
 
-func startTrimmer(guest *agent.Instance, path string) *trimmer {
-	t := &trimmer{guest: guest, path: path, turn: make(chan struct{}, 1), done: make(chan struct{})}
+// startTrimmer trims the disk's file at path in the background, until the guest ends.
+func startTrimmer(instance *agent.Instance, path string) *trimmer {
+	t := &trimmer{agent: instance, path: path, busy: make(chan struct{}, 1), done: make(chan struct{})}
 	go t.run()
 	return t
 }
 
 func (t *trimmer) run() {
 	defer close(t.done)
-	for rest := trimInterval; ; {
+	interval := trimInterval
+	for {
 		select {
-		case <-t.guest.Done():
+		case <-t.agent.Done():
 			return
-		case <-time.After(rest):
+		case <-time.After(interval):
 		}
-		t.turn <- struct{}{}
+		t.busy <- struct{}{}
 		began := time.Now()
-		// A trim that was cancelled would leave the disk frozen. This one ends with the guest.
+		// A cancelled trim would leave the disk frozen, so a trim ends early only when the guest does.
 		err := t.trimIfWorthwhile(context.Background())
-		<-t.turn
-		if errors.Is(err, errors.ErrUnsupported) { // the agent of protocol 1, in a memory snapshot
+		<-t.busy
+		if errors.Is(err, errors.ErrUnsupported) { // the first release's agent, from a memory snapshot
 			return
 		}
-		rest = min(max(trimInterval, restFactor*time.Since(began)), longestRest)
+		interval = min(max(trimInterval, backoffFactor*time.Since(began)), maxTrimInterval)
 	}
 }
 
 // pause waits for a trim that has begun, and lets none begin until resume is called.
 func (t *trimmer) pause(ctx context.Context) (resume func(), _ error) {
 	select {
-	case t.turn <- struct{}{}:
-		return func() { <-t.turn }, nil
+	case t.busy <- struct{}{}:
+		return func() { <-t.busy }, nil
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
 }
 
+// trimIfWorthwhile trims if that would free at least minTrimBytes. It asks the guest only if the file is large enough.
 func (t *trimmer) trimIfWorthwhile(ctx context.Context) error {
 	before, err := os.Stat(t.path)
 	if err != nil {
 		return err
 	}
-	mostFreed := fileops.Allocated(before) - t.overhead
-	if mostFreed < leastTrim {
+	mostToFree := fileops.Allocated(before) - t.overhead
+	if mostToFree < minTrimBytes {
 		return nil
 	}
-	used, err := t.guest.DiskUsage(ctx)
-	if err != nil || mostFreed-used < leastTrim {
+	used, err := t.agent.DiskUsage(ctx)
+	if err != nil || mostToFree-used < minTrimBytes {
 		return err
 	}
 	file, err := os.OpenFile(t.path, os.O_WRONLY, 0)
@@ -90,7 +93,7 @@ func (t *trimmer) trimIfWorthwhile(ctx context.Context) error {
 		return err
 	}
 	defer file.Close()
-	return t.guest.Trim(ctx, func(free []wire.Extent) {
+	return t.agent.Trim(ctx, func(free []wire.Extent) {
 		punch(file, before.Size(), free)
 		if after, err := file.Stat(); err == nil {
 			t.overhead = max(0, fileops.Allocated(after)-used)
@@ -98,7 +101,7 @@ func (t *trimmer) trimIfWorthwhile(ctx context.Context) error {
 	})
 }
 
-// punch makes holes of those extents that lie within a file of the given size.
+// punch makes a hole of each extent that lies within a file of the given size.
 func punch(file *os.File, size int64, extents []wire.Extent) {
 	const mode = unix.FALLOC_FL_PUNCH_HOLE | unix.FALLOC_FL_KEEP_SIZE
 	for _, extent := range extents[:min(len(extents), wire.MaxExtents)] {

@@ -10,41 +10,52 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// oldest is the first release whose vsock works reliably after a restore.
-var oldest = []int{1, 16, 1}
+// oldestVersion is the first release of Firecracker whose vsock works reliably after a restore.
+var oldestVersion = []int{1, 16, 1}
 
-// version returns the monitor's, if that and the jailer's will do.
+// version returns the monitor's name and version. It returns an obstacle if the monitor is too old, or the jailer is
+// of another release.
 func (h *host) version(ctx context.Context) (string, error) {
 	version, numbers, err := askVersion(ctx, h.Binary, "Firecracker")
 	if err != nil {
 		return "", err
 	}
-	if slices.Compare(numbers, oldest) < 0 {
-		return "", &provider.Obstacle{Reason: fmt.Sprintf("%s is version %.80s, in which a restored guest can hang", h.Binary, version), Remedy: install}
+	if slices.Compare(numbers, oldestVersion) < 0 {
+		return "", &provider.Obstacle{
+			Reason: fmt.Sprintf("%s is version %.80s, in which a restored guest can hang", h.Binary, version),
+			Remedy: installFirecracker,
+		}
 	}
 	if !h.WithoutJailer {
-		jailers, _, err := askVersion(ctx, h.Jailer, "Jailer")
+		jailerVersion, _, err := askVersion(ctx, h.Jailer, "Jailer")
 		if err != nil {
 			return "", err
 		}
-		if jailers != version {
+		if jailerVersion != version {
 			return "", &provider.Obstacle{
-				Reason: fmt.Sprintf("%s is version %.80s, and %s is %.80s", h.Binary, version, h.Jailer, jailers), Remedy: "install both from one release",
+				Reason: fmt.Sprintf("%s is version %.80s, and %s is %.80s", h.Binary, version, h.Jailer, jailerVersion),
+				Remedy: "install both from one release",
 			}
 		}
 	}
 	return "Firecracker v" + version, nil
 }
 
+// askVersion runs the binary at path, which must call itself program. It returns the version as text and as three
+// numbers.
 func askVersion(ctx context.Context, path, program string) (version string, numbers []int, _ error) {
 	cmd := exec.CommandContext(ctx, path, "--version")
 	cmd.Env = []string{}
-	output, err := cmd.Output()
+	output, runErr := cmd.Output()
 	line, _, _ := strings.Cut(string(output), "\n")
-	version, isIt := strings.CutPrefix(line, program+" v")
+	version, isProgram := strings.CutPrefix(line, program+" v")
 	var major, minor, patch int
-	if _, noNumbers := fmt.Sscanf(version, "%d.%d.%d", &major, &minor, &patch); err != nil || !isIt || noNumbers != nil {
-		return "", nil, &provider.Obstacle{Reason: fmt.Sprintf("%s is not %s: it says %.80q", path, program, line), Remedy: install}
+	_, scanErr := fmt.Sscanf(version, "%d.%d.%d", &major, &minor, &patch)
+	if runErr != nil || !isProgram || scanErr != nil {
+		return "", nil, &provider.Obstacle{
+			Reason: fmt.Sprintf("%s is not %s: --version prints %.80q", path, program, line),
+			Remedy: installFirecracker,
+		}
 	}
 	return version, []int{major, minor, patch}, nil
 }

@@ -32,7 +32,10 @@ func TestAPodHoldsNothingAndReachesNothing(t *testing.T) {
 	underBothRuntimes(t, func(t *testing.T, opts kubernetes.Options) {
 		opts.NodeSelector = map[string]string{corev1.LabelHostname: "node"}
 		opts.Tolerations = []corev1.Toleration{{Key: "sandboxes", Operator: corev1.TolerationOpExists}}
-		secret := egress.Secret{Name: "KEY", For: []string{"api.test"}, Source: egress.Func(func(context.Context) (string, error) { return "dummy-secret", nil })}
+		secret := egress.Secret{
+			Name: "KEY", For: []string{"api.test"},
+			Source: egress.Func(func(context.Context) (string, error) { return "dummy-secret", nil }),
+		}
 		sb := create(t, open(t, opts), sandbox.Spec{
 			Env: map[string]string{"PRIVATE": "dummy-setting"}, Labels: map[string]string{"tenant": "dummy-label"},
 			Egress: egress.Policy{Allow: secret.For, Secrets: []egress.Secret{secret}},
@@ -50,9 +53,11 @@ func TestAPodHoldsNothingAndReachesNothing(t *testing.T) {
 		assert.Equal(t, "2", p.Spec.Containers[1].Resources.Limits.Cpu().String())
 
 		assert.Equal(t, "none", output(t, sb, "ls /var/run/secrets /run/secrets 2>/dev/null || echo none"))
-		assert.Equal(t, "0", output(t, sb, "echo $((0x$(awk '/^CapBnd/ {print $2}' /proc/1/status) >> 12 & 1))"), "not even the agent has NET_ADMIN")
+		assert.Equal(t, "0", output(t, sb, "echo $((0x$(awk '/^CapBnd/ {print $2}' /proc/1/status) >> 12 & 1))"),
+			"not even the agent has NET_ADMIN")
 		// No policy keeps a Pod from its own node.
-		assert.Equal(t, "refused", output(t, sb, "ip link set eth0 up 2>/dev/null; nc -w 5 "+p.Status.HostIP+" 10250 </dev/null 2>/dev/null || echo refused"))
+		assert.Equal(t, "refused", output(t, sb,
+			"ip link set eth0 up 2>/dev/null; nc -w 5 "+p.Status.HostIP+" 10250 </dev/null 2>/dev/null || echo refused"))
 		assert.NotContains(t, output(t, sb, "ip link show eth0 2>&1 || true"), ",UP")
 
 		assert.ErrorIs(t, sb.Mount(t.Context(), sandbox.Mount{Path: "/etc"}), errors.ErrUnsupported)
@@ -73,8 +78,10 @@ func TestItFailsClosedWithoutAPolicy(t *testing.T) {
 	}
 	underBothRuntimes(t, func(t *testing.T, opts kubernetes.Options) {
 		// To a Pod, an address that the policy does not cover looks like a cluster that ignores it.
-		opts.Canary = kubectl(t, "", "get", "node", "node", "-o", `jsonpath={.status.addresses[?(@.type=="InternalIP")].address}`) + ":10250"
-		assert.ErrorContains(t, refusal(t, opts), "does not enforce a NetworkPolicy on the Pod: it can connect to "+opts.Canary)
+		opts.Canary = kubectl(t, "", "get", "node", "node", "-o",
+			`jsonpath={.status.addresses[?(@.type=="InternalIP")].address}`) + ":10250"
+		assert.ErrorContains(t, refusal(t, opts),
+			"does not enforce a NetworkPolicy on the Pod: the Pod can connect to "+opts.Canary)
 	})
 
 	opts := clustertest.Options(t)
@@ -92,7 +99,8 @@ func TestTheOwnersRightsDoNotReachANode(t *testing.T) {
 		"automountServiceAccountToken": false, "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
 		"containers": [{"image": "x", "name": "x", "securityContext": {"capabilities": {"drop": ["ALL"]}}}]}}`
 	admit := func(pod string) (string, error) {
-		return clustertest.TryKubectl(t, pod, "create", "--kubeconfig", opts.Kubeconfig, "--dry-run=server", "--validate=false", "-f", "-")
+		return clustertest.TryKubectl(t, pod, "create", "--kubeconfig", opts.Kubeconfig, "--dry-run=server",
+			"--validate=false", "-f", "-")
 	}
 	said, err := admit(plain)
 	require.NoError(t, err, said)
@@ -124,7 +132,8 @@ func TestTheCredentialsOfAPodAreFound(t *testing.T) {
 	inDefault := func(args ...string) string {
 		return kubectl(t, "", append([]string{"--namespace=default"}, args...)...)
 	}
-	inDefault("run", "service", "--image", image, "--restart=Never", `--overrides={"spec": {"serviceAccountName": "sandbox-owner"}}`, "--command", "/probe")
+	inDefault("run", "service", "--image", image, "--restart=Never",
+		`--overrides={"spec": {"serviceAccountName": "sandbox-owner"}}`, "--command", "/probe")
 	defer inDefault("delete", "pod", "service")
 	inDefault("wait", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=5m", "pod/service")
 	assert.Equal(t, "filesystem <nil>", inDefault("logs", "service"))

@@ -14,7 +14,8 @@ import (
 func conform(t *testing.T, opts kubernetes.Options) {
 	engine := kubernetes.New(opts)
 	providertest.Run(t, providertest.Config{
-		Provider: engine, Features: testenv.Required[engine.Name()], Persistence: testenv.Keeps[engine.Name()], Observer: "agent", Full: testenv.Full(),
+		Provider: engine, Features: testenv.Required[engine.Name()], Persistence: testenv.Keeps[engine.Name()],
+		Observer: "agent", Full: testenv.Full(),
 		Kill: func(t *testing.T, id string) { clustertest.Kubectl(t, "", "delete", "pod", "sandbox-"+id) },
 	})
 }

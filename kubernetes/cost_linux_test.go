@@ -26,7 +26,8 @@ func sum(b *testing.B, text, pattern string) (total float64) {
 	return total
 }
 
-// BenchmarkIdleSandbox gives the figures for docs/scaling.md: what each further one costs its owner, its node and the API server.
+// BenchmarkIdleSandbox gives the figures for docs/scaling.md: what each further sandbox costs its owner, its node and
+// the API server.
 func BenchmarkIdleSandbox(b *testing.B) {
 	const count = 6
 	plain := clustertest.Options(b)

@@ -14,12 +14,14 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
+// An engine implements [provider.Provider].
 type engine struct {
 	opts Options
 
+	// mu guards connected and lastSweep.
 	mu        sync.Mutex
 	connected *cluster // nil until the credentials have been read
-	swept     time.Time
+	lastSweep time.Time
 }
 
 func newProvider(opts Options) provider.Provider { return &engine{opts: opts} }
@@ -27,6 +29,7 @@ func newProvider(opts Options) provider.Provider { return &engine{opts: opts} }
 func (e *engine) Name() string                  { return e.opts.name() }
 func (e *engine) Isolation() provider.Isolation { return e.opts.Isolation }
 
+// cluster returns the client, and reads the credentials the first time.
 func (e *engine) cluster() (_ *cluster, err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -36,6 +39,7 @@ func (e *engine) cluster() (_ *cluster, err error) {
 	return e.connected, err
 }
 
+// Start creates a Pod, waits for it to run, and connects to its agent. After a failure, Reclaim deletes the Pod.
 func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Instance, error) {
 	c, err := e.cluster()
 	if err != nil {
@@ -47,7 +51,7 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 		return nil, err
 	}
 	wanted := e.opts.newPod(cfg, pinned)
-	n, err := e.startPod(ctx, c, wanted, cfg)
+	record, err := e.startPod(ctx, c, wanted, cfg)
 	if err != nil {
 		return nil, err
 	}
@@ -55,14 +59,16 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	l := c.openLink(wanted.Name, e.opts.Patience)
 	info, env := img.Settle(cfg)
 	if e.opts.Isolation == provider.UserKernel {
-		info.Caveats = append(info.Caveats, "Whether files keep their extended attributes and capabilities is up to the node's runtime.")
+		info.Caveats = append(info.Caveats,
+			"Whether files keep their extended attributes and capabilities is up to the node's runtime.")
 	}
 	inst, err := agent.Connect(ctx, l, agent.Options{
-		Info: info, Env: env, Limits: cfg.Limits, Observe: cfg.Observe, FindHoles: e.opts.Isolation != provider.Container,
+		Info: info, Env: env, Limits: cfg.Limits, Observe: cfg.Observe,
+		FindHoles: e.opts.Isolation != provider.Container,
 		Prepare: func(ctx context.Context, inst *agent.Instance) error {
 			return inst.CopyLayer(ctx, 0, "/", cfg.BaseSource)
 		},
-		Stop: func() error { return l.stop(n.isWanted()) },
+		Stop: func() error { return l.stop(record.hasFilesToSave()) },
 	})
 	if err != nil {
 		return nil, err
@@ -70,37 +76,42 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	return instance{inst}, nil
 }
 
-// startPod returns once its containers run. After a failure, a note remains if the Pod may.
-func (e *engine) startPod(ctx context.Context, c *cluster, wanted *corev1.Pod, cfg provider.Config) (note, error) {
-	n := note{
-		Version: noteVersion, Protocol: wire.Version,
-		Server: c.config.Host, Namespace: c.namespace, Pod: wanted.Name, Patience: e.opts.Patience, KeepMark: cfg.KeepMark,
+// startPod records a Pod, creates it, and returns once its containers run. After a failure, the record stays if the
+// Pod may exist.
+func (e *engine) startPod(ctx context.Context, c *cluster, wanted *corev1.Pod, cfg provider.Config) (podRecord, error) {
+	record := podRecord{
+		Version: recordVersion, Protocol: wire.Version,
+		Server: c.config.Host, Namespace: c.namespace, Pod: wanted.Name,
+		OwnerTimeout: e.opts.Patience, KeepMark: cfg.KeepMark,
 	}
-	if err := n.write(cfg.Dirs); err != nil {
-		return n, err
+	if err := record.write(cfg.Dirs); err != nil {
+		return record, err
 	}
 	created, err := c.create(ctx, wanted, false)
 	if isRefusal(err) {
-		// An earlier attempt may have been stored. But a note would stay for good if deleting is refused too.
+		// An earlier attempt may have created the Pod. The deletion's result is ignored, since the record would stay
+		// for good if deleting is refused too.
 		_ = c.remove(ctx, wanted.Name)
-		return n, errors.Join(err, n.remove(cfg.Dirs))
+		return record, errors.Join(err, removeRecord(cfg.Dirs))
 	}
-	if err == nil {
-		err = checkUnaltered(wanted, created)
+	if err != nil {
+		return record, err
 	}
-	if err == nil {
-		err = c.awaitRunning(ctx, created, e.opts)
+	if err := checkUnaltered(wanted, created); err != nil {
+		return record, err
 	}
-	return n, err
+	return record, c.awaitRunning(ctx, created, e.opts)
 }
 
-// An instance is a [provider.Saver] and a [provider.RemoteMeter] too.
+// An instance is a running Pod. Beside what it embeds, it is a [provider.Saver] and a [provider.RemoteMeter].
 type instance struct{ *agent.Instance }
 
+// Mount copies a tree into the Pod, which may not mount anything.
 func (i instance) Mount(ctx context.Context, n int, m provider.Mount) error {
 	return i.CopyLayer(ctx, n, m.Guest, m.Source)
 }
 
+// Changes writes the changes in each of the given layers.
 func (i instance) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
 	for n, w := range layers {
 		if err := i.WalkLayer(ctx, n, w); err != nil {

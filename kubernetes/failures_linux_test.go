@@ -41,7 +41,8 @@ func TestADroppedStreamLosesNothing(t *testing.T) {
 		sent := make([]byte, 6<<20)
 		_, _ = rand.NewChaCha8([32]byte{}).Read(sent)
 		echo := &cutter{wire: w}
-		result, err := sb.Exec(t.Context(), sandbox.Cmd{Args: shell("cat").Args, Stdin: bytes.NewReader(sent), Stdout: struct{ *cutter }{echo}})
+		result, err := sb.Exec(t.Context(),
+			sandbox.Cmd{Args: shell("cat").Args, Stdin: bytes.NewReader(sent), Stdout: struct{ *cutter }{echo}})
 		require.NoError(t, err)
 		assert.Zero(t, result.ExitCode)
 		assert.True(t, bytes.Equal(sent, echo.Bytes()))
@@ -77,7 +78,7 @@ func TestThePodOfAVanishedOwnerIsRemoved(t *testing.T) {
 	require.Eventually(t, func() bool {
 		_, err := open(t, opts).Providers(t.Context()) // any other owner sweeps
 		return err == nil && !strings.Contains(kubectl(t, "", "get", "pods"), podOf(sb))
-	}, patience, 5*time.Second)
+	}, maxWait, 5*time.Second)
 	assert.Equal(t, "alive", output(t, survivor, "echo alive"))
 }
 
@@ -85,7 +86,8 @@ func TestAnEvictionSaysSo(t *testing.T) {
 	opts := clustertest.Options(t)
 	opts.Storage = 32 << 20
 	m := open(t, opts)
-	drained, greedy := create(t, m, sandbox.Spec{Name: "drained", Persistence: sandbox.Filesystem}), create(t, m, sandbox.Spec{})
+	drained, greedy := create(t, m, sandbox.Spec{Name: "drained", Persistence: sandbox.Filesystem}), create(t, m,
+		sandbox.Spec{})
 	output(t, greedy, "head -c 64000000 /dev/zero >/large")
 
 	kubectl(t, fmt.Sprintf(`{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": %q}}`, podOf(drained)),
@@ -109,12 +111,23 @@ func TestAPodThatCannotStartSaysWhy(t *testing.T) {
 		"unschedulable": {func(o *kubernetes.Options) {
 			o.NodeSelector, o.ScheduleTimeout = map[string]string{"pool": "none"}, time.Second
 		}, kubernetes.ErrUnschedulable, "didn't match Pod's node affinity/selector"},
-		"pull":    {func(o *kubernetes.Options) { o.AgentImage = clustertest.Registry(t) + "/absent:1" }, kubernetes.ErrPullFailed, "absent:1"},
-		"agent":   {func(o *kubernetes.Options) { o.AgentImage = clustertest.Push(t, busybox(t), "other") }, nil, "/sandbox-agent"},
-		"runtime": {func(o *kubernetes.Options) { o.RuntimeClass = "absent" }, sandbox.ErrNoProvider, `RuntimeClass "absent" not found`},
+		"pull": {
+			func(o *kubernetes.Options) { o.AgentImage = clustertest.Registry(t) + "/absent:1" },
+			kubernetes.ErrPullFailed, "absent:1",
+		},
+		"agent": {
+			func(o *kubernetes.Options) { o.AgentImage = clustertest.Push(t, busybox(t), "other") },
+			nil, "/sandbox-agent",
+		},
+		"runtime": {
+			func(o *kubernetes.Options) { o.RuntimeClass = "absent" },
+			sandbox.ErrNoProvider, `RuntimeClass "absent" not found`,
+		},
 		"permission": {func(o *kubernetes.Options) {
 			o.Kubeconfig = clustertest.Credentials(t, "default")
-		}, sandbox.ErrNoProvider, "lack the permission to create pods, get pods, list pods, watch pods, delete pods, create pods/exec, get pods/exec, list networkpolicies"},
+		}, sandbox.ErrNoProvider,
+			"lack the permission to create pods, get pods, list pods, watch pods, delete pods, " +
+				"create pods/exec, get pods/exec, list networkpolicies"},
 		"repository": {func(o *kubernetes.Options) { o.Repository = "" }, nil, "set Options.Repository"},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -143,10 +156,12 @@ func TestAPermissionThatIsTakenAwaySaysSo(t *testing.T) {
 func TestGPUsAreRequested(t *testing.T) {
 	opts := clustertest.Options(t)
 	opts.GPUResource, opts.ScheduleTimeout = "example.com/gpu", 20*time.Second
-	kubectl(t, "", "patch", "node", "node", "--subresource=status", "--patch", `{"status": {"capacity": {"example.com/gpu": "2"}, "allocatable": {"example.com/gpu": "2"}}}`)
+	kubectl(t, "", "patch", "node", "node", "--subresource=status", "--patch",
+		`{"status": {"capacity": {"example.com/gpu": "2"}, "allocatable": {"example.com/gpu": "2"}}}`)
 	m := open(t, opts)
 	sb := create(t, m, sandbox.Spec{GPUs: 2})
-	assert.Equal(t, "2", kubectl(t, "", "get", "pod", podOf(sb), "-o", `jsonpath={.spec.containers[1].resources.requests.example\.com/gpu}`))
+	assert.Equal(t, "2",
+		kubectl(t, "", "get", "pod", podOf(sb), "-o", `jsonpath={.spec.containers[1].resources.requests.example\.com/gpu}`))
 	_, err := try(t, m, sandbox.Spec{GPUs: 1})
 	assert.ErrorIs(t, err, kubernetes.ErrUnschedulable)
 	assert.ErrorContains(t, err, "Insufficient example.com/gpu")

@@ -65,7 +65,7 @@ func newFake(t *testing.T, opts Options, answers script) *fake {
 		Contexts: map[string]*clientcmdapi.Context{"fake": {Cluster: "fake"}}, CurrentContext: "fake",
 	}, opts.Kubeconfig))
 	f.engine = New(opts).(*engine)
-	f.swept = time.Now()
+	f.lastSweep = time.Now()
 	var err error
 	f.api, err = f.cluster()
 	require.NoError(t, err)
@@ -89,7 +89,9 @@ func (f *fake) start(t *testing.T) error {
 func podWith(guest corev1.ContainerState) *corev1.Pod {
 	p := Options{Overcommit: 1}.newPod(provider.Config{ID: "x"}, "image")
 	p.APIVersion, p.Kind, p.ResourceVersion = "v1", "Pod", "7"
-	p.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: linkContainer, State: running}, {Name: guestContainer, State: guest}}
+	p.Status.ContainerStatuses = []corev1.ContainerStatus{
+		{Name: linkContainer, State: running}, {Name: guestContainer, State: guest},
+	}
 	return p
 }
 
@@ -108,7 +110,10 @@ func answer(code int, body any) http.HandlerFunc {
 }
 
 func status(code int, reason metav1.StatusReason) metav1.Status {
-	return metav1.Status{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Status"}, Status: metav1.StatusFailure, Code: int32(code), Reason: reason, Message: string(reason)}
+	return metav1.Status{
+		TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "Status"},
+		Status:   metav1.StatusFailure, Code: int32(code), Reason: reason, Message: string(reason),
+	}
 }
 
 func refuse(code int, reason metav1.StatusReason) http.HandlerFunc {
@@ -148,7 +153,8 @@ func (e exec) Write(p []byte) (int, error) {
 // connectTo answers an exec with a Pod's link. It sends each connection on conns, if there is room.
 func connectTo(t *testing.T, link *tether.Stream, conns chan<- io.Closer) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		assert.Equal(t, "command=%2Fsandbox-agent&command=pod&command=connect&container=link&stdin=true&stdout=true", r.URL.RawQuery,
+		assert.Equal(t, "command=%2Fsandbox-agent&command=pod&command=connect&container=link&stdin=true&stdout=true",
+			r.URL.RawQuery,
 			"this is how the Pods of all releases are reached")
 		socket, err := websocket.Accept(w, r, &websocket.AcceptOptions{Subprotocols: []string{"v5.channel.k8s.io"}})
 		if !assert.NoError(t, err) {

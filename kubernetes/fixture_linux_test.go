@@ -23,14 +23,15 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-const patience = 5 * time.Minute
+const maxWait = 5 * time.Minute
 
 var kubectl = clustertest.Kubectl
 
 func busybox(t testing.TB, more ...imagetest.Entry) string {
 	program, err := os.ReadFile(testenv.Tool(t, "busybox"))
 	require.NoError(t, err)
-	return imagetest.Write(t, imagetest.Image{Layers: [][]byte{imagetest.Tar(t, append(more, imagetest.File("bin/sh", 0o755, string(program)))...)}})
+	layer := imagetest.Tar(t, append(more, imagetest.File("bin/sh", 0o755, string(program)))...)
+	return imagetest.Write(t, imagetest.Image{Layers: [][]byte{layer}})
 }
 
 func openWith(t testing.TB, cfg sandbox.Config) *sandbox.Manager {
@@ -76,7 +77,7 @@ func awaitEnd(t *testing.T, sb sandbox.Sandbox) error {
 	t.Helper()
 	select {
 	case <-sb.Done():
-	case <-time.After(patience):
+	case <-time.After(maxWait):
 		require.FailNow(t, "the sandbox did not end")
 	}
 	require.ErrorIs(t, sb.Err(), sandbox.ErrDead)
@@ -85,7 +86,7 @@ func awaitEnd(t *testing.T, sb sandbox.Sandbox) error {
 
 func awaitNoPods(t *testing.T) {
 	t.Helper()
-	require.Eventually(t, func() bool { return kubectl(t, "", "get", "pods", "-o", "name") == "" }, patience, time.Second)
+	require.Eventually(t, func() bool { return kubectl(t, "", "get", "pods", "-o", "name") == "" }, maxWait, time.Second)
 }
 
 // A wire is the way to the API server, which a test can cut.

@@ -47,14 +47,14 @@ type Options struct {
 	// Namespace holds the Pods. The default is "sandboxes", as in the deploy directory.
 	Namespace string
 
-	// These are put in each Pod as they are.
+	// NodeSelector, Tolerations and ImagePullSecrets are put in each Pod as they are.
 	NodeSelector     map[string]string
 	Tolerations      []corev1.Toleration
 	ImagePullSecrets []string
 
-	// GPUResource, such as "nvidia.com/gpu", is what a Pod requests for each GPU. Without it there are none.
+	// GPUResource, such as "nvidia.com/gpu", is what a Pod requests for each GPU. Without it, no GPUs are offered.
 	GPUResource string
-	// Overcommit is how many times its requests a Pod's limits are. The default is 4.
+	// Overcommit is the ratio of a Pod's limits to its requests. The default is 4.
 	Overcommit float64
 	// Storage is the bytes that a sandbox may write, mounts included, before it is evicted. The default is 10 GiB.
 	Storage int64
@@ -66,23 +66,29 @@ type Options struct {
 	// ScheduleTimeout is how long a Pod that fits no node waits for one. The default is a minute.
 	ScheduleTimeout time.Duration
 	// Patience is how long a Pod and its owner wait for each other when the stream has dropped.
-	// So it is also the time in which the files of an owner that died can be saved. The default is 5 minutes.
+	// So it is also how long the files of a sandbox whose owner has died can still be saved. The default is 5 minutes.
 	Patience time.Duration
 	// Canary is an "IP:port" that only a NetworkPolicy keeps a Pod from. Each Pod must
 	// fail to connect to it. The default is the API server's Service.
 	Canary string
 }
 
-// New returns the provider. The cluster is first asked when the provider is probed.
+// New returns the provider. It does not contact the cluster until the provider is probed.
 func New(opts Options) provider.Provider {
-	opts.NodeSelector, opts.Tolerations = maps.Clone(opts.NodeSelector), slices.Clone(opts.Tolerations)
+	opts.NodeSelector = maps.Clone(opts.NodeSelector)
+	opts.Tolerations = slices.Clone(opts.Tolerations)
 	opts.ImagePullSecrets = slices.Clone(opts.ImagePullSecrets)
-	opts.Isolation, opts.Overcommit, opts.Storage = cmp.Or(opts.Isolation, provider.Container), cmp.Or(opts.Overcommit, 4), cmp.Or(opts.Storage, 10<<30)
-	opts.ScheduleTimeout, opts.Patience = cmp.Or(opts.ScheduleTimeout, time.Minute), cmp.Or(opts.Patience, 5*time.Minute)
+
+	opts.Isolation = cmp.Or(opts.Isolation, provider.Container)
+	opts.Overcommit = cmp.Or(opts.Overcommit, 4)
+	opts.Storage = cmp.Or(opts.Storage, 10<<30)
+	opts.ScheduleTimeout = cmp.Or(opts.ScheduleTimeout, time.Minute)
+	opts.Patience = cmp.Or(opts.Patience, 5*time.Minute)
 	opts.Namespace = cmp.Or(opts.Namespace, "sandboxes")
 	return newProvider(opts)
 }
 
+// name returns the provider's name.
 func (o Options) name() string {
 	if o.RuntimeClass == "" {
 		return cmp.Or(o.Name, "kubernetes")
@@ -90,19 +96,27 @@ func (o Options) name() string {
 	return cmp.Or(o.Name, "kubernetes-"+o.RuntimeClass)
 }
 
+// check refuses options that no cluster could serve. Their defaults must have been filled in.
 func (o Options) check() error {
-	_, notAddress := netip.ParseAddrPort(o.Canary)
+	_, canaryErr := netip.ParseAddrPort(o.Canary)
 	switch {
 	case o.AgentImage == "":
-		return &provider.Obstacle{Reason: "Options.AgentImage is not set", Remedy: "build deploy/Dockerfile, and push it where the nodes can pull it"}
+		return &provider.Obstacle{
+			Reason: "Options.AgentImage is not set",
+			Remedy: "build deploy/Dockerfile, and push it where the nodes can pull it",
+		}
 	case o.Isolation == provider.Wasm:
 		return errors.New("a Pod runs Linux programs, so its boundary cannot be wasm")
 	case o.Isolation != provider.Container && o.RuntimeClass == "":
-		return &provider.Obstacle{Reason: fmt.Sprintf("nothing says that the cluster's own runtime is a %s", o.Isolation), Remedy: "name a RuntimeClass"}
-	case o.Canary != "" && notAddress != nil:
-		return fmt.Errorf("Options.Canary: %w", notAddress)
-	case !(o.Overcommit >= 1), o.Storage < 0, o.ScheduleTimeout < 0, o.Patience < 0:
-		return errors.New("Options.Overcommit must be at least 1, and Storage, ScheduleTimeout and Patience cannot be negative")
+		return &provider.Obstacle{
+			Reason: fmt.Sprintf("nothing says that the cluster's own runtime is a %s", o.Isolation),
+			Remedy: "name a RuntimeClass",
+		}
+	case o.Canary != "" && canaryErr != nil:
+		return fmt.Errorf("Options.Canary: %w", canaryErr)
+	case !(o.Overcommit >= 1), o.Storage < 0, o.ScheduleTimeout < 0, o.Patience < 0: // the first is true of NaN too
+		return errors.New("Options.Overcommit must be at least 1, " +
+			"and Storage, ScheduleTimeout and Patience cannot be negative")
 	}
 	return nil
 }

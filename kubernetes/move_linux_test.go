@@ -30,7 +30,8 @@ func TestAProjectMovesBetweenGVisorAndTheCluster(t *testing.T) {
 	machine := func(engine provider.Provider) *sandbox.Manager {
 		return openWith(t, sandbox.Config{
 			Providers: []provider.Provider{engine}, DefaultImage: image,
-			ShareNames: true, RemoteStore: func(string) snapshot.Remote { return cloud.Remote(bucket) }, Snapshots: snapshot.Options{Key: key},
+			ShareNames: true, RemoteStore: func(string) snapshot.Remote { return cloud.Remote(bucket) },
+			Snapshots: snapshot.Options{Key: key},
 		})
 	}
 	local := machine(gvisor.New(gvisor.Options{Binary: testenv.Tool(t, "runsc")}))
@@ -42,7 +43,10 @@ func TestAProjectMovesBetweenGVisorAndTheCluster(t *testing.T) {
 	}
 	const note = "for dir in /root /src /data; do echo $1 >>$dir/log; done"
 
-	sb := create(t, local, sandbox.Spec{Name: "project", Persistence: sandbox.Filesystem, Mounts: []sandbox.Mount{{Path: "/src"}, {Path: "/data", Volume: "data"}}})
+	sb := create(t, local, sandbox.Spec{
+		Name: "project", Persistence: sandbox.Filesystem,
+		Mounts: []sandbox.Mount{{Path: "/src"}, {Path: "/data", Volume: "data"}},
+	})
 	output(t, sb, "mkdir /root; rm /a; set gvisor; "+note)
 	_, err = cluster.Resume(t.Context(), "project", sandbox.Spec{})
 	require.ErrorIs(t, err, sandbox.ErrInUse)
@@ -56,6 +60,7 @@ func TestAProjectMovesBetweenGVisorAndTheCluster(t *testing.T) {
 	require.NoError(t, sb.Pause(t.Context()))
 
 	sb = resume(local)
-	assert.Equal(t, "gvisor cluster gvisor cluster gvisor cluster", output(t, sb, "echo $(cat /root/log /src/log /data/log; ls /a /b 2>/dev/null)"))
+	assert.Equal(t, "gvisor cluster gvisor cluster gvisor cluster",
+		output(t, sb, "echo $(cat /root/log /src/log /data/log; ls /a /b 2>/dev/null)"))
 	require.NoError(t, sb.Close())
 }

@@ -20,12 +20,14 @@ import (
 func TestBadOptionsAreRefusedBeforeAnyRequest(t *testing.T) {
 	absent := filepath.Join(t.TempDir(), "absent")
 	for want, opts := range map[string]Options{
-		"AgentImage is not set":        {},
-		"name a RuntimeClass":          {AgentImage: "agent", Isolation: provider.MicroVM},
-		"cannot be wasm":               {AgentImage: "agent", Isolation: provider.Wasm, RuntimeClass: "spin"},
-		"Options.Canary":               {AgentImage: "agent", Canary: "name.test:80"},
-		"at least 1":                   {AgentImage: "agent", Overcommit: 0.5},
-		"the node selector asks for":   {AgentImage: "agent", NodeSelector: map[string]string{corev1.LabelArchStable: "s390x"}},
+		"AgentImage is not set": {},
+		"name a RuntimeClass":   {AgentImage: "agent", Isolation: provider.MicroVM},
+		"cannot be wasm":        {AgentImage: "agent", Isolation: provider.Wasm, RuntimeClass: "spin"},
+		"Options.Canary":        {AgentImage: "agent", Canary: "name.test:80"},
+		"at least 1":            {AgentImage: "agent", Overcommit: 0.5},
+		"the node selector asks for": {
+			AgentImage: "agent", NodeSelector: map[string]string{corev1.LabelArchStable: "s390x"},
+		},
 		"read the cluster's credentia": {AgentImage: "agent"},
 	} {
 		opts.Kubeconfig = absent
@@ -67,7 +69,9 @@ func TestOnlyAPodWithoutAnOwnerIsSwept(t *testing.T) {
 		{"an agent that outstays its link", time.Hour, ended, running, true},
 	} {
 		p := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{CreationTimestamp: metav1.NewTime(time.Now().Add(-c.age))}}
-		p.Status.ContainerStatuses = []corev1.ContainerStatus{{Name: linkContainer, State: c.link}, {Name: guestContainer, State: c.guest}}
+		p.Status.ContainerStatuses = []corev1.ContainerStatus{
+			{Name: linkContainer, State: c.link}, {Name: guestContainer, State: c.guest},
+		}
 		assert.Equal(t, c.want, isAbandoned(p, 5*time.Minute), c.name)
 	}
 }
@@ -81,15 +85,19 @@ func TestAPodThatLostALabelIsRefused(t *testing.T) {
 func TestAutoscalersAreToldWhetherToEvict(t *testing.T) {
 	policy, err := os.ReadFile("../deploy/admission.yaml")
 	require.NoError(t, err)
-	for evictable, want := range map[bool]string{false: "karpenter.sh/do-not-disrupt", true: "cluster-autoscaler.kubernetes.io/safe-to-evict"} {
-		assert.Equal(t, map[string]string{want: "true"}, Options{Evictable: evictable, Overcommit: 1}.newPod(provider.Config{}, "image").Annotations)
+	for evictable, want := range map[bool]string{
+		false: "karpenter.sh/do-not-disrupt", true: "cluster-autoscaler.kubernetes.io/safe-to-evict",
+	} {
+		assert.Equal(t, map[string]string{want: "true"},
+			Options{Evictable: evictable, Overcommit: 1}.newPod(provider.Config{}, "image").Annotations)
 		assert.Contains(t, string(policy), "'"+want+"'")
 	}
 }
 
 func TestProvidersCanBeToldApart(t *testing.T) {
 	for want, opts := range map[string]Options{
-		"kubernetes": {}, "kubernetes-kata": {RuntimeClass: "kata"}, "east": {Name: "east"}, "west": {Name: "west", RuntimeClass: "kata"},
+		"kubernetes": {}, "kubernetes-kata": {RuntimeClass: "kata"}, "east": {Name: "east"},
+		"west": {Name: "west", RuntimeClass: "kata"},
 	} {
 		assert.Equal(t, want, New(opts).Name())
 	}

@@ -3,7 +3,6 @@ package kubernetes
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"runtime"
 	"slices"
@@ -19,7 +18,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// permissions are those of deploy/rbac.yaml.
+// permissions are what the provider needs in its namespace. deploy/rbac.yaml grants them.
 var permissions = []authorizationv1.ResourceAttributes{
 	{Verb: "create", Resource: "pods"},
 	{Verb: "get", Resource: "pods"},
@@ -31,13 +30,16 @@ var permissions = []authorizationv1.ResourceAttributes{
 	{Verb: "list", Resource: "networkpolicies", Group: networkingv1.GroupName},
 }
 
-// Probe starts no Pod. That the policy is enforced is for each Pod to show, on its own node.
+// Probe checks the options, the credentials, the admission of a Pod and the NetworkPolicies. It starts no Pod: each
+// Pod tests for itself, on its own node, that the policy is enforced.
 func (e *engine) Probe(ctx context.Context, _ provider.Dirs) (caps provider.Capabilities, _ error) {
 	if err := e.opts.check(); err != nil {
 		return caps, err
 	}
 	if arch, ok := e.opts.NodeSelector[corev1.LabelArchStable]; ok && arch != runtime.GOARCH {
-		return caps, fmt.Errorf("images are chosen for this machine's architecture, %s, and the node selector asks for %s", runtime.GOARCH, arch)
+		return caps, fmt.Errorf(
+			"images are chosen for this machine's architecture, %s, and the node selector asks for %s",
+			runtime.GOARCH, arch)
 	}
 	c, err := e.cluster()
 	if err != nil {
@@ -51,36 +53,64 @@ func (e *engine) Probe(ctx context.Context, _ provider.Dirs) (caps provider.Capa
 		return caps, err
 	}
 	e.sweepIfDue(c)
-	wanted := e.opts.newPod(provider.Config{ID: "probe", Limits: provider.Limits{Memory: 64 << 20, CPUs: 0.1}}, e.opts.AgentImage)
-	admitted, err := c.create(ctx, wanted, true)
-	if err != nil && strings.Contains(err.Error(), "exceeded quota") { // which passes, and each start will say so until then
-		admitted, err = wanted, nil
-	}
-	if err == nil {
-		err = checkUnaltered(wanted, admitted)
-	}
+	admitted, err := e.dryRunPod(ctx, c)
 	if err != nil {
 		return caps, err
 	}
-	return caps, c.checkPolicies(ctx, admitted.Labels) // a webhook may have added some
+	return caps, c.checkPolicies(ctx, admitted.Labels) // a webhook may have added labels
 }
 
+// dryRunPod returns a small Pod as the cluster would admit it, without creating the Pod.
+func (e *engine) dryRunPod(ctx context.Context, c *cluster) (*corev1.Pod, error) {
+	cfg := provider.Config{ID: "probe", Limits: provider.Limits{Memory: 64 << 20, CPUs: 0.1}}
+	wanted := e.opts.newPod(cfg, e.opts.AgentImage)
+	admitted, err := c.create(ctx, wanted, true)
+	// A full quota is temporary, so it does not fail the probe. Each start reports it for as long as it lasts.
+	if err != nil && strings.Contains(err.Error(), "exceeded quota") {
+		return wanted, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	return admitted, checkUnaltered(wanted, admitted)
+}
+
+// capabilities returns what the provider can do with these options, on any cluster.
 func (o Options) capabilities() provider.Capabilities {
-	noDisk := provider.Obstacle{Reason: "a Pod cannot see this machine's disk", Remedy: "use an image, and copy files in"}
-	fixed := provider.Obstacle{Reason: "a Pod keeps the size that it started with"}
+	noDisk := provider.Obstacle{
+		Reason: "a Pod cannot see this machine's disk",
+		Remedy: "use an image, and copy files in",
+	}
+	fixedSize := provider.Obstacle{Reason: "a Pod keeps the size that it started with"}
 	caps := provider.Capabilities{
-		Remote: true, Persistence: provider.Filesystem, NoMorePersistence: provider.Obstacle{Reason: "Kubernetes cannot restore a Pod's memory"},
+		Remote:            true,
+		Persistence:       provider.Filesystem,
+		NoMorePersistence: provider.Obstacle{Reason: "Kubernetes cannot restore a Pod's memory"},
 		Features: []provider.Feature{
-			provider.OCIImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users, provider.Ports, provider.Egress,
+			provider.OCIImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users,
+			provider.Ports, provider.Egress,
 			provider.MemoryLimit, provider.CPULimit, provider.ExactLayers, provider.ExactMetadata,
 		},
 		Missing: map[provider.Feature]provider.Obstacle{
-			provider.Binds: noDisk, provider.DirImages: noDisk, provider.HostImage: noDisk, provider.Resize: fixed, provider.Growth: fixed,
-			provider.WasmImages:   {Reason: "it runs only Linux programs"},
-			provider.CopyOnWrite:  {Reason: "a Pod may not mount, so each tree is copied into it"},
-			provider.DurableFiles: {Reason: "a Pod's files end with the Pod", Remedy: "take snapshots as the work goes on"},
-			provider.ProcessLimit: {Reason: "Kubernetes has one for all of a node's Pods", Remedy: "set the kubelet's podPidsLimit"},
-			provider.DiskLimit:    {Reason: "Kubernetes evicts a Pod in place of refusing its write", Remedy: "set Options.Storage"},
+			provider.Binds:       noDisk,
+			provider.DirImages:   noDisk,
+			provider.HostImage:   noDisk,
+			provider.Resize:      fixedSize,
+			provider.Growth:      fixedSize,
+			provider.WasmImages:  {Reason: "a Pod runs only Linux programs"},
+			provider.CopyOnWrite: {Reason: "a Pod may not mount, so each tree is copied into it"},
+			provider.DurableFiles: {
+				Reason: "a Pod's files end with the Pod",
+				Remedy: "take snapshots as the work goes on",
+			},
+			provider.ProcessLimit: {
+				Reason: "Kubernetes has one process limit for all of a node's Pods",
+				Remedy: "set the kubelet's podPidsLimit",
+			},
+			provider.DiskLimit: {
+				Reason: "Kubernetes evicts a Pod in place of refusing its write",
+				Remedy: "set Options.Storage",
+			},
 		},
 	}
 	declare := func(feature provider.Feature, has bool, whyNot provider.Obstacle) {
@@ -90,33 +120,41 @@ func (o Options) capabilities() provider.Capabilities {
 			caps.Missing[feature] = whyNot
 		}
 	}
-	declare(provider.GPUs, o.GPUResource != "", provider.Obstacle{Reason: "it has not been told their resource's name", Remedy: "set Options.GPUResource"})
-	for _, feature := range []provider.Feature{provider.NewPrivileges, provider.ProtectedInit} {
-		declare(feature, o.Isolation == provider.Container, provider.Obstacle{Reason: "that depends on settings of the node's runtime, which cannot be seen"})
+	declare(provider.GPUs, o.GPUResource != "", provider.Obstacle{
+		Reason: "the provider has not been told the name of the GPUs' resource",
+		Remedy: "set Options.GPUResource",
+	})
+	hiddenSettings := provider.Obstacle{
+		Reason: "the feature depends on settings of the node's runtime, which cannot be seen",
 	}
+	declare(provider.NewPrivileges, o.Isolation == provider.Container, hiddenSettings)
+	declare(provider.ProtectedInit, o.Isolation == provider.Container, hiddenSettings)
 	return caps
 }
 
+// version returns the API server's version.
 func (c *cluster) version(ctx context.Context) (string, error) {
-	var info version.Info
-	text, err := c.api.Get().AbsPath("/version").Timeout(requestTimeout).Do(quiet(ctx)).Raw()
-	if err == nil {
-		err = json.Unmarshal(text, &info)
+	what := "reach the cluster at " + c.config.Host
+	text, err := c.api.Get().AbsPath("/version").Timeout(requestTimeout).Do(withoutLogging(ctx)).Raw()
+	if err != nil {
+		return "", wrapAPIError(what, err)
 	}
-	return info.GitVersion, explainAPI("reach the cluster at "+c.config.Host, err)
+	var info version.Info
+	if err := json.Unmarshal(text, &info); err != nil {
+		return "", wrapAPIError(what, err)
+	}
+	return info.GitVersion, nil
 }
 
+// checkPermissions returns an obstacle that lists each of permissions that the credentials lack.
 func (c *cluster) checkPermissions(ctx context.Context) error {
 	var missing []string
 	for _, needed := range permissions {
-		needed.Namespace = c.namespace
-		review := &authorizationv1.SelfSubjectAccessReview{Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &needed}}
-		body, err := json.Marshal(review)
-		request := c.api.Post().AbsPath("/apis", authorizationv1.SchemeGroupVersion.String(), "selfsubjectaccessreviews").Body(body)
-		if err = errors.Join(err, send(ctx, "ask what the credentials allow", request.SetHeader("Content-Type", "application/json"), review)); err != nil {
+		isAllowed, err := c.isAllowed(ctx, needed)
+		if err != nil {
 			return err
 		}
-		if !review.Status.Allowed {
+		if !isAllowed {
 			missing = append(missing, strings.TrimSuffix(needed.Verb+" "+needed.Resource+"/"+needed.Subresource, "/"))
 		}
 	}
@@ -124,14 +162,38 @@ func (c *cluster) checkPermissions(ctx context.Context) error {
 		return nil
 	}
 	return &provider.Obstacle{
-		Reason: fmt.Sprintf("its credentials lack the permission to %s in the namespace %q", strings.Join(missing, ", "), c.namespace), Remedy: "apply deploy/rbac.yaml",
+		Reason: fmt.Sprintf("the credentials lack the permission to %s in the namespace %q",
+			strings.Join(missing, ", "), c.namespace),
+		Remedy: "apply deploy/rbac.yaml",
 	}
 }
 
-// checkPolicies needs one that isolates the Pods both ways, and none that allows them anything.
-func (c *cluster) checkPolicies(ctx context.Context, ofPods labels.Set) error {
+// isAllowed asks the API server whether the credentials allow an action in the namespace.
+func (c *cluster) isAllowed(ctx context.Context, action authorizationv1.ResourceAttributes) (bool, error) {
+	action.Namespace = c.namespace
+	review := &authorizationv1.SelfSubjectAccessReview{
+		Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &action},
+	}
+	body, err := json.Marshal(review)
+	if err != nil {
+		return false, err
+	}
+	request := c.api.Post().
+		AbsPath("/apis", authorizationv1.SchemeGroupVersion.String(), "selfsubjectaccessreviews").
+		Body(body).
+		SetHeader("Content-Type", "application/json")
+	if err := send(ctx, "ask what the credentials allow", request, review); err != nil {
+		return false, err
+	}
+	return review.Status.Allowed, nil
+}
+
+// checkPolicies returns an obstacle unless the namespace's NetworkPolicies isolate Pods with the given labels in both
+// directions, and none of them allows those Pods any traffic.
+func (c *cluster) checkPolicies(ctx context.Context, labelsOfPods labels.Set) error {
 	var policies networkingv1.NetworkPolicyList
-	request := c.api.Get().AbsPath("/apis", networkingv1.SchemeGroupVersion.String()).Namespace(c.namespace).Resource("networkpolicies")
+	request := c.api.Get().AbsPath("/apis", networkingv1.SchemeGroupVersion.String()).
+		Namespace(c.namespace).Resource("networkpolicies")
 	if err := send(ctx, "list NetworkPolicies", request, &policies); err != nil {
 		return err
 	}
@@ -141,15 +203,22 @@ func (c *cluster) checkPolicies(ctx context.Context, ofPods labels.Set) error {
 		switch {
 		case err != nil:
 			return fmt.Errorf("NetworkPolicy %s: %w", policy.Name, err)
-		case !selector.Matches(ofPods):
+		case !selector.Matches(labelsOfPods):
 		case len(policy.Spec.Ingress)+len(policy.Spec.Egress) > 0:
-			return &provider.Obstacle{Reason: fmt.Sprintf("the NetworkPolicy %q gives sandboxes a network", policy.Name), Remedy: "keep them in a namespace of their own"}
+			return &provider.Obstacle{
+				Reason: fmt.Sprintf("the NetworkPolicy %q gives sandboxes a network", policy.Name),
+				Remedy: "keep them in a namespace of their own",
+			}
 		default:
 			isolated = append(isolated, policy.Spec.PolicyTypes...)
 		}
 	}
-	if !slices.Contains(isolated, networkingv1.PolicyTypeIngress) || !slices.Contains(isolated, networkingv1.PolicyTypeEgress) {
-		return &provider.Obstacle{Reason: fmt.Sprintf("no NetworkPolicy cuts off the Pods in the namespace %q", c.namespace), Remedy: "apply deploy/networkpolicy.yaml"}
+	if !slices.Contains(isolated, networkingv1.PolicyTypeIngress) ||
+		!slices.Contains(isolated, networkingv1.PolicyTypeEgress) {
+		return &provider.Obstacle{
+			Reason: fmt.Sprintf("no NetworkPolicy cuts off the Pods in the namespace %q", c.namespace),
+			Remedy: "apply deploy/networkpolicy.yaml",
+		}
 	}
 	return nil
 }

@@ -26,15 +26,19 @@ func TestAPullIsTriedAgainIfThatCanHelp(t *testing.T) {
 		states []*corev1.Pod
 		says   string
 	}{
-		"throttled":    {states: failures(2*maxPulls, "pull QPS exceeded")},
-		"a few faults": {states: failures(maxPulls-1, "503 Service Unavailable")},
-		"many faults":  {failures(maxPulls, "503 Service Unavailable"), "503"},
-		"absent":       {failures(1, "registry.test/image: not found"), "not found"},
-		"denied":       {failures(1, "401 Unauthorized"), "401"},
-		"seen late":    {[]*corev1.Pod{waiting("ImagePullBackOff", "Back-off pulling image: ErrImagePull: manifest unknown")}, "unknown"},
-		"a bad name":   {[]*corev1.Pod{waiting("InvalidImageName", "must be lowercase")}, "lowercase"},
+		"pullThrottled": {states: failures(2*maxFailedPulls, "pull QPS exceeded")},
+		"a few faults":  {states: failures(maxFailedPulls-1, "503 Service Unavailable")},
+		"many faults":   {failures(maxFailedPulls, "503 Service Unavailable"), "503"},
+		"absent":        {failures(1, "registry.test/image: not found"), "not found"},
+		"denied":        {failures(1, "401 Unauthorized"), "401"},
+		"seen late": {
+			[]*corev1.Pod{waiting("ImagePullBackOff", "Back-off pulling image: ErrImagePull: manifest unknown")},
+			"unknown",
+		},
+		"a bad name": {[]*corev1.Pod{waiting("InvalidImageName", "must be lowercase")}, "lowercase"},
 	} {
-		err := newFake(t, Options{}, script{createPod: {pending}, listPods: {events("MODIFIED", append(c.states, podWith(running))...)}}).start(t)
+		err := newFake(t, Options{},
+			script{createPod: {pending}, listPods: {events("MODIFIED", append(c.states, podWith(running))...)}}).start(t)
 		if c.says == "" {
 			assert.NoError(t, err, name)
 		} else if assert.ErrorIs(t, err, ErrPullFailed, name) {
@@ -51,7 +55,7 @@ func TestACreateOutlastsARaceForTheQuota(t *testing.T) {
 	f := newFake(t, Options{}, script{createPod: {conflict}})
 	assert.True(t, apierrors.IsConflict(f.start(t)))
 	assert.Len(t, f.requests(createPod), maxCreates)
-	assert.NoFileExists(t, notePath(f.dirs))
+	assert.NoFileExists(t, recordPath(f.dirs))
 }
 
 func TestARepeatedCreateLeavesNoPodBehind(t *testing.T) {
@@ -59,7 +63,10 @@ func TestARepeatedCreateLeavesNoPodBehind(t *testing.T) {
 		w.Header().Set("Retry-After", "0")
 		refuse(http.StatusInternalServerError, metav1.StatusReasonServerTimeout)(w, r)
 	}
-	f := newFake(t, Options{}, script{createPod: {storedButFailed, refuse(http.StatusConflict, metav1.StatusReasonAlreadyExists)}, getPod: {started}})
+	f := newFake(t, Options{}, script{
+		createPod: {storedButFailed, refuse(http.StatusConflict, metav1.StatusReasonAlreadyExists)},
+		getPod:    {started},
+	})
 	assert.NoError(t, f.start(t))
 
 	// The Pod that was stored may have used up the quota.
@@ -73,7 +80,8 @@ func TestAWatchIsMadeAgain(t *testing.T) {
 	expired := events("ERROR", status(http.StatusGone, metav1.StatusReasonExpired))
 	t.Run("without an expired version", func(t *testing.T) {
 		t.Parallel()
-		f := newFake(t, Options{}, script{createPod: {pending}, getPod: {pending}, listPods: {expired, events("ADDED", podWith(running))}})
+		f := newFake(t, Options{},
+			script{createPod: {pending}, getPod: {pending}, listPods: {expired, events("ADDED", podWith(running))}})
 		require.NoError(t, f.start(t))
 		watches := f.requests(listPods)
 		assert.Equal(t, "7", watches[0].FormValue("resourceVersion"))
@@ -85,11 +93,13 @@ func TestAWatchIsMadeAgain(t *testing.T) {
 	})
 	t.Run("while a new server forbids it", func(t *testing.T) {
 		t.Parallel()
-		f := newFake(t, Options{}, script{createPod: {pending}, getPod: {forbidden}, listPods: {expired, forbidden, events("ADDED", podWith(running))}})
+		f := newFake(t, Options{},
+			script{createPod: {pending}, getPod: {forbidden}, listPods: {expired, forbidden, events("ADDED", podWith(running))}})
 		assert.NoError(t, f.start(t))
 	})
 	t.Run("unless it was never allowed", func(t *testing.T) {
-		assert.ErrorIs(t, newFake(t, Options{}, script{createPod: {pending}, listPods: {forbidden}}).start(t), fs.ErrPermission)
+		assert.ErrorIs(t, newFake(t, Options{}, script{createPod: {pending}, listPods: {forbidden}}).start(t),
+			fs.ErrPermission)
 	})
 }
 
@@ -97,7 +107,8 @@ func TestAnAgentOfAnotherReleaseIsNamed(t *testing.T) {
 	_, refusal := podconfig.ParseSettings(`{"version":2}`)
 	p := waiting("PodInitializing", "")
 	p.Status.InitContainerStatuses = []corev1.ContainerStatus{{
-		Name: firstContainer, State: corev1.ContainerState{Terminated: &corev1.ContainerStateTerminated{ExitCode: 1, Message: refusal.Error()}},
+		Name:  prepareContainer,
+		State: corev1.ContainerState{Terminated: &corev1.ContainerStateTerminated{ExitCode: 1, Message: refusal.Error()}},
 	}}
 	err := newFake(t, Options{}, script{createPod: {pending}, listPods: {events("MODIFIED", p)}}).start(t)
 	assert.ErrorIs(t, err, errors.ErrUnsupported)
@@ -108,15 +119,21 @@ func TestPoliciesAreMatchedWithTheLabelsThatAPodGets(t *testing.T) {
 	probe := func(team string) error {
 		admitted := podWith(running)
 		admitted.Labels["team"] = team
-		policies := networkingv1.NetworkPolicyList{TypeMeta: metav1.TypeMeta{APIVersion: "networking.k8s.io/v1", Kind: "NetworkPolicyList"}, Items: []networkingv1.NetworkPolicy{
-			{Spec: networkingv1.NetworkPolicySpec{PolicyTypes: []networkingv1.PolicyType{networkingv1.PolicyTypeIngress, networkingv1.PolicyTypeEgress}}},
+		listType := metav1.TypeMeta{APIVersion: "networking.k8s.io/v1", Kind: "NetworkPolicyList"}
+		policies := networkingv1.NetworkPolicyList{TypeMeta: listType, Items: []networkingv1.NetworkPolicy{
+			{Spec: networkingv1.NetworkPolicySpec{
+				PolicyTypes: []networkingv1.PolicyType{networkingv1.PolicyTypeIngress, networkingv1.PolicyTypeEgress},
+			}},
 			{ObjectMeta: metav1.ObjectMeta{Name: "open"}, Spec: networkingv1.NetworkPolicySpec{
-				PodSelector: metav1.LabelSelector{MatchLabels: map[string]string{"team": "web"}}, Egress: []networkingv1.NetworkPolicyEgressRule{{}},
+				PodSelector: metav1.LabelSelector{MatchLabels: map[string]string{"team": "web"}},
+				Egress:      []networkingv1.NetworkPolicyEgressRule{{}},
 			}},
 		}}
 		f := newFake(t, Options{}, script{
 			"GET /version": {answer(http.StatusOK, struct{}{})}, createPod: {answer(http.StatusCreated, admitted)},
-			"POST /apis/authorization.k8s.io/v1/selfsubjectaccessreviews":         {answer(http.StatusCreated, map[string]any{"status": map[string]bool{"allowed": true}})},
+			"POST /apis/authorization.k8s.io/v1/selfsubjectaccessreviews": {
+				answer(http.StatusCreated, map[string]any{"status": map[string]bool{"allowed": true}}),
+			},
 			"GET /apis/networking.k8s.io/v1/namespaces/sandboxes/networkpolicies": {answer(http.StatusOK, policies)},
 		})
 		_, err := f.Probe(t.Context(), f.dirs)

@@ -17,57 +17,63 @@ const (
 	sweepPage     = 500
 )
 
-// sweepIfDue does not hold up its caller. What one sweep fails to do is left to the next.
+// sweepIfDue starts a sweep in the background, at most once in sweepInterval. What one sweep fails to do is left to
+// the next.
 func (e *engine) sweepIfDue(c *cluster) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if time.Since(e.swept) > sweepInterval {
-		e.swept = time.Now()
+	if time.Since(e.lastSweep) > sweepInterval {
+		e.lastSweep = time.Now()
 		go c.sweep(e.opts.Patience)
 	}
 }
 
-// sweep deletes the Pods of owners that never came back to their state directories.
-func (c *cluster) sweep(patience time.Duration) {
+// sweep deletes abandoned Pods: those whose owners died, and never came back to reclaim them.
+func (c *cluster) sweep(ownerTimeout time.Duration) {
 	ctx, cancel := context.WithTimeout(context.Background(), sweepInterval)
 	defer cancel()
-	for _, name := range c.listAbandoned(ctx, patience) {
+	for _, name := range c.listAbandoned(ctx, ownerTimeout) {
 		_ = c.remove(ctx, name)
 	}
 }
 
-// listAbandoned takes all pages at once, since their tokens expire. After a failure it returns what it has.
-func (c *cluster) listAbandoned(ctx context.Context, patience time.Duration) (names []string) {
+// listAbandoned returns the names of abandoned Pods. It reads all pages before anything is deleted, since the pages'
+// tokens expire. After a failure it returns the names that it has.
+func (c *cluster) listAbandoned(ctx context.Context, ownerTimeout time.Duration) (names []string) {
 	options := metav1.ListOptions{LabelSelector: labels.Set(podLabels).String(), Limit: sweepPage}
 	for {
 		var page corev1.PodList
-		if send(ctx, "list Pods", c.pods(http.MethodGet).VersionedParams(&options, c.parameters), &page) != nil {
+		request := c.pods(http.MethodGet).VersionedParams(&options, c.parameters)
+		if err := send(ctx, "list Pods", request, &page); err != nil {
 			return names
 		}
 		for i := range page.Items {
-			if p := &page.Items[i]; isAbandoned(p, patience) {
+			if p := &page.Items[i]; isAbandoned(p, ownerTimeout) {
 				names = append(names, p.Name)
 			}
 		}
-		if options.Continue = page.Continue; page.Continue == "" {
+		if page.Continue == "" {
 			return names
 		}
+		options.Continue = page.Continue
 	}
 }
 
-// isAbandoned leaves an owner time to read why its Pod ended. A Pod that runs has an owner, since its link would end otherwise.
-func isAbandoned(p *corev1.Pod, patience time.Duration) bool {
+// isAbandoned reports whether a Pod never started, or ended long enough ago for its owner to have read why. A Pod
+// that runs has an owner, since its link would end otherwise.
+func isAbandoned(p *corev1.Pod, ownerTimeout time.Duration) bool {
 	if p.DeletionTimestamp != nil {
 		return false
 	}
 	if whyEnded(p) == nil {
-		return stateOf(p, guestContainer).Running == nil && time.Since(p.CreationTimestamp.Time) > podconfig.StartTimeout+patience
+		age := time.Since(p.CreationTimestamp.Time)
+		return stateOf(p, guestContainer).Running == nil && age > podconfig.StartTimeout+ownerTimeout
 	}
-	last := p.CreationTimestamp.Time
+	lastChange := p.CreationTimestamp.Time
 	for _, c := range p.Status.Conditions {
-		if c.LastTransitionTime.After(last) {
-			last = c.LastTransitionTime.Time
+		if c.LastTransitionTime.After(lastChange) {
+			lastChange = c.LastTransitionTime.Time
 		}
 	}
-	return time.Since(last) > min(patience, time.Minute)
+	return time.Since(lastChange) > min(ownerTimeout, time.Minute)
 }

@@ -18,28 +18,28 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-const (
-	// maxPipe is the most that a process can have left unread in a pipe.
-	maxPipe = 1 << 20
-	// A pipe goes from usualPipe to busyPipe once its writer has filled it.
-	usualPipe = 64 << 10
-	busyPipe  = 256 << 10
-	endOfFile = 0x04 // Ctrl-D
-)
+// endOfFile is Ctrl-D.
+const endOfFile = 0x04
 
-// A child is a command that the host started.
+// longAgo is a deadline that has passed, which interrupts a read or a write.
+var longAgo = time.Unix(1, 0)
+
+// A child is a command that the host started. It implements proctable.Child.
 type child struct {
 	process
 	forker  *forker
 	streams *stdio
-	relays  sync.WaitGroup
-	// isHungUp says that the host has sent it SIGHUP.
+	// relays counts the output streams that have yet to deliver what was written before the exit.
+	relays sync.WaitGroup
+	// isHungUp says that the host has sent the command SIGHUP.
 	isHungUp atomic.Bool
 
-	inputMu sync.Mutex
-	midLine bool // the last input did not end a line
+	// inputMu is held for each write to the command's input, and guards isMidLine.
+	inputMu   sync.Mutex
+	isMidLine bool // the last input did not end a line
 }
 
+// newChild starts copying the output of p to stdout and stderr.
 func newChild(f *forker, p process, streams *stdio, stdout, stderr io.Writer) *child {
 	c := &child{process: p, forker: f, streams: streams}
 	c.startRelay(streams.stdout, stdout)
@@ -49,75 +49,23 @@ func newChild(f *forker, p process, streams *stdio, stdout, stderr io.Writer) *c
 	return c
 }
 
-var relayBuffers = sync.Pool{New: func() any { return new([busyPipe]byte) }}
-
-// startRelay passes on what is written up to the command's exit. Background
-// processes may write more, which is read and dropped so that they live on.
 func (c *child) startRelay(from *os.File, to io.Writer) {
 	c.relays.Add(1)
-	go func() {
-		defer from.Close()
-		buf := relayBuffers.Get().(*[busyPipe]byte)
-		_, err := io.CopyBuffer(to, &growing{file: from}, buf[:])
-		if errors.Is(err, os.ErrDeadlineExceeded) {
-			_, _ = io.CopyBuffer(to, io.LimitReader(pending{from}, maxPipe), buf[:]) // ends in EAGAIN
-		}
-		relayBuffers.Put(buf)
-		c.relays.Done()
-		if errors.Is(err, os.ErrDeadlineExceeded) {
-			_ = from.SetReadDeadline(time.Time{})
-			_, _ = io.Copy(io.Discard, struct{ io.Reader }{from})
-		}
-	}()
-}
-
-// growing widens a pipe the first time that it is found full, so that its two ends take fewer turns.
-type growing struct {
-	file     *os.File
-	hasGrown bool
-}
-
-func (g *growing) Read(buf []byte) (int, error) {
-	n, err := g.file.Read(buf)
-	if n >= usualPipe && !g.hasGrown {
-		g.hasGrown = true
-		_ = withFD(g.file, func(fd int) error { // it is only quicker
-			if size, err := unix.FcntlInt(uintptr(fd), unix.F_GETPIPE_SZ, 0); err != nil || size >= busyPipe {
-				return err
-			}
-			_, err := unix.FcntlInt(uintptr(fd), unix.F_SETPIPE_SZ, busyPipe)
-			return err
-		})
-	}
-	return n, err
-}
-
-// pending reads only what is already there.
-type pending struct{ file *os.File }
-
-func (p pending) Read(buf []byte) (n int, err error) {
-	err = withFD(p.file, func(fd int) error {
-		for n, err = unix.Read(fd, buf); errors.Is(err, unix.EINTR); {
-			n, err = unix.Read(fd, buf)
-		}
-		return err
-	})
-	if err == nil && n == 0 {
-		err = io.EOF
-	}
-	return max(n, 0), err
+	go relayOutput(from, to, c.relays.Done)
 }
 
 func (c *child) PID() int { return c.pid }
 
+// Wait returns once the command has exited and its output has been delivered.
 func (c *child) Wait() provider.Exit {
 	status := <-c.status
 	if c.isHungUp.Load() && status.Signaled() {
-		// Linux does this for a terminal's foreground group. gVisor does not, and a command may have no terminal.
+		// Pass the hangup on to the command's process group. Linux does so for a terminal's foreground group, but
+		// gVisor does not, and a command may have no terminal.
 		_ = unix.Kill(-c.pid, unix.SIGHUP) // the group may be empty
 	}
 	for _, output := range []*os.File{c.streams.stdout, c.streams.stderr} {
-		_ = output.SetReadDeadline(time.Unix(1, 0)) // it may be nil, or closed already
+		_ = output.SetReadDeadline(longAgo) // output may be nil, or closed already
 	}
 	c.relays.Wait()
 	if !c.streams.terminal {
@@ -127,10 +75,13 @@ func (c *child) Wait() provider.Exit {
 	if status.Signaled() {
 		exit = provider.Killed(provider.Signal(status.Signal()))
 	}
-	exit.OutOfMemory = exit.ExitCode == provider.Killed(provider.SIGKILL).ExitCode && c.forker.oomKills() > c.oomKills
+	// A shell passes on the status of a child that was killed, so the code counts and not only the signal.
+	looksKilled := exit.ExitCode == provider.Killed(provider.SIGKILL).ExitCode
+	exit.OutOfMemory = looksKilled && c.forker.oomKills() > c.oomKillsAtStart
 	return exit
 }
 
+// Input writes data to the command's standard input. It waits for the command to read, until ctx ends.
 func (c *child) Input(ctx context.Context, data []byte) error {
 	stdin := c.streams.stdin
 	if stdin == nil {
@@ -140,12 +91,12 @@ func (c *child) Input(ctx context.Context, data []byte) error {
 	defer c.inputMu.Unlock()
 	interrupted := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {
-		_ = stdin.SetWriteDeadline(time.Unix(1, 0))
+		_ = stdin.SetWriteDeadline(longAgo)
 		close(interrupted)
 	})
 	n, err := stdin.Write(data)
 	if n > 0 {
-		c.midLine = data[n-1] != '\n' && data[n-1] != '\r' && data[n-1] != endOfFile
+		c.isMidLine = data[n-1] != '\n' && data[n-1] != '\r' && data[n-1] != endOfFile
 	}
 	if !stop() {
 		<-interrupted
@@ -158,8 +109,8 @@ func (c *child) Input(ctx context.Context, data []byte) error {
 	return nil
 }
 
-// CloseInput on a terminal types Ctrl-D, which means the end only at the start
-// of a line.
+// CloseInput ends the command's input. On a terminal it types Ctrl-D, twice if need be, since that key means the end
+// of the input only at the start of a line.
 func (c *child) CloseInput() error {
 	if !c.streams.terminal {
 		c.streams.stdin.Close()
@@ -167,13 +118,14 @@ func (c *child) CloseInput() error {
 	}
 	c.inputMu.Lock()
 	keys := []byte{endOfFile}
-	if c.midLine {
+	if c.isMidLine {
 		keys = append(keys, endOfFile)
 	}
 	c.inputMu.Unlock()
 	return c.Input(context.Background(), keys)
 }
 
+// Signal sends sig to the command's first process alone.
 func (c *child) Signal(sig provider.Signal) error {
 	if sig == provider.SIGHUP {
 		c.isHungUp.Store(true)
@@ -185,6 +137,7 @@ func (c *child) Signal(sig provider.Signal) error {
 	return err
 }
 
+// Resize sets the size of the command's terminal.
 func (c *child) Resize(size provider.WindowSize) error {
 	if !c.streams.terminal {
 		return fmt.Errorf("%w: the command has no terminal", fs.ErrInvalid)
@@ -192,4 +145,5 @@ func (c *child) Resize(size provider.WindowSize) error {
 	return c.streams.resize(size)
 }
 
+// Kill ends the command and all its descendants.
 func (c *child) Kill(ctx context.Context) error { return c.forker.killTree(ctx, c.process) }

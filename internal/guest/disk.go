@@ -20,42 +20,47 @@ const flushInterval = time.Second
 
 // A Disk holds the changes of a guest that has its own kernel, and so its own page cache.
 type Disk interface {
-	// Sync writes out the cache. A disk that fails ends the machine, so that no exit or output follows a lost write.
+	// Sync writes out the page cache. If the disk fails, Sync ends the machine, so that the host never sees an exit
+	// or output that followed a lost write.
 	Sync() error
 	// FreezeDisk and ThawDisk are described at [wire.DiskGuest].
 	FreezeDisk() ([]wire.Extent, error)
 	ThawDisk() error
 }
 
-// A flusher syncs a [Disk] before the host hears of what was written to it: before a command's
-// output and exit, and before the answer to a change of files.
+// A flusher syncs a [Disk] before the host learns of what was written to the disk: before a command's output and
+// exit, and before the answer to a change of files.
 type flusher struct {
 	Disk
+	// isOn says that the host wants flushes, because the files are to outlast the guest.
 	isOn atomic.Bool
 
-	// syncing is held for each Sync.
-	syncing sync.Mutex
-	mu      sync.Mutex
-	next    *flush // one that has not begun, guarded by mu
+	// syncMu is held for each Sync. It is taken before mu.
+	syncMu sync.Mutex
+	// mu guards next, which is the flush that has been asked for and has not begun.
+	mu   sync.Mutex
+	next *flush
 }
 
-// A flush is one Sync, shared by all who asked before it began.
+// A flush is one Sync, shared by all callers who asked before it began.
 type flush struct {
 	done chan struct{}
-	err  error
+	err  error // set before done is closed
 }
 
-// withDisk returns what the host is served: g itself if disk is nil. It must come before the first command.
-func withDisk(g *guest, disk Disk) wire.Guest {
+// withDisk wraps a so that it flushes disk. It returns a unchanged if disk is nil. It replaces the table of
+// commands, so it must be called before the first command starts.
+func withDisk(a *agent, disk Disk) wire.Guest {
 	if disk == nil {
-		return g
+		return a
 	}
-	d := diskGuest{g, &flusher{Disk: disk}}
-	g.table = proctable.New(d.spawnFlushed)
+	d := diskAgent{a, &flusher{Disk: disk}}
+	a.table = proctable.New(d.spawnFlushed)
 	go d.flushRegularly()
 	return d
 }
 
+// SetFlushing implements [wire.DiskGuest].
 func (f *flusher) SetFlushing(on bool) { f.isOn.Store(on) }
 
 // Flush returns when all that has been written so far is on the disk.
@@ -75,9 +80,10 @@ func (f *flusher) Flush(ctx context.Context) error {
 	}
 }
 
+// runNext waits for any Sync in progress, which may have missed the latest writes, and then runs f.next.
 func (f *flusher) runNext() {
-	f.syncing.Lock()
-	defer f.syncing.Unlock()
+	f.syncMu.Lock()
+	defer f.syncMu.Unlock()
 	f.mu.Lock()
 	current := f.next
 	f.next = nil
@@ -86,22 +92,22 @@ func (f *flusher) runNext() {
 	close(current.done)
 }
 
-// after flushes, if that is on, once a change has succeeded.
-func (f *flusher) after(ctx context.Context, changeErr error) error {
+// flushAfter flushes if a change succeeded and flushing is on. It returns the error of the change or of the flush.
+func (f *flusher) flushAfter(ctx context.Context, changeErr error) error {
 	if changeErr != nil || !f.isOn.Load() {
 		return changeErr
 	}
 	return f.Flush(ctx)
 }
 
-// A diskGuest is a [wire.DiskGuest].
-type diskGuest struct {
-	*guest
+// A diskAgent is an agent that flushes its disk. It implements [wire.DiskGuest].
+type diskAgent struct {
+	*agent
 	*flusher
 }
 
-// flushRegularly leaves the disk alone while the workload uses no processor time.
-func (d diskGuest) flushRegularly() {
+// flushRegularly flushes once each flushInterval, unless the workload has used no processor time since the last flush.
+func (d diskAgent) flushRegularly() {
 	flushedAt := 0
 	for range time.Tick(flushInterval) {
 		if !d.isOn.Load() {
@@ -115,28 +121,29 @@ func (d diskGuest) flushRegularly() {
 	}
 }
 
-// Changes flushes first, since a write that the disk refused would be read as zeros.
-func (d diskGuest) Changes(ctx context.Context, n int, w provider.TreeWriter) error {
+// Changes flushes before it reads, since a write that the disk refused would be read as zeros.
+func (d diskAgent) Changes(ctx context.Context, n int, w provider.TreeWriter) error {
 	if err := d.Flush(ctx); err != nil {
 		return err
 	}
-	return d.guest.Changes(ctx, n, w)
+	return d.agent.Changes(ctx, n, w)
 }
 
-// Walk flushes first, as Changes does.
-func (d diskGuest) Walk(ctx context.Context, walk wire.Walk, w provider.TreeWriter) error {
+// Walk flushes before it reads, as Changes does.
+func (d diskAgent) Walk(ctx context.Context, walk wire.Walk, w provider.TreeWriter) error {
 	if err := d.Flush(ctx); err != nil {
 		return err
 	}
-	return d.guest.Walk(ctx, walk, w)
+	return d.agent.Walk(ctx, walk, w)
 }
 
-func (d diskGuest) spawnFlushed(
+// spawnFlushed starts a command whose output and exit each wait for a flush.
+func (d diskAgent) spawnFlushed(
 	ctx context.Context, cmd provider.Command, stdout, stderr io.Writer,
 ) (proctable.Child, error) {
-	unkilled, markKilled := context.WithCancel(context.Background())
+	untilKilled, markKilled := context.WithCancel(context.Background())
 	// A disk that fails ends the machine, so only a kill ends a flush early.
-	flush := func() { _ = d.after(unkilled, nil) }
+	flush := func() { _ = d.flushAfter(untilKilled, nil) }
 	child, err := d.spawn(ctx, cmd, flushedWriter{stdout, flush}, flushedWriter{stderr, flush})
 	if err != nil {
 		markKilled()
@@ -145,6 +152,7 @@ func (d diskGuest) spawnFlushed(
 	return flushedChild{child, flush, markKilled}, nil
 }
 
+// A flushedWriter flushes before each write.
 type flushedWriter struct {
 	to    io.Writer
 	flush func()
@@ -155,6 +163,7 @@ func (w flushedWriter) Write(p []byte) (int, error) {
 	return w.to.Write(p)
 }
 
+// A flushedChild flushes before it reports its exit.
 type flushedChild struct {
 	proctable.Child
 	flush      func()
@@ -167,62 +176,63 @@ func (c flushedChild) Wait() provider.Exit {
 	return exit
 }
 
-// Kill ends the waiting for flushes, so that a slow disk cannot hold up a timeout.
+// Kill also stops the command's waits for flushes, so that a slow disk cannot hold up a timeout.
 func (c flushedChild) Kill(ctx context.Context) error {
 	c.markKilled()
 	return c.Child.Kill(ctx)
 }
 
-func (d diskGuest) Files(ctx context.Context, user string) (provider.Files, error) {
-	all, err := d.guest.Files(ctx, user)
+// Files returns files that flush after each change.
+func (d diskAgent) Files(ctx context.Context, user string) (provider.Files, error) {
+	all, err := d.agent.Files(ctx, user)
 	if err != nil {
 		return nil, err
 	}
 	return flushedFiles{all.(files), d.flusher}, nil
 }
 
-// flushedFiles overrides each method that changes a file.
+// flushedFiles overrides each method of files that changes something, to flush afterwards.
 type flushedFiles struct {
 	files
 	flusher *flusher
 }
 
 func (f flushedFiles) Write(ctx context.Context, name string, r io.Reader, mode fs.FileMode) error {
-	return f.flusher.after(ctx, f.files.Write(ctx, name, r, mode))
+	return f.flusher.flushAfter(ctx, f.files.Write(ctx, name, r, mode))
 }
 
 func (f flushedFiles) Unpack(ctx context.Context, dir string, r io.Reader) error {
-	return f.flusher.after(ctx, f.files.Unpack(ctx, dir, r))
+	return f.flusher.flushAfter(ctx, f.files.Unpack(ctx, dir, r))
 }
 
 func (f flushedFiles) Mkdir(ctx context.Context, dir string, mode fs.FileMode) error {
-	return f.flusher.after(ctx, f.files.Mkdir(ctx, dir, mode))
+	return f.flusher.flushAfter(ctx, f.files.Mkdir(ctx, dir, mode))
 }
 
 func (f flushedFiles) Rename(ctx context.Context, from, to string) error {
-	return f.flusher.after(ctx, f.files.Rename(ctx, from, to))
+	return f.flusher.flushAfter(ctx, f.files.Rename(ctx, from, to))
 }
 
 func (f flushedFiles) Remove(ctx context.Context, name string, recursive bool) error {
-	return f.flusher.after(ctx, f.files.Remove(ctx, name, recursive))
+	return f.flusher.flushAfter(ctx, f.files.Remove(ctx, name, recursive))
 }
 
 func (f flushedFiles) Chmod(ctx context.Context, name string, mode fs.FileMode) error {
-	return f.flusher.after(ctx, f.files.Chmod(ctx, name, mode))
+	return f.flusher.flushAfter(ctx, f.files.Chmod(ctx, name, mode))
 }
 
 func (f flushedFiles) Chown(ctx context.Context, name string, uid, gid int) error {
-	return f.flusher.after(ctx, f.files.Chown(ctx, name, uid, gid))
+	return f.flusher.flushAfter(ctx, f.files.Chown(ctx, name, uid, gid))
 }
 
 func (f flushedFiles) SetAttribute(ctx context.Context, name, attribute, value string) error {
-	return f.flusher.after(ctx, f.files.SetAttribute(ctx, name, attribute, value))
+	return f.flusher.flushAfter(ctx, f.files.SetAttribute(ctx, name, attribute, value))
 }
 
 func (f flushedFiles) Symlink(ctx context.Context, target, name string) error {
-	return f.flusher.after(ctx, f.files.Symlink(ctx, target, name))
+	return f.flusher.flushAfter(ctx, f.files.Symlink(ctx, target, name))
 }
 
 func (f flushedFiles) Link(ctx context.Context, target, name string) error {
-	return f.flusher.after(ctx, f.files.Link(ctx, target, name))
+	return f.flusher.flushAfter(ctx, f.files.Link(ctx, target, name))
 }

@@ -15,18 +15,21 @@ import (
 	"github.com/sandbox/sandbox/internal/proto/wire"
 )
 
-// trustDir is on a tmpfs, so it is in no snapshot of files.
+// trustDir holds the files of package trust. It is on a tmpfs, so it is in no snapshot of files.
 const trustDir = "/dev/.sandbox-trust"
 
-// A network outlives the host's session, since a restored guest gets a new one.
+// A network passes the guest's outbound connections to the host. It outlives a session with the host, since a guest
+// that is restored from memory gets a new session.
 type network struct {
 	openTUN func() (*os.File, error)
 
+	// mu guards capture and host.
 	mu      sync.Mutex
-	capture *netcap.Capture // nil until there is a gateway
-	host    wire.Connector
+	capture *netcap.Capture // nil until the host has opened egress
+	host    wire.Connector  // belongs to the latest session
 }
 
+// connect asks the current host for a connection.
 func (n *network) connect(ctx context.Context, host string, port int) (wire.HalfCloser, error) {
 	n.mu.Lock()
 	connect := n.host
@@ -34,10 +37,12 @@ func (n *network) connect(ctx context.Context, host string, port int) (wire.Half
 	return connect(ctx, host, port)
 }
 
+// open sends new connections to host, and starts the capture unless that is running.
 func (n *network) open(host wire.Connector) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if n.host = host; n.capture != nil {
+	n.host = host
+	if n.capture != nil {
 		return n.capture.Start()
 	}
 	capture := netcap.New(n.openTUN, n.connect)
@@ -48,39 +53,42 @@ func (n *network) open(host wire.Connector) error {
 	return nil
 }
 
-func (n *network) current() *netcap.Capture {
+func (n *network) currentCapture() *netcap.Capture {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	return n.capture
 }
 
-func (n *network) restore() error {
-	if capture := n.current(); capture != nil {
+// restart starts a capture that PrepareDump has stopped.
+func (n *network) restart() error {
+	if capture := n.currentCapture(); capture != nil {
 		return capture.Start()
 	}
 	return nil
 }
 
-func (g *guest) PrepareDump() error {
-	if capture := g.network.current(); capture != nil {
+// PrepareDump makes a frozen guest one that CRIU can dump. Thaw undoes that.
+func (a *agent) PrepareDump() error {
+	if capture := a.network.currentCapture(); capture != nil {
 		capture.Stop()
 	}
 	return unix.Prctl(unix.PR_SET_DUMPABLE, 1, 0, 0, 0) // CRIU cannot otherwise read an agent that it has restored
 }
 
-func (g *guest) OpenEgress(t wire.Trust, connect wire.Connector) error {
-	d := *g.defaults.Load()
+// OpenEgress starts passing outbound connections to connect, and makes later commands trust the gateway's authority.
+func (a *agent) OpenEgress(t wire.Trust, connect wire.Connector) error {
+	d := *a.defaults.Load()
 	variables, err := trust.Install(trustDir, t.Authority, t.Roots, d.env)
 	if err != nil {
 		return err
 	}
-	if err := g.network.open(connect); err != nil {
+	if err := a.network.open(connect); err != nil {
 		return err
 	}
 	env := map[string]string{}
 	maps.Copy(env, d.env)
 	maps.Copy(env, variables)
 	d.env = env
-	g.defaults.Store(&d)
+	a.defaults.Store(&d)
 	return nil
 }

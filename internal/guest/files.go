@@ -11,15 +11,16 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/fileops"
 )
 
+// files implements [provider.Files] for one user.
 type files struct {
 	fileops.Files
 	user identity
 }
 
-// userFS is the guest's filesystem, with the kernel checking a user's permissions.
+// userFS is the guest's filesystem as one user sees it. The kernel checks that user's permissions.
 type userFS struct {
 	user identity
-	// change acts as the user, once the guest is not frozen.
+	// change calls act as the user, after waiting until the guest is not frozen.
 	change func(act func() error) error
 }
 
@@ -40,15 +41,15 @@ func (u userFS) OpenFile(name string, flag int, perm fs.FileMode) (fileops.File,
 }
 
 func (u userFS) Stat(name string) (fs.FileInfo, error) {
-	return query(u.user, func() (fs.FileInfo, error) { return os.Stat(name) })
+	return queryAs(u.user, func() (fs.FileInfo, error) { return os.Stat(name) })
 }
 
 func (u userFS) Lstat(name string) (fs.FileInfo, error) {
-	return query(u.user, func() (fs.FileInfo, error) { return os.Lstat(name) })
+	return queryAs(u.user, func() (fs.FileInfo, error) { return os.Lstat(name) })
 }
 
 func (u userFS) Readlink(name string) (string, error) {
-	return query(u.user, func() (string, error) { return os.Readlink(name) })
+	return queryAs(u.user, func() (string, error) { return os.Readlink(name) })
 }
 
 func (u userFS) Mkdir(name string, perm fs.FileMode) error {
@@ -56,7 +57,8 @@ func (u userFS) Mkdir(name string, perm fs.FileMode) error {
 }
 
 func (u userFS) Remove(name string) error {
-	if fileops.IsDraft(name) { // which is in no snapshot, and must go even if its call has ended
+	// A draft is in no snapshot, so its removal need not wait for a thaw. It must go even if the call was cancelled.
+	if fileops.IsDraft(name) {
 		return u.user.do(func() error { return os.Remove(name) })
 	}
 	return u.change(func() error { return os.Remove(name) })

@@ -4,10 +4,8 @@ package guest
 
 import (
 	"errors"
-	"fmt"
 	"os"
 	"runtime"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -17,68 +15,71 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/shed"
 )
 
-// workloadCapabilities are all that root in the workload can have: enough to
-// own the guest's files and processes, and nothing over mounts, devices,
-// networks or the agent.
-var workloadCapabilities = []int{
-	unix.CAP_AUDIT_WRITE, unix.CAP_CHOWN, unix.CAP_DAC_OVERRIDE, unix.CAP_FOWNER, unix.CAP_FSETID, unix.CAP_KILL,
-	unix.CAP_NET_BIND_SERVICE, unix.CAP_SETFCAP, unix.CAP_SETGID, unix.CAP_SETPCAP, unix.CAP_SETUID,
-	unix.CAP_SYS_CHROOT,
-}
+const (
+	oomScorePath = "/proc/self/oom_score_adj"
+	// workloadOOMScore makes the kernel's out-of-memory killer prefer any process of the workload to the agent.
+	workloadOOMScore = "1000"
+)
 
-// A forker starts all children from one thread, from which they inherit their
-// restrictions, and reaps every process that ends.
+// A forker starts all commands from one thread, whose restrictions they inherit, and reaps every process that ends.
 type forker struct {
-	jobs        chan func()
-	oomScore    *os.File // nil where the kernel has none
-	ownScore    string
-	gauge       Gauge // may be nil
-	watch       *shed.Watch
-	forked      chan struct{}
-	cgroup      *os.File // may be nil
-	thrashKills atomic.Int32
-	allCPUs     unix.CPUSet
+	// jobs run on the forking thread.
+	jobs chan func()
+	// forked wakes the reaper when that has no child to wait for.
+	forked chan struct{}
 
-	// tagIsLocked says that lockTag has succeeded.
+	cgroup  *os.File    // the workload's; may be nil
+	allCPUs unix.CPUSet // the processors that the agent started with
+
+	oomScoreFile  *os.File // nil where the kernel has none
+	agentOOMScore string
+	gauge         Gauge // may be nil
+	memoryWatch   *shed.Watch
+	thrashKills   atomic.Int32
+
+	// tagIsLocked says that lockTag has succeeded, so that no process can change its tag.
 	tagIsLocked bool
 	tagCeiling  uint64
 
-	// reaping is held to reap, and shared by the kills, which need zombies to stay. It comes before mu.
-	reaping sync.RWMutex
+	// reapMu is locked to reap, and read-locked by each kill, which needs zombies to stay. It is taken before mu.
+	reapMu sync.RWMutex
 
-	mu      sync.Mutex // held across a fork, so that no child is reaped unknown
+	// mu guards the fields below. It is held across a fork, so that no command is reaped before it is in waiting.
+	mu sync.Mutex
+	// waiting maps the pid of each command that has not been reaped to the channel for its status.
 	waiting map[int]chan<- unix.WaitStatus
-	// onRestore holds the signals that some of those have asked for.
+	// onRestore maps the pid of a command to the signal that it wants after a restore from memory.
 	onRestore map[int]unix.Signal
-	lastTag   uint64
+	// lastTag is the lowest tag that has been given out.
+	lastTag uint64
 }
 
-// A process is a child of the agent.
+// A process is the first process of a command.
 type process struct {
-	pid    int
-	tag    uint64
-	status <-chan unix.WaitStatus
-	// oomKills is the count when it started.
-	oomKills int
+	pid             int
+	tag             uint64
+	status          <-chan unix.WaitStatus
+	oomKillsAtStart int
 }
 
+// newForker starts the forking thread and the reaper, which last as long as the process.
 func newForker(opts Options) (*forker, error) {
 	f := &forker{
-		jobs:       make(chan func()),
-		forked:     make(chan struct{}, 1),
-		waiting:    map[int]chan<- unix.WaitStatus{},
-		onRestore:  map[int]unix.Signal{},
-		lastTag:    tagCeiling(),
-		tagCeiling: tagCeiling(),
-		cgroup:     opts.Cgroup,
-		ownScore:   "0",
-		gauge:      opts.Gauge,
-		watch:      shed.Above(opts.ShedAbove),
+		jobs:          make(chan func()),
+		forked:        make(chan struct{}, 1),
+		waiting:       map[int]chan<- unix.WaitStatus{},
+		onRestore:     map[int]unix.Signal{},
+		lastTag:       tagCeiling(),
+		tagCeiling:    tagCeiling(),
+		cgroup:        opts.Cgroup,
+		agentOOMScore: "0",
+		gauge:         opts.Gauge,
+		memoryWatch:   shed.Above(opts.ShedAbove),
 	}
-	if least, err := os.ReadFile("/proc/self/oom_score_adj"); err == nil && opts.Gauge != nil {
-		f.ownScore = string(least) // a kubelet sets one that cannot be lowered
+	if score, err := os.ReadFile(oomScorePath); err == nil && opts.Gauge != nil {
+		f.agentOOMScore = string(score) // a kubelet sets a score that the agent cannot go below
 	}
-	f.oomScore, _ = os.OpenFile("/proc/self/oom_score_adj", os.O_WRONLY, 0)
+	f.oomScoreFile, _ = os.OpenFile(oomScorePath, os.O_WRONLY, 0)
 	go func() {
 		runtime.LockOSThread()
 		for job := range f.jobs {
@@ -86,79 +87,49 @@ func newForker(opts Options) (*forker, error) {
 		}
 	}()
 	go f.reap()
-	return f, f.onThread(func() error {
-		if opts.NoNewPrivileges {
-			if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
-				return err
-			}
-		}
-		f.tagIsLocked = lockTag() == nil
-		return errors.Join(unix.SchedGetaffinity(0, &f.allCPUs), dropCapabilities(), narrowOwnSets())
-	})
+	if err := f.onThread(func() error { return f.restrictThread(opts.NoNewPrivileges) }); err != nil {
+		return nil, err
+	}
+	return f, nil
 }
 
+// onThread runs job on the forking thread, and waits for it.
 func (f *forker) onThread(job func() error) error {
 	result := make(chan error)
 	f.jobs <- func() { result <- job() }
 	return <-result
 }
 
-func dropCapabilities() error {
-	for capability := 0; ; capability++ {
-		held, err := unix.PrctlRetInt(unix.PR_CAPBSET_READ, uintptr(capability), 0, 0, 0)
-		if errors.Is(err, unix.EINVAL) {
-			return nil // past the kernel's last
-		}
-		if err == nil && held == 1 && !slices.Contains(workloadCapabilities, capability) {
-			err = unix.Prctl(unix.PR_CAPBSET_DROP, uintptr(capability), 0, 0, 0)
-		}
-		if err != nil {
-			return fmt.Errorf("drop capability %d: %w", capability, err)
+// restrictThread puts the workload's restrictions on the forking thread, where it must run.
+func (f *forker) restrictThread(noNewPrivileges bool) error {
+	if noNewPrivileges {
+		if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
+			return err
 		}
 	}
-}
-
-// narrowOwnSets empties the inheritable set, which an engine may have filled and root's programs would
-// get despite the bounding set. Without CAP_SYS_ADMIN, this thread's forks count against the process limit.
-func narrowOwnSets() error {
-	header, sets := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, [2]unix.CapUserData{}
-	if err := unix.Capget(&header, &sets[0]); err != nil {
+	f.tagIsLocked = lockTag() == nil // this may need CAP_SYS_ADMIN, which is dropped below
+	if err := unix.SchedGetaffinity(0, &f.allCPUs); err != nil {
 		return err
 	}
-	before := sets
-	sets[0].Effective &^= 1 << unix.CAP_SYS_ADMIN
-	if sets[0].Inheritable, sets[1].Inheritable = 0, 0; sets == before {
-		return nil
+	if err := narrowBoundingSet(); err != nil {
+		return err
 	}
-	return unix.Capset(&header, &sets[0])
+	return narrowOwnSets()
 }
 
-// fork starts a program. Settings that a child can only inherit are put on the
-// agent for the moment of the fork.
-func (f *forker) fork(program string, args []string, attr *syscall.ProcAttr, maxProcesses int) (p process, err error) {
+// fork starts a program with a new tag. A child can only inherit its tag, its process limit and its OOM score, so
+// the agent takes those on for the moment of the fork.
+func (f *forker) fork(program string, args []string, attr *syscall.ProcAttr, maxProcesses int) (process, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.lastTag--
-	defer setSoftLimit(unix.RLIMIT_RSS, f.lastTag)() // not on the forking thread, where lockTag prevents it
-	err = f.onThread(func() error {
-		if maxProcesses > 0 {
-			defer setSoftLimit(unix.RLIMIT_NPROC, uint64(maxProcesses+ownThreads(attr)))()
-		}
-		f.setOOMScore("1000")
-		defer f.setOOMScore(f.ownScore)
+	restoreTag := setSoftLimit(unix.RLIMIT_RSS, f.lastTag) // not on the forking thread, where lockTag prevents this
+	defer restoreTag()
 
-		if f.cgroup != nil {
-			attr.Sys.UseCgroupFD, attr.Sys.CgroupFD = true, int(f.cgroup.Fd())
-		}
-		oomKills := f.oomKills()
-		pid, err := syscall.ForkExec(program, args, attr)
-		if err != nil {
-			return err
-		}
-		status := make(chan unix.WaitStatus, 1)
-		f.waiting[pid] = status
-		p = process{pid: pid, tag: f.lastTag, status: status, oomKills: oomKills}
-		return nil
+	var p process
+	err := f.onThread(func() (err error) {
+		p, err = f.forkOnThreadLocked(program, args, attr, maxProcesses)
+		return err
 	})
 	select {
 	case f.forked <- struct{}{}:
@@ -167,7 +138,32 @@ func (f *forker) fork(program string, args []string, attr *syscall.ProcAttr, max
 	return p, err
 }
 
-// ownThreads is about how much of the user's process count the agent takes.
+// forkOnThreadLocked is the part of fork that runs on the forking thread, while fork holds f.mu.
+func (f *forker) forkOnThreadLocked(
+	program string, args []string, attr *syscall.ProcAttr, maxProcesses int,
+) (process, error) {
+	if maxProcesses > 0 {
+		restoreLimit := setSoftLimit(unix.RLIMIT_NPROC, uint64(maxProcesses+ownThreads(attr)))
+		defer restoreLimit()
+	}
+	f.setOOMScore(workloadOOMScore)
+	defer f.setOOMScore(f.agentOOMScore)
+
+	if f.cgroup != nil {
+		attr.Sys.UseCgroupFD = true
+		attr.Sys.CgroupFD = int(f.cgroup.Fd())
+	}
+	oomKills := f.oomKills()
+	pid, err := syscall.ForkExec(program, args, attr)
+	if err != nil {
+		return process{}, err
+	}
+	status := make(chan unix.WaitStatus, 1)
+	f.waiting[pid] = status
+	return process{pid: pid, tag: f.lastTag, status: status, oomKillsAtStart: oomKills}, nil
+}
+
+// ownThreads estimates how many of the agent's threads count against the process limit of the command's user.
 func ownThreads(attr *syscall.ProcAttr) int {
 	if attr.Sys.Credential.Uid != 0 {
 		return 0
@@ -176,7 +172,8 @@ func ownThreads(attr *syscall.ProcAttr) int {
 	return n
 }
 
-// setSoftLimit is best effort: the host's own limits stand behind these.
+// setSoftLimit sets a resource limit of the agent until restore is called. It ignores a failure, since the host
+// enforces limits of its own.
 func setSoftLimit(resource int, value uint64) (restore func()) {
 	var old unix.Rlimit
 	if unix.Getrlimit(resource, &old) != nil {
@@ -186,13 +183,14 @@ func setSoftLimit(resource int, value uint64) (restore func()) {
 	return func() { _ = unix.Setrlimit(resource, &old) }
 }
 
-// setOOMScore makes the kernel prefer any of the workload to the agent.
+// setOOMScore sets the agent's own score. If the kernel refuses, the agent's small size still protects it.
 func (f *forker) setOOMScore(score string) {
-	if f.oomScore != nil {
-		_, _ = f.oomScore.WriteAt([]byte(score), 0) // if refused, size still favours the agent
+	if f.oomScoreFile != nil {
+		_, _ = f.oomScoreFile.WriteAt([]byte(score), 0)
 	}
 }
 
+// reap runs for ever. It waits for an exit without reaping, so that it holds no lock while it waits.
 func (f *forker) reap() {
 	for {
 		var info unix.Siginfo
@@ -204,9 +202,10 @@ func (f *forker) reap() {
 	}
 }
 
+// reapExited reaps every process that has exited, and delivers the status of those that are commands.
 func (f *forker) reapExited() {
-	f.reaping.Lock()
-	defer f.reaping.Unlock()
+	f.reapMu.Lock()
+	defer f.reapMu.Unlock()
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for {
@@ -223,7 +222,7 @@ func (f *forker) reapExited() {
 	}
 }
 
-// signal cannot hit a stranger, since a pid is not reused until it is reaped.
+// signal sends sig to p. It cannot reach an unrelated process, since a pid is not reused until it has been reaped.
 func (f *forker) signal(p process, sig unix.Signal) error {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -233,6 +232,7 @@ func (f *forker) signal(p process, sig unix.Signal) error {
 	return unix.Kill(p.pid, sig)
 }
 
+// signalOnRestore records that p is to get sig after each restore from memory. Zero means no signal.
 func (f *forker) signalOnRestore(p process, sig unix.Signal) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -241,11 +241,11 @@ func (f *forker) signalOnRestore(p process, sig unix.Signal) {
 	}
 }
 
-// announceRestore comes before the thaw, so the signal is the first thing that a process sees.
-func (f *forker) announceRestore() {
+// sendRestoreSignals is called before the thaw, so that the signal is the first thing that a restored command sees.
+func (f *forker) sendRestoreSignals() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for pid, sig := range f.onRestore {
-		_ = unix.Kill(pid, sig) // it has not been reaped, so it is there
+		_ = unix.Kill(pid, sig) // the process has not been reaped, so it exists
 	}
 }

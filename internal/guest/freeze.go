@@ -5,139 +5,133 @@ package guest
 import (
 	"context"
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
-	"sync"
 	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/proto/wire"
-	"github.com/sandbox/sandbox/internal/sys/wake"
 )
 
-// timeToStop is how long the orderly part of a freeze waits for a process.
-const timeToStop = 2 * time.Second
+const (
+	// orderlyStopTimeout is how long Freeze tries to stop processes in order, before it stops them all at once.
+	orderlyStopTimeout = 2 * time.Second
+	stopPollInterval   = 200 * time.Microsecond
+)
 
-// A gate makes the host's changes wait while the guest is frozen.
-type gate struct {
-	mu      sync.Mutex
-	changed wake.Cond
-	shut    bool
-	inside  int
+// A freezeState records what a freeze has done, for the thaw to undo.
+type freezeState struct {
+	// stoppedByWorkload holds the processes that were stopped before the freeze. The thaw leaves those stopped.
+	stoppedByWorkload map[int]bool
+	// signalled holds the processes that the freeze has sent SIGSTOP, and order lists them, parents first.
+	signalled map[int]bool
+	order     []int
 }
 
-func (g *gate) pass(ctx context.Context, act func() error) error {
-	g.mu.Lock()
-	for g.shut {
-		// What waited here is in a memory snapshot, and must not happen in each clone.
-		if err := errors.Join(g.changed.Wait(ctx, &g.mu), ctx.Err()); err != nil {
-			g.mu.Unlock()
-			return err
+func newFreezeState() *freezeState {
+	return &freezeState{stoppedByWorkload: map[int]bool{}, signalled: map[int]bool{}}
+}
+
+// nextToStop takes one scan of the workload, and returns the processes to send SIGSTOP now: those that run, and whose
+// parent does not. A shell that saw its child stop would take the child for a suspended job.
+func (f *freezeState) nextToStop(living []livingProcess) (pids []int, allAreStopped bool) {
+	parentOfRunning := map[int]int{}
+	for _, p := range living {
+		if !p.IsStopped {
+			parentOfRunning[p.pid] = p.Parent
+		} else if !f.signalled[p.pid] {
+			f.stoppedByWorkload[p.pid] = true
 		}
 	}
-	g.inside++
-	g.mu.Unlock()
-	defer g.update(func() { g.inside-- })
-	return act()
-}
-
-func (g *gate) update(change func()) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	change()
-	g.changed.Broadcast()
-}
-
-func (g *gate) close(ctx context.Context) (err error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	for g.shut = true; g.inside > 0 && err == nil; {
-		err = g.changed.Wait(ctx, &g.mu)
+	for pid, parent := range parentOfRunning {
+		if _, parentRuns := parentOfRunning[parent]; !parentRuns && !f.signalled[pid] {
+			f.signalled[pid] = true
+			pids = append(pids, pid)
+		}
 	}
+	f.order = append(f.order, pids...)
+	return pids, len(parentOfRunning) == 0
+}
+
+// thawOrder returns the processes to send SIGCONT, children first. It includes those of living that the freeze
+// could not stop in order.
+func (f *freezeState) thawOrder(living []livingProcess) []int {
+	pids := slices.Clone(f.order)
+	for _, p := range living {
+		if !f.signalled[p.pid] {
+			pids = append(pids, p.pid)
+		}
+	}
+	slices.Reverse(pids)
+	return slices.DeleteFunc(pids, func(pid int) bool { return f.stoppedByWorkload[pid] })
+}
+
+// Freeze stops the workload, and makes the host's changes wait. If ctx ends before the changes in progress have
+// finished, Freeze returns the error of ctx, and the guest is frozen all the same.
+func (a *agent) Freeze(ctx context.Context) error {
+	a.freezeMu.Lock()
+	defer a.freezeMu.Unlock()
+	if a.frozen != nil {
+		return nil
+	}
+	a.frozen = newFreezeState()
+	err := a.gate.close(ctx)
+	stopWorkload(a.frozen)
 	return err
 }
 
-// A freeze is what a thaw must know.
-type freeze struct {
-	// already holds the processes that the workload itself had stopped.
-	already map[int]bool
-	// order holds the others, parents first.
-	order []int
+// stopWorkload stops each parent before its children, and records that in f.
+func stopWorkload(f *freezeState) {
+	deadline := time.Now().Add(orderlyStopTimeout)
+	for time.Now().Before(deadline) {
+		pids, allAreStopped := f.nextToStop(livingProcesses())
+		if allAreStopped {
+			return
+		}
+		for _, pid := range pids {
+			_ = unix.Kill(pid, unix.SIGSTOP) // the process may have exited
+		}
+		time.Sleep(stopPollInterval)
+	}
+	_ = unix.Kill(-1, unix.SIGSTOP) // for the processes that would not stop in order
 }
 
-// Freeze stops each parent before its children, so that no shell takes them for suspended jobs.
-func (g *guest) Freeze(ctx context.Context) error {
-	g.freezing.Lock()
-	defer g.freezing.Unlock()
-	if g.frozen != nil {
+// Thaw undoes Freeze and PrepareDump. After an error the workload is still stopped.
+func (a *agent) Thaw(thaw wire.Thaw) error {
+	a.freezeMu.Lock()
+	defer a.freezeMu.Unlock()
+	if a.frozen == nil {
 		return nil
 	}
-	f := &freeze{already: map[int]bool{}}
-	g.frozen = f
-	err := g.gate.close(ctx)
-	signalled := map[int]bool{}
-	for deadline := time.Now().Add(timeToStop); time.Now().Before(deadline); time.Sleep(200 * time.Microsecond) {
-		running := map[int]int{}
-		for _, p := range livingProcesses() {
-			if !p.IsStopped {
-				running[p.pid] = p.Parent
-			} else if !signalled[p.pid] {
-				f.already[p.pid] = true
-			}
+	if a.opts.OwnKernel {
+		if err := setClock(thaw.Now); err != nil {
+			return err
 		}
-		for pid, parent := range running {
-			if _, waits := running[parent]; !waits && !signalled[pid] {
-				_ = unix.Kill(pid, unix.SIGSTOP) // it may have exited
-				signalled[pid], f.order = true, append(f.order, pid)
-			}
-		}
-		if len(running) == 0 {
+		if err := reseed(thaw.Seed); err != nil {
 			return err
 		}
 	}
-	_ = unix.Kill(-1, unix.SIGSTOP) // for what would not stop in order
-	return err
-}
-
-func (g *guest) Thaw(thaw wire.Thaw) error {
-	g.freezing.Lock()
-	defer g.freezing.Unlock()
-	if g.frozen == nil {
-		return nil
+	if err := makeUndumpable(); err != nil {
+		return err
 	}
-	if g.opts.OwnKernel {
-		if err := errors.Join(setClock(thaw.Now), reseed(thaw.Seed)); err != nil {
-			return err
-		}
-	}
-	if err := errors.Join(hide(), g.network.restore()); err != nil {
+	if err := a.network.restart(); err != nil {
 		return err
 	}
 	if thaw.Restored {
-		g.forker.announceRestore()
+		a.forker.sendRestoreSignals()
 	}
-	f, done := g.frozen, g.frozen.already
-	for _, p := range livingProcesses() {
-		f.order = append(f.order, p.pid)
+	for _, pid := range a.frozen.thawOrder(livingProcesses()) {
+		_ = unix.Kill(pid, unix.SIGCONT) // the process may have been killed
 	}
-	first := map[int]int{}
-	for i, pid := range slices.Backward(f.order) {
-		first[pid] = i
-	}
-	for i, pid := range slices.Backward(f.order) {
-		if first[pid] == i && !done[pid] {
-			_ = unix.Kill(pid, unix.SIGCONT) // it may have been killed
-		}
-	}
-	g.frozen = nil
-	g.gate.update(func() { g.gate.shut = false })
+	a.frozen = nil
+	a.gate.open()
 	return nil
 }
 
+// setClock sets the guest's wall clock to now, in Unix nanoseconds.
 func setClock(now int64) error {
 	if err := unix.ClockSettime(unix.CLOCK_REALTIME, new(unix.NsecToTimespec(now))); err != nil {
 		return fmt.Errorf("set the clock: %w", err)
@@ -145,17 +139,21 @@ func setClock(now int64) error {
 	return nil
 }
 
-// reseed does not wait for the kernel to notice, since clones start with one state.
+// reseed mixes seed into the kernel's random number generator, and has it take effect at once. All clones of one
+// memory snapshot would otherwise draw the same numbers.
 func reseed(seed []byte) error {
 	random, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
 	if err != nil {
 		return err
 	}
 	defer random.Close()
-	order := binary.NativeEndian
-	pool := append(order.AppendUint32(order.AppendUint32(nil, uint32(8*len(seed))), uint32(len(seed))), seed...)
+	// info is a struct rand_pool_info: the entropy in bits, the size in bytes, and the data.
+	info := binary.NativeEndian.AppendUint32(nil, uint32(8*len(seed)))
+	info = binary.NativeEndian.AppendUint32(info, uint32(len(seed)))
+	info = append(info, seed...)
 	for _, request := range []uintptr{unix.RNDADDENTROPY, unix.RNDRESEEDCRNG} {
-		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, random.Fd(), request, uintptr(unsafe.Pointer(&pool[0]))); errno != 0 {
+		_, _, errno := unix.Syscall(unix.SYS_IOCTL, random.Fd(), request, uintptr(unsafe.Pointer(&info[0])))
+		if errno != 0 {
 			return fmt.Errorf("reseed the kernel's generator: %w", errno)
 		}
 	}

@@ -19,42 +19,49 @@ import (
 func (f *forker) killTree(ctx context.Context, root process) error {
 	// Nothing is reaped meanwhile. A process that forks and exits faster than a scan then
 	// leaves a zombie each time, so a scan that finds nothing new has missed nothing.
-	f.reaping.RLock()
+	f.reapMu.RLock()
 	err := f.newProcessTree(root).kill(ctx)
-	f.reaping.RUnlock()
+	f.reapMu.RUnlock()
 	f.reapExited() // a zombie still counts against the process limit
 	return err
 }
 
-// A processTree is the processes of one command that have been found so far.
+// A processTree holds the processes of one command that have been found so far, which are its members.
 type processTree struct {
 	root process
-	// members maps each one's pid to whether it was alive at the last scan.
+	// members maps each member's pid to whether the member was alive at the last scan.
 	members map[int]bool
-	// isStray, if set, reports whether an orphan with another tag is the command's all the same.
-	isStray func(orphan procstat.Stat, tag uint64) bool
+	// readTag is tagOf, except in tests.
+	readTag func(pid int) uint64
+	// ownsOrphan, if set, reports whether an orphan whose tag is not root's belongs to the command all the same.
+	ownsOrphan func(orphan procstat.Stat, tag uint64) bool
 }
 
 func (f *forker) newProcessTree(root process) *processTree {
-	t := &processTree{root: root, members: map[int]bool{}}
+	t := &processTree{root: root, members: map[int]bool{}, readTag: tagOf}
 	if f.tagIsLocked {
 		return t
 	}
-	// A process can change its tag here. One that has, and that no other command accounts
+	// A process can change its tag on this kernel. An orphan that has done so, and that no other command accounts
 	// for, is taken to be this command's if it started after the command did.
-	started := procstat.Read("/proc/" + strconv.Itoa(root.pid)).Started
-	t.isStray = func(orphan procstat.Stat, tag uint64) bool {
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		wasIssued := f.lastTag <= tag && tag < f.tagCeiling
-		return !wasIssued && f.waiting[orphan.Session] == nil && started > 0 && orphan.Started >= started
+	started := readStat(root.pid).Started
+	t.ownsOrphan = func(orphan procstat.Stat, tag uint64) bool {
+		return !f.accountsFor(orphan, tag) && started > 0 && orphan.Started >= started
 	}
 	return t
 }
 
-// kill stops the whole tree before it kills any of it, so that none sees another die and acts on that.
+// accountsFor reports whether a process has the tag of some command, or is in the session of a running command.
+func (f *forker) accountsFor(stat procstat.Stat, tag uint64) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	wasIssued := f.lastTag <= tag && tag < f.tagCeiling
+	return wasIssued || f.waiting[stat.Session] != nil
+}
+
+// kill stops the whole tree before it kills any member, so that no member sees another die and acts on that.
 func (t *processTree) kill(ctx context.Context) error {
-	_ = unix.Kill(-t.root.pid, unix.SIGSTOP) // it may have just exited
+	_ = unix.Kill(-t.root.pid, unix.SIGSTOP) // the group may have just exited
 	for t.scan(unix.SIGSTOP) {
 		if err := ctx.Err(); err != nil {
 			return err
@@ -68,7 +75,8 @@ func (t *processTree) kill(ctx context.Context) error {
 				signalWithGroup(pid, unix.SIGKILL)
 			}
 		}
-		if grew := t.scan(unix.SIGKILL); !grew && !anyAlive {
+		grew := t.scan(unix.SIGKILL)
+		if !grew && !anyAlive {
 			return nil
 		}
 		select {
@@ -79,7 +87,7 @@ func (t *processTree) kill(ctx context.Context) error {
 	}
 }
 
-// scan sends sig to each member that it has not seen before, and reports whether there was any.
+// scan looks through /proc once. It sends sig to each new member, and reports whether it found any.
 func (t *processTree) scan(sig unix.Signal) (grew bool) {
 	listed := map[int]bool{}
 	for _, pid := range newestPIDsFirst() {
@@ -88,19 +96,21 @@ func (t *processTree) scan(sig unix.Signal) (grew bool) {
 		if isKnown && !wasAlive {
 			continue
 		}
-		stat := procstat.Read("/proc/" + strconv.Itoa(pid))
+		stat := readStat(pid)
 		switch {
 		case isKnown:
 			t.members[pid] = stat.IsAlive
 		case t.includes(pid, stat):
 			signalWithGroup(pid, sig)
-			t.members[pid], grew = stat.IsAlive, true
+			t.members[pid] = stat.IsAlive
+			grew = true
 		}
 	}
 	maps.DeleteFunc(t.members, func(pid int, _ bool) bool { return !listed[pid] })
 	return grew
 }
 
+// includes reports whether a process belongs to the command: by its parent, by its session, or by its tag.
 func (t *processTree) includes(pid int, stat procstat.Stat) bool {
 	if stat.IsKernelThread {
 		return false
@@ -108,15 +118,15 @@ func (t *processTree) includes(pid int, stat procstat.Stat) bool {
 	if _, parentIsMember := t.members[stat.Parent]; parentIsMember || stat.Session == t.root.pid {
 		return true
 	}
-	tag := tagOf(pid)
+	tag := t.readTag(pid)
 	if tag == t.root.tag {
 		return true
 	}
-	return t.isStray != nil && stat.Parent == os.Getpid() && t.isStray(stat, tag)
+	return t.ownsOrphan != nil && stat.Parent == os.Getpid() && t.ownsOrphan(stat, tag)
 }
 
-// signalWithGroup signals the group too. That is atomic, so it catches a child that is just
-// being forked. No group spans two commands, since each has its own session.
+// signalWithGroup signals a process and its process group. A signal to a group is atomic, so it catches a child that
+// is just being forked. No group spans two commands, since each command has its own session.
 func signalWithGroup(pid int, sig unix.Signal) {
 	if group, err := unix.Getpgid(pid); err == nil && group > 1 {
 		_ = unix.Kill(-group, sig) // either may have just exited
@@ -136,6 +146,3 @@ func newestPIDsFirst() (pids []int) {
 	slices.Reverse(pids)
 	return pids
 }
-
-// Shed is the out-of-memory killer of a kernel that has none.
-func (g *guest) Shed() error { return g.shed() }

@@ -17,27 +17,29 @@ import (
 // cannot start one, and the workload may have used up the process limit.
 const spareThreads = 6
 
-// fatalSignals would end or stop a Go program. Its runtime drops the others.
+// fatalSignals are the signals that would end or stop a Go program. The runtime drops the others.
 var fatalSignals = []os.Signal{
-	unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGILL, unix.SIGTRAP, unix.SIGABRT, unix.SIGBUS, unix.SIGFPE, unix.SIGSEGV,
-	unix.SIGPIPE, unix.SIGTERM, unix.SIGSTKFLT, unix.SIGTSTP, unix.SIGTTIN, unix.SIGTTOU, unix.SIGSYS,
+	unix.SIGHUP, unix.SIGINT, unix.SIGQUIT, unix.SIGILL, unix.SIGTRAP, unix.SIGABRT, unix.SIGBUS, unix.SIGFPE,
+	unix.SIGSEGV, unix.SIGPIPE, unix.SIGTERM, unix.SIGSTKFLT, unix.SIGTSTP, unix.SIGTTIN, unix.SIGTTOU, unix.SIGSYS,
 }
 
-// hide keeps our memory and descriptors even from root in the guest.
-func hide() error {
+// makeUndumpable keeps even root in the workload from reading the agent's memory and descriptors.
+func makeUndumpable() error {
 	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
-		return fmt.Errorf("hide from the workload: %w", err)
+		return fmt.Errorf("hide the agent from the workload: %w", err)
 	}
 	return nil
 }
 
+// protectSelf keeps the workload from ending the agent by accident, and from inheriting anything of the agent's.
 func protectSelf() error {
-	if err := hide(); err != nil {
+	if err := makeUndumpable(); err != nil {
 		return err
 	}
-	// Handled rather than ignored, since children would inherit the ignoring. Each takes two switches of thread to ask for.
+	// The signals are handled rather than ignored, since children inherit an ignored signal. Only the fatal ones are
+	// listed, since Notify takes two thread switches for each signal.
 	signal.Notify(make(chan os.Signal, 1), fatalSignals...)
-	// An engine may have passed descriptors on. Those that have no such call pass none.
+	// An engine may have passed descriptors on. The engines whose kernels lack this call pass none.
 	_ = unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC)
 	unix.Umask(0o022)
 	runtime.GOMAXPROCS(2)
@@ -45,6 +47,7 @@ func protectSelf() error {
 	return nil
 }
 
+// startSpareThreads makes the runtime start spareThreads threads, by occupying that many at the same time.
 func startSpareThreads() {
 	var started sync.WaitGroup
 	started.Add(spareThreads)

@@ -21,19 +21,23 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
+// defaultPath is PATH for an image that sets none.
 const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-func (g *guest) spawn(ctx context.Context, cmd provider.Command, stdout, stderr io.Writer) (child proctable.Child, err error) {
-	err = g.gate.pass(ctx, func() error {
-		child, err = g.startChild(cmd, stdout, stderr)
+// spawn starts a command, after waiting until the guest is not frozen.
+func (a *agent) spawn(ctx context.Context, cmd provider.Command, stdout, stderr io.Writer) (proctable.Child, error) {
+	var child proctable.Child
+	err := a.gate.run(ctx, func() (err error) {
+		child, err = a.startChild(cmd, stdout, stderr)
 		return err
 	})
 	return child, err
 }
 
-func (g *guest) startChild(cmd provider.Command, stdout, stderr io.Writer) (proctable.Child, error) {
-	d := g.defaults.Load()
-	user, err := d.userOr(cmd.User)
+// startChild resolves the command's user, directory, environment and program, and starts it in a new session.
+func (a *agent) startChild(cmd provider.Command, stdout, stderr io.Writer) (proctable.Child, error) {
+	d := a.defaults.Load()
+	user, err := d.resolveUser(cmd.User)
 	if err != nil {
 		return nil, err
 	}
@@ -42,7 +46,7 @@ func (g *guest) startChild(cmd provider.Command, stdout, stderr io.Writer) (proc
 		dir = fileops.Files{Dir: d.dir}.Abs(cmd.Dir)
 	}
 	env := environment(d, cmd, user)
-	program, err := query(user, func() (string, error) { return findProgram(cmd.Args[0], dir, env["PATH"]) })
+	program, err := queryAs(user, func() (string, error) { return findProgram(cmd.Args[0], dir, env["PATH"]) })
 	if err != nil {
 		return nil, err
 	}
@@ -58,19 +62,20 @@ func (g *guest) startChild(cmd provider.Command, stdout, stderr io.Writer) (proc
 	for _, name := range slices.Sorted(maps.Keys(env)) {
 		attr.Env = append(attr.Env, name+"="+env[name])
 	}
-	p, err := g.forker.fork(program, cmd.Args, attr, d.processes)
+	p, err := a.forker.fork(program, cmd.Args, attr, d.maxProcesses)
 	if err != nil {
-		streams.closeOurEnds()
+		streams.closeAgentEnds()
 		return nil, explainFork(cmd.Args[0], err)
 	}
-	g.forker.signalOnRestore(p, unix.Signal(cmd.OnRestore))
-	c := newChild(g.forker, p, streams, stdout, stderr)
+	a.forker.signalOnRestore(p, unix.Signal(cmd.OnRestore))
+	c := newChild(a.forker, p, streams, stdout, stderr)
 	if cmd.Terminal != nil && !cmd.Input {
 		_ = c.CloseInput() // the command may be over already
 	}
 	return c, nil
 }
 
+// environment returns a command's variables. The command's own override the defaults, and both override the agent's.
 func environment(d *defaults, cmd provider.Command, user identity) map[string]string {
 	env := map[string]string{"PATH": defaultPath, "HOME": user.home}
 	if cmd.Terminal != nil {
@@ -81,7 +86,9 @@ func environment(d *defaults, cmd provider.Command, user identity) map[string]st
 	return env
 }
 
-// findProgram also checks dir, since a failed fork would not say which was at fault.
+// findProgram returns the path of the program that name means to a shell whose directory is dir and whose PATH is
+// path. It also checks dir, since a failed fork would not say whether the program or the directory was missing.
+// If the only match is not executable, findProgram returns that match, so that the fork fails with the right error.
 func findProgram(name, dir, path string) (string, error) {
 	if _, err := os.Stat(dir + "/."); err != nil {
 		return "", fmt.Errorf("working directory %q: %w", dir, fileops.Cause(err))
@@ -93,7 +100,7 @@ func findProgram(name, dir, path string) (string, error) {
 		}
 		return from.Abs(name), nil
 	}
-	var unusable string
+	var notExecutable string
 	for _, entry := range filepath.SplitList(path) {
 		candidate := from.Abs(filepath.Join(entry, name))
 		info, err := os.Stat(candidate)
@@ -101,22 +108,24 @@ func findProgram(name, dir, path string) (string, error) {
 		case err != nil || info.IsDir():
 		case info.Mode()&0o111 != 0:
 			return candidate, nil
-		case unusable == "":
-			unusable = candidate
+		case notExecutable == "":
+			notExecutable = candidate
 		}
 	}
-	if unusable != "" {
-		return unusable, nil
+	if notExecutable != "" {
+		return notExecutable, nil
 	}
 	return "", fmt.Errorf("%w: %q is not in PATH (%s)", provider.ErrCommandNotFound, name, path)
 }
 
+// explainFork turns the errno of a failed fork into an error of package provider.
 func explainFork(name string, err error) error {
 	switch {
 	case errors.Is(err, unix.ENOENT):
 		return fmt.Errorf("%w: the interpreter or loader that %q needs is missing", provider.ErrCommandNotFound, name)
-	case errors.Is(err, unix.EACCES), errors.Is(err, unix.ENOEXEC), errors.Is(err, unix.EISDIR), errors.Is(err, unix.ETXTBSY):
-		return fmt.Errorf("%q is %w: %w", name, provider.ErrNotExecutable, err)
+	case errors.Is(err, unix.EACCES), errors.Is(err, unix.ENOEXEC),
+		errors.Is(err, unix.EISDIR), errors.Is(err, unix.ETXTBSY):
+		return fmt.Errorf("%w: %q: %w", provider.ErrNotExecutable, name, err)
 	case errors.Is(err, unix.EAGAIN):
 		return fmt.Errorf("%w: the sandbox has too many processes to start %q", provider.ErrLimit, name)
 	case errors.Is(err, unix.E2BIG):

@@ -12,17 +12,20 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// stdio is both ends of a command's standard streams. Ours are nil where there
-// is no such stream, and do not block.
+// stdio holds both ends of a command's standard streams.
 type stdio struct {
-	childEnds             [3]uintptr
+	// stdin, stdout and stderr are the agent's ends, which do not block. Each is nil if there is no such stream.
+	// With a terminal, stdin and stdout are the same file.
 	stdin, stdout, stderr *os.File
 	terminal              bool
 
-	childFDs []int
-	owner    identity
+	// childEnds become the command's descriptors 0, 1 and 2. childFDs lists each of those once, for closing.
+	childEnds [3]uintptr
+	childFDs  []int
+	owner     identity
 }
 
+// openStdio opens a terminal or pipes, as cmd asks, for a command that will run as owner.
 func openStdio(cmd provider.Command, owner identity) (*stdio, error) {
 	s := &stdio{owner: owner, terminal: cmd.Terminal != nil}
 	var err error
@@ -33,12 +36,13 @@ func openStdio(cmd provider.Command, owner identity) (*stdio, error) {
 	}
 	if err != nil {
 		s.closeChildEnds()
-		s.closeOurEnds()
+		s.closeAgentEnds()
 		return nil, fmt.Errorf("open standard streams: %w", err)
 	}
 	return s, nil
 }
 
+// openPipes opens a pipe for each stream. A command that takes no input reads /dev/null.
 func (s *stdio) openPipes(input bool) (err error) {
 	if input {
 		s.stdin, err = s.openPipe(0)
@@ -55,19 +59,21 @@ func (s *stdio) openPipes(input bool) (err error) {
 	return err
 }
 
+// openPipe opens a pipe for the command's descriptor number stream, and returns the agent's end.
 func (s *stdio) openPipe(stream int) (*os.File, error) {
 	var ends [2]int
 	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
 		return nil, err
 	}
-	ours, theirs := ends[0], ends[1]
+	agentEnd, childEnd := ends[0], ends[1]
 	if stream == 0 {
-		ours, theirs = theirs, ours
+		agentEnd, childEnd = childEnd, agentEnd
 	}
-	s.childEnds[stream], s.childFDs = uintptr(theirs), append(s.childFDs, theirs)
-	s.giveToOwner(theirs)
-	err := unix.SetNonblock(ours, true)
-	return os.NewFile(uintptr(ours), "pipe"), err
+	s.childEnds[stream] = uintptr(childEnd)
+	s.childFDs = append(s.childFDs, childEnd)
+	s.giveToOwner(childEnd)
+	err := unix.SetNonblock(agentEnd, true)
+	return os.NewFile(uintptr(agentEnd), "pipe"), err
 }
 
 // giveToOwner lets a user other than root reopen a stream as /dev/stdout.
@@ -77,14 +83,17 @@ func (s *stdio) giveToOwner(fd int) {
 	}
 }
 
+// openForChild opens a device as one of the command's ends.
 func (s *stdio) openForChild(name string) (uintptr, error) {
 	fd, err := unix.Open(name, unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC, 0)
-	if err == nil {
-		s.childFDs = append(s.childFDs, fd)
+	if err != nil {
+		return 0, err
 	}
-	return uintptr(fd), err
+	s.childFDs = append(s.childFDs, fd)
+	return uintptr(fd), nil
 }
 
+// openTerminal opens a pseudoterminal for all three streams.
 func (s *stdio) openTerminal(size provider.WindowSize) error {
 	master, err := unix.Open("/dev/ptmx", unix.O_RDWR|unix.O_NOCTTY|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
@@ -120,13 +129,13 @@ func (s *stdio) closeChildEnds() {
 	}
 }
 
-func (s *stdio) closeOurEnds() {
+func (s *stdio) closeAgentEnds() {
 	for _, file := range []*os.File{s.stdin, s.stdout, s.stderr} {
 		file.Close() // harmless on nil
 	}
 }
 
-// withFD uses a file's descriptor without making it block, as Fd would.
+// withFD calls use with a file's descriptor. Unlike [os.File.Fd], it leaves the file non-blocking.
 func withFD(file *os.File, use func(fd int) error) error {
 	raw, err := file.SyscallConn()
 	if err != nil {

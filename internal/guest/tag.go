@@ -22,17 +22,17 @@ import (
 // tagCeiling returns the number from which tags count down, since none can exceed the hard limit.
 func tagCeiling() uint64 {
 	limit := unix.Rlimit{Max: unix.RLIM_INFINITY}
-	_ = unix.Getrlimit(unix.RLIMIT_RSS, &limit) // then there is no limit
+	_ = unix.Getrlimit(unix.RLIMIT_RSS, &limit) // a failure counts as no limit
 	return min(limit.Max, 1<<50)
 }
 
-// tagOf returns 0 for a process that has gone.
+// tagOf returns the tag of a process, or 0 if the process has gone.
 func tagOf(pid int) uint64 {
 	var limit unix.Rlimit
 	if unix.Prlimit(pid, unix.RLIMIT_RSS, nil, &limit) == nil {
 		return limit.Cur
 	}
-	// That is refused for another user's process.
+	// Prlimit is refused for another user's process.
 	limits, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/limits")
 	_, rest, _ := strings.Cut(string(limits), "Max resident set")
 	soft, _, _ := strings.Cut(strings.TrimSpace(rest), " ")
@@ -69,16 +69,17 @@ func lockTag() error {
 		filter[i] = unix.SockFilter{Code: raw.Op, Jt: raw.Jt, Jf: raw.Jf, K: raw.K}
 	}
 	header := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-	_, _, errno := unix.Syscall(unix.SYS_PRCTL, unix.PR_SET_SECCOMP, unix.SECCOMP_MODE_FILTER, uintptr(unsafe.Pointer(&header)))
+	_, _, errno := unix.Syscall(
+		unix.SYS_PRCTL, unix.PR_SET_SECCOMP, unix.SECCOMP_MODE_FILTER, uintptr(unsafe.Pointer(&header)))
 	if errno != 0 {
 		return errno
 	}
 	return nil
 }
 
-// filter returns the part of a seccomp filter for one convention; any other falls through it.
-// A call that sets RLIMIT_RSS succeeds and does nothing, as the limit itself does nothing, so
-// `ulimit -m` works. One that also asks for the old value cannot be answered, and is refused.
+// filter returns the part of a seccomp filter for one calling convention; calls in other conventions fall through.
+// A call that sets RLIMIT_RSS succeeds and does nothing, so that `ulimit -m` works: the limit has no effect anyway.
+// A call that also asks for the old value cannot be answered by a filter, and is refused.
 func (c limitCalls) filter() []bpf.Instruction {
 	const (
 		// These are offsets in struct seccomp_data. An argument's low half comes first.
@@ -105,14 +106,14 @@ func (c limitCalls) filter() []bpf.Instruction {
 			[]bpf.Instruction{low(argument)}, when(bpf.JumpEqual, unix.RLIMIT_RSS, body...),
 			[]bpf.Instruction{bpf.RetConstant{Val: unix.SECCOMP_RET_ALLOW}})
 	}
-	pretend := bpf.RetConstant{Val: unix.SECCOMP_RET_ERRNO}
+	succeed := bpf.RetConstant{Val: unix.SECCOMP_RET_ERRNO}
 	refuse := bpf.RetConstant{Val: unix.SECCOMP_RET_ERRNO | uint32(unix.EPERM)}
 
 	const newLimit, oldLimit = 2, 3
-	change := append(whenSet(oldLimit, refuse), pretend)
+	change := append(whenSet(oldLimit, refuse), succeed)
 	calls := slices.Concat(
 		[]bpf.Instruction{load(numberAt), bpf.ALUOpConstant{Op: bpf.ALUOpAnd, Val: ^uint32(x32)}},
-		when(bpf.JumpEqual, c.setrlimit, whenRSS(0, pretend)...),
+		when(bpf.JumpEqual, c.setrlimit, whenRSS(0, succeed)...),
 		when(bpf.JumpEqual, c.prlimit, whenRSS(1, whenSet(newLimit, change...)...)...))
 	return append([]bpf.Instruction{load(archAt)}, when(bpf.JumpEqual, c.arch, calls...)...)
 }

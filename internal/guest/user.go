@@ -24,21 +24,27 @@ type identity struct {
 }
 
 // lookUpUser resolves USER[:GROUP], by name or number, in the guest's own files.
-func lookUpUser(spec string) (identity, error) {
-	found, err := passwd.LookUp(spec, func(path string) (*os.File, error) { return os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK, 0) })
+func lookUpUser(spec string) (identity, error) { return lookUpUserIn("", spec) }
+
+// lookUpUserIn is lookUpUser for the files below the directory root.
+func lookUpUserIn(root, spec string) (identity, error) {
+	open := func(path string) (*os.File, error) { return os.OpenFile(root+path, os.O_RDONLY|unix.O_NONBLOCK, 0) }
+	found, err := passwd.LookUp(spec, open)
 	if err != nil {
-		return identity{}, fmt.Errorf("%w %q: it is not in the image's /etc/passwd and /etc/group; a number needs no entry",
+		return identity{}, fmt.Errorf(
+			"%w %q: the name is not in the image's /etc/passwd and /etc/group; a number needs no entry",
 			provider.ErrUnknownUser, spec)
 	}
 	return identity{uid: found.Uid, gid: found.Gid, groups: found.Sgids, home: found.Home}, nil
 }
 
-// groupsAreFixed is true in a user namespace that was made without privilege.
+// groupsAreFixed reports whether setgroups is denied, as in a user namespace that was made without privilege.
 var groupsAreFixed = sync.OnceValue(func() bool {
 	setting, _ := os.ReadFile("/proc/self/setgroups")
 	return bytes.HasPrefix(setting, []byte("deny"))
 })
 
+// credential returns the ids that a command of this user starts with.
 func (id identity) credential() *syscall.Credential {
 	credential := &syscall.Credential{Uid: uint32(id.uid), Gid: uint32(id.gid), NoSetGroups: groupsAreFixed()}
 	for _, group := range id.groups {
@@ -47,8 +53,8 @@ func (id identity) credential() *syscall.Credential {
 	return credential
 }
 
-// do calls act with the user's permissions. Only the calling thread changes,
-// and only its effective ids, so the user gains no power over it.
+// do calls act with the user's permissions. Only the calling thread changes, and only its effective ids, so the user
+// gains no right to signal or trace the agent. It panics rather than leave a thread with the wrong ids.
 func (id identity) do(act func() error) error {
 	if id.uid == 0 && id.gid == 0 {
 		return act()
@@ -72,6 +78,7 @@ func (id identity) do(act func() error) error {
 	return act()
 }
 
+// resumeRoot gives the calling thread the agent's own ids again.
 func resumeRoot() error {
 	if err := setEffective(unix.SYS_SETRESUID, 0); err != nil {
 		return err
@@ -82,7 +89,8 @@ func resumeRoot() error {
 	return unix.Setgroups(nil)
 }
 
-// setEffective makes the raw call, because package syscall changes every thread.
+// setEffective sets the calling thread's effective user or group id. It makes the raw system call, because package
+// syscall would change every thread.
 func setEffective(call uintptr, id int) error {
 	const unchanged = ^uintptr(0)
 	if _, _, errno := unix.RawSyscall(call, unchanged, uintptr(id), unchanged); errno != 0 {
@@ -91,7 +99,8 @@ func setEffective(call uintptr, id int) error {
 	return nil
 }
 
-func query[T any](id identity, get func() (T, error)) (value T, err error) {
+// queryAs is [identity.do] for a function that returns a value.
+func queryAs[T any](id identity, get func() (T, error)) (value T, err error) {
 	err = id.do(func() error {
 		value, err = get()
 		return err

@@ -17,6 +17,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
+// changeOps maps inotify's events to changes, in the order in which those of one event are reported.
 var changeOps = []struct {
 	event  fsnotify.Op
 	change provider.FileOp
@@ -28,7 +29,8 @@ var changeOps = []struct {
 	{fsnotify.Remove, provider.FileRemoved},
 }
 
-type watch struct {
+// A fileWatcher implements [provider.Watcher] with inotify.
+type fileWatcher struct {
 	fileops.Changes
 	notifier  *fsnotify.Watcher
 	user      identity
@@ -36,6 +38,7 @@ type watch struct {
 	recursive bool
 }
 
+// Watch reports changes to the entries of dir and, if recursive is set, to all that is below dir.
 func (f files) Watch(ctx context.Context, dir string, recursive bool) (provider.Watcher, error) {
 	info, err := f.Stat(ctx, dir, true)
 	if err != nil {
@@ -44,7 +47,7 @@ func (f files) Watch(ctx context.Context, dir string, recursive bool) (provider.
 	if !info.Mode.IsDir() {
 		return nil, syscall.ENOTDIR
 	}
-	w := &watch{user: f.user, recursive: recursive}
+	w := &fileWatcher{user: f.user, recursive: recursive}
 	if w.root, err = filepath.EvalSymlinks(f.Abs(dir)); err != nil {
 		return nil, fileops.Cause(err)
 	}
@@ -52,7 +55,7 @@ func (f files) Watch(ctx context.Context, dir string, recursive bool) (provider.
 		return nil, err
 	}
 	w.Stop = func() { w.notifier.Close() }
-	if err := w.cover(w.root, false); err != nil {
+	if err := w.addDir(w.root, false); err != nil {
 		w.Stop()
 		return nil, err
 	}
@@ -60,9 +63,9 @@ func (f files) Watch(ctx context.Context, dir string, recursive bool) (provider.
 	return w, nil
 }
 
-// cover watches dir, and if need be all below it. In a directory that is new,
-// entries may have been made before the watch began, so they are announced.
-func (w *watch) cover(dir string, isNew bool) error {
+// addDir watches dir and, in a recursive watch, all directories below it. In a new directory, entries may have been
+// made before the watch began, so addDir reports those as created.
+func (w *fileWatcher) addDir(dir string, isNew bool) error {
 	err := w.user.do(func() error { return w.notifier.Add(dir) })
 	if errors.Is(err, syscall.ENOSPC) {
 		return fmt.Errorf("%w: too many directories to watch", provider.ErrLimit)
@@ -70,7 +73,7 @@ func (w *watch) cover(dir string, isNew bool) error {
 	if err != nil || !w.recursive {
 		return err
 	}
-	entries, err := query(w.user, func() ([]fs.DirEntry, error) { return os.ReadDir(dir) })
+	entries, err := queryAs(w.user, func() ([]fs.DirEntry, error) { return os.ReadDir(dir) })
 	for _, entry := range entries {
 		name := filepath.Join(dir, entry.Name())
 		if isNew {
@@ -79,14 +82,15 @@ func (w *watch) cover(dir string, isNew bool) error {
 		if !entry.IsDir() {
 			continue
 		}
-		if err := w.cover(name, isNew); errors.Is(err, provider.ErrLimit) {
-			return err // any other is a directory that has gone, or is not the user's to see
+		if err := w.addDir(name, isNew); errors.Is(err, provider.ErrLimit) {
+			return err // any other error means that the directory has gone, or that the user may not read it
 		}
 	}
 	return fileops.Cause(err)
 }
 
-func (w *watch) relay() {
+// relay handles inotify's events until the watcher is stopped.
+func (w *fileWatcher) relay() {
 	for {
 		select {
 		case event, open := <-w.notifier.Events:
@@ -102,7 +106,8 @@ func (w *watch) relay() {
 	}
 }
 
-func (w *watch) handle(event fsnotify.Event) {
+// handle reports one event, and extends a recursive watch to a new directory.
+func (w *fileWatcher) handle(event fsnotify.Event) {
 	for _, op := range changeOps {
 		if event.Has(op.event) {
 			w.report(event.Name, op.change)
@@ -112,13 +117,14 @@ func (w *watch) handle(event fsnotify.Event) {
 		return
 	}
 	if info, err := os.Lstat(event.Name); err == nil && info.IsDir() {
-		if err := w.cover(event.Name, true); errors.Is(err, provider.ErrLimit) {
+		if err := w.addDir(event.Name, true); errors.Is(err, provider.ErrLimit) {
 			w.Fail(err)
 		}
 	}
 }
 
-func (w *watch) report(name string, op provider.FileOp) {
+// report queues a change under the file's path relative to the watched directory.
+func (w *fileWatcher) report(name string, op provider.FileOp) {
 	if relative, err := filepath.Rel(w.root, name); err == nil {
 		w.Add(provider.FileEvent{Path: relative, Op: op})
 	}

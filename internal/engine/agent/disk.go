@@ -6,11 +6,11 @@ import (
 	"github.com/sandbox/sandbox/internal/proto/wire"
 )
 
-// FlushWhile has a guest with its own kernel sync its disk before it acknowledges anything,
-// whenever isWanted says so. It must be called before the instance is shared.
+// FlushWhile has a guest with its own kernel sync its disk before it acknowledges anything, for as long as isWanted
+// returns true. It must be called before the instance is shared.
 func (i *Instance) FlushWhile(isWanted func() bool) { i.client.Flushing.IsWanted = isWanted }
 
-// Trim is described at [wire.Client.Trim].
+// Trim freezes the guest's disk, and calls discard with its free extents. See [wire.Client.Trim].
 func (i *Instance) Trim(ctx context.Context, discard func([]wire.Extent)) error {
 	return i.client.Trim(ctx, discard)
 }

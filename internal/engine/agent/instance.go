@@ -1,5 +1,6 @@
-// Package agent is the host's side of the program that runs as the first process of
-// every Linux guest. Package provider/agent is the part of it that other modules get.
+// Package agent is the host's side of the agent, which is the first process of every Linux guest. [Locate] finds or
+// builds the agent's binary, and [Connect] turns a stream to a running agent into most of a [provider.Instance].
+// Package provider/agent is the part of this package that other modules can use.
 package agent
 
 import (
@@ -42,32 +43,35 @@ type Options struct {
 	Stop func() error
 	// OOMKills, if set, counts the processes killed for lack of memory so far.
 	OOMKills func() int
-	// Observe, if set, is told what the agent sees start. It is for an engine that cannot see that itself.
+	// Observe, if set, is told what the agent sees start. It is for an engine that cannot watch from outside.
 	Observe func(provider.Sighting)
 }
 
-// An Instance is a [provider.Instance], a [provider.Dialer] and a [provider.Networker].
+// An Instance is a guest that runs the agent. It is a [provider.Instance], a [provider.Dialer] and a
+// [provider.Networker].
 type Instance struct {
 	info      provider.Info
 	client    *wire.Client
 	outbound  *wire.Outbound
 	processes provider.Processes
 	findHoles bool
-	restored  atomic.Bool // until the first thaw
-	closed    atomic.Bool
-	// observing is held while the agent's sightings are passed on.
+	// restored says that the guest comes from a memory snapshot, and has not been thawed yet.
+	restored atomic.Bool
+	// closed says that the session ended because Close was called.
+	closed atomic.Bool
+	// observing is held while the agent's sightings are passed on, so that none is reported after done is closed.
 	observing sync.Mutex
 	done      chan struct{}
 	err       error // set before done is closed
 }
 
-// Connect waits for the agent on conn and prepares the guest for commands. It
-// owns conn, even if it fails.
+// Connect waits for the agent on conn and prepares the guest for commands. It owns conn, even if it fails.
 func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Instance, error) {
 	outbound := new(wire.Outbound)
 	session, version, err := mux.Connect(ctx, conn, wire.Version, outbound.Handle)
 	if err != nil {
-		if cause := opts.Stop(); cause != nil && ctx.Err() == nil {
+		cause := opts.Stop()
+		if cause != nil && ctx.Err() == nil {
 			return nil, cause
 		}
 		return nil, fmt.Errorf("the agent did not answer: %w", err)
@@ -84,20 +88,7 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Insta
 	}
 	go inst.stopWhenLost(opts.Stop)
 
-	if err = wire.CheckVersion(version); err != nil && opts.Restored {
-		err = fmt.Errorf("%w: %w", provider.ErrIncompatible, err)
-	} else if err == nil && opts.Prepare != nil {
-		err = opts.Prepare(ctx, inst)
-	}
-	if err == nil {
-		var ids wire.IDs
-		ids, err = inst.client.Setup(ctx, wire.Setup{
-			Env: opts.Env, User: opts.Info.User, Dir: opts.Info.Dir, Remove: opts.Remove, Restored: opts.Restored,
-			Processes: opts.Limits.Processes, CPUs: int(math.Ceil(opts.Limits.CPUs)),
-		})
-		inst.info.UID, inst.info.GID = ids.UID, ids.GID
-	}
-	if err != nil {
+	if err := inst.setUp(ctx, version, opts); err != nil {
 		inst.Close()
 		return nil, err
 	}
@@ -107,7 +98,31 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Insta
 	return inst, nil
 }
 
-// observe leaves Info without a Tracing if the agent cannot.
+// setUp checks the version of the agent's protocol, and makes the first calls.
+func (i *Instance) setUp(ctx context.Context, version uint16, opts Options) error {
+	if err := wire.CheckVersion(version); err != nil {
+		if opts.Restored {
+			return fmt.Errorf("%w: %w", provider.ErrIncompatible, err)
+		}
+		return err
+	}
+	if opts.Prepare != nil {
+		if err := opts.Prepare(ctx, i); err != nil {
+			return err
+		}
+	}
+	ids, err := i.client.Setup(ctx, wire.Setup{
+		Env: opts.Env, User: opts.Info.User, Dir: opts.Info.Dir, Remove: opts.Remove, Restored: opts.Restored,
+		Processes: opts.Limits.Processes, CPUs: int(math.Ceil(opts.Limits.CPUs)),
+	})
+	if err != nil {
+		return err
+	}
+	i.info.UID, i.info.GID = ids.UID, ids.GID
+	return nil
+}
+
+// observe starts passing the agent's sightings to report. If the agent cannot observe, Info.Tracing stays empty.
 func (i *Instance) observe(ctx context.Context, report func(provider.Sighting)) {
 	follow, isSampling, err := i.client.Observe(ctx)
 	if err != nil {
@@ -117,24 +132,29 @@ func (i *Instance) observe(ctx context.Context, report func(provider.Sighting)) 
 	i.observing.Lock()
 	go func() {
 		defer i.observing.Unlock()
-		if follow(report); i.client.Session.Err() == nil {
+		follow(report)
+		if i.client.Session.Err() == nil { // the guest runs on, unobserved
 			report(provider.Sighting{Kind: provider.Missed})
 		}
 	}()
 }
 
-var errClosed = errors.New("it was closed")
+var errClosed = errors.New("the sandbox was closed")
 
+// stopWhenLost waits for the session to end, stops the guest, and records why the instance is dead.
 func (i *Instance) stopWhenLost(stop func() error) {
 	session := i.client.Session
 	<-session.Done()
-	cause, known := session.Err(), stop()
+	sessionErr := session.Err()
+	engineErr := stop()
+	var cause error
 	switch {
-	case i.closed.Load(), errors.Is(cause, mux.ErrProtocol):
-	case known != nil:
-		cause = known
+	case i.closed.Load(), errors.Is(sessionErr, mux.ErrProtocol): // the host ended the session
+		cause = sessionErr
+	case engineErr != nil:
+		cause = engineErr
 	default:
-		cause = errors.New("its agent has gone")
+		cause = errors.New("the agent has gone")
 	}
 	i.observing.Lock()
 	defer i.observing.Unlock()
@@ -156,6 +176,7 @@ func (i *Instance) Dial(ctx context.Context, port int) (net.Conn, error) {
 	return i.client.Dial(ctx, port)
 }
 
+// hostRoots returns the host's root certificates, for an image that has none.
 var hostRoots = sync.OnceValue(cabundle.System)
 
 // OpenEgress implements [provider.Networker]. The agent needs /dev/net/tun and CAP_NET_ADMIN.

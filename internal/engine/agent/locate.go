@@ -1,9 +1,7 @@
 package agent
 
 import (
-	"bytes"
 	"context"
-	"crypto/sha256"
 	"debug/elf"
 	"errors"
 	"fmt"
@@ -11,10 +9,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
-	"runtime/debug"
-	"strings"
-	"sync"
 
 	"github.com/sandbox/sandbox/internal/engine/needs"
 	"github.com/sandbox/sandbox/internal/store/cache"
@@ -27,7 +21,8 @@ const (
 	program = "sandbox-agent"
 	module  = "github.com/sandbox/sandbox"
 	command = module + "/cmd/" + program
-	remedy  = "run `CGO_ENABLED=0 go install " + command + "`, and ship the result beside your program or on PATH"
+	remedy  = "run `CGO_ENABLED=0 go install " + command +
+		"`, and ship the result beside your program or on PATH"
 )
 
 // Locate returns the path of the agent's binary. It takes the first of: path,
@@ -36,7 +31,7 @@ const (
 // the version of this module that the running program uses.
 func Locate(ctx context.Context, path, cacheDir string) (string, error) {
 	if path == "" {
-		path = installed()
+		path = findInstalled()
 	}
 	if path == "" {
 		var err error
@@ -44,7 +39,8 @@ func Locate(ctx context.Context, path, cacheDir string) (string, error) {
 			if ctx.Err() != nil {
 				return "", ctx.Err()
 			}
-			return "", &provider.Obstacle{Reason: fmt.Sprintf("%s is not installed, and building it failed: %v", program, err), Remedy: remedy}
+			reason := fmt.Sprintf("%s is not installed, and building it failed: %v", program, err)
+			return "", &provider.Obstacle{Reason: reason, Remedy: remedy}
 		}
 	}
 	if err := checkStatic(path); err != nil {
@@ -53,7 +49,8 @@ func Locate(ctx context.Context, path, cacheDir string) (string, error) {
 	return hostfs.Resolve(path)
 }
 
-func installed() string {
+// findInstalled returns the agent beside the running program or on PATH, or "" if there is none.
+func findInstalled() string {
 	if self, err := os.Executable(); err == nil {
 		if path, err := exec.LookPath(filepath.Join(filepath.Dir(self), program)); err == nil {
 			return path
@@ -65,6 +62,7 @@ func installed() string {
 	return ""
 }
 
+// checkStatic refuses a binary that needs a dynamic loader, which an image may not have.
 func checkStatic(path string) error {
 	binary, err := elf.Open(path)
 	if err != nil {
@@ -73,73 +71,8 @@ func checkStatic(path string) error {
 	defer binary.Close()
 	for _, segment := range binary.Progs {
 		if segment.Type == elf.PT_INTERP {
-			return errors.New("it is dynamically linked")
+			return errors.New("the program is dynamically linked")
 		}
-	}
-	return nil
-}
-
-// A source is something that the go command can build the agent from.
-type source struct {
-	// identity changes whenever the agent might.
-	identity string
-	dir      string
-	target   string
-}
-
-var findSource = sync.OnceValues(func() (source, error) {
-	if _, file, _, ok := runtime.Caller(0); ok && filepath.IsAbs(file) {
-		root := filepath.Join(filepath.Dir(file), "..", "..", "..")
-		if identity, err := fingerprint(root); err == nil {
-			return source{identity: identity, dir: root, target: "./cmd/" + program}, nil
-		}
-	}
-	if info, ok := debug.ReadBuildInfo(); ok {
-		for _, m := range append(info.Deps, &info.Main) {
-			if m.Path == module && m.Replace == nil && m.Sum != "" {
-				return source{identity: m.Version, target: command + "@" + m.Version}, nil
-			}
-		}
-	}
-	return source{}, errors.New("its source is not on this machine")
-})
-
-func fingerprint(root string) (string, error) {
-	hash := sha256.New()
-	for _, dir := range []string{"cmd/" + program, "internal", "provider"} {
-		err := fs.WalkDir(os.DirFS(root), dir, func(name string, _ fs.DirEntry, err error) error {
-			if err != nil || !strings.HasSuffix(name, ".go") || strings.HasSuffix(name, "_test.go") {
-				return err
-			}
-			text, err := os.ReadFile(filepath.Join(root, name))
-			fmt.Fprintf(hash, "%s %d\n%s", name, len(text), text)
-			return err
-		})
-		if err != nil {
-			return "", err
-		}
-	}
-	if sums, err := os.ReadFile(filepath.Join(root, "go.sum")); err == nil { // absent from a vendored copy
-		hash.Write(sums)
-	}
-	return fmt.Sprintf("%.12x", hash.Sum(nil)), nil
-}
-
-func build(ctx context.Context, cacheDir string) (string, error) {
-	src, err := findSource()
-	if err != nil {
-		return "", err
-	}
-	path := filepath.Join(cacheDir, "agents", src.identity+"-"+runtime.GOARCH)
-	return path, once(cacheDir, path, func(staging string) error { return src.install(ctx, staging) })
-}
-
-func (src source) install(ctx context.Context, staging string) error {
-	cmd := exec.CommandContext(ctx, "go", "install", "-trimpath", "-buildvcs=false", "-ldflags=-s -w", src.target)
-	cmd.Dir = src.dir
-	cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOOS=linux", "GOARCH="+runtime.GOARCH, "GOWORK=off", "GOBIN="+staging)
-	if output, err := cmd.CombinedOutput(); err != nil {
-		return fmt.Errorf("%w: %s", err, bytes.TrimSpace(output))
 	}
 	return nil
 }
@@ -154,7 +87,7 @@ func Pin(path, cacheDir string) (string, error) {
 		return "", err
 	}
 	pinned := filepath.Join(cacheDir, "agents", digest)
-	return pinned, once(cacheDir, pinned, func(staging string) error {
+	return pinned, ensureCached(cacheDir, pinned, func(staging string) error {
 		binary, err := os.ReadFile(path)
 		if err != nil {
 			return err
@@ -163,9 +96,9 @@ func Pin(path, cacheDir string) (string, error) {
 	})
 }
 
-// once makes the file at path, unless it is there, of the program that write puts in a directory.
-// No trim deletes it while this process lives.
-func once(cacheDir, path string, write func(staging string) error) error {
+// ensureCached puts an agent at path in the cache, unless one is there. write must create the agent, under its usual
+// name, in the directory staging. No trim of the cache deletes the file while this process lives.
+func ensureCached(cacheDir, path string, write func(staging string) error) error {
 	if err := cache.Use(cacheDir, path); err != nil {
 		return err
 	}
@@ -183,12 +116,13 @@ func once(cacheDir, path string, write func(staging string) error) error {
 	})
 }
 
+// publish moves the agent from staging to path. It leaves alone a file that has appeared at path meanwhile.
 func publish(staging, path string) error {
-	// Guests run it under ids of their own, whatever the umask was.
+	// Guests run the agent under ids of their own, whatever the umask was.
 	if err := os.Chmod(filepath.Join(staging, program), 0o755); err != nil {
 		return err
 	}
-	// Another process may have built it meanwhile, and have sandboxes that use that very file.
+	// Another process may have built the agent meanwhile, and may have sandboxes that use that very file.
 	if err := os.Link(filepath.Join(staging, program), path); err == nil || errors.Is(err, fs.ErrExist) {
 		return nil
 	}

@@ -10,20 +10,22 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// An oomMarker marks an exit as out of memory if it looks like SIGKILL, to the
-// command or to a child whose status it passed on, and the engine killed
-// something for that reason while the command ran.
+// An oomMarker wraps a guest's processes, and sets Exit.OutOfMemory where the agent cannot know it. It marks an exit
+// whose code is that of SIGKILL, if the engine killed anything for lack of memory while the command ran. The code
+// counts and not only the signal, since a shell passes on the status of its child.
 type oomMarker struct {
 	provider.Processes
 	kills func() int
 
+	// mu guards runs, and the fields of each.
 	mu   sync.Mutex
 	runs map[provider.ProcessID]*run
 }
 
+// A run is what an oomMarker remembers of one command.
 type run struct {
 	killsBefore int
-	verdict     *bool // fixed when the exit is first seen
+	outOfMemory *bool // fixed when the exit is first seen
 }
 
 func newOOMMarker(processes provider.Processes, kills func() int) *oomMarker {
@@ -68,6 +70,7 @@ func (m *oomMarker) Forget(ctx context.Context, id provider.ProcessID) error {
 	return m.Processes.Forget(ctx, id)
 }
 
+// mark sets exit.OutOfMemory, the same way each time that the exit is seen. exit may be nil.
 func (m *oomMarker) mark(id provider.ProcessID, exit *provider.Exit) {
 	if exit == nil || exit.TimedOut || exit.ExitCode != provider.Killed(provider.SIGKILL).ExitCode {
 		return
@@ -75,13 +78,14 @@ func (m *oomMarker) mark(id provider.ProcessID, exit *provider.Exit) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if r := m.runs[id]; r != nil {
-		if r.verdict == nil {
-			r.verdict = new(m.kills() > r.killsBefore)
+		if r.outOfMemory == nil {
+			r.outOfMemory = new(m.kills() > r.killsBefore)
 		}
-		exit.OutOfMemory = *r.verdict
+		exit.OutOfMemory = *r.outOfMemory
 	}
 }
 
+// A markedOutput marks the exit at the end of a command's output.
 type markedOutput struct {
 	provider.Output
 	marker *oomMarker

@@ -17,7 +17,9 @@ func (i *Instance) Freeze(ctx context.Context) error { return i.client.Freeze(ct
 
 // Thaw implements [provider.Saver].
 func (i *Instance) Thaw(ctx context.Context) error {
-	return i.client.Thaw(ctx, wire.Thaw{Now: time.Now().UnixNano(), Seed: []byte(rand.Text() + rand.Text()), Restored: i.restored.Swap(false)})
+	isFirstAfterRestore := i.restored.Swap(false)
+	seed := []byte(rand.Text() + rand.Text())
+	return i.client.Thaw(ctx, wire.Thaw{Now: time.Now().UnixNano(), Seed: seed, Restored: isFirstAfterRestore})
 }
 
 // Walk implements [provider.Saver].
@@ -30,7 +32,7 @@ func (i *Instance) MountLayer(ctx context.Context, n int, at string) error {
 	return i.client.Mount(ctx, n, at)
 }
 
-// CopyLayer has the agent of a guest that cannot mount make a layer of a tree.
+// CopyLayer has the agent of a guest that cannot mount copy a tree in as layer n. A nil source is an empty tree.
 func (i *Instance) CopyLayer(ctx context.Context, n int, at string, source provider.TreeSource) error {
 	return i.client.Copy(ctx, n, at, func(w provider.TreeWriter) error {
 		if source == nil {
@@ -40,13 +42,12 @@ func (i *Instance) CopyLayer(ctx context.Context, n int, at string, source provi
 	})
 }
 
-// WalkLayer writes the changes in a layer of a guest that keeps its own.
+// WalkLayer writes the changes in layer n, for a guest that holds its own layers.
 func (i *Instance) WalkLayer(ctx context.Context, n int, w provider.TreeWriter) error {
 	return i.client.Changes(ctx, n, w)
 }
 
-// PrepareDump makes a frozen guest one that CRIU can dump, until the thaw. Its
-// outbound connections end.
+// PrepareDump makes a frozen guest fit for CRIU to dump, until the thaw. The guest's outbound connections end.
 func (i *Instance) PrepareDump(ctx context.Context) error { return i.client.PrepareDump(ctx) }
 
 // Chown implements [provider.Saver].

@@ -15,27 +15,35 @@ import (
 	"github.com/therootcompany/xz"
 )
 
+// maxSize bounds the uncompressed size of a kernel or a module.
 const maxSize = 1 << 30
 
-// uncompressed takes a vmlinux, a bzImage, or an arm64 Image.
+// uncompressed returns the bootable image in data, which is a vmlinux, a bzImage, or an arm64 Image.
 func uncompressed(data []byte) ([]byte, error) {
 	data, err := decompress(payload(data))
 	if err != nil {
 		return nil, err
 	}
 	if !hasAt(data, 0, "\x7fELF") && !hasAt(data, 0x38, "ARM\x64") {
-		return nil, errors.New("it is neither a vmlinux nor a vmlinuz compressed with gzip, LZ4, XZ or zstd")
+		return nil, errors.New("the file is neither a vmlinux nor a vmlinuz compressed with gzip, LZ4, XZ or zstd")
 	}
 	return data, nil
 }
 
+// hasAt reports whether data has the bytes of magic at offset.
 func hasAt(data []byte, offset int, magic string) bool {
 	return len(data) > offset && bytes.HasPrefix(data[offset:], []byte(magic))
 }
 
-// payload finds the compressed kernel in a bzImage, as x86's boot protocol describes.
+// payload returns the compressed kernel in a bzImage, as x86's boot protocol describes, and other data as it is.
 func payload(data []byte) []byte {
-	const sector, setupSectors, signature, payloadOffset, payloadLength = 512, 0x1f1, 0x202, 0x248, 0x24c
+	const sector = 512
+	const ( // the offsets of fields in the setup header
+		setupSectors  = 0x1f1
+		signature     = 0x202
+		payloadOffset = 0x248
+		payloadLength = 0x24c
+	)
 	if len(data) < payloadLength+4 || !hasAt(data, signature, "HdrS") {
 		return data
 	}
@@ -47,12 +55,12 @@ func payload(data []byte) []byte {
 	if hasAt(data, start, gzipMagic) {
 		return data[start:end]
 	}
-	return data[start : end-4] // the build appends the size, as gzip does by itself
+	return data[start : end-4] // the kernel's build appends the size, which only gzip has as part of its format
 }
 
 const gzipMagic = "\x1f\x8b"
 
-// decompress returns data as it is if it is in no format that it knows.
+// decompress undoes gzip, LZ4, XZ or zstd. It returns data in any other format as it is.
 func decompress(data []byte) (_ []byte, err error) {
 	var r io.Reader = bytes.NewReader(data)
 	switch {
@@ -75,7 +83,7 @@ func decompress(data []byte) (_ []byte, err error) {
 
 var banner = regexp.MustCompile(`^Linux version (\d[\w.+~-]*) `)
 
-// release is what `uname -r` will say.
+// release returns what `uname -r` will print under a kernel image, or "" if the image does not say.
 func release(image []byte) string {
 	for {
 		i := bytes.Index(image, []byte("Linux version "))

@@ -40,7 +40,8 @@ func TestEveryPackagingGivesTheSameImage(t *testing.T) {
 	require.NoError(t, w.Close())
 	encoder, err := zstd.NewWriter(nil)
 	require.NoError(t, err)
-	xzipped, err := exec.CommandContext(t.Context(), testenv.Tool(t, "xz"), "-c", "--check=crc32", "--x86", "--lzma2", save(t, vmlinux)).Output()
+	xzipped, err := exec.CommandContext(t.Context(), testenv.Tool(t, "xz"), "-c", "--check=crc32", "--x86", "--lzma2",
+		save(t, vmlinux)).Output()
 	require.NoError(t, err)
 
 	for _, packaged := range [][]byte{
@@ -66,17 +67,18 @@ func TestAMissingDriverIsNamed(t *testing.T) {
 	require.NoError(t, err)
 	initramfs, err := os.ReadFile(made.Initramfs)
 	require.NoError(t, err)
-	assert.Regexp(t, `(?s)modules/00.-virtio_ring\x00.*modules/002-virtio_blk\x00`, string(initramfs), "after what it needs")
+	assert.Regexp(t, `(?s)modules/00.-virtio_ring\x00.*modules/002-virtio_blk\x00`, string(initramfs),
+		"after what it needs")
 
 	bare := src
 	bare.Kernel, bare.Modules = made.Image, t.TempDir()
 	_, err = Prepare(bare, cache)
-	assert.ErrorContains(t, err, "it lacks virtio_blk, built in")
+	assert.ErrorContains(t, err, "kernel lacks virtio_blk, built in")
 	bare.Drivers = src.Drivers[:1]
 	_, err = Prepare(bare, cache)
 	assert.NoError(t, err, "a vmlinux with its drivers built in needs no modules")
 
 	src.Drivers = append(src.Drivers, Driver{Module: "no_such_driver", Mark: "Linux"})
 	_, err = Prepare(src, cache)
-	assert.ErrorContains(t, err, "it lacks no_such_driver")
+	assert.ErrorContains(t, err, "kernel lacks no_such_driver")
 }

@@ -1,73 +1,83 @@
 package kernel
 
 import (
-	"bytes"
 	"crypto/sha256"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
 // A Source is what a bootable kernel is made from.
 type Source struct {
+	// Kernel is the path of a vmlinux, a bzImage, or an arm64 Image.
 	Kernel string
 	// Modules is the directory of this kernel's modules. If it is empty, the
 	// usual places are tried.
 	Modules string
-	// Agent becomes process 1.
+	// Agent is the path of the program that becomes process 1.
 	Agent   string
 	Drivers []Driver
 }
 
-// Bootable is a pair of files in the cache.
+// Bootable holds the paths, in the cache, of the two files that a machine boots.
 type Bootable struct{ Image, Initramfs string }
 
-// Prepare builds the pair, unless it is cached.
+// Prepare builds the uncompressed image and the initramfs for src, unless the cache has them.
 func Prepare(src Source, cacheDir string) (Bootable, error) {
 	key := sha256.Sum256(fmt.Append(nil, src, hostfs.Fingerprint(src.Kernel, src.Agent)))
 	dir := filepath.Join(cacheDir, "kernels", fmt.Sprintf("%.12x", key))
-	made := Bootable{filepath.Join(dir, "vmlinux"), filepath.Join(dir, "initramfs")}
-	if _, err := os.Stat(made.Initramfs); err == nil {
-		return made, nil
+	bootable := Bootable{filepath.Join(dir, "vmlinux"), filepath.Join(dir, "initramfs")}
+	if _, err := os.Stat(bootable.Initramfs); err == nil {
+		return bootable, nil
 	}
 	image, initramfs, err := src.build()
 	if err != nil {
-		return made, fmt.Errorf("kernel %s: %w", src.Kernel, err)
+		return bootable, fmt.Errorf("kernel %s: %w", src.Kernel, err)
 	}
-	return made, draft.In(cacheDir, func(drafts string) error {
+	return bootable, draft.In(cacheDir, func(drafts string) error {
 		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return err
 		}
-		if err := install(made.Image, image, drafts); err != nil {
+		if err := install(bootable.Image, image, drafts); err != nil {
 			return err
 		}
-		return install(made.Initramfs, initramfs, drafts)
+		return install(bootable.Initramfs, initramfs, drafts)
 	})
 }
 
-// install makes a file that a monitor can read under any id.
+// install writes a file that a monitor can read under any user id. The file appears at path whole or not at all.
 func install(path string, data []byte, drafts string) error {
 	file, err := os.CreateTemp(drafts, "")
 	if err != nil {
 		return err
 	}
-	_, err = file.Write(data)
-	if err := errors.Join(err, file.Chmod(0o644), file.Sync(), file.Close()); err != nil {
+	defer file.Close()
+	if _, err := file.Write(data); err != nil {
+		return err
+	}
+	if err := file.Chmod(0o644); err != nil {
+		return err
+	}
+	if err := file.Sync(); err != nil {
+		return err
+	}
+	if err := file.Close(); err != nil {
 		return err
 	}
 	return os.Rename(file.Name(), path)
 }
 
+// build returns the contents of the two files. It fails if the kernel lacks a required driver.
 func (src Source) build() (image, initramfs []byte, err error) {
-	if image, err = os.ReadFile(src.Kernel); err == nil {
-		image, err = uncompressed(image)
+	distributed, err := os.ReadFile(src.Kernel)
+	if err != nil {
+		return nil, nil, err
 	}
+	image, err = uncompressed(distributed)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -77,26 +87,16 @@ func (src Source) build() (image, initramfs []byte, err error) {
 		return nil, nil, err
 	}
 	if len(absent) > 0 {
-		return nil, nil, fmt.Errorf("it lacks %s, built in or as modules", strings.Join(absent, ", "))
+		return nil, nil, fmt.Errorf("the kernel lacks %s, built in or as modules", strings.Join(absent, ", "))
 	}
 	agent, err := os.ReadFile(src.Agent)
 	if err != nil {
 		return nil, nil, err
 	}
-
-	const dir, file, charDevice = 0o040000, 0o100000, 0o020000
-	var archive cpio
-	archive.add("dev", dir|0o755, nil, 0, 0)
-	archive.add("dev/console", charDevice|0o600, nil, 5, 1)
-	archive.add("init", file|0o755, agent, 0, 0)
-	archive.add(bootconfig.ModulesDir[1:], dir|0o755, nil, 0, 0)
-	for i, m := range modules.ordered {
-		archive.add(fmt.Sprintf("%s/%03d-%s", bootconfig.ModulesDir[1:], i, m.name), file|0o644, m.code, 0, 0)
-	}
-	archive.add("TRAILER!!!", 0, nil, 0, 0)
-	return image, archive.Bytes(), nil
+	return image, newInitramfs(agent, modules.ordered), nil
 }
 
+// modulesDir returns the directory of the modules of a kernel release, or "" if none is found.
 func (src Source) modulesDir(release string) string {
 	if src.Modules != "" || release == "" {
 		return src.Modules
@@ -109,21 +109,4 @@ func (src Source) modulesDir(release string) string {
 		}
 	}
 	return ""
-}
-
-// A cpio is an archive in the "newc" format, which the kernel unpacks at boot.
-type cpio struct{ bytes.Buffer }
-
-func (c *cpio) add(name string, mode int, data []byte, major, minor int) {
-	pad := func() { c.Write(make([]byte, -c.Len()&3)) }
-	const links = 1
-	inode := c.Len()
-	c.WriteString("070701")
-	for _, field := range []int{inode, mode, 0, 0, links, 0, len(data), 0, 0, major, minor, len(name) + 1, 0} {
-		fmt.Fprintf(c, "%08x", field)
-	}
-	c.WriteString(name + "\x00")
-	pad()
-	c.Write(data)
-	pad()
 }

@@ -15,69 +15,77 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Changes writes how a frozen guest's layer differs from what it began as. If
-// there is no such layer, the error wraps [fs.ErrNotExist].
+// Changes writes how layer n of a frozen guest differs from its stamps. If there is no such layer, the error wraps
+// [fs.ErrNotExist].
 func (ls *Layers) Changes(ctx context.Context, n int, w provider.TreeWriter) error {
 	ls.mu.Lock()
 	defer ls.mu.Unlock()
 	if n < 0 || n >= len(ls.all) {
-		return fmt.Errorf("layer %d: %w", n, fs.ErrNotExist)
+		return fmt.Errorf("%w: layer %d", fs.ErrNotExist, n)
 	}
 	l := ls.all[n]
-	c := comparison{stamper: stamper{ctx: ctx, skip: l.skip}, changed: map[string]bool{}, removed: map[string][]string{}}
-	c.links = map[[2]uint64][]string{}
-	c.faults = map[string]bool{}
+	c := comparison{
+		stamper:    stamper{ctx: ctx, skip: l.skip},
+		changed:    map[string]bool{},
+		removed:    map[string][]string{},
+		links:      map[[2]uint64][]string{},
+		unreadable: map[string]bool{},
+	}
 	var top *os.Root
-	for _, other := range ls.all {
-		dir := other.open()
+	for _, each := range ls.all {
+		dir := each.open()
 		if dir == nil {
 			continue
 		}
 		defer dir.Close()
-		if info, err := dir.Stat("."); other == l {
+		if each == l {
 			top = dir
-		} else if err == nil {
-			c.others = append(c.others, info)
+		} else if info, err := dir.Stat("."); err == nil {
+			c.otherLayers = append(c.otherLayers, info)
 		}
 	}
-	if top == nil {
+	out := removalWriter{w, c.removed}
+	if top == nil { // the workload has removed the whole layer
 		c.noteRemoved(".", &l.stamp, nil)
-		return removals{w, c.removed}.Entry(l.top)
+		return out.Entry(l.top)
 	}
-	if _, err := c.compare(top, ".", &l.stamp); err != nil {
+	if _, err := c.compareDir(top, ".", &l.stamp); err != nil {
 		return err
 	}
-	c.joinLinks()
+	c.markLinksOfChanged()
 	walker := tree.Walker{
-		Copier: tree.Copier{FindHoles: ls.FindHoles}, Partial: true,
-		Skip: func(path string) bool { return !c.changed[path] && !c.isUnderFault(path) },
+		Copier:  tree.Copier{FindHoles: ls.FindHoles},
+		Partial: true,
+		Skip:    func(path string) bool { return !c.changed[path] && !c.isWithinUnreadable(path) },
 	}
-	return walker.Walk(ctx, top, removals{w, c.removed})
+	return walker.Walk(ctx, top, out)
 }
 
-// A comparison holds paths, and for each directory the names that it has lost.
+// A comparison collects the differences between one layer and its stamps.
 type comparison struct {
 	stamper
-	// others are the tops of the other layers.
-	others  []fs.FileInfo
+	// otherLayers are the top directories of the other layers.
+	otherLayers []fs.FileInfo
+	// changed holds the paths to write.
 	changed map[string]bool
+	// removed maps a directory's path to the names that the directory has lost.
 	removed map[string][]string
-	// links holds the paths of each file that has several.
+	// links maps each inode that has several names to its paths.
 	links map[[2]uint64][]string
-	// faults holds the paths that could not be compared. The walker writes each whole, or says why it cannot.
-	faults map[string]bool
+	// unreadable holds the paths that could not be compared. The walker writes each in full, or says why it cannot.
+	unreadable map[string]bool
 }
 
-// markChanged has a path written, and so the directories above it too.
+// markChanged marks a path to be written, and with it the directories above.
 func (c *comparison) markChanged(name string) {
 	for ; name != "."; name = path.Dir(name) {
 		c.changed[name] = true
 	}
 }
 
-// joinLinks has a file written under all its names if it is under one. A name that only moved with its directory
-// would otherwise become a file of its own.
-func (c *comparison) joinLinks() {
+// markLinksOfChanged marks all names of a file if any of them is marked. A name that only moved with its directory
+// would otherwise become a separate file.
+func (c *comparison) markLinksOfChanged() {
 	for _, names := range c.links {
 		if slices.ContainsFunc(names, func(name string) bool { return c.changed[name] }) {
 			for _, name := range names {
@@ -87,53 +95,65 @@ func (c *comparison) joinLinks() {
 	}
 }
 
-func (c *comparison) isUnderFault(name string) bool {
-	for ; len(c.faults) > 0 && name != "."; name = path.Dir(name) {
-		if c.faults[name] {
+// isWithinUnreadable reports whether a path, or a directory above it, could not be compared.
+func (c *comparison) isWithinUnreadable(name string) bool {
+	for ; len(c.unreadable) > 0 && name != "."; name = path.Dir(name) {
+		if c.unreadable[name] {
 			return true
 		}
 	}
 	return false
 }
 
-// compare reports whether anything in a directory differs from old, which is nil if it is new.
-func (c *comparison) compare(dir *os.Root, path string, old *stamp) (differs bool, _ error) {
+// compareDir records the differences below dir, and reports whether there are any. old is nil for a new directory.
+func (c *comparison) compareDir(dir *os.Root, path string, old *stamp) (differs bool, _ error) {
 	var present []string
-	err := c.each(dir, path, func(path string, info fs.FileInfo, inner *os.Root) error {
+	err := c.forEachEntry(dir, path, func(path string, info fs.FileInfo, inner *os.Root) error {
 		present = append(present, info.Name())
-		changed, err := c.compareOne(dir, path, info, inner, old.child(info.Name()))
+		changed, err := c.compareEntry(dir, path, info, inner, old.child(info.Name()))
 		if id, isShared := fileops.SharedInode(info); isShared && !info.IsDir() {
 			c.links[id] = append(c.links[id], path)
 		}
-		if err != nil && c.ctx.Err() == nil {
-			c.faults[path], changed, err = true, true, nil
+		if err != nil {
+			if c.ctx.Err() != nil {
+				return c.ctx.Err()
+			}
+			c.unreadable[path] = true
+			changed = true
 		}
 		if changed {
-			c.changed[path], differs = true, true
+			c.changed[path] = true
+			differs = true
 		}
-		return err
+		return nil
 	})
 	if err != nil {
-		return true, err // and the names that were not reached are not taken for removed
+		return true, err // the names that were not reached must not be taken for removed
 	}
 	c.noteRemoved(path, old, present)
 	return differs || c.removed[path] != nil, nil
 }
 
-func (c *comparison) compareOne(dir *os.Root, path string, info fs.FileInfo, inner *os.Root, old *stamp) (differs bool, err error) {
-	if slices.ContainsFunc(c.others, func(top fs.FileInfo) bool { return os.SameFile(top, info) }) {
-		return old == nil, nil // it is a mount point, which hides what is under it
+// compareEntry reports whether an entry of dir, or anything below it, differs from old, which is nil for a new entry.
+func (c *comparison) compareEntry(
+	dir *os.Root, path string, info fs.FileInfo, inner *os.Root, old *stamp,
+) (differs bool, _ error) {
+	if slices.ContainsFunc(c.otherLayers, func(top fs.FileInfo) bool { return os.SameFile(top, info) }) {
+		return old == nil, nil // another layer stands for a mount, so only a new mount point is a change
 	}
 	if inner != nil {
-		differs, err = c.compare(inner, path, old)
+		if differs, err := c.compareDir(inner, path, old); err != nil || differs {
+			return true, err
+		}
 	}
-	if err != nil || differs || old == nil || old.changed != changeTime(info) {
-		return true, err
+	if old == nil || old.changeTime != changeTime(info) {
+		return true, nil
 	}
 	now, err := c.stampOne(dir, info, old.hasContents)
 	return now.sum != old.sum, tree.At(path, err)
 }
 
+// noteRemoved records the children of old that are not in present, which is sorted.
 func (c *comparison) noteRemoved(path string, old *stamp, present []string) {
 	if old == nil {
 		return
@@ -145,21 +165,23 @@ func (c *comparison) noteRemoved(path string, old *stamp, present []string) {
 	}
 }
 
-// removals follows each directory with the names that it has lost.
-type removals struct {
+// A removalWriter follows each directory's entry with an entry for each name that the directory has lost.
+type removalWriter struct {
 	provider.TreeWriter
-	names map[string][]string
+	removed map[string][]string
 }
 
-func (r removals) Entry(e provider.Entry) error {
-	err := r.TreeWriter.Entry(e)
-	if e.Omitted != nil {
+func (w removalWriter) Entry(e provider.Entry) error {
+	if err := w.TreeWriter.Entry(e); err != nil {
 		return err
 	}
-	for _, name := range r.names[e.Path] {
-		if err == nil {
-			err = r.TreeWriter.Entry(provider.Entry{Path: tree.Join(e.Path, name), Removed: true})
+	if e.Omitted != nil {
+		return nil
+	}
+	for _, name := range w.removed[e.Path] {
+		if err := w.TreeWriter.Entry(provider.Entry{Path: tree.Join(e.Path, name), Removed: true}); err != nil {
+			return err
 		}
 	}
-	return err
+	return nil
 }

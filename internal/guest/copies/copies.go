@@ -1,8 +1,8 @@
 //go:build linux
 
-// Package copies keeps the layers of a guest that cannot mount. Each tree is
-// copied into place and stamped, and a layer's changes are what no longer
-// matches its stamps.
+// Package copies keeps the layers of a guest that cannot mount overlays. Each layer's tree is copied into place, and
+// a stamp is taken of each file: enough of its metadata and contents to tell later whether it has changed. A layer's
+// changes are the files that no longer match their stamps.
 package copies
 
 import (
@@ -21,114 +21,138 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Layers are numbered as in [provider.Saver].
+// Layers holds a guest's layers, which are numbered as in [provider.Saver]. The zero value has none.
 type Layers struct {
 	// FindHoles is for a kernel that does not say where a file's holes are.
 	FindHoles bool
 
+	// mu guards all, and is held for the whole of each Copy and Changes.
 	mu  sync.Mutex
 	all []*layer
 }
 
+// A layer is one directory whose changes are tracked.
 type layer struct {
+	// The children of stamp describe what the directory held at first.
 	stamp
 	path string
-	held *os.Root
+	// dir is the directory that was at path when the layer was made. It stays open.
+	dir *os.Root
+	// skip lists the paths below path that are no part of the layer.
 	skip []string
-	// top stands for the directory if that is gone.
+	// top describes the directory itself, for when the workload has removed it.
 	top provider.Entry
 }
 
-// open returns the directory at the layer's path, or else the one that was moved
-// away from there, or else nil. Neither could happen to a real mount.
+// extractOver writes a tree over what a directory holds, with the owners that the tree gives.
+var extractOver = tree.ExtractOptions{Privileged: true, Over: true}
+
+// open returns the directory that is at the layer's path now. Unlike a real mount, a layer can be moved or removed.
+// If it was moved and nothing took its place, open returns the moved directory; if it was removed, nil.
 func (l *layer) open() *os.Root {
 	if dir, err := os.OpenRoot(l.path + "/."); err == nil {
 		return dir
 	}
-	if _, err := tree.Names(l.held); err != nil {
+	if _, err := tree.Names(l.dir); err != nil {
 		return nil
 	}
-	dir, _ := l.held.OpenRoot(".") // which gives nil if it fails
+	dir, _ := l.dir.OpenRoot(".") // dir is nil after a failure
 	return dir
 }
 
-// Copy makes the next layer, at a directory that exists. The first is changes to what
-// is there, which nothing may be using yet. A later one takes the place of what is there.
-func (ls *Layers) Copy(ctx context.Context, n int, at string, write func(provider.TreeWriter) error) (err error) {
+// Copy makes layer n, which must be the next, at the existing directory at, from the tree that write sends.
+// Layer 0 is a set of changes to what is there, and nothing may be using the directory yet. A later layer replaces
+// what is there.
+func (ls *Layers) Copy(ctx context.Context, n int, at string, write func(provider.TreeWriter) error) error {
 	ls.mu.Lock()
 	defer ls.mu.Unlock()
 	if n != len(ls.all) {
 		return fmt.Errorf("%w: layer %d comes after %d others", fs.ErrInvalid, n, len(ls.all))
 	}
-	l := &layer{path: at}
-	if l.held, err = os.OpenRoot(at + "/."); err != nil {
+	dir, err := os.OpenRoot(at + "/.")
+	if err != nil {
 		return fileops.Cause(err)
 	}
+	l := &layer{path: at, dir: dir}
 	if n == 0 {
-		err = l.lieOver(ctx, write)
+		err = l.applyChanges(ctx, write)
 	} else {
-		err = l.replace(ctx, write)
+		err = l.replaceContents(ctx, write)
 	}
 	if err != nil {
-		l.held.Close()
+		dir.Close()
 		return err
 	}
 	ls.all = append(ls.all, l)
 	return nil
 }
 
-func (l *layer) lieOver(ctx context.Context, write func(provider.TreeWriter) error) error {
+// applyChanges writes a tree of changes over the root, and stamps the result.
+func (l *layer) applyChanges(ctx context.Context, write func(provider.TreeWriter) error) error {
 	copied := map[string]bool{}
-	err := tree.Extract(l.path, tree.ExtractOptions{Privileged: true, Over: true}, func(w provider.TreeWriter) error {
-		return write(tree.Rewrite(w, func(e *provider.Entry) bool {
-			copied[e.Path] = true
-			return true
-		}))
+	noteCopied := func(e *provider.Entry) bool {
+		copied[e.Path] = true
+		return true
+	}
+	err := tree.Extract(l.path, extractOver, func(w provider.TreeWriter) error {
+		return write(tree.Rewrite(w, noteCopied))
 	})
 	if err != nil {
 		return err
 	}
 	l.skip = []string{"dev", "proc", "sys"}
-	l.children, err = (&stamper{ctx: ctx, skip: l.skip}).stampAll(l.held, ".", func(path string) bool { return copied[path] })
+	s := stamper{ctx: ctx, skip: l.skip}
+	l.children, err = s.stampAll(l.dir, ".", func(path string) bool { return copied[path] })
 	return err
 }
 
-// replace copies and stamps in a draft, so that a failure costs nothing, and a running command changes nothing unseen.
-func (l *layer) replace(ctx context.Context, write func(provider.TreeWriter) error) error {
+// replaceContents puts a tree in place of what the directory holds. It copies and stamps the tree in a draft
+// directory first, so that a failure loses nothing, and a running command cannot change a file before its stamp.
+func (l *layer) replaceContents(ctx context.Context, write func(provider.TreeWriter) error) error {
 	if err := checkNoMountsIn(l.path); err != nil {
 		return err
 	}
-	name := fileops.DraftName()
-	if err := l.held.Mkdir(name, 0o700); err != nil {
+	draftName := fileops.DraftName()
+	if err := l.dir.Mkdir(draftName, 0o700); err != nil {
 		return fileops.Cause(err)
 	}
-	defer l.held.RemoveAll(name) //nolint:errcheck // a draft is in no snapshot
-	err := tree.Extract(filepath.Join(l.path, name), tree.ExtractOptions{Privileged: true, Over: true}, func(w provider.TreeWriter) error {
-		return write(tree.Rewrite(w, func(e *provider.Entry) bool {
-			if e.Path == "." {
-				l.top = *e
-			}
-			return e.Path != "."
-		}))
+	defer l.dir.RemoveAll(draftName) //nolint:errcheck // a draft is in no snapshot
+	setTopAside := func(e *provider.Entry) bool {
+		if e.Path == "." {
+			l.top = *e
+		}
+		return e.Path != "."
+	}
+	err := tree.Extract(filepath.Join(l.path, draftName), extractOver, func(w provider.TreeWriter) error {
+		return write(tree.Rewrite(w, setTopAside))
 	})
 	if err != nil {
 		return err
 	}
-	draft, err := l.held.OpenRoot(name)
+	draft, err := l.dir.OpenRoot(draftName)
 	if err != nil {
 		return err
 	}
 	defer draft.Close()
-	if l.children, err = (&stamper{ctx: ctx}).stampAll(draft, ".", func(string) bool { return true }); err != nil {
+	s := stamper{ctx: ctx}
+	if l.children, err = s.stampAll(draft, ".", func(string) bool { return true }); err != nil {
 		return err
 	}
-	if err := errors.Join(l.moveUp(name), l.held.Remove(name)); err != nil {
+	if err := l.removeAllBut(draftName); err != nil {
 		return err
 	}
-	return tree.Extract(l.path, tree.ExtractOptions{Privileged: true}, func(w provider.TreeWriter) error { return w.Entry(l.top) })
+	if err := l.moveOutOf(draftName); err != nil {
+		return err
+	}
+	if err := l.dir.Remove(draftName); err != nil {
+		return err
+	}
+	return tree.Extract(l.path, tree.ExtractOptions{Privileged: true}, func(w provider.TreeWriter) error {
+		return w.Entry(l.top)
+	})
 }
 
-// checkNoMountsIn refuses a directory that could be only partly emptied.
+// checkNoMountsIn refuses a directory with a mount point below it, since that could be only partly emptied.
 func checkNoMountsIn(dir string) error {
 	dir, err := filepath.EvalSymlinks(dir)
 	if err != nil {
@@ -138,30 +162,43 @@ func checkNoMountsIn(dir string) error {
 		return m.Mountpoint == dir || !tree.Within(dir, m.Mountpoint), false
 	})
 	if len(inside) > 0 {
-		err = fmt.Errorf("%w: a copy cannot cover %s, which the runtime has mounted", errors.ErrUnsupported, inside[0].Mountpoint)
+		return fmt.Errorf("%w: a copy cannot cover %s, which the runtime has mounted",
+			errors.ErrUnsupported, inside[0].Mountpoint)
 	}
 	return err
 }
 
-func (l *layer) moveUp(draft string) error {
-	covered, err := tree.Names(l.held)
-	for _, name := range covered {
-		if err == nil && name != draft {
-			err = l.held.RemoveAll(name)
-		}
-	}
+// removeAllBut empties the layer's directory, except for the entry named keep.
+func (l *layer) removeAllBut(keep string) error {
+	names, err := tree.Names(l.dir)
 	if err != nil {
 		return err
 	}
-	for i, child := range l.children {
-		if err := l.held.Rename(draft+"/"+child.name, child.name); err != nil {
+	for _, name := range names {
+		if name == keep {
+			continue
+		}
+		if err := l.dir.RemoveAll(name); err != nil {
 			return err
 		}
-		// The rename counts as a change. It must go on doing so for a file whose other names see it as one.
-		if info, err := l.held.Lstat(child.name); err == nil {
-			if _, isShared := fileops.SharedInode(info); info.IsDir() || !isShared {
-				l.children[i].changed = changeTime(info)
-			}
+	}
+	return nil
+}
+
+// moveOutOf moves the stamped entries from the draft up into the layer's directory.
+func (l *layer) moveOutOf(draftName string) error {
+	for i, child := range l.children {
+		if err := l.dir.Rename(draftName+"/"+child.name, child.name); err != nil {
+			return err
+		}
+		// The rename has set the entry's change time, so its stamp is brought up to date. But a file with several
+		// names keeps its old stamp, so that it looks changed under all its names alike.
+		info, err := l.dir.Lstat(child.name)
+		if err != nil {
+			continue
+		}
+		if _, isShared := fileops.SharedInode(info); info.IsDir() || !isShared {
+			l.children[i].changeTime = changeTime(info)
 		}
 	}
 	return nil

@@ -149,7 +149,9 @@ func TestLinksStayJoinedWhenOneNamesDirectoryIsRenamed(t *testing.T) {
 	require.NoError(t, os.Link(from+"/dir/a", from+"/other/b"))
 	ls, root := mounted(t, from)
 	require.NoError(t, os.Rename(root+"/m/n/dir", root+"/m/n/moved"))
-	want := listing{top, "-dir", "moved drwxr-xr-x ", "moved/a -rw-r--r-- old", "other drwxr-xr-x ", "other/b ---------- moved/a"}
+	want := listing{
+		top, "-dir", "moved drwxr-xr-x ", "moved/a -rw-r--r-- old", "other drwxr-xr-x ", "other/b ---------- moved/a",
+	}
 	assert.Equal(t, want, describe(t, changes(t, ls, 1)))
 }
 

@@ -4,7 +4,6 @@ package copies
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"hash/maphash"
 	"io/fs"
@@ -18,22 +17,26 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A stamp is enough of a file to tell later whether it has changed.
+// A stamp holds enough of a file to tell later whether the file has changed.
 type stamp struct {
-	name    string
-	changed int64
-	sum     uint64
-	// hasContents says that sum covers them. That is for a file which was copied: no
-	// overlay will copy it up, and gVisor does not count a write through a mapping as a change.
+	name       string
+	changeTime int64 // in Unix nanoseconds
+	// sum is a hash of the file's metadata.
+	sum uint64
+	// hasContents says that sum covers the file's contents too. That is needed for a file that the agent copied: no
+	// overlay will copy it up, and gVisor does not update its times for a write through a mapping.
 	hasContents bool
-	children    []stamp // in the order of their names
+	children    []stamp // sorted by name
 }
 
+// child returns the stamp of a directory's entry, or nil if there is none. s may be nil.
 func (s *stamp) child(name string) *stamp {
 	if s == nil {
 		return nil
 	}
-	i, found := slices.BinarySearchFunc(s.children, name, func(child stamp, name string) int { return strings.Compare(child.name, name) })
+	i, found := slices.BinarySearchFunc(s.children, name, func(child stamp, name string) int {
+		return strings.Compare(child.name, name)
+	})
 	if !found {
 		return nil
 	}
@@ -42,17 +45,17 @@ func (s *stamp) child(name string) *stamp {
 
 func changeTime(info fs.FileInfo) int64 { return info.Sys().(*syscall.Stat_t).Ctim.Nano() }
 
-// A stamper reads one layer.
+// A stamper takes the stamps of one layer.
 type stamper struct {
 	ctx context.Context
-	// skip holds the paths that are no part of it.
+	// skip holds the paths that are no part of the layer.
 	skip   []string
 	copier tree.Copier
 }
 
 var seed = maphash.MakeSeed()
 
-// A digest is a [provider.TreeWriter] that takes one file's contents.
+// A digest is a [provider.TreeWriter] that hashes one file's contents.
 type digest struct{ maphash.Hash }
 
 func (*digest) Entry(provider.Entry) error { return nil }
@@ -67,13 +70,15 @@ func (d *digest) Hole(size int64) error {
 	return nil
 }
 
+// stampOne returns the stamp of one entry of dir, without children.
 func (s *stamper) stampOne(dir *os.Root, info fs.FileInfo, withContents bool) (stamp, error) {
-	one := stamp{name: info.Name(), changed: changeTime(info), hasContents: withContents && info.Mode().IsRegular()}
+	one := stamp{name: info.Name(), changeTime: changeTime(info)}
+	one.hasContents = withContents && info.Mode().IsRegular()
 	var d digest
 	d.SetSeed(seed)
 	stat := info.Sys().(*syscall.Stat_t)
 	fmt.Fprintln(&d, stat.Mode, stat.Uid, stat.Gid, stat.Mtim)
-	if !info.IsDir() { // an overlay's directories get new numbers as they leave its cache
+	if !info.IsDir() { // an overlay's directories get new inode numbers when they leave its cache
 		fmt.Fprintln(&d, stat.Ino, stat.Nlink, stat.Size)
 	}
 	if one.hasContents {
@@ -90,8 +95,11 @@ func (s *stamper) stampOne(dir *os.Root, info fs.FileInfo, withContents bool) (s
 	return one, nil
 }
 
-// each visits what a directory holds, in order. For a directory, inner is open.
-func (s *stamper) each(dir *os.Root, path string, visit func(path string, info fs.FileInfo, inner *os.Root) error) error {
+// A visitFunc is called for one entry of a directory. If the entry is a directory too, inner is that directory, open.
+type visitFunc func(path string, info fs.FileInfo, inner *os.Root) error
+
+// forEachEntry visits the entries of dir, which is at path in the layer, in the order of their names.
+func (s *stamper) forEachEntry(dir *os.Root, path string, visit visitFunc) error {
 	if strings.Count(path, "/") >= tree.MaxDepth {
 		return tree.At(path, tree.ErrTooDeep)
 	}
@@ -104,34 +112,49 @@ func (s *stamper) each(dir *os.Root, path string, visit func(path string, info f
 		if slices.Contains(s.skip, child) || fileops.IsDraft(name) {
 			continue
 		}
-		var inner *os.Root
-		info, err := dir.Lstat(name)
-		if err == nil && info.IsDir() {
-			inner, err = dir.OpenRoot(name)
+		if err := visitEntry(dir, name, child, visit); err != nil {
+			return err
 		}
-		if err != nil {
-			return tree.At(child, fileops.Cause(err))
-		}
-		err = errors.Join(visit(child, info, inner), s.ctx.Err())
-		if inner != nil {
-			inner.Close()
-		}
-		if err != nil {
+		if err := s.ctx.Err(); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// stampAll returns those of what a directory holds.
-func (s *stamper) stampAll(dir *os.Root, path string, wasCopied func(path string) bool) (all []stamp, _ error) {
-	err := s.each(dir, path, func(path string, info fs.FileInfo, inner *os.Root) error {
+// visitEntry calls visit for the entry name of dir, whose path in the layer is path.
+func visitEntry(dir *os.Root, name, path string, visit visitFunc) error {
+	info, err := dir.Lstat(name)
+	if err != nil {
+		return tree.At(path, fileops.Cause(err))
+	}
+	if !info.IsDir() {
+		return visit(path, info, nil)
+	}
+	inner, err := dir.OpenRoot(name)
+	if err != nil {
+		return tree.At(path, fileops.Cause(err))
+	}
+	defer inner.Close()
+	return visit(path, info, inner)
+}
+
+// stampAll returns the stamps of all that is below dir. They cover the contents of the files for which wasCopied
+// returns true.
+func (s *stamper) stampAll(dir *os.Root, path string, wasCopied func(path string) bool) ([]stamp, error) {
+	var all []stamp
+	err := s.forEachEntry(dir, path, func(path string, info fs.FileInfo, inner *os.Root) error {
 		one, err := s.stampOne(dir, info, wasCopied(path))
-		if err == nil && inner != nil {
-			one.children, err = s.stampAll(inner, path, wasCopied)
+		if err != nil {
+			return err
+		}
+		if inner != nil {
+			if one.children, err = s.stampAll(inner, path, wasCopied); err != nil {
+				return err
+			}
 		}
 		all = append(all, one)
-		return err
+		return nil
 	})
 	return slices.Clip(all), err
 }

@@ -13,21 +13,24 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 )
 
-// A link writes straight to the device, where a channel's queue would drop packets.
+// A link connects the network stack to the TUN device. It writes straight to the device, since the queue of a
+// [channel.Endpoint] would drop packets.
 type link struct {
 	*channel.Endpoint
 	device io.ReadWriter
 
+	// mu guards packet, which is a buffer that each write reuses.
 	mu     sync.Mutex
 	packet []byte
 }
 
 func newLink(device io.ReadWriter) *link {
 	l := &link{Endpoint: channel.New(0, mtu, ""), device: device}
-	l.LinkEPCapabilities = stack.CapabilityRXChecksumOffload // there is no wire to damage them
+	l.LinkEPCapabilities = stack.CapabilityRXChecksumOffload // there is no wire to damage packets
 	return l
 }
 
+// WritePackets sends packets from the stack to the guest.
 func (l *link) WritePackets(packets stack.PacketBufferList) (int, tcpip.Error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -43,8 +46,10 @@ func (l *link) WritePackets(packets stack.PacketBufferList) (int, tcpip.Error) {
 	return packets.Len(), nil
 }
 
+// receive passes the guest's IPv4 packets to the stack, until the device is closed.
 func (l *link) receive() {
-	for data := make([]byte, mtu); ; {
+	data := make([]byte, mtu)
+	for {
 		n, err := l.device.Read(data)
 		if err != nil {
 			return

@@ -1,10 +1,10 @@
 //go:build linux
 
-// Package netcap turns a guest's packets into requests for connections by name.
+// Package netcap turns a guest's outbound packets into requests to the host for connections by name. The guest's
+// default route leads to a TUN device, behind which this package runs a TCP/IP stack and a name server.
 //
-// It runs in the agent, so the host never parses a packet, and a guest pays for
-// its own buffers. It enforces nothing: every name gets a made-up address, with
-// no look-up, and the host decides when a program connects to it.
+// The package runs in the agent, so the host never parses a packet, and a guest pays for its own buffers. It enforces
+// nothing: every name gets a made-up address, with no look-up, and the host decides when a program connects.
 package netcap
 
 import (
@@ -31,9 +31,12 @@ import (
 )
 
 const (
-	nic         = 1
-	mtu         = 65520
-	maxPending  = 1024
+	// nic is the id of the stack's only interface.
+	nic = 1
+	mtu = 65520
+	// maxPending bounds the connections that wait for the host's decision.
+	maxPending = 1024
+	// bufferBytes is the size of each connection's send buffer, and of its receive buffer.
 	bufferBytes = 512 << 10
 )
 
@@ -43,23 +46,24 @@ var (
 	guestAddress = nameServer.Next()
 )
 
-// A Capture remembers the names that it has given addresses to, from one start to the next.
+// A Capture passes a guest's connections to the host. It remembers the addresses of names across Stop and Start.
 type Capture struct {
 	open    func() (*os.File, error)
 	connect wire.Connector
-	names   directory
+	names   nameTable
 
+	// mu guards device and stack.
 	mu     sync.Mutex
-	device *os.File // nil while it is stopped
+	device *os.File // nil while the capture is stopped
 	stack  *stack.Stack
 }
 
-// New returns a capture that is stopped. It gets its device from open, which is [OpenTUN] in this process or another.
+// New returns a stopped capture. It gets its device from open, which calls [OpenTUN] in this process or in another.
 func New(open func() (*os.File, error), connect wire.Connector) *Capture {
 	return &Capture{open: open, connect: connect}
 }
 
-// Start gives the guest a default route that leads here, unless it has one.
+// Start gives the guest a default route that leads to the capture. It does nothing if the capture is running.
 func (c *Capture) Start() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -70,7 +74,7 @@ func (c *Capture) Start() error {
 	if err != nil {
 		return fmt.Errorf("create the guest's network interface: %w", err)
 	}
-	if err := c.serve(device); err != nil {
+	if err := c.serveLocked(device); err != nil {
 		device.Close()
 		return err
 	}
@@ -90,50 +94,77 @@ func (c *Capture) Stop() {
 	}
 }
 
-func (c *Capture) serve(device io.ReadWriter) error {
+// serveLocked starts a network stack and the name server on device. The caller holds c.mu.
+func (c *Capture) serveLocked(device io.ReadWriter) error {
 	s := stack.New(stack.Options{
 		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol},
 		TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol, udp.NewProtocol},
 	})
-	link, server := newLink(device), tcpip.AddrFrom4(nameServer.As4())
-	for _, failure := range []tcpip.Error{
-		s.CreateNIC(nic, link), s.SetPromiscuousMode(nic, true), s.SetSpoofing(nic, true),
-		s.AddProtocolAddress(nic, tcpip.ProtocolAddress{Protocol: ipv4.ProtocolNumber, AddressWithPrefix: server.WithPrefix()}, stack.AddressProperties{}),
-		s.SetTransportProtocolOption(tcp.ProtocolNumber, &tcpip.TCPSendBufferSizeRangeOption{Min: mtu, Default: bufferBytes, Max: bufferBytes}),
-		s.SetTransportProtocolOption(tcp.ProtocolNumber, &tcpip.TCPReceiveBufferSizeRangeOption{Min: mtu, Default: bufferBytes, Max: bufferBytes}),
-	} {
-		if failure != nil {
-			return errors.New(failure.String())
-		}
+	link := newLink(device)
+	server := tcpip.AddrFrom4(nameServer.As4())
+	if failure := configureStack(s, link, server); failure != nil {
+		return errors.New(failure.String())
 	}
-	s.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, NIC: nic}})
 
-	// Any other UDP finds no socket, and is refused at once.
+	// Any other UDP packet finds no socket, and is refused at once.
 	queries, err := gonet.DialUDP(s, &tcpip.FullAddress{NIC: nic, Addr: server, Port: 53}, nil, ipv4.ProtocolNumber)
 	if err != nil {
 		return err
 	}
 	c.stack = s
-	forwarder := tcp.NewForwarder(s, bufferBytes, maxPending, func(r *tcp.ForwarderRequest) { forward(r, &c.names, c.connect) })
+	forwarder := tcp.NewForwarder(s, bufferBytes, maxPending, c.forward)
 	s.SetTransportProtocolHandler(tcp.ProtocolNumber, forwarder.HandlePacket)
 	go c.names.serve(queries)
 	go link.receive()
 	return nil
 }
 
-// forward completes the guest's handshake only once the host has accepted.
-func forward(r *tcp.ForwarderRequest, names *directory, connect wire.Connector) {
+// configureStack gives s one interface, which has the address own, and which accepts packets for any address and
+// answers from any address.
+func configureStack(s *stack.Stack, link *link, own tcpip.Address) tcpip.Error {
+	if failure := s.CreateNIC(nic, link); failure != nil {
+		return failure
+	}
+	if failure := s.SetPromiscuousMode(nic, true); failure != nil {
+		return failure
+	}
+	if failure := s.SetSpoofing(nic, true); failure != nil {
+		return failure
+	}
+	address := tcpip.ProtocolAddress{Protocol: ipv4.ProtocolNumber, AddressWithPrefix: own.WithPrefix()}
+	if failure := s.AddProtocolAddress(nic, address, stack.AddressProperties{}); failure != nil {
+		return failure
+	}
+	sendBuffer := tcpip.TCPSendBufferSizeRangeOption{Min: mtu, Default: bufferBytes, Max: bufferBytes}
+	if failure := s.SetTransportProtocolOption(tcp.ProtocolNumber, &sendBuffer); failure != nil {
+		return failure
+	}
+	receiveBuffer := tcpip.TCPReceiveBufferSizeRangeOption{Min: mtu, Default: bufferBytes, Max: bufferBytes}
+	if failure := s.SetTransportProtocolOption(tcp.ProtocolNumber, &receiveBuffer); failure != nil {
+		return failure
+	}
+	s.SetRouteTable([]tcpip.Route{{Destination: header.IPv4EmptySubnet, NIC: nic}})
+	return nil
+}
+
+// forward relays one TCP connection. It completes the guest's handshake only once the host has accepted, so that the
+// guest sees the host's refusal as a refused connection.
+func (c *Capture) forward(r *tcp.ForwarderRequest) {
+	const reset, noReset = true, false
 	id := r.ID()
-	remote, err := connect(context.Background(), names.name(netip.AddrFrom4(id.LocalAddress.As4())), int(id.LocalPort))
+	host := c.names.name(netip.AddrFrom4(id.LocalAddress.As4()))
+	remote, err := c.connect(context.Background(), host, int(id.LocalPort))
 	if err != nil {
-		r.Complete(true)
+		r.Complete(reset)
 		return
 	}
 	var queue waiter.Queue
 	endpoint, failure := r.CreateEndpoint(&queue)
-	if r.Complete(failure != nil); failure != nil {
+	if failure != nil {
+		r.Complete(reset)
 		remote.Close()
 		return
 	}
+	r.Complete(noReset)
 	relay.Join(gonet.NewTCPConn(&queue, endpoint), remote)
 }

@@ -3,7 +3,6 @@
 package netcap
 
 import (
-	"errors"
 	"fmt"
 	"os"
 
@@ -12,29 +11,35 @@ import (
 
 const interfaceName = "gateway"
 
-// OpenTUN makes the interface, with the default route. It needs CAP_NET_ADMIN.
+// OpenTUN creates the capture's interface, routes all traffic to it, and returns its device. It needs CAP_NET_ADMIN.
 func OpenTUN() (*os.File, error) {
 	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, fmt.Errorf("the tun driver: %w", err)
 	}
-	request, err := unix.NewIfreq(interfaceName)
-	if err == nil {
-		request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI)
-		err = unix.IoctlIfreq(fd, unix.TUNSETIFF, request)
-	}
-	if err == nil {
-		err = configure()
-	}
-	if err != nil {
+	if err := createInterface(fd); err != nil {
 		unix.Close(fd)
 		return nil, err
 	}
 	return os.NewFile(uintptr(fd), "tun"), nil
 }
 
-// configure uses netlink, since gVisor has few of the older calls.
-func configure() error {
+// createInterface attaches a new interface to the open TUN device, and configures the interface.
+func createInterface(device int) error {
+	request, err := unix.NewIfreq(interfaceName)
+	if err != nil {
+		return err
+	}
+	request.SetUint16(unix.IFF_TUN | unix.IFF_NO_PI)
+	if err := unix.IoctlIfreq(device, unix.TUNSETIFF, request); err != nil {
+		return err
+	}
+	return configureInterface()
+}
+
+// configureInterface brings the interface up, with the guest's address and the default route. It uses netlink, since
+// gVisor has few of the older ioctls.
+func configureInterface() error {
 	index, err := interfaceIndex()
 	if err != nil {
 		return err
@@ -44,17 +49,29 @@ func configure() error {
 		return err
 	}
 	defer unix.Close(fd)
+
+	up := unix.IfInfomsg{Index: int32(index), Flags: unix.IFF_UP, Change: unix.IFF_UP}
+	if err := netlinkRequest(fd, unix.RTM_SETLINK, 0, up, attribute(unix.IFLA_MTU, uint32(mtu))); err != nil {
+		return fmt.Errorf("set the link: %w", err)
+	}
 	const create = unix.NLM_F_CREATE | unix.NLM_F_EXCL
-	return errors.Join(
-		ask(fd, "set the link", unix.RTM_SETLINK, 0,
-			unix.IfInfomsg{Index: int32(index), Flags: unix.IFF_UP, Change: unix.IFF_UP}, attribute(unix.IFLA_MTU, uint32(mtu))),
-		ask(fd, "add the address", unix.RTM_NEWADDR, create,
-			unix.IfAddrmsg{Family: unix.AF_INET, Prefixlen: uint8(madeUp.Bits()), Index: index}, attribute(unix.IFA_LOCAL, guestAddress.As4())),
-		ask(fd, "add the route", unix.RTM_NEWROUTE, create,
-			unix.RtMsg{Family: unix.AF_INET, Table: unix.RT_TABLE_MAIN, Protocol: unix.RTPROT_BOOT, Type: unix.RTN_UNICAST},
-			attribute(unix.RTA_GATEWAY, nameServer.As4()), attribute(unix.RTA_OIF, index)))
+	address := unix.IfAddrmsg{Family: unix.AF_INET, Prefixlen: uint8(madeUp.Bits()), Index: index}
+	err = netlinkRequest(fd, unix.RTM_NEWADDR, create, address, attribute(unix.IFA_LOCAL, guestAddress.As4()))
+	if err != nil {
+		return fmt.Errorf("add the address: %w", err)
+	}
+	route := unix.RtMsg{
+		Family: unix.AF_INET, Table: unix.RT_TABLE_MAIN, Protocol: unix.RTPROT_BOOT, Type: unix.RTN_UNICAST,
+	}
+	err = netlinkRequest(fd, unix.RTM_NEWROUTE, create, route,
+		attribute(unix.RTA_GATEWAY, nameServer.As4()), attribute(unix.RTA_OIF, index))
+	if err != nil {
+		return fmt.Errorf("add the route: %w", err)
+	}
+	return nil
 }
 
+// interfaceIndex returns the kernel's number for the capture's interface.
 func interfaceIndex() (uint32, error) {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {

@@ -13,24 +13,25 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// findGauge returns nil if all that can be seen is the node's.
+// findGauge chooses how the agent measures the Pod. It returns nil if only the node's figures can be seen.
 func findGauge(s podconfig.Settings) guest.Gauge {
-	switch own := cgroup.OfContainer(); {
-	case s.SharesKernel && own.Unreclaimable() > 0:
-		return cgroupGauge{own}
-	case s.SharesKernel:
-		return nil
+	if !s.SharesKernel {
+		return kernelGauge{}
 	}
-	return kernelGauge{}
+	if own := cgroup.OfContainer(); own.Unreclaimable() > 0 {
+		return cgroupGauge{own}
+	}
+	return nil
 }
 
+// A cgroupGauge reads the container's cgroup, in a Pod that shares the node's kernel.
 type cgroupGauge struct{ *cgroup.Group }
 
 func (g cgroupGauge) Usage() provider.Usage {
 	return provider.Usage{CPU: g.CPUTime(), Memory: g.Held()}
 }
 
-// A kernelGauge is for a Pod that has a kernel to itself.
+// A kernelGauge reads /proc, in a Pod that has a kernel to itself.
 type kernelGauge struct{}
 
 func (kernelGauge) OOMKills() int { return 0 }
@@ -45,11 +46,14 @@ func (g kernelGauge) Usage() provider.Usage {
 }
 
 func (kernelGauge) Unreclaimable() (total int64) {
-	text, _ := os.ReadFile("/proc/meminfo") // then nothing is counted, and the Pod's limit holds alone
+	text, _ := os.ReadFile("/proc/meminfo") // without the file nothing is counted, and only the Pod's limit holds
 	for line := range strings.Lines(string(text)) {
 		var name string
 		var kibibytes int64
-		if _, err := fmt.Sscan(line, &name, &kibibytes); err == nil && (name == "AnonPages:" || name == "Shmem:") {
+		if _, err := fmt.Sscan(line, &name, &kibibytes); err != nil {
+			continue
+		}
+		if name == "AnonPages:" || name == "Shmem:" {
 			total += kibibytes << 10
 		}
 	}

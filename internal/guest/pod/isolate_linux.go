@@ -1,7 +1,6 @@
 package pod
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -17,41 +16,54 @@ import (
 )
 
 const (
-	// timeToAnswer is many round trips within a cluster.
-	timeToAnswer = 300 * time.Millisecond
-	// failuresNeeded in a row keep a lost packet from passing for a policy.
+	// canaryTimeout bounds one attempt to connect to the canary. It is many round trips within a cluster.
+	canaryTimeout = 300 * time.Millisecond
+	// failuresNeeded is how many attempts in a row must fail, so that a lost packet does not pass for a policy.
 	failuresNeeded = 3
-	// timeToEnforce allows for a network plugin that learns of a Pod only after it has started.
-	timeToEnforce = 20 * time.Second
+	// enforcementTimeout allows for a network plugin that learns of a Pod only after the Pod has started.
+	enforcementTimeout = 20 * time.Second
 )
 
-// isolate leaves the Pod with loopback alone. That is done in the Pod's own kernel, if it
-// has one, so the cluster's policy must be seen to stand behind it.
+// isolate takes down all of the Pod's interfaces but loopback. A workload that took over the Pod's kernel could undo
+// that, so isolate first checks that the cluster's own policy blocks a connection to the canary address.
 func isolate(canary string) error {
-	canary = cmp.Or(canary, net.JoinHostPort(os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("KUBERNETES_SERVICE_PORT")))
+	if canary == "" {
+		canary = net.JoinHostPort(os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("KUBERNETES_SERVICE_PORT"))
+	}
 	address, err := netip.ParseAddrPort(canary)
 	if err != nil {
 		return fmt.Errorf("there is no address to test the Pod's network with: %w", err)
 	}
-	for failures, deadline := 0, time.Now().Add(timeToEnforce); failures < failuresNeeded; {
-		switch conn, err := net.DialTimeout("tcp", address.String(), timeToAnswer); { //nolint:noctx // nothing would cancel it
-		case isBlocked(err):
-			failures++
-		case err != nil:
-			return fmt.Errorf("test the Pod's network: %w", err)
-		case time.Now().After(deadline):
-			return fmt.Errorf("%s: it can connect to %s", podconfig.NotEnforced, address)
-		default:
-			conn.Close()
-			failures = 0
-			time.Sleep(timeToAnswer)
-		}
+	if err := awaitBlocked(address); err != nil {
+		return err
 	}
 	return netcap.ShutInterfaces()
 }
 
-// isBlocked knows each way in which a policy can drop or reject a packet.
+// awaitBlocked returns nil once failuresNeeded connections to address in a row have been blocked.
+func awaitBlocked(address netip.AddrPort) error {
+	deadline := time.Now().Add(enforcementTimeout)
+	for failures := 0; failures < failuresNeeded; {
+		conn, err := net.DialTimeout("tcp", address.String(), canaryTimeout) //nolint:noctx // nothing would cancel it
+		if isBlocked(err) {
+			failures++
+			continue
+		}
+		if err != nil {
+			return fmt.Errorf("test the Pod's network: %w", err)
+		}
+		conn.Close()
+		if time.Now().After(deadline) {
+			return fmt.Errorf("%s: the Pod can connect to %s", podconfig.NotEnforced, address)
+		}
+		failures = 0
+		time.Sleep(canaryTimeout)
+	}
+	return nil
+}
+
+// isBlocked reports whether err is one of the ways in which a policy can drop or reject a packet.
 func isBlocked(err error) bool {
-	ways := []error{unix.ECONNREFUSED, unix.EHOSTUNREACH, unix.ENETUNREACH, unix.EPERM, unix.EACCES}
-	return os.IsTimeout(err) || slices.ContainsFunc(ways, func(way error) bool { return errors.Is(err, way) })
+	rejections := []error{unix.ECONNREFUSED, unix.EHOSTUNREACH, unix.ENETUNREACH, unix.EPERM, unix.EACCES}
+	return os.IsTimeout(err) || slices.ContainsFunc(rejections, func(errno error) bool { return errors.Is(err, errno) })
 }

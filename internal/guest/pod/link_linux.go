@@ -11,52 +11,36 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/guest/netcap"
 	"github.com/sandbox/sandbox/internal/proto/podconfig"
 	"github.com/sandbox/sandbox/internal/proto/tether"
 )
 
-// farewell is how long the link waits for the agent to go, and then for the host to hear of it.
-const farewell = 5 * time.Second
+// shutdownTimeout is how long the link waits for the agent to exit, and then again for the host to learn of that.
+const shutdownTimeout = 5 * time.Second
 
-// link ends with the agent, and the agent with it.
+// link is the role that relays between the agent and the host. It returns when the agent exits, the host ends the
+// stream, the Pod is deleted, or the host stays away for s.OwnerTimeout. The agent exits when the link does.
 func link(s podconfig.Settings) error {
-	stopped := make(chan os.Signal, 1)
-	signal.Notify(stopped, unix.SIGTERM)
-	forHost, hostErr := net.ListenUnix("unix", hostSocket)
-	forAgent, agentErr := net.ListenUnix("unix", agentSocket)
-	if err := errors.Join(hostErr, agentErr); err != nil {
+	terminated := make(chan os.Signal, 1)
+	signal.Notify(terminated, unix.SIGTERM)
+	hostListener, err := net.ListenUnix("unix", hostSocket)
+	if err != nil {
 		return err
 	}
-	_ = forAgent.SetDeadline(time.Now().Add(podconfig.StartTimeout)) // its image may still be coming
-	agent, agentErr := forAgent.AcceptUnix()
-	requests, err := forAgent.AcceptUnix()
-	if err := errors.Join(agentErr, err, forAgent.Close()); err != nil {
+	agent, tunRequests, err := acceptAgent()
+	if err != nil {
 		return fmt.Errorf("the agent did not start: %w", err)
 	}
-	go supplyDevice(requests)
+	go supplyTUN(tunRequests)
 
-	stream, hungUp := tether.New(), make(chan struct{})
-	go func() {
-		for {
-			conn, err := forHost.Accept()
-			if err != nil {
-				return // the silence then ends the Pod
-			}
-			go func() {
-				_ = stream.Answer(conn) // the host connects again
-				select {
-				case hungUp <- struct{}{}:
-				default:
-				}
-			}()
-		}
-	}()
-	gone := make(chan struct{})
+	stream := tether.New()
+	hostDisconnected := make(chan struct{})
+	go answerHost(hostListener, stream, hostDisconnected)
+	agentExited := make(chan struct{})
 	go io.Copy(struct{ io.Writer }{agent}, stream) //nolint:errcheck // the other direction ends too
 	go func() {
-		defer close(gone)
-		_, _ = io.Copy(stream, struct{ io.Reader }{agent}) // however it ends, the agent has gone
+		defer close(agentExited)
+		_, _ = io.Copy(stream, struct{ io.Reader }{agent}) // however the copy ends, the agent has gone
 	}()
 
 	for stream.Silence() < s.OwnerTimeout {
@@ -64,60 +48,57 @@ func link(s podconfig.Settings) error {
 		case <-time.After(s.OwnerTimeout - stream.Silence()):
 			continue
 		case <-stream.Ended():
-		case <-stopped:
-		case <-gone:
+		case <-terminated:
+		case <-agentExited:
 		}
-		_ = agent.CloseWrite() // at which it exits
-		await(gone)
+		_ = agent.CloseWrite() // the agent exits at the end of its input
+		awaitShutdownStep(agentExited)
 		stream.End()
-		await(hungUp)
+		awaitShutdownStep(hostDisconnected)
 		return nil
 	}
-	return fmt.Errorf("its owner was away for more than %v", s.OwnerTimeout)
+	return fmt.Errorf("the Pod's owner was away for more than %v", s.OwnerTimeout)
 }
 
-func await(done <-chan struct{}) {
+// acceptAgent waits for the agent's two connections. It then closes agentSocket, which the workload could reach.
+func acceptAgent() (stream, tunRequests *net.UnixConn, err error) {
+	listener, err := net.ListenUnix("unix", agentSocket)
+	if err != nil {
+		return nil, nil, err
+	}
+	defer func() { err = errors.Join(err, listener.Close()) }()
+	_ = listener.SetDeadline(time.Now().Add(podconfig.StartTimeout)) // the node may still be pulling the user's image
+	if stream, err = listener.AcceptUnix(); err != nil {
+		return nil, nil, err
+	}
+	if tunRequests, err = listener.AcceptUnix(); err != nil {
+		return nil, nil, err
+	}
+	return stream, tunRequests, nil
+}
+
+// answerHost carries stream over each connection from the host. When one ends, it tells anyone who is waiting on
+// disconnected.
+func answerHost(listener net.Listener, stream *tether.Stream, disconnected chan<- struct{}) {
+	for {
+		conn, err := listener.Accept()
+		if err != nil {
+			return // the host's silence then ends the Pod
+		}
+		go func() {
+			_ = stream.Answer(conn) // after an error the host connects again
+			select {
+			case disconnected <- struct{}{}:
+			default:
+			}
+		}()
+	}
+}
+
+// awaitShutdownStep waits at most shutdownTimeout for done.
+func awaitShutdownStep(done <-chan struct{}) {
 	select {
 	case <-done:
-	case <-time.After(farewell):
+	case <-time.After(shutdownTimeout):
 	}
-}
-
-// supplyDevice is all that the agent can ask of the link's capabilities, and it can ask once.
-func supplyDevice(agent *net.UnixConn) {
-	defer agent.Close()
-	if _, err := agent.Read(make([]byte, 1)); err != nil {
-		return
-	}
-	const tunMajor, tunMinor = 10, 200
-	_ = os.Mkdir("/dev/net", 0o700) // some runtimes have made both; if not, the open says so
-	_ = unix.Mknod("/dev/net/tun", unix.S_IFCHR|0o600, int(unix.Mkdev(tunMajor, tunMinor)))
-	device, err := netcap.OpenTUN()
-	if err != nil {
-		fmt.Fprint(agent, err)
-		return
-	}
-	defer device.Close()
-	_, _, _ = agent.WriteMsgUnix([]byte{0}, unix.UnixRights(int(device.Fd())), nil) // the agent reports a failure
-}
-
-func requestDevice(link *net.UnixConn) (*os.File, error) {
-	if _, err := link.Write([]byte{0}); err != nil {
-		return nil, err
-	}
-	complaint, rights := make([]byte, 1024), make([]byte, unix.CmsgSpace(4))
-	n, rightsLen, _, _, err := link.ReadMsgUnix(complaint, rights)
-	if err != nil {
-		return nil, err
-	}
-	messages, err := unix.ParseSocketControlMessage(rights[:rightsLen])
-	if err != nil || len(messages) == 0 {
-		return nil, errors.New(string(complaint[:n]))
-	}
-	fds, err := unix.ParseUnixRights(&messages[0])
-	if err != nil {
-		return nil, err
-	}
-	err = unix.SetNonblock(fds[0], true)
-	return os.NewFile(uintptr(fds[0]), "tun"), err
 }

@@ -11,19 +11,20 @@ import (
 )
 
 var (
-	// agentSocket is abstract, so that both containers have it. It is closed before any command runs.
+	// agentSocket is where the link listens for the agent. It is abstract, so that both containers can reach it, and
+	// is closed before any command runs.
 	agentSocket = &net.UnixAddr{Net: "unix", Name: "@sandbox-link"}
-	// hostSocket is the link's alone.
+	// hostSocket is where the link listens for the host. Only the link's container has that file.
 	hostSocket = &net.UnixAddr{Net: "unix", Name: "/dev/.sandbox-host"}
 )
 
-// Run takes the arguments that follow "pod" in [podconfig.Settings.Command] or [podconfig.ConnectCommand].
+// Run plays one role. args follow "pod" in [podconfig.Settings.Command] or [podconfig.ConnectCommand].
 func Run(args []string) error {
 	if len(args) == 1 && args[0] == "connect" {
 		return connect()
 	}
 	if len(args) != 2 {
-		return fmt.Errorf("%s: it takes a role and its settings", podconfig.Mismatched)
+		return fmt.Errorf("%s: the agent takes a role and its settings", podconfig.Mismatched)
 	}
 	s, err := podconfig.ParseSettings(args[1])
 	if err != nil {
@@ -33,14 +34,23 @@ func Run(args []string) error {
 	case "link":
 		return link(s)
 	case "prepare":
-		return errors.Join(install(), isolate(s.Canary))
+		return prepare(s)
 	case "serve":
 		return serve(s)
 	}
-	return fmt.Errorf("%s: it has no role %q", podconfig.Mismatched, args[0])
+	return fmt.Errorf("%s: the agent has no role %q", podconfig.Mismatched, args[0])
 }
 
-func install() error {
+// prepare is the role that runs before anything of the user's image does.
+func prepare(s podconfig.Settings) error {
+	if err := installAgent(); err != nil {
+		return err
+	}
+	return isolate(s.Canary)
+}
+
+// installAgent copies the agent into the volume that the user's container shares.
+func installAgent() error {
 	from, err := os.Open(podconfig.Program)
 	if err != nil {
 		return err
@@ -50,22 +60,26 @@ func install() error {
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(to, from)
-	return errors.Join(err, to.Close())
+	if _, err := io.Copy(to, from); err != nil {
+		to.Close()
+		return err
+	}
+	return to.Close()
 }
 
-// connect joins the host's exec stream to the link.
+// connect is the role that joins its standard streams, which lead to the host, to the link.
 func connect() error {
 	conn, err := net.DialUnix("unix", nil, hostSocket)
 	if err != nil {
 		return err
 	}
 	go func() {
-		_, _ = io.Copy(struct{ io.Writer }{conn}, struct{ io.Reader }{os.Stdin}) // either end finds out by itself
+		_, _ = io.Copy(struct{ io.Writer }{conn}, struct{ io.Reader }{os.Stdin}) // both ends notice a failure
 		conn.Close()
 	}()
-	if _, err := io.Copy(struct{ io.Writer }{os.Stdout}, struct{ io.Reader }{conn}); !errors.Is(err, net.ErrClosed) {
-		return err
+	_, err = io.Copy(struct{ io.Writer }{os.Stdout}, struct{ io.Reader }{conn})
+	if errors.Is(err, net.ErrClosed) { // the host has closed its side
+		return nil
 	}
-	return nil
+	return err
 }

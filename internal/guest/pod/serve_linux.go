@@ -16,48 +16,53 @@ import (
 	"github.com/sandbox/sandbox/internal/proto/stub"
 )
 
-// serve is the agent, in the user's image.
+// serve is the role that runs the agent in the user's image.
 func serve(s podconfig.Settings) error {
 	if os.Getpid() != 1 {
 		return errors.New("refusing to serve outside a sandbox")
 	}
-	if err := furnish(); err != nil {
+	if err := setUpContainer(); err != nil {
 		return err
 	}
 	stream, err := dialLink()
 	if err != nil {
 		return err
 	}
-	requests, err := dialLink()
+	tunRequests, err := dialLink()
 	if err != nil {
 		return err
 	}
 	opts := guest.Options{
-		Copies: &copies.Layers{FindHoles: !s.SharesKernel}, Gauge: findGauge(s), ShedAbove: s.Memory,
-		OpenTUN: func() (*os.File, error) { return requestDevice(requests) },
+		Copies:    &copies.Layers{FindHoles: !s.SharesKernel},
+		Gauge:     findGauge(s),
+		ShedAbove: s.Memory,
+		OpenTUN:   func() (*os.File, error) { return requestTUN(tunRequests) },
 	}
 	return guest.Serve(stream, opts)
 }
 
-// furnish does what other engines do from outside.
-func furnish() error {
+// setUpContainer provides the files and resource limits that other engines provide from outside the guest.
+func setUpContainer() error {
 	for name, text := range stub.Files {
-		_ = os.WriteFile(name, []byte(text), 0o644) // the kubelet's will do, if they cannot be changed
+		_ = os.WriteFile(name, []byte(text), 0o644) // if a file cannot be changed, the kubelet's version will do
 	}
 	if err := os.Mkdir("/tmp", 0o700); err == nil {
-		_ = os.Chmod("/tmp", fs.ModeSticky|0o777) // it has just been made
+		_ = os.Chmod("/tmp", fs.ModeSticky|0o777) // this cannot fail on a directory that the agent has just made
 	}
-	var files unix.Rlimit
-	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &files); err != nil {
+	var openFiles unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &openFiles); err != nil {
 		return err
 	}
-	most := min(files.Max, stub.MaxOpenFiles)
-	_ = unix.Setrlimit(unix.RLIMIT_CORE, &unix.Rlimit{Cur: stub.NoCoreDumps, Max: stub.NoCoreDumps}) // it may be zero already
-	return unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: most, Max: most})
+	noCoreDumps := unix.Rlimit{Cur: stub.NoCoreDumps, Max: stub.NoCoreDumps}
+	_ = unix.Setrlimit(unix.RLIMIT_CORE, &noCoreDumps) // the hard limit may be zero already
+	maxOpenFiles := min(openFiles.Max, stub.MaxOpenFiles)
+	return unix.Setrlimit(unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: maxOpenFiles, Max: maxOpenFiles})
 }
 
+// dialLink connects to the link, whose container may start later than the agent's.
 func dialLink() (*net.UnixConn, error) {
-	for deadline := time.Now().Add(time.Minute); ; time.Sleep(20 * time.Millisecond) {
+	deadline := time.Now().Add(time.Minute)
+	for {
 		conn, err := net.DialUnix("unix", nil, agentSocket)
 		if err == nil {
 			return conn, nil
@@ -65,5 +70,6 @@ func dialLink() (*net.UnixConn, error) {
 		if time.Now().After(deadline) {
 			return nil, fmt.Errorf("the link did not start: %w", err)
 		}
+		time.Sleep(20 * time.Millisecond)
 	}
 }

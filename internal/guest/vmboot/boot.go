@@ -5,7 +5,6 @@ package vmboot
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"syscall"
@@ -15,22 +14,25 @@ import (
 
 	"github.com/sandbox/sandbox/internal/guest"
 	"github.com/sandbox/sandbox/internal/proto/bootconfig"
-	"github.com/sandbox/sandbox/internal/proto/handover"
 	"github.com/sandbox/sandbox/internal/proto/stub"
 )
 
-const deviceWait = 10 * time.Second
+// deviceTimeout is how long a driver may take to present a device.
+const deviceTimeout = 10 * time.Second
 
-// Run is process 1 of a virtual machine. When it returns, the machine must end.
+// Run is process 1 of a virtual machine. When Run returns, the machine must end.
 func Run(cfg bootconfig.Config) error {
 	if _, err := os.Stat(bootconfig.ModulesDir); err != nil || os.Getpid() != 1 {
 		return errors.New("refusing to boot outside an initramfs")
 	}
 	unix.Umask(0o022)
-	if err := errors.Join(mount("devtmpfs", "/dev", 0, ""), loadModules()); err != nil {
+	if err := mount("devtmpfs", "/dev", 0, ""); err != nil {
 		return err
 	}
-	connect, err := listen(cfg.Channel)
+	if err := loadModules(); err != nil {
+		return err
+	}
+	accept, err := listen(cfg.Channel)
 	if err != nil {
 		return err
 	}
@@ -39,12 +41,17 @@ func Run(cfg bootconfig.Config) error {
 		return err
 	}
 	if cfg.OnlyChanges {
-		remains, err := openRemains(layers)
+		salvaged, err := openSalvage(layers)
 		if err != nil {
 			return err
 		}
-		return serve(connect, guest.Options{Layers: remains})
+		return serve(accept, guest.Options{Layers: salvaged})
 	}
+	return runWorkload(cfg, layers, accept)
+}
+
+// runWorkload sets up the guest's root, and serves the host until the host disconnects.
+func runWorkload(cfg bootconfig.Config, layers *layers, accept acceptFunc) error {
 	disk, err := mountChanges()
 	if err != nil {
 		return err
@@ -52,87 +59,85 @@ func Run(cfg bootconfig.Config) error {
 	if err := layers.enterRoot(disk); err != nil {
 		return err
 	}
-	workload, err := newCgroup(cfg)
+	cgroup, err := newCgroup(cfg)
 	if err != nil {
 		return err
 	}
-	err = errors.Join(mountSystem(), stub.RaiseLoopback(), unix.Sethostname([]byte(stub.Hostname)),
-		syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: stub.MaxOpenFiles, Max: stub.MaxOpenFiles}))
-	if err != nil {
+	if err := setUpSystem(); err != nil {
 		return err
 	}
-	err = serve(connect, guest.Options{
-		Cgroup: workload, NoNewPrivileges: !cfg.AllowNewPrivileges, OwnKernel: true, Layers: layers, Disk: disk,
+	serveErr := serve(accept, guest.Options{
+		Cgroup: cgroup, NoNewPrivileges: !cfg.AllowNewPrivileges, OwnKernel: true, Layers: layers, Disk: disk,
 	})
-	return errors.Join(err, disk.writeOut())
+	syncErr := disk.killAndSync()
+	return errors.Join(serveErr, syncErr)
 }
 
-func serve(connect func() (io.ReadWriter, error), opts guest.Options) error {
-	conn, err := connect()
+// setUpSystem does what a container runtime does for a container.
+func setUpSystem() error {
+	if err := mountSystem(); err != nil {
+		return err
+	}
+	if err := stub.RaiseLoopback(); err != nil {
+		return err
+	}
+	if err := unix.Sethostname([]byte(stub.Hostname)); err != nil {
+		return err
+	}
+	return syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: stub.MaxOpenFiles, Max: stub.MaxOpenFiles})
+}
+
+// serve waits for the host, and runs the agent.
+func serve(accept acceptFunc, opts guest.Options) error {
+	conn, err := accept()
 	if err != nil {
 		return err
 	}
 	return guest.Serve(conn, opts)
 }
 
+// lacksDriver explains an error that a missing driver causes.
 func lacksDriver(name string, symptom error) error {
 	return fmt.Errorf("the kernel lacks %s: %w", name, symptom)
 }
 
+// loadModules loads the modules of the initramfs in order. It then deletes them, since they take the guest's memory.
 func loadModules() error {
-	modules, err := filepath.Glob(bootconfig.ModulesDir + "/*")
-	for _, path := range modules {
-		module, readErr := os.ReadFile(path)
-		// A driver for hardware that is absent says ENODEV; one that matters is missed later.
-		if loadErr := unix.InitModule(module, ""); readErr != nil || loadErr != nil && !errors.Is(loadErr, unix.ENODEV) {
-			return fmt.Errorf("load %s: %w", filepath.Base(path), errors.Join(readErr, loadErr))
+	paths, err := filepath.Glob(bootconfig.ModulesDir + "/*")
+	if err != nil {
+		return err
+	}
+	for _, path := range paths {
+		if err := loadModule(path); err != nil {
+			return fmt.Errorf("load %s: %w", filepath.Base(path), err)
 		}
 	}
-	return errors.Join(err, os.RemoveAll(bootconfig.ModulesDir)) // it takes the guest's memory
+	return os.RemoveAll(bootconfig.ModulesDir)
 }
 
-// awaitDevice opens one, which its driver may still be setting up.
-func awaitDevice(path string, flag int, drivers string) (device *os.File, err error) {
-	for deadline := time.Now().Add(deviceWait); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		if device, err = os.OpenFile(path, flag, 0); err == nil {
+func loadModule(path string) error {
+	module, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	// A driver whose hardware is absent fails with ENODEV. If the driver matters, a later step reports it missing.
+	if err := unix.InitModule(module, ""); !errors.Is(err, unix.ENODEV) {
+		return err
+	}
+	return nil
+}
+
+// awaitDevice opens a device that its driver may still be setting up. If none appears, the error blames drivers.
+func awaitDevice(path string, flag int, drivers string) (*os.File, error) {
+	deadline := time.Now().Add(deviceTimeout)
+	for {
+		device, err := os.OpenFile(path, flag, 0)
+		if err == nil {
 			return device, nil
 		}
-	}
-	return nil, lacksDriver(drivers, err)
-}
-
-// listen returns a function that waits for the host.
-func listen(channel string) (func() (io.ReadWriter, error), error) {
-	if channel != "" {
-		port, err := awaitDevice(channel, os.O_RDWR, "virtio_console")
-		return func() (io.ReadWriter, error) { return port, nil }, err
-	}
-	listener, err := unix.Socket(unix.AF_VSOCK, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
-	if err == nil {
-		err = errors.Join(unix.Bind(listener, &unix.SockaddrVM{CID: unix.VMADDR_CID_ANY, Port: bootconfig.Port}), unix.Listen(listener, 1))
-	}
-	if err != nil {
-		return nil, lacksDriver("vmw_vsock_virtio_transport", err)
-	}
-	accept := func() (io.ReadWriteCloser, error) {
-		for {
-			conn, from, err := unix.Accept4(listener, unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK)
-			switch peer, _ := from.(*unix.SockaddrVM); {
-			case errors.Is(err, unix.EINTR), errors.Is(err, unix.ECONNABORTED):
-			case err != nil:
-				return nil, err
-			case peer != nil && peer.CID == unix.VMADDR_CID_HOST:
-				return os.NewFile(uintptr(conn), "host"), nil
-			default:
-				unix.Close(conn) // the workload's
-			}
+		if time.Now().After(deadline) {
+			return nil, lacksDriver(drivers, err)
 		}
+		time.Sleep(time.Millisecond)
 	}
-	return func() (io.ReadWriter, error) {
-		conn, err := accept()
-		if err != nil {
-			return nil, err
-		}
-		return handover.Follow(conn, accept), nil
-	}, nil
 }

@@ -29,47 +29,50 @@ const (
 
 // A changesDisk is the filesystem on the first disk. It is a [guest.Disk].
 type changesDisk struct {
-	// top is opened at the mount, so that syncfs reports every failure since then.
+	// top is a descriptor of changesDir. It is opened at the mount, so that syncfs reports every failure since then.
 	top int
 }
 
+// mountChanges mounts the changes disk at changesDir, which replays the disk's journal.
 func mountChanges() (changesDisk, error) {
-	if _, err := mountDisk(0, 0, changesOptions); err != nil {
+	if err := mountDisk(0, 0, changesOptions); err != nil {
 		return changesDisk{}, err
 	}
 	top, err := unix.Open(changesDir, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	return changesDisk{top}, os.NewSyscallError("open "+changesDir, err)
 }
 
-// Sync ends the machine if it fails. The page cache no longer knows what is unwritten then, while
-// the journal still has all that an earlier Sync wrote, for a salvage to read.
+// Sync writes out the page cache, and ends the machine if that fails. After a failure the page cache no longer knows
+// what is unwritten, while the journal still has all that an earlier Sync wrote, for a salvage to read.
 func (d changesDisk) Sync() error {
 	if err := unix.Syncfs(d.top); err != nil {
-		d.fail(err)
+		d.abort(err)
 	}
 	return nil
 }
 
-func (d changesDisk) fail(cause error) {
+// abort shuts the filesystem down without committing its journal, tells the host why, and ends the machine.
+func (d changesDisk) abort(cause error) {
 	_ = unix.IoctlSetPointerInt(d.top, ioctlShutDown, withoutCommit) // the exit follows at once anyway
 	fmt.Fprintf(os.Stderr, "sandbox-agent: %s: %v\n", bootconfig.WriteFailure, cause)
 	os.Exit(1)
 }
 
-// writeOut ends the workload, and leaves all that it wrote for a later machine to read.
-func (d changesDisk) writeOut() error {
-	_ = unix.Kill(-1, unix.SIGKILL) // there may be none
+// killAndSync ends the workload, and leaves all that it wrote on the disk, for a later machine to read.
+func (d changesDisk) killAndSync() error {
+	_ = unix.Kill(-1, unix.SIGKILL) // there may be no process
 	return d.Sync()
 }
 
-// FreezeDisk commits the journal too, so no replay can bring back a file that had the free blocks.
+// FreezeDisk stops all writes, and lists the free extents. The freeze commits the journal too, so no replay can bring
+// back a file that had those blocks.
 func (d changesDisk) FreezeDisk() ([]wire.Extent, error) {
 	if err := unix.IoctlSetInt(d.top, ioctlFreeze, 0); err != nil {
 		return nil, fmt.Errorf("freeze the disk: %w", err)
 	}
 	free, err := freeExtents(d.top)
 	if err != nil {
-		_ = d.ThawDisk() // it does not return a failure
+		_ = d.ThawDisk() // ThawDisk ends the machine rather than fail
 		return nil, fmt.Errorf("list the disk's free space: %w", err)
 	}
 	return free, nil
@@ -78,7 +81,7 @@ func (d changesDisk) FreezeDisk() ([]wire.Extent, error) {
 // ThawDisk ends the machine if it fails, since every write would wait for ever.
 func (d changesDisk) ThawDisk() error {
 	if err := unix.IoctlSetInt(d.top, ioctlThaw, 0); err != nil {
-		d.fail(err)
+		d.abort(err)
 	}
 	return nil
 }

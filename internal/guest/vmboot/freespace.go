@@ -21,12 +21,14 @@ const (
 	ownerFree        = 1          // FMR_OWN_FREE
 )
 
+// An fsMapRecord is a struct fsmap.
 type fsMapRecord struct {
 	device, flags                   uint32
 	physical, owner, offset, length uint64
 	_                               [3]uint64
 }
 
+// An fsMapQuery is a struct fsmap_head, with room for the records of one answer.
 type fsMapQuery struct {
 	_               [2]uint32
 	capacity, count uint32

@@ -22,21 +22,25 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// stubDir is on the first disk, since a salvage must find the very files that an overlay's marks refer to.
+// stubDir holds the layer of package stub. It is on the changes disk, since a salvage must find the very inodes that
+// an overlay's extended attributes refer to.
 const stubDir = changesDir + "/stub"
 
-func upperOf(n int) string  { return fmt.Sprint(changesDir, "/", n) }
-func workOf(n int) string   { return upperOf(n) + ".work" }
-func mergedOf(n int) string { return fmt.Sprint("/merged", n) }
+// upperDir, workDir and mergedDir are the directories of layer n's overlay, as paths in the initramfs.
+func upperDir(n int) string  { return fmt.Sprint(changesDir, "/", n) }
+func workDir(n int) string   { return upperDir(n) + ".work" }
+func mergedDir(n int) string { return fmt.Sprint("/merged", n) }
 
-// layers mounts overlays from a thread that stays in the initramfs, where the
-// disks are, after the rest of the agent has entered the guest's root.
+// layers implements guest.Layers. It mounts overlays from a thread that stays in the initramfs, where the disks are
+// mounted, after the rest of the agent has entered the guest's root.
 type layers struct {
+	// jobs run on that thread.
 	jobs chan func()
 	cfg  bootconfig.Config
-	disk changesDisk
+	disk changesDisk // set by enterRoot
 }
 
+// newLayers starts the thread, and gives it a root directory of its own.
 func newLayers(cfg bootconfig.Config) (*layers, error) {
 	l := &layers{jobs: make(chan func()), cfg: cfg}
 	go func() {
@@ -45,10 +49,11 @@ func newLayers(cfg bootconfig.Config) (*layers, error) {
 			job()
 		}
 	}()
-	return l, l.outside(func() error { return unix.Unshare(unix.CLONE_FS) })
+	return l, l.inInitramfs(func() error { return unix.Unshare(unix.CLONE_FS) })
 }
 
-func (l *layers) outside(job func() error) error {
+// inInitramfs runs job on the thread whose root is the initramfs, and waits for it.
+func (l *layers) inInitramfs(job func() error) error {
 	result := make(chan error)
 	l.jobs <- func() { result <- job() }
 	return <-result
@@ -65,7 +70,8 @@ func (l *layers) disksOf(n int) (disks []int) {
 	return disks
 }
 
-// lowersOf returns the directories under layer n, topmost first.
+// lowersOf returns the lower directories of layer n's overlay, topmost first. In the root, the stub lies over the
+// image, but under a snapshot's changes.
 func (l *layers) lowersOf(n int) (lowers []string) {
 	if n > 0 {
 		return []string{diskDir(l.disksOf(n)[0]) + "/0"}
@@ -82,25 +88,29 @@ func (l *layers) lowersOf(n int) (lowers []string) {
 	return slices.Insert(lowers, 0, stubDir)
 }
 
+// mountLowers mounts the read-only disks under layer n.
 func (l *layers) mountLowers(n int) error {
 	for _, index := range l.disksOf(n) {
-		if _, err := mountDisk(index, unix.MS_RDONLY, ""); err != nil {
+		if err := mountDisk(index, unix.MS_RDONLY, ""); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// create mounts a new layer n at mergedOf(n), where nothing else is ever mounted.
+// create mounts a new layer n at mergedDir(n), where nothing else is ever mounted.
 func (l *layers) create(n int) error {
 	if err := l.mountLowers(n); err != nil {
 		return err
 	}
-	if err := errors.Join(os.Mkdir(upperOf(n), 0o755), os.Mkdir(workOf(n), 0o700)); err != nil {
+	if err := os.Mkdir(upperDir(n), 0o755); err != nil {
 		return err
 	}
-	if n > 0 || l.cfg.HasBase {
-		if err := tree.Imitate(upperOf(n), l.lowersOf(n)[0]); err != nil {
+	if err := os.Mkdir(workDir(n), 0o700); err != nil {
+		return err
+	}
+	if n > 0 || l.cfg.HasBase { // an overlay's top directory shows the upper directory's owner and mode
+		if err := tree.Imitate(upperDir(n), l.lowersOf(n)[0]); err != nil {
 			return err
 		}
 	}
@@ -110,15 +120,16 @@ func (l *layers) create(n int) error {
 	return l.disk.Sync() // so that a salvage finds the layer, however soon the machine ends
 }
 
+// mountOverlay mounts the overlay of layer n, whose directories must exist.
 func (l *layers) mountOverlay(n int) error {
 	options := fmt.Sprintf("lowerdir=%s,upperdir=%s,workdir=%s,%s",
-		strings.Join(l.lowersOf(n), ":"), upperOf(n), workOf(n), tree.TrustedOverlay)
-	if err := mount("overlay", mergedOf(n), unix.MS_NODEV, options); err != nil {
+		strings.Join(l.lowersOf(n), ":"), upperDir(n), workDir(n), tree.TrustedOverlay)
+	if err := mount("overlay", mergedDir(n), unix.MS_NODEV, options); err != nil {
 		return err
 	}
 	// On a full disk the kernel settles for a read-only overlay, which ignores the index of hard links.
 	var stat unix.Statfs_t
-	if err := unix.Statfs(mergedOf(n), &stat); err != nil {
+	if err := unix.Statfs(mergedDir(n), &stat); err != nil {
 		return err
 	}
 	if stat.Flags&unix.ST_RDONLY != 0 {
@@ -127,7 +138,7 @@ func (l *layers) mountOverlay(n int) error {
 	return nil
 }
 
-// enterRoot stacks the disks, and makes the result the root.
+// enterRoot creates layer 0, and makes that the root directory of the agent.
 func (l *layers) enterRoot(disk changesDisk) error {
 	l.disk = disk
 	if err := stub.Write(stubDir, 0); err != nil {
@@ -136,37 +147,54 @@ func (l *layers) enterRoot(disk changesDisk) error {
 	if err := l.create(0); err != nil {
 		return err
 	}
-	if err := mountFrom(mergedOf(0), "", "/rootfs", unix.MS_BIND, ""); err != nil {
+	if err := mountFrom(mergedDir(0), "", "/rootfs", unix.MS_BIND, ""); err != nil {
 		return err
 	}
-	return errors.Join(os.Chdir("/rootfs"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), os.Chdir("/"))
+	if err := os.Chdir("/rootfs"); err != nil {
+		return err
+	}
+	if err := unix.Mount(".", "/", "", unix.MS_MOVE, ""); err != nil {
+		return err
+	}
+	if err := unix.Chroot("."); err != nil {
+		return err
+	}
+	return os.Chdir("/")
 }
 
+// Mount creates layer n over the disk that the host has put in slot n, and binds the layer at the directory at.
 func (l *layers) Mount(n int, at string) error {
 	target, err := unix.Open(at, unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return err
 	}
 	defer unix.Close(target)
-	return l.outside(func() error {
+	return l.inInitramfs(func() error {
 		slot := l.disksOf(n)[0]
 		if err := awaitContents(slot); err != nil {
 			return err
 		}
-		err := l.create(n)
-		if err == nil {
-			err = bindOnto(mergedOf(n), target)
+		if err := l.create(n); err != nil {
+			return errors.Join(err, discardLayer(n, slot))
 		}
-		if err != nil {
-			// The next mount gets the same number. This one may not have come as far as these.
-			_ = unix.Unmount(mergedOf(n), unix.MNT_DETACH)
-			_ = unix.Unmount(diskDir(slot), unix.MNT_DETACH)
-			return errors.Join(err, os.RemoveAll(upperOf(n)), os.RemoveAll(workOf(n)))
+		if err := bindOnto(mergedDir(n), target); err != nil {
+			return errors.Join(err, discardLayer(n, slot))
 		}
 		return nil
 	})
 }
 
+// discardLayer undoes a failed Mount, since the next mount gets the same number.
+func discardLayer(n, slot int) error {
+	// The failure may have come before either of these was mounted.
+	_ = unix.Unmount(mergedDir(n), unix.MNT_DETACH)
+	_ = unix.Unmount(diskDir(slot), unix.MNT_DETACH)
+	upperErr := os.RemoveAll(upperDir(n))
+	workErr := os.RemoveAll(workDir(n))
+	return errors.Join(upperErr, workErr)
+}
+
+// bindOnto binds the directory source onto the open directory target, which may be under another root.
 func bindOnto(source string, target int) error {
 	clone, err := unix.OpenTree(unix.AT_FDCWD, source, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	if err != nil {
@@ -176,16 +204,18 @@ func bindOnto(source string, target int) error {
 	return unix.MoveMount(clone, "", target, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
 }
 
+// openRoot opens a directory of the initramfs, for use from any thread.
 func (l *layers) openRoot(dir string) (root *os.Root, err error) {
-	err = l.outside(func() error {
+	err = l.inInitramfs(func() error {
 		root, err = os.OpenRoot(dir)
 		return err
 	})
 	return root, err
 }
 
+// Changes writes what the guest has changed in layer n.
 func (l *layers) Changes(ctx context.Context, n int, w provider.TreeWriter) error {
-	return l.walk(ctx, n, l.lowersOf(n), func() (*os.Root, error) { return l.openRoot(mergedOf(n)) }, w)
+	return l.walk(ctx, n, l.lowersOf(n), func() (*os.Root, error) { return l.openRoot(mergedDir(n)) }, w)
 }
 
 // walk writes the changes in layer n. See [tree.Overlay] for lowers and merged.
@@ -193,7 +223,7 @@ func (l *layers) walk(
 	ctx context.Context, n int, lowers []string, merged func() (*os.Root, error), w provider.TreeWriter,
 ) error {
 	var roots []*os.Root
-	for _, dir := range append([]string{upperOf(n), workOf(n)}, lowers...) {
+	for _, dir := range append([]string{upperDir(n), workDir(n)}, lowers...) {
 		root, err := l.openRoot(dir)
 		if err != nil {
 			return err
@@ -215,10 +245,10 @@ func awaitContents(slot int) error {
 		return err
 	}
 	defer device.Close()
-	for deadline := time.Now().Add(deviceWait); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+	for deadline := time.Now().Add(deviceTimeout); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
 		if size, err := device.Seek(0, io.SeekEnd); err != nil || size > bootconfig.EmptySlot {
 			return err
 		}
 	}
-	return errors.New("its disk did not arrive")
+	return errors.New("the mount's disk did not arrive")
 }

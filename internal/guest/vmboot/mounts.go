@@ -14,12 +14,15 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-const inert = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+// restricted are the mount flags of a filesystem that should hold no programs or devices.
+const restricted = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 
+// mount mounts a filesystem that has no source device.
 func mount(kind, target string, flags uintptr, options string) error {
 	return mountFrom(kind, kind, target, flags, options)
 }
 
+// mountFrom creates the directory target, and mounts source on it.
 func mountFrom(source, kind, target string, flags uintptr, options string) error {
 	if err := os.MkdirAll(target, 0o755); err != nil {
 		return err
@@ -33,53 +36,98 @@ func mountFrom(source, kind, target string, flags uintptr, options string) error
 	return nil
 }
 
+// devicePath returns the device of the disk with the given index. The changes disk has index 0.
 func devicePath(index int) string { return "/dev/vd" + string(rune('a'+index)) }
 
+// diskDir returns the directory of the initramfs where the disk with the given index is mounted.
 func diskDir(index int) string { return "/" + string(rune('a'+index)) }
 
-func mountDisk(index int, flags uintptr, options string) (dir string, _ error) {
+// mountDisk mounts a disk's ext4 filesystem at diskDir(index).
+func mountDisk(index int, flags uintptr, options string) error {
 	device, err := awaitDevice(devicePath(index), os.O_RDONLY, "virtio_blk or virtio_mmio")
 	if err != nil {
-		return "", err
+		return err
 	}
 	defer device.Close()
-	dir = diskDir(index)
-	return dir, mountFrom(device.Name(), "ext4", dir, flags|unix.MS_NODEV|unix.MS_NOATIME, options)
+	return mountFrom(device.Name(), "ext4", diskDir(index), flags|unix.MS_NODEV|unix.MS_NOATIME, options)
 }
 
-// mountSystem gives the guest what a container has, and none of the machine's devices.
+// systemMounts are the filesystems that a container has, in the order in which they are mounted.
+var systemMounts = []struct {
+	kind, target string
+	flags        uintptr
+	options      string
+}{
+	{"proc", "/proc", restricted, ""},
+	{"sysfs", "/sys", restricted | unix.MS_RDONLY, ""},
+	{"tmpfs", "/dev", unix.MS_NOSUID, "mode=755,size=64m"},
+	{"devpts", "/dev/pts", unix.MS_NOSUID | unix.MS_NOEXEC, "ptmxmode=0666,mode=0620,gid=5"},
+	{"tmpfs", "/dev/shm", restricted, "mode=1777,size=64m"},
+}
+
+// deviceNodes are the character devices in the guest's /dev.
+var deviceNodes = map[string]struct{ major, minor uint32 }{
+	"null": {1, 3}, "zero": {1, 5}, "full": {1, 7}, "random": {1, 8}, "urandom": {1, 9}, "tty": {5, 0},
+	"net/tun": {10, 200},
+}
+
+// deviceLinks map the symbolic links in the guest's /dev to their targets.
+var deviceLinks = map[string]string{
+	"ptmx":   "pts/ptmx",
+	"fd":     "/proc/self/fd",
+	"stdin":  "/proc/self/fd/0",
+	"stdout": "/proc/self/fd/1",
+	"stderr": "/proc/self/fd/2",
+}
+
+// mountSystem gives the guest the /proc, /sys and /dev of a container, with none of the machine's own devices.
 func mountSystem() error {
-	errs := []error{
-		mount("proc", "/proc", inert, ""),
-		mount("sysfs", "/sys", inert|unix.MS_RDONLY, ""),
-		mount("tmpfs", "/dev", unix.MS_NOSUID, "mode=755,size=64m"),
-		os.Mkdir("/dev/net", 0o755),
-		mount("devpts", "/dev/pts", unix.MS_NOSUID|unix.MS_NOEXEC, "ptmxmode=0666,mode=0620,gid=5"),
-		mount("tmpfs", "/dev/shm", inert, "mode=1777,size=64m"),
-	}
-	for name, number := range map[string][2]uint32{
-		"null": {1, 3}, "zero": {1, 5}, "full": {1, 7}, "random": {1, 8}, "urandom": {1, 9}, "tty": {5, 0}, "net/tun": {10, 200},
-	} {
-		errs = append(errs, unix.Mknod("/dev/"+name, unix.S_IFCHR, int(unix.Mkdev(number[0], number[1]))), os.Chmod("/dev/"+name, 0o666))
-	}
-	for name, target := range map[string]string{
-		"ptmx": "pts/ptmx", "fd": "/proc/self/fd", "stdin": "/proc/self/fd/0", "stdout": "/proc/self/fd/1", "stderr": "/proc/self/fd/2",
-	} {
-		errs = append(errs, os.Symlink(target, "/dev/"+name))
-	}
-	for _, path := range []string{"/proc/sys", "/proc/sysrq-trigger", "/proc/irq"} {
-		if unix.Mount(path, path, "", unix.MS_BIND, "") == nil { // not every kernel has each
-			errs = append(errs, unix.Mount("", path, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY|inert, ""))
+	for _, m := range systemMounts {
+		if err := mount(m.kind, m.target, m.flags, m.options); err != nil {
+			return err
 		}
 	}
-	return errors.Join(errs...)
+	if err := populateDev(); err != nil {
+		return err
+	}
+	for _, path := range []string{"/proc/sys", "/proc/sysrq-trigger", "/proc/irq"} {
+		if unix.Mount(path, path, "", unix.MS_BIND, "") != nil {
+			continue // not every kernel has each path
+		}
+		if err := unix.Mount("", path, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY|restricted, ""); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
-// newCgroup makes the workload's, where only the agent can reach it.
+// populateDev creates deviceNodes and deviceLinks.
+func populateDev() error {
+	if err := os.Mkdir("/dev/net", 0o755); err != nil {
+		return err
+	}
+	for name, node := range deviceNodes {
+		if err := unix.Mknod("/dev/"+name, unix.S_IFCHR, int(unix.Mkdev(node.major, node.minor))); err != nil {
+			return err
+		}
+		if err := os.Chmod("/dev/"+name, 0o666); err != nil {
+			return err
+		}
+	}
+	for name, target := range deviceLinks {
+		if err := os.Symlink(target, "/dev/"+name); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// newCgroup creates the workload's cgroup with its limits. It unmounts the hierarchy again, so that only the returned
+// descriptor leads to the cgroup.
 func newCgroup(cfg bootconfig.Config) (*os.File, error) {
 	const top, workload = "/sys", "/sys/workload"
 	// Without nsdelegate, the workload could mount its own cgroup and lift its limits.
-	if err := mount("cgroup2", top, inert, "nsdelegate"); err != nil {
+	if err := mount("cgroup2", top, restricted, "nsdelegate"); err != nil {
 		return nil, err
 	}
 	defer unix.Unmount(top, unix.MNT_DETACH) //nolint:errcheck // sysfs will cover it anyway
@@ -95,7 +143,8 @@ func newCgroup(cfg bootconfig.Config) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := guest.LimitCgroup(cgroup, provider.Limits{Memory: cfg.Memory, Processes: cfg.Processes, CPUs: cfg.CPUs}); err != nil {
+	limits := provider.Limits{Memory: cfg.Memory, Processes: cfg.Processes, CPUs: cfg.CPUs}
+	if err := guest.LimitCgroup(cgroup, limits); err != nil {
 		return nil, fmt.Errorf("the kernel lacks %w", err)
 	}
 	return cgroup, nil

@@ -16,55 +16,59 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// wholeMark is on a disk that the first release's agent wrote out at the end. Such a disk
-// has no journal, so without the mark it may hold any mixture of old and new.
-const wholeMark = changesDir + "/whole"
+// syncedMark is a file that the first release's agent created once it had written out its disk at the end. Such a
+// disk has no journal, so without the mark it may hold any mixture of old and new blocks.
+const syncedMark = changesDir + "/whole"
 
-// openRemains takes the place of a root, in a machine that only reads an earlier one's changes.
-func openRemains(l *layers) (guest.Layers, error) {
+// openSalvage mounts the changes disk that an earlier machine left, and returns that machine's layers.
+func openSalvage(l *layers) (guest.Layers, error) {
 	if !l.cfg.Unjournalled {
-		_, err := mountChanges() // which replays the journal
-		return &remains{layers: l, opened: map[int]openedLayer{}}, err
+		_, err := mountChanges() // the mount replays the journal
+		return &salvagedLayers{layers: l, opened: map[int]openedLayer{}}, err
 	}
-	if _, err := mountDisk(0, unix.MS_RDONLY, ""); err != nil {
+	if err := mountDisk(0, unix.MS_RDONLY, ""); err != nil {
 		return nil, err
 	}
-	if _, err := os.Stat(wholeMark); err != nil {
+	if _, err := os.Stat(syncedMark); err != nil {
 		return nil, errors.New("the machine stopped before it had written out its disk")
 	}
-	return unjournalledRemains{l}, nil
+	return unjournalledLayers{l}, nil
 }
 
-// remains mounts an earlier machine's overlays again, as far as it takes to read their changes.
-type remains struct {
+// salvagedLayers reads the changes in an earlier machine's layers. It mounts an overlay again only if the upper
+// directory alone does not tell what changed.
+type salvagedLayers struct {
 	*layers
-	// opened is used only by the jobs of layers.
+	// opened needs no lock, since only the jobs of inInitramfs use it.
 	opened map[int]openedLayer
 }
 
+// An openedLayer is a salvaged layer whose disks have been looked for.
 type openedLayer struct {
-	// lowers is nil if a disk is lost. The changes can still be read unless they refer to it.
+	// lowers is nil if a disk is lost. The changes can still be read unless they refer to that disk.
 	lowers []string
-	// mount mounts the overlay, once. It is a job too.
+	// mount mounts the overlay, the first time that it is called. It must run through inInitramfs.
 	mount func() error
 }
 
-func (r *remains) Changes(ctx context.Context, n int, w provider.TreeWriter) error {
+// Changes writes what the earlier machine changed in layer n.
+func (r *salvagedLayers) Changes(ctx context.Context, n int, w provider.TreeWriter) error {
 	var layer openedLayer
-	_ = r.outside(func() error { // a failure is left to layer.mount
+	_ = r.inInitramfs(func() error { // a failure is left to layer.mount
 		layer = r.open(n)
 		return nil
 	})
 	merged := func() (*os.Root, error) {
-		if err := r.outside(layer.mount); err != nil {
+		if err := r.inInitramfs(layer.mount); err != nil {
 			return nil, err
 		}
-		return r.openRoot(mergedOf(n))
+		return r.openRoot(mergedDir(n))
 	}
 	return r.walk(ctx, n, layer.lowers, merged, w)
 }
 
-func (r *remains) open(n int) openedLayer {
+// open mounts the disks under layer n, the first time that it is called for n. It must run through inInitramfs.
+func (r *salvagedLayers) open(n int) openedLayer {
 	if layer, isOpen := r.opened[n]; isOpen {
 		return layer
 	}
@@ -77,11 +81,12 @@ func (r *remains) open(n int) openedLayer {
 	return layer
 }
 
-// unjournalledRemains are the first release's overlays, whose upper directories hold all the changes.
-type unjournalledRemains struct{ *layers }
+// unjournalledLayers reads the overlays of the first release, whose upper directories hold all the changes.
+type unjournalledLayers struct{ *layers }
 
-func (r unjournalledRemains) Changes(ctx context.Context, n int, w provider.TreeWriter) error {
-	upper, err := r.openRoot(upperOf(n))
+// Changes writes the upper directory of layer n.
+func (r unjournalledLayers) Changes(ctx context.Context, n int, w provider.TreeWriter) error {
+	upper, err := r.openRoot(upperDir(n))
 	if err != nil {
 		return err
 	}

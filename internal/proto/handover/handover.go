@@ -1,6 +1,9 @@
-// Package handover carries one byte stream over a series of connections, with
-// nothing lost between them. A snapshot of a virtual machine resets its vsock.
-// The guest in such a snapshot may be of any earlier release, so the framing never changes.
+// Package handover carries one byte stream over a series of connections, and loses nothing between them. It exists
+// because a snapshot of a virtual machine resets the machine's vsock connections.
+//
+// Each write is a frame: a length of four bytes, and then the data. To pause, the host sends an end marker, and the
+// guest answers with its own. Nothing is in flight then, so the connection can be dropped and replaced. The guest in a
+// snapshot may be of any earlier release, so the framing must never change.
 package handover
 
 import (
@@ -13,89 +16,114 @@ import (
 	"sync"
 )
 
-// Each write has its length before it. A length of zero is the last on a connection.
-var last = make([]byte, 4)
+const headerSize = 4
 
-// A Conn has one reader. The host's end pauses, and the guest's end follows.
+// endMarker is a frame of length zero. It is the last frame that each end sends on a connection.
+var endMarker = make([]byte, headerSize)
+
+// A Conn is one end of the stream. It allows one reader at a time.
 type Conn struct {
-	// next yields the connection that follows a pause.
-	next func() (io.ReadWriteCloser, error)
+	// accept waits for the host's next connection. It is nil at the host's end.
+	accept func() (io.ReadWriteCloser, error)
 
-	r    *bufio.Reader
-	left uint32
+	// r and unread belong to the reader. unread counts the bytes that are left of the current frame.
+	r      *bufio.Reader
+	unread uint32
 
-	writing sync.Mutex // held for all of a pause
+	// writeMu is held for each write and for all of a pause. It guards frame, and is taken before mu.
+	writeMu sync.Mutex
 	frame   []byte
 
-	mu      sync.Mutex
-	conn    io.ReadWriteCloser
-	pause   *pause
-	closed  chan struct{}
-	closing sync.Once
+	// mu guards pause. To replace conn takes both locks, so either is enough to read conn.
+	mu        sync.Mutex
+	conn      io.ReadWriteCloser
+	pause     *pause
+	closed    chan struct{}
+	closeOnce sync.Once
 }
 
+// A pause is how Pause and the reader signal each other at the host's end.
 type pause struct {
+	// drained is closed by the reader when the guest's end marker has come.
 	drained chan struct{}
+	// resumed gives the reader the new connection.
 	resumed chan io.ReadWriteCloser
 }
 
-// Follow returns the guest's end. It calls accept after each pause.
+// Follow returns the guest's end, which calls accept for a new connection after each pause.
 func Follow(conn io.ReadWriteCloser, accept func() (io.ReadWriteCloser, error)) *Conn {
 	c := Lead(conn)
-	c.next = func() (io.ReadWriteCloser, error) {
-		if _, err := c.conn.Write(last); err != nil {
-			return nil, err
-		}
-		c.conn.Close()
-		return accept()
-	}
+	c.accept = accept
 	return c
 }
 
-// Lead returns the host's end.
+// Lead returns the host's end, which decides when to pause.
 func Lead(conn io.ReadWriteCloser) *Conn {
 	return &Conn{conn: conn, r: bufio.NewReader(conn), closed: make(chan struct{})}
 }
 
+// Write sends p as one frame. It waits for a pause to end.
 func (c *Conn) Write(p []byte) (int, error) {
 	if len(p) == 0 {
-		return 0, nil
+		return 0, nil // an empty frame would be an end marker
 	}
-	c.writing.Lock()
-	defer c.writing.Unlock()
-	c.frame = append(binary.BigEndian.AppendUint32(c.frame[:0], uint32(len(p))), p...)
+	c.writeMu.Lock()
+	defer c.writeMu.Unlock()
+	c.frame = binary.BigEndian.AppendUint32(c.frame[:0], uint32(len(p)))
+	c.frame = append(c.frame, p...)
 	n, err := c.conn.Write(c.frame)
-	return max(0, n-len(last)), err
+	return max(0, n-headerSize), err
 }
 
+// Read reads from the stream. A pause makes progress only while some goroutine is in Read.
 func (c *Conn) Read(p []byte) (int, error) {
-	for c.left == 0 {
-		var length [4]byte
-		if _, err := io.ReadFull(c.r, length[:]); err != nil {
+	for c.unread == 0 {
+		if err := c.readHeader(); err != nil {
 			return 0, err
 		}
-		if c.left = binary.BigEndian.Uint32(length[:]); c.left == 0 {
-			if err := c.change(); err != nil {
-				return 0, err
-			}
-		}
 	}
-	n, err := c.r.Read(p[:min(int64(len(p)), int64(c.left))])
-	c.left -= uint32(n)
+	n, err := c.r.Read(p[:min(int64(len(p)), int64(c.unread))])
+	c.unread -= uint32(n)
 	return n, err
 }
 
-func (c *Conn) change() error {
-	if c.next != nil {
-		c.writing.Lock()
-		defer c.writing.Unlock()
-		conn, err := c.next()
-		if err == nil {
-			c.use(conn)
-			c.r.Reset(conn)
-		}
+// readHeader reads the length of the next frame. At an end marker it moves on to the next connection.
+func (c *Conn) readHeader() error {
+	var length [headerSize]byte
+	if _, err := io.ReadFull(c.r, length[:]); err != nil {
 		return err
 	}
+	c.unread = binary.BigEndian.Uint32(length[:])
+	switch {
+	case c.unread > 0:
+		return nil
+	case c.accept != nil:
+		return c.acceptNext()
+	default:
+		return c.awaitResume()
+	}
+}
+
+// acceptNext is the guest's part of a pause. It answers the host's end marker, and waits for a new connection.
+func (c *Conn) acceptNext() error {
+	c.writeMu.Lock()
+	defer c.writeMu.Unlock()
+	if _, err := c.conn.Write(endMarker); err != nil {
+		return err
+	}
+	c.conn.Close()
+	conn, err := c.accept()
+	if err != nil {
+		return err
+	}
+	c.replaceConnLocked(conn)
+	c.r.Reset(conn)
+	return nil
+}
+
+// awaitResume is the host reader's part of a pause. It tells Pause that the connection is drained, and waits for the
+// new connection.
+func (c *Conn) awaitResume() error {
 	c.mu.Lock()
 	p := c.pause
 	c.pause = nil
@@ -113,7 +141,8 @@ func (c *Conn) change() error {
 	}
 }
 
-func (c *Conn) use(conn io.ReadWriteCloser) {
+// replaceConnLocked closes the old connection and adopts conn, unless c is closed. The caller holds c.writeMu.
+func (c *Conn) replaceConnLocked(conn io.ReadWriteCloser) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.conn.Close()
@@ -125,17 +154,17 @@ func (c *Conn) use(conn io.ReadWriteCloser) {
 	}
 }
 
-// Pause calls redial once nothing is in flight, and goes on over the connection
-// that it returns. If ctx ends before that call, or redial fails, c is closed.
+// Pause waits until nothing is in flight, calls redial, and goes on over the connection that redial returns.
+// If ctx ends before that call, or redial fails, c is closed.
 func (c *Conn) Pause(ctx context.Context, redial func() (io.ReadWriteCloser, error)) error {
 	stop := context.AfterFunc(ctx, func() { c.Close() })
-	c.writing.Lock()
-	defer c.writing.Unlock()
-	p := &pause{make(chan struct{}), make(chan io.ReadWriteCloser, 1)}
+	c.writeMu.Lock()
+	defer c.writeMu.Unlock()
+	p := &pause{drained: make(chan struct{}), resumed: make(chan io.ReadWriteCloser, 1)}
 	c.mu.Lock()
 	c.pause = p
 	c.mu.Unlock()
-	if _, err := c.conn.Write(last); err != nil {
+	if _, err := c.conn.Write(endMarker); err != nil {
 		c.Close()
 	}
 	select {
@@ -150,15 +179,15 @@ func (c *Conn) Pause(ctx context.Context, redial func() (io.ReadWriteCloser, err
 		c.Close()
 		return err
 	}
-	c.use(conn)
+	c.replaceConnLocked(conn)
 	p.resumed <- conn
 	return nil
 }
 
-// Close ends the stream, in a pause too.
+// Close ends the stream, even during a pause.
 func (c *Conn) Close() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.closing.Do(func() { close(c.closed) })
+	c.closeOnce.Do(func() { close(c.closed) })
 	return c.conn.Close()
 }

@@ -28,7 +28,8 @@ func TestNoByteIsLostAcrossPauses(t *testing.T) {
 
 	received := make(chan []byte)
 	for _, conn := range []*Conn{host, guest} {
-		go io.CopyBuffer(conn, struct{ io.Reader }{bytes.NewReader(sent)}, make([]byte, 100)) //nolint:errcheck // the reader checks
+		source := struct{ io.Reader }{bytes.NewReader(sent)}
+		go io.CopyBuffer(conn, source, make([]byte, 100)) //nolint:errcheck // the reader checks
 		go func() {
 			got, _ := io.ReadAll(io.LimitReader(conn, int64(len(sent))))
 			go io.Copy(io.Discard, conn) //nolint:errcheck // later pauses need a reader
@@ -45,7 +46,7 @@ func TestNoByteIsLostAcrossPauses(t *testing.T) {
 
 func TestAGuestThatDoesNotFollowLosesItsStream(t *testing.T) {
 	ours, theirs := net.Pipe()
-	go theirs.Write(last) //nolint:errcheck // the reader checks
+	go theirs.Write(endMarker) //nolint:errcheck // the reader checks
 	_, err := Lead(ours).Read(make([]byte, 1))
 	assert.ErrorContains(t, err, "unasked")
 

@@ -1,7 +1,10 @@
-// Package mux carries many message streams over one byte stream, to a peer that
-// may be hostile. Every buffer is bounded, each stream has back-pressure of its
-// own, and a session can be started afresh in band, whatever state the previous
-// one was left in. docs/protocol.md gives the format.
+// Package mux carries many message streams over one byte stream, to a peer that may be hostile. docs/protocol.md gives
+// the format.
+//
+// A session is one use of the connection, from a handshake until either side fails. A new session can start in band,
+// whatever state the previous one was left in, which is how a host takes over an agent that was restored from memory.
+// Every buffer is bounded. Each stream has its own credit: the bytes that its sender may send before the receiver has
+// read more.
 package mux
 
 import (
@@ -15,7 +18,7 @@ import (
 // MaxMessage is the size of the largest message.
 const MaxMessage = 64 << 10
 
-// A Kind is a label on a message, for the layer above. It is at most 127.
+// A Kind labels a message, for the layer above this package. It is at most 127.
 type Kind byte
 
 // Frame types. The high bit marks a message, and the rest is then its Kind.
@@ -29,16 +32,19 @@ const (
 )
 
 const (
+	// headerSize covers a frame's type (1 byte), its payload's length (3 bytes) and its stream's id (4 bytes).
 	headerSize = 8
-	// trailer ends every frame. Filler differs from it, so that a frame which
-	// filler completed is never taken for a whole one.
+	// trailer is the byte that ends every frame.
 	trailer = 0x00
-	filler  = 0xFF
+	// filler is the byte that a handshake starts with, to complete any frame that the peer is in the middle of. It
+	// differs from trailer, so that such a frame is never taken for a whole one.
+	filler = 0xFF
 )
 
 // ErrProtocol is the cause of a session's end when the peer broke the rules.
 var ErrProtocol = errors.New("protocol violation")
 
+// A frame is the unit on the connection: a message, or a control frame for one stream.
 type frame struct {
 	typ     byte
 	stream  uint32
@@ -51,13 +57,15 @@ func (f frame) appendTo(buf []byte) []byte {
 	return append(append(buf, f.payload...), trailer)
 }
 
-// buffers recycles those of large frames. Each session has its own, so that no guest's bytes can pass to another's reader.
-type buffers struct{ pool sync.Pool }
+// A bufferPool recycles the buffers of large frames. Each session has its own pool, so that no guest's bytes can
+// reach the reader of another guest.
+type bufferPool struct{ pool sync.Pool }
 
 type buffer [MaxMessage + 1]byte
 
-func (b *buffers) get(size int) []byte {
-	if size < MaxMessage/2 { // or a peer's small frames could hold many times its window
+func (b *bufferPool) get(size int) []byte {
+	// A small frame gets a buffer of its own size, or else a peer's small frames could pin many times their credit.
+	if size < MaxMessage/2 {
 		return make([]byte, size)
 	}
 	if spare, ok := b.pool.Get().(*buffer); ok {
@@ -66,13 +74,15 @@ func (b *buffers) get(size int) []byte {
 	return new(buffer)[:size]
 }
 
-func (b *buffers) put(payload []byte) {
+// put recycles payload, if get took its buffer from the pool.
+func (b *bufferPool) put(payload []byte) {
 	if cap(payload) == len(buffer{}) {
 		b.pool.Put((*buffer)(payload[:cap(payload)]))
 	}
 }
 
-func readFrame(r io.Reader, spare *buffers) (frame, error) {
+// readFrame reads one frame. An oversized or unterminated frame is an [ErrProtocol].
+func readFrame(r io.Reader, spare *bufferPool) (frame, error) {
 	var header [headerSize]byte
 	if _, err := io.ReadFull(r, header[:]); err != nil {
 		return frame{}, err

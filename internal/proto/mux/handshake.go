@@ -22,8 +22,8 @@ const (
 	maxStale = 8 << 20
 )
 
-// Connect starts a session on conn and returns the peer's version. Any session
-// that the peer was in ends first. The session owns conn; so does a failure.
+// Connect starts a session on conn and returns the peer's version. Any session that the peer was in ends first.
+// conn is closed when the session ends, or if Connect fails.
 func Connect(ctx context.Context, conn io.ReadWriteCloser, version uint16, handle Handler) (*Session, uint16, error) {
 	stop := context.AfterFunc(ctx, func() { conn.Close() })
 	r := bufio.NewReader(conn)
@@ -41,31 +41,40 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, version uint16, handl
 	return s, peerVersion, nil
 }
 
+// greet is the connecting side of the handshake. It sends filler, the greeting, a nonce and its version. The peer
+// echoes the greeting and the nonce, which marks where the output of an earlier session ends.
 func greet(r *bufio.Reader, conn io.WriteCloser, version uint16) (uint16, error) {
 	mark := append([]byte(greeting), make([]byte, nonceSize)...)
 	rand.Read(mark[len(greeting):])
 	hello := append(bytes.Repeat([]byte{filler}, fillerSize), mark...)
 
-	// The peer may not read until its own stale output has been taken.
+	// The write runs beside the read, since the peer may not read until its own stale output has been taken.
 	written := make(chan error, 1)
 	go func() {
 		_, err := conn.Write(binary.BigEndian.AppendUint16(hello, version))
 		written <- err
 	}()
-	var peerVersion uint16
-	err := skipPast(r, mark, maxStale)
-	if err == nil {
-		err = binary.Read(r, binary.BigEndian, &peerVersion)
-	}
+	peerVersion, err := readAnswer(r, mark)
 	if err != nil {
 		conn.Close()
-		<-written // the first error says more
+		<-written // the read's error says more than the write's
 		return 0, err
 	}
 	return peerVersion, <-written
 }
 
-// Serve answers one session after another on conn, until conn fails.
+// readAnswer skips stale output up to mark, and returns the version that follows.
+func readAnswer(r *bufio.Reader, mark []byte) (uint16, error) {
+	if err := skipPast(r, mark, maxStale); err != nil {
+		return 0, err
+	}
+	var version uint16
+	err := binary.Read(r, binary.BigEndian, &version)
+	return version, err
+}
+
+// Serve answers one session after another on conn, until conn fails. A new handshake looks like a protocol violation
+// to the running session, so after a violation Serve waits for the next greeting.
 func Serve(conn io.ReadWriter, version uint16, handle Handler) error {
 	r := bufio.NewReader(conn)
 	for {

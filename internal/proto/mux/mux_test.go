@@ -184,7 +184,7 @@ func scriptedPeer(script []byte) net.Conn {
 		var hello [nonceSize + 2]byte
 		_, _ = io.ReadFull(r, hello[:])
 		_, _ = far.Write(binary.BigEndian.AppendUint16(append([]byte(greeting), hello[:nonceSize]...), 7))
-		_, _ = readFrame(r, new(buffers))
+		_, _ = readFrame(r, new(bufferPool))
 		_, _ = far.Write(script)
 	}()
 	return near

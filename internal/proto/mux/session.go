@@ -13,13 +13,15 @@ import (
 )
 
 const (
-	// MaxStreams is how many streams each side may have open, but for urgent ones.
-	MaxStreams    = 4096
+	// MaxStreams is how many streams each side may have open, not counting urgent streams.
+	MaxStreams = 4096
+	// urgentStreams is the extra room that OpenUrgently has.
 	urgentStreams = 2048
-	// Senders wait while sendBuffer bytes are queued. Control frames never
-	// wait, so a peer that lets maxQueued bytes pile up has stopped reading.
+	// sendBuffer is the number of queued bytes at which senders start to wait.
 	sendBuffer = 256 << 10
-	maxQueued  = 2 << 20
+	// maxQueued is the number of queued bytes at which the peer is taken to have stopped reading. Only control
+	// frames, which never wait, can fill the queue that far.
+	maxQueued = 2 << 20
 )
 
 // ErrTooManyStreams is returned by Open past [MaxStreams].
@@ -34,16 +36,17 @@ type Session struct {
 	handle Handler
 	ctx    context.Context
 	cancel context.CancelCauseFunc
-	spare  buffers
+	spare  bufferPool
 
-	mu       sync.Mutex // guards the streams' state too
+	// mu guards the fields below, and the state of every stream.
+	mu       sync.Mutex
 	streams  map[uint32]*Stream
-	nextID   uint32 // odd for the side that connects, even for the other
-	opened   int
-	accepted int
-	queued   []byte
-	filled   wake.Cond // queued is no longer empty
-	drained  wake.Cond // queued has room
+	nextID   uint32    // odd for the side that connects, even for the other
+	opened   int       // counts the streams that this side opened
+	accepted int       // counts the streams that the peer opened
+	queued   []byte    // encoded frames that wait to be written
+	filled   wake.Cond // signals that queued is no longer empty
+	drained  wake.Cond // signals that queued has room
 }
 
 func newSession(firstID uint32, handle Handler) *Session {
@@ -79,28 +82,29 @@ func (s *Session) failLocked(cause error) {
 // Open starts a stream. It does not wait for the peer.
 func (s *Session) Open() (*Stream, error) { return s.open(MaxStreams) }
 
-// OpenUrgently is Open with room that Open leaves free.
+// OpenUrgently is like Open, but still works when MaxStreams streams are open.
 func (s *Session) OpenUrgently() (*Stream, error) { return s.open(MaxStreams + urgentStreams) }
 
-func (s *Session) open(most int) (*Stream, error) {
+func (s *Session) open(limit int) (*Stream, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := s.Err(); err != nil {
 		return nil, err
 	}
-	if s.opened >= most {
+	if s.opened >= limit {
 		return nil, ErrTooManyStreams
 	}
 	for s.streams[s.nextID] != nil { // only after the ids have wrapped
 		s.nextID += 2
 	}
-	st := s.addStream(s.nextID, &s.opened)
+	st := s.addStreamLocked(s.nextID, &s.opened)
 	s.nextID += 2
-	s.queue(frame{typ: frameOpen, stream: st.id})
+	s.queueLocked(frame{typ: frameOpen, stream: st.id})
 	return st, nil
 }
 
-func (s *Session) addStream(id uint32, count *int) *Stream {
+// addStreamLocked registers a new stream, and adds it to *count until the stream is closed.
+func (s *Session) addStreamLocked(id uint32, count *int) *Stream {
 	st := &Stream{session: s, id: id, count: count, sendCredit: window, recvCredit: window}
 	st.ctx, st.cancel = context.WithCancelCause(s.ctx)
 	s.streams[id] = st
@@ -108,7 +112,8 @@ func (s *Session) addStream(id uint32, count *int) *Stream {
 	return st
 }
 
-func (s *Session) queue(f frame) {
+// queueLocked hands a frame to the writer, without waiting.
+func (s *Session) queueLocked(f frame) {
 	if s.ctx.Err() != nil {
 		return
 	}
@@ -120,7 +125,7 @@ func (s *Session) queue(f frame) {
 	s.filled.Broadcast()
 }
 
-// run moves frames until the session ends, and then uses neither r nor w.
+// run reads and writes frames until the session ends. After it returns, nothing uses r or w.
 func (s *Session) run(r io.Reader, w io.Writer) {
 	var writer sync.WaitGroup
 	writer.Go(func() { s.Fail(s.writeFrames(w)) })
@@ -128,14 +133,15 @@ func (s *Session) run(r io.Reader, w io.Writer) {
 	writer.Wait()
 }
 
+// writeFrames writes the queue in batches, until the session ends or w fails.
 func (s *Session) writeFrames(w io.Writer) error {
 	var batch []byte
 	for {
 		s.mu.Lock()
 		for len(s.queued) == 0 && s.ctx.Err() == nil {
-			_ = s.filled.Wait(s.ctx, &s.mu) // checked below
+			_ = s.filled.Wait(s.ctx, &s.mu) // the session's end is checked below
 		}
-		batch, s.queued = s.queued, batch[:0]
+		batch, s.queued = s.queued, batch[:0] // swap the two buffers
 		s.drained.Broadcast()
 		s.mu.Unlock()
 		if err := s.Err(); err != nil {
@@ -147,6 +153,7 @@ func (s *Session) writeFrames(w io.Writer) error {
 	}
 }
 
+// readFrames dispatches the peer's frames, until the session ends or r fails.
 func (s *Session) readFrames(r io.Reader) error {
 	for s.ctx.Err() == nil {
 		f, err := readFrame(r, &s.spare)
@@ -160,18 +167,19 @@ func (s *Session) readFrames(r io.Reader) error {
 	return s.Err()
 }
 
+// dispatch applies one frame to its stream. An error means that the peer broke the protocol.
 func (s *Session) dispatch(f frame) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if f.typ == frameOpen {
-		return s.accept(f.stream)
+		return s.acceptLocked(f.stream)
 	}
 	if f.typ < frameOpen || f.typ > frameClose && f.typ < frameMessage {
 		return fmt.Errorf("a frame of type %d", f.typ)
 	}
 	st := s.streams[f.stream]
 	if st == nil {
-		return nil // it crossed our close
+		return nil // the peer sent the frame before it saw this side close the stream
 	}
 	defer st.changed.Broadcast()
 	switch f.typ {
@@ -179,8 +187,8 @@ func (s *Session) dispatch(f frame) error {
 		if len(f.payload) != 4 {
 			return errors.New("a malformed credit")
 		}
-		credit := int64(binary.BigEndian.Uint32(f.payload))
-		if st.sendCredit += credit; st.sendCredit > window {
+		st.sendCredit += int64(binary.BigEndian.Uint32(f.payload))
+		if st.sendCredit > window {
 			return errors.New("credit for more than was sent")
 		}
 	case frameEnd:
@@ -189,7 +197,8 @@ func (s *Session) dispatch(f frame) error {
 		st.cancel(ErrReset)
 		s.drained.Broadcast()
 	default:
-		if st.recvCredit -= cost(f.payload); st.recvCredit < 0 || st.peerEnded {
+		st.recvCredit -= cost(f.payload)
+		if st.recvCredit < 0 || st.peerEnded {
 			return errors.New("a message without credit")
 		}
 		st.inbox = append(st.inbox, Message{Kind: Kind(f.typ &^ frameMessage), Data: f.payload})
@@ -197,16 +206,17 @@ func (s *Session) dispatch(f frame) error {
 	return nil
 }
 
-func (s *Session) accept(id uint32) error {
+// acceptLocked starts the handler for a stream that the peer has opened.
+func (s *Session) acceptLocked(id uint32) error {
 	if s.handle == nil || id%2 == s.nextID%2 || s.streams[id] != nil {
 		return fmt.Errorf("stream %d may not be opened", id)
 	}
-	// Twice the limit, because a handler may outlast the peer's close.
+	// This allows twice the peer's limit, because a handler may still run after the peer has closed its stream.
 	if s.accepted >= 2*MaxStreams {
-		s.queue(frame{typ: frameClose, stream: id})
+		s.queueLocked(frame{typ: frameClose, stream: id})
 		return nil
 	}
-	st := s.addStream(id, &s.accepted)
+	st := s.addStreamLocked(id, &s.accepted)
 	go func() {
 		defer st.Close()
 		s.handle(st)

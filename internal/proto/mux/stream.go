@@ -14,7 +14,7 @@ import (
 // window is the credit that a stream starts with in each direction.
 const window = 1 << 20
 
-// cost charges for a message's bookkeeping too, so that empty ones are bounded.
+// cost returns the credit that a message uses. It includes some overhead, so that empty messages are bounded too.
 func cost(payload []byte) int64 { return int64(len(payload)) + 64 }
 
 // ErrReset means that the peer closed a stream.
@@ -35,15 +35,19 @@ type Stream struct {
 	ctx     context.Context
 	cancel  context.CancelCauseFunc
 
-	changed                  wake.Cond
-	inbox                    []Message
-	taken                    []byte // the last that Recv returned
-	sendCredit, recvCredit   int64
-	consumed                 int64 // credit that is not yet returned
-	ended, peerEnded, closed bool
+	// session.mu guards the fields below.
+	changed    wake.Cond
+	inbox      []Message
+	taken      []byte // the data that Recv returned last, which the next call recycles
+	sendCredit int64  // what this side may still send
+	recvCredit int64  // what the peer may still send
+	consumed   int64  // credit for messages that have been read, which the peer has yet to get back
+	ended      bool   // CloseSend has been called
+	peerEnded  bool   // the peer has called CloseSend
+	closed     bool   // Close has been called
 }
 
-// Session returns the one that the stream belongs to.
+// Session returns the session that the stream belongs to.
 func (st *Stream) Session() *Session { return st.session }
 
 // Context ends when either side closes the stream, or the session ends.
@@ -57,7 +61,8 @@ func (st *Stream) Send(ctx context.Context, kind Kind, data []byte) error {
 	s := st.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for err := ctx.Err(); ; {
+	err := ctx.Err()
+	for {
 		switch {
 		case err != nil:
 			return err
@@ -71,30 +76,34 @@ func (st *Stream) Send(ctx context.Context, kind Kind, data []byte) error {
 			err = s.drained.Wait(ctx, &s.mu)
 		default:
 			st.sendCredit -= cost(data)
-			s.queue(frame{typ: frameMessage | byte(kind), stream: st.id, payload: data})
+			s.queueLocked(frame{typ: frameMessage | byte(kind), stream: st.id, payload: data})
 			return nil
 		}
 	}
 }
 
-// Recv returns the next message, whose data is good until the next call. Those that came
-// before the peer closed are still delivered. The error is [io.EOF] only if the peer called CloseSend.
+// Recv returns the next message, whose data is valid until the next call. Messages that came before the peer closed
+// the stream are still delivered. The error is [io.EOF] only if the peer called CloseSend.
 func (st *Stream) Recv(ctx context.Context) (Message, error) {
 	s := st.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for err := ctx.Err(); ; err = st.changed.Wait(ctx, &s.mu) {
+	if err := ctx.Err(); err != nil {
+		return Message{}, err
+	}
+	for {
 		switch {
-		case err != nil:
-			return Message{}, err
 		case st.closed:
 			return Message{}, net.ErrClosed
 		case len(st.inbox) > 0:
-			return st.take(), nil
+			return st.takeLocked(), nil
 		case st.peerEnded:
 			return Message{}, io.EOF
 		case st.ctx.Err() != nil:
 			return Message{}, notEOF(context.Cause(st.ctx))
+		}
+		if err := st.changed.Wait(ctx, &s.mu); err != nil {
+			return Message{}, err
 		}
 	}
 }
@@ -107,14 +116,17 @@ func notEOF(err error) error {
 	return err
 }
 
-func (st *Stream) take() Message {
+// takeLocked removes the first message from the inbox. It returns credit to the peer a quarter of a window at a time.
+func (st *Stream) takeLocked() Message {
 	m := st.inbox[0]
 	st.inbox[0] = Message{}
+	st.inbox = st.inbox[1:]
 	st.session.spare.put(st.taken)
-	st.inbox, st.taken = st.inbox[1:], m.Data
-	if st.consumed += cost(m.Data); st.consumed >= window/4 {
+	st.taken = m.Data
+	st.consumed += cost(m.Data)
+	if st.consumed >= window/4 {
 		credit := binary.BigEndian.AppendUint32(nil, uint32(st.consumed))
-		st.session.queue(frame{typ: frameCredit, stream: st.id, payload: credit})
+		st.session.queueLocked(frame{typ: frameCredit, stream: st.id, payload: credit})
 		st.recvCredit += st.consumed
 		st.consumed = 0
 	}
@@ -127,7 +139,7 @@ func (st *Stream) CloseSend() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !st.ended && st.ctx.Err() == nil {
-		s.queue(frame{typ: frameEnd, stream: st.id})
+		s.queueLocked(frame{typ: frameEnd, stream: st.id})
 	}
 	st.ended = true
 	st.changed.Broadcast()
@@ -142,10 +154,12 @@ func (st *Stream) Close() {
 		return
 	}
 	if st.ctx.Err() == nil {
-		s.queue(frame{typ: frameClose, stream: st.id})
+		s.queueLocked(frame{typ: frameClose, stream: st.id})
 	}
 	st.cancel(net.ErrClosed)
-	st.closed, st.inbox, st.taken = true, nil, nil
+	st.closed = true
+	st.inbox = nil
+	st.taken = nil
 	delete(s.streams, st.id)
 	*st.count--
 	st.changed.Broadcast()

@@ -1,7 +1,6 @@
 package stub
 
 import (
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -9,10 +8,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// These act in the calling thread's network namespace.
+// The functions in this file act in the calling thread's network namespace.
 
+// alias is the label of the extra loopback address that HoldAddresses adds.
 const alias = "lo:gateway"
 
+// configure makes one ioctl on the interface name, with a request that fill completes.
 func configure(name string, call uint, fill func(*unix.Ifreq) error) error {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -20,10 +21,10 @@ func configure(name string, call uint, fill func(*unix.Ifreq) error) error {
 	}
 	defer unix.Close(fd)
 	request, err := unix.NewIfreq(name)
-	if err == nil {
-		err = fill(request)
-	}
 	if err != nil {
+		return err
+	}
+	if err := fill(request); err != nil {
 		return err
 	}
 	return unix.IoctlIfreq(fd, call, request)
@@ -36,16 +37,20 @@ func setFlags(name string, flags uint16) error {
 	})
 }
 
-// RaiseLoopback brings that interface up.
+// RaiseLoopback brings the loopback interface up.
 func RaiseLoopback() error { return setFlags("lo", unix.IFF_UP) }
 
-// HoldAddresses makes the gateway's made-up addresses local, so that sockets which
-// had them can be restored while there is no gateway.
+// HoldAddresses makes the addresses in [MadeUp] local, so that sockets which were bound to them can be restored
+// before the guest has its interface to the gateway again.
 func HoldAddresses() error {
-	guest, mask := netip.MustParseAddr(NameServer).Next(), net.CIDRMask(MadeUp.Bits(), 32)
-	return errors.Join(
-		configure(alias, unix.SIOCSIFADDR, func(r *unix.Ifreq) error { return r.SetInet4Addr(guest.AsSlice()) }),
-		configure(alias, unix.SIOCSIFNETMASK, func(r *unix.Ifreq) error { return r.SetInet4Addr(mask) }))
+	setAddress := func(call uint, address []byte) error {
+		return configure(alias, call, func(r *unix.Ifreq) error { return r.SetInet4Addr(address) })
+	}
+	guestAddress := netip.MustParseAddr(NameServer).Next()
+	if err := setAddress(unix.SIOCSIFADDR, guestAddress.AsSlice()); err != nil {
+		return err
+	}
+	return setAddress(unix.SIOCSIFNETMASK, net.CIDRMask(MadeUp.Bits(), 32))
 }
 
 // ReleaseAddresses undoes HoldAddresses, if that was done.

@@ -78,9 +78,10 @@ func FuzzCarry(f *testing.F) {
 		}
 		for _, sent := range [][]byte{first, second} {
 			err := carry(recording{bytes.NewReader(sent)})
-			require.True(t, errors.Is(err, ErrProtocol) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF), "%v", err)
+			require.True(t, errors.Is(err, ErrProtocol) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF), "%v",
+				err)
 		}
 		require.LessOrEqual(t, s.inbox.Len(), min(window, len(first)+len(second)))
-		require.LessOrEqual(t, s.written(), uint64(len("waiting")))
+		require.LessOrEqual(t, s.writtenLocked(), uint64(len("waiting")))
 	})
 }

@@ -1,6 +1,6 @@
-// Package tether keeps one byte stream going over connections that drop. Each
-// end holds what it has written until the other has read it, and a new connection
-// goes on from there. Neither end trusts the other. docs/protocol.md gives the format.
+// Package tether keeps one byte stream going over connections that drop. Each end holds what it has written until the
+// other end has read that, and a new connection goes on from there. The host is the dialling end, and a Pod's link is
+// the answering end. Neither trusts the other. docs/protocol.md gives the format.
 package tether
 
 import (
@@ -15,40 +15,43 @@ import (
 // window bounds the bytes that have been written at one end and not read at the other.
 const window = 2 << 20
 
-// A Stream is one end. [Stream.Dial] or [Stream.Answer] gives it a connection.
+// A Stream is one end of the byte stream. [Stream.Dial] or [Stream.Answer] gives it a connection.
 type Stream struct {
-	// turn is held by the connection in use.
-	turn sync.Mutex
+	// carrierMu is held for as long as a connection carries the stream. It is taken before mu.
+	carrierMu sync.Mutex
 
-	mu      sync.Mutex
-	changed sync.Cond
-	conn    io.Closer // the newest, which may have dropped
-	heard   time.Time
+	// mu guards the fields below, and those of the current carrier.
+	mu        sync.Mutex
+	changed   sync.Cond
+	conn      io.Closer // the newest connection, which may have dropped
+	lastHeard time.Time
 	session
-	hasConnected, isEnding, isClosed bool
-	ended                            chan struct{}
+	hasConnected bool          // a frame has come from the other end
+	isEnding     bool          // End has been called
+	isClosed     bool          // Close has been called
+	ended        chan struct{} // closed when the other end has called End
 }
 
-// A session is the life of one dialling end. Its numbers count bytes from its start.
+// A session is the state of the stream during the life of one dialling end. Its offsets count bytes from its start.
 type session struct {
 	id [16]byte
-	// unread holds what was written from peerRead on.
+	// unread holds what this end has written from the offset peerRead on, which the other end has yet to read.
 	unread   bytes.Buffer
 	peerRead uint64
-	// inbox holds what has come from read on.
+	// inbox holds what has arrived from the offset read on, which this end has yet to read.
 	inbox bytes.Buffer
 	read  uint64
 }
 
 // New returns a stream that has no connection yet.
 func New() *Stream {
-	s := &Stream{heard: time.Now(), ended: make(chan struct{})}
+	s := &Stream{lastHeard: time.Now(), ended: make(chan struct{})}
 	s.changed.L = &s.mu
 	rand.Read(s.id[:])
 	return s
 }
 
-// Read waits through the loss of a connection. It gives [io.EOF] after the other end's [Stream.End].
+// Read waits for data, even while there is no connection. It returns [io.EOF] after the other end's [Stream.End].
 func (s *Stream) Read(p []byte) (int, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -64,12 +67,13 @@ func (s *Stream) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// Write waits while the other end has a window's worth to read.
+// Write queues p. It waits while the other end has a whole window left to read.
 func (s *Stream) Write(p []byte) (written int, _ error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for written < len(p) {
-		switch room := window - s.unread.Len(); {
+		room := window - s.unread.Len()
+		switch {
 		case s.isClosed, s.isEnding:
 			return written, net.ErrClosed
 		case room == 0:
@@ -89,17 +93,17 @@ func (s *Stream) End() { s.update(func() { s.isEnding = true }) }
 // Ended is closed once the other end's [Stream.End] has come.
 func (s *Stream) Ended() <-chan struct{} { return s.ended }
 
-// Close fails this end's reads and writes, and tells the other nothing.
+// Close makes this end's reads and writes fail. It tells the other end nothing.
 func (s *Stream) Close() error {
 	s.update(func() { s.isClosed = true })
 	return nil
 }
 
-// Silence is the time since the other end was last heard. On a connection that works, it stays under a few seconds.
+// Silence returns the time since the other end was last heard. While a connection works, heartbeats keep it short.
 func (s *Stream) Silence() time.Duration {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return time.Since(s.heard)
+	return time.Since(s.lastHeard)
 }
 
 // HasConnected reports whether the other end was ever heard.
@@ -109,6 +113,7 @@ func (s *Stream) HasConnected() bool {
 	return s.hasConnected
 }
 
+// update calls change under s.mu, and wakes all who wait.
 func (s *Stream) update(change func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -12,7 +12,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// maxValue leaves room for the longest command line that Linux accepts.
+// maxValue bounds the encoded size of one value. It leaves room for the longest command line that Linux accepts.
 const maxValue = 4 << 20
 
 // Strings travel as bytes, because names and arguments need not be UTF-8.
@@ -23,6 +23,7 @@ var (
 	requestDecoding = must(decodingOptions(cbor.ExtraDecErrorUnknownField).DecMode())
 )
 
+// decodingOptions refuses the features of CBOR that a hostile peer could use to cost much memory or time.
 func decodingOptions(extra cbor.ExtraDecErrorCond) cbor.DecOptions {
 	return cbor.DecOptions{
 		ByteStringToString:  cbor.ByteStringToStringAllowed,
@@ -41,27 +42,35 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-// A call is one stream, with values and failures layered on its messages.
+// A call is one request and its answers, on a stream of its own. It carries values, data and failures as messages.
 type call struct {
 	*mux.Stream
-	// explain turns a failure of the stream itself into the error to report.
-	explain  func(error) error
-	received int // bytes of values
-	// forgot is what its request had the agent forget.
-	forgot []provider.ProcessID
+	// translate turns a failure of the stream itself, or a violation of the protocol, into the error to report.
+	translate func(error) error
+	// received counts the bytes of the values that have come.
+	received int
+	// forgotten lists the processes that the call's request told the agent to forget.
+	forgotten []provider.ProcessID
 }
 
+// plainCall returns a call that reports the errors of its stream as they are.
+func plainCall(stream *mux.Stream) *call {
+	return &call{Stream: stream, translate: func(err error) error { return err }}
+}
+
+// violation returns an error that wraps [mux.ErrProtocol]. At the host, translating such an error ends the session.
 func violation(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", mux.ErrProtocol, fmt.Sprintf(format, args...))
 }
 
 func (c *call) send(ctx context.Context, kind mux.Kind, data []byte) error {
 	if err := c.Send(ctx, kind, data); err != nil {
-		return c.explain(err)
+		return c.translate(err)
 	}
 	return nil
 }
 
+// sendValue encodes value, and sends it in as many messages as it needs.
 func (c *call) sendValue(ctx context.Context, value any) error {
 	data, err := encoding.Marshal(value)
 	if err != nil {
@@ -78,6 +87,7 @@ func (c *call) sendValue(ctx context.Context, value any) error {
 	return c.send(ctx, kindValue, data)
 }
 
+// sendFailure reports err to the peer as the call's outcome.
 func (c *call) sendFailure(ctx context.Context, err error) {
 	// If this cannot be sent, the peer has stopped listening.
 	_ = c.Send(ctx, kindError, must(encoding.Marshal(describeFailure(err))))
@@ -90,7 +100,7 @@ func (c *call) recv(ctx context.Context) (mux.Message, error) {
 	case errors.Is(err, io.EOF):
 		return m, io.EOF
 	case err != nil:
-		return m, c.explain(err)
+		return m, c.translate(err)
 	case m.Kind != kindError:
 		return m, nil
 	}
@@ -101,6 +111,7 @@ func (c *call) recv(ctx context.Context) (mux.Message, error) {
 	return m, f.asError()
 }
 
+// decode decodes one value. In a request, an unknown field is an [errors.ErrUnsupported].
 func (c *call) decode(data []byte, value any) error {
 	mode := decoding
 	if _, isRequest := value.(*request); isRequest {
@@ -108,10 +119,11 @@ func (c *call) decode(data []byte, value any) error {
 	}
 	err := mode.Unmarshal(data, value)
 	if _, isUnknown := errors.AsType[*cbor.UnknownFieldError](err); isUnknown {
-		return fmt.Errorf("%w: the sandbox's agent is of an earlier release, with protocol %d", errors.ErrUnsupported, Version)
+		return fmt.Errorf("%w: the sandbox's agent is of an earlier release, with protocol %d",
+			errors.ErrUnsupported, Version)
 	}
 	if err != nil {
-		return c.explain(violation("a malformed value: %.200q", err))
+		return c.translate(violation("a malformed value: %.200q", err))
 	}
 	return nil
 }
@@ -125,21 +137,23 @@ func (c *call) recvItem(ctx context.Context, value any) error {
 			return err
 		}
 		c.received += len(m.Data)
-		switch data = append(data, m.Data...); {
+		data = append(data, m.Data...)
+		switch {
 		case len(data) > maxValue:
-			return c.explain(violation("a value of more than %d bytes", maxValue))
+			return c.translate(violation("a value of more than %d bytes", maxValue))
 		case m.Kind == kindValue:
 			return c.decode(data, value)
 		case m.Kind != kindPart || len(m.Data) == 0:
-			return c.explain(violation("a message of kind %d in place of a value", m.Kind))
+			return c.translate(violation("a message of kind %d in place of a value", m.Kind))
 		}
 	}
 }
 
+// recvValue decodes a value that the peer must send.
 func (c *call) recvValue(ctx context.Context, value any) error {
 	err := c.recvItem(ctx, value)
 	if errors.Is(err, io.EOF) {
-		return c.explain(violation("a call ended without an answer"))
+		return c.translate(violation("a call ended without an answer"))
 	}
 	return err
 }
@@ -169,13 +183,14 @@ func (r *dataReader) Close() error {
 	return nil
 }
 
+// recvData returns the bytes of the next message, which must be data, or io.EOF at the end.
 func (c *call) recvData(ctx context.Context) ([]byte, error) {
 	m, err := c.recv(ctx)
 	if err != nil {
 		return nil, err
 	}
 	if m.Kind != kindData || len(m.Data) == 0 {
-		return nil, c.explain(violation("a message of kind %d in place of data", m.Kind))
+		return nil, c.translate(violation("a message of kind %d in place of data", m.Kind))
 	}
 	return m.Data, nil
 }
@@ -199,9 +214,9 @@ func (w dataWriter) Write(p []byte) (written int, err error) {
 
 // sendAll sends r in messages as large as its reads, and then ends the stream.
 func (c *call) sendAll(ctx context.Context, r io.Reader) error {
-	_, err := io.CopyBuffer(dataWriter{ctx, c}, struct{ io.Reader }{r}, make([]byte, mux.MaxMessage))
-	if err == nil {
-		c.CloseSend()
+	if _, err := io.CopyBuffer(dataWriter{ctx, c}, struct{ io.Reader }{r}, make([]byte, mux.MaxMessage)); err != nil {
+		return err
 	}
-	return err
+	c.CloseSend()
+	return nil
 }

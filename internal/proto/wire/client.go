@@ -21,17 +21,19 @@ const (
 // A Client is the host's end of the protocol.
 type Client struct {
 	Session *mux.Session
-	// Lost gives the error for a call that failed because the session ended.
+	// Lost returns the error for a call that failed because the session ended.
 	Lost func() error
-	// Flushing is for a [DiskGuest].
+	// Flushing tells a [DiskGuest] when to flush its disk.
 	Flushing Flushing
 
-	mu sync.Mutex
-	// toForget goes with every call, until one that had it has been answered.
+	// mu guards toForget, which lists the processes that the agent is to forget. Every request carries the list, and
+	// a process leaves the list once a call that named it has been answered.
+	mu       sync.Mutex
 	toForget []provider.ProcessID
 }
 
-func (c *Client) explain(err error) error {
+// translate is the host's [call.translate]. An agent that violates the protocol loses its session.
+func (c *Client) translate(err error) error {
 	switch {
 	case errors.Is(err, mux.ErrProtocol):
 		c.Session.Fail(err)
@@ -43,8 +45,9 @@ func (c *Client) explain(err error) error {
 	return c.Lost()
 }
 
+// begin opens a call and sends its request. The caller must close the call.
 func (c *Client) begin(ctx context.Context, req request) (*call, error) {
-	if err := c.Flushing.tell(ctx, c, req.Op); err != nil {
+	if err := c.Flushing.update(ctx, c, req.Op); err != nil {
 		return nil, err
 	}
 	open := c.Session.Open
@@ -53,12 +56,12 @@ func (c *Client) begin(ctx context.Context, req request) (*call, error) {
 	}
 	stream, err := open()
 	if err != nil {
-		return nil, c.explain(err)
+		return nil, c.translate(err)
 	}
 	c.mu.Lock()
 	req.Forget = slices.Clone(c.toForget)
 	c.mu.Unlock()
-	begun := &call{Stream: stream, explain: c.explain, forgot: req.Forget}
+	begun := &call{Stream: stream, translate: c.translate, forgotten: req.Forget}
 	if err := begun.sendValue(ctx, req); err != nil {
 		stream.Close()
 		return nil, err
@@ -78,21 +81,26 @@ func (c *Client) ask(ctx context.Context, req request, answer any) (*call, error
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.toForget = slices.DeleteFunc(c.toForget, func(id provider.ProcessID) bool { return slices.Contains(call.forgot, id) })
+	c.toForget = slices.DeleteFunc(c.toForget, func(id provider.ProcessID) bool {
+		return slices.Contains(call.forgotten, id)
+	})
 	return call, nil
 }
 
+// fetch makes a call that has one answer.
 func (c *Client) fetch(ctx context.Context, req request, answer any) error {
 	call, err := c.ask(ctx, req, answer)
-	if err == nil {
-		call.Close()
+	if err != nil {
+		return err
 	}
-	return err
+	call.Close()
+	return nil
 }
 
+// do makes a call that has no result.
 func (c *Client) do(ctx context.Context, req request) error { return c.fetch(ctx, req, &none{}) }
 
-// send makes a call that has a body, and no result.
+// send makes a call that has no result, and whose request is followed by what body sends.
 func (c *Client) send(ctx context.Context, req request, body func(*call) error) error {
 	call, err := c.begin(ctx, req)
 	if err != nil {
@@ -106,6 +114,7 @@ func (c *Client) send(ctx context.Context, req request, body func(*call) error) 
 	return call.recvValue(ctx, &none{})
 }
 
+// fetchList makes a call whose answer is a series of values, of about maxBytes in all at most.
 func fetchList[T any](ctx context.Context, c *Client, req request, maxBytes int) ([]T, error) {
 	call, err := c.begin(ctx, req)
 	if err != nil {
@@ -115,9 +124,11 @@ func fetchList[T any](ctx context.Context, c *Client, req request, maxBytes int)
 	var list []T
 	for len(list) <= maxListItems && call.received <= maxBytes {
 		var item T
-		if err := call.recvItem(ctx, &item); errors.Is(err, io.EOF) {
+		err := call.recvItem(ctx, &item)
+		if errors.Is(err, io.EOF) {
 			return list, nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return nil, err
 		}
 		list = append(list, item)

@@ -10,7 +10,7 @@ import (
 	"time"
 )
 
-// linger is how long what a closed connection had sent may take to arrive.
+// linger is how long the data that was written before a connection closed may take to be delivered.
 const linger = 30 * time.Second
 
 // A HalfCloser is a connection whose two directions can end separately.
@@ -28,6 +28,7 @@ func (c *Client) Dial(ctx context.Context, port int) (net.Conn, error) {
 	return &conn{call: call, port: port}, nil
 }
 
+// serveDial connects to a port in the guest, and relays between that connection and the call.
 func serveDial(ctx context.Context, c *call, guest Guest, port int) error {
 	local, err := guest.Dial(ctx, port)
 	if err != nil {
@@ -52,11 +53,11 @@ func serveDial(ctx context.Context, c *call, guest Guest, port int) error {
 	if err := c.sendAll(ctx, local); err != nil && ctx.Err() == nil {
 		return err
 	}
-	return waitFor(ctx, delivered)
+	return awaitDelivery(ctx, delivered)
 }
 
-// waitFor gives a guest that does not read a while after the host has gone.
-func waitFor(ctx context.Context, delivered <-chan struct{}) error {
+// awaitDelivery waits until the guest has read what the host sent, but no longer than linger after ctx has ended.
+func awaitDelivery(ctx context.Context, delivered <-chan struct{}) error {
 	select {
 	case <-delivered:
 		return nil
@@ -75,8 +76,12 @@ type conn struct {
 	call *call
 	port int
 
-	readMu, writeMu             sync.Mutex
-	rest                        []byte
+	// readMu is held for each Read, and guards rest, which is the unread part of the last message.
+	readMu sync.Mutex
+	rest   []byte
+	// writeMu is held for each Write, so that the messages of two writes do not mix.
+	writeMu sync.Mutex
+
 	readDeadline, writeDeadline deadline
 }
 
@@ -84,12 +89,14 @@ func (c *conn) Read(p []byte) (int, error) {
 	c.readMu.Lock()
 	defer c.readMu.Unlock()
 	ctx := c.readDeadline.context()
-	err := ctx.Err()
-	if err == nil && len(c.rest) == 0 {
-		c.rest, err = c.call.recvData(ctx)
-	}
-	if err != nil {
+	if err := ctx.Err(); err != nil {
 		return 0, c.wrap("read", err)
+	}
+	if len(c.rest) == 0 {
+		var err error
+		if c.rest, err = c.call.recvData(ctx); err != nil {
+			return 0, c.wrap("read", err)
+		}
 	}
 	n := copy(p, c.rest)
 	c.rest = c.rest[n:]
@@ -103,6 +110,7 @@ func (c *conn) Write(p []byte) (int, error) {
 	return n, c.wrap("write", err)
 }
 
+// wrap gives err the form that a [net.TCPConn] would give it.
 func (c *conn) wrap(op string, err error) error {
 	if err == nil || errors.Is(err, io.EOF) {
 		return err
@@ -128,7 +136,9 @@ func (c *conn) LocalAddr() net.Addr  { return &net.TCPAddr{IP: net.IPv4(127, 0, 
 func (c *conn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1), Port: c.port} }
 
 func (c *conn) SetDeadline(t time.Time) error {
-	return errors.Join(c.SetReadDeadline(t), c.SetWriteDeadline(t))
+	c.readDeadline.set(t)
+	c.writeDeadline.set(t)
+	return nil
 }
 
 func (c *conn) SetReadDeadline(t time.Time) error {
@@ -143,12 +153,14 @@ func (c *conn) SetWriteDeadline(t time.Time) error {
 
 // A deadline is a context that is cancelled at a time which may yet be moved.
 type deadline struct {
+	// mu guards all the fields below.
 	mu     sync.Mutex
 	ctx    context.Context
 	cancel context.CancelFunc
 	timer  *time.Timer
 }
 
+// context returns a context that ends when the deadline passes.
 func (d *deadline) context() context.Context {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -158,18 +170,21 @@ func (d *deadline) context() context.Context {
 	return d.ctx
 }
 
+// set moves the deadline to t, for operations in progress too. The zero time means no deadline.
 func (d *deadline) set(t time.Time) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	fired := d.timer != nil && !d.timer.Stop()
-	if d.timer = nil; fired || d.ctx == nil || d.ctx.Err() != nil {
+	d.timer = nil
+	if fired || d.ctx == nil || d.ctx.Err() != nil {
 		d.ctx, d.cancel = context.WithCancel(context.Background())
 	}
-	switch wait := time.Until(t); {
-	case t.IsZero():
-	case wait <= 0:
-		d.cancel()
-	default:
+	if t.IsZero() {
+		return
+	}
+	if wait := time.Until(t); wait > 0 {
 		d.timer = time.AfterFunc(wait, d.cancel)
+	} else {
+		d.cancel()
 	}
 }

@@ -33,17 +33,18 @@ type DiskGuest interface {
 	ThawDisk() error
 }
 
-// Flushing keeps a [DiskGuest] told whether its files are to outlast it. The zero value tells nothing.
+// Flushing keeps a [DiskGuest] informed of whether its files must outlast it. The zero value sends no calls.
 type Flushing struct {
 	// IsWanted, if set, is asked before each call that is not urgent.
 	IsWanted func() bool
 
-	// told is nil at first, since a guest from a memory snapshot may have been told either.
+	// told is the setting that the guest was last sent. It is nil at first, since a guest from a memory snapshot may
+	// have either setting.
 	told atomic.Pointer[bool]
 }
 
-// tell comes before a call to the operation next.
-func (f *Flushing) tell(ctx context.Context, c *Client, next op) error {
+// update is called before each call, whose operation is next. It tells the guest if IsWanted has changed.
+func (f *Flushing) update(ctx context.Context, c *Client, next op) error {
 	if f.IsWanted == nil || next.isUrgent() || slices.Contains([]op{opStartFlushing, opStopFlushing}, next) {
 		return nil
 	}
@@ -63,8 +64,8 @@ func (f *Flushing) tell(ctx context.Context, c *Client, next op) error {
 	return nil
 }
 
-// Trim calls discard with the free extents of the guest's disk, which is frozen until that returns.
-// The extents are the guest's word. If ctx ends first, the disk stays frozen.
+// Trim calls discard with the free extents of the guest's disk, which stays frozen until discard returns. The extents
+// come from the guest, and are not checked. If ctx ends first, the disk stays frozen.
 func (c *Client) Trim(ctx context.Context, discard func([]Extent)) error {
 	var free []Extent
 	call, err := c.ask(ctx, request{Op: opTrim}, &free)
@@ -79,6 +80,7 @@ func (c *Client) Trim(ctx context.Context, discard func([]Extent)) error {
 	return call.recvValue(ctx, &none{})
 }
 
+// serveDisk serves req, if that is a call to a [DiskGuest] and guest is one.
 func serveDisk(ctx context.Context, c *call, guest Guest, req request) (handled bool, _ error) {
 	disk, hasDisk := guest.(DiskGuest)
 	if !hasDisk {
@@ -94,8 +96,8 @@ func serveDisk(ctx context.Context, c *call, guest Guest, req request) (handled 
 	return false, nil
 }
 
-// serveTrim thaws the disk only when the host says that it has finished. A host that has
-// merely lost the stream may still be discarding, and would take new data with the old.
+// serveTrim thaws the disk only when the host says that it has finished. A host that has merely lost the stream may
+// still be discarding extents, and would destroy data that was written to them meanwhile.
 func serveTrim(ctx context.Context, c *call, disk DiskGuest) error {
 	free, err := disk.FreezeDisk()
 	if err != nil {

@@ -41,8 +41,10 @@ var causes = []struct {
 	{"unsupported", errors.ErrUnsupported},
 }
 
+// A failure is an error on the wire. Cause is a name in causes, or is empty.
 type failure struct{ Cause, Message string }
 
+// describeFailure turns err into its form on the wire.
 func describeFailure(err error) failure {
 	f := failure{Message: printable.Line(err.Error())}
 	for _, cause := range causes {
@@ -54,6 +56,7 @@ func describeFailure(err error) failure {
 	return f
 }
 
+// asError turns a failure from the peer into an error whose message is safe to print.
 func (f failure) asError() error {
 	remote := &remoteError{message: printable.Line(f.Message)}
 	for _, cause := range causes {
@@ -62,11 +65,12 @@ func (f failure) asError() error {
 		}
 	}
 	if remote.cause != nil && remote.cause.Error() == remote.message {
-		return remote.cause // bare, for the likes of os.IsNotExist
+		return remote.cause // not wrapped, since functions such as os.IsNotExist do not unwrap
 	}
 	return remote
 }
 
+// A remoteError has the peer's message, and matches the local error that the peer named as its cause.
 type remoteError struct {
 	message string
 	cause   error

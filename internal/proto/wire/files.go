@@ -1,7 +1,6 @@
 package wire
 
 import (
-	"bufio"
 	"context"
 	"io"
 	"io/fs"
@@ -9,13 +8,13 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/proto/mux"
 	"github.com/sandbox/sandbox/provider"
 )
 
 // Files returns the guest's files, as user sees them.
 func (c *Client) Files(user string) provider.Files { return files{c, user} }
 
+// files implements [provider.Files] with calls to the agent.
 type files struct {
 	*Client
 	user string
@@ -27,15 +26,20 @@ type fileInfo struct {
 	Seconds, Nanoseconds int64
 }
 
+// packInfo turns info into its form on the wire.
 func packInfo(info provider.FileInfo) fileInfo {
 	packed := fileInfo{info, info.ModTime.Unix(), int64(info.ModTime.Nanosecond())}
 	packed.ModTime = time.Time{}
 	return packed
 }
 
+// unpack undoes packInfo. The caller supplies the name, since the guest's own may be hostile.
 func (i fileInfo) unpack(name string) provider.FileInfo {
-	i.Name, i.Size, i.ModTime = name, max(i.Size, 0), time.Unix(i.Seconds, i.Nanoseconds)
-	return i.FileInfo
+	info := i.FileInfo
+	info.Name = name
+	info.Size = max(info.Size, 0)
+	info.ModTime = time.Unix(i.Seconds, i.Nanoseconds)
+	return info
 }
 
 // isLocal reports whether a name from the guest stays beneath its directory.
@@ -65,6 +69,7 @@ func (f files) Unpack(ctx context.Context, dir string, r io.Reader) error {
 	return f.upload(ctx, request{Op: opUnpack, User: f.user, Path: dir}, r)
 }
 
+// upload makes a call whose body is the contents of r.
 func (f files) upload(ctx context.Context, req request, r io.Reader) error {
 	return f.send(ctx, req, func(c *call) error { return c.sendAll(ctx, r) })
 }
@@ -95,7 +100,7 @@ func (f files) List(ctx context.Context, dir string) ([]provider.FileInfo, error
 	list := make([]provider.FileInfo, len(packed))
 	for i, info := range packed {
 		if !isLocal(info.Name) || strings.Contains(info.Name, "/") {
-			return nil, f.explain(violation("a directory entry named %.200q", info.Name))
+			return nil, f.translate(violation("a directory entry named %.200q", info.Name))
 		}
 		list[i] = info.unpack(info.Name)
 	}
@@ -142,6 +147,7 @@ func (f files) Watch(ctx context.Context, dir string, recursive bool) (provider.
 	return watcher{call}, nil
 }
 
+// A watcher implements [provider.Watcher]. Each value on its call is one change.
 type watcher struct{ call *call }
 
 func (w watcher) Next(ctx context.Context) (change provider.FileEvent, err error) {
@@ -149,7 +155,7 @@ func (w watcher) Next(ctx context.Context) (change provider.FileEvent, err error
 		return provider.FileEvent{}, err
 	}
 	if change.Path != "." && !isLocal(change.Path) {
-		return provider.FileEvent{}, w.call.explain(violation("a change at %.200q", change.Path))
+		return provider.FileEvent{}, w.call.translate(violation("a change at %.200q", change.Path))
 	}
 	return change, nil
 }
@@ -157,97 +163,4 @@ func (w watcher) Next(ctx context.Context) (change provider.FileEvent, err error
 func (w watcher) Close() error {
 	w.call.Close()
 	return nil
-}
-
-func serveFiles(ctx context.Context, c *call, f provider.Files, req request) error {
-	switch req.Op {
-	case opOpen:
-		return sendFile(ctx, c, f, req)
-	case opWrite:
-		return c.acknowledge(ctx, f.Write(ctx, req.Path, &dataReader{ctx: ctx, call: c}, req.Mode))
-	case opUnpack:
-		return c.acknowledge(ctx, f.Unpack(ctx, req.Path, &dataReader{ctx: ctx, call: c}))
-	case opPack:
-		return sendTree(ctx, c, f, req.Path)
-	case opStat:
-		info, err := f.Stat(ctx, req.Path, req.FollowLink)
-		if err != nil {
-			return err
-		}
-		return c.sendValue(ctx, packInfo(info))
-	case opList:
-		return sendEntries(ctx, c, f, req.Path)
-	case opMkdir:
-		return c.acknowledge(ctx, f.Mkdir(ctx, req.Path, req.Mode))
-	case opRename:
-		return c.acknowledge(ctx, f.Rename(ctx, req.Path, req.Target))
-	case opRemove:
-		return c.acknowledge(ctx, f.Remove(ctx, req.Path, req.Recursive))
-	case opChmod:
-		return c.acknowledge(ctx, f.Chmod(ctx, req.Path, req.Mode))
-	case opSetOwner:
-		return c.acknowledge(ctx, f.Chown(ctx, req.Path, req.UID, req.GID))
-	case opSetAttribute:
-		if setter, ok := f.(provider.AttributeSetter); ok {
-			return c.acknowledge(ctx, setter.SetAttribute(ctx, req.Path, req.Target, string(req.Data)))
-		}
-	case opSymlink:
-		return c.acknowledge(ctx, f.Symlink(ctx, req.Target, req.Path))
-	case opLink:
-		return c.acknowledge(ctx, f.Link(ctx, req.Target, req.Path))
-	case opWatch:
-		return sendChanges(ctx, c, f, req)
-	}
-	return unknownOp(req.Op)
-}
-
-func sendFile(ctx context.Context, c *call, f provider.Files, req request) error {
-	file, info, err := f.Open(ctx, req.Path, req.Offset)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	if err := c.sendValue(ctx, packInfo(info)); err != nil {
-		return err
-	}
-	return c.sendAll(ctx, file)
-}
-
-func sendTree(ctx context.Context, c *call, f provider.Files, dir string) error {
-	w := bufio.NewWriterSize(dataWriter{ctx, c}, mux.MaxMessage)
-	if err := f.Pack(ctx, dir, w); err != nil {
-		return err
-	}
-	if err := w.Flush(); err != nil {
-		return err
-	}
-	c.CloseSend()
-	return nil
-}
-
-func sendEntries(ctx context.Context, c *call, f provider.Files, dir string) error {
-	list, err := f.List(ctx, dir)
-	if err != nil {
-		return err
-	}
-	packed := make([]fileInfo, len(list))
-	for i, info := range list {
-		packed[i] = packInfo(info)
-	}
-	return sendList(ctx, c, packed)
-}
-
-func sendChanges(ctx context.Context, c *call, f provider.Files, req request) error {
-	w, err := f.Watch(ctx, req.Path, req.Recursive)
-	if err != nil {
-		return err
-	}
-	defer w.Close()
-	for err = c.sendValue(ctx, none{}); err == nil; {
-		var change provider.FileEvent
-		if change, err = w.Next(ctx); err == nil {
-			err = c.sendValue(ctx, change)
-		}
-	}
-	return err
 }

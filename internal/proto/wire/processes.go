@@ -11,18 +11,21 @@ import (
 )
 
 const (
+	// inputChunk is the most input that one call carries.
 	inputChunk = 256 << 10
-	// An empty argument is one byte here and sixteen in memory.
+	// maxProcessListBytes is lower than maxListBytes, since an empty argument takes one byte on the wire and sixteen
+	// in memory.
 	maxProcessListBytes = proctable.MaxListed
 )
 
 // Processes returns the guest's processes.
 func (c *Client) Processes() provider.Processes { return processes{c} }
 
+// processes implements [provider.Processes] with calls to the agent.
 type processes struct{ *Client }
 
 func (p processes) Start(ctx context.Context, cmd provider.Command) (provider.ProcessID, provider.Output, error) {
-	var answer joined
+	var answer attached
 	call, err := p.ask(ctx, request{Op: opStart, Command: &cmd}, &answer)
 	if err != nil {
 		return 0, nil, err
@@ -31,7 +34,7 @@ func (p processes) Start(ctx context.Context, cmd provider.Command) (provider.Pr
 }
 
 func (p processes) Attach(ctx context.Context, id provider.ProcessID, offset int64) (provider.Output, error) {
-	var answer joined
+	var answer attached
 	call, err := p.ask(ctx, request{Op: opAttach, Process: id, Offset: offset}, &answer)
 	if err != nil {
 		return nil, err
@@ -68,23 +71,21 @@ func (p processes) Kill(ctx context.Context, id provider.ProcessID, timedOut boo
 	return p.do(ctx, request{Op: opKill, Process: id, TimedOut: timedOut})
 }
 
-// Forget leaves that to the next call, which saves each command a round trip.
+// Forget makes no call of its own. The next request carries id, which saves each command a round trip.
 func (p processes) Forget(_ context.Context, id provider.ProcessID) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	// The agent drops older ones by itself.
+	// The agent forgets all but the newest proctable.MaxUnclaimed by itself.
 	p.toForget = append(p.toForget[max(0, len(p.toForget)-proctable.MaxUnclaimed):], id)
 	return nil
 }
 
-// An output is a position, then data, then the exit.
+// An output implements [provider.Output]. Its call carries a position, then data, and then the exit.
 type output struct {
 	pid      int
 	call     *call
-	position *position
+	position *position // nil until the first Next
 }
-
-func (o *output) PID() int { return o.pid }
 
 func (o *output) Next(ctx context.Context) (provider.Event, error) {
 	if o.position == nil {
@@ -108,18 +109,22 @@ func (o *output) Next(ctx context.Context) (provider.Event, error) {
 			return event, nil
 		}
 	case (m.Kind == kindData || m.Kind == kindStderr) && len(m.Data) > 0:
-		event.Data, event.Stderr = m.Data, m.Kind == kindStderr
+		event.Data = m.Data
+		event.Stderr = m.Kind == kindStderr
 		o.position.Offset += int64(len(m.Data))
 		return event, nil
 	}
-	return event, o.call.explain(violation("output ended without a valid exit"))
+	return event, o.call.translate(violation("output ended without a valid exit"))
 }
+
+func (o *output) PID() int { return o.pid }
 
 func (o *output) Close() error {
 	o.call.Close()
 	return nil
 }
 
+// serveProcesses serves a call on the guest's commands.
 func serveProcesses(ctx context.Context, c *call, p provider.Processes, req request) error {
 	switch req.Op {
 	case opStart:
@@ -157,26 +162,30 @@ func serveProcesses(ctx context.Context, c *call, p provider.Processes, req requ
 	return unknownOp(req.Op)
 }
 
+// sendOutput answers a start or an attach, and then sends the command's output up to its exit.
 func sendOutput(ctx context.Context, c *call, id provider.ProcessID, out provider.Output) error {
 	defer out.Close()
-	if err := c.sendValue(ctx, joined{id, out.PID()}); err != nil {
+	if err := c.sendValue(ctx, attached{id, out.PID()}); err != nil {
 		return err
 	}
-	for first := true; ; first = false {
+	for isFirst := true; ; isFirst = false {
 		event, err := out.Next(ctx)
-		if err == nil && first {
-			err = c.sendValue(ctx, position{event.Offset})
-		}
-		switch {
-		case err != nil:
-		case event.Exit != nil:
-			return c.sendValue(ctx, event.Exit)
-		case event.Stderr:
-			err = c.send(ctx, kindStderr, event.Data)
-		default:
-			err = c.send(ctx, kindData, event.Data)
-		}
 		if err != nil {
+			return err
+		}
+		if isFirst {
+			if err := c.sendValue(ctx, position{event.Offset}); err != nil {
+				return err
+			}
+		}
+		if event.Exit != nil {
+			return c.sendValue(ctx, event.Exit)
+		}
+		kind := kindData
+		if event.Stderr {
+			kind = kindStderr
+		}
+		if err := c.send(ctx, kind, event.Data); err != nil {
 			return err
 		}
 	}

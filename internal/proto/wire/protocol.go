@@ -1,6 +1,8 @@
-// Package wire is the protocol between the host and the agent: the interfaces
-// of package provider, one call to a stream. The [Client] trusts nothing that
-// it is sent. docs/protocol.md gives the format.
+// Package wire is the protocol between the host and the agent. It carries the interfaces of package provider as
+// calls, each on its own stream of package mux: the host sends a request, and the agent sends values, data or a
+// failure. [Client] is the host's end, and trusts nothing that it is sent. [Serve] is the agent's end.
+//
+// The names of the fields of every type that is sent are part of the format, which docs/protocol.md gives.
 package wire
 
 import (
@@ -16,15 +18,16 @@ import (
 const (
 	// Version is raised when agents gain a call or a field.
 	Version = 1
-	// oldest stays as it is, since memory snapshots hold agents of every release.
+	// oldest is the lowest version that the host speaks. It must never rise, since memory snapshots hold agents of
+	// every release.
 	oldest = 1
 )
 
 // CheckVersion refuses an agent that this host cannot talk to.
 func CheckVersion(agent uint16) error {
 	if agent < oldest || agent > Version {
-		return fmt.Errorf("%w: the agent speaks protocol %d, and this release speaks up to %d; upgrade, or build the agent from this release",
-			errors.ErrUnsupported, agent, Version)
+		return fmt.Errorf("%w: the agent speaks protocol %d, and this release speaks up to %d; "+
+			"upgrade, or build the agent from this release", errors.ErrUnsupported, agent, Version)
 	}
 	return nil
 }
@@ -32,12 +35,13 @@ func CheckVersion(agent uint16) error {
 // The kinds of message.
 const (
 	kindValue  mux.Kind = iota + 1 // a CBOR value, or its last part
-	kindPart                       // an earlier part of one
+	kindPart                       // an earlier part of a value
 	kindError                      // a failure, which ends the call
 	kindData                       // bytes of a file, a connection or standard output
 	kindStderr                     // bytes of standard error
 )
 
+// An op names the operation of a call.
 type op string
 
 const (
@@ -85,7 +89,8 @@ const (
 	opWatch        op = "watch"
 )
 
-// isUrgent is true of the calls whose failure would end the sandbox, or lose its files.
+// isUrgent reports whether the call's failure would end the sandbox or lose its files. Such a call may use the
+// streams that [mux.Session.OpenUrgently] reserves.
 func (o op) isUrgent() bool {
 	return slices.Contains([]op{opKill, opShed, opFreeze, opThaw, opPrepareDump, opWalk, opChanges, opLimit}, o)
 }
@@ -130,23 +135,23 @@ type Setup struct {
 	User, Dir string
 	// Processes and CPUs are the limits that the workload should be shown.
 	Processes, CPUs int
-	// Remove lists scaffolding that the workload should not see.
+	// Remove lists files that the engine needed, and that the workload should not see.
 	Remove []string
 	// Restored says that the guest comes from a memory snapshot.
 	Restored bool
 }
 
-// IDs answer a Setup with those of its user.
+// IDs are the answer to a Setup: the ids of the default user.
 type IDs struct{ UID, GID uint32 }
 
 // none is the answer of a call that has no result.
 type none struct{}
 
-// joined answers a start or an attach.
-type joined struct {
+// attached is the first answer to a start or an attach.
+type attached struct {
 	ID  provider.ProcessID
 	PID int
 }
 
-// position precedes a process's output, and says where that starts.
+// position precedes a process's output, and gives the offset at which that output starts.
 type position struct{ Offset int64 }

@@ -18,10 +18,15 @@ var (
 		Name: "file", Size: 4, Mode: 0o644, ModTime: time.Unix(1_000_000_000, 5), UID: 6, GID: 7,
 		LinkTarget: "target", Attributes: map[string]string{"user.name": "value"},
 	}
-	someExit     = provider.Exit{ExitCode: 137, Signal: provider.SIGKILL, TimedOut: true, OutOfMemory: true}
-	someProcess  = provider.ProcessInfo{ID: 1, PID: 2, Args: []string{"program"}, Label: "label", Terminal: true, Exit: &someExit}
-	someSighting = provider.Sighting{Kind: provider.Attempted, PID: 2, Parent: 1, UID: new(uint32(6)), Path: "/program", Dir: "/dir", Args: []string{"program"}, Count: 3}
-	someEvent    = provider.FileEvent{Path: "file", Op: provider.FileModeChanged}
+	someExit    = provider.Exit{ExitCode: 137, Signal: provider.SIGKILL, TimedOut: true, OutOfMemory: true}
+	someProcess = provider.ProcessInfo{
+		ID: 1, PID: 2, Args: []string{"program"}, Label: "label", Terminal: true, Exit: &someExit,
+	}
+	someSighting = provider.Sighting{
+		Kind: provider.Attempted, PID: 2, Parent: 1, UID: new(uint32(6)),
+		Path: "/program", Dir: "/dir", Args: []string{"program"}, Count: 3,
+	}
+	someEvent = provider.FileEvent{Path: "file", Op: provider.FileModeChanged}
 )
 
 func writeTree(w provider.TreeWriter) error {
@@ -80,7 +85,9 @@ func (scriptedConn) CloseWrite() error { return nil }
 type scriptedProcesses struct{}
 
 func (scriptedProcesses) Start(context.Context, provider.Command) (provider.ProcessID, provider.Output, error) {
-	return 1, &scriptedOutput{{Data: []byte("out")}, {Offset: 3, Data: []byte("err"), Stderr: true}, {Offset: 6, Exit: &someExit}}, nil
+	return 1, &scriptedOutput{
+		{Data: []byte("out")}, {Offset: 3, Data: []byte("err"), Stderr: true}, {Offset: 6, Exit: &someExit},
+	}, nil
 }
 
 func (scriptedProcesses) Attach(context.Context, provider.ProcessID, int64) (provider.Output, error) {

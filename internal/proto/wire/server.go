@@ -10,7 +10,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A Guest is what the agent serves.
+// A Guest is the agent's implementation of the calls. The methods of [Client] describe them.
 type Guest interface {
 	State
 	Setup(setup Setup) (IDs, error)
@@ -36,13 +36,14 @@ func Serve(conn io.ReadWriter, guest Guest) error {
 	})
 }
 
+// serve reads one request and serves it. The caller reports an error to the host.
 func serve(ctx context.Context, c *call, guest Guest) error {
 	var req request
 	if err := c.recvValue(ctx, &req); err != nil {
 		return err
 	}
 	for _, id := range req.Forget {
-		_ = guest.Processes().Forget(ctx, id) // another call may have been first
+		_ = guest.Processes().Forget(ctx, id) // another call may have forgotten the process already
 	}
 	if handled, err := serveState(ctx, c, guest, req); handled {
 		return err
@@ -70,7 +71,7 @@ func serve(ctx context.Context, c *call, guest Guest) error {
 		return serveObserve(ctx, c, guest)
 	case req.Op == opDial:
 		return serveDial(ctx, c, guest, req.Port)
-	case req.Path == "":
+	case req.Path == "": // every call on files has a path
 		return serveProcesses(ctx, c, guest.Processes(), req)
 	}
 	files, err := guest.Files(ctx, req.User)
@@ -90,9 +91,10 @@ func (c *call) answer(ctx context.Context, result any, err error) error {
 	return c.sendValue(ctx, result)
 }
 
-// acknowledge is answer for a call that has no result.
+// acknowledge answers a call that has no result, unless the call failed.
 func (c *call) acknowledge(ctx context.Context, err error) error { return c.answer(ctx, none{}, err) }
 
+// sendList sends each item as a value, and then ends the stream.
 func sendList[T any](ctx context.Context, c *call, list []T) error {
 	for _, item := range list {
 		if err := c.sendValue(ctx, item); err != nil {

@@ -9,23 +9,25 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Thaw is what a guest needs in order to go on.
+// Thaw is what a frozen guest needs in order to continue.
 type Thaw struct {
-	// Now, in Unix nanoseconds, and Seed are for a guest that has a kernel of its own.
+	// Now, in Unix nanoseconds, and Seed reset the clock and the random numbers of a guest that has its own kernel.
 	Now  int64
 	Seed []byte
 	// Restored is set when the guest's memory has just come from a snapshot.
 	Restored bool
 }
 
-// A Walk asks for a directory.
+// A Walk asks for a directory, with all that is below it.
 type Walk struct {
-	Dir       string
-	Skip      []string
+	Dir string
+	// Skip lists paths to leave out, relative to Dir.
+	Skip []string
+	// FindHoles is for a kernel that does not say where a file's holes are.
 	FindHoles bool
 }
 
-// An Owner is a file's.
+// An Owner gives the user and group that one file is to have. Mode is the file's mode, which must survive the change.
 type Owner struct {
 	Path     string
 	Mode     fs.FileMode
@@ -54,7 +56,7 @@ func (c *Client) Thaw(ctx context.Context, thaw Thaw) error {
 	return c.do(ctx, request{Op: opThaw, Thaw: &thaw})
 }
 
-// PrepareDump is described at [State].
+// PrepareDump readies a frozen guest for CRIU, as [State] describes.
 func (c *Client) PrepareDump(ctx context.Context) error { return c.do(ctx, request{Op: opPrepareDump}) }
 
 // Mount has the agent put in place a layer that the engine has supplied.
@@ -62,12 +64,13 @@ func (c *Client) Mount(ctx context.Context, layer int, at string) error {
 	return c.do(ctx, request{Op: opMount, Layer: layer, Target: at})
 }
 
-// Copy has the agent make a layer of what write sends.
+// Copy has the agent make a layer out of the tree that write sends.
 func (c *Client) Copy(ctx context.Context, layer int, at string, write func(provider.TreeWriter) error) error {
-	return c.send(ctx, request{Op: opCopy, Layer: layer, Target: at}, func(to *call) error { return tree.Encode(dataWriter{ctx, to}, write) })
+	sendTree := func(to *call) error { return tree.Encode(dataWriter{ctx, to}, write) }
+	return c.send(ctx, request{Op: opCopy, Layer: layer, Target: at}, sendTree)
 }
 
-// Chown sets owners and modes.
+// Chown sets the owners of files in the guest.
 func (c *Client) Chown(ctx context.Context, owners []Owner) error {
 	return c.do(ctx, request{Op: opChown, Owners: owners})
 }
@@ -77,11 +80,12 @@ func (c *Client) Walk(ctx context.Context, walk Walk, w provider.TreeWriter) err
 	return c.fetchTree(ctx, request{Op: opWalk, Walk: &walk}, w)
 }
 
-// Changes writes a layer that the agent holds.
+// Changes writes the changes in a layer that the agent holds.
 func (c *Client) Changes(ctx context.Context, layer int, w provider.TreeWriter) error {
 	return c.fetchTree(ctx, request{Op: opChanges, Layer: layer}, w)
 }
 
+// fetchTree makes a call whose answer is an encoded tree, and writes the tree to w.
 func (c *Client) fetchTree(ctx context.Context, req request, w provider.TreeWriter) error {
 	call, err := c.begin(ctx, req)
 	if err != nil {
@@ -91,6 +95,7 @@ func (c *Client) fetchTree(ctx context.Context, req request, w provider.TreeWrit
 	return tree.Decode(&dataReader{ctx: ctx, call: call}, w)
 }
 
+// serveState serves req, if that is a call to [State].
 func serveState(ctx context.Context, c *call, guest State, req request) (handled bool, _ error) {
 	var out io.Writer = dataWriter{ctx, c}
 	switch {

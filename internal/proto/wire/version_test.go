@@ -36,7 +36,9 @@ func connectToScript(t *testing.T) (*Client, *tap) {
 	host, guest := net.Pipe()
 	go Serve(guest, scripted{}) //nolint:errcheck // it ends with the pipe
 	tapped, outbound := &tap{Conn: host}, new(Outbound)
-	outbound.Gateway.Store(&provider.Gateway{Serve: func(_ context.Context, _ provider.Destination, accept func() (net.Conn, error)) error {
+	outbound.Gateway.Store(&provider.Gateway{Serve: func(
+		_ context.Context, _ provider.Destination, accept func() (net.Conn, error),
+	) error {
 		_, err := accept()
 		return err
 	}})
@@ -84,23 +86,32 @@ func makeEveryCall(t *testing.T, c *Client) {
 	size, body := provider.WindowSize{Rows: 24, Cols: 80}, func() io.Reader { return strings.NewReader("data") }
 	require.ErrorIs(t, c.Shed(ctx), provider.ErrNoProcess)
 	require.NoError(t, errors.Join(
-		second(c.Setup(ctx, Setup{Env: map[string]string{"K": "v"}, User: "user", Dir: "/dir", Processes: 9, CPUs: 2, Remove: []string{"/mark"}, Restored: true})),
-		c.Limit(ctx, provider.Limits{Memory: 1, CPUs: 0.5, Processes: 2, Disk: 3}), second(c.DiskUsage(ctx)), second(c.Usage(ctx)),
+		second(c.Setup(ctx, Setup{
+			Env: map[string]string{"K": "v"}, User: "user", Dir: "/dir", Processes: 9, CPUs: 2,
+			Remove: []string{"/mark"}, Restored: true,
+		})),
+		c.Limit(ctx, provider.Limits{Memory: 1, CPUs: 0.5, Processes: 2, Disk: 3}), second(c.DiskUsage(ctx)),
+		second(c.Usage(ctx)),
 		c.OpenEgress(ctx, Trust{Authority: []byte("authority"), Roots: []byte("roots")}),
 		c.Freeze(ctx), c.PrepareDump(ctx), c.Thaw(ctx, Thaw{Now: 1, Seed: []byte("seed"), Restored: true}),
-		c.Mount(ctx, 1, "/at"), c.Copy(ctx, 1, "/at", writeTree), c.Chown(ctx, []Owner{{Path: "/file", Mode: 0o644, UID: 6, GID: 7}}),
-		c.Walk(ctx, Walk{Dir: "/dir", Skip: []string{"skip"}, FindHoles: true}, discardTree{}), c.Changes(ctx, 1, discardTree{}),
+		c.Mount(ctx, 1, "/at"), c.Copy(ctx, 1, "/at", writeTree),
+		c.Chown(ctx, []Owner{{Path: "/file", Mode: 0o644, UID: 6, GID: 7}}),
+		c.Walk(ctx, Walk{Dir: "/dir", Skip: []string{"skip"}, FindHoles: true}, discardTree{}),
+		c.Changes(ctx, 1, discardTree{}),
 
 		p.Input(ctx, 1, []byte("data")), p.CloseInput(ctx, 1), p.Signal(ctx, 1, provider.SIGTERM), p.Resize(ctx, 1, size),
 		p.Forget(ctx, 5), p.Kill(ctx, 1, true), second(p.List(ctx)),
 
-		f.Write(ctx, "/file", body(), 0o644), second(f.Stat(ctx, "/file", true)), second(f.List(ctx, "/dir")), f.Mkdir(ctx, "/dir", 0o755),
+		f.Write(ctx, "/file", body(), 0o644), second(f.Stat(ctx, "/file", true)), second(f.List(ctx, "/dir")),
+		f.Mkdir(ctx, "/dir", 0o755),
 		f.Rename(ctx, "/from", "/to"), f.Remove(ctx, "/dir", true), f.Chmod(ctx, "/file", 0o600), f.Chown(ctx, "/file", 6, 7),
-		f.Symlink(ctx, "target", "/link"), f.Link(ctx, "/file", "/twin"), f.Pack(ctx, "/dir", io.Discard), f.Unpack(ctx, "/dir", body()),
+		f.Symlink(ctx, "target", "/link"), f.Link(ctx, "/file", "/twin"), f.Pack(ctx, "/dir", io.Discard),
+		f.Unpack(ctx, "/dir", body()),
 		f.(provider.AttributeSetter).SetAttribute(ctx, "/file", "user.name", "value"),
 	))
 	_, output, err := p.Start(ctx, provider.Command{
-		Args: []string{"program"}, Env: map[string]string{"K": "v"}, Dir: "/dir", User: "user", Input: true, Terminal: &size, Label: "label", OnRestore: provider.SIGUSR1,
+		Args: []string{"program"}, Env: map[string]string{"K": "v"}, Dir: "/dir", User: "user", Input: true,
+		Terminal: &size, Label: "label", OnRestore: provider.SIGUSR1,
 	})
 	require.NoError(t, follow(ctx, output, err))
 	output, err = p.Attach(ctx, 1, 6)
@@ -122,7 +133,8 @@ func TestVersion1IsSpokenAsItWasReleased(t *testing.T) {
 	for line := range strings.Lines(string(must(os.ReadFile("testdata/v1/causes.txt")))) {
 		assert.Error(t, errors.Unwrap(failure{Cause: strings.TrimSpace(line)}.asError()), line)
 	}
-	assert.Equal(t, []provider.SightingKind{0, 1, 2}, []provider.SightingKind{provider.Started, provider.Attempted, provider.Missed})
+	assert.Equal(t, []provider.SightingKind{0, 1, 2},
+		[]provider.SightingKind{provider.Started, provider.Attempted, provider.Missed})
 	assert.NoError(t, CheckVersion(1))
 }
 
@@ -151,5 +163,6 @@ func TestAGuestThatHasAllItsStreamsCanStillBeStoppedAndSaved(t *testing.T) {
 	}
 	ctx := t.Context()
 	assert.ErrorIs(t, second(client.Dial(ctx, 80)), provider.ErrLimit)
-	assert.NoError(t, errors.Join(client.Processes().Kill(ctx, 1, true), client.Freeze(ctx), client.Changes(ctx, 0, discardTree{}), client.Thaw(ctx, Thaw{})))
+	assert.NoError(t, errors.Join(client.Processes().Kill(ctx, 1, true), client.Freeze(ctx),
+		client.Changes(ctx, 0, discardTree{}), client.Thaw(ctx, Thaw{})))
 }

@@ -1,0 +1,69 @@
+//go:build linux
+
+package guest
+
+import (
+	"context"
+	"sync"
+
+	"github.com/sandbox/sandbox/internal/sys/wake"
+)
+
+// A freezeGate makes the host's changes, which are new commands and writes to files, wait while the guest is frozen.
+// The zero value is open.
+type freezeGate struct {
+	// mu guards all the fields below.
+	mu       sync.Mutex
+	changed  wake.Cond
+	isClosed bool
+	active   int // the calls of run that are acting now
+}
+
+// run waits until the gate is open, and then calls act.
+func (g *freezeGate) run(ctx context.Context, act func() error) error {
+	if err := g.enter(ctx); err != nil {
+		return err
+	}
+	defer g.update(func() { g.active-- })
+	return act()
+}
+
+func (g *freezeGate) enter(ctx context.Context) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for g.isClosed {
+		if err := g.changed.Wait(ctx, &g.mu); err != nil {
+			return err
+		}
+		// A call that waited here is in the memory snapshot, and must not act again in each clone. There its ctx has
+		// ended with the old session, but the thaw may have woken it first.
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+	}
+	g.active++
+	return nil
+}
+
+// close makes later calls of run wait, and waits for those that are acting. The gate stays closed even if ctx ends.
+func (g *freezeGate) close(ctx context.Context) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.isClosed = true
+	for g.active > 0 {
+		if err := g.changed.Wait(ctx, &g.mu); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (g *freezeGate) open() { g.update(func() { g.isClosed = false }) }
+
+// update calls change under g.mu, and wakes all who wait.
+func (g *freezeGate) update(change func()) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	change()
+	g.changed.Broadcast()
+}
