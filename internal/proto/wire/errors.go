@@ -3,6 +3,7 @@ package wire
 import (
 	"errors"
 	"io/fs"
+	"strings"
 	"syscall"
 
 	"github.com/sandbox/sandbox/internal/text/printable"
@@ -44,12 +45,19 @@ var causes = []struct {
 // A failure is an error on the wire. Cause is a name in causes, or is empty.
 type failure struct{ Cause, Message string }
 
+// bareMessage returns the message of a failure that is one of causes, not wrapped. Version 1 of the protocol sends
+// that without the prefix of package provider's errors.
+func bareMessage(cause error) string { return strings.TrimPrefix(cause.Error(), "sandbox: ") }
+
 // describeFailure turns err into its form on the wire.
 func describeFailure(err error) failure {
 	f := failure{Message: printable.Line(err.Error())}
 	for _, cause := range causes {
 		if errors.Is(err, cause.err) {
 			f.Cause = cause.name
+			if f.Message == cause.err.Error() {
+				f.Message = bareMessage(cause.err)
+			}
 			break
 		}
 	}
@@ -64,7 +72,7 @@ func (f failure) asError() error {
 			remote.cause = cause.err
 		}
 	}
-	if remote.cause != nil && remote.cause.Error() == remote.message {
+	if remote.cause != nil && bareMessage(remote.cause) == remote.message {
 		return remote.cause // not wrapped, since functions such as os.IsNotExist do not unwrap
 	}
 	return remote

@@ -1,0 +1,13 @@
+package wire
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+)
+
+func TestAnUnwrappedCauseArrivesUnwrapped(t *testing.T) {
+	for _, cause := range causes {
+		assert.Equal(t, cause.err, describeFailure(cause.err).asError(), cause.name)
+	}
+}
