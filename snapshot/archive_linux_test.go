@@ -48,7 +48,8 @@ func (f *forger) dir(name string, children ...merkle.Node) merkle.Node {
 		below, name := child.Below, int64(len(child.Name))
 		dir.Below.Entries += 1 + below.Entries
 		dir.Below.Bytes += below.Bytes + 5*int64(len(child.Extents))
-		dir.Below.Weight += 256 + name + int64(len(child.Target)+64*len(child.Extents)) + below.Weight + (name+1)*below.Entries
+		dir.Below.Weight += 256 + name + int64(len(child.Target)+64*len(child.Extents)) +
+			below.Weight + (name+1)*below.Entries
 		dir.Below.Height = max(dir.Below.Height, below.Height+1)
 		for name, value := range child.Xattrs {
 			dir.Below.Weight += int64(64 + len(name) + len(value))
@@ -140,7 +141,8 @@ func TestACraftedArchiveIsRefused(t *testing.T) {
 func TestAnArchiveCannotExpandPastTheLimit(t *testing.T) {
 	roomy, tight := newStore(t, snapshot.Options{}), newStore(t, snapshot.Options{MaxSize: 1 << 20})
 	var archive bytes.Buffer
-	require.NoError(t, roomy.Export(t.Context(), roomy.save(treeOf(t, map[string][]byte{"zeros": make([]byte, 64<<20)})), &archive))
+	zeros := treeOf(t, map[string][]byte{"zeros": make([]byte, 64<<20)})
+	require.NoError(t, roomy.Export(t.Context(), roomy.save(zeros), &archive))
 	require.Less(t, archive.Len(), 10_000)
 	_, err := tight.Import(t.Context(), &archive)
 	assert.ErrorIs(t, err, snapshot.ErrLimit)
@@ -163,11 +165,16 @@ func TestAnArchiveThatIsNotWholeLeavesNothing(t *testing.T) {
 
 // FuzzDirectory gives a directory's list the right hash, which a fuzzer could not find.
 func FuzzDirectory(f *testing.F) {
-	seed, _ := tree.Encoding.Marshal([]merkle.Node{{Name: "a", Mode: fs.ModeSymlink, Target: ".."}, {Name: "b", Extents: []merkle.Extent{{Size: 9}}}})
+	seed, _ := tree.Encoding.Marshal([]merkle.Node{
+		{Name: "a", Mode: fs.ModeSymlink, Target: ".."},
+		{Name: "b", Extents: []merkle.Extent{{Size: 9}}},
+	})
 	f.Add(seed, int64(580))
 	f.Fuzz(func(t *testing.T, list []byte, weight int64) {
 		s, forge := newStore(t, snapshot.Options{MaxSize: 1 << 20}), new(forger)
-		top := merkle.Node{Mode: fs.ModeDir | 0o755, List: forge.put(list), Below: merkle.Totals{Entries: 2, Weight: weight, Height: 1}}
+		top := merkle.Node{
+			Mode: fs.ModeDir | 0o755, List: forge.put(list), Below: merkle.Totals{Entries: 2, Weight: weight, Height: 1},
+		}
 		if id, err := s.Import(t.Context(), bytes.NewReader(forge.archive(top, 1))); err == nil {
 			dir, _ := s.extract(id)
 			beside, err := os.ReadDir(filepath.Dir(dir))

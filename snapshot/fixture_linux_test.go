@@ -109,7 +109,8 @@ func describe(t *testing.T, dir string) map[string]string {
 		target, _ := os.Readlink(path)
 		note := make([]byte, 64)
 		size, _ := unix.Lgetxattr(path, "user.note", note)
-		all[name] = fmt.Sprintf("%v %d:%d %v %x %q %q %d %q %d", info.Mode(), stat.Uid, stat.Gid, stat.Mtim, sha256.Sum256(contents),
+		all[name] = fmt.Sprintf("%v %d:%d %v %x %q %q %d %q %d", info.Mode(), stat.Uid, stat.Gid, stat.Mtim,
+			sha256.Sum256(contents),
 			target, note[:max(size, 0)], stat.Rdev, firstNames[stat.Ino], max(holes, 0))
 		return err
 	}))

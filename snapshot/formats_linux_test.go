@@ -40,7 +40,9 @@ func filesOfV1(id snapshot.ID) transcript {
 	files := transcript{
 		provider.Entry{Path: ".", Mode: fs.ModeDir | 0o755, ModTime: when},
 		provider.Entry{Path: "d", Mode: fs.ModeDir | fs.ModeSetgid | 0o750, UID: 1, GID: 2, ModTime: when},
-		provider.Entry{Path: "d/compressed\xff", Mode: 0o644, ModTime: when, Xattrs: map[string][]byte{"user.note": []byte("kept")}},
+		provider.Entry{
+			Path: "d/compressed\xff", Mode: 0o644, ModTime: when, Xattrs: map[string][]byte{"user.note": []byte("kept")},
+		},
 		strings.Repeat("again and ", 1000),
 		provider.Entry{Path: "device", Mode: fs.ModeDevice | fs.ModeCharDevice | 0o600, Major: 3, Minor: 4, ModTime: when},
 		provider.Entry{Path: "holes", Mode: 0o600, ModTime: when}, "start", int64(1 << 20), "end",
@@ -84,7 +86,8 @@ func (s store) shareVolume(remote snapshot.Remote) *catalog.Claim {
 	claim, err := c.Take(catalog.Volume, "data")
 	require.NoError(s, err)
 	s.Cleanup(claim.Release)
-	require.NoError(s, c.Share(s.Context(), claim, catalog.Sharing{Remote: remote, Namespace: "default", LeaseTime: time.Hour}, false))
+	sharing := catalog.Sharing{Remote: remote, Namespace: "default", LeaseTime: time.Hour}
+	require.NoError(s, c.Share(s.Context(), claim, sharing, false))
 	return claim
 }
 
@@ -95,8 +98,10 @@ func TestAStoreOfVersion1(t *testing.T) {
 	require.NoError(t, err)
 	require.Len(t, list, 2)
 	first, second := list[0], list[1]
-	assert.Equal(t, []any{firstOfV1, snapshot.Directory, true, map[string]string{"is": "first"}}, []any{first.ID, first.Kind, first.Pinned, first.Labels})
-	assert.Equal(t, []any{firstOfV1, "volume data", int64(7), int64(10_021)}, []any{second.Parent, second.Owner, second.Files, second.Size})
+	assert.Equal(t, []any{firstOfV1, snapshot.Directory, true, map[string]string{"is": "first"}},
+		[]any{first.ID, first.Kind, first.Pinned, first.Labels})
+	assert.Equal(t, []any{firstOfV1, "volume data", int64(7), int64(10_021)},
+		[]any{second.Parent, second.Owner, second.Files, second.Size})
 	s.requireHoldsV1(firstOfV1)
 	s.requireHoldsV1(secondOfV1)
 
@@ -131,7 +136,8 @@ func TestABucketOfVersion1IsCollectedOnlyOnceItIsUpgraded(t *testing.T) {
 	claim, err := c.Take(catalog.Volume, "data")
 	require.NoError(t, err)
 	defer claim.Release()
-	require.NoError(t, c.Share(ctx, claim, catalog.Sharing{Remote: remote, Namespace: "default", LeaseTime: time.Hour}, true))
+	sharing := catalog.Sharing{Remote: remote, Namespace: "default", LeaseTime: time.Hour}
+	require.NoError(t, c.Share(ctx, claim, sharing, true))
 	require.NoError(t, c.Do(ctx, func(tx *catalog.Tx) error { return tx.Forget(ctx, claim) }))
 	assert.Equal(t, snapshot.RemoteCollected{Withheld: 1}, collect(), "the first release could reuse it at any time")
 

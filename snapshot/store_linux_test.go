@@ -27,7 +27,9 @@ import (
 func growTree(random *rand.Rand, top string) {
 	dirs, files := []string{top}, []string{top}
 	for i := range 60 {
-		path := filepath.Join(dirs[random.IntN(len(dirs))], fmt.Sprint([]string{"f", "\xff\n", " ", ".wh.", strings.Repeat("n", 250)}[random.IntN(5)], i))
+		parent := dirs[random.IntN(len(dirs))]
+		prefixes := []string{"f", "\xff\n", " ", ".wh.", strings.Repeat("n", 250)}
+		path := filepath.Join(parent, fmt.Sprint(prefixes[random.IntN(5)], i))
 		switch random.IntN(9) {
 		case 0, 1:
 			_ = os.Mkdir(path, 0o755)
@@ -37,7 +39,8 @@ func growTree(random *rand.Rand, top string) {
 		case 3:
 			_ = os.Link(files[random.IntN(len(files))], path)
 		case 4:
-			_ = unix.Mknod(path, []uint32{unix.S_IFIFO, unix.S_IFSOCK, unix.S_IFCHR, unix.S_IFBLK}[random.IntN(4)]|0o600, int(unix.Mkdev(240, uint32(i))))
+			_ = unix.Mknod(path, []uint32{unix.S_IFIFO, unix.S_IFSOCK, unix.S_IFCHR, unix.S_IFBLK}[random.IntN(4)]|0o600,
+				int(unix.Mkdev(240, uint32(i))))
 		case 5:
 			_ = os.WriteFile(path, noise(byte(i), random.IntN(5000)), 0o644)
 			_ = os.Truncate(path, 3<<20+1)
@@ -90,7 +93,8 @@ func TestAFlippedBitIsNeverServed(t *testing.T) {
 	earlier, earlierPack := s.save(earlierDir), s.packs()[0]
 	id := s.save(treeOf(t, map[string][]byte{"d/noise": noise(2, 300), "d/text": bytes.Repeat([]byte("text"), 300)}))
 	want := describe(t, earlierDir)
-	for _, path := range append(slices.DeleteFunc(s.packs(), func(p string) bool { return p == earlierPack }), filepath.Join(s.dir, "manifests", string(id)+".json")) {
+	newPacks := slices.DeleteFunc(s.packs(), func(p string) bool { return p == earlierPack })
+	for _, path := range append(newPacks, filepath.Join(s.dir, "manifests", string(id)+".json")) {
 		whole, err := os.ReadFile(path)
 		require.NoError(t, err)
 		good, err := s.extract(id)
@@ -184,7 +188,8 @@ func TestAFailedSaveLeavesNothing(t *testing.T) {
 	disk := t.TempDir()
 	require.NoError(t, unix.Mount("tmpfs", disk, "tmpfs", 0, "size=2m"))
 	defer unix.Unmount(disk, unix.MNT_DETACH) //nolint:errcheck // the clean-up would fail too
-	s, small := openStore(t, disk, snapshot.Options{MaxSize: 6 << 20}), treeOf(t, map[string][]byte{"small": noise(1, 100)})
+	s := openStore(t, disk, snapshot.Options{MaxSize: 6 << 20})
+	small := treeOf(t, map[string][]byte{"small": noise(1, 100)})
 	earlier, packs := s.save(small), s.packs()
 	cancelled, cancel := context.WithCancel(t.Context())
 	cancel()
@@ -193,7 +198,8 @@ func TestAFailedSaveLeavesNothing(t *testing.T) {
 	assert.ErrorIs(t, err, unix.ENOSPC)
 	_, err = s.Save(t.Context(), treeOf(t, map[string][]byte{"zeros": make([]byte, 8<<20)}), snapshot.SaveOptions{})
 	assert.ErrorIs(t, err, snapshot.ErrLimit)
-	_, err = s.Save(t.Context(), treeOf(t, map[string][]byte{strings.Repeat("d/", 300) + "deep": nil}), snapshot.SaveOptions{})
+	_, err = s.Save(t.Context(), treeOf(t, map[string][]byte{strings.Repeat("d/", 300) + "deep": nil}),
+		snapshot.SaveOptions{})
 	assert.ErrorIs(t, err, snapshot.ErrLimit)
 	_, err = s.Save(cancelled, small, snapshot.SaveOptions{})
 	assert.ErrorIs(t, err, context.Canceled)

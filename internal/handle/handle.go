@@ -1,7 +1,8 @@
-// Package handle lets a public type carry what only this module's packages can reach.
+// Package handle lets a public type carry a value that only this module's packages can reach. The public type
+// embeds a [To], and an internal caller gets the value back with [Behind].
 package handle
 
-// To is for embedding, under an alias that is not exported.
+// To is a handle to a value. A public type embeds it under an unexported alias, so that users cannot name the field.
 type To[T any] struct{ value T }
 
 // New returns a handle to value.
@@ -9,5 +10,5 @@ func New[T any](value T) To[T] { return To[T]{value} }
 
 func (h To[T]) unwrap() T { return h.value }
 
-// Behind returns what the handle that holder embeds was made for.
+// Behind returns the value of the handle that holder embeds.
 func Behind[T any](holder interface{ unwrap() T }) T { return holder.unwrap() }

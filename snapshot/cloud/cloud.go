@@ -20,15 +20,19 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// A store lists about a thousand names at a time, so these stop only a listing that has no end.
-const maxNames, maxName = 1 << 16, 1024
+// An object store lists about a thousand names at a time, so these limits stop only a listing that has no end.
+const (
+	maxNames     = 1 << 16
+	maxNameBytes = 1024
+)
 
 // Remote returns a bucket as a remote store. The caller still closes the bucket.
 func Remote(bucket *blob.Bucket) snapshot.Remote { return remote{bucket} }
 
+// A remote implements [snapshot.Remote].
 type remote struct{ bucket *blob.Bucket }
 
-// classify marks the failures that another attempt would not mend.
+// classify wraps the errors that another attempt would not mend in the sentinels that stop a store's retries.
 func classify(err error) error {
 	switch gcerrors.Code(err) {
 	case gcerrors.NotFound:
@@ -48,7 +52,8 @@ func (r remote) Get(ctx context.Context, name string) (io.ReadCloser, error) {
 }
 
 func (r remote) Put(ctx context.Context, name string, data []byte) error {
-	return classify(r.bucket.WriteAll(ctx, name, data, &blob.WriterOptions{ContentType: "application/octet-stream"}))
+	opts := &blob.WriterOptions{ContentType: "application/octet-stream"}
+	return classify(r.bucket.WriteAll(ctx, name, data, opts))
 }
 
 func (r remote) Delete(ctx context.Context, name string) error {
@@ -59,16 +64,19 @@ func (r remote) Delete(ctx context.Context, name string) error {
 }
 
 func (r remote) List(ctx context.Context, prefix string) (names []string, _ error) {
-	for listing := r.bucket.List(&blob.ListOptions{Prefix: prefix}); ; {
+	listing := r.bucket.List(&blob.ListOptions{Prefix: prefix})
+	for {
 		object, err := listing.Next(ctx)
-		if err == io.EOF { //nolint:errorlint // a wrapped one is a connection that was dropped
+		if err == io.EOF { //nolint:errorlint // a wrapped EOF is a connection that was dropped
 			return names, nil
 		}
 		if err != nil {
 			return nil, classify(err)
 		}
-		if names = append(names, object.Key); len(names) > maxNames || len(object.Key) > maxName {
-			return nil, fmt.Errorf("%w: the listing of %s may have %d names, of %d bytes each", snapshot.ErrLimit, prefix, maxNames, maxName)
+		names = append(names, object.Key)
+		if len(names) > maxNames || len(object.Key) > maxNameBytes {
+			return nil, fmt.Errorf("%w: the listing of %s may have %d names, of %d bytes each",
+				snapshot.ErrLimit, prefix, maxNames, maxNameBytes)
 		}
 	}
 }

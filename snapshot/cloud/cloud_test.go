@@ -42,7 +42,8 @@ func TestADroppedConnectionIsNotTheEndOfAListing(t *testing.T) {
 
 func TestAListingIsBounded(t *testing.T) {
 	remote := mockS3(t, func(w http.ResponseWriter, _ *http.Request) {
-		fmt.Fprintf(w, `<ListBucketResult><Contents><Key>%01025d</Key><Size>1</Size><LastModified>2020-01-01T00:00:00Z</LastModified></Contents></ListBucketResult>`, 0)
+		fmt.Fprintf(w, `<ListBucketResult><Contents><Key>%01025d</Key><Size>1</Size>`+
+			`<LastModified>2020-01-01T00:00:00Z</LastModified></Contents></ListBucketResult>`, 0)
 	})
 	_, err := remote.List(t.Context(), "")
 	assert.ErrorIs(t, err, snapshot.ErrLimit)

@@ -35,7 +35,8 @@ func startS3(t *testing.T) (*blob.Bucket, string) {
 	require.NoError(t, err)
 	address := free.Addr().String()
 	require.NoError(t, free.Close())
-	server := exec.Command(testenv.Tool(t, "rclone"), "serve", "s3", "--addr", address, "--auth-key", "dummy,dummy-secret", dir)
+	server := exec.Command(testenv.Tool(t, "rclone"), "serve", "s3", "--addr", address, "--auth-key",
+		"dummy,dummy-secret", dir)
 	server.Env = []string{"HOME=" + t.TempDir()}
 	require.NoError(t, server.Start())
 	t.Cleanup(func() { _, _ = server.Process.Kill(), server.Wait() }) // after the managers have closed
@@ -53,7 +54,8 @@ func openS3(t *testing.T, address string) *blob.Bucket {
 	} {
 		t.Setenv(name, value)
 	}
-	bucket, err := blob.OpenBucket(t.Context(), "s3://bucket?region=test&use_path_style=true&request_checksum_calculation=when_required&endpoint=http://"+address)
+	bucket, err := blob.OpenBucket(t.Context(), "s3://bucket?region=test&use_path_style=true"+
+		"&request_checksum_calculation=when_required&endpoint=http://"+address)
 	require.NoError(t, err)
 	t.Cleanup(func() { bucket.Close() })
 	return bucket
@@ -141,7 +143,8 @@ func TestS3(t *testing.T) {
 	assert.True(t, bytes.Equal(large, got))
 
 	nameOf := func(path string) string { return filepath.ToSlash(path[len(filepath.Join(served, "bucket"))+1:]) }
-	require.NoError(t, errors.Join(remote.Put(ctx, "lists/stray", []byte("stray")), bucket.Delete(ctx, nameOf(bundles[0]))))
+	require.NoError(t, errors.Join(remote.Put(ctx, "lists/stray", []byte("stray")),
+		bucket.Delete(ctx, nameOf(bundles[0]))))
 	for _, id := range []snapshot.ID{first, second} {
 		_, err = here.Push(ctx, id, remote)
 		require.NoError(t, err)
@@ -154,7 +157,8 @@ func TestS3(t *testing.T) {
 			return nil
 		}
 		data, err := os.ReadFile(path)
-		assert.False(t, bytes.Contains(data, []byte("telling-")) || bytes.Contains(data, large[1000:1032]), "%s is not encrypted", path)
+		assert.False(t, bytes.Contains(data, []byte("telling-")) || bytes.Contains(data, large[1000:1032]),
+			"%s is not encrypted", path)
 		if data[len(data)/2] ^= 1; err == nil && strings.Contains(path, "bundles") {
 			err = remote.Put(ctx, nameOf(path), data)
 		}

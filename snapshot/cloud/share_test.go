@@ -38,7 +38,8 @@ func newFleet(t *testing.T, bucket *blob.Bucket) *fleet {
 	key, err := snapshot.NewKey()
 	require.NoError(t, err)
 	// A module whose _start does nothing.
-	const idle = "\x00asm\x01\x00\x00\x00\x01\x04\x01\x60\x00\x00\x03\x02\x01\x00\x07\x0a\x01\x06_start\x00\x00\x0a\x04\x01\x02\x00\x0b"
+	const idle = "\x00asm\x01\x00\x00\x00\x01\x04\x01\x60\x00\x00\x03\x02\x01\x00" +
+		"\x07\x0a\x01\x06_start\x00\x00\x0a\x04\x01\x02\x00\x0b"
 	image := filepath.Join(t.TempDir(), "idle.wasm")
 	require.NoError(t, os.WriteFile(image, []byte(idle), 0o644))
 	return &fleet{t: t, bucket: bucket, key: key, image: image}
@@ -48,22 +49,23 @@ type machine struct {
 	*sandbox.Manager
 	t        *testing.T
 	stateDir string
-	line     *line
+	remote   *faultyRemote
 }
 
-// A line is a machine's way to the bucket.
-type line struct {
+// A faultyRemote is a machine's connection to the bucket, which a test can cut or delay.
+type faultyRemote struct {
 	snapshot.Remote
 	isCut atomic.Bool
 	// delay, if set, gets the next head, which then fails, to deliver later.
 	delay atomic.Pointer[func(deliver func())]
 }
 
-func (l *line) Put(ctx context.Context, name string, data []byte) error {
+func (l *faultyRemote) Put(ctx context.Context, name string, data []byte) error {
 	if l.isCut.Load() {
 		return errCut
 	}
-	if delay := l.delay.Load(); delay != nil && strings.Contains(name, "sandbox-project/head-") && l.delay.CompareAndSwap(delay, nil) {
+	delay := l.delay.Load()
+	if delay != nil && strings.Contains(name, "sandbox-project/head-") && l.delay.CompareAndSwap(delay, nil) {
 		(*delay)(func() { _ = l.Remote.Put(context.Background(), name, data) })
 		return errCut
 	}
@@ -73,18 +75,21 @@ func (l *line) Put(ctx context.Context, name string, data []byte) error {
 func (f *fleet) start() *machine { return f.startIn(testenv.TempDir(f.t)) }
 
 func (f *fleet) startIn(stateDir string) (m *machine) {
-	m = &machine{line: &line{Remote: cloud.Remote(f.bucket)}, t: f.t, stateDir: stateDir}
+	m = &machine{remote: &faultyRemote{Remote: cloud.Remote(f.bucket)}, t: f.t, stateDir: stateDir}
 	var err error
 	m.Manager, err = sandbox.Open(f.t.Context(), sandbox.Config{
 		Providers: []provider.Provider{wasm.New(wasm.Options{})}, StateDir: stateDir, DefaultImage: f.image,
-		ShareNames: !f.isAlone, LeaseTime: f.leaseTime, RemoteStore: func(string) snapshot.Remote { return m.line }, Snapshots: snapshot.Options{Key: f.key},
+		ShareNames: !f.isAlone, LeaseTime: f.leaseTime, RemoteStore: func(string) snapshot.Remote { return m.remote },
+		Snapshots: snapshot.Options{Key: f.key},
 	})
 	require.NoError(f.t, err)
 	f.t.Cleanup(func() { m.Close() })
 	return m
 }
 
-var project = sandbox.Spec{Name: "project", Persistence: sandbox.Filesystem, Mounts: []sandbox.Mount{{Path: "/v", Volume: "data"}}}
+var project = sandbox.Spec{
+	Name: "project", Persistence: sandbox.Filesystem, Mounts: []sandbox.Mount{{Path: "/v", Volume: "data"}},
+}
 
 func (m *machine) create() sandbox.Sandbox {
 	sb, err := m.Create(m.t.Context(), project)
@@ -186,7 +191,7 @@ func TestAMachineThatIsCutOffGivesWay(t *testing.T) {
 	_, err := patient.Resume(t.Context(), "project", sandbox.Spec{})
 	require.ErrorIs(t, err, sandbox.ErrInUse, "the lease was renewed")
 
-	hasty.line.isCut.Store(true)
+	hasty.remote.isCut.Store(true)
 	var twin sandbox.Sandbox
 	require.Eventually(t, func() bool {
 		twin, err = patient.Resume(t.Context(), "project", sandbox.Spec{})
@@ -227,7 +232,8 @@ func TestWhatADeadOwnerLeftIsSavedUnlessAnotherHasTakenOver(t *testing.T) {
 			recovered := f.startIn(dying.stateDir).Recovered()
 			require.Len(t, recovered, 1)
 			if assert.Equal(t, !isTakenOver, recovered[0].Latest); isTakenOver {
-				assert.ErrorContains(t, recovered[0].Err, "another machine has taken it over; what its engine had written is kept in")
+				assert.ErrorContains(t, recovered[0].Err, "another machine has taken over the name")
+				assert.ErrorContains(t, recovered[0].Err, "what its engine had written is kept in")
 			}
 			assert.Equal(t, want, note(t, other.resume(), ""))
 		})
@@ -247,11 +253,11 @@ func TestAnOutageLosesNothing(t *testing.T) {
 	m := f.start()
 	sb := m.create()
 	note(t, sb, "kept")
-	m.line.isCut.Store(true)
+	m.remote.isCut.Store(true)
 	require.ErrorIs(t, sb.Close(), sandbox.ErrNotSaved)
 	_, err := m.Resume(t.Context(), "project", sandbox.Spec{})
 	require.ErrorIs(t, err, errCut)
-	m.line.isCut.Store(false)
+	m.remote.isCut.Store(false)
 	assert.Equal(t, "kept kept ", note(t, m.resume(), ""))
 }
 
@@ -260,7 +266,7 @@ func TestAWriteThatComesLateUndoesNoSave(t *testing.T) {
 	m := f.start()
 	sb := m.create()
 	var deliver func()
-	m.line.delay.Store(new(func(late func()) { deliver = late }))
+	m.remote.delay.Store(new(func(late func()) { deliver = late }))
 	note(t, sb, "1")
 	require.Error(t, sb.Pause(t.Context()))
 	note(t, sb, "2")
@@ -295,7 +301,7 @@ func TestADamagedStoreIsNoticed(t *testing.T) {
 	f, ctx := newFleet(t, memblob.OpenBucket(nil)), t.Context()
 	m := f.start()
 	only := func(prefix string) string {
-		names, err := m.line.List(ctx, prefix)
+		names, err := m.remote.List(ctx, prefix)
 		require.NoError(t, err)
 		require.Len(t, names, 1)
 		return names[0]
@@ -306,13 +312,13 @@ func TestADamagedStoreIsNoticed(t *testing.T) {
 	text, err := f.bucket.ReadAll(ctx, old)
 	require.NoError(t, err)
 	require.NoError(t, m.resume().Close())
-	require.NoError(t, errors.Join(m.line.Delete(ctx, only(heads)), m.line.Put(ctx, old, text)))
+	require.NoError(t, errors.Join(m.remote.Delete(ctx, only(heads)), m.remote.Put(ctx, old, text)))
 
 	_, err = m.Resume(ctx, "project", sandbox.Spec{})
 	assert.ErrorContains(t, err, "has gone back")
 	other := f.start()
 	_, err = other.Resume(ctx, "project", sandbox.Spec{})
-	assert.ErrorContains(t, err, "its last save is missing")
+	assert.ErrorContains(t, err, "last save is missing")
 	require.NoError(t, other.Remove(ctx, "project"))
 	assert.ErrorIs(t, other.Remove(ctx, "project"), sandbox.ErrNotFound)
 	m.create()

@@ -50,7 +50,7 @@ func TestTrimTakesTheOldestThatNothingHolds(t *testing.T) {
 
 // The fixture must never be regenerated.
 func TestAHoldOfVersion1IsRead(t *testing.T) {
-	witness, entries, err := read(filepath.Join("testdata", "v1", "hold"))
+	witness, entries, err := readHold(filepath.Join("testdata", "v1", "hold"))
 	require.NoError(t, err)
 	assert.Equal(t, "/witness", witness)
 	assert.Equal(t, []string{"/cache/a", "/cache/b", "/cache/c"}, entries)
@@ -58,7 +58,7 @@ func TestAHoldOfVersion1IsRead(t *testing.T) {
 
 func TestANewerHoldStopsATrim(t *testing.T) {
 	dirs := provider.Dirs{Cache: t.TempDir(), Work: t.TempDir()}
-	layer, hold := filepath.Join(dirs.Cache, "images", "layers", "a"), holdOf(dirs.Cache, "other")
+	layer, hold := filepath.Join(dirs.Cache, "images", "layers", "a"), holdPath(dirs.Cache, "other")
 	require.NoError(t, os.MkdirAll(layer, 0o700))
 	require.NoError(t, Hold(t.Context(), dirs))
 	require.NoError(t, os.WriteFile(hold, []byte("sandbox hold 2\x00anything"), 0o600))

@@ -3,24 +3,19 @@ package cache
 import (
 	"errors"
 	"io/fs"
-	"os"
 	"path/filepath"
 
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// Sync makes the hold of a witness outlast a power cut, and the names of the entries that it holds.
+// Sync makes the hold file of witness survive a power cut, and with it the names of the held entries.
 func Sync(cacheDir, witness string) error {
-	hold := holdOf(cacheDir, witness)
-	_, entries, err := read(hold)
+	hold := holdPath(cacheDir, witness)
+	_, entries, err := readHold(hold)
 	if len(entries) == 0 {
 		return err
 	}
-	file, err := os.OpenFile(hold, os.O_WRONLY, 0)
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(file.Sync(), file.Close()); err != nil {
+	if err := hostfs.SyncFile(hold); err != nil {
 		return err
 	}
 	dirs := map[string]bool{filepath.Dir(hold): true}
@@ -28,7 +23,7 @@ func Sync(cacheDir, witness string) error {
 		dirs[filepath.Dir(entry)] = true
 	}
 	for dir := range dirs {
-		// An entry is held before it is made, and need not have been.
+		// An entry is held before it is made, so its directory may not exist.
 		if err := hostfs.SyncDir(dir); err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
 		}

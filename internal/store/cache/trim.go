@@ -11,62 +11,68 @@ import (
 	"strings"
 	"time"
 
-	"github.com/gofrs/flock"
-
 	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/internal/sys/fileops"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// A kind is a sort of entry that can be made again.
+// A kind is a class of entries, whose paths in the cache match pattern.
 type kind struct {
 	pattern string
-	// most, if set, is how many are kept however much room there is. Each build of a program
+	// maxKept, if set, is how many entries are kept however much room there is. Each build of a program
 	// makes another agent and kernel, and does not use the earlier ones again.
-	most int
+	maxKept int
 }
 
 var kinds = []kind{
-	{pattern: "images/layers/*"}, {pattern: "images/disks/*"}, {pattern: "images/origins/*/blobs/*/*"},
-	{pattern: "images/refs/*"}, {pattern: "images/proofs/*"}, {pattern: "images/locks/*"}, {pattern: "wasm/*/*"},
+	{pattern: "images/layers/*"},
+	{pattern: "images/disks/*"},
+	{pattern: "images/origins/*/blobs/*/*"},
+	{pattern: "images/refs/*"},
+	{pattern: "images/proofs/*"},
+	{pattern: "images/locks/*"},
+	{pattern: "wasm/*/*"},
 	{pattern: "wasm-costs/*"},
-	{pattern: "agents/*", most: 4}, {pattern: "kernels/*", most: 4}, {pattern: "probes/*", most: 64},
+	{pattern: "agents/*", maxKept: 4},
+	{pattern: "kernels/*", maxKept: 4},
+	{pattern: "probes/*", maxKept: 64},
 }
 
-// growing matches the directories whose times change when the cache gains something large.
-var growing = []string{"images/layers", "images/disks", "wasm/*", "agents", "kernels"}
+// largeEntryDirs matches the directories whose modification times change when the cache gains a large entry.
+var largeEntryDirs = []string{"images/layers", "images/disks", "wasm/*", "agents", "kernels"}
 
 const (
-	// leastSize is what an empty entry counts as, so that those cannot pile up.
-	leastSize = 4096
+	// minEntrySize is the size that an empty entry counts as, so that empty entries cannot pile up.
+	minEntrySize = 4096
 
-	// trimmedFile has the time of the last trim, and holds how long that took to measure the cache.
+	// trimmedFile is written by each trim. Its contents say how long the trim took to measure the cache.
 	trimmedFile = "trimmed"
-	// restFactor keeps the trims that [IsDue] asks for to a fiftieth of the time.
-	restFactor = 50
+	// cooldownFactor keeps the trims that [IsDue] asks for to a fiftieth of the time.
+	cooldownFactor = 50
 )
 
+// An entry is a measured file or directory in the cache.
 type entry struct {
 	path string
 	used time.Time
 	size int64
-	// isSurplus says that its kind has enough newer ones.
+	// isSurplus says that the entry's kind has maxKept entries that were used more recently.
 	isSurplus bool
 }
 
-// IsDue reports whether the cache has gained an entry since the last trim, unless that was only just now.
+// IsDue reports whether the cache has gained a large entry since the last trim, unless that trim was very recent.
 func IsDue(cacheDir string) bool {
 	var trimmed time.Time
 	path := filepath.Join(cacheDir, trimmedFile)
 	if info, err := os.Stat(path); err == nil {
 		trimmed = info.ModTime()
 	}
-	text, _ := os.ReadFile(path)                // there may be none
-	took, _ := time.ParseDuration(string(text)) // it is then zero
-	if time.Since(trimmed).Abs() < restFactor*took {
+	text, _ := os.ReadFile(path)                // there may have been no trim yet
+	took, _ := time.ParseDuration(string(text)) // took is then zero
+	if time.Since(trimmed).Abs() < cooldownFactor*took {
 		return false
 	}
-	for _, pattern := range growing {
+	for _, pattern := range largeEntryDirs {
 		names, _ := fs.Glob(os.DirFS(cacheDir), pattern) // the patterns are valid
 		for _, name := range names {
 			if info, err := os.Stat(filepath.Join(cacheDir, name)); err == nil && info.ModTime().After(trimmed) {
@@ -77,8 +83,8 @@ func IsDue(cacheDir string) bool {
 	return false
 }
 
-// Trim deletes the entries that were used longest ago, until the rest fit in limit bytes and in
-// their kinds' counts, or are all held or in use. While there is a hold of a later version, it deletes none.
+// Trim deletes the entries that were used longest ago, until the rest fit in limit bytes and in their kinds' counts,
+// or are all protected. While a hold file has a later format, Trim deletes nothing.
 func Trim(ctx context.Context, cacheDir string, limit int64) (freed int64, _ error) {
 	began := time.Now()
 	entries, total := measure(ctx, cacheDir)
@@ -87,37 +93,46 @@ func Trim(ctx context.Context, cacheDir string, limit int64) (freed int64, _ err
 	}
 	took := time.Since(began)
 	slices.SortFunc(entries, func(a, b entry) int { return a.used.Compare(b.used) })
-	// An entry is moved away in one step, and deleted once others can go on.
+	// Entries are only renamed while the lock is held. The slow deletion comes when draft.In removes trash.
 	err := draft.In(cacheDir, func(trash string) error {
-		return locked(ctx, cacheDir, (*flock.Flock).TryLockContext, func() error {
-			spared, err := held(cacheDir)
-			if err != nil {
-				return err
-			}
-			locks := used(cacheDir)
-			for i, e := range entries {
-				isWanted := total-freed <= limit && !e.isSurplus
-				if isWanted || spared[e.path] || locks[useLockOf(cacheDir, e.path)] {
-					continue
-				}
-				if os.Rename(e.path, filepath.Join(trash, strconv.Itoa(i))) == nil {
-					freed += e.size
-					os.Remove(e.path + ".lock")
-				}
-			}
-			return nil
+		return withLock(ctx, cacheDir, exclusiveLock, func() (err error) {
+			freed, err = evictLocked(cacheDir, trash, entries, total-limit)
+			return err
 		})
 	})
-	_ = hostfs.WriteFile(filepath.Join(cacheDir, trimmedFile), []byte(took.String())) // or the next trim comes sooner
+	// If this write fails, the next trim only comes sooner.
+	_ = hostfs.WriteFile(filepath.Join(cacheDir, trimmedFile), []byte(took.String()))
 	return freed, errors.Join(err, ctx.Err())
 }
 
+// evictLocked moves unprotected entries to the directory trash: the surplus ones, and the first others until excess
+// bytes are freed. The caller holds the cache's lock exclusively.
+func evictLocked(cacheDir, trash string, entries []entry, excess int64) (freed int64, _ error) {
+	held, err := heldEntriesLocked(cacheDir)
+	if err != nil {
+		return 0, err
+	}
+	useLocks := takenUseLocksLocked(cacheDir)
+	for i, e := range entries {
+		fits := freed >= excess && !e.isSurplus
+		if fits || held[e.path] || useLocks[useLockPath(cacheDir, e.path)] {
+			continue
+		}
+		if os.Rename(e.path, filepath.Join(trash, strconv.Itoa(i))) == nil {
+			freed += e.size
+			os.Remove(e.path + ".lock")
+		}
+	}
+	return freed, nil
+}
+
+// measure returns the entries of every kind, and their total size.
 func measure(ctx context.Context, cacheDir string) (all []entry, total int64) {
 	for _, k := range kinds {
 		entries := k.list(ctx, cacheDir)
 		slices.SortFunc(entries, func(a, b entry) int { return b.used.Compare(a.used) })
 		for i, e := range entries {
-			e.isSurplus = k.most > 0 && i >= k.most
+			e.isSurplus = k.maxKept > 0 && i >= k.maxKept
 			all = append(all, e)
 			total += e.size
 		}
@@ -125,10 +140,12 @@ func measure(ctx context.Context, cacheDir string) (all []entry, total int64) {
 	return all, total
 }
 
+// list returns the entries of kind k, without lock files and unfinished files.
 func (k kind) list(ctx context.Context, cacheDir string) (entries []entry) {
 	names, _ := fs.Glob(os.DirFS(cacheDir), k.pattern) // the patterns are valid
 	for _, name := range names {
-		if strings.HasSuffix(name, ".lock") || strings.HasSuffix(name, ".tmp") || strings.Contains(name, hostfs.DraftMark) {
+		isUnfinished := strings.HasSuffix(name, ".tmp") || strings.Contains(name, hostfs.DraftMark)
+		if isUnfinished || strings.HasSuffix(name, ".lock") {
 			continue
 		}
 		path := filepath.Join(cacheDir, name)
@@ -136,8 +153,8 @@ func (k kind) list(ctx context.Context, cacheDir string) (entries []entry) {
 		if err != nil {
 			continue
 		}
-		e := entry{path: path, used: info.ModTime(), size: max(DiskUsage(ctx, path), leastSize)}
-		if lock, err := os.Stat(useLockOf(cacheDir, path)); err == nil {
+		e := entry{path: path, used: info.ModTime(), size: max(DiskUsage(ctx, path), minEntrySize)}
+		if lock, err := os.Stat(useLockPath(cacheDir, path)); err == nil {
 			e.used = lock.ModTime()
 		}
 		entries = append(entries, e)

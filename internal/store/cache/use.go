@@ -11,33 +11,34 @@ import (
 	"github.com/gofrs/flock"
 )
 
-// usesDir has a lock for each agent and kernel. Its time is the entry's last use, since a probe's
-// verdict depends on the time of the entry itself.
+// usesDir has a use lock for each agent and kernel. The lock file's time is the entry's last use. The entry's own
+// time must not change, since the cached result of a probe depends on it.
 const usesDir = "uses"
 
-// inUse has this process's locks, by path. They end with the process.
+// inUse has this process's use locks, by path, which last until the process ends. The mutex guards locks.
 var inUse = struct {
 	sync.Mutex
 	locks map[string]*flock.Flock
 }{locks: map[string]*flock.Flock{}}
 
-func useLockOf(cacheDir, entry string) string {
+// useLockPath returns the path of the use lock of entry.
+func useLockPath(cacheDir, entry string) string {
 	name := filepath.Base(filepath.Dir(entry)) + "-" + filepath.Base(entry)
 	return filepath.Join(cacheDir, usesDir, name)
 }
 
-// Use keeps an agent or a kernel for as long as this process lives, since an engine remembers its
-// path from the probe on. Like [Hold], it comes before the look at whether the entry exists.
+// Use protects an agent or a kernel for as long as this process lives, since an engine remembers the entry's path
+// once it has probed the host. As with [Hold], call Use before checking whether the entry exists.
 func Use(cacheDir, entry string) error {
 	if err := os.MkdirAll(filepath.Join(cacheDir, usesDir), 0o700); err != nil {
 		return err
 	}
-	// A trim has the cache's lock only for some renames.
-	return locked(context.Background(), cacheDir, (*flock.Flock).TryRLockContext, func() error {
+	// The wait needs no context, since a trim holds the cache's lock only for some renames.
+	return withLock(context.Background(), cacheDir, sharedLock, func() error {
 		inUse.Lock()
 		defer inUse.Unlock()
-		dropDeletedLocks()
-		path := useLockOf(cacheDir, entry)
+		dropDeletedLocksLocked()
+		path := useLockPath(cacheDir, entry)
 		if inUse.locks[path] == nil {
 			lock := flock.New(path)
 			if err := lock.RLock(); err != nil {
@@ -49,8 +50,8 @@ func Use(cacheDir, entry string) error {
 	})
 }
 
-// dropDeletedLocks closes the locks of caches that have been deleted. It needs inUse's mutex.
-func dropDeletedLocks() {
+// dropDeletedLocksLocked closes the use locks of caches that have been deleted. The caller holds inUse's mutex.
+func dropDeletedLocksLocked() {
 	for path, lock := range inUse.locks {
 		held, heldErr := lock.Stat()
 		current, err := os.Stat(path)
@@ -61,14 +62,14 @@ func dropDeletedLocks() {
 	}
 }
 
-// used returns the locks that live processes have, and removes those of entries that have gone. It
-// needs the cache's lock to itself.
-func used(cacheDir string) map[string]bool {
+// takenUseLocksLocked returns the paths of the use locks that live processes hold, and removes the free locks of
+// entries that are gone. The caller holds the cache's lock exclusively.
+func takenUseLocksLocked(cacheDir string) map[string]bool {
 	all := map[string]bool{}
 	files, _ := os.ReadDir(filepath.Join(cacheDir, usesDir)) // there may be none yet
 	for _, file := range files {
 		lock := flock.New(filepath.Join(cacheDir, usesDir, file.Name()))
-		isFree, _ := lock.TryLock() // one that cannot be tried counts as taken
+		isFree, _ := lock.TryLock() // a lock that cannot be tried counts as taken
 		lock.Close()
 		if !isFree {
 			all[lock.Path()] = true

@@ -21,7 +21,7 @@ func TestTrimKeepsTheAgentsAndKernelsInUseAndTheNewest(t *testing.T) {
 		}
 		oldest := filepath.Join(dir, "a")
 		require.NoError(t, Use(cacheDir, oldest))
-		require.NoError(t, os.Chtimes(useLockOf(cacheDir, oldest), time.Time{}, time.Unix(1, 0)))
+		require.NoError(t, os.Chtimes(useLockPath(cacheDir, oldest), time.Time{}, time.Unix(1, 0)))
 		left := func(limit int64) (names string) {
 			_, err := Trim(t.Context(), cacheDir, limit)
 			require.NoError(t, err)
@@ -37,7 +37,7 @@ func TestTrimKeepsTheAgentsAndKernelsInUseAndTheNewest(t *testing.T) {
 		assert.False(t, IsDue(cacheDir))
 		assert.Equal(t, "a", left(1))
 
-		require.NoError(t, inUse.locks[useLockOf(cacheDir, oldest)].Close(), "as when its process ends")
+		require.NoError(t, inUse.locks[useLockPath(cacheDir, oldest)].Close(), "as when its process ends")
 		assert.Empty(t, left(1))
 	}
 }

@@ -18,14 +18,14 @@ import (
 // Pushes and collections share a bucket that has no locks and no conditional writes. Each side writes
 // a notice of the bundles that it is about to touch, and only then reads the other side's notices:
 //
-//   - A push announces the bundles that it may reuse, and then reuses none that is condemned or gone.
-//     It withdraws its announcement once its cover is written.
-//   - A collection condemns the bundles that it means to delete, and then deletes none that an
-//     announcement or a cover names. It withdraws its notice once those are gone.
+//   - A push writes an announcement of the bundles that it may reuse, and then reuses none that is condemned or gone.
+//     The push deletes its announcement once its cover is written.
+//   - A collection writes a condemnation of the bundles that it means to delete, and then deletes none that an
+//     announcement or a cover names. The collection deletes its condemnation once the bundles are gone.
 //
 // Whichever notice is written second, its writer sees the first. So no clock decides what is safe.
-// A clock decides only when the announcement of a push that may have died is deleted. A push that is
-// alive notices that, and starts again.
+// A clock decides only when to delete the announcement of a push that may have died. If that push is
+// in fact alive, it finds its announcement gone, and starts again.
 const (
 	remotePushes    = "pushes/"
 	remoteCondemned = "condemned/"
@@ -39,20 +39,22 @@ const (
 )
 
 var (
-	// announcementName has the push's id, and the time in seconds.
+	// announcementName captures the push's id, and the time of writing in seconds.
 	announcementName = regexp.MustCompile(`^pushes/([a-z2-7]{10})-([0-9]{12})$`)
 	condemnationName = regexp.MustCompile(`^condemned/[a-z2-7]{16}$`)
 
-	errGivenUp = errors.New("a collection of the remote store took this push for dead; check this machine's clock")
+	errPushExpired = errors.New("a collection of the remote store took this push for dead; check this machine's clock")
 )
 
-// A notice names its own place, so that a store cannot pass one for another.
+// A notice is a stored announcement or condemnation. Place is the notice's own name, so that a hostile bucket cannot
+// return one notice for another.
 type notice struct {
 	Version int      `json:"version"`
 	Place   string   `json:"place"`
 	Bundles []string `json:"bundles"`
 }
 
+// putNotice writes a notice that lists bundles under name.
 func (b bucket) putNotice(ctx context.Context, name string, bundles []string) error {
 	text, err := json.Marshal(notice{Version: noticeVersion, Place: name, Bundles: bundles})
 	if err != nil {
@@ -61,7 +63,7 @@ func (b bucket) putNotice(ctx context.Context, name string, bundles []string) er
 	return b.upload(ctx, name, text)
 }
 
-// getNotice gives an error that matches [fs.ErrNotExist] for one that has been withdrawn.
+// getNotice returns the bundles in the notice name. If the notice was deleted, the error matches [fs.ErrNotExist].
 func (b bucket) getNotice(ctx context.Context, name string) (bundles []string, _ error) {
 	text, err := b.download(ctx, name)
 	if err != nil {
@@ -72,13 +74,14 @@ func (b bucket) getNotice(ctx context.Context, name string) (bundles []string, _
 	if err := decodeVersioned(what, text, noticeVersion, &n); err != nil {
 		return nil, err
 	}
-	if n.Place != name || slices.ContainsFunc(n.Bundles, isNoBundle) {
+	if n.Place != name || slices.ContainsFunc(n.Bundles, isNotBundleName) {
 		return nil, objects.Corrupt("%s is malformed", what)
 	}
 	return n.Bundles, nil
 }
 
-// listMatching refuses a name that it does not know, since that may be a later release's way to need a bundle.
+// listMatching returns the names in dir that match pattern. Any other name is an error, since it may be a later
+// release's way to protect a bundle.
 func (b bucket) listMatching(ctx context.Context, dir string, pattern *regexp.Regexp) (found []string, _ error) {
 	names, err := b.listAll(ctx, dir)
 	if err != nil {
@@ -88,46 +91,48 @@ func (b bucket) listMatching(ctx context.Context, dir string, pattern *regexp.Re
 		switch {
 		case pattern.MatchString(name):
 			found = append(found, name)
-		case name != dir && !strings.Contains(name, "."): // which the store's own markers and drafts have
-			return nil, fmt.Errorf("the remote store has %.200q, which this release does not know; upgrade: %w",
-				name, errors.ErrUnsupported)
+		case name != dir && !strings.Contains(name, "."): // a driver's own markers and temporary files have a dot
+			return nil, fmt.Errorf("%w: the remote store has %.200q, which this release does not know; upgrade",
+				errors.ErrUnsupported, name)
 		}
 	}
 	return found, nil
 }
 
-// parseAnnouncement takes a name that matches announcementName.
+// parseAnnouncement returns the parts of name, which must match announcementName.
 func parseAnnouncement(name string) (pushID string, written time.Time) {
 	parts := announcementName.FindStringSubmatch(name)
-	seconds, _ := strconv.ParseInt(parts[2], 10, 64) // it has 12 digits
+	seconds, _ := strconv.ParseInt(parts[2], 10, 64) // the pattern allows only 12 digits
 	return parts[1], time.Unix(seconds, 0)
 }
 
-// An announcement keeps a push's bundles from collection: those that it lists, and those whose names
-// start with its id.
+// An announcement protects a push's bundles from collection: the bundles in reusable, and the new bundles, whose
+// names start with id.
 type announcement struct {
 	to       bucket
 	id       string
 	reusable []string
-	// copies are the names that it has been written under, oldest first. No name is written twice,
-	// so the oldest is there only if no collection has given the push up.
+	// copies are the names that the announcement has been written under, oldest first. No name is written twice,
+	// so the oldest copy exists only if no collection has expired the push.
 	copies  []string
 	written time.Time
 }
 
+// announce writes the announcement of a new push that may reuse the given bundles.
 func announce(ctx context.Context, to bucket, reusable []string) (*announcement, error) {
 	a := &announcement{to: to, id: randomName()[:pushIDLength], reusable: reusable}
 	return a, a.write(ctx)
 }
 
+// write stores a new copy of the announcement, under the current time.
 func (a *announcement) write(ctx context.Context) error {
-	a.written = time.Now().Round(0) // the wall clock counts the time that a machine sleeps
+	a.written = time.Now().Round(0) // unlike the monotonic clock, the wall clock runs while a machine sleeps
 	name := fmt.Sprintf("%s%s-%012d", remotePushes, a.id, a.written.Unix())
 	a.copies = append(a.copies, name)
 	return a.to.putNotice(ctx, name, a.reusable)
 }
 
-// renew does nothing until announcementRenewal has passed.
+// renew writes and confirms a new copy, once announcementRenewal has passed since the last.
 func (a *announcement) renew(ctx context.Context) error {
 	if time.Since(a.written) < announcementRenewal {
 		return nil
@@ -138,23 +143,23 @@ func (a *announcement) renew(ctx context.Context) error {
 	return a.confirm(ctx)
 }
 
-// confirm fails with errGivenUp unless the announcement has stood all along.
+// confirm fails with errPushExpired unless the announcement has been in the bucket without a break.
 func (a *announcement) confirm(ctx context.Context) error {
 	_, err := a.to.getNotice(ctx, a.copies[0])
 	if errors.Is(err, fs.ErrNotExist) {
-		return errGivenUp
+		return errPushExpired
 	}
 	return err
 }
 
-// withdraw ignores a failure, since what stays expires.
+// withdraw deletes the announcement. It ignores a failure, since a copy that stays will expire.
 func (a *announcement) withdraw(ctx context.Context) {
 	for _, name := range a.copies {
 		_ = a.to.delete(ctx, name)
 	}
 }
 
-// condemnations returns the bundles in each collection's notice, by the notice's name.
+// condemnations returns the bundles in each condemnation, by the condemnation's name.
 func (b bucket) condemnations(ctx context.Context) (map[string][]string, error) {
 	names, err := b.listMatching(ctx, remoteCondemned, condemnationName)
 	if err != nil {
@@ -163,7 +168,7 @@ func (b bucket) condemnations(ctx context.Context) (map[string][]string, error) 
 	all := map[string][]string{}
 	for _, name := range names {
 		bundles, err := b.getNotice(ctx, name)
-		if errors.Is(err, fs.ErrNotExist) { // its deletions are over, and a later listing shows them
+		if errors.Is(err, fs.ErrNotExist) { // that collection has finished, and a later listing shows what it deleted
 			continue
 		}
 		if err != nil {

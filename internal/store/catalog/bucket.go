@@ -16,26 +16,28 @@ import (
 )
 
 const (
-	// remoteFormat is all that is not encrypted, so that it reads the same under any key.
+	// remoteFormat is the only file in a bucket that is not encrypted, so that it can be read under any key.
 	remoteFormat            = "format"
 	bucketFormat formatLine = "sandbox bucket"
 
-	// The pauses come to over a second, which is how long some stores refuse a second write of a name.
-	attempts   = 4
-	firstPause = 150 * time.Millisecond
-	// maxSilence ends an attempt. A write shows no progress, so it has more time for its size.
-	maxSilence = 30 * time.Second
-	slowUpload = 128 << 10 // bytes a second
+	// maxAttempts and firstPause govern the retries of a call. The pauses double, and add up to over a second, which
+	// is how long some object stores refuse a second write of a name.
+	maxAttempts = 4
+	firstPause  = 150 * time.Millisecond
+	// stallTimeout ends an attempt that shows no progress. An upload shows none until it ends, so it also gets the
+	// time that its size takes at slowUpload.
+	stallTimeout = 30 * time.Second
+	slowUpload   = 128 << 10 // bytes a second
 
 	maxDownload = bundleSize + 2*objects.MaxSize
 
-	// nameLetters are all that the names in a bucket are made of, in order.
+	// nameLetters are all the characters that names in a bucket are made of, sorted.
 	nameLetters = "!-./0123456789_abcdefghijklmnopqrstuvwxyz"
-	// longestDividedPrefix ends the division of a listing that never gets shorter.
+	// longestDividedPrefix stops listAll from dividing a listing that never gets shorter.
 	longestDividedPrefix = 200
 )
 
-// Remote is snapshot.Remote.
+// Remote has the methods of snapshot.Remote, which documents them.
 type Remote interface {
 	Get(ctx context.Context, name string) (io.ReadCloser, error)
 	Put(ctx context.Context, name string, data []byte) error
@@ -43,7 +45,8 @@ type Remote interface {
 	Delete(ctx context.Context, name string) error
 }
 
-// A bucket is a remote whose contents are encrypted, and whose calls are repeated if they fail or stall.
+// A bucket wraps a Remote. It retries calls that fail or stall, and its upload and download methods encrypt and
+// decrypt with the catalog's master key.
 type bucket struct {
 	remote  Remote
 	catalog *Catalog
@@ -57,16 +60,14 @@ func isFinal(err error) bool {
 	return slices.ContainsFunc(final, func(kind error) bool { return errors.Is(err, kind) })
 }
 
-// insist gives call a timer that ends the attempt, and that call may put off.
-func insist(ctx context.Context, call func(context.Context, *time.Timer) error) error {
+// A remoteCall is one attempt at a request. Its context ends when watchdog fires, which the call may postpone.
+type remoteCall func(ctx context.Context, watchdog *time.Timer) error
+
+// withRetries repeats call until it succeeds, fails in a way that is final, or has had maxAttempts.
+func withRetries(ctx context.Context, call remoteCall) error {
 	for n := 0; ; n++ {
-		attempt, cancel := context.WithCancel(ctx)
-		watchdog := time.AfterFunc(maxSilence, cancel)
-		err := call(attempt, watchdog)
-		if watchdog.Stop(); err != nil && attempt.Err() != nil && ctx.Err() == nil {
-			err = errStalled
-		}
-		if cancel(); err == nil || isFinal(err) || n == attempts-1 || errors.Is(err, ctx.Err()) {
+		err := attemptOnce(ctx, call)
+		if err == nil || isFinal(err) || n == maxAttempts-1 || errors.Is(err, ctx.Err()) {
 			return err
 		}
 		if pause := firstPause << n; !wake.After(ctx, pause+rand.N(pause/2)) {
@@ -75,8 +76,22 @@ func insist(ctx context.Context, call func(context.Context, *time.Timer) error) 
 	}
 }
 
+// attemptOnce runs call under a watchdog, and returns errStalled if the watchdog ended it.
+func attemptOnce(ctx context.Context, call remoteCall) error {
+	attempt, cancel := context.WithCancel(ctx)
+	defer cancel()
+	watchdog := time.AfterFunc(stallTimeout, cancel)
+	err := call(attempt, watchdog)
+	watchdog.Stop()
+	if err != nil && attempt.Err() != nil && ctx.Err() == nil {
+		return errStalled
+	}
+	return err
+}
+
+// list returns the names that start with prefix, sorted.
 func (b bucket) list(ctx context.Context, prefix string) (names []string, _ error) {
-	err := insist(ctx, func(ctx context.Context, _ *time.Timer) (err error) {
+	err := withRetries(ctx, func(ctx context.Context, _ *time.Timer) (err error) {
 		names, err = b.remote.List(ctx, prefix)
 		return err
 	})
@@ -87,7 +102,7 @@ func (b bucket) list(ctx context.Context, prefix string) (names []string, _ erro
 	return names, nil
 }
 
-// listAll is like list, but divides a listing that is too long for the remote by the next letter of the names.
+// listAll is like list. If the listing is too long for the remote, listAll divides it by the names' next letter.
 func (b bucket) listAll(ctx context.Context, prefix string) ([]string, error) {
 	names, err := b.list(ctx, prefix)
 	if !errors.Is(err, provider.ErrLimit) || len(prefix) >= longestDividedPrefix {
@@ -104,15 +119,17 @@ func (b bucket) listAll(ctx context.Context, prefix string) ([]string, error) {
 	return names, nil
 }
 
+// delete removes name from the bucket. It succeeds if there is no such name.
 func (b bucket) delete(ctx context.Context, name string) error {
-	return insist(ctx, func(ctx context.Context, _ *time.Timer) error { return b.remote.Delete(ctx, name) })
+	return withRetries(ctx, func(ctx context.Context, _ *time.Timer) error { return b.remote.Delete(ctx, name) })
 }
 
+// write stores data under name, without encrypting it.
 func (b bucket) write(ctx context.Context, name string, data []byte) error {
 	extra := time.Duration(len(data)/slowUpload) * time.Second
-	err := insist(ctx, func(ctx context.Context, watchdog *time.Timer) error {
-		watchdog.Reset(maxSilence + extra)
-		extra *= 2 // the line may be slower yet
+	err := withRetries(ctx, func(ctx context.Context, watchdog *time.Timer) error {
+		watchdog.Reset(stallTimeout + extra)
+		extra *= 2 // the connection may be even slower
 		return b.remote.Put(ctx, name, data)
 	})
 	if err != nil {
@@ -121,15 +138,20 @@ func (b bucket) write(ctx context.Context, name string, data []byte) error {
 	return nil
 }
 
-func (b bucket) read(ctx context.Context, name string, decode func(io.Reader) ([]byte, error)) (data []byte, _ error) {
-	err := insist(ctx, func(ctx context.Context, watchdog *time.Timer) error {
+// A decoder turns the body of a download into its result.
+type decoder func(body io.Reader) ([]byte, error)
+
+// read fetches name, and returns what decode makes of it.
+func (b bucket) read(ctx context.Context, name string, decode decoder) (data []byte, _ error) {
+	err := withRetries(ctx, func(ctx context.Context, watchdog *time.Timer) error {
 		r, err := b.remote.Get(ctx, name)
 		if err != nil {
 			return err
 		}
 		defer r.Close()
 		body := &watchedBody{Reader: r, watchdog: watchdog}
-		if data, err = decode(body); body.failure != nil {
+		data, err = decode(body)
+		if body.failure != nil {
 			return body.failure
 		}
 		return err
@@ -140,7 +162,8 @@ func (b bucket) read(ctx context.Context, name string, decode func(io.Reader) ([
 	return data, nil
 }
 
-// A watchedBody keeps a failure of the line, which a decoder would take for damage.
+// A watchedBody is the body of a download. It postpones the watchdog while data arrives, and bounds the size. It
+// keeps a failure of the connection, which a decoder would report as damaged data.
 type watchedBody struct {
 	io.Reader
 	watchdog *time.Timer
@@ -151,17 +174,19 @@ type watchedBody struct {
 func (b *watchedBody) Read(p []byte) (int, error) {
 	n, err := b.Reader.Read(p)
 	if n > 0 {
-		b.watchdog.Reset(maxSilence)
+		b.watchdog.Reset(stallTimeout)
 	}
-	if b.size += int64(n); b.size > maxDownload {
-		err = fmt.Errorf("%w: it is larger than %d MiB", provider.ErrLimit, maxDownload>>20)
+	b.size += int64(n)
+	if b.size > maxDownload {
+		err = fmt.Errorf("%w: the file is larger than %d MiB", provider.ErrLimit, maxDownload>>20)
 	}
-	if err != nil && err != io.EOF { //nolint:errorlint // a wrapped one is a line that was cut
+	if err != nil && err != io.EOF { //nolint:errorlint // a wrapped EOF is a connection that was cut
 		b.failure = err
 	}
 	return n, err
 }
 
+// upload encrypts plain, and stores it under name.
 func (b bucket) upload(ctx context.Context, name string, plain []byte) error {
 	sealed, err := b.catalog.encrypt(plain)
 	if err != nil {
@@ -170,6 +195,7 @@ func (b bucket) upload(ctx context.Context, name string, plain []byte) error {
 	return b.write(ctx, name, sealed)
 }
 
+// download fetches name, and decrypts it.
 func (b bucket) download(ctx context.Context, name string) ([]byte, error) {
 	master, err := b.catalog.masterKey()
 	if err != nil {
@@ -178,9 +204,12 @@ func (b bucket) download(ctx context.Context, name string) ([]byte, error) {
 	return b.read(ctx, name, func(r io.Reader) ([]byte, error) { return decrypt(r, master) })
 }
 
-// checkFormat refuses a bucket that a later release has laid out. The version of one that is not marked is zero.
+// checkFormat returns the version of the bucket's format, or zero for a bucket without one. It refuses a format of a
+// later release.
 func (b bucket) checkFormat(ctx context.Context) (version int, _ error) {
-	line, err := b.read(ctx, remoteFormat, func(r io.Reader) ([]byte, error) { return io.ReadAll(io.LimitReader(r, 256)) })
+	line, err := b.read(ctx, remoteFormat, func(r io.Reader) ([]byte, error) {
+		return io.ReadAll(io.LimitReader(r, 256))
+	})
 	if err != nil {
 		return 0, ignoreAbsent(err)
 	}
@@ -188,8 +217,8 @@ func (b bucket) checkFormat(ctx context.Context) (version int, _ error) {
 	return bucketFormat.version(string(line)), err
 }
 
-// claim is checkFormat for a writer, which marks a new bucket.
-func (b bucket) claim(ctx context.Context) error {
+// prepareToWrite checks the bucket's format, and writes the format file if the bucket is new.
+func (b bucket) prepareToWrite(ctx context.Context) error {
 	if version, err := b.checkFormat(ctx); version != 0 || err != nil {
 		return err
 	}

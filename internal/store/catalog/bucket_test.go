@@ -142,7 +142,8 @@ func TestACallThatFailsOrStallsIsMadeAgain(t *testing.T) {
 					if failed["body"] {
 						return r
 					}
-					return io.MultiReader(io.LimitReader(r, 300), readerFunc(func([]byte) (int, error) { return 0, once(ctx, "body", "") }))
+					failing := readerFunc(func([]byte) (int, error) { return 0, once(ctx, "body", "") })
+					return io.MultiReader(io.LimitReader(r, 300), failing)
 				}
 				b, plain := bucket{remote, newCatalog(t)}, make([]byte, 1000)
 				require.NoError(t, b.upload(ctx, "name", plain))
@@ -164,7 +165,7 @@ func TestAttemptsComeToAnEnd(t *testing.T) {
 		require.NoError(t, b.upload(ctx, "slow", make([]byte, 1000)))
 		remote.body = func(ctx context.Context, r io.Reader) io.Reader {
 			return readerFunc(func(p []byte) (int, error) {
-				if time.Sleep(maxSilence / 2); ctx.Err() != nil {
+				if time.Sleep(stallTimeout / 2); ctx.Err() != nil {
 					return 0, ctx.Err()
 				}
 				return iotest.OneByteReader(r).Read(p)
@@ -200,7 +201,8 @@ func TestAttemptsComeToAnEnd(t *testing.T) {
 func hold(t *testing.T, c *Catalog, remote Remote, onLost func(*Claim, error)) (*Claim, error) {
 	claim, err := c.Take(Volume, "data")
 	require.NoError(t, err)
-	return claim, c.Share(t.Context(), claim, Sharing{Remote: remote, Namespace: "default", LeaseTime: 3 * time.Minute, OnLost: onLost}, true)
+	sharing := Sharing{Remote: remote, Namespace: "default", LeaseTime: 3 * time.Minute, OnLost: onLost}
+	return claim, c.Share(t.Context(), claim, sharing, true)
 }
 
 func TestAListingThatIsWrongIsNoTakeover(t *testing.T) {

@@ -345,7 +345,7 @@ func TestTheFirstReleaseCannotLearnOfACollectableBundle(t *testing.T) {
 	assert.Empty(t, remote.under(remoteLists))
 	assert.Equal(t, "sandbox bucket 1\n", string(remote.files[remoteFormat]))
 	bundle := strings.TrimPrefix(remote.under(remoteBundles)[0], remoteBundles)
-	assert.NotEqual(t, sharedKey.String()+bundle, c.known.underKey(bundle))
+	assert.NotEqual(t, sharedKey.String()+bundle, c.known.checksumName(bundle))
 }
 
 // saveNoise records a snapshot that has a base's files, a new one of its own, and a large one that is rewritten.
@@ -385,7 +385,7 @@ func TestSmallFilesKeepNoSupersededSaveInABucket(t *testing.T) {
 			return tx.Advance(ctx, claim, s, nil)
 		}))
 		require.NoError(t, c.TidyBucket(ctx, remote))
-		assert.Less(t, bytesUnder(remote, remoteBundles), (leastNewBundles+1)*size)
+		assert.Less(t, bytesUnder(remote, remoteBundles), (minNewBundles+1)*size)
 	}
 	assert.LessOrEqual(t, remote.count("put "+remoteCondemned), 8, "not every save collects")
 	require.NoError(t, pullFrom(t, newCatalog(t), s, remote))

@@ -8,49 +8,60 @@ import (
 )
 
 const (
-	// bucketTallyFile is what this store has done to its bucket since that was last collected.
+	// bucketTallyFile is the local file that holds the store's bucketTally.
 	bucketTallyFile = "bucket"
-	// remoteTally says when any machine last collected the bucket by itself.
+	// remoteTally is the bucket's file that holds the lastCollection of any machine.
 	remoteTally = "collected"
 
-	// A bucket is due once this store has sent it leastNewBundles, and half as many as it had names to keep.
-	leastNewBundles = 8
-	// It is due after any write too, once it has rested for leastBucketRest, and for bucketRestFactor
-	// times as long as its last collection took.
-	leastBucketRest  = 5 * time.Minute
-	bucketRestFactor = 100
-	mostBucketRest   = 24 * time.Hour
+	// A bucket is due for collection once this store has made minNewBundles writes to it, and half as many writes as
+	// the last collection kept covers and bundles.
+	minNewBundles = 8
+	// A bucket is also due after any write, once the cooldown has passed. The cooldown is bucketCooldownFactor times as
+	// long as the last collection took, within these two bounds.
+	minBucketCooldown    = 5 * time.Minute
+	bucketCooldownFactor = 100
+	maxBucketCooldown    = 24 * time.Hour
 )
 
-// A lastCollection is that of a bucket.
+// A lastCollection describes the last automatic collection of a bucket.
 type lastCollection struct {
-	Ended time.Time     `json:"ended"`
-	Rest  time.Duration `json:"rest"`
-	Kept  int           `json:"kept"`
+	Ended    time.Time     `json:"ended"`
+	Cooldown time.Duration `json:"rest"`
+	Kept     int           `json:"kept"`
 }
 
-func (l lastCollection) isResting() bool { return time.Since(l.Ended).Abs() < l.Rest }
+// isCoolingDown reports whether the cooldown after the collection is still running.
+func (l lastCollection) isCoolingDown() bool { return time.Since(l.Ended).Abs() < l.Cooldown }
 
-// A bucketTally is only a hint, so an update that another process overwrites does no harm.
+// A bucketTally counts what this store has done to its bucket since the last collection. The tally is only a hint,
+// so no harm is done if another process overwrites an update.
 type bucketTally struct {
 	Last   lastCollection `json:"last"`
 	Failed bool           `json:"failed,omitzero"`
-	// Writes counts the bundles sent and the covers deleted since then.
+	// Writes counts the bundles sent and the covers deleted since the last collection.
 	Writes int `json:"writes"`
-	// Shelf is for a push that draws on no shelf with room, and Shelved counts the bundles sent there.
+	// Shelf takes the bundles of a push that reuses no shelf with room. Shelved counts the bundles sent there.
 	Shelf   string `json:"shelf,omitzero"`
 	Shelved int    `json:"shelved,omitzero"`
 }
 
+// isDue reports whether the bucket should be collected now.
+func (t bucketTally) isDue() bool {
+	hasGrown := !t.Failed && t.Writes >= max(minNewBundles, t.Last.Kept/2)
+	return t.Writes != 0 && (hasGrown || !t.Last.isCoolingDown())
+}
+
+// updateBucketTally reads the tally, applies change, and writes the tally back.
 func (c *Catalog) updateBucketTally(change func(*bucketTally)) {
-	c.tallying.Lock()
-	defer c.tallying.Unlock()
+	c.tallyMu.Lock()
+	defer c.tallyMu.Unlock()
 	var tally bucketTally
 	c.readHint(bucketTallyFile, &tally)
 	change(&tally)
 	c.writeHint(bucketTallyFile, tally)
 }
 
+// countBucketWrite adds one write to the tally.
 func (c *Catalog) countBucketWrite() {
 	c.hasUsedBucket.Store(true)
 	c.updateBucketTally(func(tally *bucketTally) { tally.Writes++ })
@@ -64,19 +75,18 @@ func (c *Catalog) TidyBucket(ctx context.Context, remote Remote) error {
 	}
 	var tally bucketTally
 	c.readHint(bucketTallyFile, &tally)
-	hasGrown := func() bool { return !tally.Failed && tally.Writes >= max(leastNewBundles, tally.Last.Kept/2) }
-	if tally.Writes == 0 || tally.Last.isResting() && !hasGrown() {
+	if !tally.isDue() {
 		return nil
 	}
 
-	// Another machine may have done it. Without that news, each new machine would begin with a collection.
+	// Another machine may have collected the bucket. Without this check, each new machine would begin with a collection.
 	b := bucket{remote, c}
 	began := time.Now()
 	var others lastCollection
 	if text, err := b.download(ctx, remoteTally); err == nil && json.Unmarshal(text, &others) == nil {
 		tally.Last = others
 	}
-	if tally.Last.isResting() && !hasGrown() {
+	if !tally.isDue() {
 		c.updateBucketTally(func(stored *bucketTally) { stored.Last = tally.Last })
 		return nil
 	}
@@ -85,10 +95,11 @@ func (c *Catalog) TidyBucket(ctx context.Context, remote Remote) error {
 	if errors.Is(ctx.Err(), context.Canceled) {
 		return err
 	}
-	rest := min(max(leastBucketRest, bucketRestFactor*time.Since(began)), mostBucketRest)
-	last := lastCollection{Ended: time.Now(), Rest: rest, Kept: collected.kept}
+	cooldown := min(max(minBucketCooldown, bucketCooldownFactor*time.Since(began)), maxBucketCooldown)
+	last := lastCollection{Ended: time.Now(), Cooldown: cooldown, Kept: collected.kept}
 	c.updateBucketTally(func(stored *bucketTally) {
-		stored.Last, stored.Failed = last, err != nil
+		stored.Last = last
+		stored.Failed = err != nil
 		if err == nil {
 			stored.Writes = max(0, stored.Writes-tally.Writes)
 		}

@@ -19,15 +19,15 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// A bucket holds bundles of objects, a list of what is in each, and the snapshots' covers,
-// which name the bundles that they need. Each is written after what it refers to.
+// A bucket holds bundles of objects, a list of the objects in each bundle, and the snapshots' covers,
+// which name the bundles that they need. Each file is written after the files that it refers to.
 //
-// A bundle's name is SHELF/NAME. A push adds to a shelf that its snapshot draws on already, so a few
-// listings show that all it needs is still there, however much else the bucket holds.
+// A bundle's name is SHELF/NAME, so a shelf is a directory of bundles. A push adds to a shelf that its snapshot uses
+// already. A few listings then show that all the snapshot's bundles still exist, however much else the bucket holds.
 //
-// The first release announces no push, so it must never draw on a bundle that a collection may delete.
-// It draws only on bundles whose lists it has found under remoteLists. So a collectable bundle, which
-// its shelf's name shows to be one, has its list under remoteContents. The first release pulls it without.
+// The first release announces no push, so it must never reuse a bundle that a collection may delete. That release
+// reuses only bundles whose lists it has found under remoteLists. So a collectable bundle, which is known by its
+// shelf's name, has its list under remoteContents. The first release can pull such a bundle without the list.
 const (
 	remoteBundles  = "bundles/"
 	remoteLists    = "lists/"
@@ -35,7 +35,7 @@ const (
 	remoteCovers   = "snapshots/"
 
 	bundleSize = 8 << 20
-	// shelfSize leaves room in one page of a listing for pushes at the same time.
+	// shelfSize is how many bundles fill a shelf. It leaves room in one page of a listing for concurrent pushes.
 	shelfSize = 900
 
 	// A collectable shelf's name is collectablePrefix and 8 random letters. On it, a NAME is the id of
@@ -53,16 +53,18 @@ var (
 	collectableShelf = regexp.MustCompile(`^` + collectablePrefix + `[a-z2-7]{8}$`)
 )
 
-func isNoBundle(name string) bool { return !bundleName.MatchString(name) }
+func isNotBundleName(name string) bool { return !bundleName.MatchString(name) }
 
+// randomName returns 16 random digits of base 32.
 func randomName() string { return strings.ToLower(rand.Text()[:16]) }
 
+// newShelf returns a name for a new collectable shelf.
 func newShelf() string { return collectablePrefix + randomName()[len(collectablePrefix):] }
 
-// isCollectable takes a bundle or a shelf.
+// isCollectable reports whether name, a bundle or a shelf, belongs to pushes that announce themselves.
 func isCollectable(name string) bool { return strings.HasPrefix(name, collectablePrefix) }
 
-// listOf is where a bucket has a bundle's list.
+// listOf returns the name of a bundle's list in the bucket.
 func listOf(bundle string) string {
 	if isCollectable(bundle) {
 		return remoteContents + bundle
@@ -70,11 +72,13 @@ func listOf(bundle string) string {
 	return remoteLists + bundle
 }
 
+// newBundleName returns the part of a collectable bundle's name that follows the shelf.
 func newBundleName(pushID string, number, size int) string {
 	const largest = 1<<(5*sizeLength) - 1
 	return pushID + toBase32(number, numberLength) + toBase32(min(size/sizeUnit, largest), sizeLength)
 }
 
+// toBase32 returns the lowest length digits of value.
 func toBase32(value, length int) string {
 	digits := make([]byte, length)
 	for i := length - 1; i >= 0; i-- {
@@ -87,8 +91,8 @@ func toBase32(value, length int) string {
 // pushOf returns the id of the push that sent a collectable bundle.
 func pushOf(bundle string) string { return path.Base(bundle)[:pushIDLength] }
 
-// leastSizeOf returns a bundle's size, rounded down. It is zero for one of the first release.
-func leastSizeOf(bundle string) int64 {
+// minSizeOf returns the size in a bundle's name, which is rounded down. It is zero for the first release's bundles.
+func minSizeOf(bundle string) int64 {
 	if !isCollectable(bundle) {
 		return 0
 	}
@@ -102,7 +106,8 @@ func leastSizeOf(bundle string) int64 {
 // A list is the hashes of a bundle's objects.
 type list []objects.Ref
 
-// encode ends with a sum that covers the name, so that no list passes for another's.
+// encode returns the hashes and then a checksum. The checksum covers the name bundle, so that one bundle's list
+// cannot pass for another's.
 func (l list) encode(bundle string) (data []byte) {
 	for _, ref := range l {
 		data = append(data, ref[:]...)
@@ -111,7 +116,7 @@ func (l list) encode(bundle string) (data []byte) {
 	return append(data, sum[:]...)
 }
 
-// decodeList returns nil for one that is damaged.
+// decodeList is the reverse of encode. It returns nil if data is damaged.
 func decodeList(bundle string, data []byte) (l list) {
 	for rest := data; len(rest) > sha256.Size; rest = rest[sha256.Size:] {
 		l = append(l, objects.Ref(rest))
@@ -122,47 +127,53 @@ func decodeList(bundle string, data []byte) (l list) {
 	return l
 }
 
-// knownBundles are the lists of those that this store has sent or drawn on, in any
-// bucket. They only spare work: a push believes none until its bucket lists the bundle.
+// knownBundles keeps, in dir, the lists of the bundles that this store has sent or fetched, for any bucket. The lists
+// only save work: a push relies on a bundle only once its bucket's listing shows the bundle.
 type knownBundles struct {
 	dir    string
 	master func() (*age.X25519Identity, error)
 
-	mu      sync.Mutex
+	// mu guards indexed and holders.
+	mu sync.Mutex
+	// indexed is the set of bundles whose lists are in holders, which has the bundles that hold each object.
 	indexed map[string]bool
 	holders map[objects.Ref][]string
 }
 
+// path returns the local file of a bundle's list.
 func (k *knownBundles) path(bundle string) string {
 	return filepath.Join(k.dir, strings.Replace(bundle, "/", "-", 1))
 }
 
+// bundleOf is the reverse of path.
 func bundleOf(file os.DirEntry) string { return strings.Replace(file.Name(), "-", "/", 1) }
 
-// underKey is the name for a list's sum, so that a bundle which another master key encrypted is not known.
-func (k *knownBundles) underKey(bundle string) string {
-	if isCollectable(bundle) { // nor is this one to the first release, which may share the store
+// checksumName returns the name that the checksum of a bundle's local list covers. The name includes the master key, so
+// that a bundle which another key encrypted is not known.
+func (k *knownBundles) checksumName(bundle string) string {
+	if isCollectable(bundle) { // the first release may share this store, and must not know a collectable bundle
 		bundle = remoteContents + bundle
 	}
-	if master, err := k.master(); err == nil { // or nothing is pushed anyway
+	if master, err := k.master(); err == nil { // without a key, nothing is pushed anyway
 		return master.String() + bundle
 	}
 	return bundle
 }
 
+// get returns the list of bundle, or nil if the bundle is not known.
 func (k *knownBundles) get(bundle string) list {
-	data, _ := os.ReadFile(k.path(bundle)) // then it is not known
-	return decodeList(k.underKey(bundle), data)
+	data, _ := os.ReadFile(k.path(bundle)) // an unreadable list is not known
+	return decodeList(k.checksumName(bundle), data)
 }
 
-// add does not fail a push for a full disk.
+// add stores the list of bundle. It ignores a failure, so that a full disk does not fail a push.
 func (k *knownBundles) add(bundle string, l list) {
 	if os.MkdirAll(k.dir, 0o700) == nil {
-		_ = hostfs.WriteFile(k.path(bundle), l.encode(k.underKey(bundle)))
+		_ = hostfs.WriteFile(k.path(bundle), l.encode(k.checksumName(bundle)))
 	}
 }
 
-// refresh catches up with all that has been added and pruned, by other processes too.
+// refresh updates the index with the lists that this process and others have added or pruned.
 func (k *knownBundles) refresh() error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
@@ -174,25 +185,28 @@ func (k *knownBundles) refresh() error {
 		}
 	}
 	if k.indexed == nil || kept < len(k.indexed) {
-		k.indexed, k.holders = map[string]bool{}, map[objects.Ref][]string{}
+		k.indexed = map[string]bool{}
+		k.holders = map[objects.Ref][]string{}
 	}
 	for _, file := range files {
 		if bundle := bundleOf(file); !k.indexed[bundle] && bundleName.MatchString(bundle) {
 			for _, ref := range k.get(bundle) {
-				k.indexed[bundle], k.holders[ref] = true, append(k.holders[ref], bundle)
+				k.indexed[bundle] = true
+				k.holders[ref] = append(k.holders[ref], bundle)
 			}
 		}
 	}
 	return ignoreAbsent(err)
 }
 
+// holding returns the known bundles that hold the object ref, as of the last refresh.
 func (k *knownBundles) holding(ref objects.Ref) []string {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	return k.holders[ref]
 }
 
-// prune forgets the bundles that hold nothing live.
+// prune deletes the lists of the bundles that hold no object in live.
 func (k *knownBundles) prune(live map[objects.Ref]bool) error {
 	files, err := os.ReadDir(k.dir)
 	err = ignoreAbsent(err)

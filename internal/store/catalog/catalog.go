@@ -1,6 +1,3 @@
-// Package catalog is a snapshot store's directory: manifests over a forest of
-// trees, their keys, the names that point at them, and the trees that are
-// checked out. Package snapshot shows it to users, and package sandbox fills it.
 package catalog
 
 import (
@@ -36,23 +33,23 @@ const (
 	checkoutsDir = "checkouts"
 )
 
-// These are exported by packages snapshot and sandbox.
+// Public packages export these errors. ErrNotFound and ErrInUse are shared by several of them.
 var (
-	ErrNotFound = errors.New("not found")
-	ErrInUse    = errors.New("in use")
-	ErrWrongKey = errors.New("wrong key")
+	ErrNotFound = errors.New("sandbox: not found")
+	ErrInUse    = errors.New("sandbox: in use")
+	ErrWrongKey = errors.New("snapshot: wrong key")
 )
 
-// Options are those of snapshot.Options that the directory needs.
+// Options configure a catalog. The fields that snapshot.Options also has are documented there.
 type Options struct {
 	Key      string
 	MaxSize  int64
 	Progress func(provider.Progress)
-	// OnChange, if set, is called when a snapshot has been added or deleted. It must not wait.
+	// OnChange, if set, is called when a snapshot has been added or deleted. It must not block.
 	OnChange func()
 }
 
-// A Catalog is safe for concurrent use, by several processes too.
+// A Catalog is one snapshot store. It is safe for concurrent use, and several processes may open the same directory.
 type Catalog struct {
 	dir     string
 	objects *objects.Store
@@ -61,16 +58,18 @@ type Catalog struct {
 	changed func()
 	known   knownBundles
 
-	// tallying guards bucketTallyFile within this process.
-	tallying      sync.Mutex
+	// tallyMu guards bucketTallyFile within this process.
+	tallyMu sync.Mutex
+	// hasUsedBucket says that this Catalog has written to a bucket.
 	hasUsedBucket atomic.Bool
 
+	// mu guards claimed and master.
 	mu      sync.Mutex
 	claimed bool
-	master  *age.X25519Identity // nil until it is needed
+	master  *age.X25519Identity // nil until the master key is needed
 }
 
-// New touches nothing on the disk.
+// New returns the catalog in dir. It touches nothing on the disk.
 func New(dir string, opts Options) (c *Catalog, err error) {
 	if dir, err = filepath.Abs(dir); err != nil {
 		return nil, err
@@ -79,9 +78,11 @@ func New(dir string, opts Options) (c *Catalog, err error) {
 		return nil, fmt.Errorf("the size limit %d is negative", opts.MaxSize)
 	}
 	c = &Catalog{
-		dir: dir, objects: objects.New(filepath.Join(dir, "packs")), report: opts.Progress,
-		known:  knownBundles{dir: filepath.Join(dir, "lists")},
-		limits: merkle.Limits{Entries: maxEntries, Bytes: cmp.Or(opts.MaxSize, defaultMaxSize)},
+		dir:     dir,
+		objects: objects.New(filepath.Join(dir, "packs")),
+		report:  opts.Progress,
+		known:   knownBundles{dir: filepath.Join(dir, "lists")},
+		limits:  merkle.Limits{Entries: maxEntries, Bytes: cmp.Or(opts.MaxSize, defaultMaxSize)},
 	}
 	c.known.master = c.masterKey
 	if c.report == nil {
@@ -97,35 +98,43 @@ func New(dir string, opts Options) (c *Catalog, err error) {
 	return c, err
 }
 
-// Claim makes the directory, and checks that it is a store.
+// Dir returns the catalog's directory.
+func (c *Catalog) Dir() string { return c.dir }
+
+// Claim makes the catalog's directory if need be, and checks that the directory is a snapshot store.
 func (c *Catalog) Claim() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.claimed {
 		return nil
 	}
-	_, err := state.Claim(c.dir, format)
+	if _, err := state.Claim(c.dir, format); err != nil {
+		return err
+	}
 	for _, name := range []string{manifestsDir, headsDir, checkoutsDir} {
-		if err == nil {
-			err = os.MkdirAll(filepath.Join(c.dir, name), 0o700)
+		if err := os.MkdirAll(filepath.Join(c.dir, name), 0o700); err != nil {
+			return err
 		}
 	}
-	c.claimed = err == nil
-	return err
+	c.claimed = true
+	return nil
 }
 
-// A Tx is a time during which nothing is collected.
+// A Tx is a catalog with an open session of its object store. Nothing is collected while a Tx is open.
 type Tx struct {
 	*Catalog
 	merkle.Forest
 }
 
-// Do runs work. Objects that it adds are kept only if it commits.
+// Do runs work in a Tx. The objects that work adds are kept only if it commits them.
 func (c *Catalog) Do(ctx context.Context, work func(*Tx) error) error {
 	return c.within(ctx, c.objects.Begin, work)
 }
 
-func (c *Catalog) within(ctx context.Context, begin func(context.Context) (*objects.Session, error), work func(*Tx) error) error {
+// within is like Do, with a session that begin starts.
+func (c *Catalog) within(
+	ctx context.Context, begin func(context.Context) (*objects.Session, error), work func(*Tx) error,
+) error {
 	if err := c.Claim(); err != nil {
 		return err
 	}

@@ -47,7 +47,8 @@ func TestMemoryIsSealedUnderItsOwnKey(t *testing.T) {
 	c, err := New(dir, Options{})
 	require.NoError(t, err)
 	image := func(w provider.TreeWriter) error {
-		return errors.Join(w.Entry(provider.Entry{Path: ".", Mode: fs.ModeDir}), w.Entry(provider.Entry{Path: "pages"}), w.Data([]byte(value)))
+		return errors.Join(w.Entry(provider.Entry{Path: ".", Mode: fs.ModeDir}), w.Entry(provider.Entry{Path: "pages"}),
+			w.Data([]byte(value)))
 	}
 	require.NoError(t, c.Do(t.Context(), func(tx *Tx) error {
 		var taken []Snapshot
@@ -55,7 +56,8 @@ func TestMemoryIsSealedUnderItsOwnKey(t *testing.T) {
 		for range 2 {
 			sealed, key, err := tx.Seal(map[string]func(provider.TreeWriter) error{MemoryPart: image})
 			require.NoError(t, err)
-			s, err := tx.Record(Manifest{Kind: provider.Memory, Memory: &Memory{Sealed: sealed}}, &Secrets{Key: key, Engine: []byte(value)})
+			s, err := tx.Record(Manifest{Kind: provider.Memory, Memory: &Memory{Sealed: sealed}},
+				&Secrets{Key: key, Engine: []byte(value)})
 			require.NoError(t, err)
 			taken, keys = append(taken, s), append(keys, key)
 		}
@@ -98,7 +100,8 @@ func TestNamesStayApartWhereCaseIsIgnored(t *testing.T) {
 func FuzzGuestStream(f *testing.F) {
 	var seed bytes.Buffer
 	require.NoError(f, tree.Encode(&seed, func(w provider.TreeWriter) error {
-		return errors.Join(w.Entry(provider.Entry{Path: ".", Mode: fs.ModeDir}), w.Entry(provider.Entry{Path: "d", Mode: fs.ModeDir, Opaque: true}),
+		return errors.Join(w.Entry(provider.Entry{Path: ".", Mode: fs.ModeDir}),
+			w.Entry(provider.Entry{Path: "d", Mode: fs.ModeDir, Opaque: true}),
 			w.Entry(provider.Entry{Path: "d/f"}), w.Data([]byte("x")), w.Hole(9),
 			w.Entry(provider.Entry{Path: "l", SameAs: "d/f"}), w.Entry(provider.Entry{Path: "gone", Removed: true}))
 	}))

@@ -9,16 +9,17 @@ import (
 	"strings"
 )
 
-// savePrefix starts the name of a mark in a shared name's directory, which the id of a save ends. The mark
-// is written before the save's cover and deleted after it. So the name's next holder finds each cover
-// that is superseded, whoever died when. The dot has the first release pass over the mark.
+// savePrefix, followed by the id of a save, names a mark in a shared name's directory. The mark is written before
+// the save's cover, and deleted after the cover. So the name's next holder can find every superseded cover, whenever
+// an earlier holder died. The dot makes the first release ignore the mark.
 const savePrefix = "save."
 
+// markSave writes the mark of the save id.
 func (l *lease) markSave(ctx context.Context, id string) error {
 	return l.bucket.upload(ctx, l.dir+savePrefix+id, nil)
 }
 
-// markedSaves lists the name's saves that may have covers.
+// markedSaves lists the name's saves that have a mark, and so may have a cover.
 func (l *lease) markedSaves(ctx context.Context) (ids []string, _ error) {
 	names, err := l.bucket.list(ctx, l.dir+savePrefix)
 	for _, name := range names {
@@ -29,8 +30,8 @@ func (l *lease) markedSaves(ctx context.Context) (ids []string, _ error) {
 	return ids, err
 }
 
-// dropSaves deletes the covers of saves that are no longer the name's, with the keys to their memory,
-// unless they are pinned here. After a failure the mark stays, for the name's next save.
+// dropSaves deletes the marks and covers of superseded saves, and so the bucket's copy of the keys to their memory.
+// A save that is pinned in this store keeps its cover. After a failure the mark stays, so the next save tries again.
 func (t *Tx) dropSaves(ctx context.Context, l *lease, ids []string) {
 	for _, id := range slices.Compact(slices.Sorted(slices.Values(ids))) {
 		if _, pinned := t.Standing(id); !pinned && l.bucket.deleteCover(ctx, id) != nil {
@@ -40,6 +41,7 @@ func (t *Tx) dropSaves(ctx context.Context, l *lease, ids []string) {
 	}
 }
 
+// deleteCover deletes the cover of the snapshot id.
 func (b bucket) deleteCover(ctx context.Context, id string) error {
 	if err := b.delete(ctx, remoteCovers+id); err != nil {
 		return fmt.Errorf("delete %s: %w", remoteCovers+id, err)
@@ -48,7 +50,8 @@ func (b bucket) deleteCover(ctx context.Context, id string) error {
 	return nil
 }
 
-// RemoveFromBucket deletes a snapshot's cover, unless it is a shared name's save. Its bundles wait for a collection.
+// RemoveFromBucket deletes a snapshot's cover, unless the snapshot is a shared name's save. The snapshot's bundles
+// stay until a collection.
 func (c *Catalog) RemoveFromBucket(ctx context.Context, id string, remote Remote) error {
 	if !IsID(id) {
 		return fmt.Errorf("%w; a remote store needs the whole id", NotFound(id))
@@ -62,7 +65,7 @@ func (c *Catalog) RemoveFromBucket(ctx context.Context, id string, remote Remote
 		return err
 	}
 	if !slices.Contains(covers, remoteCovers+id) {
-		return fmt.Errorf("%w in the remote store", NotFound(id))
+		return notFoundInBucket(id)
 	}
 	if err := b.checkUnnamed(ctx, id); err != nil {
 		return err
@@ -70,10 +73,15 @@ func (c *Catalog) RemoveFromBucket(ctx context.Context, id string, remote Remote
 	return b.deleteCover(ctx, id)
 }
 
-// checkUnnamed fails with ErrInUse if a shared name has the snapshot, or is about to.
+// notFoundInBucket is the error for an id that has no cover in the bucket.
+func notFoundInBucket(id string) error {
+	return fmt.Errorf("%w in the remote store: snapshot %.64q", ErrNotFound, id)
+}
+
+// checkUnnamed fails with ErrInUse if the snapshot id is a shared name's save, or is about to become one.
 func (b bucket) checkUnnamed(ctx context.Context, id string) error {
 	inUse := func(name string) error {
-		return fmt.Errorf("snapshot %.12s is %w as a save of %s; remove that", id, ErrInUse, path.Dir(name))
+		return fmt.Errorf("%w: snapshot %.12s is a save of %s; remove that", ErrInUse, id, path.Dir(name))
 	}
 	names, err := b.listAll(ctx, remoteNames)
 	if err != nil {
@@ -88,8 +96,8 @@ func (b bucket) checkUnnamed(ctx context.Context, id string) error {
 			heads = append(heads, name)
 		}
 	}
-	// The first release leaves no marks.
-	return sideBySide(heads, func(name string) error {
+	// The first release writes no marks, so the heads must be read too.
+	return inParallel(heads, func(name string) error {
 		e, _ := parseEntry(path.Base(name))
 		l := lease{bucket: b, dir: path.Dir(name) + "/"}
 		head, err := l.lastHead(ctx, []entry{e})

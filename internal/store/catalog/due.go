@@ -14,46 +14,50 @@ import (
 )
 
 const (
-	// tallyFile says what the last collection left, so that any process can tell when the next is worth its cost.
+	// tallyFile holds the tally, by which any process can tell when the next collection is worth its cost.
 	tallyFile = "collected"
-	// collectingLock lets one process at a time wait for an automatic collection.
+	// collectingLock lets only one process at a time run an automatic collection.
 	collectingLock = "collecting.lock"
 
-	// A store is due when it has grown by half, and by at least leastGrowth. So the time that goes into
-	// collections is in proportion to the bytes that are written.
-	leastGrowth = 8 << 20
-	// It is due too with so many more packs, each of which slows the first read of every process, or checkouts.
-	mostNewPacks     = 128
-	mostNewCheckouts = 3
-	// restFactor keeps the collections that no growth pays for to a tenth of the time.
-	restFactor = 10
+	// A store is due for collection when it has grown by half, and by at least minGrowth. So the time that
+	// collections take is in proportion to the bytes that are written.
+	minGrowth = 8 << 20
+	// A store is also due with this many new packs, each of which slows the first read of every process, or with this
+	// many new checkouts.
+	maxNewPacks     = 128
+	maxNewCheckouts = 3
+	// cooldownFactor keeps the collections that are not due to growth to a tenth of the time.
+	cooldownFactor = 10
 )
 
-// A census is what a listing of the store's directories shows.
-type census struct {
+// An inventory counts the contents of a store, from listings of its directories.
+type inventory struct {
 	Bytes     int64 `json:"bytes"`
 	Packs     int   `json:"packs"`
 	Snapshots int   `json:"snapshots"`
 	Checkouts int   `json:"checkouts"`
 }
 
-// A tally is only a hint, so one that is missing or unreadable counts as zero.
+// A tally describes the last collection. It is only a hint, so a missing or unreadable tally counts as zero.
 type tally struct {
-	Left census `json:"left"`
-	// Ended is when the last attempt did, and Rest how long the next should wait.
-	Ended  time.Time     `json:"ended"`
-	Rest   time.Duration `json:"rest"`
-	Failed bool          `json:"failed,omitzero"`
+	// Left is what the last successful collection left in the store.
+	Left inventory `json:"left"`
+	// Ended is when the last attempt ended, and Cooldown is how long the next should wait.
+	Ended    time.Time     `json:"ended"`
+	Cooldown time.Duration `json:"rest"`
+	Failed   bool          `json:"failed,omitzero"`
 }
 
-func (c *Catalog) takeCensus() census {
-	var now census
+// takeInventory counts what the store holds now.
+func (c *Catalog) takeInventory() inventory {
+	var now inventory
 	now.Packs, now.Bytes = c.objects.Size()
 	now.Snapshots = countFiles(filepath.Join(c.dir, manifestsDir), manifestSuffix)
 	now.Checkouts = countFiles(filepath.Join(c.dir, checkoutsDir), lockSuffix)
 	return now
 }
 
+// countFiles counts the names in dir that end in suffix.
 func countFiles(dir, suffix string) (count int) {
 	entries, _ := os.ReadDir(dir) // the store may not have been made yet
 	for _, entry := range entries {
@@ -64,42 +68,42 @@ func countFiles(dir, suffix string) (count int) {
 	return count
 }
 
+// readHint decodes the JSON in the store's file name. If the file is missing or malformed, into stays as it is.
 func (c *Catalog) readHint(name string, into any) {
-	text, _ := os.ReadFile(filepath.Join(c.dir, name)) // there may be none
-	_ = json.Unmarshal(text, into)                     // it then stays zero
+	text, _ := os.ReadFile(filepath.Join(c.dir, name))
+	_ = json.Unmarshal(text, into)
 }
 
-// writeHint ignores a failure, which only makes the next collection come sooner.
+// writeHint is the reverse of readHint. It ignores a failure, which only makes the next collection come sooner.
 func (c *Catalog) writeHint(name string, value any) {
 	if text, err := json.Marshal(value); err == nil {
 		_ = hostfs.WriteFile(filepath.Join(c.dir, name), text)
 	}
 }
 
-// IsDue reports whether enough has changed since the last collection to pay for another. It reads no object.
+// IsDue reports whether enough has changed since the last collection to justify another. It reads no object.
 func (c *Catalog) IsDue() bool {
 	var last tally
 	c.readHint(tallyFile, &last)
-	isResting := time.Since(last.Ended).Abs() < last.Rest
-	if isResting && last.Failed {
+	isCoolingDown := time.Since(last.Ended).Abs() < last.Cooldown
+	if isCoolingDown && last.Failed {
 		return false
 	}
-	now := c.takeCensus()
-	if now.Bytes-last.Left.Bytes >= max(leastGrowth, last.Left.Bytes/2) {
+	now := c.takeInventory()
+	if now.Bytes-last.Left.Bytes >= max(minGrowth, last.Left.Bytes/2) {
 		return true
 	}
-	if isResting {
+	if isCoolingDown {
 		return false
 	}
-	return now.Packs-last.Left.Packs >= mostNewPacks ||
-		now.Checkouts-last.Left.Checkouts >= mostNewCheckouts ||
+	return now.Packs-last.Left.Packs >= maxNewPacks ||
+		now.Checkouts-last.Left.Checkouts >= maxNewCheckouts ||
 		now.Snapshots < last.Left.Snapshots
 }
 
-// Tidy is the collection that a manager makes by itself. It waits at most patience for the saves and
-// reads in progress, and does not rewrite a pack for a little garbage. If another process is at the
-// same work, it does nothing.
-func (c *Catalog) Tidy(ctx context.Context, before time.Time, patience time.Duration) error {
+// Tidy is the automatic form of Collect. It waits at most maxWait for the saves and reads in progress, and does not
+// rewrite a pack that has little garbage. If another process is running Tidy, it does nothing.
+func (c *Catalog) Tidy(ctx context.Context, before time.Time, maxWait time.Duration) error {
 	lock, err := hostfs.TryLock(filepath.Join(c.dir, collectingLock))
 	if lock == nil {
 		return ignoreAbsent(err)
@@ -107,12 +111,14 @@ func (c *Catalog) Tidy(ctx context.Context, before time.Time, patience time.Dura
 	defer hostfs.RemoveLock(lock)
 
 	began := time.Now()
-	_, err = c.collect(ctx, collection{before: before, patience: patience, isThrifty: true})
+	_, err = c.collect(ctx, collectOptions{before: before, maxWait: maxWait, keepsMostlyLivePacks: true})
 	if err != nil && !errors.Is(ctx.Err(), context.Canceled) {
-		// Without a rest, every run would wait for a busy store, or fail on a damaged one, again.
+		// Without a cooldown, every run would again wait for a busy store, or fail on a damaged one.
 		var last tally
 		c.readHint(tallyFile, &last)
-		last.Ended, last.Rest, last.Failed = time.Now(), restFactor*time.Since(began), true
+		last.Ended = time.Now()
+		last.Cooldown = cooldownFactor * time.Since(began)
+		last.Failed = true
 		c.writeHint(tallyFile, last)
 	}
 	if errors.Is(err, errBusy) {

@@ -35,7 +35,7 @@ func TestAStoreIsDueOnlyOnceItHasGrown(t *testing.T) {
 			collections++
 			require.NoError(t, next.Tidy(ctx, time.Time{}, time.Second))
 		}
-		assert.Less(t, c.takeCensus().Bytes, int64(leastGrowth+2*size))
+		assert.Less(t, c.takeInventory().Bytes, int64(minGrowth+2*size))
 	}
 	assert.Equal(t, 3, collections)
 	require.NoError(t, pullFrom(t, newCatalog(t), s, pushed(t, c, s)), "the last save is whole")
@@ -50,7 +50,7 @@ func pushed(t *testing.T, c *Catalog, s Snapshot) *fakeRemote {
 func TestARemovalMakesAStoreDue(t *testing.T) {
 	c := newCatalog(t)
 	s := save(t, c, Snapshot{}, "a")
-	c.writeHint(tallyFile, tally{Left: c.takeCensus()})
+	c.writeHint(tallyFile, tally{Left: c.takeInventory()})
 	assert.False(t, c.IsDue())
 	require.NoError(t, c.Do(t.Context(), func(tx *Tx) error { return tx.Delete(s.ID) }))
 	assert.True(t, c.IsDue())
@@ -59,7 +59,7 @@ func TestARemovalMakesAStoreDue(t *testing.T) {
 func TestABusyStoreIsNotWaitedForAgainAtOnce(t *testing.T) {
 	c := newCatalog(t)
 	require.NoError(t, c.Do(t.Context(), func(tx *Tx) error {
-		saveNoise(t, tx, Snapshot{}, 0, leastGrowth)
+		saveNoise(t, tx, Snapshot{}, 0, minGrowth)
 		require.True(t, c.IsDue())
 		return c.Tidy(t.Context(), time.Time{}, 500*time.Millisecond)
 	}))
@@ -78,9 +78,9 @@ func TestSessionsThatOverlapDoNotKeepACollectionOut(t *testing.T) {
 	require.NoError(t, err)
 	relay.Go(func() {
 		for current != nil {
-			patience := time.AfterFunc(50*time.Millisecond, current.Close)
+			timeout := time.AfterFunc(50*time.Millisecond, current.Close)
 			next, _ := c.objects.Begin(ctx) // it fails once the test has ended
-			if patience.Stop() {
+			if timeout.Stop() {
 				current.Close()
 			}
 			current = next
@@ -102,7 +102,7 @@ func TestOnlyTheLatestIdleCheckoutsStay(t *testing.T) {
 			b := tx.NewBuilder()
 			require.NoError(t, b.Entry(provider.Entry{Path: ".", Mode: fs.ModeDir}))
 			require.NoError(t, b.Entry(provider.Entry{Path: "large"}))
-			require.NoError(t, b.Data(bytes.Repeat([]byte{1}, leastCheckoutRoom/3)))
+			require.NoError(t, b.Data(bytes.Repeat([]byte{1}, minCheckoutRoom/3)))
 			root, err := tx.Finish(b, s.Root)
 			require.NoError(t, err)
 			s.Root = root

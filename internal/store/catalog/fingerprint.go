@@ -12,8 +12,8 @@ import (
 	"github.com/sandbox/sandbox/internal/store/objects"
 )
 
-// Fingerprints let a process look for secrets whose values it does not have. They can confirm a
-// guess, and give nothing else of a value but its length. They are stored only under the master key.
+// Fingerprints let a process look for secrets whose values it does not have. A fingerprint can confirm a guess, and
+// otherwise reveals only the value's length. Fingerprints are stored only encrypted, under the master key.
 type Fingerprints struct {
 	Salt   []byte        `json:"salt"`
 	Prints []fingerprint `json:"prints"`
@@ -31,7 +31,7 @@ type fingerprint struct {
 
 const saltSize = 32
 
-// SealFingerprints returns those of the values of each secret, encrypted.
+// SealFingerprints returns the encrypted fingerprints of secrets, which has each secret's values by its name.
 func (c *Catalog) SealFingerprints(secrets map[string][]string) ([]byte, error) {
 	all := Fingerprints{Salt: make([]byte, saltSize)}
 	rand.Read(all.Salt)
@@ -51,7 +51,7 @@ func (c *Catalog) SealFingerprints(secrets map[string][]string) ([]byte, error) 
 	return c.encrypt(plain)
 }
 
-// OpenFingerprints undoes SealFingerprints.
+// OpenFingerprints decrypts what SealFingerprints returned.
 func (c *Catalog) OpenFingerprints(sealed []byte) (all Fingerprints, _ error) {
 	master, err := c.masterKey()
 	if err != nil {
@@ -59,22 +59,22 @@ func (c *Catalog) OpenFingerprints(sealed []byte) (all Fingerprints, _ error) {
 	}
 	plain, err := decrypt(bytes.NewReader(sealed), master)
 	if err != nil {
-		return all, fmt.Errorf("the fingerprints of its secrets: %w", err)
+		return all, fmt.Errorf("the fingerprints of the sandbox's secrets: %w", err)
 	}
 	if json.Unmarshal(plain, &all) != nil || len(all.Salt) != saltSize {
-		return all, objects.Corrupt("the fingerprints of its secrets are malformed")
+		return all, objects.Corrupt("the fingerprints of the sandbox's secrets are malformed")
 	}
 	return all, nil
 }
 
-// With has the scanner look for fingerprinted values too, and returns it.
+// With makes s look for the fingerprinted values too, and returns s.
 func (s *Scanner) With(all Fingerprints) *Scanner {
 	type key struct {
 		secret string
 		size   int
 		wraps  bool
 	}
-	sets := map[key]*printSet{} // the values of a secret that rotates have one size, and take one pass
+	sets := map[key]*printSet{} // a rotated secret's values usually have one size, so they share one pass
 	for _, p := range all.Prints {
 		k := key{p.Secret, p.Size, p.Wraps}
 		if sets[k] == nil {
@@ -87,31 +87,35 @@ func (s *Scanner) With(all Fingerprints) *Scanner {
 	return s
 }
 
-// A printSet finds texts of one size by their fingerprints, as Rabin and Karp do.
+// A printSet finds texts of one size by their fingerprints, with the Rabin-Karp algorithm.
 type printSet struct {
 	salt []byte
 	size int
-	// base is that of the rolling hash, and leaving is base to the power of size.
+	// base is the base of the rolling hash. leaving is base to the power of size, the factor of the byte that leaves
+	// the window.
 	base, leaving uint64
-	// mayHave has a bit for the upper half of each tag, which is quicker to ask than sums.
+	// mayHave has a bit for the upper half of each tag. Testing a bit is quicker than a look-up in sums.
 	mayHave [1 << 10]uint64
 	sums    map[uint32][][]byte
 }
 
+// newPrintSet returns an empty set for texts of the given size.
 func newPrintSet(salt []byte, size int) *printSet {
 	s := &printSet{salt: salt, size: size, leaving: 1, sums: map[uint32][][]byte{}}
-	s.base = binary.BigEndian.Uint64(salt)&^7 | 5 // whose powers repeat as late as any can
+	s.base = binary.BigEndian.Uint64(salt)&^7 | 5 // the powers of a number that is 5 modulo 8 have the longest cycle
 	for range size {
 		s.leaving *= s.base
 	}
 	return s
 }
 
+// add puts the fingerprint p in the set.
 func (s *printSet) add(p fingerprint) {
 	s.mayHave[p.Tag>>22] |= 1 << (p.Tag >> 16 & 63)
 	s.sums[p.Tag] = append(s.sums[p.Tag], p.Sum)
 }
 
+// hash returns the rolling hash of text.
 func (s *printSet) hash(text []byte) (h uint64) {
 	for _, letter := range text {
 		h = h*s.base + uint64(letter)
@@ -119,26 +123,29 @@ func (s *printSet) hash(text []byte) (h uint64) {
 	return h
 }
 
-// tag mixes a hash and drops half of it, so that it is no equation in the text's bytes.
+// tag mixes the hash h and drops half of it, so that a stored tag is not a linear equation in the secret's bytes.
 func (s *printSet) tag(h uint64) uint32 { return uint32((h ^ h>>32) * s.base >> 32) }
 
+// sum returns the salted HMAC of text.
 func (s *printSet) sum(text []byte) []byte {
 	mac := hmac.New(sha256.New, s.salt)
 	mac.Write(text)
 	return mac.Sum(nil)
 }
 
-// find returns where the texts start in data. No two of those overlap.
+// find returns the offsets in data at which the set's texts start. No two matches overlap.
 func (s *printSet) find(data []byte) (starts []int) {
 	if len(data) < s.size {
 		return nil
 	}
-	h, nextFree := s.hash(data[:s.size]), 0
+	h := s.hash(data[:s.size])
+	nextFree := 0 // the end of the last match
 	for start := 0; ; start++ {
 		end := start + s.size
 		tag := s.tag(h)
 		if s.mayHave[tag>>22]&(1<<(tag>>16&63)) != 0 && start >= nextFree && s.confirms(tag, data[start:end]) {
-			starts, nextFree = append(starts, start), end
+			starts = append(starts, start)
+			nextFree = end
 		}
 		if end == len(data) {
 			return starts
@@ -147,6 +154,7 @@ func (s *printSet) find(data []byte) (starts []int) {
 	}
 }
 
+// confirms reports whether text, whose tag is given, is in the set.
 func (s *printSet) confirms(tag uint32, text []byte) bool {
 	for _, sum := range s.sums[tag] {
 		if hmac.Equal(sum, s.sum(text)) {

@@ -14,11 +14,12 @@ import (
 )
 
 // holdInfix joins a tree and a sandbox's id in the name of a hold. A hold is an empty file
-// that keeps the tree and its checkout for as long as that sandbox's files are in the state
-// directory. Unlike a checkout's lock, it outlasts the sandbox's owner and a power cut.
+// that protects the tree and its checkout for as long as that sandbox's files are in the state
+// directory. Unlike a checkout's lock, a hold survives the death of the sandbox's owner, and a power cut.
 const holdInfix = ".hold-"
 
-// KeepFor holds checkouts for the salvage of a sandbox. They may belong to different stores.
+// KeepFor puts a hold on each of checkouts for the sandbox id, so that the sandbox's changes can be salvaged after a
+// crash. The checkouts may belong to different stores.
 func KeepFor(id string, checkouts ...Checkout) error {
 	dirs := map[string]bool{}
 	for _, c := range checkouts {
@@ -39,11 +40,12 @@ func KeepFor(id string, checkouts ...Checkout) error {
 	return nil
 }
 
+// holdPath returns the file that holds c for the sandbox id.
 func (c Checkout) holdPath(id string) string {
 	return strings.TrimSuffix(c.lock.Path(), lockSuffix) + holdInfix + id
 }
 
-// heldTrees lists the trees that have a hold, and removes the holds that have lapsed.
+// heldTrees returns the trees that have a hold, and removes the holds of sandboxes whose files are gone.
 func (c *Catalog) heldTrees() (map[objects.Ref]bool, error) {
 	dir := filepath.Join(c.dir, checkoutsDir)
 	stateDir := filepath.Dir(filepath.Dir(c.dir)) // only a store in namespaces/ has holds
@@ -64,34 +66,39 @@ func (c *Catalog) heldTrees() (map[objects.Ref]bool, error) {
 	return held, err
 }
 
-// isHeld is true too if the holds cannot be read.
+// isHeld reports whether the tree ref has a hold. To be safe, it reports true if the holds cannot be read.
 func (c *Catalog) isHeld(ref objects.Ref) bool {
 	held, err := c.heldTrees()
 	return err != nil || held[ref]
 }
 
-// markHeldTrees keeps what the changes in a dead sandbox, or in its remains, are changes to.
+// markHeldTrees marks the trees that have a hold, which the changes in a dead sandbox or its remains apply to.
 func (t *Tx) markHeldTrees(ctx context.Context, marker *merkle.Marker) {
-	held, _ := t.heldTrees() // markCheckouts has read the directory
+	held, _ := t.heldTrees() // markCheckouts has just read the directory without an error
 	for ref := range held {
-		_ = marker.Mark(ctx, t.Forest, ref) // a damaged one must not stop all collection
+		_ = marker.Mark(ctx, t.Forest, ref) // one damaged tree must not stop the collection
 	}
 }
 
-// KeepTreesFor is KeepFor for those of the trees that are in this store.
+// KeepTreesFor is like [KeepFor], for those of trees that are in this store.
 func (t *Tx) KeepTreesFor(ctx context.Context, id string, trees []objects.Ref) error {
 	for _, ref := range trees {
 		if _, err := t.Top(ref); err != nil {
 			continue
 		}
-		c, err := t.Hold(ctx, ref)
-		if err == nil {
-			err = KeepFor(id, c)
-		}
-		c.Close()
-		if err != nil {
+		if err := t.keepTreeFor(ctx, id, ref); err != nil {
 			return fmt.Errorf("hold tree %.12s: %w", ref, err)
 		}
 	}
 	return nil
+}
+
+// keepTreeFor puts a hold on the tree ref for the sandbox id.
+func (t *Tx) keepTreeFor(ctx context.Context, id string, ref objects.Ref) error {
+	c, err := t.Hold(ctx, ref)
+	defer c.Close()
+	if err != nil {
+		return err
+	}
+	return KeepFor(id, c)
 }

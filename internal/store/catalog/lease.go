@@ -16,34 +16,38 @@ import (
 	"github.com/sandbox/sandbox/internal/store/objects"
 )
 
-// A shared name has a directory in the remote store, with leases and heads. Each holder
-// takes the next epoch. Whoever writes there lists the directory afterwards, and has
-// lost if it shows a later epoch. So the store needs no conditional writes, and clocks
-// decide only when a lease may be taken over, never whose save stands.
+// remoteNames has a directory for each shared name, with leases and heads in it. Each holder of the name takes the
+// next number, called an epoch. A machine that writes to the directory lists it afterwards, and has lost the name if
+// the listing shows a later epoch. So the bucket needs no conditional writes, and clocks decide only when a lease may
+// be taken over, never whose save counts.
 const remoteNames = "names/"
+
+// acquireAttempts bounds how often a machine asks for a lease while other machines are asking too.
+const acquireAttempts = 5
 
 var entryName = regexp.MustCompile(`^(lease|head)-([0-9]{16})-([0-9a-z]{16})$`)
 
-// An entry is one name in that directory. Entries of a kind sort as their names do.
+// An entry is the name of a file in a shared name's directory. Entries of one kind sort by age.
 type entry struct {
-	kind  string
+	kind  string // "lease" or "head"
 	epoch int64
-	// tail is a lease's holder, or a head's number in its epoch.
+	// tail is a random name for a lease's holder, or a head's number in its epoch.
 	tail string
 }
 
+// parseEntry is the reverse of [entry.String].
 func parseEntry(name string) (e entry, ok bool) {
 	parts := entryName.FindStringSubmatch(name)
 	if parts == nil {
 		return e, false
 	}
-	epoch, _ := strconv.ParseInt(parts[2], 10, 64) // it has 16 digits
+	epoch, _ := strconv.ParseInt(parts[2], 10, 64) // the pattern allows only 16 digits
 	return entry{parts[1], epoch, parts[3]}, true
 }
 
 func (e entry) String() string { return fmt.Sprintf("%s-%016d-%s", e.kind, e.epoch, e.tail) }
 
-// last returns the zero entry if there is none.
+// last returns the last of entries, or the zero entry if there is none.
 func last(entries []entry) (e entry) {
 	if len(entries) > 0 {
 		e = entries[len(entries)-1]
@@ -51,8 +55,9 @@ func last(entries []entry) (e entry) {
 	return e
 }
 
-// contents name their own place, so that a store cannot pass one entry for another.
-type contents struct {
+// An entryBody is the contents of an entry's file. Place is the file's own name, so that a hostile bucket cannot
+// return one entry for another.
+type entryBody struct {
 	Version int       `json:"version"`
 	Place   string    `json:"place"`
 	Expires time.Time `json:"expires,omitzero"`
@@ -60,41 +65,47 @@ type contents struct {
 	Head json.RawMessage `json:"head,omitempty"`
 }
 
-// A lease is one machine's hold on a shared name.
+// A lease is one machine's sole right to a shared name.
 type lease struct {
 	Sharing
 	bucket bucket
-	dir    string
-	mine   entry
-	// tried is the number of the last head that was sent.
+	// dir is the name's directory in the bucket, and mine is this machine's lease entry there.
+	dir  string
+	mine entry
+	// tried is the number of the last head that this process tried to write.
 	tried int64
 	// tookOver says that the last holder was another machine, which let its lease expire.
 	tookOver bool
 }
 
 var (
-	errTakenOver = fmt.Errorf("%w: another machine has taken it over", ErrInUse)
+	errTakenOver = fmt.Errorf("%w: another machine has taken over the name", ErrInUse)
 	errUnlisted  = errors.New("the remote store does not list a lease that was written to it")
 )
 
+// list returns the entries in the name's directory, oldest first.
 func (l *lease) list(ctx context.Context) (leases, heads []entry, _ error) {
 	names, err := l.bucket.list(ctx, l.dir)
 	for _, whole := range names {
 		name := strings.TrimPrefix(whole, l.dir)
-		switch e, ok := parseEntry(name); {
+		e, ok := parseEntry(name)
+		switch {
 		case ok && e.kind == "lease":
 			leases = append(leases, e)
 		case ok:
 			heads = append(heads, e)
-		case name != "" && !strings.Contains(name, "."): // which the store's own markers and drafts have
-			return nil, nil, fmt.Errorf("the remote store has %.200q, which format %d lacks; upgrade: %w", whole, bucketVersion, errors.ErrUnsupported)
+		case name != "" && !strings.Contains(name, "."): // save marks, and a driver's own files, have a dot
+			return nil, nil, fmt.Errorf("%w: the remote store has %.200q, which format %d lacks; upgrade",
+				errors.ErrUnsupported, whole, bucketVersion)
 		}
 	}
 	return leases, heads, err
 }
 
-func (l *lease) put(ctx context.Context, e entry, c contents) error {
-	c.Version, c.Place = entryVersion, l.dir+e.String()
+// put writes the file of the entry e.
+func (l *lease) put(ctx context.Context, e entry, c entryBody) error {
+	c.Version = entryVersion
+	c.Place = l.dir + e.String()
 	text, err := json.Marshal(c)
 	if err != nil {
 		return err
@@ -102,20 +113,25 @@ func (l *lease) put(ctx context.Context, e entry, c contents) error {
 	return l.bucket.upload(ctx, c.Place, text)
 }
 
+// describe returns the words for the entry e in an error.
 func (l *lease) describe(e entry) string { return l.dir + e.String() + " in the remote store" }
 
-func (l *lease) get(ctx context.Context, e entry) (c contents, _ error) {
+// get reads and checks the file of the entry e.
+func (l *lease) get(ctx context.Context, e entry) (c entryBody, _ error) {
 	text, err := l.bucket.download(ctx, l.dir+e.String())
-	if err == nil {
-		err = decodeVersioned(l.describe(e), text, entryVersion, &c)
+	if err != nil {
+		return c, err
 	}
-	if err == nil && c.Place != l.dir+e.String() {
-		err = objects.Corrupt("%s belongs elsewhere", l.describe(e))
+	if err := decodeVersioned(l.describe(e), text, entryVersion, &c); err != nil {
+		return c, err
 	}
-	return c, err
+	if c.Place != l.dir+e.String() {
+		return c, objects.Corrupt("%s belongs elsewhere", l.describe(e))
+	}
+	return c, nil
 }
 
-// lastHead returns nil for a name that was removed, or never saved.
+// lastHead reads the last of heads. It returns nil for a name that was removed, or never saved.
 func (l *lease) lastHead(ctx context.Context, heads []entry) (*Head, error) {
 	if len(heads) == 0 {
 		return nil, nil
@@ -128,123 +144,166 @@ func (l *lease) lastHead(ctx context.Context, heads []entry) (*Head, error) {
 	return &head, err
 }
 
-// drop is for entries that no longer count, so one that stays does no harm.
+// drop deletes entries that no longer count. It ignores a failure, since such an entry does no harm.
 func (l *lease) drop(ctx context.Context, entries ...entry) {
 	for _, e := range entries {
 		_ = l.bucket.delete(ctx, l.dir+e.String())
 	}
 }
 
-// acquire returns the heads as they were once the lease was won. The lease in l.mine, which a
-// process of this machine has left, need not expire first.
-func (l *lease) acquire(ctx context.Context) (heads []entry, err error) {
-	if err := l.bucket.claim(ctx); err != nil {
+// acquire takes the lease, and returns the heads that the name had at that moment. An earlier lease in l.mine, which
+// a process of this machine has left, need not have expired.
+func (l *lease) acquire(ctx context.Context) ([]entry, error) {
+	if err := l.bucket.prepareToWrite(ctx); err != nil {
 		return nil, err
 	}
-	for attempt := range 5 {
-		var leases []entry
-		if leases, heads, err = l.list(ctx); err != nil {
+	for attempt := range acquireAttempts {
+		next, err := l.nextEntry(ctx)
+		if err != nil {
 			return nil, err
 		}
-		next := entry{"lease", 1 + max(last(leases).epoch, last(heads).epoch), randomName()}
-		for _, other := range leases {
-			if other.epoch == last(leases).epoch && other != l.mine {
-				if err := l.checkExpired(ctx, other); err != nil {
-					return nil, err
-				}
-			}
-		}
-		if err = l.put(ctx, next, contents{Expires: time.Now().Add(l.LeaseTime)}); err == nil {
-			leases, heads, err = l.list(ctx)
-		}
-		switch isRival := func(e entry) bool { return e.epoch >= next.epoch && e != next }; {
-		case err == nil && !slices.Contains(leases, next) && !slices.ContainsFunc(leases, isRival):
-			err = errUnlisted
-		case err == nil && !slices.ContainsFunc(leases, isRival):
-			l.mine = next
-			l.drop(ctx, leases[:len(leases)-1]...)
+		heads, won, err := l.compete(ctx, next)
+		if won {
 			return heads, nil
 		}
-		if l.withdraw(ctx, next); err != nil {
+		l.withdraw(ctx, next)
+		if err != nil {
 			return nil, err
 		}
-		time.Sleep(rand.N(50 * time.Millisecond << attempt)) // the rival may have given way too
+		time.Sleep(rand.N(50 * time.Millisecond << attempt)) // the rival may have withdrawn too
 	}
-	return nil, fmt.Errorf("%w: other machines are asking for it", ErrInUse)
+	return nil, fmt.Errorf("%w: other machines are asking for the name", ErrInUse)
 }
 
+// nextEntry returns a lease entry for the next epoch. It fails if another machine's lease has not expired.
+func (l *lease) nextEntry(ctx context.Context) (entry, error) {
+	leases, heads, err := l.list(ctx)
+	if err != nil {
+		return entry{}, err
+	}
+	for _, other := range leases {
+		if other.epoch == last(leases).epoch && other != l.mine {
+			if err := l.checkExpired(ctx, other); err != nil {
+				return entry{}, err
+			}
+		}
+	}
+	return entry{"lease", 1 + max(last(leases).epoch, last(heads).epoch), randomName()}, nil
+}
+
+// compete writes the lease entry next, and lists the directory. The lease is won if no rival has written an entry of
+// the same or a later epoch.
+func (l *lease) compete(ctx context.Context, next entry) (heads []entry, won bool, _ error) {
+	if err := l.put(ctx, next, entryBody{Expires: time.Now().Add(l.LeaseTime)}); err != nil {
+		return nil, false, err
+	}
+	leases, heads, err := l.list(ctx)
+	if err != nil {
+		return nil, false, err
+	}
+	isRival := func(e entry) bool { return e.epoch >= next.epoch && e != next }
+	if slices.ContainsFunc(leases, isRival) {
+		return nil, false, nil
+	}
+	if !slices.Contains(leases, next) {
+		return nil, false, errUnlisted
+	}
+	l.mine = next
+	l.drop(ctx, leases[:len(leases)-1]...)
+	return heads, true, nil
+}
+
+// withdraw deletes the entry e, even if ctx has ended.
 func (l *lease) withdraw(ctx context.Context, e entry) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), timeToLetGo)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), releaseTimeout)
 	defer cancel()
 	l.drop(ctx, e)
 }
 
+// checkExpired fails with ErrInUse while another machine's lease lasts. If that lease expired, it sets l.tookOver.
 func (l *lease) checkExpired(ctx context.Context, other entry) error {
 	c, err := l.get(ctx, other)
-	if errors.Is(err, fs.ErrNotExist) { // the next listing shows what came of it
+	if errors.Is(err, fs.ErrNotExist) { // the next listing shows whether another lease has replaced this one
 		return nil
 	}
-	if left := time.Until(c.Expires); err == nil && left > 0 {
-		return fmt.Errorf("%w on another machine; if that has died, its lease ends in %v", ErrInUse, left.Round(time.Second))
+	if err != nil {
+		return err
 	}
-	if !c.Expires.IsZero() { // a holder that lets go writes no time
+	if left := time.Until(c.Expires); left > 0 {
+		return fmt.Errorf("%w on another machine; if that machine has died, its lease ends in %v",
+			ErrInUse, left.Round(time.Second))
+	}
+	if !c.Expires.IsZero() { // a holder that releases its lease writes no time
 		l.tookOver = true
 	}
-	return err
+	return nil
 }
 
-// confirm fails if the lease has passed to another. Otherwise the next holder sees all that was written before.
+// confirm returns the name's heads, and fails if the lease has passed to another machine. After a success, the name's
+// next holder is sure to see everything that was written before the call.
 func (l *lease) confirm(ctx context.Context) (heads []entry, _ error) {
 	leases, heads, err := l.list(ctx)
-	switch isListed := slices.Contains(leases, l.mine); {
-	case err != nil:
-	case max(last(leases).epoch, last(heads).epoch) > l.mine.epoch, !isListed && last(leases).epoch == l.mine.epoch:
-		err = errTakenOver
-	case !isListed: // whoever takes over leaves a lease, so it is the listing that is wrong
-		err = errUnlisted
+	if err != nil {
+		return heads, err
 	}
-	return heads, err
+	isListed := slices.Contains(leases, l.mine)
+	switch {
+	case max(last(leases).epoch, last(heads).epoch) > l.mine.epoch, !isListed && last(leases).epoch == l.mine.epoch:
+		return heads, errTakenOver
+	case !isListed: // a machine that takes over leaves a lease, so the listing must be wrong
+		return heads, errUnlisted
+	}
+	return heads, nil
 }
 
+// renew extends the lease by LeaseTime, and confirms it.
 func (l *lease) renew(ctx context.Context) error {
-	err := l.put(ctx, l.mine, contents{Expires: time.Now().Add(l.LeaseTime)})
-	if err == nil {
-		_, err = l.confirm(ctx)
+	if err := l.put(ctx, l.mine, entryBody{Expires: time.Now().Add(l.LeaseTime)}); err != nil {
+		return err
 	}
+	_, err := l.confirm(ctx)
 	return err
 }
 
-// release keeps the epoch, unless the name has never been used.
+// release ends the lease. The entry stays, without a time, to keep the count of epochs. It is deleted only if another
+// machine has taken over, or the name has never been used.
 func (l *lease) release(ctx context.Context) {
-	if heads, err := l.confirm(ctx); errors.Is(err, errTakenOver) || err == nil && len(heads) == 0 && l.mine.epoch == 1 {
+	heads, err := l.confirm(ctx)
+	isUnused := err == nil && len(heads) == 0 && l.mine.epoch == 1
+	if isUnused || errors.Is(err, errTakenOver) {
 		l.drop(ctx, l.mine)
-	} else {
-		_ = l.put(ctx, l.mine, contents{}) // otherwise it expires
+		return
 	}
+	_ = l.put(ctx, l.mine, entryBody{}) // after a failure, the lease expires
 }
 
-// publish makes a head the name's, or with nil removes the name.
+// publish makes head the name's head in the bucket, and returns its entry. A nil head removes the name.
 func (l *lease) publish(ctx context.Context, head *Head) (next entry, _ error) {
 	older, err := l.confirm(ctx)
-	if errors.Is(err, errUnlisted) && l.renew(ctx) == nil { // a dead process's lease has nobody else to write it again
+	// A dead process's lease is not being renewed, so nothing else would write the entry again.
+	if errors.Is(err, errUnlisted) && l.renew(ctx) == nil {
 		older, err = l.confirm(ctx)
-	}
-	var c contents
-	if err == nil && head != nil {
-		c.Head, err = json.Marshal(head)
 	}
 	if err != nil {
 		return next, err
 	}
-	// A write that was given up, by this process or a dead one, may yet arrive. So no number is used twice.
-	listed, _ := strconv.ParseInt(last(older).tail, 10, 64) // what is no number counts as zero
+	var body entryBody
+	if head != nil {
+		if body.Head, err = json.Marshal(head); err != nil {
+			return next, err
+		}
+	}
+	// A write that this process or a dead one gave up on may yet arrive. So no number is used twice.
+	listed, _ := strconv.ParseInt(last(older).tail, 10, 64) // a tail that is not a number counts as zero
 	l.tried = max(listed+1, l.tried+1, time.Now().UnixMicro())
 	next = entry{"head", l.mine.epoch, fmt.Sprintf("%016d", l.tried)}
-	if err = l.put(ctx, next, c); err == nil {
-		_, err = l.confirm(ctx)
+	// After a failure the older heads stay, since the next holder may be reading one of them.
+	if err := l.put(ctx, next, body); err != nil {
+		return next, err
 	}
-	if err == nil { // after a failure the next holder may be reading either
-		l.drop(ctx, older...)
+	if _, err := l.confirm(ctx); err != nil {
+		return next, err
 	}
-	return next, err
+	l.drop(ctx, older...)
+	return next, nil
 }

@@ -2,9 +2,9 @@ package catalog
 
 import "os"
 
-// looseSuffix is that of a mark on a snapshot which exists only for a holder, such as a name, while
-// the holder is taking it or leaving it. If the process dies then, a collection deletes it unless a name
-// has it. Otherwise it would outlast its sandbox's removal, with the key to its memory.
+// looseSuffix ends the name of the file that marks a snapshot as loose. A snapshot that exists only for a name is loose
+// while the name's head is moving to it or away from it. If the process dies then, a collection deletes the snapshot
+// unless a head points at it. Otherwise the snapshot, and the key to its memory, would outlive the name's removal.
 const looseSuffix = ".loose"
 
 // RecordLoose is like Record, but the snapshot lasts only if [Tx.Advance] or [Tx.Keep] follows.
@@ -16,15 +16,17 @@ func (t *Tx) RecordLoose(m Manifest, secrets *Secrets) (Snapshot, error) {
 	return s, t.addLoose(s, key)
 }
 
-// Keep leaves a snapshot to retention, if it was loose.
+// Keep removes the loose mark of the snapshot id, if any, so that the snapshot stays for the usual retention.
 func (t *Tx) Keep(id string) error { return ignoreAbsent(os.Remove(t.file(id, looseSuffix))) }
 
+// addLoose is like add, but marks the snapshot as loose first.
 func (t *Tx) addLoose(s Snapshot, key []byte) error {
 	t.markLoose(s.ID)
 	return t.add(s, key)
 }
 
-// markLoose does not fail a save or a removal for a full disk, since retention takes what it misses.
+// markLoose marks the snapshot id as loose, unless it is pinned. A full disk must not fail a save or a removal, so a
+// failure is ignored: the snapshot then expires as usual.
 func (t *Tx) markLoose(id string) {
 	if _, pinned := t.Standing(id); IsID(id) && !pinned {
 		_ = os.WriteFile(t.file(id, looseSuffix), nil, 0o600)

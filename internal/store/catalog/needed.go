@@ -8,8 +8,8 @@ import (
 // CaptureNote is the kind of note that makes a snapshot a workspace's capture.
 const CaptureNote = "workspace"
 
-// Needed lists the snapshots that retention must spare: each name's save, and each capture that a name or
-// a sandbox compares its workspace with, together with the snapshots that lead from a mount back to it.
+// Needed returns the snapshots that must not expire: each name's save, and each capture that a name or a sandbox
+// compares its workspace with, together with the snapshots that lead from a mount back to that capture.
 func (t *Tx) Needed(heads []Head) map[string]bool {
 	needed := map[string]bool{}
 	captures, _ := t.Noted(CaptureNote) // without its note, a capture is of no use to a name
@@ -36,7 +36,7 @@ func (t *Tx) Needed(heads []Head) map[string]bool {
 
 // mountedBy lists the snapshots that a name's directories started from.
 func (t *Tx) mountedBy(head Head) (ids []string) {
-	s, _ := t.Load(head.Snapshot) // a damaged one has no mounts
+	s, _ := t.Load(head.Snapshot) // a damaged save has no mounts
 	if head.Kind == Volume {
 		return []string{s.Parent}
 	}
@@ -45,7 +45,7 @@ func (t *Tx) mountedBy(head Head) (ids []string) {
 	}
 	// Only the settings have the mounts that are volumes.
 	var settings struct{ Mounts []struct{ Snapshot string } }
-	_ = json.Unmarshal(head.Settings, &settings) // then it cannot be resumed
+	_ = json.Unmarshal(head.Settings, &settings) // a name with malformed settings cannot be resumed anyway
 	for _, mount := range settings.Mounts {
 		ids = append(ids, mount.Snapshot)
 	}

@@ -12,13 +12,11 @@ import (
 
 const notesDir = "notes"
 
-// Dir is where the catalog is.
-func (c *Catalog) Dir() string { return c.dir }
-
+// note returns the path of the note of the given kind on the snapshot id.
 func (c *Catalog) note(id, kind string) string { return filepath.Join(c.dir, notesDir, id+"."+kind) }
 
-// SetNote keeps data for as long as a snapshot exists. Notes stay in this store:
-// no export carries one, and no import can bring one.
+// SetNote attaches data, as a note of the given kind, to a snapshot for as long as the snapshot exists. Notes stay in
+// this store: no export carries a note, and no import can bring one.
 func (t *Tx) SetNote(id, kind string, data []byte) error {
 	if err := os.MkdirAll(filepath.Join(t.dir, notesDir), 0o700); err != nil {
 		return err
@@ -34,7 +32,7 @@ func (t *Tx) Note(id, kind string) ([]byte, error) {
 	return os.ReadFile(t.note(id, kind))
 }
 
-// Noted lists the snapshots that have a kind of note.
+// Noted lists the snapshots that have a note of the given kind.
 func (t *Tx) Noted(kind string) (ids []string, _ error) {
 	entries, err := os.ReadDir(filepath.Join(t.dir, notesDir))
 	for _, entry := range entries {
@@ -48,13 +46,13 @@ func (t *Tx) Noted(kind string) (ids []string, _ error) {
 // DropNote undoes SetNote.
 func (t *Tx) DropNote(id, kind string) error { return ignoreAbsent(os.Remove(t.note(id, kind))) }
 
-// SweepNotes deletes the notes of snapshots that have gone.
+// SweepNotes deletes the notes of snapshots that no longer exist.
 func (c *Catalog) SweepNotes() error {
 	entries, err := os.ReadDir(filepath.Join(c.dir, notesDir))
 	err = ignoreAbsent(err)
 	for _, entry := range entries {
 		id, _, _ := strings.Cut(entry.Name(), ".")
-		if _, absent := os.Stat(c.Witness(id)); errors.Is(absent, fs.ErrNotExist) {
+		if _, statErr := os.Stat(c.Witness(id)); errors.Is(statErr, fs.ErrNotExist) {
 			err = errors.Join(err, ignoreAbsent(os.Remove(filepath.Join(c.dir, notesDir, entry.Name()))))
 		}
 	}

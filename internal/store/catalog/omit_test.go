@@ -18,7 +18,8 @@ func TestAPathPastALimitCostsNoOther(t *testing.T) {
 	faults := map[string]func(provider.TreeWriter) error{
 		"a long name": func(w provider.TreeWriter) error {
 			name := strings.Repeat("n", tree.MaxName+1)
-			return errors.Join(w.Entry(provider.Entry{Path: name, Mode: fs.ModeDir}), w.Entry(provider.Entry{Path: name + "/file"}))
+			return errors.Join(w.Entry(provider.Entry{Path: name, Mode: fs.ModeDir}),
+				w.Entry(provider.Entry{Path: name + "/file"}))
 		},
 		"a long link": func(w provider.TreeWriter) error {
 			return w.Entry(provider.Entry{Path: "bad", Mode: fs.ModeSymlink, Target: strings.Repeat("t", 5000)})
@@ -28,7 +29,8 @@ func TestAPathPastALimitCostsNoOther(t *testing.T) {
 			return errors.Join(w.Entry(provider.Entry{Path: "bad", Xattrs: xattrs}), w.Data([]byte("contents")))
 		},
 		"a huge file and a link to it": func(w provider.TreeWriter) error {
-			return errors.Join(w.Entry(provider.Entry{Path: "bad"}), w.Data([]byte("start")), w.Hole(1<<60), w.Data([]byte("end")),
+			return errors.Join(w.Entry(provider.Entry{Path: "bad"}), w.Data([]byte("start")), w.Hole(1<<60),
+				w.Data([]byte("end")),
 				w.Entry(provider.Entry{Path: "link", SameAs: "bad"}))
 		},
 		"a file of too many parts": func(w provider.TreeWriter) error {
@@ -49,7 +51,8 @@ func TestAPathPastALimitCostsNoOther(t *testing.T) {
 					omitted++
 					assert.ErrorIs(t, cause, provider.ErrLimit)
 				}
-				require.NoError(t, errors.Join(b.Entry(provider.Entry{Path: ".", Mode: fs.ModeDir}), b.Entry(provider.Entry{Path: "a"})))
+				require.NoError(t, errors.Join(b.Entry(provider.Entry{Path: ".", Mode: fs.ModeDir}),
+					b.Entry(provider.Entry{Path: "a"})))
 				require.NoError(t, write(b))
 				require.NoError(t, errors.Join(b.Entry(provider.Entry{Path: "z"}), b.Data([]byte("last"))))
 				top, err := b.Over(merkle.Node{})

@@ -3,7 +3,6 @@ package catalog
 import (
 	"bufio"
 	"bytes"
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,37 +16,43 @@ import (
 )
 
 const (
-	downloadsAtOnce = 8
+	maxParallelRequests = 8
 	// pullAttempts bounds how often a pull starts again because the snapshot has moved to other bundles.
 	pullAttempts = 5
 )
 
-var errBundleLost = errors.New("the remote store has lost")
+var errBundleLost = errors.New("the remote store has lost a bundle")
 
-// A pull is the fetching of one snapshot.
+// A pull is the state of fetching one snapshot.
 type pull struct {
 	*Tx
 	from  bucket
 	meter *Meter
 
-	// mu guards the session and the meter too, while downloads run.
+	// mu guards lists, uncommitted, the Tx's session and the meter, while downloads run in parallel.
 	mu sync.Mutex
-	// lists has those of the cover's bundles, or nil for one that the bucket has lost.
-	lists       map[string]list
+	// lists has the list of each bundle in the cover, or nil if the bucket has lost that list.
+	lists map[string]list
+	// uncommitted counts the bytes fetched since the last commit.
 	uncommitted int
 }
 
-// Pull fetches what the store lacks of a snapshot. What has come is kept, so that a
-// second attempt goes on from there.
+// Pull fetches the parts of a snapshot that this store lacks, and adds the snapshot. After a failure the fetched
+// objects are kept, so that a second attempt goes on from there.
 func (t *Tx) Pull(ctx context.Context, id string, remote Remote) (Snapshot, error) {
 	return t.pullWith(ctx, id, remote, t.addKept)
 }
 
-func (t *Tx) pullWith(ctx context.Context, id string, remote Remote, add func(s Snapshot, key []byte) error) (Snapshot, error) {
+// pullWith is like Pull, and stores the snapshot with add.
+func (t *Tx) pullWith(
+	ctx context.Context, id string, remote Remote, add func(s Snapshot, key []byte) error,
+) (Snapshot, error) {
 	if !IsID(id) {
 		return Snapshot{}, fmt.Errorf("%w; a remote store needs the whole id", NotFound(id))
 	}
-	p := &pull{Tx: t, from: bucket{remote, t.Catalog}, meter: t.Meter("pull", id[:12], Unknown), lists: map[string]list{}}
+	p := &pull{
+		Tx: t, from: bucket{remote, t.Catalog}, meter: t.Meter("pull", id[:12], Unknown), lists: map[string]list{},
+	}
 	defer p.meter.End()
 	var tried []string
 	var failure error
@@ -63,36 +68,39 @@ func (t *Tx) pullWith(ctx context.Context, id string, remote Remote, add func(s 
 		if err == nil {
 			return s, add(s, key)
 		}
-		_ = t.Commit() // or it is fetched again
+		_ = t.Commit() // after a failure, the objects are only fetched again
 		if !errors.Is(err, errBundleLost) {
 			return s, err
 		}
-		// A collection takes a bundle only once the snapshot has been removed, or pushed again with other bundles.
-		tried, failure = bundles, err
+		// A collection deletes a bundle only once the snapshot has been removed, or pushed again with other bundles.
+		// So read the cover again.
+		tried = bundles
+		failure = err
 		clear(p.lists)
 	}
 	return Snapshot{}, failure
 }
 
+// fetchCover reads the cover of the snapshot id. It refuses a memory snapshot that this store's key does not open.
 func (p *pull) fetchCover(ctx context.Context, id string) (s Snapshot, key []byte, bundles []string, err error) {
 	if _, err := p.from.checkFormat(ctx); err != nil {
 		return s, nil, nil, err
 	}
 	cover, err := p.from.download(ctx, remoteCovers+id)
-	if errors.Is(err, fs.ErrNotExist) { // or the bucket itself does not exist, which only the cause tells
-		err = fmt.Errorf("%w in the remote store (%s)", NotFound(id), err.Error())
+	if errors.Is(err, fs.ErrNotExist) { // only the cause tells whether the bucket itself is missing
+		err = fmt.Errorf("%w (%s)", notFoundInBucket(id), err.Error())
 	}
 	if err != nil {
 		return s, nil, nil, err
 	}
 	r := bufio.NewReader(bytes.NewReader(cover))
-	if s, key, bundles, err = parseRemoteCover(id, r); err == nil && s.Memory != nil {
-		_, err = p.Unwrap(s, key)
+	if s, key, bundles, err = parseRemoteCover(id, r); err != nil {
+		return s, nil, nil, err
 	}
-	return s, key, bundles, err
+	return s, key, bundles, p.checkKey(s, key)
 }
 
-// parseRemoteCover reads the cover that a bucket has under an id.
+// parseRemoteCover parses the cover that a bucket has under id, with the names of its bundles.
 func parseRemoteCover(id string, r *bufio.Reader) (s Snapshot, key []byte, bundles []string, err error) {
 	if s, key, err = parseCover(r); err != nil {
 		return s, nil, nil, err
@@ -104,16 +112,17 @@ func parseRemoteCover(id string, r *bufio.Reader) (s Snapshot, key []byte, bundl
 	switch {
 	case s.ID != id:
 		err = objects.Corrupt("the remote store has another snapshot in place of %.12s", id)
-	case lines.Err() != nil, slices.ContainsFunc(bundles, isNoBundle):
+	case lines.Err() != nil, slices.ContainsFunc(bundles, isNotBundleName):
 		err = objects.Corrupt("snapshot %.12s in the remote store names its bundles wrongly", id)
 	}
 	return s, key, bundles, err
 }
 
-// fetchObjects first takes the bundles of which the store has nothing, since each holds
-// something that is needed. Only a walk can tell which of the others do.
+// fetchObjects fetches every object of s that this store lacks. It first fetches, in parallel, the bundles of which the
+// store has no object, since each holds something that is needed. Only a walk of the trees can tell which of the other
+// bundles are needed.
 func (p *pull) fetchObjects(ctx context.Context, s Snapshot, bundles []string) error {
-	err := sideBySide(bundles, func(bundle string) error {
+	err := inParallel(bundles, func(bundle string) error {
 		if isNew, err := p.fetchList(ctx, bundle); !isNew || err != nil {
 			return err
 		}
@@ -128,36 +137,44 @@ func (p *pull) fetchObjects(ctx context.Context, s Snapshot, bundles []string) e
 			where[ref] = bundle
 		}
 	}
-	return p.eachObject(ctx, s, func(ref objects.Ref) error {
-		has, err := p.Has(ref)
-		if !has && err == nil && where[ref] != "" {
-			if err = p.fetchBundle(ctx, where[ref]); err == nil {
-				has, err = p.Has(ref)
-			}
-		}
-		if !has && err == nil {
-			return objects.Corrupt("the remote store lacks object %.12s", ref)
-		}
-		return err
-	})
+	return p.eachObject(ctx, s, func(ref objects.Ref) error { return p.fetchObject(ctx, ref, where[ref]) })
 }
 
-// sideBySide starts no more after a failure, but lets those finish that have started.
-func sideBySide(bundles []string, fetch func(string) error) error {
+// fetchObject makes sure that this store has the object ref, by fetching bundle if need be. The name bundle is empty
+// if no list has the object.
+func (p *pull) fetchObject(ctx context.Context, ref objects.Ref, bundle string) error {
+	if has, err := p.Has(ref); has || err != nil {
+		return err
+	}
+	if bundle != "" {
+		if err := p.fetchBundle(ctx, bundle); err != nil {
+			return err
+		}
+		if has, err := p.Has(ref); has || err != nil {
+			return err
+		}
+	}
+	return objects.Corrupt("the remote store lacks object %.12s", ref)
+}
+
+// inParallel calls work for each of names, maxParallelRequests at a time, and returns the first failure. After
+// a failure it starts no more calls, but lets those finish that have started.
+func inParallel(names []string, work func(name string) error) error {
 	group, failed := errgroup.WithContext(context.Background())
-	group.SetLimit(downloadsAtOnce)
-	for _, bundle := range bundles {
+	group.SetLimit(maxParallelRequests)
+	for _, name := range names {
 		group.Go(func() error {
 			if failed.Err() != nil {
 				return nil //nolint:nilerr // the group has the first failure
 			}
-			return fetch(bundle)
+			return work(name)
 		})
 	}
 	return group.Wait()
 }
 
-// fetchList reports whether the store has none of a bundle's objects, as far as can be told.
+// fetchList puts the list of bundle in p.lists, and reports whether this store has none of the listed objects.
+// A list that is missing or damaged counts as empty.
 func (p *pull) fetchList(ctx context.Context, bundle string) (isNew bool, _ error) {
 	held := p.known.get(bundle)
 	if held == nil {
@@ -165,7 +182,8 @@ func (p *pull) fetchList(ctx context.Context, bundle string) (isNew bool, _ erro
 		if ignoreAbsent(err) != nil && !errors.Is(err, objects.ErrCorrupt) && !errors.Is(err, ErrWrongKey) {
 			return false, err
 		}
-		if held = decodeList(bundle, data); held != nil {
+		held = decodeList(bundle, data)
+		if held != nil {
 			p.known.add(bundle, held)
 		}
 	}
@@ -180,10 +198,11 @@ func (p *pull) fetchList(ctx context.Context, bundle string) (isNew bool, _ erro
 	return true, nil
 }
 
+// fetchBundle adds the objects in bundle to the store. It commits after about each bundleSize bytes.
 func (p *pull) fetchBundle(ctx context.Context, bundle string) error {
 	data, err := p.from.download(ctx, remoteBundles+bundle)
 	if errors.Is(err, fs.ErrNotExist) {
-		err = objects.Corrupt("%w %s; push the snapshot again", errBundleLost, remoteBundles+bundle)
+		err = objects.Corrupt("%w: %s; push the snapshot again", errBundleLost, remoteBundles+bundle)
 	}
 	if err != nil {
 		return err
@@ -192,8 +211,14 @@ func (p *pull) fetchBundle(ctx context.Context, bundle string) error {
 	defer p.mu.Unlock()
 	p.meter.Add(len(data))
 	err = objects.ReadBlobs(bufio.NewReader(bytes.NewReader(data)), p.PutBlob)
-	if p.uncommitted += len(data); p.uncommitted >= bundleSize {
-		p.uncommitted, err = 0, cmp.Or(err, p.Commit())
+	p.uncommitted += len(data)
+	if p.uncommitted < bundleSize {
+		return err
 	}
-	return err
+	p.uncommitted = 0
+	commitErr := p.Commit() // the objects before a damaged one are worth keeping too
+	if err != nil {
+		return err
+	}
+	return commitErr
 }

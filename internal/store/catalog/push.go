@@ -12,9 +12,9 @@ import (
 )
 
 const (
-	// pushAttempts bounds how often a push starts again because a collection has given it up.
+	// pushAttempts bounds how often a push starts again because a collection has expired its announcement.
 	pushAttempts = 3
-	// toleratedWaste is what a snapshot may leave unused of a bundle that it draws on, however small its own part is.
+	// toleratedWaste is how many bytes of a reused bundle a snapshot may leave unused, however few bytes it does use.
 	toleratedWaste = 32 << 10
 )
 
@@ -24,7 +24,7 @@ type push struct {
 	to        bucket
 	meter     *Meter
 	announced *announcement
-	// shelves has the sorted names on each that has been listed, or started.
+	// shelves has the sorted names on each shelf that the push has listed or started.
 	shelves map[string][]string
 	// needed are the bundles that the cover will name.
 	needed map[string]bool
@@ -33,7 +33,7 @@ type push struct {
 	sent        int64
 }
 
-// Push sends what this store does not know the remote to have of a snapshot, and returns how many bytes that was.
+// Push sends the snapshot s, without the objects that the remote is known to have. It returns the bytes sent.
 func (t *Tx) Push(ctx context.Context, s Snapshot, remote Remote) (sent int64, err error) {
 	meter := t.Meter("push", s.ID[:12], Unknown)
 	defer meter.End()
@@ -44,24 +44,24 @@ func (t *Tx) Push(ctx context.Context, s Snapshot, remote Remote) (sent int64, e
 		}
 		err = p.send(ctx, s)
 		sent += p.sent
-		if !errors.Is(err, errGivenUp) {
+		if !errors.Is(err, errPushExpired) {
 			break
 		}
 	}
 	return sent, err
 }
 
-// send leaves its announcement if it fails. A write that seemed to fail may yet arrive, and the next
-// attempt can go on from the bundles that were sent.
+// send makes one attempt at the push. After a failure the announcement stays, since a write that seemed to fail may yet
+// arrive, and the next attempt can reuse the bundles that were sent.
 func (p *push) send(ctx context.Context, s Snapshot) error {
 	var cover bytes.Buffer
 	if err := p.writeCover(&cover, s); err != nil {
 		return err
 	}
-	if err := p.to.claim(ctx); err != nil {
+	if err := p.to.prepareToWrite(ctx); err != nil {
 		return err
 	}
-	all, reusable, err := p.survey(ctx, s)
+	all, reusable, err := p.findReusable(ctx, s)
 	if err != nil {
 		return err
 	}
@@ -96,10 +96,10 @@ func (p *push) send(ctx context.Context, s Snapshot) error {
 	return nil
 }
 
-// survey returns a snapshot's objects, and the known bundles that it could draw on. It leaves out a
-// bundle of which the snapshot needs less than half. Otherwise one small file would keep each large
-// bundle for ever, and a pull would fetch them all.
-func (p *push) survey(ctx context.Context, s Snapshot) (all list, reusable map[string]bool, _ error) {
+// findReusable returns the objects of s, and the known bundles that s could reuse. It leaves out a bundle of which the
+// snapshot needs less than half. Otherwise one small file would keep each large bundle for ever, and a pull would
+// fetch them all.
+func (p *push) findReusable(ctx context.Context, s Snapshot) (all list, reusable map[string]bool, _ error) {
 	if err := p.known.refresh(); err != nil {
 		return nil, nil, err
 	}
@@ -114,7 +114,7 @@ func (p *push) survey(ctx context.Context, s Snapshot) (all list, reusable map[s
 	})
 	reusable = map[string]bool{}
 	for bundle, size := range used {
-		if waste := leastSizeOf(bundle) - size; waste <= max(size, toleratedWaste) {
+		if waste := minSizeOf(bundle) - size; waste <= max(size, toleratedWaste) {
 			reusable[bundle] = true
 		}
 	}
@@ -127,7 +127,7 @@ func (p *push) dropCondemned(ctx context.Context, reusable map[string]bool) erro
 		return nil
 	}
 	notices, err := p.to.condemnations(ctx)
-	if errors.Is(err, ErrWrongKey) || errors.Is(err, objects.ErrCorrupt) { // that notice could name any
+	if errors.Is(err, ErrWrongKey) || errors.Is(err, objects.ErrCorrupt) { // an unreadable notice could name any bundle
 		clear(reusable)
 		return nil
 	}
@@ -139,9 +139,11 @@ func (p *push) dropCondemned(ctx context.Context, reusable map[string]bool) erro
 	return err
 }
 
+// findMissing returns the objects in all that no reusable bundle in the bucket holds. It adds the bundles that hold
+// the other objects to p.needed.
 func (p *push) findMissing(ctx context.Context, all list, reusable map[string]bool) (missing list, _ error) {
 	for _, ref := range all {
-		isSent, err := p.drawOn(ctx, p.known.holding(ref), reusable)
+		isSent, err := p.reuseBundle(ctx, p.known.holding(ref), reusable)
 		if err != nil {
 			return nil, err
 		}
@@ -152,8 +154,9 @@ func (p *push) findMissing(ctx context.Context, all list, reusable map[string]bo
 	return missing, nil
 }
 
-// drawOn makes sure that the cover names one of an object's holders, if the bucket has any.
-func (p *push) drawOn(ctx context.Context, holders []string, reusable map[string]bool) (found bool, _ error) {
+// reuseBundle makes sure that p.needed has one of holders, the bundles that hold an object. It reports false if
+// the bucket has none that may be reused.
+func (p *push) reuseBundle(ctx context.Context, holders []string, reusable map[string]bool) (found bool, _ error) {
 	if slices.ContainsFunc(holders, func(bundle string) bool { return p.needed[bundle] }) {
 		return true, nil
 	}
@@ -161,11 +164,11 @@ func (p *push) drawOn(ctx context.Context, holders []string, reusable map[string
 		if !reusable[bundle] {
 			continue
 		}
-		isThere, err := p.isThere(ctx, bundle)
+		isInBucket, err := p.isInBucket(ctx, bundle)
 		if err != nil {
 			return false, err
 		}
-		if isThere {
+		if isInBucket {
 			p.needed[bundle] = true
 			return true, nil
 		}
@@ -173,7 +176,8 @@ func (p *push) drawOn(ctx context.Context, holders []string, reusable map[string
 	return false, nil
 }
 
-func (p *push) isThere(ctx context.Context, bundle string) (_ bool, err error) {
+// isInBucket reports whether the bucket has bundle. It lists each shelf only once.
+func (p *push) isInBucket(ctx context.Context, bundle string) (_ bool, err error) {
 	shelf := path.Dir(bundle)
 	if _, isListed := p.shelves[shelf]; !isListed {
 		p.shelves[shelf], err = p.to.list(ctx, remoteBundles+shelf+"/")
@@ -182,7 +186,8 @@ func (p *push) isThere(ctx context.Context, bundle string) (_ bool, err error) {
 	return found, err
 }
 
-// nextName is on the fullest shelf that has room, so that a lineage keeps to few. An empty one is another bucket's.
+// nextName returns the name for a new bundle of the given size. It picks the fullest listed shelf that has room, so
+// that a snapshot and its descendants use few shelves. A shelf that is listed as empty belongs to another bucket.
 func (p *push) nextName(size int) string {
 	var best string
 	for shelf, names := range p.shelves {
@@ -190,11 +195,12 @@ func (p *push) nextName(size int) string {
 			best = shelf
 		}
 	}
-	// A bucket that is a directory keeps each shelf's, so a store starts few.
+	// A bucket on a filesystem never deletes a shelf's directory, so a store starts few shelves.
 	p.updateBucketTally(func(tally *bucketTally) {
 		isFull := max(tally.Shelved, len(p.shelves[tally.Shelf])) >= shelfSize
 		if best == "" && (isFull || !collectableShelf.MatchString(tally.Shelf)) {
-			tally.Shelf, tally.Shelved = newShelf(), 0
+			tally.Shelf = newShelf()
+			tally.Shelved = 0
 		}
 		if best == "" || best == tally.Shelf {
 			best = tally.Shelf
@@ -204,11 +210,12 @@ func (p *push) nextName(size int) string {
 	})
 	bundle := best + "/" + newBundleName(p.announced.id, p.bundlesSent, size)
 	p.bundlesSent++
-	p.shelves[best] = append(p.shelves[best], remoteBundles+bundle) // nothing is searched for any more
+	// This leaves the names unsorted, which is harmless, since isInBucket is not called once sending has begun.
+	p.shelves[best] = append(p.shelves[best], remoteBundles+bundle)
 	return bundle
 }
 
-// sendBundle sends as many objects as fill one, and returns the others.
+// sendBundle sends as many of the missing objects as fill one bundle, and returns the others.
 func (p *push) sendBundle(ctx context.Context, missing list) (rest list, _ error) {
 	if err := p.announced.renew(ctx); err != nil {
 		return nil, err
@@ -222,13 +229,15 @@ func (p *push) sendBundle(ctx context.Context, missing list) (rest list, _ error
 		_ = objects.WriteBlob(&data, blob) // a buffer does not fail
 	}
 	_ = objects.WriteBlob(&data, objects.Blob{})
-	bundle, held := p.nextName(data.Len()), missing[:len(missing)-len(rest)]
+	bundle := p.nextName(data.Len())
+	held := missing[:len(missing)-len(rest)]
 	if err := p.to.upload(ctx, remoteBundles+bundle, data.Bytes()); err != nil {
 		return nil, err
 	}
 	p.hasUsedBucket.Store(true)
-	p.known.add(bundle, held) // now, since a pull can do without the list
-	p.needed[bundle], p.sent = true, p.sent+int64(data.Len())
+	p.known.add(bundle, held) // the bundle can be reused even if its list is never sent, since a pull can do without
+	p.needed[bundle] = true
+	p.sent += int64(data.Len())
 	p.meter.Add(data.Len())
 	return rest, p.to.upload(ctx, listOf(bundle), held.encode(bundle))
 }

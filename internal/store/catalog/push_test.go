@@ -197,7 +197,8 @@ func TestWhatIsExportedCanBeImported(t *testing.T) {
 		m := Manifest{Kind: provider.Filesystem}
 		for i := range byte(4) {
 			b := tx.NewBuilder()
-			require.NoError(t, errors.Join(b.Entry(provider.Entry{Path: ".", Mode: fs.ModeDir}), b.Entry(provider.Entry{Path: "f"}), b.Data(bytes.Repeat([]byte{i}, 2<<20))))
+			require.NoError(t, errors.Join(b.Entry(provider.Entry{Path: ".", Mode: fs.ModeDir}),
+				b.Entry(provider.Entry{Path: "f"}), b.Data(bytes.Repeat([]byte{i}, 2<<20))))
 			ref, err := tx.Finish(b, objects.Ref{})
 			require.NoError(t, err)
 			m.Mounts = append(m.Mounts, Mount{Path: fmt.Sprint("/", i), Tree: ref})

@@ -10,9 +10,9 @@ import (
 	"github.com/sandbox/sandbox/internal/store/objects"
 )
 
-// These are the versions that are written. Every version from 1 up to each is read,
-// as the fixtures in package snapshot show. Unknown fields are ignored, so a field that
-// must be obeyed or kept, or that refers to an object, takes a new version.
+// These constants are the versions that are written. Every version from 1 up to each is read, as the fixtures in
+// package snapshot show. Unknown fields are ignored, so a new field needs a new version if it must be obeyed or kept,
+// or if it refers to an object.
 const (
 	manifestVersion = 1 // with its trees, its key and its sealed parts
 	headVersion     = 1 // with its settings
@@ -25,39 +25,45 @@ const (
 	upgradedBucketVersion = 2
 )
 
-// CheckVersion refuses what a later release has written, and a version that none has.
+// CheckVersion fails if the version found is later than newest, or below 1. Errors call the data what.
 func CheckVersion(what string, found, newest int) error {
 	switch {
 	case found > newest:
-		return fmt.Errorf("%s has format %d, and this release reads up to %d; upgrade: %w", what, found, newest, errors.ErrUnsupported)
+		return fmt.Errorf("%w: %s has format %d, and this release reads up to %d; upgrade",
+			errors.ErrUnsupported, what, found, newest)
 	case found < 1:
 		return objects.Corrupt("%s is malformed", what)
 	}
 	return nil
 }
 
-// decodeVersioned reads the version first, since a later one may have any shape.
+// decodeVersioned decodes the JSON text into value. It checks the version first, since a later version may have any
+// shape.
 func decodeVersioned(what string, text []byte, newest int, value any) error {
 	var first struct{ Version int }
-	_ = json.Unmarshal(text, &first) // then it has none
-	err := CheckVersion(what, first.Version, newest)
-	if err == nil && json.Unmarshal(text, value) != nil {
+	_ = json.Unmarshal(text, &first) // malformed text has version zero, which CheckVersion refuses
+	if err := CheckVersion(what, first.Version, newest); err != nil {
+		return err
+	}
+	if json.Unmarshal(text, value) != nil {
 		return objects.Corrupt("%s is malformed", what)
 	}
-	return err
+	return nil
 }
 
-// A formatLine is the words before the version in the first line of a format.
+// A formatLine is the words that come before the version in the first line of a file.
 type formatLine string
 
+// with returns the whole first line for a version.
 func (f formatLine) with(version int) []byte { return fmt.Appendf(nil, "%s %d\n", f, version) }
 
-// version is zero for a line that has none.
+// version returns the version in line, or zero if line has none.
 func (f formatLine) version(line string) int {
 	found, _ := strconv.Atoi(strings.TrimSpace(strings.TrimPrefix(line, string(f))))
 	return found
 }
 
+// check fails unless line is the first line of this format, in a version up to newest.
 func (f formatLine) check(what, line string, newest int) error {
 	found := f.version(line)
 	if line != string(f.with(found)) {
@@ -66,4 +72,5 @@ func (f formatLine) check(what, line string, newest int) error {
 	return CheckVersion(what, found, newest)
 }
 
-func isNewer(err error) bool { return errors.Is(err, errors.ErrUnsupported) }
+// isNewerFormat reports whether err says that a later release wrote the data.
+func isNewerFormat(err error) bool { return errors.Is(err, errors.ErrUnsupported) }

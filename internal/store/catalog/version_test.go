@@ -32,7 +32,7 @@ func TestANewerManifestIsNeverDeleted(t *testing.T) {
 	assertNewer(t, err)
 	require.NoError(t, c.Do(t.Context(), func(tx *Tx) error {
 		assertNewer(t, tx.Delete(id))
-		return tx.retire(Head{Snapshot: id}, nil)
+		return tx.deleteOldSave(Head{Snapshot: id}, nil)
 	}))
 	assert.FileExists(t, c.Witness(id))
 	assert.FileExists(t, c.Witness(own.ID))
@@ -45,10 +45,11 @@ func TestANewerHeadIsNeverReplaced(t *testing.T) {
 	require.NoError(t, err)
 	defer claim.Release()
 	require.NoError(t, c.Do(t.Context(), func(tx *Tx) error {
-		require.NoError(t, errors.Join(tx.Advance(t.Context(), claim, s, nil), os.WriteFile(claim.path, []byte(later), 0o600)))
+		require.NoError(t, errors.Join(tx.Advance(t.Context(), claim, s, nil),
+			os.WriteFile(claim.path, []byte(later), 0o600)))
 		heads, err := claim.lease.confirm(t.Context())
 		before := maps.Clone(remote.files)
-		assertNewer(t, tx.catchUp(t.Context(), claim, heads))
+		assertNewer(t, tx.syncHead(t.Context(), claim, heads))
 		assertNewer(t, tx.Advance(t.Context(), claim, s, nil))
 		assertNewer(t, tx.Forget(t.Context(), claim))
 		assert.Equal(t, before, remote.files)
@@ -72,7 +73,7 @@ func TestANewerSharedNameIsLeftAlone(t *testing.T) {
 		require.NoError(t, err)
 		require.NoError(t, c.Do(t.Context(), func(tx *Tx) error {
 			heads, err := claim.lease.confirm(t.Context())
-			assertNewer(t, tx.catchUp(t.Context(), claim, heads))
+			assertNewer(t, tx.syncHead(t.Context(), claim, heads))
 			assertNewer(t, tx.Forget(t.Context(), claim))
 			return err
 		}))

@@ -12,7 +12,7 @@ import (
 
 func TestSweepTakesOnlyWhatIsAbandoned(t *testing.T) {
 	cache, longAgo := t.TempDir(), time.Now().Add(-time.Hour)
-	abandoned := filepath.Join(cache, drafts, "abandoned")
+	abandoned := filepath.Join(cache, draftsDir, "abandoned")
 	require.NoError(t, In(cache, func(inUse string) error {
 		require.NoError(t, os.MkdirAll(filepath.Join(abandoned, "half"), 0o700))
 		require.NoError(t, os.Chtimes(abandoned, longAgo, longAgo))
@@ -21,7 +21,7 @@ func TestSweepTakesOnlyWhatIsAbandoned(t *testing.T) {
 		assert.DirExists(t, inUse)
 		return nil
 	}))
-	left, err := os.ReadDir(filepath.Join(cache, drafts))
+	left, err := os.ReadDir(filepath.Join(cache, draftsDir))
 	require.NoError(t, err)
 	assert.Empty(t, left)
 }

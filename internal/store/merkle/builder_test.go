@@ -37,7 +37,8 @@ func TestEachLimitIsNamed(t *testing.T) {
 		assert.ErrorContains(t, err, want)
 	}
 	b := started(t, Limits{Entries: 2, Bytes: 1 << 40})
-	require.NoError(t, b.Entry(provider.Entry{Path: strings.Repeat("n", 255), Mode: fs.ModeSymlink, Target: strings.Repeat("t", 4095)}))
+	require.NoError(t, b.Entry(provider.Entry{Path: strings.Repeat("n", 255), Mode: fs.ModeSymlink,
+		Target: strings.Repeat("t", 4095)}))
 	require.NoError(t, b.Entry(provider.Entry{Path: "f"}))
 	require.NoError(t, b.Hole(maxFileSize))
 	assert.ErrorIs(t, b.Hole(1), provider.ErrLimit)

@@ -10,9 +10,9 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A TooLargeError is a tree past [Limits.Bytes].
+// A TooLargeError reports a tree that exceeds [Limits.Bytes].
 type TooLargeError struct {
-	// Excess is by how much it is known to be past Limit.
+	// Limit is the limit in bytes. The tree exceeds it by at least Excess.
 	Limit, Excess int64
 }
 
@@ -22,38 +22,42 @@ func (e *TooLargeError) Error() string {
 
 func (e *TooLargeError) Unwrap() error { return provider.ErrLimit }
 
-// ErrTooManyNames is a tree, or the changes in a save, with too many names or with paths and attributes too long.
+// ErrTooManyNames reports that a tree, or the changes in a save, have too many names, or too many bytes of paths and
+// attributes.
 var ErrTooManyNames = fmt.Errorf("%w: too many names", provider.ErrLimit)
 
 // maxRemembered bounds the memory, in bytes, of the files that a Census remembers.
 const maxRemembered = 32 << 20
 
-// A Census is a [provider.TreeWriter] that stores nothing, and finds the paths without which a tree would fit.
+// A Census is a [provider.TreeWriter] that stores nothing. It measures a tree that exceeds the limits, and finds the
+// files or the directory to leave out so that the rest would fit. The zero value is ready for use.
 type Census struct {
-	// Size is about what all the entries count towards [Limits.Bytes].
+	// Size estimates what all the entries count towards [Limits.Bytes].
 	Size int64
 
 	// current is the path of the file that is being written.
 	current string
-	// sizes has the largest files, whose paths take remembered bytes.
+	// sizes has the largest files by path, and remembered is the memory in bytes that sizes takes.
 	sizes      map[string]*fileSize
 	remembered int
-	// open holds the directories from the top down to that of the last entry.
-	open []crowd
+	// open holds the directories from the top down to the directory of the last entry.
+	open []dirWeight
 }
 
+// A fileSize is the bytes in a file, and the number of further hard links to the file.
 type fileSize struct{ bytes, links int64 }
 
 // total counts the contents once for each name, as [Totals] does.
 func (s fileSize) total() int64 { return s.bytes * (1 + s.links) }
 
-// A crowd is a directory with the weight of all the names in it.
-type crowd struct {
+// A dirWeight is a directory with the weight of all the names below it.
+type dirWeight struct {
 	path   string
 	weight int64
-	// heaviest is the weight of its heaviest subdirectory, and culprit is what to leave out to be rid of that.
-	heaviest int64
-	culprit  string
+	// heaviest is the weight of the heaviest subdirectory. The directory mostCrowded has most of that weight, and is
+	// that subdirectory or lies below it.
+	heaviest    int64
+	mostCrowded string
 }
 
 // Entry implements [provider.TreeWriter].
@@ -69,13 +73,13 @@ func (c *Census) Entry(e provider.Entry) error {
 		c.closeDir()
 	}
 	if len(c.open) == 0 || e.Mode.IsDir() && len(c.open) <= tree.MaxDepth {
-		c.open = append(c.open, crowd{path: e.Path})
+		c.open = append(c.open, dirWeight{path: e.Path})
 	}
 	c.open[len(c.open)-1].weight += weight
 	return nil
 }
 
-// closeDir adds the innermost open directory to its parent.
+// closeDir adds the weight of the innermost open directory to its parent.
 func (c *Census) closeDir() {
 	dir := c.open[len(c.open)-1]
 	c.open = c.open[:len(c.open)-1]
@@ -84,9 +88,10 @@ func (c *Census) closeDir() {
 	if dir.weight <= parent.heaviest {
 		return
 	}
-	parent.heaviest, parent.culprit = dir.weight, dir.path
+	parent.heaviest = dir.weight
+	parent.mostCrowded = dir.path
 	if dir.heaviest > dir.weight/2 {
-		parent.culprit = dir.culprit
+		parent.mostCrowded = dir.mostCrowded
 	}
 }
 
@@ -103,7 +108,7 @@ func (c *Census) Data(p []byte) error {
 	return nil
 }
 
-// remember first forgets the smaller half of the files, if there is no room for another.
+// remember adds path to c.sizes. If there is no room, remember first forgets the smaller half of the files.
 func (c *Census) remember(path string) {
 	if c.sizes == nil {
 		c.sizes = map[string]*fileSize{}
@@ -132,7 +137,8 @@ func (c *Census) bySize() (paths []string) {
 	return paths
 }
 
-// Largest returns the fewest files that hold so many bytes together, or nil if all that it remembers hold less.
+// Largest returns the fewest files that together count for at least the given bytes, largest first. It returns nil
+// if all the remembered files count for less.
 func (c *Census) Largest(bytes int64) (paths []string) {
 	for _, path := range c.bySize() {
 		if bytes <= 0 {
@@ -147,8 +153,9 @@ func (c *Census) Largest(bytes int64) (paths []string) {
 	return paths
 }
 
-// MostCrowded returns the smallest directory that has most of the names of the top's heaviest subdirectory, and that
-// subdirectory's weight. The path is empty if the top has no subdirectory. No entry may follow the call.
+// MostCrowded finds the heaviest subdirectory of the top, and returns its weight. The path is that of the deepest
+// directory in it that still has most of its parent's weight. The path is empty if the top has no subdirectory.
+// No entry may be written after the call.
 func (c *Census) MostCrowded() (path string, weight int64) {
 	for len(c.open) > 1 {
 		c.closeDir()
@@ -156,5 +163,5 @@ func (c *Census) MostCrowded() (path string, weight int64) {
 	if len(c.open) == 0 {
 		return "", 0
 	}
-	return c.open[0].culprit, c.open[0].heaviest
+	return c.open[0].mostCrowded, c.open[0].heaviest
 }

@@ -5,14 +5,15 @@ import (
 	"encoding/binary"
 )
 
-// Files are cut where their contents say, so that an insertion moves few cuts.
-// Chunks average about 768 KiB.
+// A file is cut into chunks wherever a rolling hash of its contents has no bit of cutMask set, so that an insertion
+// changes only the chunks around it. Chunks average about 768 KiB.
 const (
 	minChunk = 256 << 10
 	maxChunk = 4 << 20
 	cutMask  = (1<<19 - 1) << 45
 )
 
+// gear gives each byte value a fixed pseudo-random number for the rolling hash.
 var gear = func() (table [256]uint64) {
 	for i := range table {
 		sum := sha256.Sum256([]byte{byte(i)})
@@ -21,21 +22,28 @@ var gear = func() (table [256]uint64) {
 	return table
 }()
 
+// A chunker collects a file's contents until the next cut.
 type chunker struct {
 	chunk []byte
 	hash  uint64
 }
 
-// take adds to the chunk, and reports whether that is complete.
+// take appends bytes of p to the chunk, up to the next cut. It returns the rest of p, and whether it reached a cut.
 func (c *chunker) take(p []byte) (rest []byte, complete bool) {
 	limit := min(len(p), maxChunk-len(c.chunk))
-	n, hash := min(limit, max(0, minChunk-len(c.chunk))), c.hash
+	n := min(limit, max(0, minChunk-len(c.chunk))) // no cut comes before minChunk, so those bytes are not hashed
+	hash := c.hash
 	for ; n < limit && !complete; n++ {
 		hash = hash<<1 + gear[p[n]]
 		complete = hash&cutMask == 0
 	}
-	c.chunk, c.hash = append(c.chunk, p[:n]...), hash
+	c.chunk = append(c.chunk, p[:n]...)
+	c.hash = hash
 	return p[n:], complete || len(c.chunk) == maxChunk
 }
 
-func (c *chunker) reset() { c.chunk, c.hash = c.chunk[:0], 0 }
+// reset starts the next chunk in the same buffer.
+func (c *chunker) reset() {
+	c.chunk = c.chunk[:0]
+	c.hash = 0
+}

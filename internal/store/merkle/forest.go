@@ -14,13 +14,13 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A Forest is the trees in a session.
+// A Forest reads and writes the trees in one session of an object store, within Limits.
 type Forest struct {
 	*objects.Session
 	Limits Limits
 }
 
-// Top returns a tree's top directory, if it is within the limits.
+// Top returns the top directory of the tree ref. It fails if the tree exceeds the limits.
 func (f Forest) Top(ref objects.Ref) (top Node, err error) {
 	data, err := f.Get(ref)
 	if err != nil {
@@ -32,15 +32,17 @@ func (f Forest) Top(ref objects.Ref) (top Node, err error) {
 	return top, f.Limits.check(top.Below)
 }
 
-// Plant makes a tree of a directory.
+// Plant stores the directory top as a tree of its own, and returns the tree's Ref.
 func (f Forest) Plant(top Node) (objects.Ref, error) {
 	if err := f.Limits.check(top.Below); err != nil {
 		return objects.Ref{}, err
 	}
-	top.Name, top.Opaque = "", false
+	top.Name = ""
+	top.Opaque = false
 	return f.put(top)
 }
 
+// put stores the encoding of value as an object.
 func (f Forest) put(value any) (objects.Ref, error) {
 	data, err := tree.Encoding.Marshal(value)
 	if err != nil {
@@ -49,7 +51,9 @@ func (f Forest) put(value any) (objects.Ref, error) {
 	return f.Put(data)
 }
 
-func (f Forest) children(dir Node) (children []Node, err error) {
+// Children returns the nodes in the directory dir, sorted by name. Any other kind of node has none. The stored list
+// is not trusted: it must be well formed, and add up to dir.Below.
+func (f Forest) Children(dir Node) ([]Node, error) {
 	if dir.List.IsZero() {
 		return nil, nil
 	}
@@ -57,27 +61,46 @@ func (f Forest) children(dir Node) (children []Node, err error) {
 	if err != nil {
 		return nil, err
 	}
-	// One at a time, since a few bytes can decode to a lot.
-	var encoded []cbor.RawMessage
-	var found Totals
-	ok := tree.Decoding.Unmarshal(data, &encoded) == nil
-	for i := 0; ok && i < len(encoded); i++ {
-		var child Node
-		ok = tree.Decoding.Unmarshal(encoded[i], &child) == nil && child.valid() && tree.ValidName(child.Name) && (i == 0 || children[i-1].Name < child.Name)
-		found.add(child)
-		ok, children = ok && found.Weight <= dir.Below.Weight, append(children, child)
-	}
-	if !ok || found != dir.Below {
+	children, ok := decodeChildren(data, dir.Below)
+	if !ok {
 		return nil, objects.Corrupt("object %.12s is not the directory that its parent describes", dir.List)
 	}
 	return children, nil
 }
 
-// withChildren refuses what could not be decoded again.
-func (f Forest) withChildren(dir Node, children []Node) (_ Node, err error) {
-	dir.Below, dir.List = Totals{}, objects.Ref{}
+// decodeChildren decodes a directory's list, and reports whether the list is valid and adds up to want. A few bytes
+// can decode to much memory, so it decodes one node at a time and stops as soon as the weight is too high.
+func decodeChildren(data []byte, want Totals) (children []Node, ok bool) {
+	var encoded []cbor.RawMessage
+	if tree.Decoding.Unmarshal(data, &encoded) != nil {
+		return nil, false
+	}
+	var found Totals
+	for i, raw := range encoded {
+		var child Node
+		if tree.Decoding.Unmarshal(raw, &child) != nil || !child.valid() || !tree.ValidName(child.Name) {
+			return nil, false
+		}
+		if i > 0 && children[i-1].Name >= child.Name {
+			return nil, false
+		}
+		found.add(child)
+		if found.Weight > want.Weight {
+			return nil, false
+		}
+		children = append(children, child)
+	}
+	return children, found == want
+}
+
+// WithChildren returns dir holding the given nodes, which must be sorted by name. It refuses a list that is too long
+// to be decoded again.
+func (f Forest) WithChildren(dir Node, children []Node) (_ Node, err error) {
+	dir.Below = Totals{}
+	dir.List = objects.Ref{}
 	for _, child := range children {
-		if dir.Below.add(child); max(len(children), len(child.Extents)) > tree.MaxElements {
+		dir.Below.add(child)
+		if max(len(children), len(child.Extents)) > tree.MaxElements {
 			return dir, fmt.Errorf("%w: a directory or a file may have %d parts", provider.ErrLimit, tree.MaxElements)
 		}
 	}
@@ -87,27 +110,34 @@ func (f Forest) withChildren(dir Node, children []Node) (_ Node, err error) {
 	return dir, err
 }
 
+// search returns the index at which the sorted children have name, or would have it.
 func search(children []Node, name string) (int, bool) {
-	return slices.BinarySearchFunc(children, name, func(n Node, name string) int { return strings.Compare(n.Name, name) })
+	return slices.BinarySearchFunc(children, name, func(n Node, name string) int {
+		return strings.Compare(n.Name, name)
+	})
 }
 
-// Lookup finds a path under dir, and follows no link.
+// Lookup returns the node at path below dir. It follows no symbolic link.
 func (f Forest) Lookup(dir Node, path string) (_ Node, found bool, _ error) {
 	for name := range strings.SplitSeq(path, "/") {
 		if name == "." {
 			continue
 		}
-		children, err := f.children(dir)
+		children, err := f.Children(dir)
+		if err != nil {
+			return Node{}, false, err
+		}
 		i, found := search(children, name)
 		if !found {
-			return Node{}, false, err
+			return Node{}, false, nil
 		}
 		dir = children[i]
 	}
 	return dir, true, nil
 }
 
-// Graft puts another tree at path, whose hard links stay its own.
+// Graft returns dir with the tree other at path. It changes the inode numbers in other, so that no file of other
+// becomes a hard link to a file of dir.
 func (f Forest) Graft(dir Node, path string, other Node) (Node, error) {
 	salt := sha256.Sum256([]byte(path))
 	other, err := f.renumber(other, binary.BigEndian.Uint64(salt[:])&^1)
@@ -117,6 +147,7 @@ func (f Forest) Graft(dir Node, path string, other Node) (Node, error) {
 	return f.Replace(dir, path, &other)
 }
 
+// renumber returns n with salt mixed into every inode number in it and below it.
 func (f Forest) renumber(n Node, salt uint64) (Node, error) {
 	if n.Inode != 0 {
 		n.Inode ^= salt
@@ -124,20 +155,22 @@ func (f Forest) renumber(n Node, salt uint64) (Node, error) {
 	if !n.Below.HasLinks {
 		return n, nil
 	}
-	children, err := f.children(n)
-	for i := 0; i < len(children) && err == nil; i++ {
-		children[i], err = f.renumber(children[i], salt)
-	}
+	children, err := f.Children(n)
 	if err != nil {
 		return n, err
 	}
-	return f.withChildren(n, children)
+	for i := range children {
+		if children[i], err = f.renumber(children[i], salt); err != nil {
+			return n, err
+		}
+	}
+	return f.WithChildren(n, children)
 }
 
-// Replace returns dir with another node at path, or with none if that is nil.
-// If the path's parent is not a directory there, nothing changes.
+// Replace returns dir with the node with at path. If with is nil, Replace removes the node at path.
+// If the parent of path is not a directory in dir, nothing changes.
 func (f Forest) Replace(dir Node, path string, with *Node) (Node, error) {
-	children, err := f.children(dir)
+	children, err := f.Children(dir)
 	if err != nil {
 		return dir, err
 	}
@@ -159,5 +192,5 @@ func (f Forest) Replace(dir Node, path string, with *Node) (Node, error) {
 		children[i] = *with
 		children[i].Name = name
 	}
-	return f.withChildren(dir, children)
+	return f.WithChildren(dir, children)
 }

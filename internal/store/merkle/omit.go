@@ -12,10 +12,10 @@ import (
 
 var (
 	errFileTooLarge  = fmt.Errorf("%w: a file may have %d TiB, with its holes", provider.ErrLimit, maxFileSize>>40)
-	errLinkToOmitted = fmt.Errorf("%w: it is a hard link to a file that is left out", provider.ErrLimit)
+	errLinkToOmitted = fmt.Errorf("%w: the name is a hard link to a file that is left out", provider.ErrLimit)
 )
 
-// reasonToOmit returns nil if a tree can hold the entry, whose node is n.
+// reasonToOmit returns why no tree can hold the entry e, whose node is n, or nil if a tree can.
 func (b *Builder) reasonToOmit(e provider.Entry, n Node) error {
 	if e.Omitted != nil {
 		return e.Omitted
@@ -31,7 +31,7 @@ func (b *Builder) reasonToOmit(e provider.Entry, n Node) error {
 	return checkSizes(n)
 }
 
-// omit leaves out a path, which may be that of the file being written. Without OnOmit it returns cause.
+// omit leaves out path, which may be the file that is being written. Without OnOmit it returns cause instead.
 func (b *Builder) omit(path string, cause error) error {
 	if b.OnOmit == nil || path == "." {
 		return cause
@@ -46,13 +46,14 @@ func (b *Builder) omit(path string, cause error) error {
 	}
 	parent.children[name] = &change{isOmitted: true}
 	b.chunker.reset()
-	b.file, b.isSkipping = nil, true
+	b.file = nil
+	b.isSkipping = true
 	b.OnOmit(path, cause)
-	return b.remember(nodeCost + int64(len(name)))
+	return b.addWeight(nodeCost + int64(len(name)))
 }
 
-// omitHeaviest shortens the list of a directory that cannot be stored by about a quarter of its
-// changes' weight. It leaves out subdirectories last, since each stands for many files.
+// omitHeaviest is for a directory whose list is too large to store. It omits about a quarter of the weight of
+// changed, and returns the rest. It omits subdirectories last, since each stands for many files.
 func (b *Builder) omitHeaviest(dir string, changed []Node, cause error) (rest []Node) {
 	var total int64
 	for _, n := range changed {

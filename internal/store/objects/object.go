@@ -1,5 +1,8 @@
-// Package objects keeps blobs by their hash, compressed, in pack files that
-// never change. Several processes may use one store.
+// Package objects is a content-addressed store of byte strings. Several processes may use one store.
+//
+// An object is a byte string, and its ref is its SHA-256. A blob is an object in its stored form, which is compressed
+// if that is smaller. A pack is a file of blobs that never changes, and a draft is a pack that is still being written.
+// All reading and writing happens in a [Session]. A sweep deletes the objects that are no longer needed.
 package objects
 
 import (
@@ -18,10 +21,10 @@ import (
 // MaxSize bounds an object. Only a very large directory comes near it.
 const MaxSize = 128 << 20
 
-// ErrCorrupt is data that is missing, or not what its hash or format says.
-var ErrCorrupt = errors.New("damaged snapshot data")
+// ErrCorrupt reports data that is missing, or is not what its hash or format says. Package snapshot exports it.
+var ErrCorrupt = errors.New("snapshot: damaged data")
 
-// Corrupt describes damage.
+// Corrupt returns an error that matches [ErrCorrupt], with details formatted as by [fmt.Errorf].
 func Corrupt(format string, args ...any) error {
 	return fmt.Errorf("%w: %w", ErrCorrupt, fmt.Errorf(format, args...))
 }
@@ -30,10 +33,12 @@ func Corrupt(format string, args ...any) error {
 type Ref [sha256.Size]byte
 
 // IsZero reports whether r refers to nothing.
-func (r Ref) IsZero() bool   { return r == Ref{} }
+func (r Ref) IsZero() bool { return r == Ref{} }
+
+// String returns r in hexadecimal.
 func (r Ref) String() string { return hex.EncodeToString(r[:]) }
 
-// MarshalText gives hexadecimal.
+// MarshalText returns r in hexadecimal.
 func (r Ref) MarshalText() ([]byte, error) { return []byte(r.String()), nil }
 
 // UnmarshalText reads what MarshalText wrote.
@@ -45,25 +50,26 @@ func (r *Ref) UnmarshalText(text []byte) error {
 	return err
 }
 
-// A Blob is an object as it is stored: as zstd if that is smaller, and otherwise as it is.
+// A Blob is an object as it is stored. Stored is compressed with zstd if it is shorter than Size, the object's length.
 type Blob struct {
 	Ref    Ref
 	Size   uint32
 	Stored []byte
 }
 
+// The constructors of the compressor and the decompressor fail only for invalid options.
 var (
 	compressor = sync.OnceValue(func() *zstd.Encoder {
-		encoder, _ := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false)) // the options are valid
+		encoder, _ := zstd.NewWriter(nil, zstd.WithEncoderLevel(zstd.SpeedFastest), zstd.WithEncoderCRC(false))
 		return encoder
 	})
 	decompressor = sync.OnceValue(func() *zstd.Decoder {
-		decoder, _ := zstd.NewReader(nil, zstd.WithDecodeAllCapLimit(true), zstd.WithDecoderMaxMemory(MaxSize)) // as above
+		decoder, _ := zstd.NewReader(nil, zstd.WithDecodeAllCapLimit(true), zstd.WithDecoderMaxMemory(MaxSize))
 		return decoder
 	})
 )
 
-// compress returns a blob that is good until buf is used again.
+// compress returns the blob of the object data. The blob is valid until buf is used again.
 func compress(ref Ref, data []byte, buf *[]byte) Blob {
 	*buf = compressor().EncodeAll(data, (*buf)[:0])
 	blob := Blob{ref, uint32(len(data)), *buf}
@@ -73,9 +79,10 @@ func compress(ref Ref, data []byte, buf *[]byte) Blob {
 	return blob
 }
 
-// Open returns the object, if it is what its hash says.
+// Open returns the object in b, after checking it against its hash.
 func (b Blob) Open() (data []byte, err error) {
-	if data = b.Stored; len(data) != int(b.Size) {
+	data = b.Stored
+	if len(data) != int(b.Size) {
 		data, err = decompressor().DecodeAll(b.Stored, make([]byte, 0, b.Size))
 	}
 	if err != nil || len(data) != int(b.Size) || sha256.Sum256(data) != b.Ref {
@@ -84,7 +91,7 @@ func (b Blob) Open() (data []byte, err error) {
 	return data, nil
 }
 
-// A header precedes a blob in a stream, and stands for it in a pack's index.
+// A header describes a blob. It comes before the blob in a stream, and is the blob's entry in a pack's index.
 type header struct {
 	Ref          Ref
 	Size, Stored uint32
@@ -92,10 +99,14 @@ type header struct {
 
 const headerSize = sha256.Size + 8
 
+// appendTo appends the headerSize bytes of h's encoding to buf.
 func (h header) appendTo(buf []byte) []byte {
-	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(append(buf, h.Ref[:]...), h.Size), h.Stored)
+	buf = append(buf, h.Ref[:]...)
+	buf = binary.BigEndian.AppendUint32(buf, h.Size)
+	return binary.BigEndian.AppendUint32(buf, h.Stored)
 }
 
+// parseHeader decodes the first headerSize bytes of buf, and refuses impossible sizes.
 func parseHeader(buf []byte) (header, error) {
 	h := header{Ref(buf), binary.BigEndian.Uint32(buf[sha256.Size:]), binary.BigEndian.Uint32(buf[sha256.Size+4:])}
 	if h.Size > MaxSize || h.Stored > h.Size {
@@ -106,22 +117,22 @@ func parseHeader(buf []byte) (header, error) {
 
 func (b Blob) header() header { return header{b.Ref, b.Size, uint32(len(b.Stored))} }
 
-// WriteBlob adds a blob to a stream. The zero Blob ends one.
+// WriteBlob writes b to a stream of blobs. The zero Blob ends the stream.
 func WriteBlob(w io.Writer, b Blob) error {
-	_, err := w.Write(b.header().appendTo(nil))
-	if err == nil {
-		_, err = w.Write(b.Stored)
+	if _, err := w.Write(b.header().appendTo(nil)); err != nil {
+		return err
 	}
+	_, err := w.Write(b.Stored)
 	return err
 }
 
-// ReadBlobs verifies and passes on the blobs of a stream, up to its end.
+// ReadBlobs reads a stream up to the zero Blob. It verifies each blob, and passes it to take.
 func ReadBlobs(r *bufio.Reader, take func(Blob) error) error {
 	for {
 		blob, err := readBlob(r)
 		switch {
 		case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
-			return Corrupt("it is cut short")
+			return Corrupt("the stream of objects is cut short")
 		case err != nil, blob.header() == header{}:
 			return err
 		}
@@ -134,6 +145,7 @@ func ReadBlobs(r *bufio.Reader, take func(Blob) error) error {
 	}
 }
 
+// readBlob reads the next blob of a stream, without verifying it.
 func readBlob(r io.Reader) (Blob, error) {
 	var buf [headerSize]byte
 	if _, err := io.ReadFull(r, buf[:]); err != nil {

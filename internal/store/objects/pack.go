@@ -10,10 +10,13 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// A pack is blobs, then a header for each, their count, and the hash of those two. It has no
-// version: another layout or compression takes a new suffix, and a new format of the store.
+// A pack file has its blobs, then an index of one header for each, then a trailer. The trailer is the number of blobs,
+// and the hash of the index and that number. A pack has no version: another layout or compression needs a new
+// suffix, and a new format of the store.
 const (
 	packSuffix  = ".pack"
 	draftSuffix = ".draft"
@@ -21,19 +24,22 @@ const (
 	trailerSize = 4 + sha256.Size
 )
 
+// A pack is the index of one pack file.
 type pack struct {
 	path    string
 	headers []header
 	size    int64 // of its blobs
 }
 
+// A location is where one copy of a blob is, with the sizes from its header.
 type location struct {
 	pack         *pack
 	offset       int64
 	size, stored uint32
 }
 
-// locate adds to an index. Saves at one time, and repairs, make more than one copy.
+// locate adds the location of each blob of p to an index. An object can have several, since concurrent saves and
+// repairs store it more than once.
 func (p *pack) locate(into map[Ref][]location) {
 	var offset int64
 	for _, h := range p.headers {
@@ -42,6 +48,7 @@ func (p *pack) locate(into map[Ref][]location) {
 	}
 }
 
+// readPack reads and verifies the index of the pack file at path.
 func readPack(path string) (*pack, error) {
 	file, err := os.Open(path)
 	if err != nil {
@@ -83,6 +90,7 @@ type draft struct {
 	*bufio.Writer
 }
 
+// newDraft creates an empty draft with a random name in dir.
 func newDraft(dir string) (*draft, error) {
 	path := filepath.Join(dir, strings.ToLower(rand.Text())+draftSuffix)
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
@@ -92,13 +100,16 @@ func newDraft(dir string) (*draft, error) {
 	return &draft{&pack{path: path}, file, bufio.NewWriterSize(file, 256<<10)}, nil
 }
 
+// add appends b to the draft, and returns its location.
 func (d *draft) add(b Blob) (location, error) {
 	at := location{d.pack, d.size, b.Size, uint32(len(b.Stored))}
-	d.headers, d.size = append(d.headers, b.header()), d.size+int64(len(b.Stored))
+	d.headers = append(d.headers, b.header())
+	d.size += int64(len(b.Stored))
 	_, err := d.Write(b.Stored)
 	return at, err
 }
 
+// finish writes the index and the trailer, makes the file durable, and closes it even after a failure.
 func (d *draft) finish() error {
 	var index []byte
 	for _, h := range d.headers {
@@ -106,6 +117,7 @@ func (d *draft) finish() error {
 	}
 	index = binary.BigEndian.AppendUint32(index, uint32(len(d.headers)))
 	sum := sha256.Sum256(index)
-	_, _ = d.Write(append(index, sum[:]...)) // an error sticks
-	return errors.Join(d.Flush(), d.file.Sync(), d.file.Close())
+	_, _ = d.Write(append(index, sum[:]...)) // Flush returns the error again
+	flushErr := d.Flush()
+	return errors.Join(flushErr, hostfs.SyncAndClose(d.file))
 }

@@ -22,36 +22,40 @@ import (
 const (
 	maxWorkers   = 4
 	maxOpenPacks = 32
-	// So much may wait for the workers, who would otherwise stand idle behind a run of large files, or of small ones.
+	// queuedBytes and queuedObjects bound what may wait for the workers. With a shorter queue, a run of large files
+	// or of small ones would leave the workers idle.
 	queuedBytes   = 8 << 20
 	queuedObjects = 512
 )
 
-// A Session reads and adds objects, from one goroutine. What it adds is seen by
-// others once it is committed, and is otherwise deleted.
+// A Session reads and adds objects. Only one goroutine may call its methods at a time, while workers compress and
+// write the new objects in the background. Other sessions see those objects after [Session.Commit]. Without a commit
+// they are deleted.
 type Session struct {
-	store   *Store
-	lock    *flock.Flock
+	store *Store
+	lock  *flock.Flock
+	// refresh brings the store's index up to date, the first time that it is called.
 	refresh func() error
 	open    map[*pack]*os.File
-	// sound holds the stored objects that Has has verified.
-	sound map[Ref]bool
+	// verified holds the stored objects that Has has found intact.
+	verified map[Ref]bool
 
-	queue   chan Blob // not yet compressed
-	room    *semaphore.Weighted
-	pending sync.WaitGroup
+	queue   chan Blob           // objects that are not yet compressed
+	room    *semaphore.Weighted // bounds the bytes in queue
+	pending sync.WaitGroup      // counts the objects that the workers have not yet written
 
-	// finishing has the full drafts, which go to the disk while the next one fills.
+	// finishing writes full drafts to the disk while the next draft fills.
 	finishing errgroup.Group
 
+	// mu guards added, drafts and failure against the workers. After pending.Wait no worker runs, so mu is not needed.
 	mu      sync.Mutex
-	added   map[Ref]location // zero while it is queued
-	drafts  []*draft         // all but the last are finished
-	failure error
+	added   map[Ref]location // the location is zero while the object is queued
+	drafts  []*draft         // all but the last are full
+	failure error            // the first failed write, which fails every later one
 }
 
-// Has reports whether the object need not be added. A copy that is damaged does
-// not count, so the damage does not spread, and adding the object again repairs it.
+// Has reports whether the store has the object ref, or the session has added it. A damaged copy does not count, so
+// that damage does not spread to new snapshots, and adding the object again repairs it.
 func (s *Session) Has(ref Ref) (bool, error) {
 	if err := s.refresh(); err != nil {
 		return false, err
@@ -60,19 +64,22 @@ func (s *Session) Has(ref Ref) (bool, error) {
 	_, added := s.added[ref]
 	failure := s.failure
 	s.mu.Unlock()
-	if added || s.sound[ref] || failure != nil {
+	if added || s.verified[ref] || failure != nil {
 		return true, failure
 	}
-	if copies := s.store.find(ref); len(copies) > 0 {
-		if _, _, _, err := s.firstSound(ref, copies); !errors.Is(err, ErrCorrupt) {
-			s.sound[ref] = err == nil
-			return true, err
-		}
+	copies := s.store.find(ref)
+	if len(copies) == 0 {
+		return false, nil
 	}
-	return false, nil
+	_, _, _, err := s.firstIntact(ref, copies)
+	if errors.Is(err, ErrCorrupt) {
+		return false, nil
+	}
+	s.verified[ref] = err == nil
+	return true, err
 }
 
-// Put adds a copy of data.
+// Put adds a copy of data as an object, and returns its ref. A later call reports a failure to write the object.
 func (s *Session) Put(data []byte) (Ref, error) {
 	if len(data) > MaxSize {
 		return Ref{}, fmt.Errorf("%w: a directory's list takes more than %d MiB", provider.ErrLimit, MaxSize>>20)
@@ -85,7 +92,7 @@ func (s *Session) Put(data []byte) (Ref, error) {
 		s.startWorkers()
 	}
 	s.mu.Lock()
-	s.note(ref, location{})
+	s.setAddedLocked(ref, location{})
 	s.mu.Unlock()
 	s.pending.Add(1)
 	_ = s.room.Acquire(context.Background(), weightOf(data)) // this context never ends
@@ -93,23 +100,26 @@ func (s *Session) Put(data []byte) (Ref, error) {
 	return ref, nil
 }
 
+// weightOf returns how much of the queue's room data takes. The bound lets an object of any size into the queue.
 func weightOf(data []byte) int64 { return int64(min(len(data), queuedBytes/2)) }
 
+// startWorkers starts the goroutines that compress and write queued objects until the session is closed.
 func (s *Session) startWorkers() {
-	s.queue, s.room = make(chan Blob, queuedObjects), semaphore.NewWeighted(queuedBytes)
+	s.queue = make(chan Blob, queuedObjects)
+	s.room = semaphore.NewWeighted(queuedBytes)
 	for range min(runtime.GOMAXPROCS(0), maxWorkers) {
 		go func() {
 			var buf []byte
 			for plain := range s.queue {
 				s.room.Release(weightOf(plain.Stored))
-				_ = s.write(compress(plain.Ref, plain.Stored, &buf)) // it is kept as s.failure
+				_ = s.write(compress(plain.Ref, plain.Stored, &buf)) // write keeps the error in s.failure
 				s.pending.Done()
 			}
 		}()
 	}
 }
 
-// PutBlob adds a blob that has been verified.
+// PutBlob adds a blob, which the caller must have verified.
 func (s *Session) PutBlob(b Blob) error {
 	if has, err := s.Has(b.Ref); has || err != nil {
 		return err
@@ -117,28 +127,32 @@ func (s *Session) PutBlob(b Blob) error {
 	return s.write(b)
 }
 
-func (s *Session) note(ref Ref, at location) {
+// setAddedLocked records where the session has put the object ref. The caller holds s.mu.
+func (s *Session) setAddedLocked(ref Ref, at location) {
 	if s.added == nil {
 		s.added = map[Ref]location{}
 	}
 	s.added[ref] = at
 }
 
+// write appends b to the last draft. It keeps a failure in s.failure.
 func (s *Session) write(b Blob) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.failure == nil {
-		s.failure = s.makeRoom()
+	if s.failure != nil {
+		return s.failure
 	}
-	if s.failure == nil {
-		var at location
-		at, s.failure = s.drafts[len(s.drafts)-1].add(b)
-		s.note(b.Ref, at)
+	if s.failure = s.makeRoomLocked(); s.failure != nil {
+		return s.failure
 	}
+	var at location
+	at, s.failure = s.drafts[len(s.drafts)-1].add(b)
+	s.setAddedLocked(b.Ref, at)
 	return s.failure
 }
 
-func (s *Session) makeRoom() error {
+// makeRoomLocked starts a new draft if there is none, or the last is full. The caller holds s.mu.
+func (s *Session) makeRoomLocked() error {
 	if len(s.drafts) > 0 {
 		last := s.drafts[len(s.drafts)-1]
 		if last.size < packSize {
@@ -147,24 +161,26 @@ func (s *Session) makeRoom() error {
 		s.finishing.Go(last.finish)
 	}
 	next, err := newDraft(s.store.dir)
-	if err == nil {
-		s.drafts = append(s.drafts, next)
+	if err != nil {
+		return err
 	}
-	return err
+	s.drafts = append(s.drafts, next)
+	return nil
 }
 
-// Get returns an object, verified.
+// Get returns the object ref, checked against its hash.
 func (s *Session) Get(ref Ref) ([]byte, error) {
 	_, data, err := s.get(ref)
 	return data, err
 }
 
-// GetBlob returns an object as it is stored, verified.
+// GetBlob is like Get, but returns the object as it is stored.
 func (s *Session) GetBlob(ref Ref) (Blob, error) {
 	blob, _, err := s.get(ref)
 	return blob, err
 }
 
+// get returns the object ref in both forms, from the session's drafts or from the store's packs.
 func (s *Session) get(ref Ref) (Blob, []byte, error) {
 	if err := s.refresh(); err != nil {
 		return Blob{}, nil, err
@@ -174,32 +190,44 @@ func (s *Session) get(ref Ref) (Blob, []byte, error) {
 	_, added := s.added[ref]
 	s.mu.Unlock()
 	if added {
-		if s.pending.Wait(); s.failure == nil {
-			s.failure = errors.Join(s.finishing.Wait(), s.drafts[len(s.drafts)-1].Flush())
+		if err := s.flush(); err != nil {
+			return Blob{}, nil, err
 		}
-		if copies = []location{s.added[ref]}; s.failure != nil {
-			return Blob{}, nil, s.failure
-		}
+		copies = []location{s.added[ref]}
 	}
 	if len(copies) == 0 {
 		return Blob{}, nil, s.store.missing(ref)
 	}
-	_, blob, data, err := s.firstSound(ref, copies)
+	_, blob, data, err := s.firstIntact(ref, copies)
 	return blob, data, err
 }
 
-func (s *Session) firstSound(ref Ref, copies []location) (at location, blob Blob, data []byte, err error) {
+// flush waits until everything that the session has added can be read from the drafts' files.
+func (s *Session) flush() error {
+	s.pending.Wait()
+	if s.failure != nil {
+		return s.failure
+	}
+	finishErr := s.finishing.Wait()
+	flushErr := s.drafts[len(s.drafts)-1].Flush()
+	s.failure = errors.Join(finishErr, flushErr)
+	return s.failure
+}
+
+// firstIntact returns the first of copies that matches ref. If none does, it returns the last, with its error.
+func (s *Session) firstIntact(ref Ref, copies []location) (at location, blob Blob, data []byte, err error) {
 	for _, at = range copies {
-		if blob, err = s.read(ref, at); err == nil {
-			data, err = blob.Open()
+		if blob, err = s.read(ref, at); err != nil {
+			continue
 		}
-		if err == nil {
+		if data, err = blob.Open(); err == nil {
 			break
 		}
 	}
 	return at, blob, data, err
 }
 
+// read returns the blob at a location, without verifying it.
 func (s *Session) read(ref Ref, at location) (Blob, error) {
 	file, err := s.openPack(at.pack)
 	if err != nil {
@@ -212,19 +240,23 @@ func (s *Session) read(ref Ref, at location) (Blob, error) {
 	return blob, nil
 }
 
-func (s *Session) openPack(p *pack) (file *os.File, err error) {
-	if file = s.open[p]; file != nil {
+// openPack returns the open file of p. The session keeps up to maxOpenPacks files open.
+func (s *Session) openPack(p *pack) (*os.File, error) {
+	if file := s.open[p]; file != nil {
 		return file, nil
 	}
 	if s.open == nil || len(s.open) == maxOpenPacks {
 		s.closePacks()
 	}
-	if file, err = os.Open(p.path); err == nil {
-		s.open[p] = file
+	file, err := os.Open(p.path)
+	if err != nil {
+		return nil, err
 	}
-	return file, err
+	s.open[p] = file
+	return file, nil
 }
 
+// closePacks closes the files that openPack has opened.
 func (s *Session) closePacks() {
 	for _, file := range s.open {
 		file.Close()
@@ -232,35 +264,47 @@ func (s *Session) closePacks() {
 	s.open = map[*pack]*os.File{}
 }
 
-// Commit makes what was added durable, and visible. The session goes on.
+// Commit makes the added objects durable, and visible to other sessions. The session can still be used afterwards.
 func (s *Session) Commit() error {
-	if s.pending.Wait(); s.failure != nil || len(s.drafts) == 0 {
+	s.pending.Wait()
+	if s.failure != nil || len(s.drafts) == 0 {
 		return s.failure
 	}
 	s.closePacks()
-	if s.failure = errors.Join(s.drafts[len(s.drafts)-1].finish(), s.finishing.Wait()); s.failure != nil {
-		return s.failure
-	}
-	for _, d := range s.drafts {
-		if s.failure = os.Rename(d.path, strings.TrimSuffix(d.path, draftSuffix)+packSuffix); s.failure != nil {
-			return s.failure
-		}
-	}
-	s.drafts, s.added = nil, nil
-	s.failure = errors.Join(hostfs.SyncDir(s.store.dir), s.store.refresh())
+	s.failure = s.publishDrafts()
 	return s.failure
 }
 
-// Close ends the session.
+// publishDrafts finishes the drafts, renames them to packs, and adds them to the store's index.
+func (s *Session) publishDrafts() error {
+	lastErr := s.drafts[len(s.drafts)-1].finish()
+	earlierErr := s.finishing.Wait()
+	if err := errors.Join(lastErr, earlierErr); err != nil {
+		return err
+	}
+	for _, d := range s.drafts {
+		if err := os.Rename(d.path, strings.TrimSuffix(d.path, draftSuffix)+packSuffix); err != nil {
+			return err
+		}
+	}
+	s.drafts = nil
+	s.added = nil
+	syncErr := hostfs.SyncDir(s.store.dir)
+	refreshErr := s.store.refresh()
+	return errors.Join(syncErr, refreshErr)
+}
+
+// Close ends the session, and deletes the objects that it has not committed.
 func (s *Session) Close() {
-	if s.pending.Wait(); s.queue != nil {
+	s.pending.Wait()
+	if s.queue != nil {
 		close(s.queue)
 	}
-	_ = s.finishing.Wait() // they are deleted anyway
+	_ = s.finishing.Wait() // the drafts are deleted anyway
 	s.closePacks()
 	for _, d := range s.drafts {
 		d.file.Close()
-		os.Remove(d.path) // or else the next sweep does
+		os.Remove(d.path) // after a failure, the next sweep removes the draft
 	}
 	s.lock.Close()
 }

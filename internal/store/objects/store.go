@@ -3,8 +3,10 @@ package objects
 import (
 	"context"
 	"errors"
+	"maps"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -13,11 +15,13 @@ import (
 )
 
 const (
-	lockFile  = "lock"
+	// lockFile is locked by every session: shared by ordinary ones, and exclusively by [Store.BeginAlone].
+	lockFile = "lock"
+	// gateFile is locked by BeginAlone to make new sessions wait, which is called closing the gate.
 	gateFile  = "gate"
 	lockRetry = 5 * time.Millisecond
 
-	// These bound how long [Store.BeginAlone] keeps new sessions waiting at a time.
+	// firstGateTime and longestGateTime bound how long the gate stays closed at a time.
 	firstGateTime   = 200 * time.Millisecond
 	longestGateTime = 10 * time.Second
 )
@@ -26,22 +30,23 @@ const (
 type Store struct {
 	dir string
 
+	// mu guards packs, index and damaged.
 	mu      sync.RWMutex
-	packs   map[string]*pack
+	packs   map[string]*pack // by file name
 	index   map[Ref][]location
-	damaged error // of the packs that could not be read
+	damaged error // why a pack could not be read, if one could not
 }
 
-// New returns the store in dir, which is made when it is first used.
+// New returns the store in dir. The directory is made when the first session begins.
 func New(dir string) *Store { return &Store{dir: dir} }
 
-// Begin starts a session. No object disappears until it is closed.
+// Begin starts a session. No object is deleted until the session is closed.
 func (s *Store) Begin(ctx context.Context) (*Session, error) {
 	if err := os.MkdirAll(s.dir, 0o700); err != nil {
 		return nil, err
 	}
 	gate := flock.New(filepath.Join(s.dir, gateFile))
-	if _, err := os.Stat(gate.Path()); err == nil { // only a collection that has had to wait makes it
+	if _, err := os.Stat(gate.Path()); err == nil { // the file exists only once a BeginAlone has had to wait
 		if _, err := gate.TryRLockContext(ctx, lockRetry); err != nil {
 			return nil, err
 		}
@@ -54,19 +59,22 @@ func (s *Store) Begin(ctx context.Context) (*Session, error) {
 	return s.newSession(lock), nil
 }
 
-// BeginAlone waits until there is no other session, and keeps it so.
+// BeginAlone starts an exclusive session. It waits for all other sessions to end, and new ones wait for this one.
 //
-// Sessions that overlap would keep it waiting for ever, so at times it closes a gate on new ones. It
-// opens the gate again after a while, since a session may be long, or be waiting for one of its own.
+// Sessions that overlap would keep BeginAlone waiting for ever, so at times it closes the gate on new ones. It
+// opens the gate again after a while, since a running session may be long, or may be waiting for a new session.
 func (s *Store) BeginAlone(ctx context.Context) (*Session, error) {
 	if err := os.MkdirAll(s.dir, 0o700); err != nil {
 		return nil, err
 	}
 	lock := flock.New(filepath.Join(s.dir, lockFile))
-	for closed := firstGateTime; ctx.Err() == nil; closed = min(2*closed, longestGateTime) {
-		isAlone, err := lockWithin(ctx, lock, 2*closed)
-		if err == nil && !isAlone {
-			isAlone, err = s.lockBehindGate(ctx, lock, closed)
+	for gateTime := firstGateTime; ctx.Err() == nil; gateTime = min(2*gateTime, longestGateTime) {
+		isAlone, err := lockWithin(ctx, lock, 2*gateTime)
+		if err != nil {
+			return nil, err
+		}
+		if !isAlone {
+			isAlone, err = s.lockBehindGate(ctx, lock, gateTime)
 		}
 		if err != nil {
 			return nil, err
@@ -78,18 +86,19 @@ func (s *Store) BeginAlone(ctx context.Context) (*Session, error) {
 	return nil, ctx.Err()
 }
 
-func (s *Store) lockBehindGate(ctx context.Context, lock *flock.Flock, limit time.Duration) (bool, error) {
+// lockBehindGate is like lockWithin, but keeps the gate closed while it waits.
+func (s *Store) lockBehindGate(ctx context.Context, lock *flock.Flock, timeout time.Duration) (bool, error) {
 	gate := flock.New(filepath.Join(s.dir, gateFile))
 	defer gate.Close()
-	if isClosed, _ := lockWithin(ctx, gate, limit); !isClosed { // a full disk may have no room for it
+	if isClosed, _ := lockWithin(ctx, gate, timeout); !isClosed { // a full disk may have no room for the gate's file
 		return false, nil
 	}
-	return lockWithin(ctx, lock, limit)
+	return lockWithin(ctx, lock, timeout)
 }
 
-// lockWithin reports false, and no error, if limit passes or ctx ends.
-func lockWithin(ctx context.Context, lock *flock.Flock, limit time.Duration) (bool, error) {
-	ctx, cancel := context.WithTimeout(ctx, limit)
+// lockWithin takes lock exclusively. It reports false, and no error, if timeout passes or ctx ends first.
+func lockWithin(ctx context.Context, lock *flock.Flock, timeout time.Duration) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	isLocked, err := lock.TryLockContext(ctx, lockRetry)
 	if errors.Is(err, ctx.Err()) {
@@ -98,11 +107,12 @@ func lockWithin(ctx context.Context, lock *flock.Flock, limit time.Duration) (bo
 	return isLocked, err
 }
 
+// newSession returns a session that owns lock, which the caller has taken.
 func (s *Store) newSession(lock *flock.Flock) *Session {
-	return &Session{store: s, lock: lock, sound: map[Ref]bool{}, refresh: sync.OnceValue(s.refresh)}
+	return &Session{store: s, lock: lock, verified: map[Ref]bool{}, refresh: sync.OnceValue(s.refresh)}
 }
 
-// Size counts the packs and their bytes, from a listing alone.
+// Size counts the packs and their bytes. It only lists the directory, and needs no session.
 func (s *Store) Size() (packs int, bytes int64) {
 	entries, _ := os.ReadDir(s.dir) // the store may not have been made yet
 	for _, entry := range entries {
@@ -117,7 +127,7 @@ func (s *Store) Size() (packs int, bytes int64) {
 	return packs, bytes
 }
 
-// refresh catches up with other sessions and processes.
+// refresh updates the index with the packs that other sessions and processes have added or deleted.
 func (s *Store) refresh() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -125,29 +135,33 @@ func (s *Store) refresh() error {
 	if err != nil {
 		return err
 	}
-	present, kept := map[string]*pack{}, 0
+	present := map[string]*pack{}
 	var added []*pack
 	s.damaged = nil
 	for _, entry := range entries {
 		name := entry.Name()
 		if p := s.packs[name]; p != nil {
-			present[name], kept = p, kept+1
-		} else if strings.HasSuffix(name, packSuffix) {
-			switch p, err := readPack(filepath.Join(s.dir, name)); {
-			case errors.Is(err, ErrCorrupt):
-				s.damaged = err
-			case err != nil:
-				return err
-			default:
-				present[name], added = p, append(added, p)
-			}
+			present[name] = p
+			continue
 		}
+		if !strings.HasSuffix(name, packSuffix) {
+			continue
+		}
+		p, err := readPack(filepath.Join(s.dir, name))
+		if errors.Is(err, ErrCorrupt) {
+			s.damaged = err
+			continue
+		}
+		if err != nil {
+			return err
+		}
+		present[name] = p
+		added = append(added, p)
 	}
-	if s.index == nil || kept < len(s.packs) {
-		s.index, added = map[Ref][]location{}, nil
-		for _, p := range present {
-			added = append(added, p)
-		}
+	anyDeleted := len(present)-len(added) < len(s.packs)
+	if s.index == nil || anyDeleted {
+		s.index = map[Ref][]location{}
+		added = slices.Collect(maps.Values(present))
 	}
 	for _, p := range added {
 		p.locate(s.index)
@@ -156,12 +170,14 @@ func (s *Store) refresh() error {
 	return nil
 }
 
+// find returns the location of each committed copy of the object ref.
 func (s *Store) find(ref Ref) []location {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	return s.index[ref]
 }
 
+// missing returns the error for an object that the index lacks. A damaged pack may be the reason, so that is named too.
 func (s *Store) missing(ref Ref) error {
 	s.mu.RLock()
 	defer s.mu.RUnlock()

@@ -5,83 +5,120 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 )
 
 // smallPack is the size below which packs are merged.
 const smallPack = packSize / 16
 
-// Sweep deletes every object that is not live, and returns the bytes that this
-// frees. The session must be alone. Whatever is copied is durable before its old
-// pack goes, so a crash loses nothing.
+// Sweep deletes every object that is not in live, and returns the bytes that this frees. The session must come from
+// [Store.BeginAlone]. A live object's new copy is durable before its old pack is deleted, so a crash loses nothing.
 func (s *Session) Sweep(ctx context.Context, live map[Ref]bool) (freed int64, err error) {
 	return s.sweep(ctx, live, 0)
 }
 
 // SweepMost is like Sweep, but leaves a pack that is at least four fifths live. So it copies at
-// most four bytes for each that it frees, beside the small packs that it merges.
+// most four bytes for each byte that it frees, apart from the small packs that it merges.
 func (s *Session) SweepMost(ctx context.Context, live map[Ref]bool) (freed int64, err error) {
 	return s.sweep(ctx, live, 0.2)
 }
 
-// sweep leaves a pack whose share of garbage is below tolerated.
+// sweep is like Sweep, but leaves a pack whose share of garbage is below tolerated.
 func (s *Session) sweep(ctx context.Context, live map[Ref]bool, tolerated float64) (freed int64, err error) {
-	if err := errors.Join(s.refresh(), s.store.removeDrafts()); err != nil {
+	refreshErr := s.refresh()
+	draftsErr := s.store.removeDrafts()
+	if err := errors.Join(refreshErr, draftsErr); err != nil {
 		return 0, err
 	}
-	// The index changes as packs are replaced, so which copy stays is settled now.
-	kept := map[Ref]location{}
-	for ref := range live {
-		if copies := s.store.find(ref); len(copies) == 1 {
-			kept[ref] = copies[0]
-		} else if len(copies) > 1 {
-			kept[ref], _, _, _ = s.firstSound(ref, copies) // or any, if all are damaged
-		}
-	}
+	kept := s.chooseCopies(live)
 	s.closePacks()
-	keeps := func(p *pack, h header) bool { return kept[h.Ref].pack == p }
-	var mixed, small []*pack
+
+	var toRewrite, small []*pack
 	for _, p := range s.store.packs {
-		var garbage int64
-		for _, h := range p.headers {
-			if !keeps(p, h) {
-				garbage += int64(h.Stored)
-			}
-		}
+		garbage, keepsAny := kept.garbageIn(p)
 		switch {
-		case !slices.ContainsFunc(p.headers, func(h header) bool { return keeps(p, h) }):
-			// These go first, since they need no room on a disk that may be full.
-			freed, err = freed+p.size, errors.Join(err, os.Remove(p.path))
+		case !keepsAny:
+			// Such packs go first, since deleting them needs no room on a disk that may be full.
+			freed += p.size
+			removeErr := os.Remove(p.path)
+			err = errors.Join(err, removeErr)
 		case garbage > 0 && float64(garbage) >= tolerated*float64(p.size):
-			mixed = append(mixed, p)
+			toRewrite = append(toRewrite, p)
 		case p.size < smallPack:
 			small = append(small, p)
 		}
 	}
-	if len(mixed)+len(small) > 1 {
-		mixed = append(mixed, small...)
+	if err != nil {
+		return freed, err
 	}
-	var copied []*pack
-	for i, p := range mixed {
-		for _, h := range p.headers {
-			if err == nil && keeps(p, h) {
-				err = errors.Join(ctx.Err(), s.copy(h.Ref, kept[h.Ref]))
-			} else {
-				freed += int64(h.Stored)
-			}
-		}
-		if copied = append(copied, p); err == nil && (len(s.drafts) > 1 || i == len(mixed)-1) {
-			err, copied = s.replace(copied), nil
-		}
-		if err != nil {
-			return 0, err
-		}
+	if len(toRewrite)+len(small) > 1 {
+		toRewrite = append(toRewrite, small...)
 	}
-	return freed, err
+	dropped, err := s.rewrite(ctx, toRewrite, kept)
+	if err != nil {
+		return 0, err
+	}
+	return freed + dropped, nil
 }
 
-// copy does not verify, or one damaged object would stop every collection.
+// keptCopies has the one copy of each live object that a sweep keeps.
+type keptCopies map[Ref]location
+
+// chooseCopies picks a copy of each live object. The choice comes first, since the index changes as packs are replaced.
+func (s *Session) chooseCopies(live map[Ref]bool) keptCopies {
+	kept := keptCopies{}
+	for ref := range live {
+		if copies := s.store.find(ref); len(copies) == 1 {
+			kept[ref] = copies[0]
+		} else if len(copies) > 1 {
+			kept[ref], _, _, _ = s.firstIntact(ref, copies) // or the last, if all are damaged
+		}
+	}
+	return kept
+}
+
+// garbageIn returns the bytes of p that are not kept, and whether any blob of p is kept.
+func (k keptCopies) garbageIn(p *pack) (garbage int64, keepsAny bool) {
+	for _, h := range p.headers {
+		if k[h.Ref].pack == p {
+			keepsAny = true
+		} else {
+			garbage += int64(h.Stored)
+		}
+	}
+	return garbage, keepsAny
+}
+
+// rewrite copies the kept blobs of packs to new packs, deletes the old packs, and returns the bytes that it left out.
+// It commits whenever a new pack has filled, so that it needs little spare room on the disk.
+func (s *Session) rewrite(ctx context.Context, packs []*pack, kept keptCopies) (freed int64, _ error) {
+	var copied []*pack
+	for i, p := range packs {
+		for _, h := range p.headers {
+			if kept[h.Ref].pack != p {
+				freed += int64(h.Stored)
+				continue
+			}
+			if err := ctx.Err(); err != nil {
+				return 0, err
+			}
+			if err := s.copy(h.Ref, kept[h.Ref]); err != nil {
+				return 0, err
+			}
+		}
+		copied = append(copied, p)
+		if len(s.drafts) > 1 || i == len(packs)-1 {
+			if err := s.replace(copied); err != nil {
+				return 0, err
+			}
+			copied = nil
+		}
+	}
+	return freed, nil
+}
+
+// copy writes the blob at from to the session's draft. It does not verify the blob, or one damaged object would stop
+// every collection.
 func (s *Session) copy(ref Ref, from location) error {
 	blob, err := s.read(ref, from)
 	if err != nil {
@@ -90,16 +127,20 @@ func (s *Session) copy(ref Ref, from location) error {
 	return s.write(blob)
 }
 
+// replace commits the drafts, and then deletes the old packs that were copied to them.
 func (s *Session) replace(old []*pack) error {
-	err := s.Commit()
+	if err := s.Commit(); err != nil {
+		return err
+	}
 	for _, p := range old {
-		if err == nil {
-			err = os.Remove(p.path)
+		if err := os.Remove(p.path); err != nil {
+			return err
 		}
 	}
-	return err
+	return nil
 }
 
+// removeDrafts deletes the drafts that dead sessions have left. The caller's session must be the only one.
 func (s *Store) removeDrafts() error {
 	entries, err := os.ReadDir(s.dir)
 	for _, entry := range entries {

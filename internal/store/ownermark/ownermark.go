@@ -1,4 +1,5 @@
-// Package ownermark records a guest's owner on a file that a host without root cannot give away.
+// Package ownermark records the guest's owner of a file on a host that lacks the root privilege to change the file's
+// real owner. The record is called a mark.
 //
 // A regular file or a directory has its owner in the extended attribute [Attribute]. Linux allows no such
 // attribute on a symbolic link, a FIFO or a socket, so those have it in their access time. Both stay with a file when
@@ -20,11 +21,11 @@ const (
 	// with relatime leaves alone a time in the future. With any user added, ext4 and XFS can still store it.
 	firstSecond = 1 << 33
 
-	// MaxGID is the most that fits in the nanoseconds of an access time.
+	// MaxGID is the highest group that fits in the nanoseconds of an access time.
 	MaxGID = 999_999_999
 )
 
-// A Reader is an engine's instance that may show its guest the marked owners of the trees that it is given.
+// A Reader is an engine's instance that can say whether its guest sees the marked owners in place of the real ones.
 type Reader interface {
 	ReadsOwnerMarks() bool
 }
@@ -35,7 +36,7 @@ type Owner struct{ UID, GID uint32 }
 // Value returns what [Attribute] is set to.
 func (o Owner) Value() []byte { return fmt.Appendf(nil, "%d:%d", o.UID, o.GID) }
 
-// FromValue reads a value of [Attribute]. It reports false if that is absent or malformed.
+// FromValue parses a value of [Attribute]. It reports false if value is empty or malformed.
 func FromValue(value []byte) (Owner, bool) {
 	user, group, _ := strings.Cut(string(value), ":")
 	uid, uidErr := strconv.ParseUint(user, 10, 32)

@@ -1,9 +1,11 @@
-// Package state keeps the directory in which managers record what they own.
+// Package state keeps the state directory, in which managers record the sandboxes that they own.
 // docs/state.md gives its layout.
+//
+// Each sandbox has a directory there, and a lease is the ownership of that directory by one process. A lease whose
+// owner has died is abandoned, and any other process may take it over. A note is a file of JSON in a lease's directory.
 package state
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -23,9 +25,9 @@ const (
 
 // A Dir is an open state directory. Several processes may share one.
 type Dir struct {
-	// Path and Cache are resolved.
+	// Path and Cache are the state and cache directories, as absolute paths without symbolic links.
 	Path, Cache string
-	// isUnsaved says that the leases are those of [Dir.Unsaved].
+	// isUnsaved says that this Dir came from [Dir.Unsaved].
 	isUnsaved bool
 }
 
@@ -47,7 +49,7 @@ func Default() (string, error) {
 	return filepath.Join(home, ".local", "state", "sandbox"), nil
 }
 
-// Open prepares path, and cache, which lies inside path if it is empty.
+// Open claims the state directory path and the cache directory. If cache is empty, the cache lies inside path.
 func Open(path, cache string) (*Dir, error) {
 	path, err := Claim(path, format)
 	if err != nil {
@@ -63,7 +65,8 @@ func Open(path, cache string) (*Dir, error) {
 	return d, os.MkdirAll(d.leases(), 0o700)
 }
 
-// Claim makes dir private and marks it as ours, unless it holds something else.
+// Claim makes dir if need be, makes it private, marks it with format, and returns its resolved path. It refuses a
+// directory that has another format, or that has files and no format.
 func Claim(dir, format string) (string, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return "", err
@@ -94,17 +97,29 @@ func Claim(dir, format string) (string, error) {
 	return dir, nil
 }
 
-// Check fails if a later release has changed the format since Open.
-func (d *Dir) Check() error { return cmp.Or(checkFormat(d.Path, format), checkFormat(d.Cache, format)) }
-
-func checkFormat(dir, format string) error {
-	marked, err := os.ReadFile(filepath.Join(dir, formatFile))
-	if found := strings.TrimSpace(string(marked)); err == nil && found != format {
-		return fmt.Errorf("%w: %s has format %.40q, and this release reads %q; upgrade, or choose another directory", errors.ErrUnsupported, dir, found, format)
+// Check fails if a later release has changed the format of either directory since Open.
+func (d *Dir) Check() error {
+	if err := checkFormat(d.Path, format); err != nil {
+		return err
 	}
-	return err
+	return checkFormat(d.Cache, format)
 }
 
+// checkFormat fails unless dir is marked with format. For a directory without a mark, the error matches
+// [fs.ErrNotExist].
+func checkFormat(dir, format string) error {
+	marked, err := os.ReadFile(filepath.Join(dir, formatFile))
+	if err != nil {
+		return err
+	}
+	if found := strings.TrimSpace(string(marked)); found != format {
+		return fmt.Errorf("%w: %s has format %.40q, and this release reads %q; upgrade, or choose another directory",
+			errors.ErrUnsupported, dir, found, format)
+	}
+	return nil
+}
+
+// isForeign reports whether entry shows that a directory without a format is in use for something else.
 func isForeign(entry fs.DirEntry) bool {
 	return entry.Name() != "lost+found" && !strings.HasPrefix(entry.Name(), formatFile+".draft-")
 }

@@ -1,7 +1,6 @@
 package state
 
 import (
-	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -24,7 +23,8 @@ import (
 
 const (
 	lockSuffix = ".lock"
-	// In version 2 a journal may have secrets that a salvage must look for.
+	// leaseVersion is the version that is written. From version 2, a journal may have secrets that a salvage must
+	// look for.
 	leaseVersion = 2
 
 	runningDir = "sandboxes"
@@ -46,16 +46,18 @@ type Lease struct {
 
 // A Record says what a lease is for. It is written before anything is created.
 type Record struct {
-	// Version covers all in the lease's directory, since a later release may share the state. It is set by Acquire.
+	// Version is that of everything in the lease's directory, since a later release may share the state directory.
+	// Acquire sets it.
 	Version  int    `json:"version"`
 	Provider string `json:"provider"`
-	// MemoryDir, if set, is where the lease has a directory in memory.
+	// MemoryDir, if set, is a directory in memory in which the lease has a subdirectory. See [Lease.Memory].
 	MemoryDir string `json:"memoryDir,omitzero"`
-	// Snapshot, if set, is one in Namespace that is to go with the lease.
+	// Snapshot, if set, is a snapshot in Namespace that is to be deleted with the lease.
 	Snapshot  string `json:"snapshot,omitzero"`
 	Namespace string `json:"namespace,omitzero"`
 }
 
+// leases returns the directory that holds the leases' directories and lock files.
 func (d *Dir) leases() string {
 	if d.isUnsaved {
 		return filepath.Join(d.Path, unsavedDir)
@@ -63,7 +65,7 @@ func (d *Dir) leases() string {
 	return filepath.Join(d.Path, runningDir)
 }
 
-// Acquire takes a lease under a new id.
+// Acquire takes a lease under a new id, and creates its directory with record in it.
 func (d *Dir) Acquire(record Record) (*Lease, error) {
 	for {
 		lease, err := d.tryLock(strings.ToLower(rand.Text()[:20]))
@@ -71,17 +73,20 @@ func (d *Dir) Acquire(record Record) (*Lease, error) {
 			return nil, err
 		}
 		if lease == nil {
-			continue // another process took the new lock for an abandoned one
+			continue // another process mistook the new lock file for an abandoned lease
 		}
-		lease.Record, lease.Record.Version = record, leaseVersion
+		lease.Record = record
+		lease.Record.Version = leaseVersion
 		if err := lease.create(); err != nil {
-			return nil, errors.Join(err, lease.Remove())
+			removeErr := lease.Remove()
+			return nil, errors.Join(err, removeErr)
 		}
 		return lease, nil
 	}
 }
 
-// tryLock returns nil if the lease has another owner, or has just been removed.
+// tryLock locks the lease id, without reading its record. It returns nil if the lease has another owner, or has just
+// been removed.
 func (d *Dir) tryLock(id string) (*Lease, error) {
 	dir := filepath.Join(d.leases(), id)
 	lock, err := hostfs.TryLock(dir + lockSuffix)
@@ -94,6 +99,7 @@ func (d *Dir) tryLock(id string) (*Lease, error) {
 
 func (l *Lease) recordPath() string { return filepath.Join(l.dir, "record.json") }
 
+// create makes the lease's directories and writes its record.
 func (l *Lease) create() error {
 	data, err := json.Marshal(l.Record)
 	if err != nil {
@@ -102,48 +108,55 @@ func (l *Lease) create() error {
 	if err := os.MkdirAll(l.Dirs.Work, 0o700); err != nil {
 		return err
 	}
-	if err := hostfs.WriteFile(l.recordPath(), data); err != nil || l.Record.MemoryDir == "" {
+	if err := hostfs.WriteFile(l.recordPath(), data); err != nil {
 		return err
+	}
+	if l.Record.MemoryDir == "" {
+		return nil
 	}
 	return os.Mkdir(l.Memory(), 0o700)
 }
 
-// Sync makes the lease outlast a power cut, with its hold on the cache. It does not cover what is inside Dirs.Work.
+// Sync makes the lease and its hold on the cache survive a power cut. It does not cover the files in Dirs.Work.
 func (l *Lease) Sync() error {
 	record, err := os.OpenFile(l.recordPath(), os.O_WRONLY, 0)
 	if err != nil {
 		return err
 	}
-	return errors.Join(
-		record.Sync(),
-		record.Close(),
-		hostfs.SyncDir(l.dir),
-		hostfs.SyncDir(filepath.Dir(l.dir)),
-		hostfs.SyncDir(l.Dirs.State),
-		cache.Sync(l.Dirs.Cache, l.Dirs.Work),
-	)
+	// Every step is tried, so that as much as possible is durable after a failure.
+	errs := []error{hostfs.SyncAndClose(record)}
+	for _, dir := range []string{l.dir, filepath.Dir(l.dir), l.Dirs.State} {
+		errs = append(errs, hostfs.SyncDir(dir))
+	}
+	errs = append(errs, cache.Sync(l.Dirs.Cache, l.Dirs.Work))
+	return errors.Join(errs...)
 }
 
-// Memory is the lease's private directory in Record.MemoryDir.
+// Memory returns the path of the lease's private directory in Record.MemoryDir.
 func (l *Lease) Memory() string { return filepath.Join(l.Record.MemoryDir, "sandbox-"+l.ID) }
 
+// removeMemory deletes the lease's directory in memory, if it has one.
 func (l *Lease) removeMemory() error {
 	if l.Record.MemoryDir == "" {
 		return nil
 	}
-	// Anybody may have taken the name, since the place is shared.
+	// Other users can write to MemoryDir, so the name may now be another user's file.
 	if info, err := os.Lstat(l.Memory()); err != nil || !info.IsDir() || makePrivate(l.Memory()) != nil {
 		return nil //nolint:nilerr // there is nothing of ours
 	}
 	return hostfs.RemoveAll(l.Memory())
 }
 
-// Abandoned takes over each lease whose owner has gone. One whose owner got no
-// further than its lock has an empty Record.
+// Abandoned takes over and yields each lease whose owner has died. A lease whose owner died before
+// writing the record has an empty Record.
 func (d *Dir) Abandoned() iter.Seq2[*Lease, error] {
 	return func(yield func(*Lease, error) bool) {
+		if err := checkFormat(d.Path, format); err != nil {
+			yield(nil, err)
+			return
+		}
 		entries, err := os.ReadDir(d.leases())
-		if err := cmp.Or(checkFormat(d.Path, format), err); err != nil {
+		if err != nil {
 			yield(nil, err)
 			return
 		}
@@ -152,14 +165,18 @@ func (d *Dir) Abandoned() iter.Seq2[*Lease, error] {
 			if !isLock {
 				continue
 			}
-			if lease, err := d.adopt(id); (lease != nil || err != nil) && !yield(lease, err) {
+			lease, err := d.adopt(id)
+			if lease == nil && err == nil {
+				continue
+			}
+			if !yield(lease, err) {
 				return
 			}
 		}
 	}
 }
 
-// Await takes over one lease, whose owner has died, once nobody else is clearing it up.
+// Await takes over the lease id, whose owner has died. It waits while another process holds the lease.
 func (d *Dir) Await(ctx context.Context, id string) (*Lease, error) {
 	if !validID.MatchString(id) {
 		return nil, fmt.Errorf("%.40q is not a sandbox's id", id)
@@ -176,27 +193,30 @@ func (d *Dir) Await(ctx context.Context, id string) (*Lease, error) {
 	}
 }
 
+// isOwned reports whether a live process holds the lease id.
 func (d *Dir) isOwned(id string) bool {
 	lock := flock.New(filepath.Join(d.leases(), id+lockSuffix), flock.SetFlag(os.O_RDONLY))
 	defer lock.Close()
-	isFree, _ := lock.TryRLock() // one that has just gone was owned to the end
+	isFree, _ := lock.TryRLock() // a lock file that has just been removed counts as owned
 	return !isFree
 }
 
+// adopt takes over the lease id and reads its record. It returns nil if the lease has a live owner.
 func (d *Dir) adopt(id string) (*Lease, error) {
 	lease, err := d.tryLock(id)
-	for lease == nil && err == nil && !d.isOwned(id) { // a listing had it for a moment
+	for lease == nil && err == nil && !d.isOwned(id) { // another process's isOwned had the lock for a moment
 		lease, err = d.tryLock(id)
 	}
 	if lease == nil {
 		return nil, err
 	}
 	data, err := os.ReadFile(lease.recordPath())
-	if json.Valid(data) { // a power cut may have torn it, and then the lease's notes say what it was for
+	if json.Valid(data) { // a power cut may have torn the record, and then the notes say what the lease was for
 		err = json.Unmarshal(data, &lease.Record)
 	}
 	if found := lease.Record.Version; found > leaseVersion {
-		err = fmt.Errorf("%w: it has version %d, and this release reads up to %d; upgrade", errors.ErrUnsupported, found, leaseVersion)
+		err = fmt.Errorf("%w: the record has version %d, and this release reads up to %d; upgrade",
+			errors.ErrUnsupported, found, leaseVersion)
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		lease.Abandon()
@@ -205,14 +225,14 @@ func (d *Dir) adopt(id string) (*Lease, error) {
 	return lease, nil
 }
 
-// Remove deletes the directory and ends the lease. What cannot be deleted is
+// Remove deletes the lease's directories and ends the lease. If they cannot be deleted, the lease is
 // left abandoned, for a later attempt.
 func (l *Lease) Remove() error {
-	err := l.removeMemory()
-	if err == nil {
-		err = hostfs.RemoveAll(l.dir)
+	if err := l.removeMemory(); err != nil {
+		l.Abandon()
+		return err
 	}
-	if err != nil {
+	if err := hostfs.RemoveAll(l.dir); err != nil {
 		l.Abandon()
 		return err
 	}

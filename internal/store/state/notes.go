@@ -11,13 +11,13 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// A Note is a file of JSON in a lease's directory, which other processes may read.
+// A Note is the name of a file in a lease's directory that holds a T as JSON. Other processes may read the file.
 type Note[T any] string
 
-// Path is where a lease has it.
+// Path returns the path of the note in the lease l.
 func (n Note[T]) Path(l *Lease) string { return filepath.Join(l.dir, string(n)) }
 
-// Write replaces it in one step. It need not outlast a power cut.
+// Write replaces the note atomically. The note need not survive a power cut.
 func (n Note[T]) Write(l *Lease, value T) error {
 	data, err := json.Marshal(value)
 	if err != nil {
@@ -26,7 +26,7 @@ func (n Note[T]) Write(l *Lease, value T) error {
 	return hostfs.WriteFile(n.Path(l), data)
 }
 
-// WriteDurably is like Write, and outlasts a power cut.
+// WriteDurably is like Write, but the note survives a power cut.
 func (n Note[T]) WriteDurably(l *Lease, value T) error {
 	data, err := json.Marshal(value)
 	if err != nil {
@@ -41,14 +41,14 @@ func (n Note[T]) Exists(l *Lease) bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// Read takes one that a power cut has damaged for absent.
+// Read returns the note's value. A note that a power cut has damaged counts as absent.
 func (n Note[T]) Read(l *Lease) (value T, found bool) {
 	data, err := os.ReadFile(n.Path(l))
 	found = err == nil && json.Unmarshal(data, &value) == nil
 	return value, found
 }
 
-// Remove succeeds if it is absent.
+// Remove deletes the note. It succeeds if the note is absent.
 func (n Note[T]) Remove(l *Lease) error {
 	if err := os.Remove(n.Path(l)); !errors.Is(err, fs.ErrNotExist) {
 		return err
@@ -56,7 +56,7 @@ func (n Note[T]) Remove(l *Lease) error {
 	return nil
 }
 
-// RemoveDurably is like Remove, and outlasts a power cut.
+// RemoveDurably is like Remove, but the deletion survives a power cut.
 func (n Note[T]) RemoveDurably(l *Lease) error {
 	if !n.Exists(l) {
 		return nil
@@ -67,7 +67,7 @@ func (n Note[T]) RemoveDurably(l *Lease) error {
 	return hostfs.SyncDir(l.dir)
 }
 
-// All yields the note of each lease that has one, and whether its owner lives.
+// All yields the note of each lease that has one, and whether the lease's owner is alive.
 func (n Note[T]) All(d *Dir) iter.Seq2[T, bool] {
 	return func(yield func(T, bool) bool) {
 		for id, value := range n.Each(d) {
@@ -81,7 +81,7 @@ func (n Note[T]) All(d *Dir) iter.Seq2[T, bool] {
 // Each yields the id and the note of each lease that has one.
 func (n Note[T]) Each(d *Dir) iter.Seq2[string, T] {
 	return func(yield func(string, T) bool) {
-		entries, _ := os.ReadDir(d.leases()) // then there are none
+		entries, _ := os.ReadDir(d.leases()) // an unreadable directory has no leases
 		for _, entry := range entries {
 			value, found := n.Read(&Lease{dir: d.DirOf(entry.Name())})
 			if found && !yield(entry.Name(), value) {
@@ -91,7 +91,7 @@ func (n Note[T]) Each(d *Dir) iter.Seq2[string, T] {
 	}
 }
 
-// IsIn reports whether the lease with an id has the note.
+// IsIn reports whether the lease id has the note, undamaged.
 func (n Note[T]) IsIn(d *Dir, id string) bool {
 	_, found := n.Read(&Lease{dir: filepath.Join(d.leases(), id)})
 	return found

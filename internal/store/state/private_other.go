@@ -2,5 +2,5 @@
 
 package state
 
-// Here a directory inherits its access list, which is private in a user's profile.
+// makePrivate does nothing. On this system a directory inherits its access list, which is private in a user's profile.
 func makePrivate(string) error { return nil }

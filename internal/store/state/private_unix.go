@@ -8,6 +8,7 @@ import (
 	"syscall"
 )
 
+// makePrivate closes dir to other users. It fails if dir belongs to another user.
 func makePrivate(dir string) error {
 	info, err := os.Stat(dir)
 	if err != nil {

@@ -62,7 +62,10 @@ func TestOnlyAnAbandonedLeaseIsTakenOver(t *testing.T) {
 }
 
 func TestWhatALaterReleaseLeftIsNotTakenOver(t *testing.T) {
-	for file, text := range map[string]string{"record.json": `{"version": 3, "provider": {}}`, "../../format": "sandbox state 2"} {
+	for file, text := range map[string]string{
+		"record.json":  `{"version": 3, "provider": {}}`,
+		"../../format": "sandbox state 2",
+	} {
 		d, err := Open(t.TempDir(), "")
 		require.NoError(t, err)
 		later, err := d.Acquire(Record{})

@@ -14,20 +14,22 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// ExtractOptions say how much of a tree a directory is to get.
+// ExtractOptions say which parts of a tree [Extract] writes, and how.
 type ExtractOptions struct {
-	// Privileged sets owners and capabilities, and makes devices.
+	// Privileged sets owners and file capabilities, and makes devices.
 	Privileged bool
 	// MarkOwners records owners as package ownermark describes, for a process that cannot set them.
 	MarkOwners bool
-	// Layer writes overlayfs's marks, and leaves out devices, which no guest may open.
+	// Layer writes the tree as an overlayfs layer, with whiteouts and opaque marks. It leaves out devices, which no
+	// guest may open.
 	Layer bool
-	// Over does to what the directory holds what a layer would, and leaves out devices too.
+	// Over applies the tree to the files that the directory already has, as an overlay would show a layer over them.
+	// It leaves out devices too.
 	Over bool
 }
 
-// Extract fills a directory with what produce writes, depth first. Every
-// name is made anew, in a directory that is held open, so no link is followed.
+// Extract fills the directory dir with the entries that produce writes, which must come depth first. Every name is
+// created anew, in a directory that is held open, so no symbolic link is followed.
 func Extract(dir string, opts ExtractOptions, produce func(provider.TreeWriter) error) error {
 	top, err := os.OpenRoot(dir)
 	if err != nil {
@@ -46,36 +48,50 @@ func Extract(dir string, opts ExtractOptions, produce func(provider.TreeWriter) 
 	if err := x.finishFile(); err != nil {
 		return err
 	}
-	// These come last, since a mode could stop the work, and an ACL would be inherited.
+	// The directories' attributes come last, since a mode could forbid the writes, and an ACL would be inherited.
 	for _, e := range slices.Backward(x.dirs) {
-		file, err := top.Open(filepath.FromSlash(e.Path))
-		if err == nil {
-			err = errors.Join(x.settle(file, e), file.Close())
-		}
-		if err != nil {
+		if err := x.finishDir(top, e); err != nil {
 			return At(e.Path, fileops.Cause(err))
 		}
 	}
 	return nil
 }
 
+// An openDir is a directory that is being filled, with its path in the tree.
 type openDir struct {
 	*os.Root
 	path string
 }
 
+// An extractor is the [provider.TreeWriter] that Extract gives to its producer.
 type extractor struct {
 	ExtractOptions
-	open    []openDir
-	dirs    []provider.Entry
+	// open holds the directories from the top down to the directory of the last entry.
+	open []openDir
+	// dirs has the entry of every directory, whose attributes are set at the end.
+	dirs []provider.Entry
+	// leftOut has the paths that were not created, so that hard links to them are left out too.
 	leftOut map[string]bool
 
-	file    *os.File // the one being written
+	// file is the regular file that is being written, or nil. It has the entry current, and size bytes so far, which
+	// end in a hole if inHole is set.
+	file    *os.File
 	current provider.Entry
 	size    int64
 	inHole  bool
 }
 
+// finishDir sets the attributes of the directory e under top.
+func (x *extractor) finishDir(top *os.Root, e provider.Entry) error {
+	dir, err := top.Open(filepath.FromSlash(e.Path))
+	if err != nil {
+		return err
+	}
+	err = x.setAttributes(dir, e)
+	return errors.Join(err, dir.Close())
+}
+
+// Entry implements [provider.TreeWriter].
 func (x *extractor) Entry(e provider.Entry) error {
 	if e.Omitted != nil {
 		return At(e.Path, e.Omitted)
@@ -91,17 +107,19 @@ func (x *extractor) Entry(e provider.Entry) error {
 		x.open[len(x.open)-1].Close()
 		x.open = x.open[:len(x.open)-1]
 	}
-	parent, name := x.open[len(x.open)-1], path.Base(e.Path)
+	parent := x.open[len(x.open)-1]
+	name := path.Base(e.Path)
 	if !ValidName(name) || Join(parent.path, name) != e.Path || filepath.Base(name) != name {
-		return At(e.Path, errors.New("it is out of place, or cannot be a name here"))
+		return At(e.Path, errors.New("the entry is out of place, or its name is not valid on this system"))
 	}
 	return At(e.Path, fileops.Cause(x.create(parent.Root, name, e)))
 }
 
+// create makes the entry e under name in the directory parent.
 func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err error) {
-	stays := false
+	stays := false // whether an existing file keeps the name
 	if x.Over {
-		if stays, err = makeWay(parent, name, e); err != nil {
+		if stays, err = removeExisting(parent, name, e); err != nil {
 			return err
 		}
 	}
@@ -116,7 +134,9 @@ func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err 
 		x.leftOut[e.Path] = true
 		return nil
 	case e.Mode.IsRegular():
-		x.current, x.size, x.inHole = e, 0, false
+		x.current = e
+		x.size = 0
+		x.inHole = false
 		flags := os.O_WRONLY | os.O_CREATE | os.O_EXCL
 		if stays {
 			flags = os.O_WRONLY | os.O_TRUNC
@@ -128,10 +148,12 @@ func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err 
 			return err
 		}
 		dir, err := parent.OpenRoot(name)
-		if err == nil {
-			x.open, x.dirs = append(x.open, openDir{dir, e.Path}), append(x.dirs, e)
+		if err != nil {
+			return err
 		}
-		return err
+		x.open = append(x.open, openDir{dir, e.Path})
+		x.dirs = append(x.dirs, e)
+		return nil
 	case stays:
 		return nil
 	case e.Mode&fs.ModeSymlink != 0:
@@ -139,14 +161,23 @@ func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err 
 	default:
 		err = makeSpecial(parent, name, e)
 	}
-	if err == nil && x.Privileged {
-		err = parent.Lchown(name, int(e.UID), int(e.GID))
-	}
-	if err == nil && e.Mode&fs.ModeSymlink == 0 {
-		err = setModeAt(parent, name, e.Mode)
-	}
 	if err != nil {
 		return err
+	}
+	return x.setAttributesAt(parent, name, e)
+}
+
+// setAttributesAt is like setAttributes, for a symbolic link or a special file, which cannot be opened.
+func (x *extractor) setAttributesAt(parent *os.Root, name string, e provider.Entry) error {
+	if x.Privileged {
+		if err := parent.Lchown(name, int(e.UID), int(e.GID)); err != nil {
+			return err
+		}
+	}
+	if e.Mode&fs.ModeSymlink == 0 {
+		if err := setModeAt(parent, name, e.Mode); err != nil {
+			return err
+		}
 	}
 	if err := setTimeAt(parent, name, e.ModTime); err != nil {
 		return err
@@ -157,13 +188,15 @@ func (x *extractor) create(parent *os.Root, name string, e provider.Entry) (err 
 	return nil
 }
 
-// originMark tells an overlay that a directory may hold whiteouts. Without it, one that no other layer has is listed
-// as it is, with the names of the removed files. A layer cannot tell which those are, since its image may change.
+// originMark tells an overlay that a directory may hold whiteouts. Without the mark, a directory that no other layer
+// has is listed as it is, with the names of the removed files. A layer cannot know which directories those are, since
+// its image may change.
 const originMark = "user.overlay.origin"
 
+// makeWhiteout makes the device by which a layer says that name is removed, and puts originMark on parent.
 func makeWhiteout(parent *os.Root, name string, isInTop bool) error {
 	err := makeSpecial(parent, name, provider.Entry{Mode: fs.ModeDevice | fs.ModeCharDevice})
-	if err != nil || isInTop { // every layer has the top
+	if err != nil || isInTop { // every layer has the top directory, so the top needs no mark
 		return err
 	}
 	dir, err := parent.Open(".")
@@ -174,13 +207,15 @@ func makeWhiteout(parent *os.Root, name string, isInTop bool) error {
 	if err := setXattr(dir, originMark, nil); !errors.Is(err, errors.ErrUnsupported) {
 		return err
 	}
-	return nil // root's overlays do without it
+	return nil // an overlay that root mounts does not need the mark
 }
 
+// needsMark reports whether e gets an owner mark. A file without a mark belongs to the guest's root.
 func (o ExtractOptions) needsMark(e provider.Entry) bool { return o.MarkOwners && e.UID|e.GID != 0 }
 
-// makeWay removes what has an entry's name, but for a directory that is to be added to, or a mount point.
-func makeWay(parent *os.Root, name string, e provider.Entry) (stays bool, _ error) {
+// removeExisting removes the file that has the name of the entry e. It reports that the file stays if it is a mount
+// point, or a directory that e adds to.
+func removeExisting(parent *os.Root, name string, e provider.Entry) (stays bool, _ error) {
 	old, err := parent.Lstat(name)
 	if err != nil {
 		return false, nil //nolint:nilerr // nothing is there, or making the entry will say what is wrong
@@ -194,34 +229,45 @@ func makeWay(parent *os.Root, name string, e provider.Entry) (stays bool, _ erro
 	return false, err
 }
 
+// Data implements [provider.TreeWriter].
 func (x *extractor) Data(p []byte) error {
 	_, err := x.file.WriteAt(p, x.size)
-	x.size, x.inHole = x.size+int64(len(p)), false
+	x.size += int64(len(p))
+	x.inHole = false
 	return At(x.current.Path, fileops.Cause(err))
 }
 
+// Hole implements [provider.TreeWriter].
 func (x *extractor) Hole(size int64) error {
-	x.size, x.inHole = x.size+size, true
+	x.size += size
+	x.inHole = true
 	return nil
 }
 
-func (x *extractor) finishFile() (err error) {
+// finishFile completes and closes the regular file that is being written, if there is one.
+func (x *extractor) finishFile() error {
 	if x.file == nil {
 		return nil
 	}
-	if x.inHole {
-		err = x.file.Truncate(x.size)
-	}
-	if err == nil {
-		err = x.settle(x.file, x.current)
-	}
-	err = errors.Join(fileops.Cause(err), x.file.Close())
+	err := x.setSizeAndAttributes()
+	closeErr := x.file.Close()
 	x.file = nil
-	return At(x.current.Path, err)
+	return At(x.current.Path, errors.Join(fileops.Cause(err), closeErr))
 }
 
-// settle sets the owner first, since that clears capabilities and setuid bits.
-func (o ExtractOptions) settle(file *os.File, e provider.Entry) error {
+// setSizeAndAttributes extends the current file over a hole at its end, and sets its attributes.
+func (x *extractor) setSizeAndAttributes() error {
+	if x.inHole {
+		if err := x.file.Truncate(x.size); err != nil {
+			return err
+		}
+	}
+	return x.setAttributes(x.file, x.current)
+}
+
+// setAttributes gives file the owner, extended attributes, mode and time of e. The owner comes first, since a change
+// of owner clears capabilities and setuid bits.
+func (o ExtractOptions) setAttributes(file *os.File, e provider.Entry) error {
 	if o.Privileged {
 		if err := file.Chown(int(e.UID), int(e.GID)); err != nil {
 			return err
@@ -234,7 +280,7 @@ func (o ExtractOptions) settle(file *os.File, e provider.Entry) error {
 	}
 	for name, value := range e.Xattrs {
 		if o.MarkOwners && name == ownermark.Attribute {
-			continue // a guest's user may have set it on another engine
+			continue // a guest may have set this attribute on another engine
 		}
 		if KeepsXattr(name) && (o.Privileged || name != "security.capability") {
 			if err := setXattr(file, name, value); err != nil {
@@ -253,7 +299,8 @@ func (o ExtractOptions) settle(file *os.File, e provider.Entry) error {
 	return setTime(file, e.ModTime)
 }
 
-// Imitate gives a directory the attributes of another, as an overlay's upper one needs.
+// Imitate gives the directory dir the attributes of the directory model. An overlay's upper directory needs those of
+// the lower one, since the overlay shows the upper's.
 func Imitate(dir, model string) error {
 	from, err := os.Open(model)
 	if err != nil {
@@ -278,5 +325,5 @@ func Imitate(dir, model string) error {
 			return err
 		}
 	}
-	return ExtractOptions{Privileged: true}.settle(to, e)
+	return ExtractOptions{Privileged: true}.setAttributes(to, e)
 }

@@ -13,12 +13,12 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// TrustedOverlay holds the options that make an overlay act like one filesystem: a directory from a
-// lower layer can be renamed, and a lower file's hard links stay joined when it is changed. They
-// need root. Such an overlay keeps its marks in "trusted." attributes, and is read by [Walker.WalkOverlay].
+// TrustedOverlay holds the mount options that make an overlay act like one filesystem: a directory from a lower layer
+// can be renamed, and a lower file's hard links stay joined when the file is changed. The options need root. Such an
+// overlay keeps its marks in "trusted." attributes, and is read by [Walker.WalkOverlay].
 const TrustedOverlay = "redirect_dir=on,index=on,xino=auto,metacopy=off"
 
-// The marks of a [TrustedOverlay].
+// These attributes are the marks of a [TrustedOverlay].
 const (
 	trustedOpaqueMark = "trusted.overlay.opaque"
 	redirectMark      = "trusted.overlay.redirect"
@@ -27,12 +27,12 @@ const (
 
 // An Overlay is a [TrustedOverlay] whose changes are to be read.
 //
-// Its upper directory does not hold them all. A renamed directory has only a mark there, and its
-// contents stay below. A changed file with several names has only the names that were used.
+// The upper directory does not hold all the changes. A renamed directory has only a mark there, and its contents stay
+// in the lower layer. A changed file with several names has only the names through which it was reached.
 type Overlay struct {
-	// Upper and Work are the directories of those names.
+	// Upper and Work are the overlay's upperdir and workdir.
 	Upper, Work *os.Root
-	// Lowers, if they are known, tell a directory that replaced another from one that is merely new.
+	// Lowers are the lower layers, if known. They tell a directory that replaced another from one that is merely new.
 	Lowers []*os.Root
 	// Merged opens the overlay itself, without what is mounted on it. It is called at most once, and
 	// only if Upper does not hold all the changes. The walk closes the result.
@@ -41,8 +41,8 @@ type Overlay struct {
 	FromMerged func(*provider.Entry)
 }
 
-// WalkOverlay writes an overlay's changes as a layer that needs no marks but whiteouts and opaque
-// directories. Each directory comes before what it holds, but the order is not depth first.
+// WalkOverlay writes the changes in o as a layer that needs no marks except whiteouts and opaque
+// directories. Each directory comes before its contents, but the order is not depth first.
 func (w *Walker) WalkOverlay(ctx context.Context, o Overlay, to provider.TreeWriter) error {
 	s := &survey{top: w.top(), skip: w.Skip, paths: map[string]bool{}}
 	defer s.close()
@@ -66,7 +66,7 @@ func (w *Walker) WalkOverlay(ctx context.Context, o Overlay, to provider.TreeWri
 }
 
 // hides reports whether a lower layer has anything at name. The kernel marks each new directory as
-// opaque, and a layer that kept those marks would hide what a later image puts there.
+// opaque, and a layer that kept all those marks would hide what a later image puts there.
 func (o Overlay) hides(name string) bool {
 	if len(o.Lowers) == 0 {
 		return true
@@ -77,10 +77,10 @@ func (o Overlay) hides(name string) bool {
 	})
 }
 
-// walkMerged writes the paths that s found, as the guest sees them.
+// walkMerged writes the paths that the survey s found, from the merged view, which is what the guest sees.
 func (w *Walker) walkMerged(ctx context.Context, o Overlay, s *survey, to provider.TreeWriter) error {
 	to = Rewrite(to, func(e *provider.Entry) bool {
-		e.Opaque = s.paths[e.Path] && e.Mode.IsDir() // nothing under its new name shows through
+		e.Opaque = s.paths[e.Path] && e.Mode.IsDir() // a renamed directory hides what the layers have at its new name
 		if o.FromMerged != nil {
 			o.FromMerged(e)
 		}
@@ -107,7 +107,8 @@ func (w *Walker) walkMerged(ctx context.Context, o Overlay, s *survey, to provid
 	return nil
 }
 
-// writeLowerDirs writes dir and its parents, as far as the upper directory lacks them.
+// writeLowerDirs writes the entries of dir and its parents from the merged view, as far as the upper directory lacks
+// them and written does not have them yet.
 func (w *Walker) writeLowerDirs(o Overlay, s *survey, dir string, written map[string]bool) error {
 	if written[dir] {
 		return nil

@@ -12,7 +12,8 @@ import (
 	"github.com/sandbox/sandbox/internal/store/ownermark"
 )
 
-// markOwner marks a regular file or a directory. No engine reads marks from a filesystem that has no attributes.
+// markOwner marks the owner of a regular file or a directory. It does nothing on a filesystem without extended
+// attributes, since no engine reads marks from such a filesystem.
 func markOwner(file *os.File, owner ownermark.Owner) error {
 	err := setXattr(file, ownermark.Attribute, owner.Value())
 	if errors.Is(err, unix.ENOTSUP) {
@@ -21,7 +22,7 @@ func markOwner(file *os.File, owner ownermark.Owner) error {
 	return err
 }
 
-// markOwnerAt marks a file of any other kind.
+// markOwnerAt marks the owner of a symbolic link or a special file.
 func markOwnerAt(dir *os.Root, name string, owner ownermark.Owner) error {
 	accessed, err := unix.TimeToTimespec(owner.AccessTime())
 	if err != nil {

@@ -19,7 +19,10 @@ func TestOwnersComeBackFromMarks(t *testing.T) {
 		{Path: "fifo", Mode: fs.ModeNamedPipe | 0o600, GID: 3, ModTime: modified},
 		{Path: "file", Mode: 0o400, UID: 1<<32 - 2, GID: 4, ModTime: modified},
 		{Path: "forged", Mode: 0o600, ModTime: modified, Xattrs: map[string][]byte{ownermark.Attribute: []byte("7:7")}},
-		{Path: "link", Mode: fs.ModeSymlink | 0o777, Target: "file", UID: 1<<32 - 2, GID: ownermark.MaxGID, ModTime: modified},
+		{
+			Path: "link", Mode: fs.ModeSymlink | 0o777, Target: "file",
+			UID: 1<<32 - 2, GID: ownermark.MaxGID, ModTime: modified,
+		},
 	}
 	dir := t.TempDir()
 	require.NoError(t, Extract(dir, ExtractOptions{MarkOwners: true}, func(w provider.TreeWriter) error {

@@ -9,7 +9,7 @@ import (
 	"github.com/sandbox/sandbox/internal/store/ownermark"
 )
 
-// No engine that runs here reads marks.
+// No engine on this system reads owner marks, so none is written or read.
 
 func markOwner(*os.File, ownermark.Owner) error           { return nil }
 func markOwnerAt(*os.Root, string, ownermark.Owner) error { return nil }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"slices"
 	"time"
 
 	"github.com/fxamacker/cbor/v2"
@@ -14,9 +15,9 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A stream is records: a kind, a number, and for an entry or data that many bytes.
-// Memory snapshots hold streams, and agents that write them, so no record can change.
-// Something new takes a new kind.
+// A stream is a sequence of records. A record is a kind, a number, and for an entry, an omission or data, that many
+// bytes. Memory snapshots hold streams, and also agents that write streams, so no kind of record can ever change.
+// Something new needs a new kind.
 const (
 	kindEntry byte = 1
 	kindData  byte = 2
@@ -28,7 +29,7 @@ const (
 	maxRecord = 1 << 20
 )
 
-// A record is stored by the position of its fields.
+// A record is the stored form of an entry. Its fields are stored by position.
 type record struct {
 	_                   struct{} `cbor:",toarray"`
 	Path, Target, Same  string
@@ -40,7 +41,7 @@ type record struct {
 	Removed, Opaque     bool
 }
 
-// Decoding takes no more than these.
+// MaxElements and MaxXattrs bound the arrays and the maps that [Decoding] accepts.
 const (
 	MaxElements = 1 << 21
 	MaxXattrs   = 1 << 10
@@ -49,28 +50,31 @@ const (
 // maxXattrBytes leaves room in a record for the longest paths.
 const maxXattrBytes = 768 << 10
 
-// CheckXattrs refuses what would not fit in a stream.
+// CheckXattrs refuses extended attributes that would not fit in a stream's record.
 func CheckXattrs(xattrs map[string][]byte) error {
 	size := 0
 	for name, value := range xattrs {
 		size += len(name) + len(value)
 	}
 	if len(xattrs) > MaxXattrs || size > maxXattrBytes {
-		return fmt.Errorf("%w: a file may have %d attributes, of %d KiB in all", provider.ErrLimit, MaxXattrs, maxXattrBytes>>10)
+		return fmt.Errorf("%w: a file may have %d attributes, of %d KiB in all",
+			provider.ErrLimit, MaxXattrs, maxXattrBytes>>10)
 	}
 	return nil
 }
 
-// Encoding and Decoding keep strings as bytes, because names need not be UTF-8.
+// Encoding and Decoding are the CBOR modes of streams and stored trees. They keep strings as bytes, because names
+// need not be UTF-8.
 var (
 	Encoding, _ = cbor.EncOptions{String: cbor.StringToByteString, Sort: cbor.SortCoreDeterministic}.EncMode()
 	Decoding, _ = cbor.DecOptions{
-		ByteStringToString: cbor.ByteStringToStringAllowed, IndefLength: cbor.IndefLengthForbidden, TagsMd: cbor.TagsForbidden,
+		ByteStringToString: cbor.ByteStringToStringAllowed,
+		IndefLength:        cbor.IndefLengthForbidden, TagsMd: cbor.TagsForbidden,
 		MaxNestedLevels: 8, MaxArrayElements: MaxElements, MaxMapPairs: MaxXattrs,
 	}.DecMode()
 )
 
-// Encode writes what produce writes as a stream.
+// Encode writes the tree from produce to w as a stream.
 func Encode(w io.Writer, produce func(provider.TreeWriter) error) error {
 	e := encoder{bufio.NewWriterSize(w, 64<<10)}
 	if err := produce(e); err != nil {
@@ -82,10 +86,13 @@ func Encode(w io.Writer, produce func(provider.TreeWriter) error) error {
 	return e.Flush()
 }
 
+// An encoder is the [provider.TreeWriter] that Encode gives to its producer.
 type encoder struct{ *bufio.Writer }
 
+// write writes one record.
 func (e encoder) write(kind byte, number int64, data []byte) error {
-	_, _ = e.Write(binary.AppendUvarint(append(e.AvailableBuffer(), kind), uint64(number))) // an error sticks
+	start := binary.AppendUvarint(append(e.AvailableBuffer(), kind), uint64(number))
+	_, _ = e.Write(start) // the next Write returns the error again
 	_, err := e.Write(data)
 	return err
 }
@@ -102,31 +109,34 @@ func (e encoder) Entry(x provider.Entry) error {
 		return err
 	}
 	data, err := Encoding.Marshal(record{
-		Path: x.Path, Target: x.Target, Same: x.SameAs, Mode: x.Mode, UID: x.UID, GID: x.GID, Major: x.Major, Minor: x.Minor,
-		Seconds: x.ModTime.Unix(), Nanosecond: int64(x.ModTime.Nanosecond()), Xattrs: x.Xattrs, Removed: x.Removed, Opaque: x.Opaque,
+		Path: x.Path, Target: x.Target, Same: x.SameAs, Mode: x.Mode, UID: x.UID, GID: x.GID,
+		Major: x.Major, Minor: x.Minor, Seconds: x.ModTime.Unix(), Nanosecond: int64(x.ModTime.Nanosecond()),
+		Xattrs: x.Xattrs, Removed: x.Removed, Opaque: x.Opaque,
 	})
 	if err != nil {
 		return err
 	}
 	if len(data) > maxRecord {
-		return fmt.Errorf("%w: its path, target and attributes take more than %d bytes", provider.ErrLimit, maxRecord)
+		return fmt.Errorf("%w: the file's path, target and attributes take more than %d bytes",
+			provider.ErrLimit, maxRecord)
 	}
 	return e.write(kindEntry, int64(len(data)), data)
 }
 
-func (e encoder) Data(p []byte) (err error) {
-	for len(p) > 0 && err == nil {
-		n := min(len(p), maxRecord)
-		err, p = e.write(kindData, int64(n), p[:n]), p[n:]
+func (e encoder) Data(p []byte) error {
+	for part := range slices.Chunk(p, maxRecord) {
+		if err := e.write(kindData, int64(len(part)), part); err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
 func (e encoder) Hole(size int64) error { return e.write(kindHole, size, nil) }
 
 var errMalformed = errors.New("a malformed stream of files")
 
-// Decode passes a stream on. One that is cut short is an error.
+// Decode writes the tree in the stream r to w. A stream that is cut short is an error.
 func Decode(r io.Reader, w provider.TreeWriter) error {
 	d := decoder{r: bufio.NewReaderSize(r, 64<<10)}
 	for {
@@ -152,8 +162,9 @@ func Decode(r io.Reader, w provider.TreeWriter) error {
 				return errMalformed
 			}
 			err = w.Entry(provider.Entry{
-				Path: x.Path, Target: x.Target, SameAs: x.Same, Mode: x.Mode, UID: x.UID, GID: x.GID, Major: x.Major, Minor: x.Minor,
-				ModTime: time.Unix(x.Seconds, x.Nanosecond), Xattrs: x.Xattrs, Removed: x.Removed, Opaque: x.Opaque,
+				Path: x.Path, Target: x.Target, SameAs: x.Same, Mode: x.Mode, UID: x.UID, GID: x.GID,
+				Major: x.Major, Minor: x.Minor, ModTime: time.Unix(x.Seconds, x.Nanosecond),
+				Xattrs: x.Xattrs, Removed: x.Removed, Opaque: x.Opaque,
 			})
 		}
 		if err != nil {
@@ -162,17 +173,20 @@ func Decode(r io.Reader, w provider.TreeWriter) error {
 	}
 }
 
+// A decoder reads the records of a stream, which it does not trust.
 type decoder struct {
 	r   *bufio.Reader
 	buf []byte
 }
 
+// next reads one record, and leaves its bytes, if it has any, in d.buf.
 func (d *decoder) next() (kind byte, number int64, err error) {
 	if kind, err = d.r.ReadByte(); err != nil {
 		return 0, 0, err
 	}
 	unsigned, err := binary.ReadUvarint(d.r)
-	switch number = int64(unsigned); {
+	number = int64(unsigned)
+	switch {
 	case err != nil, kind == kindEnd, kind == kindHole && number > 0:
 		return kind, number, err
 	case kind != kindEntry && kind != kindData && kind != kindOmission, number <= 0, number > maxRecord:

@@ -13,21 +13,22 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// maxSurveyBytes bounds what a guest can make a survey remember.
+// maxSurveyBytes bounds the memory that a guest can make a survey take.
 const maxSurveyBytes = 256 << 20
 
-// A survey finds the changes of an [Overlay] that must be read from its merged view.
+// A survey finds the changes in an [Overlay] that its upper directory lacks, and so must be read from the merged view.
 type survey struct {
 	// top is the path of the overlay's own top, as entries name it.
 	top  string
 	skip func(path string) bool
 
-	// paths holds the renamed directories, and outside those each name of a file whose hard links
-	// the upper directory does not have in full.
+	// paths holds the renamed directories. Outside those, it holds every name of each file whose hard links
+	// are not all in the upper directory.
 	paths map[string]bool
-	// merged is nil unless the overlay had to be opened.
+	// merged is the merged view, or nil if the survey did not need it.
 	merged *os.Root
-	bytes  int
+	// bytes estimates the memory that the survey takes.
+	bytes int
 }
 
 // An inode is a device and a number.
@@ -43,7 +44,7 @@ func (s *survey) close() {
 
 func (s *survey) skips(path string) bool { return s.skip != nil && s.skip(path) }
 
-// relative turns an entry's path into one under the overlay's top.
+// relative turns an entry's path into a path relative to the overlay's top.
 func (s *survey) relative(path string) string {
 	if path == s.top {
 		return "."
@@ -54,6 +55,7 @@ func (s *survey) relative(path string) string {
 	return strings.TrimPrefix(path, s.top+"/")
 }
 
+// depthOf returns the number of elements in a relative path.
 func depthOf(relative string) int {
 	if relative == "." {
 		return 0
@@ -61,6 +63,7 @@ func depthOf(relative string) int {
 	return strings.Count(relative, "/") + 1
 }
 
+// charge counts the memory for one more remembered item, whose text has the given bytes.
 func (s *survey) charge(bytes int) error {
 	s.bytes += bytes + 64
 	if s.bytes > maxSurveyBytes {
@@ -70,11 +73,13 @@ func (s *survey) charge(bytes int) error {
 	return nil
 }
 
+// add puts path in s.paths, and fails if the survey then takes too much memory.
 func (s *survey) add(path string) error {
 	s.paths[path] = true
 	return s.charge(len(path))
 }
 
+// run fills s.paths. It opens the merged view only if there are renamed directories or changed hard links.
 func (s *survey) run(ctx context.Context, o Overlay) error {
 	if err := s.findRenamed(ctx, o.Upper); err != nil {
 		return err
@@ -100,6 +105,7 @@ func (s *survey) run(ctx context.Context, o Overlay) error {
 	return s.findLinks(ctx, changed, moved)
 }
 
+// findRenamed adds the renamed directories in upper to s.paths.
 func (s *survey) findRenamed(ctx context.Context, upper *os.Root) error {
 	return s.scan(ctx, upper, s.top, func(dir *os.Root, entry fs.DirEntry, path string) error {
 		if !entry.IsDir() {
@@ -115,13 +121,13 @@ func (s *survey) findRenamed(ctx context.Context, upper *os.Root) error {
 	})
 }
 
-// changeTimesOfLinked looks in the overlay's index for changed files that have names outside the upper
-// directory. The merged view gives such a file another number, so it is recognised by its time of
-// change. A false match costs only the saving of a file that had not changed.
+// changeTimesOfLinked returns the change times of the files in the overlay's index that have names outside the upper
+// directory. The merged view gives such a file another inode number, so the file is recognised by its change time.
+// A false match only means that an unchanged file is saved.
 func changeTimesOfLinked(work *os.Root) (map[syscall.Timespec]bool, error) {
 	index, err := work.OpenRoot("index")
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil // the lower filesystems have no file handles, and the kernel did without
+		return nil, nil // the lower filesystems have no file handles, so the kernel made no index
 	}
 	if err != nil {
 		return nil, err
@@ -148,7 +154,7 @@ func changeTimesOfLinked(work *os.Root) (map[syscall.Timespec]bool, error) {
 	return times, err
 }
 
-// linkedInRenamed finds the files in renamed directories that may have other names.
+// linkedInRenamed returns the files in renamed directories that have more than one name.
 func (s *survey) linkedInRenamed(ctx context.Context) (map[inode]bool, error) {
 	linked := map[inode]bool{}
 	note := func(dir *os.Root, entry fs.DirEntry, _ string) error {
@@ -162,7 +168,7 @@ func (s *survey) linkedInRenamed(ctx context.Context) (map[inode]bool, error) {
 	for path := range s.paths {
 		dir, err := s.merged.OpenRoot(s.relative(path))
 		if err != nil {
-			continue // the walk reports it
+			continue // the walk reports the failure
 		}
 		err = s.scan(ctx, dir, path, note)
 		dir.Close()
@@ -173,7 +179,8 @@ func (s *survey) linkedInRenamed(ctx context.Context) (map[inode]bool, error) {
 	return linked, nil
 }
 
-// findLinks searches the whole overlay, since nothing else says where a file's other names are.
+// findLinks adds to s.paths every name of the files in changed and moved. It searches the whole overlay, since nothing
+// records where a file's other names are.
 func (s *survey) findLinks(ctx context.Context, changed map[syscall.Timespec]bool, moved map[inode]bool) error {
 	return s.scan(ctx, s.merged, s.top, func(dir *os.Root, entry fs.DirEntry, path string) error {
 		if s.paths[path] {
@@ -187,7 +194,7 @@ func (s *survey) findLinks(ctx context.Context, changed map[syscall.Timespec]boo
 	})
 }
 
-// statOfFile returns nil for a directory, and for a file that cannot be reached.
+// statOfFile returns the status of an entry of dir, or nil for a directory or a file that cannot be reached.
 func statOfFile(dir *os.Root, entry fs.DirEntry) *syscall.Stat_t {
 	if entry.IsDir() {
 		return nil
@@ -199,7 +206,8 @@ func statOfFile(dir *os.Root, entry fs.DirEntry) *syscall.Stat_t {
 	return info.Sys().(*syscall.Stat_t)
 }
 
-// scan calls visit for all that a walk of dir would reach. With [fs.SkipDir], visit keeps it out of a directory.
+// scan calls visit for every name that a walk of dir would reach. If visit returns [fs.SkipDir] for a directory, scan
+// does not enter that directory.
 func (s *survey) scan(
 	ctx context.Context, dir *os.Root, path string, visit func(dir *os.Root, entry fs.DirEntry, path string) error,
 ) error {
@@ -223,7 +231,7 @@ func (s *survey) scan(
 		}
 		inner, err := dir.OpenRoot(entry.Name() + "/.")
 		if errors.Is(err, fs.ErrPermission) {
-			return nil // the guest cannot have been in it either
+			return nil // the guest cannot have entered the directory either
 		}
 		if err != nil {
 			return ignoreVanished(err)
@@ -233,6 +241,7 @@ func (s *survey) scan(
 	})
 }
 
+// eachEntry calls visit for each entry of dir, without holding the whole listing in memory.
 func eachEntry(dir *os.Root, visit func(fs.DirEntry) error) error {
 	file, err := dir.Open(".")
 	if err != nil {
@@ -255,6 +264,7 @@ func eachEntry(dir *os.Root, visit func(fs.DirEntry) error) error {
 	}
 }
 
+// ignoreVanished returns nil if err says that a file no longer exists, and err otherwise.
 func ignoreVanished(err error) error {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -262,14 +272,14 @@ func ignoreVanished(err error) error {
 	return err
 }
 
-// readMark reads an attribute of a directory or a regular file.
+// readMark reads the attribute mark of a directory or a regular file. It ignores failures, which the walk reports.
 func readMark(dir *os.Root, name, mark string) (value string, found bool) {
 	file, err := dir.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if err != nil {
-		return "", false // the walk reports it
+		return "", false
 	}
 	defer file.Close()
-	marks, _ := readXattrs(file, func(attribute string) bool { return attribute == mark }) // as above
+	marks, _ := readXattrs(file, func(attribute string) bool { return attribute == mark })
 	text, found := marks[mark]
 	return string(text), found
 }

@@ -10,7 +10,8 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Here a tree has only directories, files and links, with modes and times.
+// On this system a tree has only directories, files and links, with modes and times. A special file is extracted as
+// an empty regular file.
 
 func deviceOf(fs.FileInfo) (major, minor uint32)                        { return 0, 0 }
 func nextData(_ *os.File, at, size int64) (start, end int64)            { return at, size }

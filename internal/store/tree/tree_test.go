@@ -41,7 +41,10 @@ func TestTheStreamOfVersion1(t *testing.T) {
 	when := time.Unix(1_700_000_000, 5)
 	want := transcript{
 		provider.Entry{Path: ".", Mode: fs.ModeDir | fs.ModeSticky | 0o755, ModTime: when, Opaque: true},
-		provider.Entry{Path: "file\xff", Mode: fs.ModeSetuid | 0o640, UID: 1, GID: 2, ModTime: when, Xattrs: map[string][]byte{"user.a": {0}, "user.b": {1}}},
+		provider.Entry{
+			Path: "file\xff", Mode: fs.ModeSetuid | 0o640, UID: 1, GID: 2, ModTime: when,
+			Xattrs: map[string][]byte{"user.a": {0}, "user.b": {1}},
+		},
 		"start", int64(1 << 33), "end",
 		provider.Entry{Path: "twin", SameAs: "file\xff", ModTime: when},
 		provider.Entry{Path: "link", Mode: fs.ModeSymlink | 0o777, Target: "../away", ModTime: when},
@@ -59,7 +62,10 @@ func TestTheStreamOfVersion1(t *testing.T) {
 }
 
 func TestAStreamNamesItsLimits(t *testing.T) {
-	for _, e := range []provider.Entry{{Xattrs: map[string][]byte{"user.a": make([]byte, maxXattrBytes)}}, {Target: string(make([]byte, maxRecord))}} {
+	for _, e := range []provider.Entry{
+		{Xattrs: map[string][]byte{"user.a": make([]byte, maxXattrBytes)}},
+		{Target: string(make([]byte, maxRecord))},
+	} {
 		assert.ErrorIs(t, Encode(io.Discard, (&transcript{e}).writeTo), provider.ErrLimit)
 	}
 }

@@ -13,16 +13,16 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// coverSuffix makes the name of a layer's cover from the layer's own.
+// coverSuffix, added to a layer's path, gives the path of the layer's cover. See [TrustMarks].
 const coverSuffix = ".cover"
 
-// TrustMarks prepares a layer to lie under a [TrustedOverlay], which does not read [OpaqueMark]. It
-// gives each directory that has that mark the trusted one too. Only the first call reads the layer.
+// TrustMarks prepares layer to be a lower layer of a [TrustedOverlay], which does not read [OpaqueMark]. Each
+// directory with that mark gets the trusted mark too. Only the first call reads the layer.
 //
-// Such an overlay would show OpaqueMark as an ordinary attribute, and other engines still need it. So
-// TrustMarks returns a cover, which is to lie directly over the layer and has those directories without
-// it. It also has each directory that holds a whiteout, which does the work of originMark and hides that too.
-// The cover is beside the layer, and its name is "" if it needs no directory.
+// Such an overlay would show OpaqueMark to the guest as an ordinary attribute, but other engines still need the mark.
+// So TrustMarks returns a cover: a further layer, to be mounted directly over layer, that has the same directories
+// without OpaqueMark. The cover also has each directory that holds a whiteout, which both hides originMark and makes
+// that mark unnecessary. The result is "" if the cover would be empty.
 func TrustMarks(ctx context.Context, layer string) (cover string, _ error) {
 	cover = layer + coverSuffix
 	if _, err := os.Stat(cover); errors.Is(err, fs.ErrNotExist) {
@@ -37,6 +37,7 @@ func TrustMarks(ctx context.Context, layer string) (cover string, _ error) {
 	return cover, nil
 }
 
+// makeCover adds the trusted marks to layer, and makes the directory cover atomically.
 func makeCover(ctx context.Context, layer, cover string) error {
 	top, err := os.OpenRoot(layer)
 	if err != nil {
@@ -52,7 +53,7 @@ func makeCover(ctx context.Context, layer, cover string) error {
 	err = Extract(draft, ExtractOptions{Privileged: true}, func(w provider.TreeWriter) error {
 		written := map[string]bool{}
 		return (&survey{top: "."}).scan(ctx, top, ".", func(dir *os.Root, entry fs.DirEntry, name string) error {
-			if entry.Type()&fs.ModeCharDevice != 0 { // a layer has no devices but whiteouts
+			if entry.Type()&fs.ModeCharDevice != 0 { // a layer's only devices are whiteouts
 				hasMarks = true
 				return writeDirs(top, path.Dir(name), written, w)
 			}
@@ -70,7 +71,7 @@ func makeCover(ctx context.Context, layer, cover string) error {
 	if err != nil {
 		return err
 	}
-	if hasMarks { // a cover that outlasts a power cut says that all the marks did too
+	if hasMarks { // the marks must be durable before the cover appears, since the cover says that they are set
 		if err := syncFilesystem(top); err != nil {
 			return err
 		}
@@ -84,6 +85,7 @@ func makeCover(ctx context.Context, layer, cover string) error {
 
 func syncFilesystem(dir *os.Root) error { return inDir(dir, unix.Syncfs) }
 
+// trustMark gives the directory name the trusted opaque mark if it has OpaqueMark, and reports whether it has.
 func trustMark(parent *os.Root, name string) (isMarked bool, _ error) {
 	dir, err := parent.Open(name)
 	if err != nil {
@@ -97,7 +99,8 @@ func trustMark(parent *os.Root, name string) (isMarked bool, _ error) {
 	return true, setXattr(dir, trustedOpaqueMark, []byte("y"))
 }
 
-// writeDirs writes a directory of top, after those of its parents that are not yet written.
+// writeDirs writes the entry of the directory name under top to w, after those of its parents. It skips the
+// directories in written.
 func writeDirs(top *os.Root, name string, written map[string]bool, w provider.TreeWriter) error {
 	if written[name] {
 		return nil

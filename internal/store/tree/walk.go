@@ -15,16 +15,16 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A Walker writes a directory that may be hostile, and may be changing.
+// A Walker reads a directory, and writes its tree. The directory may be hostile, and may be changing.
 type Walker struct {
 	Copier
 	// Skip, if set, says which paths to leave out.
 	Skip func(path string) bool
-	// Upper says that the directory is an overlay's upper one, with its marks.
+	// Upper says that the directory is an overlay's upper directory, whose whiteouts and opaque marks are to be read.
 	Upper bool
-	// Prefix, if set, is the path of the top.
+	// Prefix, if set, is the path that the top directory gets in the tree.
 	Prefix string
-	// Partial, which Upper implies, reports a path that cannot be read as [provider.Entry.Omitted], and goes on.
+	// Partial reports a path that cannot be read as [provider.Entry.Omitted], and goes on. Upper implies Partial.
 	Partial bool
 	// OwnerMarks takes each file's owner from its mark, as package ownermark describes.
 	OwnerMarks bool
@@ -32,24 +32,28 @@ type Walker struct {
 	// opaqueMark, if set, takes the place of OpaqueMark.
 	opaqueMark string
 	to         *watchedWriter
+	// firstNames has the first path of each file that has hard links, by device and inode.
 	firstNames map[[2]uint64]string
 }
 
-// Walk follows no link.
+// Walk writes the tree of root to the writer to, depth first. It follows no symbolic link.
 func (w *Walker) Walk(ctx context.Context, root *os.Root, to provider.TreeWriter) error {
 	w.begin(to)
 	return w.walkDir(ctx, root, w.top(), 0)
 }
 
+// begin resets the walker for a walk that writes to the writer to.
 func (w *Walker) begin(to provider.TreeWriter) {
-	w.to, w.firstNames = &watchedWriter{to: to}, map[[2]uint64]string{}
+	w.to = &watchedWriter{to: to}
+	w.firstNames = map[[2]uint64]string{}
 }
 
+// top returns the path of the top directory in the tree.
 func (w *Walker) top() string { return cmp.Or(w.Prefix, ".") }
 
-// WalkDir is Walk for a directory that is not yet open.
+// WalkDir is like Walk, for a directory that is not yet open.
 func (w *Walker) WalkDir(ctx context.Context, dir string, to provider.TreeWriter) error {
-	root, err := os.OpenRoot(dir + string(filepath.Separator) + ".") // which a FIFO cannot stall
+	root, err := os.OpenRoot(dir + string(filepath.Separator) + ".") // with the dot, a FIFO fails and cannot block
 	if err != nil {
 		return fileops.Cause(err)
 	}
@@ -57,11 +61,12 @@ func (w *Walker) WalkDir(ctx context.Context, dir string, to provider.TreeWriter
 	return w.Walk(ctx, root, to)
 }
 
+// walkDir writes the directory dir, which has the given path and depth, and everything under it.
 func (w *Walker) walkDir(ctx context.Context, dir *os.Root, path string, depth int) error {
 	if depth > MaxDepth {
 		return w.omit(ctx, path, ErrTooDeep)
 	}
-	names, err := w.announceDir(dir, path)
+	names, err := w.writeDirEntry(dir, path)
 	if err != nil && depth > 0 {
 		return w.omit(ctx, path, err)
 	}
@@ -76,7 +81,7 @@ func (w *Walker) walkDir(ctx context.Context, dir *os.Root, path string, depth i
 	return nil
 }
 
-// walkName writes one name of dir, which lies at the given depth, and all that is under it.
+// walkName writes the file name, and everything under it. Its directory is dir, which lies at the given depth.
 func (w *Walker) walkName(ctx context.Context, dir *os.Root, name, path string, depth int) error {
 	if w.Skip != nil && w.Skip(path) || fileops.IsDraft(name) {
 		return nil
@@ -98,7 +103,8 @@ func (w *Walker) walkName(ctx context.Context, dir *os.Root, name, path string, 
 	return w.walkDir(ctx, inner, path, depth+1)
 }
 
-func (w *Walker) announceDir(dir *os.Root, path string) ([]string, error) {
+// writeDirEntry writes the entry of dir, and returns the names in dir.
+func (w *Walker) writeDirEntry(dir *os.Root, path string) ([]string, error) {
 	file, err := dir.Open(".")
 	if err != nil {
 		return nil, err
@@ -110,7 +116,7 @@ func (w *Walker) announceDir(dir *os.Root, path string) ([]string, error) {
 	}
 	names, err := readNames(file)
 	if errors.Is(err, errTooManyNames) && w.isPartial() {
-		return names, w.announceCrowdedDir(e)
+		return names, w.writeCrowdedDirEntry(e)
 	}
 	if err != nil {
 		return nil, err
@@ -118,7 +124,7 @@ func (w *Walker) announceDir(dir *os.Root, path string) ([]string, error) {
 	return names, w.to.Entry(e)
 }
 
-// Names lists a directory, in order.
+// Names returns the names in dir, sorted.
 func Names(dir *os.Root) ([]string, error) {
 	file, err := dir.Open(".")
 	if err != nil {
@@ -128,14 +134,17 @@ func Names(dir *os.Root) ([]string, error) {
 	return readNames(file)
 }
 
-// readNames stops at more than a tree could hold, before they fill the memory.
+// readNames returns the names in dir, sorted. So that they cannot fill the memory, it stops after MaxElements names,
+// and returns those with errTooManyNames.
 func readNames(dir interface{ Readdirnames(int) ([]string, error) }) (names []string, _ error) {
 	for len(names) <= MaxElements {
 		more, err := dir.Readdirnames(4096)
-		if names = append(names, more...); errors.Is(err, io.EOF) {
+		names = append(names, more...)
+		if errors.Is(err, io.EOF) {
 			slices.Sort(names)
 			return names, nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -144,8 +153,9 @@ func readNames(dir interface{ Readdirnames(int) ([]string, error) }) (names []st
 	return names, errTooManyNames
 }
 
-var errVanished = errors.New("it was removed")
+var errVanished = errors.New("the file was removed")
 
+// vanished returns errVanished if err says that a file no longer exists, and err otherwise.
 func vanished(err error) error {
 	if errors.Is(err, fs.ErrNotExist) {
 		return errVanished
@@ -153,7 +163,7 @@ func vanished(err error) error {
 	return err
 }
 
-// visit writes an entry, or opens it if it is a directory.
+// visit writes the file name of dir. If the file is a directory, visit opens and returns it instead.
 func (w *Walker) visit(ctx context.Context, dir *os.Root, name, path string) (*os.Root, error) {
 	info, err := dir.Lstat(name)
 	if err != nil {
@@ -167,7 +177,8 @@ func (w *Walker) visit(ctx context.Context, dir *os.Root, name, path string) (*o
 	if w.Upper && e.Mode&fs.ModeCharDevice != 0 && e.Major|e.Minor == 0 {
 		return nil, w.to.Entry(provider.Entry{Path: path, Removed: true})
 	}
-	if owner, isMarked := markedOwnerOf(info); isMarked && w.OwnerMarks { // a regular file is described anew
+	// For a regular file, writeFile reads the owner again, from the attribute.
+	if owner, isMarked := markedOwnerOf(info); isMarked && w.OwnerMarks {
 		e.UID, e.GID = owner.UID, owner.GID
 	}
 	inode, shared := fileops.SharedInode(info)
@@ -182,7 +193,7 @@ func (w *Walker) visit(ctx context.Context, dir *os.Root, name, path string) (*o
 			return nil, vanished(err)
 		}
 		e.Target = filepath.ToSlash(e.Target)
-		fallthrough
+		err = w.to.Entry(e)
 	default:
 		err = w.to.Entry(e)
 	}
@@ -192,15 +203,20 @@ func (w *Walker) visit(ctx context.Context, dir *os.Root, name, path string) (*o
 	return nil, err
 }
 
+// entryOf returns the entry for info, without attributes or a link's target.
 func entryOf(path string, info fs.FileInfo) provider.Entry {
 	uid, gid := fileops.Owner(info)
-	e := provider.Entry{Path: path, Mode: info.Mode() & (fs.ModeType | fileops.ModeBits), UID: uint32(uid), GID: uint32(gid), ModTime: info.ModTime()}
+	e := provider.Entry{
+		Path: path, Mode: info.Mode() & (fs.ModeType | fileops.ModeBits),
+		UID: uint32(uid), GID: uint32(gid), ModTime: info.ModTime(),
+	}
 	if e.Mode&fs.ModeDevice != 0 {
 		e.Major, e.Minor = deviceOf(info)
 	}
 	return e
 }
 
+// describe returns the entry and the size of an open file or directory. It turns marks into the entry's fields.
 func (w *Walker) describe(path string, file *os.File) (e provider.Entry, size int64, err error) {
 	info, err := file.Stat()
 	if err != nil {
@@ -221,6 +237,7 @@ func (w *Walker) describe(path string, file *os.File) (e provider.Entry, size in
 	return e, info.Size(), CheckXattrs(e.Xattrs)
 }
 
+// writeFile writes the regular file name of dir, with its contents.
 func (w *Walker) writeFile(ctx context.Context, dir *os.Root, name, path string) error {
 	file, err := dir.OpenFile(name, os.O_RDONLY|fileops.NonBlock, 0)
 	if err != nil {
@@ -233,22 +250,23 @@ func (w *Walker) writeFile(ctx context.Context, dir *os.Root, name, path string)
 		return err
 	}
 	if !e.Mode.IsRegular() {
-		return errors.New("it was replaced while it was read")
+		return errors.New("the file was replaced while it was read")
 	}
 	if err := w.to.Entry(e); err != nil {
 		return err
 	}
-	if err := w.CopyFile(w.to, file, size); ctx.Err() == nil {
-		return err
+	err = w.CopyFile(w.to, file, size)
+	if ctx.Err() != nil { // the end of ctx closes the file, so err may only be a result of that
+		return ctx.Err()
 	}
-	return ctx.Err()
+	return err
 }
 
-// CopyFile writes the first size bytes of a file, with its holes.
+// CopyFile writes the first size bytes of file to w, with its holes.
 func (c *Copier) CopyFile(w provider.TreeWriter, file *os.File, size int64) error {
 	for at := int64(0); at < size; {
 		start, end := at, size
-		if size > blockSize && (!c.FindHoles || size > bufferSize) { // asking costs more than one read
+		if size > blockSize && (!c.FindHoles || size > bufferSize) { // for a small file, seeking costs more than reading
 			start, end = nextData(file, at, size)
 		}
 		if start > at {

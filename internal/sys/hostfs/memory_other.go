@@ -2,5 +2,5 @@
 
 package hostfs
 
-// IsInMemory is false here, where there is no way to tell.
+// IsInMemory reports false, since this system has no way to tell.
 func IsInMemory(string) bool { return false }

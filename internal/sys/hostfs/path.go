@@ -1,4 +1,5 @@
-// Package hostfs handles host paths and trees that a guest may have shaped.
+// Package hostfs handles the host's files: it resolves paths, writes files atomically and durably, detects changes,
+// and deletes trees that a guest may have made unreadable or very deep. Durable means able to survive a power cut.
 package hostfs
 
 import (
@@ -15,7 +16,7 @@ func Resolve(path string) (string, error) {
 		if err != nil {
 			return "", err
 		}
-		path = dir + string(filepath.Separator) + path // Join would take ".." before the links
+		path = dir + string(filepath.Separator) + path // filepath.Join would apply ".." before links are followed
 	}
 	return filepath.EvalSymlinks(path)
 }
@@ -36,14 +37,14 @@ func Contains(dir, path string) bool {
 	return err == nil && filepath.IsLocal(rel)
 }
 
-// OpenRoot opens a resolved path, and fails if a link has appeared in it since.
+// OpenRoot opens a resolved path, and fails if a symbolic link has replaced any element since it was resolved.
 func OpenRoot(path string) (*os.Root, error) {
 	if filepath.Dir(path) == path {
 		return os.OpenRoot(path)
 	}
 	parent, err := OpenRoot(filepath.Dir(path))
 	if os.IsPermission(err) {
-		return os.OpenRoot(path) // what this user cannot read, its guests cannot change
+		return os.OpenRoot(path) // this user's guests cannot change a directory that the user cannot read
 	}
 	if err != nil {
 		return nil, err
@@ -64,7 +65,7 @@ func OpenRoot(path string) (*os.Root, error) {
 	return dir, nil
 }
 
-// Fingerprint is a short name that changes when one of the files does.
+// Fingerprint returns a short hash that changes when the size or the time of one of the files does.
 func Fingerprint(paths ...string) string {
 	hash := sha256.New()
 	for _, path := range paths {

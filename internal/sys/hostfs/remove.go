@@ -9,10 +9,11 @@ import (
 	"path"
 )
 
+// maxRemoveDepth bounds the recursion of a removal, and so the number of open directories.
 const maxRemoveDepth = 32
 
-// RemoveAll deletes a directory that nothing is using. Unlike [os.RemoveAll] it
-// copes with unreadable directories, and with any depth.
+// RemoveAll deletes a directory that nothing is using. Unlike [os.RemoveAll], it
+// handles unreadable directories, and any depth.
 func RemoveAll(dir string) error {
 	if err := os.Remove(dir); err == nil || errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -24,7 +25,7 @@ func RemoveAll(dir string) error {
 	return os.Remove(dir)
 }
 
-// Empty is like RemoveAll, and leaves the directory itself.
+// Empty is like RemoveAll, but leaves the directory itself.
 func Empty(dir string) error {
 	top, err := os.OpenRoot(dir)
 	if err != nil {
@@ -34,8 +35,8 @@ func Empty(dir string) error {
 	return empty(top, top, ".", 0)
 }
 
-// empty clears dir, which is at name under top. It moves what lies too deep up
-// to top, where a later round finds it.
+// empty deletes the contents of dir, which is at name under top. It moves directories that lie too deep up
+// to top, where a later round deletes them.
 func empty(top, dir *os.Root, name string, depth int) error {
 	for {
 		children, err := someNames(dir)
@@ -50,6 +51,7 @@ func empty(top, dir *os.Root, name string, depth int) error {
 	}
 }
 
+// removeChild deletes the entry of dir that is at name under top, with everything below the entry.
 func removeChild(top, dir *os.Root, name string, depth int) error {
 	base := path.Base(name)
 	err := dir.Remove(base)
@@ -75,6 +77,7 @@ func removeChild(top, dir *os.Root, name string, depth int) error {
 	return dir.Remove(base)
 }
 
+// someNames returns the first few thousand names in dir, so that a huge directory takes bounded memory.
 func someNames(dir *os.Root) ([]string, error) {
 	file, err := dir.Open(".")
 	if err != nil {

@@ -5,24 +5,24 @@ import (
 	"time"
 )
 
-// A Stamp changes whenever a file's contents do.
+// A Stamp is the metadata of a file that changes whenever the file's contents do.
 type Stamp struct {
 	_              struct{} `cbor:",toarray"`
 	Size, Modified int64
-	// Changed is a time that no program can set back, or zero if there is none to trust.
+	// Changed is the inode's change time, which no program can set back. It is zero on a system without one.
 	Changed int64
 	Inode   uint64
 }
 
-// StampOf takes what [os.Stat] gives.
+// StampOf returns the stamp of the file that info describes. The info must come from package os.
 func StampOf(info fs.FileInfo) Stamp {
 	s := Stamp{Size: info.Size(), Modified: info.ModTime().UnixNano()}
 	s.Changed, s.Inode = changeOf(info)
 	return s
 }
 
-// SettledBy reports whether a write after the given time would change the stamp,
-// which one within the same tick of the filesystem's clock does not. Without a time to trust, none would.
+// SettledBy reports whether any write after the time at would change the stamp. A write in the same tick of the
+// filesystem's clock as the last write would not. Without a change time, SettledBy reports false.
 func (s Stamp) SettledBy(at time.Time) bool {
 	tick := 25 * time.Millisecond
 	if s.Changed%int64(time.Second) == 0 {

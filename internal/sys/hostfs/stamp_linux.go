@@ -5,6 +5,7 @@ import (
 	"syscall"
 )
 
+// changeOf returns a file's change time and inode number.
 func changeOf(info fs.FileInfo) (nanoseconds int64, inode uint64) {
 	stat := info.Sys().(*syscall.Stat_t)
 	return stat.Ctim.Nano(), stat.Ino

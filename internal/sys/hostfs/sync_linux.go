@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// SyncTree makes all under a directory durable. For many files, it is quickest to sync the filesystem.
+// SyncTree makes everything under dir durable. It syncs the whole filesystem, which is quickest for many files.
 func SyncTree(dir string) error {
 	file, err := os.Open(dir)
 	if err != nil {

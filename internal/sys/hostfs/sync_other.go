@@ -14,10 +14,11 @@ func SyncTree(dir string) error {
 		if entry == nil || !entry.Type().IsRegular() {
 			return nil
 		}
-		if file, err := os.Open(path); err == nil { // its mode may forbid that
-			_ = file.Sync() // and Windows, this
-			return file.Close()
+		file, err := os.Open(path)
+		if err != nil {
+			return nil //nolint:nilerr // the file's mode may forbid reading
 		}
-		return nil
+		_ = file.Sync() // Windows cannot sync a file that is open only for reading
+		return file.Close()
 	})
 }

@@ -10,7 +10,7 @@ import (
 	"syscall"
 )
 
-// Walk stays on dir's own filesystem.
+// Walk calls visit for dir and everything under it, except for directories of other filesystems.
 func Walk(ctx context.Context, dir string, visit func(path string, stat *syscall.Stat_t) error) error {
 	var top *syscall.Stat_t
 	return filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
@@ -28,7 +28,7 @@ func Walk(ctx context.Context, dir string, visit func(path string, stat *syscall
 	})
 }
 
-// TreeState is a short name that changes when anything under dir does.
+// TreeState returns a short hash that changes when anything under dir does.
 func TreeState(ctx context.Context, dir string) (string, error) {
 	state := sha256.New()
 	err := Walk(ctx, dir, func(path string, stat *syscall.Stat_t) error {

@@ -5,19 +5,17 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
-
-	"github.com/gofrs/flock"
 )
 
-// DraftMark is in the name of a file that is not yet whole.
+// DraftMark is in the name of a temporary file that is still being written.
 const DraftMark = ".draft-"
 
-// WriteFile replaces a private file in one step.
+// WriteFile creates or replaces the file at path atomically. Only this user can read the file.
 func WriteFile(path string, data []byte) error {
 	return replace(path, data, func(*os.File) error { return nil })
 }
 
-// WriteDurably is like WriteFile, and outlasts a power cut.
+// WriteDurably is like WriteFile, but the file survives a power cut.
 func WriteDurably(path string, data []byte) error {
 	if err := replace(path, data, (*os.File).Sync); err != nil {
 		return err
@@ -25,55 +23,48 @@ func WriteDurably(path string, data []byte) error {
 	return SyncDir(filepath.Dir(path))
 }
 
+// replace writes data to a temporary file, calls finish on that file, and renames it to path.
 func replace(path string, data []byte, finish func(*os.File) error) error {
 	draft, err := os.CreateTemp(filepath.Dir(path), filepath.Base(path)+DraftMark)
 	if err != nil {
 		return err
 	}
 	defer os.Remove(draft.Name())
-	if _, err = draft.Write(data); err == nil {
-		err = finish(draft)
+	if _, err := draft.Write(data); err != nil {
+		return errors.Join(err, draft.Close())
 	}
-	if err := errors.Join(err, draft.Close()); err != nil {
+	finishErr := finish(draft)
+	closeErr := draft.Close()
+	if err := errors.Join(finishErr, closeErr); err != nil {
 		return err
 	}
 	return os.Rename(draft.Name(), path)
 }
 
-// SyncDir makes a directory's names durable.
+// SyncAndClose makes the contents of file durable, and closes file even if that fails.
+func SyncAndClose(file *os.File) error {
+	syncErr := file.Sync()
+	closeErr := file.Close()
+	return errors.Join(syncErr, closeErr)
+}
+
+// SyncFile makes the contents of the file at path durable.
+func SyncFile(path string) error {
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	return SyncAndClose(file)
+}
+
+// SyncDir makes the names in the directory at path durable.
 func SyncDir(path string) error {
 	if runtime.GOOS == "windows" {
-		return nil // it has no way to ask
+		return nil // Windows has no call that syncs a directory
 	}
 	dir, err := os.Open(path)
 	if err != nil {
 		return err
 	}
-	return errors.Join(dir.Sync(), dir.Close())
-}
-
-// TryLock locks a file that its holder may remove. It returns nil if the file
-// has another holder, or has just been removed.
-func TryLock(path string) (*flock.Flock, error) {
-	lock := flock.New(path)
-	if locked, err := lock.TryLock(); !locked {
-		return nil, err
-	}
-	held, err := lock.Stat()
-	if err != nil {
-		return nil, errors.Join(err, lock.Unlock())
-	}
-	if current, err := os.Stat(path); err != nil || !os.SameFile(held, current) {
-		return nil, lock.Unlock()
-	}
-	return lock, nil
-}
-
-// RemoveLock ends a lock and removes its file, which is harmless if it stays.
-func RemoveLock(lock *flock.Flock) {
-	removed := os.Remove(lock.Path()) == nil
-	lock.Close()
-	if !removed {
-		os.Remove(lock.Path()) // Windows cannot remove an open file
-	}
+	return SyncAndClose(dir)
 }

@@ -5,15 +5,7 @@ import (
 	"io"
 )
 
-// Children lists a directory, by name. Anything else has none.
-func (f Forest) Children(dir Node) ([]Node, error) { return f.children(dir) }
-
-// WithChildren returns dir holding the given nodes, which are sorted by name.
-func (f Forest) WithChildren(dir Node, children []Node) (Node, error) {
-	return f.withChildren(dir, children)
-}
-
-// Size is a file's length, with its holes.
+// Size returns a file's length, with its holes.
 func (n Node) Size() (size int64) {
 	for _, extent := range n.Extents {
 		size += extent.Size
@@ -21,7 +13,7 @@ func (n Node) Size() (size int64) {
 	return size
 }
 
-// Copy writes a file's contents, with zeros for its holes.
+// Copy writes the contents of file to w, with zeros for its holes.
 func (f Forest) Copy(ctx context.Context, w io.Writer, file Node) error {
 	for _, extent := range file.Extents {
 		data, err := f.extent(ctx, extent)
@@ -40,27 +32,32 @@ func (f Forest) Copy(ctx context.Context, w io.Writer, file Node) error {
 	return nil
 }
 
-// A FileWriter stores one file after another, cut as a [Builder] would cut them.
+// A FileWriter stores the contents of one file after another, in the same chunks as a [Builder] would.
 type FileWriter struct {
 	forest  Forest
 	chunker chunker
 	extents []Extent
 }
 
-// NewFileWriter starts the first file.
+// NewFileWriter returns a FileWriter that is ready for the first file.
 func (f Forest) NewFileWriter() *FileWriter { return &FileWriter{forest: f} }
 
+// Write adds p to the current file.
 func (w *FileWriter) Write(p []byte) (int, error) {
-	for rest, complete := p, false; len(rest) > 0; {
-		if rest, complete = w.chunker.take(rest); complete {
-			if err := w.endChunk(); err != nil {
-				return 0, err
-			}
+	for rest := p; len(rest) > 0; {
+		var complete bool
+		rest, complete = w.chunker.take(rest)
+		if !complete {
+			continue
+		}
+		if err := w.endChunk(); err != nil {
+			return 0, err
 		}
 	}
 	return len(p), nil
 }
 
+// endChunk stores the contents that the chunker has collected as the current file's next extent.
 func (w *FileWriter) endChunk() error {
 	if len(w.chunker.chunk) == 0 {
 		return nil
