@@ -10,22 +10,22 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// maxHosts is as many rules as a policy may have.
+// maxHosts is the most rules that a policy may have.
 const maxHosts = 10_000
 
-// A Proposal is the hosts that a run used, as a start for an egress policy.
-// Each rule is HOST:PORT. The guest chose them, so read them before they are used.
+// A Proposal lists the hosts that a run used, as a starting point for an egress policy.
+// Each rule is HOST:PORT. The guest chose the hosts, so review them before using them.
 type Proposal struct {
 	// Trusted is as in a [Report].
 	Trusted bool     `json:"trusted"`
 	Allow   []string `json:"allow"`
-	// Secrets lists, for each that was used, where it was sent.
+	// Secrets has the rules for the hosts that each secret was sent to, by the secret's name.
 	Secrets map[string][]string `json:"secrets,omitempty"`
-	// Denied were tried and refused. They are not proposed.
+	// Denied lists the hosts that the run tried and was refused. They are not proposed.
 	Denied []string `json:"denied,omitempty"`
 }
 
-// These keep a wildcard, a path or a group from getting into a rule.
+// hostName and secretName keep a wildcard, a path or a group from getting into a rule.
 var (
 	hostName   = regexp.MustCompile(`^[a-z0-9_-]+(\.[a-z0-9_-]+)*$`)
 	secretName = regexp.MustCompile(`^[A-Za-z_]\w*$`)
@@ -33,7 +33,9 @@ var (
 
 // Allowlist verifies a bundle and proposes a policy from it.
 func Allowlist(bundle io.Reader, trust Trust) (Proposal, error) {
-	isAllowed, isPrivate, uses := map[string]bool{}, map[string]bool{}, map[[2]string]bool{}
+	isAllowed := map[string]bool{} // by rule, for every host that was tried
+	isPrivate := map[string]bool{}
+	uses := map[[2]string]bool{} // the name of a secret, and a rule
 	report, err := Read(bundle, trust, func(r Record) error {
 		if len(r.Host) > 253 || !hostName.MatchString(r.Host) || r.Port < 1 || r.Port > 65535 {
 			return nil
@@ -42,7 +44,7 @@ func Allowlist(bundle io.Reader, trust Trust) (Proposal, error) {
 		if r.Kind == Connection {
 			isAllowed[rule] = isAllowed[rule] || r.Verdict == Allowed
 		}
-		if r.Reason == "not-public" && isAllowed[rule] { // the gateway found that out after the gate
+		if r.Reason == "not-public" && isAllowed[rule] { // the gateway finds a private address only after the decision
 			isPrivate[rule] = true
 		}
 		for _, name := range r.Secrets {
@@ -51,7 +53,8 @@ func Allowlist(bundle io.Reader, trust Trust) (Proposal, error) {
 			}
 		}
 		if len(isAllowed)+len(uses) > maxHosts {
-			return fmt.Errorf("%w: the run tried more than %d hosts, which no policy can list", provider.ErrLimit, maxHosts)
+			return fmt.Errorf("%w: the run tried more than %d hosts, which no policy can list",
+				provider.ErrLimit, maxHosts)
 		}
 		return nil
 	})
@@ -66,7 +69,8 @@ func Allowlist(bundle io.Reader, trust Trust) (Proposal, error) {
 			p.Denied = append(p.Denied, rule)
 		}
 	}
-	for _, use := range slices.SortedFunc(maps.Keys(uses), func(a, b [2]string) int { return slices.Compare(a[:], b[:]) }) {
+	compareUses := func(a, b [2]string) int { return slices.Compare(a[:], b[:]) }
+	for _, use := range slices.SortedFunc(maps.Keys(uses), compareUses) {
 		p.Secrets[use[0]] = append(p.Secrets[use[0]], use[1])
 	}
 	return p, nil

@@ -15,9 +15,9 @@ const (
 	defaultMaxTotal = 1 << 30
 	// runsInTotal is how many logs of the greatest size the total has room for.
 	runsInTotal = 4
-	// blockSize is the least that a log counts as, so that the total bounds their number too.
+	// blockSize is the least size that a log counts as, so that the total bounds the number of logs too.
 	blockSize = 4 << 10
-	// exportGrace spares a log that has just been closed, whose owner may be about to export it.
+	// exportGrace is how long a closed log is safe from a trim, since its owner may be about to export it.
 	exportGrace = time.Minute
 )
 
@@ -32,7 +32,7 @@ func (o Options) maxTotal(quota int64) int64 {
 	return max(defaultMaxTotal, runsInTotal*quota)
 }
 
-// IsFull reports whether a log is too large for another run to go on with.
+// IsFull reports whether the log id is too large for another run to continue it.
 func (s keeper) IsFull(id string) bool {
 	if s.maxTotal < 0 || !isID(id) {
 		return false
@@ -41,68 +41,70 @@ func (s keeper) IsFull(id string) bool {
 	return err == nil && info.Size() > s.maxTotal/runsInTotal
 }
 
-// A collection is one pass over a store and each of its Subs.
+// A collection is one pass that deletes logs from a store and from each of its substores.
 type collection struct {
-	// keep holds the logs that paused sandboxes are to go on with.
+	// keep holds the logs that paused sandboxes will continue.
 	keep    map[string]bool
 	deleted []string
-	// unknown is about the first log of a later release, and errs holds every other failure.
+	// unknown is the error for the first log of a later release, and errs holds every other failure.
 	unknown error
 	errs    []error
 }
 
-// A holding is the logs of one store, the least recently changed first.
-type holding struct {
+// A listing is the logs of one store, the least recently changed first.
+type listing struct {
 	store *Store
 	logs  []Info
 }
 
+// spaceOf returns the bytes that log counts towards the total.
 func spaceOf(log Info) int64 { return max(log.Size, blockSize) }
 
-func (h holding) size() (total int64) {
+func (h listing) size() (total int64) {
 	for _, log := range h.logs {
 		total += spaceOf(log)
 	}
 	return total
 }
 
-// Collect deletes logs here and in each Sub: those that are past their retention, and then the oldest of each
-// store that holds more than its share of [Options.MaxTotal]. It spares those that are open or among keep,
-// and returns the ids of the deleted. A later release's are left, and give [errors.ErrUnsupported].
+// Collect deletes logs from this store and each substore: first those past their retention, and then the oldest of each
+// store that holds more than its share of [Options.MaxTotal]. It returns the ids of the deleted logs. Logs that are
+// open or in keep stay. So do the logs of a later release, for which the error matches [errors.ErrUnsupported].
 func (s keeper) Collect(ctx context.Context, keep map[string]bool) (deleted []string, _ error) {
 	c := &collection{keep: keep}
-	holdings := c.list(ctx, s)
-	for i, h := range holdings {
+	listings := c.list(ctx, s)
+	for i, h := range listings {
 		removeIfExpired := func(log Info) bool { return c.remove(ctx, h.store, log, s.retention) }
-		holdings[i].logs = slices.DeleteFunc(h.logs, removeIfExpired)
+		listings[i].logs = slices.DeleteFunc(h.logs, removeIfExpired)
 	}
 	if s.maxTotal >= 0 {
-		share := fairShare(holdings, s.maxTotal)
-		for _, h := range holdings {
+		share := fairShare(listings, s.maxTotal)
+		for _, h := range listings {
 			c.trim(ctx, h, share)
 		}
 	}
 	return c.deleted, errors.Join(append(c.errs, c.unknown)...)
 }
 
-func (c *collection) list(ctx context.Context, s keeper) []holding {
+// list returns the listings of s and of its substores.
+func (c *collection) list(ctx context.Context, s keeper) []listing {
 	logs, err := s.List(ctx)
 	c.errs = append(c.errs, err)
-	holdings := []holding{{s.Store, logs}}
-	subs, _ := fs.Glob(os.DirFS(s.dir), subKind+"-*") // the pattern is sound
+	listings := []listing{{s.Store, logs}}
+	subs, _ := fs.Glob(os.DirFS(s.dir), subKind+"-*") // the pattern is valid
 	for _, name := range subs {
 		if info, err := os.Stat(s.in(name).dir); err == nil && info.IsDir() {
-			holdings = append(holdings, c.list(ctx, s.in(name))...)
+			listings = append(listings, c.list(ctx, s.in(name))...)
 		}
 	}
-	return holdings
+	return listings
 }
 
-// fairShare returns the most that each holding may keep, for all to fit in total. What a small one does not
-// use is shared among the others, so one that holds less than an equal share never loses a log.
-func fairShare(holdings []holding, total int64) int64 {
+// fairShare returns the most bytes that each store may keep, for all to fit in total. The room that a small store does
+// not use is shared among the others, so a store that holds less than an equal share never loses a log.
+func fairShare(listings []listing, total int64) int64 {
 	var sizes []int64
-	for _, h := range holdings {
+	for _, h := range listings {
 		sizes = append(sizes, h.size())
 	}
 	slices.Sort(sizes)
@@ -116,8 +118,8 @@ func fairShare(holdings []holding, total int64) int64 {
 	return math.MaxInt64
 }
 
-// trim deletes a holding's oldest logs until it is within share.
-func (c *collection) trim(ctx context.Context, h holding, share int64) {
+// trim deletes the oldest logs in h until the rest fit in share.
+func (c *collection) trim(ctx context.Context, h listing, share int64) {
 	size := h.size()
 	for _, log := range h.logs {
 		if size <= share {
@@ -129,7 +131,7 @@ func (c *collection) trim(ctx context.Context, h holding, share int64) {
 	}
 }
 
-// remove deletes a log that nothing needs and that has not changed for minAge, and reports whether it is gone.
+// remove deletes log if nothing needs it and it has not changed for minAge. It reports whether the log is gone.
 func (c *collection) remove(ctx context.Context, s *Store, log Info, minAge time.Duration) bool {
 	isOld := func(changed time.Time) bool { return s.now().Sub(changed) > minAge }
 	if c.keep[log.ID] || !isOld(log.Changed) || ctx.Err() != nil {

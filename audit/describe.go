@@ -10,7 +10,8 @@ import (
 
 var plainWord = regexp.MustCompile(`^[\w@%+=:,./*-]+$`)
 
-// word quotes all that could pass for something else, or that a terminal would act on.
+// word returns text as it is if it is a plain word. Any other text is quoted, since it could pass for several words,
+// or hold characters that a terminal would act on.
 func word(text string) string {
 	if plainWord.MatchString(text) {
 		return text
@@ -18,6 +19,7 @@ func word(text string) string {
 	return strconv.Quote(text)
 }
 
+// words joins the result of word for each of texts.
 func words(texts []string, between string) string {
 	quoted := make([]string, len(texts))
 	for i, text := range texts {
@@ -26,21 +28,24 @@ func words(texts []string, between string) string {
 	return strings.Join(quoted, between)
 }
 
-// A phrase is the parts of a description that are not empty.
+// A phrase collects the parts of a description. Its methods skip a part that has no value.
 type phrase []string
 
+// text adds label and value, unless value is empty.
 func (p *phrase) text(label, value string) {
 	if value != "" {
 		*p = append(*p, label+word(value))
 	}
 }
 
+// list adds label and values, unless there are no values.
 func (p *phrase) list(label string, values []string) {
 	if len(values) > 0 {
 		*p = append(*p, label+words(values, ", "))
 	}
 }
 
+// when adds the formatted text if isSet is true. The caller must quote any text that a guest chose.
 func (p *phrase) when(isSet bool, format string, args ...any) {
 	if isSet {
 		*p = append(*p, fmt.Sprintf(format, args...))
@@ -52,6 +57,7 @@ func (p phrase) String() string { return strings.Join(p, " ") }
 // String describes the action in one line that is safe to show.
 func (a Action) String() string { return strings.TrimSpace(word(string(a.Kind)) + " " + a.details()) }
 
+// details describes everything in a except its kind.
 func (a Action) details() string {
 	var p phrase
 	p.text("", a.Op)
@@ -78,7 +84,7 @@ func (a Action) details() string {
 	return p.String()
 }
 
-// details is all of a record but its number, time, kind and verdict.
+// details describes everything in r except its number, time, kind and verdict.
 func (r Record) details() string {
 	var p phrase
 	p.when(r.Of != 0 && r.Kind != Gap, "#%d", r.Of)
@@ -144,7 +150,7 @@ func (t Tracing) describe() string {
 	return fmt.Sprintf("%s, observed by %s", word(t.Coverage), word(t.Observer))
 }
 
-// facts are a report's lines, each with its label.
+// facts returns the lines of the report, each as a label and a text.
 func (r Report) facts() (facts [][2]string) {
 	add := func(isSet bool, label, format string, args ...any) {
 		if isSet {
@@ -154,7 +160,8 @@ func (r Report) facts() (facts [][2]string) {
 	add(r.Trusted, "verified", "intact, and signed by a trusted key")
 	add(!r.Trusted, "UNTRUSTED", "intact, but no trusted key was given, so anyone could have made it")
 	add(true, "key", "%s", strings.Join(r.Keys, ", "))
-	add(true, "log", "%s, %d records, from %s to %s", word(r.Head.Log), r.Head.Records, r.From.UTC().Format(timeFormat), r.To.UTC().Format(timeFormat))
+	add(true, "log", "%s, %d records, from %s to %s",
+		word(r.Head.Log), r.Head.Records, r.From.UTC().Format(timeFormat), r.To.UTC().Format(timeFormat))
 	add(r.Parent != Head{}, "parent", "%s at #%d", word(r.Parent.Log), r.Parent.Records)
 	add(!r.Ended, "running", "the sandbox had not ended when this was exported")
 	add(r.Crashes > 0, "crashes", "%d: the writer stopped without closing the log, and a later one said so", r.Crashes)
@@ -169,7 +176,7 @@ func (r Report) facts() (facts [][2]string) {
 	return facts
 }
 
-// String gives the report as lines that are safe to show.
+// String returns the report as lines that are safe to show.
 func (r Report) String() string {
 	var text strings.Builder
 	for _, fact := range r.facts() {

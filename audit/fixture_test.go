@@ -84,8 +84,8 @@ func (f fixture) commands(l *openLog, n int) {
 func (f fixture) crash(l *openLog) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	stop(&l.noteTimer)
-	stop(&l.repeatTimer)
+	stopTimer(&l.noteTimer)
+	stopTimer(&l.repeatTimer)
 	require.NoError(f, l.writer.file.Close())
 	require.NoError(f, l.lock.Close())
 	l.lock = nil

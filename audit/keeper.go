@@ -14,22 +14,26 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
+// subKind starts the name of a substore's directory.
 const subKind = "in"
 
-// A keeper is the side of a store that changes it. Only the manager needs that, so it is behind a handle.
+// A keeper has the methods that change a store. Only a manager needs them, so they are reached through a handle.
 type keeper struct{ *Store }
 
-// Sub returns a store with the same options in a directory of this one. Neither sees the other's logs.
+// Sub returns the substore name: a store with the same options, in a subdirectory. Neither store sees the other's logs.
 func (s keeper) Sub(name string) *Store { return s.in(catalog.FileName(subKind, name)).Store }
 
+// in returns the substore in the subdirectory dir.
 func (s keeper) in(dir string) keeper {
-	sub := keeper{&Store{dir: filepath.Join(s.dir, dir), signer: s.signer, quota: s.quota, retention: s.retention, now: s.now}}
-	sub.maxTotal = s.maxTotal
+	sub := keeper{&Store{
+		dir: filepath.Join(s.dir, dir), signer: s.signer,
+		quota: s.quota, retention: s.retention, maxTotal: s.maxTotal, now: s.now,
+	}}
 	sub.inner = handle.New(sub)
 	return sub
 }
 
-// Create starts a log, which must be closed.
+// Create starts a new log, which the caller must close.
 func (s keeper) Create(id string) (*openLog, error) {
 	lock, err := s.lock(id)
 	if err != nil {
@@ -43,14 +47,14 @@ func (s keeper) Create(id string) (*openLog, error) {
 	return s.newLog(writer{file: file, signer: s.signer, at: startOf(id), newName: s.path(id)}, lock), nil
 }
 
-// Resume opens a log for another run. If the last one was not closed, it drops a
-// write that was not finished, and records a [Crash]. Any other damage that it
-// meets is [ErrTampered], and a later release's log is [errors.ErrUnsupported]. Both are left as they are.
+// Resume opens a log for another run. If the last run was not closed, Resume drops an unfinished write, and records a
+// [Crash]. It fails with [ErrTampered] for any other damage, and with [errors.ErrUnsupported] for a later release's
+// log. In both cases the log is unchanged.
 func (s keeper) Resume(ctx context.Context, id string) (*openLog, error) {
 	return s.resume(ctx, id, false)
 }
 
-// Recover closes a log if its writer has died. Export does that too, when it must.
+// Recover closes the log id if its writer has died. Export does that too, when it must.
 func (s keeper) Recover(ctx context.Context, id string) error {
 	if _, err := os.Stat(s.lockPath(id)); errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -61,7 +65,7 @@ func (s keeper) Recover(ctx context.Context, id string) error {
 	return nil
 }
 
-// Remove deletes a log that is not open. A later release's is left, and gives [errors.ErrUnsupported].
+// Remove deletes a log that is not open. For a later release's log it fails with [errors.ErrUnsupported].
 func (s keeper) Remove(id string) error {
 	if err := s.remove(id, func(fs.FileInfo) bool { return true }); err != nil {
 		return err
@@ -69,7 +73,7 @@ func (s keeper) Remove(id string) error {
 	return hostfs.SyncDir(s.dir)
 }
 
-// remove deletes a log under its lock, if isStillDue agrees then. Otherwise it gives [ErrInUse].
+// remove takes the lock of the log id, and deletes the log if isStillDue then agrees. Otherwise it returns [ErrInUse].
 func (s *Store) remove(id string, isStillDue func(fs.FileInfo) bool) error {
 	if err := checkID(id); err != nil {
 		return err
@@ -85,15 +89,16 @@ func (s *Store) remove(id string, isStillDue func(fs.FileInfo) bool) error {
 	info, err := os.Stat(s.path(id))
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
-		return fmt.Errorf("log %s %w", id, ErrNotFound)
+		return fmt.Errorf("%w: log %s", ErrNotFound, id)
 	case err != nil:
 		return err
 	case !isStillDue(info):
-		return fmt.Errorf("log %s is %w", id, ErrInUse)
+		return fmt.Errorf("%w: log %s", ErrInUse, id)
 	}
 	return os.Remove(s.path(id))
 }
 
+// checkVersion fails if a later release wrote the log id. It succeeds if there is no such log.
 func (s *Store) checkVersion(id string) error {
 	file, err := os.Open(s.path(id))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -104,10 +109,10 @@ func (s *Store) checkVersion(id string) error {
 	}
 	defer file.Close()
 	start, err := io.ReadAll(io.LimitReader(file, maxHeaderStart))
-	if err == nil {
-		_, err = versionOf(start)
-	}
 	if err != nil {
+		return fmt.Errorf("log %s: %w", id, err)
+	}
+	if _, err := versionOf(start); err != nil {
 		return fmt.Errorf("log %s: %w", id, err)
 	}
 	return nil

@@ -53,7 +53,9 @@ func TestEachKindOfSigner(t *testing.T) {
 func TestASignerMustWork(t *testing.T) {
 	public := testKey(1).Public()
 	for complaint, s := range map[string]crypto.Signer{
-		"no such key":    remoteSigner{public, func(io.Reader, []byte, crypto.SignerOpts) ([]byte, error) { return nil, errors.New("no such key") }},
+		"no such key": remoteSigner{public, func(io.Reader, []byte, crypto.SignerOpts) ([]byte, error) {
+			return nil, errors.New("no such key")
+		}},
 		"does not match": remoteSigner{public, testKey(2).Sign},
 		"must be":        remoteSigner{},
 		"wrong length":   ed25519.PrivateKey{1},
@@ -64,7 +66,9 @@ func TestASignerMustWork(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		released := make(chan struct{})
 		defer close(released)
-		_, err := Open(t.TempDir(), Options{Signer: remoteSigner{public, func(io.Reader, []byte, crypto.SignerOpts) ([]byte, error) {
+		_, err := Open(t.TempDir(), Options{Signer: remoteSigner{public, func(
+			io.Reader, []byte, crypto.SignerOpts,
+		) ([]byte, error) {
 			<-released
 			return nil, nil
 		}}})
@@ -74,7 +78,9 @@ func TestASignerMustWork(t *testing.T) {
 
 func TestASignerThatFailsLaterFailsTheLog(t *testing.T) {
 	var isDown atomic.Bool
-	f := newFixture(t, Options{Signer: remoteSigner{testKey(1).Public(), func(r io.Reader, m []byte, o crypto.SignerOpts) ([]byte, error) {
+	f := newFixture(t, Options{Signer: remoteSigner{testKey(1).Public(), func(
+		r io.Reader, m []byte, o crypto.SignerOpts,
+	) ([]byte, error) {
 		if isDown.Load() {
 			return nil, errors.New("unavailable")
 		}
@@ -133,7 +139,8 @@ func TestKeysAndHeadsAsPeopleSaveThem(t *testing.T) {
 		return append([]byte("\ufeff"), bytes.ReplaceAll(text, []byte("\n"), []byte("\r\n"))...)
 	}
 	var trust Trust
-	trust.Keys, err = ParseKeys(append(onWindows(newFixture(t, Options{Signer: testKey(2)}).PublicKey()), onWindows(f.PublicKey())...))
+	otherKey := onWindows(newFixture(t, Options{Signer: testKey(2)}).PublicKey())
+	trust.Keys, err = ParseKeys(append(otherKey, onWindows(f.PublicKey())...))
 	require.NoError(t, err)
 	require.Len(t, trust.Keys, 2)
 	trust.Head, err = ParseHead(onWindows(text))

@@ -20,7 +20,7 @@ func TestAValueThatIsHiddenAgainOutlastsRotatingOnes(t *testing.T) {
 		h = h.with(fmt.Sprint("dummy-rotating-", i)).with("dummy-kept")
 	}
 	assert.Len(t, h, maxHidden)
-	assert.Equal(t, "[secret] dummy-dropped", cover("dummy-kept dummy-dropped", h.find("dummy-kept dummy-dropped")))
+	assert.Equal(t, "[secret] dummy-dropped", maskSpans("dummy-kept dummy-dropped", h.find("dummy-kept dummy-dropped")))
 }
 
 func TestWhatAReaderListsIsBounded(t *testing.T) {
@@ -33,7 +33,8 @@ func TestWhatAReaderListsIsBounded(t *testing.T) {
 		f.append(f.create(id), records...)
 		return bytes.NewReader(f.export(id))
 	}
-	_, err := Verify(bundleOf("a", maxDistinct+1, func(text string) Record { return Record{Run: Run{Tracing: Tracing{Detail: text}}} }), Trust{})
+	traced := func(text string) Record { return Record{Run: Run{Tracing: Tracing{Detail: text}}} }
+	_, err := Verify(bundleOf("a", maxDistinct+1, traced), Trust{})
 	require.ErrorIs(t, err, provider.ErrLimit)
 	assert.ErrorContains(t, err, "more than 256")
 	_, err = Allowlist(bundleOf("b", maxHosts+1, func(host string) Record { return connection(host, Allowed) }), Trust{})

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -17,47 +18,58 @@ import (
 )
 
 const (
-	// noteDelay is the longest that a note waits for a decision to take it along.
+	// noteDelay is the longest that a record from Note waits to be written together with later records.
 	noteDelay = 100 * time.Millisecond
-	// maxPending bytes make a note wait for the disk, as a decision does.
+	// maxPending is how many bytes may be pending before Note waits for the disk, as Append does.
 	maxPending = 256 << 10
 	// repeatDelay is how long a denial's repeats are counted before they are written.
 	repeatDelay = 10 * time.Second
-	maxDenials  = 1024
+	// maxDenials bounds the denials that are remembered in order to count their repeats.
+	maxDenials = 1024
+
+	// everything is a record number, or a size, that no log reaches.
+	everything = 1<<63 - 1
 )
 
-// ErrQuota is a record that would take a run past [Options.Quota].
-var ErrQuota = errors.New("the log has reached its quota")
+// ErrQuota reports a record that would take a run past [Options.Quota].
+var ErrQuota = errors.New(errorPrefix + "the log has reached its quota")
 
-// An openLog is one sandbox's record, open for writing. It is safe for concurrent use.
-// After its first failure it takes nothing more, and Close records a gap.
+// An openLog is one sandbox's log, open for writing. It is safe for concurrent use.
+// After its first failure it accepts no more records, and Close records a gap.
 type openLog struct {
 	id     string
 	masks  atomic.Pointer[masks]
 	failed chan struct{}
 
-	// writing guards these, and is taken before mu. Those who wait for it share the next write.
+	// writing guards writer, store and lock, and is taken before mu. Callers that wait for writing have their records
+	// written together, with one seal and one sync. A change to store needs mu too, so either is enough to read store.
 	writing sync.Mutex
 	writer  writer
 	store   *Store
 	lock    *flock.Flock
 
+	// mu guards all the fields below, and serializes changes to masks.
 	mu sync.Mutex
-	// seq is the last record's, which may be pending.
-	seq          int64
+	// seq is the number of the last record, which may be pending.
+	seq int64
+	// pending holds the lines that are not yet on the disk, which have pendingBytes in all.
 	pending      [][]byte
 	pendingBytes int
-	room         int64
-	denials      map[[sha256.Size]byte]*denial
-	hasDecided   bool
-	// noteTimer and repeatTimer are set while something waits for them.
+	// room is what is left of the quota.
+	room int64
+	// denials has the recorded denials, by the hash of the record without its number and time.
+	denials map[[sha256.Size]byte]*denial
+	// hasDecided says that the log has a decision, or has records of an earlier run.
+	hasDecided bool
+	// noteTimer and repeatTimer are set while records or repeats wait to be written.
 	noteTimer, repeatTimer *time.Timer
 	err                    error
 }
 
-// A denial has been written, and has happened again so many times since.
+// A denial is the number of a denial's record, and the count of its repeats that are not yet recorded.
 type denial struct{ seq, repeats int64 }
 
+// newLog returns the open log that writes with w and owns lock, and registers it with s.
 func (s *Store) newLog(w writer, lock *flock.Flock) *openLog {
 	l := &openLog{
 		id: w.at.log, failed: make(chan struct{}), writer: w, store: s, lock: lock,
@@ -68,44 +80,45 @@ func (s *Store) newLog(w writer, lock *flock.Flock) *openLog {
 	return l
 }
 
-// ID is what a [Store] knows the log by.
+// ID returns the log's id in its [Store].
 func (l *openLog) ID() string { return l.id }
 
-// Hide keeps a value out of all later records: as it is, in lower case, in a URL or in base64.
-// A log remembers the last 1,024 that it was given, so give a value again to keep it among them.
+// Hide keeps value out of all later records: as it is, in lower case, in a URL or in base64.
+// A log remembers only the last 1,024 values, so hide a value again to keep it among them.
 func (l *openLog) Hide(value string) {
 	l.changeMasks(func(m *masks) { m.secrets = m.secrets.with(value) })
 }
 
-// Failed is closed if the log fails. Err then says why.
+// Failed returns a channel that is closed if the log fails. Err then says why.
 func (l *openLog) Failed() <-chan struct{} { return l.failed }
 
-// Err is nil while the log takes records. After Close it is [os.ErrClosed], unless it had failed.
+// Err returns nil while the log accepts records. After Close it returns [os.ErrClosed], unless the log had failed.
 func (l *openLog) Err() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.err
 }
 
-// Append returns once the records, and all before them, are signed and on the disk.
-// It returns the Seq of the last. A denial like an earlier one is only counted.
+// Append adds records, and returns once they and all earlier records are signed and on the disk. It returns the Seq of
+// the last record. A denial that equals an earlier one is only counted, and gets the earlier one's Seq.
 func (l *openLog) Append(records ...Record) (int64, error) {
 	seq, _, err := l.add(records)
-	if err == nil {
-		err = l.flush(seq)
+	if err != nil {
+		return seq, err
 	}
-	return seq, err
+	return seq, l.flush(seq)
 }
 
-// Note is for records that nothing waits for. They are on the disk within a tenth of a second.
+// Note is like Append, but does not wait for the disk unless much is pending. The records are written within noteDelay.
 func (l *openLog) Note(records ...Record) (int64, error) {
 	seq, isBehind, err := l.add(records)
-	if isBehind && err == nil {
-		err = l.flush(seq)
+	if err != nil || !isBehind {
+		return seq, err
 	}
-	return seq, err
+	return seq, l.flush(seq)
 }
 
+// add cleans records and makes them pending. It returns the Seq of the last, and whether too much is pending.
 func (l *openLog) add(records []Record) (seq int64, isBehind bool, err error) {
 	for _, r := range records {
 		if r.Kind == Command {
@@ -119,93 +132,108 @@ func (l *openLog) add(records []Record) (seq int64, isBehind bool, err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, r := range cleaned {
-		if l.hasDecided = l.hasDecided || r.Verdict != ""; r.Verdict == Denied {
-			seq = l.deny(r)
+		if r.Verdict != "" {
+			l.hasDecided = true
+		}
+		if r.Verdict == Denied {
+			seq = l.pushDenialLocked(r)
 		} else {
-			seq = l.push(r)
+			seq = l.pushLocked(r)
 		}
 	}
 	if l.err == nil && l.noteTimer == nil && len(l.pending) > 0 {
-		l.noteTimer = time.AfterFunc(noteDelay, func() { _ = l.flush(everything) }) // Failed tells of it
+		l.noteTimer = time.AfterFunc(noteDelay, func() { _ = l.flush(everything) }) // Failed reports an error
 	}
 	return seq, l.pendingBytes > maxPending, l.err
 }
 
-// push needs mu, as do deny, pushRepeats and fail.
-func (l *openLog) push(r Record) int64 {
+// pushLocked numbers r and makes it pending. It returns the number, or 0 if the log has failed. The caller holds l.mu.
+func (l *openLog) pushLocked(r Record) int64 {
 	if l.err != nil {
 		return 0
 	}
-	r.Seq, r.Time = l.seq+1, l.store.now().UTC()
+	r.Seq = l.seq + 1
+	r.Time = l.store.now().UTC()
 	line, err := recordLine(r)
-	if l.room -= int64(len(line)); err == nil && l.room < 0 {
-		err = ErrQuota
-	}
 	if err != nil {
-		l.fail(err)
+		l.failLocked(err)
 		return 0
 	}
-	l.seq, l.pending, l.pendingBytes = r.Seq, append(l.pending, line), l.pendingBytes+len(line)
+	l.room -= int64(len(line))
+	if l.room < 0 {
+		l.failLocked(ErrQuota)
+		return 0
+	}
+	l.seq = r.Seq
+	l.pending = append(l.pending, line)
+	l.pendingBytes += len(line)
 	return r.Seq
 }
 
-func (l *openLog) deny(r Record) int64 {
-	r.Seq, r.Time = 0, time.Time{}
-	line, _ := recordLine(r) // push reports the same error
-	likeness := sha256.Sum256(line)
-	if d := l.denials[likeness]; d != nil && l.err == nil {
-		if d.repeats++; l.repeatTimer == nil {
-			l.repeatTimer = time.AfterFunc(repeatDelay, func() { _, _ = l.Sync() }) // Failed tells of it
+// pushDenialLocked is like pushLocked, but only counts a denial that equals an earlier one. The caller holds l.mu.
+func (l *openLog) pushDenialLocked(r Record) int64 {
+	r.Seq = 0
+	r.Time = time.Time{}
+	line, _ := recordLine(r) // pushLocked reports the same error
+	hash := sha256.Sum256(line)
+	if d := l.denials[hash]; d != nil && l.err == nil {
+		d.repeats++
+		if l.repeatTimer == nil {
+			l.repeatTimer = time.AfterFunc(repeatDelay, func() { _, _ = l.Sync() }) // Failed reports an error
 		}
 		return d.seq
 	}
 	if len(l.denials) == maxDenials {
-		l.pushRepeats()
+		l.pushRepeatsLocked()
 		clear(l.denials)
 	}
-	seq := l.push(r)
+	seq := l.pushLocked(r)
 	if seq != 0 {
-		l.denials[likeness] = &denial{seq: seq}
+		l.denials[hash] = &denial{seq: seq}
 	}
 	return seq
 }
 
-func (l *openLog) pushRepeats() {
+// pushRepeatsLocked makes the counted repeats pending. The caller holds l.mu.
+func (l *openLog) pushRepeatsLocked() {
 	if l.err != nil {
-		return // Close writes them
+		return // Close writes the repeats
 	}
-	for _, r := range l.takeRepeats() {
-		l.push(r)
+	for _, r := range l.takeRepeatsLocked() {
+		l.pushLocked(r)
 	}
 }
 
-func (l *openLog) takeRepeats() (records []Record) {
-	stop(&l.repeatTimer)
+// takeRepeatsLocked returns a [Repeat] record for each denial that has repeats, and resets the counts. The caller holds
+// l.mu.
+func (l *openLog) takeRepeatsLocked() (records []Record) {
+	stopTimer(&l.repeatTimer)
 	for _, d := range slices.SortedFunc(maps.Values(l.denials), func(a, b *denial) int { return int(a.seq - b.seq) }) {
 		if d.repeats > 0 {
-			records, d.repeats = append(records, Record{Action: Action{Kind: Repeat}, Of: d.seq, Count: d.repeats}), 0
+			records = append(records, Record{Action: Action{Kind: Repeat}, Of: d.seq, Count: d.repeats})
+			d.repeats = 0
 		}
 	}
 	return records
 }
 
-func stop(timer **time.Timer) {
+// stopTimer stops a timer that may be nil, and sets it to nil.
+func stopTimer(timer **time.Timer) {
 	if *timer != nil {
 		(*timer).Stop()
 		*timer = nil
 	}
 }
 
-func (l *openLog) fail(cause error) {
+// failLocked makes the log refuse all further records, unless it does already. The caller holds l.mu.
+func (l *openLog) failLocked(cause error) {
 	if l.err == nil {
 		l.err = cause
 		close(l.failed)
 	}
 }
 
-const everything = 1<<63 - 1
-
-// flush returns once the record seq is on the disk.
+// flush returns once the record seq is on the disk. If it has to write, it writes everything that is pending.
 func (l *openLog) flush(seq int64) error {
 	l.writing.Lock()
 	defer l.writing.Unlock()
@@ -213,8 +241,10 @@ func (l *openLog) flush(seq int64) error {
 		return nil
 	}
 	l.mu.Lock()
-	lines, bytes, err := l.pending, l.pendingBytes, l.err
-	stop(&l.noteTimer)
+	lines := l.pending
+	bytes := l.pendingBytes
+	err := l.err
+	stopTimer(&l.noteTimer)
 	l.mu.Unlock()
 	if err != nil || len(lines) == 0 {
 		return err
@@ -225,18 +255,19 @@ func (l *openLog) flush(seq int64) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if err != nil {
-		l.fail(err)
+		l.failLocked(err)
 		return err
 	}
-	l.pending, l.pendingBytes = slices.Clone(l.pending[len(lines):]), l.pendingBytes-bytes
-	l.room -= l.writer.at.offset - before - int64(bytes) // the seal
+	l.pending = slices.Clone(l.pending[len(lines):])
+	l.pendingBytes -= bytes
+	l.room -= l.writer.at.offset - before - int64(bytes) // the seal, and any header and key, count too
 	return nil
 }
 
-// Sync writes all that is pending, and returns the head that covers it.
+// Sync writes everything that is pending, and returns the head that covers it.
 func (l *openLog) Sync() (Head, error) {
 	l.mu.Lock()
-	l.pushRepeats()
+	l.pushRepeatsLocked()
 	l.mu.Unlock()
 	err := l.flush(everything)
 	l.writing.Lock()
@@ -244,7 +275,7 @@ func (l *openLog) Sync() (Head, error) {
 	return l.writer.head, err
 }
 
-// MoveTo puts the log in another store on the same filesystem.
+// MoveTo moves the log to another store on the same filesystem. If the file cannot be moved, the log fails.
 func (l *openLog) MoveTo(to *Store) error {
 	l.writing.Lock()
 	defer l.writing.Unlock()
@@ -260,23 +291,25 @@ func (l *openLog) MoveTo(to *Store) error {
 	defer l.mu.Unlock()
 	if err != nil {
 		hostfs.RemoveLock(lock)
-		l.fail(err)
+		l.failLocked(err)
 		return err
 	}
 	l.store.open.Delete(l.id)
 	hostfs.RemoveLock(l.lock)
-	l.store, l.lock = to, lock
+	l.store = to
+	l.lock = lock
 	to.open.Store(l.id, l)
 	return nil
 }
 
-// Close records the end of the run, and why it ended. If that fails too, whoever
-// next resumes or exports the log records the gap.
+// Close records the end of the run, with the reason for it. If that write fails, whoever
+// next resumes or exports the log records a gap.
 func (l *openLog) Close(reason string) error { return l.close(reason, false) }
 
-// Discard is Close for a sandbox that nobody had. A new log that holds no decision is deleted.
+// Discard is like Close, for a sandbox that was never handed to a caller. A new log without a decision is deleted.
 func (l *openLog) Discard(reason string) error { return l.close(reason, true) }
 
+// close does the work of Close and Discard. Only the first call does anything.
 func (l *openLog) close(reason string, mayDelete bool) error {
 	l.writing.Lock()
 	defer l.writing.Unlock()
@@ -284,36 +317,60 @@ func (l *openLog) close(reason string, mayDelete bool) error {
 		return nil
 	}
 	l.mu.Lock()
-	failure, closing, hasDecided := l.err, l.takeRepeats(), l.hasDecided
-	if stop(&l.noteTimer); failure == nil {
+	failure := l.err
+	repeats := l.takeRepeatsLocked()
+	hasDecided := l.hasDecided
+	stopTimer(&l.noteTimer)
+	if failure == nil {
 		l.err = os.ErrClosed
 	}
-	l.mu.Unlock() // nothing else changes once there is an error
-	defer func() { l.lock, l.pending = nil, nil }()
+	l.mu.Unlock() // now that l.err is set, no other goroutine changes l.seq or l.pending
+	defer func() {
+		l.lock = nil
+		l.pending = nil
+	}()
 	defer l.store.open.CompareAndDelete(l.id, l)
 	if mayDelete && !hasDecided {
 		defer hostfs.RemoveLock(l.lock)
-		return errors.Join(l.writer.file.Close(), os.Remove(l.store.path(l.id)))
+		closeErr := l.writer.file.Close()
+		removeErr := os.Remove(l.store.path(l.id))
+		return errors.Join(closeErr, removeErr)
 	}
 
-	var err error
-	if failure != nil {
-		// What is pending still goes first. Of says from where on an allowed action was refused after all.
-		gap := Record{Action: Action{Kind: Gap, Op: Failure}, Of: l.writer.at.records, Reason: failure.Error()}
-		closing, err = append(closing, gap), l.writer.dropTail()
-	}
-	for _, r := range append(closing, Record{Action: Action{Kind: End}, Reason: reason}) {
-		l.seq++
-		r.Seq, r.Time = l.seq, l.store.now().UTC()
-		line, lineErr := recordLine(l.masks.Load().clean(r))
-		l.pending, err = append(l.pending, line), errors.Join(err, lineErr)
-	}
-	if err == nil {
-		err = l.writer.write(l.pending, true)
-	}
-	if err = errors.Join(err, l.writer.file.Close()); err != nil {
-		return fmt.Errorf("close log %s: %w", l.id, errors.Join(err, l.lock.Close()))
+	writeErr := l.writeEndLocked(repeats, failure, reason)
+	closeErr := l.writer.file.Close()
+	if writeErr != nil || closeErr != nil {
+		// The lock's file stays, which tells Recover that the log was not closed.
+		unlockErr := l.lock.Close()
+		return fmt.Errorf("close log %s: %w", l.id, errors.Join(writeErr, closeErr, unlockErr))
 	}
 	hostfs.RemoveLock(l.lock)
 	return nil
+}
+
+// writeEndLocked writes the pending records, then repeats, a gap if the log had a failure, the [End] record and the
+// last line. None of those counts towards the quota. The caller holds l.writing, and has set l.err.
+func (l *openLog) writeEndLocked(repeats []Record, failure error, reason string) error {
+	closing := repeats
+	if failure != nil {
+		if err := l.writer.dropTail(); err != nil {
+			return err
+		}
+		// Of is the last record that was on the disk. An action that a later record allows was refused after all.
+		cause := strings.TrimPrefix(failure.Error(), errorPrefix)
+		gap := Record{Action: Action{Kind: Gap, Op: Failure}, Of: l.writer.at.records, Reason: cause}
+		closing = append(closing, gap)
+	}
+	closing = append(closing, Record{Action: Action{Kind: End}, Reason: reason})
+	for _, r := range closing {
+		l.seq++
+		r.Seq = l.seq
+		r.Time = l.store.now().UTC()
+		line, err := recordLine(l.masks.Load().clean(r))
+		if err != nil {
+			return err
+		}
+		l.pending = append(l.pending, line)
+	}
+	return l.writer.write(l.pending, true)
 }

@@ -65,7 +65,8 @@ func TestANoteReachesTheDiskByItself(t *testing.T) {
 	f := newFixture(t, Options{})
 	_, err := f.create("a").Note(Record{Action: Action{Kind: Process, Path: "/bin/noted"}})
 	require.NoError(t, err)
-	assert.Eventually(t, func() bool { return bytes.Contains(f.raw("a"), []byte("/bin/noted")) }, time.Minute, time.Millisecond)
+	assert.Eventually(t, func() bool { return bytes.Contains(f.raw("a"), []byte("/bin/noted")) }, time.Minute,
+		time.Millisecond)
 }
 
 // A faultyFile writes half of what it is given and fails, so many times.
@@ -94,7 +95,8 @@ func TestAFailedWriteLeavesAGap(t *testing.T) {
 		fault faultyFile
 		op    string
 	}{
-		"one write": {faultyFile{writes: 1}, Failure}, "one sync": {faultyFile{syncs: 1}, Failure}, "every write": {faultyFile{writes: 99}, Crash},
+		"one write": {faultyFile{writes: 1}, Failure}, "one sync": {faultyFile{syncs: 1}, Failure},
+		"every write": {faultyFile{writes: 99}, Crash},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t, Options{})
@@ -169,12 +171,19 @@ func TestARecordHoldsNoHiddenValue(t *testing.T) {
 	l := f.create("a")
 	l.Hide(secret)
 	l.Hide("Secret+01")
-	args := []string{"a" + secret + secret + "b", "Dummy%2FSecret%2B0123456789", strings.Repeat("x", maxLists-100) + strings.Repeat(secret, 9)}
+	args := []string{
+		"a" + secret + secret + "b", "Dummy%2FSecret%2B0123456789",
+		strings.Repeat("x", maxLists-100) + strings.Repeat(secret, 9),
+	}
 	for _, before := range []string{"", "u", "u:"} {
 		args = append([]string{base64.StdEncoding.EncodeToString([]byte(before + secret))}, args...)
 	}
 	r := command(args...)
-	r.Host, r.Reason, r.Outcome.Error, r.Run.Labels, r.Rules.Allow = strings.ToLower(secret), secret, secret, []string{secret}, []string{secret}
+	r.Host = strings.ToLower(secret)
+	r.Reason = secret
+	r.Outcome.Error = secret
+	r.Run.Labels = []string{secret}
+	r.Rules.Allow = []string{secret}
 	f.append(l, r)
 	require.NoError(t, l.Close(secret))
 

@@ -1,7 +1,12 @@
-// Package audit keeps a signed record of what a sandbox was allowed to do, and checks one.
+// Package audit keeps a signed log of what a sandbox was allowed to do, and verifies such logs.
 //
 // Package sandbox gives each sandbox a log in a [Store]. Anyone who has an exported
-// bundle and the public key can [Verify] it, offline. docs/audit-format.md gives the format.
+// bundle and the public key can [Verify] the bundle, offline. docs/audit-format.md gives the format.
+//
+// A log is a file of JSON lines, most of which are records. A run is the part of a log from a sandbox's creation or
+// resumption until it ends or pauses. A decision is a record that says whether an action was allowed. Each write ends
+// in a seal, which signs the hash of all the lines before it, and whose contents are a [Head]. A bundle is a log that
+// ends in a signed last line, so that a verifier can tell that nothing was cut off.
 package audit
 
 import "time"
@@ -14,9 +19,9 @@ const (
 	Command    Kind = "command"    // starting a command, or attaching to one
 	File       Kind = "file"       // reading, writing or changing the guest's files from outside
 	Port       Kind = "port"       // a connection into the guest
-	Connection Kind = "connection" // a connection out of it
+	Connection Kind = "connection" // a connection out of the guest
 	Request    Kind = "request"    // an HTTP request that the gateway could read
-	Model      Kind = "model"      // one that calls a language model
+	Model      Kind = "model"      // a request that calls a language model
 	Secret     Kind = "secret"     // the use of real values, by the request or command that follows
 	Mount      Kind = "mount"      // a snapshot, volume, workspace or host directory
 	Snapshot   Kind = "snapshot"   // a snapshot, fork or rollback
@@ -26,32 +31,32 @@ const (
 // These are the kinds of record that decide nothing.
 const (
 	Start   Kind = "start"   // a run begins, at creation or on a resume
-	Ready   Kind = "ready"   // its engine has started, or a claim has taken it from a pool
+	Ready   Kind = "ready"   // the sandbox's engine has started, or the sandbox was claimed from a pool
 	Policy  Kind = "policy"  // the egress policy from here on
 	Setting Kind = "setting" // the limits, lifetime or persistence from here on, and Op says which
 	Done    Kind = "done"    // the outcome of the decision that Of names
 	Repeat  Kind = "repeat"  // Count more denials like the one that Of names
 	Process Kind = "process" // a program that was started in the guest
-	Attempt Kind = "attempt" // Count calls to start one that failed, or could not be reported
+	Attempt Kind = "attempt" // Count calls to start a program that failed, or could not be reported
 	Gap     Kind = "gap"     // something is missing, and Op says why
 	End     Kind = "end"     // the run is over
 )
 
 // These are the values of Op in a [Gap].
 const (
-	// Crash is a writer that stopped without closing the log. Outcomes and processes
-	// from its last moments may be missing, and decisions are not.
+	// Crash says that a writer stopped without closing the log. Outcomes and processes
+	// from its last moments may be missing, but no decision is.
 	Crash = "crash"
-	// Failure is a record that could not be written. The sandbox was stopped for it.
+	// Failure says that a record could not be written, and so the sandbox was stopped.
 	Failure = "failure"
-	// Unobserved is processes that the engine knows it did not report.
+	// Unobserved says that the engine knows that it did not report some processes.
 	Unobserved = "unobserved"
-	// Lost is an earlier log of the same sandbox that is absent or damaged.
+	// Lost says that an earlier log of the same sandbox is absent or damaged.
 	Lost = "lost"
 )
 
-// An Action is what is to be decided. Only the fields that suit its Kind are set.
-// A guest may have chosen their text, so escape it before it is shown.
+// An Action is something that is to be allowed or denied. Only the fields that suit its Kind are set.
+// A guest may have chosen their text, so escape the text before showing it.
 type Action struct {
 	Kind Kind `json:"kind"`
 	// Op is the operation, such as "write" or "fork", or a request's method.
@@ -65,7 +70,7 @@ type Action struct {
 	// Process is the id of the command that is attached to.
 	Process uint64 `json:"process,omitzero"`
 
-	// Path is a file's or a mount's in the guest, a program's, or a URL's.
+	// Path is the guest's path of a file, a mount or a program, or the path of a URL.
 	Path string `json:"path,omitzero"`
 	// Source is where Path comes from: its old name, a link's target, or a host path that is copied in or bound.
 	Source string `json:"source,omitzero"`
@@ -74,12 +79,12 @@ type Action struct {
 	// Change says what a patch does to the file, and SHA256 names its new contents.
 	Change string `json:"change,omitzero"`
 	SHA256 string `json:"sha256,omitzero"`
-	// Mode is a file's or its owner, a bind's access or a snapshot's kind.
+	// Mode is a file's mode or owner, a bind's access, or a snapshot's kind.
 	Mode string `json:"mode,omitzero"`
 
 	Host string `json:"host,omitzero"`
 	Port int    `json:"port,omitzero"`
-	// Secrets are names.
+	// Secrets are the names of secrets, never their values.
 	Secrets []string `json:"secrets,omitempty"`
 	Model   string   `json:"model,omitzero"`
 
@@ -87,7 +92,7 @@ type Action struct {
 	Volume   string `json:"volume,omitzero"`
 }
 
-// A Verdict is a decision's.
+// A Verdict says whether an action was allowed.
 type Verdict string
 
 // The verdicts.
@@ -98,7 +103,7 @@ const (
 
 // A Record is one entry in a log.
 type Record struct {
-	// Seq counts from 1. It and Time are set by the log.
+	// Seq counts from 1. The log sets Seq and Time.
 	Seq  int64     `json:"seq"`
 	Time time.Time `json:"time"`
 	Action
@@ -108,7 +113,7 @@ type Record struct {
 	// Of is the Seq of an earlier record.
 	Of    int64 `json:"of,omitzero"`
 	Count int64 `json:"count,omitzero"`
-	// PID and ParentPID are a process's, in the guest.
+	// PID and ParentPID identify a process and its parent in the guest.
 	PID       int `json:"pid,omitzero"`
 	ParentPID int `json:"parentPid,omitzero"`
 
@@ -127,12 +132,12 @@ type Outcome struct {
 	Killed   string `json:"killed,omitzero"`
 	// Process is the id that a command got.
 	Process uint64 `json:"process,omitzero"`
-	// Status is an HTTP response's.
+	// Status is the status code of an HTTP response.
 	Status int `json:"status,omitzero"`
 	// Sent counts the bytes that left the guest, and Received those that entered it.
 	Sent     int64 `json:"sent,omitzero"`
 	Received int64 `json:"received,omitzero"`
-	// Model is the one that answered.
+	// Model is the language model that answered.
 	Model    string `json:"model,omitzero"`
 	Tokens   Tokens `json:"tokens,omitzero"`
 	Snapshot string `json:"snapshot,omitzero"`
@@ -144,7 +149,7 @@ type Tokens struct {
 	Input  int64 `json:"input,omitzero"`
 	Cached int64 `json:"cached,omitzero"`
 	Output int64 `json:"output,omitzero"`
-	// Estimated says that the API gave no count for some of them.
+	// Estimated says that the API gave no count for some of the calls.
 	Estimated bool `json:"estimated,omitzero"`
 }
 
@@ -160,14 +165,14 @@ type Run struct {
 	// Labels and Limits are KEY=VALUE.
 	Labels []string `json:"labels,omitempty"`
 	Limits []string `json:"limits,omitempty"`
-	// Parent is the head of the log of the sandbox that this one is a copy of.
+	// Parent is set if this sandbox is a copy of another, and is the head of that sandbox's log.
 	Parent  Head    `json:"parent,omitzero"`
 	Tracing Tracing `json:"tracing,omitzero"`
 }
 
 // Tracing says how far a run's [Process] records can be relied on.
 type Tracing struct {
-	// Observer is "sentry" or "host", which a guest cannot deceive; "agent", which it can; or "nobody".
+	// Observer is "sentry" or "host", which a guest cannot deceive; "agent", which a guest can deceive; or "nobody".
 	Observer string `json:"observer"`
 	// Coverage is "complete", "sampled" or "none", and Detail says more.
 	Coverage string `json:"coverage"`

@@ -1,7 +1,6 @@
 package audit
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,18 +11,20 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
+// openFile opens the existing file of the log id.
 func (s *Store) openFile(id string, flag int) (*os.File, error) {
 	if err := checkID(id); err != nil {
 		return nil, err
 	}
 	file, err := os.OpenFile(s.path(id), flag, 0)
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("log %s %w", id, ErrNotFound)
+		return nil, fmt.Errorf("%w: log %s", ErrNotFound, id)
 	}
 	return file, err
 }
 
-// resume returns nil for a log that was closed, if onlyAfterCrash is set.
+// resume opens the log id for writing, and records a gap if the last run was not closed. If onlyAfterCrash is set and
+// the last run was closed, resume returns nil.
 func (s *Store) resume(ctx context.Context, id string, onlyAfterCrash bool) (*openLog, error) {
 	lock, err := s.lock(id)
 	if err != nil {
@@ -36,33 +37,44 @@ func (s *Store) resume(ctx context.Context, id string, onlyAfterCrash bool) (*op
 	}
 	w := writer{file: file, signer: s.signer, at: startOf(id), newName: file.Name()}
 	gap, err := w.findEnd(ctx, file)
-	if errors.Is(err, ErrTampered) || err == nil && gap == nil && onlyAfterCrash {
+	isNothingToDo := err == nil && gap == nil && onlyAfterCrash
+	if isNothingToDo || errors.Is(err, ErrTampered) {
 		hostfs.RemoveLock(lock)
-		return nil, errors.Join(err, file.Close())
+		closeErr := file.Close()
+		return nil, errors.Join(err, closeErr)
 	}
-	if err == nil {
-		err = w.dropTail()
+	// fail leaves the lock's file in place, so that Recover tries again.
+	fail := func(err error) error {
+		closeErr := file.Close()
+		unlockErr := lock.Close()
+		return errors.Join(err, closeErr, unlockErr)
 	}
 	if err != nil {
-		return nil, errors.Join(err, file.Close(), lock.Close())
+		return nil, fail(err)
+	}
+	if err := w.dropTail(); err != nil {
+		return nil, fail(err)
 	}
 	l := s.newLog(w, lock)
 	if gap != nil {
 		if _, err := l.Append(*gap); err != nil {
-			return nil, errors.Join(err, l.Close("it could not be resumed"))
+			closeErr := l.Close("it could not be resumed")
+			return nil, errors.Join(err, closeErr)
 		}
 	}
 	return l, nil
 }
 
-// findEnd puts the writer after the last seal, and returns a gap if the run was not closed there.
+// findEnd puts the writer after the last seal in file. If the run was not closed there, it returns the gap to record.
 func (w *writer) findEnd(ctx context.Context, file *os.File) (*Record, error) {
 	s, err := scanLog(ctx, file, w.at.log)
 	if err != nil {
 		return nil, err
 	}
 	if s.sealed.offset > 0 {
-		w.at, w.head, w.namesKey = s.sealed.position, s.sealed.head, s.sealed.key.equal(w.signer.key)
+		w.at = s.sealed.position
+		w.head = s.sealed.head
+		w.namesKey = s.sealed.key.equal(w.signer.key)
 	}
 	if s.isClosed() {
 		return nil, nil
@@ -74,7 +86,7 @@ func (w *writer) findEnd(ctx context.Context, file *os.File) (*Record, error) {
 	return &Record{Action: Action{Kind: Gap, Op: Crash}, Reason: reason}, nil
 }
 
-// scanLog reads a store's file, which may end in a write that is not finished.
+// scanLog scans a store's file of the log id. Unlike a bundle, the file may end in an unfinished write.
 func scanLog(ctx context.Context, file *os.File, id string) (*scan, error) {
 	s := new(scan)
 	err := s.run(contextReader{ctx, io.NewSectionReader(file, 0, everything)})
@@ -82,19 +94,24 @@ func scanLog(ctx context.Context, file *os.File, id string) (*scan, error) {
 	case errors.Is(err, ErrTruncated):
 		err = nil
 	case errors.Is(err, ErrTampered):
-		if torn, readErr := isTorn(contextReader{ctx, io.NewSectionReader(file, s.sealed.offset, everything)}); torn || readErr != nil {
-			s.last, err = nil, cmp.Or(readErr, s.checkSealed())
+		torn, readErr := isTorn(contextReader{ctx, io.NewSectionReader(file, s.sealed.offset, everything)})
+		if readErr != nil {
+			err = readErr
+		} else if torn {
+			s.last = nil
+			err = s.checkSealed()
 		}
-	}
-	if err == nil && s.sealed.offset > 0 && s.sealed.log != id {
-		err = fmt.Errorf("%w: the file holds log %s", ErrTampered, s.sealed.log)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("log %s: %w", id, err)
 	}
+	if s.sealed.offset > 0 && s.sealed.log != id {
+		return nil, fmt.Errorf("%w: the file of log %s holds log %s", ErrTampered, id, s.sealed.log)
+	}
 	return s, nil
 }
 
+// A contextReader fails once its context has ended.
 type contextReader struct {
 	ctx context.Context
 	io.Reader
@@ -107,6 +124,7 @@ func (r contextReader) Read(p []byte) (int, error) {
 	return r.Reader.Read(p)
 }
 
+// recover closes the log id if its last run was not closed. It fails with [ErrInUse] if the log has a live writer.
 func (s *Store) recover(ctx context.Context, id string) error {
 	l, err := s.resume(ctx, id, true)
 	if l == nil {

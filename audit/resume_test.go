@@ -99,7 +99,8 @@ func TestACrashIsToldFromTampering(t *testing.T) {
 	}
 	for i := range len(data) - 1 { // without its last byte, the last write is unfinished
 		changed := bytes.Clone(data)
-		if changed[i] ^= 1 << random.IntN(8); changed[i] != 0 && i != len(`{"`+headerTag+`":`) { // another version is refused as that
+		changed[i] ^= 1 << random.IntN(8)
+		if changed[i] != 0 && i != len(`{"`+headerTag+`":`) { // another version is refused as that
 			isTampering(changed, fmt.Sprint("byte ", i, " changed"))
 		}
 		if changed[i] = 0; i < ends[1] {

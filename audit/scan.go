@@ -10,25 +10,29 @@ import (
 	"io"
 )
 
-// A scan reads a log, and holds one line of it at a time. Each seal covers the
-// ones before it, so only the last that a key made needs its signature checked.
+// A scan reads and checks a log, with one line in memory at a time. Each seal covers the
+// seals before it, so only the last seal that each key made needs its signature checked.
 type scan struct {
+	// onKey, onRecord and onSeal, if set, are called for each line of their kind.
 	onKey    func(key) error
 	onRecord func(Record) error
 	onSeal   func(Head)
 
 	reader *bufio.Reader
+	// line is the current line, and number counts the lines from 1.
 	line   []byte
 	number int64
 	at     position
-	key    key
-	// laterKey waits for the next seal, whose hash tells such a key from a damaged one.
+	// key is the key that the next seal must be signed by.
+	key key
+	// laterKey is the error for a key of an unknown algorithm. It is returned only at the next seal, whose hash tells
+	// such a key from a damaged one.
 	laterKey error
-	// previous is the tag of the line before, and hasEnded says that the last record was an end.
+	// previous is the tag of the line before, and hasEnded says that the last record was an [End].
 	previous string
 	hasEnded bool
 
-	// sealed is how things stood after the last seal.
+	// sealed is the state of the scan after the last seal.
 	sealed struct {
 		position
 		head     Head
@@ -39,18 +43,22 @@ type scan struct {
 	last []byte
 }
 
+// isClosed reports whether the log's last run was closed.
 func (s *scan) isClosed() bool { return s.last != nil && s.sealed.hasEnded }
 
+// tampered returns an [ErrTampered] that says what is wrong with the current line.
 func (s *scan) tampered(format string, args ...any) error {
 	return fmt.Errorf("%w: line %d %s", ErrTampered, s.number, fmt.Sprintf(format, args...))
 }
 
-// next returns io.EOF with a line that has no end.
+// next reads a line into s.line. At the end of the input it returns [io.EOF], and s.line has any unfinished line.
 func (s *scan) next() error {
-	s.line, s.number = s.line[:0], s.number+1
+	s.line = s.line[:0]
+	s.number++
 	for {
 		part, err := s.reader.ReadSlice('\n')
-		if s.line = append(s.line, part...); len(s.line) > maxLine {
+		s.line = append(s.line, part...)
+		if len(s.line) > maxLine {
 			return s.tampered("is longer than %d bytes", maxLine)
 		}
 		if !errors.Is(err, bufio.ErrBufferFull) {
@@ -59,17 +67,19 @@ func (s *scan) next() error {
 	}
 }
 
+// run scans all of r. It returns nil only for a whole bundle.
 func (s *scan) run(r io.Reader) error {
 	s.reader = bufio.NewReaderSize(r, 64<<10)
 	start, err := s.reader.Peek(maxHeaderStart)
-	if err == nil || errors.Is(err, io.EOF) {
-		s.at.version, err = versionOf(start)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return err
 	}
-	if err != nil {
+	if s.at.version, err = versionOf(start); err != nil {
 		return err
 	}
 	for {
-		switch err := s.next(); {
+		err := s.next()
+		switch {
 		case s.last != nil && len(s.line) > 0:
 			return s.tampered("follows the end of the bundle")
 		case s.last != nil && errors.Is(err, io.EOF):
@@ -85,6 +95,7 @@ func (s *scan) run(r io.Reader) error {
 	}
 }
 
+// explainEnd returns the error for input that ends before a last line.
 func (s *scan) explainEnd() error {
 	if s.number == 1 && !bytes.HasPrefix([]byte(`{"`+headerTag), s.line[:min(len(s.line), len(headerTag)+2)]) {
 		return s.tampered("is not the start of an audit bundle")
@@ -95,15 +106,18 @@ func (s *scan) explainEnd() error {
 	return fmt.Errorf("%w after record %d", ErrTruncated, s.sealed.records)
 }
 
+// checkSealed verifies the signature of the last seal, if there is one.
 func (s *scan) checkSealed() error {
 	if s.sealed.offset > 0 && !s.sealed.head.isSigned(s.at.version, sealTag, s.sealed.key) {
-		return fmt.Errorf("%w: the signature over its first %d records is wrong", ErrTampered, s.sealed.records)
+		return fmt.Errorf("%w: the signature over the first %d records is wrong", ErrTampered, s.sealed.records)
 	}
 	return nil
 }
 
+// take checks that a line with tag may come next, and processes the current line.
 func (s *scan) take(tag string) (err error) {
-	switch after := s.previous; {
+	after := s.previous
+	switch {
 	case after == "":
 		err = s.takeHeader()
 	case tag == keyTag && (after == headerTag || after == sealTag):
@@ -120,11 +134,12 @@ func (s *scan) take(tag string) (err error) {
 	return err
 }
 
+// takeHeader processes the first line. A bundle is signed byte for byte, so it is never decoded as text.
 func (s *scan) takeHeader() error {
 	var header struct{ Log string }
-	_ = json.Unmarshal(s.line, &header) // then there is no id
+	_ = json.Unmarshal(s.line, &header) // a malformed line has no id, which is refused below
 	switch {
-	case bytes.HasPrefix(s.line, byteOrderMark), bytes.HasSuffix(s.line, []byte("\r\n")):
+	case bytes.HasPrefix(s.line, []byte("\ufeff")), bytes.HasSuffix(s.line, []byte("\r\n")):
 		return s.tampered("has been saved as text, with a byte order mark or CRLF; copy a bundle as a binary file")
 	case s.at.version == 0 || !isID(header.Log) || !bytes.Equal(s.line, headerLine(s.at.version, header.Log)):
 		return s.tampered("is not the start of an audit bundle")
@@ -133,17 +148,21 @@ func (s *scan) takeHeader() error {
 	return nil
 }
 
+// takeKey processes a line that names a key, and verifies the last seal of the key before.
 func (s *scan) takeKey() error {
 	var line struct{ Key []byte }
-	_ = json.Unmarshal(s.line, &line) // then there is no key
+	_ = json.Unmarshal(s.line, &line) // a malformed line has no key, which is refused below
 	if algorithm := unknownAlgorithm(line.Key); algorithm != nil && bytes.Equal(s.line, keyLine(key{der: line.Key})) {
-		s.laterKey = fmt.Errorf("%w: line %d has a key of the algorithm %.80s, which this release does not know; upgrade", errors.ErrUnsupported, s.number, algorithm)
+		s.laterKey = fmt.Errorf(
+			"%w: line %d has a key of the algorithm %.80s, which this release does not know; upgrade",
+			errors.ErrUnsupported, s.number, algorithm)
 		return s.checkSealed()
 	}
 	public, err := x509.ParsePKIXPublicKey(line.Key)
-	if err == nil {
-		s.key, err = newKey(public)
+	if err != nil {
+		return s.tampered("is not a key")
 	}
+	s.key, err = newKey(public)
 	if err != nil || !bytes.Equal(s.line, keyLine(s.key)) {
 		return s.tampered("is not a key")
 	}
@@ -153,9 +172,10 @@ func (s *scan) takeKey() error {
 	return s.onKey(s.key)
 }
 
+// takeRecord processes a record's line. Without onRecord it does not decode the line.
 func (s *scan) takeRecord() error {
 	s.at.records++
-	if s.onRecord == nil { // a store reads only its own spelling, which the seals vouch for
+	if s.onRecord == nil { // a store reads only lines that it wrote itself, and that the seals vouch for
 		// A seal that has lost its own line must not pass for a write that was cut short.
 		if bytes.Contains(s.line, []byte(`{"`+sealTag+`":`)) {
 			return s.tampered("is not a record")
@@ -174,6 +194,7 @@ func (s *scan) takeRecord() error {
 	return s.onRecord(r)
 }
 
+// takeSeal processes a seal or the last line, according to tag.
 func (s *scan) takeSeal(tag string) error {
 	head, ok := parseSeal(s.line, tag)
 	switch {
@@ -190,24 +211,31 @@ func (s *scan) takeSeal(tag string) error {
 		return s.checkSealed()
 	}
 	s.at.advance(s.line)
-	s.previous, s.sealed.position, s.sealed.head, s.sealed.key, s.sealed.hasEnded = tag, s.at, head, s.key, s.hasEnded
+	s.previous = tag
+	s.sealed.position = s.at
+	s.sealed.head = head
+	s.sealed.key = s.key
+	s.sealed.hasEnded = s.hasEnded
 	if s.onSeal != nil {
 		s.onSeal(head)
 	}
 	return nil
 }
 
-// isTorn reports whether what follows the last good seal could be one write that a
-// power cut left with holes in it. Each write is on the disk before the next begins.
+// isTorn reports whether rest, which follows the last good seal, could be a single write that a power cut left with
+// runs of zeros in it. Only one write can be torn, since each write is on the disk before the next begins.
 func isTorn(rest io.Reader) (bool, error) {
 	s := scan{reader: bufio.NewReader(rest)}
-	for hasHole, isSealed := false, false; ; {
+	var hasHole, isSealed bool
+	for {
 		err := s.next()
 		tag := tagOf(s.line)
-		if hasHole = hasHole || bytes.IndexByte(s.line, 0) >= 0; isSealed && tag != "" && tag != lastTag {
-			return false, nil
+		if isSealed && tag != "" && tag != lastTag {
+			return false, nil // a second write has begun
 		}
-		switch isSealed = isSealed || tag == sealTag; {
+		hasHole = hasHole || bytes.IndexByte(s.line, 0) >= 0
+		isSealed = isSealed || tag == sealTag
+		switch {
 		case errors.Is(err, io.EOF):
 			return hasHole, nil
 		case err != nil && !errors.Is(err, ErrTampered):

@@ -45,7 +45,8 @@ func TestTheTimelineEscapesGuestText(t *testing.T) {
 	assert.Contains(t, summary, "UNTRUSTED")
 	assert.Equal(t, 2, strings.Count(timeline, "\n"))
 	assert.False(t, strings.ContainsFunc(out.String(), func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }))
-	assert.Contains(t, timeline, `allowed command    [sh -c "</td><script>alert(1)</script><img src=x>\x1b[2J\r\n\u202e\u009b'\"&"]`)
+	assert.Contains(t, timeline,
+		`allowed command    [sh -c "</td><script>alert(1)</script><img src=x>\x1b[2J\r\n\u202e\u009b'\"&"]`)
 }
 
 func TestGuestTextStaysTextInThePage(t *testing.T) {
@@ -81,11 +82,14 @@ func TestAllowlist(t *testing.T) {
 		return Record{Action: Action{Kind: Secret, Host: "llm.test", Port: 443, Secrets: []string{name}}, Verdict: verdict}
 	}
 	f.append(f.create("a"),
-		connection("llm.test", Allowed), connection("cdn.test", Denied), connection("cdn.test", Allowed), connection("evil.test", Denied),
-		connection("*.test", Allowed), connection("a.test\n- b.test", Allowed), connection("@all", Denied), use(Allowed, "KEY"), use(Denied, "OTHER"))
+		connection("llm.test", Allowed), connection("cdn.test", Denied), connection("cdn.test", Allowed),
+		connection("evil.test", Denied),
+		connection("*.test", Allowed), connection("a.test\n- b.test", Allowed), connection("@all", Denied),
+		use(Allowed, "KEY"), use(Denied, "OTHER"))
 	proposal, err := Allowlist(bytes.NewReader(f.export("a")), Trust{})
 	require.NoError(t, err)
 	assert.Equal(t, Proposal{
-		Allow: []string{"cdn.test:443", "llm.test:443"}, Secrets: map[string][]string{"KEY": {"llm.test:443"}}, Denied: []string{"evil.test:443"},
+		Allow: []string{"cdn.test:443", "llm.test:443"}, Secrets: map[string][]string{"KEY": {"llm.test:443"}},
+		Denied: []string{"evil.test:443"},
 	}, proposal)
 }

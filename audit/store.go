@@ -22,19 +22,25 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// Test for these with [errors.Is].
+// errorPrefix starts the text of this package's own sentinels.
+const errorPrefix = "audit: "
+
+// The errors of a [Store]. Test for them with [errors.Is].
 var (
-	// ErrNotFound is an id that names no log in this store.
+	// ErrNotFound reports an id that names no log in this store.
 	ErrNotFound = catalog.ErrNotFound
-	// ErrInUse is a log that has a writer already.
+	// ErrInUse reports a log that has a writer already.
 	ErrInUse = catalog.ErrInUse
 )
 
 const (
 	logSuffix = ".jsonl"
-	// openDir has a lock for each log that has not been closed.
-	openDir  = "open"
-	minQuota = 4 << 10
+	// openDir has a lock file for each log that has not been closed.
+	openDir = "open"
+
+	minQuota         = 4 << 10
+	defaultQuota     = 256 << 20
+	defaultRetention = 30 * 24 * time.Hour
 )
 
 // Options configure a store.
@@ -43,7 +49,7 @@ type Options struct {
 	// concurrently, and each decision waits for it. The default is the [LocalKey]
 	// in the store's file "key.pem".
 	Signer crypto.Signer
-	// Quota bounds the bytes that one run adds to a log, but for its closing records.
+	// Quota bounds the bytes that one run adds to a log, apart from its closing records.
 	// The default is 256 MiB.
 	Quota int64
 	// Retention is how long a log is kept after its last record. The default is 30 days.
@@ -54,7 +60,7 @@ type Options struct {
 	// bound, so that logs are kept for as long as was asked. A negative value is no bound either.
 	MaxTotal int64
 
-	_ [0]func() // so that it can gain fields of any type
+	_ [0]func() // Options is not comparable, so that it can gain fields of any type
 }
 
 // A Store is a directory of logs, which a manager writes. Several processes may share one. It needs no closing.
@@ -67,16 +73,22 @@ type Store struct {
 	// maxTotal is negative if there is no bound.
 	maxTotal int64
 	now      func() time.Time
-	// open holds this process's logs, by id.
+	// open holds the *openLog of each log that this Store is writing, by id.
 	open sync.Map
 }
 
+// inner lets this module's other packages reach a Store's keeper.
 type inner = handle.To[keeper]
 
-// Open returns the store in dir, to read it; only a manager writes or deletes logs, and its
-// Audit method gives its own store. Open fails unless the signer works.
+// Open returns the store in dir, for reading. Only a manager writes or deletes logs, and the manager's Audit method
+// returns its store. Open fails unless the signer works.
 func Open(dir string, opts Options) (_ *Store, err error) {
-	s := &Store{dir: dir, quota: cmp.Or(opts.Quota, 256<<20), retention: cmp.Or(opts.Retention, 30*24*time.Hour), now: time.Now}
+	s := &Store{
+		dir:       dir,
+		quota:     cmp.Or(opts.Quota, defaultQuota),
+		retention: cmp.Or(opts.Retention, defaultRetention),
+		now:       time.Now,
+	}
 	if s.quota < minQuota || s.retention < 0 {
 		return nil, fmt.Errorf("the quota must be at least %d bytes, and the retention cannot be negative", minQuota)
 	}
@@ -93,7 +105,7 @@ func Open(dir string, opts Options) (_ *Store, err error) {
 	return s, nil
 }
 
-// PublicKey returns, in PEM, what a verifier needs.
+// PublicKey returns the store's public key in PEM, which is what a verifier needs.
 func (s *Store) PublicKey() []byte {
 	return pem.EncodeToMemory(&pem.Block{Type: "PUBLIC KEY", Bytes: s.signer.der})
 }
@@ -102,14 +114,15 @@ func (s *Store) path(id string) string { return filepath.Join(s.dir, id+logSuffi
 
 func (s *Store) lockPath(id string) string { return filepath.Join(s.dir, openDir, id) }
 
+// checkID fails with ErrNotFound unless id can name a log.
 func checkID(id string) error {
 	if !isID(id) {
-		return fmt.Errorf("log %.80q %w: an id is up to 64 small letters, digits and hyphens", id, ErrNotFound)
+		return fmt.Errorf("%w: log %.80q; an id is up to 64 small letters, digits and hyphens", ErrNotFound, id)
 	}
 	return nil
 }
 
-// lock is the sole right to write a log. It ends with the process.
+// lock takes the sole right to write the log id, which ends with the process at the latest.
 func (s *Store) lock(id string) (*flock.Flock, error) {
 	if err := checkID(id); err != nil {
 		return nil, err
@@ -117,16 +130,21 @@ func (s *Store) lock(id string) (*flock.Flock, error) {
 	path := s.lockPath(id)
 	lock, err := hostfs.TryLock(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		if err = s.makeDirs(); err == nil {
-			lock, err = hostfs.TryLock(path)
+		if err := s.makeDirs(); err != nil {
+			return nil, err
 		}
+		lock, err = hostfs.TryLock(path)
 	}
-	if lock == nil && err == nil {
-		err = fmt.Errorf("log %s is %w", id, ErrInUse)
+	if err != nil {
+		return nil, err
 	}
-	return lock, err
+	if lock == nil {
+		return nil, fmt.Errorf("%w: log %s", ErrInUse, id)
+	}
+	return lock, nil
 }
 
+// makeDirs makes the store's directory and its openDir.
 func (s *Store) makeDirs() error {
 	if err := os.MkdirAll(filepath.Join(s.dir, openDir), 0o700); err != nil {
 		return err
@@ -138,7 +156,7 @@ func (s *Store) makeDirs() error {
 type Info struct {
 	ID   string `json:"id"`
 	Size int64  `json:"size"`
-	// Changed is when it got its last record.
+	// Changed is when the log got its last record.
 	Changed time.Time `json:"changed"`
 }
 
@@ -150,7 +168,7 @@ func (s *Store) List(ctx context.Context) (all []Info, _ error) {
 	}
 	for _, entry := range entries {
 		if id, ok := strings.CutSuffix(entry.Name(), logSuffix); ok && entry.Type().IsRegular() && ctx.Err() == nil {
-			if info, err := entry.Info(); err == nil { // or it has just gone
+			if info, err := entry.Info(); err == nil { // otherwise the log has just been deleted
 				all = append(all, Info{id, info.Size(), info.ModTime()})
 			}
 		}

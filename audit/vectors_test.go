@@ -17,8 +17,10 @@ import (
 // everyMember makes no sense as a record, but has each name of version 1.
 var everyMember = Record{
 	Action: Action{
-		Kind: Command, Op: "op", Args: []string{"arg"}, Env: []string{"ENV"}, Dir: "/dir", User: "user", Process: 1, Path: "/path", Source: "/source",
-		Target: "/target", Change: "change", SHA256: "sha256", Mode: "mode", Host: "a.test", Port: 2, Secrets: []string{"KEY"}, Model: "model",
+		Kind: Command, Op: "op", Args: []string{"arg"}, Env: []string{"ENV"}, Dir: "/dir", User: "user", Process: 1,
+		Path: "/path", Source: "/source",
+		Target: "/target", Change: "change", SHA256: "sha256", Mode: "mode", Host: "a.test", Port: 2,
+		Secrets: []string{"KEY"}, Model: "model",
 		Snapshot: "snapshot", Volume: "volume",
 	},
 	Verdict: Allowed, Reason: "reason", Of: 3, Count: 4, PID: 5, ParentPID: 6,
@@ -27,8 +29,10 @@ var everyMember = Record{
 		Tokens: Tokens{Input: 11, Cached: 12, Output: 13, Estimated: true}, Snapshot: "snapshot",
 	},
 	Run: Run{
-		Sandbox: "sandbox", Name: "name", Namespace: "namespace", Provider: "provider", Isolation: "isolation", Image: "image", ImageID: "id",
-		Labels: []string{"a=b"}, Limits: []string{"cpus=1"}, Parent: Head{Log: "parent", Records: 14, Hash: "hash", Signature: "signature"},
+		Sandbox: "sandbox", Name: "name", Namespace: "namespace", Provider: "provider", Isolation: "isolation",
+		Image: "image", ImageID: "id",
+		Labels: []string{"a=b"}, Limits: []string{"cpus=1"},
+		Parent:  Head{Log: "parent", Records: 14, Hash: "hash", Signature: "signature"},
 		Tracing: Tracing{Observer: "host", Coverage: "sampled", Detail: "detail"},
 	},
 	Rules: Rules{
@@ -49,9 +53,11 @@ func makeVectors(t *testing.T) map[string][]byte {
 	}
 	f, vectors := under(1), map[string][]byte{}
 	l := f.create("example")
-	f.append(l, Record{Action: Action{Kind: Start, Op: "create"}, Run: Run{Sandbox: "example", Provider: "gvisor"}}, command("cat", "caf\xe9"))
+	f.append(l, Record{Action: Action{Kind: Start, Op: "create"}, Run: Run{Sandbox: "example", Provider: "gvisor"}},
+		command("cat", "caf\xe9"))
 	vectors["valid-running.jsonl"] = f.export("example")
-	f.append(l, Record{Action: Action{Kind: Done}, Of: 2, Outcome: Outcome{ExitCode: new(0)}}, connection("a.test", Denied), connection("a.test", Denied))
+	f.append(l, Record{Action: Action{Kind: Done}, Of: 2, Outcome: Outcome{ExitCode: new(0)}},
+		connection("a.test", Denied), connection("a.test", Denied))
 	require.NoError(t, l.Close("paused"))
 	ended := f.export("example")
 	head, err := f.Head(t.Context(), "example")
@@ -63,7 +69,8 @@ func makeVectors(t *testing.T) map[string][]byte {
 	f.append(l, Record{Action: Action{Kind: Start, Op: "resume"}})
 	f.crash(l)
 	next := under(2)
-	vectors["valid-crash-and-new-key.jsonl"], vectors["keys.pem"] = next.export("example"), append(f.PublicKey(), next.PublicKey()...)
+	vectors["valid-crash-and-new-key.jsonl"] = next.export("example")
+	vectors["keys.pem"] = append(f.PublicKey(), next.PublicKey()...)
 
 	stranger := under(3)
 	stranger.commands(stranger.create("other"), 1)

@@ -37,7 +37,8 @@ func TestAnyChangeToABundleFails(t *testing.T) {
 		require.NoError(t, verify(bundle, trusting(testKey(1))))
 		// Without a trusted key, so that the chain alone must catch it.
 		fails := func(what string, parts ...[]byte) {
-			if changed := bytes.Join(parts, nil); !bytes.Equal(changed, bundle) && !bytes.Equal(changed, twin) && !bytes.Equal(changed, stranger) {
+			changed := bytes.Join(parts, nil)
+			if !bytes.Equal(changed, bundle) && !bytes.Equal(changed, twin) && !bytes.Equal(changed, stranger) {
 				require.Error(t, verify(changed, Trust{}), "seed %d: %s", seed, what)
 			}
 		}
@@ -51,11 +52,13 @@ func TestAnyChangeToABundleFails(t *testing.T) {
 			fails(fmt.Sprint("line ", i, " doubled"), slices.Insert(slices.Clone(lines), i, lines[i])...)
 			for j := i + 1; j <= len(lines); j++ {
 				fails(fmt.Sprint("lines ", i, " to ", j, " dropped"), slices.Concat(lines[:i], lines[j:])...)
-				fails(fmt.Sprint("lines ", i, " to ", j, " rotated"), slices.Concat(lines[:i], lines[i+1:j], lines[i:i+1], lines[j:])...)
+				fails(fmt.Sprint("lines ", i, " to ", j, " rotated"),
+					slices.Concat(lines[:i], lines[i+1:j], lines[i:i+1], lines[j:])...)
 			}
 			for _, other := range [][][]byte{linesOf(twin), linesOf(stranger)} {
 				for j := range other {
-					fails(fmt.Sprint("line ", i, " replaced by another log's ", j), slices.Concat(lines[:i], other[j:j+1], lines[i+1:])...)
+					fails(fmt.Sprint("line ", i, " replaced by another log's ", j),
+						slices.Concat(lines[:i], other[j:j+1], lines[i+1:])...)
 					fails(fmt.Sprint("spliced at ", i, " and ", j), slices.Concat(lines[:i], other[j:])...)
 				}
 			}
@@ -80,7 +83,8 @@ func TestARewrittenChainFails(t *testing.T) {
 	err := verify(forged, Trust{})
 	require.ErrorIs(t, err, ErrTampered)
 	assert.ErrorContains(t, err, "signature")
-	assert.ErrorIs(t, verify(forged[:len(forged)-1], Trust{}), ErrTampered, "it must not pass for a bundle that is merely cut short")
+	assert.ErrorIs(t, verify(forged[:len(forged)-1], Trust{}), ErrTampered,
+		"it must not pass for a bundle that is merely cut short")
 }
 
 func TestTrust(t *testing.T) {
@@ -99,12 +103,14 @@ func TestTrust(t *testing.T) {
 	rotated.commands(rotated.resumed("a"), 1)
 	bundle := rotated.export("a")
 	require.ErrorIs(t, verify(bundle, trusting(testKey(1))), ErrUntrusted)
-	require.ErrorIs(t, verify(bundle, trusting(testKey(2))), ErrUntrusted, "a trusted key does not vouch for what came before it")
+	require.ErrorIs(t, verify(bundle, trusting(testKey(2))), ErrUntrusted,
+		"a trusted key does not vouch for what came before it")
 	report, err = Verify(bytes.NewReader(bundle), trusting(testKey(1), testKey(2)))
 	require.NoError(t, err)
 	assert.True(t, report.Trusted)
 	assert.Len(t, report.Keys, 2)
-	assert.ErrorIs(t, f.Export(t.Context(), "a", new(bytes.Buffer)), ErrInUse, "the old key cannot end a running log of the new one")
+	assert.ErrorIs(t, f.Export(t.Context(), "a", new(bytes.Buffer)), ErrInUse,
+		"the old key cannot end a running log of the new one")
 }
 
 func TestAKeptHeadCatchesALogThatWasCut(t *testing.T) {

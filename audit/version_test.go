@@ -21,7 +21,9 @@ func TestALaterLogIsRefusedAndLeftAlone(t *testing.T) {
 		f.now = func() time.Time { return time.Now().AddDate(1, 0, 0) }
 		_, resumeErr := f.Resume(t.Context(), "a")
 		deleted, collectErr := f.Collect(t.Context(), nil)
-		for _, err := range []error{verify([]byte(later), Trust{}), resumeErr, collectErr, f.Export(t.Context(), "a", io.Discard)} {
+		for _, err := range []error{
+			verify([]byte(later), Trust{}), resumeErr, collectErr, f.Export(t.Context(), "a", io.Discard),
+		} {
 			require.ErrorIs(t, err, errors.ErrUnsupported)
 			assert.ErrorContains(t, err, "has version 2, and this release reads up to 1; upgrade")
 		}

@@ -9,7 +9,7 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// A logFile is an [*os.File], unless a test has put faults in the way.
+// A logFile is an [*os.File], unless a test has wrapped the file to inject faults.
 type logFile interface {
 	io.WriterAt
 	io.Closer
@@ -21,18 +21,20 @@ type logFile interface {
 type writer struct {
 	file   logFile
 	signer signer
-	// at is the end of what is on the disk, and head its last seal.
+	// at is the end of what is on the disk, and head is the last seal there.
 	at   position
 	head Head
-	// namesKey says that the file already has the signer's key in force.
+	// namesKey says that the file's last key line has the signer's key.
 	namesKey bool
-	// newName, if set, is the file's path, which its directory could still forget.
+	// newName, if set, is the file's path, which is not yet durable in its directory.
 	newName string
 }
 
-// write makes lines durable, or leaves the position as it was.
+// write adds lines and a seal to the file, durably. If isLast is set, the last line follows. After a failure the
+// writer's position is unchanged.
 func (w *writer) write(lines [][]byte, isLast bool) error {
-	at, batch := w.at, []byte(nil)
+	at := w.at
+	var batch []byte
 	add := func(line []byte) {
 		at.advance(line)
 		batch = append(batch, line...)
@@ -51,7 +53,8 @@ func (w *writer) write(lines [][]byte, isLast bool) error {
 	if err != nil {
 		return err
 	}
-	if add(head.line(sealTag)); isLast {
+	add(head.line(sealTag))
+	if isLast {
 		last, err := at.sign(lastTag, w.signer)
 		if err != nil {
 			return err
@@ -59,29 +62,34 @@ func (w *writer) write(lines [][]byte, isLast bool) error {
 		batch = append(batch, last.line(lastTag)...)
 	}
 	if err := w.put(batch); err != nil {
+		_ = w.dropTail() // the caller tries this again before the next write
 		return err
 	}
-	w.at, w.head, w.namesKey = at, head, true
+	w.at = at
+	w.head = head
+	w.namesKey = true
 	return nil
 }
 
+// put writes batch after the last seal, and makes the batch and the file's name durable.
 func (w *writer) put(batch []byte) error {
-	_, err := w.file.WriteAt(batch, w.at.offset)
-	if err == nil {
-		err = w.file.Sync()
+	if _, err := w.file.WriteAt(batch, w.at.offset); err != nil {
+		return err
 	}
-	if err == nil && w.newName != "" {
-		err = hostfs.SyncDir(filepath.Dir(w.newName))
+	if err := w.file.Sync(); err != nil {
+		return err
 	}
-	if err != nil {
-		_ = w.dropTail() // it is tried again before the next write
+	if w.newName == "" {
+		return nil
+	}
+	if err := hostfs.SyncDir(filepath.Dir(w.newName)); err != nil {
 		return err
 	}
 	w.newName = ""
 	return nil
 }
 
-// dropTail removes all after the last seal. Otherwise a power cut could mix it with the next write.
+// dropTail removes everything after the last seal. Otherwise a power cut could mix those bytes with the next write.
 func (w *writer) dropTail() error {
 	if err := w.file.Truncate(w.at.offset); err != nil {
 		return err
@@ -89,7 +97,7 @@ func (w *writer) dropTail() error {
 	return w.file.Sync()
 }
 
-// move closes the file meanwhile, since not every system can rename an open one.
+// move renames the file. It closes the file meanwhile, since not every system can rename an open file.
 func (w *writer) move(from, to string) error {
 	if err := w.file.Close(); err != nil {
 		return err
@@ -99,8 +107,10 @@ func (w *writer) move(from, to string) error {
 		to = from
 	}
 	file, err := os.OpenFile(to, os.O_RDWR, 0)
-	if err == nil {
-		w.file, w.newName = file, to
+	if err != nil {
+		return errors.Join(renameErr, err)
 	}
-	return errors.Join(renameErr, err)
+	w.file = file
+	w.newName = to
+	return renameErr
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/sandbox/sandbox/internal/text/redact"
 )
 
-// The bytes that a record keeps of one text, and of all its lists together.
+// These limits are the bytes that a record keeps of one text, and of all its lists together.
 const (
 	maxText        = 4 << 10
 	maxLists       = 64 << 10
@@ -20,19 +20,22 @@ const (
 )
 
 const (
+	// mask takes the place of a hidden value.
 	mask = "[secret]"
-	// maxHidden bounds the values that a log remembers. The one that was hidden longest ago is forgotten first.
+	// maxHidden bounds the values that a log remembers. The value that was hidden longest ago is forgotten first.
 	maxHidden = 1024
 )
 
-// hidden holds the forms of each value that no record may have. It never changes.
+// hidden holds the values that no record may contain, oldest first. Each value is a list of its encoded forms, which
+// starts with the value itself. A hidden is never changed, only replaced.
 type hidden [][]string
 
+// with returns h with value as its newest value.
 func (h hidden) with(value string) hidden {
-	switch i := slices.IndexFunc(h, func(forms []string) bool { return forms[0] == value }); {
-	case value == "":
+	if value == "" {
 		return h
-	case i >= 0:
+	}
+	if i := slices.IndexFunc(h, func(forms []string) bool { return forms[0] == value }); i >= 0 {
 		return slices.Concat(h[:i], h[i+1:], h[i:i+1])
 	}
 	forms := []string{value}
@@ -52,7 +55,7 @@ func (h hidden) with(value string) hidden {
 	return slices.Concat(h[max(0, len(h)-maxHidden+1):], hidden{forms})
 }
 
-// find returns each place in text that has a form of one of the values.
+// find returns each span of text that is a form of one of the values.
 func (h hidden) find(text string) (spans []redact.Span) {
 	for _, forms := range h {
 		for _, form := range forms {
@@ -69,8 +72,8 @@ func (h hidden) find(text string) (spans []redact.Span) {
 	return spans
 }
 
-// cover masks the spans all at once, since one may lie in another.
-func cover(text string, spans []redact.Span) string {
+// maskSpans replaces the spans of text with mask. Spans that touch or overlap become one mask.
+func maskSpans(text string, spans []redact.Span) string {
 	if len(spans) == 0 {
 		return text
 	}
@@ -87,9 +90,10 @@ func cover(text string, spans []redact.Span) string {
 	return out.String() + text[done:]
 }
 
-// escapeBytes loses nothing of a text that is not UTF-8, as JSON would.
+// escapeBytes writes each byte of text that is not UTF-8 as U+FFFD and two hexadecimal digits. JSON encoding alone
+// would lose those bytes.
 func escapeBytes(text string) string {
-	if !strings.ContainsRune(text, utf8.RuneError) { // which also finds what is not UTF-8
+	if !strings.ContainsRune(text, utf8.RuneError) { // this search also finds bytes that are not UTF-8
 		return text
 	}
 	var out strings.Builder
@@ -106,27 +110,33 @@ func escapeBytes(text string) string {
 	return out.String()
 }
 
-// A cleaner makes a record fit for the log. It visits every field, so none can be forgotten.
+// A cleaner masks, clips and escapes the texts in a record. It finds the fields by reflection, so that a new field
+// cannot be forgotten.
 type cleaner struct {
 	masks
 	// isAllowed says that the record is of an action that went ahead.
 	isAllowed bool
-	// room is what the lists may still take.
+	// room is the bytes that the lists may still take, and clipped counts the bytes that were cut.
 	room, clipped int
 }
 
+// clean returns r as it may be written to the log.
 func (m masks) clean(r Record) Record {
 	c := cleaner{masks: m, isAllowed: r.Verdict == Allowed, room: maxLists}
 	if r.Kind == Policy {
 		c.room = maxPolicyLists
 	}
-	kind, verdict, parent := r.Kind, r.Verdict, r.Run.Parent
+	original := r
 	c.visit("", reflect.ValueOf(&r).Elem())
-	r.Kind, r.Verdict, r.Run.Parent, r.Clipped = kind, verdict, parent, c.clipped // a secret could be "command"
+	// These fields must survive, even if a secret's value is a word such as "command".
+	r.Kind = original.Kind
+	r.Verdict = original.Verdict
+	r.Run.Parent = original.Run.Parent
+	r.Clipped = c.clipped
 	return r
 }
 
-// visit cleans v, which is the struct field of that name.
+// visit cleans v in place, which is the value of the named struct field.
 func (c *cleaner) visit(field string, v reflect.Value) {
 	switch {
 	case !v.CanSet() || v.IsZero():
@@ -143,15 +153,17 @@ func (c *cleaner) visit(field string, v reflect.Value) {
 	}
 }
 
-// text cleans one text of a field. In a list, previous is the one before it.
-func (c *cleaner) text(field, previous, text string, most int) string {
-	text = cover(text, append(c.secrets.find(text), c.guess(field, previous, text)...))
-	if len(text) > most {
-		text, c.clipped = text[:most], c.clipped+len(text)-most
+// text cleans one text of a field, and clips it to limit bytes. In a list, previous is the text before.
+func (c *cleaner) text(field, previous, text string, limit int) string {
+	text = maskSpans(text, append(c.secrets.find(text), c.guess(field, previous, text)...))
+	if len(text) > limit {
+		c.clipped += len(text) - limit
+		text = text[:limit]
 	}
 	return escapeBytes(text)
 }
 
+// list cleans the texts of a field, and drops those for which there is no room.
 func (c *cleaner) list(field string, texts []string) (kept []string) {
 	previous := ""
 	for _, text := range texts {
@@ -160,7 +172,9 @@ func (c *cleaner) list(field string, texts []string) (kept []string) {
 			continue
 		}
 		cleaned := c.text(field, previous, text, c.room)
-		kept, c.room, previous = append(kept, cleaned), c.room-len(cleaned)-1, text
+		kept = append(kept, cleaned)
+		c.room -= len(cleaned) + 1
+		previous = text
 	}
 	return kept
 }
