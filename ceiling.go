@@ -4,13 +4,20 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"os"
+	"path"
 	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/description"
 	"github.com/sandbox/sandbox/internal/engine/imageref"
+	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/sys/fileops"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // A Ceiling is the most that any [Spec] may ask for. Set one wherever specs
@@ -35,19 +42,134 @@ type Ceiling struct {
 	AllowNewPrivileges bool
 }
 
+// A request is a Spec that is valid and within the ceiling, with its defaults filled in and its host paths resolved.
+type request struct {
+	Spec
+	image imageref.Ref
+	// usesEgress says that the sandbox needs a gateway. Without one it has no network.
+	usesEgress bool
+	// from is the snapshot that Spec.From names, and withMemory says that its memory is to be resumed.
+	from       catalog.Snapshot
+	withMemory bool
+}
+
+// admit checks a spec, and holds it to the ceiling.
+func (c *core) admit(spec Spec) (request, error) {
+	spec = spec.clone()
+	spec.Image = cmp.Or(spec.Image, c.cfg.DefaultImage)
+	spec.Isolation = orDefault(spec.Isolation)
+	if err := spec.check(); err != nil {
+		return request{}, errs.Invalid("spec", err)
+	}
+	if ceiling := c.cfg.Ceiling; ceiling != nil {
+		if err := ceiling.narrow(&spec); err != nil {
+			return request{}, errs.Wrap(ErrOverCeiling, err)
+		}
+	}
+	image, err := c.admitImage(spec.Image)
+	if err != nil {
+		return request{}, err
+	}
+	if spec.Image != c.cfg.DefaultImage { // it is stored, and read by processes with other working directories
+		spec.Image = image.String()
+	}
+	for i, bind := range spec.Binds {
+		if spec.Binds[i], err = c.admitBind(bind); err != nil {
+			return request{}, err
+		}
+	}
+	usesEgress := c.needsGateway(spec.Egress) || slices.Contains(spec.Require, provider.Egress)
+	if spec.Egress, err = c.admitEgress(spec.Egress); err != nil {
+		return request{}, err
+	}
+	return request{Spec: spec, image: image, usesEgress: usesEgress}, nil
+}
+
+// admitImage resolves an image's reference. Under a ceiling, a path that does not
+// resolve is denied like any other, so that a client cannot use the error to explore the host.
+func (c *core) admitImage(text string) (imageref.Ref, error) {
+	ref, err := imageref.Parse(text)
+	if err != nil {
+		return ref, errs.Invalid("spec", err)
+	}
+	ref, err = ref.Resolved()
+	ceiling := c.cfg.Ceiling
+	if ceiling != nil && text != c.cfg.DefaultImage && (err != nil || !ceiling.allowsImage(ref)) {
+		return ref, fmt.Errorf("%w: image %q", ErrOverCeiling, text)
+	}
+	if err != nil || ref.Kind != imageref.Dir {
+		return ref, err
+	}
+	return ref, c.checkHostPath(ref.Path)
+}
+
+// admitBind is like admitImage for a bind.
+func (c *core) admitBind(asked Bind) (Bind, error) {
+	bind, err := resolveBind(asked)
+	if ceiling := c.cfg.Ceiling; ceiling != nil && (err != nil || !ceiling.allowsBind(bind)) {
+		return bind, fmt.Errorf("%w: bind of %q", ErrOverCeiling, asked.Host)
+	}
+	if err != nil {
+		return bind, errs.Invalid("spec", err)
+	}
+	return bind, c.checkHostPath(bind.Host)
+}
+
+func resolveBind(bind Bind) (Bind, error) {
+	host, err := hostfs.Resolve(bind.Host)
+	if err != nil {
+		return bind, fmt.Errorf("bind of %s: %w", bind.Host, fileops.Cause(err))
+	}
+	if info, err := os.Stat(host); err != nil || !info.IsDir() {
+		return bind, fmt.Errorf("bind of %s: not a directory; copy a single file in instead", bind.Host)
+	}
+	return Bind{Host: host, Guest: path.Clean(bind.Guest), Writable: bind.Writable}, nil
+}
+
+// checkHostPath refuses a resolved path that would show a guest the manager's own files.
+func (c *core) checkHostPath(dir string) error {
+	for _, private := range []string{c.stateDir.Path, c.stateDir.Cache, c.cfg.MemoryDir} {
+		if hostfs.Contains(dir, private) || hostfs.Contains(private, dir) {
+			const format = "%s would let the guest reach the manager's own files in %s; move one of the two"
+			return errs.Invalidf("host path", format, dir, private)
+		}
+	}
+	return nil
+}
+
+func (c *core) needsGateway(p egress.Policy) bool {
+	hasRules := len(p.Allow)+len(p.Deny)+len(p.Routes)+len(p.Secrets) > 0
+	return p.AllowAll || hasRules || c.cfg.Egress.Approve != nil
+}
+
+// admitEgress checks a policy, and returns it with the ceiling's rules added.
+func (c *core) admitEgress(policy egress.Policy) (egress.Policy, error) {
+	if err := policy.Check(); err != nil {
+		return policy, errs.Invalid("spec", err)
+	}
+	if c.cfg.Ceiling == nil {
+		return policy, nil
+	}
+	policy, err := policy.Under(c.cfg.Ceiling.Egress)
+	if err != nil {
+		return policy, errs.Wrap(ErrOverCeiling, err)
+	}
+	return policy, nil
+}
+
 // resolved returns a copy whose paths can be compared with those of a spec.
-func (c *Ceiling) resolved() (*Ceiling, error) {
-	if err := errors.Join(checkLimits(c.Limits), c.Egress.Check()); err != nil {
+func (c *Ceiling) resolved() (_ *Ceiling, err error) {
+	if err := errors.Join(description.CheckLimits(c.Limits), c.Egress.Check()); err != nil {
 		return nil, err
 	}
 	out := *c
-	out.Images, out.Binds = slices.Clone(c.Images), slices.Clone(c.Binds)
-	var err error
+	out.Images = slices.Clone(c.Images)
 	for i, pattern := range c.Images {
 		if out.Images[i], err = resolvePattern(pattern); err != nil {
 			return nil, err
 		}
 	}
+	out.Binds = slices.Clone(c.Binds)
 	for i, bind := range c.Binds {
 		if out.Binds[i], err = resolveBind(bind); err != nil {
 			return nil, err
@@ -56,6 +178,7 @@ func (c *Ceiling) resolved() (*Ceiling, error) {
 	return &out, nil
 }
 
+// resolvePattern resolves one of [Ceiling.Images], and keeps its wildcard.
 func resolvePattern(pattern string) (string, error) {
 	base, wildcard := pattern, ""
 	if strings.HasSuffix(pattern, "/*") || strings.HasSuffix(pattern, ":*") {
@@ -66,26 +189,29 @@ func resolvePattern(pattern string) (string, error) {
 	}
 	ref, err := imageref.Parse(base)
 	if wildcard != "" && ref.Path == "" {
-		return pattern, nil // the start of a registry reference
+		return pattern, nil // the start of a registry's reference
 	}
-	if err == nil {
-		ref, err = ref.Resolved()
+	if err != nil {
+		return "", err
 	}
+	ref, err = ref.Resolved()
 	return ref.String() + wildcard, err
 }
 
 func (c *Ceiling) allowsImage(ref imageref.Ref) bool {
 	return slices.ContainsFunc(c.Images, func(pattern string) bool {
-		prefix, wild := strings.CutSuffix(filepath.ToSlash(pattern), "*")
-		rest, ok := strings.CutPrefix(filepath.ToSlash(ref.String()), prefix)
+		prefix, hasWildcard := strings.CutSuffix(filepath.ToSlash(pattern), "*")
+		rest, matches := strings.CutPrefix(filepath.ToSlash(ref.String()), prefix)
 		switch {
-		case !ok || !wild:
-			return ok && rest == ""
+		case !matches:
+			return false
+		case !hasWildcard:
+			return rest == ""
 		case strings.HasSuffix(prefix, ":"):
 			return !strings.Contains(rest, "/") // or the "tag" would be a port, and the name a host
-		default:
-			return ref.Tag == "" || len(prefix) <= len(ref.Kind)+len(ref.Path)
 		}
+		// The pattern must match within the path, and not run on into the tag.
+		return ref.Tag == "" || len(prefix) <= len(ref.Kind)+len(ref.Path)
 	})
 }
 
@@ -95,31 +221,32 @@ func (c *Ceiling) allowsBind(bind Bind) bool {
 	})
 }
 
-// narrow holds the fields of spec that are not paths to the ceiling.
+// narrow holds the fields of spec that are not paths or rules to the ceiling.
 func (c *Ceiling) narrow(spec *Spec) error {
 	allowed := orDefault(c.Isolation)
 	if spec.Isolation&allowed == 0 {
-		return fmt.Errorf("isolation %s; it allows %s", spec.Isolation, allowed)
+		return fmt.Errorf("isolation %s; the ceiling allows %s", spec.Isolation, allowed)
 	}
 	spec.Isolation &= allowed
 	if spec.AllowNewPrivileges && !c.AllowNewPrivileges {
 		return errors.New("new privileges")
 	}
 	if spec.GPUs > c.GPUs {
-		return fmt.Errorf("%d GPUs; it allows %d", spec.GPUs, c.GPUs)
+		return fmt.Errorf("%d GPUs; the ceiling allows %d", spec.GPUs, c.GPUs)
 	}
 	return c.narrowLimits(&spec.Limits)
 }
 
+// narrowLimits refuses a limit above the ceiling's, and sets each that the ceiling sets and wanted does not.
 func (c *Ceiling) narrowLimits(wanted *Limits) error {
-	for _, l := range limits {
-		asked, set, standard := l.get(*wanted), l.get(c.Limits), l.get(DefaultLimits())
-		switch most := cmp.Or(set, standard); {
+	for _, l := range description.Limits {
+		asked, own, standard := l.Get(*wanted), l.Get(c.Limits), l.Get(DefaultLimits())
+		switch most := cmp.Or(own, standard); {
 		case most == Unlimited:
 		case asked == Unlimited, asked > most:
-			return fmt.Errorf("a %s limit above %s", l.name, l.format(most))
-		case asked == 0 && set != 0:
-			l.set(wanted, min(set, standard))
+			return fmt.Errorf("a %s limit above %s", l.Name, l.Format(most))
+		case asked == 0 && own != 0:
+			l.Set(wanted, min(own, standard))
 		}
 	}
 	return nil

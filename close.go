@@ -1,195 +1,174 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/store/state"
+	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/internal/persist"
 )
 
-func (b *box) Pause(ctx context.Context) (err error) {
-	ctx, done := b.begin(ctx, "pause")
-	defer done(&err)
-	ephemeral := invalid("pause", errors.New("the sandbox is ephemeral; create it with a Persistence"))
-	if b.Info().Persistence == Ephemeral {
-		return ephemeral
+// A sandbox ends in two steps. Whatever has a reason to end it saves it, if it can, and calls life.End.
+// Its supervise goroutine then stops the guest, salvages what was not saved, and frees everything.
+
+func (s *sandbox) Pause(ctx context.Context) (err error) {
+	ctx, end := s.begin(ctx, "pause")
+	defer end(&err)
+	if err := s.checkPersistent(); err != nil {
+		return err
 	}
-	err = b.saveAndEnd(ctx, errPaused, func(ctx context.Context) error {
-		if b.name == nil { // it has just been made so
-			return ephemeral
-		}
-		if err := b.save(ctx, b.info.Persistence, nil); err != nil {
+	err = s.exclusive(ctx, lifecycle.Save, Directory, func(ctx context.Context) error {
+		if err := s.checkPersistent(); err != nil { // SetPersistence may have come first
 			return err
 		}
-		b.shortfall = b.omitted()
-		b.planToKeepRemains()
-		return nil
+		return s.persist.Pause(ctx, errPaused)
 	})
 	if err != nil {
 		return fmt.Errorf("pause: %w", err)
 	}
-	<-b.released
-	return b.releaseErr
+	return s.life.Wait()
 }
 
-// saveAndEnd leaves the sandbox alive if save fails.
-func (b *box) saveAndEnd(ctx context.Context, cause error, save func(context.Context) error) error {
-	return b.inTurn(ctx, Directory, func(ctx context.Context) error {
-		return b.whileFrozen(ctx, func() error {
-			err := save(ctx)
-			if err == nil {
-				b.endSaved(cause)
-			}
-			return err
-		})
-	})
-}
-
-// endSaved ends, in its turn, a sandbox that has nothing left to lose.
-func (b *box) endSaved(cause error) {
-	b.cancelSalvage()
-	b.end(cause)
-}
-
-func (b *box) Close() (err error) {
-	if b.lifetime.Err() != nil {
-		return b.discard(errSandboxClosed)
-	}
-	ctx, done := b.begin(context.Background(), "close")
-	defer done(&err)
-	return b.finish(ctx, errSandboxClosed)
-}
-
-// finish ends the sandbox, and first saves as much as can be of what is to last.
-func (b *box) finish(ctx context.Context, cause error) error {
-	b.forgoSpare(cause)
-	if b.hasLastingState() {
-		defer context.AfterFunc(ctx, b.hurry)()
-		// Not every step of a save can be cancelled, but each ends with the guest.
-		saving, cancel := b.saveContext(ctx)
-		defer cancel()
-		defer context.AfterFunc(saving, func() { b.end(cause) })()
-		_ = b.saveAtEnd(saving, cause, true) // the release tries what is left, and reports
-		if ctx.Err() != nil {
-			b.hurry() // before the release can begin
-		}
-	}
-	return b.discard(cause)
-}
-
-// saveAndClose leaves the sandbox cut off and frozen if nothing could be saved.
-// It leaves out no file for its size, since the sandbox can be held for its owner to choose.
-func (b *box) saveAndClose(ctx context.Context, cause error) error {
-	return b.saveAtEnd(ctx, cause, false)
-}
-
-func (b *box) saveAtEnd(ctx context.Context, cause error, mayOmitLargest bool) error {
-	b.update(func() { b.overdue = cmp.Or(b.overdue, cause) })
-	b.cutOff()
-	return b.saveAndEnd(ctx, cause, func(ctx context.Context) error {
-		b.useSpare(ctx)
-		shortfall, err := b.saveWhatCanBe(ctx, b.info.Persistence, mayOmitLargest)
-		if b.saveErr = err; err == nil {
-			b.shortfall = shortfall
-		}
-		return err
-	})
-}
-
-// discard ends the sandbox without saving, and waits.
-func (b *box) discard(cause error) error {
-	b.end(cause)
-	<-b.released
-	return b.releaseErr
-}
-
-func (b *box) destroy(cause error) { b.end(fmt.Errorf("%w: %w", ErrDead, cause)) }
-
-func (b *box) hasLastingState() bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return len(b.names()) > 0
-}
-
-// supervise waits for the first reason to end the sandbox, and releases it.
-func (b *box) supervise() {
-	for logFailed := b.logFailed(); b.lifetime.Err() == nil; {
-		select {
-		case <-b.lifetime.Done():
-		case <-b.instance.Done():
-			b.end(b.instance.Err())
-		case <-logFailed:
-			logFailed = nil
-			b.stopUnrecorded()
-		}
-	}
-	if errors.Is(b.Err(), ErrDead) && b.hasLastingState() {
-		_ = recoveringNote.Write(b.lease, true) // without it, a name that is wanted meanwhile is merely in use
-	}
-	stopErr := errors.Join(b.instance.Close(), b.closeEgress())
-	b.turn <- struct{}{} // whatever has it ends with the guest
-	b.releaseErr = errors.Join(stopErr, b.releaseLease(), b.closeLog(b.Err()), b.releaseState())
-	b.endTurn()
-	b.hurry()
-	b.share.Release()
-	if cause := b.Err(); errors.Is(cause, ErrClosed) {
-		b.announce(EventEnded, b.releaseErr)
-	} else {
-		b.announce(EventEnded, errors.Join(cause, b.releaseErr))
-	}
-	b.shared.forget(b)
-	close(b.released)
-}
-
-// releaseLease first saves what the engine has left, if the sandbox ended unsaved.
-func (b *box) releaseLease() error {
-	if err := reclaim(b.lifetime, b.engine, b.lease); err != nil {
-		return err
-	}
-	if !b.hasLastingState() {
-		return errors.Join(b.shortfall, b.lease.Remove())
-	}
-	var failure error
-	if !b.isSaved {
-		b.shortfall, failure = b.salvage(b.patience)
-		if mustWait(b.patience, failure) {
-			b.lease.Abandon()
-			if b.patience.Err() != nil {
-				return errNotSavedInTime
-			}
-			return fmt.Errorf("%w yet, and will be tried again: %w", ErrNotSaved, failure)
-		}
-		if err := reclaim(b.lifetime, b.engine, b.lease); err != nil {
-			return err
-		}
-	}
-	outcome, err := b.endLease(b.lifetime, failure, b.Err(), nil)
-	return errors.Join(b.shortfall, outcome, err)
-}
-
-var errNotSavedInTime = fmt.Errorf("%w in time; the next Open will try again", ErrNotSaved)
-
-// reclaimTimeout leaves an engine time to write out a guest's files.
-const reclaimTimeout = 2 * time.Minute
-
-// reclaim abandons the lease if it fails, for a later attempt. It works even if ctx has ended.
-func reclaim(ctx context.Context, e *engine, lease *state.Lease) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), reclaimTimeout)
-	defer cancel()
-	if err := e.Reclaim(ctx, lease.Dirs); err != nil {
-		lease.Abandon()
-		return fmt.Errorf("reclaim sandbox %s: %w", lease.ID, err)
+func (s *sandbox) checkPersistent() error {
+	if s.description.Get().Settings.Persistence == Ephemeral {
+		return errs.Invalidf("pause", "the sandbox is ephemeral; create it with a Spec.Persistence")
 	}
 	return nil
 }
 
-// release frees all that a lease stands for.
-func release(ctx context.Context, e *engine, lease *state.Lease) error {
-	if err := reclaim(ctx, e, lease); err != nil {
-		return err
+func (s *sandbox) Close() (err error) {
+	if s.life.HasEnded() {
+		return s.life.Wait()
 	}
-	return lease.Remove()
+	ctx, end := s.begin(context.Background(), "close")
+	defer end(&err)
+	return s.saveAndRelease(ctx, errSandboxClosed)
+}
+
+// saveAndRelease saves as much as can be of what is to last, ends the sandbox with
+// cause whatever the guest does, and waits. If ctx ends, it leaves the files to the next Open.
+func (s *sandbox) saveAndRelease(ctx context.Context, cause error) error {
+	if errors.Is(cause, ErrClosed) {
+		s.persist.NoteClose()
+	}
+	if !s.persist.HasNames() {
+		return s.discard(cause)
+	}
+	defer context.AfterFunc(ctx, s.cancelSalvage)()
+	saving, cancel := lifecycle.SaveContext(ctx, s.core.cfg.SaveTimeout)
+	defer cancel()
+	// Not every step of a save can be cancelled, but each ends with the guest.
+	defer context.AfterFunc(saving, func() { s.life.End(cause) })()
+
+	_ = s.saveLast(saving, cause, true) // after a failure the release salvages what is left, and reports
+	if ctx.Err() != nil {
+		s.cancelSalvage() // before the release can begin
+	}
+	return s.discard(cause)
+}
+
+// saveLast cuts the sandbox off, saves it, and ends it with cause. If nothing could be saved, the sandbox is left
+// stopping. With mayOmitLargest the save gives up files that make it too large.
+func (s *sandbox) saveLast(ctx context.Context, cause error, mayOmitLargest bool) error {
+	s.life.Stop(cause)
+	s.gate.Disconnect()
+	return s.exclusive(ctx, lifecycle.Save, Directory, func(ctx context.Context) error {
+		return s.persist.SaveAndEnd(ctx, cause, mayOmitLargest)
+	})
+}
+
+// saveOrHold ends a sandbox that has timed out. One that cannot be saved is held for a
+// while, so that its owner can choose which files to take out. So no file is given up for its size.
+func (s *sandbox) saveOrHold(cause error) {
+	if !s.persist.HasNames() {
+		s.life.End(cause)
+		return
+	}
+	err := s.saveLast(context.Background(), cause, false)
+	if s.life.Hold() {
+		s.persist.Publish()
+		s.emit(EventHeld, errs.Wrap(ErrNotSaved, err))
+	}
+}
+
+// discard ends the sandbox without a save, and waits for its release.
+func (s *sandbox) discard(cause error) error {
+	s.life.End(cause)
+	return s.life.Wait()
+}
+
+// abandon ends the sandbox for a manager that cannot wait. It fails if files are left for the next Open to save.
+func (s *sandbox) abandon() (err error) {
+	s.persist.NoteClose()
+	if s.persist.HasNames() {
+		s.persist.NoteLeaving()
+		err = fmt.Errorf("sandbox %s: %w", s.description.Get().ID, persist.ErrNotSavedInTime)
+	}
+	s.cancelSalvage()
+	s.life.End(errSandboxClosed)
+	return err
+}
+
+// supervise runs for the whole life of a sandbox. It waits for the sandbox to end, and releases it.
+func (s *sandbox) supervise() {
+	logFailed := s.gate.LogFailed()
+	for !s.life.HasEnded() {
+		select {
+		case <-s.life.Context().Done():
+		case <-s.instance.Done():
+			s.life.End(s.instance.Err())
+		case <-logFailed:
+			logFailed = nil
+			s.life.TimeOut(errs.Wrap(ErrDead, s.gate.LogErr())) // nothing may happen unrecorded, but files are saved
+		}
+	}
+	cause := s.life.Err()
+	err := s.release(cause)
+	if errors.Is(cause, ErrClosed) {
+		s.emit(EventEnded, err)
+	} else {
+		s.emit(EventEnded, errors.Join(cause, err))
+	}
+
+	s.core.mu.Lock()
+	delete(s.core.sandboxes, s)
+	s.core.mu.Unlock()
+	s.life.Release(err)
+}
+
+// release frees all that a sandbox had, which has ended with cause. Every step runs, whichever fail.
+func (s *sandbox) release(cause error) error {
+	defer s.share.Release()
+	defer s.cancelSalvage()
+	if errors.Is(cause, ErrDead) {
+		s.persist.NoteSalvage()
+	}
+	stopErr := s.instance.Close()
+	s.gate.CloseGateway()
+	// An operation in progress fails now that the guest has gone, and gives up the lock.
+	return s.life.ExclusiveAlways(func() error {
+		salvageErr := s.persist.Salvage(s.salvaging)
+		logErr := s.gate.CloseLog(cause)
+		namesErr := s.persist.Close() // last, since a resume of the name goes on with the log
+		return errors.Join(stopErr, salvageErr, logErr, namesErr)
+	})
+}
+
+// awaitRelease waits for a sandbox that is ending. It fails if the sandbox is held instead.
+func (s *sandbox) awaitRelease(ctx context.Context) error {
+	ticker := time.NewTicker(20 * time.Millisecond)
+	defer ticker.Stop()
+	for s.life.State() != lifecycle.Held {
+		select {
+		case <-s.life.Released():
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-ticker.C:
+		}
+	}
+	return fmt.Errorf("%w, and the sandbox is held", ErrNotSaved)
 }

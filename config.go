@@ -6,22 +6,21 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"math/bits"
 	"slices"
 	"time"
 
 	"go.opentelemetry.io/otel/metric"
-	metricnoop "go.opentelemetry.io/otel/metric/noop"
 	"go.opentelemetry.io/otel/trace"
-	tracenoop "go.opentelemetry.io/otel/trace/noop"
 
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/capacity"
+	"github.com/sandbox/sandbox/internal/errs"
 	"github.com/sandbox/sandbox/internal/store/state"
 	"github.com/sandbox/sandbox/snapshot"
 )
-
-const defaultMaxUnsaved = 20 << 30
 
 // Config is the part of the setup that the program's author decides. Only
 // Providers is required.
@@ -111,11 +110,65 @@ type Config struct {
 	MeterProvider  metric.MeterProvider
 }
 
-func (c Config) withDefaults() (Config, error) {
+// A Budget bounds all of one manager's sandboxes together. Each counts with its
+// limits, or with the default ones where it has none. A pool's idle members count
+// too, and give way to any other sandbox. One that runs on another machine counts
+// only towards Sandboxes.
+type Budget struct {
+	// Sandboxes is how many may exist at once. The default is no bound.
+	Sandboxes int
+	// Memory is the bytes that they may really use. The default is three quarters of
+	// what the host or its container has; [Unlimited] is no bound.
+	Memory int64
+	// CPUs is the processors that they share. The default is no bound.
+	CPUs float64
+	// Overcommit is how many times Memory and CPUs their limits may add up to. The
+	// default is 4. If they then use more than Memory, the one that uses most is
+	// ended, with [ErrOutOfMemory]. At 1 that cannot happen.
+	Overcommit float64
+	// Wait makes Create, Resume and Claim wait for room, in order, until their
+	// context ends. Otherwise they fail at once with a [*BudgetError].
+	Wait bool
+
+	_ [0]func() // so that it can gain fields of any type
+}
+
+// An EventKind is a step in a sandbox's life. More may be added.
+type EventKind string
+
+// The kinds of [Event].
+const (
+	// EventStarted is a sandbox that is ready, in a pool or for a caller.
+	EventStarted EventKind = "started"
+	// EventClaimed is one that has left its pool for a caller.
+	EventClaimed EventKind = "claimed"
+	// EventResized is a change of limits.
+	EventResized EventKind = "resized"
+	// EventVolumesSaved comes at each [Config.VolumeInterval], with Err if the save failed or left out a path.
+	EventVolumesSaved EventKind = "volumes-saved"
+	// EventHeld is one that timed out and could not be saved. See [Config.UnsavedGrace].
+	EventHeld EventKind = "held"
+	// EventEnded has Err unless it was closed or paused, and all went well.
+	EventEnded EventKind = "ended"
+	// EventRecovered is a [Recovery].
+	EventRecovered EventKind = "recovered"
+	// EventRefillFailed is a pool's. It will try again.
+	EventRefillFailed EventKind = "refill-failed"
+)
+
+// An Event is something that happened to a sandbox.
+type Event struct {
+	Kind    EventKind
+	Time    time.Time
+	Sandbox Listing
+	Err     error
+}
+
+// withDefaults checks the configuration, and fills in each field that is zero.
+func (c Config) withDefaults() (_ Config, err error) {
 	if err := c.check(); err != nil {
-		return c, invalid("config", err)
+		return c, errs.Invalid("config", err)
 	}
-	var err error
 	if c.StateDir == "" {
 		if c.StateDir, err = state.Default(); err != nil {
 			return c, err
@@ -123,26 +176,21 @@ func (c Config) withDefaults() (Config, error) {
 	}
 	if c.Ceiling != nil {
 		if c.Ceiling, err = c.Ceiling.resolved(); err != nil {
-			return c, invalid("ceiling", err)
+			return c, errs.Invalid("ceiling", err)
 		}
 	}
-	if c.Budget, err = c.Budget.withDefaults(); err != nil {
-		return c, invalid("config", err)
-	}
-	c.MaxCache, c.CollectInterval, c.UnsavedGrace = cmp.Or(c.MaxCache, 20<<30), cmp.Or(c.CollectInterval, time.Hour), cmp.Or(c.UnsavedGrace, 10*time.Minute)
-	c.MaxUnsaved = cmp.Or(c.MaxUnsaved, defaultMaxUnsaved)
-	if c.TracerProvider == nil {
-		c.TracerProvider = tracenoop.NewTracerProvider()
-	}
-	if c.MeterProvider == nil {
-		c.MeterProvider = metricnoop.NewMeterProvider()
-	}
-	if c.KillGrace == 0 {
-		c.KillGrace = 10 * time.Second
-	}
-	if c.MaxCopyOut == 0 {
-		c.MaxCopyOut = 8 << 30
-	}
+	hostMemory, _ := capacity.HostMemory()
+	c.Budget.Memory = cmp.Or(c.Budget.Memory, hostMemory/4*3)
+	c.Budget.Overcommit = cmp.Or(c.Budget.Overcommit, 4)
+	c.MaxCache = cmp.Or(c.MaxCache, 20<<30)
+	c.MaxCopyOut = cmp.Or(c.MaxCopyOut, 8<<30)
+	c.MemoryDir = cmp.Or(c.MemoryDir, "/dev/shm")
+	c.CollectInterval = cmp.Or(c.CollectInterval, time.Hour)
+	c.KillGrace = cmp.Or(c.KillGrace, 10*time.Second)
+	c.LeaseTime = cmp.Or(c.LeaseTime, 3*time.Minute)
+	c.SaveTimeout = cmp.Or(c.SaveTimeout, 10*time.Minute)
+	c.UnsavedGrace = cmp.Or(c.UnsavedGrace, 10*time.Minute)
+	c.VolumeInterval = cmp.Or(c.VolumeInterval, 5*time.Minute)
 	if c.Progress == nil {
 		c.Progress = func(Progress) {}
 	}
@@ -152,8 +200,6 @@ func (c Config) withDefaults() (Config, error) {
 	if c.RemoteStore == nil {
 		c.RemoteStore = func(string) snapshot.Remote { return nil }
 	}
-	c.MemoryDir, c.LeaseTime = cmp.Or(c.MemoryDir, "/dev/shm"), cmp.Or(c.LeaseTime, 3*time.Minute)
-	c.SaveTimeout, c.VolumeInterval = cmp.Or(c.SaveTimeout, 10*time.Minute), cmp.Or(c.VolumeInterval, 5*time.Minute)
 	if c.Logger == nil {
 		c.Logger = slog.New(slog.DiscardHandler)
 	}
@@ -161,11 +207,44 @@ func (c Config) withDefaults() (Config, error) {
 }
 
 func (c Config) check() error {
-	if len(c.Providers) == 0 {
+	if err := checkProviders(c.Providers); err != nil {
+		return err
+	}
+	budget := c.Budget
+	switch {
+	case c.Egress.Identity != nil || c.Egress.Sandbox != "":
+		return errors.New("sandboxes cannot share an egress identity")
+	case c.Egress.Decide != nil:
+		return errors.New("set Config.Decide in place of Egress.Decide")
+	case c.ShareNames && (c.RemoteStore == nil || c.Snapshots.Key == ""):
+		return errors.New("Config.ShareNames needs Config.RemoteStore, and the Config.Snapshots.Key of all machines")
+	case min(c.MaxCopyOut, c.MaxCache, c.MaxUnsaved) < 0:
+		return errors.New("MaxCopyOut, MaxCache and MaxUnsaved cannot be negative")
+	case c.Snapshots.Retention < 0:
+		return errors.New("Snapshots.Retention cannot be negative")
+	case budget.Sandboxes < 0, budget.Memory < Unlimited, budget.CPUs < 0, math.IsNaN(budget.CPUs):
+		return errors.New("the budget is negative")
+	case budget.Overcommit != 0 && budget.Overcommit < 1, math.IsNaN(budget.Overcommit):
+		return fmt.Errorf("an overcommit of %v is less than 1", budget.Overcommit)
+	}
+	for name, length := range map[string]time.Duration{
+		"KillGrace": c.KillGrace, "LeaseTime": c.LeaseTime, "KeepWarm": c.KeepWarm, "SaveTimeout": c.SaveTimeout,
+		"VolumeInterval": c.VolumeInterval, "UnsavedGrace": c.UnsavedGrace,
+		"CollectInterval": max(0, c.CollectInterval),
+	} {
+		if length != 0 && length < time.Millisecond { // as when seconds were meant
+			return fmt.Errorf("%s is %v, and must be zero or at least a millisecond", name, length)
+		}
+	}
+	return nil
+}
+
+func checkProviders(providers []Provider) error {
+	if len(providers) == 0 {
 		return errors.New("no providers; pass auto.Providers(), or one engine's New")
 	}
 	var names []string
-	for _, p := range c.Providers {
+	for _, p := range providers {
 		switch {
 		case p == nil:
 			return errors.New("a provider is nil")
@@ -177,29 +256,6 @@ func (c Config) check() error {
 			return fmt.Errorf("provider %q must have exactly one boundary, not %q", p.Name(), p.Isolation())
 		}
 		names = append(names, p.Name())
-	}
-	if c.Egress.Identity != nil || c.Egress.Sandbox != "" {
-		return errors.New("sandboxes cannot share an egress identity")
-	}
-	if c.Egress.Decide != nil {
-		return errors.New("set Config.Decide in place of Egress.Decide")
-	}
-	if c.ShareNames && (c.RemoteStore == nil || c.Snapshots.Key == "") {
-		return errors.New("ShareNames needs a RemoteStore, and the Snapshots.Key that all the machines have")
-	}
-	if min(c.MaxCopyOut, c.MaxCache, c.MaxUnsaved) < 0 {
-		return errors.New("MaxCopyOut, MaxCache and MaxUnsaved cannot be negative")
-	}
-	for name, length := range map[string]time.Duration{
-		"KillGrace": c.KillGrace, "LeaseTime": c.LeaseTime, "KeepWarm": c.KeepWarm, "SaveTimeout": c.SaveTimeout, "VolumeInterval": c.VolumeInterval,
-		"UnsavedGrace": c.UnsavedGrace, "CollectInterval": max(0, c.CollectInterval),
-	} {
-		if length != 0 && length < time.Millisecond { // as when seconds were meant
-			return fmt.Errorf("%s is %v, and must be zero or at least a millisecond", name, length)
-		}
-	}
-	if c.Snapshots.Retention < 0 {
-		return errors.New("Snapshots.Retention cannot be negative")
 	}
 	return nil
 }

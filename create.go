@@ -5,275 +5,258 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
-	"go.opentelemetry.io/otel/trace"
-
-	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/internal/capacity"
+	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/gate"
+	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/internal/persist"
 	"github.com/sandbox/sandbox/internal/store/state"
-	"github.com/sandbox/sandbox/internal/store/tree"
+	"github.com/sandbox/sandbox/internal/telemetry"
 	"github.com/sandbox/sandbox/provider"
 )
 
 // Create starts a sandbox on the provider that [Manager.Route] names. If that
 // one fails, no other is tried. The context bounds creation only.
 func (m *Manager) Create(ctx context.Context, spec Spec) (_ Sandbox, err error) {
-	ctx, done := m.observe(ctx, "create")
-	defer done(&err)
-	return asSandbox(m.start(ctx, spec, inheritance{manner: m.patience()}))
-}
-
-func asSandbox(b *box, err error) (Sandbox, error) {
+	ctx, end := m.telemetry.Begin(ctx, "create")
+	defer end(&err)
+	s, err := m.start(ctx, spec, startOptions{
+		log:      gate.Start{Step: gate.Create},
+		previous: description.Settings{From: spec.From},
+		priority: m.callersPriority(),
+	})
 	if err != nil {
 		return nil, suggestFilesOnly(err)
 	}
-	return b, nil
+	return s, nil
 }
 
-// place is all of a creation that decides.
-func (m *Manager) place(ctx context.Context, spec Spec) (req request, o origin, c choice, err error) {
-	if spec, o, err = m.inherit(ctx, spec); err != nil {
-		return req, o, c, err
-	}
-	if req, err = m.admit(spec); err != nil {
-		return req, o, c, err
-	}
-	req.resumes = o.isWarm
-	c, err = m.choose(ctx, req)
-	return req, o, c, err
+// startOptions are all that a start needs beside its spec. They differ between
+// a creation, a resume, a fork, a rollback, a restart and a pool's member.
+type startOptions struct {
+	// log says how the log begins.
+	log gate.Start
+	// previous has the settings of the sandbox that this one goes on from. Its Gateway and From are kept.
+	previous description.Settings
+	// secrets are those that the previous sandbox's files and memory may hold.
+	secrets gate.Carryover
+	// source is the kind of snapshot that Spec.From is, and names are locks that the caller has already.
+	source persist.Source
+	names  persist.HeldNames
+
+	// priority and evict are as in a [capacity.Request].
+	priority capacity.Priority
+	evict    func()
+	// isPooled is for a pool's member. keepsRoot then says that its claim will make its root persistent.
+	isPooled, keepsRoot bool
 }
 
-func (m *Manager) start(ctx context.Context, spec Spec, in inheritance) (*box, error) {
+// callersPriority is that of a start which a caller is waiting for.
+func (c *core) callersPriority() capacity.Priority {
+	if c.cfg.Budget.Wait {
+		return capacity.Queued
+	}
+	return capacity.Immediate
+}
+
+// start is the one way in which a sandbox comes to run.
+func (m *Manager) start(ctx context.Context, spec Spec, opts startOptions) (*sandbox, error) {
 	ctx, leave, err := m.enter(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer leave()
-	req, o, choice, err := m.place(ctx, spec)
+	p, err := m.place(ctx, spec)
 	if err != nil {
 		return nil, err
 	}
-	share, err := m.ledger.Take(ctx, amountOf(choice.Limits, choice.caps), in.manner, in.giveWay)
+	share, err := m.budget.Take(ctx, capacity.Request{
+		Limits: p.actual.Limits, IsRemote: p.actual.Capabilities.Remote, Priority: opts.priority, Evict: opts.evict,
+	})
 	if err != nil {
-		return nil, overBudget(ctx, err)
+		return nil, err
 	}
-	defer share.Settled()
+	defer share.Settle()
 	began := time.Now()
-	lease, err := m.state.Acquire(state.Record{Provider: choice.Provider})
+	// The lease comes before anything that a crash could leave behind.
+	lease, err := m.stateDir.Acquire(state.Record{Provider: p.actual.Provider})
 	if err != nil {
 		share.Release()
 		return nil, err
 	}
-	b := newBox(m, choice.engine, lease)
-	b.share, b.isSaved = share, true // until the caller has it
-	if err := b.boot(ctx, req, &o, choice, in); err != nil {
-		err = cmp.Or(context.Cause(ctx), err)
-		b.end(err)
-		b.hurry()
-		err = errors.Join(err, release(ctx, choice.engine, lease), b.closeLog(err))
-		o.release()
-		b.name.release()
-		share.Release()
-		return nil, err
+	s := m.newSandbox(p, opts, lease, share)
+
+	if err := s.boot(ctx, p, opts, lease); err != nil {
+		return nil, s.abort(ctx, cmp.Or(context.Cause(ctx), err))
 	}
-	b.takeOver(o, in)
-	trace.SpanFromContext(ctx).SetAttributes(b.attributes()...)
-	m.mu.Lock()
-	m.sandboxes[b] = struct{}{}
-	m.mu.Unlock()
-	m.wake()
-	go b.supervise()
-	err = b.settle(ctx, req, o, in)
-	b.bootTime = time.Since(began)
-	if err == nil && !in.isPooled {
-		err = b.handOver()
-	}
+	telemetry.Identify(ctx, lease.ID, p.actual.Provider)
+	err = s.life.ExclusiveAlways(func() error {
+		s.register()
+		return s.finishStart(ctx, p.request, opts)
+	})
 	if err != nil {
-		b.cancelSalvage()
-		b.endTurn()
-		err = fmt.Errorf("%s: %w", choice.Provider, b.explain(err))
-		return nil, errors.Join(err, b.discard(errSandboxClosed))
+		return nil, errors.Join(fmt.Errorf("%s: %w", p.actual.Provider, err), s.life.Wait())
 	}
-	if in.isPooled {
-		b.publish()
-	}
-	b.announce(EventStarted, nil)
-	b.endTurn()
-	return b, nil
+	s.bootTime = time.Since(began)
+	return s, nil
 }
 
-func (b *box) describeRequest(req request, choice choice) {
-	b.spec, b.info = req.Spec, Info{
-		ID: b.lease.ID, Route: choice.Route, Persistence: req.Persistence, Capabilities: choice.caps, Labels: req.Labels,
-		Image: req.Image, Created: time.Now(),
+// newSandbox joins a new sandbox's parts. It has no instance yet.
+func (m *Manager) newSandbox(p placement, opts startOptions, lease *state.Lease, share *capacity.Share) *sandbox {
+	s := &sandbox{core: m.core, share: share}
+	s.owner.Store(m)
+	s.salvaging, s.cancelSalvage = context.WithCancel(context.Background())
+
+	settings := p.settings()
+	settings.Gateway = opts.previous.Gateway
+	settings.From = opts.previous.From
+	s.description = description.NewCurrent(description.Sandbox{
+		ID: lease.ID, Namespace: m.space.Name, Created: time.Now(),
+		Settings: settings, KeepFiles: p.KeepFiles, Egress: p.Egress, Actual: p.actual,
+	})
+
+	first := lifecycle.Starting
+	if opts.isPooled {
+		first = lifecycle.Pooled
 	}
-	if b.name != nil {
-		b.info.Name, b.spec.Name = b.name.Name, b.name.Name
-	}
+	s.life = lifecycle.New(first, lifecycle.Options{
+		SaveTimeout: m.cfg.SaveTimeout, HoldTime: m.cfg.UnsavedGrace, KillGrace: m.cfg.KillGrace,
+		OnTimeout: s.saveOrHold,
+		OnOverdue: func(cause error) { _ = s.saveAndRelease(context.Background(), cause) }, // an event reports it
+	})
+
+	s.gate = gate.New(gate.Options{
+		Decide: m.decider(), Egress: m.cfg.Egress, SourceTimeout: min(m.cfg.KillGrace, m.cfg.SaveTimeout/4),
+	}, s.life, s.description, opts.secrets)
+
+	s.persist = m.space.NewSandbox(persist.Parts{
+		Engine: p.engine, Lease: lease, Life: s.life, Description: s.description, Secrets: s.gate,
+		OnPeriodicSave: func(err error) { s.emit(EventVolumesSaved, err) },
+	})
+	return s
 }
 
-func (b *box) describeInstance(instance provider.Instance) {
-	learned := instance.Info()
-	if b.saver, _ = instance.(provider.Saver); b.saver != nil {
-		b.changes = b.saver.Changes
-	}
-	b.instance, b.info.Created = instance, time.Now()
-	b.info.ImageID, b.info.User, b.info.Dir, b.info.Caveats = learned.ImageID, learned.User, learned.Dir, learned.Caveats
-	b.remarkReady(learned)
-}
-
-// handOver is the last step, in turn, before a caller has the sandbox.
-func (b *box) handOver() error {
-	b.isPooled.Store(false)
-	if err := b.prepareSalvage(); err != nil {
-		b.cancelSalvage()
-		return err
-	}
-	b.isSaved = false
-	b.startClocks()
-	return nil
-}
-
-// claimName returns nil for a sandbox that needs none.
-func (m *Manager) claimName(ctx context.Context, req request, id string, held *nameLock) (*nameLock, error) {
-	if req.Persistence == Ephemeral {
-		return nil, nil
-	}
-	name, err := m.take(ctx, catalog.Sandbox, cmp.Or(req.Name, id), held)
-	if err != nil || held != nil {
-		return name, err
-	}
-	if _, err := name.Head(); !errors.Is(err, ErrNotFound) {
-		name.release()
-		return nil, cmp.Or(err, fmt.Errorf("sandbox %q %w; resume or remove it", name.Name, ErrExists))
-	}
-	return name, nil
-}
-
-// boot gives the box its name, its log and its instance.
-func (b *box) boot(ctx context.Context, req request, o *origin, choice choice, in inheritance) (err error) {
-	m := b.manager()
-	if b.name, err = m.claimName(ctx, req, b.lease.ID, in.name); err != nil {
-		return err
-	}
-	b.describeRequest(req, choice)
-	b.isPooled.Store(in.isPooled)
-	if err := b.gather(ctx, o, req, in); err != nil {
-		return err
-	}
-	if err := b.openLog(ctx, req, in); err != nil {
-		return err
-	}
-	if err := b.passFirstMounts(ctx, req.Binds, slices.Concat(o.held, o.fresh)); err != nil {
-		return err
-	}
-	cfg := provider.Config{
-		ID: b.lease.ID, Dirs: b.lease.Dirs, KeepMark: journalNote.Path(b.lease),
-		Image: req.image.String(), Pull: req.Pull, Base: o.base.Dir, BaseSource: m.space.catalog.Source(o.base.Tree),
-		Env: req.Env, User: req.User, Dir: req.Dir, FirstMounts: len(o.held) + len(o.fresh),
-		Limits: choice.Limits, GPUs: req.GPUs, Binds: req.Binds, AllowNewPrivileges: req.AllowNewPrivileges,
-		Progress: m.cfg.Progress, Observe: b.observer(), KeepsRoot: req.Persistence >= Filesystem || req.KeepFiles || in.keepsRoot,
-	}
-	if !req.FilesOnly {
-		cfg.ImageID = o.from.ImageID
-	}
-	if o.isWarm {
-		if cfg.Resume, err = m.prepareResume(ctx, o, needsOf(req.Spec, choice.Limits)); err != nil {
-			return err
-		}
-	}
-	stopSync := b.syncLogSoon()
-	instance, err := choice.engine.Start(ctx, cfg)
-	stopSync()
-	if o.isWarm && err == nil && !in.fromName && !in.isScratch { // those are not restored again
-		o.memory.keepWarm()
-	}
-	if o.isWarm && !o.from.Memory.Shared {
-		o.memory.release()
-		o.memory = nil
-	}
-	if err != nil {
-		return fmt.Errorf("%s: %w", choice.Provider, err)
-	}
-	b.describeInstance(instance)
-	return nil
-}
-
-// takeOver makes what the sandbox started with its own to release.
-func (b *box) takeOver(o origin, in inheritance) {
-	b.base, b.memory, b.isBasePrivate = o.base, o.memory, in.fromName
-	if b.parent = o.from.ID; in.fromName || in.isScratch {
-		b.parent = o.from.Parent
-	}
-	b.identity, b.info.Marked = in.identity, o.secrets.Marked
-	for name, values := range in.late {
-		b.late[name] = slices.Clone(values)
-	}
-	b.hideGuessedSecrets(o.secrets.Masked)
-	b.inheritLosses(b.name)
-	for _, held := range o.held {
-		b.adopt(held)
-	}
-}
-
-// settle does all that must come before the caller, or a resumed process, sees the sandbox.
-func (b *box) settle(ctx context.Context, req request, o origin, in inheritance) (err error) {
-	if b.saver == nil && b.info.Capabilities.Persistence > Ephemeral {
-		err = fmt.Errorf("it declares persistence but cannot save: %w", errors.ErrUnsupported)
-	}
-	if err == nil && len(o.secrets.Gateway) > 0 {
-		b.identity, req.usesEgress = new(egress.Identity), true
-		err = b.identity.UnmarshalBinary(o.secrets.Gateway)
-	}
-	if err == nil && req.usesEgress {
-		err = b.applyEgress(ctx, req.Egress)
-	}
-	if err == nil && o.isWarm {
-		err = b.thawResumed(ctx, o)
-	} else if err == nil {
-		err = b.restoreOwners(ctx, b.base, "/")
-	}
-	for _, m := range o.fresh {
-		if err == nil {
-			if err = b.attach(ctx, m); err != nil {
-				err = fmt.Errorf("mount %s: %w", m.Path, err)
-			}
-		}
-		if err != nil {
-			m.release()
-		}
-	}
-	if err == nil && len(o.fresh) > 0 {
-		err = b.ensureDir(ctx)
-	}
-	if err == nil && b.name != nil && !in.fromName {
-		// The journal comes first, so that a name is neither made nor rolled back if that fails.
-		if err := b.writeJournal(b.late, nil); err != nil {
-			return err
-		}
-		return b.recordStart(ctx, o)
-	}
-	return err
-}
-
-// thawResumed lets the processes of a memory snapshot go on, once what they write can be salvaged.
-func (b *box) thawResumed(ctx context.Context, o origin) error {
-	if err := b.writeJournal(b.late, nil); err != nil {
-		return err
-	}
-	if err := b.saver.Thaw(ctx); err != nil {
-		return err
-	}
-	b.resumeTimeouts(o.secrets.Timeouts)
-	return nil
-}
-
-// ensureDir makes the working directory again if a mount has covered it.
-func (b *box) ensureDir(ctx context.Context) error {
-	if !slices.ContainsFunc(b.mounts, func(m *mount) bool { return m.Path != b.info.Dir && tree.Within(m.Path, b.info.Dir) }) {
+// decider returns [Config.Decide] for a gate, or nil.
+func (c *core) decider() gate.Decider {
+	if c.cfg.Decide == nil {
 		return nil
 	}
-	return b.instance.Files("").Mkdir(ctx, b.info.Dir, 0o755)
+	return func(ctx context.Context, l description.Listing, action audit.Action) error {
+		return c.cfg.Decide(ctx, listingOf(l), action)
+	}
+}
+
+// boot locks the sandbox's names, opens its log, has its mounts decided on, and starts its engine.
+func (s *sandbox) boot(ctx context.Context, p placement, opts startOptions, lease *state.Lease) error {
+	err := s.persist.Prepare(ctx, persist.Plan{
+		Name: p.Name, Held: opts.names, Mounts: describeMounts(p.Mounts),
+		From: p.from, Source: opts.source, WithMemory: p.withMemory, FilesOnly: p.FilesOnly,
+	})
+	if err != nil {
+		return err
+	}
+	opts.log.Snapshot = p.From
+	if err := s.gate.OpenLog(ctx, s.owner.Load().logs, opts.log); err != nil {
+		return err
+	}
+	if err := s.gate.PassMounts(ctx, p.Binds, s.persist.FirstMounts()); err != nil {
+		return err
+	}
+
+	cfg := provider.Config{
+		ID: lease.ID, Dirs: lease.Dirs, Image: p.image.String(), Pull: p.Pull,
+		Env: p.Env, User: p.User, Dir: p.Dir, Binds: p.Binds,
+		Limits: p.actual.Limits, GPUs: p.GPUs, AllowNewPrivileges: p.AllowNewPrivileges,
+		KeepsRoot: p.Persistence >= Filesystem || p.KeepFiles || opts.keepsRoot,
+		Progress:  s.core.cfg.Progress, Observe: s.gate.Observer(),
+	}
+	if err := s.persist.Configure(ctx, &cfg); err != nil {
+		return err
+	}
+	cancelSync := s.gate.SyncSoon()
+	instance, err := p.engine.Start(ctx, cfg)
+	cancelSync()
+	if err != nil {
+		return fmt.Errorf("%s: %w", p.actual.Provider, err)
+	}
+	s.adoptInstance(instance)
+	return nil
+}
+
+// adoptInstance tells each of the sandbox's parts of the guest that has started.
+func (s *sandbox) adoptInstance(instance provider.Instance) {
+	guest, sealed := instance.Info(), s.persist.Sealed()
+	s.instance = instance
+	s.description.Update(func(d *description.Sandbox) {
+		d.Created = time.Now()
+		d.Actual.Guest = guest
+		d.Marked = sealed.Marked
+		if len(sealed.Gateway) > 0 { // resumed processes know that gateway, and its placeholders
+			d.Settings.Gateway = sealed.Gateway
+		}
+	})
+	s.life.WatchEngine(instance.Err)
+	s.gate.MaskGuessed(sealed.Masked)
+	s.gate.NoteReady(guest)
+	s.persist.Started(instance)
+}
+
+// abort undoes a boot that failed with cause, and returns cause with any further failure.
+func (s *sandbox) abort(ctx context.Context, cause error) error {
+	s.life.End(cause)
+	s.cancelSalvage()
+	logErr := s.gate.CloseLog(cause)
+	abortErr := s.persist.Abort(ctx)
+	s.share.Release()
+	s.life.Release(nil)
+	return errors.Join(cause, abortErr, logErr)
+}
+
+// register has the manager count the sandbox, and release it when it ends.
+func (s *sandbox) register() {
+	s.core.mu.Lock()
+	s.core.sandboxes[s] = struct{}{}
+	s.core.mu.Unlock()
+	s.share.Track(workload{s})
+	go s.supervise()
+}
+
+// finishStart makes a guest that has booted ready for its caller or its pool. If that fails, it ends the sandbox.
+func (s *sandbox) finishStart(ctx context.Context, req request, opts startOptions) (err error) {
+	defer func() {
+		if err != nil {
+			err = s.life.Explain(err) // before the end below becomes the explanation
+			s.persist.EndSaved(errSandboxClosed)
+		}
+	}()
+	sealed := s.persist.Sealed()
+	if req.usesEgress || len(sealed.Gateway) > 0 { // before any resumed process goes on
+		if err := s.gate.SetPolicy(ctx, s.instance, req.Egress); err != nil {
+			return err
+		}
+	}
+	if err := s.persist.Restore(ctx); err != nil {
+		return err
+	}
+	s.runner().ResumeTimeouts(sealed.Timeouts)
+	if opts.isPooled {
+		s.persist.Publish()
+	} else if err := s.handOver(); err != nil {
+		return err
+	}
+	s.emit(EventStarted, nil)
+	return nil
+}
+
+// handOver is the last step of a start or a claim. From then on the sandbox's files are saved, and its clocks run.
+func (s *sandbox) handOver() error {
+	if err := s.persist.Arm(); err != nil {
+		return err
+	}
+	settings := s.description.Get().Settings
+	s.life.Ready(settings.Lifetime, settings.IdleTimeout)
+	return nil
 }

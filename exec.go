@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,6 +11,11 @@ import (
 
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/gate"
+	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/internal/process"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -84,154 +88,209 @@ type Result struct {
 	Duration time.Duration
 }
 
+const maxCommandLabel = 512 << 10
+
 func (c Cmd) check() error {
 	switch {
 	case len(c.Args) == 0 || c.Args[0] == "":
-		return errors.New("no program in Args")
+		return errors.New("no program in Cmd.Args")
 	case c.Timeout < 0:
 		return fmt.Errorf("timeout %v is negative", c.Timeout)
 	case c.OnRestore > 64:
 		return fmt.Errorf("there is no signal %d", c.OnRestore)
 	case c.MaxCapture < 0:
-		return fmt.Errorf("MaxCapture %d is negative", c.MaxCapture)
+		return fmt.Errorf("Cmd.MaxCapture %d is negative", c.MaxCapture)
 	case len(c.Label) > maxCommandLabel:
 		return fmt.Errorf("%w: the label has more than %d KiB", ErrLimit, maxCommandLabel>>10)
-	case len(c.Secrets) > maxLateValues:
-		return errTooManySecrets
+	case len(c.Secrets) > gate.MaxCommandSecrets:
+		return gate.ErrTooManySecrets
 	}
-	return errors.Join(checkArgs(c.Args), checkText(c.Dir, c.User), checkEnv(c.Env))
+	return errors.Join(description.CheckArgs(c.Args), description.CheckText(c.Dir, c.User), description.CheckEnv(c.Env))
 }
 
-func (b *box) Exec(ctx context.Context, cmd Cmd) (_ Result, err error) {
-	ctx, done := b.begin(ctx, "exec")
-	defer done(&err)
-	p, err := b.start(ctx, cmd)
+func (s *sandbox) runner() process.Runner {
+	return process.Runner{Processes: s.instance.Processes(), Life: s.life, Require: s.require}
+}
+
+func (s *sandbox) Exec(ctx context.Context, cmd Cmd) (_ Result, err error) {
+	ctx, end := s.begin(ctx, "exec")
+	defer end(&err)
+	p, err := s.startCommand(ctx, cmd)
 	if err != nil {
 		return Result{}, err
 	}
-	select {
-	case <-p.done:
-		return p.result, p.err
-	case <-ctx.Done():
-	}
-	timedOut := errors.Is(ctx.Err(), context.DeadlineExceeded)
-	p.output.LimitAll()
-	killErr := p.kill(timedOut)
-	<-p.done
-	if errors.Is(killErr, ErrNoProcess) && !p.output.HasStalled() {
-		return p.result, p.err // it had finished in time
-	}
-	return p.result, errors.Join(ctx.Err(), p.err)
+	result, err := p.WaitOrKill(ctx)
+	return Result(result), err
 }
 
-func (b *box) Start(ctx context.Context, cmd Cmd) (_ *Process, err error) {
-	ctx, done := b.begin(ctx, "start")
-	defer done(&err)
-	return b.start(ctx, cmd)
+func (s *sandbox) Start(ctx context.Context, cmd Cmd) (_ *Process, err error) {
+	ctx, end := s.begin(ctx, "start")
+	defer end(&err)
+	p, err := s.startCommand(ctx, cmd)
+	if err != nil {
+		return nil, err
+	}
+	return &Process{p}, nil
 }
 
-func (b *box) start(ctx context.Context, cmd Cmd) (*Process, error) {
-	if err := cmd.check(); err != nil {
-		return nil, invalid("command", err)
+// startCommand checks a command, has the gate decide on it, and starts it.
+func (s *sandbox) startCommand(ctx context.Context, cmd Cmd) (*process.Process, error) {
+	if err := s.checkCommand(ctx, cmd); err != nil {
+		return nil, err
 	}
+	cmd.Args = slices.Clone(cmd.Args) // what runs must be what was decided on
+	secrets, err := s.gate.ReadCommandSecrets(ctx, cmd.Secrets, cmd.Env)
+	if err != nil {
+		return nil, err
+	}
+	d := s.description.Get()
+	env := description.Merged(description.Merged(d.ClaimEnv, s.gate.Env()), cmd.Env)
+	receipt, err := s.gate.Pass(ctx, cmd.actions(d)...)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.markIfAny(ctx, secrets); err != nil {
+		return nil, receipt.Finish(err)
+	}
+	if err := s.life.Check(lifecycle.Work); err != nil { // the decision may have taken long
+		return nil, receipt.Finish(err)
+	}
+
 	command := provider.Command{
-		Args: slices.Clone(cmd.Args), Env: b.envOver(cmd.Env), Dir: cmd.Dir, User: cmd.User,
+		Args: cmd.Args, Env: description.Merged(env, secrets), Dir: cmd.Dir, User: cmd.User,
 		Input: cmd.Stdin != nil || cmd.OpenStdin, Label: cmd.Label, OnRestore: cmd.OnRestore,
 	}
 	if cmd.Terminal != nil {
-		if err := b.require(provider.Terminals); err != nil {
-			return nil, err
-		}
 		command.Terminal = new(*cmd.Terminal)
 	}
-	if err := cmp.Or(b.requireUser(cmd.User), b.takesWork(), ctx.Err()); err != nil {
-		return nil, err
+	streams := process.Streams{
+		Stdin: cmd.Stdin, KeepInputOpen: cmd.OpenStdin,
+		Stdout: cmd.Stdout, Stderr: cmd.Stderr, MaxCapture: cmd.MaxCapture,
 	}
-
-	b.hideCommandEnv(cmd.Env)
-	secrets, err := b.readLate(ctx, cmd.Secrets)
-	if err != nil {
-		return nil, err
-	}
-	receipt, err := b.pass(ctx, b.actionsOf(cmd, command.Args)...)
-	if err != nil {
-		return nil, err
-	}
-	if err := cmp.Or(b.mark(ctx, secrets), b.takesWork()); err != nil { // the decision may have taken long
-		return nil, receipt.ends(err)
-	}
-	if len(secrets) > 0 {
-		command.Env = merged(command.Env, secrets)
-	}
-
-	began := time.Now()
-	id, output, err := b.launch(ctx, command, cmd.Timeout)
-	if err != nil {
-		return nil, receipt.ends(b.explain(err))
-	}
-	p := b.newProcess(id, began, receipt, AttachOptions{Stdin: cmd.Stdin, Stdout: cmd.Stdout, Stderr: cmd.Stderr, MaxCapture: cmd.MaxCapture})
-	if cmd.Timeout > 0 {
-		p.stopTimer = b.killAfter(id, cmd.Timeout-time.Since(began), func() { _ = p.kill(true) }) // Wait reports it
-	}
-	p.follow(output, !cmd.OpenStdin)
-	return p, nil
+	return s.runner().Start(ctx, command, cmd.Timeout, streams, receipt)
 }
 
-func (b *box) actionsOf(cmd Cmd, args []string) []audit.Action {
-	run := audit.Action{Kind: audit.Command, Args: args, Env: slices.Sorted(maps.Keys(cmd.Env)), User: cmd.User}
-	if cmd.Dir != "" {
-		run.Dir = b.abs(cmd.Dir)
+// checkCommand refuses a command that makes no sense, that the engine cannot run, or that comes too late.
+func (s *sandbox) checkCommand(ctx context.Context, cmd Cmd) error {
+	if err := cmd.check(); err != nil {
+		return errs.Invalid("command", err)
 	}
-	if len(cmd.Secrets) == 0 {
+	if cmd.Terminal != nil {
+		if err := s.require(provider.Terminals); err != nil {
+			return err
+		}
+	}
+	if err := s.checkAs(cmd.User, lifecycle.Work); err != nil {
+		return err
+	}
+	return ctx.Err()
+}
+
+// actions describes the command for the gate, after the use of its secrets if it has any.
+func (c Cmd) actions(d description.Sandbox) []audit.Action {
+	run := audit.Action{Kind: audit.Command, Args: c.Args, Env: slices.Sorted(maps.Keys(c.Env)), User: c.User}
+	if c.Dir != "" {
+		run.Dir = d.Abs(c.Dir)
+	}
+	if len(c.Secrets) == 0 {
 		return []audit.Action{run}
 	}
-	return []audit.Action{{Kind: audit.Secret, Args: args[:1], Secrets: slices.Sorted(maps.Keys(cmd.Secrets))}, run}
+	use := audit.Action{Kind: audit.Secret, Args: c.Args[:1], Secrets: slices.Sorted(maps.Keys(c.Secrets))}
+	return []audit.Action{use, run}
 }
 
-// launch waits for the guest's answer even after ctx ends or the timeout passes,
-// because only the answer says what there is to kill.
-func (b *box) launch(ctx context.Context, cmd provider.Command, timeout time.Duration) (ProcessID, provider.Output, error) {
-	if timeout > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, timeout)
-		defer cancel()
+// markIfAny notes, durably, that the values of a command's secrets are about to enter the guest.
+func (s *sandbox) markIfAny(ctx context.Context, secrets map[string]string) error {
+	if len(secrets) == 0 {
+		return nil
 	}
-	waiting, answered := context.WithCancel(context.Background())
-	defer answered()
-	defer context.AfterFunc(ctx, func() {
-		if b.outlastsGrace(waiting) {
-			b.destroy(errors.New("it did not answer a request to start a command"))
-		}
-	})()
-	return b.instance.Processes().Start(context.WithoutCancel(ctx), cmd)
+	return s.life.Exclusive(ctx, lifecycle.Work, func(context.Context) error {
+		return s.gate.Mark(secrets, s.persist.WriteJournal)
+	})
 }
 
-func (b *box) Attach(ctx context.Context, id ProcessID, opts AttachOptions) (*Process, error) {
-	defer b.use()()
+func (s *sandbox) Attach(ctx context.Context, id ProcessID, opts AttachOptions) (*Process, error) {
+	defer s.life.Use()()
 	if opts.MaxCapture < 0 || opts.Offset < 0 {
-		return nil, invalid("options", errors.New("MaxCapture and Offset cannot be negative"))
+		return nil, errs.Invalidf("options", "MaxCapture and Offset cannot be negative")
 	}
-	if err := b.Err(); err != nil {
+	if err := s.life.Check(lifecycle.Read); err != nil {
 		return nil, err
 	}
-	receipt, err := b.pass(ctx, audit.Action{Kind: audit.Command, Op: "attach", Process: uint64(id)})
+	receipt, err := s.gate.Pass(ctx, audit.Action{Kind: audit.Command, Op: "attach", Process: uint64(id)})
 	if err != nil {
 		return nil, err
 	}
-	output, err := b.instance.Processes().Attach(ctx, id, opts.Offset)
-	if err != nil {
-		return nil, receipt.ends(fmt.Errorf("attach to process %d: %w", id, b.explain(err)))
+	streams := process.Streams{
+		Stdin: opts.Stdin, Stdout: opts.Stdout, Stderr: opts.Stderr, MaxCapture: opts.MaxCapture, Offset: opts.Offset,
 	}
-	p := b.newProcess(id, time.Now(), receipt, opts)
-	p.follow(output, true)
-	return p, nil
+	p, err := s.runner().Attach(ctx, id, streams, receipt)
+	if err != nil {
+		return nil, err
+	}
+	return &Process{p}, nil
 }
 
-func (b *box) Processes(ctx context.Context) ([]ProcessInfo, error) {
-	defer b.use()()
-	if err := b.Err(); err != nil {
+func (s *sandbox) Processes(ctx context.Context) ([]ProcessInfo, error) {
+	defer s.life.Use()()
+	if err := s.life.Check(lifecycle.Read); err != nil {
 		return nil, err
 	}
-	list, err := b.instance.Processes().List(ctx)
-	return list, b.explain(err)
+	list, err := s.instance.Processes().List(ctx)
+	return list, s.life.Explain(err)
 }
+
+// A Process is a view of a running command.
+type Process struct{ view processView }
+
+// A processView is what a [Process] needs, whichever process owns the sandbox.
+type processView interface {
+	ID() ProcessID
+	PID() int
+	Offset() int64
+	Wait(context.Context) (process.Result, error)
+	Detach()
+	Input(context.Context, []byte) error
+	CloseInput(context.Context) error
+	Signal(context.Context, Signal) error
+	Resize(context.Context, WindowSize) error
+	Kill(context.Context) error
+}
+
+// ID is what [Sandbox.Attach] takes.
+func (p *Process) ID() ProcessID { return p.view.ID() }
+
+// PID is the guest's own number for the process, on engines that have them.
+func (p *Process) PID() int { return p.view.PID() }
+
+// Offset is where in the output, both streams together, what has been delivered ends.
+func (p *Process) Offset() int64 { return p.view.Offset() }
+
+// Wait returns the result once the command has exited and its output has been
+// delivered. If ctx ends first, the command goes on running.
+func (p *Process) Wait(ctx context.Context) (Result, error) {
+	result, err := p.view.Wait(ctx)
+	return Result(result), err
+}
+
+// Detach stops following the command and leaves it running, with its timeout.
+// It does not wait for a stalled write, which [Process.Offset] then does not count.
+func (p *Process) Detach() { p.view.Detach() }
+
+// Input writes to the command's standard input, which [Cmd.OpenStdin] keeps open.
+func (p *Process) Input(ctx context.Context, data []byte) error { return p.view.Input(ctx, data) }
+
+// CloseInput shows the command the end of its input.
+func (p *Process) CloseInput(ctx context.Context) error { return p.view.CloseInput(ctx) }
+
+// Signal sends a signal to the command. If a signal ends one that was sent SIGHUP,
+// the rest of its process group gets SIGHUP too, as when a terminal closes.
+func (p *Process) Signal(ctx context.Context, sig Signal) error { return p.view.Signal(ctx, sig) }
+
+// Resize changes the size of the command's terminal.
+func (p *Process) Resize(ctx context.Context, size WindowSize) error { return p.view.Resize(ctx, size) }
+
+// Kill ends the command and all that it started. It is not an error if the
+// command has exited already. If the guest does not comply within
+// [Config.KillGrace], the host ends the sandbox, even after ctx has ended.
+func (p *Process) Kill(ctx context.Context) error { return p.view.Kill(ctx) }

@@ -8,12 +8,17 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"path"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/sandbox/sandbox/audit"
-	"github.com/sandbox/sandbox/internal/sys/fileops"
+	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/gate"
+	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/internal/sys/fsview"
+	"github.com/sandbox/sandbox/internal/sys/hostcopy"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -24,73 +29,109 @@ const MaxReadFile = 256 << 20
 // slashes, are relative to the sandbox's directory unless absolute, and resolve
 // inside the guest. Names and contents are bytes. Errors are [*fs.PathError].
 type Files struct {
-	box  *box
+	host fileHost
 	user string
 }
 
-func (b *box) Files() Files { return Files{box: b} }
+// A fileHost is what [Files] needs of a sandbox, whichever process owns it.
+type fileHost interface {
+	// withFiles runs one operation on the guest's files, as a user, if the sandbox's state allows op.
+	withFiles(user string, op lifecycle.Operation, run func(provider.Files) error) error
+	// passFile has the gate decide on an action, and then checks the state again.
+	passFile(ctx context.Context, op lifecycle.Operation, action audit.Action) (*gate.Receipt, error)
+	// abs returns a guest's path as the gate sees it.
+	abs(name string) string
+	// require fails unless the engine has a feature.
+	require(Feature) error
+	// use and explain are the lifecycle's Use and Explain, for what outlasts one operation.
+	use() (done func())
+	explain(error) error
+	// copier returns the limits on copies to and from the host.
+	copier() hostcopy.Copier
+}
+
+func (s *sandbox) Files() Files { return Files{host: s} }
+
+func (s *sandbox) withFiles(user string, op lifecycle.Operation, run func(provider.Files) error) error {
+	defer s.life.Use()()
+	if err := s.checkAs(user, op); err != nil {
+		return err
+	}
+	return run(s.instance.Files(user))
+}
+
+func (s *sandbox) passFile(ctx context.Context, op lifecycle.Operation, action audit.Action) (*gate.Receipt, error) {
+	receipt, err := s.gate.Pass(ctx, action)
+	if err != nil {
+		return nil, err
+	}
+	if err := s.life.Check(op); err != nil { // the decision may have taken long
+		return nil, receipt.Finish(err)
+	}
+	return receipt, nil
+}
+
+func (s *sandbox) abs(name string) string  { return s.description.Get().Abs(name) }
+func (s *sandbox) use() (done func())      { return s.life.Use() }
+func (s *sandbox) explain(err error) error { return s.life.Explain(err) }
+
+func (s *sandbox) copier() hostcopy.Copier {
+	return hostcopy.Copier{MaxOut: s.core.cfg.MaxCopyOut, CheckPath: s.core.checkHostPath}
+}
 
 // As returns the filesystem as another user, such as "root", sees it.
-func (f Files) As(user string) Files { return Files{f.box, user} }
+func (f Files) As(user string) Files { return Files{f.host, user} }
 
-// reads are the operations that a sandbox which is held still takes.
-var reads = []string{"open", "stat", "lstat", "list", "copy out"}
+// classOf returns what an operation on files is to the lifecycle.
+func classOf(op string) lifecycle.Operation {
+	switch op {
+	case "open", "stat", "lstat", "list", "copy out":
+		return lifecycle.Read
+	}
+	return lifecycle.Work
+}
 
 // do checks an operation's paths, runs it, and names the first path in an error.
 func (f Files) do(op string, run func(provider.Files) error, paths ...string) error {
-	defer f.box.use()()
-	err := f.box.requireUser(f.user)
-	if err == nil && !slices.Contains(reads, op) {
-		err = f.box.takesWork()
-	}
-	if err == nil && (slices.Contains(paths, "") || checkText(append(paths, f.user)...) != nil) {
-		err = fmt.Errorf("%w path: empty, or with a NUL byte: %w", ErrInvalid, fs.ErrInvalid)
-	}
-	if err == nil {
-		err = run(f.box.instance.Files(f.user))
-	}
-	return f.box.pathError(op, paths[0], err)
+	err := f.host.withFiles(f.user, classOf(op), func(files provider.Files) error {
+		if slices.Contains(paths, "") || description.CheckText(append(paths, f.user)...) != nil {
+			return fmt.Errorf("%w path: empty, or with a NUL byte: %w", ErrInvalid, fs.ErrInvalid)
+		}
+		return run(files)
+	})
+	return f.pathError(op, paths[0], err)
 }
 
-// pass is do for an operation that is decided on: any that moves contents or changes a file.
-func (f Files) pass(ctx context.Context, action audit.Action, run func(provider.Files, *receipt) error, paths ...string) error {
+// pass is do for an operation that the gate decides on: any that moves contents or changes a file.
+func (f Files) pass(
+	ctx context.Context, action audit.Action, run func(provider.Files, *gate.Receipt) error, paths ...string,
+) error {
 	return f.do(action.Op, func(files provider.Files) error {
-		action.Kind, action.User, action.Path = audit.File, f.user, f.box.abs(action.Path)
-		receipt, err := f.box.pass(ctx, action)
+		action.Kind = audit.File
+		action.User = f.user
+		action.Path = f.host.abs(action.Path)
+		receipt, err := f.host.passFile(ctx, classOf(action.Op), action)
 		if err != nil {
 			return err
 		}
-		if err := f.box.takesWork(); err != nil && !slices.Contains(reads, action.Op) { // the decision may have taken long
-			return receipt.ends(err)
+		err = run(files, receipt)
+		if err == nil && action.Op == "open" {
+			return nil // the reader records the outcome
 		}
-		if err = run(files, receipt); err == nil && action.Op == "open" {
-			return nil // it ends with its reader
-		}
-		return receipt.ends(f.box.explain(err))
+		return receipt.Finish(f.host.explain(err))
 	}, paths...)
 }
 
-// abs is how a guest's path is put to the gate. Links in it may still lead elsewhere.
-func (b *box) abs(name string) string { return path.Clean(fileops.Files{Dir: b.info.Dir}.Abs(name)) }
-
-func octal(mode fs.FileMode) string {
-	if mode == 0 {
-		return ""
-	}
-	bits := uint32(mode.Perm())
-	for i, special := range []fs.FileMode{fs.ModeSticky, fs.ModeSetgid, fs.ModeSetuid} {
-		if mode&special != 0 {
-			bits |= 0o1000 << i
-		}
-	}
-	return fmt.Sprintf("%04o", bits)
+// change is pass for an operation that moves no contents.
+func (f Files) change(ctx context.Context, action audit.Action, run func(provider.Files) error, paths ...string) error {
+	return f.pass(ctx, action, func(files provider.Files, _ *gate.Receipt) error { return run(files) }, paths...)
 }
 
-func (b *box) pathError(op, path string, err error) error {
+func (f Files) pathError(op, path string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return &fs.PathError{Op: op, Path: path, Err: b.explain(err)}
+	return &fs.PathError{Op: op, Path: path, Err: f.host.explain(err)}
 }
 
 // Open streams a regular file. The context bounds the reads too.
@@ -99,10 +140,11 @@ func (f Files) Open(ctx context.Context, path string) (io.ReadCloser, error) {
 	return r, err
 }
 
-func (f Files) open(ctx context.Context, path string, offset int64) (r io.ReadCloser, info FileInfo, err error) {
-	err = f.pass(ctx, audit.Action{Op: "open", Path: path}, func(files provider.Files, receipt *receipt) error {
+func (f Files) open(ctx context.Context, path string, offset int64) (r io.ReadCloser, info FileInfo, _ error) {
+	err := f.pass(ctx, audit.Action{Op: "open", Path: path}, func(files provider.Files, receipt *gate.Receipt) error {
 		contents, stat, err := files.Open(ctx, path, offset)
-		r, info = guestReader{contents, receipt, path}, stat
+		r = guestReader{ReadCloser: contents, files: f, receipt: receipt, path: path}
+		info = stat
 		return err
 	}, path)
 	if err != nil {
@@ -111,23 +153,26 @@ func (f Files) open(ctx context.Context, path string, offset int64) (r io.ReadCl
 	return r, info, nil
 }
 
+// A guestReader counts what it reads, and records the outcome when it fails or is closed.
 type guestReader struct {
 	io.ReadCloser
-	receipt *receipt
+	files   Files
+	receipt *gate.Receipt
 	path    string
 }
 
 func (r guestReader) Read(p []byte) (int, error) {
-	defer r.receipt.box.use()()
+	defer r.files.host.use()()
 	n, err := r.ReadCloser.Read(p)
-	if r.receipt.sent.Add(int64(n)); err == nil || err == io.EOF { // only a bare EOF is the end of the file
+	r.receipt.Sent.Add(int64(n))
+	if err == nil || err == io.EOF { // only a bare EOF is the end of the file
 		return n, err
 	}
-	return n, r.receipt.ends(r.receipt.box.pathError("read", r.path, err))
+	return n, r.receipt.Finish(r.files.pathError("read", r.path, err))
 }
 
 func (r guestReader) Close() error {
-	defer r.receipt.done(audit.Outcome{}, nil)
+	defer r.receipt.Record(audit.Outcome{}, nil)
 	return r.ReadCloser.Close()
 }
 
@@ -139,12 +184,13 @@ func (f Files) ReadFile(ctx context.Context, path string) ([]byte, error) {
 	}
 	defer r.Close()
 	if info.Size <= MaxReadFile {
-		// The guest may have lied about the size.
-		if data, err := io.ReadAll(io.LimitReader(r, MaxReadFile+1)); len(data) <= MaxReadFile {
+		data, err := io.ReadAll(io.LimitReader(r, MaxReadFile+1)) // the guest may have lied about the size
+		if len(data) <= MaxReadFile {
 			return data, err
 		}
 	}
-	return nil, f.box.pathError("read", path, fmt.Errorf("%w: larger than %s; stream it with Open", ErrLimit, formatBytes(MaxReadFile)))
+	tooLarge := fmt.Errorf("%w: larger than %s; stream it with Open", ErrLimit, description.FormatBytes(MaxReadFile))
+	return nil, f.pathError("read", path, tooLarge)
 }
 
 // Write replaces a file with all of r, or leaves it as it was. It creates
@@ -154,9 +200,9 @@ func (f Files) Write(ctx context.Context, path string, r io.Reader, mode fs.File
 }
 
 func (f Files) write(ctx context.Context, action audit.Action, r io.Reader, mode fs.FileMode) error {
-	action.Mode = octal(mode)
-	return f.pass(ctx, action, func(files provider.Files, receipt *receipt) error {
-		return files.Write(ctx, action.Path, countingReader{r, &receipt.received}, mode)
+	action.Mode = gate.Octal(mode)
+	return f.pass(ctx, action, func(files provider.Files, receipt *gate.Receipt) error {
+		return files.Write(ctx, action.Path, hostcopy.Counting(r, &receipt.Received), mode)
 	}, action.Path)
 }
 
@@ -195,46 +241,40 @@ func (f Files) List(ctx context.Context, dir string) (list []FileInfo, err error
 
 // Mkdir creates a directory and its parents, if they are missing. A zero mode gives 0755.
 func (f Files) Mkdir(ctx context.Context, dir string, mode fs.FileMode) error {
-	if mode == 0 {
-		mode = 0o755
-	}
-	return f.pass(ctx, audit.Action{Op: "mkdir", Path: dir, Mode: octal(mode)}, func(files provider.Files, _ *receipt) error {
-		return files.Mkdir(ctx, dir, mode)
-	}, dir)
+	mode = cmp.Or(mode, 0o755)
+	action := audit.Action{Op: "mkdir", Path: dir, Mode: gate.Octal(mode)}
+	return f.change(ctx, action, func(files provider.Files) error { return files.Mkdir(ctx, dir, mode) }, dir)
 }
 
 // Rename moves a file or directory, replacing a file at the new path.
 func (f Files) Rename(ctx context.Context, from, to string) error {
-	return f.pass(ctx, audit.Action{Op: "rename", Path: to, Source: f.box.abs(from)}, func(files provider.Files, _ *receipt) error {
-		return files.Rename(ctx, from, to)
-	}, from, to)
+	action := audit.Action{Op: "rename", Path: to, Source: f.host.abs(from)}
+	return f.change(ctx, action, func(files provider.Files) error { return files.Rename(ctx, from, to) }, from, to)
 }
 
 // Remove deletes a file, a link or an empty directory.
 func (f Files) Remove(ctx context.Context, path string) error {
-	return f.pass(ctx, audit.Action{Op: "remove", Path: path}, func(files provider.Files, _ *receipt) error {
-		return files.Remove(ctx, path, false)
-	}, path)
+	action := audit.Action{Op: "remove", Path: path}
+	return f.change(ctx, action, func(files provider.Files) error { return files.Remove(ctx, path, false) }, path)
 }
 
 // RemoveAll deletes a tree. It is not an error if there is none.
 func (f Files) RemoveAll(ctx context.Context, path string) error {
-	return f.pass(ctx, audit.Action{Op: "remove", Path: path, Mode: "recursive"}, func(files provider.Files, _ *receipt) error {
-		return files.Remove(ctx, path, true)
-	}, path)
+	action := audit.Action{Op: "remove", Path: path, Mode: "recursive"}
+	return f.change(ctx, action, func(files provider.Files) error { return files.Remove(ctx, path, true) }, path)
 }
 
 // Chmod sets a file's permission, setuid, setgid and sticky bits.
 func (f Files) Chmod(ctx context.Context, path string, mode fs.FileMode) error {
-	return f.pass(ctx, audit.Action{Op: "chmod", Path: path, Mode: cmp.Or(octal(mode), "0000")}, func(files provider.Files, _ *receipt) error {
-		return files.Chmod(ctx, path, mode)
-	}, path)
+	action := audit.Action{Op: "chmod", Path: path, Mode: cmp.Or(gate.Octal(mode), "0000")}
+	return f.change(ctx, action, func(files provider.Files) error { return files.Chmod(ctx, path, mode) }, path)
 }
 
 // Chown gives a file, or a link itself, to other ids. It needs an engine that has users.
 func (f Files) Chown(ctx context.Context, path string, uid, gid int) error {
-	return f.pass(ctx, audit.Action{Op: "chown", Path: path, Mode: fmt.Sprint(uid, ":", gid)}, func(files provider.Files, _ *receipt) error {
-		if err := f.box.require(provider.Users); err != nil {
+	action := audit.Action{Op: "chown", Path: path, Mode: fmt.Sprint(uid, ":", gid)}
+	return f.change(ctx, action, func(files provider.Files) error {
+		if err := f.host.require(provider.Users); err != nil {
 			return err
 		}
 		return files.Chown(ctx, path, uid, gid)
@@ -243,13 +283,14 @@ func (f Files) Chown(ctx context.Context, path string, uid, gid int) error {
 
 // SetAttribute sets one of [FileInfo.Attributes], which a Write of the file then drops. Wasm has none.
 func (f Files) SetAttribute(ctx context.Context, path, name, value string) error {
-	return f.pass(ctx, audit.Action{Op: "set attribute", Path: path, Source: name}, func(files provider.Files, _ *receipt) error {
+	action := audit.Action{Op: "set attribute", Path: path, Source: name}
+	return f.change(ctx, action, func(files provider.Files) error {
 		setter, ok := files.(provider.AttributeSetter)
-		switch {
-		case !ok:
+		if !ok {
 			return errors.ErrUnsupported
-		case !strings.HasPrefix(name, "user."):
-			return invalid("attribute", fmt.Errorf(`%.64q must start with "user."`, name))
+		}
+		if !strings.HasPrefix(name, "user.") {
+			return errs.Invalidf("attribute", `%.64q must start with "user."`, name)
 		}
 		return setter.SetAttribute(ctx, path, name, value)
 	}, path, name)
@@ -257,16 +298,16 @@ func (f Files) SetAttribute(ctx context.Context, path, name, value string) error
 
 // Symlink makes path a symbolic link to target.
 func (f Files) Symlink(ctx context.Context, target, path string) error {
-	return f.pass(ctx, audit.Action{Op: "symlink", Path: path, Source: target}, func(files provider.Files, _ *receipt) error {
-		return files.Symlink(ctx, target, path)
-	}, path, target)
+	action := audit.Action{Op: "symlink", Path: path, Source: target}
+	symlink := func(files provider.Files) error { return files.Symlink(ctx, target, path) }
+	return f.change(ctx, action, symlink, path, target)
 }
 
 // Link makes path a hard link to target.
 func (f Files) Link(ctx context.Context, target, path string) error {
-	return f.pass(ctx, audit.Action{Op: "link", Path: path, Source: f.box.abs(target)}, func(files provider.Files, _ *receipt) error {
-		return files.Link(ctx, target, path)
-	}, path, target)
+	action := audit.Action{Op: "link", Path: path, Source: f.host.abs(target)}
+	link := func(files provider.Files) error { return files.Link(ctx, target, path) }
+	return f.change(ctx, action, link, path, target)
 }
 
 // Watch reports the changes in a directory, or in its whole tree, that follow
@@ -280,15 +321,58 @@ func (f Files) Watch(ctx context.Context, dir string, recursive bool) (Watcher, 
 	if err != nil {
 		return nil, err
 	}
-	return guestWatcher{watcher, f.box}, nil
+	return guestWatcher{watcher, f.host}, nil
 }
 
+// A guestWatcher gives the cause of the sandbox's end when that ends the watch.
 type guestWatcher struct {
 	Watcher
-	box *box
+	host fileHost
 }
 
 func (w guestWatcher) Next(ctx context.Context) (FileEvent, error) {
 	change, err := w.Watcher.Next(ctx)
-	return change, w.box.explain(err)
+	return change, w.host.explain(err)
+}
+
+// FS returns a read-only view of a guest directory, for [fs.WalkDir],
+// [net/http.FileServerFS] and the like. The context bounds every use of it. As
+// with [os.DirFS], links may lead elsewhere in the guest.
+func (f Files) FS(ctx context.Context, dir string) fs.FS {
+	return fsview.New(ctx, dir, fsview.Source{
+		Stat: f.Stat, Lstat: f.Lstat, List: f.List, ReadFile: f.ReadFile, Open: f.open,
+	})
+}
+
+// CopyIn copies a host file to guestPath, or merges a host directory's contents
+// into it. Links inside a directory are copied as links, never followed.
+func (f Files) CopyIn(ctx context.Context, hostPath, guestPath string) error {
+	source, err := f.host.copier().OpenSource(hostPath)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	action := audit.Action{Op: "copy in", Path: guestPath, Source: source.Path, Mode: gate.Octal(source.FileMode)}
+	return f.pass(ctx, action, func(files provider.Files, receipt *gate.Receipt) error {
+		return source.CopyTo(ctx, files, guestPath, &receipt.Received)
+	}, guestPath)
+}
+
+// CopyOut copies a guest file to hostPath, or merges a guest directory's
+// contents into it. Nothing is written outside hostPath, nothing is setuid, and
+// no more than [Config.MaxCopyOut] is taken. Links are copied as links and may
+// point anywhere: read the result through an [os.Root], and never name a
+// hostPath below one. A hostPath that is itself a link is refused.
+func (f Files) CopyOut(ctx context.Context, guestPath, hostPath string) error {
+	info, err := f.Stat(ctx, guestPath)
+	if err != nil {
+		return err
+	}
+	if hostPath, err = filepath.Abs(hostPath); err != nil {
+		return err
+	}
+	action := audit.Action{Op: "copy out", Path: guestPath, Target: hostPath}
+	return f.pass(ctx, action, func(files provider.Files, receipt *gate.Receipt) error {
+		return f.host.copier().CopyOut(ctx, files, guestPath, info.Mode, hostPath, &receipt.Sent)
+	}, guestPath)
 }

@@ -4,46 +4,61 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
+	"maps"
+	"path/filepath"
 	"slices"
 	"sync"
-	"sync/atomic"
+	"time"
 
-	"github.com/sandbox/sandbox/audit"
-	"github.com/sandbox/sandbox/internal/ledger"
+	"github.com/sandbox/sandbox/internal/capacity"
+	"github.com/sandbox/sandbox/internal/collect"
+	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/engine"
+	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/gate"
+	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/internal/persist"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/internal/store/state"
+	"github.com/sandbox/sandbox/internal/telemetry"
 )
+
+// DefaultNamespace is that of the manager which [Open] returns.
+const DefaultNamespace = "default"
 
 // A Manager creates sandboxes and owns them.
 type Manager struct {
-	*shared
-	space *namespace
+	*core
+	// space and logs are those of the manager's namespace.
+	space *persist.Namespace
+	logs  gate.Logs
 }
 
-// shared is what a manager has in all its namespaces.
-type shared struct {
+// A core is what a manager has in common in all its namespaces.
+type core struct {
 	cfg       Config
-	state     *state.Dir
-	logs      *audit.Store // nil if there are none
-	engines   []*engine
-	telemetry telemetry
+	stateDir  *state.Dir
+	engines   engine.Set
+	budget    *capacity.Budget
+	store     *persist.Store
+	allLogs   gate.Logs
+	collector *collect.Collector
+	telemetry *telemetry.Recorder
 	recovered []Recovery
 
-	ledger *ledger.Ledger
-	gauge  gauge
-
-	lifetime context.Context // ends at Close
+	// open is cancelled, by shutDown and under mu, when the manager is closed.
+	open     context.Context
 	shutDown context.CancelCauseFunc
-	calls    sync.WaitGroup
-	// changed wakes the reconcile loop, and reconciled is closed when that has ended.
-	changed, reconciled chan struct{}
-	isTidying           atomic.Bool
+	// calls counts the calls in progress and the background loops, which Shutdown waits for.
+	calls sync.WaitGroup
 
-	mu         sync.Mutex
-	sandboxes  map[*box]struct{}
-	pools      map[*Pool]struct{}
-	namespaces map[string]*namespace
-	copies     map[[2]string]*workingCopy
+	// mu guards the rest.
+	mu        sync.Mutex
+	managers  map[string]*Manager
+	sandboxes map[*sandbox]struct{}
+	pools     map[*Pool]struct{}
 }
 
 // Open returns a manager, which must be closed. It first clears up after owners that
@@ -53,65 +68,179 @@ func Open(ctx context.Context, cfg Config) (*Manager, error) {
 	if err != nil {
 		return nil, err
 	}
-	dir, err := state.Open(cfg.StateDir, cfg.CacheDir)
+	c, err := newCore(cfg)
 	if err != nil {
 		return nil, err
 	}
-	s := &shared{
-		cfg: cfg, state: dir, changed: make(chan struct{}, 1), reconciled: make(chan struct{}),
-		sandboxes: map[*box]struct{}{}, pools: map[*Pool]struct{}{}, namespaces: map[string]*namespace{}, copies: map[[2]string]*workingCopy{},
-	}
-	s.ledger = ledger.New(cfg.Budget.capacity(), s.checkRoom)
-	for _, p := range cfg.Providers {
-		s.engines = append(s.engines, &engine{Provider: p, turn: make(chan struct{}, 1)})
-	}
-	if err := s.openLogs(); err != nil {
-		return nil, err
-	}
-	m, err := s.in(DefaultNamespace)
+	m, err := c.in(DefaultNamespace)
 	if err != nil {
+		c.telemetry.Close()
 		return nil, err
 	}
-	if err := s.instrument(); err != nil {
-		return nil, invalid("config", err)
-	}
-	if err := draft.Sweep(dir.Cache); err != nil {
+	if err := draft.Sweep(c.stateDir.Cache); err != nil {
 		cfg.Logger.WarnContext(ctx, "cannot remove unfinished work from the cache", "error", err)
 	}
-	if err := s.adoptBareRemains(); err != nil {
-		cfg.Logger.WarnContext(ctx, "cannot take over unsaved files", "error", err)
+	for _, recovery := range c.store.RecoverAtOpen(ctx) {
+		c.recovered = append(c.recovered, recoveryOf(recovery))
 	}
-	s.lifetime, s.shutDown = context.WithCancelCause(context.Background())
-	s.awaitLeaving(ctx)
-	if s.recovered = s.recoverAbandoned(ctx); ctx.Err() != nil {
-		s.shutDown(errManagerClosed)
-		return nil, errors.Join(ctx.Err(), s.telemetry.gauges.Unregister())
+	if err := ctx.Err(); err != nil {
+		c.telemetry.Close()
+		return nil, err
 	}
-	go s.reconcile()
+	c.calls.Go(func() { c.collector.Run(c.open) })
+	c.calls.Go(func() { c.budget.Watch(c.open) })
 	return m, nil
 }
 
-// enter registers a call, which Close will cancel and wait for.
-func (s *shared) enter(ctx context.Context) (_ context.Context, leave func(), _ error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.lifetime.Err() != nil {
-		return nil, nil, errManagerClosed
+// newCore makes a manager's parts and connects them. It starts nothing.
+func newCore(cfg Config) (_ *core, err error) {
+	c := &core{
+		cfg:       cfg,
+		managers:  map[string]*Manager{},
+		sandboxes: map[*sandbox]struct{}{},
+		pools:     map[*Pool]struct{}{},
 	}
-	s.calls.Add(1)
+	c.open, c.shutDown = context.WithCancelCause(context.Background())
+	if c.stateDir, err = state.Open(cfg.StateDir, cfg.CacheDir); err != nil {
+		return nil, err
+	}
+	if !cfg.NoAudit {
+		if c.allLogs, err = gate.OpenLogs(c.logsDir(), cfg.Audit); err != nil {
+			return nil, err
+		}
+	}
+	c.engines = engine.NewSet(cfg.Providers, c.stateDir)
+	c.budget = capacity.New(capacity.Options{
+		Sandboxes: cfg.Budget.Sandboxes, CPUs: cfg.Budget.CPUs, Overcommit: cfg.Budget.Overcommit,
+		Memory:     max(0, cfg.Budget.Memory), // Unlimited is negative
+		Refusal:    newBudgetError,
+		OnShortage: func() { c.store.DropWarmMemory() },
+	})
+	if c.telemetry, err = telemetry.New(cfg.TracerProvider, cfg.MeterProvider, c.sample); err != nil {
+		return nil, errs.Invalid("config", err)
+	}
+	retention := persist.Retention{
+		Snapshots: cfg.Snapshots.Retention, Logs: cfg.Audit.Retention,
+		MaxLogs: cfg.Audit.MaxTotal, MaxRemains: cfg.MaxUnsaved,
+	}
+	c.store = persist.New(persist.Options{
+		State: c.stateDir, Engines: c.engines, Budget: c.budget, Telemetry: c.telemetry, Logger: cfg.Logger,
+		Retention: retention, Snapshots: cfg.Snapshots, MaxCopyOut: cfg.MaxCopyOut,
+		RemoteStore: cfg.RemoteStore, ShareNames: cfg.ShareNames, LeaseTime: cfg.LeaseTime,
+		MemoryDir: cfg.MemoryDir, KeepWarm: cfg.KeepWarm,
+		SaveTimeout: cfg.SaveTimeout, SaveInterval: cfg.VolumeInterval, NameWait: cfg.KillGrace,
+		OnChange:    func(n *persist.Namespace) { c.collector.NoteChange(n) },
+		OnNameLost:  c.endHolderOf,
+		OnDeadOwner: c.closeDeadOwnersLog,
+		OnRecovered: func(r persist.Recovery) { c.emit(EventRecovered, r.Listing, r.Err) },
+	})
+	c.collector = collect.New(collect.Options{
+		State: c.stateDir, Store: c.store, Logs: c.allLogs, Telemetry: c.telemetry, Logger: cfg.Logger,
+		Interval: cfg.CollectInterval, SnapshotAge: retention.SnapshotAge(), MaxCache: cfg.MaxCache,
+		ShareNames: cfg.ShareNames, SaveTimeout: cfg.SaveTimeout,
+	})
+	return c, nil
+}
+
+func (c *core) logsDir() string { return filepath.Join(c.stateDir.Path, "audit") }
+
+// endHolderOf ends the sandbox whose shared name this machine has lost.
+// Its files are saved once the bucket answers, unless another machine has taken the name.
+func (c *core) endHolderOf(lost *catalog.Claim, cause error) {
+	for _, s := range c.running() {
+		if s.persist.Holds(lost) {
+			s.life.Fail(fmt.Errorf("%s %q: %w", lost.Kind, lost.Name, cause))
+		}
+	}
+}
+
+func (c *core) closeDeadOwnersLog(ctx context.Context, dead description.Listing) {
+	if err := c.allLogs.In(dead.Namespace).Recover(ctx, dead.Log); err != nil && ctx.Err() == nil {
+		c.cfg.Logger.WarnContext(ctx, "cannot close a dead owner's log", "log", dead.Log, "error", err)
+	}
+}
+
+// In returns the manager as one tenant sees it. Names, snapshots, volumes and logs
+// are apart in each namespace; all else, Close included, is shared.
+func (m *Manager) In(name string) (*Manager, error) { return m.in(name) }
+
+func (c *core) in(name string) (*Manager, error) {
+	space, err := c.store.Namespace(name)
+	if err != nil {
+		return nil, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.managers[name] == nil {
+		c.managers[name] = &Manager{core: c, space: space, logs: c.allLogs.In(name)}
+	}
+	return c.managers[name], nil
+}
+
+// enter registers a call, which Shutdown cancels and waits for. It fails if the manager is closed.
+func (c *core) enter(ctx context.Context) (_ context.Context, leave func(), _ error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.open.Err() != nil {
+		return nil, nil, errs.ErrManagerClosed
+	}
+	c.calls.Add(1)
 	ctx, cancel := context.WithCancelCause(ctx)
-	stop := context.AfterFunc(s.lifetime, func() { cancel(errManagerClosed) })
+	stop := context.AfterFunc(c.open, func() { cancel(errs.ErrManagerClosed) })
 	return ctx, func() {
 		stop()
 		cancel(nil)
-		s.calls.Done()
+		c.calls.Done()
 	}, nil
 }
 
-func (s *shared) forget(b *box) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.sandboxes, b)
+// whileOpen runs work as a call that enter has registered.
+func (c *core) whileOpen(ctx context.Context, work func(context.Context) error) error {
+	ctx, leave, err := c.enter(ctx)
+	if err != nil {
+		return err
+	}
+	defer leave()
+	return work(ctx)
+}
+
+// running returns the sandboxes whose engines have started and that have not been released.
+func (c *core) running() []*sandbox {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Keys(c.sandboxes))
+}
+
+// sample is the manager's [telemetry.Sampler].
+func (c *core) sample() (samples []telemetry.Sample, promised int64) {
+	for _, s := range c.running() {
+		l := s.listing()
+		samples = append(samples, telemetry.Sample{Provider: l.Provider, State: l.State, Memory: s.memoryInUse()})
+	}
+	return samples, c.budget.PromisedMemory()
+}
+
+// emit reports an event in all three ways: as a metric, to the logger and to [Config.OnEvent].
+func (c *core) emit(kind EventKind, l description.Listing, err error) {
+	c.telemetry.CountEvent(string(kind), l.Provider, err != nil)
+
+	level := slog.LevelInfo
+	attrs := []slog.Attr{slog.String("provider", l.Provider), slog.String("namespace", l.Namespace)}
+	if l.ID != "" {
+		attrs = append(attrs, slog.String("id", l.ID))
+	}
+	if l.Name != "" {
+		attrs = append(attrs, slog.String("name", l.Name))
+	}
+	if err != nil {
+		level = slog.LevelWarn
+		attrs = append(attrs, slog.Any("error", err))
+	}
+	c.cfg.Logger.LogAttrs(context.Background(), level, "sandbox "+string(kind), attrs...)
+
+	if c.cfg.OnEvent != nil {
+		c.cfg.OnEvent(Event{Kind: kind, Time: time.Now(), Sandbox: listingOf(l), Err: err})
+	}
 }
 
 // Close is Shutdown under [Config.SaveTimeout] alone.
@@ -123,67 +252,64 @@ func (m *Manager) Close() error { return m.Shutdown(context.Background()) }
 // exits: the engines leave them behind, and the next [Open] saves them.
 func (m *Manager) Shutdown(ctx context.Context) error {
 	m.mu.Lock()
-	m.shutDown(errManagerClosed)
+	m.shutDown(errs.ErrManagerClosed)
 	m.mu.Unlock()
-	open := m.boxes()
+
+	running := m.running()
 	closed := make(chan error, 1)
 	go func() { closed <- m.closeAll(ctx) }()
 	select {
 	case err := <-closed:
 		return err
 	case <-ctx.Done():
-		return m.stopWaiting(ctx, open)
+		return m.abandonAll(ctx, running)
 	}
 }
 
-// stopWaiting ends the sandboxes without a save, and leaves their release to go on by itself.
-// open lists those that there were when the shutdown began.
-func (m *Manager) stopWaiting(ctx context.Context, open []*box) error {
-	for _, b := range m.boxes() {
-		if !slices.Contains(open, b) {
-			open = append(open, b)
-		}
-	}
-	var errs []error
-	isUnfinished := false
-	for _, b := range open {
-		select {
-		case <-b.released:
-			errs = append(errs, b.releaseErr)
-			continue
-		default:
-		}
-		isUnfinished = true
-		b.forgoSpare(errSandboxClosed)
-		if b.hasLastingState() {
-			_ = leavingNote.Write(b.lease, true) // without it, a later Open or the names' next use saves the files
-			errs = append(errs, fmt.Errorf("sandbox %s: %w", b.lease.ID, errNotSavedInTime))
-		}
-		b.hurry()
-		b.end(errSandboxClosed)
-	}
-	if isUnfinished {
-		errs = append(errs, context.Cause(ctx))
-	}
-	return errors.Join(errs...)
-}
+func (c *core) closeAll(ctx context.Context) error {
+	c.calls.Wait()
+	c.telemetry.Close()
 
-func (m *Manager) closeAll(ctx context.Context) error {
-	m.calls.Wait()
-	<-m.reconciled
-	_ = m.telemetry.gauges.Unregister() // it may have been already
-
-	for _, p := range m.openPools() {
+	c.mu.Lock()
+	pools := slices.Collect(maps.Keys(c.pools))
+	c.mu.Unlock()
+	for _, p := range pools {
 		p.Close()
 	}
-	open := m.boxes()
-	errs := make([]error, len(open))
+
+	running := c.running()
+	failures := make([]error, len(running))
 	var closing sync.WaitGroup
-	for i, b := range open {
-		closing.Go(func() { errs[i] = b.finish(ctx, errSandboxClosed) })
+	for i, s := range running {
+		closing.Go(func() { failures[i] = s.saveAndRelease(ctx, errSandboxClosed) })
 	}
 	closing.Wait()
-	m.dropWarmCopies()
-	m.collectAtClose(ctx)
-	return errors.Join(errs...)
+
+	c.store.DropWarmMemory()
+	c.collector.AtClose(ctx)
+	return errors.Join(failures...)
+}
+
+// abandonAll ends the sandboxes without a save, and leaves their release to go on by itself.
+// running lists those that there were when the shutdown began, whose failures count too.
+func (c *core) abandonAll(ctx context.Context, running []*sandbox) error {
+	for _, s := range c.running() {
+		if !slices.Contains(running, s) {
+			running = append(running, s)
+		}
+	}
+	var failures []error
+	isUnfinished := false
+	for _, s := range running {
+		if s.life.State() == lifecycle.Released {
+			failures = append(failures, s.life.Wait())
+			continue
+		}
+		isUnfinished = true
+		failures = append(failures, s.abandon())
+	}
+	if isUnfinished {
+		failures = append(failures, context.Cause(ctx))
+	}
+	return errors.Join(failures...)
 }

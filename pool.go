@@ -1,16 +1,24 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
+	"maps"
 	"slices"
-	"sync"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/ledger"
-	"github.com/sandbox/sandbox/internal/sys/wake"
+	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/capacity"
+	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/gate"
+	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/internal/persist"
+	"github.com/sandbox/sandbox/internal/pool"
+	"github.com/sandbox/sandbox/internal/telemetry"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // PoolConfig describes a pool.
@@ -44,102 +52,64 @@ type PoolStats struct {
 	Err error
 }
 
-const (
-	// refillDelay lets a claim's first commands have the processors, if members are left.
-	refillDelay = 25 * time.Millisecond
-	// shrinkInterval without a miss lowers the target by one.
-	shrinkInterval = 30 * time.Second
-	// checkInterval is how often an idle member must answer.
-	checkInterval = 30 * time.Second
-	firstRetry    = 100 * time.Millisecond
-	longestRetry  = 30 * time.Second
-)
-
-var (
-	errPoolClosed = fmt.Errorf("the pool is %w", ErrClosed)
-	errRetired    = fmt.Errorf("the sandbox is %w: its pool retired it", ErrClosed)
-)
+// A Claim is what makes a pool's member one owner's. Its fields are as in a [Spec],
+// and are held to [Config.Ceiling] likewise.
+type Claim struct {
+	// Namespace has the name, volumes and snapshots. The default is the pool's own.
+	Namespace string
+	// Name needs the pool's spec to have a Persistence.
+	Name string
+	// Mounts, Env and Labels are added to the pool's. Commands that the warm-up left
+	// running do not see Env, or the placeholders.
+	Mounts []Mount
+	Env    map[string]string
+	Labels map[string]string
+	// Egress is all that the sandbox may reach. It is quicker to apply if the pool's
+	// spec has a policy, or requires [provider.Egress].
+	Egress egress.Policy
+	// Lifetime and IdleTimeout, if set, replace the pool's.
+	Lifetime, IdleTimeout time.Duration
+}
 
 // A Pool keeps sandboxes ready that have no owner yet. It is safe for concurrent use.
 type Pool struct {
 	manager *Manager
-	work    sync.WaitGroup
-
-	mu       sync.Mutex
-	changed  wake.Cond
-	template *template // nil once the pool is closed
-	idle     []*member // oldest first
-	stats    PoolStats
-	// The next refill is not before refillAt, and the target sinks at shrinkAt.
-	refillAt, shrinkAt time.Time
-	// backoff grows with each failure and death, until a claim succeeds.
-	backoff time.Duration
-}
-
-type member struct {
-	*box
-	retire context.CancelFunc
-	// taken is closed by the claim that takes it.
-	taken chan struct{}
+	members *pool.Pool
 }
 
 // NewPool checks the spec, and returns while the pool fills. See [Pool.Ready].
 func (m *Manager) NewPool(ctx context.Context, cfg PoolConfig) (*Pool, error) {
-	p := &Pool{manager: m}
-	if err := p.adopt(ctx, cfg, true); err != nil {
+	ctx, leave, err := m.enter(ctx)
+	if err != nil {
 		return nil, err
 	}
+	defer leave()
+	admitted, err := m.admitPool(ctx, cfg)
+	if err != nil {
+		return nil, err
+	}
+	p := &Pool{manager: m, members: pool.New(admitted)}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.pools[p] = struct{}{}
 	return p, nil
 }
 
 // Update replaces the configuration and retires every member, so a claim that
 // follows gets the new spec. Claimed sandboxes go on. After an error nothing has changed.
-func (p *Pool) Update(ctx context.Context, cfg PoolConfig) error { return p.adopt(ctx, cfg, false) }
-
-func (p *Pool) adopt(ctx context.Context, cfg PoolConfig, isNew bool) error {
-	m := p.manager
-	ctx, leave, err := m.enter(ctx)
-	if err != nil {
-		return err
-	}
-	defer leave()
-	t, err := m.newTemplate(ctx, cfg)
-	if err != nil {
-		return err
-	}
-	defer m.wake()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if !isNew && p.template == nil {
-		t.retire()
-		return errPoolClosed
-	}
-	p.replace(t)
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.pools[p] = struct{}{}
-	return nil
-}
-
-// replace is called with the lock.
-func (p *Pool) replace(next *template) {
-	if old := p.template; old != nil {
-		old.retire()
-		p.work.Go(old.clearUp)
-	}
-	p.template, p.idle, p.backoff, p.refillAt = next, nil, 0, time.Time{}
-	if p.stats.Starting, p.stats.Target, p.stats.Err = 0, 0, nil; next != nil {
-		p.stats.Target = next.Min
-	}
-	p.changed.Broadcast()
+func (p *Pool) Update(ctx context.Context, cfg PoolConfig) error {
+	return p.manager.whileOpen(ctx, func(ctx context.Context) error {
+		admitted, err := p.manager.admitPool(ctx, cfg)
+		if err != nil {
+			return err
+		}
+		return p.members.Update(admitted)
+	})
 }
 
 // Close ends the members that nobody has claimed, and waits. It may be called more than once.
 func (p *Pool) Close() error {
-	p.mu.Lock()
-	p.replace(nil)
-	p.mu.Unlock()
-	p.work.Wait()
+	p.members.Close()
 	p.manager.mu.Lock()
 	defer p.manager.mu.Unlock()
 	delete(p.manager.pools, p)
@@ -147,140 +117,255 @@ func (p *Pool) Close() error {
 }
 
 // Stats describes the pool.
-func (p *Pool) Stats() PoolStats {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	stats := p.stats
-	stats.Idle = len(p.idle)
-	return stats
-}
+func (p *Pool) Stats() PoolStats { return PoolStats(p.members.Stats()) }
 
 // Ready waits until Min members are idle. It fails if a refill does meanwhile.
-func (p *Pool) Ready(ctx context.Context) error {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	for earlier := p.stats.Err; p.template != nil; {
-		if len(p.idle) >= p.template.Min {
-			return nil
-		}
-		if p.stats.Err != nil && p.stats.Err != earlier { //nolint:errorlint // the very same failure
-			return p.stats.Err
-		}
-		if err := p.changed.Wait(ctx, &p.mu); err != nil {
-			return errors.Join(err, p.stats.Err)
-		}
-	}
-	return errPoolClosed
-}
+func (p *Pool) Ready(ctx context.Context) error { return p.members.Ready(ctx) }
 
-func (p *Pool) reconcile(now time.Time) (next time.Time) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	t, stats := p.template, &p.stats
-	if t == nil {
-		return next
+// Claim returns a live sandbox that nobody has had, and starts one if the pool is
+// empty. It never comes back: close it as any other. The context bounds the claim only.
+func (p *Pool) Claim(ctx context.Context, c Claim) (_ Sandbox, err error) {
+	ctx, end := p.manager.telemetry.Begin(ctx, "claim")
+	defer end(&err)
+	ctx, leave, err := p.manager.enter(ctx)
+	if err != nil {
+		return nil, err
 	}
-	if stats.Target > t.Min {
-		if !now.Before(p.shrinkAt) {
-			stats.Target, p.shrinkAt = stats.Target-1, now.Add(shrinkInterval)
-		}
-		next = p.shrinkAt
+	defer leave()
+	owner, err := p.manager.In(cmp.Or(c.Namespace, p.manager.space.Name))
+	if err != nil {
+		return nil, err
 	}
-	for ; len(p.idle) > stats.Target; p.idle = p.idle[1:] {
-		p.idle[0].retire()
-	}
-	for len(p.idle)+stats.Starting < stats.Target && stats.Starting < t.atOnce(runtime.GOMAXPROCS(0)) {
-		if now.Before(p.refillAt) {
-			return earliest(next, p.refillAt)
-		}
-		stats.Starting++
-		t.members.Add(1)
-		p.work.Go(func() {
-			defer t.members.Done()
-			p.keepMember(t)
-		})
-	}
-	return next
-}
-
-// keepMember starts one, and ends it unless it is claimed.
-func (p *Pool) keepMember(t *template) {
-	ctx, retire := context.WithCancel(t.lifetime)
-	defer retire()
-	b, isClone, err := t.produce(ctx, inheritance{manner: ledger.Spare, giveWay: retire})
-	m := &member{b, retire, make(chan struct{})}
-	gaveWay := ctx.Err() != nil || errors.Is(err, ledger.ErrYielded)
-	p.whileCurrent(t, func() {
-		switch p.stats.Starting--; {
-		case err == nil:
-			p.idle, p.stats.Err = append(p.idle, m), nil
-		case gaveWay:
-			p.refillAt = time.Now().Add(firstRetry)
-		default:
-			p.stats.Err = fmt.Errorf("refill the pool: %w", err)
-			p.backOff(errors.Is(err, ErrOverBudget))
-		}
-		if isClone {
-			p.stats.Clones++
-		}
+	var req request
+	taken, err := p.members.Claim(ctx, func(l pool.Launcher) (err error) {
+		req, err = l.(*launcher).admitClaim(c)
+		return err
 	})
 	if err != nil {
-		if !gaveWay && !errors.Is(err, ErrOverBudget) && !errors.Is(err, errManagerClosed) {
-			p.manager.emit(Event{Kind: EventRefillFailed, Sandbox: t.listing(), Err: err})
-		}
-		return
+		return nil, err
 	}
 
-	m.await(ctx)
-	p.whileCurrent(t, func() {
-		if i := slices.Index(p.idle, m); i >= 0 {
-			p.idle = slices.Delete(p.idle, i, i+1)
-			p.backOff(ctx.Err() != nil)
-		}
+	s := taken.(*member).sandbox
+	telemetry.Identify(ctx, s.description.Get().ID, req.Provider)
+	err = s.life.Exclusive(ctx, lifecycle.Work, func(ctx context.Context) error { return s.claim(ctx, owner, req, c) })
+	if err != nil {
+		return nil, errors.Join(cmp.Or(context.Cause(ctx), err), s.discard(errSandboxClosed))
+	}
+	s.emit(EventClaimed, nil)
+	return s, nil
+}
+
+// claim gives a pool's member its owner. req is the pool's spec with c applied.
+func (s *sandbox) claim(ctx context.Context, owner *Manager, req request, c Claim) error {
+	if err := s.persist.TakeClaim(ctx, owner.space, req.Persistence, req.Name); err != nil {
+		return err
+	}
+	s.owner.Store(owner)
+	s.description.Update(func(d *description.Sandbox) {
+		d.Settings.Require = req.Require
+		d.Settings.Env = req.Env
+		d.Settings.Labels = req.Labels
+		d.Settings.Lifetime = req.Lifetime
+		d.Settings.IdleTimeout = req.IdleTimeout
+		d.Egress = req.Egress
+		d.ClaimEnv = maps.Clone(c.Env)
 	})
-	select {
-	case <-m.taken: // a claim was first
-	default:
-		_ = b.discard(errRetired) // an event reports it
+	s.life.Claim()
+	if err := s.gate.NoteClaim(owner.logs); err != nil {
+		return err
 	}
-}
 
-// await returns once the member has been claimed, or is of no more use.
-func (m *member) await(ctx context.Context) {
-	for {
-		select {
-		case <-time.After(checkInterval):
-			if m.answers(ctx) {
-				continue
-			}
-		case <-m.taken:
-		case <-ctx.Done():
-		case <-m.lifetime.Done():
+	mounts := describeMounts(c.Mounts)
+	description.SortMounts(mounts)
+	if err := s.gate.PassMounts(ctx, nil, mounts); err != nil {
+		return err
+	}
+	if req.usesEgress || s.description.Get().HasGateway {
+		if err := s.gate.SetPolicy(ctx, s.instance, req.Egress); err != nil {
+			return err
 		}
-		return
 	}
-}
-
-// whileCurrent takes the lock in any case, so that a claim in progress has finished.
-func (p *Pool) whileCurrent(t *template, change func()) {
-	defer p.manager.wake()
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.template == t {
-		change()
-		p.changed.Broadcast()
-	}
-}
-
-// backOff keeps a spec that cannot start, or stay alive, from being tried without pause.
-func (p *Pool) backOff(isForRoom bool) {
-	pause := firstRetry
-	if !isForRoom {
-		if time.Since(p.refillAt) > 2*longestRetry {
-			p.backoff = 0
+	for _, m := range mounts {
+		if err := s.persist.Mount(ctx, m); err != nil {
+			return err
 		}
-		p.backoff = min(max(2*p.backoff, firstRetry), longestRetry)
-		pause = p.backoff
 	}
-	p.refillAt = time.Now().Add(pause)
+	if len(mounts) > 0 {
+		if err := s.persist.EnsureWorkingDir(ctx); err != nil {
+			return err
+		}
+	}
+	if err := s.persist.SaveFirst(ctx); err != nil {
+		return err
+	}
+	return s.handOver()
+}
+
+// admitPool checks a pool's configuration, and picks the provider of all its members.
+func (m *Manager) admitPool(ctx context.Context, cfg PoolConfig) (pool.Config, error) {
+	cfg.Max = cmp.Or(cfg.Max, cfg.Min)
+	if cfg.Min < 0 || cfg.Max < max(cfg.Min, 1) {
+		const format = "a Min of %d and a Max of %d leave no room for a member"
+		return pool.Config{}, errs.Invalidf("pool", format, cfg.Min, cfg.Max)
+	}
+	if cfg.Spec.Name != "" || len(description.VolumesOf(describeMounts(cfg.Spec.Mounts))) > 0 {
+		return pool.Config{}, errs.Invalidf("pool", "a name or a volume has one owner; give it to the claim")
+	}
+	p, err := m.place(ctx, cfg.Spec)
+	if err != nil {
+		return pool.Config{}, suggestFilesOnly(err)
+	}
+	l := &launcher{manager: m, spec: p.Spec, actual: p.actual, usesEgress: p.usesEgress, warmUp: cfg.WarmUp}
+	l.spec.Provider = p.actual.Provider
+	l.spec.Egress = cfg.Spec.Egress // the ceiling adds its rules at each start
+	return pool.Config{
+		Min: cfg.Min, Max: cfg.Max, Launcher: l, Budget: m.budget, Logger: m.cfg.Logger,
+		MayClone:  !cfg.NoClones && p.actual.Capabilities.Persistence == Memory,
+		HasWarmUp: cfg.WarmUp != nil,
+	}, nil
+}
+
+// A launcher is the [pool.Launcher] of one PoolConfig.
+type launcher struct {
+	manager *Manager
+	// spec has been admitted, and names its provider.
+	spec       Spec
+	actual     description.Actual
+	usesEgress bool
+	warmUp     func(context.Context, Sandbox) error
+}
+
+// admitClaim returns the pool's spec with a claim applied, if the ceiling and the engine allow that.
+func (l *launcher) admitClaim(c Claim) (request, error) {
+	spec := l.spec
+	spec.Name = c.Name
+	spec.Egress = c.Egress
+	spec.Mounts = slices.Concat(spec.Mounts, c.Mounts)
+	spec.Env = description.Merged(spec.Env, c.Env)
+	spec.Labels = description.Merged(spec.Labels, c.Labels)
+	spec.Lifetime = cmp.Or(c.Lifetime, spec.Lifetime)
+	spec.IdleTimeout = cmp.Or(c.IdleTimeout, spec.IdleTimeout)
+	req, err := l.manager.admit(spec)
+	if err != nil {
+		return req, err
+	}
+	if err := l.actual.RequirePersistence(req.persistenceNeeded()); err != nil {
+		return req, err
+	}
+	if req.usesEgress {
+		return req, l.actual.Require(provider.Egress)
+	}
+	return req, nil
+}
+
+func (l *launcher) Start(ctx context.Context, opts pool.StartOptions) (pool.Member, error) {
+	return l.start(ctx, l.spec, opts, startOptions{log: gate.Start{Step: gate.Create}})
+}
+
+// start starts a member, which is ephemeral and has no timeouts until it is claimed.
+func (l *launcher) start(
+	ctx context.Context, spec Spec, asked pool.StartOptions, opts startOptions,
+) (pool.Member, error) {
+	opts.isPooled = true
+	opts.keepsRoot = spec.Persistence >= Filesystem
+	opts.previous.From = l.spec.From
+	opts.priority = l.manager.callersPriority()
+	if asked.IsSpare {
+		opts.priority, opts.evict = capacity.Spare, asked.Evict
+	}
+	spec.Persistence = Ephemeral
+	spec.Lifetime, spec.IdleTimeout = 0, 0
+	spec.Pull = spec.Pull && asked.IsFirst
+	s, err := l.manager.start(ctx, spec, opts)
+	if err != nil {
+		return nil, err
+	}
+	return &member{sandbox: s, launcher: l}, nil
+}
+
+func (l *launcher) ReportFailure(err error) {
+	l.manager.emit(EventRefillFailed, description.Listing{
+		Namespace: l.manager.space.Name, State: description.Pooled,
+		Provider: l.spec.Provider, Image: l.spec.Image, Labels: l.spec.Labels,
+	}, err)
+}
+
+// A seed is a [pool.Seed].
+type seed struct {
+	scratch
+	launcher *launcher
+}
+
+func (s seed) Clone(ctx context.Context, opts pool.StartOptions) (pool.Member, error) {
+	spec := s.launcher.spec
+	spec.From = s.ID
+	spec.FilesOnly = false
+	spec.Mounts = nil             // the snapshot has them
+	spec.Egress = egress.Policy{} // which was for the warm-up
+	if s.launcher.usesEgress {
+		spec.Require = append(slices.Clip(spec.Require), provider.Egress)
+	}
+	return s.launcher.start(ctx, spec, opts, startOptions{
+		log: gate.Start{Step: gate.Clone, Parent: s.head}, source: persist.PoolSeed,
+	})
+}
+
+// A member is a sandbox as a [pool.Member].
+type member struct {
+	*sandbox
+	launcher *launcher
+}
+
+func (m *member) BootTime() time.Duration   { return m.bootTime }
+func (m *member) Memory() int64             { return m.memoryInUse() }
+func (m *member) KeepShare() bool           { return m.share.Keep() }
+func (m *member) Ended() <-chan struct{}    { return m.life.Context().Done() }
+func (m *member) End(cause error)           { m.life.End(cause) }
+func (m *member) Discard(cause error) error { return m.discard(cause) }
+
+func (m *member) WarmUp(ctx context.Context) error {
+	if m.launcher.warmUp == nil {
+		return nil
+	}
+	if err := m.launcher.warmUp(ctx, m.sandbox); err != nil {
+		return fmt.Errorf("warm up: %w", err)
+	}
+	if m.gate.MayHoldCommandSecret() {
+		return fmt.Errorf("%w: a command in the member was given one, which every claim would get", ErrSecret)
+	}
+	if m.persist.HasNames() {
+		return errs.Invalidf("warm-up", "a volume has one owner; give it to the claim")
+	}
+	return nil
+}
+
+func (m *member) TakeSeed(ctx context.Context) (pool.Seed, error) {
+	opts := persist.SnapshotOptions{Memory: true, Labels: map[string]string{"use": "pool"}}
+	taken, err := m.takeScratch(ctx, "pool", opts)
+	if err != nil {
+		return nil, err
+	}
+	return seed{taken, m.launcher}, nil
+}
+
+func (m *member) Disconnect(ctx context.Context) error {
+	if m.description.Get().HasGateway {
+		return m.gate.SetPolicy(ctx, m.instance, egress.Policy{})
+	}
+	return m.life.Err()
+}
+
+// IsAlive is needed because news of a guest's death takes a moment to arrive.
+func (m *member) IsAlive(ctx context.Context) bool {
+	if watchdog, ok := m.instance.(provider.Watchdog); ok && !watchdog.IsDoomed() {
+		return m.life.Err() == nil
+	}
+	return m.Answers(ctx)
+}
+
+func (m *member) Answers(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, m.core.cfg.KillGrace)
+	defer cancel()
+	_, err := m.instance.Processes().List(ctx)
+	return err == nil && m.life.Err() == nil
 }

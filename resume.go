@@ -3,127 +3,28 @@ package sandbox
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"path"
+	"runtime"
 	"slices"
 	"strings"
-	"time"
 
-	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/store/catalog"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/internal/capacity"
+	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/gate"
+	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/internal/persist"
 	"github.com/sandbox/sandbox/internal/store/objects"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// settings are what a name keeps of its spec. They are in its head, and in no snapshot.
-type settings struct {
-	Isolation          Isolation         `json:"isolation"`
-	Persistence        Persistence       `json:"persistence"`
-	Provider           string            `json:"provider,omitzero"`
-	Require            []Feature         `json:"require,omitempty"`
-	Image              string            `json:"image"`
-	User               string            `json:"user,omitzero"`
-	Dir                string            `json:"dir,omitzero"`
-	Limits             Limits            `json:"limits"`
-	GPUs               int               `json:"gpus,omitzero"`
-	Lifetime           time.Duration     `json:"lifetime,omitzero"`
-	IdleTimeout        time.Duration     `json:"idleTimeout,omitzero"`
-	Labels             map[string]string `json:"labels,omitempty"`
-	Binds              []Bind            `json:"binds,omitempty"`
-	Mounts             []Mount           `json:"mounts,omitempty"`
-	AllowNewPrivileges bool              `json:"allowNewPrivileges,omitzero"`
-	// Env's values need not be text.
-	Env     map[string][]byte `json:"env,omitempty"`
-	Gateway []byte            `json:"gateway,omitempty"`
-	Log     string            `json:"log,omitzero"`
-	// From is the snapshot that the sandbox was created from.
-	From snapshot.ID `json:"from,omitzero"`
-}
-
-func (b *box) settings() (s settings, err error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	spec := b.spec
-	s = settings{
-		Isolation: spec.Isolation, Persistence: spec.Persistence, Provider: spec.Provider, Require: spec.Require,
-		Image: spec.Image, User: spec.User, Dir: spec.Dir, Limits: spec.Limits, GPUs: spec.GPUs, Lifetime: spec.Lifetime,
-		IdleTimeout: spec.IdleTimeout, Labels: spec.Labels, Binds: spec.Binds, AllowNewPrivileges: spec.AllowNewPrivileges, Env: map[string][]byte{},
-		Log: b.info.Log, From: b.createdFrom,
-	}
-	for name, value := range spec.Env {
-		s.Env[name] = []byte(value)
-	}
-	for _, m := range b.mounts {
-		s.Mounts = append(s.Mounts, m.Mount)
-	}
-	if b.identity != nil {
-		s.Gateway, err = b.identity.MarshalBinary()
-	}
-	return s, err
-}
-
-// identity is nil if the sandbox had no gateway.
-func (s settings) identity() (*egress.Identity, error) {
-	if s.Gateway == nil {
-		return nil, nil
-	}
-	identity := new(egress.Identity)
-	return identity, identity.UnmarshalBinary(s.Gateway)
-}
-
-func (s settings) env() map[string]string {
-	env := map[string]string{}
-	for name, value := range s.Env {
-		env[name] = string(value)
-	}
-	return env
-}
-
-// with returns the settings as a spec, under the fields of changes that are set.
-func (s settings) with(changes Spec) (Spec, error) {
-	spec := changes.clone()
-	spec.Persistence, spec.Image = cmp.Or(spec.Persistence, s.Persistence), cmp.Or(spec.Image, s.Image)
-	spec.Isolation = orInherited(spec.Isolation, s.Isolation, spec.Reset, ResetEngine)
-	spec.Provider = orInherited(spec.Provider, s.Provider, spec.Reset, ResetEngine)
-	spec.User = orInherited(spec.User, s.User, spec.Reset, ResetUser)
-	spec.Dir = orInherited(spec.Dir, s.Dir, spec.Reset, ResetDir)
-	spec.Lifetime = orInherited(spec.Lifetime, s.Lifetime, spec.Reset, ResetLifetime)
-	spec.IdleTimeout = orInherited(spec.IdleTimeout, s.IdleTimeout, spec.Reset, ResetIdleTimeout)
-	spec.AllowNewPrivileges = orInherited(spec.AllowNewPrivileges, s.AllowNewPrivileges, spec.Reset, ResetNewPrivileges)
-	spec.GPUs = orInherited(spec.GPUs, s.GPUs, spec.Reset, ResetGPUs)
-	spec.Labels = merged(s.Labels, spec.Labels)
-	if spec.Reset&ResetEngine == 0 {
-		spec.Require = slices.Compact(slices.Sorted(slices.Values(append(spec.Require, s.Require...))))
-	}
-	if spec.Binds == nil {
-		spec.Binds = s.Binds
-	}
-	for _, l := range limits {
-		l.set(&spec.Limits, cmp.Or(l.get(spec.Limits), l.get(s.Limits)))
-	}
-	if spec.Reset&ResetEnv == 0 {
-		spec.Env = merged(s.env(), spec.Env)
-	}
-	if spec.Persistence == Directory && s.Persistence > Directory {
-		return spec, fmt.Errorf("going from %s to %s persistence would lose files", s.Persistence, spec.Persistence)
-	}
-	// The same request again must not put a directory back as it first was.
-	for _, had := range s.Mounts {
-		i := slices.IndexFunc(spec.Mounts, func(m Mount) bool { return path.Clean(m.Path) == had.Path })
-		if i >= 0 {
-			if asked := spec.Mounts[i]; asked.Volume != had.Volume || !strings.HasPrefix(string(had.Snapshot), string(asked.Snapshot)) {
-				return spec, fmt.Errorf("the sandbox has another mount at %s already", had.Path)
-			}
-			spec.Mounts = slices.Delete(spec.Mounts, i, i+1)
-		}
-		if had.Volume != "" {
-			spec.Mounts = append(spec.Mounts, had)
-		}
-	}
-	return spec, nil
-}
+// This file has the four ways in which a sandbox goes on from another: a resume, a restart, a
+// rollback and a fork. Each turns the other's description into a spec, and calls Manager.start.
 
 // Resume starts a persistent sandbox from its last save, in any process that has the
 // same state directory or, with [Config.ShareNames], remote store. It has the spec that it had, under the
@@ -131,118 +32,340 @@ func (s settings) with(changes Spec) (Spec, error) {
 // Env, Labels, Mounts and Require are added to, and Binds are replaced unless they are nil. From can only
 // repeat the snapshot that the sandbox was created from.
 func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sandbox, err error) {
-	ctx, done := m.observe(ctx, "resume")
-	defer done(&err)
+	ctx, end := m.telemetry.Begin(ctx, "resume")
+	defer end(&err)
 	ctx, leave, err := m.enter(ctx)
 	if err != nil {
 		return nil, err
 	}
 	defer leave()
-	if err := catalog.CheckName(name); err != nil {
-		return nil, invalid("name", err)
-	}
 	if changes.Name != "" && changes.Name != name {
-		return nil, invalid("spec", fmt.Errorf("sandbox %q cannot resume as %.80q", name, changes.Name))
+		return nil, errs.Invalidf("spec", "sandbox %.80q cannot resume as %.80q", name, changes.Name)
 	}
-	held, err := m.take(ctx, catalog.Sandbox, name, nil)
+	paused, err := m.space.OpenPaused(ctx, name)
 	if err != nil {
 		return nil, err
 	}
-	defer held.release()
-	head, err := held.Head()
-	if err != nil {
+	defer paused.Close()
+	if err := paused.CheckResumable(); err != nil {
 		return nil, err
 	}
-	var had settings
-	in := inheritance{step: resumed, name: held, fromName: true, manner: m.patience()}
-	if err = json.Unmarshal(head.Settings, &had); err == nil {
-		in.log, in.formerEnv = had.Log, had.env()
-		in.createdFrom = had.From
-		in.identity, err = had.identity()
-	}
-	if errors.Is(err, errors.ErrUnsupported) {
-		return nil, fmt.Errorf("sandbox %q: %w", name, err)
-	} else if err != nil {
-		return nil, objects.Corrupt("the settings of sandbox %q: %w", name, err)
-	}
-	if changes.From != "" && !m.beganFrom(ctx, head, had, changes.From) {
+	if changes.From != "" && !paused.WasCreatedFrom(ctx, changes.From) {
 		const format = "sandbox %q exists, and was not created from snapshot %.12s; " +
 			"resume it without that and roll it back, or remove it first"
-		return nil, invalid("spec", fmt.Errorf(format, name, changes.From))
+		return nil, errs.Invalidf("spec", format, name, changes.From)
 	}
+	had := paused.Settings
 	delete(had.Labels, KeptLabel) // a kept name that is resumed is an ordinary one
-	spec, err := had.with(changes)
+	spec, err := resumedSpec(had, changes)
 	if err != nil {
-		return nil, invalid("spec", err)
+		return nil, errs.Invalid("spec", err)
 	}
-	spec.Name, spec.From = name, snapshot.ID(head.Snapshot)
-	sb, err := asSandbox(m.start(ctx, spec, in))
-	if errors.Is(err, ErrNotFound) { // which from here would mean that there is no such sandbox
-		err = objects.Corrupt("sandbox %q: %v", name, err)
-	}
-	return sb, err
-}
+	spec.Name = name
+	spec.From = paused.Snapshot
 
-// beganFrom reports whether a name's last save grew from the snapshot asked, which may be the start of an id.
-func (m *Manager) beganFrom(ctx context.Context, head catalog.Head, had settings, asked snapshot.ID) bool {
-	matches := func(id string) bool {
-		return id != "" && (strings.HasPrefix(id, string(asked)) || strings.HasPrefix(string(asked), id))
-	}
-	if matches(string(had.From)) {
-		return true
-	}
-	var last catalog.Snapshot
-	err := m.space.catalog.Do(ctx, func(t *catalog.Tx) (err error) {
-		last, err = t.Load(head.Snapshot)
-		return err
+	s, err := m.start(ctx, spec, startOptions{
+		log:      gate.Start{Step: gate.Resume, Log: had.Log, FormerEnv: had.Env},
+		previous: had,
+		source:   persist.OwnSave,
+		names:    paused.Names(),
+		priority: m.callersPriority(),
 	})
-	return had.From == "" && err == nil && matches(last.Parent) // not every head records From
-}
-
-// hasNewRights reports whether the sandbox's privileges or binds differ from those that its name has stored.
-// Then a salvage must save although no file has changed, or the next resume would get back what was taken away.
-func (b *box) hasNewRights() bool {
-	var had settings
-	head, err := b.name.Head()
-	if err != nil || json.Unmarshal(head.Settings, &had) != nil {
-		return true
-	}
-	return had.AllowNewPrivileges != b.spec.AllowNewPrivileges || !slices.Equal(had.Binds, b.spec.Binds)
-}
-
-// Remove deletes a persistent sandbox that is not running, and not its volumes or snapshots.
-func (m *Manager) Remove(ctx context.Context, name string) error {
-	return m.removeIfOpen(ctx, catalog.Sandbox, name)
-}
-
-// RemoveVolume deletes a volume that no running sandbox has.
-func (m *Manager) RemoveVolume(ctx context.Context, name string) error {
-	return m.removeIfOpen(ctx, catalog.Volume, name)
-}
-
-func (m *Manager) removeIfOpen(ctx context.Context, kind, name string) error {
-	ctx, leave, err := m.enter(ctx)
-	if err != nil {
-		return err
-	}
-	defer leave()
-	return m.remove(ctx, kind, name)
-}
-
-// remove also serves the collection that a manager does as it closes.
-func (m *Manager) remove(ctx context.Context, kind, name string) error {
-	if err := catalog.CheckName(name); err != nil {
-		return invalid("name", err)
-	}
-	held, err := m.space.catalog.Take(kind, name) // what a dead owner left of it need not be saved first
-	if err == nil {
-		err = m.share(ctx, held, true)
+	if errors.Is(err, ErrNotFound) { // from Resume, that would mean that there is no such sandbox
+		return nil, objects.Corrupt("sandbox %q: %s", name, errs.Text(err))
 	}
 	if err != nil {
+		return nil, suggestFilesOnly(err)
+	}
+	return s, nil
+}
+
+// resumedSpec returns the settings that a name had as a spec, under the fields of changes that are set or reset.
+func resumedSpec(had description.Settings, changes Spec) (Spec, error) {
+	spec, reset := changes.clone(), changes.Reset
+	spec.Persistence = cmp.Or(spec.Persistence, had.Persistence)
+	if spec.Persistence == Directory && had.Persistence > Directory {
+		return spec, fmt.Errorf("going from %s to %s persistence would lose files", had.Persistence, spec.Persistence)
+	}
+	spec.Image = cmp.Or(spec.Image, had.Image)
+	spec.Isolation = orInherited(spec.Isolation, had.Isolation, reset, ResetEngine)
+	spec.Provider = orInherited(spec.Provider, had.Provider, reset, ResetEngine)
+	spec.User = orInherited(spec.User, had.User, reset, ResetUser)
+	spec.Dir = orInherited(spec.Dir, had.Dir, reset, ResetDir)
+	spec.Lifetime = orInherited(spec.Lifetime, had.Lifetime, reset, ResetLifetime)
+	spec.IdleTimeout = orInherited(spec.IdleTimeout, had.IdleTimeout, reset, ResetIdleTimeout)
+	spec.AllowNewPrivileges = orInherited(spec.AllowNewPrivileges, had.AllowNewPrivileges, reset, ResetNewPrivileges)
+	spec.GPUs = orInherited(spec.GPUs, had.GPUs, reset, ResetGPUs)
+	spec.Limits = description.LimitsOr(spec.Limits, had.Limits)
+	spec.Labels = description.Merged(had.Labels, spec.Labels)
+	if reset&ResetEnv == 0 {
+		spec.Env = description.Merged(had.Env, spec.Env)
+	}
+	if reset&ResetEngine == 0 {
+		spec.Require = append(spec.Require, had.Require...)
+		slices.Sort(spec.Require)
+		spec.Require = slices.Compact(spec.Require)
+	}
+	if spec.Binds == nil {
+		spec.Binds = had.Binds
+	}
+	var err error
+	spec.Mounts, err = resumedMounts(had.Mounts, spec.Mounts)
+	return spec, err
+}
+
+// resumedMounts returns the mounts that a resume adds to its save: the name's volumes, and those asked
+// for that are new. To ask again for a mount that the name has must not put it back as it first was.
+func resumedMounts(had []description.Mount, asked []Mount) ([]Mount, error) {
+	for _, old := range had {
+		if i := slices.IndexFunc(asked, func(m Mount) bool { return path.Clean(m.Path) == old.Path }); i >= 0 {
+			hasSameSnapshot := strings.HasPrefix(string(old.Snapshot), string(asked[i].Snapshot))
+			if asked[i].Volume != old.Volume || !hasSameSnapshot {
+				return nil, fmt.Errorf("the sandbox has another mount at %s already", old.Path)
+			}
+			asked = slices.Delete(asked, i, i+1)
+		}
+		if old.Volume != "" {
+			asked = append(asked, Mount(old))
+		}
+	}
+	return asked, nil
+}
+
+func (s *sandbox) Restart(ctx context.Context) (_ Sandbox, err error) {
+	ctx, end := s.begin(ctx, "restart")
+	defer end(&err)
+	switch cause := s.life.Err(); {
+	case cause == nil:
+		return nil, errs.Invalidf("restart", "the sandbox is running")
+	case !errors.Is(cause, ErrDead), errors.Is(cause, ErrExpired), errors.Is(cause, ErrNotRecorded):
+		return nil, fmt.Errorf("restart: %w", cause)
+	}
+	if err := s.awaitRelease(ctx); err != nil {
+		return nil, err
+	}
+	d := s.description.Get()
+	if d.Name == "" {
+		return nil, errs.Invalidf("restart", "the sandbox kept no files; give it a name, or call Keep while it runs")
+	}
+	wasKept, keepLevel, keepAtClose := s.persist.Kept()
+	next, err := s.startFromLastSave(ctx, d, wasKept)
+	if err != nil {
+		return nil, fmt.Errorf("restart: %w", suggestFilesOnly(err))
+	}
+	s.life.PassDeadlineTo(next.life)
+	if d.Settings.Persistence == Directory {
+		next.addLosses("the sandbox kept only its mounts, so all other files are as its image has them")
+	}
+	if !wasKept {
+		return next, nil
+	}
+	keep := KeepOptions{Filesystem: keepLevel == Filesystem, AtClose: keepAtClose}
+	if err := next.replaceKeptName(ctx, d.Name, keep); err != nil {
+		const message = "cannot remove a restarted sandbox's kept name"
+		s.core.cfg.Logger.WarnContext(ctx, message, "name", d.Name, "error", err)
+	}
+	return next, nil
+}
+
+// startFromLastSave starts the successor of a sandbox that has been released, which d describes.
+// If the sandbox was ephemeral until its files were kept, so is the successor.
+func (s *sandbox) startFromLastSave(ctx context.Context, d description.Sandbox, wasKept bool) (*sandbox, error) {
+	m := s.owner.Load()
+	paused, err := m.space.OpenPaused(ctx, d.Name)
+	if err != nil {
+		return nil, err
+	}
+	defer paused.Close()
+	spec := specOf(d)
+	spec.From = paused.Snapshot
+	if wasKept {
+		spec.Name = ""
+		spec.Persistence = Ephemeral
+		delete(spec.Labels, KeptLabel)
+	}
+	return m.start(ctx, spec, startOptions{
+		log:      gate.Start{Step: gate.Resume, Log: d.Settings.Log},
+		previous: d.Settings,
+		secrets:  s.gate.ForSuccessor(),
+		source:   persist.OwnSave,
+		names:    paused.Names(),
+		priority: m.callersPriority(),
+	})
+}
+
+// replaceKeptName gives an ephemeral sandbox the losses of the kept name that it started from, and a spare name of
+// its own. It then removes the kept name, unless that has remains, which may hold what its last save lacks.
+func (s *sandbox) replaceKeptName(ctx context.Context, name string, keep KeepOptions) error {
+	m := s.owner.Load()
+	kept, err := m.List(ctx, map[string]string{KeptLabel: "true"})
+	i := slices.IndexFunc(kept, func(l Listing) bool { return l.Name == name })
+	if i < 0 {
 		return err
 	}
-	defer held.Release()
-	return errors.Join(
-		m.space.catalog.Do(ctx, func(t *catalog.Tx) error { return t.Forget(ctx, held) }),
-		m.dropUnsavedOf(ctx, kind, name))
+	s.addLosses(kept[i].Losses...)
+	if err := s.Keep(ctx, keep); err != nil || kept[i].Unsaved != "" {
+		return err
+	}
+	return m.Remove(ctx, name)
+}
+
+func (s *sandbox) addLosses(losses ...string) {
+	s.description.Update(func(d *description.Sandbox) { d.Losses = slices.Concat(d.Losses, losses) })
+}
+
+func (s *sandbox) Rollback(ctx context.Context, id snapshot.ID) (_ Sandbox, err error) {
+	ctx, end := s.begin(ctx, "rollback")
+	defer end(&err)
+	if id == "" {
+		return nil, errs.Invalidf("rollback", "no snapshot")
+	}
+	if err := s.life.Check(lifecycle.Work); err != nil {
+		return nil, err
+	}
+	action := audit.Action{Kind: audit.Snapshot, Op: string(gate.Rollback), Snapshot: string(id)}
+	receipt, err := s.gate.Pass(ctx, action)
+	if err != nil {
+		return nil, fmt.Errorf("rollback: %w", err)
+	}
+	var next *sandbox
+	err = s.exclusive(ctx, lifecycle.Work, Filesystem, func(ctx context.Context) error {
+		return s.persist.WhileFrozen(ctx, func() (err error) {
+			next, err = s.replace(ctx, id, receipt)
+			return err
+		})
+	})
+	if err != nil {
+		return nil, fmt.Errorf("rollback: %w", receipt.Finish(err))
+	}
+	<-s.life.Released()
+	return next, nil
+}
+
+// replace starts a frozen sandbox's successor from a snapshot, and ends the sandbox if that succeeds.
+func (s *sandbox) replace(ctx context.Context, id snapshot.ID, receipt *gate.Receipt) (next *sandbox, _ error) {
+	head, err := s.gate.Head()
+	if err != nil {
+		return nil, err
+	}
+	if err := s.persist.SaveVolumesWhole(ctx); err != nil {
+		return nil, err
+	}
+	startSuccessor := func() (err error) {
+		d := s.description.Get()
+		spec := specOf(d)
+		spec.From = id
+		next, err = s.owner.Load().start(ctx, spec, startOptions{
+			log:      gate.Start{Step: gate.Rollback, Parent: head},
+			previous: d.Settings,
+			secrets:  s.gate.ForSuccessor(),
+			names:    s.persist.Names(),
+			priority: capacity.Forced, // this sandbox stands still, and is about to go
+		})
+		if err != nil {
+			return suggestFilesOnly(err)
+		}
+		receipt.Record(audit.Outcome{}, nil)
+		s.persist.EndSaved(errRolledBack)
+		s.life.PassDeadlineTo(next.life)
+		return nil
+	}
+	// A policy that was set from here on would not reach the successor.
+	err = s.gate.WithPolicyLocked(ctx, func() error { return s.life.WhileReplacing(startSuccessor) })
+	return next, err
+}
+
+const maxForks = 1024
+
+// ForkOptions say what a fork copies. The zero value copies the files.
+type ForkOptions struct {
+	// Memory copies the running processes too.
+	Memory bool
+	// EvenIfMarked does so although they may hold one of [Cmd.Secrets].
+	EvenIfMarked bool
+
+	_ [0]func() // so that it can gain fields of any type
+}
+
+func (s *sandbox) Fork(ctx context.Context, n int, opts ForkOptions) (_ []Sandbox, err error) {
+	ctx, end := s.begin(ctx, "fork")
+	defer end(&err)
+	if n < 1 || n > maxForks {
+		return nil, errs.Invalidf("fork", "a count of %d is not between 1 and %d", n, maxForks)
+	}
+	if err := s.life.Check(lifecycle.Work); err != nil {
+		return nil, err
+	}
+	if err := s.gate.RequireSecretsKnown(ctx); err != nil {
+		return nil, fmt.Errorf("fork: %w", err)
+	}
+	from, err := s.takeScratch(ctx, "fork", persist.SnapshotOptions{
+		Memory: opts.Memory, EvenIfMarked: opts.EvenIfMarked,
+	})
+	if err != nil {
+		return nil, fmt.Errorf("fork: %w", err)
+	}
+	forks, startErr := s.startForks(ctx, n, from)
+	removeErr := from.Remove(ctx)
+	if err := errors.Join(startErr, removeErr); err != nil {
+		for _, fork := range forks {
+			err = errors.Join(err, fork.Close())
+		}
+		return nil, fmt.Errorf("fork: %w", err)
+	}
+	return forks, nil
+}
+
+// startForks returns the forks that have started, even if others have failed.
+func (s *sandbox) startForks(ctx context.Context, n int, from scratch) ([]Sandbox, error) {
+	policyVersion := s.gate.PolicyVersion()
+	d := s.description.Get()
+	spec := specOf(d)
+	spec.From = from.ID
+	spec.Provider = d.Actual.Provider
+	spec.Name = ""
+	spec.Persistence = Ephemeral
+	spec.Mounts = nil // the snapshot has the volumes as plain mounts
+	opts := startOptions{
+		log:      gate.Start{Step: gate.Fork, Parent: from.head},
+		previous: description.Settings{Gateway: d.Settings.Gateway},
+		secrets:  s.gate.ForFork(),
+		source:   persist.OwnSave,
+		priority: capacity.Immediate,
+	}
+
+	forks := make([]Sandbox, n)
+	group, starting := errgroup.WithContext(ctx)
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	for i := range forks {
+		group.Go(func() error {
+			fork, err := s.owner.Load().start(starting, spec, opts)
+			if err != nil {
+				return suggestFilesOnly(err)
+			}
+			forks[i] = fork
+			return nil
+		})
+	}
+	err := group.Wait()
+	forks = slices.DeleteFunc(forks, func(fork Sandbox) bool { return fork == nil })
+	if err != nil {
+		return forks, err
+	}
+	return forks, s.passOnPolicy(ctx, forks, policyVersion)
+}
+
+// passOnPolicy gives forks the sandbox's egress policy, if that is no longer the version that they began with.
+func (s *sandbox) passOnPolicy(ctx context.Context, forks []Sandbox, began int) error {
+	return s.gate.WithPolicyLocked(ctx, func() error {
+		if s.gate.PolicyVersion() == began {
+			return nil
+		}
+		for _, fork := range forks {
+			if err := fork.SetEgress(ctx, s.description.Get().Egress); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
 }

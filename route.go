@@ -1,12 +1,18 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
 
+	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/engine"
+	"github.com/sandbox/sandbox/internal/engine/imageref"
+	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -20,6 +26,15 @@ type Route struct {
 	Unenforced []Feature `json:"unenforced,omitzero"`
 	// Rejected holds the providers that came earlier in the order.
 	Rejected []Rejection `json:"rejected,omitzero"`
+}
+
+func routeOf(a description.Actual) Route {
+	route := Route{Provider: a.Provider, Isolation: a.Isolation, Limits: a.Limits}
+	route.Unenforced = slices.Clone(a.Unenforced)
+	for _, r := range a.Rejected {
+		route.Rejected = append(route.Rejected, Rejection{r.Provider, slices.Clone(r.Obstacles)})
+	}
+	return route
 }
 
 // String explains the route in a few lines.
@@ -60,6 +75,32 @@ func describeRejections(rejected []Rejection) string {
 	return text.String()
 }
 
+// ProviderStatus is what one provider can do on this host.
+type ProviderStatus struct {
+	Provider     string       `json:"provider"`
+	Isolation    Isolation    `json:"isolation"`
+	Capabilities Capabilities `json:"capabilities,omitzero"`
+	// Obstacle is set if the provider can do nothing.
+	Obstacle *Obstacle `json:"obstacle,omitzero"`
+}
+
+// Providers probes every provider, and reports on them in the configured order.
+func (m *Manager) Providers(ctx context.Context) (list []ProviderStatus, _ error) {
+	ctx, leave, err := m.enter(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
+	for _, e := range m.engines {
+		caps, obstacle := e.Capabilities(ctx)
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
+		list = append(list, ProviderStatus{e.Name(), e.Isolation(), caps, obstacle})
+	}
+	return list, nil
+}
+
 // Route says which provider [Manager.Create] would use, and creates no sandbox.
 // It is the first, in the configured order, whose probed capabilities meet the
 // whole spec. If there is none, the error is a [*RouteError].
@@ -69,67 +110,121 @@ func (m *Manager) Route(ctx context.Context, spec Spec) (Route, error) {
 		return Route{}, err
 	}
 	defer leave()
-	_, _, choice, err := m.place(ctx, spec)
-	return choice.Route, err
+	p, err := m.place(ctx, spec)
+	return routeOf(p.actual), err
 }
 
-type choice struct {
-	Route
-	engine *engine
-	caps   Capabilities
+// A placement is a request with the engine that is to run it.
+type placement struct {
+	request
+	engine *engine.Engine
+	actual description.Actual
 }
 
-func (m *Manager) choose(ctx context.Context, req request) (choice, error) {
-	candidates := m.engines
+// place resolves the snapshot that a spec starts from, admits the spec, and picks a provider. It creates nothing.
+func (m *Manager) place(ctx context.Context, spec Spec) (placement, error) {
+	var from catalog.Snapshot
+	if spec.From != "" {
+		var err error
+		if from, err = m.space.FindSnapshot(ctx, spec.From, describeMounts(spec.Mounts)); err != nil {
+			return placement{}, err
+		}
+		if spec, err = m.fillFromSnapshot(spec, from); err != nil {
+			return placement{}, err
+		}
+	}
+	req, err := m.admit(spec)
+	if err != nil {
+		return placement{}, err
+	}
+	req.from = from
+	req.withMemory = from.Memory != nil && !spec.FilesOnly
+	return m.choose(ctx, req)
+}
+
+// fillFromSnapshot fills in the fields that spec leaves to the snapshot that it starts
+// from. The result is still to be admitted, so a snapshot grants nothing.
+func (c *core) fillFromSnapshot(spec Spec, from catalog.Snapshot) (Spec, error) {
+	if from.Kind == Directory {
+		return spec, errs.Invalidf("spec", "snapshot %.12s is of a directory; mount it instead", from.ID)
+	}
+	if spec.Image == "" && from.Image != c.cfg.DefaultImage {
+		// An image that is the host's own files is for the caller to name.
+		if ref, _ := imageref.Parse(from.Image); ref.Path != "" || ref.Kind == imageref.Host {
+			const format = "snapshot %.12s was taken over %.200q; name that image to allow it"
+			return spec, errs.Invalidf("spec", format, from.ID, from.Image)
+		}
+		spec.Image = from.Image
+	}
+	spec.User = orInherited(spec.User, from.User, spec.Reset, ResetUser)
+	spec.Dir = orInherited(spec.Dir, from.Dir, spec.Reset, ResetDir)
+	if from.Memory == nil || spec.FilesOnly {
+		return spec, nil
+	}
+	spec.Provider = cmp.Or(spec.Provider, from.Memory.Provider)
+	if spec.Provider != from.Memory.Provider || c.engines.Named(spec.Provider) == nil {
+		return spec, fmt.Errorf("%w: its memory needs the provider %.64q", ErrIncompatible, from.Memory.Provider)
+	}
+	spec.Limits = description.LimitsOr(spec.Limits, from.Memory.Limits)
+	return spec, nil
+}
+
+// choose picks the first engine that meets all of a request.
+func (c *core) choose(ctx context.Context, req request) (placement, error) {
+	candidates := c.engines
 	if req.Provider != "" {
-		named := m.engine(req.Provider)
+		named := c.engines.Named(req.Provider)
 		if named == nil {
-			return choice{}, invalid("spec", fmt.Errorf("unknown provider %q: choose from %s", req.Provider, m.engineNames()))
+			return placement{}, errs.Invalidf("spec", "unknown provider %q: choose from %s", req.Provider, c.engines)
 		}
-		candidates = []*engine{named}
+		candidates = engine.Set{named}
 	}
-	var rejected []Rejection
+	var actual description.Actual
 	for _, e := range candidates {
-		caps, obstacles := m.consider(ctx, e, req)
+		caps, obstacles := req.obstaclesOn(ctx, e)
 		if ctx.Err() != nil {
-			return choice{}, context.Cause(ctx)
+			return placement{}, context.Cause(ctx)
 		}
-		if len(obstacles) == 0 {
-			route := Route{Provider: e.Name(), Isolation: e.Isolation(), Rejected: rejected}
-			route.Limits, route.Unenforced = settleLimits(req.Limits, caps)
-			return choice{route, e, caps}, nil
+		if len(obstacles) > 0 {
+			actual.Rejected = append(actual.Rejected, description.Rejection{Provider: e.Name(), Obstacles: obstacles})
+			continue
 		}
-		rejected = append(rejected, Rejection{e.Name(), obstacles})
+		actual.Provider = e.Name()
+		actual.Isolation = e.Isolation()
+		actual.Capabilities = caps
+		actual.Limits, actual.Unenforced = description.EnforcedLimits(req.Limits, caps)
+		return placement{req, e, actual}, nil
 	}
-	return choice{}, &RouteError{rejected}
+	return placement{}, &RouteError{routeOf(actual).Rejected}
 }
 
-func (m *Manager) consider(ctx context.Context, e *engine, req request) (Capabilities, []Obstacle) {
-	if e.Isolation()&req.Isolation == 0 {
+// obstaclesOn says why an engine cannot take the request. It probes only an engine whose boundary is accepted.
+func (r request) obstaclesOn(ctx context.Context, e *engine.Engine) (_ Capabilities, obstacles []Obstacle) {
+	if e.Isolation()&r.Isolation == 0 {
 		return Capabilities{}, []Obstacle{{
-			Reason: fmt.Sprintf("its boundary is %s, and only %s is accepted", e.Isolation(), req.Isolation),
+			Reason: fmt.Sprintf("its boundary is %s, and only %s is accepted", e.Isolation(), r.Isolation),
 			Remedy: fmt.Sprintf("add %s to the isolation if that is enough", e.Isolation()),
 		}}
 	}
-	caps, obstacle := m.probe(ctx, e)
+	caps, obstacle := e.Capabilities(ctx)
 	if obstacle != nil {
 		return caps, []Obstacle{*obstacle}
 	}
-	var obstacles []Obstacle
-	if obstacle, short := keepsLess(caps, req.persistenceNeeded()); short {
-		obstacles = append(obstacles, obstacle)
+	if obstacle := description.MissingPersistence(caps, r.persistenceNeeded()); obstacle != nil {
+		obstacles = append(obstacles, *obstacle)
 	}
-	for _, feature := range req.features() {
-		if !caps.Has(feature) {
-			obstacles = append(obstacles, lacks(caps, feature))
+	for _, feature := range r.featuresNeeded() {
+		if obstacle := description.MissingFeature(caps, feature); obstacle != nil {
+			obstacles = append(obstacles, *obstacle)
 		}
 	}
 	return caps, obstacles
 }
 
+// persistenceNeeded is more than Spec.Persistence if the sandbox starts from stored state.
 func (r request) persistenceNeeded() Persistence {
 	switch {
-	case r.resumes:
+	case r.withMemory:
 		return Memory
 	case r.From != "":
 		return max(r.Persistence, Filesystem)
@@ -139,57 +234,25 @@ func (r request) persistenceNeeded() Persistence {
 	return r.Persistence
 }
 
-func keepsLess(caps Capabilities, needed Persistence) (_ Obstacle, short bool) {
-	if caps.Persistence >= needed {
-		return Obstacle{}, false
-	}
-	obstacle := Obstacle{Reason: fmt.Sprintf("it offers %s persistence, not %s", caps.Persistence, needed), Remedy: caps.NoMorePersistence.Remedy}
-	if why := caps.NoMorePersistence.Reason; why != "" {
-		obstacle.Reason += ": " + why
-	}
-	return obstacle, true
-}
-
-// features lists what a provider needs in order to take the request.
-func (r request) features() []Feature {
+// featuresNeeded lists the features that the request names or implies.
+func (r request) featuresNeeded() []Feature {
 	needed := append([]Feature{r.image.Feature()}, r.Require...)
-	for _, l := range limits {
-		if l.get(r.Limits) > 0 {
-			needed = append(needed, l.feature)
+	for _, l := range description.Limits {
+		if l.Get(r.Limits) > 0 {
+			needed = append(needed, l.Feature)
 		}
 	}
-	if len(r.Binds) > 0 {
-		needed = append(needed, provider.Binds)
-	}
-	if r.GPUs > 0 {
-		needed = append(needed, provider.GPUs)
-	}
-	if r.usesEgress {
-		needed = append(needed, provider.Egress)
-	}
-	if r.AllowNewPrivileges {
-		needed = append(needed, provider.NewPrivileges)
-	}
-	if needsUsers(r.User) {
-		needed = append(needed, provider.Users)
+	for feature, isImplied := range map[Feature]bool{
+		provider.Binds:         len(r.Binds) > 0,
+		provider.GPUs:          r.GPUs > 0,
+		provider.Egress:        r.usesEgress,
+		provider.NewPrivileges: r.AllowNewPrivileges,
+		provider.Users:         description.NeedsUsers(r.User),
+	} {
+		if isImplied {
+			needed = append(needed, feature)
+		}
 	}
 	slices.Sort(needed)
 	return slices.Compact(needed)
-}
-
-// needsUsers is false for root, which is who runs where there is only one user.
-func needsUsers(user string) bool {
-	return !slices.Contains([]string{"", "0", "root", "0:0", "root:root"}, user)
-}
-
-func lacks(caps Capabilities, feature Feature) Obstacle {
-	obstacle, known := caps.Missing[feature]
-	switch {
-	case !known && feature == provider.GPUs:
-		return Obstacle{Reason: "it cannot attach a GPU", Remedy: "use the kubernetes provider, on a cluster that has them"}
-	case !known:
-		return Obstacle{Reason: fmt.Sprintf("it has no support for %s", feature)}
-	}
-	obstacle.Reason = fmt.Sprintf("it has no support for %s: %s", feature, obstacle.Reason)
-	return obstacle
 }

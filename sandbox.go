@@ -1,20 +1,24 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"maps"
 	"net"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/ledger"
-	"github.com/sandbox/sandbox/internal/store/state"
+	"github.com/sandbox/sandbox/internal/capacity"
+	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/gate"
+	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/internal/persist"
+	"github.com/sandbox/sandbox/internal/telemetry"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/workspace"
@@ -153,126 +157,219 @@ type Info struct {
 	Held bool `json:"held,omitzero"`
 }
 
-// box is the one implementation of [Sandbox].
-type box struct {
-	shared *shared
+// sandbox is the one implementation of [Sandbox]. It joins a description, a lifecycle, a gate
+// and persistence to an engine's instance. Each of those parts owns its state and its locks.
+type sandbox struct {
+	core *core
 	// owner is the manager in the sandbox's namespace, which a claim may change.
-	owner    atomic.Pointer[Manager]
-	engine   *engine
-	lease    *state.Lease
-	share    *ledger.Share
+	owner atomic.Pointer[Manager]
+
+	description *description.Current
+	life        *lifecycle.Machine
+	gate        *gate.Gate
+	persist     *persist.Sandbox
+	share       *capacity.Share
+	// instance is set before anything but its start can reach the sandbox.
 	instance provider.Instance
-	saver    provider.Saver // nil if the engine keeps nothing
-	log      logWriter      // nil if nothing is recorded
-	// seen holds the values that egress secrets have had, which every save is scanned for.
-	seen seenSecrets
-	// secretReaders each tell seen and the log the value of one of the policy's secrets.
-	secretReaders atomic.Pointer[[]func(context.Context)]
-	valuesHidden  atomic.Int64
-	// createdFrom is the Spec.From of the sandbox's first run, through resumes and rollbacks.
-	createdFrom snapshot.ID
-	bootTime    time.Duration
-	// isReady is set once a caller has it, and isPooled until a pool's member is claimed.
-	isReady, isPooled atomic.Bool
-	// isReplaced is set while a rollback starts its successor.
-	isReplaced atomic.Bool
+	// bootTime is how long the start took, once it had its share of the budget.
+	bootTime time.Duration
 
-	// mu guards these. All but spec.Egress, identity and the schedule change only in turn too.
-	mu       sync.Mutex
-	spec     Spec
-	info     Info
-	name     *nameLock // nil if the sandbox is ephemeral
-	mounts   []*mount
-	identity *egress.Identity
-	late     map[string][]string
-	// laterEnv is the part of spec.Env that came with a claim, which the engine does not know.
-	laterEnv map[string]string
-	schedule
-
-	// policyLock is held while the egress policy changes, or must not. It is taken after turn.
-	policyLock chan struct{}
-	// policyVersion counts the policies that have been applied. mu guards it, with spec.Egress.
-	policyVersion int
-	gateway       atomic.Pointer[egress.Gateway] // nil until there is a policy
-	// spentBefore is what the sandbox that this one replaced had used of the policy's budgets.
-	spentBefore egress.Spent
-
-	// turn is a lock, for these, that a context can give up on.
-	turn chan struct{}
-	stored
-	// isFrozen is set while a snapshot has the guest stopped.
-	isFrozen atomic.Bool
-
-	lifetime context.Context // its cause is why the sandbox ended
-	end      context.CancelCauseFunc
-	// patience ends when there is no more time to save what the engine has left.
-	patience   context.Context
-	hurry      context.CancelFunc
-	released   chan struct{}
-	releaseErr error // set before released is closed
+	// salvaging bounds the salvage after the sandbox's end. cancelSalvage leaves that to the next Open.
+	salvaging     context.Context
+	cancelSalvage context.CancelFunc
 }
 
-// newBox returns one that has no instance yet, and whose turn is taken.
-func newBox(m *Manager, e *engine, lease *state.Lease) *box {
-	b := &box{shared: m.shared, engine: e, lease: lease, late: map[string][]string{}, turn: make(chan struct{}, 1), released: make(chan struct{})}
-	b.policyLock = make(chan struct{}, 1)
-	b.owner.Store(m)
-	b.turn <- struct{}{}
-	b.info.ID, b.info.Provider, b.clean = lease.ID, e.Name(), map[[sha256.Size]byte]bool{}
-	b.lifetime, b.end = context.WithCancelCause(context.Background())
-	b.patience, b.hurry = context.WithCancel(context.Background())
-	return b
-}
+func (*sandbox) sealed() {}
 
-func (b *box) manager() *Manager { return b.owner.Load() }
+func (s *sandbox) Done() <-chan struct{} { return s.life.Released() }
 
-func (b *box) Done() <-chan struct{} { return b.released }
+func (s *sandbox) Err() error { return s.life.Err() }
 
-func (b *box) Err() error {
-	if err := b.instance.Err(); err != nil {
-		b.end(err)
+func (s *sandbox) Info() Info {
+	d := s.description.Get()
+	guest := d.Actual.Guest
+	info := Info{
+		ID: d.ID, Name: d.Name, Log: d.Settings.Log, Route: routeOf(d.Actual),
+		Persistence: d.Settings.Persistence, Capabilities: description.CloneCapabilities(d.Actual.Capabilities),
+		Image: d.Settings.Image, ImageID: guest.ImageID, User: guest.User, Dir: guest.Dir,
+		Caveats: slices.Clone(guest.Caveats), Losses: slices.Clone(d.Losses), Marked: d.Marked,
+		Labels: maps.Clone(d.Settings.Labels), Created: d.Created,
+		Deadline: s.life.Deadline(), Held: s.life.LastLiveState() == lifecycle.Held,
 	}
-	return context.Cause(b.lifetime)
-}
-
-// explain replaces an engine's account of the sandbox's end with the first cause.
-func (b *box) explain(err error) error {
-	if errors.Is(err, ErrDead) {
-		if cause := b.Err(); cause != nil {
-			return cause
-		}
-	}
-	return err
-}
-
-// require fails if the sandbox has ended, or lacks one of the features.
-func (b *box) require(features ...Feature) error {
-	for _, feature := range features {
-		if !b.info.Capabilities.Has(feature) {
-			return fmt.Errorf("%s: %w", b.info.Provider, new(lacks(b.info.Capabilities, feature)))
-		}
-	}
-	return b.Err()
-}
-
-func (b *box) requireUser(user string) error {
-	if needsUsers(user) {
-		return b.require(provider.Users)
-	}
-	return b.Err()
-}
-
-func (b *box) Info() Info {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	info := b.info
-	info.Capabilities, info.Labels, info.Deadline = cloneCapabilities(info.Capabilities), maps.Clone(info.Labels), b.deadline
-	info.Unenforced, info.Caveats = slices.Clone(info.Unenforced), slices.Clone(info.Caveats)
-	info.Losses = slices.Clone(info.Losses)
-	for _, m := range b.mounts {
-		info.Mounts = append(info.Mounts, m.Mount)
+	for _, m := range d.Settings.Mounts {
+		info.Mounts = append(info.Mounts, Mount(m))
 	}
 	return info
 }
 
-func (*box) sealed() {}
+func (s *sandbox) listing() description.Listing {
+	return s.description.Get().Listing(s.life.LastLiveState())
+}
+
+func (s *sandbox) actual() description.Actual { return s.description.Get().Actual }
+
+func (s *sandbox) emit(kind EventKind, err error) { s.core.emit(kind, s.listing(), err) }
+
+// begin starts a caller's operation: it has a span, and keeps the sandbox from being idle until end is called.
+func (s *sandbox) begin(ctx context.Context, operation string) (_ context.Context, end func(*error)) {
+	d := s.description.Get()
+	endUse := s.life.Use()
+	ctx, endSpan := s.core.telemetry.Begin(ctx, operation, telemetry.Attributes(d.ID, d.Actual.Provider)...)
+	return ctx, func(err *error) {
+		endUse()
+		endSpan(err)
+	}
+}
+
+// require fails if the engine lacks a feature, or the sandbox has ended.
+func (s *sandbox) require(feature Feature) error {
+	if err := s.actual().Require(feature); err != nil {
+		return err
+	}
+	return s.life.Err()
+}
+
+// checkAs fails unless the sandbox takes an operation as a user.
+func (s *sandbox) checkAs(user string, op lifecycle.Operation) error {
+	if description.NeedsUsers(user) {
+		if err := s.require(provider.Users); err != nil {
+			return err
+		}
+	}
+	return s.life.Check(op)
+}
+
+// exclusive is [lifecycle.Machine.Exclusive] for work that needs an engine with some persistence.
+func (s *sandbox) exclusive(
+	ctx context.Context, op lifecycle.Operation, needed Persistence, work func(context.Context) error,
+) error {
+	if err := s.actual().RequirePersistence(needed); err != nil {
+		return err
+	}
+	return s.life.Exclusive(ctx, op, work)
+}
+
+func (s *sandbox) SetLifetime(lifetime time.Duration) error {
+	if lifetime < 0 {
+		return errs.Invalidf("lifetime", "%v is negative", lifetime)
+	}
+	if err := s.life.Check(lifecycle.Work); err != nil {
+		return err
+	}
+	if err := s.life.SetLifetime(lifetime); err != nil {
+		return err
+	}
+	s.gate.NoteLifetime(lifetime)
+	return nil
+}
+
+func (s *sandbox) Resize(ctx context.Context, asked Limits) (err error) {
+	ctx, end := s.begin(ctx, "resize")
+	defer end(&err)
+	if err := s.require(provider.Resize); err != nil {
+		return err
+	}
+	resizer, ok := s.instance.(provider.Resizer)
+	if !ok {
+		return fmt.Errorf("%s declares resizing but cannot do it: %w", s.actual().Provider, errors.ErrUnsupported)
+	}
+	err = s.life.Exclusive(ctx, lifecycle.Work, func(ctx context.Context) error {
+		next, err := s.admitLimits(asked)
+		if err != nil {
+			return err
+		}
+		if err := s.share.Resize(ctx, next, func() error { return resizer.Resize(ctx, next) }); err != nil {
+			return err
+		}
+		s.description.Update(func(d *description.Sandbox) {
+			d.Actual.Limits = next
+			d.Settings.Limits.Memory = cmp.Or(asked.Memory, d.Settings.Limits.Memory)
+			d.Settings.Limits.CPUs = cmp.Or(asked.CPUs, d.Settings.Limits.CPUs)
+		})
+		s.gate.NoteResize(next)
+		s.persist.Refresh()
+		return nil
+	})
+	if err != nil {
+		return fmt.Errorf("resize: %w", err)
+	}
+	s.emit(EventResized, nil)
+	return nil
+}
+
+// admitLimits returns the present limits with those that a resize asks for in their place.
+func (s *sandbox) admitLimits(asked Limits) (Limits, error) {
+	actual := s.actual()
+	next := actual.Limits
+	if err := description.CheckLimits(asked); err != nil {
+		return next, errs.Invalid("limits", err)
+	}
+	for _, l := range description.Limits {
+		switch wanted, had := l.Get(asked), l.Get(next); {
+		case wanted == 0 || wanted == had:
+		case l.Feature != provider.MemoryLimit && l.Feature != provider.CPULimit:
+			return next, errs.Invalidf("limits", "the %s limit cannot be changed", l.Name)
+		case !actual.Capabilities.Has(l.Feature):
+			return next, actual.Require(l.Feature)
+		case wanted == Unlimited || had == 0:
+			return next, errs.Invalidf("limits", "a %s limit can be changed, but not added or lifted", l.Name)
+		default:
+			l.Set(&next, wanted)
+		}
+	}
+	if ceiling := s.core.cfg.Ceiling; ceiling != nil {
+		if err := ceiling.narrowLimits(&asked); err != nil {
+			return next, errs.Wrap(ErrOverCeiling, err)
+		}
+	}
+	return next, nil
+}
+
+func (s *sandbox) Usage(ctx context.Context) (Usage, error) {
+	usage, err := s.measure(ctx)
+	if err := cmp.Or(s.life.Err(), err); err != nil { // the sandbox's end explains a failure best
+		return Usage{}, err
+	}
+	return usage, nil
+}
+
+func (s *sandbox) measure(ctx context.Context) (usage Usage, err error) {
+	actual := s.actual()
+	if remote, ok := s.instance.(provider.RemoteMeter); ok && actual.Capabilities.Remote {
+		return remote.Measure(ctx)
+	}
+	meter, ok := s.instance.(provider.Meter)
+	if !ok {
+		return usage, fmt.Errorf("%s cannot measure a sandbox: %w", actual.Provider, errors.ErrUnsupported)
+	}
+	usage = meter.Usage()
+	if actual.Limits.Disk > 0 {
+		usage.Disk, err = meter.DiskUsage(ctx)
+	}
+	return usage, err
+}
+
+// memoryInUse is zero if the engine cannot tell.
+func (s *sandbox) memoryInUse() int64 {
+	if meter, ok := s.instance.(provider.Meter); ok {
+		return meter.Usage().Memory
+	}
+	return 0
+}
+
+// workload is a sandbox as a [capacity.Workload].
+type workload struct{ *sandbox }
+
+func (w workload) Memory() int64 {
+	bytes := w.memoryInUse()
+	if limit := w.MemoryLimit(); limit > 0 && w.life.IsFrozen() {
+		return min(bytes, limit) // the rest is a memory snapshot on its way out
+	}
+	return bytes
+}
+
+func (w workload) MemoryLimit() int64 { return w.actual().Limits.Memory }
+
+func (w workload) IsLeaving() bool { return w.life.HasEnded() || w.life.State() == lifecycle.Replacing }
+
+func (w workload) Fail(cause error) { w.life.Fail(cause) }

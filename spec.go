@@ -5,16 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"os"
 	"path"
 	"slices"
 	"time"
 
 	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/description"
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/tree"
-	"github.com/sandbox/sandbox/internal/sys/fileops"
-	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
@@ -94,6 +93,25 @@ type Spec struct {
 	Reset Reset
 }
 
+// A Mount is a directory that is kept apart from the image. It covers what was at
+// its path, and is copy-on-write: the snapshot itself never changes.
+type Mount struct {
+	// Path is in the guest. It is created if need be, and may lie inside another mount.
+	Path string `json:"path"`
+	// Snapshot is a directory snapshot to start from. Without one, the directory
+	// is empty and belongs to the sandbox's user.
+	Snapshot snapshot.ID `json:"snapshot,omitzero"`
+	// Volume, if set, keeps the directory under that name for later sandboxes, one
+	// at a time. Snapshot counts only when the volume is new.
+	Volume string `json:"volume,omitzero"`
+}
+
+// Unlimited is the value of a field of [Limits] that asks for no limit.
+const Unlimited = description.Unlimited
+
+// DefaultLimits returns the limits of a sandbox whose [Spec] sets none.
+func DefaultLimits() Limits { return description.DefaultLimits() }
+
 // A Reset is a set of [Spec] fields that a resume does not take from the sandbox's last save.
 type Reset uint32
 
@@ -132,6 +150,7 @@ const (
 	maxGPUs       = 1024
 )
 
+// orDefault returns the boundaries that a set stands for. The empty set has all but a shared kernel.
 func orDefault(set Isolation) Isolation {
 	if set == 0 {
 		return allBoundaries &^ Container
@@ -141,47 +160,106 @@ func orDefault(set Isolation) Isolation {
 
 // clone keeps a caller's later changes from reaching a spec that was checked.
 func (s Spec) clone() Spec {
-	s.Env, s.Binds, s.Require = maps.Clone(s.Env), slices.Clone(s.Binds), slices.Clone(s.Require)
-	s.Mounts, s.Labels = slices.Clone(s.Mounts), maps.Clone(s.Labels)
+	s.Require = slices.Clone(s.Require)
+	s.Mounts = slices.Clone(s.Mounts)
+	s.Binds = slices.Clone(s.Binds)
+	s.Env = maps.Clone(s.Env)
+	s.Labels = maps.Clone(s.Labels)
 	return s
 }
 
+// settings returns the part of a spec that a description keeps. It has no mounts until the guest has them.
+func (s Spec) settings() description.Settings {
+	return description.Settings{
+		Isolation: s.Isolation, Persistence: s.Persistence, Provider: s.Provider, Require: s.Require,
+		Image: s.Image, User: s.User, Dir: s.Dir, Env: s.Env, Limits: s.Limits, GPUs: s.GPUs,
+		Lifetime: s.Lifetime, IdleTimeout: s.IdleTimeout, Labels: s.Labels,
+		Binds: s.Binds, AllowNewPrivileges: s.AllowNewPrivileges,
+	}
+}
+
+// specOf returns a spec that asks for a sandbox like the one that d describes. Of
+// the mounts it has only the volumes, since a snapshot or a save brings the others.
+func specOf(d description.Sandbox) Spec {
+	s := d.Settings
+	spec := Spec{
+		Name: d.Name, KeepFiles: d.KeepFiles, Egress: d.Egress,
+		Isolation: s.Isolation, Persistence: s.Persistence, Provider: s.Provider, Require: s.Require,
+		Image: s.Image, User: s.User, Dir: s.Dir, Env: s.Env, Limits: s.Limits, GPUs: s.GPUs,
+		Lifetime: s.Lifetime, IdleTimeout: s.IdleTimeout, Labels: s.Labels,
+		Binds: s.Binds, AllowNewPrivileges: s.AllowNewPrivileges,
+	}.clone()
+	for _, m := range s.Mounts {
+		if m.Volume != "" {
+			spec.Mounts = append(spec.Mounts, Mount(m))
+		}
+	}
+	if d.HasGateway && !slices.Contains(spec.Require, provider.Egress) {
+		spec.Require = append(spec.Require, provider.Egress)
+	}
+	return spec
+}
+
+// describeMounts converts mounts to the type that the internal packages have for them.
+func describeMounts(mounts []Mount) (described []description.Mount) {
+	for _, m := range mounts {
+		described = append(described, description.Mount(m))
+	}
+	return described
+}
+
+// check refuses a spec that makes no sense on any host.
 func (s Spec) check() error {
 	switch {
 	case s.Isolation&^allBoundaries != 0:
 		return fmt.Errorf("unknown isolation %q", s.Isolation)
-	case s.Persistence > Memory:
-		return fmt.Errorf("unknown persistence %d", s.Persistence)
 	case s.Reset&^allResets != 0:
-		return fmt.Errorf("unknown fields %#x in Reset", s.Reset&^allResets)
+		return fmt.Errorf("unknown fields %#x in Spec.Reset", s.Reset&^allResets)
 	case s.Image == "":
 		return errors.New("no image; set Spec.Image or Config.DefaultImage")
 	case s.Dir != "" && !path.IsAbs(s.Dir):
 		return fmt.Errorf("working directory %q must be absolute", s.Dir)
-	case s.Name != "" && s.Persistence == Ephemeral:
-		return fmt.Errorf("the name %.80q needs a persistence, or there is nothing to resume", s.Name)
-	case s.Name != "" && catalog.CheckName(s.Name) != nil:
-		return catalog.CheckName(s.Name)
 	case s.GPUs < 0 || s.GPUs > maxGPUs:
 		return fmt.Errorf("%d GPUs is not between 0 and %d", s.GPUs, maxGPUs)
 	case len(s.Mounts) > catalog.MaxMounts:
-		return errTooManyMounts
+		return description.ErrTooManyMounts
 	case s.Lifetime < 0:
 		return fmt.Errorf("lifetime %v is negative", s.Lifetime)
 	case s.IdleTimeout < 0:
 		return fmt.Errorf("idle timeout %v is negative", s.IdleTimeout)
 	}
+	if err := checkPersistence(s.Persistence, s.Name); err != nil {
+		return err
+	}
 	for _, secret := range s.Egress.Secrets {
-		if _, plain := s.Env[secret.Name]; plain {
+		if _, isPlain := s.Env[secret.Name]; isPlain {
 			return fmt.Errorf("%s is both a secret and a variable", secret.Name)
 		}
 	}
-	for _, mount := range s.Mounts {
-		if err := mount.check(); err != nil {
+	for _, mount := range describeMounts(s.Mounts) {
+		if err := mount.Check(); err != nil {
 			return err
 		}
 	}
-	return errors.Join(checkText(s.Image, s.User, s.Dir), checkEnv(s.Env), checkLimits(s.Limits), checkBinds(s.Binds), catalog.CheckLabels(s.Labels))
+	return errors.Join(
+		description.CheckText(s.Image, s.User, s.Dir),
+		description.CheckEnv(s.Env),
+		description.CheckLimits(s.Limits),
+		checkBinds(s.Binds),
+		catalog.CheckLabels(s.Labels),
+	)
+}
+
+func checkPersistence(level Persistence, name string) error {
+	switch {
+	case level > Memory:
+		return fmt.Errorf("unknown persistence %d", level)
+	case name == "":
+		return nil
+	case level == Ephemeral:
+		return fmt.Errorf("the name %.80q needs a persistence, or there is nothing to resume", name)
+	}
+	return catalog.CheckName(name)
 }
 
 func checkBinds(binds []Bind) error {
@@ -192,27 +270,19 @@ func checkBinds(binds []Bind) error {
 		if bind.Host == "" {
 			return fmt.Errorf("the bind at %q names no host directory", bind.Guest)
 		}
-		if err := errors.Join(checkText(bind.Host), checkTarget("bind", bind.Guest)); err != nil {
+		if err := description.CheckText(bind.Host); err != nil {
 			return err
 		}
-		guest := path.Clean(bind.Guest)
-		for _, other := range binds[:i] {
+		if err := description.CheckTarget("bind", bind.Guest); err != nil {
+			return err
+		}
+		target := path.Clean(bind.Guest)
+		for _, earlier := range binds[:i] {
 			// The inner one's mount point would be made in the host's directory.
-			if other := path.Clean(other.Guest); tree.Within(other, guest) || tree.Within(guest, other) {
-				return fmt.Errorf("bind targets %q and %q overlap", other, guest)
+			if other := path.Clean(earlier.Guest); tree.Within(other, target) || tree.Within(target, other) {
+				return fmt.Errorf("bind targets %q and %q overlap", other, target)
 			}
 		}
 	}
 	return nil
-}
-
-func resolveBind(bind Bind) (Bind, error) {
-	host, err := hostfs.Resolve(bind.Host)
-	if err != nil {
-		return bind, fmt.Errorf("bind of %s: %w", bind.Host, fileops.Cause(err))
-	}
-	if info, err := os.Stat(host); err != nil || !info.IsDir() {
-		return bind, fmt.Errorf("bind of %s: not a directory; copy a single file in instead", bind.Host)
-	}
-	return Bind{Host: host, Guest: path.Clean(bind.Guest), Writable: bind.Writable}, nil
 }

@@ -1,0 +1,227 @@
+package gate
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+
+	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/provider"
+)
+
+// WithPolicyLocked runs work while the egress policy cannot change, unless ctx ends first.
+func (g *Gate) WithPolicyLocked(ctx context.Context, work func() error) error {
+	if err := g.lockPolicy(ctx); err != nil {
+		return err
+	}
+	defer g.unlockPolicy()
+	return work()
+}
+
+func (g *Gate) lockPolicy(ctx context.Context) error {
+	if ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	select {
+	case g.policyLock <- struct{}{}:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (g *Gate) unlockPolicy() { <-g.policyLock }
+
+// WithGatewayFixed runs work while a sandbox that has no gateway cannot get one, which a memory snapshot
+// would not know of. The policy of an existing gateway can change meanwhile, so that a revocation need not wait.
+func (g *Gate) WithGatewayFixed(ctx context.Context, work func() error) error {
+	if err := g.lockPolicy(ctx); err != nil {
+		return err
+	}
+	if g.currentGateway() != nil {
+		g.unlockPolicy()
+		return work()
+	}
+	defer g.unlockPolicy()
+	return work()
+}
+
+func (g *Gate) currentGateway() *egress.Gateway {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.gateway
+}
+
+// PolicyVersion changes whenever the policy does.
+func (g *Gate) PolicyVersion() int {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.policyVersion
+}
+
+// SetPolicy puts an admitted policy in force. The first one connects the guest to a new gateway.
+func (g *Gate) SetPolicy(ctx context.Context, guest provider.Instance, policy egress.Policy) error {
+	return g.WithPolicyLocked(ctx, func() error {
+		if err := g.life.Check(lifecycle.Work); err != nil {
+			return err
+		}
+		watched := g.watchSecrets(policy)
+		g.notePolicy(policy) // before anything is decided under it
+
+		var err error
+		if gateway := g.currentGateway(); gateway != nil {
+			err = gateway.SetPolicy(watched)
+		} else {
+			err = g.openGateway(ctx, guest, watched)
+		}
+		if err != nil {
+			return err
+		}
+		g.description.Update(func(d *description.Sandbox) { d.Egress = policy })
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		g.policyVersion++
+		return nil
+	})
+}
+
+// openGateway needs the policy lock. If the guest cannot be connected, the sandbox ends.
+func (g *Gate) openGateway(ctx context.Context, guest provider.Instance, policy egress.Policy) error {
+	d := g.description.Get()
+	networker, ok := guest.(provider.Networker)
+	if !ok {
+		return fmt.Errorf("%s declares egress but cannot open it: %w", d.Actual.Provider, errors.ErrUnsupported)
+	}
+	gateway, err := g.newGateway(d, policy)
+	if err != nil {
+		return err
+	}
+	identity, err := gateway.Identity().MarshalBinary()
+	if err != nil {
+		return errors.Join(err, gateway.Close())
+	}
+	err = networker.OpenEgress(ctx, provider.Gateway{
+		Authority: gateway.Identity().Certificate(),
+		Serve: func(ctx context.Context, to provider.Destination, accept func() (net.Conn, error)) error {
+			return gateway.Serve(ctx, egress.Destination(to), accept)
+		},
+	})
+	if err != nil {
+		// The guest may be half way there, trusting an authority that is about to go.
+		err = fmt.Errorf("open the sandbox's egress: %w", g.life.Explain(err))
+		g.life.Fail(err)
+		return errors.Join(err, gateway.Close())
+	}
+
+	g.mu.Lock()
+	g.gateway = gateway
+	g.mu.Unlock()
+	g.description.Update(func(d *description.Sandbox) {
+		d.HasGateway = true
+		d.Settings.Gateway = identity
+	})
+	if g.life.Check(lifecycle.Work) != nil { // the sandbox began to stop meanwhile, when there was no gateway to close
+		g.Disconnect()
+	}
+	return nil
+}
+
+// newGateway returns a gateway whose connections pass the gate, and whose denials are recorded.
+func (g *Gate) newGateway(d description.Sandbox, policy egress.Policy) (*egress.Gateway, error) {
+	identity, err := d.Settings.Identity()
+	if err != nil {
+		return nil, err
+	}
+	opts := g.opts.Egress
+	opts.Sandbox = d.ID
+	opts.Identity = identity
+	opts.Spent = g.spent()
+	opts.Decide = g.decideEgress
+	opts.OnEvent = func(e egress.Event) {
+		if e.Kind == egress.Denied && e.Reason != egress.Refused { // Pass has recorded its own refusals
+			action := egressAction(e)
+			action.Secrets = e.Secrets
+			_ = g.deny(action, string(e.Reason)) // a failure shows on LogFailed
+		}
+		if tell := g.opts.Egress.OnEvent; tell != nil {
+			tell(e)
+		}
+	}
+	return egress.New(policy, opts)
+}
+
+// modelDenials are the reasons that only a model call is denied for.
+var modelDenials = []egress.Reason{egress.TooManyTokens, egress.TooManyModelCalls, egress.UnreadableModelCall}
+
+func egressAction(e egress.Event) audit.Action {
+	action := audit.Action{
+		Kind: audit.Connection, Op: e.Method, Host: e.Host, Port: e.Port, Path: e.Path, Model: e.Model,
+	}
+	if e.Kind == egress.ModelCall || slices.Contains(modelDenials, e.Reason) {
+		action.Kind = audit.Model
+	} else if e.Method != "" {
+		action.Kind = audit.Request
+	}
+	return action
+}
+
+// decideEgress passes a connection or a request, and before that the use of any secrets in it.
+func (g *Gate) decideEgress(ctx context.Context, e egress.Event) (done func(egress.Event), _ error) {
+	actions := []audit.Action{egressAction(e)}
+	if len(e.Secrets) > 0 {
+		use := actions[0]
+		use.Kind = audit.Secret
+		use.Model = ""
+		use.Secrets = slices.Sorted(slices.Values(e.Secrets))
+		actions = slices.Insert(actions, 0, use)
+	}
+	receipt, err := g.Pass(ctx, actions...)
+	if err != nil {
+		return nil, err
+	}
+	return func(e egress.Event) {
+		receipt.Record(audit.Outcome{
+			Error: e.Error, Status: e.Status, Sent: e.Sent, Received: e.Received,
+			Model: e.Model, Tokens: audit.Tokens(e.Tokens),
+		}, nil)
+	}, nil
+}
+
+// spent returns what the sandbox, and those that it replaced, have used of the policy's budgets.
+func (g *Gate) spent() egress.Spent {
+	g.mu.Lock()
+	gateway, before := g.gateway, g.spentBefore
+	g.mu.Unlock()
+	if gateway == nil {
+		return before
+	}
+	return gateway.Spent()
+}
+
+// Env returns the variables that commands need for the gateway, such as the secrets' placeholders.
+func (g *Gate) Env() map[string]string {
+	if gateway := g.currentGateway(); gateway != nil {
+		return gateway.Env()
+	}
+	return nil
+}
+
+// Disconnect ends the guest's connections for good.
+func (g *Gate) Disconnect() {
+	if gateway := g.currentGateway(); gateway != nil {
+		_ = gateway.Close() // it never fails
+	}
+}
+
+// CloseGateway is like Disconnect, but first waits for any SetPolicy. It
+// follows the closing of the instance, which makes such a call return.
+func (g *Gate) CloseGateway() {
+	g.policyLock <- struct{}{}
+	defer g.unlockPolicy()
+	g.Disconnect()
+}

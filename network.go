@@ -1,0 +1,133 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"syscall"
+	"time"
+
+	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/gate"
+	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/internal/sys/wake"
+	"github.com/sandbox/sandbox/provider"
+)
+
+func (s *sandbox) SetEgress(ctx context.Context, policy egress.Policy) (err error) {
+	ctx, end := s.begin(ctx, "set-egress")
+	defer end(&err)
+	policy, err = s.core.admitEgress(policy)
+	if err != nil {
+		return err
+	}
+	if err := s.require(provider.Egress); err != nil {
+		return err
+	}
+	return s.gate.SetPolicy(ctx, s.instance, policy)
+}
+
+func (s *sandbox) Dial(ctx context.Context, port int) (net.Conn, error) {
+	defer s.life.Use()()
+	receipt, err := s.passPort(ctx, "", port)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := s.dial(ctx, port)
+	if err != nil {
+		return nil, receipt.Finish(err)
+	}
+	return guestConn{conn, s.life, receipt}, nil
+}
+
+func (s *sandbox) WaitForPort(ctx context.Context, port int) error {
+	defer s.life.Use()()
+	receipt, err := s.passPort(ctx, "wait", port)
+	if err != nil {
+		return err
+	}
+	return receipt.Finish(s.dialUntilAccepted(ctx, port))
+}
+
+// passPort has the gate decide on the use of a guest's port.
+func (s *sandbox) passPort(ctx context.Context, op string, port int) (*gate.Receipt, error) {
+	if port < 1 || port > 65535 {
+		return nil, errs.Invalidf("port", "%d is not between 1 and 65535", port)
+	}
+	if err := s.require(provider.Ports); err != nil {
+		return nil, err
+	}
+	if err := s.life.Check(lifecycle.Work); err != nil {
+		return nil, err
+	}
+	return s.gate.Pass(ctx, audit.Action{Kind: audit.Port, Op: op, Port: port})
+}
+
+func (s *sandbox) dial(ctx context.Context, port int) (net.Conn, error) {
+	if err := s.life.Check(lifecycle.Work); err != nil { // the decision may have taken long
+		return nil, err
+	}
+	dialer, ok := s.instance.(provider.Dialer)
+	if !ok {
+		return nil, fmt.Errorf("%s declares ports but cannot dial: %w", s.actual().Provider, errors.ErrUnsupported)
+	}
+	conn, err := dialer.Dial(ctx, port)
+	if err != nil {
+		return nil, fmt.Errorf("dial guest port %d: %w", port, s.life.Explain(err))
+	}
+	return conn, nil
+}
+
+func (s *sandbox) dialUntilAccepted(ctx context.Context, port int) error {
+	for pause := 2 * time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
+		conn, err := s.dial(ctx, port)
+		if err == nil {
+			return conn.Close()
+		}
+		if !errors.Is(err, syscall.ECONNREFUSED) {
+			return err
+		}
+		if !wake.After(ctx, pause) {
+			return fmt.Errorf("nothing listens on guest port %d: %w", port, ctx.Err())
+		}
+	}
+}
+
+// A guestConn counts its traffic as use of the sandbox. One that is merely open does not keep a sandbox from idling.
+type guestConn struct {
+	net.Conn
+	life    *lifecycle.Machine
+	receipt *gate.Receipt
+}
+
+func (c guestConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if n > 0 {
+		c.life.Touch()
+		c.receipt.Sent.Add(int64(n))
+	}
+	return n, err
+}
+
+func (c guestConn) Write(p []byte) (int, error) {
+	c.life.Touch()
+	n, err := c.Conn.Write(p)
+	c.receipt.Received.Add(int64(n))
+	return n, err
+}
+
+func (c guestConn) Close() error {
+	defer c.receipt.Record(audit.Outcome{}, nil)
+	return c.Conn.Close()
+}
+
+// CloseWrite is as on a [net.TCPConn].
+func (c guestConn) CloseWrite() error {
+	if conn, ok := c.Conn.(interface{ CloseWrite() error }); ok {
+		return conn.CloseWrite()
+	}
+	return errors.ErrUnsupported
+}

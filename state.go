@@ -1,0 +1,338 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path"
+
+	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/gate"
+	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/internal/persist"
+	"github.com/sandbox/sandbox/internal/store/catalog"
+	"github.com/sandbox/sandbox/internal/store/tree"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/snapshot"
+	"github.com/sandbox/sandbox/workspace"
+)
+
+// This file has the calls on a running sandbox's state: mounts, snapshots, persistence and the workspace.
+
+func (s *sandbox) Mount(ctx context.Context, m Mount) (err error) {
+	ctx, end := s.begin(ctx, "mount")
+	defer end(&err)
+	if err := s.life.Check(lifecycle.Work); err != nil {
+		return err
+	}
+	return s.mount(ctx, description.Mount(m), gate.MountAction(description.Mount(m)))
+}
+
+// mount has the gate decide on action, and then adds the mount.
+func (s *sandbox) mount(ctx context.Context, m description.Mount, action audit.Action) error {
+	if err := m.Check(); err != nil {
+		return errs.Invalid("mount", err)
+	}
+	receipt, err := s.gate.Pass(ctx, action)
+	if err != nil {
+		return err
+	}
+	err = s.exclusive(ctx, lifecycle.Work, Directory, func(ctx context.Context) error {
+		if err := s.persist.Mount(ctx, m); err != nil {
+			return err
+		}
+		s.persist.Refresh()
+		return nil
+	})
+	return receipt.Finish(err)
+}
+
+// SnapshotOptions say what to take. The zero value takes the filesystem: all
+// changes over the image, and the mounted directories other than volumes.
+type SnapshotOptions struct {
+	// Dir, if set, takes only that directory, with the mounts in it but not the binds.
+	Dir string
+	// Exclude lists paths, relative to Dir, to leave out.
+	Exclude []string
+
+	// Memory takes the running processes too, and the volumes, which they may have open.
+	Memory bool
+	// EvenIfMarked takes the memory although it may hold one of [Cmd.Secrets].
+	EvenIfMarked bool
+
+	Labels map[string]string
+
+	_ [0]func() // so that it can gain fields of any type
+}
+
+const maxExcluded = 1024
+
+func (o SnapshotOptions) check() error {
+	switch {
+	case o.Dir != "" && o.Memory:
+		return errors.New("a snapshot is of a directory or of the memory, not both")
+	case o.Dir == "" && len(o.Exclude) > 0:
+		return errors.New("only a directory snapshot can exclude paths")
+	case len(o.Exclude) > maxExcluded:
+		return fmt.Errorf("%w: %d paths are excluded, and the most is %d", ErrLimit, len(o.Exclude), maxExcluded)
+	}
+	for _, name := range o.Exclude {
+		if clean := path.Clean(name); path.IsAbs(clean) || clean == "." || tree.Within("..", clean) {
+			return fmt.Errorf("excluded path %q must be relative, and lie inside the directory", name)
+		}
+	}
+	return errors.Join(description.CheckText(o.Dir), description.CheckText(o.Exclude...), catalog.CheckLabels(o.Labels))
+}
+
+func (s *sandbox) Snapshot(ctx context.Context, asked SnapshotOptions) (_ snapshot.ID, err error) {
+	ctx, end := s.begin(ctx, "snapshot")
+	defer end(&err)
+	if err := asked.check(); err != nil {
+		return "", errs.Invalid("options", err)
+	}
+	opts := persist.SnapshotOptions{
+		Exclude: asked.Exclude, Memory: asked.Memory, EvenIfMarked: asked.EvenIfMarked, Labels: asked.Labels,
+	}
+	if asked.Dir != "" {
+		opts.Dir = s.description.Get().Abs(asked.Dir)
+	}
+	if err := s.gate.RequireSecretsKnown(ctx); err != nil {
+		return "", fmt.Errorf("snapshot: %w", err)
+	}
+	id, err := s.passSnapshot(ctx, "take", opts, func(ctx context.Context) (snapshot.ID, error) {
+		return s.persist.Snapshot(ctx, opts)
+	})
+	if err != nil {
+		return "", fmt.Errorf("snapshot: %w", err)
+	}
+	if err := s.owner.Load().space.ShareSnapshot(ctx, id); err != nil {
+		return "", err
+	}
+	return id, nil
+}
+
+// passSnapshot has the gate decide on a snapshot for some use, and then runs take exclusively.
+func (s *sandbox) passSnapshot(
+	ctx context.Context, use string, opts persist.SnapshotOptions, take func(context.Context) (snapshot.ID, error),
+) (id snapshot.ID, _ error) {
+	if err := s.life.Check(lifecycle.Save); err != nil {
+		return "", err
+	}
+	action := audit.Action{Kind: audit.Snapshot, Op: use, Mode: opts.Level().String(), Path: opts.Dir}
+	receipt, err := s.gate.Pass(ctx, action)
+	if err != nil {
+		return "", err
+	}
+	err = s.exclusive(ctx, lifecycle.Save, opts.Level(), func(ctx context.Context) (err error) {
+		id, err = take(ctx)
+		return err
+	})
+	receipt.Record(audit.Outcome{Snapshot: string(id)}, err)
+	return id, err
+}
+
+// A scratch is a snapshot for forks or a pool's clones, with the head of the log that theirs are to cite.
+type scratch struct {
+	*persist.Scratch
+	head audit.Head
+}
+
+// takeScratch returns a snapshot that must be removed.
+func (s *sandbox) takeScratch(ctx context.Context, use string, opts persist.SnapshotOptions) (scratch, error) {
+	var taken *persist.Scratch
+	_, err := s.passSnapshot(ctx, use, opts, func(ctx context.Context) (_ snapshot.ID, err error) {
+		if taken, err = s.persist.TakeScratch(ctx, opts); err != nil {
+			return "", err
+		}
+		return taken.ID, nil
+	})
+	if err != nil {
+		return scratch{}, err
+	}
+	head, err := s.gate.Head()
+	if err != nil {
+		return scratch{}, errors.Join(err, taken.Remove(ctx))
+	}
+	return scratch{taken, head}, nil
+}
+
+func (s *sandbox) SetPersistence(ctx context.Context, level Persistence, name string) (err error) {
+	ctx, end := s.begin(ctx, "set-persistence")
+	defer end(&err)
+	if err := checkPersistence(level, name); err != nil {
+		return errs.Invalid("persistence", err)
+	}
+	err = s.exclusive(ctx, lifecycle.Rename, level, func(ctx context.Context) error {
+		return s.persist.SetPersistence(ctx, level, name)
+	})
+	if err != nil {
+		return err
+	}
+	s.gate.NotePersistence(level)
+	return nil
+}
+
+// KeptLabel marks a name under which an ephemeral sandbox's files were kept: see [Sandbox.Keep].
+// Its value is "true". Such a name is deleted after the snapshots' retention, unless it is resumed.
+const KeptLabel = description.KeptLabel
+
+// KeepOptions say what [Sandbox.Keep] keeps, and when.
+type KeepOptions struct {
+	// Filesystem keeps every file, and not only the workspace and the other mounts, if the
+	// engine can. With [Spec.KeepFiles] every engine can.
+	Filesystem bool
+	// AtClose keeps the files even if the sandbox is closed.
+	AtClose bool
+
+	_ [0]func() // so that it can gain fields of any type
+}
+
+func (s *sandbox) Keep(ctx context.Context, opts KeepOptions) error {
+	level := Directory
+	if opts.Filesystem && !s.actual().Guest.VolatileRoot {
+		level = Filesystem
+	}
+	return s.exclusive(ctx, lifecycle.Save, level, func(context.Context) error {
+		return s.persist.Keep(level, opts.AtClose)
+	})
+}
+
+// WorkspaceDir is where [Sandbox.MountWorkspace] puts a checkout. It suits [Spec.Dir].
+const WorkspaceDir = description.WorkspaceDir
+
+func (s *sandbox) MountWorkspace(
+	ctx context.Context, dir string, opts workspace.Options,
+) (_ *workspace.Workspace, err error) {
+	ctx, end := s.begin(ctx, "mount-workspace")
+	defer end(&err)
+	if err := s.life.Check(lifecycle.Work); err != nil {
+		return nil, err
+	}
+	if dir, err = hostfs.Resolve(dir); err != nil {
+		return nil, errs.Invalid("workspace", err)
+	}
+	if err := s.core.checkHostPath(dir); err != nil {
+		return nil, err
+	}
+	store, err := s.owner.Load().Snapshots()
+	if err != nil {
+		return nil, err
+	}
+	user := s.actual().Guest
+	opts.UID, opts.GID = int(user.UID), int(user.GID)
+	captured, err := workspace.Capture(ctx, store, dir, opts)
+	if err != nil {
+		return nil, fmt.Errorf("copy the workspace: %w", err)
+	}
+
+	m := description.Mount{Path: WorkspaceDir, Snapshot: captured.Snapshot()}
+	action := gate.MountAction(m)
+	action.Op = "workspace"
+	action.Source = dir
+	if err := s.mount(ctx, m, action); err != nil {
+		return nil, err
+	}
+	return captured, s.life.Exclusive(ctx, lifecycle.Work, s.persist.EnsureWorkingDir)
+}
+
+func (s *sandbox) Workspace(ctx context.Context) (*workspace.Workspace, error) {
+	if s.core.open.Err() != nil {
+		return nil, errs.ErrManagerClosed
+	}
+	return s.owner.Load().space.FindWorkspace(ctx, s.description.Get().Settings.Mounts)
+}
+
+func (s *sandbox) Changes(ctx context.Context) (_ *workspace.Changes, err error) {
+	ctx, end := s.begin(ctx, "changes")
+	defer end(&err)
+	captured, err := s.Workspace(ctx)
+	if err != nil {
+		return nil, err
+	}
+	changes, err := s.liveChanges(ctx, captured)
+	if errors.Is(err, ErrDead) || errors.Is(err, ErrNotRecorded) {
+		return s.lastChanges(ctx, err)
+	}
+	return changes, err
+}
+
+// liveChanges returns the changes together with ErrSecret if a changed file holds a secret.
+func (s *sandbox) liveChanges(ctx context.Context, captured *workspace.Workspace) (*workspace.Changes, error) {
+	var after persist.WorkspaceSnapshot
+	take := func(ctx context.Context) (_ snapshot.ID, err error) {
+		after, err = s.persist.SnapshotWorkspace(ctx)
+		return after.ID, err
+	}
+	if _, err := s.passSnapshot(ctx, "changes", persist.SnapshotOptions{Dir: WorkspaceDir}, take); err != nil {
+		return nil, fmt.Errorf("take the workspace's changes: %w", err)
+	}
+	exit := s.gate.ForWorkspace(ctx, captured.Dir())
+	exit.Withheld = after.Withheld
+	changes, err := captured.Changes(ctx, after.ID, exit)
+	if err != nil || after.Refusal == nil {
+		return changes, err
+	}
+	for _, f := range changes.Files() {
+		if errors.Is(f.Refused, workspace.ErrWithheld) {
+			return changes, fmt.Errorf("take the workspace's changes: %w; %.256q is among them", after.Refusal, f.Path)
+		}
+	}
+	return changes, nil
+}
+
+// lastChanges returns the changes of a sandbox that has died of cause, or is about to, from its last save.
+func (s *sandbox) lastChanges(ctx context.Context, cause error) (*workspace.Changes, error) {
+	if err := s.awaitRelease(ctx); err != nil {
+		return nil, errors.Join(cause, err)
+	}
+	name := s.description.Get().Name
+	if name == "" {
+		return nil, cause
+	}
+	if err := s.life.Wait(); errors.Is(err, ErrNotSaved) { // a patch must not pass for the whole work
+		return nil, fmt.Errorf("%w; %w", cause, err)
+	}
+	_, secrets := s.gate.KnownSecrets(ctx)
+	return s.owner.Load().savedChanges(ctx, name, secrets)
+}
+
+// Changes returns what had been done to the workspace of a sandbox that is not running, as of
+// its last save. It starts nothing, and needs neither the image nor the engine. Each file that
+// is then written to a patch or applied is decided on, and recorded in that sandbox's log.
+// [Listing.Losses] says whether the save lacks anything.
+func (m *Manager) Changes(ctx context.Context, name string) (_ *workspace.Changes, err error) {
+	ctx, end := m.telemetry.Begin(ctx, "changes")
+	defer end(&err)
+	return m.savedChanges(ctx, name, nil)
+}
+
+// savedChanges refuses the files that hold one of the secrets, as a running sandbox's changes do.
+func (m *Manager) savedChanges(
+	ctx context.Context, name string, secrets map[string][]string,
+) (*workspace.Changes, error) {
+	ctx, leave, err := m.enter(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
+	paused, err := m.space.OpenPaused(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	defer paused.Close()
+	captured, err := m.space.FindWorkspace(ctx, paused.Settings.Mounts)
+	if err != nil {
+		return nil, fmt.Errorf("sandbox %q: %w", name, err)
+	}
+	after, err := paused.SnapshotWorkspace(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("take the changes of sandbox %q: %w", name, err)
+	}
+	exit := &gate.SavedPatchGate{
+		Decider: m.decider(), Logs: m.logs, Logger: m.cfg.Logger,
+		Sandbox: paused.Settings.Listing(m.space.Name, name), Checkout: captured.Dir(),
+	}
+	return captured.Changes(ctx, after, workspace.Gate{Secrets: secrets, Decide: exit.Decide, Done: exit.Done})
+}
