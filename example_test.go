@@ -114,5 +114,5 @@ func ExampleConfig_decide() {
 
 	_, err := must(m.Create(ctx, sandbox.Spec{})).Exec(ctx, sandbox.Cmd{Args: []string{"hello"}})
 	fmt.Println(errors.Is(err, sandbox.ErrRefused), err)
-	// Output: true command refused: not today
+	// Output: true sandbox: refused the command: not today
 }

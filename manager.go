@@ -19,8 +19,8 @@ import (
 	"github.com/sandbox/sandbox/internal/gate"
 	"github.com/sandbox/sandbox/internal/lifecycle"
 	"github.com/sandbox/sandbox/internal/persist"
+	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/internal/store/catalog"
-	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/internal/store/state"
 	"github.com/sandbox/sandbox/internal/telemetry"
 )
@@ -77,7 +77,7 @@ func Open(ctx context.Context, cfg Config) (*Manager, error) {
 		c.telemetry.Close()
 		return nil, err
 	}
-	if err := draft.Sweep(c.stateDir.Cache); err != nil {
+	if err := cache.SweepDrafts(c.stateDir.Cache); err != nil {
 		cfg.Logger.WarnContext(ctx, "cannot remove unfinished work from the cache", "error", err)
 	}
 	for _, recovery := range c.store.RecoverAtOpen(ctx) {

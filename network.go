@@ -90,7 +90,7 @@ func (s *sandbox) dialUntilAccepted(ctx context.Context, port int) error {
 		if !errors.Is(err, syscall.ECONNREFUSED) {
 			return err
 		}
-		if !wake.After(ctx, pause) {
+		if !wake.Sleep(ctx, pause) {
 			return fmt.Errorf("nothing listens on guest port %d: %w", port, ctx.Err())
 		}
 	}

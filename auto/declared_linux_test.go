@@ -20,7 +20,7 @@ func TestEachEngineDeclaresNoMoreThanItsRow(t *testing.T) {
 		if slices.Contains(append(linuxEngines(), "wasm"), status.Provider) {
 			require.Nil(t, status.Obstacle)
 			assert.Subset(t, testenv.Required[status.Provider], status.Capabilities.Features, status.Provider)
-			assert.LessOrEqual(t, status.Capabilities.Persistence, testenv.Keeps[status.Provider], status.Provider)
+			assert.LessOrEqual(t, status.Capabilities.Persistence, testenv.RequiredPersistence[status.Provider], status.Provider)
 		}
 	}
 }

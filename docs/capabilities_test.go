@@ -31,7 +31,7 @@ func capabilityTable(t *testing.T) string {
 	}
 	row("Feature", func(engine string) string { return strings.Replace(engine, " rootless", ", no root", 1) })
 	row("---", func(string) string { return "---" })
-	row("Persistence", func(engine string) string { return testenv.Keeps[engine].String() })
+	row("Persistence", func(engine string) string { return testenv.RequiredPersistence[engine].String() })
 	features := regexp.MustCompile(`Feature = "(.*)"`)
 	for _, declared := range features.FindAllStringSubmatch(read(t, "../provider/capabilities.go"), -1) {
 		row("`"+declared[1]+"`", func(engine string) string {

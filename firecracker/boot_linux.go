@@ -175,7 +175,7 @@ func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 		jail.ReadOnly[layerFile(i)] = layers.Path
 	}
 	plan := supervisor.Plan{
-		Agent: h.Agent, Work: cfg.Dirs.Work, Will: supervisor.Will{Mark: cfg.KeepMark, Time: supervisor.LongestWill},
+		Agent: h.Agent, Work: cfg.Dirs.Work, ExitSave: supervisor.ExitSave{Mark: cfg.KeepMark, Time: supervisor.MaxExitSaveTime},
 		Jail: jail, Command: []string{h.Binary}, Expendable: true, ShowAt: filepath.Join(jail.Dir, shownDir),
 	}
 	for i, disk := range m.mounted {

@@ -106,7 +106,7 @@ func (h *host) whilePaused(ctx context.Context, api api, gracePeriod time.Durati
 	snapshotCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	defer cancel()
 	stop := context.AfterFunc(ctx, func() {
-		wake.After(snapshotCtx, gracePeriod)
+		wake.Sleep(snapshotCtx, gracePeriod)
 		cancel()
 	})
 	defer stop()

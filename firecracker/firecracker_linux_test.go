@@ -79,7 +79,7 @@ func TestConformance(t *testing.T) {
 	open(t, firecracker.Options{})
 	providertest.Run(t, providertest.Config{
 		Provider: firecracker.New(firecracker.Options{}),
-		Features: testenv.Required["firecracker"], Persistence: testenv.Keeps["firecracker"], Observer: "agent",
+		Features: testenv.Required["firecracker"], Persistence: testenv.RequiredPersistence["firecracker"], Observer: "agent",
 		Full: testenv.Full(),
 	})
 }
@@ -164,9 +164,9 @@ func TestCyclesLeaveNothing(t *testing.T) {
 	f := open(t, firecracker.Options{})
 	for range 20 {
 		sb := f.create(small)
-		require.NotEmpty(t, testenv.Traces(sb.Info().ID))
+		require.NotEmpty(t, testenv.HostLeftovers(sb.Info().ID))
 		require.NoError(t, sb.Close())
-		require.Empty(t, testenv.Traces(sb.Info().ID))
+		require.Empty(t, testenv.HostLeftovers(sb.Info().ID))
 		require.Empty(t, testenv.Descendants(os.Getpid()))
 		require.Empty(t, testenv.Leftovers(t, f.stateDir))
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/sandbox/sandbox/internal/engine/disk"
 	"github.com/sandbox/sandbox/internal/engine/kernel"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
-	"github.com/sandbox/sandbox/internal/engine/verdict"
+	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -125,8 +125,8 @@ func (h *host) findRequirements(ctx context.Context, dirs provider.Dirs) error {
 
 // runTrial sets h.bootable, and returns the result of a trial boot: from the cache, or else from a new one.
 func (h *host) runTrial(ctx context.Context, dirs provider.Dirs) (trial, error) {
-	slot := verdict.For[trial](dirs.Cache, name, h.Options, h.Binary, h.Jailer, h.Kernel, h.Agent)
-	result, known := slot.Recall()
+	slot := cache.ProbeSlotFor[trial](dirs.Cache, name, h.Options, h.Binary, h.Jailer, h.Kernel, h.Agent)
+	result, known := slot.Load()
 	if known && result.Failure != nil {
 		return result, result.Failure
 	}
@@ -149,12 +149,12 @@ func (h *host) runTrial(ctx context.Context, dirs provider.Dirs) (trial, error) 
 			Remedy: "use bare metal or working nested virtualisation, or raise SANDBOX_BOOT_TIMEOUT; " +
 				"to try again before a reboot, delete " + slot.Path,
 		}
-		return result, errors.Join(result.Failure, slot.Keep(result))
+		return result, errors.Join(result.Failure, slot.Store(result))
 	}
 	if err != nil {
 		return result, &provider.Obstacle{Reason: "a trial boot failed: " + err.Error(), Remedy: installKernel}
 	}
-	return result, slot.Keep(result)
+	return result, slot.Store(result)
 }
 
 // tryBoot boots a small machine without an image, and records in result which optional drivers do not work.

@@ -91,10 +91,10 @@ func (u *noEOFReader) Read(p []byte) (int, error) {
 // name that is in none.
 func locate(name string) (layer int, _ string) {
 	name = path.Clean(name)
-	if !tree.Within(stub.Covered, "/"+name) {
+	if !tree.Within(stub.HiddenDir, "/"+name) {
 		return 0, name
 	}
-	number, rest, _ := strings.Cut(strings.TrimPrefix("/"+name, stub.Covered+"/"), "/")
+	number, rest, _ := strings.Cut(strings.TrimPrefix("/"+name, stub.HiddenDir+"/"), "/")
 	if layer, err := strconv.Atoi(number); err == nil && layer > 0 {
 		return layer, path.Clean(rest)
 	}

@@ -13,7 +13,7 @@ func conform(t *testing.T, binary, row string) {
 	row = testenv.RowOf(row)
 	providertest.Run(t, providertest.Config{
 		Provider: gvisor.New(gvisor.Options{Binary: testenv.Tool(t, binary)}),
-		Features: testenv.Required[row], Persistence: testenv.Keeps[row], Observer: "sentry", Full: testenv.Full(),
+		Features: testenv.Required[row], Persistence: testenv.RequiredPersistence[row], Observer: "sentry", Full: testenv.Full(),
 	})
 }
 

@@ -91,8 +91,8 @@ func placeLayers(l *container.Launch) error {
 // planExitArchive has the supervisor archive gVisor's own overlay on exit, since that overlay ends with gVisor. It
 // must run after the last option has been added to l.Runtime.
 func planExitArchive(l *container.Launch) {
-	save := &l.Plan.Will
-	save.Time = supervisor.LongestWill
+	save := &l.Plan.ExitSave
+	save.Time = supervisor.MaxExitSaveTime
 	save.Halt = l.Command("pause")
 	save.Dump = l.Command("tar", "rootfs-upper")
 }
@@ -132,7 +132,7 @@ func showSlots(l *container.Launch, p placement) error {
 // showCovered makes mounts a part of the root's own overlay. The host shows each tree under a
 // directory that the guest's /proc covers, and the agent binds it into place.
 func showCovered(l *container.Launch) {
-	l.Plan.ShowAt = supervisor.Rootfs + stub.Covered
+	l.Plan.ShowAt = supervisor.Rootfs + stub.HiddenDir
 	if l.Config.Resume == nil {
 		return
 	}

@@ -140,7 +140,7 @@ func (c *cluster) follow(
 			reportEvents(watcher, report)
 			lastWatched = time.Now()
 		}
-		if !wake.After(ctx, time.Second) {
+		if !wake.Sleep(ctx, time.Second) {
 			return context.Cause(ctx)
 		}
 		// Even the Pod's latest version may have expired. Without a version, a watch begins with the present state.

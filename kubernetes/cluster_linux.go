@@ -146,7 +146,7 @@ func (c *cluster) create(ctx context.Context, wanted *corev1.Pod, isDryRun bool)
 		if !apierrors.IsConflict(err) || attempt == maxCreates {
 			return created, err
 		}
-		if !wake.After(ctx, rand.N(firstCreateDelay<<(attempt-1))) {
+		if !wake.Sleep(ctx, rand.N(firstCreateDelay<<(attempt-1))) {
 			return nil, refusedError{ctx.Err()}
 		}
 	}

@@ -75,7 +75,7 @@ func (l *link) stayConnected(ctx context.Context, timeout time.Duration) error {
 		}
 		// Without jitter, all of a host's links would come back at once after an outage.
 		jitter := rand.N(min(silence/4, maxReconnectJitter) + 1)
-		if !wake.After(ctx, minReconnectDelay+jitter) {
+		if !wake.Sleep(ctx, minReconnectDelay+jitter) {
 			return nil
 		}
 	}
@@ -144,7 +144,7 @@ func (l *link) awaitCause() error {
 		if cause := l.whyPodEnded(ctx); cause != nil {
 			return cause
 		}
-		if !wake.After(ctx, statusPollInterval) {
+		if !wake.Sleep(ctx, statusPollInterval) {
 			return nil
 		}
 	}

@@ -113,19 +113,17 @@ func (c *cluster) download(ctx context.Context, name, dir string, storage int64)
 	}
 	// A Pod can hold somewhat more than its limit, since the kubelet checks only now and then.
 	out := &boundedWriter{room: storage + storage/4 + 64<<20}
-	var firstMountErr error
+	var failures []error
 	for n := 1; n < maxLayers && ctx.Err() == nil && session.Err() == nil; n++ {
 		err := downloadLayer(ctx, client, n, dir, out)
 		if errors.Is(err, fs.ErrNotExist) {
 			break
 		}
-		if firstMountErr == nil {
-			firstMountErr = err
-		}
+		failures = append(failures, err) // all of them, since any one may make the download worth another try
 	}
 	// The root comes last, since it is the largest and may not be wanted.
-	rootErr := downloadLayer(ctx, client, 0, dir, out)
-	return errors.Join(firstMountErr, rootErr)
+	failures = append(failures, downloadLayer(ctx, client, 0, dir, out))
+	return errors.Join(failures...)
 }
 
 // downloadLayer writes the changes in layer n to a new file in dir, through out. After a failure there is no file.

@@ -44,7 +44,7 @@ func TestAHostileAgentCostsOnlyItsOwnSandbox(t *testing.T) {
 			assert.ErrorIs(t, err, sandbox.ErrDead)
 			t.Log(err)
 			require.NoError(t, sb.Close())
-			assert.Empty(t, testenv.Traces(sb.Info().ID))
+			assert.Empty(t, testenv.HostLeftovers(sb.Info().ID))
 
 			result, err := neighbour.Exec(t.Context(), sandbox.Cmd{Args: []string{"sh", "-c", "echo ok"}})
 			require.NoError(t, err)

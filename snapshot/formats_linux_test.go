@@ -64,7 +64,7 @@ func copyOfV1(t *testing.T, name string) string {
 func (s store) requireHoldsV1(id snapshot.ID) {
 	s.Helper()
 	var got transcript
-	require.NoError(s, handle.Behind(s.Store).Do(s.Context(), func(tx *catalog.Tx) error {
+	require.NoError(s, handle.Value(s.Store).Do(s.Context(), func(tx *catalog.Tx) error {
 		found, err := tx.Load(string(id))
 		if err != nil {
 			return err
@@ -82,7 +82,7 @@ func bucketIn(t *testing.T, dir string) snapshot.Remote {
 }
 
 func (s store) shareVolume(remote snapshot.Remote) *catalog.Claim {
-	c := handle.Behind(s.Store)
+	c := handle.Value(s.Store)
 	claim, err := c.Take(catalog.Volume, "data")
 	require.NoError(s, err)
 	s.Cleanup(claim.Release)
@@ -132,7 +132,7 @@ func TestABucketOfVersion1IsCollectedOnlyOnceItIsUpgraded(t *testing.T) {
 	assert.Zero(t, collect())
 	assert.ErrorIs(t, s.RemoveRemote(ctx, secondOfV1, remote), snapshot.ErrInUse, "a volume has it")
 
-	c := handle.Behind(s.Store)
+	c := handle.Value(s.Store)
 	claim, err := c.Take(catalog.Volume, "data")
 	require.NoError(t, err)
 	defer claim.Release()

@@ -113,7 +113,7 @@ func Open(dir string, opts Options) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := c.Claim(); err != nil {
+	if err := c.Init(); err != nil {
 		return nil, err
 	}
 	return &Store{handle.New(c), c, cmp.Or(opts.Retention, catalog.DefaultRetention)}, nil
@@ -151,7 +151,7 @@ func describe(t *catalog.Tx, s catalog.Snapshot, heads []catalog.Head) Info {
 		ID: ID(s.ID), Kind: s.Kind, Parent: ID(s.Parent), Labels: s.Labels, Files: s.Files, Size: s.Size,
 		Created: s.Created, Image: s.Image, Owner: ownerOf(s.ID, heads),
 	}
-	info.LastUsed, info.Pinned = t.Standing(s.ID)
+	info.LastUsed, info.Pinned = t.LastUseAndPin(s.ID)
 	for _, mount := range s.Mounts {
 		info.Mounts = append(info.Mounts, mount.Path)
 	}
@@ -230,7 +230,7 @@ func (s *Store) Remove(ctx context.Context, id ID) error {
 		if owner := ownerOf(whole, heads); owner != "" {
 			return fmt.Errorf("%w: snapshot %.12s is the last save of %s; remove that", ErrInUse, whole, owner)
 		}
-		if _, pinned := t.Standing(whole); pinned {
+		if _, pinned := t.LastUseAndPin(whole); pinned {
 			return fmt.Errorf("%w: snapshot %.12s is pinned; unpin it first", ErrInUse, whole)
 		}
 		deleteErr := t.Delete(whole)

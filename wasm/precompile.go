@@ -17,7 +17,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/store/draft"
+	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/provider"
@@ -57,7 +57,7 @@ func (c *compiler) precompile(ctx context.Context, binary []byte, memory *budget
 	if isCached && cost.Peak <= memory.available() {
 		return cost, nil
 	}
-	err := draft.In(c.cacheDir, func(dir string) error {
+	err := cache.InDraft(c.cacheDir, func(dir string) error {
 		last, err := runWorker(ctx, dir, binary, memory)
 		if err != nil {
 			return err

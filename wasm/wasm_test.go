@@ -10,7 +10,7 @@ import (
 
 func TestConformance(t *testing.T) {
 	providertest.Run(t, providertest.Config{
-		Provider: wasm.New(wasm.Options{}), Features: testenv.Required["wasm"], Persistence: testenv.Keeps["wasm"],
+		Provider: wasm.New(wasm.Options{}), Features: testenv.Required["wasm"], Persistence: testenv.RequiredPersistence["wasm"],
 		Observer: "host", Full: testenv.Full(),
 	})
 }

@@ -58,7 +58,7 @@ func newWorkspace(store *snapshot.Store, dir string, opts Options) (*Workspace, 
 		return nil, errors.Join(err, errors.New("the path is not a directory"))
 	}
 	return &Workspace{
-		store: store, catalog: handle.Behind(store),
+		store: store, catalog: handle.Value(store),
 		record: record{
 			Version: recordVersion, Dir: dir, LeaveOut: slices.Clone(opts.LeaveOut), Keep: slices.Clone(opts.Keep),
 			History: new(opts.History), IgnoredDirs: map[string]bool{}, Ignores: map[string][]ignoreSource{},
@@ -140,7 +140,7 @@ func (w *Workspace) findRepository() (*gitrepo.Repo, []ignoreSource, error) {
 
 // save makes a snapshot with the record as its note, unless the snapshot previous has the same tree and record.
 func (w *Workspace) save(t *catalog.Tx, top merkle.Node, previous string) error {
-	root, err := t.Plant(top)
+	root, err := t.PutTree(top)
 	if err != nil {
 		return err
 	}

@@ -240,7 +240,7 @@ func TestOwner(t *testing.T) {
 	ws, err := workspace.Capture(t.Context(), f.store, f.host, workspace.Options{UID: 1000, GID: 2000})
 	require.NoError(t, err)
 	owners := map[[2]uint32]bool{}
-	require.NoError(t, handle.Behind(f.store).Do(t.Context(), func(tx *catalog.Tx) error {
+	require.NoError(t, handle.Value(f.store).Do(t.Context(), func(tx *catalog.Tx) error {
 		found, err := tx.Load(string(ws.Snapshot()))
 		require.NoError(t, err)
 		top, err := tx.Top(found.Root)

@@ -185,7 +185,7 @@ func TestSpecialAndHugeFiles(t *testing.T) {
 
 // fanOut stores a tree with width to the power of depth copies of a node, in a few objects.
 func (f *fixture) fanOut(node merkle.Node, prefix string, width, depth int) (id snapshot.ID) {
-	require.NoError(f, handle.Behind(f.store).Do(f.Context(), func(tx *catalog.Tx) (err error) {
+	require.NoError(f, handle.Value(f.store).Do(f.Context(), func(tx *catalog.Tx) (err error) {
 		for range depth {
 			children := slices.Repeat([]merkle.Node{node}, width)
 			for i := range children {
@@ -194,7 +194,7 @@ func (f *fixture) fanOut(node merkle.Node, prefix string, width, depth int) (id 
 			node, err = tx.WithChildren(merkle.Node{Mode: fs.ModeDir | 0o755}, children)
 			require.NoError(f, err)
 		}
-		root, err := tx.Plant(node)
+		root, err := tx.PutTree(node)
 		require.NoError(f, err)
 		made, err := tx.Record(catalog.Manifest{Kind: snapshot.Directory, Root: root}, nil)
 		id = snapshot.ID(made.ID)

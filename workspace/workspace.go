@@ -107,7 +107,7 @@ func Open(ctx context.Context, store *snapshot.Store, id snapshot.ID) (*Workspac
 	if store == nil {
 		return nil, errNoStore
 	}
-	w := &Workspace{store: store, catalog: handle.Behind(store)}
+	w := &Workspace{store: store, catalog: handle.Value(store)}
 	err := w.catalog.Do(ctx, func(t *catalog.Tx) error {
 		found, err := t.Use(string(id))
 		if err != nil {

@@ -37,7 +37,7 @@ func TestASandboxDiesWithItsOwner(t *testing.T) {
 		workspace := u.TempDir()
 		victim := u.start("run", provider, "--bind", workspace+":/workspace:rw", "sh", "-c", "echo; sleep 1000")
 		id, processes := u.ids()[0], testenv.Descendants(victim.Process.Pid)
-		require.NotEmpty(u, testenv.Traces(id))
+		require.NotEmpty(u, testenv.HostLeftovers(id))
 		survivor := u.start("run", provider, "sh", "-c", "trap 'exit 9' INT; echo; while sleep 0.1; do :; done")
 
 		require.NoError(u, victim.Process.Kill())
@@ -47,7 +47,7 @@ func TestASandboxDiesWithItsOwner(t *testing.T) {
 		}
 		require.Zero(u, u.run("run", provider, "true").status)
 		assert.NotContains(u, u.ids(), id)
-		assert.Eventually(u, func() bool { return len(testenv.Traces(id)) == 0 }, time.Minute, 10*time.Millisecond)
+		assert.Eventually(u, func() bool { return len(testenv.HostLeftovers(id)) == 0 }, time.Minute, 10*time.Millisecond)
 		left, err := os.ReadDir(workspace)
 		require.NoError(u, err)
 		assert.Empty(u, left)
@@ -55,7 +55,7 @@ func TestASandboxDiesWithItsOwner(t *testing.T) {
 		id = u.ids()[0]
 		require.NoError(u, survivor.Process.Signal(os.Interrupt))
 		assert.Equal(u, 9, statusOf(survivor), "the other owner's sandbox was untouched")
-		assert.Eventually(u, func() bool { return len(testenv.Traces(id)) == 0 }, time.Minute, 10*time.Millisecond)
+		assert.Eventually(u, func() bool { return len(testenv.HostLeftovers(id)) == 0 }, time.Minute, 10*time.Millisecond)
 	})
 }
 

@@ -19,7 +19,6 @@ import (
 	"github.com/sandbox/sandbox/internal/gate"
 	"github.com/sandbox/sandbox/internal/persist"
 	"github.com/sandbox/sandbox/internal/store/cache"
-	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/internal/store/state"
 	"github.com/sandbox/sandbox/internal/telemetry"
 	"github.com/sandbox/sandbox/snapshot"
@@ -102,7 +101,7 @@ func (c *Collector) collectLocal(
 	// The mark comes first, so that other processes do not begin as well.
 	mark, last := c.markPath(), c.lastCollection()
 	note(os.WriteFile(mark, []byte("\n"), 0o600))
-	note(draft.Sweep(c.opts.State.Cache))
+	note(cache.SweepDrafts(c.opts.State.Cache))
 	if mayApply(persist.RemainsBytes) {
 		note(c.opts.Store.TrimRemains(ctx))
 	}

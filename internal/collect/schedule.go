@@ -67,7 +67,7 @@ func (c *Collector) checkPeriodically(ctx context.Context) {
 	if c.isAutomatic() {
 		interval = min(interval, c.opts.Interval)
 	}
-	for wake.After(ctx, interval) {
+	for wake.Sleep(ctx, interval) {
 		for _, n := range c.opts.Store.OpenNamespaces() {
 			c.NoteChange(n) // another process may have changed it, or a caller through the public store
 		}
@@ -93,7 +93,7 @@ func (c *Collector) takeChanged() (taken []*persist.Namespace) {
 }
 
 func (c *Collector) checkChanged(ctx context.Context, n *persist.Namespace) {
-	if !wake.After(ctx, settleTime) {
+	if !wake.Sleep(ctx, settleTime) {
 		return
 	}
 	c.mu.Lock()
@@ -124,7 +124,7 @@ func (c *Collector) AtClose(ctx context.Context) {
 
 // collectStoreQuickly is the storeCollector for a program that is waiting to exit.
 func (c *Collector) collectStoreQuickly(ctx context.Context, n *persist.Namespace) (snapshot.Collected, error) {
-	return snapshot.Collected{}, n.Catalog.Tidy(ctx, time.Now().Add(-c.opts.SnapshotAge), maxWaitAtClose)
+	return snapshot.Collected{}, n.Catalog.AutoCollect(ctx, time.Now().Add(-c.opts.SnapshotAge), maxWaitAtClose)
 }
 
 // markPath is a file whose time is that of the last collection, by any process. A manager that
@@ -171,7 +171,7 @@ func (c *Collector) collectNamespaceIfDue(ctx context.Context, n *persist.Namesp
 	if !c.opts.ShareNames || n.Remote() == nil {
 		return storeErr
 	}
-	return errors.Join(storeErr, n.Catalog.TidyBucket(ctx, n.Remote()))
+	return errors.Join(storeErr, n.Catalog.AutoCollectBucket(ctx, n.Remote()))
 }
 
 func (c *Collector) collectStoreIfDue(ctx context.Context, n *persist.Namespace, maxWait time.Duration) (err error) {
@@ -183,7 +183,7 @@ func (c *Collector) collectStoreIfDue(ctx context.Context, n *persist.Namespace,
 	if err := c.opts.State.Check(); err != nil {
 		return err
 	}
-	return n.Catalog.Tidy(ctx, time.Time{}, maxWait) // snapshots expire only at the interval
+	return n.Catalog.AutoCollect(ctx, time.Time{}, maxWait) // snapshots expire only at the interval
 }
 
 func (c *Collector) warn(ctx context.Context, err error) {

@@ -79,7 +79,7 @@ func (g *Gate) OpenLog(ctx context.Context, logs Logs, start Start) error {
 // resumeLog sets g.log to the log of the sandbox's last run. A paused sandbox's log is never collected,
 // so it must not grow for ever: one that is full becomes start.Parent, for a new log to cite.
 func (g *Gate) resumeLog(ctx context.Context, logs Logs, start *Start) (err error) {
-	if handle.Behind(logs.store).IsFull(start.Log) {
+	if handle.Value(logs.store).IsFull(start.Log) {
 		start.Parent, err = logs.store.Head(ctx, start.Log)
 		return err
 	}

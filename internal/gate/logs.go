@@ -30,7 +30,7 @@ func (l Logs) In(namespace string) Logs {
 	if l.store == nil {
 		return l
 	}
-	return Logs{handle.Behind(l.store).Sub(namespace)}
+	return Logs{handle.Value(l.store).Sub(namespace)}
 }
 
 // Store returns the public form of the logs, or ErrNoAudit.
@@ -46,7 +46,7 @@ func (l Logs) Remove(id string) error {
 	if l.store == nil {
 		return ErrNoAudit
 	}
-	return handle.Behind(l.store).Remove(id)
+	return handle.Value(l.store).Remove(id)
 }
 
 // Recover says in a dead owner's log that the owner died. Otherwise an export would say so, later.
@@ -54,7 +54,7 @@ func (l Logs) Recover(ctx context.Context, id string) error {
 	if l.store == nil || id == "" {
 		return nil
 	}
-	return handle.Behind(l.store).Recover(ctx, id)
+	return handle.Value(l.store).Recover(ctx, id)
 }
 
 // Collect deletes the logs that are past their limits, but for those in keep, and counts them.
@@ -62,7 +62,7 @@ func (l Logs) Collect(ctx context.Context, keep map[string]bool) (int, error) {
 	if l.store == nil {
 		return 0, nil
 	}
-	deleted, err := handle.Behind(l.store).Collect(ctx, keep)
+	deleted, err := handle.Value(l.store).Collect(ctx, keep)
 	return len(deleted), err
 }
 
@@ -85,7 +85,7 @@ type logWriter interface {
 }
 
 func (l Logs) create(id string) (logWriter, error) {
-	log, err := handle.Behind(l.store).Create(id)
+	log, err := handle.Value(l.store).Create(id)
 	if err != nil {
 		return nil, err
 	}
@@ -100,7 +100,7 @@ func (l Logs) resume(ctx context.Context, id string, maxWait time.Duration) (log
 	}
 	deadline := time.Now().Add(maxWait)
 	for {
-		log, err := handle.Behind(l.store).Resume(ctx, id)
+		log, err := handle.Value(l.store).Resume(ctx, id)
 		if err == nil {
 			return log, nil
 		}

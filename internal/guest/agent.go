@@ -54,8 +54,8 @@ type Options struct {
 	OpenTUN func() (*os.File, error)
 	// Gauge, if set, measures the guest from inside.
 	Gauge Gauge
-	// ShedAbove, if set, is the number of unreclaimable bytes on Gauge above which the largest process is killed.
-	ShedAbove int64
+	// KillAbove, if set, is the number of unreclaimable bytes on Gauge above which the largest process is killed.
+	KillAbove int64
 }
 
 // An agent serves the host's calls. It implements [wire.Guest].
@@ -97,8 +97,8 @@ func Serve(conn io.ReadWriter, opts Options) error {
 	if opts.OpenTUN == nil {
 		a.network.openTUN = netcap.OpenTUN
 	}
-	if opts.Gauge != nil && opts.ShedAbove > 0 {
-		killLargest := func() { _ = a.Shed() } // if that fails, the kernel enforces its own limit
+	if opts.Gauge != nil && opts.KillAbove > 0 {
+		killLargest := func() { _ = a.KillLargest() } // if that fails, the kernel enforces its own limit
 		go forker.memoryWatch.Run(nil, opts.Gauge.Unreclaimable, killLargest)
 	}
 	if opts.Cgroup != nil {

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/sys/shed"
+	"github.com/sandbox/sandbox/internal/sys/memwatch"
 )
 
 const (
@@ -34,7 +34,7 @@ type forker struct {
 	oomScoreFile  *os.File // nil where the kernel has none
 	agentOOMScore string
 	gauge         Gauge // may be nil
-	memoryWatch   *shed.Watch
+	memoryWatch   *memwatch.Watch
 	thrashKills   atomic.Int32
 
 	// tagIsLocked says that lockTag has succeeded, so that no process can change its tag.
@@ -74,7 +74,7 @@ func newForker(opts Options) (*forker, error) {
 		cgroup:        opts.Cgroup,
 		agentOOMScore: "0",
 		gauge:         opts.Gauge,
-		memoryWatch:   shed.Above(opts.ShedAbove),
+		memoryWatch:   memwatch.New(opts.KillAbove),
 	}
 	if score, err := os.ReadFile(oomScorePath); err == nil && opts.Gauge != nil {
 		f.agentOOMScore = string(score) // a kubelet sets a score that the agent cannot go below

@@ -66,7 +66,7 @@ func (a *agent) Mount(n int, at string) error {
 	return bindCoveredLayer(n, at)
 }
 
-// bindCoveredLayer binds a layer that the host has put in the root's overlay below [stub.Covered]. Another mount
+// bindCoveredLayer binds a layer that the host has put in the root's overlay below [stub.HiddenDir]. Another mount
 // hides that directory, so the layer is reached through a bind of the root without its submounts.
 func bindCoveredLayer(n int, at string) error {
 	bareRoot, err := os.MkdirTemp("/dev", ".sandbox-")
@@ -77,7 +77,7 @@ func bindCoveredLayer(n int, at string) error {
 	if err := unix.Mount("/", bareRoot, "", unix.MS_BIND, ""); err != nil {
 		return err
 	}
-	bindErr := unix.Mount(fmt.Sprint(bareRoot, stub.Covered, "/", n), at, "", unix.MS_BIND, "")
+	bindErr := unix.Mount(fmt.Sprint(bareRoot, stub.HiddenDir, "/", n), at, "", unix.MS_BIND, "")
 	unmountErr := unix.Unmount(bareRoot, unix.MNT_DETACH)
 	return errors.Join(bindErr, unmountErr)
 }

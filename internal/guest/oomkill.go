@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// shortageWindow is how soon after one Shed the next must come to mean that the first was not enough.
+	// shortageWindow is how soon after one KillLargest the next must come to mean that the first was not enough.
 	shortageWindow = 2 * time.Second
 	// slowScan is how long a scan of the processes may take before the workload is stopped to let the scan finish.
 	slowScan = 20 * time.Millisecond
@@ -22,7 +22,7 @@ const (
 	victimExitTimeout = 3 * time.Second
 )
 
-// lastShed records what the last Shed saw. Its mutex guards its fields, and is held for all of a Shed.
+// lastShed records what the last KillLargest saw. Its mutex guards its fields, and is held for all of a KillLargest.
 var lastShed struct {
 	sync.Mutex
 	at time.Time
@@ -30,10 +30,10 @@ var lastShed struct {
 	pages map[int]int
 }
 
-// Shed is the out-of-memory killer for a kernel that has none. It kills the process that holds the most memory, or
+// KillLargest is the out-of-memory killer for a kernel that has none. It kills the process that holds the most memory, or
 // several if they grow faster than they could be killed one by one. It returns when they have exited, so that the
 // host's next measurement shows the effect.
-func (a *agent) Shed() error {
+func (a *agent) KillLargest() error {
 	lastShed.Lock()
 	defer lastShed.Unlock()
 	if time.Since(lastShed.at) > shortageWindow {

@@ -30,7 +30,7 @@ func (a *agent) killWhenThrashing() {
 		_, _ = unix.Poll([]unix.PollFd{{Fd: int32(events.Fd()), Events: unix.POLLPRI}}, -1)
 		if a.forker.isThrashing() {
 			a.forker.thrashKills.Add(1) // the count must rise before the exit can be seen
-			_ = a.Shed()                // the kernel may have been first
+			_ = a.KillLargest()         // the kernel may have been first
 		}
 	}
 }

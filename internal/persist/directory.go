@@ -80,7 +80,7 @@ func (d *directoryReader) readTree(ctx context.Context) (objects.Ref, error) {
 			return objects.Ref{}, err
 		}
 	}
-	return d.tx.Plant(top)
+	return d.tx.PutTree(top)
 }
 
 // readOwnFiles returns the directory without what is mounted in it. Within a mount, that costs only the changes.

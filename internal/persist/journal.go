@@ -193,7 +193,7 @@ func (s *Sandbox) holdCheckouts(mounts []*mount) error {
 	for _, m := range mounts {
 		checkouts = append(checkouts, m.lower)
 	}
-	return catalog.KeepFor(s.lease.ID, checkouts...)
+	return catalog.HoldFor(s.lease.ID, checkouts...)
 }
 
 func (s *Sandbox) newJournal(mounts []*mount) (journal, error) {

@@ -206,7 +206,7 @@ func (l *layerSet) borrowTrees(ctx context.Context, t *catalog.Tx) error {
 		if lower.IsZero() {
 			continue
 		}
-		copied, err := t.Borrow(ctx, l.loan.lender.Catalog, lower)
+		copied, err := t.CopyTreeFrom(ctx, l.loan.lender.Catalog, lower)
 		if err != nil {
 			return err
 		}

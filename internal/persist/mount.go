@@ -13,7 +13,6 @@ import (
 	"github.com/sandbox/sandbox/internal/errs"
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/objects"
-	"github.com/sandbox/sandbox/internal/store/ownermark"
 	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
@@ -256,7 +255,7 @@ func (s *Sandbox) restoreOwners(ctx context.Context, lower catalog.Checkout, dir
 	if !lower.LostOwners || !s.description.Get().Actual.Capabilities.Has(provider.Users) {
 		return nil
 	}
-	if reader, ok := s.guest.(ownermark.Reader); ok && reader.ReadsOwnerMarks() && lower.HasOwnerMarks {
+	if reader, ok := s.guest.(tree.OwnerMarkReader); ok && reader.ReadsOwnerMarks() && lower.HasOwnerMarks {
 		return nil
 	}
 	var owned []provider.Entry

@@ -191,7 +191,7 @@ func (r *reader) copyFromLastSave(m *mount, paths []omission, into objects.Ref) 
 			return into, err
 		}
 	}
-	return r.tx.Plant(top)
+	return r.tx.PutTree(top)
 }
 
 // lastSaveOf loads the snapshot at a name's head.

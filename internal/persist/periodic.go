@@ -16,7 +16,7 @@ func (s *Sandbox) startPeriodicSaves() {
 	s.savesPeriodically = true
 	interval := s.options().SaveInterval
 	go func() {
-		for wake.After(s.life.Context(), interval) {
+		for wake.Sleep(s.life.Context(), interval) {
 			if s.life.State() != lifecycle.Running {
 				continue
 			}

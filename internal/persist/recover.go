@@ -281,7 +281,7 @@ func (l *layerSet) takeBack(ctx context.Context, kind, name string) (*nameLock, 
 			break
 		}
 		if sharing, isShared := l.space.sharing(); isShared {
-			l.space.Catalog.ShareAsBefore(claim, sharing)
+			l.space.Catalog.ReuseLease(claim, sharing)
 		}
 		return &nameLock{Claim: claim}, nil
 	}

@@ -132,7 +132,7 @@ func (p *Paused) joinMounts(
 			return objects.Ref{}, err
 		}
 	}
-	return t.Plant(top)
+	return t.PutTree(top)
 }
 
 // savedMount returns the top of a mount's files: from the sandbox's save, or from its volume's.
@@ -185,7 +185,7 @@ func (n *Namespace) pruneDisposable(t *catalog.Tx) error {
 	}
 	lastUsed := map[string]time.Time{}
 	ids = slices.DeleteFunc(ids, func(id string) (isPinned bool) {
-		lastUsed[id], isPinned = t.Standing(id)
+		lastUsed[id], isPinned = t.LastUseAndPin(id)
 		return isPinned
 	})
 	slices.SortFunc(ids, func(a, b string) int { return lastUsed[b].Compare(lastUsed[a]) })

@@ -89,7 +89,7 @@ func concurrentRecords(e *env) {
 	commands.Wait()
 	logs, err := e.manager.Audit()
 	require.NoError(e, err)
-	_, err = handle.Behind(logs).Resume(e.ctx, b.Info().Log)
+	_, err = handle.Value(logs).Resume(e.ctx, b.Info().Log)
 	require.ErrorIs(e, err, audit.ErrInUse)
 	require.NoError(e, b.Close())
 

@@ -87,7 +87,7 @@ func leaks(e *env) {
 		if sb, err := e.manager.Create(ctx, e.withDefaults(sandbox.Spec{})); err == nil {
 			_, _ = sb.Exec(ctx, guest("echo"))
 			require.NoError(e, sb.Close())
-			require.Empty(e, testenv.Traces(sb.Info().ID))
+			require.Empty(e, testenv.HostLeftovers(sb.Info().ID))
 		} else {
 			require.ErrorIs(e, err, context.DeadlineExceeded)
 		}

@@ -188,7 +188,7 @@ func killedOwner(e *env) {
 	}
 	assert.Equal(e, want, outcomes)
 	for _, id := range ids {
-		assert.Empty(e, testenv.Traces(id))
+		assert.Empty(e, testenv.HostLeftovers(id))
 	}
 
 	e.resume(next, "files", sandbox.Spec{}).assertLatest()

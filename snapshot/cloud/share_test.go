@@ -233,7 +233,7 @@ func TestWhatADeadOwnerLeftIsSavedUnlessAnotherHasTakenOver(t *testing.T) {
 			require.Len(t, recovered, 1)
 			if assert.Equal(t, !isTakenOver, recovered[0].Latest); isTakenOver {
 				assert.ErrorContains(t, recovered[0].Err, "another machine has taken over the name")
-				assert.ErrorContains(t, recovered[0].Err, "what its engine had written is kept in")
+				assert.ErrorContains(t, recovered[0].Err, "what the engine had written is kept in")
 			}
 			assert.Equal(t, want, note(t, other.resume(), ""))
 		})

@@ -40,7 +40,7 @@ func newLogs(b *testing.B) *audit.Store {
 func recording(b *testing.B, records int) benchSide {
 	store, logs := newLogs(b), new(atomic.Int32)
 	return concurrently(b, clients, func() error {
-		log, err := handle.Behind(store).Create(fmt.Sprint("log", logs.Add(1)))
+		log, err := handle.Value(store).Create(fmt.Sprint("log", logs.Add(1)))
 		for n := 0; n < records/clients/2 && err == nil; n++ {
 			var seq int64
 			if seq, err = log.Append(decision); err == nil {
@@ -60,7 +60,7 @@ func recording(b *testing.B, records int) benchSide {
 
 func longLog(b *testing.B, records int) *audit.Store {
 	store := newLogs(b)
-	log, err := handle.Behind(store).Create("long")
+	log, err := handle.Value(store).Create("long")
 	for n := 0; n < records && err == nil; n++ {
 		_, err = log.Note(decision)
 	}
@@ -83,7 +83,7 @@ func verifying(b *testing.B, records int) benchSide {
 func resumingLog(b *testing.B, records int) benchSide {
 	store := longLog(b, records)
 	return always(func() {
-		log, err := handle.Behind(store).Resume(b.Context(), "long")
+		log, err := handle.Value(store).Resume(b.Context(), "long")
 		require.NoError(b, err)
 		require.NoError(b, log.Close("closed"))
 	})

@@ -12,6 +12,7 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/wasm"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -115,4 +116,11 @@ func check(err error) {
 	if err != nil {
 		panic(err)
 	}
+}
+
+// openHello returns a manager whose default image has the command "hello".
+func openHello(t *testing.T, cfg sandbox.Config) *sandbox.Manager {
+	cfg.Providers = []sandbox.Provider{wasm.New(wasm.Options{})}
+	cfg.DefaultImage = "testdata/hello.wasm"
+	return open(t, cfg)
 }

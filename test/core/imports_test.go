@@ -1,7 +1,12 @@
 package core_test
 
 import (
+	"flag"
+	"fmt"
+	"maps"
+	"os"
 	"os/exec"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -10,50 +15,124 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
+var update = flag.Bool("update", false, "rewrite testdata/linked.txt")
+
 const module = "github.com/sandbox/sandbox"
 
-// dependencies gives, for each package's directory, all that it links.
-func dependencies(t *testing.T) map[string][]string {
-	listed, err := exec.CommandContext(t.Context(), "go", "list", "-f", `{{.ImportPath}} {{join .Deps " "}}`, module+"/...").Output()
-	require.NoError(t, err)
-	all := map[string][]string{}
-	for line := range strings.Lines(strings.NewReplacer(module+"/", "./", module, ".").Replace(string(listed))) {
-		paths := strings.Fields(line)
-		all[paths[0]] = paths[1:]
+// A listedPackage is a package of this module. In its paths, the module's own is ".".
+type listedPackage struct {
+	path            string
+	imports, linked []string
+}
+
+func isOwn(path string) bool    { return strings.HasPrefix(path, ".") }
+func isPublic(path string) bool { return isOwn(path) && !strings.Contains(path, "/internal/") }
+
+// listPackages leaves out the examples and the tests' own programs.
+func listPackages(t *testing.T) (all []listedPackage) {
+	const format = `{{.ImportPath}};{{join .Imports " "}};{{join .Deps " "}}`
+	listed := strings.NewReplacer(module+"/", "./", module, ".").Replace(goList(t, "-f", format, module+"/..."))
+	for line := range strings.Lines(listed) {
+		fields := strings.Split(line, ";")
+		if !regexp.MustCompile(`^\./(examples|test|docs)\b`).MatchString(fields[0]) {
+			all = append(all, listedPackage{fields[0], strings.Fields(fields[1]), strings.Fields(fields[2])})
+		}
 	}
 	return all
 }
 
+func goList(t *testing.T, args ...string) string {
+	cmd := exec.CommandContext(t.Context(), "go", append([]string{"list"}, args...)...)
+	cmd.Env = append(os.Environ(), "GOOS=linux", "GOARCH=amd64", "CGO_ENABLED=0")
+	listed, err := cmd.Output()
+	require.NoError(t, err)
+	return string(listed)
+}
+
+// layers holds patterns of packages, from the top down. A package imports only from its own layer and lower ones.
+var layers = []string{
+	`cmd/.*|sandboxtest|provider/providertest.*|internal/testutil/.*|internal/text/specfile`,
+	`server/.*`,
+	`interpreter|auto`,
+	`|firecracker|gvisor|runc|wasm.*|kubernetes|provider/agent`,
+	`internal/(collect|pool|process)`,
+	`internal/(persist|gate)`,
+	`internal/(capacity|engine)`,
+	`internal/(description|lifecycle|telemetry|errs)`,
+	`workspace|audit|egress|snapshot.*`,
+	`internal/guest.*`,
+	`internal/(engine|git)/.*`,
+	`internal/proto/.*`,
+	`internal/store/.*`,
+	`internal/(sys|text)/.*|internal/handle`,
+	`provider`,
+}
+
+func layerOf(t *testing.T, path string) int {
+	name := strings.TrimPrefix(strings.TrimPrefix(path, "."), "/")
+	n := slices.IndexFunc(layers, func(pattern string) bool {
+		return regexp.MustCompile("^(" + pattern + ")$").MatchString(name)
+	})
+	require.GreaterOrEqual(t, n, 0, "%s is in no layer", path)
+	return n
+}
+
 func TestImportsRunOneWay(t *testing.T) {
-	basics := []string{"./provider", "./snapshot", "./egress", "./audit", "./workspace"}
-	root := slices.Concat(basics, []string{"."})
-	local := []string{"./firecracker", "./gvisor", "./runc", "./wasm"}
-	mayLink := map[string][]string{
-		".": basics, "./provider": nil, "./wasm/wasmhttp": nil,
-		"./snapshot/cloud": {"./provider", "./snapshot"}, "./workspace": {"./provider", "./snapshot"},
-		"./auto":        append(local, "./provider"),
-		"./interpreter": root, "./provider/providertest": append(root, "./wasm/wasmhttp"),
-		"./server/e2b": append(root, "./interpreter"), "./server/mcp": append(root, "./interpreter"),
-		"./sandboxtest": slices.Concat(root, local),
-		"./cmd/sandbox": slices.Concat(root, local, []string{"./auto", "./interpreter", "./server/e2b", "./server/mcp", "./snapshot/cloud"}),
-	}
-	isPublic := func(path string) bool { return strings.HasPrefix(path, ".") && !strings.Contains(path, "/internal/") }
-	for pkg, linked := range dependencies(t) {
-		allowed, isListed := mayLink[pkg]
-		if !isListed {
-			allowed = []string{"./provider"} // as the engines, the agent and the basics do
-		}
-		if isPublic(pkg) && !strings.HasPrefix(pkg, "./examples/") {
-			assert.Subset(t, allowed, slices.DeleteFunc(linked, func(path string) bool { return !isPublic(path) }), pkg)
+	for _, pkg := range listPackages(t) {
+		for _, imported := range pkg.imports {
+			if isOwn(imported) {
+				assert.LessOrEqual(t, layerOf(t, pkg.path), layerOf(t, imported), "%s imports %s", pkg.path, imported)
+			}
 		}
 	}
 }
 
+func TestOnlyTheAgentLinksGuestCode(t *testing.T) {
+	for _, pkg := range listPackages(t) {
+		if isPublic(pkg.path) && pkg.path != "./cmd/sandbox-agent" {
+			assert.NotRegexp(t, `\./internal/guest|gvisor\.dev`, strings.Join(pkg.linked, " "), pkg.path)
+		}
+	}
+}
+
+// TestWhatEachPublicPackageLinks makes a new dependency show in a review: it
+// lists, for each public package, the other public packages and the modules that it links.
+func TestWhatEachPublicPackageLinks(t *testing.T) {
+	moduleOf := map[string]string{}
+	const format = `{{with .Module}}{{$.ImportPath}} {{.Path}}{{end}}`
+	for line := range strings.Lines(goList(t, "-deps", "-f", format, module+"/...")) {
+		path, owner, _ := strings.Cut(strings.TrimSpace(line), " ")
+		moduleOf[path] = owner
+	}
+	var got strings.Builder
+	for _, pkg := range listPackages(t) {
+		if !isPublic(pkg.path) {
+			continue
+		}
+		linked := map[string]bool{}
+		for _, path := range pkg.linked {
+			if isPublic(path) {
+				linked[path] = true
+			} else if owner := moduleOf[path]; owner != "" {
+				linked[owner] = true
+			}
+		}
+		fmt.Fprintln(&got, pkg.path)
+		for _, name := range slices.Sorted(maps.Keys(linked)) {
+			fmt.Fprintf(&got, "\t%s\n", name)
+		}
+	}
+	const file = "testdata/linked.txt"
+	if *update {
+		require.NoError(t, os.WriteFile(file, []byte(got.String()), 0o644))
+	}
+	assert.Equal(t, string(must(os.ReadFile(file))), got.String(), "if that is meant, run `go test ./test/core -update`")
+}
+
 func TestAProgramPaysOnlyForTheEnginesThatItImports(t *testing.T) {
 	const cluster = `k8s\.io/|`
-	linked := dependencies(t)
-	for pkg, forbidden := range map[string]string{
-		".":                   cluster + `containerd|wazero|firecracker|gvisor.dev`,
+	forbidden := map[string]string{
+		".":                   cluster + `containerd|wazero|firecracker|\./(gvisor|runc) `,
 		"./wasm":              cluster + `containerd|firecracker`,
 		"./runc":              cluster + `wazero|firecracker`,
 		"./gvisor":            cluster + `wazero|firecracker`,
@@ -61,7 +140,10 @@ func TestAProgramPaysOnlyForTheEnginesThatItImports(t *testing.T) {
 		"./kubernetes":        `wazero|firecracker|client-go/kubernetes `,
 		"./auto":              `k8s\.io/`,
 		"./cmd/sandbox":       `k8s\.io/`,
-	} {
-		assert.NotRegexp(t, forbidden, strings.Join(linked[pkg], " ")+" ", pkg)
+	}
+	for _, pkg := range listPackages(t) {
+		if pattern, ok := forbidden[pkg.path]; ok {
+			assert.NotRegexp(t, pattern, strings.Join(pkg.linked, " ")+" ", pkg.path)
+		}
 	}
 }

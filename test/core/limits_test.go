@@ -45,8 +45,7 @@ func TestASpecPastALimitIsRefusedBeforeAnyWork(t *testing.T) {
 }
 
 func TestACallPastALimitIsRefusedAndTheSandboxLivesOn(t *testing.T) {
-	m, done := openExample(sandbox.Config{})
-	defer done()
+	m := openHello(t, sandbox.Config{})
 	ctx, hello := t.Context(), []string{"hello"}
 	sb := create(t, m, sandbox.Spec{})
 	for want, cmd := range map[string]sandbox.Cmd{
@@ -70,8 +69,7 @@ func TestACallPastALimitIsRefusedAndTheSandboxLivesOn(t *testing.T) {
 }
 
 func TestASecretThatRotatesUnmasksNoOther(t *testing.T) {
-	m, done := openExample(sandbox.Config{})
-	defer done()
+	m := openHello(t, sandbox.Config{})
 	var uses atomic.Int32
 	rotating := egress.Func(func(context.Context) (string, error) { return fmt.Sprint("dummy-rotating-", uses.Add(1)), nil })
 	sb := create(t, m, sandbox.Spec{Egress: egress.Policy{Secrets: []egress.Secret{{Name: "TOKEN", For: []string{"api.test"}, Source: rotating}}}})
@@ -92,8 +90,7 @@ func TestASecretThatRotatesUnmasksNoOther(t *testing.T) {
 }
 
 func TestNoSecretThatACommandWasGivenIsForgotten(t *testing.T) {
-	m, done := openExample(sandbox.Config{NoAudit: true})
-	defer done()
+	m := openHello(t, sandbox.Config{NoAudit: true})
 	sb := create(t, m, sandbox.Spec{})
 	valueOf := func(n int) string { return fmt.Sprintf("dummy-value-%03d", n) }
 	give := func(n int) error {

@@ -93,9 +93,9 @@ func TestAFailedRouteNamesEachCauseAndRemedy(t *testing.T) {
 	routeErr, ok := errors.AsType[*sandbox.RouteError](err)
 	require.True(t, ok)
 	assert.Len(t, routeErr.Rejected, 3)
-	assert.EqualError(t, err, `no provider meets the spec:
+	assert.EqualError(t, err, `sandbox: no provider meets the spec:
   not fake-microvm: it is not installed; install it
-  not fake-user-kernel: it has no support for cpu-limit: no cgroup; run as root
+  not fake-user-kernel: the engine lacks the feature cpu-limit: no cgroup; run as root
   not fake-container: its boundary is container, and only user-kernel,microvm,wasm is accepted; add container to the isolation if that is enough`)
 }
 

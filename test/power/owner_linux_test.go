@@ -62,7 +62,8 @@ func runAsOwner(t *testing.T, configFile string) {
 	var sb sandbox.Sandbox
 	if o.IsFirst {
 		sb, err = m.Create(ctx, sandbox.Spec{
-			Image: o.Image, Name: name, Persistence: sandbox.Filesystem,
+			Isolation: providers[o.Engine].Isolation(), Image: o.Image,
+			Name: name, Persistence: sandbox.Filesystem,
 			Limits: sandbox.Limits{Memory: 256 << 20, CPUs: 1},
 			Mounts: []sandbox.Mount{{Path: volumeDir, Volume: "beside"}},
 		})

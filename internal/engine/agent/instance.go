@@ -185,9 +185,9 @@ func (i *Instance) OpenEgress(ctx context.Context, gateway provider.Gateway) err
 	return i.client.OpenEgress(ctx, wire.Trust{Authority: gateway.Authority, Roots: hostRoots()})
 }
 
-// Shed has the agent kill the process that holds the most memory. It is for an
+// KillLargest has the agent kill the process that holds the most memory. It is for an
 // engine whose kernel does not do that itself.
-func (i *Instance) Shed(ctx context.Context) error { return i.client.Shed(ctx) }
+func (i *Instance) KillLargest(ctx context.Context) error { return i.client.KillLargest(ctx) }
 
 // Limit is the agent's part of [provider.Resizer]: it shows the workload its new
 // limits and, in a guest that has its own cgroups, sets them.

@@ -12,7 +12,6 @@ import (
 
 	"github.com/sandbox/sandbox/internal/engine/needs"
 	"github.com/sandbox/sandbox/internal/store/cache"
-	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -108,7 +107,7 @@ func ensureCached(cacheDir, path string, write func(staging string) error) error
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
-	return draft.In(cacheDir, func(staging string) error {
+	return cache.InDraft(cacheDir, func(staging string) error {
 		if err := write(staging); err != nil {
 			return err
 		}

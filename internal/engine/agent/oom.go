@@ -40,7 +40,7 @@ func (m *oomMarker) Start(ctx context.Context, cmd provider.Command) (provider.P
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if len(m.runs) > proctable.MaxRunning+proctable.MaxUnclaimed {
+	if len(m.runs) > proctable.MaxRunning+proctable.MaxExited {
 		delete(m.runs, slices.Min(slices.Collect(maps.Keys(m.runs))))
 	}
 	m.runs[id] = &run{killsBefore: before}

@@ -153,7 +153,7 @@ func (g *Group) reclaimDownTo(bytes int64) bool {
 		return true
 	}
 	_ = writeControl(g.dirs[Memory], "memory.reclaim", excess+margin) // the measurement below shows the result
-	return g.Held() <= bytes
+	return g.NonCacheMemory() <= bytes
 }
 
 // writeControl writes value to an existing control file of the cgroup at dir.

@@ -98,7 +98,7 @@ func TestUsageIsReadOnBothVersions(t *testing.T) {
 		}),
 	} {
 		assert.EqualValues(t, 320, g.Unreclaimable(), name)
-		assert.EqualValues(t, 850, g.Held(), name)
+		assert.EqualValues(t, 850, g.NonCacheMemory(), name)
 		assert.Equal(t, 3, g.OOMKills(), name)
 		assert.Equal(t, 2500*time.Millisecond, g.CPUTime(), name)
 	}
@@ -116,7 +116,7 @@ func TestUsageThatCannotBeReadIsZero(t *testing.T) {
 		}),
 	} {
 		assert.Zero(t, g.Unreclaimable(), name)
-		assert.Zero(t, g.Held(), name)
+		assert.Zero(t, g.NonCacheMemory(), name)
 		assert.Zero(t, g.OOMKills(), name)
 		assert.Zero(t, g.CPUTime(), name)
 	}

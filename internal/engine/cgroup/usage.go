@@ -27,9 +27,9 @@ func (g *Group) Unreclaimable() int64 {
 	return g.sum(Memory, "memory.stat", "total_rss", "total_shmem")
 }
 
-// Held returns the bytes in use, less the page cache. It includes the kernel's own memory, which a guest can
+// NonCacheMemory returns the bytes in use, less the page cache. It includes the kernel's own memory, which a guest can
 // make large, and of which the kernel could drop a part.
-func (g *Group) Held() int64 {
+func (g *Group) NonCacheMemory() int64 {
 	if g.unified {
 		used := g.sum(Memory, "memory.current", "")
 		return max(0, used-g.sum(Memory, "memory.stat", "active_file", "inactive_file"))

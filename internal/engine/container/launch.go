@@ -63,7 +63,7 @@ func (e *engine) newLaunch(
 	ctx context.Context, host *Host, cfg provider.Config, img *image.Image, user string,
 ) (*Launch, error) {
 	plan := &supervisor.Plan{
-		Agent: host.agent, Work: cfg.Dirs.Work, Will: supervisor.Will{Mark: cfg.KeepMark},
+		Agent: host.agent, Work: cfg.Dirs.Work, ExitSave: supervisor.ExitSave{Mark: cfg.KeepMark},
 		Layers: img.Layers, Base: cfg.Base, Binds: cfg.Binds, User: user,
 	}
 	for _, dir := range img.HostDirs {

@@ -14,7 +14,7 @@ import (
 	"github.com/sandbox/sandbox/internal/engine/limiter"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
-	"github.com/sandbox/sandbox/internal/sys/shed"
+	"github.com/sandbox/sandbox/internal/sys/memwatch"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -28,7 +28,7 @@ const (
 // A memoryWatch knows what was killed for lack of memory: by the host's kernel, by the supervisor's limiter, or by
 // the agent on request. Where there is a cgroup and the guest's kernel kills nothing, it makes those requests.
 type memoryWatch struct {
-	*shed.Watch
+	*memwatch.Watch
 	group      *cgroup.Group
 	supervisor *supervisor.Process
 	// limiter is nil if the cgroup holds every limit.
@@ -49,7 +49,7 @@ type memoryWatch struct {
 // newMemoryWatch returns a watch that has not been started.
 func newMemoryWatch(l *Launch, group *cgroup.Group, process *supervisor.Process) *memoryWatch {
 	return &memoryWatch{
-		Watch: shed.Above(l.KillThreshold), group: group, supervisor: process, limiter: process.Limiter,
+		Watch: memwatch.New(l.KillThreshold), group: group, supervisor: process, limiter: process.Limiter,
 		sharesKernel: l.SharesKernel,
 	}
 }
@@ -82,7 +82,7 @@ func (w *memoryWatch) askAgentToKill(s *Sandbox) {
 	ctx, cancel := context.WithTimeout(context.Background(), killRequestTimeout)
 	defer cancel()
 	w.isKilling.Store(true)
-	_ = s.Shed(ctx) // if no memory comes back, the watch ends the sandbox
+	_ = s.KillLargest(ctx) // if no memory comes back, the watch ends the sandbox
 	w.isKilling.Store(false)
 }
 

@@ -91,7 +91,7 @@ func (s *Sandbox) resizeMemory(limit int64) error {
 	l.Config.Limits.Memory = limit
 	if l.KillThreshold > 0 {
 		l.KillThreshold += increase
-		s.watch.Move(l.KillThreshold)
+		s.watch.SetThreshold(l.KillThreshold)
 	}
 	return nil
 }

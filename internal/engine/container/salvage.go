@@ -68,7 +68,7 @@ func (a exitArchive) check() error {
 	}
 	if _, err := os.Stat(a.path() + supervisor.PartSuffix); err == nil {
 		return fmt.Errorf("%s had written out only a part of its files after %v",
-			a.engine.Name(), supervisor.LongestWill)
+			a.engine.Name(), supervisor.MaxExitSaveTime)
 	}
 	return nothingLeftError(a.engine.Name())
 }

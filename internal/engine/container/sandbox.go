@@ -91,7 +91,7 @@ func (s *Sandbox) DiskUsage(ctx context.Context) (int64, error) {
 	return disk.Usage(s.Supervisor.HostPath(supervisor.Changes))
 }
 
-// ReadsOwnerMarks implements ownermark.Reader.
+// ReadsOwnerMarks implements tree.OwnerMarkReader.
 func (s *Sandbox) ReadsOwnerMarks() bool { return s.Launch.Plan.OwnerMarks }
 
 // Changes implements [provider.Saver].

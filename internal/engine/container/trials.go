@@ -11,7 +11,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
 	"github.com/sandbox/sandbox/internal/engine/image"
-	"github.com/sandbox/sandbox/internal/engine/verdict"
+	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/provider"
@@ -26,8 +26,8 @@ type trialResults struct {
 
 // cachedTrials returns the results of an earlier probe's trials, or else runs the trials and caches their results.
 func (e *engine) cachedTrials(ctx context.Context, host *Host, dirs provider.Dirs) (trialResults, error) {
-	slot := verdict.For[trialResults](dirs.Cache, e.Name(), e.opts, host.Binary, host.Helper, host.agent)
-	if found, known := slot.Recall(); known {
+	slot := cache.ProbeSlotFor[trialResults](dirs.Cache, e.Name(), e.opts, host.Binary, host.Helper, host.agent)
+	if found, known := slot.Load(); known {
 		return found, nil
 	}
 	found, err := e.runBootTrials(ctx, *host, dirs)
@@ -46,7 +46,7 @@ func (e *engine) cachedTrials(ctx context.Context, host *Host, dirs provider.Dir
 	if found.NoDisk != nil {
 		return found, nil // not cached, so that the next probe notices a remedy
 	}
-	return found, slot.Keep(found)
+	return found, slot.Store(found)
 }
 
 // runBootTrials inspects the runtime and boots an empty sandbox, since nothing less shows that a sandbox can boot. It

@@ -19,7 +19,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/store/draft"
+	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -50,7 +50,7 @@ func Create(ctx context.Context, path string, size int64, cacheDir string) error
 	if err := CopySparse(path, template); !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
-	return draft.In(cacheDir, func(dir string) error {
+	return cache.InDraft(cacheDir, func(dir string) error {
 		fresh := filepath.Join(dir, "disk")
 		if err := formatEmpty(ctx, fresh, size); err != nil {
 			return err

@@ -19,7 +19,6 @@ import (
 
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/internal/store/cache"
-	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -160,7 +159,7 @@ func (p Packer) build(ctx context.Context, path string, layers []string) error {
 		}
 		return fixMetadata(ctx, file, layers)
 	}
-	return draft.In(p.Dirs.Cache, func(drafts string) error {
+	return cache.InDraft(p.Dirs.Cache, func(drafts string) error {
 		image := filepath.Join(drafts, "disk")
 		if err := format(image, size, fill); err != nil {
 			return err

@@ -19,7 +19,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sandbox/sandbox/internal/store/cache"
-	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -133,7 +132,7 @@ func (c imageCache) cachedLayer(
 		if info, err = readLayerInfo(dir); err == nil {
 			return nil // another process was first
 		}
-		err = draft.In(c.dirs.Cache, func(drafts string) error {
+		err = cache.InDraft(c.dirs.Cache, func(drafts string) error {
 			return publish(dir, filepath.Join(drafts, "layer"), fill)
 		})
 		if err != nil {

@@ -20,7 +20,6 @@ import (
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
 	"github.com/sandbox/sandbox/internal/store/cache"
-	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -107,7 +106,7 @@ func (r *registry) fetch(ctx context.Context, desc ocispec.Descriptor) error {
 		if r.has(desc) {
 			return nil
 		}
-		err := draft.In(r.cache.dirs.Cache, func(drafts string) error {
+		err := cache.InDraft(r.cache.dirs.Cache, func(drafts string) error {
 			return r.download(ctx, desc, store{source: r.blobs, dirs: r.cache.dirs, drafts: drafts})
 		})
 		switch {

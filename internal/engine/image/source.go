@@ -21,7 +21,6 @@ import (
 
 	"github.com/sandbox/sandbox/internal/engine/imageref"
 	"github.com/sandbox/sandbox/internal/store/cache"
-	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/internal/sys/fileops"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -150,7 +149,7 @@ func (c imageCache) openArchive(ctx context.Context, path string) (src source, r
 			return root, badImage("%w", err)
 		}
 		defer file.Close()
-		err = draft.In(c.dirs.Cache, func(drafts string) error {
+		err = cache.InDraft(c.dirs.Cache, func(drafts string) error {
 			into.drafts = drafts
 			step := provider.Progress{Action: "download", Item: filepath.Base(path), Total: stat.Size}
 			progress := c.progressReader(ctx, file, step)

@@ -8,39 +8,39 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/store/ownermark"
+	"github.com/sandbox/sandbox/internal/store/tree"
 )
 
 // hasAttributes reports whether Linux lets the file have user attributes.
 func (f *file) hasAttributes() bool { return f.is(unix.S_IFREG) || f.is(unix.S_IFDIR) }
 
 // owner returns the owner that the guest is to see, and whether that comes from a mark.
-func (f *file) owner() (_ ownermark.Owner, isMarked bool, _ error) {
-	var owner ownermark.Owner
+func (f *file) owner() (_ tree.Owner, isMarked bool, _ error) {
+	var owner tree.Owner
 	if f.hasAttributes() {
 		var value [32]byte
-		n, err := unix.Getxattr(f.path(), ownermark.Attribute, value[:])
+		n, err := unix.Getxattr(f.path(), tree.OwnerAttribute, value[:])
 		switch {
 		case err == nil:
-			owner, isMarked = ownermark.FromValue(value[:n])
+			owner, isMarked = tree.OwnerFromValue(value[:n])
 		case errors.Is(err, unix.ENODATA), errors.Is(err, unix.ENOTSUP), errors.Is(err, unix.ERANGE):
 		case errors.Is(err, unix.EACCES): // the file is one of the host's own, which have no marks
 		default:
 			return owner, false, err
 		}
 	} else {
-		owner, isMarked = ownermark.FromAccessTime(timeOf(f.stat.Atime))
+		owner, isMarked = tree.OwnerFromAccessTime(timeOf(f.stat.Atime))
 	}
 	if !isMarked {
-		owner = ownermark.Owner{UID: f.stat.Uid, GID: f.stat.Gid}
+		owner = tree.Owner{UID: f.stat.Uid, GID: f.stat.Gid}
 	}
 	return owner, isMarked, nil
 }
 
 // setOwner marks the file with owner: in an attribute if the file can have one, and otherwise in its access time.
-func (f *file) setOwner(owner ownermark.Owner) error {
+func (f *file) setOwner(owner tree.Owner) error {
 	if f.hasAttributes() {
-		return unix.Setxattr(f.path(), ownermark.Attribute, owner.Value(), 0)
+		return unix.Setxattr(f.path(), tree.OwnerAttribute, owner.Value(), 0)
 	}
 	accessed, err := unix.TimeToTimespec(owner.AccessTime())
 	if err != nil {
@@ -114,10 +114,10 @@ func (h *handler) fchownat(c *call) reply {
 	if c.intArg(3) != -1 {
 		owner.GID = uint32(c.args[3])
 	}
-	if owner.GID > ownermark.MaxGID {
+	if owner.GID > tree.MaxMarkedGID {
 		return finish(unix.EINVAL)
 	}
-	if !isMarked && owner == (ownermark.Owner{}) {
+	if !isMarked && owner == (tree.Owner{}) {
 		return proceed
 	}
 	if err := c.checkAlive(); err != nil {
@@ -156,7 +156,7 @@ func (h *handler) utimensat(c *call) reply {
 // isAboutMark reports whether a call on an extended attribute is about the mark.
 func isAboutMark(c *call) bool {
 	name, _ := c.nameArg(1)
-	return name == ownermark.Attribute
+	return name == tree.OwnerAttribute
 }
 
 // fgetxattr answers fgetxattr(fd, name, value, size).
@@ -207,7 +207,7 @@ func (h *handler) flistxattr(c *call) reply {
 	}
 	var list []byte
 	for name := range bytes.SplitAfterSeq(all[:size], []byte{0}) {
-		if string(name) != ownermark.Attribute+"\x00" {
+		if string(name) != tree.OwnerAttribute+"\x00" {
 			list = append(list, name...)
 		}
 	}

@@ -7,7 +7,7 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/sandbox/sandbox/internal/store/draft"
+	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
@@ -38,7 +38,7 @@ func Prepare(src Source, cacheDir string) (Bootable, error) {
 	if err != nil {
 		return bootable, fmt.Errorf("kernel %s: %w", src.Kernel, err)
 	}
-	return bootable, draft.In(cacheDir, func(drafts string) error {
+	return bootable, cache.InDraft(cacheDir, func(drafts string) error {
 		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return err
 		}

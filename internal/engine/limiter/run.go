@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/sys/shed"
+	"github.com/sandbox/sandbox/internal/sys/memwatch"
 )
 
 // A meter measures a sandbox. It is a containerMeter or a userKernelMeter.
@@ -26,7 +26,7 @@ type meter interface {
 type limiter struct {
 	sharesKernel bool
 	maxTasks     int
-	watch        *shed.Watch
+	watch        *memwatch.Watch
 	// agentHasKilled gets a value when the Client has answered a WantsKill.
 	agentHasKilled chan struct{}
 
@@ -50,7 +50,7 @@ func Run(conn io.ReadWriter, cfg Config, initPID int) error {
 	}
 	l := &limiter{
 		sharesKernel: cfg.SharesKernel, maxTasks: cfg.Tasks,
-		watch: shed.Above(0), agentHasKilled: make(chan struct{}, 1), owner: json.NewEncoder(conn),
+		watch: memwatch.New(0), agentHasKilled: make(chan struct{}, 1), owner: json.NewEncoder(conn),
 	}
 	if err := l.attach(cfg, initPID); err != nil {
 		return fmt.Errorf("watch the sandbox's memory and processes: %w", err)
@@ -88,7 +88,7 @@ func (l *limiter) setMemory(memory Memory) {
 	memory.Ceiling = cmp.Or(memory.Ceiling, math.MaxInt64)
 	l.memory = memory
 	l.watch.SetCannotFree(memory.CannotFree)
-	l.watch.Move(memory.Threshold)
+	l.watch.SetThreshold(memory.Threshold)
 }
 
 // check returns the workload's use of memory, and ends a sandbox that no kill of a process can bring within its limits.

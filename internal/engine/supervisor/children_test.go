@@ -68,9 +68,9 @@ func TestTheExitArchiveGetsItsNameOnlyWhenComplete(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newSupervisor(Plan{Work: t.TempDir()})
-			s.Will = Will{Mark: filepath.Join(t.TempDir(), "mark"), Time: time.Hour, Halt: c.halt, Dump: c.dump}
+			s.ExitSave = ExitSave{Mark: filepath.Join(t.TempDir(), "mark"), Time: time.Hour, Halt: c.halt, Dump: c.dump}
 			if c.isMarked {
-				require.NoError(t, os.WriteFile(s.Will.Mark, nil, 0o600))
+				require.NoError(t, os.WriteFile(s.ExitSave.Mark, nil, 0o600))
 			}
 			keepReaping(t, s)
 			s.saveOnExit()

@@ -115,7 +115,7 @@ func (s *supervisor) syncDisk() error {
 // discardDisk shuts down a disk that is about to be deleted, so that its unmount need not write anything out.
 func (s *supervisor) discardDisk() {
 	const shutDown, withoutFlush = 0x8004587d, 2 // EXT4_IOC_SHUTDOWN, EXT4_GOING_FLAGS_NOLOGFLUSH
-	if disk := s.disk.Load(); disk != nil && !s.OnlyChanges && !s.Will.isWanted() {
+	if disk := s.disk.Load(); disk != nil && !s.OnlyChanges && !s.ExitSave.isWanted() {
 		_ = unix.IoctlSetPointerInt(int(disk.root.Fd()), shutDown, withoutFlush) // a failure only costs time
 	}
 }

@@ -22,11 +22,11 @@ const (
 	PartSuffix = ".part"
 )
 
-// LongestWill is the most time that a save on exit may take.
-const LongestWill = time.Minute
+// MaxExitSaveTime is the most time that a save on exit may take.
+const MaxExitSaveTime = time.Minute
 
-// A Will describes the save on exit: how a guest's files are kept when its owner has gone, or has stopped it.
-type Will struct {
+// A ExitSave describes the save on exit: how a guest's files are kept when its owner has gone, or has stopped it.
+type ExitSave struct {
 	// Mark is the path of a file on the host. Nothing is saved unless that file exists.
 	Mark string
 	// Time is how long the guest has to write out its files and end.
@@ -37,10 +37,10 @@ type Will struct {
 }
 
 // timeout returns how long the save may take.
-func (w Will) timeout() time.Duration { return min(w.Time, LongestWill) }
+func (w ExitSave) timeout() time.Duration { return min(w.Time, MaxExitSaveTime) }
 
 // isWanted reports whether the owner wants the guest's files saved.
-func (w Will) isWanted() bool {
+func (w ExitSave) isWanted() bool {
 	_, err := os.Stat(w.Mark)
 	return err == nil
 }
@@ -49,12 +49,12 @@ func (w Will) isWanted() bool {
 // command, gives the guest time to write out its files. If the guest ends first, Run returns without waiting for
 // saveOnExit.
 func (s *supervisor) saveOnExit() {
-	if !s.Will.isWanted() {
+	if !s.ExitSave.isWanted() {
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), s.Will.timeout())
+	ctx, cancel := context.WithTimeout(context.Background(), s.ExitSave.timeout())
 	defer cancel()
-	if s.Will.Dump != nil {
+	if s.ExitSave.Dump != nil {
 		go func() {
 			defer cancel()
 			_ = s.writeExitArchive(ctx) // a salvage sees the failure, since ExitArchiveFile is absent
@@ -68,7 +68,7 @@ func (s *supervisor) saveOnExit() {
 func (s *supervisor) writeExitArchive(ctx context.Context) error {
 	s.requestMu.Lock()
 	defer s.requestMu.Unlock()
-	if err := s.runHelper(ctx, s.Will.Halt, os.Stdout); err != nil {
+	if err := s.runHelper(ctx, s.ExitSave.Halt, os.Stdout); err != nil {
 		return err
 	}
 	archive := filepath.Join(s.Work, ExitArchiveFile)
@@ -86,7 +86,7 @@ func (s *supervisor) writeExitArchive(ctx context.Context) error {
 		defer r.Close()
 		copied <- (&tree.Copier{FindHoles: true}).Copy(sparseFile{file}, r)
 	}()
-	dumpErr := s.runHelper(ctx, s.Will.Dump, w)
+	dumpErr := s.runHelper(ctx, s.ExitSave.Dump, w)
 	closeErr := w.Close()
 	copyErr := <-copied
 	if err := errors.Join(dumpErr, closeErr, copyErr); err != nil {

@@ -25,7 +25,7 @@ func TestARuntimeCanPrintAfterItsOwnerHasGone(t *testing.T) {
 	disk, mark := filepath.Join(work, "disk"), filepath.Join(work, "mark")
 	require.NoError(t, errors.Join(os.WriteFile(disk, nil, 0o600), os.WriteFile(mark, nil, 0o600)))
 	p, err := Launch(Plan{
-		Agent: program, Work: work, FirstID: RandomID(), Will: Will{Mark: mark, Time: LongestWill},
+		Agent: program, Work: work, FirstID: RandomID(), ExitSave: ExitSave{Mark: mark, Time: MaxExitSaveTime},
 		Jail: &Jail{Dir: filepath.Join(Stage, "jail"), Writable: map[string]string{"disk": disk}},
 		Command: []string{testenv.Tool(t, "busybox"), "sh", "-c", `
 			[ -e /proc/self/fd/4 ] && echo "it has the host's end" || echo ready

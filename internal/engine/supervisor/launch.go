@@ -37,7 +37,7 @@ type Process struct {
 
 	cmd      *exec.Cmd
 	control  *os.File
-	exitSave Will
+	exitSave ExitSave
 	log      boundedLog
 }
 
@@ -88,7 +88,7 @@ func spawn(plan Plan) (*Process, error) {
 	}
 	defer theirControl.Close()
 
-	p := &Process{Stream: stream, control: control, exitSave: plan.Will}
+	p := &Process{Stream: stream, control: control, exitSave: plan.ExitSave}
 	p.cmd = &exec.Cmd{
 		Path: plan.Agent, Args: []string{"sandbox-agent", "supervise"}, Env: []string{}, Dir: "/",
 		Stdin: input, Stdout: output, Stderr: &p.log, ExtraFiles: []*os.File{theirControl},

@@ -107,7 +107,7 @@ func (s *supervisor) makeUpper(o *overlay) error {
 	if o.attributesFrom == "" {
 		return nil
 	}
-	return tree.Imitate(o.upper(), o.attributesFrom)
+	return tree.CopyDirAttributes(o.upper(), o.attributesFrom)
 }
 
 // reuseUpper lets an existing upper directory be mounted again. Overlayfs ties an upper directory to its topmost lower

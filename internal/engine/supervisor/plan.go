@@ -121,8 +121,8 @@ type Plan struct {
 	Agent, GuestAgent string
 	// Work, if set, is the sandbox's directory on the host.
 	Work string
-	// Will says whether, and how, the guest's files are saved on exit.
-	Will Will `json:"Will"`
+	// ExitSave says whether, and how, the guest's files are saved on exit.
+	ExitSave ExitSave `json:"Will"`
 	// FirstID is the host's id for the guest's root. It is zero when the host's
 	// process is not root, and the guest then has that process's one id.
 	FirstID int

@@ -39,7 +39,7 @@ func Run() error {
 
 	s := newSupervisor(plan)
 	s.ignoreStopSignals()
-	if plan.Will.Time > 0 {
+	if plan.ExitSave.Time > 0 {
 		unix.CloseOnExec(hostEndFD)
 	}
 	if plan.Limiter != nil {

@@ -21,7 +21,7 @@ import (
 // Usage returns what the sandbox uses. It reads the sandbox's cgroup or, for a controller that the cgroup lacks, its
 // processes.
 func (p *Process) Usage(group *cgroup.Group) provider.Usage {
-	usage := provider.Usage{CPU: p.CPUTime(group), Memory: group.Held()}
+	usage := provider.Usage{CPU: p.CPUTime(group), Memory: group.NonCacheMemory()}
 	if usage.Memory > 0 {
 		return usage
 	}

@@ -41,7 +41,7 @@ const (
 )
 
 var (
-	madeUp       = stub.MadeUp
+	madeUp       = stub.FakeAddresses
 	nameServer   = netip.MustParseAddr(stub.NameServer)
 	guestAddress = nameServer.Next()
 )

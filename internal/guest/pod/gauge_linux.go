@@ -28,7 +28,7 @@ func findGauge(s podconfig.Settings) guest.Gauge {
 type cgroupGauge struct{ *cgroup.Group }
 
 func (g cgroupGauge) Usage() provider.Usage {
-	return provider.Usage{CPU: g.CPUTime(), Memory: g.Held()}
+	return provider.Usage{CPU: g.CPUTime(), Memory: g.NonCacheMemory()}
 }
 
 // A kernelGauge reads /proc, in a Pod that has a kernel to itself.

@@ -35,7 +35,7 @@ func serve(s podconfig.Settings) error {
 	opts := guest.Options{
 		Copies:    &copies.Layers{FindHoles: !s.SharesKernel},
 		Gauge:     findGauge(s),
-		ShedAbove: s.Memory,
+		KillAbove: s.Memory,
 		OpenTUN:   func() (*os.File, error) { return requestTUN(tunRequests) },
 	}
 	return guest.Serve(stream, opts)

@@ -110,7 +110,7 @@ func (l *layers) create(n int) error {
 		return err
 	}
 	if n > 0 || l.cfg.HasBase { // an overlay's top directory shows the upper directory's owner and mode
-		if err := tree.Imitate(upperDir(n), l.lowersOf(n)[0]); err != nil {
+		if err := tree.CopyDirAttributes(upperDir(n), l.lowersOf(n)[0]); err != nil {
 			return err
 		}
 	}

@@ -40,7 +40,7 @@ func setFlags(name string, flags uint16) error {
 // RaiseLoopback brings the loopback interface up.
 func RaiseLoopback() error { return setFlags("lo", unix.IFF_UP) }
 
-// HoldAddresses makes the addresses in [MadeUp] local, so that sockets which were bound to them can be restored
+// HoldAddresses makes the addresses in [FakeAddresses] local, so that sockets which were bound to them can be restored
 // before the guest has its interface to the gateway again.
 func HoldAddresses() error {
 	setAddress := func(call uint, address []byte) error {
@@ -50,7 +50,7 @@ func HoldAddresses() error {
 	if err := setAddress(unix.SIOCSIFADDR, guestAddress.AsSlice()); err != nil {
 		return err
 	}
-	return setAddress(unix.SIOCSIFNETMASK, net.CIDRMask(MadeUp.Bits(), 32))
+	return setAddress(unix.SIOCSIFNETMASK, net.CIDRMask(FakeAddresses.Bits(), 32))
 }
 
 // ReleaseAddresses undoes HoldAddresses, if that was done.

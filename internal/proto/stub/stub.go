@@ -15,9 +15,9 @@ const (
 	NameServer = "198.18.0.1"
 )
 
-// MadeUp is the range of addresses that the name server assigns to names. The range is reserved for benchmarks, so
+// FakeAddresses is the range of addresses that the name server assigns to names. The range is reserved for benchmarks, so
 // no real host is in it.
-var MadeUp = netip.MustParsePrefix("198.18.0.0/15")
+var FakeAddresses = netip.MustParsePrefix("198.18.0.0/15")
 
 // MaxOpenFiles is RLIMIT_NOFILE for each process in a guest.
 const MaxOpenFiles = 65536
@@ -41,8 +41,8 @@ const (
 	FirstSlot = 1 << 16
 )
 
-// Covered is a directory of the stub whose contents a guest cannot see, since another mount lies over it.
-const Covered = "/proc"
+// HiddenDir is a directory of the stub whose contents a guest cannot see, since another mount lies over it.
+const HiddenDir = "/proc"
 
 // Write creates the stub at dir. id is the user and the group that own it.
 func Write(dir string, id int) error {

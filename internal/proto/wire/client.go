@@ -142,8 +142,8 @@ func (c *Client) Setup(ctx context.Context, setup Setup) (ids IDs, err error) {
 	return ids, err
 }
 
-// Shed asks the agent to kill the process that holds the most memory.
-func (c *Client) Shed(ctx context.Context) error { return c.do(ctx, request{Op: opShed}) }
+// KillLargest asks the agent to kill the process that holds the most memory.
+func (c *Client) KillLargest(ctx context.Context) error { return c.do(ctx, request{Op: opKillLargest}) }
 
 // Limit tells the agent of new limits.
 func (c *Client) Limit(ctx context.Context, limits provider.Limits) error {

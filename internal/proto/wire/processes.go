@@ -75,8 +75,8 @@ func (p processes) Kill(ctx context.Context, id provider.ProcessID, timedOut boo
 func (p processes) Forget(_ context.Context, id provider.ProcessID) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	// The agent forgets all but the newest proctable.MaxUnclaimed by itself.
-	p.toForget = append(p.toForget[max(0, len(p.toForget)-proctable.MaxUnclaimed):], id)
+	// The agent forgets all but the newest proctable.MaxExited by itself.
+	p.toForget = append(p.toForget[max(0, len(p.toForget)-proctable.MaxExited):], id)
 	return nil
 }
 

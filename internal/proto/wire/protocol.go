@@ -45,14 +45,14 @@ const (
 type op string
 
 const (
-	opSetup   op = "setup"
-	opShed    op = "shed"
-	opLimit   op = "limit"
-	opDisk    op = "disk"
-	opUsage   op = "usage"
-	opEgress  op = "egress"
-	opDial    op = "dial"
-	opObserve op = "observe"
+	opSetup       op = "setup"
+	opKillLargest op = "shed"
+	opLimit       op = "limit"
+	opDisk        op = "disk"
+	opUsage       op = "usage"
+	opEgress      op = "egress"
+	opDial        op = "dial"
+	opObserve     op = "observe"
 
 	opFreeze      op = "freeze"
 	opThaw        op = "thaw"
@@ -92,7 +92,7 @@ const (
 // isUrgent reports whether the call's failure would end the sandbox or lose its files. Such a call may use the
 // streams that [mux.Session.OpenUrgently] reserves.
 func (o op) isUrgent() bool {
-	return slices.Contains([]op{opKill, opShed, opFreeze, opThaw, opPrepareDump, opWalk, opChanges, opLimit}, o)
+	return slices.Contains([]op{opKill, opKillLargest, opFreeze, opThaw, opPrepareDump, opWalk, opChanges, opLimit}, o)
 }
 
 // A request opens every call. Op says which other fields count. An agent refuses

@@ -38,7 +38,7 @@ type discardTree struct{ provider.TreeWriter }
 func (discardTree) Entry(provider.Entry) error { return nil }
 
 func (scripted) Setup(Setup) (IDs, error)     { return IDs{6, 7}, nil }
-func (scripted) Shed() error                  { return provider.ErrNoProcess }
+func (scripted) KillLargest() error           { return provider.ErrNoProcess }
 func (scripted) Limit(provider.Limits) error  { return nil }
 func (scripted) DiskUsage() (int64, error)    { return 8, nil }
 func (scripted) Freeze(context.Context) error { return nil }

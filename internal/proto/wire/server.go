@@ -14,7 +14,7 @@ import (
 type Guest interface {
 	State
 	Setup(setup Setup) (IDs, error)
-	Shed() error
+	KillLargest() error
 	Limit(limits provider.Limits) error
 	DiskUsage() (int64, error)
 	Usage() (provider.Usage, error)
@@ -57,8 +57,8 @@ func serve(ctx context.Context, c *call, guest Guest) error {
 		return c.answer(ctx, ids, err)
 	case req.Op == opEgress && req.Trust != nil:
 		return c.acknowledge(ctx, guest.OpenEgress(*req.Trust, connectorOn(c.Session())))
-	case req.Op == opShed:
-		return c.acknowledge(ctx, guest.Shed())
+	case req.Op == opKillLargest:
+		return c.acknowledge(ctx, guest.KillLargest())
 	case req.Op == opLimit && req.Limits != nil:
 		return c.acknowledge(ctx, guest.Limit(*req.Limits))
 	case req.Op == opDisk:

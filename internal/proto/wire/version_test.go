@@ -84,7 +84,7 @@ func follow(ctx context.Context, output provider.Output, err error) error {
 func makeEveryCall(t *testing.T, c *Client) {
 	ctx, p, f := t.Context(), c.Processes(), c.Files("user")
 	size, body := provider.WindowSize{Rows: 24, Cols: 80}, func() io.Reader { return strings.NewReader("data") }
-	require.ErrorIs(t, c.Shed(ctx), provider.ErrNoProcess)
+	require.ErrorIs(t, c.KillLargest(ctx), provider.ErrNoProcess)
 	require.NoError(t, errors.Join(
 		second(c.Setup(ctx, Setup{
 			Env: map[string]string{"K": "v"}, User: "user", Dir: "/dir", Processes: 9, CPUs: 2,

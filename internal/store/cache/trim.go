@@ -11,7 +11,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/sandbox/sandbox/internal/store/draft"
 	"github.com/sandbox/sandbox/internal/sys/fileops"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
@@ -94,7 +93,7 @@ func Trim(ctx context.Context, cacheDir string, limit int64) (freed int64, _ err
 	took := time.Since(began)
 	slices.SortFunc(entries, func(a, b entry) int { return a.used.Compare(b.used) })
 	// Entries are only renamed while the lock is held. The slow deletion comes when draft.In removes trash.
-	err := draft.In(cacheDir, func(trash string) error {
+	err := InDraft(cacheDir, func(trash string) error {
 		return withLock(ctx, cacheDir, exclusiveLock, func() (err error) {
 			freed, err = evictLocked(cacheDir, trash, entries, total-limit)
 			return err

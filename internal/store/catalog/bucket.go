@@ -70,7 +70,7 @@ func withRetries(ctx context.Context, call remoteCall) error {
 		if err == nil || isFinal(err) || n == maxAttempts-1 || errors.Is(err, ctx.Err()) {
 			return err
 		}
-		if pause := firstPause << n; !wake.After(ctx, pause+rand.N(pause/2)) {
+		if pause := firstPause << n; !wake.Sleep(ctx, pause+rand.N(pause/2)) {
 			return fmt.Errorf("%w: %w", ctx.Err(), err)
 		}
 	}

@@ -384,14 +384,14 @@ func TestSmallFilesKeepNoSupersededSaveInABucket(t *testing.T) {
 			s = saveNoise(t, tx, s, i, size)
 			return tx.Advance(ctx, claim, s, nil)
 		}))
-		require.NoError(t, c.TidyBucket(ctx, remote))
+		require.NoError(t, c.AutoCollectBucket(ctx, remote))
 		assert.Less(t, bytesUnder(remote, remoteBundles), (minNewBundles+1)*size)
 	}
 	assert.LessOrEqual(t, remote.count("put "+remoteCondemned), 8, "not every save collects")
 	require.NoError(t, pullFrom(t, newCatalog(t), s, remote))
 
 	remote.calls = nil
-	require.NoError(t, reopen(t, c).TidyBucket(ctx, remote))
+	require.NoError(t, reopen(t, c).AutoCollectBucket(ctx, remote))
 	assert.Empty(t, remote.calls, "a process that has not written leaves the bucket alone")
 }
 

@@ -67,9 +67,9 @@ func (c *Catalog) countBucketWrite() {
 	c.updateBucketTally(func(tally *bucketTally) { tally.Writes++ })
 }
 
-// TidyBucket collects a bucket if that is due. It makes no request unless this Catalog has written to
+// AutoCollectBucket collects a bucket if that is due. It makes no request unless this Catalog has written to
 // a bucket, so a program that only reads never waits for one that is out of reach.
-func (c *Catalog) TidyBucket(ctx context.Context, remote Remote) error {
+func (c *Catalog) AutoCollectBucket(ctx context.Context, remote Remote) error {
 	if !c.hasUsedBucket.Load() {
 		return nil
 	}

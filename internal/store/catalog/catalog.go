@@ -101,14 +101,14 @@ func New(dir string, opts Options) (c *Catalog, err error) {
 // Dir returns the catalog's directory.
 func (c *Catalog) Dir() string { return c.dir }
 
-// Claim makes the catalog's directory if need be, and checks that the directory is a snapshot store.
-func (c *Catalog) Claim() error {
+// Init makes the catalog's directory if need be, and checks that the directory is a snapshot store.
+func (c *Catalog) Init() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.claimed {
 		return nil
 	}
-	if _, err := state.Claim(c.dir, format); err != nil {
+	if _, err := state.InitDir(c.dir, format); err != nil {
 		return err
 	}
 	for _, name := range []string{manifestsDir, headsDir, checkoutsDir} {
@@ -135,7 +135,7 @@ func (c *Catalog) Do(ctx context.Context, work func(*Tx) error) error {
 func (c *Catalog) within(
 	ctx context.Context, begin func(context.Context) (*objects.Session, error), work func(*Tx) error,
 ) error {
-	if err := c.Claim(); err != nil {
+	if err := c.Init(); err != nil {
 		return err
 	}
 	session, err := begin(ctx)

@@ -136,7 +136,7 @@ func TestWhatCouldNotBeReadIsNotWritten(t *testing.T) {
 		require.NoError(t, err)
 		deeper, err := tx.Graft(deep, strings.Repeat("d/", 100)+"d", deep)
 		require.NoError(t, err)
-		_, err = tx.Plant(deeper)
+		_, err = tx.PutTree(deeper)
 		assert.ErrorIs(t, err, provider.ErrLimit)
 
 		b = tx.NewBuilder()

@@ -10,7 +10,7 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/sandbox/sandbox/internal/store/draft"
+	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/internal/store/objects"
 	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
@@ -100,7 +100,7 @@ func (t *Tx) makeCheckout(ctx context.Context, ref objects.Ref) error {
 	if _, err := os.Stat(path); err == nil {
 		return nil
 	}
-	return draft.In(t.dir, func(dir string) error {
+	return cache.InDraft(t.dir, func(dir string) error {
 		fresh := filepath.Join(dir, "checkout")
 		if err := t.unpack(ctx, ref, fresh); err != nil {
 			return err

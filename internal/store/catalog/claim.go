@@ -45,7 +45,7 @@ func (c *Catalog) Take(kind, name string) (*Claim, error) {
 	if err := CheckName(name); err != nil {
 		return nil, err
 	}
-	if err := c.Claim(); err != nil {
+	if err := c.Init(); err != nil {
 		return nil, err
 	}
 	path := filepath.Join(c.dir, headsDir, FileName(kind, name))

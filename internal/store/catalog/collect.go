@@ -13,7 +13,7 @@ import (
 
 	"github.com/gofrs/flock"
 
-	"github.com/sandbox/sandbox/internal/store/draft"
+	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/internal/store/merkle"
 	"github.com/sandbox/sandbox/internal/store/objects"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
@@ -136,7 +136,7 @@ func (t *Tx) expireOrMark(ctx context.Context, before time.Time, marker *merkle.
 	}
 	needed := t.Needed(heads)
 	for _, id := range ids {
-		lastUsed, pinned := t.Standing(id)
+		lastUsed, pinned := t.LastUseAndPin(id)
 		isUnwanted := !pinned && !needed[id] && (lastUsed.Before(before) || t.isLoose(id))
 		if isUnwanted && t.Delete(id) == nil {
 			expired = append(expired, id)
@@ -258,7 +258,7 @@ func (t *Tx) evictWithLocks(ref objects.Ref) error {
 // removeStrays deletes what interrupted work has left: temporary files, keys and loose marks without a manifest, and
 // half-deleted checkouts.
 func (t *Tx) removeStrays() error {
-	errs := []error{draft.Sweep(t.dir)}
+	errs := []error{cache.SweepDrafts(t.dir)}
 	for _, dir := range []string{manifestsDir, headsDir, checkoutsDir} {
 		entries, err := os.ReadDir(filepath.Join(t.dir, dir))
 		errs = append(errs, err)

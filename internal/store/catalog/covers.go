@@ -34,7 +34,7 @@ func (l *lease) markedSaves(ctx context.Context) (ids []string, _ error) {
 // A save that is pinned in this store keeps its cover. After a failure the mark stays, so the next save tries again.
 func (t *Tx) dropSaves(ctx context.Context, l *lease, ids []string) {
 	for _, id := range slices.Compact(slices.Sorted(slices.Values(ids))) {
-		if _, pinned := t.Standing(id); !pinned && l.bucket.deleteCover(ctx, id) != nil {
+		if _, pinned := t.LastUseAndPin(id); !pinned && l.bucket.deleteCover(ctx, id) != nil {
 			continue
 		}
 		_ = l.bucket.delete(ctx, l.dir+savePrefix+id)

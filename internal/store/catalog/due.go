@@ -101,9 +101,9 @@ func (c *Catalog) IsDue() bool {
 		now.Snapshots < last.Left.Snapshots
 }
 
-// Tidy is the automatic form of Collect. It waits at most maxWait for the saves and reads in progress, and does not
-// rewrite a pack that has little garbage. If another process is running Tidy, it does nothing.
-func (c *Catalog) Tidy(ctx context.Context, before time.Time, maxWait time.Duration) error {
+// AutoCollect is the automatic form of Collect. It waits at most maxWait for the saves and reads in progress, and does not
+// rewrite a pack that has little garbage. If another process is running AutoCollect, it does nothing.
+func (c *Catalog) AutoCollect(ctx context.Context, before time.Time, maxWait time.Duration) error {
 	lock, err := hostfs.TryLock(filepath.Join(c.dir, collectingLock))
 	if lock == nil {
 		return ignoreAbsent(err)

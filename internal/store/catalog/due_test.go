@@ -33,7 +33,7 @@ func TestAStoreIsDueOnlyOnceItHasGrown(t *testing.T) {
 		}))
 		if next := reopen(t, c); next.IsDue() {
 			collections++
-			require.NoError(t, next.Tidy(ctx, time.Time{}, time.Second))
+			require.NoError(t, next.AutoCollect(ctx, time.Time{}, time.Second))
 		}
 		assert.Less(t, c.takeInventory().Bytes, int64(minGrowth+2*size))
 	}
@@ -61,7 +61,7 @@ func TestABusyStoreIsNotWaitedForAgainAtOnce(t *testing.T) {
 	require.NoError(t, c.Do(t.Context(), func(tx *Tx) error {
 		saveNoise(t, tx, Snapshot{}, 0, minGrowth)
 		require.True(t, c.IsDue())
-		return c.Tidy(t.Context(), time.Time{}, 500*time.Millisecond)
+		return c.AutoCollect(t.Context(), time.Time{}, 500*time.Millisecond)
 	}))
 	assert.False(t, c.IsDue())
 }
@@ -69,7 +69,7 @@ func TestABusyStoreIsNotWaitedForAgainAtOnce(t *testing.T) {
 // Each session lasts until the next has begun, or has been kept waiting.
 func TestSessionsThatOverlapDoNotKeepACollectionOut(t *testing.T) {
 	c := newCatalog(t)
-	require.NoError(t, c.Claim())
+	require.NoError(t, c.Init())
 	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
 	var relay sync.WaitGroup
 	defer relay.Wait()

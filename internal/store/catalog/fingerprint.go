@@ -45,7 +45,7 @@ func (c *Catalog) SealFingerprints(secrets map[string][]string) ([]byte, error) 
 	if err != nil {
 		return nil, err
 	}
-	if err := c.Claim(); err != nil {
+	if err := c.Init(); err != nil {
 		return nil, err
 	}
 	return c.encrypt(plain)

@@ -46,7 +46,7 @@ func TestFingerprintsFindWhatTheValuesFind(t *testing.T) {
 
 	other, err := New(t.TempDir(), Options{})
 	require.NoError(t, err)
-	require.NoError(t, other.Claim())
+	require.NoError(t, other.Init())
 	_, err = other.OpenFingerprints(sealed)
 	assert.ErrorIs(t, err, ErrWrongKey)
 }

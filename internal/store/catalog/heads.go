@@ -193,7 +193,7 @@ func (t *Tx) forgetLocal(c *Claim) error {
 // deleteOldSave deletes the save that the head old pointed at, unless the save is pinned. It also deletes the
 // checkouts of the save's trees, except those in keep.
 func (t *Tx) deleteOldSave(old Head, keep []objects.Ref) error {
-	if _, pinned := t.Standing(old.Snapshot); pinned || !IsID(old.Snapshot) {
+	if _, pinned := t.LastUseAndPin(old.Snapshot); pinned || !IsID(old.Snapshot) {
 		return nil
 	}
 	s, _ := t.Load(old.Snapshot) // a damaged save is deleted all the same

@@ -18,9 +18,9 @@ import (
 // directory. Unlike a checkout's lock, a hold survives the death of the sandbox's owner, and a power cut.
 const holdInfix = ".hold-"
 
-// KeepFor puts a hold on each of checkouts for the sandbox id, so that the sandbox's changes can be salvaged after a
+// HoldFor puts a hold on each of checkouts for the sandbox id, so that the sandbox's changes can be salvaged after a
 // crash. The checkouts may belong to different stores.
-func KeepFor(id string, checkouts ...Checkout) error {
+func HoldFor(id string, checkouts ...Checkout) error {
 	dirs := map[string]bool{}
 	for _, c := range checkouts {
 		if c.lock == nil {
@@ -80,7 +80,7 @@ func (t *Tx) markHeldTrees(ctx context.Context, marker *merkle.Marker) {
 	}
 }
 
-// KeepTreesFor is like [KeepFor], for those of trees that are in this store.
+// KeepTreesFor is like [HoldFor], for those of trees that are in this store.
 func (t *Tx) KeepTreesFor(ctx context.Context, id string, trees []objects.Ref) error {
 	for _, ref := range trees {
 		if _, err := t.Top(ref); err != nil {
@@ -100,5 +100,5 @@ func (t *Tx) keepTreeFor(ctx context.Context, id string, ref objects.Ref) error 
 	if err != nil {
 		return err
 	}
-	return KeepFor(id, c)
+	return HoldFor(id, c)
 }

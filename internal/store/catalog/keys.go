@@ -14,7 +14,7 @@ import (
 
 	"filippo.io/age"
 
-	"github.com/sandbox/sandbox/internal/store/draft"
+	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/internal/store/objects"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/internal/text/decode"
@@ -85,7 +85,7 @@ func (c *Catalog) masterKey() (_ *age.X25519Identity, err error) {
 
 // makeKey writes a new master key to path. It links the file into place, so that the first of two processes wins.
 func (c *Catalog) makeKey(path string) error {
-	return draft.In(c.dir, func(dir string) error {
+	return cache.InDraft(c.dir, func(dir string) error {
 		fresh, err := age.GenerateX25519Identity()
 		if err != nil {
 			return err

@@ -28,7 +28,7 @@ func (t *Tx) addLoose(s Snapshot, key []byte) error {
 // markLoose marks the snapshot id as loose, unless it is pinned. A full disk must not fail a save or a removal, so a
 // failure is ignored: the snapshot then expires as usual.
 func (t *Tx) markLoose(id string) {
-	if _, pinned := t.Standing(id); IsID(id) && !pinned {
+	if _, pinned := t.LastUseAndPin(id); IsID(id) && !pinned {
 		_ = os.WriteFile(t.file(id, looseSuffix), nil, 0o600)
 	}
 }

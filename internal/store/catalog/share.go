@@ -45,9 +45,9 @@ func (c *Catalog) lastLease(claim *Claim, s Sharing) *lease {
 	return &lease{Sharing: s, bucket: bucket{s.Remote, c}, mine: mine, dir: dir}
 }
 
-// ShareAsBefore lets claim save under the lease that a dead process of this machine had. The save fails if another
+// ReuseLease lets claim save under the lease that a dead process of this machine had. The save fails if another
 // machine has taken over the name.
-func (c *Catalog) ShareAsBefore(claim *Claim, s Sharing) {
+func (c *Catalog) ReuseLease(claim *Claim, s Sharing) {
 	if l := c.lastLease(claim, s); l.mine != (entry{}) {
 		claim.lease = l
 	}
@@ -111,7 +111,7 @@ func (c *Claim) keepLease(ctx context.Context, acquired time.Time) {
 		return
 	}
 	l.OnLost(c, err)
-	for wake.After(ctx, time.Second) {
+	for wake.Sleep(ctx, time.Second) {
 		l.OnLost(c, err)
 	}
 }
@@ -127,7 +127,7 @@ func (l *lease) renewUntilLost(ctx context.Context, renewed time.Time) error {
 		if began.After(end) {
 			return fmt.Errorf("the name's lease could not be renewed: %w", cmp.Or(err, context.DeadlineExceeded))
 		}
-		if !wake.After(ctx, pause) {
+		if !wake.Sleep(ctx, pause) {
 			return nil
 		}
 		attempt, cancel := context.WithTimeout(ctx, min(time.Until(end), l.LeaseTime/6))
@@ -288,7 +288,7 @@ func (c *Claim) stopSharing() {
 }
 
 // EndLease releases the claim's lease, so that other machines can have the name at once. Call it for a lease that
-// came from [Catalog.ShareAsBefore].
+// came from [Catalog.ReuseLease].
 func (c *Claim) EndLease() {
 	if c.lease != nil {
 		ctx, cancel := context.WithTimeout(context.Background(), releaseTimeout)

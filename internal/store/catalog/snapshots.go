@@ -94,8 +94,8 @@ func (t *Tx) Use(id string) (Snapshot, error) {
 	return s, errors.Join(keepErr, syncErr, touchErr)
 }
 
-// Standing returns when a snapshot was last used, and whether it is pinned. An unreadable pin counts as a pin.
-func (t *Tx) Standing(id string) (lastUsed time.Time, pinned bool) {
+// LastUseAndPin returns when a snapshot was last used, and whether it is pinned. An unreadable pin counts as a pin.
+func (t *Tx) LastUseAndPin(id string) (lastUsed time.Time, pinned bool) {
 	if info, err := os.Stat(t.file(id, manifestSuffix)); err == nil {
 		lastUsed = info.ModTime()
 	}

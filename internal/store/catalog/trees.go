@@ -27,7 +27,7 @@ func (t *Tx) Finish(b *merkle.Builder, base objects.Ref) (objects.Ref, error) {
 	if err != nil || !top.Mode.IsDir() {
 		return objects.Ref{}, err
 	}
-	return t.Plant(top)
+	return t.PutTree(top)
 }
 
 // WriteTree writes the tree ref to w, and reports its progress as the given action.
@@ -52,8 +52,8 @@ func (c *Catalog) Source(ref objects.Ref) provider.TreeSource {
 	}
 }
 
-// Borrow copies the tree ref from another store, and protects the copy as [Tx.Hold] does.
-func (t *Tx) Borrow(ctx context.Context, from *Catalog, ref objects.Ref) (Checkout, error) {
+// CopyTreeFrom copies the tree ref from another store, and protects the copy as [Tx.Hold] does.
+func (t *Tx) CopyTreeFrom(ctx context.Context, from *Catalog, ref objects.Ref) (Checkout, error) {
 	err := from.Do(ctx, func(lender *Tx) error {
 		marker := merkle.Marker{Found: func(object objects.Ref) error {
 			blob, err := lender.GetBlob(object)

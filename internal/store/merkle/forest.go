@@ -32,8 +32,8 @@ func (f Forest) Top(ref objects.Ref) (top Node, err error) {
 	return top, f.Limits.check(top.Below)
 }
 
-// Plant stores the directory top as a tree of its own, and returns the tree's Ref.
-func (f Forest) Plant(top Node) (objects.Ref, error) {
+// PutTree stores the directory top as a tree of its own, and returns the tree's Ref.
+func (f Forest) PutTree(top Node) (objects.Ref, error) {
 	if err := f.Limits.check(top.Below); err != nil {
 		return objects.Ref{}, err
 	}

@@ -51,23 +51,23 @@ func Default() (string, error) {
 
 // Open claims the state directory path and the cache directory. If cache is empty, the cache lies inside path.
 func Open(path, cache string) (*Dir, error) {
-	path, err := Claim(path, format)
+	path, err := InitDir(path, format)
 	if err != nil {
 		return nil, fmt.Errorf("state directory: %w", err)
 	}
 	if cache == "" {
 		cache = filepath.Join(path, "cache")
 	}
-	if cache, err = Claim(cache, format); err != nil {
+	if cache, err = InitDir(cache, format); err != nil {
 		return nil, fmt.Errorf("cache directory: %w", err)
 	}
 	d := &Dir{Path: path, Cache: cache}
 	return d, os.MkdirAll(d.leases(), 0o700)
 }
 
-// Claim makes dir if need be, makes it private, marks it with format, and returns its resolved path. It refuses a
+// InitDir makes dir if need be, makes it private, marks it with format, and returns its resolved path. It refuses a
 // directory that has another format, or that has files and no format.
-func Claim(dir, format string) (string, error) {
+func InitDir(dir, format string) (string, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return "", err
 	}

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/sandbox/sandbox/internal/store/ownermark"
 	"github.com/sandbox/sandbox/internal/sys/fileops"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -183,7 +182,7 @@ func (x *extractor) setAttributesAt(parent *os.Root, name string, e provider.Ent
 		return err
 	}
 	if x.needsMark(e) {
-		return markOwnerAt(parent, name, ownermark.Owner{UID: e.UID, GID: e.GID})
+		return markOwnerAt(parent, name, Owner{UID: e.UID, GID: e.GID})
 	}
 	return nil
 }
@@ -274,12 +273,12 @@ func (o ExtractOptions) setAttributes(file *os.File, e provider.Entry) error {
 		}
 	}
 	if o.needsMark(e) {
-		if err := markOwner(file, ownermark.Owner{UID: e.UID, GID: e.GID}); err != nil {
+		if err := markOwner(file, Owner{UID: e.UID, GID: e.GID}); err != nil {
 			return err
 		}
 	}
 	for name, value := range e.Xattrs {
-		if o.MarkOwners && name == ownermark.Attribute {
+		if o.MarkOwners && name == OwnerAttribute {
 			continue // a guest may have set this attribute on another engine
 		}
 		if KeepsXattr(name) && (o.Privileged || name != "security.capability") {
@@ -299,9 +298,9 @@ func (o ExtractOptions) setAttributes(file *os.File, e provider.Entry) error {
 	return setTime(file, e.ModTime)
 }
 
-// Imitate gives the directory dir the attributes of the directory model. An overlay's upper directory needs those of
+// CopyDirAttributes gives the directory dir the attributes of the directory model. An overlay's upper directory needs those of
 // the lower one, since the overlay shows the upper's.
-func Imitate(dir, model string) error {
+func CopyDirAttributes(dir, model string) error {
 	from, err := os.Open(model)
 	if err != nil {
 		return err
@@ -316,11 +315,11 @@ func Imitate(dir, model string) error {
 		return err
 	}
 	defer to.Close()
-	marks, err := readXattrs(from, func(name string) bool { return name == ownermark.Attribute })
+	marks, err := readXattrs(from, func(name string) bool { return name == OwnerAttribute })
 	if err != nil {
 		return err
 	}
-	if owner, isMarked := ownermark.FromValue(marks[ownermark.Attribute]); isMarked {
+	if owner, isMarked := OwnerFromValue(marks[OwnerAttribute]); isMarked {
 		if err := markOwner(to, owner); err != nil {
 			return err
 		}

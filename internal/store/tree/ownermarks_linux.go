@@ -8,14 +8,12 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
-
-	"github.com/sandbox/sandbox/internal/store/ownermark"
 )
 
 // markOwner marks the owner of a regular file or a directory. It does nothing on a filesystem without extended
 // attributes, since no engine reads marks from such a filesystem.
-func markOwner(file *os.File, owner ownermark.Owner) error {
-	err := setXattr(file, ownermark.Attribute, owner.Value())
+func markOwner(file *os.File, owner Owner) error {
+	err := setXattr(file, OwnerAttribute, owner.Value())
 	if errors.Is(err, unix.ENOTSUP) {
 		return nil
 	}
@@ -23,7 +21,7 @@ func markOwner(file *os.File, owner ownermark.Owner) error {
 }
 
 // markOwnerAt marks the owner of a symbolic link or a special file.
-func markOwnerAt(dir *os.Root, name string, owner ownermark.Owner) error {
+func markOwnerAt(dir *os.Root, name string, owner Owner) error {
 	accessed, err := unix.TimeToTimespec(owner.AccessTime())
 	if err != nil {
 		return err
@@ -33,6 +31,6 @@ func markOwnerAt(dir *os.Root, name string, owner ownermark.Owner) error {
 }
 
 // markedOwnerOf reads what markOwnerAt wrote.
-func markedOwnerOf(info fs.FileInfo) (ownermark.Owner, bool) {
-	return ownermark.FromAccessTime(time.Unix(info.Sys().(*syscall.Stat_t).Atim.Unix()))
+func markedOwnerOf(info fs.FileInfo) (Owner, bool) {
+	return OwnerFromAccessTime(time.Unix(info.Sys().(*syscall.Stat_t).Atim.Unix()))
 }

@@ -8,7 +8,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox/internal/store/ownermark"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -18,10 +17,10 @@ func TestOwnersComeBackFromMarks(t *testing.T) {
 		{Path: ".", Mode: fs.ModeDir | 0o755, UID: 1, GID: 2, ModTime: modified},
 		{Path: "fifo", Mode: fs.ModeNamedPipe | 0o600, GID: 3, ModTime: modified},
 		{Path: "file", Mode: 0o400, UID: 1<<32 - 2, GID: 4, ModTime: modified},
-		{Path: "forged", Mode: 0o600, ModTime: modified, Xattrs: map[string][]byte{ownermark.Attribute: []byte("7:7")}},
+		{Path: "forged", Mode: 0o600, ModTime: modified, Xattrs: map[string][]byte{OwnerAttribute: []byte("7:7")}},
 		{
 			Path: "link", Mode: fs.ModeSymlink | 0o777, Target: "file",
-			UID: 1<<32 - 2, GID: ownermark.MaxGID, ModTime: modified,
+			UID: 1<<32 - 2, GID: MaxMarkedGID, ModTime: modified,
 		},
 	}
 	dir := t.TempDir()

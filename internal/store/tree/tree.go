@@ -4,7 +4,7 @@
 //
 // A layer is a tree of changes in overlayfs's form. In a layer, a whiteout is a device that says that a name is
 // removed, and an opaque directory hides the contents that lower layers have at its path. A mark is an extended
-// attribute that has a meaning to overlayfs, or to package ownermark.
+// attribute that has a meaning to overlayfs, or as an owner mark.
 package tree
 
 import (

@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/sandbox/sandbox/internal/store/ownermark"
 	"github.com/sandbox/sandbox/internal/sys/fileops"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -227,10 +226,10 @@ func (w *Walker) describe(path string, file *os.File) (e provider.Entry, size in
 	e.Xattrs, err = readXattrs(file, func(name string) bool { return KeepsXattr(name) || w.Upper && name == mark })
 	e.Opaque = info.IsDir() && string(e.Xattrs[mark]) == "y"
 	delete(e.Xattrs, mark)
-	if owner, isMarked := ownermark.FromValue(e.Xattrs[ownermark.Attribute]); isMarked && w.OwnerMarks {
+	if owner, isMarked := OwnerFromValue(e.Xattrs[OwnerAttribute]); isMarked && w.OwnerMarks {
 		e.UID, e.GID = owner.UID, owner.GID
 	}
-	delete(e.Xattrs, ownermark.Attribute)
+	delete(e.Xattrs, OwnerAttribute)
 	if err != nil {
 		return e, 0, err
 	}

@@ -17,8 +17,8 @@ import (
 const (
 	// MaxRunning is how many commands may run at once.
 	MaxRunning = 1024
-	// MaxUnclaimed is how many exited processes are kept for a later Attach.
-	MaxUnclaimed = 64
+	// MaxExited is how many exited processes are kept for a later Attach.
+	MaxExited = 64
 	// MaxListed bounds the bytes of all processes' arguments and labels, so that they can always be listed.
 	MaxListed = 6 << 20
 )
@@ -146,7 +146,7 @@ func (t *Table) wait(p *process) {
 	p.info.Exit = &exit
 	p.output.end(exit)
 	t.exited = append(t.exited, p.info.ID)
-	if len(t.exited) > MaxUnclaimed {
+	if len(t.exited) > MaxExited {
 		t.forgetLocked(t.exited[0])
 	}
 }

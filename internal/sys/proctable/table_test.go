@@ -137,7 +137,7 @@ func TestTheTableIsBounded(t *testing.T) {
 		synctest.Wait()
 		list, err := table.List(t.Context())
 		require.NoError(t, err)
-		require.Len(t, list, MaxUnclaimed)
+		require.Len(t, list, MaxExited)
 		require.NoError(t, table.Forget(t.Context(), list[0].ID))
 		_, err = table.Attach(t.Context(), list[0].ID, 0)
 		require.ErrorIs(t, err, provider.ErrNoProcess)

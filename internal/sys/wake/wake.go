@@ -35,8 +35,8 @@ func (c *Cond) Broadcast() {
 	}
 }
 
-// After sleeps, and reports whether it did so for the whole pause.
-func After(ctx context.Context, pause time.Duration) (isWhole bool) {
+// Sleep sleeps, and reports whether it did so for the whole pause.
+func Sleep(ctx context.Context, pause time.Duration) (isWhole bool) {
 	select {
 	case <-time.After(pause):
 		return true

@@ -63,8 +63,8 @@ var Required = map[string][]provider.Feature{
 	}),
 }
 
-// Keeps is the persistence that goes with each row of [Required].
-var Keeps = map[string]provider.Persistence{
+// RequiredPersistence is the persistence that goes with each row of [Required].
+var RequiredPersistence = map[string]provider.Persistence{
 	"wasm": provider.Filesystem, "runc": provider.Memory, "runc rootless": provider.Filesystem,
 	"firecracker": provider.Memory, "gvisor": provider.Memory, "gvisor rootless": provider.Memory,
 	"kubernetes": provider.Filesystem, "kubernetes-gvisor": provider.Filesystem,

@@ -29,8 +29,8 @@ func Descendants(pid int) (all []int) {
 	return all
 }
 
-// Traces lists the cgroups, loop devices, mounts and sockets that mention a sandbox.
-func Traces(id string) (found []string) {
+// HostLeftovers lists the cgroups, loop devices, mounts and sockets that mention a sandbox.
+func HostLeftovers(id string) (found []string) {
 	_ = filepath.WalkDir("/sys/fs/cgroup", func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Name() == "sandbox-"+id {
 			found = append(found, path)

@@ -1,4 +1,4 @@
-package draft
+package cache
 
 import (
 	"os"
@@ -13,11 +13,11 @@ import (
 func TestSweepTakesOnlyWhatIsAbandoned(t *testing.T) {
 	cache, longAgo := t.TempDir(), time.Now().Add(-time.Hour)
 	abandoned := filepath.Join(cache, draftsDir, "abandoned")
-	require.NoError(t, In(cache, func(inUse string) error {
+	require.NoError(t, InDraft(cache, func(inUse string) error {
 		require.NoError(t, os.MkdirAll(filepath.Join(abandoned, "half"), 0o700))
 		require.NoError(t, os.Chtimes(abandoned, longAgo, longAgo))
 		require.NoError(t, os.Chtimes(inUse, longAgo, longAgo))
-		require.NoError(t, Sweep(cache))
+		require.NoError(t, SweepDrafts(cache))
 		assert.DirExists(t, inUse)
 		return nil
 	}))

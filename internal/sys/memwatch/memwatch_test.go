@@ -1,4 +1,4 @@
-package shed_test
+package memwatch_test
 
 import (
 	"sync/atomic"
@@ -8,20 +8,20 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/sandbox/sandbox/internal/sys/shed"
+	"github.com/sandbox/sandbox/internal/sys/memwatch"
 )
 
 const mebibyte = 1 << 20
 
 // A workload is watched under a threshold of 100 MiB, on synctest's clock.
 type workload struct {
-	*shed.Watch
+	*memwatch.Watch
 	mebibytes  atomic.Int64
 	hasGivenUp atomic.Bool
 }
 
 func watch(t *testing.T, mebibytes int64, kill func()) *workload {
-	w := &workload{Watch: shed.Above(100 * mebibyte)}
+	w := &workload{Watch: memwatch.New(100 * mebibyte)}
 	w.mebibytes.Store(mebibytes)
 	w.GiveUp = func() { w.hasGivenUp.Store(true) }
 	go w.Run(t.Context().Done(), func() int64 { return w.mebibytes.Load() * mebibyte }, kill)

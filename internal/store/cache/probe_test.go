@@ -1,4 +1,4 @@
-package verdict
+package cache
 
 import (
 	"os"
@@ -11,12 +11,12 @@ import (
 
 func TestAResultIsForgottenWhenItsFilesChange(t *testing.T) {
 	cache, binary := t.TempDir(), filepath.Join(t.TempDir(), "binary")
-	slot := func() Slot[string] { return For[string](cache, "engine", nil, binary) }
-	require.NoError(t, slot().Keep("it hangs"))
-	result, known := slot().Recall()
+	slot := func() ProbeSlot[string] { return ProbeSlotFor[string](cache, "engine", nil, binary) }
+	require.NoError(t, slot().Store("it hangs"))
+	result, known := slot().Load()
 	assert.Equal(t, []any{"it hangs", true}, []any{result, known})
 
 	require.NoError(t, os.WriteFile(binary, nil, 0o755))
-	result, known = slot().Recall()
+	result, known = slot().Load()
 	assert.Equal(t, []any{"", false}, []any{result, known})
 }

@@ -1,7 +1,7 @@
-// Package shed has processes killed when a workload uses too much memory. It is for sandboxes in which no kernel does
+// Package memwatch has processes killed when a workload uses too much memory. It is for sandboxes in which no kernel does
 // that, or in which a kernel could only kill the whole sandbox. A [Watch] samples the workload's memory, so the
 // workload can pass its threshold for a moment.
-package shed
+package memwatch
 
 import (
 	"sync/atomic"
@@ -35,15 +35,15 @@ type Watch struct {
 	moved chan struct{}
 }
 
-// Above returns a Watch for a threshold in bytes. The Watch does nothing until [Watch.Run] is called.
-func Above(threshold int64) *Watch {
+// New returns a Watch for a threshold in bytes. The Watch does nothing until [Watch.Run] is called.
+func New(threshold int64) *Watch {
 	w := &Watch{moved: make(chan struct{}, 1)}
 	w.threshold.Store(threshold)
 	return w
 }
 
-// Move changes the threshold, and has Run take a sample at once.
-func (w *Watch) Move(threshold int64) {
+// SetThreshold changes the threshold, and has Run take a sample at once.
+func (w *Watch) SetThreshold(threshold int64) {
 	w.threshold.Store(threshold)
 	select {
 	case w.moved <- struct{}{}:
