@@ -10,6 +10,7 @@ linters:
     - errorlint
     - gocritic
     - intrange
+    - lll
     - misspell
     - modernize
     - nilerr
@@ -18,6 +19,8 @@ linters:
     - unconvert
     - usetesting
   settings:
+    lll:
+      line-length: 120
     nolintlint:
       require-explanation: true
       require-specific: true
@@ -30,6 +33,9 @@ linters:
       # What these close has been read, or has failed already.
       - linters: [errcheck]
         text: "Close"
+      # A test's data may be one long literal.
+      - linters: [lll]
+        path: _test\.go
 
 formatters:
   enable:

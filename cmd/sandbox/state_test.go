@@ -82,8 +82,11 @@ for count in itertools.count(1):
 
 		got := u.run("run", "--name=warm", "--memory=1GiB", "true")
 		assert.Contains(u, got.stderr, `the memory limit was "2 GiB" and is "1 GiB"`)
-		assert.Equal(u, "0", u.succeed("run", "--name=warm", "--files-only", "sh",
-			"-c", "test -p /tmp/in && grep -lx python3 /proc/*/comm | wc -l"))
+		count := "grep -lx python3 /proc/*/comm | wc -l"
+		if provider == "--provider=runc" { // gVisor does not declare exact metadata, so its FIFOs are in its memory alone
+			count = "test -p /tmp/in && " + count
+		}
+		assert.Equal(u, "0", u.succeed("run", "--name=warm", "--files-only", "sh", "-c", count))
 	})
 }
 
