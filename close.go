@@ -52,12 +52,12 @@ func (s *sandbox) Close() (err error) {
 // cause whatever the guest does, and waits. If ctx ends, it leaves the files to the next Open.
 func (s *sandbox) saveAndRelease(ctx context.Context, cause error) error {
 	if errors.Is(cause, ErrClosed) {
-		s.persist.NoteClose()
+		s.persist.DropReservedName()
 	}
 	if !s.persist.HasNames() {
 		return s.discard(cause)
 	}
-	defer context.AfterFunc(ctx, s.cancelSalvage)()
+	defer context.AfterFunc(ctx, s.postponeSalvage)()
 	saving, cancel := lifecycle.SaveContext(ctx, s.core.cfg.SaveTimeout)
 	defer cancel()
 	// Not every step of a save can be cancelled, but each ends with the guest.
@@ -65,7 +65,7 @@ func (s *sandbox) saveAndRelease(ctx context.Context, cause error) error {
 
 	_ = s.saveLast(saving, cause, true) // after a failure the release salvages what is left, and reports
 	if ctx.Err() != nil {
-		s.cancelSalvage() // before the release can begin
+		s.postponeSalvage() // before the release can begin
 	}
 	return s.discard(cause)
 }
@@ -100,14 +100,15 @@ func (s *sandbox) discard(cause error) error {
 	return s.life.Wait()
 }
 
-// abandon ends the sandbox for a manager that cannot wait. It fails if files are left for the next Open to save.
-func (s *sandbox) abandon() (err error) {
-	s.persist.NoteClose()
+// endWithoutWaiting ends the sandbox for a manager that cannot wait. It fails if files are left for the next Open to
+// save.
+func (s *sandbox) endWithoutWaiting() (err error) {
+	s.persist.DropReservedName()
 	if s.persist.HasNames() {
 		s.persist.NoteLeaving()
 		err = fmt.Errorf("sandbox %s: %w", s.description.Get().ID, persist.ErrNotSavedInTime)
 	}
-	s.cancelSalvage()
+	s.postponeSalvage()
 	s.life.End(errSandboxClosed)
 	return err
 }
@@ -133,23 +134,21 @@ func (s *sandbox) supervise() {
 		s.emit(EventEnded, errors.Join(cause, err))
 	}
 
-	s.core.mu.Lock()
-	delete(s.core.sandboxes, s)
-	s.core.mu.Unlock()
+	s.core.removeSandbox(s)
 	s.life.Release(err)
 }
 
 // release frees all that a sandbox had, which has ended with cause. Every step runs, whichever fail.
 func (s *sandbox) release(cause error) error {
 	defer s.share.Release()
-	defer s.cancelSalvage()
+	defer s.postponeSalvage()
 	if errors.Is(cause, ErrDead) {
 		s.persist.NoteSalvage()
 	}
 	stopErr := s.instance.Close()
 	s.gate.CloseGateway()
 	// An operation in progress fails now that the guest has gone, and gives up the lock.
-	return s.life.ExclusiveAlways(func() error {
+	return s.life.ExclusiveInAnyState(func() error {
 		salvageErr := s.persist.Salvage(s.salvaging)
 		logErr := s.gate.CloseLog(cause)
 		namesErr := s.persist.Close() // last, since a resume of the name goes on with the log

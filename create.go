@@ -79,7 +79,7 @@ func (m *Manager) start(ctx context.Context, spec Spec, opts startOptions) (*san
 	if err != nil {
 		return nil, err
 	}
-	defer share.Settle()
+	defer share.MarkStarted()
 	began := time.Now()
 	// The lease comes before anything that a crash could leave behind.
 	lease, err := m.stateDir.Acquire(state.Record{Provider: p.actual.Provider})
@@ -93,7 +93,7 @@ func (m *Manager) start(ctx context.Context, spec Spec, opts startOptions) (*san
 		return nil, s.abort(ctx, cmp.Or(context.Cause(ctx), err))
 	}
 	telemetry.Identify(ctx, lease.ID, p.actual.Provider)
-	err = s.life.ExclusiveAlways(func() error {
+	err = s.life.ExclusiveInAnyState(func() error {
 		s.register()
 		return s.finishStart(ctx, p.request, opts)
 	})
@@ -107,15 +107,15 @@ func (m *Manager) start(ctx context.Context, spec Spec, opts startOptions) (*san
 // newSandbox joins a new sandbox's parts. It has no instance yet.
 func (m *Manager) newSandbox(p placement, opts startOptions, lease *state.Lease, share *capacity.Share) *sandbox {
 	s := &sandbox{core: m.core, share: share}
-	s.owner.Store(m)
-	s.salvaging, s.cancelSalvage = context.WithCancel(context.Background())
+	s.manager.Store(m)
+	s.salvaging, s.postponeSalvage = context.WithCancel(context.Background())
 
 	settings := p.settings()
 	settings.Gateway = opts.previous.Gateway
 	settings.From = opts.previous.From
 	s.description = description.NewCurrent(description.Sandbox{
 		ID: lease.ID, Namespace: m.space.Name, Created: time.Now(),
-		Settings: settings, KeepFiles: p.KeepFiles, Egress: p.Egress, Actual: p.actual,
+		Settings: settings, KeepFiles: p.KeepFiles, Reset: uint32(p.Reset), Egress: p.Egress, Actual: p.actual,
 	})
 
 	first := lifecycle.Starting
@@ -159,7 +159,7 @@ func (s *sandbox) boot(ctx context.Context, p placement, opts startOptions, leas
 		return err
 	}
 	opts.log.Snapshot = p.From
-	if err := s.gate.OpenLog(ctx, s.owner.Load().logs, opts.log); err != nil {
+	if err := s.gate.OpenLog(ctx, s.manager.Load().logs, opts.log); err != nil {
 		return err
 	}
 	if err := s.gate.PassMounts(ctx, p.Binds, s.persist.FirstMounts()); err != nil {
@@ -188,26 +188,26 @@ func (s *sandbox) boot(ctx context.Context, p placement, opts startOptions, leas
 
 // adoptInstance tells each of the sandbox's parts of the guest that has started.
 func (s *sandbox) adoptInstance(instance provider.Instance) {
-	guest, sealed := instance.Info(), s.persist.Sealed()
+	info, sealed := instance.Info(), s.persist.ResumeState()
 	s.instance = instance
 	s.description.Update(func(d *description.Sandbox) {
 		d.Created = time.Now()
-		d.Actual.Guest = guest
+		d.Actual.Guest = info
 		d.Marked = sealed.Marked
 		if len(sealed.Gateway) > 0 { // resumed processes know that gateway, and its placeholders
 			d.Settings.Gateway = sealed.Gateway
 		}
 	})
 	s.life.WatchEngine(instance.Err)
-	s.gate.MaskGuessed(sealed.Masked)
-	s.gate.NoteReady(guest)
+	s.gate.MaskSuspected(sealed.Masked)
+	s.gate.NoteReady(info)
 	s.persist.Started(instance)
 }
 
 // abort undoes a boot that failed with cause, and returns cause with any further failure.
 func (s *sandbox) abort(ctx context.Context, cause error) error {
 	s.life.End(cause)
-	s.cancelSalvage()
+	s.postponeSalvage()
 	logErr := s.gate.CloseLog(cause)
 	abortErr := s.persist.Abort(ctx)
 	s.share.Release()
@@ -217,9 +217,7 @@ func (s *sandbox) abort(ctx context.Context, cause error) error {
 
 // register has the manager count the sandbox, and release it when it ends.
 func (s *sandbox) register() {
-	s.core.mu.Lock()
-	s.core.sandboxes[s] = struct{}{}
-	s.core.mu.Unlock()
+	s.core.addSandbox(s)
 	s.share.Track(workload{s})
 	go s.supervise()
 }
@@ -228,20 +226,23 @@ func (s *sandbox) register() {
 func (s *sandbox) finishStart(ctx context.Context, req request, opts startOptions) (err error) {
 	defer func() {
 		if err != nil {
-			err = s.life.Explain(err) // before the end below becomes the explanation
+			err = s.life.Explain(err) // first, since EndSaved would make errSandboxClosed the cause
 			s.persist.EndSaved(errSandboxClosed)
 		}
 	}()
-	sealed := s.persist.Sealed()
+	sealed := s.persist.ResumeState()
 	if req.usesEgress || len(sealed.Gateway) > 0 { // before any resumed process goes on
 		if err := s.gate.SetPolicy(ctx, s.instance, req.Egress); err != nil {
 			return err
 		}
 	}
-	if err := s.persist.Restore(ctx); err != nil {
+	if err := s.persist.RestoreRoot(ctx); err != nil {
 		return err
 	}
 	s.runner().ResumeTimeouts(sealed.Timeouts)
+	if err := s.persist.FinishStart(ctx); err != nil {
+		return err
+	}
 	if opts.isPooled {
 		s.persist.Publish()
 	} else if err := s.handOver(); err != nil {
@@ -253,7 +254,7 @@ func (s *sandbox) finishStart(ctx context.Context, req request, opts startOption
 
 // handOver is the last step of a start or a claim. From then on the sandbox's files are saved, and its clocks run.
 func (s *sandbox) handOver() error {
-	if err := s.persist.Arm(); err != nil {
+	if err := s.persist.EnableSalvage(); err != nil {
 		return err
 	}
 	settings := s.description.Get().Settings

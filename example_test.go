@@ -29,7 +29,9 @@ func check(err error) {
 // openExample returns a manager whose default image has the command "hello".
 func openExample(cfg sandbox.Config) (m *sandbox.Manager, closeAndRemove func()) {
 	dir := must(os.MkdirTemp("", "example"))
-	cfg.Providers, cfg.StateDir, cfg.DefaultImage = []sandbox.Provider{wasm.New(wasm.Options{})}, dir, "testdata/hello.wasm"
+	cfg.Providers = []sandbox.Provider{wasm.New(wasm.Options{})}
+	cfg.StateDir = dir
+	cfg.DefaultImage = "testdata/hello.wasm"
 	m = must(sandbox.Open(context.Background(), cfg))
 	return m, func() { check(errors.Join(m.Close(), os.RemoveAll(dir))) }
 }
@@ -96,7 +98,8 @@ func ExampleManager_NewPool() {
 	pool := must(m.NewPool(ctx, sandbox.PoolConfig{Min: 2}))
 	check(pool.Ready(ctx))
 
-	sb := must(pool.Claim(ctx, sandbox.Claim{Namespace: "tenant", Mounts: []sandbox.Mount{{Path: "/project", Volume: "project"}}}))
+	mounts := []sandbox.Mount{{Path: "/project", Volume: "project"}}
+	sb := must(pool.Claim(ctx, sandbox.Claim{Namespace: "tenant", Mounts: mounts}))
 	defer sb.Close()
 	fmt.Println(pool.Stats().Hits)
 	// Output: 1

@@ -205,7 +205,7 @@ func (s *sandbox) markIfAny(ctx context.Context, secrets map[string]string) erro
 		return nil
 	}
 	return s.life.Exclusive(ctx, lifecycle.Work, func(context.Context) error {
-		return s.gate.Mark(secrets, s.persist.WriteJournal)
+		return s.gate.AddCommandSecrets(secrets, s.persist.WriteJournal)
 	})
 }
 
@@ -243,7 +243,7 @@ func (s *sandbox) Processes(ctx context.Context) ([]ProcessInfo, error) {
 // A Process is a view of a running command.
 type Process struct{ view processView }
 
-// A processView is what a [Process] needs, whichever process owns the sandbox.
+// A processView is what a [Process] needs of a running command.
 type processView interface {
 	ID() ProcessID
 	PID() int

@@ -33,7 +33,7 @@ type Files struct {
 	user string
 }
 
-// A fileHost is what [Files] needs of a sandbox, whichever process owns it.
+// A fileHost is what [Files] needs of a sandbox.
 type fileHost interface {
 	// withFiles runs one operation on the guest's files, as a user, if the sandbox's state allows op.
 	withFiles(user string, op lifecycle.Operation, run func(provider.Files) error) error
@@ -91,8 +91,8 @@ func classOf(op string) lifecycle.Operation {
 	return lifecycle.Work
 }
 
-// do checks an operation's paths, runs it, and names the first path in an error.
-func (f Files) do(op string, run func(provider.Files) error, paths ...string) error {
+// run checks an operation's paths, runs it, and names the first path in an error.
+func (f Files) run(op string, run func(provider.Files) error, paths ...string) error {
 	err := f.host.withFiles(f.user, classOf(op), func(files provider.Files) error {
 		if slices.Contains(paths, "") || description.CheckText(append(paths, f.user)...) != nil {
 			return fmt.Errorf("%w path: empty, or with a NUL byte: %w", ErrInvalid, fs.ErrInvalid)
@@ -102,11 +102,11 @@ func (f Files) do(op string, run func(provider.Files) error, paths ...string) er
 	return f.pathError(op, paths[0], err)
 }
 
-// pass is do for an operation that the gate decides on: any that moves contents or changes a file.
-func (f Files) pass(
+// runGated is like run, but first has the gate decide. It is for any operation that moves contents or changes a file.
+func (f Files) runGated(
 	ctx context.Context, action audit.Action, run func(provider.Files, *gate.Receipt) error, paths ...string,
 ) error {
-	return f.do(action.Op, func(files provider.Files) error {
+	return f.run(action.Op, func(files provider.Files) error {
 		action.Kind = audit.File
 		action.User = f.user
 		action.Path = f.host.abs(action.Path)
@@ -122,9 +122,9 @@ func (f Files) pass(
 	}, paths...)
 }
 
-// change is pass for an operation that moves no contents.
+// change is like runGated, for an operation that has no bytes to count on its receipt.
 func (f Files) change(ctx context.Context, action audit.Action, run func(provider.Files) error, paths ...string) error {
-	return f.pass(ctx, action, func(files provider.Files, _ *gate.Receipt) error { return run(files) }, paths...)
+	return f.runGated(ctx, action, func(files provider.Files, _ *gate.Receipt) error { return run(files) }, paths...)
 }
 
 func (f Files) pathError(op, path string, err error) error {
@@ -141,7 +141,8 @@ func (f Files) Open(ctx context.Context, path string) (io.ReadCloser, error) {
 }
 
 func (f Files) open(ctx context.Context, path string, offset int64) (r io.ReadCloser, info FileInfo, _ error) {
-	err := f.pass(ctx, audit.Action{Op: "open", Path: path}, func(files provider.Files, receipt *gate.Receipt) error {
+	action := audit.Action{Op: "open", Path: path}
+	err := f.runGated(ctx, action, func(files provider.Files, receipt *gate.Receipt) error {
 		contents, stat, err := files.Open(ctx, path, offset)
 		r = guestReader{ReadCloser: contents, files: f, receipt: receipt, path: path}
 		info = stat
@@ -201,7 +202,7 @@ func (f Files) Write(ctx context.Context, path string, r io.Reader, mode fs.File
 
 func (f Files) write(ctx context.Context, action audit.Action, r io.Reader, mode fs.FileMode) error {
 	action.Mode = gate.Octal(mode)
-	return f.pass(ctx, action, func(files provider.Files, receipt *gate.Receipt) error {
+	return f.runGated(ctx, action, func(files provider.Files, receipt *gate.Receipt) error {
 		return files.Write(ctx, action.Path, hostcopy.Counting(r, &receipt.Received), mode)
 	}, action.Path)
 }
@@ -222,7 +223,7 @@ func (f Files) Lstat(ctx context.Context, path string) (FileInfo, error) {
 }
 
 func (f Files) stat(ctx context.Context, op, path string, follow bool) (info FileInfo, err error) {
-	err = f.do(op, func(files provider.Files) error {
+	err = f.run(op, func(files provider.Files) error {
 		info, err = files.Stat(ctx, path, follow)
 		return err
 	}, path)
@@ -231,7 +232,7 @@ func (f Files) stat(ctx context.Context, op, path string, follow bool) (info Fil
 
 // List describes a directory's entries, sorted by name, without following links.
 func (f Files) List(ctx context.Context, dir string) (list []FileInfo, err error) {
-	err = f.do("list", func(files provider.Files) error {
+	err = f.run("list", func(files provider.Files) error {
 		list, err = files.List(ctx, dir)
 		return err
 	}, dir)
@@ -314,7 +315,7 @@ func (f Files) Link(ctx context.Context, target, path string) error {
 // its return. The context bounds the start only; close the watcher when done.
 func (f Files) Watch(ctx context.Context, dir string, recursive bool) (Watcher, error) {
 	var watcher Watcher
-	err := f.do("watch", func(files provider.Files) (err error) {
+	err := f.run("watch", func(files provider.Files) (err error) {
 		watcher, err = files.Watch(ctx, dir, recursive)
 		return err
 	}, dir)
@@ -353,7 +354,7 @@ func (f Files) CopyIn(ctx context.Context, hostPath, guestPath string) error {
 	}
 	defer source.Close()
 	action := audit.Action{Op: "copy in", Path: guestPath, Source: source.Path, Mode: gate.Octal(source.FileMode)}
-	return f.pass(ctx, action, func(files provider.Files, receipt *gate.Receipt) error {
+	return f.runGated(ctx, action, func(files provider.Files, receipt *gate.Receipt) error {
 		return source.CopyTo(ctx, files, guestPath, &receipt.Received)
 	}, guestPath)
 }
@@ -372,7 +373,7 @@ func (f Files) CopyOut(ctx context.Context, guestPath, hostPath string) error {
 		return err
 	}
 	action := audit.Action{Op: "copy out", Path: guestPath, Target: hostPath}
-	return f.pass(ctx, action, func(files provider.Files, receipt *gate.Receipt) error {
+	return f.runGated(ctx, action, func(files provider.Files, receipt *gate.Receipt) error {
 		return f.host.copier().CopyOut(ctx, files, guestPath, info.Mode, hostPath, &receipt.Sent)
 	}, guestPath)
 }

@@ -146,7 +146,7 @@ func (c *core) logsDir() string { return filepath.Join(c.stateDir.Path, "audit")
 
 // endHolderOf ends the sandbox whose shared name this machine has lost.
 // Its files are saved once the bucket answers, unless another machine has taken the name.
-func (c *core) endHolderOf(lost *catalog.Claim, cause error) {
+func (c *core) endHolderOf(lost *catalog.NameLock, cause error) {
 	for _, s := range c.running() {
 		if s.persist.Holds(lost) {
 			s.life.Fail(fmt.Errorf("%s %q: %w", lost.Kind, lost.Name, cause))
@@ -202,6 +202,30 @@ func (c *core) whileOpen(ctx context.Context, work func(context.Context) error) 
 	}
 	defer leave()
 	return work(ctx)
+}
+
+func (c *core) addSandbox(s *sandbox) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.sandboxes[s] = struct{}{}
+}
+
+func (c *core) removeSandbox(s *sandbox) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.sandboxes, s)
+}
+
+func (c *core) addPool(p *Pool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.pools[p] = struct{}{}
+}
+
+func (c *core) removePool(p *Pool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.pools, p)
 }
 
 // running returns the sandboxes whose engines have started and that have not been released.
@@ -262,7 +286,7 @@ func (m *Manager) Shutdown(ctx context.Context) error {
 	case err := <-closed:
 		return err
 	case <-ctx.Done():
-		return m.abandonAll(ctx, running)
+		return m.endAllWithoutWaiting(ctx, running)
 	}
 }
 
@@ -290,9 +314,9 @@ func (c *core) closeAll(ctx context.Context) error {
 	return errors.Join(failures...)
 }
 
-// abandonAll ends the sandboxes without a save, and leaves their release to go on by itself.
+// endAllWithoutWaiting ends the sandboxes without a save, and leaves their release to go on by itself.
 // running lists those that there were when the shutdown began, whose failures count too.
-func (c *core) abandonAll(ctx context.Context, running []*sandbox) error {
+func (c *core) endAllWithoutWaiting(ctx context.Context, running []*sandbox) error {
 	for _, s := range c.running() {
 		if !slices.Contains(running, s) {
 			running = append(running, s)
@@ -306,7 +330,7 @@ func (c *core) abandonAll(ctx context.Context, running []*sandbox) error {
 			continue
 		}
 		isUnfinished = true
-		failures = append(failures, s.abandon())
+		failures = append(failures, s.endWithoutWaiting())
 	}
 	if isUnfinished {
 		failures = append(failures, context.Cause(ctx))

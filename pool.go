@@ -89,9 +89,7 @@ func (m *Manager) NewPool(ctx context.Context, cfg PoolConfig) (*Pool, error) {
 		return nil, err
 	}
 	p := &Pool{manager: m, members: pool.New(admitted)}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.pools[p] = struct{}{}
+	m.addPool(p)
 	return p, nil
 }
 
@@ -110,9 +108,7 @@ func (p *Pool) Update(ctx context.Context, cfg PoolConfig) error {
 // Close ends the members that nobody has claimed, and waits. It may be called more than once.
 func (p *Pool) Close() error {
 	p.members.Close()
-	p.manager.mu.Lock()
-	defer p.manager.mu.Unlock()
-	delete(p.manager.pools, p)
+	p.manager.removePool(p)
 	return nil
 }
 
@@ -155,12 +151,12 @@ func (p *Pool) Claim(ctx context.Context, c Claim) (_ Sandbox, err error) {
 	return s, nil
 }
 
-// claim gives a pool's member its owner. req is the pool's spec with c applied.
+// claim gives a pool's member to a caller, in the namespace of owner. req is the pool's spec with c applied.
 func (s *sandbox) claim(ctx context.Context, owner *Manager, req request, c Claim) error {
-	if err := s.persist.TakeClaim(ctx, owner.space, req.Persistence, req.Name); err != nil {
+	if err := s.persist.MoveToCaller(ctx, owner.space, req.Persistence, req.Name); err != nil {
 		return err
 	}
-	s.owner.Store(owner)
+	s.manager.Store(owner)
 	s.description.Update(func(d *description.Sandbox) {
 		d.Settings.Require = req.Require
 		d.Settings.Env = req.Env
@@ -170,8 +166,7 @@ func (s *sandbox) claim(ctx context.Context, owner *Manager, req request, c Clai
 		d.Egress = req.Egress
 		d.ClaimEnv = maps.Clone(c.Env)
 	})
-	s.life.Claim()
-	if err := s.gate.NoteClaim(owner.logs); err != nil {
+	if err := s.gate.MoveLog(owner.logs); err != nil {
 		return err
 	}
 
@@ -198,6 +193,7 @@ func (s *sandbox) claim(ctx context.Context, owner *Manager, req request, c Clai
 	if err := s.persist.SaveFirst(ctx); err != nil {
 		return err
 	}
+	s.life.Claim()
 	return s.handOver()
 }
 
@@ -270,8 +266,8 @@ func (l *launcher) start(
 	opts.keepsRoot = spec.Persistence >= Filesystem
 	opts.previous.From = l.spec.From
 	opts.priority = l.manager.callersPriority()
-	if asked.IsSpare {
-		opts.priority, opts.evict = capacity.Spare, asked.Evict
+	if asked.IsEvictable {
+		opts.priority, opts.evict = capacity.Evictable, asked.Evict
 	}
 	spec.Persistence = Ephemeral
 	spec.Lifetime, spec.IdleTimeout = 0, 0
@@ -318,20 +314,19 @@ type member struct {
 
 func (m *member) BootTime() time.Duration   { return m.bootTime }
 func (m *member) Memory() int64             { return m.memoryInUse() }
-func (m *member) KeepShare() bool           { return m.share.Keep() }
+func (m *member) MakeShareFirm() bool       { return m.share.MakeFirm() }
 func (m *member) Ended() <-chan struct{}    { return m.life.Context().Done() }
 func (m *member) End(cause error)           { m.life.End(cause) }
 func (m *member) Discard(cause error) error { return m.discard(cause) }
 
 func (m *member) WarmUp(ctx context.Context) error {
-	if m.launcher.warmUp == nil {
-		return nil
+	if warmUp := m.launcher.warmUp; warmUp != nil {
+		if err := warmUp(ctx, m.sandbox); err != nil {
+			return fmt.Errorf("warm up: %w", err)
+		}
 	}
-	if err := m.launcher.warmUp(ctx, m.sandbox); err != nil {
-		return fmt.Errorf("warm up: %w", err)
-	}
-	if m.gate.MayHoldCommandSecret() {
-		return fmt.Errorf("%w: a command in the member was given one, which every claim would get", ErrSecret)
+	if m.gate.MayHoldCommandSecret() { // by the warm-up, or in the memory that the member resumed
+		return fmt.Errorf("%w: a command in the member was given a secret, which every claim would get", ErrSecret)
 	}
 	if m.persist.HasNames() {
 		return errs.Invalidf("warm-up", "a volume has one owner; give it to the claim")

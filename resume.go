@@ -6,25 +6,17 @@ import (
 	"errors"
 	"fmt"
 	"path"
-	"runtime"
 	"slices"
 	"strings"
 
-	"golang.org/x/sync/errgroup"
-
-	"github.com/sandbox/sandbox/audit"
-	"github.com/sandbox/sandbox/internal/capacity"
 	"github.com/sandbox/sandbox/internal/description"
 	"github.com/sandbox/sandbox/internal/errs"
 	"github.com/sandbox/sandbox/internal/gate"
-	"github.com/sandbox/sandbox/internal/lifecycle"
 	"github.com/sandbox/sandbox/internal/persist"
 	"github.com/sandbox/sandbox/internal/store/objects"
-	"github.com/sandbox/sandbox/snapshot"
 )
 
-// This file has the four ways in which a sandbox goes on from another: a resume, a restart, a
-// rollback and a fork. Each turns the other's description into a spec, and calls Manager.start.
+// A resume and a restart each turn an ended sandbox's description into a spec, and call Manager.start.
 
 // Resume starts a persistent sandbox from its last save, in any process that has the
 // same state directory or, with [Config.ShareNames], remote store. It has the spec that it had, under the
@@ -171,7 +163,7 @@ func (s *sandbox) Restart(ctx context.Context) (_ Sandbox, err error) {
 // startFromLastSave starts the successor of a sandbox that has been released, which d describes.
 // If the sandbox was ephemeral until its files were kept, so is the successor.
 func (s *sandbox) startFromLastSave(ctx context.Context, d description.Sandbox, wasKept bool) (*sandbox, error) {
-	m := s.owner.Load()
+	m := s.manager.Load()
 	paused, err := m.space.OpenPaused(ctx, d.Name)
 	if err != nil {
 		return nil, err
@@ -194,10 +186,10 @@ func (s *sandbox) startFromLastSave(ctx context.Context, d description.Sandbox, 
 	})
 }
 
-// replaceKeptName gives an ephemeral sandbox the losses of the kept name that it started from, and a spare name of
+// replaceKeptName gives an ephemeral sandbox the losses of the kept name that it started from, and a reserved name of
 // its own. It then removes the kept name, unless that has remains, which may hold what its last save lacks.
 func (s *sandbox) replaceKeptName(ctx context.Context, name string, keep KeepOptions) error {
-	m := s.owner.Load()
+	m := s.manager.Load()
 	kept, err := m.List(ctx, map[string]string{KeptLabel: "true"})
 	i := slices.IndexFunc(kept, func(l Listing) bool { return l.Name == name })
 	if i < 0 {
@@ -212,160 +204,4 @@ func (s *sandbox) replaceKeptName(ctx context.Context, name string, keep KeepOpt
 
 func (s *sandbox) addLosses(losses ...string) {
 	s.description.Update(func(d *description.Sandbox) { d.Losses = slices.Concat(d.Losses, losses) })
-}
-
-func (s *sandbox) Rollback(ctx context.Context, id snapshot.ID) (_ Sandbox, err error) {
-	ctx, end := s.begin(ctx, "rollback")
-	defer end(&err)
-	if id == "" {
-		return nil, errs.Invalidf("rollback", "no snapshot")
-	}
-	if err := s.life.Check(lifecycle.Work); err != nil {
-		return nil, err
-	}
-	action := audit.Action{Kind: audit.Snapshot, Op: string(gate.Rollback), Snapshot: string(id)}
-	receipt, err := s.gate.Pass(ctx, action)
-	if err != nil {
-		return nil, fmt.Errorf("rollback: %w", err)
-	}
-	var next *sandbox
-	err = s.exclusive(ctx, lifecycle.Work, Filesystem, func(ctx context.Context) error {
-		return s.persist.WhileFrozen(ctx, func() (err error) {
-			next, err = s.replace(ctx, id, receipt)
-			return err
-		})
-	})
-	if err != nil {
-		return nil, fmt.Errorf("rollback: %w", receipt.Finish(err))
-	}
-	<-s.life.Released()
-	return next, nil
-}
-
-// replace starts a frozen sandbox's successor from a snapshot, and ends the sandbox if that succeeds.
-func (s *sandbox) replace(ctx context.Context, id snapshot.ID, receipt *gate.Receipt) (next *sandbox, _ error) {
-	head, err := s.gate.Head()
-	if err != nil {
-		return nil, err
-	}
-	if err := s.persist.SaveVolumesWhole(ctx); err != nil {
-		return nil, err
-	}
-	startSuccessor := func() (err error) {
-		d := s.description.Get()
-		spec := specOf(d)
-		spec.From = id
-		next, err = s.owner.Load().start(ctx, spec, startOptions{
-			log:      gate.Start{Step: gate.Rollback, Parent: head},
-			previous: d.Settings,
-			secrets:  s.gate.ForSuccessor(),
-			names:    s.persist.Names(),
-			priority: capacity.Forced, // this sandbox stands still, and is about to go
-		})
-		if err != nil {
-			return suggestFilesOnly(err)
-		}
-		receipt.Record(audit.Outcome{}, nil)
-		s.persist.EndSaved(errRolledBack)
-		s.life.PassDeadlineTo(next.life)
-		return nil
-	}
-	// A policy that was set from here on would not reach the successor.
-	err = s.gate.WithPolicyLocked(ctx, func() error { return s.life.WhileReplacing(startSuccessor) })
-	return next, err
-}
-
-const maxForks = 1024
-
-// ForkOptions say what a fork copies. The zero value copies the files.
-type ForkOptions struct {
-	// Memory copies the running processes too.
-	Memory bool
-	// EvenIfMarked does so although they may hold one of [Cmd.Secrets].
-	EvenIfMarked bool
-
-	_ [0]func() // so that it can gain fields of any type
-}
-
-func (s *sandbox) Fork(ctx context.Context, n int, opts ForkOptions) (_ []Sandbox, err error) {
-	ctx, end := s.begin(ctx, "fork")
-	defer end(&err)
-	if n < 1 || n > maxForks {
-		return nil, errs.Invalidf("fork", "a count of %d is not between 1 and %d", n, maxForks)
-	}
-	if err := s.life.Check(lifecycle.Work); err != nil {
-		return nil, err
-	}
-	if err := s.gate.RequireSecretsKnown(ctx); err != nil {
-		return nil, fmt.Errorf("fork: %w", err)
-	}
-	from, err := s.takeScratch(ctx, "fork", persist.SnapshotOptions{
-		Memory: opts.Memory, EvenIfMarked: opts.EvenIfMarked,
-	})
-	if err != nil {
-		return nil, fmt.Errorf("fork: %w", err)
-	}
-	forks, startErr := s.startForks(ctx, n, from)
-	removeErr := from.Remove(ctx)
-	if err := errors.Join(startErr, removeErr); err != nil {
-		for _, fork := range forks {
-			err = errors.Join(err, fork.Close())
-		}
-		return nil, fmt.Errorf("fork: %w", err)
-	}
-	return forks, nil
-}
-
-// startForks returns the forks that have started, even if others have failed.
-func (s *sandbox) startForks(ctx context.Context, n int, from scratch) ([]Sandbox, error) {
-	policyVersion := s.gate.PolicyVersion()
-	d := s.description.Get()
-	spec := specOf(d)
-	spec.From = from.ID
-	spec.Provider = d.Actual.Provider
-	spec.Name = ""
-	spec.Persistence = Ephemeral
-	spec.Mounts = nil // the snapshot has the volumes as plain mounts
-	opts := startOptions{
-		log:      gate.Start{Step: gate.Fork, Parent: from.head},
-		previous: description.Settings{Gateway: d.Settings.Gateway},
-		secrets:  s.gate.ForFork(),
-		source:   persist.OwnSave,
-		priority: capacity.Immediate,
-	}
-
-	forks := make([]Sandbox, n)
-	group, starting := errgroup.WithContext(ctx)
-	group.SetLimit(runtime.GOMAXPROCS(0))
-	for i := range forks {
-		group.Go(func() error {
-			fork, err := s.owner.Load().start(starting, spec, opts)
-			if err != nil {
-				return suggestFilesOnly(err)
-			}
-			forks[i] = fork
-			return nil
-		})
-	}
-	err := group.Wait()
-	forks = slices.DeleteFunc(forks, func(fork Sandbox) bool { return fork == nil })
-	if err != nil {
-		return forks, err
-	}
-	return forks, s.passOnPolicy(ctx, forks, policyVersion)
-}
-
-// passOnPolicy gives forks the sandbox's egress policy, if that is no longer the version that they began with.
-func (s *sandbox) passOnPolicy(ctx context.Context, forks []Sandbox, began int) error {
-	return s.gate.WithPolicyLocked(ctx, func() error {
-		if s.gate.PolicyVersion() == began {
-			return nil
-		}
-		for _, fork := range forks {
-			if err := fork.SetEgress(ctx, s.description.Get().Egress); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
 }

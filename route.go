@@ -163,7 +163,8 @@ func (c *core) fillFromSnapshot(spec Spec, from catalog.Snapshot) (Spec, error) 
 	}
 	spec.Provider = cmp.Or(spec.Provider, from.Memory.Provider)
 	if spec.Provider != from.Memory.Provider || c.engines.Named(spec.Provider) == nil {
-		return spec, fmt.Errorf("%w: its memory needs the provider %.64q", ErrIncompatible, from.Memory.Provider)
+		return spec, fmt.Errorf("%w: the snapshot's memory needs the provider %.64q",
+			ErrIncompatible, from.Memory.Provider)
 	}
 	spec.Limits = description.LimitsOr(spec.Limits, from.Memory.Limits)
 	return spec, nil
@@ -202,7 +203,7 @@ func (c *core) choose(ctx context.Context, req request) (placement, error) {
 func (r request) obstaclesOn(ctx context.Context, e *engine.Engine) (_ Capabilities, obstacles []Obstacle) {
 	if e.Isolation()&r.Isolation == 0 {
 		return Capabilities{}, []Obstacle{{
-			Reason: fmt.Sprintf("its boundary is %s, and only %s is accepted", e.Isolation(), r.Isolation),
+			Reason: fmt.Sprintf("the engine's boundary is %s, and only %s is accepted", e.Isolation(), r.Isolation),
 			Remedy: fmt.Sprintf("add %s to the isolation if that is enough", e.Isolation()),
 		}}
 	}

@@ -161,8 +161,8 @@ type Info struct {
 // and persistence to an engine's instance. Each of those parts owns its state and its locks.
 type sandbox struct {
 	core *core
-	// owner is the manager in the sandbox's namespace, which a claim may change.
-	owner atomic.Pointer[Manager]
+	// manager is the one for the sandbox's namespace, which a claim may change.
+	manager atomic.Pointer[Manager]
 
 	description *description.Current
 	life        *lifecycle.Machine
@@ -174,9 +174,9 @@ type sandbox struct {
 	// bootTime is how long the start took, once it had its share of the budget.
 	bootTime time.Duration
 
-	// salvaging bounds the salvage after the sandbox's end. cancelSalvage leaves that to the next Open.
-	salvaging     context.Context
-	cancelSalvage context.CancelFunc
+	// salvaging bounds the salvage after the sandbox's end. postponeSalvage leaves that to the next Open.
+	salvaging       context.Context
+	postponeSalvage context.CancelFunc
 }
 
 func (*sandbox) sealed() {}

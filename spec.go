@@ -183,7 +183,7 @@ func (s Spec) settings() description.Settings {
 func specOf(d description.Sandbox) Spec {
 	s := d.Settings
 	spec := Spec{
-		Name: d.Name, KeepFiles: d.KeepFiles, Egress: d.Egress,
+		Name: d.Name, KeepFiles: d.KeepFiles, Reset: Reset(d.Reset), Egress: d.Egress,
 		Isolation: s.Isolation, Persistence: s.Persistence, Provider: s.Provider, Require: s.Require,
 		Image: s.Image, User: s.User, Dir: s.Dir, Env: s.Env, Limits: s.Limits, GPUs: s.GPUs,
 		Lifetime: s.Lifetime, IdleTimeout: s.IdleTimeout, Labels: s.Labels,

@@ -76,7 +76,8 @@ type faultyFile struct {
 }
 
 func (f *faultyFile) WriteAt(p []byte, offset int64) (int, error) {
-	if f.writes--; f.writes < 0 {
+	f.writes--
+	if f.writes < 0 {
 		return f.logFile.WriteAt(p, offset)
 	}
 	n, _ := f.logFile.WriteAt(p[:len(p)/2], offset)
@@ -84,7 +85,8 @@ func (f *faultyFile) WriteAt(p []byte, offset int64) (int, error) {
 }
 
 func (f *faultyFile) Sync() error {
-	if f.syncs--; f.syncs < 0 {
+	f.syncs--
+	if f.syncs < 0 {
 		return f.logFile.Sync()
 	}
 	return syscall.EIO
@@ -237,7 +239,8 @@ func TestRetention(t *testing.T) {
 	f := newFixture(t, Options{Retention: time.Hour})
 	for _, id := range []string{"old", "kept", "open", "new"} {
 		l := f.create(id)
-		if f.commands(l, 1); id != "open" {
+		f.commands(l, 1)
+		if id != "open" {
 			require.NoError(t, l.Close("closed"))
 		}
 		if id != "new" {

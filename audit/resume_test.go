@@ -41,7 +41,8 @@ func TestAKilledWriterLosesNothingThatWasAcknowledged(t *testing.T) {
 	require.NoError(t, writer.Start())
 	acknowledged := 0
 	for lines := bufio.NewScanner(output); lines.Scan(); {
-		if acknowledged++; acknowledged == 20 {
+		acknowledged++
+		if acknowledged == 20 {
 			_, err := f.Resume(t.Context(), "a")
 			assert.ErrorIs(t, err, ErrInUse)
 			require.NoError(t, writer.Process.Kill())
@@ -103,7 +104,8 @@ func TestACrashIsToldFromTampering(t *testing.T) {
 		if changed[i] != 0 && i != len(`{"`+headerTag+`":`) { // another version is refused as that
 			isTampering(changed, fmt.Sprint("byte ", i, " changed"))
 		}
-		if changed[i] = 0; i < ends[1] {
+		changed[i] = 0
+		if i < ends[1] {
 			isTampering(changed, fmt.Sprint("a hole at ", i, ", which was on the disk"))
 		}
 	}

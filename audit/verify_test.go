@@ -23,7 +23,8 @@ func randomBundle(t *testing.T, random *rand.Rand, id string) []byte {
 			}
 			f.append(l, batch...)
 		}
-		if require.NoError(t, l.Close("closed")); run == 1 {
+		require.NoError(t, l.Close("closed"))
+		if run == 1 {
 			return f.export(id)
 		}
 	}

@@ -35,7 +35,7 @@ func capabilityTable(t *testing.T) string {
 	features := regexp.MustCompile(`Feature = "(.*)"`)
 	for _, declared := range features.FindAllStringSubmatch(read(t, "../provider/capabilities.go"), -1) {
 		row("`"+declared[1]+"`", func(engine string) string {
-			if slices.Contains(strings.Fields(strings.Trim(fmt.Sprint(testenv.Required[engine]), "[]")), declared[1]) {
+			if slices.Contains(strings.Fields(strings.Trim(fmt.Sprint(testenv.RequiredFeatures[engine]), "[]")), declared[1]) {
 				return "yes"
 			}
 			return ""

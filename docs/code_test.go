@@ -18,7 +18,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/sandbox/sandbox/internal/text/specfile"
+	"github.com/sandbox/sandbox/internal/specfile"
 )
 
 const module = "github.com/sandbox/sandbox"

@@ -108,7 +108,8 @@ func (w *world) place(address string, mock net.Listener) {
 // serve answers for every name, on ports 80 and 443.
 func (w *world) serve(handler http.HandlerFunc, protocols ...string) {
 	plain, secure := httptest.NewServer(handler), httptest.NewUnstartedServer(handler)
-	if secure.EnableHTTP2 = protocols == nil; protocols == nil {
+	secure.EnableHTTP2 = protocols == nil
+	if protocols == nil {
 		protocols = []string{"h2", "http/1.1"}
 	}
 	secure.Config.ErrorLog = discardLog
@@ -145,7 +146,8 @@ func (w *world) request(method, url string, body io.Reader, header ...string) *h
 	req, err := http.NewRequestWithContext(w.Context(), method, url, body)
 	require.NoError(w, err)
 	for pair := range slices.Chunk(header, 2) {
-		if req.Header.Set(pair[0], pair[1]); pair[0] == "Host" {
+		req.Header.Set(pair[0], pair[1])
+		if pair[0] == "Host" {
 			req.Host = pair[1]
 		}
 	}

@@ -175,8 +175,9 @@ func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 		jail.ReadOnly[layerFile(i)] = layers.Path
 	}
 	plan := supervisor.Plan{
-		Agent: h.Agent, Work: cfg.Dirs.Work, ExitSave: supervisor.ExitSave{Mark: cfg.KeepMark, Time: supervisor.MaxExitSaveTime},
-		Jail: jail, Command: []string{h.Binary}, Expendable: true, ShowAt: filepath.Join(jail.Dir, shownDir),
+		Agent: h.Agent, Work: cfg.Dirs.Work,
+		ExitSave: supervisor.ExitSave{Mark: cfg.KeepMark, Time: supervisor.MaxExitSaveTime},
+		Jail:     jail, Command: []string{h.Binary}, Expendable: true, ShowAt: filepath.Join(jail.Dir, shownDir),
 	}
 	for i, disk := range m.mounted {
 		plan.Shown = append(plan.Shown, supervisor.Shown{Name: strconv.Itoa(i + 1), Path: disk.Path})

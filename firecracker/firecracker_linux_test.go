@@ -79,8 +79,9 @@ func TestConformance(t *testing.T) {
 	open(t, firecracker.Options{})
 	providertest.Run(t, providertest.Config{
 		Provider: firecracker.New(firecracker.Options{}),
-		Features: testenv.Required["firecracker"], Persistence: testenv.RequiredPersistence["firecracker"], Observer: "agent",
-		Full: testenv.Full(),
+		Features: testenv.RequiredFeatures["firecracker"], Persistence: testenv.RequiredPersistence["firecracker"],
+		Observer: "agent",
+		Full:     testenv.Full(),
 	})
 }
 

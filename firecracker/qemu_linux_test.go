@@ -98,7 +98,8 @@ func run(
 	for {
 		event, err := output.Next(ctx)
 		require.NoError(t, err)
-		if printed += string(event.Data); event.Exit != nil {
+		printed += string(event.Data)
+		if event.Exit != nil {
 			return printed, *event.Exit
 		}
 	}

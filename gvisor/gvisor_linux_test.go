@@ -13,7 +13,8 @@ func conform(t *testing.T, binary, row string) {
 	row = testenv.RowOf(row)
 	providertest.Run(t, providertest.Config{
 		Provider: gvisor.New(gvisor.Options{Binary: testenv.Tool(t, binary)}),
-		Features: testenv.Required[row], Persistence: testenv.RequiredPersistence[row], Observer: "sentry", Full: testenv.Full(),
+		Features: testenv.RequiredFeatures[row], Persistence: testenv.RequiredPersistence[row], Observer: "sentry",
+		Full: testenv.Full(),
 	})
 }
 

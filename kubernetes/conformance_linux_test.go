@@ -14,8 +14,9 @@ import (
 func conform(t *testing.T, opts kubernetes.Options) {
 	engine := kubernetes.New(opts)
 	providertest.Run(t, providertest.Config{
-		Provider: engine, Features: testenv.Required[engine.Name()], Persistence: testenv.RequiredPersistence[engine.Name()],
-		Observer: "agent", Full: testenv.Full(),
+		Provider: engine, Features: testenv.RequiredFeatures[engine.Name()],
+		Persistence: testenv.RequiredPersistence[engine.Name()],
+		Observer:    "agent", Full: testenv.Full(),
 		Kill: func(t *testing.T, id string) { clustertest.Kubectl(t, "", "delete", "pod", "sandbox-"+id) },
 	})
 }

@@ -134,7 +134,8 @@ func TestAPodThatCannotStartSaysWhy(t *testing.T) {
 			opts := good
 			c.change(&opts)
 			_, err := try(t, open(t, opts), sandbox.Spec{})
-			if require.ErrorContains(t, err, c.says); c.is != nil {
+			require.ErrorContains(t, err, c.says)
+			if c.is != nil {
 				assert.ErrorIs(t, err, c.is)
 			}
 			awaitNoPods(t)

@@ -119,7 +119,10 @@ func (c *cluster) download(ctx context.Context, name, dir string, storage int64)
 		if errors.Is(err, fs.ErrNotExist) {
 			break
 		}
-		failures = append(failures, err) // all of them, since any one may make the download worth another try
+		// A guest can fail every layer, so only the first failure is kept, and any that is worth another try.
+		if _, isRetryable := errors.AsType[retryableError](err); isRetryable || err != nil && len(failures) == 0 {
+			failures = append(failures, err)
+		}
 	}
 	// The root comes last, since it is the largest and may not be wanted.
 	failures = append(failures, downloadLayer(ctx, client, 0, dir, out))

@@ -18,8 +18,9 @@ import (
 func TestConformance(t *testing.T) {
 	row := testenv.RowOf("runc")
 	providertest.Run(t, providertest.Config{
-		Provider: runc.New(runc.Options{}), Features: testenv.Required[row], Persistence: testenv.RequiredPersistence[row],
-		Observer: "host", Full: testenv.Full(),
+		Provider: runc.New(runc.Options{}), Features: testenv.RequiredFeatures[row],
+		Persistence: testenv.RequiredPersistence[row],
+		Observer:    "host", Full: testenv.Full(),
 	})
 }
 

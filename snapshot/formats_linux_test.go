@@ -81,7 +81,7 @@ func bucketIn(t *testing.T, dir string) snapshot.Remote {
 	return cloud.Remote(bucket)
 }
 
-func (s store) shareVolume(remote snapshot.Remote) *catalog.Claim {
+func (s store) shareVolume(remote snapshot.Remote) *catalog.NameLock {
 	c := handle.Value(s.Store)
 	claim, err := c.Take(catalog.Volume, "data")
 	require.NoError(s, err)

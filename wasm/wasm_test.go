@@ -10,7 +10,8 @@ import (
 
 func TestConformance(t *testing.T) {
 	providertest.Run(t, providertest.Config{
-		Provider: wasm.New(wasm.Options{}), Features: testenv.Required["wasm"], Persistence: testenv.RequiredPersistence["wasm"],
-		Observer: "host", Full: testenv.Full(),
+		Provider: wasm.New(wasm.Options{}), Features: testenv.RequiredFeatures["wasm"],
+		Persistence: testenv.RequiredPersistence["wasm"],
+		Observer:    "host", Full: testenv.Full(),
 	})
 }

@@ -208,7 +208,8 @@ func TestOnlyOneOfTwoAppliesWins(t *testing.T) {
 // at calls event at work's nth checkpoint, and reports whether work got that far.
 func at(n int, event, work func()) (reached bool) {
 	workspace.SetCheckpoint(func() {
-		if n--; n == 0 {
+		n--
+		if n == 0 {
 			reached = true
 			event()
 		}
@@ -223,7 +224,8 @@ func crashAt(n int, work func()) (crashed bool) {
 	type crash struct{}
 	defer func() {
 		cause := recover()
-		if crashed = cause == (crash{}); cause != nil && !crashed {
+		crashed = cause == (crash{})
+		if cause != nil && !crashed {
 			panic(cause)
 		}
 	}()
@@ -284,7 +286,8 @@ func TestApplyIsUndoneIfItCannotFinish(t *testing.T) {
 		var err error
 		ctx, cancel := context.WithCancel(t.Context())
 		reached = at(step, cancel, func() { err = changes.Apply(ctx, workspace.Review{}) })
-		if cancel(); err == nil {
+		cancel()
+		if err == nil {
 			require.Equal(t, after, f.read(f.host))
 		} else {
 			require.ErrorIs(t, err, context.Canceled)

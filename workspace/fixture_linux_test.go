@@ -99,7 +99,8 @@ func (f *fixture) read(dir string) files {
 		}
 		info, infoErr := entry.Info()
 		text, err := os.ReadFile(path)
-		if tree[name] = string(text); infoErr == nil && info.Mode()&0o100 != 0 {
+		tree[name] = string(text)
+		if infoErr == nil && info.Mode()&0o100 != 0 {
 			tree[name] = program + string(text)
 		}
 		return errors.Join(infoErr, err)

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/git/gitrepo"
+	"github.com/sandbox/sandbox/internal/text/decode"
 )
 
 // sniffSize is how much of a file's start decides whether it is a key.
@@ -21,16 +22,14 @@ var (
 	bareKeyStart = regexp.MustCompile(`^(\s*#.*\n)*\s*(AGE-SECRET-KEY-1|PuTTY-User-Key-File-)`)
 	kubeLogin    = regexp.MustCompile(`(?m)^\s+(client-key-data|token|password): +\S`)
 	kubeStart    = regexp.MustCompile(`^(\s*(#.*|---)\n)*\s*(apiVersion|kind|clusters):`)
-	// plainText makes ASCII of UTF-16 by dropping the zeros. Unlike a decoder, it needs no byte order mark.
-	plainText = strings.NewReplacer("\x00", "", "\xff\xfe", "", "\xfe\xff", "", "\ufeff", "")
 )
 
 // sniff returns why a file is left out for how its contents start, or "" if the file may be copied.
 func sniff(name string, start []byte) Reason {
 	name = strings.ToLower(path.Base(name))
-	text := string(start)
-	if len(start) > 1 && (start[0] >= 0xef || start[0] == 0 || start[1] == 0) {
-		text = plainText.Replace(text)
+	text := decode.Text(start)
+	if len(text) > 1 && (text[0] == 0 || text[1] == 0) { // a key must not slip through as UTF-16 without a mark
+		text = strings.ReplaceAll(text, "\x00", "")
 	}
 	isGitConfig := slices.Contains([]string{".gitmodules", ".lfsconfig"}, name) || strings.Contains(name, "gitconfig") ||
 		name == "config" && strings.Contains(text, "[core]")

@@ -19,8 +19,8 @@ import (
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/auto"
 	"github.com/sandbox/sandbox/egress"
+	"github.com/sandbox/sandbox/internal/specfile"
 	"github.com/sandbox/sandbox/internal/text/printable"
-	"github.com/sandbox/sandbox/internal/text/specfile"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/snapshot/cloud"
 )

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/text/specfile"
+	"github.com/sandbox/sandbox/internal/specfile"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/server/mcp"
 )

@@ -18,7 +18,8 @@ type busyListener struct {
 }
 
 func (c *busyListener) Accept() (net.Conn, error) {
-	if c.left--; c.left < 0 {
+	c.left--
+	if c.left < 0 {
 		return nil, net.ErrClosed
 	}
 	client, _ := net.Pipe()

@@ -11,7 +11,7 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/text/specfile"
+	"github.com/sandbox/sandbox/internal/specfile"
 	"github.com/sandbox/sandbox/provider"
 )
 

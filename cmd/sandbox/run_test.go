@@ -81,7 +81,7 @@ func TestDoctor(t *testing.T) {
 		declared[status.Provider] = status.Capabilities.Features
 	}
 	for _, name := range []string{"wasm", "gvisor", "runc"} {
-		assert.ElementsMatch(t, testenv.Required[name], declared[name], name)
+		assert.ElementsMatch(t, testenv.RequiredFeatures[name], declared[name], name)
 	}
 }
 

@@ -18,9 +18,9 @@ import (
 	"golang.org/x/net/netutil"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/specfile"
 	"github.com/sandbox/sandbox/internal/store/state"
 	"github.com/sandbox/sandbox/internal/text/decode"
-	"github.com/sandbox/sandbox/internal/text/specfile"
 	"github.com/sandbox/sandbox/server/e2b"
 )
 

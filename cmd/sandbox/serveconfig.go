@@ -12,9 +12,9 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/specfile"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/internal/text/decode"
-	"github.com/sandbox/sandbox/internal/text/specfile"
 	"github.com/sandbox/sandbox/server/e2b"
 )
 

@@ -12,7 +12,7 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/auto"
-	"github.com/sandbox/sandbox/internal/text/specfile"
+	"github.com/sandbox/sandbox/internal/specfile"
 )
 
 // specFlags describe a sandbox. They override the file's settings.

@@ -66,18 +66,18 @@ type Priority int
 
 // The priorities.
 const (
-	// Immediate evicts spare shares, and otherwise fails.
+	// Immediate evicts evictable shares, and otherwise fails.
 	Immediate Priority = iota
 	// Queued is like Immediate, but waits, in order, where that would fail.
 	Queued
-	// Spare is for a pool's idle member. It fails, also while any other request is pending, and can be evicted.
-	Spare
+	// Evictable is for a pool's idle member. It fails, also while any other request is pending, and can be evicted.
+	Evictable
 	// Forced goes over the budget. It is for a sandbox that replaces another.
 	Forced
 )
 
-// ErrYielded is the refusal of a spare share while other requests are pending.
-var ErrYielded = errors.New("other sandboxes are waiting for room")
+// ErrYielded is the refusal of an evictable share while other requests are pending.
+var ErrYielded = errors.New("capacity: other sandboxes are waiting for room")
 
 // recheckInterval is how often a request that waits measures the host again.
 const recheckInterval = 100 * time.Millisecond
@@ -94,13 +94,13 @@ type Budget struct {
 	mu      sync.Mutex
 	changed wake.Cond
 	taken   amount
-	// spare lists the shares that can be evicted, oldest first.
-	spare []*Share
+	// evictable lists the shares that can be evicted, oldest first.
+	evictable []*Share
 	// started holds the shares whose sandboxes run.
 	started map[*Share]Workload
-	// pending counts the requests that are not Spare and have no answer yet.
+	// pending counts the requests that are not Evictable and have no answer yet.
 	pending int
-	// starting counts the shares that are not yet Settled, whose memory cannot be measured.
+	// starting counts the shares that are not yet started, whose memory cannot be measured.
 	starting int
 }
 
@@ -121,7 +121,7 @@ type Request struct {
 	Limits   provider.Limits
 	IsRemote bool
 	Priority Priority
-	// Evict asks the holder of a Spare share to release it. It must not block.
+	// Evict asks the holder of an Evictable share to release it. It must not block.
 	Evict func()
 }
 
@@ -135,18 +135,18 @@ func (b *Budget) Take(ctx context.Context, req Request) (*Share, error) {
 	}
 	s := &Share{budget: b, evict: req.Evict, isRemote: req.IsRemote, amount: want}
 	b.starting++
-	if req.Priority == Spare {
-		b.spare = append(b.spare, s)
+	if req.Priority == Evictable {
+		b.evictable = append(b.evictable, s)
 	}
 	return s, nil
 }
 
 // takeLocked adds want to b.taken once there is room. It releases b.mu while it waits.
 func (b *Budget) takeLocked(ctx context.Context, want amount, priority Priority) error {
-	if priority == Spare && b.pending > 0 {
+	if priority == Evictable && b.pending > 0 {
 		return ErrYielded
 	}
-	if priority != Spare {
+	if priority != Evictable {
 		b.pending++
 		defer func() { b.pending-- }()
 	}
@@ -191,7 +191,7 @@ func (b *Budget) joinQueueLocked(ctx context.Context) bool {
 func (b *Budget) awaitRoomLocked(ctx context.Context, want amount, priority Priority) error {
 	for {
 		refusal := b.refusalLocked(want)
-		if refusal == nil || priority == Spare {
+		if refusal == nil || priority == Evictable {
 			return refusal
 		}
 		isRoomComing := b.evictForLocked(want)
@@ -240,21 +240,24 @@ func (b *Budget) shortage(taken, want amount) error {
 	return nil
 }
 
-// evictForLocked evicts a spare share if want would fit without them all, and reports whether it did.
+// evictForLocked evicts an evictable share if want would fit without them all, and reports whether it did.
 func (b *Budget) evictForLocked(want amount) bool {
 	firm := b.taken
-	for _, s := range b.spare {
+	for _, s := range b.evictable {
 		firm = firm.minus(s.amount)
 	}
-	return b.shortage(firm, want) == nil && b.evictOldestLocked()
-}
-
-// evictOldestLocked reports whether there is a spare share, which is then on its way back.
-func (b *Budget) evictOldestLocked() bool {
-	if len(b.spare) == 0 {
+	if b.shortage(firm, want) != nil {
 		return false
 	}
-	if oldest := b.spare[0]; !oldest.isEvicted {
+	return b.evictOldestLocked()
+}
+
+// evictOldestLocked reports whether there is an evictable share, which is then on its way back.
+func (b *Budget) evictOldestLocked() bool {
+	if len(b.evictable) == 0 {
+		return false
+	}
+	if oldest := b.evictable[0]; !oldest.isEvicted {
 		oldest.isEvicted = true
 		oldest.evict()
 	}

@@ -33,7 +33,7 @@ func take(t *testing.T, b *Budget, req Request) *Share {
 	t.Helper()
 	share, err := b.Take(t.Context(), req)
 	require.NoError(t, err)
-	share.Settle()
+	share.MarkStarted()
 	return share
 }
 
@@ -79,7 +79,7 @@ func TestQueuedRequestsAreServedInOrder(t *testing.T) {
 			}()
 			synctest.Wait()
 		}
-		_, err := b.Take(t.Context(), Request{Priority: Spare})
+		_, err := b.Take(t.Context(), Request{Priority: Evictable})
 		assert.ErrorIs(t, err, ErrYielded)
 		first.Release()
 		assert.Equal(t, []int{0, 1, 2}, []int{<-served, <-served, <-served})
@@ -92,14 +92,14 @@ func TestARequestThatCanNeverFitDoesNotWait(t *testing.T) {
 	assert.Equal(t, shortage(Memory), err)
 }
 
-func TestTheOldestSpareShareGivesWay(t *testing.T) {
+func TestTheOldestEvictableShareGivesWay(t *testing.T) {
 	b := newBudget(Options{Sandboxes: 2})
 	var older *Share
-	older = take(t, b, Request{Priority: Spare, Evict: func() { go older.Release() }})
-	newer := take(t, b, Request{Priority: Spare, Evict: func() { t.Error("one was enough") }})
+	older = take(t, b, Request{Priority: Evictable, Evict: func() { go older.Release() }})
+	newer := take(t, b, Request{Priority: Evictable, Evict: func() { t.Error("one was enough") }})
 	take(t, b, Request{})
-	assert.False(t, older.Keep())
-	assert.True(t, newer.Keep())
+	assert.False(t, older.MakeFirm())
+	assert.True(t, newer.MakeFirm())
 	_, err := b.Take(t.Context(), Request{})
 	assert.Equal(t, shortage(Sandboxes), err)
 }
@@ -134,11 +134,11 @@ func (w *fakeWorkload) Fail(cause error) { w.failure = cause }
 
 func TestWhoGivesWayWhenMemoryRunsShort(t *testing.T) {
 	for name, c := range map[string]struct {
-		isSpare, isLeaving bool
-		want               []bool // the largest fails, and is evicted
+		isEvictable, isLeaving bool
+		want                   []bool // the largest fails, and is evicted
 	}{
 		"the largest sandbox": {want: []bool{true, false}},
-		"a pool's member":     {isSpare: true, want: []bool{false, true}},
+		"a pool's member":     {isEvictable: true, want: []bool{false, true}},
 		"nobody":              {isLeaving: true, want: []bool{false, false}},
 	} {
 		synctest.Test(t, func(t *testing.T) {
@@ -146,8 +146,8 @@ func TestWhoGivesWayWhenMemoryRunsShort(t *testing.T) {
 			small, large := &fakeWorkload{memory: gib / 2}, &fakeWorkload{memory: gib * 3 / 4, isLeaving: c.isLeaving}
 			req := Request{Limits: provider.Limits{Memory: gib}}
 			first := take(t, b, req)
-			if c.isSpare {
-				req.Priority, req.Evict = Spare, func() { isEvicted = true }
+			if c.isEvictable {
+				req.Priority, req.Evict = Evictable, func() { isEvicted = true }
 			}
 			take(t, b, req).Track(large)
 			first.Track(small)

@@ -104,14 +104,14 @@ func (b *Budget) relievePressure() time.Time {
 // A trackedWorkload says too whether its share can be evicted.
 type trackedWorkload struct {
 	Workload
-	isSpare bool
+	isEvictable bool
 }
 
 func (b *Budget) workloads() (all []trackedWorkload) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for s, w := range b.started {
-		all = append(all, trackedWorkload{w, slices.Contains(b.spare, s)})
+		all = append(all, trackedWorkload{w, slices.Contains(b.evictable, s)})
 	}
 	return all
 }
@@ -138,7 +138,7 @@ func (b *Budget) measureLocked() {
 			g.room, g.total = budget-u.used, budget
 			endingHelps = true
 		}
-		if endingHelps && g.room+u.spare < 0 {
+		if endingHelps && g.room+u.evictable < 0 {
 			g.victim = u.largest
 		}
 	}
@@ -166,8 +166,8 @@ func mayExceed(workloads []trackedWorkload, budget int64) bool {
 
 // A usage is the bytes of memory that workloads use.
 type usage struct {
-	// used is for those that stay, spare is the part of it that pools' members have, and leaving is for the others.
-	used, spare, leaving int64
+	// used is for those that stay, evictable is the part of it that pools' members have, and leaving is for the others.
+	used, evictable, leaving int64
 	// largest, which is no pool's member, uses most.
 	largest Workload
 	most    int64
@@ -180,8 +180,8 @@ func usageOf(workloads []trackedWorkload) (u usage) {
 		case w.IsLeaving():
 			u.leaving += bytes
 			continue
-		case w.isSpare:
-			u.spare += bytes
+		case w.isEvictable:
+			u.evictable += bytes
 		case bytes > u.most:
 			u.largest, u.most = w.Workload, bytes
 		}

@@ -14,8 +14,8 @@ type Share struct {
 	isRemote bool
 
 	// budget.mu guards these.
-	amount               amount
-	isEvicted, isSettled bool
+	amount                amount
+	isEvicted, hasStarted bool
 }
 
 // update runs change under the budget's lock, and has waiting requests look again.
@@ -32,29 +32,29 @@ func (s *Share) Track(w Workload) {
 	s.budget.gauge.request()
 }
 
-// Settle says that the share's sandbox has started, or never will. It may be called more than once.
-func (s *Share) Settle() {
+// MarkStarted says that the share's sandbox has started, or never will. It may be called more than once.
+func (s *Share) MarkStarted() {
 	s.update(func(b *Budget) {
-		if !s.isSettled {
-			s.isSettled = true
+		if !s.hasStarted {
+			s.hasStarted = true
 			b.starting--
 		}
 	})
 }
 
-// Keep makes a spare share a firm one. It reports false if the share has been evicted.
-func (s *Share) Keep() (isKept bool) {
+// MakeFirm makes an evictable share a firm one. It reports false if the share has been evicted.
+func (s *Share) MakeFirm() (isKept bool) {
 	s.update(func(b *Budget) {
 		isKept = !s.isEvicted
 		if isKept {
-			b.removeSpareLocked(s)
+			b.removeEvictableLocked(s)
 		}
 	})
 	return isKept
 }
 
-func (b *Budget) removeSpareLocked(s *Share) {
-	b.spare = slices.DeleteFunc(b.spare, func(other *Share) bool { return other == s })
+func (b *Budget) removeEvictableLocked(s *Share) {
+	b.evictable = slices.DeleteFunc(b.evictable, func(other *Share) bool { return other == s })
 }
 
 // Resize calls apply, which is to give the sandbox new limits, if the budget has room for them. The share
@@ -99,11 +99,11 @@ func (s *Share) shrink(to amount) {
 
 // Release gives all of the share back.
 func (s *Share) Release() {
-	s.Settle()
+	s.MarkStarted()
 	s.update(func(b *Budget) {
 		b.taken = b.taken.minus(s.amount)
 		s.amount = amount{}
-		b.removeSpareLocked(s)
+		b.removeEvictableLocked(s)
 		delete(b.started, s)
 	})
 }

@@ -98,9 +98,9 @@ func (c *Collector) collectLocal(
 	var failures []error
 	note := func(err error) { failures = append(failures, err) }
 
-	// The mark comes first, so that other processes do not begin as well.
-	mark, last := c.markPath(), c.lastCollection()
-	note(os.WriteFile(mark, []byte("\n"), 0o600))
+	// The stamp comes first, so that other processes do not begin as well.
+	stamp, last := c.stampPath(), c.lastCollection()
+	note(os.WriteFile(stamp, []byte("\n"), 0o600))
 	note(cache.SweepDrafts(c.opts.State.Cache))
 	if mayApply(persist.RemainsBytes) {
 		note(c.opts.Store.TrimRemains(ctx))
@@ -119,7 +119,7 @@ func (c *Collector) collectLocal(
 	total.CacheBytes, err = cache.Trim(ctx, c.opts.State.Cache, c.opts.MaxCache)
 	note(err)
 	if ctx.Err() != nil { // a collection that was cut short is still due
-		note(os.Chtimes(mark, last, last))
+		note(os.Chtimes(stamp, last, last))
 	}
 	return total, errors.Join(failures...)
 }

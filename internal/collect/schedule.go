@@ -127,9 +127,9 @@ func (c *Collector) collectStoreQuickly(ctx context.Context, n *persist.Namespac
 	return snapshot.Collected{}, n.Catalog.AutoCollect(ctx, time.Now().Add(-c.opts.SnapshotAge), maxWaitAtClose)
 }
 
-// markPath is a file whose time is that of the last collection, by any process. A manager that
-// may not apply all its limits has a mark of its own, or it would put off the collections that do.
-func (c *Collector) markPath() string {
+// stampPath is a file whose time is that of the last collection, by any process. A manager that
+// may not apply all its limits has a stamp of its own, or it would put off the collections that do.
+func (c *Collector) stampPath() string {
 	name := "collected"
 	for _, limit := range persist.Limits {
 		if !c.opts.Store.MayApply(limit) {
@@ -141,7 +141,7 @@ func (c *Collector) markPath() string {
 
 // lastCollection returns the time at which the state directory was made, if there has been no collection.
 func (c *Collector) lastCollection() time.Time {
-	for _, file := range []string{c.markPath(), filepath.Join(c.opts.State.Path, "format")} {
+	for _, file := range []string{c.stampPath(), filepath.Join(c.opts.State.Path, "format")} {
 		if info, err := os.Stat(file); err == nil {
 			return info.ModTime()
 		}

@@ -23,8 +23,9 @@ type Sandbox struct {
 
 	// Settings are what was asked for, as far as that is stored.
 	Settings Settings
-	// KeepFiles and Egress are the rest of what was asked for. Egress is the policy in force.
+	// These are the rest of what was asked for. Reset is the spec's, and Egress is the policy in force.
 	KeepFiles bool
+	Reset     uint32
 	Egress    egress.Policy
 	// ClaimEnv is the part of Settings.Env that came with a claim, which the engine does not know.
 	ClaimEnv map[string]string

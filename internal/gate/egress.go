@@ -65,7 +65,7 @@ func (g *Gate) PolicyVersion() int {
 }
 
 // SetPolicy puts an admitted policy in force. The first one connects the guest to a new gateway.
-func (g *Gate) SetPolicy(ctx context.Context, guest provider.Instance, policy egress.Policy) error {
+func (g *Gate) SetPolicy(ctx context.Context, instance provider.Instance, policy egress.Policy) error {
 	return g.WithPolicyLocked(ctx, func() error {
 		if err := g.life.Check(lifecycle.Work); err != nil {
 			return err
@@ -77,7 +77,7 @@ func (g *Gate) SetPolicy(ctx context.Context, guest provider.Instance, policy eg
 		if gateway := g.currentGateway(); gateway != nil {
 			err = gateway.SetPolicy(watched)
 		} else {
-			err = g.openGateway(ctx, guest, watched)
+			err = g.openGateway(ctx, instance, watched)
 		}
 		if err != nil {
 			return err
@@ -91,9 +91,9 @@ func (g *Gate) SetPolicy(ctx context.Context, guest provider.Instance, policy eg
 }
 
 // openGateway needs the policy lock. If the guest cannot be connected, the sandbox ends.
-func (g *Gate) openGateway(ctx context.Context, guest provider.Instance, policy egress.Policy) error {
+func (g *Gate) openGateway(ctx context.Context, instance provider.Instance, policy egress.Policy) error {
 	d := g.description.Get()
-	networker, ok := guest.(provider.Networker)
+	networker, ok := instance.(provider.Networker)
 	if !ok {
 		return fmt.Errorf("%s declares egress but cannot open it: %w", d.Actual.Provider, errors.ErrUnsupported)
 	}

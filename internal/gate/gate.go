@@ -62,8 +62,8 @@ type Gate struct {
 	secretReaders []func(context.Context)
 	// maskCount counts the values that the log has been told to mask.
 	maskCount int
-	// guessedBefore is for OpenLog: see Carryover.
-	guessedBefore [][]byte
+	// suspectedBefore is for OpenLog: see Carryover.
+	suspectedBefore [][]byte
 }
 
 // A Carryover is what a fork or a successor takes over from another sandbox's gate, since its
@@ -71,28 +71,28 @@ type Gate struct {
 type Carryover struct {
 	commandSecrets map[string][]string
 	seen           []seenValue
-	// guessed holds the values that the log masks because of a name or a shape.
-	guessed [][]byte
-	spent   egress.Spent
+	// suspected holds the values that the log masks because of a name or a shape.
+	suspected [][]byte
+	spent     egress.Spent
 }
 
 // New returns a gate that has no log and no gateway yet.
 func New(opts Options, life *lifecycle.Machine, d *description.Current, from Carryover) *Gate {
 	return &Gate{
-		opts:           opts,
-		life:           life,
-		description:    d,
-		seen:           seenSecrets{values: slices.Clone(from.seen)},
-		policyLock:     make(chan struct{}, 1),
-		spentBefore:    from.spent,
-		commandSecrets: from.commandSecrets,
-		guessedBefore:  from.guessed,
+		opts:            opts,
+		life:            life,
+		description:     d,
+		seen:            seenSecrets{values: slices.Clone(from.seen)},
+		policyLock:      make(chan struct{}, 1),
+		spentBefore:     from.spent,
+		commandSecrets:  from.commandSecrets,
+		suspectedBefore: from.suspected,
 	}
 }
 
 // ForFork returns what a fork takes over. A fork has the policy's budgets afresh.
 func (g *Gate) ForFork() Carryover {
-	return Carryover{commandSecrets: g.givenToCommands(), seen: g.seen.list(), guessed: g.Guessed()}
+	return Carryover{commandSecrets: g.givenToCommands(), seen: g.seen.list(), suspected: g.SuspectedSecrets()}
 }
 
 // ForSuccessor returns what the sandbox that replaces this one takes over.

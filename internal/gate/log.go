@@ -62,7 +62,7 @@ func (g *Gate) OpenLog(ctx context.Context, logs Logs, start Start) error {
 	}
 	g.description.Update(func(d *description.Sandbox) { d.Settings.Log = g.log.ID() })
 
-	g.log.HideGuessed(g.guessedBefore)
+	g.log.HideGuessed(g.suspectedBefore)
 	g.log.HideSandboxEnv(start.FormerEnv)
 	g.log.HideSandboxEnv(d.Settings.Env)
 	g.maskAll(g.givenToCommands())
@@ -87,7 +87,7 @@ func (g *Gate) resumeLog(ctx context.Context, logs Logs, start *Start) (err erro
 	return err
 }
 
-// SyncSoon has a boot that takes a while cover the log's first write, which is its slowest.
+// SyncSoon syncs the log after 2 ms, so that its first write, which is the slowest, overlaps the engine's boot.
 func (g *Gate) SyncSoon() (cancel func() bool) {
 	sync := func() { _, _ = g.Head() } // a failure shows on LogFailed
 	return time.AfterFunc(2*time.Millisecond, sync).Stop

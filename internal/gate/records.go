@@ -38,25 +38,25 @@ func (g *Gate) noteStart(d description.Sandbox, start Start) {
 }
 
 // NoteReady records what the engine reported once the guest had started.
-func (g *Gate) NoteReady(guest provider.Info) {
+func (g *Gate) NoteReady(info provider.Info) {
 	if g.log == nil {
 		return
 	}
-	g.log.HideSandboxEnv(guest.Env) // which has the image's variables too
-	tracing := audit.Tracing(guest.Tracing)
+	g.log.HideSandboxEnv(info.Env) // which has the image's variables too
+	tracing := audit.Tracing(info.Tracing)
 	if tracing == (audit.Tracing{}) {
 		tracing = audit.Tracing{
 			Observer: "nobody", Coverage: "none", Detail: "The engine does not report what commands start.",
 		}
 	}
 	g.note(audit.Record{
-		Action: audit.Action{Kind: audit.Ready, Dir: guest.Dir, User: guest.User},
-		Run:    audit.Run{ImageID: guest.ImageID, Tracing: tracing},
+		Action: audit.Action{Kind: audit.Ready, Dir: info.Dir, User: info.User},
+		Run:    audit.Run{ImageID: info.ImageID, Tracing: tracing},
 	})
 }
 
-// NoteClaim moves a pool member's log to its owner's logs. The description must have the claim already.
-func (g *Gate) NoteClaim(logs Logs) error {
+// MoveLog moves a pool member's log to its caller's logs, and records the claim, which the description has.
+func (g *Gate) MoveLog(logs Logs) error {
 	if g.log == nil {
 		return nil
 	}

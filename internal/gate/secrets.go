@@ -47,10 +47,10 @@ func (g *Gate) ReadCommandSecrets(
 	return values, nil
 }
 
-// Mark notes that values are about to enter the guest. It calls journal with them noted, so that another process
-// can look for them after a crash, and forgets them again if that fails. It is called within
+// AddCommandSecrets notes that values are about to enter the guest. It calls journal with them noted, so that another
+// process can look for them after a crash, and forgets them again if that fails. It is called within
 // [lifecycle.Machine.Exclusive], so that no snapshot which has checked the mark is still being taken.
-func (g *Gate) Mark(values map[string]string, journal func() error) error {
+func (g *Gate) AddCommandSecrets(values map[string]string, journal func() error) error {
 	before := g.givenToCommands()
 	added := map[string][]string{}
 	for name, value := range values {
@@ -228,16 +228,17 @@ func (g *Gate) maskAll(secrets map[string][]string) {
 	}
 }
 
-// Guessed returns the values that the log masks because of a name or a shape, for a copy of the sandbox to mask too.
-func (g *Gate) Guessed() [][]byte {
+// SuspectedSecrets returns the values that the log masks because of a name or a shape, for a copy of the sandbox to
+// mask too.
+func (g *Gate) SuspectedSecrets() [][]byte {
 	if g.log == nil {
 		return nil
 	}
 	return g.log.Guessed()
 }
 
-// MaskGuessed takes the result of another gate's Guessed.
-func (g *Gate) MaskGuessed(values [][]byte) {
+// MaskSuspected takes the result of another gate's SuspectedSecrets.
+func (g *Gate) MaskSuspected(values [][]byte) {
 	if g.log != nil {
 		g.log.HideGuessed(values)
 	}

@@ -58,14 +58,14 @@ type Options struct {
 	KillAbove int64
 }
 
-// An agent serves the host's calls. It implements [wire.Guest].
+// An agent serves the host's calls. It implements [wire.Agent].
 type agent struct {
 	opts     Options
 	forker   *forker
 	table    *proctable.Table
 	defaults atomic.Pointer[defaults]
 	network  network
-	gate     freezeGate
+	barrier  freezeBarrier
 
 	// freezeMu guards frozen, and is held by whoever stops or continues the whole workload.
 	freezeMu sync.Mutex
@@ -169,7 +169,7 @@ func (a *agent) Files(ctx context.Context, name string) (provider.Files, error) 
 		return nil, err
 	}
 	change := func(act func() error) error {
-		return a.gate.run(ctx, func() error { return user.do(act) })
+		return a.barrier.run(ctx, func() error { return user.do(act) })
 	}
 	return files{fileops.Files{FS: userFS{user, change}, Dir: d.dir}, user}, nil
 }

@@ -23,7 +23,7 @@ type Disk interface {
 	// Sync writes out the page cache. If the disk fails, Sync ends the machine, so that the host never sees an exit
 	// or output that followed a lost write.
 	Sync() error
-	// FreezeDisk and ThawDisk are described at [wire.DiskGuest].
+	// FreezeDisk and ThawDisk are described at [wire.DiskAgent].
 	FreezeDisk() ([]wire.Extent, error)
 	ThawDisk() error
 }
@@ -50,7 +50,7 @@ type flush struct {
 
 // withDisk wraps a so that it flushes disk. It returns a unchanged if disk is nil. It replaces the table of
 // commands, so it must be called before the first command starts.
-func withDisk(a *agent, disk Disk) wire.Guest {
+func withDisk(a *agent, disk Disk) wire.Agent {
 	if disk == nil {
 		return a
 	}
@@ -60,7 +60,7 @@ func withDisk(a *agent, disk Disk) wire.Guest {
 	return d
 }
 
-// SetFlushing implements [wire.DiskGuest].
+// SetFlushing implements [wire.DiskAgent].
 func (f *flusher) SetFlushing(on bool) { f.isOn.Store(on) }
 
 // Flush returns when all that has been written so far is on the disk.
@@ -100,7 +100,7 @@ func (f *flusher) flushAfter(ctx context.Context, changeErr error) error {
 	return f.Flush(ctx)
 }
 
-// A diskAgent is an agent that flushes its disk. It implements [wire.DiskGuest].
+// A diskAgent is an agent that flushes its disk. It implements [wire.DiskAgent].
 type diskAgent struct {
 	*agent
 	*flusher

@@ -78,7 +78,7 @@ func (a *agent) Freeze(ctx context.Context) error {
 		return nil
 	}
 	a.frozen = newFreezeState()
-	err := a.gate.close(ctx)
+	err := a.barrier.close(ctx)
 	stopWorkload(a.frozen)
 	return err
 }
@@ -127,7 +127,7 @@ func (a *agent) Thaw(thaw wire.Thaw) error {
 		_ = unix.Kill(pid, unix.SIGCONT) // the process may have been killed
 	}
 	a.frozen = nil
-	a.gate.open()
+	a.barrier.open()
 	return nil
 }
 

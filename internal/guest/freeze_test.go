@@ -42,11 +42,11 @@ func TestParentsStopFirstAndContinueLast(t *testing.T) {
 
 func TestAFreezeWaitsForChangesAndHoldsBackLaterOnes(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var gate freezeGate
+		var barrier freezeBarrier
 		events := make(chan string, 3)
 		finish := make(chan struct{})
 		change := func(name string) {
-			assert.NoError(t, gate.run(t.Context(), func() error {
+			assert.NoError(t, barrier.run(t.Context(), func() error {
 				<-finish
 				events <- name
 				return nil
@@ -55,7 +55,7 @@ func TestAFreezeWaitsForChangesAndHoldsBackLaterOnes(t *testing.T) {
 		go change("earlier")
 		synctest.Wait()
 		go func() {
-			assert.NoError(t, gate.close(t.Context()))
+			assert.NoError(t, barrier.close(t.Context()))
 			events <- "closed"
 		}()
 		synctest.Wait()
@@ -66,22 +66,22 @@ func TestAFreezeWaitsForChangesAndHoldsBackLaterOnes(t *testing.T) {
 		close(finish)
 		synctest.Wait()
 		require.Len(t, events, 2)
-		gate.open()
+		barrier.open()
 		assert.Equal(t, []string{"earlier", "closed", "later"}, []string{<-events, <-events, <-events})
 	})
 }
 
 func TestACancelledChangeDoesNotHappenAfterTheThaw(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var gate freezeGate
-		require.NoError(t, gate.close(t.Context()))
+		var barrier freezeBarrier
+		require.NoError(t, barrier.close(t.Context()))
 		ctx, cancel := context.WithCancel(t.Context())
 		result := make(chan error)
-		go func() { result <- gate.run(ctx, func() error { return errors.New("the change happened") }) }()
+		go func() { result <- barrier.run(ctx, func() error { return errors.New("the change happened") }) }()
 		synctest.Wait()
-		gate.update(func() { // the thaw wakes the change before the change sees its context end
-			gate.isClosed = false
-			gate.changed.Broadcast()
+		barrier.update(func() { // the thaw wakes the change before the change sees its context end
+			barrier.isClosed = false
+			barrier.changed.Broadcast()
 			cancel()
 		})
 		assert.ErrorIs(t, <-result, context.Canceled)

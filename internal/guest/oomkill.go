@@ -30,8 +30,8 @@ var lastShed struct {
 	pages map[int]int
 }
 
-// KillLargest is the out-of-memory killer for a kernel that has none. It kills the process that holds the most memory, or
-// several if they grow faster than they could be killed one by one. It returns when they have exited, so that the
+// KillLargest is the out-of-memory killer for a kernel that has none. It kills the process that holds the most memory,
+// or several if they grow faster than they could be killed one by one. It returns when they have exited, so that the
 // host's next measurement shows the effect.
 func (a *agent) KillLargest() error {
 	lastShed.Lock()

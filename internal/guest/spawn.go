@@ -27,7 +27,7 @@ const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bi
 // spawn starts a command, after waiting until the guest is not frozen.
 func (a *agent) spawn(ctx context.Context, cmd provider.Command, stdout, stderr io.Writer) (proctable.Child, error) {
 	var child proctable.Child
-	err := a.gate.run(ctx, func() (err error) {
+	err := a.barrier.run(ctx, func() (err error) {
 		child, err = a.startChild(cmd, stdout, stderr)
 		return err
 	})

@@ -44,21 +44,21 @@ func (m *Machine) CommandTimeouts() map[provider.ProcessID]time.Duration {
 // KillGrace returns [Options.KillGrace].
 func (m *Machine) KillGrace() time.Duration { return m.opts.KillGrace }
 
-// graceSteps is how finely OutlastsGrace counts the time.
+// graceSteps is how finely WaitKillGrace counts the time.
 const graceSteps = 100
 
-// OutlastsGrace waits until obeyed is closed, and reports true if [Options.KillGrace] passes first.
-// Time does not count while the guest is frozen, or while isExcused, which may be nil, returns true.
-func (m *Machine) OutlastsGrace(obeyed <-chan struct{}, isExcused func() bool) bool {
+// WaitKillGrace waits until done is closed, and reports true if [Options.KillGrace] passes first.
+// Time does not count while the guest is frozen, or while isClockPaused, which may be nil, returns true.
+func (m *Machine) WaitKillGrace(done <-chan struct{}, isClockPaused func() bool) bool {
 	ticker := time.NewTicker(max(m.opts.KillGrace/graceSteps, time.Millisecond))
 	defer ticker.Stop()
 	for steps := 0; steps < graceSteps; {
 		select {
-		case <-obeyed:
+		case <-done:
 			return false
 		case <-ticker.C:
 		}
-		if !m.IsFrozen() && (isExcused == nil || !isExcused()) {
+		if !m.IsFrozen() && (isClockPaused == nil || !isClockPaused()) {
 			steps++
 		}
 	}

@@ -32,9 +32,9 @@ type clocks struct {
 func (m *Machine) Ready(lifetime, idleTimeout time.Duration) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if !m.fireLocked(ready) {
-		return
-	}
+	m.fireLocked(ready)
+	// Even a sandbox that has just died goes to its caller, who may read its log, or restart it with this deadline.
+	m.lastLive = Running
 	m.idleTimeout = idleTimeout
 	m.setDeadlineLocked(deadlineIn(lifetime))
 }

@@ -41,8 +41,8 @@ func (m *Machine) lockAndRun(ctx context.Context, op Operation, work func(contex
 	return work(ctx)
 }
 
-// ExclusiveAlways is Exclusive for a sandbox's start and its release, which run in any state and have no timeout.
-func (m *Machine) ExclusiveAlways(work func() error) error {
+// ExclusiveInAnyState is Exclusive for a sandbox's start and its release, which run in any state and have no timeout.
+func (m *Machine) ExclusiveInAnyState(work func() error) error {
 	m.exclusive <- struct{}{}
 	defer func() { <-m.exclusive }()
 	return work()
@@ -80,14 +80,18 @@ func (m *Machine) WhileFrozen(ctx context.Context, guest Freezer, work func() er
 	if err := m.requestOrFail("stop its commands", guest.Freeze); err != nil {
 		return err
 	}
-	err := ctx.Err()
-	if err == nil {
-		err = work()
-	}
+	err := runUnlessEnded(ctx, work)
 	if m.Check(Work) != nil {
 		return err
 	}
 	return errors.Join(err, m.requestOrFail("let its commands go on", guest.Thaw))
+}
+
+func runUnlessEnded(ctx context.Context, work func() error) error {
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	return work()
 }
 
 func (m *Machine) setFrozen(isFrozen bool) {
@@ -97,6 +101,7 @@ func (m *Machine) setFrozen(isFrozen bool) {
 }
 
 // IsFrozen reports whether WhileFrozen is running.
+// It is false once that has returned, even if it left the guest frozen.
 func (m *Machine) IsFrozen() bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()

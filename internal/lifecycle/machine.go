@@ -188,7 +188,7 @@ func (m *Machine) WatchEngine(engineErr func() error) {
 	m.engineErr = engineErr
 }
 
-// Err returns nil while the sandbox lives, and then why it ended.
+// Err returns nil while the sandbox lives, and then why it ended. If it finds the engine dead, it ends the sandbox.
 func (m *Machine) Err() error {
 	m.mu.Lock()
 	engineErr := m.engineErr

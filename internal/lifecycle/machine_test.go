@@ -138,7 +138,15 @@ func TestFrozenTimeDoesNotCountAgainstAGuest(t *testing.T) {
 			time.Sleep(time.Hour)
 			return nil
 		})
-		assert.True(t, m.OutlastsGrace(nil, nil))
+		assert.True(t, m.WaitKillGrace(nil, nil))
 		assert.InDelta(t, time.Hour+10*time.Second, time.Since(began), float64(time.Second))
 	})
+}
+
+func TestASandboxThatDiesAsItBecomesReadyHasItsDeadline(t *testing.T) {
+	m := New(Starting, Options{})
+	m.End(errTest)
+	m.Ready(time.Hour, 0)
+	assert.Equal(t, []State{Ended, Running}, []State{m.State(), m.LastLiveState()})
+	assert.NotZero(t, m.Deadline())
 }

@@ -55,8 +55,8 @@ const (
 	Work Operation = "work"
 	// Save takes the guest's state out: a snapshot, a pause, the workspace's changes.
 	Save Operation = "save"
-	// Rename gives the sandbox a name or takes its name away.
-	Rename Operation = "rename"
+	// SetName gives the sandbox a name or takes its name away.
+	SetName Operation = "name"
 )
 
 // A row holds the rules of one State.
@@ -75,19 +75,19 @@ var table = map[State]row{
 		next:   map[event]State{claim: Starting, end: Ended},
 	},
 	Running: {
-		allows: []Operation{Read, Work, Save, Rename},
+		allows: []Operation{Read, Work, Save, SetName},
 		next:   map[event]State{beginReplace: Replacing, stop: Stopping, end: Ended},
 	},
 	Replacing: {
-		allows: []Operation{Read, Work, Save, Rename}, // they wait for the outcome of the rollback
+		allows: []Operation{Read, Work, Save, SetName}, // those that need a lock wait for the rollback
 		next:   map[event]State{cancelReplace: Running, stop: Stopping, end: Ended},
 	},
 	Stopping: {
-		allows: []Operation{Read, Save, Rename},
+		allows: []Operation{Read, Save, SetName},
 		next:   map[event]State{hold: Held, end: Ended},
 	},
 	Held: {
-		allows: []Operation{Read, Save, Rename},
+		allows: []Operation{Read, Save, SetName},
 		next:   map[event]State{end: Ended},
 	},
 	Ended: {

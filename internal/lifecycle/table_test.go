@@ -11,19 +11,19 @@ import (
 
 var (
 	allEvents     = []event{claim, ready, beginReplace, cancelReplace, stop, hold, end, release}
-	allOperations = []Operation{Read, Work, Save, Rename}
+	allOperations = []Operation{Read, Work, Save, SetName}
 )
 
 // TestTheTable has every state against every event and every operation. A dot is a refusal.
 func TestTheTable(t *testing.T) {
 	const want = `
-		           claim    ready   begin     cancel  stop     hold end   release  read work save rename
+		           claim    ready   begin     cancel  stop     hold end   release  read work save name
 		starting   .        running .         .       .        .    ended .        read work save .
 		pooled     starting .       .         .       .        .    ended .        read work save .
-		running    .        .       replacing .       stopping .    ended .        read work save rename
-		replacing  .        .       .         running stopping .    ended .        read work save rename
-		stopping   .        .       .         .       .        held ended .        read .    save rename
-		held       .        .       .         .       .        .    ended .        read .    save rename
+		running    .        .       replacing .       stopping .    ended .        read work save name
+		replacing  .        .       .         running stopping .    ended .        read work save name
+		stopping   .        .       .         .       .        held ended .        read .    save name
+		held       .        .       .         .       .        .    ended .        read .    save name
 		ended      .        .       .         .       .        .    .     released .    .    .    .
 		released   .        .       .         .       .        .    .     .        .    .    .    .`
 	rows := strings.Split(want, "\n")[2:]

@@ -18,7 +18,7 @@ import (
 
 // A directoryReader takes one of a frozen guest's directories, with the mounts in it but not the binds.
 type directoryReader struct {
-	*reader
+	*saveTx
 	guest provider.Saver
 	dir   string
 	// excluded holds clean paths, relative to dir.
@@ -28,10 +28,10 @@ type directoryReader struct {
 }
 
 // readDirectory returns a manifest of the guest's directory at dir. If dir is a mount, it returns that too.
-func (r *reader) readDirectory(
+func (r *saveTx) readDirectory(
 	ctx context.Context, guest provider.Saver, dir string, exclude []string,
 ) (catalog.Manifest, *mount, error) {
-	d := &directoryReader{reader: r, guest: guest, dir: dir}
+	d := &directoryReader{saveTx: r, guest: guest, dir: dir}
 	for _, name := range exclude {
 		d.excluded = append(d.excluded, path.Clean(name))
 	}

@@ -33,7 +33,7 @@ func (s *Sandbox) Pause(ctx context.Context, cause error) error {
 // If nothing could be saved, the sandbox is left frozen. mayOmitLargest is as in saveWhatCanBe.
 func (s *Sandbox) SaveAndEnd(ctx context.Context, cause error, mayOmitLargest bool) error {
 	return s.WhileFrozen(ctx, func() error {
-		s.useSpare(ctx)
+		s.useReservedName(ctx)
 		shortfall, err := s.newSaver().saveWhatCanBe(ctx, s.persistence(), mayOmitLargest)
 		s.lastSaveErr = err
 		if err != nil {
@@ -50,18 +50,18 @@ func (s *Sandbox) SaveVolumesWhole(ctx context.Context) error {
 	if err := s.newSaver().saveVolumes(ctx, nil); err != nil {
 		return err
 	}
-	isNotVolume := func(name *nameLock) bool { return name.Kind != catalog.Volume }
+	isNotVolume := func(name *heldName) bool { return name.Kind != catalog.Volume }
 	return s.omittedBy(slices.DeleteFunc(s.names(), isNotVolume))
 }
 
 // EndSaved ends, with cause, a sandbox that has nothing left to lose, so that no salvage follows.
 func (s *Sandbox) EndSaved(cause error) {
-	s.cancelSalvage()
+	s.markSaved()
 	s.life.End(cause)
 }
 
-// cancelSalvage tells the engine and the names that nothing more is to come from the sandbox.
-func (s *Sandbox) cancelSalvage() {
+// markSaved tells the engine and the names that nothing more is to come from the sandbox.
+func (s *Sandbox) markSaved() {
 	s.isSaved = true
 	if s.reasonToKeepRemains != nil {
 		return // until endLease has noted the remains, only the writer marks and the journal keep them
@@ -159,11 +159,11 @@ func (s *Sandbox) releaseAll() {
 	for _, m := range slices.Concat(s.mounts, s.origin.resumed, s.origin.fresh) {
 		m.release()
 	}
-	for _, copied := range s.borrowed {
+	for _, copied := range s.copiedFromPool {
 		copied.Close()
 	}
 	s.base.Close()
 	s.memory.release()
 	s.name.release()
-	s.releaseSpare()
+	s.releaseReservedName()
 }

@@ -32,7 +32,7 @@ type journal struct {
 	IsMounting bool `json:"mounting,omitzero"`
 	// Fingerprints, sealed, are those of the secret values that the guest is known to have had.
 	Fingerprints []byte `json:"fingerprints,omitempty"`
-	// Keep is how much of an ephemeral sandbox is saved under its spare name.
+	// Keep is how much of an ephemeral sandbox is saved under its reserved name.
 	Keep provider.Persistence `json:"keep,omitzero"`
 }
 
@@ -87,16 +87,16 @@ func (j journal) lowerTrees() (trees []objects.Ref) {
 type journalState struct {
 	// written is nil while there is no journal, and names are those that have been marked for it.
 	written *journal
-	names   []*nameLock
+	names   []*heldName
 	// fingerprints are those of secrets.
 	secrets      map[string][]string
 	fingerprints []byte
 }
 
-// sync brings the lease up to date: the listing, the spare name and the journal.
+// sync brings the lease up to date: the listing, the reserved name and the journal.
 func (s *Sandbox) sync() error {
 	s.Publish()
-	s.takeSpareIfWanted()
+	s.reserveNameIfWanted()
 	if s.hasVolatileRoot() {
 		s.startPeriodicSaves()
 	}
@@ -135,8 +135,8 @@ func (s *Sandbox) writeJournal(mounting *mount) error {
 	return nil
 }
 
-func (s *Sandbox) storeJournal(names []*nameLock, mounts []*mount) error {
-	if err := s.borrowForSalvage(); err != nil {
+func (s *Sandbox) storeJournal(names []*heldName, mounts []*mount) error {
+	if err := s.copyPoolTreesForSalvage(); err != nil {
 		return err
 	}
 	j, err := s.newJournal(mounts)
@@ -177,19 +177,20 @@ func (s *Sandbox) storeJournal(names []*nameLock, mounts []*mount) error {
 	return nil
 }
 
-// borrowForSalvage has the owner's store hold the lower trees of a name, since recovery knows of no lender.
-func (s *Sandbox) borrowForSalvage() error {
-	if s.loan == nil || s.name == nil && s.wantedSpare() == nil {
+// copyPoolTreesForSalvage has the owner's store hold the lower trees of a name, since recovery knows nothing of the
+// pool.
+func (s *Sandbox) copyPoolTreesForSalvage() error {
+	if s.poolTrees == nil || s.name == nil && s.wantedReserved() == nil {
 		return nil
 	}
 	ctx, cancel := lifecycle.SaveContext(s.life.Context(), s.options().SaveTimeout)
 	defer cancel()
-	return s.space.Catalog.Do(ctx, func(t *catalog.Tx) error { return s.borrowTrees(ctx, t) })
+	return s.space.Catalog.Do(ctx, func(t *catalog.Tx) error { return s.copyPoolTrees(ctx, t) })
 }
 
 // holdCheckouts keeps the lower trees' directories for as long as the engine's files exist, which refer to them.
 func (s *Sandbox) holdCheckouts(mounts []*mount) error {
-	checkouts := append([]catalog.Checkout{s.base}, s.borrowed...)
+	checkouts := append([]catalog.Checkout{s.base}, s.copiedFromPool...)
 	for _, m := range mounts {
 		checkouts = append(checkouts, m.lower)
 	}
@@ -217,7 +218,7 @@ func (s *Sandbox) newJournal(mounts []*mount) (journal, error) {
 		Layers:       layers,
 		IsMounting:   len(mounts) > len(s.mounts),
 		Fingerprints: fingerprints,
-		Keep:         s.spare.level,
+		Keep:         s.reserved.level,
 	}, nil
 }
 

@@ -29,22 +29,22 @@ type layerSet struct {
 	// mu is held to change these, and by other goroutines to read them.
 	mu sync.Mutex
 	// name is nil if the sandbox is ephemeral.
-	name   *nameLock
-	mounts []*mount
-	spare  spareName
+	name     *heldName
+	mounts   []*mount
+	reserved reservedName
 
 	// base is the root's lower tree, which lies over the image. It is zero if there is none.
 	base catalog.Checkout
 	// parent is the snapshot that the next snapshot of the root grows from.
 	parent string
-	// loan is set while some lower trees are only in the store of a pool's namespace.
-	loan *loan
-	// borrowed holds the copies of those trees, once they have been made.
-	borrowed []catalog.Checkout
+	// poolTrees is set while some lower trees are only in the store of a pool's namespace.
+	poolTrees *poolTrees
+	// copiedFromPool holds the copies of those trees, once they have been made.
+	copiedFromPool []catalog.Checkout
 
 	// savedTrees are those of the name's last save by this sandbox. It is nil until there has been one.
 	savedTrees []objects.Ref
-	lastSaves  map[*nameLock]lastSave
+	lastSaves  map[*heldName]lastSave
 	// scanned holds a key for each lower tree and set of secrets that a scan has found to be clean.
 	scanned map[[sha256.Size]byte]bool
 
@@ -62,7 +62,7 @@ func (n *Namespace) newLayerSet(e *engine.Engine, lease *state.Lease, d *descrip
 		engine:      e,
 		lease:       lease,
 		description: d,
-		lastSaves:   map[*nameLock]lastSave{},
+		lastSaves:   map[*heldName]lastSave{},
 		scanned:     map[[sha256.Size]byte]bool{},
 	}
 }
@@ -75,7 +75,7 @@ type mount struct {
 	// parent is the snapshot that the next snapshot of this directory grows from.
 	parent string
 	// volume is nil unless the mount is saved to one, and saved is the tree that the volume last got.
-	volume *nameLock
+	volume *heldName
 	saved  objects.Ref
 	// isPrivate says that the lower tree is a name's save, which nothing else mounts.
 	isPrivate bool
@@ -100,7 +100,7 @@ func (l *layerSet) persistence() provider.Persistence {
 }
 
 // setName gives the sandbox a name, which it has locked, or with nil takes its name away.
-func (l *layerSet) setName(name *nameLock, level provider.Persistence) {
+func (l *layerSet) setName(name *heldName, level provider.Persistence) {
 	l.mu.Lock()
 	l.name = name
 	l.mu.Unlock()
@@ -124,14 +124,14 @@ func (l *layerSet) addMount(m *mount) {
 }
 
 // names lists the names that the layers are saved to. Any goroutine may call it.
-func (l *layerSet) names() (names []*nameLock) {
+func (l *layerSet) names() (names []*heldName) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.name != nil {
 		names = append(names, l.name)
 	}
-	if spare := l.wantedSpareLocked(); spare != nil {
-		names = append(names, spare)
+	if reserved := l.wantedReservedLocked(); reserved != nil {
+		names = append(names, reserved)
 	}
 	for _, m := range l.mounts {
 		if m.volume != nil {
@@ -170,7 +170,7 @@ func (l *layerSet) layerOf(name string) int {
 }
 
 // nameOf returns the name that layer n is saved to, or nil.
-func (l *layerSet) nameOf(n int) *nameLock {
+func (l *layerSet) nameOf(n int) *heldName {
 	if n > 0 && l.mounts[n-1].Volume != "" {
 		return l.mounts[n-1].volume
 	}
@@ -190,28 +190,28 @@ func (l *layerSet) newManifest(level provider.Persistence, root objects.Ref) cat
 	return m
 }
 
-// A loan is the base and the first mounts of a member that was claimed from another namespace's pool.
-type loan struct {
-	lender *Namespace
-	mounts int
+// poolTrees are the base and the first mounts of a member that was claimed from another namespace's pool.
+type poolTrees struct {
+	namespace *Namespace
+	mounts    int
 }
 
-// borrowTrees copies the trees of l.loan into the owner's store, the first time that is needed.
-func (l *layerSet) borrowTrees(ctx context.Context, t *catalog.Tx) error {
-	if l.loan == nil {
+// copyPoolTrees copies the trees of l.poolTrees into the owner's store, the first time that is needed.
+func (l *layerSet) copyPoolTrees(ctx context.Context, t *catalog.Tx) error {
+	if l.poolTrees == nil {
 		return nil
 	}
-	for n := range 1 + l.loan.mounts {
+	for n := range 1 + l.poolTrees.mounts {
 		_, lower := l.layer(n)
 		if lower.IsZero() {
 			continue
 		}
-		copied, err := t.CopyTreeFrom(ctx, l.loan.lender.Catalog, lower)
+		copied, err := t.CopyTreeFrom(ctx, l.poolTrees.namespace.Catalog, lower)
 		if err != nil {
 			return err
 		}
-		l.borrowed = append(l.borrowed, copied)
+		l.copiedFromPool = append(l.copiedFromPool, copied)
 	}
-	l.loan = nil
+	l.poolTrees = nil
 	return nil
 }

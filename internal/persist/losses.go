@@ -38,7 +38,7 @@ func (e lossError) Error() string { return e.text }
 func (e lossError) Unwrap() error { return e.cause }
 
 // omittedFrom returns an error for each path that the layers which were read for a name lack.
-func (r *reader) omittedFrom(name *nameLock) (omitted []error) {
+func (r *saveTx) omittedFrom(name *heldName) (omitted []error) {
 	for _, n := range slices.Sorted(maps.Keys(r.leftOut)) {
 		if r.nameOf(n) != name {
 			continue
@@ -67,7 +67,7 @@ func quotePath(name string) string {
 }
 
 // lossesOf says what a save of the layers that were read for a name lacks.
-func (r *reader) lossesOf(name *nameLock) (losses []string) {
+func (r *saveTx) lossesOf(name *heldName) (losses []string) {
 	for _, err := range r.omittedFrom(name) {
 		losses = append(losses, err.Error())
 	}
@@ -78,8 +78,8 @@ func (r *reader) lossesOf(name *nameLock) (losses []string) {
 	return losses
 }
 
-// noteSaved follows a save of a name, with the losses that its head was given.
-func (r *reader) noteSaved(name *nameLock, losses []string) {
+// noteSaved remembers how a save of a name went, and shows the losses that its head was given.
+func (r *saveTx) noteSaved(name *heldName, losses []string) {
 	save := lastSave{losses: losses, omitted: r.omittedFrom(name), isFinal: r.isLast()}
 	for n, left := range r.leftOut {
 		if left.isRetrievable && r.nameOf(n) == name {
@@ -104,7 +104,7 @@ func (l *layerSet) replaceLosses(outdated, added []string) {
 }
 
 // showLossesOf tells the sandbox's user what the save that a name starts from lacks. name may be nil.
-func (l *layerSet) showLossesOf(name *nameLock) {
+func (l *layerSet) showLossesOf(name *heldName) {
 	if name != nil {
 		head, _ := name.Head() // a new name has none
 		l.replaceLosses(nil, head.Losses)
@@ -112,7 +112,7 @@ func (l *layerSet) showLossesOf(name *nameLock) {
 }
 
 // omittedBy names the paths that the last saves of some names left out, or returns nil.
-func (l *layerSet) omittedBy(names []*nameLock) error {
+func (l *layerSet) omittedBy(names []*heldName) error {
 	var omitted []error
 	for _, name := range names {
 		omitted = append(omitted, l.lastSaves[name].omitted...)
@@ -123,15 +123,15 @@ func (l *layerSet) omittedBy(names []*nameLock) error {
 	return fmt.Errorf("%w whole, but without some files: %w", errs.ErrNotSaved, errors.Join(omitted...))
 }
 
-// planToKeepRemains follows a sandbox's last save, in case that left out files which can still be had.
+// planToKeepRemains has the engine's files kept if the last save left out some that a user could still copy.
 func (l *layerSet) planToKeepRemains() {
 	names := l.names()
-	if slices.ContainsFunc(names, func(name *nameLock) bool { return l.lastSaves[name].isRetrievable }) {
+	if slices.ContainsFunc(names, func(name *heldName) bool { return l.lastSaves[name].isRetrievable }) {
 		l.reasonToKeepRemains = l.omittedBy(names)
 	}
 }
 
-func describeFallback(name *nameLock, saved time.Time, why string) string {
+func describeFallback(name *heldName, saved time.Time, why string) string {
 	why = printable.Line(strings.ReplaceAll(why, "\n", "; "))
 	return fmt.Sprintf("%s went back to its save of %s, and lacks what was written later: %s",
 		name.subject(), saved.UTC().Format(time.RFC3339), why)
@@ -139,7 +139,7 @@ func describeFallback(name *nameLock, saved time.Time, why string) string {
 
 // noteFallback tells a name's next user that its last save is older than what was last written to it.
 // It returns the loss, which is empty if the name has no save.
-func (n *Namespace) noteFallback(ctx context.Context, name *nameLock, why string) (loss string, _ error) {
+func (n *Namespace) noteFallback(ctx context.Context, name *heldName, why string) (loss string, _ error) {
 	err := n.Catalog.Do(ctx, func(t *catalog.Tx) error {
 		head, err := name.Head()
 		if errors.Is(err, catalog.ErrNotFound) {
@@ -149,7 +149,7 @@ func (n *Namespace) noteFallback(ctx context.Context, name *nameLock, why string
 		loss = describeFallback(name, last.Created, why)
 		// This replaces an earlier fallback. What the save itself lacks is still so.
 		isFallback := func(old string) bool { return strings.HasPrefix(old, name.subject()+" went back") }
-		return t.SetLosses(ctx, name.Claim, append(slices.DeleteFunc(head.Losses, isFallback), loss))
+		return t.SetLosses(ctx, name.NameLock, append(slices.DeleteFunc(head.Losses, isFallback), loss))
 	})
 	if err != nil {
 		return "", fmt.Errorf("record that %s went back to an older save: %w", name.subject(), err)

@@ -61,7 +61,7 @@ func checkResumable(saved *catalog.Memory, d description.Sandbox) error {
 
 // checkpoint adds the running processes to a manifest that has the files, and returns what is to be sealed with it.
 func (s *Sandbox) checkpoint(
-	ctx context.Context, r *reader, manifest *catalog.Manifest,
+	ctx context.Context, r *saveTx, manifest *catalog.Manifest,
 ) (sealed *catalog.Secrets, err error) {
 	checkpointer, ok := s.instance.(provider.Checkpointer)
 	if !ok {
@@ -81,7 +81,7 @@ func (s *Sandbox) checkpoint(
 
 	err = s.secrets.WithGatewayFixed(ctx, func() error {
 		d := s.description.Get()
-		sealed = &catalog.Secrets{Marked: d.Marked, Masked: s.secrets.Guessed(), Timeouts: s.life.CommandTimeouts()}
+		sealed = &catalog.Secrets{Marked: d.Marked, Masked: s.secrets.SuspectedSecrets(), Timeouts: s.life.CommandTimeouts()}
 		if d.HasGateway {
 			sealed.Gateway = d.Settings.Gateway
 		}
@@ -131,7 +131,7 @@ func (s *Sandbox) describeMemory(manifest *catalog.Manifest, d description.Sandb
 
 // seal encrypts the memory image in dir, and the disk if there is one, into the store.
 // It looks only for the egress secrets, since the caller knows that a command was given the others.
-func (r *reader) seal(
+func (r *saveTx) seal(
 	ctx context.Context, dir, disk string, memory *catalog.Memory, sealed *catalog.Secrets,
 ) (err error) {
 	scanner := catalog.NewScanner(r.egressSecrets)

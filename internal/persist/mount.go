@@ -67,7 +67,7 @@ func (s *Sandbox) checkFits(next description.Mount, earlier []*mount) error {
 
 // findTree locks m's volume, or shares held if that is set, and returns the tree that m is to start with.
 // The tree is zero for an empty directory.
-func (n *Namespace) findTree(ctx context.Context, t *catalog.Tx, m *mount, held *nameLock) (objects.Ref, error) {
+func (n *Namespace) findTree(ctx context.Context, t *catalog.Tx, m *mount, held *heldName) (objects.Ref, error) {
 	if m.Volume != "" {
 		saved, err := n.findVolume(ctx, t, m, held)
 		if err != nil || !saved.IsZero() {
@@ -92,7 +92,7 @@ func (n *Namespace) findTree(ctx context.Context, t *catalog.Tx, m *mount, held 
 
 // findVolume is the part of findTree for a volume. The tree is zero if the volume is new.
 func (n *Namespace) findVolume(
-	ctx context.Context, t *catalog.Tx, m *mount, held *nameLock,
+	ctx context.Context, t *catalog.Tx, m *mount, held *heldName,
 ) (_ objects.Ref, err error) {
 	if held != nil {
 		m.volume = held.share()
@@ -161,7 +161,7 @@ func (s *Sandbox) attach(ctx context.Context, m *mount) error {
 	ctx, cancel := s.life.Uninterrupted(ctx)
 	defer cancel()
 	layer := provider.Mount{Tree: m.lower.Dir, Source: s.space.Catalog.Source(m.lower.Tree), Guest: m.Path}
-	if err := s.guest.Mount(ctx, len(s.mounts)+1, layer); err != nil {
+	if err := s.guestFiles.Mount(ctx, len(s.mounts)+1, layer); err != nil {
 		if ctx.Err() != nil {
 			s.life.Fail(errors.New("the guest did not answer a request to mount"))
 		}
@@ -255,7 +255,7 @@ func (s *Sandbox) restoreOwners(ctx context.Context, lower catalog.Checkout, dir
 	if !lower.LostOwners || !s.description.Get().Actual.Capabilities.Has(provider.Users) {
 		return nil
 	}
-	if reader, ok := s.guest.(tree.OwnerMarkReader); ok && reader.ReadsOwnerMarks() && lower.HasOwnerMarks {
+	if reader, ok := s.guestFiles.(tree.OwnerMarkReader); ok && reader.ReadsOwnerMarks() && lower.HasOwnerMarks {
 		return nil
 	}
 	var owned []provider.Entry
@@ -276,7 +276,7 @@ func (s *Sandbox) restoreOwners(ctx context.Context, lower catalog.Checkout, dir
 		return err
 	}
 	for batch := range slices.Chunk(owned, ownersPerRequest) {
-		if err := s.guest.Chown(ctx, batch); err != nil {
+		if err := s.guestFiles.Chown(ctx, batch); err != nil {
 			return err
 		}
 	}

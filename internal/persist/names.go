@@ -14,28 +14,28 @@ import (
 // pollInterval is the pause between attempts to take a name.
 const pollInterval = 5 * time.Millisecond
 
-// A nameLock is the sole right to a name. A sandbox and its successor share it during a rollback.
-type nameLock struct {
-	*catalog.Claim
+// A heldName is the sole right to a name. A sandbox and its successor share it during a rollback.
+type heldName struct {
+	*catalog.NameLock
 	// sharers counts the holders beside the first.
 	sharers atomic.Int32
 }
 
 // share adds a holder, who must release the lock too.
-func (l *nameLock) share() *nameLock {
+func (l *heldName) share() *heldName {
 	l.sharers.Add(1)
 	return l
 }
 
 // release may be called on nil.
-func (l *nameLock) release() {
+func (l *heldName) release() {
 	if l != nil && l.sharers.Add(-1) < 0 {
 		l.Release()
 	}
 }
 
 // subject names it in a sentence. It may be called on nil.
-func (l *nameLock) subject() string {
+func (l *heldName) subject() string {
 	if l == nil {
 		return "the sandbox"
 	}
@@ -44,12 +44,12 @@ func (l *nameLock) subject() string {
 
 // HeldNames are locks that a new sandbox shares with their holder, and so need not take. The zero value has none.
 type HeldNames struct {
-	name    *nameLock
-	volumes map[string]*nameLock
+	name    *heldName
+	volumes map[string]*heldName
 }
 
 // lock takes a name. If its last holder died, what that sandbox left is saved first.
-func (n *Namespace) lock(ctx context.Context, kind, name string) (*nameLock, error) {
+func (n *Namespace) lock(ctx context.Context, kind, name string) (*heldName, error) {
 	claim, recovered, err := n.claimAfterRecovery(ctx, kind, name)
 	if err != nil {
 		return nil, err
@@ -57,7 +57,7 @@ func (n *Namespace) lock(ctx context.Context, kind, name string) (*nameLock, err
 	if err := n.shareClaim(ctx, claim, false); err != nil {
 		return nil, err
 	}
-	lock := &nameLock{Claim: claim}
+	lock := &heldName{NameLock: claim}
 	if err := n.bringUpToDate(ctx, lock, recovered); err != nil {
 		lock.release()
 		return nil, err
@@ -66,7 +66,7 @@ func (n *Namespace) lock(ctx context.Context, kind, name string) (*nameLock, err
 }
 
 // lockNew takes a sandbox's name that has never been saved.
-func (n *Namespace) lockNew(ctx context.Context, name string) (*nameLock, error) {
+func (n *Namespace) lockNew(ctx context.Context, name string) (*heldName, error) {
 	lock, err := n.lock(ctx, catalog.Sandbox, name)
 	if err != nil {
 		return nil, err
@@ -86,7 +86,7 @@ func (n *Namespace) lockNew(ctx context.Context, name string) (*nameLock, error)
 // may have such files. It also returns the id of the last writer that it recovered or waited for, if any.
 func (n *Namespace) claimAfterRecovery(
 	ctx context.Context, kind, name string,
-) (_ *catalog.Claim, recovered string, _ error) {
+) (_ *catalog.NameLock, recovered string, _ error) {
 	var deadline time.Time
 	for {
 		claim, err := n.Catalog.Take(kind, name)
@@ -113,7 +113,7 @@ func (n *Namespace) claimAfterRecovery(
 }
 
 // bringUpToDate gives a name that has just been taken the newest files there are, or else notes what it lacks.
-func (n *Namespace) bringUpToDate(ctx context.Context, name *nameLock, recovered string) error {
+func (n *Namespace) bringUpToDate(ctx context.Context, name *heldName, recovered string) error {
 	if name.TookOver {
 		if _, err := n.noteFallback(ctx, name, "the machine that had it stopped renewing its lease"); err != nil {
 			return err

@@ -143,7 +143,7 @@ func (l *leftOut) add(name string, cause error) {
 }
 
 // resetLeftOut forgets what an earlier attempt left out of layer n, and notes what r.omit leaves out of it.
-func (r *reader) resetLeftOut(n int) *leftOut {
+func (r *saveTx) resetLeftOut(n int) *leftOut {
 	left := new(leftOut)
 	for _, name := range slices.Sorted(maps.Keys(r.omit)) {
 		if r.layerOf(name) == n {
@@ -156,7 +156,7 @@ func (r *reader) resetLeftOut(n int) *leftOut {
 
 // keepSavedVersions gives the paths that were left out of a volume's tree what the volume's last
 // save has there, which may be newer than its lower tree. If that fails, the tree stays as it is.
-func (r *reader) keepSavedVersions(n int, current objects.Ref) objects.Ref {
+func (r *saveTx) keepSavedVersions(n int, current objects.Ref) objects.Ref {
 	left := r.leftOut[n]
 	if n == 0 || left == nil || len(left.named) == 0 || r.mounts[n-1].volume == nil {
 		return current
@@ -168,7 +168,7 @@ func (r *reader) keepSavedVersions(n int, current objects.Ref) objects.Ref {
 	return patched
 }
 
-func (r *reader) copyFromLastSave(m *mount, paths []omission, into objects.Ref) (objects.Ref, error) {
+func (r *saveTx) copyFromLastSave(m *mount, paths []omission, into objects.Ref) (objects.Ref, error) {
 	last, err := r.lastSaveOf(m.volume)
 	if err != nil {
 		return into, err
@@ -195,7 +195,7 @@ func (r *reader) copyFromLastSave(m *mount, paths []omission, into objects.Ref) 
 }
 
 // lastSaveOf loads the snapshot at a name's head.
-func (r *reader) lastSaveOf(name *nameLock) (catalog.Snapshot, error) {
+func (r *saveTx) lastSaveOf(name *heldName) (catalog.Snapshot, error) {
 	head, err := name.Head()
 	if err != nil {
 		return catalog.Snapshot{}, err

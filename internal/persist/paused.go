@@ -20,7 +20,7 @@ type Paused struct {
 	Snapshot snapshot.ID
 
 	space *Namespace
-	lock  *nameLock
+	lock  *heldName
 }
 
 // OpenPaused locks a name that has been saved.

@@ -98,7 +98,7 @@ func (s *Store) recoverWriter(ctx context.Context, id string) error {
 	j, _ := readJournal(lease)
 	if name := j.providerOr(lease); name != "" && s.opts.Engines.Named(name) == nil {
 		lease.Abandon()
-		return fmt.Errorf("%w: its files are saved by a manager that has the provider %.64q", catalog.ErrInUse, name)
+		return fmt.Errorf("%w: only a manager with the provider %.64q can save the files", catalog.ErrInUse, name)
 	}
 	_, err = s.recoverLease(ctx, lease)
 	return err
@@ -135,7 +135,7 @@ func (s *Store) recoverLease(ctx context.Context, lease *state.Lease) (*Recovery
 		}
 	})
 	defer releaseNames()
-	if err := l.lockJournaledNames(ctx, l.takeBack); err != nil {
+	if err := l.lockJournaledNames(ctx, l.relockName); err != nil {
 		lease.Abandon()
 		return nil, err
 	}
@@ -167,7 +167,7 @@ func (l *layerSet) recoverFiles(ctx context.Context, j journal, releaseNames fun
 	}
 	end.releaseNames = func() {
 		for _, name := range l.names() {
-			name.EndLease()
+			name.ReleaseRemoteLease()
 		}
 		releaseNames()
 	}
@@ -175,7 +175,7 @@ func (l *layerSet) recoverFiles(ctx context.Context, j journal, releaseNames fun
 
 	d := l.description.Get()
 	listed.Losses = d.Losses
-	if listed.Name == "" && l.name != nil { // the files are under the spare name
+	if listed.Name == "" && l.name != nil { // the files are under the reserved name
 		listed.Name = d.Name
 		listed.Persistence = d.Settings.Persistence
 		listed.Labels = d.Settings.Labels
@@ -190,7 +190,7 @@ func (l *layerSet) salvageWithFingerprints(ctx context.Context, j journal) (_ se
 	prints, err := l.space.openFingerprints(j)
 	secrets := journaledSecrets{prints}
 	if err != nil {
-		l.useSpare(ctx) // so that the remains are listed under a name
+		l.useReservedName(ctx) // so that the remains are listed under a name
 		return secrets, nil, err
 	}
 	shortfall, err = l.salvageFiles(ctx, secrets)
@@ -220,7 +220,7 @@ func (n *Namespace) layerSetFrom(e *engine.Engine, lease *state.Lease, j journal
 	d.Actual = description.Actual{Provider: e.Name(), Guest: provider.Info{ImageID: j.ImageID}}
 
 	l := n.newLayerSet(e, lease, description.NewCurrent(d))
-	l.spare.level = j.Keep
+	l.reserved.level = j.Keep
 	l.base.Tree = j.Layers[0].Lower
 	l.parent = j.Layers[0].Parent
 	for i, m := range j.Settings.Mounts {
@@ -231,7 +231,7 @@ func (n *Namespace) layerSetFrom(e *engine.Engine, lease *state.Lease, j journal
 }
 
 // A locker returns the lock of one of a dead sandbox's names, or nil if that name is not to be saved.
-type locker func(ctx context.Context, kind, name string) (*nameLock, error)
+type locker func(ctx context.Context, kind, name string) (*heldName, error)
 
 // lockJournaledNames completes the result of layerSetFrom: with the names that
 // lock gives and, if there are any, with the capabilities that a save goes by.
@@ -241,7 +241,7 @@ func (l *layerSet) lockJournaledNames(ctx context.Context, lock locker) (err err
 		return err
 	}
 	if l.name == nil {
-		if l.spare.lock, err = lock(ctx, catalog.Sandbox, spareNameOf(d.ID)); err != nil {
+		if l.reserved.lock, err = lock(ctx, catalog.Sandbox, reservedNameOf(d.ID)); err != nil {
 			return err
 		}
 	}
@@ -262,8 +262,8 @@ func (l *layerSet) lockJournaledNames(ctx context.Context, lock locker) (err err
 	return err
 }
 
-// takeBack is the locker of a recovery. It returns nil if the sandbox is no longer the name's writer.
-func (l *layerSet) takeBack(ctx context.Context, kind, name string) (*nameLock, error) {
+// relockName is the locker of a recovery. It returns nil if the sandbox is no longer the name's writer.
+func (l *layerSet) relockName(ctx context.Context, kind, name string) (*heldName, error) {
 	isWriter := func() bool { return l.space.Catalog.Writer(kind, name) == l.lease.ID }
 	deadline := time.Now().Add(l.options().NameWait)
 	for name != "" && isWriter() {
@@ -283,7 +283,7 @@ func (l *layerSet) takeBack(ctx context.Context, kind, name string) (*nameLock, 
 		if sharing, isShared := l.space.sharing(); isShared {
 			l.space.Catalog.ReuseLease(claim, sharing)
 		}
-		return &nameLock{Claim: claim}, nil
+		return &heldName{NameLock: claim}, nil
 	}
 	return nil, nil
 }

@@ -195,7 +195,7 @@ func (s *Store) updateRemains(ctx context.Context, lease *state.Lease, record re
 	return remainsNote.WriteDurably(lease, record)
 }
 
-// dropFromRemains follows the removal of a name.
+// dropFromRemains takes a name that has been removed out of all remains, and deletes those that then have none.
 func (n *Namespace) dropFromRemains(ctx context.Context, kind, name string) error {
 	var failures []error
 	for _, kept := range n.remains() {
@@ -220,7 +220,7 @@ func (n *Namespace) dropFromRemains(ctx context.Context, kind, name string) erro
 
 // retryRemains saves a name from its newest remains, unless it has had another save since they
 // were kept. If that fails, the name's losses stand, and the remains stay.
-func (n *Namespace) retryRemains(ctx context.Context, name *nameLock) {
+func (n *Namespace) retryRemains(ctx context.Context, name *heldName) {
 	head, _ := name.Head() // without one, no remains match
 	remains := n.remains()
 	newest := slices.IndexFunc(remains, func(r keptRemains) bool {
@@ -236,7 +236,7 @@ func (n *Namespace) retryRemains(ctx context.Context, name *nameLock) {
 	}
 }
 
-func (n *Namespace) saveFromRemains(ctx context.Context, id string, name *nameLock) error {
+func (n *Namespace) saveFromRemains(ctx context.Context, id string, name *heldName) error {
 	lease, record, err := n.lockRemains(ctx, id)
 	if err != nil {
 		return err
@@ -261,8 +261,8 @@ func (n *Namespace) saveFromRemains(ctx context.Context, id string, name *nameLo
 }
 
 // salvageOneName saves the layers of one name, whose lock the caller has, and leaves the lease as it is.
-func (l *layerSet) salvageOneName(ctx context.Context, j journal, name *nameLock) error {
-	onlyThatName := func(_ context.Context, kind, wanted string) (*nameLock, error) {
+func (l *layerSet) salvageOneName(ctx context.Context, j journal, name *heldName) error {
+	onlyThatName := func(_ context.Context, kind, wanted string) (*heldName, error) {
 		if kind == name.Kind && wanted == name.Name {
 			return name, nil
 		}

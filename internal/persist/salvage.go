@@ -22,10 +22,16 @@ import (
 )
 
 var (
-	errNoJournal      = fmt.Errorf("%w: the engine was not told to keep them", provider.ErrNothingLeft)
+	errNoJournal      = emptyLeaseError{errors.New("the engine was not told to keep the sandbox's files")}
 	errDamagedJournal = errors.New("the journal that describes the sandbox's files is damaged")
 	errNotSavedYet    = fmt.Errorf("%w yet, and will be tried again", errs.ErrNotSaved)
 )
+
+// An emptyLeaseError is a salvage that failed because the engine left no layer at all.
+// After any other failure the lease is kept among the remains.
+type emptyLeaseError struct{ error }
+
+func (e emptyLeaseError) Unwrap() error { return e.error }
 
 // salvageFacts are what a salvage has found out about the sandbox's end.
 type salvageFacts struct {
@@ -51,7 +57,7 @@ func (l *layerSet) salvageFiles(ctx context.Context, secrets secretSource) (shor
 	if !found && journalNote.Exists(l.lease) {
 		return nil, errDamagedJournal
 	}
-	l.useSpare(ctx)
+	l.useReservedName(ctx)
 	if !found {
 		return nil, errNoJournal
 	}
@@ -84,18 +90,22 @@ func (s *saver) saveLeftovers(ctx context.Context) (shortfall, err error) {
 		shortfall = errors.Join(shortfall, onlyMounts)
 	}
 	if err == nil && s.salvage.replacedMemory {
-		shortfall = errors.Join(shortfall, fmt.Errorf("%w: its processes had ended", errOnlyFiles))
+		shortfall = errors.Join(shortfall, fmt.Errorf("%w: the sandbox's processes had ended", errOnlyFiles))
 	}
 	return shortfall, err
 }
 
-// openLeftovers opens the layers that an engine left in a lease.
+// openLeftovers opens the layers that an engine left in a lease. The provider contract calls any
+// such layers Remains. In this package they are leftovers, and become remains only if they cannot be saved.
 func openLeftovers(ctx context.Context, e *engine.Engine, lease *state.Lease, j journal) (provider.Remains, error) {
 	salvager, ok := e.Provider.(provider.Salvager)
 	if !ok {
-		return nil, fmt.Errorf("%w: %s never does: %w", provider.ErrNothingLeft, e.Name(), errors.ErrUnsupported)
+		return nil, emptyLeaseError{fmt.Errorf("%s cannot salvage files: %w", e.Name(), errors.ErrUnsupported)}
 	}
 	left, err := salvager.Salvage(ctx, lease.ID, lease.Dirs)
+	if errors.Is(err, provider.ErrNothingLeft) {
+		return nil, emptyLeaseError{err}
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -132,7 +142,7 @@ func (s *saver) findLostRoot(ctx context.Context) bool {
 }
 
 // useSavedRoot has the name's last save stand in for a root that was lost, and returns the loss.
-func (r *reader) useSavedRoot() (loss string, _ error) {
+func (r *saveTx) useSavedRoot() (loss string, _ error) {
 	last, err := r.lastSaveOf(r.name)
 	if err != nil {
 		return "", err
@@ -142,7 +152,7 @@ func (r *reader) useSavedRoot() (loss string, _ error) {
 }
 
 // matchesMemorySave reports whether the name's last save has the very files that were read, and processes too.
-func (r *reader) matchesMemorySave() bool {
+func (r *saveTx) matchesMemorySave() bool {
 	last, err := r.lastSaveOf(r.name)
 	if err != nil || last.Memory == nil || last.Root != r.trees[0] || len(last.Mounts) != len(r.mounts) {
 		return false
@@ -183,7 +193,8 @@ func (l *layerSet) endLease(ctx context.Context, end ending) (outcome, err error
 	defer cancel()
 	outcome = l.describeFailure(end.failure)
 	reason := cmp.Or(end.failure, l.reasonToKeepRemains)
-	keepsRemains := reason != nil && !errors.Is(end.failure, provider.ErrNothingLeft)
+	_, isEmpty := errors.AsType[emptyLeaseError](end.failure)
+	keepsRemains := reason != nil && !isEmpty
 	if keepsRemains {
 		if err := remainsNote.WriteDurably(l.lease, l.describeRemains(reason)); err != nil {
 			l.lease.Abandon() // which needs no room on the disk, and the names' next use tries again
@@ -226,7 +237,7 @@ func (l *layerSet) describeFailure(failure error) error {
 // settleNames notes a fallback in each name that lacks its last writes, and clears the writer marks.
 // A name that cannot be told keeps its mark, which its next user takes for a loss.
 func (l *layerSet) settleNames(ctx context.Context, end ending, keepsRemains bool) error {
-	var settled []*nameLock
+	var settled []*heldName
 	for _, name := range l.names() {
 		if end.failure != nil && !l.lastSaves[name].isFinal {
 			loss, err := l.space.noteFallback(ctx, name, l.explainFallback(end, keepsRemains))

@@ -15,12 +15,12 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Secrets is what persistence needs of a sandbox's gate, whose methods of these names it is.
+// Secrets is the subset of the methods of a sandbox's gate that saves use.
 type Secrets interface {
 	KnownSecrets(context.Context) (egressOnly, all map[string][]string)
 	SecretsInGuest() map[string][]string
 	FoundInGuest(name string)
-	Guessed() [][]byte
+	SuspectedSecrets() [][]byte
 	WithGatewayFixed(context.Context, func() error) error
 }
 
@@ -38,16 +38,17 @@ type Parts struct {
 // A Sandbox is the persistence of one running sandbox.
 //
 // Its methods are called within [lifecycle.Machine.Exclusive], unless they say that any goroutine may call them.
-// A start calls Prepare, Configure, Started, Restore and Arm, and the release calls Salvage and Close.
+// A start calls Prepare, Configure, Started, RestoreRoot, FinishStart and EnableSalvage.
+// The release calls Salvage and Close.
 type Sandbox struct {
 	*layerSet
 	life           *lifecycle.Machine
 	secrets        Secrets
 	onPeriodicSave func(error)
 
-	// instance is nil until Started. guest is its Saver, and stays nil if the engine keeps nothing.
-	instance provider.Instance
-	guest    provider.Saver
+	// instance is nil until Started. guestFiles is its Saver, and stays nil if the engine keeps nothing.
+	instance   provider.Instance
+	guestFiles provider.Saver
 
 	origin origin
 	// memory is the decrypted image that the guest resumed from, for as long as the engine needs it.
@@ -67,7 +68,7 @@ func (n *Namespace) NewSandbox(parts Parts) *Sandbox {
 		secrets:        parts.Secrets,
 		onPeriodicSave: parts.OnPeriodicSave,
 	}
-	s.isSaved = true // until Arm, the guest has nothing that a caller put there
+	s.isSaved = true // until EnableSalvage, the guest has nothing that a caller put there
 	return s
 }
 
@@ -75,13 +76,13 @@ func (n *Namespace) NewSandbox(parts Parts) *Sandbox {
 func (s *Sandbox) HasNames() bool { return len(s.names()) > 0 }
 
 // Holds reports whether a claim is one of the sandbox's names. Any goroutine may call it.
-func (s *Sandbox) Holds(claim *catalog.Claim) bool {
-	return slices.ContainsFunc(s.names(), func(name *nameLock) bool { return name.Claim == claim })
+func (s *Sandbox) Holds(claim *catalog.NameLock) bool {
+	return slices.ContainsFunc(s.names(), func(name *heldName) bool { return name.NameLock == claim })
 }
 
 // Names lets the sandbox's successor share its name and its volumes.
 func (s *Sandbox) Names() HeldNames {
-	held := HeldNames{name: s.name, volumes: map[string]*nameLock{}}
+	held := HeldNames{name: s.name, volumes: map[string]*heldName{}}
 	for _, m := range s.mounts {
 		if m.volume != nil {
 			held.volumes[m.Volume] = m.volume
@@ -104,23 +105,23 @@ func (s *Sandbox) listing() description.Listing {
 
 // WhileFrozen runs work while the guest stands still.
 func (s *Sandbox) WhileFrozen(ctx context.Context, work func() error) error {
-	return s.life.WhileFrozen(ctx, s.guest, work)
+	return s.life.WhileFrozen(ctx, s.guestFiles, work)
 }
 
 // newSaver returns a saver that reads from the frozen guest.
 func (s *Sandbox) newSaver() *saver {
 	return &saver{
 		layerSet:   s.layerSet,
-		changes:    s.guest.Changes,
+		changes:    s.guestFiles.Changes,
 		secrets:    liveSecrets{s},
 		checkpoint: s.checkpoint,
 		isLast:     func() bool { return !s.life.LastLiveState().Allows(lifecycle.Work) },
 	}
 }
 
-// TakeClaim moves a pool's member to its owner's namespace. Unless level is
+// MoveToCaller moves a pool's member to its caller's namespace. Unless level is
 // [provider.Ephemeral], it gives the member a name, by default its id.
-func (s *Sandbox) TakeClaim(ctx context.Context, owner *Namespace, level provider.Persistence, name string) error {
+func (s *Sandbox) MoveToCaller(ctx context.Context, owner *Namespace, level provider.Persistence, name string) error {
 	if level != provider.Ephemeral {
 		lock, err := owner.lockNew(ctx, cmp.Or(name, s.lease.ID))
 		if err != nil {
@@ -131,7 +132,7 @@ func (s *Sandbox) TakeClaim(ctx context.Context, owner *Namespace, level provide
 	if owner == s.space {
 		return nil
 	}
-	s.loan = &loan{lender: s.space, mounts: len(s.mounts)}
+	s.poolTrees = &poolTrees{namespace: s.space, mounts: len(s.mounts)}
 	s.space = owner
 	s.parent = "" // the owner's store does not have the snapshots that the layers came from
 	for _, m := range s.mounts {
@@ -204,7 +205,7 @@ func (s *Sandbox) SaveFirst(ctx context.Context) error {
 
 func (s *Sandbox) dropName(ctx context.Context) error {
 	lock := s.name
-	if err := s.space.Catalog.Do(ctx, func(t *catalog.Tx) error { return t.Forget(ctx, lock.Claim) }); err != nil {
+	if err := s.space.Catalog.Do(ctx, func(t *catalog.Tx) error { return t.Forget(ctx, lock.NameLock) }); err != nil {
 		return err
 	}
 	s.setName(nil, provider.Ephemeral)

@@ -18,7 +18,7 @@ type saver struct {
 	changes changesFunc
 	secrets secretSource
 	// checkpoint adds the running processes to a manifest. It is nil in a salvage.
-	checkpoint func(context.Context, *reader, *catalog.Manifest) (*catalog.Secrets, error)
+	checkpoint func(context.Context, *saveTx, *catalog.Manifest) (*catalog.Secrets, error)
 	// isLast reports whether the guest will never run again.
 	isLast func() bool
 	// salvage is nil while the guest lives.
@@ -39,7 +39,10 @@ func (s *saver) saveWhatCanBe(
 	}
 	omit := omissions{}
 	for err != nil && ctx.Err() == nil {
-		hasOmittedMore := omit.addSecrets(err) || mayOmitLargest && s.omitLargest(ctx, level, omit, err)
+		hasOmittedMore := omit.addSecrets(err)
+		if !hasOmittedMore && mayOmitLargest {
+			hasOmittedMore = s.omitLargest(ctx, level, omit, err)
+		}
 		if !hasOmittedMore {
 			break
 		}
@@ -64,13 +67,13 @@ func (s *saver) save(ctx context.Context, level provider.Persistence, omit omiss
 	if s.name == nil {
 		return s.saveVolumes(ctx, omit)
 	}
-	return s.read(ctx, omit, func(r *reader) error {
+	return s.read(ctx, omit, func(r *saveTx) error {
 		r.mayOmit = true
 		return r.saveName(ctx, level)
 	})
 }
 
-func (r *reader) saveName(ctx context.Context, level provider.Persistence) error {
+func (r *saveTx) saveName(ctx context.Context, level provider.Persistence) error {
 	var losses []string
 	if r.salvage != nil && r.salvage.lostRoot != nil {
 		loss, err := r.useSavedRoot()
@@ -92,7 +95,7 @@ func (r *reader) saveName(ctx context.Context, level provider.Persistence) error
 	if r.salvage != nil && r.matchesMemorySave() && !r.hasOtherRights() {
 		losses = append(losses,
 			"the processes of "+r.name.subject()+" went back to its last save, since they had ended")
-		if err := r.tx.SetLosses(ctx, r.name.Claim, losses); err != nil {
+		if err := r.tx.SetLosses(ctx, r.name.NameLock, losses); err != nil {
 			return err
 		}
 		r.noteSaved(r.name, losses)
@@ -112,14 +115,14 @@ func (r *reader) saveName(ctx context.Context, level provider.Persistence) error
 }
 
 func (s *saver) saveVolumes(ctx context.Context, omit omissions) error {
-	return s.read(ctx, omit, func(r *reader) error {
+	return s.read(ctx, omit, func(r *saveTx) error {
 		r.mayOmit = true
 		return r.recordVolumes(ctx)
 	})
 }
 
 // recordVolumes saves each volume. One that fails does not hold back the others.
-func (r *reader) recordVolumes(ctx context.Context) error {
+func (r *saveTx) recordVolumes(ctx context.Context) error {
 	numbers := r.mountLayers(func(m *mount) bool { return m.volume != nil })
 	// To read them together is faster. After any failure but a secret, each is read again by itself.
 	err := r.readLayers(ctx, numbers)
@@ -135,7 +138,7 @@ func (r *reader) recordVolumes(ctx context.Context) error {
 	return errors.Join(failures...)
 }
 
-func (r *reader) recordVolume(ctx context.Context, n int) error {
+func (r *saveTx) recordVolume(ctx context.Context, n int) error {
 	if err := r.readLayers(ctx, []int{n}); err != nil {
 		return err
 	}
@@ -151,13 +154,13 @@ func (r *reader) recordVolume(ctx context.Context, n int) error {
 // record makes a tree the head of the mount's volume.
 func (m *mount) record(ctx context.Context, t *catalog.Tx, current objects.Ref, losses ...string) error {
 	if current == m.saved {
-		return t.SetLosses(ctx, m.volume.Claim, losses)
+		return t.SetLosses(ctx, m.volume.NameLock, losses)
 	}
 	s, err := t.RecordLoose(catalog.Manifest{Kind: provider.Directory, Root: current, Parent: m.parent}, nil)
 	if err != nil {
 		return err
 	}
-	if err := t.Advance(ctx, m.volume.Claim, s, nil, losses...); err != nil {
+	if err := t.Advance(ctx, m.volume.NameLock, s, nil, losses...); err != nil {
 		return err
 	}
 	m.saved = current
@@ -190,7 +193,7 @@ func (l *layerSet) recordName(
 		return err
 	}
 	l.keepImage(ctx, t, s)
-	if err := t.Advance(ctx, l.name.Claim, s, l.description.Get().Settings, losses...); err != nil {
+	if err := t.Advance(ctx, l.name.NameLock, s, l.description.Get().Settings, losses...); err != nil {
 		return err
 	}
 	l.savedTrees = append([]objects.Ref{}, s.Trees()...) // not nil, even if it has none
@@ -202,7 +205,7 @@ func (l *layerSet) keepImage(ctx context.Context, t *catalog.Tx, s catalog.Snaps
 	if s.Kind == provider.Directory {
 		return
 	}
-	if err := cache.Share(ctx, l.lease.Dirs, t.Witness(s.ID)); err != nil {
+	if err := cache.Share(ctx, l.lease.Dirs, t.ManifestPath(s.ID)); err != nil {
 		l.options().Logger.Warn("cannot keep a snapshot's image in the cache", "snapshot", s.ID, "error", err)
 	}
 }

@@ -73,7 +73,7 @@ func (e *secretError) Error() string { return errs.ErrSecret.Error() + ": " + e.
 func (e *secretError) Unwrap() error { return errs.ErrSecret }
 
 // refuseFindings returns a *secretError if the scanner has found anything.
-func (r *reader) refuseFindings(scanner *catalog.Scanner) error {
+func (r *saveTx) refuseFindings(scanner *catalog.Scanner) error {
 	const shown = 5
 	if len(scanner.Findings) == 0 {
 		return nil
@@ -94,7 +94,7 @@ func (r *reader) refuseFindings(scanner *catalog.Scanner) error {
 
 // scanUnchanged covers the part of a layer that the guest did not change, which may
 // come from a sandbox with other secrets. A lower tree that is clean is read only once.
-func (r *reader) scanUnchanged(ctx context.Context, dir string, lower, result objects.Ref) error {
+func (r *saveTx) scanUnchanged(ctx context.Context, dir string, lower, result objects.Ref) error {
 	if len(r.allSecrets) == 0 || lower.IsZero() || r.omit != nil {
 		return nil
 	}

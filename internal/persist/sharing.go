@@ -21,7 +21,7 @@ func (n *Namespace) sharing() (_ catalog.Sharing, isShared bool) {
 }
 
 // shareClaim extends a claim to the other machines. If that fails, it releases the claim.
-func (n *Namespace) shareClaim(ctx context.Context, claim *catalog.Claim, isForRemoval bool) error {
+func (n *Namespace) shareClaim(ctx context.Context, claim *catalog.NameLock, isForRemoval bool) error {
 	sharing, isShared := n.sharing()
 	if !isShared {
 		return nil

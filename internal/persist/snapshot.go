@@ -31,8 +31,8 @@ func (o SnapshotOptions) Level() provider.Persistence {
 	return provider.Filesystem
 }
 
-// readFrozen runs work with a reader of the guest, which stands still meanwhile.
-func (s *Sandbox) readFrozen(ctx context.Context, work func(*reader) error) error {
+// readFrozen runs work with a saveTx of the guest, which stands still meanwhile.
+func (s *Sandbox) readFrozen(ctx context.Context, work func(*saveTx) error) error {
 	return s.WhileFrozen(ctx, func() error { return s.newSaver().read(ctx, nil, work) })
 }
 
@@ -42,7 +42,7 @@ func (s *Sandbox) Snapshot(ctx context.Context, opts SnapshotOptions) (id snapsh
 	if opts.Dir != "" {
 		take = s.snapshotDirectory
 	}
-	err := s.readFrozen(ctx, func(r *reader) error {
+	err := s.readFrozen(ctx, func(r *saveTx) error {
 		taken, err := take(ctx, r, opts)
 		id = snapshot.ID(taken)
 		return err
@@ -50,7 +50,7 @@ func (s *Sandbox) Snapshot(ctx context.Context, opts SnapshotOptions) (id snapsh
 	return id, err
 }
 
-func (s *Sandbox) snapshotWhole(ctx context.Context, r *reader, opts SnapshotOptions) (id string, _ error) {
+func (s *Sandbox) snapshotWhole(ctx context.Context, r *saveTx, opts SnapshotOptions) (id string, _ error) {
 	manifest, sealed, err := r.readWhole(ctx, wholeOptions{level: opts.Level(), evenIfMarked: opts.EvenIfMarked})
 	if err != nil {
 		return "", err
@@ -66,8 +66,8 @@ func (s *Sandbox) snapshotWhole(ctx context.Context, r *reader, opts SnapshotOpt
 	return taken.ID, nil
 }
 
-func (s *Sandbox) snapshotDirectory(ctx context.Context, r *reader, opts SnapshotOptions) (id string, _ error) {
-	manifest, m, err := r.readDirectory(ctx, s.guest, opts.Dir, opts.Exclude)
+func (s *Sandbox) snapshotDirectory(ctx context.Context, r *saveTx, opts SnapshotOptions) (id string, _ error) {
+	manifest, m, err := r.readDirectory(ctx, s.guestFiles, opts.Dir, opts.Exclude)
 	if err != nil {
 		return "", err
 	}
@@ -93,7 +93,7 @@ type Scratch struct {
 
 // TakeScratch takes a snapshot of the whole sandbox, with its volumes as plain mounts.
 func (s *Sandbox) TakeScratch(ctx context.Context, opts SnapshotOptions) (scratch *Scratch, _ error) {
-	err := s.readFrozen(ctx, func(r *reader) error {
+	err := s.readFrozen(ctx, func(r *saveTx) error {
 		whole := wholeOptions{level: opts.Level(), withVolumes: true, evenIfMarked: opts.EvenIfMarked}
 		manifest, sealed, err := r.readWhole(ctx, whole)
 		if err != nil {

@@ -82,7 +82,7 @@ func (s *Sandbox) Prepare(ctx context.Context, plan Plan) error {
 		return err
 	}
 	s.parent = plan.From.ID
-	if plan.Source != UserSnapshot { // which is deleted in time, and so is no part of a lineage
+	if plan.Source != UserSnapshot { // the other sources are temporary, so the lineage passes them by
 		s.parent = plan.From.Parent
 	}
 	if plan.From.ID == "" && len(plan.Mounts) == 0 {
@@ -170,7 +170,7 @@ func (s *Sandbox) planMounts(ctx context.Context, t *catalog.Tx) (map[*mount]obj
 		if asked >= 0 {
 			m = o.fresh[asked]
 			if trees[m] != stored.Tree {
-				return nil, fmt.Errorf("%w: its processes know other files at %s",
+				return nil, fmt.Errorf("%w: the snapshot's processes know other files at %s",
 					provider.ErrIncompatible, stored.Path)
 			}
 			o.fresh = slices.Delete(o.fresh, asked, asked+1)
@@ -228,8 +228,8 @@ func (s *Sandbox) FirstMounts() (mounts []description.Mount) {
 	return mounts
 }
 
-// Sealed returns what the memory that is being resumed keeps beside the engine's state. It is zero without memory.
-func (s *Sandbox) Sealed() catalog.Secrets { return s.origin.sealed }
+// ResumeState returns what the memory that is being resumed keeps beside the engine's state. It is zero without memory.
+func (s *Sandbox) ResumeState() catalog.Secrets { return s.origin.sealed }
 
 // Configure fills in the fields of an engine's configuration that concern stored state.
 func (s *Sandbox) Configure(ctx context.Context, cfg *provider.Config) (err error) {
@@ -251,7 +251,7 @@ func (s *Sandbox) Configure(ctx context.Context, cfg *provider.Config) (err erro
 func (s *Sandbox) Started(instance provider.Instance) {
 	o := &s.origin
 	s.instance = instance
-	s.guest, _ = instance.(provider.Saver)
+	s.guestFiles, _ = instance.(provider.Saver)
 	if o.WithMemory && o.Source == UserSnapshot { // the others are not restored again, or only by their pool
 		s.memory.keepWarm()
 	}
@@ -266,16 +266,23 @@ func (s *Sandbox) Started(instance provider.Instance) {
 	o.resumed = nil
 }
 
-// Restore does what must come before a caller sees the sandbox: it lets
-// resumed processes go on, attaches the mounts, and gives a new name its first save.
-func (s *Sandbox) Restore(ctx context.Context) error {
+// RestoreRoot lets resumed processes go on or, without memory, gives the root's files their owners.
+func (s *Sandbox) RestoreRoot(ctx context.Context) error {
 	actual := s.description.Get().Actual
-	if s.guest == nil && actual.Capabilities.Persistence > provider.Ephemeral {
+	if s.guestFiles == nil && actual.Capabilities.Persistence > provider.Ephemeral {
 		return fmt.Errorf("the engine declares persistence but cannot save: %w", errors.ErrUnsupported)
 	}
-	if err := s.restoreRoot(ctx); err != nil {
+	if !s.origin.WithMemory {
+		return s.restoreOwners(ctx, s.base, "/")
+	}
+	if err := s.WriteJournal(); err != nil { // what the processes write from here on must be salvaged
 		return err
 	}
+	return s.guestFiles.Thaw(ctx)
+}
+
+// FinishStart attaches the mounts that the sandbox starts with, and gives a new name its first save.
+func (s *Sandbox) FinishStart(ctx context.Context) error {
 	if err := s.attachFirstMounts(ctx); err != nil {
 		return err
 	}
@@ -288,16 +295,6 @@ func (s *Sandbox) Restore(ctx context.Context) error {
 		return err
 	}
 	return s.recordStart(ctx, o.From.Root, o.From.Mounts[:o.resumedCount])
-}
-
-func (s *Sandbox) restoreRoot(ctx context.Context) error {
-	if !s.origin.WithMemory {
-		return s.restoreOwners(ctx, s.base, "/")
-	}
-	if err := s.WriteJournal(); err != nil { // what the processes write from here on must be salvaged
-		return err
-	}
-	return s.guest.Thaw(ctx)
 }
 
 func (s *Sandbox) attachFirstMounts(ctx context.Context) error {
@@ -314,10 +311,10 @@ func (s *Sandbox) attachFirstMounts(ctx context.Context) error {
 	return s.EnsureWorkingDir(ctx)
 }
 
-// Arm is the last step before a caller has the sandbox. From then on, its files are saved whatever ends it.
-func (s *Sandbox) Arm() error {
+// EnableSalvage is the last step before a caller has the sandbox. From then on, its files are saved whatever ends it.
+func (s *Sandbox) EnableSalvage() error {
 	if err := s.sync(); err != nil {
-		s.cancelSalvage()
+		s.markSaved()
 		return err
 	}
 	s.isSaved = false

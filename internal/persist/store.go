@@ -49,7 +49,7 @@ type Options struct {
 	OnChange func(*Namespace)
 	// OnNameLost is called when this machine's lease on a shared name has run out. The sandbox that
 	// [Sandbox.Holds] the name must be ended, before another machine can start its twin.
-	OnNameLost func(lost *catalog.Claim, cause error)
+	OnNameLost func(lost *catalog.NameLock, cause error)
 	// OnDeadOwner is called at the start of a sandbox's recovery, and OnRecovered at its end.
 	OnDeadOwner func(context.Context, description.Listing)
 	OnRecovered func(Recovery)

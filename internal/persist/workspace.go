@@ -67,8 +67,8 @@ type WorkspaceSnapshot struct {
 // SnapshotWorkspace takes a disposable snapshot, which is no part of the directory's lineage.
 func (s *Sandbox) SnapshotWorkspace(ctx context.Context) (taken WorkspaceSnapshot, _ error) {
 	omit := omissions{} // not nil: a secret that came with the checkout is stored already
-	attempt := func(r *reader) error {
-		manifest, _, err := r.readDirectory(ctx, s.guest, description.WorkspaceDir, nil)
+	attempt := func(r *saveTx) error {
+		manifest, _, err := r.readDirectory(ctx, s.guestFiles, description.WorkspaceDir, nil)
 		if err != nil {
 			return err
 		}

@@ -44,7 +44,9 @@ func (p *Pool) claimFrom(ctx context.Context, t *template) (Member, error) {
 	case member == nil:
 		defer t.users.Done()
 		return t.startForClaim(ctx)
-	case member.KeepShare() && member.IsAlive(ctx):
+	}
+	isFirm := member.MakeShareFirm()
+	if isFirm && member.IsAlive(ctx) {
 		return member, nil
 	}
 	_ = member.Discard(errRetired) // an event reports it

@@ -22,9 +22,9 @@ type Config struct {
 
 // StartOptions say how one member is to start.
 type StartOptions struct {
-	// IsSpare is set unless a claim is waiting for the member. Evict is then as in [capacity.Request].
-	IsSpare bool
-	Evict   func()
+	// IsEvictable is set unless a claim is waiting for the member. Evict is then as in [capacity.Request].
+	IsEvictable bool
+	Evict       func()
 	// IsFirst is set until a member has started afresh. Only then need a registry be asked about the image.
 	IsFirst bool
 }
@@ -54,8 +54,8 @@ type Member interface {
 	// Answers asks the guest whether it lives. IsAlive is quicker, where the engine can vouch for the guest.
 	Answers(context.Context) bool
 	IsAlive(context.Context) bool
-	// KeepShare stops the budget from evicting the member. It reports false if that has happened.
-	KeepShare() bool
+	// MakeShareFirm stops the budget from evicting the member. It reports false if that has happened.
+	MakeShareFirm() bool
 
 	// Ended is closed when the sandbox ends. End ends it, and Discard also waits for its release.
 	Ended() <-chan struct{}

@@ -190,7 +190,7 @@ func (p *Pool) reconcileLocked() {
 func (p *Pool) runMember(t *template) {
 	ctx, retire := context.WithCancel(t.current)
 	defer retire()
-	member, isClone, err := t.start(ctx, StartOptions{IsSpare: true, Evict: retire})
+	member, isClone, err := t.start(ctx, StartOptions{IsEvictable: true, Evict: retire})
 	if err != nil {
 		p.noteFailure(t, err, ctx.Err() != nil || errors.Is(err, capacity.ErrYielded))
 		return

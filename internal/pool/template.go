@@ -64,7 +64,7 @@ func (t *template) start(ctx context.Context, opts StartOptions) (_ Member, isCl
 	opts.IsFirst = t.coldStarts == 0
 	t.mu.Unlock()
 
-	if opts.IsSpare { // without room, the member would only be evicted again
+	if opts.IsEvictable { // without room, the member would only be evicted again
 		if err := t.Budget.CheckRoomToStart(memory); err != nil {
 			return nil, false, err
 		}
@@ -107,7 +107,7 @@ func (t *template) startCold(ctx context.Context, opts StartOptions) (Member, er
 		return nil, errors.Join(err, member.Discard(errRetired))
 	}
 	t.noteColdStart(member.BootTime(), time.Since(began))
-	if opts.IsSpare && t.beginSeeding() { // a claim does not wait for a seed
+	if opts.IsEvictable && t.beginSeeding() { // a claim does not wait for a seed
 		t.takeSeed(ctx, member)
 	}
 	if err := member.Disconnect(ctx); err != nil {
@@ -186,7 +186,7 @@ func (t *template) removeSeed() {
 	}
 }
 
-// cleanUp follows retire.
+// cleanUp waits for the users of a template that has been retired, and then removes its seed.
 func (t *template) cleanUp() {
 	t.users.Wait()
 	t.removeSeed()

@@ -180,7 +180,7 @@ func (p *Process) kill(timedOut bool) error {
 	if err == nil || errors.Is(err, provider.ErrNoProcess) {
 		p.maxReceived.CompareAndSwap(0, p.received.Load()+maxOutputAfterKill)
 		go func() {
-			if p.runner.Life.OutlastsGrace(p.done, p.isWriting.Load) {
+			if p.runner.Life.WaitKillGrace(p.done, p.isWriting.Load) {
 				p.failSandbox()
 			}
 		}()

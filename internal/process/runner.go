@@ -65,7 +65,7 @@ func (r Runner) launch(
 	answered := make(chan struct{})
 	defer close(answered)
 	defer context.AfterFunc(ctx, func() {
-		if r.Life.OutlastsGrace(answered, nil) {
+		if r.Life.WaitKillGrace(answered, nil) {
 			r.Life.Fail(errors.New("the guest did not answer a request to start a command"))
 		}
 	})()
@@ -98,7 +98,7 @@ func (r Runner) kill(id provider.ProcessID, timedOut bool) error {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	go func() {
-		if r.Life.OutlastsGrace(ctx.Done(), nil) {
+		if r.Life.WaitKillGrace(ctx.Done(), nil) {
 			cancel()
 		}
 	}()

@@ -112,7 +112,10 @@ func (p *Process) copyInput() {
 	buf := make([]byte, inputChunk)
 	for {
 		n, err := p.streams.Stdin.Read(buf)
-		if p.attached.Err() != nil || p.Input(p.attached, buf[:n]) != nil {
+		if p.attached.Err() != nil {
+			return
+		}
+		if err := p.Input(p.attached, buf[:n]); err != nil {
 			return // a command need not read its input
 		}
 		switch {

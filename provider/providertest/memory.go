@@ -304,6 +304,16 @@ func secretsInMemory(e *env) {
 	override := sandbox.SnapshotOptions{Memory: true, EvenIfMarked: true}
 	assert.Equal(e, []string{"late", "plain"}, found(override))
 
+	marked, err := b.Snapshot(e.ctx, override)
+	require.NoError(e, err)
+	pool, err := e.manager.NewPool(e.ctx, sandbox.PoolConfig{
+		Spec: e.withDefaults(sandbox.Spec{From: marked, Image: b.Info().Image}), Max: 1,
+	})
+	require.NoError(e, err)
+	defer pool.Close()
+	_, err = pool.Claim(e.ctx, sandbox.Claim{})
+	assert.ErrorIs(e, err, sandbox.ErrSecret, "every claim would get the secret")
+
 	b.startAndAwait(guest("hang", "sleep", dummySecret))
 	_, err = b.Snapshot(e.ctx, override)
 	assert.ErrorContains(e, err, `KEY is in "(memory)`)

@@ -83,7 +83,8 @@ func (f *fixture) request(route string, body io.Reader, header ...string) *http.
 	require.NoError(f, err)
 	r.Header.Set("Content-Type", "application/json")
 	for pair := range slices.Chunk(header, 2) {
-		if r.Header.Set(pair[0], pair[1]); pair[0] == "Host" {
+		r.Header.Set(pair[0], pair[1])
+		if pair[0] == "Host" {
 			r.Host = pair[1]
 		}
 	}

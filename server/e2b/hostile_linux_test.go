@@ -37,7 +37,8 @@ func TestAShutdownAmidHTTP2Requests(t *testing.T) {
 				r.URL.Scheme, r.URL.Host = "https", web.Listener.Addr().String()
 				for isUp := true; isUp; noteAnswer() {
 					response, err := web.Client().Do(r)
-					if isUp = err == nil && response.StatusCode != http.StatusServiceUnavailable; err == nil {
+					isUp = err == nil && response.StatusCode != http.StatusServiceUnavailable
+					if err == nil {
 						assert.Equal(t, 2, response.ProtoMajor)
 						response.Body.Close()
 					}

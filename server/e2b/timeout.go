@@ -5,7 +5,8 @@ import (
 	"time"
 )
 
-// setTimeoutLocked makes the sandbox time out that long from now.
+// setTimeoutLocked makes the sandbox time out that long from now. It does not use [sandbox.Sandbox.SetLifetime],
+// which always saves: E2B's client chooses whether a timeout deletes the sandbox, or pauses it with or without memory.
 func (e *entry) setTimeoutLocked(inst *instance, timeout time.Duration) error {
 	err := e.updateLocked(func(r *record) {
 		r.Timeout = timeout

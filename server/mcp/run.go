@@ -48,12 +48,13 @@ func (s *Server) runCommand(ctx context.Context, sb sandbox.Sandbox, in commandI
 	case err != nil:
 		return err
 	case result.TimedOut:
-		r.fail("It was killed after %v. Give a larger timeout_seconds, or run it in the background.", timeout)
+		r.fail("The command was killed after %v. "+
+			"Give a larger timeout_seconds, or run it in the background.", timeout)
 	case result.OutOfMemory:
-		r.fail("It was killed for lack of memory. The sandbox has %d MiB, so work on less at a time.",
+		r.fail("The command was killed for lack of memory. The sandbox has %d MiB, so work on less at a time.",
 			sb.Info().Limits.Memory>>20)
 	case result.Signal != 0:
-		r.fail("It was killed by %v.", result.Signal)
+		r.fail("The command was killed by %v.", result.Signal)
 	default:
 		r.note("Exit status %d.", result.ExitCode)
 		r.failed = result.ExitCode != 0
@@ -89,12 +90,12 @@ func (s *Server) runCode(ctx context.Context, sb sandbox.Sandbox, in codeInput, 
 	case errors.Is(err, interpreter.ErrRestarted):
 		return fmt.Errorf("%w\nRun your imports and definitions again", err)
 	case errors.Is(err, context.DeadlineExceeded) && run.Count > 0:
-		r.fail("It was interrupted after %v, and the variables are kept. "+
+		r.fail("The cell was interrupted after %v, and the variables are kept. "+
 			"Give a larger timeout_seconds, or do less in one cell.", timeout)
 	case err != nil:
 		return err
 	case len(r.sections) == 0:
-		r.note("It ran, and showed nothing.")
+		r.note("The cell ran, and showed nothing.")
 	}
 	return nil
 }

@@ -54,7 +54,7 @@ func TestTools(t *testing.T) {
 			m.ok(t, "run_command", args{"command": `pwd; cat; printf '\xff'; echo warning >&2`, "dir": "/tmp",
 				"stdin": "input"}))
 		assert.Equal(t, "Exit status 3.", m.fails(t, "run_command", args{"command": "exit 3"}))
-		assert.Equal(t, "It was killed by SIGTERM.", m.fails(t, "run_command", args{"command": "kill $$"}))
+		assert.Equal(t, "The command was killed by SIGTERM.", m.fails(t, "run_command", args{"command": "kill $$"}))
 		assert.Contains(t, m.fails(t, "run_command", args{"command": "sleep 1000", "timeout_seconds": 0.05}),
 			"killed after 50ms. Give a larger timeout_seconds")
 		const flood = "head -c 100000 /dev/zero | tr '\\0' x"
@@ -65,7 +65,7 @@ func TestTools(t *testing.T) {
 	})
 
 	t.Run("code", func(t *testing.T) {
-		assert.Equal(t, "It ran, and showed nothing.", m.ok(t, "run_code", args{"code": "kept = 42"}))
+		assert.Equal(t, "The cell ran, and showed nothing.", m.ok(t, "run_code", args{"code": "kept = 42"}))
 		assert.Equal(t, "printed\n[displayed]\n1\n[value]\n42\n",
 			m.ok(t, "run_code", args{"code": "print('printed'); display(1); kept"}))
 		assert.Equal(t, "[value]\n3", m.ok(t, "run_code", args{"code": "await 3", "language": "JavaScript"}))

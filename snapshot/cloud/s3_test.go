@@ -159,7 +159,8 @@ func TestS3(t *testing.T) {
 		data, err := os.ReadFile(path)
 		assert.False(t, bytes.Contains(data, []byte("telling-")) || bytes.Contains(data, large[1000:1032]),
 			"%s is not encrypted", path)
-		if data[len(data)/2] ^= 1; err == nil && strings.Contains(path, "bundles") {
+		data[len(data)/2] ^= 1
+		if err == nil && strings.Contains(path, "bundles") {
 			err = remote.Put(ctx, nameOf(path), data)
 		}
 		return err

@@ -231,7 +231,8 @@ func TestWhatADeadOwnerLeftIsSavedUnlessAnotherHasTakenOver(t *testing.T) {
 			}
 			recovered := f.startIn(dying.stateDir).Recovered()
 			require.Len(t, recovered, 1)
-			if assert.Equal(t, !isTakenOver, recovered[0].Latest); isTakenOver {
+			assert.Equal(t, !isTakenOver, recovered[0].Latest)
+			if isTakenOver {
 				assert.ErrorContains(t, recovered[0].Err, "another machine has taken over the name")
 				assert.ErrorContains(t, recovered[0].Err, "what the engine had written is kept in")
 			}

@@ -32,9 +32,10 @@ func create(t *testing.T, m *sandbox.Manager, spec sandbox.Spec) sandbox.Sandbox
 
 func TestABudgetRefusesWithATypedError(t *testing.T) {
 	for budget, want := range map[*sandbox.Budget]sandbox.BudgetError{
-		{Sandboxes: 2, Memory: sandbox.Unlimited}:           {Resource: "sandboxes", Asked: 1, Free: 0, Total: 2},
-		{Memory: 5 << 29, Overcommit: 1}:                    {Resource: "memory", Asked: 1 << 30, Free: 1 << 29, Total: 5 << 29},
-		{Memory: 1 << 29}:                                   {Resource: "memory", Asked: 1 << 30, Free: 0, Total: 2 << 30},
+		{Sandboxes: 2, Memory: sandbox.Unlimited}: {Resource: "sandboxes", Asked: 1, Free: 0, Total: 2},
+		{Memory: 5 << 29, Overcommit: 1}: {Resource: "memory", Asked: 1 << 30, Free: 1 << 29,
+			Total: 5 << 29},
+		{Memory: 1 << 29}: {Resource: "memory", Asked: 1 << 30, Free: 0, Total: 2 << 30},
 		{CPUs: 2, Overcommit: 2, Memory: sandbox.Unlimited}: {Resource: "CPUs", Asked: 1.5, Free: 1, Total: 4},
 	} {
 		engine := limitedFake()
@@ -56,8 +57,10 @@ func TestABudgetRefusesWithATypedError(t *testing.T) {
 }
 
 func TestABudgetMustMakeSense(t *testing.T) {
-	for _, budget := range []sandbox.Budget{{Sandboxes: -1}, {Memory: -2}, {CPUs: math.NaN()}, {Overcommit: 0.5}, {Overcommit: math.NaN()}} {
-		_, err := sandbox.Open(t.Context(), sandbox.Config{Providers: []provider.Provider{limitedFake()}, StateDir: t.TempDir(), Budget: budget})
+	for _, budget := range []sandbox.Budget{{Sandboxes: -1}, {Memory: -2}, {CPUs: math.NaN()}, {Overcommit: 0.5},
+		{Overcommit: math.NaN()}} {
+		_, err := sandbox.Open(t.Context(), sandbox.Config{Providers: []provider.Provider{limitedFake()},
+			StateDir: t.TempDir(), Budget: budget})
 		assert.ErrorIs(t, err, sandbox.ErrInvalid, "%+v", budget)
 	}
 }
@@ -90,7 +93,8 @@ func TestThoseWhoWaitAreServedInOrder(t *testing.T) {
 
 func TestResizingIsHeldToTheBudgetAndTheCeiling(t *testing.T) {
 	ceiling := &sandbox.Ceiling{Limits: sandbox.Limits{Memory: 8 << 30}}
-	m := open(t, sandbox.Config{DefaultImage: "image", Ceiling: ceiling, Budget: sandbox.Budget{Memory: 4 << 30, Overcommit: 1}}, limitedFake())
+	m := open(t, sandbox.Config{DefaultImage: "image", Ceiling: ceiling,
+		Budget: sandbox.Budget{Memory: 4 << 30, Overcommit: 1}}, limitedFake())
 	sb := create(t, m, sized(3, 1))
 	assert.ErrorIs(t, sb.Resize(t.Context(), sandbox.Limits{Memory: 9 << 30}), sandbox.ErrOverCeiling)
 	assert.ErrorIs(t, sb.Resize(t.Context(), sandbox.Limits{CPUs: 3}), sandbox.ErrOverCeiling)

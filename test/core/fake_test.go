@@ -33,7 +33,8 @@ type fakeEngine struct {
 
 func newFake(isolation sandbox.Isolation, features ...sandbox.Feature) *fakeEngine {
 	features = append(features, provider.OCIImages, provider.DirImages)
-	return &fakeEngine{name: "fake-" + isolation.String(), isolation: isolation, caps: provider.Capabilities{Features: features}}
+	return &fakeEngine{name: "fake-" + isolation.String(), isolation: isolation,
+		caps: provider.Capabilities{Features: features}}
 }
 
 func (f *fakeEngine) Name() string                 { return f.name }

@@ -40,7 +40,8 @@ func (r *remembering) Start(ctx context.Context, cfg provider.Config) (provider.
 	if resume := cfg.Resume; resume != nil {
 		disk := filepath.Join(cfg.Dirs.Work, "disk")
 		check(resume.WriteDisk(ctx, disk))
-		r.resumed = []string{resume.Needs["need"], string(resume.State), string(must(os.ReadFile(resume.Dir + "/pages"))), string(must(os.ReadFile(disk)))}
+		r.resumed = []string{resume.Needs["need"], string(resume.State), string(must(os.ReadFile(resume.Dir + "/pages"))),
+			string(must(os.ReadFile(disk)))}
 	}
 	guest, err := r.Provider.Start(ctx, cfg)
 	if err != nil {
@@ -63,8 +64,10 @@ type rememberingGuest struct {
 }
 
 func (g rememberingGuest) Checkpoint(_ context.Context, dir string, save func(provider.Checkpoint) error) error {
-	check(errors.Join(os.WriteFile(dir+"/pages", []byte("pages"), 0o600), os.WriteFile(g.work+"/disk", []byte("disk"), 0o600)))
-	return save(provider.Checkpoint{Needs: map[string]string{"need": "met"}, State: []byte("state"), Disk: g.work + "/disk"})
+	check(errors.Join(os.WriteFile(dir+"/pages", []byte("pages"), 0o600),
+		os.WriteFile(g.work+"/disk", []byte("disk"), 0o600)))
+	return save(provider.Checkpoint{Needs: map[string]string{"need": "met"}, State: []byte("state"),
+		Disk: g.work + "/disk"})
 }
 
 // These keys are all zeros.
@@ -88,7 +91,8 @@ func TestAStateDirectoryOfVersion1Opens(t *testing.T) {
 	ctx, dir := t.Context(), testenv.TempDir(t)
 	require.NoError(t, os.CopyFS(dir, os.DirFS("testdata/v1/state")))
 	journal := must(filepath.Glob(dir + "/sandboxes/*/journal.json"))[0]
-	check(os.WriteFile(journal, bytes.Replace(must(os.ReadFile(journal)), []byte("THIS-BOOT"), []byte(hostfs.BootID()), 1), 0o600))
+	check(os.WriteFile(journal, bytes.Replace(must(os.ReadFile(journal)), []byte("THIS-BOOT"), []byte(hostfs.BootID()),
+		1), 0o600))
 	m, engine := openState(t, dir)
 	here := sandbox.Spec{Image: "testdata/hello.wasm"}
 	read := func(sb sandbox.Sandbox, path string) string { return string(must(sb.Files().ReadFile(ctx, path))) }
@@ -103,7 +107,8 @@ func TestAStateDirectoryOfVersion1Opens(t *testing.T) {
 	assert.Equal(t, []string{"met", "state", "pages", "disk"}, engine.resumed)
 	assert.Equal(t, "in the root, in a volume", read(sb, "/file")+", "+read(sb, "/data/file"))
 	info := sb.Info()
-	assert.Equal(t, []any{sandbox.Memory, "/data", map[string]string{"team": "a"}, int64(64 << 20)}, []any{info.Persistence, info.Dir, info.Labels, info.Limits.Memory})
+	assert.Equal(t, []any{sandbox.Memory, "/data", map[string]string{"team": "a"}, int64(64 << 20)},
+		[]any{info.Persistence, info.Dir, info.Labels, info.Limits.Memory})
 	assert.WithinDuration(t, info.Created.Add(time.Hour), info.Deadline, time.Minute)
 	assert.Equal(t, "data", must(tenant.Volumes(ctx))[0].Name)
 	require.NoError(t, sb.Close())

@@ -73,7 +73,8 @@ var anyCommand = sandbox.Cmd{Args: []string{"program"}}
 func TestOpenNeedsASignerThatWorks(t *testing.T) {
 	signer, providers := newFlakySigner(), []provider.Provider{limitedFake()}
 	signer.isDown.Store(true)
-	_, err := sandbox.Open(t.Context(), sandbox.Config{Providers: providers, StateDir: t.TempDir(), Audit: audit.Options{Signer: signer}})
+	_, err := sandbox.Open(t.Context(), sandbox.Config{Providers: providers, StateDir: t.TempDir(),
+		Audit: audit.Options{Signer: signer}})
 	require.ErrorContains(t, err, "the KMS is down")
 
 	dir := t.TempDir()
@@ -131,14 +132,16 @@ func TestDecideMayWaitForAPerson(t *testing.T) {
 
 		<-sb.Done()
 		records := recordsOf(t, m, sb.Info().Log)
-		assert.Equal(t, []any{audit.Allowed, []string{"program"}, audit.Denied}, []any{records[2].Verdict, records[2].Args, records[4].Verdict})
+		assert.Equal(t, []any{audit.Allowed, []string{"program"}, audit.Denied},
+			[]any{records[2].Verdict, records[2].Args, records[4].Verdict})
 	})
 }
 
 func TestWithoutAuditTheGateStillDecides(t *testing.T) {
 	engine, starts := countingFake()
 	dir := t.TempDir()
-	m := open(t, sandbox.Config{StateDir: dir, NoAudit: true, Decide: func(context.Context, sandbox.Listing, audit.Action) error { return os.ErrPermission }}, engine)
+	m := open(t, sandbox.Config{StateDir: dir, NoAudit: true,
+		Decide: func(context.Context, sandbox.Listing, audit.Action) error { return os.ErrPermission }}, engine)
 	_, err := create(t, m, sized(1, 1)).Exec(t.Context(), anyCommand)
 	require.ErrorIs(t, err, sandbox.ErrRefused)
 	require.ErrorIs(t, err, os.ErrPermission)

@@ -51,7 +51,7 @@ func goList(t *testing.T, args ...string) string {
 
 // layers holds patterns of packages, from the top down. A package imports only from its own layer and lower ones.
 var layers = []string{
-	`cmd/.*|sandboxtest|provider/providertest.*|internal/testutil/.*|internal/text/specfile`,
+	`cmd/.*|sandboxtest|provider/providertest.*|internal/testutil/.*|internal/specfile`,
 	`server/.*`,
 	`interpreter|auto`,
 	`|firecracker|gvisor|runc|wasm.*|kubernetes|provider/agent`,

@@ -68,7 +68,8 @@ func TestTheHostEnforcesDeadlines(t *testing.T) {
 			t.Run(name+"/"+by, func(t *testing.T) {
 				e := newFake(sandbox.MicroVM)
 				e.processes = new(guest)
-				sb, err := open(t, sandbox.Config{KillGrace: 50 * time.Millisecond}, e).Create(t.Context(), sandbox.Spec{Image: "image"})
+				sb, err := open(t, sandbox.Config{KillGrace: 50 * time.Millisecond}, e).Create(t.Context(),
+					sandbox.Spec{Image: "image"})
 				require.NoError(t, err)
 
 				ctx, cmd := t.Context(), sandbox.Cmd{Args: []string{"x"}, Timeout: time.Millisecond}
@@ -90,7 +91,8 @@ func TestABadCommandIsRefused(t *testing.T) {
 	sb, err := open(t, sandbox.Config{}, newFake(sandbox.Wasm)).Create(t.Context(), sandbox.Spec{Image: "image"})
 	require.NoError(t, err)
 	for _, cmd := range []sandbox.Cmd{
-		{}, {Args: []string{""}}, {Args: []string{"a", "\x00"}}, {Args: []string{"a"}, Timeout: -1}, {Args: []string{"a"}, MaxCapture: -1},
+		{}, {Args: []string{""}}, {Args: []string{"a", "\x00"}}, {Args: []string{"a"}, Timeout: -1},
+		{Args: []string{"a"}, MaxCapture: -1},
 	} {
 		_, err := sb.Exec(t.Context(), cmd)
 		assert.ErrorIs(t, err, sandbox.ErrInvalid)

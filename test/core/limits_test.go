@@ -64,20 +64,26 @@ func TestACallPastALimitIsRefusedAndTheSandboxLivesOn(t *testing.T) {
 	_, err = sb.Snapshot(ctx, sandbox.SnapshotOptions{Dir: "/", Exclude: make([]string, 1025)})
 	assert.ErrorIs(t, err, sandbox.ErrLimit)
 
-	_, err = sb.Exec(ctx, sandbox.Cmd{Args: append(hello, strings.Repeat("a", 128<<10-1)), Env: numbered(1, strings.Repeat("v", 128<<10-4))})
+	_, err = sb.Exec(ctx, sandbox.Cmd{Args: append(hello, strings.Repeat("a", 128<<10-1)),
+		Env: numbered(1, strings.Repeat("v", 128<<10-4))})
 	assert.NoError(t, err)
 }
 
 func TestASecretThatRotatesUnmasksNoOther(t *testing.T) {
 	m := openHello(t, sandbox.Config{})
 	var uses atomic.Int32
-	rotating := egress.Func(func(context.Context) (string, error) { return fmt.Sprint("dummy-rotating-", uses.Add(1)), nil })
-	sb := create(t, m, sandbox.Spec{Egress: egress.Policy{Secrets: []egress.Secret{{Name: "TOKEN", For: []string{"api.test"}, Source: rotating}}}})
+	rotating := egress.Func(func(context.Context) (string, error) {
+		return fmt.Sprint("dummy-rotating-", uses.Add(1)),
+			nil
+	})
+	sb := create(t, m, sandbox.Spec{Egress: egress.Policy{Secrets: []egress.Secret{{Name: "TOKEN",
+		For: []string{"api.test"}, Source: rotating}}}})
 	given := egress.Func(func(context.Context) (string, error) { return "dummy-given-value", nil })
 	_, err := sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"hello"}, Secrets: map[string]egress.Source{"KEY": given}})
 	require.NoError(t, err)
 	for n := range 1100 { // a new policy has its sources read again
-		require.NoError(t, sb.SetEgress(t.Context(), egress.Policy{Secrets: []egress.Secret{{Name: "TOKEN", For: []string{"api.test"}, Source: rotating}}}), n)
+		require.NoError(t, sb.SetEgress(t.Context(), egress.Policy{Secrets: []egress.Secret{{Name: "TOKEN",
+			For: []string{"api.test"}, Source: rotating}}}), n)
 		require.NoError(t, sb.Files().Mkdir(t.Context(), "/dir", 0))
 	}
 	require.Greater(t, uses.Load(), int32(1024))

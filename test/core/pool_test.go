@@ -102,11 +102,13 @@ func TestIdleMembersGiveWay(t *testing.T) {
 }
 
 func TestABadClaimCostsNoMember(t *testing.T) {
-	m := open(t, sandbox.Config{DefaultImage: "image", Ceiling: &sandbox.Ceiling{Egress: egress.Policy{Deny: []string{"bad.test"}}}}, limitedFake())
+	m := open(t, sandbox.Config{DefaultImage: "image",
+		Ceiling: &sandbox.Ceiling{Egress: egress.Policy{Deny: []string{"bad.test"}}}}, limitedFake())
 	pool := newPool(t, m, sandbox.PoolConfig{Min: 1})
 	require.NoError(t, pool.Ready(t.Context()))
 	for want, claims := range map[error][]sandbox.Claim{
-		sandbox.ErrInvalid:     {{Name: "needs-persistence"}, {Namespace: "../x"}, {Env: map[string]string{"A=": ""}}, {Labels: map[string]string{"a": "\n"}}, {Lifetime: -1}},
+		sandbox.ErrInvalid: {{Name: "needs-persistence"}, {Namespace: "../x"}, {Env: map[string]string{"A=": ""}},
+			{Labels: map[string]string{"a": "\n"}}, {Lifetime: -1}},
 		sandbox.ErrOverCeiling: {{Egress: egress.Policy{Allow: []string{"api.test"}}}},
 		errors.ErrUnsupported:  {{Mounts: []sandbox.Mount{{Path: "/m"}}}},
 	} {
@@ -117,7 +119,8 @@ func TestABadClaimCostsNoMember(t *testing.T) {
 	}
 	assert.Equal(t, sandbox.PoolStats{Idle: 1, Target: 1}, pool.Stats())
 
-	for _, bad := range []sandbox.PoolConfig{{}, {Min: -1}, {Min: 2, Max: 1}, {Min: 1, Spec: sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/v", Volume: "v"}}}}} {
+	for _, bad := range []sandbox.PoolConfig{{}, {Min: -1}, {Min: 2, Max: 1},
+		{Min: 1, Spec: sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/v", Volume: "v"}}}}} {
 		assert.ErrorIs(t, pool.Update(t.Context(), bad), sandbox.ErrInvalid, "%+v", bad)
 	}
 	sb := claim(t, pool)

@@ -166,3 +166,39 @@ func TestARestartKeepsWhatKeepAskedFor(t *testing.T) {
 	sb = must(h.Resume(t.Context(), sb.Info().Name, sandbox.Spec{}))
 	assert.Equal(t, []string{"latest"}, h.read(sb, "/file"))
 }
+
+func TestAFailedKeepStillKeepsAtClose(t *testing.T) {
+	h := newHost(t, sandbox.Config{})
+	sb := must(h.Create(t.Context(), sandbox.Spec{KeepFiles: true}))
+	h.write(sb, "latest", "/file")
+	cancelled, cancel := context.WithCancel(t.Context())
+	cancel()
+	assert.ErrorIs(t, sb.Keep(cancelled, sandbox.KeepOptions{AtClose: true}), context.Canceled)
+	require.NoError(t, sb.Close())
+	sb = must(h.Resume(t.Context(), sb.Info().Name, sandbox.Spec{}))
+	assert.Equal(t, []string{"latest"}, h.read(sb, "/file"))
+}
+
+func TestARollbackDoesNotBringBackWhatWasReset(t *testing.T) {
+	h := newHost(t, sandbox.Config{})
+	sb := must(h.Create(t.Context(), sandbox.Spec{Dir: "/old"}))
+	id := must(sb.Snapshot(t.Context(), sandbox.SnapshotOptions{}))
+	sb = must(h.Create(t.Context(), sandbox.Spec{From: id, Reset: sandbox.ResetDir}))
+	assert.Equal(t, "/", must(sb.Rollback(t.Context(), id)).Info().Dir)
+}
+
+func TestALostRootDoesNotPassForALeaseWithNoFiles(t *testing.T) {
+	h := newHost(t, sandbox.Config{})
+	sb := h.create("latest")
+	reads := 0
+	h.engine.fault.Store(new(readFault(func(int, provider.TreeWriter, func(provider.TreeWriter) error) error {
+		reads++
+		if reads == 1 {
+			return provider.ErrNothingLeft
+		}
+		return syscall.EIO
+	})))
+	h.kill(sb)
+	assert.ErrorIs(t, sb.Close(), sandbox.ErrNotSaved)
+	assert.Len(t, h.remains(), 1)
+}

@@ -63,7 +63,8 @@ func checkEverySet(t *testing.T, engines []*fakeEngine) {
 
 func TestTheWholeSpecMustBeMet(t *testing.T) {
 	weak := newFake(sandbox.MicroVM)
-	able := newFake(sandbox.UserKernel, provider.MemoryLimit, provider.Binds, provider.Users, provider.HostImage, provider.Ports)
+	able := newFake(sandbox.UserKernel, provider.MemoryLimit, provider.Binds, provider.Users, provider.HostImage,
+		provider.Ports)
 	able.caps.Persistence = sandbox.Filesystem
 	m := open(t, sandbox.Config{DefaultImage: "image"}, weak, able)
 	for reason, spec := range map[string]sandbox.Spec{
@@ -85,7 +86,8 @@ func TestTheWholeSpecMustBeMet(t *testing.T) {
 func TestAFailedRouteNamesEachCauseAndRemedy(t *testing.T) {
 	absent, limited := newFake(sandbox.MicroVM), newFake(sandbox.UserKernel)
 	absent.probeErr = &provider.Obstacle{Reason: "it is not installed", Remedy: "install it"}
-	limited.caps.Missing = map[sandbox.Feature]sandbox.Obstacle{provider.CPULimit: {Reason: "no cgroup", Remedy: "run as root"}}
+	limited.caps.Missing = map[sandbox.Feature]sandbox.Obstacle{provider.CPULimit: {Reason: "no cgroup",
+		Remedy: "run as root"}}
 	m := open(t, sandbox.Config{}, absent, limited, newFake(sandbox.Container))
 
 	_, err := m.Create(t.Context(), sandbox.Spec{Image: "image", Limits: sandbox.Limits{CPUs: 1}})
@@ -96,7 +98,7 @@ func TestAFailedRouteNamesEachCauseAndRemedy(t *testing.T) {
 	assert.EqualError(t, err, `sandbox: no provider meets the spec:
   not fake-microvm: it is not installed; install it
   not fake-user-kernel: the engine lacks the feature cpu-limit: no cgroup; run as root
-  not fake-container: its boundary is container, and only user-kernel,microvm,wasm is accepted; add container to the isolation if that is enough`)
+  not fake-container: the engine's boundary is container, and only user-kernel,microvm,wasm is accepted; add container to the isolation if that is enough`)
 }
 
 func TestDefaultLimitsAreEnforcedOrListed(t *testing.T) {

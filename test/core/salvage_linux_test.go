@@ -213,7 +213,8 @@ func TestFilesAreSalvagedAfterARestart(t *testing.T) {
 	h.create("latest")
 	dir := h.crash()
 	journal := leaseFile(t, dir, "journal.json")
-	check(os.WriteFile(journal, bytes.Replace(must(os.ReadFile(journal)), []byte(hostfs.BootID()), []byte("another"), 1), 0o600))
+	check(os.WriteFile(journal, bytes.Replace(must(os.ReadFile(journal)), []byte(hostfs.BootID()), []byte("another"), 1),
+		0o600))
 
 	h = newHost(t, sandbox.Config{StateDir: dir})
 	require.Len(t, h.Recovered(), 1)

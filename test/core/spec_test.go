@@ -83,7 +83,8 @@ func TestCeiling(t *testing.T) {
 	require.NoError(t, os.Symlink("../private", at("shared/link")))
 	require.NoError(t, os.Symlink("../private", at("images/link")))
 
-	all := []sandbox.Feature{provider.Binds, provider.MemoryLimit, provider.DiskLimit, provider.NewPrivileges, provider.HostImage}
+	all := []sandbox.Feature{provider.Binds, provider.MemoryLimit, provider.DiskLimit, provider.NewPrivileges,
+		provider.HostImage}
 	allowed := newFake(sandbox.UserKernel, all...)
 	m := open(t, sandbox.Config{DefaultImage: "default", Ceiling: &sandbox.Ceiling{
 		Isolation: sandbox.UserKernel,
@@ -105,11 +106,13 @@ func TestCeiling(t *testing.T) {
 		{Egress: egress.Policy{Allow: []string{"a.test"}}},
 		{Isolation: sandbox.Container}, {AllowNewPrivileges: true},
 		{Image: "host"}, {Image: "exact:10"}, {Image: "python:5000/elsewhere"}, {Image: "registry.test/team-b/a"},
-		{Image: "dir:" + at("images-other")}, {Image: "dir:" + at("images") + "/../private"}, {Image: "dir:" + at("images/link")},
+		{Image: "dir:" + at("images-other")}, {Image: "dir:" + at("images") + "/../private"},
+		{Image: "dir:" + at("images/link")},
 		{Image: "dir:" + at("missing")}, {Image: "oci:" + at("images/a")},
 		{Binds: binds(at("private"), "/a")}, {Binds: binds(at("shared/link"), "/a")}, {Binds: binds(at("missing"), "/a")},
 		{Binds: []sandbox.Bind{{Host: at("shared"), Guest: "/a", Writable: true}}},
-		{Limits: sandbox.Limits{Memory: 1 << 30}}, {Limits: sandbox.Limits{Disk: sandbox.Unlimited}}, {Limits: sandbox.Limits{Disk: 1 << 40}},
+		{Limits: sandbox.Limits{Memory: 1 << 30}}, {Limits: sandbox.Limits{Disk: sandbox.Unlimited}},
+		{Limits: sandbox.Limits{Disk: 1 << 40}},
 	} {
 		_, err := m.Create(t.Context(), spec)
 		assert.ErrorIs(t, err, sandbox.ErrOverCeiling, "%+v", spec)

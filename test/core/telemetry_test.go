@@ -23,14 +23,16 @@ func TestALifeIsReportedThreeWays(t *testing.T) {
 	spans, metrics, engine := tracetest.NewSpanRecorder(), sdkmetric.NewManualReader(), limitedFake()
 	tracers := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(spans))
 	m := open(t, sandbox.Config{
-		TracerProvider: tracers, MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(metrics)), Logger: slog.New(slog.NewTextHandler(&logged, nil)),
+		TracerProvider: tracers, MeterProvider: sdkmetric.NewMeterProvider(sdkmetric.WithReader(metrics)),
+		Logger: slog.New(slog.NewTextHandler(&logged, nil)),
 		OnEvent: func(event sandbox.Event) {
 			kinds = append(kinds, event.Kind)
 			assert.Equal(t, map[string]string{"user": "a"}, event.Sandbox.Labels)
 		},
 	}, engine)
 	ctx, request := tracers.Tracer("test").Start(t.Context(), "request")
-	sb, err := m.Create(ctx, sandbox.Spec{Image: "image", Labels: map[string]string{"user": "a"}, Env: map[string]string{"KEY": "dummy-value"}})
+	sb, err := m.Create(ctx, sandbox.Spec{Image: "image", Labels: map[string]string{"user": "a"},
+		Env: map[string]string{"KEY": "dummy-value"}})
 	require.NoError(t, err)
 	engine.last.Load().memory.Store(12345)
 	require.NoError(t, sb.Resize(ctx, sandbox.Limits{Memory: 1 << 30}))
@@ -50,7 +52,8 @@ func TestALifeIsReportedThreeWays(t *testing.T) {
 		}
 	}
 	assert.Equal(t, map[string]int64{
-		"sandbox.count": 1, "sandbox.memory.usage": 12345, "sandbox.memory.promised": 1 << 30, "sandbox.events": 2, "sandbox.operation.duration": 3,
+		"sandbox.count": 1, "sandbox.memory.usage": 12345, "sandbox.memory.promised": 1 << 30, "sandbox.events": 2,
+		"sandbox.operation.duration": 3,
 	}, values)
 
 	statuses := map[string]codes.Code{}
@@ -59,7 +62,8 @@ func TestALifeIsReportedThreeWays(t *testing.T) {
 		assert.Equal(t, request.SpanContext(), span.Parent())
 		assert.Contains(t, span.Attributes(), attribute.String("sandbox.id", sb.Info().ID))
 	}
-	assert.Equal(t, map[string]codes.Code{"sandbox.create": codes.Unset, "sandbox.resize": codes.Unset, "sandbox.pause": codes.Error}, statuses)
+	assert.Equal(t, map[string]codes.Code{"sandbox.create": codes.Unset, "sandbox.resize": codes.Unset,
+		"sandbox.pause": codes.Error}, statuses)
 
 	require.NoError(t, sb.Close())
 	assert.Equal(t, []sandbox.EventKind{sandbox.EventStarted, sandbox.EventResized, sandbox.EventEnded}, kinds)

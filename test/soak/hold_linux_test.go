@@ -44,7 +44,8 @@ func TestManyAtOnce(t *testing.T) {
 		if i < gvisors {
 			spec.Isolation = sandbox.UserKernel
 		}
-		if all[i], err = m.Create(t.Context(), spec); err == nil {
+		all[i], err = m.Create(t.Context(), spec)
+		if err == nil {
 			_, err = all[i].Exec(t.Context(), shell(fmt.Sprint("echo ", i, " >/own")))
 		}
 		return err

@@ -264,7 +264,8 @@ func TestABusyRegistryIsWaitedFor(t *testing.T) {
 			err := ask(t, &transport{next: stub(func(r *http.Request) *http.Response {
 				form, _ := io.ReadAll(r.Body)
 				assert.Equal(t, "form", string(form))
-				if asked++; asked > times {
+				asked++
+				if asked > times {
 					return respond(200, "")
 				}
 				return respond(status, retryAfter)

@@ -1,7 +1,7 @@
 // Package intercept gives owners and a disk limit to the overlays of a gVisor sandbox whose host is not root.
 //
 // Such a host has one user id, and cannot mount a disk of a fixed size. So the supervisor starts runsc under a seccomp
-// filter that hands some file system calls to a [Server]. The server keeps owners as package ownermark describes, and
+// filter that hands some file system calls to a [Server]. The server keeps owners as owner marks, and
 // fails a call with ENOSPC if it would take the files past the limit. It also keeps hard links together and renames
 // lower directories, which only root's overlays do by themselves. Most calls it only looks at, and lets go on.
 // A root host that has no loop devices uses it for the limit alone.

@@ -121,7 +121,8 @@ func TestALayerBehavesAsAPlainDirectory(t *testing.T) {
 type names []string
 
 func (n *names) Entry(e provider.Entry) error {
-	if *n = append(*n, e.Path); e.Removed {
+	*n = append(*n, e.Path)
+	if e.Removed {
 		(*n)[len(*n)-1] = "-" + e.Path
 	}
 	if e.Omitted != nil {

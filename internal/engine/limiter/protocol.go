@@ -18,7 +18,7 @@ type report struct {
 	Kills int
 	Usage Usage
 	// WantsKill asks for the agent to kill a process.
-	WantsKill bool `json:"KillLargest"`
+	WantsKill bool `json:"Shed"`
 	// Ending is set in the report that is sent just before the limiter kills the sandbox.
 	Ending killReason
 }

@@ -77,11 +77,14 @@ func (s *supervisor) mountHostDir(dir HostDir, base []string) error {
 		return err
 	}
 	if s.idMap != nil {
-		public, err := s.worldReadableView(dir.Path, mask)
-		if err == nil {
-			err = s.mountOverlay(overlayOn(public))
+		mountMapped := func() error {
+			public, err := s.worldReadableView(dir.Path, mask)
+			if err != nil {
+				return err
+			}
+			return s.mountOverlay(overlayOn(public))
 		}
-		if !errors.Is(err, errCannotIDMap) {
+		if err := mountMapped(); !errors.Is(err, errCannotIDMap) {
 			return err
 		}
 	}

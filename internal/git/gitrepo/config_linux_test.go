@@ -31,7 +31,8 @@ func TestConfigReadsAsInGit(t *testing.T) {
 	for entry := range strings.SplitSeq(strings.TrimSuffix(gittest.Shell(t, top, "git config -z --list"), "\x00"),
 		"\x00") {
 		key, value, hasValue := strings.Cut(entry, "\n")
-		if want[key] = value; !hasValue {
+		want[key] = value
+		if !hasValue {
 			want[key] = "true"
 		}
 	}

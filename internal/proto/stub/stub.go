@@ -15,8 +15,8 @@ const (
 	NameServer = "198.18.0.1"
 )
 
-// FakeAddresses is the range of addresses that the name server assigns to names. The range is reserved for benchmarks, so
-// no real host is in it.
+// FakeAddresses is the range of addresses that the name server assigns to names. The range is reserved for benchmarks,
+// so no real host is in it.
 var FakeAddresses = netip.MustParsePrefix("198.18.0.0/15")
 
 // MaxOpenFiles is RLIMIT_NOFILE for each process in a guest.

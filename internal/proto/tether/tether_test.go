@@ -23,7 +23,8 @@ type fragile struct {
 
 func (f *fragile) Write(p []byte) (int, error) {
 	n, err := f.Conn.Write(p[:min(len(p), f.left)])
-	if f.left -= n; f.left == 0 {
+	f.left -= n
+	if f.left == 0 {
 		f.Close()
 		return n, net.ErrClosed
 	}

@@ -23,7 +23,7 @@ type Client struct {
 	Session *mux.Session
 	// Lost returns the error for a call that failed because the session ended.
 	Lost func() error
-	// Flushing tells a [DiskGuest] when to flush its disk.
+	// Flushing tells a [DiskAgent] when to flush its disk.
 	Flushing Flushing
 
 	// mu guards toForget, which lists the processes that the agent is to forget. Every request carries the list, and

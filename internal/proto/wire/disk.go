@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 )
 
-// The calls to a [DiskGuest]. Any other agent refuses them as unsupported.
+// The calls to a [DiskAgent]. Any other agent refuses them as unsupported.
 const (
 	opStartFlushing op = "start-flushing"
 	opStopFlushing  op = "stop-flushing"
@@ -23,8 +23,8 @@ type Extent struct {
 	Offset, Length int64
 }
 
-// A DiskGuest is a [Guest] whose own kernel caches what is written to its disk.
-type DiskGuest interface {
+// A DiskAgent is an [Agent] whose own kernel caches what is written to its disk.
+type DiskAgent interface {
 	// SetFlushing says whether what the guest writes must reach the disk before the host hears of it.
 	SetFlushing(on bool)
 	// FreezeDisk stops all writes to the disk until ThawDisk, and lists its free extents.
@@ -33,7 +33,7 @@ type DiskGuest interface {
 	ThawDisk() error
 }
 
-// Flushing keeps a [DiskGuest] informed of whether its files must outlast it. The zero value sends no calls.
+// Flushing keeps a [DiskAgent] informed of whether its files must outlast it. The zero value sends no calls.
 type Flushing struct {
 	// IsWanted, if set, is asked before each call that is not urgent.
 	IsWanted func() bool
@@ -80,9 +80,9 @@ func (c *Client) Trim(ctx context.Context, discard func([]Extent)) error {
 	return call.recvValue(ctx, &none{})
 }
 
-// serveDisk serves req, if that is a call to a [DiskGuest] and guest is one.
-func serveDisk(ctx context.Context, c *call, guest Guest, req request) (handled bool, _ error) {
-	disk, hasDisk := guest.(DiskGuest)
+// serveDisk serves req, if that is a call to a [DiskAgent] and guest is one.
+func serveDisk(ctx context.Context, c *call, guest Agent, req request) (handled bool, _ error) {
+	disk, hasDisk := guest.(DiskAgent)
 	if !hasDisk {
 		return false, nil
 	}
@@ -98,7 +98,7 @@ func serveDisk(ctx context.Context, c *call, guest Guest, req request) (handled 
 
 // serveTrim thaws the disk only when the host says that it has finished. A host that has merely lost the stream may
 // still be discarding extents, and would destroy data that was written to them meanwhile.
-func serveTrim(ctx context.Context, c *call, disk DiskGuest) error {
+func serveTrim(ctx context.Context, c *call, disk DiskAgent) error {
 	free, err := disk.FreezeDisk()
 	if err != nil {
 		return err

@@ -45,7 +45,7 @@ func (c *Client) Observe(
 }
 
 // serveObserve answers the call, and then sends sightings until the call ends.
-func serveObserve(ctx context.Context, c *call, guest Guest) error {
+func serveObserve(ctx context.Context, c *call, guest Agent) error {
 	answered := make(chan struct{})
 	watch, err := guest.Observe(func(s provider.Sighting) {
 		<-answered

@@ -10,8 +10,8 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A Guest is the agent's implementation of the calls. The methods of [Client] describe them.
-type Guest interface {
+// An Agent is the agent's implementation of the calls. The methods of [Client] describe them.
+type Agent interface {
 	State
 	Setup(setup Setup) (IDs, error)
 	KillLargest() error
@@ -26,7 +26,7 @@ type Guest interface {
 }
 
 // Serve answers the host's calls until conn fails.
-func Serve(conn io.ReadWriter, guest Guest) error {
+func Serve(conn io.ReadWriter, guest Agent) error {
 	return mux.Serve(conn, Version, func(stream *mux.Stream) {
 		ctx := stream.Context()
 		c := plainCall(stream)
@@ -37,7 +37,7 @@ func Serve(conn io.ReadWriter, guest Guest) error {
 }
 
 // serve reads one request and serves it. The caller reports an error to the host.
-func serve(ctx context.Context, c *call, guest Guest) error {
+func serve(ctx context.Context, c *call, guest Agent) error {
 	var req request
 	if err := c.recvValue(ctx, &req); err != nil {
 		return err

@@ -34,7 +34,7 @@ type Owner struct {
 	UID, GID uint32
 }
 
-// State is the part of a [Guest] that snapshots use.
+// State is the part of an [Agent] that snapshots use.
 type State interface {
 	Freeze(ctx context.Context) error
 	Thaw(thaw Thaw) error

@@ -24,8 +24,8 @@ type probeRecord[T any] struct {
 	Result T `json:"Verdict"`
 }
 
-// ProbeSlotFor returns the ProbeSlot of an engine with these settings. The first of files is the engine's binary. A stored
-// result is forgotten when the host boots, or one of the files changes.
+// ProbeSlotFor returns the ProbeSlot of an engine with these settings. The first of files is the engine's binary. A
+// stored result is forgotten when the host boots, or one of the files changes.
 func ProbeSlotFor[T any](cacheDir, engine string, settings any, files ...string) ProbeSlot[T] {
 	mounts, _ := os.Readlink("/proc/self/ns/mnt") // tells containers that share a cache apart
 	name := fmt.Sprintf("%s-%.6x", engine, sha256.Sum256(fmt.Append(nil, settings, files[0])))

@@ -42,7 +42,8 @@ func (r *fakeRemote) call(ctx context.Context, op, name string, work func() erro
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.calls = append(r.calls, op+" "+name); err != nil {
+	r.calls = append(r.calls, op+" "+name)
+	if err != nil {
 		return err
 	}
 	return work()
@@ -53,7 +54,8 @@ func (r *fakeRemote) Get(ctx context.Context, name string) (body io.ReadCloser, 
 		if r.files[name] == nil {
 			return fs.ErrNotExist
 		}
-		if body = io.NopCloser(bytes.NewReader(r.files[name])); r.body != nil {
+		body = io.NopCloser(bytes.NewReader(r.files[name]))
+		if r.body != nil {
 			body = io.NopCloser(r.body(ctx, body))
 		}
 		return nil
@@ -71,7 +73,8 @@ func (r *fakeRemote) Delete(ctx context.Context, name string) error {
 
 func (r *fakeRemote) List(ctx context.Context, prefix string) (names []string, err error) {
 	err = r.call(ctx, "list", prefix, func() error {
-		if r.emptyLists--; r.emptyLists < 0 {
+		r.emptyLists--
+		if r.emptyLists < 0 {
 			names = r.under(prefix)
 		}
 		r.listed += len(names)
@@ -165,7 +168,8 @@ func TestAttemptsComeToAnEnd(t *testing.T) {
 		require.NoError(t, b.upload(ctx, "slow", make([]byte, 1000)))
 		remote.body = func(ctx context.Context, r io.Reader) io.Reader {
 			return readerFunc(func(p []byte) (int, error) {
-				if time.Sleep(stallTimeout / 2); ctx.Err() != nil {
+				time.Sleep(stallTimeout / 2)
+				if ctx.Err() != nil {
 					return 0, ctx.Err()
 				}
 				return iotest.OneByteReader(r).Read(p)
@@ -198,7 +202,7 @@ func TestAttemptsComeToAnEnd(t *testing.T) {
 	})
 }
 
-func hold(t *testing.T, c *Catalog, remote Remote, onLost func(*Claim, error)) (*Claim, error) {
+func hold(t *testing.T, c *Catalog, remote Remote, onLost func(*NameLock, error)) (*NameLock, error) {
 	claim, err := c.Take(Volume, "data")
 	require.NoError(t, err)
 	sharing := Sharing{Remote: remote, Namespace: "default", LeaseTime: 3 * time.Minute, OnLost: onLost}
@@ -208,7 +212,7 @@ func hold(t *testing.T, c *Catalog, remote Remote, onLost func(*Claim, error)) (
 func TestAListingThatIsWrongIsNoTakeover(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		remote := newRemote()
-		claim, err := hold(t, newCatalog(t), remote, func(_ *Claim, err error) { t.Error(err) })
+		claim, err := hold(t, newCatalog(t), remote, func(_ *NameLock, err error) { t.Error(err) })
 		require.NoError(t, err)
 		defer claim.Release()
 		remote.spoilLists(3)

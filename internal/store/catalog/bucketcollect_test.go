@@ -398,7 +398,7 @@ func TestSmallFilesKeepNoSupersededSaveInABucket(t *testing.T) {
 func TestTheCoverOfASaveThatWasCutShortGoesWithTheNext(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		here, there, ctx := newCatalog(t), newCatalog(t), t.Context()
-		saveOn := func(c *Catalog, claim *Claim, file string) (s Snapshot, _ error) {
+		saveOn := func(c *Catalog, claim *NameLock, file string) (s Snapshot, _ error) {
 			err := c.Do(ctx, func(tx *Tx) error {
 				s = recordLoose(t, tx, file)
 				return tx.Advance(ctx, claim, s, nil)
@@ -407,7 +407,7 @@ func TestTheCoverOfASaveThatWasCutShortGoesWithTheNext(t *testing.T) {
 		}
 		for at, hasMore := 0, true; hasMore; at++ {
 			remote := newRemote()
-			dying, err := hold(t, here, remote, func(*Claim, error) {})
+			dying, err := hold(t, here, remote, func(*NameLock, error) {})
 			require.NoError(t, err)
 			_, err = saveOn(here, dying, fmt.Sprint("first-", at))
 			require.NoError(t, err)

@@ -42,7 +42,7 @@ type Checkout struct {
 	Dir  string
 	// LostOwners says that the process that unpacked the tree could not give the files their owners.
 	LostOwners bool
-	// HasOwnerMarks says that those owners are recorded as package ownermark describes.
+	// HasOwnerMarks says that those owners are recorded as owner marks.
 	HasOwnerMarks bool
 
 	lock *flock.Flock

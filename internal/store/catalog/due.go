@@ -101,8 +101,8 @@ func (c *Catalog) IsDue() bool {
 		now.Snapshots < last.Left.Snapshots
 }
 
-// AutoCollect is the automatic form of Collect. It waits at most maxWait for the saves and reads in progress, and does not
-// rewrite a pack that has little garbage. If another process is running AutoCollect, it does nothing.
+// AutoCollect is the automatic form of Collect. It waits at most maxWait for the saves and reads in progress, and does
+// not rewrite a pack that has little garbage. If another process is running AutoCollect, it does nothing.
 func (c *Catalog) AutoCollect(ctx context.Context, before time.Time, maxWait time.Duration) error {
 	lock, err := hostfs.TryLock(filepath.Join(c.dir, collectingLock))
 	if lock == nil {

@@ -38,7 +38,7 @@ type Head struct {
 }
 
 // Head returns the head of the claimed name.
-func (c *Claim) Head() (Head, error) {
+func (c *NameLock) Head() (Head, error) {
 	head, err := readHead(c.path)
 	if errors.Is(err, fs.ErrNotExist) {
 		err = fmt.Errorf("%w: %s %q", ErrNotFound, c.Kind, c.Name)
@@ -67,7 +67,7 @@ func parseHead(what string, text []byte) (head Head, _ error) {
 }
 
 // writeHead replaces the head of the claimed name in this store, durably.
-func (c *Claim) writeHead(head Head) error {
+func (c *NameLock) writeHead(head Head) error {
 	encoded, err := json.Marshal(head)
 	if err != nil {
 		return err
@@ -93,7 +93,7 @@ func (t *Tx) Heads() (heads []Head, _ error) {
 }
 
 // Advance points the claimed name at the snapshot s, which was made for it, and deletes the name's previous save.
-func (t *Tx) Advance(ctx context.Context, c *Claim, s Snapshot, settings any, losses ...string) error {
+func (t *Tx) Advance(ctx context.Context, c *NameLock, s Snapshot, settings any, losses ...string) error {
 	encoded, err := json.Marshal(settings)
 	if err != nil {
 		return err
@@ -123,7 +123,7 @@ func (c *Catalog) Losses(kind, name string) []string {
 }
 
 // SetLosses replaces the losses of a name's last save, if it has one.
-func (t *Tx) SetLosses(ctx context.Context, c *Claim, losses []string) error {
+func (t *Tx) SetLosses(ctx context.Context, c *NameLock, losses []string) error {
 	head, err := c.Head()
 	if errors.Is(err, ErrNotFound) {
 		return nil
@@ -143,7 +143,7 @@ func (t *Tx) SetLosses(ctx context.Context, c *Claim, losses []string) error {
 }
 
 // advanceLocal writes head, which points at s, in this store only, and deletes the name's previous save.
-func (t *Tx) advanceLocal(c *Claim, s Snapshot, head Head) error {
+func (t *Tx) advanceLocal(c *NameLock, s Snapshot, head Head) error {
 	old, _ := c.Head() // there may be none
 	t.markLoose(old.Snapshot)
 	if err := c.writeHead(head); err != nil {
@@ -158,7 +158,7 @@ func (t *Tx) advanceLocal(c *Claim, s Snapshot, head Head) error {
 }
 
 // Forget deletes the claimed name, with its last save.
-func (t *Tx) Forget(ctx context.Context, c *Claim) error {
+func (t *Tx) Forget(ctx context.Context, c *NameLock) error {
 	if _, err := c.Head(); isNewerFormat(err) {
 		return err
 	}
@@ -175,7 +175,7 @@ func (t *Tx) Forget(ctx context.Context, c *Claim) error {
 }
 
 // forgetLocal deletes the claimed name and its last save from this store only. The head may be damaged.
-func (t *Tx) forgetLocal(c *Claim) error {
+func (t *Tx) forgetLocal(c *NameLock) error {
 	head, err := c.Head()
 	if err != nil && !errors.Is(err, objects.ErrCorrupt) {
 		return err

@@ -49,13 +49,13 @@ func TestASaveThatWasCutShortIsCollected(t *testing.T) {
 
 // The move is cut short by a directory in the place of the manifest that it is to delete.
 func TestASaveThatANameWasLeavingIsCollected(t *testing.T) {
-	for name, leave := range map[string]func(*testing.T, *Tx, *Claim) (left []string){
-		"for the next": func(t *testing.T, tx *Tx, claim *Claim) []string {
+	for name, leave := range map[string]func(*testing.T, *Tx, *NameLock) (left []string){
+		"for the next": func(t *testing.T, tx *Tx, claim *NameLock) []string {
 			next := recordLoose(t, tx, "next")
 			require.NoError(t, tx.Advance(t.Context(), claim, next, nil))
 			return []string{next.ID + manifestSuffix}
 		},
-		"for good": func(t *testing.T, tx *Tx, claim *Claim) []string {
+		"for good": func(t *testing.T, tx *Tx, claim *NameLock) []string {
 			require.Error(t, tx.Forget(t.Context(), claim))
 			return nil
 		},
@@ -69,11 +69,11 @@ func TestASaveThatANameWasLeavingIsCollected(t *testing.T) {
 			require.NoError(t, c.Do(t.Context(), func(tx *Tx) error {
 				old := recordLoose(t, tx, "old")
 				require.NoError(t, tx.Advance(t.Context(), claim, old, nil))
-				require.NoError(t, os.Remove(c.Witness(old.ID)))
-				require.NoError(t, os.MkdirAll(filepath.Join(c.Witness(old.ID), "full"), 0o700))
+				require.NoError(t, os.Remove(c.ManifestPath(old.ID)))
+				require.NoError(t, os.MkdirAll(filepath.Join(c.ManifestPath(old.ID), "full"), 0o700))
 				left = leave(t, tx, claim)
-				require.NoError(t, os.RemoveAll(c.Witness(old.ID)))
-				return os.WriteFile(c.Witness(old.ID), old.Text, 0o600)
+				require.NoError(t, os.RemoveAll(c.ManifestPath(old.ID)))
+				return os.WriteFile(c.ManifestPath(old.ID), old.Text, 0o600)
 			}))
 			assert.Equal(t, left, survivors(t, c))
 		})

@@ -26,7 +26,7 @@ func (t *Tx) SetNote(id, kind string, data []byte) error {
 
 // Note returns what SetNote kept, or an error that matches [fs.ErrNotExist].
 func (t *Tx) Note(id, kind string) ([]byte, error) {
-	if _, err := os.Stat(t.Witness(id)); err != nil {
+	if _, err := os.Stat(t.ManifestPath(id)); err != nil {
 		return nil, err
 	}
 	return os.ReadFile(t.note(id, kind))
@@ -52,7 +52,7 @@ func (c *Catalog) SweepNotes() error {
 	err = ignoreAbsent(err)
 	for _, entry := range entries {
 		id, _, _ := strings.Cut(entry.Name(), ".")
-		if _, statErr := os.Stat(c.Witness(id)); errors.Is(statErr, fs.ErrNotExist) {
+		if _, statErr := os.Stat(c.ManifestPath(id)); errors.Is(statErr, fs.ErrNotExist) {
 			err = errors.Join(err, ignoreAbsent(os.Remove(filepath.Join(c.dir, notesDir, entry.Name()))))
 		}
 	}

@@ -32,13 +32,15 @@ type Sharing struct {
 	Namespace string
 	LeaseTime time.Duration
 	// OnLost is called once a claim's lease may have ended, and again every second until the claim is released.
-	OnLost func(*Claim, error)
+	OnLost func(*NameLock, error)
 }
 
-func (c *Claim) leasePath() string { return strings.TrimSuffix(c.path, manifestSuffix) + leaseSuffix }
+func (c *NameLock) leasePath() string {
+	return strings.TrimSuffix(c.path, manifestSuffix) + leaseSuffix
+}
 
 // lastLease returns the lease that this machine last had on the claimed name. If there was none, mine is zero.
-func (c *Catalog) lastLease(claim *Claim, s Sharing) *lease {
+func (c *Catalog) lastLease(claim *NameLock, s Sharing) *lease {
 	text, _ := os.ReadFile(claim.leasePath())
 	mine, _ := parseEntry(string(text))
 	dir := remoteNames + FileName("in", s.Namespace) + "/" + FileName(claim.Kind, claim.Name) + "/"
@@ -47,7 +49,7 @@ func (c *Catalog) lastLease(claim *Claim, s Sharing) *lease {
 
 // ReuseLease lets claim save under the lease that a dead process of this machine had. The save fails if another
 // machine has taken over the name.
-func (c *Catalog) ReuseLease(claim *Claim, s Sharing) {
+func (c *Catalog) ReuseLease(claim *NameLock, s Sharing) {
 	if l := c.lastLease(claim, s); l.mine != (entry{}) {
 		claim.lease = l
 	}
@@ -55,7 +57,7 @@ func (c *Catalog) ReuseLease(claim *Claim, s Sharing) {
 
 // Share extends claim to all machines until it is released, by taking and renewing a lease. Unless isForRemoval is
 // set, Share also brings the name's head up to date.
-func (c *Catalog) Share(ctx context.Context, claim *Claim, s Sharing, isForRemoval bool) error {
+func (c *Catalog) Share(ctx context.Context, claim *NameLock, s Sharing, isForRemoval bool) error {
 	err := c.share(ctx, claim, s, isForRemoval)
 	switch {
 	case errors.Is(err, ErrInUse):
@@ -67,10 +69,10 @@ func (c *Catalog) Share(ctx context.Context, claim *Claim, s Sharing, isForRemov
 }
 
 // withName adds the claimed name to an error that starts with ErrInUse.
-func (c *Claim) withName(err error) error { return fmt.Errorf("%w (%s %q)", err, c.Kind, c.Name) }
+func (c *NameLock) withName(err error) error { return fmt.Errorf("%w (%s %q)", err, c.Kind, c.Name) }
 
 // share does the work of Share, whose errors lack the name.
-func (c *Catalog) share(ctx context.Context, claim *Claim, s Sharing, isForRemoval bool) error {
+func (c *Catalog) share(ctx context.Context, claim *NameLock, s Sharing, isForRemoval bool) error {
 	l := c.lastLease(claim, s)
 	began := time.Now()
 	heads, err := l.acquire(ctx)
@@ -90,7 +92,7 @@ func (c *Catalog) share(ctx context.Context, claim *Claim, s Sharing, isForRemov
 }
 
 // startRenewing runs keepLease in the background until c.stopRenewing is called.
-func (c *Claim) startRenewing(acquired time.Time) {
+func (c *NameLock) startRenewing(acquired time.Time) {
 	ctx, stop := context.WithCancel(context.Background())
 	stopped := make(chan struct{})
 	c.stopRenewing = func() {
@@ -104,7 +106,7 @@ func (c *Claim) startRenewing(acquired time.Time) {
 }
 
 // keepLease renews the lease until ctx ends. If the lease is lost, it calls OnLost every second instead.
-func (c *Claim) keepLease(ctx context.Context, acquired time.Time) {
+func (c *NameLock) keepLease(ctx context.Context, acquired time.Time) {
 	l := c.lease
 	err := l.renewUntilLost(ctx, acquired)
 	if err == nil {
@@ -145,7 +147,7 @@ func (l *lease) renewUntilLost(ctx context.Context, renewed time.Time) error {
 
 // syncHead makes the local head and the last of the bucket's heads agree. It pulls the bucket's save, or pushes a save
 // that this machine has made without sharing since it last saw the bucket's.
-func (t *Tx) syncHead(ctx context.Context, c *Claim, heads []entry) error {
+func (t *Tx) syncHead(ctx context.Context, c *NameLock, heads []entry) error {
 	latest, err := c.lease.lastHead(ctx, heads)
 	if err != nil {
 		return err
@@ -200,7 +202,7 @@ func (t *Tx) loadOrPull(ctx context.Context, id string, remote Remote) (Snapshot
 }
 
 // advanceShared makes head, which points at s, the name's head in the bucket and then in this store.
-func (t *Tx) advanceShared(ctx context.Context, c *Claim, s Snapshot, head Head) error {
+func (t *Tx) advanceShared(ctx context.Context, c *NameLock, s Snapshot, head Head) error {
 	place, err := t.pushSave(ctx, c, s, head)
 	switch {
 	case errors.Is(err, errTakenOver):
@@ -214,7 +216,7 @@ func (t *Tx) advanceShared(ctx context.Context, c *Claim, s Snapshot, head Head)
 }
 
 // pushSave sends the save s and its head to the bucket, and returns the head's entry.
-func (t *Tx) pushSave(ctx context.Context, c *Claim, s Snapshot, head Head) (entry, error) {
+func (t *Tx) pushSave(ctx context.Context, c *NameLock, s Snapshot, head Head) (entry, error) {
 	if err := c.lease.markSave(ctx, s.ID); err != nil {
 		return entry{}, err
 	}
@@ -229,7 +231,7 @@ func (t *Tx) pushSave(ctx context.Context, c *Claim, s Snapshot, head Head) (ent
 
 // publish is like [lease.publish], and then deletes the covers of the name's other saves: those that have a mark, the
 // save of the local head, and those in superseded.
-func (t *Tx) publish(ctx context.Context, c *Claim, head *Head, superseded ...string) (entry, error) {
+func (t *Tx) publish(ctx context.Context, c *NameLock, head *Head, superseded ...string) (entry, error) {
 	// The marks are listed first. If the bucket then accepts the head, none of them can be a later holder's.
 	marked, err := c.lease.markedSaves(ctx)
 	if err != nil {
@@ -251,7 +253,7 @@ func (t *Tx) publish(ctx context.Context, c *Claim, head *Head, superseded ...st
 }
 
 // forgetShared removes the claimed name from the bucket, and reports whether the bucket had it, whole or damaged.
-func (t *Tx) forgetShared(ctx context.Context, c *Claim) (had bool, _ error) {
+func (t *Tx) forgetShared(ctx context.Context, c *NameLock) (had bool, _ error) {
 	marked, err := c.lease.markedSaves(ctx)
 	if err != nil {
 		return false, err
@@ -278,18 +280,18 @@ func (t *Tx) forgetShared(ctx context.Context, c *Claim) (had bool, _ error) {
 
 // stopSharing stops renewing the lease, and releases it. While a sandbox has unsaved changes, the lease is left
 // to expire instead, so that this machine has time to recover them.
-func (c *Claim) stopSharing() {
+func (c *NameLock) stopSharing() {
 	if c.stopRenewing != nil {
 		c.stopRenewing()
 	}
 	if writer, _ := readWriter(c.writerPath()); writer == "" {
-		c.EndLease()
+		c.ReleaseRemoteLease()
 	}
 }
 
-// EndLease releases the claim's lease, so that other machines can have the name at once. Call it for a lease that
-// came from [Catalog.ReuseLease].
-func (c *Claim) EndLease() {
+// ReleaseRemoteLease releases the claim's lease, so that other machines can have the name at once. Call it for a lease
+// that came from [Catalog.ReuseLease].
+func (c *NameLock) ReleaseRemoteLease() {
 	if c.lease != nil {
 		ctx, cancel := context.WithTimeout(context.Background(), releaseTimeout)
 		defer cancel()

@@ -22,8 +22,8 @@ func (c *Catalog) file(id, suffix string) string {
 	return filepath.Join(c.dir, manifestsDir, id+suffix)
 }
 
-// Witness returns a path that exists for as long as the snapshot id does, as a hold of package cache needs.
-func (c *Catalog) Witness(id string) string { return c.file(id, manifestSuffix) }
+// ManifestPath returns a path that exists for as long as the snapshot id does, as a hold of package cache needs.
+func (c *Catalog) ManifestPath(id string) string { return c.file(id, manifestSuffix) }
 
 // IDs lists the ids of the store's snapshots.
 func (t *Tx) IDs() (ids []string, _ error) {

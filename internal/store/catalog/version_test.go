@@ -27,15 +27,15 @@ func assertNewer(t *testing.T, err error) {
 func TestANewerManifestIsNeverDeleted(t *testing.T) {
 	c, id := newCatalog(t), idOf([]byte(later))
 	own := save(t, c, Snapshot{}, "a")
-	require.NoError(t, os.WriteFile(c.Witness(id), []byte(later), 0o600))
+	require.NoError(t, os.WriteFile(c.ManifestPath(id), []byte(later), 0o600))
 	_, _, err := c.Collect(t.Context(), time.Now().Add(time.Hour))
 	assertNewer(t, err)
 	require.NoError(t, c.Do(t.Context(), func(tx *Tx) error {
 		assertNewer(t, tx.Delete(id))
 		return tx.deleteOldSave(Head{Snapshot: id}, nil)
 	}))
-	assert.FileExists(t, c.Witness(id))
-	assert.FileExists(t, c.Witness(own.ID))
+	assert.FileExists(t, c.ManifestPath(id))
+	assert.FileExists(t, c.ManifestPath(own.ID))
 }
 
 func TestANewerHeadIsNeverReplaced(t *testing.T) {

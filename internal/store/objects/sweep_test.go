@@ -20,7 +20,8 @@ func TestASweepKeepsOneOfEachCopy(t *testing.T) {
 		ref, err := s.Put(own)
 		require.NoError(t, err)
 		for i := range 200 {
-			if live[ref] = true; i%12 == len(sessions) || i%11 == len(sessions) {
+			live[ref] = true
+			if i%12 == len(sessions) || i%11 == len(sessions) {
 				ref, err = s.Put(fmt.Append(nil, "shared", i))
 				require.NoError(t, err)
 			}

@@ -17,7 +17,7 @@ import (
 type ExtractOptions struct {
 	// Privileged sets owners and file capabilities, and makes devices.
 	Privileged bool
-	// MarkOwners records owners as package ownermark describes, for a process that cannot set them.
+	// MarkOwners records owners as owner marks, for a process that cannot set them.
 	MarkOwners bool
 	// Layer writes the tree as an overlayfs layer, with whiteouts and opaque marks. It leaves out devices, which no
 	// guest may open.
@@ -298,8 +298,8 @@ func (o ExtractOptions) setAttributes(file *os.File, e provider.Entry) error {
 	return setTime(file, e.ModTime)
 }
 
-// CopyDirAttributes gives the directory dir the attributes of the directory model. An overlay's upper directory needs those of
-// the lower one, since the overlay shows the upper's.
+// CopyDirAttributes gives the directory dir the attributes of the directory model. An overlay's upper directory needs
+// those of the lower one, since the overlay shows the upper's.
 func CopyDirAttributes(dir, model string) error {
 	from, err := os.Open(model)
 	if err != nil {

@@ -25,7 +25,7 @@ type Walker struct {
 	Prefix string
 	// Partial reports a path that cannot be read as [provider.Entry.Omitted], and goes on. Upper implies Partial.
 	Partial bool
-	// OwnerMarks takes each file's owner from its mark, as package ownermark describes.
+	// OwnerMarks takes each file's owner from its mark, as owner marks.
 	OwnerMarks bool
 
 	// opaqueMark, if set, takes the place of OpaqueMark.

@@ -1,5 +1,5 @@
-// Package memwatch has processes killed when a workload uses too much memory. It is for sandboxes in which no kernel does
-// that, or in which a kernel could only kill the whole sandbox. A [Watch] samples the workload's memory, so the
+// Package memwatch has processes killed when a workload uses too much memory. It is for sandboxes in which no kernel
+// does that, or in which a kernel could only kill the whole sandbox. A [Watch] samples the workload's memory, so the
 // workload can pass its threshold for a moment.
 package memwatch
 

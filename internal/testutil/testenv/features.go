@@ -24,9 +24,9 @@ var (
 	limiterFeatures = []provider.Feature{provider.MemoryLimit, provider.ProcessLimit, provider.Resize, provider.Growth}
 )
 
-// Required lists the features that each engine must declare on the machine that CI uses, so that a feature that has
-// gone missing fails the build. Each key is called a row: an engine's name, perhaps with a variant.
-var Required = map[string][]provider.Feature{
+// RequiredFeatures lists the features that each engine must declare on the machine that CI uses, so that a feature
+// that has gone missing fails the build. Each key is called a row: an engine's name, perhaps with a variant.
+var RequiredFeatures = map[string][]provider.Feature{
 	"wasm": {
 		provider.WasmImages, provider.Binds, provider.Egress, provider.MemoryLimit, provider.ProcessLimit,
 		provider.DiskLimit, provider.Resize, provider.Growth, provider.CopyOnWrite, provider.DurableFiles,
@@ -63,16 +63,16 @@ var Required = map[string][]provider.Feature{
 	}),
 }
 
-// RequiredPersistence is the persistence that goes with each row of [Required].
+// RequiredPersistence is the persistence that goes with each row of [RequiredFeatures].
 var RequiredPersistence = map[string]provider.Persistence{
 	"wasm": provider.Filesystem, "runc": provider.Memory, "runc rootless": provider.Filesystem,
 	"firecracker": provider.Memory, "gvisor": provider.Memory, "gvisor rootless": provider.Memory,
 	"kubernetes": provider.Filesystem, "kubernetes-gvisor": provider.Filesystem,
 }
 
-// RowOf returns the key of [Required] for an engine, given the user that the test runs as.
+// RowOf returns the key of [RequiredFeatures] for an engine, given the user that the test runs as.
 func RowOf(engine string) string {
-	if _, ok := Required[engine+" rootless"]; ok && os.Geteuid() != 0 {
+	if _, ok := RequiredFeatures[engine+" rootless"]; ok && os.Geteuid() != 0 {
 		return engine + " rootless"
 	}
 	return engine

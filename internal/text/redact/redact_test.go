@@ -22,7 +22,8 @@ func (p *pieces) Read(buf []byte) (int, error) {
 		return 0, io.EOF
 	}
 	n := copy(buf, (*p)[0])
-	if (*p)[0] = (*p)[0][n:]; len((*p)[0]) == 0 {
+	(*p)[0] = (*p)[0][n:]
+	if len((*p)[0]) == 0 {
 		*p = (*p)[1:]
 	}
 	return n, nil

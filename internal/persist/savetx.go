@@ -19,8 +19,8 @@ import (
 // A changesFunc writes the guest's changes to some layers, by number, as [provider.Saver.Changes] does.
 type changesFunc func(context.Context, map[int]provider.TreeWriter) error
 
-// A reader takes a sandbox's layers into the store, in one transaction, and scans them on the way.
-type reader struct {
+// A saveTx takes a sandbox's layers into the store, in one transaction, and scans them on the way.
+type saveTx struct {
 	*saver
 	tx    *catalog.Tx
 	meter *catalog.Meter
@@ -29,7 +29,7 @@ type reader struct {
 	scanner                   *catalog.Scanner
 
 	// omit holds the guest's paths whose changes are left out. If it is not nil, the
-	// reader takes what it can, so a secret that is stored already is no reason to refuse.
+	// saveTx takes what it can, so a secret that is stored already is no reason to refuse.
 	omit omissions
 	// mayOmit says that a path which cannot be read or stored is noted in leftOut, and fails nothing.
 	mayOmit bool
@@ -41,16 +41,16 @@ type reader struct {
 	trees map[int]objects.Ref
 }
 
-// read runs work with a new reader.
-func (s *saver) read(ctx context.Context, omit omissions, work func(*reader) error) error {
-	r := &reader{saver: s, omit: omit, trees: map[int]objects.Ref{}, leftOut: map[int]*leftOut{}}
+// read runs work with a new saveTx.
+func (s *saver) read(ctx context.Context, omit omissions, work func(*saveTx) error) error {
+	r := &saveTx{saver: s, omit: omit, trees: map[int]objects.Ref{}, leftOut: map[int]*leftOut{}}
 	r.egressSecrets, r.allSecrets = s.secrets.values(ctx)
 	r.scanner = catalog.NewScanner(r.allSecrets).With(s.secrets.fingerprints())
 	return s.space.Catalog.Do(ctx, func(t *catalog.Tx) error {
 		r.tx = t
 		r.meter = t.Meter("save", cmp.Or(s.description.Get().Name, s.lease.ID), catalog.Unknown)
 		defer r.meter.End()
-		if err := s.borrowTrees(ctx, t); err != nil {
+		if err := s.copyPoolTrees(ctx, t); err != nil {
 			return err
 		}
 		return work(r)
@@ -58,14 +58,14 @@ func (s *saver) read(ctx context.Context, omit omissions, work func(*reader) err
 }
 
 // newBuilder returns a builder for the guest's directory at dir, and the writer that filters and scans its input.
-func (r *reader) newBuilder(dir string) (*merkle.Builder, provider.TreeWriter) {
+func (r *saveTx) newBuilder(dir string) (*merkle.Builder, provider.TreeWriter) {
 	builder := r.tx.NewBuilder()
 	builder.NoOwners = !r.description.Get().Actual.Capabilities.Has(provider.Users)
 	return builder, r.filter(dir, r.scanner.Over(dir, r.meter.Over(builder)))
 }
 
 // filter drops the paths in r.omit, and in the root also the engine's own directories.
-func (r *reader) filter(dir string, w provider.TreeWriter) provider.TreeWriter {
+func (r *saveTx) filter(dir string, w provider.TreeWriter) provider.TreeWriter {
 	w = r.omit.filter(dir, w)
 	if dir != "/" {
 		return w
@@ -80,7 +80,7 @@ func (r *reader) filter(dir string, w provider.TreeWriter) provider.TreeWriter {
 	})
 }
 
-func (r *reader) bindPoints() (paths []string) {
+func (r *saveTx) bindPoints() (paths []string) {
 	for _, bind := range r.description.Get().Settings.Binds {
 		paths = append(paths, bind.Guest)
 	}
@@ -88,7 +88,7 @@ func (r *reader) bindPoints() (paths []string) {
 }
 
 // readLayers puts some layers in r.trees. It reads only what the guest changed, and takes the rest from the store.
-func (r *reader) readLayers(ctx context.Context, numbers []int) error {
+func (r *saveTx) readLayers(ctx context.Context, numbers []int) error {
 	builders, writers := map[int]*merkle.Builder{}, map[int]provider.TreeWriter{}
 	allowance := new(merkle.Allowance) // shared, since the guest chooses how much memory the builders take
 	for _, n := range numbers {
@@ -114,7 +114,7 @@ func (r *reader) readLayers(ctx context.Context, numbers []int) error {
 	return nil
 }
 
-func (r *reader) newLayerBuilder(n int) (*merkle.Builder, provider.TreeWriter) {
+func (r *saveTx) newLayerBuilder(n int) (*merkle.Builder, provider.TreeWriter) {
 	dir, _ := r.layer(n)
 	builder, w := r.newBuilder(dir)
 	// The root records removals, to hide the image's files. A wasm image has no files.
@@ -127,7 +127,7 @@ func (r *reader) newLayerBuilder(n int) (*merkle.Builder, provider.TreeWriter) {
 }
 
 // finishLayer lays a layer's changes over its lower tree.
-func (r *reader) finishLayer(ctx context.Context, n int, builder *merkle.Builder) error {
+func (r *saveTx) finishLayer(ctx context.Context, n int, builder *merkle.Builder) error {
 	dir, lower := r.layer(n)
 	result, err := r.tx.Finish(builder, lower)
 	if err != nil {
@@ -153,11 +153,11 @@ type wholeOptions struct {
 	evenIfMarked bool
 }
 
-var errMarked = fmt.Errorf("%w: a command was given one, so the memory may hold it; "+
+var errMarked = fmt.Errorf("%w: a command was given a secret, so the memory may hold it; "+
 	"take the files alone, or set SnapshotOptions.EvenIfMarked", errs.ErrSecret)
 
 // readWhole returns a manifest of the whole sandbox. With memory it also returns what is to be sealed beside that.
-func (r *reader) readWhole(ctx context.Context, opts wholeOptions) (m catalog.Manifest, _ *catalog.Secrets, _ error) {
+func (r *saveTx) readWhole(ctx context.Context, opts wholeOptions) (m catalog.Manifest, _ *catalog.Secrets, _ error) {
 	withMemory := opts.level == provider.Memory
 	if withMemory && r.description.Get().Marked && !opts.evenIfMarked {
 		return m, nil, errMarked

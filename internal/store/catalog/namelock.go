@@ -16,8 +16,8 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
-// A Claim is one process's sole right to a name. It is a file lock, so it ends with its process.
-type Claim struct {
+// A NameLock is one process's sole right to a name. It is a file lock, so it ends with its process.
+type NameLock struct {
 	Kind, Name string
 	// path is the file of the name's head.
 	path string
@@ -41,7 +41,7 @@ type writerMark struct {
 }
 
 // Take claims a name, whether or not the name has a save yet. It fails with [ErrInUse] if the name is claimed.
-func (c *Catalog) Take(kind, name string) (*Claim, error) {
+func (c *Catalog) Take(kind, name string) (*NameLock, error) {
 	if err := CheckName(name); err != nil {
 		return nil, err
 	}
@@ -51,14 +51,14 @@ func (c *Catalog) Take(kind, name string) (*Claim, error) {
 	path := filepath.Join(c.dir, headsDir, FileName(kind, name))
 	for range 3 { // the name's last holder may be just removing the lock file
 		if lock, err := hostfs.TryLock(path + lockSuffix); lock != nil || err != nil {
-			return &Claim{Kind: kind, Name: name, path: path + manifestSuffix, lock: lock}, err
+			return &NameLock{Kind: kind, Name: name, path: path + manifestSuffix, lock: lock}, err
 		}
 	}
 	return nil, fmt.Errorf("%w: %s %q", ErrInUse, kind, name)
 }
 
 // Release ends the claim.
-func (c *Claim) Release() {
+func (c *NameLock) Release() {
 	c.stopSharing()
 	hostfs.RemoveLock(c.lock)
 }
@@ -67,7 +67,9 @@ func (c *Claim) Release() {
 // than the head. The other lines are the trees that those changes apply to.
 const writerSuffix = ".writer"
 
-func (c *Claim) writerPath() string { return strings.TrimSuffix(c.path, manifestSuffix) + writerSuffix }
+func (c *NameLock) writerPath() string {
+	return strings.TrimSuffix(c.path, manifestSuffix) + writerSuffix
+}
 
 // readWriter parses the writer file at path. The id is empty if there is no such file.
 func readWriter(path string) (id string, trees []string) {
@@ -78,7 +80,7 @@ func readWriter(path string) (id string, trees []string) {
 
 // SetWriter records that the sandbox id is changing the name's files, and protects trees from collection until
 // ClearWriter. If the name's next holder still finds the record, the sandbox's owner has died.
-func (c *Claim) SetWriter(id string, trees []objects.Ref) error {
+func (c *NameLock) SetWriter(id string, trees []objects.Ref) error {
 	lines := []string{id}
 	for _, ref := range trees {
 		lines = append(lines, ref.String())
@@ -99,7 +101,7 @@ func withoutWriter(marks []writerMark, id string) []writerMark {
 
 // ClearWriter undoes SetWriter, unless another sandbox has become the writer. The change survives a power cut,
 // since the sandbox's files are deleted next, and half-deleted files must never be saved.
-func (c *Claim) ClearWriter(id string) error {
+func (c *NameLock) ClearWriter(id string) error {
 	c.writersMu.Lock()
 	defer c.writersMu.Unlock()
 	c.writers = withoutWriter(c.writers, id)

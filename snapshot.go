@@ -107,7 +107,7 @@ func (s *sandbox) Snapshot(ctx context.Context, asked SnapshotOptions) (_ snapsh
 	if err != nil {
 		return "", fmt.Errorf("snapshot: %w", err)
 	}
-	if err := s.owner.Load().space.ShareSnapshot(ctx, id); err != nil {
+	if err := s.manager.Load().space.ShareSnapshot(ctx, id); err != nil {
 		return "", err
 	}
 	return id, nil
@@ -164,7 +164,7 @@ func (s *sandbox) SetPersistence(ctx context.Context, level Persistence, name st
 	if err := checkPersistence(level, name); err != nil {
 		return errs.Invalid("persistence", err)
 	}
-	err = s.exclusive(ctx, lifecycle.Rename, level, func(ctx context.Context) error {
+	err = s.exclusive(ctx, lifecycle.SetName, level, func(ctx context.Context) error {
 		return s.persist.SetPersistence(ctx, level, name)
 	})
 	if err != nil {
@@ -194,9 +194,10 @@ func (s *sandbox) Keep(ctx context.Context, opts KeepOptions) error {
 	if opts.Filesystem && !s.actual().Guest.VolatileRoot {
 		level = Filesystem
 	}
-	return s.exclusive(ctx, lifecycle.Save, level, func(context.Context) error {
-		return s.persist.Keep(level, opts.AtClose)
-	})
+	if opts.AtClose { // first, so that a Close keeps the workspace even if the rest fails
+		s.persist.KeepAtClose()
+	}
+	return s.exclusive(ctx, lifecycle.Save, level, func(context.Context) error { return s.persist.Keep(level) })
 }
 
 // WorkspaceDir is where [Sandbox.MountWorkspace] puts a checkout. It suits [Spec.Dir].
@@ -216,7 +217,7 @@ func (s *sandbox) MountWorkspace(
 	if err := s.core.checkHostPath(dir); err != nil {
 		return nil, err
 	}
-	store, err := s.owner.Load().Snapshots()
+	store, err := s.manager.Load().Snapshots()
 	if err != nil {
 		return nil, err
 	}
@@ -241,7 +242,7 @@ func (s *sandbox) Workspace(ctx context.Context) (*workspace.Workspace, error) {
 	if s.core.open.Err() != nil {
 		return nil, errs.ErrManagerClosed
 	}
-	return s.owner.Load().space.FindWorkspace(ctx, s.description.Get().Settings.Mounts)
+	return s.manager.Load().space.FindWorkspace(ctx, s.description.Get().Settings.Mounts)
 }
 
 func (s *sandbox) Changes(ctx context.Context) (_ *workspace.Changes, err error) {
@@ -295,7 +296,7 @@ func (s *sandbox) lastChanges(ctx context.Context, cause error) (*workspace.Chan
 		return nil, fmt.Errorf("%w; %w", cause, err)
 	}
 	_, secrets := s.gate.KnownSecrets(ctx)
-	return s.owner.Load().savedChanges(ctx, name, secrets)
+	return s.manager.Load().savedChanges(ctx, name, secrets)
 }
 
 // Changes returns what had been done to the workspace of a sandbox that is not running, as of

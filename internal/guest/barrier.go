@@ -9,9 +9,9 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/wake"
 )
 
-// A freezeGate makes the host's changes, which are new commands and writes to files, wait while the guest is frozen.
+// A freezeBarrier makes the host's changes, which are new commands and writes to files, wait while the guest is frozen.
 // The zero value is open.
-type freezeGate struct {
+type freezeBarrier struct {
 	// mu guards all the fields below.
 	mu       sync.Mutex
 	changed  wake.Cond
@@ -19,8 +19,8 @@ type freezeGate struct {
 	active   int // the calls of run that are acting now
 }
 
-// run waits until the gate is open, and then calls act.
-func (g *freezeGate) run(ctx context.Context, act func() error) error {
+// run waits until the barrier is open, and then calls act.
+func (g *freezeBarrier) run(ctx context.Context, act func() error) error {
 	if err := g.enter(ctx); err != nil {
 		return err
 	}
@@ -28,7 +28,7 @@ func (g *freezeGate) run(ctx context.Context, act func() error) error {
 	return act()
 }
 
-func (g *freezeGate) enter(ctx context.Context) error {
+func (g *freezeBarrier) enter(ctx context.Context) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for g.isClosed {
@@ -45,8 +45,8 @@ func (g *freezeGate) enter(ctx context.Context) error {
 	return nil
 }
 
-// close makes later calls of run wait, and waits for those that are acting. The gate stays closed even if ctx ends.
-func (g *freezeGate) close(ctx context.Context) error {
+// close makes later calls of run wait, and waits for those that are acting. The barrier stays closed even if ctx ends.
+func (g *freezeBarrier) close(ctx context.Context) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.isClosed = true
@@ -58,10 +58,10 @@ func (g *freezeGate) close(ctx context.Context) error {
 	return nil
 }
 
-func (g *freezeGate) open() { g.update(func() { g.isClosed = false }) }
+func (g *freezeBarrier) open() { g.update(func() { g.isClosed = false }) }
 
 // update calls change under g.mu, and wakes all who wait.
-func (g *freezeGate) update(change func()) {
+func (g *freezeBarrier) update(change func()) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	change()

@@ -13,12 +13,12 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A spareName is held by an ephemeral sandbox that has a workspace, or that is to keep its files. It has no save
+// A reservedName is held by an ephemeral sandbox that has a workspace, or that is to keep its files. It has no save
 // and is not listed, but it gives the sandbox a journal, so that the engine leaves the files behind. If the sandbox
-// is closed, the spare name is released unused. At any other end it becomes the sandbox's name, and is saved to.
-type spareName struct {
-	// lock is nil if the sandbox has no spare name, or has begun to use it.
-	lock *nameLock
+// is closed, the reserved name is released unused. At any other end it becomes the sandbox's name, and is saved to.
+type reservedName struct {
+	// lock is nil if the sandbox has no reserved name, or has begun to use it.
+	lock *heldName
 	// level is how much is saved under the name.
 	level provider.Persistence
 	// isForClose has it used even if the sandbox is closed. Otherwise a Close sets isUnwanted.
@@ -28,65 +28,70 @@ type spareName struct {
 // maxKeptNames bounds the names in a namespace that have [description.KeptLabel].
 const maxKeptNames = 100
 
-func spareNameOf(sandboxID string) string { return fmt.Sprintf("kept-%.10s", sandboxID) }
+func reservedNameOf(sandboxID string) string { return fmt.Sprintf("kept-%.10s", sandboxID) }
 
-// wantedSpare returns the spare name if the files would be saved under it, or else nil.
-func (l *layerSet) wantedSpare() *nameLock {
+// wantedReserved returns the reserved name if the files would be saved under it, or else nil.
+func (l *layerSet) wantedReserved() *heldName {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.wantedSpareLocked()
+	return l.wantedReservedLocked()
 }
 
-func (l *layerSet) wantedSpareLocked() *nameLock {
-	if l.name != nil || l.spare.isUnwanted {
+func (l *layerSet) wantedReservedLocked() *heldName {
+	if l.name != nil || l.reserved.isUnwanted {
 		return nil
 	}
-	return l.spare.lock
+	return l.reserved.lock
 }
 
-// Keep gives an ephemeral sandbox a spare name. Each call adds to the earlier ones.
-func (s *Sandbox) Keep(level provider.Persistence, atClose bool) error {
+// KeepAtClose has the reserved name used even if the sandbox is closed. Any goroutine may call it.
+func (s *Sandbox) KeepAtClose() {
 	s.mu.Lock()
-	s.spare.isForClose = s.spare.isForClose || atClose
-	s.mu.Unlock()
+	defer s.mu.Unlock()
+	s.reserved.isForClose = true
+}
+
+// Keep gives an ephemeral sandbox a reserved name. Each call adds to the earlier ones.
+func (s *Sandbox) Keep(level provider.Persistence) error {
 	if s.name != nil {
 		return nil
 	}
-	if err := s.takeSpare(level); err != nil {
+	if err := s.reserveName(level); err != nil {
 		return err
 	}
 	return s.sync()
 }
 
-// Kept reports whether the sandbox has been saved under its spare name, and what Keep had
+// Kept reports whether the sandbox has been saved under its reserved name, and what Keep had
 // asked for. Any goroutine may call it.
 func (s *Sandbox) Kept() (wasKept bool, level provider.Persistence, atClose bool) {
-	wasKept = s.description.Get().Name == spareNameOf(s.lease.ID)
+	wasKept = s.description.Get().Name == reservedNameOf(s.lease.ID)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return wasKept, s.spare.level, s.spare.isForClose
+	return wasKept, s.reserved.level, s.reserved.isForClose
 }
 
-// takeSpare claims the name on this machine alone, even where names are shared.
-func (s *Sandbox) takeSpare(level provider.Persistence) error {
-	lock := s.spare.lock
+// reserveName claims the name on this machine alone, even where names are shared.
+func (s *Sandbox) reserveName(level provider.Persistence) error {
+	lock := s.reserved.lock
 	if lock == nil {
-		claim, err := s.space.Catalog.Take(catalog.Sandbox, spareNameOf(s.lease.ID))
+		claim, err := s.space.Catalog.Take(catalog.Sandbox, reservedNameOf(s.lease.ID))
 		if err != nil {
 			return fmt.Errorf("reserve a name for the sandbox's files: %w", err)
 		}
-		lock = &nameLock{Claim: claim}
+		lock = &heldName{NameLock: claim}
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.spare.lock = lock
-	s.spare.level = max(s.spare.level, level)
+	s.reserved.lock = lock
+	s.reserved.level = max(s.reserved.level, level)
 	return nil
 }
 
-// takeSpareIfWanted gives a spare name to an ephemeral sandbox that has a workspace or was created to keep its files.
-func (s *Sandbox) takeSpareIfWanted() {
-	if s.name != nil || s.spare.lock != nil || s.life.LastLiveState() == lifecycle.Pooled {
+// reserveNameIfWanted gives a reserved name to an ephemeral sandbox that has a workspace or was created to keep its
+// files.
+func (s *Sandbox) reserveNameIfWanted() {
+	if s.name != nil || s.reserved.lock != nil || s.life.LastLiveState() == lifecycle.Pooled {
 		return
 	}
 	level := provider.Ephemeral
@@ -98,7 +103,7 @@ func (s *Sandbox) takeSpareIfWanted() {
 	if level == provider.Ephemeral {
 		return
 	}
-	if err := s.takeSpare(level); err != nil {
+	if err := s.reserveName(level); err != nil {
 		s.options().Logger.Warn("cannot prepare for a crash", "id", s.lease.ID, "error", err)
 	}
 }
@@ -114,29 +119,29 @@ func (s *Sandbox) hasUnsavedWorkspace() bool {
 	return !errors.Is(err, catalog.ErrNotFound) // which says that the mounted snapshot is not of a checkout
 }
 
-// NoteClose says that the caller is closing the sandbox, which then keeps nothing under
-// its spare name, unless it is ending for another cause already. Any goroutine may call it.
-func (s *Sandbox) NoteClose() {
+// DropReservedName gives up the reserved name of a sandbox that its caller is closing, unless KeepAtClose
+// was called or the sandbox is ending for another cause already. Any goroutine may call it.
+func (s *Sandbox) DropReservedName() {
 	if s.life.Check(lifecycle.Work) != nil {
 		return
 	}
 	s.mu.Lock()
-	s.spare.isUnwanted = !s.spare.isForClose
+	s.reserved.isUnwanted = !s.reserved.isForClose
 	s.mu.Unlock()
 	if !s.HasNames() {
 		_ = journalNote.Remove(s.lease) // it would only make the end slower
 	}
 }
 
-// useSpare makes the spare name the sandbox's own, if it is wanted, just before the last save.
-func (l *layerSet) useSpare(ctx context.Context) {
-	name := l.wantedSpare()
+// useReservedName makes the reserved name the sandbox's own, if it is wanted, just before the last save.
+func (l *layerSet) useReservedName(ctx context.Context) {
+	name := l.wantedReserved()
 	if name == nil {
 		return
 	}
-	l.setName(name, max(l.spare.level, provider.Directory))
+	l.setName(name, max(l.reserved.level, provider.Directory))
 	l.mu.Lock()
-	l.spare.lock = nil
+	l.reserved.lock = nil
 	l.mu.Unlock()
 	l.description.Update(func(d *description.Sandbox) {
 		d.Settings.Labels = description.Merged(d.Settings.Labels, map[string]string{description.KeptLabel: "true"})
@@ -157,14 +162,14 @@ func (l *layerSet) useSpare(ctx context.Context) {
 	}
 }
 
-// releaseSpare lets go of a spare name that was not used, once the sandbox has ended.
-func (s *Sandbox) releaseSpare() {
-	lock := s.spare.lock
+// releaseReservedName lets go of a reserved name that was not used, once the sandbox has ended.
+func (s *Sandbox) releaseReservedName() {
+	lock := s.reserved.lock
 	if lock == nil {
 		return
 	}
-	// Otherwise the release failed before the salvage, and the mark has the next recovery save the files.
-	if s.isSaved || s.wantedSpare() == nil {
+	// If the salvage never ran, the writer mark must stay, so that the next recovery saves the files.
+	if s.isSaved || s.wantedReserved() == nil {
 		_ = lock.ClearWriter(s.lease.ID) // a name without a save has nothing to mislead about
 	}
 	lock.release()
