@@ -115,7 +115,7 @@ func (v *vm) startGuest(ctx context.Context, cfg provider.Config, stop func() er
 		return err
 	}
 
-	opts := v.machine.agent
+	opts := v.agent
 	opts.Stop = stop
 	opts.Observe = cfg.Observe
 	if v.host.WithoutJailer {
@@ -129,7 +129,7 @@ func (v *vm) startGuest(ctx context.Context, cfg provider.Config, stop func() er
 // stopMonitor ends the monitor, and returns what is known of why the machine stopped. The result is never nil.
 func (v *vm) stopMonitor(console *console) error {
 	log := v.supervisor.Stop()
-	if !v.machine.boot.OnlyChanges && console.hasDiskFailed() {
+	if !v.boot.OnlyChanges && console.hasDiskFailed() {
 		noteLostWrites(v.plan.Work)
 	}
 	if v.group.OOMKills() > 0 {

@@ -69,8 +69,8 @@ func (m *machine) keepMount(n int, mounted disk.Layers) error {
 	if err != nil {
 		return err
 	}
-	earlier := m.inventory.Mounts[:min(n-1, len(m.inventory.Mounts))]
-	m.inventory.Mounts = append(earlier, lower)
+	earlier := min(n-1, len(m.inventory.Mounts))
+	m.inventory.Mounts = append(m.inventory.Mounts[:earlier], lower)
 	return m.writeInventory()
 }
 

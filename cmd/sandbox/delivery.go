@@ -78,7 +78,7 @@ func removeIfRegular(path string) error {
 
 // failWithoutPatch removes any older patch, and returns err. It is for a sandbox that was never ready for work.
 func (f *deliveryFlags) failWithoutPatch(err error) error {
-	tellFailure(f.removeOlderPatch()) // not joined to err, which may be only an exitStatus
+	_ = tellFailure(f.removeOlderPatch()) // not joined to err, which may be only an exitStatus
 	return err
 }
 

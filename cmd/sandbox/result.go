@@ -47,7 +47,7 @@ func (f *runFlags) report(sb sandbox.Sandbox, r sandbox.Result, err error, signa
 		failure := tellFailure(err)
 		hasStarted := r.Duration > 0
 		if f.asJSON && hasStarted {
-			tellFailure(printResult(sb, r)) // nothing else has what the command printed
+			_ = tellFailure(printResult(sb, r)) // nothing else has what the command printed
 		}
 		return cmp.Or(signalled, failure) // a service manager that signals this program signals the engine too
 	case hasStalled && signalled != 0 && !r.TimedOut:

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"time"
 
@@ -130,13 +131,13 @@ func (c *Collector) collectStoreQuickly(ctx context.Context, n *persist.Namespac
 // stampPath is a file whose time is that of the last collection, by any process. A manager that
 // may not apply all its limits has a stamp of its own, or it would put off the collections that do.
 func (c *Collector) stampPath() string {
-	name := "collected"
+	parts := []string{"collected"}
 	for _, limit := range persist.Limits {
 		if !c.opts.Store.MayApply(limit) {
-			name += "-without-" + string(limit)
+			parts = append(parts, string(limit))
 		}
 	}
-	return filepath.Join(c.opts.State.Path, name)
+	return filepath.Join(c.opts.State.Path, strings.Join(parts, "-without-"))
 }
 
 // lastCollection returns the time at which the state directory was made, if there has been no collection.

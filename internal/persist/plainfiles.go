@@ -69,7 +69,7 @@ func (p *plainFiles) create(e provider.Entry) (err error) {
 		return e.Omitted
 	case e.SameAs != "":
 		first := path.Join(p.top, e.SameAs)
-		if p.absent[first] != nil {
+		if _, isAbsent := p.absent[first]; isAbsent {
 			return nil
 		}
 		return p.root.Link(hostName(first), name)

@@ -110,10 +110,14 @@ func openLeftovers(ctx context.Context, e *engine.Engine, lease *state.Lease, j 
 		return nil, err
 	}
 	last := len(j.Layers) - 1
-	if j.IsMounting && left.Changes(ctx, map[int]provider.TreeWriter{last: new(merkle.Census)}) != nil {
+	if j.IsMounting && !canRead(ctx, left, last) {
 		return withoutLayer{left, last}, nil
 	}
 	return left, nil
+}
+
+func canRead(ctx context.Context, left provider.Remains, layer int) bool {
+	return left.Changes(ctx, map[int]provider.TreeWriter{layer: new(merkle.Census)}) == nil
 }
 
 // withoutLayer shows no changes in a layer that was journaled, but that the engine had not attached yet.

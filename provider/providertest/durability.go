@@ -63,7 +63,7 @@ func filesOutliveEngine(e *env) {
 	b := e.create(e.namedWithVolume("outlives", sandbox.Filesystem))
 	want := ""
 	for spared, text := range []string{"with the supervisor;", "without it;"} {
-		want += text
+		want += text //nolint:modernize // there are two
 		b.output(guest("mkdir", "/w"))
 		for _, dir := range persistentDirs {
 			b.output(guest("append", dir+"/file", text))

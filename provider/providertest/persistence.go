@@ -55,7 +55,7 @@ func generations(e *env, opts sandbox.SnapshotOptions) {
 			_, err := e.store().Collect(e.ctx)
 			require.NoError(e, err)
 		}
-		wantLog += fmt.Sprint(i)
+		wantLog += fmt.Sprint(i) //nolint:modernize // there are a few
 		b.output(guest("append", "/g/log", fmt.Sprint(i)))
 		b.output(guest("write", fmt.Sprint("/g/", i), ""))
 		b.output(guest("remove", fmt.Sprint("/g/", i-1)))

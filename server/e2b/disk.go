@@ -153,7 +153,7 @@ func (e *entry) pauseIfOverHardLimit(ctx context.Context, inst *instance) {
 		if inst.keepsMemory() {
 			err := e.pauseLocked(ctx, inst, true)
 			if err == nil || inst.Err() != nil { // even a failed pause may have ended the sandbox
-				return nil
+				return nil //nolint:nilerr // the sandbox has stopped writing, which is all that is wanted
 			}
 		}
 		return e.pauseLocked(ctx, inst, false)

@@ -278,7 +278,7 @@ func TestASecretCostsOnlyTheFilesThatHoldIt(t *testing.T) {
 	source := egress.Func(func(context.Context) (string, error) { return password, nil })
 	must(sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"hello"}, Secrets: map[string]egress.Source{"PASSWORD": source}}))
 	assertNowhere := func(dir string) {
-		check(filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+		check(filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {
 			data, _ := os.ReadFile(path)
 			assert.NotContains(t, path+string(data), password, path)
 			return err

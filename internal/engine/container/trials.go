@@ -44,7 +44,7 @@ func (e *engine) cachedTrials(ctx context.Context, host *Host, dirs provider.Dir
 		}
 	}
 	if found.NoDisk != nil {
-		return found, nil // not cached, so that the next probe notices a remedy
+		return found, nil //nolint:nilerr // NoDisk is a result; it is not cached, so that the next probe notices a remedy
 	}
 	return found, slot.Store(found)
 }

@@ -184,7 +184,7 @@ func (u *unpacker) inheritDir(dir string) error {
 		return err
 	}
 	if u.root.Mkdir(dir, 0o700) != nil {
-		return nil //nolint:nilerr // the directory exists, or containerd makes a plain one
+		return nil // the directory exists, or containerd makes a plain one
 	}
 	u.setModeLate(dir, fs.ModeDir|0o755)
 	layer, info, err := u.findBelow(dir)

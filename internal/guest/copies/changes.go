@@ -176,7 +176,7 @@ func (w removalWriter) Entry(e provider.Entry) error {
 		return err
 	}
 	if e.Omitted != nil {
-		return nil
+		return nil //nolint:nilerr // the entry has reported it, and the walk goes on
 	}
 	for _, name := range w.removed[e.Path] {
 		if err := w.TreeWriter.Entry(provider.Entry{Path: tree.Join(e.Path, name), Removed: true}); err != nil {

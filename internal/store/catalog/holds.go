@@ -96,9 +96,10 @@ func (t *Tx) KeepTreesFor(ctx context.Context, id string, trees []objects.Ref) e
 // keepTreeFor puts a hold on the tree ref for the sandbox id.
 func (t *Tx) keepTreeFor(ctx context.Context, id string, ref objects.Ref) error {
 	c, err := t.Hold(ctx, ref)
-	defer c.Close()
 	if err != nil {
+		c.Close()
 		return err
 	}
+	defer c.Close()
 	return HoldFor(id, c)
 }

@@ -22,7 +22,7 @@ func watch(args []string) error {
 	for {
 		event := make([]byte, unix.SizeofInotifyEvent+unix.NAME_MAX+1)
 		n, err := unix.Read(fd, event)
-		if err == unix.EINTR { //nolint:errorlint // unix.Read returns a bare errno
+		if err == unix.EINTR {
 			continue
 		}
 		if err != nil {
