@@ -243,7 +243,7 @@ func TestChangesOfANamedSandbox(t *testing.T) {
 	assert.Equal(t, "second\n", notes())
 
 	u.succeed("run", "--provider=runc", "--name=plain", "true")
-	for name, want := range map[string]string{"plain": "has none", "absent": "not found", "a/b": "not a name"} {
+	for name, want := range map[string]string{"plain": "has no workspace", "absent": "not found", "a/b": "not a name"} {
 		got := u.run("changes", name)
 		assert.Equal(t, exitFailed, got.status)
 		assert.Contains(t, got.stderr, want)

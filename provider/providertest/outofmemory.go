@@ -51,11 +51,14 @@ func sharedMemory(e *env) {
 // memoryOfMany checks that the limit is on the sum of all processes. No process is near the limit by itself, and
 // each waits until it or another is killed.
 func memoryOfMany(e *env) {
+	// The FIFO is opened once, since a process that came to it after the first kill would wait for ever.
+	// Older gVisor releases hang up a process group whose members exit while the agent has others stopped.
 	e.createWithMemory(128).assertSurvivesOOM(shell(`
+		trap '' HUP
 		mkfifo /tmp/gate
 		for i in $(seq 16); do
-			{ guest alloc 32 hold </tmp/gate >/dev/null; echo $?; } &
-		done | { exec 3>/tmp/gate; read first; exec 3>&-; cat >/dev/null; exit $first; }`))
+			{ guest alloc 32 hold <&4 >/dev/null; echo $?; } &
+		done 4</tmp/gate | { exec 3>/tmp/gate; read first; exec 3>&-; cat >/dev/null; exit $first; }`))
 }
 
 // oneLargeRead checks the limit on memory that grows within one system call, which not every guest's kernel can
