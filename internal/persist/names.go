@@ -121,6 +121,9 @@ func (n *Namespace) bringUpToDate(ctx context.Context, name *heldName, recovered
 	}
 	if recovered != "" && n.Catalog.Writer(name.Kind, name.Name) == recovered {
 		why := "sandbox " + recovered + " had it, and ended without a save"
+		if recovered == catalog.UnknownWriter {
+			why = "the record of the sandbox that last had it is damaged"
+		}
 		if _, err := n.noteFallback(ctx, name, why); err != nil {
 			return err
 		}

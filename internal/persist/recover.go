@@ -91,6 +91,10 @@ func (s *Store) Recover(ctx context.Context) (all []Recovery) {
 
 // recoverWriter waits for the lease of one dead sandbox, and recovers it unless another process has.
 func (s *Store) recoverWriter(ctx context.Context, id string) error {
+	if id == catalog.UnknownWriter {
+		s.Recover(ctx)
+		return ctx.Err()
+	}
 	lease, err := s.opts.State.Await(ctx, id)
 	if err != nil {
 		return err
@@ -264,7 +268,10 @@ func (l *layerSet) lockJournaledNames(ctx context.Context, lock locker) (err err
 
 // relockName is the locker of a recovery. It returns nil if the sandbox is no longer the name's writer.
 func (l *layerSet) relockName(ctx context.Context, kind, name string) (*heldName, error) {
-	isWriter := func() bool { return l.space.Catalog.Writer(kind, name) == l.lease.ID }
+	isWriter := func() bool {
+		writer := l.space.Catalog.Writer(kind, name)
+		return writer == l.lease.ID || writer == catalog.UnknownWriter
+	}
 	deadline := time.Now().Add(l.options().NameWait)
 	for name != "" && isWriter() {
 		claim, err := l.space.Catalog.Take(kind, name)

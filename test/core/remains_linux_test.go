@@ -202,3 +202,45 @@ func TestALostRootDoesNotPassForALeaseWithNoFiles(t *testing.T) {
 	assert.ErrorIs(t, sb.Close(), sandbox.ErrNotSaved)
 	assert.Len(t, h.remains(), 1)
 }
+
+// damageWriterMarks overwrites with zeros each record of which sandbox has a name.
+func damageWriterMarks(t *testing.T, stateDir string) {
+	marks := 0
+	require.NoError(t, filepath.WalkDir(stateDir, func(path string, _ fs.DirEntry, err error) error {
+		if err != nil || !strings.HasSuffix(path, ".writer") {
+			return err
+		}
+		marks++
+		return os.WriteFile(path, make([]byte, 150), 0o600)
+	}))
+	require.NotZero(t, marks)
+}
+
+func TestADamagedWriterMarkCostsNoFile(t *testing.T) {
+	h := newHost(t, sandbox.Config{})
+	sb := h.create("latest")
+	crashed := h.crash()
+	damageWriterMarks(t, h.dir)
+	require.NoError(t, sb.Close())
+	damageWriterMarks(t, crashed)
+
+	for _, h := range []host{h, newHost(t, sandbox.Config{StateDir: crashed})} {
+		sb := h.resume()
+		assert.Equal(t, []string{"latest", "latest"}, h.read(sb, "/file", "/v/file"))
+		assert.Empty(t, sb.Info().Losses)
+	}
+}
+
+func TestADamagedWriterMarkWithoutItsSandboxIsReportedAsALoss(t *testing.T) {
+	h := newHost(t, sandbox.Config{})
+	require.NoError(t, h.create("saved").Close())
+	h.resume()
+	crashed := h.crash()
+	damageWriterMarks(t, crashed)
+	require.NoError(t, os.RemoveAll(filepath.Join(crashed, "sandboxes")))
+
+	h = newHost(t, sandbox.Config{StateDir: crashed})
+	sb := h.resume()
+	assert.Equal(t, []string{"saved", "saved"}, h.read(sb, "/file", "/v/file"))
+	assert.Contains(t, strings.Join(sb.Info().Losses, "\n"), "is damaged")
+}

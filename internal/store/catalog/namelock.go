@@ -2,9 +2,12 @@ package catalog
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -71,10 +74,21 @@ func (c *NameLock) writerPath() string {
 	return strings.TrimSuffix(c.path, manifestSuffix) + writerSuffix
 }
 
+// UnknownWriter stands for the id in a writer file that is damaged. Any sandbox may be that writer.
+const UnknownWriter = "unknown"
+
+var writerID = regexp.MustCompile(`^[a-z2-7]{20}$`)
+
 // readWriter parses the writer file at path. The id is empty if there is no such file.
 func readWriter(path string) (id string, trees []string) {
-	text, _ := os.ReadFile(path)
+	text, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return "", nil
+	}
 	id, rest, _ := strings.Cut(string(text), "\n")
+	if !writerID.MatchString(id) {
+		return UnknownWriter, nil
+	}
 	return id, strings.Fields(rest)
 }
 
@@ -105,7 +119,7 @@ func (c *NameLock) ClearWriter(id string) error {
 	c.writersMu.Lock()
 	defer c.writersMu.Unlock()
 	c.writers = withoutWriter(c.writers, id)
-	if current, _ := readWriter(c.writerPath()); current != id {
+	if current, _ := readWriter(c.writerPath()); current != id && current != UnknownWriter {
 		return nil
 	}
 	if len(c.writers) > 0 { // a rollback has failed, and the earlier sandbox is the writer again
@@ -117,7 +131,7 @@ func (c *NameLock) ClearWriter(id string) error {
 	return hostfs.SyncDir(filepath.Dir(c.path))
 }
 
-// Writer returns the id that SetWriter has recorded for a name, or "".
+// Writer returns the id that SetWriter has recorded for a name, [UnknownWriter], or "".
 func (c *Catalog) Writer(kind, name string) string {
 	id, _ := readWriter(filepath.Join(c.dir, headsDir, FileName(kind, name)+writerSuffix))
 	return id
