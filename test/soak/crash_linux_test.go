@@ -131,8 +131,9 @@ func (k *faultInjector) runOwner() {
 	cmd := exec.CommandContext(k.Context(), os.Args[0], "-test.run=^TestKills$", "-test.timeout=2h")
 	cmd.Env = append(os.Environ(), fmt.Sprintf("%s=%s\n%s\n%d", ownerVariable, k.disk.Dir, k.image, k.next))
 	cmd.Stderr = os.Stderr
-	output, err := cmd.StdoutPipe()
-	require.NoError(k, errors.Join(err, cmd.Start()))
+	permits, inputErr := cmd.StdinPipe()
+	output, outputErr := cmd.StdoutPipe()
+	require.NoError(k, errors.Join(inputErr, outputErr, cmd.Start()))
 	isKilled := false
 	for lines := bufio.NewScanner(output); lines.Scan(); {
 		var word, file, sum string
@@ -142,6 +143,9 @@ func (k *faultInjector) runOwner() {
 		case "begin":
 			k.next = cycle + 1
 			isKilled = isKilled || k.injectFault(cycle, cmd.Process.Pid)
+			if !isKilled {
+				fmt.Fprintln(permits)
+			}
 		case "writing":
 			k.possible[file] = append(k.possibleFor(file), sum)
 		case "wrote":
@@ -149,7 +153,10 @@ func (k *faultInjector) runOwner() {
 		case "found":
 			assert.Contains(k, k.possibleFor(file), sum, "cycle %d: %s is lost or wrong", cycle, file)
 			k.possible[file] = []string{sum}
-		case "saved", "failed", "latest", "last-save":
+		case "failed":
+			f, _ := k.at(cycle)
+			assert.NotEqual(k, noFault, f, lines.Text())
+		case "saved", "latest", "last-save":
 		default:
 			k.Log(lines.Text())
 			continue
@@ -176,7 +183,7 @@ func (k *faultInjector) injectFault(cycle, owner int) bool {
 	if f == noFault || f == exhaustMemory || f == fillHostsDisk { // the owner brings those about
 		return false
 	}
-	time.Sleep(time.Duration(random.IntN(400_000)) * time.Microsecond)
+	time.Sleep(time.Duration(random.IntN(200_000)) * time.Microsecond)
 	// These are supervisors, runtimes, gVisor's kernel and gofer, agents and commands.
 	targets, signal := testenv.Descendants(owner), syscall.SIGKILL
 	switch {

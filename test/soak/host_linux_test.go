@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -80,10 +81,13 @@ func countHost(stateDir string) (c hostCounts) {
 	return c
 }
 
+// timeStamps are the files that hold a time, and so vary in length.
+var timeStamps = []string{"collected", "retention"}
+
 func sizesIn(dir string) map[string]int64 {
 	sizes := map[string]int64{}
 	_ = filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
-		if err == nil && !info.IsDir() {
+		if err == nil && !info.IsDir() && !slices.Contains(timeStamps, info.Name()) {
 			sizes[strings.TrimPrefix(path, dir)] = info.Size()
 		}
 		return nil

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io/fs"
 	"math/rand/v2"
+	"os"
 	"strconv"
 	"testing"
 
@@ -55,17 +56,24 @@ func runAsOwner(t *testing.T, ownerArgs []string) {
 			sb.Close()
 		}
 		err := o.runCycle(cycle)
+		awaitPermit(t)
 		if err == nil {
 			fmt.Println("saved", cycle)
 			continue
 		}
-		fmt.Println("failed", cycle)
+		fmt.Printf("failed %d %.300q\n", cycle, err)
 		for _, never := range []error{sandbox.ErrInUse, snapshot.ErrCorrupt, sandbox.ErrOverBudget} {
 			require.NotErrorIs(t, err, never)
 		}
 	}
 	require.NoError(t, pool.Close())
 	settles(t, baseline, countOwn)
+}
+
+// awaitPermit waits until the test has injected the cycle's fault, so that no fault strikes a later cycle.
+func awaitPermit(t *testing.T) {
+	_, err := os.Stdin.Read(make([]byte, 1))
+	require.NoError(t, err)
 }
 
 // runCycle reads all the files of a name and its volume, and then replaces some.
