@@ -21,7 +21,7 @@ import (
 )
 
 func (h host) kill(sb sandbox.Sandbox) {
-	h.engine.last.die(errors.New("the engine was killed"))
+	h.engine.last.Load().die(errors.New("the engine was killed"))
 	<-sb.Done()
 }
 

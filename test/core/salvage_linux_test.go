@@ -41,7 +41,8 @@ type faultyEngine struct {
 	salvageErr, reclaimErr error
 	// volatileRoot is what its guests declare.
 	volatileRoot bool
-	last         *faultyGuest
+	// last is atomic because a pool starts members in the background.
+	last atomic.Pointer[faultyGuest]
 }
 
 type changesFunc func(context.Context, map[int]provider.TreeWriter) error
@@ -74,8 +75,9 @@ func (e *faultyEngine) Start(ctx context.Context, cfg provider.Config) (provider
 	if err != nil {
 		return nil, err
 	}
-	e.last = &faultyGuest{Instance: guest, Saver: guest.(provider.Saver), engine: e}
-	return e.last, nil
+	faulty := &faultyGuest{Instance: guest, Saver: guest.(provider.Saver), engine: e}
+	e.last.Store(faulty)
+	return faulty, nil
 }
 
 func (e *faultyEngine) Salvage(ctx context.Context, id string, dirs provider.Dirs) (provider.Remains, error) {
@@ -466,7 +468,7 @@ func awaitSave(t *testing.T, saves *atomic.Int32) {
 func TestASandboxThatRunsOutOfMemoryKeepsItsFiles(t *testing.T) {
 	h := newHost(t, sandbox.Config{})
 	sb := h.create("latest")
-	h.engine.last.die(provider.ErrOutOfMemory)
+	h.engine.last.Load().die(provider.ErrOutOfMemory)
 	_, err := sb.Exec(t.Context(), sandbox.Cmd{Args: []string{"hello"}})
 	assert.ErrorIs(t, err, sandbox.ErrOutOfMemory)
 	require.NoError(t, sb.Close())
@@ -487,7 +489,7 @@ func TestAVolatileRootIsSavedPeriodicallyAndCostsNoMount(t *testing.T) {
 
 	h.engine.failLayer(0, provider.ErrNothingLeft)
 	h.write(sb, "latest", "/file", "/m/file")
-	h.engine.last.die(errors.New("it was killed"))
+	h.engine.last.Load().die(errors.New("it was killed"))
 	<-sb.Done()
 	assert.ErrorIs(t, sb.Close(), sandbox.ErrNotSaved)
 	h.engine.fault.Store(nil)
