@@ -19,6 +19,10 @@ const (
 	maxIgnoreFile = 4 << 20
 )
 
+// toolCaches ignores the caches that tools keep in the home directory on the host. In a guest they move into the
+// workspace, because that is a filesystem of its own, and no hard link can lead there from the home directory.
+const toolCaches = "\n.pnpm-store/\n"
+
 // An ignoreSource is one file of git's patterns.
 type ignoreSource struct {
 	Text string `cbor:"text"`
@@ -109,7 +113,8 @@ func outerSources(repo *gitrepo.Repo, prefix string) (sources []ignoreSource, ig
 		return nil, false, err
 	}
 	sources = []ignoreSource{{
-		Text: excludes, Lead: prefix, AnyCase: repo.IgnoresCase(), StartsRepository: true, forGuest: shareable,
+		Text: excludes + toolCaches, Lead: prefix, AnyCase: repo.IgnoresCase(), StartsRepository: true,
+		forGuest: shareable + toolCaches,
 	}}
 	inForce := ignores{}.with(".", []ignoreSource{{Text: excludes, AnyCase: repo.IgnoresCase()}})
 	for dir, rest := ".", prefix; rest != ""; {
