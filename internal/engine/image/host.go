@@ -58,6 +58,9 @@ const (
 	// maxEtcFile is the size above which a file of the host's /etc is left out.
 	maxEtcFile = 16 << 20
 
+	// hostIDPrefix starts the id of the host image.
+	hostIDPrefix = "host:"
+
 	// rootlessHost is the caveat of the host image without root.
 	rootlessHost = "The host's programs cannot be changed, and outside /usr/local are read with this user's own " +
 		"groups, because the host process is not root."
@@ -66,7 +69,7 @@ const (
 // hostImage returns the image that shows the host's programs. It has one small layer of its own, which is made again
 // whenever the allowed part of /etc changes.
 func (c imageCache) hostImage(ctx context.Context, dirs provider.Dirs) (*Image, error) {
-	img := &Image{Env: map[string]string{"LANG": "C.UTF-8"}}
+	img := new(Image)
 	skeleton := []entry{
 		dirEntry("etc", 0o755), dirEntry("root", 0o700), dirEntry("run", 0o755), dirEntry("var", 0o755),
 		dirEntry("var/tmp", 0o1777), dirEntry("home", 0o755), dirEntry("home/user", 0o755),
@@ -95,6 +98,7 @@ func (c imageCache) hostImage(ctx context.Context, dirs provider.Dirs) (*Image, 
 		skeleton = append(skeleton, entry{Header: header, text: file.text})
 	}
 	skeleton = appendEtc(skeleton)
+	img.Env = hostEnv(img.HostDirs)
 
 	id := digest.Canonical.Digester()
 	for _, e := range skeleton {
@@ -111,7 +115,7 @@ func (c imageCache) hostImage(ctx context.Context, dirs provider.Dirs) (*Image, 
 		return layerInfo{}, (&unpacker{dir: tree, room: maxImageSize}).unpack(ctx, archive)
 	})
 	fmt.Fprintln(id.Hash(), hostfs.Fingerprint(packageStatePaths...))
-	img.ID = "host:" + id.Digest().Encoded()[:24]
+	img.ID = hostIDPrefix + id.Digest().Encoded()[:24]
 	img.Layers = []string{layer}
 	return img, err
 }

@@ -92,7 +92,10 @@ func withCache(cfg provider.Config, get func(imageCache, imageref.Ref) (*Image, 
 	if err != nil {
 		return nil, fmt.Errorf("image %s: %w", cfg.Image, err)
 	}
-	if cfg.ImageID != "" && cfg.ImageID != img.ID {
+	// The host's updates cannot be put off or undone, so files go on over them, as they do on the host itself. Memory
+	// cannot, since its processes have the old programs mapped.
+	isUpdatedHost := ref.Kind == imageref.Host && strings.HasPrefix(cfg.ImageID, hostIDPrefix) && cfg.Resume == nil
+	if cfg.ImageID != "" && cfg.ImageID != img.ID && !isUpdatedHost {
 		return nil, fmt.Errorf("image %s: %w: the snapshot was taken over %.19q, and the image is now %.19q",
 			cfg.Image, provider.ErrIncompatible, cfg.ImageID, img.ID)
 	}
