@@ -44,6 +44,8 @@ const (
 	Request Kind = "request"
 	// ModelCall is the end of a request in the style of Anthropic's or OpenAI's API.
 	ModelCall Kind = "model-call"
+	// Lookup is a DNS query that was allowed. Its Method is the record's type, and it has no Port.
+	Lookup Kind = "lookup"
 	// Denied has a Reason.
 	Denied Kind = "denied"
 	// Failed has an Error.
@@ -58,6 +60,7 @@ type Reason string
 // The reasons.
 const (
 	NotAllowed           Reason = "not-allowed"
+	NoPolicy             Reason = "no-policy"
 	NotAName             Reason = "not-a-name"
 	NotPublic            Reason = "not-public"
 	NameMismatch         Reason = "name-mismatch"
@@ -79,6 +82,7 @@ const (
 // explanations gives each reason in words. Each follows "egress to HOST:PORT denied: ".
 var explanations = map[Reason]string{
 	NotAllowed:           "the egress policy does not allow it",
+	NoPolicy:             "the sandbox has no egress policy",
 	NotAName:             "only host names can be reached",
 	NotPublic:            "the name resolves to an address that is not public",
 	NameMismatch:         "the TLS or HTTP request names another host",
@@ -115,6 +119,9 @@ func deny(to endpoint, reason Reason, secrets ...string) *Denial {
 }
 
 func (d *Denial) Error() string {
+	if d.Port == 0 { // a look-up
+		return fmt.Sprintf("egress to %s denied: %s", d.Host, explanations[d.Reason])
+	}
 	return fmt.Sprintf("egress to %s:%d denied: %s", d.Host, d.Port, explanations[d.Reason])
 }
 

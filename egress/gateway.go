@@ -26,8 +26,8 @@ type Options struct {
 	// Approve decides on a [Connection] to a host that no rule names. The connection waits for the answer, which
 	// stands until the policy is next set.
 	Approve func(ctx context.Context, asked Event) bool
-	// Decide makes the final decision on each [Connection], [Request] and [ModelCall] that the policy allows,
-	// before any data leaves. It is called concurrently, and an error refuses. If done is not nil, it gets the
+	// Decide makes the final decision on each [Connection], [Request], [ModelCall] and [Lookup] that the policy
+	// allows, before any data leaves. It is called concurrently, and an error refuses. If done is not nil, it gets the
 	// event again when the connection or request has ended.
 	Decide func(ctx context.Context, asked Event) (done func(Event), _ error)
 
@@ -58,6 +58,8 @@ type Gateway struct {
 	trafficBytes atomic.Int64
 	// upstreamConns counts the connections to servers that are open or being dialed.
 	upstreamConns atomic.Int64
+	// lookups counts the look-ups in progress.
+	lookups atomic.Int64
 	// current may be read at any time, and is replaced only under mu.
 	current atomic.Pointer[activePolicy]
 	used    usedValues
