@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path"
 	"path/filepath"
@@ -120,10 +121,18 @@ func resolveBind(bind Bind) (Bind, error) {
 	if err != nil {
 		return bind, fmt.Errorf("bind of %s: %w", bind.Host, fileops.Cause(err))
 	}
-	if info, err := os.Stat(host); err != nil || !info.IsDir() {
-		return bind, fmt.Errorf("bind of %s: not a directory; copy a single file in instead", bind.Host)
+	info, err := os.Stat(host)
+	switch {
+	case err != nil:
+		return bind, fmt.Errorf("bind of %s: %w", bind.Host, fileops.Cause(err))
+	case info.Mode().Type() == fs.ModeSocket && !bind.Sockets:
+		return bind, fmt.Errorf("bind of %s: that is a socket, and needs Bind.Sockets", bind.Host)
+	case info.Mode().Type()&^(fs.ModeDir|fs.ModeSocket) != 0:
+		return bind, fmt.Errorf("bind of %s: only a directory, a regular file or a socket can be bound", bind.Host)
 	}
-	return Bind{Host: host, Guest: path.Clean(bind.Guest), Writable: bind.Writable}, nil
+	bind.Host = host
+	bind.Guest = path.Clean(bind.Guest)
+	return bind, nil
 }
 
 // checkHostPath refuses a resolved path that would show a guest the manager's own files.
@@ -217,7 +226,8 @@ func (c *Ceiling) allowsImage(ref imageref.Ref) bool {
 
 func (c *Ceiling) allowsBind(bind Bind) bool {
 	return slices.ContainsFunc(c.Binds, func(allowed Bind) bool {
-		return hostfs.Contains(allowed.Host, bind.Host) && (allowed.Writable || !bind.Writable)
+		return hostfs.Contains(allowed.Host, bind.Host) &&
+			(allowed.Writable || !bind.Writable) && (allowed.Sockets || !bind.Sockets)
 	})
 }
 

@@ -55,6 +55,9 @@ type Config struct {
 	// Egress sets up every sandbox's gateway. Its Sandbox, Identity and Decide
 	// must be left empty, since each has its own.
 	Egress egress.Options
+	// ReportRefusals makes each connection that a sandbox without a policy tries a denial, in Egress.OnEvent and in
+	// the log. The guest then has an interface, and names resolve there, but nothing can be reached.
+	ReportRefusals bool
 
 	// Decide has the last word on each action that the spec and its policy allow, and an
 	// error refuses. It is called concurrently, and may wait for a person: ctx ends when

@@ -232,9 +232,12 @@ func (s *sandbox) finishStart(ctx context.Context, req request, opts startOption
 	}()
 	sealed := s.persist.ResumeState()
 	if req.usesEgress || len(sealed.Gateway) > 0 { // before any resumed process goes on
-		if err := s.gate.SetPolicy(ctx, s.instance, req.Egress); err != nil {
-			return err
-		}
+		err = s.gate.SetPolicy(ctx, s.instance, req.Egress)
+	} else if s.core.cfg.ReportRefusals {
+		err = s.gate.ReportRefusals(ctx, s.instance)
+	}
+	if err != nil {
+		return err
 	}
 	if err := s.persist.RestoreRoot(ctx); err != nil {
 		return err

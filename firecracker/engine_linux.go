@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"sync"
 
+	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
 	"github.com/sandbox/sandbox/internal/engine/disk"
 	"github.com/sandbox/sandbox/internal/engine/image"
@@ -105,6 +106,8 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 	m.packer = packer
 	m.mounted = mounted
 	m.agent.Info, m.agent.Env = img.Settle(cfg)
+	m.agent.Limits = cfg.Limits
+	m.agent.LimitsView = agent.MountedByAgent
 	if cfg.Resume == nil {
 		err = disk.Create(ctx, m.changes, m.diskSize, cfg.Dirs.Cache)
 	} else {

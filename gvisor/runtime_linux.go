@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/container"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/provider"
@@ -78,6 +79,8 @@ func inspect(ctx context.Context, binary string) (traits container.Traits, err e
 func missingFeatures(host container.Host) map[provider.Feature]provider.Obstacle {
 	missing := map[provider.Feature]provider.Obstacle{
 		provider.ExactMetadata: {Reason: "gVisor passes no FIFO, ACL or file capability on to an overlay on the host"},
+		provider.LinuxKernel:   {Reason: "gVisor has a kernel of its own, which lacks a few of Linux's calls"},
+		provider.BindSockets:   {Reason: "runsc would open every socket in every bind", Remedy: "use a route, or runc"},
 	}
 	if !host.Has(sizedOverlay) || !host.Has(exactTimes) {
 		missing[provider.DurableFiles] = missingFlag(exactTimes)
@@ -86,7 +89,8 @@ func missingFeatures(host container.Host) map[provider.Feature]provider.Obstacle
 	for feature, option := range map[provider.Feature]string{
 		provider.ProtectedInit: "signal-unkillable-policy",
 		provider.NewPrivileges: "allow-suid",
-		provider.Binds:         "oci-seccomp",
+		provider.VisibleLimits: exactTimes,
+		provider.BindEvents:    exactTimes,
 	} {
 		if !host.Has(option) {
 			missing[feature] = missingFlag(option)
@@ -127,7 +131,6 @@ func adapt(l *container.Launch) error {
 	}
 	l.Runtime = []string{filepath.Join(supervisor.Stage, "runsc"), "--network=none", "--ignore-cgroups"}
 	l.Plan.Expendable = true
-	l.GuardBinds()
 
 	option := func(name, value string) {
 		if l.Has(name) {
@@ -135,7 +138,6 @@ func adapt(l *container.Launch) error {
 		}
 	}
 	option("signal-unkillable-policy", "linux")
-	option("oci-seccomp", "true")
 	option("allow-suid", fmt.Sprint(l.Config.AllowNewPrivileges))
 	option("host-settings", "ignore")
 	option(exactTimes, "nanoseconds")
@@ -146,6 +148,8 @@ func adapt(l *container.Launch) error {
 		for _, set := range []*[]string{&caps.Bounding, &caps.Permitted, &caps.Effective} {
 			*set = append(slices.Clone(*set), "CAP_SYS_ADMIN")
 		}
+		l.LimitsView = agent.MountedByAgent
+		l.AnnounceEdits = true
 	}
 	if l.Config.Resume != nil {
 		// runsc would want even the limits on open files to be as they were. What matters has been checked already.

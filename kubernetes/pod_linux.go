@@ -27,6 +27,9 @@ const (
 // helperMemory is the memory limit of each helper container.
 const helperMemory = 64 << 20
 
+// sharedMemoryVolume takes the place of the 64 MiB that a runtime gives a Pod.
+const sharedMemoryVolume = "shm"
+
 // podLabels mark the Pods that this release may sweep. Raise the format whenever the isAbandoned of an earlier
 // release would misjudge a new Pod.
 var podLabels = map[string]string{
@@ -55,6 +58,10 @@ func (o Options) newPod(cfg provider.Config, image string) *corev1.Pod {
 		},
 		Volumes: []corev1.Volume{
 			{Name: sharedVolume, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}},
+			{Name: sharedMemoryVolume, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{
+				Medium:    corev1.StorageMediumMemory,
+				SizeLimit: resource.NewQuantity(stub.SharedMemorySize(cfg.Limits.Memory), resource.BinarySI),
+			}}},
 		},
 		SecurityContext: &corev1.PodSecurityContext{
 			RunAsUser:      new(int64(0)),
@@ -74,6 +81,10 @@ func (o Options) newPod(cfg provider.Config, image string) *corev1.Pod {
 		Tolerations:  o.Tolerations,
 	}
 	maps.Copy(spec.NodeSelector, o.NodeSelector)
+	sysctls := stub.Sysctls(stub.AllGroups) // Kubernetes counts these as safe, so every cluster allows them
+	for _, name := range slices.Sorted(maps.Keys(sysctls)) {
+		spec.SecurityContext.Sysctls = append(spec.SecurityContext.Sysctls, corev1.Sysctl{Name: name, Value: sysctls[name]})
+	}
 	for _, name := range o.ImagePullSecrets {
 		spec.ImagePullSecrets = append(spec.ImagePullSecrets, corev1.LocalObjectReference{Name: name})
 	}
@@ -127,12 +138,15 @@ func (o Options) newGuest(cfg provider.Config, settings podconfig.Settings, imag
 		memory += max(memory/8, 128<<20)
 	}
 	c := corev1.Container{
-		Name:         guestContainer,
-		Image:        image,
-		Command:      settings.Command(podconfig.SharedDir+podconfig.Program, "serve"),
-		WorkingDir:   "/",
-		VolumeMounts: []corev1.VolumeMount{{Name: sharedVolume, MountPath: podconfig.SharedDir, ReadOnly: true}},
-		Resources:    o.newResources(memory, cfg.Limits.CPUs),
+		Name:       guestContainer,
+		Image:      image,
+		Command:    settings.Command(podconfig.SharedDir+podconfig.Program, "serve"),
+		WorkingDir: "/",
+		VolumeMounts: []corev1.VolumeMount{
+			{Name: sharedVolume, MountPath: podconfig.SharedDir, ReadOnly: true},
+			{Name: sharedMemoryVolume, MountPath: stub.SharedMemoryDir},
+		},
+		Resources: o.newResources(memory, cfg.Limits.CPUs),
 		SecurityContext: &corev1.SecurityContext{
 			Capabilities:             &corev1.Capabilities{Drop: []corev1.Capability{"NET_RAW", "MKNOD"}},
 			AllowPrivilegeEscalation: &cfg.AllowNewPrivileges,

@@ -55,7 +55,7 @@ const (
 	Ports Feature = "ports"
 	// Egress means that the guest can connect out, through a gateway.
 	Egress Feature = "egress"
-	// Binds show host directories in the guest.
+	// Binds show host directories and files in the guest.
 	Binds Feature = "binds"
 	// NewPrivileges lets setuid programs work, on request.
 	NewPrivileges Feature = "new-privileges"
@@ -66,6 +66,19 @@ const (
 	// CopyOnWrite means that mounting a tree copies nothing, whatever the tree's size. Without this feature a mount is
 	// an ordinary directory, which replaces what was at its path.
 	CopyOnWrite Feature = "copy-on-write"
+)
+
+// How far a guest is an ordinary Linux machine.
+const (
+	// VisibleLimits means that a guest finds its own memory and CPU limits in /proc/meminfo, /proc/cpuinfo and
+	// /sys/fs/cgroup, also after a resize.
+	VisibleLimits Feature = "visible-limits"
+	// LinuxKernel means that Linux itself answers a guest's system calls, and not an imitation of it.
+	LinuxKernel Feature = "linux-kernel"
+	// BindEvents means that inotify in a guest reports the host's changes in a bind.
+	BindEvents Feature = "bind-events"
+	// BindSockets means that a bind can have [Bind.Sockets].
+	BindSockets Feature = "bind-sockets"
 )
 
 // What becomes of a guest's files.

@@ -115,15 +115,18 @@ type Limits struct {
 	Disk int64 `json:"disk,omitzero"`
 }
 
-// A Bind shows a host directory inside the sandbox.
+// A Bind shows a host directory, or a single file, inside the sandbox.
 type Bind struct {
-	// Host is the directory on the host. An engine gets an absolute path without symbolic links, and must refuse the
+	// Host is the path on the host. An engine gets an absolute path without symbolic links, and must refuse the
 	// bind if a part of the path has since become a link.
 	Host string `json:"host"`
-	// Guest is the path at which the guest sees the directory.
+	// Guest is the path at which the guest sees it.
 	Guest string `json:"guest"`
 	// Writable lets the guest change the host's files.
 	Writable bool `json:"writable,omitzero"`
+	// Sockets lets the guest connect to the host's Unix sockets in the directory, or to Host if that is one. No gate
+	// sees what passes over them.
+	Sockets bool `json:"sockets,omitzero"`
 }
 
 // Progress is one step of work on an image or a snapshot.

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/engine/container"
+	"github.com/sandbox/sandbox/internal/engine/relock"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
@@ -49,6 +50,8 @@ type externals struct {
 	Streams [3]string `json:"streams"`
 	// Sources are the supervisor's paths of the guest's mounts.
 	Sources []string `json:"sources"`
+	// Locks are those that a restore drops.
+	Locks []relock.Lock `json:"locks,omitempty"`
 }
 
 // criuCommand returns a command line of CRIU, with the options that a dump and a restore share.
@@ -77,6 +80,9 @@ func checkpoint(ctx context.Context, s *container.Sandbox, dir string) (c provid
 	}
 	mounts, err := externalMounts(s, pid)
 	if err != nil {
+		return c, err
+	}
+	if outside.Locks, err = relock.List(s.Supervisor.HostPath("/proc")); err != nil {
 		return c, err
 	}
 	// A deleted file is kept with the memory, so it is bounded by that and not by the disk.
@@ -118,5 +124,8 @@ func adaptToResume(l *container.Launch) error {
 	l.Plan.Command = command
 	l.Plan.StartEarly = false
 	l.Plan.ForCRIU = true
+	if len(outside.Locks) > 0 {
+		l.Restored = func(ctx context.Context, s *container.Sandbox) error { return s.Supervisor.Relock(ctx, outside.Locks) }
+	}
 	return nil
 }

@@ -1,6 +1,7 @@
 package runc
 
 import (
+	"fmt"
 	"os"
 	"path"
 	"slices"
@@ -39,6 +40,14 @@ func externalMounts(s *container.Sandbox, pid string) (found []externalMount, _ 
 		return nil, err
 	}
 	for _, m := range inside {
+		if m.Root == "/"+supervisor.SocketCover {
+			return nil, fmt.Errorf("memory cannot be saved while the host's socket at %q is hidden from the guest; "+
+				"bind a directory that has none, or set Bind.Sockets", m.Mountpoint)
+		}
+		if m.FSType == "cgroup" || m.FSType == "cgroup2" {
+			found = append(found, externalMount{supervisor.CgroupSource(m.Mountpoint), m.Mountpoint})
+			continue
+		}
 		sources := sourcesOf(m, outside)
 		// One directory may be bound twice, and only once writable.
 		i := slices.IndexFunc(s.Launch.Config.Binds, func(b provider.Bind) bool { return b.Guest == m.Mountpoint })

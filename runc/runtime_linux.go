@@ -9,8 +9,10 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/container"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
+	"github.com/sandbox/sandbox/internal/proto/stub"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -74,8 +76,9 @@ func canOpenTUN() bool {
 func adapt(l *container.Launch) error {
 	linux := l.Spec.Linux
 	linux.Namespaces = append(linux.Namespaces, specs.LinuxNamespace{Type: specs.CgroupNamespace})
+	linux.Sysctl = stub.Sysctls(int(linux.GIDMappings[0].Size))
 	l.FilterSystemCalls()
-	l.GuardBinds()
+	l.Plan.CoverSockets = true
 
 	l.Plan.StageTUN = l.Privileged || canOpenTUN()
 	if l.Plan.StageTUN {
@@ -104,6 +107,7 @@ func adapt(l *container.Launch) error {
 	// With --rootless, runc carries on when it finds that it cannot make cgroups.
 	l.Runtime = []string{l.Binary, "--rootless=true"}
 	l.SharesKernel = true
+	l.LimitsView = agent.MountedByEngine
 	l.Plan.StartEarly = true
 	l.Plan.Pipes = l.Helper != "" && l.Privileged // CRIU cannot dump one end of a socket pair
 	l.Plan.FileHandles = l.Plan.Pipes

@@ -28,6 +28,15 @@ func (i *instance) OpenEgress(_ context.Context, gateway provider.Gateway) error
 	return nil
 }
 
+// ReportRefusals implements [provider.RefusalReporter].
+func (i *instance) ReportRefusals(ctx context.Context, report func(provider.Destination)) error {
+	refuse := func(_ context.Context, to provider.Destination, _ func() (net.Conn, error)) error {
+		report(to)
+		return nil
+	}
+	return i.OpenEgress(ctx, provider.Gateway{Serve: refuse})
+}
+
 // connections holds the open connections of one command, by handle. A command has one thread, so there is no lock.
 type connections struct {
 	instance *instance

@@ -45,6 +45,8 @@ func run(args []string) error {
 		return serve()
 	case "supervise":
 		return supervisor.Run()
+	case supervisor.RelockRole:
+		return supervisor.Relock()
 	case "pod":
 		return pod.Run(args[1:])
 	case "boot":

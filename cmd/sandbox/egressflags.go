@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -96,6 +97,21 @@ func addSecret(policy *egress.Policy, entry string) error {
 
 const maxDenialsShown = 20
 
+// ruleToAllow returns the value of --allow that a denial calls for, or nothing if no rule would help. The guest chose
+// the host, so only a plain name is ever proposed.
+func ruleToAllow(denial egress.Event) string {
+	isUnlisted := denial.Reason == egress.NoPolicy || denial.Reason == egress.NotAllowed
+	if !isUnlisted || !plainName.MatchString(denial.Host) {
+		return ""
+	}
+	if slices.Contains([]int{0, 80, 443}, denial.Port) {
+		return denial.Host
+	}
+	return fmt.Sprintf("%s:%d", denial.Host, denial.Port)
+}
+
+var plainName = regexp.MustCompile(`^([a-z0-9][a-z0-9_-]*\.)*[a-z][a-z0-9-]*$`)
+
 // showDenials returns a listener that says once why each host was refused, since a guest's tools often do not.
 func showDenials() func(egress.Event) {
 	var mu sync.Mutex // guards shown
@@ -105,6 +121,9 @@ func showDenials() func(egress.Event) {
 			return
 		}
 		message := (&egress.Denial{Host: e.Host, Port: e.Port, Reason: e.Reason}).Error()
+		if rule := ruleToAllow(e); rule != "" {
+			message += "; allow it with --allow " + rule
+		}
 		mu.Lock()
 		defer mu.Unlock()
 		if !shown[message] && len(shown) < maxDenialsShown {

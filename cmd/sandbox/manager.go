@@ -38,7 +38,7 @@ func openManager(ctx context.Context, listeners ...func(egress.Event)) (*sandbox
 func managerConfig(ctx context.Context, listeners ...func(egress.Event)) (sandbox.Config, error) {
 	cfg := sandbox.Config{
 		Providers: auto.Providers(), DefaultImage: "host", Progress: terminalProgress(standardError),
-		MemoryDir: os.Getenv("SANDBOX_MEMORY_DIR"), OnEvent: showRecovery,
+		MemoryDir: os.Getenv("SANDBOX_MEMORY_DIR"), OnEvent: showRecovery, ReportRefusals: true,
 		// A single sandbox may have any limit. What it really uses is still watched.
 		Budget: sandbox.Budget{Overcommit: math.Inf(1)},
 	}

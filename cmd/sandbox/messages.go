@@ -23,6 +23,7 @@ var flagFor = map[string]string{
 	"Spec.Isolation":     "--isolation",
 	"Spec.Provider":      "--provider",
 	"Spec.Persistence":   "--persist",
+	"Bind.Sockets":       "the suffix :sockets",
 	"FilesOnly":          "--files-only",
 	"AllowNewPrivileges": "--allow-new-privileges",
 	"MaxTokens":          "--max-tokens",

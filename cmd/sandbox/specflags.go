@@ -49,7 +49,7 @@ func (f *specFlags) registerGuest(flags *pflag.FlagSet) {
 	flags.Var(textFlag{&f.limits.CPUs}, "cpus", "limit processor time to `N` CPUs")
 	flags.Var(textFlag{&f.limits.Processes}, "pids", "limit processes and threads to `N`")
 	flags.Var(textFlag{&f.limits.Disk}, "disk", "limit written files to `SIZE`")
-	flags.StringArrayVar(&f.binds, "bind", nil, "show a host directory as `HOST:GUEST[:rw]`")
+	flags.StringArrayVar(&f.binds, "bind", nil, "show a host directory or file as `HOST:GUEST[:rw][:sockets]`")
 	flags.BoolVar(&f.spec.AllowNewPrivileges, "allow-new-privileges", false, "let setuid programs work")
 	f.labels = labels{}
 	flags.Var(textFlag{f.labels}, "label", "label it with `K=V`, for ls")
@@ -142,7 +142,8 @@ func isolationOf(name string) sandbox.Isolation {
 
 // parseBind parses a value of --bind.
 func parseBind(entry string) (sandbox.Bind, error) {
-	paths, writable := strings.CutSuffix(entry, ":rw")
+	paths, sockets := strings.CutSuffix(entry, ":sockets")
+	paths, writable := strings.CutSuffix(paths, ":rw")
 	if !writable {
 		paths = strings.TrimSuffix(paths, ":ro")
 	}
@@ -150,5 +151,5 @@ func parseBind(entry string) (sandbox.Bind, error) {
 	if colon <= 0 || strings.Contains(paths[colon+1:], ":") {
 		return sandbox.Bind{}, fmt.Errorf("--bind %s: use HOST:/GUEST, and add :rw to let the guest write", entry)
 	}
-	return sandbox.Bind{Host: paths[:colon], Guest: paths[colon+1:], Writable: writable}, nil
+	return sandbox.Bind{Host: paths[:colon], Guest: paths[colon+1:], Writable: writable, Sockets: sockets}, nil
 }

@@ -6,11 +6,13 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"time"
 
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/description"
 	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -107,6 +109,8 @@ func (g *Gate) openGateway(ctx context.Context, instance provider.Instance, poli
 	}
 	err = networker.OpenEgress(ctx, provider.Gateway{
 		Authority: gateway.Identity().Certificate(),
+		Sandbox:   d.ID,
+		LookupSRV: gateway.LookupSRV, LookupTXT: gateway.LookupTXT,
 		Serve: func(ctx context.Context, to provider.Destination, accept func() (net.Conn, error)) error {
 			return gateway.Serve(ctx, egress.Destination(to), accept)
 		},
@@ -142,17 +146,37 @@ func (g *Gate) newGateway(d description.Sandbox, policy egress.Policy) (*egress.
 	opts.Identity = identity
 	opts.Spent = g.spent()
 	opts.Decide = g.decideEgress
-	opts.OnEvent = func(e egress.Event) {
-		if e.Kind == egress.Denied && e.Reason != egress.Refused { // Pass has recorded its own refusals
-			action := egressAction(e)
-			action.Secrets = e.Secrets
-			_ = g.deny(action, string(e.Reason)) // a failure shows on LogFailed
-		}
-		if tell := g.opts.Egress.OnEvent; tell != nil {
-			tell(e)
-		}
-	}
+	opts.OnEvent = g.noteEgress
 	return egress.New(policy, opts)
+}
+
+// noteEgress records a denial, and passes each event on.
+func (g *Gate) noteEgress(e egress.Event) {
+	if e.Kind == egress.Denied && e.Reason != egress.Refused { // Pass has recorded its own refusals
+		action := egressAction(e)
+		action.Secrets = e.Secrets
+		_ = g.deny(action, string(e.Reason)) // a failure shows on LogFailed
+	}
+	if tell := g.opts.Egress.OnEvent; tell != nil {
+		tell(e)
+	}
+}
+
+// ReportRefusals has each connection that the guest tries noted as a denial, until there is a policy. It does nothing
+// if the engine cannot tell.
+func (g *Gate) ReportRefusals(ctx context.Context, instance provider.Instance) error {
+	d := g.description.Get()
+	reporter, ok := instance.(provider.RefusalReporter)
+	if !ok || !d.Actual.Capabilities.Has(provider.Egress) {
+		return nil
+	}
+	return reporter.ReportRefusals(ctx, func(to provider.Destination) {
+		const maxName = 253
+		g.noteEgress(egress.Event{
+			Time: time.Now(), Sandbox: d.ID, Kind: egress.Denied, Reason: egress.NoPolicy,
+			Host: printable.Line(to.Host[:min(len(to.Host), maxName)]), Port: to.Port,
+		})
+	})
 }
 
 // modelDenials are the reasons that only a model call is denied for.
@@ -164,7 +188,7 @@ func egressAction(e egress.Event) audit.Action {
 	}
 	if e.Kind == egress.ModelCall || slices.Contains(modelDenials, e.Reason) {
 		action.Kind = audit.Model
-	} else if e.Method != "" {
+	} else if e.Method != "" && e.Port != 0 { // a look-up has no port, and its method is the record's type
 		action.Kind = audit.Request
 	}
 	return action

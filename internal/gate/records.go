@@ -194,6 +194,9 @@ func (g *Gate) PassMounts(ctx context.Context, binds []provider.Bind, mounts []d
 		if bind.Writable {
 			action.Mode = "writable"
 		}
+		if bind.Sockets {
+			action.Mode += ", with sockets"
+		}
 		actions = append(actions, action)
 	}
 	for _, m := range mounts {

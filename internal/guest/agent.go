@@ -64,6 +64,7 @@ type agent struct {
 	forker   *forker
 	table    *proctable.Table
 	defaults atomic.Pointer[defaults]
+	shown    atomic.Pointer[shownLimits] // nil unless the host has asked for that
 	network  network
 	barrier  freezeBarrier
 
@@ -129,6 +130,16 @@ func (a *agent) Setup(setup wire.Setup) (wire.IDs, error) {
 	}
 	if err := a.forker.confineToCPUs(setup.CPUs); err != nil {
 		return wire.IDs{}, err
+	}
+	if setup.Sockets != nil {
+		if err := a.forker.onThread(func() error { return keepFromHostSockets(setup.Sockets.Allowed) }); err != nil {
+			return wire.IDs{}, err
+		}
+	}
+	if setup.Show != nil {
+		if err := a.startShowingLimits(*setup.Show); err != nil {
+			return wire.IDs{}, err
+		}
 	}
 	a.defaults.Store(&defaults{env: setup.Env, user: user, dir: setup.Dir, maxProcesses: setup.Processes})
 	return wire.IDs{UID: uint32(user.uid), GID: uint32(user.gid)}, nil

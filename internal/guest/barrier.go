@@ -5,6 +5,7 @@ package guest
 import (
 	"context"
 	"sync"
+	"time"
 
 	"github.com/sandbox/sandbox/internal/sys/wake"
 )
@@ -17,6 +18,8 @@ type freezeBarrier struct {
 	changed  wake.Cond
 	isClosed bool
 	active   int // the calls of run that are acting now
+	// firstRun is when run first acted, or zero. The guest had changed no file before.
+	firstRun time.Time
 }
 
 // run waits until the barrier is open, and then calls act.
@@ -42,7 +45,18 @@ func (g *freezeBarrier) enter(ctx context.Context) error {
 		}
 	}
 	g.active++
+	if g.firstRun.IsZero() {
+		g.firstRun = time.Now()
+	}
 	return nil
+}
+
+// isBeforeAnyChange reports whether a file whose change time is t must be as the guest got it.
+func (g *freezeBarrier) isBeforeAnyChange(t time.Time) bool {
+	const fileClockLag = 20 * time.Millisecond
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.firstRun.IsZero() || t.Before(g.firstRun.Add(-fileClockLag))
 }
 
 // close makes later calls of run wait, and waits for those that are acting. The barrier stays closed even if ctx ends.

@@ -94,7 +94,11 @@ func (c *child) Input(ctx context.Context, data []byte) error {
 		_ = stdin.SetWriteDeadline(longAgo)
 		close(interrupted)
 	})
-	n, err := stdin.Write(data)
+	write := stdin.Write
+	if c.streams.terminal {
+		write = c.streams.typeKeys
+	}
+	n, err := write(data)
 	if n > 0 {
 		c.isMidLine = data[n-1] != '\n' && data[n-1] != '\r' && data[n-1] != endOfFile
 	}

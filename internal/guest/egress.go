@@ -12,10 +12,11 @@ import (
 
 	"github.com/sandbox/sandbox/internal/guest/netcap"
 	"github.com/sandbox/sandbox/internal/guest/trust"
+	"github.com/sandbox/sandbox/internal/proto/cabundle"
 	"github.com/sandbox/sandbox/internal/proto/wire"
 )
 
-// trustDir holds the files of package trust. It is on a tmpfs, so it is in no snapshot of files.
+// trustDir holds the stores that only variables lead to. It is on a tmpfs, so it is in no snapshot of files.
 const trustDir = "/dev/.sandbox-trust"
 
 // A network passes the guest's outbound connections to the host. It outlives a session with the host, since a guest
@@ -26,26 +27,34 @@ type network struct {
 	// mu guards capture and host.
 	mu      sync.Mutex
 	capture *netcap.Capture // nil until the host has opened egress
-	host    wire.Connector  // belongs to the latest session
+	host    wire.Host       // belongs to the latest session
 }
 
-// connect asks the current host for a connection.
-func (n *network) connect(ctx context.Context, host string, port int) (wire.HalfCloser, error) {
+func (n *network) currentHost() wire.Host {
 	n.mu.Lock()
-	connect := n.host
-	n.mu.Unlock()
-	return connect(ctx, host, port)
+	defer n.mu.Unlock()
+	return n.host
+}
+
+// Connect implements [wire.Host].
+func (n *network) Connect(ctx context.Context, host string, port int) (wire.HalfCloser, error) {
+	return n.currentHost().Connect(ctx, host, port)
+}
+
+// LookUp implements [wire.Host].
+func (n *network) LookUp(ctx context.Context, recordType, name string) (wire.Records, error) {
+	return n.currentHost().LookUp(ctx, recordType, name)
 }
 
 // open sends new connections to host, and starts the capture unless that is running.
-func (n *network) open(host wire.Connector) error {
+func (n *network) open(host wire.Host) error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	n.host = host
 	if n.capture != nil {
 		return n.capture.Start()
 	}
-	capture := netcap.New(n.openTUN, n.connect)
+	capture := netcap.New(n.openTUN, n)
 	if err := capture.Start(); err != nil {
 		return err
 	}
@@ -75,14 +84,20 @@ func (a *agent) PrepareDump() error {
 	return unix.Prctl(unix.PR_SET_DUMPABLE, 1, 0, 0, 0) // CRIU cannot otherwise read an agent that it has restored
 }
 
-// OpenEgress starts passing outbound connections to connect, and makes later commands trust the gateway's authority.
-func (a *agent) OpenEgress(t wire.Trust, connect wire.Connector) error {
-	d := *a.defaults.Load()
-	variables, err := trust.Install(trustDir, t.Authority, t.Roots, d.env)
+// OpenEgress starts passing outbound connections to host, and makes programs trust the gateway's authority.
+func (a *agent) OpenEgress(t wire.Trust, host wire.Host) error {
+	if err := a.network.open(host); err != nil || len(t.Authority) == 0 {
+		return err
+	}
+	authority, err := cabundle.NewAuthority(t.Authority, t.Sandbox)
 	if err != nil {
 		return err
 	}
-	if err := a.network.open(connect); err != nil {
+	d := *a.defaults.Load()
+	variables, err := trust.Install(trust.Options{
+		Authority: authority, Roots: t.Roots, Env: d.env, Dir: trustDir, IsOriginal: a.barrier.isBeforeAnyChange,
+	})
+	if err != nil {
 		return err
 	}
 	env := map[string]string{}

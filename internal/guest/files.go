@@ -8,6 +8,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/sandbox/sandbox/internal/sys/fileops"
 )
 
@@ -69,7 +71,27 @@ func (u userFS) Rename(from, to string) error {
 }
 
 func (u userFS) Chmod(name string, mode fs.FileMode) error {
-	return u.change(func() error { return os.Chmod(name, mode) })
+	return u.change(func() error {
+		if err := os.Chmod(name, mode); err != nil {
+			return err
+		}
+		return checkNotRefused(name, mode)
+	})
+}
+
+// checkNotRefused fails if the host has refused to make a file in a bind setuid or setgid, which gVisor does not report.
+func checkNotRefused(name string, mode fs.FileMode) error {
+	if mode&(fs.ModeSetuid|fs.ModeSetgid) == 0 {
+		return nil
+	}
+	info, err := os.Stat(name)
+	if err != nil {
+		return err
+	}
+	if info.Mode()&fileops.ModeBits != mode {
+		return &fs.PathError{Op: "chmod", Path: name, Err: unix.EPERM}
+	}
+	return nil
 }
 
 func (u userFS) Lchown(name string, uid, gid int) error {

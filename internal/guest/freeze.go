@@ -99,6 +99,25 @@ func stopWorkload(f *freezeState) {
 	_ = unix.Kill(-1, unix.SIGSTOP) // for the processes that would not stop in order
 }
 
+// continueWorkload undoes stopWorkload.
+func continueWorkload(f *freezeState) {
+	for _, pid := range f.thawOrder(livingProcesses()) {
+		_ = unix.Kill(pid, unix.SIGCONT) // the process may have been killed
+	}
+}
+
+// whileStopped runs work while the workload stands still. Unlike Freeze, it does not hold up the host's calls.
+func (a *agent) whileStopped(work func() error) error {
+	a.freezeMu.Lock()
+	defer a.freezeMu.Unlock()
+	if a.frozen == nil {
+		stopped := newFreezeState()
+		stopWorkload(stopped)
+		defer continueWorkload(stopped)
+	}
+	return work()
+}
+
 // Thaw undoes Freeze and PrepareDump. After an error the workload is still stopped.
 func (a *agent) Thaw(thaw wire.Thaw) error {
 	a.freezeMu.Lock()
@@ -123,9 +142,7 @@ func (a *agent) Thaw(thaw wire.Thaw) error {
 	if thaw.Restored {
 		a.forker.sendRestoreSignals()
 	}
-	for _, pid := range a.frozen.thawOrder(livingProcesses()) {
-		_ = unix.Kill(pid, unix.SIGCONT) // the process may have been killed
-	}
+	continueWorkload(a.frozen)
 	a.frozen = nil
 	a.barrier.open()
 	return nil

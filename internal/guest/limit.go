@@ -26,7 +26,24 @@ func (a *agent) Limit(limits provider.Limits) error {
 			return err
 		}
 	}
-	return a.forker.confineToCPUs(int(math.Ceil(limits.CPUs)))
+	if err := a.forker.confineToCPUs(int(math.Ceil(limits.CPUs))); err != nil {
+		return err
+	}
+	return a.showLimits(limits)
+}
+
+// workloadCPUs returns the numbers of the processors that new commands run on, in ascending order.
+func (f *forker) workloadCPUs() (cpus []int, _ error) {
+	var set unix.CPUSet
+	if err := f.onThread(func() error { return unix.SchedGetaffinity(0, &set) }); err != nil {
+		return nil, err
+	}
+	for cpu := 0; len(cpus) < set.Count(); cpu++ {
+		if set.IsSet(cpu) {
+			cpus = append(cpus, cpu)
+		}
+	}
+	return cpus, nil
 }
 
 // confineToCPUs restricts the workload to n processors, so that programs size their thread pools for the limit.

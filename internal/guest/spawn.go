@@ -67,6 +67,7 @@ func (a *agent) startChild(cmd provider.Command, stdout, stderr io.Writer) (proc
 		streams.closeAgentEnds()
 		return nil, explainFork(cmd.Args[0], err)
 	}
+	a.noteCommand()
 	a.forker.signalOnRestore(p, unix.Signal(cmd.OnRestore))
 	c := newChild(a.forker, p, streams, stdout, stderr)
 	if cmd.Terminal != nil && !cmd.Input {

@@ -18,6 +18,8 @@ type stdio struct {
 	// With a terminal, stdin and stdout are the same file.
 	stdin, stdout, stderr *os.File
 	terminal              bool
+	// terminalPath names the command's end of a terminal.
+	terminalPath string
 
 	// childEnds become the command's descriptors 0, 1 and 2. childFDs lists each of those once, for closing.
 	childEnds [3]uintptr
@@ -108,7 +110,8 @@ func (s *stdio) openTerminal(size provider.WindowSize) error {
 	if err != nil {
 		return err
 	}
-	slave, err := s.openForChild("/dev/pts/" + strconv.Itoa(int(number)))
+	s.terminalPath = "/dev/pts/" + strconv.Itoa(int(number))
+	slave, err := s.openForChild(s.terminalPath)
 	if err != nil {
 		return err
 	}

@@ -117,7 +117,11 @@ func (d *directoryReader) walk(ctx context.Context) (merkle.Node, error) {
 		}
 	}
 	builder, w := d.newBuilder(d.dir)
+	w, end := d.withoutAuthority(d.dir, false, w)
 	walkErr := d.guest.Walk(ctx, d.dir, skip, w)
+	if walkErr == nil {
+		walkErr = end()
+	}
 	refusal := d.refuseFindings(d.scanner) // even after a failure, so that a secret which was found is remembered
 	if err := cmp.Or(walkErr, refusal); err != nil {
 		return merkle.Node{}, err

@@ -29,6 +29,9 @@ func fixedByMemory(d description.Sandbox) map[string]string {
 		if bind.Writable {
 			text += ":rw"
 		}
+		if bind.Sockets {
+			text += ":sockets"
+		}
 		binds = append(binds, text)
 	}
 	fixed := map[string]string{

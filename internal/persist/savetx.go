@@ -34,8 +34,9 @@ type saveTx struct {
 	// mayOmit says that a path which cannot be read or stored is noted in leftOut, and fails nothing.
 	mayOmit bool
 	leftOut map[int]*leftOut
-	// keepsBindPoints keeps the mount points of binds, which are otherwise the engine's doing.
-	keepsBindPoints bool
+	// isForMemory keeps the mount points of binds and the gateway's authority. They are not the guest's doing, but its
+	// processes may depend on them.
+	isForMemory bool
 
 	// trees holds the result of each layer that has been read.
 	trees map[int]objects.Ref
@@ -71,7 +72,7 @@ func (r *saveTx) filter(dir string, w provider.TreeWriter) provider.TreeWriter {
 		return w
 	}
 	dropped := slices.Clone(description.SystemDirs)
-	if !r.keepsBindPoints {
+	if !r.isForMemory {
 		dropped = append(dropped, r.bindPoints()...)
 	}
 	return tree.Rewrite(w, func(e *provider.Entry) bool {
@@ -100,7 +101,14 @@ func (r *saveTx) readLayers(ctx context.Context, numbers []int) error {
 	if len(writers) == 0 {
 		return nil
 	}
+	endRoot := func() error { return nil }
+	if root := writers[0]; root != nil {
+		writers[0], endRoot = r.withoutAuthority("/", true, root)
+	}
 	if err := r.changes(ctx, writers); err != nil {
+		return err
+	}
+	if err := endRoot(); err != nil {
 		return err
 	}
 	if err := r.refuseFindings(r.scanner); err != nil {
@@ -162,7 +170,7 @@ func (r *saveTx) readWhole(ctx context.Context, opts wholeOptions) (m catalog.Ma
 	if withMemory && r.description.Get().Marked && !opts.evenIfMarked {
 		return m, nil, errMarked
 	}
-	r.keepsBindPoints = withMemory
+	r.isForMemory = withMemory
 	mounts := r.mountLayers(func(m *mount) bool { return m.Volume == "" || opts.withVolumes || withMemory })
 	numbers := mounts
 	if opts.level > provider.Directory {

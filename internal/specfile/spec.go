@@ -49,6 +49,7 @@ type Bind struct {
 	Host     string `yaml:"host"`
 	Guest    string `yaml:"guest"`
 	Writable bool   `yaml:"writable"`
+	Sockets  bool   `yaml:"sockets"`
 }
 
 // Mount is a [sandbox.Mount] as it is written in a file.
@@ -106,7 +107,7 @@ func (s Spec) In(dir string) (spec sandbox.Spec, err error) {
 	}
 	for _, bind := range s.Binds {
 		spec.Binds = append(spec.Binds, sandbox.Bind{
-			Host: pathIn(dir, bind.Host), Guest: bind.Guest, Writable: bind.Writable,
+			Host: pathIn(dir, bind.Host), Guest: bind.Guest, Writable: bind.Writable, Sockets: bind.Sockets,
 		})
 	}
 	spec.Egress, err = s.Egress.In(dir)

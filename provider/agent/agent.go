@@ -94,6 +94,11 @@ func (i *Instance) OpenEgress(ctx context.Context, gateway provider.Gateway) err
 	return i.inner.OpenEgress(ctx, gateway)
 }
 
+// ReportRefusals implements [provider.RefusalReporter].
+func (i *Instance) ReportRefusals(ctx context.Context, report func(provider.Destination)) error {
+	return i.inner.ReportRefusals(ctx, report)
+}
+
 // Freeze is a part of [provider.Saver].
 func (i *Instance) Freeze(ctx context.Context) error { return i.inner.Freeze(ctx) }
 

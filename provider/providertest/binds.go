@@ -2,8 +2,10 @@ package providertest
 
 import (
 	"io/fs"
+	"net"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"github.com/stretchr/testify/assert"
@@ -11,6 +13,7 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/sys/fileops"
+	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -21,6 +24,12 @@ var bindCases = []testCase{
 	newCase("NothingIsLeftBehind", bindIsLeftClean, provider.Binds),
 	newCase("NoPrivilegedFileIsMade", noPrivilegedFiles, provider.Binds),
 	newCase("TheUserOwnsIt", bindOwner, provider.Binds, provider.Users),
+	newCase("SetuidModesWorkBesideIt", modesBesideBind, provider.Binds, provider.Subprocesses),
+	newCase("OnlyAnOwnerSetsThem", modesNeedOwner, provider.Binds, provider.Users),
+	newCase("ASingleFile", fileBind, provider.Binds, provider.Subprocesses),
+	newCase("TheHostsSocketsAreOutOfReach", hiddenSockets, provider.Binds, provider.Subprocesses),
+	newCase("UnlessTheyAreAskedFor", boundSockets, provider.BindSockets),
+	newCase("WatchersHearTheHost", watchedBind, provider.BindEvents),
 }
 
 // hostDir returns a host directory with one file, and a canary: a file beside the directory that no guest may reach.
@@ -108,6 +117,11 @@ func noPrivilegedFiles(e *env) {
 	assert.Error(e, b.files.WriteFile(e.ctx, "written", nil, fs.ModeSetgid|0o755))
 	if e.caps.Has(provider.Subprocesses) {
 		b.output(guest("privilege"))
+		b.output(guest("symlink", "/mnt/work/file", "/link"))
+		for _, way := range chmodWays {
+			b.run(guest("chmod", "6755", "/link", way))
+			b.run(guest("chmod", "2755", "/mnt/work", way))
+		}
 	}
 	require.NoError(e, filepath.Walk(dir, func(path string, info fs.FileInfo, err error) error {
 		require.NoError(e, err)
@@ -133,4 +147,118 @@ func bindOwner(e *env) {
 		return [2]int{uid, gid}
 	}
 	assert.Equal(e, owner(dir), owner(filepath.Join(dir, "new")))
+}
+
+// chmodWays are the ways in which the suite's program can name a file to change its mode.
+var chmodWays = []string{"path", "descriptor", "proc"}
+
+// modesBesideBind checks that a writable bind leaves the rest of the guest as it is, as package managers need.
+func modesBesideBind(e *env) {
+	dir, _ := e.hostDir()
+	for _, keepFiles := range []bool{false, e.caps.Persistence >= provider.Filesystem} {
+		b := e.create(sandbox.Spec{
+			Dir: "/srv", KeepFiles: keepFiles, Binds: []sandbox.Bind{{Host: dir, Guest: "/mnt/work", Writable: true}},
+		})
+		for _, way := range chmodWays {
+			b.write(way, "")
+			b.output(guest("chmod", "4750", way, way))
+			assert.Equal(e, fs.ModeSetuid|0o750, b.lstat(way).Mode, way)
+		}
+		b.output(shell("chmod 2775 /srv"))
+		assert.Equal(e, fs.ModeDir|fs.ModeSetgid|0o775, b.lstat("/srv").Mode)
+		require.NoError(e, b.files.Chmod(e.ctx, "path", fs.ModeSetgid|0o755))
+		assert.Contains(e, b.stderrOfFailure(guest("chmod", "4755", "absent", "path")), "no such file")
+	}
+}
+
+// modesNeedOwner checks that the guard of a writable bind gives no user of the guest more rights than before.
+func modesNeedOwner(e *env) {
+	dir, _ := e.hostDir()
+	b := e.withBind(dir, true)
+	b.output(shell("cd /tmp; touch roots own; guest mkdir closed; touch closed/own; chmod 700 closed"))
+	for _, name := range []string{"/tmp/own", "/tmp/closed/own"} {
+		require.NoError(e, b.files.Chown(e.ctx, name, appID, appID))
+	}
+	for name, isAllowed := range map[string]bool{"own": true, "roots": false, "closed/own": false} {
+		cmd := guest("chmod", "4755", name, "path")
+		cmd.User, cmd.Dir = "app", "/tmp"
+		assert.Equal(e, isAllowed, b.run(cmd).ExitCode == 0, name)
+		assert.Equal(e, isAllowed, b.lstat("/tmp/"+name).Mode&fs.ModeSetuid != 0, name)
+	}
+}
+
+// fileBind checks binds of single files, which show nothing beside them.
+func fileBind(e *env) {
+	dir, canary := e.hostDir()
+	host := filepath.Join(dir, "file")
+	b := e.create(sandbox.Spec{Binds: []sandbox.Bind{
+		{Host: host, Guest: "/srv/new/settings", Writable: true}, {Host: canary, Guest: "/etc/group"},
+	}})
+	assert.Equal(e, []string{"settings"}, b.listNames("/srv/new"))
+	assert.Equal(e, "alive", b.read("/etc/group"))
+	assert.Contains(e, b.stderrOfFailure(guest("write", "/etc/group", "x")), "read-only")
+	b.output(guest("write", "/srv/new/settings", "guest"))
+	assert.Equal(e, "guest", readText(e, host))
+	b.run(guest("chmod", "4755", "/srv/new/settings", "path"))
+	info, err := os.Stat(host)
+	require.NoError(e, err)
+	assert.Equal(e, fs.FileMode(0o600), info.Mode())
+}
+
+// hostSocket returns a new directory in which a mock listens on the socket "sub/s".
+func (e *env) hostSocket() (dir string) {
+	dir = testenv.TempDir(e)
+	require.NoError(e, os.Mkdir(filepath.Join(dir, "sub"), 0o755))
+	listener, err := net.Listen("unix", filepath.Join(dir, "sub", "s"))
+	require.NoError(e, err)
+	e.Cleanup(func() { listener.Close() })
+	return dir
+}
+
+// hiddenSockets checks that a bind leads to no socket of the host, and that the guest's own still work.
+func hiddenSockets(e *env) {
+	dir := e.hostSocket()
+	for _, writable := range []bool{false, true} {
+		b := e.withBind(dir, writable)
+		b.stderrOfFailure(guest("connect", "sub/s"))
+		b.run(guest("link", "sub/s", "alias"))
+		b.stderrOfFailure(guest("connect", "alias"))
+		b.startAndAwait(guest("serve-unix", "/tmp/own"))
+		b.output(guest("connect", "/tmp/own"))
+		b.output(shell("touch /tmp/moved && guest rename /tmp/moved /etc/moved"))
+	}
+}
+
+// boundSockets checks [sandbox.Bind.Sockets], for a directory and for one socket.
+func boundSockets(e *env) {
+	dir := e.hostSocket()
+	socket := filepath.Join(dir, "sub", "s")
+	assert.ErrorIs(e, e.tryCreate(sandbox.Spec{Binds: []sandbox.Bind{{Host: socket, Guest: "/s"}}}), sandbox.ErrInvalid)
+	b := e.create(sandbox.Spec{Binds: []sandbox.Bind{
+		{Host: dir, Guest: "/asked", Sockets: true}, {Host: e.hostSocket(), Guest: "/other"},
+		{Host: filepath.Join(e.hostSocket(), "sub", "s"), Guest: "/single", Sockets: true},
+	}})
+	b.output(guest("connect", "/asked/sub/s"))
+	b.output(guest("connect", "/single"))
+	b.stderrOfFailure(guest("connect", "/other/sub/s"))
+}
+
+// watchedBind checks that a watcher in the guest hears of the host's changes, as hot reloading needs.
+func watchedBind(e *env) {
+	for _, writable := range []bool{false, true} {
+		dir, _ := e.hostDir()
+		b := e.withBind(dir, writable)
+		require.NoError(e, os.MkdirAll(filepath.Join(dir, "new", "deep"), 0o755))
+		_, out := b.startAndAwait(guest("notice", ".", "new/deep"))
+		for _, name := range []string{"file", "new/deep/created"} {
+			b.eventually("the guest hears of "+name, func() bool {
+				require.NoError(e, os.WriteFile(filepath.Join(dir, name), []byte("edited"), 0o600))
+				return strings.Contains(out.String(), filepath.Base(name))
+			})
+			info, err := os.Stat(filepath.Join(dir, name))
+			require.NoError(e, err)
+			assert.Equal(e, fs.FileMode(0o600), info.Mode())
+		}
+		assert.Equal(e, writable, b.run(guest("write", "file", "x")).ExitCode == 0)
+	}
 }

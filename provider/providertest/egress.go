@@ -33,11 +33,13 @@ var egressCases = []testCase{
 	newCase("AnyPortIsCaptured", anyPort, provider.Egress, provider.Ports),
 }
 
-// An egressRecorder records the events of the suite's gateways. It is also their resolver, and resolves no name, so
+// An egressRecorder records the events of the suite's gateways. It is also their resolver, and finds no address, so
 // that they reach nothing but the suite's mocks.
 type egressRecorder struct {
 	mu     sync.Mutex // guards events
 	events []egress.Event
+	// lookedUp has a line for each name whose SRV or TXT records were asked for.
+	lookedUp syncBuffer
 }
 
 // options returns the options that connect a gateway to r.
@@ -51,6 +53,19 @@ func (r *egressRecorder) options() egress.Options {
 
 func (*egressRecorder) LookupNetIP(context.Context, string, string) ([]netip.Addr, error) {
 	return nil, errors.New("the suite resolves no name")
+}
+
+func (r *egressRecorder) LookupSRV(_ context.Context, _, _, name string) (string, []*net.SRV, error) {
+	fmt.Fprintln(&r.lookedUp, name)
+	return name, []*net.SRV{{Target: "db.test.", Port: 5432}}, nil
+}
+
+// longText is every name's TXT record. It does not fit in a datagram.
+var longText = strings.Repeat("text", 400)
+
+func (r *egressRecorder) LookupTXT(_ context.Context, name string) ([]string, error) {
+	fmt.Fprintln(&r.lookedUp, name)
+	return []string{longText}, nil
 }
 
 // awaitDenial waits until the sandbox's gateway has reported that it denied host for reason.

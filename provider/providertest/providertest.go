@@ -98,7 +98,7 @@ func Run(t *testing.T, cfg Config) {
 	}{
 		{"Exec", execCases}, {"Shell", shellCases}, {"Process", processCases}, {"Files", fileCases}, {"Copy", copyCases},
 		{"Binds", bindCases}, {"Ports", portCases}, {"Egress", egressCases}, {"Limits", limitCases}, {"Images", imageCases},
-		{"Boundary", boundaryCases}, {"Lifecycle", lifecycleCases},
+		{"Boundary", boundaryCases}, {"Machine", machineCases}, {"Lifecycle", lifecycleCases},
 		{"Snapshots", snapshotCases}, {"Persistence", persistenceCases}, {"Memory", memoryCases},
 		{"Resources", resourceCases}, {"Timeouts", timeoutCases}, {"Recovery", recoveryCases}, {"Pools", poolCases},
 		{"Durability", slices.Concat(durabilityCases, s.hostDiskCases())},

@@ -43,6 +43,9 @@ var requests = map[provider.Feature]func(*env) error{
 	provider.DurableFiles:  creating(sandbox.Spec{Require: []provider.Feature{provider.DurableFiles}}),
 	provider.ExactLayers:   creating(sandbox.Spec{Require: []provider.Feature{provider.ExactLayers}}),
 	provider.ExactMetadata: creating(sandbox.Spec{Require: []provider.Feature{provider.ExactMetadata}}),
+	provider.VisibleLimits: creating(sandbox.Spec{Require: []provider.Feature{provider.VisibleLimits}}),
+	provider.LinuxKernel:   creating(sandbox.Spec{Require: []provider.Feature{provider.LinuxKernel}}),
+	provider.BindEvents:    creating(sandbox.Spec{Require: []provider.Feature{provider.BindEvents}}),
 	provider.GPUs:          creating(sandbox.Spec{GPUs: 1}),
 	provider.NewPrivileges: creating(sandbox.Spec{AllowNewPrivileges: true}),
 	provider.MemoryLimit:   creating(sandbox.Spec{Limits: sandbox.Limits{Memory: 1 << 30}}),
@@ -51,6 +54,9 @@ var requests = map[provider.Feature]func(*env) error{
 	provider.DiskLimit:     creating(sandbox.Spec{Limits: sandbox.Limits{Disk: 1 << 30}}),
 	provider.Binds: func(e *env) error {
 		return e.tryCreate(sandbox.Spec{Binds: []sandbox.Bind{{Host: e.TempDir(), Guest: "/mnt"}}})
+	},
+	provider.BindSockets: func(e *env) error {
+		return e.tryCreate(sandbox.Spec{Binds: []sandbox.Bind{{Host: e.TempDir(), Guest: "/mnt", Sockets: true}}})
 	},
 	provider.Users: func(e *env) error {
 		b := e.createDefault()

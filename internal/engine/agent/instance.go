@@ -28,6 +28,10 @@ type Options struct {
 	Env  map[string]string
 	// Limits are shown to the workload. The engine must enforce them itself.
 	Limits provider.Limits
+	// LimitsView says how the guest gets [provider.VisibleLimits].
+	LimitsView LimitsView
+	// Sockets is for a new guest that shares the host's kernel and has binds.
+	Sockets *wire.SocketRules
 	// Remove lists files that the engine needed, and the workload should not see.
 	Remove []string
 	// Restored says that the guest comes, frozen, from a memory snapshot.
@@ -47,10 +51,24 @@ type Options struct {
 	Observe func(provider.Sighting)
 }
 
+// A LimitsView says who mounts the files in which the agent shows a guest's limits.
+type LimitsView int
+
+const (
+	// NoLimitsView is for a guest in which nobody can mount.
+	NoLimitsView LimitsView = iota
+	// MountedByAgent needs an agent that has CAP_SYS_ADMIN.
+	MountedByAgent
+	// MountedByEngine leaves it to the engine to call [stub.CoverLimits] in the guest, once Connect has returned.
+	MountedByEngine
+)
+
 // An Instance is a guest that runs the agent. It is a [provider.Instance], a [provider.Dialer] and a
 // [provider.Networker].
 type Instance struct {
-	info      provider.Info
+	info provider.Info
+	// version is that of the agent's protocol. The agent in a memory snapshot may be an older release's.
+	version   uint16
 	client    *wire.Client
 	outbound  *wire.Outbound
 	processes provider.Processes
@@ -76,7 +94,9 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Insta
 		}
 		return nil, fmt.Errorf("the agent did not answer: %w", err)
 	}
-	inst := &Instance{info: opts.Info, outbound: outbound, findHoles: opts.FindHoles, done: make(chan struct{})}
+	inst := &Instance{
+		info: opts.Info, version: version, outbound: outbound, findHoles: opts.FindHoles, done: make(chan struct{}),
+	}
 	inst.restored.Store(opts.Restored)
 	inst.client = &wire.Client{Session: session, Lost: func() error {
 		<-inst.done
@@ -88,7 +108,7 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Insta
 	}
 	go inst.stopWhenLost(opts.Stop)
 
-	if err := inst.setUp(ctx, version, opts); err != nil {
+	if err := inst.setUp(ctx, opts); err != nil {
 		inst.Close()
 		return nil, err
 	}
@@ -99,8 +119,8 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Insta
 }
 
 // setUp checks the version of the agent's protocol, and makes the first calls.
-func (i *Instance) setUp(ctx context.Context, version uint16, opts Options) error {
-	if err := wire.CheckVersion(version); err != nil {
+func (i *Instance) setUp(ctx context.Context, opts Options) error {
+	if err := wire.CheckVersion(i.version); err != nil {
 		if opts.Restored {
 			return fmt.Errorf("%w: %w", provider.ErrIncompatible, err)
 		}
@@ -111,10 +131,14 @@ func (i *Instance) setUp(ctx context.Context, version uint16, opts Options) erro
 			return err
 		}
 	}
-	ids, err := i.client.Setup(ctx, wire.Setup{
+	setup := wire.Setup{
 		Env: opts.Env, User: opts.Info.User, Dir: opts.Info.Dir, Remove: opts.Remove, Restored: opts.Restored,
-		Processes: opts.Limits.Processes, CPUs: int(math.Ceil(opts.Limits.CPUs)),
-	})
+		Processes: opts.Limits.Processes, CPUs: int(math.Ceil(opts.Limits.CPUs)), Sockets: opts.Sockets,
+	}
+	if opts.LimitsView != NoLimitsView && i.version >= 2 {
+		setup.Show = &wire.ShownLimits{Limits: opts.Limits, AgentMounts: opts.LimitsView == MountedByAgent}
+	}
+	ids, err := i.client.Setup(ctx, setup)
 	if err != nil {
 		return err
 	}
@@ -182,7 +206,24 @@ var hostRoots = sync.OnceValue(cabundle.System)
 // OpenEgress implements [provider.Networker]. The agent needs /dev/net/tun and CAP_NET_ADMIN.
 func (i *Instance) OpenEgress(ctx context.Context, gateway provider.Gateway) error {
 	i.outbound.Gateway.Store(&gateway)
-	return i.client.OpenEgress(ctx, wire.Trust{Authority: gateway.Authority, Roots: hostRoots()})
+	trust := wire.Trust{Authority: gateway.Authority, Roots: hostRoots()}
+	if i.version >= 2 {
+		trust.Sandbox = gateway.Sandbox
+	}
+	return i.client.OpenEgress(ctx, trust)
+}
+
+// ReportRefusals implements [provider.RefusalReporter]. An agent of version 1 reports nothing.
+func (i *Instance) ReportRefusals(ctx context.Context, report func(provider.Destination)) error {
+	if i.version < 2 {
+		return nil
+	}
+	refuse := func(_ context.Context, to provider.Destination, _ func() (net.Conn, error)) error {
+		report(to)
+		return nil
+	}
+	i.outbound.Gateway.Store(&provider.Gateway{Serve: refuse})
+	return i.client.OpenEgress(ctx, wire.Trust{})
 }
 
 // KillLargest has the agent kill the process that holds the most memory. It is for an
@@ -193,6 +234,15 @@ func (i *Instance) KillLargest(ctx context.Context) error { return i.client.Kill
 // limits and, in a guest that has its own cgroups, sets them.
 func (i *Instance) Limit(ctx context.Context, limits provider.Limits) error {
 	return i.client.Limit(ctx, limits)
+}
+
+// Announce tells watchers in a gVisor guest that the host has changed names, which are relative to a bind. An agent of
+// version 1 tells nobody.
+func (i *Instance) Announce(ctx context.Context, bind string, names []string) error {
+	if i.version < 2 {
+		return nil
+	}
+	return i.client.Announce(ctx, bind, names)
 }
 
 // DiskUsage is the agent's part of [provider.Meter].

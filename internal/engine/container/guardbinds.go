@@ -8,38 +8,52 @@ import (
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/engine/intercept"
+	"github.com/sandbox/sandbox/internal/engine/supervisor"
+	"github.com/sandbox/sandbox/internal/proto/wire"
 	"github.com/sandbox/sandbox/provider"
 )
 
-// GuardBinds narrows the spec's seccomp filter, or makes one, if a bind is writable. What a guest writes in a bind
-// belongs to the directory's owner, who may be root, and "nosuid" holds only for the guest's own mount. So the guest
-// must be unable to make a privileged file.
-func (l *Launch) GuardBinds() {
+// guardBinds keeps the guest from making a privileged file in a writable bind. See [intercept.Guard]. It must run after
+// [Runtime.Adapt].
+func (l *Launch) guardBinds() {
 	if !hasWritableBind(l.Config) {
 		return
 	}
-	filter := l.Spec.Linux.Seccomp
-	if filter == nil {
-		filter = &specs.LinuxSeccomp{DefaultAction: specs.ActAllow}
-		l.Spec.Linux.Seccomp = filter
-		// An overlay over the bind would copy setuid files up, and make whiteouts.
-		notABind := specs.LinuxSeccompArg{Index: 3, Op: specs.OpNotEqual, Value: unix.MS_BIND}
-		filter.Syscalls = append(filter.Syscalls, rule("mount", specs.ActErrno, notABind))
-		for _, name := range []string{"fsopen", "fsconfig", "fsmount", "move_mount", "io_uring_setup"} {
-			filter.Syscalls = append(filter.Syscalls, rule(name, specs.ActErrno))
-		}
+	// CRIU restores the guest's filters, and the kernel then refuses each call that the guard would have answered.
+	if !l.Plan.ForCRIU {
+		l.Plan.Guard = &intercept.Guard{SharesKernel: l.SharesKernel, FirstID: l.Plan.FirstID, IDs: supervisor.IDs}
 	}
+	if !l.SharesKernel {
+		return // gVisor passes no file capability on to the host
+	}
+	caps := l.Spec.Process.Capabilities
+	for _, set := range []*[]string{&caps.Bounding, &caps.Permitted, &caps.Effective} {
+		*set = slices.DeleteFunc(slices.Clone(*set), func(name string) bool { return name == "CAP_SETFCAP" })
+	}
+	filter := l.Spec.Linux.Seccomp
 	// A filter cannot see openat2's mode. Programs fall back when it is absent.
 	removeRules(filter, "openat2")
 	filter.Syscalls = append(filter.Syscalls, fakeResult("openat2", unix.ENOSYS))
 	for _, call := range guardedCalls {
 		removeRules(filter, call.name)
-		if filter.DefaultAction == specs.ActAllow {
-			filter.Syscalls = append(filter.Syscalls, call.denials()...)
-		} else {
-			filter.Syscalls = append(filter.Syscalls, call.permissions()...)
+		filter.Syscalls = append(filter.Syscalls, call.permissions()...)
+	}
+}
+
+// socketRules returns the agent's part in keeping a guest from the host's sockets, or nil if it has none.
+func (l *Launch) socketRules() *wire.SocketRules {
+	rules := new(wire.SocketRules)
+	for _, bind := range l.Config.Binds {
+		if bind.Sockets {
+			rules.Allowed = append(rules.Allowed, bind.Guest)
 		}
 	}
+	// New commands would be cut off from the sockets of the restored ones.
+	if !l.Plan.CoverSockets || len(rules.Allowed) == len(l.Config.Binds) || l.Config.Resume != nil {
+		return nil
+	}
+	return rules
 }
 
 // hasWritableBind reports whether the guest can write to a directory of the host.
@@ -47,7 +61,7 @@ func hasWritableBind(cfg provider.Config) bool {
 	return slices.ContainsFunc(cfg.Binds, func(b provider.Bind) bool { return b.Writable })
 }
 
-// A guardedCall is a system call that could leave a privileged file or a device.
+// A guardedCall is a system call that could create a privileged file or a device, and that the guard does not answer.
 type guardedCall struct {
 	name string
 	// mode is the index of the argument that must have none of the bits in forbidden.
@@ -65,17 +79,11 @@ var (
 	creating      = []uint64{unix.O_CREAT, unix.O_TMPFILE &^ unix.O_DIRECTORY}
 
 	guardedCalls = []guardedCall{
-		{"chmod", 1, setID, 0}, {"fchmod", 1, setID, 0}, {"fchmodat", 2, setID, 0}, {"fchmodat2", 2, setID, 0},
 		{"creat", 1, setID, 0}, {"open", 2, setID, 1}, {"openat", 3, setID, 2},
 		{"mknod", 1, setIDOrDevice, 0}, {"mknodat", 2, setIDOrDevice, 0},
 		{"renameat2", 4, []uint64{unix.RENAME_WHITEOUT}, 0},
 	}
 )
-
-// hasBit returns the condition that an argument has bit set.
-func hasBit(arg uint, bit uint64) specs.LinuxSeccompArg {
-	return specs.LinuxSeccompArg{Index: arg, Op: specs.OpMaskedEqual, Value: bit, ValueTwo: bit}
-}
 
 // hasNone returns the condition that an argument has none of bits set.
 func hasNone(arg uint, bits []uint64) specs.LinuxSeccompArg {
@@ -91,20 +99,6 @@ func (c guardedCall) permissions() []specs.LinuxSyscall {
 	rules := []specs.LinuxSyscall{rule(c.name, specs.ActAllow, hasNone(c.mode, c.forbidden))}
 	if c.flags != 0 {
 		rules = append(rules, rule(c.name, specs.ActAllow, hasNone(c.flags, creating)))
-	}
-	return rules
-}
-
-// denials returns the rules that refuse the unsafe uses of c, for a filter that allows by default.
-func (c guardedCall) denials() (rules []specs.LinuxSyscall) {
-	for _, bit := range c.forbidden {
-		if c.flags == 0 {
-			rules = append(rules, rule(c.name, specs.ActErrno, hasBit(c.mode, bit)))
-			continue
-		}
-		for _, flag := range creating {
-			rules = append(rules, rule(c.name, specs.ActErrno, hasBit(c.mode, bit), hasBit(c.flags, flag)))
-		}
 	}
 	return rules
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 
+	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/image"
 	"github.com/sandbox/sandbox/internal/engine/needs"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
@@ -30,6 +31,14 @@ type Launch struct {
 	Resumed json.RawMessage
 	// SharesKernel says that a checkpoint depends on the host's kernel, since the guest's processes run on it.
 	SharesKernel bool
+
+	// LimitsView says who mounts the view of the guest's limits. The supervisor does so for the engine.
+	LimitsView agent.LimitsView
+
+	// Restored, if set, is called once the agent of a resumed guest has answered. The guest is still frozen.
+	Restored func(context.Context, *Sandbox) error
+	// AnnounceEdits says that the guest's kernel does not notice the host's changes in a bind.
+	AnnounceEdits bool
 
 	// Caveats are added to those of the image.
 	Caveats []string
@@ -89,6 +98,7 @@ func (e *engine) newLaunch(
 	if err := e.runtime.Adapt(launch); err != nil {
 		return nil, err
 	}
+	launch.guardBinds()
 	if err := launch.planLimits(); err != nil {
 		return nil, err
 	}

@@ -24,6 +24,7 @@ var features = []provider.Feature{
 	provider.Egress, provider.NewPrivileges, provider.ProtectedInit, provider.CopyOnWrite,
 	provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize,
 	provider.Growth, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
+	provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets,
 }
 
 // Probe implements [provider.Provider]. It keeps its result for Start and Salvage.

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -24,7 +25,7 @@ func (s *Sandbox) Usage() provider.Usage {
 // IsDoomed implements [provider.Watchdog].
 func (s *Sandbox) IsDoomed() bool { return s.Supervisor.IsDoomed() }
 
-// Resize implements [provider.Resizer]. If it fails, it puts the old CPU limit back.
+// Resize implements [provider.Resizer]. If it fails, it puts the old limits back.
 func (s *Sandbox) Resize(ctx context.Context, limits provider.Limits) error {
 	old := s.Launch.Config.Limits
 	err := s.applyLimits(ctx, limits)
@@ -33,32 +34,33 @@ func (s *Sandbox) Resize(ctx context.Context, limits provider.Limits) error {
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), bootTimeout)
 	defer cancel()
-	if undoErr := s.resizeCPUs(ctx, old); undoErr != nil {
+	if undoErr := s.applyReversible(ctx, old); undoErr != nil {
 		closeErr := s.Close() // the sandbox must not go on with limits that nobody knows
 		return errors.Join(err, undoErr, closeErr)
 	}
 	return err
 }
 
-// applyLimits changes the CPU limit and then the memory limit. Memory comes last, since a raise cannot always be
-// undone.
+// applyLimits changes the memory limit last, since a raise cannot always be undone.
 func (s *Sandbox) applyLimits(ctx context.Context, limits provider.Limits) error {
-	if err := s.resizeCPUs(ctx, limits); err != nil {
+	if err := s.applyReversible(ctx, limits); err != nil {
 		return err
 	}
 	return s.resizeMemory(limits.Memory)
 }
 
-// resizeCPUs changes the CPU limit of the cgroup, and tells the agent.
-func (s *Sandbox) resizeCPUs(ctx context.Context, limits provider.Limits) error {
-	if s.Launch.Config.Limits.CPUs == limits.CPUs {
-		return nil
+// applyReversible changes the CPU limit of the cgroup, and what the guest is shown of all its limits.
+func (s *Sandbox) applyReversible(ctx context.Context, limits provider.Limits) error {
+	if s.Launch.Config.Limits.CPUs != limits.CPUs {
+		s.Launch.Config.Limits.CPUs = limits.CPUs
+		if err := s.group.LimitCPU(limits.CPUs); err != nil {
+			return err
+		}
 	}
-	s.Launch.Config.Limits.CPUs = limits.CPUs
-	if err := s.group.LimitCPU(limits.CPUs); err != nil {
+	if err := s.Limit(ctx, limits); err != nil || s.Launch.LimitsView != agent.MountedByEngine {
 		return err
 	}
-	return s.Limit(ctx, limits)
+	return s.Supervisor.ResizeSharedMemory(ctx, limits.Memory)
 }
 
 // resizeMemory changes the memory limit, and moves each of the host's thresholds by the same amount.

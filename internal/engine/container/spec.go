@@ -4,6 +4,7 @@ package container
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"strings"
 
@@ -24,10 +25,6 @@ const guestAgent = "/dev/.sandbox-agent"
 // newSpec returns an OCI spec that has containerd's defaults, with their masked paths, and a user namespace. The
 // guest's first process is the agent.
 func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec, error) {
-	dropped := []string{"CAP_MKNOD", "CAP_NET_RAW"}
-	if hasWritableBind(cfg) {
-		dropped = append(dropped, "CAP_SETFCAP")
-	}
 	ids := []specs.LinuxIDMapping{{HostID: uint32(firstID), Size: supervisor.IDs}}
 	if firstID == 0 {
 		ids[0].Size = 1
@@ -36,7 +33,7 @@ func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec
 		oci.WithRootFSPath(supervisor.Rootfs),
 		oci.WithProcessArgs(guestAgent, "serve"),
 		oci.WithHostname(stub.Hostname),
-		oci.WithDroppedCapabilities(dropped),
+		oci.WithDroppedCapabilities([]string{"CAP_MKNOD", "CAP_NET_RAW"}),
 		oci.WithAddedCapabilities([]string{"CAP_NET_ADMIN", "CAP_SYS_NICE"}), // the agent keeps them from the workload
 		oci.WithUserNamespace(ids, ids),
 		oci.WithCgroup(""))
@@ -50,7 +47,7 @@ func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec
 	if spec.Process.Rlimits, err = guestRlimits(); err != nil {
 		return nil, err
 	}
-	spec.Mounts = guestMounts(spec.Mounts, cfg.Binds, firstID == 0)
+	spec.Mounts = guestMounts(spec.Mounts, cfg, firstID == 0)
 	return spec, nil
 }
 
@@ -70,18 +67,22 @@ func guestRlimits() ([]specs.POSIXRlimit, error) {
 
 // guestMounts adapts containerd's default mounts, and adds the agent and the binds. oneID says that the guest has a
 // single group id, so that no mount may name another.
-func guestMounts(defaults []specs.Mount, binds []provider.Bind, oneID bool) []specs.Mount {
+func guestMounts(defaults []specs.Mount, cfg provider.Config, oneID bool) []specs.Mount {
 	// Files in /run belong on the disk, with all the others.
 	mounts := slices.DeleteFunc(defaults, func(m specs.Mount) bool { return m.Destination == "/run" })
 	for i := range mounts {
 		mounts[i].Options = slices.DeleteFunc(mounts[i].Options, func(option string) bool {
 			return oneID && strings.HasPrefix(option, "gid=")
 		})
+		if mounts[i].Destination == stub.SharedMemoryDir {
+			size := fmt.Sprint("size=", stub.SharedMemorySize(cfg.Limits.Memory))
+			mounts[i].Options = []string{"nosuid", "noexec", "nodev", "mode=1777", size}
+		}
 	}
 	mounts = append(mounts, specs.Mount{
 		Type: "bind", Source: supervisor.Agent, Destination: guestAgent, Options: []string{"bind", "ro"},
 	})
-	for i, bind := range binds {
+	for i, bind := range cfg.Binds {
 		access := "ro"
 		if bind.Writable {
 			access = "rw"

@@ -56,7 +56,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, fmt.Errorf("the guest did not start within %v", timeout))
 	defer cancel()
 	info, env := img.Settle(cfg)
-	info = adjustInfo(host, cfg, info)
+	info = adjustInfo(host, info)
 	launch, err := e.newLaunch(ctx, host, cfg, img, info.User)
 	if err != nil {
 		return nil, err
@@ -75,8 +75,8 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 
 	watch := newMemoryWatch(launch, group, process)
 	opts := agent.Options{
-		Info: info, Env: env, Limits: cfg.Limits, OOMKills: watch.kills,
-		Restored: cfg.Resume != nil, FindHoles: !launch.SharesKernel,
+		Info: info, Env: env, Limits: cfg.Limits, LimitsView: launch.LimitsView, OOMKills: watch.kills,
+		Restored: cfg.Resume != nil, FindHoles: !launch.SharesKernel, Sockets: launch.socketRules(),
 	}
 	if launch.Plan.MarkTmp && cfg.Resume == nil {
 		opts.Remove = []string{supervisor.TmpMarker}
@@ -102,8 +102,27 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	if err := watch.start(s); err != nil {
 		return nil, err
 	}
+	if err := s.finishBoot(ctx); err != nil {
+		closeErr := s.Close()
+		return nil, errors.Join(err, closeErr)
+	}
 	s.tracing = tracer.Begin(s)
 	return s, nil
+}
+
+// finishBoot does what needs a guest whose agent has answered, and must come before any command.
+func (s *Sandbox) finishBoot(ctx context.Context) error {
+	l := s.Launch
+	if l.AnnounceEdits && len(l.Config.Binds) > 0 {
+		s.announceHostEdits()
+	}
+	switch {
+	case l.Restored != nil:
+		return l.Restored(ctx, s)
+	case l.LimitsView == agent.MountedByEngine && l.Config.Resume == nil:
+		return s.Supervisor.CoverLimits(ctx)
+	}
+	return nil
 }
 
 // startSupervisor starts the supervisor, and makes the sandbox's cgroup and disk image while its program loads.
@@ -151,18 +170,14 @@ func (l *Launch) connect(
 // in which no code of the workload runs.
 func bootCPUs(limit float64) float64 { return math.Ceil(limit) }
 
-// adjustInfo drops an image's user that this host cannot provide, and adds the caveats that cfg brings.
-func adjustInfo(host *Host, cfg provider.Config, info provider.Info) provider.Info {
+// adjustInfo drops an image's user that this host cannot provide, and says so in a caveat.
+func adjustInfo(host *Host, info provider.Info) provider.Info {
 	if !host.caps.Has(provider.Users) && info.User != "" {
 		if name, _, _ := strings.Cut(info.User, ":"); name != "root" && name != "0" {
 			info.Caveats = append(info.Caveats, fmt.Sprintf("Commands run as root, not as the image's user %.64q, "+
 				"because this engine has no other user here.", info.User))
 		}
 		info.User = ""
-	}
-	if hasWritableBind(cfg) {
-		info.Caveats = append(info.Caveats,
-			"No file can be made setuid or setgid, and no filesystem mounted, because a bind is writable.")
 	}
 	return info
 }

@@ -159,6 +159,19 @@ func (c *call) write(address uint64, data []byte) error {
 	return nil
 }
 
+// openPath opens what one of the caller's descriptors, or AT_FDCWD, refers to, with O_PATH.
+func (c *call) openPath(callerFD int) (int, error) {
+	link := c.procDir() + "/fd/" + strconv.Itoa(callerFD)
+	if callerFD == unix.AT_FDCWD {
+		link = c.procDir() + "/cwd"
+	}
+	fd, err := unix.Open(link, unix.O_PATH|unix.O_CLOEXEC, 0)
+	if errors.Is(err, unix.ENOENT) {
+		return 0, unix.EBADF
+	}
+	return fd, err
+}
+
 // copyFD returns a copy of the caller's descriptor, which gives the same access as the original and no more.
 func (c *call) copyFD(callerFD int) (int, error) {
 	status, err := os.ReadFile(c.procDir() + "/status")

@@ -1,4 +1,5 @@
-// Package intercept gives owners and a disk limit to the overlays of a gVisor sandbox whose host is not root.
+// Package intercept answers some of a runtime's system calls in the supervisor. A [Guard] keeps privileged files out of
+// writable binds. A [Server] gives owners and a disk limit to the overlays of a gVisor sandbox whose host is not root.
 //
 // Such a host has one user id, and cannot mount a disk of a fixed size. So the supervisor starts runsc under a seccomp
 // filter that hands some file system calls to a [Server]. The server keeps owners as owner marks, and

@@ -95,14 +95,20 @@ func withPointer(arg uint32) []unix.SockFilter {
 	}
 }
 
-// program returns the filter. It confines nothing: the sentry adds its own for that.
-func program(arch uint32) []unix.SockFilter {
+// program returns the filter for a server, a guard or both. The runtime adds its own, which refuses other architectures.
+func program(arch uint32, hasServer bool, guard *Guard) []unix.SockFilter {
 	filter := []unix.SockFilter{load(archOffset), jump(unix.BPF_JEQ, arch, 1, 0), allow, load(numberOffset)}
 	forCall := func(number int32, body ...unix.SockFilter) {
 		filter = append(filter, jump(unix.BPF_JEQ, uint32(number), 0, uint8(len(body))))
 		filter = append(filter, body...)
 	}
+	if guard != nil {
+		filter = append(filter, guard.program()...)
+	}
 	for _, number := range slices.Sorted(maps.Keys(rules)) {
+		if !hasServer {
+			break
+		}
 		if only := rules[number].only; only != nil {
 			forCall(number, only...)
 		} else {
@@ -116,15 +122,15 @@ func program(arch uint32) []unix.SockFilter {
 }
 
 // installFilter filters the calling thread and what it starts, and returns the listener.
-func installFilter() (listener int, _ error) {
+func installFilter(hasServer bool, guard *Guard) (listener int, _ error) {
 	arch, ok := architectures[runtime.GOARCH]
 	if !ok {
 		return 0, fmt.Errorf("system calls cannot be intercepted on %s", runtime.GOARCH)
 	}
-	filter := program(arch)
+	filter := program(arch, hasServer, guard)
 	prog := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
 	// Without WAIT_KILLABLE_RECV, a signal could end a call while the server writes its result into the caller's memory.
-	// SPEC_ALLOW leaves the choice of processor mitigations to the sentry's own filter.
+	// SPEC_ALLOW leaves the choice of processor mitigations to the runtime's own filter.
 	const flags = unix.SECCOMP_FILTER_FLAG_NEW_LISTENER | unix.SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV |
 		unix.SECCOMP_FILTER_FLAG_SPEC_ALLOW
 	fd, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&prog)))

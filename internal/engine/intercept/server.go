@@ -3,7 +3,6 @@
 package intercept
 
 import (
-	"fmt"
 	"os"
 	"sync"
 	"time"
@@ -141,32 +140,14 @@ func awaitFileClock(t time.Time) {
 	}
 }
 
-// Attach intercepts the calls of the calling thread, and of all that it starts. The goroutine must be locked to the
-// thread, and must end without unlocking it.
-func (s *Server) Attach() error {
-	listener, err := installFilter()
-	if err != nil {
-		return fmt.Errorf("intercept the runtime's system calls: %w", err)
-	}
-	go s.serve(listener)
-	return nil
-}
-
-// serve answers the calls that arrive on listener, until no process has the filter.
-func (s *Server) serve(listener int) {
-	defer unix.Close(listener)
-	for {
-		c, err := receive(listener)
-		if err != nil {
-			s.fail(fmt.Errorf("receive the runtime's system calls: %w", err))
-		}
-		if c == nil {
-			return
-		}
-		s.mu.Lock()
-		result := rules[c.number].answer(&s.handler, c)
-		c.send(result)
-		s.mu.Unlock()
+// answer sends the reply to a call that the guard, if there is one, has let pass.
+func (s *Server) answer(c *call) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if rule, ok := rules[c.number]; ok {
+		c.send(rule.answer(&s.handler, c))
+	} else {
+		c.send(proceed)
 	}
 }
 

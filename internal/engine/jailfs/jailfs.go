@@ -11,6 +11,8 @@ package jailfs
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"os"
 	"sync"
 
@@ -92,6 +94,9 @@ func New(dir, base string, limit int64, binds []provider.Bind) (*FS, error) {
 
 // bind mounts a host directory. It runs only in New, before fsys is shared, so it needs no lock.
 func (fsys *FS) bind(bind provider.Bind) error {
+	if info, err := os.Stat(bind.Host); err == nil && !info.IsDir() {
+		return fmt.Errorf("%w: wasm binds only directories; copy %s in instead", errors.ErrUnsupported, bind.Host)
+	}
 	if err := (fileops.Files{FS: fsys, Dir: "/"}).Mkdir(context.Background(), bind.Guest, 0o755); err != nil {
 		return err
 	}

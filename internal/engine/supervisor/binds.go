@@ -32,6 +32,12 @@ func (s *supervisor) mountBinds() error {
 		if err := s.mountBind(b, BindSource(i), guestUser); err != nil {
 			return err
 		}
+		if !s.CoverSockets || b.Sockets {
+			continue
+		}
+		if err := s.coverSockets(b, BindSource(i)); err != nil {
+			return fmt.Errorf("hide the sockets in %s: %w", b.Host, err)
+		}
 	}
 	return nil
 }

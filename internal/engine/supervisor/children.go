@@ -134,6 +134,8 @@ func (s *supervisor) reap(runtimePID int) error {
 		if initPID, err = guestPID(); err != nil {
 			return err
 		}
+		runtimePID = 0 // the id may pass to another process
+		close(s.guestStarted)
 		s.preferForOOMKill(initPID)
 		if unix.Kill(initPID, 0) != nil {
 			return nil //nolint:nilerr // the guest ended first, and has been reaped already

@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/engine/relock"
 	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/provider"
@@ -31,7 +32,11 @@ type request struct {
 	Run     []string
 	Sync    bool
 
-	DiskUsage bool
+	DiskUsage   bool
+	Relock      []relock.Lock
+	CoverLimits bool
+	// SharedMemoryFor is the memory limit to fit the guest's shared memory to.
+	SharedMemoryFor *int64
 }
 
 // A reply ends a request. Error is empty if the request succeeded.

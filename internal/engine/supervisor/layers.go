@@ -81,22 +81,7 @@ func moveIntoGuest(source, guestPath string) error {
 		return err
 	}
 	defer unix.Close(layer)
-	pid, err := guestPID()
-	if err != nil {
-		return err
-	}
-	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", pid))
-	if err != nil {
-		return err
-	}
-	defer namespace.Close()
-	return onDisposableThread(func() error {
-		if err := unix.Unshare(unix.CLONE_FS); err != nil {
-			return err
-		}
-		if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS); err != nil {
-			return err
-		}
+	move := func() error {
 		target, err := unix.Openat2(unix.AT_FDCWD, guestPath, &unix.OpenHow{
 			Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_MAGICLINKS,
 		})
@@ -105,5 +90,6 @@ func moveIntoGuest(source, guestPath string) error {
 		}
 		defer unix.Close(target)
 		return unix.MoveMount(layer, "", target, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
-	})
+	}
+	return inGuest(move, "mnt")
 }

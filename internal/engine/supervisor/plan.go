@@ -86,7 +86,7 @@ func CheckVisible(paths ...string) error {
 
 // version is raised with any change to what a plan or a request means. The binary may
 // be another release's, and must not go ahead with a confinement that it does not know.
-const version = 2
+const version = 3
 
 // readPlan decodes a plan, and refuses one that has another version or an unknown field.
 func readPlan(r io.Reader) (Plan, error) {
@@ -165,6 +165,10 @@ type Plan struct {
 	OnlyChanges bool
 
 	Binds []provider.Bind
+	// Guard, if set, keeps privileged files out of the writable Binds.
+	Guard *intercept.Guard `json:",omitzero"`
+	// CoverSockets hides the host's sockets in each of Binds that does not ask for them.
+	CoverSockets bool
 	// User is the guest's user, who appears to own the files in Binds.
 	User string
 

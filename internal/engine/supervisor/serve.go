@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/proto/stub"
 	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -82,6 +83,12 @@ func (s *supervisor) handle(ctx context.Context, req request, output *os.File) e
 	case req.Changes != nil:
 		write := func(w provider.TreeWriter) error { return s.writeChanges(ctx, *req.Changes, w) }
 		return tree.Encode(output, write)
+	case len(req.Relock) > 0:
+		return s.relock(ctx, req.Relock, output)
+	case req.CoverLimits:
+		return s.coverLimits(ctx)
+	case req.SharedMemoryFor != nil:
+		return inGuest(func() error { return stub.ResizeSharedMemory(*req.SharedMemoryFor) }, "mnt")
 	case req.Sync:
 		return s.syncDisk()
 	case len(req.Run) > 0:

@@ -30,6 +30,8 @@ type supervisor struct {
 	// interceptor is nil unless the plan has an Intercept.
 	interceptor *intercept.Server
 	runtimePID  int
+	// guestStarted is closed once an OCI runtime has started the guest, and has written [PIDFile].
+	guestStarted chan struct{}
 
 	// disk is set once the plan's Disk is mounted.
 	disk atomic.Pointer[mountedDisk]
@@ -58,10 +60,11 @@ type supervisor struct {
 // newSupervisor returns a supervisor that has done nothing yet.
 func newSupervisor(plan Plan) *supervisor {
 	return &supervisor{
-		Plan:        plan,
-		ended:       make(chan error, 3),
-		helperEnded: make(chan unix.WaitStatus, 1),
-		overlays:    map[string]*overlay{},
+		Plan:         plan,
+		guestStarted: make(chan struct{}),
+		ended:        make(chan error, 3),
+		helperEnded:  make(chan unix.WaitStatus, 1),
+		overlays:     map[string]*overlay{},
 	}
 }
 
@@ -97,6 +100,7 @@ func (s *supervisor) build() error {
 	}
 	steps := []func() error{
 		s.createInterceptor, s.bindRuntimeFiles, s.stageTUN, s.mountRootfs, s.mountBinds, s.mountShowDir, s.mountLayers,
+		s.stageCgroupSources,
 	}
 	for _, step := range steps {
 		if err := step(); err != nil {

@@ -3,83 +3,82 @@
 package netcap
 
 import (
+	"context"
+	"encoding/binary"
+	"io"
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
-	"sync"
+	"time"
 
 	"golang.org/x/net/dns/dnsmessage"
+
+	"github.com/sandbox/sandbox/internal/proto/wire"
 )
 
 const (
-	// maxNames bounds the names that a nameTable remembers.
-	maxNames = 1 << 14
 	// ttl is the lifetime of an answer, in seconds.
 	ttl = 60
-	// maxQuerySize is the most bytes of a query that are read.
-	maxQuerySize = 1500
+	// maxQuerySize is the most bytes of a query that are read, and maxDatagram the most of an answer over UDP.
+	maxQuerySize, maxDatagram = 1500, 512
+	// maxQueries bounds the queries over UDP that are answered at once.
+	maxQueries = 64
+	// queryTimeout bounds a look-up by the host, and a connection to the name server.
+	queryTimeout = time.Minute
 )
 
-// A nameTable is the guest's name server. It gives each name a made-up address, and once it holds maxNames it reuses
-// the oldest address. The zero value is ready for use.
-type nameTable struct {
-	// mu guards all the fields below.
-	mu        sync.Mutex
-	addresses map[string]netip.Addr
-	names     map[netip.Addr]string
-	last      netip.Addr // the address that was given out last
+// A resolver is the guest's name server.
+type resolver struct {
+	names nameTable
+	// lookUp asks the host for the records that cannot be made up.
+	lookUp func(ctx context.Context, recordType, name string) (wire.Records, error)
 }
 
-// address returns the address of name, and assigns one if need be.
-func (table *nameTable) address(name string) netip.Addr {
-	table.mu.Lock()
-	defer table.mu.Unlock()
-	if addr, known := table.addresses[name]; known {
-		return addr
-	}
-	if table.names == nil {
-		table.addresses = map[string]netip.Addr{}
-		table.names = map[netip.Addr]string{}
-		table.last = guestAddress
-	}
-	addr := table.last.Next()
-	if _, inUse := table.names[addr]; !inUse && len(table.names) == maxNames {
-		addr = guestAddress.Next() // start again from the first address
-	}
-	delete(table.addresses, table.names[addr])
-	table.addresses[name] = addr
-	table.names[addr] = name
-	table.last = addr
-	return addr
-}
-
-// name returns the name that addr was assigned to. For any other address it returns the address as text, for the
-// host to refuse and report.
-func (table *nameTable) name(addr netip.Addr) string {
-	table.mu.Lock()
-	defer table.mu.Unlock()
-	if name, known := table.names[addr]; known {
-		return name
-	}
-	return addr.String()
-}
-
-// serve answers DNS queries on conn until that is closed.
-func (table *nameTable) serve(conn net.PacketConn) {
-	query := make([]byte, maxQuerySize)
+// serveDatagrams answers queries on conn until that is closed.
+func (r *resolver) serveDatagrams(conn net.PacketConn) {
+	slots := make(chan struct{}, maxQueries)
 	for {
+		query := make([]byte, maxQuerySize)
 		n, from, err := conn.ReadFrom(query)
 		if err != nil {
 			return
 		}
-		if answer, err := table.answer(query[:n]); err == nil {
-			_, _ = conn.WriteTo(answer, from) // the client will ask again
+		slots <- struct{}{}
+		go func() {
+			defer func() { <-slots }()
+			if answer, err := r.answer(query[:n], maxDatagram); err == nil {
+				_, _ = conn.WriteTo(answer, from) // the client will ask again
+			}
+		}()
+	}
+}
+
+// serveStream answers queries over TCP, which a client turns to when an answer is too long for a datagram.
+func (r *resolver) serveStream(conn net.Conn) {
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(queryTimeout)) // the stack's connections all have deadlines
+	for {
+		var size uint16
+		if binary.Read(conn, binary.BigEndian, &size) != nil || size > maxQuerySize {
+			return
+		}
+		query := make([]byte, size)
+		if _, err := io.ReadFull(conn, query); err != nil {
+			return
+		}
+		answer, err := r.answer(query, 1<<16-1)
+		if err != nil {
+			return
+		}
+		if _, err := conn.Write(append(binary.BigEndian.AppendUint16(nil, uint16(len(answer))), answer...)); err != nil {
+			return
 		}
 	}
 }
 
-// answer returns the reply to a DNS query. Every name has an A record, and no other record.
-func (table *nameTable) answer(query []byte) ([]byte, error) {
+// answer returns the reply to a query, in at most maxSize bytes.
+func (r *resolver) answer(query []byte, maxSize int) ([]byte, error) {
 	var parser dnsmessage.Parser
 	asked, err := parser.Start(query)
 	if err != nil {
@@ -95,12 +94,77 @@ func (table *nameTable) answer(query []byte) ([]byte, error) {
 		},
 		Questions: []dnsmessage.Question{question},
 	}
-	if question.Type == dnsmessage.TypeA {
-		addr := table.address(strings.ToLower(strings.TrimSuffix(question.Name.String(), ".")))
-		reply.Answers = []dnsmessage.Resource{{
-			Header: dnsmessage.ResourceHeader{Name: question.Name, Class: dnsmessage.ClassINET, TTL: ttl},
-			Body:   &dnsmessage.AResource{A: addr.As4()},
-		}}
+	var records []dnsmessage.ResourceBody
+	records, reply.RCode = r.records(question.Type, strings.ToLower(strings.TrimSuffix(question.Name.String(), ".")))
+	for _, record := range records {
+		header := dnsmessage.ResourceHeader{Name: question.Name, Class: dnsmessage.ClassINET, TTL: ttl}
+		reply.Answers = append(reply.Answers, dnsmessage.Resource{Header: header, Body: record})
 	}
+	packed, err := reply.Pack()
+	if err != nil || len(packed) <= maxSize {
+		return packed, err
+	}
+	reply.Answers = nil
+	reply.Truncated = true
 	return reply.Pack()
+}
+
+// records returns a name's records of one type. RFC 6761 fixes those of the names under "localhost" and "invalid".
+func (r *resolver) records(kind dnsmessage.Type, name string) ([]dnsmessage.ResourceBody, dnsmessage.RCode) {
+	topLevel := name[strings.LastIndexByte(name, '.')+1:]
+	var record dnsmessage.ResourceBody
+	switch {
+	case topLevel == "invalid":
+		return nil, dnsmessage.RCodeNameError
+	case topLevel == "localhost" && kind == dnsmessage.TypeA:
+		record = &dnsmessage.AResource{A: [4]byte{127, 0, 0, 1}}
+	case topLevel == "localhost" && kind == dnsmessage.TypeAAAA:
+		record = &dnsmessage.AAAAResource{AAAA: netip.IPv6Loopback().As16()}
+	case topLevel == "localhost":
+		return nil, dnsmessage.RCodeSuccess
+	case kind == dnsmessage.TypeA:
+		record = &dnsmessage.AResource{A: r.names.address(name).As4()}
+	case kind == dnsmessage.TypeSRV:
+		return r.askHost(wire.SRV, name)
+	case kind == dnsmessage.TypeTXT:
+		return r.askHost(wire.TXT, name)
+	default:
+		return nil, dnsmessage.RCodeSuccess
+	}
+	return []dnsmessage.ResourceBody{record}, dnsmessage.RCodeSuccess
+}
+
+// askHost returns the records that the host finds.
+func (r *resolver) askHost(recordType, name string) (records []dnsmessage.ResourceBody, _ dnsmessage.RCode) {
+	ctx, cancel := context.WithTimeout(context.Background(), queryTimeout)
+	defer cancel()
+	found, err := r.lookUp(ctx, recordType, name)
+	if err != nil {
+		return nil, dnsmessage.RCodeServerFailure
+	}
+	for _, service := range found.Services {
+		target, err := dnsmessage.NewName(strings.TrimSuffix(service.Target, ".") + ".")
+		if err != nil {
+			return nil, dnsmessage.RCodeServerFailure
+		}
+		records = append(records, &dnsmessage.SRVResource{
+			Priority: service.Priority, Weight: service.Weight, Port: service.Port, Target: target,
+		})
+	}
+	for _, text := range found.Texts {
+		records = append(records, &dnsmessage.TXTResource{TXT: splitText(text)})
+	}
+	return records, dnsmessage.RCodeSuccess
+}
+
+// splitText cuts a text into the strings of a TXT record, which has at least one.
+func splitText(text string) (parts []string) {
+	const longest = 255
+	if text == "" {
+		return []string{""}
+	}
+	for part := range slices.Chunk([]byte(text), longest) {
+		parts = append(parts, string(part))
+	}
+	return parts
 }

@@ -4,7 +4,8 @@
 // default route leads to a TUN device, behind which this package runs a TCP/IP stack and a name server.
 //
 // The package runs in the agent, so the host never parses a packet, and a guest pays for its own buffers. It enforces
-// nothing: every name gets a made-up address, with no look-up, and the host decides when a program connects.
+// nothing: every name gets a made-up address, with no look-up, and the host decides when a program connects, or asks
+// for other records.
 package netcap
 
 import (
@@ -32,8 +33,9 @@ import (
 
 const (
 	// nic is the id of the stack's only interface.
-	nic = 1
-	mtu = 65520
+	nic     = 1
+	mtu     = 65520
+	dnsPort = 53
 	// maxPending bounds the connections that wait for the host's decision.
 	maxPending = 1024
 	// bufferBytes is the size of each connection's send buffer, and of its receive buffer.
@@ -41,16 +43,15 @@ const (
 )
 
 var (
-	madeUp       = stub.FakeAddresses
 	nameServer   = netip.MustParseAddr(stub.NameServer)
 	guestAddress = nameServer.Next()
 )
 
 // A Capture passes a guest's connections to the host. It remembers the addresses of names across Stop and Start.
 type Capture struct {
-	open    func() (*os.File, error)
-	connect wire.Connector
-	names   nameTable
+	open     func() (*os.File, error)
+	host     wire.Host
+	resolver resolver
 
 	// mu guards device and stack.
 	mu     sync.Mutex
@@ -59,8 +60,8 @@ type Capture struct {
 }
 
 // New returns a stopped capture. It gets its device from open, which calls [OpenTUN] in this process or in another.
-func New(open func() (*os.File, error), connect wire.Connector) *Capture {
-	return &Capture{open: open, connect: connect}
+func New(open func() (*os.File, error), host wire.Host) *Capture {
+	return &Capture{open: open, host: host, resolver: resolver{lookUp: host.LookUp}}
 }
 
 // Start gives the guest a default route that leads to the capture. It does nothing if the capture is running.
@@ -107,14 +108,14 @@ func (c *Capture) serveLocked(device io.ReadWriter) error {
 	}
 
 	// Any other UDP packet finds no socket, and is refused at once.
-	queries, err := gonet.DialUDP(s, &tcpip.FullAddress{NIC: nic, Addr: server, Port: 53}, nil, ipv4.ProtocolNumber)
+	queries, err := gonet.DialUDP(s, &tcpip.FullAddress{NIC: nic, Addr: server, Port: dnsPort}, nil, ipv4.ProtocolNumber)
 	if err != nil {
 		return err
 	}
 	c.stack = s
 	forwarder := tcp.NewForwarder(s, bufferBytes, maxPending, c.forward)
 	s.SetTransportProtocolHandler(tcp.ProtocolNumber, forwarder.HandlePacket)
-	go c.names.serve(queries)
+	go c.resolver.serveDatagrams(queries)
 	go link.receive()
 	return nil
 }
@@ -150,21 +151,38 @@ func configureStack(s *stack.Stack, link *link, own tcpip.Address) tcpip.Error {
 // forward relays one TCP connection. It completes the guest's handshake only once the host has accepted, so that the
 // guest sees the host's refusal as a refused connection.
 func (c *Capture) forward(r *tcp.ForwarderRequest) {
-	const reset, noReset = true, false
 	id := r.ID()
-	host := c.names.name(netip.AddrFrom4(id.LocalAddress.As4()))
-	remote, err := c.connect(context.Background(), host, int(id.LocalPort))
-	if err != nil {
-		r.Complete(reset)
+	address := netip.AddrFrom4(id.LocalAddress.As4())
+	if address == nameServer && id.LocalPort == dnsPort {
+		if conn := accept(r); conn != nil {
+			c.resolver.serveStream(conn)
+		}
 		return
 	}
-	var queue waiter.Queue
-	endpoint, failure := r.CreateEndpoint(&queue)
-	if failure != nil {
-		r.Complete(reset)
+	remote, err := c.host.Connect(context.Background(), c.resolver.names.name(address), int(id.LocalPort))
+	if err != nil {
+		r.Complete(withReset)
+		return
+	}
+	conn := accept(r)
+	if conn == nil {
 		remote.Close()
 		return
 	}
-	r.Complete(noReset)
-	relay.Join(gonet.NewTCPConn(&queue, endpoint), remote)
+	relay.Join(conn, remote)
+}
+
+// withReset is the argument of [tcp.ForwarderRequest.Complete] that refuses a connection.
+const withReset = true
+
+// accept completes the guest's handshake. It returns nil if the guest has given up.
+func accept(r *tcp.ForwarderRequest) *gonet.TCPConn {
+	var queue waiter.Queue
+	endpoint, failure := r.CreateEndpoint(&queue)
+	if failure != nil {
+		r.Complete(withReset)
+		return nil
+	}
+	r.Complete(!withReset)
+	return gonet.NewTCPConn(&queue, endpoint)
 }

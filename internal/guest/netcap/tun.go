@@ -7,6 +7,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/proto/stub"
 )
 
 const interfaceName = "gateway"
@@ -55,7 +57,7 @@ func configureInterface() error {
 		return fmt.Errorf("set the link: %w", err)
 	}
 	const create = unix.NLM_F_CREATE | unix.NLM_F_EXCL
-	address := unix.IfAddrmsg{Family: unix.AF_INET, Prefixlen: uint8(madeUp.Bits()), Index: index}
+	address := unix.IfAddrmsg{Family: unix.AF_INET, Prefixlen: uint8(stub.GuestNetwork.Bits()), Index: index}
 	err = netlinkRequest(fd, unix.RTM_NEWADDR, create, address, attribute(unix.IFA_LOCAL, guestAddress.As4()))
 	if err != nil {
 		return fmt.Errorf("add the address: %w", err)

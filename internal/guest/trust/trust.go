@@ -1,100 +1,142 @@
+//go:build linux
+
 // Package trust makes the programs in a guest accept the certificate authority of the egress gateway, beside the
-// roots that they trust already. It writes new files and sets environment variables, and changes no file of the image.
+// roots that they trust already. It puts the authority where programs look, so that it is found under sudo and with an
+// empty environment too. Saves take it out again: see [cabundle.Authority].
 package trust
 
 import (
-	"bytes"
-	"crypto/sha1" // the checksum that Java's format requires
+	"crypto/sha1"
+	"crypto/x509"
+	"encoding/asn1"
 	"encoding/binary"
+	"fmt"
 	"os"
+	"path"
+	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
+	"time"
 
 	"github.com/sandbox/sandbox/internal/proto/cabundle"
 )
 
-// bundleVariables are the environment variables that name a bundle which replaces a program's roots.
-var bundleVariables = []string{
-	"SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "REQUESTS_CA_BUNDLE", "PIP_CERT", "CARGO_HTTP_CAINFO",
-	"AWS_CA_BUNDLE", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", "NIX_SSL_CERT_FILE", "DENO_CERT",
-	"NPM_CONFIG_CAFILE", // a cafile in an npmrc would shut out what Node adds
+// keyStorePatterns match the trust stores of the usual Java installations.
+var keyStorePatterns = []string{
+	"/etc/ssl/certs/java/cacerts", "/etc/pki/ca-trust/extracted/java/cacerts",
+	"/usr/lib/jvm/*/lib/security/cacerts", "/usr/lib/jvm/*/jre/lib/security/cacerts",
+	"/usr/java/*/lib/security/cacerts", "/opt/java/*/lib/security/cacerts",
 }
 
-const (
-	nodeVariable = "NODE_EXTRA_CA_CERTS"
-	javaVariable = "JAVA_TOOL_OPTIONS"
-	javaPassword = "changeit" // Java's default; the store holds nothing private
-)
+// Options describe the guest.
+type Options struct {
+	Authority cabundle.Authority
+	// Roots are for an image that has none.
+	Roots []byte
+	// Env holds the variables that commands start with.
+	Env map[string]string
+	// Dir is where the files go that only variables lead to. It must be in no snapshot.
+	Dir string
+	// IsOriginal takes a file's change time, and reports whether the file must be as the guest got it.
+	IsOriginal func(changed time.Time) bool
+}
 
-// Install writes trust stores that include authority into dir, and returns the environment variables to set over env
-// so that programs use them. If the system has no roots, the stores hold fallback in their place, since the variables
-// would hide any roots that are installed later.
-func Install(dir string, authority, fallback []byte, env map[string]string) (map[string]string, error) {
-	roots := cabundle.System()
-	if len(roots) == 0 {
-		roots = fallback
-	}
-	bundle := slices.Concat(roots, authority)
-	variables := map[string]string{
-		nodeVariable: dir + "/extra.pem",
-		javaVariable: strings.TrimSpace("-Djavax.net.ssl.trustStore=" + dir + "/roots.jks " + env[javaVariable]),
-		"APT_CONFIG": dir + "/apt.conf",
-	}
-	for _, name := range bundleVariables {
-		if own := cabundle.Read(env[name]); !bytes.Contains(bundle, own) {
-			bundle = append(bundle, own...)
-		}
-		variables[name] = dir + "/roots.pem"
-	}
-	aptConfig := `Acquire::https::CaInfo "` + dir + `/roots.pem";` + "\n"
-	if own := env["APT_CONFIG"]; own != "" {
-		aptConfig += "#include " + strconv.Quote(own) + ";\n"
-	}
-
-	if err := os.MkdirAll(dir, 0o755); err != nil {
+// Install puts the authority in the guest's stores, and returns the variables to set for the programs that read none.
+// A store that cannot be changed, as on a full disk or in a bind, is made up for with more variables.
+func Install(opts Options) (map[string]string, error) {
+	files, err := newRootFiles(opts.Authority, opts.IsOriginal)
+	if err != nil {
 		return nil, err
 	}
-	files := map[string][]byte{
-		"roots.pem": bundle,
-		"extra.pem": append(cabundle.Read(env[nodeVariable]), authority...),
-		"roots.jks": javaKeyStore(cabundle.Certificates(bundle)),
-		"apt.conf":  []byte(aptConfig),
+	defer files.finish()
+	bundle, bundlesErr := addToBundles(files, opts.Roots)
+	keyStoresErr := addToKeyStores(files, opts.Env["JAVA_HOME"])
+	addOwnFiles(files)
+	if bundlesErr != nil {
+		bundle = ""
 	}
-	for name, contents := range files {
-		if err := os.WriteFile(dir+"/"+name, contents, 0o644); err != nil {
-			return nil, err
-		}
-	}
-	return variables, nil
+	return writeVariables(opts, bundle, keyStoresErr == nil)
 }
 
-// javaKeyStore encodes trusted certificates in the JKS format, which every version of Java reads.
-func javaKeyStore(certificates [][]byte) []byte {
-	const (
-		magic              = 0xfeedfeed
-		version            = 2
-		trustedCertificate = 2
-		checksumSalt       = "Mighty Aphrodite"
-	)
-	order := binary.BigEndian
-	appendText := func(out []byte, s string) []byte { return append(order.AppendUint16(out, uint16(len(s))), s...) }
+// addToBundles adds the authority to each of the system's bundles, and returns the path of the first. If there is none,
+// it makes one of roots.
+func addToBundles(files *rootFiles, roots []byte) (first string, _ error) {
+	for _, name := range cabundle.SystemPaths {
+		if _, err := os.Stat(name); err != nil {
+			continue
+		}
+		if err := files.addToStore(name); err != nil {
+			return "", err
+		}
+		if first == "" {
+			first = name
+		}
+	}
+	if first != "" {
+		return first, nil
+	}
+	return cabundle.SystemPaths[0], files.createBundle(cabundle.SystemPaths[0], roots)
+}
 
-	store := order.AppendUint32(nil, magic)
-	store = order.AppendUint32(store, version)
-	store = order.AppendUint32(store, uint32(len(certificates)))
-	for i, der := range certificates {
-		store = order.AppendUint32(store, trustedCertificate)
-		store = appendText(store, strconv.Itoa(i)) // the alias
-		store = order.AppendUint64(store, 0)       // the time of creation
-		store = appendText(store, "X.509")
-		store = order.AppendUint32(store, uint32(len(der)))
-		store = append(store, der...)
+// addToKeyStores adds the authority to as many of Java's stores as it can, and returns the last failure.
+func addToKeyStores(files *rootFiles, javaHome string) (failure error) {
+	patterns := keyStorePatterns
+	if javaHome != "" {
+		patterns = append(slices.Clip(patterns), javaHome+"/lib/security/cacerts", javaHome+"/jre/lib/security/cacerts")
 	}
-	var password []byte // in UTF-16
-	for _, letter := range javaPassword {
-		password = order.AppendUint16(password, uint16(letter))
+	for _, pattern := range patterns {
+		matches, _ := filepath.Glob(pattern) // a JAVA_HOME that is no pattern matches nothing
+		for _, match := range matches {
+			if _, err := os.Stat(match); err != nil {
+				continue // a link that leads nowhere
+			}
+			if err := files.addToStore(match); err != nil {
+				failure = err
+			}
+		}
 	}
-	checksum := sha1.Sum(slices.Concat(password, []byte(checksumSalt), store))
-	return append(store, checksum[:]...)
+	return failure
+}
+
+// addOwnFiles writes the files that hold only the authority. No variable could make up for one, so it ignores failures.
+func addOwnFiles(files *rootFiles) {
+	certificate := files.authority.PEM()
+	for _, anchor := range cabundle.OtherAnchors {
+		if _, err := os.Stat(path.Dir(anchor)); err == nil {
+			_ = files.create(anchor, certificate)
+		}
+	}
+	// With this link in place, update-ca-certificates has nothing to report.
+	if files.create(cabundle.Anchor, certificate) == nil {
+		_ = files.link(cabundle.Anchor, cabundle.InDirectory)
+	} else {
+		_ = files.create(cabundle.InDirectory, certificate)
+	}
+	if hash, err := subjectHash(files.authority.DER()); err == nil {
+		dir, name := path.Split(cabundle.InDirectory)
+		_ = files.link(name, fmt.Sprintf("%s%08x.0", dir, hash))
+	}
+	for name, policy := range files.authority.Policies() {
+		_, err := os.Lstat(name)
+		if err != nil || cabundle.IsNamedIn(name) { // Firefox has one file, which may be the image's
+			_ = files.create(name, policy)
+		}
+	}
+}
+
+// subjectHash returns the number under which OpenSSL looks for a certificate in a directory. It is a digest of the
+// subject in lower case, which is only a common name for a gateway.
+func subjectHash(der []byte) (uint32, error) {
+	certificate, err := x509.ParseCertificate(der)
+	if err != nil {
+		return 0, err
+	}
+	type attribute struct {
+		Type  asn1.ObjectIdentifier
+		Value string `asn1:"utf8"`
+	}
+	commonName := attribute{asn1.ObjectIdentifier{2, 5, 4, 3}, strings.ToLower(certificate.Subject.CommonName)}
+	canonical, err := asn1.MarshalWithParams([]attribute{commonName}, "set")
+	sum := sha1.Sum(canonical)
+	return binary.LittleEndian.Uint32(sum[:]), err
 }

@@ -59,11 +59,11 @@ func runWorkload(cfg bootconfig.Config, layers *layers, accept acceptFunc) error
 	if err := layers.enterRoot(disk); err != nil {
 		return err
 	}
-	cgroup, err := newCgroup(cfg)
-	if err != nil {
+	if err := setUpSystem(cfg); err != nil {
 		return err
 	}
-	if err := setUpSystem(); err != nil {
+	cgroup, err := newCgroup(cfg)
+	if err != nil {
 		return err
 	}
 	serveErr := serve(accept, guest.Options{
@@ -74,8 +74,11 @@ func runWorkload(cfg bootconfig.Config, layers *layers, accept acceptFunc) error
 }
 
 // setUpSystem does what a container runtime does for a container.
-func setUpSystem() error {
+func setUpSystem(cfg bootconfig.Config) error {
 	if err := mountSystem(); err != nil {
+		return err
+	}
+	if err := stub.ResizeSharedMemory(cfg.Memory); err != nil {
 		return err
 	}
 	if err := stub.RaiseLoopback(); err != nil {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/guest"
 	"github.com/sandbox/sandbox/internal/proto/bootconfig"
+	"github.com/sandbox/sandbox/internal/proto/stub"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -62,7 +63,7 @@ var systemMounts = []struct {
 	{"sysfs", "/sys", restricted | unix.MS_RDONLY, ""},
 	{"tmpfs", "/dev", unix.MS_NOSUID, "mode=755,size=64m"},
 	{"devpts", "/dev/pts", unix.MS_NOSUID | unix.MS_NOEXEC, "ptmxmode=0666,mode=0620,gid=5"},
-	{"tmpfs", "/dev/shm", restricted, "mode=1777,size=64m"},
+	{"tmpfs", stub.SharedMemoryDir, restricted, "mode=1777"},
 }
 
 // deviceNodes are the character devices in the guest's /dev.
@@ -88,6 +89,9 @@ func mountSystem() error {
 		}
 	}
 	if err := populateDev(); err != nil {
+		return err
+	}
+	if err := stub.SetSysctls(stub.Sysctls(stub.AllGroups)); err != nil {
 		return err
 	}
 	for _, path := range []string{"/proc/sys", "/proc/sysrq-trigger", "/proc/irq"} {
@@ -122,15 +126,14 @@ func populateDev() error {
 	return nil
 }
 
-// newCgroup creates the workload's cgroup with its limits. It unmounts the hierarchy again, so that only the returned
-// descriptor leads to the cgroup.
+// newCgroup creates the workload's cgroup with its limits. The guest sees that cgroup alone, read-only, so only the
+// returned descriptor can change it.
 func newCgroup(cfg bootconfig.Config) (*os.File, error) {
-	const top, workload = "/sys", "/sys/workload"
+	const top, workload = stub.CgroupDir, stub.CgroupDir + "/workload"
 	// Without nsdelegate, the workload could mount its own cgroup and lift its limits.
 	if err := mount("cgroup2", top, restricted, "nsdelegate"); err != nil {
 		return nil, err
 	}
-	defer unix.Unmount(top, unix.MNT_DETACH) //nolint:errcheck // sysfs will cover it anyway
 	if err := os.Mkdir(workload, 0o755); err != nil {
 		return nil, err
 	}
@@ -147,5 +150,21 @@ func newCgroup(cfg bootconfig.Config) (*os.File, error) {
 	if err := guest.LimitCgroup(cgroup, limits); err != nil {
 		return nil, fmt.Errorf("the kernel lacks %w", err)
 	}
-	return cgroup, nil
+	return cgroup, showOnly(workload, top)
+}
+
+// showOnly replaces the mount at top with a read-only one of its directory dir.
+func showOnly(dir, top string) error {
+	clone, err := unix.OpenTree(unix.AT_FDCWD, dir, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(clone)
+	if err := unix.Unmount(top, unix.MNT_DETACH); err != nil {
+		return err
+	}
+	if err := unix.MoveMount(clone, "", unix.AT_FDCWD, top, unix.MOVE_MOUNT_F_EMPTY_PATH); err != nil {
+		return err
+	}
+	return unix.Mount("", top, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY|restricted, "")
 }

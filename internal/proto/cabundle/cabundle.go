@@ -1,5 +1,6 @@
-// Package cabundle reads bundles: files of certificate authorities in PEM. The host sends its own system's bundle to
-// a guest, and the agent adds the egress gateway's authority to the guest's bundles.
+// Package cabundle reads and changes trust stores: bundles, which are files of certificate authorities in PEM, and
+// Java's key stores. The agent adds the egress gateway's authority to a guest's stores, and the host takes it out of
+// what it saves.
 package cabundle
 
 import (
@@ -10,20 +11,21 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/fileops"
 )
 
-// maxSize is how many bytes of a bundle are read.
-const maxSize = 2 << 20
+// MaxStoreSize is how many bytes of a store are read.
+const MaxStoreSize = 2 << 20
 
-// systemPaths are where Linux distributions keep their root certificates.
-var systemPaths = []string{
+// SystemPaths are where Linux distributions keep their root certificates.
+var SystemPaths = []string{
 	"/etc/ssl/certs/ca-certificates.crt",
 	"/etc/pki/tls/certs/ca-bundle.crt",
+	"/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
 	"/etc/ssl/ca-bundle.pem",
 	"/etc/ssl/cert.pem",
 }
 
 // System returns the root certificates of the running system in PEM, or nil if it has none.
 func System() []byte {
-	for _, path := range systemPaths {
+	for _, path := range SystemPaths {
 		if roots := Read(path); len(roots) > 0 {
 			return roots
 		}
@@ -39,12 +41,16 @@ func Read(path string) []byte {
 		return nil
 	}
 	defer file.Close()
-	data, _ := io.ReadAll(io.LimitReader(file, maxSize)) // what was read before an error is still of use
+	data, _ := io.ReadAll(io.LimitReader(file, MaxStoreSize)) // what was read before an error is still of use
 	var bundle []byte
 	for _, der := range Certificates(data) {
-		bundle = append(bundle, pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})...)
+		bundle = append(bundle, encode(der)...)
 	}
 	return bundle
+}
+
+func encode(der []byte) []byte {
+	return pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: der})
 }
 
 // Certificates returns each certificate of a bundle in DER.

@@ -1,9 +1,13 @@
 package stub
 
 import (
+	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"net/netip"
+	"os"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -40,7 +44,18 @@ func setFlags(name string, flags uint16) error {
 // RaiseLoopback brings the loopback interface up.
 func RaiseLoopback() error { return setFlags("lo", unix.IFF_UP) }
 
-// HoldAddresses makes the addresses in [FakeAddresses] local, so that sockets which were bound to them can be restored
+// SetSysctls applies [Sysctls]. It skips those that the kernel lacks.
+func SetSysctls(sysctls map[string]string) error {
+	for name, value := range sysctls {
+		err := os.WriteFile("/proc/sys/"+strings.ReplaceAll(name, ".", "/"), []byte(value), 0)
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+	}
+	return nil
+}
+
+// HoldAddresses makes the addresses in [GuestNetwork] local, so that sockets which were bound to them can be restored
 // before the guest has its interface to the gateway again.
 func HoldAddresses() error {
 	setAddress := func(call uint, address []byte) error {
@@ -50,7 +65,7 @@ func HoldAddresses() error {
 	if err := setAddress(unix.SIOCSIFADDR, guestAddress.AsSlice()); err != nil {
 		return err
 	}
-	return setAddress(unix.SIOCSIFNETMASK, net.CIDRMask(FakeAddresses.Bits(), 32))
+	return setAddress(unix.SIOCSIFNETMASK, net.CIDRMask(GuestNetwork.Bits(), 32))
 }
 
 // ReleaseAddresses undoes HoldAddresses, if that was done.

@@ -4,6 +4,8 @@
 package stub
 
 import (
+	"fmt"
+	"math"
 	"net/netip"
 	"os"
 )
@@ -15,9 +17,28 @@ const (
 	NameServer = "198.18.0.1"
 )
 
-// FakeAddresses is the range of addresses that the name server assigns to names. The range is reserved for benchmarks,
-// so no real host is in it.
-var FakeAddresses = netip.MustParsePrefix("198.18.0.0/15")
+// GuestNetwork has the guest's own address and [NameServer]. The range is reserved for benchmarks, so no real host is in
+// it.
+var GuestNetwork = netip.MustParsePrefix("198.18.0.0/15")
+
+// FakeAddresses is the range of addresses that the name server assigns to names. No packet to one leaves the guest. The
+// range is an ordinary public one, since tools that guard against request forgery refuse all the reserved ones.
+var FakeAddresses = netip.MustParsePrefix("11.200.0.0/16")
+
+// Sysctls returns the settings that Docker gives a container's network, for a guest that has the given number of groups:
+// any user may listen on a low port, and send pings.
+func Sysctls(groups int) map[string]string {
+	return map[string]string{
+		"net.ipv4.ip_unprivileged_port_start": "0",
+		PingGroups:                            fmt.Sprint("0 ", groups-1),
+	}
+}
+
+// PingGroups is the one of [Sysctls] that holds group ids.
+const PingGroups = "net.ipv4.ping_group_range"
+
+// AllGroups is the argument of [Sysctls] for a guest that has no user namespace.
+const AllGroups = math.MaxInt32
 
 // MaxOpenFiles is RLIMIT_NOFILE for each process in a guest.
 const MaxOpenFiles = 65536
@@ -30,7 +51,7 @@ const NoCoreDumps = 1
 var Files = map[string]string{
 	"/etc/hostname":    Hostname + "\n",
 	"/etc/resolv.conf": "nameserver " + NameServer + "\n",
-	"/etc/hosts":       "127.0.0.1\tlocalhost " + Hostname + "\n::1\tlocalhost\n",
+	"/etc/hosts":       "127.0.0.1\tlocalhost " + Hostname + "\n::1\tlocalhost ip6-localhost ip6-loopback\n",
 }
 
 const (

@@ -150,6 +150,11 @@ func (c *Client) Limit(ctx context.Context, limits provider.Limits) error {
 	return c.do(ctx, request{Op: opLimit, Limits: &limits})
 }
 
+// Announce tells watchers in the guest that the host has changed names, which are relative to the bind. It needs version 2.
+func (c *Client) Announce(ctx context.Context, bind string, names []string) error {
+	return c.do(ctx, request{Op: opAnnounce, Target: bind, Names: names})
+}
+
 // DiskUsage asks how many bytes the guest's changes take.
 func (c *Client) DiskUsage(ctx context.Context) (used int64, err error) {
 	err = c.fetch(ctx, request{Op: opDisk}, &used)

@@ -17,7 +17,7 @@ import (
 
 const (
 	// Version is raised when agents gain a call or a field.
-	Version = 1
+	Version = 2
 	// oldest is the lowest version that the host speaks. It must never rise, since memory snapshots hold agents of
 	// every release.
 	oldest = 1
@@ -53,6 +53,7 @@ const (
 	opEgress      op = "egress"
 	opDial        op = "dial"
 	opObserve     op = "observe"
+	opAnnounce    op = "announce"
 
 	opFreeze      op = "freeze"
 	opThaw        op = "thaw"
@@ -109,6 +110,7 @@ type request struct {
 	Thaw   *Thaw            `cbor:",omitzero"`
 	Walk   *Walk            `cbor:",omitzero"`
 	Owners []Owner          `cbor:",omitzero"`
+	Names  []string         `cbor:",omitzero"`
 	Layer  int              `cbor:",omitzero"`
 
 	Command  *provider.Command   `cbor:",omitzero"`
@@ -139,6 +141,23 @@ type Setup struct {
 	Remove []string
 	// Restored says that the guest comes from a memory snapshot.
 	Restored bool
+	// Show, if set, asks for the files in [stub.LimitsDir]. It needs version 2.
+	Show *ShownLimits `cbor:",omitzero"`
+	// Sockets, if set, keeps commands from the host's Unix sockets. It needs version 2.
+	Sockets *SocketRules `cbor:",omitzero"`
+}
+
+// SocketRules say which Unix sockets commands may connect to, beside those that they serve themselves.
+type SocketRules struct {
+	// Allowed lists sockets, and directories with all the sockets below them.
+	Allowed []string
+}
+
+// ShownLimits are the limits that programs in a guest are to find.
+type ShownLimits struct {
+	Limits provider.Limits
+	// AgentMounts says that the agent has CAP_SYS_ADMIN, and is to mount the files itself.
+	AgentMounts bool
 }
 
 // IDs are the answer to a Setup: the ids of the default user.

@@ -69,10 +69,12 @@ func (s scripted) Observe(report func(provider.Sighting)) (Watch, error) {
 	return s, nil
 }
 
-func (scripted) OpenEgress(_ Trust, connect Connector) error {
-	_, err := connect(context.Background(), "api.test", 443)
+func (scripted) OpenEgress(_ Trust, host Host) error {
+	_, err := host.Connect(context.Background(), "api.test", 443)
 	return err
 }
+
+func (scripted) Announce(context.Context, string, []string) error { return nil }
 
 type scriptedConn struct {
 	io.Reader

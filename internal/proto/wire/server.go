@@ -16,9 +16,10 @@ type Agent interface {
 	Setup(setup Setup) (IDs, error)
 	KillLargest() error
 	Limit(limits provider.Limits) error
+	Announce(ctx context.Context, bind string, names []string) error
 	DiskUsage() (int64, error)
 	Usage() (provider.Usage, error)
-	OpenEgress(trust Trust, connect Connector) error
+	OpenEgress(trust Trust, host Host) error
 	Observe(report func(provider.Sighting)) (Watch, error)
 	Processes() provider.Processes
 	Files(ctx context.Context, user string) (provider.Files, error)
@@ -56,11 +57,13 @@ func serve(ctx context.Context, c *call, guest Agent) error {
 		ids, err := guest.Setup(*req.Setup)
 		return c.answer(ctx, ids, err)
 	case req.Op == opEgress && req.Trust != nil:
-		return c.acknowledge(ctx, guest.OpenEgress(*req.Trust, connectorOn(c.Session())))
+		return c.acknowledge(ctx, guest.OpenEgress(*req.Trust, sessionHost{c.Session()}))
 	case req.Op == opKillLargest:
 		return c.acknowledge(ctx, guest.KillLargest())
 	case req.Op == opLimit && req.Limits != nil:
 		return c.acknowledge(ctx, guest.Limit(*req.Limits))
+	case req.Op == opAnnounce:
+		return c.acknowledge(ctx, guest.Announce(ctx, req.Target, req.Names))
 	case req.Op == opDisk:
 		used, err := guest.DiskUsage()
 		return c.answer(ctx, used, err)

@@ -13,6 +13,9 @@ var (
 		provider.OCIImages, provider.DirImages, provider.HostImage,
 		provider.Subprocesses, provider.Signals, provider.Ports, provider.Binds, provider.CopyOnWrite,
 	}
+	// runcFeatures and gvisorFeatures are how far each engine's guest is an ordinary machine.
+	runcFeatures   = []provider.Feature{provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets}
+	gvisorFeatures = []provider.Feature{provider.VisibleLimits, provider.BindEvents}
 	// podFeatures are the features of a Kubernetes Pod, under any runtime.
 	podFeatures = []provider.Feature{
 		provider.OCIImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports, provider.Egress,
@@ -33,11 +36,11 @@ var RequiredFeatures = map[string][]provider.Feature{
 		provider.ExactLayers,
 	},
 
-	"runc": slices.Concat(linuxFeatures, cgroupFeatures, []provider.Feature{
+	"runc": slices.Concat(linuxFeatures, runcFeatures, cgroupFeatures, []provider.Feature{
 		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges,
 		provider.DiskLimit, provider.Growth, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
 	}),
-	"runc rootless": slices.Concat(linuxFeatures, limiterFeatures, []provider.Feature{
+	"runc rootless": slices.Concat(linuxFeatures, runcFeatures, limiterFeatures, []provider.Feature{
 		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.DurableFiles, provider.ExactMetadata,
 	}),
 
@@ -45,16 +48,17 @@ var RequiredFeatures = map[string][]provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
 		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
 		provider.CopyOnWrite, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
+		provider.VisibleLimits, provider.LinuxKernel,
 	}, cgroupFeatures...),
 
 	"kubernetes":        append([]provider.Feature{provider.ProtectedInit, provider.NewPrivileges}, podFeatures...),
 	"kubernetes-gvisor": podFeatures,
 
-	"gvisor": slices.Concat(linuxFeatures, cgroupFeatures, []provider.Feature{
+	"gvisor": slices.Concat(linuxFeatures, gvisorFeatures, cgroupFeatures, []provider.Feature{
 		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges,
 		provider.DiskLimit, provider.Growth, provider.DurableFiles, provider.ExactLayers,
 	}),
-	"gvisor rootless": slices.Concat(linuxFeatures, limiterFeatures, []provider.Feature{
+	"gvisor rootless": slices.Concat(linuxFeatures, gvisorFeatures, limiterFeatures, []provider.Feature{
 		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges,
 		provider.DiskLimit, provider.DurableFiles, provider.ExactLayers,
 	}),

@@ -47,8 +47,12 @@ func RunRootless(t *testing.T, body func(*testing.T), tools ...string) {
 	require.NoError(t, err, "%s", output)
 	require.NoError(t, os.Chown(home, ordinaryUser, ordinaryUser))
 
+	run := "^" + t.Name() + "$"
+	if _, subtests, ok := strings.Cut(flag.Lookup("test.run").Value.String(), "/"); ok {
+		run += "/" + subtests
+	}
 	cmd := exec.CommandContext(t.Context(), filepath.Join(bin, filepath.Base(self)), "-test.v",
-		"-test.run=^"+t.Name()+"$", "-test.skip="+flag.Lookup("test.skip").Value.String())
+		"-test.run="+run, "-test.skip="+flag.Lookup("test.skip").Value.String())
 	cmd.Dir = home
 	cmd.Env = []string{
 		"HOME=" + home, "TMPDIR=" + home, "PATH=" + bin + ":/usr/sbin:/usr/bin:/sbin:/bin", gobuild.Prebuilt + "=" + bin,

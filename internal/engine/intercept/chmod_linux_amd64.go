@@ -1,0 +1,5 @@
+package intercept
+
+import "golang.org/x/sys/unix"
+
+const sysChmod = unix.SYS_CHMOD

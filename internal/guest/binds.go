@@ -1,0 +1,143 @@
+//go:build linux
+
+package guest
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// These came with version 9 of Landlock, in Linux 7.1.
+const (
+	landlockWithSockets = 9
+	landlockResolveUnix = 1 << 16
+)
+
+// keepFromHostSockets lets commands connect only to the Unix sockets that commands serve, and to those under the paths
+// in allowed. The host has covered the sockets that were in the binds at the start, and this is for later ones. It does
+// nothing on a kernel that is too old, or where setuid programs are allowed. It must run on the forking thread.
+func keepFromHostSockets(allowed []string) error {
+	version, _, errno := unix.Syscall(unix.SYS_LANDLOCK_CREATE_RULESET, 0, 0, unix.LANDLOCK_CREATE_RULESET_VERSION)
+	noNewPrivileges, _ := unix.PrctlRetInt(unix.PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0) // a failure counts as no
+	if errno != 0 || version < landlockWithSockets || noNewPrivileges != 1 {
+		return nil
+	}
+	// Any ruleset forbids moving a file to another directory, unless it has a rule that allows that.
+	attr := unix.LandlockRulesetAttr{Handled_access_fs: landlockResolveUnix | unix.LANDLOCK_ACCESS_FS_REFER}
+	ruleset, _, errno := unix.Syscall(
+		unix.SYS_LANDLOCK_CREATE_RULESET, uintptr(unsafe.Pointer(&attr)), unsafe.Sizeof(attr), 0)
+	if errno != 0 {
+		return os.NewSyscallError("landlock_create_ruleset", errno)
+	}
+	defer unix.Close(int(ruleset))
+	if err := allowBeneath(ruleset, "/", unix.LANDLOCK_ACCESS_FS_REFER); err != nil {
+		return err
+	}
+	for _, name := range allowed {
+		if err := allowBeneath(ruleset, name, landlockResolveUnix); err != nil {
+			return err
+		}
+	}
+	if _, _, errno := unix.Syscall(unix.SYS_LANDLOCK_RESTRICT_SELF, ruleset, 0, 0); errno != 0 {
+		return os.NewSyscallError("landlock_restrict_self", errno)
+	}
+	return nil
+}
+
+// allowBeneath adds a rule to a Landlock ruleset.
+func allowBeneath(ruleset uintptr, name string, access uint64) error {
+	fd, err := unix.Open(name, unix.O_PATH|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return &os.PathError{Op: "open", Path: name, Err: err}
+	}
+	defer unix.Close(fd)
+	rule := unix.LandlockPathBeneathAttr{Allowed_access: access, Parent_fd: int32(fd)}
+	_, _, errno := unix.Syscall6(
+		unix.SYS_LANDLOCK_ADD_RULE, ruleset, unix.LANDLOCK_RULE_PATH_BENEATH, uintptr(unsafe.Pointer(&rule)), 0, 0, 0)
+	if errno != 0 {
+		return os.NewSyscallError("landlock_add_rule", errno)
+	}
+	return nil
+}
+
+// Announce tells the workload's watchers that the host has changed some files in a bind. The names are relative to the
+// bind. It is for gVisor, whose inotify knows only what the guest does.
+//
+// The agent asks to make each file setuid. The host never allows that in a bind, so nothing changes. gVisor takes no
+// notice of the refusal, and reports a change of attributes.
+func (a *agent) Announce(ctx context.Context, bind string, names []string) error {
+	return a.barrier.run(ctx, func() error {
+		top, err := openWritableCopy(bind)
+		if err != nil {
+			return fmt.Errorf("announce changes in %s: %w", bind, err)
+		}
+		defer unix.Close(top)
+		for _, name := range names {
+			// A file that has gone, or a link, is announced by its directory.
+			for !announce(top, name) && name != "." {
+				name = path.Dir(name)
+			}
+		}
+		return nil
+	})
+}
+
+// openWritableCopy returns a private copy of the mount at bind, which gVisor takes for writable. On the host it is as
+// it was.
+func openWritableCopy(bind string) (int, error) {
+	var stat unix.Statx_t
+	if err := unix.Statx(unix.AT_FDCWD, bind, 0, 0, &stat); err != nil {
+		return 0, err
+	}
+	if stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT == 0 {
+		return 0, errors.New("the guest has moved the bind")
+	}
+	at := "/dev/.sandbox-" + rand.Text()
+	var err error
+	if stat.Mode&unix.S_IFMT == unix.S_IFDIR {
+		err = os.Mkdir(at, 0o700)
+	} else {
+		err = os.WriteFile(at, nil, 0o600)
+	}
+	if err != nil {
+		return 0, err
+	}
+	defer os.Remove(at)
+	if err := unix.Mount(bind, at, "", unix.MS_BIND, ""); err != nil {
+		return 0, err
+	}
+	defer unix.Unmount(at, unix.MNT_DETACH) //nolint:errcheck // the copy allows nothing that the bind does not
+	if err := unix.Mount("", at, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_NOSUID|unix.MS_NODEV, ""); err != nil {
+		return 0, err
+	}
+	return unix.Open(at, unix.O_PATH|unix.O_CLOEXEC, 0)
+}
+
+// announce makes gVisor report a change to the file that name is below top, and reports whether there is such a file.
+func announce(top int, name string) bool {
+	fd := top
+	if name != "." {
+		how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS}
+		var err error
+		if fd, err = unix.Openat2(top, name, how); err != nil {
+			return false
+		}
+		defer unix.Close(fd)
+	}
+	var stat unix.Stat_t
+	if err := unix.Fstat(fd, &stat); err != nil {
+		return false
+	}
+	kind := stat.Mode & unix.S_IFMT
+	if kind != unix.S_IFREG && kind != unix.S_IFDIR {
+		return false
+	}
+	return unix.Chmod(fmt.Sprint("/proc/self/fd/", fd), stat.Mode&^unix.S_IFMT|unix.S_ISUID) == nil
+}
