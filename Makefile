@@ -13,7 +13,7 @@ KERNEL = $(or $(SANDBOX_KERNEL),$(wildcard $(CURDIR)/.tools/kernel/boot/vmlinuz-
 WITH_PREBUILT = PATH="$(PREBUILT):$$PATH" SANDBOX_TEST_PREBUILT=$(PREBUILT) SANDBOX_TEST_STRICT=1
 IN_VM := -exec $(CURDIR)/scripts/in-vm
 
-.PHONY: test test-long test-race test-release test-full test-cgroup2 test-firecracker test-kubernetes test-power soak prebuilt lint cross api dist fuzz bench bench-check setup
+.PHONY: test test-long test-race test-release test-full test-tools test-cgroup2 test-firecracker test-kubernetes test-power soak prebuilt lint cross api dist fuzz bench bench-check setup
 
 # Each engine has the whole conformance suite in `make test`. Its second and third runs, without root and on an
 # old runsc, have the groups that depend most on that; the others are here, with the command's slowest tests.
@@ -40,6 +40,11 @@ test-release: setup
 # The conformance suite at its full sizes: gigabytes, and hundreds of rounds.
 test-full: setup
 	$(STRICT) SANDBOX_TEST_FULL=1 go test -timeout 2h -p 1 -run 'Conformance$$|EventsAreNotHeldBack' ./...
+
+# Real programs in the guest, and CPython's own tests against Podman.
+test-tools: setup
+	scripts/setup tools
+	SANDBOX_TEST_STRICT=1 go test -vet=off -tags sandbox_tools -count 1 -timeout 2h -v -run '$(value RUN)' ./test/tools
 
 test-cgroup2: prebuilt
 	$(WITH_PREBUILT) go test $(IN_VM) -count 1 -timeout 15m -run 'TestConformance$$/(Limits|Lifecycle)|DiesWithItsOwner' ./gvisor ./runc ./cmd/sandbox
@@ -80,7 +85,7 @@ CHECKERS := .tools/checkers
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 lint:
 	scripts/setup lint
-	go vet -tags soak,sandbox_kubernetes,sandbox_release ./...
+	go vet -tags soak,sandbox_kubernetes,sandbox_release,sandbox_tools ./...
 	golangci-lint run
 	go mod tidy -diff
 	scripts/api check

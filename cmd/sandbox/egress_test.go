@@ -40,7 +40,7 @@ print(u.urlopen(request, context=strict).read().decode(), end="")'`,
 			System.out.print(HttpClient.newHttpClient().send(request.build(), HttpResponse.BodyHandlers.ofString()).body());
 		} }
 	END
-	java F.java`,
+	java $([ $HOST = api.test ] || echo $ALL_ROOTS) F.java`,
 	"openssl": `openssl s_client -connect $HOST:443 -x509_strict -verify_return_error -verify_hostname $HOST </dev/null >/dev/null && echo accepted`,
 	"git":     `git clone -q https://x:$KEY@$HOST/git clone && cat clone/greeting`,
 }
@@ -57,11 +57,11 @@ var packageManagers = map[string]string{
 		<repositories><repository><id>mirror</id><url>https://$HOST/maven</url></repository></repositories></project>
 	END
 	echo "<settings><servers><server><id>mirror</id><username>x</username><password>$KEY</password></server></servers></settings>" >settings.xml
-	mvn -B -q -s settings.xml -Dmaven.repo.local=local validate >&2 && grep -o accepted local/test/greeting/1.0/*.pom`,
+	MAVEN_OPTS=$ALL_ROOTS mvn -B -q -s settings.xml -Dmaven.repo.local=local validate >&2 && grep -o accepted local/test/greeting/1.0/*.pom`,
 	"cargo": `mkdir src && touch src/lib.rs
 		printf '[package]\nname = "child"\nversion = "1.0.0"\n[dependencies]\ngreeting = { version = "1", registry = "mirror" }\n' >Cargo.toml
 		export CARGO_HOME=$PWD/home CARGO_REGISTRIES_MIRROR_INDEX=sparse+https://$HOST/cargo/ CARGO_REGISTRIES_MIRROR_TOKEN="Bearer $KEY"
-		CARGO_REGISTRY_GLOBAL_CREDENTIAL_PROVIDERS=cargo:token PATH=/opt/rust/bin:$PATH cargo fetch -q && cat home/registry/src/*/greeting-1.0.0/src/lib.rs`,
+		CARGO_REGISTRY_GLOBAL_CREDENTIAL_PROVIDERS=cargo:token PATH=/opt/rust/bin:$PATH cargo fetch -q && grep -o accepted home/registry/src/*/greeting-1.0.0/src/lib.rs`,
 }
 
 const aptInstall = `rm -rf /etc/apt/sources.list.d; echo "deb [trusted=yes] https://x:$KEY@$HOST/apt ./" >/etc/apt/sources.list
@@ -97,6 +97,7 @@ func startWeb(t *testing.T, handler http.Handler) web {
 		"--upstream-ca", authority, "--secret=KEY@api.test",
 		"--bind", roots + ":/opt/roots", "-e", "SSL_CERT_FILE=/opt/roots/ca.pem",
 		"-e", "NODE_EXTRA_CA_CERTS=/opt/roots/ca.pem",
+		"-e", "ALL_ROOTS=-Djavax.net.ssl.trustStore=/dev/.sandbox-trust/roots.jks",
 	}}
 }
 
@@ -111,7 +112,7 @@ func onBothHosts(script string) string {
 }
 
 func TestRealClients(t *testing.T) {
-	w := startWeb(t, packageMirror(t))
+	w := startWeb(t, webtest.PackageMirror(t))
 	onEachEngine(t, func(u *user, provider string) {
 		for program, script := range clients {
 			testenv.Tool(u, program)
@@ -123,7 +124,12 @@ func TestRealClients(t *testing.T) {
 		assert.Equal(u, "issuer: CN=sandbox\nissuer: CN=mock\n", got.stdout)
 
 		const denial = "sandbox: egress to other.test:443 denied: the egress policy does not allow it\n"
-		assert.Equal(u, outcome{0, denial, denial}, u.run(w.args(u, "curl -sS https://other.test", provider)...))
+		told := strings.TrimSuffix(denial, "\n") + "; allow it with --allow other.test\n"
+		assert.Equal(u, outcome{0, denial, told}, u.run(w.args(u, "curl -sS https://other.test", provider)...))
+
+		got = u.run("run", provider, "curl", "-s", "https://other.test:8443")
+		assert.Equal(u, outcome{7, "", "sandbox: egress to other.test:8443 denied: the sandbox has no egress policy; " +
+			"allow it with --allow other.test:8443\n"}, got)
 	})
 }
 
@@ -140,7 +146,7 @@ func debianImage(t *testing.T) string {
 }
 
 func TestPackageManagers(t *testing.T) {
-	w, u, debian := startWeb(t, packageMirror(t)), newUser(t), debianImage(t)
+	w, u, debian := startWeb(t, webtest.PackageMirror(t)), newUser(t), debianImage(t)
 	// These two are often installed in a home directory, which the host image does not show.
 	goRoot, rustRoot := hostOutput(t, "go", "env", "GOROOT"), hostOutput(t, "rustc", "--print", "sysroot")
 	for _, provider := range []string{"--provider=gvisor", "--provider=runc"} {

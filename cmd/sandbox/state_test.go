@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
+	"github.com/sandbox/sandbox/internal/testutil/webtest"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
@@ -66,7 +67,7 @@ func TestSnapshotCommands(t *testing.T) {
 
 // The interpreter starts before its secret is bound, and each run is a new host process.
 func TestAnInterpreterOutlivesItsHostProcess(t *testing.T) {
-	w := startWeb(t, packageMirror(t))
+	w := startWeb(t, webtest.PackageMirror(t))
 	const server = `mkfifo /tmp/in /tmp/out; python3 -c '
 import itertools, os, urllib.request as u
 for count in itertools.count(1):
@@ -91,7 +92,7 @@ for count in itertools.count(1):
 }
 
 func TestAResumedSandboxServesRealClients(t *testing.T) {
-	w := startWeb(t, packageMirror(t))
+	w := startWeb(t, webtest.PackageMirror(t))
 	onEachEngine(t, func(u *user, provider string) {
 		u.succeed(w.args(u, "true", provider, "--name=warm", "--persist=memory")...)
 		for program, script := range clients {

@@ -32,7 +32,7 @@ const (
 )
 
 // writeVariables returns the variables to set, and writes the files in opts.Dir that they lead to. systemBundle is the
-// path of a system's bundle that has the authority, or empty.
+// path of a system's bundle that has the authority, or empty. The roots that opts.Env names already are added to all.
 func writeVariables(opts Options, systemBundle string, javaTrusts bool) (map[string]string, error) {
 	roots := cabundle.System()
 	if len(roots) == 0 {
@@ -43,14 +43,22 @@ func writeVariables(opts Options, systemBundle string, javaTrusts bool) (map[str
 	}
 	ownBundle := opts.Dir + "/roots.pem"
 	variables := map[string]string{nodeVariable: opts.Dir + "/extra.pem"}
-	for _, name := range slices.Concat(ownRootsVariables, systemRootsVariables) {
-		switch given := opts.Env[name]; {
-		case systemBundle == "" || given != "" && given != systemBundle:
-			if more := cabundle.Read(given); !bytes.Contains(roots, more) {
-				roots = slices.Concat(roots, more)
-			}
+	bundleVariables := slices.Concat(ownRootsVariables, systemRootsVariables)
+	needsOwnBundle := systemBundle == ""
+	for _, name := range bundleVariables {
+		given := opts.Env[name]
+		if given == "" || given == systemBundle {
+			continue
+		}
+		needsOwnBundle = true
+		if more := cabundle.Read(given); !bytes.Contains(roots, more) {
+			roots = slices.Concat(roots, more)
+		}
+	}
+	for _, name := range bundleVariables {
+		if needsOwnBundle {
 			variables[name] = ownBundle
-		case slices.Contains(ownRootsVariables, name):
+		} else if slices.Contains(ownRootsVariables, name) {
 			variables[name] = systemBundle // so that the roots that the guest adds there count too
 		}
 	}
@@ -66,7 +74,7 @@ func writeVariables(opts Options, systemBundle string, javaTrusts bool) (map[str
 		option := "-Djavax.net.ssl.trustStore=" + opts.Dir + "/roots.jks "
 		variables[javaVariable] = strings.TrimSpace(option + opts.Env[javaVariable])
 	}
-	if systemBundle == "" {
+	if needsOwnBundle {
 		variables[aptVariable] = opts.Dir + "/apt.conf"
 		files["apt.conf"] = aptConfig(ownBundle, opts.Env[aptVariable])
 	}

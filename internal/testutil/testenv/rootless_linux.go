@@ -47,9 +47,10 @@ func RunRootless(t *testing.T, body func(*testing.T), tools ...string) {
 	require.NoError(t, err, "%s", output)
 	require.NoError(t, os.Chown(home, ordinaryUser, ordinaryUser))
 
-	run := "^" + t.Name() + "$"
-	if _, subtests, ok := strings.Cut(flag.Lookup("test.run").Value.String(), "/"); ok {
-		run += "/" + subtests
+	run := "^" + strings.ReplaceAll(t.Name(), "/", "$/^") + "$"
+	depth := strings.Count(t.Name(), "/") + 1
+	if levels := strings.SplitN(flag.Lookup("test.run").Value.String(), "/", depth+1); len(levels) > depth {
+		run += "/" + levels[depth] // which picks among the subtests
 	}
 	cmd := exec.CommandContext(t.Context(), filepath.Join(bin, filepath.Base(self)), "-test.v",
 		"-test.run="+run, "-test.skip="+flag.Lookup("test.skip").Value.String())

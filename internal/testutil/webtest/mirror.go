@@ -1,6 +1,4 @@
-//go:build linux
-
-package main
+package webtest
 
 import (
 	"bytes"
@@ -20,7 +18,6 @@ import (
 
 	"github.com/sandbox/sandbox/internal/testutil/imagetest"
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
-	"github.com/sandbox/sandbox/internal/testutil/webtest"
 )
 
 func tarball(t *testing.T, files map[string]string) string {
@@ -36,14 +33,32 @@ func tarball(t *testing.T, files map[string]string) string {
 	return archive.String()
 }
 
-// packageMirror serves one package, named "greeting", to each package manager and to git.
-func packageMirror(t *testing.T) http.Handler {
+// buildMirror is a shell script that makes a Debian package, and two git repositories. The one named "outer" has the
+// other as a submodule, and a file that is in LFS.
+const buildMirror = `
+	mkdir -p deb/DEBIAN
+	echo accepted >deb/greeting
+	printf '%s\n' 'Package: greeting' 'Version: 1.0' 'Architecture: all' 'Maintainer: test <test@example.test>' \
+		'Description: greets' >deb/DEBIAN/control
+	dpkg-deb --root-owner-group --build deb greeting.deb
+
+	commit() { git -c user.name=test -c user.email=test@example.test commit -qm one; }
+	git init -q git
+	(cd git; echo accepted >greeting; git add .; commit)
+	git init -q outer
+	cd outer
+	echo 'large filter=lfs diff=lfs merge=lfs -text' >.gitattributes
+	digest=$(echo accepted | sha256sum | cut -d ' ' -f 1)
+	printf '%s\n' 'version https://git-lfs.github.com/spec/v1' "oid sha256:$digest" 'size 9' >large
+	printf '[submodule "inner"]\npath = inner\nurl = ../git\n' >.gitmodules
+	git add .
+	git update-index --add --cacheinfo "160000,$(git -C ../git rev-parse HEAD),inner"
+	commit`
+
+// PackageMirror serves one package, named "greeting", to each package manager and to git, and one page to browsers.
+func PackageMirror(t *testing.T) http.Handler {
 	dir := t.TempDir()
-	build := exec.CommandContext(t.Context(), "sh", "-ec", `
-		mkdir -p deb/DEBIAN && echo accepted >deb/greeting
-		printf 'Package: greeting\nVersion: 1.0\nArchitecture: all\nMaintainer: test <test@example.test>\nDescription: greets\n' >deb/DEBIAN/control
-		dpkg-deb --root-owner-group --build deb greeting.deb
-		git init -q git && cd git && echo accepted >greeting && git add . && git -c user.name=test -c user.email=test@example.test commit -qm one`)
+	build := exec.CommandContext(t.Context(), "sh", "-ec", buildMirror)
 	build.Dir, build.Env = dir, []string{"PATH=" + os.Getenv("PATH")}
 	output, err := build.CombinedOutput()
 	require.NoError(t, err, "%s", output)
@@ -59,19 +74,21 @@ func packageMirror(t *testing.T) http.Handler {
 		sum(deb))
 	crate := tarball(t, map[string]string{
 		"greeting-1.0.0/Cargo.toml": "[package]\nname = \"greeting\"\nversion = \"1.0.0\"\n",
-		"greeting-1.0.0/src/lib.rs": "accepted\n",
+		"greeting-1.0.0/src/lib.rs": `pub const TEXT: &str = "accepted";`,
 	})
 	const goMod = "module example.test/greeting\n"
 	files := map[string]string{
 		"/npm/greeting": `{"name": "greeting", "dist-tags": {"latest": "1.0.0"},
-			"versions": {"1.0.0": {"name": "greeting", "version": "1.0.0", "dist": {"tarball": "https://HOST/npm/greeting.tgz"}}}}`,
+			"versions": {"1.0.0": {"name": "greeting", "version": "1.0.0",
+			"dist": {"tarball": "https://HOST/npm/greeting.tgz"}}}}`,
 		"/npm/greeting.tgz": tarball(t, map[string]string{
-			"package/package.json": `{"name": "greeting", "version": "1.0.0"}`, "package/index.js": "console.log('accepted')",
+			"package/package.json": `{"name": "greeting", "version": "1.0.0"}`,
+			"package/index.js":     "console.log('accepted')",
 		}),
 
 		"/go/example.test/greeting/@v/v1.0.0.info": `{"Version": "v1.0.0"}`,
 		"/go/example.test/greeting/@v/v1.0.0.mod":  goMod,
-		"/go/example.test/greeting/@v/v1.0.0.zip": webtest.Zip(t, map[string]string{
+		"/go/example.test/greeting/@v/v1.0.0.zip": Zip(t, map[string]string{
 			"example.test/greeting@v1.0.0/go.mod": goMod, "example.test/greeting@v1.0.0/greeting": "accepted\n",
 		}),
 
@@ -80,14 +97,21 @@ func packageMirror(t *testing.T) http.Handler {
 		"/apt/Packages": index, "/apt/greeting.deb": deb,
 
 		"/maven/test/greeting/1.0/greeting-1.0.pom": `<project><modelVersion>4.0.0</modelVersion><groupId>test</groupId>
-			<artifactId>greeting</artifactId><version>1.0</version><packaging>pom</packaging><name>accepted</name></project>`,
+			<artifactId>greeting</artifactId><version>1.0</version>
+			<packaging>pom</packaging><name>accepted</name></project>`,
+
+		"/outer.git/info/lfs/objects/batch": `{"objects": [{"oid": "` + sum("accepted\n") + `", "size": 9,
+			"actions": {"download": {"href": "https://HOST/large"}}}]}`,
+		"/large": "accepted\n",
+
+		"/page.html": `<html><script>document.title = "accepted" + location.hash</script></html>`,
 
 		"/cargo/config.json": `{"dl": "https://HOST/cargo", "auth-required": true}`,
 		"/cargo/gr/ee/greeting": `{"name": "greeting", "vers": "1.0.0", "deps": [], "features": {}, "cksum": "` +
 			sum(crate) + `"}`,
 		"/cargo/greeting/1.0.0/download": crate,
 	}
-	maps.Copy(files, webtest.PythonIndex(t, "/pip", "print('accepted')"))
+	maps.Copy(files, PythonIndex(t, "/pip", "print('accepted')"))
 	git := &cgi.Handler{
 		Path: testenv.Tool(t, "git"), Args: []string{"http-backend"},
 		Env: []string{"GIT_PROJECT_ROOT=" + dir, "GIT_HTTP_EXPORT_ALL=1"},
@@ -98,9 +122,12 @@ func packageMirror(t *testing.T) http.Handler {
 			text, found = files[r.URL.Path]
 		}
 		switch {
-		case strings.HasPrefix(r.URL.Path, "/git/"):
+		case strings.HasPrefix(r.URL.Path, "/git/"), strings.HasPrefix(r.URL.Path, "/outer/"):
 			git.ServeHTTP(w, r)
 		case found:
+			if strings.HasSuffix(r.URL.Path, "/batch") {
+				w.Header().Set("Content-Type", "application/vnd.git-lfs+json")
+			}
 			fmt.Fprint(w, strings.Replace(text, "https://HOST/", "https://"+r.Host+"/", 1))
 		default:
 			http.NotFound(w, r)
