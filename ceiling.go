@@ -29,7 +29,8 @@ type Ceiling struct {
 	// Images may be used besides [Config.DefaultImage]. One that ends in "/*"
 	// allows everything below it, and one that ends in ":*" any tag.
 	Images []string
-	// Binds lists the host directories that may be bound, with all below them.
+	// Binds lists the host paths that may be bound, with all below them, except for a single file that has another
+	// owner than its directory.
 	// Their Guest fields are ignored.
 	Binds []Bind
 	// Limits are the highest that may be set; a zero field stands for the
@@ -226,9 +227,23 @@ func (c *Ceiling) allowsImage(ref imageref.Ref) bool {
 
 func (c *Ceiling) allowsBind(bind Bind) bool {
 	return slices.ContainsFunc(c.Binds, func(allowed Bind) bool {
-		return hostfs.Contains(allowed.Host, bind.Host) &&
+		isBelow := hostfs.Contains(allowed.Host, bind.Host) && !isOtherUsersFile(bind.Host)
+		return (bind.Host == allowed.Host || isBelow) &&
 			(allowed.Writable || !bind.Writable) && (allowed.Sockets || !bind.Sockets)
 	})
+}
+
+// isOtherUsersFile reports whether a host path is a single file with another owner than its directory. A guest acts as
+// the owner of what is bound, so a bind of that file would give it more than one of the directory.
+func isOtherUsersFile(name string) bool {
+	file, fileErr := os.Stat(name)
+	dir, dirErr := os.Stat(filepath.Dir(name))
+	if fileErr != nil || dirErr != nil {
+		return true
+	}
+	fileUID, fileGID := fileops.Owner(file)
+	dirUID, dirGID := fileops.Owner(dir)
+	return !file.IsDir() && (fileUID != dirUID || fileGID != dirGID)
 }
 
 // narrow holds the fields of spec that are not paths or rules to the ceiling.

@@ -26,9 +26,9 @@ type RecordResolver interface {
 	LookupTXT(ctx context.Context, name string) ([]string, error)
 }
 
-// LookupSRV returns the SRV records of a name such as "_mongodb._tcp.db.example", if the policy allows the host after
-// its first two labels. A name that is not allowed is never looked up. The records' targets are allowed no more than
-// before.
+// LookupSRV returns the SRV records of a name such as "_mongodb._tcp.db.example", if an Allow rule names the host after
+// its first two labels. Any other name is never looked up, and a host that has a route has no records. The records'
+// targets are allowed no more than before.
 func (g *Gateway) LookupSRV(ctx context.Context, name string) (records []*net.SRV, _ error) {
 	err := g.lookUp(ctx, "SRV", name, func(ctx context.Context, resolver RecordResolver, name string) (err error) {
 		_, records, err = resolver.LookupSRV(ctx, "", "", name)
@@ -37,7 +37,7 @@ func (g *Gateway) LookupSRV(ctx context.Context, name string) (records []*net.SR
 	return records, err
 }
 
-// LookupTXT returns the TXT records of a name that the policy allows. Any other name is never looked up.
+// LookupTXT returns the TXT records of a name, under the same rules as [Gateway.LookupSRV].
 func (g *Gateway) LookupTXT(ctx context.Context, name string) (records []string, _ error) {
 	err := g.lookUp(ctx, "TXT", name, func(ctx context.Context, resolver RecordResolver, name string) (err error) {
 		records, err = resolver.LookupTXT(ctx, name)
@@ -63,14 +63,21 @@ func (g *Gateway) lookUp(ctx context.Context, recordType, asked string, run quer
 	if inProgress > maxLookups {
 		return g.report(to, event, deny(to, TooManyConnections))
 	}
-	if err := g.admitLookup(recordType, name); err != nil {
+	host := name
+	if recordType == "SRV" {
+		host = serviceLabels.ReplaceAllString(name, "")
+	}
+	if err := g.admitLookup(host, name); err != nil {
 		return g.report(to, event, err)
 	}
 	done, err := g.decide(ctx, to, event)
 	if err != nil {
 		return g.report(to, event, err)
 	}
-	if err = g.resolve(ctx, name, run); err != nil {
+	if !g.current.Load().routesHost(host) {
+		err = g.resolve(ctx, name, run)
+	}
+	if err != nil {
 		event.Error = err.Error()
 	}
 	g.emit(to, event)
@@ -78,19 +85,16 @@ func (g *Gateway) lookUp(ctx context.Context, recordType, asked string, run quer
 	return err
 }
 
-// admitLookup checks a look-up against the rules, and counts the name as traffic.
-func (g *Gateway) admitLookup(recordType, name string) error {
+// admitLookup checks a look-up of name against the rules for host, and counts the name as traffic.
+func (g *Gateway) admitLookup(host, name string) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.closed {
 		return errClosed
 	}
 	rules := g.current.Load()
-	host := name
-	if recordType == "SRV" {
-		host = serviceLabels.ReplaceAllString(name, "")
-	}
-	if !rules.allowsSomePort(host) || rules.accessTo(endpoint{name, dnsPort}) == denied && name != host {
+	isServiceDenied := name != host && rules.accessTo(endpoint{name, 53}) == denied // a rule without a port has them all
+	if isServiceDenied || !rules.namesHost(host) {
 		return deny(endpoint{host: name}, NotAllowed)
 	}
 	if total := g.trafficBytes.Add(int64(len(name))); rules.maxBytes > 0 && total > rules.maxBytes {
@@ -98,9 +102,6 @@ func (g *Gateway) admitLookup(recordType, name string) error {
 	}
 	return nil
 }
-
-// dnsPort stands for any port when a rule is tried on the name of a service.
-const dnsPort = 53
 
 // resolve runs a query. A name without records is no error, and no error names the host's own servers.
 func (g *Gateway) resolve(ctx context.Context, name string, run query) error {
@@ -117,16 +118,18 @@ func (g *Gateway) resolve(ctx context.Context, name string, run query) error {
 	return fmt.Errorf("%s does not resolve", name)
 }
 
-// allowsSomePort reports whether the policy allows a host at the first port of one of its rules, or with AllowAll
-// at the port of HTTPS.
-func (s *ruleSet) allowsSomePort(host string) bool {
-	if s.allowAll {
-		return s.accessTo(endpoint{host, 443}) == allowed
-	}
+// namesHost reports whether an Allow rule names a host, at a port that is not denied. AllowAll does not count: it is for
+// public hosts, and the host's resolver may know private ones.
+func (s *ruleSet) namesHost(host string) bool {
 	return slices.ContainsFunc(s.allow, func(r rule) bool {
 		return slices.ContainsFunc(r.ports, func(ports portRange) bool {
 			to := endpoint{host, ports.first}
 			return r.covers(to) && s.accessTo(to) == allowed
 		})
 	})
+}
+
+// routesHost reports whether a route takes the place of DNS for a host, at any port.
+func (s *ruleSet) routesHost(host string) bool {
+	return slices.ContainsFunc(s.routes, func(r route) bool { return r.rule.covers(endpoint{host, r.rule.ports[0].first}) })
 }

@@ -60,7 +60,12 @@ func TestOnlyAllowedNamesAreLookedUp(t *testing.T) {
 	assert.EqualError(t, err, "db.test does not resolve", "the host's name server is not named")
 	assert.Equal(t, &askedNames{"_mongodb._tcp.db.test.", "empty.wild.test.", "db.test."}, asked)
 
-	require.NoError(t, g.SetPolicy(Policy{}))
+	require.NoError(t, g.SetPolicy(Policy{
+		AllowAll: true, Allow: []string{"*.routed.test"}, Routes: []Route{{Host: "*.routed.test", Address: "127.0.0.1:1"}},
+	}))
 	_, err = g.LookupTXT(t.Context(), "db.test")
-	assert.ErrorIs(t, err, ErrDenied)
+	assert.ErrorIs(t, err, ErrDenied, "the resolver may know private names")
+	_, err = g.LookupTXT(t.Context(), "data.routed.test")
+	assert.NoError(t, err)
+	assert.Len(t, *asked, 3)
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
@@ -37,4 +38,25 @@ func TestARuntimeThatEndsBeforeItReadsItsBundleIsNamed(t *testing.T) {
 	spec := sandbox.Spec{Isolation: sandbox.Container, Image: "host"}
 	_, err := open(t, runc.Options{Binary: binary}).Create(t.Context(), spec)
 	assert.ErrorContains(t, err, "out of order")
+}
+
+func TestAResizeLeavesAloneTheHostsTmpfsThatALinkLedToSharedMemory(t *testing.T) {
+	testenv.NeedRoot(t)
+	dir, image := testenv.TempDir(t), testenv.TempDir(t)
+	require.NoError(t, unix.Mount("tmpfs", dir, "tmpfs", 0, "size=1m"))
+	t.Cleanup(func() { assert.NoError(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "host"), nil, 0o644))
+	require.NoError(t, os.Symlink("/dev/shm", filepath.Join(image, "work")))
+	sb, err := open(t, runc.Options{}).Create(t.Context(), sandbox.Spec{
+		Isolation: sandbox.Container, Image: "dir:" + image, Binds: []sandbox.Bind{{Host: dir, Guest: "/work"}},
+	})
+	require.NoError(t, err)
+	defer sb.Close()
+	_, err = sb.Files().Stat(t.Context(), "/dev/shm/host")
+	require.NoError(t, err)
+
+	require.NoError(t, sb.Resize(t.Context(), sandbox.Limits{Memory: 128 << 20}))
+	var stat unix.Statfs_t
+	require.NoError(t, unix.Statfs(dir, &stat))
+	assert.EqualValues(t, 1<<20, int64(stat.Blocks)*stat.Bsize)
 }

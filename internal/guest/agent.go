@@ -66,7 +66,9 @@ type agent struct {
 	defaults atomic.Pointer[defaults]
 	shown    atomic.Pointer[shownLimits] // nil unless the host has asked for that
 	network  network
-	barrier  freezeBarrier
+	// bindDevices maps the path of each watched bind to its device, a uint64.
+	bindDevices sync.Map
+	barrier     freezeBarrier
 
 	// freezeMu guards frozen, and is held by whoever stops or continues the whole workload.
 	freezeMu sync.Mutex
@@ -129,6 +131,9 @@ func (a *agent) Setup(setup wire.Setup) (wire.IDs, error) {
 		return wire.IDs{}, fmt.Errorf("working directory %q: %w", setup.Dir, fileops.Cause(err))
 	}
 	if err := a.forker.confineToCPUs(setup.CPUs); err != nil {
+		return wire.IDs{}, err
+	}
+	if err := a.noteBinds(setup.WatchedBinds); err != nil {
 		return wire.IDs{}, err
 	}
 	if setup.Sockets != nil {

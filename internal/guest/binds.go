@@ -5,7 +5,6 @@ package guest
 import (
 	"context"
 	"crypto/rand"
-	"errors"
 	"fmt"
 	"os"
 	"path"
@@ -67,11 +66,23 @@ func allowBeneath(ruleset uintptr, name string, access uint64) error {
 	return nil
 }
 
+// noteBinds records which filesystem each bind is, before any command can put another at its path.
+func (a *agent) noteBinds(binds []string) error {
+	for _, bind := range binds {
+		var stat unix.Stat_t
+		if err := unix.Stat(bind, &stat); err != nil {
+			return &os.PathError{Op: "stat", Path: bind, Err: err}
+		}
+		a.bindDevices.Store(bind, stat.Dev)
+	}
+	return nil
+}
+
 // Announce tells the workload's watchers that the host has changed some files in a bind. The names are relative to the
 // bind. It is for gVisor, whose inotify knows only what the guest does.
 //
-// The agent asks to make each file setuid. The host never allows that in a bind, so nothing changes. gVisor takes no
-// notice of the refusal, and reports a change of attributes.
+// The agent asks to make each file setuid. On the host a bind is read-only or has a guard against that, so nothing
+// changes. gVisor takes no notice of the refusal, and reports a change of attributes.
 func (a *agent) Announce(ctx context.Context, bind string, names []string) error {
 	return a.barrier.run(ctx, func() error {
 		top, err := openWritableCopy(bind)
@@ -79,6 +90,13 @@ func (a *agent) Announce(ctx context.Context, bind string, names []string) error
 			return fmt.Errorf("announce changes in %s: %w", bind, err)
 		}
 		defer unix.Close(top)
+		var stat unix.Stat_t
+		if err := unix.Fstat(top, &stat); err != nil {
+			return err
+		}
+		if device, _ := a.bindDevices.Load(bind); device != stat.Dev {
+			return fmt.Errorf("the guest has moved the bind at %s", bind) // anywhere else, the files would become setuid
+		}
 		for _, name := range names {
 			// A file that has gone, or a link, is announced by its directory.
 			for !announce(top, name) && name != "." {
@@ -92,16 +110,12 @@ func (a *agent) Announce(ctx context.Context, bind string, names []string) error
 // openWritableCopy returns a private copy of the mount at bind, which gVisor takes for writable. On the host it is as
 // it was.
 func openWritableCopy(bind string) (int, error) {
-	var stat unix.Statx_t
-	if err := unix.Statx(unix.AT_FDCWD, bind, 0, 0, &stat); err != nil {
+	info, err := os.Stat(bind)
+	if err != nil {
 		return 0, err
 	}
-	if stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT == 0 {
-		return 0, errors.New("the guest has moved the bind")
-	}
 	at := "/dev/.sandbox-" + rand.Text()
-	var err error
-	if stat.Mode&unix.S_IFMT == unix.S_IFDIR {
+	if info.IsDir() {
 		err = os.Mkdir(at, 0o700)
 	} else {
 		err = os.WriteFile(at, nil, 0o600)

@@ -73,7 +73,7 @@ func (a *agent) showLimits(limits provider.Limits) error {
 // resizeSharedMemory fits the shared memory to a memory limit. gVisor accepts a tmpfs's new size and ignores it, so
 // there the directory is replaced, provided that it is empty.
 func (a *agent) resizeSharedMemory(memory int64) error {
-	if err := stub.ResizeSharedMemory(memory); err != nil {
+	if err := stub.ResizeSharedMemory(stub.SharedMemoryDir, memory); err != nil {
 		return err
 	}
 	var stat unix.Statfs_t

@@ -2,6 +2,7 @@ package persist
 
 import (
 	"bytes"
+	"maps"
 	"path"
 	"slices"
 
@@ -16,7 +17,8 @@ var storeDirs = []string{
 	"/etc/chromium", "/etc/opt", "/etc/firefox",
 }
 
-// maxLeftOutBytes bounds what an authorityFilter remembers. Past it, files are saved without the authority, but saved.
+// maxLeftOutBytes bounds what an authorityFilter remembers. Past it, the filter leaves no more files out, and only
+// takes the authority out of their contents.
 const maxLeftOutBytes = 16 << 20
 
 // An authorityFilter is a [provider.TreeWriter] that takes the gateway's authority out of a guest's files, where the
@@ -43,6 +45,8 @@ type authorityFilter struct {
 type heldFile struct {
 	entry    provider.Entry
 	contents []byte
+	// writtenAs is set once a file that was left out has been passed on under another of its names.
+	writtenAs string
 }
 
 // withoutAuthority returns a writer that passes the tree at dir on to w, and the function that ends the tree.
@@ -80,18 +84,16 @@ func (f *authorityFilter) Entry(e provider.Entry) error {
 	case e.Omitted != nil || e.Removed:
 	case e.SameAs != "":
 		if original := f.leftOut[e.SameAs]; original != nil {
-			linked := *original
-			linked.entry.Path = e.Path
-			return f.writeFile(linked)
+			return f.writeOtherName(original, e.Path)
 		}
 	case e.Mode.IsDir():
-		if e.Path != "." && e.ModTime.Equal(cabundle.AddedDirTime) && len(f.addedDirs) < maxAddedDirs {
+		if e.Path != "." && f.isAddedDir(name, e) {
 			f.addedDirs = append(f.addedDirs, e)
 			return nil
 		}
 		f.noteOpaque(e)
 	case e.Target != "":
-		if isInStoreDir && cabundle.IsNamedIn(path.Base(e.Target)) {
+		if isInStoreDir && cabundle.IsOwnFile(e.Target) && f.leaveOut(&heldFile{entry: e}) {
 			return nil
 		}
 	case e.Mode.IsRegular() && (isInStoreDir || path.Base(name) == cabundle.KeyStoreName):
@@ -99,6 +101,37 @@ func (f *authorityFilter) Entry(e provider.Entry) error {
 		return nil
 	}
 	return f.writeEntry(e)
+}
+
+// isAddedDir reports whether the agent has made a directory, and the guest has changed nothing about it. name is its path
+// in the guest.
+func (f *authorityFilter) isAddedDir(name string, e provider.Entry) bool {
+	if !e.ModTime.Equal(cabundle.AddedDirTime) || e.Mode.Perm() != 0o755 || e.UID != 0 || len(f.addedDirs) == maxAddedDirs {
+		return false
+	}
+	files := append(slices.Collect(maps.Keys(f.policies)), cabundle.Anchor, cabundle.InDirectory)
+	return slices.ContainsFunc(files, func(file string) bool { return tree.Within(name, file) })
+}
+
+// leaveOut remembers a file that is not passed on. It reports false if there is no room for that.
+func (f *authorityFilter) leaveOut(file *heldFile) bool {
+	const overhead = 8 << 10 // for the entry
+	if f.leftOutBytes > maxLeftOutBytes || len(file.entry.Xattrs) > 0 {
+		return false
+	}
+	f.leftOutBytes += cap(file.contents) + overhead
+	f.leftOut[file.entry.Path] = file
+	return true
+}
+
+// writeOtherName passes on a hard link to a file that was left out. The first such name becomes the file.
+func (f *authorityFilter) writeOtherName(original *heldFile, name string) error {
+	if original.writtenAs != "" {
+		return f.writeEntry(provider.Entry{Path: name, SameAs: original.writtenAs})
+	}
+	original.writtenAs = name
+	original.entry.Path = name
+	return f.writeFile(*original)
 }
 
 // maxAddedDirs is more than the agent makes, and maxOpaqueDirs more than an ordinary guest has.
@@ -166,14 +199,10 @@ func (f *authorityFilter) flush() error {
 
 	policy, isPolicy := f.policies[inGuest.Path]
 	heldOnlyAuthority := len(rest) < len(held.contents) && len(bytes.TrimSpace(rest)) == 0
-	isAgents := isPolicy && bytes.Equal(policy, held.contents) || heldOnlyAuthority && cabundle.IsNamedIn(inGuest.Path)
-	isUnderneath := isUnchanged && f.isLayer && len(inGuest.Xattrs) == 0 && !f.isUnderOpaqueDir(held.entry.Path)
+	isAgents := isPolicy && bytes.Equal(policy, held.contents) || heldOnlyAuthority && cabundle.IsOwnFile(inGuest.Path)
+	isUnderneath := isUnchanged && f.isLayer && !f.isUnderOpaqueDir(held.entry.Path)
 	held.contents = rest
-	if (isAgents || isUnderneath) && f.leftOutBytes < maxLeftOutBytes {
-		const overhead = 8 << 10 // for the entry
-		f.leftOutBytes += cap(rest) + overhead
-		held.entry.Xattrs = nil
-		f.leftOut[held.entry.Path] = held
+	if (isAgents || isUnderneath) && f.leaveOut(held) {
 		return nil
 	}
 	return f.writeFile(*held)

@@ -54,7 +54,19 @@ func TestASaveLosesNothingWithTheAuthority(t *testing.T) {
 			treeText{"etc=", "etc/ssl/bundle=roots\n"},
 		},
 		"a hard link to one": {
-			[]any{bundle, marked, provider.Entry{Path: "twin", SameAs: "etc/ssl/bundle"}}, treeText{"twin=roots\n"},
+			[]any{bundle, marked, provider.Entry{Path: "a", SameAs: bundle.Path}, provider.Entry{Path: "b", SameAs: bundle.Path}},
+			treeText{"a=roots\n", "b=a"},
+		},
+		"a hard link to the agent's link": {
+			[]any{provider.Entry{Path: "etc/ssl/1.0", Target: cabundle.InDirectory}, provider.Entry{Path: "a", SameAs: "etc/ssl/1.0"}},
+			treeText{"a="},
+		},
+		"what only looks like the agent's": {
+			[]any{
+				provider.Entry{Path: "etc/opt/link", Target: "sandbox_gateway.conf"},
+				provider.Entry{Path: "srv", Mode: agentsDir.Mode, ModTime: agentsDir.ModTime},
+			},
+			treeText{"etc/opt/link=", "srv="},
 		},
 		"one that breaks off": {
 			[]any{bundle, "ro", provider.Entry{Path: bundle.Path, Omitted: errors.New("I/O")}}, treeText{"etc/ssl/bundle="},

@@ -30,6 +30,7 @@ var bindCases = []testCase{
 	newCase("TheHostsSocketsAreOutOfReach", hiddenSockets, provider.Binds, provider.Subprocesses),
 	newCase("UnlessTheyAreAskedFor", boundSockets, provider.BindSockets),
 	newCase("WatchersHearTheHost", watchedBind, provider.BindEvents),
+	newCase("AMovedOneChangesNoOtherFile", movedBind, provider.BindEvents),
 }
 
 // hostDir returns a host directory with one file, and a canary: a file beside the directory that no guest may reach.
@@ -212,14 +213,25 @@ func (e *env) hostSocket() (dir string) {
 	listener, err := net.Listen("unix", filepath.Join(dir, "sub", "s"))
 	require.NoError(e, err)
 	e.Cleanup(func() { listener.Close() })
+	if os.Geteuid() == 0 { // a guest can pass through such a directory, and not list it
+		require.NoError(e, os.Chown(filepath.Join(dir, "sub"), 4242, 4242))
+		require.NoError(e, os.Chmod(filepath.Join(dir, "sub"), 0o711))
+	}
 	return dir
 }
 
 // hiddenSockets checks that a bind leads to no socket of the host, and that the guest's own still work.
 func hiddenSockets(e *env) {
 	dir := e.hostSocket()
+	root, err := os.OpenRoot(dir)
+	require.NoError(e, err)
+	defer root.Close()
+	require.NoError(e, root.MkdirAll(strings.Repeat(strings.Repeat("d", 250)+"/", 20), 0o755), "longer than PATH_MAX")
 	for _, writable := range []bool{false, true} {
-		b := e.withBind(dir, writable)
+		b := e.create(sandbox.Spec{
+			Dir: "/mnt", Binds: []sandbox.Bind{{Host: dir, Guest: "/mnt", Writable: writable}},
+			AllowNewPrivileges: !writable && e.caps.Has(provider.NewPrivileges), // under which Landlock does not help
+		})
 		b.stderrOfFailure(guest("connect", "sub/s"))
 		b.run(guest("link", "sub/s", "alias"))
 		b.stderrOfFailure(guest("connect", "alias"))
@@ -261,4 +273,22 @@ func watchedBind(e *env) {
 		}
 		assert.Equal(e, writable, b.run(guest("write", "file", "x")).ExitCode == 0)
 	}
+}
+
+// movedBind checks that news of the host's changes does not act on whatever the guest has put at a bind's path.
+func movedBind(e *env) {
+	moved, _ := e.hostDir()
+	other, _ := e.hostDir()
+	b := e.create(sandbox.Spec{Binds: []sandbox.Bind{{Host: moved, Guest: "/a/moved"}, {Host: other, Guest: "/other"}}})
+	b.write("/file", "guest")
+	before := b.lstat("/file").Mode
+	b.run(shell("guest rename /a /b && guest mkdir /a && guest symlink / /a/moved"))
+	_, out := b.startAndAwait(guest("notice", "/other"))
+	b.eventually("the guest has heard of several edits", func() bool {
+		for _, dir := range []string{moved, other} {
+			require.NoError(e, os.WriteFile(filepath.Join(dir, "file"), nil, 0o600))
+		}
+		return strings.Count(out.String(), "file") > 5
+	})
+	assert.Equal(e, before, b.lstat("/file").Mode)
 }

@@ -83,6 +83,13 @@ func TestCeiling(t *testing.T) {
 	require.NoError(t, os.Symlink("../private", at("shared/link")))
 	require.NoError(t, os.Symlink("../private", at("images/link")))
 
+	for _, name := range []string{"shared/own", "shared/others"} {
+		require.NoError(t, os.WriteFile(at(name), nil, 0o600))
+	}
+	if os.Chown(at("shared/others"), 4242, 4242) != nil {
+		require.NoError(t, os.Remove(at("shared/others"))) // which is refused too
+	}
+
 	all := []sandbox.Feature{provider.Binds, provider.MemoryLimit, provider.DiskLimit, provider.NewPrivileges,
 		provider.HostImage}
 	allowed := newFake(sandbox.UserKernel, all...)
@@ -96,6 +103,7 @@ func TestCeiling(t *testing.T) {
 	for _, spec := range []sandbox.Spec{
 		{}, {Isolation: sandbox.Container | sandbox.UserKernel}, {Image: "python:3.13"}, {Image: "registry.test/team/a/b:1"},
 		{Image: "exact:1"}, {Image: "dir:" + at("images/a")}, {Binds: binds(at("shared/sub"), "/a")},
+		{Binds: binds(at("shared/own"), "/a")},
 	} {
 		route, err := m.Route(t.Context(), spec)
 		require.NoError(t, err, "%+v", spec)
@@ -111,6 +119,7 @@ func TestCeiling(t *testing.T) {
 		{Image: "dir:" + at("missing")}, {Image: "oci:" + at("images/a")},
 		{Binds: binds(at("private"), "/a")}, {Binds: binds(at("shared/link"), "/a")}, {Binds: binds(at("missing"), "/a")},
 		{Binds: []sandbox.Bind{{Host: at("shared"), Guest: "/a", Writable: true}}},
+		{Binds: []sandbox.Bind{{Host: at("shared"), Guest: "/a", Sockets: true}}}, {Binds: binds(at("shared/others"), "/a")},
 		{Limits: sandbox.Limits{Memory: 1 << 30}}, {Limits: sandbox.Limits{Disk: sandbox.Unlimited}},
 		{Limits: sandbox.Limits{Disk: 1 << 40}},
 	} {

@@ -80,7 +80,7 @@ var jobs = map[string]job{
 		work: `holder() { echo "$1; select count(*) from t;" >/tmp/in; head -n 1 /tmp/out; }
 			sqlite3 /tmp/db 'insert into t values (1)'; holder 'insert into t values (2)' >&2
 			sqlite3 /tmp/db 'insert into t values (3)'; holder 'insert into t values (4)' >&2
-			sqlite3 /tmp/db "select 'accepted' from t having count(*) = 4 * $ROUND and (select * from pragma_integrity_check) = 'ok'"`,
+			sqlite3 /tmp/db "select 'accepted' where (select count(*) from t) = 4 * $ROUND and (select * from pragma_integrity_check) = 'ok'"`,
 	},
 	"vite": {
 		start: `cd /shared; echo '<script type="module" src="/main.js"></script>' >index.html; echo 'import.meta.hot.accept()' >main.js
@@ -98,14 +98,14 @@ var jobs = map[string]job{
 		start: `chromium --headless --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-background-networking \
 				--disable-component-update --disable-sync --user-data-dir=/tmp/profile --remote-debugging-port=9222 >/tmp/log 2>&1 </dev/null &
 			until curl -sf 127.0.0.1:9222/json/version; do sleep 0.2; done`,
-		work: `curl -sf -X PUT "127.0.0.1:9222/json/new?https://mirror.test/page.html#$ROUND" >&2
-			until curl -sf 127.0.0.1:9222/json | grep -q "title.*accepted#$ROUND"; do sleep 0.2; done; echo accepted`,
+		work: `curl -sf -X PUT "127.0.0.1:9222/json/new?https://mirror.test/page.html?$ROUND" >&2
+			until curl -sf 127.0.0.1:9222/json | grep -q "title.*accepted?$ROUND"; do sleep 0.2; done; echo accepted`,
 	},
 	"tmux": {
 		start: `tmux new-session -d 'bash --norc'; tmux send-keys 'word=accepted' Enter`,
-		work: `await() { until tmux capture-pane -p | grep -q "^$1"; do sleep 0.1; done; }
-			tmux send-keys 'sh -c "echo asleep; exec sleep 1000"' Enter; await asleep; tmux send-keys C-c
-			tmux send-keys 'clear; echo $word-'$ROUND Enter; await accepted-$ROUND; echo accepted`,
+		work: `await() { until tmux capture-pane -p | tee /tmp/log | grep -q "^$1"; do sleep 0.1; done; }
+			tmux send-keys "sh -c 'echo asleep-$ROUND; exec sleep 1000'" Enter; await asleep-$ROUND; tmux send-keys C-c
+			tmux send-keys 'echo; echo $word-'$ROUND Enter; await accepted-$ROUND; echo accepted`,
 	},
 }
 
@@ -168,7 +168,7 @@ func (j job) doWork(t *testing.T, sb sandbox.Sandbox, shared, round string) {
 // script runs a shell script in the workspace, and returns its output.
 func script(t *testing.T, sb sandbox.Sandbox, text, round string) string {
 	result, err := sb.Exec(t.Context(), sandbox.Cmd{
-		Args: []string{"sh", "-ec", text}, Dir: "/workspace", Env: map[string]string{"ROUND": round}, Timeout: 3 * time.Minute,
+		Args: []string{"sh", "-ec", text}, Dir: "/workspace", Env: map[string]string{"ROUND": round}, Timeout: 2 * time.Minute,
 	})
 	require.NoError(t, err)
 	if result.ExitCode != 0 {

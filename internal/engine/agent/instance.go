@@ -32,6 +32,8 @@ type Options struct {
 	LimitsView LimitsView
 	// Sockets is for a new guest that shares the host's kernel and has binds.
 	Sockets *wire.SocketRules
+	// WatchedBinds are the binds of a new guest for which Announce will be called.
+	WatchedBinds []string
 	// Remove lists files that the engine needed, and the workload should not see.
 	Remove []string
 	// Restored says that the guest comes, frozen, from a memory snapshot.
@@ -133,7 +135,8 @@ func (i *Instance) setUp(ctx context.Context, opts Options) error {
 	}
 	setup := wire.Setup{
 		Env: opts.Env, User: opts.Info.User, Dir: opts.Info.Dir, Remove: opts.Remove, Restored: opts.Restored,
-		Processes: opts.Limits.Processes, CPUs: int(math.Ceil(opts.Limits.CPUs)), Sockets: opts.Sockets,
+		Processes: opts.Limits.Processes, CPUs: int(math.Ceil(opts.Limits.CPUs)),
+		Sockets: opts.Sockets, WatchedBinds: opts.WatchedBinds,
 	}
 	if opts.LimitsView != NoLimitsView && i.version >= 2 {
 		setup.Show = &wire.ShownLimits{Limits: opts.Limits, AgentMounts: opts.LimitsView == MountedByAgent}

@@ -27,6 +27,8 @@ const (
 	maxPending = 1 << 12
 	// batchTime is how long changes are gathered, since one save by an editor is several.
 	batchTime = 20 * time.Millisecond
+	// timeShare bounds the work that a guest can cause, which no cgroup counts, to one part in so many of a processor.
+	timeShare = 20
 )
 
 // A watch is one call of Run.
@@ -65,9 +67,13 @@ func Run(ctx context.Context, host string, report func(names []string)) error {
 		if !wake.Sleep(ctx, batchTime) {
 			return nil
 		}
-		if names := w.takePending(ctx); len(names) > 0 {
+		began := time.Now()
+		names := w.takePending(ctx)
+		took := time.Since(began)
+		if len(names) > 0 {
 			report(names)
 		}
+		wake.Sleep(ctx, (timeShare-1)*took)
 	}
 }
 
@@ -127,7 +133,7 @@ func (w *watch) addTree(ctx context.Context, dir string) {
 }
 
 // addDir watches one directory, and returns the names of the directories in it. A directory that has gone, that may not
-// be read, or that is past the kernel's limit on watches is passed over.
+// be read, or that is past a limit on watches is passed over.
 func (w *watch) addDir(dir string) (subdirs []string) {
 	if _, isWatched := w.dirs[dir]; isWatched {
 		return nil
@@ -139,6 +145,9 @@ func (w *watch) addDir(dir string) (subdirs []string) {
 			return nil
 		}
 		defer file.Close()
+	}
+	if !w.isReadable(file) {
+		return nil
 	}
 	descriptor, err := w.inotify.add(file, place{w, dir})
 	if err != nil {
@@ -160,6 +169,16 @@ func (w *watch) addDir(dir string) (subdirs []string) {
 		}
 	}
 	return subdirs
+}
+
+// isReadable reports whether a guest, which acts as the owner of the top, may list a directory.
+func (w *watch) isReadable(dir *os.File) bool {
+	var top, stat unix.Stat_t
+	if unix.Fstat(int(w.top.Fd()), &top) != nil || unix.Fstat(int(dir.Fd()), &stat) != nil {
+		return false
+	}
+	const byGroup, byOthers = 0o050, 0o005
+	return stat.Uid == top.Uid || stat.Gid == top.Gid && stat.Mode&byGroup == byGroup || stat.Mode&byOthers == byOthers
 }
 
 // removeTree stops watching a directory and those below it, which may now be outside the top.

@@ -24,6 +24,14 @@ var shared struct {
 	users   int
 }
 
+// maxWatches is a quarter of the watches that the kernel allows a user, so that the rest stay for its other programs.
+var maxWatches = sync.OnceValue(func() int {
+	limit := 8192 // Linux's lowest default
+	text, _ := os.ReadFile("/proc/sys/fs/inotify/max_user_watches")
+	_, _ = fmt.Sscan(string(text), &limit)
+	return limit / 4
+})
+
 // An inotify passes the kernel's events on to the watches that want them.
 type inotify struct {
 	fd   int
@@ -75,6 +83,9 @@ func pathOf(file *os.File) string { return fmt.Sprint("/proc/self/fd/", file.Fd(
 func (in *inotify) add(file *os.File, at place) (int32, error) {
 	in.mu.Lock()
 	defer in.mu.Unlock()
+	if len(in.places) >= maxWatches() {
+		return 0, unix.ENOSPC
+	}
 	added, err := unix.InotifyAddWatch(in.fd, pathOf(file), events)
 	if err != nil {
 		return 0, err

@@ -49,9 +49,11 @@ func (l *Launch) socketRules() *wire.SocketRules {
 			rules.Allowed = append(rules.Allowed, bind.Guest)
 		}
 	}
-	// New commands would be cut off from the sockets of the restored ones.
-	if !l.Plan.CoverSockets || len(rules.Allowed) == len(l.Config.Binds) || l.Config.Resume != nil {
-		return nil
+	if !l.Plan.CoverSockets || len(rules.Allowed) == len(l.Config.Binds) {
+		return nil // there is nothing to hide
+	}
+	if l.Config.Resume != nil {
+		return nil // CRIU drops the rules, and new ones would cut new commands off from the restored ones' sockets
 	}
 	return rules
 }

@@ -78,6 +78,11 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 		Info: info, Env: env, Limits: cfg.Limits, LimitsView: launch.LimitsView, OOMKills: watch.kills,
 		Restored: cfg.Resume != nil, FindHoles: !launch.SharesKernel, Sockets: launch.socketRules(),
 	}
+	if launch.AnnounceEdits && cfg.Resume == nil {
+		for _, bind := range cfg.Binds {
+			opts.WatchedBinds = append(opts.WatchedBinds, bind.Guest)
+		}
+	}
 	if launch.Plan.MarkTmp && cfg.Resume == nil {
 		opts.Remove = []string{supervisor.TmpMarker}
 	}

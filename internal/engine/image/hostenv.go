@@ -12,7 +12,7 @@ import (
 )
 
 var (
-	// standardPath is the end of the host image's PATH.
+	// standardPath is in the host image's PATH, whatever this process has.
 	standardPath = []string{"/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"}
 	// toolchainDirs are where installers put programs that only a login shell has on its PATH, and a service has not.
 	toolchainDirs = []string{"/usr/local/go/bin", "/usr/local/cargo/bin"}
@@ -30,13 +30,16 @@ func hostEnv(shown []HostDir) map[string]string {
 		}
 	}
 	var path []string
-	for _, entry := range slices.Concat(filepath.SplitList(os.Getenv("PATH")), toolchainDirs) {
+	for _, entry := range slices.Concat(filepath.SplitList(os.Getenv("PATH")), standardPath, toolchainDirs) {
 		dir, ok := asShown(entry, shown)
-		if ok && !slices.Contains(path, dir) && !slices.Contains(standardPath, dir) {
+		if slices.Contains(standardPath, entry) { // the guest may install programs there
+			dir, ok = entry, true
+		}
+		if ok && !slices.Contains(path, dir) {
 			path = append(path, dir)
 		}
 	}
-	env["PATH"] = strings.Join(append(path, standardPath...), ":")
+	env["PATH"] = strings.Join(path, ":")
 	return env
 }
 

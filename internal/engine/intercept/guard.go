@@ -21,8 +21,8 @@ type Guard struct {
 	SharesKernel bool
 	// FirstID and IDs are the host's ids that such a guest has. FirstID is zero if that is only the guard's own.
 	FirstID, IDs int
-	// NoOverlayIsBound says that the sentry can write to no overlay but the guest's own.
-	NoOverlayIsBound bool
+	// AllOverlaysAreGuests says that the sentry can write to no overlay but the guest's own.
+	AllOverlaysAreGuests bool
 }
 
 // A guardedCall is a system call that goes to the guard if its argument number arg has any of bits.
@@ -118,8 +118,8 @@ func (g *Guard) checkOnOverlay(fd int) error {
 	if err := unix.Fstatfs(fd, &stat); err != nil {
 		return err
 	}
-	mayBeBind := stat.Flags&unix.ST_NOSUID != 0 && !g.NoOverlayIsBound
-	if stat.Type != unix.OVERLAYFS_SUPER_MAGIC || mayBeBind {
+	isGuests := g.AllOverlaysAreGuests || stat.Flags&unix.ST_NOSUID == 0
+	if stat.Type != unix.OVERLAYFS_SUPER_MAGIC || !isGuests {
 		return unix.EPERM
 	}
 	return nil

@@ -19,7 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// maxLocks bounds the locks that are kept, since a guest chooses how many it takes.
+// maxLocks bounds the locks that are looked at, since a guest chooses how many it takes.
 const maxLocks = 1 << 16
 
 // A Lock is a POSIX lock that a process of the guest holds on a file that it has mapped.
@@ -34,7 +34,7 @@ type Lock struct {
 }
 
 // List returns the locks of a guest that is stopped. proc is the /proc of the PID namespace that holds the guest's.
-func List(proc string) (locks []Lock, _ error) {
+func List(proc string) ([]Lock, error) {
 	all, err := os.ReadFile(proc + "/locks")
 	if err != nil {
 		return nil, err
@@ -46,22 +46,18 @@ func List(proc string) (locks []Lock, _ error) {
 			holders[fields[pid]] = true
 		}
 	}
+	var found lister
 	for holder := range holders {
 		dir := filepath.Join(proc, holder)
 		pid := pidInGuest(dir)
 		if pid == 0 {
 			continue
 		}
-		held, err := locksOf(dir, pid)
-		if err != nil {
+		if err := found.add(dir, pid); err != nil {
 			return nil, err
 		}
-		locks = append(locks, held...)
-		if len(locks) > maxLocks {
-			return nil, fmt.Errorf("the guest holds more than %d locks on files that it has mapped", maxLocks)
-		}
 	}
-	return locks, nil
+	return found.locks, nil
 }
 
 // pidInGuest returns the guest's id for the process whose directory in /proc is dir, or zero if that is not the guest's.
@@ -73,31 +69,54 @@ func pidInGuest(dir string) (pid int) {
 	return pid
 }
 
-// locksOf returns the locks of one process.
-func locksOf(dir string, pid int) (locks []Lock, _ error) {
+// A lister gathers the locks of a guest's processes.
+type lister struct {
+	locks []Lock
+	lines int
+}
+
+// add adds the locks of the process whose directory in /proc is dir.
+func (l *lister) add(dir string, pid int) error {
 	mapped, err := mappedInodes(dir)
 	if err != nil {
-		return nil, err
+		return err
 	}
 	descriptors, err := os.ReadDir(dir + "/fdinfo")
 	if err != nil {
-		return nil, err
+		return err
 	}
+	type lockOnFile struct {
+		Lock
+		file string
+	}
+	seen := map[lockOnFile]bool{} // each copy of a descriptor repeats its locks
 	for _, descriptor := range descriptors {
 		info, err := os.ReadFile(dir + "/fdinfo/" + descriptor.Name())
 		if err != nil {
-			return nil, err
+			return err
 		}
-		fd, _ := strconv.Atoi(descriptor.Name()) // the kernel has only numbers there
 		for line := range strings.Lines(string(info)) {
-			if lock, inode, ok := parseLock(line); ok && mapped[inode] {
-				lock.PID, lock.FD = pid, fd
-				locks = append(locks, lock)
+			lock, file, ok := parseLock(line)
+			if !ok {
+				continue
+			}
+			l.lines++
+			if key := (lockOnFile{lock, file}); mapped[inodeOf(file)] && !seen[key] {
+				seen[key] = true
+				lock.PID = pid
+				lock.FD, _ = strconv.Atoi(descriptor.Name()) // the kernel has only numbers there
+				l.locks = append(l.locks, lock)
+			}
+			if l.lines > maxLocks {
+				return fmt.Errorf("the guest's descriptors hold more than %d locks", maxLocks)
 			}
 		}
 	}
-	return locks, nil
+	return nil
 }
+
+// inodeOf returns the last part of a file as parseLock gives it.
+func inodeOf(file string) string { return file[strings.LastIndexByte(file, ':')+1:] }
 
 // mappedInodes returns the numbers of the files that a process has mapped. It leaves out their devices, which an
 // overlay reports in more than one way. To take a lock once too often does no harm.
@@ -114,7 +133,7 @@ func mappedInodes(dir string) (map[string]bool, error) {
 }
 
 // parseLock reads a line such as "lock: 1: POSIX ADVISORY READ 25 00:2f:1234 128 128".
-func parseLock(line string) (lock Lock, inode string, ok bool) {
+func parseLock(line string) (lock Lock, file string, ok bool) {
 	fields := strings.Fields(line)
 	if len(fields) != 9 || fields[0] != "lock:" || fields[2] != "POSIX" {
 		return lock, "", false
@@ -124,7 +143,7 @@ func parseLock(line string) (lock Lock, inode string, ok bool) {
 	if end, err := strconv.ParseInt(fields[8], 10, 64); err == nil { // otherwise it is "EOF"
 		lock.Length = end - lock.Start + 1
 	}
-	return lock, fields[6][strings.LastIndexByte(fields[6], ':')+1:], true
+	return lock, fields[6], true
 }
 
 // Restore has each process take its locks again. The guest must be stopped, and stays so. The caller must be in the PID

@@ -5,6 +5,7 @@ package supervisor
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"syscall"
 
@@ -32,33 +33,41 @@ func (s *supervisor) mountBinds() error {
 		if err := s.mountBind(b, BindSource(i), guestUser); err != nil {
 			return err
 		}
-		if !s.CoverSockets || b.Sockets {
-			continue
-		}
-		if err := s.coverSockets(b, BindSource(i)); err != nil {
-			return fmt.Errorf("hide the sockets in %s: %w", b.Host, err)
-		}
 	}
 	return nil
 }
 
-// mountBind mounts b at target. With root it maps ids, so that the files of the directory's owner appear to belong to
-// guestUser.
+// mountBind mounts b at target, without its sockets if the plan says so.
 func (s *supervisor) mountBind(b provider.Bind, target string, guestUser *user.ExecUser) error {
+	// Another guest may be swapping the path, so it is looked up once.
+	source, err := openPath(b.Host)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	if err := s.bindAsUser(source, b, target, guestUser); err != nil || !s.CoverSockets || b.Sockets {
+		return err
+	}
+	if info, err := source.Stat(); err != nil || info.Mode().Type() == fs.ModeSocket {
+		return fmt.Errorf("%s is no longer a directory or a regular file", b.Host)
+	}
+	if err := s.coverSockets(source, target); err != nil {
+		return fmt.Errorf("hide the sockets in %s: %w", b.Host, err)
+	}
+	return nil
+}
+
+// bindAsUser mounts dir, which is the Host of b, at target. With root it maps ids, so that the files of the directory's
+// owner appear to belong to guestUser.
+func (s *supervisor) bindAsUser(dir *os.File, b provider.Bind, target string, guestUser *user.ExecUser) error {
 	opts := bindOptions{attributes: unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NODEV}
 	if !b.Writable {
 		opts.attributes |= unix.MOUNT_ATTR_RDONLY
 	}
 	if s.FirstID == 0 {
 		opts.recursive = true // without root, the kernel refuses a bind that would uncover what a submount hides
-		return bind(b.Host, target, opts)
+		return bindFile(dir, target, opts)
 	}
-	// Another guest may be swapping the path, so it is looked up once.
-	dir, err := openPath(b.Host)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
 	var owner unix.Stat_t
 	if err := unix.Fstat(int(dir.Fd()), &owner); err != nil {
 		return &os.PathError{Op: "stat", Path: b.Host, Err: err}

@@ -13,6 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/moby/sys/mountinfo"
+
 	"github.com/sandbox/sandbox/internal/proto/stub"
 )
 
@@ -34,6 +36,34 @@ func (s *supervisor) coverLimits(ctx context.Context) error {
 		return err
 	}
 	return inGuest(stub.CoverLimits, "cgroup", "mnt")
+}
+
+// resizeSharedMemory answers the request of [Process.ResizeSharedMemory]. A link in the image may have led a bind to
+// that directory, so it leaves alone any filesystem that is mounted outside the guest too.
+func resizeSharedMemory(memory int64) error {
+	outside, err := mountinfo.GetMounts(nil)
+	if err != nil {
+		return err
+	}
+	resize := func() error {
+		if err := unix.Chdir(stub.SharedMemoryDir); err != nil {
+			return err
+		}
+		var stat unix.Stat_t
+		if err := unix.Stat(".", &stat); err != nil {
+			return err
+		}
+		var filesystem unix.Statfs_t
+		if err := unix.Statfs(".", &filesystem); err != nil {
+			return err
+		}
+		isSame := func(m *mountinfo.Info) bool { return unix.Mkdev(uint32(m.Major), uint32(m.Minor)) == stat.Dev }
+		if filesystem.Type != unix.TMPFS_MAGIC || slices.ContainsFunc(outside, isSame) {
+			return nil
+		}
+		return stub.ResizeSharedMemory(".", memory)
+	}
+	return inGuest(resize, "mnt")
 }
 
 // awaitGuest waits until the runtime has finished starting the guest, which may be after the agent has answered.

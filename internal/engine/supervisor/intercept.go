@@ -35,7 +35,7 @@ func (s *supervisor) startInterceptor() error {
 		if err != nil {
 			return err
 		}
-		s.Guard.NoOverlayIsBound = !isBound
+		s.Guard.AllOverlaysAreGuests = !isBound
 	}
 	if err := intercept.Attach(s.interceptor, s.Guard); err != nil || s.interceptor == nil {
 		return err

@@ -11,7 +11,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/sandbox/sandbox/internal/proto/stub"
 	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -88,7 +87,7 @@ func (s *supervisor) handle(ctx context.Context, req request, output *os.File) e
 	case req.CoverLimits:
 		return s.coverLimits(ctx)
 	case req.SharedMemoryFor != nil:
-		return inGuest(func() error { return stub.ResizeSharedMemory(*req.SharedMemoryFor) }, "mnt")
+		return resizeSharedMemory(*req.SharedMemoryFor)
 	case req.Sync:
 		return s.syncDisk()
 	case len(req.Run) > 0:

@@ -118,7 +118,7 @@ func addOwnFiles(files *rootFiles) {
 	}
 	for name, policy := range files.authority.Policies() {
 		_, err := os.Lstat(name)
-		if err != nil || cabundle.IsNamedIn(name) { // Firefox has one file, which may be the image's
+		if err != nil || cabundle.IsOwnFile(name) { // Firefox has one file, which may be the image's
 			_ = files.create(name, policy)
 		}
 	}

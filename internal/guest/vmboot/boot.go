@@ -78,7 +78,7 @@ func setUpSystem(cfg bootconfig.Config) error {
 	if err := mountSystem(); err != nil {
 		return err
 	}
-	if err := stub.ResizeSharedMemory(cfg.Memory); err != nil {
+	if err := stub.ResizeSharedMemory(stub.SharedMemoryDir, cfg.Memory); err != nil {
 		return err
 	}
 	if err := stub.RaiseLoopback(); err != nil {

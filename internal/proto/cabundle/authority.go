@@ -8,8 +8,8 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"regexp"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/sandbox/sandbox/provider"
@@ -38,7 +38,7 @@ const KeyStoreName = "cacerts"
 
 // AddedDirTime is the modification time of each directory that the agent makes for an [Authority]. A save leaves such a
 // directory out while it holds nothing else.
-var AddedDirTime = time.Date(2001, time.February, 3, 4, 5, 6, 0, time.UTC)
+var AddedDirTime = time.Date(2003, time.July, 19, 11, 37, 53, 0, time.UTC)
 
 // markPrefix comes before a mark: in a comment of a bundle, and in an alias of a key store.
 const markPrefix = Name + " "
@@ -154,17 +154,22 @@ func (a Authority) removeFromBundle(contents []byte) (rest []byte, label string)
 			rest = append(rest, section...)
 			continue
 		}
-		lineStart := bytes.LastIndexByte(bytes.TrimSuffix(rest, []byte("\n")), '\n') + 1
-		if comment, ok := strings.CutPrefix(string(rest[lineStart:]), "# "); ok && IsNamedIn(comment) {
-			label = strings.TrimSpace(comment)
-			rest = rest[:lineStart]
+		const longestComment = 64
+		if comment := ownComment.FindSubmatch(rest[max(0, len(rest)-longestComment):]); comment != nil {
+			label = string(comment[1])
+			rest = rest[:len(rest)-len(comment[0])]
 		}
 		rest = append(rest, trailer...)
 	}
 	return rest, label
 }
 
-// IsNamedIn reports whether a text names an authority: by [Name], or by its subject, as p11-kit does.
-func IsNamedIn(text string) bool {
-	return strings.Contains(strings.NewReplacer("_", "-", " ", "-").Replace(text), Name)
-}
+var (
+	// ownComment matches a comment that names an authority: by [Name] and a mark, or by its subject, as p11-kit does.
+	ownComment = regexp.MustCompile(`# (sandbox[- ]gateway \w+)\n$`)
+	// ownFile also matches the names that Alpine's and Red Hat's tools give the authority's file.
+	ownFile = regexp.MustCompile(`^(ca-cert-)?sandbox[-_]gateway(_[A-Z2-7]{8})?\.(crt|pem|json)$`)
+)
+
+// IsOwnFile reports whether a path has the name of a file that holds only an authority.
+func IsOwnFile(name string) bool { return ownFile.MatchString(path.Base(name)) }

@@ -129,10 +129,10 @@ func cover(name, target string) error {
 	return nil
 }
 
-// ResizeSharedMemory gives [SharedMemoryDir] the size that goes with a memory limit. If the directory holds more than
-// that, it keeps its size.
-func ResizeSharedMemory(memory int64) error {
-	err := unix.Mount("", SharedMemoryDir, "", unix.MS_REMOUNT|restricted, sizeOption(memory))
+// ResizeSharedMemory gives the tmpfs at dir, which is a path to [SharedMemoryDir], the size that goes with a memory
+// limit. If it holds more than that, it keeps its size.
+func ResizeSharedMemory(dir string, memory int64) error {
+	err := unix.Mount("", dir, "", unix.MS_REMOUNT|restricted, sizeOption(memory))
 	if err != nil && !errors.Is(err, unix.EINVAL) {
 		return fmt.Errorf("resize %s: %w", SharedMemoryDir, err)
 	}

@@ -145,6 +145,8 @@ type Setup struct {
 	Show *ShownLimits `cbor:",omitzero"`
 	// Sockets, if set, keeps commands from the host's Unix sockets. It needs version 2.
 	Sockets *SocketRules `cbor:",omitzero"`
+	// WatchedBinds are the binds that [Client.Announce] will name. They need version 2.
+	WatchedBinds []string `cbor:",omitzero"`
 }
 
 // SocketRules say which Unix sockets commands may connect to, beside those that they serve themselves.

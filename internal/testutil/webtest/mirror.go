@@ -104,7 +104,7 @@ func PackageMirror(t *testing.T) http.Handler {
 			"actions": {"download": {"href": "https://HOST/large"}}}]}`,
 		"/large": "accepted\n",
 
-		"/page.html": `<html><script>document.title = "accepted" + location.hash</script></html>`,
+		"/page.html": `<html><script>document.title = "accepted" + location.search</script></html>`,
 
 		"/cargo/config.json": `{"dl": "https://HOST/cargo", "auth-required": true}`,
 		"/cargo/gr/ee/greeting": `{"name": "greeting", "vers": "1.0.0", "deps": [], "features": {}, "cksum": "` +
