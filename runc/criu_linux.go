@@ -97,6 +97,9 @@ func checkpoint(ctx context.Context, s *container.Sandbox, dir string) (c provid
 	if err := s.PrepareDump(ctx); err != nil {
 		return c, err
 	}
+	if err := s.Supervisor.DropInterfaceNews(ctx); err != nil {
+		return c, err
+	}
 	if err := s.Supervisor.Run(ctx, command, nil); err != nil {
 		return c, err
 	}

@@ -2,6 +2,8 @@ package providertest
 
 import (
 	"fmt"
+	"io"
+	"net"
 	"net/netip"
 	"slices"
 	"strings"
@@ -143,6 +145,14 @@ func reportedRefusal(e *env) {
 // sameAfterResume checks what the kernel keeps beside a guest's memory and files.
 func sameAfterResume(e *env) {
 	source := e.create(sandbox.Spec{Limits: sandbox.Limits{Memory: 256 << 20}})
+	if e.caps.Has(provider.Egress) {
+		mock := e.startTCPMock(func(conn net.Conn) { _, _ = io.Copy(io.Discard, conn) })
+		require.NoError(e, source.SetEgress(e.ctx, egress.Policy{
+			Allow: []string{"db.test:5432"}, Routes: []egress.Route{{Host: "db.test:5432", Address: mock}},
+		}))
+		source.startAndAwait(guest("linger", "db.test:5432"))
+		source.startAndAwait(guest("follow-links"))
+	}
 	source.write("/index", strings.Repeat(" ", 4096))
 	holder := guest("lock", "/index", "mapped")
 	holder.OpenStdin = true

@@ -34,7 +34,7 @@ var jobs = map[string]job{
 	"apt": {
 		start: `$SUDO sh -c 'rm -rf /etc/apt/sources.list.d; echo "deb [trusted=yes] https://mirror.test/apt ./" >/etc/apt/sources.list'`,
 		work: `apt="$SUDO apt-get -qq -o APT::Sandbox::User=root"
-			$SUDO update-ca-certificates | grep -q '^0 added, 0 removed'
+			$SUDO update-ca-certificates >/tmp/log; grep -q '^0 added, 0 removed' /tmp/log
 			$apt update >&2; $apt install -y --reinstall greeting >&2; cat /greeting`,
 	},
 	"uv": {
@@ -102,7 +102,7 @@ var jobs = map[string]job{
 			until curl -sf 127.0.0.1:9222/json | grep -q "title.*accepted?$ROUND"; do sleep 0.2; done; echo accepted`,
 	},
 	"tmux": {
-		start: `tmux new-session -d 'bash --norc'; tmux send-keys 'word=accepted' Enter`,
+		start: `tmux new-session -d 'exec bash --norc'; tmux send-keys 'word=accepted' Enter`,
 		work: `await() { until tmux capture-pane -p | tee /tmp/log | grep -q "^$1"; do sleep 0.1; done; }
 			tmux send-keys "sh -c 'echo asleep-$ROUND; exec sleep 1000'" Enter; await asleep-$ROUND; tmux send-keys C-c
 			tmux send-keys 'echo; echo $word-'$ROUND Enter; await accepted-$ROUND; echo accepted`,

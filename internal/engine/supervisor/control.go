@@ -32,9 +32,10 @@ type request struct {
 	Run     []string
 	Sync    bool
 
-	DiskUsage   bool
-	Relock      []relock.Lock
-	CoverLimits bool
+	DiskUsage         bool
+	Relock            []relock.Lock
+	CoverLimits       bool
+	DropInterfaceNews bool
 	// SharedMemoryFor is the memory limit to fit the guest's shared memory to.
 	SharedMemoryFor *int64
 }

@@ -84,6 +84,8 @@ func (s *supervisor) handle(ctx context.Context, req request, output *os.File) e
 		return tree.Encode(output, write)
 	case len(req.Relock) > 0:
 		return s.relock(ctx, req.Relock, output)
+	case req.DropInterfaceNews:
+		return dropInterfaceNews(ctx)
 	case req.CoverLimits:
 		return s.coverLimits(ctx)
 	case req.SharedMemoryFor != nil:

@@ -14,8 +14,8 @@ import (
 
 // The functions in this file act in the calling thread's network namespace.
 
-// alias is the label of the extra loopback address that HoldAddresses adds.
-const alias = "lo:gateway"
+// aliases has the label of each extra loopback address that HoldAddresses adds.
+var aliases = map[string]netip.Prefix{"lo:gateway": GuestNetwork, "lo:names": FakeAddresses}
 
 // configure makes one ioctl on the interface name, with a request that fill completes.
 func configure(name string, call uint, fill func(*unix.Ifreq) error) error {
@@ -55,18 +55,27 @@ func SetSysctls(sysctls map[string]string) error {
 	return nil
 }
 
-// HoldAddresses makes the addresses in [GuestNetwork] local, so that sockets which were bound to them can be restored
-// before the guest has its interface to the gateway again.
+// HoldAddresses makes the addresses in [GuestNetwork] and [FakeAddresses] local, so that sockets which were bound or
+// connected to them can be restored before the guest has its interface to the gateway again.
 func HoldAddresses() error {
-	setAddress := func(call uint, address []byte) error {
-		return configure(alias, call, func(r *unix.Ifreq) error { return r.SetInet4Addr(address) })
+	for alias, network := range aliases {
+		setAddress := func(call uint, address []byte) error {
+			return configure(alias, call, func(r *unix.Ifreq) error { return r.SetInet4Addr(address) })
+		}
+		second := network.Addr().Next().Next() // in GuestNetwork, that is the guest's own
+		if err := setAddress(unix.SIOCSIFADDR, second.AsSlice()); err != nil {
+			return err
+		}
+		if err := setAddress(unix.SIOCSIFNETMASK, net.CIDRMask(network.Bits(), 32)); err != nil {
+			return err
+		}
 	}
-	guestAddress := netip.MustParseAddr(NameServer).Next()
-	if err := setAddress(unix.SIOCSIFADDR, guestAddress.AsSlice()); err != nil {
-		return err
-	}
-	return setAddress(unix.SIOCSIFNETMASK, net.CIDRMask(GuestNetwork.Bits(), 32))
+	return nil
 }
 
 // ReleaseAddresses undoes HoldAddresses, if that was done.
-func ReleaseAddresses() { _ = setFlags(alias, 0) }
+func ReleaseAddresses() {
+	for alias := range aliases {
+		_ = setFlags(alias, 0)
+	}
+}

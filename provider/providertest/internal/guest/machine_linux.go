@@ -23,7 +23,7 @@ func init() {
 		"size": size, "ping": ping, "lookup": lookup, "lock": lock, "notice": notice, "chmod": chmod,
 		"listen":     func(a []string) error { return closeIfOpen(net.Listen(a[0], a[1])) },
 		"connect":    func(a []string) error { return closeIfOpen(net.Dial("unix", a[0])) },
-		"serve-unix": serveUnix, "type-ahead": typeAhead,
+		"serve-unix": serveUnix, "type-ahead": typeAhead, "follow-links": followLinks, "linger": linger,
 	})
 }
 
@@ -137,6 +137,28 @@ func serveUnix(args []string) error {
 		return err
 	}
 	defer listener.Close()
+	return hang([]string{"sleep"})
+}
+
+// followLinks asks for news of the network's interfaces, as browsers do, and never reads it.
+func followLinks([]string) error {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW, unix.NETLINK_ROUTE)
+	if err != nil {
+		return err
+	}
+	_ = unix.Bind(fd, &unix.SockaddrNetlink{Family: unix.AF_NETLINK, Groups: unix.RTMGRP_LINK}) // gVisor may have no news
+	return hang([]string{"sleep"})
+}
+
+// linger keeps a socket that is connected to an address, as a browser does. A datagram socket is not reset meanwhile.
+func linger(args []string) error {
+	for _, network := range []string{"tcp", "udp"} {
+		conn, err := net.Dial(network, args[0])
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+	}
 	return hang([]string{"sleep"})
 }
 
