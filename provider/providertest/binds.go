@@ -135,12 +135,15 @@ func noPrivilegedFiles(e *env) {
 // bindOwner checks that a new file in a bind belongs to the owner of the host directory.
 func bindOwner(e *env) {
 	dir, _ := e.hostDir()
-	spec := sandbox.Spec{Binds: []sandbox.Bind{{Host: dir, Guest: "/work", Writable: true}}}
-	if os.Geteuid() == 0 { // only root can show a directory as another user's
-		spec.User = "app"
+	if os.Geteuid() == 0 {
 		require.NoError(e, os.Chown(dir, 4242, 4242))
 	}
-	e.create(spec).output(guest("write", "/work/new", "x"))
+	b := e.create(sandbox.Spec{User: "app", Binds: []sandbox.Bind{{Host: dir, Guest: "/work", Writable: true}}})
+	b.output(guest("write", "/work/new", "x"))
+	b.output(shell("cd /work && mkdir -m 700 sub && ln -s ../new sub/link && echo y >>sub/link && chmod 600 new"))
+	for _, path := range []string{"/work", "/work/new", "/work/sub", "/work/sub/link"} {
+		assert.EqualValues(e, appID, b.lstat(path).UID, path)
+	}
 	owner := func(path string) [2]int {
 		info, err := os.Stat(path)
 		require.NoError(e, err)

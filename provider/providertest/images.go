@@ -65,9 +65,11 @@ func imageConfig(e *env) {
 // createdParents checks that the directories that a write creates belong to the sandbox's user.
 func createdParents(e *env) {
 	b := e.create(sandbox.Spec{
-		Image: e.imageWith(ocispec.ImageConfig{User: "app"}, layer{file("srv/", 0o755, "").OwnedBy(appID)}),
+		Image: e.imageWith(ocispec.ImageConfig{User: "app"}, layer{file("srv/", 0o755, "").OwnedBy(appID)},
+			layer{file("srv/unlisted-parent", 0o644, "")}),
 	})
 	if b.lstat("/srv").UID != appID {
+		require.False(e, e.caps.Has(provider.Users) && e.caps.Has(provider.Binds), "the image's owner was lost")
 		require.NotEmpty(e, b.Info().Caveats, "the owner was lost without a word")
 		require.NoError(e, b.files.As("root").Chmod(e.ctx, "/srv", 0o777))
 	}

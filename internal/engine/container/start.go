@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 	"strings"
 	"time"
 
@@ -60,6 +61,9 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	launch, err := e.newLaunch(ctx, host, cfg, img, info.User)
 	if err != nil {
 		return nil, err
+	}
+	if launch.Plan.OwnerMarks {
+		info.Caveats = slices.DeleteFunc(info.Caveats, image.IsAboutOwners)
 	}
 	info.Caveats = append(info.Caveats, launch.Caveats...)
 	info.VolatileRoot = launch.Plan.RuntimeKeepsRoot || launch.Plan.VolatileRoot

@@ -113,6 +113,9 @@ func (img *Image) Settle(cfg provider.Config) (_ provider.Info, env map[string]s
 	}, env
 }
 
+// IsAboutOwners reports whether a caveat holds only for an engine that reads no owner marks.
+func IsAboutOwners(caveat string) bool { return caveat == lostOwners }
+
 // withoutLogging returns a context that keeps containerd from logging to the embedding program's standard error.
 func withoutLogging(ctx context.Context) context.Context {
 	logger := logrus.New()

@@ -192,7 +192,7 @@ func (u *unpacker) inheritDir(dir string) error {
 		return err
 	}
 	defer layer.Close()
-	if info.IsDir() && u.copyOwner(dir, info) == nil {
+	if info.IsDir() && u.copyOwner(dir, info) == nil && u.copyOwnerMark(dir, layer) == nil {
 		u.setModeLate(dir, info.Mode())
 		u.lateTimes[dir] = info.ModTime()
 	}
@@ -203,6 +203,23 @@ func (u *unpacker) inheritDir(dir string) error {
 func (u *unpacker) copyOwner(name string, from fs.FileInfo) error {
 	uid, gid := fileops.Owner(from)
 	return u.root.Lchown(name, uid, gid)
+}
+
+// copyOwnerMark gives the directory dir in this layer the owner mark, if any, that it has in a lower layer.
+func (u *unpacker) copyOwnerMark(dir string, lower *os.Root) error {
+	from, err := lower.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer from.Close()
+	return u.inDir(dir, func(fd int) error {
+		var value [32]byte
+		size, err := unix.Fgetxattr(int(from.Fd()), tree.OwnerAttribute, value[:])
+		if err != nil {
+			return nil //nolint:nilerr // the directory has no mark
+		}
+		return unix.Fsetxattr(fd, tree.OwnerAttribute, value[:size], 0)
+	})
 }
 
 // copyUp brings the target of a hard link into this layer, if it is in a lower

@@ -40,7 +40,7 @@ const (
 // These caveats tell the user what an unpacked image lacks.
 const (
 	lostDevices      = "The image's device files were left out."
-	lostOwners       = "All the image's files belong to root, because the host process is not root."
+	lostOwners       = "On this engine all the image's files belong to root, because the host process is not root."
 	lostCapabilities = "The image's file capabilities were left out, because the host process is not root."
 	lostXattrs       = "Extended attributes that a sandbox cannot have were left off the image's files."
 	lostHighIDs      = "Files that the image gives to ids above 65535 belong to nobody."
@@ -253,16 +253,33 @@ func (u *unpacker) filterAttributes(header *tar.Header) {
 	}
 	if header.Uid != 0 || header.Gid != 0 {
 		u.warn(lostOwners)
+		markOwner(header)
+		hasXattrs = true
 	}
-	if mode := header.FileInfo().Mode(); mode.IsDir() && mode&0o700 != 0o700 || hasXattrs && mode&0o200 == 0 {
+	isLink := header.Typeflag == tar.TypeSymlink
+	if mode := header.FileInfo().Mode(); mode.IsDir() && mode&0o700 != 0o700 || hasXattrs && !isLink && mode&0o200 == 0 {
 		u.setModeLate(header.Name, mode)
 		header.Mode |= 0o700
 	}
 }
 
+// markOwner has an entry extracted with an owner mark, for the engines that read those.
+func markOwner(header *tar.Header) {
+	owner := tree.Owner{UID: uint32(header.Uid), GID: uint32(header.Gid)}
+	if header.Typeflag == tar.TypeSymlink || header.Typeflag == tar.TypeFifo {
+		header.AccessTime = owner.AccessTime()
+		return
+	}
+	if header.PAXRecords == nil {
+		header.PAXRecords = map[string]string{}
+	}
+	header.PAXRecords[xattrRecord+tree.OwnerAttribute] = string(owner.Value())
+}
+
 // keepsXattr reports whether an extended attribute can be kept, and notes a caveat if one that matters cannot.
 func (u *unpacker) keepsXattr(name string) bool {
 	switch {
+	case name == tree.OwnerAttribute: // the header's owner counts
 	case name == "security.capability" && !u.privileged:
 		u.warn(lostCapabilities)
 	case tree.KeepsXattr(name) && (u.privileged || !strings.HasPrefix(name, "system.")):

@@ -65,9 +65,20 @@ func (f *file) setTimesOf(model *file) error {
 		unix.Timespec{Sec: modified.Sec, Nsec: int64(modified.Nsec)})
 }
 
-// statx answers statx(dir, path, flags, mask, result) for a file that has a mark, or that the server has copied.
+// A statWriter gives the caller a file's status, in the form of the call that asked for it.
+type statWriter func(*call, *unix.Statx_t) error
+
+// statx answers statx(dir, path, flags, mask, result).
 func (h *handler) statx(c *call) reply {
+	return h.stat(c, func(c *call, stat *unix.Statx_t) error { return c.write(c.args[4], bytesOf(stat)) })
+}
+
+// stat answers a call for the status of a file that has a mark, that the server has copied, or that is in a bind.
+func (h *handler) stat(c *call, write statWriter) reply {
 	f, err := h.openAt(c, 0)
+	if errors.Is(err, errNotOnOverlay) {
+		return h.statInBind(c, write)
+	}
 	if err != nil {
 		return replyToOpenError(err)
 	}
@@ -91,12 +102,15 @@ func (h *handler) statx(c *call) reply {
 	if !f.hasAttributes() {
 		result.Atime = result.Mtime
 	}
-	return finish(c.write(c.args[4], bytesOf(&result)))
+	return finish(write(c, &result))
 }
 
 // fchownat answers fchownat(dir, path, uid, gid, flags).
 func (h *handler) fchownat(c *call) reply {
 	f, err := h.openAt(c, 0)
+	if errors.Is(err, errNotOnOverlay) {
+		return h.chownInBind(c)
+	}
 	if err != nil {
 		return replyToOpenError(err)
 	}

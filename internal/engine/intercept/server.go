@@ -18,8 +18,7 @@ type Config struct {
 	// Limit is how many bytes the upper directories may hold together. Zero means any number.
 	Limit int64
 	// Rootless has the server keep owners and hard links, and rename lower directories. Root's overlays do all that
-	// themselves,
-	// and a server that is root must not, since it has rights that the sentry lacks.
+	// themselves, and a server that is root must not, since it has rights that the sentry lacks.
 	Rootless bool
 }
 
@@ -45,7 +44,9 @@ type handler struct {
 	// mountTimes says when each overlay was mounted, by its device.
 	mountTimes map[uint64]time.Time
 	// mounts has the sentry's mounts of those overlays, by the kernel's mount id.
-	mounts    map[uint64]*mount
+	mounts map[uint64]*mount
+	// binds is nil unless AddBind has been called.
+	binds     *bindOwners
 	usage     usage
 	rateLimit rateLimit
 	// copies maps the copy of a file with several names to the lower file that it was copied from.

@@ -12,6 +12,7 @@ import (
 	"github.com/moby/sys/user"
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/internal/sys/passwd"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -32,6 +33,11 @@ func (s *supervisor) mountBinds() error {
 	for i, b := range s.Binds {
 		if err := s.mountBind(b, BindSource(i), guestUser); err != nil {
 			return err
+		}
+		if owner := (tree.Owner{UID: uint32(guestUser.Uid), GID: uint32(guestUser.Gid)}); s.OwnerMarks && owner.UID != 0 {
+			if err := s.interceptor.AddBind(BindSource(i), owner); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
-	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -24,16 +22,31 @@ func checkNoPrivilegedFiles(dir *os.File) error {
 	if !info.IsDir() {
 		return checkNotPrivileged(top, dir.Name(), info)
 	}
-	return filepath.WalkDir(top+"/", func(path string, entry fs.DirEntry, err error) error {
-		if err != nil || !entry.Type().IsRegular() {
-			return ignoreRemoved(err)
+	entries, err := os.ReadDir(top)
+	if err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		if entry.IsDir() || entry.Type().IsRegular() {
+			if err := checkEntryNotPrivileged(dir, entry.Name()); ignoreRemoved(err) != nil {
+				return err
+			}
 		}
-		info, err := entry.Info()
-		if err != nil {
-			return ignoreRemoved(err)
-		}
-		return checkNotPrivileged(path, dir.Name()+strings.TrimPrefix(path, top), info)
-	})
+	}
+	return nil
+}
+
+// checkEntryNotPrivileged is checkNoPrivilegedFiles for a name in dir. It opens that one name, since a whole path may
+// be longer than the kernel takes.
+func checkEntryNotPrivileged(dir *os.File, name string) error {
+	path := dir.Name() + "/" + name
+	fd, err := unix.Openat(int(dir.Fd()), name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return &os.PathError{Op: "open", Path: path, Err: err}
+	}
+	entry := os.NewFile(uintptr(fd), path)
+	defer entry.Close()
+	return checkNoPrivilegedFiles(entry)
 }
 
 // checkNotPrivileged checks the one file at path, which the user knows as name.
