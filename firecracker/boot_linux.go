@@ -52,13 +52,13 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, 
 	if err != nil {
 		return nil, err
 	}
-	group, err := h.newCgroup(cfg, m)
-	if err != nil {
-		return nil, err
-	}
-	plan.Cgroups = group.Dirs()
-	plan.CgroupUnified = group.Unified()
-	process, err := supervisor.Launch(plan)
+	var group *cgroup.Group
+	process, err := supervisor.LaunchDuring(&plan, func(awaitPID func() (int, error)) (err error) {
+		if group, err = h.newCgroup(ctx, cfg, m, awaitPID); err == nil {
+			plan.StartIn(group)
+		}
+		return err
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -120,6 +120,9 @@ func (v *vm) startGuest(ctx context.Context, cfg provider.Config, stop func() er
 	opts.Observe = cfg.Observe
 	if v.host.WithoutJailer {
 		opts.Info.Caveats = append(opts.Info.Caveats, unjailedCaveat)
+	}
+	if !v.host.hasSeccomp {
+		opts.Info.Caveats = append(opts.Info.Caveats, unfilteredCaveat)
 	}
 	v.channel = handover.Lead(conn)
 	v.Instance, err = agent.Connect(ctx, v.channel, opts)
@@ -204,17 +207,19 @@ func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 
 // newCgroup creates the monitor's cgroup, with those limits that this host can enforce. They matter if a guest takes
 // over its monitor.
-func (h *host) newCgroup(cfg provider.Config, m *machine) (*cgroup.Group, error) {
-	group, err := h.cgroups.Create(cfg.ID, cfg.Dirs.Work)
+func (h *host) newCgroup(
+	ctx context.Context, cfg provider.Config, m *machine, awaitPID func() (int, error),
+) (*cgroup.Group, error) {
+	group, err := h.cgroups.Create(ctx, cfg.ID, cfg.Dirs.Work, awaitPID)
 	if err != nil {
 		return nil, err
 	}
-	if h.cgroups.Missing[cgroup.Memory] == nil {
+	if group.Has(cgroup.Memory) {
 		if err := group.LimitMemory(m.hostMemory()); err != nil {
 			return nil, err
 		}
 	}
-	if h.cgroups.Missing[cgroup.Pids] == nil {
+	if group.Has(cgroup.Pids) {
 		if err := group.LimitPids(monitorPids); err != nil {
 			return nil, err
 		}

@@ -8,12 +8,12 @@ import (
 	"sync"
 
 	"github.com/sandbox/sandbox/internal/engine/agent"
-	"github.com/sandbox/sandbox/internal/engine/cgroup"
 	"github.com/sandbox/sandbox/internal/engine/disk"
 	"github.com/sandbox/sandbox/internal/engine/image"
 	"github.com/sandbox/sandbox/internal/engine/kernel"
 	"github.com/sandbox/sandbox/internal/engine/needs"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
+	"github.com/sandbox/sandbox/internal/engine/systemd"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -29,9 +29,13 @@ type engine struct {
 
 // A host holds what a probe found on this machine. It does not change afterwards.
 type host struct {
-	Options     // with the defaults filled in
-	bootable    kernel.Bootable
-	cgroups     cgroup.Parent
+	Options // with the defaults filled in
+	// kernels are those that a guest might boot, best first. The choice is Kernel, and bootable is made from it.
+	kernels  []string
+	bootable kernel.Bootable
+	cgroups  systemd.Cgroups
+	// hasSeccomp says that the monitor was built with its seccomp filters.
+	hasSeccomp  bool
 	versionText string
 }
 

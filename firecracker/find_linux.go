@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"time"
@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/internal/sys/programs"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -27,33 +28,30 @@ const (
 	installKernel = "install a distribution's kernel with its modules, or name a vmlinux in SANDBOX_KERNEL"
 )
 
-// lookPath returns the resolved path of the first of the candidates that is a program.
-func lookPath(candidates ...string) (string, bool) {
-	for _, candidate := range candidates {
-		if path, err := exec.LookPath(candidate); err == nil {
-			path, err = hostfs.Resolve(path)
-			return path, err == nil
-		}
-	}
-	return "", false
-}
+// releaseSuffix matches what Firecracker's releases add to a program's name, as in firecracker-v1.16.1-x86_64.
+var releaseSuffix = "-v*-" + map[string]string{"amd64": "x86_64", "arm64": "aarch64"}[runtime.GOARCH]
 
 // findPrograms sets h.Binary and, unless no jailer is wanted, h.Jailer.
 func (h *host) findPrograms() error {
-	monitor := cmp.Or(h.Binary, "firecracker")
+	candidates := []string{h.Binary}
+	if h.Binary == "" {
+		candidates = []string{"firecracker", "firecracker" + releaseSuffix}
+	}
 	var found bool
-	if h.Binary, found = lookPath(monitor); !found {
-		return &provider.Obstacle{Reason: monitor + " is not installed", Remedy: installFirecracker}
+	if h.Binary, found = programs.Find(candidates...); !found {
+		return &provider.Obstacle{Reason: candidates[0] + " is not installed", Remedy: installFirecracker}
 	}
 	if h.WithoutJailer {
 		return nil
 	}
 	jailer := cmp.Or(h.Jailer, "jailer")
-	candidates := []string{jailer}
+	candidates = []string{jailer}
 	if h.Jailer == "" {
-		candidates = []string{filepath.Join(filepath.Dir(h.Binary), jailer), jailer}
+		dir, monitor := filepath.Split(h.Binary)
+		suffix := strings.TrimPrefix(monitor, "firecracker")
+		candidates = []string{dir + jailer + suffix, dir + jailer, jailer, jailer + releaseSuffix}
 	}
-	if h.Jailer, found = lookPath(candidates...); !found {
+	if h.Jailer, found = programs.Find(candidates...); !found {
 		return &provider.Obstacle{Reason: jailer + " is not installed", Remedy: installFirecracker}
 	}
 	return nil
@@ -86,41 +84,32 @@ func (h *host) checkJailer() error {
 	return &provider.Obstacle{Reason: "the jailer needs root", Remedy: "run as root, or set Options.WithoutJailer"}
 }
 
-// findKernel sets h.Kernel. It needs h.Binary.
-func (h *host) findKernel() error {
+// findKernels sets h.kernels. It needs h.Binary.
+func (h *host) findKernels() error {
 	if named := cmp.Or(h.Kernel, os.Getenv("SANDBOX_KERNEL")); named != "" {
-		var err error
-		if h.Kernel, err = hostfs.Resolve(named); err != nil {
+		path, err := hostfs.Resolve(named)
+		if err != nil {
 			return &provider.Obstacle{Reason: "there is no kernel at " + named, Remedy: installKernel}
 		}
+		h.kernels = []string{path}
 		return nil
 	}
-	for _, path := range kernelCandidates(filepath.Dir(h.Binary)) {
-		if unix.Access(path, unix.R_OK) == nil && !strings.HasSuffix(path, ".config") {
-			h.Kernel = path
-			return nil
+	var running unix.Utsname
+	_ = unix.Uname(&running) // an error only shortens the list
+	candidates := slices.Concat(
+		programs.NewestFirst(filepath.Dir(h.Binary), "vmlinu[xz]*"),
+		[]string{"/boot/vmlinuz-" + unix.ByteSliceToString(running.Release[:])},
+		programs.NewestFirst("/boot", "vmlinu[xz]-*"))
+	for _, path := range candidates {
+		if unix.Access(path, unix.R_OK) == nil && !strings.HasSuffix(path, ".config") && !slices.Contains(h.kernels, path) {
+			h.kernels = append(h.kernels, path)
 		}
 	}
-	return &provider.Obstacle{
-		Reason: "there is no readable kernel in /boot or beside firecracker",
-		Remedy: installKernel,
+	if len(h.kernels) == 0 {
+		const reason = "there is no readable kernel in /boot or beside firecracker"
+		return &provider.Obstacle{Reason: reason, Remedy: installKernel}
 	}
-}
-
-// kernelCandidates lists where a kernel may be, best first: in the monitor's directory, then the running kernel, and
-// then the others in /boot. An error only shortens the list.
-func kernelCandidates(monitorDir string) []string {
-	var paths []string
-	beside, _ := fs.Glob(os.DirFS(monitorDir), "vmlinux*")
-	for _, name := range beside {
-		paths = append(paths, filepath.Join(monitorDir, name))
-	}
-	var running unix.Utsname
-	_ = unix.Uname(&running)
-	paths = append(paths, "/boot/vmlinuz-"+unix.ByteSliceToString(running.Release[:]))
-	installed, _ := filepath.Glob("/boot/vmlinu[xz]-*")
-	slices.Reverse(installed)
-	return append(paths, installed...)
+	return nil
 }
 
 // findTimeout sets h.BootTimeout, unless the options have.

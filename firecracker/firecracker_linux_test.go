@@ -65,7 +65,7 @@ func (f fixture) shell(sb sandbox.Sandbox, script string) (string, error) {
 // monitor finds the Firecracker process of this test's one sandbox.
 func (f fixture) monitor() int {
 	for _, pid := range testenv.Descendants(os.Getpid()) {
-		if testenv.ReadProc(pid, "comm") == "firecracker\n" {
+		if strings.HasPrefix(testenv.ReadProc(pid, "comm"), "firecracker") {
 			return pid
 		}
 	}
@@ -90,7 +90,11 @@ func TestTheMonitorIsJailed(t *testing.T) {
 	f := open(t, firecracker.Options{DiskBytesPerSecond: 500 << 20, DiskOpsPerSecond: 12345})
 	sb := f.create(sandbox.Limits{Memory: 64 << 20, CPUs: 1.5})
 	pid := f.monitor()
-	assert.Empty(t, sb.Info().Caveats)
+	if os.Getenv("SANDBOX_FIRECRACKER_WITHOUT_SECCOMP") == "" {
+		assert.Empty(t, sb.Info().Caveats)
+	} else {
+		assert.Subset(t, []string{"This build of Firecracker has no seccomp filters."}, sb.Info().Caveats)
+	}
 
 	status := testenv.ReadProc(pid, "status")
 	assert.Regexp(t, `Uid:\s+\d{9}`, status)

@@ -38,9 +38,9 @@ var drivers = []kernel.Driver{
 	{Module: "virtio_mmio", Mark: "virtio-mmio\x00"},
 	{Module: "virtio_blk", Mark: "virtio_blk\x00"},
 	{Module: "vmw_vsock_virtio_transport", Mark: "vmw_vsock_virtio_transport\x00"},
-	{Module: "crc32c_generic"}, // ext4 asks for it by name
-	{Module: "tun"},            // without it there is no egress
-	{Module: "virtio_balloon"}, // without it there is no resizing
+	{Module: "crc32c_generic"},                                             // ext4 asks for it by name
+	{Module: "tun", Mark: "Universal TUN/TAP", Optional: true},             // for egress
+	{Module: "virtio_balloon", Mark: "virtio_balloon\x00", Optional: true}, // for resizing
 	{Module: "ext4", Mark: "EXT4-fs"},
 	{Module: "overlay", Mark: "overlayfs: "},
 }

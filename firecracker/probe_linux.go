@@ -12,6 +12,7 @@ import (
 	"github.com/sandbox/sandbox/internal/engine/disk"
 	"github.com/sandbox/sandbox/internal/engine/kernel"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
+	"github.com/sandbox/sandbox/internal/engine/systemd"
 	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -27,7 +28,8 @@ var features = []provider.Feature{
 
 // A trial is the result of a trial boot, which is the slow part of a probe. It is stored in the cache.
 type trial struct {
-	Version string
+	Version    string
+	HasSeccomp bool
 	// NoEgress says why the guest could not capture connections.
 	NoEgress string
 	// NoResize says why the guest's balloon could not be set.
@@ -38,7 +40,7 @@ type trial struct {
 
 // Probe checks that this host can boot a microVM, and remembers what it found for later calls with the same dirs.
 func (e *engine) Probe(ctx context.Context, dirs provider.Dirs) (provider.Capabilities, error) {
-	h := &host{Options: e.opts, cgroups: cgroup.Find(e.opts.CgroupParent)}
+	h := &host{Options: e.opts}
 	if err := h.findRequirements(ctx, dirs); err != nil {
 		return provider.Capabilities{}, err
 	}
@@ -47,6 +49,11 @@ func (e *engine) Probe(ctx context.Context, dirs provider.Dirs) (provider.Capabi
 		return provider.Capabilities{}, err
 	}
 	h.versionText = result.Version
+	h.hasSeccomp = result.HasSeccomp
+	if err := h.checkSeccomp(); err != nil {
+		return provider.Capabilities{}, err
+	}
+	h.cgroups = systemd.FindCgroups(ctx, e.opts.CgroupParent)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.hosts[dirs.Cache] = h
@@ -86,7 +93,8 @@ func (h *host) capabilities(result trial) provider.Capabilities {
 		noCPULimit = err.Error()
 	}
 	declare(provider.CPULimit, noCPULimit, cgroup.Remedy)
-	declare(provider.Egress, result.NoEgress, "use a kernel that has the tun driver")
+	declare(provider.Egress, result.NoEgress, "put a kernel that has the tun driver beside firecracker, "+
+		"such as its own 6.18 or a distribution's, or name one in SANDBOX_KERNEL")
 	if err := h.cgroups.Missing[cgroup.Memory]; err != nil { // the guest could lie about its balloon
 		declare(provider.Resize, err.Error(), cgroup.Remedy)
 	} else {
@@ -107,7 +115,7 @@ func (h *host) findRequirements(ctx context.Context, dirs provider.Dirs) error {
 	if err := h.checkJailer(); err != nil {
 		return err
 	}
-	if err := h.findKernel(); err != nil {
+	if err := h.findKernels(); err != nil {
 		return err
 	}
 	if err := h.findTimeout(); err != nil {
@@ -125,14 +133,15 @@ func (h *host) findRequirements(ctx context.Context, dirs provider.Dirs) error {
 
 // runTrial sets h.bootable, and returns the result of a trial boot: from the cache, or else from a new one.
 func (h *host) runTrial(ctx context.Context, dirs provider.Dirs) (trial, error) {
-	slot := cache.ProbeSlotFor[trial](dirs.Cache, name, h.Options, h.Binary, h.Jailer, h.Kernel, h.Agent)
+	files := append([]string{h.Binary, h.Jailer, h.Agent}, h.kernels...)
+	slot := cache.ProbeSlotFor[trial](dirs.Cache, name, h.Options, files...)
 	result, known := slot.Load()
 	if known && result.Failure != nil {
 		return result, result.Failure
 	}
-	source := kernel.Source{Kernel: h.Kernel, Modules: h.Modules, Agent: h.Agent, Drivers: drivers}
+	source := kernel.Source{Modules: h.Modules, Agent: h.Agent, Drivers: drivers}
 	var err error
-	if h.bootable, err = kernel.Prepare(source, dirs.Cache); err != nil {
+	if h.Kernel, h.bootable, err = kernel.Choose(source, h.kernels, dirs.Cache); err != nil {
 		return result, &provider.Obstacle{Reason: err.Error(), Remedy: installKernel}
 	}
 	if known {
@@ -142,6 +151,13 @@ func (h *host) runTrial(ctx context.Context, dirs provider.Dirs) (trial, error) 
 	if result.Version, err = h.version(ctx); err != nil {
 		return result, err
 	}
+	if h.hasSeccomp, err = hasSeccompFilters(h.Binary); err != nil {
+		return result, err
+	}
+	if err := h.checkSeccomp(); err != nil {
+		return result, err
+	}
+	result.HasSeccomp = h.hasSeccomp
 	err = h.tryBoot(ctx, dirs, &result)
 	if errors.Is(err, errNoBoot) {
 		result.Failure = &provider.Obstacle{

@@ -2,12 +2,16 @@ package firecracker
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/provider"
 )
@@ -23,7 +27,7 @@ func TestEachObstacleIsToldApart(t *testing.T) {
 		"firecracker is not installed; install firecracker and jailer":    new(host).findPrograms(),
 		"jailer is not installed; install firecracker and jailer":         withoutJailer.findPrograms(),
 		"there is no usable " + missing + "; load kvm_intel":              checkKVM(missing),
-		"there is no kernel at " + missing + "; install a distribution's": withoutKernel.findKernel(),
+		"there is no kernel at " + missing + "; install a distribution's": withoutKernel.findKernels(),
 		`SANDBOX_BOOT_TIMEOUT is "soon"`:                                  new(host).findTimeout(),
 		// Not even root may write to this file.
 		"this user may not open /proc/sys/kernel/ostype; run as root, or join": checkKVM("/proc/sys/kernel/ostype"),
@@ -35,15 +39,44 @@ func TestEachObstacleIsToldApart(t *testing.T) {
 	}
 }
 
-func TestAKernelIsFoundBesideTheBinary(t *testing.T) {
-	t.Setenv("SANDBOX_KERNEL", "")
+func TestAReleaseIsFoundAsItWasDownloaded(t *testing.T) {
 	dir := t.TempDir()
-	for _, name := range []string{"vmlinux-6.1.config", "vmlinux-6.1.x"} {
-		require.NoError(t, os.WriteFile(filepath.Join(dir, name), nil, 0o644))
+	t.Setenv("PATH", dir)
+	t.Setenv("XDG_DATA_HOME", dir)
+	t.Setenv("SANDBOX_KERNEL", "")
+	of := func(name, version string) string { return name + strings.Replace(releaseSuffix, "*", version, 1) }
+	for _, name := range []string{
+		of("firecracker", "1.9.0"), of("firecracker", "1.16.1"), of("firecracker", "1.16.1") + ".debug",
+		of("jailer", "1.16.1"), of("jailer", "1.17.0"),
+		"vmlinux-5.10.245", "vmlinux-6.1.155", "vmlinux-6.18.2", "vmlinux-6.18.2.config",
+	} {
+		require.NoError(t, os.WriteFile(filepath.Join(dir, name), nil, 0o755))
 	}
-	h := &host{Options: Options{Binary: filepath.Join(dir, "firecracker")}}
-	require.NoError(t, h.findKernel())
-	assert.Equal(t, filepath.Join(dir, "vmlinux-6.1.x"), h.Kernel)
+	t.Chdir(dir)
+	h := new(host)
+	require.NoError(t, h.findPrograms())
+	require.NoError(t, h.findKernels())
+	found := strings.ReplaceAll(fmt.Sprint(h.Binary, " ", h.Jailer, h.kernels[:3]), dir+"/", "")
+	assert.Equal(t, of("firecracker", "1.16.1")+" "+of("jailer", "1.16.1")+"[vmlinux-6.18.2 vmlinux-6.1.155 vmlinux-5.10.245]", found)
+}
+
+func TestABuildWithoutFiltersIsRefused(t *testing.T) {
+	t.Setenv(acceptVariable, "")
+	returning := func(action uint32) []byte { return encode(unix.SockFilter{Code: unix.BPF_RET, K: action}) }
+	start := slices.Concat([]byte("code"), encode(unix.SockFilter{Code: unix.BPF_ABS, K: 4}),
+		encode(unix.SockFilter{Code: unix.BPF_JMP | unix.BPF_JEQ, Jf: 1, K: unix.AUDIT_ARCH_X86_64}),
+		returning(unix.SECCOMP_RET_ALLOW), returning(unix.SECCOMP_RET_KILL_THREAD))
+	h := &host{Options: Options{Binary: filepath.Join(t.TempDir(), "firecracker")}}
+	check := func(program ...[]byte) (err error) {
+		require.NoError(t, os.WriteFile(h.Binary, slices.Concat(program...), 0o755))
+		h.hasSeccomp, err = hasSeccompFilters(h.Binary)
+		require.NoError(t, err)
+		return h.checkSeccomp()
+	}
+	assert.NoError(t, check(start, []byte("more code"), start, returning(unix.SECCOMP_RET_TRAP)))
+	assert.ErrorContains(t, check(start, []byte("the rest"), returning(unix.SECCOMP_RET_TRAP)), "has no seccomp filters")
+	h.WithoutSeccomp = true
+	assert.NoError(t, check(start))
 }
 
 func TestTheConsoleIsBounded(t *testing.T) {

@@ -1,8 +1,7 @@
 // Package gvisor runs sandboxes on gVisor, whose kernel in user space answers
 // the guest's system calls in place of the host's.
 //
-// What the installed runsc can do is detected, so an older one works with fewer
-// features. It works without root too.
+// It needs runsc release-20251215.0 or later, and works without root too.
 package gvisor
 
 import (
@@ -14,13 +13,14 @@ const name = "gvisor"
 
 // Options configure the provider. The zero value suits most hosts.
 type Options struct {
-	// Binary is the path of runsc. By default it is looked for on PATH.
+	// Binary is the path of runsc. By default it is the one that
+	// `sandbox install gvisor` fetched, or else the one on PATH.
 	Binary string
 	// Agent is the path of sandbox-agent. By default it is found or built.
 	Agent string
 	// CgroupParent is the cgroup that holds sandboxes, such as
 	// "/system.slice/app.service/sandboxes". It must exist. The default is the
-	// process's own or, on cgroup v2, the nearest ancestor that can have children.
+	// process's own if that is delegated, and under systemd otherwise a scope for each sandbox.
 	CgroupParent string
 
 	_ [0]func() // so that it can gain fields of any type

@@ -25,19 +25,14 @@ type placement struct {
 	LastSlot int   `json:"lastSlot,omitzero"`
 }
 
-// choosePlacement returns the placement that this runsc and host allow. A resumed guest keeps the placement of its
-// checkpoint.
+// choosePlacement returns the placement for a launch. A resumed guest keeps the placement of its checkpoint.
 func choosePlacement(l *container.Launch) (p placement, err error) {
-	switch {
-	case l.Config.Resume != nil:
+	if l.Config.Resume != nil {
 		err = json.Unmarshal(l.Resumed, &p)
-	case !l.Has(sizedOverlay):
-		p.RootOnHost = true
-	case l.Has(exactTimes) || !needsInterception(l):
-		p.RootOnHost = l.KeepsRoot()
-		p.MountsOnHost = true
+		return p, err
 	}
-	return p, err
+	// Any root may be saved later, which for gVisor's own overlay needs an exact archive.
+	return placement{RootOnHost: l.KeepsRoot() || !l.Has(exactTimes), MountsOnHost: true}, nil
 }
 
 // needsInterception reports whether overlays on the host would otherwise lack the guest's owners or its disk limit.
@@ -72,17 +67,15 @@ func placeLayers(l *container.Launch) error {
 	if !p.RootOnHost && size > 0 {
 		overlay += fmt.Sprint(",size=", size)
 	}
-	if l.Has("overlay2") {
-		l.Runtime = append(l.Runtime, "--overlay2="+overlay)
-	}
+	l.Runtime = append(l.Runtime, "--overlay2="+overlay)
 	if p.MountsOnHost {
 		if err := showSlots(l, p); err != nil {
 			return err
 		}
-	} else if l.Has(exactTimes) {
+	} else {
 		showCovered(l)
 	}
-	if !p.RootOnHost && l.Has(exactTimes) {
+	if !p.RootOnHost {
 		planExitArchive(l)
 	}
 	return nil

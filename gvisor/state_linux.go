@@ -37,6 +37,11 @@ func checkpoint(ctx context.Context, s *container.Sandbox, dir string) (provider
 	if err := s.Supervisor.ShareCheckpointDir(ctx, dir); err != nil {
 		return provider.Checkpoint{}, err
 	}
+	if !s.Launch.Has(exactTimes) { // releases before that flag cannot save a TUN device that is in use
+		if err := s.PrepareDump(ctx); err != nil {
+			return provider.Checkpoint{}, err
+		}
+	}
 	command := s.Launch.Command("checkpoint", "--leave-running", "--image-path", supervisor.Memory)
 	err = s.Supervisor.Run(ctx, command, nil)
 	return provider.Checkpoint{State: state, HoldsChanges: !p.MountsOnHost, HoldsRootChanges: !p.RootOnHost}, err

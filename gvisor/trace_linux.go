@@ -34,10 +34,9 @@ const traceConfig = `{"trace_session": {"name": "Default", "ignore_missing": tru
 	{"name": "syscall/sysno/%d/enter", "context_fields": ["thread_id", "group_id"]}],
 "sinks": [{"name": "remote", "config": {"endpoint": %q, "retries": 1000000000}}]}}`
 
-// configureTrace writes the trace configuration and passes it to runsc, if the sandbox is observed and runsc can
-// trace.
+// configureTrace writes the trace configuration and passes it to runsc, if the sandbox is observed.
 func configureTrace(l *container.Launch) error {
-	if l.Config.Observe == nil || !l.Has(traceOption) {
+	if l.Config.Observe == nil {
 		return nil
 	}
 	for _, name := range []string{traceConfigName, traceSocket} {

@@ -21,7 +21,7 @@ type Options struct {
 	Agent string
 	// CgroupParent is the cgroup that holds sandboxes, such as
 	// "/system.slice/app.service/sandboxes". It must exist. The default is the
-	// process's own or, on cgroup v2, the nearest ancestor that can have children.
+	// process's own if that is delegated, and under systemd otherwise a scope for each sandbox.
 	CgroupParent string
 
 	_ [0]func() // so that it can gain fields of any type

@@ -13,6 +13,7 @@ import (
 	"github.com/sandbox/sandbox/internal/engine/container"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/internal/proto/stub"
+	"github.com/sandbox/sandbox/internal/sys/programs"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -25,7 +26,7 @@ const (
 // newProvider returns the container provider for runc.
 func newProvider(opts container.Options) provider.Provider {
 	return container.New(container.Runtime{
-		Name: name, Isolation: provider.Container, Program: "runc", Install: "install the runc package",
+		Name: name, Isolation: provider.Container, Program: "runc", Install: programs.InstallRemedy("runc"),
 		Inspect: inspect, MissingFeatures: missingFeatures, Adapt: adapt, Trace: trace,
 		MaxPersistence: maxPersistence, Mount: mount, Changes: changes, Checkpoint: checkpoint,
 		FindHelper: findCRIU, InstallHelper: installCRIU,

@@ -43,8 +43,10 @@ func run(args []string) error {
 	switch args[0] {
 	case "serve":
 		return serve()
-	case "supervise":
+	case supervisor.Role:
 		return supervisor.Run()
+	case supervisor.UnshareRole:
+		return supervisor.Unshare(args[len(args)-1])
 	case supervisor.RelockRole:
 		return supervisor.Relock()
 	case "pod":

@@ -86,7 +86,7 @@ func TestAWritableBindMayHoldNoSetuidFile(t *testing.T) {
 	tool := filepath.Join(dir, "tool")
 	require.NoError(t, os.WriteFile(tool, nil, 0o755))
 	require.NoError(t, os.Chmod(tool, fs.ModeSetuid|0o755))
-	assert.Contains(t, u.run("run", "--bind", dir+":/w:rw", "true").stderr, "bind the directory read-only")
+	assert.Contains(t, u.run("run", "--bind", dir+":/w:rw", "true").stderr, "make the bind read-only")
 	assert.Zero(t, u.run("run", "--bind", dir+":/w", "true").status)
 }
 

@@ -76,7 +76,7 @@ func (n *network) restart() error {
 	return nil
 }
 
-// PrepareDump makes a frozen guest one that CRIU can dump. Thaw undoes that.
+// PrepareDump makes a frozen guest one that CRIU, or an older gVisor, can dump. Thaw undoes that.
 func (a *agent) PrepareDump() error {
 	if capture := a.network.currentCapture(); capture != nil {
 		capture.Stop()

@@ -37,7 +37,7 @@ const (
 var controllers = []Controller{Memory, CPU, Pids}
 
 // Remedy tells a user how to make a missing controller usable.
-const Remedy = "run as root, or in a delegated cgroup (`systemd-run --user --scope -p Delegate=yes`), " +
+const Remedy = "set Delegate=yes in your service's unit, or in user@.service for a login; run as root; " +
 	"or set CgroupParent"
 
 // A Parent is where sandboxes' cgroups can be made.
@@ -52,18 +52,18 @@ type Parent struct {
 // takes this process's own cgroup. On v2 a cgroup cannot have both processes and children, so there Find takes the
 // nearest ancestor that is writable and delegates the memory controller.
 func Find(path string) Parent {
-	own, err := ownCgroups()
+	own, err := cgroupsOf("self")
 	if err != nil {
-		return unusableParent(err)
+		return Unusable(err)
 	}
 	mounts, err := mountinfo.GetMounts(mountinfo.FSTypeFilter("cgroup", "cgroup2"))
 	if err != nil {
-		return unusableParent(err)
+		return Unusable(err)
 	}
 	return findAmong(mounts, own, path)
 }
 
-// findAmong is Find, given the cgroup filesystems and the result of ownCgroups.
+// findAmong is Find, given the cgroup filesystems and the result of cgroupsOf.
 func findAmong(mounts []*mountinfo.Info, own map[string]string, path string) Parent {
 	if _, hasV1 := own[string(Memory)]; hasV1 {
 		return parentOnV1(mounts, own, path)
@@ -71,8 +71,8 @@ func findAmong(mounts []*mountinfo.Info, own map[string]string, path string) Par
 	return parentOnV2(mounts, own[""], path)
 }
 
-// unusableParent returns a Parent that lacks every controller because of err.
-func unusableParent(err error) Parent {
+// Unusable returns a Parent that lacks every controller because of err.
+func Unusable(err error) Parent {
 	p := Parent{unified: true, Missing: map[Controller]error{}}
 	for _, c := range controllers {
 		p.Missing[c] = err
@@ -101,7 +101,7 @@ func parentOnV1(mounts []*mountinfo.Info, own map[string]string, path string) Pa
 func parentOnV2(mounts []*mountinfo.Info, own, path string) Parent {
 	dir, err := findV2(mounts, own, path)
 	if err != nil {
-		return unusableParent(err)
+		return Unusable(err)
 	}
 	p := Parent{unified: true, dirs: map[Controller]string{}, Missing: map[Controller]error{}}
 	for _, c := range controllers {
@@ -114,9 +114,9 @@ func parentOnV2(mounts []*mountinfo.Info, own, path string) Parent {
 	return p
 }
 
-// ownCgroups maps the name of each v1 controller, and "" for v2, to the path of this process's cgroup.
-func ownCgroups() (map[string]string, error) {
-	data, err := os.ReadFile("/proc/self/cgroup")
+// cgroupsOf maps the name of each v1 controller, and "" for v2, to the path of a process's cgroup.
+func cgroupsOf(process string) (map[string]string, error) {
+	data, err := os.ReadFile("/proc/" + process + "/cgroup")
 	own := map[string]string{}
 	for line := range strings.Lines(string(data)) {
 		if fields := strings.SplitN(strings.TrimSuffix(line, "\n"), ":", 3); len(fields) == 3 {

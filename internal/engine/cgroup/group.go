@@ -32,12 +32,14 @@ const (
 type Group struct {
 	unified bool
 	dirs    map[Controller]string
+	// workDir is the directory of [Parent.Create].
+	workDir string
 }
 
 // Create makes a Group with every controller that can be used. It first records the directories in workDir, so that
 // [Reclaim] finds them after a crash.
 func (p Parent) Create(id, workDir string) (*Group, error) {
-	g := &Group{unified: p.unified, dirs: map[Controller]string{}}
+	g := &Group{unified: p.unified, dirs: map[Controller]string{}, workDir: workDir}
 	for c, dir := range p.dirs {
 		g.dirs[c] = filepath.Join(dir, namePrefix+id)
 	}
@@ -64,6 +66,9 @@ func OfContainer() *Group {
 
 // Dirs lists the group's directories. A group on cgroup v2 has at most one.
 func (g *Group) Dirs() []string { return slices.Compact(slices.Sorted(maps.Values(g.dirs))) }
+
+// Has reports whether the group has a controller.
+func (g *Group) Has(c Controller) bool { return g.dirs[c] != "" }
 
 // Unified reports whether the group is on cgroup v2.
 func (g *Group) Unified() bool { return g.unified }

@@ -14,9 +14,24 @@ import (
 // OOMKills counts the processes that the kernel killed for lack of memory.
 func (g *Group) OOMKills() int {
 	if g.unified {
-		return int(g.sum(Memory, "memory.events", "oom_kill"))
+		live := g.sum(Memory, eventsFile, "oom_kill")
+		if g.workDir == "" {
+			return int(live)
+		}
+		return int(max(live, sumFile(filepath.Join(g.workDir, eventsFile), "oom_kill")))
 	}
 	return int(g.sum(Memory, "memory.oom_control", "oom_kill"))
+}
+
+// eventsFile has a v2 cgroup's count of kills.
+const eventsFile = "memory.events"
+
+// KeepEvents saves what [Group.OOMKills] needs of the v2 cgroup at dir. A sandbox's last process calls it, because
+// systemd removes a scope's cgroups as soon as they are empty.
+func KeepEvents(dir, workDir string) {
+	if events, err := os.ReadFile(filepath.Join(dir, eventsFile)); err == nil {
+		_ = os.WriteFile(filepath.Join(workDir, eventsFile), events, 0o600) // the error then only names no cause
+	}
 }
 
 // Unreclaimable returns the bytes in use that the kernel cannot write out or drop: anonymous and shared memory.
@@ -48,12 +63,17 @@ func (g *Group) CPUTime() time.Duration {
 
 // sum adds up the values of some keys in a control file, whose lines have the form "key value". A number that stands
 // alone on its line has the key "".
-func (g *Group) sum(c Controller, file string, keys ...string) (total int64) {
+func (g *Group) sum(c Controller, file string, keys ...string) int64 {
 	dir, ok := g.dirs[c]
 	if !ok {
 		return 0
 	}
-	data, _ := os.ReadFile(filepath.Join(dir, file)) // a group that has gone uses nothing
+	return sumFile(filepath.Join(dir, file), keys...)
+}
+
+// sumFile is sum for the file at path.
+func sumFile(path string, keys ...string) (total int64) {
+	data, _ := os.ReadFile(path) // a group that has gone uses nothing
 	for line := range strings.Lines(string(data)) {
 		key, value, hasKey := strings.Cut(strings.TrimSpace(line), " ")
 		if !hasKey {

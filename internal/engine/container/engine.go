@@ -8,8 +8,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/sandbox/sandbox/internal/engine/cgroup"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
+	"github.com/sandbox/sandbox/internal/engine/systemd"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -20,7 +20,7 @@ type Runtime struct {
 	// Program is looked for on PATH, and Install is the remedy if it is absent.
 	Program, Install string
 
-	// Inspect asks the binary about itself. The answer is cached on disk.
+	// Inspect asks the binary about itself, and fails if that cannot be used. The answer is cached on disk.
 	Inspect func(ctx context.Context, binary string) (Traits, error)
 	// MissingFeatures returns the features that a container can have but this runtime lacks on a host, each with the
 	// reason.
@@ -63,7 +63,7 @@ type Host struct {
 	Privileged bool
 
 	agent   string
-	cgroups cgroup.Parent
+	cgroups systemd.Cgroups
 	caps    provider.Capabilities
 }
 

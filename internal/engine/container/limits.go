@@ -4,6 +4,7 @@ package container
 
 import (
 	"cmp"
+	"context"
 
 	"github.com/opencontainers/runtime-spec/specs-go"
 	"golang.org/x/sys/unix"
@@ -31,8 +32,8 @@ func (l *Launch) limiterHoldsTasks() bool {
 }
 
 // createCgroup makes the sandbox's cgroup, with the limits on memory and processes that it can hold.
-func (l *Launch) createCgroup() (*cgroup.Group, error) {
-	group, err := l.cgroups.Create(l.Config.ID, l.Config.Dirs.Work)
+func (l *Launch) createCgroup(ctx context.Context, awaitPID func() (int, error)) (*cgroup.Group, error) {
+	group, err := l.cgroups.Create(ctx, l.Config.ID, l.Config.Dirs.Work, awaitPID)
 	if err != nil {
 		return nil, err
 	}
@@ -46,7 +47,7 @@ func (l *Launch) createCgroup() (*cgroup.Group, error) {
 			return nil, err
 		}
 	}
-	l.Plan.Cgroups, l.Plan.CgroupUnified = group.Dirs(), group.Unified()
+	l.Plan.StartIn(group)
 	return group, nil
 }
 

@@ -13,7 +13,9 @@ import (
 	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
+	"github.com/sandbox/sandbox/internal/engine/systemd"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/internal/sys/programs"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -52,14 +54,15 @@ func (e *engine) probedHost(dirs provider.Dirs) (*Host, error) {
 // probe finds the runtime and the agent, and what they can do on this machine.
 func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 	program := cmp.Or(e.opts.Binary, e.runtime.Program)
-	binary, err := findProgram(program)
-	if err != nil {
+	binary, isInstalled := programs.Find(program)
+	if !isInstalled {
 		return nil, &provider.Obstacle{Reason: program + " is not installed", Remedy: e.runtime.Install}
 	}
-	host := &Host{Binary: binary, Privileged: hostfs.Privileged(), cgroups: cgroup.Find(e.opts.CgroupParent)}
+	host := &Host{Binary: binary, Privileged: hostfs.Privileged()}
 	if e.runtime.FindHelper != nil {
 		host.Helper = e.runtime.FindHelper()
 	}
+	var err error
 	if host.agent, err = agent.Locate(ctx, e.opts.Agent, dirs.Cache); err != nil {
 		return nil, err
 	}
@@ -76,17 +79,9 @@ func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 		return nil, err
 	}
 	host.Traits = found.Traits
+	host.cgroups = systemd.FindCgroups(ctx, e.opts.CgroupParent)
 	host.caps = e.capabilities(*host, found)
 	return host, nil
-}
-
-// findProgram looks for a program on PATH, and returns its path without symbolic links.
-func findProgram(name string) (string, error) {
-	path, err := exec.LookPath(name)
-	if err != nil {
-		return "", err
-	}
-	return hostfs.Resolve(path)
 }
 
 // capabilities returns what a sandbox can do on host.

@@ -137,8 +137,8 @@ func (s *Sandbox) finishBoot(ctx context.Context) error {
 // startSupervisor starts the supervisor, and makes the sandbox's cgroup and disk image while its program loads.
 func (l *Launch) startSupervisor(ctx context.Context) (*supervisor.Process, *cgroup.Group, error) {
 	var group *cgroup.Group
-	process, err := supervisor.LaunchDuring(l.Plan, func() (err error) {
-		if group, err = l.createCgroup(); err != nil {
+	process, err := supervisor.LaunchDuring(l.Plan, func(awaitPID func() (int, error)) (err error) {
+		if group, err = l.createCgroup(ctx, awaitPID); err != nil {
 			return err
 		}
 		if l.Plan.Disk == "" {

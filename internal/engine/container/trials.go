@@ -9,8 +9,8 @@ import (
 	"os"
 	"syscall"
 
-	"github.com/sandbox/sandbox/internal/engine/cgroup"
 	"github.com/sandbox/sandbox/internal/engine/image"
+	"github.com/sandbox/sandbox/internal/engine/systemd"
 	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/internal/text/printable"
@@ -67,15 +67,27 @@ func (e *engine) runBootTrials(ctx context.Context, host Host, dirs provider.Dir
 		found.NoDisk = obstacle
 	}
 	if err := e.tryBoot(ctx, &host, dirs, provider.Limits{}); err != nil {
-		remedy := "the engine needs Linux 5.19, user namespaces, and a state directory on a local filesystem"
-		if !host.Privileged {
-			remedy += "; allow unprivileged user namespaces, or run as root"
-		}
-		remedy += "; in a container, turn off its seccomp profile and masked paths, " +
-			"and run as an ordinary user or privileged"
-		return found, &provider.Obstacle{Reason: "a trial sandbox failed: " + err.Error(), Remedy: remedy}
+		return found, explainFailedTrial(host, dirs, err)
 	}
 	return found, nil
+}
+
+// explainFailedTrial returns the obstacle of a host on which an empty sandbox does not boot.
+func explainFailedTrial(host Host, dirs provider.Dirs, err error) *provider.Obstacle {
+	reason := "a trial sandbox failed: " + err.Error()
+	if !host.Privileged && isDeniedByAppArmor(err) {
+		return &provider.Obstacle{
+			Reason: "AppArmor restricts user namespaces here, and " + reason,
+			Remedy: appArmorRemedy(host.agent, dirs.Cache),
+		}
+	}
+	remedy := "the engine needs Linux 5.19, user namespaces, and a state directory on a local filesystem"
+	if !host.Privileged {
+		remedy += "; allow unprivileged user namespaces, or run as root"
+	}
+	remedy += "; in a container, turn off its seccomp and AppArmor profiles and its masked paths, " +
+		"and run as an ordinary user or privileged"
+	return &provider.Obstacle{Reason: reason, Remedy: remedy}
 }
 
 // tryBoot boots an empty sandbox with the given limits, and closes it.
@@ -98,7 +110,7 @@ func (e *engine) bootEmpty(ctx context.Context, host *Host, cfg provider.Config)
 	}
 	cfg.ID = rand.Text()
 	bare := *host
-	bare.cgroups = cgroup.Parent{} // a trial gets no cgroup, since nothing would reclaim it
+	bare.cgroups = systemd.Cgroups{} // a trial gets no cgroup, since nothing would reclaim it
 	return e.boot(ctx, &bare, cfg, &image.Image{Layers: []string{empty}})
 }
 

@@ -20,6 +20,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/store/cache"
+	"github.com/sandbox/sandbox/internal/sys/programs"
 	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -75,7 +76,7 @@ func Formatter() (string, error) {
 			return filepath.Abs(path)
 		}
 	}
-	return "", &provider.Obstacle{Reason: "mkfs.ext4 is not installed", Remedy: "install e2fsprogs"}
+	return "", &provider.Obstacle{Reason: "mkfs.ext4 is not installed", Remedy: programs.InstallRemedy("e2fsprogs")}
 }
 
 // format makes a file of the given size at path, and calls run to format it. run gets the command line of mkfs,

@@ -37,7 +37,9 @@ type fixture struct {
 }
 
 func newFixture(t *testing.T) *fixture {
-	t.Setenv("DOCKER_CONFIG", t.TempDir())
+	for _, name := range []string{"DOCKER_CONFIG", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR"} {
+		t.Setenv(name, t.TempDir())
+	}
 	return &fixture{T: t, cache: testenv.TempDir(t), steps: map[string]int{}}
 }
 

@@ -46,7 +46,7 @@ func Pin(ctx context.Context, cfg provider.Config, repository string) (_ *Image,
 			if err := c.unpackLayers(ctx, src, m, new(Image)); err != nil {
 				return nil, err
 			}
-			if err := c.push(ctx, src, m, reference.Domain(name), pinned); err != nil {
+			if err := c.push(ctx, src, m, name, pinned); err != nil {
 				return nil, fmt.Errorf("push to %s: %w", name.Name(), withoutURL(err))
 			}
 		}

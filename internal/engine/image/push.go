@@ -15,14 +15,15 @@ import (
 	"github.com/containerd/containerd/v2/core/remotes"
 	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/containerd/errdefs"
+	"github.com/distribution/reference"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 )
 
-// push uploads the image that m describes to the registry at host, unless that has the reference pinned already. The
+// push uploads the image that m describes to the repository of name, unless that has the reference pinned already. The
 // manifest goes last.
-func (c imageCache) push(ctx context.Context, src source, m *manifest, host, pinned string) error {
+func (c imageCache) push(ctx context.Context, src source, m *manifest, name reference.Named, pinned string) error {
 	return c.withLock(ctx, "push-"+m.self.Digest.Encoded(), func() error {
-		resolver := newResolver(ctx, host)
+		resolver := newEndpoint(ctx, name)
 		if _, _, err := resolver.Resolve(ctx, pinned); err == nil {
 			return nil
 		}

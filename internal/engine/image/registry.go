@@ -6,15 +6,11 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net"
-	"net/http"
 	"os"
 	"sync"
 
 	"github.com/containerd/containerd/v2/core/content"
 	"github.com/containerd/containerd/v2/core/images"
-	"github.com/containerd/containerd/v2/core/remotes"
-	"github.com/containerd/containerd/v2/core/remotes/docker"
 	"github.com/containerd/errdefs"
 	"github.com/distribution/reference"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
@@ -32,8 +28,8 @@ type registry struct {
 	// blobs is where the cache keeps what this registry has supplied.
 	blobs source
 	name  reference.Named
-	// resolver makes the client on first use, so that a cached image needs none.
-	resolver func() remotes.Resolver
+	// endpoints are the registry's mirrors, and last the registry itself. A cached image needs none.
+	endpoints func() ([]*endpoint, error)
 	// isTagCached says that the tag was resolved from the cache, and not by the registry.
 	isTagCached bool
 }
@@ -46,7 +42,7 @@ func (c imageCache) openRegistry(ctx context.Context, text string) (src source, 
 		return src, root, err
 	}
 	r.blobs = c.sourceFor(reference.Domain(r.name))
-	r.resolver = sync.OnceValue(func() remotes.Resolver { return newResolver(ctx, reference.Domain(r.name)) })
+	r.endpoints = sync.OnceValues(func() ([]*endpoint, error) { return endpointsFor(ctx, r.name) })
 
 	src = r.blobs
 	src.fetch = r.fetch
@@ -56,34 +52,36 @@ func (c imageCache) openRegistry(ctx context.Context, text string) (src source, 
 	if r.isTagCached || err != nil {
 		return src, root, err
 	}
-	if _, root, err = r.resolver().Resolve(ctx, r.name.String()); err != nil {
+	err = r.tryEach(func(e *endpoint) (err error) {
+		_, root, err = e.Resolve(ctx, e.name.String())
+		return err
+	})
+	if err != nil {
 		return src, root, r.explain(ctx, err)
 	}
 	src.commit = func() error { return c.saveRef(key, root) }
 	return src, root, nil
 }
 
-// newResolver returns containerd's client for the registry at host, with Docker's logins and this package's transport.
-func newResolver(ctx context.Context, host string) remotes.Resolver {
-	network := docker.DefaultHTTPTransport(nil)
-	network.DisableKeepAlives = true // nothing would close an idle connection
-	network.DialContext = (&net.Dialer{Timeout: idleTimeout, Control: limitUnsentBytes}).DialContext
-	checked := &transport{next: network, onLoopback: docker.IsLocalhost(host)}
-	client := &http.Client{Transport: checked}
-	authorizer := docker.NewDockerAuthorizer(docker.WithAuthClient(client),
-		docker.WithAuthCreds(func(asking string) (string, string, error) {
-			// Otherwise a redirect could pass another registry's private image off as this one's.
-			if own, _ := docker.DefaultHost(host); asking != own {
-				return "", "", nil
-			}
-			return credentials(ctx, asking)
-		}))
-	if checked.onLoopback { // like Docker, allow a registry on this machine to speak plain HTTP
-		client = &http.Client{Transport: docker.NewHTTPFallback(checked)}
+// tryEach calls try with each endpoint until one succeeds. It passes over a mirror that has failed before, and returns
+// the registry's own error.
+func (r *registry) tryEach(try func(*endpoint) error) error {
+	endpoints, err := r.endpoints()
+	if err != nil {
+		return err
 	}
-	hosts := docker.ConfigureDefaultRegistries(
-		docker.WithClient(client), docker.WithAuthorizer(closingAuthorizer{authorizer}))
-	return docker.NewResolver(docker.ResolverOptions{Hosts: hosts})
+	last := len(endpoints) - 1
+	for _, mirror := range endpoints[:last] {
+		if mirror.failure.Load() != nil {
+			continue
+		}
+		err := try(mirror)
+		if err == nil {
+			return nil
+		}
+		mirror.failure.Store(&err)
+	}
+	return try(endpoints[last])
 }
 
 // has reports whether the cache has this registry's copy of a blob.
@@ -106,8 +104,10 @@ func (r *registry) fetch(ctx context.Context, desc ocispec.Descriptor) error {
 		if r.has(desc) {
 			return nil
 		}
-		err := cache.InDraft(r.cache.dirs.Cache, func(drafts string) error {
-			return r.download(ctx, desc, store{source: r.blobs, dirs: r.cache.dirs, drafts: drafts})
+		err := r.tryEach(func(e *endpoint) error {
+			return cache.InDraft(r.cache.dirs.Cache, func(drafts string) error {
+				return r.download(ctx, e, desc, store{source: r.blobs, dirs: r.cache.dirs, drafts: drafts})
+			})
 		})
 		switch {
 		case err == nil:
@@ -127,9 +127,9 @@ func (r *registry) fetch(ctx context.Context, desc ocispec.Descriptor) error {
 	})
 }
 
-// download copies one blob from the registry to the store into, and reports the progress of a layer.
-func (r *registry) download(ctx context.Context, desc ocispec.Descriptor, into store) error {
-	fetcher, err := r.resolver().Fetcher(ctx, r.name.String())
+// download copies one blob from an endpoint to the store into, and reports the progress of a layer.
+func (r *registry) download(ctx context.Context, from *endpoint, desc ocispec.Descriptor, into store) error {
+	fetcher, err := from.Fetcher(ctx, from.name.String())
 	if err != nil {
 		return err
 	}

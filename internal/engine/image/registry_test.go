@@ -5,6 +5,7 @@ package image
 import (
 	"encoding/base64"
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -85,5 +86,46 @@ func TestAPrivateRegistry(t *testing.T) {
 	}
 	for _, config := range []string{"", auths(r.Host, "wrong"), auths("other.test", imagetest.Password)} {
 		with(config).refuses(ref, provider.ErrImageNotFound, "docker login "+r.Host)
+	}
+	with(`{"credsStore":"absent"}`).refuses(ref, provider.ErrImageNotFound, `"docker-credential-absent" is not installed`)
+	with(`{"auths":`).refuses(ref, provider.ErrImageNotFound, "config.json: unexpected end of JSON")
+
+	podman := func(variable, key string) *fixture {
+		f := with(`{"credsStore":"absent"}`)
+		writeConfig(t, variable, "containers/auth.json", auths(key, imagetest.Password))
+		return f
+	}
+	podman("XDG_RUNTIME_DIR", r.Host).says(ref, "private")
+	podman("XDG_CONFIG_HOME", r.Host+"/app").says(ref, "private")
+	podman("XDG_CONFIG_HOME", r.Host+"/other").refuses(ref, provider.ErrImageNotFound, "denied access")
+}
+
+// writeConfig writes a file in the directory that an environment variable names.
+func writeConfig(t *testing.T, variable, name, text string) {
+	path := filepath.Join(os.Getenv(variable), name)
+	require.NoError(t, os.MkdirAll(filepath.Dir(path), 0o700))
+	require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
+}
+
+func TestAPublicPullNeedsNoWorkingLogin(t *testing.T) {
+	m := startMock(t)
+	m.set(func() {
+		m.answer = func(w http.ResponseWriter, r *http.Request) bool {
+			switch {
+			case r.URL.Path == "/token":
+				fmt.Fprint(w, `{"token":"anybody"}`)
+			case r.Header.Get("Authorization") != "Bearer anybody":
+				w.Header().Set("WWW-Authenticate", `Bearer realm="`+m.server.URL+`/token",service="mock"`)
+				w.WriteHeader(http.StatusUnauthorized)
+			default:
+				return false
+			}
+			return true
+		}
+	})
+	for _, config := range []string{`{"credsStore":"desktop.exe"}`, "not JSON"} {
+		f := newFixture(t)
+		writeConfig(t, "DOCKER_CONFIG", "config.json", config)
+		f.says(m.ref, "pulled")
 	}
 }

@@ -20,14 +20,32 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// explain turns a failure of a pull into an error for the user, with a remedy.
+// explain turns a failure of a pull into an error for the user. It adds what went wrong with logins and mirrors.
 func (r *registry) explain(ctx context.Context, err error) error {
 	if hostErr := r.cache.hostError(ctx, err); hostErr != nil {
 		return hostErr
 	}
+	if _, isConfigured := errors.AsType[mirrorsError](err); isConfigured {
+		return err
+	}
+	endpoints, _ := r.endpoints() // that would have been a mirrorsError
+	err = explainAnswer(reference.Domain(endpoints[len(endpoints)-1].name), err)
+	for _, e := range endpoints {
+		if loginErr := e.loginErr.Load(); loginErr != nil {
+			err = fmt.Errorf("%w; no login was sent, because of %s", err, printable.Line((*loginErr).Error()))
+		}
+		if failure := e.failure.Load(); failure != nil {
+			said := printable.Line(withoutURL(*failure).Error())
+			err = fmt.Errorf("%w; the mirror %s failed too: %s", err, reference.Domain(e.name), said)
+		}
+	}
+	return err
+}
+
+// explainAnswer says what the registry at host did, with a remedy.
+func explainAnswer(host string, err error) error {
 	status, _ := errors.AsType[remoteerrors.ErrUnexpectedStatus](err)
 	answered, isStatusError := errors.AsType[*statusError](err)
-	host := reference.Domain(r.name)
 	switch {
 	case errdefs.IsNotFound(err) && strings.Contains(err.Error(), "byte manifest"): // containerd's only sign of that
 		return documentTooLarge("the image's manifest")
@@ -38,7 +56,8 @@ func (r *registry) explain(ctx context.Context, err error) error {
 		return fmt.Errorf("%w, or %s denied access to it%s; check its name, or run `docker login %[2]s`",
 			provider.ErrImageNotFound, host, reasons(err))
 	case isStatusError && answered.status == http.StatusTooManyRequests:
-		return fmt.Errorf("pull from %s: the rate limit was reached: %w; try later, or run `docker login %[1]s`",
+		return fmt.Errorf("pull from %s: the rate limit was reached: %w; "+
+			"try later, run `docker login %[1]s`, or name a mirror in "+mirrorsVariable,
 			host, answered)
 	case isStatusError, status.StatusCode != 0:
 		return fmt.Errorf("pull from %s: %w; try later, or use a local image", host, withoutURL(err))

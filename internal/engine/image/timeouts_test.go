@@ -131,7 +131,7 @@ func TestLittleOfAnUploadWaitsInTheKernel(t *testing.T) {
 		}))
 		require.NoError(t, err)
 	}})
-	_, _, err := newResolver(ctx, m.server.Listener.Addr().String()).Resolve(ctx, m.ref)
+	_, _, err := m.endpoint(ctx, t).Resolve(ctx, m.ref)
 	require.NoError(t, err)
 	assert.Equal(t, 128<<10, unsent)
 }

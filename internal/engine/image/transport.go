@@ -3,9 +3,12 @@
 package image
 
 import (
+	"bytes"
 	"cmp"
+	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"math/rand/v2"
 	"net"
 	"net/http"
@@ -16,12 +19,18 @@ import (
 	"time"
 
 	"github.com/containerd/containerd/v2/core/remotes/docker"
+
+	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
 const (
 	// maxRetryWait bounds the sum of all the pauses between retries in one pull.
 	maxRetryWait = time.Minute
 	firstPause   = 250 * time.Millisecond
+	// maxLimitWait is the longest wait at a rate limit. A limit that does not say when it ends may last for hours.
+	maxLimitWait = 10 * time.Second
+	// maxWords is how many bytes of a refusal are read.
+	maxWords = 4 << 10
 )
 
 var (
@@ -50,10 +59,15 @@ type statusError struct {
 	status int
 	// wait is what the answer asked for, if anything.
 	wait time.Duration
+	// words are the answer's own, safe to print.
+	words string
 }
 
 func (r *statusError) Error() string {
 	text := fmt.Sprintf("%.255q answered %d %s", r.host, r.status, http.StatusText(r.status))
+	if r.words != "" {
+		text += " (" + r.words + ")"
+	}
 	if r.wait > 0 {
 		text += fmt.Sprint(", and asked for a wait of ", r.wait.Round(time.Second))
 	}
@@ -110,11 +124,14 @@ func (t *transport) sendWithRetries(req *http.Request) (*http.Response, error) {
 		if err != nil || !repeatable || !slices.Contains(busyStatuses, resp.StatusCode) {
 			return resp, err
 		}
-		resp.Body.Close()
 		asked := retryAfter(resp.Header.Get("Retry-After"))
+		if resp.StatusCode == http.StatusTooManyRequests && (asked <= 0 || asked > maxLimitWait) {
+			return nil, &statusError{req.URL.Host, resp.StatusCode, asked, t.wordsOf(req, resp)}
+		}
+		resp.Body.Close()
 		wait := max(asked, pause+rand.N(pause/2))
 		if wait > maxRetryWait || t.waited.Add(int64(wait)) > int64(maxRetryWait) {
-			return nil, &statusError{req.URL.Host, resp.StatusCode, asked}
+			return nil, &statusError{req.URL.Host, resp.StatusCode, asked, ""}
 		}
 		select {
 		case <-time.After(wait):
@@ -127,6 +144,31 @@ func (t *transport) sendWithRetries(req *http.Request) (*http.Response, error) {
 			}
 		}
 	}
+}
+
+// wordsOf returns what a registry says in a refusal, and closes that. The answer to HEAD has no words, so wordsOf asks
+// again.
+func (t *transport) wordsOf(req *http.Request, refusal *http.Response) string {
+	defer refusal.Body.Close()
+	if req.Method == http.MethodHead {
+		req = req.Clone(req.Context())
+		req.Method = http.MethodGet
+		again, err := t.send(req)
+		if err != nil {
+			return ""
+		}
+		defer again.Body.Close()
+		if again.StatusCode != refusal.StatusCode {
+			return ""
+		}
+		refusal = again
+	}
+	body, _ := io.ReadAll(io.LimitReader(refusal.Body, maxWords)) // a part is better than nothing
+	var said docker.Errors
+	if json.Unmarshal(body, &said) == nil && len(said) > 0 {
+		return printable.Line(said.Error())
+	}
+	return printable.Line(fmt.Sprintf("%.400s", bytes.TrimSpace(body)))
 }
 
 // retryAfter returns the wait that a Retry-After header asks for, or zero.

@@ -3,6 +3,7 @@
 package image
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net"
@@ -18,6 +19,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/distribution/reference"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 	"github.com/stretchr/testify/assert"
@@ -61,6 +63,12 @@ func (m *mock) serve(w http.ResponseWriter, r *http.Request) {
 	}
 	w.Header().Set("Content-Type", m.tagged.MediaType)
 	http.ServeFile(w, r, m.layout.BlobPath(d))
+}
+
+func (m *mock) endpoint(ctx context.Context, t *testing.T) *endpoint {
+	name, err := reference.ParseDockerRef(m.ref)
+	require.NoError(t, err)
+	return newEndpoint(ctx, name)
 }
 
 func (m *mock) set(change func()) {
@@ -147,7 +155,7 @@ func TestABrokenDownloadIsResumed(t *testing.T) {
 		}
 	})
 	began := sync.OnceFunc(func() { close(halfRead) })
-	fetcher, err := newResolver(t.Context(), m.server.Listener.Addr().String()).Fetcher(t.Context(), m.ref)
+	fetcher, err := m.endpoint(t.Context(), t).Fetcher(t.Context(), m.ref)
 	require.NoError(t, err)
 	defer began()
 	body, err := fetcher.Fetch(withoutLogging(t.Context()), manifest.Layers[1])
@@ -192,6 +200,9 @@ func TestARegistrysRefusalIsExplained(t *testing.T) {
 		want   string
 	}{
 		{"manifests", answer(429, "Retry-After", "3600", ""), nil, "rate limit"},
+		{"manifests", answer(429, "Server", "registry", `{"errors":[{"code":"TOOMANYREQUESTS","message":"100 a day"}]}`),
+			nil, "100 a day"},
+		{"blobs", answer(429, "Server", "registry", "slow\x1b down"), nil, `slow\x1b down`},
 		{"manifests", answer(403, "Server", "registry", `{"errors":[{"code":"DENIED","message":"unpaid\u001b"}]}`),
 			provider.ErrImageNotFound, `unpaid\x1b`},
 		{"manifests", answer(200, "Content-Length", "5000000", ""), provider.ErrLimit, "4 MiB"},
@@ -280,6 +291,11 @@ func TestABusyRegistryIsWaitedFor(t *testing.T) {
 		_, err := busy(1, 429, "3600")
 		assert.ErrorContains(t, err, "a wait of 1h")
 		assert.Equal(t, 1, asked)
+		for _, retryAfter := range []string{"", "30"} {
+			took, err := busy(1, 429, retryAfter)
+			assert.ErrorContains(t, err, "429 Too Many Requests")
+			assert.Zero(t, took)
+		}
 
 		took, err := busy(1000, 502, "0")
 		assert.ErrorContains(t, err, "502 Bad Gateway")

@@ -137,6 +137,9 @@ func (c *call) read(address uint64, buf []byte) []byte {
 
 // nameArg reads an argument that is the name of a file or of an attribute. It reports false for one that is too long.
 func (c *call) nameArg(n int) (string, bool) {
+	if c.args[n] == 0 {
+		return "", true
+	}
 	var buf [unix.NAME_MAX + 1]byte
 	name, _, ok := bytes.Cut(c.read(c.args[n], buf[:]), []byte{0})
 	return string(name), ok

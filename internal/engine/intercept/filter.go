@@ -26,6 +26,8 @@ const writeFlags = unix.O_WRONLY | unix.O_RDWR | unix.O_CREAT | unix.O_TRUNC
 // rules has the calls with which the sentry reads owners or changes files, by their numbers.
 var rules = map[int32]rule{
 	unix.SYS_STATX:        {answer: (*handler).statx},
+	unix.SYS_FSTAT:        {answer: (*handler).fstat},
+	sysFstatat:            {answer: (*handler).fstatat},
 	unix.SYS_FCHOWNAT:     {answer: (*handler).fchownat},
 	unix.SYS_UTIMENSAT:    {answer: (*handler).utimensat, only: withPointer(1)},
 	unix.SYS_FLISTXATTR:   {answer: (*handler).flistxattr},
@@ -39,6 +41,7 @@ var rules = map[int32]rule{
 	unix.SYS_SYMLINKAT: {answer: (*handler).symlinkat},
 	unix.SYS_LINKAT:    {answer: (*handler).linkat},
 	unix.SYS_RENAMEAT2: {answer: (*handler).renameat2},
+	sysRenameat:        {answer: (*handler).renameat},
 	unix.SYS_UNLINKAT:  {answer: (*handler).unlinkat},
 	unix.SYS_FTRUNCATE: {answer: (*handler).shrink},
 	unix.SYS_FCHMOD:    {answer: (*handler).fchmod},

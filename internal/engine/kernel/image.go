@@ -5,6 +5,7 @@ package kernel
 import (
 	"bytes"
 	"compress/gzip"
+	"debug/pe"
 	"encoding/binary"
 	"errors"
 	"io"
@@ -18,9 +19,10 @@ import (
 // maxSize bounds the uncompressed size of a kernel or a module.
 const maxSize = 1 << 30
 
-// uncompressed returns the bootable image in data, which is a vmlinux, a bzImage, or an arm64 Image.
+// uncompressed returns the bootable image in data, which is a vmlinux, a bzImage or an arm64 Image, perhaps in an
+// EFI program.
 func uncompressed(data []byte) ([]byte, error) {
-	data, err := decompress(payload(data))
+	data, err := decompress(payload(zbootPayload(linuxSection(data))))
 	if err != nil {
 		return nil, err
 	}
@@ -33,6 +35,36 @@ func uncompressed(data []byte) ([]byte, error) {
 // hasAt reports whether data has the bytes of magic at offset.
 func hasAt(data []byte, offset int, magic string) bool {
 	return len(data) > offset && bytes.HasPrefix(data[offset:], []byte(magic))
+}
+
+// linuxSection returns the kernel in a unified kernel image, and other data as it is.
+func linuxSection(data []byte) []byte {
+	if !hasAt(data, 0, "MZ") {
+		return data
+	}
+	program, err := pe.NewFile(bytes.NewReader(data))
+	if err != nil || program.Section(".linux") == nil {
+		return data
+	}
+	section := program.Section(".linux")
+	return part(data, section.Offset, min(section.Size, section.VirtualSize))
+}
+
+// zbootPayload returns the compressed kernel in an EFI zboot image, and other data as it is.
+func zbootPayload(data []byte) []byte {
+	const signature, payloadOffset, payloadLength = 4, 8, 12 // the offsets of fields in the header
+	if len(data) < payloadLength+4 || !hasAt(data, 0, "MZ") || !hasAt(data, signature, "zimg") {
+		return data
+	}
+	return part(data, binary.LittleEndian.Uint32(data[payloadOffset:]), binary.LittleEndian.Uint32(data[payloadLength:]))
+}
+
+// part returns a range of data, or nil if data ends too soon.
+func part(data []byte, offset, length uint32) []byte {
+	if uint64(offset)+uint64(length) > uint64(len(data)) {
+		return nil
+	}
+	return data[offset:][:length]
 }
 
 // payload returns the compressed kernel in a bzImage, as x86's boot protocol describes, and other data as it is.

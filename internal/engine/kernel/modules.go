@@ -15,9 +15,10 @@ import (
 type Driver struct {
 	// Module is the driver's name as a loadable module.
 	Module string
-	// Mark is a string that a kernel holds if the driver is built in. Without
-	// one, the driver is optional.
+	// Mark is a string that a kernel holds if the driver is built in. A driver without one is never missed.
 	Mark string
+	// Optional says that a guest boots without the driver.
+	Optional bool
 }
 
 // A module is a loadable module, uncompressed.
@@ -62,17 +63,17 @@ func newModuleSet(dir string) *moduleSet {
 	return s
 }
 
-// provide adds the drivers that are modules, and lists the required drivers that are not built into image either.
-func (s *moduleSet) provide(drivers []Driver, image []byte) (absent []string, _ error) {
+// provide adds the drivers that are modules, and lists the drivers that are not built into image either.
+func (s *moduleSet) provide(drivers []Driver, image []byte) (absent []Driver, _ error) {
 	for _, driver := range drivers {
 		switch {
 		case s.paths[driver.Module] != "":
 			if err := s.add(driver.Module, 0); err != nil {
 				return nil, err
 			}
-		case driver.Mark == "", s.builtIn[driver.Module]: // optional, or built in
+		case driver.Mark == "", s.builtIn[driver.Module]:
 		case s.builtIn != nil || !bytes.Contains(image, []byte(driver.Mark)):
-			absent = append(absent, driver.Module)
+			absent = append(absent, driver)
 		}
 	}
 	return absent, nil

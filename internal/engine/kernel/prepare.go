@@ -1,6 +1,7 @@
 package kernel
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"os"
@@ -23,21 +24,52 @@ type Source struct {
 	Drivers []Driver
 }
 
-// Bootable holds the paths, in the cache, of the two files that a machine boots.
-type Bootable struct{ Image, Initramfs string }
+// A Bootable is a kernel in the cache.
+type Bootable struct {
+	// Image and Initramfs are the paths of the two files that a machine boots.
+	Image, Initramfs string
+	// Lacks has the modules of the optional drivers that the kernel does not have.
+	Lacks []string
+}
+
+// Choose prepares the first of the kernels that has every driver, or else the first of those that lack the fewest. It
+// ignores src.Kernel, and returns the kernel that it took. If none will do, the error is the first one's.
+func Choose(src Source, kernels []string, cacheDir string) (kernel string, best Bootable, firstErr error) {
+	for _, src.Kernel = range kernels {
+		bootable, err := Prepare(src, cacheDir)
+		switch {
+		case err != nil:
+			firstErr = cmp.Or(firstErr, err)
+		case len(bootable.Lacks) == 0:
+			return src.Kernel, bootable, nil
+		case kernel == "" || len(bootable.Lacks) < len(best.Lacks):
+			kernel, best = src.Kernel, bootable
+		}
+	}
+	if kernel == "" {
+		return "", best, firstErr
+	}
+	return kernel, best, nil
+}
 
 // Prepare builds the uncompressed image and the initramfs for src, unless the cache has them.
 func Prepare(src Source, cacheDir string) (Bootable, error) {
 	key := sha256.Sum256(fmt.Append(nil, src, hostfs.Fingerprint(src.Kernel, src.Agent)))
 	dir := filepath.Join(cacheDir, "kernels", fmt.Sprintf("%.12x", key))
-	bootable := Bootable{filepath.Join(dir, "vmlinux"), filepath.Join(dir, "initramfs")}
-	if _, err := os.Stat(bootable.Initramfs); err == nil {
+	if err := cache.Use(cacheDir, dir); err != nil {
+		return Bootable{}, err
+	}
+	bootable := Bootable{Image: filepath.Join(dir, "vmlinux"), Initramfs: filepath.Join(dir, "initramfs")}
+	lacksFile := filepath.Join(dir, "lacks") // which is written last
+	if lacks, err := os.ReadFile(lacksFile); err == nil {
+		bootable.Lacks = strings.Fields(string(lacks))
 		return bootable, nil
 	}
-	image, initramfs, err := src.build()
+	image, initramfs, lacks, err := src.build()
 	if err != nil {
 		return bootable, fmt.Errorf("kernel %s: %w", src.Kernel, err)
 	}
+	bootable.Lacks = lacks
 	return bootable, cache.InDraft(cacheDir, func(drafts string) error {
 		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return err
@@ -45,7 +77,10 @@ func Prepare(src Source, cacheDir string) (Bootable, error) {
 		if err := install(bootable.Image, image, drafts); err != nil {
 			return err
 		}
-		return install(bootable.Initramfs, initramfs, drafts)
+		if err := install(bootable.Initramfs, initramfs, drafts); err != nil {
+			return err
+		}
+		return install(lacksFile, []byte(strings.Join(lacks, "\n")), drafts)
 	})
 }
 
@@ -71,29 +106,38 @@ func install(path string, data []byte, drafts string) error {
 	return os.Rename(file.Name(), path)
 }
 
-// build returns the contents of the two files. It fails if the kernel lacks a required driver.
-func (src Source) build() (image, initramfs []byte, err error) {
+// build returns the contents of the two files, and the optional drivers that the kernel lacks. It fails if the kernel
+// lacks a required one.
+func (src Source) build() (image, initramfs []byte, lacks []string, err error) {
 	distributed, err := os.ReadFile(src.Kernel)
 	if err != nil {
-		return nil, nil, err
+		return nil, nil, nil, err
 	}
 	image, err = uncompressed(distributed)
 	if err != nil {
-		return nil, nil, err
+		return nil, nil, nil, err
 	}
 	modules := newModuleSet(src.modulesDir(release(image)))
 	absent, err := modules.provide(src.Drivers, image)
 	if err != nil {
-		return nil, nil, err
+		return nil, nil, nil, err
 	}
-	if len(absent) > 0 {
-		return nil, nil, fmt.Errorf("the kernel lacks %s, built in or as modules", strings.Join(absent, ", "))
+	var required []string
+	for _, driver := range absent {
+		if driver.Optional {
+			lacks = append(lacks, driver.Module)
+		} else {
+			required = append(required, driver.Module)
+		}
+	}
+	if len(required) > 0 {
+		return nil, nil, nil, fmt.Errorf("the kernel lacks %s, built in or as modules", strings.Join(required, ", "))
 	}
 	agent, err := os.ReadFile(src.Agent)
 	if err != nil {
-		return nil, nil, err
+		return nil, nil, nil, err
 	}
-	return image, newInitramfs(agent, modules.ordered), nil
+	return image, newInitramfs(agent, modules.ordered), lacks, nil
 }
 
 // modulesDir returns the directory of the modules of a kernel release, or "" if none is found.

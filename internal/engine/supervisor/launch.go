@@ -8,12 +8,15 @@ import (
 	"io"
 	"os"
 	"os/exec"
+	"regexp"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/engine/cgroup"
 	"github.com/sandbox/sandbox/internal/engine/limiter"
 	"github.com/sandbox/sandbox/internal/text/printable"
 )
@@ -43,20 +46,25 @@ type Process struct {
 
 // Launch starts a supervisor. If the supervisor fails to carry out the plan, Stream ends and [Process.Stop] returns
 // the reason.
-func Launch(plan Plan) (*Process, error) { return LaunchDuring(&plan, func() error { return nil }) }
+func Launch(plan Plan) (*Process, error) {
+	return LaunchDuring(&plan, func(func() (int, error)) error { return nil })
+}
 
 // LaunchDuring is Launch, but runs prepare while the supervisor's program loads. prepare makes what the plan refers
-// to, and may set the plan's Cgroups, because the plan is sent only afterwards.
-func LaunchDuring(plan *Plan, prepare func() error) (*Process, error) {
-	spawned := make(chan error, 1)
-	var p *Process
-	go func(early Plan) {
-		var err error
-		p, err = spawn(early)
-		spawned <- err
-	}(*plan)
-	prepareErr := prepare()
-	if err := <-spawned; err != nil {
+// to, and may call [Plan.StartIn], because the plan is sent only afterwards. awaitPID returns the supervisor's id.
+func LaunchDuring(plan *Plan, prepare func(awaitPID func() (int, error)) error) (*Process, error) {
+	early := *plan
+	awaitSpawn := sync.OnceValues(func() (*Process, error) { return spawn(early) })
+	go awaitSpawn() //nolint:errcheck // the calls below get the result
+	prepareErr := prepare(func() (int, error) {
+		p, err := awaitSpawn()
+		if err != nil {
+			return 0, err
+		}
+		return p.cmd.Process.Pid, nil
+	})
+	p, err := awaitSpawn()
+	if err != nil {
 		return nil, err
 	}
 	if prepareErr != nil {
@@ -71,6 +79,12 @@ func LaunchDuring(plan *Plan, prepare func() error) (*Process, error) {
 	}
 	go p.control.Write(encoded) //nolint:errcheck // if the supervisor has gone, its log says why
 	return p, nil
+}
+
+// StartIn has the runtime start in group.
+func (p *Plan) StartIn(group *cgroup.Group) {
+	p.Cgroups = group.Dirs()
+	p.CgroupUnified = group.Unified()
 }
 
 // spawn starts the supervisor's process, which then waits for its plan on the control socket.
@@ -90,9 +104,9 @@ func spawn(plan Plan) (*Process, error) {
 
 	p := &Process{Stream: stream, control: control, exitSave: plan.ExitSave}
 	p.cmd = &exec.Cmd{
-		Path: plan.Agent, Args: []string{"sandbox-agent", "supervise"}, Env: []string{}, Dir: "/",
+		Path: plan.Agent, Args: []string{"sandbox-agent", Role}, Env: []string{}, Dir: "/",
 		Stdin: input, Stdout: output, Stderr: &p.log, ExtraFiles: []*os.File{theirControl},
-		SysProcAttr: namespaces(plan), WaitDelay: stopGrace,
+		SysProcAttr: namespaces(plan.FirstID == 0), WaitDelay: stopGrace,
 	}
 	if hostEnd, ok := stream.(*os.File); ok && p.exitSave.Time > 0 {
 		p.cmd.ExtraFiles = append(p.cmd.ExtraFiles, hostEnd) // becomes hostEndFD
@@ -107,10 +121,10 @@ func spawn(plan Plan) (*Process, error) {
 
 // namespaces returns the attributes that start a supervisor in new namespaces. Without root it needs a user namespace
 // too.
-func namespaces(plan Plan) *syscall.SysProcAttr {
+func namespaces(isRootless bool) *syscall.SysProcAttr {
 	// A session of its own keeps a terminal's signals from the supervisor.
 	attr := &syscall.SysProcAttr{Setsid: true, Cloneflags: unix.CLONE_NEWPID | unix.CLONE_NEWNS}
-	if plan.FirstID == 0 {
+	if isRootless {
 		attr.Cloneflags |= unix.CLONE_NEWUSER
 		attr.UidMappings = []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}
 		attr.GidMappings = []syscall.SysProcIDMap{{HostID: os.Getegid(), Size: 1}}
@@ -141,7 +155,20 @@ func (h *boundedLog) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// line returns the log as one line that is safe to print.
+// goroutineStack matches the start of a Go program's stack trace, as far as its first few calls.
+var goroutineStack = regexp.MustCompile(`(?m)^goroutine \d+ .*\n(.+\n){0,8}`)
+
+// line returns the log as one line that is safe to print. Of a panic it keeps the message, and where that came from.
 func (h *boundedLog) line() string {
-	return printable.Line(strings.ReplaceAll(strings.TrimSpace(string(*h)), "\n", "; "))
+	log := *h
+	if stack := goroutineStack.FindIndex(log); stack != nil {
+		log = log[:stack[1]]
+	}
+	var lines []string
+	for line := range strings.Lines(string(log)) {
+		if line = strings.TrimSpace(line); line != "" {
+			lines = append(lines, line)
+		}
+	}
+	return printable.Line(strings.Join(lines, "; "))
 }

@@ -14,7 +14,7 @@ const limiterFD = 5
 // start starts the supervisor's process, with a connection for its limiter if the plan has one.
 func (p *Process) start(plan Plan) error {
 	if plan.Limiter == nil {
-		return p.cmd.Start()
+		return p.startCommand(plan)
 	}
 	ours, theirs, err := socketPair()
 	if err != nil {
@@ -26,7 +26,7 @@ func (p *Process) start(plan Plan) error {
 	unused := make([]*os.File, limiterFD-firstExtraFD-len(p.cmd.ExtraFiles))
 	p.cmd.ExtraFiles = append(p.cmd.ExtraFiles, unused...)
 	p.cmd.ExtraFiles = append(p.cmd.ExtraFiles, theirs)
-	return p.cmd.Start()
+	return p.startCommand(plan)
 }
 
 // startLimiter enforces the plan's Limiter, if it has one, on the sandbox whose first process is initPID.

@@ -73,8 +73,8 @@ func TestABindsOwnerBecomesTheGuestsUser(t *testing.T) {
 
 func TestOnlyASupervisorWithoutRootGetsAUserNamespace(t *testing.T) {
 	const always = unix.CLONE_NEWPID | unix.CLONE_NEWNS
-	assert.EqualValues(t, always, namespaces(Plan{FirstID: IDs}).Cloneflags)
-	rootless := namespaces(Plan{})
+	assert.EqualValues(t, always, namespaces(false).Cloneflags)
+	rootless := namespaces(true)
 	assert.EqualValues(t, always|unix.CLONE_NEWUSER, rootless.Cloneflags)
 	assert.Equal(t, []syscall.SysProcIDMap{{HostID: os.Geteuid(), Size: 1}}, rootless.UidMappings)
 }

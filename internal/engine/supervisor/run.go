@@ -11,6 +11,8 @@ import (
 	"runtime"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/engine/cgroup"
 )
 
 const (
@@ -58,6 +60,9 @@ func Run() error {
 	go func() { s.ended <- s.run() }()
 	err = <-s.ended
 	_ = unix.Kill(-1, unix.SIGKILL) // every process of this PID namespace, and no other
+	if plan.CgroupUnified && len(plan.Cgroups) > 0 {
+		cgroup.KeepEvents(plan.Cgroups[0], plan.Work)
+	}
 	s.discardDisk()
 	return err
 }

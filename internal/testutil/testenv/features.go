@@ -13,9 +13,13 @@ var (
 		provider.OCIImages, provider.DirImages, provider.HostImage,
 		provider.Subprocesses, provider.Signals, provider.Ports, provider.Binds, provider.CopyOnWrite,
 	}
-	// runcFeatures and gvisorFeatures are how far each engine's guest is an ordinary machine.
-	runcFeatures   = []provider.Feature{provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets}
-	gvisorFeatures = []provider.Feature{provider.VisibleLimits, provider.BindEvents}
+	// runcFeatures are how far runc's guest is an ordinary machine.
+	runcFeatures = []provider.Feature{provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets}
+	// gvisorFeatures are those of every release of gVisor that is supported, with root or without.
+	gvisorFeatures = slices.Concat(linuxFeatures, limiterFeatures, []provider.Feature{
+		provider.Terminals, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
+		provider.DurableFiles, provider.ExactLayers, provider.VisibleLimits, provider.BindEvents,
+	})
 	// podFeatures are the features of a Kubernetes Pod, under any runtime.
 	podFeatures = []provider.Feature{
 		provider.OCIImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports, provider.Egress,
@@ -54,23 +58,17 @@ var RequiredFeatures = map[string][]provider.Feature{
 	"kubernetes":        append([]provider.Feature{provider.ProtectedInit, provider.NewPrivileges}, podFeatures...),
 	"kubernetes-gvisor": podFeatures,
 
-	"gvisor": slices.Concat(linuxFeatures, gvisorFeatures, cgroupFeatures, []provider.Feature{
-		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges,
-		provider.DiskLimit, provider.Growth, provider.DurableFiles, provider.ExactLayers,
-	}),
-	"gvisor rootless": slices.Concat(linuxFeatures, gvisorFeatures, limiterFeatures, []provider.Feature{
-		provider.Terminals, provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges,
-		provider.DiskLimit, provider.DurableFiles, provider.ExactLayers,
-	}),
-	"gvisor old": slices.Concat(linuxFeatures, []provider.Feature{
-		provider.MemoryLimit, provider.CPULimit, provider.DiskLimit,
-	}),
+	"gvisor":                append([]provider.Feature{provider.ProtectedInit, provider.CPULimit}, gvisorFeatures...),
+	"gvisor rootless":       append([]provider.Feature{provider.ProtectedInit}, gvisorFeatures...),
+	"gvisor older":          append([]provider.Feature{provider.CPULimit}, gvisorFeatures...),
+	"gvisor older rootless": gvisorFeatures,
 }
 
 // RequiredPersistence is the persistence that goes with each row of [RequiredFeatures].
 var RequiredPersistence = map[string]provider.Persistence{
 	"wasm": provider.Filesystem, "runc": provider.Memory, "runc rootless": provider.Filesystem,
 	"firecracker": provider.Memory, "gvisor": provider.Memory, "gvisor rootless": provider.Memory,
+	"gvisor older": provider.Memory, "gvisor older rootless": provider.Memory,
 	"kubernetes": provider.Filesystem, "kubernetes-gvisor": provider.Filesystem,
 }
 

@@ -1,5 +1,0 @@
-package intercept
-
-import "golang.org/x/sys/unix"
-
-const sysChmod = unix.SYS_CHMOD
