@@ -13,11 +13,11 @@ KERNEL = $(or $(SANDBOX_KERNEL),$(wildcard $(CURDIR)/.tools/kernel/boot/vmlinuz-
 WITH_PREBUILT = PATH="$(PREBUILT):$$PATH" SANDBOX_TEST_PREBUILT=$(PREBUILT) SANDBOX_TEST_STRICT=1
 IN_VM := -exec $(CURDIR)/scripts/in-vm
 
-.PHONY: test test-long test-race test-release test-full test-tools test-cgroup2 test-firecracker test-kubernetes test-power soak prebuilt lint cross api dist fuzz bench bench-check setup
+.PHONY: test test-long test-race test-release test-full test-tools test-hosts test-cgroup2 test-firecracker test-kubernetes test-power soak prebuilt lint cross api dist fuzz bench bench-check setup
 
-# Each engine has the whole conformance suite in `make test`. Its second and third runs, without root and on an
-# old runsc, have the groups that depend most on that; the others are here, with the command's slowest tests.
-LONG := Conformance(Rootless|OfAnOldRelease)/^(Exec|Files|Images|Snapshots|Memory|Resources|Timeouts|Recovery|Pools|Workspace|Audit)$$|PackageManagers|AResumedSandboxServes|AKillDuringASave
+# Each engine has the whole conformance suite in `make test`. Its further runs, without root and on an
+# older runsc, have the groups that depend most on that; the others are here, with the command's slowest tests.
+LONG := OlderReleaseRootless|Conformance(Rootless|OfAnOlderRelease)/^(Exec|Files|Images|Snapshots|Memory|Resources|Timeouts|Recovery|Pools|Workspace|Audit)$$|PackageManagers|AResumedSandboxServes|AKillDuringASave
 
 # Vet is a part of lint.
 test: setup
@@ -46,13 +46,19 @@ test-tools: setup
 	scripts/setup tools
 	SANDBOX_TEST_STRICT=1 go test -vet=off -tags sandbox_tools -count 1 -timeout 2h -v -run '$(value RUN)' ./test/tools
 
+# An emulated host whose process 1 is systemd: the shipped unit, a login, a reboot and AppArmor.
+test-hosts: prebuilt
+	scripts/setup hosts
+	$(WITH_PREBUILT) go test -vet=off -tags sandbox_hosts -count 1 -timeout 1h -v ./test/hosts -inside '$(value RUN)'
+
 test-cgroup2: prebuilt
 	$(WITH_PREBUILT) go test $(IN_VM) -count 1 -timeout 15m -run 'TestConformance$$/(Limits|Lifecycle)|DiesWithItsOwner' ./gvisor ./runc ./cmd/sandbox
 
 # It uses the firecracker and jailer on PATH: directly where KVM boots a guest, and otherwise in an emulated host.
+# A build without seccomp filters will do.
 test-firecracker: prebuilt
-	@command -v firecracker && command -v jailer || { echo '*** firecracker and jailer must be on PATH ***'; exit 1; }
-	export $(WITH_PREBUILT) SANDBOX_KERNEL=$(KERNEL) SANDBOX_TEST_FIRECRACKER=1; \
+	@! $(WITH_PREBUILT) SANDBOX_STATE_DIR=$(CURDIR)/.tools/state sandbox doctor | grep 'because: \(firecracker\|jailer\) is not installed'
+	export $(WITH_PREBUILT) SANDBOX_KERNEL=$(KERNEL) SANDBOX_TEST_FIRECRACKER=1 SANDBOX_FIRECRACKER_WITHOUT_SECCOMP=1; \
 	if ! SANDBOX_STATE_DIR=$(CURDIR)/.tools/state sandbox doctor | grep '^firecracker.*ready'; then \
 		echo '*** KVM does not boot a guest here, so the tests run in an emulated host ***'; \
 		export SANDBOX_BOOT_TIMEOUT=10m; where='$(IN_VM)'; \
@@ -85,7 +91,7 @@ CHECKERS := .tools/checkers
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 lint:
 	scripts/setup lint
-	go vet -tags soak,sandbox_kubernetes,sandbox_release,sandbox_tools ./...
+	go vet -tags soak,sandbox_kubernetes,sandbox_release,sandbox_tools,sandbox_hosts ./...
 	golangci-lint run
 	go mod tidy -diff
 	scripts/api check

@@ -57,9 +57,14 @@ type Rejection struct {
 // and [errors.ErrUnsupported].
 type RouteError struct {
 	Rejected []Rejection
+	// firstStep is the remedy that is most likely to help, if no accepted engine for the image works at all.
+	firstStep string
 }
 
 func (e *RouteError) Error() string {
+	if e.firstStep != "" {
+		return fmt.Sprintf("%v, since no engine is ready; first %s%s", ErrNoProvider, e.firstStep, describeRejections(e.Rejected))
+	}
 	return ErrNoProvider.Error() + ":" + describeRejections(e.Rejected)
 }
 
@@ -196,7 +201,27 @@ func (c *core) choose(ctx context.Context, req request) (placement, error) {
 		actual.Limits, actual.Unenforced = description.EnforcedLimits(req.Limits, caps)
 		return placement{req, e, actual}, nil
 	}
-	return placement{}, &RouteError{routeOf(actual).Rejected}
+	return placement{}, &RouteError{routeOf(actual).Rejected, req.firstStep(ctx, candidates)}
+}
+
+// firstStep returns the remedy to begin with, if none of the accepted engines that run Linux works. A user kernel comes
+// first, since it needs neither root nor KVM.
+func (r request) firstStep(ctx context.Context, candidates engine.Set) string {
+	remedies := map[Isolation]string{}
+	for _, e := range candidates {
+		if e.Isolation()&r.Isolation&^Wasm == 0 {
+			continue
+		}
+		_, obstacle := e.Capabilities(ctx)
+		if obstacle == nil {
+			return ""
+		}
+		remedies[e.Isolation()] = cmp.Or(remedies[e.Isolation()], obstacle.Remedy)
+	}
+	if len(candidates) == 1 || r.image.Feature() == provider.WasmImages {
+		return "" // there is nothing to choose from
+	}
+	return cmp.Or(remedies[UserKernel], remedies[Container], remedies[MicroVM])
 }
 
 // obstaclesOn says why an engine cannot take the request. It probes only an engine whose boundary is accepted.

@@ -13,6 +13,9 @@ rules:
   - apiGroups: [""]
     resources: [pods/exec]
     verbs: [create, get]
+  - apiGroups: [""]
+    resources: [pods/resize]
+    verbs: [patch]
   # It refuses to start a Pod that no policy cuts off.
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
@@ -26,6 +29,32 @@ metadata:
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
+  name: sandbox-owner
+subjects:
+  - kind: ServiceAccount
+    name: sandbox-owner
+    namespace: default
+---
+# It reads whether the nodes have user namespaces. Without this, set Options.UserNamespaces.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: sandbox-owner
+rules:
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
+  - apiGroups: [node.k8s.io]
+    resources: [runtimeclasses]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: sandbox-owner
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
   name: sandbox-owner
 subjects:
   - kind: ServiceAccount

@@ -85,7 +85,7 @@ func TestTheYAMLLoads(t *testing.T) {
 	eachBlock(t, "yaml", func(t *testing.T, block string) {
 		path := filepath.Join(t.TempDir(), "file.yaml")
 		require.NoError(t, os.WriteFile(path, []byte(block), 0o644))
-		_, err := specfile.LoadSpec(path)
+		_, _, err := specfile.LoadSpec(path)
 		if strings.Contains(block, "templates:") {
 			_, err = specfile.LoadServer(path)
 		}

@@ -93,8 +93,7 @@ func (h *host) capabilities(result trial) provider.Capabilities {
 		noCPULimit = err.Error()
 	}
 	declare(provider.CPULimit, noCPULimit, cgroup.Remedy)
-	declare(provider.Egress, result.NoEgress, "put a kernel that has the tun driver beside firecracker, "+
-		"such as its own 6.18 or a distribution's, or name one in SANDBOX_KERNEL")
+	declare(provider.Egress, result.NoEgress, "use a kernel that has the tun driver, or veth and packet sockets built in")
 	if err := h.cgroups.Missing[cgroup.Memory]; err != nil { // the guest could lie about its balloon
 		declare(provider.Resize, err.Error(), cgroup.Remedy)
 	} else {

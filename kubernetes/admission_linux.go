@@ -36,6 +36,8 @@ func alteredPart(wanted, created *corev1.Pod) string {
 		return "its volumes"
 	case !same(w.RuntimeClassName, c.RuntimeClassName) && w.RuntimeClassName != nil:
 		return "its RuntimeClass"
+	case !same(w.HostUsers, c.HostUsers) && w.HostUsers != nil:
+		return "its user namespace"
 	case c.HostNetwork, c.HostPID, c.HostIPC, c.ShareProcessNamespace != nil && *c.ShareProcessNamespace:
 		return "its namespaces"
 	case !slices.EqualFunc(containersOf(wanted), containersOf(created), hasSamePrivileges):

@@ -111,14 +111,58 @@ func TestTheOwnersRightsDoNotReachANode(t *testing.T) {
 			`"volumes": [{"name": "v", "hostPath": {"path": "/"}}]`, `"volumes": [{"name": "v", "secret": {"secretName": "s"}}]`,
 			`"initContainers": [{"name": "y", "image": "x", "securityContext": {"capabilities": {"drop": ["KILL"]}}}]`,
 		},
-		`"image"`:        {`"livenessProbe": {"tcpSocket": {"port": 80}}`, `"envFrom": [{"secretRef": {"name": "s"}}]`},
-		`"capabilities"`: {`"privileged": true`, `"seccompProfile": {"type": "Unconfined"}`},
-		`"drop"`:         {`"add": ["NET_ADMIN"]`},
+		`"image"`:          {`"livenessProbe": {"tcpSocket": {"port": 80}}`, `"envFrom": [{"secretRef": {"name": "s"}}]`},
+		`"capabilities"`:   {`"privileged": true`, `"seccompProfile": {"type": "Unconfined"}`},
+		`"drop"`:           {`"add": ["NET_ADMIN"]`},
+		`"seccompProfile"`: {`"sysctls": [{"name": "kernel.shm_rmid_forced", "value": "0"}]`},
 	} {
 		for _, addition := range additions {
 			said, _ := admit(strings.Replace(plain, before, addition+", "+before, 1))
 			assert.Contains(t, said, "ValidatingAdmissionPolicy 'sandbox-pods'", addition)
 		}
+	}
+}
+
+func TestOnlyGKEsOwnAnnotationsAreAdmitted(t *testing.T) {
+	opts := clustertest.UnderRunsc(clustertest.Options(t))
+	sb := create(t, open(t, opts), sandbox.Spec{})
+	var made corev1.Pod
+	require.NoError(t, json.Unmarshal([]byte(kubectl(t, "", "get", "pod", podOf(sb), "-o", "json")), &made))
+	admit := func(class *string, more ...string) error {
+		p := corev1.Pod{TypeMeta: made.TypeMeta, Spec: made.Spec}
+		p.Name, p.Spec.NodeName, p.Spec.RuntimeClassName = "x", "", class
+		p.Annotations = map[string]string{"autopilot.gke.io/warden-version": "1"}
+		for _, container := range []string{"prepare", "link", "sandbox"} {
+			p.Annotations["dev.gvisor.internal.seccomp."+container] = "RuntimeDefault"
+		}
+		for key, value := range map[string]string{
+			"agent.share": "pod", "agent.type": "bind", "agent.options": "rw,rprivate",
+			"shm.share": "container", "shm.type": "tmpfs", "shm.options": "rw,rprivate",
+		} {
+			p.Annotations["dev.gvisor.spec.mount."+key] = value
+		}
+		for _, entry := range more {
+			key, value, _ := strings.Cut(entry, "=")
+			p.Annotations[key] = value
+		}
+		text, err := json.Marshal(p)
+		require.NoError(t, err)
+		said, err := clustertest.TryKubectl(t, string(text), "create", "--kubeconfig", opts.Kubeconfig, "--dry-run=server",
+			"--validate=false", "-f", "-")
+		if err != nil {
+			return errors.New(said)
+		}
+		return nil
+	}
+	const refusal = "a sandbox has no annotation but"
+	assert.NoError(t, admit(&opts.RuntimeClass))
+	assert.ErrorContains(t, admit(nil), refusal)
+	for _, entry := range []string{
+		"dev.gvisor.flag.host-uds=all", "dev.gvisor.spec.mount.agent.source=/", "dev.gvisor.spec.mount.other.type=bind",
+		"dev.gvisor.spec.mount.shm.options=rw,rshared", "dev.gvisor.spec.mount.shm.share=shared",
+		"dev.gvisor.internal.seccomp.sandbox=Unconfined", "dev.gvisor.internal.nvproxy=true", "autopilot.gke.io/other=1",
+	} {
+		assert.ErrorContains(t, admit(&opts.RuntimeClass, entry), refusal, entry)
 	}
 }
 

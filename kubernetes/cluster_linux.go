@@ -15,6 +15,7 @@ import (
 	authorizationv1 "k8s.io/api/authorization/v1"
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
+	nodev1 "k8s.io/api/node/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -36,7 +37,7 @@ const (
 	firstCreateDelay = 20 * time.Millisecond
 )
 
-// A cluster is a client for one namespace of a cluster. It knows only the three API groups that it needs, since
+// A cluster is a client for one namespace of a cluster. It knows only the four API groups that it needs, since
 // client-go's typed client would link them all.
 type cluster struct {
 	config     *rest.Config
@@ -52,7 +53,8 @@ func newCluster(opts Options) (*cluster, error) {
 		return nil, err
 	}
 	scheme := runtime.NewScheme()
-	groups := runtime.NewSchemeBuilder(corev1.AddToScheme, networkingv1.AddToScheme, authorizationv1.AddToScheme)
+	groups := runtime.NewSchemeBuilder(corev1.AddToScheme, networkingv1.AddToScheme, authorizationv1.AddToScheme,
+		nodev1.AddToScheme)
 	if err := groups.AddToScheme(scheme); err != nil {
 		return nil, err
 	}

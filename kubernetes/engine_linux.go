@@ -1,6 +1,7 @@
 package kubernetes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -18,10 +19,12 @@ import (
 type engine struct {
 	opts Options
 
-	// mu guards connected and lastSweep.
+	// mu guards the fields below.
 	mu        sync.Mutex
 	connected *cluster // nil until the credentials have been read
 	lastSweep time.Time
+	// userNamespaces is what the probe found, if the options leave that open.
+	userNamespaces *bool
 }
 
 func newProvider(opts Options) provider.Provider { return &engine{opts: opts} }
@@ -39,6 +42,15 @@ func (e *engine) cluster() (_ *cluster, err error) {
 	return e.connected, err
 }
 
+// podOptions returns the options, with what the probe has found filled in.
+func (e *engine) podOptions() Options {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	opts := e.opts
+	opts.UserNamespaces = cmp.Or(opts.UserNamespaces, e.userNamespaces)
+	return opts
+}
+
 // Start creates a Pod, waits for it to run, and connects to its agent. After a failure, Reclaim deletes the Pod.
 func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Instance, error) {
 	c, err := e.cluster()
@@ -50,7 +62,8 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	if err != nil {
 		return nil, err
 	}
-	wanted := e.opts.newPod(cfg, pinned)
+	opts := e.podOptions()
+	wanted := opts.newPod(cfg, pinned)
 	record, err := e.startPod(ctx, c, wanted, cfg)
 	if err != nil {
 		return nil, err
@@ -61,6 +74,9 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	if e.opts.Isolation == provider.UserKernel {
 		info.Caveats = append(info.Caveats,
 			"Whether files keep their extended attributes and capabilities is up to the node's runtime.")
+	}
+	if opts.Isolation == provider.Container && !opts.hasUserNamespace() {
+		info.Caveats = append(info.Caveats, nodesRootCaveat)
 	}
 	inst, err := agent.Connect(ctx, l, agent.Options{
 		Info: info, Env: env, Limits: cfg.Limits, Observe: cfg.Observe,
@@ -73,7 +89,7 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	if err != nil {
 		return nil, err
 	}
-	return instance{inst}, nil
+	return &instance{Instance: inst, cluster: c, pod: wanted.Name, opts: opts, limits: cfg.Limits}, nil
 }
 
 // startPod records a Pod, creates it, and returns once its containers run. After a failure, the record stays if the
@@ -104,15 +120,22 @@ func (e *engine) startPod(ctx context.Context, c *cluster, wanted *corev1.Pod, c
 }
 
 // An instance is a running Pod. Beside what it embeds, it is a [provider.Saver] and a [provider.RemoteMeter].
-type instance struct{ *agent.Instance }
+type instance struct {
+	*agent.Instance
+	cluster *cluster
+	pod     string
+	opts    Options
+	// limits change only in Resize.
+	limits provider.Limits
+}
 
 // Mount copies a tree into the Pod, which may not mount anything.
-func (i instance) Mount(ctx context.Context, n int, m provider.Mount) error {
+func (i *instance) Mount(ctx context.Context, n int, m provider.Mount) error {
 	return i.CopyLayer(ctx, n, m.Guest, m.Source)
 }
 
 // Changes writes the changes in each of the given layers.
-func (i instance) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
+func (i *instance) Changes(ctx context.Context, layers map[int]provider.TreeWriter) error {
 	for n, w := range layers {
 		if err := i.WalkLayer(ctx, n, w); err != nil {
 			return err

@@ -80,14 +80,14 @@ func (f *fake) requests(kind string) []*http.Request {
 }
 
 func (f *fake) start(t *testing.T) error {
-	cfg := provider.Config{ID: "x", Dirs: f.dirs, KeepMark: filepath.Join(f.dirs.Work, "keep")}
+	cfg := provider.Config{ID: "x", Limits: provider.Limits{Memory: 64 << 20}, Dirs: f.dirs, KeepMark: filepath.Join(f.dirs.Work, "keep")}
 	_, err := f.startPod(t.Context(), f.api, f.opts.newPod(cfg, "image"), cfg)
 	return err
 }
 
 // podWith returns a Pod whose link runs, and whose guest is in the given state.
 func podWith(guest corev1.ContainerState) *corev1.Pod {
-	p := Options{Overcommit: 1}.newPod(provider.Config{ID: "x"}, "image")
+	p := Options{Overcommit: 1}.newPod(provider.Config{ID: "x", Limits: provider.Limits{Memory: 64 << 20}}, "image")
 	p.APIVersion, p.Kind, p.ResourceVersion = "v1", "Pod", "7"
 	p.Status.ContainerStatuses = []corev1.ContainerStatus{
 		{Name: linkContainer, State: running}, {Name: guestContainer, State: guest},

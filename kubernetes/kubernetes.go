@@ -60,10 +60,14 @@ type Options struct {
 	Storage int64
 	// Repository, if set, is where an image on this machine's disk is pushed, for the nodes to pull.
 	Repository string
+	// UserNamespaces says whether a Pod on the node's own kernel gets a user namespace. If it is nil, it does
+	// when every node that it could run on says that it has them.
+	UserNamespaces *bool
 	// Evictable lets an autoscaler end sandboxes in order to remove their node. By default it is told not to.
 	Evictable bool
 
-	// ScheduleTimeout is how long a Pod that fits no node waits for one. The default is a minute.
+	// ScheduleTimeout is how long a Pod that fits no node waits for one. The default is 10 minutes,
+	// since an autoscaler takes several to add a node.
 	ScheduleTimeout time.Duration
 	// Patience is how long a Pod and its owner wait for each other when the stream has dropped.
 	// So it is also how long the files of a sandbox whose owner has died can still be saved. The default is 5 minutes.
@@ -79,10 +83,13 @@ func New(opts Options) provider.Provider {
 	opts.Tolerations = slices.Clone(opts.Tolerations)
 	opts.ImagePullSecrets = slices.Clone(opts.ImagePullSecrets)
 
+	if opts.UserNamespaces != nil {
+		opts.UserNamespaces = new(*opts.UserNamespaces)
+	}
 	opts.Isolation = cmp.Or(opts.Isolation, provider.Container)
 	opts.Overcommit = cmp.Or(opts.Overcommit, 4)
 	opts.Storage = cmp.Or(opts.Storage, 10<<30)
-	opts.ScheduleTimeout = cmp.Or(opts.ScheduleTimeout, time.Minute)
+	opts.ScheduleTimeout = cmp.Or(opts.ScheduleTimeout, 10*time.Minute)
 	opts.Patience = cmp.Or(opts.Patience, 5*time.Minute)
 	opts.Namespace = cmp.Or(opts.Namespace, "sandboxes")
 	return newProvider(opts)

@@ -48,14 +48,18 @@ func (o Options) newPod(cfg provider.Config, image string) *corev1.Pod {
 	}
 	prepare := o.newHelper(prepareContainer, cfg, settings, "NET_ADMIN")
 	prepare.VolumeMounts = []corev1.VolumeMount{{Name: sharedVolume, MountPath: podconfig.SharedDir}}
+	link := o.newHelper(linkContainer, cfg, settings, "NET_ADMIN", "MKNOD")
+	var hostUsers *bool
+	if o.hasUserNamespace() {
+		hostUsers = new(false)
+		link = o.newHelper(linkContainer, cfg, settings, "NET_ADMIN", "NET_RAW") // no device can be made there
+	}
 	spec := corev1.PodSpec{
+		HostUsers: hostUsers,
 		// Nothing of the user's image runs until the network is shut, since an image could put its own program in the
 		// agent's place.
 		InitContainers: []corev1.Container{prepare},
-		Containers: []corev1.Container{
-			o.newHelper(linkContainer, cfg, settings, "NET_ADMIN", "MKNOD"),
-			o.newGuest(cfg, settings, image),
-		},
+		Containers:     []corev1.Container{link, o.newGuest(cfg, settings, image)},
 		Volumes: []corev1.Volume{
 			{Name: sharedVolume, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}},
 			{Name: sharedMemoryVolume, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{
@@ -77,14 +81,10 @@ func (o Options) newPod(cfg provider.Config, image string) *corev1.Pod {
 		DNSPolicy: corev1.DNSNone,
 		DNSConfig: &corev1.PodDNSConfig{Nameservers: []string{stub.NameServer}},
 
-		NodeSelector: map[string]string{corev1.LabelOSStable: "linux", corev1.LabelArchStable: runtime.GOARCH},
+		NodeSelector: o.nodeSelector(),
 		Tolerations:  o.Tolerations,
 	}
-	maps.Copy(spec.NodeSelector, o.NodeSelector)
-	sysctls := stub.Sysctls(stub.AllGroups) // Kubernetes counts these as safe, so every cluster allows them
-	for _, name := range slices.Sorted(maps.Keys(sysctls)) {
-		spec.SecurityContext.Sysctls = append(spec.SecurityContext.Sysctls, corev1.Sysctl{Name: name, Value: sysctls[name]})
-	}
+	spec.SecurityContext.Sysctls = o.sysctls()
 	for _, name := range o.ImagePullSecrets {
 		spec.ImagePullSecrets = append(spec.ImagePullSecrets, corev1.LocalObjectReference{Name: name})
 	}
@@ -93,6 +93,25 @@ func (o Options) newPod(cfg provider.Config, image string) *corev1.Pod {
 	}
 	meta := metav1.ObjectMeta{Name: "sandbox-" + cfg.ID, Labels: maps.Clone(podLabels), Annotations: o.annotations()}
 	return &corev1.Pod{ObjectMeta: meta, Spec: spec}
+}
+
+// nodeSelector returns the labels of the nodes that a Pod may run on.
+func (o Options) nodeSelector() map[string]string {
+	selector := map[string]string{corev1.LabelOSStable: "linux", corev1.LabelArchStable: runtime.GOARCH}
+	maps.Copy(selector, o.NodeSelector)
+	return selector
+}
+
+// sysctls returns Docker's settings of the network, which Kubernetes counts as safe. GKE refuses any under gVisor.
+func (o Options) sysctls() (list []corev1.Sysctl) {
+	if o.Isolation == provider.UserKernel {
+		return nil
+	}
+	values := stub.Sysctls(idsInNamespace)
+	for _, name := range slices.Sorted(maps.Keys(values)) {
+		list = append(list, corev1.Sysctl{Name: name, Value: values[name]})
+	}
+	return list
 }
 
 // annotations tell the two common autoscalers whether they may evict a Pod. For a Pod that has no controller,
@@ -131,12 +150,6 @@ func (o Options) newHelper(
 
 // newGuest describes the container that runs the agent in the user's image.
 func (o Options) newGuest(cfg provider.Config, settings podconfig.Settings, image string) corev1.Container {
-	// At the sandbox's limit the agent kills one process, whereas at the container's the kernel kills them all. So the
-	// container's limit is higher, which lets the agent act first.
-	memory := cfg.Limits.Memory
-	if memory > 0 {
-		memory += max(memory/8, 128<<20)
-	}
 	c := corev1.Container{
 		Name:       guestContainer,
 		Image:      image,
@@ -146,7 +159,7 @@ func (o Options) newGuest(cfg provider.Config, settings podconfig.Settings, imag
 			{Name: sharedVolume, MountPath: podconfig.SharedDir, ReadOnly: true},
 			{Name: sharedMemoryVolume, MountPath: stub.SharedMemoryDir},
 		},
-		Resources: o.newResources(memory, cfg.Limits.CPUs),
+		Resources: o.guestResources(cfg.Limits),
 		SecurityContext: &corev1.SecurityContext{
 			Capabilities:             &corev1.Capabilities{Drop: []corev1.Capability{"NET_RAW", "MKNOD"}},
 			AllowPrivilegeEscalation: &cfg.AllowNewPrivileges,
@@ -161,6 +174,16 @@ func (o Options) newGuest(cfg provider.Config, settings podconfig.Settings, imag
 		c.Env = []corev1.EnvVar{{Name: "NVIDIA_VISIBLE_DEVICES", Value: "void"}}
 	}
 	return c
+}
+
+// guestResources returns the memory and processors of the guest's container. At the sandbox's limit the agent kills one
+// process, whereas at the container's the kernel kills them all. So the container's is higher, and the agent acts first.
+func (o Options) guestResources(limits provider.Limits) corev1.ResourceRequirements {
+	memory := limits.Memory
+	if memory > 0 {
+		memory += max(memory/8, 128<<20)
+	}
+	return o.newResources(memory, limits.CPUs)
 }
 
 // newResources returns a container's limits, and the requests that follow from Overcommit. Zero means no limit.

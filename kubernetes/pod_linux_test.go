@@ -2,8 +2,10 @@ package kubernetes
 
 import (
 	"errors"
+	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
@@ -100,5 +102,45 @@ func TestProvidersCanBeToldApart(t *testing.T) {
 		"west": {Name: "west", RuntimeClass: "kata"},
 	} {
 		assert.Equal(t, want, New(opts).Name())
+	}
+}
+
+func TestAPodHasAUserNamespaceWhereEveryNodeDoes(t *testing.T) {
+	node := func(kernel, handler string, has bool) (n corev1.Node) {
+		n.Status.NodeInfo.KernelVersion = kernel
+		n.Status.RuntimeHandlers = []corev1.NodeRuntimeHandler{
+			{Name: handler, Features: &corev1.NodeRuntimeHandlerFeatures{UserNamespaces: &has}},
+		}
+		return n
+	}
+	list := func(nodes ...corev1.Node) http.HandlerFunc {
+		return answer(http.StatusOK, corev1.NodeList{TypeMeta: metav1.TypeMeta{APIVersion: "v1", Kind: "NodeList"}, Items: nodes})
+	}
+	able := node("6.12.1-gke", "", true)
+	for name, c := range map[string]struct {
+		opts  Options
+		nodes http.HandlerFunc
+		want  bool
+	}{
+		"all":             {nodes: list(able, able), want: true},
+		"one lacks them":  {nodes: list(able, node("6.12.1", "", false))},
+		"an old kernel":   {nodes: list(node("6.1.0-59", "", true))},
+		"another runtime": {nodes: list(node("6.12.1", "crun", true))},
+		"no nodes":        {nodes: list()},
+		"no permission":   {nodes: forbidden},
+		"asked for":       {Options{UserNamespaces: new(true)}, forbidden, true},
+		"declined":        {Options{UserNamespaces: new(false)}, list(able), false},
+		"gVisor":          {Options{RuntimeClass: "gvisor", Isolation: provider.UserKernel}, list(able), false},
+	} {
+		f := newFake(t, c.opts, script{"GET /api/v1/nodes": {c.nodes}})
+		require.NoError(t, f.findUserNamespaces(t.Context(), f.api), name)
+		p := f.podOptions().newPod(provider.Config{}, "image")
+		assert.Equal(t, c.want, p.Spec.HostUsers != nil, name)
+		assert.Equal(t, c.want, slices.Contains(p.Spec.Containers[0].SecurityContext.Capabilities.Add, "NET_RAW"), name)
+		assert.Equal(t, name == "gVisor", p.Spec.SecurityContext.Sysctls == nil, "GKE refuses them there")
+
+		stripped := p.DeepCopy()
+		stripped.Spec.HostUsers = nil
+		assert.Equal(t, c.want, checkUnaltered(p, stripped) != nil, name)
 	}
 }

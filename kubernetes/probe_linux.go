@@ -52,6 +52,12 @@ func (e *engine) Probe(ctx context.Context, _ provider.Dirs) (caps provider.Capa
 	if err := c.checkPermissions(ctx); err != nil {
 		return caps, err
 	}
+	if err := c.declareResizing(ctx, e.opts, &caps); err != nil {
+		return caps, err
+	}
+	if err := e.findUserNamespaces(ctx, c); err != nil {
+		return caps, err
+	}
 	e.sweepIfDue(c)
 	admitted, err := e.dryRunPod(ctx, c)
 	if err != nil {
@@ -60,10 +66,35 @@ func (e *engine) Probe(ctx context.Context, _ provider.Dirs) (caps provider.Capa
 	return caps, c.checkPolicies(ctx, admitted.Labels) // a webhook may have added labels
 }
 
+// declareResizing adds resizing to caps, or the obstacle to it.
+func (c *cluster) declareResizing(ctx context.Context, opts Options, caps *provider.Capabilities) error {
+	obstacle, err := c.whyNoResize(ctx, opts, caps.Version)
+	for _, feature := range []provider.Feature{provider.Resize, provider.Growth} {
+		if obstacle == nil {
+			caps.Features = append(caps.Features, feature)
+		} else {
+			caps.Missing[feature] = *obstacle
+		}
+	}
+	return err
+}
+
+// findUserNamespaces sets e.userNamespaces, unless the options decide.
+func (e *engine) findUserNamespaces(ctx context.Context, c *cluster) error {
+	if e.opts.UserNamespaces != nil || e.opts.Isolation != provider.Container {
+		return nil
+	}
+	hasThem, err := c.nodesHaveUserNamespaces(ctx, e.opts)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.userNamespaces = &hasThem
+	return err
+}
+
 // dryRunPod returns a small Pod as the cluster would admit it, without creating the Pod.
 func (e *engine) dryRunPod(ctx context.Context, c *cluster) (*corev1.Pod, error) {
 	cfg := provider.Config{ID: "probe", Limits: provider.Limits{Memory: 64 << 20, CPUs: 0.1}}
-	wanted := e.opts.newPod(cfg, e.opts.AgentImage)
+	wanted := e.podOptions().newPod(cfg, e.opts.AgentImage)
 	admitted, err := c.create(ctx, wanted, true)
 	// A full quota is temporary, so it does not fail the probe. Each start reports it for as long as it lasts.
 	if err != nil && strings.Contains(err.Error(), "exceeded quota") {
@@ -81,7 +112,6 @@ func (o Options) capabilities() provider.Capabilities {
 		Reason: "a Pod cannot see this machine's disk",
 		Remedy: "use an image, and copy files in",
 	}
-	fixedSize := provider.Obstacle{Reason: "a Pod keeps the size that it started with"}
 	caps := provider.Capabilities{
 		Remote:            true,
 		Persistence:       provider.Filesystem,
@@ -95,8 +125,6 @@ func (o Options) capabilities() provider.Capabilities {
 			provider.Binds:         noDisk,
 			provider.DirImages:     noDisk,
 			provider.HostImage:     noDisk,
-			provider.Resize:        fixedSize,
-			provider.Growth:        fixedSize,
 			provider.WasmImages:    {Reason: "a Pod runs only Linux programs"},
 			provider.CopyOnWrite:   {Reason: "a Pod may not mount, so each tree is copied into it"},
 			provider.VisibleLimits: {Reason: "a Pod may not mount, so it has only the cgroup that its runtime shows"},

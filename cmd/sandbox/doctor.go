@@ -1,6 +1,8 @@
 package main
 
 import (
+	"cmp"
+	"context"
 	"fmt"
 	"io"
 	"maps"
@@ -14,32 +16,83 @@ import (
 
 // doctorCommand returns `sandbox doctor`.
 func doctorCommand() *cobra.Command {
-	var asJSON bool
+	var f doctorFlags
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Show what each provider can do on this host, and the remedy for what it cannot",
-		Args:  cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			m, err := openManager(cmd.Context())
-			if err != nil {
-				return err
-			}
-			defer m.Close()
-			statuses, err := m.Providers(cmd.Context())
-			if err != nil {
-				return err
-			}
-			if asJSON {
-				return printJSON(cmd.OutOrStdout(), statuses)
-			}
-			for _, status := range statuses {
-				printStatus(cmd.OutOrStdout(), status)
-			}
-			return nil
-		},
+		Long: "Show what each provider can do on this host, and the remedy for what it cannot.\n" +
+			"It exits with 0 if a Linux program can run, and otherwise with 1.",
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return f.examine(cmd.Context(), cmd.OutOrStdout()) },
 	}
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	cmd.Flags().BoolVar(&f.asJSON, "json", false, "print JSON")
+	f.cluster.register(cmd.Flags())
 	return cmd
+}
+
+// doctorFlags are the flags of `sandbox doctor`.
+type doctorFlags struct {
+	asJSON  bool
+	cluster clusterFlags
+}
+
+// examine prints each provider's status, and then the verdict.
+func (f *doctorFlags) examine(ctx context.Context, w io.Writer) error {
+	providers, err := f.cluster.providers(nil)
+	if err != nil {
+		return err
+	}
+	m, err := openManager(ctx, providers)
+	if err != nil {
+		return err
+	}
+	defer m.Close()
+	statuses, err := m.Providers(ctx)
+	if err != nil {
+		return err
+	}
+	verdict, status := verdictOn(statuses)
+	if f.asJSON {
+		return cmp.Or(printJSON(w, statuses), status)
+	}
+	for _, status := range statuses {
+		printStatus(w, status)
+	}
+	fmt.Fprintf(w, "\n%s\n", forUser(verdict))
+	return status
+}
+
+// verdictOn says whether a Linux program can run, in words and as the command's result.
+func verdictOn(statuses []sandbox.ProviderStatus) (verdict string, _ error) {
+	var ready, sharingKernel []string
+	remedies := map[sandbox.Isolation]string{}
+	for _, s := range statuses {
+		switch {
+		case s.Isolation == sandbox.Wasm:
+		case s.Obstacle != nil:
+			remedies[s.Isolation] = cmp.Or(remedies[s.Isolation], s.Obstacle.Remedy)
+		case s.Isolation == sandbox.Container:
+			sharingKernel = append(sharingKernel, s.Provider)
+		default:
+			ready = append(ready, s.Provider)
+		}
+	}
+	if len(ready) > 0 {
+		return "Linux programs can run, on " + strings.Join(ready, " and ") + ".", nil
+	}
+	if len(sharingKernel) > 0 {
+		verdict = "Linux programs can run, but only with `--isolation container`, on " + sharingKernel[0] + "."
+		if remedy := remedies[sandbox.UserKernel]; remedy != "" {
+			verdict += " For a stronger boundary, " + remedy + "."
+		}
+		return verdict, nil
+	}
+	verdict = "No Linux program can run."
+	remedy := cmp.Or(remedies[sandbox.UserKernel], remedies[sandbox.Container], remedies[sandbox.MicroVM])
+	if remedy != "" {
+		verdict += " First " + remedy + "."
+	}
+	return verdict, exitStatus(1)
 }
 
 // printStatus prints what one provider can do. Features that are missing for the same reason share a line.

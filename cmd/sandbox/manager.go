@@ -17,7 +17,6 @@ import (
 	_ "gocloud.dev/blob/s3blob"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/auto"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/specfile"
 	"github.com/sandbox/sandbox/internal/text/printable"
@@ -26,8 +25,10 @@ import (
 )
 
 // openManager opens the manager that the environment describes. The listeners get the gateways' events.
-func openManager(ctx context.Context, listeners ...func(egress.Event)) (*sandbox.Manager, error) {
-	cfg, err := managerConfig(ctx, listeners...)
+func openManager(
+	ctx context.Context, providers []sandbox.Provider, listeners ...func(egress.Event),
+) (*sandbox.Manager, error) {
+	cfg, err := managerConfig(ctx, providers, listeners...)
 	if err != nil {
 		return nil, err
 	}
@@ -35,9 +36,11 @@ func openManager(ctx context.Context, listeners ...func(egress.Event)) (*sandbox
 }
 
 // managerConfig returns the manager's configuration, with what the SANDBOX_ variables set.
-func managerConfig(ctx context.Context, listeners ...func(egress.Event)) (sandbox.Config, error) {
+func managerConfig(
+	ctx context.Context, providers []sandbox.Provider, listeners ...func(egress.Event),
+) (sandbox.Config, error) {
 	cfg := sandbox.Config{
-		Providers: auto.Providers(), DefaultImage: "host", Progress: terminalProgress(standardError),
+		Providers: providers, DefaultImage: "host", Progress: terminalProgress(standardError),
 		MemoryDir: os.Getenv("SANDBOX_MEMORY_DIR"), OnEvent: showRecovery, ReportRefusals: true,
 		// A single sandbox may have any limit. What it really uses is still watched.
 		Budget: sandbox.Budget{Overcommit: math.Inf(1)},
@@ -104,7 +107,11 @@ func withManager(work func(ctx context.Context, m *sandbox.Manager, args []strin
 	return func(cmd *cobra.Command, args []string) error {
 		ctx, stop := signal.NotifyContext(cmd.Context(), stopSignals...)
 		defer stop()
-		m, err := openManager(ctx)
+		providers, err := new(clusterFlags).providers(nil)
+		if err != nil {
+			return err
+		}
+		m, err := openManager(ctx, providers)
 		if err != nil {
 			return err
 		}

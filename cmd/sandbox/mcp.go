@@ -61,7 +61,7 @@ func (f *mcpFlags) serve(ctx context.Context) (err error) {
 	// Signals stay caught to the end, since a client sends one soon after it leaves.
 	serving, _ := catchSignals(ctx)
 	denials := new(mcp.Denials)
-	m, err := openManager(serving, denials.Record)
+	m, err := openManager(serving, f.providers, denials.Record)
 	if err != nil {
 		return f.workspace.failWithoutPatch(err)
 	}

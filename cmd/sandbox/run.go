@@ -73,7 +73,7 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 
 	standardError.timeout.Store(int64(f.timeout)) // for the messages that come before the command
 	creating, signals := catchSignals(ctx)
-	m, err := openManager(creating)
+	m, err := openManager(creating, f.providers)
 	if err != nil {
 		return f.workspace.failWithoutPatch(err)
 	}

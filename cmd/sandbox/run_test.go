@@ -48,19 +48,23 @@ func TestRun(t *testing.T) {
 func TestAFailureNamesItsCauseAndRemedy(t *testing.T) {
 	u := newUser(t)
 	for want, args := range map[string]string{
-		"no command":                   "",
-		"choose from container":        "--isolation=docker true",
-		"such as 512MiB":               "--memory=lots true",
-		"choose from wasm":             "--provider=other true",
-		"add container to":             "--provider=runc --isolation=user-kernel true",
-		"does not exist; check":        "--image=oci:missing true",
-		"use HOSTPORT:PORT":            "-p 80 true",
-		"use HOST:/GUEST":              "--bind=.:/w:rx true",
-		"give its value as UNSET=":     "-e UNSET true",
-		"a number needs no entry":      "-u stranger true",
-		"name a .wasm file as":         "--provider=wasm true",
-		"missing.yaml: no such file":   "-f missing.yaml true",
-		"limit of 256 bytes is not be": "--memory=256 true",
+		"no command":                        "",
+		"choose from container":             "--isolation=docker true",
+		"such as 512MiB":                    "--memory=lots true",
+		"choose from wasm":                  "--provider=other true",
+		"add container to":                  "--provider=runc --isolation=user-kernel true",
+		"does not exist; check":             "--image=oci:missing true",
+		"use HOSTPORT:PORT":                 "-p 80 true",
+		"use HOST:/GUEST":                   "--bind=.:/w:rx true",
+		"give its value as UNSET=":          "-e UNSET true",
+		"a number needs no entry":           "-u stranger true",
+		"name a .wasm file as":              "--provider=wasm true",
+		`entry 2: unknown key "kubeconfig"`: "--kubernetes agentImage=a,kubeconfig=b true",
+		"not kubernetes: there are no cred": "--kubernetes agentImage=a --provider kubernetes true",
+		"the cluster's agentImage is not":   "--kubernetes runtimeClass=gvisor,isolation=user-kernel true",
+		"not gvisor: gpus":                  "--gpus 1 true",
+		"missing.yaml: no such file":        "-f missing.yaml true",
+		"limit of 256 bytes is not be":      "--memory=256 true",
 	} {
 		got := u.run(append([]string{"run"}, strings.Fields(args)...)...)
 		assert.Equal(t, 125, got.status, args)
@@ -68,9 +72,19 @@ func TestAFailureNamesItsCauseAndRemedy(t *testing.T) {
 	}
 
 	u.env = append(u.env, "PATH="+bin)
-	assert.Contains(t, u.run("run", "true").stderr, "not gvisor: runsc is not installed; install runsc")
-	assert.Contains(t, u.run("doctor").stdout,
-		"runc (container): unavailable\n  because: runc is not installed\n    remedy: install the runc package")
+	first, rest, _ := strings.Cut(u.run("run", "true").stderr, "\n")
+	assert.Contains(t, first, "no engine is ready; first run `sandbox install gvisor`")
+	assert.Contains(t, rest, "not gvisor: runsc is not installed")
+	doctor := u.run("doctor")
+	assert.Contains(t, doctor.stdout, "because: runc is not installed\n    remedy: run `apt install runc`")
+	assert.Contains(t, doctor.stdout, "\nNo Linux program can run. First run `sandbox install gvisor`")
+	assert.Equal(t, 1, doctor.status)
+	assert.Equal(t, 1, u.run("doctor", "--json").status)
+
+	u.env = append(u.env, "PATH="+bin+":"+filepath.Dir(testenv.Tool(t, "runc")))
+	doctor = u.run("doctor")
+	assert.Contains(t, doctor.stdout, "\nLinux programs can run, but only with `--isolation container`, on runc.")
+	assert.Zero(t, doctor.status)
 }
 
 func TestDoctor(t *testing.T) {

@@ -14,6 +14,7 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 	"golang.org/x/net/netutil"
 
@@ -65,6 +66,9 @@ func (f *serveFlags) serve(ctx context.Context) (err error) {
 			return err
 		}
 	}
+	if f.providers, err = f.cluster.providers(file.Kubernetes); err != nil {
+		return err
+	}
 	opts, err := f.options(file)
 	if err != nil {
 		return err
@@ -79,7 +83,7 @@ func (f *serveFlags) serve(ctx context.Context) (err error) {
 
 	ctx, stop := signal.NotifyContext(ctx, stopSignals...)
 	defer stop()
-	cfg, err := managerConfig(ctx)
+	cfg, err := managerConfig(ctx, f.providers)
 	if err != nil {
 		return err
 	}
@@ -172,6 +176,7 @@ func serveUntil(ctx context.Context, server *http.Server, listener net.Listener)
 		fmt.Fprintln(os.Stderr, "sandbox: without TLS, keys and tokens cross the network as they are")
 	}
 	fmt.Printf("export E2B_API_URL=%s://%s E2B_SANDBOX_URL=%[1]s://%[2]s\n", scheme, listener.Addr())
+	_, _ = daemon.SdNotify(true, daemon.SdNotifyReady) // a service manager that is not told says so itself
 	failed := make(chan error, 1)
 	go func() { failed <- serve(listener) }()
 	select {

@@ -11,7 +11,6 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/auto"
 	"github.com/sandbox/sandbox/internal/specfile"
 )
 
@@ -26,6 +25,10 @@ type specFlags struct {
 	labels     labels
 	egress     egressFlags
 	state      stateFlags
+	cluster    clusterFlags
+	gpus       specfile.Whole
+	// providers are set before the flags are applied.
+	providers []sandbox.Provider
 }
 
 func (f *specFlags) register(flags *pflag.FlagSet) {
@@ -40,6 +43,7 @@ func (f *specFlags) registerGuest(flags *pflag.FlagSet) {
 	flags.Var(textFlag{&f.spec.Isolation}, "isolation",
 		"accept these `BOUNDARIES`: container,user-kernel,microvm,wasm (default all but container)")
 	flags.StringVar(&f.spec.Provider, "provider", "", "use this `PROVIDER`; doctor lists them")
+	f.cluster.register(flags)
 	flags.StringVar(&f.spec.Image, "image", "", "run the image `REF` (default host)")
 	flags.BoolVar(&f.spec.Pull, "pull", false, "ask the registry even if the tag is cached")
 	flags.StringArrayVarP(&f.env, "env", "e", nil, "set `K=V`, or with K alone copy this shell's value")
@@ -49,6 +53,7 @@ func (f *specFlags) registerGuest(flags *pflag.FlagSet) {
 	flags.Var(textFlag{&f.limits.CPUs}, "cpus", "limit processor time to `N` CPUs")
 	flags.Var(textFlag{&f.limits.Processes}, "pids", "limit processes and threads to `N`")
 	flags.Var(textFlag{&f.limits.Disk}, "disk", "limit written files to `SIZE`")
+	flags.Var(textFlag{&f.gpus}, "gpus", "attach `N` GPUs, on a cluster that has them")
 	flags.StringArrayVar(&f.binds, "bind", nil, "show a host directory or file as `HOST:GUEST[:rw][:sockets]`")
 	flags.BoolVar(&f.spec.AllowNewPrivileges, "allow-new-privileges", false, "let setuid programs work")
 	f.labels = labels{}
@@ -56,12 +61,16 @@ func (f *specFlags) registerGuest(flags *pflag.FlagSet) {
 	f.egress.register(flags)
 }
 
-// build returns the spec of the file, if there is one, with the flags applied.
+// build returns the spec of the file, if there is one, with the flags applied. It sets f.providers.
 func (f *specFlags) build() (spec sandbox.Spec, err error) {
+	var clusters []specfile.Cluster
 	if f.file != "" {
-		if spec, err = specfile.LoadSpec(f.file); err != nil {
+		if spec, clusters, err = specfile.LoadSpec(f.file); err != nil {
 			return spec, err
 		}
+	}
+	if f.providers, err = f.cluster.providers(clusters); err != nil {
+		return spec, err
 	}
 	return f.applyTo(spec)
 }
@@ -69,7 +78,7 @@ func (f *specFlags) build() (spec sandbox.Spec, err error) {
 // applyTo returns spec with the flags applied.
 func (f *specFlags) applyTo(spec sandbox.Spec) (sandbox.Spec, error) {
 	// Naming an engine here accepts its boundary, unless the boundaries are named too.
-	spec.Isolation = cmp.Or(f.spec.Isolation, spec.Isolation, isolationOf(f.spec.Provider))
+	spec.Isolation = cmp.Or(f.spec.Isolation, spec.Isolation, isolationOf(f.providers, f.spec.Provider))
 	override(&spec.Provider, f.spec.Provider)
 	override(&spec.Image, f.spec.Image)
 	overrideIfGiven(f.set, "pull", &spec.Pull, f.spec.Pull)
@@ -81,6 +90,9 @@ func (f *specFlags) applyTo(spec sandbox.Spec) (sandbox.Spec, error) {
 	}
 	if overrideIfGiven(f.set, "allow-new-privileges", &spec.AllowNewPrivileges, f.spec.AllowNewPrivileges) {
 		spec.Reset |= sandbox.ResetNewPrivileges
+	}
+	if overrideIfGiven(f.set, "gpus", &spec.GPUs, int(f.gpus)) {
+		spec.Reset |= sandbox.ResetGPUs
 	}
 	limits := f.limits.Convert()
 	override(&spec.Limits.Memory, limits.Memory)
@@ -128,16 +140,6 @@ func overrideIfGiven[T any](flags *pflag.FlagSet, name string, setting *T, value
 		*setting = value
 	}
 	return isGiven
-}
-
-// isolationOf returns the boundary of the named provider, or zero if there is no such provider.
-func isolationOf(name string) sandbox.Isolation {
-	for _, p := range auto.Providers() {
-		if p.Name() == name {
-			return p.Isolation()
-		}
-	}
-	return 0
 }
 
 // parseBind parses a value of --bind.

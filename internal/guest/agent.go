@@ -50,7 +50,7 @@ type Options struct {
 	Disk Disk
 	// Copies, if set, keeps the layers of a guest that cannot mount overlays.
 	Copies *copies.Layers
-	// OpenTUN, if set, replaces [netcap.OpenTUN] for an agent that lacks CAP_NET_ADMIN.
+	// OpenTUN, if set, replaces [netcap.OpenDevice] for an agent that lacks CAP_NET_ADMIN.
 	OpenTUN func() (*os.File, error)
 	// Gauge, if set, measures the guest from inside.
 	Gauge Gauge
@@ -98,7 +98,7 @@ func Serve(conn io.ReadWriter, opts Options) error {
 	a.defaults.Store(&defaults{dir: "/"})
 	a.network.openTUN = opts.OpenTUN
 	if opts.OpenTUN == nil {
-		a.network.openTUN = netcap.OpenTUN
+		a.network.openTUN = netcap.OpenDevice
 	}
 	if opts.Gauge != nil && opts.KillAbove > 0 {
 		killLargest := func() { _ = a.KillLargest() } // if that fails, the kernel enforces its own limit

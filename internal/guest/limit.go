@@ -14,7 +14,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// Limit applies new limits as far as the agent can. In a guest with its own cgroup, it refuses a memory limit that is
+// Limit applies new limits as far as the agent can. Where it holds the memory limit itself, it refuses one that is
 // below what the workload holds.
 func (a *agent) Limit(limits provider.Limits) error {
 	if f := a.forker; f.cgroup != nil {
@@ -25,6 +25,12 @@ func (a *agent) Limit(limits provider.Limits) error {
 		if err := LimitCgroup(f.cgroup, limits); err != nil {
 			return err
 		}
+	}
+	if a.opts.Gauge != nil && a.opts.KillAbove > 0 && limits.Memory > 0 {
+		if excess := a.opts.Gauge.Unreclaimable() - limits.Memory; excess > 0 {
+			return fmt.Errorf("%w: the workload holds %d MiB more than the new limit", provider.ErrLimit, excess>>20+1)
+		}
+		a.forker.memoryWatch.SetThreshold(limits.Memory)
 	}
 	if err := a.forker.confineToCPUs(int(math.Ceil(limits.CPUs))); err != nil {
 		return err

@@ -24,6 +24,7 @@ type Server struct {
 	Ceiling     Ceiling             `yaml:"ceiling"`
 	Limits      TenantLimits        `yaml:"limits"`
 	Budget      Budget              `yaml:"budget"`
+	Kubernetes  []Cluster           `yaml:"kubernetes"`
 
 	// dir is the directory of the file, from which relative paths start.
 	dir string

@@ -28,6 +28,7 @@ type Spec struct {
 	User               *string           `yaml:"user"`
 	Dir                *string           `yaml:"dir"`
 	Limits             Limits            `yaml:"limits"`
+	GPUs               *Whole            `yaml:"gpus"`
 	Lifetime           *Duration         `yaml:"lifetime"`
 	IdleTimeout        *Duration         `yaml:"idleTimeout"`
 	Labels             map[string]string `yaml:"labels"`
@@ -61,21 +62,22 @@ type Mount struct {
 
 // A versionedSpec is the whole of a spec file.
 type versionedSpec struct {
-	Version Count `yaml:"version"`
-	Spec    `yaml:",inline"`
+	Version    Count     `yaml:"version"`
+	Kubernetes []Cluster `yaml:"kubernetes"`
+	Spec       `yaml:",inline"`
 }
 
-// LoadSpec reads a file that holds one spec.
-func LoadSpec(path string) (sandbox.Spec, error) {
+// LoadSpec reads a file that holds one spec, and perhaps the clusters to run it on.
+func LoadSpec(path string) (sandbox.Spec, []Cluster, error) {
 	var written versionedSpec
 	if err := Load(path, &written); err != nil {
-		return sandbox.Spec{}, err
+		return sandbox.Spec{}, nil, err
 	}
 	spec, err := written.In(filepath.Dir(path))
 	if err != nil {
-		return spec, fmt.Errorf("%s: %w", path, err)
+		return spec, nil, fmt.Errorf("%s: %w", path, err)
 	}
-	return spec, nil
+	return spec, written.Kubernetes, nil
 }
 
 // In converts the spec of a file in dir, from which its relative host paths start.
@@ -87,6 +89,7 @@ func (s Spec) In(dir string) (spec sandbox.Spec, err error) {
 	}
 	spec.User = valueOf(s.User, &spec.Reset, sandbox.ResetUser)
 	spec.Dir = valueOf(s.Dir, &spec.Reset, sandbox.ResetDir)
+	spec.GPUs = int(valueOf(s.GPUs, &spec.Reset, sandbox.ResetGPUs))
 	spec.Lifetime = time.Duration(valueOf(s.Lifetime, &spec.Reset, sandbox.ResetLifetime))
 	spec.IdleTimeout = time.Duration(valueOf(s.IdleTimeout, &spec.Reset, sandbox.ResetIdleTimeout))
 	spec.AllowNewPrivileges = valueOf(s.AllowNewPrivileges, &spec.Reset, sandbox.ResetNewPrivileges)

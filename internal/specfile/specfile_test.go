@@ -47,7 +47,8 @@ binds:
 func load(t *testing.T, dir, text string) (sandbox.Spec, error) {
 	path := filepath.Join(dir, "spec")
 	require.NoError(t, os.WriteFile(path, []byte(text), 0o644))
-	return LoadSpec(path)
+	spec, _, err := LoadSpec(path)
+	return spec, err
 }
 
 func TestEveryWayOfSavingReadsTheSame(t *testing.T) {

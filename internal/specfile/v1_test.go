@@ -17,7 +17,7 @@ import (
 func inV1(name string) string { return filepath.Join("testdata", "v1", name) }
 
 func TestAVersion1SpecFile(t *testing.T) {
-	spec, err := LoadSpec(inV1("spec.yaml"))
+	spec, _, err := LoadSpec(inV1("spec.yaml"))
 	require.NoError(t, err)
 	assert.Equal(t, sandbox.Spec{
 		Isolation: sandbox.UserKernel | sandbox.MicroVM, Persistence: sandbox.Filesystem, Name: "dev", From: "abcdef",

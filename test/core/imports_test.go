@@ -136,10 +136,9 @@ func TestAProgramPaysOnlyForTheEnginesThatItImports(t *testing.T) {
 		"./wasm":              cluster + `containerd|firecracker`,
 		"./runc":              cluster + `wazero|firecracker`,
 		"./gvisor":            cluster + `wazero|firecracker`,
-		"./cmd/sandbox-agent": cluster + `containerd|wazero|net/http`,
+		"./cmd/sandbox-agent": cluster + `containerd|wazero|net/http|dbus`,
 		"./kubernetes":        `wazero|firecracker|client-go/kubernetes `,
 		"./auto":              `k8s\.io/`,
-		"./cmd/sandbox":       `k8s\.io/`,
 	}
 	for _, pkg := range listPackages(t) {
 		if pattern, ok := forbidden[pkg.path]; ok {

@@ -4,6 +4,7 @@ package netcap
 
 import (
 	"io"
+	"math"
 	"sync"
 
 	"gvisor.dev/gvisor/pkg/buffer"
@@ -13,7 +14,7 @@ import (
 	"gvisor.dev/gvisor/pkg/tcpip/stack"
 )
 
-// A link connects the network stack to the TUN device. It writes straight to the device, since the queue of a
+// A link connects the network stack to the device. It writes straight to the device, since the queue of a
 // [channel.Endpoint] would drop packets.
 type link struct {
 	*channel.Endpoint
@@ -48,7 +49,7 @@ func (l *link) WritePackets(packets stack.PacketBufferList) (int, tcpip.Error) {
 
 // receive passes the guest's IPv4 packets to the stack, until the device is closed.
 func (l *link) receive() {
-	data := make([]byte, mtu)
+	data := make([]byte, math.MaxUint16) // a veth passes on segments that are larger than its MTU
 	for {
 		n, err := l.device.Read(data)
 		if err != nil {

@@ -1,7 +1,7 @@
 //go:build linux
 
 // Package netcap turns a guest's outbound packets into requests to the host for connections by name. The guest's
-// default route leads to a TUN device, behind which this package runs a TCP/IP stack and a name server.
+// default route leads to a virtual interface, behind which this package runs a TCP/IP stack and a name server.
 //
 // The package runs in the agent, so the host never parses a packet, and a guest pays for its own buffers. It enforces
 // nothing: every name gets a made-up address, with no look-up, and the host decides when a program connects, or asks
@@ -59,7 +59,7 @@ type Capture struct {
 	stack  *stack.Stack
 }
 
-// New returns a stopped capture. It gets its device from open, which calls [OpenTUN] in this process or in another.
+// New returns a stopped capture. It gets its device from open, which calls [OpenDevice] in this process or in another.
 func New(open func() (*os.File, error), host wire.Host) *Capture {
 	return &Capture{open: open, host: host, resolver: resolver{lookUp: host.LookUp}}
 }
@@ -75,7 +75,7 @@ func (c *Capture) Start() error {
 	if err != nil {
 		return fmt.Errorf("create the guest's network interface: %w", err)
 	}
-	if err := c.serveLocked(device); err != nil {
+	if err := c.serveLocked(packetsOf(device)); err != nil {
 		device.Close()
 		return err
 	}

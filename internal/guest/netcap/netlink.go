@@ -4,6 +4,7 @@ package netcap
 
 import (
 	"encoding/binary"
+	"slices"
 
 	"golang.org/x/sys/unix"
 )
@@ -19,6 +20,18 @@ func attribute[T uint32 | [4]byte](kind uint16, value T) any {
 		unix.RtAttr
 		Value T
 	}{unix.RtAttr{Len: unix.SizeofRtAttr + 4, Type: kind}, value}
+}
+
+// nested returns a routing attribute whose value is made of parts of fixed size, as a part for netlinkRequest.
+func nested(kind uint16, parts ...any) []byte {
+	var value []byte
+	for _, part := range parts {
+		value, _ = binary.Append(value, binary.NativeEndian, part) // that fails only for a size that is not fixed
+	}
+	head := binary.NativeEndian.AppendUint16(nil, uint16(unix.SizeofRtAttr+len(value)))
+	head = binary.NativeEndian.AppendUint16(head, kind)
+	padding := make([]byte, -len(value)&(unix.RTA_ALIGNTO-1))
+	return slices.Concat(head, value, padding)
 }
 
 // netlinkRequest sends one message, which is made of parts of fixed size, and waits for the kernel to acknowledge it.

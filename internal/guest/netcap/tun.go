@@ -13,11 +13,16 @@ import (
 
 const interfaceName = "gateway"
 
-// OpenTUN creates the capture's interface, routes all traffic to it, and returns its device. It needs CAP_NET_ADMIN.
-func OpenTUN() (*os.File, error) {
+// OpenDevice creates the capture's interface, routes all traffic to it, and returns its device: a TUN device if there is
+// a driver for that, and otherwise the result of openVeth. It needs CAP_NET_ADMIN.
+func OpenDevice() (*os.File, error) {
 	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {
-		return nil, fmt.Errorf("the tun driver: %w", err)
+		device, vethErr := openVeth()
+		if vethErr != nil {
+			return nil, fmt.Errorf("the tun driver: %w; the veth driver: %w", err, vethErr)
+		}
+		return device, nil
 	}
 	if err := createInterface(fd); err != nil {
 		unix.Close(fd)
@@ -42,7 +47,7 @@ func createInterface(device int) error {
 // configureInterface brings the interface up, with the guest's address and the default route. It uses netlink, since
 // gVisor has few of the older ioctls.
 func configureInterface() error {
-	index, err := interfaceIndex()
+	index, err := interfaceIndex(interfaceName)
 	if err != nil {
 		return err
 	}
@@ -73,14 +78,14 @@ func configureInterface() error {
 	return nil
 }
 
-// interfaceIndex returns the kernel's number for the capture's interface.
-func interfaceIndex() (uint32, error) {
+// interfaceIndex returns the kernel's number for an interface.
+func interfaceIndex(name string) (uint32, error) {
 	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return 0, err
 	}
 	defer unix.Close(fd)
-	request, err := unix.NewIfreq(interfaceName)
+	request, err := unix.NewIfreq(name)
 	if err != nil {
 		return 0, err
 	}

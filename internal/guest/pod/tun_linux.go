@@ -18,11 +18,11 @@ func supplyTUN(agent *net.UnixConn) {
 	if _, err := agent.Read(make([]byte, 1)); err != nil {
 		return
 	}
-	// Some runtimes have made the directory and the node already. After any other failure, OpenTUN fails too.
+	// Some runtimes have made the directory and the node already. After any other failure, OpenDevice does without.
 	const tunMajor, tunMinor = 10, 200
 	_ = os.Mkdir("/dev/net", 0o700)
 	_ = unix.Mknod("/dev/net/tun", unix.S_IFCHR|0o600, int(unix.Mkdev(tunMajor, tunMinor)))
-	device, err := netcap.OpenTUN()
+	device, err := netcap.OpenDevice()
 	if err != nil {
 		fmt.Fprint(agent, err)
 		return

@@ -55,7 +55,9 @@ var RequiredFeatures = map[string][]provider.Feature{
 		provider.VisibleLimits, provider.LinuxKernel,
 	}, cgroupFeatures...),
 
-	"kubernetes":        append([]provider.Feature{provider.ProtectedInit, provider.NewPrivileges}, podFeatures...),
+	"kubernetes": append([]provider.Feature{
+		provider.ProtectedInit, provider.NewPrivileges, provider.Resize, provider.Growth,
+	}, podFeatures...),
 	"kubernetes-gvisor": podFeatures,
 
 	"gvisor":                append([]provider.Feature{provider.ProtectedInit, provider.CPULimit}, gvisorFeatures...),
