@@ -24,6 +24,7 @@ var features = []provider.Feature{
 	provider.NewPrivileges, provider.ProtectedInit, provider.CopyOnWrite,
 	provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit,
 	provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata, provider.VisibleLimits, provider.LinuxKernel,
+	provider.ExtendedAttributes,
 }
 
 // A trial is the result of a trial boot, which is the slow part of a probe. It is stored in the cache.

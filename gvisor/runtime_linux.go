@@ -52,6 +52,10 @@ func missingFeatures(host container.Host) map[provider.Feature]provider.Obstacle
 	if !host.Has(protectedInit) {
 		missing[provider.ProtectedInit] = provider.Obstacle{Reason: "this runsc has no --" + protectedInit, Remedy: install}
 	}
+	if isBefore(host.Traits, firstWithAttributes) {
+		reason := "gVisor passes extended attributes on from release-" + firstWithAttributes + ".0 on"
+		missing[provider.ExtendedAttributes] = provider.Obstacle{Reason: reason, Remedy: install}
+	}
 	return missing
 }
 
@@ -96,6 +100,10 @@ func adapt(l *container.Launch) error {
 	}
 	l.LimitsView = agent.MountedByAgent
 	l.AnnounceEdits = true
+	l.SignalResizes = isBefore(l.Traits, firstWithResizeSignal)
+	if isBefore(l.Traits, firstWithAttributes) {
+		l.Caveats = append(l.Caveats, "This runsc can neither list nor set extended attributes and file capabilities.")
+	}
 
 	limits := l.Config.Limits
 	if limits.Memory > 0 {

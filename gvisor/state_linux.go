@@ -42,7 +42,8 @@ func checkpoint(ctx context.Context, s *container.Sandbox, dir string) (provider
 			return provider.Checkpoint{}, err
 		}
 	}
-	command := s.Launch.Command("checkpoint", "--leave-running", "--image-path", supervisor.Memory)
+	// Older releases compress by default, which would hide a secret from the scan of the memory.
+	command := s.Launch.Command("checkpoint", "--leave-running", "--compression=none", "--image-path", supervisor.Memory)
 	err = s.Supervisor.Run(ctx, command, nil)
 	return provider.Checkpoint{State: state, HoldsChanges: !p.MountsOnHost, HoldsRootChanges: !p.RootOnHost}, err
 }

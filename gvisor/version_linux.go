@@ -12,6 +12,9 @@ import (
 const (
 	// oldestRelease is the date of the oldest release that is supported.
 	oldestRelease = "20251215"
+	// firstWithAttributes and firstWithResizeSignal are the first releases whose guests can set extended attributes on
+	// the host's files, and get SIGWINCH from a terminal.
+	firstWithAttributes, firstWithResizeSignal = "20260520", "20260608"
 	// install is the remedy for a runsc that is absent or old.
 	install = "run `sandbox install gvisor`, or put a current release of gVisor on PATH"
 )
@@ -22,6 +25,12 @@ var (
 	// flagName matches each flag in the output of `runsc flags`.
 	flagName = regexp.MustCompile(`(?m)^  --?([\w-]+)`)
 )
+
+// isBefore reports whether runsc is older than the release of a date, for what has no flag to look for. A build without
+// a date counts as older, unless it has a flag that came later still.
+func isBefore(traits container.Traits, date string) bool {
+	return releaseDate.FindString(traits.Version) < date && !traits.Has(exactTimes)
+}
 
 // inspect is [container.Runtime.Inspect]. The options that it returns are runsc's flags.
 func inspect(ctx context.Context, binary string) (traits container.Traits, err error) {

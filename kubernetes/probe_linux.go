@@ -157,6 +157,7 @@ func (o Options) capabilities() provider.Capabilities {
 		Reason: "the feature depends on settings of the node's runtime, which cannot be seen",
 	}
 	declare(provider.NewPrivileges, o.Isolation == provider.Container, hiddenSettings)
+	declare(provider.ExtendedAttributes, o.Isolation == provider.Container, hiddenSettings)
 	declare(provider.ProtectedInit, o.Isolation == provider.Container, hiddenSettings)
 	return caps
 }

@@ -89,6 +89,8 @@ const (
 	// ExactLayers means that files from a snapshot or a mount act like any others: hard links stay joined when a file is
 	// changed, and directories can be renamed.
 	ExactLayers Feature = "exact-layers"
+	// ExtendedAttributes means that a guest can list and set the "user." attributes of its files.
+	ExtendedAttributes Feature = "extended-attributes"
 	// ExactMetadata means that, in the files that are kept, a guest can set capabilities and ACLs, FIFOs are saved, and
 	// a saved time is to the nanosecond what the guest saw.
 	ExactMetadata Feature = "exact-metadata"

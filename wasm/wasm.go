@@ -59,8 +59,9 @@ func (*engine) Probe(context.Context, provider.Dirs) (provider.Capabilities, err
 		},
 		Missing: map[provider.Feature]provider.Obstacle{
 			provider.OCIImages: linuxOnly, provider.DirImages: linuxOnly, provider.HostImage: linuxOnly,
-			provider.ExactMetadata: {Reason: "WASI has no call for capabilities, ACLs or FIFOs"},
-			provider.CPULimit:      {Reason: "each command can keep one core busy", Remedy: "bound it with a timeout instead"},
+			provider.ExtendedAttributes: {Reason: "WASI has no call for them"},
+			provider.ExactMetadata:      {Reason: "WASI has no call for capabilities, ACLs or FIFOs"},
+			provider.CPULimit:           {Reason: "each command can keep one core busy", Remedy: "bound it with a timeout instead"},
 		},
 	}, nil
 }

@@ -133,6 +133,7 @@ func (a *agent) Setup(setup wire.Setup) (wire.IDs, error) {
 	if err := a.forker.confineToCPUs(setup.CPUs); err != nil {
 		return wire.IDs{}, err
 	}
+	a.forker.signalResizes.Store(setup.SignalResizes)
 	if err := a.noteBinds(setup.WatchedBinds); err != nil {
 		return wire.IDs{}, err
 	}

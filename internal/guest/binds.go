@@ -8,6 +8,8 @@ import (
 	"fmt"
 	"os"
 	"path"
+	"path/filepath"
+	"strings"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -137,10 +139,15 @@ func openWritableCopy(bind string) (int, error) {
 // announce makes gVisor report a change to the file that name is below top, and reports whether there is such a file.
 func announce(top int, name string) bool {
 	fd := top
-	if name != "." {
-		how := &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS}
+	if name != "." && !filepath.IsLocal(name) {
+		return false
+	}
+	for element := range strings.SplitSeq(path.Clean(name), "/") { // not every release of gVisor has openat2
+		if element == "." {
+			break
+		}
 		var err error
-		if fd, err = unix.Openat2(top, name, how); err != nil {
+		if fd, err = unix.Openat(fd, element, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0); err != nil {
 			return false
 		}
 		defer unix.Close(fd)

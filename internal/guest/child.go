@@ -146,7 +146,13 @@ func (c *child) Resize(size provider.WindowSize) error {
 	if !c.streams.terminal {
 		return fmt.Errorf("%w: the command has no terminal", fs.ErrInvalid)
 	}
-	return c.streams.resize(size)
+	if err := c.streams.resize(size); err != nil {
+		return err
+	}
+	if c.forker.signalResizes.Load() {
+		c.streams.signalResize()
+	}
+	return nil
 }
 
 // Kill ends the command and all its descendants.

@@ -23,6 +23,8 @@ const (
 
 // A forker starts all commands from one thread, whose restrictions they inherit, and reaps every process that ends.
 type forker struct {
+	// signalResizes is from [wire.Setup].
+	signalResizes atomic.Bool
 	// jobs run on the forking thread.
 	jobs chan func()
 	// forked wakes the reaper when that has no child to wait for.

@@ -16,16 +16,21 @@ const maxTypedAhead = 1 << 17
 // Ctrl-C, Ctrl-Z and Ctrl-\ discard what has been typed ahead, and send their signal at once. gVisor does not look at
 // a key until the lines before it have been read, so typeKeys discards those itself. On Linux that changes nothing.
 func (s *stdio) typeKeys(keys []byte) (written int, _ error) {
-	signalKeys := s.signalKeys()
+	settings, err := s.settings()
+	if err != nil {
+		return s.stdin.Write(keys)
+	}
+	signalKeys := signalKeysOf(settings)
 	for len(keys) > 0 {
+		write, end := s.stdin.Write, 1
 		if slices.Contains(signalKeys, keys[0]) {
-			s.discardTypedAhead()
+			write = func(key []byte) (int, error) { return s.typeSignalKey(key[0], settings) }
+		} else {
+			for end < len(keys) && !slices.Contains(signalKeys, keys[end]) {
+				end++
+			}
 		}
-		end := 1
-		for end < len(keys) && !slices.Contains(signalKeys, keys[end]) {
-			end++
-		}
-		n, err := s.stdin.Write(keys[:end])
+		n, err := write(keys[:end])
 		written += n
 		if err != nil {
 			return written, err
@@ -35,18 +40,33 @@ func (s *stdio) typeKeys(keys []byte) (written int, _ error) {
 	return written, nil
 }
 
-// signalKeys returns the keys that now discard the terminal's unread lines.
-func (s *stdio) signalKeys() (keys []byte) {
-	var settings *unix.Termios
+// typeSignalKey types one of signalKeysOf(settings).
+func (s *stdio) typeSignalKey(key byte, settings *unix.Termios) (int, error) {
+	const discarding = unix.ISIG | unix.ICANON
+	if settings.Lflag&(discarding|unix.NOFLSH) == discarding {
+		s.discardTypedAhead()
+	}
+	if kernelKeepsSignalKeys() {
+		return s.typeForOlderKernel(key, settings)
+	}
+	return s.stdin.Write([]byte{key})
+}
+
+// settings returns the terminal's settings.
+func (s *stdio) settings() (settings *unix.Termios, _ error) {
 	err := withFD(s.stdin, func(fd int) (err error) {
 		settings, err = unix.IoctlGetTermios(fd, unix.TCGETS)
 		return err
 	})
-	const wanted = unix.ISIG | unix.ICANON
-	if err != nil || settings.Lflag&(wanted|unix.NOFLSH) != wanted {
-		return nil
-	}
-	for _, index := range []int{unix.VINTR, unix.VSUSP, unix.VQUIT} {
+	return settings, err
+}
+
+// signalKeyIndexes are the places of the signal keys in a terminal's settings.
+var signalKeyIndexes = []int{unix.VINTR, unix.VSUSP, unix.VQUIT}
+
+// signalKeysOf returns the keys that send a signal, if the terminal has signals on.
+func signalKeysOf(settings *unix.Termios) (keys []byte) {
+	for _, index := range signalKeyIndexes {
 		if key := settings.Cc[index]; key != 0 { // zero disables a key
 			keys = append(keys, key)
 		}

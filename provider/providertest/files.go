@@ -27,7 +27,8 @@ var fileCases = []testCase{
 	newCase("ErrorsSayWhy", fileErrors),
 	newCase("AFifoIsRefused", fifo, provider.Subprocesses),
 	newCase("Watch", watch),
-	newCase("Attributes", fileAttributes, provider.Users),
+	newCase("Attributes", fileAttributes, provider.ExtendedAttributes),
+	newCase("Chown", chown, provider.Users),
 	newCase("TheViewIsAFileSystem", view),
 	newCase("PermissionsAreTheUsers", permissions, provider.Users),
 }
@@ -229,7 +230,7 @@ func permissions(e *env) {
 	assert.Equal(e, appID, b.lstat("/tmp/apps").UID)
 }
 
-// fileAttributes checks extended attributes and Chown.
+// fileAttributes checks extended attributes.
 func fileAttributes(e *env) {
 	b := e.createDefault()
 	b.write("/d/file", "")
@@ -240,9 +241,15 @@ func fileAttributes(e *env) {
 	require.NoError(e, err)
 	assert.Equal(e, map[string]string{"user.a": "one\x00", "user.b": ""}, list[0].Attributes)
 	b.write("/d/file", "new")
+	assert.Empty(e, b.lstat("/d/file").Attributes)
+}
+
+// chown checks that root, and no other user, can give a file away.
+func chown(e *env) {
+	b := e.createDefault()
+	b.write("/d/file", "")
 	require.NoError(e, b.files.Chown(e.ctx, "/d/file", 12, 34))
 	info := b.lstat("/d/file")
-	assert.Empty(e, info.Attributes)
 	assert.Equal(e, [2]int{12, 34}, [2]int{info.UID, info.GID})
 	assert.ErrorIs(e, b.files.As("12").Chown(e.ctx, "/d/file", 0, 0), fs.ErrPermission)
 }

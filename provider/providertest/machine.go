@@ -23,6 +23,7 @@ var machineCases = slices.Concat([]testCase{
 	newCase("AnyUserHasLowPortsAndPing", lowPorts, provider.Ports, provider.Users),
 	newCase("NamesLookOrdinary", ordinaryNames, provider.Egress, provider.Ports),
 	newCase("AnInterruptPassesWhatIsTypedAhead", typedAhead, provider.Terminals),
+	newCase("ARawTerminalGetsEveryKey", rawKeys, provider.Terminals),
 	newCase("SoItDoesOnTheGuestsOwnTerminals", typedAheadInside, provider.LinuxKernel),
 	newCase("ARefusalIsReportedWithoutAPolicy", reportedRefusal, provider.Egress),
 	newCase("EveryClientTrustsTheGateway", trustedGateway, provider.Egress, provider.Subprocesses),
@@ -108,6 +109,18 @@ func ordinaryNames(e *env) {
 	b.stderrOfFailure(guest("lookup", "SRV", "_postgresql._tcp.unlisted.test"))
 	b.awaitDenial("unlisted.test", egress.NotAllowed)
 	assert.NotContains(e, e.recorder.lookedUp.String(), "unlisted")
+}
+
+// rawKeys checks that Ctrl-C is a key like any other to a program that has turned signals off, as an editor does.
+func rawKeys(e *env) {
+	cmd := shell(`stty raw -echo; echo start; dd bs=1 count=3 2>/dev/null | od -An -tx1`)
+	cmd.Terminal = &sandbox.WindowSize{Rows: 24, Cols: 80}
+	cmd.OpenStdin = true
+	b := e.createDefault()
+	p, out := b.startAndAwait(cmd)
+	require.NoError(e, p.Input(e.ctx, []byte("\x03\x1aa")))
+	assert.Zero(e, b.wait(p).Exit)
+	assert.Contains(e, out.String(), "03 1a 61")
 }
 
 // typedAhead checks that Ctrl-C stops a command that has not read what was typed before, and discards that.

@@ -156,6 +156,9 @@ func everyKindOfFile(e *env) {
 	if e.caps.Has(provider.Users) {
 		exotic.Args = append(exotic.Args, "owners")
 	}
+	if e.caps.Has(provider.ExtendedAttributes) {
+		exotic.Args = append(exotic.Args, "attributes")
+	}
 	if e.caps.Has(provider.ExactMetadata) {
 		exotic.Args = append(exotic.Args, "fifo")
 	}

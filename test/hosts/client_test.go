@@ -44,11 +44,11 @@ type guest struct {
 
 // openGuest connects to a sandbox, or creates one if id is empty.
 func openGuest(t *testing.T, id string) (g guest) {
-	path := "/sandboxes"
+	path, body := "/sandboxes", `{"templateID": "base", "timeout": 3600}`
 	if id != "" {
-		path += "/" + id + "/connect"
+		path, body = path+"/"+id+"/connect", `{"timeout": 3600}`
 	}
-	require.NoError(t, json.Unmarshal(post(t, path, []byte(`{"templateID": "base", "timeout": 3600}`)), &g))
+	require.NoError(t, json.Unmarshal(post(t, path, []byte(body)), &g))
 	return g
 }
 

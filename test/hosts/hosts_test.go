@@ -74,7 +74,7 @@ func inScopes(t *testing.T, as func(script string) string, slice string) {
 }
 
 func undelegated(t *testing.T) {
-	said, _ := try(t, "systemd-run -q --pipe --wait -p DynamicUser=yes -p RuntimeDirectory=plain -E SANDBOX_STATE_DIR=/run/plain/s "+
+	said, _ := try(t, "systemd-run -q --pipe --wait -p User=nobody -p RuntimeDirectory=plain -E SANDBOX_STATE_DIR=/run/plain/s "+
 		"sandbox run --cpus 1 true")
 	assert.Contains(t, said, "is not delegated")
 	assert.Contains(t, said, "set Delegate=yes")

@@ -34,6 +34,8 @@ type Options struct {
 	Sockets *wire.SocketRules
 	// WatchedBinds are the binds of a new guest for which Announce will be called.
 	WatchedBinds []string
+	// SignalResizes is as in [wire.Setup].
+	SignalResizes bool
 	// Remove lists files that the engine needed, and the workload should not see.
 	Remove []string
 	// Restored says that the guest comes, frozen, from a memory snapshot.
@@ -136,7 +138,7 @@ func (i *Instance) setUp(ctx context.Context, opts Options) error {
 	setup := wire.Setup{
 		Env: opts.Env, User: opts.Info.User, Dir: opts.Info.Dir, Remove: opts.Remove, Restored: opts.Restored,
 		Processes: opts.Limits.Processes, CPUs: int(math.Ceil(opts.Limits.CPUs)),
-		Sockets: opts.Sockets, WatchedBinds: opts.WatchedBinds,
+		Sockets: opts.Sockets, WatchedBinds: opts.WatchedBinds, SignalResizes: opts.SignalResizes,
 	}
 	if opts.LimitsView != NoLimitsView && i.version >= 2 {
 		setup.Show = &wire.ShownLimits{Limits: opts.Limits, AgentMounts: opts.LimitsView == MountedByAgent}

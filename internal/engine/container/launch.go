@@ -39,6 +39,8 @@ type Launch struct {
 	Restored func(context.Context, *Sandbox) error
 	// AnnounceEdits says that the guest's kernel does not notice the host's changes in a bind.
 	AnnounceEdits bool
+	// SignalResizes says that the guest's kernel sends no SIGWINCH when a terminal is resized.
+	SignalResizes bool
 
 	// Caveats are added to those of the image.
 	Caveats []string

@@ -25,7 +25,7 @@ var features = []provider.Feature{
 	provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users, provider.Ports, provider.Binds,
 	provider.Egress, provider.NewPrivileges, provider.ProtectedInit, provider.CopyOnWrite,
 	provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize,
-	provider.Growth, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
+	provider.Growth, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata, provider.ExtendedAttributes,
 	provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets,
 }
 

@@ -81,6 +81,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	opts := agent.Options{
 		Info: info, Env: env, Limits: cfg.Limits, LimitsView: launch.LimitsView, OOMKills: watch.kills,
 		Restored: cfg.Resume != nil, FindHoles: !launch.SharesKernel, Sockets: launch.socketRules(),
+		SignalResizes: launch.SignalResizes,
 	}
 	if launch.AnnounceEdits && cfg.Resume == nil {
 		for _, bind := range cfg.Binds {

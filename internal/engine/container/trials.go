@@ -81,7 +81,7 @@ func explainFailedTrial(host Host, dirs provider.Dirs, err error) *provider.Obst
 			Remedy: appArmorRemedy(host.agent, dirs.Cache),
 		}
 	}
-	remedy := "the engine needs Linux 5.19, user namespaces, and a state directory on a local filesystem"
+	remedy := "use Linux 5.19 or later, with user namespaces and a state directory on a local filesystem"
 	if !host.Privileged {
 		remedy += "; allow unprivileged user namespaces, or run as root"
 	}

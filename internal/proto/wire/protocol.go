@@ -147,6 +147,8 @@ type Setup struct {
 	Sockets *SocketRules `cbor:",omitzero"`
 	// WatchedBinds are the binds that [Client.Announce] will name. They need version 2.
 	WatchedBinds []string `cbor:",omitzero"`
+	// SignalResizes has the agent send SIGWINCH for a kernel that does not. It needs version 2.
+	SignalResizes bool `cbor:",omitzero"`
 }
 
 // SocketRules say which Unix sockets commands may connect to, beside those that they serve themselves.

@@ -14,7 +14,7 @@ var (
 		provider.Subprocesses, provider.Signals, provider.Ports, provider.Binds, provider.CopyOnWrite,
 	}
 	// runcFeatures are how far runc's guest is an ordinary machine.
-	runcFeatures = []provider.Feature{provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets}
+	runcFeatures = []provider.Feature{provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets, provider.ExtendedAttributes}
 	// gvisorFeatures are those of every release of gVisor that is supported, with root or without.
 	gvisorFeatures = slices.Concat(linuxFeatures, limiterFeatures, []provider.Feature{
 		provider.Terminals, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
@@ -52,16 +52,16 @@ var RequiredFeatures = map[string][]provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
 		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
 		provider.CopyOnWrite, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
-		provider.VisibleLimits, provider.LinuxKernel,
+		provider.VisibleLimits, provider.LinuxKernel, provider.ExtendedAttributes,
 	}, cgroupFeatures...),
 
 	"kubernetes": append([]provider.Feature{
-		provider.ProtectedInit, provider.NewPrivileges, provider.Resize, provider.Growth,
+		provider.ProtectedInit, provider.NewPrivileges, provider.Resize, provider.Growth, provider.ExtendedAttributes,
 	}, podFeatures...),
 	"kubernetes-gvisor": podFeatures,
 
-	"gvisor":                append([]provider.Feature{provider.ProtectedInit, provider.CPULimit}, gvisorFeatures...),
-	"gvisor rootless":       append([]provider.Feature{provider.ProtectedInit}, gvisorFeatures...),
+	"gvisor":                append([]provider.Feature{provider.ProtectedInit, provider.ExtendedAttributes, provider.CPULimit}, gvisorFeatures...),
+	"gvisor rootless":       append([]provider.Feature{provider.ProtectedInit, provider.ExtendedAttributes}, gvisorFeatures...),
 	"gvisor older":          append([]provider.Feature{provider.CPULimit}, gvisorFeatures...),
 	"gvisor older rootless": gvisorFeatures,
 }

@@ -81,9 +81,11 @@ func exotic(args []string) error {
 		os.Chmod("sealed", 0o555),
 		os.Symlink("/no/where", "dangling"),
 		os.Symlink(".", "self"),
-		unix.Setxattr("dated", "user.note", []byte("a\x00b"), 0),
-		unix.Setxattr("empty", "user.empty", []byte("x"), 0),
 		write("setuid", 0o755),
+	}
+	if slices.Contains(args, "attributes") {
+		errs = append(errs, unix.Setxattr("dated", "user.note", []byte("a\x00b"), 0))
+		errs = append(errs, unix.Setxattr("empty", "user.empty", []byte("x"), 0))
 	}
 	if slices.Contains(args, "fifo") {
 		errs = append(errs, unix.Mkfifo("pipe", 0o640))
