@@ -17,6 +17,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.yaml.in/yaml/v3"
 
 	"github.com/sandbox/sandbox/internal/specfile"
 )
@@ -83,6 +84,10 @@ func asProgram(fragment string) string {
 func TestTheYAMLLoads(t *testing.T) {
 	t.Setenv("SUPPORT_KEY", "dummy-support-key-0123456789")
 	eachBlock(t, "yaml", func(t *testing.T, block string) {
+		if strings.Contains(block, "runs-on:") { // a workflow
+			assert.NoError(t, yaml.Unmarshal([]byte(block), new(any)))
+			return
+		}
 		path := filepath.Join(t.TempDir(), "file.yaml")
 		require.NoError(t, os.WriteFile(path, []byte(block), 0o644))
 		_, _, err := specfile.LoadSpec(path)

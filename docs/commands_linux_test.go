@@ -18,7 +18,7 @@ import (
 
 // cannotRun matches the commands that wait for a terminal or a client, or need what this machine lacks. Only their
 // flags are checked.
-var cannotRun = regexp.MustCompile(`^sandbox (serve|mcp)| -it |--image|s3://`)
+var cannotRun = regexp.MustCompile(`^sandbox (serve|mcp|install)| -it |--image|s3://`)
 
 func TestTheCommandsWork(t *testing.T) {
 	testenv.NeedRoot(t)
@@ -45,7 +45,7 @@ func TestTheCommandsWork(t *testing.T) {
 			case strings.HasPrefix(line, "sandbox "), strings.Contains(line, "(sandbox completion"):
 				run(t, project, env, "bash", "-ec", line)
 			default:
-				for _, path := range regexp.MustCompile(`(?: \./|`+module+`/| -[kf] )([\w/-]+)`).FindAllStringSubmatch(line, -1) {
+				for _, path := range regexp.MustCompile(`(?: \./|`+module+`/| -[kf] )([\w/.-]+\w)`).FindAllStringSubmatch(line, -1) {
 					run(t, "..", nil, "test", "-e", path[1])
 				}
 			}
