@@ -11,6 +11,7 @@ import (
 	authorizationv1 "k8s.io/api/authorization/v1"
 	corev1 "k8s.io/api/core/v1"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/sandbox/sandbox/internal/sys/wake"
@@ -44,47 +45,73 @@ func (c *cluster) whyNoResize(ctx context.Context, opts Options, version string)
 	return &provider.Obstacle{Reason: "the credentials may not patch pods/resize", Remedy: "apply deploy/rbac.yaml"}, nil
 }
 
-// Resize implements [provider.Resizer]. If it fails, it puts the old limits back.
+// Resize implements [provider.Resizer]. If it fails, it puts the old limits back. The agent's limit on memory is never
+// above the Pod's.
 func (i *instance) Resize(ctx context.Context, limits provider.Limits) error {
-	err := i.applyLimits(ctx, limits)
-	if err == nil {
-		i.limits = limits
-		return nil
+	if _, err := i.cluster.get(ctx, i.pod); err != nil {
+		return err // nothing is begun while the API server is away
 	}
-	if undoErr := i.applyLimits(context.WithoutCancel(ctx), i.limits); undoErr != nil {
-		closeErr := i.Close() // the sandbox must not go on with limits that nobody knows
-		return errors.Join(err, undoErr, closeErr)
-	}
-	return err
-}
-
-// applyLimits changes the limits of the Pod and of the agent. The agent's on memory is never above the Pod's.
-func (i *instance) applyLimits(ctx context.Context, limits provider.Limits) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, resizeTimeout, errors.New("the node did not resize the Pod in time"))
-	defer cancel()
 	if limits.Memory < i.limits.Memory {
 		if err := i.Limit(ctx, limits); err != nil {
-			return err
+			return i.undoResize(ctx, err, false)
 		}
 	}
-	if err := i.cluster.resize(ctx, i.pod, i.opts.guestResources(limits)); err != nil {
-		return err
+	patched, err := i.cluster.patchResources(ctx, i.pod, i.opts.guestResources(limits))
+	if err != nil {
+		return i.undoResize(ctx, err, !isRefusal(err))
 	}
-	return i.Limit(ctx, limits)
+	if err := i.cluster.awaitResources(ctx, patched, i.opts.guestResources(limits)); err != nil {
+		return i.undoResize(ctx, err, true)
+	}
+	if err := i.Limit(ctx, limits); err != nil {
+		return i.undoResize(ctx, err, true)
+	}
+	i.limits = limits
+	return nil
 }
 
-// resize gives the guest of a Pod new resources, and waits until its node has applied them.
-func (c *cluster) resize(ctx context.Context, name string, wanted corev1.ResourceRequirements) error {
+// undoResize puts the old limits back, and returns cause. It waits for the API server as long as the stream would.
+func (i *instance) undoResize(ctx context.Context, cause error, mayHavePatched bool) error {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), i.opts.Patience)
+	defer cancel()
+	var err error
+	for mayHavePatched {
+		_, err = i.cluster.patchResources(ctx, i.pod, i.opts.guestResources(i.limits))
+		if err == nil || apierrors.IsNotFound(err) || !wake.Sleep(ctx, time.Second) {
+			break
+		}
+	}
+	if err == nil {
+		err = i.Limit(ctx, i.limits)
+	}
+	if err != nil {
+		closeErr := i.Close() // the sandbox must not go on with limits that nobody knows
+		return errors.Join(cause, err, closeErr)
+	}
+	return cause
+}
+
+// patchResources asks for new resources for the guest of a Pod, and returns the Pod.
+func (c *cluster) patchResources(
+	ctx context.Context, name string, wanted corev1.ResourceRequirements,
+) (*corev1.Pod, error) {
 	guest := map[string]any{"name": guestContainer, "resources": wanted}
 	patch, err := json.Marshal(map[string]any{"spec": map[string]any{"containers": []any{guest}}})
 	if err != nil {
-		return err
+		return nil, err
 	}
 	request := c.pods(http.MethodPatch).Name(name).SubResource("resize").Body(patch).
 		SetHeader("Content-Type", string(types.StrategicMergePatchType))
-	p := new(corev1.Pod)
-	err = send(ctx, "resize Pod "+name, request, p)
-	for generation := p.Generation; err == nil; p, err = c.get(ctx, name) {
+	patched := new(corev1.Pod)
+	return patched, send(ctx, "resize Pod "+name, request, patched)
+}
+
+// awaitResources waits until a node has applied what patchResources asked for.
+func (c *cluster) awaitResources(ctx context.Context, p *corev1.Pod, wanted corev1.ResourceRequirements) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, resizeTimeout, errors.New("the node did not resize the Pod in time"))
+	defer cancel()
+	generation := p.Generation
+	for {
 		pending := condition(p, corev1.PodResizePending)
 		switch {
 		case whyEnded(p) != nil:
@@ -96,8 +123,14 @@ func (c *cluster) resize(ctx context.Context, name string, wanted corev1.Resourc
 		case !wake.Sleep(ctx, statusPollInterval):
 			return context.Cause(ctx)
 		}
+		latest, err := c.get(ctx, p.Name)
+		if apierrors.IsNotFound(err) {
+			return errDeleted
+		}
+		if err == nil { // otherwise the API server may yet come back
+			p = latest
+		}
 	}
-	return err
 }
 
 // hasResources reports whether the guest of a Pod runs with the wanted limits. A node rounds a small share of a

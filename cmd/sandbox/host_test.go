@@ -88,6 +88,10 @@ func TestAWritableBindMayHoldNoSetuidFile(t *testing.T) {
 	require.NoError(t, os.Chmod(tool, fs.ModeSetuid|0o755))
 	assert.Contains(t, u.run("run", "--bind", dir+":/w:rw", "true").stderr, "make the bind read-only")
 	assert.Zero(t, u.run("run", "--bind", dir+":/w", "true").status)
+
+	dir = t.TempDir()
+	require.NoError(t, os.MkdirAll(dir+strings.Repeat("/d", 300), 0o755))
+	assert.Contains(t, u.run("run", "--bind", dir+":/w:rw", "true").stderr, "more than 256 directories deep")
 }
 
 func TestRuncIsConfined(t *testing.T) {

@@ -24,11 +24,11 @@ func (f *clusterFlags) register(flags *pflag.FlagSet) {
 		"use a cluster, not this machine: `agentImage=REF[,KEY=VALUE...]`, with the keys of the file")
 }
 
-// providers returns the clusters of the flags, or else of a file, or else of clustersVariable. With none, it returns
+// providers returns the clusters of the flags, or else of clustersVariable, or else of a file. With none, it returns
 // this machine's engines.
 func (f *clusterFlags) providers(inFile []specfile.Cluster) (providers []sandbox.Provider, _ error) {
 	source, written := "--kubernetes", f.clusters
-	if len(written)+len(inFile) == 0 {
+	if len(written) == 0 {
 		source = clustersVariable
 		written = strings.FieldsFunc(os.Getenv(clustersVariable), func(r rune) bool { return r == ';' })
 	}

@@ -117,8 +117,10 @@ func attributes(e *env) {
 		file("t/noted", 0o444, "").WithXattr("user.note", "hi"),
 		file("t/setuid", 0o4755, ""), file("t/owned", 0o640, "").OwnedBy(appID),
 		file("t/shared/", 0o1777, ""), file("t/sealed/", 0o555, ""), file("t/sealed/child", 0o644, "first"),
+		file("t/frozen", 0o444, "").OwnedBy(appID),
 		file("t/one", 0o644, "linked"), imagetest.Link("t/two", "t/one", 0o644),
 	}, layer{
+		imagetest.Link("t/frozen-too", "t/frozen", 0o444).OwnedBy(appID),
 		file("t/shared/unlisted-parent", 0o644, ""), file("t/sealed/later", 0o644, ""), three,
 	})})
 	assert.Equal(e, fs.ModeSetuid|0o755, b.lstat("/t/setuid").Mode)
@@ -126,6 +128,7 @@ func attributes(e *env) {
 	assert.Equal(e, fs.ModeDir|0o555, b.lstat("/t/sealed").Mode)
 	assert.Equal(e, []string{"child", "later"}, b.listNames("/t/sealed"))
 	assert.Equal(e, "first", b.read("/t/three"))
+	assert.Equal(e, fs.FileMode(0o444), b.lstat("/t/frozen-too").Mode)
 	inodes := strings.Fields(b.output(shell("stat -c %i /t/one /t/two")))
 	assert.Equal(e, inodes[0], inodes[1])
 

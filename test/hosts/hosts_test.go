@@ -123,6 +123,7 @@ func shippedUnit(t *testing.T) {
 	written := countLines(t, g)
 	sh(t, "systemctl kill -s KILL sandbox; systemctl restart sandbox")
 	g = openGuest(t, g.ID)
+	assert.Contains(t, g.run(t, "true"), "has only its files")
 	assert.GreaterOrEqual(t, countLines(t, g), written, "a crash costs the processes, and no file")
 
 	g.run(t, ": >/lines; "+writer)

@@ -31,7 +31,8 @@ const (
 
 	// unpackerVersion is raised when the unpacker would make another tree of some layer, so
 	// that those in caches are made again. It is no part of an image's id.
-	unpackerVersion = 1
+	// rootlessUnpackerVersion takes its place without root.
+	unpackerVersion, rootlessUnpackerVersion = 1, 2
 
 	// A layer's directory in the cache has its files in treeDir, and its layerInfo in layerInfoFile.
 	treeDir       = "fs"
@@ -115,7 +116,11 @@ func exists(path string) bool {
 
 // layerDir returns the directory in which the layer with the chain id id is cached.
 func (c imageCache) layerDir(id digest.Digest) string {
-	return filepath.Join(c.dir, "layers", fmt.Sprint(unpackerVersion, "-", id.Encoded()))
+	version := unpackerVersion
+	if !hostfs.Privileged() {
+		version = rootlessUnpackerVersion
+	}
+	return filepath.Join(c.dir, "layers", fmt.Sprint(version, "-", id.Encoded()))
 }
 
 // cachedLayer returns the files and the layerInfo of the layer that is cached under id. If there is none, it has fill

@@ -99,19 +99,23 @@ func (r mirrorRule) apply(name reference.Named) (names []reference.Named, _ erro
 			locations = append(locations, m.Location)
 		}
 	}
-	matched := r.match(name)
-	for _, location := range append(locations, cmp.Or(r.Location, matched)) {
-		renamed, err := reference.ParseDockerRef(location + strings.TrimPrefix(name.String(), matched))
-		if err != nil {
-			return nil, fmt.Errorf("the mirror %.80q of %s: %w", location, r.Prefix, err)
+	for _, location := range locations {
+		if renamed, err := r.rename(name, location); err == nil { // a mirror that only its own tool can name is passed over
+			names = append(names, renamed)
 		}
-		// A first element that is no host's name would be taken for a user of the default registry.
-		if host, _, _ := strings.Cut(location, "/"); host != reference.Domain(renamed) {
-			return nil, fmt.Errorf("the mirror %.80q of %s does not start with a host's name", location, r.Prefix)
-		}
-		names = append(names, renamed)
 	}
-	return names, nil
+	own, err := r.rename(name, cmp.Or(r.Location, r.match(name)))
+	return append(names, own), err
+}
+
+// rename returns what name is called at location.
+func (r mirrorRule) rename(name reference.Named, location string) (reference.Named, error) {
+	renamed, err := reference.ParseDockerRef(location + strings.TrimPrefix(name.String(), r.match(name)))
+	// A first element that is no host's name would be taken for a user of the default registry.
+	if host, _, _ := strings.Cut(location, "/"); err != nil || host != reference.Domain(renamed) {
+		return nil, fmt.Errorf("the location that is configured for %s is not HOST[/PATH]", r.Prefix)
+	}
+	return renamed, nil
 }
 
 // mirrorAt returns the mirror at a URL, or at a location that has no scheme.
@@ -119,6 +123,7 @@ func mirrorAt(address string) mirror {
 	if _, rest, hasScheme := strings.Cut(address, "://"); hasScheme {
 		address = rest
 	}
+	address = address[strings.LastIndex(address, "@")+1:] // a mirror's login is found like any other
 	return mirror{Location: strings.TrimRight(strings.TrimSpace(address), "/")}
 }
 
@@ -135,6 +140,9 @@ func rulesFromVariable() (rules []mirrorRule, _ error) {
 			rules = append(rules, mirrorRule{Prefix: prefix})
 		}
 		rules[i].Mirror = append(rules[i].Mirror, mirrorAt(address))
+		if _, err := reference.ParseNamed(mirrorAt(address).Location + "/name/image"); err != nil {
+			return nil, fmt.Errorf("%s: a mirror of %.80q is not HOST[/PATH]", mirrorsVariable, prefix)
+		}
 	}
 	return rules, nil
 }
@@ -185,10 +193,7 @@ func rulesOfDocker() ([]mirrorRule, error) {
 		var file struct {
 			Mirrors []string `json:"registry-mirrors"`
 		}
-		// The system's file may be for root's eyes alone.
-		if err := readConfig(path, json.Unmarshal, &file); err != nil && !os.IsPermission(err) {
-			return nil, fmt.Errorf("read mirrors from %s: %w", path, err)
-		}
+		_ = readConfig(path, json.Unmarshal, &file) // the file may be for root alone, and says only where else to look
 		for _, address := range file.Mirrors {
 			rule.Mirror = append(rule.Mirror, mirrorAt(address))
 		}

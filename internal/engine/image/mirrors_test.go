@@ -31,7 +31,7 @@ func TestAMirrorIsTriedFirst(t *testing.T) {
 
 func TestMirrorsComeFromTheMachinesConfiguration(t *testing.T) {
 	newFixture(t)
-	writeConfig(t, "XDG_CONFIG_HOME", "docker/daemon.json", "\ufeff"+`{"registry-mirrors": ["https://near.test/"]}`+"\r\n")
+	writeConfig(t, "XDG_CONFIG_HOME", "docker/daemon.json", "\ufeff"+`{"registry-mirrors": ["https://user:dummy@near.test/"]}`+"\r\n")
 	writeConfig(t, "XDG_CONFIG_HOME", "containers/registries.conf", `
 		unqualified-search-registries = ["far.test"]
 		[[registry]]
@@ -54,7 +54,7 @@ func TestMirrorsComeFromTheMachinesConfiguration(t *testing.T) {
 		"other.test/app:1":     "[other.test/app:1]",
 		"python:3":             "[near.test/library/python:3 ",
 		"a.blocked.test/app:1": "blocks *.blocked.test",
-		"bare.test/app:1":      `"word" of bare.test does not start with a host's name`,
+		"bare.test/app:1":      "[bare.test/app:1]",
 	} {
 		name, err := reference.ParseDockerRef(ref)
 		require.NoError(t, err)

@@ -223,7 +223,7 @@ func (u *unpacker) copyOwnerMark(dir string, lower *os.Root) error {
 }
 
 // copyUp brings the target of a hard link into this layer, if it is in a lower
-// one. The link's own header then gives it its mode and attributes.
+// one. The link's own header then gives it its mode and attributes, for which it must be writable.
 func (u *unpacker) copyUp(name string) error {
 	if _, err := u.root.Lstat(name); !errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -253,7 +253,7 @@ func (u *unpacker) copyUp(name string) error {
 	}
 	_, copyErr := io.Copy(to, from)
 	ownerErr := u.copyOwner(name, info)
-	modeErr := to.Chmod(info.Mode() & fileops.ModeBits) // after the owner, whose change clears a setuid bit
+	modeErr := to.Chmod(info.Mode()&fileops.ModeBits | 0o200) // after the owner, whose change clears a setuid bit
 	closeErr := to.Close()
 	return errors.Join(copyErr, ownerErr, modeErr, closeErr)
 }

@@ -15,6 +15,7 @@ import (
 	"net/url"
 	"slices"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -125,7 +126,9 @@ func (t *transport) sendWithRetries(req *http.Request) (*http.Response, error) {
 			return resp, err
 		}
 		asked := retryAfter(resp.Header.Get("Retry-After"))
-		if resp.StatusCode == http.StatusTooManyRequests && (asked <= 0 || asked > maxLimitWait) {
+		// Layers are fetched side by side, which may pass a limit of requests a second.
+		mayBeBrief := strings.Contains(req.URL.Path, "/blobs/") && pause < time.Second
+		if resp.StatusCode == http.StatusTooManyRequests && (asked <= 0 && !mayBeBrief || asked > maxLimitWait) {
 			return nil, &statusError{req.URL.Host, resp.StatusCode, asked, t.wordsOf(req, resp)}
 		}
 		resp.Body.Close()

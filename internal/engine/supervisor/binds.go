@@ -79,7 +79,7 @@ func (s *supervisor) bindAsUser(dir *os.File, b provider.Bind, target string, gu
 		return &os.PathError{Op: "stat", Path: b.Host, Err: err}
 	}
 	if b.Writable && (owner.Uid == 0 || owner.Gid == 0) {
-		if err := checkNoPrivilegedFiles(dir); err != nil {
+		if err := checkNoPrivilegedFiles(dir, 0); err != nil {
 			return err
 		}
 	}

@@ -101,10 +101,10 @@ func TestAWritableBindMayHoldNoPrivilegedFile(t *testing.T) {
 	program := filepath.Join(dir.Name(), "bin", "program")
 	require.NoError(t, os.Mkdir(filepath.Dir(program), 0o755))
 	require.NoError(t, os.WriteFile(program, nil, 0o755))
-	assert.NoError(t, checkNoPrivilegedFiles(dir))
+	assert.NoError(t, checkNoPrivilegedFiles(dir, 0))
 	for _, mode := range []fs.FileMode{0o755 | fs.ModeSetuid, 0o644 | fs.ModeSetgid} {
 		require.NoError(t, os.Chmod(program, mode))
-		assert.ErrorContains(t, checkNoPrivilegedFiles(dir), program, mode)
+		assert.ErrorContains(t, checkNoPrivilegedFiles(dir, 0), program, mode)
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"os"
 	"strconv"
+	"strings"
 
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
 )
@@ -39,6 +40,10 @@ func FindCgroups(ctx context.Context, path string) Cgroups {
 	// The system's manager gives a unit's cgroup to an ordinary user only if that is delegated.
 	if uid != 0 && where.userManager == "" && cgroup.IsWritable(where.path) {
 		return within(cgroup.Take(where.path))
+	}
+	// A service's sandboxes must neither leave its limits for a login's, nor end when that login does.
+	if uid != 0 && !strings.HasPrefix(where.path, "/user.slice/") {
+		return within(cgroup.Unusable(fmt.Errorf("the unit %s is not delegated", where.unit)))
 	}
 	m := managerFor(uid, where)
 	isDelegated, err := m.inspect(ctx, where)

@@ -3,6 +3,7 @@ package pod
 import (
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
 	"os"
 
@@ -27,8 +28,37 @@ func supplyTUN(agent *net.UnixConn) {
 		fmt.Fprint(agent, err)
 		return
 	}
+	if info, err := device.Stat(); err != nil || info.Mode().Type() == fs.ModeSocket {
+		if device, err = relayFrames(device); err != nil {
+			fmt.Fprint(agent, err)
+			return
+		}
+	}
 	defer device.Close()
 	_, _, _ = agent.WriteMsgUnix([]byte{0}, unix.UnixRights(int(device.Fd())), nil) // the agent reports a failure
+}
+
+// relayFrames returns a socket that stands for a packet socket. An image may have replaced the agent, and whoever holds
+// a packet socket can reach parts of the node's kernel that are for CAP_NET_RAW alone.
+func relayFrames(packets *os.File) (*os.File, error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	ours := os.NewFile(uintptr(pair[0]), "frames")
+	pass := func(to, from *os.File) {
+		frame := make([]byte, 128<<10)
+		for {
+			n, err := from.Read(frame)
+			if err != nil {
+				return
+			}
+			_, _ = to.Write(frame[:n]) // a frame may be lost, as on any network
+		}
+	}
+	go pass(ours, packets)
+	go pass(packets, ours)
+	return os.NewFile(uintptr(pair[1]), "frames"), nil
 }
 
 // requestTUN runs in the agent, and gets the TUN device from supplyTUN.

@@ -40,14 +40,22 @@ func searchDirs() []string {
 	return slices.DeleteFunc(dirs, func(dir string) bool { return !filepath.IsAbs(dir) })
 }
 
-// isOwn reports whether dir exists and belongs to this process's user.
+// isOwn reports whether dir exists, and it and each directory above it belong to this process's user or to root. A link
+// on the way counts by its own owner.
 func isOwn(dir string) bool {
-	info, err := os.Stat(dir)
-	if err != nil {
-		return false
+	for {
+		info, err := os.Lstat(dir)
+		if err != nil {
+			return false
+		}
+		if uid, _ := fileops.Owner(info); uid != os.Geteuid() && uid != 0 {
+			return false
+		}
+		if dir == filepath.Dir(dir) {
+			return true
+		}
+		dir = filepath.Dir(dir)
 	}
-	uid, _ := fileops.Owner(info)
-	return uid == os.Geteuid()
 }
 
 // Find returns the path, without symbolic links, of the first program that one of the patterns matches. A pattern with

@@ -31,7 +31,7 @@ func TestTheUsersOwnAndTheNewestComeFirst(t *testing.T) {
 	assert.Equal(t, plain, find())
 	assert.Equal(t, write(OwnDir(), "engine"), find())
 	if os.Geteuid() == 0 {
-		require.NoError(t, os.Chown(OwnDir(), 4242, 4242))
+		require.NoError(t, os.Chown(os.Getenv("XDG_DATA_HOME"), 4242, 4242))
 		assert.Equal(t, plain, find(), "nor does another user")
 	}
 }
