@@ -42,7 +42,7 @@ patches:
               - name: registry
                 image: %[2]s
                 restartPolicy: Always
-                command: [nc, -ll, -p, "5000", -e, nc, 192.0.2.1, "5000"]
+                command: [sh, -c, "trap exit TERM; nc -ll -p 5000 -e nc 192.0.2.1 5000 & wait"]
             containers: [{name: serve, image: "%[1]s"}]
 `
 

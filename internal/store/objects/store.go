@@ -170,6 +170,13 @@ func (s *Store) refresh() error {
 	return nil
 }
 
+// allPacks returns the packs that the index has.
+func (s *Store) allPacks() []*pack {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	return slices.Collect(maps.Values(s.packs))
+}
+
 // find returns the location of each committed copy of the object ref.
 func (s *Store) find(ref Ref) []location {
 	s.mu.RLock()

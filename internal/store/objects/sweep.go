@@ -34,7 +34,7 @@ func (s *Session) sweep(ctx context.Context, live map[Ref]bool, tolerated float6
 	s.closePacks()
 
 	var toRewrite, small []*pack
-	for _, p := range s.store.packs {
+	for _, p := range s.store.allPacks() {
 		garbage, keepsAny := kept.garbageIn(p)
 		switch {
 		case !keepsAny:
