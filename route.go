@@ -63,7 +63,8 @@ type RouteError struct {
 
 func (e *RouteError) Error() string {
 	if e.firstStep != "" {
-		return fmt.Sprintf("%v, since no engine is ready; first %s%s", ErrNoProvider, e.firstStep, describeRejections(e.Rejected))
+		const format = "%v, since no engine is ready; first %s%s"
+		return fmt.Sprintf(format, ErrNoProvider, e.firstStep, describeRejections(e.Rejected))
 	}
 	return ErrNoProvider.Error() + ":" + describeRejections(e.Rejected)
 }

@@ -177,7 +177,8 @@ func (o Options) newGuest(cfg provider.Config, settings podconfig.Settings, imag
 }
 
 // guestResources returns the memory and processors of the guest's container. At the sandbox's limit the agent kills one
-// process, whereas at the container's the kernel kills them all. So the container's is higher, and the agent acts first.
+// process, whereas at the container's the kernel kills them all. So the container's is higher, and the agent acts
+// first.
 func (o Options) guestResources(limits provider.Limits) corev1.ResourceRequirements {
 	memory := limits.Memory
 	if memory > 0 {

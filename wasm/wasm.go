@@ -61,7 +61,9 @@ func (*engine) Probe(context.Context, provider.Dirs) (provider.Capabilities, err
 			provider.OCIImages: linuxOnly, provider.DirImages: linuxOnly, provider.HostImage: linuxOnly,
 			provider.ExtendedAttributes: {Reason: "WASI has no call for them"},
 			provider.ExactMetadata:      {Reason: "WASI has no call for capabilities, ACLs or FIFOs"},
-			provider.CPULimit:           {Reason: "each command can keep one core busy", Remedy: "bound it with a timeout instead"},
+			provider.CPULimit: {
+				Reason: "each command can keep one core busy", Remedy: "bound it with a timeout instead",
+			},
 		},
 	}, nil
 }

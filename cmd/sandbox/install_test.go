@@ -74,7 +74,7 @@ func TestInstallTakesOnlyWhatItHasVerified(t *testing.T) {
 	require.NoError(t, err)
 	published := s.publish(t, "latest", "gvisor.tar.bz2", archive)
 	installed := func() (files []string) {
-		require.NoError(t, filepath.Walk(data, func(path string, info fs.FileInfo, err error) error {
+		require.NoError(t, filepath.Walk(data, func(_ string, info fs.FileInfo, err error) error {
 			if err == nil && !info.IsDir() {
 				files = append(files, fmt.Sprint(info.Mode(), " ", info.Name()))
 			}

@@ -79,7 +79,8 @@ func (u userFS) Chmod(name string, mode fs.FileMode) error {
 	})
 }
 
-// checkNotRefused fails if the host has refused to make a file in a bind setuid or setgid, which gVisor does not report.
+// checkNotRefused fails if the host has refused to make a file in a bind setuid or setgid, which gVisor does not
+// report.
 func checkNotRefused(name string, mode fs.FileMode) error {
 	if mode&(fs.ModeSetuid|fs.ModeSetgid) == 0 {
 		return nil

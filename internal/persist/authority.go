@@ -64,7 +64,9 @@ func (r *saveTx) withoutAuthority(dir string, isLayer bool, w provider.TreeWrite
 	return f, f.flush
 }
 
-func newAuthorityFilter(authority cabundle.Authority, dir string, isLayer bool, w provider.TreeWriter) *authorityFilter {
+func newAuthorityFilter(
+	authority cabundle.Authority, dir string, isLayer bool, w provider.TreeWriter,
+) *authorityFilter {
 	return &authorityFilter{
 		to: w, authority: authority, policies: authority.Policies(), dir: dir, isLayer: isLayer,
 		opaqueDirs: map[string]bool{}, leftOut: map[string]*heldFile{},
@@ -103,10 +105,11 @@ func (f *authorityFilter) Entry(e provider.Entry) error {
 	return f.writeEntry(e)
 }
 
-// isAddedDir reports whether the agent has made a directory, and the guest has changed nothing about it. name is its path
-// in the guest.
+// isAddedDir reports whether the agent has made a directory, and the guest has changed nothing about it. name is its
+// path in the guest.
 func (f *authorityFilter) isAddedDir(name string, e provider.Entry) bool {
-	if !e.ModTime.Equal(cabundle.AddedDirTime) || e.Mode.Perm() != 0o755 || e.UID != 0 || len(f.addedDirs) == maxAddedDirs {
+	isAsAdded := e.ModTime.Equal(cabundle.AddedDirTime) && e.Mode.Perm() == 0o755 && e.UID == 0
+	if !isAsAdded || len(f.addedDirs) == maxAddedDirs {
 		return false
 	}
 	files := append(slices.Collect(maps.Keys(f.policies)), cabundle.Anchor, cabundle.InDirectory)

@@ -47,7 +47,8 @@ func (i *Instance) WalkLayer(ctx context.Context, n int, w provider.TreeWriter) 
 	return i.client.Changes(ctx, n, w)
 }
 
-// PrepareDump makes a frozen guest fit for CRIU, or an older gVisor, to dump, until the thaw. The guest's outbound connections end.
+// PrepareDump makes a frozen guest fit for CRIU, or an older gVisor, to dump, until the thaw. The guest's outbound
+// connections end.
 func (i *Instance) PrepareDump(ctx context.Context) error { return i.client.PrepareDump(ctx) }
 
 // Chown implements [provider.Saver].

@@ -182,7 +182,8 @@ func registriesFiles() []string {
 	return append(withParts(system), withParts(own)...)
 }
 
-// rulesOfDocker reads the mirrors of the default registry from Docker's daemon.json, the user's own before the system's.
+// rulesOfDocker reads the mirrors of the default registry from Docker's daemon.json, the user's own before the
+// system's.
 func rulesOfDocker() ([]mirrorRule, error) {
 	bare, err := reference.ParseNormalizedNamed("image")
 	if err != nil {

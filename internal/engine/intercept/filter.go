@@ -98,7 +98,8 @@ func withPointer(arg uint32) []unix.SockFilter {
 	}
 }
 
-// program returns the filter for a server, a guard or both. The runtime adds its own, which refuses other architectures.
+// program returns the filter for a server, a guard or both. The runtime adds its own, which refuses other
+// architectures.
 func program(arch uint32, hasServer bool, guard *Guard) []unix.SockFilter {
 	filter := []unix.SockFilter{load(archOffset), jump(unix.BPF_JEQ, arch, 1, 0), allow, load(numberOffset)}
 	forCall := func(number int32, body ...unix.SockFilter) {

@@ -60,7 +60,8 @@ func List(proc string) ([]Lock, error) {
 	return found.locks, nil
 }
 
-// pidInGuest returns the guest's id for the process whose directory in /proc is dir, or zero if that is not the guest's.
+// pidInGuest returns the guest's id for the process whose directory in /proc is dir, or zero if that is not the
+// guest's.
 func pidInGuest(dir string) (pid int) {
 	status, _ := os.ReadFile(dir + "/status") // a process outside the guest may have ended
 	_, ids, _ := strings.Cut(string(status), "\nNSpid:")

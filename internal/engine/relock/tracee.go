@@ -129,7 +129,8 @@ func (t *tracee) setLock(fd int, request *unix.Flock_t) error {
 	return nil
 }
 
-// release puts the thread back as it was. The kernel stops it again, and later restarts any call that the stop broke off.
+// release puts the thread back as it was. The kernel stops it again, and later restarts any call that the stop broke
+// off.
 func (t *tracee) release() (err error) {
 	for address, before := range t.overwritten {
 		_, pokeErr := unix.PtracePokeData(t.pid, address, before)

@@ -46,8 +46,8 @@ func (s *supervisor) startRuntime() (pid int, err error) {
 	return forkExec(s.Command, attr)
 }
 
-// skipLowPIDs gives the guest's processes ids in this namespace that are far from the ids in their own. CRIU mixes the two
-// up when it dumps a zombie, and fails if the parent's inner id is the outer id of the guest's first process.
+// skipLowPIDs gives the guest's processes ids in this namespace that are far from the ids in their own. CRIU mixes the
+// two up when it dumps a zombie, and fails if the parent's inner id is the outer id of the guest's first process.
 func skipLowPIDs() {
 	const belowLowestPIDMax = "32000"
 	_ = os.WriteFile("/proc/sys/kernel/ns_last_pid", []byte(belowLowestPIDMax), 0) // a kernel without it cannot run CRIU

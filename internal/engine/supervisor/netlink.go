@@ -88,7 +88,7 @@ func dropNews(pidText, fdText string) error {
 			continue // the queue had overflowed
 		}
 		if sender, ok := from.(*unix.SockaddrNetlink); err != nil || !ok || sender.Groups == 0 {
-			return nil //nolint:nilerr // EAGAIN means that the queue is empty, and CRIU reports any that is not
+			return nil // EAGAIN means that the queue is empty, and CRIU reports any that is not
 		}
 		_, _, _ = unix.Recvfrom(fd, make([]byte, 1), unix.MSG_DONTWAIT) // the next round sees a failure
 	}

@@ -14,8 +14,8 @@ import (
 // maxCheckedDepth bounds the memory that checkNoPrivilegedFiles takes, since an earlier guest may have made the tree.
 const maxCheckedDepth = 256
 
-// checkNoPrivilegedFiles fails if dir is or holds a file that is setuid, setgid or has capabilities. A write through mmap
-// keeps those privileges, so a guest could turn such a file into its own way to root.
+// checkNoPrivilegedFiles fails if dir is or holds a file that is setuid, setgid or has capabilities. A write through
+// mmap keeps those privileges, so a guest could turn such a file into its own way to root.
 func checkNoPrivilegedFiles(dir *os.File, depth int) error {
 	top := fmt.Sprint("/proc/self/fd/", dir.Fd())
 	info, err := dir.Stat()

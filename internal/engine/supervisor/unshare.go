@@ -21,7 +21,10 @@ import (
 // the user's own program, which no profile of ours can name. So under AppArmor the agent makes the namespace.
 
 // Role and UnshareRole are the agent's first argument for [Run] and for [Unshare].
-const Role, UnshareRole = "supervise", "unshare"
+const (
+	Role        = "supervise"
+	UnshareRole = "unshare"
+)
 
 // HasAppArmor reports whether the kernel enforces AppArmor.
 var HasAppArmor = sync.OnceValue(func() bool {

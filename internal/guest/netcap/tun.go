@@ -13,8 +13,8 @@ import (
 
 const interfaceName = "gateway"
 
-// OpenDevice creates the capture's interface, routes all traffic to it, and returns its device: a TUN device if there is
-// a driver for that, and otherwise the result of openVeth. It needs CAP_NET_ADMIN.
+// OpenDevice creates the capture's interface, routes all traffic to it, and returns its device: a TUN device if there
+// is a driver for that, and otherwise the result of openVeth. It needs CAP_NET_ADMIN.
 func OpenDevice() (*os.File, error) {
 	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC|unix.O_NONBLOCK, 0)
 	if err != nil {

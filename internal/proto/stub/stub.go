@@ -17,16 +17,16 @@ const (
 	NameServer = "198.18.0.1"
 )
 
-// GuestNetwork has the guest's own address and [NameServer]. The range is reserved for benchmarks, so no real host is in
-// it.
+// GuestNetwork has the guest's own address and [NameServer]. The range is reserved for benchmarks, so no real host is
+// in it.
 var GuestNetwork = netip.MustParsePrefix("198.18.0.0/15")
 
 // FakeAddresses is the range of addresses that the name server assigns to names. No packet to one leaves the guest. The
 // range is an ordinary public one, since tools that guard against request forgery refuse all the reserved ones.
 var FakeAddresses = netip.MustParsePrefix("11.200.0.0/16")
 
-// Sysctls returns the settings that Docker gives a container's network, for a guest that has the given number of groups:
-// any user may listen on a low port, and send pings.
+// Sysctls returns the settings that Docker gives a container's network, for a guest that has the given number of
+// groups: any user may listen on a low port, and send pings.
 func Sysctls(groups int) map[string]string {
 	return map[string]string{
 		"net.ipv4.ip_unprivileged_port_start": "0",

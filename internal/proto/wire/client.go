@@ -150,7 +150,8 @@ func (c *Client) Limit(ctx context.Context, limits provider.Limits) error {
 	return c.do(ctx, request{Op: opLimit, Limits: &limits})
 }
 
-// Announce tells watchers in the guest that the host has changed names, which are relative to the bind. It needs version 2.
+// Announce tells watchers in the guest that the host has changed names, which are relative to the bind. It needs
+// version 2.
 func (c *Client) Announce(ctx context.Context, bind string, names []string) error {
 	return c.do(ctx, request{Op: opAnnounce, Target: bind, Names: names})
 }

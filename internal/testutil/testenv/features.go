@@ -14,7 +14,10 @@ var (
 		provider.Subprocesses, provider.Signals, provider.Ports, provider.Binds, provider.CopyOnWrite,
 	}
 	// runcFeatures are how far runc's guest is an ordinary machine.
-	runcFeatures = []provider.Feature{provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets, provider.ExtendedAttributes}
+	runcFeatures = []provider.Feature{
+		provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets,
+		provider.ExtendedAttributes,
+	}
 	// gvisorFeatures are those of every release of gVisor that is supported, with root or without.
 	gvisorFeatures = slices.Concat(linuxFeatures, limiterFeatures, []provider.Feature{
 		provider.Terminals, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
@@ -60,8 +63,12 @@ var RequiredFeatures = map[string][]provider.Feature{
 	}, podFeatures...),
 	"kubernetes-gvisor": podFeatures,
 
-	"gvisor":                append([]provider.Feature{provider.ProtectedInit, provider.ExtendedAttributes, provider.CPULimit}, gvisorFeatures...),
-	"gvisor rootless":       append([]provider.Feature{provider.ProtectedInit, provider.ExtendedAttributes}, gvisorFeatures...),
+	"gvisor": append([]provider.Feature{
+		provider.ProtectedInit, provider.ExtendedAttributes, provider.CPULimit,
+	}, gvisorFeatures...),
+	"gvisor rootless": append([]provider.Feature{
+		provider.ProtectedInit, provider.ExtendedAttributes,
+	}, gvisorFeatures...),
 	"gvisor older":          append([]provider.Feature{provider.CPULimit}, gvisorFeatures...),
 	"gvisor older rootless": gvisorFeatures,
 }

@@ -162,7 +162,8 @@ func linger(args []string) error {
 	return hang([]string{"sleep"})
 }
 
-// typeAhead runs a program on a terminal of its own, as tmux does, types a line and then Ctrl-C, and prints the outcome.
+// typeAhead runs a program on a terminal of its own, as tmux does, types a line and then Ctrl-C, and prints the
+// outcome.
 func typeAhead([]string) error {
 	master, err := os.OpenFile("/dev/ptmx", os.O_RDWR|unix.O_NOCTTY, 0)
 	if err != nil {
