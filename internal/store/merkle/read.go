@@ -90,28 +90,38 @@ func (f Forest) extent(ctx context.Context, e Extent) ([]byte, error) {
 	return data, nil
 }
 
-// Open returns a reader of the contents of file, which must have no holes.
+// Open returns a reader of the contents of file, with zeros for its holes.
 func (f Forest) Open(ctx context.Context, file Node) io.Reader {
 	return &reader{ctx: ctx, forest: f, extents: file.Extents}
 }
 
-// A reader reads a file's extents in order. The unread part of the current extent is in rest.
+// A reader reads a file's extents in order. The unread part of the current extent is rest, or zeros bytes of a hole.
 type reader struct {
 	ctx     context.Context
 	forest  Forest
 	extents []Extent
 	rest    []byte
+	zeros   int64
 }
 
 func (r *reader) Read(p []byte) (_ int, err error) {
-	for len(r.rest) == 0 {
+	for len(r.rest) == 0 && r.zeros == 0 {
 		if len(r.extents) == 0 {
 			return 0, io.EOF
 		}
 		if r.rest, err = r.forest.extent(r.ctx, r.extents[0]); err != nil {
 			return 0, err
 		}
+		if r.rest == nil {
+			r.zeros = r.extents[0].Size
+		}
 		r.extents = r.extents[1:]
+	}
+	if r.zeros > 0 {
+		p = p[:min(int64(len(p)), r.zeros)]
+		clear(p)
+		r.zeros -= int64(len(p))
+		return len(p), nil
 	}
 	n := copy(p, r.rest)
 	r.rest = r.rest[n:]
