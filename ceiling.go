@@ -56,32 +56,33 @@ type request struct {
 }
 
 // admit checks a spec, and holds it to the ceiling.
-func (c *core) admit(spec Spec) (request, error) {
+func (m *Manager) admit(spec Spec) (request, error) {
 	spec = spec.clone()
-	spec.Image = cmp.Or(spec.Image, c.cfg.DefaultImage)
+	spec.Image = cmp.Or(spec.Image, m.cfg.DefaultImage)
 	spec.Isolation = orDefault(spec.Isolation)
 	if err := spec.check(); err != nil {
 		return request{}, errs.Invalid("spec", err)
 	}
-	if ceiling := c.cfg.Ceiling; ceiling != nil {
+	if ceiling := m.cfg.Ceiling; ceiling != nil {
 		if err := ceiling.narrow(&spec); err != nil {
 			return request{}, errs.Wrap(ErrOverCeiling, err)
 		}
 	}
-	image, err := c.admitImage(spec.Image)
+	image, err := m.admitImage(spec.Image)
 	if err != nil {
 		return request{}, err
 	}
-	if spec.Image != c.cfg.DefaultImage { // it is stored, and read by processes with other working directories
+	// The reference is stored, and read by processes with other working directories.
+	if spec.Image != m.cfg.DefaultImage || image.Kind == imageref.Built {
 		spec.Image = image.String()
 	}
 	for i, bind := range spec.Binds {
-		if spec.Binds[i], err = c.admitBind(bind); err != nil {
+		if spec.Binds[i], err = m.admitBind(bind); err != nil {
 			return request{}, err
 		}
 	}
-	usesEgress := c.needsGateway(spec.Egress) || slices.Contains(spec.Require, provider.Egress)
-	if spec.Egress, err = c.admitEgress(spec.Egress); err != nil {
+	usesEgress := m.needsGateway(spec.Egress) || slices.Contains(spec.Require, provider.Egress)
+	if spec.Egress, err = m.admitEgress(spec.Egress); err != nil {
 		return request{}, err
 	}
 	return request{Spec: spec, image: image, usesEgress: usesEgress}, nil
@@ -89,20 +90,36 @@ func (c *core) admit(spec Spec) (request, error) {
 
 // admitImage resolves an image's reference. Under a ceiling, a path that does not
 // resolve is denied like any other, so that a client cannot use the error to explore the host.
-func (c *core) admitImage(text string) (imageref.Ref, error) {
+func (m *Manager) admitImage(text string) (imageref.Ref, error) {
 	ref, err := imageref.Parse(text)
 	if err != nil {
 		return ref, errs.Invalid("spec", err)
 	}
 	ref, err = ref.Resolved()
-	ceiling := c.cfg.Ceiling
-	if ceiling != nil && text != c.cfg.DefaultImage && (err != nil || !ceiling.allowsImage(ref)) {
+	ceiling := m.cfg.Ceiling
+	if ceiling != nil && !m.needsNoAllowance(text, ref) && (err != nil || !ceiling.allowsImage(ref)) {
 		return ref, fmt.Errorf("%w: image %q", ErrOverCeiling, text)
 	}
-	if err != nil || ref.Kind != imageref.Dir {
+	switch {
+	case err != nil:
 		return ref, err
+	case ref.Kind == imageref.Built:
+		return m.pinBuilt(ref)
+	case ref.Kind == imageref.Dir:
+		return ref, m.checkHostPath(ref.Path)
 	}
-	return ref, c.checkHostPath(ref.Path)
+	return ref, nil
+}
+
+// needsNoAllowance reports whether an image is the default one, a build of that, or a step of a build whose base was
+// admitted.
+func (m *Manager) needsNoAllowance(text string, ref imageref.Ref) bool {
+	if ref.Kind != imageref.Built {
+		return text == m.cfg.DefaultImage
+	}
+	defaultRef, _ := imageref.Parse(m.cfg.DefaultImage) // without one, it matches nothing
+	defaultRef, _ = defaultRef.Resolved()
+	return m.images.IsLent(ref.Name) || ref.AsBuilt() == defaultRef.AsBuilt()
 }
 
 // admitBind is like admitImage for a bind.
@@ -209,6 +226,7 @@ func resolvePattern(pattern string) (string, error) {
 }
 
 func (c *Ceiling) allowsImage(ref imageref.Ref) bool {
+	ref.Digest = "" // a built image's name stands for all its builds
 	return slices.ContainsFunc(c.Images, func(pattern string) bool {
 		prefix, hasWildcard := strings.CutSuffix(filepath.ToSlash(pattern), "*")
 		rest, matches := strings.CutPrefix(filepath.ToSlash(ref.String()), prefix)

@@ -47,6 +47,9 @@ type Config struct {
 
 	// DefaultImage is for a Spec that names none.
 	DefaultImage string
+	// Build, if set, lets an image be "dockerfile:PATH". Set it to build.OnDemand. It builds the
+	// Dockerfile or the directory at path under name, as spec allows, and returns the image.
+	Build func(ctx context.Context, m *Manager, path, name string, spec Spec) (image string, _ error)
 	// Ceiling, if set, bounds what a Spec may ask for.
 	Ceiling *Ceiling
 	// Budget bounds all the sandboxes together.

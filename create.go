@@ -10,6 +10,7 @@ import (
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/capacity"
 	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/engine/imageref"
 	"github.com/sandbox/sandbox/internal/gate"
 	"github.com/sandbox/sandbox/internal/lifecycle"
 	"github.com/sandbox/sandbox/internal/persist"
@@ -72,6 +73,14 @@ func (m *Manager) start(ctx context.Context, spec Spec, opts startOptions) (*san
 	p, err := m.place(ctx, spec)
 	if err != nil {
 		return nil, err
+	}
+	if p.image.Kind == imageref.Dockerfile {
+		if spec, err = m.buildOnDemand(ctx, spec, p.image); err != nil {
+			return nil, err
+		}
+		if p, err = m.place(ctx, spec); err != nil {
+			return nil, err
+		}
 	}
 	share, err := m.budget.Take(ctx, capacity.Request{
 		Limits: p.actual.Limits, IsRemote: p.actual.Capabilities.Remote, Priority: opts.priority, Evict: opts.evict,
@@ -166,8 +175,12 @@ func (s *sandbox) boot(ctx context.Context, p placement, opts startOptions, leas
 		return err
 	}
 
+	image, err := s.manager.Load().imageForProvider(ctx, p.image, lease.Dirs)
+	if err != nil {
+		return err
+	}
 	cfg := provider.Config{
-		ID: lease.ID, Dirs: lease.Dirs, Image: p.image.String(), Pull: p.Pull,
+		ID: lease.ID, Dirs: lease.Dirs, Image: image, Pull: p.Pull,
 		Env: p.Env, User: p.User, Dir: p.Dir, Binds: p.Binds,
 		Limits: p.actual.Limits, GPUs: p.GPUs, AllowNewPrivileges: p.AllowNewPrivileges,
 		KeepsRoot: p.Persistence >= Filesystem || p.KeepFiles || opts.keepsRoot,

@@ -19,6 +19,7 @@ import (
 	"github.com/sandbox/sandbox/internal/gate"
 	"github.com/sandbox/sandbox/internal/lifecycle"
 	"github.com/sandbox/sandbox/internal/persist"
+	"github.com/sandbox/sandbox/internal/store/built"
 	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/state"
@@ -31,9 +32,11 @@ const DefaultNamespace = "default"
 // A Manager creates sandboxes and owns them.
 type Manager struct {
 	*core
-	// space and logs are those of the manager's namespace.
-	space *persist.Namespace
-	logs  gate.Logs
+	// space, logs and images are those of the manager's namespace.
+	space  *persist.Namespace
+	logs   gate.Logs
+	images *built.Store
+	forBuilds
 }
 
 // A core is what a manager has in common in all its namespaces.
@@ -137,7 +140,7 @@ func newCore(cfg Config) (_ *core, err error) {
 	c.collector = collect.New(collect.Options{
 		State: c.stateDir, Store: c.store, Logs: c.allLogs, Telemetry: c.telemetry, Logger: cfg.Logger,
 		Interval: cfg.CollectInterval, SnapshotAge: retention.SnapshotAge(), MaxCache: cfg.MaxCache,
-		ShareNames: cfg.ShareNames, SaveTimeout: cfg.SaveTimeout,
+		ShareNames: cfg.ShareNames, SaveTimeout: cfg.SaveTimeout, CollectImages: c.collectAllImages,
 	})
 	return c, nil
 }
@@ -160,7 +163,7 @@ func (c *core) closeDeadOwnersLog(ctx context.Context, dead description.Listing)
 	}
 }
 
-// In returns the manager as one tenant sees it. Names, snapshots, volumes and logs
+// In returns the manager as one tenant sees it. Names, snapshots, volumes, logs and built images
 // are apart in each namespace; all else, Close included, is shared.
 func (m *Manager) In(name string) (*Manager, error) { return m.in(name) }
 
@@ -172,7 +175,7 @@ func (c *core) in(name string) (*Manager, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.managers[name] == nil {
-		c.managers[name] = &Manager{core: c, space: space, logs: c.allLogs.In(name)}
+		c.managers[name] = c.newManager(space)
 	}
 	return c.managers[name], nil
 }

@@ -153,6 +153,10 @@ func (p *Pool) Claim(ctx context.Context, c Claim) (_ Sandbox, err error) {
 
 // claim gives a pool's member to a caller, in the namespace of owner. req is the pool's spec with c applied.
 func (s *sandbox) claim(ctx context.Context, owner *Manager, req request, c Claim) error {
+	image := s.description.Get().Settings.Image
+	if err := owner.takeImageFrom(ctx, s.manager.Load(), image, s.persist.Dirs()); err != nil {
+		return err
+	}
 	if err := s.persist.MoveToCaller(ctx, owner.space, req.Persistence, req.Name); err != nil {
 		return err
 	}

@@ -80,6 +80,9 @@ func resumedSpec(had description.Settings, changes Spec) (Spec, error) {
 		return spec, fmt.Errorf("going from %s to %s persistence would lose files", had.Persistence, spec.Persistence)
 	}
 	spec.Image = cmp.Or(spec.Image, had.Image)
+	if !spec.FilesOnly {
+		spec.Image = sameBuild(spec.Image, had.Image)
+	}
 	spec.Isolation = orInherited(spec.Isolation, had.Isolation, reset, ResetEngine)
 	spec.Provider = orInherited(spec.Provider, had.Provider, reset, ResetEngine)
 	spec.User = orInherited(spec.User, had.User, reset, ResetUser)

@@ -162,6 +162,9 @@ func (c *core) fillFromSnapshot(spec Spec, from catalog.Snapshot) (Spec, error) 
 		}
 		spec.Image = from.Image
 	}
+	if !spec.FilesOnly {
+		spec.Image = sameBuild(spec.Image, from.Image)
+	}
 	spec.User = orInherited(spec.User, from.User, spec.Reset, ResetUser)
 	spec.Dir = orInherited(spec.Dir, from.Dir, spec.Reset, ResetDir)
 	if from.Memory == nil || spec.FilesOnly {

@@ -50,6 +50,8 @@ type Sandbox interface {
 	Dial(ctx context.Context, port int) (net.Conn, error)
 	// WaitForPort returns once a port accepts connections.
 	WaitForPort(ctx context.Context, port int) error
+	// WaitForHealth returns once the image's HEALTHCHECK succeeds, or else with [ErrUnhealthy].
+	WaitForHealth(ctx context.Context) error
 
 	// SetEgress replaces the policy, and closes the connections that the new one
 	// would not allow. Commands that start later have its secrets' placeholders.
@@ -136,6 +138,8 @@ type Info struct {
 	Image string `json:"image"`
 	// ImageID names the image's content, where it has such a name.
 	ImageID string `json:"imageId,omitzero"`
+	// Startup is what the image says to run.
+	Startup Startup `json:"startup,omitzero"`
 	// User and Dir are the defaults for commands and files.
 	User   string  `json:"user,omitzero"`
 	Dir    string  `json:"dir"`
@@ -191,7 +195,8 @@ func (s *sandbox) Info() Info {
 	info := Info{
 		ID: d.ID, Name: d.Name, Log: d.Settings.Log, Route: routeOf(d.Actual),
 		Persistence: d.Settings.Persistence, Capabilities: description.CloneCapabilities(d.Actual.Capabilities),
-		Image: d.Settings.Image, ImageID: guest.ImageID, User: guest.User, Dir: guest.Dir,
+		Image: d.Settings.Image, ImageID: guest.ImageID, Startup: cloneStartup(guest.Startup),
+		User: guest.User, Dir: guest.Dir,
 		Caveats: slices.Clone(guest.Caveats), Losses: slices.Clone(d.Losses), Marked: d.Marked,
 		Labels: maps.Clone(d.Settings.Labels), Created: d.Created,
 		Deadline: s.life.Deadline(), Held: s.life.LastLiveState() == lifecycle.Held,

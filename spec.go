@@ -39,6 +39,8 @@ type Spec struct {
 	// Image is one of:
 	//
 	//	NAME[:TAG][@DIGEST]   an image in a registry
+	//	built:NAME[:TAG]      an image from package build
+	//	dockerfile:PATH       the same, built now; see [Config.Build]
 	//	oci:DIR[:TAG]         an OCI image layout
 	//	docker-archive:FILE   the output of `docker save`
 	//	dir:DIR               a root filesystem, copy-on-write

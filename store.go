@@ -115,7 +115,7 @@ func (m *Manager) RemoveUnsaved(ctx context.Context, id string) error {
 }
 
 // DiskUsage estimates the bytes that this namespace has in the state directory: its snapshots and
-// saves, their unpacked copies, its logs, and the remains of saves that failed. What has been deleted
+// saves, their unpacked copies, its logs and built images, and the remains of saves that failed. What has been deleted
 // counts until it is collected. [Sandbox.Usage] has what a running sandbox has written since it started.
 func (m *Manager) DiskUsage(ctx context.Context) (int64, error) {
 	ctx, leave, err := m.enter(ctx)
@@ -128,7 +128,7 @@ func (m *Manager) DiskUsage(ctx context.Context) (int64, error) {
 		return 0, err
 	}
 	logs := cache.DiskUsage(ctx, filepath.Join(m.logsDir(), catalog.FileName("in", m.space.Name)))
-	return stored + logs, ctx.Err()
+	return stored + logs + m.images.Size(ctx), ctx.Err()
 }
 
 // Collected is what [Manager.Collect] deleted.

@@ -1,7 +1,9 @@
 # The images of the agent and of `sandbox serve`. From the top of the module:
 #
-#   docker build -f deploy/Dockerfile -t REPOSITORY/sandbox-agent:VERSION .
-#   docker build -f deploy/Dockerfile -t REPOSITORY/sandbox:VERSION --target serve .
+#   sandbox build -f deploy/Dockerfile --allow-all --memory 4G -t sandbox-agent .
+#   sandbox build -f deploy/Dockerfile --allow-all --memory 4G -t sandbox --target serve .
+#
+# Then upload each with `sandbox images push`.
 FROM --platform=$BUILDPLATFORM golang:1.26 AS build
 ARG TARGETARCH
 WORKDIR /src

@@ -59,7 +59,7 @@ func imports() map[string]string {
 		}
 	}
 	add("", "context errors fmt io/fs log os testing time")
-	add(module+"/", `audit auto egress firecracker gvisor interpreter kubernetes provider provider/agent
+	add(module+"/", `audit auto build egress firecracker gvisor interpreter kubernetes provider provider/agent
 		provider/providertest runc sandboxtest server/e2b server/mcp snapshot snapshot/cloud wasm workspace`)
 	return byName
 }

@@ -18,7 +18,7 @@ import (
 
 // cannotRun matches the commands that wait for a terminal or a client, or need what this machine lacks. Only their
 // flags are checked.
-var cannotRun = regexp.MustCompile(`^sandbox (serve|mcp|install)| -it |--image|s3://`)
+var cannotRun = regexp.MustCompile(`^sandbox (serve|mcp|install|build|images push)| -it |--image|s3://`)
 
 func TestTheCommandsWork(t *testing.T) {
 	testenv.NeedRoot(t)

@@ -101,7 +101,7 @@ func TestTheMonitorIsJailed(t *testing.T) {
 	assert.Regexp(t, `CapEff:\s+0+\n`, status)
 	assert.Regexp(t, `Seccomp:\s+2`, status)
 	assert.Contains(t, testenv.ReadProc(pid, "cgroup"), "sandbox-"+sb.Info().ID)
-	assert.Regexp(t, `Max file size\s+10737418240 `, testenv.ReadProc(pid, "limits"))
+	assert.Regexp(t, fmt.Sprintf(`Max file size\s+%d `, 10<<30+64<<20), testenv.ReadProc(pid, "limits"))
 	assert.Empty(t, testenv.ReadProc(pid, "environ"))
 	assert.NoFileExists(t, fmt.Sprintf("/proc/%d/root/etc/passwd", pid))
 	assert.Equal(t, 3, strings.Count(testenv.ReadProc(pid, "net/dev"), "\n"), "its network has only a loopback interface")

@@ -35,7 +35,7 @@ func alteredPart(wanted, created *corev1.Pod) string {
 	case !same(w.Volumes, c.Volumes):
 		return "its volumes"
 	case !same(w.RuntimeClassName, c.RuntimeClassName) && w.RuntimeClassName != nil:
-		return "its RuntimeClass"
+		return "its runtime class"
 	case !same(w.HostUsers, c.HostUsers) && w.HostUsers != nil:
 		return "its user namespace"
 	case c.HostNetwork, c.HostPID, c.HostIPC, c.ShareProcessNamespace != nil && *c.ShareProcessNamespace:

@@ -71,10 +71,7 @@ func buildCommand(t *testing.T) string {
 // deploy applies deploy/serve with the cluster's images, and returns the server's key.
 func deploy(t *testing.T, inDefault func(args ...string) string) (key string) {
 	opts, dir := clustertest.Options(t), t.TempDir()
-	program, err := os.ReadFile(buildCommand(t))
-	require.NoError(t, err)
-	layer := imagetest.Tar(t, imagetest.File("sandbox", 0o755, string(program)))
-	server := clustertest.Push(t, imagetest.Write(t, imagetest.Image{Layers: [][]byte{layer}}), "sandbox")
+	server := clustertest.DeployImage(t, "serve")
 	guest := clustertest.Push(t, busybox(t, imagetest.File("bin/bash", 0o755, "#!/bin/sh\nexec sh \"$@\"")), "guest")
 
 	require.NoError(t, os.CopyFS(filepath.Join(dir, "serve"), os.DirFS("../deploy/serve")))

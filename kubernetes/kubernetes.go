@@ -117,13 +117,13 @@ func (o Options) check() error {
 	case o.Isolation != provider.Container && o.RuntimeClass == "":
 		return &provider.Obstacle{
 			Reason: fmt.Sprintf("nothing says that the cluster's own runtime is a %s", o.Isolation),
-			Remedy: "name a RuntimeClass",
+			Remedy: "name a runtime class",
 		}
 	case o.Canary != "" && canaryErr != nil:
 		return fmt.Errorf("Options.Canary: %w", canaryErr)
 	case !(o.Overcommit >= 1), o.Storage < 0, o.ScheduleTimeout < 0, o.Patience < 0: // the first is true of NaN too
 		return errors.New("Options.Overcommit must be at least 1, " +
-			"and Storage, ScheduleTimeout and Patience cannot be negative")
+			"and the storage, the schedule timeout and the patience cannot be negative")
 	}
 	return nil
 }

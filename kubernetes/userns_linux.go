@@ -32,7 +32,7 @@ func (c *cluster) nodesHaveUserNamespaces(ctx context.Context, opts Options) (bo
 	var class nodev1.RuntimeClass // without one, the handler has no name
 	if opts.RuntimeClass != "" {
 		request := c.api.Get().AbsPath("/apis", nodev1.SchemeGroupVersion.String(), "runtimeclasses", opts.RuntimeClass)
-		if err := send(ctx, "get the RuntimeClass", request, &class); err != nil {
+		if err := send(ctx, "get the runtime class", request, &class); err != nil {
 			return false, ignoreRefusal(err)
 		}
 	}

@@ -165,6 +165,8 @@ type Info struct {
 	ImageID string
 	// User and Dir are the defaults for commands and files.
 	User, Dir string
+	// Startup is what the image says to run.
+	Startup Startup
 	// UID and GID are the numeric ids of User.
 	UID, GID uint32
 	// Env holds the variables that commands start with, including the image's, so that the audit log can mask the secret

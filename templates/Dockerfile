@@ -1,7 +1,4 @@
-# The images for `sandbox serve`:
-#
-#   docker build --target base -t sandbox-base templates
-#   docker build --target interpreter -t sandbox-interpreter templates
+# The images that `sandbox serve --build-templates` builds.
 FROM debian:stable-slim AS base
 RUN --mount=source=provision,target=/provision sh /provision base
 USER user

@@ -43,7 +43,8 @@ func rootCommand() *cobra.Command {
 		Example: "  sandbox doctor\n  sandbox run -- python3 -c 'print(6*7)'",
 	}
 	root.Flags().Bool("version", false, "print the version")
-	root.AddCommand(runCommand(), doctorCommand(), installCommand(), snapshotCommand(), auditCommand())
+	root.AddCommand(runCommand(), buildCommand(), imagesCommand(), doctorCommand(), installCommand())
+	root.AddCommand(snapshotCommand(), auditCommand())
 	root.AddCommand(listCommand(), removeCommand(), collectCommand())
 	root.AddCommand(unsavedCommand(), serveCommand(), mcpCommand(), changesCommand())
 	addCompletions(root)

@@ -41,7 +41,7 @@ func managerConfig(
 ) (sandbox.Config, error) {
 	cfg := sandbox.Config{
 		Providers: providers, DefaultImage: "host", Progress: terminalProgress(standardError),
-		MemoryDir: os.Getenv("SANDBOX_MEMORY_DIR"), OnEvent: showRecovery, ReportRefusals: true,
+		MemoryDir: os.Getenv("SANDBOX_MEMORY_DIR"), OnEvent: showRecovery, ReportRefusals: true, Build: buildOnDemand,
 		// A single sandbox may have any limit. What it really uses is still watched.
 		Budget: sandbox.Budget{Overcommit: math.Inf(1)},
 	}

@@ -70,11 +70,10 @@ func (f *mcpFlags) serve(ctx context.Context) (err error) {
 			err = closeErr
 		}
 	}()
-	sb, err := createOrResume(serving, m, spec, f.workspace.dir != "")
+	sb, err := f.createOrResume(serving, m, spec)
 	if err != nil {
 		return f.workspace.failWithoutPatch(err)
 	}
-	tellLosses(sb.Info().Losses)
 	if err := f.prepare(serving, sb, spec); err != nil {
 		endErr := f.end(ctx, m, sb)
 		return f.workspace.failWithoutPatch(errors.Join(err, endErr))
@@ -96,7 +95,7 @@ func (f *mcpFlags) serve(ctx context.Context) (err error) {
 
 // prepare gives the sandbox its workspace and its gateway.
 func (f *mcpFlags) prepare(ctx context.Context, sb sandbox.Sandbox, spec sandbox.Spec) error {
-	if err := f.workspace.mount(ctx, sb); err != nil {
+	if err := f.furnish(ctx, sb); err != nil {
 		return err
 	}
 	if !sb.Info().Capabilities.Has(provider.Egress) {

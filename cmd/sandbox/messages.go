@@ -44,6 +44,7 @@ var flagFor = map[string]string{
 // descriptionOf has plain words for each field that the command cannot set. Its keys are as in flagFor.
 var descriptionOf = map[string]string{
 	"Options.Kubeconfig": "KUBECONFIG",
+	"Config.Build":       "the Go library's option to build",
 	"Spec.Reset":         "a setting that is given as empty",
 	"Cmd.Args":           "the command line",
 	"Cmd.Label":          "the command's label",

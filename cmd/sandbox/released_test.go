@@ -16,6 +16,7 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/build"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
@@ -87,7 +88,7 @@ func TestReleasedJSONMembersStay(t *testing.T) {
 		"ls --volumes": []sandbox.VolumeInfo{}, "gc": sandbox.Collected{},
 		"snapshot ls": []snapshot.Info{}, "snapshot diff": []snapshot.Change{}, "snapshot scan": []snapshot.Finding{},
 		"audit ls": []audit.Info{}, "audit head": audit.Head{}, "audit verify": audit.Report{},
-		"audit allowlist": audit.Proposal{},
+		"audit allowlist": audit.Proposal{}, "build": build.Image{}, "images": []build.Image{},
 	} {
 		lines = append(lines, describeJSON(command+" ", reflect.TypeOf(printed))...)
 	}

@@ -23,17 +23,20 @@ type runFlags struct {
 	ports, lateSecrets            []string
 }
 
+var errNoCommand = errors.New("no command, and the image names none; use `sandbox run [flags] -- CMD [ARG...]`")
+
 // runCommand returns `sandbox run`.
 func runCommand() *cobra.Command {
 	var f runFlags
 	cmd := &cobra.Command{
-		Use: "run [flags] -- CMD [ARG...]", Short: "Run a command in a new sandbox", DisableFlagsInUseLine: true,
+		Use: "run [flags] [-- CMD [ARG...]]", Short: "Run a command in a new sandbox", DisableFlagsInUseLine: true,
 		Long: "Run a command in a new sandbox, and exit with its status: 124 on a timeout, 125 if the\n" +
-			"sandbox itself failed, 126 if it cannot be run, 127 if it is not found, 128+n on a signal.",
+			"sandbox itself failed, 126 if it cannot be run, 127 if it is not found, 128+n on a signal.\n" +
+			"With no command, it runs the image's ENTRYPOINT and CMD.",
 		Example: "  sandbox run -- python3 -c 'print(6*7)'\n  sandbox run -it --image debian:stable -- bash",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) == 0 {
-				return errors.New("no command; use `sandbox run [flags] -- CMD [ARG...]`")
+			if len(args) == 0 && f.spec.Image == "" && f.file == "" && f.state.name == "" && f.state.from == "" {
+				return errNoCommand
 			}
 			return f.run(cmd.Context(), args)
 		},
@@ -70,6 +73,7 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 		return err
 	}
 	defer ports.close()
+	f.devContainer.publish(ctx, ports)
 
 	standardError.timeout.Store(int64(f.timeout)) // for the messages that come before the command
 	creating, signals := catchSignals(ctx)
@@ -105,22 +109,27 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	return cmp.Or(failure, status)
 }
 
-// startSandbox creates or resumes the sandbox, and gives it its workspace. If only the workspace fails, the
+// startSandbox creates or resumes the sandbox, and furnishes it. If only that fails, the
 // sandbox is returned with the error, for the caller to end.
 func (f *runFlags) startSandbox(ctx context.Context, m *sandbox.Manager, spec sandbox.Spec) (sandbox.Sandbox, error) {
-	sb, err := createOrResume(ctx, m, spec, f.workspace.dir != "")
+	sb, err := f.createOrResume(ctx, m, spec)
 	if err != nil {
 		return nil, err
 	}
-	tellLosses(sb.Info().Losses)
-	return sb, f.workspace.mount(ctx, sb)
+	return sb, f.furnish(ctx, sb)
 }
 
 // execute runs the command with the program's streams and signals, and waits for it.
 func (f *runFlags) execute(
 	ctx context.Context, sb sandbox.Sandbox, args []string, signals *caughtSignals,
 ) (sandbox.Result, error) {
+	if len(args) == 0 {
+		if args = sb.Info().Startup.Args(); len(args) == 0 {
+			return sandbox.Result{}, errNoCommand
+		}
+	}
 	cmd := sandbox.Cmd{Args: args, Timeout: time.Duration(f.timeout), Secrets: map[string]egress.Source{}}
+	cmd.Dir = f.devContainer.commandDir(sb)
 	for _, name := range f.lateSecrets {
 		if _, set := os.LookupEnv(name); !set {
 			return sandbox.Result{}, errors.New("--late-secret: give the name of an exported variable")

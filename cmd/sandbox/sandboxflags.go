@@ -31,10 +31,34 @@ func (f *sandboxFlags) build() (sandbox.Spec, error) {
 	if err != nil {
 		return spec, err
 	}
+	f.devContainer.addTo(&spec, &f.workspace)
 	if err := f.workspace.addTo(&spec); err != nil {
 		return spec, err
 	}
 	return spec, checkOutput("--audit-bundle", f.bundle)
+}
+
+// createOrResume starts the sandbox, and tells of what its last save lacks.
+func (f *sandboxFlags) createOrResume(
+	ctx context.Context, m *sandbox.Manager, spec sandbox.Spec,
+) (sandbox.Sandbox, error) {
+	if err := f.devContainer.chooseImage(ctx, m, &spec); err != nil {
+		return nil, err
+	}
+	sb, err := createOrResume(ctx, m, spec, f.workspace.dir != "")
+	if err != nil {
+		return nil, err
+	}
+	tellLosses(sb.Info().Losses)
+	return sb, nil
+}
+
+// furnish gives the sandbox its workspace, and runs a dev container's set-up commands.
+func (f *sandboxFlags) furnish(ctx context.Context, sb sandbox.Sandbox) error {
+	if err := f.workspace.mount(ctx, sb); err != nil {
+		return err
+	}
+	return f.devContainer.setUp(ctx, sb)
 }
 
 // finish delivers or keeps the workspace's changes, and ends the sandbox. It tells the user

@@ -32,9 +32,10 @@ const maxConnections = 8192
 type serveFlags struct {
 	// specFlags apply to every template.
 	specFlags
-	listen, domain string
-	tls            specfile.TLS
-	publicPorts    bool
+	listen, domain              string
+	tls                         specfile.TLS
+	publicPorts, buildTemplates bool
+	images                      []string
 }
 
 // serveCommand returns `sandbox serve`.
@@ -54,6 +55,9 @@ func serveCommand() *cobra.Command {
 	flags.BoolVar(&f.publicPorts, "public-ports", false, "serve guests' ports without a token, as E2B does")
 	flags.StringVar(&f.tls.Cert, "tls-cert", "", "use TLS, with the certificates in `FILE`")
 	flags.StringVar(&f.tls.Key, "tls-key", "", "use TLS, with the private key in `FILE`")
+	flags.BoolVar(&f.buildTemplates, "build-templates", false,
+		"build the project's images for the two default templates; the steps may reach any public host")
+	flags.StringArrayVar(&f.images, "allow-image", nil, "let clients build templates from the images that match `PATTERN`")
 	f.registerGuest(flags)
 	return cmd
 }
@@ -110,6 +114,11 @@ func (f *serveFlags) serve(ctx context.Context) (err error) {
 	opts.Dir = filepath.Join(dir, "e2b")
 	if opts.Keys, err = apiKeys(ctx, file, dir); err != nil {
 		return err
+	}
+	if f.buildTemplates {
+		if err := buildOwnTemplates(ctx, m, opts.Templates); err != nil {
+			return err
+		}
 	}
 	handler, err := e2b.New(ctx, m, opts)
 	if err != nil {

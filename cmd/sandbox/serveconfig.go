@@ -8,6 +8,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -34,6 +35,7 @@ func (f *serveFlags) options(file specfile.Server) (e2b.Options, error) {
 		Ceiling: e2b.Ceiling{
 			Allow:    file.Ceiling.Allow,
 			AllowAll: file.Ceiling.AllowAll,
+			Images:   slices.Concat(file.Ceiling.Images, f.images),
 			Memory:   finite(int64(file.Ceiling.Memory)),
 			CPUs:     finite(float64(file.Ceiling.CPUs)),
 		},
@@ -41,6 +43,7 @@ func (f *serveFlags) options(file specfile.Server) (e2b.Options, error) {
 			Sandboxes: finiteCount(file.Limits.Sandboxes),
 			Snapshots: finiteCount(file.Limits.Snapshots),
 			Volumes:   finiteCount(file.Limits.Volumes),
+			Templates: finiteCount(file.Limits.Templates),
 			Requests:  finiteCount(file.Limits.Requests),
 			Upload:    finite(int64(file.Limits.Upload)),
 			Disk:      finite(int64(file.Limits.Disk)),

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/devcontainer"
 	"github.com/sandbox/sandbox/internal/specfile"
 )
 
@@ -27,47 +28,56 @@ type specFlags struct {
 	state      stateFlags
 	cluster    clusterFlags
 	gpus       specfile.Whole
-	// providers are set before the flags are applied.
-	providers []sandbox.Provider
+	// devContainer and providers are set before the flags are applied.
+	devContainer *devContainer
+	providers    []sandbox.Provider
 }
 
 func (f *specFlags) register(flags *pflag.FlagSet) {
-	flags.StringVarP(&f.file, "file", "f", "", "read the spec from a YAML or JSON `FILE`")
+	flags.StringVarP(&f.file, "file", "f", "", "read the spec from a YAML or JSON `FILE`, or a devcontainer.json")
 	f.registerGuest(flags)
 	f.state.register(flags)
 }
 
 // registerGuest adds the flags that suit many sandboxes at once, and so are the flags of `sandbox serve` too.
 func (f *specFlags) registerGuest(flags *pflag.FlagSet) {
+	flags.StringVar(&f.spec.Image, "image", "", "run the image `REF` (default host)")
+	flags.StringArrayVarP(&f.env, "env", "e", nil, "set `K=V`, or with K alone copy this shell's value")
+	flags.StringVarP(&f.spec.User, "user", "u", "", "run as `USER[:GROUP]`")
+	flags.StringVarP(&f.spec.Dir, "workdir", "w", "", "run in `DIR`")
+	flags.StringArrayVar(&f.binds, "bind", nil, "show a host directory or file as `HOST:GUEST[:rw][:sockets]`")
+	f.labels = labels{}
+	flags.Var(textFlag{f.labels}, "label", "label it with `K=V`, for ls")
+	f.registerBoundary(flags)
+}
+
+// registerBoundary adds the flags that say where a sandbox runs and what it may do, which `sandbox build` has too.
+func (f *specFlags) registerBoundary(flags *pflag.FlagSet) {
 	f.set = flags
 	flags.Var(textFlag{&f.spec.Isolation}, "isolation",
 		"accept these `BOUNDARIES`: container,user-kernel,microvm,wasm (default all but container)")
 	flags.StringVar(&f.spec.Provider, "provider", "", "use this `PROVIDER`; doctor lists them")
 	f.cluster.register(flags)
-	flags.StringVar(&f.spec.Image, "image", "", "run the image `REF` (default host)")
 	flags.BoolVar(&f.spec.Pull, "pull", false, "ask the registry even if the tag is cached")
-	flags.StringArrayVarP(&f.env, "env", "e", nil, "set `K=V`, or with K alone copy this shell's value")
-	flags.StringVarP(&f.spec.User, "user", "u", "", "run as `USER[:GROUP]`")
-	flags.StringVarP(&f.spec.Dir, "workdir", "w", "", "run in `DIR`")
 	flags.Var(textFlag{&f.limits.Memory}, "memory", "limit memory to `SIZE`, such as 256MiB")
 	flags.Var(textFlag{&f.limits.CPUs}, "cpus", "limit processor time to `N` CPUs")
 	flags.Var(textFlag{&f.limits.Processes}, "pids", "limit processes and threads to `N`")
 	flags.Var(textFlag{&f.limits.Disk}, "disk", "limit written files to `SIZE`")
 	flags.Var(textFlag{&f.gpus}, "gpus", "attach `N` GPUs, on a cluster that has them")
-	flags.StringArrayVar(&f.binds, "bind", nil, "show a host directory or file as `HOST:GUEST[:rw][:sockets]`")
 	flags.BoolVar(&f.spec.AllowNewPrivileges, "allow-new-privileges", false, "let setuid programs work")
-	f.labels = labels{}
-	flags.Var(textFlag{f.labels}, "label", "label it with `K=V`, for ls")
 	f.egress.register(flags)
 }
 
 // build returns the spec of the file, if there is one, with the flags applied. It sets f.providers.
 func (f *specFlags) build() (spec sandbox.Spec, err error) {
 	var clusters []specfile.Cluster
-	if f.file != "" {
-		if spec, clusters, err = specfile.LoadSpec(f.file); err != nil {
-			return spec, err
-		}
+	if devcontainer.IsFile(f.file) {
+		f.devContainer, spec, err = loadDevContainer(f.file)
+	} else if f.file != "" {
+		spec, clusters, err = specfile.LoadSpec(f.file)
+	}
+	if err != nil {
+		return spec, err
 	}
 	if f.providers, err = f.cluster.providers(clusters); err != nil {
 		return spec, err

@@ -32,6 +32,9 @@ type Options struct {
 	Telemetry *telemetry.Recorder
 	Logger    *slog.Logger
 
+	// CollectImages frees what no built image needs, and the steps of builds that were last used before stepsSince.
+	CollectImages func(ctx context.Context, stepsSince time.Time) (freed int64, _ error)
+
 	// Interval is the time between whole collections. If it is negative, nothing is collected unasked.
 	Interval time.Duration
 	// SnapshotAge is how long a snapshot is kept after its last use.
@@ -111,6 +114,9 @@ func (c *Collector) collectLocal(
 		for _, n := range namespaces {
 			note(collectNamespace(ctx, n, collectStore, &total))
 		}
+		freed, err := c.opts.CollectImages(ctx, time.Now().Add(-c.opts.SnapshotAge))
+		total.StoreBytes += freed
+		note(err)
 	}
 	if mayApply(persist.LogAge, persist.LogBytes) {
 		total.Logs, err = c.collectLogs(ctx, namespaces)

@@ -45,7 +45,7 @@ func (g *Gate) WithGatewayFixed(ctx context.Context, work func() error) error {
 	if err := g.lockPolicy(ctx); err != nil {
 		return err
 	}
-	if g.currentGateway() != nil {
+	if g.Gateway() != nil {
 		g.unlockPolicy()
 		return work()
 	}
@@ -53,7 +53,8 @@ func (g *Gate) WithGatewayFixed(ctx context.Context, work func() error) error {
 	return work()
 }
 
-func (g *Gate) currentGateway() *egress.Gateway {
+// Gateway returns nil until there is a policy.
+func (g *Gate) Gateway() *egress.Gateway {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	return g.gateway
@@ -76,7 +77,7 @@ func (g *Gate) SetPolicy(ctx context.Context, instance provider.Instance, policy
 		g.notePolicy(policy) // before anything is decided under it
 
 		var err error
-		if gateway := g.currentGateway(); gateway != nil {
+		if gateway := g.Gateway(); gateway != nil {
 			err = gateway.SetPolicy(watched)
 		} else {
 			err = g.openGateway(ctx, instance, watched)
@@ -157,9 +158,31 @@ func (g *Gate) noteEgress(e egress.Event) {
 		action.Secrets = e.Secrets
 		_ = g.deny(action, string(e.Reason)) // a failure shows on LogFailed
 	}
+	if e.Kind == egress.Denied {
+		g.rememberDenial(e)
+	}
 	if tell := g.opts.Egress.OnEvent; tell != nil {
 		tell(e)
 	}
+}
+
+// maxDenials is how many destinations [Gate.Denials] has.
+const maxDenials = 8
+
+func (g *Gate) rememberDenial(e egress.Event) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	isSame := func(other egress.Event) bool { return other.Host == e.Host && other.Port == e.Port }
+	if len(g.denials) < maxDenials && !slices.ContainsFunc(g.denials, isSame) {
+		g.denials = append(g.denials, e)
+	}
+}
+
+// Denials returns the first denial of each of the first few destinations.
+func (g *Gate) Denials() []egress.Event {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return slices.Clone(g.denials)
 }
 
 // ReportRefusals has each connection that the guest tries noted as a denial, until there is a policy. It does nothing
@@ -229,7 +252,7 @@ func (g *Gate) spent() egress.Spent {
 
 // Env returns the variables that commands need for the gateway, such as the secrets' placeholders.
 func (g *Gate) Env() map[string]string {
-	if gateway := g.currentGateway(); gateway != nil {
+	if gateway := g.Gateway(); gateway != nil {
 		return gateway.Env()
 	}
 	return nil
@@ -237,7 +260,7 @@ func (g *Gate) Env() map[string]string {
 
 // Disconnect ends the guest's connections for good.
 func (g *Gate) Disconnect() {
-	if gateway := g.currentGateway(); gateway != nil {
+	if gateway := g.Gateway(); gateway != nil {
 		_ = gateway.Close() // it never fails
 	}
 }

@@ -54,6 +54,7 @@ type Gate struct {
 	// gateway is nil until there is a policy, and policyVersion counts the policies that it has had.
 	gateway       *egress.Gateway
 	policyVersion int
+	denials       []egress.Event
 	// spentBefore is what the sandboxes that this one replaced had used of the policy's budgets.
 	spentBefore egress.Spent
 	// commandSecrets holds, by name, the real values that commands were given. It is replaced, never changed.

@@ -72,6 +72,9 @@ func (n *Namespace) NewSandbox(parts Parts) *Sandbox {
 	return s
 }
 
+// Dirs returns the directories of the sandbox's lease. Any goroutine may call it.
+func (s *Sandbox) Dirs() provider.Dirs { return s.lease.Dirs }
+
 // HasNames reports whether anything of the sandbox is to last. Any goroutine may call it.
 func (s *Sandbox) HasNames() bool { return len(s.names()) > 0 }
 

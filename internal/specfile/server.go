@@ -59,6 +59,7 @@ type Pool struct {
 type Ceiling struct {
 	Allow    []string `yaml:"allow"`
 	AllowAll bool     `yaml:"allowAll"`
+	Images   []string `yaml:"images"`
 	Memory   Size     `yaml:"memory"`
 	CPUs     Amount   `yaml:"cpus"`
 }
@@ -68,6 +69,7 @@ type TenantLimits struct {
 	Sandboxes Count    `yaml:"sandboxes"`
 	Snapshots Count    `yaml:"snapshots"`
 	Volumes   Count    `yaml:"volumes"`
+	Templates Count    `yaml:"templates"`
 	Timeout   Duration `yaml:"timeout"`
 	Upload    Size     `yaml:"upload"`
 	Disk      Size     `yaml:"disk"`

@@ -102,7 +102,8 @@ func Run(t *testing.T, cfg Config) {
 		{"Snapshots", snapshotCases}, {"Persistence", persistenceCases}, {"Memory", memoryCases},
 		{"Resources", resourceCases}, {"Timeouts", timeoutCases}, {"Recovery", recoveryCases}, {"Pools", poolCases},
 		{"Durability", slices.Concat(durabilityCases, s.hostDiskCases())},
-		{"Workspace", workspaceCases}, {"Audit", auditCases}, {"Undeclared", s.undeclaredCases()},
+		{"Workspace", workspaceCases}, {"Audit", auditCases}, {"Builds", buildCases},
+		{"Undeclared", s.undeclaredCases()},
 	}
 	for _, group := range groups {
 		t.Run(group.name, func(t *testing.T) {

@@ -28,9 +28,15 @@ func TestEveryRouteNeedsItsOwnersCredential(t *testing.T) {
 	f.as(aliceKey, "POST /sandboxes/"+hers.ID+"/snapshots", `{"name": "hers", "memory": false}`).
 		must(t, http.StatusCreated)
 
+	f.requestBuild("hers-too")
+
 	control, inGuest := e2b.Routes()
 	for _, pattern := range control {
-		route := strings.NewReplacer("{id}", hers.ID, "{name}", "hers", "{name...}", "hers").Replace(pattern)
+		route := strings.NewReplacer("{id}", hers.ID, "{name}", "hers", "{name...}", "hers",
+			"{part}", "tags").Replace(pattern)
+		if strings.Contains(pattern, "/templates/{name}") {
+			route = strings.Replace(route, "hers", "hers-too", 1)
+		}
 		if pattern == "/" {
 			route = "GET /templates"
 		}
@@ -123,7 +129,7 @@ func TestAClientCannotPassTheOperator(t *testing.T) {
 		`, "memoryMB": 256, "iam": null, "network": {"allowOut": ["asked.test", "a.open.test"], "rules": {}}`)
 	assert.Contains(t, f.as(aliceKey, "GET /sandboxes/"+b.ID, "").text, `"memoryMB":256`)
 	f.as(aliceKey, "PUT /sandboxes/"+b.ID+"/network", `{"allowOut": ["*.test"]}`).must(t, http.StatusForbidden)
-	f.as(aliceKey, "POST /v3/templates", "{}").must(t, http.StatusNotImplemented)
+	f.as(aliceKey, "POST /secrets", "{}").must(t, http.StatusNotImplemented)
 	f.as(aliceKey, "GET /v2/sandboxes?team=b", "").must(t, http.StatusNotImplemented)
 	b.call("POST /process.Process/Reboot", "{}").must(t, http.StatusNotImplemented)
 }

@@ -12,12 +12,10 @@ import (
 	"io"
 	"maps"
 	"net/http"
-	"slices"
 	"strings"
 	"time"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/snapshot"
 )
 
 const (
@@ -97,7 +95,7 @@ func (s *Server) create(r *http.Request, t *tenant) (reply, error) {
 }
 
 // findOrCreate returns the tenant's sandbox that has the planned idempotency key, or else creates the sandbox.
-func (s *Server) findOrCreate(ctx context.Context, t *tenant, planned record, from snapshot.ID) (*entry, error) {
+func (s *Server) findOrCreate(ctx context.Context, t *tenant, planned record, from origin) (*entry, error) {
 	for _, e := range s.entries() {
 		if planned.Idempotency != "" && e.tenant == t && e.record.Load().Idempotency == planned.Idempotency {
 			return e, nil
@@ -124,46 +122,39 @@ func digestOf(request []byte) string {
 	return fmt.Sprintf("%x", sha256.Sum256(sorted))
 }
 
-// plan checks all that a client has asked for. It returns a record that has no id or tokens yet, and the
-// snapshot to start from, if any. It creates nothing.
-func (s *Server) plan(t *tenant, req createRequest) (r record, from snapshot.ID, err error) {
+// plan checks all that a client has asked for. It returns a record that has no id or tokens yet, and what
+// else the sandbox starts from. It creates nothing.
+func (s *Server) plan(t *tenant, req createRequest) (r record, from origin, err error) {
 	err = refuseIfSet(map[string]unsupportedField{
 		"MCP gateways":           {isSet: req.MCP != nil},
 		"iam":                    req.IAM,
 		"pausedRetentionSeconds": req.PausedRetentionSeconds,
 	})
 	if err != nil {
-		return record{}, "", err
+		return record{}, origin{}, err
 	}
 	r = record{
 		Template: req.TemplateID, Origin: req.TemplateID,
 		Metadata: req.Metadata, Env: req.EnvVars, Volumes: req.VolumeMounts,
 		AutoPause: req.AutoPause, AutoPauseMemory: onByDefault(req.AutoPauseMemory), AutoResume: req.AutoResume.Enabled,
 	}
-	if s.templates[r.Template] == nil { // the client has named a snapshot
-		saved, err := s.findSnapshot(t, r.Origin)
-		if err != nil {
-			return record{}, "", err
-		}
-		from = saved.ID
-		r.Template = saved.Template
-		r.Env = merged(saved.Env, r.Env)
-		r.Limits = saved.Limits
+	if from, err = s.findOrigin(t, &r); err != nil {
+		return record{}, origin{}, err
 	}
 	tmpl := s.templates[r.Template]
 	if err := r.checkAgainst(tmpl); err != nil {
-		return record{}, "", err
+		return record{}, origin{}, err
 	}
 	r.MayGainPrivileges = tmpl.spec.AllowNewPrivileges
 	if r.Timeout, err = s.timeoutOf(req.Timeout); err != nil {
-		return record{}, "", err
+		return record{}, origin{}, err
 	}
 	base := s.clampLimits(tmpl, cmp.Or(r.Limits, tmpl.limits))
 	if r.Limits, err = s.limitsOf(tmpl, base, req.CPUCount, req.MemoryMB); err != nil {
-		return record{}, "", err
+		return record{}, origin{}, err
 	}
 	if r.Network, err = req.Network.toNetwork(req.AllowInternetAccess, s.opts.PublicPorts); err != nil {
-		return record{}, "", err
+		return record{}, origin{}, err
 	}
 	r.IsPublicByDefault = s.opts.PublicPorts && req.Network.AllowPublicTraffic == nil
 	return r, from, nil
@@ -235,7 +226,7 @@ func (s *Server) launch(t *tenant, r record, start func(record) (sandbox.Sandbox
 }
 
 // start creates the sandbox that r describes, or claims it from the template's pool if a pooled sandbox fits.
-func (s *Server) start(ctx context.Context, owner *tenant, r record, from snapshot.ID) (sandbox.Sandbox, error) {
+func (s *Server) start(ctx context.Context, owner *tenant, r record, from origin) (sandbox.Sandbox, error) {
 	t := s.templates[r.Template]
 	policy, err := s.policyOf(t, r.Network)
 	if err != nil {
@@ -248,19 +239,16 @@ func (s *Server) start(ctx context.Context, owner *tenant, r record, from snapsh
 	for _, volume := range r.Volumes {
 		claim.Mounts = append(claim.Mounts, sandbox.Mount{Path: volume.Path, Volume: volume.Name})
 	}
-	if t.pool != nil && from == "" && r.Limits == t.limits {
+	if t.pool != nil && from == (origin{}) && r.Built == (builtImage{}) && r.Limits == t.limits {
 		return t.pool.Claim(ctx, claim)
 	}
-	spec := t.spec
-	if from != "" {
-		spec.From = from
-		spec.FilesOnly = false
-		spec.Mounts = nil // the snapshot has the template's mounts in it
-	}
+	spec := r.Built.applyTo(t.spec)
 	spec.Limits = t.limitsWith(r.Limits)
 	spec.Name = claim.Name
 	spec.Env = merged(spec.Env, r.Env)
 	spec.Egress = policy
-	spec.Mounts = slices.Concat(spec.Mounts, claim.Mounts)
-	return owner.manager.Create(ctx, spec)
+	if spec.Image, err = s.imageFor(ctx, owner, spec.Image, r.Built); err != nil {
+		return nil, err
+	}
+	return from.create(ctx, owner.manager, spec, claim.Mounts)
 }

@@ -1,6 +1,7 @@
 package e2b
 
 import (
+	"cmp"
 	"math"
 	"time"
 )
@@ -23,7 +24,7 @@ type summary struct {
 func (e *entry) summary() summary {
 	r := e.record.Load()
 	return summary{
-		SandboxID: r.ID, TemplateID: r.Origin, Alias: r.Template,
+		SandboxID: r.ID, TemplateID: r.Origin, Alias: cmp.Or(r.Built.Alias, r.Template),
 		ClientID: "local", EnvdVersion: envdVersion, Domain: e.server.opts.Domain,
 		CPUCount: int(math.Ceil(r.Limits.CPUs)), MemoryMB: r.Limits.Memory / mebibyte,
 	}

@@ -91,12 +91,13 @@ func (s *Server) checkDisk(ctx context.Context, t *tenant, factor int64) error {
 	if err != nil || used < most {
 		return err
 	}
+	s.pruneBuilds(ctx, t)
 	s.collectGarbage(ctx, t, collectTimeout)
 	if used, err = s.diskUsageOf(ctx, t, most); err != nil || used < most {
 		return err
 	}
 	return statusError(http.StatusInsufficientStorage,
-		"a key may have %d MiB on disk, and this one has %d; kill a sandbox, or delete a snapshot or a volume",
+		"a key may have %d MiB on disk, and this one has %d; kill a sandbox, or delete a snapshot, a volume or a template",
 		s.opts.Limits.Disk/mebibyte, used/mebibyte)
 }
 

@@ -16,9 +16,11 @@ type record struct {
 	ID       string `json:"id"`
 	Template string `json:"template"`
 	// Origin is what the client named: the template, or a snapshot of it.
-	Origin       string `json:"origin"`
-	AccessToken  string `json:"accessToken"`
-	TrafficToken string `json:"trafficToken"`
+	Origin string `json:"origin"`
+	// Built is set if the sandbox stems from a template that its tenant has built.
+	Built        builtImage `json:"built,omitzero"`
+	AccessToken  string     `json:"accessToken"`
+	TrafficToken string     `json:"trafficToken"`
 	// Idempotency is the key of the request that created the sandbox.
 	Idempotency string `json:"idempotency,omitzero"`
 	// Request is the digest of that request's body.

@@ -156,6 +156,12 @@ func isHostError(err error) bool {
 		errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) || errors.Is(err, sandbox.ErrDead)
 }
 
+// isNotFound reports whether a client would get the status 404 for err, from the server itself.
+func isNotFound(err error) bool {
+	failure, ok := errors.AsType[*apiError](err)
+	return ok && failure.Code == http.StatusNotFound
+}
+
 func notFound(id string) error {
 	return statusError(http.StatusNotFound, "sandbox %.64q was not found", id)
 }

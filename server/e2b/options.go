@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"maps"
 	"math"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -23,7 +24,8 @@ type Options struct {
 	Dir string
 	// Keys holds each tenant's API key, by the name of its namespace. See [NewKey].
 	Keys map[string]string
-	// Templates are all that a client can start, by name. E2B's SDKs ask for "base" and "code-interpreter-v1".
+	// Templates are what a client can start, by name. E2B's SDKs ask for "base" and "code-interpreter-v1". A template
+	// that a client builds is one of these with another image: the one that it starts from, or else "base".
 	Templates map[string]Template
 
 	// Domain, which may have a port, is where guests' ports are served, as PORT-ID.Domain.
@@ -54,6 +56,9 @@ type Ceiling struct {
 	// Allow and AllowAll are the hosts that a client may name, as in an [egress.Policy].
 	Allow    []string
 	AllowAll bool
+	// Images are the registries' images that a client may build a template from, as the client writes them. A final *
+	// stands for any tag after "NAME:", for any image after "PREFIX/", and by itself for any image of any registry.
+	Images []string
 	// Memory, in bytes, and CPUs are the most that a client may ask for.
 	Memory int64
 	CPUs   float64
@@ -61,13 +66,14 @@ type Ceiling struct {
 
 // Limits bound each tenant. A zero field has its default.
 type Limits struct {
-	// Sandboxes counts the paused ones too. The default is 100, as it is for Snapshots and Volumes.
-	Sandboxes, Snapshots, Volumes int
+	// Sandboxes counts the paused ones too. The default is 100, as it is for Snapshots, Volumes and the
+	// Templates that a tenant builds.
+	Sandboxes, Snapshots, Volumes, Templates int
 	// Timeout is the longest that a client may set. The default is 24 hours.
 	Timeout time.Duration
 	// Upload bounds the bytes of files in one request. The default is 1 GiB.
 	Upload int64
-	// Disk bounds the bytes of a tenant's saves, snapshots, volumes and logs, and of what its running sandboxes
+	// Disk bounds the bytes of a tenant's saves, snapshots, volumes, templates and logs, and of what its running sandboxes
 	// have written. Past that size, new sandboxes, snapshots, volumes and uploads are refused. Past twice as
 	// much, a sandbox that still grows is paused, and none is resumed. The default is 100 GiB.
 	Disk int64
@@ -77,6 +83,8 @@ type Limits struct {
 
 	_ [0]func() // so that Limits can gain fields of any type
 }
+
+var imagePattern = regexp.MustCompile(`^([^*]+|([^*]+[:/])?\*)$`)
 
 // minKey is the length of the shortest API key that is accepted.
 const minKey = 16
@@ -94,6 +102,7 @@ func (o Options) withDefaults() Options {
 	l.Sandboxes = cmp.Or(l.Sandboxes, 100)
 	l.Snapshots = cmp.Or(l.Snapshots, 100)
 	l.Volumes = cmp.Or(l.Volumes, 100)
+	l.Templates = cmp.Or(l.Templates, 100)
 	l.Timeout = cmp.Or(l.Timeout, 24*time.Hour)
 	l.Upload = cmp.Or(l.Upload, 1<<30)
 	l.Requests = cmp.Or(l.Requests, 1000)
@@ -122,12 +131,34 @@ func (o Options) check() error {
 		return fmt.Errorf("the domain %q must be a host's name, with or without a port", o.Domain)
 	case o.Ceiling.Memory != 0 && o.Ceiling.Memory < 16*mebibyte:
 		return fmt.Errorf("the ceiling's memory is %d bytes; give it a unit, as in 4GiB", o.Ceiling.Memory)
-	case min(l.Sandboxes, l.Snapshots, l.Volumes, l.Requests) < 0 || l.Timeout < 0 || min(l.Upload, l.Disk) < 0:
+	case min(l.Sandboxes, l.Snapshots, l.Volumes, l.Templates, l.Requests) < 0, l.Timeout < 0,
+		min(l.Upload, l.Disk) < 0:
 		return errors.New("a limit is negative")
 	case l.Disk < mebibyte:
 		return fmt.Errorf("the limit on a key's disk is %d bytes; give it a unit, as in 100GiB", l.Disk)
 	}
+	for _, pattern := range o.Ceiling.Images {
+		if !imagePattern.MatchString(pattern) {
+			return fmt.Errorf("the ceiling's image %q is not NAME[:TAG], NAME:*, PREFIX/* or *", pattern)
+		}
+	}
 	return o.Ceiling.policy().Check()
+}
+
+// allowsImage reports whether one of c.Images matches an image.
+func (c Ceiling) allowsImage(image string) bool {
+	return slices.ContainsFunc(c.Images, func(pattern string) bool {
+		prefix, hasWildcard := strings.CutSuffix(pattern, "*")
+		rest, matches := strings.CutPrefix(image, prefix)
+		switch {
+		case !hasWildcard:
+			return image == pattern
+		case strings.HasSuffix(prefix, ":"):
+			// With a slash the "tag" would be a port, and the name a host.
+			return image+":" == prefix || matches && !strings.Contains(rest, "/")
+		}
+		return matches
+	})
 }
 
 func (c Ceiling) policy() egress.Policy { return egress.Policy{Allow: c.Allow, AllowAll: c.AllowAll} }

@@ -54,7 +54,7 @@ type recordStore[T any] struct {
 	log *slog.Logger
 }
 
-// recordStoreOf returns the store of a tenant's "sandboxes", "snapshots" or "volumes".
+// recordStoreOf returns the store of a tenant's "sandboxes", "snapshots", "volumes", "templates" or "build-logs".
 func recordStoreOf[T any](s *Server, t *tenant, kind string) recordStore[T] {
 	return recordStore[T]{filepath.Join(s.dir.path, fileName("in", t.name), kind), s.opts.Logger}
 }
@@ -95,6 +95,15 @@ func (s recordStore[T]) put(name string, record T) error {
 		return err
 	}
 	return writeDurably(s.path(name), text)
+}
+
+// get returns one record, or [fs.ErrNotExist].
+func (s recordStore[T]) get(name string) (record T, _ error) {
+	text, err := os.ReadFile(s.path(name))
+	if err != nil {
+		return record, err
+	}
+	return parseRecord[T](text)
 }
 
 // remove deletes a record, if it exists.

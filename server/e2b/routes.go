@@ -13,6 +13,7 @@ func (s *Server) route() {
 	for pattern, handle := range s.instanceRoutes() {
 		s.mux.Handle(pattern, s.withAccessToken(handle))
 	}
+	s.mux.HandleFunc(buildFilesRoute, s.receiveBuildFiles)
 }
 
 // controlRoutes returns the routes that need an API key.
@@ -34,12 +35,25 @@ func (s *Server) controlRoutes() map[string]controlHandler {
 		"GET /sandboxes/{id}/metrics":     s.withEntry(s.metrics),
 		"POST /sandboxes/{id}/snapshots":  s.withEntry(s.takeSnapshot),
 		"GET /snapshots":                  s.listSnapshots,
-		"DELETE /templates/{name...}":     s.deleteSnapshot,
+		"DELETE /templates/{name...}":     s.deleteTemplate,
 		"POST /volumes":                   s.createVolume,
 		"GET /volumes":                    s.listVolumes,
 		"GET /volumes/{name}":             s.describeVolume,
 		"DELETE /volumes/{name}":          s.deleteVolume,
 		"/":                               unknownRoute,
+
+		"POST /v3/templates":                          s.requestBuild,
+		"GET /templates":                              s.listTemplates,
+		"GET /v2/templates":                           s.listTemplates,
+		"GET /templates/{name}":                       s.withTemplate(describeTemplate),
+		"GET /v2/templates/{name}":                    s.withTemplate(describeTemplate),
+		"GET /templates/{name}/{part}":                s.describeTemplatePart,
+		"GET /templates/{name}/files/{hash}":          s.withTemplate(s.offerUpload),
+		"POST /v2/templates/{name}/builds/{build}":    s.withTemplate(s.startBuild),
+		"GET /templates/{name}/builds/{build}/status": s.withTemplate(s.buildStatus),
+		"GET /templates/{name}/builds/{build}/logs":   s.withTemplate(s.buildLogs),
+		"POST /templates/tags":                        s.assignTags,
+		"DELETE /templates/tags":                      s.removeTags,
 	}
 }
 
@@ -49,6 +63,12 @@ var parameters = map[string][]string{
 	"GET /v2/sandboxes":           {"metadata", "state", "template", "startedAfter", "order", "limit", "nextToken"},
 	"GET /snapshots":              {"sandboxID", "name", "limit", "nextToken"},
 	"GET /sandboxes/{id}/metrics": {"start", "end"},
+
+	"GET /templates":                              {"teamID"},
+	"GET /v2/templates":                           {"teamID", "limit", "nextToken"},
+	"GET /templates/{name}/{part}":                {"statuses", "tags", "limit", "nextToken"},
+	"GET /templates/{name}/builds/{build}/status": {"logsOffset", "limit"},
+	"GET /templates/{name}/builds/{build}/logs":   {"cursor", "limit"},
 }
 
 const processRoute, uploadRoute = "POST /process.Process/", "POST /files"

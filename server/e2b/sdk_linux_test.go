@@ -18,7 +18,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/sandbox/sandbox/internal/testutil/exampletest"
 	"github.com/sandbox/sandbox/internal/testutil/gobuild"
+	"github.com/sandbox/sandbox/internal/testutil/imagetest"
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
@@ -37,6 +39,7 @@ templates:
       allow: [open.test]
       routes: [{host: "*.test:80", address: "%[3]s"}]
   code-interpreter-v1: {image: "dir:%[2]s", provider: gvisor, user: user, dir: /home/user}
+  layered: {image: "%[4]s", provider: gvisor}
 ceiling: {allow: [asked.test]}
 budget: {overcommit: unlimited}
 `
@@ -58,7 +61,8 @@ func newProgram(t *testing.T) *program {
 	}
 	mock := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	t.Cleanup(mock.Close)
-	text := fmt.Sprintf(configuration, testenv.Image(t, "base"), testenv.Image(t, "interpreter"), mock.Listener.Addr())
+	text := fmt.Sprintf(configuration, testenv.Image(t, "base"), testenv.Image(t, "interpreter"), mock.Listener.Addr(),
+		exampletest.Image(t, imagetest.File("bin/bash", 0o755, "#!/bin/sh\nexec sh \"$@\"")))
 	require.NoError(t, os.WriteFile(p.config, []byte(strings.ReplaceAll(text, "\n", "\r\n")), 0o600))
 	return p
 }
@@ -102,7 +106,7 @@ func TestTheOfficialSDKs(t *testing.T) {
 	clients.Go(func() {
 		p.runClient("\nok 6 - ", testenv.Tool(t, "node"), "--test-reporter=tap", "testdata/suite.cjs")
 	})
-	clients.Go(func() { p.runClient("Ran 6 tests", python, "-B", "testdata/suite.py", "Suite", "Analysis.test_before") })
+	clients.Go(func() { p.runClient("Ran 7 tests", python, "-B", "testdata/suite.py", "Suite", "Analysis.test_before") })
 	clients.Wait()
 	p.stop()
 

@@ -30,7 +30,9 @@ type Server struct {
 	dir       *recordDir
 	tenants   []*tenant
 	templates map[string]*template
-	mux       *http.ServeMux
+	// operator is the manager as it was given, whose namespace has the images of the templates.
+	operator *sandbox.Manager
+	mux      *http.ServeMux
 	// creations joins the concurrent requests that have one idempotency key.
 	creations singleflight.Group
 
@@ -55,7 +57,7 @@ func New(ctx context.Context, m *sandbox.Manager, opts Options) (*Server, error)
 		return nil, err
 	}
 	s := &Server{
-		opts: opts, dir: dir, mux: http.NewServeMux(),
+		opts: opts, dir: dir, operator: m, mux: http.NewServeMux(),
 		templates: map[string]*template{}, sandboxes: map[string]*entry{},
 	}
 	s.lifetime, s.shutDown = context.WithCancel(context.Background())
@@ -78,6 +80,7 @@ func (s *Server) load(ctx context.Context, m *sandbox.Manager) error {
 	if err := s.loadSandboxes(ctx); err != nil {
 		return err
 	}
+	s.failInterruptedBuilds()
 	return s.pinSnapshots(ctx)
 }
 

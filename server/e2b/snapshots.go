@@ -21,19 +21,23 @@ type savedSnapshot struct {
 	Name     string            `json:"name"`
 	Sandbox  string            `json:"sandbox"`
 	Template string            `json:"template"`
+	Built    builtImage        `json:"built,omitzero"`
 	Env      map[string]string `json:"env,omitempty"`
 	Limits   sandbox.Limits    `json:"limits"`
 	Taken    time.Time         `json:"taken"`
 }
 
-var snapshotName = regexp.MustCompile(`^[\w.-]+(:[\w.-]+)?$`)
+// maxName and taggedName are for the names of snapshots and of built templates, with their tags.
+const maxName = 128
+
+var taggedName = regexp.MustCompile(`^[\w.-]+(:[\w.-]+)?$`)
 
 // tagged adds the default tag to a name that has no tag.
 func tagged(name string) string {
 	if strings.Contains(name, ":") {
 		return name
 	}
-	return name + ":default"
+	return name + ":" + defaultTag
 }
 
 // described returns the snapshot as a client sees it.
@@ -74,9 +78,11 @@ func (s *Server) findSnapshot(t *tenant, name string) (savedSnapshot, error) {
 }
 
 // checkSnapshotName refuses a name that is malformed, or that a template has. An empty name is allowed.
-func (s *Server) checkSnapshotName(name string) error {
+func (s *Server) checkSnapshotName(t *tenant, name string) error {
 	base, _, _ := strings.Cut(name, ":")
-	if name != "" && (len(name) > 128 || !snapshotName.MatchString(name) || s.templates[base] != nil) {
+	_, err := s.findTemplate(t, base)
+	isTaken := err == nil || s.templates[base] != nil
+	if name != "" && (len(name) > maxName || !taggedName.MatchString(name) || isTaken) {
 		return badRequest("a snapshot's name has up to 128 letters, digits, dots and hyphens, " +
 			"may end in :TAG, and is not a template's")
 	}
@@ -92,7 +98,7 @@ func (s *Server) takeSnapshot(r *http.Request, e *entry) (reply, error) {
 	if err := decode(r.Body, &req); err != nil {
 		return reply{}, err
 	}
-	if err := s.checkSnapshotName(req.Name); err != nil {
+	if err := s.checkSnapshotName(e.tenant, req.Name); err != nil {
 		return reply{}, err
 	}
 	all, err := s.savedSnapshots(e.tenant)
@@ -108,7 +114,7 @@ func (s *Server) takeSnapshot(r *http.Request, e *entry) (reply, error) {
 	}
 	defer e.tenant.stored.invalidate()
 	had := e.record.Load()
-	saved := savedSnapshot{Sandbox: had.ID, Template: had.Template, Env: had.Env, Limits: had.Limits}
+	saved := savedSnapshot{Sandbox: had.ID, Template: had.Template, Built: had.Built, Env: had.Env, Limits: had.Limits}
 	err = e.whileRunning(r.Context(), func(inst *instance) (err error) {
 		saved.ID, err = inst.Snapshot(r.Context(), sandbox.SnapshotOptions{Memory: onByDefault(req.Memory)})
 		return err
@@ -199,6 +205,14 @@ func (s *Server) pinSnapshots(ctx context.Context) error {
 
 // dropSnapshotLocked deletes a snapshot and its record. It needs t.mu.
 func (s *Server) dropSnapshotLocked(ctx context.Context, t *tenant, id snapshot.ID) error {
+	if err := t.removeSnapshot(ctx, id); err != nil {
+		return err
+	}
+	return s.snapshotsOf(t).remove(string(id))
+}
+
+// removeSnapshot deletes a snapshot, which may be pinned, or gone already.
+func (t *tenant) removeSnapshot(ctx context.Context, id snapshot.ID) error {
 	store, err := t.manager.Snapshots()
 	if err != nil {
 		return err
@@ -211,7 +225,7 @@ func (s *Server) dropSnapshotLocked(ctx context.Context, t *tenant, id snapshot.
 		return err
 	}
 	t.hasGarbage.Store(true)
-	return s.snapshotsOf(t).remove(string(id))
+	return nil
 }
 
 // listSnapshots serves GET /snapshots.
@@ -234,16 +248,13 @@ func (s *Server) listSnapshots(r *http.Request, t *tenant) (reply, error) {
 	return page(query, found)
 }
 
-// deleteSnapshot serves DELETE /templates/{name}, since to E2B a snapshot is a template.
-func (s *Server) deleteSnapshot(r *http.Request, t *tenant) (reply, error) {
-	if name := r.PathValue("name"); s.templates[name] != nil || name == "tags" {
-		return reply{}, unsupported("changing templates; they are in the server's configuration")
-	}
-	saved, err := s.findSnapshot(t, r.PathValue("name"))
+// deleteSnapshot deletes the snapshot of that name.
+func (s *Server) deleteSnapshot(ctx context.Context, t *tenant, name string) error {
+	saved, err := s.findSnapshot(t, name)
 	if err != nil {
-		return reply{}, err
+		return err
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return noContent, s.dropSnapshotLocked(r.Context(), t, saved.ID)
+	return s.dropSnapshotLocked(ctx, t, saved.ID)
 }

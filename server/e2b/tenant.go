@@ -36,8 +36,12 @@ type tenant struct {
 	// collecting is full while the store is collected. It is a channel so that a waiting request can give up.
 	collecting chan struct{}
 	stored     storedBytes
-	// mu guards the records of the tenant's snapshots and volumes.
+	// building has an element for each build that is at work, and uploading is full while a build's files arrive.
+	building, uploading chan struct{}
+	// mu guards builds, and the records of the tenant's snapshots, volumes and templates.
 	mu sync.Mutex
+	// builds has the builds that have begun and not ended, by id.
+	builds map[string]*runningBuild
 }
 
 // addTenants makes a tenant for each API key, and starts to collect its garbage.
@@ -51,7 +55,8 @@ func (s *Server) addTenants(m *sandbox.Manager) error {
 		t := &tenant{
 			name: name, key: key, manager: manager, requests: newThrottle(most), ports: newThrottle(most),
 			listings: make(chan struct{}, maxListings), memory: semaphore.NewWeighted(maxTenantMemory),
-			collecting: make(chan struct{}, 1),
+			collecting: make(chan struct{}, 1), uploading: make(chan struct{}, 1),
+			building: make(chan struct{}, maxParallelBuilds), builds: map[string]*runningBuild{},
 		}
 		t.hasGarbage.Store(true) // an earlier server may have left garbage
 		s.tenants = append(s.tenants, t)

@@ -107,6 +107,11 @@ func BenchmarkTenfold(b *testing.B) {
 		comparedWith(fmt.Sprint(n, " MiB")).atMost(flat).measure(b, "MiB", peakHeap(e.storingRandom(10*n)),
 			peakHeap(e.storingRandom(n)))
 	})
+	onRunc("BuildHeap", func(b *testing.B, e engine) {
+		n := sized(50, 1)
+		comparedWith(fmt.Sprint(n, " MiB")).atMost(flat).measure(b, "MiB",
+			peakHeap(e.copyingContext(largeContext(b, 10*n))), peakHeap(e.copyingContext(largeContext(b, n))))
+	})
 	onRunc("Output", func(b *testing.B, e engine) {
 		tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return e.printing(n * mebibyte) })
 	})

@@ -51,11 +51,11 @@ func goList(t *testing.T, args ...string) string {
 
 // layers holds patterns of packages, from the top down. A package imports only from its own layer and lower ones.
 var layers = []string{
-	`cmd/.*|sandboxtest|provider/providertest.*|internal/testutil/.*|internal/specfile`,
+	`cmd/.*|sandboxtest|provider/providertest.*|internal/testutil/.*|internal/(specfile|devcontainer)`,
 	`server/.*`,
-	`interpreter|auto`,
+	`interpreter|auto|build|templates`,
 	`|firecracker|gvisor|runc|wasm.*|kubernetes|provider/agent`,
-	`internal/(collect|pool|process)`,
+	`internal/(collect|pool|process|buildhost)`,
 	`internal/(persist|gate)`,
 	`internal/(capacity|engine)`,
 	`internal/(description|lifecycle|telemetry|errs)`,

@@ -27,7 +27,12 @@ var modules = strings.Fields(`test_multiprocessing_fork test_multiprocessing_spa
 
 // explained has the tests that pass under Podman and not here, by a part of their names. Each needs a feature that the
 // engine does not declare or, with none, something that would weaken the boundary.
-var explained = map[string]provider.Feature{}
+var explained = map[string]provider.Feature{
+	// These give a file to the id 2^31, and a guest's user namespace has 65,536 ids.
+	"PosixTester.test_chown": "", "PosixTester.test_fchown": "", "PosixTester.test_lchown": "",
+	// gVisor's overlay lists a directory with another inode number than stat gives. Podman's /tmp is a tmpfs, and ours is saved.
+	"TestScandir.test_attributes": provider.LinuxKernel,
+}
 
 // A runner runs a shell script in a new container of the tools' image, and returns its output.
 type runner func(t *testing.T, script string) string

@@ -39,6 +39,7 @@ type Image struct {
 
 	Env       map[string]string
 	User, Dir string
+	Startup   provider.Startup
 	Caveats   []string
 }
 
@@ -109,7 +110,7 @@ func (img *Image) Settle(cfg provider.Config) (_ provider.Info, env map[string]s
 	maps.Copy(env, cfg.Env)
 	return provider.Info{
 		ImageID: img.ID, User: cmp.Or(cfg.User, img.User), Dir: cmp.Or(cfg.Dir, img.Dir, "/"),
-		Env: env, Caveats: slices.Clone(img.Caveats),
+		Env: env, Startup: img.Startup, Caveats: slices.Clone(img.Caveats),
 	}, env
 }
 
@@ -144,6 +145,7 @@ func (c imageCache) find(ctx context.Context, ref imageref.Ref) (source, *manife
 // describe returns the image without its layers.
 func (m *manifest) describe() *Image {
 	img := &Image{ID: m.Config.Digest.String(), Env: map[string]string{}, User: m.config.Config.User}
+	img.Startup = startupOf(m.config.Config)
 	if dir := m.config.Config.WorkingDir; dir != "" {
 		img.Dir = path.Join("/", dir)
 	}

@@ -12,6 +12,7 @@ import (
 
 	"github.com/containerd/containerd/v2/core/images"
 	"github.com/containerd/platforms"
+	dockerspec "github.com/moby/docker-image-spec/specs-go/v1"
 	"github.com/opencontainers/go-digest"
 	ocispec "github.com/opencontainers/image-spec/specs-go/v1"
 
@@ -31,7 +32,7 @@ const (
 type manifest struct {
 	ocispec.Manifest
 	self   ocispec.Descriptor
-	config ocispec.Image
+	config dockerspec.DockerOCIImage
 }
 
 // readManifest finds the image for this platform under root.

@@ -27,17 +27,22 @@ func (c imageCache) push(ctx context.Context, src source, m *manifest, name refe
 		if _, _, err := resolver.Resolve(ctx, pinned); err == nil {
 			return nil
 		}
-		pusher, err := resolver.Pusher(ctx, pinned)
-		if err != nil {
+		return c.pushAll(ctx, src, m, resolver, pinned)
+	})
+}
+
+// pushAll uploads each blob of an image that the registry lacks, and then the manifest.
+func (c imageCache) pushAll(ctx context.Context, src source, m *manifest, to *endpoint, pinned string) error {
+	pusher, err := to.Pusher(ctx, pinned)
+	if err != nil {
+		return err
+	}
+	for _, desc := range append(slices.Clone(m.Layers), m.Config, m.self) {
+		if err := c.pushBlob(ctx, src, desc, pusher); err != nil {
 			return err
 		}
-		for _, desc := range append(slices.Clone(m.Layers), m.Config, m.self) {
-			if err := c.pushBlob(ctx, src, desc, pusher); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
+	}
+	return nil
 }
 
 // pushBlob uploads one blob, unless the registry has it.

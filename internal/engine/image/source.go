@@ -22,6 +22,7 @@ import (
 	"github.com/sandbox/sandbox/internal/engine/imageref"
 	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/internal/sys/fileops"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -112,7 +113,13 @@ func openLayout(ref imageref.Ref) (src source, root ocispec.Descriptor, err erro
 		return src, root, err
 	}
 	root, err = pickTag(index.Manifests, ref.Tag, "name one as oci:DIR:TAG")
-	return localSource(ref.Path), root, err
+	// Layouts that share their blobs by a link are one source, so that each blob is checked once.
+	dir := ref.Path
+	blobs, linkErr := hostfs.Resolve(filepath.Join(dir, ocispec.ImageBlobsDir))
+	if linkErr == nil && filepath.Base(blobs) == ocispec.ImageBlobsDir {
+		dir = filepath.Dir(blobs)
+	}
+	return localSource(dir), root, err
 }
 
 // readLayoutFile decodes the JSON file name at the top of the layout in dir.

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/distribution/reference"
+	"github.com/opencontainers/go-digest"
 
 	"github.com/sandbox/sandbox/internal/sys/fileops"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
@@ -27,13 +28,18 @@ const (
 	Archive  Kind = "docker-archive:"
 	Dir      Kind = "dir:"
 	WasmDir  Kind = "wasm:"
+	// No provider sees these two, since the manager turns them into a Layout.
+	Built      Kind = "built:"
+	Dockerfile Kind = "dockerfile:"
 )
 
 // A Ref names an image.
 type Ref struct {
 	Kind Kind
-	// Name is the registry reference, as it was written.
+	// Name is the registry reference, as it was written, or the name of a built image.
 	Name string
+	// Digest, if set, picks one of the built images that have had that name.
+	Digest digest.Digest
 	// Path is the host's file or directory, for the forms that have one.
 	Path string
 	// Tag picks an image in a layout.
@@ -46,7 +52,10 @@ func Parse(text string) (Ref, error) {
 	if text == string(Host) {
 		return Ref{Kind: Host}, nil
 	}
-	for _, kind := range []Kind{Layout, Archive, Dir, WasmDir} {
+	if name, isBuilt := strings.CutPrefix(text, string(Built)); isBuilt {
+		return ParseBuilt(name)
+	}
+	for _, kind := range []Kind{Layout, Archive, Dir, WasmDir, Dockerfile} {
 		path, ok := strings.CutPrefix(text, string(kind))
 		if !ok {
 			continue
@@ -65,9 +74,30 @@ func Parse(text string) (Ref, error) {
 	}
 	if _, err := reference.ParseDockerRef(text); err != nil {
 		return Ref{}, fmt.Errorf("image %q: %w; use NAME[:TAG], oci:DIR[:TAG], docker-archive:FILE, dir:DIR, "+
-			"FILE.wasm, wasm:DIR or host", text, err)
+			"built:NAME, dockerfile:PATH, FILE.wasm, wasm:DIR or host", text, err)
 	}
 	return Ref{Kind: Registry, Name: text}, nil
+}
+
+// ParseBuilt reads NAME[:TAG][@DIGEST] as a built image. The tag "latest" is the same as none.
+func ParseBuilt(text string) (Ref, error) {
+	parsed, err := reference.Parse(text)
+	if _, isNamed := parsed.(reference.Named); err != nil || !isNamed {
+		return Ref{}, fmt.Errorf("%.100q is not an image's name: use lower-case letters, digits, '.', '_', '-' and '/', "+
+			"and perhaps :TAG", text)
+	}
+	name, pin, _ := strings.Cut(text, "@")
+	return Ref{Kind: Built, Name: strings.TrimSuffix(name, ":latest"), Digest: digest.Digest(pin)}, nil
+}
+
+// AsBuilt returns the built image that a resolved reference stands for, without its digest. For a reference of another
+// kind, it returns that.
+func (r Ref) AsBuilt() Ref {
+	r.Digest = ""
+	if r.Kind == Dockerfile {
+		return Ref{Kind: Built, Name: "dockerfile/" + digest.FromString(r.Path).Encoded()[:16]}
+	}
+	return r
 }
 
 // splitTag splits DIR:TAG. Both parts may have colons, so it takes the longest DIR that exists.
@@ -107,6 +137,8 @@ func (r Ref) String() string {
 	switch {
 	case r.Kind == Registry:
 		return r.Name
+	case r.Kind == Built:
+		return strings.TrimSuffix(string(Built)+r.Name+"@"+string(r.Digest), "@")
 	case r.Kind == WasmFile:
 		return r.Path
 	case r.Tag != "":

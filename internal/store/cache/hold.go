@@ -120,6 +120,15 @@ func readHold(hold string) (witness string, entries []string, _ error) {
 	return witness, entries, err
 }
 
+// Held returns the set of entries that have a hold.
+func Held(ctx context.Context, cacheDir string) (held map[string]bool, _ error) {
+	err := withLock(ctx, cacheDir, exclusiveLock, func() (err error) {
+		held, err = heldEntriesLocked(cacheDir)
+		return err
+	})
+	return held, err
+}
+
 // heldEntriesLocked returns the set of entries that have a hold, and removes the holds whose witness is gone. The
 // caller holds the cache's lock exclusively.
 func heldEntriesLocked(cacheDir string) (map[string]bool, error) {

@@ -315,7 +315,7 @@ func CopyDirAttributes(dir, model string) error {
 		return err
 	}
 	defer to.Close()
-	marks, err := readXattrs(from, func(name string) bool { return name == OwnerAttribute })
+	marks, err := ReadXattrs(from, func(name string) bool { return name == OwnerAttribute })
 	if err != nil {
 		return err
 	}

@@ -279,7 +279,7 @@ func readMark(dir *os.Root, name, mark string) (value string, found bool) {
 		return "", false
 	}
 	defer file.Close()
-	marks, _ := readXattrs(file, func(attribute string) bool { return attribute == mark })
+	marks, _ := ReadXattrs(file, func(attribute string) bool { return attribute == mark })
 	text, found := marks[mark]
 	return string(text), found
 }

@@ -52,8 +52,8 @@ func control(file *os.File, use func(fd int) error) error {
 	return err
 }
 
-// readXattrs returns the extended attributes of file whose names are wanted, or nil if there are none.
-func readXattrs(file *os.File, wanted func(string) bool) (found map[string][]byte, err error) {
+// ReadXattrs returns the extended attributes of file whose names are wanted, or nil if there are none.
+func ReadXattrs(file *os.File, wanted func(string) bool) (found map[string][]byte, err error) {
 	err = control(file, func(fd int) error {
 		size, err := unix.Flistxattr(fd, nil)
 		if errors.Is(err, unix.ENOTSUP) {

@@ -92,7 +92,7 @@ func trustMark(parent *os.Root, name string) (isMarked bool, _ error) {
 		return false, err
 	}
 	defer dir.Close()
-	marks, err := readXattrs(dir, func(attribute string) bool { return attribute == OpaqueMark })
+	marks, err := ReadXattrs(dir, func(attribute string) bool { return attribute == OpaqueMark })
 	if err != nil || string(marks[OpaqueMark]) != "y" {
 		return false, err
 	}

@@ -223,7 +223,7 @@ func (w *Walker) describe(path string, file *os.File) (e provider.Entry, size in
 	}
 	e = entryOf(path, info)
 	mark := cmp.Or(w.opaqueMark, OpaqueMark)
-	e.Xattrs, err = readXattrs(file, func(name string) bool { return KeepsXattr(name) || w.Upper && name == mark })
+	e.Xattrs, err = ReadXattrs(file, func(name string) bool { return KeepsXattr(name) || w.Upper && name == mark })
 	e.Opaque = info.IsDir() && string(e.Xattrs[mark]) == "y"
 	delete(e.Xattrs, mark)
 	if owner, isMarked := OwnerFromValue(e.Xattrs[OwnerAttribute]); isMarked && w.OwnerMarks {

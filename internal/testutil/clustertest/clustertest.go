@@ -17,8 +17,6 @@ import (
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 
 	"github.com/sandbox/sandbox/internal/engine/image"
-	"github.com/sandbox/sandbox/internal/testutil/gobuild"
-	"github.com/sandbox/sandbox/internal/testutil/imagetest"
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/kubernetes"
 	"github.com/sandbox/sandbox/provider"
@@ -60,7 +58,7 @@ func Options(t testing.TB) kubernetes.Options {
 	Kubectl(t, "", "apply", "--namespace=", "-k", filepath.Join(filepath.Dir(file), "..", "..", "..", "deploy"))
 	Kubectl(t, "", "wait", "--for=create", "serviceaccount/default")
 	return kubernetes.Options{
-		AgentImage: agentImage(t), Kubeconfig: Credentials(t, "sandbox-owner"), Repository: Registry(t) + "/images",
+		AgentImage: DeployImage(t, "agent"), Kubeconfig: Credentials(t, "sandbox-owner"), Repository: Registry(t) + "/images",
 		Overcommit: 200, ScheduleTimeout: 5 * time.Minute, // the node is small and slow
 	}
 }
@@ -83,15 +81,10 @@ func Credentials(t testing.TB, account string) string {
 	return path
 }
 
-// agentImage pushes an image with the same contents as the last stage of deploy/Dockerfile, and returns its
+// DeployImage pushes "agent" or "serve", which scripts/setup has built from deploy/Dockerfile, and returns its
 // reference.
-func agentImage(t testing.TB) string {
-	path := filepath.Join(t.TempDir(), "sandbox-agent")
-	require.NoError(t, gobuild.Build(t.Context(), "github.com/sandbox/sandbox/cmd/sandbox-agent", path, false))
-	program, err := os.ReadFile(path)
-	require.NoError(t, err)
-	layer := imagetest.Tar(t, imagetest.File("sandbox-agent", 0o755, string(program)))
-	return Push(t, imagetest.Write(t, imagetest.Image{Layers: [][]byte{layer}}), "agent")
+func DeployImage(t testing.TB, name string) string {
+	return Push(t, "docker-archive:"+testenv.Image(t, name+".tar"), name)
 }
 
 // Push puts a local image in the cluster's registry, and returns its reference there.

@@ -3,6 +3,8 @@
 import asyncio
 import base64
 import os
+import pathlib
+import tempfile
 import time
 import unittest
 import urllib.request
@@ -24,6 +26,28 @@ class Suite(unittest.TestCase):
         sb = e2b.Sandbox.create(**options)
         self.addCleanup(sb.kill)
         return sb
+
+    def test_templates(self):
+        with tempfile.TemporaryDirectory() as context:
+            pathlib.Path(context, "index.html").write_text("built")
+            template = (
+                e2b.Template(file_context_path=context)
+                .from_template("layered")
+                .copy("index.html", "site/")
+                .set_envs({"WHERE": "site"})
+                .run_cmd("echo ' once' >>$WHERE/index.html")
+                .set_start_cmd("httpd -f -p 8080 -h $WHERE", e2b.wait_for_port(8080))
+            )
+            info = e2b.Template.build(template, "site:v1")
+        e2b.Template.assign_tags("site:v1", "default")
+        self.assertEqual([tag.tag for tag in e2b.Template.get_tags("site")], ["default", "v1"])
+        self.assertEqual(e2b.Template.get_info("site").template_id, info.template_id)
+        self.assertEqual([t.names for t in e2b.Template.list().next_items()], [["site"]])
+        self.assertEqual([b.build_id for b in e2b.Template.list_builds("site", tags=["v1"]).next_items()], [info.build_id])
+        sb = self.start(template="site")
+        self.assertEqual(sb.commands.run("wget -qO- http://127.0.0.1:8080").stdout, "built once\n")
+        self.assertTrue(e2b.Template.delete("site"))
+        self.assertFalse(e2b.Template.exists("site"))
 
     def test_commands_and_terminals(self):
         sb = self.start(envs={"A": "one"})

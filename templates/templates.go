@@ -1,0 +1,9 @@
+// Package templates has the Dockerfile of the two templates that E2B's SDKs ask for.
+package templates
+
+import "embed"
+
+// Files are the Dockerfile and its context. Its stages are "base" and "interpreter".
+//
+//go:embed Dockerfile provision
+var Files embed.FS
