@@ -30,8 +30,11 @@ var modules = strings.Fields(`test_multiprocessing_fork test_multiprocessing_spa
 var explained = map[string]provider.Feature{
 	// These give a file to the id 2^31, and a guest's user namespace has 65,536 ids.
 	"PosixTester.test_chown": "", "PosixTester.test_fchown": "", "PosixTester.test_lchown": "",
+	// These need more than the one id that runc has without root.
+	"ChownFileTests.test_chown_with_root": provider.Users, "PosixGroupsTester.": provider.Users,
 	// gVisor's overlay lists a directory with another inode number than stat gives. Podman's /tmp is a tmpfs, and ours is saved.
-	"TestScandir.test_attributes": provider.LinuxKernel,
+	// So does Linux's, when it is mounted without root.
+	"TestScandir.test_attributes": provider.LinuxKernel, "test_os.TestScandir.test_attributes": provider.ExactLayers,
 }
 
 // A runner runs a shell script in a new container of the tools' image, and returns its output.
