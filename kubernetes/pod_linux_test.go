@@ -23,7 +23,7 @@ func TestBadOptionsAreRefusedBeforeAnyRequest(t *testing.T) {
 	absent := filepath.Join(t.TempDir(), "absent")
 	for want, opts := range map[string]Options{
 		"AgentImage is not set": {},
-		"name a RuntimeClass":   {AgentImage: "agent", Isolation: provider.MicroVM},
+		"name a runtime class":  {AgentImage: "agent", Isolation: provider.MicroVM},
 		"cannot be wasm":        {AgentImage: "agent", Isolation: provider.Wasm, RuntimeClass: "spin"},
 		"Options.Canary":        {AgentImage: "agent", Canary: "name.test:80"},
 		"at least 1":            {AgentImage: "agent", Overcommit: 0.5},

@@ -4,10 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -30,7 +28,6 @@ var guardCases = slices.Concat(withPersistence(provider.Filesystem,
 		provider.NewPrivileges, provider.Users, provider.OCIImages),
 	newCase("TokensStayOutOfEveryRun", maskedTokens),
 ), withPersistence(provider.Memory,
-	newCase("SetEgressDoesNotOutwaitItsContext", policyDuringCheckpoint, provider.Egress),
 	newCase("ResumedProcessesKeepTheirMasks", maskedAfterMemoryResume, provider.Subprocesses),
 ))
 
@@ -225,36 +222,6 @@ func maskedTokens(e *env) {
 		b.output(guest("echo", ofImage))
 		b.assertMasked(ofImage)
 	}
-}
-
-// policyDuringCheckpoint checks that a first SetEgress waits for a checkpoint only as long as its context allows,
-// and that a later SetEgress does not wait.
-func policyDuringCheckpoint(e *env) {
-	var onCheckpoint hook
-	m := e.openWith(e.T, sandbox.Config{StateDir: e.stateDir, Progress: func(sandbox.Progress) {
-		if images, _ := filepath.Glob(filepath.Join(e.memoryDir, "*", "image", "*")); len(images) > 0 {
-			onCheckpoint.fire()
-		}
-	}})
-	b := e.createIn(m, sandbox.Spec{Limits: e.smallLimits()})
-	setDuringCheckpoint := func(wait time.Duration) error {
-		err := errors.New("no progress was reported during the checkpoint")
-		var mu sync.Mutex
-		onCheckpoint.set(func() {
-			ctx, cancel := context.WithTimeout(e.ctx, wait)
-			defer cancel()
-			mu.Lock()
-			defer mu.Unlock()
-			err = b.SetEgress(ctx, egress.Policy{Allow: []string{"api.test"}})
-		})
-		b.snapshot(memorySnapshot)
-		mu.Lock()
-		defer mu.Unlock()
-		return err
-	}
-	assert.ErrorIs(e, setDuringCheckpoint(50*time.Millisecond), context.DeadlineExceeded, "a first policy waits")
-	require.NoError(e, b.SetEgress(e.ctx, egress.Policy{Allow: []string{"cdn.test"}}))
-	assert.NoError(e, setDuringCheckpoint(maxWait), "a later one does not")
 }
 
 // maskedAfterMemoryResume checks that the variables of a resumed process are still masked in the audit log.

@@ -28,6 +28,8 @@ type remembering struct {
 	provider.Provider
 	provider.Salvager
 	resumed []string
+	// duringCheckpoint, if set, is called while the memory is being written.
+	duringCheckpoint func()
 }
 
 func (r *remembering) Probe(ctx context.Context, dirs provider.Dirs) (provider.Capabilities, error) {
@@ -53,17 +55,21 @@ func (r *remembering) Start(ctx context.Context, cfg provider.Config) (provider.
 		}
 		check(guest.(provider.Saver).Freeze(ctx))
 	}
-	return rememberingGuest{guest, guest.(provider.Saver), guest.(provider.Networker), cfg.Dirs.Work}, nil
+	return rememberingGuest{guest, guest.(provider.Saver), guest.(provider.Networker), r, cfg.Dirs.Work}, nil
 }
 
 type rememberingGuest struct {
 	provider.Instance
 	provider.Saver
 	provider.Networker
-	work string
+	engine *remembering
+	work   string
 }
 
 func (g rememberingGuest) Checkpoint(_ context.Context, dir string, save func(provider.Checkpoint) error) error {
+	if g.engine.duringCheckpoint != nil {
+		g.engine.duringCheckpoint()
+	}
 	check(errors.Join(os.WriteFile(dir+"/pages", []byte("pages"), 0o600),
 		os.WriteFile(g.work+"/disk", []byte("disk"), 0o600)))
 	return save(provider.Checkpoint{Needs: map[string]string{"need": "met"}, State: []byte("state"),
