@@ -92,11 +92,11 @@ func (e *StepError) Error() string {
 	if e.Text != "" {
 		text += e.Text + ": "
 	}
-	text += e.Err.Error()
+	causes := []string{e.Err.Error()}
 	for _, d := range e.Denied {
-		text += "; " + (&egress.Denial{Host: d.Host, Port: d.Port, Reason: d.Reason}).Error()
+		causes = append(causes, (&egress.Denial{Host: d.Host, Port: d.Port, Reason: d.Reason}).Error())
 	}
-	return printable.Line(text)
+	return printable.Line(text + strings.Join(causes, "; "))
 }
 
 func (e *StepError) Unwrap() error { return e.Err }

@@ -62,7 +62,7 @@ func TestAFaultIsAnErrorWithItsLine(t *testing.T) {
 	require.NoError(t, os.WriteFile(filepath.Join(outside, "secret"), []byte("the host's"), 0o644))
 	f.write("out", "-> "+outside, "loop", "-> loop", "ignored", "", ".dockerignore", "ignored", ".wh.etc", "")
 	for instruction, want := range map[string]string{
-		"CPOY a b":                                   "unknown instruction: CPOY",
+		"COPPY a b":                                  "unknown instruction: COPPY",
 		"COPY out/secret /":                          "is not in the context",
 		"COPY " + outside + "/secret /":              "is not in the context",
 		"COPY ignored /":                             "is ignored",

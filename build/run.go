@@ -86,11 +86,11 @@ func (s *stage) argsOf(line instructions.ShellDependantCmdLine) (args []string, 
 	}
 	if heredoc, _ := parser.ParseHeredoc(line.CmdLine[0]); heredoc == nil || len(line.Files) > 1 {
 		// The shell reads them itself.
-		text := line.CmdLine[0]
+		parts := []string{line.CmdLine[0]}
 		for _, file := range line.Files {
-			text += "\n" + file.Data + file.Name
+			parts = append(parts, file.Data+file.Name)
 		}
-		line.CmdLine = []string{text}
+		line.CmdLine = []string{strings.Join(parts, "\n")}
 		return s.withShell(line), ""
 	}
 	text := line.Files[0].Data

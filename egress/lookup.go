@@ -118,8 +118,8 @@ func (g *Gateway) resolve(ctx context.Context, name string, run query) error {
 	return fmt.Errorf("%s does not resolve", name)
 }
 
-// namesHost reports whether an Allow rule names a host, at a port that is not denied. AllowAll does not count: it is for
-// public hosts, and the host's resolver may know private ones.
+// namesHost reports whether an Allow rule names a host, at a port that is not denied. AllowAll does not count: it is
+// for public hosts, and the host's resolver may know private ones.
 func (s *ruleSet) namesHost(host string) bool {
 	return slices.ContainsFunc(s.allow, func(r rule) bool {
 		return slices.ContainsFunc(r.ports, func(ports portRange) bool {
@@ -131,5 +131,7 @@ func (s *ruleSet) namesHost(host string) bool {
 
 // routesHost reports whether a route takes the place of DNS for a host, at any port.
 func (s *ruleSet) routesHost(host string) bool {
-	return slices.ContainsFunc(s.routes, func(r route) bool { return r.rule.covers(endpoint{host, r.rule.ports[0].first}) })
+	return slices.ContainsFunc(s.routes, func(r route) bool {
+		return r.rule.covers(endpoint{host, r.rule.ports[0].first})
+	})
 }

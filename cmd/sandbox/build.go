@@ -160,6 +160,6 @@ func enterStep(ctx context.Context, sb sandbox.Sandbox, cmd sandbox.Cmd) {
 		defer restore()
 	}
 	if _, err := sb.Exec(ctx, cmd); err != nil {
-		tellFailure(err)
+		_ = tellFailure(err) // the build's own failure gives the status
 	}
 }

@@ -52,15 +52,15 @@ func (p *buildProgress) build(ctx context.Context, m *sandbox.Manager, opts buil
 		_, _ = p.Write(failure.Output) // it cannot fail
 	}
 	p.flush()
-	advice := ""
+	var advice []string
 	for _, denial := range failure.Denied {
 		if rule := ruleToAllow(denial); rule != "" {
-			advice += " --allow " + rule
+			advice = append(advice, "--allow", rule)
 		}
 	}
 	switch {
-	case advice != "":
-		return img, fmt.Errorf("%w; try again with%s", err, advice)
+	case len(advice) > 0:
+		return img, fmt.Errorf("%w; try again with %s", err, strings.Join(advice, " "))
 	case len(failure.Output) > 0:
 		return img, fmt.Errorf("%w%s", err, p.hint)
 	}

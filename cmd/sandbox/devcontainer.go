@@ -11,6 +11,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"golang.org/x/sync/errgroup"
 
@@ -76,10 +77,11 @@ func (d *devContainer) chooseImage(ctx context.Context, m *sandbox.Manager, spec
 		return nil
 	}
 	// Only a build knows the image's variables before the sandbox starts.
-	dockerfile := "FROM base\nENV"
+	var assignments []string
 	for _, variable := range slices.Sorted(maps.Keys(d.DerivedEnv)) {
-		dockerfile += " " + variable + "=" + d.DerivedEnv[variable]
+		assignments = append(assignments, variable+"="+d.DerivedEnv[variable])
 	}
+	dockerfile := "FROM base\nENV " + strings.Join(assignments, " ")
 	name += ":variables"
 	return buildImage(build.Options{
 		File: "the variables", Dockerfile: []byte(dockerfile), Images: map[string]string{"base": spec.Image},

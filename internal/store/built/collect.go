@@ -31,7 +31,7 @@ var ErrBusy = errors.New("a build is running")
 // nothing.
 func (s *Store) Collect(keep Retention) (freed int64, _ error) {
 	if _, err := os.Stat(s.dir); err != nil {
-		return 0, nil //nolint:nilerr // nothing has been built
+		return 0, nil // nothing has been built
 	}
 	lock := flock.New(filepath.Join(s.dir, lockFile))
 	defer lock.Close()
