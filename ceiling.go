@@ -63,6 +63,11 @@ func (m *Manager) admit(spec Spec) (request, error) {
 	if err := spec.check(); err != nil {
 		return request{}, errs.Invalid("spec", err)
 	}
+	// Nobody renews the lease meanwhile, and another machine must not start the sandbox's twin.
+	if most := m.cfg.LeaseTime / 2; m.cfg.ShareNames && spec.Outlive > most {
+		const format = "where names are shared, a sandbox can outlive its owner by half of Config.LeaseTime, which is %v"
+		return request{}, errs.Invalidf("spec", format, most)
+	}
 	if ceiling := m.cfg.Ceiling; ceiling != nil {
 		if err := ceiling.narrow(&spec); err != nil {
 			return request{}, errs.Wrap(ErrOverCeiling, err)

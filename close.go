@@ -75,6 +75,7 @@ func (s *sandbox) saveAndRelease(ctx context.Context, cause error) error {
 func (s *sandbox) saveLast(ctx context.Context, cause error, mayOmitLargest bool) error {
 	s.life.Stop(cause)
 	s.gate.Disconnect()
+	s.persist.RefreshTerms()
 	return s.exclusive(ctx, lifecycle.Save, Directory, func(ctx context.Context) error {
 		return s.persist.SaveAndEnd(ctx, cause, mayOmitLargest)
 	})
@@ -134,12 +135,16 @@ func (s *sandbox) supervise() {
 		s.emit(EventEnded, errors.Join(cause, err))
 	}
 
+	s.stopListening(err)
 	s.core.removeSandbox(s)
 	s.life.Release(err)
 }
 
 // release frees all that a sandbox had, which has ended with cause. Every step runs, whichever fail.
 func (s *sandbox) release(cause error) error {
+	if errors.Is(cause, ErrDetached) {
+		return s.leave(cause)
+	}
 	defer s.share.Release()
 	defer s.postponeSalvage()
 	if errors.Is(cause, ErrDead) {

@@ -71,6 +71,9 @@ type Config struct {
 	Audit   audit.Options
 	NoAudit bool
 
+	// NoConnect keeps other processes from using this manager's sandboxes. See [Manager.Connect].
+	NoConnect bool
+
 	// Snapshots sets up each namespace's store. Its Progress defaults to the one below.
 	Snapshots snapshot.Options
 	// RemoteStore, if set, gives the place from which a namespace fetches the snapshots that it lacks.
@@ -146,6 +149,8 @@ type EventKind string
 const (
 	// EventStarted is a sandbox that is ready, in a pool or for a caller.
 	EventStarted EventKind = "started"
+	// EventAdopted is one that this manager has taken over while it ran. See [Spec.Outlive].
+	EventAdopted EventKind = "adopted"
 	// EventClaimed is one that has left its pool for a caller.
 	EventClaimed EventKind = "claimed"
 	// EventResized is a change of limits.
@@ -154,7 +159,7 @@ const (
 	EventVolumesSaved EventKind = "volumes-saved"
 	// EventHeld is one that timed out and could not be saved. See [Config.UnsavedGrace].
 	EventHeld EventKind = "held"
-	// EventEnded has Err unless it was closed or paused, and all went well.
+	// EventEnded has Err unless it was closed, paused or detached, and all went well.
 	EventEnded EventKind = "ended"
 	// EventRecovered is a [Recovery].
 	EventRecovered EventKind = "recovered"

@@ -8,12 +8,15 @@ import (
 	"time"
 
 	"github.com/sandbox/sandbox/audit"
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/capacity"
 	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/engine"
 	"github.com/sandbox/sandbox/internal/engine/imageref"
 	"github.com/sandbox/sandbox/internal/gate"
 	"github.com/sandbox/sandbox/internal/lifecycle"
 	"github.com/sandbox/sandbox/internal/persist"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/state"
 	"github.com/sandbox/sandbox/internal/telemetry"
 	"github.com/sandbox/sandbox/provider"
@@ -24,6 +27,9 @@ import (
 func (m *Manager) Create(ctx context.Context, spec Spec) (_ Sandbox, err error) {
 	ctx, end := m.telemetry.Begin(ctx, "create")
 	defer end(&err)
+	if err := spec.checkOutlive(); err != nil {
+		return nil, err
+	}
 	s, err := m.start(ctx, spec, startOptions{
 		log:      gate.Start{Step: gate.Create},
 		previous: description.Settings{From: spec.From},
@@ -44,6 +50,8 @@ type startOptions struct {
 	previous description.Settings
 	// secrets are those that the previous sandbox's files and memory may hold.
 	secrets gate.Carryover
+	// inherited stands for those of them whose values only an earlier owner had.
+	inherited catalog.Fingerprints
 	// source is the kind of snapshot that Spec.From is, and names are locks that the caller has already.
 	source persist.Source
 	names  persist.HeldNames
@@ -113,38 +121,55 @@ func (m *Manager) start(ctx context.Context, spec Spec, opts startOptions) (*san
 	return s, nil
 }
 
-// newSandbox joins a new sandbox's parts. It has no instance yet.
+// newSandbox returns a sandbox that is about to boot.
 func (m *Manager) newSandbox(p placement, opts startOptions, lease *state.Lease, share *capacity.Share) *sandbox {
-	s := &sandbox{core: m.core, share: share}
-	s.manager.Store(m)
-	s.salvaging, s.postponeSalvage = context.WithCancel(context.Background())
-
 	settings := p.settings()
 	settings.Gateway = opts.previous.Gateway
 	settings.From = opts.previous.From
-	s.description = description.NewCurrent(description.Sandbox{
+	d := description.Sandbox{
 		ID: lease.ID, Namespace: m.space.Name, Created: time.Now(),
 		Settings: settings, KeepFiles: p.KeepFiles, Reset: uint32(p.Reset), Egress: p.Egress, Actual: p.actual,
-	})
-
+	}
 	first := lifecycle.Starting
 	if opts.isPooled {
 		first = lifecycle.Pooled
 	}
+	return m.assemble(d, first, parts{p.engine, lease, share, opts.secrets, opts.inherited})
+}
+
+// parts are what a start or an adoption has got ready for a sandbox. The last two are as in startOptions.
+type parts struct {
+	engine    *engine.Engine
+	lease     *state.Lease
+	share     *capacity.Share
+	secrets   gate.Carryover
+	inherited catalog.Fingerprints
+}
+
+// assemble joins a sandbox's parts. It has no instance yet.
+func (m *Manager) assemble(d description.Sandbox, first lifecycle.State, p parts) *sandbox {
+	s := &sandbox{guest: guest{core: m.core, description: description.NewCurrent(d)}, share: p.share}
+	s.manager.Store(m)
+	s.salvaging, s.postponeSalvage = context.WithCancel(context.Background())
 	s.life = lifecycle.New(first, lifecycle.Options{
 		SaveTimeout: m.cfg.SaveTimeout, HoldTime: m.cfg.UnsavedGrace, KillGrace: m.cfg.KillGrace,
 		OnTimeout: s.saveOrHold,
 		OnOverdue: func(cause error) { _ = s.saveAndRelease(context.Background(), cause) }, // an event reports it
 	})
 
-	s.gate = gate.New(gate.Options{
+	gateOptions := gate.Options{
 		Decide: m.decider(), Egress: m.cfg.Egress, SourceTimeout: min(m.cfg.KillGrace, m.cfg.SaveTimeout/4),
-	}, s.life, s.description, opts.secrets)
+	}
+	if len(p.inherited.Prints) > 0 {
+		gateOptions.MaskInherited = catalog.NewScanner(nil).With(p.inherited).Mask
+	}
+	s.gate = gate.New(gateOptions, s.life, s.description, p.secrets)
 
 	s.persist = m.space.NewSandbox(persist.Parts{
-		Engine: p.engine, Lease: lease, Life: s.life, Description: s.description, Secrets: s.gate,
+		Engine: p.engine, Lease: p.lease, Life: s.life, Description: s.description, Secrets: s.gate,
 		OnPeriodicSave: func(err error) { s.emit(EventVolumesSaved, err) },
 	})
+	s.journal = s.persist
 	return s
 }
 
@@ -163,6 +188,7 @@ func (s *sandbox) boot(ctx context.Context, p placement, opts startOptions, leas
 	err := s.persist.Prepare(ctx, persist.Plan{
 		Name: p.Name, Held: opts.names, Mounts: describeMounts(p.Mounts),
 		From: p.from, Source: opts.source, WithMemory: p.withMemory, FilesOnly: p.FilesOnly,
+		Inherited: opts.inherited,
 	})
 	if err != nil {
 		return err
@@ -182,7 +208,7 @@ func (s *sandbox) boot(ctx context.Context, p placement, opts startOptions, leas
 	cfg := provider.Config{
 		ID: lease.ID, Dirs: lease.Dirs, Image: image, Pull: p.Pull,
 		Env: p.Env, User: p.User, Dir: p.Dir, Binds: p.Binds,
-		Limits: p.actual.Limits, GPUs: p.GPUs, AllowNewPrivileges: p.AllowNewPrivileges,
+		Limits: p.actual.Limits, GPUs: p.GPUs, Outlive: p.Outlive, AllowNewPrivileges: p.AllowNewPrivileges,
 		KeepsRoot: p.Persistence >= Filesystem || p.KeepFiles || opts.keepsRoot,
 		Progress:  s.core.cfg.Progress, Observe: s.gate.Observer(),
 	}
@@ -195,12 +221,12 @@ func (s *sandbox) boot(ctx context.Context, p placement, opts startOptions, leas
 	if err != nil {
 		return fmt.Errorf("%s: %w", p.actual.Provider, err)
 	}
-	s.adoptInstance(instance)
+	s.setInstance(instance)
 	return nil
 }
 
-// adoptInstance tells each of the sandbox's parts of the guest that has started.
-func (s *sandbox) adoptInstance(instance provider.Instance) {
+// setInstance tells each of the sandbox's parts of the guest that has started.
+func (s *sandbox) setInstance(instance provider.Instance) {
 	info, sealed := instance.Info(), s.persist.ResumeState()
 	s.instance = instance
 	s.description.Update(func(d *description.Sandbox) {
@@ -232,6 +258,7 @@ func (s *sandbox) abort(ctx context.Context, cause error) error {
 func (s *sandbox) register() {
 	s.core.addSandbox(s)
 	s.share.Track(workload{s})
+	s.listen()
 	go s.supervise()
 }
 
@@ -244,12 +271,8 @@ func (s *sandbox) finishStart(ctx context.Context, req request, opts startOption
 		}
 	}()
 	sealed := s.persist.ResumeState()
-	if req.usesEgress || len(sealed.Gateway) > 0 { // before any resumed process goes on
-		err = s.gate.SetPolicy(ctx, s.instance, req.Egress)
-	} else if s.core.cfg.ReportRefusals {
-		err = s.gate.ReportRefusals(ctx, s.instance)
-	}
-	if err != nil {
+	// This comes before any resumed process goes on.
+	if err := s.connectNetwork(ctx, req.usesEgress || len(sealed.Gateway) > 0, req.Egress); err != nil {
 		return err
 	}
 	if err := s.persist.RestoreRoot(ctx); err != nil {
@@ -268,12 +291,23 @@ func (s *sandbox) finishStart(ctx context.Context, req request, opts startOption
 	return nil
 }
 
+// connectNetwork gives a guest that is new to this process its gateway, if it needs one.
+func (s *sandbox) connectNetwork(ctx context.Context, needsGateway bool, policy egress.Policy) error {
+	switch {
+	case needsGateway:
+		return s.gate.SetPolicy(ctx, s.instance, policy)
+	case s.core.cfg.ReportRefusals:
+		return s.gate.ReportRefusals(ctx, s.instance)
+	}
+	return nil
+}
+
 // handOver is the last step of a start or a claim. From then on the sandbox's files are saved, and its clocks run.
 func (s *sandbox) handOver() error {
 	if err := s.persist.EnableSalvage(); err != nil {
 		return err
 	}
 	settings := s.description.Get().Settings
-	s.life.Ready(settings.Lifetime, settings.IdleTimeout)
-	return nil
+	s.life.Ready(lifecycle.DeadlineIn(settings.Lifetime), settings.IdleTimeout)
+	return s.persist.UpdateTerms()
 }

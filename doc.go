@@ -18,5 +18,6 @@
 // program that wants only one imports that one.
 //
 // Everything here is safe for concurrent use, and every zero value is the safe
-// choice. A sandbox belongs to the process that created it and dies with it.
+// choice. A sandbox belongs to the process that created it and dies with it,
+// unless [Spec.Outlive] lets it wait for another.
 package sandbox

@@ -41,7 +41,8 @@ var (
 	ErrNoProcess = provider.ErrNoProcess
 	// ErrInputClosed is a write to a process that no longer reads.
 	ErrInputClosed = provider.ErrInputClosed
-	// ErrDetached is what [Process.Wait] returns after [Process.Detach].
+	// ErrDetached is what [Process.Wait] returns after [Process.Detach]. With ErrClosed it is the use of a sandbox after
+	// [Sandbox.Detach].
 	ErrDetached = errs.ErrDetached
 
 	// ErrNoSpace is a write past the disk limit.
@@ -55,7 +56,8 @@ var (
 	ErrExists = errs.ErrExists
 	// ErrInUse is a name or a volume that a running sandbox has.
 	ErrInUse = snapshot.ErrInUse
-	// ErrIncompatible is a snapshot whose memory or image does not fit. See [Spec.FilesOnly].
+	// ErrIncompatible is a snapshot whose memory or image does not fit, or a running sandbox that does not.
+	// See [Spec.FilesOnly].
 	ErrIncompatible = provider.ErrIncompatible
 	// ErrSecret is a snapshot that was refused because it holds a secret, or may.
 	ErrSecret = errs.ErrSecret
@@ -70,12 +72,15 @@ var (
 	ErrOutOfMemory = provider.ErrOutOfMemory
 	// ErrExpired comes with ErrDead when the sandbox met its Lifetime or IdleTimeout.
 	ErrExpired = errs.ErrExpired
+	// ErrStopped comes with ErrDead when another process has called [Manager.Stop].
+	ErrStopped = errs.ErrStopped
 )
 
 // The causes with which a sandbox ends when its owner ends it.
 var (
 	errSandboxClosed = fmt.Errorf("%w: the sandbox is closed", ErrClosed)
 	errPaused        = fmt.Errorf("%w: the sandbox was paused", ErrClosed)
+	errHandedOver    = errs.Wrap(ErrClosed, errs.Reword(ErrDetached, "the sandbox was left running for another owner"))
 	errRolledBack    = fmt.Errorf("%w: a rollback replaced the sandbox", ErrClosed)
 )
 

@@ -108,14 +108,14 @@ func (c Cmd) check() error {
 	return errors.Join(description.CheckArgs(c.Args), description.CheckText(c.Dir, c.User), description.CheckEnv(c.Env))
 }
 
-func (s *sandbox) runner() process.Runner {
-	return process.Runner{Processes: s.instance.Processes(), Life: s.life, Require: s.require}
+func (g *guest) runner() process.Runner {
+	return process.Runner{Processes: g.instance.Processes(), Life: g.life, Require: g.require}
 }
 
-func (s *sandbox) Exec(ctx context.Context, cmd Cmd) (_ Result, err error) {
-	ctx, end := s.begin(ctx, "exec")
+func (g *guest) Exec(ctx context.Context, cmd Cmd) (_ Result, err error) {
+	ctx, end := g.begin(ctx, "exec")
 	defer end(&err)
-	p, err := s.startCommand(ctx, cmd)
+	p, err := g.startCommand(ctx, cmd)
 	if err != nil {
 		return Result{}, err
 	}
@@ -123,36 +123,52 @@ func (s *sandbox) Exec(ctx context.Context, cmd Cmd) (_ Result, err error) {
 	return Result(result), err
 }
 
-func (s *sandbox) Start(ctx context.Context, cmd Cmd) (_ *Process, err error) {
-	ctx, end := s.begin(ctx, "start")
+func (g *guest) Start(ctx context.Context, cmd Cmd) (_ *Process, err error) {
+	ctx, end := g.begin(ctx, "start")
 	defer end(&err)
-	p, err := s.startCommand(ctx, cmd)
+	p, err := g.startCommand(ctx, cmd)
 	if err != nil {
 		return nil, err
 	}
 	return &Process{p}, nil
 }
 
-// startCommand checks a command, has the gate decide on it, and starts it.
-func (s *sandbox) startCommand(ctx context.Context, cmd Cmd) (*process.Process, error) {
-	if err := s.checkCommand(ctx, cmd); err != nil {
+// startCommand starts a command, and connects its streams.
+func (g *guest) startCommand(ctx context.Context, cmd Cmd) (*process.Process, error) {
+	p, err := g.launch(ctx, cmd)
+	if err != nil {
 		return nil, err
+	}
+	p.Follow(process.Streams{
+		Stdin: cmd.Stdin, KeepInputOpen: cmd.OpenStdin,
+		Stdout: cmd.Stdout, Stderr: cmd.Stderr, MaxCapture: cmd.MaxCapture,
+	})
+	return p, nil
+}
+
+// launch checks a command, has the gate decide on it, and starts it. The caller must follow or relay the result.
+func (g *guest) launch(ctx context.Context, cmd Cmd) (*process.Process, error) {
+	if err := g.checkCommand(ctx, cmd); err != nil {
+		return nil, err
+	}
+	if len(cmd.Secrets) > 0 && g.journal == nil {
+		return nil, fmt.Errorf("%w: only a sandbox's owner can give a command secrets", errors.ErrUnsupported)
 	}
 	cmd.Args = slices.Clone(cmd.Args) // what runs must be what was decided on
-	secrets, err := s.gate.ReadCommandSecrets(ctx, cmd.Secrets, cmd.Env)
+	secrets, err := g.gate.ReadCommandSecrets(ctx, cmd.Secrets, cmd.Env)
 	if err != nil {
 		return nil, err
 	}
-	d := s.description.Get()
-	env := description.Merged(description.Merged(d.ClaimEnv, s.gate.Env()), cmd.Env)
-	receipt, err := s.gate.Pass(ctx, cmd.actions(d)...)
+	d := g.description.Get()
+	env := description.Merged(description.Merged(d.ClaimEnv, g.gate.Env()), cmd.Env)
+	receipt, err := g.gate.Pass(ctx, cmd.actions(d)...)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.markIfAny(ctx, secrets); err != nil {
+	if err := g.markIfAny(ctx, secrets); err != nil {
 		return nil, receipt.Finish(err)
 	}
-	if err := s.life.Check(lifecycle.Work); err != nil { // the decision may have taken long
+	if err := g.life.Check(lifecycle.Work); err != nil { // the decision may have taken long
 		return nil, receipt.Finish(err)
 	}
 
@@ -163,24 +179,34 @@ func (s *sandbox) startCommand(ctx context.Context, cmd Cmd) (*process.Process, 
 	if cmd.Terminal != nil {
 		command.Terminal = new(*cmd.Terminal)
 	}
-	streams := process.Streams{
-		Stdin: cmd.Stdin, KeepInputOpen: cmd.OpenStdin,
-		Stdout: cmd.Stdout, Stderr: cmd.Stderr, MaxCapture: cmd.MaxCapture,
+	if g.journal == nil || d.Settings.Outlive > 0 { // the command may outlast this process
+		command.Timeout = cmd.Timeout
 	}
-	return s.runner().Start(ctx, command, cmd.Timeout, streams, receipt)
+	g.refreshTerms() // for what the log now masks
+	p, err := g.runner().Start(ctx, command, cmd.Timeout, receipt)
+	if cmd.Timeout > 0 {
+		g.refreshTerms()
+	}
+	return p, err
+}
+
+func (g *guest) refreshTerms() {
+	if g.journal != nil {
+		g.journal.RefreshTerms()
+	}
 }
 
 // checkCommand refuses a command that makes no sense, that the engine cannot run, or that comes too late.
-func (s *sandbox) checkCommand(ctx context.Context, cmd Cmd) error {
+func (g *guest) checkCommand(ctx context.Context, cmd Cmd) error {
 	if err := cmd.check(); err != nil {
 		return errs.Invalid("command", err)
 	}
 	if cmd.Terminal != nil {
-		if err := s.require(provider.Terminals); err != nil {
+		if err := g.require(provider.Terminals); err != nil {
 			return err
 		}
 	}
-	if err := s.checkAs(cmd.User, lifecycle.Work); err != nil {
+	if err := g.checkAs(cmd.User, lifecycle.Work); err != nil {
 		return err
 	}
 	return ctx.Err()
@@ -200,44 +226,47 @@ func (c Cmd) actions(d description.Sandbox) []audit.Action {
 }
 
 // markIfAny notes, durably, that the values of a command's secrets are about to enter the guest.
-func (s *sandbox) markIfAny(ctx context.Context, secrets map[string]string) error {
+func (g *guest) markIfAny(ctx context.Context, secrets map[string]string) error {
 	if len(secrets) == 0 {
 		return nil
 	}
-	return s.life.Exclusive(ctx, lifecycle.Work, func(context.Context) error {
-		return s.gate.AddCommandSecrets(secrets, s.persist.WriteJournal)
+	return g.life.Exclusive(ctx, lifecycle.Work, func(context.Context) error {
+		return g.gate.AddCommandSecrets(secrets, g.journal.WriteJournal)
 	})
 }
 
-func (s *sandbox) Attach(ctx context.Context, id ProcessID, opts AttachOptions) (*Process, error) {
-	defer s.life.Use()()
+func (g *guest) Attach(ctx context.Context, id ProcessID, opts AttachOptions) (*Process, error) {
 	if opts.MaxCapture < 0 || opts.Offset < 0 {
 		return nil, errs.Invalidf("options", "MaxCapture and Offset cannot be negative")
 	}
-	if err := s.life.Check(lifecycle.Read); err != nil {
-		return nil, err
-	}
-	receipt, err := s.gate.Pass(ctx, audit.Action{Kind: audit.Command, Op: "attach", Process: uint64(id)})
+	p, err := g.attach(ctx, id, opts.Offset)
 	if err != nil {
 		return nil, err
 	}
-	streams := process.Streams{
-		Stdin: opts.Stdin, Stdout: opts.Stdout, Stderr: opts.Stderr, MaxCapture: opts.MaxCapture, Offset: opts.Offset,
-	}
-	p, err := s.runner().Attach(ctx, id, streams, receipt)
-	if err != nil {
-		return nil, err
-	}
+	p.Follow(process.Streams{Stdin: opts.Stdin, Stdout: opts.Stdout, Stderr: opts.Stderr, MaxCapture: opts.MaxCapture})
 	return &Process{p}, nil
 }
 
-func (s *sandbox) Processes(ctx context.Context) ([]ProcessInfo, error) {
-	defer s.life.Use()()
-	if err := s.life.Check(lifecycle.Read); err != nil {
+// attach is like launch, for a command that was started before.
+func (g *guest) attach(ctx context.Context, id ProcessID, offset int64) (*process.Process, error) {
+	defer g.life.Use()()
+	if err := g.life.Check(lifecycle.Read); err != nil {
 		return nil, err
 	}
-	list, err := s.instance.Processes().List(ctx)
-	return list, s.life.Explain(err)
+	receipt, err := g.gate.Pass(ctx, audit.Action{Kind: audit.Command, Op: "attach", Process: uint64(id)})
+	if err != nil {
+		return nil, err
+	}
+	return g.runner().Attach(ctx, id, offset, receipt)
+}
+
+func (g *guest) Processes(ctx context.Context) ([]ProcessInfo, error) {
+	defer g.life.Use()()
+	if err := g.life.Check(lifecycle.Read); err != nil {
+		return nil, err
+	}
+	list, err := g.instance.Processes().List(ctx)
+	return list, g.life.Explain(err)
 }
 
 // A Process is a view of a running command.

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/description"
@@ -50,33 +51,33 @@ type fileHost interface {
 	copier() hostcopy.Copier
 }
 
-func (s *sandbox) Files() Files { return Files{host: s} }
+func (g *guest) Files() Files { return Files{host: g} }
 
-func (s *sandbox) withFiles(user string, op lifecycle.Operation, run func(provider.Files) error) error {
-	defer s.life.Use()()
-	if err := s.checkAs(user, op); err != nil {
+func (g *guest) withFiles(user string, op lifecycle.Operation, run func(provider.Files) error) error {
+	defer g.life.Use()()
+	if err := g.checkAs(user, op); err != nil {
 		return err
 	}
-	return run(s.instance.Files(user))
+	return run(g.instance.Files(user))
 }
 
-func (s *sandbox) passFile(ctx context.Context, op lifecycle.Operation, action audit.Action) (*gate.Receipt, error) {
-	receipt, err := s.gate.Pass(ctx, action)
+func (g *guest) passFile(ctx context.Context, op lifecycle.Operation, action audit.Action) (*gate.Receipt, error) {
+	receipt, err := g.gate.Pass(ctx, action)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.life.Check(op); err != nil { // the decision may have taken long
+	if err := g.life.Check(op); err != nil { // the decision may have taken long
 		return nil, receipt.Finish(err)
 	}
 	return receipt, nil
 }
 
-func (s *sandbox) abs(name string) string  { return s.description.Get().Abs(name) }
-func (s *sandbox) use() (done func())      { return s.life.Use() }
-func (s *sandbox) explain(err error) error { return s.life.Explain(err) }
+func (g *guest) abs(name string) string  { return g.description.Get().Abs(name) }
+func (g *guest) use() (done func())      { return g.life.Use() }
+func (g *guest) explain(err error) error { return g.life.Explain(err) }
 
-func (s *sandbox) copier() hostcopy.Copier {
-	return hostcopy.Copier{MaxOut: s.core.cfg.MaxCopyOut, CheckPath: s.core.checkHostPath}
+func (g *guest) copier() hostcopy.Copier {
+	return hostcopy.Copier{MaxOut: g.core.cfg.MaxCopyOut, CheckPath: g.core.checkHostPath}
 }
 
 // As returns the filesystem as another user, such as "root", sees it.
@@ -295,6 +296,17 @@ func (f Files) SetAttribute(ctx context.Context, path, name, value string) error
 		}
 		return setter.SetAttribute(ctx, path, name, value)
 	}, path, name)
+}
+
+// SetModTime sets when a file was last changed and read.
+func (f Files) SetModTime(ctx context.Context, path string, modified time.Time) error {
+	return f.change(ctx, audit.Action{Op: "set time", Path: path}, func(files provider.Files) error {
+		setter, ok := files.(provider.TimeSetter)
+		if !ok {
+			return errors.ErrUnsupported
+		}
+		return setter.SetModTime(ctx, path, modified)
+	}, path)
 }
 
 // Symlink makes path a symbolic link to target.

@@ -73,11 +73,12 @@ func (s *sandbox) startForks(ctx context.Context, n int, from scratch) ([]Sandbo
 	spec.Persistence = Ephemeral
 	spec.Mounts = nil // the snapshot has the volumes as plain mounts
 	opts := startOptions{
-		log:      gate.Start{Step: gate.Fork, Parent: from.head},
-		previous: description.Settings{Gateway: d.Settings.Gateway},
-		secrets:  s.gate.ForFork(),
-		source:   persist.OwnSave,
-		priority: capacity.Immediate,
+		log:       gate.Start{Step: gate.Fork, Parent: from.head},
+		previous:  description.Settings{Gateway: d.Settings.Gateway},
+		secrets:   s.gate.ForFork(),
+		inherited: s.persist.InheritedSecrets(),
+		source:    persist.OwnSave,
+		priority:  capacity.Immediate,
 	}
 
 	forks := make([]Sandbox, n)
@@ -158,18 +159,19 @@ func (s *sandbox) replace(ctx context.Context, id snapshot.ID, receipt *gate.Rec
 		spec := specOf(d)
 		spec.From = id
 		next, err = s.manager.Load().start(ctx, spec, startOptions{
-			log:      gate.Start{Step: gate.Rollback, Parent: head},
-			previous: d.Settings,
-			secrets:  s.gate.ForSuccessor(),
-			names:    s.persist.Names(),
-			priority: capacity.Forced, // this sandbox stands still, and is about to go
+			log:       gate.Start{Step: gate.Rollback, Parent: head},
+			previous:  d.Settings,
+			secrets:   s.gate.ForSuccessor(),
+			inherited: s.persist.InheritedSecrets(),
+			names:     s.persist.Names(),
+			priority:  capacity.Forced, // this sandbox stands still, and is about to go
 		})
 		if err != nil {
 			return suggestFilesOnly(err)
 		}
 		receipt.Record(audit.Outcome{}, nil)
 		s.persist.EndSaved(errRolledBack)
-		s.life.PassDeadlineTo(next.life)
+		s.passDeadlineTo(next)
 		return nil
 	}
 	// A policy that was set from here on would not reach the successor.

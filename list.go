@@ -21,6 +21,8 @@ const (
 	Held State = "held"
 	// Paused is a name that [Manager.Resume] takes.
 	Paused State = "paused"
+	// Detached is one that runs on with no owner. See [Spec.Outlive].
+	Detached State = "detached"
 	// Abandoned is one whose owner has died, until a manager with its provider finds it.
 	Abandoned State = "abandoned"
 )

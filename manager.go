@@ -24,6 +24,7 @@ import (
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/state"
 	"github.com/sandbox/sandbox/internal/telemetry"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // DefaultNamespace is that of the manager which [Open] returns.
@@ -157,8 +158,8 @@ func (c *core) endHolderOf(lost *catalog.NameLock, cause error) {
 	}
 }
 
-func (c *core) closeDeadOwnersLog(ctx context.Context, dead description.Listing) {
-	if err := c.allLogs.In(dead.Namespace).Recover(ctx, dead.Log); err != nil && ctx.Err() == nil {
+func (c *core) closeDeadOwnersLog(ctx context.Context, dead description.Listing, unowned provider.Unowned) {
+	if err := c.allLogs.In(dead.Namespace).Recover(ctx, dead.Log, unowned); err != nil && ctx.Err() == nil {
 		c.cfg.Logger.WarnContext(ctx, "cannot close a dead owner's log", "log", dead.Log, "error", err)
 	}
 }
@@ -278,10 +279,7 @@ func (m *Manager) Close() error { return m.Shutdown(context.Background()) }
 // with [ErrNotSaved] if one had files to save. Those files are not lost, even if the program
 // exits: the engines leave them behind, and the next [Open] saves them.
 func (m *Manager) Shutdown(ctx context.Context) error {
-	m.mu.Lock()
-	m.shutDown(errs.ErrManagerClosed)
-	m.mu.Unlock()
-
+	m.refuseCalls()
 	running := m.running()
 	closed := make(chan error, 1)
 	go func() { closed <- m.closeAll(ctx) }()
@@ -291,6 +289,13 @@ func (m *Manager) Shutdown(ctx context.Context) error {
 	case <-ctx.Done():
 		return m.endAllWithoutWaiting(ctx, running)
 	}
+}
+
+// refuseCalls cancels the calls that enter has registered, and refuses later ones.
+func (c *core) refuseCalls() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.shutDown(errs.ErrManagerClosed)
 }
 
 func (c *core) closeAll(ctx context.Context) error {

@@ -27,63 +27,64 @@ func (s *sandbox) SetEgress(ctx context.Context, policy egress.Policy) (err erro
 	if err := s.require(provider.Egress); err != nil {
 		return err
 	}
+	defer s.persist.RefreshTerms() // a first policy gives the sandbox its placeholders
 	return s.gate.SetPolicy(ctx, s.instance, policy)
 }
 
-func (s *sandbox) Dial(ctx context.Context, port int) (net.Conn, error) {
-	defer s.life.Use()()
-	receipt, err := s.passPort(ctx, "", port)
+func (g *guest) Dial(ctx context.Context, port int) (net.Conn, error) {
+	defer g.life.Use()()
+	receipt, err := g.passPort(ctx, "", port)
 	if err != nil {
 		return nil, err
 	}
-	conn, err := s.dial(ctx, port)
+	conn, err := g.dial(ctx, port)
 	if err != nil {
 		return nil, receipt.Finish(err)
 	}
-	return guestConn{conn, s.life, receipt}, nil
+	return guestConn{conn, g.life, receipt}, nil
 }
 
-func (s *sandbox) WaitForPort(ctx context.Context, port int) error {
-	defer s.life.Use()()
-	receipt, err := s.passPort(ctx, "wait", port)
+func (g *guest) WaitForPort(ctx context.Context, port int) error {
+	defer g.life.Use()()
+	receipt, err := g.passPort(ctx, "wait", port)
 	if err != nil {
 		return err
 	}
-	return receipt.Finish(s.dialUntilAccepted(ctx, port))
+	return receipt.Finish(g.dialUntilAccepted(ctx, port))
 }
 
 // passPort has the gate decide on the use of a guest's port.
-func (s *sandbox) passPort(ctx context.Context, op string, port int) (*gate.Receipt, error) {
+func (g *guest) passPort(ctx context.Context, op string, port int) (*gate.Receipt, error) {
 	if port < 1 || port > 65535 {
 		return nil, errs.Invalidf("port", "%d is not between 1 and 65535", port)
 	}
-	if err := s.require(provider.Ports); err != nil {
+	if err := g.require(provider.Ports); err != nil {
 		return nil, err
 	}
-	if err := s.life.Check(lifecycle.Work); err != nil {
+	if err := g.life.Check(lifecycle.Work); err != nil {
 		return nil, err
 	}
-	return s.gate.Pass(ctx, audit.Action{Kind: audit.Port, Op: op, Port: port})
+	return g.gate.Pass(ctx, audit.Action{Kind: audit.Port, Op: op, Port: port})
 }
 
-func (s *sandbox) dial(ctx context.Context, port int) (net.Conn, error) {
-	if err := s.life.Check(lifecycle.Work); err != nil { // the decision may have taken long
+func (g *guest) dial(ctx context.Context, port int) (net.Conn, error) {
+	if err := g.life.Check(lifecycle.Work); err != nil { // the decision may have taken long
 		return nil, err
 	}
-	dialer, ok := s.instance.(provider.Dialer)
+	dialer, ok := g.instance.(provider.Dialer)
 	if !ok {
-		return nil, fmt.Errorf("%s declares ports but cannot dial: %w", s.actual().Provider, errors.ErrUnsupported)
+		return nil, fmt.Errorf("%s declares ports but cannot dial: %w", g.actual().Provider, errors.ErrUnsupported)
 	}
 	conn, err := dialer.Dial(ctx, port)
 	if err != nil {
-		return nil, fmt.Errorf("dial guest port %d: %w", port, s.life.Explain(err))
+		return nil, fmt.Errorf("dial guest port %d: %w", port, g.life.Explain(err))
 	}
 	return conn, nil
 }
 
-func (s *sandbox) dialUntilAccepted(ctx context.Context, port int) error {
+func (g *guest) dialUntilAccepted(ctx context.Context, port int) error {
 	for pause := 2 * time.Millisecond; ; pause = min(2*pause, 100*time.Millisecond) {
-		conn, err := s.dial(ctx, port)
+		conn, err := g.dial(ctx, port)
 		if err == nil {
 			return conn.Close()
 		}

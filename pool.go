@@ -211,6 +211,9 @@ func (m *Manager) admitPool(ctx context.Context, cfg PoolConfig) (pool.Config, e
 	if cfg.Spec.Name != "" || len(description.VolumesOf(describeMounts(cfg.Spec.Mounts))) > 0 {
 		return pool.Config{}, errs.Invalidf("pool", "a name or a volume has one owner; give it to the claim")
 	}
+	if err := cfg.Spec.checkOutlive(); err != nil {
+		return pool.Config{}, err
+	}
 	p, err := m.place(ctx, cfg.Spec)
 	if err != nil {
 		return pool.Config{}, suggestFilesOnly(err)

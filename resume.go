@@ -8,12 +8,15 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/sandbox/sandbox/internal/description"
 	"github.com/sandbox/sandbox/internal/errs"
 	"github.com/sandbox/sandbox/internal/gate"
 	"github.com/sandbox/sandbox/internal/persist"
 	"github.com/sandbox/sandbox/internal/store/objects"
+	"github.com/sandbox/sandbox/internal/sys/wake"
+	"github.com/sandbox/sandbox/snapshot"
 )
 
 // A resume and a restart each turn an ended sandbox's description into a spec, and call Manager.start.
@@ -23,6 +26,9 @@ import (
 // fields of changes that are set or that [Spec.Reset] names. Egress is never stored: it is that of changes.
 // Env, Labels, Mounts and Require are added to, and Binds are replaced unless they are nil. From can only
 // repeat the snapshot that the sandbox was created from.
+//
+// If the sandbox runs with no owner, Resume adopts it: see [Spec.Outlive]. Its deadline goes on, unless changes has
+// another Lifetime. A change that only a new start can make gives [ErrIncompatible], and leaves the sandbox running.
 func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sandbox, err error) {
 	ctx, end := m.telemetry.Begin(ctx, "resume")
 	defer end(&err)
@@ -34,6 +40,43 @@ func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sand
 	if changes.Name != "" && changes.Name != name {
 		return nil, errs.Invalidf("spec", "sandbox %.80q cannot resume as %.80q", name, changes.Name)
 	}
+	for {
+		s, err := m.adopt(ctx, name, changes)
+		if s == nil && err == nil {
+			s, err = m.resumePaused(ctx, name, changes)
+		}
+		if err == nil {
+			return s, nil
+		}
+		// The sandbox's owner may have gone between the two attempts.
+		if !errors.Is(err, persist.ErrUnowned) || !m.space.IsWaiting(name) || ctx.Err() != nil {
+			return nil, suggestFilesOnly(err)
+		}
+	}
+}
+
+// ResumeWhenFree is like [Manager.Resume], but while the name or one of its volumes is in use it waits, until ctx ends.
+// It is for a process that takes the place of another, which has yet to call [Manager.Detach].
+func (m *Manager) ResumeWhenFree(ctx context.Context, name string, changes Spec) (Sandbox, error) {
+	for pause := time.Millisecond; ; pause = min(2*pause, 50*time.Millisecond) {
+		sb, err := m.Resume(ctx, name, changes)
+		if !errors.Is(err, ErrInUse) {
+			return sb, err
+		}
+		if !wake.Sleep(ctx, pause) {
+			return nil, fmt.Errorf("%w: %w", context.Cause(ctx), err)
+		}
+	}
+}
+
+func notCreatedFrom(name string, from snapshot.ID) error {
+	const format = "sandbox %q exists, and was not created from snapshot %.12s; " +
+		"resume it without that and roll it back, or remove it first"
+	return errs.Invalidf("spec", format, name, from)
+}
+
+// resumePaused starts a sandbox that is not running from its last save.
+func (m *Manager) resumePaused(ctx context.Context, name string, changes Spec) (*sandbox, error) {
 	paused, err := m.space.OpenPaused(ctx, name)
 	if err != nil {
 		return nil, err
@@ -43,9 +86,7 @@ func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sand
 		return nil, err
 	}
 	if changes.From != "" && !paused.WasCreatedFrom(ctx, changes.From) {
-		const format = "sandbox %q exists, and was not created from snapshot %.12s; " +
-			"resume it without that and roll it back, or remove it first"
-		return nil, errs.Invalidf("spec", format, name, changes.From)
+		return nil, notCreatedFrom(name, changes.From)
 	}
 	had := paused.Settings
 	delete(had.Labels, KeptLabel) // a kept name that is resumed is an ordinary one
@@ -66,10 +107,7 @@ func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sand
 	if errors.Is(err, ErrNotFound) { // from Resume, that would mean that there is no such sandbox
 		return nil, objects.Corrupt("sandbox %q: %s", name, errs.Text(err))
 	}
-	if err != nil {
-		return nil, suggestFilesOnly(err)
-	}
-	return s, nil
+	return s, err
 }
 
 // resumedSpec returns the settings that a name had as a spec, under the fields of changes that are set or reset.
@@ -89,6 +127,7 @@ func resumedSpec(had description.Settings, changes Spec) (Spec, error) {
 	spec.Dir = orInherited(spec.Dir, had.Dir, reset, ResetDir)
 	spec.Lifetime = orInherited(spec.Lifetime, had.Lifetime, reset, ResetLifetime)
 	spec.IdleTimeout = orInherited(spec.IdleTimeout, had.IdleTimeout, reset, ResetIdleTimeout)
+	spec.Outlive = orInherited(spec.Outlive, had.Outlive, reset, ResetOutlive)
 	spec.AllowNewPrivileges = orInherited(spec.AllowNewPrivileges, had.AllowNewPrivileges, reset, ResetNewPrivileges)
 	spec.GPUs = orInherited(spec.GPUs, had.GPUs, reset, ResetGPUs)
 	spec.Limits = description.LimitsOr(spec.Limits, had.Limits)
@@ -133,7 +172,8 @@ func (s *sandbox) Restart(ctx context.Context) (_ Sandbox, err error) {
 	switch cause := s.life.Err(); {
 	case cause == nil:
 		return nil, errs.Invalidf("restart", "the sandbox is running")
-	case !errors.Is(cause, ErrDead), errors.Is(cause, ErrExpired), errors.Is(cause, ErrNotRecorded):
+	case !errors.Is(cause, ErrDead), errors.Is(cause, ErrExpired), errors.Is(cause, ErrStopped),
+		errors.Is(cause, ErrNotRecorded):
 		return nil, fmt.Errorf("restart: %w", cause)
 	}
 	if err := s.awaitRelease(ctx); err != nil {
@@ -148,7 +188,7 @@ func (s *sandbox) Restart(ctx context.Context) (_ Sandbox, err error) {
 	if err != nil {
 		return nil, fmt.Errorf("restart: %w", suggestFilesOnly(err))
 	}
-	s.life.PassDeadlineTo(next.life)
+	s.passDeadlineTo(next)
 	if d.Settings.Persistence == Directory {
 		next.addLosses("the sandbox kept only its mounts, so all other files are as its image has them")
 	}
@@ -180,12 +220,13 @@ func (s *sandbox) startFromLastSave(ctx context.Context, d description.Sandbox, 
 		delete(spec.Labels, KeptLabel)
 	}
 	return m.start(ctx, spec, startOptions{
-		log:      gate.Start{Step: gate.Resume, Log: d.Settings.Log},
-		previous: d.Settings,
-		secrets:  s.gate.ForSuccessor(),
-		source:   persist.OwnSave,
-		names:    paused.Names(),
-		priority: m.callersPriority(),
+		log:       gate.Start{Step: gate.Resume, Log: d.Settings.Log},
+		previous:  d.Settings,
+		secrets:   s.gate.ForSuccessor(),
+		inherited: s.persist.InheritedSecrets(),
+		source:    persist.OwnSave,
+		names:     paused.Names(),
+		priority:  m.callersPriority(),
 	})
 }
 
@@ -203,6 +244,12 @@ func (s *sandbox) replaceKeptName(ctx context.Context, name string, keep KeepOpt
 		return err
 	}
 	return m.Remove(ctx, name)
+}
+
+// passDeadlineTo gives the deadline of a sandbox that has ended to its successor.
+func (s *sandbox) passDeadlineTo(next *sandbox) {
+	s.life.PassDeadlineTo(next.life)
+	next.persist.RefreshTerms()
 }
 
 func (s *sandbox) addLosses(losses ...string) {

@@ -275,6 +275,7 @@ func (r request) featuresNeeded() []Feature {
 	for feature, isImplied := range map[Feature]bool{
 		provider.Binds:         len(r.Binds) > 0,
 		provider.BindSockets:   slices.ContainsFunc(r.Binds, func(b Bind) bool { return b.Sockets }),
+		provider.Outlive:       r.Outlive > 0,
 		provider.GPUs:          r.GPUs > 0,
 		provider.Egress:        r.usesEgress,
 		provider.NewPrivileges: r.AllowNewPrivileges,

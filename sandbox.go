@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"maps"
-	"net"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -15,10 +14,8 @@ import (
 	"github.com/sandbox/sandbox/internal/capacity"
 	"github.com/sandbox/sandbox/internal/description"
 	"github.com/sandbox/sandbox/internal/errs"
-	"github.com/sandbox/sandbox/internal/gate"
 	"github.com/sandbox/sandbox/internal/lifecycle"
 	"github.com/sandbox/sandbox/internal/persist"
-	"github.com/sandbox/sandbox/internal/telemetry"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
 	"github.com/sandbox/sandbox/workspace"
@@ -29,29 +26,7 @@ import (
 //
 // Only this package implements it, so that it can gain methods.
 type Sandbox interface {
-	// Exec runs a command and waits for it to exit; children that it leaves in
-	// the background live on. An exit status, a signal, a timeout and a lack of
-	// memory are all results, not errors. If ctx ends first, the command and
-	// all that it started are killed, and the result so far comes with ctx's error.
-	Exec(ctx context.Context, cmd Cmd) (Result, error)
-	// Start runs a command and does not wait. The context bounds the start only.
-	Start(ctx context.Context, cmd Cmd) (*Process, error)
-	// Processes lists the commands that are running, and those that exited
-	// while nothing was attached.
-	Processes(ctx context.Context) ([]ProcessInfo, error)
-	// Attach joins a command that was started before. Its output is replayed
-	// from the oldest that is still kept, which is about the last MiB.
-	Attach(ctx context.Context, id ProcessID, opts AttachOptions) (*Process, error)
-
-	// Files is the guest's filesystem, as the sandbox's user sees it.
-	Files() Files
-
-	// Dial connects to a TCP port on the guest's loopback interface.
-	Dial(ctx context.Context, port int) (net.Conn, error)
-	// WaitForPort returns once a port accepts connections.
-	WaitForPort(ctx context.Context, port int) error
-	// WaitForHealth returns once the image's HEALTHCHECK succeeds, or else with [ErrUnhealthy].
-	WaitForHealth(ctx context.Context) error
+	Guest
 
 	// SetEgress replaces the policy, and closes the connections that the new one
 	// would not allow. Commands that start later have its secrets' placeholders.
@@ -88,6 +63,9 @@ type Sandbox interface {
 	// fails, the sandbox goes on. If it only leaves out paths that cannot be read or stored,
 	// the sandbox ends, and the error wraps [ErrNotSaved] and names them.
 	Pause(ctx context.Context) error
+	// Detach leaves a sandbox running for [Spec.Outlive], for [Manager.Resume] to adopt in any process. Calls in
+	// progress then fail with [ErrDetached], and their commands run on. [Process.Offset] says where to attach again.
+	Detach(ctx context.Context) error
 	// SetPersistence changes what is to last. An ephemeral sandbox, such as a fork, gets
 	// the name and a first save; any other keeps its own. With [Ephemeral] the name and its
 	// save are deleted, so that Close then saves only the volumes.
@@ -104,28 +82,23 @@ type Sandbox interface {
 
 	// SetLifetime has the sandbox time out so long from now, or never if that is zero.
 	SetLifetime(lifetime time.Duration) error
+	// KeepAwake keeps the sandbox from being idle until release is called, which must be once.
+	KeepAwake() (release func())
 	// Resize changes the memory and CPU limits that are set in limits. It fails with
 	// [ErrLimit] if the workload holds more memory, and does not wait for the budget.
 	Resize(ctx context.Context, limits Limits) error
 	// Usage measures what the sandbox takes from the host.
 	Usage(ctx context.Context) (Usage, error)
 
-	Info() Info
-	// Done is closed once the sandbox has ended and its resources are released.
-	Done() <-chan struct{}
-	// Err is nil while the sandbox lives. Then it wraps [ErrClosed] or [ErrDead].
-	Err() error
 	// Close saves what is to last, ends the sandbox whatever the guest does, and
 	// waits for that. A save that falls short gives [ErrNotSaved]. It may be called
 	// more than once.
 	Close() error
-
-	sealed()
 }
 
 // Info describes a sandbox.
 type Info struct {
-	// ID is new at each resume. Name is set if the sandbox is persistent.
+	// ID is new at each resume, and stays through an adoption. Name is set if the sandbox is persistent.
 	ID   string `json:"id"`
 	Name string `json:"name,omitzero"`
 	// Log is the id of its record in [Manager.Audit], which a resume goes on with.
@@ -164,17 +137,14 @@ type Info struct {
 // sandbox is the one implementation of [Sandbox]. It joins a description, a lifecycle, a gate
 // and persistence to an engine's instance. Each of those parts owns its state and its locks.
 type sandbox struct {
-	core *core
+	guest
 	// manager is the one for the sandbox's namespace, which a claim may change.
 	manager atomic.Pointer[Manager]
 
-	description *description.Current
-	life        *lifecycle.Machine
-	gate        *gate.Gate
-	persist     *persist.Sandbox
-	share       *capacity.Share
-	// instance is set before anything but its start can reach the sandbox.
-	instance provider.Instance
+	persist *persist.Sandbox
+	share   *capacity.Share
+	// visitors serves other processes. It is nil if none can connect.
+	visitors *visitors
 	// bootTime is how long the start took, once it had its share of the budget.
 	bootTime time.Duration
 
@@ -182,12 +152,6 @@ type sandbox struct {
 	salvaging       context.Context
 	postponeSalvage context.CancelFunc
 }
-
-func (*sandbox) sealed() {}
-
-func (s *sandbox) Done() <-chan struct{} { return s.life.Released() }
-
-func (s *sandbox) Err() error { return s.life.Err() }
 
 func (s *sandbox) Info() Info {
 	d := s.description.Get()
@@ -211,38 +175,7 @@ func (s *sandbox) listing() description.Listing {
 	return s.description.Get().Listing(s.life.LastLiveState())
 }
 
-func (s *sandbox) actual() description.Actual { return s.description.Get().Actual }
-
 func (s *sandbox) emit(kind EventKind, err error) { s.core.emit(kind, s.listing(), err) }
-
-// begin starts a caller's operation: it has a span, and keeps the sandbox from being idle until end is called.
-func (s *sandbox) begin(ctx context.Context, operation string) (_ context.Context, end func(*error)) {
-	d := s.description.Get()
-	endUse := s.life.Use()
-	ctx, endSpan := s.core.telemetry.Begin(ctx, operation, telemetry.Attributes(d.ID, d.Actual.Provider)...)
-	return ctx, func(err *error) {
-		endUse()
-		endSpan(err)
-	}
-}
-
-// require fails if the engine lacks a feature, or the sandbox has ended.
-func (s *sandbox) require(feature Feature) error {
-	if err := s.actual().Require(feature); err != nil {
-		return err
-	}
-	return s.life.Err()
-}
-
-// checkAs fails unless the sandbox takes an operation as a user.
-func (s *sandbox) checkAs(user string, op lifecycle.Operation) error {
-	if description.NeedsUsers(user) {
-		if err := s.require(provider.Users); err != nil {
-			return err
-		}
-	}
-	return s.life.Check(op)
-}
 
 // exclusive is [lifecycle.Machine.Exclusive] for work that needs an engine with some persistence.
 func (s *sandbox) exclusive(
@@ -265,8 +198,10 @@ func (s *sandbox) SetLifetime(lifetime time.Duration) error {
 		return err
 	}
 	s.gate.NoteLifetime(lifetime)
-	return nil
+	return s.persist.UpdateTerms()
 }
+
+func (s *sandbox) KeepAwake() (release func()) { return s.life.Use() }
 
 func (s *sandbox) Resize(ctx context.Context, asked Limits) (err error) {
 	ctx, end := s.begin(ctx, "resize")
@@ -278,7 +213,7 @@ func (s *sandbox) Resize(ctx context.Context, asked Limits) (err error) {
 	if !ok {
 		return fmt.Errorf("%s declares resizing but cannot do it: %w", s.actual().Provider, errors.ErrUnsupported)
 	}
-	err = s.life.Exclusive(ctx, lifecycle.Work, func(ctx context.Context) error {
+	resize := func(ctx context.Context) error {
 		next, err := s.admitLimits(asked)
 		if err != nil {
 			return err
@@ -294,6 +229,9 @@ func (s *sandbox) Resize(ctx context.Context, asked Limits) (err error) {
 		s.gate.NoteResize(next)
 		s.persist.Refresh()
 		return nil
+	}
+	err = s.life.Exclusive(ctx, lifecycle.Work, func(ctx context.Context) error {
+		return s.persist.WithoutTerms(func() error { return resize(ctx) })
 	})
 	if err != nil {
 		return fmt.Errorf("resize: %w", err)

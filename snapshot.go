@@ -40,11 +40,13 @@ func (s *sandbox) mount(ctx context.Context, m description.Mount, action audit.A
 		return err
 	}
 	err = s.exclusive(ctx, lifecycle.Work, Directory, func(ctx context.Context) error {
-		if err := s.persist.Mount(ctx, m); err != nil {
-			return err
-		}
-		s.persist.Refresh()
-		return nil
+		return s.persist.WithoutTerms(func() error {
+			if err := s.persist.Mount(ctx, m); err != nil {
+				return err
+			}
+			s.persist.Refresh()
+			return nil
+		})
 	})
 	return receipt.Finish(err)
 }
@@ -171,7 +173,7 @@ func (s *sandbox) SetPersistence(ctx context.Context, level Persistence, name st
 		return err
 	}
 	s.gate.NotePersistence(level)
-	return nil
+	return s.persist.UpdateTerms()
 }
 
 // KeptLabel marks a name under which an ephemeral sandbox's files were kept: see [Sandbox.Keep].

@@ -11,6 +11,7 @@ import (
 
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/errs"
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
@@ -78,6 +79,10 @@ type Spec struct {
 	// so long. A call in progress is use, and so are bytes on a connection from Dial.
 	// What the guest does by itself is not, nor are Info and Usage.
 	IdleTimeout time.Duration
+	// Outlive, if set, is how long a persistent sandbox runs on with no owner, after [Sandbox.Detach] or the owner's
+	// death. [Manager.Resume] then adopts it with its processes. Meanwhile it has no network and takes no commands, and
+	// its limits and Lifetime hold. When the time passes it is stopped, and its files are kept.
+	Outlive time.Duration
 	// Labels are for [Manager.Find] and [Manager.List]. The guest does not see them.
 	Labels map[string]string
 
@@ -134,6 +139,8 @@ const (
 	ResetEnv
 	// ResetEngine drops the stored Isolation, Provider and Require, so that the provider is chosen afresh.
 	ResetEngine
+	// ResetOutlive has the sandbox end with its owner again.
+	ResetOutlive
 
 	allResets = 1<<iota - 1
 )
@@ -175,7 +182,7 @@ func (s Spec) settings() description.Settings {
 	return description.Settings{
 		Isolation: s.Isolation, Persistence: s.Persistence, Provider: s.Provider, Require: s.Require,
 		Image: s.Image, User: s.User, Dir: s.Dir, Env: s.Env, Limits: s.Limits, GPUs: s.GPUs,
-		Lifetime: s.Lifetime, IdleTimeout: s.IdleTimeout, Labels: s.Labels,
+		Lifetime: s.Lifetime, IdleTimeout: s.IdleTimeout, Outlive: s.Outlive, Labels: s.Labels,
 		Binds: s.Binds, AllowNewPrivileges: s.AllowNewPrivileges,
 	}
 }
@@ -188,7 +195,7 @@ func specOf(d description.Sandbox) Spec {
 		Name: d.Name, KeepFiles: d.KeepFiles, Reset: Reset(d.Reset), Egress: d.Egress,
 		Isolation: s.Isolation, Persistence: s.Persistence, Provider: s.Provider, Require: s.Require,
 		Image: s.Image, User: s.User, Dir: s.Dir, Env: s.Env, Limits: s.Limits, GPUs: s.GPUs,
-		Lifetime: s.Lifetime, IdleTimeout: s.IdleTimeout, Labels: s.Labels,
+		Lifetime: s.Lifetime, IdleTimeout: s.IdleTimeout, Outlive: s.Outlive, Labels: s.Labels,
 		Binds: s.Binds, AllowNewPrivileges: s.AllowNewPrivileges,
 	}.clone()
 	for _, m := range s.Mounts {
@@ -229,6 +236,8 @@ func (s Spec) check() error {
 		return fmt.Errorf("lifetime %v is negative", s.Lifetime)
 	case s.IdleTimeout < 0:
 		return fmt.Errorf("idle timeout %v is negative", s.IdleTimeout)
+	case s.Outlive < 0:
+		return fmt.Errorf("the time to outlive the owner, %v, is negative", s.Outlive)
 	}
 	if err := checkPersistence(s.Persistence, s.Name); err != nil {
 		return err
@@ -250,6 +259,14 @@ func (s Spec) check() error {
 		checkBinds(s.Binds),
 		catalog.CheckLabels(s.Labels),
 	)
+}
+
+// checkOutlive is apart from check, since a fork or a pool's member keeps its Outlive until it has a name.
+func (s Spec) checkOutlive() error {
+	if s.Outlive > 0 && s.Persistence == Ephemeral {
+		return errs.Invalidf("spec", "Spec.Outlive needs a name and a persistence, or nothing could adopt the sandbox")
+	}
+	return nil
 }
 
 func checkPersistence(level Persistence, name string) error {

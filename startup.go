@@ -31,9 +31,9 @@ func cloneStartup(s Startup) Startup {
 	return s
 }
 
-func (s *sandbox) WaitForHealth(ctx context.Context) error {
+func (g *guest) WaitForHealth(ctx context.Context) error {
 	const dockersTime, dockersRetries, longestPause = 30 * time.Second, 3, time.Second
-	check := s.actual().Guest.Startup.Health
+	check := g.actual().Guest.Startup.Health
 	if len(check.Args) == 0 {
 		return errs.Invalidf("image", "it has no HEALTHCHECK; wait for one of its ports")
 	}
@@ -42,7 +42,7 @@ func (s *sandbox) WaitForHealth(ctx context.Context) error {
 	cmd := Cmd{Args: check.Args, Timeout: cmp.Or(check.Timeout, dockersTime), MaxCapture: 1 << 10, Label: "health check"}
 	// The check runs more often than the image asks, since the caller is waiting.
 	for pause := 20 * time.Millisecond; ; pause = min(2*pause, longestPause) {
-		result, err := s.Exec(ctx, cmd)
+		result, err := g.Exec(ctx, cmd)
 		switch {
 		case err != nil:
 			return fmt.Errorf("the health check: %w", err)

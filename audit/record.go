@@ -30,7 +30,7 @@ const (
 
 // These are the kinds of record that decide nothing.
 const (
-	Start   Kind = "start"   // a run begins, at creation or on a resume
+	Start   Kind = "start"   // a run begins, at creation, on a resume or on an adoption
 	Ready   Kind = "ready"   // the sandbox's engine has started, or the sandbox was claimed from a pool
 	Policy  Kind = "policy"  // the egress policy from here on
 	Setting Kind = "setting" // the limits, lifetime or persistence from here on, and Op says which
@@ -53,6 +53,8 @@ const (
 	Unobserved = "unobserved"
 	// Lost says that an earlier log of the same sandbox is absent or damaged.
 	Lost = "lost"
+	// Unowned says that the sandbox ran on with no owner, and Reason says from when to when.
+	Unowned = "unowned"
 )
 
 // An Action is something that is to be allowed or denied. Only the fields that suit its Kind are set.

@@ -17,7 +17,7 @@ import (
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/operations"
 	openapi "github.com/go-openapi/runtime/client"
 
-	"github.com/sandbox/sandbox/internal/proto/bootconfig"
+	"github.com/sandbox/sandbox/internal/proto/handover"
 	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
@@ -223,32 +223,5 @@ func slotID(n int) string { return "mount" + strconv.Itoa(n) }
 // dialAgent connects to the agent through the monitor's vsock socket, and waits for the guest to listen. The SDK's
 // dialer cannot be cancelled while it waits for an answer, and that takes as long as the boot.
 func dialAgent(ctx context.Context, socket string) (net.Conn, error) {
-	return dialUntilDone(ctx, func() (net.Conn, error) {
-		conn, err := new(net.Dialer).DialContext(ctx, "unix", socket)
-		if err != nil {
-			return nil, err
-		}
-		stop := context.AfterFunc(ctx, func() { conn.Close() })
-		defer stop()
-		if err := requestAgentPort(conn); err != nil {
-			conn.Close()
-			return nil, err
-		}
-		return conn, nil
-	})
-}
-
-// requestAgentPort asks the monitor to join conn to the agent's port. The answer is "OK", a port and a newline, and a
-// refusal is the end of the stream. The answer is read byte by byte, since the agent's data follows it.
-func requestAgentPort(conn net.Conn) error {
-	if _, err := fmt.Fprintf(conn, "CONNECT %d\n", bootconfig.Port); err != nil {
-		return err
-	}
-	var next [1]byte
-	for next[0] != '\n' {
-		if _, err := io.ReadFull(conn, next[:]); err != nil {
-			return err
-		}
-	}
-	return nil
+	return dialUntilDone(ctx, func() (net.Conn, error) { return handover.Dial(ctx, socket) })
 }

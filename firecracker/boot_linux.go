@@ -83,18 +83,23 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, 
 		return nil, err
 	}
 
-	v.FlushWhile(func() bool {
-		_, err := os.Stat(cfg.KeepMark)
-		return err == nil
-	})
-	if !m.boot.OnlyChanges {
-		v.trimmer = startTrimmer(v.Instance, m.changes)
-	}
+	v.tendDisk(cfg.KeepMark)
 	// The processor limit comes last, since a small one would slow the boot.
 	if err := group.LimitCPU(cfg.Limits.CPUs); err != nil {
 		return nil, errors.Join(err, v.Close())
 	}
 	return v, nil
+}
+
+// tendDisk has the guest's disk flushed for as long as keepMark exists, and trimmed.
+func (v *vm) tendDisk(keepMark string) {
+	v.FlushWhile(func() bool {
+		_, err := os.Stat(keepMark)
+		return err == nil
+	})
+	if !v.boot.OnlyChanges {
+		v.trimmer = startTrimmer(v.Instance, v.changes)
+	}
 }
 
 // startGuest has the monitor boot or restore the machine, and sets v.Instance once the agent answers.
@@ -110,11 +115,6 @@ func (v *vm) startGuest(ctx context.Context, cfg provider.Config, stop func() er
 	if err := start(ctx, api, v.machine); err != nil {
 		return err
 	}
-	conn, err := dialAgent(ctx, v.inJail(vsockSocket))
-	if err != nil {
-		return err
-	}
-
 	opts := v.agent
 	opts.Stop = stop
 	opts.Observe = cfg.Observe
@@ -123,6 +123,15 @@ func (v *vm) startGuest(ctx context.Context, cfg provider.Config, stop func() er
 	}
 	if !v.host.hasSeccomp {
 		opts.Info.Caveats = append(opts.Info.Caveats, unfilteredCaveat)
+	}
+	return v.connect(ctx, opts)
+}
+
+// connect sets v.Instance once the agent answers.
+func (v *vm) connect(ctx context.Context, opts agent.Options) error {
+	conn, err := dialAgent(ctx, v.inJail(vsockSocket))
+	if err != nil {
+		return err
 	}
 	v.channel = handover.Lead(conn)
 	v.Instance, err = agent.Connect(ctx, v.channel, opts)

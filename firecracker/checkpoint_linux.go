@@ -48,7 +48,7 @@ func (v *vm) Checkpoint(ctx context.Context, dir string, save func(provider.Chec
 		return err
 	}
 	// The memory file counts against the limit of the monitor that writes it, until the file is deleted.
-	if v.host.cgroups.Missing[cgroup.Memory] == nil {
+	if v.group.Has(cgroup.Memory) {
 		if err := v.group.LimitMemory(v.hostMemory() + v.MemoryMiB<<20 + monitorMemory); err != nil {
 			return err
 		}

@@ -20,7 +20,7 @@ import (
 // features are those that the provider has on every host where it works at all.
 var features = []provider.Feature{
 	provider.OCIImages, provider.DirImages,
-	provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users, provider.Ports,
+	provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users, provider.Ports, provider.Outlive,
 	provider.NewPrivileges, provider.ProtectedInit, provider.CopyOnWrite,
 	provider.MemoryLimit, provider.ProcessLimit, provider.DiskLimit,
 	provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata, provider.VisibleLimits, provider.LinuxKernel,

@@ -36,6 +36,9 @@ type vm struct {
 
 // Close stops the machine. It also waits for the trimmer, which must not touch a disk that is being salvaged.
 func (v *vm) Close() error {
+	if !v.supervisor.IsLetGo() {
+		v.DismissSuccessors() // so that the guest writes out its files at once
+	}
 	err := v.Instance.Close()
 	if v.trimmer != nil {
 		<-v.trimmer.done

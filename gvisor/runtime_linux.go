@@ -38,6 +38,7 @@ func newProvider(opts container.Options) provider.Provider { return container.Ne
 var runsc = container.Runtime{
 	Name: name, Isolation: provider.UserKernel, Program: "runsc", Install: install,
 	Inspect: inspect, MissingFeatures: missingFeatures, Adapt: adapt, Trace: trace,
+	TraceAdopted:   traceAdopted,
 	MaxPersistence: maxPersistence, Mount: mount, Changes: changes,
 	ReadExitArchive: splitLayers, Checkpoint: checkpoint,
 }

@@ -7,12 +7,14 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/engine/container"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
+	"github.com/sandbox/sandbox/internal/sys/localsock"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -48,30 +50,47 @@ func configureTrace(l *container.Launch) error {
 	return os.WriteFile(l.Plan.Expose[traceConfigName], config, 0o600)
 }
 
-// A tracer is the [container.Tracer] that listens for the sentry's trace points.
+// A tracer is the [container.StreamTracer] that listens for the sentry's trace points.
 type tracer struct {
+	// listener is nil in an adopted sandbox.
 	listener *net.UnixListener
-	// connected is closed once the sentry has sent its handshake, and done when serve has returned.
+	// connected is closed once conn is set, and done when the last point has been passed on.
+	conn      *net.UnixConn
 	connected chan struct{}
 	done      chan struct{}
 }
 
 // trace is [container.Runtime.Trace].
 func trace(l *container.Launch) (container.Tracer, error) {
-	dir, err := os.Open(l.Config.Dirs.Work)
-	if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-	// A socket's path is limited to about a hundred bytes.
-	shortPath := fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), traceSocket)
-	listener, err := net.ListenUnix("unixpacket", &net.UnixAddr{Name: shortPath})
+	listener, err := localsock.Listen("unixpacket", filepath.Join(l.Config.Dirs.Work, traceSocket))
 	if err != nil {
 		return nil, fmt.Errorf("listen for the sentry's trace: %w", err)
 	}
-	listener.SetUnlinkOnClose(false)
 	t := &tracer{listener: listener, connected: make(chan struct{}), done: make(chan struct{})}
 	go t.serve(l.Config.Observe)
+	return t, nil
+}
+
+// traceAdopted is [container.Runtime.TraceAdopted]. The sentry waits unless stream is read, even if nobody observes.
+func traceAdopted(l *container.Launch, stream *os.File) (container.Tracer, error) {
+	if stream == nil {
+		return container.NoTracer{}, nil
+	}
+	defer stream.Close()
+	conn, err := net.FileConn(stream)
+	if err != nil {
+		return nil, err
+	}
+	observe := l.Config.Observe
+	if observe == nil {
+		observe = func(provider.Sighting) {}
+	}
+	t := &tracer{conn: conn.(*net.UnixConn), connected: make(chan struct{}), done: make(chan struct{})}
+	close(t.connected)
+	go func() {
+		defer close(t.done)
+		t.follow(observe)
+	}()
 	return t, nil
 }
 
@@ -87,11 +106,29 @@ func (t *tracer) Begin(*container.Sandbox) provider.Tracing {
 }
 
 func (t *tracer) End() {
-	t.listener.Close()
+	if t.listener != nil {
+		t.listener.Close()
+	}
 	<-t.done
 }
 
-// serve accepts the sentry's one connection, and passes what it sends to observe until the connection ends.
+func (t *tracer) Stream() syscall.Conn {
+	select {
+	case <-t.connected:
+		return t.conn
+	default:
+		return nil
+	}
+}
+
+func (t *tracer) LetGo() {
+	if t.Stream() != nil {
+		t.conn.Close()
+	}
+	t.End()
+}
+
+// serve accepts the sentry's one connection, and follows it.
 func (t *tracer) serve(observe func(provider.Sighting)) {
 	defer close(t.done)
 	conn, err := t.listener.AcceptUnix()
@@ -99,12 +136,22 @@ func (t *tracer) serve(observe func(provider.Sighting)) {
 	if err != nil {
 		return
 	}
-	defer conn.Close()
 	if _, err := readPacket(conn); err != nil {
+		conn.Close()
 		return
 	}
+	t.conn = conn
 	close(t.connected)
-	_, err = conn.Write([]byte{1 << 3, 1}) // a handshake whose first field, the version, is 1
+	// This is a handshake whose first field, the version, is 1. If it cannot be sent, the next read fails.
+	_, _ = conn.Write([]byte{1 << 3, 1})
+	t.follow(observe)
+}
+
+// follow passes what the sentry sends to observe, until the connection ends.
+func (t *tracer) follow(observe func(provider.Sighting)) {
+	conn := t.conn
+	defer conn.Close()
+	var err error
 	points := &pointReader{observe: observe, calls: map[uint64]*pendingCalls{}}
 	for err == nil || errors.Is(err, os.ErrDeadlineExceeded) {
 		_ = conn.SetReadDeadline(points.expire(time.Now())) // if this fails, so does the read
@@ -114,7 +161,7 @@ func (t *tracer) serve(observe func(provider.Sighting)) {
 		}
 	}
 	points.expire(time.Now().Add(loadTimeout)) // no pending call can be confirmed any more
-	if !errors.Is(err, io.EOF) && !errors.Is(err, unix.ECONNRESET) {
+	if !errors.Is(err, io.EOF) && !errors.Is(err, unix.ECONNRESET) && !errors.Is(err, net.ErrClosed) {
 		observe(provider.Sighting{Kind: provider.Missed})
 	}
 }

@@ -78,18 +78,26 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	if opts.Isolation == provider.Container && !opts.hasUserNamespace() {
 		info.Caveats = append(info.Caveats, nodesRootCaveat)
 	}
-	inst, err := agent.Connect(ctx, l, agent.Options{
+	i := &instance{cluster: c, pod: wanted.Name, opts: opts, limits: cfg.Limits}
+	i.dirs, i.longest = cfg.Dirs, cfg.Outlive
+	err = i.connect(ctx, l, record, agent.Options{
 		Info: info, Env: env, Limits: cfg.Limits, Observe: cfg.Observe,
-		FindHoles: e.opts.Isolation != provider.Container,
 		Prepare: func(ctx context.Context, inst *agent.Instance) error {
 			return inst.CopyLayer(ctx, 0, "/", cfg.BaseSource)
 		},
-		Stop: func() error { return l.stop(record.hasFilesToSave()) },
 	})
 	if err != nil {
 		return nil, err
 	}
-	return &instance{Instance: inst, cluster: c, pod: wanted.Name, opts: opts, limits: cfg.Limits}, nil
+	return i, nil
+}
+
+// connect sets i.Instance once the agent behind l answers.
+func (i *instance) connect(ctx context.Context, l *link, record podRecord, opts agent.Options) (err error) {
+	opts.FindHoles = i.opts.Isolation != provider.Container
+	opts.Stop = func() error { return l.stop(i.isLetGo.Load() || record.hasFilesToSave()) }
+	i.Instance, err = agent.Connect(ctx, l, opts)
+	return err
 }
 
 // startPod records a Pod, creates it, and returns once its containers run. After a failure, the record stays if the
@@ -98,7 +106,7 @@ func (e *engine) startPod(ctx context.Context, c *cluster, wanted *corev1.Pod, c
 	record := podRecord{
 		Version: recordVersion, Protocol: wire.Version,
 		Server: c.config.Host, Namespace: c.namespace, Pod: wanted.Name,
-		OwnerTimeout: e.opts.Patience, KeepMark: cfg.KeepMark,
+		OwnerTimeout: e.opts.Patience + cfg.Outlive, Outlive: cfg.Outlive, KeepMark: cfg.KeepMark,
 	}
 	if err := record.write(cfg.Dirs); err != nil {
 		return record, err
@@ -127,6 +135,7 @@ type instance struct {
 	opts    Options
 	// limits change only in Resize.
 	limits provider.Limits
+	outliving
 }
 
 // Mount copies a tree into the Pod, which may not mount anything.

@@ -41,7 +41,7 @@ var podLabels = map[string]string{
 // newPod describes the Pod of a sandbox that runs image.
 func (o Options) newPod(cfg provider.Config, image string) *corev1.Pod {
 	settings := podconfig.Settings{
-		OwnerTimeout: o.Patience,
+		OwnerTimeout: o.Patience + cfg.Outlive,
 		Canary:       o.Canary,
 		Memory:       cfg.Limits.Memory,
 		SharesKernel: o.Isolation == provider.Container,

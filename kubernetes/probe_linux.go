@@ -118,7 +118,7 @@ func (o Options) capabilities() provider.Capabilities {
 		NoMorePersistence: provider.Obstacle{Reason: "Kubernetes cannot restore a Pod's memory"},
 		Features: []provider.Feature{
 			provider.OCIImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Users,
-			provider.Ports, provider.Egress,
+			provider.Ports, provider.Egress, provider.Outlive,
 			provider.MemoryLimit, provider.CPULimit, provider.ExactLayers, provider.ExactMetadata,
 		},
 		Missing: map[provider.Feature]provider.Obstacle{

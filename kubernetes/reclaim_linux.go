@@ -16,6 +16,7 @@ import (
 // Reclaim deletes the Pod that is recorded in dirs.Work. If the Pod's files are still to be saved, Reclaim fetches
 // them first, for Salvage to read.
 func (e *engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
+	os.Remove(termsPath(dirs))
 	text, err := os.ReadFile(recordPath(dirs))
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
@@ -30,18 +31,12 @@ func (e *engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
 	if err != nil {
 		return err
 	}
-	current, err := e.cluster()
+	c, err := e.clusterOf(ctx, record, dirs)
 	if err != nil {
 		return err
 	}
-	e.sweepIfDue(current)
-	c := *current
-	c.namespace = record.Namespace
-	if err := record.checkCluster(ctx, &c, dirs); err != nil {
-		return err
-	}
 	if record.hasFilesToSave() {
-		if err := e.fetchRemains(ctx, &c, record.Pod, dirs); err != nil {
+		if err := e.fetchRemains(ctx, c, record.Pod, dirs); err != nil {
 			return err
 		}
 	}
@@ -49,6 +44,18 @@ func (e *engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
 		return err
 	}
 	return removeRecord(dirs)
+}
+
+// clusterOf returns the client for a recorded Pod.
+func (e *engine) clusterOf(ctx context.Context, record podRecord, dirs provider.Dirs) (*cluster, error) {
+	current, err := e.cluster()
+	if err != nil {
+		return nil, err
+	}
+	e.sweepIfDue(current)
+	c := *current
+	c.namespace = record.Namespace
+	return &c, record.checkCluster(ctx, &c, dirs)
 }
 
 // checkCluster fails if the Pod may still be waiting in a cluster other than c. A cluster at another address that has

@@ -29,6 +29,8 @@ type podRecord struct {
 	Pod       string `json:"pod"`
 	// OwnerTimeout is how long the Pod keeps running without a connection.
 	OwnerTimeout time.Duration `json:"patience"`
+	// Outlive is the part of OwnerTimeout for which the workload may run on.
+	Outlive time.Duration `json:"outlive,omitzero"`
 	// KeepMark is the path of a file that exists for as long as the Pod's files are to be saved.
 	KeepMark string `json:"keepMark"`
 	// Missed is when the Pod was first looked for in vain at a server other than Server.

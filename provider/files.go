@@ -53,6 +53,12 @@ type AttributeSetter interface {
 	SetAttribute(ctx context.Context, path, name, value string) error
 }
 
+// TimeSetter may be implemented by [Files].
+type TimeSetter interface {
+	// SetModTime sets when a file was last changed and read.
+	SetModTime(ctx context.Context, path string, modified time.Time) error
+}
+
 // FileInfo describes a file in the guest.
 type FileInfo struct {
 	Name     string

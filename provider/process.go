@@ -3,6 +3,7 @@ package provider
 import (
 	"context"
 	"strconv"
+	"time"
 )
 
 // Processes runs commands in a sandbox. A process stays known, with the last
@@ -52,6 +53,9 @@ type Command struct {
 	Label string
 	// OnRestore, if set, is sent to the command whenever a sandbox resumes from memory that holds the command.
 	OnRestore Signal
+	// Timeout is set only in a sandbox that has [Terms]. The owner kills the command then, and the engine is to do so
+	// if there is no owner.
+	Timeout time.Duration `cbor:",omitzero"`
 }
 
 // WindowSize is a terminal's size in characters.
@@ -65,6 +69,8 @@ type ProcessInfo struct {
 	Args     []string
 	Label    string
 	Terminal bool
+	// Offset is where the output that the process has written so far ends. See [Event.Offset].
+	Offset int64
 	// Exit is nil while the process runs.
 	Exit *Exit
 }

@@ -21,6 +21,7 @@ package provider
 import (
 	"context"
 	"net"
+	"time"
 )
 
 // A Provider starts sandboxes on one engine. It must be safe for concurrent use.
@@ -35,7 +36,7 @@ type Provider interface {
 	Probe(ctx context.Context, dirs Dirs) (Capabilities, error)
 
 	// Start creates a sandbox. The context bounds creation only. The sandbox
-	// must not outlive the calling process.
+	// must not outlive the calling process, except under [Outliver.SetTerms].
 	Start(ctx context.Context, cfg Config) (Instance, error)
 
 	// Reclaim releases whatever a sandbox that used dirs still holds outside dirs.Work. Reclaim is called after a failed
@@ -80,6 +81,8 @@ type Config struct {
 	// FirstMounts is how many mounts the sandbox starts with. An engine that must reserve a slot for each mount needs
 	// the number in advance.
 	FirstMounts int
+	// Outlive is the longest time that [Outliver.SetTerms] will ask for, for an engine that must know that in advance.
+	Outlive time.Duration
 	// Resume is the saved memory that the sandbox continues from, or nil for a fresh start.
 	Resume *Resume
 	// Env, User and Dir override those of the image.

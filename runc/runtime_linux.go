@@ -28,6 +28,7 @@ func newProvider(opts container.Options) provider.Provider {
 	return container.New(container.Runtime{
 		Name: name, Isolation: provider.Container, Program: "runc", Install: programs.InstallRemedy("runc"),
 		Inspect: inspect, MissingFeatures: missingFeatures, Adapt: adapt, Trace: trace,
+		TraceAdopted:   traceAdopted,
 		MaxPersistence: maxPersistence, Mount: mount, Changes: changes, Checkpoint: checkpoint,
 		FindHelper: findCRIU, InstallHelper: installCRIU,
 	}, opts)

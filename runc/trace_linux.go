@@ -1,6 +1,7 @@
 package runc
 
 import (
+	"os"
 	"sync"
 
 	"github.com/sandbox/sandbox/internal/engine/container"
@@ -18,6 +19,14 @@ type tracer struct {
 
 // trace is [container.Runtime.Trace].
 func trace(*container.Launch) (container.Tracer, error) { return new(tracer), nil }
+
+// traceAdopted is [container.Runtime.TraceAdopted].
+func traceAdopted(l *container.Launch, _ *os.File) (container.Tracer, error) {
+	if l.Config.Observe == nil {
+		return container.NoTracer{}, nil
+	}
+	return trace(l)
+}
 
 func (t *tracer) Begin(s *container.Sandbox) provider.Tracing {
 	t.mu.Lock()

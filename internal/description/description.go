@@ -27,7 +27,7 @@ type Sandbox struct {
 	KeepFiles bool
 	Reset     uint32
 	Egress    egress.Policy
-	// ClaimEnv is the part of Settings.Env that came with a claim, which the engine does not know.
+	// ClaimEnv is the part of Settings.Env that came with a claim or an adoption, which the engine does not know.
 	ClaimEnv map[string]string
 
 	// Actual is what the router chose and the engine reported.
@@ -41,7 +41,7 @@ type Sandbox struct {
 	Losses []string
 }
 
-// Actual is the part of a description that the host decides.
+// Actual is the part of a description that the host decides. It is stored, under these names, for an adopter.
 type Actual struct {
 	Provider     string
 	Isolation    provider.Isolation

@@ -15,6 +15,7 @@ const (
 	Held      = "held"
 	Paused    = "paused"
 	Abandoned = "abandoned"
+	Detached  = "detached"
 )
 
 // KeptLabel marks a name under which an ephemeral sandbox's files were kept.

@@ -2,6 +2,7 @@ package description
 
 import (
 	"encoding/json"
+	"strings"
 	"time"
 
 	"github.com/sandbox/sandbox/egress"
@@ -23,6 +24,7 @@ type Settings struct {
 	GPUs               int                  `json:"gpus,omitzero"`
 	Lifetime           time.Duration        `json:"lifetime,omitzero"`
 	IdleTimeout        time.Duration        `json:"idleTimeout,omitzero"`
+	Outlive            time.Duration        `json:"outlive,omitzero"`
 	Labels             map[string]string    `json:"labels,omitempty"`
 	Binds              []provider.Bind      `json:"binds,omitempty"`
 	Mounts             []Mount              `json:"mounts,omitempty"` // those that the guest has, in their order
@@ -47,6 +49,11 @@ func (s Settings) Identity() (*egress.Identity, error) {
 		return nil, err
 	}
 	return identity, nil
+}
+
+// IsSameSnapshot reports whether two ids, of which either may be shortened, name one snapshot.
+func IsSameSnapshot(had, asked snapshot.ID) bool {
+	return had != "" && (strings.HasPrefix(string(had), string(asked)) || strings.HasPrefix(string(asked), string(had)))
 }
 
 // Env holds variables. Their values need not be UTF-8, so JSON has them in base64.

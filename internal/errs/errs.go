@@ -22,6 +22,7 @@ var (
 	ErrSecret      = errors.New(prefix + "a secret would be stored")
 	ErrNotSaved    = errors.New(prefix + "not saved")
 	ErrClosed      = errors.New(prefix + "closed")
+	ErrStopped     = errors.New(prefix + "stopped by another process")
 	ErrExpired     = errors.New(prefix + "timed out")
 )
 
@@ -35,6 +36,17 @@ type wrapped struct{ kind, cause error }
 
 func (w *wrapped) Error() string   { return w.kind.Error() + ": " + Text(w.cause) }
 func (w *wrapped) Unwrap() []error { return []error{w.kind, w.cause} }
+
+// Reword returns an error that matches kind, and has another text.
+func Reword(kind error, text string) error { return &reworded{kind, text} }
+
+type reworded struct {
+	kind error
+	text string
+}
+
+func (r *reworded) Error() string { return prefix + r.text }
+func (r *reworded) Unwrap() error { return r.kind }
 
 // Text returns the message of err without the prefix, for use inside a sentence.
 func Text(err error) string { return strings.TrimPrefix(err.Error(), prefix) }

@@ -145,7 +145,7 @@ func (g *Gate) newGateway(d description.Sandbox, policy egress.Policy) (*egress.
 	opts := g.opts.Egress
 	opts.Sandbox = d.ID
 	opts.Identity = identity
-	opts.Spent = g.spent()
+	opts.Spent = g.Spent()
 	opts.Decide = g.decideEgress
 	opts.OnEvent = g.noteEgress
 	return egress.New(policy, opts)
@@ -239,8 +239,8 @@ func (g *Gate) decideEgress(ctx context.Context, e egress.Event) (done func(egre
 	}, nil
 }
 
-// spent returns what the sandbox, and those that it replaced, have used of the policy's budgets.
-func (g *Gate) spent() egress.Spent {
+// Spent returns what the sandbox, and those that it replaced, have used of the policy's budgets.
+func (g *Gate) Spent() egress.Spent {
 	g.mu.Lock()
 	gateway, before := g.gateway, g.spentBefore
 	g.mu.Unlock()

@@ -25,7 +25,7 @@ import (
 // A Decider has the last word on an action, and refuses it with an error.
 type Decider func(context.Context, description.Listing, audit.Action) error
 
-// Options are the same for all of a manager's gates.
+// Options set up a Gate.
 type Options struct {
 	// Decide may be nil, which allows all that the spec allows.
 	Decide Decider
@@ -33,6 +33,8 @@ type Options struct {
 	Egress egress.Options
 	// SourceTimeout bounds the wait for the secrets' sources before a scan.
 	SourceTimeout time.Duration
+	// MaskInherited, if set, hides in a text the secrets that commands were given under an earlier owner.
+	MaskInherited func(string) string
 }
 
 // A Gate belongs to one sandbox. It is safe for concurrent use once OpenLog has returned.
@@ -99,8 +101,13 @@ func (g *Gate) ForFork() Carryover {
 // ForSuccessor returns what the sandbox that replaces this one takes over.
 func (g *Gate) ForSuccessor() Carryover {
 	c := g.ForFork()
-	c.spent = g.spent()
+	c.spent = g.Spent()
 	return c
+}
+
+// FromLastOwner returns what an adopter takes over: the result of SuspectedSecrets and of Spent.
+func FromLastOwner(suspected [][]byte, spent egress.Spent) Carryover {
+	return Carryover{suspected: suspected, spent: spent}
 }
 
 // Pass decides on actions. They may go ahead together, once that is on the disk, or not at all.

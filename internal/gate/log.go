@@ -20,6 +20,7 @@ type Step string
 const (
 	Create   Step = "create"
 	Resume   Step = "resume"
+	Adopt    Step = "adopt"
 	Fork     Step = "fork"
 	Rollback Step = "rollback"
 	Clone    Step = "clone"
@@ -32,10 +33,12 @@ type Start struct {
 	Snapshot snapshot.ID
 	// Parent is the head of the log of the sandbox that this one was copied from.
 	Parent audit.Head
-	// Log is the log that a Resume goes on with.
+	// Log is the log that a Resume or an Adopt goes on with.
 	Log string
 	// FormerEnv holds the variables that a Resume may have replaced. The guest's files may still have their values.
 	FormerEnv map[string]string
+	// UnownedSince is when the last owner went, in an Adopt.
+	UnownedSince time.Time
 }
 
 // OpenLog goes on with the sandbox's log, or starts one, and records the start. It comes before any decision.
@@ -45,7 +48,7 @@ func (g *Gate) OpenLog(ctx context.Context, logs Logs, start Start) error {
 	}
 	d := g.description.Get()
 	var lost error
-	if start.Step == Resume {
+	if start.Step == Resume || start.Step == Adopt {
 		err := g.resumeLog(ctx, logs, &start)
 		// The sandbox's files must not become unreachable because its log has.
 		if errors.Is(err, audit.ErrNotFound) || errors.Is(err, audit.ErrTampered) {
@@ -71,6 +74,9 @@ func (g *Gate) OpenLog(ctx context.Context, logs Logs, start Start) error {
 
 	if lost != nil {
 		g.note(audit.Record{Action: audit.Action{Kind: audit.Gap, Op: audit.Lost}, Reason: lost.Error()})
+	}
+	if start.Step == Adopt {
+		g.note(unownedGap(start.UnownedSince, time.Now()))
 	}
 	g.noteStart(d, start)
 	return nil
@@ -98,14 +104,14 @@ func (g *Gate) append(records ...audit.Record) (seq int64, _ error) {
 	if g.log == nil {
 		return 0, nil
 	}
-	seq, err := g.log.Append(records...)
+	seq, err := g.log.Append(g.withoutInherited(records...)...)
 	return seq, g.explain(err)
 }
 
 // note records what decides nothing, and does not wait for the disk.
 func (g *Gate) note(r audit.Record) {
 	if g.log != nil {
-		_, _ = g.log.Note(r) // a failure shows on LogFailed
+		_, _ = g.log.Note(g.withoutInherited(r)...) // a failure shows on LogFailed
 	}
 }
 

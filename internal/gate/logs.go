@@ -8,6 +8,7 @@ import (
 
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/internal/handle"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // ErrNoAudit is the use of a manager's logs when it keeps none.
@@ -49,12 +50,21 @@ func (l Logs) Remove(id string) error {
 	return handle.Value(l.store).Remove(id)
 }
 
-// Recover says in a dead owner's log that the owner died. Otherwise an export would say so, later.
-func (l Logs) Recover(ctx context.Context, id string) error {
+// Recover says in a dead owner's log that the owner died, which an export would otherwise say later, and for how long
+// the sandbox ran on.
+func (l Logs) Recover(ctx context.Context, id string, unowned provider.Unowned) error {
 	if l.store == nil || id == "" {
 		return nil
 	}
-	return handle.Value(l.store).Recover(ctx, id)
+	if unowned.Since.IsZero() {
+		return handle.Value(l.store).Recover(ctx, id)
+	}
+	log, err := l.resume(ctx, id, time.Second)
+	if err != nil {
+		return err
+	}
+	_, _ = log.Note(unownedGap(unowned.Since, unowned.Until)) // Close reports a failure
+	return log.Close("it ended with no owner")
 }
 
 // Collect deletes the logs that are past their limits, but for those in keep, and counts them.

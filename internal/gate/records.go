@@ -37,6 +37,17 @@ func (g *Gate) noteStart(d description.Sandbox, start Start) {
 	g.note(audit.Record{Action: action, Run: run})
 }
 
+// unownedGap describes the time that a sandbox ran with no owner.
+func unownedGap(since, until time.Time) audit.Record {
+	const format = "from %s to %s the sandbox had no owner, so no network and no commands; " +
+		"the programs that it started itself are not recorded"
+	const layout = "2006-01-02T15:04:05.000Z"
+	return audit.Record{
+		Action: audit.Action{Kind: audit.Gap, Op: audit.Unowned},
+		Reason: fmt.Sprintf(format, since.UTC().Format(layout), until.UTC().Format(layout)),
+	}
+}
+
 // NoteReady records what the engine reported once the guest had started.
 func (g *Gate) NoteReady(info provider.Info) {
 	if g.log == nil {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/description"
 	"github.com/sandbox/sandbox/internal/errs"
@@ -226,6 +227,28 @@ func (g *Gate) maskAll(secrets map[string][]string) {
 			g.log.Hide(value)
 		}
 	}
+}
+
+// withoutInherited applies [Options.MaskInherited] to each text in the records that the guest or a caller may choose.
+func (g *Gate) withoutInherited(records ...audit.Record) []audit.Record {
+	mask := g.opts.MaskInherited
+	if mask == nil {
+		return records
+	}
+	for i := range records {
+		r := &records[i]
+		r.Args = slices.Clone(r.Args)
+		for j, arg := range r.Args {
+			r.Args[j] = mask(arg)
+		}
+		for _, text := range []*string{
+			&r.Op, &r.Dir, &r.User, &r.Path, &r.Source, &r.Target, &r.Host, &r.Model, &r.Reason,
+			&r.Outcome.Error, &r.Outcome.Model,
+		} {
+			*text = mask(*text)
+		}
+	}
+	return records
 }
 
 // SuspectedSecrets returns the values that the log masks because of a name or a shape, for a copy of the sandbox to

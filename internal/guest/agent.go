@@ -56,6 +56,8 @@ type Options struct {
 	Gauge Gauge
 	// KillAbove, if set, is the number of unreclaimable bytes on Gauge above which the largest process is killed.
 	KillAbove int64
+	// Reconnect, if set, waits for another connection when the host's has ended and another host may follow.
+	Reconnect func() (io.ReadWriter, error)
 }
 
 // An agent serves the host's calls. It implements [wire.Agent].
@@ -69,6 +71,7 @@ type agent struct {
 	// bindDevices maps the path of each watched bind to its device, a uint64.
 	bindDevices sync.Map
 	barrier     freezeBarrier
+	outliving   outliving
 
 	// freezeMu guards frozen, and is held by whoever stops or continues the whole workload.
 	freezeMu sync.Mutex
@@ -107,7 +110,15 @@ func Serve(conn io.ReadWriter, opts Options) error {
 	if opts.Cgroup != nil {
 		go a.killWhenThrashing()
 	}
-	if err := wire.Serve(conn, withDisk(a, opts.Disk)); !errors.Is(err, io.EOF) {
+	served := withDisk(a, opts.Disk)
+	err = wire.Serve(conn, served)
+	for opts.Reconnect != nil && a.outliving.isOn.Load() {
+		if conn, err = opts.Reconnect(); err != nil {
+			return err
+		}
+		err = wire.Serve(conn, served)
+	}
+	if !errors.Is(err, io.EOF) {
 		return err
 	}
 	return nil
@@ -117,6 +128,7 @@ func Serve(conn io.ReadWriter, opts Options) error {
 func (a *agent) Setup(setup wire.Setup) (wire.IDs, error) {
 	if setup.Restored {
 		stub.ReleaseAddresses()
+		a.forgetLastHost()
 	}
 	for _, name := range setup.Remove {
 		if err := os.Remove(name); err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -176,7 +188,7 @@ func (a *agent) Observe(report func(provider.Sighting)) (wire.Watch, error) {
 }
 
 // Processes returns the table of commands.
-func (a *agent) Processes() provider.Processes { return a.table }
+func (a *agent) Processes() provider.Processes { return timedProcesses{a.table, a} }
 
 // Files returns the guest's files as the named user sees them. Changes wait for a thaw until ctx ends.
 func (a *agent) Files(ctx context.Context, name string) (provider.Files, error) {

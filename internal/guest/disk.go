@@ -34,6 +34,8 @@ type flusher struct {
 	Disk
 	// isOn says that the host wants flushes, because the files are to outlast the guest.
 	isOn atomic.Bool
+	// isFrozen is set from FreezeDisk until ThawDisk.
+	isFrozen atomic.Bool
 
 	// syncMu is held for each Sync. It is taken before mu.
 	syncMu sync.Mutex
@@ -62,6 +64,21 @@ func withDisk(a *agent, disk Disk) wire.Agent {
 
 // SetFlushing implements [wire.DiskAgent].
 func (f *flusher) SetFlushing(on bool) { f.isOn.Store(on) }
+
+// FreezeDisk implements [wire.DiskAgent].
+func (f *flusher) FreezeDisk() ([]wire.Extent, error) {
+	free, err := f.Disk.FreezeDisk()
+	f.isFrozen.Store(err == nil)
+	return free, err
+}
+
+// ThawDisk implements [wire.DiskAgent]. It does nothing unless the disk is frozen.
+func (f *flusher) ThawDisk() error {
+	if !f.isFrozen.Swap(false) {
+		return nil
+	}
+	return f.Disk.ThawDisk()
+}
 
 // Flush returns when all that has been written so far is on the disk.
 func (f *flusher) Flush(ctx context.Context) error {
@@ -104,6 +121,14 @@ func (f *flusher) flushAfter(ctx context.Context, changeErr error) error {
 type diskAgent struct {
 	*agent
 	*flusher
+}
+
+// TakeOver also thaws the disk, which a host that has gone discards no more of.
+func (d diskAgent) TakeOver() error {
+	if err := d.ThawDisk(); err != nil {
+		return err
+	}
+	return d.agent.TakeOver()
 }
 
 // flushRegularly flushes once each flushInterval, unless the workload has used no processor time since the last flush.
@@ -227,6 +252,10 @@ func (f flushedFiles) Chown(ctx context.Context, name string, uid, gid int) erro
 
 func (f flushedFiles) SetAttribute(ctx context.Context, name, attribute, value string) error {
 	return f.flusher.flushAfter(ctx, f.files.SetAttribute(ctx, name, attribute, value))
+}
+
+func (f flushedFiles) SetModTime(ctx context.Context, name string, modified time.Time) error {
+	return f.flusher.flushAfter(ctx, f.files.SetModTime(ctx, name, modified))
 }
 
 func (f flushedFiles) Symlink(ctx context.Context, target, name string) error {

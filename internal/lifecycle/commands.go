@@ -2,6 +2,7 @@ package lifecycle
 
 import (
 	"context"
+	"maps"
 	"time"
 
 	"github.com/sandbox/sandbox/provider"
@@ -39,6 +40,13 @@ func (m *Machine) CommandTimeouts() map[provider.ProcessID]time.Duration {
 		left[id] = max(time.Until(deadline), 0)
 	}
 	return left
+}
+
+// CommandDeadlines returns when each timeout from KillAfter passes, for another owner to go on with.
+func (m *Machine) CommandDeadlines() map[provider.ProcessID]time.Time {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return maps.Clone(m.commands)
 }
 
 // KillGrace returns [Options.KillGrace].

@@ -28,18 +28,19 @@ type clocks struct {
 	commands map[provider.ProcessID]time.Time
 }
 
-// Ready moves the sandbox to [Running], and starts its lifetime and its idle time. Zero is no timeout.
-func (m *Machine) Ready(lifetime, idleTimeout time.Duration) {
+// Ready moves the sandbox to [Running], until the deadline, and starts its idle time. Zero is no timeout.
+func (m *Machine) Ready(deadline time.Time, idleTimeout time.Duration) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.fireLocked(ready)
 	// Even a sandbox that has just died goes to its caller, who may read its log, or restart it with this deadline.
 	m.lastLive = Running
 	m.idleTimeout = idleTimeout
-	m.setDeadlineLocked(deadlineIn(lifetime))
+	m.setDeadlineLocked(deadline)
 }
 
-func deadlineIn(lifetime time.Duration) time.Time {
+// DeadlineIn returns the end of a lifetime that starts now. Zero is never.
+func DeadlineIn(lifetime time.Duration) time.Time {
 	if lifetime == 0 {
 		return time.Time{}
 	}
@@ -48,7 +49,7 @@ func deadlineIn(lifetime time.Duration) time.Time {
 
 // SetLifetime has the sandbox time out so long from now, or never if lifetime is zero.
 func (m *Machine) SetLifetime(lifetime time.Duration) error {
-	return m.setDeadline(deadlineIn(lifetime))
+	return m.setDeadline(DeadlineIn(lifetime))
 }
 
 // setDeadline checks the state under the same lock, so a deadline is either refused or seen by PassDeadlineTo.

@@ -25,7 +25,7 @@ func running(lifetime, idleTimeout time.Duration) *Machine {
 		OnTimeout: func(error) { m.Hold() },
 		OnOverdue: func(cause error) { m.End(cause) },
 	})
-	m.Ready(lifetime, idleTimeout)
+	m.Ready(DeadlineIn(lifetime), idleTimeout)
 	return m
 }
 
@@ -146,7 +146,7 @@ func TestFrozenTimeDoesNotCountAgainstAGuest(t *testing.T) {
 func TestASandboxThatDiesAsItBecomesReadyHasItsDeadline(t *testing.T) {
 	m := New(Starting, Options{})
 	m.End(errTest)
-	m.Ready(time.Hour, 0)
+	m.Ready(DeadlineIn(time.Hour), 0)
 	assert.Equal(t, []State{Ended, Running}, []State{m.State(), m.LastLiveState()})
 	assert.NotZero(t, m.Deadline())
 }

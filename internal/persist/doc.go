@@ -12,6 +12,7 @@
 //   - A salvage is a save from what the engine left behind, after the guest has gone.
 //   - Recovery is the salvage of each sandbox whose owner has died.
 //   - Remains are what an engine left and a salvage could not save. They are kept in unsaved/.
+//   - An unowned sandbox runs on, under its terms, after its owner has gone. An adopter takes over its lease.
 //   - A reserved name is one that an ephemeral sandbox holds in case it dies.
 //
 // A [Store] is a manager's part of the state directory, and a [Namespace] one tenant's. A [Sandbox] is the

@@ -225,8 +225,9 @@ func (s *Sandbox) newJournal(mounts []*mount) (journal, error) {
 // sealFingerprints returns the same bytes until the secrets in the guest change.
 func (s *Sandbox) sealFingerprints() ([]byte, error) {
 	secrets := s.secrets.SecretsInGuest()
-	if len(secrets) > 0 && !reflect.DeepEqual(secrets, s.journal.secrets) {
-		sealed, err := s.space.Catalog.SealFingerprints(secrets)
+	hasNew := len(secrets) > 0 && !reflect.DeepEqual(secrets, s.journal.secrets)
+	if hasNew || s.journal.fingerprints == nil && len(s.origin.Inherited.Prints) > 0 {
+		sealed, err := s.space.Catalog.SealFingerprints(secrets, s.origin.Inherited)
 		if err != nil {
 			return nil, err
 		}

@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/errs"
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/state"
 )
@@ -27,6 +29,9 @@ func (n *Namespace) List(ctx context.Context, labels map[string]string) (all []d
 		if !isOwned {
 			l.State = description.Abandoned
 			l.PID = 0
+			if n.store.isWaiting(l.ID) {
+				l.State = description.Detached
+			}
 		}
 		all = append(all, l)
 		isOpen[l.Name] = true
@@ -45,6 +50,23 @@ func (n *Namespace) List(ctx context.Context, labels map[string]string) (all []d
 		return cmp.Or(a.Since.Compare(b.Since), cmp.Compare(a.Name, b.Name))
 	})
 	return all, err
+}
+
+// Find returns the sandbox with a name or an id.
+func (n *Namespace) Find(ctx context.Context, name string) (description.Listing, error) {
+	if err := catalog.CheckName(name); err != nil {
+		return description.Listing{}, errs.Invalid("name", err)
+	}
+	all, err := n.List(ctx, nil)
+	if err != nil {
+		return description.Listing{}, err
+	}
+	for _, l := range slices.Backward(all) { // during a rollback the newer of two has the name
+		if l.Name == name || l.ID == name {
+			return l, nil
+		}
+	}
+	return description.Listing{}, fmt.Errorf("%w: sandbox %q", catalog.ErrNotFound, name)
 }
 
 func (n *Namespace) describePaused(head catalog.Head, saved time.Time) description.Listing {

@@ -88,11 +88,12 @@ func (s *Sandbox) checkpoint(
 		if d.HasGateway {
 			sealed.Gateway = d.Settings.Gateway
 		}
-		return checkpointer.Checkpoint(ctx, dir, func(c provider.Checkpoint) error {
+		save := func(c provider.Checkpoint) error {
 			s.describeMemory(manifest, d, c)
 			sealed.Engine = c.State
 			return r.seal(ctx, dir, c.Disk, manifest.Memory, sealed)
-		})
+		}
+		return s.WithoutTerms(func() error { return checkpointer.Checkpoint(ctx, dir, save) })
 	})
 	if err == nil && manifest.Memory == nil {
 		return nil, errors.New("the engine wrote no checkpoint")

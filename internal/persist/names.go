@@ -96,7 +96,11 @@ func (n *Namespace) claimAfterRecovery(
 			if err == nil {
 				claim.Release()
 			}
-			if err := n.store.recoverWriter(ctx, writer); err != nil {
+			err := n.store.recoverWriter(ctx, writer)
+			if errors.Is(err, ErrUnowned) {
+				return nil, "", fmt.Errorf("%w: %s %q", err, kind, name)
+			}
+			if err != nil {
 				return nil, "", fmt.Errorf("the last owner of %s %q died: %w", kind, name, err)
 			}
 			recovered = writer
@@ -143,6 +147,10 @@ func (n *Namespace) Remove(ctx context.Context, kind, name string) error {
 	claim, err := n.Catalog.Take(kind, name) // what a dead owner left of it need not be saved first
 	if err != nil {
 		return err
+	}
+	if n.store.isWaiting(n.Catalog.Writer(kind, name)) {
+		claim.Release()
+		return fmt.Errorf("%w: %s %q", ErrUnowned, kind, name)
 	}
 	if err := n.shareClaim(ctx, claim, true); err != nil {
 		return err

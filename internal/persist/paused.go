@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/sandbox/sandbox/internal/description"
 	"github.com/sandbox/sandbox/internal/errs"
@@ -72,11 +71,8 @@ func (p *Paused) Close() { p.lock.release() }
 
 // WasCreatedFrom reports whether the sandbox grew from a snapshot, whose id may be shortened.
 func (p *Paused) WasCreatedFrom(ctx context.Context, asked snapshot.ID) bool {
-	matches := func(id string) bool {
-		return id != "" && (strings.HasPrefix(id, string(asked)) || strings.HasPrefix(string(asked), id))
-	}
 	if p.Settings.From != "" {
-		return matches(string(p.Settings.From))
+		return description.IsSameSnapshot(p.Settings.From, asked)
 	}
 	// A head of version 1 does not record From, but its save may have that snapshot as its parent.
 	var last catalog.Snapshot
@@ -84,5 +80,5 @@ func (p *Paused) WasCreatedFrom(ctx context.Context, asked snapshot.ID) bool {
 		last, err = t.Load(string(p.Snapshot))
 		return err
 	})
-	return err == nil && matches(last.Parent)
+	return err == nil && description.IsSameSnapshot(snapshot.ID(last.Parent), asked)
 }

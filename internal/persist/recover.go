@@ -95,6 +95,9 @@ func (s *Store) recoverWriter(ctx context.Context, id string) error {
 		s.Recover(ctx)
 		return ctx.Err()
 	}
+	if s.isWaiting(id) {
+		return ErrUnowned
+	}
 	lease, err := s.opts.State.Await(ctx, id)
 	if err != nil {
 		return err
@@ -121,6 +124,11 @@ func (s *Store) recoverLease(ctx context.Context, lease *state.Lease) (*Recovery
 		lease.Abandon() // for a manager that has its provider
 		return nil, nil
 	}
+	unowned := s.unowned(lease)
+	if unowned.IsRunning {
+		lease.Abandon()
+		return nil, nil
+	}
 	if err := e.ReclaimLease(ctx, lease); err != nil {
 		return nil, err
 	}
@@ -128,7 +136,8 @@ func (s *Store) recoverLease(ctx context.Context, lease *state.Lease) (*Recovery
 	if err != nil { // the sandbox never started
 		return nil, lease.Remove()
 	}
-	s.opts.OnDeadOwner(ctx, listed)
+	s.opts.OnDeadOwner(ctx, listed, unowned)
+	_ = runningNote.Remove(lease)         // which would have the log told again
 	_ = recoveringNote.Write(lease, true) // without it, a name that is wanted meanwhile is merely in use
 	_ = leavingNote.Remove(lease)         // which would only make an Open wait
 

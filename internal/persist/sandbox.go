@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/description"
 	"github.com/sandbox/sandbox/internal/engine"
 	"github.com/sandbox/sandbox/internal/errs"
@@ -21,6 +22,7 @@ type Secrets interface {
 	SecretsInGuest() map[string][]string
 	FoundInGuest(name string)
 	SuspectedSecrets() [][]byte
+	Spent() egress.Spent
 	WithGatewayFixed(context.Context, func() error) error
 }
 
@@ -52,8 +54,9 @@ type Sandbox struct {
 
 	origin origin
 	// memory is the decrypted image that the guest resumed from, for as long as the engine needs it.
-	memory  *memoryCopy
-	journal journalState
+	memory    *memoryCopy
+	journal   journalState
+	outliving outliving
 	// savesPeriodically says that savePeriodically has been started.
 	savesPeriodically bool
 	// shortfall says what the last save had to leave out.

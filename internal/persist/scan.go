@@ -31,7 +31,7 @@ func (l liveSecrets) values(ctx context.Context) (egressOnly, all map[string][]s
 	return l.sandbox.secrets.KnownSecrets(ctx)
 }
 
-func (liveSecrets) fingerprints() catalog.Fingerprints { return catalog.Fingerprints{} }
+func (l liveSecrets) fingerprints() catalog.Fingerprints { return l.sandbox.origin.Inherited }
 
 func (l liveSecrets) mayBeInGuest() bool {
 	return l.sandbox.description.Get().Marked || len(l.sandbox.secrets.SecretsInGuest()) > 0

@@ -39,6 +39,8 @@ type Plan struct {
 	Source Source
 	// WithMemory resumes the memory in From. FilesOnly allows an image other than the one that From was taken over.
 	WithMemory, FilesOnly bool
+	// Inherited stands for secrets that From may hold, and whose values this process never had.
+	Inherited catalog.Fingerprints
 	// Mounts lie over those of From.
 	Mounts []description.Mount
 }
@@ -234,7 +236,7 @@ func (s *Sandbox) ResumeState() catalog.Secrets { return s.origin.sealed }
 // Configure fills in the fields of an engine's configuration that concern stored state.
 func (s *Sandbox) Configure(ctx context.Context, cfg *provider.Config) (err error) {
 	o := &s.origin
-	cfg.KeepMark = journalNote.Path(s.lease)
+	cfg.KeepMark = s.KeepMark()
 	cfg.Base = s.base.Dir
 	cfg.BaseSource = s.space.Catalog.Source(s.base.Tree)
 	cfg.FirstMounts = len(o.resumed) + len(o.fresh)

@@ -19,6 +19,7 @@ import (
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/state"
 	"github.com/sandbox/sandbox/internal/telemetry"
+	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
@@ -51,7 +52,7 @@ type Options struct {
 	// [Sandbox.Holds] the name must be ended, before another machine can start its twin.
 	OnNameLost func(lost *catalog.NameLock, cause error)
 	// OnDeadOwner is called at the start of a sandbox's recovery, and OnRecovered at its end.
-	OnDeadOwner func(context.Context, description.Listing)
+	OnDeadOwner func(context.Context, description.Listing, provider.Unowned)
 	OnRecovered func(Recovery)
 }
 

@@ -34,7 +34,7 @@ type Result struct {
 type Process struct {
 	runner  Runner
 	id      provider.ProcessID
-	pid     int
+	output  provider.Output
 	began   time.Time
 	streams Streams
 	receipt *gate.Receipt
@@ -63,12 +63,13 @@ type Process struct {
 	err    error
 }
 
-func (r Runner) newProcess(id provider.ProcessID, began time.Time, streams Streams, receipt *gate.Receipt) *Process {
+func (r Runner) newProcess(
+	id provider.ProcessID, output provider.Output, began time.Time, receipt *gate.Receipt,
+) *Process {
 	p := &Process{
-		runner: r, id: id, began: began, streams: streams, receipt: receipt,
+		runner: r, id: id, output: output, began: began, receipt: receipt,
 		writers: stall.NewGuard(cancelGrace), done: make(chan struct{}),
 	}
-	p.offset.Store(streams.Offset)
 	p.attached, p.detach = context.WithCancelCause(context.Background())
 	return p
 }
@@ -77,7 +78,7 @@ func (r Runner) newProcess(id provider.ProcessID, began time.Time, streams Strea
 func (p *Process) ID() provider.ProcessID { return p.id }
 
 // PID is the guest's own number for the process.
-func (p *Process) PID() int { return p.pid }
+func (p *Process) PID() int { return p.output.PID() }
 
 // Offset is where the output that has been delivered ends.
 func (p *Process) Offset() int64 { return p.offset.Load() }

@@ -30,25 +30,23 @@ type Streams struct {
 	// Stdout and Stderr are captured if they are nil, up to MaxCapture bytes each.
 	Stdout, Stderr io.Writer
 	MaxCapture     int
-	// Offset skips that much of the output.
-	Offset int64
 }
 
 // Start starts a command, which is killed after timeout unless that is zero. The outcome goes on the receipt.
+// The caller must call [Process.Follow] or [Process.Relay].
 func (r Runner) Start(
-	ctx context.Context, cmd provider.Command, timeout time.Duration, streams Streams, receipt *gate.Receipt,
+	ctx context.Context, cmd provider.Command, timeout time.Duration, receipt *gate.Receipt,
 ) (*Process, error) {
 	began := time.Now()
 	id, output, err := r.launch(ctx, cmd, timeout)
 	if err != nil {
 		return nil, receipt.Finish(r.Life.Explain(err))
 	}
-	p := r.newProcess(id, began, streams, receipt)
+	p := r.newProcess(id, output, began, receipt)
 	if timeout > 0 {
 		kill := func() { _ = p.kill(true) } // Wait reports a failure
 		p.stopTimeout = r.Life.KillAfter(id, timeout-time.Since(began), kill)
 	}
-	p.follow(output)
 	return p, nil
 }
 
@@ -72,20 +70,20 @@ func (r Runner) launch(
 	return r.Processes.Start(context.WithoutCancel(ctx), cmd)
 }
 
-// Attach joins a command that was started before.
+// Attach is like Start, but joins a command that was started before, and skips offset bytes of its output.
 func (r Runner) Attach(
-	ctx context.Context, id provider.ProcessID, streams Streams, receipt *gate.Receipt,
+	ctx context.Context, id provider.ProcessID, offset int64, receipt *gate.Receipt,
 ) (*Process, error) {
-	output, err := r.Processes.Attach(ctx, id, streams.Offset)
+	output, err := r.Processes.Attach(ctx, id, offset)
 	if err != nil {
 		return nil, receipt.Finish(fmt.Errorf("attach to process %d: %w", id, r.Life.Explain(err)))
 	}
-	p := r.newProcess(id, time.Now(), streams, receipt)
-	p.follow(output)
+	p := r.newProcess(id, output, time.Now(), receipt)
+	p.offset.Store(offset)
 	return p, nil
 }
 
-// ResumeTimeouts gives the commands of a memory snapshot the time that they had left when it was taken.
+// ResumeTimeouts gives the commands of a memory snapshot, or of an earlier owner, the time that they have left.
 func (r Runner) ResumeTimeouts(left map[provider.ProcessID]time.Duration) {
 	for id, timeout := range left {
 		r.Life.KillAfter(id, timeout, func() { _ = r.kill(id, true) }) // a kill that fails ends the sandbox

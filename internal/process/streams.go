@@ -11,9 +11,9 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// follow connects the caller's streams to the command, until it exits or the view is detached.
-func (p *Process) follow(output provider.Output) {
-	p.pid = output.PID()
+// Follow connects the caller's streams to the command, until it exits or the view is detached.
+func (p *Process) Follow(streams Streams) {
+	p.streams = streams
 	if p.streams.Stdin != nil {
 		go p.copyInput()
 	}
@@ -21,7 +21,7 @@ func (p *Process) follow(output provider.Output) {
 		defer close(p.done)
 		defer p.detach(nil)
 		defer context.AfterFunc(p.runner.Life.Context(), p.writers.LimitEach)()
-		p.err = p.collectResult(output)
+		p.err = p.collectResult(p.output)
 		if streamErr := p.streamErr.Load(); streamErr != nil {
 			p.err = errors.Join(*streamErr, p.err)
 		}
@@ -75,10 +75,7 @@ func (p *Process) copyOutput(output provider.Output, stdout, stderr io.Writer) (
 
 // deliver writes output to w, and returns how many bytes it dropped because a writer has stalled.
 func (p *Process) deliver(w io.Writer, data []byte) (dropped int64) {
-	received := p.received.Add(int64(len(data)))
-	if most := p.maxReceived.Load(); most > 0 && received > most {
-		p.failSandbox()
-	}
+	p.count(data)
 	if p.streamErr.Load() != nil {
 		return 0
 	}
@@ -96,6 +93,14 @@ func (p *Process) deliver(w io.Writer, data []byte) (dropped int64) {
 		p.failStream(fmt.Errorf("write the command's output: %w", err))
 	}
 	return 0
+}
+
+// count adds to the output that has been received, and ends a sandbox whose killed command goes on writing.
+func (p *Process) count(data []byte) {
+	received := p.received.Add(int64(len(data)))
+	if most := p.maxReceived.Load(); most > 0 && received > most {
+		p.failSandbox()
+	}
 }
 
 // forget takes the process off the guest's list before its result is returned.

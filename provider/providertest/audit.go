@@ -131,7 +131,9 @@ func (e *env) withOwnManager(cfg sandbox.Config) *env {
 	cfg.StateDir = testenv.TempDir(e)
 	return &env{e.T, &suite{
 		Config:    e.Config,
+		testName:  e.testName,
 		stateDir:  cfg.StateDir,
+		memoryDir: e.memoryDir,
 		manager:   e.openWith(e.T, cfg),
 		caps:      e.caps,
 		image:     e.image,

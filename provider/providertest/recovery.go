@@ -47,6 +47,8 @@ type ownerConfig struct {
 	All bool
 	// Checkout, if set, is the workspace of one more sandbox.
 	Checkout string
+	// Outlives asks only for a sandbox that outlives the owner.
+	Outlives bool
 }
 
 // runAsOwner runs in the process that crashOwner starts. It creates the sandboxes of the ownerConfig in text, leaves
@@ -61,6 +63,9 @@ func runAsOwner(t *testing.T, cfg Config, text string) {
 		_, _ = io.Copy(io.Discard, os.Stdin) // the input ends when the parent test does
 		os.Exit(1)
 	}()
+	if o.Outlives {
+		e.ownOutliving(o.Limits)
+	}
 
 	b := e.create(sandbox.Spec{
 		Name:        "files",
@@ -105,10 +110,8 @@ func runAsOwner(t *testing.T, cfg Config, text string) {
 	}
 }
 
-// crashOwner starts an owner in another process, and kills it in the middle of a creation. It waits until the
-// owner's guests have stopped, and returns their ids. The survivors belong to another owner in the same state
-// directory.
-func (e *env) crashOwner(o ownerConfig, survivors ...testSandbox) (ids []string) {
+// killOwner starts an owner in another process, and kills it in the middle of its work.
+func (e *env) killOwner(o ownerConfig) {
 	o.MemoryDir = e.memoryDir
 	o.Image = e.image
 	o.Limits = e.smallLimits()
@@ -132,7 +135,12 @@ func (e *env) crashOwner(o ownerConfig, survivors ...testSandbox) (ids []string)
 	require.NoError(e, cmd.Process.Kill())
 	_ = cmd.Wait() // the owner was killed
 	require.Empty(e, said.String())
+}
 
+// crashOwner is like killOwner, but waits until the owner's guests have stopped, and returns their ids. The survivors
+// belong to another owner in the same state directory.
+func (e *env) crashOwner(o ownerConfig, survivors ...testSandbox) (ids []string) {
+	e.killOwner(o)
 	for _, name := range testenv.Leftovers(e, o.StateDir) {
 		id, isLock := strings.CutSuffix(name, ".lock")
 		if isLock && !slices.ContainsFunc(survivors, func(b testSandbox) bool { return b.Info().ID == id }) {

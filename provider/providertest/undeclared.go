@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -81,7 +82,8 @@ var requests = map[provider.Feature]func(*env) error{
 	provider.Growth: func(e *env) error {
 		return e.create(sandbox.Spec{Limits: e.smallLimits()}).Resize(e.ctx, sandbox.Limits{Memory: 1 << 30})
 	},
-	provider.Ports: func(e *env) error { return e.createDefault().WaitForPort(e.ctx, 80) },
+	provider.Outlive: creating(sandbox.Spec{Persistence: sandbox.Directory, Outlive: time.Minute}),
+	provider.Ports:   func(e *env) error { return e.createDefault().WaitForPort(e.ctx, 80) },
 }
 
 // undeclaredCases returns a case for each feature and level of persistence that the engine does not declare. Each

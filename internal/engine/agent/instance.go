@@ -40,6 +40,9 @@ type Options struct {
 	Remove []string
 	// Restored says that the guest comes, frozen, from a memory snapshot.
 	Restored bool
+	// Adopted says that the guest has been set up by an earlier host, whose place this one takes. Info is then as that
+	// host reported it.
+	Adopted bool
 	// FindHoles is for a guest's kernel that does not say where a file's holes are.
 	FindHoles bool
 	// Prepare, if set, is called before the agent looks at the guest's users and directories.
@@ -78,7 +81,8 @@ type Instance struct {
 	processes provider.Processes
 	findHoles bool
 	// restored says that the guest comes from a memory snapshot, and has not been thawed yet.
-	restored atomic.Bool
+	restored         atomic.Bool
+	awaitsSuccessors atomic.Bool
 	// closed says that the session ended because Close was called.
 	closed atomic.Bool
 	// observing is held while the agent's sightings are passed on, so that none is reported after done is closed.
@@ -107,6 +111,9 @@ func Connect(ctx context.Context, conn io.ReadWriteCloser, opts Options) (*Insta
 		return inst.err
 	}}
 	inst.processes = inst.client.Processes()
+	if version < 2 {
+		inst.processes = withoutTimeouts{inst.processes}
+	}
 	if opts.OOMKills != nil {
 		inst.processes = newOOMMarker(inst.processes, opts.OOMKills)
 	}
@@ -129,6 +136,9 @@ func (i *Instance) setUp(ctx context.Context, opts Options) error {
 			return fmt.Errorf("%w: %w", provider.ErrIncompatible, err)
 		}
 		return err
+	}
+	if opts.Adopted {
+		return i.takeOver(ctx)
 	}
 	if opts.Prepare != nil {
 		if err := opts.Prepare(ctx, i); err != nil {

@@ -38,13 +38,21 @@ func (m *oomMarker) Start(ctx context.Context, cmd provider.Command) (provider.P
 	if err != nil {
 		return 0, nil, err
 	}
+	m.remember(id, before)
+	return id, markedOutput{output, m, id}, nil
+}
+
+// remember notes the count of kills from before a command, unless that is known already.
+func (m *oomMarker) remember(id provider.ProcessID, killsBefore int) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if m.runs[id] != nil {
+		return
+	}
 	if len(m.runs) > proctable.MaxRunning+proctable.MaxExited {
 		delete(m.runs, slices.Min(slices.Collect(maps.Keys(m.runs))))
 	}
-	m.runs[id] = &run{killsBefore: before}
-	return id, markedOutput{output, m, id}, nil
+	m.runs[id] = &run{killsBefore: killsBefore}
 }
 
 func (m *oomMarker) Attach(ctx context.Context, id provider.ProcessID, offset int64) (provider.Output, error) {
@@ -52,6 +60,7 @@ func (m *oomMarker) Attach(ctx context.Context, id provider.ProcessID, offset in
 	if err != nil {
 		return nil, err
 	}
+	m.remember(id, m.kills()) // an earlier host may have started the command
 	return markedOutput{output, m, id}, nil
 }
 

@@ -4,6 +4,7 @@ package cgroup
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -62,6 +63,26 @@ func OfContainer() *Group {
 		return &Group{unified: true, dirs: map[Controller]string{Memory: top, CPU: top}}
 	}
 	return &Group{dirs: map[Controller]string{Memory: top + "/memory", cpuAccount: top + "/cpuacct"}}
+}
+
+// storedGroup is a Group in JSON, for another process.
+type storedGroup struct {
+	Unified bool                  `json:"unified"`
+	Dirs    map[Controller]string `json:"dirs"`
+	WorkDir string                `json:"workDir"`
+}
+
+// MarshalJSON implements [json.Marshaler].
+func (g *Group) MarshalJSON() ([]byte, error) {
+	return json.Marshal(storedGroup{g.unified, g.dirs, g.workDir})
+}
+
+// UnmarshalJSON implements [json.Unmarshaler].
+func (g *Group) UnmarshalJSON(text []byte) error {
+	var stored storedGroup
+	err := json.Unmarshal(text, &stored)
+	*g = Group{stored.Unified, stored.Dirs, stored.WorkDir}
+	return err
 }
 
 // Dirs lists the group's directories. A group on cgroup v2 has at most one.

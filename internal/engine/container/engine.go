@@ -5,6 +5,7 @@ package container
 import (
 	"context"
 	"io"
+	"os"
 	"slices"
 	"sync"
 
@@ -29,6 +30,9 @@ type Runtime struct {
 	Adapt func(*Launch) error
 	// Trace returns the Tracer for a Launch whose Config has an Observe. It is called just before the supervisor starts.
 	Trace func(*Launch) (Tracer, error)
+	// TraceAdopted is Trace for a sandbox that is being adopted, whose Config may have no Observe. It owns stream, which
+	// is that of an earlier [StreamTracer], or nil.
+	TraceAdopted func(l *Launch, stream *os.File) (Tracer, error)
 
 	// FindHelper, if set, returns the path of a program that checkpoints need, or "".
 	// A probe tries that program, and InstallHelper is the remedy if the trial fails.

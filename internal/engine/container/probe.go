@@ -26,7 +26,7 @@ var features = []provider.Feature{
 	provider.Egress, provider.NewPrivileges, provider.ProtectedInit, provider.CopyOnWrite,
 	provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize,
 	provider.Growth, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata, provider.ExtendedAttributes,
-	provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets,
+	provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets, provider.Outlive,
 }
 
 // Probe implements [provider.Provider]. It keeps its result for Start and Salvage.

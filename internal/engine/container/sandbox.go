@@ -4,6 +4,7 @@ package container
 
 import (
 	"context"
+	"errors"
 	"sync"
 
 	"github.com/sandbox/sandbox/internal/engine/agent"
@@ -23,9 +24,27 @@ type Sandbox struct {
 	runtime Runtime
 	group   *cgroup.Group
 	watch   *memoryWatch
+	tracer  Tracer
 	tracing provider.Tracing
 	// mountMu guards the launch's mounts and LastSlot.
 	mountMu sync.Mutex
+}
+
+// stop is the sandbox's [agent.Options.Stop].
+func (s *Sandbox) stop() error {
+	log := s.Supervisor.Stop()
+	if tracer, ok := s.tracer.(StreamTracer); ok && s.Supervisor.IsLetGo() {
+		tracer.LetGo()
+	} else {
+		s.tracer.End()
+	}
+	if err := s.watch.cause(); err != nil {
+		return err
+	}
+	if log != "" {
+		return errors.New(log)
+	}
+	return nil
 }
 
 // Mount implements [provider.Saver].

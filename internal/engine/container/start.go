@@ -91,23 +91,10 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	if launch.Plan.MarkTmp && cfg.Resume == nil {
 		opts.Remove = []string{supervisor.TmpMarker}
 	}
-	opts.Stop = func() error {
-		defer tracer.End()
-		log := process.Stop()
-		if err := watch.cause(); err != nil {
-			return err
-		}
-		if log != "" {
-			return errors.New(log)
-		}
-		return nil
-	}
-	instance, err := launch.connect(ctx, process, group, opts)
-	if err != nil {
+	s := &Sandbox{Launch: launch, Supervisor: process, runtime: e.runtime, group: group, watch: watch, tracer: tracer}
+	opts.Stop = s.stop
+	if s.Instance, err = launch.connect(ctx, process, group, opts); err != nil {
 		return nil, err
-	}
-	s := &Sandbox{
-		Instance: instance, Launch: launch, Supervisor: process, runtime: e.runtime, group: group, watch: watch,
 	}
 	if err := watch.start(s); err != nil {
 		return nil, err
@@ -123,9 +110,7 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 // finishBoot does what needs a guest whose agent has answered, and must come before any command.
 func (s *Sandbox) finishBoot(ctx context.Context) error {
 	l := s.Launch
-	if l.AnnounceEdits && len(l.Config.Binds) > 0 {
-		s.announceHostEdits()
-	}
+	s.announceHostEdits()
 	switch {
 	case l.Restored != nil:
 		return l.Restored(ctx, s)

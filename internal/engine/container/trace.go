@@ -2,7 +2,11 @@
 
 package container
 
-import "github.com/sandbox/sandbox/provider"
+import (
+	"syscall"
+
+	"github.com/sandbox/sandbox/provider"
+)
 
 // A Tracer tells [provider.Config.Observe] which programs start in a guest.
 type Tracer interface {
@@ -12,16 +16,28 @@ type Tracer interface {
 	End()
 }
 
-// noTracer is the Tracer of a sandbox that nobody observes.
-type noTracer struct{}
+// A StreamTracer is a Tracer whose runtime reports on a connection, which passes from owner to owner.
+type StreamTracer interface {
+	Tracer
+	// Stream returns the connection, or nil if the runtime has made none.
+	Stream() syscall.Conn
+	// LetGo takes the place of End for a guest that runs on.
+	LetGo()
+}
 
-func (noTracer) Begin(*Sandbox) provider.Tracing { return provider.Tracing{} }
-func (noTracer) End()                            {}
+// NoTracer is the Tracer of a sandbox that nobody observes.
+type NoTracer struct{}
+
+// Begin implements [Tracer].
+func (NoTracer) Begin(*Sandbox) provider.Tracing { return provider.Tracing{} }
+
+// End implements [Tracer].
+func (NoTracer) End() {}
 
 // tracer returns the Tracer for l.
 func (e *engine) tracer(l *Launch) (Tracer, error) {
 	if l.Config.Observe == nil {
-		return noTracer{}, nil
+		return NoTracer{}, nil
 	}
 	return e.runtime.Trace(l)
 }

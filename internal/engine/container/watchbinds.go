@@ -14,6 +14,9 @@ const namesPerCall = 256
 
 // announceHostEdits tells the guest's watchers of the changes in its binds, until the sandbox ends.
 func (s *Sandbox) announceHostEdits() {
+	if !s.Launch.AnnounceEdits || len(s.Launch.Config.Binds) == 0 {
+		return
+	}
 	ctx, cancel := context.WithCancel(context.Background())
 	go func() {
 		<-s.Done()

@@ -18,6 +18,7 @@ const answerTimeout = 30 * time.Second
 
 // A Client is the owner's end of a limiter. It closes its connection when the supervisor has ended.
 type Client struct {
+	conn io.Closer
 	// killRequests gets a value for each report with WantsKill.
 	killRequests chan struct{}
 	// done is closed when the connection has ended.
@@ -35,12 +36,16 @@ type Client struct {
 // NewClient returns a Client on conn, which is the other end of the connection that [Run] has.
 func NewClient(conn io.ReadWriteCloser) *Client {
 	c := &Client{
+		conn:         conn,
 		killRequests: make(chan struct{}, 1), done: make(chan struct{}),
 		requests: json.NewEncoder(conn), waiting: map[int]chan<- report{},
 	}
 	go c.readReports(conn)
 	return c
 }
+
+// Close ends the connection. The limits still hold.
+func (c *Client) Close() { c.conn.Close() }
 
 // readReports handles each report on conn until the connection ends.
 func (c *Client) readReports(conn io.ReadCloser) {

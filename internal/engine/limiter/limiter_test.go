@@ -59,7 +59,7 @@ func beSupervisor() error {
 	if err := agent.Start(); err != nil {
 		return err
 	}
-	if err := limiter.Run(os.NewFile(3, "limiter"), cfg, agent.Process.Pid); err != nil {
+	if _, err := limiter.Run(os.NewFile(3, "limiter"), cfg, agent.Process.Pid); err != nil {
 		return err
 	}
 	_ = agent.Wait() // the client says how it ended

@@ -22,17 +22,18 @@ type meter interface {
 	Measure(threshold int64) sample
 }
 
-// A limiter is the state of [Run].
-type limiter struct {
+// A Limiter is the state of [Run].
+type Limiter struct {
 	sharesKernel bool
 	maxTasks     int
 	watch        *memwatch.Watch
 	// agentHasKilled gets a value when the Client has answered a WantsKill.
 	agentHasKilled chan struct{}
 
-	// sendMu guards owner.
-	sendMu sync.Mutex
-	owner  *json.Encoder
+	// sendMu guards owner, and ownerGone, which is closed when that connection has ended.
+	sendMu    sync.Mutex
+	owner     *json.Encoder
+	ownerGone chan struct{}
 
 	// mu guards the fields below it.
 	mu       sync.Mutex
@@ -44,16 +45,16 @@ type limiter struct {
 
 // Run starts to enforce cfg on the sandbox whose first process is initPID, and to answer the [Client] on conn.
 // Both go on for as long as this process lives, which must be the first of the sandbox's PID namespace.
-func Run(conn io.ReadWriter, cfg Config, initPID int) error {
+func Run(conn io.ReadWriteCloser, cfg Config, initPID int) (*Limiter, error) {
 	if os.Getpid() != 1 {
-		return errors.New("refusing to enforce limits outside a PID namespace")
+		return nil, errors.New("refusing to enforce limits outside a PID namespace")
 	}
-	l := &limiter{
+	l := &Limiter{
 		sharesKernel: cfg.SharesKernel, maxTasks: cfg.Tasks,
-		watch: memwatch.New(0), agentHasKilled: make(chan struct{}, 1), owner: json.NewEncoder(conn),
+		watch: memwatch.New(0), agentHasKilled: make(chan struct{}, 1),
 	}
 	if err := l.attach(cfg, initPID); err != nil {
-		return fmt.Errorf("watch the sandbox's memory and processes: %w", err)
+		return nil, fmt.Errorf("watch the sandbox's memory and processes: %w", err)
 	}
 	l.setMemory(cfg.Memory)
 	l.watch.GiveUp = func() { l.end(outOfMemory) }
@@ -61,13 +62,27 @@ func Run(conn io.ReadWriter, cfg Config, initPID int) error {
 	if cfg.SharesKernel {
 		kill = l.killLargest
 	}
+	l.Serve(conn)
 	go l.watch.Run(nil, l.check, kill)
-	go l.serve(json.NewDecoder(conn))
-	return nil
+	return l, nil
+}
+
+// Serve answers the [Client] on conn in the background, in place of any earlier one, and closes conn at its end.
+func (l *Limiter) Serve(conn io.ReadWriteCloser) {
+	gone := make(chan struct{})
+	l.sendMu.Lock()
+	defer l.sendMu.Unlock()
+	l.owner = json.NewEncoder(conn)
+	l.ownerGone = gone
+	go func() {
+		defer conn.Close()
+		defer close(gone)
+		l.serve(json.NewDecoder(conn))
+	}()
 }
 
 // attach makes the activity tracker, and the meter that suits the guest.
-func (l *limiter) attach(cfg Config, initPID int) (err error) {
+func (l *Limiter) attach(cfg Config, initPID int) (err error) {
 	l.activity, err = newActivityTracker()
 	if err != nil {
 		return err
@@ -81,7 +96,7 @@ func (l *limiter) attach(cfg Config, initPID int) (err error) {
 }
 
 // setMemory changes the limits on memory. A limit of zero becomes one that cannot be reached.
-func (l *limiter) setMemory(memory Memory) {
+func (l *Limiter) setMemory(memory Memory) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	memory.Threshold = cmp.Or(memory.Threshold, math.MaxInt64)
@@ -92,7 +107,7 @@ func (l *limiter) setMemory(memory Memory) {
 }
 
 // check returns the workload's use of memory, and ends a sandbox that no kill of a process can bring within its limits.
-func (l *limiter) check() int64 {
+func (l *Limiter) check() int64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.last.Workload <= l.memory.Threshold && l.activity.IsIdle() {
@@ -113,7 +128,7 @@ func (l *limiter) check() int64 {
 
 // killReasonLocked returns why the whole sandbox must be killed, or "". Only the memory that no kill of a process
 // would free counts against the ceiling.
-func (l *limiter) killReasonLocked(measured sample) killReason {
+func (l *Limiter) killReasonLocked(measured sample) killReason {
 	stuck := measured.Workload + measured.Overhead
 	for _, candidate := range measured.Candidates {
 		stuck -= candidate.Bytes
@@ -128,7 +143,7 @@ func (l *limiter) killReasonLocked(measured sample) killReason {
 }
 
 // killLargest kills as many processes as it takes to get under the threshold, if a second sample confirms the need.
-func (l *limiter) killLargest() {
+func (l *Limiter) killLargest() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	measured := l.meter.Measure(l.memory.Threshold)
@@ -145,27 +160,31 @@ func (l *limiter) killLargest() {
 }
 
 // askAgentToKill waits for the owner's answer. If none comes, the ceiling or the watch's GiveUp ends the sandbox.
-func (l *limiter) askAgentToKill() {
-	l.send(report{WantsKill: true})
-	<-l.agentHasKilled
+func (l *Limiter) askAgentToKill() {
+	ownerGone := l.send(report{WantsKill: true})
+	select {
+	case <-l.agentHasKilled:
+	case <-ownerGone: // the watch asks again, and so asks the next owner
+	}
 }
 
 // end tells the owner why, and then kills every process in this PID namespace but the supervisor.
-func (l *limiter) end(why killReason) {
+func (l *Limiter) end(why killReason) {
 	l.send(report{Ending: why})
 	_ = unix.Kill(-1, unix.SIGKILL) // there may be none left
 }
 
-// send sends r to the owner, with the current count of kills.
-func (l *limiter) send(r report) {
+// send sends r to the owner, with the current count of kills. The result is closed once that owner has gone.
+func (l *Limiter) send(r report) (ownerGone <-chan struct{}) {
 	l.sendMu.Lock()
 	defer l.sendMu.Unlock()
 	r.Kills = l.watch.Kills()
 	_ = l.owner.Encode(r) // the limits hold without an owner too
+	return l.ownerGone
 }
 
 // serve answers the owner's requests until its connection ends.
-func (l *limiter) serve(requests *json.Decoder) {
+func (l *Limiter) serve(requests *json.Decoder) {
 	for {
 		var req request
 		if requests.Decode(&req) != nil {
@@ -187,7 +206,7 @@ func (l *limiter) serve(requests *json.Decoder) {
 }
 
 // usage takes an exact measurement.
-func (l *limiter) usage() Usage {
+func (l *Limiter) usage() Usage {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	measured := l.meter.Measure(0)

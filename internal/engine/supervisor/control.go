@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -38,6 +39,9 @@ type request struct {
 	DropInterfaceNews bool
 	// SharedMemoryFor is the memory limit to fit the guest's shared memory to.
 	SharedMemoryFor *int64
+	// Keep names each of files, which are sent after the two sockets, for the supervisor to hold for later owners.
+	Keep  []string `json:",omitzero"`
+	files []syscall.Conn
 }
 
 // A reply ends a request. Error is empty if the request succeeded.
@@ -83,7 +87,7 @@ func (p *Process) Run(ctx context.Context, command []string, read func(io.Reader
 
 // call sends req to the supervisor, gives the request's output to read if that is set, and waits for the reply.
 func (p *Process) call(ctx context.Context, req request, read func(io.Reader) error) error {
-	conn, output, err := p.dial()
+	conn, output, err := p.dial(req.files)
 	if err != nil {
 		return err
 	}
@@ -123,8 +127,8 @@ func (p *Process) call(ctx context.Context, req request, read func(io.Reader) er
 // errSupervisorGone is the error of a request whose sockets ended without a reply.
 var errSupervisorGone = fmt.Errorf("%w: the sandbox's supervisor has gone", provider.ErrDead)
 
-// dial opens the two sockets of a new request.
-func (p *Process) dial() (conn, output *os.File, err error) {
+// dial opens the two sockets of a new request, and sends files with them.
+func (p *Process) dial(files []syscall.Conn) (conn, output *os.File, err error) {
 	conn, theirConn, err := socketPair()
 	if err != nil {
 		return nil, nil, err
@@ -136,20 +140,25 @@ func (p *Process) dial() (conn, output *os.File, err error) {
 		return nil, nil, err
 	}
 	defer theirOutput.Close()
-	p.sendSockets(theirConn, theirOutput)
+	p.sendFiles(append([]syscall.Conn{theirConn, theirOutput}, files...), nil)
 	return conn, output, nil
 }
 
-// sendSockets passes the supervisor its ends of a request's sockets. It reports no failure, because the caller then
-// sees those sockets end.
-func (p *Process) sendSockets(conn, output *os.File) {
+// sendFiles passes the supervisor the descriptors fds, and then those of files. It reports no failure, because the
+// caller then sees its request's sockets end.
+func (p *Process) sendFiles(files []syscall.Conn, fds []int) {
+	if len(files) > 0 {
+		if raw, err := files[0].SyscallConn(); err == nil {
+			_ = raw.Control(func(fd uintptr) { p.sendFiles(files[1:], append(fds, int(fd))) }) // which keeps fd open
+		}
+		return
+	}
 	raw, err := p.control.SyscallConn()
 	if err != nil {
 		return
 	}
 	_ = raw.Write(func(fd uintptr) bool {
-		rights := unix.UnixRights(int(conn.Fd()), int(output.Fd()))
-		err := unix.Sendmsg(int(fd), []byte{0}, rights, nil, unix.MSG_NOSIGNAL)
+		err := unix.Sendmsg(int(fd), []byte{0}, unix.UnixRights(fds...), nil, unix.MSG_NOSIGNAL)
 		return !errors.Is(err, unix.EAGAIN)
 	})
 }

@@ -139,7 +139,7 @@ func (s *supervisor) jailProcess(attr *syscall.ProcAttr) {
 
 // HostPath returns the path by which the host reaches a path in the supervisor's mount namespace.
 func (p *Process) HostPath(path string) string {
-	return fmt.Sprintf("/proc/%d/root%s", p.cmd.Process.Pid, path)
+	return fmt.Sprintf("/proc/%d/root%s", p.pid, path)
 }
 
 // RunJailed runs the command of a plan that has a Jail to its end. If the command fails, the error is what it logged.
@@ -148,7 +148,7 @@ func RunJailed(ctx context.Context, plan Plan) error {
 	if err != nil {
 		return err
 	}
-	stop := context.AfterFunc(ctx, func() { _ = p.cmd.Process.Kill() })
+	stop := context.AfterFunc(ctx, p.kill)
 	defer stop()
 	_, _ = io.Copy(io.Discard, p.Stream) // the exit status reports any failure
 	err = p.cmd.Wait()

@@ -11,6 +11,7 @@ import (
 	"regexp"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -38,10 +39,22 @@ type Process struct {
 	// Limiter is the connection to the supervisor's limiter. It is nil unless the plan has a Limiter.
 	Limiter *limiter.Client
 
+	pid int
+	// cmd is set if this process started the supervisor, and otherwise adopted is its pidfd.
 	cmd      *exec.Cmd
+	adopted  *os.File
 	control  *os.File
+	work     string
 	exitSave ExitSave
-	log      boundedLog
+
+	// log has what was read from logPipe, once logDone is closed.
+	logPipe *os.File
+	log     boundedLog
+	logDone chan struct{}
+
+	// isKept says that the supervisor has a copy of each connection, and isLetGo that Stop is to leave it running.
+	isKept  bool
+	isLetGo atomic.Bool
 }
 
 // Launch starts a supervisor. If the supervisor fails to carry out the plan, Stream ends and [Process.Stop] returns
@@ -61,7 +74,7 @@ func LaunchDuring(plan *Plan, prepare func(awaitPID func() (int, error)) error) 
 		if err != nil {
 			return 0, err
 		}
-		return p.cmd.Process.Pid, nil
+		return p.pid, nil
 	})
 	p, err := awaitSpawn()
 	if err != nil {
@@ -101,12 +114,19 @@ func spawn(plan Plan) (*Process, error) {
 		return nil, err
 	}
 	defer theirControl.Close()
+	logPipe, theirLog, err := os.Pipe()
+	if err != nil {
+		stream.Close()
+		control.Close()
+		return nil, err
+	}
+	defer theirLog.Close()
 
-	p := &Process{Stream: stream, control: control, exitSave: plan.ExitSave}
+	p := &Process{Stream: stream, control: control, work: plan.Work, exitSave: plan.ExitSave}
 	p.cmd = &exec.Cmd{
 		Path: plan.Agent, Args: []string{"sandbox-agent", Role}, Env: []string{}, Dir: "/",
-		Stdin: input, Stdout: output, Stderr: &p.log, ExtraFiles: []*os.File{theirControl},
-		SysProcAttr: namespaces(plan.FirstID == 0), WaitDelay: stopGrace,
+		Stdin: input, Stdout: output, Stderr: theirLog, ExtraFiles: []*os.File{theirControl},
+		SysProcAttr: namespaces(plan.FirstID == 0),
 	}
 	if hostEnd, ok := stream.(*os.File); ok && p.exitSave.Time > 0 {
 		p.cmd.ExtraFiles = append(p.cmd.ExtraFiles, hostEnd) // becomes hostEndFD
@@ -114,9 +134,22 @@ func spawn(plan Plan) (*Process, error) {
 	if err := p.start(plan); err != nil {
 		stream.Close()
 		control.Close()
+		logPipe.Close()
 		return nil, fmt.Errorf("create namespaces: %w", err)
 	}
+	p.pid = p.cmd.Process.Pid
+	p.readLog(logPipe)
 	return p, nil
+}
+
+// readLog reads the standard error of the supervisor's namespaces in the background, until that ends.
+func (p *Process) readLog(pipe *os.File) {
+	p.logPipe = pipe
+	p.logDone = make(chan struct{})
+	go func() {
+		defer close(p.logDone)
+		_, _ = io.Copy(&p.log, struct{ io.Reader }{pipe}) // any error is the end
+	}()
 }
 
 // namespaces returns the attributes that start a supervisor in new namespaces. Without root it needs a user namespace
@@ -135,16 +168,39 @@ func namespaces(isRootless bool) *syscall.SysProcAttr {
 // Stop ends everything in the supervisor's namespaces, and waits for that. It returns what was written to standard
 // error there, as one printable line. Stop may be called only once.
 func (p *Process) Stop() (log string) {
+	if p.isLetGo.Load() {
+		p.disconnect()
+		return ""
+	}
 	defer p.Stream.Close()
+	defer p.logPipe.Close()
+	if p.work != "" {
+		withdrawTerms(p.work)
+	}
 	p.control.Close()
 	grace := stopGrace
 	if p.exitSave.isWanted() {
 		grace += p.exitSave.timeout()
 	}
-	overdue := time.AfterFunc(grace, func() { _ = p.cmd.Process.Kill() })
+	overdue := time.AfterFunc(grace, p.kill)
 	defer overdue.Stop()
-	_ = p.cmd.Wait() // the log says more than the status
+	if p.cmd == nil {
+		p.awaitAdopted()
+	} else {
+		_ = p.cmd.Wait() // the log says more than the status
+	}
+	_ = p.logPipe.SetReadDeadline(time.Now().Add(stopGrace)) // a fork of this process may hold the pipe for a moment
+	<-p.logDone
 	return p.log.line()
+}
+
+// kill kills the supervisor, and so all its namespace.
+func (p *Process) kill() {
+	if p.cmd == nil {
+		p.killAdopted()
+		return
+	}
+	_ = p.cmd.Process.Kill() // it may have ended
 }
 
 // A boundedLog keeps the first maxLog bytes that are written to it, and discards the rest.

@@ -34,5 +34,21 @@ func (s *supervisor) startLimiter(initPID int) error {
 	if s.Limiter == nil {
 		return nil
 	}
-	return limiter.Run(os.NewFile(limiterFD, "limiter"), *s.Limiter, initPID)
+	running, err := limiter.Run(os.NewFile(limiterFD, "limiter"), *s.Limiter, initPID)
+	s.limiter.Store(running)
+	return err
+}
+
+// connectLimiter returns a connection for the next [limiter.Client], or nil if no limiter runs.
+func (s *supervisor) connectLimiter() (*os.File, error) {
+	running := s.limiter.Load()
+	if running == nil {
+		return nil, nil
+	}
+	clients, limiters, err := socketPair()
+	if err != nil {
+		return nil, err
+	}
+	running.Serve(limiters)
+	return clients, nil
 }

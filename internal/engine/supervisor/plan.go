@@ -4,7 +4,7 @@
 //
 // The supervisor is the agent's binary in a second role: process 1 of new PID and mount namespaces, where it builds
 // the root filesystem and runs the runtime. So the host never sees a mount. The supervisor ends when its owner does,
-// and the kernel then removes everything in those namespaces.
+// unless it has [Terms], and the kernel then removes everything in those namespaces.
 //
 // The owner calls [Launch], and talks to the supervisor through a [Process]. The supervisor's own process calls [Run].
 //

@@ -52,7 +52,7 @@ func Run() error {
 	}
 	s.requestMu.Lock() // run unlocks it, so that requests wait until the runtime has started
 	go func() {
-		s.serve(controlFD)
+		s.serveOwners()
 		s.saveOnExit()
 		s.ended <- nil
 		control.Close()

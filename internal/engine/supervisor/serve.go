@@ -18,7 +18,7 @@ import (
 // serve accepts requests on the control socket until the host closes it or dies.
 func (s *supervisor) serve(control int) {
 	for {
-		rights := make([]byte, unix.CmsgSpace(2*4))
+		rights := make([]byte, unix.CmsgSpace(maxFiles*4))
 		n, size, _, _, err := unix.Recvmsg(control, make([]byte, 1), rights, unix.MSG_CMSG_CLOEXEC)
 		if errors.Is(err, unix.EINTR) {
 			continue
@@ -26,20 +26,29 @@ func (s *supervisor) serve(control int) {
 		if n <= 0 {
 			return
 		}
-		messages, _ := unix.ParseSocketControlMessage(rights[:size])
-		if len(messages) != 1 {
-			continue
-		}
-		if fds, _ := unix.ParseUnixRights(&messages[0]); len(fds) == 2 {
-			go s.serveRequest(os.NewFile(uintptr(fds[0]), "request"), os.NewFile(uintptr(fds[1]), "output"))
+		if files := filesIn(rights[:size]); len(files) >= 2 {
+			go s.serveRequest(files[0], files[1], files[2:])
 		}
 	}
 }
 
+// filesIn returns the files whose descriptors came as the control data of one message.
+func filesIn(rights []byte) (files []*os.File) {
+	messages, _ := unix.ParseSocketControlMessage(rights) // the kernel wrote them
+	if len(messages) != 1 {
+		return nil
+	}
+	fds, _ := unix.ParseUnixRights(&messages[0])
+	for _, fd := range fds {
+		files = append(files, os.NewFile(uintptr(fd), "sandbox"))
+	}
+	return files
+}
+
 // serveRequest handles the one request on conn, ends its output, and sends the reply.
-func (s *supervisor) serveRequest(conn, output *os.File) {
+func (s *supervisor) serveRequest(conn, output *os.File, files []*os.File) {
 	defer conn.Close()
-	err := s.readAndHandle(conn, output)
+	err := s.readAndHandle(conn, output, files)
 	// Closing alone would not end the output, since a runtime may have passed the socket on.
 	_ = unix.Shutdown(int(output.Fd()), unix.SHUT_WR)
 	output.Close()
@@ -51,10 +60,13 @@ func (s *supervisor) serveRequest(conn, output *os.File) {
 }
 
 // readAndHandle reads a request from conn and handles it. The request is cancelled if the host hangs up.
-func (s *supervisor) readAndHandle(conn, output *os.File) error {
+func (s *supervisor) readAndHandle(conn, output *os.File, files []*os.File) error {
 	var req request
 	if err := json.NewDecoder(conn).Decode(&req); err != nil {
 		return err
+	}
+	if len(req.Keep) > 0 {
+		return s.keep(req.Keep, files)
 	}
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/engine/intercept"
+	"github.com/sandbox/sandbox/internal/engine/limiter"
 )
 
 const cgroupFS = "/sys/fs/cgroup"
@@ -32,6 +33,10 @@ type supervisor struct {
 	runtimePID  int
 	// guestStarted is closed once an OCI runtime has started the guest, and has written [PIDFile].
 	guestStarted chan struct{}
+
+	// limiter is set once it runs, if the plan has one.
+	limiter atomic.Pointer[limiter.Limiter]
+	estate  estate
 
 	// disk is set once the plan's Disk is mounted.
 	disk atomic.Pointer[mountedDisk]

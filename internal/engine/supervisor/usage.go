@@ -54,7 +54,7 @@ func (p *Process) processDirs() []string {
 // IsDoomed reports whether the sandbox is about to end, because the supervisor has no child left, or it or a child has
 // been killed.
 func (p *Process) IsDoomed() bool {
-	pids := append(procwatch.Children(p.cmd.Process.Pid), p.cmd.Process.Pid)
+	pids := append(procwatch.Children(p.pid), p.pid)
 	return len(pids) == 1 || slices.ContainsFunc(pids, func(pid int) bool {
 		return procstat.Read("/proc/" + strconv.Itoa(pid)).IsKilled
 	})
@@ -63,7 +63,7 @@ func (p *Process) IsDoomed() bool {
 // GuestInitPID returns the host's id for the first process of a guest that shares the host's kernel, or zero.
 func (p *Process) GuestInitPID() int {
 	for range 3 { // the process can be missed while it passes from the runtime to the supervisor
-		for _, pid := range procwatch.Descendants(p.cmd.Process.Pid) {
+		for _, pid := range procwatch.Descendants(p.pid) {
 			if procwatch.InnerPID(pid) == 1 {
 				return pid
 			}
@@ -76,7 +76,7 @@ func (p *Process) GuestInitPID() int {
 // pages in such files, and no process need have mapped them.
 func (p *Process) memfdBytes() (bytes int64) {
 	seen := map[uint64]bool{}
-	for _, pid := range procwatch.Children(p.cmd.Process.Pid) {
+	for _, pid := range procwatch.Children(p.pid) {
 		descriptors, _ := filepath.Glob("/proc/" + strconv.Itoa(pid) + "/fd/*") // the pattern is valid
 		for _, fd := range descriptors {
 			if target, _ := os.Readlink(fd); !strings.HasPrefix(target, "/memfd:") {

@@ -68,6 +68,7 @@ func runWorkload(cfg bootconfig.Config, layers *layers, accept acceptFunc) error
 	}
 	serveErr := serve(accept, guest.Options{
 		Cgroup: cgroup, NoNewPrivileges: !cfg.AllowNewPrivileges, OwnKernel: true, Layers: layers, Disk: disk,
+		Reconnect: accept.orGiveUp,
 	})
 	syncErr := disk.killAndSync()
 	return errors.Join(serveErr, syncErr)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -15,6 +16,29 @@ import (
 
 // An acceptFunc waits for the host to connect.
 type acceptFunc func() (io.ReadWriter, error)
+
+// successorTimeout is how long a guest that outlives its host waits for the next. The supervisor stands in at once, so
+// a longer silence means that the machine is to end.
+const successorTimeout = 30 * time.Second
+
+// orGiveUp is like accept, but fails after successorTimeout.
+func (accept acceptFunc) orGiveUp() (io.ReadWriter, error) {
+	type result struct {
+		conn io.ReadWriter
+		err  error
+	}
+	accepted := make(chan result, 1)
+	go func() {
+		conn, err := accept()
+		accepted <- result{conn, err}
+	}()
+	select {
+	case r := <-accepted:
+		return r.conn, r.err
+	case <-time.After(successorTimeout):
+		return nil, errors.New("no host has taken the place of the last")
+	}
+}
 
 // listen opens the channel to the host: the serial port at serialPort if that is set, or else a vsock listener.
 func listen(serialPort string) (acceptFunc, error) {
@@ -30,12 +54,17 @@ func listen(serialPort string) (acceptFunc, error) {
 		return nil, lacksDriver("vmw_vsock_virtio_transport", err)
 	}
 	accept := func() (io.ReadWriteCloser, error) { return acceptHost(listener) }
+	var last *handover.Conn
 	return func() (io.ReadWriter, error) {
+		if last != nil {
+			last.Close()
+		}
 		conn, err := accept()
 		if err != nil {
 			return nil, err
 		}
-		return handover.Follow(conn, accept), nil
+		last = handover.Follow(conn, accept)
+		return last, nil
 	}, nil
 }
 

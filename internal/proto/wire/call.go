@@ -47,6 +47,8 @@ type call struct {
 	*mux.Stream
 	// translate turns a failure of the stream itself, or a violation of the protocol, into the error to report.
 	translate func(error) error
+	// kinds are those that this end names in a failure, and recognises in one.
+	kinds Kinds
 	// received counts the bytes of the values that have come.
 	received int
 	// forgotten lists the processes that the call's request told the agent to forget.
@@ -90,7 +92,7 @@ func (c *call) sendValue(ctx context.Context, value any) error {
 // sendFailure reports err to the peer as the call's outcome.
 func (c *call) sendFailure(ctx context.Context, err error) {
 	// If this cannot be sent, the peer has stopped listening.
-	_ = c.Send(ctx, kindError, must(encoding.Marshal(describeFailure(err))))
+	_ = c.Send(ctx, kindError, must(encoding.Marshal(describeFailure(err, c.kinds))))
 }
 
 // recv returns the next message, or the failure that the peer reported.
@@ -108,7 +110,7 @@ func (c *call) recv(ctx context.Context) (mux.Message, error) {
 	if err := c.decode(m.Data, &f); err != nil {
 		return m, err
 	}
-	return m, f.asError()
+	return m, f.asError(c.kinds)
 }
 
 // decode decodes one value. In a request, an unknown field is an [errors.ErrUnsupported].

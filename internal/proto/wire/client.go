@@ -23,6 +23,8 @@ type Client struct {
 	Session *mux.Session
 	// Lost returns the error for a call that failed because the session ended.
 	Lost func() error
+	// Kinds is set only if the other end is an [Extension].
+	Kinds Kinds
 	// Flushing tells a [DiskAgent] when to flush its disk.
 	Flushing Flushing
 
@@ -61,7 +63,7 @@ func (c *Client) begin(ctx context.Context, req request) (*call, error) {
 	c.mu.Lock()
 	req.Forget = slices.Clone(c.toForget)
 	c.mu.Unlock()
-	begun := &call{Stream: stream, translate: c.translate, forgotten: req.Forget}
+	begun := &call{Stream: stream, translate: c.translate, kinds: c.Kinds, forgotten: req.Forget}
 	if err := begun.sendValue(ctx, req); err != nil {
 		stream.Close()
 		return nil, err

@@ -29,7 +29,7 @@ func (c *Client) Dial(ctx context.Context, port int) (net.Conn, error) {
 }
 
 // serveDial connects to a port in the guest, and relays between that connection and the call.
-func serveDial(ctx context.Context, c *call, guest Agent, port int) error {
+func serveDial(ctx context.Context, c *call, guest Workload, port int) error {
 	local, err := guest.Dial(ctx, port)
 	if err != nil {
 		return err

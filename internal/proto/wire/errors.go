@@ -3,6 +3,7 @@ package wire
 import (
 	"errors"
 	"io/fs"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -43,15 +44,24 @@ var causes = []struct {
 }
 
 // A failure is an error on the wire. Cause is a name in causes, or is empty.
-type failure struct{ Cause, Message string }
+type failure struct {
+	Cause, Message string
+	// Kinds names each of an extension's [Kinds] that the error matches.
+	Kinds []string `cbor:",omitzero"`
+}
 
 // bareMessage returns the message of a failure that is one of causes, not wrapped. Version 1 of the protocol sends
 // that without the prefix of package provider's errors.
 func bareMessage(cause error) string { return strings.TrimPrefix(cause.Error(), "sandbox: ") }
 
 // describeFailure turns err into its form on the wire.
-func describeFailure(err error) failure {
+func describeFailure(err error, kinds Kinds) failure {
 	f := failure{Message: printable.Line(err.Error())}
+	for name, kind := range kinds {
+		if errors.Is(err, kind) {
+			f.Kinds = append(f.Kinds, name)
+		}
+	}
 	for _, cause := range causes {
 		if errors.Is(err, cause.err) {
 			f.Cause = cause.name
@@ -65,24 +75,30 @@ func describeFailure(err error) failure {
 }
 
 // asError turns a failure from the peer into an error whose message is safe to print.
-func (f failure) asError() error {
+func (f failure) asError(kinds Kinds) error {
 	remote := &remoteError{message: printable.Line(f.Message)}
 	for _, cause := range causes {
-		if cause.name == f.Cause {
-			remote.cause = cause.err
+		if cause.name != f.Cause {
+			continue
 		}
+		if bareMessage(cause.err) == remote.message {
+			return cause.err // not wrapped, since functions such as os.IsNotExist do not unwrap
+		}
+		remote.causes = append(remote.causes, cause.err)
 	}
-	if remote.cause != nil && bareMessage(remote.cause) == remote.message {
-		return remote.cause // not wrapped, since functions such as os.IsNotExist do not unwrap
+	for name, kind := range kinds {
+		if slices.Contains(f.Kinds, name) {
+			remote.causes = append(remote.causes, kind)
+		}
 	}
 	return remote
 }
 
-// A remoteError has the peer's message, and matches the local error that the peer named as its cause.
+// A remoteError has the peer's message, and matches the local errors that the peer named.
 type remoteError struct {
 	message string
-	cause   error
+	causes  []error
 }
 
-func (e *remoteError) Error() string { return e.message }
-func (e *remoteError) Unwrap() error { return e.cause }
+func (e *remoteError) Error() string   { return e.message }
+func (e *remoteError) Unwrap() []error { return e.causes }

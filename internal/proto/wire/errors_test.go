@@ -8,6 +8,6 @@ import (
 
 func TestAnUnwrappedCauseArrivesUnwrapped(t *testing.T) {
 	for _, cause := range causes {
-		assert.Equal(t, cause.err, describeFailure(cause.err).asError(), cause.name)
+		assert.Equal(t, cause.err, describeFailure(cause.err, nil).asError(nil), cause.name)
 	}
 }

@@ -131,6 +131,12 @@ func (f files) SetAttribute(ctx context.Context, name, attribute, value string) 
 	return f.do(ctx, request{Op: opSetAttribute, User: f.user, Path: name, Target: attribute, Data: []byte(value)})
 }
 
+func (f files) SetModTime(ctx context.Context, name string, modified time.Time) error {
+	req := request{Op: opSetModTime, User: f.user, Path: name}
+	req.Seconds, req.Nanoseconds = modified.Unix(), int64(modified.Nanosecond())
+	return f.do(ctx, req)
+}
+
 func (f files) Symlink(ctx context.Context, target, name string) error {
 	return f.do(ctx, request{Op: opSymlink, User: f.user, Path: name, Target: target})
 }

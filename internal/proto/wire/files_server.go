@@ -3,6 +3,7 @@ package wire
 import (
 	"bufio"
 	"context"
+	"time"
 
 	"github.com/sandbox/sandbox/internal/proto/mux"
 	"github.com/sandbox/sandbox/provider"
@@ -40,6 +41,10 @@ func serveFiles(ctx context.Context, c *call, f provider.Files, req request) err
 	case opSetAttribute:
 		if setter, ok := f.(provider.AttributeSetter); ok {
 			return c.acknowledge(ctx, setter.SetAttribute(ctx, req.Path, req.Target, string(req.Data)))
+		}
+	case opSetModTime:
+		if setter, ok := f.(provider.TimeSetter); ok {
+			return c.acknowledge(ctx, setter.SetModTime(ctx, req.Path, time.Unix(req.Seconds, req.Nanoseconds)))
 		}
 	case opSymlink:
 		return c.acknowledge(ctx, f.Symlink(ctx, req.Target, req.Path))

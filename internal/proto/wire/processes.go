@@ -164,7 +164,13 @@ func serveProcesses(ctx context.Context, c *call, p provider.Processes, req requ
 
 // sendOutput answers a start or an attach, and then sends the command's output up to its exit.
 func sendOutput(ctx context.Context, c *call, id provider.ProcessID, out provider.Output) error {
-	defer out.Close()
+	defer func() {
+		if holder, ok := out.(Holder); ok && c.Session().Err() != nil {
+			holder.Hold()
+		} else {
+			out.Close()
+		}
+	}()
 	if err := c.sendValue(ctx, attached{id, out.PID()}); err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
 // Package wire is the protocol between the host and the agent. It carries the interfaces of package provider as
 // calls, each on its own stream of package mux: the host sends a request, and the agent sends values, data or a
-// failure. [Client] is the host's end, and trusts nothing that it is sent. [Serve] is the agent's end.
+// failure. [Client] is the host's end, and trusts nothing that it is sent. [Serve] is the agent's end. A sandbox's owner
+// and the far side of a remote provider serve the same calls, and add their own as an [Extension].
 //
 // The names of the fields of every type that is sent are part of the format, which docs/protocol.md gives.
 package wire
@@ -83,6 +84,7 @@ const (
 	opChmod        op = "chmod"
 	opSetOwner     op = "set-owner"
 	opSetAttribute op = "set-attribute"
+	opSetModTime   op = "set-mod-time"
 	opSymlink      op = "symlink"
 	opLink         op = "link"
 	opPack         op = "pack"
@@ -93,7 +95,7 @@ const (
 // isUrgent reports whether the call's failure would end the sandbox or lose its files. Such a call may use the
 // streams that [mux.Session.OpenUrgently] reserves.
 func (o op) isUrgent() bool {
-	return slices.Contains([]op{opKill, opKillLargest, opFreeze, opThaw, opPrepareDump, opWalk, opChanges, opLimit}, o)
+	return slices.Contains([]op{opKill, opKillLargest, opFreeze, opThaw, opPrepareDump, opWalk, opChanges, opLimit, opOutlive}, o)
 }
 
 // A request opens every call. Op says which other fields count. An agent refuses
@@ -113,6 +115,8 @@ type request struct {
 	Names  []string         `cbor:",omitzero"`
 	Layer  int              `cbor:",omitzero"`
 
+	Outliving *Outliving `cbor:",omitzero"`
+
 	Command  *provider.Command   `cbor:",omitzero"`
 	Process  provider.ProcessID  `cbor:",omitzero"`
 	Data     []byte              `cbor:",omitzero"`
@@ -121,13 +125,14 @@ type request struct {
 	TimedOut bool                `cbor:",omitzero"`
 	Offset   int64               `cbor:",omitzero"`
 
-	User       string      `cbor:",omitzero"`
-	Path       string      `cbor:",omitzero"`
-	Target     string      `cbor:",omitzero"`
-	Mode       fs.FileMode `cbor:",omitzero"`
-	UID, GID   int         `cbor:",omitzero"`
-	Recursive  bool        `cbor:",omitzero"`
-	FollowLink bool        `cbor:",omitzero"`
+	User                 string      `cbor:",omitzero"`
+	Path                 string      `cbor:",omitzero"`
+	Target               string      `cbor:",omitzero"`
+	Mode                 fs.FileMode `cbor:",omitzero"`
+	UID, GID             int         `cbor:",omitzero"`
+	Seconds, Nanoseconds int64       `cbor:",omitzero"`
+	Recursive            bool        `cbor:",omitzero"`
+	FollowLink           bool        `cbor:",omitzero"`
 }
 
 // Setup is the first call to an agent.

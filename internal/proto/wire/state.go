@@ -96,7 +96,7 @@ func (c *Client) fetchTree(ctx context.Context, req request, w provider.TreeWrit
 }
 
 // serveState serves req, if that is a call to [State].
-func serveState(ctx context.Context, c *call, guest State, req request) (handled bool, _ error) {
+func serveState(ctx context.Context, c *call, guest Agent, req request) (handled bool, _ error) {
 	var out io.Writer = dataWriter{ctx, c}
 	switch {
 	case req.Op == opFreeze:

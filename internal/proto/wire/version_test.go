@@ -131,7 +131,7 @@ func TestVersion1IsSpokenAsItWasReleased(t *testing.T) {
 		assert.Equal(t, string(must(os.ReadFile("testdata/v1/calls.txt"))), tapped.transcribe())
 	})
 	for line := range strings.Lines(string(must(os.ReadFile("testdata/v1/causes.txt")))) {
-		assert.Error(t, errors.Unwrap(failure{Cause: strings.TrimSpace(line)}.asError()), line)
+		assert.NotEmpty(t, failure{Cause: strings.TrimSpace(line)}.asError(nil).(*remoteError).causes, line) //nolint:errorlint // it is not wrapped
 	}
 	assert.Equal(t, []provider.SightingKind{0, 1, 2},
 		[]provider.SightingKind{provider.Started, provider.Attempted, provider.Missed})

@@ -1,13 +1,12 @@
 package catalog
 
 import (
-	"bytes"
 	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/binary"
-	"encoding/json"
 	"fmt"
+	"slices"
 
 	"github.com/sandbox/sandbox/internal/store/objects"
 )
@@ -31,37 +30,29 @@ type fingerprint struct {
 
 const saltSize = 32
 
-// SealFingerprints returns the encrypted fingerprints of secrets, which has each secret's values by its name.
-func (c *Catalog) SealFingerprints(secrets map[string][]string) ([]byte, error) {
-	all := Fingerprints{Salt: make([]byte, saltSize)}
-	rand.Read(all.Salt)
+// SealFingerprints returns the encrypted fingerprints of secrets, which has each secret's values by its name, with
+// those in earlier.
+func (c *Catalog) SealFingerprints(secrets map[string][]string, earlier Fingerprints) ([]byte, error) {
+	all := Fingerprints{Salt: earlier.Salt, Prints: slices.Clone(earlier.Prints)}
+	if all.Salt == nil {
+		all.Salt = make([]byte, saltSize)
+		rand.Read(all.Salt)
+	}
 	for _, f := range NewScanner(secrets).forms {
 		set := newPrintSet(all.Salt, len(f.text))
 		all.Prints = append(all.Prints, fingerprint{
 			Secret: f.secret, Size: len(f.text), Wraps: f.wraps, Tag: set.tag(set.hash(f.text)), Sum: set.sum(f.text),
 		})
 	}
-	plain, err := json.Marshal(all)
-	if err != nil {
-		return nil, err
-	}
-	if err := c.Init(); err != nil {
-		return nil, err
-	}
-	return c.encrypt(plain)
+	return c.sealJSON(all)
 }
 
 // OpenFingerprints decrypts what SealFingerprints returned.
 func (c *Catalog) OpenFingerprints(sealed []byte) (all Fingerprints, _ error) {
-	master, err := c.masterKey()
-	if err != nil {
-		return all, err
-	}
-	plain, err := decrypt(bytes.NewReader(sealed), master)
-	if err != nil {
+	if err := c.openJSON(sealed, &all); err != nil {
 		return all, fmt.Errorf("the fingerprints of the sandbox's secrets: %w", err)
 	}
-	if json.Unmarshal(plain, &all) != nil || len(all.Salt) != saltSize {
+	if len(all.Salt) != saltSize {
 		return all, objects.Corrupt("the fingerprints of the sandbox's secrets are malformed")
 	}
 	return all, nil

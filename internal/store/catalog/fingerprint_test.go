@@ -15,7 +15,7 @@ func TestFingerprintsFindWhatTheValuesFind(t *testing.T) {
 	secrets := map[string][]string{"TOKEN": {"dummy-token-0001", "dummy-token-0002"}, "PIN": {"4711"}}
 	c, err := New(t.TempDir(), Options{})
 	require.NoError(t, err)
-	sealed, err := c.SealFingerprints(secrets)
+	sealed, err := c.SealFingerprints(secrets, Fingerprints{})
 	require.NoError(t, err)
 	prints, err := c.OpenFingerprints(sealed)
 	require.NoError(t, err)

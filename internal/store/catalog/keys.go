@@ -114,6 +114,46 @@ func (c *Catalog) encrypt(plain []byte) ([]byte, error) {
 	return io.ReadAll(r)
 }
 
+// sealJSON encrypts a value under the master key.
+func (c *Catalog) sealJSON(value any) ([]byte, error) {
+	plain, err := json.Marshal(value)
+	if err != nil {
+		return nil, err
+	}
+	if err := c.Init(); err != nil {
+		return nil, err
+	}
+	return c.encrypt(plain)
+}
+
+// openJSON is the reverse of sealJSON.
+func (c *Catalog) openJSON(sealed []byte, value any) error {
+	master, err := c.masterKey()
+	if err != nil {
+		return err
+	}
+	plain, err := decrypt(bytes.NewReader(sealed), master)
+	if err != nil {
+		return err
+	}
+	if err := json.Unmarshal(plain, value); err != nil {
+		return objects.Corrupt("the sealed value is malformed: %w", err)
+	}
+	return nil
+}
+
+// SealMasks encrypts the values that a running sandbox's log masks, for its next owner.
+func (c *Catalog) SealMasks(masks [][]byte) ([]byte, error) { return c.sealJSON(masks) }
+
+// OpenMasks is the reverse of SealMasks. Nothing stands for no masks.
+func (c *Catalog) OpenMasks(sealed []byte) (masks [][]byte, _ error) {
+	if len(sealed) == 0 {
+		return nil, nil
+	}
+	err := c.openJSON(sealed, &masks)
+	return masks, err
+}
+
 // decrypt is the reverse of encrypt.
 func decrypt(sealed io.Reader, master *age.X25519Identity) ([]byte, error) {
 	r, err := age.Decrypt(sealed, master)

@@ -109,6 +109,14 @@ func (c *NameLock) SetWriter(id string, trees []objects.Ref) error {
 	return nil
 }
 
+// AdoptWriter has the claim treat the name's present mark as one that SetWriter has set.
+func (c *NameLock) AdoptWriter() {
+	id, trees := readWriter(c.writerPath())
+	c.writersMu.Lock()
+	defer c.writersMu.Unlock()
+	c.writers = []writerMark{{id, []byte(strings.Join(append([]string{id}, trees...), "\n"))}}
+}
+
 func withoutWriter(marks []writerMark, id string) []writerMark {
 	return slices.DeleteFunc(marks, func(mark writerMark) bool { return mark.id == id })
 }

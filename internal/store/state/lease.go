@@ -88,13 +88,19 @@ func (d *Dir) Acquire(record Record) (*Lease, error) {
 // tryLock locks the lease id, without reading its record. It returns nil if the lease has another owner, or has just
 // been removed.
 func (d *Dir) tryLock(id string) (*Lease, error) {
-	dir := filepath.Join(d.leases(), id)
-	lock, err := hostfs.TryLock(dir + lockSuffix)
+	lock, err := hostfs.TryLock(d.DirOf(id) + lockSuffix)
 	if lock == nil {
 		return nil, err
 	}
-	dirs := provider.Dirs{Work: filepath.Join(dir, "work"), Cache: d.Cache, State: d.Path}
-	return &Lease{ID: id, Dirs: dirs, dir: dir, lock: lock}, nil
+	lease := d.Peek(id)
+	lease.lock = lock
+	return lease, nil
+}
+
+// Peek returns the lease id without its lock or its record, for reading its notes.
+func (d *Dir) Peek(id string) *Lease {
+	dir := d.DirOf(id)
+	return &Lease{ID: id, Dirs: provider.Dirs{Work: filepath.Join(dir, "work"), Cache: d.Cache, State: d.Path}, dir: dir}
 }
 
 func (l *Lease) recordPath() string { return filepath.Join(l.dir, "record.json") }
@@ -165,7 +171,7 @@ func (d *Dir) Abandoned() iter.Seq2[*Lease, error] {
 			if !isLock {
 				continue
 			}
-			lease, err := d.adopt(id)
+			lease, err := d.TakeOver(id)
 			if lease == nil && err == nil {
 				continue
 			}
@@ -182,7 +188,7 @@ func (d *Dir) Await(ctx context.Context, id string) (*Lease, error) {
 		return nil, fmt.Errorf("%.40q is not a sandbox's id", id)
 	}
 	for {
-		if lease, err := d.adopt(id); lease != nil || err != nil {
+		if lease, err := d.TakeOver(id); lease != nil || err != nil {
 			return lease, err
 		}
 		select {
@@ -201,8 +207,8 @@ func (d *Dir) isOwned(id string) bool {
 	return !isFree
 }
 
-// adopt takes over the lease id and reads its record. It returns nil if the lease has a live owner.
-func (d *Dir) adopt(id string) (*Lease, error) {
+// TakeOver takes over the lease id and reads its record. It returns nil if the lease has a live owner.
+func (d *Dir) TakeOver(id string) (*Lease, error) {
 	lease, err := d.tryLock(id)
 	for lease == nil && err == nil && !d.isOwned(id) { // another process's isOwned had the lock for a moment
 		lease, err = d.tryLock(id)

@@ -10,6 +10,7 @@ import (
 	"path"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/sandbox/sandbox/provider"
 )
@@ -206,6 +207,11 @@ func (f Files) Chmod(_ context.Context, name string, mode fs.FileMode) error {
 // Chown implements [provider.Files].
 func (f Files) Chown(_ context.Context, name string, uid, gid int) error {
 	return Cause(f.FS.Lchown(f.Abs(name), uid, gid))
+}
+
+// SetModTime implements [provider.TimeSetter].
+func (f Files) SetModTime(_ context.Context, name string, modified time.Time) error {
+	return Cause(f.FS.Chtimes(f.Abs(name), modified, modified))
 }
 
 // Symlink implements [provider.Files].

@@ -178,6 +178,20 @@ func (r countingReader) Read(p []byte) (int, error) {
 	return n, err
 }
 
+// CountingWriter is like Counting, for a writer.
+func CountingWriter(w io.Writer, count *atomic.Int64) io.Writer { return countingWriter{w, count} }
+
+type countingWriter struct {
+	io.Writer
+	count *atomic.Int64
+}
+
+func (w countingWriter) Write(p []byte) (int, error) {
+	n, err := w.Writer.Write(p)
+	w.count.Add(int64(n))
+	return n, err
+}
+
 // A boundedReader fails where [io.LimitReader] would cut a file short.
 type boundedReader struct {
 	io.Reader

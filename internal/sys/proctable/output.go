@@ -3,8 +3,10 @@ package proctable
 import (
 	"context"
 	"io/fs"
+	"maps"
 	"sort"
 	"sync"
+	"sync/atomic"
 
 	"github.com/sandbox/sandbox/internal/sys/wake"
 	"github.com/sandbox/sandbox/provider"
@@ -15,6 +17,8 @@ const (
 	Retained = 1 << 20
 	// maxLag is how far a reader may fall behind before the process waits.
 	maxLag = 256 << 10
+	// maxInFlight is more than a reader's host can have been sent and not have delivered: the window of a stream.
+	maxInFlight = 5 << 18
 	// MaxChunk is the most data in one event.
 	MaxChunk = 64 << 10
 	// chunkCost is counted for each chunk besides its data. That bounds the number of chunks when the two streams
@@ -24,7 +28,10 @@ const (
 
 // An outputLog is the recent output of a process, in the order written.
 type outputLog struct {
-	mu      sync.Mutex // guards all the fields, and each reader's offset
+	// mayHold is set while [reader.Hold] keeps a reader's place.
+	mayHold *atomic.Bool
+
+	mu      sync.Mutex // guards the fields below, and those of each reader
 	changed wake.Cond
 	chunks  []provider.Event
 	// spare is the buffer of a trimmed chunk that no reader can still be using.
@@ -38,7 +45,9 @@ type outputLog struct {
 	failure  error
 }
 
-func newOutputLog() *outputLog { return &outputLog{readers: map[*reader]bool{}} }
+func newOutputLog(mayHold *atomic.Bool) *outputLog {
+	return &outputLog{mayHold: mayHold, readers: map[*reader]bool{}}
+}
 
 // A logWriter is a process's standard output or standard error. Write waits while a reader is maxLag behind.
 type logWriter struct {
@@ -106,10 +115,15 @@ func (l *outputLog) chunkAtLocked(offset int64) int {
 	})
 }
 
-// trimLocked drops the oldest chunks that every reader has read, as long as Retained bytes remain.
+// trimLocked drops the oldest chunks that every reader has read, as long as Retained bytes remain. Where a
+// reader may be held, what its host may not have delivered remains too.
 func (l *outputLog) trimLocked() {
 	needed := l.slowestLocked()
-	for len(l.chunks) > 1 && l.chunks[1].Offset <= needed && l.weightFromLocked(l.chunks[1].Offset) >= Retained {
+	least := int64(Retained)
+	if len(l.readers) > 0 && l.mayHold.Load() {
+		least = l.weightFromLocked(needed) + maxInFlight
+	}
+	for len(l.chunks) > 1 && l.chunks[1].Offset <= needed && l.weightFromLocked(l.chunks[1].Offset) >= least {
 		if l.chunks[1].Offset < needed { // every reader has called Next again, so none still uses this buffer
 			l.spare = l.chunks[0].Data[:0]
 		}
@@ -140,7 +154,8 @@ func (l *outputLog) update(change func()) {
 	l.changed.Broadcast()
 }
 
-// attach returns a reader at offset, or at the nearest offset that the log still has.
+// attach returns a reader at offset, or at the nearest offset that the log still has. It takes the place of the
+// readers that are held.
 func (l *outputLog) attach(offset int64) *reader {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -150,7 +165,21 @@ func (l *outputLog) attach(offset int64) *reader {
 	}
 	r := &reader{log: l, offset: min(max(offset, oldest), l.size)}
 	l.readers[r] = true
+	l.dropHeldLocked()
 	return r
+}
+
+// written returns the offset after the last byte that has been written.
+func (l *outputLog) written() int64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.size
+}
+
+// dropHeldLocked closes the readers that are held.
+func (l *outputLog) dropHeldLocked() {
+	maps.DeleteFunc(l.readers, func(r *reader, _ bool) bool { return r.isHeld })
+	l.changed.Broadcast()
 }
 
 // A reader is a [provider.Output] over an outputLog.
@@ -158,6 +187,7 @@ type reader struct {
 	log    *outputLog
 	offset int64
 	pid    int
+	isHeld bool
 }
 
 func (r *reader) PID() int { return r.pid }
@@ -191,4 +221,14 @@ func (r *reader) Next(ctx context.Context) (provider.Event, error) {
 func (r *reader) Close() error {
 	r.log.update(func() { delete(r.log.readers, r) })
 	return nil
+}
+
+// Hold is like Close, but under [Table.HoldOutput] the reader keeps its place, so that the process waits for it.
+func (r *reader) Hold() {
+	r.log.update(func() {
+		r.isHeld = true
+		if !r.log.mayHold.Load() {
+			delete(r.log.readers, r)
+		}
+	})
 }

@@ -43,6 +43,7 @@ type Child interface {
 type Table struct {
 	spawn   Spawner
 	waiters sync.WaitGroup
+	mayHold atomic.Bool
 
 	mu          sync.Mutex // guards the fields below, and each process's info.Exit
 	lastID      provider.ProcessID
@@ -72,7 +73,7 @@ func (t *Table) Start(ctx context.Context, cmd provider.Command) (provider.Proce
 	if err := t.reserve(size); err != nil {
 		return 0, nil, err
 	}
-	log := newOutputLog()
+	log := newOutputLog(&t.mayHold)
 	output := log.attach(0)
 	child, err := t.spawn(ctx, cmd, logWriter{log, false}, logWriter{log, true})
 
@@ -160,6 +161,24 @@ func (t *Table) forgetLocked(id provider.ProcessID) {
 	t.exited = slices.DeleteFunc(t.exited, func(other provider.ProcessID) bool { return other == id })
 }
 
+// HoldOutput says whether a reader whose session has ended keeps its place, until its process has a new reader or
+// [Table.ReleaseOutput] is called.
+func (t *Table) HoldOutput(on bool) {
+	t.mayHold.Store(on)
+	if !on {
+		t.ReleaseOutput()
+	}
+}
+
+// ReleaseOutput closes the readers that are held.
+func (t *Table) ReleaseOutput() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, p := range t.processes {
+		p.output.update(p.output.dropHeldLocked)
+	}
+}
+
 // Fail makes every later call, and every reader, return cause.
 func (t *Table) Fail(cause error) {
 	t.mu.Lock()
@@ -221,7 +240,10 @@ func (t *Table) List(context.Context) ([]provider.ProcessInfo, error) {
 	}
 	var list []provider.ProcessInfo
 	for _, id := range slices.Sorted(maps.Keys(t.processes)) {
-		list = append(list, t.processes[id].info)
+		p := t.processes[id]
+		info := p.info
+		info.Offset = p.output.written()
+		list = append(list, info)
 	}
 	return list, nil
 }

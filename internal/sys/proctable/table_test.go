@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"math/rand/v2"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 
@@ -116,7 +117,7 @@ func TestKillEndsTheWaitForAReader(t *testing.T) {
 }
 
 func TestAlternatingBytesAreBounded(t *testing.T) {
-	log := newOutputLog()
+	log := newOutputLog(new(atomic.Bool))
 	for i := range 100_000 {
 		_, _ = logWriter{log, i%2 == 0}.Write([]byte{0})
 	}

@@ -11,7 +11,7 @@ var (
 	// linuxFeatures are the features of every engine that runs Linux containers on this host.
 	linuxFeatures = []provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.HostImage,
-		provider.Subprocesses, provider.Signals, provider.Ports, provider.Binds, provider.CopyOnWrite,
+		provider.Subprocesses, provider.Signals, provider.Ports, provider.Binds, provider.CopyOnWrite, provider.Outlive,
 	}
 	// runcFeatures are how far runc's guest is an ordinary machine.
 	runcFeatures = []provider.Feature{
@@ -27,6 +27,7 @@ var (
 	podFeatures = []provider.Feature{
 		provider.OCIImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports, provider.Egress,
 		provider.Users, provider.MemoryLimit, provider.CPULimit, provider.ExactLayers, provider.ExactMetadata,
+		provider.Outlive,
 	}
 	// cgroupFeatures are the limits that a sandbox has with a cgroup.
 	cgroupFeatures = []provider.Feature{provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.Resize}
@@ -55,7 +56,7 @@ var RequiredFeatures = map[string][]provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
 		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
 		provider.CopyOnWrite, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
-		provider.VisibleLimits, provider.LinuxKernel, provider.ExtendedAttributes,
+		provider.VisibleLimits, provider.LinuxKernel, provider.ExtendedAttributes, provider.Outlive,
 	}, cgroupFeatures...),
 
 	"kubernetes": append([]provider.Feature{
