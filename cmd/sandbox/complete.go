@@ -35,7 +35,7 @@ func addCompletions(cmd *cobra.Command) {
 
 // completeArgument completes the argument that follows those in before, by its word in cmd.Use.
 func completeArgument(cmd *cobra.Command, before []string, typed string) ([]string, cobra.ShellCompDirective) {
-	words := strings.Fields(cmd.Use)[1:]
+	words := slices.DeleteFunc(strings.Fields(cmd.Use)[1:], func(word string) bool { return word == "[flags]" })
 	i := len(before)
 	if strings.HasSuffix(cmd.Use, "...") {
 		i = min(i, len(words)-1)
@@ -53,7 +53,7 @@ func completeArgument(cmd *cobra.Command, before []string, typed string) ([]stri
 func complete(word, typed string) (choices []string, directive cobra.ShellCompDirective) {
 	directive = cobra.ShellCompDirectiveNoFileComp
 	switch word {
-	case "FILE", "BUNDLE", "PATH", "PATTERN", "REF", "HOST:GUEST[:rw]":
+	case "FILE", "SOURCE", "TARGET", "BUNDLE", "PATH", "PATTERN", "REF", "HOST:GUEST[:rw]":
 		directive = cobra.ShellCompDirectiveDefault
 	case "DIR":
 		directive = cobra.ShellCompDirectiveFilterDirs

@@ -25,7 +25,7 @@ func listCommand() *cobra.Command {
 				return errors.Join(listErr, printErr)
 			}
 			list, listErr := m.List(ctx, wanted)
-			printErr := printList(list, asJSON, "NAME\tSTATE\tPROVIDER\tIMAGE\tSINCE\tPID\tNOTES", sandboxRow)
+			printErr := printList(list, asJSON, sandboxHeading, sandboxRow)
 			return errors.Join(listErr, printErr)
 		}),
 	}
@@ -41,6 +41,8 @@ func volumeRow(v sandbox.VolumeInfo) []string {
 	losses := strings.FieldsFunc(v.Losses, func(r rune) bool { return r == '\n' })
 	return []string{v.Name, localTime(v.Saved), strings.Join(lossNotes(losses, v.Unsaved), ", ")}
 }
+
+const sandboxHeading = "NAME\tSTATE\tPROVIDER\tIMAGE\tSINCE\tPID\tNOTES"
 
 func sandboxRow(l sandbox.Listing) []string {
 	pid := "-"

@@ -44,6 +44,8 @@ func rootCommand() *cobra.Command {
 	}
 	root.Flags().Bool("version", false, "print the version")
 	root.AddCommand(runCommand(), buildCommand(), imagesCommand(), doctorCommand(), installCommand())
+	root.AddCommand(execCommand(), attachCommand(), logsCommand(), copyCommand(), sshCommand())
+	root.AddCommand(psCommand(), inspectCommand(), stopCommand())
 	root.AddCommand(snapshotCommand(), auditCommand())
 	root.AddCommand(listCommand(), removeCommand(), collectCommand())
 	root.AddCommand(unsavedCommand(), serveCommand(), mcpCommand(), changesCommand())

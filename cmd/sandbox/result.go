@@ -21,7 +21,7 @@ type jsonResult struct {
 	Sandbox       sandbox.Info `json:"sandbox"`
 }
 
-func printResult(sb sandbox.Sandbox, r sandbox.Result) error {
+func printResult(sb sandbox.Guest, r sandbox.Result) error {
 	return printJSON(standardOutput, jsonResult{
 		r.Exit, string(r.Stdout), string(r.Stderr), r.StdoutDropped, r.StderrDropped, r.Duration.Seconds(), sb.Info(),
 	})
@@ -32,7 +32,7 @@ const exitOutOfMemory = 128 + exitStatus(sandbox.SIGKILL)
 
 // report tells the user how the command ended, given what execute returned, and returns the program's exit
 // status. signalled is the status for a signal that the program has caught, or 0.
-func (f *runFlags) report(sb sandbox.Sandbox, r sandbox.Result, err error, signalled exitStatus) exitStatus {
+func (f *commandFlags) report(sb sandbox.Guest, r sandbox.Result, err error, signalled exitStatus) exitStatus {
 	hasStalled := errors.Is(err, stall.ErrStalled) || !f.asJSON && r.StdoutDropped+r.StderrDropped > 0
 	if hasStalled {
 		tell("the end of the output is dropped, since its reader has stalled")
@@ -41,6 +41,9 @@ func (f *runFlags) report(sb sandbox.Sandbox, r sandbox.Result, err error, signa
 	case errors.Is(err, sandbox.ErrOutOfMemory):
 		tell("%s", forUser(err.Error()))
 		r.Exit = sandbox.Exit{ExitCode: int(exitOutOfMemory), Signal: sandbox.SIGKILL, OutOfMemory: true}
+	case errors.Is(err, sandbox.ErrStopped):
+		tell("the sandbox was stopped")
+		return 128 + exitStatus(sandbox.SIGTERM)
 	case errors.Is(err, syscall.EPIPE):
 		return exitStatus(128 + syscall.SIGPIPE)
 	case errors.Is(err, sandbox.ErrDead):

@@ -28,6 +28,9 @@ func createOrResume(
 		}
 		spec.Persistence = cmp.Or(spec.Persistence, sandbox.Filesystem)
 	}
+	if spec.Outlive > 0 {
+		spec.Persistence = cmp.Or(spec.Persistence, sandbox.Filesystem)
+	}
 	if keepsWorkdir {
 		if spec.Dir == "" {
 			return nil, errors.New("--persist directory keeps only mounts; add --mount :PATH, or name the directory with -w")

@@ -5,23 +5,26 @@ import (
 	"context"
 	"errors"
 	"os"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/egress"
-	"github.com/sandbox/sandbox/internal/specfile"
 	"github.com/sandbox/sandbox/provider"
 )
 
 // runFlags are the flags of `sandbox run`.
 type runFlags struct {
 	sandboxFlags
-	interactive, terminal, asJSON bool
-	timeout                       specfile.Duration
-	ports, lateSecrets            []string
+	commandFlags
+	inBackground       bool
+	ports, lateSecrets []string
+	// output is set in a background owner, once its sandbox runs.
+	output *outputFile
 }
+
+// mainLabel marks the command that a `sandbox run` owns its sandbox for.
+const mainLabel = "main command"
 
 var errNoCommand = errors.New("no command, and the image names none; use `sandbox run [flags] -- CMD [ARG...]`")
 
@@ -38,21 +41,23 @@ func runCommand() *cobra.Command {
 			if len(args) == 0 && f.spec.Image == "" && f.file == "" && f.state.name == "" && f.state.from == "" {
 				return errNoCommand
 			}
+			if f.inBackground && !isBackgroundOwner() {
+				return startBackgroundOwner(cmd.Context())
+			}
 			return f.run(cmd.Context(), args)
 		},
 	}
 	flags := cmd.Flags()
 	flags.SortFlags = false
 	flags.SetInterspersed(false)
-	f.register(flags)
-	flags.BoolVarP(&f.interactive, "interactive", "i", false, "pass standard input on")
-	flags.BoolVarP(&f.terminal, "tty", "t", false, "run on a terminal")
-	flags.Var(textFlag{&f.timeout}, "timeout", "kill the command after this `TIME`, such as 30s")
+	f.sandboxFlags.register(flags)
+	f.commandFlags.register(flags)
+	flags.BoolVarP(&f.inBackground, "detach", "d", false, "run in the background, and print the sandbox's name")
 	flags.StringArrayVarP(&f.ports, "publish", "p", nil,
 		"forward `[ADDR:]HOSTPORT:PORT`, from loopback unless ADDR is given")
 	flags.StringArrayVar(&f.lateSecrets, "late-secret", nil,
 		"give the command the real value of `ENV`, and keep it out of all that is saved")
-	flags.BoolVar(&f.asJSON, "json", false, "capture the output, and print the result as JSON")
+	cmd.MarkFlagsMutuallyExclusive("detach", "json")
 	return cmd
 }
 
@@ -61,6 +66,9 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	spec, err := f.build()
 	if err != nil {
 		return err
+	}
+	if f.inBackground {
+		f.detaches = false // as in Docker, it ends with its command
 	}
 	if f.terminal {
 		spec.Require = append(spec.Require, provider.Terminals)
@@ -101,6 +109,7 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	ports.serve(sb)
 
 	result, err := f.execute(ctx, sb, args, signals)
+	defer f.output.finish()
 	status := f.report(sb, result, err, signals.status())
 	failure := f.finish(ctx, m, sb, status == 0)
 	if errors.Is(sb.Err(), sandbox.ErrOutOfMemory) && status == exitOutOfMemory {
@@ -119,7 +128,7 @@ func (f *runFlags) startSandbox(ctx context.Context, m *sandbox.Manager, spec sa
 	return sb, f.furnish(ctx, sb)
 }
 
-// execute runs the command with the program's streams and signals, and waits for it.
+// execute runs the sandbox's main command, and waits for it.
 func (f *runFlags) execute(
 	ctx context.Context, sb sandbox.Sandbox, args []string, signals *caughtSignals,
 ) (sandbox.Result, error) {
@@ -128,7 +137,7 @@ func (f *runFlags) execute(
 			return sandbox.Result{}, errNoCommand
 		}
 	}
-	cmd := sandbox.Cmd{Args: args, Timeout: time.Duration(f.timeout), Secrets: map[string]egress.Source{}}
+	cmd := sandbox.Cmd{Args: args, Label: mainLabel, Secrets: map[string]egress.Source{}}
 	cmd.Dir = f.devContainer.commandDir(sb)
 	for _, name := range f.lateSecrets {
 		if _, set := os.LookupEnv(name); !set {
@@ -136,65 +145,8 @@ func (f *runFlags) execute(
 		}
 		cmd.Secrets[name] = egress.Env(name)
 	}
-	running, stop := context.WithCancel(ctx)
-	defer stop()
-	terminal := watchTerminals()
-	if f.interactive {
-		cmd.Stdin = terminalReader{terminal, running.Done()}
+	if f.inBackground {
+		return f.executeInBackground(ctx, sb, cmd, signals)
 	}
-	if !f.asJSON {
-		cmd.Stdout = terminalWriter{standardOutput, terminal}
-		cmd.Stderr = terminalWriter{standardError, terminal}
-	}
-	if f.terminal {
-		cmd.Terminal = new(terminalSize())
-		if f.interactive {
-			restore := makeRaw(os.Stdin)
-			defer restore()
-		}
-	}
-	if cmd.Timeout > 0 {
-		time.AfterFunc(cmd.Timeout, giveUpOnSlowReaders)
-	}
-	p, err := sb.Start(ctx, cmd)
-	if err != nil {
-		return sandbox.Result{}, err
-	}
-	go signals.forward(running, p, terminal)
-	if f.terminal {
-		go forwardResizes(running, p)
-	}
-	waiting, giveUp := context.WithCancelCause(running)
-	defer giveUp(nil)
-	go watchSandbox(waiting, sb, giveUp)
-	result, err := p.Wait(waiting)
-	if errors.Is(err, context.Canceled) {
-		err = context.Cause(waiting)
-	}
-	return result, err
-}
-
-var errHeld = errors.New("the sandbox has been stopped, and could not be saved")
-
-// watchSandbox keeps the program from waiting for stalled readers once the sandbox has died. If the sandbox is
-// held (see [sandbox.Info]), watchSandbox calls giveUp, since the command would then stand still for
-// [sandbox.Config.UnsavedGrace].
-func watchSandbox(ctx context.Context, sb sandbox.Sandbox, giveUp func(error)) {
-	ticker := time.NewTicker(250 * time.Millisecond)
-	defer ticker.Stop()
-	for isRunning := true; isRunning && sb.Err() == nil; {
-		select {
-		case <-ctx.Done():
-			isRunning = false
-		case <-ticker.C:
-		}
-		if sb.Info().Held {
-			giveUpOnStalledReaders()
-			giveUp(errHeld)
-			return
-		}
-	}
-	if errors.Is(sb.Err(), sandbox.ErrDead) {
-		giveUpOnStalledReaders()
-	}
+	return f.commandFlags.execute(ctx, sb, cmd, signals)
 }

@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"time"
 
 	"github.com/spf13/pflag"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/sys/wake"
 )
 
 // sandboxFlags are the flags of a command that has one sandbox from its start to its end: run and mcp.
@@ -17,6 +19,8 @@ type sandboxFlags struct {
 	specFlags
 	workspace workspaceFlags
 	bundle    string
+	// detaches says that end leaves the sandbox running.
+	detaches bool
 }
 
 func (f *sandboxFlags) register(flags *pflag.FlagSet) {
@@ -31,6 +35,7 @@ func (f *sandboxFlags) build() (sandbox.Spec, error) {
 	if err != nil {
 		return spec, err
 	}
+	f.detaches = spec.Outlive > 0
 	f.devContainer.addTo(&spec, &f.workspace)
 	if err := f.workspace.addTo(&spec); err != nil {
 		return spec, err
@@ -46,6 +51,9 @@ func (f *sandboxFlags) createOrResume(
 		return nil, err
 	}
 	sb, err := createOrResume(ctx, m, spec, f.workspace.dir != "")
+	for f.state.waits && errors.Is(err, sandbox.ErrInUse) && wake.Sleep(ctx, 50*time.Millisecond) {
+		sb, err = createOrResume(ctx, m, spec, f.workspace.dir != "")
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -77,9 +85,14 @@ func (f *sandboxFlags) finish(
 	return cmp.Or(tellFailure(lastErr), status)
 }
 
-// end closes the sandbox, and then writes the bundle of --audit-bundle, which can so say how the sandbox ended.
+// end closes or detaches the sandbox, and then writes the bundle of --audit-bundle, which can so say how the sandbox ended.
 // The logs from before the sandbox's rollbacks get numbered bundles beside it.
 func (f *sandboxFlags) end(ctx context.Context, m *sandbox.Manager, sb sandbox.Sandbox, earlierLogs ...string) error {
+	if f.detaches {
+		if err := sb.Detach(ctx); err != nil && sb.Err() == nil {
+			tell("%s; it is stopped instead", forUser(err.Error()))
+		}
+	}
 	closeErr := sb.Close()
 	if f.bundle == "" {
 		return closeErr

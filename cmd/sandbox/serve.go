@@ -12,6 +12,8 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"strconv"
+	"syscall"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
@@ -28,6 +30,12 @@ import (
 // maxConnections bounds the connections that the server has open.
 const maxConnections = 8192
 
+// defaultOutlive is ample for a restart. Where names are shared, their leases allow only sharedOutlive.
+const (
+	defaultOutlive = 10 * time.Minute
+	sharedOutlive  = 90 * time.Second
+)
+
 // serveFlags are the flags of `sandbox serve`.
 type serveFlags struct {
 	// specFlags apply to every template.
@@ -36,6 +44,7 @@ type serveFlags struct {
 	tls                         specfile.TLS
 	publicPorts, buildTemplates bool
 	images                      []string
+	outlive                     specfile.Duration
 }
 
 // serveCommand returns `sandbox serve`.
@@ -58,11 +67,13 @@ func serveCommand() *cobra.Command {
 	flags.BoolVar(&f.buildTemplates, "build-templates", false,
 		"build the project's images for the two default templates; the steps may reach any public host")
 	flags.StringArrayVar(&f.images, "allow-image", nil, "let clients build templates from the images that match `PATTERN`")
+	f.outlive = specfile.Duration(defaultOutlive)
+	flags.Var(textFlag{&f.outlive}, "outlive", "let sandboxes run on for `TIME` while no server does")
 	f.registerGuest(flags)
 	return cmd
 }
 
-// serve runs the E2B server until a signal comes, and then pauses its sandboxes.
+// serve runs the E2B server until a signal comes, and then pauses its sandboxes or leaves them to the next server.
 func (f *serveFlags) serve(ctx context.Context) (err error) {
 	var file specfile.Server
 	if f.file != "" {
@@ -85,11 +96,18 @@ func (f *serveFlags) serve(ctx context.Context) (err error) {
 	defer listener.Close()
 	opts.Domain = cmp.Or(f.domain, file.Domain, fmt.Sprint("localhost:", listener.Addr().(*net.TCPAddr).Port))
 
+	terminated := make(chan os.Signal, 1)
+	signal.Notify(terminated, syscall.SIGTERM)
+	defer signal.Stop(terminated)
 	ctx, stop := signal.NotifyContext(ctx, stopSignals...)
 	defer stop()
 	cfg, err := managerConfig(ctx, f.providers)
 	if err != nil {
 		return err
+	}
+	opts.Outlive = time.Duration(f.outlive)
+	if cfg.ShareNames {
+		opts.Outlive = min(opts.Outlive, sharedOutlive)
 	}
 	cfg.Budget = file.Budget.Convert()
 	// A server prints no denials or recoveries, which are its clients' concern.
@@ -127,10 +145,23 @@ func (f *serveFlags) serve(ctx context.Context) (err error) {
 	server.Handler = handler
 	err = serveUntil(ctx, server, listener)
 	stop() // a second signal ends the program, and the next start saves the files
-	fmt.Fprintln(os.Stderr, "sandbox: pausing the sandboxes")
-	shutdownErr := handler.Shutdown(context.WithoutCancel(ctx))
+	signal.Stop(terminated)
+	shutDown := handler.Shutdown
+	if len(terminated) > 0 && opts.Outlive > 0 && childrenSurvive() {
+		tell("leaving the sandboxes to the next server, for %v", opts.Outlive)
+		shutDown = handler.Detach
+	} else {
+		tell("pausing the sandboxes")
+	}
+	shutdownErr := shutDown(context.WithoutCancel(ctx))
 	closeErr := server.Close()
 	return errors.Join(err, shutdownErr, closeErr)
+}
+
+// childrenSurvive is false in a container's first process and in a service of systemd's, whose end is that of every
+// process that they have started.
+func childrenSurvive() bool {
+	return os.Getpid() != 1 && os.Getenv("SYSTEMD_EXEC_PID") != strconv.Itoa(os.Getpid())
 }
 
 // listenFor returns an HTTP server that has no handler yet, and its listener. An address without a host is on

@@ -35,6 +35,8 @@ type caughtSignals struct {
 	pending chan sandbox.Signal
 	// first is the number of the first signal, or 0.
 	first atomic.Int32
+	// leavesOnHangUp has forward detach from its command, where it would otherwise send SIGHUP.
+	leavesOnHangUp bool
 }
 
 // catchSignals catches stopSignals until the program ends, and returns a context that the first signal
@@ -85,6 +87,10 @@ func (c *caughtSignals) forward(ctx context.Context, p *sandbox.Process, termina
 	var hasSignalled, hasHungUp bool
 	var overdue <-chan time.Time
 	hangUp := func(isFinal bool) {
+		if c.leavesOnHangUp {
+			p.Detach()
+			return
+		}
 		if !hasHungUp {
 			hasHungUp = true
 			go send(sandbox.SIGHUP)

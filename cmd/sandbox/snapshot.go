@@ -60,14 +60,10 @@ func printID(id snapshot.ID, err error) error {
 func createCommand() *cobra.Command {
 	opts := sandbox.SnapshotOptions{Labels: map[string]string{}}
 	cmd := &cobra.Command{
-		Use: "create NAME", Short: "Take a snapshot of a saved sandbox, and print its id", Args: cobra.ExactArgs(1),
-		Long: "Take a snapshot of a saved sandbox, and print its id. The sandbox is resumed for that, with no network.",
+		Use: "create NAME", Short: "Take a snapshot of a sandbox, and print its id", Args: cobra.ExactArgs(1),
+		Long: "Take a snapshot of a sandbox, and print its id. One that is not running is resumed for that, with no network.",
 		RunE: withManager(func(ctx context.Context, m *sandbox.Manager, args []string) error {
-			sb, err := m.Resume(ctx, args[0], sandbox.Spec{})
-			if err != nil {
-				return err
-			}
-			return printID(sb.Snapshot(ctx, opts))
+			return borrow(ctx, m, args[0], func(sb borrowed) error { return printID(sb.Snapshot(ctx, opts)) })
 		}),
 	}
 	flags := cmd.Flags()

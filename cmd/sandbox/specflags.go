@@ -117,15 +117,8 @@ func (f *specFlags) applyTo(spec sandbox.Spec) (sandbox.Spec, error) {
 	if spec.Env == nil {
 		spec.Env = map[string]string{}
 	}
-	for _, entry := range f.env {
-		name, value, ok := strings.Cut(entry, "=")
-		if !ok {
-			value, ok = os.LookupEnv(name)
-		}
-		if !ok {
-			return spec, fmt.Errorf("-e %s: that variable is not set here; give its value as %[1]s=VALUE", name)
-		}
-		spec.Env[name] = value
+	if err := addVariables(spec.Env, f.env); err != nil {
+		return spec, err
 	}
 	for _, entry := range f.binds {
 		bind, err := parseBind(entry)
@@ -137,6 +130,21 @@ func (f *specFlags) applyTo(spec sandbox.Spec) (sandbox.Spec, error) {
 	egressErr := f.egress.addTo(&spec.Egress, f.set)
 	stateErr := f.state.addTo(&spec, f.set)
 	return spec, errors.Join(egressErr, stateErr)
+}
+
+// addVariables adds the values of -e to env.
+func addVariables(env map[string]string, entries []string) error {
+	for _, entry := range entries {
+		name, value, ok := strings.Cut(entry, "=")
+		if !ok {
+			value, ok = os.LookupEnv(name)
+		}
+		if !ok {
+			return fmt.Errorf("-e %s: that variable is not set here; give its value as %[1]s=VALUE", name)
+		}
+		env[name] = value
+	}
+	return nil
 }
 
 // override sets *setting to the value of a flag, unless that is zero.

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"io"
 	"os"
 	"slices"
 	"sync"
@@ -23,15 +24,16 @@ var standardOutput, standardError = newOutputStream(os.Stdout), newOutputStream(
 // An outputStream is a standard stream whose reader the program can give up on.
 type outputStream struct {
 	file *os.File
-	// mu is held during a Write, so that the chunks of two writes do not mix.
+	// mu is held during a Write, so that the chunks of two writes do not mix. It guards to, which is at first file.
 	mu    sync.Mutex
+	to    io.Writer
 	guard *stall.Guard
 	// timeout, if not zero, is the time.Duration that one Write may take before the reader is given up on.
 	timeout atomic.Int64
 }
 
 func newOutputStream(file *os.File) *outputStream {
-	return &outputStream{file: file, guard: stall.NewGuard(outputGrace)}
+	return &outputStream{file: file, to: file, guard: stall.NewGuard(outputGrace)}
 }
 
 func (o *outputStream) Write(data []byte) (written int, _ error) {
@@ -42,12 +44,19 @@ func (o *outputStream) Write(data []byte) (written int, _ error) {
 		defer timer.Stop()
 	}
 	for chunk := range slices.Chunk(data, outputChunk) {
-		if err := o.guard.Write(o.file, chunk); err != nil {
+		if err := o.guard.Write(o.to, chunk); err != nil {
 			return written, err
 		}
 		written += len(chunk)
 	}
 	return written, nil
+}
+
+// redirect has later writes go elsewhere.
+func (o *outputStream) redirect(to io.Writer) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.to = to
 }
 
 // giveUpOnStalledReaders makes a write fail if it takes more than [stall.MaxWrite].

@@ -31,6 +31,7 @@ type Spec struct {
 	GPUs               *Whole            `yaml:"gpus"`
 	Lifetime           *Duration         `yaml:"lifetime"`
 	IdleTimeout        *Duration         `yaml:"idleTimeout"`
+	Outlive            *Duration         `yaml:"outlive"`
 	Labels             map[string]string `yaml:"labels"`
 	Egress             Egress            `yaml:"egress"`
 	Binds              []Bind            `yaml:"binds"`
@@ -92,6 +93,7 @@ func (s Spec) In(dir string) (spec sandbox.Spec, err error) {
 	spec.GPUs = int(valueOf(s.GPUs, &spec.Reset, sandbox.ResetGPUs))
 	spec.Lifetime = time.Duration(valueOf(s.Lifetime, &spec.Reset, sandbox.ResetLifetime))
 	spec.IdleTimeout = time.Duration(valueOf(s.IdleTimeout, &spec.Reset, sandbox.ResetIdleTimeout))
+	spec.Outlive = time.Duration(valueOf(s.Outlive, &spec.Reset, sandbox.ResetOutlive))
 	spec.AllowNewPrivileges = valueOf(s.AllowNewPrivileges, &spec.Reset, sandbox.ResetNewPrivileges)
 	if s.Persistence != nil {
 		spec.Persistence = sandbox.Persistence(*s.Persistence)

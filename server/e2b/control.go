@@ -48,7 +48,7 @@ func (s *Server) connect(r *http.Request, e *entry) (reply, error) {
 	err = e.withLock(r.Context(), func(inst *instance) error {
 		if inst == nil {
 			status = http.StatusCreated
-			return e.resumeLocked(r.Context(), timeout, onByDefault(req.Memory))
+			return e.resumeLocked(r.Context(), resumption{timeout: timeout, withMemory: onByDefault(req.Memory)})
 		}
 		if time.Now().Add(timeout).After(e.record.Load().EndAt) {
 			return e.setTimeoutLocked(inst, timeout)

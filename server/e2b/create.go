@@ -202,6 +202,7 @@ func (s *Server) launch(t *tenant, r record, start func(record) (sandbox.Sandbox
 	r.ID = strings.ToLower(rand.Text())
 	r.AccessToken = tokenPrefix + rand.Text()
 	r.TrafficToken = tokenPrefix + rand.Text()
+	r.IsRunning = true
 	r.StartedAt = time.Now()
 	r.EndAt = r.StartedAt.Add(r.Timeout)
 	e := s.newEntry(t, r)
@@ -221,7 +222,7 @@ func (s *Server) launch(t *tenant, r record, start func(record) (sandbox.Sandbox
 	r.EndAt = time.Now().Add(r.Timeout) // a slow start does not count against the client's timeout
 	e.record.Store(&r)
 	s.add(e)
-	e.attachLocked(sb)
+	e.attachLocked(sb, time.Time{})
 	return e, nil
 }
 

@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/sandbox/sandbox"
 )
 
@@ -39,6 +41,10 @@ type record struct {
 	// Losses are sentences for the client, oldest first. No command has shown the last UnreportedLosses yet.
 	Losses           []string `json:"losses,omitempty"`
 	UnreportedLosses int      `json:"untoldLosses,omitzero"`
+
+	// IsRunning says that neither a client, a timeout nor a failure has ended the sandbox's last run. If it has no
+	// instance all the same, the last server's end has.
+	IsRunning bool `json:"running,omitzero"`
 
 	AutoPause       bool `json:"autoPause,omitzero"`
 	AutoPauseMemory bool `json:"autoPauseMemory,omitzero"`
@@ -108,7 +114,10 @@ func (s *Server) loadSandboxes(ctx context.Context) error {
 	return nil
 }
 
-// loadSandboxesOf loads one tenant's records, and removes those for which the manager has nothing to resume.
+// maxAdopting bounds the adoptions that go on at once.
+const maxAdopting = 16
+
+// loadSandboxesOf loads one tenant's records, adopts the sandboxes that still run, and removes those for which the manager has nothing to resume.
 func (s *Server) loadSandboxesOf(ctx context.Context, t *tenant) error {
 	saved, err := t.manager.List(ctx, nil)
 	if err != nil {
@@ -123,6 +132,9 @@ func (s *Server) loadSandboxesOf(ctx context.Context, t *tenant) error {
 	if err != nil {
 		return err
 	}
+	var adopting errgroup.Group
+	adopting.SetLimit(maxAdopting)
+	defer adopting.Wait() //nolint:errcheck // this is for an early return, which has its own error
 	for _, r := range records {
 		listing, isSaved := listings[r.ID]
 		if !isSaved {
@@ -140,6 +152,24 @@ func (s *Server) loadSandboxesOf(ctx context.Context, t *tenant) error {
 		e.recordLossesLocked(listing.Losses) // nothing else can reach e yet
 		s.add(e)
 		t.sandboxes.Add(1)
+		if listing.State == sandbox.Detached {
+			adopting.Go(func() error { return e.withLock(ctx, func(*instance) error { return e.adoptLocked(ctx) }) })
+		}
+	}
+	return adopting.Wait()
+}
+
+// adoptLocked takes over a sandbox that an earlier server left running. One that the operator's settings no longer
+// allow is paused.
+func (e *entry) adoptLocked(ctx context.Context) error {
+	id := e.id()
+	err := e.resumeLocked(ctx, resumption{keepsTimeout: true, withMemory: true})
+	if err == nil || ctx.Err() != nil {
+		return err
+	}
+	e.server.opts.Logger.WarnContext(ctx, "a running sandbox cannot be adopted, and is paused", "id", id, "error", err)
+	if err := e.tenant.manager.Stop(ctx, id); err != nil {
+		e.server.opts.Logger.WarnContext(ctx, "cannot pause a sandbox", "id", id, "error", err)
 	}
 	return nil
 }
@@ -190,8 +220,8 @@ func (e *entry) updateLocked(change func(*record)) error {
 
 // attachLocked gives the entry a sandbox that has just been created or resumed. The caller must be counted
 // in the server's work, so that Shutdown cannot miss the goroutine that starts here.
-func (e *entry) attachLocked(sb sandbox.Sandbox) {
-	inst := &instance{Sandbox: sb, rescheduled: make(chan struct{}, 1), tenant: e.tenant, entry: e}
+func (e *entry) attachLocked(sb sandbox.Sandbox, woken time.Time) {
+	inst := &instance{Sandbox: sb, woken: woken, rescheduled: make(chan struct{}, 1), tenant: e.tenant, entry: e}
 	e.recordLossesLocked(sb.Info().Losses)
 	e.instance.Store(inst)
 	e.server.work.Go(func() { e.supervise(inst) })
@@ -215,7 +245,17 @@ func (e *entry) releaseLocked(inst *instance) {
 	e.instance.Store(nil)
 	if info.Name == "" {
 		_ = e.unregisterLocked() // if the record stays, the next server removes it
+	} else if !errors.Is(inst.Err(), sandbox.ErrDetached) {
+		e.markPausedLocked()
 	}
+}
+
+// markPausedLocked keeps requests from waking the sandbox, unless it has autoResume.
+func (e *entry) markPausedLocked() {
+	paused := *e.record.Load()
+	paused.IsRunning = false
+	e.record.Store(&paused)
+	_ = e.recordStore().put(paused.ID, paused) // at worst, a request to the next server wakes it
 }
 
 // unregisterLocked removes the entry from the server, and its record from the disk.

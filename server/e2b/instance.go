@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/sandbox/sandbox"
 )
@@ -21,6 +22,8 @@ type instance struct {
 	sandbox.Sandbox
 	tenant *tenant
 	entry  *entry
+	// woken is when a request found the sandbox paused and resumed it, if one did.
+	woken time.Time
 	// rescheduled tells supervise that the timeout has changed.
 	rescheduled chan struct{}
 	meter       meter
@@ -61,21 +64,21 @@ func (e *entry) serve(
 	return handle(w, r, inst)
 }
 
-// ensureRunning returns the running instance. It resumes a paused sandbox only if mayResume is set and the
-// sandbox was created with autoResume.
+// ensureRunning returns the running instance. It resumes a paused sandbox only if mayResume is set, and the
+// sandbox was created with autoResume or only the last server's end paused it.
 func (e *entry) ensureRunning(ctx context.Context, mayResume bool) (*instance, error) {
 	if inst := e.instance.Load(); inst != nil && inst.Err() == nil {
 		return inst, nil
 	}
 	r := e.record.Load()
-	if !mayResume || !r.AutoResume {
+	isInterrupted := r.IsRunning && time.Now().Before(r.EndAt)
+	if !mayResume || !r.AutoResume && !isInterrupted {
 		return nil, errGone
 	}
 	var inst *instance
 	err := e.withLock(ctx, func(current *instance) error {
 		if current == nil { // otherwise another request has resumed the sandbox meanwhile
-			timeout := min(max(r.Timeout, defaultTimeout), e.server.opts.Limits.Timeout)
-			if err := e.resumeLocked(ctx, timeout, true); err != nil {
+			if err := e.wakeLocked(ctx); err != nil {
 				return err
 			}
 		}
@@ -86,6 +89,21 @@ func (e *entry) ensureRunning(ctx context.Context, mayResume bool) (*instance, e
 		return nil, e.server.hideHostError(err)
 	}
 	return inst, nil
+}
+
+// wakeLocked resumes a sandbox for a request. One that was running when the last server ended keeps its timeout.
+func (e *entry) wakeLocked(ctx context.Context) error {
+	r := e.record.Load()
+	how := resumption{withMemory: true, isWake: true}
+	switch {
+	case r.IsRunning && time.Now().Before(r.EndAt):
+		how.keepsTimeout = true
+	case r.AutoResume:
+		how.timeout = min(max(r.Timeout, defaultTimeout), e.server.opts.Limits.Timeout)
+	default:
+		return errGone // it was paused while this request waited
+	}
+	return e.resumeLocked(ctx, how)
 }
 
 // health serves GET /health, which succeeds for any running sandbox.

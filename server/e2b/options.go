@@ -31,6 +31,9 @@ type Options struct {
 	// Domain, which may have a port, is where guests' ports are served, as PORT-ID.Domain.
 	// All those names must lead to this server. The default is "localhost".
 	Domain string
+	// Outlive is the [sandbox.Spec.Outlive] of each template that sets none, and whose engine can do that. With it, a
+	// crash or a [Server.Detach] costs clients a reconnection and no process.
+	Outlive time.Duration
 	// PublicPorts serves guests' ports without the sandbox's traffic token, as E2B does, unless the
 	// client says otherwise. If PublicPorts is false, a client has to ask for public ports.
 	PublicPorts bool

@@ -35,9 +35,19 @@ func (e *entry) pauseLocked(ctx context.Context, inst *instance, withMemory bool
 	return err
 }
 
+// A resumption says how a sandbox is resumed.
+type resumption struct {
+	// timeout counts from now, unless keepsTimeout is set.
+	timeout      time.Duration
+	keepsTimeout bool
+	withMemory   bool
+	// isWake says that a request is waiting for the guest.
+	isWake bool
+}
+
 // resumeLocked resumes a paused sandbox under its template as that is now, since the operator may allow
 // less than at the time of the pause.
-func (e *entry) resumeLocked(ctx context.Context, timeout time.Duration, withMemory bool) error {
+func (e *entry) resumeLocked(ctx context.Context, how resumption) error {
 	r := e.record.Load()
 	t := e.server.templates[r.Template]
 	if t == nil {
@@ -56,9 +66,10 @@ func (e *entry) resumeLocked(ctx context.Context, timeout time.Duration, withMem
 		return err
 	}
 	sb, err := e.tenant.manager.Resume(ctx, r.ID, sandbox.Spec{
-		Reset:     sandbox.ResetNewPrivileges | sandbox.ResetGPUs | sandbox.ResetEnv | sandbox.ResetEngine,
+		Reset: sandbox.ResetNewPrivileges | sandbox.ResetGPUs | sandbox.ResetEnv | sandbox.ResetEngine |
+			sandbox.ResetOutlive,
 		Isolation: t.spec.Isolation, Provider: t.spec.Provider, Require: t.spec.Require,
-		Persistence: t.spec.Persistence, FilesOnly: !withMemory,
+		Persistence: t.spec.Persistence, FilesOnly: !how.withMemory, Outlive: t.spec.Outlive,
 		Limits: limits, GPUs: t.spec.GPUs, AllowNewPrivileges: mayGainPrivileges,
 		Egress: policy, Binds: append([]sandbox.Bind{}, t.spec.Binds...), Env: merged(t.spec.Env, r.Env),
 	})
@@ -71,9 +82,10 @@ func (e *entry) resumeLocked(ctx context.Context, timeout time.Duration, withMem
 	}
 	now := time.Now()
 	err = e.updateLocked(func(r *record) {
-		r.StartedAt = now
-		r.Timeout = timeout
-		r.EndAt = now.Add(timeout)
+		if !how.keepsTimeout {
+			r.StartedAt, r.Timeout, r.EndAt = now, how.timeout, now.Add(how.timeout)
+		}
+		r.IsRunning = true
 		r.Network = allowed
 		r.Limits = limits
 		r.MayGainPrivileges = mayGainPrivileges
@@ -83,7 +95,11 @@ func (e *entry) resumeLocked(ctx context.Context, timeout time.Duration, withMem
 		return errors.Join(err, closeErr)
 	}
 	e.tenant.stored.invalidate() // the sandbox's files have been unpacked
-	e.attachLocked(sb)
+	var woken time.Time
+	if how.isWake {
+		woken = now
+	}
+	e.attachLocked(sb, woken)
 	return nil
 }
 

@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"io"
-	"log"
 	"net"
 	"net/http"
 	"net/http/httputil"
@@ -14,6 +12,10 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
+
+	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/server/preview"
 )
 
 // trafficHeader carries the token that a sandbox's ports need, unless they are public.
@@ -66,45 +68,53 @@ func (s *Server) proxy(w http.ResponseWriter, r *http.Request, to address) error
 		return statusError(http.StatusForbidden,
 			"send the sandbox's traffic token in %s, or create it with allowPublicTraffic", trafficHeader)
 	}
-	return e.serve(w, r, e.tenant.ports, true, func(w http.ResponseWriter, r *http.Request, inst *instance) error {
-		e.newProxy(inst, to.port).ServeHTTP(w, r)
-		return nil
-	})
+	leave, err := e.tenant.ports.enter()
+	if err != nil {
+		return err
+	}
+	defer leave()
+	admit(r)
+	e.newProxy(to.port).ServeHTTP(w, r)
+	return nil
 }
 
-// newProxy returns a proxy to a port in the sandbox, which keeps every token and API key from the guest.
-func (e *entry) newProxy(inst *instance, port int) *httputil.ReverseProxy {
-	had := e.record.Load()
-	return &httputil.ReverseProxy{
-		Rewrite: func(r *httputil.ProxyRequest) {
-			r.SetXForwarded()
-			r.Out.URL.Scheme = "http"
-			r.Out.URL.Host = "guest" // DialContext ignores it
-			r.Out.URL.RawQuery = r.In.URL.RawQuery
-			r.Out.Host = cmp.Or(maskedHost(had.Network.MaskRequestHost, port), r.In.Host)
-			r.Out.Header.Del(trafficHeader)
-			// A guest's own server may use headers such as X-Api-Key, so a header is removed by its value.
-			for name, values := range r.Out.Header {
-				if slices.ContainsFunc(values, e.server.holdsToken) {
-					r.Out.Header.Del(name)
-				}
-			}
-		},
-		ModifyResponse: confineCookies, FlushInterval: -1, ErrorLog: log.New(io.Discard, "", 0),
-		Transport: &http.Transport{
-			DialContext:       func(ctx context.Context, _, _ string) (net.Conn, error) { return inst.Dial(ctx, port) },
-			DisableKeepAlives: true, DisableCompression: true, MaxResponseHeaderBytes: 256 << 10,
-		},
-		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
-			failure, _ := classify(err)
-			if errors.Is(err, syscall.ECONNREFUSED) {
-				err = statusError(http.StatusBadGateway, "The sandbox is running, but its port is not open: %d", port)
-			} else if failure.Code == http.StatusInternalServerError {
-				err = statusError(http.StatusBadGateway, "the guest's server failed: %s", failure.Message)
-			}
-			writeError(w, err)
-		},
+// wakeGrace is how long after a resume a request waits for a port. Otherwise a closed port is reported at once.
+const wakeGrace = 10 * time.Second
+
+// newProxy returns a handler for one request to a port in the sandbox, which keeps every token and API key from the
+// guest.
+func (e *entry) newProxy(port int) *preview.Handler {
+	handler := &preview.Handler{Port: port}
+	handler.Wake = func(ctx context.Context) (sandbox.Sandbox, error) {
+		inst, err := e.ensureRunning(ctx, true)
+		if err != nil {
+			return nil, err
+		}
+		inst.mayHaveWritten.Store(true)
+		handler.PortWait = cmp.Or(time.Until(inst.woken.Add(wakeGrace)), -1)
+		return inst.Sandbox, nil
 	}
+	handler.Rewrite = func(r *httputil.ProxyRequest) {
+		r.Out.Host = cmp.Or(maskedHost(e.record.Load().Network.MaskRequestHost, port), r.In.Host)
+		r.Out.Header.Del(trafficHeader)
+		// A guest's own server may use headers such as X-Api-Key, so a header is removed by its value.
+		for name, values := range r.Out.Header {
+			if slices.ContainsFunc(values, e.server.holdsToken) {
+				r.Out.Header.Del(name)
+			}
+		}
+	}
+	handler.OnError = func(w http.ResponseWriter, _ *http.Request, err error) {
+		_, isOwn := errors.AsType[*apiError](err)
+		failure, _ := classify(err)
+		if errors.Is(err, syscall.ECONNREFUSED) {
+			err = statusError(http.StatusBadGateway, "The sandbox is running, but its port is not open: %d", port)
+		} else if failure.Code == http.StatusInternalServerError && !isOwn {
+			err = statusError(http.StatusBadGateway, "the guest's server failed: %s", failure.Message)
+		}
+		writeError(w, err)
+	}
+	return handler
 }
 
 // holdsToken reports whether a header's value has a sandbox's token in it, or an API key as a word.
@@ -117,15 +127,4 @@ func (s *Server) holdsToken(value string) bool {
 	// The value is also split at spaces alone, since a key may itself have one of the separators in it.
 	words := slices.Concat(strings.Fields(value), strings.FieldsFunc(value, isSeparator))
 	return slices.ContainsFunc(words, isKey)
-}
-
-var cookieDomain = regexp.MustCompile(`(?i);\s*domain\s*=[^;]*`)
-
-// confineCookies keeps a guest's server from setting or clearing cookies for other sandboxes, or for the API.
-func confineCookies(response *http.Response) error {
-	response.Header.Del("Clear-Site-Data")
-	for i, cookie := range response.Header["Set-Cookie"] {
-		response.Header["Set-Cookie"][i] = cookieDomain.ReplaceAllString(cookie, "")
-	}
-	return nil
 }

@@ -41,12 +41,14 @@ type Server struct {
 	shutDown context.CancelFunc
 	work     sync.WaitGroup
 
-	// mu guards sandboxes, which is keyed by id, and orders each new request with Shutdown.
-	mu        sync.Mutex
-	sandboxes map[string]*entry
+	// mu guards the rest, and orders each new request with Shutdown. sandboxes is keyed by id.
+	mu          sync.Mutex
+	sandboxes   map[string]*entry
+	isDetaching bool
 }
 
-// New returns a server that has the sandboxes which an earlier server left in opts.Dir, paused.
+// New returns a server that has the sandboxes which an earlier server left in opts.Dir. It adopts those that
+// still run. The others are paused, and those that were running then wake at their first request.
 func New(ctx context.Context, m *sandbox.Manager, opts Options) (*Server, error) {
 	opts = opts.withDefaults()
 	if err := opts.check(); err != nil {
@@ -62,7 +64,7 @@ func New(ctx context.Context, m *sandbox.Manager, opts Options) (*Server, error)
 	}
 	s.lifetime, s.shutDown = context.WithCancel(context.Background())
 	if err := s.load(ctx, m); err != nil {
-		shutdownErr := s.Shutdown(ctx)
+		shutdownErr := s.Detach(ctx)
 		return nil, errors.Join(err, shutdownErr)
 	}
 	s.route()
@@ -121,7 +123,7 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 func (s *Server) enter() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.lifetime.Err() != nil {
+	if s.lifetime.Err() != nil || s.isDetaching {
 		return false
 	}
 	s.work.Add(1)
@@ -133,6 +135,23 @@ func (s *Server) entries() []*entry {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return slices.Collect(maps.Values(s.sandboxes))
+}
+
+// Detach is like Shutdown, but leaves running the sandboxes that can outlive the server, for the next to adopt. See
+// [Options.Outlive].
+func (s *Server) Detach(ctx context.Context) error {
+	s.mu.Lock()
+	s.isDetaching = true
+	s.mu.Unlock()
+	// This comes before the requests are ended, which would kill the commands that some of them wait for.
+	var detaching sync.WaitGroup
+	for _, e := range s.entries() {
+		if inst := e.instance.Load(); inst != nil {
+			detaching.Go(func() { _ = inst.Detach(ctx) }) // Shutdown pauses one that cannot be left running
+		}
+	}
+	detaching.Wait()
+	return s.Shutdown(ctx)
 }
 
 // Shutdown ends the requests in progress, and pauses each sandbox that can be paused. If ctx

@@ -9,6 +9,7 @@ import (
 	"math"
 	"net/http"
 	"slices"
+	"time"
 
 	"github.com/sandbox/sandbox"
 )
@@ -25,7 +26,7 @@ type template struct {
 // addTemplates prepares every template in the options.
 func (s *Server) addTemplates(ctx context.Context, m *sandbox.Manager) error {
 	for _, name := range slices.Sorted(maps.Keys(s.opts.Templates)) {
-		t, err := newTemplate(ctx, m, s.opts.Templates[name])
+		t, err := newTemplate(ctx, m, s.opts.Templates[name], s.opts.Outlive)
 		if err != nil {
 			return fmt.Errorf("template %q: %w", name, err)
 		}
@@ -35,7 +36,7 @@ func (s *Server) addTemplates(ctx context.Context, m *sandbox.Manager) error {
 }
 
 // newTemplate checks a template, finds the engine for it, and starts its pool.
-func newTemplate(ctx context.Context, m *sandbox.Manager, written Template) (*template, error) {
+func newTemplate(ctx context.Context, m *sandbox.Manager, written Template, outlive time.Duration) (*template, error) {
 	spec := written.Spec
 	hasVolume := slices.ContainsFunc(spec.Mounts, func(m sandbox.Mount) bool { return m.Volume != "" })
 	if spec.Name != "" || spec.Lifetime != 0 || spec.IdleTimeout != 0 || hasVolume {
@@ -56,6 +57,12 @@ func newTemplate(ctx context.Context, m *sandbox.Manager, written Template) (*te
 	}
 	if err != nil {
 		return nil, err
+	}
+	if outliving := spec; spec.Outlive == 0 && spec.Reset&sandbox.ResetOutlive == 0 && spec.Persistence != sandbox.Ephemeral {
+		outliving.Outlive = outlive
+		if same, err := m.Route(ctx, outliving); err == nil && same.Provider == route.Provider {
+			spec = outliving
+		}
 	}
 	t := &template{spec: spec, limits: route.Limits}
 	if written.Pool.Min == 0 && written.Pool.Max == 0 {

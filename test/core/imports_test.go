@@ -52,10 +52,10 @@ func goList(t *testing.T, args ...string) string {
 // layers holds patterns of packages, from the top down. A package imports only from its own layer and lower ones.
 var layers = []string{
 	`cmd/.*|sandboxtest|provider/providertest.*|internal/testutil/.*|internal/(specfile|devcontainer)`,
-	`server/.*`,
+	`server/(e2b|mcp|ssh|preview)`,
 	`interpreter|auto|build|templates`,
 	`|firecracker|gvisor|runc|wasm.*|kubernetes|provider/agent`,
-	`internal/(collect|pool|process|buildhost)`,
+	`internal/(collect|pool|process|buildhost|visit)`,
 	`internal/(persist|gate)`,
 	`internal/(capacity|engine)`,
 	`internal/(description|lifecycle|telemetry|errs)`,
