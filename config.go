@@ -18,7 +18,9 @@ import (
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/capacity"
 	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/store/cache"
 	"github.com/sandbox/sandbox/internal/store/state"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/snapshot"
 )
 
@@ -193,9 +195,9 @@ func (c Config) withDefaults() (_ Config, err error) {
 	hostMemory, _ := capacity.HostMemory()
 	c.Budget.Memory = cmp.Or(c.Budget.Memory, hostMemory/4*3)
 	c.Budget.Overcommit = cmp.Or(c.Budget.Overcommit, 4)
-	c.MaxCache = cmp.Or(c.MaxCache, 20<<30)
+	c.MaxCache = cmp.Or(c.MaxCache, cache.DefaultLimit)
 	c.MaxCopyOut = cmp.Or(c.MaxCopyOut, 8<<30)
-	c.MemoryDir = cmp.Or(c.MemoryDir, "/dev/shm")
+	c.MemoryDir = cmp.Or(c.MemoryDir, hostfs.DefaultMemoryDir)
 	c.CollectInterval = cmp.Or(c.CollectInterval, time.Hour)
 	c.KillGrace = cmp.Or(c.KillGrace, 10*time.Second)
 	c.LeaseTime = cmp.Or(c.LeaseTime, 3*time.Minute)

@@ -99,7 +99,7 @@ func (m *Manager) start(ctx context.Context, spec Spec, opts startOptions) (*san
 	defer share.MarkStarted()
 	began := time.Now()
 	// The lease comes before anything that a crash could leave behind.
-	lease, err := m.stateDir.Acquire(state.Record{Provider: p.actual.Provider})
+	lease, err := m.stateDir.Acquire(p.engine.Record())
 	if err != nil {
 		share.Release()
 		return nil, err

@@ -61,6 +61,7 @@ require (
 require (
 	github.com/coreos/go-systemd/v22 v22.8.0
 	github.com/godbus/dbus/v5 v5.1.0
+	github.com/google/shlex v0.0.0-20191202100458-e7afc7fbc510
 	github.com/google/uuid v1.6.0
 	github.com/moby/buildkit v0.26.3
 	github.com/moby/docker-image-spec v1.3.1

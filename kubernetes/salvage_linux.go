@@ -189,21 +189,13 @@ func (r remains) failure() error {
 // Changes writes the fetched changes of each of the given layers.
 func (r remains) Changes(_ context.Context, layers map[int]provider.TreeWriter) error {
 	for n, w := range layers {
-		if err := r.decodeLayer(n, w); err != nil {
+		err := tree.DecodeFile(filepath.Join(string(r), strconv.Itoa(n)), w)
+		if errors.Is(err, fs.ErrNotExist) {
+			return r.failure()
+		}
+		if err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-func (r remains) decodeLayer(n int, w provider.TreeWriter) error {
-	file, err := os.Open(filepath.Join(string(r), strconv.Itoa(n)))
-	if errors.Is(err, fs.ErrNotExist) {
-		return r.failure()
-	}
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	return tree.Decode(file, w)
 }

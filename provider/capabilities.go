@@ -19,6 +19,8 @@ type Capabilities struct {
 	// Remote says that the engine's sandboxes run on other machines. They take none of this machine's memory or
 	// processors, and cannot see its directories.
 	Remote bool `json:"remote,omitzero"`
+	// Arch, if set, is the GOARCH of those machines. By default it is this machine's.
+	Arch string `json:"arch,omitzero"`
 	// Missing explains the absence of features that a user might expect.
 	Missing map[Feature]Obstacle `json:"missing,omitzero"`
 }

@@ -44,6 +44,12 @@ type Provider interface {
 	Reclaim(ctx context.Context, dirs Dirs) error
 }
 
+// Relayed is implemented by a [Provider] that drives an engine on another machine, under that engine's name.
+type Relayed interface {
+	// Via says how the machine is reached. Only a provider with the same answer reclaims what this one started.
+	Via() string
+}
+
 // Dirs are the private host directories that a provider may use. The caller creates them.
 type Dirs struct {
 	// Work belongs to one sandbox or probe. The caller removes it after Reclaim.
@@ -70,8 +76,9 @@ type Config struct {
 	// Base is a host directory of changes to the image, in overlayfs's format, or empty. The directory never changes,
 	// and is named for its contents.
 	Base string
-	// BaseSource takes the place of Base for an engine that is [Capabilities.Remote].
+	// BaseSource takes the place of Base for an engine that is [Capabilities.Remote]. BaseID names its contents.
 	BaseSource TreeSource
+	BaseID     string
 	// KeepMark is the path of a marker file. If the file exists when the sandbox ends, or when its owner dies, a
 	// [Salvager] must leave the guest's changes in Dirs.Work.
 	KeepMark string

@@ -36,8 +36,9 @@ type Saver interface {
 type Mount struct {
 	// Tree is a host directory that never changes, and is named for its contents.
 	Tree string
-	// Source takes the place of Tree for an engine that is [Capabilities.Remote].
-	Source TreeSource `json:"-"`
+	// Source takes the place of Tree for an engine that is [Capabilities.Remote]. SourceID names its contents.
+	Source   TreeSource `json:"-"`
+	SourceID string     `json:"-"`
 	// Guest is the path at which the guest sees the tree.
 	Guest string
 }
@@ -110,9 +111,10 @@ type Checkpoint struct {
 // Resume asks for a sandbox to continue from a [Checkpoint] that the caller has authenticated.
 // The sandbox starts frozen. If the host differs from Needs, the error wraps [ErrIncompatible].
 type Resume struct {
-	// Needs and State are those of the checkpoint.
-	Needs map[string]string
-	State []byte
+	// Needs, State and Shared are those of the checkpoint.
+	Needs  map[string]string
+	State  []byte
+	Shared bool
 	// Dir holds the checkpoint's files, which any user who can reach the directory may read. Clones share the directory,
 	// so an engine must not change it.
 	Dir string

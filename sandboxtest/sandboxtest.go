@@ -6,13 +6,16 @@
 //	go test -tags sandbox_gvisor ./...       gVisor
 //	go test -tags sandbox_firecracker ./...  Firecracker
 //
-// If that engine cannot run, the test fails. No other engine is tried.
+// If that engine cannot run, the test fails. No other engine is tried. With
+// SANDBOX_VIA, an engine that runs Linux is that of another machine: see package remote.
 package sandboxtest
 
 import (
+	"cmp"
 	"os"
 	"path"
 	"path/filepath"
+	"runtime"
 	"sync"
 	"testing"
 
@@ -20,10 +23,19 @@ import (
 	"github.com/sandbox/sandbox/internal/testutil/gobuild"
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/provider"
+	"github.com/sandbox/sandbox/remote"
 )
 
 // sharedProvider serves all tests, so that what the provider compiles is kept between them.
-var sharedProvider = sync.OnceValue(newProvider)
+var sharedProvider = sync.OnceValue(func() provider.Provider {
+	local := newProvider()
+	for _, far := range remote.FromEnvironment() {
+		if far.Name() == local.Name() {
+			return far
+		}
+	}
+	return local
+})
 
 // Provider returns the engine that the build tag picked.
 func Provider() provider.Provider { return sharedProvider() }
@@ -74,6 +86,7 @@ func Build(t testing.TB, packages ...string) string {
 	if err := os.Mkdir(bin, 0o755); err != nil {
 		t.Fatalf("sandboxtest: %v", err)
 	}
+	arch := guestArch(t)
 	for _, pkg := range packages {
 		name := pkg
 		if base := path.Base(pkg); base == "." || base == ".." {
@@ -81,9 +94,22 @@ func Build(t testing.TB, packages ...string) string {
 			name = filepath.ToSlash(dir)
 		}
 		program := filepath.Join(bin, gobuild.FileName(name, wasi))
-		if err := gobuild.Build(t.Context(), pkg, program, wasi); err != nil {
+		if err := gobuild.BuildFor(t.Context(), pkg, program, wasi, arch); err != nil {
 			t.Fatalf("sandboxtest: %v", err)
 		}
 	}
 	return image
+}
+
+// guestArch returns the GOARCH of the machine that the tagged engine runs on.
+func guestArch(t testing.TB) string {
+	t.Helper()
+	if _, isFar := Provider().(provider.Relayed); !isFar {
+		return runtime.GOARCH
+	}
+	statuses, err := Manager(t).Providers(t.Context())
+	if err != nil {
+		t.Fatalf("sandboxtest: %v", err)
+	}
+	return cmp.Or(statuses[0].Capabilities.Arch, runtime.GOARCH)
 }

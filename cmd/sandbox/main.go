@@ -48,7 +48,8 @@ func rootCommand() *cobra.Command {
 	root.AddCommand(psCommand(), inspectCommand(), stopCommand())
 	root.AddCommand(snapshotCommand(), auditCommand())
 	root.AddCommand(listCommand(), removeCommand(), collectCommand())
-	root.AddCommand(unsavedCommand(), serveCommand(), mcpCommand(), changesCommand())
+	root.AddCommand(unsavedCommand(), serveCommand(), mcpCommand(), changesCommand(), remoteCommand())
+	addViaFlag(root)
 	addCompletions(root)
 
 	cobra.AddTemplateFunc("hideBoolValues", hideBoolValues)

@@ -51,10 +51,8 @@ func managerConfig(
 			listener(e)
 		}
 	}
-	if size := os.Getenv("SANDBOX_MAX_CACHE"); size != "" {
-		if err := (*specfile.Size)(&cfg.MaxCache).UnmarshalText([]byte(size)); err != nil {
-			return cfg, fmt.Errorf("SANDBOX_MAX_CACHE: %w", err)
-		}
+	if err := readMaxCache(&cfg.MaxCache); err != nil {
+		return cfg, err
 	}
 	if path := os.Getenv("SANDBOX_KEY_FILE"); path != "" {
 		key, err := os.ReadFile(path)
@@ -78,6 +76,16 @@ func managerConfig(
 		return cfg, errors.New("SANDBOX_SHARE_NAMES: use 1 or 0")
 	}
 	return cfg, nil
+}
+
+// readMaxCache sets limit, if the environment gives one.
+func readMaxCache(limit *int64) error {
+	if size := os.Getenv("SANDBOX_MAX_CACHE"); size != "" {
+		if err := (*specfile.Size)(limit).UnmarshalText([]byte(size)); err != nil {
+			return fmt.Errorf("SANDBOX_MAX_CACHE: %w", err)
+		}
+	}
+	return nil
 }
 
 // openRemote opens the bucket at a URL. The bucket stays open until the program ends.

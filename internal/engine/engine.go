@@ -55,6 +55,24 @@ func (s Set) Named(name string) *Engine {
 	return nil
 }
 
+// For returns the engine of that name if it can act on a lease, and otherwise nil. The lease of a sandbox on another
+// machine needs the same way there.
+func (s Set) For(lease *state.Lease, name string) *Engine {
+	if e := s.Named(name); e != nil && e.Record().Via == lease.Record.Via {
+		return e
+	}
+	return nil
+}
+
+// Record returns that of a lease for the engine.
+func (e *Engine) Record() state.Record {
+	record := state.Record{Provider: e.Name()}
+	if relayed, ok := e.Provider.(provider.Relayed); ok {
+		record.Via = relayed.Via()
+	}
+	return record
+}
+
 // String lists the engines' names.
 func (s Set) String() string {
 	var names []string
@@ -88,7 +106,7 @@ func (e *Engine) Capabilities(ctx context.Context) (provider.Capabilities, *prov
 
 // probe runs under a lease, since a probe may start a sandbox that a crash would leave behind.
 func (e *Engine) probe(ctx context.Context) (provider.Capabilities, error) {
-	lease, err := e.state.Acquire(state.Record{Provider: e.Name()})
+	lease, err := e.state.Acquire(e.Record())
 	if err != nil {
 		return provider.Capabilities{}, err
 	}

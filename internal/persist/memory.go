@@ -5,9 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
-	"os"
-	"path/filepath"
 	"strconv"
 
 	"github.com/sandbox/sandbox/internal/description"
@@ -146,23 +143,12 @@ func (r *saveTx) seal(
 	}
 	if disk != "" {
 		parts[catalog.DiskPart] = func(w provider.TreeWriter) error {
-			return walkDisk(ctx, disk, scanner.Over("(disk)", r.meter.Over(w)))
+			return tree.WalkFile(ctx, disk, diskName, scanner.Over("(disk)", r.meter.Over(w)))
 		}
 	}
 	memory.Sealed, sealed.Key, err = r.tx.Seal(parts)
 	refusal := r.refuseFindings(scanner)
 	return cmp.Or(err, refusal)
-}
-
-// walkDisk writes a directory that has only the disk's file, as diskName.
-func walkDisk(ctx context.Context, disk string, w provider.TreeWriter) error {
-	walker := tree.Walker{Skip: func(name string) bool { return name != filepath.Base(disk) }}
-	return walker.WalkDir(ctx, filepath.Dir(disk), tree.Rewrite(w, func(e *provider.Entry) bool {
-		if e.Path != "." {
-			e.Path = diskName
-		}
-		return true
-	}))
 }
 
 // prepareResume decrypts the origin's memory for the engine.
@@ -176,44 +162,24 @@ func (s *Sandbox) prepareResume(ctx context.Context) (*provider.Resume, error) {
 		return nil, err
 	}
 	resume := &provider.Resume{
-		Needs: o.From.Memory.Needs, State: o.sealed.Engine, Dir: s.memory.dir, WriteDisk: s.unsealDisk,
+		Needs: o.From.Memory.Needs, State: o.sealed.Engine, Shared: o.From.Memory.Shared,
+		Dir: s.memory.dir, WriteDisk: s.unsealDisk,
 	}
 	for _, m := range o.resumed {
-		resume.Mounts = append(resume.Mounts, provider.Mount{Tree: m.lower.Dir, Guest: m.Path})
+		resume.Mounts = append(resume.Mounts, s.forEngine(m))
 	}
 	return resume, nil
 }
 
 // unseal decrypts one part of the origin's memory into dir.
 func (s *Sandbox) unseal(ctx context.Context, part, dir string) error {
-	// An engine that was taken over may have left links. The engine's own user must be able to read the rest.
-	plainOnly := func(e *provider.Entry) bool {
-		isPlain := e.Mode.IsDir() || e.Mode.IsRegular()
-		e.Xattrs = nil
-		if e.Mode.IsDir() {
-			e.Mode = fs.ModeDir | 0o755
-		} else {
-			e.Mode = 0o644
-		}
-		return isPlain
-	}
 	return s.space.Catalog.Do(ctx, func(t *catalog.Tx) error {
 		return tree.Extract(dir, tree.ExtractOptions{}, func(w provider.TreeWriter) error {
-			return t.Unseal(ctx, s.origin.From, s.origin.sealed, part, tree.Rewrite(w, plainOnly))
+			return t.Unseal(ctx, s.origin.From, s.origin.sealed, part, tree.Rewrite(w, tree.MakePlain))
 		})
 	})
 }
 
 func (s *Sandbox) unsealDisk(ctx context.Context, target string) error {
-	dir, err := os.MkdirTemp(filepath.Dir(target), "")
-	if err != nil {
-		return err
-	}
-	if err := s.unseal(ctx, catalog.DiskPart, dir); err != nil {
-		return err
-	}
-	if err := os.Rename(filepath.Join(dir, diskName), target); err != nil {
-		return err
-	}
-	return os.Remove(dir)
+	return tree.TakeFile(target, diskName, func(dir string) error { return s.unseal(ctx, catalog.DiskPart, dir) })
 }

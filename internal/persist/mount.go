@@ -160,8 +160,7 @@ func (s *Sandbox) attach(ctx context.Context, m *mount) error {
 	// If the rest were given up half way, the guest could have a mount that nothing saves.
 	ctx, cancel := s.life.Uninterrupted(ctx)
 	defer cancel()
-	layer := provider.Mount{Tree: m.lower.Dir, Source: s.space.Catalog.Source(m.lower.Tree), Guest: m.Path}
-	if err := s.guestFiles.Mount(ctx, len(s.mounts)+1, layer); err != nil {
+	if err := s.guestFiles.Mount(ctx, len(s.mounts)+1, s.forEngine(m)); err != nil {
 		if ctx.Err() != nil {
 			s.life.Fail(errors.New("the guest did not answer a request to mount"))
 		}
@@ -173,6 +172,12 @@ func (s *Sandbox) attach(ctx context.Context, m *mount) error {
 	}
 	s.adopt(m)
 	return nil
+}
+
+// forEngine returns m as the engine is given it.
+func (s *Sandbox) forEngine(m *mount) provider.Mount {
+	lower := m.lower.Tree
+	return provider.Mount{Tree: m.lower.Dir, Source: s.space.Catalog.Source(lower), SourceID: lower.String(), Guest: m.Path}
 }
 
 // prepareToAttach gives m a lower tree and a mount point, and gives a new volume its first save.

@@ -103,9 +103,15 @@ func (s *Store) recoverWriter(ctx context.Context, id string) error {
 		return err
 	}
 	j, _ := readJournal(lease)
-	if name := j.providerOr(lease); name != "" && s.opts.Engines.Named(name) == nil {
+	if name := j.providerOr(lease); name != "" && s.opts.Engines.For(lease, name) == nil {
 		lease.Abandon()
-		return fmt.Errorf("%w: only a manager with the provider %.64q can save the files", catalog.ErrInUse, name)
+		needed := fmt.Sprintf("%.64q", name)
+		if lease.Record.Via != "" {
+			needed += fmt.Sprintf(" via %.200q", lease.Record.Via)
+		} else if s.opts.Engines.Named(name) != nil {
+			needed += " of this machine"
+		}
+		return fmt.Errorf("%w: only a manager with the provider %s can save the files", catalog.ErrInUse, needed)
 	}
 	_, err = s.recoverLease(ctx, lease)
 	return err
@@ -119,7 +125,7 @@ func (s *Store) recoverLease(ctx context.Context, lease *state.Lease) (*Recovery
 	if providerName == "" {
 		return nil, s.removeEnginelessLease(ctx, lease)
 	}
-	e := s.opts.Engines.Named(providerName)
+	e := s.opts.Engines.For(lease, providerName)
 	if e == nil {
 		lease.Abandon() // for a manager that has its provider
 		return nil, nil

@@ -180,7 +180,7 @@ func (s *Store) removeRemains(ctx context.Context, lease *state.Lease) error {
 		lease.Abandon()
 		return err
 	}
-	if e := s.opts.Engines.Named(lease.Record.Provider); e != nil {
+	if e := s.opts.Engines.For(lease, lease.Record.Provider); e != nil {
 		return e.RemoveLease(ctx, lease) // a process may have died while it read them
 	}
 	return lease.Remove()
@@ -243,7 +243,7 @@ func (n *Namespace) saveFromRemains(ctx context.Context, id string, name *heldNa
 	}
 	defer lease.Abandon()
 	j, found := readJournal(lease)
-	e := n.store.opts.Engines.Named(j.providerOr(lease))
+	e := n.store.opts.Engines.For(lease, j.providerOr(lease))
 	i := record.find(name.Kind, name.Name)
 	if !found || e == nil || i < 0 {
 		return errors.New("the journal of the remains is damaged, or this manager lacks their provider")

@@ -239,6 +239,7 @@ func (s *Sandbox) Configure(ctx context.Context, cfg *provider.Config) (err erro
 	cfg.KeepMark = s.KeepMark()
 	cfg.Base = s.base.Dir
 	cfg.BaseSource = s.space.Catalog.Source(s.base.Tree)
+	cfg.BaseID = s.base.Tree.String()
 	cfg.FirstMounts = len(o.resumed) + len(o.fresh)
 	if !o.FilesOnly {
 		cfg.ImageID = o.From.ImageID

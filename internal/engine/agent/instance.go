@@ -233,11 +233,7 @@ func (i *Instance) ReportRefusals(ctx context.Context, report func(provider.Dest
 	if i.version < 2 {
 		return nil
 	}
-	refuse := func(_ context.Context, to provider.Destination, _ func() (net.Conn, error)) error {
-		report(to)
-		return nil
-	}
-	i.outbound.Gateway.Store(&provider.Gateway{Serve: refuse})
+	i.outbound.Refuse(report)
 	return i.client.OpenEgress(ctx, wire.Trust{})
 }
 

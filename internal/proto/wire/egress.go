@@ -106,6 +106,15 @@ type Outbound struct {
 	unnamed atomic.Int32
 }
 
+// Refuse has each connection fail, once report has been told of it.
+func (o *Outbound) Refuse(report func(provider.Destination)) {
+	refuse := func(_ context.Context, to provider.Destination, _ func() (net.Conn, error)) error {
+		report(to)
+		return nil
+	}
+	o.Gateway.Store(&provider.Gateway{Serve: refuse})
+}
+
 // Handle is a [mux.Handler] that passes one outbound connection to the gateway.
 func (o *Outbound) Handle(stream *mux.Stream) {
 	gateway := o.Gateway.Load()

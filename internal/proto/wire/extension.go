@@ -75,5 +75,8 @@ func (c Call) Reader(ctx context.Context) io.Reader { return &dataReader{ctx: ct
 // Writer sends bytes.
 func (c Call) Writer(ctx context.Context) io.Writer { return dataWriter{ctx, c.call} }
 
+// Host returns the means to ask the client for what an agent asks its host for.
+func (c Call) Host() Host { return sessionHost{c.call.Session()} }
+
 // Close ends the call. What was sent is still delivered.
 func (c Call) Close() { c.call.Close() }

@@ -95,7 +95,9 @@ const (
 // isUrgent reports whether the call's failure would end the sandbox or lose its files. Such a call may use the
 // streams that [mux.Session.OpenUrgently] reserves.
 func (o op) isUrgent() bool {
-	return slices.Contains([]op{opKill, opKillLargest, opFreeze, opThaw, opPrepareDump, opWalk, opChanges, opLimit, opOutlive}, o)
+	return slices.Contains([]op{
+		opKill, opKillLargest, opFreeze, opThaw, opPrepareDump, opWalk, opChanges, opLimit, opOutlive, opExtension,
+	}, o)
 }
 
 // A request opens every call. Op says which other fields count. An agent refuses

@@ -15,6 +15,9 @@ import (
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 )
 
+// DefaultLimit is the bytes that a cache is trimmed to, unless its user says otherwise.
+const DefaultLimit = 20 << 30
+
 // A kind is a class of entries, whose paths in the cache match pattern.
 type kind struct {
 	pattern string
@@ -30,6 +33,7 @@ var kinds = []kind{
 	{pattern: "images/refs/*"},
 	{pattern: "images/proofs/*"},
 	{pattern: "images/locks/*"},
+	{pattern: "remote/*/*"},
 	{pattern: "wasm/*/*"},
 	{pattern: "wasm-costs/*"},
 	{pattern: "agents/*", maxKept: 4},
@@ -38,7 +42,7 @@ var kinds = []kind{
 }
 
 // largeEntryDirs matches the directories whose modification times change when the cache gains a large entry.
-var largeEntryDirs = []string{"images/layers", "images/disks", "wasm/*", "agents", "kernels"}
+var largeEntryDirs = []string{"images/layers", "images/disks", "remote/*", "wasm/*", "agents", "kernels"}
 
 const (
 	// minEntrySize is the size that an empty entry counts as, so that empty entries cannot pile up.

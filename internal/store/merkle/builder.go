@@ -10,6 +10,7 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"github.com/sandbox/sandbox/internal/store/chunker"
 	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -36,7 +37,7 @@ type Builder struct {
 	fileSize int64
 	// isSkipping says that Data and Hole are being given the contents of an omitted file.
 	isSkipping bool
-	chunker    chunker
+	chunker    chunker.Chunker
 	// taken is what the changes add up to. Checking it bounds the builder's memory as well as the tree.
 	taken Totals
 }
@@ -177,7 +178,7 @@ func (b *Builder) Data(p []byte) error {
 	b.taken.Bytes += int64(len(p))
 	for len(p) > 0 {
 		var complete bool
-		p, complete = b.chunker.take(p)
+		p, complete = b.chunker.Take(p, chunkSizes)
 		if !complete {
 			continue
 		}
@@ -221,15 +222,15 @@ func (b *Builder) grow(size int64) error {
 
 // endChunk stores the contents that the chunker has collected as the current file's next extent.
 func (b *Builder) endChunk() error {
-	if len(b.chunker.chunk) == 0 {
+	if len(b.chunker.Chunk) == 0 {
 		return nil
 	}
-	defer b.chunker.reset()
-	ref, err := b.forest.Put(b.chunker.chunk)
+	defer b.chunker.Reset()
+	ref, err := b.forest.Put(b.chunker.Chunk)
 	if err != nil {
 		return err
 	}
-	b.file.Extents = append(b.file.Extents, Extent{int64(len(b.chunker.chunk)), ref})
+	b.file.Extents = append(b.file.Extents, Extent{int64(len(b.chunker.Chunk)), ref})
 	return b.addWeight(extentCost)
 }
 

@@ -3,7 +3,12 @@ package merkle
 import (
 	"context"
 	"io"
+
+	"github.com/sandbox/sandbox/internal/store/chunker"
 )
+
+// chunkSizes gives a file chunks of about 768 KiB.
+var chunkSizes = chunker.Sizes{Min: 256 << 10, Max: 4 << 20, Bits: 19}
 
 // Size returns a file's length, with its holes.
 func (n Node) Size() (size int64) {
@@ -21,7 +26,7 @@ func (f Forest) Copy(ctx context.Context, w io.Writer, file Node) error {
 			return err
 		}
 		if data == nil {
-			data = make([]byte, min(extent.Size, minChunk))
+			data = make([]byte, min(extent.Size, int64(chunkSizes.Min)))
 		}
 		for left := extent.Size; left > 0; left -= int64(len(data)) {
 			if _, err := w.Write(data[:min(left, int64(len(data)))]); err != nil {
@@ -35,7 +40,7 @@ func (f Forest) Copy(ctx context.Context, w io.Writer, file Node) error {
 // A FileWriter stores the contents of one file after another, in the same chunks as a [Builder] would.
 type FileWriter struct {
 	forest  Forest
-	chunker chunker
+	chunker chunker.Chunker
 	extents []Extent
 }
 
@@ -46,7 +51,7 @@ func (f Forest) NewFileWriter() *FileWriter { return &FileWriter{forest: f} }
 func (w *FileWriter) Write(p []byte) (int, error) {
 	for rest := p; len(rest) > 0; {
 		var complete bool
-		rest, complete = w.chunker.take(rest)
+		rest, complete = w.chunker.Take(rest, chunkSizes)
 		if !complete {
 			continue
 		}
@@ -59,12 +64,12 @@ func (w *FileWriter) Write(p []byte) (int, error) {
 
 // endChunk stores the contents that the chunker has collected as the current file's next extent.
 func (w *FileWriter) endChunk() error {
-	if len(w.chunker.chunk) == 0 {
+	if len(w.chunker.Chunk) == 0 {
 		return nil
 	}
-	defer w.chunker.reset()
-	ref, err := w.forest.Put(w.chunker.chunk)
-	w.extents = append(w.extents, Extent{int64(len(w.chunker.chunk)), ref})
+	defer w.chunker.Reset()
+	ref, err := w.forest.Put(w.chunker.Chunk)
+	w.extents = append(w.extents, Extent{int64(len(w.chunker.Chunk)), ref})
 	return err
 }
 

@@ -45,7 +45,7 @@ func (b *Builder) omit(path string, cause error) error {
 		parent.children = map[string]*change{}
 	}
 	parent.children[name] = &change{isOmitted: true}
-	b.chunker.reset()
+	b.chunker.Reset()
 	b.file = nil
 	b.isSkipping = true
 	b.OnOmit(path, cause)

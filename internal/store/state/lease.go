@@ -1,6 +1,7 @@
 package state
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -50,6 +51,8 @@ type Record struct {
 	// Acquire sets it.
 	Version  int    `json:"version"`
 	Provider string `json:"provider"`
+	// Via is that of a provider which is a [provider.Relayed].
+	Via string `json:"via,omitzero"`
 	// MemoryDir, if set, is a directory in memory in which the lease has a subdirectory. See [Lease.Memory].
 	MemoryDir string `json:"memoryDir,omitzero"`
 	// Snapshot, if set, is a snapshot in Namespace that is to be deleted with the lease.
@@ -72,18 +75,38 @@ func (d *Dir) Acquire(record Record) (*Lease, error) {
 		if err != nil {
 			return nil, err
 		}
-		if lease == nil {
-			continue // another process mistook the new lock file for an abandoned lease
+		if lease != nil { // or else another process mistook the new lock file for an abandoned lease
+			return lease.begin(record)
 		}
-		lease.Record = record
-		lease.Record.Version = leaseVersion
-		if err := lease.create(); err != nil {
-			removeErr := lease.Remove()
-			return nil, errors.Join(err, removeErr)
-		}
-		return lease, nil
 	}
 }
+
+// AcquireAs is like Acquire, under an id that another state directory has given out.
+func (d *Dir) AcquireAs(ctx context.Context, id string, record Record) (*Lease, error) {
+	lease, err := d.Await(ctx, id)
+	if err != nil {
+		return nil, err
+	}
+	if _, err := os.Lstat(lease.dir); !errors.Is(err, fs.ErrNotExist) {
+		lease.Abandon()
+		return nil, fmt.Errorf("%s: %w", lease.dir, cmp.Or(err, fs.ErrExist))
+	}
+	return lease.begin(record)
+}
+
+// begin returns l with its directories made, or else removes it.
+func (l *Lease) begin(record Record) (*Lease, error) {
+	l.Record = record
+	l.Record.Version = leaseVersion
+	if err := l.create(); err != nil {
+		removeErr := l.Remove()
+		return nil, errors.Join(err, removeErr)
+	}
+	return l, nil
+}
+
+// IsID reports whether text has the form of a lease's id.
+func IsID(text string) bool { return validID.MatchString(text) }
 
 // tryLock locks the lease id, without reading its record. It returns nil if the lease has another owner, or has just
 // been removed.
@@ -141,8 +164,8 @@ func (l *Lease) Sync() error {
 // Memory returns the path of the lease's private directory in Record.MemoryDir.
 func (l *Lease) Memory() string { return filepath.Join(l.Record.MemoryDir, "sandbox-"+l.ID) }
 
-// removeMemory deletes the lease's directory in memory, if it has one.
-func (l *Lease) removeMemory() error {
+// RemoveMemory deletes the lease's directory in memory, if it has one.
+func (l *Lease) RemoveMemory() error {
 	if l.Record.MemoryDir == "" {
 		return nil
 	}
@@ -184,7 +207,7 @@ func (d *Dir) Abandoned() iter.Seq2[*Lease, error] {
 
 // Await takes over the lease id, whose owner has died. It waits while another process holds the lease.
 func (d *Dir) Await(ctx context.Context, id string) (*Lease, error) {
-	if !validID.MatchString(id) {
+	if !IsID(id) {
 		return nil, fmt.Errorf("%.40q is not a sandbox's id", id)
 	}
 	for {
@@ -234,7 +257,7 @@ func (d *Dir) TakeOver(id string) (*Lease, error) {
 // Remove deletes the lease's directories and ends the lease. If they cannot be deleted, the lease is
 // left abandoned, for a later attempt.
 func (l *Lease) Remove() error {
-	if err := l.removeMemory(); err != nil {
+	if err := l.RemoveMemory(); err != nil {
 		l.Abandon()
 		return err
 	}

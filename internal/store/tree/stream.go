@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"os"
 	"slices"
 	"time"
 
@@ -171,6 +172,16 @@ func Decode(r io.Reader, w provider.TreeWriter) error {
 			return err
 		}
 	}
+}
+
+// DecodeFile is [Decode] for the stream in the file at path.
+func DecodeFile(path string, w provider.TreeWriter) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	return Decode(file, w)
 }
 
 // A decoder reads the records of a stream, which it does not trust.

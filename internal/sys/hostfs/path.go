@@ -9,6 +9,9 @@ import (
 	"path/filepath"
 )
 
+// DefaultMemoryDir is the tmpfs that nearly every Linux machine has.
+const DefaultMemoryDir = "/dev/shm"
+
 // Resolve returns an absolute path to the same file, without symbolic links.
 func Resolve(path string) (string, error) {
 	if !filepath.IsAbs(path) {
