@@ -10,7 +10,6 @@ package remote
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -24,13 +23,16 @@ import (
 // Variable names the environment variable that [FromEnvironment] reads.
 const Variable = "SANDBOX_VIA"
 
+// minPatience is well over the time between the heartbeats of a connection that is idle.
+const minPatience = 10 * time.Second
+
 // Options say how to reach a machine. Only Command is required.
 type Options struct {
 	// Command runs a program on the machine, as `ssh box`, `limactl shell default`, `wsl` and `docker exec -i NAME` do.
 	// "sandbox" and "remote" are appended. It is run once for each sandbox, and again whenever it ends too soon.
 	Command []string
 	// Patience is how long the two sides wait for each other when the connection has dropped. The far side then stops
-	// the sandbox, and keeps its files for the near side to save. The default is 5 minutes.
+	// the sandbox, and keeps its files for the near side to save. The default is 5 minutes, and the least 10 seconds.
 	Patience time.Duration
 }
 
@@ -38,8 +40,8 @@ type Options struct {
 // runc. It does not contact the machine until one is probed.
 func Providers(opts Options) []provider.Provider {
 	m := &machine{command: slices.Clone(opts.Command), patience: cmp.Or(opts.Patience, 5*time.Minute)}
-	if len(opts.Command) == 0 || opts.Patience < 0 {
-		m.invalid = errors.New("remote.Options needs a Command, and a Patience that is not negative")
+	if len(m.command) == 0 || m.patience < minPatience {
+		m.invalid = fmt.Errorf("remote.Options needs a Command, and a Patience of at least %v", minPatience)
 	}
 	return m.engines()
 }

@@ -19,17 +19,20 @@ var durabilityCases = append(withPersistence(provider.Filesystem,
 	newCase("RenamesAndLinksAreSalvaged", salvagedRenames, provider.ExactLayers, provider.DurableFiles,
 		provider.Subprocesses),
 	newCase("TheRootAndMountsShareTheDiskLimit", sharedDiskLimit, provider.DiskLimit),
-	newCase("FreedSpaceGoesBackToTheHost", freedSpace, provider.DiskLimit),
 ), withPersistence(provider.Memory,
 	newCase("AWatcherGoesOnAfterAPause", watcherAfterPause),
 )...)
 
-// hostDiskCases returns the cases that put the guest's files on a filesystem of their own, which takes root.
+// hostDiskCases returns the cases that look at the guest's files on this machine's disk.
 func (s *suite) hostDiskCases() []testCase {
-	if s.caps.Remote || os.Geteuid() != 0 {
+	if s.caps.Remote {
 		return nil
 	}
-	return withPersistence(provider.Filesystem, newCase("AFullHostDiskCorruptsNothing", fullHostDisk))
+	cases := []testCase{newCase("FreedSpaceGoesBackToTheHost", freedSpace, provider.DiskLimit)}
+	if os.Geteuid() == 0 { // it takes a filesystem of its own
+		cases = append(cases, newCase("AFullHostDiskCorruptsNothing", fullHostDisk))
+	}
+	return withPersistence(provider.Filesystem, cases...)
 }
 
 // namedWithVolume returns a spec with both kinds of persistent layer: the root, and a volume at /v.

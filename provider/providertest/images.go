@@ -21,7 +21,6 @@ import (
 )
 
 var imageCases = []testCase{
-	{"TheCacheIsTrimmedToWhatIsNeeded", trimmedCache, []provider.Feature{provider.OCIImages}, provider.Filesystem},
 	newCase("TheConfigurationIsObeyed", imageConfig, provider.OCIImages, provider.Users),
 	newCase("CreatedParentsBelongToTheUser", createdParents, provider.OCIImages, provider.Users),
 	newCase("Whiteouts", whiteouts, provider.OCIImages),
@@ -31,6 +30,14 @@ var imageCases = []testCase{
 	newCase("ADirectory", dirImage, provider.DirImages),
 	newCase("TheHost", hostImage, provider.HostImage),
 	newCase("ABadOneLeavesNothing", badImages),
+}
+
+// cacheCases returns the cases that look at this machine's cache, which a relayed engine does not use.
+func (s *suite) cacheCases() []testCase {
+	if _, isRelayed := s.Provider.(provider.Relayed); isRelayed {
+		return nil
+	}
+	return withPersistence(provider.Filesystem, newCase("TheCacheIsTrimmedToWhatIsNeeded", trimmedCache, provider.OCIImages))
 }
 
 type layer = []imagetest.Entry

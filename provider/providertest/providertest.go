@@ -97,7 +97,8 @@ func Run(t *testing.T, cfg Config) {
 		cases []testCase
 	}{
 		{"Exec", execCases}, {"Shell", shellCases}, {"Process", processCases}, {"Files", fileCases}, {"Copy", copyCases},
-		{"Binds", bindCases}, {"Ports", portCases}, {"Egress", egressCases}, {"Limits", limitCases}, {"Images", imageCases},
+		{"Binds", bindCases}, {"Ports", portCases}, {"Egress", egressCases}, {"Limits", limitCases},
+		{"Images", slices.Concat(s.cacheCases(), imageCases)},
 		{"Boundary", boundaryCases}, {"Machine", machineCases}, {"Lifecycle", lifecycleCases},
 		{"Snapshots", snapshotCases}, {"Persistence", persistenceCases}, {"Memory", memoryCases},
 		{"Resources", resourceCases}, {"Timeouts", timeoutCases}, {"Recovery", recoveryCases}, {"Pools", poolCases},

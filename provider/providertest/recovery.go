@@ -145,7 +145,8 @@ func (e *env) crashOwner(o ownerConfig, survivors ...testSandbox) (ids []string)
 		id, isLock := strings.CutSuffix(name, ".lock")
 		if isLock && !slices.ContainsFunc(survivors, func(b testSandbox) bool { return b.Info().ID == id }) {
 			ids = append(ids, id)
-			e.eventually("its guests stop", func() bool { return testenv.ProcessesOf(id) == nil })
+			// On another machine a guest waits for its owner, who may only have lost the connection.
+			e.eventually("its guests stop", func() bool { return e.caps.Remote || testenv.ProcessesOf(id) == nil })
 		}
 	}
 	return ids
