@@ -82,8 +82,9 @@ func (p *program) start() {
 	p.clientEnv = strings.Fields(line + " E2B_API_KEY=" + string(key))[1:]
 }
 
+// stop interrupts the server, which pauses its sandboxes.
 func (p *program) stop() {
-	require.NoError(p, p.cmd.Process.Signal(syscall.SIGTERM))
+	require.NoError(p, p.cmd.Process.Signal(syscall.SIGINT))
 	require.NoError(p, p.cmd.Wait())
 	assert.Empty(p, testenv.Leftovers(p, p.stateDir))
 }
@@ -111,7 +112,17 @@ func TestTheOfficialSDKs(t *testing.T) {
 	p.stop()
 
 	p.start()
-	p.runClient("Ran 1 test", python, "-B", "testdata/suite.py", "Analysis.test_after")
+	p.runClient("Ran 2 tests", python, "-B", "testdata/suite.py", "Analysis.test_after", "Restarts.test_begin")
+	for _, ending := range []os.Signal{syscall.SIGTERM, syscall.SIGKILL} {
+		require.NoError(t, p.cmd.Process.Signal(ending))
+		assert.Equal(t, ending == syscall.SIGTERM, p.cmd.Wait() == nil)
+		p.start()
+		p.runClient("Ran 1 test", python, "-B", "testdata/suite.py", "Restarts.test_go_on")
+	}
+	p.stop()
+
+	p.start()
+	p.runClient("Ran 2 tests", python, "-B", "testdata/suite.py", "Restarts.test_wake", "Restarts.test_end")
 	p.stop()
 	for _, kept := range []string{"namespaces/*/manifests/*", "e2b/*/*/*"} {
 		left, _ := filepath.Glob(filepath.Join(p.stateDir, kept))

@@ -95,6 +95,16 @@ func newRootfs(b *testing.B) string {
 	return dir
 }
 
+// buildPrograms returns a directory that has the command and its agent.
+func buildPrograms(b *testing.B) string {
+	dir := testenv.TempDir(b)
+	for _, name := range []string{"sandbox", "sandbox-agent"} {
+		require.NoError(b,
+			gobuild.Build(b.Context(), "github.com/sandbox/sandbox/cmd/"+name, filepath.Join(dir, name), false))
+	}
+	return dir
+}
+
 func (e engine) create() sandbox.Sandbox {
 	sb, err := e.manager.Create(e.b.Context(), e.spec)
 	require.NoError(e.b, err)
@@ -103,7 +113,7 @@ func (e engine) create() sandbox.Sandbox {
 
 func (e engine) close(sb sandbox.Sandbox) { require.NoError(e.b, sb.Close()) }
 
-func (e engine) exec(sb sandbox.Sandbox, cmd sandbox.Cmd) {
+func (e engine) exec(sb sandbox.Guest, cmd sandbox.Cmd) {
 	result, err := sb.Exec(e.b.Context(), cmd)
 	require.NoError(e.b, err)
 	require.Zero(e.b, result.ExitCode, "%s%s", result.Stdout, result.Stderr)

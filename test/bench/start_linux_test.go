@@ -50,11 +50,7 @@ func BenchmarkCreateRunClose(b *testing.B) {
 // BenchmarkCommandLine times whole processes, each over this machine's own programs.
 func BenchmarkCommandLine(b *testing.B) {
 	testenv.NeedRoot(b)
-	dir, home := testenv.TempDir(b), b.TempDir()
-	for _, name := range []string{"sandbox", "sandbox-agent"} {
-		require.NoError(b,
-			gobuild.Build(b.Context(), "github.com/sandbox/sandbox/cmd/"+name, filepath.Join(dir, name), false))
-	}
+	dir, home := buildPrograms(b), b.TempDir()
 	env := []string{
 		"HOME=" + home, "SANDBOX_STATE_DIR=" + testenv.TempDir(b),
 		"PATH=" + filepath.Dir(testenv.Tool(b, "runsc")) + ":" + os.Getenv("PATH"),

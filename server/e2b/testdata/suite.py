@@ -162,4 +162,38 @@ class Analysis(unittest.TestCase):
         self.assertEqual([p.args[-1] for p in find("left running").commands.list()], ["sleep 3600"])
 
 
+class Restarts(unittest.TestCase):
+    """The server is terminated, killed and interrupted between these."""
+
+    def find(self):
+        (info,) = e2b.Sandbox.list(query=e2b.SandboxQuery(metadata={"suite": "restarts"})).next_items()
+        return info
+
+    def test_begin(self):
+        sb = e2b.Sandbox.create(metadata={"suite": "restarts"}, timeout=3600, network={"allow_public_traffic": True})
+        sb.commands.run("echo served >index.html; python3 -m http.server 3000", background=True, timeout=0)
+        sb.commands.run('while read line; do echo "$line"; done', background=True, timeout=0, stdin=True)
+
+    def test_go_on(self):
+        info = self.find()
+        self.assertEqual(info.state, e2b.SandboxState.RUNNING)
+        sb = e2b.Sandbox.connect(info.sandbox_id)
+        (echo,) = [p for p in sb.commands.list() if "while read" in p.args[-1]]
+        handle = sb.commands.connect(echo.pid)
+        word = f"round-{time.time_ns()}"
+        sb.commands.send_stdin(echo.pid, word + "\n")
+        next(out for out, _, _ in handle if out and word in out)
+        handle.disconnect()
+        self.test_wake()
+
+    def test_wake(self):
+        host = f"3000-{self.find().sandbox_id}.localhost"
+        request = urllib.request.Request(os.environ["E2B_API_URL"], headers={"Host": host})
+        with urllib.request.urlopen(request) as response:
+            self.assertEqual(response.read(), b"served\n")
+
+    def test_end(self):
+        self.assertTrue(e2b.Sandbox.kill(self.find().sandbox_id))
+
+
 unittest.main()
