@@ -13,11 +13,11 @@ KERNEL = $(or $(SANDBOX_KERNEL),$(wildcard $(CURDIR)/.tools/kernel/boot/vmlinuz-
 WITH_PREBUILT = PATH="$(PREBUILT):$$PATH" SANDBOX_TEST_PREBUILT=$(PREBUILT) SANDBOX_TEST_STRICT=1
 IN_VM := -exec $(CURDIR)/scripts/in-vm
 
-.PHONY: test test-long test-race test-release test-full test-tools test-hosts test-cgroup2 test-firecracker test-kubernetes test-power soak prebuilt lint cross api dist fuzz bench bench-check setup
+.PHONY: test test-long test-race test-release test-full test-remote test-tools test-hosts test-cgroup2 test-firecracker test-kubernetes test-power soak prebuilt lint cross api dist fuzz bench bench-check setup
 
 # Each engine has the whole conformance suite in `make test`. Its further runs, without root and on an
 # older runsc, have the groups that depend most on that; the others are here, with the command's slowest tests.
-LONG := OlderReleaseRootless|Conformance(Rootless|OfAnOlderRelease)/^(Exec|Files|Images|Snapshots|Memory|Resources|Timeouts|Recovery|Pools|Workspace|Audit)$$|PackageManagers|AResumedSandboxServes|AKillDuringASave
+LONG := OlderReleaseRootless|Conformance(Rootless|OfAnOlderRelease)/^(Exec|Files|Images|Snapshots|Memory|Resources|Timeouts|Recovery|Pools|Workspace|Audit)$$|ConformanceOfGvisor|ConformanceOfRunc/^($(REMOTE_LONG))$$|PackageManagers|AResumedSandboxServes|AKillDuringASave
 
 # Vet is a part of lint.
 test: setup
@@ -40,6 +40,11 @@ test-release: setup
 # The conformance suite at its full sizes: gigabytes, and hundreds of rounds.
 test-full: setup
 	$(STRICT) SANDBOX_TEST_FULL=1 go test -timeout 2h -p 1 -run 'Conformance$$|EventsAreNotHeldBack' ./...
+	$(STRICT) SANDBOX_TEST_FULL=1 go test -timeout 1h -v ./examples/workbench
+
+# Mostly it waits for the line.
+test-remote: setup
+	SANDBOX_TEST_STRICT=1 go test -vet=off -count 1 -timeout 1h -v -run '$(value RUN)' ./remote
 
 # Real programs in the guest, and CPython's own tests against Podman.
 test-tools: setup

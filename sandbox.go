@@ -130,6 +130,8 @@ type Info struct {
 	Created time.Time `json:"created"`
 	// Deadline is when its lifetime ends or, if it is held, its grace.
 	Deadline time.Time `json:"deadline,omitzero"`
+	// Outlive is the [Spec.Outlive] in force, which a resume may have taken from the name.
+	Outlive time.Duration `json:"outlive,omitzero"`
 	// Held says that it timed out and could not be saved. See [Config.UnsavedGrace].
 	Held bool `json:"held,omitzero"`
 }
@@ -163,7 +165,7 @@ func (s *sandbox) Info() Info {
 		User: guest.User, Dir: guest.Dir,
 		Caveats: slices.Clone(guest.Caveats), Losses: slices.Clone(d.Losses), Marked: d.Marked,
 		Labels: maps.Clone(d.Settings.Labels), Created: d.Created,
-		Deadline: s.life.Deadline(), Held: s.life.LastLiveState() == lifecycle.Held,
+		Deadline: s.life.Deadline(), Outlive: d.Settings.Outlive, Held: s.life.LastLiveState() == lifecycle.Held,
 	}
 	for _, m := range d.Settings.Mounts {
 		info.Mounts = append(info.Mounts, Mount(m))

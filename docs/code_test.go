@@ -58,9 +58,9 @@ func imports() map[string]string {
 			byName[path[strings.LastIndex(path, "/")+1:]] = prefix + path
 		}
 	}
-	add("", "context errors fmt io/fs log os testing time")
+	add("", "context errors fmt io/fs log net/http os testing time")
 	add(module+"/", `audit auto build egress firecracker gvisor interpreter kubernetes provider provider/agent
-		provider/providertest runc sandboxtest server/e2b server/mcp snapshot snapshot/cloud wasm workspace`)
+		provider/providertest runc sandboxtest server/e2b server/mcp server/preview snapshot snapshot/cloud wasm workspace`)
 	return byName
 }
 

@@ -74,22 +74,27 @@ func (r record) wantsFiles(dirs provider.Dirs) bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// Reclaim stops the sandbox on the far side. Its files stay there if they are wanted, until Salvage has fetched them.
+// Reclaim stops the sandbox on the far side. If its files are wanted, they stay there until they have been fetched.
 func (e *engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
 	r, err := readRecord(dirs)
 	if r == nil || err != nil {
 		return err
 	}
 	end := via.End{Sandbox: via.Sandbox{ID: r.ID, Engine: e.name}, Keep: r.wantsFiles(dirs)}
-	if err := e.ask(ctx, via.CallEnd, end, &via.None{}); err != nil || end.Keep {
+	if err := e.ask(ctx, via.CallEnd, end, &via.None{}); err != nil {
 		return err
 	}
-	return removeRecord(dirs)
+	if !end.Keep {
+		return removeRecord(dirs)
+	}
+	// Remains that are only kept get no salvage for now, and the far side does not wait for ever.
+	_ = e.fetchRemains(ctx, end.Sandbox, dirs, newRemains(dirs)) // Salvage has more time, and reports a failure
+	return nil
 }
 
 // Salvage fetches what the sandbox has left on the far side, unless it has done so before.
 func (e *engine) Salvage(ctx context.Context, id string, dirs provider.Dirs) (provider.Remains, error) {
-	left := &remains{dir: filepath.Join(dirs.Work, remainsDir), failures: map[int]error{}}
+	left := newRemains(dirs)
 	r, err := readRecord(dirs)
 	if err != nil {
 		return nil, err
@@ -148,6 +153,10 @@ type remains struct {
 	dir string
 	// failures says why the far side could not send some layers, which it still has.
 	failures map[int]error
+}
+
+func newRemains(dirs provider.Dirs) *remains {
+	return &remains{dir: filepath.Join(dirs.Work, remainsDir), failures: map[int]error{}}
 }
 
 func (r *remains) path(layer int) string { return filepath.Join(r.dir, strconv.Itoa(layer)) }

@@ -67,9 +67,7 @@ func (f *runFlags) run(ctx context.Context, args []string) (err error) {
 	if err != nil {
 		return err
 	}
-	if f.inBackground {
-		f.detaches = false // as in Docker, it ends with its command
-	}
+	f.alwaysCloses = f.inBackground // as in Docker, it ends with its command
 	if f.terminal {
 		spec.Require = append(spec.Require, provider.Terminals)
 	}

@@ -10,7 +10,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"testing"
 	"time"
 
@@ -23,7 +22,7 @@ import (
 
 // background starts the sandbox "dev" with `run -d`, and removes it when the test ends.
 func (u *user) background(args ...string) {
-	require.Equal(u, "dev\n", u.succeed(append([]string{"run", "-d", "--name=dev"}, args...)...))
+	require.Equal(u, "dev", u.succeed(append([]string{"run", "-d", "--name=dev"}, args...)...))
 	u.Cleanup(func() {
 		cmd := exec.CommandContext(context.WithoutCancel(u.Context()), filepath.Join(bin, "sandbox"), "rm", "-f", "dev")
 		cmd.Env = u.env
@@ -52,7 +51,7 @@ func TestASecondTerminalAsDockersUsersTypeIt(t *testing.T) {
 	u := newUser(t)
 	const main = `trap 'echo stopped | tee /root/last; exit' TERM; echo out; echo err >&2; while :; do sleep 0.1; done`
 	u.background("--provider=gvisor", "--", "sh", "-c", main)
-	assert.Equal(t, "dev\n", u.succeed("ps", "-q"))
+	assert.Equal(t, "dev", u.succeed("ps", "-q"))
 	assert.Regexp(t, `1 +\d+ +running +sh -c trap`, u.succeed("ps", "dev"))
 	require.Eventually(t, func() bool { return u.run("logs", "dev") == outcome{0, "out\n", "err\n"} }, time.Minute, 20*time.Millisecond)
 
@@ -71,7 +70,7 @@ func TestASecondTerminalAsDockersUsersTypeIt(t *testing.T) {
 	copied, err := os.ReadFile(filepath.Join(back, "sub", "file"))
 	require.NoError(t, err)
 	assert.Equal(t, "copied", string(copied))
-	id := strings.TrimSpace(u.succeed("snapshot", "create", "dev"))
+	id := u.succeed("snapshot", "create", "dev")
 	assert.Equal(t, "copied", u.succeed("run", "--provider=gvisor", "--from", id, "cat", "/root/project/sub/file"))
 
 	var found []inspection
@@ -85,7 +84,7 @@ func TestASecondTerminalAsDockersUsersTypeIt(t *testing.T) {
 	require.NoError(t, follower.Start())
 	u.succeed("stop", "dev")
 	assert.Zero(t, statusOf(follower))
-	assert.Equal(t, "stopped\n", u.succeed("logs", "-n", "1", "dev"))
+	assert.Equal(t, "stopped", u.succeed("logs", "-n", "1", "dev"))
 	assert.Empty(t, u.succeed("ps", "-q"))
 	assert.Contains(t, u.run("exec", "dev", "true").stderr, `sandbox "dev" is paused`)
 	u.succeed("cp", "dev:/root/last", back)
@@ -162,7 +161,7 @@ func TestViaUsesAnotherMachinesEngines(t *testing.T) {
 	farDir := testenv.TempDir(t)
 	via := "--via=env 'SANDBOX_STATE_DIR=" + farDir + "'"
 	u.succeed("run", via, "--provider=gvisor", "--name=far", "--", "sh", "-c", "echo kept >/root/file")
-	assert.Equal(t, "kept\n", u.succeed("run", via, "--name=far", "cat", "/root/file"))
+	assert.Equal(t, "kept", u.succeed("run", via, "--name=far", "cat", "/root/file"))
 	assert.DirExists(t, filepath.Join(farDir, "cache", "remote", "trees"))
 	assert.NoDirExists(t, filepath.Join(farDir, "audit"))
 	assert.Empty(t, testenv.Leftovers(t, filepath.Join(farDir, "remote")))

@@ -19,8 +19,8 @@ type sandboxFlags struct {
 	specFlags
 	workspace workspaceFlags
 	bundle    string
-	// detaches says that end leaves the sandbox running.
-	detaches bool
+	// alwaysCloses says that end closes even a sandbox that could outlive this program.
+	alwaysCloses bool
 }
 
 func (f *sandboxFlags) register(flags *pflag.FlagSet) {
@@ -35,7 +35,6 @@ func (f *sandboxFlags) build() (sandbox.Spec, error) {
 	if err != nil {
 		return spec, err
 	}
-	f.detaches = spec.Outlive > 0
 	f.devContainer.addTo(&spec, &f.workspace)
 	if err := f.workspace.addTo(&spec); err != nil {
 		return spec, err
@@ -88,7 +87,7 @@ func (f *sandboxFlags) finish(
 // end closes or detaches the sandbox, and then writes the bundle of --audit-bundle, which can so say how the sandbox ended.
 // The logs from before the sandbox's rollbacks get numbered bundles beside it.
 func (f *sandboxFlags) end(ctx context.Context, m *sandbox.Manager, sb sandbox.Sandbox, earlierLogs ...string) error {
-	if f.detaches {
+	if !f.alwaysCloses && sb.Info().Outlive > 0 {
 		if err := sb.Detach(ctx); err != nil && sb.Err() == nil {
 			tell("%s; it is stopped instead", forUser(err.Error()))
 		}

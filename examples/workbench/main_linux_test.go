@@ -237,8 +237,9 @@ func checkAndEnd(t *testing.T, d deployment, users []*user) {
 
 		var bundle bytes.Buffer
 		assert.NoError(t, logs.Export(t.Context(), sb.Info().Log, &bundle))
-		report, err := audit.Verify(&bundle, audit.Trust{Keys: keys})
+		adoptions := strings.Count(bundle.String(), `"op":"adopt"`)
+		_, err = audit.Verify(&bundle, audit.Trust{Keys: keys})
 		assert.NoError(t, err)
-		t.Logf("%s: %d bytes of output, %d records", u.name, len(stream), report.Records)
+		t.Logf("%s: %d bytes of output, %d adoptions", u.name, len(stream), adoptions)
 	}
 }

@@ -23,7 +23,7 @@ import (
 
 const (
 	// idlePatience takes the place of the near side's patience in a session that has no sandbox.
-	idlePatience = 30 * time.Second
+	idlePatience = 10 * time.Second
 	// farewellTime is how long the near side has to learn that the session has ended.
 	farewellTime = 2 * time.Second
 )
