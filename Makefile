@@ -17,11 +17,13 @@ IN_VM := -exec $(CURDIR)/scripts/in-vm
 
 # Each engine has the whole conformance suite in `make test`. Its further runs, without root and on an
 # older runsc, have the groups that depend most on that; the others are here, with the command's slowest tests.
-LONG := OlderReleaseRootless|Conformance(Rootless|OfAnOlderRelease)/^(Exec|Files|Images|Snapshots|Memory|Resources|Timeouts|Recovery|Pools|Workspace|Audit)$$|ConformanceOfGvisor|ConformanceOfRunc/^($(REMOTE_LONG))$$|PackageManagers|AResumedSandboxServes|AKillDuringASave
+LONG := OlderReleaseRootless|Conformance(Rootless|OfAnOlderRelease)/^(Exec|Files|Images|Snapshots|Memory|Resources|Timeouts|Recovery|Pools|Workspace|Audit|SecondTerminal)$$|OfAnOlderRelease/^Adoption$$|PackageManagers|AResumedSandboxServes|AKillDuringASave
+# Those of the remote provider that `make test` leaves to `make test-remote`.
+REMOTE := ConformanceOfGvisor|ConformanceOfRunc/^(Exec|Shell|Files|Limits|Images|Boundary|Machine|Lifecycle|Snapshots|Persistence|Memory|Resources|Timeouts|Recovery|Pools|Durability|Workspace|Audit|Builds|SecondTerminal)$$
 
 # Vet is a part of lint.
 test: setup
-	$(STRICT) go test -vet=off -timeout 15m -skip '$(LONG)' ./...
+	$(STRICT) go test -vet=off -timeout 15m -skip '$(LONG)|$(REMOTE)' ./...
 	@echo '*** Firecracker itself is tested by `make test-firecracker`. Where it cannot boot, the run above skipped it. ***'
 
 test-long: setup

@@ -156,10 +156,15 @@ func (c *Connection) Close() error {
 // Stop ends the sandbox with that name or id as [Sandbox.Close] does, whichever process owns it, or if none does. Its
 // owner sees [ErrStopped]. It is not an error if the sandbox is paused.
 func (m *Manager) Stop(ctx context.Context, name string) error {
-	conn, err := m.Connect(ctx, name)
-	if errors.Is(err, ErrNotRunning) {
+	err := m.stopOwned(ctx, name)
+	if errors.Is(err, ErrNotRunning) || errors.Is(err, ErrDetached) {
 		return m.whileOpen(ctx, func(ctx context.Context) error { return m.stopUnowned(ctx, name) })
 	}
+	return err
+}
+
+func (m *Manager) stopOwned(ctx context.Context, name string) error {
+	conn, err := m.Connect(ctx, name)
 	if err != nil {
 		return err
 	}

@@ -108,6 +108,9 @@ func (v *visited) stop(ctx context.Context) error {
 	if err := v.awaitRelease(ctx); err != nil {
 		return err
 	}
+	if cause := v.sandbox.Err(); errors.Is(cause, ErrDetached) { // the owner was first, and the sandbox runs on
+		return cause
+	}
 	return v.visitors.releaseErr
 }
 

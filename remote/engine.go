@@ -80,7 +80,10 @@ func (e *engine) Start(ctx context.Context, cfg provider.Config) (provider.Insta
 	if err != nil {
 		return nil, err
 	}
-	i := &instance{session: s, id: via.Sandbox{ID: cfg.ID, Engine: e.name}, dirs: cfg.Dirs, done: make(chan struct{})}
+	i := &instance{
+		session: s, id: via.Sandbox{ID: cfg.ID, Engine: e.name}, dirs: cfg.Dirs,
+		memoryLimit: cfg.Limits.Memory, done: make(chan struct{}),
+	}
 	if i.record, err = writeRecord(cfg); err != nil {
 		e.keep(s)
 		return nil, err

@@ -74,7 +74,8 @@ func (s *session) sendImage(ctx context.Context, cfg provider.Config) (string, e
 	return ref.String(), nil
 }
 
-// keyOf returns a key that changes with any of an image's files. It is empty if the files' metadata cannot vouch for that.
+// keyOf returns a key that changes with any of an image's files. It is empty if the files' metadata cannot vouch for
+// that.
 func keyOf(ctx context.Context, ref imageref.Ref) string {
 	began := time.Now()
 	hash := sha256.New()

@@ -24,6 +24,8 @@ type instance struct {
 	dirs   provider.Dirs
 	record record
 	info   provider.Info
+	// memoryLimit is the highest that the sandbox has had. The contract keeps Resize and Checkpoint apart.
+	memoryLimit int64
 
 	done    chan struct{}
 	err     error // set before done is closed
@@ -72,6 +74,7 @@ func (i *instance) ReportRefusals(ctx context.Context, report func(provider.Dest
 
 // Resize implements [provider.Resizer].
 func (i *instance) Resize(ctx context.Context, limits provider.Limits) error {
+	i.memoryLimit = max(i.memoryLimit, limits.Memory)
 	return i.do(ctx, via.CallResize, limits)
 }
 
@@ -110,8 +113,8 @@ func (i *instance) Changes(ctx context.Context, layers map[int]provider.TreeWrit
 }
 
 // fetchTree makes a call whose answer is a tree's stream, and writes the tree to w.
-func (s *session) fetchTree(ctx context.Context, name string, args any, w provider.TreeWriter) error {
-	return s.inCall(ctx, name, args, func(c wire.Call) error { return tree.Decode(c.Reader(ctx), w) })
+func (i *instance) fetchTree(ctx context.Context, name string, args any, w provider.TreeWriter) error {
+	return i.inCall(ctx, name, args, func(c wire.Call) error { return tree.Decode(c.Reader(ctx), w) })
 }
 
 // Checkpoint implements [provider.Checkpointer].
@@ -122,12 +125,12 @@ func (i *instance) Checkpoint(ctx context.Context, dir string, save func(provide
 		if err := c.Recv(ctx, &taken); err != nil {
 			return err
 		}
-		if err := via.ReceiveMemory(ctx, c, dir); err != nil {
+		if err := via.ReceiveMemory(roomForMemory(i.memoryLimit).reader(c.Reader(ctx)), dir); err != nil {
 			return err
 		}
 		if taken.Disk != "" {
 			taken.Disk = i.diskPath() // the far side must not get to name a file of this machine
-			if err := via.ReceiveDisk(ctx, c, taken.Disk); err != nil {
+			if err := via.ReceiveDisk(roomForFiles(i.record.Disk).reader(c.Reader(ctx)), taken.Disk); err != nil {
 				return err
 			}
 		}

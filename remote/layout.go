@@ -22,7 +22,8 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// maxManifest bounds an index or a manifest. A larger one is sent without what it refers to, for the far side to refuse.
+// maxManifest bounds an index or a manifest. A larger one is sent without what it refers to, for the far side to
+// refuse.
 const maxManifest = 4 << 20
 
 // references has the fields by which an index or a manifest refers to blobs.

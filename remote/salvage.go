@@ -12,6 +12,7 @@ import (
 	"strconv"
 
 	"github.com/sandbox/sandbox/internal/proto/via"
+	"github.com/sandbox/sandbox/internal/proto/wire"
 	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
@@ -32,6 +33,8 @@ type record struct {
 	ID      string `json:"id"`
 	// KeepMark is relative to the work directory, since the two may move together.
 	KeepMark string `json:"keepMark"`
+	// Disk is the sandbox's limit.
+	Disk int64 `json:"disk,omitzero"`
 }
 
 func recordPath(dirs provider.Dirs) string  { return filepath.Join(dirs.Work, "remote.json") }
@@ -42,7 +45,7 @@ func writeRecord(cfg provider.Config) (record, error) {
 	if err != nil {
 		return record{}, err
 	}
-	r := record{Version: recordVersion, ID: cfg.ID, KeepMark: mark}
+	r := record{Version: recordVersion, ID: cfg.ID, KeepMark: mark, Disk: cfg.Limits.Disk}
 	text, err := json.Marshal(r)
 	if err != nil {
 		return r, err
@@ -88,19 +91,19 @@ func (e *engine) Reclaim(ctx context.Context, dirs provider.Dirs) error {
 		return removeRecord(dirs)
 	}
 	// Remains that are only kept get no salvage for now, and the far side does not wait for ever.
-	_ = e.fetchRemains(ctx, end.Sandbox, dirs, newRemains(dirs)) // Salvage has more time, and reports a failure
+	_ = e.fetchRemains(ctx, *r, dirs, newRemains(dirs)) // Salvage has more time, and reports a failure
 	return nil
 }
 
 // Salvage fetches what the sandbox has left on the far side, unless it has done so before.
-func (e *engine) Salvage(ctx context.Context, id string, dirs provider.Dirs) (provider.Remains, error) {
+func (e *engine) Salvage(ctx context.Context, _ string, dirs provider.Dirs) (provider.Remains, error) {
 	left := newRemains(dirs)
 	r, err := readRecord(dirs)
 	if err != nil {
 		return nil, err
 	}
 	if r != nil {
-		if err := e.fetchRemains(ctx, via.Sandbox{ID: id, Engine: e.name}, dirs, left); err != nil {
+		if err := e.fetchRemains(ctx, *r, dirs, left); err != nil {
 			return nil, err
 		}
 	}
@@ -113,7 +116,8 @@ func (e *engine) Salvage(ctx context.Context, id string, dirs provider.Dirs) (pr
 var errNothingLeft = fmt.Errorf("%w: the far side did not have them", provider.ErrNothingLeft)
 
 // fetchRemains fills left, and deletes the far side's files once all of them are here.
-func (e *engine) fetchRemains(ctx context.Context, id via.Sandbox, dirs provider.Dirs, left *remains) error {
+func (e *engine) fetchRemains(ctx context.Context, r record, dirs provider.Dirs, left *remains) error {
+	id, space := via.Sandbox{ID: r.ID, Engine: e.name}, roomForFiles(r.Disk)
 	s, err := e.open(ctx)
 	if err != nil {
 		return err
@@ -127,7 +131,7 @@ func (e *engine) fetchRemains(ctx context.Context, id via.Sandbox, dirs provider
 		return err
 	}
 	for n := range min(layers, maxLayers) {
-		err := left.fetch(ctx, s, n)
+		err := left.fetch(ctx, s, n, space)
 		if err != nil && (ctx.Err() != nil || s.Session.Err() != nil) {
 			return err
 		}
@@ -161,7 +165,7 @@ func newRemains(dirs provider.Dirs) *remains {
 
 func (r *remains) path(layer int) string { return filepath.Join(r.dir, strconv.Itoa(layer)) }
 
-func (r *remains) fetch(ctx context.Context, s *session, layer int) error {
+func (r *remains) fetch(ctx context.Context, s *session, layer int, space *room) error {
 	if _, err := os.Stat(r.path(layer)); err == nil {
 		return nil
 	}
@@ -170,7 +174,9 @@ func (r *remains) fetch(ctx context.Context, s *session, layer int) error {
 		return err
 	}
 	defer os.Remove(draft.Name())
-	err = tree.Encode(draft, func(w provider.TreeWriter) error { return s.fetchTree(ctx, via.CallChanges, layer, w) })
+	err = s.inCall(ctx, via.CallChanges, layer, func(c wire.Call) error {
+		return tree.Encode(draft, func(w provider.TreeWriter) error { return tree.Decode(space.reader(c.Reader(ctx)), w) })
+	})
 	if err := errors.Join(err, hostfs.SyncAndClose(draft)); err != nil {
 		return err
 	}

@@ -146,6 +146,10 @@ func TestRealSSHClientsNeedNoServerInTheImage(t *testing.T) {
 	} {
 		assert.Equal(t, "750 1577934245", script("tool="+name+"; "+copies+`; diff -r project $tool; stat -c '%a %Y' $tool/a`), name)
 	}
+	// scp writes into a file that exists, and reput adds to one.
+	assert.Equal(t, "short\nshort and longer", script(`printf short >small; scp -F config small dev.sandbox:/root/scp/large
+		ssh dev.sandbox 'cat /root/scp/large; echo'; printf 'SHORT and longer' >small
+		echo reput small /root/scp/large | sftp -F config -b - dev.sandbox >/dev/null; ssh dev.sandbox cat /root/scp/large`))
 	assert.Contains(t, script(`printf '%s\n' 'cd /root' 'mkdir new' 'put project/a new/a' 'rename new/a new/b' 'ls new' |
 		sftp -F config -b - dev.sandbox`), "\nnew/b")
 

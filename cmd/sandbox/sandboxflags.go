@@ -84,8 +84,8 @@ func (f *sandboxFlags) finish(
 	return cmp.Or(tellFailure(lastErr), status)
 }
 
-// end closes or detaches the sandbox, and then writes the bundle of --audit-bundle, which can so say how the sandbox ended.
-// The logs from before the sandbox's rollbacks get numbered bundles beside it.
+// end closes or detaches the sandbox, and then writes the bundle of --audit-bundle, which can so say how the sandbox
+// ended. The logs from before the sandbox's rollbacks get numbered bundles beside it.
 func (f *sandboxFlags) end(ctx context.Context, m *sandbox.Manager, sb sandbox.Sandbox, earlierLogs ...string) error {
 	if !f.alwaysCloses && sb.Info().Outlive > 0 {
 		if err := sb.Detach(ctx); err != nil && sb.Err() == nil {

@@ -45,6 +45,8 @@ type serveFlags struct {
 	publicPorts, buildTemplates bool
 	images                      []string
 	outlive                     specfile.Duration
+	// handsOver says that SIGTERM may leave the sandboxes running.
+	handsOver bool
 }
 
 // serveCommand returns `sandbox serve`.
@@ -54,7 +56,10 @@ func serveCommand() *cobra.Command {
 		Use: "serve", Short: "Serve the API that E2B's SDKs speak", Args: cobra.NoArgs,
 		Long: "Serve the API that E2B's SDKs speak. The flags that describe a sandbox apply to every template.\n" +
 			"With no templates in a file, they describe \"base\" and \"code-interpreter-v1\".",
-		RunE: func(cmd *cobra.Command, _ []string) error { return f.serve(cmd.Context()) },
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			f.handsOver = childrenSurvive(cmd.Flags().Changed("outlive"))
+			return f.serve(cmd.Context())
+		},
 	}
 	flags := cmd.Flags()
 	flags.SortFlags = false
@@ -147,7 +152,7 @@ func (f *serveFlags) serve(ctx context.Context) (err error) {
 	stop() // a second signal ends the program, and the next start saves the files
 	signal.Stop(terminated)
 	shutDown := handler.Shutdown
-	if len(terminated) > 0 && opts.Outlive > 0 && childrenSurvive() {
+	if len(terminated) > 0 && opts.Outlive > 0 && f.handsOver {
 		tell("leaving the sandboxes to the next server, for %v", opts.Outlive)
 		shutDown = handler.Detach
 	} else {
@@ -158,10 +163,12 @@ func (f *serveFlags) serve(ctx context.Context) (err error) {
 	return errors.Join(err, shutdownErr, closeErr)
 }
 
-// childrenSurvive is false in a container's first process and in a service of systemd's, whose end is that of every
-// process that they have started.
-func childrenSurvive() bool {
-	return os.Getpid() != 1 && os.Getenv("SYSTEMD_EXEC_PID") != strconv.Itoa(os.Getpid())
+// childrenSurvive is false in the main process of a container or of a service of systemd's, whose end is that of every
+// process that it has started. It is false in that process's child too, since the main one may be only a wrapper such
+// as tini, unless the user has asked for a time to outlive.
+func childrenSurvive(isAsked bool) bool {
+	isMain := func(pid int) bool { return pid <= 1 || os.Getenv("SYSTEMD_EXEC_PID") == strconv.Itoa(pid) }
+	return !isMain(os.Getpid()) && (isAsked || !isMain(os.Getppid()))
 }
 
 // listenFor returns an HTTP server that has no handler yet, and its listener. An address without a host is on

@@ -24,6 +24,8 @@ import (
 const (
 	// idlePatience takes the place of the near side's patience in a session that has no sandbox.
 	idlePatience = 10 * time.Second
+	// acceptPause follows a failure to accept, such as a lack of descriptors.
+	acceptPause = 100 * time.Millisecond
 	// farewellTime is how long the near side has to learn that the session has ended.
 	farewellTime = 2 * time.Second
 )
@@ -90,8 +92,12 @@ var errGivenUp = errors.New("the far side was told to stop, or its near side sta
 func answerConnections(listener *net.UnixListener, stream *tether.Stream, connections *sync.WaitGroup) {
 	for {
 		conn, err := localsock.Accept(listener)
-		if err != nil {
+		if errors.Is(err, net.ErrClosed) {
 			return
+		}
+		if err != nil {
+			time.Sleep(acceptPause)
+			continue
 		}
 		connections.Go(func() { _ = stream.Answer(conn) }) // the near side connects again
 	}

@@ -19,8 +19,9 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A sandbox has a lease on the far side too, under the same id. Its holder has the lease while it runs. From then on the
-// lease is abandoned, with the sandbox's files, until the near side has fetched those or says that it has no need to.
+// A sandbox has a lease on the far side too, under the same id. Its holder has the lease while it runs. From then on
+// the lease is abandoned, with the sandbox's files, until the near side has fetched those or says that it has no need
+// to.
 
 const (
 	// layersNote is how many layers the sandbox may have. Its file is also the engine's [provider.Config.KeepMark],

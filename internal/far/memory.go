@@ -33,7 +33,7 @@ func (s *held) receiveMemory(ctx context.Context, c wire.Call) error {
 		if err := os.Mkdir(dir, 0o700); err != nil {
 			return err
 		}
-		return via.ReceiveMemory(ctx, c, dir)
+		return via.ReceiveMemory(c.Reader(ctx), dir)
 	})
 }
 
@@ -64,7 +64,7 @@ func (s *held) receiveDisk(ctx context.Context, c wire.Call) error {
 	defer context.AfterFunc(s.life, cancel)() // a release waits for the start, which waits for this call
 	select {
 	case request := <-s.disks:
-		err := via.ReceiveDisk(ctx, c, request.path)
+		err := via.ReceiveDisk(c.Reader(ctx), request.path)
 		request.written <- err
 		return err
 	case <-ctx.Done():

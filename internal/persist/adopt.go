@@ -181,7 +181,7 @@ func (s *Sandbox) Adopt(ctx context.Context, u *Unowned) error {
 		}
 	}
 	s.journal = journalState{written: &u.journal, names: s.names(), fingerprints: u.journal.Fingerprints}
-	s.outliving.terms = provider.Terms{For: u.note.Settings.Outlive, Deadline: u.Deadline}
+	s.outliving.isInherited = true
 	s.outliving.masks, s.outliving.sealedMasks = u.Masked, u.note.Masked
 	return nil
 }

@@ -68,7 +68,7 @@ func (s *Sandbox) checkpoint(
 		return nil, fmt.Errorf("%s declares memory persistence but cannot checkpoint: %w",
 			s.engine.Name(), errors.ErrUnsupported)
 	}
-	unreserve, err := s.options().Budget.ReserveForSnapshot(ctx, s.imageSize())
+	unreserve, err := s.options().Budget.ReserveForSnapshot(ctx, s.imageSize(ctx))
 	if err != nil {
 		return nil, err
 	}
@@ -99,9 +99,12 @@ func (s *Sandbox) checkpoint(
 }
 
 // imageSize estimates the bytes that a checkpoint takes in memory.
-func (s *Sandbox) imageSize() (size int64) {
+func (s *Sandbox) imageSize(ctx context.Context) (size int64) {
 	if meter, ok := s.instance.(provider.Meter); ok {
 		size = meter.Usage().Memory
+	} else if meter, ok := s.instance.(provider.RemoteMeter); ok {
+		usage, _ := meter.Measure(ctx) // what fails this fails the checkpoint too
+		size = usage.Memory
 	}
 	if actual := s.description.Get().Actual; actual.Isolation == provider.MicroVM {
 		return max(size, actual.Limits.Memory) // it writes out the pages that it never touched too

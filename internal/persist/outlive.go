@@ -55,7 +55,9 @@ type outliving struct {
 	// isSuspended is set while no other process could take over, and isUnsupported if none ever can.
 	isSuspended, isUnsupported bool
 	terms                      provider.Terms
-	note                       []byte
+	// isInherited says that the engine has the last owner's terms, and this instance has yet to be told any.
+	isInherited bool
+	note        []byte
 	// sealedMasks are those of masks.
 	masks       [][]byte
 	sealedMasks []byte
@@ -72,6 +74,14 @@ func (s *Sandbox) UpdateTerms() error {
 	isWanted := d.Name != "" && d.Settings.Outlive > 0 && now.HasCaller() && now.Allows(lifecycle.Work)
 	if isWanted && !o.isSuspended && !o.isUnsupported {
 		terms = provider.Terms{For: d.Settings.Outlive, Deadline: s.life.Deadline()}
+	}
+	if o.isInherited { // this comes before the note, which must not keep a setting that the engine refuses
+		if err := s.setTermsLocked(terms); err != nil {
+			return err
+		}
+		o.isInherited = false
+	}
+	if terms.For > 0 {
 		if err := s.writeRunningNoteLocked(d); err != nil {
 			return fmt.Errorf("prepare for the sandbox to outlive its owner: %w", err)
 		}

@@ -181,6 +181,7 @@ func (s *Store) removeRemains(ctx context.Context, lease *state.Lease) error {
 		return err
 	}
 	if e := s.opts.Engines.For(lease, lease.Record.Provider); e != nil {
+		_ = journalNote.Remove(lease)    // it would only have an engine on another machine keep its files there
 		return e.RemoveLease(ctx, lease) // a process may have died while it read them
 	}
 	return lease.Remove()

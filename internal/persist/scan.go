@@ -34,7 +34,8 @@ func (l liveSecrets) values(ctx context.Context) (egressOnly, all map[string][]s
 func (l liveSecrets) fingerprints() catalog.Fingerprints { return l.sandbox.origin.Inherited }
 
 func (l liveSecrets) mayBeInGuest() bool {
-	return l.sandbox.description.Get().Marked || len(l.sandbox.secrets.SecretsInGuest()) > 0
+	s := l.sandbox
+	return s.description.Get().Marked || len(s.secrets.SecretsInGuest()) > 0 || len(s.origin.Inherited.Prints) > 0
 }
 
 // noteFindings keeps a salvage by another process from storing what a save has just been refused for.

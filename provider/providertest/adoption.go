@@ -28,6 +28,7 @@ var adoptionCases = withPersistence(provider.Filesystem,
 	newCase("WithNoOwnerThereIsNoNetwork", unownedHasNoNetwork, provider.Outlive, provider.Egress),
 	newCase("LimitsAndTimeoutsHoldWithNoOwner", unownedIsLimited, provider.Outlive, provider.MemoryLimit),
 	newCase("ItEndsInTimeAndKeepsItsFiles", unownedExpires, provider.Outlive),
+	newCase("TheTimeDoesNotRunUnderAnAdopter", adoptedOutlastsTerms, provider.Outlive),
 	newCase("OneAdopterWinsAndAnotherCanWait", adoptersRace, provider.Outlive),
 	newCase("AnAdopterThatDoesNotFitLeavesItRunning", adopterDoesNotFit, provider.Outlive),
 	newCase("AnAdoptedSandboxDoesAllThatAnyDoes", adoptedIsOrdinary, provider.Outlive),
@@ -48,6 +49,27 @@ func (b testSandbox) detach() {
 	b.Helper()
 	require.NoError(b, b.Detach(b.ctx))
 	b.Cleanup(func() { assert.NoError(b, b.manager.Stop(context.Background(), b.Info().Name)) })
+}
+
+// adoptedOutlastsTerms checks that the last owner's time to outlive means nothing once the sandbox has the next.
+func adoptedOutlastsTerms(e *env) {
+	outlive := 5 * time.Second
+	if e.caps.Remote || e.Provider.Isolation() == sandbox.MicroVM { // which may be emulated, and slow to adopt
+		outlive = 30 * time.Second
+	}
+	b := e.create(e.outliving("outlasts", sandbox.Spec{Outlive: outlive}))
+	cat := guest("cat")
+	cat.Stdin, cat.OpenStdin = strings.NewReader("start"), true
+	p, _ := b.startAndAwait(cat)
+	b = b.handOver(sandbox.Spec{})
+	time.Sleep(outlive + outlive/4)
+
+	b = b.handOver(sandbox.Spec{})
+	p, err := b.Attach(e.ctx, p.ID(), sandbox.AttachOptions{})
+	require.NoError(e, err)
+	require.NoError(e, p.Input(e.ctx, []byte(" and end")))
+	require.NoError(e, p.CloseInput(e.ctx))
+	assert.Equal(e, "start and end", string(b.wait(p).Stdout))
 }
 
 // handOver detaches the sandbox, and adopts it with changes.
@@ -310,7 +332,8 @@ func adopterDoesNotFit(e *env) {
 	assert.ErrorIs(e, e.tryCreate(sandbox.Spec{Outlive: time.Minute}), sandbox.ErrInvalid, "it has no name")
 }
 
-// adoptedIsOrdinary checks that mounts, resizes, snapshots and pauses work after an adoption, and adoptions after those.
+// adoptedIsOrdinary checks that mounts, resizes, snapshots and pauses work after an adoption, and adoptions after
+// those.
 func adoptedIsOrdinary(e *env) {
 	spec := sandbox.Spec{Persistence: e.caps.Persistence, Limits: sandbox.Limits{Memory: 256 << 20}}
 	b := e.create(e.outliving("ordinary", spec))

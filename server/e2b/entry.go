@@ -117,7 +117,8 @@ func (s *Server) loadSandboxes(ctx context.Context) error {
 // maxAdopting bounds the adoptions that go on at once.
 const maxAdopting = 16
 
-// loadSandboxesOf loads one tenant's records, adopts the sandboxes that still run, and removes those for which the manager has nothing to resume.
+// loadSandboxesOf loads one tenant's records, adopts the sandboxes that still run, and removes those for which the
+// manager has nothing to resume.
 func (s *Server) loadSandboxesOf(ctx context.Context, t *tenant) error {
 	saved, err := t.manager.List(ctx, nil)
 	if err != nil {

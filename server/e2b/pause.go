@@ -48,6 +48,9 @@ type resumption struct {
 // resumeLocked resumes a paused sandbox under its template as that is now, since the operator may allow
 // less than at the time of the pause.
 func (e *entry) resumeLocked(ctx context.Context, how resumption) error {
+	if e.server.isEnding() { // it would take back a sandbox that has just been left to the next server
+		return errShuttingDown
+	}
 	r := e.record.Load()
 	t := e.server.templates[r.Template]
 	if t == nil {

@@ -89,7 +89,7 @@ func (s *Server) load(ctx context.Context, m *sandbox.Manager) error {
 // ServeHTTP answers a request to the API, or passes on a request to a guest's port.
 func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if !s.enter() {
-		writeError(w, statusError(http.StatusServiceUnavailable, "the server is shutting down"))
+		writeError(w, errShuttingDown)
 		return
 	}
 	defer s.work.Done()
@@ -119,11 +119,21 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	s.mux.ServeHTTP(w, r)
 }
 
+var errShuttingDown = statusError(http.StatusServiceUnavailable, "the server is shutting down")
+
+func (s *Server) isEnding() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.isEndingLocked()
+}
+
+func (s *Server) isEndingLocked() bool { return s.lifetime.Err() != nil || s.isDetaching }
+
 // enter counts a request in s.work and reports true, unless the server has been shut down.
 func (s *Server) enter() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.lifetime.Err() != nil || s.isDetaching {
+	if s.isEndingLocked() {
 		return false
 	}
 	s.work.Add(1)

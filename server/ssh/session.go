@@ -12,7 +12,8 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
-// findShell sets SHELL to the user's login shell, or to the best that the image has. sshd gives commands that shell too.
+// findShell sets SHELL to the user's login shell, or to the best that the image has. sshd gives commands that shell
+// too.
 const findShell = `user=$(id -un 2>/dev/null); SHELL=$(grep "^$user:" /etc/passwd 2>/dev/null | cut -d: -f7 2>/dev/null)
 case $SHELL in *sh) [ -x "$SHELL" ];; *) false;; esac || SHELL=$(command -v bash || echo /bin/sh)
 export SHELL USER="$user" LOGNAME="$user"
@@ -160,7 +161,8 @@ func (s *session) exit(status int) {
 	s.channel.Close()
 }
 
-// hangUp follows the channel's end. As under sshd, a terminal's command gets SIGHUP, and any other only its input's end.
+// hangUp follows the channel's end. As under sshd, a terminal's command gets SIGHUP, and any other only its input's
+// end.
 func (s *session) hangUp(ctx context.Context) {
 	if s.process == nil {
 		return

@@ -1,12 +1,14 @@
 package ssh
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"os"
+	"slices"
 	"sync"
 
 	"github.com/pkg/sftp"
@@ -17,8 +19,12 @@ import (
 // SFTP reads and writes at any offset, and [sandbox.Files] streams whole files. So each open file has a temporary
 // copy on the host, and a transfer is one action for the gate.
 
-// maxCopy bounds a temporary copy, since a guest's file may have no end.
-const maxCopy = 64 << 30
+const (
+	// maxCopy bounds a temporary copy that the client asks for, since a guest's file may have no end.
+	maxCopy = 64 << 30
+	// maxLoad bounds one that it does not ask for: that of a file which it opens to both read and write.
+	maxLoad = 256 << 20
+)
 
 // A spool is a temporary file that goes when it is closed.
 type spool struct{ *os.File }
@@ -92,12 +98,18 @@ type upload struct {
 	mu       sync.Mutex
 	changes  []func() error
 	isCutOff bool
+	// The guest's file has the first inGuest bytes, apart from the spans that are written. The spool has holes there.
+	inGuest int64
+	written []span
 }
+
+// A span is a range of a file's bytes.
+type span struct{ start, end int64 }
 
 // openUpload creates a file that is new at once, so that the client learns early if it may not.
 func (f *fileServer) openUpload(r *sftp.Request) (*upload, error) {
 	flags := r.Pflags()
-	_, err := f.files.Stat(f.ctx, r.Filepath)
+	info, err := f.files.Stat(f.ctx, r.Filepath)
 	isNew := errors.Is(err, fs.ErrNotExist) && flags.Creat
 	switch {
 	case isNew:
@@ -108,12 +120,23 @@ func (f *fileServer) openUpload(r *sftp.Request) (*upload, error) {
 	if err != nil {
 		return nil, err
 	}
-	keepsContents := !isNew && !flags.Trunc
-	u, err := f.newUpload(r.Filepath, keepsContents)
-	if err == nil && flags.Append {
-		u.appendsAt, err = u.size()
+	if flags.Trunc {
+		info.Size = 0
 	}
-	return u, err
+	u, err := f.newUpload(r.Filepath, info.Size)
+	if err != nil {
+		return nil, err
+	}
+	if flags.Append {
+		u.appendsAt = info.Size
+	}
+	if flags.Read && info.Size > 0 {
+		if err := u.load(); err != nil {
+			u.discard()
+			return nil, err
+		}
+	}
+	return u, nil
 }
 
 func (f *fileServer) create(r *sftp.Request) error {
@@ -132,39 +155,46 @@ func creationMode(r *sftp.Request) fs.FileMode {
 	return fs.FileMode(binary.BigEndian.Uint32(r.Attrs)).Perm() &^ 0o022
 }
 
-// newUpload starts with the file's present contents, if keepsContents is set.
-func (f *fileServer) newUpload(name string, keepsContents bool) (*upload, error) {
+// newUpload starts with so many bytes of the file's present contents, and leaves those in the guest. scp opens a file
+// that it is going to replace in that way.
+func (f *fileServer) newUpload(name string, size int64) (*upload, error) {
+	if size > maxCopy {
+		return nil, errTooLarge
+	}
 	copied, err := newSpool()
 	if err != nil {
 		return nil, err
 	}
-	u := &upload{spool: copied, server: f, path: name}
-	if !keepsContents {
-		return u, nil
-	}
-	if err := u.load(); err != nil {
+	if err := copied.Truncate(size); err != nil {
 		copied.discard()
 		return nil, err
 	}
-	return u, nil
+	return &upload{spool: copied, server: f, path: name, inGuest: size}, nil
 }
 
+// load fills the spool, for the client to read.
 func (u *upload) load() error {
+	u.inGuest = 0
 	contents, err := u.server.files.Open(u.server.ctx, u.path)
 	if err != nil {
 		return err
 	}
 	defer contents.Close()
-	copied, err := io.Copy(u.spool, io.LimitReader(contents, maxCopy))
-	if copied == maxCopy {
-		return errTooLarge
+	copied, err := io.Copy(u.spool, io.LimitReader(contents, maxLoad+1))
+	if copied > maxLoad {
+		return fmt.Errorf("%w: SFTP opens files of up to %d MiB for both reading and writing",
+			sandbox.ErrLimit, maxLoad>>20)
 	}
 	return err
 }
 
 // truncate changes the size of a file that is not open.
 func (f *fileServer) truncate(name string, size int64) error {
-	u, err := f.newUpload(name, size > 0)
+	info, err := f.files.Stat(f.ctx, name)
+	if err != nil || info.Size == size {
+		return err
+	}
+	u, err := f.newUpload(name, min(info.Size, size))
 	if err != nil {
 		return err
 	}
@@ -175,6 +205,13 @@ func (f *fileServer) truncate(name string, size int64) error {
 	return u.Close()
 }
 
+func (u *upload) Truncate(size int64) error {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.inGuest = min(u.inGuest, size)
+	return u.spool.Truncate(size)
+}
+
 func (u *upload) size() (int64, error) { return u.Seek(0, io.SeekEnd) }
 
 // WriteAt refuses to overwrite what a client meant to append to. Writes may come in any order, so only their offsets
@@ -183,7 +220,49 @@ func (u *upload) WriteAt(p []byte, offset int64) (int, error) {
 	if offset < u.appendsAt {
 		return 0, fmt.Errorf("%w: appending without the file's size as the offset", errors.ErrUnsupported)
 	}
-	return u.spool.WriteAt(p, offset)
+	n, err := u.spool.WriteAt(p, offset)
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if offset < u.inGuest {
+		u.written = append(u.written, span{offset, offset + int64(n)})
+	}
+	return n, err
+}
+
+// gapsLocked returns, in order, the spans that only the guest's file has.
+func (u *upload) gapsLocked() (gaps []span) {
+	slices.SortFunc(u.written, func(a, b span) int { return cmp.Compare(a.start, b.start) })
+	at := int64(0)
+	for _, s := range append(u.written, span{u.inGuest, u.inGuest}) {
+		if end := min(s.start, u.inGuest); end > at {
+			gaps = append(gaps, span{at, end})
+		}
+		at = max(at, s.end)
+	}
+	return gaps
+}
+
+// writeTo writes the size bytes of the new file: the gaps from the guest's file, and the rest from the spool.
+func (u *upload) writeTo(w io.Writer, size int64, gaps []span) error {
+	at := int64(0)
+	if len(gaps) > 0 {
+		old, err := u.server.files.Open(u.server.ctx, u.path)
+		if err != nil {
+			return err
+		}
+		defer old.Close()
+		for _, gap := range gaps {
+			_, spoolErr := io.Copy(w, io.NewSectionReader(u.spool, at, gap.start-at))
+			_, skipErr := io.CopyN(io.Discard, old, gap.start-at)
+			_, oldErr := io.CopyN(w, old, gap.end-gap.start)
+			if err := cmp.Or(spoolErr, skipErr, oldErr); err != nil {
+				return fmt.Errorf("keep the rest of the file: %v", err) //nolint:errorlint // an EOF must not pass for the end
+			}
+			at = gap.end
+		}
+	}
+	_, err := io.Copy(w, io.NewSectionReader(u.spool, at, size-at))
+	return err
 }
 
 func (u *upload) atEnd(change func() error) {
@@ -208,7 +287,11 @@ func (u *upload) Close() error {
 	if u.isCutOff || err != nil {
 		return err
 	}
-	if err := u.server.files.Write(u.server.ctx, u.path, io.NewSectionReader(u.spool, 0, size), 0); err != nil {
+	contents, merged := io.Pipe()
+	defer contents.Close()
+	gaps := u.gapsLocked()
+	go func() { merged.CloseWithError(u.writeTo(merged, size, gaps)) }()
+	if err := u.server.files.Write(u.server.ctx, u.path, contents, 0); err != nil {
 		return forClient(err)
 	}
 	for _, change := range u.changes {

@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"os"
 	"path/filepath"
@@ -90,7 +91,7 @@ func (p *Process) disconnect() {
 func Adopt(ctx context.Context, workDir string, exitSave ExitSave) (_ *Process, trace *os.File, _ error) {
 	conn, err := localsock.Dial(ctx, filepath.Join(workDir, adoptionSocket))
 	if err != nil {
-		return nil, nil, cmp.Or(ctx.Err(), errSupervisorGone)
+		return nil, nil, cmp.Or(ctx.Err(), goneOr(err))
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
@@ -118,6 +119,17 @@ func Adopt(ctx context.Context, workDir string, exitSave ExitSave) (_ *Process, 
 	return p, files[keptTrace], nil
 }
 
+// goneOr returns errSupervisorGone if err, from its socket, says so. A failure of this process's own, such as a lack of
+// descriptors, must not cost the guest its life.
+func goneOr(err error) error {
+	for _, gone := range []error{unix.ENOENT, unix.ECONNREFUSED, unix.ECONNRESET, io.EOF} {
+		if errors.Is(err, gone) {
+			return errSupervisorGone
+		}
+	}
+	return err
+}
+
 // openPeer returns the id of the process at the other end of conn, and a pidfd for it.
 func openPeer(conn *net.UnixConn) (pid int, pidfd *os.File, _ error) {
 	peer, err := localsock.Peer(conn)
@@ -142,7 +154,7 @@ func receiveEstate(conn *net.UnixConn) (map[string]*os.File, error) {
 	text, rights := make([]byte, 4<<10), make([]byte, unix.CmsgSpace(maxFiles*4))
 	n, size, _, _, err := conn.ReadMsgUnix(text, rights)
 	if err != nil || n == 0 {
-		return nil, errSupervisorGone
+		return nil, goneOr(cmp.Or(err, io.EOF))
 	}
 	var message bequest
 	err = json.Unmarshal(text[:n], &message)

@@ -2,6 +2,7 @@ package via
 
 import (
 	"context"
+	"io"
 
 	"github.com/sandbox/sandbox/internal/proto/wire"
 	"github.com/sandbox/sandbox/internal/store/tree"
@@ -17,9 +18,9 @@ func SendMemory(ctx context.Context, c wire.Call, dir string) error {
 }
 
 // ReceiveMemory fills dir with what [SendMemory] sends.
-func ReceiveMemory(ctx context.Context, c wire.Call, dir string) error {
+func ReceiveMemory(r io.Reader, dir string) error {
 	return tree.Extract(dir, tree.ExtractOptions{}, func(w provider.TreeWriter) error {
-		return tree.Decode(c.Reader(ctx), tree.Rewrite(w, tree.MakePlain))
+		return tree.Decode(r, tree.Rewrite(w, tree.MakePlain))
 	})
 }
 
@@ -32,6 +33,6 @@ func SendDisk(ctx context.Context, c wire.Call, path string) error {
 }
 
 // ReceiveDisk makes a file at path out of what [SendDisk] sends.
-func ReceiveDisk(ctx context.Context, c wire.Call, path string) error {
-	return tree.TakeFile(path, diskName, func(dir string) error { return ReceiveMemory(ctx, c, dir) })
+func ReceiveDisk(r io.Reader, path string) error {
+	return tree.TakeFile(path, diskName, func(dir string) error { return ReceiveMemory(r, dir) })
 }

@@ -1,7 +1,7 @@
 // Package wire is the protocol between the host and the agent. It carries the interfaces of package provider as
 // calls, each on its own stream of package mux: the host sends a request, and the agent sends values, data or a
-// failure. [Client] is the host's end, and trusts nothing that it is sent. [Serve] is the agent's end. A sandbox's owner
-// and the far side of a remote provider serve the same calls, and add their own as an [Extension].
+// failure. [Client] is the host's end, and trusts nothing that it is sent. [Serve] is the agent's end. A sandbox's
+// owner and the far side of a remote provider serve the same calls, and add their own as an [Extension].
 //
 // The names of the fields of every type that is sent are part of the format, which docs/protocol.md gives.
 package wire

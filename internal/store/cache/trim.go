@@ -24,6 +24,8 @@ type kind struct {
 	// maxKept, if set, is how many entries are kept however much room there is. Each build of a program
 	// makes another agent and kernel, and does not use the earlier ones again.
 	maxKept int
+	// maxIdle, if set, is how long an entry is kept since its last use. It is for those that hold a user's own files.
+	maxIdle time.Duration
 }
 
 var kinds = []kind{
@@ -33,7 +35,7 @@ var kinds = []kind{
 	{pattern: "images/refs/*"},
 	{pattern: "images/proofs/*"},
 	{pattern: "images/locks/*"},
-	{pattern: "remote/*/*"},
+	{pattern: "remote/*/*", maxIdle: 7 * 24 * time.Hour},
 	{pattern: "wasm/*/*"},
 	{pattern: "wasm-costs/*"},
 	{pattern: "agents/*", maxKept: 4},
@@ -59,7 +61,8 @@ type entry struct {
 	path string
 	used time.Time
 	size int64
-	// isSurplus says that the entry's kind has maxKept entries that were used more recently.
+	// isSurplus says that the entry's kind has maxKept entries that were used more recently, or that
+	// the entry is past its maxIdle.
 	isSurplus bool
 }
 
@@ -135,7 +138,7 @@ func measure(ctx context.Context, cacheDir string) (all []entry, total int64) {
 		entries := k.list(ctx, cacheDir)
 		slices.SortFunc(entries, func(a, b entry) int { return b.used.Compare(a.used) })
 		for i, e := range entries {
-			e.isSurplus = k.maxKept > 0 && i >= k.maxKept
+			e.isSurplus = k.maxKept > 0 && i >= k.maxKept || k.maxIdle > 0 && time.Since(e.used) > k.maxIdle
 			all = append(all, e)
 			total += e.size
 		}
