@@ -118,7 +118,9 @@ func (m *Manager) adopt(ctx context.Context, name string, changes Spec) (*sandbo
 }
 
 // admitAdoption holds a running sandbox, with the changes, to this manager's ceiling and budget.
-func (m *Manager) admitAdoption(ctx context.Context, u *persist.Unowned, changes Spec) (request, *capacity.Share, error) {
+func (m *Manager) admitAdoption(
+	ctx context.Context, u *persist.Unowned, changes Spec,
+) (request, *capacity.Share, error) {
 	d := u.Description
 	if from := d.Settings.From; changes.From != "" && !description.IsSameSnapshot(from, changes.From) {
 		return request{}, nil, notCreatedFrom(d.Name, changes.From)

@@ -77,7 +77,8 @@ func (v *visited) ServeExtension(ctx context.Context, name string, c wire.Call) 
 	s := v.sandbox
 	switch name {
 	case visit.Info:
-		return wire.Answer(ctx, c, func(any) ([]byte, error) { return json.Marshal(s.Info()) })
+		info, err := json.Marshal(s.Info())
+		return wire.Answer(ctx, c, func(any) ([]byte, error) { return info, err })
 	case visit.Usage:
 		return wire.Answer(ctx, c, func(any) (Usage, error) { return s.Usage(ctx) })
 	case visit.Snapshot:

@@ -52,7 +52,7 @@ func layoutSource(ref imageref.Ref) provider.TreeSource {
 		}
 		blobs, err := os.OpenRoot(filepath.Join(ref.Path, ocispec.ImageBlobsDir) + string(filepath.Separator) + ".")
 		if err != nil {
-			return nil //nolint:nilerr // the far side reports it
+			return nil // the far side reports it
 		}
 		defer blobs.Close()
 		wanted := map[string]bool{}
@@ -130,7 +130,7 @@ func writeFile(w provider.TreeWriter, dir *os.Root, name, inTree string) error {
 		return err
 	}
 	if err != nil {
-		return nil //nolint:nilerr // the far side reports it
+		return nil // the far side reports it
 	}
 	defer file.Close()
 	if err := w.Entry(provider.Entry{Path: inTree}); err != nil {

@@ -147,7 +147,7 @@ func (e *engine) fetchRemains(ctx context.Context, r record, dirs provider.Dirs,
 		return err
 	}
 	if s.do(ctx, via.CallEnd, via.End{Sandbox: id}) != nil {
-		return nil //nolint:nilerr // the files are here, and the far side deletes its own in time
+		return nil // the files are here, and the far side deletes its own in time
 	}
 	return removeRecord(dirs)
 }

@@ -43,7 +43,7 @@ func removeSandbox(ctx context.Context, m *sandbox.Manager, name string, force b
 	switch {
 	case errors.Is(err, sandbox.ErrInUse):
 		return fmt.Errorf("%w; --force stops a running one first", err)
-	case err != nil && !(force && errors.Is(err, sandbox.ErrNotFound)):
+	case err != nil && (!force || !errors.Is(err, sandbox.ErrNotFound)):
 		return err
 	}
 	removeOutput(name)

@@ -126,7 +126,9 @@ func (s *held) serve(ctx context.Context, name string, c wire.Call) error {
 	case via.CallFindTree:
 		return wire.Answer(ctx, c, func(t via.Tree) (string, error) { return findTree(ctx, s.lease.Dirs, t) })
 	case via.CallPutTree:
-		return wire.Answer(ctx, c, func(t via.Tree) (string, error) { return putTree(ctx, s.lease.Dirs, t, s.chunks(ctx, c)) })
+		return wire.Answer(ctx, c, func(t via.Tree) (string, error) {
+			return putTree(ctx, s.lease.Dirs, t, s.chunks(ctx, c))
+		})
 	case via.CallPutMemory:
 		return acknowledge(ctx, c, func(via.None) error { return s.receiveMemory(ctx, c) })
 	case via.CallPutDisk:

@@ -135,7 +135,9 @@ func (s *held) serveChange(ctx context.Context, name string, c wire.Call, saver 
 		if err := c.Recv(ctx, &walk); err != nil {
 			return err
 		}
-		return tree.Encode(c.Writer(ctx), func(w provider.TreeWriter) error { return saver.Walk(ctx, walk.Dir, walk.Skip, w) })
+		return tree.Encode(c.Writer(ctx), func(w provider.TreeWriter) error {
+			return saver.Walk(ctx, walk.Dir, walk.Skip, w)
+		})
 	}
 	return fmt.Errorf("%w: the call %.40q", errors.ErrUnsupported, name)
 }

@@ -148,7 +148,8 @@ func (u *Unowned) readNote() (isWhole bool) {
 		HasGateway: note.HasGateway, Marked: note.Marked, Losses: note.Losses,
 	}
 	layers := len(u.journal.Layers)
-	return found && u.journal.Boot == hostfs.BootID() && len(note.IsPrivate) == layers && len(note.Settings.Mounts) == layers-1
+	hasSameLayers := len(note.IsPrivate) == layers && len(note.Settings.Mounts) == layers-1
+	return found && hasSameLayers && u.journal.Boot == hostfs.BootID()
 }
 
 // Stop ends the sandbox, whose files the next use of its name then saves.

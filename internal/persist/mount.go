@@ -177,7 +177,9 @@ func (s *Sandbox) attach(ctx context.Context, m *mount) error {
 // forEngine returns m as the engine is given it.
 func (s *Sandbox) forEngine(m *mount) provider.Mount {
 	lower := m.lower.Tree
-	return provider.Mount{Tree: m.lower.Dir, Source: s.space.Catalog.Source(lower), SourceID: lower.String(), Guest: m.Path}
+	return provider.Mount{
+		Tree: m.lower.Dir, Source: s.space.Catalog.Source(lower), SourceID: lower.String(), Guest: m.Path,
+	}
 }
 
 // prepareToAttach gives m a lower tree and a mount point, and gives a new volume its first save.

@@ -37,7 +37,8 @@ func (s *suite) cacheCases() []testCase {
 	if _, isRelayed := s.Provider.(provider.Relayed); isRelayed {
 		return nil
 	}
-	return withPersistence(provider.Filesystem, newCase("TheCacheIsTrimmedToWhatIsNeeded", trimmedCache, provider.OCIImages))
+	return withPersistence(provider.Filesystem,
+		newCase("TheCacheIsTrimmedToWhatIsNeeded", trimmedCache, provider.OCIImages))
 }
 
 type layer = []imagetest.Entry

@@ -39,7 +39,8 @@ func reattach(e *env) {
 
 	list := b.processes()
 	require.Len(e, list, 1)
-	want := sandbox.ProcessInfo{ID: p.ID(), PID: list[0].PID, Args: cmd.Args, Label: cmd.Label, Offset: int64(len("start "))}
+	want := sandbox.ProcessInfo{ID: p.ID(), PID: list[0].PID, Args: cmd.Args, Label: cmd.Label}
+	want.Offset = int64(len("start "))
 	assert.Equal(e, want, list[0])
 
 	again, err := b.Attach(e.ctx, p.ID(), sandbox.AttachOptions{})

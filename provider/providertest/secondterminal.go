@@ -57,7 +57,9 @@ func visitorsCommands(e *env) {
 	assert.Equal(e, b.Info().ID, conn.Info().ID)
 
 	input := strings.Repeat("0123456789", 300_000)
-	result, err := conn.Exec(e.ctx, sandbox.Cmd{Args: []string{"guest", "cat"}, Stdin: strings.NewReader(input), MaxCapture: 4 << 20})
+	result, err := conn.Exec(e.ctx, sandbox.Cmd{
+		Args: []string{"guest", "cat"}, Stdin: strings.NewReader(input), MaxCapture: 4 << 20,
+	})
 	require.NoError(e, err)
 	assert.True(e, input == string(result.Stdout), "%d bytes came back", len(result.Stdout))
 	result, err = conn.Exec(e.ctx, guest("env"))

@@ -58,7 +58,8 @@ func newTemplate(ctx context.Context, m *sandbox.Manager, written Template, outl
 	if err != nil {
 		return nil, err
 	}
-	if outliving := spec; spec.Outlive == 0 && spec.Reset&sandbox.ResetOutlive == 0 && spec.Persistence != sandbox.Ephemeral {
+	setsOutlive := spec.Outlive != 0 || spec.Reset&sandbox.ResetOutlive != 0
+	if outliving := spec; !setsOutlive && spec.Persistence != sandbox.Ephemeral {
 		outliving.Outlive = outlive
 		if same, err := m.Route(ctx, outliving); err == nil && same.Provider == route.Provider {
 			spec = outliving

@@ -96,7 +96,7 @@ func TestAPreviewSleepsAndWakesOnTheTaggedEngine(t *testing.T) {
 
 	socket, _, err := websocket.Dial(t.Context(), s.web.URL+"/socket", nil) //nolint:bodyclose // the socket owns it
 	require.NoError(t, err)
-	defer socket.CloseNow() //nolint:errcheck // the sandbox has ended it
+	defer socket.CloseNow()
 	require.NoError(t, socket.Write(t.Context(), websocket.MessageText, []byte("hello")))
 	_, echoed, err := socket.Read(t.Context())
 	require.NoError(t, err)

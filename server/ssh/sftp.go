@@ -217,5 +217,5 @@ func (f fileInfo) Mode() fs.FileMode  { return f.info.Mode }
 func (f fileInfo) ModTime() time.Time { return f.info.ModTime }
 func (f fileInfo) IsDir() bool        { return f.info.Mode.IsDir() }
 func (fileInfo) Sys() any             { return nil }
-func (f fileInfo) Uid() uint32        { return uint32(f.info.UID) }
+func (f fileInfo) Uid() uint32        { return uint32(f.info.UID) } //nolint:revive // package sftp has this name
 func (f fileInfo) Gid() uint32        { return uint32(f.info.GID) }

@@ -38,7 +38,7 @@ func newSpool() (spool, error) {
 }
 
 func (s spool) discard() {
-	s.File.Close()
+	s.Close()
 	os.Remove(s.Name())
 }
 

@@ -68,3 +68,17 @@ func TestANewerHoldStopsATrim(t *testing.T) {
 	assert.FileExists(t, hold)
 	assert.DirExists(t, layer)
 }
+
+func TestWhatANearSideSentGoesAfterAWeekHoweverMuchRoomThereIs(t *testing.T) {
+	cacheDir := t.TempDir()
+	chunks := filepath.Join(cacheDir, "remote", "chunks")
+	require.NoError(t, os.MkdirAll(chunks, 0o700))
+	for name, days := range map[string]int{"old": 8, "recent": 6} {
+		require.NoError(t, os.WriteFile(filepath.Join(chunks, name), nil, 0o600))
+		require.NoError(t, os.Chtimes(filepath.Join(chunks, name), time.Time{}, time.Now().AddDate(0, 0, -days)))
+	}
+	_, err := Trim(t.Context(), cacheDir, DefaultLimit)
+	require.NoError(t, err)
+	assert.NoFileExists(t, filepath.Join(chunks, "old"))
+	assert.FileExists(t, filepath.Join(chunks, "recent"))
+}

@@ -100,7 +100,8 @@ func Start(t testing.TB, opts Options) *Machine {
 		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o644))
 	}
 	for _, key := range []string{"host", "user"} {
-		keygen := exec.CommandContext(t.Context(), "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", filepath.Join(dir, key))
+		keygen := exec.CommandContext(t.Context(), "ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
+		keygen.Dir = dir
 		require.NoError(t, keygen.Run())
 	}
 
