@@ -70,7 +70,7 @@ type ProcessInfo struct {
 	Label    string
 	Terminal bool
 	// Offset is where the output that the process has written so far ends. See [Event.Offset].
-	Offset int64
+	Offset int64 `cbor:",omitzero"`
 	// Exit is nil while the process runs.
 	Exit *Exit
 }

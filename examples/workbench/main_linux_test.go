@@ -23,6 +23,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/audit"
@@ -150,8 +151,14 @@ func TestOnTheTaggedEngine(t *testing.T) {
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	require.NoError(t, err)
 	defer listener.Close()
-	socket, err := listener.File()
+	copied, err := listener.File()
 	require.NoError(t, err)
+	defer copied.Close()
+	// To pass on copied itself would make the socket block for a moment, and a version that is in accept then cannot end.
+	descriptor, err := unix.FcntlInt(copied.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	require.NoError(t, err)
+	require.NoError(t, unix.SetNonblock(descriptor, true))
+	socket := os.NewFile(uintptr(descriptor), "listener")
 	defer socket.Close()
 	told, _ := json.Marshal(d)
 	launch := func() *exec.Cmd {
