@@ -201,10 +201,12 @@ func (m *Machine) Err() error {
 	return context.Cause(m.alive)
 }
 
-// Explain replaces an engine's report that the sandbox is dead with the first cause of its end.
+// Explain replaces an engine's report that the sandbox is dead with the first cause of its end. If there is none yet,
+// the report ends the sandbox, since that of an engine on another machine can overtake the engine's own Err.
 func (m *Machine) Explain(err error) error {
 	if !errors.Is(err, provider.ErrDead) {
 		return err
 	}
-	return cmp.Or(m.Err(), err)
+	m.End(cmp.Or(m.Err(), err))
+	return m.Err()
 }

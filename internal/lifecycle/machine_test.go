@@ -41,6 +41,14 @@ func TestTheFirstCauseStands(t *testing.T) {
 	assert.Equal(t, os.ErrPermission, m.Wait())
 }
 
+func TestAReportOfDeathEndsTheSandbox(t *testing.T) {
+	m := running(0, 0)
+	assert.Equal(t, errTest, m.Explain(errTest))
+	require.NoError(t, m.Err())
+	assert.Equal(t, provider.ErrDead, m.Explain(provider.ErrDead))
+	assert.Equal(t, provider.ErrDead, m.Err())
+}
+
 func TestATimeoutHoldsAndThenEnds(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		m := running(time.Minute, 0)
