@@ -83,6 +83,7 @@ func (b *runningBuild) spec() sandbox.Spec {
 	t := b.server.templates[b.record.Template]
 	spec := t.spec
 	spec.Limits = t.limitsWith(b.record.Limits)
+	spec.Outlive = 0 // a build ends with its server
 	return spec
 }
 
