@@ -73,7 +73,8 @@ type Config struct {
 	Audit   audit.Options
 	NoAudit bool
 
-	// NoConnect keeps other processes from using this manager's sandboxes. See [Manager.Connect].
+	// NoConnect keeps other processes from using this manager's sandboxes. See [Manager.Connect]. Set it under
+	// testing/synctest, whose clock stands still while a sandbox listens for them.
 	NoConnect bool
 
 	// Snapshots sets up each namespace's store. Its Progress defaults to the one below.

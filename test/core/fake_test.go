@@ -102,6 +102,7 @@ func open(t *testing.T, cfg sandbox.Config, engines ...*fakeEngine) *sandbox.Man
 	if cfg.StateDir == "" {
 		cfg.StateDir = t.TempDir()
 	}
+	cfg.NoConnect = true // a sandbox that listens would keep synctest's clock from moving
 	m, err := sandbox.Open(t.Context(), cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, m.Close()) })
