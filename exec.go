@@ -62,6 +62,9 @@ type Cmd struct {
 	// OnRestore, if set, is sent to the command in each sandbox that resumes this
 	// one's memory, before anything else runs there: a cue to reseed its generators.
 	OnRestore Signal
+
+	// shell is set in a call to a [Shell].
+	shell *provider.ShellCall
 }
 
 // AttachOptions are the streams for [Sandbox.Attach], as in [Cmd].
@@ -174,7 +177,7 @@ func (g *guest) launch(ctx context.Context, cmd Cmd) (*process.Process, error) {
 
 	command := provider.Command{
 		Args: cmd.Args, Env: description.Merged(env, secrets), Dir: cmd.Dir, User: cmd.User,
-		Input: cmd.Stdin != nil || cmd.OpenStdin, Label: cmd.Label, OnRestore: cmd.OnRestore,
+		Input: cmd.Stdin != nil || cmd.OpenStdin, Label: cmd.Label, OnRestore: cmd.OnRestore, Shell: cmd.shell,
 	}
 	if cmd.Terminal != nil {
 		command.Terminal = new(*cmd.Terminal)
@@ -215,7 +218,9 @@ func (g *guest) checkCommand(ctx context.Context, cmd Cmd) error {
 // actions describes the command for the gate, after the use of its secrets if it has any.
 func (c Cmd) actions(d description.Sandbox) []audit.Action {
 	run := audit.Action{Kind: audit.Command, Args: c.Args, Env: slices.Sorted(maps.Keys(c.Env)), User: c.User}
-	if c.Dir != "" {
+	if c.shell != nil {
+		run.Op, run.Target = "shell", c.shell.Name
+	} else if c.Dir != "" {
 		run.Dir = d.Abs(c.Dir)
 	}
 	if len(c.Secrets) == 0 {

@@ -86,7 +86,7 @@ func (f Files) As(user string) Files { return Files{f.host, user} }
 // classOf returns what an operation on files is to the lifecycle.
 func classOf(op string) lifecycle.Operation {
 	switch op {
-	case "open", "stat", "lstat", "list", "copy out":
+	case "open", "stat", "lstat", "list", "search", "copy out":
 		return lifecycle.Read
 	}
 	return lifecycle.Work

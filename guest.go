@@ -30,6 +30,9 @@ type Guest interface {
 	// from the oldest that is still kept, which is about the last MiB.
 	Attach(ctx context.Context, id ProcessID, opts AttachOptions) (*Process, error)
 
+	// Shell returns a long-lived shell, which starts at its first call.
+	Shell(opts ShellOptions) Shell
+
 	// Files is the guest's filesystem, as the sandbox's user sees it.
 	Files() Files
 

@@ -146,7 +146,7 @@ func (v visitedProcesses) Start(ctx context.Context, cmd provider.Command) (_ Pr
 	defer end(&err)
 	p, err := v.sandbox.launch(ctx, Cmd{
 		Args: cmd.Args, Env: cmd.Env, Dir: cmd.Dir, User: cmd.User, OpenStdin: cmd.Input,
-		Terminal: cmd.Terminal, Timeout: cmd.Timeout, Label: cmd.Label, OnRestore: cmd.OnRestore,
+		Terminal: cmd.Terminal, Timeout: cmd.Timeout, Label: cmd.Label, OnRestore: cmd.OnRestore, shell: cmd.Shell,
 	})
 	if err != nil {
 		return 0, nil, err
@@ -241,6 +241,10 @@ func (v visitedFiles) Stat(ctx context.Context, path string, followLink bool) (F
 func (v visitedFiles) List(ctx context.Context, dir string) ([]FileInfo, error) {
 	list, err := v.files.List(ctx, dir)
 	return list, withoutPath(err)
+}
+
+func (v visitedFiles) Search(ctx context.Context, path string, s Search, found func(Match) error) error {
+	return withoutPath(v.files.search(ctx, path, s, found))
 }
 
 func (v visitedFiles) Mkdir(ctx context.Context, dir string, mode fs.FileMode) error {

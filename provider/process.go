@@ -56,6 +56,16 @@ type Command struct {
 	// Timeout is set only in a sandbox that has [Terms]. The owner kills the command then, and the engine is to do so
 	// if there is no owner.
 	Timeout time.Duration `cbor:",omitzero"`
+	// Shell, if set, makes the command a call to a long-lived shell. The last of Args is then the script, and Dir and
+	// User count only if the shell is not running. An engine that has no such shells must refuse it.
+	Shell *ShellCall `cbor:",omitzero"`
+}
+
+// A ShellCall names a long-lived shell.
+type ShellCall struct {
+	Name string
+	// Ends asks for the shell's end, and that of all it started, in place of a script.
+	Ends bool
 }
 
 // WindowSize is a terminal's size in characters.
@@ -103,6 +113,10 @@ type Exit struct {
 	Signal      Signal `json:"signal,omitzero"`
 	TimedOut    bool   `json:"timedOut,omitzero"`
 	OutOfMemory bool   `json:"outOfMemory,omitzero"`
+	// Dir is a long-lived shell's directory after a call. LostShell says that the shell ended and left no state, as
+	// when it is killed, so that the next call starts afresh.
+	Dir       string `json:"dir,omitzero"`
+	LostShell bool   `json:"lostShell,omitzero"`
 }
 
 // A Signal has its Linux number, whatever the host's system.

@@ -19,6 +19,7 @@ type agentFiles interface {
 	provider.Files
 	provider.AttributeSetter
 	provider.TimeSetter
+	provider.Searcher
 }
 
 // files sends only the chunks of an archive or a large file that the far side has not had before.

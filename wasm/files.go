@@ -5,6 +5,7 @@ import (
 	"io"
 
 	"github.com/sandbox/sandbox/internal/engine/jailfs"
+	"github.com/sandbox/sandbox/internal/search"
 	"github.com/sandbox/sandbox/internal/sys/fileops"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -17,6 +18,11 @@ func (i *instance) Files(string) provider.Files {
 type files struct {
 	fileops.Files
 	fsys *jailfs.FS
+}
+
+// Search implements [provider.Searcher].
+func (f files) Search(ctx context.Context, top string, s provider.Search, found func(provider.Match) error) error {
+	return search.Run(ctx, f.Files, top, s, found)
 }
 
 func asRoot(info provider.FileInfo) provider.FileInfo {

@@ -72,6 +72,7 @@ type agent struct {
 	bindDevices sync.Map
 	barrier     freezeBarrier
 	outliving   outliving
+	shells      shells
 
 	// freezeMu guards frozen, and is held by whoever stops or continues the whole workload.
 	freezeMu sync.Mutex

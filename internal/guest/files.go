@@ -3,6 +3,7 @@
 package guest
 
 import (
+	"context"
 	"io/fs"
 	"os"
 	"syscall"
@@ -10,13 +11,20 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/search"
 	"github.com/sandbox/sandbox/internal/sys/fileops"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // files implements [provider.Files] for one user.
 type files struct {
 	fileops.Files
 	user identity
+}
+
+// Search implements [provider.Searcher].
+func (f files) Search(ctx context.Context, top string, s provider.Search, found func(provider.Match) error) error {
+	return search.Run(ctx, f.Files, top, s, found)
 }
 
 // userFS is the guest's filesystem as one user sees it. The kernel checks that user's permissions.

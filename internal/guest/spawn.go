@@ -26,16 +26,22 @@ const defaultPath = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bi
 
 // spawn starts a command, after waiting until the guest is not frozen.
 func (a *agent) spawn(ctx context.Context, cmd provider.Command, stdout, stderr io.Writer) (proctable.Child, error) {
-	var child proctable.Child
+	if cmd.Shell != nil {
+		return a.spawnInShell(ctx, cmd, stdout, stderr)
+	}
+	var c *child
 	err := a.barrier.run(ctx, func() (err error) {
-		child, err = a.startChild(cmd, stdout, stderr)
+		c, err = a.startChild(cmd, stdout, stderr)
 		return err
 	})
-	return child, err
+	if err != nil {
+		return nil, err
+	}
+	return c, nil
 }
 
 // startChild resolves the command's user, directory, environment and program, and starts it in a new session.
-func (a *agent) startChild(cmd provider.Command, stdout, stderr io.Writer) (proctable.Child, error) {
+func (a *agent) startChild(cmd provider.Command, stdout, stderr io.Writer) (*child, error) {
 	d := a.defaults.Load()
 	user, err := d.resolveUser(cmd.User)
 	if err != nil {

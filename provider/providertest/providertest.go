@@ -104,7 +104,7 @@ func Run(t *testing.T, cfg Config) {
 		{"Resources", resourceCases}, {"Timeouts", timeoutCases}, {"Recovery", recoveryCases}, {"Pools", poolCases},
 		{"Durability", slices.Concat(durabilityCases, s.hostDiskCases())},
 		{"Workspace", workspaceCases}, {"Audit", auditCases}, {"Builds", buildCases},
-		{"Adoption", adoptionCases}, {"SecondTerminal", secondTerminalCases},
+		{"LongShell", longShellCases}, {"Search", searchCases}, {"Adoption", adoptionCases}, {"SecondTerminal", secondTerminalCases},
 		{"Undeclared", s.undeclaredCases()},
 	}
 	for _, group := range groups {

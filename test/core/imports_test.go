@@ -61,7 +61,7 @@ var layers = []string{
 	`internal/(description|lifecycle|telemetry|errs)`,
 	`workspace|audit|egress|snapshot.*`,
 	`internal/guest.*`,
-	`internal/(engine|git)/.*`,
+	`internal/(engine|git)/.*|internal/search`,
 	`internal/proto/.*`,
 	`internal/store/.*`,
 	`internal/(sys|text)/.*|internal/handle`,

@@ -2,6 +2,8 @@ package wire
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"io"
 	"io/fs"
 	"path"
@@ -143,6 +145,30 @@ func (f files) Symlink(ctx context.Context, target, name string) error {
 
 func (f files) Link(ctx context.Context, target, name string) error {
 	return f.do(ctx, request{Op: opLink, User: f.user, Path: name, Target: target})
+}
+
+func (f files) Search(ctx context.Context, top string, s provider.Search, found func(provider.Match) error) error {
+	call, err := f.begin(ctx, request{Op: opSearch, User: f.user, Path: top, Search: &s})
+	if err != nil {
+		return err
+	}
+	defer call.Close()
+	for call.received <= maxListBytes {
+		var m provider.Match
+		err := call.recvItem(ctx, &m)
+		switch {
+		case errors.Is(err, io.EOF):
+			return nil
+		case err != nil:
+			return err
+		case m.Path != "." && !isLocal(m.Path):
+			return f.translate(violation("a match at %.200q", m.Path))
+		}
+		if err := found(m); err != nil {
+			return err
+		}
+	}
+	return fmt.Errorf("%w: the matches are too long", provider.ErrLimit)
 }
 
 func (f files) Watch(ctx context.Context, dir string, recursive bool) (provider.Watcher, error) {

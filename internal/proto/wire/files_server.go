@@ -50,6 +50,10 @@ func serveFiles(ctx context.Context, c *call, f provider.Files, req request) err
 		return c.acknowledge(ctx, f.Symlink(ctx, req.Target, req.Path))
 	case opLink:
 		return c.acknowledge(ctx, f.Link(ctx, req.Target, req.Path))
+	case opSearch:
+		if searcher, ok := f.(provider.Searcher); ok && req.Search != nil {
+			return sendMatches(ctx, c, searcher, req)
+		}
 	case opWatch:
 		return sendChanges(ctx, c, f, req)
 	}
@@ -93,6 +97,15 @@ func sendEntries(ctx context.Context, c *call, f provider.Files, dir string) err
 		packed[i] = packInfo(info)
 	}
 	return sendList(ctx, c, packed)
+}
+
+func sendMatches(ctx context.Context, c *call, searcher provider.Searcher, req request) error {
+	send := func(m provider.Match) error { return c.sendValue(ctx, m) }
+	if err := searcher.Search(ctx, req.Path, *req.Search, send); err != nil {
+		return err
+	}
+	c.CloseSend()
+	return nil
 }
 
 // sendChanges acknowledges a watch, and then sends each change until the call ends.

@@ -89,6 +89,7 @@ const (
 	opLink         op = "link"
 	opPack         op = "pack"
 	opUnpack       op = "unpack"
+	opSearch       op = "search"
 	opWatch        op = "watch"
 )
 
@@ -117,7 +118,8 @@ type request struct {
 	Names  []string         `cbor:",omitzero"`
 	Layer  int              `cbor:",omitzero"`
 
-	Outliving *Outliving `cbor:",omitzero"`
+	Outliving *Outliving       `cbor:",omitzero"`
+	Search    *provider.Search `cbor:",omitzero"`
 
 	Command  *provider.Command   `cbor:",omitzero"`
 	Process  provider.ProcessID  `cbor:",omitzero"`

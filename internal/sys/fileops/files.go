@@ -38,7 +38,7 @@ func (f Files) Abs(name string) string {
 
 // Open implements [provider.Files].
 func (f Files) Open(ctx context.Context, name string, offset int64) (io.ReadCloser, provider.FileInfo, error) {
-	file, info, err := openRegular(f.FS, f.Abs(name))
+	file, info, err := OpenRegular(f.FS, f.Abs(name))
 	if err != nil {
 		return nil, provider.FileInfo{}, Cause(err)
 	}
@@ -54,8 +54,8 @@ func (f Files) Open(ctx context.Context, name string, offset int64) (io.ReadClos
 	}{contextReader{ctx, file}, file}, describe(name, info), nil
 }
 
-// openRegular opens a regular file for reading, and refuses anything else without blocking.
-func openRegular(fsys FS, name string) (File, fs.FileInfo, error) {
+// OpenRegular opens a regular file for reading, and refuses anything else without blocking.
+func OpenRegular(fsys FS, name string) (File, fs.FileInfo, error) {
 	file, err := fsys.OpenFile(name, os.O_RDONLY|NonBlock, 0)
 	if err != nil {
 		return nil, nil, err

@@ -97,7 +97,7 @@ func (p *packer) write(ctx context.Context, name string, info fs.FileInfo) (err 
 
 // writeFile writes a regular file, with the size that the file has when it is opened.
 func (p *packer) writeFile(ctx context.Context, header *tar.Header) error {
-	file, info, err := openRegular(p.fsys, join(p.root, header.Name))
+	file, info, err := OpenRegular(p.fsys, join(p.root, header.Name))
 	if err != nil {
 		return err
 	}
