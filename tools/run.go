@@ -1,4 +1,4 @@
-package mcp
+package tools
 
 import (
 	"cmp"
@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"time"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/interpreter"
@@ -22,31 +23,80 @@ type commandInput struct {
 }
 
 // runCommand is the tool run_command.
-func (s *Server) runCommand(ctx context.Context, sb sandbox.Sandbox, in commandInput, r *reply) error {
+func (s *Set) runCommand(ctx context.Context, sb sandbox.Sandbox, in commandInput, r *reply) error {
 	timeout, err := s.timeout(in.Timeout)
 	if err != nil {
 		return err
 	}
-	if len(in.Command) > maxCommand {
-		return fmt.Errorf("the command has %d bytes, and may have %d; put it in a file with write_file, and run that",
-			len(in.Command), maxCommand)
+	cmd := sandbox.Cmd{Dir: in.Dir, Timeout: timeout, MaxCapture: r.room}
+	if in.Stdin != "" {
+		cmd.Stdin = strings.NewReader(in.Stdin)
 	}
-	runWith := func(shell string) (sandbox.Result, error) {
-		cmd := sandbox.Cmd{Args: []string{shell, "-c", in.Command}, Dir: in.Dir, Timeout: timeout, MaxCapture: r.room}
-		if in.Stdin != "" {
-			cmd.Stdin = strings.NewReader(in.Stdin)
-		}
-		return sb.Exec(ctx, cmd)
+	result, err := inNewShell(ctx, in.Command, cmd, sb.Exec)
+	r.addOutput(result)
+	if err == nil {
+		r.addExit(sb, result.Exit, timeout)
 	}
-	result, err := runWith("bash")
+	return err
+}
+
+// inNewShell has run, which is Exec or Start, give a script to bash, or else to sh.
+func inNewShell[T any](
+	ctx context.Context, script string, cmd sandbox.Cmd, run func(context.Context, sandbox.Cmd) (T, error),
+) (result T, _ error) {
+	if len(script) > maxCommand {
+		return result, fmt.Errorf("the command has %d bytes, and may have %d; put it in a file with write_file, and run that",
+			len(script), maxCommand)
+	}
+	cmd.Args = []string{"bash", "-c", script}
+	result, err := run(ctx, cmd)
 	if errors.Is(err, sandbox.ErrCommandNotFound) {
-		result, err = runWith("sh")
+		cmd.Args = []string{"sh", "-c", script}
+		return run(ctx, cmd)
 	}
+	return result, err
+}
+
+type shellInput struct {
+	Command string  `json:"command" jsonschema:"a script for bash, or for sh where there is no bash"`
+	Restart bool    `json:"restart,omitempty" jsonschema:"first end the shell and its jobs, and start a new one"`
+	Timeout float64 `json:"timeout_seconds,omitempty" jsonschema:"when it is stopped, with all that it started"`
+}
+
+// runInShell is the tool shell.
+func (s *Set) runInShell(ctx context.Context, sb sandbox.Sandbox, in shellInput, r *reply) error {
+	timeout, err := s.timeout(in.Timeout)
+	if err != nil {
+		return err
+	}
+	shell := sb.Shell(sandbox.ShellOptions{Name: "tools"})
+	if in.Restart {
+		if err := shell.Close(ctx); err != nil {
+			return err
+		}
+	}
+	result, err := shell.Run(ctx, sandbox.Script{Text: in.Command, Timeout: timeout, MaxCapture: r.room})
+	r.addOutput(result)
+	if err != nil {
+		return err
+	}
+	r.addExit(sb, result.Exit, timeout)
+	if result.LostShell {
+		r.note("The shell has ended. The next call gets a new one, without its directory, variables and functions.")
+	} else {
+		r.note("The shell is in %s.", quoteIfNeeded(shorten(result.Dir, 0, maxNote)))
+	}
+	return nil
+}
+
+func (r *reply) addOutput(result sandbox.Result) {
 	r.add("", string(result.Stdout), result.StdoutDropped)
 	r.add("stderr", string(result.Stderr), result.StderrDropped)
+}
+
+// addExit says how a command ended, which had that timeout.
+func (r *reply) addExit(sb sandbox.Sandbox, result sandbox.Exit, timeout time.Duration) {
 	switch {
-	case err != nil:
-		return err
 	case result.TimedOut:
 		r.fail("The command was killed after %v. "+
 			"Give a larger timeout_seconds, or run it in the background.", timeout)
@@ -59,7 +109,6 @@ func (s *Server) runCommand(ctx context.Context, sb sandbox.Sandbox, in commandI
 		r.note("Exit status %d.", result.ExitCode)
 		r.failed = result.ExitCode != 0
 	}
-	return nil
 }
 
 type codeInput struct {
@@ -70,7 +119,7 @@ type codeInput struct {
 }
 
 // runCode is the tool run_code.
-func (s *Server) runCode(ctx context.Context, sb sandbox.Sandbox, in codeInput, r *reply) error {
+func (s *Set) runCode(ctx context.Context, sb sandbox.Sandbox, in codeInput, r *reply) error {
 	timeout, err := s.timeout(in.Timeout)
 	if err != nil {
 		return err
@@ -100,7 +149,7 @@ func (s *Server) runCode(ctx context.Context, sb sandbox.Sandbox, in codeInput, 
 	return nil
 }
 
-// contextFor returns the interpreter context for a language, and starts it if need be. The server does not
+// contextFor returns the interpreter context for a language, and starts it if need be. A set does not
 // cache contexts, so contextFor finds whatever a rollback or a resume has brought back.
 func contextFor(ctx context.Context, sb sandbox.Sandbox, language interpreter.Language) (*interpreter.Context, error) {
 	name := "mcp-" + string(cmp.Or(language, interpreter.Python))

@@ -1,4 +1,4 @@
-package mcp
+package tools
 
 import (
 	"fmt"
@@ -16,7 +16,7 @@ const (
 	maxDenialsShown = 10
 )
 
-// Denials carries the gateway's refusals to servers, since programs often do not say which host they
+// Denials carries the gateway's refusals to the tools, since programs often do not say which host they
 // failed to reach. The zero value is ready to use, and one Denials serves all of a manager's sandboxes.
 type Denials struct {
 	// mu guards count and recent.

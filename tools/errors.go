@@ -1,4 +1,4 @@
-package mcp
+package tools
 
 import (
 	"errors"
@@ -51,4 +51,17 @@ var withSubject = strings.NewReplacer(
 // messageOf returns the text of err for the model, to which the name of a Go package means nothing.
 func messageOf(err error) string {
 	return libraryPrefix.ReplaceAllString(withSubject.Replace(err.Error()), "$1")
+}
+
+// quotedOrPath matches a quoted text, as a path in the guest usually is, or a path that is not quoted, as the host's are.
+var quotedOrPath = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|\B/[^\s:;,)]+`)
+
+// withoutHostPaths leaves in a message only the paths that are quoted, or that the model has named in its arguments.
+func withoutHostPaths(message, arguments string) string {
+	return quotedOrPath.ReplaceAllStringFunc(message, func(match string) string {
+		if strings.HasPrefix(match, `"`) || strings.Contains(arguments, match) {
+			return match
+		}
+		return "(a path)"
+	})
 }

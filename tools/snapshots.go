@@ -1,4 +1,4 @@
-package mcp
+package tools
 
 import (
 	"context"
@@ -14,13 +14,13 @@ import (
 const maxSnapshots, maxRollbacks = 32, 256
 
 // A savedSnapshot is a snapshot that the model has taken. The model knows it only by its place in the
-// server's list, and so cannot name any other snapshot in the store.
+// set's list, and so cannot name any other snapshot in the store.
 type savedSnapshot struct {
 	id        snapshot.ID
 	hasMemory bool
 }
 
-// snapshotName returns the model's name for the snapshot at an index of the server's list.
+// snapshotName returns the model's name for the snapshot at an index of the set's list.
 func snapshotName(index int) string { return "snapshot-" + strconv.Itoa(index+1) }
 
 type snapshotInput struct {
@@ -28,7 +28,7 @@ type snapshotInput struct {
 }
 
 // takeSnapshot is the tool snapshot. It runs alone, so it can read s.snapshots without s.mu.
-func (s *Server) takeSnapshot(ctx context.Context, sb sandbox.Sandbox, in snapshotInput, r *reply) error {
+func (s *Set) takeSnapshot(ctx context.Context, sb sandbox.Sandbox, in snapshotInput, r *reply) error {
 	if len(s.snapshots) == maxSnapshots {
 		return fmt.Errorf("there are %d snapshots, which is the most; "+
 			"from here on, save your work with git or in copies", maxSnapshots)
@@ -58,7 +58,7 @@ type rollbackInput struct {
 }
 
 // rollBack is the tool rollback. It runs alone, so it can read s.snapshots and s.earlierLogs without s.mu.
-func (s *Server) rollBack(ctx context.Context, sb sandbox.Sandbox, in rollbackInput, r *reply) error {
+func (s *Set) rollBack(ctx context.Context, sb sandbox.Sandbox, in rollbackInput, r *reply) error {
 	if len(s.earlierLogs) == maxRollbacks {
 		return fmt.Errorf("there have been %d rollbacks, which is the most; from here on, undo your work with git",
 			maxRollbacks)
@@ -74,6 +74,7 @@ func (s *Server) rollBack(ctx context.Context, sb sandbox.Sandbox, in rollbackIn
 		keepFiles(ctx, next)
 		s.mu.Lock()
 		s.sb = next
+		clear(s.jobs)
 		s.earlierLogs = append(s.earlierLogs, sb.Info().Log)
 		s.mu.Unlock()
 		if taken.hasMemory {

@@ -1,4 +1,4 @@
-package mcp
+package tools
 
 import (
 	"context"
@@ -8,7 +8,7 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
-// maxRestarts bounds the restarts of a server's sandbox, since each gives the sandbox's log a new quota.
+// maxRestarts bounds the restarts of a set's sandbox, since each gives the sandbox's log a new quota.
 const maxRestarts = 32
 
 // canRestart reports whether a sandbox that ended with cause may be restarted. It may not if its owner
@@ -26,7 +26,7 @@ func keepFiles(ctx context.Context, sb sandbox.Sandbox) {
 
 // restartIfDead replaces a sandbox that has died with a new sandbox that has its files. It takes every slot
 // of s.calls, so the caller must hold none.
-func (s *Server) restartIfDead(ctx context.Context) {
+func (s *Set) restartIfDead(ctx context.Context) {
 	if !canRestart(s.Sandbox().Err()) {
 		return
 	}
@@ -39,13 +39,14 @@ func (s *Server) restartIfDead(ctx context.Context) {
 		return
 	}
 	s.restarts++
-	next, err := dead.Restart(ctx)
+	next, err := dead.Restart(context.WithoutCancel(ctx)) // it is for the later calls too
 	if err != nil {
 		s.announce("The sandbox has died, and could not be started again: " + messageOf(err))
 		return
 	}
 	s.mu.Lock()
 	s.sb = next
+	clear(s.jobs)
 	s.mu.Unlock()
 
 	what := "The sandbox died"
@@ -62,21 +63,21 @@ func (s *Server) restartIfDead(ctx context.Context) {
 }
 
 // announceLosses announces what sb lacks of its last save.
-func (s *Server) announceLosses(sb sandbox.Sandbox) {
+func (s *Set) announceLosses(sb sandbox.Sandbox) {
 	for _, loss := range sb.Info().Losses {
 		s.announce("Tell the user that some earlier work is missing: " + loss)
 	}
 }
 
 // announce adds a note to the next reply, whichever tool that reply is from.
-func (s *Server) announce(note string) {
+func (s *Set) announce(note string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.announcements = append(s.announcements, shorten(note, 0, maxNote))
+	s.announcements = append(s.announcements, shorten(withoutHostPaths(note, ""), 0, maxNote))
 }
 
 // addAnnouncements moves the waiting announcements into r.
-func (s *Server) addAnnouncements(r *reply) {
+func (s *Set) addAnnouncements(r *reply) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r.notes = append(r.notes, s.announcements...)

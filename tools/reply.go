@@ -1,4 +1,4 @@
-package mcp
+package tools
 
 import (
 	"fmt"
@@ -6,8 +6,6 @@ import (
 	"slices"
 	"strings"
 	"unicode/utf8"
-
-	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 )
 
 const (
@@ -21,13 +19,13 @@ const (
 
 var imageTypes = []string{"image/png", "image/jpeg", "image/gif", "image/webp"}
 
-// A reply is what the model reads: sections of the guest's text, then the server's notes, then images.
+// A reply is what the model reads: sections of the guest's text, then the tool's notes, then images.
 type reply struct {
 	// room is the number of bytes that the sections share.
 	room     int
 	sections []section
 	notes    []string
-	images   []sdk.Content
+	images   []Image
 	// imageBytes is the size of the images that are shown, and imagesLeftOut counts the other images.
 	imageBytes, imagesLeftOut int
 	failed                    bool
@@ -47,7 +45,7 @@ func (r *reply) add(title, text string, dropped int64) {
 	}
 }
 
-// note appends a sentence of the server's own.
+// note appends a sentence of the tool's own.
 func (r *reply) note(format string, args ...any) {
 	r.notes = append(r.notes, fmt.Sprintf(format, args...))
 }
@@ -67,12 +65,12 @@ func (r *reply) addImage(data []byte) {
 		r.imagesLeftOut++
 		return
 	}
-	r.images = append(r.images, &sdk.ImageContent{Data: data, MIMEType: kind})
+	r.images = append(r.images, Image{kind, data})
 	r.imageBytes += len(data)
 }
 
-// result returns the reply in the protocol's form, with the sections cut to fit the room.
-func (r *reply) result() *sdk.CallToolResult {
+// result returns the reply in its public form, with the sections cut to fit the room.
+func (r *reply) result() Reply {
 	var text strings.Builder
 	sectionLimit := r.sectionLimit()
 	wasCut := false
@@ -95,8 +93,7 @@ func (r *reply) result() *sdk.CallToolResult {
 			r.imagesLeftOut, maxImages, maxImage>>20, maxImageBytes>>20)
 	}
 	text.WriteString(strings.Join(r.notes, "\n"))
-	content := []sdk.Content{&sdk.TextContent{Text: strings.ToValidUTF8(text.String(), "\uFFFD")}}
-	return &sdk.CallToolResult{Content: append(content, r.images...), IsError: r.failed}
+	return Reply{Text: strings.ToValidUTF8(text.String(), "\uFFFD"), Images: r.images, IsError: r.failed}
 }
 
 // sectionLimit returns the most bytes that a section may have, if the short sections are to stay whole.

@@ -1,4 +1,4 @@
-package mcp
+package tools
 
 import (
 	"cmp"
@@ -54,7 +54,7 @@ func listFiles(ctx context.Context, files sandbox.Files, in listInput, r *reply)
 	r.add("", strings.Join(lines, "\n"), 0)
 	if leftOut > 0 {
 		r.note("[%d more entries are left out, and %d directories were not entered. "+
-			"List one of them, or search with run_command.]", leftOut, len(dirs))
+			"List one of them, or use glob.]", leftOut, len(dirs))
 	} else if len(lines) == 0 {
 		r.note("The directory is empty.")
 	}

@@ -1,4 +1,4 @@
-package mcp
+package tools
 
 import (
 	"context"
@@ -19,7 +19,7 @@ type writeInput struct {
 }
 
 // writeFile is the tool write_file.
-func (s *Server) writeFile(ctx context.Context, files sandbox.Files, in writeInput, r *reply) error {
+func (s *Set) writeFile(ctx context.Context, files sandbox.Files, in writeInput, r *reply) error {
 	if err := s.writing.Acquire(ctx, 1); err != nil {
 		return err
 	}
@@ -39,7 +39,7 @@ type editInput struct {
 }
 
 // editFile is the tool edit_file.
-func (s *Server) editFile(ctx context.Context, files sandbox.Files, in editInput, r *reply) error {
+func (s *Set) editFile(ctx context.Context, files sandbox.Files, in editInput, r *reply) error {
 	if in.Old == "" {
 		return errors.New("old_text is empty; to create a file, use write_file")
 	}

@@ -1,4 +1,4 @@
-package mcp
+package tools
 
 import (
 	"context"
@@ -19,7 +19,7 @@ type patchInput struct {
 func showPatch(ctx context.Context, sb sandbox.Sandbox, in patchInput, r *reply) error {
 	changes, err := sb.Changes(ctx)
 	if errors.Is(err, sandbox.ErrNotFound) {
-		return errors.New("this sandbox has no workspace, so there is no patch; the user can start the server with one")
+		return errors.New("this sandbox has no workspace, so there is no patch; the user can give it one")
 	}
 	if changes == nil { // changes do come with ErrSecret, and mark the files that hold a secret as refused
 		return err
