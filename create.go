@@ -193,6 +193,7 @@ func (s *sandbox) boot(ctx context.Context, p placement, opts startOptions, leas
 	if err != nil {
 		return err
 	}
+	s.description.Update(func(d *description.Sandbox) { d.AwaitsTask = opts.source != persist.OwnSave })
 	opts.log.Snapshot = p.From
 	if err := s.gate.OpenLog(ctx, s.manager.Load().logs, opts.log); err != nil {
 		return err

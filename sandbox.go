@@ -38,8 +38,15 @@ type Sandbox interface {
 	Mount(ctx context.Context, m Mount) error
 	// MountWorkspace copies a checkout on the host to [WorkspaceDir], for the sandbox's
 	// user, without what git ignores or what looks like a credential.
+	//
+	// In a sandbox that was prepared with a workspace, by a snapshot or a pool, the first call starts a task: the files
+	// become the checkout's, what the set-up has added stays, and none of the set-up is among the changes. In any other
+	// that has a workspace, it fails with [ErrExists].
 	MountWorkspace(ctx context.Context, dir string, opts workspace.Options) (*workspace.Workspace, error)
-	// Workspace returns that again, or fails with [ErrNotFound]. It works after a resume,
+	// UpdateWorkspace takes in what has changed in the checkout. It keeps what is ignored, and the guest's own work. A
+	// file that both sides have changed stays as the guest has it, and is among the result's Conflicts.
+	UpdateWorkspace(ctx context.Context) (*workspace.Workspace, error)
+	// Workspace returns the copy again, or fails with [ErrNotFound]. It works after a resume,
 	// in a fork, and where a later snapshot of that directory is mounted there.
 	Workspace(ctx context.Context) (*workspace.Workspace, error)
 	// Changes returns what has been done to the workspace so far. Each file that is then

@@ -25,8 +25,8 @@ const (
 	mostMatches       = 100_000
 )
 
-// Search looks through the file or directory at path. The agent does that, so it needs nothing in the image. hasMore says
-// that [Search.Max] has left some matches out.
+// Search looks through the file or directory at path. The agent does that, so it needs nothing in the image. hasMore
+// says that [Search.Max] has left some matches out.
 func (f Files) Search(ctx context.Context, path string, s Search) (matches []Match, hasMore bool, _ error) {
 	if s.Max < 0 || s.Max > mostMatches {
 		return nil, false, errs.Invalidf("search", "Search.Max must be from 0 to %d", mostMatches)

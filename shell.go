@@ -10,8 +10,8 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// A Shell is a long-lived bash, or sh where there is no bash. Its directory, variables and functions last from one call to
-// the next. It is only a name: the shell starts at the first call, and the same name finds it again, also in a
+// A Shell is a long-lived bash, or sh where there is no bash. Its directory, variables and functions last from one call
+// to the next. It is only a name: the shell starts at the first call, and the same name finds it again, also in a
 // [Connection], and after a memory resume, a fork or an adoption.
 //
 // Calls to one shell run one at a time.

@@ -14,12 +14,10 @@ import (
 	"github.com/sandbox/sandbox/internal/persist"
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/tree"
-	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/snapshot"
-	"github.com/sandbox/sandbox/workspace"
 )
 
-// This file has the calls on a running sandbox's state: mounts, snapshots, persistence and the workspace.
+// This file has the calls on a running sandbox's state: mounts, snapshots and persistence.
 
 func (s *sandbox) Mount(ctx context.Context, m Mount) (err error) {
 	ctx, end := s.begin(ctx, "mount")
@@ -200,142 +198,4 @@ func (s *sandbox) Keep(ctx context.Context, opts KeepOptions) error {
 		s.persist.KeepAtClose()
 	}
 	return s.exclusive(ctx, lifecycle.Save, level, func(context.Context) error { return s.persist.Keep(level) })
-}
-
-// WorkspaceDir is where [Sandbox.MountWorkspace] puts a checkout. It suits [Spec.Dir].
-const WorkspaceDir = description.WorkspaceDir
-
-func (s *sandbox) MountWorkspace(
-	ctx context.Context, dir string, opts workspace.Options,
-) (_ *workspace.Workspace, err error) {
-	ctx, end := s.begin(ctx, "mount-workspace")
-	defer end(&err)
-	if err := s.life.Check(lifecycle.Work); err != nil {
-		return nil, err
-	}
-	if dir, err = hostfs.Resolve(dir); err != nil {
-		return nil, errs.Invalid("workspace", err)
-	}
-	if err := s.core.checkHostPath(dir); err != nil {
-		return nil, err
-	}
-	store, err := s.manager.Load().Snapshots()
-	if err != nil {
-		return nil, err
-	}
-	user := s.actual().Guest
-	opts.UID, opts.GID = int(user.UID), int(user.GID)
-	captured, err := workspace.Capture(ctx, store, dir, opts)
-	if err != nil {
-		return nil, fmt.Errorf("copy the workspace: %w", err)
-	}
-
-	m := description.Mount{Path: WorkspaceDir, Snapshot: captured.Snapshot()}
-	action := gate.MountAction(m)
-	action.Op = "workspace"
-	action.Source = dir
-	if err := s.mount(ctx, m, action); err != nil {
-		return nil, err
-	}
-	return captured, s.life.Exclusive(ctx, lifecycle.Work, s.persist.EnsureWorkingDir)
-}
-
-func (s *sandbox) Workspace(ctx context.Context) (*workspace.Workspace, error) {
-	if s.core.open.Err() != nil {
-		return nil, errs.ErrManagerClosed
-	}
-	return s.manager.Load().space.FindWorkspace(ctx, s.description.Get().Settings.Mounts)
-}
-
-func (s *sandbox) Changes(ctx context.Context) (_ *workspace.Changes, err error) {
-	ctx, end := s.begin(ctx, "changes")
-	defer end(&err)
-	captured, err := s.Workspace(ctx)
-	if err != nil {
-		return nil, err
-	}
-	changes, err := s.liveChanges(ctx, captured)
-	if errors.Is(err, ErrDead) || errors.Is(err, ErrNotRecorded) {
-		return s.lastChanges(ctx, err)
-	}
-	return changes, err
-}
-
-// liveChanges returns the changes together with ErrSecret if a changed file holds a secret.
-func (s *sandbox) liveChanges(ctx context.Context, captured *workspace.Workspace) (*workspace.Changes, error) {
-	var after persist.WorkspaceSnapshot
-	take := func(ctx context.Context) (_ snapshot.ID, err error) {
-		after, err = s.persist.SnapshotWorkspace(ctx)
-		return after.ID, err
-	}
-	if _, err := s.passSnapshot(ctx, "changes", persist.SnapshotOptions{Dir: WorkspaceDir}, take); err != nil {
-		return nil, fmt.Errorf("take the workspace's changes: %w", err)
-	}
-	exit := s.gate.ForWorkspace(ctx, captured.Dir())
-	exit.Withheld = after.Withheld
-	changes, err := captured.Changes(ctx, after.ID, exit)
-	if err != nil || after.Refusal == nil {
-		return changes, err
-	}
-	for _, f := range changes.Files() {
-		if errors.Is(f.Refused, workspace.ErrWithheld) {
-			return changes, fmt.Errorf("take the workspace's changes: %w; %.256q is among them", after.Refusal, f.Path)
-		}
-	}
-	return changes, nil
-}
-
-// lastChanges returns the changes of a sandbox that has died of cause, or is about to, from its last save.
-func (s *sandbox) lastChanges(ctx context.Context, cause error) (*workspace.Changes, error) {
-	if err := s.awaitRelease(ctx); err != nil {
-		return nil, errors.Join(cause, err)
-	}
-	name := s.description.Get().Name
-	if name == "" {
-		return nil, cause
-	}
-	if err := s.life.Wait(); errors.Is(err, ErrNotSaved) { // a patch must not pass for the whole work
-		return nil, fmt.Errorf("%w; %w", cause, err)
-	}
-	_, secrets := s.gate.KnownSecrets(ctx)
-	return s.manager.Load().savedChanges(ctx, name, secrets)
-}
-
-// Changes returns what had been done to the workspace of a sandbox that is not running, as of
-// its last save. It starts nothing, and needs neither the image nor the engine. Each file that
-// is then written to a patch or applied is decided on, and recorded in that sandbox's log.
-// [Listing.Losses] says whether the save lacks anything.
-func (m *Manager) Changes(ctx context.Context, name string) (_ *workspace.Changes, err error) {
-	ctx, end := m.telemetry.Begin(ctx, "changes")
-	defer end(&err)
-	return m.savedChanges(ctx, name, nil)
-}
-
-// savedChanges refuses the files that hold one of the secrets, as a running sandbox's changes do.
-func (m *Manager) savedChanges(
-	ctx context.Context, name string, secrets map[string][]string,
-) (*workspace.Changes, error) {
-	ctx, leave, err := m.enter(ctx)
-	if err != nil {
-		return nil, err
-	}
-	defer leave()
-	paused, err := m.space.OpenPaused(ctx, name)
-	if err != nil {
-		return nil, err
-	}
-	defer paused.Close()
-	captured, err := m.space.FindWorkspace(ctx, paused.Settings.Mounts)
-	if err != nil {
-		return nil, fmt.Errorf("sandbox %q: %w", name, err)
-	}
-	after, err := paused.SnapshotWorkspace(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("take the changes of sandbox %q: %w", name, err)
-	}
-	exit := &gate.SavedPatchGate{
-		Decider: m.decider(), Logs: m.logs, Logger: m.cfg.Logger,
-		Sandbox: paused.Settings.Listing(m.space.Name, name), Checkout: captured.Dir(),
-	}
-	return captured.Changes(ctx, after, workspace.Gate{Secrets: secrets, Decide: exit.Decide, Done: exit.Done})
 }

@@ -15,7 +15,6 @@ const (
 	maxResultBytes = 32 << 20
 	// maxTable is far below maxMessage, since each small value grows when it is decoded.
 	maxTable = 1 << 20
-	maxError = 1 << 20
 )
 
 // A cell collects the [Execution] of one piece of code, and bounds how much of its output is kept.
@@ -53,9 +52,6 @@ func (c *cell) record(kind string, body []byte) error {
 	case "result":
 		return c.addResult(body)
 	case "error":
-		if len(body) > maxError {
-			return fmt.Errorf("the exception is longer than %d bytes", maxError)
-		}
 		return json.Unmarshal(body, &c.execution.Error)
 	}
 	return errors.New("there is no such message")

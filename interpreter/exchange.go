@@ -198,7 +198,7 @@ func (x *exchange) isOverdue() bool { return x.overdue != nil && time.Now().Afte
 // interrupt asks the kernel to stop the running cell, and starts the grace period.
 func (x *exchange) interrupt(ctx context.Context) {
 	x.startGracePeriod()
-	if runtimes[x.language].takesSIGINT {
+	if runtimes[x.language.host()].takesSIGINT {
 		signalling, cancel := context.WithTimeout(context.WithoutCancel(ctx), gracePeriod)
 		defer cancel()
 		_ = x.process.Signal(signalling, sandbox.SIGINT) // await reports a failure, as for send

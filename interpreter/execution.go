@@ -38,6 +38,8 @@ type Result struct {
 	PDF      []byte          `json:"pdf,omitzero"`
 	JSON     json.RawMessage `json:"json,omitzero"`
 	Table    *Table          `json:"table,omitzero"`
+	// Chart has the data of a matplotlib figure, as E2B's clients take it.
+	Chart json.RawMessage `json:"chart,omitzero"`
 }
 
 // A Table is the start of a data frame. An index that says something comes as the first columns.

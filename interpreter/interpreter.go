@@ -1,4 +1,4 @@
-// Package interpreter runs Python and JavaScript in a sandbox a cell at a time, as a
+// Package interpreter runs Python, JavaScript and other languages in a sandbox a cell at a time, as a
 // notebook does: variables last, output is streamed, and plots and tables come back as data.
 //
 //	py, err := interpreter.Start(ctx, sb, interpreter.Options{Language: interpreter.Python})

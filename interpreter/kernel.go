@@ -91,7 +91,7 @@ func launch(ctx context.Context, sb sandbox.Sandbox, s settings) error {
 		earlyStderr.Write(text[:min(len(text), room)])
 	}
 	p, err := sb.Start(ctx, sandbox.Cmd{
-		Args: runtimes[s.Language].args, Env: env, Dir: s.Dir, User: s.User, Label: labelPrefix + string(label),
+		Args: s.Language.command(), Env: env, Dir: s.Dir, User: s.User, Label: labelPrefix + string(label),
 		OpenStdin: true, Stdout: outputWriter{x, x.stdout}, Stderr: outputWriter{x, x.stderr},
 		OnRestore: reseedSignal,
 	})
@@ -103,6 +103,9 @@ func launch(ctx context.Context, sb sandbox.Sandbox, s settings) error {
 	x.end()
 	if err == nil {
 		return nil
+	}
+	if strings.HasPrefix(earlyStderr.String(), noKernel) {
+		err = errors.ErrUnsupported
 	}
 	if earlyStderr.Len() > 0 {
 		err = fmt.Errorf("%w: %s", err, escapeControls(earlyStderr.String()))

@@ -4,15 +4,19 @@ import (
 	"embed"
 	"encoding/json"
 	"path"
+	"slices"
 )
 
-// A Language is what a context runs. Any but these gives [errors.ErrUnsupported].
+// A Language is what a context runs. Any but these is the name or the language, in lower case, of a Jupyter kernel in
+// the image. One that the image lacks gives [errors.ErrUnsupported].
 type Language string
 
 // The languages.
 const (
 	Python     Language = "python"     // python3, from 3.8
 	JavaScript Language = "javascript" // node, from 18
+	TypeScript Language = "typescript" // node, with the package typescript before 22.13
+	Bash       Language = "bash"       // bash and python3
 )
 
 //go:embed kernel/python/*.py kernel/javascript/*.js
@@ -21,6 +25,9 @@ var kernelFiles embed.FS
 // sourcesVariable is the environment variable that carries a kernel's source into the guest. A variable
 // leaves no file there, and does not fill the audit log, which records only the names of variables.
 const sourcesVariable = "SANDBOX_KERNEL"
+
+// noKernel is what a kernel prints before it exits, if the image lacks what its language needs.
+const noKernel = "the image has no kernel for it"
 
 // A runtime is the command that loads a kernel's modules from sourcesVariable.
 type runtime struct {
@@ -35,7 +42,7 @@ var runtimes = map[Language]runtime{
 sys.path = [p for p in sys.path if p]
 import json, os
 sources = json.loads(os.environ.pop("` + sourcesVariable + `"))
-for name in "channel", "hooks", "children", "display", "reseed", "cells", "main":
+for name in "channel hooks children charts display reseed ipython cells bash jupyter main".split():
     module = sys.modules["kernel_" + name] = type(sys)("kernel_" + name)
     exec(compile(sources["kernel_" + name + ".py"], "<kernel>", "exec"), vars(module))
 module.serve()`}},
@@ -56,9 +63,20 @@ load("./main.js").serve(sources["watcher.js"], (name, options) => import(name, o
 }`}},
 }
 
+// host returns the language in which the kernel for l is written.
+func (l Language) host() Language {
+	if l == JavaScript || l == TypeScript {
+		return JavaScript
+	}
+	return Python
+}
+
+// command returns the arguments that start a kernel for l.
+func (l Language) command() []string { return append(slices.Clip(runtimes[l.host()].args), string(l)) }
+
 // sources returns a kernel's files by name, as JSON.
 func (l Language) sources() (string, error) {
-	dir := path.Join("kernel", string(l))
+	dir := path.Join("kernel", string(l.host()))
 	entries, err := kernelFiles.ReadDir(dir)
 	if err != nil {
 		return "", err

@@ -74,13 +74,15 @@ else: os.wait(); os.write(1, b"\xff\0" + b"A" * 26 + b"3done\n\0")`)
 		assert.Contains(t, mainText(run), "[737858 characters left out]")
 	})
 
-	t.Run("magics", func(t *testing.T) {
+	t.Run("magics without IPython", func(t *testing.T) {
+		py := start(t, sb, interpreter.Options{})
+		py.run(t, "import sys; sys.modules['IPython'] = None")
 		run := py.run(t,
 			"%matplotlib inline\n%cd /tmp\nfor _ in 1, 2:\n    !pwd\n!echo \"it's\" '(' ; exit 3\nprint((9\n% 5))\n%cd")
 		assert.Equal(t, []any{"/tmp\n/tmp\nit's (\n4\n", "[exit status 3]\n"}, []any{run.Stdout, run.Stderr}, "%+v",
 			run.Error)
 		assert.Equal(t, "a\nb\n", py.run(t, "%%bash\necho a\necho b").Stdout)
-		assert.Contains(t, py.run(t, "%timeit 1").Error.Value, "%timeit is not supported")
+		assert.Contains(t, py.run(t, "%timeit 1").Error.Value, "%timeit needs IPython")
 		require.NoError(t, sb.Files().WriteFile(t.Context(), "pip.py", []byte("import sys; print(sys.argv[1:])"), 0))
 		assert.Equal(t, "['install', 'a b']\n", py.run(t, "%pip install 'a b'").Stdout)
 	})

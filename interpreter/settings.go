@@ -10,7 +10,10 @@ import (
 	"github.com/sandbox/sandbox"
 )
 
-var validID = regexp.MustCompile(`^[A-Za-z0-9._-]{1,128}$`)
+var (
+	validID       = regexp.MustCompile(`^[A-Za-z0-9._-]{1,128}$`)
+	validLanguage = regexp.MustCompile(`^[a-z][a-z0-9+#._-]{0,63}$`)
+)
 
 // settings are all that it takes to start a kernel again. They are kept in its label,
 // so they go wherever the guest's memory does.
@@ -24,8 +27,9 @@ type settings struct {
 
 // check refuses settings with which no kernel can be started.
 func (s settings) check() error {
-	if _, ok := runtimes[s.Language]; !ok {
-		return fmt.Errorf("%w: the language %.40q; use %s or %s", errors.ErrUnsupported, s.Language, Python, JavaScript)
+	if !validLanguage.MatchString(string(s.Language)) {
+		return fmt.Errorf("%w: the language %.40q; give a name in lower case, such as %s",
+			errors.ErrUnsupported, s.Language, Python)
 	}
 	if !validID.MatchString(s.ID) {
 		return fmt.Errorf("%w name %.140q: use up to 128 letters, digits, dots, dashes and underscores",

@@ -51,16 +51,15 @@ func TestOutputIsTheSameHoweverItIsCut(t *testing.T) {
 
 func TestBadMessagesAreRefused(t *testing.T) {
 	for want, messages := range map[string][]string{
-		"no such message":                  {"\x1b[2J"},
-		"message is longer":                {strings.Repeat("x", maxMessage+1)},
-		"unexpected end":                   {"result {"},
-		"illegal base64":                   {`result {"png": "!"}`},
-		"only one value":                   {`result {"isMain": true}`, `result {"isMain": true}`},
-		"table is longer":                  {`result {"table": {"rows": [` + strings.Repeat("[],", maxTable) + `[]]}}`},
-		"a plain value":                    {`result {"table": {"columns": ["a"], "rows": [[[1]]]}}`},
-		"value for each column":            {`result {"table": {"columns": ["a"], "rows": [[]]}}`},
-		`"error": the exception is longer`: {`error {"value": "` + strings.Repeat("x", maxError) + `"}`},
-		"cannot unmarshal string":          {`count "1"`},
+		"no such message":         {"\x1b[2J"},
+		"message is longer":       {strings.Repeat("x", maxMessage+1)},
+		"unexpected end":          {"result {"},
+		"illegal base64":          {`result {"png": "!"}`},
+		"only one value":          {`result {"isMain": true}`, `result {"isMain": true}`},
+		"table is longer":         {`result {"table": {"rows": [` + strings.Repeat("[],", maxTable) + `[]]}}`},
+		"a plain value":           {`result {"table": {"columns": ["a"], "rows": [[[1]]]}}`},
+		"value for each column":   {`result {"table": {"columns": ["a"], "rows": [[]]}}`},
+		"cannot unmarshal string": {`count "1"`},
 	} {
 		x := listening()
 		sent := []byte(x.framed("ready"))

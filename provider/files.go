@@ -101,3 +101,9 @@ const (
 	FileRenamed     FileOp = "renamed"
 	FileModeChanged FileOp = "mode-changed"
 )
+
+// Syncer may be implemented by [Files].
+type Syncer interface {
+	// Sync makes a file's contents, or a directory's entries, survive a power cut.
+	Sync(ctx context.Context, path string) error
+}

@@ -20,6 +20,7 @@ type agentFiles interface {
 	provider.AttributeSetter
 	provider.TimeSetter
 	provider.Searcher
+	provider.Syncer
 }
 
 // files sends only the chunks of an archive or a large file that the far side has not had before.

@@ -8,3 +8,8 @@ FROM base AS interpreter
 USER root
 RUN --mount=source=provision,target=/provision sh /provision interpreter
 USER user
+
+FROM interpreter AS libraries
+USER root
+RUN --mount=source=provision,target=/provision sh /provision libraries
+USER user

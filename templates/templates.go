@@ -3,7 +3,8 @@ package templates
 
 import "embed"
 
-// Files are the Dockerfile and its context. Its stages are "base" and "interpreter".
+// Files are the Dockerfile and its context. Its stages are "base", "interpreter" and "libraries", each on top of the
+// last.
 //
 //go:embed Dockerfile provision
 var Files embed.FS

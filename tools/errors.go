@@ -53,7 +53,8 @@ func messageOf(err error) string {
 	return libraryPrefix.ReplaceAllString(withSubject.Replace(err.Error()), "$1")
 }
 
-// quotedOrPath matches a quoted text, as a path in the guest usually is, or a path that is not quoted, as the host's are.
+// quotedOrPath matches a quoted text, as a path in the guest usually is, or a path that is not quoted, as the host's
+// are.
 var quotedOrPath = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|\B/[^\s:;,)]+`)
 
 // withoutHostPaths leaves in a message only the paths that are quoted, or that the model has named in its arguments.

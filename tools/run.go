@@ -113,7 +113,7 @@ func (r *reply) addExit(sb sandbox.Sandbox, result sandbox.Exit, timeout time.Du
 
 type codeInput struct {
 	Code     string  `json:"code" jsonschema:"the cell"`
-	Language string  `json:"language,omitempty" jsonschema:"python, which is the default, or javascript"`
+	Language string  `json:"language,omitempty" jsonschema:"python by default; javascript, typescript or bash"`
 	Restart  bool    `json:"restart,omitempty" jsonschema:"first discard this language's variables and end its programs"`
 	Timeout  float64 `json:"timeout_seconds,omitempty" jsonschema:"when it is interrupted"`
 }

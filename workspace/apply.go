@@ -40,7 +40,7 @@ func (c *Changes) apply(ctx context.Context, r Review) error {
 		return err
 	}
 	// The checkout may have changed while the gate waited.
-	return c.withPlan(ctx, changes, func(p plan) error {
+	err = c.withPlan(ctx, changes, func(p plan) error {
 		var stopped Error
 		for _, ch := range changes {
 			stopped.add(ch.Path, p.problems[ch])
@@ -50,6 +50,16 @@ func (c *Changes) apply(ctx context.Context, r Review) error {
 		}
 		return p.execute(ctx)
 	})
+	if err != nil || len(changes) == 0 || c.gate.Applied == nil {
+		return err
+	}
+	ctx = context.WithoutCancel(ctx)
+	next, err := c.rebased(ctx, changes, c.workspace.record)
+	if err != nil {
+		return fmt.Errorf("the changes are applied, but later ones cannot count from there: %w", err)
+	}
+	c.gate.Applied(ctx, next)
+	return nil
 }
 
 // A plan is what applying changes to the checkout would take now.

@@ -22,6 +22,7 @@ var autorunNames = newNameList(strings.Fields(`
 	.exrc .vimrc .lvimrc .nvimrc .nvim.lua .dir-locals.el .dir-locals-2.el *.sublime-project
 	.claude .codex .cursor .gemini .mcp.json .windsurf .kiro .roo .continue .amazonq .opencode opencode.json*
 	.aider.conf.yml
+	.npmrc .yarnrc .yarnrc.yml pip.conf pip.ini .condarc nuget.config
 	.github .gitlab .gitlab-ci.y*ml .gitea .forgejo .circleci .buildkite .travis.yml .drone.yml .woodpecker* .cirrus.*
 	.semaphore .teamcity .tekton .builds .build.yml jenkinsfile* azure-pipelines*.y*ml .azure-pipelines
 	bitbucket-pipelines.yml appveyor.yml .appveyor.yml cloudbuild.y*ml buildspec.y*ml`))

@@ -154,7 +154,7 @@ func TestCredentialsAreLeftOut(t *testing.T) {
 	f.commit(f.host, public)
 	f.commit(f.host, files{".env": "x"})
 	f.write(f.host, files{
-		"api/.ENV.local": "x", ".envrc": "x", ".npmrc": "x", ".aws/credentials": "x", "id_ed25519": "x",
+		"api/.ENV.local": "x", ".envrc": "x", ".npmrc": "_auth=x", ".aws/credentials": "x", "id_ed25519": "x",
 		"deploy": dummyKey, "sub/.GIT/config": "x",
 		"saved":    "\ufeff" + strings.ReplaceAll(dummyKey, "\n", "\r\n"),
 		"wide":     "\xff\xfe" + strings.Join(strings.Split(dummyKey, ""), "\x00"),

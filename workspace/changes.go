@@ -29,6 +29,8 @@ type Gate struct {
 	Decide func(ctx context.Context, action string, f File, refusal error) error
 	// Done is told the outcome of a whole WritePatch or Apply.
 	Done func(action string, err error)
+	// Applied, if set, is given the workspace that has the changes of an Apply, from which later changes should count.
+	Applied func(ctx context.Context, next *Workspace)
 }
 
 // An Op is what became of a file.
@@ -73,6 +75,9 @@ type Changes struct {
 	list      []*change
 	// The guest has removed goneDirs, and has put newDirs in the places of files.
 	goneDirs, newDirs map[string]bool
+	// unwanted has the new paths that are no changes although the workspace's rules do not ignore them: the files of
+	// record.SetUp, and directories that ignore themselves.
+	unwanted map[string]bool
 }
 
 // A change is a [File] with what is needed to check and apply it.
@@ -99,11 +104,11 @@ func (s side) isLink() bool { return s.node.Target != "" }
 
 // Changes compares the workspace with after, a directory snapshot of what a guest
 // made of it. Only the files count, so the guest's commits are flattened. New files
-// that the rules at the time of the capture ignore are not changes.
+// that the rules at the time of the capture ignore are not changes, nor is a new directory that ignores itself.
 func (w *Workspace) Changes(ctx context.Context, after snapshot.ID, gate Gate) (*Changes, error) {
 	c := &Changes{
 		workspace: w, after: string(after), gate: gate, rules: newRules(w.record), goneDirs: map[string]bool{},
-		newDirs: map[string]bool{},
+		newDirs: map[string]bool{}, unwanted: pathSet(w.record.SetUp),
 	}
 	err := c.withSnapshots(ctx, func(t *catalog.Tx, base, after catalog.Snapshot) error {
 		return c.compare(ctx, t, base, after)

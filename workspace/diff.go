@@ -5,7 +5,9 @@ import (
 	"fmt"
 	"io/fs"
 	"path"
+	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/sandbox/sandbox/internal/store/merkle"
 	"github.com/sandbox/sandbox/internal/store/tree"
@@ -18,6 +20,11 @@ const (
 	maxFileSize    = 1 << 30
 	maxChangedSize = 4 << 30
 )
+
+// maxSelfIgnoreFile bounds a new .gitignore that is read to see whether ignoresAll matches it.
+const maxSelfIgnoreFile = 4 << 10
+
+var ignoresAll = regexp.MustCompile(`(?m)^\x{FEFF}?(/?\*\*?|\*\*/\*) *\r?$`)
 
 // A differ finds the files that may have changed, and reads none of them.
 type differ struct {
@@ -86,7 +93,12 @@ func (d *differ) entry(ctx context.Context, name string, old, current merkle.Nod
 	if current.Mode.Type() == fs.ModeSocket { // not every engine keeps sockets, so none counts as a change
 		current = merkle.Node{}
 	}
-	in.all = in.match(name, isDir) && !d.rules.keep.Covers(name, isDir)
+	if old.Name == "" && isDir && !in.all {
+		if err := d.noteIfSelfIgnoring(ctx, name, current); err != nil {
+			return err
+		}
+	}
+	in.all = d.ignores(in, name, isDir)
 	var fixedRefusal error
 	if current.Name != "" && (old.Name == "" || old.Mode.IsDir() != isDir) {
 		if in.all || isDir && current.List.IsZero() {
@@ -112,6 +124,28 @@ func (d *differ) entry(ctx context.Context, name string, old, current merkle.Nod
 		return err
 	}
 	return d.directory(ctx, name, old, current, in, runs)
+}
+
+// ignores reports whether name would be no change if it were new. in holds the rules of its directory.
+func (c *Changes) ignores(in ignores, name string, isDir bool) bool {
+	return (c.unwanted[name] || in.match(name, isDir)) && !c.rules.keep.Covers(name, isDir)
+}
+
+// noteIfSelfIgnoring adds a new directory to d.unwanted if its .gitignore ignores all of it, that file included.
+// Virtual environments and many tools' caches do that.
+func (d *differ) noteIfSelfIgnoring(ctx context.Context, name string, dir merkle.Node) error {
+	file, found, err := d.forest.Lookup(dir, ignoreFile)
+	if err != nil || !found || !file.Mode.IsRegular() || file.Size() > maxSelfIgnoreFile {
+		return err
+	}
+	var text strings.Builder
+	if err := d.forest.Copy(ctx, &text, file); err != nil {
+		return err
+	}
+	if ignoresAll.MatchString(text.String()) && !strings.Contains("\n"+text.String(), "\n!") {
+		d.unwanted[name] = true
+	}
+	return nil
 }
 
 // isUnchanged reports whether two nodes are known to be equal without reading their contents.

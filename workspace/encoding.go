@@ -27,7 +27,7 @@ const (
 	journalVersion = 1
 	// memoVersion is part of the name of a memo's note, and a memo can always be made again. A memo holds what
 	// sniff found, so a change to sniff needs a new version.
-	memoVersion = 1
+	memoVersion = 2
 )
 
 // unmarshalVersioned decodes data into value. It checks the version first, since a later version may have any

@@ -81,6 +81,9 @@ func (f filter) reason(name string, isDir bool) Reason {
 
 // isCredential reports whether a path is on the default list of names that hold credentials.
 func (f filter) isCredential(name string, isDir bool) bool {
+	if !isDir && isJudgedByContents(name) {
+		return credentialPlaces.covers(f.top+"/"+name, false) || envNames.covers(path.Dir(name), true)
+	}
 	return envNames.covers(name, isDir) || credentialPlaces.covers(f.top+"/"+name, isDir) ||
 		!isDir && credentialFiles.covers(path.Base(name), false) && !translation.MatchString(name)
 }

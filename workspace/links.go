@@ -52,7 +52,8 @@ func (l *layout) checkLink(link *layoutEntry) {
 	if len(resolver.causes) == 0 {
 		return
 	}
-	if err == nil && end != l.top && l.rules.withholds(end.path, end.isDir) {
+	// Settings that hold no credential today may get one later.
+	if err == nil && end != l.top && (l.rules.withholds(end.path, end.isDir) || l.rules.mayGetCredential(end.path)) {
 		err = errLinkLeftOut
 	}
 	for _, ch := range resolver.causes {

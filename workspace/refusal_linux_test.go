@@ -71,7 +71,7 @@ func TestRefusals(t *testing.T) {
 			refused: []string{`..\x`, ".. ", `\x`},
 		},
 		"left-out paths": {
-			host: files{".env": "x", ".envrc": "x", "deploy": dummyKey, "d/.npmrc": "x"},
+			host: files{".env": "x", ".envrc": "x", "deploy": dummyKey, "d/.npmrc": "_auth=x"},
 			guest: files{
 				".env": "y", ".envrc": "y", "DEPLOY": "y", "d": "y", "new/.Env.": "y", ".e\u200dnv.x": "y",
 				".\u017fsh/x": "y", ".sandbox-apply-x/y": "y",

@@ -55,6 +55,11 @@ func (r rules) refusal(name string, isDir bool) error {
 	return nil
 }
 
+// mayGetCredential reports whether a path is that of a tool's settings, which would be left out once they hold a login.
+func (r rules) mayGetCredential(name string) bool {
+	return toolSettings.MatchString(strings.ToLower(path.Base(name))) && !r.keep.Covers(name, false)
+}
+
 // withholds reports whether a path is one that no guest is shown.
 func (r rules) withholds(name string, isDir bool) bool {
 	if within(r.withheld, path.Clean(foldPath(name))) {

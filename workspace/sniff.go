@@ -38,6 +38,8 @@ func sniff(name string, start []byte) Reason {
 		return PrivateKey
 	case isGitConfig && gitrepo.HoldsCredential(text), isKubeconfig(text):
 		return Credential
+	case isJudgedByContents(name) && (len(start) == sniffSize || holdsCredential(name, text)):
+		return Credential
 	}
 	return ""
 }

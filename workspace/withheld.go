@@ -67,7 +67,7 @@ func (c *Changes) opOfWriting(forest merkle.Forest, name string) (op Op, isChang
 		isDir := i < len(parts)-1
 		in = in.with(dir, c.workspace.record.Ignores[dir])
 		dir = tree.Join(dir, part)
-		in.all = in.match(dir, isDir) && !c.rules.keep.Covers(dir, isDir)
+		in.all = c.ignores(in, dir, isDir)
 		op = Modified
 		if old.Name == "" || old.Mode.IsDir() != isDir {
 			op = Added

@@ -95,6 +95,10 @@ type record struct {
 	Ignores map[string][]ignoreSource `cbor:"ignores"`
 	// AutorunPaths lists the paths that run by themselves although their names do not say so.
 	AutorunPaths []string `cbor:"obeyed"`
+	// Conflicts lists the paths that the Update which made this workspace left as they were.
+	Conflicts []string `cbor:"conflicts,omitempty"`
+	// SetUp lists the files that the guest made before its task, which are no changes.
+	SetUp []string `cbor:"setUp,omitempty"`
 }
 
 const recordNote = "workspace"
@@ -139,6 +143,16 @@ func (w *Workspace) Dir() string { return w.record.Dir }
 
 // LeftOut lists what is not in the copy, by path.
 func (w *Workspace) LeftOut() []LeftOut { return slices.Clone(w.record.LeftOut) }
+
+// Conflicts lists the paths that the last [Workspace.Update] could not take in, since the guest had changed them too.
+// The guest has its own version, and the checkout the host's. An Apply of such a file gives [ErrConflict].
+func (w *Workspace) Conflicts() []string { return slices.Clone(w.record.Conflicts) }
+
+// Options returns the LeaveOut, Keep and History with which the copy was made.
+func (w *Workspace) Options() Options {
+	hasHistory := w.record.History != nil && *w.record.History
+	return Options{LeaveOut: slices.Clone(w.record.LeaveOut), Keep: slices.Clone(w.record.Keep), History: hasHistory}
+}
 
 // Obeys reports whether the copy was made as opts ask. Only LeaveOut, Keep and History count, each if it is set.
 func (w *Workspace) Obeys(opts Options) bool {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"io/fs"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -50,6 +51,23 @@ func (f *deliveryFlags) deliver(ctx context.Context, changes *workspace.Changes,
 		return errNotApplied
 	}
 	return changes.Apply(ctx, f.review)
+}
+
+// writeInterimPatch keeps the file of --patch current while the work goes on, in case this program is killed. The file
+// lacks what cannot leave. A pipe or a device gets only the last patch.
+func (f *deliveryFlags) writeInterimPatch(ctx context.Context, changes *workspace.Changes) {
+	if info, err := os.Stat(f.patch); f.patch == "" || err == nil && !info.Mode().IsRegular() {
+		return
+	}
+	review := workspace.Review{Approve: f.review.Approve, Skip: slices.Clone(f.review.Skip)}
+	for _, file := range changes.Files() {
+		if file.Refused != nil || file.NeedsApproval && !slices.Contains(review.Approve, file.Path) {
+			review.Skip = append(review.Skip, file.Path)
+		}
+	}
+	if err := writeOutput(f.patch, func(w io.Writer) error { return changes.WritePatch(ctx, w, review) }); err != nil {
+		tell("%s is not up to date: %s", f.patch, forUser(err.Error()))
+	}
 }
 
 // removeOlderPatch removes the file of --patch after a failure, so that an earlier run's patch is not taken

@@ -1,20 +1,18 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
-	"os"
 	"time"
 
-	sdk "github.com/modelcontextprotocol/go-sdk/mcp"
 	"github.com/spf13/cobra"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/specfile"
 	"github.com/sandbox/sandbox/provider"
 	"github.com/sandbox/sandbox/server/mcp"
+	"github.com/sandbox/sandbox/tools"
 )
 
 // mcpFlags are the flags of `sandbox mcp`.
@@ -23,6 +21,7 @@ type mcpFlags struct {
 	maxOutput     specfile.Size
 	maxTimeout    specfile.Duration
 	keepSnapshots bool
+	httpAddress   string
 }
 
 // mcpCommand returns `sandbox mcp`.
@@ -42,6 +41,7 @@ func mcpCommand() *cobra.Command {
 	flags.Var(textFlag{&f.maxOutput}, "max-output", "cut the text of a reply to `SIZE` (default 32KiB)")
 	flags.Var(textFlag{&f.maxTimeout}, "max-timeout", "let no command or cell run for longer than `TIME` (default 10m)")
 	flags.BoolVar(&f.keepSnapshots, "keep-snapshots", false, "leave the model's snapshots in the store at the end")
+	flags.StringVar(&f.httpAddress, "http", "", "serve streamable HTTP on `ADDR:PORT`, on loopback, until a signal comes")
 	return cmd
 }
 
@@ -70,27 +70,53 @@ func (f *mcpFlags) serve(ctx context.Context) (err error) {
 			err = closeErr
 		}
 	}()
-	sb, err := f.createOrResume(serving, m, spec)
+	transport := overStandardIO
+	if f.httpAddress != "" {
+		if transport, err = overHTTP(serving, f.httpAddress); err != nil {
+			return f.workspace.failWithoutPatch(err)
+		}
+	}
+
+	opts := mcp.Options{MaxOutput: int(f.maxOutput), MaxTimeout: time.Duration(f.maxTimeout), Denials: denials}
+	if f.workspace.wantsChanges() {
+		opts.OnChanges = f.workspace.writeInterimPatch
+	}
+	set, give := tools.Pending(opts)
+	server := &mcp.Server{Set: set}
+	// The client is answered while the sandbox is prepared, since it may wait only a few seconds.
+	serving, stopServing := context.WithCancel(serving)
+	defer stopServing()
+	served := make(chan error, 1)
+	go func() { served <- transport(serving, server) }()
+	sb, err := f.start(ctx, serving, m, spec)
+	give(sb, err)
 	if err != nil {
 		return f.workspace.failWithoutPatch(err)
 	}
-	if err := f.prepare(serving, sb, spec); err != nil {
-		endErr := f.end(ctx, m, sb)
-		return f.workspace.failWithoutPatch(errors.Join(err, endErr))
-	}
-
-	server := mcp.New(sb, mcp.Options{
-		MaxOutput: int(f.maxOutput), MaxTimeout: time.Duration(f.maxTimeout), Denials: denials,
-	})
-	err = server.Run(serving, &sdk.IOTransport{Reader: os.Stdin, Writer: replyWriter{serving}})
+	err = <-served
 	if serving.Err() != nil { // a signal is a normal way to end
 		err = nil
 	}
+	stopServing()
+	server.Wait()
 	giveUpOnStalledReaders()
 	status := tellFailure(err)
 	failure := f.finish(ctx, m, server.Sandbox(), status == 0, server.EarlierLogs()...)
 	removalFailure := tellFailure(f.removeSnapshots(ctx, m, server))
 	return cmp.Or(removalFailure, failure, status)
+}
+
+// start returns a sandbox that is ready for the model, unless serving ends first.
+func (f *mcpFlags) start(ctx, serving context.Context, m *sandbox.Manager, spec sandbox.Spec) (sandbox.Sandbox, error) {
+	sb, err := f.createOrResume(serving, m, spec)
+	if err != nil {
+		return nil, err
+	}
+	if err := f.prepare(serving, sb, spec); err != nil {
+		endErr := f.end(ctx, m, sb)
+		return nil, errors.Join(err, endErr)
+	}
+	return sb, nil
 }
 
 // prepare gives the sandbox its workspace and its gateway.
@@ -104,32 +130,6 @@ func (f *mcpFlags) prepare(ctx context.Context, sb sandbox.Sandbox, spec sandbox
 	// Even an empty policy gets a gateway, which learns the names of the hosts that it denies.
 	return sb.SetEgress(ctx, spec.Egress)
 }
-
-// A replyWriter is standard output until serving ends. A client that has stopped reading
-// would otherwise keep the server from ending, and the changes from being taken out.
-type replyWriter struct{ serving context.Context }
-
-func (w replyWriter) Write(data []byte) (int, error) {
-	if err := w.serving.Err(); err != nil {
-		return 0, err
-	}
-	var n int
-	kept := bytes.Clone(data) // the write may outlast this call
-	written := make(chan error, 1)
-	go func() {
-		var err error
-		n, err = os.Stdout.Write(kept)
-		written <- err
-	}()
-	select {
-	case err := <-written:
-		return n, err
-	case <-w.serving.Done():
-		return 0, w.serving.Err()
-	}
-}
-
-func (replyWriter) Close() error { return nil }
 
 // removeSnapshots deletes the snapshots that the model has taken, unless --keep-snapshots is given.
 func (f *mcpFlags) removeSnapshots(ctx context.Context, m *sandbox.Manager, server *mcp.Server) error {

@@ -3,7 +3,9 @@
 package main
 
 import (
+	"fmt"
 	"io"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -51,6 +53,46 @@ func TestMCPWithTheTypeScriptClient(t *testing.T) {
 	assert.NotContains(t, u.run("snapshot", "ls").stdout, "memory", "the model's snapshots are removed")
 	again := u.run("run", "--name=agent", "--patch=-", "--", "true")
 	assert.Equal(t, string(written), again.stdout, again.stderr)
+}
+
+func TestMCPOverHTTPKeepsThePatchCurrent(t *testing.T) {
+	u := newUser(t)
+	assert.Contains(t, u.run("mcp", "--http=0.0.0.0:0").stderr, "on loopback")
+	checkout, _ := checkoutWithNotes(t)
+	patch := filepath.Join(t.TempDir(), "patch")
+	u.env = append(u.env, "SANDBOX_MCP_KEY=dummy-key-of-the-test")
+	server := u.command("mcp", "--provider=runc", "--http=127.0.0.1:0", "--workspace", checkout, "--patch", patch)
+	server.Stderr = t.Output()
+	printed, err := server.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, server.Start())
+	var url string
+	_, err = fmt.Fscanln(printed, &url)
+	require.NoError(t, err)
+	transport := &sdk.StreamableClientTransport{Endpoint: url, HTTPClient: &http.Client{Transport: bearer("dummy-key-of-the-test")}}
+	session, err := sdk.NewClient(&sdk.Implementation{Name: "test"}, nil).Connect(t.Context(), transport, nil)
+	require.NoError(t, err)
+	defer session.Close()
+	shell := func(command string) {
+		_, err = session.CallTool(t.Context(), &sdk.CallToolParams{Name: "shell", Arguments: map[string]any{"command": command}})
+		require.NoError(t, err)
+	}
+
+	shell("echo second >notes; touch .env")
+	written, err := os.ReadFile(patch)
+	require.NoError(t, err)
+	assert.Contains(t, string(written), "-first\n+second\n")
+	shell("rm .env")
+	require.NoError(t, server.Process.Signal(syscall.SIGTERM))
+	assert.NoError(t, server.Wait())
+}
+
+type bearer string
+
+func (key bearer) RoundTrip(r *http.Request) (*http.Response, error) {
+	r = r.Clone(r.Context())
+	r.Header.Set("Authorization", "Bearer "+string(key))
+	return http.DefaultTransport.RoundTrip(r)
 }
 
 func TestMCPFinishesInTheMiddleOfACall(t *testing.T) {

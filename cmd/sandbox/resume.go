@@ -16,7 +16,7 @@ import (
 // serves for the first run and for all later runs.
 func createOrResume(
 	ctx context.Context, m *sandbox.Manager, spec sandbox.Spec, hasWorkspace bool,
-) (sandbox.Sandbox, error) {
+) (_ sandbox.Sandbox, isResumed bool, _ error) {
 	keepsWorkdir := spec.Persistence == sandbox.Directory && len(spec.Mounts) == 0 && spec.From == "" && !hasWorkspace
 	if spec.Name != "" {
 		sb, err := resume(ctx, m, spec, keepsWorkdir)
@@ -24,7 +24,7 @@ func createOrResume(
 			tell("%s exists, so it goes on from its last save and not from --from", spec.Name)
 		}
 		if !errors.Is(err, sandbox.ErrNotFound) {
-			return sb, err
+			return sb, true, err
 		}
 		spec.Persistence = cmp.Or(spec.Persistence, sandbox.Filesystem)
 	}
@@ -33,18 +33,19 @@ func createOrResume(
 	}
 	if keepsWorkdir {
 		if spec.Dir == "" {
-			return nil, errors.New("--persist directory keeps only mounts; add --mount :PATH, or name the directory with -w")
+			return nil, false, errors.New("--persist directory keeps only mounts; " +
+				"add --mount :PATH, or name the directory with -w")
 		}
 		spec.Mounts = []sandbox.Mount{{Path: spec.Dir}}
 	}
 	sb, err := m.Create(ctx, spec)
 	if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	if spec.Name == "" && spec.Persistence != sandbox.Ephemeral {
 		tell("to resume this one, use --name %s", sb.Info().Name)
 	}
-	return sb, nil
+	return sb, false, nil
 }
 
 // resume resumes the sandbox that spec names. If keepsWorkdir is set, the sandbox first starts in the working

@@ -21,6 +21,8 @@ type sandboxFlags struct {
 	bundle    string
 	// alwaysCloses says that end closes even a sandbox that could outlive this program.
 	alwaysCloses bool
+	// isResumed is set by createOrResume.
+	isResumed bool
 }
 
 func (f *sandboxFlags) register(flags *pflag.FlagSet) {
@@ -49,20 +51,21 @@ func (f *sandboxFlags) createOrResume(
 	if err := f.devContainer.chooseImage(ctx, m, &spec); err != nil {
 		return nil, err
 	}
-	sb, err := createOrResume(ctx, m, spec, f.workspace.dir != "")
+	sb, isResumed, err := createOrResume(ctx, m, spec, f.workspace.dir != "")
 	for f.state.waits && errors.Is(err, sandbox.ErrInUse) && wake.Sleep(ctx, 50*time.Millisecond) {
-		sb, err = createOrResume(ctx, m, spec, f.workspace.dir != "")
+		sb, isResumed, err = createOrResume(ctx, m, spec, f.workspace.dir != "")
 	}
 	if err != nil {
 		return nil, err
 	}
+	f.isResumed = isResumed
 	tellLosses(sb.Info().Losses)
 	return sb, nil
 }
 
 // furnish gives the sandbox its workspace, and runs a dev container's set-up commands.
 func (f *sandboxFlags) furnish(ctx context.Context, sb sandbox.Sandbox) error {
-	if err := f.workspace.mount(ctx, sb); err != nil {
+	if err := f.workspace.mount(ctx, sb, f.isResumed); err != nil {
 		return err
 	}
 	return f.devContainer.setUp(ctx, sb)

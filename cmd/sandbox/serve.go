@@ -7,11 +7,13 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"net"
 	"net/http"
 	"os"
 	"os/signal"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"syscall"
 	"time"
@@ -147,6 +149,7 @@ func (f *serveFlags) serve(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
+	tellTemplates(opts.Templates)
 	server.Handler = handler
 	err = serveUntil(ctx, server, listener)
 	stop() // a second signal ends the program, and the next start saves the files
@@ -161,6 +164,20 @@ func (f *serveFlags) serve(ctx context.Context) (err error) {
 	shutdownErr := shutDown(context.WithoutCancel(ctx))
 	closeErr := server.Close()
 	return errors.Join(err, shutdownErr, closeErr)
+}
+
+// tellTemplates says which image each template has, and what it can reach, since E2B's own reach the internet.
+func tellTemplates(templates map[string]e2b.Template) {
+	for _, name := range slices.Sorted(maps.Keys(templates)) {
+		spec := templates[name].Spec
+		network := "no network; --allow gives it hosts"
+		if spec.Egress.AllowAll {
+			network = "every public host"
+		} else if len(spec.Egress.Allow)+len(spec.Egress.Routes)+len(spec.Egress.Secrets) > 0 {
+			network = "only the hosts that it allows"
+		}
+		tell("template %s has the image %s, and %s", name, cmp.Or(spec.Image, "host"), network)
+	}
 }
 
 // childrenSurvive is false in the main process of a container or of a service of systemd's, whose end is that of every

@@ -14,7 +14,7 @@ import (
 )
 
 // ownTemplates has the stage of the project's Dockerfile for each template that E2B's SDKs ask for.
-var ownTemplates = map[string]string{"base": "base", "code-interpreter-v1": "interpreter"}
+var ownTemplates = map[string]string{"base": "base", "code-interpreter-v1": "libraries"}
 
 // buildOwnTemplates builds the project's image for each of ownTemplates that names none, and gives the template that
 // image. After the first time, every step is cached.

@@ -131,3 +131,20 @@ func TestAKilledOwnerIsListedAndItsLogGoesOn(t *testing.T) {
 	require.NoError(u, os.Chtimes(logs[0], time.Time{}, time.Now().AddDate(-1, 0, 0)))
 	assert.Contains(u, u.succeed("gc"), " 1 logs expired")
 }
+
+func TestEditsPassBothWaysTurnAfterTurn(t *testing.T) {
+	u := newUser(t)
+	checkout, notes := checkoutWithNotes(t)
+	turn := []string{"run", "--provider=runc", "--name=loop", "--workspace", checkout}
+	u.succeed(append(turn, "--apply", "sh", "-c", "echo second >>notes")...)
+	require.NoError(t, os.WriteFile(filepath.Join(checkout, "new"), []byte("third\n"), 0o644))
+	u.succeed(append(turn, "--apply", "sh", "-c", "cat new >>notes")...)
+	assert.Equal(t, "first\nsecond\nthird\n", notes())
+
+	u.succeed(append(turn, "sh", "-c", "echo mine >new")...)
+	require.NoError(t, os.WriteFile(filepath.Join(checkout, "new"), []byte("theirs\n"), 0o644))
+	got := u.run(append(turn, "cat", "new")...)
+	assert.Equal(t, "mine\n", got.stdout)
+	assert.Contains(t, got.stderr, "conflict: new has changed")
+	assert.Contains(t, u.run("run", "--name=loop", "--workspace", t.TempDir(), "true").stderr, "has a copy of "+checkout)
+}

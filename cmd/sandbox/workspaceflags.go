@@ -52,29 +52,56 @@ func (f *workspaceFlags) addTo(spec *sandbox.Spec) (err error) {
 	return checkOutput("--patch", f.patch)
 }
 
-// mount copies the checkout into sb. A resumed sandbox keeps the copy that it has, if that fits the flags.
-func (f *workspaceFlags) mount(ctx context.Context, sb sandbox.Sandbox) error {
+// mount copies the checkout into sb. A resumed sandbox takes in what is new there, if its copy fits the flags.
+func (f *workspaceFlags) mount(ctx context.Context, sb sandbox.Sandbox, isResumed bool) error {
 	if f.dir == "" && !f.wantsChanges() {
 		return nil
 	}
 	had, err := sb.Workspace(ctx)
+	isMissing := errors.Is(err, sandbox.ErrNotFound)
 	switch {
-	case err == nil && f.dir != "" && had.Dir() != f.dir:
-		return fmt.Errorf("--workspace: the sandbox has a copy of %s already", had.Dir())
-	case err == nil && !had.Obeys(f.options):
+	case isMissing && f.dir == "":
+		return fmt.Errorf("--patch and --apply need --workspace: %w", err)
+	case err != nil && !isMissing, f.dir == "":
+		return err
+	case !isMissing && !had.Obeys(f.options):
 		return errors.New("--leave-out, --keep and --history: the sandbox has its copy already, " +
 			"made with other rules; give the same ones or none, or use a new sandbox")
-	case !errors.Is(err, sandbox.ErrNotFound):
-		return err
-	case f.dir == "":
-		return fmt.Errorf("--patch and --apply need --workspace: %w", err)
 	}
-	copied, err := sb.MountWorkspace(ctx, f.dir, f.options)
+	options := f.options
+	if !isMissing {
+		options = had.Options()
+	}
+	var copied *workspace.Workspace
+	switch {
+	case isMissing || !isResumed:
+		copied, err = sb.MountWorkspace(ctx, f.dir, options)
+	case had.Dir() != f.dir:
+		return fmt.Errorf("--workspace: the sandbox has a copy of %s already", had.Dir())
+	default:
+		copied, err = sb.UpdateWorkspace(ctx)
+	}
 	if err != nil {
 		return err
 	}
-	showLeftOut(copied.LeftOut())
+	leftOut := copied.LeftOut()
+	if !isMissing {
+		leftOut = withoutKnown(leftOut, had.LeftOut())
+	}
+	showLeftOut(leftOut)
+	for _, name := range copied.Conflicts() {
+		tell("conflict: %s has changed both here and in the sandbox, which keeps its own", printable.Line(name))
+	}
 	return nil
+}
+
+// withoutKnown drops from all what an earlier run has told of.
+func withoutKnown(all, known []workspace.LeftOut) []workspace.LeftOut {
+	isKnown := map[workspace.LeftOut]bool{}
+	for _, l := range known {
+		isKnown[l] = true
+	}
+	return slices.DeleteFunc(all, func(l workspace.LeftOut) bool { return isKnown[l] })
 }
 
 // showLeftOut names the files that were left out of the copy, except where a flag or .gitignore asked for that.

@@ -37,6 +37,8 @@ type Sandbox struct {
 	HasGateway bool
 	// Marked says that a command has been given a secret's real value.
 	Marked bool
+	// AwaitsTask says that a workspace's changes so far are only the set-up of a snapshot or a pool.
+	AwaitsTask bool
 	// Losses says, in sentences, what the saves of the name and the volumes lack.
 	Losses []string
 }

@@ -56,6 +56,23 @@ func (n *Namespace) FindWorkspace(ctx context.Context, mounts []description.Moun
 		provider.ErrLimit, maxLineage, description.WorkspaceDir)
 }
 
+// SetWorkspace makes id the snapshot from which the workspace's changes count. The mount's files stay as they are.
+func (s *Sandbox) SetWorkspace(id snapshot.ID) error {
+	i := slices.IndexFunc(s.mounts, func(m *mount) bool { return m.MayBeWorkspace() })
+	if i < 0 || s.mounts[i].Snapshot == id {
+		return nil
+	}
+	return s.WithoutTerms(func() error {
+		s.mounts[i].Snapshot = id
+		s.mounts[i].parent = string(id)
+		s.description.Update(func(d *description.Sandbox) {
+			d.Settings.Mounts = slices.Clone(d.Settings.Mounts)
+			d.Settings.Mounts[i].Snapshot = id
+		})
+		return s.sync()
+	})
+}
+
 // A WorkspaceSnapshot is a running sandbox's workspace, without what the guest wrote to files that hold a secret.
 type WorkspaceSnapshot struct {
 	ID snapshot.ID

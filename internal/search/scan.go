@@ -55,7 +55,8 @@ func (s *scanner) scanFile(ctx context.Context, w *walker, j job) error {
 // scan passes on the matching lines of r, with their context.
 func (s *scanner) scan(ctx context.Context, r io.Reader, send func(provider.Match) error) error {
 	s.send, s.lastSent, s.contextLeft = send, 0, 0
-	// The buffer starts with lines that are kept as context. The first line that is new starts at from, and has that number.
+	// The buffer starts with lines that are kept as context. The first line that is new starts at from, and has that
+	// number.
 	var held, from int
 	for number := 1; ctx.Err() == nil; {
 		n, readErr := tree.Fill(r, s.buf[held:])

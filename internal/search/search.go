@@ -40,7 +40,9 @@ func Check(s provider.Search) error {
 }
 
 // Run searches the file or directory at top. It stops after s.Max matches.
-func Run(ctx context.Context, files fileops.Files, top string, s provider.Search, found func(provider.Match) error) error {
+func Run(
+	ctx context.Context, files fileops.Files, top string, s provider.Search, found func(provider.Match) error,
+) error {
 	if err := Check(s); err != nil {
 		return err
 	}

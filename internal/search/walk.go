@@ -98,11 +98,13 @@ func (w *walker) readIgnores(dir string) {
 	}
 	defer file.Close()
 	text, _ := io.ReadAll(io.LimitReader(file, maxIgnoreFile)) // what was read still counts
-	w.ignores = append(w.ignores, ignoreFile{strings.TrimSuffix(path.Clean(dir), "/") + "/", ignore.Parse(string(text), false)})
+	prefix := strings.TrimSuffix(path.Clean(dir), "/") + "/"
+	w.ignores = append(w.ignores, ignoreFile{prefix, ignore.Parse(string(text), false)})
 }
 
 func (w *walker) isIgnored(fullPath string, isDir bool) bool {
-	if slices.Contains(kernelDirs, fullPath) || fileops.IsDraft(fullPath) || !w.search.All && path.Base(fullPath) == ".git" {
+	if slices.Contains(kernelDirs, fullPath) || fileops.IsDraft(fullPath) ||
+		!w.search.All && path.Base(fullPath) == ".git" {
 		return true
 	}
 	for _, file := range slices.Backward(w.ignores) {

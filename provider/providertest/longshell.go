@@ -28,7 +28,8 @@ var longShellCases = slices.Concat(
 		newCase("ItHasItsOwnUser", shellOfUser, provider.Subprocesses, provider.Users),
 	},
 	withPersistence(provider.Memory, newCase("AResumeAndAForkHaveIt", shellInMemory, provider.Subprocesses)),
-	withPersistence(provider.Filesystem, newCase("SoDoesAnAdopter", shellAdopted, provider.Subprocesses, provider.Outlive)),
+	withPersistence(provider.Filesystem,
+		newCase("SoDoesAnAdopter", shellAdopted, provider.Subprocesses, provider.Outlive)),
 )
 
 // A testShell is a shell with helper methods that fail the test on an error.
@@ -71,7 +72,8 @@ func inEachShell(run func(s testShell, isBash bool)) func(*env) {
 	}
 }
 
-const shellSetUp = `mkdir -p '/tmp/a b'; cd '/tmp/a b'; plain='it'\''s'; export EXPORTED=2; greet() { echo "hello $1"; }`
+const shellSetUp = `mkdir -p '/tmp/a b'; cd '/tmp/a b'; plain='it'\''s'; export EXPORTED=2; ` +
+	`greet() { echo "hello $1"; }`
 
 // assertSetUp checks that the shell still has what shellSetUp gave it.
 func (s testShell) assertSetUp(withFunctions bool) {

@@ -103,8 +103,9 @@ func Run(t *testing.T, cfg Config) {
 		{"Snapshots", snapshotCases}, {"Persistence", persistenceCases}, {"Memory", memoryCases},
 		{"Resources", resourceCases}, {"Timeouts", timeoutCases}, {"Recovery", recoveryCases}, {"Pools", poolCases},
 		{"Durability", slices.Concat(durabilityCases, s.hostDiskCases())},
-		{"Workspace", workspaceCases}, {"Audit", auditCases}, {"Builds", buildCases},
-		{"LongShell", longShellCases}, {"Search", searchCases}, {"Adoption", adoptionCases}, {"SecondTerminal", secondTerminalCases},
+		{"Workspace", workspaceCases}, {"Turns", turnCases}, {"Audit", auditCases}, {"Builds", buildCases},
+		{"LongShell", longShellCases}, {"Search", searchCases},
+		{"Adoption", adoptionCases}, {"SecondTerminal", secondTerminalCases},
 		{"Undeclared", s.undeclaredCases()},
 	}
 	for _, group := range groups {

@@ -42,7 +42,8 @@ func searchFiles(e *env) {
 		find("", sandbox.Search{Text: "needle$"}))
 	assert.Equal(e, []string{"kept.log:1:needle"}, find("/sub", sandbox.Search{Text: "^needle"}), "the top's rules hold")
 	assert.Len(e, find("", sandbox.Search{Text: "(?i)needle", All: true}), 8)
-	assert.Equal(e, []string{".:1:one", ".:2:needle", ".:3:three"}, find("/main.go", sandbox.Search{Text: "ee+dle", Context: 1}))
+	assert.Equal(e, []string{".:1:one", ".:2:needle", ".:3:three"},
+		find("/main.go", sandbox.Search{Text: "ee+dle", Context: 1}))
 	assert.Equal(e, []string{".:1:one"}, find("/main.go", sandbox.Search{Text: ".", FirstOnly: true}))
 	assert.Equal(e, []string{"main.go:2:needle", "..."}, find("", sandbox.Search{Text: "needle", Max: 1}))
 

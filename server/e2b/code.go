@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"sync"
 	"time"
 
 	"github.com/sandbox/sandbox"
@@ -27,7 +28,7 @@ func (inst *instance) contextFor(ctx context.Context, req executeRequest) (*inte
 	if req.Language != "" {
 		return nil, badRequest("give a context or a language, not both")
 	}
-	return interpreter.Open(ctx, inst.Sandbox, req.ContextID)
+	return inst.openContext(ctx, req.ContextID)
 }
 
 // execute serves POST /execute. It runs a cell, and streams the outcome as lines of JSON.
@@ -45,7 +46,8 @@ func execute(w http.ResponseWriter, r *http.Request, inst *instance) error {
 
 	// No keepalive is sent while a cell is silent, since a client's timeout measures that silence.
 	w.Header().Set("Content-Type", "application/x-ndjson")
-	out := cellStream{w}
+	out := newCellStream(w)
+	defer out.flushLines() // so that no timer writes after the handler has returned
 	out.flush()
 	if lines := inst.entry.takeUnreportedLosses(r.Context()); lines != "" {
 		out.sendOutput(interpreter.Output{Stderr: true, Text: lines})
@@ -56,6 +58,7 @@ func execute(w http.ResponseWriter, r *http.Request, inst *instance) error {
 		defer results.release()
 		execution, err = runCell(r.Context(), c, req, out, &results)
 	}
+	out.flushLines()
 	if r.Context().Err() != nil || inst.Err() != nil {
 		panic(http.ErrAbortHandler) // a proper end of the body would say that the cell had finished
 	}
@@ -72,7 +75,7 @@ func execute(w http.ResponseWriter, r *http.Request, inst *instance) error {
 // runCell runs a cell, and sends its output and results to out. It counts the results in the memory
 // share, and interrupts the cell if the tenant has no more memory for them.
 func runCell(
-	ctx context.Context, c *interpreter.Context, req executeRequest, out cellStream, results *memoryShare,
+	ctx context.Context, c *interpreter.Context, req executeRequest, out *cellStream, results *memoryShare,
 ) (interpreter.Execution, error) {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
@@ -80,6 +83,7 @@ func runCell(
 		Env:      req.EnvVars,
 		OnOutput: out.sendOutput,
 		OnResult: func(result interpreter.Result) {
+			out.flushLines()
 			size := out.send("result", describeResult(result))
 			if err := results.add(size); err != nil {
 				stop(err)
@@ -94,33 +98,65 @@ func runCell(
 
 // A cellStream is the answer to POST /execute. It ignores errors in writing, since the request's context
 // ends when the client leaves, and that interrupts the cell.
-type cellStream struct{ w http.ResponseWriter }
+type cellStream struct {
+	stdout, stderr lineJoiner
+
+	// mu guards w.
+	mu sync.Mutex
+	w  http.ResponseWriter
+}
+
+func newCellStream(w http.ResponseWriter) *cellStream {
+	s := &cellStream{w: w}
+	sender := func(kind string) func(string) {
+		return func(text string) { s.send(kind, map[string]any{"text": text, "timestamp": time.Now().UnixNano()}) }
+	}
+	s.stdout.send, s.stderr.send = sender("stdout"), sender("stderr")
+	return s
+}
 
 // send writes one line of the given type, and returns its size.
-func (s cellStream) send(kind string, line map[string]any) (size int) {
+func (s *cellStream) send(kind string, line map[string]any) (size int) {
 	line["type"] = kind
 	text, _ := json.Marshal(line) // cannot fail, since all of it was decoded from JSON
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	_, _ = s.w.Write(append(text, '\n'))
 	s.flush()
 	return len(text)
 }
 
-func (s cellStream) sendOutput(output interpreter.Output) {
-	kind := "stdout"
+func (s *cellStream) sendOutput(output interpreter.Output) {
 	if output.Stderr {
-		kind = "stderr"
+		s.stderr.add(output.Text)
+	} else {
+		s.stdout.add(output.Text)
 	}
-	s.send(kind, map[string]any{"text": output.Text, "timestamp": time.Now().UnixNano()})
 }
 
-func (s cellStream) flush() { _ = http.NewResponseController(s.w).Flush() }
+func (s *cellStream) flushLines() {
+	s.stdout.flush()
+	s.stderr.flush()
+}
+
+func (s *cellStream) flush() { _ = http.NewResponseController(s.w).Flush() }
+
+// unquoted takes the quotes off the text of a string, as E2B does. Its escapes stay.
+func unquoted(text string) string {
+	if len(text) >= 2 && text[0] == text[len(text)-1] && (text[0] == '\'' || text[0] == '"') {
+		return text[1 : len(text)-1]
+	}
+	return text
+}
 
 // describeResult returns each form of a result under E2B's name for it. A table goes by columns.
 func describeResult(r interpreter.Result) map[string]any {
 	forms := map[string]any{"is_main_result": r.IsMain}
-	texts := map[string]string{"text": r.Text, "html": r.HTML, "markdown": r.Markdown, "svg": r.SVG, "latex": r.LaTeX}
+	texts := map[string]string{
+		"text": unquoted(r.Text), "html": r.HTML, "markdown": r.Markdown, "svg": r.SVG, "latex": r.LaTeX,
+	}
 	for name, text := range texts {
-		if text != "" {
+		if text != "" || name == "text" && r.Text != "" {
 			forms[name] = text
 		}
 	}
@@ -131,6 +167,9 @@ func describeResult(r interpreter.Result) map[string]any {
 	}
 	if r.JSON != nil {
 		forms["json"] = r.JSON
+	}
+	if r.Chart != nil {
+		forms["chart"] = r.Chart
 	}
 	if r.Table != nil {
 		columns := map[string][]any{}

@@ -3,9 +3,13 @@ package e2b
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
+	"fmt"
 	"net/http"
+	"slices"
 	"strings"
+	"time"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/interpreter"
@@ -14,8 +18,11 @@ import (
 // parseLanguage reads a language's name as E2B's clients write it. The default is Python.
 func parseLanguage(name string) interpreter.Language {
 	name = strings.ToLower(name)
-	if name == "js" {
+	switch name {
+	case "js":
 		return interpreter.JavaScript
+	case "ts":
+		return interpreter.TypeScript
 	}
 	return cmp.Or(interpreter.Language(name), interpreter.Python)
 }
@@ -29,6 +36,17 @@ func (inst *instance) defaultContext(ctx context.Context, language interpreter.L
 		return inst.startContextLocked(ctx, interpreter.Options{Name: string(language), Language: language})
 	}
 	return c, err
+}
+
+// listedDefaults are the default contexts that every sandbox has as far as a client can tell, started or not.
+var listedDefaults = []interpreter.Language{interpreter.Python, interpreter.JavaScript}
+
+// openContext returns the context with an id that a client has been given.
+func (inst *instance) openContext(ctx context.Context, id string) (*interpreter.Context, error) {
+	if slices.Contains(listedDefaults, interpreter.Language(id)) {
+		return inst.defaultContext(ctx, interpreter.Language(id))
+	}
+	return interpreter.Open(ctx, inst.Sandbox, id)
 }
 
 // maxContexts bounds the interpreter contexts of one sandbox.
@@ -57,10 +75,20 @@ func listContexts(w http.ResponseWriter, r *http.Request, inst *instance) error 
 	if err != nil {
 		return err
 	}
-	described := []map[string]any{}
-	for _, info := range all {
-		described = append(described, describeContext(info))
+	for _, language := range listedDefaults {
+		if !slices.ContainsFunc(all, func(info interpreter.Info) bool { return info.ID == string(language) }) {
+			all = append(all, interpreter.Info{ID: string(language), Language: language, Dir: inst.Info().Dir})
+		}
 	}
+	var defaults, created []map[string]any
+	for _, info := range all {
+		if info.ID == string(info.Language) {
+			defaults = append(defaults, describeContext(info))
+		} else {
+			created = append(created, describeContext(info))
+		}
+	}
+	described := slices.Concat(defaults, created)
 	writeJSON(w, http.StatusOK, described)
 	return nil
 }
@@ -71,7 +99,9 @@ func createContext(w http.ResponseWriter, r *http.Request, inst *instance) error
 	if err := decode(http.MaxBytesReader(w, r.Body, maxBody), &req); err != nil {
 		return err
 	}
-	opts := interpreter.Options{Language: parseLanguage(req.Language), Dir: req.Cwd}
+	// Contexts are listed by id, and clients expect the newest last.
+	id := fmt.Sprintf("%016x-%.8s", time.Now().UnixNano(), strings.ToLower(rand.Text()))
+	opts := interpreter.Options{Name: id, Language: parseLanguage(req.Language), Dir: req.Cwd}
 	inst.contextsMu.Lock()
 	c, err := inst.startContextLocked(r.Context(), opts)
 	inst.contextsMu.Unlock()
@@ -85,7 +115,7 @@ func createContext(w http.ResponseWriter, r *http.Request, inst *instance) error
 // onContext makes a handler that calls act on the context whose id is in the path.
 func onContext(act func(*interpreter.Context, context.Context) error) instanceHandler {
 	return func(w http.ResponseWriter, r *http.Request, inst *instance) error {
-		c, err := interpreter.Open(r.Context(), inst.Sandbox, r.PathValue("id"))
+		c, err := inst.openContext(r.Context(), r.PathValue("id"))
 		if err != nil {
 			return err
 		}

@@ -71,10 +71,11 @@ const stateRunning, statePaused = "running", "paused"
 
 func (e *entry) detail() detail {
 	r := e.record.Load()
+	granted := e.server.granted(r)
 	d := detail{
 		summary: e.summary(), State: statePaused, StartedAt: r.StartedAt.UTC(), EndAt: r.EndAt.UTC(),
 		DiskSizeMB: r.Limits.Disk / mebibyte, Metadata: r.shownMetadata(), VolumeMounts: r.Volumes,
-		AllowInternetAccess: r.Network.AllowInternetAccess, Network: r.Network,
+		AllowInternetAccess: granted.AllowInternetAccess, Network: granted,
 		Lifecycle: timeoutPolicy{AutoResume: r.AutoResume, OnTimeout: "kill"},
 	}
 	if e.liveInstance() != nil {

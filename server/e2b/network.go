@@ -119,6 +119,20 @@ func (s *Server) policyOf(t *template, n network) (egress.Policy, error) {
 	return policy, nil
 }
 
+// granted returns a sandbox's network as its client is told of it: with no access to the internet, unless it has that.
+func (s *Server) granted(r *record) network {
+	n := r.Network
+	if n.AllowInternetAccess == nil || !*n.AllowInternetAccess {
+		return n
+	}
+	n.AllowInternetAccess = new(false)
+	if t := s.templates[r.Template]; t != nil {
+		policy, _ := s.policyOf(t, r.Network) // a policy that is refused allows nothing
+		n.AllowInternetAccess = new(policy.AllowAll)
+	}
+	return n
+}
+
 // withAllowedHostsOnly returns n without the hosts that a client can no longer ask for.
 func (s *Server) withAllowedHostsOnly(t *template, n network) network {
 	n.AllowOut = slices.DeleteFunc(slices.Clone(n.AllowOut), func(host string) bool {

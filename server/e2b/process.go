@@ -75,6 +75,7 @@ func (c call) start(ctx context.Context, req *startRequest, out *stream[processE
 		Env:       merged(map[string]string{"USER": account.Name, "LOGNAME": account.Name}, req.Process.Envs),
 		OpenStdin: req.PTY != nil || onByDefault(req.Stdin), Stdout: stdout, Stderr: stderr,
 	}
+	cmd.Args = keepingPath(cmd.Args, cmd.Env)
 	if req.PTY != nil {
 		cmd.Terminal = new(req.PTY.size())
 	}
@@ -125,7 +126,7 @@ func (c call) listProcesses(ctx context.Context, _ *empty) (map[string]any, erro
 	all, err := c.runningCommands(ctx)
 	list := []map[string]any{}
 	for _, p := range all {
-		described := map[string]any{"pid": p.PID, "config": processConfig{p.Args[0], p.Args[1:], p.Envs, p.Cwd}}
+		described := map[string]any{"pid": p.PID, "config": processConfig{p.Args[0], asAsked(p.Args)[1:], p.Envs, p.Cwd}}
 		if p.Tag != "" {
 			described["tag"] = p.Tag
 		}

@@ -33,6 +33,8 @@ func (s *Server) controlRoutes() map[string]controlHandler {
 		"POST /sandboxes/{id}/fork":       s.withEntry(s.fork),
 		"PUT /sandboxes/{id}/network":     s.withEntry(s.setNetwork),
 		"GET /sandboxes/{id}/metrics":     s.withEntry(s.metrics),
+		"GET /sandboxes/{id}/logs":        s.withEntry(s.logsAsLines),
+		"GET /v2/sandboxes/{id}/logs":     s.withEntry(s.logs),
 		"POST /sandboxes/{id}/snapshots":  s.withEntry(s.takeSnapshot),
 		"GET /snapshots":                  s.listSnapshots,
 		"DELETE /templates/{name...}":     s.deleteTemplate,
@@ -63,6 +65,8 @@ var parameters = map[string][]string{
 	"GET /v2/sandboxes":           {"metadata", "state", "template", "startedAfter", "order", "limit", "nextToken"},
 	"GET /snapshots":              {"sandboxID", "name", "limit", "nextToken"},
 	"GET /sandboxes/{id}/metrics": {"start", "end"},
+	"GET /sandboxes/{id}/logs":    {"start", "limit"},
+	"GET /v2/sandboxes/{id}/logs": {"cursor", "limit", "direction", "level", "search"},
 
 	"GET /templates":                              {"teamID"},
 	"GET /v2/templates":                           {"teamID", "limit", "nextToken"},

@@ -32,6 +32,9 @@ func download(w http.ResponseWriter, r *http.Request, inst *instance) error {
 	if err != nil {
 		return err
 	}
+	if r.Header.Get("Range") != "" {
+		return c.downloadRange(w, r, name)
+	}
 	file, err := c.files().Open(r.Context(), name)
 	if err != nil {
 		return err
@@ -45,9 +48,7 @@ func download(w http.ResponseWriter, r *http.Request, inst *instance) error {
 	if len(start) < mebibyte {
 		w.Header().Set("Content-Length", strconv.Itoa(len(start)))
 	}
-	w.Header().Set("Content-Type", "application/octet-stream")
-	disposition := mime.FormatMediaType("attachment", map[string]string{"filename": path.Base(name)})
-	w.Header().Set("Content-Disposition", cmp.Or(disposition, "attachment"))
+	setDownloadHeaders(w, name)
 	// A failure breaks the connection, or the client would take a part of the file for the whole.
 	if _, err := w.Write(start); err != nil {
 		panic(http.ErrAbortHandler)
@@ -58,6 +59,39 @@ func download(w http.ResponseWriter, r *http.Request, inst *instance) error {
 	if _, err := io.Copy(w, file); err != nil {
 		panic(http.ErrAbortHandler)
 	}
+	return nil
+}
+
+func setDownloadHeaders(w http.ResponseWriter, name string) {
+	w.Header().Set("Content-Type", "application/octet-stream")
+	w.Header().Set("Accept-Ranges", "bytes")
+	disposition := mime.FormatMediaType("attachment", map[string]string{"filename": path.Base(name)})
+	w.Header().Set("Content-Disposition", cmp.Or(disposition, "attachment"))
+}
+
+// maxRanges bounds the ranges in one request, since each is a read in the guest and a record in the log.
+const maxRanges = 16
+
+// downloadRange is download for a request with a Range.
+func (c call) downloadRange(w http.ResponseWriter, r *http.Request, name string) error {
+	if strings.Count(r.Header.Get("Range"), ",") >= maxRanges {
+		return badRequest("a request may have %d ranges", maxRanges)
+	}
+	file, err := c.files().FS(r.Context(), path.Dir(name)).Open(path.Base(name))
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return err
+	}
+	contents, canSeek := file.(io.ReadSeeker)
+	if !canSeek || !info.Mode().IsRegular() {
+		return badRequest("%.256q is not a file", name)
+	}
+	setDownloadHeaders(w, name)
+	http.ServeContent(w, r, "", info.ModTime(), contents)
 	return nil
 }
 
@@ -149,7 +183,13 @@ func (u *upload) writeFile(ctx context.Context, name string, contents io.Reader)
 	if err != nil {
 		return err
 	}
-	if err := u.create(ctx, name, func() error { return u.files().Write(ctx, name, contents, 0) }); err != nil {
+	finish := u.watchers.expectWrite(name)
+	err = u.create(ctx, name, func() error { return u.files().Write(ctx, name, contents, 0) })
+	finish(err == nil)
+	if err != nil {
+		return err
+	}
+	if err := u.giveToUser(ctx, name); err != nil {
 		return err
 	}
 	for key, value := range u.metadata {

@@ -146,6 +146,18 @@ func (c call) create(ctx context.Context, name string, work func() error) error 
 	return err
 }
 
+// giveToUser makes the call's user the owner of a file that another has owned.
+func (c call) giveToUser(ctx context.Context, name string) error {
+	owner, err := c.account(ctx)
+	if err != nil {
+		return err
+	}
+	if info, err := c.files().Lstat(ctx, name); err != nil || info.UID == owner.Uid || !info.Mode.IsRegular() {
+		return err
+	}
+	return c.files().Chown(ctx, name, owner.Uid, owner.Gid)
+}
+
 // makeDirs makes dir and its parents for the call's user.
 func (c call) makeDirs(ctx context.Context, dir string) error {
 	return c.create(ctx, dir, func() error { return c.files().Mkdir(ctx, dir, 0) })

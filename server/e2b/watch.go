@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"net/http"
 	"path"
+	"strings"
 	"sync"
+	"time"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/provider"
@@ -106,6 +108,50 @@ type polledWatcher struct {
 	// err is why the watch ended. The client gets it once the queue is empty.
 	err  error
 	stop context.CancelFunc
+	// dir and isRecursive say what is watched.
+	dir         string
+	isRecursive bool
+	// awaited has, by relative path, the channels to close once a write to that file has been queued.
+	awaited map[string][]chan struct{}
+}
+
+// maxEventDelay bounds how long an upload waits for its events.
+const maxEventDelay = time.Second
+
+// expectWrite is called before the file at name is written. The function that it returns must be called afterwards. If
+// the write has succeeded, it waits until each watcher that sees the file has queued the event, for which a client may
+// ask next.
+func (w *watchers) expectWrite(name string) (finish func(hasSucceeded bool)) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	var waits []func(deadline context.Context)
+	for _, polled := range w.byID {
+		relative, isInside := strings.CutPrefix(name, strings.TrimSuffix(polled.dir, "/")+"/")
+		if !isInside || polled.err != nil || !polled.isRecursive && strings.Contains(relative, "/") {
+			continue
+		}
+		queued := make(chan struct{})
+		polled.awaited[relative] = append(polled.awaited[relative], queued)
+		waits = append(waits, func(deadline context.Context) {
+			select {
+			case <-queued:
+			case <-deadline.Done():
+				w.mu.Lock()
+				defer w.mu.Unlock()
+				delete(polled.awaited, relative)
+			}
+		})
+	}
+	return func(hasSucceeded bool) {
+		deadline, cancel := context.WithTimeout(context.Background(), maxEventDelay)
+		defer cancel()
+		if !hasSucceeded {
+			cancel()
+		}
+		for _, wait := range waits {
+			wait(deadline)
+		}
+	}
 }
 
 type watcherID struct {
@@ -114,13 +160,17 @@ type watcherID struct {
 
 // createWatcher is the procedure CreateWatcher.
 func (c call) createWatcher(ctx context.Context, req *watchRequest) (watcherID, error) {
+	dir, err := c.resolve(ctx, req.Path)
+	if err != nil {
+		return watcherID{}, err
+	}
 	follow, err := c.watch(ctx, req)
 	if err != nil {
 		return watcherID{}, err
 	}
 	w := &c.watchers
 	id := rand.Text()
-	polled := new(polledWatcher)
+	polled := &polledWatcher{dir: dir, isRecursive: req.Recursive, awaited: map[string][]chan struct{}{}}
 	ctx, polled.stop = context.WithCancel(context.Background()) // the watch ends with the sandbox at the latest
 	go func() {
 		err := follow(ctx, func(event *fileEvent) error { return w.enqueue(polled, event) })
@@ -153,6 +203,12 @@ func (w *watchers) enqueue(polled *polledWatcher, event *fileEvent) error {
 		return fmt.Errorf("%w: changes came faster than they were asked for", sandbox.ErrLimit)
 	}
 	polled.events = append(polled.events, event)
+	if event.Type == eventTypes[provider.FileWritten] {
+		for _, queued := range polled.awaited[event.Name] {
+			close(queued)
+		}
+		delete(polled.awaited, event.Name)
+	}
 	return nil
 }
 

@@ -36,6 +36,11 @@ func New(sb sandbox.Sandbox, opts Options) *Server { return &Server{tools.New(sb
 
 // Run serves a client until it leaves or ctx ends. It then stops that client's calls, and waits for them.
 func (s *Server) Run(ctx context.Context, transport sdk.Transport) error {
+	return s.newSDKServer(ctx).Run(ctx, transport)
+}
+
+// newSDKServer returns a server whose calls are stopped when ctx ends.
+func (s *Server) newSDKServer(ctx context.Context) *sdk.Server {
 	server := sdk.NewServer(&sdk.Implementation{Name: "sandbox", Version: version()}, &sdk.ServerOptions{
 		Instructions: s.Instructions(), Capabilities: &sdk.ServerCapabilities{},
 	})
@@ -45,7 +50,7 @@ func (s *Server) Run(ctx context.Context, transport sdk.Transport) error {
 		}
 		server.AddTool(described, handlerFor(ctx, tool))
 	}
-	return server.Run(ctx, transport)
+	return server
 }
 
 // annotations has none for [tools.Runs], since the protocol's defaults say as much.

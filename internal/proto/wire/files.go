@@ -147,6 +147,10 @@ func (f files) Link(ctx context.Context, target, name string) error {
 	return f.do(ctx, request{Op: opLink, User: f.user, Path: name, Target: target})
 }
 
+func (f files) Sync(ctx context.Context, name string) error {
+	return f.do(ctx, request{Op: opSync, User: f.user, Path: name})
+}
+
 func (f files) Search(ctx context.Context, top string, s provider.Search, found func(provider.Match) error) error {
 	call, err := f.begin(ctx, request{Op: opSearch, User: f.user, Path: top, Search: &s})
 	if err != nil {

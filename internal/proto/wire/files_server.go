@@ -54,6 +54,10 @@ func serveFiles(ctx context.Context, c *call, f provider.Files, req request) err
 		if searcher, ok := f.(provider.Searcher); ok && req.Search != nil {
 			return sendMatches(ctx, c, searcher, req)
 		}
+	case opSync:
+		if syncer, ok := f.(provider.Syncer); ok {
+			return c.acknowledge(ctx, syncer.Sync(ctx, req.Path))
+		}
 	case opWatch:
 		return sendChanges(ctx, c, f, req)
 	}

@@ -90,6 +90,7 @@ const (
 	opPack         op = "pack"
 	opUnpack       op = "unpack"
 	opSearch       op = "search"
+	opSync         op = "sync"
 	opWatch        op = "watch"
 )
 

@@ -132,3 +132,16 @@ func create(fsys FS, name string, r io.Reader) error {
 	}
 	return err
 }
+
+// Sync implements [provider.Syncer].
+func (f Files) Sync(_ context.Context, name string) error {
+	file, err := f.FS.OpenFile(f.Abs(name), os.O_RDONLY|NonBlock, 0)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	if syncer, ok := file.(interface{ Sync() error }); ok {
+		return syncer.Sync()
+	}
+	return errors.ErrUnsupported
+}

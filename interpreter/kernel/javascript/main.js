@@ -13,6 +13,7 @@ const openssl = require("./openssl.js");
 const { IMPORTER } = require("./rewrite.js");
 const { takeGenerators } = require("./reseed.js");
 const { tieToCells } = require("./timers.js");
+const { findStripper } = require("./typescript.js");
 
 /** @typedef {{ wasInterrupted: boolean, envBefore: [string, string | undefined][] }} Cell */
 
@@ -23,6 +24,7 @@ const state = new Int32Array(new SharedArrayBuffer(8));
 /** @type {Cell | undefined} */
 let running;
 let count = 0;
+let toJavaScript = (/** @type {string} */ code) => code;
 /** @type {string | undefined} of a call that is waiting to be greeted */
 let nextToken;
 
@@ -42,7 +44,7 @@ async function run(code, env) {
   channel.send("count", ++count);
   try {
     openssl.finishReseeding();
-    const { value } = await cells.evaluate(code, `<cell-${count}>`);
+    const { value } = await cells.evaluate(toJavaScript(code), `<cell-${count}>`);
     if (running === cell && value !== undefined) display.show(value, true);
   } catch (thrown) {
     if (running === cell && !Atomics.load(state, slots.stopping)) channel.send("error", display.describe(thrown));
@@ -73,8 +75,15 @@ function interrupt() {
   Atomics.notify(state, slots.stopping);
 }
 
+/** The host looks for the first words. @returns {never} */
+function refuseTypeScript() {
+  console.error("the image has no kernel for it; install the package typescript, or Node 22.13 or later");
+  process.exit(1);
+}
+
 /** @param {string} watcherSource @param {Function} importer */
 exports.serve = (watcherSource, importer) => {
+  if (process.argv.pop() === "typescript") toJavaScript = findStripper() ?? refuseTypeScript();
   const requests = channel.takeStreams();
   takeGenerators();
   openssl.takeGenerator();

@@ -12,13 +12,13 @@ def living() -> set[int]:
     return {int(name) for name in os.listdir("/proc") if name.isdigit()}
 
 
-def interrupt_new(old: set[int]) -> None:
-    """Sends SIGINT to each descendant of the kernel that is not in old, or below a process in old."""
+def interrupt_new(old: set[int], ancestor: int = 0) -> None:
+    """Sends SIGINT to each descendant of ancestor, or else of the kernel, that is not in old or below one in old."""
     parents = {}
     for pid in living() - old:
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
             parents[pid] = int(stat.read().rpartition(b")")[2].split()[1])
-    family = [os.getpid()]
+    family = [ancestor or os.getpid()]
     for member in family:
         family += [pid for pid, parent in parents.items() if parent == member]
     for pid in family[1:]:

@@ -12,6 +12,7 @@ import sys
 from typing import Any
 
 from kernel_channel import Channel, encode, shorten
+from kernel_charts import describe_figure
 from kernel_hooks import after_import
 
 MAX_TEXT = 256 << 10
@@ -39,20 +40,36 @@ class Display:
         after_import("matplotlib", _draw_off_screen)
         after_import("matplotlib.pyplot", self._take_over_show)
         after_import("IPython.display", lambda module: setattr(module, "display", self.display))
+        after_import("PIL.Image", lambda module: self._make_show_display(module.Image))
+        after_import("plotly.basedatatypes", lambda module: self._make_show_display(module.BaseFigure))
 
-    def display(self, *values: object, **_options: object) -> None:
-        """Shows each value as a result of the cell."""
+    def display(self, *values: Any, raw: bool = False, **_options: object) -> None:
+        """Shows each value as a result of the cell. If raw is set, a value has its forms by their MIME types."""
         for value in values:
-            self.show(value, is_main=False)
+            if raw:
+                self.show_bundle(value, is_main=False)
+            else:
+                self.show(value, is_main=False)
 
     def show(self, value: object, is_main: bool) -> None:
-        text = shorten(repr(value), MAX_TEXT)
+        self._send(repr(value), _forms_of(value), is_main)
+
+    def show_bundle(self, bundle: dict[str, object], is_main: bool) -> None:
+        """Shows one result that has its forms by their MIME types."""
+        forms = {}
+        for name, mime_type in FORMS.items():
+            with contextlib.suppress(TypeError, ValueError, RecursionError):
+                forms[name] = _checked(name, bundle.get(mime_type))
+        self._send(str(bundle.get("text/plain", "")), forms, is_main)
+
+    def _send(self, text: str, forms: dict[str, object], is_main: bool) -> None:
+        text = shorten(text, MAX_TEXT)
         if self._channel.in_forked_child():  # a child's frames would mix with the kernel's
             print(text)
             return
         result = {"isMain": is_main, "text": text}
         room = MAX_RESULT - len(encode(text))
-        for name, form in _forms_of(value).items():
+        for name, form in forms.items():
             size = len(encode(form))
             if size <= room:
                 result[name] = form
@@ -78,6 +95,10 @@ class Display:
         if "matplotlib.pyplot" in sys.modules:
             sys.modules["matplotlib.pyplot"].close("all")
 
+    def _make_show_display(self, kind: type) -> None:
+        """Replaces a method show that would open a viewer or a browser."""
+        setattr(kind, "show", lambda value, *_args, **_options: self.display(value))
+
     def _take_over_show(self, pyplot: Any) -> None:
         def show(*_args: object, **_options: object) -> None:
             """Shows each open figure as a result of the cell, and closes it."""
@@ -99,7 +120,9 @@ def _is_a(value: object, module: str, name: str) -> bool:
 def _forms_of(value: Any) -> dict[str, object]:
     """Returns the forms that a value has besides its text, by their names in a result."""
     if _is_a(value, "matplotlib.figure", "Figure"):
-        return {"png": _draw(value)}
+        return _forms_of_figure(value)
+    if _is_a(value, "plotly.basedatatypes", "BaseFigure"):
+        return {"html": value.to_html(full_html=False, include_plotlyjs="cdn"), "json": json.loads(value.to_json())}
     if isinstance(value, type):  # a class's _repr_ methods are for its instances
         return {}
     forms: dict[str, object] = {}
@@ -141,6 +164,15 @@ def _checked(name: str, form: Any) -> object:
     if isinstance(form, str):
         return form
     raise TypeError(name)
+
+
+def _forms_of_figure(figure: Any) -> dict[str, object]:
+    forms: dict[str, object] = {"png": _draw(figure)}
+    with contextlib.suppress(Exception):  # a figure that cannot be read back is still a picture
+        chart = describe_figure(figure)
+        if chart is not None:
+            forms["chart"] = json.loads(encode(chart))
+    return forms
 
 
 def _draw(figure: Any) -> str:

@@ -18,16 +18,18 @@ from typing import Any, Iterator
 
 import kernel_children
 import kernel_reseed
+from kernel_bash import BashCells
 from kernel_cells import Cells, describe
 from kernel_channel import Channel
 from kernel_display import Display
 from kernel_hooks import after_import
+from kernel_jupyter import JupyterCells
 
 
 class Kernel:
     """The state of one interpreter context."""
 
-    def __init__(self) -> None:
+    def __init__(self, language: str) -> None:
         self._channel = Channel()
         self._display = Display(self._channel)
         self._requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
@@ -38,7 +40,13 @@ class Kernel:
 
         main = sys.modules["__main__"] = ModuleType("__main__")  # where pickle looks for a cell's classes
         self._namespace = vars(main)
-        self._cells = Cells(self._namespace)
+        self._cells: Cells | BashCells | JupyterCells
+        if language == "python":
+            self._cells = Cells(self._namespace, self._display)
+        elif language == "bash":
+            self._cells = BashCells()
+        else:
+            self._cells = JupyterCells(language, self._display)
         setattr(builtins, "display", self._display.display)
 
     def serve(self) -> None:
@@ -155,7 +163,7 @@ def serve() -> None:
     kernel_reseed.watch_generators()
     after_import("multiprocessing", _fork_workers)
     warnings.filterwarnings("ignore", r"This process .* is multi-threaded")  # the other thread is the kernel's
-    kernel = Kernel()
+    kernel = Kernel(sys.argv[1])
     sys.argv[:] = [""]
     sys.path.insert(0, "")
     kernel.serve()

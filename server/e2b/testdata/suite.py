@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import json
 import os
 import pathlib
 import tempfile
@@ -76,11 +77,14 @@ class Suite(unittest.TestCase):
 
     def test_files(self):
         sb = self.start()
-        watch, events = sb.files.watch_dir("/home/user"), []
+        watch = sb.files.watch_dir("/home/user")
+        sb.files.write("data", b"old", user="root")
+        self.assertIn(e2b.FilesystemEventType.WRITE, [e.type for e in watch.get_new_events()])
         sb.files.write("data", b"\x00\xff")
+        self.assertEqual(sb.files.get_info("data").owner, "user")
+        with urllib.request.urlopen(urllib.request.Request(sb.download_url("data"), headers={"Range": "bytes=1-"})) as part:
+            self.assertEqual((part.status, part.read()), (206, b"\xff"))
         sb.files.write_files([{"path": "d/one", "data": "1"}, {"path": "d/e/two", "data": ""}])
-        until(lambda: events.extend(watch.get_new_events())
-              or any(e.type == e2b.FilesystemEventType.WRITE for e in events))
         watch.stop()
         self.assertEqual(sb.files.read("data", format="bytes"), b"\x00\xff")
         self.assertEqual([e.name for e in sb.files.list("d", depth=2)], ["e", "two", "one"])
@@ -90,6 +94,16 @@ class Suite(unittest.TestCase):
         sb.files.remove("d")
         with self.assertRaises(e2b.NotFoundException):
             sb.files.read("d/one")
+
+    def test_path_network_and_logs(self):
+        sb = self.start(envs={"PATH": "/opt/venv/bin:/usr/bin:/bin"}, allow_internet_access=True)
+        self.assertIn("/opt/venv/bin:/usr/bin:/bin:", sb.commands.run("echo $PATH:").stdout)
+        self.assertFalse(sb.get_info().allow_internet_access)
+        sb.pause()
+        url = f"{os.environ['E2B_API_URL']}/v2/sandboxes/{sb.sandbox_id}/logs?direction=backward&limit=3"
+        with urllib.request.urlopen(urllib.request.Request(url, headers={"X-API-Key": os.environ["E2B_API_KEY"]})) as answer:
+            self.assertEqual([entry["message"] for entry in json.load(answer)["logs"]],
+                             ["the sandbox stopped", "a command exited with status 0", "command: /bin/bash -l -c echo $PATH:"])
 
     def test_lifecycle(self):
         sb = self.start(metadata={"suite": "python"}, timeout=600)
@@ -144,6 +158,10 @@ class Analysis(unittest.TestCase):
         self.assertEqual(table.data, {"region": ["north", "south"], "amount": [17, 5]})
         plot = sb.run_code("import matplotlib.pyplot as plt; totals.plot.bar(); plt.show()").results[0]
         self.assertTrue(base64.b64decode(plot.png).startswith(b"\x89PNG"))
+        self.assertEqual([(bar.label, bar.value) for bar in plot.chart.elements], [("north", 17), ("south", 5)])
+        self.assertEqual([c.language for c in sb.list_code_contexts()], ["python", "javascript"])
+        run = sb.run_code("print('a', 1); print('b', end=''); 'text'")
+        self.assertEqual((run.logs.stdout, run.text), (["a 1\n", "b"], "text"))
         with self.assertRaises(e2b.TimeoutException):
             sb.run_code("turns = 0\nwhile True: turns += 1", timeout=1)
         self.assertEqual(sb.run_code("turns > 0").text, "True")

@@ -1,0 +1,83 @@
+"""Runs cells in one bash, which writes straight to the kernel's outputs."""
+
+from __future__ import annotations
+
+import os
+import select
+import shlex
+import signal
+import subprocess
+import sys
+
+import kernel_children
+from kernel_cells import CellError
+
+# A cell is sourced, so that its declarations are global and an interrupt can return from it.
+LOOP = """
+trap 'return 130 2>/dev/null' INT
+while :; do
+  IFS= builtin read -r -d '' -u {cells} __cell || {{ (($? > 128)) && continue; break; }}
+  for _ in 1; do builtin eval "$__cell"; done
+  builtin printf '%s\\n' $? >&{statuses}
+  builtin set +e
+done
+"""
+
+
+class BashCells:
+    def __init__(self) -> None:
+        self._first_environment = dict(os.environ)
+        self._start()
+
+    def _start(self) -> None:
+        cells, self._cells = os.pipe()
+        self._statuses, statuses = os.pipe()
+        loop = LOOP.format(cells=cells, statuses=statuses)
+        self._closing = f"{cells}<&- {statuses}>&-"
+        self._bash = subprocess.Popen(["bash", "-c", loop], pass_fds=(cells, statuses), env=self._first_environment)
+        os.close(cells)
+        os.close(statuses)
+
+    def evaluate(self, code: str, _filename: str) -> object:
+        if self._bash.poll() is not None:
+            os.close(self._cells)
+            os.close(self._statuses)
+            self._start()
+        added = [f"{name}={shlex.quote(value)}" for name, value in os.environ.items() - self._first_environment.items()]
+        text = shlex.quote(code.lstrip("\ufeff").replace("\r\n", "\n"))
+        command = f"{' '.join(added)} . <(builtin printf %s {text}) {self._closing}"
+        earlier = kernel_children.living()
+        with open(self._cells, "wb", closefd=False) as cells:
+            cells.write(command.encode() + b"\0")
+        try:
+            status = self._await_status(None)
+        except KeyboardInterrupt:
+            self._interrupt(earlier)
+            raise
+        if status is None:
+            print("[bash has exited; the next cell gets a new one, without its variables]", file=sys.stderr)
+            status = self._bash.wait()
+        if status != 0:
+            raise CellError("ExitStatus", str(status), "")
+        return None
+
+    def _await_status(self, timeout: float | None) -> int | None:
+        """Returns a cell's status, or None if bash has exited. It raises TimeoutError after timeout seconds."""
+        while not select.select([self._statuses], [], [], timeout or 0.1)[0]:
+            if self._bash.poll() is not None:
+                return None
+            if timeout:
+                raise TimeoutError
+        answer = os.read(self._statuses, 16)
+        return int(answer) if answer else None
+
+    def _interrupt(self, earlier: set[int]) -> None:
+        """Repeats itself, since each signal returns from only one function."""
+        while True:
+            try:
+                self._bash.send_signal(signal.SIGINT)
+                kernel_children.interrupt_new(earlier, self._bash.pid)
+                self._await_status(0.05)
+                return
+            except (TimeoutError, KeyboardInterrupt):
+                continue

@@ -1,0 +1,82 @@
+"""Passes cells on to one of the image's Jupyter kernels."""
+
+from __future__ import annotations
+
+import atexit
+import importlib
+import os
+import queue
+import re
+import subprocess
+import sys
+from typing import Any
+
+from kernel_cells import CellError
+from kernel_display import Display
+
+NO_KERNEL = "the image has no kernel for it"  # the host looks for these words
+COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class JupyterCells:
+    def __init__(self, language: str, display: Display) -> None:
+        self._display = display
+        try:
+            jupyter = importlib.import_module("jupyter_client")
+        except ImportError:
+            sys.exit(f"{NO_KERNEL}; install jupyter_client and one of Jupyter's kernels")
+        specs = jupyter.kernelspec.KernelSpecManager().get_all_specs()
+        names = [name for name, found in specs.items() if language in (name, found["spec"]["language"].lower())]
+        if not names:
+            sys.exit(f"{NO_KERNEL}; its Jupyter kernels are: {', '.join(specs) or 'none'}")
+        self._manager = jupyter.KernelManager(kernel_name=min(names))
+        self._manager.start_kernel(stdout=subprocess.DEVNULL)
+        self._client = self._manager.client()
+        self._client.start_channels()
+        self._client.wait_for_ready()
+        atexit.register(self._manager.cleanup_resources)
+
+    def evaluate(self, code: str, _filename: str) -> object:
+        request = self._client.execute(code, allow_stdin=False, stop_on_error=False)
+        failure: BaseException | None = None
+        was_interrupted = False
+        while True:
+            try:
+                message = self._next_message(request)
+                if message["msg_type"] == "error":
+                    failure = _error_of(message["content"])
+                elif message["content"].get("execution_state") == "idle":
+                    break
+                else:
+                    self._show(message["msg_type"], message["content"])
+            except KeyboardInterrupt:
+                was_interrupted = True
+                self._manager.interrupt_kernel()
+        while self._client.shell_channel.msg_ready():  # the replies say no more than the messages have
+            self._client.get_shell_msg()
+        if was_interrupted:
+            raise KeyboardInterrupt
+        if failure:
+            raise failure
+        return None
+
+    def _next_message(self, request: str) -> Any:
+        while True:
+            try:
+                message = self._client.get_iopub_msg(timeout=0.5)
+            except queue.Empty:
+                if not self._manager.is_alive():
+                    os._exit(1)  # the host starts the context again
+                continue
+            if message["parent_header"].get("msg_id") == request:
+                return message
+
+    def _show(self, kind: str, content: dict[str, Any]) -> None:
+        if kind == "stream":
+            print(content["text"], end="", file=sys.stderr if content["name"] == "stderr" else sys.stdout)
+        elif kind in ("display_data", "execute_result"):
+            self._display.show_bundle(content["data"], is_main=kind == "execute_result")
+
+
+def _error_of(content: dict[str, Any]) -> CellError:
+    return CellError(content["ename"], content["evalue"], COLOURS.sub("", "\n".join(content["traceback"])))
