@@ -12,7 +12,7 @@ import (
 
 var (
 	validID       = regexp.MustCompile(`^[A-Za-z0-9._-]{1,128}$`)
-	validLanguage = regexp.MustCompile(`^[a-z][a-z0-9+#._-]{0,63}$`)
+	validLanguage = regexp.MustCompile(`^[a-z][a-z0-9._-]{0,63}$`)
 )
 
 // settings are all that it takes to start a kernel again. They are kept in its label,
@@ -28,7 +28,7 @@ type settings struct {
 // check refuses settings with which no kernel can be started.
 func (s settings) check() error {
 	if !validLanguage.MatchString(string(s.Language)) {
-		return fmt.Errorf("%w: the language %.40q; give a name in lower case, such as %s",
+		return fmt.Errorf("%w: the language %.40q; give a name such as %s",
 			errors.ErrUnsupported, s.Language, Python)
 	}
 	if !validID.MatchString(s.ID) {

@@ -159,7 +159,7 @@ display(Picture(b"not one"), Picture(png + bytes(3 << 20)), *[Picture(png)] * 9)
 			{"run_command", args{"command": strings.Repeat(" ", 200_000)}, "write_file"},
 			{"run_command", args{"command": "echo forbidden"}, "policy does not allow"},
 			{"run_code", args{"code": "'forbidden'"}, "policy does not allow"},
-			{"run_code", args{"code": "1", "language": "c++"}, "use python or javascript"},
+			{"run_code", args{"code": "1", "language": "c++"}, "give a name such as python"},
 			{"read_file", args{"path": t.TempDir()}, "Use list_files"},
 			{"read_file", args{"path": "/etc"}, "is a directory"},
 			{"read_file", args{"path": "/bin/ls"}, "not UTF-8 text"},
