@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import importlib
+import json
 import os
 import queue
 import re
@@ -29,6 +31,8 @@ class JupyterCells:
         names = [name for name, found in specs.items() if language in (name, found["spec"]["language"].lower())]
         if not names:
             sys.exit(f"{NO_KERNEL}; its Jupyter kernels are: {', '.join(specs) or 'none'}")
+        self._is_r = specs[min(names)]["spec"]["language"] == "R"
+        self._environment = dict(os.environ)
         self._manager = jupyter.KernelManager(kernel_name=min(names))
         self._manager.start_kernel(stdout=subprocess.DEVNULL)
         self._client = self._manager.client()
@@ -37,6 +41,8 @@ class JupyterCells:
         atexit.register(self._manager.cleanup_resources)
 
     def evaluate(self, code: str, _filename: str) -> object:
+        if self._is_r:
+            self._pass_environment_to_r()
         request = self._client.execute(code, allow_stdin=False, stop_on_error=False)
         failure: BaseException | None = None
         was_interrupted = False
@@ -59,6 +65,16 @@ class JupyterCells:
         if failure:
             raise failure
         return None
+
+    def _pass_environment_to_r(self) -> None:
+        """Gives R this cell's variables, and takes back the last one's. Jupyter's protocol has no word for that."""
+        quote = functools.partial(json.dumps, ensure_ascii=False)
+        changed = os.environ.items() - self._environment.items()
+        calls = [f"Sys.setenv({quote(name)} = {quote(value)})" for name, value in changed]
+        calls += [f"Sys.unsetenv({quote(name)})" for name in self._environment.keys() - os.environ.keys()]
+        self._environment = dict(os.environ)
+        if calls:
+            self._client.execute("\n".join(calls), silent=True, stop_on_error=False)
 
     def _next_message(self, request: str) -> Any:
         while True:
