@@ -29,7 +29,7 @@ const (
 // says that [Search.Max] has left some matches out.
 func (f Files) Search(ctx context.Context, path string, s Search) (matches []Match, hasMore bool, _ error) {
 	if s.Max < 0 || s.Max > mostMatches {
-		return nil, false, errs.Invalidf("search", "Search.Max must be from 0 to %d", mostMatches)
+		return nil, false, errs.Invalidf("search", "the most matches must be from 0 to %d", mostMatches)
 	}
 	most := cmp.Or(s.Max, defaultMaxMatches)
 	s.Max = most + 1
