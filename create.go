@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/sandbox/sandbox/audit"
@@ -193,7 +194,10 @@ func (s *sandbox) boot(ctx context.Context, p placement, opts startOptions, leas
 	if err != nil {
 		return err
 	}
-	s.description.Update(func(d *description.Sandbox) { d.AwaitsTask = opts.source != persist.OwnSave })
+	// A workspace that the caller mounts, or that comes back by a resume, a fork or a rollback, has someone's work.
+	isPrepared := opts.isPooled || opts.log.Step == gate.Create && p.From != "" &&
+		!slices.ContainsFunc(describeMounts(p.Mounts), description.Mount.MayBeWorkspace)
+	s.description.Update(func(d *description.Sandbox) { d.AwaitsTask = isPrepared })
 	opts.log.Snapshot = p.From
 	if err := s.gate.OpenLog(ctx, s.manager.Load().logs, opts.log); err != nil {
 		return err

@@ -123,13 +123,16 @@ func (s *sandbox) takeIn(
 		if err != nil {
 			return err
 		}
-		if updated, err = had.Update(ctx, s.instance.Files(""), WorkspaceDir, next); err != nil {
+		if updated, err = had.Update(ctx, s.instance.Files(""), WorkspaceDir, next); updated == nil {
 			return err
 		}
 		s.beginWork()
-		return s.persist.SetWorkspace(updated.Snapshot())
+		return errors.Join(err, s.persist.SetWorkspace(updated.Snapshot()))
 	})
-	return updated, receipt.Finish(s.life.Explain(err))
+	if err := receipt.Finish(s.life.Explain(err)); err != nil {
+		return nil, err
+	}
+	return updated, nil
 }
 
 // countFrom has the workspace's changes count from next, unless they no longer count from had.

@@ -4,11 +4,13 @@ import (
 	"context"
 	"io/fs"
 	"maps"
+	"path/filepath"
 	"slices"
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/merkle"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // This file makes workspaces that have some of a guest's changes, so that later changes count from there.
@@ -48,9 +50,32 @@ func (c *Changes) rebased(ctx context.Context, changes []*change, r record) (*Wo
 		if err != nil {
 			return err
 		}
+		var links []string
+		err = t.Forest.Entries(ctx, top, func(e provider.Entry) error {
+			if e.Target != "" {
+				links = append(links, e.Path)
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+		next.record.AutorunPaths = r.autorunPathsWith(links)
 		return next.save(t, top, "")
 	})
 	return next, err
+}
+
+// autorunPathsWith returns r.AutorunPaths, and the paths that run by themselves because of the checkout's links. A link
+// that has just been applied can add to those.
+func (r record) autorunPathsWith(links []string) []string {
+	var onHost []string
+	for _, name := range r.AutorunPaths {
+		onHost = append(onHost, filepath.Join(r.Dir, name))
+	}
+	all := slices.Concat(r.AutorunPaths, findAutorunPaths(r, onHost, links))
+	slices.Sort(all)
+	return slices.Compact(all)
 }
 
 // edited returns dir with the files in edits, by their relative paths. A zero node removes a file.

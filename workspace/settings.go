@@ -3,6 +3,7 @@ package workspace
 import (
 	"path"
 	"regexp"
+	"slices"
 	"strings"
 	"unicode"
 )
@@ -14,16 +15,15 @@ var (
 	envTemplate  = regexp.MustCompile(`^\.env(\.[a-z0-9_-]+)*[._-](example|sample|template|tmpl|dist|defaults)$`)
 	toolSettings = regexp.MustCompile(`^(\.npmrc|\.yarnrc|\.yarnrc\.yml|pip\.conf|pip\.ini|\.condarc|nuget\.config)$`)
 
-	// secretSetting matches a setting whose name suggests a secret, in a comment too, and captures the first word of its
-	// value.
-	secretSetting = regexp.MustCompile(`(?i)` +
-		`(?:token|secret|pass(?:word|wd|phrase)?|pwd|key|_auth|authident|credentials?)` +
-		`(?:_[a-z]+)?(?:"\s+value\s*=|"?[ \t]*[=:]|"?[ \t]+")[ \t]*(?:\r?\n[ \t]+)?["']?([^\s"']+)`)
+	// secretSetting captures the value of a setting whose name suggests a secret, in a comment too.
+	secretSetting = regexp.MustCompile(`(?i)(?:(?:token|secret|pass|pw|key|_auth|authident|credential)\w*` +
+		`(?:"\s+value\s*=|"?[ \t]*[=:]|"?[ \t]+")|_auth\w*[ \t])` +
+		`[ \t]*(?:\r?\n[ \t]+)?["']?([^\r\n"']*)`)
 	// urlSecret captures a URL's password, a user who stands alone as a token does, or a token in conda's manner.
-	urlSecret = regexp.MustCompile(`://(?:[^\s/:@]*:)?([^\s/@]+)@|/t/([^\s/]+)`)
-	variable  = regexp.MustCompile(`^(\$\{\w+(:?-|\?)?\}|\$\w+|%\w+%|true|false)$`)
+	urlSecret = regexp.MustCompile(`://[^\s/:@]*:([^\s@]*[^\s@/])@|://([^\s/:@]+)@|/t/([^\s/]+)`)
+	variable  = regexp.MustCompile(`^(\$\{\w+(:?-|\?)?\}|\$[A-Z_]+|%\w+%|true|false|)$`)
 	// longWord matches what could be a generated token.
-	longWord = regexp.MustCompile(`[A-Za-z0-9]{20,}`)
+	longWord = regexp.MustCompile(`[\w-]{12,}`)
 )
 
 // isJudgedByContents reports whether a file with this path is left out only if it holds a credential.
@@ -36,24 +36,22 @@ func isJudgedByContents(name string) bool {
 // settings, any value where a secret belongs is one. A template may have a placeholder there, such as "changeme".
 func holdsCredential(name, text string) bool {
 	isTemplate := envTemplate.MatchString(strings.ToLower(path.Base(name)))
+	if strings.Contains(strings.ToLower(text), "<apikeys") {
+		return true
+	}
 	text = strings.ReplaceAll(text, "<add key=", "<add ") // in NuGet's file, that word only introduces a name
 	for _, pattern := range []*regexp.Regexp{secretSetting, urlSecret} {
 		for _, groups := range pattern.FindAllStringSubmatch(text, -1) {
-			value := strings.Join(groups[1:], "")
-			if !variable.MatchString(value) && (!isTemplate || looksGenerated(value, 8)) {
+			value := strings.TrimSpace(strings.Join(groups[1:], ""))
+			if !variable.MatchString(value) && (!isTemplate || looksGenerated(value, 3)) {
 				return true
 			}
 		}
 	}
-	for _, word := range longWord.FindAllString(text, -1) {
-		if looksGenerated(word, 20) {
-			return true
-		}
-	}
-	return false
+	return slices.ContainsFunc(longWord.FindAllString(text, -1), func(word string) bool { return looksGenerated(word, 4) })
 }
 
-// looksGenerated reports whether value has at least that many bytes, and changes often between digits, small letters
+// looksGenerated reports whether value changes at least that often between digits, small letters
 // and capitals, as words that people type do not.
 func looksGenerated(value string, least int) bool {
 	changes := 0
@@ -65,5 +63,5 @@ func looksGenerated(value string, least int) bool {
 		}
 		last = r
 	}
-	return len(value) >= least && changes >= max(3, least/4)
+	return changes >= least
 }

@@ -32,6 +32,14 @@ func TestSettingsAreLeftOutByWhatTheyHold(t *testing.T) {
 		"i/.condarc":          "channels: [https://mirror.test/t/dummy/own]",
 		"j/nuget.config":      `<add key="ClearTextPassword" value="dummy" />`,
 		"k/.npmrc":            strings.Repeat("\n", 64<<10) + "_auth=dummy",
+		"n/nuget.config":      `<apikeys><add key="https://mirror.test" value="dummy" /></apikeys>`,
+		"o/nuget.config":      `<add key="ClearTextPassword" value="$dummy" />`,
+		"p/pip.conf":          "index-url = https://mirror.test/Du3mM6yK2mN5p/simple/",
+		"q/pip.conf":          "index-url = https://me:du/mmy@mirror.test/simple",
+		"r/.npmrc":            "registry=https://mirror.test/0d1e2a3d-0000-4000-8000-00000000beef",
+		"s/.yarnrc":           "_authToken dummy",
+		"t/.env.example":      `AUTH_TOKEN_V2="Bearer d1u2mmy"`,
+		"u/.env.example":      "DB_PW=d9U2mmY",
 		"l/.env.example.save": "", ".aws/.npmrc": "", "m/.env.production": "PORT=1",
 	}
 	f := newFixture(t)

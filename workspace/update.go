@@ -18,27 +18,28 @@ import (
 // the workspace from which the guest's changes now count.
 //
 // A path that the guest has changed too, in another way, stays as the guest has it, and is among the result's
-// [Workspace.Conflicts]. An Update that fails has lost nothing, and may be repeated.
+// [Workspace.Conflicts]. If it fails on the way, it returns the error together with a workspace that has what was
+// taken in until then. Count from that one, or the guest's copies of the host's edits would pass for its own work.
 func (w *Workspace) Update(ctx context.Context, files provider.Files, dir string, next *Workspace) (*Workspace, error) {
 	if w.id == next.id {
 		return next, nil
 	}
 	result := &Workspace{store: next.store, catalog: next.catalog, record: next.record}
-	err := w.catalog.Do(ctx, func(t *catalog.Tx) error {
+	var failure error
+	err := w.catalog.Do(context.WithoutCancel(ctx), func(t *catalog.Tx) error {
 		old, oldErr := w.top(t)
 		wanted, err := next.top(t)
 		if err := errors.Join(oldErr, err); err != nil {
 			return err
 		}
 		u := updater{guest: guestCopy{files, dir, t.Forest, map[string]bool{}}, setUp: pathSet(w.record.SetUp)}
+		u.ignored = next.record.ignoredPaths()
 		u.movesRepository = w.record.History != nil // or else next may lack a history that the guest has
 		top, err := u.directory(ctx, ".", old, wanted)
 		if err != nil {
 			return err
 		}
-		if err := u.guest.sync(ctx); err != nil {
-			return err
-		}
+		failure = cmp.Or(u.failure, u.guest.sync(ctx))
 		result.record.Conflicts = u.conflicts
 		result.record.SetUp = slices.Sorted(maps.Keys(u.setUp))
 		if !u.movesRepository {
@@ -51,9 +52,21 @@ func (w *Workspace) Update(ctx context.Context, files provider.Files, dir string
 		return result.save(t, top, string(w.id))
 	})
 	if err != nil {
-		return nil, fmt.Errorf("take in %s: %w", next.record.Dir, err)
+		result = nil
+	}
+	if err := cmp.Or(failure, err); err != nil {
+		return result, fmt.Errorf("take in %s: %w", next.record.Dir, err)
 	}
 	return result, nil
+}
+
+// ignoredPaths returns what was left out because git ignores it.
+func (r record) ignoredPaths() map[string]bool {
+	ignored := map[string]bool{}
+	for _, left := range r.LeftOut {
+		ignored[left.Path] = left.Reason == Ignored
+	}
+	return ignored
 }
 
 // top returns the workspace's tree, which lasts as long as t does.
@@ -67,14 +80,18 @@ func (w *Workspace) top(t *catalog.Tx) (merkle.Node, error) {
 
 // An updater makes in a guest's copy the changes between two stored trees. Its methods take a path's old node and its
 // wanted one, which are zero where a tree lacks the path. They return the node from which the guest's changes then
-// count: the wanted one or, after a conflict, the old one, so that an Apply still finds that the host has changed the
-// file.
+// count: the wanted one or, after a conflict or an error, the old one, so that an Apply still finds that the host has
+// changed the file.
 type updater struct {
 	guest           guestCopy
 	movesRepository bool
 	// setUp has the files of record.SetUp that the checkout does not have.
-	setUp     map[string]bool
+	setUp map[string]bool
+	// ignored has the paths that the checkout has, and that the wanted tree lacks only because git ignores them.
+	ignored   map[string]bool
 	conflicts []string
+	// failure is the first error. Each later path stays as it is.
+	failure error
 }
 
 // directory updates the entries of a directory.
@@ -82,7 +99,7 @@ func (u *updater) directory(ctx context.Context, dir string, old, wanted merkle.
 	before, beforeErr := childrenByName(u.guest.forest, old)
 	after, err := childrenByName(u.guest.forest, wanted)
 	if err := errors.Join(beforeErr, err); err != nil {
-		return none, err
+		return old, err
 	}
 	either := maps.Clone(before)
 	maps.Copy(either, after)
@@ -92,9 +109,10 @@ func (u *updater) directory(ctx context.Context, dir string, old, wanted merkle.
 		if dir == "." && name == gitName {
 			update = u.repository
 		}
-		node, err := update(ctx, tree.Join(dir, name), before[name], after[name])
-		if err != nil {
-			return none, err
+		node := before[name]
+		if u.failure == nil {
+			node, err = update(ctx, tree.Join(dir, name), before[name], after[name])
+			u.failure = cmp.Or(u.failure, err)
 		}
 		if node.Name != "" {
 			kept[name] = node
@@ -115,7 +133,7 @@ func (u *updater) entry(ctx context.Context, name string, old, wanted merkle.Nod
 		delete(u.setUp, name)
 	}
 	switch {
-	case isUnchanged(old, wanted), u.setUp[name]:
+	case isUnchanged(old, wanted), u.setUp[name], u.ignored[name]:
 		return wanted, nil
 	case old.Name != "" && wanted.Name != "" && old.Mode.IsDir() != wanted.Mode.IsDir():
 		if left, err := u.entry(ctx, name, old, merkle.Node{}); err != nil || left.Name != "" {
@@ -155,8 +173,11 @@ func (u *updater) file(
 ) (merkle.Node, error) {
 	before, beforeErr := u.guest.stored(ctx, old)
 	after, afterErr := u.guest.stored(ctx, wanted)
-	if err := cmp.Or(beforeErr, afterErr); err != nil || before == after {
-		return wanted, err
+	if err := cmp.Or(beforeErr, afterErr); err != nil {
+		return old, err
+	}
+	if before == after {
+		return wanted, nil
 	}
 	switch current, err := u.guest.read(ctx, name, has, before, after); {
 	case err != nil:
@@ -164,7 +185,10 @@ func (u *updater) file(
 	case current == after:
 		return wanted, nil
 	case current == before:
-		return wanted, u.guest.replace(ctx, name, has, wanted)
+		if err := u.guest.replace(ctx, name, has, wanted); err != nil {
+			return old, err
+		}
+		return wanted, nil
 	}
 	u.conflicts = append(u.conflicts, name)
 	return old, nil

@@ -3,6 +3,8 @@ package workspace_test
 import (
 	"context"
 	"errors"
+	"io"
+	"io/fs"
 	"maps"
 	"math/rand/v2"
 	"os"
@@ -24,9 +26,22 @@ func (guestFiles) Watch(context.Context, string, bool) (provider.Watcher, error)
 	return nil, errors.ErrUnsupported
 }
 
+// Write fails for a file with the name "full".
+func (g guestFiles) Write(ctx context.Context, name string, r io.Reader, mode fs.FileMode) error {
+	if filepath.Base(name) == "full" {
+		return provider.ErrNoSpace
+	}
+	return g.Files.Write(ctx, name, r, mode)
+}
+
 // update has the guest take in the checkout, and returns the conflicts.
 func (f *fixture) update() []string {
 	f.Helper()
+	require.NoError(f, f.tryUpdate())
+	return f.ws.Conflicts()
+}
+
+func (f *fixture) tryUpdate() error {
 	opts := f.ws.Options()
 	opts.UID, opts.GID = os.Getuid(), os.Getgid()
 	next, err := workspace.Capture(f.Context(), f.store, f.host, opts)
@@ -35,8 +50,34 @@ func (f *fixture) update() []string {
 	require.NoError(f, err)
 	defer root.Close()
 	f.ws, err = f.ws.Update(f.Context(), guestFiles{fileops.Files{FS: fileops.Root{Root: root}, Dir: "."}}, ".", next)
-	require.NoError(f, err)
-	return f.ws.Conflicts()
+	return err
+}
+
+func TestWhatAFailedUpdateHasWrittenIsNotTheGuestsWork(t *testing.T) {
+	first := files{"a": "1", "d/a": "1", "d/full": "1", "z": "1"}
+	f := started(t, first)
+	f.write(f.host, files{"a": "2", "d/a": "2", "d/full": "2", "z": "2"})
+	require.ErrorIs(t, f.tryUpdate(), provider.ErrNoSpace)
+	assert.Empty(t, summary(f.changes()))
+	f.write(f.host, first)
+	assert.Empty(t, f.update())
+	assert.Equal(t, f.read(f.host), f.read(f.guest))
+}
+
+func TestWhatBecomesIgnoredStaysInTheGuest(t *testing.T) {
+	f := started(t, files{"out/x": "1"})
+	f.write(f.host, files{".gitignore": "out/"})
+	assert.Empty(t, f.update())
+	assert.Equal(t, "1", f.read(f.guest)["out/x"])
+}
+
+func TestAnAppliedLinkMakesWhatIsBehindItNeedApproval(t *testing.T) {
+	f := started(t, files{"scripts/pre-commit": "1"})
+	f.write(f.guest, files{".husky": link + "scripts"})
+	gate := workspace.Gate{Applied: func(_ context.Context, next *workspace.Workspace) { f.ws = next }}
+	require.NoError(t, f.changesThrough(gate).Apply(t.Context(), workspace.Review{Approve: []string{".husky"}}))
+	f.write(f.guest, files{"scripts/pre-commit": "2"})
+	assert.ErrorIs(t, f.changes().Apply(t.Context(), workspace.Review{}), workspace.ErrNeedsApproval)
 }
 
 func TestGitInTheGuestFollowsAnUpdate(t *testing.T) {

@@ -53,6 +53,8 @@ func (f *deliveryFlags) deliverSaved(ctx context.Context, m *sandbox.Manager, na
 	switch {
 	case f.wantsChanges():
 		err = f.deliver(ctx, changes, true)
+	case isTerminal(os.Stdout) && isTerminal(os.Stdin):
+		err = f.reviewEach(ctx, changes)
 	case isTerminal(os.Stdout):
 		listChanges(changes)
 	default:

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"path"
+	"slices"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -21,8 +23,8 @@ type sandboxFlags struct {
 	bundle    string
 	// alwaysCloses says that end closes even a sandbox that could outlive this program.
 	alwaysCloses bool
-	// isResumed is set by createOrResume.
-	isResumed bool
+	// isPrepared is set by createOrResume, if a workspace can only have come with --from.
+	isPrepared bool
 }
 
 func (f *sandboxFlags) register(flags *pflag.FlagSet) {
@@ -58,14 +60,15 @@ func (f *sandboxFlags) createOrResume(
 	if err != nil {
 		return nil, err
 	}
-	f.isResumed = isResumed
+	mountsWorkspace := func(m sandbox.Mount) bool { return path.Clean(m.Path) == sandbox.WorkspaceDir }
+	f.isPrepared = !isResumed && !slices.ContainsFunc(spec.Mounts, mountsWorkspace)
 	tellLosses(sb.Info().Losses)
 	return sb, nil
 }
 
 // furnish gives the sandbox its workspace, and runs a dev container's set-up commands.
 func (f *sandboxFlags) furnish(ctx context.Context, sb sandbox.Sandbox) error {
-	if err := f.workspace.mount(ctx, sb, f.isResumed); err != nil {
+	if err := f.workspace.mount(ctx, sb, f.isPrepared); err != nil {
 		return err
 	}
 	return f.devContainer.setUp(ctx, sb)

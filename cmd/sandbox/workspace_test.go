@@ -4,6 +4,7 @@ package main
 
 import (
 	"bytes"
+	"io"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -147,4 +148,24 @@ func TestEditsPassBothWaysTurnAfterTurn(t *testing.T) {
 	assert.Equal(t, "mine\n", got.stdout)
 	assert.Contains(t, got.stderr, "conflict: new has changed")
 	assert.Contains(t, u.run("run", "--name=loop", "--workspace", t.TempDir(), "true").stderr, "has a copy of "+checkout)
+}
+
+func TestChangesAreReviewedOneByOneOnATerminal(t *testing.T) {
+	u := newUser(t)
+	checkout, notes := checkoutWithNotes(t)
+	require.NoError(t, os.WriteFile(filepath.Join(checkout, "link"), nil, 0o644))
+	u.succeed("run", "--provider=runc", "--name=n", "--workspace", checkout, "sh", "-c",
+		`printf 'diff --git \033c\n' >.envrc; touch .env; ln -sf notes link; echo second >notes; echo unwanted >other`)
+	cmd, terminal := u.onTerminal("changes", "n")
+	defer terminal.Close()
+	_, err := terminal.WriteString("y\nn\nwhat\nyes\nn\n")
+	require.NoError(t, err)
+	shown, _ := io.ReadAll(terminal) // which ends in an error, when the command does
+	assert.Zero(t, statusOf(cmd))
+	assert.Regexp(t, `(?s)\.env cannot leave.*Apply \.envrc, which needs approval.*\+notes.*Apply link\?`+
+		`.*\x1b\[32m\+second\x1b\[m\r\nApply notes\?.*\+unwanted.*Apply other\?.*2 of 5`, string(shown))
+	assert.NotContains(t, string(shown), "\x1bc")
+	assert.Equal(t, "second\n", notes())
+	assert.FileExists(t, filepath.Join(checkout, ".envrc"))
+	assert.NoFileExists(t, filepath.Join(checkout, "other"))
 }

@@ -52,8 +52,9 @@ func (f *workspaceFlags) addTo(spec *sandbox.Spec) (err error) {
 	return checkOutput("--patch", f.patch)
 }
 
-// mount copies the checkout into sb. A resumed sandbox takes in what is new there, if its copy fits the flags.
-func (f *workspaceFlags) mount(ctx context.Context, sb sandbox.Sandbox, isResumed bool) error {
+// mount copies the checkout into sb. A copy that sb has must fit the flags. It takes in what is new, or starts a task
+// if isPrepared is set.
+func (f *workspaceFlags) mount(ctx context.Context, sb sandbox.Sandbox, isPrepared bool) error {
 	if f.dir == "" && !f.wantsChanges() {
 		return nil
 	}
@@ -68,14 +69,13 @@ func (f *workspaceFlags) mount(ctx context.Context, sb sandbox.Sandbox, isResume
 		return errors.New("--leave-out, --keep and --history: the sandbox has its copy already, " +
 			"made with other rules; give the same ones or none, or use a new sandbox")
 	}
-	options := f.options
-	if !isMissing {
-		options = had.Options()
-	}
 	var copied *workspace.Workspace
 	switch {
-	case isMissing || !isResumed:
-		copied, err = sb.MountWorkspace(ctx, f.dir, options)
+	case isMissing:
+		copied, err = sb.MountWorkspace(ctx, f.dir, f.options)
+	case isPrepared:
+		tell("this is a new task, and the snapshot's changes are its set-up; to go on with them, drop --workspace")
+		copied, err = sb.MountWorkspace(ctx, f.dir, had.Options())
 	case had.Dir() != f.dir:
 		return fmt.Errorf("--workspace: the sandbox has a copy of %s already", had.Dir())
 	default:

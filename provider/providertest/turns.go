@@ -109,6 +109,9 @@ func workspaceTasks(e *env) {
 		assert.Equal(e, []string{"made/new", "main"}, b.changedPaths())
 		_, err = b.MountWorkspace(e.ctx, next, workspace.Options{})
 		require.ErrorIs(e, err, sandbox.ErrExists)
+		work := sandbox.Mount{Path: sandbox.WorkspaceDir, Snapshot: b.changes().Snapshot()}
+		_, err = e.create(sandbox.Spec{Mounts: []sandbox.Mount{work}}).MountWorkspace(e.ctx, next, workspace.Options{})
+		require.ErrorIs(e, err, sandbox.ErrExists, "what its caller mounts is work, and no set-up")
 		require.NoError(e, b.changes().Apply(e.ctx, workspace.Review{}))
 		assert.Equal(e, "3", e.contentsOf(next, false)["main"])
 	}
