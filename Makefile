@@ -13,7 +13,7 @@ KERNEL = $(or $(SANDBOX_KERNEL),$(wildcard $(CURDIR)/.tools/kernel/boot/vmlinuz-
 WITH_PREBUILT = PATH="$(PREBUILT):$$PATH" SANDBOX_TEST_PREBUILT=$(PREBUILT) SANDBOX_TEST_STRICT=1
 IN_VM := -exec $(CURDIR)/scripts/in-vm
 
-.PHONY: test test-long test-race test-release test-full test-remote test-tools test-hosts test-cgroup2 test-firecracker test-kubernetes test-power soak prebuilt lint cross api dist fuzz bench bench-check setup
+.PHONY: test test-long test-race test-release test-full test-remote test-adapters test-tools test-hosts test-cgroup2 test-firecracker test-kubernetes test-power soak prebuilt lint cross api dist fuzz bench bench-check setup
 
 # Each engine has the whole conformance suite in `make test`. Its further runs, without root and on an
 # older runsc, have the groups that depend most on that; the others are here, with the command's slowest tests.
@@ -47,6 +47,11 @@ test-full: setup
 # Mostly it waits for the line.
 test-remote: setup
 	SANDBOX_TEST_STRICT=1 go test -vet=off -count 1 -timeout 1h -v -run '$(value RUN)' ./remote
+
+# Each is a module of its own, with its framework to compile.
+ADAPTERS := adapters/eino adapters/trpc adapters/examples
+test-adapters: setup
+	for module in $(ADAPTERS); do SANDBOX_TEST_STRICT=1 go -C $$module test -vet=off ./... || exit; done
 
 # Real programs in the guest, and CPython's own tests against Podman.
 test-tools: setup
@@ -100,6 +105,7 @@ lint:
 	scripts/setup lint
 	go vet -tags soak,sandbox_kubernetes,sandbox_release,sandbox_tools,sandbox_hosts ./...
 	golangci-lint run
+	for module in $(ADAPTERS); do (cd $$module && golangci-lint run) || exit; done
 	go mod tidy -diff
 	scripts/api check
 	$(CHECKERS)/python/bin/mypy --strict --cache-dir /dev/null interpreter/kernel/python
