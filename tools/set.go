@@ -62,6 +62,8 @@ type Options struct {
 type Set struct {
 	opts    Options
 	keeping sync.Once
+	// dir is for the instructions, while the sandbox is pending.
+	dir string
 	// ready is closed once the set has its sandbox, or failure says why it never will.
 	ready   chan struct{}
 	failure error
@@ -91,20 +93,21 @@ type Set struct {
 
 // New returns the tools of sb.
 func New(sb sandbox.Sandbox, opts Options) *Set {
-	s, give := Pending(opts)
+	s, give := Pending("", opts)
 	give(sb, nil)
 	return s
 }
 
 // Pending returns the tools of a sandbox that is still being prepared. They can be offered at once, and their calls
-// wait until give has been called, once, with the sandbox or with why there is none.
-func Pending(opts Options) (_ *Set, give func(sandbox.Sandbox, error)) {
+// wait until give has been called, once, with the sandbox or with why there is none. dir is its working directory, if
+// that is known.
+func Pending(dir string, opts Options) (_ *Set, give func(sandbox.Sandbox, error)) {
 	opts.MaxOutput = min(max(cmp.Or(opts.MaxOutput, defaultMaxOutput), leastMaxOutput), mostMaxOutput)
 	if opts.MaxTimeout <= 0 {
 		opts.MaxTimeout = defaultMaxTime
 	}
 	s := &Set{
-		opts: opts, ready: make(chan struct{}), jobs: map[sandbox.ProcessID]int64{},
+		opts: opts, dir: dir, ready: make(chan struct{}), jobs: map[sandbox.ProcessID]int64{},
 		calls: semaphore.NewWeighted(maxCalls), writing: semaphore.NewWeighted(1),
 	}
 	return s, func(sb sandbox.Sandbox, err error) {
@@ -153,7 +156,7 @@ func (s *Set) EarlierLogs() []string {
 
 // Instructions returns what a model should be told about the tools as a whole.
 func (s *Set) Instructions() string {
-	dir := "its working directory, which pwd shows"
+	dir := cmp.Or(s.dir, "its working directory, which pwd shows")
 	if sb := s.Sandbox(); sb != nil {
 		dir = sb.Info().Dir
 	}

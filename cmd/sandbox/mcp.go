@@ -81,7 +81,7 @@ func (f *mcpFlags) serve(ctx context.Context) (err error) {
 	if f.workspace.wantsChanges() {
 		opts.OnChanges = f.workspace.writeInterimPatch
 	}
-	set, give := tools.Pending(opts)
+	set, give := tools.Pending(spec.Dir, opts)
 	server := &mcp.Server{Set: set}
 	// The client is answered while the sandbox is prepared, since it may wait only a few seconds.
 	serving, stopServing := context.WithCancel(serving)

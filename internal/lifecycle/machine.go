@@ -201,12 +201,20 @@ func (m *Machine) Err() error {
 	return context.Cause(m.alive)
 }
 
-// Explain replaces an engine's report that the sandbox is dead with the first cause of its end. If there is none yet,
-// the report ends the sandbox, since that of an engine on another machine can overtake the engine's own Err.
+// Explain replaces an engine's report that the sandbox is dead with the first cause of its end.
 func (m *Machine) Explain(err error) error {
 	if !errors.Is(err, provider.ErrDead) {
 		return err
 	}
-	m.End(cmp.Or(m.Err(), err))
-	return m.Err()
+	if cause := m.Err(); cause != nil {
+		return cause
+	}
+	// The report of an engine on another machine can overtake that engine's Err. In a state that refuses work, err may
+	// instead be that refusal, and the sandbox must live until it is saved.
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.engineErr != nil && m.state.Allows(Work) {
+		m.endLocked(err)
+	}
+	return err
 }

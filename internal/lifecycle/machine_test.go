@@ -42,7 +42,14 @@ func TestTheFirstCauseStands(t *testing.T) {
 }
 
 func TestAReportOfDeathEndsTheSandbox(t *testing.T) {
+	stopping := running(0, 0)
+	stopping.WatchEngine(func() error { return nil })
+	stopping.Stop(provider.ErrDead)
+	require.Error(t, stopping.Explain(stopping.Check(Work)))
+	require.NoError(t, stopping.Err(), "its own refusal is no such report")
+
 	m := running(0, 0)
+	m.WatchEngine(func() error { return nil })
 	assert.Equal(t, errTest, m.Explain(errTest))
 	require.NoError(t, m.Err())
 	assert.Equal(t, provider.ErrDead, m.Explain(provider.ErrDead))

@@ -75,7 +75,7 @@ func (key bearer) RoundTrip(r *http.Request) (*http.Response, error) {
 }
 
 func TestAClientIsAnsweredWhileTheSandboxIsPending(t *testing.T) {
-	set, give := tools.Pending(tools.Options{})
+	set, give := tools.Pending("", tools.Options{})
 	site := httptest.NewServer((&mcp.Server{Set: set}).Handler(t.Context(), "dummy-key"))
 	defer site.Close()
 	progress := make(chan struct{}, 100)

@@ -165,7 +165,7 @@ test('the interpreter', async (t) => {
   const context = await sb.createCodeContext({ language: 'javascript', cwd: '/tmp' })
   await sb.runCode('const x = process.cwd()', { context })
   assert.match((await sb.runCode('x', { context })).text, /\/tmp/)
-  assert.deepEqual((await sb.listCodeContexts()).map((c) => c.language).sort(), ['javascript', 'python'])
+  assert.deepEqual((await sb.listCodeContexts()).map((c) => c.language), ['python', 'javascript', 'javascript'])
   await sb.restartCodeContext(context)
   assert.equal((await sb.runCode('x', { context })).error.name, 'ReferenceError')
   await sb.removeCodeContext(context)
