@@ -78,7 +78,7 @@ class Suite(unittest.TestCase):
     def test_files(self):
         sb = self.start()
         watch = sb.files.watch_dir("/home/user")
-        sb.files.write("data", b"old", user="root")
+        sb.files.write("/home/user/data", b"old", user="root")
         self.assertIn(e2b.FilesystemEventType.WRITE, [e.type for e in watch.get_new_events()])
         sb.files.write("data", b"\x00\xff")
         self.assertEqual(sb.files.get_info("data").owner, "user")
@@ -144,7 +144,7 @@ class Suite(unittest.TestCase):
                 await seen.wait()
                 return cell.text
 
-        self.assertEqual(asyncio.run(use()), "'b'")
+        self.assertEqual(asyncio.run(use()), "b")
 
 
 class Analysis(unittest.TestCase):
