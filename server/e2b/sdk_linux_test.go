@@ -107,7 +107,7 @@ func TestTheOfficialSDKs(t *testing.T) {
 	clients.Go(func() {
 		p.runClient("\nok 6 - ", testenv.Tool(t, "node"), "--test-reporter=tap", "testdata/suite.cjs")
 	})
-	clients.Go(func() { p.runClient("Ran 7 tests", python, "-B", "testdata/suite.py", "Suite", "Analysis.test_before") })
+	clients.Go(func() { p.runClient("Ran 8 tests", python, "-B", "testdata/suite.py", "Suite", "Analysis.test_before") })
 	clients.Wait()
 	p.stop()
 

@@ -48,6 +48,15 @@ async function drive(client) {
   await assert.rejects(runaway);
   await call("run_code", { code: "len(sales)" }, /^\[value\]\n3$/);
 
+  await call("shell", { command: "cd /tmp" }, /in \/tmp/);
+  await call("glob", { pattern: "**/*.csv" }, /^sales\.csv$/);
+  await call("grep", { pattern: "Lima" }, /^sales\.csv:3:Lima,4$/);
+  const started = await client.callTool({ name: "start_job", arguments: { command: "sleep 600" } });
+  const job = Number(started.content[0].text.match(/\d+/)[0]);
+  unused.delete("start_job");
+  await call("job_output", { job }, /is running/);
+  await call("stop_job", { job }, /has ended/);
+
   await call("show_patch", {}, /-first\n\+second\n[^]*\+Lima,4/);
   assert.deepEqual([...unused], []);
 }
