@@ -48,10 +48,12 @@ test-full: setup
 test-remote: setup
 	SANDBOX_TEST_STRICT=1 go test -vet=off -count 1 -timeout 1h -v -run '$(value RUN)' ./remote
 
-# Each is a module of its own, with its framework to compile.
+# Each is a module of its own, with its framework to compile. So `make lint` gives them only the linters that need no types.
 ADAPTERS := adapters/eino adapters/trpc adapters/examples
 test-adapters: setup
 	for module in $(ADAPTERS); do SANDBOX_TEST_STRICT=1 go -C $$module test -vet=off ./... || exit; done
+	scripts/setup lint
+	for module in $(ADAPTERS); do (cd $$module && golangci-lint run) || exit; done
 
 # Real programs in the guest, and CPython's own tests against Podman.
 test-tools: setup
@@ -105,7 +107,7 @@ lint:
 	scripts/setup lint
 	go vet -tags soak,sandbox_kubernetes,sandbox_release,sandbox_tools,sandbox_hosts ./...
 	golangci-lint run
-	for module in $(ADAPTERS); do (cd $$module && golangci-lint run) || exit; done
+	for module in $(ADAPTERS); do (cd $$module && golangci-lint run --fast-only) || exit; done
 	go mod tidy -diff
 	scripts/api check
 	$(CHECKERS)/python/bin/mypy --strict --cache-dir /dev/null interpreter/kernel/python

@@ -51,7 +51,7 @@ func (c *Changes) rebased(ctx context.Context, changes []*change, r record) (*Wo
 			return err
 		}
 		var links []string
-		err = t.Forest.Entries(ctx, top, func(e provider.Entry) error {
+		err = t.Entries(ctx, top, func(e provider.Entry) error {
 			if e.Target != "" {
 				links = append(links, e.Path)
 			}

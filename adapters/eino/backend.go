@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"path"
@@ -83,7 +84,7 @@ func (b *Backend) Read(ctx context.Context, req *filesystem.ReadRequest) (*files
 	lines := bufio.NewReaderSize(rest, maxRead)
 	first := max(req.Offset, 1)
 	var text []byte
-	for number := 1; err != io.EOF && (req.Limit <= 0 || number-first < req.Limit); {
+	for number := 1; !errors.Is(err, io.EOF) && (req.Limit <= 0 || number-first < req.Limit); {
 		var piece []byte
 		piece, err = lines.ReadSlice('\n')
 		if number >= first {
@@ -94,7 +95,7 @@ func (b *Backend) Read(ctx context.Context, req *filesystem.ReadRequest) (*files
 			return nil, mistake("that is too much to read; ask for fewer lines, or use a command")
 		case err == nil:
 			number++
-		case err != io.EOF && err != bufio.ErrBufferFull: //nolint:errorlint // ReadSlice wraps neither
+		case !errors.Is(err, io.EOF) && !errors.Is(err, bufio.ErrBufferFull):
 			return nil, asMistake(sb, err)
 		}
 	}
