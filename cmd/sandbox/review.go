@@ -111,7 +111,7 @@ func showDiff(diff string) {
 		if isBinary = isBinary && !strings.HasPrefix(line, "diff --git "); isBinary {
 			continue
 		}
-		text := printable.Line(strings.ReplaceAll(strings.TrimSuffix(line, "\n"), "\t", "    "))
+		text := printable.Whole(strings.ReplaceAll(strings.TrimSuffix(line, "\n"), "\t", "    "))
 		if colour := diffColours[line[0]]; colour != "" && os.Getenv("NO_COLOR") == "" {
 			text = "\x1b[" + colour + "m" + text + "\x1b[m"
 		}

@@ -155,7 +155,7 @@ func TestChangesAreReviewedOneByOneOnATerminal(t *testing.T) {
 	checkout, notes := checkoutWithNotes(t)
 	require.NoError(t, os.WriteFile(filepath.Join(checkout, "link"), nil, 0o644))
 	u.succeed("run", "--provider=runc", "--name=n", "--workspace", checkout, "sh", "-c",
-		`printf 'diff --git \033c\n' >.envrc; touch .env; ln -sf notes link; echo second >notes; echo unwanted >other`)
+		`printf 'diff --git \033c\n' >.envrc; touch .env; ln -sf notes link; echo second >notes; printf 'unwanted%03000dend\n' 0 >other`)
 	cmd, terminal := u.onTerminal("changes", "n")
 	defer terminal.Close()
 	_, err := terminal.WriteString("y\nn\nwhat\nyes\nn\n")
@@ -165,6 +165,7 @@ func TestChangesAreReviewedOneByOneOnATerminal(t *testing.T) {
 	assert.Regexp(t, `(?s)\.env cannot leave.*Apply \.envrc, which needs approval.*\+notes.*Apply link\?`+
 		`.*\x1b\[32m\+second\x1b\[m\r\nApply notes\?.*\+unwanted.*Apply other\?.*2 of 5`, string(shown))
 	assert.NotContains(t, string(shown), "\x1bc")
+	assert.Contains(t, string(shown), "0end", "no part of a long line is approved unseen")
 	assert.Equal(t, "second\n", notes())
 	assert.FileExists(t, filepath.Join(checkout, ".envrc"))
 	assert.NoFileExists(t, filepath.Join(checkout, "other"))

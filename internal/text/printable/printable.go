@@ -2,6 +2,7 @@
 package printable
 
 import (
+	"math"
 	"strconv"
 	"strings"
 	"unicode"
@@ -12,11 +13,16 @@ const maxLength = 2048
 
 // Line returns the start of text as one line, with all that a terminal would
 // act on escaped.
-func Line(text string) string {
+func Line(text string) string { return escape(strings.TrimSpace(text), maxLength) }
+
+// Whole is like [Line], but keeps all of text, its outer spaces included. It is for text that a person is to approve.
+func Whole(text string) string { return escape(text, math.MaxInt) }
+
+// escape cuts its result once that has limit bytes.
+func escape(text string, limit int) string {
 	var line strings.Builder
-	text = strings.TrimSpace(text)
 	for text != "" {
-		if line.Len() >= maxLength {
+		if line.Len() >= limit {
 			return line.String() + "..."
 		}
 		r, size := utf8.DecodeRuneInString(text)
