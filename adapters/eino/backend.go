@@ -9,7 +9,6 @@ import (
 	"fmt"
 	"io"
 	"path"
-	"slices"
 	"strings"
 	"time"
 
@@ -27,7 +26,10 @@ const (
 )
 
 // A Backend is eino's filesystem and shell, in the sandbox of a [tools.Set].
-type Backend struct{ set *tools.Set }
+type Backend struct {
+	set    *tools.Set
+	byName map[string]tools.Tool
+}
 
 var (
 	_ filesystem.Backend = (*Backend)(nil)
@@ -35,7 +37,13 @@ var (
 )
 
 // NewBackend returns a backend that follows the set's sandbox through rollbacks and restarts.
-func NewBackend(set *tools.Set) *Backend { return &Backend{set} }
+func NewBackend(set *tools.Set) *Backend {
+	b := &Backend{set, map[string]tools.Tool{}}
+	for _, t := range set.Tools() {
+		b.byName[t.Name] = t
+	}
+	return b
+}
 
 // Execute runs a command in the shell of the tool shell, which keeps its directory and variables. A command is stopped
 // after ten minutes, and its output is cut to 32 KiB for each stream.
@@ -116,12 +124,11 @@ func (b *Backend) Edit(ctx context.Context, req *filesystem.EditRequest) error {
 
 // call uses one of the set's tools, which keep the changes to a file from undoing each other.
 func (b *Backend) call(ctx context.Context, name string, arguments map[string]any) error {
-	all := b.set.Tools()
 	encoded, err := json.Marshal(arguments)
 	if err != nil {
 		return err
 	}
-	reply := all[slices.IndexFunc(all, func(t tools.Tool) bool { return t.Name == name })].Call(ctx, encoded)
+	reply := b.byName[name].Call(ctx, encoded)
 	if reply.IsError {
 		return mistake(reply.Text)
 	}

@@ -82,15 +82,7 @@ func (e *entry) eachRecord(ctx context.Context, visit func(audit.Record)) error 
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	listed, err := e.tenant.manager.List(ctx, nil)
-	name := e.record.Load().ID
-	i := slices.IndexFunc(listed, func(l sandbox.Listing) bool { return l.Name == name })
-	id := ""
-	if inst := e.liveInstance(); inst != nil {
-		id = inst.Info().Log
-	} else if i >= 0 {
-		id = listed[i].Log
-	}
+	id, err := e.logID(ctx)
 	if id == "" {
 		return err
 	}
@@ -109,6 +101,19 @@ func (e *entry) eachRecord(ctx context.Context, visit func(audit.Record)) error 
 		return nil
 	}
 	return err
+}
+
+// logID returns the id of the sandbox's audit log, or "" if it has none.
+func (e *entry) logID(ctx context.Context) (string, error) {
+	if inst := e.liveInstance(); inst != nil {
+		return inst.Info().Log, nil
+	}
+	listed, err := e.tenant.manager.List(ctx, nil)
+	name := e.record.Load().ID
+	if i := slices.IndexFunc(listed, func(l sandbox.Listing) bool { return l.Name == name }); i >= 0 {
+		return listed[i].Log, nil
+	}
+	return "", err
 }
 
 // logEntryOf words a record for the client. It shows none that could tell of the host, as a mount's does.
