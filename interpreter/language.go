@@ -42,7 +42,7 @@ var runtimes = map[Language]runtime{
 sys.path = [p for p in sys.path if p]
 import json, os
 sources = json.loads(os.environ.pop("` + sourcesVariable + `"))
-for name in "channel hooks children charts display reseed ipython cells bash jupyter main".split():
+for name in "channel hooks children interrupts charts display reseed ipython cells bash jupyter main".split():
     module = sys.modules["kernel_" + name] = type(sys)("kernel_" + name)
     exec(compile(sources["kernel_" + name + ".py"], "<kernel>", "exec"), vars(module))
 module.serve()`}},

@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import kernel_children
+import kernel_interrupts
 from kernel_cells import CellError
 
 # A cell is sourced, so that its declarations are global and an interrupt can return from it.
@@ -47,37 +48,24 @@ class BashCells:
         text = shlex.quote(code.lstrip("\ufeff").replace("\r\n", "\n"))
         command = f"{' '.join(added)} . <(builtin printf %s {text}) {self._closing}"
         earlier = kernel_children.living()
-        with open(self._cells, "wb", closefd=False) as cells:
-            cells.write(command.encode() + b"\0")
-        try:
-            status = self._await_status(None)
-        except KeyboardInterrupt:
-            self._interrupt(earlier)
-            raise
-        if status is None:
-            print("[bash has exited; the next cell gets a new one, without its variables]", file=sys.stderr)
-            status = self._bash.wait()
+        with kernel_interrupts.deferred() as interrupts:
+            with open(self._cells, "wb", closefd=False) as cells:
+                cells.write(command.encode() + b"\0")
+            while not self._has_answered():
+                if interrupts:  # again and again, since each signal returns from only one function
+                    self._bash.send_signal(signal.SIGINT)
+                    kernel_children.interrupt_new(earlier, self._bash.pid)
+            status = self._read_status()
         if status != 0:
             raise CellError("ExitStatus", str(status), "")
         return None
 
-    def _await_status(self, timeout: float | None) -> int | None:
-        """Returns a cell's status, or None if bash has exited. It raises TimeoutError after timeout seconds."""
-        while not select.select([self._statuses], [], [], timeout or 0.1)[0]:
-            if self._bash.poll() is not None:
-                return None
-            if timeout:
-                raise TimeoutError
-        answer = os.read(self._statuses, 16)
-        return int(answer) if answer else None
+    def _has_answered(self) -> bool:
+        """Waits a moment for bash to report a status, or to exit."""
+        return bool(select.select([self._statuses], [], [], 0.05)[0]) or self._bash.poll() is not None
 
-    def _interrupt(self, earlier: set[int]) -> None:
-        """Repeats itself, since each signal returns from only one function."""
-        while True:
-            try:
-                self._bash.send_signal(signal.SIGINT)
-                kernel_children.interrupt_new(earlier, self._bash.pid)
-                self._await_status(0.05)
-                return
-            except (TimeoutError, KeyboardInterrupt):
-                continue
+    def _read_status(self) -> int:
+        if select.select([self._statuses], [], [], 0)[0] and (answer := os.read(self._statuses, 16)):
+            return int(answer)
+        print("[bash has exited; the next cell gets a new one, without its variables]", file=sys.stderr)
+        return self._bash.wait()

@@ -13,6 +13,7 @@ import subprocess
 import sys
 from typing import Any
 
+import kernel_interrupts
 from kernel_cells import CellError
 from kernel_display import Display
 
@@ -43,25 +44,19 @@ class JupyterCells:
     def evaluate(self, code: str, _filename: str) -> object:
         if self._is_r:
             self._pass_environment_to_r()
-        request = self._client.execute(code, allow_stdin=False, stop_on_error=False)
         failure: BaseException | None = None
-        was_interrupted = False
-        while True:
-            try:
-                message = self._next_message(request)
+        self._interrupts_sent = 0
+        with kernel_interrupts.deferred() as interrupts:
+            request = self._client.execute(code, allow_stdin=False, stop_on_error=False)
+            message = self._next_message(request, [])  # Jupyter's kernels drop an interrupt until they are busy
+            while message["content"].get("execution_state") != "idle":
                 if message["msg_type"] == "error":
                     failure = _error_of(message["content"])
-                elif message["content"].get("execution_state") == "idle":
-                    break
                 else:
                     self._show(message["msg_type"], message["content"])
-            except KeyboardInterrupt:
-                was_interrupted = True
-                self._manager.interrupt_kernel()
-        while self._client.shell_channel.msg_ready():  # the replies say no more than the messages have
-            self._client.get_shell_msg()
-        if was_interrupted:
-            raise KeyboardInterrupt
+                message = self._next_message(request, interrupts)
+            while self._client.shell_channel.msg_ready():  # the replies say no more than the messages have
+                self._client.get_shell_msg()
         if failure:
             raise failure
         return None
@@ -76,10 +71,13 @@ class JupyterCells:
         if calls:
             self._client.execute("\n".join(calls), silent=True, stop_on_error=False)
 
-    def _next_message(self, request: str) -> Any:
+    def _next_message(self, request: str, interrupts: list[int]) -> Any:
         while True:
+            if len(interrupts) > self._interrupts_sent:
+                self._interrupts_sent = len(interrupts)
+                self._manager.interrupt_kernel()
             try:
-                message = self._client.get_iopub_msg(timeout=0.5)
+                message = self._client.get_iopub_msg(timeout=0.05)
             except queue.Empty:
                 if not self._manager.is_alive():
                     os._exit(1)  # the host starts the context again
