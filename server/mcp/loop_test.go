@@ -55,7 +55,7 @@ func TestACodingAgentsTools(t *testing.T) {
 		require.NoError(t, err)
 		return number
 	}
-	job := start("mkfifo /tmp/go; echo one; touch /tmp/began; cat /tmp/go; exit 3")
+	job := start("echo one; touch /tmp/began; until [ -s /tmp/go ]; do sleep 0.01; done; cat /tmp/go; exit 3")
 	shell("until [ -e /tmp/began ]; do sleep 0.01; done")
 	assert.Regexp(t, `^one\nJob \d+ is running.$`, m.ok(t, "job_output", args{"job": job, "wait_seconds": 0.2}))
 	shell("echo two >/tmp/go")

@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"strings"
 	"syscall"
@@ -21,6 +22,9 @@ const (
 	// ordinaryUser is an id that no account is likely to have.
 	ordinaryUser = 61234
 )
+
+// progressLine matches the lines of a verbose test that would bury a failure.
+var progressLine = regexp.MustCompile(`(?m)^\s*(=== [A-Z]+|--- PASS:) .*\n`)
 
 // RunRootless runs body as an ordinary user, by running t's test again in another process. The user gets copies of
 // the named tools, since root's directories may be unreadable.
@@ -73,7 +77,7 @@ func RunRootless(t *testing.T, body func(*testing.T), tools ...string) {
 		ran <- err
 	}()
 	err = <-ran
-	require.NoError(t, err, "%s", output)
+	require.NoError(t, err, "%s", progressLine.ReplaceAll(output, nil))
 	if !strings.Contains(string(output), "--- PASS: "+t.Name()+" ") {
 		Skip(t, "without root:\n%s", output)
 	}
