@@ -49,6 +49,8 @@ type startOptions struct {
 	log gate.Start
 	// previous has the settings of the sandbox that this one goes on from. Its Gateway and From are kept.
 	previous description.Settings
+	// resumed is for [persist.Plan].
+	resumed []description.Mount
 	// secrets are those that the previous sandbox's files and memory may hold.
 	secrets gate.Carryover
 	// inherited stands for those of them whose values only an earlier owner had.
@@ -189,7 +191,7 @@ func (s *sandbox) boot(ctx context.Context, p placement, opts startOptions, leas
 	err := s.persist.Prepare(ctx, persist.Plan{
 		Name: p.Name, Held: opts.names, Mounts: describeMounts(p.Mounts),
 		From: p.from, Source: opts.source, WithMemory: p.withMemory, FilesOnly: p.FilesOnly,
-		Inherited: opts.inherited,
+		Inherited: opts.inherited, Resumed: opts.resumed,
 	})
 	if err != nil {
 		return err

@@ -100,6 +100,7 @@ func (m *Manager) resumePaused(ctx context.Context, name string, changes Spec) (
 	s, err := m.start(ctx, spec, startOptions{
 		log:      gate.Start{Step: gate.Resume, Log: had.Log, FormerEnv: had.Env},
 		previous: had,
+		resumed:  had.Mounts,
 		source:   persist.OwnSave,
 		names:    paused.Names(),
 		priority: m.callersPriority(),

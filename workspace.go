@@ -144,9 +144,7 @@ func (s *sandbox) countFrom(ctx context.Context, had, next *workspace.Workspace)
 		s.beginWork()
 		return s.persist.SetWorkspace(next.Snapshot())
 	})
-	if err != nil { // the applied files are then still listed, which loses nothing
-		s.core.cfg.Logger.Warn("cannot count a workspace's changes from the last apply", "error", err)
-	}
+	s.manager.Load().warnIfNotCounted(err)
 }
 
 func (s *sandbox) Workspace(ctx context.Context) (*workspace.Workspace, error) {
@@ -247,5 +245,31 @@ func (m *Manager) savedChanges(
 		Decider: m.decider(), Logs: m.logs, Logger: m.cfg.Logger,
 		Sandbox: paused.Settings.Listing(m.space.Name, name), Checkout: captured.Dir(),
 	}
-	return captured.Changes(ctx, after, workspace.Gate{Secrets: secrets, Decide: exit.Decide, Done: exit.Done})
+	applied := func(ctx context.Context, next *workspace.Workspace) {
+		m.warnIfNotCounted(m.countSavedFrom(ctx, name, captured, next))
+	}
+	return captured.Changes(ctx, after,
+		workspace.Gate{Secrets: secrets, Decide: exit.Decide, Done: exit.Done, Applied: applied})
+}
+
+// countSavedFrom is like countFrom, for a sandbox that is not running.
+func (m *Manager) countSavedFrom(ctx context.Context, name string, had, next *workspace.Workspace) error {
+	ctx, leave, err := m.enter(ctx)
+	if err != nil {
+		return err
+	}
+	defer leave()
+	paused, err := m.space.OpenPaused(ctx, name)
+	if err != nil {
+		return err
+	}
+	defer paused.Close()
+	return paused.SetWorkspace(ctx, had.Snapshot(), next.Snapshot())
+}
+
+// warnIfNotCounted only logs err, since the applied files are then still listed, which loses nothing.
+func (m *Manager) warnIfNotCounted(err error) {
+	if err != nil {
+		m.cfg.Logger.Warn("cannot count a workspace's changes from the last apply", "error", err)
+	}
 }

@@ -26,7 +26,9 @@ func TestOtherLanguages(t *testing.T) {
 			sh.run(t, code)
 		}
 		assert.Equal(t, &interpreter.Error{Name: "ExitStatus", Value: "3"}, sh.run(t, "(exit 3)").Error)
-		for _, code := range []string{"echo started; sleep 1000", "echo started; spin; spin"} {
+		for _, code := range []string{
+			"echo started; sleep 1000", "echo started; spin; spin", "nap() { sh -c 'echo started; exec sleep 1000'; }; nap; spin",
+		} {
 			ctx, cancel := context.WithCancel(t.Context())
 			ended := sh.begin(ctx, t, code)
 			cancel()

@@ -90,6 +90,11 @@ func (w *Workspace) capture(ctx context.Context, t *catalog.Tx, opts Options) er
 	}
 	fresh.Entries = walk.entries
 	fresh.Time = walk.newest
+	if fresh.History.Head != "" {
+		if err := repo.Continue(ctx, &fresh, walk.copied(ctx)); err != nil {
+			return fmt.Errorf("copy history: %w", err)
+		}
+	}
 	gitDir, err := in.gitDirectory(ctx, fresh)
 	if err != nil {
 		return err

@@ -227,7 +227,7 @@ func TestHistory(t *testing.T) {
 	f.sh(f.host, "git checkout -qf --detach v1")
 	f.capture(workspace.Options{History: true})
 	f.requireClean()
-	assert.Equal(t, "2\n", f.sh(f.guest, "git branch --show-current; git rev-list --count HEAD"))
+	assert.Equal(t, "1\n", f.sh(f.guest, "git branch --show-current; git rev-list --count HEAD"))
 
 	f.host = f.newDir(nil)
 	f.sh(f.host, "git init -q -b unborn; touch a")

@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/merkle"
@@ -69,6 +70,7 @@ type File struct {
 type Changes struct {
 	workspace *Workspace
 	after     string
+	taken     time.Time // when after was
 	gate      Gate
 	rules     rules
 	base      merkle.Node
@@ -103,13 +105,11 @@ func (s side) exists() bool { return s.path != "" }
 func (s side) isLink() bool { return s.node.Target != "" }
 
 // Changes compares the workspace with after, a directory snapshot of what a guest
-// made of it. Only the files count, so the guest's commits are flattened. New files
+// made of it. Only the files count, though [Changes.WriteCommits] divides them by commit. New files
 // that the rules at the time of the capture ignore are not changes, nor is a new directory that ignores itself.
 func (w *Workspace) Changes(ctx context.Context, after snapshot.ID, gate Gate) (*Changes, error) {
-	c := &Changes{
-		workspace: w, after: string(after), gate: gate, rules: newRules(w.record), goneDirs: map[string]bool{},
-		newDirs: map[string]bool{}, unwanted: pathSet(w.record.SetUp),
-	}
+	c := w.newChanges(gate)
+	c.after = string(after)
 	err := c.withSnapshots(ctx, func(t *catalog.Tx, base, after catalog.Snapshot) error {
 		return c.compare(ctx, t, base, after)
 	})
@@ -119,10 +119,17 @@ func (w *Workspace) Changes(ctx context.Context, after snapshot.ID, gate Gate) (
 	return c, nil
 }
 
+func (w *Workspace) newChanges(gate Gate) *Changes {
+	return &Changes{
+		workspace: w, gate: gate, rules: newRules(w.record), goneDirs: map[string]bool{}, newDirs: map[string]bool{},
+		unwanted: pathSet(w.record.SetUp),
+	}
+}
+
 // compare fills c.list with the differences between the two snapshots, and marks the files that are refused or
 // need approval.
 func (c *Changes) compare(ctx context.Context, t *catalog.Tx, base, after catalog.Snapshot) (err error) {
-	c.after = after.ID
+	c.after, c.taken = after.ID, after.Created
 	if after.Kind != snapshot.Directory {
 		return fmt.Errorf("%w: snapshot %.12s is of a %s, not a directory", errors.ErrUnsupported, after.ID, after.Kind)
 	}
@@ -133,24 +140,29 @@ func (c *Changes) compare(ctx context.Context, t *catalog.Tx, base, after catalo
 	if err != nil {
 		return err
 	}
-	d := differ{Changes: c, forest: t.Forest}
+	return c.compareTrees(ctx, t.Forest, top)
+}
+
+// compareTrees is the part of compare that needs only c.base and the guest's tree.
+func (c *Changes) compareTrees(ctx context.Context, forest merkle.Forest, top merkle.Node) error {
+	d := differ{Changes: c, forest: forest}
 	if err := d.directory(ctx, ".", c.base, top, ignores{}, false); err != nil {
 		return err
 	}
-	if err := c.describe(ctx, t.Forest); err != nil {
+	if err := c.describe(ctx, forest); err != nil {
 		return err
 	}
 	slices.SortStableFunc(c.list, func(a, b *change) int { return strings.Compare(a.Path, b.Path) })
-	if err := c.markRefused(ctx, t.Forest); err != nil {
+	if err := c.markRefused(ctx, forest); err != nil {
 		return err
 	}
-	if err := c.markBehindLinks(ctx, t.Forest); err != nil {
+	if err := c.markBehindLinks(ctx, forest); err != nil {
 		return err
 	}
-	if err := c.markUncovering(ctx, t.Forest); err != nil {
+	if err := c.markUncovering(ctx, forest); err != nil {
 		return err
 	}
-	return c.addWithheld(t.Forest)
+	return c.addWithheld(forest)
 }
 
 // withSnapshots runs work in a transaction that keeps both snapshots from being removed.

@@ -25,6 +25,7 @@ type digest struct {
 	sum    [sha256.Size]byte
 	blobID []byte
 	binary bool
+	hasCR  bool
 	// secret is the name of a secret that the file holds, or nil.
 	secret *string
 }
@@ -72,6 +73,7 @@ func (s *side) read(ctx context.Context, forest merkle.Forest, format gitrepo.Fo
 	s.binary = s.size() > maxText
 	err := s.copy(ctx, forest, io.MultiWriter(sum, blob, writerFunc(func(p []byte) error {
 		s.binary = s.binary || bytes.IndexByte(p, 0) >= 0
+		s.hasCR = s.hasCR || bytes.IndexByte(p, '\r') >= 0
 		return scan.Data(p)
 	})))
 	s.sum = [sha256.Size]byte(sum.Sum(nil))

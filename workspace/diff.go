@@ -167,7 +167,7 @@ func (d *differ) add(ch *change) error {
 	}
 	d.list = append(d.list, ch)
 	if len(d.list) > maxChanges {
-		return fmt.Errorf("%w: at most %d files may change", ErrLimit, maxChanges)
+		return errTooManyChanges
 	}
 	if ch.isReadable() {
 		d.size += ch.old.node.Size() + ch.current.node.Size()

@@ -13,8 +13,9 @@ import (
 
 // Notes and journals are CBOR, since names need not be UTF-8. The options are valid.
 var (
-	encoding, _ = cbor.EncOptions{Sort: cbor.SortBytewiseLexical, String: cbor.StringToByteString}.EncMode()
-	decoding, _ = cbor.DecOptions{
+	encoding, _         = cbor.EncOptions{Sort: cbor.SortBytewiseLexical, String: cbor.StringToByteString}.EncMode()
+	unsortedEncoding, _ = cbor.EncOptions{String: cbor.StringToByteString}.EncMode()
+	decoding, _         = cbor.DecOptions{
 		ByteStringToString: cbor.ByteStringToStringAllowed, FieldNameByteString: cbor.FieldNameByteStringAllowed,
 		MaxArrayElements: math.MaxInt32, MaxMapPairs: math.MaxInt32,
 	}.DecMode()
@@ -27,7 +28,7 @@ const (
 	journalVersion = 1
 	// memoVersion is part of the name of a memo's note, and a memo can always be made again. A memo holds what
 	// sniff found, so a change to sniff needs a new version.
-	memoVersion = 2
+	memoVersion = 3
 )
 
 // unmarshalVersioned decodes data into value. It checks the version first, since a later version may have any
@@ -53,14 +54,6 @@ func readNote(t *catalog.Tx, id, kind string, newest int, value any) error {
 		return err
 	}
 	return unmarshalVersioned(fmt.Sprintf("the %s note of snapshot %.12s", kind, id), data, newest, value)
-}
-
-func writeNote(t *catalog.Tx, id, kind string, value any) error {
-	data, err := encoding.Marshal(value)
-	if err != nil {
-		return err
-	}
-	return t.SetNote(id, kind, data)
 }
 
 // key names the checkout among the store's files.

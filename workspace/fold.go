@@ -63,12 +63,28 @@ func foldName(name string) string { return strings.TrimRight(foldLetters(name), 
 // foldPath folds each name in a path. It also reads a backslash as a separator, and a colon as the start of a
 // stream's name, as Windows does.
 func foldPath(path string) string {
+	if isPlain(path) {
+		return strings.ToLower(path)
+	}
 	names := splitNames(foldLetters(path))
 	for i, name := range names {
 		name, _, _ = strings.Cut(name, ":")
 		names[i] = strings.TrimRight(name, ". ")
 	}
 	return strings.Join(slices.DeleteFunc(names, func(name string) bool { return name == "" }), "/")
+}
+
+// isPlain reports whether folding would change nothing in a path but its case. Nearly all paths are plain.
+func isPlain(path string) bool {
+	previous := byte('/')
+	for i := range len(path) {
+		c := path[i]
+		if c <= ' ' || c > '~' || c == ':' || c == '\\' || c == '/' && (previous == '/' || previous == '.') {
+			return false
+		}
+		previous = c
+	}
+	return previous != '/' && previous != '.'
 }
 
 // splitNames splits a path at slashes and backslashes.

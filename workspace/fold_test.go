@@ -1,6 +1,7 @@
 package workspace
 
 import (
+	"math/rand/v2"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -32,5 +33,16 @@ func TestMayBeShortName(t *testing.T) {
 		"VSCODE~1/tasks.json": true, "a/TRAVIS~2.YML": true, "notes.txt~": false, "file.c.~1~": false,
 	} {
 		assert.Equal(t, want, mayBeShortName(path), path)
+	}
+}
+
+func TestAPlainPathFoldsOnlyItsCase(t *testing.T) {
+	random := rand.New(rand.NewPCG(24, 3))
+	for range 20_000 {
+		var path string
+		for range random.IntN(7) {
+			path += []string{"a", "B", ".", "/", " ", ":", `\`, "\u200c", "~"}[random.IntN(9)]
+		}
+		assert.Equal(t, foldPath(path+"/"), foldPath(path), "%q", path) // with a final slash, no path is plain
 	}
 }

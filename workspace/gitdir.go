@@ -2,9 +2,12 @@ package workspace
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/git/gitrepo"
@@ -35,11 +38,14 @@ func (in *importer) gitDirectory(ctx context.Context, fresh gitrepo.Fresh) (merk
 		}
 		add(path, extents)
 	}
-	for id, extents := range in.current.Loose {
-		add(fmt.Sprintf("objects/%x/%x", id[:1], id[1:]), extents)
+	loose := map[string][]string{} // the ids in each directory below "objects"
+	for id := range in.current.Loose {
+		dir := hex.EncodeToString([]byte(id[:1]))
+		loose[dir] = append(loose[dir], id)
 	}
 	for name, onHost := range fresh.History.Objects {
-		if _, made := files["objects/"+name]; made {
+		dir, base, _ := strings.Cut(name, "/")
+		if _, isMade := in.current.Loose[in.format.ParseID(dir+base)]; isMade {
 			continue
 		}
 		extents, err := in.historyFile(ctx, gitName+"/objects/"+name, onHost)
@@ -47,8 +53,57 @@ func (in *importer) gitDirectory(ctx context.Context, fresh gitrepo.Fresh) (merk
 			return merkle.Node{}, fmt.Errorf("copy history: %w", err)
 		}
 		add("objects/"+name, extents)
+		for _, id := range loose[dir] { // a directory that has files of the history is made afresh
+			add(fmt.Sprintf("objects/%s/%x", dir, id[1:]), in.current.Loose[id].unpack())
+		}
+		delete(loose, dir)
+	}
+	for dir, ids := range loose {
+		if files["objects/"+dir], err = in.fanout(ids); err != nil {
+			return merkle.Node{}, err
+		}
 	}
 	return in.buildTree(gitName, files, "refs", "hooks")
+}
+
+// fanout returns the directory of some loose objects whose ids start alike. Most are as the last capture made them.
+func (in *importer) fanout(ids []string) (_ merkle.Node, err error) {
+	slices.Sort(ids)
+	sum := sha256.Sum256(fmt.Append(nil, in.opts.UID, in.opts.GID, " ", strings.Join(ids, "")))
+	key := string(sum[:])
+	dir, isKnown := in.old.Fanouts[key]
+	if !isKnown || slices.ContainsFunc(ids, func(id string) bool { return in.written[id] }) {
+		var children []merkle.Node
+		for _, id := range ids {
+			child := in.node(hex.EncodeToString([]byte(id[1:])), 0o644, fixedTime)
+			child.Extents = in.current.Loose[id].unpack()
+			children = append(children, child)
+		}
+		dir, err = in.directory("", children)
+	}
+	in.current.Fanouts[key] = dir
+	return dir, err
+}
+
+// copied describes what a finished walk has stored.
+func (w *walker) copied(ctx context.Context) gitrepo.Copy {
+	leftOut := map[string]bool{}
+	for _, left := range w.record.LeftOut {
+		leftOut[left.Path] = true
+	}
+	return gitrepo.Copy{
+		Entries:   w.entries,
+		IsLeftOut: func(path string) bool { return within(leftOut, path) },
+		Read: func(path string) (string, error) {
+			file := merkle.Node{Extents: w.current.Files[path].Extents.unpack()}
+			if file.Size() > gitrepo.MaxObject {
+				return "", nil
+			}
+			var text strings.Builder
+			err := w.tx.Copy(ctx, &text, file)
+			return text.String(), err
+		},
+	}
 }
 
 // historyFile stores the host's object file onHost, or reuses the last capture's copy. path is its place in the guest.
@@ -68,15 +123,16 @@ func (in *importer) historyFile(ctx context.Context, path, onHost string) ([]mer
 		}
 		defer file.Close()
 		copyErr := in.copy(ctx, in.plain, file, info.Size())
-		stored.Extents, err = in.plain.End()
+		extents, err := in.plain.End()
 		if err := errors.Join(copyErr, err); err != nil {
 			return nil, err
 		}
+		stored.Extents = pack(extents)
 		stored.Stamp = hostfs.StampOf(info)
 		in.hasRead = true
 	}
 	in.addToMemo(path, stored)
-	return stored.Extents, nil
+	return stored.Extents.unpack(), nil
 }
 
 // buildTree makes a directory from files, which are keyed by relative path. The subdirectories in always are

@@ -23,25 +23,6 @@ import (
 // fixedTime is the modification time of directories and of git's files, so that equal checkouts make equal trees.
 var fixedTime = time.Date(2000, 1, 1, 0, 0, 0, 0, time.UTC)
 
-// A memo records what one capture has read, so that the next capture can skip unchanged files. All its extents
-// are in that capture's snapshot, so they last as long as the memo does.
-type memo struct {
-	Version int                   `cbor:"version"`
-	Files   map[string]storedFile `cbor:"files"`
-	// Loose holds the file of each of git's objects, by its id.
-	Loose map[string][]merkle.Extent `cbor:"loose"`
-}
-
-// A storedFile is one file in a memo. Its fields are stored by position.
-type storedFile struct {
-	_     struct{} `cbor:",toarray"`
-	Stamp hostfs.Stamp
-	// Sensitive is what sniff found in the contents. If the file was left out for that reason, ID is nil.
-	Sensitive Reason
-	ID        []byte
-	Extents   []merkle.Extent
-}
-
 // An importer stores each file of a checkout twice: as a plain file, and as a loose object of git's.
 type importer struct {
 	tx      *catalog.Tx
@@ -56,6 +37,8 @@ type importer struct {
 	old, current       memo
 	// hasRead says that some file was read, so that the memo must be saved even if the snapshot is the same.
 	hasRead bool
+	// written has the ids of the loose objects that this capture has compressed.
+	written map[string]bool
 
 	// plain receives the plain files. packer compresses the loose objects into packed.
 	plain, packed *merkle.FileWriter
@@ -68,41 +51,11 @@ func newImporter(t *catalog.Tx, key string, format gitrepo.Format, opts Options)
 	in := &importer{
 		tx: t, meter: t.Meter("save", "workspace", catalog.Unknown), format: format, opts: opts, started: time.Now(),
 		memoKind: fmt.Sprintf("memo-%d-%v-%s", memoVersion, format, key), plain: t.NewFileWriter(),
-		packed: t.NewFileWriter(), buf: make([]byte, sniffSize),
+		packed: t.NewFileWriter(), buf: make([]byte, sniffSize), written: map[string]bool{},
 	}
 	in.packer, _ = zlib.NewWriterLevel(in.packed, zlib.BestSpeed) // the level is valid
-	ids, _ := t.Noted(in.memoKind)                                // without a memo, all is read
-	for _, id := range ids {
-		var found memo
-		if readNote(t, id, in.memoKind, memoVersion, &found) == nil {
-			in.previous = id
-			in.old = found
-			break
-		}
-	}
-	in.current = memo{
-		Version: memoVersion,
-		Files:   make(map[string]storedFile, len(in.old.Files)),
-		Loose:   make(map[string][]merkle.Extent, len(in.old.Loose)),
-	}
+	in.loadMemo()
 	return in
-}
-
-// saveMemo writes the memo as a note of snapshot id, and drops the older memos.
-func (in *importer) saveMemo(id string) error {
-	if id == in.previous && !in.hasRead {
-		return nil
-	}
-	if err := writeNote(in.tx, id, in.memoKind, in.current); err != nil {
-		return err
-	}
-	ids, err := in.tx.Noted(in.memoKind)
-	for _, other := range ids {
-		if other != id {
-			err = errors.Join(err, in.tx.DropNote(other, in.memoKind))
-		}
-	}
-	return err
 }
 
 // node returns a node that belongs to the guest's user.
@@ -155,7 +108,7 @@ func (in *importer) file(
 	file, known := in.cached(path, info)
 	switch {
 	case known && file.Sensitive != "" && !kept:
-		file.ID, file.Extents = nil, nil
+		file.ID, file.Extents = nil, ""
 	case known && file.ID != nil:
 		in.current.Loose[string(file.ID)] = in.old.Loose[string(file.ID)]
 	default:
@@ -205,11 +158,12 @@ func (in *importer) read(ctx context.Context, dir *os.Root, name string, kept bo
 	restErr := in.copy(ctx, both, file, info.Size()-int64(len(start)))
 	closeErr := in.packer.Close()
 	loose, looseErr := in.packed.End()
-	stored.Extents, err = in.plain.End()
+	extents, err := in.plain.End()
 	if err := errors.Join(headerErr, startErr, restErr, closeErr, looseErr, err); err != nil {
 		return stored, err
 	}
 	in.meter.Add(len(start))
+	stored.Extents = pack(extents)
 	stored.ID = hash.Sum(nil)
 	in.addLoose(stored.ID, loose)
 	return stored, nil
@@ -240,7 +194,8 @@ func changingIfEOF(err error) error {
 }
 
 func (in *importer) addLoose(id []byte, extents []merkle.Extent) {
-	in.current.Loose[string(id)] = extents
+	in.current.Loose[string(id)] = pack(extents)
+	in.written[string(id)] = true
 }
 
 // putObject is a [gitrepo.Putter].
@@ -250,7 +205,7 @@ func (in *importer) putObject(kind string, contents []byte) ([]byte, error) {
 	hash.Write(object)
 	id := hash.Sum(nil)
 	if known, ok := in.old.Loose[string(id)]; ok {
-		in.addLoose(id, known)
+		in.current.Loose[string(id)] = known
 		return id, nil
 	}
 	in.packer.Reset(in.packed)

@@ -68,9 +68,8 @@ func (c *Changes) capturedLayout(forest merkle.Forest) *layout {
 	})
 }
 
-// hostLayout starts from the checkout as it is now, with all that was left out.
+// hostLayout returns a layout of the checkout as it is now, including all that was left out.
 func (c *Changes) hostLayout() *layout {
-	// hostLayout returns a layout of the checkout as it is now, including all that was left out.
 	return c.newLayout(func(dir *layoutEntry) (listing []*layoutEntry, _ error) {
 		onHost := filepath.Join(c.workspace.record.Dir, dir.path)
 		entries, err := os.ReadDir(onHost)

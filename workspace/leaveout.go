@@ -5,6 +5,7 @@ import (
 	"path"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/git/ignore"
@@ -32,14 +33,25 @@ var (
 )
 
 // A nameList matches its paths under any spelling that some filesystem would accept.
-type nameList struct{ ignore.List }
+type nameList struct {
+	ignore.List
+	// needsDot says that each pattern has a name that starts with a dot, so that most paths can be ruled out at once.
+	needsDot bool
+}
 
 func newNameList(patterns []string) nameList {
-	return nameList{ignore.Parse(foldLetters(strings.Join(patterns, "\n")), false)}
+	lacksDot := func(pattern string) bool { return !dotName.MatchString(pattern) }
+	return nameList{ignore.Parse(foldLetters(strings.Join(patterns, "\n")), false), !slices.ContainsFunc(patterns, lacksDot)}
 }
+
+// dotName matches a pattern in which some name starts with a dot.
+var dotName = regexp.MustCompile(`^([\w*/]*/)?\.`)
 
 // covers reports whether the list matches name, or a directory above it, as Unix or as Windows would read the path.
 func (l nameList) covers(name string, isDir bool) bool {
+	if l.needsDot && isPlain(name) && !strings.HasPrefix(name, ".") && !strings.Contains(name, "/.") {
+		return false
+	}
 	letters, meant := foldLetters(name), foldPath(name)
 	return l.Covers(letters, isDir) || meant != letters && l.Covers(meant, isDir)
 }

@@ -2,7 +2,6 @@ package workspace
 
 import (
 	"bufio"
-	"cmp"
 	"context"
 	"io"
 	"regexp"
@@ -26,14 +25,11 @@ func (c *Changes) writePatch(ctx context.Context, w io.Writer, r Review) error {
 	}
 	var problems map[*change]error
 	err = c.withForest(ctx, func(forest merkle.Forest) (err error) {
-		problems, err = c.refusals(ctx, forest, changes)
+		problems, err = c.patchProblems(ctx, forest, changes)
 		return err
 	})
 	if err != nil {
 		return err
-	}
-	for _, ch := range changes {
-		problems[ch] = cmp.Or(problems[ch], ch.patchRefusal)
 	}
 	if err := c.decide(ctx, actionPatch, r, changes, problems); err != nil {
 		return err
@@ -41,18 +37,37 @@ func (c *Changes) writePatch(ctx context.Context, w io.Writer, r Review) error {
 	return c.withForest(ctx, func(forest merkle.Forest) error {
 		out := bufio.NewWriterSize(w, 64<<10)
 		for _, ch := range changes {
-			patch := gitpatch.Change{
-				Old: c.patchSide(ctx, forest, ch.old), New: c.patchSide(ctx, forest, ch.current), Similarity: ch.similarity,
-			}
 			if err := ctx.Err(); err != nil {
 				return err
 			}
-			if err := gitpatch.Write(out, patch); err != nil {
+			if err := gitpatch.Write(out, c.patchOf(ctx, forest, ch)); err != nil {
 				return err
 			}
 		}
 		return out.Flush()
 	})
+}
+
+// patchProblems returns the refusal of each change that may not be in a patch together with the others.
+func (c *Changes) patchProblems(
+	ctx context.Context, forest merkle.Forest, changes []*change,
+) (map[*change]error, error) {
+	problems, err := c.refusals(ctx, forest, changes)
+	if err != nil {
+		return nil, err
+	}
+	for _, ch := range changes {
+		if problems[ch] == nil && ch.patchRefusal != nil {
+			problems[ch] = ch.patchRefusal
+		}
+	}
+	return problems, nil
+}
+
+func (c *Changes) patchOf(ctx context.Context, forest merkle.Forest, ch *change) gitpatch.Change {
+	return gitpatch.Change{
+		Old: c.patchSide(ctx, forest, ch.old), New: c.patchSide(ctx, forest, ch.current), Similarity: ch.similarity,
+	}
 }
 
 // trimmable matches a link's target that git would alter if told to fix whitespace. Such a link gets a binary patch.

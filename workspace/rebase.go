@@ -33,20 +33,9 @@ func (c *Changes) AsSetUp(ctx context.Context) (*Workspace, error) {
 
 // rebased returns a workspace with the record r, whose files are those of c's with some of the changes made.
 func (c *Changes) rebased(ctx context.Context, changes []*change, r record) (*Workspace, error) {
-	edits := map[string]merkle.Node{}
-	for _, ch := range changes {
-		if ch.old.exists() {
-			edits[ch.old.path] = merkle.Node{}
-		}
-	}
-	for _, ch := range changes {
-		if ch.current.exists() {
-			edits[ch.current.path] = ch.current.node
-		}
-	}
 	next := &Workspace{store: c.workspace.store, catalog: c.workspace.catalog, record: r}
 	err := c.withSnapshots(ctx, func(t *catalog.Tx, _, _ catalog.Snapshot) error {
-		top, err := edited(t.Forest, c.base, edits)
+		top, err := edited(t.Forest, c.base, editsOf(changes))
 		if err != nil {
 			return err
 		}
@@ -76,6 +65,22 @@ func (r record) autorunPathsWith(links []string) []string {
 	all := slices.Concat(r.AutorunPaths, findAutorunPaths(r, onHost, links))
 	slices.Sort(all)
 	return slices.Compact(all)
+}
+
+// editsOf returns changes in the form that edited takes.
+func editsOf(changes []*change) map[string]merkle.Node {
+	edits := map[string]merkle.Node{}
+	for _, ch := range changes {
+		if ch.old.exists() {
+			edits[ch.old.path] = merkle.Node{}
+		}
+	}
+	for _, ch := range changes {
+		if ch.current.exists() {
+			edits[ch.current.path] = ch.current.node
+		}
+	}
+	return edits
 }
 
 // edited returns dir with the files in edits, by their relative paths. A zero node removes a file.

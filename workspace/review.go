@@ -37,7 +37,7 @@ func pathSet(paths []string) map[string]bool {
 	return set
 }
 
-// chosen returns the changes that a review does not skip.
+// unskipped returns the changes that a review does not skip.
 func (c *Changes) unskipped(r Review) ([]*change, error) {
 	skipped := pathSet(r.Skip)
 	for name := range skipped {

@@ -228,7 +228,7 @@ func (w *walker) addFile(
 			w.leaveOut(path, file.Sensitive)
 			return merkle.Node{}, nil
 		}
-		node.Extents = file.Extents
+		node.Extents = file.Extents.unpack()
 		entry.ID = file.ID
 		entry.Size = file.Stamp.Size
 	} else {

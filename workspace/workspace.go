@@ -30,7 +30,8 @@ type Options struct {
 	// Keep has patterns for files to copy although the default list or git's ignore rules would leave them out.
 	// LeaveOut takes precedence.
 	Keep []string
-	// History puts the repository's commits under the fresh commit. They can hold old keys, and files that are left out.
+	// History gives the copy the repository's commits, and one more only for changes that are not committed. They can hold
+	// old keys, and files that are left out.
 	History bool
 	// UID and GID own the files in the guest.
 	UID, GID int

@@ -20,7 +20,7 @@ func changesCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "changes NAME", Short: "Get the changes to a saved sandbox's workspace", Args: cobra.ExactArgs(1),
 		Long: "Print the changes to the workspace of a sandbox that is not running, as a patch for git apply.\n" +
-			"A terminal gets a list of the files instead. Nothing is started, and the sandbox stays as it is.",
+			"A terminal gets a list of the files instead. Nothing is started, and the sandbox's files stay as they are.",
 		Example: "  sandbox changes dev | git apply\n  sandbox changes dev --apply --skip notes.txt",
 		RunE: withManager(func(ctx context.Context, m *sandbox.Manager, args []string) error {
 			context.AfterFunc(ctx, giveUpOnSlowReaders)
@@ -35,7 +35,7 @@ func changesCommand() *cobra.Command {
 
 // deliverSaved prints, writes or applies the changes in the last save of the named sandbox.
 func (f *deliveryFlags) deliverSaved(ctx context.Context, m *sandbox.Manager, name string) error {
-	if err := checkOutput("--patch", f.patch); err != nil {
+	if err := f.checkOutputs(); err != nil {
 		return err
 	}
 	changes, err := m.Changes(ctx, name)

@@ -16,32 +16,47 @@ import (
 	"github.com/sandbox/sandbox/workspace"
 )
 
-// deliveryFlags say how a workspace's changes are delivered: as a patch file, in the checkout, or both.
+// deliveryFlags say how a workspace's changes are delivered: as a patch, as commits, or in the checkout.
 type deliveryFlags struct {
-	patch  string
-	apply  bool
-	review workspace.Review
+	patch, commits string
+	apply          bool
+	review         workspace.Review
 }
 
 func (f *deliveryFlags) register(flags *pflag.FlagSet) {
 	flags.StringVar(&f.patch, "patch", "", "write the workspace's changes to `FILE`, for git apply")
+	flags.StringVar(&f.commits, "commits", "", "write them to `FILE` as the guest's commits, for git am")
 	flags.BoolVar(&f.apply, "apply", false, "make those changes in the checkout, if the command succeeds")
 	flags.StringArrayVar(&f.review.Approve, "approve", nil, "let `PATH` out, although it needs approval")
 	flags.StringArrayVar(&f.review.Skip, "skip", nil, "leave the changes to `PATH` behind")
 }
 
-// wantsChanges reports whether the user has asked for the changes in either way.
-func (f *deliveryFlags) wantsChanges() bool { return f.patch != "" || f.apply }
+// wantsChanges reports whether the user has asked for the changes in any way.
+func (f *deliveryFlags) wantsChanges() bool { return f.patch != "" || f.commits != "" || f.apply }
+
+// checkOutputs fails if a file that the flags name could not be written.
+func (f *deliveryFlags) checkOutputs() error {
+	if f.commits != "" && f.commits == f.patch {
+		return errors.New("--patch and --commits need a file each")
+	}
+	return errors.Join(checkOutput("--patch", f.patch), checkOutput("--commits", f.commits))
+}
 
 var errNotApplied = errors.New("nothing is applied, since the command failed")
 
-// deliver writes the patch, and applies the changes if mayApply is set. Otherwise --apply gives errNotApplied.
+// deliver writes the files, and applies the changes if mayApply is set. Otherwise --apply gives errNotApplied.
 func (f *deliveryFlags) deliver(ctx context.Context, changes *workspace.Changes, mayApply bool) error {
 	if f.patch != "" {
 		err := writeOutput(f.patch, func(w io.Writer) error { return changes.WritePatch(ctx, w, f.review) })
 		if err != nil {
 			removeErr := f.removeOlderPatch()
 			return errors.Join(err, removeErr)
+		}
+	}
+	if f.commits != "" {
+		err := writeOutput(f.commits, func(w io.Writer) error { return changes.WriteCommits(ctx, w, f.review) })
+		if err != nil {
+			return errors.Join(err, removeOlderOutput(f.commits))
 		}
 	}
 	switch {
@@ -70,14 +85,18 @@ func (f *deliveryFlags) writeInterimPatch(ctx context.Context, changes *workspac
 	}
 }
 
-// removeOlderPatch removes the file of --patch after a failure, so that an earlier run's patch is not taken
-// for this run's.
+// removeOlderPatch removes the files of --patch and --commits after a failure, so that an earlier run's are not
+// taken for this run's.
 func (f *deliveryFlags) removeOlderPatch() error {
-	if f.patch == "" || f.patch == "-" {
+	return errors.Join(removeOlderOutput(f.patch), removeOlderOutput(f.commits))
+}
+
+func removeOlderOutput(path string) error {
+	if path == "" || path == "-" {
 		return nil
 	}
-	if err := removeIfRegular(f.patch); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return fmt.Errorf("%s is not this sandbox's patch, and cannot be removed: %w", f.patch, err)
+	if err := removeIfRegular(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("%s is not this sandbox's patch, and cannot be removed: %w", path, err)
 	}
 	return nil
 }

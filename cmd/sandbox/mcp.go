@@ -48,8 +48,8 @@ func mcpCommand() *cobra.Command {
 // serve creates or resumes the sandbox, serves it until the client leaves, and then delivers its changes.
 func (f *mcpFlags) serve(ctx context.Context) (err error) {
 	switch {
-	case f.workspace.patch == "-" || f.bundle == "-":
-		return errors.New("standard output carries the protocol; give --patch and --audit-bundle a file")
+	case f.workspace.patch == "-" || f.workspace.commits == "-" || f.bundle == "-":
+		return errors.New("standard output carries the protocol; give --patch, --commits and --audit-bundle a file")
 	case f.maxOutput != 0 && (f.maxOutput < 1<<10 || f.maxOutput > 1<<20):
 		return errors.New("--max-output: give a size from 1KiB to 1MiB")
 	}

@@ -93,7 +93,7 @@ func TestWorkThatIsNotAppliedIsKept(t *testing.T) {
 	assert.Equal(u, ".envrc\nhalf\n", listing())
 
 	for complaint, flags := range map[string][]string{
-		"need --workspace": {"--apply"}, "need --patch or --apply": {"--workspace", dir, "--skip=x"},
+		"need --workspace": {"--apply"}, "need --patch, --commits or --apply": {"--workspace", dir, "--skip=x"},
 		"cannot write": {"--workspace", dir, "--patch", filepath.Join(dir, "absent", "p")},
 		"no such file": {"--workspace", filepath.Join(dir, "absent")},
 	} {
@@ -148,6 +148,17 @@ func TestEditsPassBothWaysTurnAfterTurn(t *testing.T) {
 	assert.Equal(t, "mine\n", got.stdout)
 	assert.Contains(t, got.stderr, "conflict: new has changed")
 	assert.Contains(t, u.run("run", "--name=loop", "--workspace", t.TempDir(), "true").stderr, "has a copy of "+checkout)
+}
+
+func TestAnAppliedFileIsNoLongerTheGuestsWork(t *testing.T) {
+	u := newUser(t)
+	checkout, _ := checkoutWithNotes(t)
+	run := []string{"run", "--provider=runc", "--name=n", "--workspace", checkout}
+	assert.Contains(t, u.succeed(append(run, "--commits=-", "sh", "-c", "echo second >notes")...), "Subject: [PATCH] Work")
+	u.succeed("changes", "n", "--apply")
+	assert.Empty(t, u.succeed("changes", "n"))
+	require.NoError(t, os.WriteFile(filepath.Join(checkout, "notes"), []byte("third\n"), 0o644))
+	assert.Equal(t, "third", u.succeed(append(run, "cat", "notes")...))
 }
 
 func TestChangesAreReviewedOneByOneOnATerminal(t *testing.T) {

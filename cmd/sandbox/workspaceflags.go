@@ -41,15 +41,15 @@ func (f *workspaceFlags) addTo(spec *sandbox.Spec) (err error) {
 	case f.dir == "" && (f.options.History || len(f.options.Keep)+len(f.options.LeaveOut) > 0):
 		return errors.New("--leave-out, --keep and --history need --workspace")
 	case !f.wantsChanges() && len(f.review.Approve)+len(f.review.Skip) > 0:
-		return errors.New("--approve and --skip need --patch or --apply")
+		return errors.New("--approve and --skip need --patch, --commits or --apply")
 	case f.dir == "":
-		return checkOutput("--patch", f.patch)
+		return f.checkOutputs()
 	}
 	if f.dir, err = hostfs.Resolve(f.dir); err != nil {
 		return fmt.Errorf("--workspace: %w", err)
 	}
 	spec.Dir = cmp.Or(spec.Dir, sandbox.WorkspaceDir)
-	return checkOutput("--patch", f.patch)
+	return f.checkOutputs()
 }
 
 // mount copies the checkout into sb. A copy that sb has must fit the flags. It takes in what is new, or starts a task
@@ -62,7 +62,7 @@ func (f *workspaceFlags) mount(ctx context.Context, sb sandbox.Sandbox, isPrepar
 	isMissing := errors.Is(err, sandbox.ErrNotFound)
 	switch {
 	case isMissing && f.dir == "":
-		return fmt.Errorf("--patch and --apply need --workspace: %w", err)
+		return fmt.Errorf("--patch, --commits and --apply need --workspace: %w", err)
 	case err != nil && !isMissing, f.dir == "":
 		return err
 	case !isMissing && !had.Obeys(f.options):

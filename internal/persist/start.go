@@ -43,6 +43,8 @@ type Plan struct {
 	Inherited catalog.Fingerprints
 	// Mounts lie over those of From.
 	Mounts []description.Mount
+	// Resumed are the mounts in a resumed name's settings. After an apply, those name a later workspace than From does.
+	Resumed []description.Mount
 }
 
 // An origin is a Plan that Prepare has carried out.
@@ -154,6 +156,11 @@ func (s *Sandbox) planMounts(ctx context.Context, t *catalog.Tx) (map[*mount]obj
 		}
 	}
 	for _, stored := range o.From.Mounts {
+		for _, had := range o.Resumed {
+			if had.Path == stored.Path && had.MayBeWorkspace() {
+				stored.From = string(had.Snapshot)
+			}
+		}
 		m := &mount{
 			Mount:       description.Mount{Path: stored.Path, Snapshot: snapshot.ID(stored.From)},
 			parent:      stored.From,

@@ -73,6 +73,19 @@ func (s *Sandbox) SetWorkspace(id snapshot.ID) error {
 	})
 }
 
+// SetWorkspace is like [Sandbox.SetWorkspace], unless the changes no longer count from had.
+func (p *Paused) SetWorkspace(ctx context.Context, had, next snapshot.ID) error {
+	current, err := p.space.FindWorkspace(ctx, p.Settings.Mounts)
+	if err != nil || current.Snapshot() != had {
+		return err
+	}
+	if err := p.CheckResumable(); err != nil {
+		return err
+	}
+	p.Settings.Mounts[slices.IndexFunc(p.Settings.Mounts, description.Mount.MayBeWorkspace)].Snapshot = next
+	return p.space.Catalog.Do(ctx, func(t *catalog.Tx) error { return t.SetSettings(ctx, p.lock.NameLock, p.Settings) })
+}
+
 // A WorkspaceSnapshot is a running sandbox's workspace, without what the guest wrote to files that hold a secret.
 type WorkspaceSnapshot struct {
 	ID snapshot.ID

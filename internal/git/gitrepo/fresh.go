@@ -43,6 +43,8 @@ type Fresh struct {
 	Excludes string
 	// History, unless it is zero, comes before the commit.
 	History History
+	// IsClean says that Entries are those of History.Head, so that no commit is needed.
+	IsClean bool
 }
 
 // Write stores the commit and its trees. It returns the other files of the git
@@ -59,7 +61,10 @@ func (f Fresh) Write(put Putter) (map[string]string, error) {
 	}
 	files := map[string]string{
 		"HEAD": fmt.Sprintf("%x\n", id), "config": f.config(), "index": string(f.Format.index(f.Entries)),
-		"info/attributes": freshAttributes, "info/exclude": f.Excludes,
+		"info/exclude": f.Excludes,
+	}
+	if f.History.Head == "" {
+		files["info/attributes"] = freshAttributes
 	}
 	if branch != "" {
 		files[branch] = files["HEAD"]
@@ -77,6 +82,9 @@ func (f Fresh) Write(put Putter) (map[string]string, error) {
 
 // writeCommit stores the trees and the commit, and returns the commit's id.
 func (f Fresh) writeCommit(put Putter) ([]byte, error) {
+	if f.IsClean {
+		return []byte(f.Format.ParseID(f.History.Head)), nil
+	}
 	top, err := writeTree(f.Entries, 0, put)
 	if err != nil {
 		return nil, err
@@ -87,6 +95,12 @@ func (f Fresh) writeCommit(put Putter) ([]byte, error) {
 	}
 	who := fmt.Sprintf("%s <%s> %d +0000", userName, userEmail, f.Time.Unix())
 	return put("commit", fmt.Appendf(text, "author %[1]s\ncommitter %[1]s\n\nThe checkout as it was copied in\n", who))
+}
+
+// Uncommitted returns the commit that stands for a guest's work which is in no commit of its own.
+func (f Format) Uncommitted(at time.Time) Commit {
+	id := string(make([]byte, f.size()))
+	return Commit{ID: id, Author: userName, Email: userEmail, Time: at, Message: "Work that was not committed"}
 }
 
 func (f Fresh) config() string {

@@ -4,14 +4,17 @@ import (
 	"encoding/binary"
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 )
 
 const (
 	indexMagic   = "DIRC"
 	extendedFlag = 0x4000
-	statSize     = 40
-	longestName  = 0xfff
+	// skipFlag is among the extended flags.
+	skipFlag    = 0x4000
+	statSize    = 40
+	longestName = 0xfff
 )
 
 // errMalformed is the error for a file of git's that cannot be parsed.
@@ -81,9 +84,9 @@ func (c *cursor) number(size int) (n uint64) {
 	return n
 }
 
-// varint reads an integer in git's offset encoding, of at most four bytes.
+// varint reads an integer in git's offset encoding, of at most eight bytes.
 func (c *cursor) varint() (n int) {
-	for range 4 {
+	for range 8 {
 		b := int(c.number(1))
 		n = n<<7 | b&0x7f
 		if b < 0x80 {
@@ -94,7 +97,7 @@ func (c *cursor) varint() (n int) {
 	return n
 }
 
-// readIndex returns the entries of an index file, with only their paths set. It also returns the link
+// readIndex returns the entries of an index file, with only Path and Skip set. It also returns the link
 // extension, which names the shared part of a split index.
 func (r *Repo) readIndex(name string) (entries []Entry, link string, _ error) {
 	path := filepath.Join(r.Dir, name)
@@ -115,7 +118,7 @@ func (r *Repo) readIndex(name string) (entries []Entry, link string, _ error) {
 		var e Entry
 		c.take(statSize + hashSize)
 		if flags := c.number(2); flags&extendedFlag != 0 {
-			c.take(2)
+			e.Skip = c.number(2)&skipFlag != 0
 		}
 		if version == 4 { // a path starts with a part of the previous path
 			e.Path = previous.take(len(previous.rest) - c.varint())
@@ -166,9 +169,14 @@ func dropMarked(entries []Entry, bitmap string) {
 	}
 }
 
-// index encodes an index file of version 2. The entries must be sorted by path.
+// index encodes an index file. The entries must be sorted by path.
 func (f Format) index(entries []Entry) []byte {
-	index := binary.BigEndian.AppendUint32([]byte(indexMagic+"\x00\x00\x00\x02"), uint32(len(entries)))
+	version := uint32(2)
+	if slices.ContainsFunc(entries, func(e Entry) bool { return e.Skip }) {
+		version = 3
+	}
+	index := binary.BigEndian.AppendUint32([]byte(indexMagic), version)
+	index = binary.BigEndian.AppendUint32(index, uint32(len(entries)))
 	for _, e := range entries {
 		start := len(index)
 		seconds, nanoseconds := uint32(e.ModTime.Unix()), uint32(e.ModTime.Nanosecond())
@@ -177,7 +185,13 @@ func (f Format) index(entries []Entry) []byte {
 		} {
 			index = binary.BigEndian.AppendUint32(index, field)
 		}
-		index = binary.BigEndian.AppendUint16(append(index, e.ID...), uint16(min(len(e.Path), longestName)))
+		index = append(index, e.ID...)
+		flags := uint16(min(len(e.Path), longestName))
+		if e.Skip {
+			index = binary.BigEndian.AppendUint16(index, flags|extendedFlag)
+			flags = skipFlag
+		}
+		index = binary.BigEndian.AppendUint16(index, flags)
 		index = append(index, e.Path...)
 		index = append(index, make([]byte, 8-(len(index)-start)%8)...)
 	}

@@ -32,6 +32,14 @@ func (f Format) size() int { return f.New().Size() }
 // Header is what comes before an object's contents.
 func Header(kind string, size int64) []byte { return fmt.Appendf(nil, "%s %d\x00", kind, size) }
 
+// BlobID returns the bytes of the id of a file with these contents.
+func (f Format) BlobID(contents []byte) string {
+	sum := f.New()
+	sum.Write(Header("blob", int64(len(contents))))
+	sum.Write(contents)
+	return string(sum.Sum(nil))
+}
+
 // A Mode is all that git keeps of a file's type and permissions.
 type Mode uint32
 
@@ -40,6 +48,7 @@ const (
 	Regular    Mode = 0o100644
 	Executable Mode = 0o100755
 	Link       Mode = 0o120000
+	Submodule  Mode = 0o160000
 	directory  Mode = 0o40000
 )
 
@@ -61,6 +70,8 @@ type Entry struct {
 	ID      []byte
 	Size    int64
 	ModTime time.Time
+	// Skip is the bit "skip-worktree", with which git takes the file for unchanged, even if it is absent.
+	Skip bool
 }
 
 // A Putter stores an object, and returns its id.

@@ -1,5 +1,5 @@
-// Package gitrepo reads the parts of a repository that copying its checkout needs (configuration, index and
-// refs), and makes the files of a new repository. It never runs git, so it runs no command that a configuration
+// Package gitrepo reads the parts of a repository that copying its checkout needs (configuration, index, refs
+// and objects), and makes the files of a new repository. It never runs git, so it runs no command that a configuration
 // names.
 package gitrepo
 

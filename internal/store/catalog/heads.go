@@ -132,6 +132,23 @@ func (t *Tx) SetLosses(ctx context.Context, c *NameLock, losses []string) error 
 		return err
 	}
 	head.Losses = losses
+	return t.rewriteHead(ctx, c, head)
+}
+
+// SetSettings replaces the settings of a name's last save.
+func (t *Tx) SetSettings(ctx context.Context, c *NameLock, settings any) error {
+	head, err := c.Head()
+	if err != nil {
+		return err
+	}
+	if head.Settings, err = json.Marshal(settings); err != nil {
+		return err
+	}
+	return t.rewriteHead(ctx, c, head)
+}
+
+// rewriteHead stores a head that still points at the same snapshot.
+func (t *Tx) rewriteHead(ctx context.Context, c *NameLock, head Head) error {
 	if c.lease != nil {
 		s, err := t.Load(head.Snapshot)
 		if err == nil && t.advanceShared(ctx, c, s, head) == nil {

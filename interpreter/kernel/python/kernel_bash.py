@@ -13,9 +13,11 @@ import kernel_children
 import kernel_interrupts
 from kernel_cells import CellError
 
-# A cell is sourced, so that its declarations are global and an interrupt can return from it.
+# A cell is sourced, so that its declarations are global and an interrupt can return from it. That takes a signal of
+# its own: bash runs SIGINT's trap in the midst of waiting for a program, and after a return from there it runs no more.
 LOOP = """
-trap 'return 130 2>/dev/null' INT
+trap : INT
+trap 'return 130 2>/dev/null' VTALRM
 while :; do
   IFS= builtin read -r -d '' -u {cells} __cell || {{ (($? > 128)) && continue; break; }}
   for _ in 1; do builtin eval "$__cell"; done
@@ -53,7 +55,7 @@ class BashCells:
                 cells.write(command.encode() + b"\0")
             while not self._has_answered():
                 if interrupts:  # again and again, since each signal returns from only one function
-                    self._bash.send_signal(signal.SIGINT)
+                    self._bash.send_signal(signal.SIGVTALRM)
                     kernel_children.interrupt_new(earlier, self._bash.pid)
             status = self._read_status()
         if status != 0:
