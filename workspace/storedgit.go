@@ -11,10 +11,15 @@ import (
 
 	"github.com/sandbox/sandbox/internal/git/gitrepo"
 	"github.com/sandbox/sandbox/internal/store/merkle"
+	"github.com/sandbox/sandbox/internal/store/objects"
 )
 
 const (
 	maxCommits = 1000
+	// maxMessages bounds the authors and messages of a series, which are all in memory.
+	maxMessages = 16 << 20
+	// maxLoaded bounds what is loaded from the store to read one repository's objects.
+	maxLoaded = 64 << 30
 	// maxRefsFile bounds HEAD, a branch's file and packed-refs.
 	maxRefsFile = 64 << 20
 )
@@ -78,24 +83,42 @@ func (g storedGit) objects(ctx context.Context) (*gitrepo.Objects, error) {
 	for _, file := range packs {
 		names = append(names, "pack/"+file.Name)
 	}
-	listed := map[string]map[string]merkle.Node{} // each directory is read once, however many files the guest has put there
+	files := newFinder(g.forest, dir)
+	opener := g.forest.NewOpener(ctx, maxLoaded)
 	return gitrepo.OpenObjects(g.format, names, func(name string) (gitrepo.File, error) {
-		subdir, base, _ := strings.Cut(name, "/")
-		if listed[subdir] == nil {
-			node, _, err := g.forest.Lookup(dir, subdir)
-			if err != nil {
-				return nil, err
-			}
-			if listed[subdir], err = childrenByName(g.forest, node); err != nil {
-				return nil, err
-			}
+		file, err := files.find(name)
+		if err != nil || file.Name == "" {
+			return nil, cmp.Or(err, fs.ErrNotExist)
 		}
-		file, found := listed[subdir][base]
-		if !found {
-			return nil, fs.ErrNotExist
-		}
-		return storedFileAt{g.forest.OpenAt(ctx, file)}, nil
+		return storedFileAt{opener.Open(file)}, nil
 	})
+}
+
+// A finder looks up many paths in one stored tree, and reads each directory only once.
+type finder struct {
+	forest merkle.Forest
+	top    merkle.Node
+	listed map[objects.Ref]map[string]merkle.Node
+}
+
+func newFinder(forest merkle.Forest, top merkle.Node) finder {
+	return finder{forest, top, map[objects.Ref]map[string]merkle.Node{}}
+}
+
+// find returns the node at a relative path, or the zero Node. It follows no link.
+func (f finder) find(name string) (merkle.Node, error) {
+	node := f.top
+	for part := range strings.SplitSeq(name, "/") {
+		if f.listed[node.List] == nil {
+			children, err := childrenByName(f.forest, node)
+			if err != nil {
+				return merkle.Node{}, err
+			}
+			f.listed[node.List] = children
+		}
+		node = f.listed[node.List][part]
+	}
+	return node, nil
 }
 
 // commitsSince returns the commits from HEAD back along first parents, oldest first, that the repository given lacks.
@@ -112,13 +135,24 @@ func (g storedGit) commitsSince(
 	if err != nil {
 		return nil, "", err
 	}
-	for id != "" && !known.Has(id) {
+	for size := 0; id != ""; {
+		isKnown, err := known.Has(id)
+		if err != nil {
+			return nil, "", err
+		}
+		if isKnown {
+			break
+		}
 		if len(commits) == maxCommits {
 			return nil, "", fmt.Errorf("%w: a series may have %d commits", ErrLimit, maxCommits)
 		}
 		commit, err := objects.Commit(ctx, id)
 		if err != nil {
 			return nil, "", err
+		}
+		size += len(commit.Author) + len(commit.Email) + len(commit.Message)
+		if size > maxMessages {
+			return nil, "", fmt.Errorf("%w: the messages of a series may have %d MiB", ErrLimit, maxMessages>>20)
 		}
 		commits = append(commits, commit)
 		id = commit.Parent

@@ -2,6 +2,7 @@ package gitrepo
 
 import (
 	"context"
+	"fmt"
 	"io/fs"
 	"maps"
 	"os"
@@ -11,12 +12,18 @@ import (
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/git/ignore"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // This file relates the files of a checkout to its last commit. Those differ even in a clean checkout, if it is sparse,
 // has submodules, or converts files as it writes them.
 
-const maxCommittedFiles = 2_000_000
+const (
+	maxCommittedFiles = 2_000_000
+	// maxConversions bounds the lines of attributes that set a filter, an ident or an encoding, since each changed file
+	// is tried against each.
+	maxConversions = 10_000
+)
 
 // A Copy is what was copied of a checkout.
 type Copy struct {
@@ -50,6 +57,9 @@ func (r *Repo) Continue(ctx context.Context, f *Fresh, copied Copy) error {
 		submodules[name] = blob.Mode == Submodule
 	}
 	for _, e := range copied.Entries {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
 		if isWithin(submodules, path.Dir(e.Path)) {
 			continue
 		}
@@ -136,7 +146,8 @@ func (h History) files(ctx context.Context, format Format) (map[string]Blob, err
 		return nil, err
 	}
 	files := map[string]Blob{}
-	err = objects.Diff(ctx, "", commit.Tree, new(maxCommittedFiles), func(name string, _, blob Blob) { files[name] = blob })
+	add := func(name string, _, blob Blob) { files[name] = blob }
+	err = objects.Diff(ctx, "", commit.Tree, new(maxCommittedFiles), add)
 	return files, err
 }
 
@@ -147,7 +158,9 @@ type conversions struct {
 	convertsEndings bool
 	// filtered files pass through a program, such as git-lfs. rewritten ones have an ident or an encoding.
 	filtered, rewritten attributePatterns
-	read                func(path string) (string, error)
+	// patterns counts those, against maxConversions.
+	patterns int
+	read     func(path string) (string, error)
 }
 
 // attributePatterns are the patterns that set an attribute, by the directory of their file.
@@ -156,8 +169,11 @@ type attributePatterns map[string][]ignore.List
 func (all attributePatterns) covers(e Entry) bool {
 	for dir, lists := range all {
 		relative, isBelow := strings.CutPrefix(e.Path, dir)
+		if !isBelow || e.Mode == Link {
+			continue
+		}
 		for _, list := range lists {
-			if matched, _ := list.Match(relative, false); isBelow && matched && e.Mode != Link {
+			if matched, _ := list.Match(relative, false); matched {
 				return true
 			}
 		}
@@ -189,6 +205,9 @@ func (r *Repo) findConversions(copied Copy) (conversions, error) {
 		}
 		for line := range strings.Lines(strings.TrimPrefix(text, "\ufeff")) {
 			c.addAttributes(dir, line)
+			if c.patterns > maxConversions {
+				return c, fmt.Errorf("%w: attributes may convert files by %d patterns", provider.ErrLimit, maxConversions)
+			}
 		}
 	}
 	return c, nil
@@ -202,9 +221,11 @@ func (c *conversions) addAttributes(dir, line string) {
 	}
 	c.convertsEndings = c.convertsEndings || endingsAttribute.MatchString(line)
 	if filterAttribute.MatchString(line) {
+		c.patterns++
 		c.filtered[dir] = append(c.filtered[dir], ignore.Parse(words[0], false))
 	}
 	if rewriteAttribute.MatchString(line) {
+		c.patterns++
 		c.rewritten[dir] = append(c.rewritten[dir], ignore.Parse(words[0], false))
 	}
 }

@@ -18,6 +18,8 @@ import (
 const (
 	maxCommit    = 1 << 20
 	maxTreeDepth = 256
+	// maxOpenTrees bounds the bytes of the trees that Diff holds at once: those above the path that it has reached.
+	maxOpenTrees = 64 << 20
 )
 
 // A Commit is what a patch needs of one. Its ids hold a hash's bytes.
@@ -52,7 +54,7 @@ func (o *Objects) Commit(ctx context.Context, id string) (Commit, error) {
 		return c, fmt.Errorf("%w: commit %.6x has a message of more than %d MiB", provider.ErrLimit, id, maxCommit>>20)
 	}
 	headers, message, _ := strings.Cut(string(text), "\n\n")
-	c.Message = message
+	c.Message = strings.Clone(message) // so that long headers do not stay in memory with it
 	for line := range strings.SplitSeq(headers, "\n") {
 		switch name, value, _ := strings.Cut(line, " "); {
 		case name == "tree" && c.Tree == "":
@@ -60,7 +62,7 @@ func (o *Objects) Commit(ctx context.Context, id string) (Commit, error) {
 		case name == "parent" && c.Parent == "":
 			c.Parent = o.format.ParseID(value)
 		case name == "author":
-			c.setAuthor(value)
+			c.setAuthor(strings.Clone(value))
 		}
 	}
 	if c.Tree == "" {
@@ -89,7 +91,7 @@ type Blob struct {
 // Diff calls report for each file that differs between two trees, of which "" is the empty one. It visits at most
 // *names entries, and counts that down.
 func (o *Objects) Diff(ctx context.Context, old, current string, names *int, report func(string, Blob, Blob)) error {
-	d := treeDiff{o, names, report}
+	d := treeDiff{objects: o, names: names, report: report}
 	return d.entry(ctx, ".", 0, Blob{directory, old}, Blob{directory, current})
 }
 
@@ -97,7 +99,11 @@ type treeDiff struct {
 	objects *Objects
 	names   *int
 	report  func(path string, old, current Blob)
+	// open counts towards maxOpenTrees. Each call of entry has its own copy, which its children start from.
+	open int
 }
+
+var errLargeTrees = fmt.Errorf("%w: git's trees have too many files, or are too deep", provider.ErrLimit)
 
 func (d treeDiff) entry(ctx context.Context, name string, depth int, old, current Blob) error {
 	if old == current {
@@ -105,7 +111,7 @@ func (d treeDiff) entry(ctx context.Context, name string, depth int, old, curren
 	}
 	*d.names -= 1 + len(name)/256
 	if *d.names < 0 || depth > maxTreeDepth {
-		return fmt.Errorf("%w: git's trees have too many files, or are too deep", provider.ErrLimit)
+		return errLargeTrees
 	}
 	before, err := d.children(ctx, &old)
 	if err != nil {
@@ -121,6 +127,9 @@ func (d treeDiff) entry(ctx context.Context, name string, depth int, old, curren
 	either := maps.Clone(before)
 	maps.Copy(either, after)
 	for _, child := range slices.Sorted(maps.Keys(either)) {
+		if before[child] == after[child] { // which counts for nothing, so its path must not be built
+			continue
+		}
 		if err := d.entry(ctx, path.Join(name, child), depth+1, before[child], after[child]); err != nil {
 			return err
 		}
@@ -129,7 +138,7 @@ func (d treeDiff) entry(ctx context.Context, name string, depth int, old, curren
 }
 
 // children returns the entries of a tree by name, and then clears b. Anything else has none, and stays.
-func (d treeDiff) children(ctx context.Context, b *Blob) (map[string]Blob, error) {
+func (d *treeDiff) children(ctx context.Context, b *Blob) (map[string]Blob, error) {
 	children := map[string]Blob{}
 	if b.Mode != directory {
 		return children, nil
@@ -140,6 +149,13 @@ func (d treeDiff) children(ctx context.Context, b *Blob) (map[string]Blob, error
 		return children, nil
 	}
 	text, err := d.objects.Read(ctx, "tree", id)
+	if err != nil {
+		return nil, err
+	}
+	d.open += len(text)
+	if d.open > maxOpenTrees {
+		return nil, errLargeTrees
+	}
 	for c := (cursor{rest: string(text)}); c.rest != ""; {
 		modeText, name, _ := strings.Cut(c.take(strings.IndexByte(c.rest, 0)), " ")
 		c.take(1)
@@ -150,7 +166,7 @@ func (d treeDiff) children(ctx context.Context, b *Blob) (map[string]Blob, error
 			return nil, fmt.Errorf("git's tree %.6x: %w", id, errDamaged)
 		}
 	}
-	return children, err
+	return children, nil
 }
 
 const maxTreeEntries = 1_000_000

@@ -40,6 +40,16 @@ func (r *Repo) Tracked() (map[string]bool, error) {
 	return tracked, nil
 }
 
+// IndexedIDs returns the id of each file in the index, by path.
+func (r *Repo) IndexedIDs() (map[string]string, error) {
+	entries, err := r.indexEntries()
+	ids := make(map[string]string, len(entries))
+	for _, e := range entries {
+		ids[e.Path] = string(e.ID)
+	}
+	return ids, err
+}
+
 // indexEntries returns the entries of the index, with those of its shared part if the index is split.
 func (r *Repo) indexEntries() ([]Entry, error) {
 	entries, link, err := r.readIndex("index")
@@ -97,7 +107,7 @@ func (c *cursor) varint() (n int) {
 	return n
 }
 
-// readIndex returns the entries of an index file, with only Path and Skip set. It also returns the link
+// readIndex returns the entries of an index file, with only Path, ID and Skip set. It also returns the link
 // extension, which names the shared part of a split index.
 func (r *Repo) readIndex(name string) (entries []Entry, link string, _ error) {
 	path := filepath.Join(r.Dir, name)
@@ -116,7 +126,8 @@ func (r *Repo) readIndex(name string) (entries []Entry, link string, _ error) {
 	for previous := (cursor{}); count > 0 && !c.short; count-- {
 		start := len(c.rest)
 		var e Entry
-		c.take(statSize + hashSize)
+		c.take(statSize)
+		e.ID = []byte(c.take(hashSize))
 		if flags := c.number(2); flags&extendedFlag != 0 {
 			e.Skip = c.number(2)&skipFlag != 0
 		}

@@ -33,9 +33,11 @@ func (f Format) size() int { return f.New().Size() }
 func Header(kind string, size int64) []byte { return fmt.Appendf(nil, "%s %d\x00", kind, size) }
 
 // BlobID returns the bytes of the id of a file with these contents.
-func (f Format) BlobID(contents []byte) string {
+func (f Format) BlobID(contents []byte) string { return f.objectID("blob", contents) }
+
+func (f Format) objectID(kind string, contents []byte) string {
 	sum := f.New()
-	sum.Write(Header("blob", int64(len(contents))))
+	sum.Write(Header(kind, int64(len(contents))))
 	sum.Write(contents)
 	return string(sum.Sum(nil))
 }

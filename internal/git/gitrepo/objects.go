@@ -2,6 +2,7 @@ package gitrepo
 
 import (
 	"bufio"
+	"cmp"
 	"compress/zlib"
 	"context"
 	"errors"
@@ -38,12 +39,18 @@ type Objects struct {
 	packs  []pack
 	// unpacked counts towards maxUnpacked.
 	unpacked int64
+	// readErr is the first failure to read a file. That says nothing about the objects, so it replaces any result.
+	readErr error
 }
 
 // OpenObjects returns the objects in the files that open finds, by their paths below "objects". names lists at least
 // the indexes of the packs.
 func OpenObjects(format Format, names []string, open func(name string) (File, error)) (*Objects, error) {
-	o := &Objects{format: format, open: open}
+	o := &Objects{format: format}
+	o.open = func(name string) (File, error) {
+		file, err := open(name)
+		return watchedFile{file, o}, err
+	}
 	for _, name := range names {
 		stem, isIndex := strings.CutSuffix(name, ".idx")
 		if !isIndex {
@@ -55,6 +62,20 @@ func OpenObjects(format Format, names []string, open func(name string) (File, er
 		}
 	}
 	return o, nil
+}
+
+// A watchedFile sets [Objects.readErr].
+type watchedFile struct {
+	File
+	objects *Objects
+}
+
+func (f watchedFile) ReadAt(p []byte, offset int64) (int, error) {
+	n, err := f.File.ReadAt(p, offset)
+	if f.objects.readErr == nil && !errors.Is(err, io.EOF) {
+		f.objects.readErr = err
+	}
+	return n, err
 }
 
 func (o *Objects) addPack(stem string) error {
@@ -83,13 +104,18 @@ func (o *Objects) Close() {
 }
 
 // Has reports whether the repository has an object.
-func (o *Objects) Has(id string) bool {
-	if file, err := o.open(looseName(id)); err == nil {
-		file.Close()
-		return true
+func (o *Objects) Has(id string) (bool, error) {
+	file, err := o.open(looseName(id))
+	if err == nil {
+		return true, file.Close()
 	}
-	_, _, err := o.findPacked(id)
-	return err == nil
+	if errors.Is(err, fs.ErrNotExist) {
+		_, _, err = o.findPacked(id)
+	}
+	if errors.Is(err, errMissing) {
+		return false, o.readErr
+	}
+	return err == nil, err
 }
 
 func looseName(id string) string { return fmt.Sprintf("%x/%x", id[:1], id[1:]) }
@@ -97,7 +123,9 @@ func looseName(id string) string { return fmt.Sprintf("%x/%x", id[:1], id[1:]) }
 // Read returns the contents of an object, which must be of that kind. An id holds the hash's bytes.
 func (o *Objects) Read(ctx context.Context, kind, id string) ([]byte, error) {
 	found, contents, err := o.read(ctx, id)
-	if err == nil && found != kind {
+	err = cmp.Or(o.readErr, err)
+	// An id is written out with its commit, so it must not be of the repository's choosing.
+	if err == nil && (found != kind || o.format.objectID(kind, contents) != id) {
 		err = errDamaged
 	}
 	if err != nil {
@@ -106,7 +134,10 @@ func (o *Objects) Read(ctx context.Context, kind, id string) ([]byte, error) {
 	return contents, nil
 }
 
-var errDamaged = errors.New("the object is damaged")
+var (
+	errDamaged = errors.New("the object is damaged")
+	errMissing = errors.New("the object is missing")
+)
 
 func (o *Objects) read(ctx context.Context, id string) (kind string, contents []byte, _ error) {
 	if err := ctx.Err(); err != nil {

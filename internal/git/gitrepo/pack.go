@@ -61,16 +61,18 @@ func (p pack) find(id string) (offset int64, found bool) {
 	return offset, offset > 0
 }
 
+// findPacked tries first the pack of its last find, since most objects are in one pack and each try is charged.
 func (o *Objects) findPacked(id string) (pack, int64, error) {
-	for _, p := range o.packs {
+	for i, p := range o.packs {
 		if err := o.charge(costOfObject); err != nil {
 			return pack{}, 0, err
 		}
 		if offset, found := p.find(id); found {
+			o.packs[0], o.packs[i] = p, o.packs[0]
 			return p, offset, nil
 		}
 	}
-	return pack{}, 0, errors.New("the object is missing")
+	return pack{}, 0, errMissing
 }
 
 // readPacked follows an object's deltas down to a whole object, and then applies them.
