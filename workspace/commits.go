@@ -14,6 +14,7 @@ import (
 	"github.com/sandbox/sandbox/internal/git/gitrepo"
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/merkle"
+	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -39,6 +40,12 @@ type guestHistory struct {
 	// convertedBase has the workspace's files that git would store with other line endings or modes, as git would store
 	// them.
 	convertedBase map[string]merkle.Node
+	// baseFiles finds the workspace's files.
+	baseFiles finder
+	// needsApproval has the paths of the changes that need approval.
+	needsApproval map[string]bool
+	// dropsCR has the paths at which git on the host stores each CRLF as LF.
+	dropsCR map[string]bool
 }
 
 // readHistory reads the commits in the guest's tree top. changes are those of the guest's files that may leave.
@@ -48,17 +55,36 @@ func (c *Changes) readHistory(
 ) (h *guestHistory, err error) {
 	h = &guestHistory{
 		Changes: c, forest: t.Forest, first: map[string]gitrepo.Blob{}, working: editsOf(changes),
-		convertedBase: map[string]merkle.Node{},
+		convertedBase: map[string]merkle.Node{}, baseFiles: newFinder(t.Forest, c.base),
+		needsApproval: map[string]bool{}, dropsCR: map[string]bool{},
+	}
+	for _, ch := range changes {
+		if ch.NeedsApproval {
+			addPaths(h.needsApproval, ch)
+		}
 	}
 	repository := storedGit{t.Forest, c.workspace.record.Format, top}
 	if h.objects, err = repository.objects(ctx); err != nil {
 		return nil, err
 	}
-	if err := h.read(ctx, repository); err != nil {
+	err = h.read(ctx, repository)
+	if err == nil {
+		err = h.convertEndings(ctx, changes)
+	}
+	if err != nil {
 		h.objects.Close()
 		return nil, err
 	}
 	return h, nil
+}
+
+// addPaths adds the old and the new path of ch to set.
+func addPaths(set map[string]bool, ch *change) {
+	for _, s := range []side{ch.old, ch.current} {
+		if s.exists() {
+			set[s.path] = true
+		}
+	}
 }
 
 func (h *guestHistory) read(ctx context.Context, repository storedGit) error {
@@ -98,7 +124,7 @@ func (h *guestHistory) read(ctx context.Context, repository storedGit) error {
 // align drops a file from the commits that the workspace has left behind. Replaying those would undo what the host
 // has done since.
 func (h *guestHistory) align(ctx context.Context, name string) error {
-	base, _, err := h.forest.Lookup(h.base, name)
+	base, err := h.baseFiles.find(name)
 	if err != nil {
 		return err
 	}
@@ -140,7 +166,20 @@ func (h *guestHistory) align(ctx context.Context, name string) error {
 	if baseBlob != versions[0] {
 		h.dropOutdated(name, baseBlob, workingBlob)
 	}
+	if h.needsApproval[name] {
+		h.dropUnlisted(name, workingBlob)
+	}
 	return nil
+}
+
+// dropUnlisted takes a file out of each commit that does not have the guest's present version. That is the version
+// which a person has read and approved, and git am would run an earlier version of a hook.
+func (h *guestHistory) dropUnlisted(name string, working gitrepo.Blob) {
+	for _, commit := range h.commits {
+		if commit.files[name] != working {
+			delete(commit.files, name)
+		}
+	}
 }
 
 // dropOutdated takes a file out of the commits up to the last that has the workspace's version. If none has that, only
@@ -178,11 +217,12 @@ func (h *guestHistory) asCommitted(
 	}
 	forms := [][]byte{contents.Bytes()}
 	if gitrepo.HasCRLF(contents.String()) {
-		forms = append(forms, bytes.ReplaceAll(contents.Bytes(), []byte("\r\n"), []byte("\n")))
+		forms = append(forms, withLF(contents.Bytes()))
 	}
 	for _, form := range forms {
 		id := format.BlobID(form)
-		if i := slices.IndexFunc(versions, func(v gitrepo.Blob) bool { return v.ID == id && v.Mode != gitrepo.Link }); i >= 0 {
+		isSame := func(v gitrepo.Blob) bool { return v.ID == id && v.Mode != gitrepo.Link }
+		if i := slices.IndexFunc(versions, isSame); i >= 0 {
 			node, err := h.store(file.Name, versions[i].Mode, form)
 			return versions[i], &node, err
 		}
@@ -195,6 +235,9 @@ func (h *guestHistory) nodeOf(ctx context.Context, name string, blob gitrepo.Blo
 	if blob.ID == "" {
 		return merkle.Node{}, nil
 	}
+	if err := checkLength(name); err != nil {
+		return merkle.Node{}, err
+	}
 	contents, err := h.objects.Read(ctx, "blob", blob.ID)
 	if err != nil {
 		return merkle.Node{}, err
@@ -202,7 +245,23 @@ func (h *guestHistory) nodeOf(ctx context.Context, name string, blob gitrepo.Blo
 	if err := h.refuseSecrets(contents); err != nil {
 		return merkle.Node{}, err
 	}
+	if h.dropsCR[name] && blob.Mode != gitrepo.Link {
+		contents = withLF(contents)
+	}
 	return h.store(path.Base(name), blob.Mode, contents)
+}
+
+// checkLength refuses a path that git's trees can have, but a stored tree cannot.
+func checkLength(name string) error {
+	if isTooLong(name) {
+		return errLongPath
+	}
+	for part := range strings.SplitSeq(name, "/") {
+		if len(part) > tree.MaxName {
+			return errLongName
+		}
+	}
+	return nil
 }
 
 // store makes the node of a file or a link.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -23,6 +24,11 @@ var (
 // refuse returns an error that matches ErrRefused and gives the reason.
 func refuse(why string) error { return fmt.Errorf("%w: %s", ErrRefused, why) }
 
+// refuseAtLimit returns an error that matches both ErrRefused and ErrLimit.
+func refuseAtLimit(format string, args ...any) error {
+	return fmt.Errorf("%w: %w: %s", ErrRefused, ErrLimit, fmt.Sprintf(format, args...))
+}
+
 var (
 	errGitName        = refuse("the name can be taken for .git")
 	errEscapingName   = refuse("the name can be taken for a way out of its directory")
@@ -36,9 +42,10 @@ var (
 	errLinkToGit      = refuse("the change makes a link lead into .git")
 	errLinkLeftOut    = refuse("the change makes a link lead to a path that is left out")
 	errLinkChain      = refuse("the change makes a link lead through too many others")
-	errLongPath       = fmt.Errorf("%w: %w: a path may have %d bytes and %d levels", ErrRefused, ErrLimit, maxPath, maxDepth)
+	errLongPath       = refuseAtLimit("a path may have %d bytes and %d levels", maxPath, maxDepth)
+	errLongName       = refuseAtLimit("a name may have %d bytes", tree.MaxName)
 	errTooManyChanges = fmt.Errorf("%w: at most %d files may change", ErrLimit, maxChanges)
-	errLargeFile      = fmt.Errorf("%w: %w: a changed file may have %d MiB", ErrRefused, ErrLimit, maxFileSize>>20)
+	errLargeFile      = refuseAtLimit("a changed file may have %d MiB", maxFileSize>>20)
 )
 
 // A FileError is what is wrong with one file.

@@ -41,7 +41,8 @@ type nameList struct {
 
 func newNameList(patterns []string) nameList {
 	lacksDot := func(pattern string) bool { return !dotName.MatchString(pattern) }
-	return nameList{ignore.Parse(foldLetters(strings.Join(patterns, "\n")), false), !slices.ContainsFunc(patterns, lacksDot)}
+	list := ignore.Parse(foldLetters(strings.Join(patterns, "\n")), false)
+	return nameList{list, !slices.ContainsFunc(patterns, lacksDot)}
 }
 
 // dotName matches a pattern in which some name starts with a dot.

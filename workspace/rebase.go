@@ -35,7 +35,7 @@ func (c *Changes) AsSetUp(ctx context.Context) (*Workspace, error) {
 func (c *Changes) rebased(ctx context.Context, changes []*change, r record) (*Workspace, error) {
 	next := &Workspace{store: c.workspace.store, catalog: c.workspace.catalog, record: r}
 	err := c.withSnapshots(ctx, func(t *catalog.Tx, _, _ catalog.Snapshot) error {
-		top, err := edited(t.Forest, c.base, editsOf(changes))
+		top, err := editor{forest: t.Forest}.edited(c.base, editsOf(changes))
 		if err != nil {
 			return err
 		}
@@ -67,7 +67,7 @@ func (r record) autorunPathsWith(links []string) []string {
 	return slices.Compact(all)
 }
 
-// editsOf returns changes in the form that edited takes.
+// editsOf returns changes in the form that [editor.edited] takes.
 func editsOf(changes []*change) map[string]merkle.Node {
 	edits := map[string]merkle.Node{}
 	for _, ch := range changes {
@@ -83,9 +83,16 @@ func editsOf(changes []*change) map[string]merkle.Node {
 	return edits
 }
 
+// An editor changes the files of stored trees.
+type editor struct {
+	forest merkle.Forest
+	// prunes removes each directory that the edits leave empty, as git does.
+	prunes bool
+}
+
 // edited returns dir with the files in edits, by their relative paths. A zero node removes a file.
-func edited(forest merkle.Forest, dir merkle.Node, edits map[string]merkle.Node) (merkle.Node, error) {
-	children, err := childrenByName(forest, dir)
+func (e editor) edited(dir merkle.Node, edits map[string]merkle.Node) (merkle.Node, error) {
+	children, err := childrenByName(e.forest, dir)
 	if err != nil {
 		return dir, err
 	}
@@ -112,11 +119,14 @@ func edited(forest merkle.Forest, dir merkle.Node, edits map[string]merkle.Node)
 		if !child.Mode.IsDir() { // a file has taken the directory's place
 			continue
 		}
-		if children[name], err = edited(forest, child, inside); err != nil {
+		if children[name], err = e.edited(child, inside); err != nil {
 			return dir, err
 		}
+		if e.prunes && children[name].List.IsZero() {
+			delete(children, name)
+		}
 	}
-	return withChildren(forest, dir, children)
+	return withChildren(e.forest, dir, children)
 }
 
 func childrenByName(forest merkle.Forest, dir merkle.Node) (map[string]merkle.Node, error) {

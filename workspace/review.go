@@ -45,11 +45,14 @@ func (c *Changes) unskipped(r Review) ([]*change, error) {
 			return nil, fmt.Errorf("%q cannot be skipped: a path must be relative to the checkout", name)
 		}
 	}
-	return slices.DeleteFunc(slices.Clone(c.list), func(ch *change) bool {
-		return slices.ContainsFunc([]string{ch.Path, ch.old.path, ch.current.path}, func(name string) bool {
-			return name != "" && within(skipped, name)
-		})
-	}), nil
+	return slices.DeleteFunc(slices.Clone(c.list), func(ch *change) bool { return ch.isWithin(skipped) }), nil
+}
+
+// isWithin reports whether set has one of the paths of ch, or a directory above it.
+func (ch *change) isWithin(set map[string]bool) bool {
+	return slices.ContainsFunc([]string{ch.Path, ch.old.path, ch.current.path}, func(name string) bool {
+		return name != "" && within(set, name)
+	})
 }
 
 // refusals returns the changes that are refused when all are made together. It tries them on the workspace as

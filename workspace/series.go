@@ -96,10 +96,11 @@ func (s *series) run(ctx context.Context) error {
 
 func (s *series) replay(ctx context.Context) (err error) {
 	h := s.history
-	if s.start, err = edited(h.forest, s.base, h.convertedBase); err != nil {
+	git := editor{forest: h.forest, prunes: true}
+	if s.start, err = git.edited(s.base, h.convertedBase); err != nil {
 		return err
 	}
-	skipped := pathSet(s.review.Skip)
+	skipped := s.skippedPaths()
 	tree := s.start
 	for _, commit := range h.commits {
 		edits := map[string]merkle.Node{}
@@ -113,17 +114,30 @@ func (s *series) replay(ctx context.Context) (err error) {
 				return fmt.Errorf("read the guest's commits: %w", err)
 			}
 		}
-		if tree, err = edited(h.forest, tree, edits); err != nil {
+		if tree, err = git.edited(tree, edits); err != nil {
 			return err
 		}
 		if err := s.add(ctx, commit.Commit, tree); err != nil {
 			return err
 		}
 	}
-	if tree, err = edited(h.forest, s.start, h.working); err != nil {
+	if tree, err = git.edited(s.start, h.working); err != nil {
 		return err
 	}
 	return s.add(ctx, s.workspace.record.Format.Uncommitted(s.taken), tree)
+}
+
+// skippedPaths returns the paths that no commit may change. Those include both paths of a rename that is skipped by
+// one.
+func (s *series) skippedPaths() map[string]bool {
+	named := pathSet(s.review.Skip)
+	skipped := maps.Clone(named)
+	for _, ch := range s.list {
+		if ch.isWithin(named) {
+			addPaths(skipped, ch)
+		}
+	}
+	return skipped
 }
 
 // refuseFile notes a file that cannot even be compared.
@@ -143,6 +157,8 @@ func (s *series) add(ctx context.Context, commit gitrepo.Commit, tree merkle.Nod
 	}
 	for _, ch := range whole.list {
 		s.compared += ch.old.size() + ch.current.size() + costOfFile
+		// A file can need approval because of another that is skipped or ignored, and so is not in tree.
+		ch.NeedsApproval = ch.NeedsApproval || s.history.needsApproval[ch.current.path]
 	}
 	if s.compared > maxChangedSize {
 		return fmt.Errorf("%w: the commits change too much to check each; take a patch instead", ErrLimit)
@@ -189,13 +205,18 @@ func (s *series) note(changes []*change, problems map[*change]error) error {
 
 // messageOf describes the text of a commit as a file, for the gate.
 func (s *series) messageOf(commit gitrepo.Commit) *change {
-	text := fmt.Appendf(nil, "%s <%s>\n\n%s", commit.Author, commit.Email, commit.Message)
+	text := textOf(gitpatch.AsMailed(commit))
 	ch := &change{File: File{Path: fmt.Sprintf("%s/commits/%x", gitName, commit.ID), Op: Added, Mode: 0o644}}
 	ch.Size = int64(len(text))
-	if ch.fixedRefusal = s.refuseSecrets(text); ch.fixedRefusal == nil {
+	ch.fixedRefusal = cmp.Or(s.refuseSecrets(textOf(commit)), s.refuseSecrets(text))
+	if ch.fixedRefusal == nil {
 		ch.SHA256 = fmt.Sprintf("%x", sha256.Sum256(text))
 	}
 	return ch
+}
+
+func textOf(commit gitrepo.Commit) []byte {
+	return fmt.Appendf(nil, "%s <%s>\n\n%s", commit.Author, commit.Email, commit.Message)
 }
 
 // advance takes all the changes since the start, and returns how they differ from those that it took last.
