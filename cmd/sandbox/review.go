@@ -21,12 +21,22 @@ const maxReviewed = 16 << 20
 
 // reviewEach shows each changed file's diff, asks for a yes or a no, and then applies the files that have had a yes.
 func (f *deliveryFlags) reviewEach(ctx context.Context, changes *workspace.Changes) error {
-	review := workspace.Review{Skip: slices.Clone(f.review.Skip)}
-	isSkipped := func(file workspace.File) bool { return isUnder(review.Skip, file) }
+	var review workspace.Review
+	skipped := map[string]bool{}
+	skip := func(name string) {
+		review.Skip = append(review.Skip, name)
+		skipped[path.Clean(filepath.ToSlash(name))] = true
+	}
+	isSkipped := func(file workspace.File) bool { return isUnder(skipped, file.Path) || isUnder(skipped, file.OldPath) }
+	for _, name := range f.review.Skip {
+		if name != "" { // which names nothing, though it cleans to "."
+			skip(name)
+		}
+	}
 	for _, file := range changes.Files() {
 		if file.Refused != nil && !isSkipped(file) {
 			tell("%s cannot leave: %s", printable.Line(file.Path), printable.Line(forUser(file.Refused.Error())))
-			review.Skip = append(review.Skip, file.Path)
+			skip(file.Path)
 		}
 		review.Approve = append(review.Approve, file.Path) // a file without a yes is skipped
 	}
@@ -38,6 +48,7 @@ func (f *deliveryFlags) reviewEach(ctx context.Context, changes *workspace.Chang
 	answers := readLines(os.Stdin)
 	for i, file := range offered {
 		if isSkipped(file) { // it lies in a directory that was to replace a file, which has had a no
+			tell("%s stays behind with the path above it", printable.Line(file.Path))
 			continue
 		}
 		showDiff(diffs[i])
@@ -46,7 +57,7 @@ func (f *deliveryFlags) reviewEach(ctx context.Context, changes *workspace.Chang
 			return err
 		}
 		if !isWanted {
-			review.Skip = append(review.Skip, file.Path)
+			skip(file.Path)
 		}
 	}
 	if err := changes.Apply(ctx, review); err != nil {
@@ -56,12 +67,15 @@ func (f *deliveryFlags) reviewEach(ctx context.Context, changes *workspace.Chang
 	return nil
 }
 
-// isUnder reports whether one of a file's paths is among names, or under a directory there.
-func isUnder(names []string, file workspace.File) bool {
-	return slices.ContainsFunc(names, func(name string) bool {
-		name = path.Clean(filepath.ToSlash(name)) + "/"
-		return name == "./" || strings.HasPrefix(file.Path+"/", name) || strings.HasPrefix(file.OldPath+"/", name)
-	})
+// isUnder reports whether set has a relative path, or a directory above it. It has no empty path.
+func isUnder(set map[string]bool, name string) bool {
+	if name == "" {
+		return false
+	}
+	for !set[name] && name != "." {
+		name = path.Dir(name)
+	}
+	return set[name]
 }
 
 // diffsOf returns the part of the patch for each of the files that review does not skip.

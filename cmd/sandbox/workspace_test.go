@@ -167,7 +167,7 @@ func TestChangesAreReviewedOneByOneOnATerminal(t *testing.T) {
 	require.NoError(t, os.WriteFile(filepath.Join(checkout, "link"), nil, 0o644))
 	u.succeed("run", "--provider=runc", "--name=n", "--workspace", checkout, "sh", "-c",
 		`printf 'diff --git \033c\n' >.envrc; touch .env; ln -sf notes link; echo second >notes; printf 'unwanted%03000dend\n' 0 >other`)
-	cmd, terminal := u.onTerminal("changes", "n")
+	cmd, terminal := u.onTerminal("changes", "n", "--skip=")
 	defer terminal.Close()
 	_, err := terminal.WriteString("y\nn\nwhat\nyes\nn\n")
 	require.NoError(t, err)
