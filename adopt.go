@@ -193,6 +193,7 @@ func adoptedDescription(d description.Sandbox, req request) description.Sandbox 
 	had := d.Settings
 	d.Settings = req.settings()
 	d.Settings.Mounts, d.Settings.Gateway, d.Settings.Log, d.Settings.From = had.Mounts, had.Gateway, had.Log, had.From
+	d.Settings.HadSecrets = had.HadSecrets
 	d.Egress = req.Egress
 	added := maps.Clone(req.Env)
 	maps.DeleteFunc(added, func(name, value string) bool {

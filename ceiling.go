@@ -170,7 +170,7 @@ func (c *core) checkHostPath(dir string) error {
 }
 
 func (c *core) needsGateway(p egress.Policy) bool {
-	hasRules := len(p.Allow)+len(p.Deny)+len(p.Routes)+len(p.Secrets) > 0
+	hasRules := len(p.Allow)+len(p.Deny)+len(p.Routes)+len(p.Secrets)+len(p.Brokers) > 0
 	return p.AllowAll || hasRules || c.cfg.Egress.Approve != nil
 }
 

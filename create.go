@@ -47,7 +47,7 @@ func (m *Manager) Create(ctx context.Context, spec Spec) (_ Sandbox, err error) 
 type startOptions struct {
 	// log says how the log begins.
 	log gate.Start
-	// previous has the settings of the sandbox that this one goes on from. Its Gateway and From are kept.
+	// previous has the settings of the sandbox that this one goes on from. Its Gateway, From and HadSecrets are kept.
 	previous description.Settings
 	// resumed is for [persist.Plan].
 	resumed []description.Mount
@@ -129,6 +129,7 @@ func (m *Manager) newSandbox(p placement, opts startOptions, lease *state.Lease,
 	settings := p.settings()
 	settings.Gateway = opts.previous.Gateway
 	settings.From = opts.previous.From
+	settings.HadSecrets = opts.previous.HadSecrets
 	d := description.Sandbox{
 		ID: lease.ID, Namespace: m.space.Name, Created: time.Now(),
 		Settings: settings, KeepFiles: p.KeepFiles, Reset: uint32(p.Reset), Egress: p.Egress, Actual: p.actual,

@@ -33,6 +33,9 @@ type Cmd struct {
 	// go through the gateway. They are read at its start, and never stored. They mark
 	// the sandbox: see [SnapshotOptions.EvenIfMarked].
 	Secrets map[string]egress.Source
+	// SecretFiles names those of Secrets that the command gets as files. The variable then holds a path, which cannot
+	// be guessed. The file is in memory, and is removed when the command exits. It needs a Linux guest.
+	SecretFiles []string
 
 	// Stdin is copied to the command, which sees its end. If it is nil the
 	// input is empty, unless OpenStdin is set. Nothing waits for a Read that
@@ -107,6 +110,8 @@ func (c Cmd) check() error {
 		return fmt.Errorf("%w: the label has more than %d KiB", ErrLimit, maxCommandLabel>>10)
 	case len(c.Secrets) > gate.MaxCommandSecrets:
 		return gate.ErrTooManySecrets
+	case slices.ContainsFunc(c.SecretFiles, func(name string) bool { return c.Secrets[name] == nil }):
+		return errors.New("Cmd.SecretFiles has a name that Cmd.Secrets lacks")
 	}
 	return errors.Join(description.CheckArgs(c.Args), description.CheckText(c.Dir, c.User), description.CheckEnv(c.Env))
 }
@@ -163,7 +168,7 @@ func (g *guest) launch(ctx context.Context, cmd Cmd) (*process.Process, error) {
 		return nil, err
 	}
 	d := g.description.Get()
-	env := description.Merged(description.Merged(d.ClaimEnv, g.gate.Env()), cmd.Env)
+	env := description.Merged(description.Merged(d.ClaimEnv, g.gate.Env(ctx)), cmd.Env)
 	receipt, err := g.gate.Pass(ctx, cmd.actions(d)...)
 	if err != nil {
 		return nil, err
@@ -178,6 +183,7 @@ func (g *guest) launch(ctx context.Context, cmd Cmd) (*process.Process, error) {
 	command := provider.Command{
 		Args: cmd.Args, Env: description.Merged(env, secrets), Dir: cmd.Dir, User: cmd.User,
 		Input: cmd.Stdin != nil || cmd.OpenStdin, Label: cmd.Label, OnRestore: cmd.OnRestore, Shell: cmd.shell,
+		SecretFiles: slices.Compact(slices.Sorted(slices.Values(cmd.SecretFiles))),
 	}
 	if cmd.Terminal != nil {
 		command.Terminal = new(*cmd.Terminal)

@@ -74,7 +74,7 @@ func (s *sandbox) startForks(ctx context.Context, n int, from scratch) ([]Sandbo
 	spec.Mounts = nil // the snapshot has the volumes as plain mounts
 	opts := startOptions{
 		log:       gate.Start{Step: gate.Fork, Parent: from.head},
-		previous:  description.Settings{Gateway: d.Settings.Gateway},
+		previous:  description.Settings{Gateway: d.Settings.Gateway, HadSecrets: d.Settings.HadSecrets},
 		secrets:   s.gate.ForFork(),
 		inherited: s.persist.InheritedSecrets(),
 		source:    persist.OwnSave,

@@ -247,6 +247,11 @@ func (s Spec) check() error {
 			return fmt.Errorf("%s is both a secret and a variable", secret.Name)
 		}
 	}
+	for _, broker := range s.Egress.Brokers {
+		if _, isPlain := s.Env[broker.Name]; isPlain {
+			return fmt.Errorf("%s is both a broker's credential and a variable", broker.Name)
+		}
+	}
 	for _, mount := range describeMounts(s.Mounts) {
 		if err := mount.Check(); err != nil {
 			return err

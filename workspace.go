@@ -180,6 +180,7 @@ func (s *sandbox) liveChanges(ctx context.Context, captured *workspace.Workspace
 	}
 	exit := s.gate.ForWorkspace(ctx, captured.Dir())
 	exit.Withheld = after.Withheld
+	exit.LacksSecrets = s.description.Get().Settings.HadSecrets && len(s.gate.SecretsInGuest()) == 0
 	exit.Applied = func(ctx context.Context, next *workspace.Workspace) { s.countFrom(ctx, captured, next) }
 	changes, err := captured.Changes(ctx, after.ID, exit)
 	if err != nil || after.Refusal == nil {
@@ -248,8 +249,10 @@ func (m *Manager) savedChanges(
 	applied := func(ctx context.Context, next *workspace.Workspace) {
 		m.warnIfNotCounted(m.countSavedFrom(ctx, name, captured, next))
 	}
-	return captured.Changes(ctx, after,
-		workspace.Gate{Secrets: secrets, Decide: exit.Decide, Done: exit.Done, Applied: applied})
+	return captured.Changes(ctx, after, workspace.Gate{
+		Secrets: secrets, LacksSecrets: paused.Settings.HadSecrets && len(secrets) == 0,
+		Decide: exit.Decide, Done: exit.Done, Applied: applied,
+	})
 }
 
 // countSavedFrom is like countFrom, for a sandbox that is not running.

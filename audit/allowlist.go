@@ -6,6 +6,7 @@ import (
 	"maps"
 	"regexp"
 	"slices"
+	"strings"
 
 	"github.com/sandbox/sandbox/provider"
 )
@@ -35,8 +36,14 @@ var (
 func Allowlist(bundle io.Reader, trust Trust) (Proposal, error) {
 	isAllowed := map[string]bool{} // by rule, for every host that was tried
 	isPrivate := map[string]bool{}
-	uses := map[[2]string]bool{} // the name of a secret, and a rule
+	isBroker := map[string]bool{} // by name; a broker's credential must not be proposed for a header
+	uses := map[[2]string]bool{}  // the name of a secret, and a rule
 	report, err := Read(bundle, trust, func(r Record) error {
+		for _, binding := range r.Rules.Secrets {
+			if name, url, _ := strings.Cut(binding, "@"); strings.Contains(url, "://") && len(isBroker) < maxHosts {
+				isBroker[name] = true
+			}
+		}
 		if len(r.Host) > 253 || !hostName.MatchString(r.Host) || r.Port < 1 || r.Port > 65535 {
 			return nil
 		}
@@ -48,7 +55,7 @@ func Allowlist(bundle io.Reader, trust Trust) (Proposal, error) {
 			isPrivate[rule] = true
 		}
 		for _, name := range r.Secrets {
-			if r.Kind == Secret && r.Verdict == Allowed && len(name) <= maxText && secretName.MatchString(name) {
+			if r.Kind == Secret && r.Verdict == Allowed && !isBroker[name] && len(name) <= maxText && secretName.MatchString(name) {
 				uses[[2]string{name, rule}] = true
 			}
 		}

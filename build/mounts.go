@@ -215,14 +215,13 @@ func (j *job) giveSecret(ctx context.Context, sb sandbox.Sandbox, m mount, cmd *
 		}
 		return value, err
 	}
-	gateway := j.host.GateOf(sb).Gateway()
-	if !j.hasSecret(m.ID) || gateway == nil {
+	placeholder := j.host.GateOf(sb).Env(ctx)[m.ID]
+	if !j.hasSecret(m.ID) || placeholder == "" {
 		if m.Required {
 			return "", fmt.Errorf("%w: the step needs the secret %.80q", sandbox.ErrInvalid, m.ID)
 		}
 		return "", nil
 	}
-	placeholder := gateway.Identity().Placeholder(m.ID)
 	if m.Env != "" && m.Env != m.ID {
 		cmd.Env[m.Env] = placeholder
 	}

@@ -12,8 +12,8 @@ import (
 // It is for a policy that came from a file or a client.
 //
 // Each rule must lie within one of the ceiling's, each route to an address must
-// be one of the ceiling's, and each secret must be read and sent as one of the
-// ceiling's is. Handlers and functions are code, so they are not bounded. The
+// be one of the ceiling's, each secret must be read and sent as one of the
+// ceiling's is, and each broker must have the source and the URL of one. Handlers and functions are code, so they are not bounded. The
 // ceiling's Deny rules, routes, limits and strictness are added.
 func (p Policy) Under(ceiling Policy) (Policy, error) {
 	asked, err := p.compile()
@@ -60,7 +60,7 @@ func (s *ruleSet) within(limit *ruleSet) error {
 	}
 	for _, r := range s.routes {
 		coversRoute := func(m route) bool { return m.Address == r.Address && r.rule.within(m.rule) }
-		if r.Handler == nil && !slices.ContainsFunc(limit.routes, coversRoute) {
+		if r.Address != "" && !slices.ContainsFunc(limit.routes, coversRoute) {
 			return fmt.Errorf("a route from %s to %s", r.Host, r.Address)
 		}
 	}
@@ -69,18 +69,23 @@ func (s *ruleSet) within(limit *ruleSet) error {
 			return fmt.Errorf("the source, hosts or headers of secret %s", b.name)
 		}
 	}
+	for _, b := range s.brokers {
+		if !b.within(limit.brokers) {
+			return fmt.Errorf("broker %s, for %s", b.Name, b.URL)
+		}
+	}
 	return nil
 }
 
 // within reports whether b has the source of limit, and none but its headers and hosts.
 func (b binding) within(limit binding) bool {
 	_, isCode := limit.source.(Func) // comparing functions would panic
-	return !isCode && b.source == limit.source && isSubset(b.headers, limit.headers) &&
+	return !isCode && b.source == limit.source && isSubset(b.places, limit.places) &&
 		!slices.ContainsFunc(b.rules, func(r rule) bool { return !r.withinAny(limit.rules) })
 }
 
-func isSubset(some, all []string) bool {
-	return !slices.ContainsFunc(some, func(s string) bool { return !slices.Contains(all, s) })
+func isSubset[T comparable](some, all []T) bool {
+	return !slices.ContainsFunc(some, func(s T) bool { return !slices.Contains(all, s) })
 }
 
 func (r rule) withinAny(rules []rule) bool { return slices.ContainsFunc(rules, r.within) }

@@ -7,7 +7,7 @@ import (
 )
 
 // An Event is something that a gateway did. It never holds a secret's value, a
-// header, a query or a body.
+// header's value, a query or a body.
 type Event struct {
 	Time    time.Time `json:"time"`
 	Sandbox string    `json:"sandbox,omitzero"`
@@ -26,6 +26,8 @@ type Event struct {
 	Tokens Tokens `json:"tokens,omitzero"`
 
 	Reason Reason `json:"reason,omitzero"`
+	// Detail is that of the [Denial].
+	Detail string `json:"detail,omitzero"`
 	// Error says why an allowed host could not be reached.
 	Error string `json:"error,omitzero"`
 	// Sent and Received count the bytes of a connection or of bodies, as the guest sees them.
@@ -40,7 +42,7 @@ type Kind string
 const (
 	// Connection is the end of a connection that was allowed.
 	Connection Kind = "connection"
-	// Request is a request that was inspected and answered, or a WebSocket.
+	// Request is a request that was inspected and answered, a WebSocket, or a broker's [Use].
 	Request Kind = "request"
 	// ModelCall is the end of a request in the style of Anthropic's or OpenAI's API.
 	ModelCall Kind = "model-call"
@@ -75,6 +77,7 @@ const (
 	TooManyTokens        Reason = "too-many-tokens"
 	TooManyModelCalls    Reason = "too-many-model-calls"
 	UnreadableModelCall  Reason = "unreadable-model-call"
+	BrokerRefused        Reason = "broker-refused"
 	Revoked              Reason = "revoked"
 	Refused              Reason = "refused"
 )
@@ -98,6 +101,7 @@ var explanations = map[Reason]string{
 	TooManyTokens:       "the sandbox has used its budget of tokens",
 	TooManyModelCalls:   "the sandbox is sending too many large model calls at once",
 	UnreadableModelCall: "the sandbox has a budget of tokens, and this call's could not be counted",
+	BrokerRefused:       "the broker does not allow it",
 	Revoked:             "the egress policy has changed",
 	Refused:             "the sandbox's host refused it",
 }
@@ -112,17 +116,23 @@ type Denial struct {
 	Reason Reason
 	// Secrets names the secrets that the denial concerns.
 	Secrets []string
+	// Detail, if set, says more of the cause, or what would allow it.
+	Detail string
 }
 
 func deny(to endpoint, reason Reason, secrets ...string) *Denial {
-	return &Denial{to.host, to.port, reason, secrets}
+	return &Denial{Host: to.host, Port: to.port, Reason: reason, Secrets: secrets}
 }
 
 func (d *Denial) Error() string {
 	if d.Port == 0 { // a look-up
 		return fmt.Sprintf("egress to %s denied: %s", d.Host, explanations[d.Reason])
 	}
-	return fmt.Sprintf("egress to %s:%d denied: %s", d.Host, d.Port, explanations[d.Reason])
+	text := fmt.Sprintf("egress to %s:%d denied: %s", d.Host, d.Port, explanations[d.Reason])
+	if d.Detail != "" {
+		text += "; " + d.Detail
+	}
+	return text
 }
 
 func (d *Denial) Unwrap() error { return ErrDenied }
@@ -142,6 +152,7 @@ func (g *Gateway) report(to endpoint, event Event, err error) error {
 	if denial, ok := errors.AsType[*Denial](err); ok {
 		event.Kind = Denied
 		event.Reason = denial.Reason
+		event.Detail = denial.Detail
 		event.Secrets = denial.Secrets
 	} else {
 		event.Kind = Failed

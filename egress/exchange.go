@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"net"
@@ -49,9 +50,6 @@ func (x *inspection) run(upstream upstream) (_ *http.Response, err error) {
 	case req.Method == http.MethodConnect, req.URL.Opaque != "", !x.rules.permits(to, req):
 		return nil, deny(to, RequestNotAllowed)
 	}
-	if err := x.checkURL(); err != nil {
-		return nil, err
-	}
 	req = req.Clone(req.Context())
 	req.Trailer = nil // trailers would pass unchecked
 	// The Host header gets the normalized name, since a server could read another spelling as another name.
@@ -65,30 +63,67 @@ func (x *inspection) run(upstream upstream) (_ *http.Response, err error) {
 		req.Header.Del("Upgrade")
 		req.Header.Del("Connection")
 	}
-	if err := x.fillHeaders(req); err != nil {
+	if err := x.inject(req); err != nil {
 		return nil, err
 	}
-	x.watchBody(req)
 	if x.outboundRequest, err = x.authorize(req); err != nil {
 		return nil, err
 	}
 	if len(x.injected) == 0 {
 		return sendDuplex(upstream, to, req)
 	}
+	return x.sendWithSecrets(upstream, req)
+}
 
-	forms := redact.New(x.injectedForms...)
+// inject puts secrets in req, has its body watched, and finds out whether a broker is to sign it.
+func (x *inspection) inject(req *http.Request) error {
+	if err := x.fillURL(req); err != nil {
+		return err
+	}
+	if err := x.fillHeaders(req); err != nil {
+		return err
+	}
+	isFilled, err := x.fillTokenRequest(req)
+	if err != nil {
+		return err
+	}
+	if !isFilled {
+		x.watchBody(req)
+	}
+	return x.claim(req)
+}
+
+// sendWithSecrets sends a request that carries a secret or is to be signed, and keeps those out of the response.
+func (x *inspection) sendWithSecrets(upstream upstream, req *http.Request) (*http.Response, error) {
+	to := x.session.to
 	requestPlainResponse(req.Header)
+	var widened *widenedRange
+	if x.sign == nil || len(x.injectedForms) > 0 { // a signer's own forms are not known yet, so its ranges stay
+		widened = widenRange(req.Header, int64(redact.New(x.injectedForms...).Tail()))
+	}
+	signed, err := x.signRequest(req)
+	if err != nil {
+		return nil, err
+	}
+	forms := redact.New(x.injectedForms...)
 	// Without the context's values, the proxy cannot pass on 1xx responses unread.
 	response, err := sendDuplex(upstream, to, req.WithContext(valuelessContext{req.Context()}))
 	if _, denied := errors.AsType[*Denial](err); denied {
-		return nil, err
+		return nil, placeDenial(err, to, x.injected...)
 	}
 	if err != nil {
 		return nil, errors.New(printable.Line(forms.String(err.Error()))) // the error may quote the response
 	}
-	if !redactResponse(response, forms) {
+	if signed.NeverEchoes && response.StatusCode/100 == 2 {
+		return response, nil
+	}
+	isClean := redactResponse(response, forms, widened)
+	if isClean && response.StatusCode/100 == 2 && x.grantor.name != "" && x.mayIssueToken(req) {
+		isClean, err = x.sealIssuedTokens(response)
+	}
+	if !isClean {
 		response.Body.Close()
-		return nil, deny(to, UnreadableResponse, x.injected...)
+		return nil, cmp.Or[error](err, deny(to, UnreadableResponse, x.injected...))
 	}
 	return response, nil
 }

@@ -34,7 +34,7 @@ func TestWhatGoesOutIsWhatWasChecked(t *testing.T) {
 		got <- []string{r.Host, r.Header.Get("Upgrade"), r.Header.Get("Range")}
 	}, "http/1.1")
 	w.raw("GET https://\uff41pi.test/", "Authorization: "+key, "Range: bytes=0-7")
-	assert.Equal(t, []string{"api.test", "", ""}, <-got)
+	assert.Equal(t, []string{"api.test", "", "bytes=0-263"}, <-got)
 	w.raw("GET /", "Connection: Upgrade", "Upgrade: h2c")
 	assert.Equal(t, []string{"api.test", "", ""}, <-got)
 }

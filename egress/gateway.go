@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"net/url"
@@ -30,6 +31,10 @@ type Options struct {
 	// allows, before any data leaves. It is called concurrently, and an error refuses. If done is not nil, it gets the
 	// event again when the connection or request has ended.
 	Decide func(ctx context.Context, asked Event) (done func(Event), _ error)
+
+	// OnValue is told of each credential that passes the gateway although no source of the policy gave it: what a signer
+	// has found, and the tokens that an OAuth endpoint has issued.
+	OnValue func(name, value string)
 
 	// RootCAs verify upstream servers. The default is the host's own.
 	RootCAs *x509.CertPool
@@ -111,11 +116,17 @@ func New(policy Policy, opts Options) (_ *Gateway, err error) {
 // Identity returns the gateway's authority and placeholders.
 func (g *Gateway) Identity() *Identity { return g.opts.Identity }
 
-// Env returns each secret's placeholder, by name.
+// Env returns the guest's variables: each secret's placeholder, and what the brokers' clients need. It calls no [Func].
 func (g *Gateway) Env() map[string]string {
 	env := map[string]string{}
-	for _, secret := range g.current.Load().secrets {
-		env[secret.name] = g.opts.Identity.Placeholder(secret.name)
+	rules := g.current.Load()
+	for _, b := range rules.brokers {
+		if b.Env != nil {
+			maps.Copy(env, b.Env(g.opts.Identity, b.Name))
+		}
+	}
+	for _, secret := range rules.secrets {
+		env[secret.name] = g.opts.Identity.PlaceholderFor(secret.name, g.knownValues(context.Background(), secret)[0])
 	}
 	return env
 }

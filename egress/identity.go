@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"crypto/ecdsa"
 	"crypto/elliptic"
-	"crypto/hmac"
 	"crypto/rand"
-	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
 	"crypto/x509/pkix"
@@ -20,9 +18,8 @@ import (
 )
 
 const (
-	placeholderPrefix = "sandbox_placeholder_"
-	maxLeaves         = 256
-	day               = 24 * time.Hour
+	maxLeaves = 256
+	day       = 24 * time.Hour
 
 	// These are the types of the PEM blocks in a stored identity.
 	keyBlock         = "EC PRIVATE KEY"
@@ -78,13 +75,6 @@ func issue(
 // Certificate returns the authority's certificate, in PEM, for the guest to trust.
 func (id *Identity) Certificate() []byte {
 	return pem.EncodeToMemory(&pem.Block{Type: certificateBlock, Bytes: id.root.Raw})
-}
-
-// Placeholder is what the guest holds in place of the secret of that name.
-func (id *Identity) Placeholder(name string) string {
-	mac := hmac.New(sha256.New, id.seed)
-	mac.Write([]byte(name))
-	return fmt.Sprintf("%s%.16x", placeholderPrefix, mac.Sum(nil))
 }
 
 // MarshalBinary encodes the identity. The result includes the authority's key, which must stay on the host.

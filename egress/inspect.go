@@ -1,11 +1,10 @@
 package egress
 
 import (
-	"encoding/base64"
+	"context"
 	"io"
 	"maps"
 	"net/http"
-	"net/url"
 	"slices"
 	"strings"
 	"sync"
@@ -21,12 +20,18 @@ type inspection struct {
 	rules   *ruleSet
 	req     *http.Request
 
-	// values and placeholders map text to the name of its secret.
+	// values and placeholders map text to the name of its secret. For a placeholder, that text is its mark.
 	values, placeholders map[string]string
 	// injected names the secrets whose values were put into the request.
 	injected []string
 	// injectedForms holds each form, plain or base64, in which an injected value was sent.
 	injectedForms []string
+	// grantor is the last secret that was injected, and sentPlaceholder what stood for it.
+	grantor         grantor
+	sentPlaceholder string
+	// sign is set if the broker named signer has claimed the request.
+	sign   Sign
+	signer string
 	// blocked is set if the search of the body stopped the request.
 	blocked atomic.Pointer[Denial]
 	// outboundRequest is nil until the request has been authorized.
@@ -63,18 +68,23 @@ func (x *inspection) gatherValues() {
 	x.values = map[string]string{}
 	x.placeholders = map[string]string{}
 	for _, secret := range x.rules.secrets {
-		x.placeholders[g.opts.Identity.Placeholder(secret.name)] = secret.name
-		if _, isFunc := secret.source.(Func); secret.source != nil && !isFunc {
-			if value, err := secret.value(x.req.Context()); err == nil {
-				g.used.add(secret.name, value)
-			}
-		}
-		for _, value := range g.used.of(secret.name) {
+		x.placeholders[g.opts.Identity.mark(secret.name)] = secret.name
+		for _, value := range g.knownValues(x.req.Context(), secret) {
 			if value != "" {
 				x.values[value] = secret.name
 			}
 		}
 	}
+}
+
+// knownValues returns a secret's latest value and the one before, or "" for either. It calls no [Func].
+func (g *Gateway) knownValues(ctx context.Context, secret binding) [2]string {
+	if _, isFunc := secret.source.(Func); secret.source != nil && !isFunc {
+		if value, err := secret.value(ctx); err == nil {
+			g.used.add(secret.name, value)
+		}
+	}
+	return g.used.of(secret.name)
 }
 
 // findSecret returns the name of a secret whose key in among occurs in any of texts.
@@ -101,86 +111,6 @@ func (x *inspection) checkNoSecrets(texts ...string) error {
 		return deny(x.session.to, MisplacedPlaceholder, name)
 	}
 	return nil
-}
-
-// checkURL refuses a secret or a placeholder in the method, the path or the query, whether escaped or not.
-func (x *inspection) checkURL() error {
-	u := x.req.URL
-	texts := []string{x.req.Method, u.Path, u.EscapedPath(), u.RawQuery}
-	for part := range strings.SplitSeq(u.RawQuery, "&") {
-		decoded, _ := url.QueryUnescape(part) // a malformed part is still searched, in RawQuery
-		texts = append(texts, decoded)
-	}
-	return x.checkNoSecrets(texts...)
-}
-
-// fillHeaders replaces the placeholders in the headers of req with real values.
-func (x *inspection) fillHeaders(req *http.Request) (err error) {
-	for name, values := range req.Header {
-		if err := x.checkNoSecrets(strings.ToLower(name)); err != nil {
-			return err
-		}
-		for i, value := range values {
-			if values[i], err = x.fillHeader(name, value); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
-}
-
-// fillHeader returns one header value with its placeholders replaced, also inside Basic authentication.
-func (x *inspection) fillHeader(name, value string) (string, error) {
-	scheme, token, _ := strings.Cut(value, " ")
-	login, err := base64.StdEncoding.DecodeString(strings.TrimSpace(token))
-	if err != nil || !strings.EqualFold(scheme, "Basic") {
-		return x.fill(name, value)
-	}
-	if err := x.checkNoSecrets(value); err != nil {
-		return "", err
-	}
-	filled, err := x.fill(name, string(login))
-	if err != nil || filled == string(login) {
-		return value, err
-	}
-	token = base64.StdEncoding.EncodeToString([]byte(filled))
-	x.injectedForms = append(x.injectedForms, strings.TrimRight(token, "="))
-	return scheme + " " + token, nil
-}
-
-// fill puts real values in place of the placeholders that are bound to a header.
-func (x *inspection) fill(header, text string) (string, error) {
-	g := x.session.gateway
-	to := x.session.to
-	if name, found := findSecret(x.values, text); found {
-		return "", deny(to, RealSecret, name)
-	}
-	var pairs []string
-	for _, secret := range x.rules.secrets {
-		placeholder := g.opts.Identity.Placeholder(secret.name)
-		count := strings.Count(text, placeholder)
-		if count == 0 {
-			continue
-		}
-		isBoundHere := x.req.URL.Scheme == "https" && slices.Contains(secret.headers, header) && secret.appliesTo(to, x.req)
-		if count > 1 || !isBoundHere {
-			return "", deny(to, MisplacedPlaceholder, secret.name)
-		}
-		value, err := secret.value(x.req.Context())
-		if err != nil {
-			return "", err
-		}
-		g.used.add(secret.name, value)
-		pairs = append(pairs, placeholder, value)
-		x.injectedForms = append(x.injectedForms, value)
-		if !slices.Contains(x.injected, secret.name) {
-			x.injected = append(x.injected, secret.name)
-		}
-	}
-	if len(pairs) == 0 {
-		return text, nil
-	}
-	return strings.NewReplacer(pairs...).Replace(text), nil
 }
 
 // watchBody has the body searched for values and placeholders as it streams. No part of a blocked text is sent.

@@ -27,6 +27,7 @@ type Policy struct {
 	// HOST is a name, or "*.domain" for every name below the domain. PORT is a
 	// number, a range such as 8000-8999, or "*"; without one, a rule allows 80
 	// and 443, or denies every port. PATH is exact, unless it ends in "/*".
+	// The methods git-fetch and git-push stand for git's requests to the repository at PATH.
 	Allow, Deny []string
 	// Groups names lists of rules.
 	Groups map[string][]string
@@ -35,6 +36,7 @@ type Policy struct {
 
 	Routes  []Route
 	Secrets []Secret
+	Brokers []Broker
 
 	// InspectAll opens TLS for every host, and not only where a secret, a
 	// method or a path needs it.
@@ -61,6 +63,10 @@ type Route struct {
 	RootCAs *x509.CertPool
 	// Handler answers in place of an Address. [Caller] tells it who asks.
 	Handler http.Handler
+	// Conn serves each connection, in any protocol. If there is an Address too, [Conn.Dial] leads there.
+	Conn ConnHandler
+	// Inspect has the gateway open HTTPS to this host, so that a guest which does not trust RootCAs can reach it.
+	Inspect bool
 
 	_ [0]func() // keeps Route from being compared, so that it can gain fields of any type
 }
@@ -94,6 +100,7 @@ type ruleSet struct {
 	allow, deny []rule
 	routes      []route
 	secrets     []binding
+	brokers     []boundBroker
 
 	allowAll, inspectAll, strict bool
 	maxConnections               int
@@ -125,7 +132,8 @@ func (p Policy) compile() (*ruleSet, error) {
 	s.deny, denyErr = p.expand(p.Deny, allPorts)
 	routesErr := s.addRoutes(p.Routes)
 	secretsErr := s.addSecrets(p.Secrets)
-	err := errors.Join(allowErr, denyErr, routesErr, secretsErr)
+	brokersErr := s.addBrokers(p.Brokers)
+	err := errors.Join(allowErr, denyErr, routesErr, secretsErr, brokersErr)
 	if p.MaxConnections < 0 || p.MaxBytes < 0 || p.MaxTokens < 0 {
 		err = errors.Join(err, errors.New("a limit is negative"))
 	}
@@ -171,9 +179,9 @@ func (s *ruleSet) addRoutes(routes []Route) error {
 			return err
 		case parsed.hasMethodOrPath():
 			err = errors.New("a route has no method or path")
-		case (r.Handler == nil) == (r.Address == ""):
+		case (r.Handler == nil) == (r.Address == "" && r.Conn == nil):
 			err = errors.New("a route needs either an address or a handler")
-		case r.Handler == nil:
+		case r.Address != "":
 			err = checkRouteAddress(r.Address)
 		}
 		if err != nil {
@@ -232,6 +240,7 @@ func (s *ruleSet) permits(to endpoint, req *http.Request) bool {
 // inspects reports whether the gateway must see the requests inside TLS connections to an endpoint.
 func (s *ruleSet) inspects(to endpoint) bool {
 	return s.inspectAll || s.restrictsRequests(to) || s.route(to).Handler != nil ||
+		s.route(to).Inspect && to.port == 443 || len(s.brokersOf(to)) > 0 ||
 		slices.ContainsFunc(s.secrets, func(b binding) bool { return b.covers(to) })
 }
 

@@ -1,10 +1,12 @@
 package egress
 
 import (
+	"bytes"
 	"compress/gzip"
 	"compress/zlib"
 	"io"
 	"net/http"
+	"strconv"
 	"strings"
 
 	"github.com/klauspost/compress/zstd"
@@ -14,13 +16,11 @@ import (
 
 const maxZstdWindow = 8 << 20
 
-// requestPlainResponse asks for a whole, uncompressed response, which can be searched for secrets. That also
-// keeps a guest from learning a secret by how well its guesses compress, or by asking for the secret in parts.
+// requestPlainResponse asks for an uncompressed response, which can be searched for secrets. That also
+// keeps a guest from learning a secret by how well its guesses compress.
 func requestPlainResponse(header http.Header) {
 	header.Set("Accept-Encoding", "identity")
-	for _, name := range []string{
-		"Grpc-Accept-Encoding", "Connect-Accept-Encoding", "Sec-Websocket-Extensions", "Range", "If-Range",
-	} {
+	for _, name := range []string{"Grpc-Accept-Encoding", "Connect-Accept-Encoding", "Sec-Websocket-Extensions"} {
 		header.Del(name)
 	}
 }
@@ -36,13 +36,13 @@ func framingOf(header http.Header) redact.Framing {
 }
 
 // redactResponse masks forms in a response's headers, body and trailers. It returns false if the response is in
-// a form that cannot be searched.
-func redactResponse(response *http.Response, forms redact.Set) bool {
+// a form that cannot be searched. widened is nil unless the request had a range.
+func redactResponse(response *http.Response, forms redact.Set, widened *widenedRange) bool {
 	redactHeader(response.Header, forms)
 	redactHeader(response.Trailer, forms) // only their names are known yet
 	switch response.StatusCode {
 	case http.StatusPartialContent:
-		return false
+		return widened.cut(response, forms)
 	case http.StatusSwitchingProtocols:
 		conn, ok := response.Body.(io.ReadWriteCloser)
 		if !ok || !isWebSocket(response.Header) || response.Header["Sec-Websocket-Extensions"] != nil {
@@ -57,8 +57,7 @@ func redactResponse(response *http.Response, forms redact.Set) bool {
 
 	body := response.Body
 	var plain io.Reader = body
-	encoding := strings.ToLower(strings.Join(response.Header["Content-Encoding"], ","))
-	if encoding != "" && encoding != "identity" {
+	if encoding := contentEncoding(response.Header); encoding != "" {
 		decode := decoders[encoding]
 		if decode == nil {
 			return false
@@ -74,6 +73,23 @@ func redactResponse(response *http.Response, forms redact.Set) bool {
 		return err
 	})}
 	return true
+}
+
+// contentEncoding returns "" for a body that is not encoded.
+func contentEncoding(header http.Header) string {
+	encoding := strings.ToLower(strings.Join(header["Content-Encoding"], ","))
+	if encoding == "identity" {
+		return ""
+	}
+	return encoding
+}
+
+// replaceBody gives a response a status and a body of the gateway's own.
+func replaceBody(response *http.Response, status int, body []byte) {
+	response.StatusCode = status
+	response.Body = readCloser{bytes.NewReader(body), response.Body}
+	response.ContentLength = int64(len(body))
+	response.Header.Set("Content-Length", strconv.Itoa(len(body)))
 }
 
 // redactHeader masks forms in the values, and drops each header whose name holds a form.

@@ -174,13 +174,17 @@ func (r rule) hasMethodOrPath() bool { return r.methods != nil || r.path != "" }
 
 // matches reports whether req has exactly the method and path of r. It is for rules that allow.
 func (r rule) matches(req *http.Request) bool {
-	return (r.methods == nil || slices.Contains(r.methods, req.Method)) &&
-		r.matchesPath(r.path, unescapeExceptSlashes(req.URL.EscapedPath()))
+	path := unescapeExceptSlashes(req.URL.EscapedPath())
+	hasMethod := r.methods == nil || slices.Contains(r.methods, req.Method) && gitServices[req.Method] == ""
+	return hasMethod && r.matchesPath(r.path, path) || r.matchesGit(req, path, false)
 }
 
 // matchesLoosely is like matches, but also accepts what a server might treat as the same request. It is for
 // rules that deny.
 func (r rule) matchesLoosely(req *http.Request) bool {
+	if r.matchesGit(req, req.URL.Path, true) {
+		return true
+	}
 	pattern := strings.ToLower(strings.ReplaceAll(r.path, "%2F", "/"))
 	path := strings.ToLower(req.URL.Path)
 	if !r.tree && pattern != "" {

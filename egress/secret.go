@@ -10,6 +10,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode"
 
 	"golang.org/x/net/http/httpguts"
 
@@ -23,13 +24,16 @@ type Secret struct {
 	// For holds rules, as in [Policy.Allow], for the requests that get the real
 	// value. The default port is 443. With none, the secret is not bound yet.
 	For []string
-	// Headers names the headers that may carry the value. The default is Authorization and X-Api-Key.
+	// Headers names the headers that may carry the value. The default is Authorization, X-Api-Key, Google's
+	// X-Goog-Api-Key, and Azure's Api-Key and Ocp-Apim-Subscription-Key.
 	Headers []string
+	// Query names the parameters of a URL that may carry it too. Servers tend to log those.
+	Query []string
 	// Source is read at each use, so a value can rotate.
 	Source Source
 }
 
-// A Source is an [Env], a [File] or a [Func].
+// A Source is an [Env], a [File] or a [Func]. [OAuth] and [Command] return a Func for tokens that expire.
 type Source interface {
 	read(ctx context.Context) (string, error)
 }
@@ -75,6 +79,9 @@ func (f File) read(context.Context) (string, error) {
 
 func (f Func) read(ctx context.Context) (string, error) {
 	value, err := f(ctx)
+	if harmless, ok := errors.AsType[sourceError](err); ok {
+		return "", harmless
+	}
 	if err != nil {
 		return "", errors.New("the secret's function failed")
 	}
@@ -83,7 +90,7 @@ func (f Func) read(ctx context.Context) (string, error) {
 
 var errNoSource = errors.New("the secret has no source")
 
-// Value reads the secret now. Its errors never quote the value.
+// Value reads the secret now. The value may have several lines. Its errors never quote it.
 func (s Secret) Value(ctx context.Context) (string, error) {
 	b, err := Secret{Name: s.Name, Source: s.Source}.bind()
 	if err != nil {
@@ -92,16 +99,28 @@ func (s Secret) Value(ctx context.Context) (string, error) {
 	if s.Source == nil {
 		return "", fmt.Errorf("secret %.64q: %w", s.Name, errNoSource)
 	}
-	return b.value(ctx)
+	return b.text(ctx)
 }
 
 // A binding is a secret that has been checked.
 type binding struct {
-	name    string
-	rules   []rule
-	headers []string
-	source  Source
+	name   string
+	rules  []rule
+	places []place
+	source Source
 }
+
+// A place is a part of a request that may carry a secret.
+type place struct{ kind, name string }
+
+// The kinds of place. Every secret may be among the credentials in a request for a token.
+const (
+	inHeader = "header"
+	inQuery  = "parameter"
+	inForm   = "field"
+)
+
+var defaultHeaders = []string{"Authorization", "X-Api-Key", "X-Goog-Api-Key", "Api-Key", "Ocp-Apim-Subscription-Key"}
 
 var variableName = regexp.MustCompile(`^[A-Za-z_]\w*$`)
 
@@ -130,7 +149,7 @@ func (s *ruleSet) addSecrets(secrets []Secret) error {
 
 // bind validates s and parses its rules. It does not read the value.
 func (s Secret) bind() (b binding, err error) {
-	b = binding{name: s.Name, headers: []string{"Authorization", "X-Api-Key"}, source: s.Source}
+	b = binding{name: s.Name, source: s.Source}
 	if !variableName.MatchString(s.Name) {
 		return b, errors.New("a secret's name must be that of a variable")
 	}
@@ -138,17 +157,23 @@ func (s Secret) bind() (b binding, err error) {
 	if len(s.For) > 0 && s.Source == nil || isFunc && function == nil {
 		return b, errNoSource
 	}
-	if len(s.Headers) > maxHeaders {
+	if len(s.Headers)+len(s.Query) > maxHeaders {
 		return b, fmt.Errorf("more than %d headers", maxHeaders)
 	}
-	if len(s.Headers) > 0 {
-		b.headers = nil
+	if len(s.Headers) == 0 {
+		s.Headers = defaultHeaders
+	}
+	for _, name := range s.Query {
+		if name == "" {
+			return b, errors.New("a parameter of the query needs a name")
+		}
+		b.places = append(b.places, place{inQuery, name})
 	}
 	for _, name := range s.Headers {
 		if !httpguts.ValidHeaderFieldName(name) || strings.EqualFold(name, "Host") {
 			return b, fmt.Errorf("%q is not a header that can carry a secret", name)
 		}
-		b.headers = append(b.headers, http.CanonicalHeaderKey(name))
+		b.places = append(b.places, place{inHeader, http.CanonicalHeaderKey(name)})
 	}
 	b.rules, err = Policy{}.expand(s.For, securePort)
 	return b, err
@@ -170,23 +195,43 @@ func (b binding) appliesTo(to endpoint, req *http.Request) bool {
 func (s *ruleSet) keepsSecrets(old *ruleSet, to endpoint, req *http.Request) bool {
 	return !slices.ContainsFunc(old.secrets, func(before binding) bool {
 		return before.appliesTo(to, req) && !slices.ContainsFunc(s.secrets, func(now binding) bool {
-			return now.name == before.name && now.appliesTo(to, req) && isSubset(before.headers, now.headers)
+			return now.name == before.name && now.appliesTo(to, req) && isSubset(before.places, now.places)
 		})
 	})
 }
 
-// value reads the secret from its source, and checks that a header can carry it.
+// value is like text, and checks that a header can carry the value.
 func (b binding) value(ctx context.Context) (string, error) {
+	value, err := b.text(ctx)
+	if err == nil && !httpguts.ValidHeaderFieldValue(value) {
+		return "", fmt.Errorf("secret %s is unavailable: the value has a line break, which no header can carry", b.name)
+	}
+	return value, err
+}
+
+// text reads the secret from its source.
+func (b binding) text(ctx context.Context) (string, error) {
 	value, err := b.source.read(ctx)
 	value = strings.TrimSpace(value)
 	switch {
+	case errors.As(err, new(unavailableError)): // the source is a function that has read this secret
+		return "", err
 	case err != nil:
 	case len(value) < minSecret || len(value) > maxSecret:
 		err = fmt.Errorf("the value must have between %d and %d bytes", minSecret, maxSecret)
-	case !httpguts.ValidHeaderFieldValue(value):
-		err = errors.New("the value has a line break or control character")
+	case strings.ContainsFunc(value, func(r rune) bool { return unicode.IsControl(r) && !unicode.IsSpace(r) }):
+		err = errors.New("the value has a control character")
 	default:
 		return value, nil
 	}
-	return "", fmt.Errorf("secret %s is unavailable: %w", b.name, err)
+	return "", sourceError{unavailableError{b.name, err}}
+}
+
+type unavailableError struct {
+	name  string
+	cause error
+}
+
+func (e unavailableError) Error() string {
+	return fmt.Sprintf("secret %s is unavailable: %v", e.name, e.cause)
 }

@@ -122,6 +122,10 @@ func (s *session) survivesLocked(old, next *ruleSet) bool {
 		}
 	}
 	before, after := old.route(s.to), next.route(s.to)
+	hadHandler := s.activePolicy.connHandler(s.to) != nil
+	if !next.keepsBrokers(old, s.to) || hadHandler != (next.connHandler(s.to) != nil) {
+		return false
+	}
 	return next.accessTo(s.to) == allowed && (s.activePolicy.inspects(s.to) || !next.inspects(s.to)) &&
 		before.Address == after.Address && (before.Handler == nil) == (after.Handler == nil)
 }

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"regexp"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -51,6 +52,9 @@ func sniff(r *bufio.Reader) protocol {
 
 // carry serves an admitted connection, as a proxy or a tunnel, according to the protocol that the guest speaks.
 func (s *session) carry(accept func() (*peekConn, error)) error {
+	if handler := s.activePolicy.connHandler(s.to); handler != nil {
+		return s.handOver(handler, accept)
+	}
 	inspects := s.addTLS || s.activePolicy.inspects(s.to)
 	if !inspects && !s.expectsWeb() {
 		return s.carryOtherPort(accept)
@@ -76,7 +80,7 @@ func (s *session) carry(accept func() (*peekConn, error)) error {
 
 // tunnelTLS checks the name in the guest's hello, and then relays the connection without decrypting it.
 func (s *session) tunnelTLS(client *peekConn) error {
-	client, err := s.checkHello(client)
+	client, _, err := s.checkHello(client)
 	if err != nil {
 		return err
 	}
@@ -120,21 +124,24 @@ func (s *session) carryOtherPort(accept func() (*peekConn, error)) error {
 		}
 		greeted <- n
 	}()
-	checked := client
-	switch sniff(client.Reader) {
-	case httpProtocol:
-		isHTTP.Store(true)
-		upstream.Close() // each request's Host must be checked
-		if <-greeted > 0 {
-			return s.gateway.report(s.to, Event{}, deny(s.to, WrongProtocol))
-		}
-		return s.serveHTTP(client, false, s.proxy)
-	case tlsProtocol:
-		if checked, err = s.checkHello(client); err != nil {
+	checked, spoken, offersHTTP := client, sniff(client.Reader), false
+	if spoken == tlsProtocol {
+		if checked, offersHTTP, err = s.checkHello(client); err != nil {
 			relay.Finish(upstream, err)
 			<-greeted
 			return err
 		}
+	}
+	if spoken == httpProtocol || offersHTTP && s.activePolicy.route(s.to).Inspect {
+		isHTTP.Store(true)
+		upstream.Close() // each request's Host must be checked
+		switch {
+		case <-greeted > 0:
+			return s.gateway.report(s.to, Event{}, deny(s.to, WrongProtocol))
+		case offersHTTP:
+			return s.serveTLS(checked, s.proxy)
+		}
+		return s.serveHTTP(client, false, s.proxy)
 	}
 	_, copyErr := io.Copy(upstream, checked)
 	relay.Finish(upstream, copyErr)
@@ -147,19 +154,20 @@ var errHelloRead = errors.New("the hello has been read")
 
 // checkHello requires a TLS client to name the host that it connected to, and
 // returns the connection with the hello still to be read.
-func (s *session) checkHello(client *peekConn) (*peekConn, error) {
+func (s *session) checkHello(client *peekConn) (_ *peekConn, offersHTTP bool, _ error) {
 	var hello bytes.Buffer
 	var name string
 	_ = tls.Server(readOnlyConn{client, io.TeeReader(client, &hello)}, &tls.Config{
 		GetConfigForClient: func(info *tls.ClientHelloInfo) (*tls.Config, error) {
 			name = info.ServerName
+			offersHTTP = slices.Contains(info.SupportedProtos, "h2") || slices.Contains(info.SupportedProtos, "http/1.1")
 			return nil, errHelloRead
 		},
 	}).HandshakeContext(s.lifetime) // a malformed hello leaves name empty
 	if !s.isNamed(name) {
-		return nil, s.gateway.report(s.to, Event{}, deny(s.to, NameMismatch))
+		return nil, false, s.gateway.report(s.to, Event{}, deny(s.to, NameMismatch))
 	}
-	return &peekConn{client.Conn, bufio.NewReader(io.MultiReader(&hello, client))}, nil
+	return &peekConn{client.Conn, bufio.NewReader(io.MultiReader(&hello, client))}, offersHTTP, nil
 }
 
 // isNamed reports whether name is a spelling of the session's host.

@@ -59,6 +59,9 @@ type Command struct {
 	// Shell, if set, makes the command a call to a long-lived shell. The last of Args is then the script, and Dir and
 	// User count only if the shell is not running. An engine that has no such shells must refuse it.
 	Shell *ShellCall `cbor:",omitzero"`
+	// SecretFiles names variables of Env whose values are to be in files instead, which are in no save and last as long
+	// as the command. Each variable then holds its file's path. An engine that cannot do that must refuse the command.
+	SecretFiles []string `cbor:",omitzero"`
 }
 
 // A ShellCall names a long-lived shell.

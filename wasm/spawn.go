@@ -20,6 +20,9 @@ type program func(context.Context) (*module, func(), error)
 
 // spawn is the sandbox's [proctable.Spawner]. Each command runs in a goroutine.
 func (i *instance) spawn(ctx context.Context, cmd provider.Command, stdout, stderr io.Writer) (proctable.Child, error) {
+	if len(cmd.SecretFiles) > 0 {
+		return nil, fmt.Errorf("%w: a wasm command cannot be given a secret as a file", errors.ErrUnsupported)
+	}
 	dir := i.info.Dir
 	if cmd.Dir != "" {
 		dir = fileops.Files{Dir: dir}.Abs(cmd.Dir)

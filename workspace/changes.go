@@ -20,6 +20,9 @@ type Gate struct {
 	// Secrets holds known values, by name. A file is refused if its path or contents
 	// hold one: as it is, in base64 or in UTF-16.
 	Secrets map[string][]string
+	// LacksSecrets says that the guest was given secrets which Secrets does not have. Its commits are then refused,
+	// since no scan of its files has seen into those.
+	LacksSecrets bool
 	// Withheld has the relative paths of files that the guest wrote, and that were left out of its snapshot
 	// because they hold a secret. Each such file that would be a change is refused, with [ErrWithheld].
 	Withheld []string

@@ -90,6 +90,10 @@ func (s *series) run(ctx context.Context) error {
 			return fmt.Errorf("read the guest's commits: %w", err)
 		}
 		defer s.history.objects.Close()
+		if s.gate.LacksSecrets && len(s.history.commits) > 0 {
+			return refuse("the guest was given a secret that its commits can no longer be searched for; " +
+				"take a patch, or resume the sandbox and give a command that secret again")
+		}
 		return s.replay(ctx)
 	})
 }

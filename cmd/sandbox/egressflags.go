@@ -2,7 +2,6 @@ package main
 
 import (
 	"crypto/x509"
-	"errors"
 	"fmt"
 	"os"
 	"regexp"
@@ -18,18 +17,18 @@ import (
 
 // egressFlags add to the egress policy of the spec file, if there is one.
 type egressFlags struct {
-	allow, deny, secrets, routes []string
-	allowAll                     bool
-	upstreamCA                   string
-	maxTokens                    int64
+	credentialFlags
+	allow, deny, routes []string
+	allowAll            bool
+	upstreamCA          string
+	maxTokens           int64
 }
 
 func (f *egressFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.allow, "allow", nil, "let the guest reach `HOST[:PORT]`, or *.DOMAIN")
 	flags.BoolVar(&f.allowAll, "allow-all", false, "let the guest reach every public host")
 	flags.StringArrayVar(&f.deny, "deny", nil, "refuse `HOST[:PORT]` whatever else allows it")
-	flags.StringArrayVar(&f.secrets, "secret", nil,
-		"as `ENV@HOST[:PORT][=HEADER]`, add that variable's value to requests, outside the guest")
+	f.credentialFlags.register(flags)
 	flags.StringArrayVar(&f.routes, "route", nil, "send `HOST[:PORT]=ADDR:PORT`; it allows nothing by itself")
 	flags.StringVar(&f.upstreamCA, "upstream-ca", "", "verify routed hosts with the certificates in `FILE`")
 	flags.Int64Var(&f.maxTokens, "max-tokens", 0, "refuse model calls on inspected hosts once they have cost `N` tokens")
@@ -41,10 +40,8 @@ func (f *egressFlags) addTo(policy *egress.Policy, flags *pflag.FlagSet) error {
 	policy.Deny = append(policy.Deny, f.deny...)
 	overrideIfGiven(flags, "allow-all", &policy.AllowAll, f.allowAll)
 	overrideIfGiven(flags, "max-tokens", &policy.MaxTokens, f.maxTokens)
-	for _, entry := range f.secrets {
-		if err := addSecret(policy, entry); err != nil {
-			return err
-		}
+	if err := f.credentialFlags.addTo(policy); err != nil {
+		return err
 	}
 	for _, entry := range f.routes {
 		host, address, ok := strings.Cut(entry, "=")
@@ -66,32 +63,8 @@ func (f *egressFlags) addTo(policy *egress.Policy, flags *pflag.FlagSet) error {
 	}
 	for i := range policy.Routes {
 		policy.Routes[i].RootCAs = roots
+		policy.Routes[i].Inspect = true // or else the guest would meet a certificate that it does not trust
 	}
-	return nil
-}
-
-// addSecret adds one --secret to policy. Its errors do not quote the entry, since the user may have typed the
-// secret's value by mistake.
-func addSecret(policy *egress.Policy, entry string) error {
-	name, binding, ok := strings.Cut(entry, "@")
-	_, isSet := os.LookupEnv(name)
-	if !ok || !isSet {
-		return errors.New("--secret: use ENV@HOST[:PORT][=HEADER], where ENV is the name of an exported variable")
-	}
-	secret := egress.Secret{Name: name, Source: egress.Env(name)}
-	host, header, hasHeader := strings.Cut(binding, "=")
-	if hasHeader {
-		secret.Headers = []string{header}
-	}
-	i := slices.IndexFunc(policy.Secrets, func(s egress.Secret) bool { return s.Name == name })
-	if i < 0 {
-		i = len(policy.Secrets)
-		policy.Secrets = append(policy.Secrets, secret)
-	}
-	if !slices.EqualFunc(policy.Secrets[i].Headers, secret.Headers, strings.EqualFold) {
-		return fmt.Errorf("--secret %s: give it the same header for each host", name)
-	}
-	policy.Secrets[i].For = append(policy.Secrets[i].For, host)
 	return nil
 }
 
@@ -120,7 +93,7 @@ func showDenials() func(egress.Event) {
 		if e.Kind != egress.Denied {
 			return
 		}
-		message := (&egress.Denial{Host: e.Host, Port: e.Port, Reason: e.Reason}).Error()
+		message := (&egress.Denial{Host: e.Host, Port: e.Port, Reason: e.Reason, Detail: e.Detail}).Error()
 		if rule := ruleToAllow(e); rule != "" {
 			message += "; allow it with --allow " + rule
 		}

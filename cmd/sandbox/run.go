@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -17,8 +18,8 @@ import (
 type runFlags struct {
 	sandboxFlags
 	commandFlags
-	inBackground       bool
-	ports, lateSecrets []string
+	inBackground                        bool
+	ports, lateSecrets, lateSecretFiles []string
 	// output is set in a background owner, once its sandbox runs.
 	output *outputFile
 }
@@ -57,6 +58,8 @@ func runCommand() *cobra.Command {
 		"forward `[ADDR:]HOSTPORT:PORT`, from loopback unless ADDR is given")
 	flags.StringArrayVar(&f.lateSecrets, "late-secret", nil,
 		"give the command the real value of `ENV`, and keep it out of all that is saved")
+	flags.StringArrayVar(&f.lateSecretFiles, "late-secret-file", nil,
+		"likewise, but in a file whose path the command finds in `ENV`")
 	cmd.MarkFlagsMutuallyExclusive("detach", "json")
 	return cmd
 }
@@ -136,8 +139,9 @@ func (f *runFlags) execute(
 		}
 	}
 	cmd := sandbox.Cmd{Args: args, Label: mainLabel, Secrets: map[string]egress.Source{}}
+	cmd.SecretFiles = f.lateSecretFiles
 	cmd.Dir = f.devContainer.commandDir(sb)
-	for _, name := range f.lateSecrets {
+	for _, name := range slices.Concat(f.lateSecrets, f.lateSecretFiles) {
 		if _, set := os.LookupEnv(name); !set {
 			return sandbox.Result{}, errors.New("--late-secret: give the name of an exported variable")
 		}

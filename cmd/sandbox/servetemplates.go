@@ -34,7 +34,7 @@ func buildOwnTemplates(ctx context.Context, m *sandbox.Manager, served map[strin
 		}
 		opts := build.Options{Name: "templates/" + name, Context: dir, Target: ownTemplates[name], Spec: t.Spec}
 		opts.Spec.Egress.AllowAll = true // the steps are the project's own, and only they get this
-		opts.Spec.Egress.Secrets = nil
+		opts.Spec.Egress.Secrets, opts.Spec.Egress.Brokers = nil, nil
 		img, err := (&buildProgress{skipCached: true}).build(ctx, m, opts)
 		if err != nil {
 			return fmt.Errorf("template %q: %w", name, err)

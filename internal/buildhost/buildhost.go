@@ -33,6 +33,8 @@ type Host struct {
 type Gate interface {
 	// Gateway returns nil if the sandbox has no policy.
 	Gateway() *egress.Gateway
+	// Env returns the variables that commands get for the gateway.
+	Env(ctx context.Context) map[string]string
 	// Denials returns the first few destinations that were denied.
 	Denials() []egress.Event
 }

@@ -33,6 +33,8 @@ type Settings struct {
 
 	// Gateway is the marshalled [egress.Identity], if the sandbox has ever had a gateway.
 	Gateway []byte `json:"gateway,omitempty"`
+	// HadSecrets says that some command has been given a secret, in this run or in one that its files come from.
+	HadSecrets bool `json:"hadSecrets,omitzero"`
 	// Log is the id of the signed log, which a resume goes on with.
 	Log string `json:"log,omitzero"`
 	// From is the snapshot that the sandbox was first created from, through resumes and rollbacks.

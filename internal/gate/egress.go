@@ -148,6 +148,12 @@ func (g *Gate) newGateway(d description.Sandbox, policy egress.Policy) (*egress.
 	opts.Spent = g.Spent()
 	opts.Decide = g.decideEgress
 	opts.OnEvent = g.noteEgress
+	opts.OnValue = func(name, value string) {
+		g.noteSecret(name, value)
+		if tell := g.opts.Egress.OnValue; tell != nil {
+			tell(name, value)
+		}
+	}
 	return egress.New(policy, opts)
 }
 
@@ -251,11 +257,19 @@ func (g *Gate) Spent() egress.Spent {
 }
 
 // Env returns the variables that commands need for the gateway, such as the secrets' placeholders.
-func (g *Gate) Env() map[string]string {
-	if gateway := g.Gateway(); gateway != nil {
-		return gateway.Env()
+func (g *Gate) Env(ctx context.Context) map[string]string {
+	gateway := g.Gateway()
+	if gateway == nil {
+		return nil
 	}
-	return nil
+	g.readPolicySecrets(ctx) // the gateway itself calls no function to learn what form its value has
+	env, known := gateway.Env(), g.seen.byName()
+	for _, secret := range g.description.Get().Egress.Secrets {
+		if values := known[secret.Name]; len(values) > 0 && env[secret.Name] == gateway.Identity().Placeholder(secret.Name) {
+			env[secret.Name] = gateway.Identity().PlaceholderFor(secret.Name, values[len(values)-1])
+		}
+	}
+	return env
 }
 
 // Disconnect ends the guest's connections for good.

@@ -110,6 +110,10 @@ func (g *Gate) notePolicy(p egress.Policy) {
 			rules.Secrets = append(rules.Secrets, secret.Name+"@"+rule)
 		}
 	}
+	for _, broker := range p.Brokers {
+		binding, _ := broker.Protocol.Bind() // the policy has been checked
+		rules.Secrets = append(rules.Secrets, broker.Name+"@"+binding.URL)
+	}
 	rules.Options = nonZero(map[string]any{
 		"inspectAll": p.InspectAll, "strict": p.Strict, "approve": g.opts.Egress.Approve != nil,
 		"maxConnections": p.MaxConnections, "maxBytes": p.MaxBytes, "maxTokens": p.MaxTokens,

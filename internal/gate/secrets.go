@@ -73,7 +73,7 @@ func (g *Gate) AddCommandSecrets(values map[string]string, journal func() error)
 		g.setCommandSecrets(before)
 		return err
 	}
-	g.description.Update(func(d *description.Sandbox) { d.Marked = true })
+	g.description.Update(func(d *description.Sandbox) { d.Marked, d.Settings.HadSecrets = true, true })
 	return nil
 }
 
@@ -124,7 +124,7 @@ func (g *Gate) FoundInGuest(name string) { g.seen.pin(name) }
 // It is not for saves: to refuse one would lose files, over a value that the sandbox has never handled.
 func (g *Gate) RequireSecretsKnown(ctx context.Context) error {
 	isUnseen := func(secret egress.Secret) bool { return !g.seen.has(secret.Name) }
-	if !slices.ContainsFunc(g.description.Get().Egress.Secrets, isUnseen) {
+	if !slices.ContainsFunc(credentialsOf(g.description.Get().Egress), isUnseen) {
 		return nil
 	}
 	if unknown := g.readEverySource(ctx); len(unknown) > 0 {
@@ -140,7 +140,7 @@ func (g *Gate) readEverySource(ctx context.Context) (unknown []error) {
 	// A source that hangs must not use up the time that a last save has.
 	ctx, cancel := context.WithTimeout(ctx, g.opts.SourceTimeout)
 	defer cancel()
-	for _, secret := range g.description.Get().Egress.Secrets {
+	for _, secret := range credentialsOf(g.description.Get().Egress) {
 		if secret.Source == nil { // it is not bound yet
 			continue
 		}
@@ -157,36 +157,54 @@ func (g *Gate) readEverySource(ctx context.Context) (unknown []error) {
 // watchSecrets notes the values of a policy's secrets from now on. It returns the policy for the gateway,
 // in which each source that is a function also notes every value that it gives.
 func (g *Gate) watchSecrets(p egress.Policy) egress.Policy {
-	p.Secrets = slices.Clone(p.Secrets)
-	var readers []func(context.Context)
+	p.Secrets, p.Brokers = slices.Clone(p.Secrets), slices.Clone(p.Brokers)
+	readers := make([]func(context.Context), len(p.Secrets))
 	for i, secret := range p.Secrets {
-		var hasGivenValue atomic.Bool
-		readAndNote := func(ctx context.Context) (string, error) {
-			value, err := secret.Value(ctx)
-			if err == nil {
-				g.noteSecret(secret.Name, value)
-				hasGivenValue.Store(true)
-			}
-			return value, err
-		}
-		// A function may be slow, or mint a value at each call, so the gate itself calls it only until it has one.
-		_, isFunc := secret.Source.(egress.Func)
-		read := func(ctx context.Context) {
-			if !isFunc || !hasGivenValue.Load() {
-				_, _ = readAndNote(ctx) // a secret that has no value cannot be given away
-			}
-		}
+		p.Secrets[i].Source, readers[i] = g.watchSource(secret)
+	}
+	for i, broker := range p.Brokers {
+		var read func(context.Context)
+		p.Brokers[i].Source, read = g.watchSource(egress.Secret{Name: broker.Name, Source: broker.Source})
 		readers = append(readers, read)
-		if isFunc {
-			p.Secrets[i].Source = egress.Func(readAndNote)
-		} else {
-			read(context.Background())
-		}
 	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.secretReaders = readers
 	return p
+}
+
+// watchSource returns the source that the gateway is to use for a secret, and a function that notes its present value.
+func (g *Gate) watchSource(secret egress.Secret) (egress.Source, func(context.Context)) {
+	var hasGivenValue atomic.Bool
+	readAndNote := func(ctx context.Context) (string, error) {
+		value, err := secret.Value(ctx)
+		if err == nil {
+			g.noteSecret(secret.Name, value)
+			hasGivenValue.Store(true)
+		}
+		return value, err
+	}
+	// A function may be slow, or mint a value at each call, so the gate itself calls it only until it has one.
+	_, isFunc := secret.Source.(egress.Func)
+	read := func(ctx context.Context) {
+		if !isFunc || !hasGivenValue.Load() {
+			_, _ = readAndNote(ctx) // a secret that has no value cannot be given away
+		}
+	}
+	if isFunc {
+		return egress.Func(readAndNote), read
+	}
+	read(context.Background())
+	return secret.Source, read
+}
+
+// credentialsOf returns a policy's secrets, and its brokers' sources in the same form.
+func credentialsOf(p egress.Policy) []egress.Secret {
+	all := slices.Clone(p.Secrets)
+	for _, broker := range p.Brokers {
+		all = append(all, egress.Secret{Name: broker.Name, Source: broker.Source})
+	}
+	return all
 }
 
 // readPolicySecrets has the log mask the present values of the policy's secrets.

@@ -27,8 +27,9 @@ var longAgo = time.Unix(1, 0)
 // A child is a command that the host started. It implements proctable.Child.
 type child struct {
 	process
-	forker  *forker
-	streams *stdio
+	forker      *forker
+	streams     *stdio
+	secretFiles secretFiles
 	// relays counts the output streams that have yet to deliver what was written before the exit.
 	relays sync.WaitGroup
 	// isHungUp says that the host has sent the command SIGHUP.
@@ -59,6 +60,7 @@ func (c *child) PID() int { return c.pid }
 // Wait returns once the command has exited and its output has been delivered.
 func (c *child) Wait() provider.Exit {
 	status := <-c.status
+	c.secretFiles.remove()
 	if c.isHungUp.Load() && status.Signaled() {
 		// Pass the hangup on to the command's process group. Linux does so for a terminal's foreground group, but
 		// gVisor does not, and a command may have no terminal.

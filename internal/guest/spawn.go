@@ -41,7 +41,7 @@ func (a *agent) spawn(ctx context.Context, cmd provider.Command, stdout, stderr 
 }
 
 // startChild resolves the command's user, directory, environment and program, and starts it in a new session.
-func (a *agent) startChild(cmd provider.Command, stdout, stderr io.Writer) (*child, error) {
+func (a *agent) startChild(cmd provider.Command, stdout, stderr io.Writer) (_ *child, err error) {
 	d := a.defaults.Load()
 	user, err := d.resolveUser(cmd.User)
 	if err != nil {
@@ -56,6 +56,15 @@ func (a *agent) startChild(cmd provider.Command, stdout, stderr io.Writer) (*chi
 	if err != nil {
 		return nil, err
 	}
+	files, err := moveToFiles(env, cmd.SecretFiles, user)
+	if err != nil {
+		return nil, err
+	}
+	defer func() {
+		if err != nil {
+			files.remove()
+		}
+	}()
 	streams, err := openStdio(cmd, user)
 	if err != nil {
 		return nil, err
@@ -76,6 +85,7 @@ func (a *agent) startChild(cmd provider.Command, stdout, stderr io.Writer) (*chi
 	a.noteCommand()
 	a.forker.signalOnRestore(p, unix.Signal(cmd.OnRestore))
 	c := newChild(a.forker, p, streams, stdout, stderr)
+	c.secretFiles = files
 	if cmd.Terminal != nil && !cmd.Input {
 		_ = c.CloseInput() // the command may be over already
 	}

@@ -14,6 +14,7 @@ type Egress struct {
 	AllowAll       bool                `yaml:"allowAll"`
 	Routes         []Route             `yaml:"routes"`
 	Secrets        []Secret            `yaml:"secrets"`
+	Brokers        []Broker            `yaml:"brokers"`
 	InspectAll     bool                `yaml:"inspectAll"`
 	Strict         bool                `yaml:"strict"`
 	MaxConnections Count               `yaml:"maxConnections"`
@@ -32,6 +33,7 @@ type Secret struct {
 	Name     string   `yaml:"name"`
 	For      []string `yaml:"for"`
 	Headers  []string `yaml:"headers"`
+	Query    []string `yaml:"query"`
 	FromEnv  string   `yaml:"fromEnv"`
 	FromFile string   `yaml:"fromFile"`
 }
@@ -46,16 +48,19 @@ func (e Egress) In(dir string) (egress.Policy, error) {
 		policy.Routes = append(policy.Routes, egress.Route{Host: r.Host, Address: r.Address})
 	}
 	for _, s := range e.Secrets {
-		secret := egress.Secret{Name: s.Name, For: s.For, Headers: s.Headers}
-		switch {
-		case s.FromEnv != "" && s.FromFile != "":
-			return policy, fmt.Errorf("secret %q has both fromEnv and fromFile", s.Name)
-		case s.FromEnv != "":
-			secret.Source = egress.Env(s.FromEnv)
-		case s.FromFile != "":
-			secret.Source = egress.File(pathIn(dir, s.FromFile))
+		source, err := sourceIn(dir, s.FromEnv, s.FromFile)
+		if err != nil {
+			return policy, fmt.Errorf("secret %q: %w", s.Name, err)
 		}
+		secret := egress.Secret{Name: s.Name, For: s.For, Headers: s.Headers, Query: s.Query, Source: source}
 		policy.Secrets = append(policy.Secrets, secret)
+	}
+	for _, b := range e.Brokers {
+		broker, err := b.in(dir)
+		if err != nil {
+			return policy, err
+		}
+		policy.Brokers = append(policy.Brokers, broker)
 	}
 	return policy, policy.Check()
 }

@@ -35,6 +35,9 @@ func New(texts ...string) Set {
 	return s
 }
 
+// Tail returns a length that is more than that of any text, and says little about them.
+func (s Set) Tail() int { return s.tail }
+
 // each calls visit for every occurrence of a text in data, including overlapping occurrences.
 func (s Set) each(data []byte, visit func(start int, text []byte)) {
 	for _, text := range s.texts {
