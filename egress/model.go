@@ -265,10 +265,10 @@ func isUsageEvent(line []byte) bool {
 // settle charges the call to the budget, and returns its cost. status is 0 if there was no response. A call
 // that was cut short is charged its likelyCost, or a guest could spend without limit by hanging up.
 func (c *modelCall) settle(status int) Tokens {
-	cost := c.answer.tokens
+	cost := c.answer.tokens()
 	var least int64
 	mayBeBilled := status/100 == 2 || status == 0 && c.wasSent.Load()
-	if mayBeBilled && !c.answer.hasTotal {
+	if mayBeBilled && c.answer.stage < runningCount {
 		cost.Estimated = true
 		cost.Input = cmp.Or(cost.Input, c.size/bytesPerToken+1)
 		cost.Output = max(cost.Output, (c.answer.textBytes+bytesPerToken-1)/bytesPerToken)

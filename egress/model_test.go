@@ -29,6 +29,23 @@ const (
 		`"usage":{"prompt_tokens":30,"completion_tokens":12,"prompt_tokens_details":{"cached_tokens":20}}}`
 )
 
+const (
+	compacted = `{"input_tokens":23000,"output_tokens":1000,"iterations":[` +
+		`{"type":"compaction","input_tokens":180000,"output_tokens":3500},` +
+		`{"type":"message","input_tokens":23000,"output_tokens":1000}]}`
+	geminiStart = `{"candidates":[{"content":{"parts":[{"functionCall":{"args":{"usage":{"total_tokens":999}}}}]}}],` +
+		`"usageMetadata":{"promptTokenCount":10,"totalTokenCount":10}}`
+	geminiEnd = `{"modelVersion":"gemini-1","usageMetadata":{"promptTokenCount":10,"cachedContentTokenCount":4,` +
+		`"toolUsePromptTokenCount":20,"candidatesTokenCount":5,"thoughtsTokenCount":100,"totalTokenCount":135}}`
+	converseUsage = `{"usage":{"inputTokens":3,"cacheReadInputTokens":40,"cacheWriteInputTokens":7,` +
+		`"outputTokens":6,"totalTokens":56}}`
+)
+
+var (
+	geminiCost   = Tokens{Input: 30, Cached: 4, Output: 105}
+	converseCost = Tokens{Input: 50, Cached: 40, Output: 6}
+)
+
 var answers = map[string]struct {
 	text, model string
 	tokens      Tokens
@@ -60,6 +77,54 @@ var answers = map[string]struct {
 	},
 	"a stream with no count": {
 		events(chatChunk, chatChunk, "[DONE]"), "gpt-1", Tokens{Input: 5, Output: 4, Estimated: true},
+	},
+	"Anthropic, compacted": {
+		`{"usage":` + compacted + `}`, "asked", Tokens{Input: 203_000, Output: 4500},
+	},
+	"Anthropic, compacted and streamed": {events(
+		`{"message":{"usage":{"input_tokens":23000,"output_tokens":1}}}`, `{"usage":`+compacted+`}`,
+		`{"usage":`+compacted+`}`,
+	), "asked", Tokens{Input: 203_000, Output: 4500}},
+	"Anthropic, many iterations": {
+		`{"model":"claude-1","usage":{"input_tokens":1,"iterations":[` + strings.Repeat(
+			`{"model":"advisor","input_tokens":1,"cache_read_input_tokens":2,"output_tokens":4},`, 5000) + `{}]}}`,
+		"claude-1", Tokens{Input: 15_000, Cached: 10_000, Output: 20_000},
+	},
+	"reasoning that only the total includes": {
+		`{"usage":{"prompt_tokens":10,"completion_tokens":5,"total_tokens":115}}`, "asked", Tokens{Input: 10, Output: 105},
+	},
+	"only a total": {`{"usage":{"total_tokens":7}}`, "asked", Tokens{Input: 7}},
+	"a proxy that gives two makers' names": {
+		`{"usage":{"prompt_tokens":30,"cache_read_input_tokens":20,"completion_tokens":1,"total_tokens":31}}`,
+		"asked", Tokens{Input: 30, Cached: 20, Output: 1},
+	},
+	"Gemini":                   {geminiEnd, "gemini-1", geminiCost},
+	"Gemini, streamed":         {events(geminiStart, geminiEnd), "gemini-1", geminiCost},
+	"Gemini, streamed as JSON": {"[" + geminiStart + "\r\n," + geminiEnd + "]", "gemini-1", geminiCost},
+	"Gemini interactions": {events(
+		`{"interaction":{"usage":{"total_input_tokens":4,"total_output_tokens":2,"total_thought_tokens":9}}}`,
+	), "asked", Tokens{Input: 4, Output: 11}},
+	"Vertex embeddings": {
+		`{"predictions":[{"embeddings":{"statistics":{"token_count":4},"values":[1]}},` +
+			`{"embeddings":{"statistics":{"token_count":6}}}]}`, "asked", Tokens{Input: 10},
+	},
+	"Bedrock converse": {converseUsage, "asked", converseCost},
+	"Cohere, streamed": {events(
+		`{"delta":{"usage":{"billed_units":{"input_tokens":3,"output_tokens":5},` +
+			`"tokens":{"input_tokens":70.0,"output_tokens":6.0}}}}`,
+	), "asked", Tokens{Input: 70, Output: 6}},
+	"Cohere embeddings": {`{"meta":{"billed_units":{"input_tokens":3}}}`, "asked", Tokens{Input: 3}},
+	"Ollama": {
+		`{"model":"llama","response":"a"}` + "\n" + `{"done":true,"prompt_eval_count":26,"eval_count":9}` + "\n",
+		"llama", Tokens{Input: 26, Output: 9},
+	},
+	"Groq, several models": {events(
+		`{"choices":[{}],"x_groq":{"usage":{"prompt_tokens":5,"completion_tokens":1},"usage_breakdown":{"models":[` +
+			`{"usage":{"prompt_tokens":5,"completion_tokens":1}},{"usage":{"prompt_tokens":50,"completion_tokens":2}}]}}}`,
+	), "asked", Tokens{Input: 55, Output: 3}},
+	"DeepSeek": {
+		`{"usage":{"prompt_tokens":9,"prompt_cache_hit_tokens":8,"completion_tokens":1}}`,
+		"asked", Tokens{Input: 9, Cached: 8, Output: 1},
 	},
 	"counts out of range": {
 		`{"usage":{"input_tokens":-5,"output_tokens":9223372036854775807}}`, "asked", Tokens{Output: maxCount},
