@@ -68,6 +68,23 @@ func (all members) get(name string, value any) (ok bool) {
 	return i < 0 || all[i].name == name && json.Unmarshal(all[i].value, value) == nil
 }
 
+// getNested is like get for a path of names that are joined by dots.
+func (all members) getNested(path string, value any) (ok bool) {
+	name, rest, isNested := strings.Cut(path, ".")
+	if !isNested {
+		return all.get(name, value)
+	}
+	var text json.RawMessage
+	if !all.get(name, &text) {
+		return false
+	}
+	if text == nil || string(text) == "null" {
+		return true
+	}
+	inner, ok := membersOf(text)
+	return ok && inner.getNested(rest, value)
+}
+
 // with encodes the object with the named member set to value.
 func (all members) with(name string, value []byte) []byte {
 	text := []byte("{")

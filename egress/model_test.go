@@ -191,9 +191,11 @@ func TestABudgetHoldsAgainstCallsMadeAtOnce(t *testing.T) {
 	}
 	guests.Wait()
 	assert.EqualValues(t, 3, calls.Load())
+	for _, path := range []string{"/V1//x/../Messages/", "/v1/%6dessages;a", "/x;/../v1/messages", "/v1;a/messages"} {
+		w.requireDenied(w.post(path, "{}"), UnreadableModelCall)
+	}
 	for _, path := range []string{
-		"/v1/messages", "/V1//x/../Messages/", "/v1/%6dessages;a", "/x;/../v1/messages", "/v1;a/messages",
-		"/openai/deployments/d/chat/completions?api-version=1", "/v1/responses",
+		"/v1/messages", "/V1/%6dessages/", "/openai/deployments/d/chat/completions?api-version=1", "/v1/responses",
 	} {
 		w.requireDenied(w.post(path, "{}"), TooManyTokens)
 	}
@@ -212,7 +214,7 @@ func TestUnderABudgetACallMustBeReadable(t *testing.T) {
 		})
 		for _, body := range []string{
 			"PATH=/bin", "\x1f\x8b", `{"stream":false,"stream":true}`, `{"Stream":true}`, `{"stream":"true"}`,
-			`{"background":true}`, `{} {}`,
+			`{"background":true}`, `{"deferred":true}`, `{} {}`,
 			`{"` + strings.Repeat("n", maxMemberName) + `":1}`,
 			`{"a":"` + strings.Repeat("x", maxModelRequest) + `"}`,
 		} {
@@ -233,6 +235,7 @@ func TestUnderABudgetAStreamIsAskedForItsCount(t *testing.T) {
 		got <- string(body)
 		_, _ = io.WriteString(w, events(chatChunk, usageChunk, "[DONE]"))
 	})
+	w.tokens.silentModels.add("llm.test ")
 	text := w.post("/v1/chat/completions",
 		`{"messages": [ "\"}:" ], "stream": true, "stream_options": {"a": 1, "include_usage": false}}`).text
 	assert.Equal(t, `{"messages":[ "\"}:" ],"stream":true,"stream_options":{"a":1,"include_usage":true}}`, <-got)

@@ -3,11 +3,18 @@ package egress
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 )
 
 // A tokenBudget counts what a gateway's model calls have cost, and what those in progress may.
 type tokenBudget struct {
-	mu             sync.Mutex // guards all the fields
+	// modelHosts holds the hosts that have answered a model call. silentModels holds each host and model whose stream
+	// has ended without a count.
+	modelHosts, silentModels learnedSet
+	// hasExcused is for [modelCall.isExcused].
+	hasExcused atomic.Bool
+
+	mu             sync.Mutex // guards the fields below
 	used, reserved int64
 	// settled, unless nil, is closed when the next call ends.
 	settled chan struct{}
