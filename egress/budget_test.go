@@ -279,3 +279,18 @@ func TestBedrockHeadersAreCounted(t *testing.T) {
 	w.callModel("POST "+bedrockModel+"m/invoke", "{}")
 	assert.Equal(t, converseCost, w.modelCalls(1)[0].Tokens)
 }
+
+func TestABudgetHasTheMakersHostsInspected(t *testing.T) {
+	w := newWorld(t, Policy{AllowAll: true})
+	w.serve(hello)
+	assert.False(t, w.wasIntercepted(w.get("https://api.openai.com")))
+
+	require.NoError(t, w.SetPolicy(Policy{AllowAll: true, MaxTokens: 1}))
+	for host, want := range map[string]bool{
+		"api.openai.com": true, "eu.api.openai.com": true, "r.services.ai.azure.com": true,
+		"aiplatform.eu.rep.googleapis.com": true, "bedrock-runtime-fips.us-gov-west-1.amazonaws.com": true,
+		"storage.googleapis.com": false, "api.openai.com.test": false, "llm.test": false,
+	} {
+		assert.Equal(t, want, w.wasIntercepted(w.get("https://"+host)), host)
+	}
+}

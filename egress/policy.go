@@ -47,7 +47,7 @@ type Policy struct {
 	// MaxBytes, if set, bounds all that a gateway carries, in both directions.
 	MaxBytes int64
 	// MaxTokens, if set, refuses model calls once a gateway's calls have cost that many tokens, input and output
-	// together. It covers the hosts that are inspected.
+	// together. It covers the hosts that are inspected, and adds the model makers' own hosts to those.
 	MaxTokens int64
 }
 
@@ -232,6 +232,7 @@ func (s *ruleSet) permits(to endpoint, req *http.Request) bool {
 // inspects reports whether the gateway must see the requests inside TLS connections to an endpoint.
 func (s *ruleSet) inspects(to endpoint) bool {
 	return s.inspectAll || s.restrictsRequests(to) || s.route(to).Handler != nil ||
+		s.maxTokens > 0 && wellKnownModelHosts.MatchString(to.host) ||
 		slices.ContainsFunc(s.secrets, func(b binding) bool { return b.covers(to) })
 }
 
