@@ -59,7 +59,7 @@ func imports() map[string]string {
 		}
 	}
 	add("", "context errors fmt io/fs log net/http os testing time")
-	add(module+"/", `audit auto build egress firecracker gvisor interpreter kubernetes provider provider/agent
+	add(module+"/", `audit auto build egress egress/pgbroker firecracker gvisor interpreter kubernetes provider provider/agent
 		provider/providertest runc sandboxtest server/e2b server/mcp server/preview snapshot snapshot/cloud tools wasm workspace`)
 	return byName
 }

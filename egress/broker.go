@@ -10,8 +10,8 @@ import (
 	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
-// A Broker logs in on a guest's behalf, in a protocol whose credential is not a plain header. Like a [Secret], it allows
-// no host by itself. Packages pgbroker, sshbroker and awsbroker have the protocols.
+// A Broker logs in on a guest's behalf, in a protocol whose credential is not a plain header. Like a [Secret], it
+// allows no host by itself. Packages pgbroker, sshbroker and awsbroker have the protocols.
 type Broker struct {
 	// Name stands for the credential in events and in the record. Several brokers may share a name and a source.
 	Name string

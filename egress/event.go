@@ -44,7 +44,7 @@ const (
 	Connection Kind = "connection"
 	// Request is a request that was inspected and answered, a WebSocket, or a broker's [Use].
 	Request Kind = "request"
-	// ModelCall is the end of a request in the style of Anthropic's or OpenAI's API.
+	// ModelCall is the end of a request to a model's API.
 	ModelCall Kind = "model-call"
 	// Lookup is a DNS query that was allowed. Its Method is the record's type, and it has no Port.
 	Lookup Kind = "lookup"

@@ -6,8 +6,8 @@ import (
 	"strings"
 )
 
-// gitServices has the service of git's HTTP protocol that each preset stands for. In a rule, a preset takes the place of
-// a method, and the path is then that of a repository.
+// gitServices has the service of git's HTTP protocol that each preset stands for. In a rule, a preset takes the place
+// of a method, and the path is then that of a repository.
 var gitServices = map[string]string{"GIT-FETCH": "git-upload-pack", "GIT-PUSH": "git-receive-pack"}
 
 // matchesGit reports whether a request, whose path is given, is a part of what one of the rule's presets stands for.

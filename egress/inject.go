@@ -10,8 +10,8 @@ import (
 	"strings"
 )
 
-// fillURL replaces the placeholders in the query of req. It refuses a secret or a placeholder anywhere else in the method
-// or the URL, whether escaped or not.
+// fillURL replaces the placeholders in the query of req. It refuses a secret or a placeholder anywhere else in the
+// method or the URL, whether escaped or not.
 func (x *inspection) fillURL(req *http.Request) error {
 	u := req.URL
 	if err := x.checkNoSecrets(req.Method, u.Path, u.EscapedPath()); err != nil {

@@ -17,8 +17,8 @@ import (
 	"golang.org/x/net/http/httpguts"
 )
 
-// A guest can trade a secret for a token at an OAuth endpoint. It gets that token sealed, as one more placeholder of the
-// secret. The gateway keeps no table of those, so they still work after a pause or a fork.
+// A guest can trade a secret for a token at an OAuth endpoint. It gets that token sealed, as one more placeholder of
+// the secret. The gateway keeps no table of those, so they still work after a pause or a fork.
 
 const (
 	issuedPrefix = "sandbox_token_"
@@ -41,7 +41,8 @@ func (x *inspection) asksForToken(req *http.Request) bool {
 		slices.ContainsFunc(x.rules.secrets, func(b binding) bool { return b.covers(x.session.to) })
 }
 
-// mayIssueToken reports whether the answer to req is to be searched for tokens. A form goes to no endpoint that streams.
+// mayIssueToken reports whether the answer to req is to be searched for tokens. A form goes to no endpoint that
+// streams.
 func (x *inspection) mayIssueToken(req *http.Request) bool {
 	return x.asksForToken(req) || req.Method == http.MethodPost && isForm(req.Header)
 }

@@ -13,16 +13,16 @@ import (
 	"github.com/sandbox/sandbox/internal/text/redact"
 )
 
-// A guest that could ask for a few bytes at a time would read a secret in parts, none of which is masked. So the gateway
-// asks for a range that is wider on each side than any secret, masks that, and cuts it back.
+// A guest that could ask for a few bytes at a time would read a secret in parts, none of which is masked. So the
+// gateway asks for a range that is wider on each side than any secret, masks that, and cuts it back.
 
 var (
 	rangeHeader        = regexp.MustCompile(`^bytes=(\d{0,18})-(\d{0,18})$`)
 	contentRangeHeader = regexp.MustCompile(`^bytes (\d{1,18})-(\d{1,18})/(\d{1,18})$`)
 )
 
-// A widenedRange is the range that a guest has asked for. first is negative for a suffix, and last for a range that runs
-// to the end.
+// A widenedRange is the range that a guest has asked for. first is negative for a suffix, and last for a range that
+// runs to the end.
 type widenedRange struct{ first, last, margin int64 }
 
 // widenRange widens a request's range by margin. It drops any other than one range of bytes, and then returns nil.

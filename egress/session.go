@@ -117,7 +117,8 @@ func (s *session) track(req *http.Request) *activePolicy {
 // survivesLocked reports whether s may stay open when the policy changes from old to next. The caller holds gateway.mu.
 func (s *session) survivesLocked(old, next *ruleSet) bool {
 	for req := range s.requests {
-		if !next.permits(s.to, req) || !next.keepsSecrets(old, s.to, req) {
+		gainsBudget := old.maxTokens == 0 && next.maxTokens > 0 && s.gateway.tokens.isModelHost(s.to.host)
+		if !next.permits(s.to, req) || !next.keepsSecrets(old, s.to, req) || gainsBudget && isWebSocket(req.Header) {
 			return false
 		}
 	}

@@ -15,8 +15,8 @@ import (
 	"github.com/sandbox/sandbox/internal/specfile"
 )
 
-// credentialFlags add secrets and brokers to a policy. Their errors do not quote a flag's value, since the user may have
-// typed a credential there by mistake.
+// credentialFlags add secrets and brokers to a policy. Their errors do not quote a flag's value, since the user may
+// have typed a credential there by mistake.
 type credentialFlags struct {
 	secrets, brokers, commands []string
 }

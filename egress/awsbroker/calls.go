@@ -50,8 +50,8 @@ func isForm(req *http.Request) bool {
 	return strings.Contains(strings.ToLower(req.Header.Get("Content-Type")), "form-urlencoded")
 }
 
-// issuingActions lists the actions that a server could take req for, and that hand out credentials. An action that has no
-// name in the request is "*".
+// issuingActions lists the actions that a server could take req for, and that hand out credentials. An action that has
+// no name in the request is "*".
 func issuingActions(req *http.Request, asked scope, body []byte) []string {
 	cleaned := path.Clean("/" + strings.ToLower(req.URL.Path))
 	if asked.isStorage() {

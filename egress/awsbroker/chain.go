@@ -16,8 +16,8 @@ const (
 	chainTimeout = time.Minute
 )
 
-// A chain finds credentials as the SDK does. It keeps those that expire, and looks for any others at each use, so that a
-// key can rotate.
+// A chain finds credentials as the SDK does. It keeps those that expire, and looks for any others at each use, so that
+// a key can rotate.
 type chain struct {
 	profile  string
 	last     atomic.Pointer[aws.Credentials]

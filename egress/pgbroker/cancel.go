@@ -24,7 +24,8 @@ type guestKey struct {
 	secret        string
 }
 
-// serverKeys has the server's key for each guestKey whose session is open. It outlasts a change of policy, as sessions do.
+// serverKeys has the server's key for each guestKey whose session is open. It outlasts a change of policy, as sessions
+// do.
 var serverKeys sync.Map
 
 func keyOf(ctx context.Context, c *egress.Conn, process uint32, secret []byte) guestKey {

@@ -1,5 +1,6 @@
-// Package pgbroker logs a guest in to PostgreSQL without giving it the password. The guest's client connects as it would
-// anywhere, with any password or none. The host logs in over verified TLS, with SCRAM, and then passes the session on.
+// Package pgbroker logs a guest in to PostgreSQL without giving it the password. The guest's client connects as it
+// would anywhere, with any password or none. The host logs in over verified TLS, with SCRAM, and then passes the
+// session on.
 package pgbroker
 
 import (

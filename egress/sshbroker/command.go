@@ -62,7 +62,8 @@ func (l Login) allows(call gitCall) bool {
 	return !(call.writes && l.FetchOnly) && (len(l.Repositories) == 0 || slices.ContainsFunc(l.Repositories, isNamed))
 }
 
-// choose returns the first broker that allows a session to start with a request, and the command to run if it is "exec".
+// choose returns the first broker that allows a session to start with a request, and the command to run if it is
+// "exec".
 func choose(brokers []egress.Broker, request, command string) (egress.Broker, string, error) {
 	call, isGit := parseGit(command)
 	isGit = isGit && request == "exec"

@@ -1,5 +1,5 @@
-// Package sshbroker lets a guest use git over SSH without giving it a key. The gateway answers as the server, checks each
-// command, and runs it on the real server, whose host key must be among the host's known hosts.
+// Package sshbroker lets a guest use git over SSH without giving it a key. The gateway answers as the server, checks
+// each command, and runs it on the real server, whose host key must be among the host's known hosts.
 package sshbroker
 
 import (

@@ -59,7 +59,7 @@ var layers = []string{
 	`internal/(persist|gate)`,
 	`internal/(capacity|engine)`,
 	`internal/(description|lifecycle|telemetry|errs)`,
-	`workspace|audit|egress|snapshot.*`,
+	`workspace|audit|egress.*|snapshot.*`,
 	`internal/guest.*`,
 	`internal/(engine|git)/.*|internal/search`,
 	`internal/proto/.*`,

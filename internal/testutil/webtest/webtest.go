@@ -31,8 +31,16 @@ type Server struct {
 	roots     *x509.CertPool
 }
 
-// Start runs a server for the given host names until the test ends.
-func Start(t testing.TB, handler http.Handler, names ...string) *Server {
+// A Certificate is a server's, from an authority of its own.
+type Certificate struct {
+	TLS   tls.Certificate
+	Roots *x509.CertPool
+	// PEM, KeyPEM and Authority are for programs that read files.
+	PEM, KeyPEM, Authority []byte
+}
+
+// NewCertificate makes one for the given host names.
+func NewCertificate(t testing.TB, names ...string) Certificate {
 	template := x509.Certificate{
 		Subject:               pkix.Name{CommonName: "mock authority"},
 		NotBefore:             time.Now().Add(-time.Hour),
@@ -48,20 +56,30 @@ func Start(t testing.TB, handler http.Handler, names ...string) *Server {
 	template.KeyUsage = x509.KeyUsageDigitalSignature
 	template.ExtKeyUsage = []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth}
 	leaf, key := issue(t, &template, root, rootKey)
+	keyDER, err := x509.MarshalPKCS8PrivateKey(key)
+	require.NoError(t, err)
+	encode := func(kind string, der []byte) []byte { return pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}) }
+	c := Certificate{
+		TLS: tls.Certificate{Certificate: [][]byte{leaf.Raw}, PrivateKey: key}, Roots: x509.NewCertPool(),
+		PEM: encode("CERTIFICATE", leaf.Raw), KeyPEM: encode("PRIVATE KEY", keyDER), Authority: encode("CERTIFICATE", root.Raw),
+	}
+	c.Roots.AddCert(root)
+	return c
+}
 
+// Start runs a server for the given host names until the test ends.
+func Start(t testing.TB, handler http.Handler, names ...string) *Server {
+	certificate := NewCertificate(t, names...)
 	server := httptest.NewUnstartedServer(handler)
 	server.EnableHTTP2 = true
 	server.Config.ErrorLog = log.New(io.Discard, "", 0)
 	server.TLS = &tls.Config{
 		NextProtos:   []string{"h2", "http/1.1"},
-		Certificates: []tls.Certificate{{Certificate: [][]byte{leaf.Raw}, PrivateKey: key}},
+		Certificates: []tls.Certificate{certificate.TLS},
 	}
 	server.StartTLS()
 	t.Cleanup(server.Close)
-	s := &Server{Address: server.Listener.Addr().String(), names: names, roots: x509.NewCertPool()}
-	s.Authority = pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: root.Raw})
-	s.roots.AddCert(root)
-	return s
+	return &Server{server.Listener.Addr().String(), certificate.Authority, names, certificate.Roots}
 }
 
 // issue makes a key and a certificate for it. If issuer is nil, the certificate is self-signed.

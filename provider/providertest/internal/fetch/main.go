@@ -10,10 +10,19 @@ import (
 	"log"
 	"net/http"
 	"os"
+	"strings"
 )
 
+// clients has what to use in place of fetch for other schemes than HTTP's.
+var clients = map[string]func(url string, args []string) error{}
+
 func main() {
-	if err := fetch(os.Args[1], os.Args[2:]); err != nil {
+	scheme, _, _ := strings.Cut(os.Args[1], ":")
+	client := clients[scheme]
+	if client == nil {
+		client = fetch
+	}
+	if err := client(os.Args[1], os.Args[2:]); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -33,6 +42,10 @@ func fetch(url string, header []string) error {
 	if len(header) == 2 {
 		req.Header.Set(header[0], os.ExpandEnv(header[1]))
 	}
+	return send(req)
+}
+
+func send(req *http.Request) error {
 	response, err := http.DefaultClient.Do(req)
 	if err != nil {
 		return err
