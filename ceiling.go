@@ -38,7 +38,7 @@ type Ceiling struct {
 	Limits Limits
 	// GPUs is the most that one sandbox may have.
 	GPUs int
-	// Egress bounds hosts, routes and secrets, as [egress.Policy.Under] describes.
+	// Egress bounds hosts, routes, credentials and links, as [egress.Policy.Under] describes.
 	Egress egress.Policy
 	// AllowNewPrivileges permits the field of that name in a Spec.
 	AllowNewPrivileges bool
@@ -170,7 +170,7 @@ func (c *core) checkHostPath(dir string) error {
 }
 
 func (c *core) needsGateway(p egress.Policy) bool {
-	hasRules := len(p.Allow)+len(p.Deny)+len(p.Routes)+len(p.Secrets)+len(p.Brokers) > 0
+	hasRules := len(p.Allow)+len(p.Deny)+len(p.Routes)+len(p.Secrets)+len(p.Brokers)+len(p.Links) > 0
 	return p.AllowAll || hasRules || c.cfg.Egress.Approve != nil
 }
 
@@ -178,6 +178,9 @@ func (c *core) needsGateway(p egress.Policy) bool {
 func (c *core) admitEgress(policy egress.Policy) (egress.Policy, error) {
 	if err := policy.Check(); err != nil {
 		return policy, errs.Invalid("spec", err)
+	}
+	if err := checkLinks(policy.Links); err != nil {
+		return policy, err
 	}
 	if c.cfg.Ceiling == nil {
 		return policy, nil

@@ -62,6 +62,10 @@ type startOptions struct {
 	// priority and evict are as in a [capacity.Request].
 	priority capacity.Priority
 	evict    func()
+	// group, with the links to its other members, and batch are for a group's member.
+	group *Group
+	links []egress.Link
+	batch *capacity.Batch
 	// isPooled is for a pool's member. keepsRoot then says that its claim will make its root persistent.
 	isPooled, keepsRoot bool
 }
@@ -93,7 +97,11 @@ func (m *Manager) start(ctx context.Context, spec Spec, opts startOptions) (*san
 			return nil, err
 		}
 	}
-	share, err := m.budget.Take(ctx, capacity.Request{
+	takeShare := m.budget.Take
+	if opts.batch != nil {
+		takeShare = opts.batch.Take
+	}
+	share, err := takeShare(ctx, capacity.Request{
 		Limits: p.actual.Limits, IsRemote: p.actual.Capabilities.Remote, Priority: opts.priority, Evict: opts.evict,
 	})
 	if err != nil {
@@ -138,16 +146,19 @@ func (m *Manager) newSandbox(p placement, opts startOptions, lease *state.Lease,
 	if opts.isPooled {
 		first = lifecycle.Pooled
 	}
-	return m.assemble(d, first, parts{p.engine, lease, share, opts.secrets, opts.inherited})
+	s := m.assemble(d, first, parts{p.engine, lease, share, opts.secrets, opts.inherited, opts.links})
+	s.group, s.hasResumedMemory = opts.group, p.withMemory
+	return s
 }
 
-// parts are what a start or an adoption has got ready for a sandbox. The last two are as in startOptions.
+// parts are what a start or an adoption has got ready for a sandbox. The last three are as in startOptions.
 type parts struct {
 	engine    *engine.Engine
 	lease     *state.Lease
 	share     *capacity.Share
 	secrets   gate.Carryover
 	inherited catalog.Fingerprints
+	links     []egress.Link
 }
 
 // assemble joins a sandbox's parts. It has no instance yet.
@@ -164,6 +175,7 @@ func (m *Manager) assemble(d description.Sandbox, first lifecycle.State, p parts
 	gateOptions := gate.Options{
 		Decide: m.decider(), Egress: m.cfg.Egress, SourceTimeout: min(m.cfg.KillGrace, m.cfg.SaveTimeout/4),
 	}
+	gateOptions.Links, gateOptions.Egress.DialLink = p.links, s.dialLink
 	if len(p.inherited.Prints) > 0 {
 		gateOptions.MaskInherited = catalog.NewScanner(nil).With(p.inherited).Mask
 	}

@@ -285,6 +285,7 @@ type Process struct{ view processView }
 
 // A processView is what a [Process] needs of a running command.
 type processView interface {
+	Await() (process.Result, error)
 	ID() ProcessID
 	PID() int
 	Offset() int64

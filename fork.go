@@ -39,15 +39,7 @@ func (s *sandbox) Fork(ctx context.Context, n int, opts ForkOptions) (_ []Sandbo
 	if n < 1 || n > maxForks {
 		return nil, errs.Invalidf("fork", "a count of %d is not between 1 and %d", n, maxForks)
 	}
-	if err := s.life.Check(lifecycle.Work); err != nil {
-		return nil, err
-	}
-	if err := s.gate.RequireSecretsKnown(ctx); err != nil {
-		return nil, fmt.Errorf("fork: %w", err)
-	}
-	from, err := s.takeScratch(ctx, "fork", persist.SnapshotOptions{
-		Memory: opts.Memory, EvenIfMarked: opts.EvenIfMarked,
-	})
+	from, err := s.takeForFork(ctx, opts)
 	if err != nil {
 		return nil, fmt.Errorf("fork: %w", err)
 	}
@@ -62,24 +54,39 @@ func (s *sandbox) Fork(ctx context.Context, n int, opts ForkOptions) (_ []Sandbo
 	return forks, nil
 }
 
-// startForks returns the forks that have started, even if others have failed.
-func (s *sandbox) startForks(ctx context.Context, n int, from scratch) ([]Sandbox, error) {
-	policyVersion := s.gate.PolicyVersion()
+// takeForFork returns the snapshot that forks start from, which must be removed.
+func (s *sandbox) takeForFork(ctx context.Context, opts ForkOptions) (scratch, error) {
+	if err := s.life.Check(lifecycle.Work); err != nil {
+		return scratch{}, err
+	}
+	if err := s.gate.RequireSecretsKnown(ctx); err != nil {
+		return scratch{}, err
+	}
+	return s.takeScratch(ctx, "fork", persist.SnapshotOptions{Memory: opts.Memory, EvenIfMarked: opts.EvenIfMarked})
+}
+
+// describeFork returns the spec of a fork, and fills in opts for it.
+func (s *sandbox) describeFork(from scratch, opts *startOptions) Spec {
 	d := s.description.Get()
+	opts.log = gate.Start{Step: gate.Fork, Parent: from.head}
+	opts.previous = description.Settings{Gateway: d.Settings.Gateway, HadSecrets: d.Settings.HadSecrets}
+	opts.secrets, opts.inherited = s.gate.ForFork(), s.persist.InheritedSecrets()
+	opts.source, opts.priority = persist.OwnSave, capacity.Immediate
+
 	spec := specOf(d)
 	spec.From = from.ID
 	spec.Provider = d.Actual.Provider
 	spec.Name = ""
 	spec.Persistence = Ephemeral
 	spec.Mounts = nil // the snapshot has the volumes as plain mounts
-	opts := startOptions{
-		log:       gate.Start{Step: gate.Fork, Parent: from.head},
-		previous:  description.Settings{Gateway: d.Settings.Gateway, HadSecrets: d.Settings.HadSecrets},
-		secrets:   s.gate.ForFork(),
-		inherited: s.persist.InheritedSecrets(),
-		source:    persist.OwnSave,
-		priority:  capacity.Immediate,
-	}
+	return spec
+}
+
+// startForks returns the forks that have started, even if others have failed.
+func (s *sandbox) startForks(ctx context.Context, n int, from scratch) ([]Sandbox, error) {
+	policyVersion := s.gate.PolicyVersion()
+	var opts startOptions
+	spec := s.describeFork(from, &opts)
 
 	forks := make([]Sandbox, n)
 	group, starting := errgroup.WithContext(ctx)

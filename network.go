@@ -32,8 +32,17 @@ func (s *sandbox) SetEgress(ctx context.Context, policy egress.Policy) (err erro
 }
 
 func (g *guest) Dial(ctx context.Context, port int) (net.Conn, error) {
+	return g.dialFor(ctx, "", port)
+}
+
+// dialFor is Dial for a link from the sandbox source, or for the caller if that is empty.
+func (g *guest) dialFor(ctx context.Context, source string, port int) (net.Conn, error) {
 	defer g.life.Use()()
-	receipt, err := g.passPort(ctx, "", port)
+	action := audit.Action{Port: port}
+	if source != "" {
+		action.Op, action.Source = "link", source
+	}
+	receipt, err := g.passPort(ctx, action)
 	if err != nil {
 		return nil, err
 	}
@@ -46,7 +55,7 @@ func (g *guest) Dial(ctx context.Context, port int) (net.Conn, error) {
 
 func (g *guest) WaitForPort(ctx context.Context, port int) error {
 	defer g.life.Use()()
-	receipt, err := g.passPort(ctx, "wait", port)
+	receipt, err := g.passPort(ctx, audit.Action{Op: "wait", Port: port})
 	if err != nil {
 		return err
 	}
@@ -54,8 +63,8 @@ func (g *guest) WaitForPort(ctx context.Context, port int) error {
 }
 
 // passPort has the gate decide on the use of a guest's port.
-func (g *guest) passPort(ctx context.Context, op string, port int) (*gate.Receipt, error) {
-	if port < 1 || port > 65535 {
+func (g *guest) passPort(ctx context.Context, action audit.Action) (*gate.Receipt, error) {
+	if port := action.Port; port < 1 || port > 65535 {
 		return nil, errs.Invalidf("port", "%d is not between 1 and 65535", port)
 	}
 	if err := g.require(provider.Ports); err != nil {
@@ -64,7 +73,8 @@ func (g *guest) passPort(ctx context.Context, op string, port int) (*gate.Receip
 	if err := g.life.Check(lifecycle.Work); err != nil {
 		return nil, err
 	}
-	return g.gate.Pass(ctx, audit.Action{Kind: audit.Port, Op: op, Port: port})
+	action.Kind = audit.Port
+	return g.gate.Pass(ctx, action)
 }
 
 func (g *guest) dial(ctx context.Context, port int) (net.Conn, error) {

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sandbox/sandbox/audit"
@@ -16,6 +17,7 @@ import (
 	"github.com/sandbox/sandbox/internal/gate"
 	"github.com/sandbox/sandbox/internal/process"
 	"github.com/sandbox/sandbox/internal/proto/wire"
+	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/sys/hostcopy"
 	"github.com/sandbox/sandbox/internal/visit"
 	"github.com/sandbox/sandbox/provider"
@@ -66,6 +68,9 @@ type visited struct {
 	sandbox  *sandbox
 	visitors *visitors
 
+	// linkSource is set by a visitor that dials for a linked sandbox.
+	linkSource atomic.Value
+
 	// mu guards views, which has the commands that the gate has let this visitor start or attach to.
 	mu    sync.Mutex
 	views map[ProcessID]*process.Process
@@ -86,6 +91,11 @@ func (v *visited) ServeExtension(ctx context.Context, name string, c wire.Call) 
 			return s.Snapshot(ctx, SnapshotOptions{
 				Dir: o.Dir, Exclude: o.Exclude, Memory: o.Memory, EvenIfMarked: o.EvenIfMarked, Labels: o.Labels,
 			})
+		})
+	case visit.Link:
+		return wire.Answer(ctx, c, func(source string) (struct{}, error) {
+			v.linkSource.Store(source)
+			return struct{}{}, catalog.CheckName(source)
 		})
 	case visit.Stop:
 		v.visitors.stops.RLock()
@@ -125,7 +135,8 @@ func (v *visited) awaitRelease(ctx context.Context) error {
 }
 
 func (v *visited) Dial(ctx context.Context, port int) (wire.HalfCloser, error) {
-	conn, err := v.sandbox.Dial(ctx, port)
+	source, _ := v.linkSource.Load().(string)
+	conn, err := v.sandbox.dialFor(ctx, source, port)
 	if err != nil {
 		return nil, err
 	}

@@ -43,7 +43,7 @@ func (m *Manager) Resume(ctx context.Context, name string, changes Spec) (_ Sand
 	for {
 		s, err := m.adopt(ctx, name, changes)
 		if s == nil && err == nil {
-			s, err = m.resumePaused(ctx, name, changes)
+			s, err = m.resumePaused(ctx, name, changes, startOptions{})
 		}
 		if err == nil {
 			return s, nil
@@ -75,8 +75,8 @@ func notCreatedFrom(name string, from snapshot.ID) error {
 	return errs.Invalidf("spec", format, name, from)
 }
 
-// resumePaused starts a sandbox that is not running from its last save.
-func (m *Manager) resumePaused(ctx context.Context, name string, changes Spec) (*sandbox, error) {
+// resumePaused starts a sandbox that is not running from its last save. opts has only what is for a group.
+func (m *Manager) resumePaused(ctx context.Context, name string, changes Spec, opts startOptions) (*sandbox, error) {
 	paused, err := m.space.OpenPaused(ctx, name)
 	if err != nil {
 		return nil, err
@@ -97,14 +97,11 @@ func (m *Manager) resumePaused(ctx context.Context, name string, changes Spec) (
 	spec.Name = name
 	spec.From = paused.Snapshot
 
-	s, err := m.start(ctx, spec, startOptions{
-		log:      gate.Start{Step: gate.Resume, Log: had.Log, FormerEnv: had.Env},
-		previous: had,
-		resumed:  had.Mounts,
-		source:   persist.OwnSave,
-		names:    paused.Names(),
-		priority: m.callersPriority(),
-	})
+	opts.log = gate.Start{Step: gate.Resume, Log: had.Log, FormerEnv: had.Env}
+	opts.previous, opts.resumed = had, had.Mounts
+	opts.source, opts.names = persist.OwnSave, paused.Names()
+	opts.priority = m.callersPriority()
+	s, err := m.start(ctx, spec, opts)
 	if errors.Is(err, ErrNotFound) { // from Resume, that would mean that there is no such sandbox
 		return nil, objects.Corrupt("sandbox %q: %s", name, errs.Text(err))
 	}

@@ -32,11 +32,15 @@ func cloneStartup(s Startup) Startup {
 }
 
 func (g *guest) WaitForHealth(ctx context.Context) error {
-	const dockersTime, dockersRetries, longestPause = 30 * time.Second, 3, time.Second
 	check := g.actual().Guest.Startup.Health
 	if len(check.Args) == 0 {
 		return errs.Invalidf("image", "it has no HEALTHCHECK; wait for one of its ports")
 	}
+	return g.awaitHealth(ctx, check)
+}
+
+func (g *guest) awaitHealth(ctx context.Context, check Health) error {
+	const dockersTime, dockersRetries, longestPause = 30 * time.Second, 3, time.Second
 	interval := cmp.Or(check.Interval, dockersTime)
 	deadline := time.Now().Add(check.StartPeriod + time.Duration(cmp.Or(check.Retries, dockersRetries))*interval)
 	cmd := Cmd{Args: check.Args, Timeout: cmp.Or(check.Timeout, dockersTime), MaxCapture: 1 << 10, Label: "health check"}

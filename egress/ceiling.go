@@ -13,7 +13,7 @@ import (
 //
 // Each rule must lie within one of the ceiling's, each route to an address must
 // be one of the ceiling's, each secret must be read and sent as one of the
-// ceiling's is, and each broker must have the source and the URL of one. Handlers and functions are code, so they are
+// ceiling's is, each broker must have the source and the URL of one, and each link the target and ports of one. Handlers and functions are code, so they are
 // not bounded. The ceiling's Deny rules, routes, limits and strictness are added.
 func (p Policy) Under(ceiling Policy) (Policy, error) {
 	asked, err := p.compile()
@@ -54,7 +54,7 @@ func (s *ruleSet) within(limit *ruleSet) error {
 		return errors.New("egress to every host")
 	}
 	for _, r := range s.allow {
-		if !limit.allowAll && !r.withinAny(limit.allow) {
+		if !r.isLink && !limit.allowAll && !r.withinAny(limit.allow) {
 			return fmt.Errorf("egress to %s", r.host)
 		}
 	}
@@ -67,6 +67,11 @@ func (s *ruleSet) within(limit *ruleSet) error {
 	for _, b := range s.secrets {
 		if _, isCode := b.source.(Func); !isCode && b.source != nil && !slices.ContainsFunc(limit.secrets, b.within) {
 			return fmt.Errorf("the source, hosts or headers of secret %s", b.name)
+		}
+	}
+	for _, l := range s.links {
+		if !slices.ContainsFunc(limit.links, l.within) {
+			return fmt.Errorf("a link to %s", l.Name)
 		}
 	}
 	for _, b := range s.brokers {
@@ -88,7 +93,9 @@ func isSubset[T comparable](some, all []T) bool {
 	return !slices.ContainsFunc(some, func(s T) bool { return !slices.Contains(all, s) })
 }
 
-func (r rule) withinAny(rules []rule) bool { return slices.ContainsFunc(rules, r.within) }
+func (r rule) withinAny(rules []rule) bool {
+	return slices.ContainsFunc(rules, func(wide rule) bool { return !wide.isLink && r.within(wide) })
+}
 
 // within reports whether wide matches everything that r matches.
 func (r rule) within(wide rule) bool {

@@ -26,7 +26,8 @@ type ConnHandlerFunc func(ctx context.Context, c *Conn) error
 func (f ConnHandlerFunc) ServeConn(ctx context.Context, c *Conn) error { return f(ctx, c) }
 
 // A Conn is a guest's connection, with all that a handler needs to take it further under the gateway's rules. Its bytes
-// count against [Policy.MaxBytes], and it is closed when the policy no longer allows it.
+// count against [Policy.MaxBytes], and it is closed when the policy no longer allows it. If the handler returns before it
+// has read or written, the guest finds the connection refused.
 type Conn struct {
 	net.Conn
 	// Host and Port are what the guest connected to.
@@ -140,12 +141,8 @@ func (s *ruleSet) connHandler(to endpoint) ConnHandler {
 
 // handOver has a handler serve the session.
 func (s *session) handOver(handler ConnHandler, accept func() (*peekConn, error)) error {
-	client, err := accept()
-	if err != nil {
-		return err
-	}
-	c := &Conn{Conn: client, Host: s.to.host, Port: s.to.port, session: s}
-	err = handler.ServeConn(context.WithValue(s.lifetime, callerKey{}, s.gateway.opts.Sandbox), c)
+	c := &Conn{Conn: lazyConn(sync.OnceValues(accept)), Host: s.to.host, Port: s.to.port, session: s}
+	err := handler.ServeConn(context.WithValue(s.lifetime, callerKey{}, s.gateway.opts.Sandbox), c)
 	if err == nil || s.lifetime.Err() != nil {
 		return nil // run reports why the session has ended
 	}

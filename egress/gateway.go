@@ -44,6 +44,9 @@ type Options struct {
 	Proxy         *url.URL
 	ProxyResolves bool
 
+	// DialLink connects to a port of the sandbox that a [Link] names. Package sandbox sets it for each of its gateways.
+	DialLink func(ctx context.Context, name string, port int) (net.Conn, error)
+
 	// Resolver and Dial replace those of package net.
 	Resolver Resolver
 	Dial     func(ctx context.Context, network, address string) (net.Conn, error)

@@ -124,7 +124,7 @@ func (s *ruleSet) namesHost(host string) bool {
 	return slices.ContainsFunc(s.allow, func(r rule) bool {
 		return slices.ContainsFunc(r.ports, func(ports portRange) bool {
 			to := endpoint{host, ports.first}
-			return r.covers(to) && s.accessTo(to) == allowed
+			return !r.isLink && r.covers(to) && s.accessTo(to) == allowed
 		})
 	})
 }

@@ -37,6 +37,7 @@ type Policy struct {
 	Routes  []Route
 	Secrets []Secret
 	Brokers []Broker
+	Links   []Link
 
 	// InspectAll opens TLS for every host, and not only where a secret, a
 	// method or a path needs it.
@@ -101,6 +102,7 @@ type ruleSet struct {
 	routes      []route
 	secrets     []binding
 	brokers     []boundBroker
+	links       []boundLink
 
 	allowAll, inspectAll, strict bool
 	maxConnections               int
@@ -130,10 +132,11 @@ func (p Policy) compile() (*ruleSet, error) {
 	var allowErr, denyErr error
 	s.allow, allowErr = p.expand(p.Allow, webPorts)
 	s.deny, denyErr = p.expand(p.Deny, allPorts)
+	linksErr := s.addLinks(p.Links)
 	routesErr := s.addRoutes(p.Routes)
 	secretsErr := s.addSecrets(p.Secrets)
 	brokersErr := s.addBrokers(p.Brokers)
-	err := errors.Join(allowErr, denyErr, routesErr, secretsErr, brokersErr)
+	err := errors.Join(allowErr, denyErr, linksErr, routesErr, secretsErr, brokersErr)
 	if p.MaxConnections < 0 || p.MaxBytes < 0 || p.MaxTokens < 0 {
 		err = errors.Join(err, errors.New("a limit is negative"))
 	}

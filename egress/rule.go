@@ -23,6 +23,8 @@ type rule struct {
 	// path is empty for any path. If tree is set, path ends in a slash and is a prefix.
 	path string
 	tree bool
+	// isLink marks the rule of a [Link], which leads to no host of that name.
+	isLink bool
 }
 
 type portRange struct{ first, last int }

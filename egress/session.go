@@ -124,7 +124,7 @@ func (s *session) survivesLocked(old, next *ruleSet) bool {
 	}
 	before, after := old.route(s.to), next.route(s.to)
 	hadHandler := s.activePolicy.connHandler(s.to) != nil
-	if !next.keepsBrokers(old, s.to) || hadHandler != (next.connHandler(s.to) != nil) {
+	if !next.keepsBrokers(old, s.to) || old.linkedTo(s.to) != next.linkedTo(s.to) || hadHandler != (next.connHandler(s.to) != nil) {
 		return false
 	}
 	return next.accessTo(s.to) == allowed && (s.activePolicy.inspects(s.to) || !next.inspects(s.to)) &&

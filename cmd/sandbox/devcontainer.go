@@ -17,12 +17,20 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/build"
+	"github.com/sandbox/sandbox/compose"
+	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/devcontainer"
 	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
 // A devContainer is the devcontainer.json that -f names. Its methods do nothing if it is nil.
-type devContainer struct{ *devcontainer.Container }
+type devContainer struct {
+	*devcontainer.Container
+	// project has the other services of its Compose file, if it has one, and links lead to those.
+	project *compose.Project
+	links   []egress.Link
+	stop    func(context.Context) error
+}
 
 // loadDevContainer returns the file, and the part of it that is a spec. It tells the user what is left out.
 func loadDevContainer(path string) (*devContainer, sandbox.Spec, error) {
@@ -33,7 +41,9 @@ func loadDevContainer(path string) (*devContainer, sandbox.Spec, error) {
 	for _, sentence := range c.LeftOut {
 		tell("%s: %s", filepath.Base(path), printable.Line(sentence))
 	}
-	return &devContainer{c}, sandbox.Spec{User: c.User, Env: c.Env}, nil
+	d := &devContainer{Container: c}
+	err = d.readServices(context.Background()) // it only reads a few files
+	return d, sandbox.Spec{User: c.User, Env: c.Env}, err
 }
 
 // addTo makes the checkout the default workspace, and gives spec the container's directory.

@@ -6,6 +6,7 @@ import (
 	"os"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 
@@ -18,10 +19,10 @@ import (
 // egressFlags add to the egress policy of the spec file, if there is one.
 type egressFlags struct {
 	credentialFlags
-	allow, deny, routes []string
-	allowAll            bool
-	upstreamCA          string
-	maxTokens           int64
+	allow, deny, routes, links []string
+	allowAll                   bool
+	upstreamCA                 string
+	maxTokens                  int64
 }
 
 func (f *egressFlags) register(flags *pflag.FlagSet) {
@@ -30,6 +31,7 @@ func (f *egressFlags) register(flags *pflag.FlagSet) {
 	flags.StringArrayVar(&f.deny, "deny", nil, "refuse `HOST[:PORT]` whatever else allows it")
 	f.credentialFlags.register(flags)
 	flags.StringArrayVar(&f.routes, "route", nil, "send `HOST[:PORT]=ADDR:PORT`; it allows nothing by itself")
+	flags.StringArrayVar(&f.links, "link", nil, "let the guest reach the sandbox `NAME[:ALIAS][:PORT,...]`")
 	flags.StringVar(&f.upstreamCA, "upstream-ca", "", "verify routed hosts with the certificates in `FILE`")
 	flags.Int64Var(&f.maxTokens, "max-tokens", 0, "refuse model calls on inspected hosts once they have cost `N` tokens")
 }
@@ -50,6 +52,13 @@ func (f *egressFlags) addTo(policy *egress.Policy, flags *pflag.FlagSet) error {
 		}
 		policy.Routes = append(policy.Routes, egress.Route{Host: host, Address: address})
 	}
+	for _, entry := range f.links {
+		link, err := parseLink(entry)
+		if err != nil {
+			return err
+		}
+		policy.Links = append(policy.Links, link)
+	}
 	if f.upstreamCA == "" {
 		return nil
 	}
@@ -66,6 +75,21 @@ func (f *egressFlags) addTo(policy *egress.Policy, flags *pflag.FlagSet) error {
 		policy.Routes[i].Inspect = true // or else the guest would meet a certificate that it does not trust
 	}
 	return nil
+}
+
+var linkFlag = regexp.MustCompile(`^([^:]+)(?::([^:]*[^:\d,][^:]*))?(?::(\d+(?:,\d+)*))?$`)
+
+func parseLink(entry string) (egress.Link, error) {
+	parts := linkFlag.FindStringSubmatch(entry)
+	if parts == nil {
+		return egress.Link{}, fmt.Errorf("--link %s: use NAME[:ALIAS][:PORT,...]", entry)
+	}
+	link := egress.Link{Name: parts[1], Alias: parts[2]}
+	for text := range strings.FieldsFuncSeq(parts[3], func(r rune) bool { return r == ',' }) {
+		port, _ := strconv.Atoi(text) // the policy refuses one that is too large
+		link.Ports = append(link.Ports, port)
+	}
+	return link, nil
 }
 
 const maxDenialsShown = 20

@@ -46,6 +46,7 @@ func rootCommand() *cobra.Command {
 	root.AddCommand(runCommand(), buildCommand(), imagesCommand(), doctorCommand(), installCommand())
 	root.AddCommand(execCommand(), attachCommand(), logsCommand(), copyCommand(), sshCommand())
 	root.AddCommand(psCommand(), inspectCommand(), stopCommand())
+	root.AddCommand(upCommand(), downCommand())
 	root.AddCommand(snapshotCommand(), auditCommand())
 	root.AddCommand(listCommand(), removeCommand(), collectCommand())
 	root.AddCommand(unsavedCommand(), serveCommand(), mcpCommand(), changesCommand(), remoteCommand())

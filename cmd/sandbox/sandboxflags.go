@@ -53,12 +53,15 @@ func (f *sandboxFlags) createOrResume(
 	if err := f.devContainer.chooseImage(ctx, m, &spec); err != nil {
 		return nil, err
 	}
+	if err := f.devContainer.startServices(ctx, m, &spec); err != nil {
+		return nil, err
+	}
 	sb, isResumed, err := createOrResume(ctx, m, spec, f.workspace.dir != "")
 	for f.state.waits && errors.Is(err, sandbox.ErrInUse) && wake.Sleep(ctx, 50*time.Millisecond) {
 		sb, isResumed, err = createOrResume(ctx, m, spec, f.workspace.dir != "")
 	}
 	if err != nil {
-		return nil, err
+		return nil, errors.Join(err, f.devContainer.stopServices(ctx))
 	}
 	mountsWorkspace := func(m sandbox.Mount) bool { return path.Clean(m.Path) == sandbox.WorkspaceDir }
 	f.isPrepared = !isResumed && !slices.ContainsFunc(spec.Mounts, mountsWorkspace)
@@ -98,7 +101,7 @@ func (f *sandboxFlags) end(ctx context.Context, m *sandbox.Manager, sb sandbox.S
 			tell("%s; it is stopped instead", forUser(err.Error()))
 		}
 	}
-	closeErr := sb.Close()
+	closeErr := errors.Join(sb.Close(), f.devContainer.stopServices(ctx))
 	if f.bundle == "" {
 		return closeErr
 	}

@@ -19,6 +19,7 @@ import (
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/build"
+	"github.com/sandbox/sandbox/compose"
 	"github.com/sandbox/sandbox/internal/engine/imageref"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/internal/text/decode"
@@ -28,6 +29,8 @@ import (
 type Container struct {
 	// Checkout is the directory that the file belongs to. It is empty if the file is not in one of its usual places.
 	Checkout string
+	// Compose has files if the container is one of their services, which then says what Image and Build are.
+	Compose compose.Options
 	// Image is set, or else Build has a Dockerfile and its context, both inside the checkout.
 	Image string
 	Build build.Options
@@ -72,6 +75,8 @@ type written struct {
 	WorkspaceFolder           string
 	ForwardPorts              []any
 	AppPort                   any
+	DockerComposeFile         any
+	Service                   string
 }
 
 // hostsBusiness lists the members that ask something of the host, with the flag by which a user can give the like.
@@ -124,9 +129,6 @@ func load(path string) (*Container, error) {
 			return nil, fmt.Errorf("%s cannot be a JSON %s", cmp.Or(wrong.Field, "the file"), wrong.Value)
 		}
 		return nil, err
-	}
-	if members["dockerComposeFile"] != nil {
-		return nil, fmt.Errorf("%w: dockerComposeFile; name an image or a Dockerfile", errors.ErrUnsupported)
 	}
 	for _, asked := range hostsBusiness {
 		if !isEmpty(members[asked.member]) {
@@ -223,6 +225,9 @@ func (r *reader) readFolder(asked string) {
 }
 
 func (r *reader) readImage(w written) (err error) {
+	if w.DockerComposeFile != nil {
+		return r.readCompose(w)
+	}
 	dockerfile := cmp.Or(w.Build.Dockerfile, w.DockerFile)
 	if dockerfile == "" {
 		r.Image = r.substitute(w.Image)
@@ -326,4 +331,24 @@ func (r *reader) argsOf(command any) (args []string, ok bool) {
 		args = append(args, r.substitute(arg))
 	}
 	return args, true
+}
+
+// readCompose notes the Compose files, which are one name or a list.
+func (r *reader) readCompose(w written) error {
+	names, isList := w.DockerComposeFile.([]any)
+	if !isList {
+		names = []any{w.DockerComposeFile}
+	}
+	if len(names) == 0 || w.Service == "" {
+		return errors.New("dockerComposeFile needs a file, and a service")
+	}
+	r.Compose = compose.Options{Root: r.Checkout, Workspace: w.Service}
+	for _, name := range names {
+		file, err := r.resolve(fmt.Sprint(name))
+		if err != nil {
+			return err
+		}
+		r.Compose.Files = append(r.Compose.Files, file)
+	}
+	return nil
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/description"
+	"github.com/sandbox/sandbox/internal/errs"
 	"github.com/sandbox/sandbox/internal/lifecycle"
 	"github.com/sandbox/sandbox/internal/text/printable"
 	"github.com/sandbox/sandbox/provider"
@@ -74,7 +75,11 @@ func (g *Gate) SetPolicy(ctx context.Context, instance provider.Instance, policy
 			return err
 		}
 		watched := g.watchSecrets(policy)
-		g.notePolicy(policy) // before anything is decided under it
+		watched.Links = slices.Concat(g.opts.Links, policy.Links)
+		if err := watched.Check(); err != nil {
+			return errs.Invalid("spec", err)
+		}
+		g.notePolicy(watched) // before anything is decided under it
 
 		var err error
 		if gateway := g.Gateway(); gateway != nil {

@@ -27,6 +27,8 @@ type Decider func(context.Context, description.Listing, audit.Action) error
 
 // Options set up a Gate.
 type Options struct {
+	// Links are added to every policy. They lead to the other members of the sandbox's group.
+	Links []egress.Link
 	// Decide may be nil, which allows all that the spec allows.
 	Decide Decider
 	// Egress sets up each gateway.

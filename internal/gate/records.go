@@ -102,6 +102,11 @@ func (g *Gate) noteSetting(op string, run audit.Run) {
 
 func (g *Gate) notePolicy(p egress.Policy) {
 	rules := audit.Rules{AllowAll: p.AllowAll, Allow: expand(p.Allow, p.Groups), Deny: expand(p.Deny, p.Groups)}
+	for _, link := range p.Links {
+		ports := strings.ReplaceAll(strings.Trim(fmt.Sprint(link.Ports), "[]"), " ", ",")
+		route := fmt.Sprintf("%s:%s=link:%s", cmp.Or(link.Alias, link.Name), cmp.Or(ports, "*"), link.Name)
+		rules.Routes = append(rules.Routes, route)
+	}
 	for _, route := range p.Routes {
 		rules.Routes = append(rules.Routes, route.Host+"="+cmp.Or(route.Address, "handler"))
 	}

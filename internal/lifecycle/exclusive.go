@@ -84,11 +84,14 @@ func (m *Machine) WhileFrozen(ctx context.Context, guest Freezer, work func() er
 	if m.Check(Work) != nil {
 		return err
 	}
+	if err == nil {
+		_ = AwaitCohort(ctx) // the work stands, and whoever has ended ctx discards it
+	}
 	return errors.Join(err, m.requestOrFail("let its commands go on", guest.Thaw))
 }
 
 func runUnlessEnded(ctx context.Context, work func() error) error {
-	if err := ctx.Err(); err != nil {
+	if err := cmp.Or(ctx.Err(), AwaitCohort(ctx)); err != nil {
 		return err
 	}
 	return work()

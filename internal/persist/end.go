@@ -8,6 +8,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/engine"
 	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/lifecycle"
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/objects"
 )
@@ -20,6 +21,9 @@ var ErrNotSavedInTime = fmt.Errorf("%w in time; the next Open will try again", e
 func (s *Sandbox) Pause(ctx context.Context, cause error) error {
 	return s.WhileFrozen(ctx, func() error {
 		if err := s.newSaver().save(ctx, s.persistence(), nil); err != nil {
+			return err
+		}
+		if err := lifecycle.AwaitCohort(ctx); err != nil { // a group ends only if all of it has been saved
 			return err
 		}
 		s.shortfall = s.omittedBy(s.names())

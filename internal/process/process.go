@@ -94,6 +94,12 @@ func (p *Process) Wait(ctx context.Context) (Result, error) {
 	}
 }
 
+// Await is like Wait, for a watcher whose waiting is no use of the sandbox.
+func (p *Process) Await() (Result, error) {
+	<-p.done
+	return p.result, p.err
+}
+
 // WaitOrKill returns the result. If ctx ends first, it kills the command, and returns the result so far.
 func (p *Process) WaitOrKill(ctx context.Context) (Result, error) {
 	select {

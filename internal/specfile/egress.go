@@ -15,6 +15,7 @@ type Egress struct {
 	Routes         []Route             `yaml:"routes"`
 	Secrets        []Secret            `yaml:"secrets"`
 	Brokers        []Broker            `yaml:"brokers"`
+	Links          []Link              `yaml:"links"`
 	InspectAll     bool                `yaml:"inspectAll"`
 	Strict         bool                `yaml:"strict"`
 	MaxConnections Count               `yaml:"maxConnections"`
@@ -26,6 +27,13 @@ type Egress struct {
 type Route struct {
 	Host    string `yaml:"host"`
 	Address string `yaml:"address"`
+}
+
+// Link is an [egress.Link].
+type Link struct {
+	Name  string `yaml:"name"`
+	Alias string `yaml:"alias"`
+	Ports []int  `yaml:"ports"`
 }
 
 // A Secret is an [egress.Secret] as it is written in a file, which says where the value is and never holds it.
@@ -54,6 +62,9 @@ func (e Egress) In(dir string) (egress.Policy, error) {
 		}
 		secret := egress.Secret{Name: s.Name, For: s.For, Headers: s.Headers, Query: s.Query, Source: source}
 		policy.Secrets = append(policy.Secrets, secret)
+	}
+	for _, l := range e.Links {
+		policy.Links = append(policy.Links, egress.Link(l))
 	}
 	for _, b := range e.Brokers {
 		broker, err := b.in(dir)

@@ -26,6 +26,8 @@ const (
 	Snapshot = "snapshot"
 	// Usage answers with a [provider.Usage].
 	Usage = "usage"
+	// Link takes the name of a sandbox, on whose behalf the visitor dials from then on.
+	Link = "link"
 	// Stop saves and ends the sandbox.
 	Stop = "stop"
 )

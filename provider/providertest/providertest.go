@@ -104,7 +104,7 @@ func Run(t *testing.T, cfg Config) {
 		{"Resources", resourceCases}, {"Timeouts", timeoutCases}, {"Recovery", recoveryCases}, {"Pools", poolCases},
 		{"Durability", slices.Concat(durabilityCases, s.hostDiskCases())},
 		{"Workspace", workspaceCases}, {"Turns", turnCases}, {"Audit", auditCases}, {"Builds", buildCases},
-		{"LongShell", longShellCases}, {"Search", searchCases}, {"Brokers", brokerCases},
+		{"LongShell", longShellCases}, {"Search", searchCases}, {"Brokers", brokerCases}, {"Links", linkCases},
 		{"Adoption", adoptionCases}, {"SecondTerminal", secondTerminalCases},
 		{"Undeclared", s.undeclaredCases()},
 	}

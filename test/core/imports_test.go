@@ -53,7 +53,7 @@ func goList(t *testing.T, args ...string) string {
 var layers = []string{
 	`cmd/.*|sandboxtest|provider/providertest.*|internal/testutil/.*|internal/(specfile|devcontainer)`,
 	`server/(e2b|mcp|ssh|preview)`,
-	`tools|interpreter|auto|build|templates`,
+	`tools|interpreter|auto|build|compose|templates`,
 	`|firecracker|gvisor|runc|wasm.*|kubernetes|remote|provider/agent`,
 	`internal/(collect|pool|process|buildhost|visit|far)`,
 	`internal/(persist|gate)`,

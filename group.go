@@ -1,0 +1,206 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/lifecycle"
+	"github.com/sandbox/sandbox/snapshot"
+)
+
+// A Group is sandboxes that pause, fork and end as one. [Manager.StartGroup] makes one, which must be closed. It is safe
+// for concurrent use.
+//
+// A save of a group is of one moment: every member stands still from before the first is saved until the last has been.
+// Connections between members do not come back from a save, so a database's open transaction is rolled back there.
+type Group struct {
+	manager *Manager
+	spec    GroupSpec
+	members []*groupMember
+	// assembled is closed once every member has its sandbox.
+	assembled chan struct{}
+	// newVolumes did not exist before the group started.
+	newVolumes []string
+	// saving is held for a save, since two would each wait for the members that the other holds.
+	saving sync.Mutex
+}
+
+// A groupMember is a [Member] of a group that runs.
+type groupMember struct {
+	Member
+	// isNew says that the sandbox was created for this group, and not resumed or forked.
+	isNew   bool
+	sandbox *sandbox
+	// command is nil if there is none. It is set before started is closed.
+	command        *memberCommand
+	started, ready chan struct{}
+}
+
+func newGroup(m *Manager, spec GroupSpec) *Group {
+	spec.Members = slices.Clone(spec.Members)
+	g := &Group{manager: m, spec: spec, assembled: make(chan struct{})}
+	for _, asked := range spec.Members {
+		g.members = append(g.members, &groupMember{Member: asked, started: make(chan struct{}), ready: make(chan struct{})})
+	}
+	return g
+}
+
+func (g *Group) find(name string) *groupMember {
+	if i := slices.IndexFunc(g.members, func(m *groupMember) bool { return m.Name == name }); i >= 0 {
+		return g.members[i]
+	}
+	return nil
+}
+
+// Member returns the sandbox of the member with that name, or nil.
+func (g *Group) Member(name string) Sandbox {
+	if m := g.find(name); m != nil {
+		return m.sandbox
+	}
+	return nil
+}
+
+// Command returns a member's command, or nil if it has none.
+func (g *Group) Command(name string) *Process {
+	if m := g.find(name); m != nil && m.command != nil {
+		return m.command.process
+	}
+	return nil
+}
+
+// await returns a link's target. A process that comes back with its memory may connect before the others are back.
+func (g *Group) await(ctx context.Context, name string) (*sandbox, error) {
+	select {
+	case <-g.assembled:
+		return g.find(name).sandbox, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// each calls work for all the members at once. The first error ends the others' context.
+func (g *Group) each(ctx context.Context, work func(ctx context.Context, i int, m *groupMember) error) error {
+	all, ctx := errgroup.WithContext(ctx)
+	for i, m := range g.members {
+		all.Go(func() error {
+			if err := work(ctx, i, m); err != nil {
+				return fmt.Errorf("member %s: %w", m.Name, err)
+			}
+			return nil
+		})
+	}
+	return all.Wait()
+}
+
+// saveEach is like each, for work that freezes its member once.
+func (g *Group) saveEach(ctx context.Context, save func(ctx context.Context, i int, m *groupMember) error) error {
+	g.saving.Lock()
+	defer g.saving.Unlock()
+	return g.each(lifecycle.NewCohort(len(g.members)).Join(ctx), save)
+}
+
+// Snapshot takes one of each member, and returns them by the members' names. To start from them, give each member its
+// own as [Spec.From].
+func (g *Group) Snapshot(ctx context.Context, opts SnapshotOptions) (map[string]snapshot.ID, error) {
+	ids := make([]snapshot.ID, len(g.members))
+	err := g.saveEach(ctx, func(ctx context.Context, i int, m *groupMember) (err error) {
+		ids[i], err = m.sandbox.Snapshot(ctx, opts)
+		return err
+	})
+	byName := map[string]snapshot.ID{}
+	for i, id := range ids {
+		byName[g.members[i].Name] = id
+		if err != nil && id != "" {
+			err = errors.Join(err, g.manager.RemoveSnapshot(context.WithoutCancel(ctx), id))
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	return byName, nil
+}
+
+// Fork starts n ephemeral copies of the group, as [Sandbox.Fork] does of one sandbox. Without opts.Memory, each copy runs
+// the members' commands again.
+func (g *Group) Fork(ctx context.Context, n int, opts ForkOptions) (forks []*Group, err error) {
+	ctx, end := g.manager.telemetry.Begin(ctx, "fork-group")
+	defer end(&err)
+	if n < 1 || n*len(g.members) > maxForks {
+		return nil, errs.Invalidf("fork", "%d groups would not have from 1 to %d sandboxes", n, maxForks)
+	}
+	from := make([]scratch, len(g.members))
+	err = g.saveEach(ctx, func(ctx context.Context, i int, m *groupMember) (err error) {
+		from[i], err = m.sandbox.takeForFork(ctx, opts)
+		return err
+	})
+	for len(forks) < n && err == nil {
+		var fork *Group
+		if fork, err = g.startFork(ctx, from); err == nil {
+			forks = append(forks, fork)
+		}
+	}
+	for _, taken := range from {
+		if taken.Scratch != nil {
+			err = errors.Join(err, taken.Remove(ctx))
+		}
+	}
+	if err != nil {
+		for _, fork := range forks {
+			err = errors.Join(err, fork.Close())
+		}
+		return nil, fmt.Errorf("fork: %w", err)
+	}
+	return forks, nil
+}
+
+func (g *Group) startFork(ctx context.Context, from []scratch) (*Group, error) {
+	spec := GroupSpec{Members: slices.Clone(g.spec.Members)}
+	for i := range spec.Members {
+		cmd := &spec.Members[i].Cmd
+		cmd.Stdin, cmd.Stdout, cmd.Stderr = nil, nil, nil
+	}
+	fork := newGroup(g.manager, spec)
+	return fork, fork.start(ctx, func(ctx context.Context, i int, opts startOptions) (*sandbox, error) {
+		parent := g.members[i].sandbox
+		version := parent.gate.PolicyVersion()
+		own := parent.describeFork(from[i], &opts)
+		own.Labels[GroupLabel] = "" // or it would pass for a member of the named group
+		child, err := g.manager.start(ctx, own, opts)
+		if err != nil {
+			return nil, err
+		}
+		return child, parent.passOnPolicy(ctx, []Sandbox{child}, version)
+	})
+}
+
+// Pause saves a named group and ends it, for [Manager.StartGroup] to resume. If any save fails, all the members go on.
+func (g *Group) Pause(ctx context.Context) error {
+	shortfalls := make([]error, len(g.members))
+	err := g.saveEach(ctx, func(ctx context.Context, i int, m *groupMember) error {
+		err := m.sandbox.Pause(ctx)
+		if errors.Is(m.sandbox.Err(), errPaused) { // all were saved, so the others must end too
+			shortfalls[i], err = err, nil
+		}
+		return err
+	})
+	return errors.Join(err, errors.Join(shortfalls...))
+}
+
+// Close ends every member, as [Sandbox.Close] does. A named group is paused as one if it can be.
+func (g *Group) Close() error {
+	if g.spec.Name != "" {
+		_ = g.Pause(context.Background()) // each member's Close has the outcome, or saves what it can
+	}
+	failures := make([]error, len(g.members))
+	_ = g.each(context.Background(), func(_ context.Context, i int, m *groupMember) error {
+		failures[i] = m.sandbox.Close()
+		return nil
+	})
+	return errors.Join(failures...)
+}
