@@ -16,8 +16,9 @@ import (
 )
 
 const (
-	// maxSetUp bounds the requests that are kept until a session starts.
-	maxSetUp = 32
+	// maxKept bounds the requests of a channel that wait to be passed on, and maxKeptBytes the payload of each.
+	maxKept      = 32
+	maxKeptBytes = 8 << 10
 	// failedStatus is what ssh itself exits with when it cannot run a command.
 	failedStatus = 255
 )
@@ -37,11 +38,10 @@ func (g *guest) serveSession(ctx context.Context, offer ssh.NewChannel) {
 		return
 	}
 	defer channel.Close()
-	defer func() { go ssh.DiscardRequests(requests) }() // or else the connection's other channels would stall
 	var setUp []*ssh.Request
 	for request := range requests {
 		isStart := slices.Contains(startingRequests, request.Type)
-		isKept := slices.Contains(setUpRequests, request.Type) && len(setUp) < maxSetUp
+		isKept := mayKeep(request, setUpRequests) && len(setUp) < maxKept
 		if isKept {
 			setUp = append(setUp, request)
 		}
@@ -49,7 +49,7 @@ func (g *guest) serveSession(ctx context.Context, offer ssh.NewChannel) {
 		if !isStart {
 			continue
 		}
-		if err := g.runSession(ctx, end{channel, requests}, setUp, request); err != nil {
+		if err := g.runSession(ctx, end{channel, keepRunning(requests)}, setUp, request); err != nil {
 			fmt.Fprintln(channel.Stderr(), "sandbox:", err)
 			_, _ = channel.SendRequest("exit-status", false, ssh.Marshal(struct{ Status uint32 }{failedStatus}))
 		}
@@ -57,7 +57,28 @@ func (g *guest) serveSession(ctx context.Context, offer ssh.NewChannel) {
 	}
 }
 
-// An end is one side's channel, with its requests.
+func mayKeep(request *ssh.Request, types []string) bool {
+	return slices.Contains(types, request.Type) && len(request.Payload) <= maxKeptBytes
+}
+
+// keepRunning answers a guest's requests until its channel closes, and yields those that are for the server. It never
+// waits for its reader: while a request is unread, package ssh does not notice that the connection has ended, so a
+// write to a guest that grants no window would wait for ever.
+func keepRunning(requests <-chan *ssh.Request) <-chan *ssh.Request {
+	kept := make(chan *ssh.Request, maxKept)
+	go func() {
+		defer close(kept)
+		for request := range requests {
+			_ = request.Reply(false, nil) // the guest may have gone
+			if mayKeep(request, runningRequests) && len(kept) < maxKept {
+				kept <- request
+			}
+		}
+	}()
+	return kept
+}
+
+// An end is one side's channel, with its requests. A guest's come from keepRunning.
 type end struct {
 	ssh.Channel
 	requests <-chan *ssh.Request
@@ -68,7 +89,7 @@ func (g *guest) runSession(ctx context.Context, client end, setUp []*ssh.Request
 	var asked struct{ Command string }
 	_ = ssh.Unmarshal(start.Payload, &asked) // a shell has none, and what is malformed counts as empty
 	use := egress.Use{Op: start.Type, Target: asked.Command}
-	broker, command, err := choose(g.brokers, start.Type, asked.Command)
+	broker, command, err := choose(brokersFor(g.conn, g.user), start.Type, asked.Command)
 	if err != nil {
 		return g.conn.Report(use, err)
 	}
@@ -112,11 +133,12 @@ func (g *guest) forward(ctx context.Context, offer ssh.NewChannel) error {
 	}
 	err := ssh.Unmarshal(offer.ExtraData(), &to)
 	use := egress.Use{Op: "forward", Target: net.JoinHostPort(to.Host, fmt.Sprint(to.Port))}
-	i := slices.IndexFunc(g.brokers, func(b egress.Broker) bool { return loginOf(b).Forward })
+	brokers := brokersFor(g.conn, g.user)
+	i := slices.IndexFunc(brokers, func(b egress.Broker) bool { return loginOf(b).Forward })
 	if err != nil || i < 0 {
 		return g.conn.Report(use, egress.Refuse("no broker may forward"))
 	}
-	return g.withServer(ctx, g.brokers[i], use, func(server ssh.Conn) error {
+	return g.withServer(ctx, brokers[i], use, func(server ssh.Conn) error {
 		far, farRequests, err := server.OpenChannel(offer.ChannelType(), ssh.Marshal(to))
 		if err != nil {
 			return err
@@ -127,7 +149,7 @@ func (g *guest) forward(ctx context.Context, offer ssh.NewChannel) error {
 			return err
 		}
 		defer near.Close()
-		join(end{near, nearRequests}, end{far, farRequests})
+		join(end{near, keepRunning(nearRequests)}, end{far, farRequests})
 		return nil
 	})
 }
@@ -161,10 +183,7 @@ func join(client, server end) {
 	go func() {
 		defer server.Close()
 		for request := range client.requests {
-			if slices.Contains(runningRequests, request.Type) {
-				_, _ = server.SendRequest(request.Type, false, request.Payload)
-			}
-			_ = request.Reply(false, nil)
+			_, _ = server.SendRequest(request.Type, false, request.Payload)
 		}
 	}()
 	var output, all sync.WaitGroup

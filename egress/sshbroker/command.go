@@ -12,8 +12,9 @@ var (
 	// gitCommand matches what git and git-lfs ask a server to run. Only LFS has a word after the path.
 	gitCommand = regexp.MustCompile(
 		`^git[- ](upload-pack|upload-archive|receive-pack|lfs-transfer) ('[^']*'|\S+)(?: (download|upload))?$`)
-	// pathName matches one name in a path that means the same to every shell and server.
-	pathName = regexp.MustCompile(`^[\w~.][\w.@+~-]*$`)
+	// pathName matches one name in a path that means the same to every shell and server. Azure DevOps writes a space
+	// in a name as "%20".
+	pathName = regexp.MustCompile(`^[\pL\w~.]([\pL\w.@+~-]|%20[\pL\w])*$`)
 )
 
 // A gitCall is a command of git's.

@@ -17,7 +17,7 @@ import (
 
 const (
 	loginTimeout = time.Minute
-	// maxChannels bounds one connection's sessions and forwards, each of which may buffer 2 MiB. It is sshd's own default.
+	// maxChannels bounds one connection's sessions and forwards, each of which may buffer 2 MiB. It is sshd's default.
 	maxChannels = 10
 )
 
@@ -85,7 +85,7 @@ func serve(ctx context.Context, c *egress.Conn) error {
 	defer serving.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	g := &guest{conn: c, brokers: brokersFor(c, conn.User())}
+	g := &guest{conn: c, user: conn.User()}
 	serving.Go(func() { g.refuseRequests(requests) })
 	slots := make(chan struct{}, maxChannels)
 	for channel := range channels {
@@ -104,8 +104,8 @@ func serve(ctx context.Context, c *egress.Conn) error {
 
 // A guest is a connection whose user has brokers.
 type guest struct {
-	conn    *egress.Conn
-	brokers []egress.Broker
+	conn *egress.Conn
+	user string
 }
 
 // refuseRequests answers the requests for the whole connection, such as that of ssh -R.

@@ -2,15 +2,20 @@ package sshbroker
 
 import (
 	"bufio"
+	"context"
 	"io"
 	"net"
+	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/crypto/ssh"
+	"golang.org/x/crypto/ssh/knownhosts"
 
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/testutil/brokertest"
@@ -133,13 +138,117 @@ func TestWhatIsAllowed(t *testing.T) {
 	assert.Contains(t, f.run("", egress.File(f.Dir+"/user"), "git-upload-pack one"), "has a passphrase")
 }
 
+func TestKnownHostsAsPeopleHaveThem(t *testing.T) {
+	route, key, file := brokertest.MockSSH(t)
+	saved, err := os.ReadFile(file)
+	require.NoError(t, err)
+	line := string(saved)
+	_, public, _ := strings.Cut(line, " ")
+	f := fixture{t, &brokertest.Server{Route: route}}
+	const accepted, unknown, other = "git-upload-pack 'one'", "is not in the host's", "is not the one"
+	for _, c := range [][2]string{
+		{"# mine\r\n\r\n  " + line + " a comment\r\n", accepted},
+		{"\ufeff" + line, accepted},
+		{"\ufeff# mine\n" + line, accepted},
+		{"old.test 1024 35 1234\nnew.test ssh-future AAAA\ncut.test ssh-ed25519 AAAAC3\n@later a b c\n|1|x\n" + line, accepted},
+		{strings.Repeat("x", 100_000) + "\n" + line, accepted},
+		{knownhosts.HashHostname("git.test") + " " + public, accepted},
+		{"a.test,GIT.Test\t" + public, accepted},
+		{"g?t.* " + public, accepted},
+		{knownhosts.Normalize(route.Address) + " " + public, accepted},
+		{"* " + public, accepted},
+		{"*,!git.test,!*127.* " + public, unknown},
+		{"[git.test]:2222 " + public, unknown},
+		{"gitxtest " + public, unknown},
+		{"#" + line, unknown},
+		{"@later " + line, unknown},
+		{"@cert-authority " + line, other},
+		{line + "\n@revoked * " + public, "is revoked"},
+		{"\ufeff@revoked * " + public + " lost in May\n" + line, "is revoked"},
+	} {
+		require.NoError(t, os.WriteFile(file, []byte(c[0]), 0o600))
+		client, err := f.connect("git", "known-hosts="+file, brokertest.Fixed(key))
+		require.NoError(t, err)
+		session, err := client.NewSession()
+		require.NoError(t, err)
+		output, _ := session.CombinedOutput("git-upload-pack one")
+		assert.Contains(t, string(output), c[1], "%.200q", c[0])
+	}
+}
+
+func TestAServerWithACertificate(t *testing.T) {
+	f := fixture{t, brokertest.SSHD(t)}
+	f.sh(`ssh-keygen -q -t rsa -b 2048 -N '' -f authority; echo "@cert-authority *.test $(cat authority.pub)" >known_hosts`)
+	fetch := func() string { return f.run("", egress.File(f.Dir+"/user"), "git-upload-pack one") }
+	f.sh("ssh-keygen -q -s authority -h -I host -n other.test host.pub")
+	assert.Contains(t, fetch(), "is not the one")
+	f.sh("ssh-keygen -q -s authority -h -I host -n git.test host.pub")
+	assert.Contains(t, fetch(), "refs/heads/main")
+	for _, name := range []string{"host", "authority"} {
+		f.sh(`sed -i 2d known_hosts; echo "@revoked * $(cat ` + name + `.pub)" >>known_hosts`)
+		assert.Contains(t, fetch(), "is revoked", name)
+	}
+}
+
+// A deafChannel is that of a guest which grants no window. As in package ssh, a write then waits for the end of the
+// connection, which is not noticed while a request is unread.
+type deafChannel struct {
+	ssh.NewChannel
+	ssh.Channel
+	requests chan *ssh.Request
+	ended    chan struct{}
+}
+
+func (c deafChannel) Accept() (ssh.Channel, <-chan *ssh.Request, error) { return c, c.requests, nil }
+func (c deafChannel) Stderr() io.ReadWriter                             { return c }
+func (deafChannel) SendRequest(string, bool, []byte) (bool, error)      { return false, io.EOF }
+func (deafChannel) Close() error                                        { return nil }
+
+func (c deafChannel) Write([]byte) (int, error) {
+	<-c.ended
+	return 0, io.EOF
+}
+
+func TestRequestsAreReadWhileAnErrorWaits(t *testing.T) {
+	channel := deafChannel{requests: make(chan *ssh.Request), ended: make(chan struct{})}
+	hook := egress.ConnHandlerFunc(func(ctx context.Context, c *egress.Conn) error {
+		(&guest{conn: c}).serveSession(ctx, channel)
+		return nil
+	})
+	gateway, err := egress.New(egress.Policy{
+		Allow: []string{"git.test:22"}, Routes: []egress.Route{{Host: "git.test:22", Conn: hook}},
+	}, egress.Options{})
+	require.NoError(t, err)
+	defer gateway.Close()
+	defer close(channel.ended)
+	defer close(channel.requests)
+	_, err = gateway.DialContext(t.Context(), "tcp", "git.test:22")
+	require.NoError(t, err)
+	for _, kind := range slices.Concat([]string{"shell"}, slices.Repeat([]string{"signal"}, 100)) {
+		select {
+		case channel.requests <- &ssh.Request{Type: kind}:
+		case <-time.After(5 * time.Second):
+			t.Fatal("a request is unread")
+		}
+	}
+}
+
+func TestNamesOfRepositories(t *testing.T) {
+	for path, isPlain := range map[string]bool{
+		"v3/org/My%20Project/app": true, "équipe/app.git": true, "team/%2e%2e/app": false, "team/..%20/app": false,
+	} {
+		_, isGit := parseGit("git-upload-pack '" + path + "'")
+		assert.Equal(t, isPlain, isGit, path)
+	}
+}
+
 func FuzzCommand(f *testing.F) {
 	f.Add("git-upload-pack '/team/a.git'")
 	f.Add("git-lfs-transfer team/a download")
 	login := Login{Repositories: []string{"team/*"}, FetchOnly: true}
 	f.Fuzz(func(t *testing.T, command string) {
 		if call, isGit := parseGit(command); isGit && login.allows(call) {
-			assert.Regexp(t, `^git-(upload-pack|upload-archive|lfs-transfer) '/?team/[\w.@+~/-]+'( download)?$`, call.command)
+			assert.Regexp(t, `^git-(upload-pack|upload-archive|lfs-transfer) '/?team/([\pL\w.@+~/-]|%20)+'( download)?$`, call.command)
 			assert.NotRegexp(t, `/\.\.[/']`, call.command)
 		}
 	})

@@ -106,11 +106,12 @@ const sshdSetUp = `
 // machine may lack.
 const sshdSession = `
 	mount -t tmpfs tmpfs /run; mkdir /run/sshd; mount --bind passwd /etc/passwd
+	if [ -e host-cert.pub ]; then set -- -c "$PWD/host-cert.pub"; fi
 	exec "$0" -i -f /dev/null -E "$PWD/log" -h "$PWD/unlisted" -h "$PWD/host" -o AuthorizedKeysFile="$PWD/user.pub" \
-		-o StrictModes=no -o UsePAM=no -o PasswordAuthentication=no -o 'AcceptEnv *' -o LogLevel=VERBOSE`
+		-o StrictModes=no -o UsePAM=no -o PasswordAuthentication=no -o 'AcceptEnv *' -o LogLevel=VERBOSE "$@"`
 
 // SSHD starts git.test:22, whose user is git. Its directory is that user's home, with the files of sshdSetUp, and
-// "log".
+// "log". It shows the certificate "host-cert.pub" if a test has made one.
 func SSHD(t testing.TB) *Server {
 	s, sshd, listener := newServer(t, "git.test:22", webtest.Certificate{}), testenv.Tool(t, "sshd"), listen(t)
 	s.Address, s.Route.Address = listener.Addr().String(), listener.Addr().String()
