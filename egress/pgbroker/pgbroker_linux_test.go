@@ -1,9 +1,11 @@
 package pgbroker
 
 import (
+	"bytes"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
+	"encoding/binary"
 	"io"
 	"net"
 	"testing"
@@ -109,6 +111,14 @@ func TestURLsAndCeilings(t *testing.T) {
 		_, err := over.Under(ceiling)
 		assert.ErrorContains(t, err, "broker P")
 	}
+}
+
+func TestAParameterNeedsAName(t *testing.T) {
+	parameters := "user\x00app\x00\x00value\x00database\x00shop\x00\x00"
+	packet := binary.BigEndian.AppendUint32(nil, uint32(8+len(parameters)))
+	packet = binary.BigEndian.AppendUint32(packet, pgproto3.ProtocolVersion30)
+	_, err := readMessage(bytes.NewReader(append(packet, parameters...)))
+	assert.ErrorIs(t, err, errNotPostgres)
 }
 
 func FuzzStartup(f *testing.F) {

@@ -65,6 +65,12 @@ func readMessage(r io.Reader) (pgproto3.FrontendMessage, error) {
 	if err != nil {
 		return nil, errNotPostgres
 	}
+	if startup, ok := message.(*pgproto3.StartupMessage); ok {
+		// To a server, an empty name ends the parameters. It might then miss the database, and pick another.
+		if _, isNameless := startup.Parameters[""]; isNameless {
+			return nil, errNotPostgres
+		}
+	}
 	return message, nil
 }
 
