@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strings"
 
 	"github.com/sandbox/sandbox/internal/text/printable"
 )
@@ -59,7 +60,8 @@ type Sign func(req *http.Request) (Signed, error)
 type Signed struct {
 	// Credentials are kept out of saves and records. Sent are masked in the response.
 	Credentials, Sent []string
-	// NeverEchoes says that a successful response cannot quote the request, and so may pass as it is.
+	// NeverEchoes says that a successful response cannot quote the request, and so may pass as it is. The guest could
+	// have misled the signer, so that holds only for a response that shows itself to come from storage.
 	NeverEchoes bool
 }
 
@@ -118,8 +120,7 @@ func (b Broker) bind() (bound boundBroker, err error) {
 // checkOverlap refuses a broker that another part of the policy would keep from ever being used.
 func (s *ruleSet) checkOverlap(b boundBroker) error {
 	for _, other := range s.brokers {
-		isOtherKind := fmt.Sprintf("%T", other.Protocol) != fmt.Sprintf("%T", b.Protocol)
-		if isOtherKind && (b.rule.within(other.rule) || other.rule.within(b.rule)) {
+		if kindOf(other.Protocol) != kindOf(b.Protocol) && b.rule.overlaps(other.rule) {
 			return fmt.Errorf("%s has a broker for another protocol", b.Host)
 		}
 	}
@@ -131,6 +132,17 @@ func (s *ruleSet) checkOverlap(b boundBroker) error {
 	return nil
 }
 
+// kindOf names the type of a protocol, whether it is given by value or by pointer.
+func kindOf(p Protocol) string { return strings.TrimPrefix(fmt.Sprintf("%T", p), "*") }
+
+// overlaps reports whether some endpoint is covered by both rules.
+func (r rule) overlaps(other rule) bool {
+	sharesPort := func(p portRange) bool {
+		return slices.ContainsFunc(other.ports, func(o portRange) bool { return o.first <= p.last && p.first <= o.last })
+	}
+	return (r.hasHostsWithin(other) || other.hasHostsWithin(r)) && slices.ContainsFunc(r.ports, sharesPort)
+}
+
 // brokersOf returns the brokers that are bound to an endpoint.
 func (s *ruleSet) brokersOf(to endpoint) []boundBroker {
 	return slices.DeleteFunc(slices.Clone(s.brokers), func(b boundBroker) bool { return !b.rule.covers(to) })
@@ -140,9 +152,18 @@ func (s *ruleSet) brokersOf(to endpoint) []boundBroker {
 func (s *ruleSet) keepsBrokers(old *ruleSet, to endpoint) bool {
 	return !slices.ContainsFunc(old.brokersOf(to), func(before boundBroker) bool {
 		return !slices.ContainsFunc(s.brokers, func(now boundBroker) bool {
-			return now.Name == before.Name && now.URL == before.URL
+			return now.Name == before.Name && now.URL == before.URL && isSameSource(now.Source, before.Source)
 		})
 	})
+}
+
+// isSameSource takes any two functions for the same, since they cannot be compared.
+func isSameSource(a, b Source) bool {
+	if _, isCode := a.(Func); isCode {
+		_, isCode = b.(Func)
+		return isCode
+	}
+	return a == b
 }
 
 // within reports whether b is the same as one of a ceiling's brokers. A source that is a function is the program's own.
@@ -151,8 +172,7 @@ func (b boundBroker) within(limits []boundBroker) bool {
 		return true
 	}
 	return slices.ContainsFunc(limits, func(limit boundBroker) bool {
-		_, isCode := limit.Source.(Func) // comparing functions would panic
-		return !isCode && limit.Source == b.Source && limit.URL == b.URL
+		return isSameSource(b.Source, limit.Source) && limit.URL == b.URL
 	})
 }
 

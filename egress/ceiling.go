@@ -92,11 +92,19 @@ func (r rule) withinAny(rules []rule) bool { return slices.ContainsFunc(rules, r
 
 // within reports whether wide matches everything that r matches.
 func (r rule) within(wide rule) bool {
-	named := r.host == wide.host && r.below == wide.below || wide.below && isBelow(r.host, wide.host)
+	// A git preset's requests are below its path, so a rule for exactly that path does not have them.
+	isPreset := func(method string) bool { return gitServices[method] != "" }
+	if slices.ContainsFunc(r.methods, isPreset) && wide.methods == nil && wide.path != "" && !wide.tree {
+		return false
+	}
 	isOtherPort := func(p portRange) bool {
 		return !slices.ContainsFunc(wide.ports, func(w portRange) bool { return w.first <= p.first && p.last <= w.last })
 	}
-	return named && !slices.ContainsFunc(r.ports, isOtherPort) &&
+	return r.hasHostsWithin(wide) && !slices.ContainsFunc(r.ports, isOtherPort) &&
 		(wide.methods == nil || r.methods != nil && isSubset(r.methods, wide.methods)) &&
 		(wide.path == "" || r.path == wide.path && !r.tree || wide.tree && strings.HasPrefix(r.path, wide.path))
+}
+
+func (r rule) hasHostsWithin(wide rule) bool {
+	return r.host == wide.host && r.below == wide.below || wide.below && isBelow(r.host, wide.host)
 }

@@ -47,9 +47,10 @@ type Use struct {
 // CloseWrite shows the guest the end of the data.
 func (c *Conn) CloseWrite() error { return relay.CloseWrite(c.Conn) }
 
-// Brokers returns the policy's brokers for this host and port, in order.
+// Brokers returns the present policy's brokers for this host and port, in order. Call it for each use, since a later
+// policy may give one another source.
 func (c *Conn) Brokers() (brokers []Broker) {
-	for _, b := range c.session.activePolicy.brokersOf(c.session.to) {
+	for _, b := range c.session.gateway.current.Load().brokersOf(c.session.to) {
 		brokers = append(brokers, b.Broker)
 	}
 	return brokers
@@ -138,8 +139,19 @@ func (s *ruleSet) connHandler(to endpoint) ConnHandler {
 	return s.route(to).Conn
 }
 
+// allowsOnlyRequests reports whether each rule that allows an endpoint names methods or paths, to which a handler's
+// connection cannot be held.
+func (s *ruleSet) allowsOnlyRequests(to endpoint) bool {
+	return s.accessTo(to) == allowed && !s.allowsWhole(to)
+}
+
 // handOver has a handler serve the session.
 func (s *session) handOver(handler ConnHandler, accept func() (*peekConn, error)) error {
+	if s.activePolicy.allowsOnlyRequests(s.to) {
+		denial := deny(s.to, WrongProtocol)
+		denial.Detail = "a broker needs a rule that allows the host with no method or path"
+		return s.gateway.report(s.to, Event{}, denial)
+	}
 	client, err := accept()
 	if err != nil {
 		return err

@@ -29,8 +29,10 @@ func (r rule) matchesGit(req *http.Request, path string, isLoose bool) bool {
 			repository, isCall = strings.CutSuffix(path, "/info/refs")
 			isCall = isCall && asksForService(req, service, isLoose)
 		}
-		isNamed := r.matchesPath(strings.TrimSuffix(pattern, ".git"), strings.TrimSuffix(repository, ".git"))
-		if isCall && isNamed {
+		if isLoose || !r.tree { // "/team.git" is not below "/team/"
+			repository = strings.TrimSuffix(repository, ".git")
+		}
+		if isCall && r.matchesPath(strings.TrimSuffix(pattern, ".git"), repository) {
 			return true
 		}
 	}

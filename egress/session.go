@@ -127,6 +127,9 @@ func (s *session) survivesLocked(old, next *ruleSet) bool {
 	if !next.keepsBrokers(old, s.to) || hadHandler != (next.connHandler(s.to) != nil) {
 		return false
 	}
+	if hadHandler && (next.allowsOnlyRequests(s.to) || (before.Conn == nil) != (after.Conn == nil)) {
+		return false
+	}
 	return next.accessTo(s.to) == allowed && (s.activePolicy.inspects(s.to) || !next.inspects(s.to)) &&
 		before.Address == after.Address && (before.Handler == nil) == (after.Handler == nil)
 }
