@@ -2,6 +2,7 @@ package egress
 
 import (
 	"bufio"
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -158,6 +159,9 @@ func FuzzTokenMessage(f *testing.F) {
 			message.set("access_token", "sealed")
 			assert.Equal(t, "sealed", parseTokenMessage(message.encode()).get("access_token"))
 		}
+		if object := firstObject(bytes.NewReader(body)); object != nil {
+			assert.True(t, json.Valid(object))
+		}
 		_, token := openIssued(id, "KEY", [2]string{realValue}, text)
 		assert.Empty(t, token)
 		assert.Contains(t, text, id.findPlaceholder("KEY", text))
@@ -209,6 +213,38 @@ func TestARunOutlastsItsTokens(t *testing.T) {
 		time.Sleep(time.Minute)
 		_, err := Secret{Name: "KEY", Source: source}.Value(t.Context())
 		assert.EqualError(t, err, "secret KEY is unavailable: the secret's function failed")
+	})
+}
+
+func TestASourceThatHangsOrIsLate(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var calls atomic.Int64
+		hanging := OAuth(tokenFunc(func() (*oauth2.Token, error) {
+			if calls.Add(1) > 1 {
+				<-t.Context().Done()
+			}
+			return &oauth2.Token{AccessToken: "dummy-token", Expiry: time.Now().Add(time.Hour)}, nil
+		}))
+		ctx, cancel := context.WithTimeout(t.Context(), 24*time.Hour)
+		defer cancel()
+		_, _ = hanging(ctx)
+		time.Sleep(time.Hour - 30*time.Second)
+		value, _ := hanging(ctx)
+		assert.Equal(t, "dummy-token", value)
+		time.Sleep(time.Minute)
+		_, err := hanging(ctx)
+		assert.ErrorContains(t, err, "has not answered")
+		assert.EqualValues(t, 2, calls.Load())
+
+		calls.Store(0)
+		late := OAuth(tokenFunc(func() (*oauth2.Token, error) {
+			calls.Add(1)
+			return &oauth2.Token{AccessToken: "dummy-token", Expiry: time.Now().Add(-time.Hour)}, nil
+		}))
+		for range 10 {
+			_, _ = late(t.Context())
+		}
+		assert.EqualValues(t, 1, calls.Load())
 	})
 }
 

@@ -28,6 +28,8 @@ const (
 	// retryDelay keeps a source that fails, or that gives a token which is about to expire, from being asked at each use.
 	retryDelay     = time.Second
 	refreshTimeout = time.Minute
+	// slowRefresh is how long a request waits for a new token while the old one is still valid.
+	slowRefresh = 5 * time.Second
 )
 
 // OAuth returns a source of access tokens. It keeps each until shortly before it expires, and then has one refresh in
@@ -106,13 +108,32 @@ func (e *expiring) read(ctx context.Context) (string, error) {
 	if value, isDue, err := e.cached(); !isDue {
 		return value, err
 	}
-	select {
-	case <-e.refreshing.DoChan("", e.refresh):
-		value, _, err := e.cached()
-		return value, err
-	case <-ctx.Done():
-		return "", ctx.Err()
+	refreshed := e.refreshing.DoChan("", e.refresh)
+	// A TokenSource takes no context, so its refresh may never end.
+	for _, timeout := range []time.Duration{slowRefresh, refreshTimeout} {
+		select {
+		case <-refreshed:
+			value, _, err := e.cached()
+			return value, err
+		case <-time.After(timeout):
+			if value := e.unexpired(); value != "" {
+				return value, nil
+			}
+		case <-ctx.Done():
+			return "", ctx.Err()
+		}
 	}
+	return "", sourceError{errors.New("the secret's source has not answered")}
+}
+
+// unexpired returns the last token if it is known to be valid, and otherwise "".
+func (e *expiring) unexpired() string {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.token == nil || !time.Now().Round(0).Before(e.token.Expiry) {
+		return ""
+	}
+	return e.token.AccessToken
 }
 
 // cached returns the last token. After a failure, it does so only while that is still valid.
@@ -145,7 +166,9 @@ func (e *expiring) refresh() (any, error) {
 	if err == nil {
 		e.token = token
 		left := time.Until(cmp.Or(token.Expiry, time.Now().Add(unknownLifetime)))
-		wait = max(left-min(left/4, maxEarly), min(left, retryDelay))
+		if left > 0 {
+			wait = max(left-min(left/4, maxEarly), min(left, retryDelay))
+		}
 	}
 	e.renewAt = time.Now().Add(wait).Round(0)
 	return nil, nil
