@@ -97,6 +97,10 @@ func (x *inspection) inject(req *http.Request) error {
 func (x *inspection) sendWithSecrets(upstream upstream, req *http.Request) (*http.Response, error) {
 	to := x.session.to
 	requestPlainResponse(req.Header)
+	mayIssueToken := x.grantor.name != "" && x.mayIssueToken(req)
+	if mayIssueToken {
+		req.Header.Del("Range") // a part of a token would not be recognized
+	}
 	var widened *widenedRange
 	if x.sign == nil || len(x.injectedForms) > 0 { // a signer's own forms are not known yet, so its ranges stay
 		widened = widenRange(req.Header, int64(redact.New(x.injectedForms...).Tail()))
@@ -114,11 +118,11 @@ func (x *inspection) sendWithSecrets(upstream upstream, req *http.Request) (*htt
 	if err != nil {
 		return nil, errors.New(printable.Line(forms.String(err.Error()))) // the error may quote the response
 	}
-	if signed.NeverEchoes && response.StatusCode/100 == 2 {
+	if signed.NeverEchoes && isFromStorage(response) {
 		return response, nil
 	}
 	isClean := redactResponse(response, forms, widened)
-	if isClean && response.StatusCode/100 == 2 && x.grantor.name != "" && x.mayIssueToken(req) {
+	if isClean && response.StatusCode/100 == 2 && mayIssueToken {
 		isClean, err = x.sealIssuedTokens(response)
 	}
 	if !isClean {

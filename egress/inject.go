@@ -89,7 +89,7 @@ func (x *inspection) fill(at place, text string) (string, error) {
 		if !strings.Contains(text, mark) {
 			continue
 		}
-		if err := x.checkBound(secret, at); err != nil {
+		if err := x.checkBound(secret, at, text); err != nil {
 			return "", err
 		}
 		placeholder, value, err := x.resolve(secret, text)
@@ -105,15 +105,19 @@ func (x *inspection) fill(at place, text string) (string, error) {
 	return strings.NewReplacer(pairs...).Replace(text), nil
 }
 
-// checkBound refuses a secret for this request, or for that place in it, and says how to bind it there.
-func (x *inspection) checkBound(secret binding, at place) error {
+// checkBound refuses a secret for this request, or for that place in it, and says how to bind it there. text is what
+// stands there.
+func (x *inspection) checkBound(secret binding, at place, text string) error {
 	to := x.session.to
+	isIssued := strings.Contains(text, issuedPrefix+x.session.gateway.opts.Identity.mark(secret.name))
 	switch {
 	case x.req.URL.Scheme != "https":
 		return x.misplaced(secret, "secrets go only over HTTPS")
 	case !secret.appliesTo(to, x.req):
 		return x.misplaced(secret, secret.name+" is not for this host, method or path")
 	case at.kind == inForm, slices.Contains(secret.places, at):
+		return nil
+	case isIssued && at == place{inHeader, "Authorization"}: // OAuth's own place, wherever the secret itself goes
 		return nil
 	}
 	name := x.loggable(at.name[:min(len(at.name), maxName)])

@@ -48,8 +48,13 @@ func widenRange(header http.Header, margin int64) *widenedRange {
 	return &widenedRange{first, last, margin}
 }
 
-// partialDigests may describe only the bytes that were sent. A digest of a part of a secret would give that away.
-var partialDigests = regexp.MustCompile(`(?i)digest|md5|checksum|crc|hash`)
+var digestHeader = regexp.MustCompile(`(?i)digest|md5|checksum|crc|hash`)
+
+// dropDigests removes the headers that may describe the bytes which the server sent. The guest gets other bytes, and a
+// digest of a part of a secret would give that away.
+func dropDigests(header http.Header) {
+	maps.DeleteFunc(header, func(name string, _ []string) bool { return digestHeader.MatchString(name) })
+}
 
 // cut masks a partial response and makes it what the guest asked for. It returns false if the server has not sent the
 // margins.
@@ -81,7 +86,7 @@ func (r *widenedRange) cut(response *http.Response, forms redact.Set) bool {
 	if start > max(0, first-r.margin) || end >= total || last < first {
 		return false
 	}
-	maps.DeleteFunc(response.Header, func(name string, _ []string) bool { return partialDigests.MatchString(name) })
+	dropDigests(response.Header)
 	response.Header.Set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", first, last, total))
 	response.ContentLength = last - first + 1
 	response.Header.Set("Content-Length", fmt.Sprint(response.ContentLength))

@@ -67,12 +67,32 @@ func redactResponse(response *http.Response, forms redact.Set, widened *widenedR
 		response.Header.Del("Content-Length")
 		response.ContentLength = -1
 	}
-	response.Body = readCloser{forms.Reader(plain, framingOf(response.Header)), closerFunc(func() error {
+	response.Body = readCloser{maskBody(plain, response.Header, forms), closerFunc(func() error {
 		err := body.Close()
 		redactHeader(response.Trailer, forms) // the proxy reads the trailers after Close
 		return err
 	})}
 	return true
+}
+
+// maskBody masks a body so that each of its messages passes as soon as it has ended.
+func maskBody(body io.Reader, header http.Header, forms redact.Set) io.Reader {
+	if mediaType(header) == eventStreamType {
+		return &frameMasker{from: body, forms: forms}
+	}
+	return forms.Reader(body, framingOf(header))
+}
+
+// mediaType returns the Content-Type in lower case, without its parameters.
+func mediaType(header http.Header) string {
+	kind, _, _ := strings.Cut(header.Get("Content-Type"), ";")
+	return strings.ToLower(strings.TrimSpace(kind))
+}
+
+// isFromStorage reports whether a response is a stored object, or another successful answer of S3's.
+func isFromStorage(response *http.Response) bool {
+	return response.StatusCode/100 == 2 &&
+		(response.Header.Get("Last-Modified") != "" || response.Header.Get("X-Amz-Request-Id") != "")
 }
 
 // contentEncoding returns "" for a body that is not encoded.

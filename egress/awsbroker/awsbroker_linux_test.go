@@ -12,6 +12,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"net/url"
 	"os"
 	"slices"
 	"strings"
@@ -123,6 +124,25 @@ func TestOnlyWhatHasThePlaceholderIsSigned(t *testing.T) {
 	assert.Regexp(t, `^403 .*may have 32 MiB`, send(key, "https://aws.test", io.MultiReader(bytes.NewReader(make([]byte, maxBody+1)))))
 }
 
+func TestNoQuoteOfARequestGivesItsCredentials(t *testing.T) {
+	const token = "dummy/session+token=="
+	client, key := guestOf(t, webtest.Start(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_, signature, _ := strings.Cut(r.Header.Get("Authorization"), "Signature=")
+		if r.URL.Path == "/refused" {
+			w.WriteHeader(http.StatusForbidden)
+		}
+		// S3 quotes what it would have signed as bytes too.
+		for _, text := range []string{signature, r.Header.Get("X-Amz-Security-Token")} {
+			fmt.Fprintf(w, "%s,% [1]x,%s,%s,", text, url.QueryEscape(text), strings.ReplaceAll(text, "/", `\/`))
+		}
+	}), "aws.test").Routes()[0])
+	t.Setenv("AWS_SESSION_TOKEN", token)
+	for _, path := range []string{"/refused", "/not-storage"} {
+		req, _ := http.NewRequest(http.MethodGet, "https://aws.test"+path, nil)
+		assert.Regexp(t, `^\d+ (\*+,){8}$`, sendSigned(t, client, key, req, "s3"))
+	}
+}
+
 func TestCallsThatHandOutCredentials(t *testing.T) {
 	// Each is a service, a URL, a target and a body.
 	for call, isRefused := range map[[4]string]bool{
@@ -130,19 +150,22 @@ func TestCallsThatHandOutCredentials(t *testing.T) {
 		{"sts", "/", "", "Action=GetSessionToken"}:                         true,
 		{"sts", "/?Action=AssumeRole", "", "Action=GetCallerIdentity"}:     true,
 		{"sts", "/", "", "Action=GetCallerIdentity&%61ction=Assume%52ole"}: true,
-		{"sts", "/", "", ""}:                                                  true,
-		{"iam", "/", "", "Action=CreateAccessKey"}:                            true,
-		{"iam", "/", "", "Action=ListAccessKeys"}:                             false,
-		{"ecr", "/", "Registry_V1.GetAuthorizationToken", "{}"}:               true,
-		{"secretsmanager", "/", "secretsmanager.GetSecretValue", "{}"}:        true,
-		{"redshift", "/service/R/operation/GetClusterCredentials", "", ""}:    true,
-		{"codeartifact", "/v1/authorization-token", "", ""}:                   true,
-		{"dynamodb", "/", "DynamoDB_20120810.GetItem", `{"NextToken": "a"}`}:  false,
-		{"bedrock", "/model/m/count-tokens", "", ""}:                          false,
-		{"s3", "/bucket/credentials", "", ""}:                                 false,
-		{"s3express", "/?session", "", ""}:                                    true,
-		{"s3", "/minio/admin/v3/add-service-account", "", ""}:                 true,
-		{"s3", "/v20180820/accessgrantsinstance/dataaccess?target=x", "", ""}: true,
+		{"sts", "/", "", ""}:                                                                          true,
+		{"iam", "/", "", "Action=CreateAccessKey"}:                                                    true,
+		{"iam", "/", "", "Action=ListAccessKeys"}:                                                     false,
+		{"ecr", "/", "Registry_V1.GetAuthorizationToken", "{}"}:                                       true,
+		{"secretsmanager", "/", "secretsmanager.GetSecretValue", "{}"}:                                true,
+		{"redshift", "/service/R/operation/GetClusterCredentials", "", ""}:                            true,
+		{"codeartifact", "/v1/authorization-token", "", ""}:                                           true,
+		{"dynamodb", "/", "DynamoDB_20120810.GetItem", `{"NextToken": "a"}`}:                          false,
+		{"bedrock", "/model/m/count-tokens", "", ""}:                                                  false,
+		{"s3", "/bucket/credentials", "", ""}:                                                         false,
+		{"bedrock", "https://b.amazonaws.com/model/m/invoke", "", `{"text": "f(); action = token;"}`}: false,
+		{"execute-api", "https://a.amazonaws.com/operation/refreshToken", "", ""}:                     false,
+		{"bedrock", "https://s3.test/", "", "Action=AssumeRole"}:                                      true,
+		{"s3express", "/?session", "", ""}:                                                            true,
+		{"s3", "/minio/admin/v3/add-service-account", "", ""}:                                         true,
+		{"s3", "/v20180820/accessgrantsinstance/dataaccess?target=x", "", ""}:                         true,
 	} {
 		req := httptest.NewRequest(http.MethodPost, call[1], nil)
 		if call[2] != "" {

@@ -25,8 +25,10 @@ var (
 	// issuingPath matches the paths of such calls in the services that name no action.
 	issuingPath = regexp.MustCompile(`(?i)^(/v\d+|/[\d-]{10})?/[^/]*(credential|token|apikey)[^/]*$|` +
 		`/(credentials?|(cli|web|auth|authorization-|access-)?tokens?|apikeys)(/|$)`)
-	// userPaths are the services whose paths are an application's own, or a model's name.
-	userPaths = []string{"execute-api", "lambda", "es", "aoss", "bedrock", "vpc-lattice-svcs"}
+	// userServices are those whose paths and bodies are an application's own, or a model's name and its prompt.
+	userServices = []string{"execute-api", "lambda", "es", "aoss", "bedrock", "vpc-lattice-svcs"}
+	// awsHost matches AWS's own hosts, which refuse a signature for another service. Other servers may not.
+	awsHost = regexp.MustCompile(`\.(amazonaws\.com(\.cn)?|api\.aws|on\.aws)(:\d+)?$`)
 )
 
 // checkCall refuses a call that hands out credentials, unless allow names it. body is nil if it is streamed.
@@ -57,6 +59,10 @@ func issuingActions(req *http.Request, asked scope, body []byte) []string {
 	if asked.isStorage() {
 		return storageActions(req, cleaned)
 	}
+	isUsers := slices.Contains(userServices, asked.service)
+	if isUsers && awsHost.MatchString(req.Host) {
+		return nil
+	}
 	actions := slices.Concat(formActions(req.URL.RawQuery), formActions(string(body)))
 	for _, target := range req.Header["X-Amz-Target"] {
 		actions = append(actions, strings.TrimSpace(target[strings.LastIndexByte(target, '.')+1:]))
@@ -65,7 +71,7 @@ func issuingActions(req *http.Request, asked scope, body []byte) []string {
 		actions = append(actions, strings.Trim(operation, "/"))
 	}
 	isIssuer := slices.Contains(issuers, asked.service)
-	if isIssuer && len(actions) == 0 || !slices.Contains(userPaths, asked.service) && issuingPath.MatchString(cleaned) {
+	if isIssuer && len(actions) == 0 || !isUsers && issuingPath.MatchString(cleaned) {
 		return []string{"*"}
 	}
 	return slices.DeleteFunc(actions, func(action string) bool {

@@ -9,6 +9,7 @@ import (
 	"io"
 	"maps"
 	"net/http"
+	"net/url"
 	"regexp"
 	"slices"
 	"strings"
@@ -186,12 +187,19 @@ func (s *signer) sign(req *http.Request, asked scope) (signed egress.Signed, _ e
 		chunks.hold = func(size int64) error { return s.hold(ctx, size) }
 		req.Body = readCloser{chunks, req.Body}
 	}
-	signed.Sent = []string{credentials.SessionToken, signature}
+	signed.Sent = slices.Concat(quotedForms(credentials.SessionToken), quotedForms(signature))
 	if len(credentials.AccessKeyID) >= minMaskedID {
 		signed.Sent = append(signed.Sent, credentials.AccessKeyID)
 	}
 	signed.NeverEchoes = asked.isStorage()
 	return signed, nil
+}
+
+// quotedForms returns the ways in which a server may quote text. When S3 refuses a signature, it lists the bytes of the
+// request and of the string to sign in hexadecimal.
+func quotedForms(text string) []string {
+	inJSON := strings.ReplaceAll(text, "/", `\/`)
+	return slices.Compact([]string{text, inJSON, url.QueryEscape(text), fmt.Sprintf("% x", text)})
 }
 
 // minMaskedID is the length of AWS's own ids. Those of other servers may be common words, such as "admin".
