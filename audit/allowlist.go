@@ -55,7 +55,8 @@ func Allowlist(bundle io.Reader, trust Trust) (Proposal, error) {
 			isPrivate[rule] = true
 		}
 		for _, name := range r.Secrets {
-			if r.Kind == Secret && r.Verdict == Allowed && !isBroker[name] && len(name) <= maxText && secretName.MatchString(name) {
+			isUsed := r.Kind == Secret && r.Verdict == Allowed && !isBroker[name]
+			if isUsed && len(name) <= maxText && secretName.MatchString(name) {
 				uses[[2]string{name, rule}] = true
 			}
 		}

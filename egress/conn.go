@@ -159,7 +159,7 @@ func (s *session) handOver(handler ConnHandler, accept func() (*peekConn, error)
 	c := &Conn{Conn: client, Host: s.to.host, Port: s.to.port, session: s}
 	err = handler.ServeConn(context.WithValue(s.lifetime, callerKey{}, s.gateway.opts.Sandbox), c)
 	if err == nil || s.lifetime.Err() != nil {
-		return nil // run reports why the session has ended
+		return nil //nolint:nilerr // run reports why the session has ended
 	}
 	return c.Report(Use{}, err)
 }

@@ -52,7 +52,8 @@ func NewIdentity() (*Identity, error) {
 	template := &x509.Certificate{
 		Subject:   pkix.Name{CommonName: "sandbox gateway " + rand.Text()[:8]},
 		NotBefore: time.Now().Add(-day), NotAfter: time.Now().AddDate(20, 0, 0),
-		IsCA: true, BasicConstraintsValid: true, MaxPathLenZero: true, KeyUsage: x509.KeyUsageCertSign | x509.KeyUsageCRLSign,
+		IsCA: true, BasicConstraintsValid: true, MaxPathLenZero: true,
+		KeyUsage: x509.KeyUsageCertSign | x509.KeyUsageCRLSign,
 	}
 	root, err := issue(template, template, &key.PublicKey, key)
 	if err != nil {

@@ -98,7 +98,8 @@ func (g *Gateway) beginModelCall(req *http.Request, to endpoint, maxTokens int64
 func (c *modelCall) prepare(req *http.Request, body []byte) bool {
 	request, isObject := membersOf(body)
 	showsCost := c.read(request, modelPathOf(req.URL))
-	if c.isLimited && !(isObject && showsCost && c.size <= maxModelRequest) {
+	isCountable := isObject && showsCost && c.size <= maxModelRequest
+	if c.isLimited && !isCountable {
 		return false
 	}
 	c.namesInput = c.isLimited && namesInput(body)

@@ -63,7 +63,8 @@ func isForm(header http.Header) bool {
 // fillTokenRequest replaces the placeholders among the credentials in a request for a token, which is a form or a JSON
 // object. It reports false, with the body as it was, for any other request.
 func (x *inspection) fillTokenRequest(req *http.Request) (isFilled bool, _ error) {
-	if !x.asksForToken(req) || req.Body == nil || req.Body == http.NoBody || streamType.MatchString(mediaType(req.Header)) {
+	hasBody := req.Body != nil && req.Body != http.NoBody
+	if !x.asksForToken(req) || !hasBody || streamType.MatchString(mediaType(req.Header)) {
 		return false, nil
 	}
 	body, err := io.ReadAll(io.LimitReader(req.Body, maxTokenMessage))

@@ -66,13 +66,15 @@ func (id *Identity) PlaceholderFor(name, value string) string {
 // fill returns a token of the shape. Each run of digits starts with the mark.
 func (s shape) fill(mac []byte) string {
 	digits := strings.Repeat(hex.EncodeToString(mac), 3)
-	token := s.prefix
+	var token strings.Builder
+	token.WriteString(s.prefix)
 	for part := range strings.SplitSeq(s.pattern, "}") {
 		literal, count, _ := strings.Cut(part, "{")
 		n, _ := strconv.Atoi(count) // the last part has none
-		token += literal + digits[:n]
+		token.WriteString(literal)
+		token.WriteString(digits[:n])
 	}
-	return token
+	return token.String()
 }
 
 // mark returns the digits that are in every placeholder of a secret.

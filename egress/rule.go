@@ -167,7 +167,8 @@ func (r rule) covers(to endpoint) bool {
 	if r.below {
 		named = isBelow(to.host, r.host)
 	}
-	return named && slices.ContainsFunc(r.ports, func(p portRange) bool { return p.first <= to.port && to.port <= p.last })
+	hasPort := func(p portRange) bool { return p.first <= to.port && to.port <= p.last }
+	return named && slices.ContainsFunc(r.ports, hasPort)
 }
 
 func (r rule) hasMethodOrPath() bool { return r.methods != nil || r.path != "" }

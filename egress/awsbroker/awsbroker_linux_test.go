@@ -88,16 +88,16 @@ func TestARealServer(t *testing.T) {
 
 	// Java's and MinIO's SDKs sign each chunk. Only the server's verdict on the new signatures matters.
 	old := strings.Repeat("0", 64)
-	var chunks string
+	var chunks []byte
 	for chunk := range slices.Chunk([]byte(data), 64<<10) {
-		chunks += fmt.Sprintf("%x;chunk-signature=%s\r\n%s\r\n", len(chunk), old, chunk)
+		chunks = fmt.Appendf(chunks, "%x;chunk-signature=%s\r\n%s\r\n", len(chunk), old, chunk)
 	}
-	chunks += "0;chunk-signature=" + old + "\r\n"
+	chunks = fmt.Appendf(chunks, "0;chunk-signature=%s\r\n", old)
 	sum := base64.StdEncoding.EncodeToString(binary.BigEndian.AppendUint32(nil, crc32.ChecksumIEEE([]byte(data))))
 	for kind, end := range map[string]string{
 		"": "\r\n", "-TRAILER": "x-amz-checksum-crc32:" + sum + "\r\n" + trailerSignature + old + "\r\n\r\n",
 	} {
-		req, _ := http.NewRequest(http.MethodPut, "https://s3.test/bucket/chunks"+kind, strings.NewReader(chunks+end))
+		req, _ := http.NewRequest(http.MethodPut, "https://s3.test/bucket/chunks"+kind, strings.NewReader(string(chunks)+end))
 		req.Header.Set(hashHeader, signedChunks+kind)
 		req.Header.Set("X-Amz-Decoded-Content-Length", fmt.Sprint(len(data)))
 		if kind != "" {

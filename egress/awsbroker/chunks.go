@@ -62,11 +62,11 @@ func mac(key []byte, text string) []byte {
 
 // signNext returns the signature of the next part, which has these hashes.
 func (c *chunkSigner) signNext(kind string, hashes ...[sha256.Size]byte) string {
-	text := fmt.Sprintf("AWS4-HMAC-SHA256-%s\n%s\n%s", kind, c.context, c.previous)
+	text := fmt.Appendf(nil, "AWS4-HMAC-SHA256-%s\n%s\n%s", kind, c.context, c.previous)
 	for _, hash := range hashes {
-		text += fmt.Sprintf("\n%x", hash)
+		text = fmt.Appendf(text, "\n%x", hash)
 	}
-	c.previous = fmt.Sprintf("%x", mac(c.key, text))
+	c.previous = fmt.Sprintf("%x", mac(c.key, string(text)))
 	return c.previous
 }
 
@@ -126,11 +126,11 @@ func (c *chunkSigner) readTrailer() error {
 		return errChunks
 	}
 	if isSigned {
-		var canonical string
+		var canonical []byte
 		for line := range strings.FieldsFuncSeq(fields, func(r rune) bool { return r == '\r' || r == '\n' }) {
-			canonical += line + "\n"
+			canonical = fmt.Appendln(canonical, line)
 		}
-		signature := c.signNext("TRAILER", sha256.Sum256([]byte(canonical)))
+		signature := c.signNext("TRAILER", sha256.Sum256(canonical))
 		rest = []byte(fields + trailerSignature + signature + after[len(signature):])
 	}
 	c.ready = append(c.ready, rest)

@@ -176,7 +176,8 @@ func (s *signer) sign(req *http.Request, asked scope) (signed egress.Signed, _ e
 		draft.ContentLength = 0 // which leaves it unsigned
 	}
 	options := func(o *v4.SignerOptions) { o.DisableURIPathEscaping = asked.isStorage() }
-	if err := v4.NewSigner(options).SignHTTP(ctx, credentials, draft, hash, asked.service, asked.region, now); err != nil {
+	err = v4.NewSigner(options).SignHTTP(ctx, credentials, draft, hash, asked.service, asked.region, now)
+	if err != nil {
 		return signed, err
 	}
 	maps.Copy(req.Header, draft.Header)

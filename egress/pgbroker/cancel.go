@@ -33,7 +33,9 @@ func keyOf(ctx context.Context, c *egress.Conn, process uint32, secret []byte) g
 }
 
 // allowCancel lets the guest use its key in place of the server's, until forget is called.
-func allowCancel(ctx context.Context, c *egress.Conn, given *pgproto3.BackendKeyData, serverKey []byte) (forget func()) {
+func allowCancel(
+	ctx context.Context, c *egress.Conn, given *pgproto3.BackendKeyData, serverKey []byte,
+) (forget func()) {
 	key := keyOf(ctx, c, given.ProcessID, given.SecretKey)
 	serverKeys.Store(key, serverKey)
 	return func() { serverKeys.Delete(key) }
@@ -61,7 +63,8 @@ func cancelQuery(ctx context.Context, c *egress.Conn, request *pgproto3.CancelRe
 		return errors.New("the server refuses TLS")
 	}
 	secure := tls.Client(conn, c.ClientTLS())
-	if err := send(secure, &pgproto3.CancelRequest{ProcessID: request.ProcessID, SecretKey: serverKey.([]byte)}); err != nil {
+	passed := &pgproto3.CancelRequest{ProcessID: request.ProcessID, SecretKey: serverKey.([]byte)}
+	if err := send(secure, passed); err != nil {
 		return err
 	}
 	_, _ = secure.Read(answer[:]) // the server answers by closing, and the guest waits for that

@@ -83,7 +83,8 @@ func loginOf(b egress.Broker) Login {
 }
 
 // settings override each of the host's PG* variables that could fail or weaken a login. logIn sets the rest.
-const settings = "host=broker port=5432 user=broker password=unused sslmode=disable sslrootcert='' sslcert='' sslkey='' " +
+const settings = "host=broker port=5432 user=broker password=unused " +
+	"sslmode=disable sslrootcert='' sslcert='' sslkey='' " +
 	"sslnegotiation=postgres target_session_attrs=any require_auth=scram-sha-256 channel_binding=prefer " +
 	"min_protocol_version=3.0 max_protocol_version=3.0"
 
@@ -154,7 +155,9 @@ func passOn(
 // sendError shows the guest's client why there is no session, and returns cause.
 func sendError(guest net.Conn, cause error) error {
 	const invalidAuthorization, connectionFailure = "28000", "08006"
-	response := &pgproto3.ErrorResponse{Severity: "FATAL", Code: connectionFailure, Message: fmt.Sprint("sandbox: ", cause)}
+	response := &pgproto3.ErrorResponse{
+		Severity: "FATAL", Code: connectionFailure, Message: fmt.Sprint("sandbox: ", cause),
+	}
 	if fromServer, ok := errors.AsType[*pgconn.PgError](cause); ok {
 		response.Code, response.Message = fromServer.Code, fromServer.Message
 	} else if errors.Is(cause, egress.ErrDenied) {

@@ -60,7 +60,10 @@ func (l Login) allows(call gitCall) bool {
 		}
 		return call.repository == repositoryOf(pattern)
 	}
-	return !(call.writes && l.FetchOnly) && (len(l.Repositories) == 0 || slices.ContainsFunc(l.Repositories, isNamed))
+	if call.writes && l.FetchOnly {
+		return false
+	}
+	return len(l.Repositories) == 0 || slices.ContainsFunc(l.Repositories, isNamed)
 }
 
 // choose returns the first broker that allows a session to start with a request, and the command to run if it is

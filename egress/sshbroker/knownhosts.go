@@ -47,7 +47,10 @@ func readEntries(files []string) (entries []entry, _ error) {
 	}
 	for _, file := range files {
 		data, err := os.ReadFile(file)
-		if err != nil && !(isDefault && errors.Is(err, fs.ErrNotExist)) {
+		if isDefault && errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		if err != nil {
 			return nil, errors.New("the host's known_hosts cannot be read") // the guest must not learn the path
 		}
 		for line := range strings.Lines(decode.Text(data)) {

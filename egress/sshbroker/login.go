@@ -29,7 +29,9 @@ func logIn(ctx context.Context, c *egress.Conn, b egress.Broker) (ssh.Conn, erro
 	}
 	address := net.JoinHostPort(c.Host, strconv.Itoa(c.Port))
 	known := lookUp(entries, address, c.RouteAddress())
-	config := &ssh.ClientConfig{User: loginOf(b).User, HostKeyCallback: known.check, HostKeyAlgorithms: known.algorithms()}
+	config := &ssh.ClientConfig{
+		User: loginOf(b).User, HostKeyCallback: known.check, HostKeyAlgorithms: known.algorithms(),
+	}
 	if len(config.HostKeyAlgorithms) == 0 {
 		name := knownhosts.Normalize(address)
 		return nil, egress.Refuse("%s is not in the host's known_hosts; connect to it once from there", name)

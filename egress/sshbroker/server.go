@@ -78,7 +78,7 @@ func serve(ctx context.Context, c *egress.Conn) error {
 	_ = c.SetDeadline(time.Now().Add(loginTimeout)) // without it, a silent guest holds one of its own connections
 	conn, channels, requests, err := ssh.NewServerConn(c, config)
 	if err != nil {
-		return nil //nolint:nilerr // a refusal has been reported, and ssh-keyscan leaves before it logs in
+		return nil // a refusal has been reported, and ssh-keyscan leaves before it logs in
 	}
 	_ = c.SetDeadline(time.Time{})
 	var serving sync.WaitGroup

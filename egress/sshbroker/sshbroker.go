@@ -57,7 +57,8 @@ func Parse(text string) (Login, error) {
 		return Login{}, errURL
 	}
 	l := Login{
-		Host: u.Hostname(), Port: port, User: u.User.Username(), Repositories: query["repo"], KnownHosts: query["known-hosts"],
+		Host: u.Hostname(), Port: port, User: u.User.Username(),
+		Repositories: query["repo"], KnownHosts: query["known-hosts"],
 	}
 	if strings.Trim(u.Path, "/") != "" {
 		l.Repositories = append(l.Repositories, u.Path)

@@ -26,7 +26,8 @@ func (l logins) addTo(policy *egress.Policy) (credentials map[string]string, _ e
 			err = fmt.Errorf("%s is not set", variable)
 		}
 		policy.Allow = append(policy.Allow, binding.Host)
-		policy.Brokers = append(policy.Brokers, egress.Broker{Name: variable, Source: egress.Env(variable), Protocol: protocol})
+		broker := egress.Broker{Name: variable, Source: egress.Env(variable), Protocol: protocol}
+		policy.Brokers = append(policy.Brokers, broker)
 		return errors.Join(parseErr, err)
 	}
 	database, databaseErr := pgbroker.Parse(l.postgres)

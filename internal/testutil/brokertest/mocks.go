@@ -153,12 +153,13 @@ func MockSSH(t testing.TB) (_ egress.Route, privateKey, knownHostsFile string) {
 	line := knownhosts.Line([]string{"git.test"}, signer.PublicKey())
 	require.NoError(t, errors.Join(signerErr, err, os.WriteFile(knownHostsFile, []byte(line), 0o600)))
 
-	config := &ssh.ServerConfig{PublicKeyCallback: func(_ ssh.ConnMetadata, offered ssh.PublicKey) (*ssh.Permissions, error) {
+	config := new(ssh.ServerConfig)
+	config.PublicKeyCallback = func(_ ssh.ConnMetadata, offered ssh.PublicKey) (*ssh.Permissions, error) {
 		if !bytes.Equal(offered.Marshal(), signer.PublicKey().Marshal()) {
 			return nil, errors.New("another key")
 		}
 		return &ssh.Permissions{}, nil
-	}}
+	}
 	config.AddHostKey(signer)
 	listener := listen(t)
 	serveEach(t, listener, func(conn net.Conn) {
@@ -199,12 +200,15 @@ func MockAWS(t testing.TB) egress.Route {
 			return
 		}
 		again, names := r.Clone(r.Context()), strings.Split(parts[3], ";")
-		maps.DeleteFunc(again.Header, func(name string, _ []string) bool { return !slices.Contains(names, strings.ToLower(name)) })
+		maps.DeleteFunc(again.Header, func(name string, _ []string) bool {
+			return !slices.Contains(names, strings.ToLower(name))
+		})
 		if !slices.Contains(names, "content-length") {
 			again.ContentLength = 0
 		}
 		key, _ := Credentials(r.Context()) // it never fails
-		err = v4.NewSigner().SignHTTP(r.Context(), key, again, fmt.Sprintf("%x", sha256.Sum256(body)), parts[2], parts[1], at)
+		hash := fmt.Sprintf("%x", sha256.Sum256(body))
+		err = v4.NewSigner().SignHTTP(r.Context(), key, again, hash, parts[2], parts[1], at)
 		if err != nil || again.Header.Get("Authorization") != r.Header.Get("Authorization") {
 			http.Error(w, "wrongly signed", http.StatusUnauthorized)
 			return

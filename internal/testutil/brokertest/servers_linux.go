@@ -81,7 +81,8 @@ func Postgres(t testing.TB, certificate webtest.Certificate) *Server {
 		"data/pg_hba.conf": "hostssl all plain all password\nhostssl all all all scram-sha-256\n",
 	})
 	host, port, _ := net.SplitHostPort(s.Address) // it is a listener's
-	keepRunning(t, command("postgres", "-F", "-l", "-h", host, "-p", port, "-k", "", "-c", "shared_buffers=8MB"), syscall.SIGQUIT)
+	server := command("postgres", "-F", "-l", "-h", host, "-p", port, "-k", "", "-c", "shared_buffers=8MB")
+	keepRunning(t, server, syscall.SIGQUIT)
 	require.Eventually(t, func() bool { return command("pg_isready", "-h", host, "-p", port, "-U", "app").Run() == nil },
 		time.Minute, 20*time.Millisecond)
 	return s
@@ -152,8 +153,8 @@ func S3(t testing.TB, certificate webtest.Certificate) *Server {
 	keepRunning(t, cmd, syscall.SIGKILL)
 	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: certificate.Roots, ServerName: "s3.test"}}
 	defer transport.CloseIdleConnections()
-	require.Eventually(t, func() bool { return isUp(t.Context(), transport, "https://"+s.Address+"/minio/health/cluster") },
-		time.Minute, 50*time.Millisecond)
+	health := "https://" + s.Address + "/minio/health/cluster"
+	require.Eventually(t, func() bool { return isUp(t.Context(), transport, health) }, time.Minute, 50*time.Millisecond)
 	return s
 }
 

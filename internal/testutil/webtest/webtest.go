@@ -61,7 +61,8 @@ func NewCertificate(t testing.TB, names ...string) Certificate {
 	encode := func(kind string, der []byte) []byte { return pem.EncodeToMemory(&pem.Block{Type: kind, Bytes: der}) }
 	c := Certificate{
 		TLS: tls.Certificate{Certificate: [][]byte{leaf.Raw}, PrivateKey: key}, Roots: x509.NewCertPool(),
-		PEM: encode("CERTIFICATE", leaf.Raw), KeyPEM: encode("PRIVATE KEY", keyDER), Authority: encode("CERTIFICATE", root.Raw),
+		PEM: encode("CERTIFICATE", leaf.Raw), KeyPEM: encode("PRIVATE KEY", keyDER),
+		Authority: encode("CERTIFICATE", root.Raw),
 	}
 	c.Roots.AddCert(root)
 	return c

@@ -42,7 +42,8 @@ func runCommand(address string, args []string) error {
 	checker := ssh.CertChecker{IsHostAuthority: func(key ssh.PublicKey, _ string) bool {
 		return strings.Contains(os.Getenv("GIT_SSH_COMMAND"), strings.TrimSpace(string(ssh.MarshalAuthorizedKey(key))))
 	}}
-	client, err := ssh.Dial("tcp", u.Host, &ssh.ClientConfig{User: u.User.Username(), HostKeyCallback: checker.CheckHostKey})
+	config := &ssh.ClientConfig{User: u.User.Username(), HostKeyCallback: checker.CheckHostKey}
+	client, err := ssh.Dial("tcp", u.Host, config)
 	if err != nil {
 		return err
 	}
@@ -60,7 +61,9 @@ func sendSigned(address string, args []string) error {
 	if err != nil {
 		return err
 	}
-	key := aws.Credentials{AccessKeyID: os.Getenv("AWS_ACCESS_KEY_ID"), SecretAccessKey: os.Getenv("AWS_SECRET_ACCESS_KEY")}
+	key := aws.Credentials{
+		AccessKeyID: os.Getenv("AWS_ACCESS_KEY_ID"), SecretAccessKey: os.Getenv("AWS_SECRET_ACCESS_KEY"),
+	}
 	hash := fmt.Sprintf("%x", sha256.Sum256([]byte(args[1])))
 	if err := v4.NewSigner().SignHTTP(req.Context(), key, req, hash, args[0], "us-east-1", time.Now()); err != nil {
 		return err
