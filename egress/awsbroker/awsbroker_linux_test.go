@@ -143,6 +143,31 @@ func TestNoQuoteOfARequestGivesItsCredentials(t *testing.T) {
 	}
 }
 
+func TestASignedEventStreamKeepsStreaming(t *testing.T) {
+	frameOf := func(payload string) []byte {
+		frame := binary.BigEndian.AppendUint64(nil, uint64(16+len(payload))<<32) // its length, and no headers
+		frame = append(binary.BigEndian.AppendUint32(frame, crc32.ChecksumIEEE(frame)), payload...)
+		return binary.BigEndian.AppendUint32(frame, crc32.ChecksumIEEE(frame))
+	}
+	client, key := guestOf(t, webtest.Start(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/vnd.amazon.eventstream")
+		_, _ = w.Write(frameOf(brokertest.KeyID))
+		_ = http.NewResponseController(w).Flush()
+		<-r.Context().Done()
+	}), "aws.test").Routes()[0])
+	client.Timeout = 10 * time.Second
+	req, _ := http.NewRequest(http.MethodPost, "https://aws.test/model/m/converse-stream", strings.NewReader("{}"))
+	require.NoError(t, v4.NewSigner().SignHTTP(t.Context(), key, req, "any", "bedrock", "us-east-1", time.Now()))
+	response, err := client.Do(req)
+	require.NoError(t, err)
+	defer response.Body.Close()
+	want := frameOf(strings.Repeat("*", len(brokertest.KeyID)))
+	got := make([]byte, len(want))
+	_, err = io.ReadFull(response.Body, got)
+	require.NoError(t, err)
+	assert.Equal(t, want, got)
+}
+
 func TestCallsThatHandOutCredentials(t *testing.T) {
 	// Each is a service, a URL, a target and a body.
 	for call, isRefused := range map[[4]string]bool{
