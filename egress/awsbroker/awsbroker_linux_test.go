@@ -12,6 +12,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"net/url"
 	"os"
 	"slices"
 	"strings"
@@ -87,16 +88,16 @@ func TestARealServer(t *testing.T) {
 
 	// Java's and MinIO's SDKs sign each chunk. Only the server's verdict on the new signatures matters.
 	old := strings.Repeat("0", 64)
-	var chunks string
+	var chunks []byte
 	for chunk := range slices.Chunk([]byte(data), 64<<10) {
-		chunks += fmt.Sprintf("%x;chunk-signature=%s\r\n%s\r\n", len(chunk), old, chunk)
+		chunks = fmt.Appendf(chunks, "%x;chunk-signature=%s\r\n%s\r\n", len(chunk), old, chunk)
 	}
-	chunks += "0;chunk-signature=" + old + "\r\n"
+	chunks = fmt.Appendf(chunks, "0;chunk-signature=%s\r\n", old)
 	sum := base64.StdEncoding.EncodeToString(binary.BigEndian.AppendUint32(nil, crc32.ChecksumIEEE([]byte(data))))
 	for kind, end := range map[string]string{
 		"": "\r\n", "-TRAILER": "x-amz-checksum-crc32:" + sum + "\r\n" + trailerSignature + old + "\r\n\r\n",
 	} {
-		req, _ := http.NewRequest(http.MethodPut, "https://s3.test/bucket/chunks"+kind, strings.NewReader(chunks+end))
+		req, _ := http.NewRequest(http.MethodPut, "https://s3.test/bucket/chunks"+kind, strings.NewReader(string(chunks)+end))
 		req.Header.Set(hashHeader, signedChunks+kind)
 		req.Header.Set("X-Amz-Decoded-Content-Length", fmt.Sprint(len(data)))
 		if kind != "" {
@@ -123,6 +124,50 @@ func TestOnlyWhatHasThePlaceholderIsSigned(t *testing.T) {
 	assert.Regexp(t, `^403 .*may have 32 MiB`, send(key, "https://aws.test", io.MultiReader(bytes.NewReader(make([]byte, maxBody+1)))))
 }
 
+func TestNoQuoteOfARequestGivesItsCredentials(t *testing.T) {
+	const token = "dummy/session+token=="
+	client, key := guestOf(t, webtest.Start(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		_, signature, _ := strings.Cut(r.Header.Get("Authorization"), "Signature=")
+		if r.URL.Path == "/refused" {
+			w.WriteHeader(http.StatusForbidden)
+		}
+		// S3 quotes what it would have signed as bytes too.
+		for _, text := range []string{signature, r.Header.Get("X-Amz-Security-Token")} {
+			fmt.Fprintf(w, "%s,% [1]x,%s,%s,", text, url.QueryEscape(text), strings.ReplaceAll(text, "/", `\/`))
+		}
+	}), "aws.test").Routes()[0])
+	t.Setenv("AWS_SESSION_TOKEN", token)
+	for _, path := range []string{"/refused", "/not-storage"} {
+		req, _ := http.NewRequest(http.MethodGet, "https://aws.test"+path, nil)
+		assert.Regexp(t, `^\d+ (\*+,){8}$`, sendSigned(t, client, key, req, "s3"))
+	}
+}
+
+func TestASignedEventStreamKeepsStreaming(t *testing.T) {
+	frameOf := func(payload string) []byte {
+		frame := binary.BigEndian.AppendUint64(nil, uint64(16+len(payload))<<32) // its length, and no headers
+		frame = append(binary.BigEndian.AppendUint32(frame, crc32.ChecksumIEEE(frame)), payload...)
+		return binary.BigEndian.AppendUint32(frame, crc32.ChecksumIEEE(frame))
+	}
+	client, key := guestOf(t, webtest.Start(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/vnd.amazon.eventstream")
+		_, _ = w.Write(frameOf(brokertest.KeyID))
+		_ = http.NewResponseController(w).Flush()
+		<-r.Context().Done()
+	}), "aws.test").Routes()[0])
+	client.Timeout = 10 * time.Second
+	req, _ := http.NewRequest(http.MethodPost, "https://aws.test/model/m/converse-stream", strings.NewReader("{}"))
+	require.NoError(t, v4.NewSigner().SignHTTP(t.Context(), key, req, "any", "bedrock", "us-east-1", time.Now()))
+	response, err := client.Do(req)
+	require.NoError(t, err)
+	defer response.Body.Close()
+	want := frameOf(strings.Repeat("*", len(brokertest.KeyID)))
+	got := make([]byte, len(want))
+	_, err = io.ReadFull(response.Body, got)
+	require.NoError(t, err)
+	assert.Equal(t, want, got)
+}
+
 func TestCallsThatHandOutCredentials(t *testing.T) {
 	// Each is a service, a URL, a target and a body.
 	for call, isRefused := range map[[4]string]bool{
@@ -130,19 +175,22 @@ func TestCallsThatHandOutCredentials(t *testing.T) {
 		{"sts", "/", "", "Action=GetSessionToken"}:                         true,
 		{"sts", "/?Action=AssumeRole", "", "Action=GetCallerIdentity"}:     true,
 		{"sts", "/", "", "Action=GetCallerIdentity&%61ction=Assume%52ole"}: true,
-		{"sts", "/", "", ""}:                                                  true,
-		{"iam", "/", "", "Action=CreateAccessKey"}:                            true,
-		{"iam", "/", "", "Action=ListAccessKeys"}:                             false,
-		{"ecr", "/", "Registry_V1.GetAuthorizationToken", "{}"}:               true,
-		{"secretsmanager", "/", "secretsmanager.GetSecretValue", "{}"}:        true,
-		{"redshift", "/service/R/operation/GetClusterCredentials", "", ""}:    true,
-		{"codeartifact", "/v1/authorization-token", "", ""}:                   true,
-		{"dynamodb", "/", "DynamoDB_20120810.GetItem", `{"NextToken": "a"}`}:  false,
-		{"bedrock", "/model/m/count-tokens", "", ""}:                          false,
-		{"s3", "/bucket/credentials", "", ""}:                                 false,
-		{"s3express", "/?session", "", ""}:                                    true,
-		{"s3", "/minio/admin/v3/add-service-account", "", ""}:                 true,
-		{"s3", "/v20180820/accessgrantsinstance/dataaccess?target=x", "", ""}: true,
+		{"sts", "/", "", ""}:                                                                          true,
+		{"iam", "/", "", "Action=CreateAccessKey"}:                                                    true,
+		{"iam", "/", "", "Action=ListAccessKeys"}:                                                     false,
+		{"ecr", "/", "Registry_V1.GetAuthorizationToken", "{}"}:                                       true,
+		{"secretsmanager", "/", "secretsmanager.GetSecretValue", "{}"}:                                true,
+		{"redshift", "/service/R/operation/GetClusterCredentials", "", ""}:                            true,
+		{"codeartifact", "/v1/authorization-token", "", ""}:                                           true,
+		{"dynamodb", "/", "DynamoDB_20120810.GetItem", `{"NextToken": "a"}`}:                          false,
+		{"bedrock", "/model/m/count-tokens", "", ""}:                                                  false,
+		{"s3", "/bucket/credentials", "", ""}:                                                         false,
+		{"bedrock", "https://b.amazonaws.com/model/m/invoke", "", `{"text": "f(); action = token;"}`}: false,
+		{"execute-api", "https://a.amazonaws.com/operation/refreshToken", "", ""}:                     false,
+		{"bedrock", "https://s3.test/", "", "Action=AssumeRole"}:                                      true,
+		{"s3express", "/?session", "", ""}:                                                            true,
+		{"s3", "/minio/admin/v3/add-service-account", "", ""}:                                         true,
+		{"s3", "/v20180820/accessgrantsinstance/dataaccess?target=x", "", ""}:                         true,
 	} {
 		req := httptest.NewRequest(http.MethodPost, call[1], nil)
 		if call[2] != "" {
@@ -152,7 +200,8 @@ func TestCallsThatHandOutCredentials(t *testing.T) {
 		err := check("sts:Other")
 		require.Equal(t, isRefused, err != nil, call)
 		if denial, ok := errors.AsType[*egress.Denial](err); ok {
-			name, _, _ := strings.Cut(denial.Detail, " ")
+			_, name, _ := strings.Cut(denial.Detail, "?allow=")
+			name, _, _ = strings.Cut(name, " ")
 			assert.NoError(t, check(name), "the denial names what allows it")
 		}
 	}

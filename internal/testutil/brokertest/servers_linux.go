@@ -81,7 +81,8 @@ func Postgres(t testing.TB, certificate webtest.Certificate) *Server {
 		"data/pg_hba.conf": "hostssl all plain all password\nhostssl all all all scram-sha-256\n",
 	})
 	host, port, _ := net.SplitHostPort(s.Address) // it is a listener's
-	keepRunning(t, command("postgres", "-F", "-l", "-h", host, "-p", port, "-k", "", "-c", "shared_buffers=8MB"), syscall.SIGQUIT)
+	server := command("postgres", "-F", "-l", "-h", host, "-p", port, "-k", "", "-c", "shared_buffers=8MB")
+	keepRunning(t, server, syscall.SIGQUIT)
 	require.Eventually(t, func() bool { return command("pg_isready", "-h", host, "-p", port, "-U", "app").Run() == nil },
 		time.Minute, 20*time.Millisecond)
 	return s
@@ -106,11 +107,12 @@ const sshdSetUp = `
 // machine may lack.
 const sshdSession = `
 	mount -t tmpfs tmpfs /run; mkdir /run/sshd; mount --bind passwd /etc/passwd
+	if [ -e host-cert.pub ]; then set -- -c "$PWD/host-cert.pub"; fi
 	exec "$0" -i -f /dev/null -E "$PWD/log" -h "$PWD/unlisted" -h "$PWD/host" -o AuthorizedKeysFile="$PWD/user.pub" \
-		-o StrictModes=no -o UsePAM=no -o PasswordAuthentication=no -o 'AcceptEnv *' -o LogLevel=VERBOSE`
+		-o StrictModes=no -o UsePAM=no -o PasswordAuthentication=no -o 'AcceptEnv *' -o LogLevel=VERBOSE "$@"`
 
 // SSHD starts git.test:22, whose user is git. Its directory is that user's home, with the files of sshdSetUp, and
-// "log".
+// "log". It shows the certificate "host-cert.pub" if a test has made one.
 func SSHD(t testing.TB) *Server {
 	s, sshd, listener := newServer(t, "git.test:22", webtest.Certificate{}), testenv.Tool(t, "sshd"), listen(t)
 	s.Address, s.Route.Address = listener.Addr().String(), listener.Addr().String()
@@ -151,8 +153,8 @@ func S3(t testing.TB, certificate webtest.Certificate) *Server {
 	keepRunning(t, cmd, syscall.SIGKILL)
 	transport := &http.Transport{TLSClientConfig: &tls.Config{RootCAs: certificate.Roots, ServerName: "s3.test"}}
 	defer transport.CloseIdleConnections()
-	require.Eventually(t, func() bool { return isUp(t.Context(), transport, "https://"+s.Address+"/minio/health/cluster") },
-		time.Minute, 50*time.Millisecond)
+	health := "https://" + s.Address + "/minio/health/cluster"
+	require.Eventually(t, func() bool { return isUp(t.Context(), transport, health) }, time.Minute, 50*time.Millisecond)
 	return s
 }
 
