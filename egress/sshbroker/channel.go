@@ -49,7 +49,7 @@ func (g *guest) serveSession(ctx context.Context, offer ssh.NewChannel) {
 		if !isStart {
 			continue
 		}
-		if err := g.runSession(ctx, end{channel, keepRunning(requests)}, setUp, request); err != nil {
+		if err := g.runSession(ctx, g.endOf(channel, requests), setUp, request); err != nil {
 			fmt.Fprintln(channel.Stderr(), "sandbox:", err)
 			_, _ = channel.SendRequest("exit-status", false, ssh.Marshal(struct{ Status uint32 }{failedStatus}))
 		}
@@ -78,10 +78,14 @@ func keepRunning(requests <-chan *ssh.Request) <-chan *ssh.Request {
 	return kept
 }
 
-// An end is one side's channel, with its requests. A guest's come from keepRunning.
+// An end is one side's channel, with its requests.
 type end struct {
 	ssh.Channel
 	requests <-chan *ssh.Request
+}
+
+func (g *guest) endOf(channel ssh.Channel, requests <-chan *ssh.Request) end {
+	return end{countedChannel{channel, g.counted}, keepRunning(requests)}
 }
 
 // runSession decides on a session, starts it on the server, and relays it.
@@ -149,7 +153,7 @@ func (g *guest) forward(ctx context.Context, offer ssh.NewChannel) error {
 			return err
 		}
 		defer near.Close()
-		join(end{near, keepRunning(nearRequests)}, end{far, farRequests})
+		join(g.endOf(near, nearRequests), end{far, farRequests})
 		return nil
 	})
 }

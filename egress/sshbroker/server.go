@@ -76,7 +76,8 @@ func serve(ctx context.Context, c *egress.Conn) error {
 		return err
 	}
 	_ = c.SetDeadline(time.Now().Add(loginTimeout)) // without it, a silent guest holds one of its own connections
-	conn, channels, requests, err := ssh.NewServerConn(c, config)
+	counted := &backlogConn{Conn: c}
+	conn, channels, requests, err := ssh.NewServerConn(counted, config)
 	if err != nil {
 		return nil // a refusal has been reported, and ssh-keyscan leaves before it logs in
 	}
@@ -85,7 +86,7 @@ func serve(ctx context.Context, c *egress.Conn) error {
 	defer serving.Wait()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	g := &guest{conn: c, user: conn.User()}
+	g := &guest{conn: c, counted: counted, user: conn.User()}
 	serving.Go(func() { g.refuseRequests(requests) })
 	slots := make(chan struct{}, maxChannels)
 	for channel := range channels {
@@ -104,8 +105,9 @@ func serve(ctx context.Context, c *egress.Conn) error {
 
 // A guest is a connection whose user has brokers.
 type guest struct {
-	conn *egress.Conn
-	user string
+	conn    *egress.Conn
+	counted *backlogConn
+	user    string
 }
 
 // refuseRequests answers the requests for the whole connection, such as that of ssh -R.

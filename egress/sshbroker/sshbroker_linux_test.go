@@ -212,8 +212,9 @@ func (c deafChannel) Write([]byte) (int, error) {
 func TestRequestsAreReadWhileAnErrorWaits(t *testing.T) {
 	channel := deafChannel{requests: make(chan *ssh.Request), ended: make(chan struct{})}
 	hook := egress.ConnHandlerFunc(func(ctx context.Context, c *egress.Conn) error {
-		(&guest{conn: c}).serveSession(ctx, channel)
-		return nil
+		_, err := c.Write(nil) // which accepts the connection
+		(&guest{conn: c, counted: &backlogConn{}}).serveSession(ctx, channel)
+		return err
 	})
 	gateway, err := egress.New(egress.Policy{
 		Allow: []string{"git.test:22"}, Routes: []egress.Route{{Host: "git.test:22", Conn: hook}},
