@@ -17,9 +17,9 @@ IN_VM := -exec $(CURDIR)/scripts/in-vm
 
 # Each engine has the whole conformance suite in `make test`. Its further runs, without root and on an
 # older runsc, have the groups that depend most on that; the others are here, with the command's slowest tests.
-LONG := OlderReleaseRootless|Conformance(Rootless|OfAnOlderRelease)/^(Exec|Files|Images|Snapshots|Memory|Resources|Timeouts|Recovery|Pools|Workspace|Turns|Audit|SecondTerminal|LongShell)$$|OfAnOlderRelease/^Adoption$$|PackageManagers|AResumedSandboxServes|AKillDuringASave
+LONG := OlderReleaseRootless|Conformance(Rootless|OfAnOlderRelease)/^(Exec|Files|Images|Snapshots|Memory|Resources|Timeouts|Recovery|Pools|Workspace|Turns|Audit|SecondTerminal|LongShell|Brokers|Links)$$|OfAnOlderRelease/^Adoption$$|PackageManagers|AResumedSandboxServes|AKillDuringASave
 # Those of the remote provider that `make test` leaves to `make test-remote`.
-REMOTE := ConformanceOfGvisor|ConformanceOfRunc/^(Exec|Shell|Files|Limits|Images|Boundary|Machine|Lifecycle|Snapshots|Persistence|Memory|Resources|Timeouts|Recovery|Pools|Durability|Workspace|Turns|Audit|Builds|SecondTerminal|LongShell)$$
+REMOTE := ConformanceOfGvisor|ConformanceOfRunc/^(Exec|Shell|Files|Limits|Images|Boundary|Machine|Lifecycle|Snapshots|Persistence|Memory|Resources|Timeouts|Recovery|Pools|Durability|Workspace|Turns|Audit|Builds|SecondTerminal|LongShell|Brokers)$$
 
 # Vet is a part of lint.
 test: setup
