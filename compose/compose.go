@@ -1,7 +1,7 @@
 // Package compose turns a Compose file into a [sandbox.GroupSpec].
 //
-// The file may come from a checkout that nobody has read, so it grants nothing. It sees no variable of the host's, and no
-// file outside its project. What it asks of the host, such as a privilege or the Docker socket, is refused.
+// The file may come from a checkout that nobody has read, so it grants nothing. It sees no variable of the host's, and
+// no file outside its project. What it asks of the host, such as a privilege or the Docker socket, is refused.
 package compose
 
 import (
@@ -9,19 +9,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"path/filepath"
 	"slices"
-	"strings"
 
-	"github.com/compose-spec/compose-go/v2/dotenv"
 	"github.com/compose-spec/compose-go/v2/loader"
 	"github.com/compose-spec/compose-go/v2/types"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/build"
 	"github.com/sandbox/sandbox/internal/sys/hostfs"
+	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
 // ErrRefused is matched by the error for a file that asks for what no sandbox is given.
@@ -69,26 +67,53 @@ type Service struct {
 // A Port is a TCP port to publish. Host is zero if any will do.
 type Port struct{ Host, Guest int }
 
-// Load reads a project. Its error names every refusal, each with its file and line.
+// maxServices is the size of the largest group, and maxPorts bounds the listeners that a project takes on the host.
+const maxServices, maxPorts = 64, 1024
+
+// Load reads a project. Its error names every refusal, each with its file and line, and is safe to print.
 func Load(ctx context.Context, opts Options) (*Project, error) {
 	r, err := newReader(opts)
 	if err != nil {
-		return nil, err
+		return nil, printableError{err}
 	}
-	model, err := r.load(ctx)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", opts.Files[0], err)
-	}
-	for _, name := range slices.Sorted(maps.Keys(model.Services)) {
-		r.project.Services = append(r.project.Services, r.service(model, model.Services[name]))
-	}
-	if len(r.project.Services) == 0 {
-		return nil, fmt.Errorf("%s: no service is turned on", opts.Files[0])
+	if err := r.readServices(ctx); err != nil {
+		return nil, printableError{fmt.Errorf("%s: %w", opts.Files[0], err)}
 	}
 	if err := errors.Join(r.refusals...); err != nil {
 		return nil, err
 	}
 	return &r.project, nil
+}
+
+// A printableError may quote the project's files.
+type printableError struct{ cause error }
+
+func (e printableError) Error() string { return printable.Lines(e.cause.Error()) }
+func (e printableError) Unwrap() error { return e.cause }
+
+func (r *reader) readServices(ctx context.Context) error {
+	model, err := r.load(ctx)
+	switch {
+	case err != nil:
+		return err
+	case len(model.Services) == 0:
+		return errors.New("no service is turned on")
+	case len(model.Services) > maxServices:
+		return fmt.Errorf("%w: more than %d services are turned on", sandbox.ErrLimit, maxServices)
+	}
+	ports := 0
+	for _, name := range slices.Sorted(maps.Keys(model.Services)) {
+		s := r.service(model, model.Services[name])
+		r.project.Services = append(r.project.Services, s)
+		ports += len(s.Ports)
+		if ports > maxPorts {
+			return fmt.Errorf("%w: more than %d ports are published", sandbox.ErrLimit, maxPorts)
+		}
+		if err := cmp.Or(ctx.Err(), r.cost.check()); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // A reader is one call of Load.
@@ -99,6 +124,7 @@ type reader struct {
 	sources  []source
 	project  Project
 	refusals []error
+	cost     cost
 	// volumeUsers has the first service that mounts each named volume.
 	volumeUsers map[string]string
 }
@@ -123,13 +149,22 @@ func newReader(opts Options) (r *reader, err error) {
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", file, err)
 		}
-		r.sources = append(r.sources, source{file, text})
+		documents, err := r.cost.parse(text)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", file, err)
+		}
+		r.sources = append(r.sources, source{file, text, documents})
 	}
 	return r, nil
 }
 
 // load has compose-go merge, interpolate and check the files. It reads no other file that has not been checked.
-func (r *reader) load(ctx context.Context) (*types.Project, error) {
+func (r *reader) load(ctx context.Context) (_ *types.Project, err error) {
+	defer func() {
+		if failure := recover(); failure != nil { // compose-go asserts types in what it has not validated yet
+			err = fmt.Errorf("a value has the wrong type: %v", failure)
+		}
+	}()
 	env, err := r.variables()
 	if err != nil {
 		return nil, err
@@ -137,39 +172,32 @@ func (r *reader) load(ctx context.Context) (*types.Project, error) {
 	details := types.ConfigDetails{WorkingDir: r.dir, Environment: env}
 	for _, s := range r.sources {
 		details.ConfigFiles = append(details.ConfigFiles, types.ConfigFile{Filename: s.name, Content: []byte(s.text)})
-		if line := s.lineOf("include"); line > 0 {
-			return nil, fmt.Errorf("%w: line %d: include; name each file with -f", ErrRefused, line)
-		}
 	}
-	return loader.LoadWithContext(ctx, details, func(o *loader.Options) {
-		o.SetProjectName("project", true)
-		o.Profiles = r.Profiles
-		o.SkipInclude, o.SkipResolveEnvironment, o.SkipResolveLabels = true, true, true
-		o.ResourceLoaders = []loader.ResourceLoader{guard{r}}
-	})
+	model, err := loader.LoadModelWithContext(ctx, details, r.configure)
+	if err := cmp.Or(r.cost.check(), err); err != nil {
+		return nil, err
+	}
+	if _, hasInclude := model["include"]; hasInclude {
+		return nil, fmt.Errorf("%w: %s; name each file with -f", ErrRefused, r.whereAtTop("include"))
+	}
+	if _, hasJobs := model["jobs"]; hasJobs {
+		delete(model, "jobs")
+		r.project.LeftOut = append(r.project.LeftOut, r.whereAtTop("jobs")+" is left out")
+	}
+	services, _ := model["services"].(map[string]any)
+	if err := checkChains(services); err != nil {
+		return nil, err
+	}
+	return loader.ModelToProject(model, loader.ToOptions(&details, []func(*loader.Options){r.configure}), details)
 }
 
-// variables returns those of the project's .env, under those that the caller passes.
-func (r *reader) variables() (map[string]string, error) {
-	env := map[string]string{}
-	if err := r.readVariables(filepath.Join(r.dir, ".env"), "", r.Env, env); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf(".env: %w", err)
-	}
-	maps.Copy(env, r.Env)
-	return env, nil
-}
-
-// readVariables adds a file's variables to env. Their values may refer to those of known.
-func (r *reader) readVariables(path, format string, known, env map[string]string) error {
-	text, err := r.readText(path)
-	if err != nil {
-		return err
-	}
-	return dotenv.ParseWithFormat(strings.NewReader(text), filepath.Base(path), env, func(name string) (string, bool) {
-		if value, ok := known[name]; ok {
-			return value, true
-		}
-		value, ok := env[name]
-		return value, ok
-	}, format)
+// configure keeps compose-go from opening any file but through a baseLoader.
+func (r *reader) configure(o *loader.Options) {
+	o.SetProjectName("project", true)
+	o.Profiles = r.Profiles
+	o.SkipInclude, o.SkipResolveEnvironment, o.SkipResolveLabels = true, true, true
+	bases := &baseLoader{reader: r, dir: r.dir}
+	o.ResourceLoaders = []loader.ResourceLoader{bases}
+	o.Listeners = []loader.Listener{bases.startChain}
+	r.cost.watch(o.Interpolate)
 }

@@ -21,6 +21,7 @@ func load(t *testing.T, opts compose.Options, files map[string]string) (*compose
 	require.NoError(t, os.Mkdir(dir, 0o755))
 	files["../outside.yaml"] = "services: {base: {image: dummy-outside}}\n"
 	for name, text := range files {
+		require.NoError(t, os.MkdirAll(filepath.Dir(filepath.Join(dir, name)), 0o755))
 		require.NoError(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o644))
 	}
 	require.NoError(t, os.Symlink("../outside.yaml", filepath.Join(dir, "link")))
@@ -127,4 +128,58 @@ volumes: {data: {name: anothers}}`
 		assert.Equal(t, sandbox.Mount{Path: "/data", Volume: "shop.data"}, db.Spec.Mounts[0])
 		assert.Regexp(t, `^shop\.db\.\w{8}$`, db.Spec.Mounts[1].Volume)
 	}
+}
+
+func TestOrdinaryProjects(t *testing.T) {
+	loaded := func(t *testing.T, files map[string]string) []compose.Service {
+		project, err := load(t, compose.Options{}, files)
+		require.NoError(t, err)
+		return project.Services
+	}
+	t.Run("a base extends a file above it", func(t *testing.T) {
+		services := loaded(t, map[string]string{
+			"compose.yaml": `services:
+  a: {extends: {file: sub/inner.yaml, service: inner}}
+  b: {extends: {file: sub/inner.yaml, service: inner}}`,
+			"sub/inner.yaml": "services: {inner: {extends: {file: ../base.yaml, service: base}, env_file: inner.env}}",
+			"base.yaml":      "services: {base: {image: web, env_file: base.env}}",
+			"sub/inner.env":  "A=1", "base.env": "B=2",
+		})
+		for _, s := range services {
+			assert.Equal(t, map[string]string{"A": "1", "B": "2"}, s.Spec.Env)
+		}
+	})
+	t.Run("a virtual environment is called .env", func(t *testing.T) {
+		loaded(t, map[string]string{"compose.yaml": "services: {web: {image: web}}", ".env/pyvenv.cfg": ""})
+	})
+	t.Run("raw variables", func(t *testing.T) {
+		services := loaded(t, map[string]string{
+			"compose.yaml": "services: {web: {image: web, env_file: [{path: raw, format: raw}]}}", "raw": "# note\r\nA=\"$B\"\r\n",
+		})
+		assert.Equal(t, map[string]string{"A": `"$B"`}, services[0].Spec.Env)
+	})
+	t.Run("one service runs the image that another builds", func(t *testing.T) {
+		services := loaded(t, map[string]string{"compose.yaml": "services: {web: {image: app, build: .}, worker: {image: 'app:latest'}}"})
+		assert.Empty(t, services[1].Image)
+		assert.Equal(t, services[0].Build.File, services[1].Build.File)
+	})
+	t.Run("a port is published on two addresses", func(t *testing.T) {
+		services := loaded(t, map[string]string{"compose.yaml": "services: {web: {image: web, ports: ['127.0.0.1:8080:80', '[::1]:8080:80']}}"})
+		assert.Equal(t, []compose.Port{{Host: 8080, Guest: 80}}, services[0].Ports)
+	})
+	t.Run("a service keeps its own name", func(t *testing.T) {
+		services := loaded(t, map[string]string{"compose.yaml": "services: {db: {image: db}, replica: {image: db, hostname: db}}"})
+		assert.Contains(t, services[0].Links, egress.Link{Name: "db", Alias: "db"})
+	})
+}
+
+func TestAnIsolatedServiceKeepsThePolicysBounds(t *testing.T) {
+	project, err := load(t, compose.Options{}, map[string]string{"compose.yaml": "services: {web: {image: web, network_mode: none}}"})
+	require.NoError(t, err)
+	bounds := egress.Policy{Deny: []string{"@own"}, Groups: map[string][]string{"own": {"a.test"}}, MaxBytes: 1, Strict: true}
+	base := sandbox.Spec{Egress: bounds}
+	base.Egress.Allow = []string{"b.test"}
+	group, err := project.Group(t.Context(), nil, compose.GroupOptions{Base: base})
+	require.NoError(t, err)
+	assert.Equal(t, bounds, group.Members[0].Spec.Egress)
 }

@@ -17,7 +17,8 @@ import (
 
 // GroupOptions say how a project is to run.
 type GroupOptions struct {
-	// Name is the group's, with no dot. A named group keeps each volume as NAME.VOLUME, and any other loses them at its end.
+	// Name is the group's, with no dot. A named group keeps each volume as NAME.VOLUME, and any other loses them at
+	// its end.
 	Name string
 	// Base is what every member's spec starts from: its boundary, its egress policy and the like. A file can lower the
 	// limits, and cannot raise them.
@@ -75,20 +76,29 @@ func (s Service) member(opts GroupOptions) sandbox.Member {
 	lower(&spec.Limits.CPUs, s.Spec.Limits.CPUs, most.CPUs)
 	lower(&spec.Limits.Processes, s.Spec.Limits.Processes, most.Processes)
 	if s.isIsolated {
-		spec.Egress = egress.Policy{}
+		spec.Egress = boundsOf(spec.Egress)
 	}
 	if len(s.Ports) > 0 {
 		spec.Require = append(slices.Clip(spec.Require), provider.Ports)
 	}
 	spec.Mounts = slices.Clone(spec.Mounts)
 	for _, v := range s.volumes {
-		if v.Volume = opts.Name + "." + v.Volume; opts.Name == "" {
+		v.Volume = opts.Name + "." + v.Volume
+		if opts.Name == "" {
 			v.Volume = ""
 		}
 		spec.Mounts = append(spec.Mounts, v)
 	}
 	m.Spec, m.Prepare = spec, s.makeCopies
 	return m
+}
+
+// boundsOf returns a policy that allows nothing. Its bounds still hold for links, and for what a person approves.
+func boundsOf(p egress.Policy) egress.Policy {
+	return egress.Policy{
+		Deny: p.Deny, Groups: p.Groups, InspectAll: p.InspectAll, Strict: p.Strict,
+		MaxConnections: p.MaxConnections, MaxBytes: p.MaxBytes, MaxTokens: p.MaxTokens,
+	}
 }
 
 // lower sets a limit to what the file asks for, if that is less than it would be.

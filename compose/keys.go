@@ -12,9 +12,9 @@ import (
 var (
 	// readKeys are the keys of a service that this package obeys, or that ask for what every sandbox has.
 	readKeys = strings.Fields(`
-		build command configs container_name cpus depends_on deploy entrypoint env_file environment expose healthcheck hostname
-		image init labels links logging mem_limit name networks network_mode pids_limit ports profiles pull_policy scale
-		secrets security_opt cap_add stdin_open tty user volumes working_dir tmpfs attach develop annotations`)
+		build command configs container_name cpus depends_on deploy entrypoint env_file environment expose healthcheck
+		hostname image init labels links logging mem_limit name networks network_mode pids_limit ports profiles pull_policy
+		scale secrets security_opt cap_add stdin_open tty user volumes working_dir tmpfs attach develop annotations`)
 	// privilegedKeys ask for a part of the host.
 	privilegedKeys = strings.Fields(`
 		privileged devices device_cgroup_rules gpus use_api_socket cgroup_parent credential_spec runtime provider
@@ -24,14 +24,18 @@ var (
 	unsupportedKeys = strings.Fields(`volumes_from pre_start post_start models`)
 
 	// ordinaryCapabilities are those that root has in any guest.
-	ordinaryCapabilities = strings.Fields(`CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETGID SETUID SYS_CHROOT`)
+	ordinaryCapabilities = strings.Fields(`
+		CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETGID SETUID SYS_CHROOT`)
 )
 
 // checkKeys refuses, or notes as left out, each key of a service that nothing else reads.
 func (r *reader) checkKeys(s types.ServiceConfig) {
 	var given map[string]any
-	text, _ := json.Marshal(s) // it has been decoded from YAML
-	_ = json.Unmarshal(text, &given)
+	text, err := json.Marshal(s)
+	if err != nil {
+		r.refuse(s.Name, "a number is not finite", "its definition")
+	}
+	_ = json.Unmarshal(text, &given) // it fails only for no text
 	for _, key := range slices.Sorted(maps.Keys(given)) {
 		switch value := given[key]; {
 		case slices.Contains(readKeys, key), key == "restart" && value == "no":

@@ -17,15 +17,23 @@ import (
 const maxMerges = 1000
 
 // A source is one of the project's files.
-type source struct{ name, text string }
+type source struct {
+	name, text string
+	documents  []*yaml.Node
+}
 
-// lineOf returns the line of a key, or 0. A key that is a number picks an item of a list, if there are so many.
-func (s source) lineOf(keys ...any) (line int) {
-	var document yaml.Node
-	if yaml.Unmarshal([]byte(s.text), &document) != nil || len(document.Content) == 0 {
-		return 0
+// lineOf returns the line of a key in the last document that has it, or 0.
+func (s source) lineOf(keys ...any) int {
+	for _, document := range slices.Backward(s.documents) {
+		if line := lineIn(document, keys); line > 0 {
+			return line
+		}
 	}
-	node := document.Content[0]
+	return 0
+}
+
+// lineIn returns the line of a key, or 0. A key that is a number picks an item of a list, if there are so many.
+func lineIn(node *yaml.Node, keys []any) (line int) {
 	for _, key := range keys {
 		if index, isItem := key.(int); isItem {
 			if node.Kind == yaml.SequenceNode && index < len(node.Content) {
@@ -64,7 +72,8 @@ func findKey(mapping *yaml.Node, key string) (name, value *yaml.Node) {
 	return nil, nil
 }
 
-// where returns FILE:LINE: SERVICE: KEY for a key of a service. One that comes through `extends` gets the service's line.
+// where returns FILE:LINE: SERVICE: KEY for a key of a service. One that comes through `extends` gets the service's
+// line.
 func (r *reader) where(service string, keys ...any) string {
 	for _, path := range [][]any{append([]any{"services", service}, keys...), {"services", service}} {
 		for _, s := range slices.Backward(r.sources) {
@@ -76,13 +85,24 @@ func (r *reader) where(service string, keys ...any) string {
 	return fmt.Sprintf("%s: %s: %s", r.sources[0].name, service, keys[0])
 }
 
-// maxMessages bounds the refusals, and the sentences of what is left out. Each costs a reading of the files.
+// whereAtTop returns FILE:LINE: KEY for a key that is not a service's.
+func (r *reader) whereAtTop(key string) string {
+	for _, s := range r.sources {
+		if line := s.lineOf(key); line > 0 {
+			return printable.Line(fmt.Sprintf("%s:%d: %s", s.name, line, key))
+		}
+	}
+	return key
+}
+
+// maxMessages bounds the refusals, and the sentences of what is left out.
 const maxMessages = 100
 
 // refuse notes why a key of a service cannot be obeyed.
 func (r *reader) refuse(service string, why any, keys ...any) {
 	if len(r.refusals) < maxMessages {
-		r.refusals = append(r.refusals, refusal(printable.Line(fmt.Sprintf("%s is refused: %v", r.where(service, keys...), why))))
+		sentence := fmt.Sprintf("%s is refused: %v", r.where(service, keys...), why)
+		r.refusals = append(r.refusals, refusal(printable.Line(sentence)))
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -23,6 +24,8 @@ import (
 type fileCopy struct {
 	guest, host string
 	text        *string
+	// covered has the service's mount points, clean. What host has at one of those is hidden, and so is not copied.
+	covered []string
 }
 
 func (r *reader) readMounts(s *Service, model *types.Project, config types.ServiceConfig) {
@@ -50,6 +53,16 @@ func (r *reader) readMounts(s *Service, model *types.Project, config types.Servi
 			r.refuse(s.Name, err, "secrets", i)
 		}
 	}
+	var covered []string
+	for _, v := range config.Volumes {
+		covered = append(covered, path.Clean(v.Target))
+	}
+	for _, c := range s.copies {
+		covered = append(covered, path.Clean(c.guest))
+	}
+	for i := range s.copies {
+		s.copies[i].covered = covered
+	}
 }
 
 func (r *reader) addVolume(s *Service, model *types.Project, v types.ServiceVolumeConfig) error {
@@ -76,7 +89,7 @@ func (r *reader) addVolume(s *Service, model *types.Project, v types.ServiceVolu
 	return nil
 }
 
-// addBind makes a copy of what the project has at the path. Where it has nothing, the service means to keep data there.
+// addBind makes a copy of what the project has at the path. Where it has nothing, the service means to keep data.
 func (r *reader) addBind(s *Service, v types.ServiceVolumeConfig) error {
 	if strings.HasSuffix(v.Source, "docker.sock") {
 		return errors.New("the Docker socket would give it the host")
@@ -150,7 +163,7 @@ func (s Service) makeCopies(ctx context.Context, sb sandbox.Sandbox) error {
 func (c fileCopy) make(ctx context.Context, files sandbox.Files) error {
 	switch {
 	case c.host != "":
-		return files.CopyIn(ctx, c.host, c.guest)
+		return c.copyUncovered(ctx, files, c.host, path.Clean(c.guest))
 	case c.text != nil:
 		return files.WriteFile(ctx, c.guest, []byte(*c.text), 0o444)
 	}
@@ -158,4 +171,49 @@ func (c fileCopy) make(ctx context.Context, files sandbox.Files) error {
 		return err
 	}
 	return files.Chmod(ctx, c.guest, fs.ModeSticky|0o777)
+}
+
+// copyUncovered copies host, which is no link, to guest. It leaves out the mount points below, so that a project's
+// files replace neither a volume's data nor what an anonymous volume keeps of the image.
+func (c fileCopy) copyUncovered(ctx context.Context, files sandbox.Files, host, guest string) error {
+	prefix := strings.TrimSuffix(guest, "/") + "/"
+	isBelow := func(point string) bool { return point != guest && strings.HasPrefix(point, prefix) }
+	if !slices.ContainsFunc(c.covered, isBelow) {
+		return files.CopyIn(ctx, host, guest)
+	}
+	entries, err := os.ReadDir(host)
+	if err != nil {
+		return err
+	}
+	if err := files.Mkdir(ctx, guest, 0o755); err != nil {
+		return err
+	}
+	for _, entry := range entries {
+		from, to := filepath.Join(host, entry.Name()), path.Join(guest, entry.Name())
+		switch {
+		case slices.Contains(c.covered, to):
+		case entry.Type() == fs.ModeSymlink:
+			err = copyLink(ctx, files, from, to)
+		case entry.IsDir():
+			err = c.copyUncovered(ctx, files, from, to)
+		case entry.Type().IsRegular():
+			err = files.CopyIn(ctx, from, to)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// copyLink copies a link as such, where [sandbox.Files.CopyIn] would follow it.
+func copyLink(ctx context.Context, files sandbox.Files, host, guest string) error {
+	target, err := os.Readlink(host)
+	if err != nil {
+		return err
+	}
+	if err := files.Remove(ctx, guest); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	return files.Symlink(ctx, target, guest)
 }

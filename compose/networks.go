@@ -1,6 +1,7 @@
 package compose
 
 import (
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
@@ -9,6 +10,8 @@ import (
 
 	"github.com/sandbox/sandbox/egress"
 )
+
+const maxAliases = 1024
 
 // readNetworks links a service to each that shares a network with it, under all of that one's names.
 func (r *reader) readNetworks(s *Service, model *types.Project, config types.ServiceConfig) {
@@ -29,10 +32,19 @@ func (r *reader) readNetworks(s *Service, model *types.Project, config types.Ser
 			targets[strings.ToLower(alias)] = name
 		}
 	}
+	for name, other := range model.Services { // no other service's alias takes a service's own name
+		if slices.Contains(aliasesOn(own, model, other), name) && name == strings.ToLower(name) {
+			targets[name] = name
+		}
+	}
 	for _, link := range config.Links {
 		if name, alias, hasAlias := strings.Cut(link, ":"); hasAlias {
 			targets[strings.ToLower(alias)] = name
 		}
+	}
+	if len(targets) > maxAliases {
+		r.refuse(s.Name, fmt.Sprintf("its networks have more than %d names", maxAliases), "networks")
+		return
 	}
 	for _, alias := range slices.Sorted(maps.Keys(targets)) {
 		link := egress.Link{Name: targets[alias], Alias: alias}
@@ -55,7 +67,9 @@ func networksOf(model *types.Project, s types.ServiceConfig) map[string]*types.S
 }
 
 // aliasesOn returns the names that a service has on any of some networks.
-func aliasesOn(networks map[string]*types.ServiceNetworkConfig, model *types.Project, s types.ServiceConfig) (names []string) {
+func aliasesOn(
+	networks map[string]*types.ServiceNetworkConfig, model *types.Project, s types.ServiceConfig,
+) (names []string) {
 	for name, joined := range networksOf(model, s) {
 		if _, isShared := networks[name]; !isShared {
 			continue

@@ -1,6 +1,7 @@
 package compose
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,6 +42,9 @@ func resolveExisting(path string) (string, error) {
 
 // readText returns a small file of the project.
 func (r *reader) readText(path string) (string, error) {
+	if err := r.cost.check(); err != nil {
+		return "", err
+	}
 	path, err := r.resolve(path)
 	if err != nil {
 		return "", err
@@ -57,24 +61,43 @@ func (r *reader) readText(path string) (string, error) {
 	if len(data) > maxFileSize {
 		return "", fmt.Errorf("%w: the file has more than %d MiB", sandbox.ErrLimit, maxFileSize>>20)
 	}
-	return decode.Text(data), err
+	return decode.Text(data), cmp.Or(err, r.cost.addBytes(len(data)))
 }
 
-// A guard is a loader of compose-go's that claims each path outside the project, in order to refuse it. So `extends`
-// reads no other file.
-type guard struct{ reader *reader }
+// A baseLoader finds the files that `extends` names. It claims every path, so compose-go opens none but those that Load
+// has checked. compose-go then leaves the paths in a base as they are written, and follows one chain of bases at a
+// time.
+type baseLoader struct {
+	reader *reader
+	// dir is that of the last file in the present chain.
+	dir string
+}
 
-func (g guard) Accept(path string) bool {
-	resolved, err := g.reader.resolve(path)
-	if err != nil {
-		return true
+// startChain is a listener, which compose-go calls only for an `extends` in one of the project's own files.
+func (b *baseLoader) startChain(string, map[string]any) { b.dir = b.reader.dir }
+
+func (*baseLoader) Accept(string) bool { return true }
+
+// Load returns a path without links, since the system would not read "link/.." as [filepath.Clean] does.
+func (b *baseLoader) Load(ctx context.Context, path string) (string, error) {
+	whole := path
+	if !filepath.IsAbs(path) {
+		whole = filepath.Join(b.dir, path)
 	}
-	info, err := os.Stat(resolved)
-	return err == nil && !info.IsDir() && (!info.Mode().IsRegular() || info.Size() > maxFileSize)
+	resolved, err := b.reader.resolve(whole)
+	if err != nil {
+		return "", fmt.Errorf("%w: extends: the path %.200q is outside the project", ErrRefused, path)
+	}
+	text, err := b.reader.readText(resolved)
+	if err == nil {
+		_, err = b.reader.cost.parse(text)
+	}
+	if err != nil {
+		return "", fmt.Errorf("extends: %.200q: %w", path, err)
+	}
+	b.dir = filepath.Dir(whole)
+	return resolved, ctx.Err()
 }
 
-func (guard) Load(_ context.Context, path string) (string, error) {
-	return "", fmt.Errorf("%w: %.200q is not a small file inside the project", ErrRefused, path)
-}
-
-func (guard) Dir(path string) string { return filepath.Dir(path) }
+// Dir is called for the path that has just been loaded.
+func (b *baseLoader) Dir(string) string { return b.dir }

@@ -21,13 +21,14 @@ import (
 // service converts one service. It notes refusals in r.
 func (r *reader) service(model *types.Project, config types.ServiceConfig) Service {
 	s := Service{Member: sandbox.Member{Name: config.Name, Args: config.Command, Health: healthOf(config.HealthCheck)}}
-	s.Spec = sandbox.Spec{User: config.User, Dir: config.WorkingDir, Env: r.environment(model, config), Limits: limitsOf(config)}
+	s.Spec = sandbox.Spec{User: config.User, Dir: config.WorkingDir, Limits: limitsOf(config)}
+	s.Spec.Env = r.environment(model, config)
 	if config.Entrypoint != nil { // which also drops the image's command
 		s.Cmd.Args = slices.Concat(config.Entrypoint, config.Command)
 	}
 	s.Cmd.OpenStdin = config.StdinOpen || config.Tty // so that a shell waits, as it would under Docker
 	r.checkKeys(config)
-	r.readImage(&s, config)
+	r.readImage(&s, model, config)
 	r.readOrder(&s, model, config)
 	r.readNetworks(&s, model, config)
 	if config.Name != r.Workspace {
@@ -92,8 +93,22 @@ func healthOf(check *types.HealthCheckConfig) *sandbox.Health {
 	return health
 }
 
-func (r *reader) readImage(s *Service, config types.ServiceConfig) {
-	b := config.Build
+// buildOf returns how a service's image is built, by itself or by another that gives it the same name, or nil.
+func buildOf(model *types.Project, s types.ServiceConfig) *types.BuildConfig {
+	if s.Build != nil {
+		return s.Build
+	}
+	for _, name := range slices.Sorted(maps.Keys(model.Services)) {
+		other := model.Services[name]
+		if other.Build != nil && strings.TrimSuffix(other.Image, ":latest") == strings.TrimSuffix(s.Image, ":latest") {
+			return other.Build
+		}
+	}
+	return nil
+}
+
+func (r *reader) readImage(s *Service, model *types.Project, config types.ServiceConfig) {
+	b := buildOf(model, config)
 	if b == nil {
 		s.Image = config.Image
 		if ref, err := imageref.Parse(s.Image); err != nil || ref.Kind != imageref.Registry && ref.Kind != imageref.Built {
@@ -101,10 +116,12 @@ func (r *reader) readImage(s *Service, config types.ServiceConfig) {
 		}
 		return
 	}
+	isRemote := strings.Contains(b.Context, "://") || strings.HasPrefix(b.Context, "git@") ||
+		strings.HasPrefix(b.Context, "github.com/")
 	switch {
 	case b.Privileged, len(b.Entitlements) > 0, b.Network == "host", len(b.SSH) > 0:
 		r.refuse(s.Name, "it asks for a privilege, or for the host's network or SSH agent", "build")
-	case len(b.AdditionalContexts)+len(b.Secrets) > 0, strings.Contains(b.Context, "://"), strings.HasPrefix(b.Context, "git@"):
+	case len(b.AdditionalContexts)+len(b.Secrets) > 0, isRemote:
 		r.refuse(s.Name, "further contexts, remote ones and secrets are not supported", "build")
 	}
 	s.Build = build.Options{Target: b.Target, Args: valuesOf(b.Args, r.Env)}
@@ -146,6 +163,9 @@ func (r *reader) readPorts(s *Service, config types.ServiceConfig) {
 			r.leaveOut(s.Name, "only TCP is published", "ports", i)
 			continue
 		}
-		s.Ports = append(s.Ports, Port{host, int(port.Target)})
+		published := Port{host, int(port.Target)}
+		if !slices.Contains(s.Ports, published) { // a file may list it for several of the host's addresses
+			s.Ports = append(s.Ports, published)
+		}
 	}
 }
