@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,8 +15,8 @@ import (
 	"github.com/sandbox/sandbox/snapshot"
 )
 
-// A Group is sandboxes that pause, fork and end as one. [Manager.StartGroup] makes one, which must be closed. It is safe
-// for concurrent use.
+// A Group is sandboxes that pause, fork and end as one. [Manager.StartGroup] makes one, which must be closed. It is
+// safe for concurrent use.
 //
 // A save of a group is of one moment: every member stands still from before the first is saved until the last has been.
 // Connections between members do not come back from a save, so a database's open transaction is rolled back there.
@@ -25,10 +26,10 @@ type Group struct {
 	members []*groupMember
 	// assembled is closed once every member has its sandbox.
 	assembled chan struct{}
-	// newVolumes did not exist before the group started.
+	// newVolumes did not exist when the budget admitted the group.
 	newVolumes []string
 	// saving is held for a save, since two would each wait for the members that the other holds.
-	saving sync.Mutex
+	saving chan struct{}
 }
 
 // A groupMember is a [Member] of a group that runs.
@@ -44,9 +45,10 @@ type groupMember struct {
 
 func newGroup(m *Manager, spec GroupSpec) *Group {
 	spec.Members = slices.Clone(spec.Members)
-	g := &Group{manager: m, spec: spec, assembled: make(chan struct{})}
+	g := &Group{manager: m, spec: spec, assembled: make(chan struct{}), saving: make(chan struct{}, 1)}
 	for _, asked := range spec.Members {
-		g.members = append(g.members, &groupMember{Member: asked, started: make(chan struct{}), ready: make(chan struct{})})
+		member := &groupMember{Member: asked, started: make(chan struct{}), ready: make(chan struct{})}
+		g.members = append(g.members, member)
 	}
 	return g
 }
@@ -84,10 +86,13 @@ func (g *Group) await(ctx context.Context, name string) (*sandbox, error) {
 	}
 }
 
-// each calls work for all the members at once. The first error ends the others' context.
-func (g *Group) each(ctx context.Context, work func(ctx context.Context, i int, m *groupMember) error) error {
+// A memberFunc is some work on m, which has index i among those that are worked on.
+type memberFunc func(ctx context.Context, i int, m *groupMember) error
+
+// eachMember calls work for all of members at once. The first error ends the others' context.
+func eachMember(ctx context.Context, members []*groupMember, work memberFunc) error {
 	all, ctx := errgroup.WithContext(ctx)
-	for i, m := range g.members {
+	for i, m := range members {
 		all.Go(func() error {
 			if err := work(ctx, i, m); err != nil {
 				return fmt.Errorf("member %s: %w", m.Name, err)
@@ -98,18 +103,33 @@ func (g *Group) each(ctx context.Context, work func(ctx context.Context, i int, 
 	return all.Wait()
 }
 
-// saveEach is like each, for work that freezes its member once.
-func (g *Group) saveEach(ctx context.Context, save func(ctx context.Context, i int, m *groupMember) error) error {
-	g.saving.Lock()
-	defer g.saving.Unlock()
-	return g.each(lifecycle.NewCohort(len(g.members)).Join(ctx), save)
+// saveEach is like eachMember, for work that freezes its member once.
+func (g *Group) saveEach(ctx context.Context, members []*groupMember, save memberFunc) error {
+	select {
+	case g.saving <- struct{}{}:
+		defer func() { <-g.saving }()
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	cohort := lifecycle.NewCohort(len(members))
+	err := eachMember(cohort.Join(ctx), members, func(ctx context.Context, i int, m *groupMember) error {
+		if err := cmp.Or(m.sandbox.Err(), context.Cause(ctx)); err != nil {
+			return err
+		}
+		if err := save(ctx, i, m); err != nil {
+			return err
+		}
+		cohort.Leave()
+		return nil
+	})
+	return cmp.Or(err, cohort.Err())
 }
 
 // Snapshot takes one of each member, and returns them by the members' names. To start from them, give each member its
 // own as [Spec.From].
 func (g *Group) Snapshot(ctx context.Context, opts SnapshotOptions) (map[string]snapshot.ID, error) {
 	ids := make([]snapshot.ID, len(g.members))
-	err := g.saveEach(ctx, func(ctx context.Context, i int, m *groupMember) (err error) {
+	err := g.saveEach(ctx, g.members, func(ctx context.Context, i int, m *groupMember) (err error) {
 		ids[i], err = m.sandbox.Snapshot(ctx, opts)
 		return err
 	})
@@ -126,16 +146,16 @@ func (g *Group) Snapshot(ctx context.Context, opts SnapshotOptions) (map[string]
 	return byName, nil
 }
 
-// Fork starts n ephemeral copies of the group, as [Sandbox.Fork] does of one sandbox. Without opts.Memory, each copy runs
-// the members' commands again.
+// Fork starts n ephemeral copies of the group, as [Sandbox.Fork] does of one sandbox. Without opts.Memory, each copy
+// runs the members' commands again.
 func (g *Group) Fork(ctx context.Context, n int, opts ForkOptions) (forks []*Group, err error) {
 	ctx, end := g.manager.telemetry.Begin(ctx, "fork-group")
 	defer end(&err)
-	if n < 1 || n*len(g.members) > maxForks {
+	if n < 1 || n > maxForks/len(g.members) {
 		return nil, errs.Invalidf("fork", "%d groups would not have from 1 to %d sandboxes", n, maxForks)
 	}
 	from := make([]scratch, len(g.members))
-	err = g.saveEach(ctx, func(ctx context.Context, i int, m *groupMember) (err error) {
+	err = g.saveEach(ctx, g.members, func(ctx context.Context, i int, m *groupMember) (err error) {
 		from[i], err = m.sandbox.takeForFork(ctx, opts)
 		return err
 	})
@@ -162,6 +182,7 @@ func (g *Group) Fork(ctx context.Context, n int, opts ForkOptions) (forks []*Gro
 func (g *Group) startFork(ctx context.Context, from []scratch) (*Group, error) {
 	spec := GroupSpec{Members: slices.Clone(g.spec.Members)}
 	for i := range spec.Members {
+		spec.Members[i].Spec.Mounts = nil // a fork has no volumes, so its failure must remove none
 		cmd := &spec.Members[i].Cmd
 		cmd.Stdin, cmd.Stdout, cmd.Stderr = nil, nil, nil
 	}
@@ -180,9 +201,11 @@ func (g *Group) startFork(ctx context.Context, from []scratch) (*Group, error) {
 }
 
 // Pause saves a named group and ends it, for [Manager.StartGroup] to resume. If any save fails, all the members go on.
-func (g *Group) Pause(ctx context.Context) error {
-	shortfalls := make([]error, len(g.members))
-	err := g.saveEach(ctx, func(ctx context.Context, i int, m *groupMember) error {
+func (g *Group) Pause(ctx context.Context) error { return g.pause(ctx, g.members) }
+
+func (g *Group) pause(ctx context.Context, members []*groupMember) error {
+	shortfalls := make([]error, len(members))
+	err := g.saveEach(ctx, members, func(ctx context.Context, i int, m *groupMember) error {
 		err := m.sandbox.Pause(ctx)
 		if errors.Is(m.sandbox.Err(), errPaused) { // all were saved, so the others must end too
 			shortfalls[i], err = err, nil
@@ -192,15 +215,24 @@ func (g *Group) Pause(ctx context.Context) error {
 	return errors.Join(err, errors.Join(shortfalls...))
 }
 
-// Close ends every member, as [Sandbox.Close] does. A named group is paused as one if it can be.
+// pauseRunning pauses, as one, those of members that run and have names. It is for just before their Close, which has
+// the outcome, or saves what it can.
+func (g *Group) pauseRunning(ctx context.Context, members []*groupMember) {
+	_ = g.pause(ctx, slices.DeleteFunc(slices.Clone(members), func(m *groupMember) bool {
+		return m.sandbox == nil || m.sandbox.Err() != nil || m.sandbox.Info().Name == ""
+	}))
+}
+
+// Close ends every member, as [Sandbox.Close] does. What still runs of a named group is paused as one if it can be.
 func (g *Group) Close() error {
 	if g.spec.Name != "" {
-		_ = g.Pause(context.Background()) // each member's Close has the outcome, or saves what it can
+		g.pauseRunning(context.Background(), g.members)
 	}
 	failures := make([]error, len(g.members))
-	_ = g.each(context.Background(), func(_ context.Context, i int, m *groupMember) error {
-		failures[i] = m.sandbox.Close()
-		return nil
-	})
+	var closing sync.WaitGroup
+	for i, m := range g.members {
+		closing.Go(func() { failures[i] = m.sandbox.Close() })
+	}
+	closing.Wait()
 	return errors.Join(failures...)
 }

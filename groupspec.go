@@ -97,7 +97,9 @@ func checkOrder(members []Member) error {
 		isWaiting := func(name string) bool {
 			return slices.ContainsFunc(waiting, func(m Member) bool { return m.Name == name })
 		}
-		i := slices.IndexFunc(waiting, func(m Member) bool { return !slices.ContainsFunc(slices.Concat(m.Needs, m.After), isWaiting) })
+		i := slices.IndexFunc(waiting, func(m Member) bool {
+			return !slices.ContainsFunc(slices.Concat(m.Needs, m.After), isWaiting)
+		})
 		if i < 0 {
 			return fmt.Errorf("member %q waits for members that wait for each other", waiting[0].Name)
 		}

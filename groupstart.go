@@ -16,8 +16,9 @@ import (
 	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
-// StartGroup starts all the members' sandboxes, runs their commands in order, and returns once all are ready. The budget
-// admits all of them or none. If any member fails, the error has its last output, and nothing that the call made is left.
+// StartGroup starts all the members' sandboxes, runs their commands in order, and returns once all are ready. The
+// budget admits all of them or none. If any member fails, the error has its last output, and nothing that the call made
+// is left.
 //
 // A member that a named group has left paused is resumed, under its spec as [Manager.Resume] takes one. Its command is
 // started again unless its memory was saved.
@@ -49,11 +50,10 @@ func (m *Manager) StartGroup(ctx context.Context, spec GroupSpec) (_ *Group, err
 	return g, nil
 }
 
-// findEarlier notes which of the group's names and volumes exist already.
+// findEarlier notes which of the group's names exist already.
 func (g *Group) findEarlier(ctx context.Context) error {
-	listings, listErr := g.manager.List(ctx, nil)
-	volumes, err := g.manager.Volumes(ctx)
-	if err := errors.Join(listErr, err); err != nil {
+	listings, err := g.manager.List(ctx, nil)
+	if err != nil {
 		return err
 	}
 	for _, m := range g.members {
@@ -63,13 +63,31 @@ func (g *Group) findEarlier(ctx context.Context) error {
 			return fmt.Errorf("%w: sandbox %q is not of the group %q", ErrExists, name, g.spec.Name)
 		}
 		m.isNew = i < 0
+	}
+	return nil
+}
+
+// findNewVolumes is called just before the members lock their volumes, since somebody else may make one while the group
+// builds its images or waits for the budget.
+func (g *Group) findNewVolumes(ctx context.Context) {
+	var names []string
+	for _, m := range g.members {
 		for _, mount := range m.Spec.Mounts {
-			if mount.Volume != "" && !slices.ContainsFunc(volumes, func(v VolumeInfo) bool { return v.Name == mount.Volume }) {
-				g.newVolumes = append(g.newVolumes, mount.Volume)
+			if mount.Volume != "" {
+				names = append(names, mount.Volume)
 			}
 		}
 	}
-	return nil
+	if len(names) == 0 {
+		return
+	}
+	volumes, err := g.manager.Volumes(ctx)
+	if err != nil {
+		return // any of them may have data, so none counts as new
+	}
+	g.newVolumes = slices.DeleteFunc(names, func(name string) bool {
+		return slices.ContainsFunc(volumes, func(v VolumeInfo) bool { return v.Name == name })
+	})
 }
 
 // A memberStarter starts the sandbox of member i, with opts and whatever else that kind of start needs.
@@ -77,14 +95,16 @@ type memberStarter func(ctx context.Context, i int, opts startOptions) (*sandbox
 
 // start boots all the sandboxes at once, since none runs a command yet, and then runs the commands.
 func (g *Group) start(ctx context.Context, startMember memberStarter) error {
-	batch := g.manager.budget.NewBatch(len(g.members))
-	err := g.each(ctx, func(ctx context.Context, i int, m *groupMember) (err error) {
+	batch := g.manager.budget.NewBatch(len(g.members), func() { g.findNewVolumes(ctx) })
+	err := eachMember(ctx, g.members, func(ctx context.Context, i int, m *groupMember) (err error) {
 		m.sandbox, err = startMember(ctx, i, startOptions{group: g, links: m.linksInGroup(), batch: batch})
 		return suggestFilesOnly(err)
 	})
 	if err == nil {
 		close(g.assembled)
-		err = g.each(ctx, func(ctx context.Context, _ int, m *groupMember) error { return g.bringUp(ctx, m) })
+		err = eachMember(ctx, g.members, func(ctx context.Context, _ int, m *groupMember) error {
+			return g.bringUp(ctx, m)
+		})
 	}
 	for _, m := range g.members {
 		if err == nil && m.command != nil && m.command.hasFailed() { // while others were starting
@@ -99,6 +119,8 @@ func (g *Group) start(ctx context.Context, startMember memberStarter) error {
 
 // undoStart closes the members that have started, and removes the names and volumes that are new.
 func (g *Group) undoStart(ctx context.Context) error {
+	// Those that were resumed are to resume again from one moment.
+	g.pauseRunning(ctx, slices.DeleteFunc(slices.Clone(g.members), func(m *groupMember) bool { return m.isNew }))
 	var failures []error
 	for _, m := range g.members {
 		if m.sandbox == nil {
@@ -113,7 +135,9 @@ func (g *Group) undoStart(ctx context.Context) error {
 		}
 	}
 	for _, name := range g.newVolumes {
-		failures = append(failures, g.manager.RemoveVolume(ctx, name))
+		if err := g.manager.RemoveVolume(ctx, name); !errors.Is(err, ErrInUse) { // somebody else got to it first
+			failures = append(failures, err)
+		}
 	}
 	return errors.Join(slices.DeleteFunc(failures, func(err error) bool { return errors.Is(err, ErrNotFound) })...)
 }

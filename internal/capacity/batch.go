@@ -10,6 +10,8 @@ import (
 type Batch struct {
 	budget *Budget
 	size   int
+	// onAdmit runs once the shares are taken, before any request has its own.
+	onAdmit func()
 
 	mu     sync.Mutex // guards shares and hasFailed
 	shares []*Share
@@ -21,13 +23,13 @@ type Batch struct {
 	err     error
 }
 
-// NewBatch returns a batch for so many requests.
-func (b *Budget) NewBatch(size int) *Batch {
-	return &Batch{budget: b, size: size, decided: make(chan struct{})}
+// NewBatch returns a batch for so many requests. It calls onAdmit if they get their shares, before any goes on.
+func (b *Budget) NewBatch(size int, onAdmit func()) *Batch {
+	return &Batch{budget: b, size: size, onAdmit: onAdmit, decided: make(chan struct{})}
 }
 
-// Take is like [Budget.Take], once all the requests have come. They must have one priority, which is not Evictable, and
-// contexts that end together.
+// Take is like [Budget.Take], once all the requests have come. They must have one priority, which is not Evictable,
+// and contexts that end together.
 func (t *Batch) Take(ctx context.Context, req Request) (*Share, error) {
 	s := &Share{budget: t.budget, isRemote: req.IsRemote, amount: amountOf(req.Limits, req.IsRemote)}
 	t.mu.Lock()
@@ -36,6 +38,9 @@ func (t *Batch) Take(ctx context.Context, req Request) (*Share, error) {
 	t.mu.Unlock()
 	if isLast {
 		t.err = t.takeAll(ctx, req.Priority)
+		if t.err == nil {
+			t.onAdmit()
+		}
 		close(t.decided)
 	}
 	select {

@@ -85,7 +85,7 @@ func (m *Machine) WhileFrozen(ctx context.Context, guest Freezer, work func() er
 		return err
 	}
 	if err == nil {
-		_ = AwaitCohort(ctx) // the work stands, and whoever has ended ctx discards it
+		_ = AwaitCohort(ctx) // the work stands, and Cohort.Err has the group discard it
 	}
 	return errors.Join(err, m.requestOrFail("let its commands go on", guest.Thaw))
 }

@@ -1,11 +1,13 @@
 package providertest
 
 import (
+	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -21,6 +23,8 @@ var linkCases = slices.Concat(
 		newCase("ALinkLeadsOneWay", linkLeadsOneWay, provider.Egress, provider.Ports),
 		newCase("AGroupStartsInOrder", groupStartsInOrder, provider.Egress, provider.Ports),
 		newCase("AFailedGroupLeavesNothing", failedGroup, provider.Egress, provider.Ports),
+		newCase("AFailedGroupSparesOthersVolumes", failedGroupSparesVolumes),
+		newCase("AGroupOutlastsAPausedMember", groupWithPausedMember),
 	),
 	withPersistence(provider.Memory,
 		newCase("AGroupIsSavedAsOfOneMoment", groupOfOneMoment, provider.Egress, provider.Ports),
@@ -45,10 +49,13 @@ func (b testSandbox) serve(port int) {
 // linkLeadsOneWay checks a link within a manager, and then to the same name under another.
 func linkLeadsOneWay(e *env) {
 	name := "n" + strings.ToLower(rand.Text())
-	target := e.create(sandbox.Spec{Name: name, Persistence: provider.Filesystem, Require: []provider.Feature{provider.Egress}})
+	target := e.create(sandbox.Spec{
+		Name: name, Persistence: provider.Filesystem, Require: []provider.Feature{provider.Egress},
+	})
 	target.serve(7)
 	target.serve(8)
-	b := e.create(sandbox.Spec{Egress: egress.Policy{Links: []egress.Link{{Name: name, Alias: "db", Ports: []int{7, 9}}}}})
+	link := egress.Link{Name: name, Alias: "db", Ports: []int{7, 9}}
+	b := e.create(sandbox.Spec{Egress: egress.Policy{Links: []egress.Link{link}}})
 	b.serve(7)
 	assert.Equal(e, "hibye", b.echoOf("db:7"))
 	for _, address := range []string{"db:8", "db:9", name + ":7"} {
@@ -70,8 +77,10 @@ func linkLeadsOneWay(e *env) {
 		return len(slices.DeleteFunc(records, func(r audit.Record) bool { return !matches(r) || r.Port != 7 }))
 	}
 	require.NoError(e, errors.Join(b.Close(), resumed.Close()))
-	assert.Equal(e, 2, count(target.Info().Log, func(r audit.Record) bool { return r.Op == "link" && r.Source == b.Info().ID }))
-	assert.Equal(e, 3, count(b.Info().Log, func(r audit.Record) bool { return r.Host == "db" && r.Verdict == audit.Allowed }))
+	isIncoming := func(r audit.Record) bool { return r.Op == "link" && r.Source == b.Info().ID }
+	isOutgoing := func(r audit.Record) bool { return r.Host == "db" && r.Verdict == audit.Allowed }
+	assert.Equal(e, 2, count(target.Info().Log, isIncoming))
+	assert.Equal(e, 3, count(b.Info().Log, isOutgoing))
 }
 
 // startGroup starts a group on the suite's engine, and closes it when the case ends.
@@ -91,8 +100,8 @@ func (e *env) memberOf(g *sandbox.Group, name string) testSandbox {
 	return testSandbox{g.Member(name), e, g.Member(name).Files()}
 }
 
-// groupStartsInOrder checks that each member waits for the one that it needs, in a fork too, and that a fork's links lead
-// to its own members.
+// groupStartsInOrder checks that each member waits for the one that it needs, in a fork too, and that a fork's links
+// lead to its own members.
 func groupStartsInOrder(e *env) {
 	toDB := []egress.Link{{Name: "db"}}
 	g, err := e.startGroup(sandbox.GroupSpec{Members: []sandbox.Member{
@@ -112,8 +121,9 @@ func groupStartsInOrder(e *env) {
 
 func failedGroup(e *env) {
 	name := "n" + strings.ToLower(rand.Text())
+	withVolume := sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/data", Volume: name}}}
 	_, err := e.startGroup(sandbox.GroupSpec{Name: name, Members: []sandbox.Member{
-		{Name: "db", Cmd: guest("serve", ":7"), Port: 7, Spec: sandbox.Spec{Mounts: []sandbox.Mount{{Path: "/data", Volume: name}}}},
+		{Name: "db", Cmd: guest("serve", ":7"), Port: 7, Spec: withVolume},
 		{Name: "web", Cmd: shell("echo no such table >&2; exit 3"), Port: 80, Needs: []string{"db"}},
 	}})
 	require.Error(e, err)
@@ -124,13 +134,51 @@ func failedGroup(e *env) {
 	assert.ErrorIs(e, e.manager.RemoveVolume(e.ctx, name), sandbox.ErrNotFound)
 }
 
+// failedGroupSparesVolumes has a volume made while a group waits for the budget. That group's failure must leave it.
+func failedGroupSparesVolumes(e *env) {
+	e = e.withOwnManager(sandbox.Config{Budget: sandbox.Budget{Sandboxes: 1, Memory: sandbox.Unlimited, Wait: true}})
+	mount := sandbox.Mount{Path: "/data", Volume: "n" + strings.ToLower(rand.Text())}
+	withVolume := sandbox.Spec{Mounts: []sandbox.Mount{mount}}
+	first := e.create(sandbox.Spec{})
+	failed := make(chan error, 1)
+	go func() {
+		job := sandbox.Member{Name: "job", Spec: withVolume, Cmd: shell("exit 1"), RunsOnce: true}
+		_, err := e.startGroup(sandbox.GroupSpec{Members: []sandbox.Member{job}})
+		failed <- err
+	}()
+	time.Sleep(300 * time.Millisecond) // if the group has not begun to wait by then, the case only shows less
+	require.NoError(e, first.Mount(e.ctx, mount))
+	require.NoError(e, first.files.WriteFile(e.ctx, "/data/kept", []byte("yes"), 0o644))
+	require.NoError(e, first.Close())
+	require.ErrorContains(e, <-failed, "exit status 1")
+	assert.Equal(e, "yes", e.create(withVolume).read("/data/kept"))
+}
+
+// groupWithPausedMember checks that the others do not wait for a member that has been paused on its own.
+func groupWithPausedMember(e *env) {
+	idle := guest("serve", ":7")
+	g, err := e.startGroup(sandbox.GroupSpec{
+		Name: "n" + strings.ToLower(rand.Text()), Members: []sandbox.Member{{Name: "a", Cmd: idle}, {Name: "b", Cmd: idle}},
+	})
+	require.NoError(e, err)
+	require.NoError(e, g.Member("a").Pause(e.ctx))
+	ctx, cancel := context.WithTimeout(e.ctx, 20*time.Second)
+	defer cancel()
+	assert.ErrorContains(e, g.Pause(ctx), "member a")
+	require.NoError(e, ctx.Err())
+	assert.Equal(e, "on", e.memberOf(g, "b").output(shell("echo on")))
+}
+
 // groupOfOneMoment has one member count to itself, and then tell the other. No save may have the other ahead, or behind
 // by more than the number that was on its way.
 func groupOfOneMoment(e *env) {
 	inMemory := sandbox.Spec{Persistence: provider.Memory}
 	spec := sandbox.GroupSpec{Name: "n" + strings.ToLower(rand.Text()), Members: []sandbox.Member{
 		{Name: "keeper", Spec: inMemory, Cmd: guest("keep", ":7", "/count"), Port: 7},
-		{Name: "teller", Spec: inMemory, Cmd: guest("tell", "keeper:7", "/count"), Links: []egress.Link{{Name: "keeper"}}, Needs: []string{"keeper"}},
+		{
+			Name: "teller", Spec: inMemory, Cmd: guest("tell", "keeper:7", "/count"),
+			Links: []egress.Link{{Name: "keeper"}}, Needs: []string{"keeper"},
+		},
 	}}
 	g, err := e.startGroup(spec)
 	require.NoError(e, err)
@@ -143,7 +191,7 @@ func groupOfOneMoment(e *env) {
 		before := size(keeper)
 		e.eventually("they count on", func() bool { return size(keeper) > before+3 })
 		require.NoError(e, g.Command("teller").Kill(e.ctx))
-		assert.NotContains(e, keeper.read("/count"), "!", "a number came that the teller had not reached, or one was missed")
+		assert.NotContains(e, keeper.read("/count"), "!", "a number came too early, or was missed")
 		assert.InDelta(e, size(teller), size(keeper), 1)
 	}
 	e.eventually("they count", func() bool { return size(e.memberOf(g, "keeper")) > 3 })

@@ -2,6 +2,7 @@ package core_test
 
 import (
 	"context"
+	"math"
 	"testing"
 	"testing/synctest"
 
@@ -78,5 +79,14 @@ func TestACeilingBoundsLinks(t *testing.T) {
 	} {
 		_, err := m.Route(t.Context(), sandbox.Spec{Image: "image", Egress: egress.Policy{Links: []egress.Link{*link}}})
 		assert.ErrorIs(t, err, want, link)
+	}
+}
+
+func TestAGroupsForksAreCounted(t *testing.T) {
+	g, err := open(t, sandbox.Config{}, limitedFake()).StartGroup(t.Context(), groupOf("a", "b"))
+	require.NoError(t, err)
+	for _, n := range []int{0, 513, math.MaxInt} {
+		_, err := g.Fork(t.Context(), n, sandbox.ForkOptions{})
+		assert.ErrorIs(t, err, sandbox.ErrInvalid, n)
 	}
 }

@@ -11,8 +11,8 @@ import (
 
 func init() { commands["tell"], commands["keep"] = tell, keep }
 
-// tell counts up. For each number it adds a byte to the file args[1], and then repeats the number to the address args[0]
-// until that has acknowledged it.
+// tell counts up. For each number it adds a byte to the file args[1], and then repeats the number to the address
+// args[0] until that has acknowledged it.
 func tell(args []string) error {
 	file, err := os.Create(args[1])
 	if err != nil {
@@ -42,8 +42,8 @@ func isAcknowledged(conn net.Conn, n int) bool {
 	return true
 }
 
-// keep is the other end of tell. It adds "." to its file for the next number, nothing for the last one again, and "!" for
-// any other.
+// keep is the other end of tell. It adds "." to its file for the next number, nothing for the last one again, and "!"
+// for any other.
 func keep(args []string) error {
 	file, err := os.Create(args[1])
 	if err != nil {
