@@ -39,7 +39,9 @@ func (d *devContainer) readServices(ctx context.Context) (err error) {
 	d.links = slices.DeleteFunc(own.Links, leadsToOwn)
 	for i := range d.project.Services {
 		s := &d.project.Services[i]
-		s.Links, s.Needs, s.After = slices.DeleteFunc(s.Links, leadsToOwn), slices.DeleteFunc(s.Needs, isOwn), slices.DeleteFunc(s.After, isOwn)
+		s.Links = slices.DeleteFunc(s.Links, leadsToOwn)
+		s.Needs = slices.DeleteFunc(s.Needs, isOwn)
+		s.After = slices.DeleteFunc(s.After, isOwn)
 	}
 	return nil
 }

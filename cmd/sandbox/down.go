@@ -28,7 +28,9 @@ func downCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use: "down GROUP", Short: "End the sandboxes of `sandbox up`", Args: cobra.ExactArgs(1),
 		Long: "End a group, and remove its sandboxes. Its volumes stay, for the next `sandbox up`.",
-		RunE: withManager(func(ctx context.Context, m *sandbox.Manager, args []string) error { return f.down(ctx, m, args[0]) }),
+		RunE: withManager(func(ctx context.Context, m *sandbox.Manager, args []string) error {
+			return f.down(ctx, m, args[0])
+		}),
 	}
 	cmd.Flags().BoolVar(&f.keeps, "keep", false, "save the sandboxes as of one moment, for `sandbox up` to resume")
 	cmd.Flags().BoolVarP(&f.removesVolumes, "volumes", "v", false, "remove the volumes too")
@@ -43,6 +45,9 @@ func (f *downFlags) down(ctx context.Context, m *sandbox.Manager, group string) 
 	if err := errors.Join(listErr, err); err != nil {
 		return err
 	}
+	members = slices.DeleteFunc(members, func(l sandbox.Listing) bool { // a member's own fork has its labels too
+		return l.Name != group+"-"+l.Labels[sandbox.MemberLabel]
+	})
 	volumes = slices.DeleteFunc(volumes, func(v sandbox.VolumeInfo) bool {
 		return !f.removesVolumes || !strings.HasPrefix(v.Name, group+".")
 	})
@@ -67,24 +72,34 @@ func (f *downFlags) down(ctx context.Context, m *sandbox.Manager, group string) 
 // askOwnerToPause returns once the process of `sandbox up` has paused the group, which only it can do as of one moment.
 // Where there is no signal for that, the members are left to be stopped one by one.
 func askOwnerToPause(ctx context.Context, m *sandbox.Manager, members []sandbox.Listing) {
-	i := slices.IndexFunc(members, func(l sandbox.Listing) bool { return l.State == sandbox.Running })
-	if i < 0 {
-		return
+	for _, member := range members {
+		if member.State == sandbox.Running && signalOwner(ctx, m, member) {
+			return
+		}
 	}
-	conn, err := m.Connect(ctx, members[i].Name) // which shows that the listed process is still the owner
+}
+
+// signalOwner reports whether it has had a member's owner end it. Only a command that still runs shows that the owner
+// is `sandbox up`, and not a program of the user's.
+func signalOwner(ctx context.Context, m *sandbox.Manager, member sandbox.Listing) bool {
+	conn, err := m.Connect(ctx, member.Name) // which shows that the listed process is still the owner
 	if err != nil {
-		return
+		return false
 	}
 	defer conn.Close()
 	main, _, _ := mainCommand(ctx, conn)
-	owner, err := os.FindProcess(members[i].PID)
-	if main.Label != recordedLabel || err != nil || owner.Signal(syscall.SIGTERM) != nil { // a program of the user's gets none
-		return
+	if main.Label != recordedLabel {
+		return false
+	}
+	owner, err := os.FindProcess(member.PID)
+	if err != nil || owner.Signal(syscall.SIGTERM) != nil {
+		return false
 	}
 	select {
 	case <-conn.Done():
 	case <-ctx.Done():
 	}
+	return true
 }
 
 // end stops one member, and removes it unless it is to be kept.

@@ -90,3 +90,29 @@ func TestADevContainerWithServices(t *testing.T) {
 		"sh", "-c", "echo $(wget -qO- site) $OWN $(cat www/index.html)"))
 	assert.NotContains(t, u.succeed("ls"), "dev-")
 }
+
+func TestUpAndDownLeaveWhatIsNotTheirs(t *testing.T) {
+	u := newUser(t)
+	dir := writeProject(t, map[string]string{"app/db/rows": "sample", "app/bin/tool": "the host's", "app/main": "main", "compose.yaml": `
+services:
+  a-job: {build: ., command: "true"}
+  web:
+    build: .
+    command: sleep 1000
+    volumes: ["./app:/", "data:/db", "/bin"]
+    depends_on: {a-job: {condition: service_completed_successfully}}
+volumes: {data: {}}`})
+	require.NoError(t, os.Symlink("../Dockerfile", filepath.Join(dir, "app/link")))
+	up := []string{"up", "--provider=runc", "--name=shop", "-f", filepath.Join(dir, "compose.yaml")}
+	defer u.run("down", "shop", "-t=0")
+	u.succeed("run", "--provider=runc", "--name=other", "--label=sandbox.group=shop", "true")
+
+	u.succeed(up...)
+	assert.Equal(t, "main../Dockerfile", u.succeed("exec", "shop-web", "--", "sh", "-c",
+		"cat /main /bin/tool /db/rows 2>/dev/null; readlink /link; echo real >/db/rows"))
+	u.succeed("down", "shop", "-t=0")
+	assert.Contains(t, u.succeed("ls"), "other")
+	u.succeed(up...)
+	assert.Equal(t, "real", u.succeed("exec", "shop-web", "cat", "/db/rows"))
+	u.succeed("down", "shop", "--keep")
+}
