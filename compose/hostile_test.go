@@ -41,9 +41,9 @@ func TestASmallProjectCannotCostMuch(t *testing.T) {
 	const web = "services: {web: {image: web}}\n"
 	long := strings.Repeat("x", 100_000)
 	aliases := "x-a: &a " + long + "\nx-b: [" + strings.Repeat("*a,", 500) + "]\n" + web
-	dense := "services:\n"
+	var dense strings.Builder
 	for i := range 24 {
-		dense += fmt.Sprintf("  s%d: {image: web, depends_on: [%s]}\n", i, repeat(i, "s%[2]d,"))
+		fmt.Fprintf(&dense, "  s%d: {image: web, depends_on: [%s]}\n", i, repeat(i, "s%[2]d,"))
 	}
 	for name, files := range map[string]map[string]string{
 		"variables that double":  {"compose.yaml": web, ".env": "A0=x\n" + repeat(26, "A%d=$A%[2]d$A%[2]d\n")},
@@ -63,7 +63,7 @@ func TestASmallProjectCannotCostMuch(t *testing.T) {
 		"ranges of ports":        {"compose.yaml": "services: {web: {image: web, ports: ['1-${N:-20000}/udp']}}"},
 		"many listeners":         {"compose.yaml": "services: {web: {image: web, ports: ['2000-4000']}}"},
 		"many services":          {"compose.yaml": "services:\n" + repeat(65, "  s%[1]d: {build: .}\n")},
-		"dense dependencies":     {"compose.yaml": dense},
+		"dense dependencies":     {"compose.yaml": "services:\n" + dense.String()},
 	} {
 		t.Run(name, func(t *testing.T) {
 			_, err := load(t, compose.Options{}, files)

@@ -54,7 +54,7 @@ func lineIn(node *yaml.Node, keys []any) (line int) {
 // findKey returns the nodes of a key and its value in a mapping, or in what that merges.
 func findKey(mapping *yaml.Node, key string) (name, value *yaml.Node) {
 	queue := []*yaml.Node{mapping}
-	for i := 0; i < min(len(queue), maxMerges); i++ {
+	for i := 0; i < len(queue) && i < maxMerges; i++ { // the queue grows
 		node := cmp.Or(queue[i].Alias, queue[i])
 		if node.Kind == yaml.SequenceNode {
 			queue = append(queue, node.Content...)

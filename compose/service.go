@@ -127,11 +127,12 @@ func (r *reader) readImage(s *Service, model *types.Project, config types.Servic
 	s.Build = build.Options{Target: b.Target, Args: valuesOf(b.Args, r.Env)}
 	var contextErr, fileErr error
 	s.Build.Context, contextErr = r.resolve(b.Context)
-	if b.DockerfileInline != "" {
+	switch {
+	case b.DockerfileInline != "":
 		s.Build.File, s.Build.Dockerfile = s.Name, []byte(b.DockerfileInline)
-	} else if filepath.IsAbs(b.Dockerfile) {
+	case filepath.IsAbs(b.Dockerfile):
 		s.Build.File, fileErr = r.resolve(b.Dockerfile)
-	} else {
+	default:
 		s.Build.File, fileErr = r.resolve(filepath.Join(b.Context, cmp.Or(b.Dockerfile, "Dockerfile")))
 	}
 	if err := cmp.Or(contextErr, fileErr); err != nil {

@@ -38,7 +38,8 @@ func (s *ruleSet) addLinks(links []Link) error {
 		if err != nil {
 			return fmt.Errorf("link to %.80q: %w", l.Name, err)
 		}
-		if slices.ContainsFunc(s.links, func(other boundLink) bool { return other.rule.host == b.rule.host && other.Name != b.Name }) {
+		clashes := func(other boundLink) bool { return other.rule.host == b.rule.host && other.Name != b.Name }
+		if slices.ContainsFunc(s.links, clashes) {
 			return fmt.Errorf("two links are both called %s", b.rule.host)
 		}
 		s.links = append(s.links, b)
