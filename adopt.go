@@ -25,9 +25,12 @@ import (
 func (s *sandbox) Detach(ctx context.Context) (err error) {
 	ctx, end := s.begin(ctx, "detach")
 	defer end(&err)
-	err = s.life.Exclusive(ctx, lifecycle.Work, func(context.Context) error {
+	err = s.life.Exclusive(ctx, lifecycle.Work, func(ctx context.Context) error {
 		if !s.persist.CanOutlive() {
 			return errs.Invalidf("detach", "the sandbox would end; it needs a name and a Spec.Outlive")
+		}
+		if err := s.persist.AwaitMemory(ctx); err != nil {
+			return err
 		}
 		if err := s.persist.UpdateTerms(); err != nil {
 			return err

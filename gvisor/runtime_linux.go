@@ -1,18 +1,13 @@
 package gvisor
 
 import (
-	"cmp"
-	"errors"
 	"fmt"
-	"io/fs"
-	"os"
 	"path/filepath"
 	"slices"
 
 	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/container"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
-	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -21,10 +16,6 @@ const (
 	runtimeMemory = 40 << 20
 	// headroom is what a guest may gain between two samples of its memory.
 	headroom = 256 << 20
-
-	// sidecars is the directory of helper programs that newer releases keep beside runsc, unless sidecarsVariable names
-	// another.
-	sidecars, sidecarsVariable = "gvisor-bin", "GVISOR_SIDECAR_BINARIES_DIR"
 
 	// exactTimes is the flag with which runsc archives its overlay without rounding times.
 	exactTimes = "tar-timestamp-resolution"
@@ -40,7 +31,7 @@ var runsc = container.Runtime{
 	Inspect: inspect, MissingFeatures: missingFeatures, Adapt: adapt, Trace: trace,
 	TraceAdopted:   traceAdopted,
 	MaxPersistence: maxPersistence, Mount: mount, Changes: changes,
-	ReadExitArchive: splitLayers, Checkpoint: checkpoint,
+	ReadExitArchive: splitLayers, Checkpoint: checkpoint, CanUseGofer: hasSidecars,
 }
 
 // missingFeatures is [container.Runtime.MissingFeatures].
@@ -67,12 +58,7 @@ func maxPersistence(container.Host) (provider.Persistence, provider.Obstacle) {
 
 // adapt is [container.Runtime.Adapt]. It passes runsc only the flags that the installed release has.
 func adapt(l *container.Launch) error {
-	// Parts of runsc run under the guest's ids, which may not reach where it is installed.
-	l.Plan.Expose = map[string]string{"runsc": l.Binary}
-	sidecarsDir := cmp.Or(os.Getenv(sidecarsVariable), filepath.Join(filepath.Dir(l.Binary), sidecars))
-	if dir, err := hostfs.Resolve(sidecarsDir); err == nil {
-		l.Plan.Expose[sidecars] = dir
-	} else if !errors.Is(err, fs.ErrNotExist) {
+	if err := exposePrograms(l); err != nil {
 		return err
 	}
 	l.Runtime = []string{

@@ -98,6 +98,10 @@ const (
 	ExactMetadata Feature = "exact-metadata"
 )
 
+// LazyMemory means that a guest resumes before its memory has been read, and that no plain image of the memory is ever
+// written out. The engine's instances are [MemoryStreamer]s, and it is given a [Resume.Image] where there is one.
+const LazyMemory Feature = "lazy-memory"
+
 // The [Limits] that an engine enforces.
 const (
 	MemoryLimit  Feature = "memory-limit"

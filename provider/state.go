@@ -2,6 +2,7 @@ package provider
 
 import (
 	"context"
+	"io"
 	"io/fs"
 	"time"
 )
@@ -91,6 +92,29 @@ type Checkpointer interface {
 	Checkpoint(ctx context.Context, dir string, save func(Checkpoint) error) error
 }
 
+// MemoryStreamer is implemented by the instances of an engine that declares [LazyMemory].
+type MemoryStreamer interface {
+	// StreamsMemory reports whether StreamCheckpoint can take the place of [Checkpointer.Checkpoint] for this instance.
+	StreamsMemory() bool
+	// StreamCheckpoint writes a frozen sandbox's memory to files that it creates and closes. The result has no Disk. The
+	// sandbox keeps running, whatever fails.
+	StreamCheckpoint(ctx context.Context, create CreateFunc) (Checkpoint, error)
+	// AwaitMemory returns once the instance no longer needs its [Resume.Image].
+	AwaitMemory(ctx context.Context) error
+}
+
+// A CreateFunc starts a file of a checkpoint. Several files may be written at once.
+type CreateFunc func(name string) (io.WriteCloser, error)
+
+// A MemoryImage has the files of a checkpoint, which are decrypted and verified as they are read. It is safe for
+// concurrent use.
+type MemoryImage interface {
+	// Open fails with [fs.ErrNotExist] if the checkpoint has no such file.
+	Open(name string) (*io.SectionReader, error)
+	// Close says that the engine will read no more. An engine need not call it.
+	Close()
+}
+
 // A Checkpoint describes the files that a [Checkpointer] wrote.
 type Checkpoint struct {
 	// Needs is what a host must have in order to resume. Its keys and values are shown in errors.
@@ -118,6 +142,8 @@ type Resume struct {
 	// Dir holds the checkpoint's files, which any user who can reach the directory may read. Clones share the directory,
 	// so an engine must not change it.
 	Dir string
+	// Image, if set, takes the place of Dir. If a read fails, the engine must end the sandbox with that error.
+	Image MemoryImage `json:"-"`
 	// WriteDisk writes the checkpoint's Disk to a new file at path.
 	WriteDisk func(ctx context.Context, path string) error
 	// Mounts are those that the sandbox had, in their order.

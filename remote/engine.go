@@ -32,6 +32,7 @@ var noBinds = provider.Obstacle{
 var lostByDistance = map[provider.Feature]provider.Obstacle{
 	provider.Binds: noBinds, provider.BindEvents: noBinds, provider.BindSockets: noBinds,
 	provider.CopyOnWrite: {Reason: "each tree is copied to the other machine, the first time that it is mounted"},
+	provider.LazyMemory:  {Reason: "a memory image is copied whole to the other machine"},
 	provider.Outlive: {
 		Reason: "a sandbox on another machine cannot be adopted", Remedy: "run the owner on that machine",
 	},

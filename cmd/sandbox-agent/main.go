@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/engine/imagegofer"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/internal/guest"
 	"github.com/sandbox/sandbox/internal/guest/pod"
@@ -34,6 +35,9 @@ func main() {
 
 // run chooses the program's role from its first argument.
 func run(args []string) error {
+	if os.Args[0] == imagegofer.Role { // runsc chooses the arguments
+		return imagegofer.Run(supervisor.Memory)
+	}
 	if len(args) == 0 {
 		if os.Getenv(supervisor.HookVariable) != "" {
 			return supervisor.Hook()

@@ -168,6 +168,9 @@ func (s *Sandbox) releaseAll() {
 	}
 	s.base.Close()
 	s.memory.release()
+	if s.image != nil {
+		s.image.Close()
+	}
 	s.name.release()
 	s.releaseReservedName()
 }

@@ -1,7 +1,6 @@
 package persist
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,7 +9,6 @@ import (
 	"github.com/sandbox/sandbox/internal/description"
 	"github.com/sandbox/sandbox/internal/engine/needs"
 	"github.com/sandbox/sandbox/internal/store/catalog"
-	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -63,21 +61,13 @@ func checkResumable(saved *catalog.Memory, d description.Sandbox) error {
 func (s *Sandbox) checkpoint(
 	ctx context.Context, r *saveTx, manifest *catalog.Manifest,
 ) (sealed *catalog.Secrets, err error) {
-	checkpointer, ok := s.instance.(provider.Checkpointer)
-	if !ok {
-		return nil, fmt.Errorf("%s declares memory persistence but cannot checkpoint: %w",
-			s.engine.Name(), errors.ErrUnsupported)
-	}
-	unreserve, err := s.options().Budget.ReserveForSnapshot(ctx, s.imageSize(ctx))
+	write, release, err := s.prepareCheckpoint(ctx)
 	if err != nil {
 		return nil, err
 	}
-	defer unreserve()
-	lease, dir, err := s.space.store.leaseMemoryDir()
-	if err != nil {
-		return nil, err
-	}
-	defer func() { err = errors.Join(err, lease.Remove()) }()
+	defer func() { err = errors.Join(err, release()) }()
+	image := r.newSealer(ctx, s.lastMemory, s.lastSave(), s.origin.From.ID)
+	defer image.close()
 
 	err = s.secrets.WithGatewayFixed(ctx, func() error {
 		d := s.description.Get()
@@ -85,17 +75,57 @@ func (s *Sandbox) checkpoint(
 		if d.HasGateway {
 			sealed.Gateway = d.Settings.Gateway
 		}
-		save := func(c provider.Checkpoint) error {
+		return s.WithoutTerms(func() error {
+			c, err := write(image)
 			s.describeMemory(manifest, d, c)
 			sealed.Engine = c.State
-			return r.seal(ctx, dir, c.Disk, manifest.Memory, sealed)
-		}
-		return s.WithoutTerms(func() error { return checkpointer.Checkpoint(ctx, dir, save) })
+			return err
+		})
 	})
-	if err == nil && manifest.Memory == nil {
-		return nil, errors.New("the engine wrote no checkpoint")
+	if err != nil {
+		return nil, err
 	}
-	return sealed, err
+	return sealed, image.finish(manifest.Memory, sealed)
+}
+
+// A checkpointWriter has the engine write its checkpoint into image.
+type checkpointWriter func(image *sealer) (provider.Checkpoint, error)
+
+// prepareCheckpoint returns the engine's way to write a checkpoint. Unless the engine streams it, that needs a directory
+// and room in memory, which release gives back.
+func (s *Sandbox) prepareCheckpoint(ctx context.Context) (_ checkpointWriter, release func() error, _ error) {
+	if streamer, ok := s.instance.(provider.MemoryStreamer); ok && streamer.StreamsMemory() {
+		write := func(image *sealer) (provider.Checkpoint, error) { return image.addStream(ctx, streamer) }
+		return write, func() error { return nil }, nil
+	}
+	checkpointer, ok := s.instance.(provider.Checkpointer)
+	if !ok {
+		return nil, nil, fmt.Errorf("%s declares memory persistence but cannot checkpoint: %w",
+			s.engine.Name(), errors.ErrUnsupported)
+	}
+	unreserve, err := s.options().Budget.ReserveForSnapshot(ctx, s.imageSize(ctx))
+	if err != nil {
+		return nil, nil, err
+	}
+	lease, dir, err := s.space.store.leaseMemoryDir()
+	if err != nil {
+		unreserve()
+		return nil, nil, err
+	}
+	write := func(image *sealer) (provider.Checkpoint, error) { return image.addFiles(ctx, checkpointer, dir) }
+	return write, func() error {
+		defer unreserve()
+		return lease.Remove()
+	}, nil
+}
+
+// lastSave returns the id of the name's head, or "".
+func (s *Sandbox) lastSave() string {
+	if s.name == nil {
+		return ""
+	}
+	head, _ := s.name.Head() // without it, the next save only shares less
+	return head.Snapshot
 }
 
 // imageSize estimates the bytes that a checkpoint takes in memory.
@@ -131,58 +161,4 @@ func (s *Sandbox) describeMemory(manifest *catalog.Manifest, d description.Sandb
 			manifest.Mounts[i].Lower = s.mounts[i].lower.Tree
 		}
 	}
-}
-
-// seal encrypts the memory image in dir, and the disk if there is one, into the store.
-// It looks only for the egress secrets, since the caller knows that a command was given the others.
-func (r *saveTx) seal(
-	ctx context.Context, dir, disk string, memory *catalog.Memory, sealed *catalog.Secrets,
-) (err error) {
-	scanner := catalog.NewScanner(r.egressSecrets)
-	parts := map[string]func(provider.TreeWriter) error{}
-	parts[catalog.MemoryPart] = func(w provider.TreeWriter) error {
-		walker := tree.Walker{Copier: tree.Copier{FindHoles: true}}
-		return walker.WalkDir(ctx, dir, scanner.Over("(memory)", r.meter.Over(w)))
-	}
-	if disk != "" {
-		parts[catalog.DiskPart] = func(w provider.TreeWriter) error {
-			return tree.WalkFile(ctx, disk, diskName, scanner.Over("(disk)", r.meter.Over(w)))
-		}
-	}
-	memory.Sealed, sealed.Key, err = r.tx.Seal(parts)
-	refusal := r.refuseFindings(scanner)
-	return cmp.Or(err, refusal)
-}
-
-// prepareResume decrypts the origin's memory for the engine.
-func (s *Sandbox) prepareResume(ctx context.Context) (*provider.Resume, error) {
-	o := &s.origin
-	if err := checkResumable(o.From.Memory, s.description.Get()); err != nil {
-		return nil, err
-	}
-	s.memory = s.space.acquireMemoryCopy(o.From.ID)
-	if err := s.memory.fill(func(dir string) error { return s.unseal(ctx, catalog.MemoryPart, dir) }); err != nil {
-		return nil, err
-	}
-	resume := &provider.Resume{
-		Needs: o.From.Memory.Needs, State: o.sealed.Engine, Shared: o.From.Memory.Shared,
-		Dir: s.memory.dir, WriteDisk: s.unsealDisk,
-	}
-	for _, m := range o.resumed {
-		resume.Mounts = append(resume.Mounts, s.forEngine(m))
-	}
-	return resume, nil
-}
-
-// unseal decrypts one part of the origin's memory into dir.
-func (s *Sandbox) unseal(ctx context.Context, part, dir string) error {
-	return s.space.Catalog.Do(ctx, func(t *catalog.Tx) error {
-		return tree.Extract(dir, tree.ExtractOptions{}, func(w provider.TreeWriter) error {
-			return t.Unseal(ctx, s.origin.From, s.origin.sealed, part, tree.Rewrite(w, tree.MakePlain))
-		})
-	})
-}
-
-func (s *Sandbox) unsealDisk(ctx context.Context, target string) error {
-	return tree.TakeFile(target, diskName, func(dir string) error { return s.unseal(ctx, catalog.DiskPart, dir) })
 }

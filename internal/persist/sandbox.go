@@ -54,9 +54,13 @@ type Sandbox struct {
 
 	origin origin
 	// memory is the decrypted image that the guest resumed from, for as long as the engine needs it.
-	memory    *memoryCopy
-	journal   journalState
-	outliving outliving
+	memory *memoryCopy
+	// image takes the place of memory for an engine that reads as the guest needs it.
+	image provider.MemoryImage
+	// lastMemory is the id of the last snapshot with memory that the caller took.
+	lastMemory string
+	journal    journalState
+	outliving  outliving
 	// savesPeriodically says that savePeriodically has been started.
 	savesPeriodically bool
 	// shortfall says what the last save had to leave out.

@@ -63,6 +63,9 @@ func (s *Sandbox) snapshotWhole(ctx context.Context, r *saveTx, opts SnapshotOpt
 	}
 	s.keepImage(ctx, r.tx, taken)
 	s.parent = taken.ID
+	if taken.Memory != nil {
+		s.lastMemory = taken.ID
+	}
 	return taken.ID, nil
 }
 

@@ -262,10 +262,10 @@ func (s *Sandbox) Started(instance provider.Instance) {
 	o := &s.origin
 	s.instance = instance
 	s.guestFiles, _ = instance.(provider.Saver)
-	if o.WithMemory && o.Source == UserSnapshot { // the others are not restored again, or only by their pool
+	if s.memory != nil && o.Source == UserSnapshot { // the others are not restored again, or only by their pool
 		s.memory.keepWarm()
 	}
-	if o.WithMemory && !o.From.Memory.Shared { // the engine has read the image, and does not map it
+	if s.memory != nil && !o.From.Memory.Shared { // the engine has read the image, and does not map it
 		s.memory.release()
 		s.memory = nil
 	}

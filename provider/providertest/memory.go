@@ -30,6 +30,8 @@ var memoryCases = withPersistence(provider.Memory,
 	newCase("StreamsAndEgressGoOn", streamsContinue, provider.Egress),
 	newCase("WhatIsHeldOpenStaysSo", heldOpen),
 	newCase("AnImageIsKeptWarmOnRequest", keptWarm, provider.Ports),
+	newCase("ALaterPauseStoresWhatHasChanged", laterPause, provider.Ports),
+	newCase("DamageEndsItAndLeavesItsFiles", damagedMemory, provider.Ports),
 	newCase("ADifferenceIsNamed", memoryMustFit),
 	newCase("OnlyAPlainVariableIsInTheImage", secretsInMemory, provider.Egress),
 )
@@ -320,7 +322,7 @@ func secretsInMemory(e *env) {
 	b.output(guest("echo"))
 }
 
-// keptWarm checks that, with KeepWarm, saved memory is decrypted once for several sandboxes.
+// keptWarm checks that, with KeepWarm, saved memory is decrypted once for several sandboxes, or else never written out.
 func keptWarm(e *env) {
 	stateDir := testenv.TempDir(e)
 	m := e.openWith(e.T, sandbox.Config{StateDir: stateDir, KeepWarm: time.Hour})
@@ -336,7 +338,7 @@ func keptWarm(e *env) {
 		require.NoError(e, b.Close())
 		kept[i] = testenv.Leftovers(e, stateDir)
 	}
-	assert.NotEmpty(e, kept[0])
+	assert.Equal(e, e.caps.Has(provider.LazyMemory), len(kept[0]) == 0)
 	assert.Equal(e, kept[0], kept[1], "it was decrypted once")
 	require.NoError(e, m.Close())
 	assert.Empty(e, testenv.Leftovers(e, stateDir))

@@ -33,6 +33,7 @@ type engine struct {
 	program  string
 	provider provider.Provider
 	manager  *sandbox.Manager
+	stateDir string
 	spec     sandbox.Spec
 }
 
@@ -52,7 +53,7 @@ func (e engine) withConfig(cfg sandbox.Config) engine {
 	m, err := sandbox.Open(e.b.Context(), cfg)
 	require.NoError(e.b, err)
 	e.b.Cleanup(func() { m.Close() })
-	e.manager = m
+	e.manager, e.stateDir = m, cfg.StateDir
 	return e
 }
 

@@ -19,11 +19,4 @@ func BenchmarkFloor(b *testing.B) {
 				always(e.rawWorker().ask(0, size+1, "run", "work", "print", size)))
 		})
 	})
-	b.Run("Restore", func(b *testing.B) {
-		e, size := onRuntime(b, "runsc").withConfig(keptWarm), sized(256, 1)*mebibyte
-		comparedWith("a restore and an answer").compare(b, e.withMemorySnapshot(size).starting(),
-			e.restoring(size, func(r rawWorker) {
-				r.ask(0, 1, "print", 1)()
-			}))
-	})
 }

@@ -3,7 +3,6 @@ package bench
 import (
 	"encoding/json"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -12,7 +11,6 @@ import (
 	"strconv"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -22,52 +20,11 @@ import (
 )
 
 // withMemorySnapshot returns the engine with a snapshot to start from, in which a process holds size random bytes.
-func (e engine) withMemorySnapshot(size int) engine {
-	e.spec.Limits.Memory = max(sandbox.DefaultLimits().Memory, int64(size)+512*mebibyte)
-	sb := e.create()
-	defer e.close(sb)
-	said, says := io.Pipe()
-	defer said.Close()
-	_, err := sb.Start(e.b.Context(), sandbox.Cmd{Args: work("hold", size), Stdout: says})
-	require.NoError(e.b, err)
-	copyExactly(e.b, io.Discard, said, 1)
-	e.spec.From = e.snapshot(sb, sandbox.SnapshotOptions{Memory: true})
-	return e
-}
+func (e engine) withMemorySnapshot(size int) engine { return e.startHolder(size).frozen().engine }
 
 func (e engine) starting() benchSide {
 	var sb sandbox.Sandbox
 	return func() (_, _ func()) { return func() { sb = e.create() }, func() { e.close(sb) } }
-}
-
-// restoring has the bare engine restore a worker that holds so many random bytes, and then does what follows.
-func (e engine) restoring(size int, then func(rawWorker)) benchSide {
-	runtime, image := e.bareRuntime("work"), testenv.TempDir(e.b)
-	id, stream, remove := runtime.detach("run")
-	rawWorker{e.b, stream}.ask(0, 1, "hold", size)()
-	runtime.run("checkpoint", "--image-path", image, id)
-	remove()
-	return func() (_, _ func()) {
-		return func() {
-			_, stream, remove = runtime.detach("restore", "--image-path", image)
-			then(rawWorker{e.b, stream})
-		}, func() { remove() }
-	}
-}
-
-var keptWarm = sandbox.Config{KeepWarm: time.Hour}
-
-// BenchmarkRestore has the snapshot's key at hand, and its memory either still decrypted or in the page cache.
-func BenchmarkRestore(b *testing.B) {
-	size := sized(256, 1) * mebibyte
-	against := func(cfg sandbox.Config, g comparison) func(*testing.B) {
-		return func(b *testing.B) {
-			e := onRuntime(b, "runsc").withConfig(cfg)
-			g.compare(b, e.withMemorySnapshot(size).starting(), e.restoring(size, func(rawWorker) {}))
-		}
-	}
-	b.Run("warm", against(keptWarm, comparedWith("runsc restore").atMost(1.25)))
-	b.Run("sealed", against(sandbox.Config{}, comparedWith("runsc restore")))
 }
 
 // shareMemory is true of gVisor's stubs for one guest process, each of which reports all of it.

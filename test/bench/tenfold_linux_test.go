@@ -123,9 +123,20 @@ func BenchmarkTenfold(b *testing.B) {
 	onRunc("Write", func(b *testing.B, e engine) {
 		tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return always(e.writing(e.create(), n*mebibyte)) })
 	})
-	b.Run("Restore", func(b *testing.B) {
-		e := onRuntime(b, "runsc")
-		tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return e.withMemorySnapshot(n * mebibyte).starting() })
+	b.Run("Resume", func(b *testing.B) {
+		tenfold(b, 256, 1, "MiB", 2, func(n int) benchSide { return onRuntime(b, "runsc").resuming(n * mebibyte) })
+	})
+	b.Run("Pause", func(b *testing.B) {
+		tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return onRuntime(b, "runsc").pausing(n * mebibyte) })
+	})
+	b.Run("Fork", func(b *testing.B) {
+		tenfold(b, 64, 1, "MiB", linear, func(n int) benchSide {
+			return onRuntime(b, "runsc").forking(n*mebibyte, sized(8, 1))
+		})
+	})
+	b.Run("StoredByPause", func(b *testing.B) {
+		target := comparedWith("the first pause").atMost(0.05)
+		onRuntime(b, "runsc").comparePauses(target, sized(2560, 1)*mebibyte, "scatter")
 	})
 	onRunc("CreateWithRules", func(b *testing.B, e engine) {
 		tenfold(b, 100, 1, "rules", flat, func(n int) benchSide {

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -70,7 +71,7 @@ func (g rememberingGuest) Checkpoint(_ context.Context, dir string, save func(pr
 	if g.engine.duringCheckpoint != nil {
 		g.engine.duringCheckpoint()
 	}
-	check(errors.Join(os.WriteFile(dir+"/pages", []byte("pages"), 0o600),
+	check(errors.Join(os.WriteFile(dir+"/pages", bytes.Repeat([]byte("pages"), 10_000), 0o600),
 		os.WriteFile(g.work+"/disk", []byte("disk"), 0o600)))
 	return save(provider.Checkpoint{Needs: map[string]string{"need": "met"}, State: []byte("state"),
 		Disk: g.work + "/disk"})
@@ -130,4 +131,15 @@ func TestAStateDirectoryOfVersion1Opens(t *testing.T) {
 	})
 	require.NoError(t, err)
 	assert.Equal(t, []string{"create", "MODE", "resume", "MODE"}, starts, "its log goes on, and it has its variables")
+}
+
+// The files in testdata/v2 must never be regenerated. They have a sandbox whose memory is in chunks.
+func TestMemoryOfVersion2Opens(t *testing.T) {
+	dir := testenv.TempDir(t)
+	require.NoError(t, os.CopyFS(dir, os.DirFS("testdata/v2/state")))
+	m, engine := openState(t, dir)
+	sb, err := m.Resume(t.Context(), "paused", sandbox.Spec{Image: "testdata/hello.wasm"})
+	require.NoError(t, err)
+	assert.Equal(t, []string{"met", "state", strings.Repeat("pages", 10_000), "disk"}, engine.resumed)
+	assert.Equal(t, "in the root", string(must(sb.Files().ReadFile(t.Context(), "/file"))))
 }

@@ -7,6 +7,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
+	"path/filepath"
 
 	"github.com/sandbox/sandbox/internal/engine/needs"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
@@ -23,7 +25,15 @@ type checkpointState struct {
 }
 
 // Checkpoint implements [provider.Checkpointer].
-func (s *Sandbox) Checkpoint(ctx context.Context, dir string, save func(provider.Checkpoint) error) (err error) {
+func (s *Sandbox) Checkpoint(ctx context.Context, dir string, save func(provider.Checkpoint) error) error {
+	create := func(name string) (io.WriteCloser, error) { return createNew(filepath.Join(dir, name), 0o644) }
+	return s.checkpoint(ctx, dir, create, save)
+}
+
+// checkpoint has the runtime write a checkpoint for dir, and adds the agent with create.
+func (s *Sandbox) checkpoint(
+	ctx context.Context, dir string, create provider.CreateFunc, save func(provider.Checkpoint) error,
+) (err error) {
 	have, err := s.Launch.currentNeeds(ctx)
 	if err != nil {
 		return err
@@ -43,7 +53,7 @@ func (s *Sandbox) Checkpoint(ctx context.Context, dir string, save func(provider
 		return err
 	}
 	// The agent is read through the supervisor, since the installed file may have been replaced.
-	agentDigest, err := packAgent(s.Supervisor.HostPath(supervisor.Agent), dir)
+	agentDigest, err := packAgent(s.Supervisor.HostPath(supervisor.Agent), create)
 	if err != nil {
 		return err
 	}

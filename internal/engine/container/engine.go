@@ -38,6 +38,9 @@ type Runtime struct {
 	// A probe tries that program, and InstallHelper is the remedy if the trial fails.
 	FindHelper    func() string
 	InstallHelper string
+	// CanUseGofer, if set, reports whether the runtime has sidecars, of which one could be package imagegofer. A probe
+	// tries that. If [Host.HasGofer] is set, Adapt must put the agent in that sidecar's place.
+	CanUseGofer func(Host) bool
 	// MaxPersistence returns how much of a sandbox can be saved on a host, and why not more.
 	MaxPersistence func(Host) (provider.Persistence, provider.Obstacle)
 	// Mount and Changes do the work of the same methods of [provider.Saver].
@@ -65,6 +68,8 @@ type Host struct {
 	Traits
 	// Privileged is true for the host's real root.
 	Privileged bool
+	// HasGofer says that memory is saved and restored through package imagegofer.
+	HasGofer bool
 
 	agent   string
 	cgroups systemd.Cgroups

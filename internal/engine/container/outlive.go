@@ -31,6 +31,7 @@ type launchRecord struct {
 	MutableImage string
 
 	SharesKernel, AnnounceEdits, RuntimeKeepsMounts bool
+	HasGofer                                        bool
 	LimitsView                                      agent.LimitsView
 
 	Mounts   []supervisor.Mount
@@ -73,7 +74,7 @@ func (s *Sandbox) launchRecord() launchRecord {
 	record := launchRecord{
 		Binary: l.Binary, Helper: l.Helper, Traits: l.Traits, Runtime: l.Runtime, Plan: *l.Plan,
 		SharesKernel: l.SharesKernel, AnnounceEdits: l.AnnounceEdits, RuntimeKeepsMounts: l.RuntimeKeepsMounts,
-		LimitsView: l.LimitsView, Mounts: l.mounts, LastSlot: l.LastSlot,
+		LimitsView: l.LimitsView, Mounts: l.mounts, LastSlot: l.LastSlot, HasGofer: l.HasGofer,
 		HostMemory: l.HostMemory, KillThreshold: l.KillThreshold, HostPids: l.HostPids,
 		Group: s.group, Uncontrolled: slices.Collect(maps.Keys(l.cgroups.Missing)),
 	}
@@ -86,7 +87,7 @@ func (s *Sandbox) launchRecord() launchRecord {
 
 // launch undoes [Sandbox.launchRecord], on the adopter's host.
 func (r launchRecord) launch(host Host, cfg provider.Config) *Launch {
-	host.Binary, host.Helper, host.Traits = r.Binary, r.Helper, r.Traits
+	host.Binary, host.Helper, host.Traits, host.HasGofer = r.Binary, r.Helper, r.Traits, r.HasGofer
 	host.cgroups.Missing = map[cgroup.Controller]error{}
 	for _, controller := range r.Uncontrolled {
 		host.cgroups.Missing[controller] = errors.New("the sandbox was started without it")

@@ -34,9 +34,8 @@ type packedAgent struct {
 // lastPacked saves each checkpoint from compressing the same program again.
 var lastPacked atomic.Pointer[packedAgent]
 
-// packAgent puts a compressed copy of the program at path in a checkpoint's directory, and returns the program's
-// digest.
-func packAgent(path, dir string) (digest string, err error) {
+// packAgent puts a compressed copy of the program at path in a checkpoint, and returns the program's digest.
+func packAgent(path string, create provider.CreateFunc) (digest string, err error) {
 	if digest, err = needs.Digest(path); err != nil {
 		return "", err
 	}
@@ -51,7 +50,19 @@ func packAgent(path, dir string) (digest string, err error) {
 		packed = &packedAgent{digest, encoder.EncodeAll(program, nil)}
 		lastPacked.Store(packed)
 	}
-	return digest, createFrom(filepath.Join(dir, packedAgentFile), bytes.NewReader(packed.data), 0o644)
+	file, err := create(packedAgentFile)
+	if err != nil {
+		return "", err
+	}
+	return digest, copyAndClose(file, bytes.NewReader(packed.data))
+}
+
+func openPackedAgent(resume *provider.Resume) (io.ReadCloser, error) {
+	if resume.Image == nil {
+		return os.Open(filepath.Join(resume.Dir, packedAgentFile))
+	}
+	packed, err := resume.Image.Open(packedAgentFile)
+	return io.NopCloser(packed), err
 }
 
 // agentFor returns the path of the agent that has a checkpoint's digest: the installed agent, or else the checkpoint's
@@ -60,7 +71,7 @@ func agentFor(digest, installed string, cfg provider.Config) (string, error) {
 	if have, err := needs.Digest(installed); err != nil || have == digest {
 		return installed, err
 	}
-	packed, err := os.Open(filepath.Join(cfg.Resume.Dir, packedAgentFile))
+	packed, err := openPackedAgent(cfg.Resume)
 	if err != nil {
 		return "", err
 	}
@@ -71,7 +82,11 @@ func agentFor(digest, installed string, cfg provider.Config) (string, error) {
 	}
 	defer decoder.Close()
 	path := filepath.Join(cfg.Dirs.Work, "agent")
-	if err := createFrom(path, io.LimitReader(decoder, maxAgentSize), 0o755); err != nil {
+	file, err := createNew(path, 0o755)
+	if err != nil {
+		return "", err
+	}
+	if err := copyAndClose(file, io.LimitReader(decoder, maxAgentSize)); err != nil {
 		return "", fmt.Errorf("unpack the snapshot's agent: %w", err)
 	}
 	if have, err := needs.Digest(path); err != nil || have == digest {
@@ -80,14 +95,19 @@ func agentFor(digest, installed string, cfg provider.Config) (string, error) {
 	return "", fmt.Errorf("%w: the snapshot's copy of the agent is not the one that it ran", provider.ErrIncompatible)
 }
 
-// createFrom writes r to a new file. It follows no link that a runtime may have left at path.
-func createFrom(path string, r io.Reader, mode os.FileMode) error {
+// createNew creates a file with exactly the given mode. It follows no link that a runtime may have left at path.
+func createNew(path string, mode os.FileMode) (io.WriteCloser, error) {
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	_, copyErr := io.Copy(file, r)
-	chmodErr := file.Chmod(mode) // whatever the umask
-	closeErr := file.Close()
-	return errors.Join(copyErr, chmodErr, closeErr)
+	if err := file.Chmod(mode); err != nil {
+		return nil, errors.Join(err, file.Close())
+	}
+	return file, nil
+}
+
+func copyAndClose(w io.WriteCloser, r io.Reader) error {
+	_, err := io.Copy(w, r)
+	return errors.Join(err, w.Close())
 }

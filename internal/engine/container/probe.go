@@ -27,6 +27,7 @@ var features = []provider.Feature{
 	provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize,
 	provider.Growth, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata, provider.ExtendedAttributes,
 	provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets, provider.Outlive,
+	provider.LazyMemory,
 }
 
 // Probe implements [provider.Provider]. It keeps its result for Start and Salvage.
@@ -79,6 +80,7 @@ func (e *engine) probe(ctx context.Context, dirs provider.Dirs) (*Host, error) {
 		return nil, err
 	}
 	host.Traits = found.Traits
+	host.HasGofer = found.NoGofer == nil
 	host.cgroups = systemd.FindCgroups(ctx, e.opts.CgroupParent)
 	host.caps = e.capabilities(*host, found)
 	return host, nil
@@ -95,6 +97,9 @@ func (e *engine) capabilities(host Host, found trialResults) provider.Capabiliti
 	}
 	if found.NoDisk != nil {
 		missing[provider.DiskLimit] = *found.NoDisk
+	}
+	if found.NoGofer != nil {
+		missing[provider.LazyMemory] = *found.NoGofer
 	}
 	maps.Copy(missing, e.runtime.MissingFeatures(host))
 	caps := provider.Capabilities{Version: host.Version, Missing: missing}

@@ -3,6 +3,7 @@
 package container
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -24,6 +25,7 @@ type Sandbox struct {
 	runtime Runtime
 	group   *cgroup.Group
 	watch   *memoryWatch
+	loader  *loader
 	tracer  Tracer
 	tracing provider.Tracing
 	// mountMu guards the launch's mounts and LastSlot.
@@ -38,7 +40,7 @@ func (s *Sandbox) stop() error {
 	} else {
 		s.tracer.End()
 	}
-	if err := s.watch.cause(); err != nil {
+	if err := cmp.Or(s.loader.stop(), s.watch.cause()); err != nil {
 		return err
 	}
 	if log != "" {

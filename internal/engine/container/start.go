@@ -71,11 +71,17 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	if err != nil {
 		return nil, err
 	}
-	process, group, err := launch.startSupervisor(ctx)
+	loader, err := launch.startLoader()
 	if err != nil {
 		tracer.End()
 		return nil, err
 	}
+	process, group, err := launch.startSupervisor(ctx)
+	if err != nil {
+		tracer.End()
+		return nil, cmp.Or(loader.stop(), err)
+	}
+	loader.endOnFailure(process.Stream)
 
 	watch := newMemoryWatch(launch, group, process)
 	opts := agent.Options{
@@ -91,7 +97,9 @@ func (e *engine) boot(ctx context.Context, host *Host, cfg provider.Config, img 
 	if launch.Plan.MarkTmp && cfg.Resume == nil {
 		opts.Remove = []string{supervisor.TmpMarker}
 	}
-	s := &Sandbox{Launch: launch, Supervisor: process, runtime: e.runtime, group: group, watch: watch, tracer: tracer}
+	s := &Sandbox{
+		Launch: launch, Supervisor: process, runtime: e.runtime, group: group, watch: watch, loader: loader, tracer: tracer,
+	}
 	opts.Stop = s.stop
 	if s.Instance, err = launch.connect(ctx, process, group, opts); err != nil {
 		return nil, err

@@ -22,6 +22,8 @@ type trialResults struct {
 	Traits Traits
 	// NoDisk and NoMemory, if set, say why a sandbox cannot have a disk limit, or a memory snapshot.
 	NoDisk, NoMemory *provider.Obstacle
+	// NoGofer, if set, says why memory cannot pass through package imagegofer.
+	NoGofer *provider.Obstacle
 }
 
 // cachedTrials returns the results of an earlier probe's trials, or else runs the trials and caches their results.
@@ -42,6 +44,10 @@ func (e *engine) cachedTrials(ctx context.Context, host *Host, dirs provider.Dir
 		if err := ctx.Err(); err != nil {
 			return found, err
 		}
+	}
+	found.NoGofer = e.goferObstacle(ctx, *host, found.Traits, dirs)
+	if err := ctx.Err(); err != nil {
+		return found, err
 	}
 	if found.NoDisk != nil {
 		return found, nil //nolint:nilerr // NoDisk is a result; it is not cached, so that the next probe notices a remedy
@@ -142,4 +148,45 @@ func (e *engine) tryResume(ctx context.Context, host *Host, dirs provider.Dirs) 
 		}
 		return clone.Close()
 	})
+}
+
+// goferObstacle returns why the runtime cannot use package imagegofer, or nil. Only a trial can tell, since the protocol
+// is internal to gVisor, and any release may change it.
+func (e *engine) goferObstacle(ctx context.Context, host Host, traits Traits, dirs provider.Dirs) *provider.Obstacle {
+	const effect = ", so a resume decrypts all the memory first"
+	host.Traits, host.HasGofer = traits, true
+	switch {
+	case e.runtime.CanUseGofer == nil:
+		return &provider.Obstacle{Reason: e.Name() + " restores from files" + effect}
+	case !e.runtime.CanUseGofer(host):
+		return &provider.Obstacle{Reason: "this release has no checkpoint gofer" + effect, Remedy: e.runtime.Install}
+	}
+	if err := e.tryLazyResume(ctx, &host, dirs); err != nil {
+		return &provider.Obstacle{Reason: "a trial of the checkpoint gofer failed" + effect + ": " + err.Error()}
+	}
+	return nil
+}
+
+// tryLazyResume is tryResume through the gofer.
+func (e *engine) tryLazyResume(ctx context.Context, host *Host, dirs provider.Dirs) error {
+	ctx, cancel := context.WithTimeout(ctx, bootTimeout)
+	defer cancel()
+	source, err := e.bootEmpty(ctx, host, provider.Config{Dirs: dirs})
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	defer context.AfterFunc(ctx, func() { source.Close() })()
+	image := &trialImage{files: map[string]*trialFile{}}
+	c, err := source.StreamCheckpoint(ctx, image.create)
+	if err != nil {
+		return err
+	}
+	resume := &provider.Resume{Needs: c.Needs, State: c.State, Image: image}
+	clone, err := e.bootEmpty(ctx, host, provider.Config{Dirs: dirs, Resume: resume})
+	if err != nil {
+		return err
+	}
+	loadErr := clone.AwaitMemory(ctx)
+	return errors.Join(loadErr, clone.Close())
 }

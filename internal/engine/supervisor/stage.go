@@ -172,6 +172,9 @@ func (s *supervisor) bindRuntimeFiles() error {
 		}
 	}
 	for name, path := range s.Expose {
+		if err := os.MkdirAll(filepath.Dir(name), 0o755); err != nil {
+			return err
+		}
 		if err := bind(path, name, opts); err != nil {
 			return err
 		}

@@ -17,6 +17,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/store/merkle"
 	"github.com/sandbox/sandbox/internal/store/objects"
+	"github.com/sandbox/sandbox/internal/store/sealed"
 	"github.com/sandbox/sandbox/internal/store/tree"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -54,9 +55,13 @@ func TestMemoryIsSealedUnderItsOwnKey(t *testing.T) {
 		var taken []Snapshot
 		var keys []string
 		for range 2 {
-			sealed, key, err := tx.Seal(map[string]func(provider.TreeWriter) error{MemoryPart: image})
+			w := sealed.NewWriter(t.Context(), tx.Forest, nil)
+			part := w.Part(MemoryPart)
+			require.NoError(t, errors.Join(image(part), part.Close()))
+			ref, identity, err := w.Finish()
 			require.NoError(t, err)
-			s, err := tx.Record(Manifest{Kind: provider.Memory, Memory: &Memory{Sealed: sealed}},
+			key := identity.String()
+			s, err := tx.Record(Manifest{Kind: provider.Memory, Memory: &Memory{Sealed: ref}},
 				&Secrets{Key: key, Engine: []byte(value)})
 			require.NoError(t, err)
 			taken, keys = append(taken, s), append(keys, key)

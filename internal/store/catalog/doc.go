@@ -7,7 +7,7 @@
 //   - A name is that of a sandbox or a volume. A save is a snapshot that was made for a name, and the name's head is
 //     the file that points at its last save. A claim is one process's sole right to a name.
 //   - A checkout is a tree unpacked as a directory, for use as an overlay's lower layer.
-//   - Memory is sealed: compressed, and encrypted under a key of its own. That key is stored under the master key.
+//   - Memory is sealed: see package sealed. Its key is stored under the master key.
 //   - A collection deletes expired snapshots, and then the objects and checkouts that nothing needs. A pin protects a
 //     snapshot from collection, and a hold protects a tree. A loose snapshot is collected unless a name has it.
 //

@@ -21,7 +21,7 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// MemoryPart and DiskPart name the files in a sealed tree. Each file is a whole tree, as an encrypted stream.
+// MemoryPart and DiskPart name the trees in sealed memory.
 const (
 	MemoryPart = "memory"
 	DiskPart   = "disk"

@@ -110,7 +110,7 @@ func Parse(id string, text []byte) (Snapshot, error) {
 		return s, objects.Corrupt("the manifest of snapshot %.40q does not match its id", id)
 	}
 	what := fmt.Sprintf("the manifest of snapshot %.12s", id)
-	if err := decodeVersioned(what, text, manifestVersion, &s.Manifest); err != nil {
+	if err := decodeVersioned(what, text, chunkedMemoryVersion, &s.Manifest); err != nil {
 		return s, err
 	}
 	if !s.valid() {

@@ -142,6 +142,7 @@ func (t *Tx) complete(m Manifest, secrets *Secrets) (s Snapshot, key []byte, err
 		counted = append(counted, mount.Tree)
 	}
 	if m.Memory != nil {
+		m.Version = chunkedMemoryVersion
 		counted = append(counted, m.Memory.Sealed)
 	}
 	for _, ref := range slices.DeleteFunc(counted, objects.Ref.IsZero) {

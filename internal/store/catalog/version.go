@@ -14,11 +14,15 @@ import (
 // package snapshot show. Unknown fields are ignored, so a new field needs a new version if it must be obeyed or kept,
 // or if it refers to an object.
 const (
-	manifestVersion = 1 // with its trees, its key and its sealed parts
+	manifestVersion = 1 // with its trees
 	headVersion     = 1 // with its settings
 	archiveVersion  = 1
 	bucketVersion   = 1
 	entryVersion    = 1
+
+	// chunkedMemoryVersion is that of a manifest with memory, whose sealed tree is package sealed's. Other manifests keep
+	// their version, so that the first release still reads them.
+	chunkedMemoryVersion = 2
 
 	// upgradedBucketVersion is written only by [Catalog.UpgradeBucket]. The layout is the same, but
 	// every push to such a bucket is announced, so any bundle may be collected.

@@ -15,13 +15,13 @@ import (
 )
 
 // later has a shape that no format of this release has.
-const later = `{"version":2,"kind":[],"snapshot":[],"place":[],"expires":[]}`
+const later = `{"version":3,"kind":[],"snapshot":[],"place":[],"expires":[]}`
 
 func assertNewer(t *testing.T, err error) {
 	t.Helper()
 	assert.ErrorIs(t, err, errors.ErrUnsupported)
 	assert.NotErrorIs(t, err, objects.ErrCorrupt)
-	assert.ErrorContains(t, err, "has format 2, and this release reads up to 1; upgrade")
+	assert.Regexp(t, "has format 3, and this release reads up to [12]; upgrade", err)
 }
 
 func TestANewerManifestIsNeverDeleted(t *testing.T) {

@@ -65,10 +65,10 @@ var RequiredFeatures = map[string][]provider.Feature{
 	"kubernetes-gvisor": podFeatures,
 
 	"gvisor": append([]provider.Feature{
-		provider.ProtectedInit, provider.ExtendedAttributes, provider.CPULimit,
+		provider.ProtectedInit, provider.ExtendedAttributes, provider.CPULimit, provider.LazyMemory,
 	}, gvisorFeatures...),
 	"gvisor rootless": append([]provider.Feature{
-		provider.ProtectedInit, provider.ExtendedAttributes,
+		provider.ProtectedInit, provider.ExtendedAttributes, provider.LazyMemory,
 	}, gvisorFeatures...),
 	"gvisor older":          append([]provider.Feature{provider.CPULimit}, gvisorFeatures...),
 	"gvisor older rootless": gvisorFeatures,

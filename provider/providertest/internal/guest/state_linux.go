@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"hash/crc32"
 	"io"
 	"io/fs"
 	"maps"
@@ -12,6 +13,7 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -22,11 +24,12 @@ import (
 func init() {
 	details = linuxDetails
 	maps.Copy(commands, map[string]func([]string) error{
-		"exotic": exotic,
-		"tally":  tally,
-		"hold":   hold,
-		"tick":   tick,
-		"watch":  watch,
+		"exotic":  exotic,
+		"tally":   tally,
+		"ballast": ballast,
+		"hold":    hold,
+		"tick":    tick,
+		"watch":   watch,
 	})
 }
 
@@ -135,6 +138,29 @@ func tally(args []string) error {
 			fmt.Fprint(conn, os.Getpid(), count, generator.Uint64())
 			conn.Close()
 		}
+	}
+}
+
+// ballast holds so many random bytes, and answers each connection to an address with their checksum.
+func ballast(args []string) error {
+	size, err := strconv.Atoi(args[1])
+	if err != nil {
+		return err
+	}
+	held := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(held) // it never fails
+	listener, err := net.Listen("tcp", args[0])
+	if err != nil {
+		return err
+	}
+	fmt.Println("start")
+	for {
+		conn, err := listener.Accept()
+		if err != nil {
+			return err
+		}
+		fmt.Fprintln(conn, crc32.ChecksumIEEE(held))
+		conn.Close()
 	}
 }
 

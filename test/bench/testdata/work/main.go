@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"math/big"
 	"os"
 	"os/exec"
 	"strconv"
@@ -41,7 +42,7 @@ func must[T any](value T, err error) T {
 	return value
 }
 
-// do carries out one order. The orders "write", "hold" and "run" print "!" when they are done.
+// do carries out one order. The orders "write", "hold", "change", "scatter" and "run" print "!" when they are done.
 func do(args []string, in io.Reader) {
 	switch args[0] {
 	case "true":
@@ -68,6 +69,14 @@ func do(args []string, in io.Reader) {
 	case "hold":
 		held = make([]byte, size)
 		rand.Read(held)
+		fmt.Print("!")
+	case "change": // so many bytes, in one run
+		rand.Read(held[len(held)/2:][:size])
+		fmt.Print("!")
+	case "scatter": // as many pages as hold so many bytes, each by itself
+		for range size / 4096 {
+			held[must(rand.Int(rand.Reader, big.NewInt(int64(len(held))))).Int64()]++
+		}
 		fmt.Print("!")
 	}
 }
