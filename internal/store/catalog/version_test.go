@@ -107,7 +107,7 @@ func TestANewerBucketIsLeftAlone(t *testing.T) {
 
 func TestANewerArchiveIsNamed(t *testing.T) {
 	assertNewer(t, newCatalog(t).Do(t.Context(), func(tx *Tx) error {
-		_, err := tx.Import(t.Context(), strings.NewReader("sandbox snapshot archive 2\nanything"))
+		_, err := tx.Import(t.Context(), strings.NewReader("sandbox snapshot archive 3\nanything"))
 		return err
 	}))
 }
