@@ -19,6 +19,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/proto/handover"
 	"github.com/sandbox/sandbox/internal/text/printable"
+	"github.com/sandbox/sandbox/provider"
 )
 
 const (
@@ -119,22 +120,28 @@ func (a api) patchDrive(ctx context.Context, change *models.PartialDrive) error 
 	return err
 }
 
-// restore resumes a machine from its snapshot, whose memory file is mapped privately. It then gives the disks this
-// host's throttle, if the snapshot had another.
-func (h *host) restore(ctx context.Context, api api, m *machine) error {
-	err := api.put(ctx, "/snapshot/load", map[string]any{
-		"snapshot_path": stateFile,
-		"mem_backend":   map[string]string{"backend_type": "File", "backend_path": memoryFile},
+// loadSnapshot resumes a machine from the file state, with its memory from a backend of the given kind.
+func (a api) loadSnapshot(ctx context.Context, state, kind, backend string) error {
+	return wrapRefusal("to load the snapshot", a.put(ctx, "/snapshot/load", map[string]any{
+		"snapshot_path": state,
+		"mem_backend":   map[string]string{"backend_type": kind, "backend_path": backend},
 		"resume_vm":     true,
-	})
-	if err != nil {
-		return wrapRefusal("to load the snapshot", err)
+	}))
+}
+
+// restore resumes a machine from its snapshot. A memory file is mapped privately, so clones share the pages that they
+// do not change. It then gives the disks this host's throttle, if the snapshot had another.
+func (v *vm) restore(ctx context.Context, api api, resume *provider.Resume) (err error) {
+	if resume.Image != nil {
+		err = v.loadOnDemand(ctx, api, resume.Image)
+	} else {
+		err = api.loadSnapshot(ctx, stateFile, "File", memoryFile)
 	}
-	if m.Throttle == h.throttle() {
-		return nil
+	if err != nil || v.Throttle == v.host.throttle() {
+		return err
 	}
-	m.Throttle = h.throttle()
-	for _, drive := range m.drives() {
+	v.Throttle = v.host.throttle()
+	for _, drive := range v.drives() {
 		err := api.patchDrive(ctx, &models.PartialDrive{DriveID: drive.DriveID, RateLimiter: drive.RateLimiter})
 		if err != nil {
 			return wrapRefusal("a disk's speed", err)

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // fakeMonitor serves an API that accepts everything, unless intercept answers first. It lists the requests.
@@ -54,7 +55,7 @@ func TestARestoredMachineGetsThePresentThrottle(t *testing.T) {
 	h := &host{Options: Options{DiskOpsPerSecond: 7}}
 	m := &machine{hardware: hardware{Throttle: throttle{BytesPerSecond: 5}}}
 	api, requests := fakeMonitor(t, nil)
-	require.NoError(t, h.restore(t.Context(), api, m))
+	require.NoError(t, (&vm{host: h, machine: m}).restore(t.Context(), api, new(provider.Resume)))
 	require.Len(t, requests(), 1+len(m.drives()))
 	assert.Equal(t, []string{
 		load,
@@ -63,7 +64,7 @@ func TestARestoredMachineGetsThePresentThrottle(t *testing.T) {
 	}, requests()[:2])
 
 	api, requests = fakeMonitor(t, nil)
-	require.NoError(t, h.restore(t.Context(), api, m))
+	require.NoError(t, (&vm{host: h, machine: m}).restore(t.Context(), api, new(provider.Resume)))
 	assert.Equal(t, []string{load}, requests(), "it has that one already")
 }
 
@@ -71,7 +72,7 @@ func TestARefusalHasTheMonitorsWords(t *testing.T) {
 	api, _ := fakeMonitor(t, func(w http.ResponseWriter, _ *http.Request, _ string) {
 		http.Error(w, "no such file"+strings.Repeat(".", 1<<20), http.StatusBadRequest)
 	})
-	err := new(host).restore(t.Context(), api, new(machine))
+	err := new(vm).restore(t.Context(), api, new(provider.Resume))
 	require.ErrorContains(t, err, "refused to load the snapshot: 400 Bad Request: no such file")
 	assert.Less(t, len(err.Error()), 2*maxErrorBody)
 }

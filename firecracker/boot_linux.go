@@ -13,6 +13,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
+	"github.com/sandbox/sandbox/internal/engine/pager"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 	"github.com/sandbox/sandbox/internal/proto/handover"
@@ -75,6 +76,8 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, 
 		switch {
 		case ctx.Err() != nil:
 			return nil, ctx.Err()
+		case pager.IsReadError(stopReason):
+			return nil, stopReason
 		case errors.Is(bootCtx.Err(), context.DeadlineExceeded):
 			return nil, fmt.Errorf("%w within %v: %w", errNoBoot, h.BootTimeout, stopReason)
 		case errors.Is(err, context.Canceled), errors.Is(err, io.EOF): // the monitor exited
@@ -83,7 +86,13 @@ func (h *host) boot(ctx context.Context, cfg provider.Config, m *machine) (*vm, 
 		return nil, err
 	}
 
+	v.fillMemory()
 	v.tendDisk(cfg.KeepMark)
+	if cfg.Outlive > 0 { // a guest that lacks pages would hang if its owner died
+		if err := v.AwaitMemory(ctx); err != nil {
+			return nil, errors.Join(err, v.Close())
+		}
+	}
 	// The processor limit comes last, since a small one would slow the boot.
 	if err := group.LimitCPU(cfg.Limits.CPUs); err != nil {
 		return nil, errors.Join(err, v.Close())
@@ -108,11 +117,13 @@ func (v *vm) startGuest(ctx context.Context, cfg provider.Config, stop func() er
 	if err := api.limitConsole(ctx); err != nil {
 		return err
 	}
-	start := v.host.configure
-	if cfg.Resume != nil {
-		start = v.host.restore
+	var err error
+	if cfg.Resume == nil {
+		err = v.host.configure(ctx, api, v.machine)
+	} else {
+		err = v.restore(ctx, api, cfg.Resume)
 	}
-	if err := start(ctx, api, v.machine); err != nil {
+	if err != nil {
 		return err
 	}
 	opts := v.agent
@@ -141,11 +152,17 @@ func (v *vm) connect(ctx context.Context, opts agent.Options) error {
 // stopMonitor ends the monitor, and returns what is known of why the machine stopped. The result is never nil.
 func (v *vm) stopMonitor(console *console) error {
 	log := v.supervisor.Stop()
+	pagerErr := v.stopPager()
 	if !v.boot.OnlyChanges && console.hasDiskFailed() {
 		noteLostWrites(v.plan.Work)
 	}
-	if v.group.OOMKills() > 0 {
+	switch {
+	case pager.IsReadError(pagerErr):
+		return pagerErr
+	case v.group.OOMKills() > 0:
 		return provider.ErrOutOfMemory
+	case pagerErr != nil:
+		return fmt.Errorf("%w; loading its memory: %w", console.stopReason(log), pagerErr)
 	}
 	return console.stopReason(log)
 }
@@ -194,7 +211,7 @@ func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 	for i, disk := range m.mounted {
 		plan.Shown = append(plan.Shown, supervisor.Shown{Name: strconv.Itoa(i + 1), Path: disk.Path})
 	}
-	if cfg.Resume != nil {
+	if cfg.Resume != nil && cfg.Resume.Image == nil {
 		plan.Shown = append(plan.Shown, supervisor.Shown{Name: memoryName, Path: cfg.Resume.Dir})
 	}
 	if hostfs.Privileged() {

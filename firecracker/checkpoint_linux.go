@@ -24,6 +24,9 @@ var errNoAnswer = errors.New("the monitor did not answer")
 // Checkpoint pauses the machine, writes its memory into dir, and calls save while the machine is still paused. The
 // machine then runs on, even if ctx has ended or save has failed.
 func (v *vm) Checkpoint(ctx context.Context, dir string, save func(provider.Checkpoint) error) (err error) {
+	if err := v.AwaitMemory(ctx); err != nil { // the monitor would otherwise fault in each page, zeros included
+		return err
+	}
 	needs, err := v.host.currentNeeds(v.machine)
 	if err != nil {
 		return err

@@ -29,12 +29,16 @@ func open(t *testing.T, opts firecracker.Options) fixture {
 	return openIn(t, testenv.TempDir(t), opts)
 }
 
-// openIn skips the test where Firecracker cannot boot, unless that was promised.
 func openIn(t *testing.T, stateDir string, opts firecracker.Options) fixture {
+	return openWith(t, stateDir, firecracker.New(opts))
+}
+
+// openWith skips the test where Firecracker cannot boot, unless that was promised.
+func openWith(t *testing.T, stateDir string, engine provider.Provider) fixture {
 	f := fixture{T: t, stateDir: stateDir}
 	var err error
 	f.Manager, err = sandbox.Open(t.Context(), sandbox.Config{
-		Providers: []provider.Provider{firecracker.New(opts)}, StateDir: f.stateDir, CacheDir: testenv.CacheDir(t),
+		Providers: []provider.Provider{engine}, StateDir: f.stateDir, CacheDir: testenv.CacheDir(t),
 	})
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, f.Close()) })
@@ -48,11 +52,16 @@ func openIn(t *testing.T, stateDir string, opts firecracker.Options) fixture {
 }
 
 func (f fixture) create(limits sandbox.Limits) sandbox.Sandbox {
+	return f.createFrom(sandbox.Spec{Limits: limits})
+}
+
+// createFrom gives spec an image that has only a shell.
+func (f fixture) createFrom(spec sandbox.Spec) sandbox.Sandbox {
 	busybox, err := os.ReadFile(testenv.Tool(f, "busybox"))
 	require.NoError(f, err)
-	image := imagetest.Write(f,
+	spec.Image = imagetest.Write(f,
 		imagetest.Image{Layers: [][]byte{imagetest.Tar(f, imagetest.File("bin/sh", 0o755, string(busybox)))}})
-	sb, err := f.Create(f.Context(), sandbox.Spec{Image: image, Limits: limits})
+	sb, err := f.Create(f.Context(), spec)
 	require.NoError(f, err)
 	return sb
 }

@@ -37,6 +37,9 @@ func (v *vm) SetTerms(ctx context.Context, asked provider.Terms) error {
 	if asked.For == 0 {
 		return v.supervisor.SetTerms(ctx, terms, nil)
 	}
+	if err := v.AwaitMemory(ctx); err != nil {
+		return err
+	}
 	if err := v.AwaitSuccessors(ctx); err != nil {
 		return err
 	}

@@ -35,6 +35,8 @@ type trial struct {
 	NoEgress string
 	// NoResize says why the guest's balloon could not be set.
 	NoResize string
+	// NoUserfault says why the monitor cannot have its memory loaded on demand.
+	NoUserfault string
 	// Failure says why the guest did not boot. It is stored too, or a host whose KVM hangs would wait at every start.
 	Failure *provider.Obstacle
 }
@@ -95,6 +97,7 @@ func (h *host) capabilities(result trial) provider.Capabilities {
 	}
 	declare(provider.CPULimit, noCPULimit, cgroup.Remedy)
 	declare(provider.Egress, result.NoEgress, "use a kernel that has the tun driver, or veth and packet sockets built in")
+	declare(provider.LazyMemory, result.NoUserfault, userfaultRemedy)
 	if err := h.cgroups.Missing[cgroup.Memory]; err != nil { // the guest could lie about its balloon
 		declare(provider.Resize, err.Error(), cgroup.Remedy)
 	} else {
@@ -200,6 +203,9 @@ func (h *host) tryBoot(ctx context.Context, dirs provider.Dirs, result *trial) e
 	defer cancel()
 	if err := newAPI(balloonCtx, instance.inJail(apiSocket)).setBalloon(balloonCtx, 0); err != nil {
 		result.NoResize = err.Error()
+	}
+	if err := instance.checkUserfault(); err != nil {
+		result.NoUserfault = err.Error()
 	}
 	cancelErr := ctx.Err() // a cancelled trial must not be stored as a lack of drivers
 	closeErr := instance.Close()

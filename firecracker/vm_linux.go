@@ -9,6 +9,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
+	"github.com/sandbox/sandbox/internal/engine/pager"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/internal/proto/handover"
 	"github.com/sandbox/sandbox/provider"
@@ -31,7 +32,8 @@ type vm struct {
 	plan       supervisor.Plan
 	group      *cgroup.Group
 	channel    *handover.Conn
-	trimmer    *trimmer // nil in a salvage
+	trimmer    *trimmer     // nil in a salvage
+	pager      *pager.Pager // nil unless this process resumed the machine from a [provider.MemoryImage]
 }
 
 // Close stops the machine. It also waits for the trimmer, which must not touch a disk that is being salvaged.

@@ -98,8 +98,9 @@ const (
 	ExactMetadata Feature = "exact-metadata"
 )
 
-// LazyMemory means that a guest resumes before its memory has been read, and that no plain image of the memory is ever
-// written out. The engine's instances are [MemoryStreamer]s, and it is given a [Resume.Image] where there is one.
+// LazyMemory means that a guest resumes before its memory has been read, and without a plain image of it. The engine's
+// instances are [MemoryStreamer]s, and it is given a [Resume.Image] where there is one, except for clones that can
+// share the pages of a [Checkpoint] that is Shared.
 const LazyMemory Feature = "lazy-memory"
 
 // The [Limits] that an engine enforces.

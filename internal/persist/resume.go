@@ -26,7 +26,7 @@ func (s *Sandbox) prepareResume(ctx context.Context) (_ *provider.Resume, err er
 	for _, m := range o.resumed {
 		resume.Mounts = append(resume.Mounts, s.forEngine(m))
 	}
-	if d.Actual.Capabilities.Has(provider.LazyMemory) && o.From.HasChunkedMemory() {
+	if d.Actual.Capabilities.Has(provider.LazyMemory) && o.From.HasChunkedMemory() && !s.sharesPages() {
 		resume.Image, err = s.openImage(ctx)
 		s.image = resume.Image
 		return resume, explainDamage(err)
@@ -37,6 +37,23 @@ func (s *Sandbox) prepareResume(ctx context.Context) (_ *provider.Resume, err er
 	}
 	resume.Dir = s.memory.dir
 	return resume, nil
+}
+
+// sharesPages reports whether the sandbox is one of several clones on this host whose engine maps one decrypted file.
+// Pages that are loaded on demand would be private to each.
+func (s *Sandbox) sharesPages() bool {
+	o := &s.origin
+	if !o.From.Memory.Shared {
+		return false
+	}
+	switch o.Source {
+	case UserSnapshot:
+		return s.options().KeepWarm > 0
+	case OwnSave:
+		return o.Held.name == nil // a fork
+	default:
+		return true
+	}
 }
 
 // explainDamage adds the remedy to an error that says that the memory is damaged.

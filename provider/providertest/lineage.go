@@ -64,6 +64,11 @@ func laterPause(e *env) {
 	for path, size := range e.packsOf(stateDir) {
 		added += size - before[path]
 	}
+	var first int64
+	for _, size := range before {
+		first += size
+	}
+	e.Logf("the first pause stored %d bytes, and the second %d", first, added)
 	assert.Less(e, added, int64(ballast/2))
 
 	store, err := m.Snapshots()

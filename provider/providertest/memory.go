@@ -338,7 +338,8 @@ func keptWarm(e *env) {
 		require.NoError(e, b.Close())
 		kept[i] = testenv.Leftovers(e, stateDir)
 	}
-	assert.Equal(e, e.caps.Has(provider.LazyMemory), len(kept[0]) == 0)
+	sharesPages := e.Provider.Isolation() == provider.MicroVM
+	assert.Equal(e, e.caps.Has(provider.LazyMemory) && !sharesPages, len(kept[0]) == 0)
 	assert.Equal(e, kept[0], kept[1], "it was decrypted once")
 	require.NoError(e, m.Close())
 	assert.Empty(e, testenv.Leftovers(e, stateDir))

@@ -148,7 +148,7 @@ func RunJailed(ctx context.Context, plan Plan) error {
 	if err != nil {
 		return err
 	}
-	stop := context.AfterFunc(ctx, p.kill)
+	stop := context.AfterFunc(ctx, p.Kill)
 	defer stop()
 	_, _ = io.Copy(io.Discard, p.Stream) // the exit status reports any failure
 	err = p.cmd.Wait()

@@ -182,7 +182,7 @@ func (p *Process) Stop() (log string) {
 	if p.exitSave.isWanted() {
 		grace += p.exitSave.timeout()
 	}
-	overdue := time.AfterFunc(grace, p.kill)
+	overdue := time.AfterFunc(grace, p.Kill)
 	defer overdue.Stop()
 	if p.cmd == nil {
 		p.awaitAdopted()
@@ -194,8 +194,8 @@ func (p *Process) Stop() (log string) {
 	return p.log.line()
 }
 
-// kill kills the supervisor, and so all its namespace.
-func (p *Process) kill() {
+// Kill kills the supervisor, and so all its namespace, with no save on exit. Stop must still be called.
+func (p *Process) Kill() {
 	if p.cmd == nil {
 		p.killAdopted()
 		return

@@ -56,7 +56,7 @@ var RequiredFeatures = map[string][]provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
 		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
 		provider.CopyOnWrite, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
-		provider.VisibleLimits, provider.LinuxKernel, provider.ExtendedAttributes, provider.Outlive,
+		provider.VisibleLimits, provider.LinuxKernel, provider.ExtendedAttributes, provider.Outlive, provider.LazyMemory,
 	}, cgroupFeatures...),
 
 	"kubernetes": append([]provider.Feature{
