@@ -208,8 +208,8 @@ func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 		ExitSave: supervisor.ExitSave{Mark: cfg.KeepMark, Time: supervisor.MaxExitSaveTime},
 		Jail:     jail, Command: []string{h.Binary}, Expendable: true, ShowAt: filepath.Join(jail.Dir, shownDir),
 	}
-	for i, disk := range m.mounted {
-		plan.Shown = append(plan.Shown, supervisor.Shown{Name: strconv.Itoa(i + 1), Path: disk.Path})
+	for i, path := range m.slotFiles(m.mounted) {
+		plan.Shown = append(plan.Shown, supervisor.Shown{Name: strconv.Itoa(i + 1), Path: path})
 	}
 	if cfg.Resume != nil && cfg.Resume.Image == nil {
 		plan.Shown = append(plan.Shown, supervisor.Shown{Name: memoryName, Path: cfg.Resume.Dir})

@@ -104,6 +104,9 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 	if err != nil {
 		return nil, err
 	}
+	if cfg.Resume != nil {
+		m.hardware = saved
+	}
 	if err := m.checkRoomFor(cfg.FirstMounts); err != nil {
 		return nil, err
 	}
@@ -115,10 +118,12 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 	if cfg.Resume == nil {
 		err = disk.Create(ctx, m.changes, m.diskSize, cfg.Dirs.Cache)
 	} else {
-		m.hardware = saved
 		err = h.prepareResume(ctx, m, cfg.Resume)
 	}
 	if err != nil {
+		return nil, err
+	}
+	if err := m.shareSlot(ctx, mounted); err != nil {
 		return nil, err
 	}
 	return m, m.keepDisks()

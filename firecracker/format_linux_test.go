@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -16,6 +17,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/engine/disk"
 	"github.com/sandbox/sandbox/internal/engine/needs"
+	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -85,12 +87,41 @@ func TestDisksKeepTheirOrderAndNames(t *testing.T) {
 		filepath.Join(plan.ShowAt, plan.Shown[1].Name)+"="+plan.Shown[1].Path)
 }
 
-func TestMountsHaveTheSlotsThatLayersLeave(t *testing.T) {
+func TestAnEarlierReleasesMountsHaveTheSlotsThatLayersLeave(t *testing.T) {
 	for disks, room := range map[int]int{1: 8, 6: 8, 7: 7, 13: 1} {
 		m := &machine{layers: make([]disk.Layers, disks)}
 		assert.NoError(t, m.checkRoomFor(room))
 		assert.ErrorIs(t, m.checkRoomFor(room+1), provider.ErrLimit)
+		m.setSlots(room)
+		assert.NoError(t, m.checkRoomFor(16))
 	}
+}
+
+func TestASharedSlotHasADiskInEachPart(t *testing.T) {
+	dir := t.TempDir()
+	m := &machine{layers: make([]disk.Layers, 13), changes: filepath.Join(dir, "disk")}
+	share := func(contents ...string) (parts []string) {
+		var mounted []disk.Layers
+		for _, text := range contents {
+			mounted = append(mounted, disk.Layers{Path: filepath.Join(dir, text)})
+			require.NoError(t, os.WriteFile(filepath.Join(dir, text), []byte(text), 0o600))
+		}
+		require.NoError(t, m.shareSlot(t.Context(), mounted))
+		file, err := os.Open(m.slotFiles(mounted)[0])
+		require.NoError(t, err)
+		defer file.Close()
+		for part := range int64(len(contents)) {
+			start := make([]byte, 16)
+			n, _ := file.ReadAt(start, part*bootconfig.PartSize)
+			parts = append(parts, strings.TrimRight(string(start[:n]), "\x00"))
+		}
+		return parts
+	}
+	assert.Equal(t, []string{"a"}, share("a"))
+	assert.NoFileExists(t, filepath.Join(dir, sharedSlotFile), "one disk needs no copy")
+	assert.Equal(t, []string{"a", "failed"}, share("a", "failed"))
+	assert.Equal(t, []string{"a", "b"}, share("a", "b"))
+	assert.Equal(t, []string{"a", "b", "c", "d"}, share("a", "b", "c", "d"))
 }
 
 func TestTheAgentIsFoundOnItsPort(t *testing.T) {

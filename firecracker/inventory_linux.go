@@ -22,6 +22,8 @@ type inventory struct {
 	// HasBase says that the last of Layers is a snapshot of changes.
 	HasBase bool        `json:"hasBase,omitzero"`
 	Mounts  []lowerDisk `json:"mounts,omitzero"`
+	// Slots is as in [hardware].
+	Slots int `json:"slots,omitzero"`
 }
 
 // A lowerDisk says where to find one read-only disk.
@@ -45,7 +47,7 @@ func (m *machine) keepDisks() error {
 	if err := changes.Sync(); err != nil {
 		return err
 	}
-	m.inventory.HasBase = m.boot.HasBase
+	m.inventory.HasBase, m.inventory.Slots = m.boot.HasBase, m.Slots
 	for i, layers := range m.layers {
 		lower, err := m.link(layerFile(i), layers)
 		if err != nil {

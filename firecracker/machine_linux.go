@@ -2,7 +2,6 @@ package firecracker
 
 import (
 	"cmp"
-	"fmt"
 	"math"
 	"path/filepath"
 	"runtime"
@@ -56,6 +55,8 @@ type hardware struct {
 	// Journalled is false for a machine that the first release booted. Its disk has no journal, its overlays have
 	// user.overlay attributes, and its agent writes out the disk only when it ends.
 	Journalled bool `json:"journalled,omitzero"`
+	// Slots is the number of disks for mounts. It is zero for an earlier release's machine, which cannot share one.
+	Slots int `json:"slots,omitzero"`
 }
 
 // A machine describes everything that one guest runs on. A [vm] is a machine that is running.
@@ -96,6 +97,7 @@ func newMachine(cfg provider.Config, layers []disk.Layers, kernelArgs string) (*
 			Memory: limits.Memory, Processes: limits.Processes,
 		},
 	}
+	m.setSlots(m.slots())
 	if limits.CPUs < float64(m.VCPUs) {
 		m.boot.CPUs = limits.CPUs
 	}
@@ -128,18 +130,6 @@ func (m *machine) balloonMiB() int64 { return (m.Built.Memory - m.limits.Memory)
 // commandLine returns the kernel's command line. The kernel passes what follows "--" to the agent.
 func (m *machine) commandLine() string {
 	return strings.Join(append([]string{baseKernelArgs, m.kernelArgs, "--"}, m.boot.Args()...), " ")
-}
-
-// slots returns how many mounts the machine has room for.
-func (m *machine) slots() int { return min(maxSlots, maxDisks-len(m.layers)) }
-
-// checkRoomFor returns a [provider.ErrLimit] if the machine has too few slots for that many mounts.
-func (m *machine) checkRoomFor(mounts int) error {
-	if mounts > m.slots() {
-		return fmt.Errorf("%w: a microVM whose image and snapshot take %d disks has room for %d mounts",
-			provider.ErrLimit, len(m.layers), m.slots())
-	}
-	return nil
 }
 
 // hostMemory returns the memory limit of the monitor's cgroup, in bytes.

@@ -79,10 +79,16 @@ func (h *host) prepareSalvage(cfg provider.Config) (*machine, error) {
 	if _, err := os.Stat(m.changes); errors.Is(err, os.ErrNotExist) {
 		return nil, provider.ErrNothingLeft
 	}
-	// The guest takes the disks that follow those in m.boot.LayersPerDisk for the disks of mounts.
+	var mounted []disk.Layers
 	for _, lower := range list.Mounts {
-		m.layers = append(m.layers, lower.find(cfg.Dirs.Work))
+		mounted = append(mounted, lower.find(cfg.Dirs.Work))
 	}
+	m.setSlots(list.Slots)
+	// The guest takes the disks that follow those in m.boot.LayersPerDisk for the slots.
+	for _, path := range m.slotFiles(mounted) {
+		m.layers = append(m.layers, disk.Layers{Path: path})
+	}
+	m.Slots = 0 // so that only the interrupts that are left get an empty one
 	m.VCPUs = 1
 	m.agent.Info.Dir = "/"
 	m.boot.OnlyChanges = true

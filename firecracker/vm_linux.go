@@ -3,6 +3,7 @@ package firecracker
 import (
 	"context"
 	"path/filepath"
+	"slices"
 	"strconv"
 
 	"github.com/firecracker-microvm/firecracker-go-sdk/client/models"
@@ -53,7 +54,7 @@ func (v *vm) inJail(name string) string {
 	return v.supervisor.HostPath(filepath.Join(v.plan.Jail.Dir, name))
 }
 
-// Mount puts the disk of a tree in slot n, since a running machine cannot gain a device, and has the agent mount it.
+// Mount puts the disk of a tree in the slot of mount n, and has the agent mount it.
 func (v *vm) Mount(ctx context.Context, n int, m provider.Mount) error {
 	if err := v.checkRoomFor(n); err != nil {
 		return err
@@ -62,20 +63,26 @@ func (v *vm) Mount(ctx context.Context, n int, m provider.Mount) error {
 	if err != nil {
 		return err
 	}
+	mounted := append(slices.Clip(v.mounted), disk)
+	if err := v.shareSlot(ctx, mounted); err != nil {
+		return err
+	}
 	if err := v.keepMount(n, disk); err != nil {
 		return err
 	}
-	if err := v.supervisor.Show(ctx, supervisor.Shown{Name: strconv.Itoa(n), Path: disk.Path}); err != nil {
+	slot := min(n, v.slots())
+	shown := supervisor.Shown{Name: strconv.Itoa(slot), Path: v.slotFiles(mounted)[slot-1]}
+	if err := v.supervisor.Show(ctx, shown); err != nil {
 		return err
 	}
-	filledSlot := &models.PartialDrive{DriveID: new(slotID(n)), PathOnHost: shownDir + "/" + strconv.Itoa(n)}
+	filledSlot := &models.PartialDrive{DriveID: new(slotID(slot)), PathOnHost: shownDir + "/" + shown.Name}
 	if err := newAPI(ctx, v.inJail(apiSocket)).patchDrive(ctx, filledSlot); err != nil {
 		return wrapRefusal("a disk", err)
 	}
 	if err := v.MountLayer(ctx, n, m.Guest); err != nil {
 		return err
 	}
-	v.mounted = append(v.mounted, disk)
+	v.mounted = mounted
 	return nil
 }
 

@@ -6,13 +6,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"runtime"
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -91,7 +89,11 @@ func (l *layers) lowersOf(n int) (lowers []string) {
 // mountLowers mounts the read-only disks under layer n.
 func (l *layers) mountLowers(n int) error {
 	for _, index := range l.disksOf(n) {
-		if err := mountDisk(index, unix.MS_RDONLY, ""); err != nil {
+		at := l.placeOf(index)
+		if err := at.addPartition(); err != nil {
+			return err
+		}
+		if err := mountDevice(at.path(), diskDir(index), unix.MS_RDONLY, ""); err != nil {
 			return err
 		}
 	}
@@ -171,7 +173,7 @@ func (l *layers) Mount(n int, at string) error {
 	defer unix.Close(target)
 	return l.inInitramfs(func() error {
 		slot := l.disksOf(n)[0]
-		if err := awaitContents(slot); err != nil {
+		if err := l.placeOf(slot).awaitContents(); err != nil {
 			return err
 		}
 		if err := l.create(n); err != nil {
@@ -236,19 +238,4 @@ func (l *layers) walk(
 		overlay.Lowers = roots[2:]
 	}
 	return new(tree.Walker).WalkOverlay(ctx, overlay, w)
-}
-
-// awaitContents waits for the driver to notice that the host has filled a slot.
-func awaitContents(slot int) error {
-	device, err := awaitDevice(devicePath(slot), os.O_RDONLY, "virtio_blk")
-	if err != nil {
-		return err
-	}
-	defer device.Close()
-	for deadline := time.Now().Add(deviceTimeout); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
-		if size, err := device.Seek(0, io.SeekEnd); err != nil || size > bootconfig.EmptySlot {
-			return err
-		}
-	}
-	return errors.New("the mount's disk did not arrive")
 }

@@ -41,16 +41,26 @@ func mountFrom(source, kind, target string, flags uintptr, options string) error
 func devicePath(index int) string { return "/dev/vd" + string(rune('a'+index)) }
 
 // diskDir returns the directory of the initramfs where the disk with the given index is mounted.
-func diskDir(index int) string { return "/" + string(rune('a'+index)) }
+func diskDir(index int) string {
+	if index > 'z'-'a' {
+		return fmt.Sprint("/disk", index)
+	}
+	return "/" + string(rune('a'+index))
+}
 
 // mountDisk mounts a disk's ext4 filesystem at diskDir(index).
 func mountDisk(index int, flags uintptr, options string) error {
-	device, err := awaitDevice(devicePath(index), os.O_RDONLY, "virtio_blk or virtio_mmio")
+	return mountDevice(devicePath(index), diskDir(index), flags, options)
+}
+
+// mountDevice mounts the ext4 filesystem on the device at path.
+func mountDevice(path, target string, flags uintptr, options string) error {
+	device, err := awaitDevice(path, os.O_RDONLY, "virtio_blk or virtio_mmio")
 	if err != nil {
 		return err
 	}
 	defer device.Close()
-	return mountFrom(device.Name(), "ext4", diskDir(index), flags|unix.MS_NODEV|unix.MS_NOATIME, options)
+	return mountFrom(device.Name(), "ext4", target, flags|unix.MS_NODEV|unix.MS_NOATIME, options)
 }
 
 // systemMounts are the filesystems that a container has, in the order in which they are mounted.

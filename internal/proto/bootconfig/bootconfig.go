@@ -17,6 +17,8 @@ const (
 	ModulesDir = "/modules"
 	// EmptySlot is the size in bytes of the placeholder disk in a slot that no mount has filled yet.
 	EmptySlot = 4096
+	// PartSize is the room that each disk has in a slot that several share.
+	PartSize int64 = 256 << 30
 	// WriteFailure is what the agent prints on the console when it ends the machine because a disk write has failed.
 	WriteFailure = "the disk refused a write"
 )
@@ -29,6 +31,9 @@ const (
 type Config struct {
 	// LayersPerDisk has the number of layers on each of the image's disks.
 	LayersPerDisk []int
+	// Slots is the number of slots. The mounts from the last one on share that, with a disk at each multiple of
+	// [PartSize]. Zero means that each mount has its own.
+	Slots int
 	// HasBase says that the last of the image's disks holds a snapshot of an earlier sandbox's changes.
 	HasBase bool
 	// AllowNewPrivileges lets the workload gain privileges from setuid programs and file capabilities.
@@ -52,6 +57,7 @@ type Config struct {
 func (c *Config) flags() *flag.FlagSet {
 	flags := flag.NewFlagSet("boot", flag.ContinueOnError)
 	flags.Var((*counts)(&c.LayersPerDisk), "layers", "")
+	flags.IntVar(&c.Slots, "slots", c.Slots, "")
 	flags.BoolVar(&c.HasBase, "base", c.HasBase, "")
 	flags.BoolVar(&c.AllowNewPrivileges, "newprivs", c.AllowNewPrivileges, "")
 	flags.BoolVar(&c.OnlyChanges, "salvage", c.OnlyChanges, "")
