@@ -147,7 +147,7 @@ func (m *Manager) newSandbox(p placement, opts startOptions, lease *state.Lease,
 		first = lifecycle.Pooled
 	}
 	s := m.assemble(d, first, parts{p.engine, lease, share, opts.secrets, opts.inherited, opts.links})
-	s.group, s.hasResumedMemory = opts.group, p.withMemory
+	s.group, s.groupLinks, s.hasResumedMemory = opts.group, opts.links, p.withMemory
 	return s
 }
 

@@ -85,7 +85,7 @@ func (s *sandbox) describeFork(from scratch, opts *startOptions) Spec {
 // startForks returns the forks that have started, even if others have failed.
 func (s *sandbox) startForks(ctx context.Context, n int, from scratch) ([]Sandbox, error) {
 	policyVersion := s.gate.PolicyVersion()
-	var opts startOptions
+	opts := startOptions{group: s.group, links: s.groupLinks}
 	spec := s.describeFork(from, &opts)
 
 	forks := make([]Sandbox, n)
@@ -171,6 +171,8 @@ func (s *sandbox) replace(ctx context.Context, id snapshot.ID, receipt *gate.Rec
 			secrets:   s.gate.ForSuccessor(),
 			inherited: s.persist.InheritedSecrets(),
 			names:     s.persist.Names(),
+			group:     s.group,
+			links:     s.groupLinks,
 			priority:  capacity.Forced, // this sandbox stands still, and is about to go
 		})
 		if err != nil {
@@ -179,6 +181,7 @@ func (s *sandbox) replace(ctx context.Context, id snapshot.ID, receipt *gate.Rec
 		receipt.Record(audit.Outcome{}, nil)
 		s.persist.EndSaved(errRolledBack)
 		s.passDeadlineTo(next)
+		s.group.replace(s, next)
 		return nil
 	}
 	// A policy that was set from here on would not reach the successor.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 
@@ -36,12 +37,15 @@ type Group struct {
 type groupMember struct {
 	Member
 	// isNew says that the sandbox was created for this group, and not resumed or forked.
-	isNew   bool
-	sandbox *sandbox
+	isNew bool
+	// current is nil until the member has started. A rollback or a restart replaces it.
+	current atomic.Pointer[sandbox]
 	// command is nil if there is none. It is set before started is closed.
 	command        *memberCommand
 	started, ready chan struct{}
 }
+
+func (m *groupMember) sandbox() *sandbox { return m.current.Load() }
 
 func newGroup(m *Manager, spec GroupSpec) *Group {
 	spec.Members = slices.Clone(spec.Members)
@@ -60,12 +64,23 @@ func (g *Group) find(name string) *groupMember {
 	return nil
 }
 
-// Member returns the sandbox of the member with that name, or nil.
+// Member returns the sandbox of the member with that name, or nil. After its [Sandbox.Rollback] or [Sandbox.Restart],
+// that is the successor, whose command the group does not run.
 func (g *Group) Member(name string) Sandbox {
 	if m := g.find(name); m != nil {
-		return m.sandbox
+		return m.sandbox()
 	}
 	return nil
+}
+
+// replace puts next in the place of previous, if that is a member. g may be nil.
+func (g *Group) replace(previous, next *sandbox) {
+	if g == nil {
+		return
+	}
+	for _, m := range g.members {
+		m.current.CompareAndSwap(previous, next)
+	}
 }
 
 // Command returns a member's command, or nil if it has none.
@@ -80,7 +95,7 @@ func (g *Group) Command(name string) *Process {
 func (g *Group) await(ctx context.Context, name string) (*sandbox, error) {
 	select {
 	case <-g.assembled:
-		return g.find(name).sandbox, nil
+		return g.find(name).sandbox(), nil
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
@@ -113,7 +128,7 @@ func (g *Group) saveEach(ctx context.Context, members []*groupMember, save membe
 	}
 	cohort := lifecycle.NewCohort(len(members))
 	err := eachMember(cohort.Join(ctx), members, func(ctx context.Context, i int, m *groupMember) error {
-		if err := cmp.Or(m.sandbox.Err(), context.Cause(ctx)); err != nil {
+		if err := cmp.Or(m.sandbox().Err(), context.Cause(ctx)); err != nil {
 			return err
 		}
 		if err := save(ctx, i, m); err != nil {
@@ -130,7 +145,7 @@ func (g *Group) saveEach(ctx context.Context, members []*groupMember, save membe
 func (g *Group) Snapshot(ctx context.Context, opts SnapshotOptions) (map[string]snapshot.ID, error) {
 	ids := make([]snapshot.ID, len(g.members))
 	err := g.saveEach(ctx, g.members, func(ctx context.Context, i int, m *groupMember) (err error) {
-		ids[i], err = m.sandbox.Snapshot(ctx, opts)
+		ids[i], err = m.sandbox().Snapshot(ctx, opts)
 		return err
 	})
 	byName := map[string]snapshot.ID{}
@@ -156,7 +171,7 @@ func (g *Group) Fork(ctx context.Context, n int, opts ForkOptions) (forks []*Gro
 	}
 	from := make([]scratch, len(g.members))
 	err = g.saveEach(ctx, g.members, func(ctx context.Context, i int, m *groupMember) (err error) {
-		from[i], err = m.sandbox.takeForFork(ctx, opts)
+		from[i], err = m.sandbox().takeForFork(ctx, opts)
 		return err
 	})
 	for len(forks) < n && err == nil {
@@ -188,7 +203,7 @@ func (g *Group) startFork(ctx context.Context, from []scratch) (*Group, error) {
 	}
 	fork := newGroup(g.manager, spec)
 	return fork, fork.start(ctx, func(ctx context.Context, i int, opts startOptions) (*sandbox, error) {
-		parent := g.members[i].sandbox
+		parent := g.members[i].sandbox()
 		version := parent.gate.PolicyVersion()
 		own := parent.describeFork(from[i], &opts)
 		own.Labels[GroupLabel] = "" // or it would pass for a member of the named group
@@ -206,8 +221,8 @@ func (g *Group) Pause(ctx context.Context) error { return g.pause(ctx, g.members
 func (g *Group) pause(ctx context.Context, members []*groupMember) error {
 	shortfalls := make([]error, len(members))
 	err := g.saveEach(ctx, members, func(ctx context.Context, i int, m *groupMember) error {
-		err := m.sandbox.Pause(ctx)
-		if errors.Is(m.sandbox.Err(), errPaused) { // all were saved, so the others must end too
+		err := m.sandbox().Pause(ctx)
+		if errors.Is(m.sandbox().Err(), errPaused) { // all were saved, so the others must end too
 			shortfalls[i], err = err, nil
 		}
 		return err
@@ -219,7 +234,7 @@ func (g *Group) pause(ctx context.Context, members []*groupMember) error {
 // the outcome, or saves what it can.
 func (g *Group) pauseRunning(ctx context.Context, members []*groupMember) {
 	_ = g.pause(ctx, slices.DeleteFunc(slices.Clone(members), func(m *groupMember) bool {
-		return m.sandbox == nil || m.sandbox.Err() != nil || m.sandbox.Info().Name == ""
+		return m.sandbox() == nil || m.sandbox().Err() != nil || m.sandbox().Info().Name == ""
 	}))
 }
 
@@ -231,7 +246,7 @@ func (g *Group) Close() error {
 	failures := make([]error, len(g.members))
 	var closing sync.WaitGroup
 	for i, m := range g.members {
-		closing.Go(func() { failures[i] = m.sandbox.Close() })
+		closing.Go(func() { failures[i] = m.sandbox().Close() })
 	}
 	closing.Wait()
 	return errors.Join(failures...)

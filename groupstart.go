@@ -96,8 +96,9 @@ type memberStarter func(ctx context.Context, i int, opts startOptions) (*sandbox
 // start boots all the sandboxes at once, since none runs a command yet, and then runs the commands.
 func (g *Group) start(ctx context.Context, startMember memberStarter) error {
 	batch := g.manager.budget.NewBatch(len(g.members), func() { g.findNewVolumes(ctx) })
-	err := eachMember(ctx, g.members, func(ctx context.Context, i int, m *groupMember) (err error) {
-		m.sandbox, err = startMember(ctx, i, startOptions{group: g, links: m.linksInGroup(), batch: batch})
+	err := eachMember(ctx, g.members, func(ctx context.Context, i int, m *groupMember) error {
+		s, err := startMember(ctx, i, startOptions{group: g, links: m.linksInGroup(), batch: batch})
+		m.current.Store(s)
 		return suggestFilesOnly(err)
 	})
 	if err == nil {
@@ -123,13 +124,13 @@ func (g *Group) undoStart(ctx context.Context) error {
 	g.pauseRunning(ctx, slices.DeleteFunc(slices.Clone(g.members), func(m *groupMember) bool { return m.isNew }))
 	var failures []error
 	for _, m := range g.members {
-		if m.sandbox == nil {
+		if m.sandbox() == nil {
 			continue
 		}
-		if m.isNew && m.sandbox.Info().Name != "" {
-			_ = m.sandbox.SetPersistence(ctx, Ephemeral, "") // it only spares a save; a name that stays is removed below
+		if m.isNew && m.sandbox().Info().Name != "" {
+			_ = m.sandbox().SetPersistence(ctx, Ephemeral, "") // it only spares a save; a name that stays is removed below
 		}
-		failures = append(failures, m.sandbox.Close())
+		failures = append(failures, m.sandbox().Close())
 		if name := g.spec.specFor(m.Member).Name; m.isNew && name != "" {
 			failures = append(failures, g.manager.Remove(ctx, name))
 		}
@@ -144,7 +145,7 @@ func (g *Group) undoStart(ctx context.Context) error {
 
 // bringUp returns once a member is ready. One that has come back with its memory is ready as it was.
 func (g *Group) bringUp(ctx context.Context, m *groupMember) error {
-	if !m.sandbox.hasResumedMemory {
+	if !m.sandbox().hasResumedMemory {
 		if err := g.startCommand(ctx, m); err != nil {
 			return err
 		}
@@ -152,7 +153,7 @@ func (g *Group) bringUp(ctx context.Context, m *groupMember) error {
 		return err
 	}
 	close(m.started)
-	if m.command != nil && !m.sandbox.hasResumedMemory {
+	if m.command != nil && !m.sandbox().hasResumedMemory {
 		if err := m.awaitReady(ctx); err != nil {
 			return m.command.explain(err)
 		}
@@ -164,7 +165,7 @@ func (g *Group) bringUp(ctx context.Context, m *groupMember) error {
 // startCommand prepares a member, waits for those that it follows, and starts its command.
 func (g *Group) startCommand(ctx context.Context, m *groupMember) error {
 	if m.isNew && m.Prepare != nil {
-		if err := m.Prepare(ctx, m.sandbox); err != nil {
+		if err := m.Prepare(ctx, m.sandbox()); err != nil {
 			return err
 		}
 	}
@@ -183,14 +184,14 @@ func (g *Group) startCommand(ctx context.Context, m *groupMember) error {
 	}
 	cmd := m.Cmd
 	if len(cmd.Args) == 0 {
-		cmd.Args = m.sandbox.Info().Startup.Args(m.Args...)
+		cmd.Args = m.sandbox().Info().Startup.Args(m.Args...)
 	}
 	if len(cmd.Args) == 0 {
 		return nil
 	}
 	c := &memberCommand{ended: make(chan struct{})}
 	cmd.Label, cmd.Stdout, cmd.Stderr = m.label(), c.tee(cmd.Stdout), c.tee(cmd.Stderr)
-	p, err := m.sandbox.Start(ctx, cmd)
+	p, err := m.sandbox().Start(ctx, cmd)
 	if err == nil {
 		m.command = c.follow(p)
 	}
@@ -201,14 +202,14 @@ func (m *groupMember) label() string { return cmp.Or(m.Cmd.Label, "the member's 
 
 // rejoinCommand follows a command that has come back with the memory, if it still runs.
 func (m *groupMember) rejoinCommand(ctx context.Context) error {
-	running, err := m.sandbox.Processes(ctx)
+	running, err := m.sandbox().Processes(ctx)
 	i := slices.IndexFunc(running, func(p ProcessInfo) bool { return p.Label == m.label() && p.Exit == nil })
 	if i < 0 {
 		return err
 	}
 	c := &memberCommand{ended: make(chan struct{})}
 	opts := AttachOptions{Offset: running[i].Offset, Stdout: c.tee(m.Cmd.Stdout), Stderr: c.tee(m.Cmd.Stderr)}
-	p, err := m.sandbox.Attach(ctx, running[i].ID, opts)
+	p, err := m.sandbox().Attach(ctx, running[i].ID, opts)
 	if err == nil {
 		m.command = c.follow(p)
 	}
@@ -241,15 +242,15 @@ func (m *groupMember) awaitReady(ctx context.Context) error {
 
 func (m *groupMember) awaitChecks(ctx context.Context) error {
 	if m.Port != 0 {
-		if err := m.sandbox.WaitForPort(ctx, m.Port); err != nil {
+		if err := m.sandbox().WaitForPort(ctx, m.Port); err != nil {
 			return err
 		}
 	}
-	health := *cmp.Or(m.Health, new(m.sandbox.Info().Startup.Health))
+	health := *cmp.Or(m.Health, new(m.sandbox().Info().Startup.Health))
 	if len(health.Args) == 0 {
 		return nil
 	}
-	return m.sandbox.awaitHealth(ctx, health)
+	return m.sandbox().awaitHealth(ctx, health)
 }
 
 // maxLastOutput is how much of a member's output an error shows.

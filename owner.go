@@ -94,8 +94,11 @@ func (v *visited) ServeExtension(ctx context.Context, name string, c wire.Call) 
 		})
 	case visit.Link:
 		return wire.Answer(ctx, c, func(source string) (struct{}, error) {
-			v.linkSource.Store(source)
-			return struct{}{}, catalog.CheckName(source)
+			err := catalog.CheckName(source)
+			if err == nil {
+				v.linkSource.Store(source)
+			}
+			return struct{}{}, err
 		})
 	case visit.Stop:
 		v.visitors.stops.RLock()

@@ -187,6 +187,7 @@ func (s *sandbox) Restart(ctx context.Context) (_ Sandbox, err error) {
 		return nil, fmt.Errorf("restart: %w", suggestFilesOnly(err))
 	}
 	s.passDeadlineTo(next)
+	s.group.replace(s, next)
 	if d.Settings.Persistence == Directory {
 		next.addLosses("the sandbox kept only its mounts, so all other files are as its image has them")
 	}
@@ -224,6 +225,8 @@ func (s *sandbox) startFromLastSave(ctx context.Context, d description.Sandbox, 
 		inherited: s.persist.InheritedSecrets(),
 		source:    persist.OwnSave,
 		names:     paused.Names(),
+		group:     s.group,
+		links:     s.groupLinks,
 		priority:  m.callersPriority(),
 	})
 }

@@ -154,8 +154,10 @@ type sandbox struct {
 	share   *capacity.Share
 	// visitors serves other processes. It is nil if none can connect.
 	visitors *visitors
-	// group is nil unless the sandbox is a member of one. hasResumedMemory says that it started with processes.
+	// group is nil unless the sandbox is a member of one, or a fork of a member, and groupLinks lead to its members.
+	// hasResumedMemory says that it started with processes.
 	group            *Group
+	groupLinks       []egress.Link
 	hasResumedMemory bool
 	// bootTime is how long the start took, once it had its share of the budget.
 	bootTime time.Duration

@@ -25,6 +25,9 @@ func (r *reader) service(model *types.Project, config types.ServiceConfig) Servi
 	s.Spec.Env = r.environment(model, config)
 	if config.Entrypoint != nil { // which also drops the image's command
 		s.Cmd.Args = slices.Concat(config.Entrypoint, config.Command)
+		if len(s.Cmd.Args) == 0 {
+			r.refuse(config.Name, "it leaves the service with no command", "entrypoint")
+		}
 	}
 	s.Cmd.OpenStdin = config.StdinOpen || config.Tty // so that a shell waits, as it would under Docker
 	r.checkKeys(config)

@@ -111,7 +111,7 @@ type CreateFunc func(name string) (io.WriteCloser, error)
 type MemoryImage interface {
 	// Open fails with [fs.ErrNotExist] if the checkpoint has no such file.
 	Open(name string) (*io.SectionReader, error)
-	// Close says that the engine will read no more. An engine need not call it.
+	// Close says that the engine will read no more, and fails a read that waits. An engine need not call it.
 	Close()
 }
 

@@ -16,6 +16,7 @@ import (
 	"github.com/sandbox/sandbox/internal/description"
 	"github.com/sandbox/sandbox/internal/engine"
 	"github.com/sandbox/sandbox/internal/errs"
+	"github.com/sandbox/sandbox/internal/handle"
 	"github.com/sandbox/sandbox/internal/store/catalog"
 	"github.com/sandbox/sandbox/internal/store/state"
 	"github.com/sandbox/sandbox/internal/telemetry"
@@ -107,16 +108,27 @@ func (s *Store) newNamespace(name string) (_ *Namespace, err error) {
 	dir := filepath.Join(s.namespacesDir(), catalog.FileName("in", name))
 	opts := s.opts.Snapshots
 	n := &Namespace{
-		Name:      name,
-		Snapshots: sync.OnceValues(func() (*snapshot.Store, error) { return snapshot.Open(dir, opts) }),
-		Remote:    sync.OnceValue(func() snapshot.Remote { return s.opts.RemoteStore(name) }),
-		store:     s,
+		Name:   name,
+		Remote: sync.OnceValue(func() snapshot.Remote { return s.opts.RemoteStore(name) }),
+		store:  s,
 	}
+	bucket := func() catalog.Remote { return n.Remote() }
+	n.Snapshots = sync.OnceValues(func() (*snapshot.Store, error) {
+		store, err := snapshot.Open(dir, opts)
+		if err == nil {
+			handle.Value(store).Bucket = bucket
+		}
+		return store, err
+	})
 	n.Catalog, err = catalog.New(dir, catalog.Options{
 		Key: opts.Key, MaxSize: opts.MaxSize, Progress: opts.Progress,
 		OnChange: func() { s.opts.OnChange(n) },
 	})
-	return n, err
+	if err != nil {
+		return nil, err
+	}
+	n.Catalog.Bucket = bucket
+	return n, nil
 }
 
 // StoredNamespaces opens each namespace that has a directory.

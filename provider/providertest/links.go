@@ -22,6 +22,7 @@ var linkCases = slices.Concat(
 	withPersistence(provider.Filesystem,
 		newCase("ALinkLeadsOneWay", linkLeadsOneWay, provider.Egress, provider.Ports),
 		newCase("AGroupStartsInOrder", groupStartsInOrder, provider.Egress, provider.Ports),
+		newCase("AMemberThatIsRolledBackStaysOne", rolledBackMember, provider.Egress, provider.Ports),
 		newCase("AFailedGroupLeavesNothing", failedGroup, provider.Egress, provider.Ports),
 		newCase("AFailedGroupSparesOthersVolumes", failedGroupSparesVolumes),
 		newCase("AGroupOutlastsAPausedMember", groupWithPausedMember),
@@ -117,6 +118,21 @@ func groupStartsInOrder(e *env) {
 	job := e.memberOf(forks[0], "job")
 	assert.Equal(e, "byebye", job.read("/log"))
 	assert.Equal(e, "hibye", job.echoOf("db:7"))
+}
+
+// rolledBackMember checks that links lead to and from a member's successor.
+func rolledBackMember(e *env) {
+	g, err := e.startGroup(sandbox.GroupSpec{Members: []sandbox.Member{
+		{Name: "a", Cmd: guest("serve", ":7"), Port: 7, Links: []egress.Link{{Name: "b"}}},
+		{Name: "b", Cmd: guest("serve", ":7"), Port: 7, Links: []egress.Link{{Name: "a"}}},
+	}})
+	require.NoError(e, err)
+	next, err := g.Member("a").Rollback(e.ctx, e.memberOf(g, "a").snapshot(sandbox.SnapshotOptions{}))
+	require.NoError(e, err)
+	require.Same(e, next, g.Member("a"))
+	e.memberOf(g, "a").serve(7)
+	assert.Equal(e, "hibye", e.memberOf(g, "a").echoOf("b:7"))
+	assert.Equal(e, "hibye", e.memberOf(g, "b").echoOf("a:7"))
 }
 
 func failedGroup(e *env) {

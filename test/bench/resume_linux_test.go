@@ -1,16 +1,25 @@
 package bench
 
 import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
+	"path"
 	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"gocloud.dev/blob/memblob"
+	"golang.org/x/time/rate"
 
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
+	"github.com/sandbox/sandbox/snapshot"
+	"github.com/sandbox/sandbox/snapshot/cloud"
 )
 
 // A holder is a sandbox in which a worker holds random bytes, and takes further orders.
@@ -220,4 +229,73 @@ func BenchmarkPause(b *testing.B) {
 			onRuntime(b, "runsc").comparePauses(comparedWith("the first pause").atMost(0.05), size, order)
 		})
 	}
+}
+
+// A slowRemote gives each download a share of one line of 200 MB/s.
+type slowRemote struct {
+	snapshot.Remote
+	line *rate.Limiter
+}
+
+func (r slowRemote) Get(ctx context.Context, name string) (io.ReadCloser, error) {
+	body, err := r.Remote.Get(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	defer body.Close()
+	var data bytes.Buffer
+	for {
+		n, err := io.CopyN(&data, body, int64(r.line.Burst()))
+		if waitErr := r.line.WaitN(ctx, int(n)); waitErr != nil || err != nil && !errors.Is(err, io.EOF) {
+			return nil, cmp.Or(waitErr, err)
+		}
+		if err != nil {
+			return io.NopCloser(&data), nil
+		}
+	}
+}
+
+// BenchmarkResumeElsewhere sets a name's resume on a machine that has nothing of it against a pull of its save.
+func BenchmarkResumeElsewhere(b *testing.B) {
+	key, err := snapshot.NewKey()
+	require.NoError(b, err)
+	remote := slowRemote{cloud.Remote(memblob.OpenBucket(nil)), rate.NewLimiter(200e6, mebibyte)}
+	e := onRuntime(b, "runsc").named()
+	newMachine := func() engine {
+		return e.withConfig(sandbox.Config{
+			ShareNames: true, RemoteStore: func(string) snapshot.Remote { return remote },
+			Snapshots: snapshot.Options{Key: key},
+		})
+	}
+	h := newMachine().startHolder(sized(1024, 1) * mebibyte)
+	h.pause()
+	resuming := func() (_, _ func()) {
+		machine := newMachine()
+		var resumed *holder
+		return func() {
+				sb, err := machine.manager.Resume(b.Context(), e.spec.Name, sandbox.Spec{})
+				require.NoError(b, err)
+				resumed = h.in(sb)
+				resumed.order("print", 1)
+			}, func() {
+				h.said = resumed.said
+				resumed.pause()
+				machine.free()
+			}
+	}
+	pulling := func() (_, _ func()) {
+		machine := newMachine()
+		covers, err := remote.List(b.Context(), "snapshots/")
+		require.NoError(b, err)
+		require.Len(b, covers, 1)
+		id := snapshot.ID(path.Base(covers[0]))
+		return func() { require.NoError(b, machine.store().Pull(b.Context(), id, remote)) }, machine.free
+	}
+	comparedWith("a pull of it all").compare(b, resuming, pulling)
+}
+
+// free closes the manager, and deletes its state.
+func (e engine) free() {
+	require.NoError(e.b, e.manager.Close())
+	require.NoError(e.b, os.RemoveAll(e.stateDir))
 }

@@ -30,7 +30,10 @@ func (s *Sandbox) StreamCheckpoint(ctx context.Context, create provider.CreateFu
 }
 
 // A loader serves a resumed guest its memory. A nil one has nothing to serve.
-type loader struct{ server *imagegofer.Server }
+type loader struct {
+	server *imagegofer.Server
+	image  provider.MemoryImage
+}
 
 // startLoader returns nil unless the launch resumes from a [provider.MemoryImage]. It closes that once it is not needed.
 func (l *Launch) startLoader() (*loader, error) {
@@ -47,7 +50,7 @@ func (l *Launch) startLoader() (*loader, error) {
 		<-server.Done()
 		resume.Image.Close()
 	}()
-	return &loader{server}, nil
+	return &loader{server, resume.Image}, nil
 }
 
 // endOnFailure closes the guest's stream if a read fails. The guest would go on until it needed the missing page.
@@ -81,7 +84,14 @@ func (l *loader) stop() error {
 	if l == nil {
 		return nil
 	}
-	return l.server.Close()
+	select {
+	case <-l.server.Done():
+		return l.server.Close()
+	default:
+		l.image.Close() // a read may be waiting for a remote store
+		_ = l.server.Close()
+		return nil
+	}
 }
 
 // AwaitMemory implements [provider.MemoryStreamer].

@@ -57,6 +57,7 @@ func Serve(parent string, files Files) (*Server, error) {
 	ctx, stop := context.WithCancel(context.Background())
 	s := &Server{Dir: dir, stop: stop, done: make(chan struct{})}
 	go func() {
+		defer stop() // which hangs up, after the failure can be seen
 		defer close(s.done)
 		s.err = serveFirst(ctx, listener, files)
 	}()
@@ -74,6 +75,7 @@ func (s *Server) Close() error {
 	return s.err
 }
 
+// serveFirst leaves the connection open until ctx ends.
 func serveFirst(ctx context.Context, listener *net.UnixListener, files Files) error {
 	defer context.AfterFunc(ctx, func() { listener.Close() })()
 	conn, err := localsock.Accept(listener)
@@ -81,8 +83,7 @@ func serveFirst(ctx context.Context, listener *net.UnixListener, files Files) er
 	if err != nil {
 		return unlessHangUp(err)
 	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	context.AfterFunc(ctx, func() { conn.Close() })
 	_ = conn.SetWriteBuffer(2 * maxTransfer) // so that the next read is decrypted while the gofer takes this one
 	s := &session{Files: files, in: bufio.NewReader(conn), out: conn, buffer: make([]byte, maxTransfer)}
 	for {

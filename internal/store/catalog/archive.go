@@ -113,6 +113,9 @@ func (t *Tx) eachObject(ctx context.Context, s Snapshot, found func(objects.Ref)
 
 // Export writes the snapshot s to w as an archive: its cover, and then a stream of its objects.
 func (t *Tx) Export(ctx context.Context, s Snapshot, w io.Writer) error {
+	if err := t.completeMemory(ctx, s); err != nil {
+		return err
+	}
 	buffered := bufio.NewWriterSize(w, 256<<10)
 	meter := t.Meter("export", s.ID[:12], Unknown)
 	defer meter.End()

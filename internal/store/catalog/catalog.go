@@ -51,6 +51,10 @@ type Options struct {
 
 // A Catalog is one snapshot store. It is safe for concurrent use, and several processes may open the same directory.
 type Catalog struct {
+	// Bucket may be set before the first use. It returns the remote store that names are shared through, or nil.
+	// See arrival.go.
+	Bucket func() Remote
+
 	dir     string
 	objects *objects.Store
 	limits  merkle.Limits

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/sandbox/sandbox/internal/store/objects"
+	"github.com/sandbox/sandbox/internal/store/sealed"
 )
 
 const (
@@ -26,8 +27,11 @@ var errBundleLost = errors.New("the remote store has lost a bundle")
 // A pull is the state of fetching one snapshot.
 type pull struct {
 	*Tx
+	id    string
 	from  bucket
 	meter *Meter
+	// leavesMemory leaves the segments of the memory for an arrival.
+	leavesMemory bool
 
 	// mu guards lists, uncommitted, the Tx's session and the meter, while downloads run in parallel.
 	mu sync.Mutex
@@ -40,24 +44,24 @@ type pull struct {
 // Pull fetches the parts of a snapshot that this store lacks, and adds the snapshot. After a failure the fetched
 // objects are kept, so that a second attempt goes on from there.
 func (t *Tx) Pull(ctx context.Context, id string, remote Remote) (Snapshot, error) {
-	return t.pullWith(ctx, id, remote, t.addKept)
+	return t.newPull(id, remote).run(ctx, t.addKept)
 }
 
-// pullWith is like Pull, and stores the snapshot with add.
-func (t *Tx) pullWith(
-	ctx context.Context, id string, remote Remote, add func(s Snapshot, key []byte) error,
-) (Snapshot, error) {
-	if !IsID(id) {
-		return Snapshot{}, fmt.Errorf("%w; a remote store needs the whole id", NotFound(id))
-	}
-	p := &pull{
-		Tx: t, from: bucket{remote, t.Catalog}, meter: t.Meter("pull", id[:12], Unknown), lists: map[string]list{},
+func (t *Tx) newPull(id string, remote Remote) *pull {
+	meter := t.Meter("pull", fmt.Sprintf("%.12s", id), Unknown)
+	return &pull{Tx: t, id: id, from: bucket{remote, t.Catalog}, meter: meter, lists: map[string]list{}}
+}
+
+// run fetches the snapshot, and stores it with add.
+func (p *pull) run(ctx context.Context, add func(s Snapshot, key []byte) error) (Snapshot, error) {
+	if !IsID(p.id) {
+		return Snapshot{}, fmt.Errorf("%w; a remote store needs the whole id", NotFound(p.id))
 	}
 	defer p.meter.End()
 	var tried []string
 	var failure error
 	for range pullAttempts {
-		s, key, bundles, err := p.fetchCover(ctx, id)
+		s, key, bundles, err := p.fetchCover(ctx)
 		if err != nil {
 			return s, err
 		}
@@ -68,7 +72,7 @@ func (t *Tx) pullWith(
 		if err == nil {
 			return s, add(s, key)
 		}
-		_ = t.Commit() // after a failure, the objects are only fetched again
+		_ = p.Commit() // after a failure, the objects are only fetched again
 		if !errors.Is(err, errBundleLost) {
 			return s, err
 		}
@@ -81,20 +85,20 @@ func (t *Tx) pullWith(
 	return Snapshot{}, failure
 }
 
-// fetchCover reads the cover of the snapshot id. It refuses a memory snapshot that this store's key does not open.
-func (p *pull) fetchCover(ctx context.Context, id string) (s Snapshot, key []byte, bundles []string, err error) {
+// fetchCover reads the cover of the snapshot. It refuses a memory snapshot that this store's key does not open.
+func (p *pull) fetchCover(ctx context.Context) (s Snapshot, key []byte, bundles []string, err error) {
 	if _, err := p.from.checkFormat(ctx); err != nil {
 		return s, nil, nil, err
 	}
-	cover, err := p.from.download(ctx, remoteCovers+id)
+	cover, err := p.from.download(ctx, remoteCovers+p.id)
 	if errors.Is(err, fs.ErrNotExist) { // only the cause tells whether the bucket itself is missing
-		err = fmt.Errorf("%w (%s)", notFoundInBucket(id), err.Error())
+		err = fmt.Errorf("%w (%s)", notFoundInBucket(p.id), err.Error())
 	}
 	if err != nil {
 		return s, nil, nil, err
 	}
 	r := bufio.NewReader(bytes.NewReader(cover))
-	if s, key, bundles, err = parseRemoteCover(id, r); err != nil {
+	if s, key, bundles, err = parseRemoteCover(p.id, r); err != nil {
 		return s, nil, nil, err
 	}
 	return s, key, bundles, p.checkKey(s, key)
@@ -122,13 +126,7 @@ func parseRemoteCover(id string, r *bufio.Reader) (s Snapshot, key []byte, bundl
 // store has no object, since each holds something that is needed. Only a walk of the trees can tell which of the other
 // bundles are needed.
 func (p *pull) fetchObjects(ctx context.Context, s Snapshot, bundles []string) error {
-	err := inParallel(bundles, func(bundle string) error {
-		if isNew, err := p.fetchList(ctx, bundle); !isNew || err != nil {
-			return err
-		}
-		return p.fetchBundle(ctx, bundle)
-	})
-	if err != nil {
+	if err := inParallel(bundles, func(bundle string) error { return p.fetchList(ctx, bundle) }); err != nil {
 		return err
 	}
 	where := map[objects.Ref]string{}
@@ -137,7 +135,66 @@ func (p *pull) fetchObjects(ctx context.Context, s Snapshot, bundles []string) e
 			where[ref] = bundle
 		}
 	}
-	return p.eachObject(ctx, s, func(ref objects.Ref) error { return p.fetchObject(ctx, ref, where[ref]) })
+	fetch := func(ref objects.Ref) error { return p.fetchObject(ctx, ref, where[ref]) }
+	left, err := p.segmentsToLeave(s, where, fetch)
+	if err != nil {
+		return err
+	}
+	err = inParallel(bundles, func(bundle string) error {
+		if isNew, err := p.isAllWanted(bundle, left); !isNew || err != nil {
+			return err
+		}
+		return p.fetchBundle(ctx, bundle)
+	})
+	if err != nil {
+		return err
+	}
+	return p.eachObject(ctx, s, func(ref objects.Ref) error {
+		if left[ref] {
+			return nil
+		}
+		return fetch(ref)
+	})
+}
+
+// segmentsToLeave returns the objects that the pull is not to fetch. It fetches the two that list them.
+func (p *pull) segmentsToLeave(
+	s Snapshot, where map[objects.Ref]string, fetch func(objects.Ref) error,
+) (map[objects.Ref]bool, error) {
+	left := map[objects.Ref]bool{}
+	if !p.leavesMemory || !s.HasChunkedMemory() || where[s.Memory.Sealed] == "" { // a list may have been lost
+		return left, nil
+	}
+	if err := fetch(s.Memory.Sealed); err != nil {
+		return nil, err
+	}
+	top, err := p.Top(s.Memory.Sealed)
+	if err != nil || where[top.List] == "" {
+		return left, err
+	}
+	if err := fetch(top.List); err != nil {
+		return nil, err
+	}
+	segments, err := sealed.Segments(p.Forest, s.Memory.Sealed)
+	for _, ref := range segments {
+		left[ref] = where[ref] != ""
+	}
+	return left, err
+}
+
+// isAllWanted reports whether the list of bundle has no object that is in left, or that this store has.
+func (p *pull) isAllWanted(bundle string, left map[objects.Ref]bool) (bool, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, ref := range p.lists[bundle] {
+		if left[ref] {
+			return false, nil
+		}
+		if has, err := p.Has(ref); has || err != nil {
+			return false, err
+		}
+	}
+	return true, nil
 }
 
 // fetchObject makes sure that this store has the object ref, by fetching bundle if need be. The name bundle is empty
@@ -159,7 +216,7 @@ func (p *pull) fetchObject(ctx context.Context, ref objects.Ref, bundle string) 
 
 // inParallel calls work for each of names, maxParallelRequests at a time, and returns the first failure. After
 // a failure it starts no more calls, but lets those finish that have started.
-func inParallel(names []string, work func(name string) error) error {
+func inParallel[T any](names []T, work func(name T) error) error {
 	group, failed := errgroup.WithContext(context.Background())
 	group.SetLimit(maxParallelRequests)
 	for _, name := range names {
@@ -173,14 +230,13 @@ func inParallel(names []string, work func(name string) error) error {
 	return group.Wait()
 }
 
-// fetchList puts the list of bundle in p.lists, and reports whether this store has none of the listed objects.
-// A list that is missing or damaged counts as empty.
-func (p *pull) fetchList(ctx context.Context, bundle string) (isNew bool, _ error) {
+// fetchList puts the list of bundle in p.lists. A list that is missing or damaged counts as empty.
+func (p *pull) fetchList(ctx context.Context, bundle string) error {
 	held := p.known.get(bundle)
 	if held == nil {
 		data, err := p.from.download(ctx, listOf(bundle))
 		if ignoreAbsent(err) != nil && !errors.Is(err, objects.ErrCorrupt) && !errors.Is(err, ErrWrongKey) {
-			return false, err
+			return err
 		}
 		held = decodeList(bundle, data)
 		if held != nil {
@@ -190,20 +246,21 @@ func (p *pull) fetchList(ctx context.Context, bundle string) (isNew bool, _ erro
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.lists[bundle] = held
-	for _, ref := range held {
-		if has, err := p.Has(ref); has || err != nil {
-			return false, err
-		}
+	return nil
+}
+
+// downloadBundle fails with errBundleLost if the bucket does not have bundle.
+func (b bucket) downloadBundle(ctx context.Context, bundle string) ([]byte, error) {
+	data, err := b.download(ctx, remoteBundles+bundle)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = objects.Corrupt("%w: %s; push the snapshot again", errBundleLost, remoteBundles+bundle)
 	}
-	return true, nil
+	return data, err
 }
 
 // fetchBundle adds the objects in bundle to the store. It commits after about each bundleSize bytes.
 func (p *pull) fetchBundle(ctx context.Context, bundle string) error {
-	data, err := p.from.download(ctx, remoteBundles+bundle)
-	if errors.Is(err, fs.ErrNotExist) {
-		err = objects.Corrupt("%w: %s; push the snapshot again", errBundleLost, remoteBundles+bundle)
-	}
+	data, err := p.from.downloadBundle(ctx, bundle)
 	if err != nil {
 		return err
 	}

@@ -35,6 +35,9 @@ type push struct {
 
 // Push sends the snapshot s, without the objects that the remote is known to have. It returns the bytes sent.
 func (t *Tx) Push(ctx context.Context, s Snapshot, remote Remote) (sent int64, err error) {
+	if err := t.completeMemory(ctx, s); err != nil {
+		return 0, err
+	}
 	meter := t.Meter("push", s.ID[:12], Unknown)
 	defer meter.End()
 	for range pushAttempts {

@@ -19,6 +19,25 @@ func (m Manifest) HasChunkedMemory() bool {
 
 // OpenMemory opens the chunked memory of a snapshot. The image must be closed.
 func (t *Tx) OpenMemory(ctx context.Context, s Snapshot, secrets Secrets) (*sealed.Image, error) {
+	image, err := t.openLocalMemory(ctx, s, secrets)
+	if err != nil {
+		return nil, err
+	}
+	missing := image.Missing()
+	if len(missing) == 0 {
+		return image, nil
+	}
+	remote, err := t.bucketFor(s)
+	if err != nil {
+		image.Close()
+		return nil, err
+	}
+	image.Source = t.newArrival(ctx, s.ID, remote, missing)
+	return image, nil
+}
+
+// openLocalMemory is OpenMemory for the segments that the store has.
+func (t *Tx) openLocalMemory(ctx context.Context, s Snapshot, secrets Secrets) (*sealed.Image, error) {
 	key, err := parseKey(secrets.Key)
 	if err != nil {
 		return nil, err
@@ -26,7 +45,8 @@ func (t *Tx) OpenMemory(ctx context.Context, s Snapshot, secrets Secrets) (*seal
 	return sealed.Open(ctx, t.Forest, s.Memory.Sealed, key)
 }
 
-// FindMemory opens the first of the snapshots ids that is there and has chunked memory, or returns nil.
+// FindMemory opens the first of the snapshots ids that is there and has chunked memory, or returns nil. It fetches
+// nothing.
 func (t *Tx) FindMemory(ctx context.Context, ids ...string) *sealed.Image {
 	for _, id := range ids {
 		if !IsID(id) {
@@ -40,7 +60,7 @@ func (t *Tx) FindMemory(ctx context.Context, ids ...string) *sealed.Image {
 		if err != nil {
 			continue
 		}
-		if image, err := t.OpenMemory(ctx, s, secrets); err == nil {
+		if image, err := t.openLocalMemory(ctx, s, secrets); err == nil {
 			return image
 		}
 	}

@@ -194,7 +194,9 @@ func (t *Tx) loadOrPull(ctx context.Context, id string, remote Remote) (Snapshot
 	if s, err := t.Load(id); err == nil {
 		return s, nil
 	}
-	s, err := t.pullWith(ctx, id, remote, t.addLoose)
+	p := t.newPull(id, remote)
+	p.leavesMemory = t.Bucket != nil
+	s, err := p.run(ctx, t.addLoose)
 	if errors.Is(err, ErrNotFound) {
 		return s, objects.Corrupt("the name's last save is missing: %v", err)
 	}

@@ -17,44 +17,87 @@ import (
 // An Image is a sealed tree that is open for reading. It outlasts the session that opened it, and the removal of its
 // snapshot. It is safe for concurrent use.
 type Image struct {
+	// Source, if it is set before the first read, has the segments that the store lacks.
+	Source Source
+
 	entries  []entry
 	segments []merkle.Extent
 	set      *objects.Set
 }
 
-// Open decrypts the index of a sealed tree. The image must be closed.
-func Open(ctx context.Context, forest merkle.Forest, ref objects.Ref, key *age.X25519Identity) (*Image, error) {
+// A Source fetches segments from elsewhere.
+type Source interface {
+	// Fetch adds a segment to a set.
+	Fetch(ref objects.Ref, into *objects.Set) error
+	// Close may be called more than once.
+	Close()
+}
+
+// filesOf returns the two files of a sealed tree.
+func filesOf(forest merkle.Forest, ref objects.Ref) (index, segments merkle.Node, _ error) {
 	top, err := forest.Top(ref)
 	if err != nil {
-		return nil, err
+		return index, segments, err
 	}
 	files, err := forest.Children(top)
 	if err != nil {
-		return nil, err
+		return index, segments, err
 	}
 	if len(files) != 2 || files[0].Name != indexName || files[1].Name != segmentsName {
-		return nil, objects.Corrupt("object %.12s is not sealed memory", ref)
+		return index, segments, objects.Corrupt("object %.12s is not sealed memory", ref)
 	}
-	var encrypted bytes.Buffer
-	if err := forest.Copy(ctx, &encrypted, files[0]); err != nil {
+	return files[0], files[1], nil
+}
+
+// Segments lists those of a sealed tree.
+func Segments(forest merkle.Forest, ref objects.Ref) (refs []objects.Ref, _ error) {
+	_, segments, err := filesOf(forest, ref)
+	for _, segment := range segments.Extents {
+		refs = append(refs, segment.Ref)
+	}
+	return refs, err
+}
+
+// Open decrypts the index of a sealed tree. The image must be closed.
+func Open(ctx context.Context, forest merkle.Forest, ref objects.Ref, key *age.X25519Identity) (*Image, error) {
+	index, segments, err := filesOf(forest, ref)
+	if err != nil {
 		return nil, err
 	}
-	image := &Image{segments: files[1].Extents}
+	var encrypted bytes.Buffer
+	if err := forest.Copy(ctx, &encrypted, index); err != nil {
+		return nil, err
+	}
+	image := &Image{segments: segments.Extents, set: objects.NewSet()}
 	if image.entries, err = readIndex(&encrypted, key); err != nil {
 		return nil, err
 	}
-	refs := make([]objects.Ref, len(image.segments))
-	for i, segment := range image.segments {
-		refs[i] = segment.Ref
-	}
-	if image.set, err = forest.OpenSet(refs); err != nil {
-		return nil, err
+	for _, segment := range image.segments {
+		if err := image.set.Add(forest.Session, segment.Ref); err != nil {
+			image.Close()
+			return nil, err
+		}
 	}
 	return image, nil
 }
 
-// Close releases the image's files. It may be called more than once.
-func (m *Image) Close() { m.set.Close() }
+// Missing lists the segments that have to come from a Source.
+func (m *Image) Missing() (refs []objects.Ref) {
+	for _, segment := range m.segments {
+		if !m.set.Has(segment.Ref) {
+			refs = append(refs, segment.Ref)
+		}
+	}
+	return refs
+}
+
+// Close releases the image's files and its Source. It may be called more than once, and ends a read that waits.
+func (m *Image) Close() {
+	if m.Source != nil {
+		m.Source.Close()
+	}
+	m.set.Close()
+}
 
 // File returns a reader of the file at path in a part. A read fails before it gives a byte that has not been verified.
 func (m *Image) File(part, path string) (*io.SectionReader, error) {
@@ -102,8 +145,14 @@ func (m *Image) readPart(part []byte, c chunk, skip int64, s *scratch) error {
 	if !isWellFormed || int(c.segment) >= len(m.segments) {
 		return objects.Corrupt("the memory's index is malformed")
 	}
+	segment := m.segments[c.segment].Ref
+	if m.Source != nil && !m.set.Has(segment) {
+		if err := m.Source.Fetch(segment, m.set); err != nil {
+			return err
+		}
+	}
 	stored := s.stored[:c.stored]
-	if err := m.set.ReadAt(m.segments[c.segment].Ref, stored, int64(c.offset)); err != nil {
+	if err := m.set.ReadAt(segment, stored, int64(c.offset)); err != nil {
 		return err
 	}
 	if int64(len(part)) == c.size {
@@ -119,6 +168,9 @@ func (m *Image) readPart(part []byte, c chunk, skip int64, s *scratch) error {
 
 // WritePart writes the tree in one part to w. It writes nothing if the image has no such part.
 func (m *Image) WritePart(ctx context.Context, part string, w provider.TreeWriter) error {
+	if m.Source != nil {
+		defer context.AfterFunc(ctx, m.Source.Close)()
+	}
 	buffer := make([]byte, 16*chunkSize)
 	for _, e := range m.entries {
 		if e.Part != part {
