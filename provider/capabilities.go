@@ -12,6 +12,8 @@ type Capabilities struct {
 	Persistence Persistence `json:"persistence"`
 	// NoMorePersistence explains why Persistence is less than [Memory].
 	NoMorePersistence Obstacle `json:"noMorePersistence,omitzero"`
+	// NoMemoryWithContainers, if set, explains why a sandbox that requires [Containers] can keep only its [Filesystem].
+	NoMemoryWithContainers Obstacle `json:"noMemoryWithContainers,omitzero"`
 	// Version is the version of the engine.
 	Version string `json:"version"`
 	// Features are those that the engine declares.
@@ -61,6 +63,9 @@ const (
 	Binds Feature = "binds"
 	// NewPrivileges lets setuid programs work, on request.
 	NewPrivileges Feature = "new-privileges"
+	// Containers lets a container engine in the image, such as dockerd, work. Unlike other features it changes the
+	// sandbox that requires it: see [Config.Containers].
+	Containers Feature = "containers"
 	// ProtectedInit means that no signal from the guest ends the sandbox.
 	ProtectedInit Feature = "protected-init"
 	// GPUs can be attached.

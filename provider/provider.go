@@ -105,6 +105,9 @@ type Config struct {
 	Binds []Bind
 	// AllowNewPrivileges lets setuid programs gain privileges.
 	AllowNewPrivileges bool
+	// Containers gives the guest's root the power over the guest's own kernel that a container engine needs. An engine
+	// whose guests share the host's kernel must not declare [Containers].
+	Containers bool
 
 	// Progress is called as the preparation of the image advances. It is never nil.
 	Progress func(Progress)

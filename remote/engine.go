@@ -52,7 +52,7 @@ func (e *engine) Probe(ctx context.Context, _ provider.Dirs) (provider.Capabilit
 	caps := provider.Capabilities{
 		Remote: true, Arch: printable.Line(far.Arch), Version: printable.Line(far.Version),
 		Persistence: min(far.Persistence, provider.Memory), NoMorePersistence: printableObstacle(far.NoMorePersistence),
-		Missing: maps.Clone(lostByDistance),
+		Missing: maps.Clone(lostByDistance), NoMemoryWithContainers: printableObstacle(far.NoMemoryWithContainers),
 	}
 	for feature, obstacle := range far.Missing {
 		caps.Missing[feature] = cmp.Or(caps.Missing[feature], printableObstacle(obstacle))

@@ -39,7 +39,7 @@ func (i *instance) start(ctx context.Context, cfg provider.Config) error {
 func (i *instance) prepare(ctx context.Context, cfg provider.Config) (args via.Run, err error) {
 	args = via.Run{
 		ImageID: cfg.ImageID, Pull: cfg.Pull, Env: cfg.Env, User: cfg.User, Dir: cfg.Dir,
-		Limits: cfg.Limits, GPUs: cfg.GPUs, AllowNewPrivileges: cfg.AllowNewPrivileges,
+		Limits: cfg.Limits, GPUs: cfg.GPUs, AllowNewPrivileges: cfg.AllowNewPrivileges, Containers: cfg.Containers,
 		KeepsRoot: cfg.KeepsRoot, FirstMounts: cfg.FirstMounts, Observes: cfg.Observe != nil,
 	}
 	if args.Image, err = i.sendImage(ctx, cfg); err != nil {

@@ -65,3 +65,13 @@ func CloneCapabilities(caps provider.Capabilities) provider.Capabilities {
 	caps.Missing = maps.Clone(caps.Missing)
 	return caps
 }
+
+// CapabilitiesUnder returns what an engine can do for a sandbox that requires those features.
+func CapabilitiesUnder(caps provider.Capabilities, required []provider.Feature) provider.Capabilities {
+	losesMemory := slices.Contains(required, provider.Containers) && caps.NoMemoryWithContainers.Reason != ""
+	if losesMemory && caps.Persistence == provider.Memory {
+		caps.Persistence = provider.Filesystem
+		caps.NoMorePersistence = caps.NoMemoryWithContainers
+	}
+	return caps
+}

@@ -2,6 +2,7 @@ package description
 
 import (
 	"encoding/json"
+	"slices"
 	"strings"
 	"time"
 
@@ -40,6 +41,9 @@ type Settings struct {
 	// From is the snapshot that the sandbox was first created from, through resumes and rollbacks.
 	From snapshot.ID `json:"from,omitzero"`
 }
+
+// HasContainers reports whether the sandbox may run containers.
+func (s Settings) HasContainers() bool { return slices.Contains(s.Require, provider.Containers) }
 
 // Identity returns the gateway's identity, or nil if the sandbox has never had a gateway.
 func (s Settings) Identity() (*egress.Identity, error) {

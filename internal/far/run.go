@@ -56,7 +56,7 @@ func (s *held) start(ctx context.Context, args via.Run, report func(via.Event)) 
 		Image: args.Image, Pull: args.Pull, ImageID: args.ImageID, Base: args.Base,
 		KeepsRoot: args.KeepsRoot, FirstMounts: args.FirstMounts,
 		Env: args.Env, User: args.User, Dir: args.Dir,
-		Limits: args.Limits, GPUs: args.GPUs, AllowNewPrivileges: args.AllowNewPrivileges,
+		Limits: args.Limits, GPUs: args.GPUs, AllowNewPrivileges: args.AllowNewPrivileges, Containers: args.Containers,
 		Progress: func(p provider.Progress) { report(via.Event{Progress: &p}) },
 	}
 	if args.Observes {

@@ -30,6 +30,7 @@ func (g *Gate) noteStart(d description.Sandbox, start Start) {
 	limits := limitValues(d.Actual.Limits)
 	limits["gpus"] = d.Settings.GPUs
 	limits["newPrivileges"] = d.Settings.AllowNewPrivileges
+	limits["containers"] = d.Settings.HasContainers()
 	run.Limits = nonZero(limits)
 
 	action := audit.Action{Kind: audit.Start, Op: string(start.Step), Snapshot: string(start.Snapshot)}

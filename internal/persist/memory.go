@@ -35,6 +35,10 @@ func fixedByMemory(d description.Sandbox) map[string]string {
 		"the list of binds":       fmt.Sprint(binds),
 		"allowing new privileges": fmt.Sprint(d.Settings.AllowNewPrivileges),
 	}
+	fixed["running containers"] = "" // as in a snapshot that is older than that feature
+	if d.Settings.HasContainers() {
+		fixed["running containers"] = "allowed"
+	}
 	for _, l := range description.Limits {
 		fixed[limitKey(l)] = l.Format(l.Get(d.Actual.Limits))
 	}

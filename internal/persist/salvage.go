@@ -178,7 +178,8 @@ func (l *layerSet) hasOtherRights() bool {
 		return true
 	}
 	now := l.description.Get().Settings
-	return stored.AllowNewPrivileges != now.AllowNewPrivileges || !slices.Equal(stored.Binds, now.Binds)
+	return stored.AllowNewPrivileges != now.AllowNewPrivileges || stored.HasContainers() != now.HasContainers() ||
+		!slices.Equal(stored.Binds, now.Binds)
 }
 
 // An ending is how a sandbox ended, for endLease.

@@ -48,6 +48,7 @@ var requests = map[provider.Feature]func(*env) error{
 	provider.VisibleLimits:      creating(sandbox.Spec{Require: []provider.Feature{provider.VisibleLimits}}),
 	provider.LinuxKernel:        creating(sandbox.Spec{Require: []provider.Feature{provider.LinuxKernel}}),
 	provider.BindEvents:         creating(sandbox.Spec{Require: []provider.Feature{provider.BindEvents}}),
+	provider.Containers:         creating(sandbox.Spec{Require: []provider.Feature{provider.Containers}}),
 	provider.GPUs:               creating(sandbox.Spec{GPUs: 1}),
 	provider.NewPrivileges:      creating(sandbox.Spec{AllowNewPrivileges: true}),
 	provider.MemoryLimit:        creating(sandbox.Spec{Limits: sandbox.Limits{Memory: 1 << 30}}),

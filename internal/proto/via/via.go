@@ -96,6 +96,7 @@ type Run struct {
 	FirstMounts, GPUs               int
 	Pull, KeepsRoot, Observes       bool
 	AllowNewPrivileges              bool
+	Containers                      bool `cbor:",omitzero"`
 	Resume                          *Resume
 }
 
