@@ -180,6 +180,8 @@ func (r request) firstFixedChange(d description.Sandbox) string {
 		return "list of mounts"
 	case r.AllowNewPrivileges != had.AllowNewPrivileges:
 		return "right to new privileges"
+	case slices.Contains(r.Require, provider.Containers) != had.HasContainers():
+		return "right to run containers"
 	case dropsVariable:
 		return "set of variables"
 	case r.Persistence >= Filesystem && had.Persistence < Filesystem:

@@ -42,6 +42,8 @@ type Ceiling struct {
 	Egress egress.Policy
 	// AllowNewPrivileges permits the field of that name in a Spec.
 	AllowNewPrivileges bool
+	// Containers permits [provider.Containers] in [Spec.Require].
+	Containers bool
 }
 
 // A request is a Spec that is valid and within the ceiling, with its defaults filled in and its host paths resolved.
@@ -278,6 +280,9 @@ func (c *Ceiling) narrow(spec *Spec) error {
 	spec.Isolation &= allowed
 	if spec.AllowNewPrivileges && !c.AllowNewPrivileges {
 		return errors.New("new privileges")
+	}
+	if slices.Contains(spec.Require, provider.Containers) && !c.Containers {
+		return errors.New("containers")
 	}
 	if spec.GPUs > c.GPUs {
 		return fmt.Errorf("%d GPUs; the ceiling allows %d", spec.GPUs, c.GPUs)

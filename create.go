@@ -217,8 +217,9 @@ func (s *sandbox) boot(ctx context.Context, p placement, opts startOptions, leas
 		ID: lease.ID, Dirs: lease.Dirs, Image: image, Pull: p.Pull,
 		Env: p.Env, User: p.User, Dir: p.Dir, Binds: p.Binds,
 		Limits: p.actual.Limits, GPUs: p.GPUs, Outlive: p.Outlive, AllowNewPrivileges: p.AllowNewPrivileges,
-		KeepsRoot: p.Persistence >= Filesystem || p.KeepFiles || opts.keepsRoot,
-		Progress:  s.core.cfg.Progress, Observe: s.gate.Observer(),
+		Containers: slices.Contains(p.Require, provider.Containers),
+		KeepsRoot:  p.Persistence >= Filesystem || p.KeepFiles || opts.keepsRoot,
+		Progress:   s.core.cfg.Progress, Observe: s.gate.Observer(),
 	}
 	if err := s.persist.Configure(ctx, &cfg); err != nil {
 		return err

@@ -240,6 +240,7 @@ func (r request) obstaclesOn(ctx context.Context, e *engine.Engine) (_ Capabilit
 	if obstacle != nil {
 		return caps, []Obstacle{*obstacle}
 	}
+	caps = description.CapabilitiesUnder(caps, r.Require)
 	if obstacle := description.MissingPersistence(caps, r.persistenceNeeded()); obstacle != nil {
 		obstacles = append(obstacles, *obstacle)
 	}
