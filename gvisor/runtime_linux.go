@@ -40,7 +40,7 @@ var runsc = container.Runtime{
 	Inspect: inspect, MissingFeatures: missingFeatures, Adapt: adapt, Trace: trace,
 	TraceAdopted:   traceAdopted,
 	MaxPersistence: maxPersistence, Mount: mount, Changes: changes,
-	ReadExitArchive: splitLayers, Checkpoint: checkpoint,
+	ReadExitArchive: splitLayers, Checkpoint: checkpoint, NoMemoryWithContainers: noMemoryWithContainers,
 }
 
 // missingFeatures is [container.Runtime.MissingFeatures].
@@ -52,6 +52,9 @@ func missingFeatures(host container.Host) map[provider.Feature]provider.Obstacle
 	}
 	if !host.Has(protectedInit) {
 		missing[provider.ProtectedInit] = provider.Obstacle{Reason: "this runsc has no --" + protectedInit, Remedy: install}
+	}
+	if obstacle := containersObstacle(host); obstacle != nil {
+		missing[provider.Containers] = *obstacle
 	}
 	if isBefore(host.Traits, firstWithAttributes) {
 		reason := "gVisor passes extended attributes on from release-" + firstWithAttributes + ".0 on"
@@ -98,6 +101,9 @@ func adapt(l *container.Launch) error {
 	caps := l.Spec.Process.Capabilities
 	for _, set := range []*[]string{&caps.Bounding, &caps.Permitted, &caps.Effective} {
 		*set = append(slices.Clone(*set), "CAP_SYS_ADMIN")
+	}
+	if l.Config.Containers {
+		allowContainers(l)
 	}
 	l.LimitsView = agent.MountedByAgent
 	l.AnnounceEdits = true

@@ -13,20 +13,27 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/internal/guest"
+	"github.com/sandbox/sandbox/internal/guest/nested"
 	"github.com/sandbox/sandbox/internal/guest/pod"
 	"github.com/sandbox/sandbox/internal/guest/vmboot"
 	"github.com/sandbox/sandbox/internal/proto/bootconfig"
+	"github.com/sandbox/sandbox/internal/proto/stub"
 )
 
 var errNoRole = errors.New("this program is started by the sandbox library")
 
 func main() {
-	if err := run(os.Args[1:]); err != nil {
+	role := run
+	if filepath.Base(os.Args[0]) == nested.RuntimeName {
+		role = nested.RunRuntime
+	}
+	if err := role(os.Args[1:]); err != nil {
 		fmt.Fprintln(os.Stderr, "sandbox-agent:", err)
 		os.Exit(1)
 	}
@@ -42,7 +49,9 @@ func run(args []string) error {
 	}
 	switch args[0] {
 	case "serve":
-		return serve()
+		return serve(guest.Options{})
+	case stub.ServeContainers:
+		return serve(guest.Options{Containers: true})
 	case supervisor.Role:
 		return supervisor.Run()
 	case supervisor.UnshareRole:
@@ -62,7 +71,7 @@ func run(args []string) error {
 }
 
 // serve runs the agent of a container, which talks to the host over standard input and output.
-func serve() error {
+func serve(opts guest.Options) error {
 	if os.Getpid() != 1 {
 		return errors.New("refusing to serve outside a sandbox")
 	}
@@ -78,7 +87,7 @@ func serve() error {
 		io.Reader
 		io.Writer
 	}{in, out}
-	return guest.Serve(conn, guest.Options{})
+	return guest.Serve(conn, opts)
 }
 
 // openPollable returns a non-blocking file for fd, so that a read or write that waits does not hold a thread.

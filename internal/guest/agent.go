@@ -40,8 +40,13 @@ import (
 type Options struct {
 	// Cgroup, if set, is the cgroup v2 directory in which commands start, and which limits the workload.
 	Cgroup *os.File
+	// CommandCgroup, if set, is a child of Cgroup in which commands start instead.
+	CommandCgroup *os.File
 	// NoNewPrivileges keeps commands from gaining privileges through setuid programs and file capabilities.
 	NoNewPrivileges bool
+	// Containers leaves the workload's root the capabilities that a container engine needs, which put the agent within
+	// its reach. It is only for a guest whose kernel is not the host's.
+	Containers bool
 	// OwnKernel says that the guest has its own kernel, whose clock and random numbers the agent resets at a thaw.
 	OwnKernel bool
 	// Layers, if set, are overlays that the guest mounts itself.
@@ -86,6 +91,8 @@ type defaults struct {
 	user         identity
 	dir          string
 	maxProcesses int
+	// forContainers is [Options.Containers].
+	forContainers bool
 }
 
 // Serve answers the host's calls on conn until conn ends. From then on it reaps every child of the calling process.
@@ -155,12 +162,17 @@ func (a *agent) Setup(setup wire.Setup) (wire.IDs, error) {
 			return wire.IDs{}, err
 		}
 	}
+	if err := a.forker.limitProcesses(setup.Processes); err != nil {
+		return wire.IDs{}, err
+	}
 	if setup.Show != nil {
 		if err := a.startShowingLimits(*setup.Show); err != nil {
 			return wire.IDs{}, err
 		}
 	}
-	a.defaults.Store(&defaults{env: setup.Env, user: user, dir: setup.Dir, maxProcesses: setup.Processes})
+	a.defaults.Store(&defaults{
+		env: setup.Env, user: user, dir: setup.Dir, maxProcesses: setup.Processes, forContainers: a.opts.Containers,
+	})
 	return wire.IDs{UID: uint32(user.uid), GID: uint32(user.gid)}, nil
 }
 

@@ -18,8 +18,15 @@ var workloadCapabilities = []int{
 	unix.CAP_SYS_CHROOT,
 }
 
-// narrowBoundingSet drops all but workloadCapabilities from the calling thread's bounding set.
-func narrowBoundingSet() error {
+// engineCapabilities are added in a guest that may run containers. Those that no container engine needs stay out, such
+// as the ones over modules, raw devices, the clock and reboots.
+var engineCapabilities = []int{
+	unix.CAP_BPF, unix.CAP_DAC_READ_SEARCH, unix.CAP_IPC_LOCK, unix.CAP_IPC_OWNER, unix.CAP_MKNOD, unix.CAP_NET_ADMIN,
+	unix.CAP_NET_RAW, unix.CAP_SYS_ADMIN, unix.CAP_SYS_NICE, unix.CAP_SYS_PTRACE, unix.CAP_SYS_RESOURCE,
+}
+
+// narrowBoundingSet drops all capabilities but those in kept from the calling thread's bounding set.
+func narrowBoundingSet(kept []int) error {
 	for capability := 0; ; capability++ {
 		held, err := unix.PrctlRetInt(unix.PR_CAPBSET_READ, uintptr(capability), 0, 0, 0)
 		if errors.Is(err, unix.EINVAL) {
@@ -28,7 +35,7 @@ func narrowBoundingSet() error {
 		if err != nil {
 			return fmt.Errorf("drop capability %d: %w", capability, err)
 		}
-		if held != 1 || slices.Contains(workloadCapabilities, capability) {
+		if held != 1 || slices.Contains(kept, capability) {
 			continue
 		}
 		if err := unix.Prctl(unix.PR_CAPBSET_DROP, uintptr(capability), 0, 0, 0); err != nil {

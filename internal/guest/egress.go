@@ -13,11 +13,9 @@ import (
 	"github.com/sandbox/sandbox/internal/guest/netcap"
 	"github.com/sandbox/sandbox/internal/guest/trust"
 	"github.com/sandbox/sandbox/internal/proto/cabundle"
+	"github.com/sandbox/sandbox/internal/proto/stub"
 	"github.com/sandbox/sandbox/internal/proto/wire"
 )
-
-// trustDir holds the stores that only variables lead to. It is on a tmpfs, so it is in no snapshot of files.
-const trustDir = "/dev/.sandbox-trust"
 
 // A network passes the guest's outbound connections to the host. It outlives a session with the host, since a guest
 // that is restored from memory gets a new session.
@@ -95,7 +93,7 @@ func (a *agent) OpenEgress(t wire.Trust, host wire.Host) error {
 	}
 	d := *a.defaults.Load()
 	variables, err := trust.Install(trust.Options{
-		Authority: authority, Roots: t.Roots, Env: d.env, Dir: trustDir, IsOriginal: a.barrier.isBeforeAnyChange,
+		Authority: authority, Roots: t.Roots, Env: d.env, Dir: stub.TrustDir, IsOriginal: a.barrier.isBeforeAnyChange,
 	})
 	if err != nil {
 		return err

@@ -3,15 +3,19 @@
 package guest
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
 	"os"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/guest/nested"
 	"github.com/sandbox/sandbox/internal/sys/memwatch"
 )
 
@@ -32,6 +36,10 @@ type forker struct {
 
 	cgroup  *os.File    // the workload's; may be nil
 	allCPUs unix.CPUSet // the processors that the agent started with
+	// commandCgroup is where commands start: cgroup, or a child of that.
+	commandCgroup *os.File
+	// pids is set in a guest that may run containers and has no cgroup.
+	pids *nested.PidsCgroup
 
 	oomScoreFile  *os.File // nil where the kernel has none
 	agentOOMScore string
@@ -74,6 +82,7 @@ func newForker(opts Options) (*forker, error) {
 		lastTag:       tagCeiling(),
 		tagCeiling:    tagCeiling(),
 		cgroup:        opts.Cgroup,
+		commandCgroup: cmp.Or(opts.CommandCgroup, opts.Cgroup),
 		agentOOMScore: "0",
 		gauge:         opts.Gauge,
 		memoryWatch:   memwatch.New(opts.KillAbove),
@@ -89,7 +98,12 @@ func newForker(opts Options) (*forker, error) {
 		}
 	}()
 	go f.reap()
-	if err := f.onThread(func() error { return f.restrictThread(opts.NoNewPrivileges) }); err != nil {
+	if opts.Containers {
+		if err := f.onThread(f.prepareForContainers); err != nil {
+			return nil, fmt.Errorf("prepare for containers: %w", err)
+		}
+	}
+	if err := f.onThread(func() error { return f.restrictThread(opts) }); err != nil {
 		return nil, err
 	}
 	return f, nil
@@ -103,8 +117,8 @@ func (f *forker) onThread(job func() error) error {
 }
 
 // restrictThread puts the workload's restrictions on the forking thread, where it must run.
-func (f *forker) restrictThread(noNewPrivileges bool) error {
-	if noNewPrivileges {
+func (f *forker) restrictThread(opts Options) error {
+	if opts.NoNewPrivileges {
 		if err := unix.Prctl(unix.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0); err != nil {
 			return err
 		}
@@ -113,7 +127,11 @@ func (f *forker) restrictThread(noNewPrivileges bool) error {
 	if err := unix.SchedGetaffinity(0, &f.allCPUs); err != nil {
 		return err
 	}
-	if err := narrowBoundingSet(); err != nil {
+	kept := workloadCapabilities
+	if opts.Containers {
+		kept = slices.Concat(kept, engineCapabilities)
+	}
+	if err := narrowBoundingSet(kept); err != nil {
 		return err
 	}
 	return narrowOwnSets()
@@ -151,9 +169,9 @@ func (f *forker) forkOnThreadLocked(
 	f.setOOMScore(workloadOOMScore)
 	defer f.setOOMScore(f.agentOOMScore)
 
-	if f.cgroup != nil {
+	if f.commandCgroup != nil {
 		attr.Sys.UseCgroupFD = true
-		attr.Sys.CgroupFD = int(f.cgroup.Fd())
+		attr.Sys.CgroupFD = int(f.commandCgroup.Fd())
 	}
 	oomKills := f.oomKills()
 	pid, err := syscall.ForkExec(program, args, attr)

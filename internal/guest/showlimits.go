@@ -48,10 +48,13 @@ func (a *agent) startShowingLimits(shown wire.ShownLimits) error {
 	s := &shownLimits{view: view, agentMounts: shown.AgentMounts, commandStarted: make(chan struct{}, 1)}
 	a.shown.Store(s)
 	go a.showUsage(s)
-	if shown.AgentMounts {
-		return stub.CoverLimits()
+	switch {
+	case !shown.AgentMounts:
+		return nil
+	case a.forker.pids != nil:
+		return stub.CoverDelegatedLimits()
 	}
-	return nil
+	return stub.CoverLimits()
 }
 
 // showLimits shows the workload its new limits, if it was shown the first ones.

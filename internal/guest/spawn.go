@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/sandbox/sandbox/internal/guest/nested"
 	"github.com/sandbox/sandbox/internal/sys/fileops"
 	"github.com/sandbox/sandbox/internal/sys/proctable"
 	"github.com/sandbox/sandbox/provider"
@@ -100,6 +101,9 @@ func environment(d *defaults, cmd provider.Command, user identity) map[string]st
 	}
 	maps.Copy(env, d.env)
 	maps.Copy(env, cmd.Env)
+	if d.forContainers {
+		nested.AddVariables(env)
+	}
 	return env
 }
 

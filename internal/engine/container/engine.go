@@ -40,6 +40,8 @@ type Runtime struct {
 	InstallHelper string
 	// MaxPersistence returns how much of a sandbox can be saved on a host, and why not more.
 	MaxPersistence func(Host) (provider.Persistence, provider.Obstacle)
+	// NoMemoryWithContainers is that of [provider.Capabilities].
+	NoMemoryWithContainers provider.Obstacle
 	// Mount and Changes do the work of the same methods of [provider.Saver].
 	Mount   func(context.Context, *Sandbox, supervisor.Mount) error
 	Changes func(context.Context, *Sandbox, map[int]provider.TreeWriter) error

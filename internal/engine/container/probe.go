@@ -27,6 +27,7 @@ var features = []provider.Feature{
 	provider.MemoryLimit, provider.CPULimit, provider.ProcessLimit, provider.DiskLimit, provider.Resize,
 	provider.Growth, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata, provider.ExtendedAttributes,
 	provider.VisibleLimits, provider.LinuxKernel, provider.BindEvents, provider.BindSockets, provider.Outlive,
+	provider.Containers,
 }
 
 // Probe implements [provider.Provider]. It keeps its result for Start and Salvage.
@@ -96,9 +97,15 @@ func (e *engine) capabilities(host Host, found trialResults) provider.Capabiliti
 	if found.NoDisk != nil {
 		missing[provider.DiskLimit] = *found.NoDisk
 	}
+	if e.runtime.Isolation == provider.Container {
+		missing[provider.Containers] = provider.Obstacle{
+			Reason: "a container engine would need power over the host's kernel", Remedy: "use gVisor or Firecracker",
+		}
+	}
 	maps.Copy(missing, e.runtime.MissingFeatures(host))
 	caps := provider.Capabilities{Version: host.Version, Missing: missing}
 	caps.Persistence, caps.NoMorePersistence = e.runtime.MaxPersistence(host)
+	caps.NoMemoryWithContainers = e.runtime.NoMemoryWithContainers
 	if found.NoMemory != nil {
 		caps.Persistence = provider.Filesystem
 		caps.NoMorePersistence = *found.NoMemory

@@ -19,9 +19,6 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// guestAgent is the path of the agent in the guest. It is on a tmpfs, so it is in no snapshot.
-const guestAgent = "/dev/.sandbox-agent"
-
 // newSpec returns an OCI spec that has containerd's defaults, with their masked paths, and a user namespace. The
 // guest's first process is the agent.
 func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec, error) {
@@ -31,7 +28,7 @@ func newSpec(ctx context.Context, cfg provider.Config, firstID int) (*specs.Spec
 	}
 	spec, err := oci.GenerateSpec(namespaces.WithNamespace(ctx, "sandbox"), nil, &containers.Container{ID: cfg.ID},
 		oci.WithRootFSPath(supervisor.Rootfs),
-		oci.WithProcessArgs(guestAgent, "serve"),
+		oci.WithProcessArgs(stub.Agent, "serve"),
 		oci.WithHostname(stub.Hostname),
 		oci.WithDroppedCapabilities([]string{"CAP_MKNOD", "CAP_NET_RAW"}),
 		oci.WithAddedCapabilities([]string{"CAP_NET_ADMIN", "CAP_SYS_NICE"}), // the agent keeps them from the workload
@@ -80,7 +77,7 @@ func guestMounts(defaults []specs.Mount, cfg provider.Config, oneID bool) []spec
 		}
 	}
 	mounts = append(mounts, specs.Mount{
-		Type: "bind", Source: supervisor.Agent, Destination: guestAgent, Options: []string{"bind", "ro"},
+		Type: "bind", Source: supervisor.Agent, Destination: stub.Agent, Options: []string{"bind", "ro"},
 	})
 	for i, bind := range cfg.Binds {
 		access := "ro"

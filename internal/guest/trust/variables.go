@@ -66,6 +66,8 @@ func writeVariables(opts Options, systemBundle string, javaTrusts bool) (map[str
 		"roots.pem": roots,
 		"roots.jks": cabundle.KeyStore(roots), // also for a Java that is unpacked later
 		"extra.pem": cabundle.Read(opts.Env[nodeVariable]),
+		// A container cannot include the guest's own configuration.
+		"container-apt.conf": aptConfig(ownBundle, ""),
 	}
 	if !bytes.Contains(files["extra.pem"], opts.Authority.PEM()) {
 		files["extra.pem"] = append(files["extra.pem"], opts.Authority.PEM()...)
@@ -88,6 +90,20 @@ func writeVariables(opts Options, systemBundle string, javaTrusts bool) (map[str
 		}
 	}
 	return variables, nil
+}
+
+// ContainerVariables returns the variables for a container in the guest, which sees dir and none of the guest's other
+// stores. dir is [Options.Dir]. There are none until [Install] has run.
+func ContainerVariables(dir string) map[string]string {
+	bundle := dir + "/roots.pem"
+	if _, err := os.Stat(bundle); err != nil {
+		return nil
+	}
+	variables := map[string]string{nodeVariable: dir + "/extra.pem", aptVariable: dir + "/container-apt.conf"}
+	for _, name := range slices.Concat(ownRootsVariables, systemRootsVariables) {
+		variables[name] = bundle
+	}
+	return variables
 }
 
 // aptConfig returns a configuration of apt that trusts bundle, and includes the file given, if that is not empty.

@@ -19,6 +19,29 @@ const restricted = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 
 // CoverLimits mounts the files of [LimitsDir] over the kernel's. It must run before any command has.
 func CoverLimits() error {
+	if err := coverKernelFiles(); err != nil {
+		return err
+	}
+	return coverCgroup()
+}
+
+// CoverDelegatedLimits is CoverLimits for a guest in which hierarchies of cgroup v1 are mounted for a container engine.
+// It covers only single files there, since the rest must stay writable.
+func CoverDelegatedLimits() error {
+	names := []string{
+		"memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us",
+		"pids/pids.max",
+	}
+	for _, name := range names {
+		if err := cover(path.Join(CgroupFiles, name), path.Join(CgroupDir, name)); err != nil {
+			return err
+		}
+	}
+	return coverKernelFiles()
+}
+
+// coverKernelFiles covers [KernelFiles], except for [Controllers].
+func coverKernelFiles() error {
 	for name, target := range KernelFiles {
 		if name == Controllers {
 			continue // only coverCgroup knows whether the kernel's is right
@@ -27,7 +50,7 @@ func CoverLimits() error {
 			return err
 		}
 	}
-	return coverCgroup()
+	return nil
 }
 
 // coverCgroup shows [CgroupFiles] at [CgroupDir]. Java, Go and .NET read that directory only if the mount table has a

@@ -62,6 +62,18 @@ const (
 	FirstSlot = 1 << 16
 )
 
+const (
+	// Agent is the path of the agent's program in a container, and in a microVM that may run containers.
+	Agent = "/dev/.sandbox-agent"
+	// TrustDir holds the trust stores that only variables lead to. Like Agent it is on a tmpfs, so it is in no snapshot
+	// of files.
+	TrustDir = "/dev/.sandbox-trust"
+)
+
+// ServeContainers is the agent's argument in a gVisor guest that may run containers. It is a role of its own, and not
+// an option, so that an agent which does not know it refuses to start.
+const ServeContainers = "serve-containers"
+
 // HiddenDir is a directory of the stub whose contents a guest cannot see, since another mount lies over it.
 const HiddenDir = "/proc"
 
