@@ -13,6 +13,7 @@ import (
 	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/internal/devcontainer"
 	"github.com/sandbox/sandbox/internal/specfile"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // specFlags describe a sandbox. They override the file's settings.
@@ -28,6 +29,7 @@ type specFlags struct {
 	state      stateFlags
 	cluster    clusterFlags
 	gpus       specfile.Whole
+	containers bool
 	// devContainer and providers are set before the flags are applied.
 	devContainer *devContainer
 	providers    []sandbox.Provider
@@ -65,6 +67,7 @@ func (f *specFlags) registerBoundary(flags *pflag.FlagSet) {
 	flags.Var(textFlag{&f.limits.Disk}, "disk", "limit written files to `SIZE`")
 	flags.Var(textFlag{&f.gpus}, "gpus", "attach `N` GPUs, on a cluster that has them")
 	flags.BoolVar(&f.spec.AllowNewPrivileges, "allow-new-privileges", false, "let setuid programs work")
+	flags.BoolVar(&f.containers, "containers", false, "let the image's dockerd or Podman run containers")
 	f.egress.register(flags)
 }
 
@@ -100,6 +103,11 @@ func (f *specFlags) applyTo(spec sandbox.Spec) (sandbox.Spec, error) {
 	}
 	if overrideIfGiven(f.set, "allow-new-privileges", &spec.AllowNewPrivileges, f.spec.AllowNewPrivileges) {
 		spec.Reset |= sandbox.ResetNewPrivileges
+	}
+	if f.containers {
+		spec.Require = append(spec.Require, provider.Containers)
+	} else if f.set.Changed("containers") {
+		return spec, errors.New("--containers=false cannot take containers from a file or a name; leave the flag out")
 	}
 	if overrideIfGiven(f.set, "gpus", &spec.GPUs, int(f.gpus)) {
 		spec.Reset |= sandbox.ResetGPUs
