@@ -9,13 +9,9 @@
 package nested
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/proto/stub"
 )
@@ -109,29 +105,6 @@ func linkLegacyIptables() error {
 				return err
 			}
 		}
-	}
-	return nil
-}
-
-// hideStaleState keeps dockerd from taking the processes of a guest whose files were saved for its own. It leaves a
-// /run alone that is not a directory of the root, since that could be the host's.
-func hideStaleState() error {
-	var root, run unix.Stat_t
-	if unix.Lstat("/", &root) != nil || unix.Lstat("/run", &run) != nil {
-		return nil
-	}
-	if run.Mode&unix.S_IFMT != unix.S_IFDIR || run.Dev != root.Dev {
-		return nil
-	}
-	if err := os.Remove("/run/docker.pid"); err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	const state = "/run/docker"
-	if info, err := os.Lstat(state); err != nil || !info.IsDir() {
-		return nil
-	}
-	if err := unix.Mount("tmpfs", state, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=700"); err != nil {
-		return fmt.Errorf("mount %s: %w", state, err)
 	}
 	return nil
 }
