@@ -45,6 +45,18 @@ var drivers = []kernel.Driver{
 	{Module: "overlay", Mark: "overlayfs: "},
 }
 
+// containerDrivers are what dockerd's bridges need. The guest cannot load a module later, when dockerd asks for it.
+var containerDrivers = []kernel.Driver{
+	{Module: "veth", Mark: "veth\x00"},
+	{Module: "bridge", Mark: "forward_delay\x00"},
+	{Module: "iptable_filter", Mark: "iptable_filter"},
+	{Module: "iptable_nat", Mark: "iptable_nat"},
+	{Module: "xt_nat", Mark: "DNAT\x00"},
+	{Module: "xt_MASQUERADE", Mark: "MASQUERADE\x00"},
+	{Module: "xt_addrtype", Mark: "addrtype\x00"},
+	{Module: "xt_conntrack"}, {Module: "xt_tcpudp"}, {Module: "br_netfilter"}, {Module: "iptable_raw"},
+}
+
 // hardware is the part of a machine that a memory snapshot fixes. It is stored with the snapshot, as JSON.
 type hardware struct {
 	VCPUs     int64 `json:"vcpus"`
@@ -92,7 +104,7 @@ func newMachine(cfg provider.Config, layers []disk.Layers, kernelArgs string) (*
 		layers:     layers,
 		kernelArgs: kernelArgs,
 		boot: bootconfig.Config{
-			AllowNewPrivileges: cfg.AllowNewPrivileges, HasBase: cfg.Base != "",
+			AllowNewPrivileges: cfg.AllowNewPrivileges, Containers: cfg.Containers, HasBase: cfg.Base != "",
 			Memory: limits.Memory, Processes: limits.Processes,
 		},
 	}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"slices"
+	"strings"
 
 	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
@@ -95,6 +96,11 @@ func (h *host) capabilities(result trial) provider.Capabilities {
 	}
 	declare(provider.CPULimit, noCPULimit, cgroup.Remedy)
 	declare(provider.Egress, result.NoEgress, "use a kernel that has the tun driver, or veth and packet sockets built in")
+	var noContainers string
+	if lacks := h.bootable.LacksForContainers; len(lacks) > 0 {
+		noContainers = "the guest's kernel lacks " + strings.Join(lacks, ", ")
+	}
+	declare(provider.Containers, noContainers, "use a kernel that has those, built in or as modules")
 	if err := h.cgroups.Missing[cgroup.Memory]; err != nil { // the guest could lie about its balloon
 		declare(provider.Resize, err.Error(), cgroup.Remedy)
 	} else {
@@ -139,7 +145,7 @@ func (h *host) runTrial(ctx context.Context, dirs provider.Dirs) (trial, error) 
 	if known && result.Failure != nil {
 		return result, result.Failure
 	}
-	source := kernel.Source{Modules: h.Modules, Agent: h.Agent, Drivers: drivers}
+	source := kernel.Source{Modules: h.Modules, Agent: h.Agent, Drivers: drivers, ContainerDrivers: containerDrivers}
 	var err error
 	if h.Kernel, h.bootable, err = kernel.Choose(source, h.kernels, dirs.Cache); err != nil {
 		return result, &provider.Obstacle{Reason: err.Error(), Remedy: installKernel}

@@ -8,22 +8,21 @@ import (
 	"github.com/sandbox/sandbox/internal/proto/bootconfig"
 )
 
+// These are the types of file in an archive.
+const (
+	typeDir        = 0o040000
+	typeFile       = 0o100000
+	typeCharDevice = 0o020000
+)
+
 // newInitramfs returns an initramfs in which the agent is process 1, and finds the modules in load order.
-func newInitramfs(agent []byte, modules []module) []byte {
-	const (
-		dir        = 0o040000
-		file       = 0o100000
-		charDevice = 0o020000
-	)
-	modulesDir := strings.TrimPrefix(bootconfig.ModulesDir, "/")
+func newInitramfs(agent []byte, modules, forContainers []module) []byte {
 	var archive cpio
-	archive.add("dev", dir|0o755, nil, 0, 0)
-	archive.add("dev/console", charDevice|0o600, nil, 5, 1)
-	archive.add("init", file|0o755, agent, 0, 0)
-	archive.add(modulesDir, dir|0o755, nil, 0, 0)
-	for i, m := range modules {
-		archive.add(fmt.Sprintf("%s/%03d-%s", modulesDir, i, m.name), file|0o644, m.code, 0, 0)
-	}
+	archive.add("dev", typeDir|0o755, nil, 0, 0)
+	archive.add("dev/console", typeCharDevice|0o600, nil, 5, 1)
+	archive.add("init", typeFile|0o755, agent, 0, 0)
+	archive.addModules(bootconfig.ModulesDir, modules)
+	archive.addModules(bootconfig.ContainerModulesDir, forContainers)
 	archive.add("TRAILER!!!", 0, nil, 0, 0)
 	return archive.Bytes()
 }
@@ -43,6 +42,15 @@ func (c *cpio) add(name string, mode int, data []byte, major, minor int) {
 	c.pad()
 	c.Write(data)
 	c.pad()
+}
+
+// addModules appends a directory in which the names of modules sort in their order.
+func (c *cpio) addModules(dir string, modules []module) {
+	dir = strings.TrimPrefix(dir, "/")
+	c.add(dir, typeDir|0o755, nil, 0, 0)
+	for i, m := range modules {
+		c.add(fmt.Sprintf("%s/%03d-%s", dir, i, m.name), typeFile|0o644, m.code, 0, 0)
+	}
 }
 
 // pad extends the archive to a multiple of four bytes.

@@ -61,7 +61,7 @@ func TestTheFirstKernelWithEveryDriverIsChosen(t *testing.T) {
 	whole, later := save(t, []byte("\x7fELF EXT4-fs TUN")), save(t, []byte("\x7fELF EXT4-fs TUN"))
 	src := Source{Agent: save(t, nil), Drivers: []Driver{
 		{Module: "ext4", Mark: "EXT4-fs"}, {Module: "tun", Mark: "TUN", Optional: true},
-	}}
+	}, ContainerDrivers: []Driver{{Module: "veth", Mark: "veth"}}}
 	dir := t.TempDir()
 	for range 2 { // the second time from the cache
 		kernel, made, err := Choose(src, []string{broken, bare, whole, later}, dir)
@@ -75,6 +75,7 @@ func TestTheFirstKernelWithEveryDriverIsChosen(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, bare, kernel)
 		assert.Equal(t, []string{"tun"}, made.Lacks)
+		assert.Equal(t, []string{"veth"}, made.LacksForContainers)
 	}
 	_, _, err := Choose(src, []string{broken}, dir)
 	assert.ErrorContains(t, err, "neither a vmlinux")

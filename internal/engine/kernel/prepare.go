@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/sandbox/sandbox/internal/store/cache"
@@ -22,6 +23,8 @@ type Source struct {
 	// Agent is the path of the program that becomes process 1.
 	Agent   string
 	Drivers []Driver
+	// ContainerDrivers are loaded only by a guest that may run containers. A kernel can do without any of them.
+	ContainerDrivers []Driver
 }
 
 // A Bootable is a kernel in the cache.
@@ -30,6 +33,19 @@ type Bootable struct {
 	Image, Initramfs string
 	// Lacks has the modules of the optional drivers that the kernel does not have.
 	Lacks []string
+	// LacksForContainers has those of [Source.ContainerDrivers].
+	LacksForContainers []string
+}
+
+// setLacks sorts the modules that the kernel lacks into the two lists.
+func (b *Bootable) setLacks(src Source, modules []string) {
+	for _, name := range modules {
+		if slices.ContainsFunc(src.ContainerDrivers, func(d Driver) bool { return d.Module == name }) {
+			b.LacksForContainers = append(b.LacksForContainers, name)
+		} else {
+			b.Lacks = append(b.Lacks, name)
+		}
+	}
 }
 
 // Choose prepares the first of the kernels that has every driver, or else the first of those that lack the fewest. It
@@ -62,14 +78,14 @@ func Prepare(src Source, cacheDir string) (Bootable, error) {
 	bootable := Bootable{Image: filepath.Join(dir, "vmlinux"), Initramfs: filepath.Join(dir, "initramfs")}
 	lacksFile := filepath.Join(dir, "lacks") // which is written last
 	if lacks, err := os.ReadFile(lacksFile); err == nil {
-		bootable.Lacks = strings.Fields(string(lacks))
+		bootable.setLacks(src, strings.Fields(string(lacks)))
 		return bootable, nil
 	}
 	image, initramfs, lacks, err := src.build()
 	if err != nil {
 		return bootable, fmt.Errorf("kernel %s: %w", src.Kernel, err)
 	}
-	bootable.Lacks = lacks
+	bootable.setLacks(src, lacks)
 	return bootable, cache.InDraft(cacheDir, func(drafts string) error {
 		if err := os.MkdirAll(dir, 0o700); err != nil {
 			return err
@@ -133,11 +149,18 @@ func (src Source) build() (image, initramfs []byte, lacks []string, err error) {
 	if len(required) > 0 {
 		return nil, nil, nil, fmt.Errorf("the kernel lacks %s, built in or as modules", strings.Join(required, ", "))
 	}
+	always := len(modules.ordered)
+	if absent, err = modules.provide(src.ContainerDrivers, image); err != nil {
+		return nil, nil, nil, err
+	}
+	for _, driver := range absent {
+		lacks = append(lacks, driver.Module)
+	}
 	agent, err := os.ReadFile(src.Agent)
 	if err != nil {
 		return nil, nil, nil, err
 	}
-	return image, newInitramfs(agent, modules.ordered), lacks, nil
+	return image, newInitramfs(agent, modules.ordered[:always], modules.ordered[always:]), lacks, nil
 }
 
 // modulesDir returns the directory of the modules of a kernel release, or "" if none is found.

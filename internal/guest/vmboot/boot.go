@@ -29,7 +29,7 @@ func Run(cfg bootconfig.Config) error {
 	if err := mount("devtmpfs", "/dev", 0, ""); err != nil {
 		return err
 	}
-	if err := loadModules(); err != nil {
+	if err := loadModules(cfg); err != nil {
 		return err
 	}
 	accept, err := listen(cfg.Channel)
@@ -66,17 +66,26 @@ func runWorkload(cfg bootconfig.Config, layers *layers, accept acceptFunc) error
 	if err != nil {
 		return err
 	}
-	serveErr := serve(accept, guest.Options{
+	opts := guest.Options{
 		Cgroup: cgroup, NoNewPrivileges: !cfg.AllowNewPrivileges, OwnKernel: true, Layers: layers, Disk: disk,
-		Reconnect: accept.orGiveUp,
-	})
+		Reconnect: accept.orGiveUp, Containers: cfg.Containers,
+	}
+	if cfg.Containers {
+		if opts.CommandCgroup, err = delegateCgroup(); err != nil {
+			return err
+		}
+		if err := layers.showAgent(); err != nil {
+			return err
+		}
+	}
+	serveErr := serve(accept, opts)
 	syncErr := disk.killAndSync()
 	return errors.Join(serveErr, syncErr)
 }
 
 // setUpSystem does what a container runtime does for a container.
 func setUpSystem(cfg bootconfig.Config) error {
-	if err := mountSystem(); err != nil {
+	if err := mountSystem(cfg); err != nil {
 		return err
 	}
 	if err := stub.ResizeSharedMemory(stub.SharedMemoryDir, cfg.Memory); err != nil {
@@ -106,8 +115,19 @@ func lacksDriver(name string, symptom error) error {
 }
 
 // loadModules loads the modules of the initramfs in order. It then deletes them, since they take the guest's memory.
-func loadModules() error {
-	paths, err := filepath.Glob(bootconfig.ModulesDir + "/*")
+func loadModules(cfg bootconfig.Config) error {
+	if err := loadModulesIn(bootconfig.ModulesDir); err != nil {
+		return err
+	}
+	if cfg.Containers {
+		return loadModulesIn(bootconfig.ContainerModulesDir)
+	}
+	return os.RemoveAll(bootconfig.ContainerModulesDir)
+}
+
+// loadModulesIn is loadModules for one directory.
+func loadModulesIn(dir string) error {
+	paths, err := filepath.Glob(dir + "/*")
 	if err != nil {
 		return err
 	}
@@ -116,7 +136,7 @@ func loadModules() error {
 			return fmt.Errorf("load %s: %w", filepath.Base(path), err)
 		}
 	}
-	return os.RemoveAll(bootconfig.ModulesDir)
+	return os.RemoveAll(dir)
 }
 
 func loadModule(path string) error {

@@ -82,7 +82,7 @@ var deviceLinks = map[string]string{
 }
 
 // mountSystem gives the guest the /proc, /sys and /dev of a container, with none of the machine's own devices.
-func mountSystem() error {
+func mountSystem(cfg bootconfig.Config) error {
 	for _, m := range systemMounts {
 		if err := mount(m.kind, m.target, m.flags, m.options); err != nil {
 			return err
@@ -94,7 +94,11 @@ func mountSystem() error {
 	if err := stub.SetSysctls(stub.Sysctls(stub.AllGroups)); err != nil {
 		return err
 	}
-	for _, path := range []string{"/proc/sys", "/proc/sysrq-trigger", "/proc/irq"} {
+	readOnly := []string{"/proc/sysrq-trigger", "/proc/irq"}
+	if !cfg.Containers { // a container engine writes there
+		readOnly = append(readOnly, "/proc/sys")
+	}
+	for _, path := range readOnly {
 		if unix.Mount(path, path, "", unix.MS_BIND, "") != nil {
 			continue // not every kernel has each path
 		}

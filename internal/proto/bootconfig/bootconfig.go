@@ -15,6 +15,8 @@ const (
 	Port = 1024
 	// ModulesDir is the directory of the initramfs that holds the kernel's modules. Their names sort in load order.
 	ModulesDir = "/modules"
+	// ContainerModulesDir has those that only a guest with [Config.Containers] loads, after the others.
+	ContainerModulesDir = "/container-modules"
 	// EmptySlot is the size in bytes of the placeholder disk in a slot that no mount has filled yet.
 	EmptySlot = 4096
 	// WriteFailure is what the agent prints on the console when it ends the machine because a disk write has failed.
@@ -33,6 +35,8 @@ type Config struct {
 	HasBase bool
 	// AllowNewPrivileges lets the workload gain privileges from setuid programs and file capabilities.
 	AllowNewPrivileges bool
+	// Containers lets the workload run a container engine.
+	Containers bool
 	// OnlyChanges asks for a salvage: the machine runs no workload, and serves the changes that an earlier machine
 	// left on the first disk. It has the earlier machine's other disks too, with an empty slot for any that is lost.
 	OnlyChanges bool
@@ -48,12 +52,16 @@ type Config struct {
 	Channel string
 }
 
+// containersFlag is passed only if it is set, since an older agent refuses a flag that it does not know.
+const containersFlag = "containers"
+
 // flags binds each field of c to its flag, for both Args and Parse.
 func (c *Config) flags() *flag.FlagSet {
 	flags := flag.NewFlagSet("boot", flag.ContinueOnError)
 	flags.Var((*counts)(&c.LayersPerDisk), "layers", "")
 	flags.BoolVar(&c.HasBase, "base", c.HasBase, "")
 	flags.BoolVar(&c.AllowNewPrivileges, "newprivs", c.AllowNewPrivileges, "")
+	flags.BoolVar(&c.Containers, containersFlag, c.Containers, "")
 	flags.BoolVar(&c.OnlyChanges, "salvage", c.OnlyChanges, "")
 	flags.BoolVar(&c.Unjournalled, "unjournalled", c.Unjournalled, "")
 	flags.Int64Var(&c.Memory, "memory", c.Memory, "")
@@ -67,7 +75,9 @@ func (c *Config) flags() *flag.FlagSet {
 func (c Config) Args() []string {
 	args := []string{"boot"}
 	c.flags().VisitAll(func(f *flag.Flag) {
-		args = append(args, fmt.Sprintf("-%s=%s", f.Name, f.Value))
+		if f.Name != containersFlag || c.Containers {
+			args = append(args, fmt.Sprintf("-%s=%s", f.Name, f.Value))
+		}
 	})
 	return args
 }
