@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [soak, sandbox_kubernetes, sandbox_release, sandbox_tools, sandbox_hosts]
+  build-tags: [soak, sandbox_kubernetes, sandbox_release, sandbox_tools, sandbox_containers, sandbox_hosts]
 
 linters:
   enable:

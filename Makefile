@@ -13,7 +13,7 @@ KERNEL = $(or $(SANDBOX_KERNEL),$(wildcard $(CURDIR)/.tools/kernel/boot/vmlinuz-
 WITH_PREBUILT = PATH="$(PREBUILT):$$PATH" SANDBOX_TEST_PREBUILT=$(PREBUILT) SANDBOX_TEST_STRICT=1
 IN_VM := -exec $(CURDIR)/scripts/in-vm
 
-.PHONY: test test-long test-race test-release test-full test-remote test-adapters test-tools test-hosts test-cgroup2 test-firecracker test-kubernetes test-power soak prebuilt lint cross api dist fuzz bench bench-check setup
+.PHONY: test test-long test-race test-release test-full test-remote test-adapters test-tools test-containers test-hosts test-cgroup2 test-firecracker test-kubernetes test-power soak prebuilt lint cross api dist fuzz bench bench-check setup
 
 # Each engine has the whole conformance suite in `make test`. Its further runs, without root and on an
 # older runsc, have the groups that depend most on that; the others are here, with the command's slowest tests.
@@ -60,6 +60,11 @@ test-tools: setup
 	scripts/setup tools
 	SANDBOX_TEST_STRICT=1 go test -vet=off -tags sandbox_tools -count 1 -timeout 2h -v -run '$(value RUN)' ./test/tools
 
+# dockerd, Podman and testcontainers-go inside gVisor. `make test-firecracker` has the same inside a microVM.
+test-containers:
+	scripts/setup containers
+	SANDBOX_TEST_STRICT=1 go test -vet=off -tags sandbox_containers -count 1 -timeout 30m -v -skip Firecracker -run '$(value RUN)' ./test/containers
+
 # An emulated host whose process 1 is systemd: the shipped unit, a login, a reboot and AppArmor.
 test-hosts: prebuilt
 	scripts/setup hosts
@@ -71,6 +76,7 @@ test-cgroup2: prebuilt
 # It uses the firecracker and jailer on PATH: directly where KVM boots a guest, and otherwise in an emulated host.
 # A build without seccomp filters will do.
 test-firecracker: prebuilt
+	scripts/setup containers
 	@! $(WITH_PREBUILT) SANDBOX_STATE_DIR=$(CURDIR)/.tools/state sandbox doctor | grep 'because: \(firecracker\|jailer\) is not installed'
 	export $(WITH_PREBUILT) SANDBOX_KERNEL=$(KERNEL) SANDBOX_TEST_FIRECRACKER=1 SANDBOX_FIRECRACKER_WITHOUT_SECCOMP=1; \
 	if ! SANDBOX_STATE_DIR=$(CURDIR)/.tools/state sandbox doctor | grep '^firecracker.*ready'; then \
@@ -78,7 +84,8 @@ test-firecracker: prebuilt
 		export SANDBOX_BOOT_TIMEOUT=10m; where='$(IN_VM)'; \
 	fi; \
 	go test $$where -count 1 -timeout 3h -v -p 1 -skip QEMU -run '$(value RUN)' ./firecracker ./auto && \
-	go test $$where -count 1 -timeout 1h -v -p 1 -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest ./interpreter ./server/...
+	go test $$where -count 1 -timeout 1h -v -p 1 -tags sandbox_firecracker -run 'TaggedEngine|^TestUser$$' ./examples/... ./sandboxtest ./interpreter ./server/... && \
+	go test $$where -count 1 -timeout 1h -v -tags sandbox_containers -run Firecracker ./test/containers
 
 # POWER_ENGINES and POWER_CUTS choose the engines and how often each loses its power; POWER_SEED picks the moments.
 POWER_ENGINES := runc gvisor firecracker
@@ -105,7 +112,7 @@ CHECKERS := .tools/checkers
 lint: export GOLANGCI_LINT_CACHE := $(CURDIR)/.tools/lint-cache
 lint:
 	scripts/setup lint
-	go vet -tags soak,sandbox_kubernetes,sandbox_release,sandbox_tools,sandbox_hosts ./...
+	go vet -tags soak,sandbox_kubernetes,sandbox_release,sandbox_tools,sandbox_containers,sandbox_hosts ./...
 	golangci-lint run
 	for module in $(ADAPTERS); do (cd $$module && golangci-lint run --fast-only) || exit; done
 	go mod tidy -diff

@@ -56,7 +56,7 @@ var RequiredFeatures = map[string][]provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
 		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
 		provider.CopyOnWrite, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
-		provider.VisibleLimits, provider.LinuxKernel, provider.ExtendedAttributes, provider.Outlive,
+		provider.VisibleLimits, provider.LinuxKernel, provider.ExtendedAttributes, provider.Outlive, provider.Containers,
 	}, cgroupFeatures...),
 
 	"kubernetes": append([]provider.Feature{
@@ -65,10 +65,10 @@ var RequiredFeatures = map[string][]provider.Feature{
 	"kubernetes-gvisor": podFeatures,
 
 	"gvisor": append([]provider.Feature{
-		provider.ProtectedInit, provider.ExtendedAttributes, provider.CPULimit,
+		provider.ProtectedInit, provider.ExtendedAttributes, provider.CPULimit, provider.Containers,
 	}, gvisorFeatures...),
 	"gvisor rootless": append([]provider.Feature{
-		provider.ProtectedInit, provider.ExtendedAttributes,
+		provider.ProtectedInit, provider.ExtendedAttributes, provider.Containers,
 	}, gvisorFeatures...),
 	"gvisor older":          append([]provider.Feature{provider.CPULimit}, gvisorFeatures...),
 	"gvisor older rootless": gvisorFeatures,
