@@ -16,14 +16,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/guest/nested"
+	"github.com/sandbox/sandbox/internal/proto/stub"
 	"github.com/sandbox/sandbox/internal/sys/memwatch"
 )
 
-const (
-	oomScorePath = "/proc/self/oom_score_adj"
-	// workloadOOMScore makes the kernel's out-of-memory killer prefer any process of the workload to the agent.
-	workloadOOMScore = "1000"
-)
+const oomScorePath = "/proc/self/oom_score_adj"
 
 // A forker starts all commands from one thread, whose restrictions they inherit, and reaps every process that ends.
 type forker struct {
@@ -166,7 +163,7 @@ func (f *forker) forkOnThreadLocked(
 		restoreLimit := setSoftLimit(unix.RLIMIT_NPROC, uint64(maxProcesses+ownThreads(attr)))
 		defer restoreLimit()
 	}
-	f.setOOMScore(workloadOOMScore)
+	f.setOOMScore(stub.WorkloadOOMScore)
 	defer f.setOOMScore(f.agentOOMScore)
 
 	if f.commandCgroup != nil {

@@ -37,6 +37,7 @@ func docker(t *testing.T, w *world) {
 		const hoard = `BEGIN { s = "x"; for (n = 0; n < 20; n++) s = s s; for (n = 0; n < 2000; n++) kept[n] = s n }`
 		code, output := g.in(t).try("docker run --rm " + webImage + " busybox awk '" + hoard + "'")
 		assert.Equal(t, 137, code, output)
+		assert.Equal(t, "web", g.in(t).run("docker ps --format {{.Names}}"), "the engine and other containers live on")
 	})
 	t.Run("SocketInAContainer", func(t *testing.T) {
 		const binds = "-v /var/run/docker.sock:/socket -v /usr:/usr:ro -v /lib:/lib:ro -v /lib64:/lib64:ro "

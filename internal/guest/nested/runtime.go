@@ -135,7 +135,7 @@ func editField[T any](o object, name string, edit func(*T) error) (err error) {
 const trustMount = `{"type": "bind", "source": "` + stub.TrustDir + `", "destination": "` + stub.TrustDir + `",
 	"options": ["bind", "ro", "nosuid", "nodev", "noexec"]}`
 
-// editConfig gives a container trustMount, and its first process the variables.
+// editConfig gives a container trustMount, and its first process the variables and the workload's OOM score.
 func editConfig(config object, variables map[string]string) error {
 	err := editField(config, "mounts", func(mounts *[]json.RawMessage) error {
 		*mounts = append(*mounts, json.RawMessage(trustMount))
@@ -147,6 +147,10 @@ func editConfig(config object, variables map[string]string) error {
 	return editField(config, "process", func(process *object) error {
 		if *process == nil {
 			return nil
+		}
+		// dockerd asks for 0, and has the workload's score itself. The kernel would then kill it before any container.
+		if string((*process)["oomScoreAdj"]) == "0" {
+			(*process)["oomScoreAdj"] = json.RawMessage(stub.WorkloadOOMScore)
 		}
 		return editProcess(*process, variables)
 	})

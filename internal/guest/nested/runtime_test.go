@@ -36,6 +36,14 @@ func TestAContainerGetsTheMountAndKeepsItsOwnSettings(t *testing.T) {
 	}
 }
 
+func TestAContainerIsKilledAsReadilyAsItsEngine(t *testing.T) {
+	for asked, want := range map[string]string{"0": "1000", "-500": "-500"} {
+		after, err := edited(t, `{"process": {"oomScoreAdj": `+asked+`}}`, "create", "id")
+		require.NoError(t, err)
+		assert.Contains(t, after, `"oomScoreAdj":`+want+"}")
+	}
+}
+
 func TestAFurtherProcessGetsOnlyTheVariables(t *testing.T) {
 	after, err := edited(t, `{"cwd": "/"}`, "exec", "--process", "config.json", "id")
 	require.NoError(t, err)

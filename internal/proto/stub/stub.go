@@ -40,6 +40,9 @@ const PingGroups = "net.ipv4.ping_group_range"
 // AllGroups is the argument of [Sysctls] for a guest that has no user namespace.
 const AllGroups = math.MaxInt32
 
+// WorkloadOOMScore makes the kernel's out-of-memory killer prefer any process of the workload to the agent.
+const WorkloadOOMScore = "1000"
+
 // MaxOpenFiles is RLIMIT_NOFILE for each process in a guest.
 const MaxOpenFiles = 65536
 
