@@ -147,7 +147,7 @@ func (m *Manager) newSandbox(p placement, opts startOptions, lease *state.Lease,
 		first = lifecycle.Pooled
 	}
 	s := m.assemble(d, first, parts{p.engine, lease, share, opts.secrets, opts.inherited, opts.links})
-	s.group, s.hasResumedMemory = opts.group, p.withMemory
+	s.group, s.groupLinks, s.hasResumedMemory = opts.group, opts.links, p.withMemory
 	return s
 }
 
@@ -229,8 +229,9 @@ func (s *sandbox) boot(ctx context.Context, p placement, opts startOptions, leas
 		ID: lease.ID, Dirs: lease.Dirs, Image: image, Pull: p.Pull,
 		Env: p.Env, User: p.User, Dir: p.Dir, Binds: p.Binds,
 		Limits: p.actual.Limits, GPUs: p.GPUs, Outlive: p.Outlive, AllowNewPrivileges: p.AllowNewPrivileges,
-		KeepsRoot: p.Persistence >= Filesystem || p.KeepFiles || opts.keepsRoot,
-		Progress:  s.core.cfg.Progress, Observe: s.gate.Observer(),
+		Containers: slices.Contains(p.Require, provider.Containers),
+		KeepsRoot:  p.Persistence >= Filesystem || p.KeepFiles || opts.keepsRoot,
+		Progress:   s.core.cfg.Progress, Observe: s.gate.Observer(),
 	}
 	if err := s.persist.Configure(ctx, &cfg); err != nil {
 		return err

@@ -15,6 +15,8 @@ const (
 	Port = 1024
 	// ModulesDir is the directory of the initramfs that holds the kernel's modules. Their names sort in load order.
 	ModulesDir = "/modules"
+	// ContainerModulesDir has those that only a guest with [Config.Containers] loads, after the others.
+	ContainerModulesDir = "/container-modules"
 	// EmptySlot is the size in bytes of the placeholder disk in a slot that no mount has filled yet.
 	EmptySlot = 4096
 	// PartSize is the room that each disk has in a slot that several share.
@@ -38,6 +40,8 @@ type Config struct {
 	HasBase bool
 	// AllowNewPrivileges lets the workload gain privileges from setuid programs and file capabilities.
 	AllowNewPrivileges bool
+	// Containers lets the workload run a container engine.
+	Containers bool
 	// OnlyChanges asks for a salvage: the machine runs no workload, and serves the changes that an earlier machine
 	// left on the first disk. It has the earlier machine's other disks too, with an empty slot for any that is lost.
 	OnlyChanges bool
@@ -53,6 +57,9 @@ type Config struct {
 	Channel string
 }
 
+// containersFlag is passed only if it is set, since an older agent refuses a flag that it does not know.
+const containersFlag = "containers"
+
 // flags binds each field of c to its flag, for both Args and Parse.
 func (c *Config) flags() *flag.FlagSet {
 	flags := flag.NewFlagSet("boot", flag.ContinueOnError)
@@ -60,6 +67,7 @@ func (c *Config) flags() *flag.FlagSet {
 	flags.IntVar(&c.Slots, "slots", c.Slots, "")
 	flags.BoolVar(&c.HasBase, "base", c.HasBase, "")
 	flags.BoolVar(&c.AllowNewPrivileges, "newprivs", c.AllowNewPrivileges, "")
+	flags.BoolVar(&c.Containers, containersFlag, c.Containers, "")
 	flags.BoolVar(&c.OnlyChanges, "salvage", c.OnlyChanges, "")
 	flags.BoolVar(&c.Unjournalled, "unjournalled", c.Unjournalled, "")
 	flags.Int64Var(&c.Memory, "memory", c.Memory, "")
@@ -73,7 +81,9 @@ func (c *Config) flags() *flag.FlagSet {
 func (c Config) Args() []string {
 	args := []string{"boot"}
 	c.flags().VisitAll(func(f *flag.Flag) {
-		args = append(args, fmt.Sprintf("-%s=%s", f.Name, f.Value))
+		if f.Name != containersFlag || c.Containers {
+			args = append(args, fmt.Sprintf("-%s=%s", f.Name, f.Value))
+		}
 	})
 	return args
 }

@@ -56,7 +56,8 @@ var RequiredFeatures = map[string][]provider.Feature{
 		provider.OCIImages, provider.DirImages, provider.Subprocesses, provider.Signals, provider.Terminals, provider.Ports,
 		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
 		provider.CopyOnWrite, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
-		provider.VisibleLimits, provider.LinuxKernel, provider.ExtendedAttributes, provider.Outlive, provider.LazyMemory,
+		provider.VisibleLimits, provider.LinuxKernel, provider.ExtendedAttributes, provider.Outlive, provider.Containers,
+		provider.LazyMemory,
 	}, cgroupFeatures...),
 
 	"kubernetes": append([]provider.Feature{
@@ -65,10 +66,10 @@ var RequiredFeatures = map[string][]provider.Feature{
 	"kubernetes-gvisor": podFeatures,
 
 	"gvisor": append([]provider.Feature{
-		provider.ProtectedInit, provider.ExtendedAttributes, provider.CPULimit, provider.LazyMemory,
+		provider.ProtectedInit, provider.ExtendedAttributes, provider.CPULimit, provider.Containers, provider.LazyMemory,
 	}, gvisorFeatures...),
 	"gvisor rootless": append([]provider.Feature{
-		provider.ProtectedInit, provider.ExtendedAttributes, provider.LazyMemory,
+		provider.ProtectedInit, provider.ExtendedAttributes, provider.Containers, provider.LazyMemory,
 	}, gvisorFeatures...),
 	"gvisor older":          append([]provider.Feature{provider.CPULimit}, gvisorFeatures...),
 	"gvisor older rootless": gvisorFeatures,
