@@ -70,10 +70,9 @@ func (v *vm) loadOnDemand(ctx context.Context, api api, image provider.MemoryIma
 		listener.Close()
 		return err
 	}
-	v.pager = pager.Start(listener, pages)
+	v.pager = pager.Start(listener, pages, image.Close)
 	go func() {
 		<-v.pager.Stopped()
-		image.Close()
 		if v.pager.Err() != nil {
 			v.supervisor.Kill()
 		}

@@ -1,6 +1,7 @@
 package pager
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -27,21 +28,17 @@ type Pager struct {
 
 var errComplete = errors.New("the machine has all its memory")
 
-// Start serves image to the monitor that connects to listener. It serves only faults until [Pager.Fill].
-func Start(listener *net.UnixListener, image *io.SectionReader) *Pager {
+// Start serves image to the monitor that connects to listener. It serves only faults until [Pager.Fill]. It calls
+// closeImage when it stops or is closed, and that must fail a read that is waiting.
+func Start(listener *net.UnixListener, image *io.SectionReader, closeImage func()) *Pager {
 	ctx, cancel := context.WithCancel(context.Background())
+	context.AfterFunc(ctx, closeImage)
 	p := &Pager{cancel: cancel, stopped: make(chan struct{})}
 	p.outcome, p.fail = context.WithCancelCause(context.Background())
 	go func() {
 		defer close(p.stopped)
-		err := p.serve(ctx, listener, image)
-		switch {
-		case err == nil:
-			err = errComplete
-		case ctx.Err() != nil && !IsReadError(err):
-			err = net.ErrClosed
-		}
-		p.fail(err)
+		defer cancel()
+		p.fail(cmp.Or(p.serve(ctx, listener, image), errComplete))
 	}()
 	return p
 }
@@ -116,6 +113,7 @@ func IsReadError(err error) bool { return errors.As(err, new(readError)) }
 
 // Close stops the pager, and waits for that. It must be called only once the monitor has ended or needs nothing more.
 func (p *Pager) Close() {
+	p.fail(net.ErrClosed) // first, so that what closing makes fail is not taken for the cause
 	p.cancel()
 	<-p.stopped
 }

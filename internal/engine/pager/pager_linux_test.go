@@ -64,7 +64,11 @@ func connect(t *testing.T, image io.ReaderAt, regions []region, fds ...int) *Pag
 	address := &net.UnixAddr{Name: filepath.Join(t.TempDir(), "s"), Net: "unix"}
 	listener, err := net.ListenUnix("unix", address)
 	require.NoError(t, err)
-	p := Start(listener, io.NewSectionReader(image, 0, testSize))
+	p := Start(listener, io.NewSectionReader(image, 0, testSize), func() {
+		if closer, ok := image.(io.Closer); ok {
+			closer.Close()
+		}
+	})
 	t.Cleanup(p.Close)
 	conn, err := net.DialUnix("unix", nil, address)
 	require.NoError(t, err)
@@ -179,6 +183,29 @@ func TestADamagedPageIsNeverSupplied(t *testing.T) {
 	}
 	require.NoError(t, m.fd.unregister(m.regions()[0].Address, testSize))
 	assert.Equal(t, make([]byte, 10), <-touched)
+}
+
+// A stalledImage reports each read, which then waits until the image is closed.
+type stalledImage struct{ reading, closed chan struct{} }
+
+func (s stalledImage) ReadAt([]byte, int64) (int, error) {
+	s.reading <- struct{}{}
+	<-s.closed
+	return 0, os.ErrClosed
+}
+
+func (s stalledImage) Close() error {
+	close(s.closed)
+	return nil
+}
+
+func TestCloseDoesNotWaitForARead(t *testing.T) {
+	image := stalledImage{make(chan struct{}), make(chan struct{})}
+	m := newMonitor(t, image)
+	m.Fill()
+	<-image.reading
+	m.Close()
+	assert.ErrorIs(t, m.Err(), net.ErrClosed)
 }
 
 func TestAMalformedHandshakeIsRefused(t *testing.T) {
