@@ -29,7 +29,7 @@ const (
 	maxRedialDelay   = 100 * time.Millisecond
 	// apiDialTimeout ends the wait for the socket of a monitor that has exited.
 	apiDialTimeout = time.Minute
-	// maxErrorBody is how many bytes of the monitor's error message are read.
+	// maxErrorBody is how many bytes of the monitor's error message, or of another answer, are read.
 	maxErrorBody = 4 << 10
 )
 
@@ -70,12 +70,19 @@ func newAPI(ctx context.Context, socket string) api {
 
 // put makes a PUT request by hand, for the parts of the API that are newer than the SDK.
 func (a api) put(ctx context.Context, path string, body map[string]any) error {
-	text, err := json.Marshal(body)
-	if err != nil {
-		return err
+	return a.call(ctx, http.MethodPut, path, body, nil)
+}
+
+// call makes a request by hand. It sends body and decodes the answer into result, unless those are nil.
+func (a api) call(ctx context.Context, method, path string, body map[string]any, result any) (err error) {
+	var text []byte
+	if body != nil {
+		if text, err = json.Marshal(body); err != nil {
+			return err
+		}
 	}
 	url := "http://" + client.DefaultHost + path
-	request, err := http.NewRequestWithContext(ctx, http.MethodPut, url, bytes.NewReader(text))
+	request, err := http.NewRequestWithContext(ctx, method, url, bytes.NewReader(text))
 	if err != nil {
 		return err
 	}
@@ -85,8 +92,11 @@ func (a api) put(ctx context.Context, path string, body map[string]any) error {
 		return err
 	}
 	defer response.Body.Close()
-	if response.StatusCode == http.StatusNoContent {
+	if result == nil && response.StatusCode == http.StatusNoContent {
 		return nil
+	}
+	if result != nil && response.StatusCode == http.StatusOK {
+		return json.NewDecoder(io.LimitReader(response.Body, maxErrorBody)).Decode(result)
 	}
 	fault, _ := io.ReadAll(io.LimitReader(response.Body, maxErrorBody)) // without a body, the status is enough
 	return errors.New(printable.Line(response.Status + ": " + string(fault)))
@@ -175,6 +185,9 @@ func (h *host) configure(ctx context.Context, api api, m *machine) error {
 		return wrapRefusal("the vsock device", err)
 	}
 	if err := api.addBalloon(ctx); err != nil {
+		return err
+	}
+	if err := api.addRegion(ctx, m.RegionMiB); err != nil {
 		return err
 	}
 	start := &models.InstanceActionInfo{ActionType: new(models.InstanceActionInfoActionTypeInstanceStart)}

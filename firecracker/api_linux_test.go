@@ -68,6 +68,18 @@ func TestARestoredMachineGetsThePresentThrottle(t *testing.T) {
 	assert.Equal(t, []string{load}, requests(), "it has that one already")
 }
 
+func TestAGuestThatPlugsNothingIsGivenUp(t *testing.T) {
+	api, _ := fakeMonitor(t, func(w http.ResponseWriter, r *http.Request, _ string) {
+		if r.Method == http.MethodGet {
+			_, _ = io.WriteString(w, `{"plugged_size_mib":2}`)
+		} else {
+			w.WriteHeader(http.StatusNoContent)
+		}
+	})
+	assert.NoError(t, api.plug(t.Context(), 2, time.Millisecond))
+	assert.ErrorContains(t, api.plug(t.Context(), 4, time.Millisecond), "plugged 2 MiB of memory, and not 4")
+}
+
 func TestARefusalHasTheMonitorsWords(t *testing.T) {
 	api, _ := fakeMonitor(t, func(w http.ResponseWriter, _ *http.Request, _ string) {
 		http.Error(w, "no such file"+strings.Repeat(".", 1<<20), http.StatusBadRequest)

@@ -198,7 +198,7 @@ func (h *host) plan(cfg provider.Config, m *machine) (supervisor.Plan, error) {
 		ReadOnly: map[string]string{kernelFile: h.bootable.Image, initramfsFile: h.bootable.Initramfs, emptyFile: empty},
 		Writable: map[string]string{changesFile: m.changes},
 		// The monitor owns the disk's file, and could grow that file without this limit.
-		Rlimits: map[int]uint64{syscall.RLIMIT_FSIZE: uint64(max(changes.Size(), m.MemoryMiB<<20, largestBinary))},
+		Rlimits: map[int]uint64{syscall.RLIMIT_FSIZE: uint64(max(changes.Size(), m.imageSize(), largestBinary))},
 	}
 	for i, layers := range m.layers {
 		jail.ReadOnly[layerFile(i)] = layers.Path

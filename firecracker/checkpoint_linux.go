@@ -52,7 +52,7 @@ func (v *vm) Checkpoint(ctx context.Context, dir string, save func(provider.Chec
 	}
 	// The memory file counts against the limit of the monitor that writes it, until the file is deleted.
 	if v.group.Has(cgroup.Memory) {
-		if err := v.group.LimitMemory(v.hostMemory() + v.MemoryMiB<<20 + monitorMemory); err != nil {
+		if err := v.group.LimitMemory(v.hostMemory() + v.totalMiB()<<20 + monitorMemory); err != nil {
 			return err
 		}
 		defer func() {
@@ -121,5 +121,5 @@ func (h *host) whilePaused(ctx context.Context, api api, gracePeriod time.Durati
 func (m *machine) snapshotTimeout() time.Duration {
 	const slowestRate = 128 // MiB in a second of processor time
 	share := min(cmp.Or(m.limits.CPUs, 1), 1)
-	return time.Duration(float64(m.MemoryMiB) / slowestRate / share * float64(time.Second))
+	return time.Duration(float64(m.totalMiB()) / slowestRate / share * float64(time.Second))
 }

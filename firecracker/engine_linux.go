@@ -37,6 +37,8 @@ type host struct {
 	// hasSeccomp says that the monitor was built with its seccomp filters.
 	hasSeccomp  bool
 	versionText string
+	// canGrow says that a guest can plug memory, and be held to its size.
+	canGrow bool
 }
 
 func newProvider(opts Options) provider.Provider {
@@ -106,6 +108,10 @@ func (h *host) prepareMachine(ctx context.Context, cfg provider.Config) (*machin
 	}
 	if cfg.Resume != nil {
 		m.hardware = saved
+	} else if h.canGrow {
+		if err := m.reserveGrowth(); err != nil {
+			return nil, err
+		}
 	}
 	if err := m.checkRoomFor(cfg.FirstMounts); err != nil {
 		return nil, err

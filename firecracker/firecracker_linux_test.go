@@ -150,6 +150,13 @@ func TestWithoutTheJailer(t *testing.T) {
 	output, err := f.shell(sb, "stat -c %u /bin/sh")
 	require.NoError(t, err)
 	assert.Equal(t, "0\n", output)
+
+	id, err := sb.Snapshot(t.Context(), sandbox.SnapshotOptions{Memory: true})
+	require.NoError(t, err)
+	require.NoError(t, sb.Close())
+	sb, err = f.Create(t.Context(), sandbox.Spec{From: id, Image: sb.Info().Image})
+	require.NoError(t, err)
+	assert.Equal(t, "resumed\n", f.output(sb, "echo resumed"))
 }
 
 func TestAKilledMonitorFailsCalls(t *testing.T) {

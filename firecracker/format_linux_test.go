@@ -3,6 +3,7 @@ package firecracker
 import (
 	"bufio"
 	"encoding/json"
+	"errors"
 	"io"
 	"maps"
 	"net"
@@ -94,6 +95,23 @@ func TestAnEarlierReleasesMountsHaveTheSlotsThatLayersLeave(t *testing.T) {
 		assert.ErrorIs(t, m.checkRoomFor(room+1), provider.ErrLimit)
 		m.setSlots(room)
 		assert.NoError(t, m.checkRoomFor(16))
+	}
+}
+
+func TestGrowthFitsTheDiskLimitAndTheInterrupts(t *testing.T) {
+	for _, c := range []struct {
+		disks, slots       int
+		diskMiB, regionMiB int64
+	}{{1, 8, 500, 256}, {6, 7, 500, 256}, {12, 1, 500, 256}, {13, 1, 500, 0}, {6, 8, 200, 0}} {
+		cfg := provider.Config{Limits: provider.Limits{Memory: 64 << 20, Disk: c.diskMiB << 20}}
+		m, err := newMachine(cfg, make([]disk.Layers, c.disks), "")
+		require.NoError(t, err)
+		require.NoError(t, m.reserveGrowth())
+		assert.Equal(t, c.regionMiB, m.RegionMiB)
+		assert.Equal(t, c.slots, m.boot.Slots)
+		assert.LessOrEqual(t, m.imageSize(), m.diskSize)
+		_, err = m.pluggedMiBFor(1 << 30)
+		assert.ErrorIs(t, err, errors.ErrUnsupported)
 	}
 }
 

@@ -55,8 +55,8 @@ func (v *vm) loadOnDemand(ctx context.Context, api api, image provider.MemoryIma
 	if err != nil {
 		return err
 	}
-	if pages.Size() != v.MemoryMiB<<20 { // the monitor that wrote it may have been taken over
-		return fmt.Errorf("the saved memory has %d bytes, and its machine %d MiB", pages.Size(), v.MemoryMiB)
+	if pages.Size() != v.imageSize() { // the monitor that wrote it may have been taken over
+		return fmt.Errorf("the saved memory has %d bytes, and its machine %d", pages.Size(), v.imageSize())
 	}
 	defer os.Remove(v.inJail(lazyStateFile))
 	if err := v.writeState(image); err != nil {
@@ -110,7 +110,7 @@ func (v *vm) fillMemory() {
 	if v.pager == nil {
 		return
 	}
-	v.pager.Fill()
+	v.pager.Fill((v.MemoryMiB + v.OpenedMiB) << 20)
 	go func() {
 		<-v.pager.Done()
 		if v.pager.Err() != nil {
@@ -119,8 +119,8 @@ func (v *vm) fillMemory() {
 	}()
 }
 
-// stopPager is called once the monitor has ended. It returns why the guest did not get all of its memory, unless that is
-// only because it has ended.
+// stopPager is called once the monitor has ended. It returns why the guest did not get all of its memory, unless
+// that is only because it has ended.
 func (v *vm) stopPager() error {
 	if v.pager == nil {
 		return nil

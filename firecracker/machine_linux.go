@@ -7,8 +7,6 @@ import (
 	"runtime"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/sandbox/sandbox/internal/engine/agent"
 	"github.com/sandbox/sandbox/internal/engine/disk"
 	"github.com/sandbox/sandbox/internal/engine/kernel"
@@ -29,7 +27,7 @@ const (
 
 	// baseKernelArgs make a panic reset the machine at once. Firecracker exits on a reset.
 	baseKernelArgs = "console=ttyS0 loglevel=3 panic=-1 reboot=k pci=off random.trust_cpu=on " +
-		"i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce cryptomgr.notests"
+		"i8042.noaux i8042.nomux i8042.dumbkbd swiotlb=noforce cryptomgr.notests memhp_default_state=online"
 )
 
 // drivers are what the guest's kernel needs. Those without a Mark are optional.
@@ -40,6 +38,7 @@ var drivers = []kernel.Driver{
 	{Module: "crc32c_generic"},                                             // ext4 asks for it by name
 	{Module: "tun", Mark: "Universal TUN/TAP", Optional: true},             // for egress
 	{Module: "virtio_balloon", Mark: "virtio_balloon\x00", Optional: true}, // for resizing
+	{Module: "virtio_mem", Mark: "virtio_mem\x00", Optional: true},         // for growth
 	{Module: "ext4", Mark: "EXT4-fs"},
 	{Module: "overlay", Mark: "overlayfs: "},
 }
@@ -60,7 +59,8 @@ var containerDrivers = []kernel.Driver{
 type hardware struct {
 	VCPUs     int64 `json:"vcpus"`
 	MemoryMiB int64 `json:"memoryMiB"`
-	// Built are the limits that the machine was sized for.
+	growth
+	// Built are the limits that the machine was sized for, or has grown to.
 	Built provider.Limits `json:"built"`
 	// Throttle applies to each disk. It is the only field that a restore can change.
 	Throttle throttle `json:"throttle,omitzero"`
@@ -117,11 +117,11 @@ func newMachine(cfg provider.Config, layers []disk.Layers, kernelArgs string) (*
 		m.boot.LayersPerDisk = append(m.boot.LayersPerDisk, l.Count)
 	}
 	if limits.Memory == 0 {
-		var host unix.Sysinfo_t
-		if err := unix.Sysinfo(&host); err != nil {
+		all, err := hostMiB()
+		if err != nil {
 			return nil, err
 		}
-		m.MemoryMiB = int64(host.Totalram) * int64(host.Unit) * 3 / 4 >> 20
+		m.MemoryMiB = all * 3 / 4
 	}
 	return m, nil
 }
@@ -136,7 +136,7 @@ type throttle struct {
 func guestMiB(limit int64) int64 { return (limit + limit/32 + kernelMemory) >> 20 }
 
 // balloonMiB returns the size of the balloon for the current limits. The guest's kernel keeps its whole share, which
-// depends on the size that the machine booted with.
+// depends on the largest size that the machine has had.
 func (m *machine) balloonMiB() int64 { return (m.Built.Memory - m.limits.Memory) >> 20 }
 
 // commandLine returns the kernel's command line. The kernel passes what follows "--" to the agent.
@@ -144,7 +144,13 @@ func (m *machine) commandLine() string {
 	return strings.Join(append([]string{baseKernelArgs, m.kernelArgs, "--"}, m.boot.Args()...), " ")
 }
 
+// totalMiB returns the guest's memory, with what it has plugged and what its balloon holds.
+func (m *machine) totalMiB() int64 { return m.MemoryMiB + m.PluggedMiB }
+
+// imageSize returns the size of a snapshot's memory file, in which what is not plugged is a hole.
+func (m *machine) imageSize() int64 { return (m.MemoryMiB + m.RegionMiB) << 20 }
+
 // hostMemory returns the memory limit of the monitor's cgroup, in bytes.
 func (m *machine) hostMemory() int64 {
-	return (m.MemoryMiB-m.balloonMiB())<<20 + m.MemoryMiB<<20/64 + monitorMemory
+	return (m.totalMiB()-m.balloonMiB())<<20 + m.totalMiB()<<20/64 + monitorMemory
 }

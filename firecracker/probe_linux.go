@@ -36,6 +36,8 @@ type trial struct {
 	NoEgress string
 	// NoResize says why the guest's balloon could not be set.
 	NoResize string
+	// NoGrowth says why the guest could not plug memory.
+	NoGrowth string
 	// NoUserfault says why the monitor cannot have its memory loaded on demand.
 	NoUserfault string
 	// Failure says why the guest did not boot. It is stored too, or a host whose KVM hangs would wait at every start.
@@ -58,10 +60,12 @@ func (e *engine) Probe(ctx context.Context, dirs provider.Dirs) (provider.Capabi
 		return provider.Capabilities{}, err
 	}
 	h.cgroups = systemd.FindCgroups(ctx, e.opts.CgroupParent)
+	caps := h.capabilities(result)
+	h.canGrow = caps.Has(provider.Growth)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.hosts[dirs.Cache] = h
-	return h.capabilities(result), nil
+	return caps, nil
 }
 
 // capabilities returns what the provider can do on this host.
@@ -78,10 +82,6 @@ func (h *host) capabilities(result trial) provider.Capabilities {
 			provider.Binds:      noSharing,
 			provider.HostImage:  noSharing,
 			provider.WasmImages: {Reason: "a microVM runs only Linux programs"},
-			provider.Growth: {
-				Reason: "a microVM cannot outgrow the size that it booted with",
-				Remedy: "create it large, and shrink it",
-			},
 		},
 	}
 	// declare adds a feature if whyNot is empty, and otherwise records the obstacle.
@@ -108,6 +108,11 @@ func (h *host) capabilities(result trial) provider.Capabilities {
 		declare(provider.Resize, err.Error(), cgroup.Remedy)
 	} else {
 		declare(provider.Resize, result.NoResize, "use a kernel that has the virtio_balloon driver")
+	}
+	if noResize, isMissing := caps.Missing[provider.Resize]; isMissing {
+		caps.Missing[provider.Growth] = noResize
+	} else {
+		declare(provider.Growth, result.NoGrowth, "use Linux 5.18 or later with the virtio_mem driver as the guest's kernel")
 	}
 	return caps
 }
@@ -193,6 +198,7 @@ func (h *host) tryBoot(ctx context.Context, dirs provider.Dirs, result *trial) e
 		return err
 	}
 	m.VCPUs = 1
+	m.RegionMiB = sectionMiB
 	m.agent.Info.Dir = "/"
 	instance, err := h.boot(ctx, cfg, m)
 	if err != nil {
@@ -205,10 +211,14 @@ func (h *host) tryBoot(ctx context.Context, dirs provider.Dirs, result *trial) e
 		result.NoEgress = err.Error()
 	}
 	// The monitor refuses to set the balloon unless a driver has taken the device.
-	balloonCtx, cancel := context.WithTimeout(ctx, h.BootTimeout)
+	resizeCtx, cancel := context.WithTimeout(ctx, h.BootTimeout)
 	defer cancel()
-	if err := newAPI(balloonCtx, instance.inJail(apiSocket)).setBalloon(balloonCtx, 0); err != nil {
+	api := newAPI(resizeCtx, instance.inJail(apiSocket))
+	if err := api.setBalloon(resizeCtx, 0); err != nil {
 		result.NoResize = err.Error()
+	}
+	if err := api.plug(resizeCtx, blockMiB, h.BootTimeout/2); err != nil {
+		result.NoGrowth = err.Error()
 	}
 	if err := instance.checkUserfault(); err != nil {
 		result.NoUserfault = err.Error()

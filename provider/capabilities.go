@@ -120,7 +120,8 @@ const (
 const (
 	// Resize means that the limits can be lowered, and raised again.
 	Resize Feature = "resize"
-	// Growth means that the limits can be raised past those that the sandbox started with.
+	// Growth means that the limits can be raised past those that the sandbox started with. A [MicroVM] gains only
+	// memory.
 	Growth Feature = "growth"
 )
 

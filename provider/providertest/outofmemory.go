@@ -5,6 +5,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/provider"
 )
 
 // The cases in this file are in the group Limits.
@@ -84,6 +85,12 @@ func filesAreNotMemory(e *env) {
 // limitsAtResume checks that memory that was saved with no limits can resume under limits. It is for engines whose
 // guests have no fixed size.
 func limitsAtResume(e *env) {
+	if e.Provider.Isolation() == provider.MicroVM { // its limits are inside it, and so are part of its memory
+		from := e.create(sandbox.Spec{Limits: e.smallLimits()}).snapshot(memorySnapshot)
+		err := e.tryCreate(sandbox.Spec{From: from, Limits: sandbox.Limits{Memory: 64 * mebibyte}})
+		assert.ErrorIs(e, err, sandbox.ErrIncompatible)
+		return
+	}
 	source := e.create(sandbox.Spec{Limits: sandbox.Limits{Memory: sandbox.Unlimited, Processes: sandbox.Unlimited}})
 	b := e.create(sandbox.Spec{From: source.snapshot(memorySnapshot), Limits: sandbox.Limits{Memory: 64 * mebibyte}})
 	assert.Equal(e, sandbox.DefaultLimits().Processes, b.Info().Limits.Processes)

@@ -116,6 +116,10 @@ func growth(e *env) {
 	}
 	processors := b.outputInt(guest("nproc"))
 	b = e.create(sandbox.Spec{Limits: sandbox.Limits{CPUs: 1}})
+	if e.Provider.Isolation() == provider.MicroVM {
+		assert.ErrorIs(e, b.Resize(e.ctx, sandbox.Limits{CPUs: 2}), errors.ErrUnsupported)
+		return
+	}
 	early := shell("echo start; read line; exec guest nproc")
 	early.OpenStdin = true
 	if e.caps.Has(provider.Users) {

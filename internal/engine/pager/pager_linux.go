@@ -16,7 +16,8 @@ import (
 
 // A Pager serves one machine its memory.
 type Pager struct {
-	mayFill  atomic.Bool
+	// toFill is zero until Fill is called.
+	toFill   atomic.Int64
 	demanded atomic.Int64
 
 	cancel context.CancelFunc
@@ -86,8 +87,9 @@ func interruptOnCancel(ctx context.Context, fd userfault) (stop func(), _ error)
 	}, nil
 }
 
-// Fill has the pager go on to the pages that the guest has not asked for.
-func (p *Pager) Fill() { p.mayFill.Store(true) }
+// Fill has the pager go on to the pages that the guest has not asked for, in the first size bytes of the image. The
+// caller must know that the rest is zeros, and size must be positive.
+func (p *Pager) Fill(size int64) { p.toFill.Store(size) }
 
 // Demanded returns how many pages have been read because the guest was waiting.
 func (p *Pager) Demanded() int64 { return p.demanded.Load() }

@@ -97,7 +97,7 @@ func (m *monitor) discard(offset, size int) {
 }
 
 func (m *monitor) fillAll() {
-	m.Fill()
+	m.Fill(testSize)
 	<-m.Stopped()
 	require.NoError(m, m.Err())
 }
@@ -141,7 +141,7 @@ func TestRemovalsMayRaceWithTheFill(t *testing.T) {
 		image, page := testImage(), int(pageSize)
 		m := newMonitor(t, bytes.NewReader(bytes.Clone(image)))
 		m.read(0, 1)
-		m.Fill()
+		m.Fill(testSize)
 		for offset := testSize - page; offset > 0; offset -= 3 * page {
 			m.discard(offset, page)
 			clear(image[offset:][:page])
@@ -167,7 +167,7 @@ func (d damagedImage) ReadAt(p []byte, offset int64) (int, error) {
 func TestADamagedPageIsNeverSupplied(t *testing.T) {
 	image := testImage()
 	m := newMonitor(t, damagedImage(image))
-	m.Fill()
+	m.Fill(testSize)
 	<-m.Done()
 	require.ErrorIs(t, m.Err(), errDamage)
 	assert.True(t, IsReadError(m.Err()))
@@ -202,7 +202,7 @@ func (s stalledImage) Close() error {
 func TestCloseDoesNotWaitForARead(t *testing.T) {
 	image := stalledImage{make(chan struct{}), make(chan struct{})}
 	m := newMonitor(t, image)
-	m.Fill()
+	m.Fill(testSize)
 	<-image.reading
 	m.Close()
 	assert.ErrorIs(t, m.Err(), net.ErrClosed)

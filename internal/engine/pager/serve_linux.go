@@ -34,13 +34,14 @@ type server struct {
 
 // run returns nil once the machine has all its memory. Faults always come before the fill.
 func (s *server) run(ctx context.Context) error {
-	for !s.mayFill.Load() {
+	for s.toFill.Load() == 0 {
 		if err := s.serveFaults(ctx, idleWait); err != nil {
 			return err
 		}
 	}
+	end := uint64(s.toFill.Load())
 	for _, r := range s.regions {
-		for within := uint64(0); within < r.Size; within += blockSize {
+		for within := uint64(0); within < r.Size && r.Offset+within < end; within += blockSize {
 			if err := s.fillBlock(ctx, r, within); err != nil {
 				return err
 			}
@@ -65,7 +66,7 @@ func (s *server) fillBlock(ctx context.Context, r region, within uint64) error {
 	}
 }
 
-// windDown reports a failed read that no thread waits for, and goes on serving so that the guest can write out its files.
+// windDown reports a failed read that no thread waits for. It goes on serving, for the guest to write out its files.
 func (s *server) windDown(ctx context.Context, cause error) error {
 	s.fail(cause)
 	for {

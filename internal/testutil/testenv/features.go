@@ -57,7 +57,7 @@ var RequiredFeatures = map[string][]provider.Feature{
 		provider.ProtectedInit, provider.Egress, provider.Users, provider.NewPrivileges, provider.DiskLimit,
 		provider.CopyOnWrite, provider.DurableFiles, provider.ExactLayers, provider.ExactMetadata,
 		provider.VisibleLimits, provider.LinuxKernel, provider.ExtendedAttributes, provider.Outlive, provider.Containers,
-		provider.LazyMemory,
+		provider.LazyMemory, provider.Growth,
 	}, cgroupFeatures...),
 
 	"kubernetes": append([]provider.Feature{
