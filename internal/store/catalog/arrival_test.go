@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -29,8 +30,14 @@ func newArrivalFixture(t *testing.T) arrivalFixture {
 	f := arrivalFixture{T: t, Catalog: newCatalog(t), remote: newRemote(), memory: make([]byte, 48<<20)}
 	_, _ = rand.NewChaCha8([32]byte{}).Read(f.memory)
 	first := newCatalog(t)
-	claim, err := hold(t, first, f.remote, nil)
-	require.NoError(t, err)
+	take := func(c *Catalog) *NameLock {
+		claim, err := c.Take(Sandbox, "paused")
+		require.NoError(t, err)
+		sharing := Sharing{Remote: f.remote, Namespace: "default", LeaseTime: 3 * time.Minute}
+		require.NoError(t, c.Share(t.Context(), claim, sharing, false))
+		return claim
+	}
+	claim := take(first)
 	require.NoError(t, first.Do(t.Context(), func(tx *Tx) error {
 		w := sealed.NewWriter(t.Context(), tx.Forest, nil)
 		part := w.Part(MemoryPart)
@@ -44,9 +51,7 @@ func newArrivalFixture(t *testing.T) arrivalFixture {
 	claim.Release()
 
 	f.Bucket = func() Remote { return f.remote }
-	claim, err = hold(t, f.Catalog, f.remote, nil)
-	require.NoError(t, err)
-	t.Cleanup(claim.Release)
+	t.Cleanup(take(f.Catalog).Release)
 	return f
 }
 

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -19,6 +20,7 @@ import (
 	"github.com/sandbox/sandbox/internal/store/objects"
 	"github.com/sandbox/sandbox/internal/store/sealed"
 	"github.com/sandbox/sandbox/internal/store/tree"
+	"github.com/sandbox/sandbox/internal/sys/hostfs"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -174,4 +176,21 @@ func TestOneTreeInTwoPlacesSharesNoFile(t *testing.T) {
 		}))
 	}))
 	assert.Equal(t, map[string]string{".": "", "again": "", "again/x": "", "again/y": "again/x", "x": "", "y": "x"}, links)
+}
+
+func TestACollectionLeavesAMarkThatIsBeingWritten(t *testing.T) {
+	c := newCatalog(t)
+	require.NoError(t, c.Init())
+	draft := filepath.Join(c.dir, headsDir, "volume-data"+writerSuffix+hostfs.DraftMark+"1")
+	require.NoError(t, os.WriteFile(draft, []byte("mark"), 0o600))
+	_, _, err := c.Collect(t.Context(), time.Now())
+	require.NoError(t, err)
+	text, err := os.ReadFile(draft)
+	require.NoError(t, err)
+	assert.Equal(t, "mark", string(text))
+
+	require.NoError(t, os.Chtimes(draft, time.Time{}, time.Now().Add(-2*time.Hour)))
+	_, _, err = c.Collect(t.Context(), time.Now())
+	require.NoError(t, err)
+	assert.NoFileExists(t, draft)
 }

@@ -268,6 +268,7 @@ func (t *Tx) removeStrays() error {
 			_, err := os.Stat(t.file(id, manifestSuffix))
 			lacksManifest := id != entry.Name() && os.IsNotExist(err)
 			switch {
+			case dir == headsDir && mayBeInUse(entry):
 			case lacksManifest, strings.Contains(id, hostfs.DraftMark):
 				errs = append(errs, erase(path))
 			case strings.Contains(id, trashSuffix):
@@ -276,4 +277,11 @@ func (t *Tx) removeStrays() error {
 		}
 	}
 	return errors.Join(errs...)
+}
+
+// mayBeInUse reports whether a file beside the heads is recent. A name's holder writes its marks with no session, so a
+// collection cannot otherwise tell one that is being written from one that was abandoned.
+func mayBeInUse(entry os.DirEntry) bool {
+	info, err := entry.Info()
+	return err != nil || time.Since(info.ModTime()) < time.Hour
 }
