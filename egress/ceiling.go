@@ -13,8 +13,9 @@ import (
 //
 // Each rule must lie within one of the ceiling's, each route to an address must
 // be one of the ceiling's, each secret must be read and sent as one of the
-// ceiling's is, each broker must have the source and the URL of one, and each link the target and ports of one. Handlers and functions are code, so they are
-// not bounded. The ceiling's Deny rules, routes, limits and strictness are added.
+// ceiling's is, each broker must have the source and the URL of one, and each link the target and ports of one.
+// Handlers and functions are code, so they are not bounded. The ceiling's Deny rules, routes, limits and strictness are
+// added.
 func (p Policy) Under(ceiling Policy) (Policy, error) {
 	asked, err := p.compile()
 	if err != nil {

@@ -26,8 +26,8 @@ type ConnHandlerFunc func(ctx context.Context, c *Conn) error
 func (f ConnHandlerFunc) ServeConn(ctx context.Context, c *Conn) error { return f(ctx, c) }
 
 // A Conn is a guest's connection, with all that a handler needs to take it further under the gateway's rules. Its bytes
-// count against [Policy.MaxBytes], and it is closed when the policy no longer allows it. If the handler returns before it
-// has read or written, the guest finds the connection refused.
+// count against [Policy.MaxBytes], and it is closed when the policy no longer allows it. If the handler returns before
+// it has read or written, the guest finds the connection refused.
 type Conn struct {
 	net.Conn
 	// Host and Port are what the guest connected to.

@@ -124,7 +124,8 @@ func (s *session) survivesLocked(old, next *ruleSet) bool {
 	}
 	before, after := old.route(s.to), next.route(s.to)
 	hadHandler := s.activePolicy.connHandler(s.to) != nil
-	if !next.keepsBrokers(old, s.to) || old.linkedTo(s.to) != next.linkedTo(s.to) || hadHandler != (next.connHandler(s.to) != nil) {
+	hasHandler := next.connHandler(s.to) != nil
+	if !next.keepsBrokers(old, s.to) || old.linkedTo(s.to) != next.linkedTo(s.to) || hadHandler != hasHandler {
 		return false
 	}
 	if hadHandler && (next.allowsOnlyRequests(s.to) || (before.Conn == nil) != (after.Conn == nil)) {

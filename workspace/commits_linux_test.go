@@ -128,10 +128,11 @@ func TestASeriesAddsUpToTheGuestsFiles(t *testing.T) {
 	}
 	for round := range 12 {
 		f := inRepository(t, files{"a": "a\n", "b": "b\n"}, workspace.Options{History: round%2 == 0})
-		script := "set +e; exec >/dev/null 2>&1"
+		lines := []string{"set +e; exec >/dev/null 2>&1"}
 		for n := range 12 {
-			script += fmt.Sprintf("\nN=%d; %s", n, steps[random.IntN(len(steps))])
+			lines = append(lines, fmt.Sprintf("N=%d; %s", n, steps[random.IntN(len(steps))]))
 		}
+		script := strings.Join(lines, "\n")
 		f.sh(f.guest, script+"; true")
 		f.am(workspace.Review{})
 		require.Equal(t, f.read(f.guest), f.read(f.host), script)

@@ -2,6 +2,7 @@ package workspace
 
 import (
 	"math/rand/v2"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -39,10 +40,11 @@ func TestMayBeShortName(t *testing.T) {
 func TestAPlainPathFoldsOnlyItsCase(t *testing.T) {
 	random := rand.New(rand.NewPCG(24, 3))
 	for range 20_000 {
-		var path string
-		for range random.IntN(7) {
-			path += []string{"a", "B", ".", "/", " ", ":", `\`, "\u200c", "~"}[random.IntN(9)]
+		parts := make([]string, random.IntN(7))
+		for i := range parts {
+			parts[i] = []string{"a", "B", ".", "/", " ", ":", `\`, "\u200c", "~"}[random.IntN(9)]
 		}
+		path := strings.Join(parts, "")
 		assert.Equal(t, foldPath(path+"/"), foldPath(path), "%q", path) // with a final slash, no path is plain
 	}
 }

@@ -95,8 +95,8 @@ func (s *Sandbox) checkpoint(
 // A checkpointWriter has the engine write its checkpoint into image.
 type checkpointWriter func(image *sealer) (provider.Checkpoint, error)
 
-// prepareCheckpoint returns the engine's way to write a checkpoint. Unless the engine streams it, that needs a directory
-// and room in memory, which release gives back.
+// prepareCheckpoint returns the engine's way to write a checkpoint. Unless the engine streams it, that needs a
+// directory and room in memory, which release gives back.
 func (s *Sandbox) prepareCheckpoint(ctx context.Context) (_ checkpointWriter, release func() error, _ error) {
 	if streamer, ok := s.instance.(provider.MemoryStreamer); ok && streamer.StreamsMemory() {
 		write := func(image *sealer) (provider.Checkpoint, error) { return image.addStream(ctx, streamer) }

@@ -28,7 +28,8 @@ type sealer struct {
 	unfinished int
 }
 
-// newSealer returns a sealer that shares chunks with the first of the snapshots earlier that has any. It must be closed.
+// newSealer returns a sealer that shares chunks with the first of the snapshots earlier that has any. It must be
+// closed.
 func (r *saveTx) newSealer(ctx context.Context, earlier ...string) *sealer {
 	s := &sealer{saveTx: r, scanner: catalog.NewScanner(r.egressSecrets), earlier: r.tx.FindMemory(ctx, earlier...)}
 	s.writer = sealed.NewWriter(ctx, r.tx.Forest, s.earlier)

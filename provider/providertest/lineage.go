@@ -54,7 +54,8 @@ func (e *env) packsOf(stateDir string) map[string]int64 {
 	return sizes
 }
 
-// laterPause checks that a pause does not store again the memory that the last one has, and does not depend on that one.
+// laterPause checks that a pause does not store again the memory that the last one has, and does not depend on that
+// one.
 func laterPause(e *env) {
 	stateDir := testenv.TempDir(e)
 	m, want := e.pausedWithBallast(stateDir)

@@ -35,7 +35,8 @@ type loader struct {
 	image  provider.MemoryImage
 }
 
-// startLoader returns nil unless the launch resumes from a [provider.MemoryImage]. It closes that once it is not needed.
+// startLoader returns nil unless the launch resumes from a [provider.MemoryImage]. It closes that once it is not
+// needed.
 func (l *Launch) startLoader() (*loader, error) {
 	resume := l.Config.Resume
 	if resume == nil || resume.Image == nil {

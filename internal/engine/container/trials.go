@@ -150,8 +150,8 @@ func (e *engine) tryResume(ctx context.Context, host *Host, dirs provider.Dirs) 
 	})
 }
 
-// goferObstacle returns why the runtime cannot use package imagegofer, or nil. Only a trial can tell, since the protocol
-// is internal to gVisor, and any release may change it.
+// goferObstacle returns why the runtime cannot use package imagegofer, or nil. Only a trial can tell, since the
+// protocol is internal to gVisor, and any release may change it.
 func (e *engine) goferObstacle(ctx context.Context, host Host, traits Traits, dirs provider.Dirs) *provider.Obstacle {
 	const effect = ", so a resume decrypts all the memory first"
 	host.Traits, host.HasGofer = traits, true

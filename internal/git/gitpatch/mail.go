@@ -73,16 +73,15 @@ func WriteMail(w *bufio.Writer, commit gitrepo.Commit, changes []Change, hasCR b
 	fmt.Fprintf(w, "From: %s <%s>\n", displayName(commit.Author), commit.Email)
 	fmt.Fprintf(w, "Date: %s\n", commit.Time.Format(time.RFC1123Z))
 	fmt.Fprintf(w, "Subject: [PATCH] %s\n", mime.QEncoding.Encode("UTF-8", subject))
-	w.WriteString("MIME-Version: 1.0\nContent-Type: text/plain; charset=UTF-8\n")
+	fmt.Fprint(w, "MIME-Version: 1.0\nContent-Type: text/plain; charset=UTF-8\n")
 	fmt.Fprintf(w, "Content-Transfer-Encoding: %s\n\n", encoding)
-	content.WriteString(body)
-	content.WriteString("---\n")
+	fmt.Fprint(content, body, "---\n")
 	for _, c := range changes {
 		if err := Write(content, c); err != nil {
 			return err
 		}
 	}
-	content.WriteString("\n")
+	fmt.Fprintln(content)
 	return content.Flush()
 }
 

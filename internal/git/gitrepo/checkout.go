@@ -248,11 +248,12 @@ var settingWord = regexp.MustCompile(`^\w+$`)
 
 // conversionSettings returns the configuration that makes another git read the checkout's files as this one does.
 func (r *Repo) conversionSettings() string {
-	text := "[core]\n"
+	var text strings.Builder
+	text.WriteString("[core]\n")
 	for _, name := range []string{"autocrlf", "eol", "filemode", "symlinks"} {
 		if value := r.config.last("core." + name); settingWord.MatchString(value) {
-			text += "\t" + name + " = " + value + "\n"
+			fmt.Fprintf(&text, "\t%s = %s\n", name, value)
 		}
 	}
-	return text
+	return text.String()
 }

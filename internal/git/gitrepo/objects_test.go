@@ -26,7 +26,7 @@ var someID = strings.Repeat("\x01", 20)
 func compressed(data string) []byte {
 	var packed bytes.Buffer
 	w := zlib.NewWriter(&packed)
-	w.Write([]byte(data))
+	fmt.Fprint(w, data)
 	w.Close()
 	return packed.Bytes()
 }

@@ -11,8 +11,8 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// HasChunkedMemory reports whether the snapshot has memory that [Tx.OpenMemory] can open. In version 1, each part of the
-// memory is one stream instead.
+// HasChunkedMemory reports whether the snapshot has memory that [Tx.OpenMemory] can open. In version 1, each part of
+// the memory is one stream instead.
 func (m Manifest) HasChunkedMemory() bool {
 	return m.Memory != nil && m.Version >= chunkedMemoryVersion
 }
