@@ -206,7 +206,7 @@ func (s *Store) List(ctx context.Context) (list []Info, err error) {
 
 // Pin protects a snapshot from expiry and from removal.
 func (s *Store) Pin(ctx context.Context, id ID) error {
-	return s.catalog.Do(ctx, func(t *catalog.Tx) error { return t.SetPinned(string(id), true) })
+	return s.catalog.Do(ctx, func(t *catalog.Tx) error { return t.Pin(ctx, string(id)) })
 }
 
 // Unpin undoes Pin.

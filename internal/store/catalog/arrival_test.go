@@ -44,7 +44,8 @@ func newArrivalFixture(t *testing.T) arrivalFixture {
 		require.NoError(t, errors.Join(part.Entry(provider.Entry{Path: "pages"}), part.Data(f.memory), part.Close()))
 		ref, key, err := w.Finish()
 		require.NoError(t, err)
-		f.save, err = tx.RecordLoose(Manifest{Kind: provider.Memory, Memory: &Memory{Sealed: ref}}, &Secrets{Key: key.String()})
+		manifest := Manifest{Kind: provider.Memory, Memory: &Memory{Sealed: ref}}
+		f.save, err = tx.RecordLoose(manifest, &Secrets{Key: key.String()})
 		require.NoError(t, err)
 		return tx.Advance(t.Context(), claim, f.save, nil)
 	}))
@@ -127,4 +128,45 @@ func TestMemoryThatCannotArriveSaysWhy(t *testing.T) {
 	f.Bucket = nil
 	_, err = f.open()
 	assert.ErrorContains(t, err, "pull it again")
+}
+
+func TestMemoryThatHasArrivedOutlastsItsSnapshot(t *testing.T) {
+	f := newArrivalFixture(t)
+	image, err := f.open()
+	require.NoError(t, err)
+	image.Source.(*arrival).prefetching.Wait()
+
+	// That is what a save of the name's files does.
+	require.NoError(t, f.Do(t.Context(), func(tx *Tx) error { return tx.Delete(f.save.ID) }))
+	_, freed, err := f.Collect(t.Context(), time.Time{})
+	require.NoError(t, err)
+	require.Greater(t, freed, int64(len(f.memory)/2))
+	assert.NoError(t, f.read(image, 0, len(f.memory)))
+}
+
+func TestMemoryArrivesAfterAnOutage(t *testing.T) {
+	for _, lacking := range []string{remoteCovers, remoteBundles} {
+		f := newArrivalFixture(t)
+		var hasRecovered atomic.Bool
+		f.remote.before = func(_ context.Context, _, name string) error {
+			if strings.HasPrefix(name, lacking) && !hasRecovered.Load() {
+				return errors.New("the bucket is down")
+			}
+			return nil
+		}
+		image, err := f.open()
+		require.NoError(t, err)
+		image.Source.(*arrival).prefetching.Wait()
+		hasRecovered.Store(true)
+		assert.NoError(t, f.read(image, 0, len(f.memory)))
+	}
+}
+
+func TestAPinnedSaveHasAllItsMemory(t *testing.T) {
+	f := newArrivalFixture(t)
+	require.NoError(t, f.Do(t.Context(), func(tx *Tx) error { return tx.Pin(t.Context(), f.save.ID) }))
+	f.Bucket = nil
+	image, err := f.open()
+	require.NoError(t, err)
+	assert.NoError(t, f.read(image, 0, len(f.memory)))
 }

@@ -23,8 +23,7 @@ func (t *Tx) OpenMemory(ctx context.Context, s Snapshot, secrets Secrets) (*seal
 	if err != nil {
 		return nil, err
 	}
-	missing := image.Missing()
-	if len(missing) == 0 {
+	if len(image.Missing()) == 0 {
 		return image, nil
 	}
 	remote, err := t.bucketFor(s)
@@ -32,7 +31,7 @@ func (t *Tx) OpenMemory(ctx context.Context, s Snapshot, secrets Secrets) (*seal
 		image.Close()
 		return nil, err
 	}
-	image.Source = t.newArrival(ctx, s.ID, remote, missing)
+	image.Source = t.newArrival(ctx, s.ID, remote, image)
 	return image, nil
 }
 

@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -101,6 +102,19 @@ func (t *Tx) LastUseAndPin(id string) (lastUsed time.Time, pinned bool) {
 	}
 	_, err := os.Stat(t.file(id, pinSuffix))
 	return lastUsed, !errors.Is(err, fs.ErrNotExist)
+}
+
+// Pin pins a snapshot, and first fetches what has not arrived of its memory. The bucket keeps a name's save only until
+// the next one.
+func (t *Tx) Pin(ctx context.Context, id string) error {
+	s, err := t.Load(id)
+	if err != nil {
+		return err
+	}
+	if err := t.completeMemory(ctx, s); err != nil {
+		return err
+	}
+	return t.SetPinned(s.ID, true)
 }
 
 // SetPinned pins a snapshot, so that it never expires, or unpins it.

@@ -27,8 +27,8 @@ type Image struct {
 
 // A Source fetches segments from elsewhere.
 type Source interface {
-	// Fetch adds a segment to a set.
-	Fetch(ref objects.Ref, into *objects.Set) error
+	// Fetch adds a segment to the store, and calls [Image.FindSegments].
+	Fetch(ref objects.Ref) error
 	// Close may be called more than once.
 	Close()
 }
@@ -72,13 +72,21 @@ func Open(ctx context.Context, forest merkle.Forest, ref objects.Ref, key *age.X
 	if image.entries, err = readIndex(&encrypted, key); err != nil {
 		return nil, err
 	}
-	for _, segment := range image.segments {
-		if err := image.set.Add(forest.Session, segment.Ref); err != nil {
-			image.Close()
-			return nil, err
-		}
+	if err := image.FindSegments(forest.Session); err != nil {
+		image.Close()
+		return nil, err
 	}
 	return image, nil
+}
+
+// FindSegments opens those of the missing segments that the store now has. No collection takes them from the image.
+func (m *Image) FindSegments(session *objects.Session) error {
+	for _, ref := range m.Missing() {
+		if err := m.set.Add(session, ref); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Missing lists the segments that have to come from a Source.
@@ -147,7 +155,7 @@ func (m *Image) readPart(part []byte, c chunk, skip int64, s *scratch) error {
 	}
 	segment := m.segments[c.segment].Ref
 	if m.Source != nil && !m.set.Has(segment) {
-		if err := m.Source.Fetch(segment, m.set); err != nil {
+		if err := m.Source.Fetch(segment); err != nil {
 			return err
 		}
 	}
