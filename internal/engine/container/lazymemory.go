@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"io"
+	"math"
 
 	"github.com/sandbox/sandbox/internal/engine/imagegofer"
 	"github.com/sandbox/sandbox/provider"
@@ -18,7 +19,7 @@ func (s *Sandbox) StreamsMemory() bool { return s.Launch.HasGofer }
 
 // StreamCheckpoint implements [provider.MemoryStreamer].
 func (s *Sandbox) StreamCheckpoint(ctx context.Context, create provider.CreateFunc) (c provider.Checkpoint, _ error) {
-	server, err := imagegofer.Serve(s.Launch.Plan.Work, imagegofer.Files{Create: create})
+	server, err := imagegofer.Serve(s.Launch.Plan.Work, imagegofer.Writing(create, s.Launch.maxCheckpointSize()))
 	if err != nil {
 		return c, err
 	}
@@ -27,6 +28,14 @@ func (s *Sandbox) StreamCheckpoint(ctx context.Context, create provider.CreateFu
 		return nil
 	})
 	return c, cmp.Or(server.Close(), err) // runsc learns only that the gofer has gone
+}
+
+// maxCheckpointSize is what makeRoomForCheckpoint would allow the same checkpoint in a directory.
+func (l *Launch) maxCheckpointSize() int64 {
+	if l.KillThreshold == 0 {
+		return math.MaxInt64
+	}
+	return 2*l.HostMemory + cmp.Or(l.Config.Limits.Disk, unlimitedDisk)
 }
 
 // A loader serves a resumed guest its memory. A nil one has nothing to serve.
@@ -42,7 +51,7 @@ func (l *Launch) startLoader() (*loader, error) {
 	if resume == nil || resume.Image == nil {
 		return nil, nil //nolint:nilnil // see loader
 	}
-	server, err := imagegofer.Serve(l.Plan.Work, imagegofer.Files{Open: resume.Image.Open})
+	server, err := imagegofer.Serve(l.Plan.Work, imagegofer.Reading(resume.Image.Open))
 	if err != nil {
 		return nil, err
 	}
