@@ -61,6 +61,9 @@ func (g *Gate) NoteReady(info provider.Info) {
 			Observer: "nobody", Coverage: "none", Detail: "The engine does not report what commands start.",
 		}
 	}
+	if tracing.Observer == "agent" && g.description.Get().Settings.HasContainers() {
+		tracing.Detail += " The guest may run containers, so its root can hide programs from the agent without a gap."
+	}
 	g.note(audit.Record{
 		Action: audit.Action{Kind: audit.Ready, Dir: info.Dir, User: info.User},
 		Run:    audit.Run{ImageID: info.ImageID, Tracing: tracing},

@@ -1,12 +1,14 @@
 package core_test
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/audit"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -50,4 +52,18 @@ func TestContainersWithMemoryGoToAnEngineThatSavesBoth(t *testing.T) {
 	both := route(sandbox.Memory, withContainers)
 	assert.Equal(t, whole.name, both.Provider)
 	assert.Contains(t, both.String(), "it loses bridges")
+}
+
+func TestTheRecordSaysThatContainersCanHideFromTheAgent(t *testing.T) {
+	for observer, canHide := range map[string]bool{"agent": true, "sentry": false} {
+		engine := newFake(sandbox.MicroVM, provider.Containers)
+		engine.tracing = provider.Tracing{Observer: observer, Coverage: "complete"}
+		m := open(t, sandbox.Config{DefaultImage: "default"}, engine)
+		sb, err := m.Create(t.Context(), sandbox.Spec{Require: withContainers})
+		require.NoError(t, err)
+		require.NoError(t, sb.Close())
+		ready := recordsOf(t, m, sb.Info().Log)[1]
+		require.Equal(t, audit.Ready, ready.Kind)
+		assert.Equal(t, canHide, strings.Contains(ready.Run.Tracing.Detail, "can hide programs"), observer)
+	}
 }

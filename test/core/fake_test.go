@@ -25,6 +25,7 @@ type fakeEngine struct {
 	probeErr  error
 	startErr  error
 	processes provider.Processes
+	tracing   provider.Tracing
 
 	probes, starts, reclaims atomic.Int32
 	last                     atomic.Pointer[fakeInstance]
@@ -51,7 +52,7 @@ func (f *fakeEngine) Start(_ context.Context, cfg provider.Config) (provider.Ins
 	if f.startErr != nil {
 		return nil, f.startErr
 	}
-	instance := &fakeInstance{processes: f.processes}
+	instance := &fakeInstance{processes: f.processes, tracing: f.tracing}
 	instance.lifetime, instance.end = context.WithCancelCause(context.Background())
 	if guest, ok := f.processes.(*stubbornGuest); ok {
 		guest.lifetime = instance.lifetime
@@ -70,6 +71,7 @@ func (f *fakeEngine) Reclaim(context.Context, provider.Dirs) error {
 
 type fakeInstance struct {
 	processes provider.Processes
+	tracing   provider.Tracing
 	lifetime  context.Context
 	end       context.CancelCauseFunc
 	memory    atomic.Int64
@@ -83,7 +85,7 @@ func (i *fakeInstance) Usage() provider.Usage                       { return pro
 func (*fakeInstance) DiskUsage(context.Context) (int64, error)      { return 0, nil }
 func (*fakeInstance) Resize(context.Context, provider.Limits) error { return nil }
 
-func (*fakeInstance) Info() provider.Info             { return provider.Info{Dir: "/"} }
+func (i *fakeInstance) Info() provider.Info           { return provider.Info{Dir: "/", Tracing: i.tracing} }
 func (i *fakeInstance) Processes() provider.Processes { return i.processes }
 func (*fakeInstance) Files(string) provider.Files     { return nil }
 func (i *fakeInstance) Done() <-chan struct{}         { return i.lifetime.Done() }
