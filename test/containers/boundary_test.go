@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
+	"github.com/sandbox/sandbox/internal/proto/stub"
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
@@ -61,6 +62,13 @@ func devicesAreNotSaved(t *testing.T, w *world) {
 	spec.From, err = g.Snapshot(t.Context(), sandbox.SnapshotOptions{})
 	require.NoError(t, err)
 	assert.Equal(t, "file", w.create(t, spec).run("ls /made"))
+}
+
+// slotsHoldNothing checks that the host's directory of mounts is no room for files beside the limits.
+func slotsHoldNothing(t *testing.T, w *world) {
+	g := w.create(t, w.spec)
+	code, _ := g.try("head -c 1M /dev/zero >" + stub.Slots + "/file")
+	assert.NotZero(t, code)
 }
 
 // binds checks that the host still guards its directories from a guest that can mount and make devices.

@@ -30,6 +30,7 @@ func TestGvisor(t *testing.T) {
 	runCases(t, w)
 	t.Run("Testcontainers", func(t *testing.T) { testcontainers(t, w) })
 	t.Run("Binds", func(t *testing.T) { binds(t, w) })
+	t.Run("Slots", func(t *testing.T) { slotsHoldNothing(t, w) })
 }
 
 func TestGvisorRootless(t *testing.T) {
@@ -47,6 +48,7 @@ func TestGvisorRootless(t *testing.T) {
 		w := newWorld(t, gvisor.New(gvisor.Options{}), filepath.Join(filepath.Dir(self), layoutName), sandbox.Filesystem)
 		runCases(t, w)
 		t.Run("Binds", func(t *testing.T) { binds(t, w) })
+		t.Run("Slots", func(t *testing.T) { slotsHoldNothing(t, w) })
 	}, files...)
 }
 

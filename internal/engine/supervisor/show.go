@@ -26,7 +26,9 @@ func (s *supervisor) mountShowDir() error {
 	if err := os.MkdirAll(s.ShowAt, 0o755); err != nil {
 		return err
 	}
-	if err := mount("tmpfs", s.ShowAt, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, "mode=755"); err != nil {
+	// It has room only for mount points, since the guest of a host that is not root owns it.
+	const options = "mode=755,size=4k,nr_inodes=1024"
+	if err := mount("tmpfs", s.ShowAt, "tmpfs", unix.MS_NOSUID|unix.MS_NODEV, options); err != nil {
 		return err
 	}
 	if err := mount("", s.ShowAt, "", unix.MS_SHARED, ""); err != nil {
