@@ -19,15 +19,21 @@ const ballast = 48 << 20
 // pausedWithBallast returns a manager that has paused the sandbox "heavy", and the checksum of that one's ballast.
 func (e *env) pausedWithBallast(stateDir string) (_ *sandbox.Manager, sum string) {
 	m := e.openWith(e.T, sandbox.Config{StateDir: stateDir})
-	limits := e.smallLimits()
-	limits.Memory *= 2
-	b := e.createIn(m, sandbox.Spec{Name: "heavy", Persistence: sandbox.Memory, Limits: limits})
+	b, sum := e.createWithBallast(m, sandbox.Spec{Name: "heavy", Persistence: sandbox.Memory})
 	b.write("/tmp/kept", "a file")
+	require.NoError(e, b.Pause(e.ctx))
+	return m, sum
+}
+
+// createWithBallast returns a sandbox that holds ballast, and the checksum of that.
+func (e *env) createWithBallast(m *sandbox.Manager, spec sandbox.Spec) (_ testSandbox, sum string) {
+	spec.Limits = e.smallLimits()
+	spec.Limits.Memory *= 2
+	b := e.createIn(m, spec)
 	b.startAndAwait(guest("ballast", fmt.Sprint("127.0.0.1:", tallyPort), fmt.Sprint(ballast)))
 	sum, err := b.askBallast()
 	require.NoError(e, err)
-	require.NoError(e, b.Pause(e.ctx))
-	return m, sum
+	return b, sum
 }
 
 // askBallast has the guest read all of its ballast, and returns the checksum.
@@ -74,6 +80,19 @@ func laterPause(e *env) {
 	got, err := e.resume(m, "heavy", sandbox.Spec{}).askBallast()
 	require.NoError(e, err)
 	assert.Equal(e, want, got)
+}
+
+// interruptedMemory checks that a guest goes on after a snapshot that has failed half way through its memory.
+func interruptedMemory(e *env) {
+	m := e.openWith(e.T, sandbox.Config{Snapshots: snapshot.Options{MaxSize: ballast / 2}})
+	b, want := e.createWithBallast(m, sandbox.Spec{})
+	for range 2 {
+		_, err := b.Snapshot(e.ctx, sandbox.SnapshotOptions{Memory: true})
+		require.ErrorIs(e, err, sandbox.ErrLimit)
+		got, err := b.askBallast()
+		require.NoError(e, err)
+		assert.Equal(e, want, got)
+	}
 }
 
 // damagedMemory checks that a guest never reads memory that was damaged in the store.
