@@ -7,8 +7,10 @@ import (
 	"context"
 	"io"
 	"math"
+	"time"
 
 	"github.com/sandbox/sandbox/internal/engine/imagegofer"
+	"github.com/sandbox/sandbox/internal/sys/wake"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -23,11 +25,31 @@ func (s *Sandbox) StreamCheckpoint(ctx context.Context, create provider.CreateFu
 	if err != nil {
 		return c, err
 	}
+	defer closeIfOverdue(ctx, s.Supervisor.Stream)()
 	err = s.checkpoint(ctx, server.Dir, create, func(taken provider.Checkpoint) error {
 		c = taken
 		return nil
 	})
 	return c, cmp.Or(server.Close(), err) // runsc learns only that the gofer has gone
+}
+
+// checkpointGrace is how long a streamed checkpoint may go on after its context has ended. A sound kernel gives up at
+// its next write, but may first be waiting for the memory that it resumed from.
+const checkpointGrace = 10 * time.Minute
+
+// closeIfOverdue closes a guest's stream, which ends the guest, unless stop is called within checkpointGrace of the end
+// of ctx. Nothing else interrupts a checkpoint, and that keeps the store from being collected.
+func closeIfOverdue(ctx context.Context, stream io.Closer) (stop func()) {
+	running, finish := context.WithCancel(context.Background())
+	stopWaiting := context.AfterFunc(ctx, func() {
+		if wake.Sleep(running, checkpointGrace) {
+			stream.Close()
+		}
+	})
+	return func() {
+		stopWaiting()
+		finish()
+	}
 }
 
 // maxCheckpointSize is what makeRoomForCheckpoint would allow the same checkpoint in a directory.
