@@ -81,7 +81,8 @@ func FuzzGoferBatches(f *testing.F) {
 	f.Add(twoReads, uint32(2))
 	f.Add(lastWrite, uint32(1))
 	f.Fuzz(func(t *testing.T, batch []byte, count uint32) {
-		reader, writer := newFile(t, opOpen, Reading(openPages)), newFile(t, opCreate, Files{Create: writtenImage{}.create})
+		reader := newFile(t, opOpen, Reading(openPages))
+		writer := newFile(t, opCreate, Files{Create: writtenImage{}.create})
 		for _, handle := range []batchHandler{reader.read, writer.write} {
 			if answer, answered, err := handle(bytes.NewReader(batch), count); err == nil {
 				assert.Equal(t, count, answered)
