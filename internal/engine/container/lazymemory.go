@@ -6,8 +6,11 @@ import (
 	"cmp"
 	"context"
 	"io"
+	"math"
+	"time"
 
 	"github.com/sandbox/sandbox/internal/engine/imagegofer"
+	"github.com/sandbox/sandbox/internal/sys/wake"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -18,15 +21,43 @@ func (s *Sandbox) StreamsMemory() bool { return s.Launch.HasGofer }
 
 // StreamCheckpoint implements [provider.MemoryStreamer].
 func (s *Sandbox) StreamCheckpoint(ctx context.Context, create provider.CreateFunc) (c provider.Checkpoint, _ error) {
-	server, err := imagegofer.Serve(s.Launch.Plan.Work, imagegofer.Files{Create: create})
+	server, err := imagegofer.Serve(s.Launch.Plan.Work, imagegofer.Writing(create, s.Launch.maxCheckpointSize()))
 	if err != nil {
 		return c, err
 	}
+	defer closeIfOverdue(ctx, s.Supervisor.Stream)()
 	err = s.checkpoint(ctx, server.Dir, create, func(taken provider.Checkpoint) error {
 		c = taken
 		return nil
 	})
 	return c, cmp.Or(server.Close(), err) // runsc learns only that the gofer has gone
+}
+
+// checkpointGrace is how long a streamed checkpoint may go on after its context has ended. A sound kernel gives up at
+// its next write, but may first be waiting for the memory that it resumed from.
+const checkpointGrace = 10 * time.Minute
+
+// closeIfOverdue closes a guest's stream, which ends the guest, unless stop is called within checkpointGrace of the end
+// of ctx. Nothing else interrupts a checkpoint, and that keeps the store from being collected.
+func closeIfOverdue(ctx context.Context, stream io.Closer) (stop func()) {
+	running, finish := context.WithCancel(context.Background())
+	stopWaiting := context.AfterFunc(ctx, func() {
+		if wake.Sleep(running, checkpointGrace) {
+			stream.Close()
+		}
+	})
+	return func() {
+		stopWaiting()
+		finish()
+	}
+}
+
+// maxCheckpointSize is what makeRoomForCheckpoint would allow the same checkpoint in a directory.
+func (l *Launch) maxCheckpointSize() int64 {
+	if l.KillThreshold == 0 {
+		return math.MaxInt64
+	}
+	return 2*l.HostMemory + cmp.Or(l.Config.Limits.Disk, unlimitedDisk)
 }
 
 // A loader serves a resumed guest its memory. A nil one has nothing to serve.
@@ -35,13 +66,14 @@ type loader struct {
 	image  provider.MemoryImage
 }
 
-// startLoader returns nil unless the launch resumes from a [provider.MemoryImage]. It closes that once it is not needed.
+// startLoader returns nil unless the launch resumes from a [provider.MemoryImage]. It closes that once it is not
+// needed.
 func (l *Launch) startLoader() (*loader, error) {
 	resume := l.Config.Resume
 	if resume == nil || resume.Image == nil {
 		return nil, nil //nolint:nilnil // see loader
 	}
-	server, err := imagegofer.Serve(l.Plan.Work, imagegofer.Files{Open: resume.Image.Open})
+	server, err := imagegofer.Serve(l.Plan.Work, imagegofer.Reading(resume.Image.Open))
 	if err != nil {
 		return nil, err
 	}
