@@ -9,13 +9,11 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/sandbox/sandbox"
 	"github.com/sandbox/sandbox/egress"
 	"github.com/sandbox/sandbox/internal/testutil/webtest"
 )
@@ -163,27 +161,5 @@ func BenchmarkIntercept(b *testing.B) {
 		comparedWith("mitmproxy").faster(10).compare(b,
 			concurrently(b, calls, intercepted(b, mock, 1, size)),
 			concurrently(b, calls, requesting(b, address, mock, authority, "placeholder", size)))
-	})
-}
-
-// BenchmarkDownload has curl fetch over TLS, through a guest's capture and the gateway.
-func BenchmarkDownload(b *testing.B) {
-	size := sized(256, 1) * mebibyte
-	mock := webtest.Start(b, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-		_, _ = io.CopyN(w, zeros{}, int64(size)) // the count is checked
-	}), "cdn.test")
-	curl := strings.Fields("-sS --http1.1 --noproxy * -o /dev/null -w %{size_download} https://cdn.test --cacert")
-	onEachEngine(b, func(b *testing.B, e engine) {
-		e.spec.Image, e.spec.Egress = "host", egress.Policy{Allow: []string{"cdn.test"}, Routes: mock.Routes()}
-		sb, authority := e.create(), writeFile(b, string(mock.Authority))
-		require.NoError(b, sb.Files().WriteFile(b.Context(), "/ca.pem", mock.Authority, 0))
-		comparedWith("curl on the host").compare(b, always(func() {
-			var count strings.Builder
-			e.exec(sb, sandbox.Cmd{Args: append(append([]string{"curl"}, curl...), "/ca.pem"), Stdout: &count})
-			require.Equal(b, fmt.Sprint(size), count.String())
-		}), always(func() {
-			require.Equal(b, fmt.Sprint(size),
-				runOnHost(b, "curl", append(curl, authority, "--connect-to", "::"+mock.Address)...))
-		}))
 	})
 }

@@ -15,9 +15,14 @@ func BenchmarkFloor(b *testing.B) {
 	b.Run("Output", func(b *testing.B) {
 		onEachEngine(b, func(b *testing.B, e engine) {
 			size := sized(256, 1) * mebibyte
-			comparedWith("a pipe, then the socket").compare(b, e.printing(size),
+			comparedWith("a pipe, then the socket").atMost(1.15).compare(b, e.printing(size),
 				always(e.rawWorker().ask(0, size+1, "run", "work", "print", size)))
 		})
+	})
+	b.Run("Download", func(b *testing.B) {
+		e, mock := onRuntime(b, "runsc"), startCDN(b)
+		curl := download(sized(256, 1) * mebibyte)
+		comparedWith("runsc with its own network").compare(b, curl.in(e, mock), curl.inBareRunsc(e, mock))
 	})
 	b.Run("Restore", func(b *testing.B) {
 		e, size := onRuntime(b, "runsc").withConfig(keptWarm), sized(256, 1)*mebibyte

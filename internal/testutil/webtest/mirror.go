@@ -20,7 +20,8 @@ import (
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
-func tarball(t *testing.T, files map[string]string) string {
+// Tarball returns a compressed tar archive of files, which maps names to contents.
+func Tarball(t testing.TB, files map[string]string) string {
 	var entries []imagetest.Entry
 	for name, text := range files {
 		entries = append(entries, imagetest.File(name, 0o644, text))
@@ -72,7 +73,7 @@ func PackageMirror(t *testing.T) http.Handler {
 	deb := read("greeting.deb")
 	index := fmt.Sprintf("%sFilename: greeting.deb\nSize: %d\nSHA256: %s\n", read("deb/DEBIAN/control"), len(deb),
 		sum(deb))
-	crate := tarball(t, map[string]string{
+	crate := Tarball(t, map[string]string{
 		"greeting-1.0.0/Cargo.toml": "[package]\nname = \"greeting\"\nversion = \"1.0.0\"\n",
 		"greeting-1.0.0/src/lib.rs": `pub const TEXT: &str = "accepted";`,
 	})
@@ -81,7 +82,7 @@ func PackageMirror(t *testing.T) http.Handler {
 		"/npm/greeting": `{"name": "greeting", "dist-tags": {"latest": "1.0.0"},
 			"versions": {"1.0.0": {"name": "greeting", "version": "1.0.0",
 			"dist": {"tarball": "https://HOST/npm/greeting.tgz"}}}}`,
-		"/npm/greeting.tgz": tarball(t, map[string]string{
+		"/npm/greeting.tgz": Tarball(t, map[string]string{
 			"package/package.json": `{"name": "greeting", "version": "1.0.0"}`,
 			"package/index.js":     "console.log('accepted')",
 		}),

@@ -11,6 +11,7 @@ import (
 	"encoding/pem"
 	"io"
 	"log"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"testing"
@@ -29,6 +30,7 @@ type Server struct {
 	Authority []byte
 	names     []string
 	roots     *x509.CertPool
+	server    *httptest.Server
 }
 
 // A Certificate is a server's, from an authority of its own.
@@ -80,7 +82,14 @@ func Start(t testing.TB, handler http.Handler, names ...string) *Server {
 	}
 	server.StartTLS()
 	t.Cleanup(server.Close)
-	return &Server{server.Listener.Addr().String(), certificate.Authority, names, certificate.Roots}
+	return &Server{server.Listener.Addr().String(), certificate.Authority, names, certificate.Roots, server}
+}
+
+// AlsoServe has the server answer on a further listener, until the test ends.
+func (s *Server) AlsoServe(t testing.TB, listener net.Listener) {
+	further := &http.Server{Handler: s.server.Config.Handler, ErrorLog: s.server.Config.ErrorLog}
+	go func() { _ = further.Serve(tls.NewListener(listener, s.server.TLS)) }() // it fails once it is closed
+	t.Cleanup(func() { further.Close() })
 }
 
 // issue makes a key and a certificate for it. If issuer is nil, the certificate is self-signed.
