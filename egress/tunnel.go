@@ -118,7 +118,7 @@ func (s *session) carryOtherPort(accept func() (*peekConn, error)) error {
 	greeted := make(chan int64, 1) // gets the number of bytes that the server sent
 	var isHTTP atomic.Bool
 	go func() {
-		n, err := io.Copy(client, upstream)
+		n, err := relay.Copy(client, upstream)
 		if !isHTTP.Load() {
 			relay.Finish(client, err)
 		}
@@ -143,7 +143,7 @@ func (s *session) carryOtherPort(accept func() (*peekConn, error)) error {
 		}
 		return s.serveHTTP(client, false, s.proxy)
 	}
-	_, copyErr := io.Copy(upstream, checked)
+	_, copyErr := relay.Copy(upstream, checked)
 	relay.Finish(upstream, copyErr)
 	<-greeted
 	return nil

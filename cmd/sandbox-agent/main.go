@@ -19,8 +19,10 @@ import (
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/internal/guest"
 	"github.com/sandbox/sandbox/internal/guest/pod"
+	"github.com/sandbox/sandbox/internal/guest/rawio"
 	"github.com/sandbox/sandbox/internal/guest/vmboot"
 	"github.com/sandbox/sandbox/internal/proto/bootconfig"
+	"github.com/sandbox/sandbox/internal/proto/mux"
 )
 
 var errNoRole = errors.New("this program is started by the sandbox library")
@@ -77,13 +79,14 @@ func serve() error {
 	conn := struct {
 		io.Reader
 		io.Writer
-	}{in, out}
+		mux.TryWriter
+	}{in, out, out}
 	return guest.Serve(conn, guest.Options{})
 }
 
 // openPollable returns a non-blocking file for fd, so that a read or write that waits does not hold a thread.
 // It duplicates fd, since package os may have registered the original with the poller already.
-func openPollable(fd uintptr) (*os.File, error) {
+func openPollable(fd uintptr) (*rawio.File, error) {
 	duplicate, err := unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
@@ -92,5 +95,5 @@ func openPollable(fd uintptr) (*os.File, error) {
 		unix.Close(duplicate)
 		return nil, err
 	}
-	return os.NewFile(uintptr(duplicate), "host"), nil
+	return rawio.New(os.NewFile(uintptr(duplicate), "host"))
 }

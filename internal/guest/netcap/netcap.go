@@ -12,7 +12,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"net/netip"
 	"os"
 	"sync"
@@ -75,7 +74,7 @@ func (c *Capture) Start() error {
 	if err != nil {
 		return fmt.Errorf("create the guest's network interface: %w", err)
 	}
-	if err := c.serveLocked(packetsOf(device)); err != nil {
+	if err := c.serveLocked(device); err != nil {
 		device.Close()
 		return err
 	}
@@ -96,12 +95,15 @@ func (c *Capture) Stop() {
 }
 
 // serveLocked starts a network stack and the name server on device. The caller holds c.mu.
-func (c *Capture) serveLocked(device io.ReadWriter) error {
+func (c *Capture) serveLocked(device *os.File) error {
+	link, err := newLink(device)
+	if err != nil {
+		return err
+	}
 	s := stack.New(stack.Options{
 		NetworkProtocols:   []stack.NetworkProtocolFactory{ipv4.NewProtocol},
 		TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol, udp.NewProtocol},
 	})
-	link := newLink(device)
 	server := tcpip.AddrFrom4(nameServer.As4())
 	if failure := configureStack(s, link, server); failure != nil {
 		return errors.New(failure.String())

@@ -4,7 +4,6 @@ package netcap
 
 import (
 	"fmt"
-	"io"
 	"io/fs"
 	"os"
 	"slices"
@@ -79,33 +78,8 @@ func attachToNewPair(socket int) error {
 	return configureInterface()
 }
 
-// packetsOf returns the reader and writer of IP packets for a result of [OpenDevice].
-func packetsOf(device *os.File) io.ReadWriter {
-	if info, err := device.Stat(); err == nil && info.Mode().Type() == fs.ModeSocket {
-		return &framer{socket: device}
-	}
-	return device
-}
-
-// A framer adds and removes Ethernet's header. It allows one read and one write at a time.
-type framer struct {
-	socket  *os.File
-	in, out []byte
-}
-
-func (f *framer) Read(packet []byte) (int, error) {
-	f.in = slices.Grow(f.in[:0], len(ethernetHeader)+len(packet))
-	n, err := f.socket.Read(f.in[:cap(f.in)])
-	if n < len(ethernetHeader) {
-		return 0, err
-	}
-	return copy(packet, f.in[len(ethernetHeader):n]), err
-}
-
-func (f *framer) Write(packet []byte) (int, error) {
-	f.out = append(append(f.out[:0], ethernetHeader...), packet...)
-	if _, err := f.socket.Write(f.out); err != nil {
-		return 0, err
-	}
-	return len(packet), nil
+// isVeth reports whether a result of [OpenDevice] is from openVeth, so that its packets have Ethernet's header.
+func isVeth(device *os.File) bool {
+	info, err := device.Stat()
+	return err == nil && info.Mode().Type() == fs.ModeSocket
 }

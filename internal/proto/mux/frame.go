@@ -51,10 +51,13 @@ type frame struct {
 	payload []byte
 }
 
-func (f frame) appendTo(buf []byte) []byte {
+func (f frame) appendHeader(buf []byte) []byte {
 	buf = binary.BigEndian.AppendUint32(buf, uint32(f.typ)<<24|uint32(len(f.payload)))
-	buf = binary.BigEndian.AppendUint32(buf, f.stream)
-	return append(append(buf, f.payload...), trailer)
+	return binary.BigEndian.AppendUint32(buf, f.stream)
+}
+
+func (f frame) appendTo(buf []byte) []byte {
+	return append(append(f.appendHeader(buf), f.payload...), trailer)
 }
 
 // A bufferPool recycles the buffers of large frames. Each session has its own pool, so that no guest's bytes can

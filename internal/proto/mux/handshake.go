@@ -20,6 +20,8 @@ const (
 	fillerSize = MaxMessage + 1 + 2*headerSize
 	// maxStale bounds what an earlier session may still have in flight.
 	maxStale = 8 << 20
+	// readAhead is the most that [Serve] reads at once. In a guest a system call can cost more than copying a frame.
+	readAhead = 4 * (headerSize + MaxMessage + 1)
 )
 
 // Connect starts a session on conn and returns the peer's version. Any session that the peer was in ends first.
@@ -76,7 +78,7 @@ func readAnswer(r *bufio.Reader, mark []byte) (uint16, error) {
 // Serve answers one session after another on conn, until conn fails. A new handshake looks like a protocol violation
 // to the running session, so after a violation Serve waits for the next greeting.
 func Serve(conn io.ReadWriter, version uint16, handle Handler) error {
-	r := bufio.NewReader(conn)
+	r := bufio.NewReaderSize(conn, readAhead)
 	for {
 		if err := skipPast(r, []byte(greeting), math.MaxInt); err != nil {
 			return err
@@ -90,6 +92,7 @@ func Serve(conn io.ReadWriter, version uint16, handle Handler) error {
 			return err
 		}
 		s := newSession(2, handle)
+		s.direct, _ = conn.(TryWriter)
 		s.run(r, conn)
 		if err := s.Err(); !errors.Is(err, ErrProtocol) {
 			return err

@@ -37,16 +37,18 @@ type Session struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	spare  bufferPool
+	direct TryWriter // the connection, if senders may write to it themselves
 
 	// mu guards the fields below, and the state of every stream.
-	mu       sync.Mutex
-	streams  map[uint32]*Stream
-	nextID   uint32    // odd for the side that connects, even for the other
-	opened   int       // counts the streams that this side opened
-	accepted int       // counts the streams that the peer opened
-	queued   []byte    // encoded frames that wait to be written
-	filled   wake.Cond // signals that queued is no longer empty
-	drained  wake.Cond // signals that queued has room
+	mu        sync.Mutex
+	streams   map[uint32]*Stream
+	nextID    uint32    // odd for the side that connects, even for the other
+	opened    int       // counts the streams that this side opened
+	accepted  int       // counts the streams that the peer opened
+	queued    []byte    // encoded frames that wait to be written
+	isWriting bool      // the session's writer or a sender is using the connection
+	filled    wake.Cond // signals that queued can be written
+	drained   wake.Cond // signals that queued has room
 }
 
 func newSession(firstID uint32, handle Handler) *Session {
@@ -73,6 +75,7 @@ func (s *Session) Fail(cause error) {
 
 func (s *Session) failLocked(cause error) {
 	s.cancel(cause)
+	s.filled.Broadcast()
 	s.drained.Broadcast()
 	for _, st := range s.streams {
 		st.changed.Broadcast()
@@ -135,19 +138,26 @@ func (s *Session) run(r io.Reader, w io.Writer) {
 
 // writeFrames writes the queue in batches, until the session ends or w fails.
 func (s *Session) writeFrames(w io.Writer) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	var batch []byte
 	for {
-		s.mu.Lock()
-		for len(s.queued) == 0 && s.ctx.Err() == nil {
-			_ = s.filled.Wait(s.ctx, &s.mu) // the session's end is checked below
+		// A sender's own write is waited for even after the end, since the next session may follow on w.
+		for s.isWriting || len(s.queued) == 0 && s.ctx.Err() == nil {
+			_ = s.filled.Wait(context.Background(), &s.mu) // this context never ends
 		}
-		batch, s.queued = s.queued, batch[:0] // swap the two buffers
-		s.drained.Broadcast()
-		s.mu.Unlock()
 		if err := s.Err(); err != nil {
 			return err
 		}
-		if _, err := w.Write(batch); err != nil {
+		batch, s.queued = s.queued, batch[:0] // swap the two buffers
+		s.drained.Broadcast()
+
+		s.isWriting = true
+		s.mu.Unlock()
+		_, err := w.Write(batch)
+		s.mu.Lock()
+		s.isWriting = false
+		if err != nil {
 			return err
 		}
 	}

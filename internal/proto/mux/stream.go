@@ -53,14 +53,43 @@ func (st *Stream) Session() *Session { return st.session }
 // Context ends when either side closes the stream, or the session ends.
 func (st *Stream) Context() context.Context { return st.ctx }
 
-// Send queues a copy of data, once the peer has room for it.
+// Send sends data as one message, once the peer has room for it. It does not keep data.
 func (st *Stream) Send(ctx context.Context, kind Kind, data []byte) error {
 	if len(data) > MaxMessage {
 		return fmt.Errorf("a message of %d bytes is too long", len(data))
 	}
+	_, err := st.SendSome(ctx, kind, data)
+	return err
+}
+
+// SendSome is like Send for data of any length, which it cuts into messages. It waits until the first can be sent,
+// sends with it those that can follow at once, and returns how many bytes that was.
+func (st *Stream) SendSome(ctx context.Context, kind Kind, data []byte) (sent int, _ error) {
 	s := st.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	payload := firstMessage(data)
+	if err := st.awaitRoomLocked(ctx, cost(payload)); err != nil {
+		return 0, err
+	}
+	frames := make([]frame, 0, sendBuffer/MaxMessage)
+	for {
+		st.sendCredit -= cost(payload)
+		frames = append(frames, frame{typ: frameMessage | byte(kind), stream: st.id, payload: payload})
+		sent += len(payload)
+		payload = firstMessage(data[sent:])
+		if len(payload) == 0 || st.sendCredit < cost(payload) || len(s.queued)+sent >= sendBuffer {
+			s.sendLocked(frames, sent)
+			return sent, nil
+		}
+	}
+}
+
+func firstMessage(data []byte) []byte { return data[:min(len(data), MaxMessage)] }
+
+// awaitRoomLocked waits until the stream has so much credit, and the session's queue has room.
+func (st *Stream) awaitRoomLocked(ctx context.Context, credit int64) error {
+	s := st.session
 	err := ctx.Err()
 	for {
 		switch {
@@ -70,16 +99,21 @@ func (st *Stream) Send(ctx context.Context, kind Kind, data []byte) error {
 			return context.Cause(st.ctx)
 		case st.ended:
 			return io.ErrClosedPipe
-		case st.sendCredit < cost(data):
+		case st.sendCredit < credit:
 			err = st.changed.Wait(ctx, &s.mu)
 		case len(s.queued) >= sendBuffer:
 			err = s.drained.Wait(ctx, &s.mu)
 		default:
-			st.sendCredit -= cost(data)
-			s.queueLocked(frame{typ: frameMessage | byte(kind), stream: st.id, payload: data})
 			return nil
 		}
 	}
+}
+
+// HasNext reports whether the next message has come, and is of the given kind.
+func (st *Stream) HasNext(kind Kind) bool {
+	st.session.mu.Lock()
+	defer st.session.mu.Unlock()
+	return len(st.inbox) > 0 && st.inbox[0].Kind == kind
 }
 
 // Recv returns the next message, whose data is valid until the next call. Messages that came before the peer closed

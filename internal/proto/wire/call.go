@@ -9,6 +9,7 @@ import (
 	"github.com/fxamacker/cbor/v2"
 
 	"github.com/sandbox/sandbox/internal/proto/mux"
+	"github.com/sandbox/sandbox/internal/sys/relay"
 	"github.com/sandbox/sandbox/provider"
 )
 
@@ -205,9 +206,9 @@ type dataWriter struct {
 
 func (w dataWriter) Write(p []byte) (written int, err error) {
 	for written < len(p) {
-		n := min(len(p)-written, mux.MaxMessage)
-		if err := w.call.send(w.ctx, kindData, p[written:written+n]); err != nil {
-			return written, err
+		n, err := w.call.SendSome(w.ctx, kindData, p[written:])
+		if err != nil {
+			return written, w.call.translate(err)
 		}
 		written += n
 	}
@@ -216,7 +217,7 @@ func (w dataWriter) Write(p []byte) (written int, err error) {
 
 // sendAll sends r in messages as large as its reads, and then ends the stream.
 func (c *call) sendAll(ctx context.Context, r io.Reader) error {
-	if _, err := io.CopyBuffer(dataWriter{ctx, c}, struct{ io.Reader }{r}, make([]byte, mux.MaxMessage)); err != nil {
+	if _, err := relay.Copy(dataWriter{ctx, c}, r); err != nil {
 		return err
 	}
 	c.CloseSend()

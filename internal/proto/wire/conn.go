@@ -85,22 +85,27 @@ type conn struct {
 	readDeadline, writeDeadline deadline
 }
 
-func (c *conn) Read(p []byte) (int, error) {
+func (c *conn) Read(p []byte) (n int, err error) {
 	c.readMu.Lock()
 	defer c.readMu.Unlock()
 	ctx := c.readDeadline.context()
 	if err := ctx.Err(); err != nil {
 		return 0, c.wrap("read", err)
 	}
-	if len(c.rest) == 0 {
-		var err error
-		if c.rest, err = c.call.recvData(ctx); err != nil {
-			return 0, c.wrap("read", err)
+	// Like a socket, it gives all that has come, so that the caller can pass that on in one write.
+	for {
+		if len(c.rest) == 0 {
+			if c.rest, err = c.call.recvData(ctx); err != nil {
+				return n, c.wrap("read", err)
+			}
+		}
+		copied := copy(p[n:], c.rest)
+		c.rest = c.rest[copied:]
+		n += copied
+		if n == len(p) || !c.call.HasNext(kindData) {
+			return n, nil
 		}
 	}
-	n := copy(p, c.rest)
-	c.rest = c.rest[n:]
-	return n, nil
 }
 
 func (c *conn) Write(p []byte) (int, error) {

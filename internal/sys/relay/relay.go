@@ -12,7 +12,7 @@ func Join(a, b io.ReadWriteCloser) {
 	defer a.Close()
 	defer b.Close()
 	pass := func(to, from io.ReadWriteCloser) {
-		_, err := io.Copy(to, from)
+		_, err := Copy(to, from)
 		Finish(to, err)
 		if err != nil {
 			from.Close()

@@ -1,0 +1,118 @@
+//go:build linux
+
+// Package rawio reads and writes a non-blocking file without telling Go's scheduler of each system call.
+//
+// The scheduler must expect any call to block. So it wakes a monitor thread, which polls, and which hands the processor
+// to another thread if the call takes 20 µs. A large copy takes that long, and under gVisor so does almost any call,
+// each of the scheduler's own included. Calls that cannot block need none of that.
+package rawio
+
+import (
+	"io"
+	"os"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+)
+
+// A File is an [os.File] in non-blocking mode. The original keeps its deadlines, and closing it ends a call that waits.
+//
+// Its calls hold up the garbage collector, so it is not for a file that the workload has too.
+type File struct {
+	raw syscall.RawConn
+
+	// writeMu guards vectors, which each write reuses.
+	writeMu sync.Mutex
+	vectors []unix.Iovec
+}
+
+// New returns the File for file, which must be in non-blocking mode.
+func New(file *os.File) (*File, error) {
+	raw, err := file.SyscallConn()
+	if err != nil {
+		return nil, err
+	}
+	return &File{raw: raw}, nil
+}
+
+// Read implements [io.Reader].
+func (f *File) Read(p []byte) (int, error) {
+	if len(p) == 0 {
+		return 0, nil
+	}
+	var n int
+	var errno unix.Errno
+	err := f.raw.Read(func(fd uintptr) bool {
+		n, errno = call(unix.SYS_READ, fd, unsafe.Pointer(&p[0]), len(p))
+		return errno != unix.EAGAIN
+	})
+	switch {
+	case err != nil:
+		return 0, err
+	case errno != 0:
+		return 0, os.NewSyscallError("read", errno)
+	case n == 0:
+		return 0, io.EOF
+	}
+	return n, nil
+}
+
+// Write implements [io.Writer].
+func (f *File) Write(p []byte) (written int, err error) {
+	for written < len(p) && err == nil {
+		var n int
+		n, err = f.WriteOnce([][]byte{p[written:]})
+		written += n
+	}
+	return written, err
+}
+
+// WriteOnce waits until the file has room, and writes as much of parts as one call takes. To a device for packets, the
+// parts are one packet.
+func (f *File) WriteOnce(parts [][]byte) (int, error) { return f.write(parts, true) }
+
+// TryWrite is like WriteOnce, but writes nothing to a file that has no room.
+func (f *File) TryWrite(parts [][]byte) (int, error) { return f.write(parts, false) }
+
+func (f *File) write(parts [][]byte, mayWait bool) (int, error) {
+	f.writeMu.Lock()
+	defer f.writeMu.Unlock()
+	f.vectors = f.vectors[:0]
+	for _, part := range parts {
+		if len(part) > 0 {
+			vector := unix.Iovec{Base: &part[0]}
+			vector.SetLen(len(part))
+			f.vectors = append(f.vectors, vector)
+		}
+	}
+	if len(f.vectors) == 0 {
+		return 0, nil
+	}
+	defer clear(f.vectors) // or the caller's buffers would be kept alive
+
+	var n int
+	var errno unix.Errno
+	err := f.raw.Write(func(fd uintptr) bool {
+		n, errno = call(unix.SYS_WRITEV, fd, unsafe.Pointer(&f.vectors[0]), len(f.vectors))
+		return errno != unix.EAGAIN || !mayWait
+	})
+	if err == nil && errno != 0 && errno != unix.EAGAIN {
+		err = os.NewSyscallError("writev", errno)
+	}
+	return n, err
+}
+
+// call makes a system call that takes an array, and repeats it if a signal interrupts it.
+func call(number, fd uintptr, array unsafe.Pointer, length int) (int, unix.Errno) {
+	for {
+		n, _, errno := unix.RawSyscall(number, fd, uintptr(array), uintptr(length))
+		if errno == 0 {
+			return int(n), 0
+		}
+		if errno != unix.EINTR {
+			return 0, errno
+		}
+	}
+}
