@@ -24,11 +24,4 @@ func BenchmarkFloor(b *testing.B) {
 		curl := download(sized(256, 1) * mebibyte)
 		comparedWith("runsc with its own network").compare(b, curl.in(e, mock), curl.inBareRunsc(e, mock))
 	})
-	b.Run("Restore", func(b *testing.B) {
-		e, size := onRuntime(b, "runsc").withConfig(keptWarm), sized(256, 1)*mebibyte
-		comparedWith("a restore and an answer").compare(b, e.withMemorySnapshot(size).starting(),
-			e.restoring(size, func(r rawWorker) {
-				r.ask(0, 1, "print", 1)()
-			}))
-	})
 }

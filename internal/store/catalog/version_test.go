@@ -15,13 +15,13 @@ import (
 )
 
 // later has a shape that no format of this release has.
-const later = `{"version":2,"kind":[],"snapshot":[],"place":[],"expires":[]}`
+const later = `{"version":3,"kind":[],"snapshot":[],"place":[],"expires":[]}`
 
 func assertNewer(t *testing.T, err error) {
 	t.Helper()
 	assert.ErrorIs(t, err, errors.ErrUnsupported)
 	assert.NotErrorIs(t, err, objects.ErrCorrupt)
-	assert.ErrorContains(t, err, "has format 2, and this release reads up to 1; upgrade")
+	assert.Regexp(t, "has format 3, and this release reads up to [12]; upgrade", err)
 }
 
 func TestANewerManifestIsNeverDeleted(t *testing.T) {
@@ -107,7 +107,7 @@ func TestANewerBucketIsLeftAlone(t *testing.T) {
 
 func TestANewerArchiveIsNamed(t *testing.T) {
 	assertNewer(t, newCatalog(t).Do(t.Context(), func(tx *Tx) error {
-		_, err := tx.Import(t.Context(), strings.NewReader("sandbox snapshot archive 2\nanything"))
+		_, err := tx.Import(t.Context(), strings.NewReader("sandbox snapshot archive 3\nanything"))
 		return err
 	}))
 }
