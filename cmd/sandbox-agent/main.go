@@ -11,19 +11,14 @@ package main
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/engine/imagegofer"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
 	"github.com/sandbox/sandbox/internal/guest"
 	"github.com/sandbox/sandbox/internal/guest/pod"
-	"github.com/sandbox/sandbox/internal/guest/rawio"
 	"github.com/sandbox/sandbox/internal/guest/vmboot"
 	"github.com/sandbox/sandbox/internal/proto/bootconfig"
-	"github.com/sandbox/sandbox/internal/proto/mux"
 )
 
 var errNoRole = errors.New("this program is started by the sandbox library")
@@ -72,32 +67,9 @@ func serve() error {
 	if os.Getpid() != 1 {
 		return errors.New("refusing to serve outside a sandbox")
 	}
-	in, err := openPollable(0)
+	conn, err := guest.StandardStream()
 	if err != nil {
 		return err
 	}
-	out, err := openPollable(1)
-	if err != nil {
-		return err
-	}
-	conn := struct {
-		io.Reader
-		io.Writer
-		mux.TryWriter
-	}{in, out, out}
 	return guest.Serve(conn, guest.Options{})
-}
-
-// openPollable returns a non-blocking file for fd, so that a read or write that waits does not hold a thread.
-// It duplicates fd, since package os may have registered the original with the poller already.
-func openPollable(fd uintptr) (*rawio.File, error) {
-	duplicate, err := unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.SetNonblock(duplicate, true); err != nil {
-		unix.Close(duplicate)
-		return nil, err
-	}
-	return rawio.New(os.NewFile(uintptr(duplicate), "host"))
 }

@@ -33,6 +33,17 @@ func (e engine) writing(sb sandbox.Sandbox, size int) func() {
 	}
 }
 
+func (e engine) reading(size int) benchSide {
+	sb := e.create()
+	e.writing(sb, size)()
+	return always(func() {
+		file, err := sb.Files().Open(e.b.Context(), "/file")
+		require.NoError(e.b, err)
+		defer file.Close()
+		copyExactly(e.b, io.Discard, file, size)
+	})
+}
+
 func (e engine) copyingIn(dir string) benchSide {
 	return func() (_, _ func()) {
 		sb := e.create()
@@ -78,16 +89,10 @@ func BenchmarkStream(b *testing.B) {
 	})
 	b.Run("read", func(b *testing.B) {
 		onEachEngine(b, func(b *testing.B, e engine) {
-			sb := e.create()
-			e.writing(sb, size)()
 			worker := e.rawWorker()
 			worker.ask(size, 1, "write", size)()
-			target.compare(b, always(func() {
-				file, err := sb.Files().Open(b.Context(), "/file")
-				require.NoError(b, err)
-				defer file.Close()
-				copyExactly(b, io.Discard, file, size)
-			}), always(worker.ask(0, size, "read", size)))
+			// For a file the raw socket is the floor too.
+			pick(e, target.atMost(1.15), target).compare(b, e.reading(size), always(worker.ask(0, size, "read", size)))
 		})
 	})
 }

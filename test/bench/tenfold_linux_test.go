@@ -120,6 +120,21 @@ func BenchmarkTenfold(b *testing.B) {
 		comparedWith(fmt.Sprint(n, " MiB")).atMost(flat).measure(b, "MiB", peakHeap(e.printing(10*n*mebibyte)),
 			peakHeap(e.printing(n*mebibyte)))
 	})
+	onRunc("Read", func(b *testing.B, e engine) {
+		tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return e.reading(n * mebibyte) })
+	})
+	b.Run("Download", func(b *testing.B) {
+		mock := startCDN(b)
+		onEachEngine(b, func(b *testing.B, e engine) {
+			tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return download(n*mebibyte).in(e, mock) })
+		})
+	})
+	b.Run("Install", func(b *testing.B) {
+		e := onRuntime(b, "runsc")
+		tenfold(b, 200, 1, "packages", linear, func(n int) benchSide {
+			return installing(b, n, e.networkedSandbox(startMirror(b, n)))
+		})
+	})
 	onRunc("Write", func(b *testing.B, e engine) {
 		tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return always(e.writing(e.create(), n*mebibyte)) })
 	})

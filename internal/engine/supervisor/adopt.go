@@ -50,7 +50,7 @@ func (p *Process) sendEstate(ctx context.Context, trace syscall.Conn) error {
 	stream, isPair := p.Stream.(pipePair)
 	if !isPair {
 		socket := p.Stream.(*os.File)
-		stream = pipePair{socket, socket}
+		stream = newPipePair(socket, socket)
 	}
 	req := request{Keep: []string{keptOutput, keptInput, keptLog}}
 	req.files = []syscall.Conn{stream.from, stream.to, p.logPipe}
@@ -111,7 +111,7 @@ func Adopt(ctx context.Context, workDir string, exitSave ExitSave) (_ *Process, 
 		return nil, nil, cmp.Or(ctx.Err(), err)
 	}
 	p.LetGo()
-	p.Stream = pipePair{from: files[keptOutput], to: files[keptInput]}
+	p.Stream = newPipePair(files[keptOutput], files[keptInput])
 	p.readLog(files[keptLog])
 	if conn := files[keptLimiter]; conn != nil {
 		p.Limiter = limiter.NewClient(conn)

@@ -19,6 +19,7 @@ import (
 
 	"github.com/sandbox/sandbox/internal/engine/cgroup"
 	"github.com/sandbox/sandbox/internal/engine/limiter"
+	"github.com/sandbox/sandbox/internal/sys/pipering"
 	"github.com/sandbox/sandbox/internal/text/printable"
 )
 
@@ -26,7 +27,7 @@ const (
 	// maxLog is how many bytes a boundedLog keeps.
 	maxLog = 16 << 10
 	// pipeSize and socketBuffer are the buffer sizes that are requested for a stream.
-	pipeSize     = 256 << 10
+	pipeSize     = pipering.MaxPipeSize
 	socketBuffer = 512 << 10
 	// stopGrace is how long a supervisor has to end by itself before it is killed.
 	stopGrace = 2 * time.Second

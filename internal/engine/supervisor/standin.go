@@ -42,7 +42,7 @@ func (s *supervisor) startStandIn(terms Terms) *standIn {
 	si.discard(files[keptLog])
 	si.discard(files[keptTrace])
 	dial := func() (io.ReadWriteCloser, error) {
-		return pipePair{from: duplicate(files[keptOutput]), to: duplicate(files[keptInput])}, nil
+		return newPipePair(duplicate(files[keptOutput]), duplicate(files[keptInput])), nil
 	}
 	if terms.AgentSocket != "" {
 		si.discard(files[keptOutput]) // the console

@@ -8,6 +8,8 @@ import (
 	"os"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/sandbox/sandbox/internal/sys/pipering"
 )
 
 // newStream returns the host's end of a new stream, and the files for the guest's standard input and output.
@@ -16,29 +18,35 @@ func newStream(usePipes bool) (_ io.ReadWriteCloser, input, output *os.File, err
 		ours, theirs, err := socketPair()
 		return ours, theirs, theirs, err
 	}
-	var ours pipePair
-	if input, ours.to, err = os.Pipe(); err != nil {
+	input, to, err := os.Pipe()
+	if err != nil {
 		return nil, nil, nil, err
 	}
-	if ours.from, output, err = os.Pipe(); err != nil {
+	from, output, err := os.Pipe()
+	if err != nil {
 		input.Close()
-		ours.to.Close()
+		to.Close()
 		return nil, nil, nil, err
 	}
 	for _, end := range []*os.File{input, output} {
 		_, _ = unix.FcntlInt(end.Fd(), unix.F_SETPIPE_SZ, pipeSize) // a failure only costs speed
 	}
-	return ours, input, output, nil
+	return newPipePair(from, to), input, output, nil
 }
 
 // A pipePair is the host's end of a stream that is made of two pipes.
-type pipePair struct{ from, to *os.File }
+type pipePair struct {
+	from, to *os.File
+	writer   *pipering.Writer // writes to to, and closes it
+}
+
+func newPipePair(from, to *os.File) pipePair { return pipePair{from, to, pipering.NewWriter(to)} }
 
 func (p pipePair) Read(buf []byte) (int, error) { return p.from.Read(buf) }
 
-func (p pipePair) Write(buf []byte) (int, error) { return p.to.Write(buf) }
+func (p pipePair) Write(buf []byte) (int, error) { return p.writer.Write(buf) }
 
-func (p pipePair) Close() error { return errors.Join(p.from.Close(), p.to.Close()) }
+func (p pipePair) Close() error { return errors.Join(p.from.Close(), p.writer.Close()) }
 
 // socketPair returns two connected sockets: a non-blocking one for this process, and a blocking one for a child.
 func socketPair() (ours, theirs *os.File, _ error) {

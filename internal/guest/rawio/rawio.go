@@ -17,11 +17,20 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+// maxStreak is how many reads in a row may find data before the monitor is woken. Without the monitor, a reader that
+// never has to wait would never be preempted.
+const maxStreak = 256
+
+// wakeMonitor makes an ordinary system call, which has that effect.
+func wakeMonitor() { _, _, _ = unix.Syscall(unix.SYS_GETPID, 0, 0, 0) }
+
 // A File is an [os.File] in non-blocking mode. The original keeps its deadlines, and closing it ends a call that waits.
 //
 // Its calls hold up the garbage collector, so it is not for a file that the workload has too.
 type File struct {
 	raw syscall.RawConn
+	// streak counts the reads since one had to wait. The runtime lets only one read of a file run at a time.
+	streak int
 
 	// writeMu guards vectors, which each write reuses.
 	writeMu sync.Mutex
@@ -45,7 +54,13 @@ func (f *File) Read(p []byte) (int, error) {
 	var n int
 	var errno unix.Errno
 	err := f.raw.Read(func(fd uintptr) bool {
+		if f.streak++; f.streak%maxStreak == 0 {
+			wakeMonitor()
+		}
 		n, errno = call(unix.SYS_READ, fd, unsafe.Pointer(&p[0]), len(p))
+		if errno == unix.EAGAIN {
+			f.streak = 0
+		}
 		return errno != unix.EAGAIN
 	})
 	switch {

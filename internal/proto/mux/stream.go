@@ -109,11 +109,11 @@ func (st *Stream) awaitRoomLocked(ctx context.Context, credit int64) error {
 	}
 }
 
-// HasNext reports whether the next message has come, and is of the given kind.
+// HasNext reports whether the next message has come, is of the given kind, and is not empty.
 func (st *Stream) HasNext(kind Kind) bool {
 	st.session.mu.Lock()
 	defer st.session.mu.Unlock()
-	return len(st.inbox) > 0 && st.inbox[0].Kind == kind
+	return len(st.inbox) > 0 && st.inbox[0].Kind == kind && len(st.inbox[0].Data) > 0
 }
 
 // Recv returns the next message, whose data is valid until the next call. Messages that came before the peer closed

@@ -204,11 +204,14 @@ type dataWriter struct {
 	call *call
 }
 
-func (w dataWriter) Write(p []byte) (written int, err error) {
+func (w dataWriter) Write(p []byte) (int, error) { return w.call.sendBytes(w.ctx, kindData, p) }
+
+// sendBytes sends p in as many messages as it needs.
+func (c *call) sendBytes(ctx context.Context, kind mux.Kind, p []byte) (written int, _ error) {
 	for written < len(p) {
-		n, err := w.call.SendSome(w.ctx, kindData, p[written:])
+		n, err := c.SendSome(ctx, kind, p[written:])
 		if err != nil {
-			return written, w.call.translate(err)
+			return written, c.translate(err)
 		}
 		written += n
 	}

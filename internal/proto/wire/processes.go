@@ -6,6 +6,7 @@ import (
 	"io"
 	"slices"
 
+	"github.com/sandbox/sandbox/internal/proto/mux"
 	"github.com/sandbox/sandbox/internal/sys/proctable"
 	"github.com/sandbox/sandbox/provider"
 )
@@ -13,6 +14,8 @@ import (
 const (
 	// inputChunk is the most input that one call carries.
 	inputChunk = 256 << 10
+	// maxEvent is the most output that the host joins into one event.
+	maxEvent = 4 * mux.MaxMessage
 	// maxProcessListBytes is lower than maxListBytes, since an empty argument takes one byte on the wire and sixteen
 	// in memory.
 	maxProcessListBytes = proctable.MaxListed
@@ -85,6 +88,7 @@ type output struct {
 	pid      int
 	call     *call
 	position *position // nil until the first Next
+	joined   []byte    // holds the data of an event that came in several messages
 }
 
 func (o *output) Next(ctx context.Context) (provider.Event, error) {
@@ -109,12 +113,29 @@ func (o *output) Next(ctx context.Context) (provider.Event, error) {
 			return event, nil
 		}
 	case (m.Kind == kindData || m.Kind == kindStderr) && len(m.Data) > 0:
-		event.Data = m.Data
+		event.Data = o.joinWaiting(ctx, m)
 		event.Stderr = m.Kind == kindStderr
-		o.position.Offset += int64(len(m.Data))
+		o.position.Offset += int64(len(event.Data))
 		return event, nil
 	}
 	return event, o.call.translate(violation("output ended without a valid exit"))
+}
+
+// joinWaiting returns the data of m and, if that is large, of the messages of its kind that have come too. A reader
+// that has fallen behind then catches up in fewer steps, each of which costs it a switch of goroutines.
+func (o *output) joinWaiting(ctx context.Context, m mux.Message) []byte {
+	if len(m.Data) < mux.MaxMessage/2 || !o.call.HasNext(m.Kind) {
+		return m.Data
+	}
+	o.joined = append(o.joined[:0], m.Data...)
+	for len(o.joined)+mux.MaxMessage <= maxEvent && o.call.HasNext(m.Kind) {
+		next, err := o.call.Recv(ctx)
+		if err != nil {
+			break // the next call of Next meets it again
+		}
+		o.joined = append(o.joined, next.Data...)
+	}
+	return o.joined
 }
 
 func (o *output) PID() int { return o.pid }
@@ -191,7 +212,7 @@ func sendOutput(ctx context.Context, c *call, id provider.ProcessID, out provide
 		if event.Stderr {
 			kind = kindStderr
 		}
-		if err := c.send(ctx, kind, event.Data); err != nil {
+		if _, err := c.sendBytes(ctx, kind, event.Data); err != nil {
 			return err
 		}
 	}

@@ -17,8 +17,9 @@ const (
 	Retained = 1 << 20
 	// maxLag is how far a reader may fall behind before the process waits.
 	maxLag = 256 << 10
-	// maxInFlight is more than a reader's host can have been sent and not have delivered: the window of a stream.
-	maxInFlight = 5 << 18
+	// maxInFlight is more than a reader's host can have been sent and not have delivered: the window of a stream,
+	// and an event at each end.
+	maxInFlight = 6 << 18
 	// MaxChunk is the most data in one event.
 	MaxChunk = 64 << 10
 	// chunkCost is counted for each chunk besides its data. That bounds the number of chunks when the two streams
