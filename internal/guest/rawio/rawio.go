@@ -10,12 +10,16 @@ package rawio
 import (
 	"io"
 	"os"
+	"slices"
 	"sync"
 	"syscall"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
+
+// maxParts is the kernel's IOV_MAX. A packet has more if it joins many small writes.
+const maxParts = 1024
 
 // maxStreak is how many reads in a row may find data before the monitor is woken. Without the monitor, a reader that
 // never has to wait would never be preempted.
@@ -92,6 +96,9 @@ func (f *File) WriteOnce(parts [][]byte) (int, error) { return f.write(parts, tr
 func (f *File) TryWrite(parts [][]byte) (int, error) { return f.write(parts, false) }
 
 func (f *File) write(parts [][]byte, mayWait bool) (int, error) {
+	if len(parts) > maxParts {
+		parts = [][]byte{slices.Concat(parts...)}
+	}
 	f.writeMu.Lock()
 	defer f.writeMu.Unlock()
 	f.vectors = f.vectors[:0]

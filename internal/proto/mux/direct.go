@@ -16,7 +16,7 @@ var trailerBytes = []byte{trailer}
 
 // sendLocked writes or queues frames, whose payloads have size bytes in all. It may unlock s.mu for a while.
 func (s *Session) sendLocked(frames []frame, size int) {
-	if !s.prefersDirect(size) || !s.isIdleLocked() {
+	if s.direct == nil || size < minDirect || s.isWriting || len(s.queued) > 0 {
 		for _, f := range frames {
 			s.queueLocked(f)
 		}
@@ -42,12 +42,6 @@ func (s *Session) sendLocked(frames []frame, size int) {
 		s.filled.Broadcast()
 	}
 }
-
-// prefersDirect reports whether a sender of size bytes should write them itself.
-func (s *Session) prefersDirect(size int) bool { return s.direct != nil && size >= minDirect }
-
-// isIdleLocked reports whether every frame so far has been written.
-func (s *Session) isIdleLocked() bool { return !s.isWriting && len(s.queued) == 0 }
 
 // queueFirstLocked queues all but the first skip bytes of parts, ahead of the frames that were queued meanwhile.
 func (s *Session) queueFirstLocked(parts [][]byte, skip int) {

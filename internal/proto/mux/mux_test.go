@@ -70,7 +70,11 @@ func requireEcho(t *testing.T, s *Session) {
 }
 
 func TestConcurrentStreamsKeepTheirBytes(t *testing.T) {
-	s := connect(t, serve(echo))
+	checkConcurrentEchoes(t, connect(t, serve(echo)))
+}
+
+// checkConcurrentEchoes sends random bytes on several streams at once, and expects them back.
+func checkConcurrentEchoes(t *testing.T, s *Session) {
 	var wg sync.WaitGroup
 	for seed := range byte(8) {
 		st := open(t, s)
@@ -79,8 +83,10 @@ func TestConcurrentStreamsKeepTheirBytes(t *testing.T) {
 		_, _ = random.Read(want)
 		wg.Go(func() {
 			for rest := want; len(rest) > 0; {
-				n := min(len(rest), rand.New(random).IntN(MaxMessage+1))
-				assert.NoError(t, st.Send(t.Context(), 0, rest[:n]))
+				n, err := st.SendSome(t.Context(), 0, rest[:min(len(rest), rand.New(random).IntN(3*MaxMessage))])
+				if !assert.NoError(t, err) {
+					break
+				}
 				rest = rest[n:]
 			}
 			st.CloseSend()

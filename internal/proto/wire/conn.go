@@ -95,8 +95,12 @@ func (c *conn) Read(p []byte) (n int, err error) {
 	// Like a socket, it gives all that has come, so that the caller can pass that on in one write.
 	for {
 		if len(c.rest) == 0 {
-			if c.rest, err = c.call.recvData(ctx); err != nil {
-				return n, c.wrap("read", err)
+			c.rest, err = c.call.recvData(ctx)
+			if err != nil && n > 0 {
+				return n, nil // the next call meets it again
+			}
+			if err != nil {
+				return 0, c.wrap("read", err)
 			}
 		}
 		copied := copy(p[n:], c.rest)

@@ -5,7 +5,7 @@ import (
 )
 
 // The buffer of a [Copy] starts at minBuffer bytes, and doubles up to maxBuffer each time that a read fills it.
-const minBuffer, maxBuffer = 16 << 10, 256 << 10
+const minBuffer, maxBuffer = 32 << 10, 256 << 10
 
 // Copy is like [io.Copy], but its buffer grows with the traffic. A quiet connection then costs little memory, and a
 // busy one few system calls.
