@@ -17,7 +17,7 @@ import (
 // A streamWriter is the agent's direction of the stream.
 type streamWriter interface {
 	io.Writer
-	mux.TryWriter
+	mux.PartsWriter
 }
 
 // StandardStream returns the stream to the host of an agent that has it as its standard input and output.

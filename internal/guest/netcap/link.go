@@ -40,7 +40,7 @@ func newLink(device *os.File) (*link, error) {
 // WritePackets sends packets from the stack to the guest.
 func (l *link) WritePackets(packets stack.PacketBufferList) (int, tcpip.Error) {
 	for i, packet := range packets.AsSlice() {
-		if _, err := l.device.WriteOnce(append([][]byte{l.prefix}, packet.AsSlices()...)); err != nil {
+		if err := l.device.WriteParts(append([][]byte{l.prefix}, packet.AsSlices()...)); err != nil {
 			return i, &tcpip.ErrNoBufferSpace{}
 		}
 	}

@@ -79,28 +79,32 @@ func (f *File) Read(p []byte) (int, error) {
 }
 
 // Write implements [io.Writer].
-func (f *File) Write(p []byte) (written int, err error) {
-	for written < len(p) && err == nil {
-		var n int
-		n, err = f.WriteOnce([][]byte{p[written:]})
-		written += n
+func (f *File) Write(p []byte) (int, error) {
+	if err := f.WriteParts([][]byte{p}); err != nil {
+		return 0, err
 	}
-	return written, err
+	return len(p), nil
 }
 
-// WriteOnce waits until the file has room, and writes as much of parts as one call takes. To a device for packets, the
-// parts are one packet.
-func (f *File) WriteOnce(parts [][]byte) (int, error) { return f.write(parts, true) }
-
-// TryWrite is like WriteOnce, but writes nothing to a file that has no room.
-func (f *File) TryWrite(parts [][]byte) (int, error) { return f.write(parts, false) }
-
-func (f *File) write(parts [][]byte, mayWait bool) (int, error) {
+// WriteParts writes all of parts, and may change the slice. To a device for packets, they are one packet.
+func (f *File) WriteParts(parts [][]byte) error {
 	if len(parts) > maxParts {
 		parts = [][]byte{slices.Concat(parts...)}
 	}
 	f.writeMu.Lock()
 	defer f.writeMu.Unlock()
+	for parts = skip(parts, 0); len(parts) > 0; {
+		n, err := f.writeOnceLocked(parts)
+		if err != nil {
+			return err
+		}
+		parts = skip(parts, n)
+	}
+	return nil
+}
+
+// writeOnceLocked waits until the file has room, and writes as much of parts as one call takes.
+func (f *File) writeOnceLocked(parts [][]byte) (int, error) {
 	f.vectors = f.vectors[:0]
 	for _, part := range parts {
 		if len(part) > 0 {
@@ -109,21 +113,30 @@ func (f *File) write(parts [][]byte, mayWait bool) (int, error) {
 			f.vectors = append(f.vectors, vector)
 		}
 	}
-	if len(f.vectors) == 0 {
-		return 0, nil
-	}
 	defer clear(f.vectors) // or the caller's buffers would be kept alive
 
 	var n int
 	var errno unix.Errno
 	err := f.raw.Write(func(fd uintptr) bool {
 		n, errno = call(unix.SYS_WRITEV, fd, unsafe.Pointer(&f.vectors[0]), len(f.vectors))
-		return errno != unix.EAGAIN || !mayWait
+		return errno != unix.EAGAIN
 	})
-	if err == nil && errno != 0 && errno != unix.EAGAIN {
+	if err == nil && errno != 0 {
 		err = os.NewSyscallError("writev", errno)
 	}
 	return n, err
+}
+
+// skip returns parts without their first n bytes, and without empty parts at the start.
+func skip(parts [][]byte, n int) [][]byte {
+	for len(parts) > 0 && n >= len(parts[0]) {
+		n -= len(parts[0])
+		parts = parts[1:]
+	}
+	if len(parts) > 0 {
+		parts[0] = parts[0][n:]
+	}
+	return parts
 }
 
 // call makes a system call that takes an array, and repeats it if a signal interrupts it.

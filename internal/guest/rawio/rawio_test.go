@@ -40,8 +40,7 @@ func TestAStreamArrivesWholeAndEnds(t *testing.T) {
 	_, _ = rand.NewChaCha8([32]byte{}).Read(want)
 	go func() {
 		defer a.Close()
-		_, err := a.Write(want)
-		assert.NoError(t, err)
+		assert.NoError(t, a.WriteParts([][]byte{want[:1], nil, want[1 : 3<<20], want[3<<20:], nil}))
 	}()
 	got, err := io.ReadAll(b)
 	require.NoError(t, err)
@@ -53,20 +52,10 @@ func TestAStreamArrivesWholeAndEnds(t *testing.T) {
 func TestAnyNumberOfPartsIsOnePacket(t *testing.T) {
 	a, b := newPair(t, unix.SOCK_SEQPACKET)
 	for _, count := range []int{1, maxParts / 2, maxParts/2 + 1, 3 * maxParts} {
-		_, err := a.WriteOnce(slices.Repeat([][]byte{nil, []byte("x")}, count))
-		require.NoError(t, err)
+		require.NoError(t, a.WriteParts(slices.Repeat([][]byte{nil, []byte("x")}, count)))
 		n, err := b.Read(make([]byte, 4*maxParts))
 		require.NoError(t, err)
 		assert.Equal(t, count, n)
-	}
-}
-
-func TestTryWriteDoesNotWait(t *testing.T) {
-	a, _ := newPair(t, unix.SOCK_STREAM)
-	for n := 1; n > 0; {
-		var err error
-		n, err = a.TryWrite([][]byte{make([]byte, 64<<10)})
-		require.NoError(t, err)
 	}
 }
 

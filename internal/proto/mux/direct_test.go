@@ -4,9 +4,7 @@ import (
 	"bufio"
 	"errors"
 	"io"
-	"math/rand/v2"
 	"net"
-	"slices"
 	"sync/atomic"
 	"testing"
 
@@ -14,50 +12,39 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// A tryingConn is a [TryWriter] that takes as many bytes as room says.
-type tryingConn struct {
+// A partsConn is a [PartsWriter] that asks before each such write whether to fail.
+type partsConn struct {
 	net.Conn
-	room func(offered int) (int, error)
+	before func() error
 }
 
-func (c tryingConn) TryWrite(parts [][]byte) (int, error) {
-	data := slices.Concat(parts...)
-	n, err := c.room(len(data))
-	if n == 0 {
-		return 0, err
+func (c partsConn) WriteParts(parts [][]byte) error {
+	if err := c.before(); err != nil {
+		return err
 	}
-	return c.Write(data[:n])
+	_, err := (*net.Buffers)(&parts).WriteTo(c.Conn) // one by one, so that another write could come between
+	return err
 }
 
-// serveDirectly is like serve, over a tryingConn. The channel gets the result of Serve.
-func serveDirectly(handle Handler, room func(int) (int, error)) (net.Conn, <-chan error) {
+// serveDirectly is like serve, over a partsConn. The channel gets the result of Serve.
+func serveDirectly(handle Handler, before func() error) (net.Conn, <-chan error) {
 	near, far := net.Pipe()
 	ended := make(chan error, 1)
 	go func() {
 		defer far.Close()
-		ended <- Serve(tryingConn{far, room}, 7, handle)
+		ended <- Serve(partsConn{far, before}, 7, handle)
 	}()
 	return near, ended
 }
 
-func TestWhatASenderCouldNotWriteFollowsInOrder(t *testing.T) {
-	for name, room := range map[string]func(int) int{
-		"all":              func(offered int) int { return offered },
-		"nothing":          func(int) int { return 0 },
-		"part of a header": func(int) int { return headerSize / 2 },
-		"no trailer":       func(offered int) int { return offered - 1 },
-		"any part":         rand.IntN,
-	} {
-		t.Run(name, func(t *testing.T) {
-			var tries atomic.Int32
-			conn, _ := serveDirectly(echo, func(offered int) (int, error) {
-				tries.Add(1)
-				return room(offered), nil
-			})
-			checkConcurrentEchoes(t, connect(t, conn))
-			assert.Positive(t, tries.Load())
-		})
-	}
+func TestSendersOwnWritesStayInOrderWithTheQueue(t *testing.T) {
+	var writes atomic.Int32
+	conn, _ := serveDirectly(echo, func() error {
+		writes.Add(1)
+		return nil
+	})
+	checkConcurrentEchoes(t, connect(t, conn))
+	assert.Positive(t, writes.Load())
 }
 
 func TestASessionRestartsWhileSendersWrite(t *testing.T) {
@@ -66,7 +53,7 @@ func TestASessionRestartsWhileSendersWrite(t *testing.T) {
 		for err := error(nil); err == nil; {
 			err = st.Send(st.Context(), m.Kind, m.Data)
 		}
-	}, func(offered int) (int, error) { return rand.IntN(offered + 1), nil })
+	}, func() error { return nil })
 	for range 20 {
 		_, err := greet(bufio.NewReader(conn), conn, 1)
 		require.NoError(t, err)
@@ -85,7 +72,7 @@ func TestASendersFailedWriteEndsTheSession(t *testing.T) {
 	conn, ended := serveDirectly(func(st *Stream) {
 		_ = st.Send(st.Context(), 0, make([]byte, MaxMessage))
 		cause <- st.Session().Err()
-	}, func(int) (int, error) { return 0, broken })
+	}, func() error { return broken })
 	s := connect(t, conn)
 	open(t, s)
 	assert.ErrorIs(t, <-cause, broken)

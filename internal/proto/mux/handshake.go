@@ -92,7 +92,7 @@ func Serve(conn io.ReadWriter, version uint16, handle Handler) error {
 			return err
 		}
 		s := newSession(2, handle)
-		s.direct, _ = conn.(TryWriter)
+		s.direct, _ = conn.(PartsWriter)
 		s.run(r, conn)
 		if err := s.Err(); !errors.Is(err, ErrProtocol) {
 			return err

@@ -37,7 +37,7 @@ type Session struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	spare  bufferPool
-	direct TryWriter // the connection, if senders may write to it themselves
+	direct PartsWriter // the connection, if senders may write to it themselves
 
 	// mu guards the fields below, and the state of every stream.
 	mu        sync.Mutex
@@ -46,9 +46,10 @@ type Session struct {
 	opened    int       // counts the streams that this side opened
 	accepted  int       // counts the streams that the peer opened
 	queued    []byte    // encoded frames that wait to be written
+	batch     []byte    // those of the latest write; it swaps buffers with queued
 	isWriting bool      // the session's writer or a sender is using the connection
 	filled    wake.Cond // signals that queued can be written
-	drained   wake.Cond // signals that queued has room
+	drained   wake.Cond // signals that queued has room, or that a write has ended
 }
 
 func newSession(firstID uint32, handle Handler) *Session {
@@ -125,41 +126,59 @@ func (s *Session) queueLocked(f frame) {
 		return
 	}
 	s.queued = f.appendTo(s.queued)
-	s.filled.Broadcast()
+	if !s.isWriting {
+		s.filled.Broadcast()
+	}
 }
 
 // run reads and writes frames until the session ends. After it returns, nothing uses r or w.
 func (s *Session) run(r io.Reader, w io.Writer) {
 	var writer sync.WaitGroup
-	writer.Go(func() { s.Fail(s.writeFrames(w)) })
+	writer.Go(func() { s.writeFrames(w) })
 	s.Fail(s.readFrames(r))
 	writer.Wait()
 }
 
 // writeFrames writes the queue in batches, until the session ends or w fails.
-func (s *Session) writeFrames(w io.Writer) error {
+func (s *Session) writeFrames(w io.Writer) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var batch []byte
 	for {
 		// A sender's own write is waited for even after the end, since the next session may follow on w.
 		for s.isWriting || len(s.queued) == 0 && s.ctx.Err() == nil {
 			_ = s.filled.Wait(context.Background(), &s.mu) // this context never ends
 		}
-		if err := s.Err(); err != nil {
-			return err
+		if s.ctx.Err() != nil {
+			return
 		}
-		batch, s.queued = s.queued, batch[:0] // swap the two buffers
-		s.drained.Broadcast()
+		batch := s.takeQueueLocked()
+		s.writeLocked(func() error {
+			_, err := w.Write(batch)
+			return err
+		})
+	}
+}
 
-		s.isWriting = true
-		s.mu.Unlock()
-		_, err := w.Write(batch)
-		s.mu.Lock()
-		s.isWriting = false
-		if err != nil {
-			return err
-		}
+// takeQueueLocked empties the queue, and returns its frames for the next write.
+func (s *Session) takeQueueLocked() []byte {
+	s.batch, s.queued = s.queued, s.batch[:0]
+	s.drained.Broadcast()
+	return s.batch
+}
+
+// writeLocked gives write the connection, and unlocks s.mu meanwhile. An error ends the session.
+func (s *Session) writeLocked(write func() error) {
+	s.isWriting = true
+	s.mu.Unlock()
+	err := write()
+	s.mu.Lock()
+	s.isWriting = false
+	if err != nil {
+		s.failLocked(err)
+	}
+	s.drained.Broadcast()
+	if len(s.queued) > 0 || s.ctx.Err() != nil {
+		s.filled.Broadcast()
 	}
 }
 

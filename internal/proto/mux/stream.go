@@ -68,6 +68,7 @@ func (st *Stream) SendSome(ctx context.Context, kind Kind, data []byte) (sent in
 	s := st.session
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.awaitTurnLocked(ctx, len(data))
 	payload := firstMessage(data)
 	if err := st.awaitRoomLocked(ctx, cost(payload)); err != nil {
 		return 0, err

@@ -4,15 +4,18 @@
 //
 // For an ordinary write the kernel allocates, charges and frees each page, which costs several times as much as the
 // copy. A lent page must stay as it is until it has been read. That is known without asking the reader: the ring is
-// twice as large as the pipe, so whatever lies half a ring behind has left the pipe.
+// larger than the pipe, so whatever lies more than a pipe's capacity behind has left the pipe.
 //
 // A reader can keep hold of lent pages by splicing them elsewhere, and then sees them change. So each ring is a mapping
 // of its own, which never holds anything but bytes that are meant for that reader.
 package pipering
 
 import (
+	"cmp"
 	"errors"
+	"net"
 	"os"
+	"slices"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -20,8 +23,11 @@ import (
 
 const (
 	// MaxPipeSize is the capacity of the largest pipe that pages are lent to. A larger one gets ordinary writes.
-	MaxPipeSize = 256 << 10
-	ringSize    = 2 * MaxPipeSize
+	// It is a stream's window, so that a sender seldom waits for the pipe as well as for credit.
+	MaxPipeSize = 1 << 20
+	// maxLent is the most that is copied to the ring before the pipe has taken it.
+	maxLent  = 256 << 10
+	ringSize = MaxPipeSize + maxLent
 	// MinLent is the least that is worth lending. A pipe that only carries less never needs a ring.
 	MinLent = 32 << 10
 )
@@ -34,8 +40,8 @@ type Writer struct {
 	mu   sync.Mutex
 	ring []byte // nil until it is needed
 	next int    // where in the ring the next bytes go
-	// cannotLend is set once the kernel has refused to take pages.
-	cannotLend bool
+	// isRefused is set once the kernel has refused to take pages.
+	isRefused bool
 }
 
 // NewWriter returns a writer that owns pipe, which must be in non-blocking mode. Any other kind of file gets ordinary
@@ -43,17 +49,40 @@ type Writer struct {
 func NewWriter(pipe *os.File) *Writer { return &Writer{pipe: pipe} }
 
 // Write implements [io.Writer].
-func (w *Writer) Write(p []byte) (written int, err error) {
-	for written < len(p) && err == nil {
-		var n int
-		n, err = w.write([][]byte{p[written:]}, true)
-		written += n
+func (w *Writer) Write(p []byte) (int, error) {
+	if err := w.WriteParts([][]byte{p}); err != nil {
+		return 0, err
 	}
-	return written, err
+	return len(p), nil
 }
 
-// TryWrite writes some of parts, in order, without waiting. It writes nothing to a pipe that is full.
-func (w *Writer) TryWrite(parts [][]byte) (int, error) { return w.write(parts, false) }
+// WriteParts writes all of parts, and may change the slice.
+func (w *Writer) WriteParts(parts [][]byte) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	size := 0
+	for _, part := range parts {
+		size += len(part)
+	}
+	rest := net.Buffers(parts)
+	for size >= MinLent && w.canLendLocked() {
+		room := w.ring[w.next:min(w.next+maxLent, ringSize)]
+		n, _ := rest.Read(room) // it fails only at the end
+		if err := w.lendLocked(room[:n]); err != nil {
+			return err
+		}
+		w.next = (w.next + n) % ringSize
+		size -= n
+	}
+	if size == 0 {
+		return nil
+	}
+	if len(rest) > 1 {
+		rest = net.Buffers{slices.Concat(rest...)} // to save system calls
+	}
+	_, err := w.pipe.Write(rest[0])
+	return err
+}
 
 // Close closes the pipe, which ends a write that waits. What has been written can still be read.
 func (w *Writer) Close() error {
@@ -67,73 +96,59 @@ func (w *Writer) Close() error {
 	return err
 }
 
-// write writes some of parts.
-func (w *Writer) write(parts [][]byte, mayWait bool) (n int, err error) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	raw, err := w.pipe.SyscallConn()
-	if err != nil {
-		return 0, err
-	}
-	waitErr := raw.Write(func(fd uintptr) bool {
-		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
-			n, err = w.writeOnceLocked(int(fd), parts)
-		}
-		return !mayWait || !errors.Is(err, unix.EAGAIN)
-	})
-	switch {
-	case waitErr != nil:
-		return 0, waitErr
-	case errors.Is(err, unix.EAGAIN):
-		return 0, nil
-	case err != nil:
-		return 0, &os.PathError{Op: "write", Path: w.pipe.Name(), Err: err}
-	}
-	return n, nil
-}
-
-// writeOnceLocked makes one attempt, with lent pages if it can.
-func (w *Writer) writeOnceLocked(fd int, parts [][]byte) (int, error) {
-	room := w.roomLocked(fd, parts)
-	if len(room) == 0 {
-		return unix.Writev(fd, parts)
-	}
-	filled := 0
-	for _, part := range parts {
-		filled += copy(room[filled:], part)
-	}
-	vector := unix.Iovec{Base: &room[0]}
-	vector.SetLen(filled)
-	n, err := unix.Vmsplice(fd, []unix.Iovec{vector}, unix.SPLICE_F_NONBLOCK)
-	switch {
-	case err == nil:
-		w.next = (w.next + n) % ringSize
-	case !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR):
-		w.cannotLend = true
-		return unix.Writev(fd, parts)
-	}
-	return n, err
-}
-
-// roomLocked returns the part of the ring to copy parts into, or nothing if they are to be written as they are.
-func (w *Writer) roomLocked(fd int, parts [][]byte) []byte {
-	size := 0
-	for _, part := range parts {
-		size += len(part)
-	}
-	if size < MinLent || w.cannotLend {
-		return nil
+// canLendLocked reports whether the pipe can be lent pages, and makes the ring if need be.
+func (w *Writer) canLendLocked() bool {
+	if w.isRefused {
+		return false
 	}
 	// This is asked each time, since a process that is restored from memory has another pipe.
-	capacity, err := unix.FcntlInt(uintptr(fd), unix.F_GETPIPE_SZ, 0)
+	var capacity int
+	err := w.whenWritable(func(fd int) (err error) {
+		capacity, err = unix.FcntlInt(uintptr(fd), unix.F_GETPIPE_SZ, 0)
+		return err
+	})
 	if err != nil || capacity > MaxPipeSize {
-		return nil
+		return false
 	}
 	if w.ring == nil {
 		w.ring, err = unix.Mmap(-1, 0, ringSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
-		if err != nil {
-			return nil
-		}
 	}
-	return w.ring[w.next:min(w.next+capacity, ringSize)]
+	return err == nil
+}
+
+// lendLocked passes all of data, which is in the ring, to the pipe.
+func (w *Writer) lendLocked(data []byte) error {
+	for len(data) > 0 {
+		vector := unix.Iovec{Base: &data[0]}
+		vector.SetLen(len(data))
+		var n int
+		err := w.whenWritable(func(fd int) (err error) {
+			n, err = unix.Vmsplice(fd, []unix.Iovec{vector}, unix.SPLICE_F_NONBLOCK)
+			return err
+		})
+		if err != nil {
+			// A filter may forbid the call. If the fault is the pipe's, the write reports it.
+			w.isRefused = true
+			_, err := w.pipe.Write(data)
+			return err
+		}
+		data = data[n:]
+	}
+	return nil
+}
+
+// whenWritable calls try with the pipe's descriptor, and again each time that the pipe has room if try finds it full.
+func (w *Writer) whenWritable(try func(fd int) error) error {
+	raw, err := w.pipe.SyscallConn()
+	if err != nil {
+		return err
+	}
+	waitErr := raw.Write(func(fd uintptr) bool {
+		err = try(int(fd))
+		for errors.Is(err, unix.EINTR) {
+			err = try(int(fd))
+		}
+		return !errors.Is(err, unix.EAGAIN)
+	})
+	return cmp.Or(waitErr, err)
 }

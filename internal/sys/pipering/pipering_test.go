@@ -37,33 +37,39 @@ func randomBytes(size int) []byte {
 	return data
 }
 
-// checkLaggingReader keeps the pipe as full as it can be, which is when the ring comes closest to unread pages.
+// checkLaggingReader reads in small pieces, which keeps the pipe full. The ring then comes closest to unread pages.
 func checkLaggingReader(t *testing.T, r *os.File, w *Writer) {
-	want, random := randomBytes(16*ringSize), rand.New(rand.NewPCG(1, 2))
-	var got bytes.Buffer
-	for written := 0; written < len(want); {
-		offered := bytes.Clone(want[written:min(len(want), written+1+random.IntN(4*MinLent))])
-		cut := random.IntN(len(offered))
-		n, err := w.TryWrite([][]byte{offered[:cut], offered[cut:]})
-		require.NoError(t, err)
-		clear(offered) // the caller may reuse its buffer at once
-		written += n
-		if n == 0 {
-			_, err := io.CopyN(&got, r, int64(min(written-got.Len(), random.IntN(2*MinLent))))
-			require.NoError(t, err)
+	want := randomBytes(3 * ringSize)
+	go func() {
+		defer w.Close()
+		random := rand.New(rand.NewPCG(1, 2))
+		for rest := want; len(rest) > 0; {
+			data := bytes.Clone(rest[:min(len(rest), 1+random.IntN(MinLent<<random.IntN(6)))])
+			cut := random.IntN(len(data))
+			assert.NoError(t, w.WriteParts([][]byte{data[:cut], nil, data[cut:]}))
+			clear(data) // the caller may reuse its buffer at once
+			rest = rest[len(data):]
 		}
-	}
-	require.NoError(t, w.Close())
-	_, err := got.ReadFrom(r)
+	}()
+	var got bytes.Buffer
+	_, err := io.CopyBuffer(struct{ io.Writer }{&got}, struct{ io.Reader }{r}, make([]byte, 500))
 	require.NoError(t, err)
 	assert.True(t, bytes.Equal(want, got.Bytes()))
 }
 
 func TestUnreadBytesAreNeverOverwritten(t *testing.T) {
-	for _, capacity := range []int{os.Getpagesize(), 64 << 10, MaxPipeSize, 4 * MaxPipeSize} {
+	for _, capacity := range []int{os.Getpagesize(), 64 << 10, MaxPipeSize} {
 		r, w := newPipe(t, capacity)
 		checkLaggingReader(t, r, w)
 	}
+}
+
+func TestALargerPipeGetsOrdinaryWrites(t *testing.T) {
+	r, w := newPipe(t, MaxPipeSize)
+	if _, err := unix.FcntlInt(r.Fd(), unix.F_SETPIPE_SZ, 2*MaxPipeSize); err != nil {
+		t.Skip("only a privileged process may have so large a pipe:", err)
+	}
+	checkLaggingReader(t, r, w)
 }
 
 func TestASocketGetsOrdinaryWrites(t *testing.T) {
