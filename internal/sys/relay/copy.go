@@ -20,7 +20,7 @@ func Copy(to io.Writer, from io.Reader) (written int64, _ error) {
 				return written, err
 			}
 		}
-		if readErr == io.EOF { //nolint:errorlint // an error that only wraps it is a failure, as for io.Copy
+		if readErr == io.EOF { // an error that only wraps it is a failure, as for io.Copy
 			return written, nil
 		}
 		if readErr != nil {
