@@ -68,8 +68,17 @@ func CloneCapabilities(caps provider.Capabilities) provider.Capabilities {
 
 // CapabilitiesUnder returns what an engine can do for a sandbox that requires those features.
 func CapabilitiesUnder(caps provider.Capabilities, required []provider.Feature) provider.Capabilities {
-	losesMemory := slices.Contains(required, provider.Containers) && caps.NoMemoryWithContainers.Reason != ""
-	if losesMemory && caps.Persistence == provider.Memory {
+	if !slices.Contains(required, provider.Containers) {
+		return caps
+	}
+	caps = CloneCapabilities(caps)
+	caps.Features = slices.DeleteFunc(caps.Features, func(f provider.Feature) bool { return f == provider.ProtectedInit })
+	missing := map[provider.Feature]provider.Obstacle{
+		provider.ProtectedInit: {Reason: "with containers, the guest's root can end the agent"},
+	}
+	maps.Copy(missing, caps.Missing)
+	caps.Missing = missing
+	if caps.NoMemoryWithContainers.Reason != "" && caps.Persistence == provider.Memory {
 		caps.Persistence = provider.Filesystem
 		caps.NoMorePersistence = caps.NoMemoryWithContainers
 	}

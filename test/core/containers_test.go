@@ -67,3 +67,12 @@ func TestTheRecordSaysThatContainersCanHideFromTheAgent(t *testing.T) {
 		assert.Equal(t, canHide, strings.Contains(ready.Run.Tracing.Detail, "can hide programs"), observer)
 	}
 }
+
+func TestContainersRuleOutAProtectedAgent(t *testing.T) {
+	engine := newFake(sandbox.UserKernel, provider.Containers, provider.ProtectedInit)
+	m := open(t, sandbox.Config{DefaultImage: "default"}, engine)
+	_, err := m.Create(t.Context(), sandbox.Spec{Require: []sandbox.Feature{provider.Containers, provider.ProtectedInit}})
+	assert.ErrorContains(t, err, "the guest's root can end the agent")
+	_, err = m.Route(t.Context(), sandbox.Spec{Require: []sandbox.Feature{provider.ProtectedInit}})
+	assert.NoError(t, err)
+}

@@ -23,7 +23,10 @@ import (
 // image that is restored from a directory.
 var fileName = regexp.MustCompile(`^[a-z_]+\.img$`)
 
-var errProtocol = errors.New("the checkpoint's gofer has broken its protocol")
+var (
+	errProtocol   = errors.New("the checkpoint's gofer has broken its protocol")
+	errUnreadable = errors.New("read the saved memory")
+)
 
 // Files are one image, which is either read or written. The other function is nil.
 type Files struct {
@@ -99,6 +102,9 @@ func serveFirst(ctx context.Context, listener *net.UnixListener, files Files) er
 
 // unlessHangUp drops the errors of the connection. Why that has ended shows in runsc's error, or in the sandbox's.
 func unlessHangUp(err error) error {
+	if errors.Is(err, errUnreadable) { // the connection that has failed may be a remote store's
+		return err
+	}
 	if _, isOfConnection := errors.AsType[*net.OpError](err); isOfConnection {
 		return nil
 	}
@@ -134,7 +140,7 @@ func (s *session) handle(req request) error {
 		return s.create(data)
 	case req.Op == opRead && int64(req.File) < int64(len(s.readers)):
 		if _, err := s.readers[req.File].ReadAt(data, req.Offset); err != nil {
-			return fmt.Errorf("read the saved memory: %w", err)
+			return fmt.Errorf("%w: %w", errUnreadable, err)
 		}
 		_, err := s.out.Write(data)
 		return err

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"io"
 	"io/fs"
+	"net"
 	"path/filepath"
 	"slices"
 	"testing"
@@ -129,7 +130,7 @@ type failingReader struct{ err error }
 func (r failingReader) ReadAt(p []byte, _ int64) (int, error) { return copy(p, "x"), r.err }
 
 func TestAReadThatFailsSendsNothing(t *testing.T) {
-	for _, failure := range []error{errors.New("damaged"), io.ErrUnexpectedEOF} {
+	for _, failure := range []error{errors.New("damaged"), io.ErrUnexpectedEOF, &net.OpError{Err: io.EOF}} {
 		open := func(string) (*io.SectionReader, error) { return io.NewSectionReader(failingReader{failure}, 0, 9), nil }
 		answers, err := exchange(t, Reading(open), withText(opOpen, 0, pagesName), toWire(request{opRead, 0, 0, 2}))
 		assert.ErrorIs(t, err, failure)
