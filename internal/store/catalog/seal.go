@@ -11,8 +11,8 @@ import (
 	"github.com/sandbox/sandbox/provider"
 )
 
-// HasChunkedMemory reports whether the snapshot has memory that [Tx.OpenMemory] can open. In version 1, each part of the
-// memory is one stream instead.
+// HasChunkedMemory reports whether the snapshot has memory that [Tx.OpenMemory] can open. In version 1, each part of
+// the memory is one stream instead.
 func (m Manifest) HasChunkedMemory() bool {
 	return m.Memory != nil && m.Version >= chunkedMemoryVersion
 }
@@ -23,8 +23,7 @@ func (t *Tx) OpenMemory(ctx context.Context, s Snapshot, secrets Secrets) (*seal
 	if err != nil {
 		return nil, err
 	}
-	missing := image.Missing()
-	if len(missing) == 0 {
+	if len(image.Missing()) == 0 {
 		return image, nil
 	}
 	remote, err := t.bucketFor(s)
@@ -32,7 +31,7 @@ func (t *Tx) OpenMemory(ctx context.Context, s Snapshot, secrets Secrets) (*seal
 		image.Close()
 		return nil, err
 	}
-	image.Source = t.newArrival(ctx, s.ID, remote, missing)
+	image.Source = t.newArrival(ctx, s.ID, remote, image)
 	return image, nil
 }
 
