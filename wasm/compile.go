@@ -82,14 +82,14 @@ func newCompiler(ctx context.Context, cacheDir string) (*compiler, error) {
 	return c, nil
 }
 
-// newRuntime returns a runtime that keeps its machine code in dir.
+// newRuntime returns a runtime that keeps its machine code in dir. It does not watch contexts, since hardened code
+// does. A change of its settings needs a new codeVersion.
 func newRuntime(ctx context.Context, dir string) (wazero.Runtime, error) {
 	cache, err := wazero.NewCompilationCacheWithDir(dir)
 	if err != nil {
 		return nil, err
 	}
-	config := wazero.NewRuntimeConfig().WithCompilationCache(cache)
-	config = config.WithCloseOnContextDone(true).WithDebugInfoEnabled(false)
+	config := wazero.NewRuntimeConfig().WithCompilationCache(cache).WithDebugInfoEnabled(false)
 	return wazero.NewRuntimeWithConfig(ctx, config), nil
 }
 

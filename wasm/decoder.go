@@ -109,22 +109,34 @@ func (d *decoder) limits() (least, most uint64) {
 
 // The opcodes that the rewriter looks for or writes.
 const (
-	opBlock        = 0x02
-	opLoop         = 0x03
-	opIf           = 0x04
-	opEnd          = 0x0b
-	opCall         = 0x10
-	opCallIndirect = 0x11
-	opGlobalGet    = 0x23
-	opGlobalSet    = 0x24
-	opI32Const     = 0x41
-	opI32LessThan  = 0x48
-	opI32Subtract  = 0x6b
-	opRefFunc      = 0xd2
+	opUnreachable   = 0x00
+	opBlock         = 0x02
+	opLoop          = 0x03
+	opIf            = 0x04
+	opElse          = 0x05
+	opEnd           = 0x0b
+	opBranch        = 0x0c
+	opBranchIf      = 0x0d
+	opBranchTable   = 0x0e
+	opReturn        = 0x0f
+	opCall          = 0x10
+	opCallIndirect  = 0x11
+	opGlobalGet     = 0x23
+	opGlobalSet     = 0x24
+	opMemoryGrow    = 0x40
+	opI32Const      = 0x41
+	opI32LessThan   = 0x48
+	opI32Add        = 0x6a
+	opI32Subtract   = 0x6b
+	opI32ShiftRight = 0x76 // unsigned
+	opRefFunc       = 0xd2
 	// opBulk is the prefix of the instructions that work on a range of a memory or a table.
 	opBulk = 0xfc
 
-	bulkTableGrow = 15
+	bulkMemoryInit = 8
+	bulkMemoryCopy = 10
+	bulkMemoryFill = 11
+	bulkTableGrow  = 15
 )
 
 // instruction reads one instruction. The operand is the function of opCall and opRefFunc, the global of

@@ -8,24 +8,18 @@ import (
 )
 
 const (
-	// callCheck is the instruction that calls the host's check. Without such calls, wazero looks for cancellation,
-	// and lets the host's garbage collector run, only at a loop.
-	callCheck = "\x10\x00"
-	// maxUnchecked is how much code may follow a call without a check. Each
-	// frame of a deep recursion runs that much on the way back.
-	maxUnchecked = 4 << 10
-
-	// fullFuel is how many values the frames that are entered between two calls of the host's check may hold.
-	// A value takes at most 16 bytes of stack.
-	fullFuel = 4096
+	// maxMeteredCopies is how many of a function's copies and fills burn fuel. The others call the check, which is slower,
+	// but adds no branch: each of those costs the compiler about 20 KiB.
+	maxMeteredCopies = 256
 	// frameValues stands for the return address and the saved registers.
 	frameValues = 16
-
-	emptyBlockType = 0x40
 )
 
 // rewriteFunction returns a function's locals and body, with the checks added and the indexes moved.
 func (r *rewriter) rewriteFunction(d *decoder) []byte {
+	if r.fuel == nil { // the globals come before the code, so they have all been counted
+		r.fuel = newFuelCode(r.guestGlobals)
+	}
 	start := d.rest
 	var locals uint64
 	d.each(maxLocals, func() {
@@ -44,10 +38,30 @@ func (r *rewriter) rewriteFunction(d *decoder) []byte {
 	variables := locals + r.guestGlobals + r.maxTypeValues
 	values := frameValues + variables
 	body := make([]byte, 0, len(d.rest)+len(d.rest)/8)
+	path, copies := newPathMeter(), 0
 	for len(d.rest) > 0 {
+		if path.isDue() {
+			body = append(body, r.fuel.tick...)
+			path.paid()
+		}
 		start := d.rest
 		op, operand := d.instruction()
-		body = r.copyInstruction(d, body, op, operand, d.since(start))
+		original := d.since(start)
+		path.follow(d, op, original)
+		if d.err != nil {
+			break
+		}
+		if op == opBulk && movesBytes(operand) && copies < maxMeteredCopies {
+			copies++
+			body = append(body, r.fuel.aroundCopy(original)...)
+			path.paid()
+		} else {
+			payment := r.paymentAfter(op, original)
+			body = append(r.copyInstruction(d, body, op, operand, original), payment...)
+			if payment != nil {
+				path.paid()
+			}
+		}
 		values++
 		switch op {
 		case opBlock, opLoop, opIf:
@@ -59,7 +73,7 @@ func (r *rewriter) rewriteFunction(d *decoder) []byte {
 			d.fail(errTooLarge)
 		}
 	}
-	return slices.Concat(declarations, r.prologue(values), body)
+	return slices.Concat(declarations, r.fuel.prologue(values), body)
 }
 
 // copyInstruction appends to out the new form of the instruction that d has just read from original.
@@ -73,47 +87,46 @@ func (r *rewriter) copyInstruction(d *decoder, out []byte, op byte, operand uint
 	case opGlobalGet, opGlobalSet:
 		d.expect(operand < r.guestGlobals) // otherwise the guest could refill the fuel
 		out = append(out, original...)
+	case opBulk:
+		if operand == bulkTableGrow {
+			r.growsTables = true
+		}
+		out = append(out, original...)
 	default:
 		out = append(out, original...)
 	}
-	if op == opBulk && operand == bulkTableGrow {
-		r.growsTables = true
-	}
-	isCall := op == opCall || op == opCallIndirect
-	if op == opBulk || isCall && len(d.rest) > maxUnchecked {
-		out = append(out, callCheck...)
-	}
 	return out
+}
+
+// paymentAfter returns the code, if any, that burns fuel or calls the check after the instruction original.
+func (r *rewriter) paymentAfter(op byte, original []byte) []byte {
+	switch {
+	case op == opLoop && hasNoParameters(original[1]):
+		return r.fuel.loopTick
+	case op == opLoop:
+		return r.fuel.tick
+	case op == opBulk, op == opMemoryGrow:
+		return []byte(callCheck)
+	}
+	return nil
+}
+
+// hasNoParameters reports whether a block's type, given its first byte, is empty or a single result. Those are the
+// negative numbers of one byte. Any other is the index of a function type.
+func hasNoParameters(blockType byte) bool { return blockType&0xc0 == 0x40 }
+
+// movesBytes reports whether an opBulk instruction works on a range of memory, whose length is its last operand.
+func movesBytes(operand uint64) bool {
+	return operand == bulkMemoryInit || operand == bulkMemoryCopy || operand == bulkMemoryFill
 }
 
 // referenceGlobal returns the index of the global that is to hold a reference to a function.
 func (r *rewriter) referenceGlobal(function uint64) uint64 {
 	global, known := r.references[function]
 	if !known {
-		global = r.guestGlobals + 1 + uint64(len(r.references))
+		global = r.guestGlobals + addedGlobals + uint64(len(r.references))
 		r.references[function] = global
 		r.room -= globalCost
 	}
 	return global
-}
-
-// prologue returns the code that begins a function whose frame holds up to that many values. It takes them from the
-// fuel, and when that runs out it calls the host, which charges for the stack and looks for cancellation.
-func (r *rewriter) prologue(values uint64) []byte {
-	if values >= fullFuel {
-		return []byte(callCheck)
-	}
-	fuel := r.guestGlobals
-	getFuel := appendInstruction(nil, opGlobalGet, fuel)
-	setFuel := appendInstruction(nil, opGlobalSet, fuel)
-	return slices.Concat(
-		getFuel, smallConstant(values), []byte{opI32Subtract}, setFuel,
-		getFuel, smallConstant(0), []byte{opI32LessThan},
-		[]byte{opIf, emptyBlockType}, []byte(callCheck), smallConstant(fullFuel), setFuel, []byte{opEnd},
-	)
-}
-
-// smallConstant returns an i32.const for a number below 8,192, which fits in two bytes with its sign.
-func smallConstant(n uint64) []byte {
-	return []byte{opI32Const, byte(n&0x7f) | 0x80, byte(n >> 7)}
 }

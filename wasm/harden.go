@@ -60,6 +60,8 @@ const (
 const (
 	// addedImports is how far every function's index moves, since the check is imported before them all.
 	addedImports = 1
+	// addedGlobals is how many globals a [fuelCode] needs: the fuel, and the length of a copy.
+	addedGlobals = 2
 	// startExport is the name under which a module's start function is exported. The host calls it, because the stack
 	// of a call that wazero makes by itself cannot be watched.
 	startExport = "sandbox_internal.start"
@@ -103,8 +105,9 @@ type rewriter struct {
 	// room is how many more bytes the output may have.
 	room int64
 
-	// guestGlobals is how many globals the module has itself. The fuel comes next, and then those of references.
+	// guestGlobals is how many globals the module has itself. The addedGlobals come next, then those of references.
 	guestGlobals uint64
+	fuel         *fuelCode
 	// references gives, for each function that code takes a reference to, the global that holds the reference.
 	references map[uint64]uint64
 	// maxTypeValues is the greatest number of parameters and results that any type has.
@@ -358,7 +361,9 @@ func (r *rewriter) addCheck() {
 
 	const immutable, mutable = 0, 1
 	globals := r.section(globalSection)
-	globals.add(typeI32, mutable, opI32Const, 0, opEnd)
+	for range addedGlobals {
+		globals.add(typeI32, mutable, opI32Const, 0, opEnd)
+	}
 	functions := make([]uint64, len(r.references))
 	for function, global := range r.references {
 		functions[global-globals.count] = function

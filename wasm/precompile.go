@@ -26,6 +26,9 @@ import (
 const (
 	// costsDir has a compileCost, as JSON, for each module whose code is in the cache.
 	costsDir = "wasm-costs"
+	// codeVersion stands for the runtime's settings, by which wazero also files its code. A cost that was recorded
+	// under other settings would vouch for code that is not there, and the host would compile it with no limit.
+	codeVersion = 2
 
 	// A compilation gets minCompileTime of processor time, and compileTimePerKiB more for the module's size: real
 	// programs take about 1 ms for each KiB. maxCompileTime bounds the time by the clock.
@@ -50,7 +53,8 @@ type compileCost struct {
 
 // precompile sees that the cache has a module's machine code, and that making it fits in memory.
 func (c *compiler) precompile(ctx context.Context, binary []byte, memory *budget) (compileCost, error) {
-	key := sha256.Sum256(fmt.Appendf(nil, "%s %s %x", wazeroVersion(), runtime.GOARCH, sha256.Sum256(binary)))
+	digest := sha256.Sum256(binary)
+	key := sha256.Sum256(fmt.Appendf(nil, "%s %d %s %x", wazeroVersion(), codeVersion, runtime.GOARCH, digest))
 	record := filepath.Join(c.cacheDir, costsDir, fmt.Sprintf("%x.json", key))
 	// A worker that had more room was more wasteful, so a peak that does not fit is measured again.
 	cost, isCached := c.readCost(record)

@@ -7,18 +7,15 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"github.com/tetratelabs/wazero"
-	"github.com/tetratelabs/wazero/imports/wasi_snapshot_preview1"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/testutil/gobuild"
 	"github.com/sandbox/sandbox/internal/testutil/testenv"
-	"github.com/sandbox/sandbox/wasm"
 )
 
 func BenchmarkCreateRunClose(b *testing.B) {
 	onEachEngine(b, func(b *testing.B, e engine) {
-		comparedWith(e.program+" run").atMost(1.25).compare(b, e.cycle(runTrue), e.bareRuntime("true").coldStart())
+		comparedWith(e.program+" run").atMost(pick(e, 1.2, 1.1)).
+			compare(b, e.cycle(runTrue), e.bareRuntime("true").coldStart())
 	})
 	b.Run("runc-confined", func(b *testing.B) {
 		e := onRuntime(b, "runc")
@@ -28,22 +25,8 @@ func BenchmarkCreateRunClose(b *testing.B) {
 		comparedWith("runc run, confined").compare(b, e.cycle(runTrue), runtime.coldStart())
 	})
 	b.Run("wasm", func(b *testing.B) {
-		e, args := newEngine(b, "", wasm.New(wasm.Options{})), []string{"work", "true"}
-		e.spec.Image = filepath.Join(b.TempDir(), "work.wasm")
-		require.NoError(b, gobuild.Build(b.Context(), workPackage, e.spec.Image, true))
-		program, err := os.ReadFile(e.spec.Image)
-		require.NoError(b, err)
-		runtime := wazero.NewRuntime(b.Context())
-		defer runtime.Close(b.Context())
-		wasi_snapshot_preview1.MustInstantiate(b.Context(), runtime)
-		compiled, err := runtime.CompileModule(b.Context(), program)
-		require.NoError(b, err)
-		comparedWith("wazero").atMostMore(2).compare(b, e.cycle(sandbox.Cmd{Args: args}), always(func() {
-			module, err := runtime.InstantiateModule(b.Context(), compiled,
-				wazero.NewModuleConfig().WithArgs(args...).WithSysNanotime().WithSysWalltime())
-			require.NoError(b, err)
-			require.NoError(b, module.Close(b.Context()))
-		}))
+		e, args := onWasm(b, workModule(b)), []string{"work", "true"}
+		comparedWith("wazero").atMostMore(2).compare(b, e.cycle(sandbox.Cmd{Args: args}), e.bareWazero()(args...))
 	})
 }
 

@@ -75,6 +75,17 @@ func BenchmarkTenfold(b *testing.B) {
 	onRunc := func(name string, run func(*testing.B, engine)) {
 		b.Run(name, func(b *testing.B) { run(b, onRuntime(b, "runc")) })
 	}
+	b.Run("WasmLoop", func(b *testing.B) {
+		tenfold(b, 20_000_000, 100, "turns", linear, func(turns int) benchSide {
+			return onWasm(b, sumModule(b, turns)).running("sum")
+		})
+	})
+	b.Run("WasmCreateRunClose", func(b *testing.B) {
+		e, cmd := onWasm(b, workModule(b)), sandbox.Cmd{Args: []string{"work", "true"}}
+		tenfold(b, 16, 1, "sandboxes", flat, func(n int) benchSide {
+			return e.withIdleSandboxes(n, func(e engine) benchSide { return e.cycle(cmd) })
+		})
+	})
 	onRunc("CreateRunClose", func(b *testing.B, e engine) {
 		tenfold(b, 16, 1, "sandboxes", flat, func(n int) benchSide {
 			return e.withIdleSandboxes(n, func(e engine) benchSide { return e.cycle(runTrue) })

@@ -3,12 +3,14 @@ package main
 
 import (
 	"bufio"
+	"cmp"
 	"crypto/rand"
 	"fmt"
 	"io"
 	"log"
 	"os"
 	"os/exec"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -65,11 +67,41 @@ func do(args []string, in io.Reader) {
 		file := must(os.Open("/file"))
 		must(io.CopyBuffer(struct{ io.Writer }{os.Stdout}, io.LimitReader(file, size), buf))
 		file.Close()
+	case "spin":
+		fmt.Print(spin(size))
+	case "sort":
+		fmt.Print(sortNumbers(size))
 	case "hold":
 		held = make([]byte, size)
 		rand.Read(held)
 		fmt.Print("!")
 	}
+}
+
+// spin is a tight loop: a few instructions, with no call and no use of memory.
+func spin(turns int64) uint64 {
+	x := uint64(1)
+	for range turns {
+		x = next(x)
+	}
+	return x
+}
+
+// next is a step of a xorshift generator.
+func next(x uint64) uint64 {
+	x ^= x << 13
+	x ^= x >> 7
+	return x ^ x<<17
+}
+
+// sortNumbers is ordinary code, with short loops and many small calls. It returns the least number.
+func sortNumbers(count int64) uint64 {
+	numbers := []uint64{1}
+	for i := range count {
+		numbers = append(numbers, next(numbers[i]))
+	}
+	slices.SortFunc(numbers, cmp.Compare)
+	return numbers[0]
 }
 
 // run is the least that any agent does for a command: start the command, and pass on its output from a pipe.
