@@ -7,7 +7,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strings"
 	"testing"
 
 	"github.com/containerd/containerd/v2/contrib/seccomp"
@@ -36,7 +35,7 @@ func (e engine) bareRuntime(process ...string) bareRuntime {
 	}
 	r.run("spec")
 	r.edit(func(spec *specs.Spec) {
-		spec.Root.Path, spec.Process.Args, spec.Process.Terminal = strings.TrimPrefix(e.spec.Image, "dir:"), process, false
+		spec.Root.Path, spec.Process.Args, spec.Process.Terminal = e.rootfs(), process, false
 	})
 	return r
 }

@@ -95,6 +95,9 @@ func newRootfs(b *testing.B) string {
 	return dir
 }
 
+// rootfs returns the directory that is the image of an engine from onRuntime.
+func (e engine) rootfs() string { return strings.TrimPrefix(e.spec.Image, "dir:") }
+
 // buildPrograms returns a directory that has the command and its agent.
 func buildPrograms(b *testing.B) string {
 	dir := testenv.TempDir(b)

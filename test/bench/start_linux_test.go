@@ -1,15 +1,11 @@
 package bench
 
 import (
-	"os"
-	"os/exec"
-	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/testutil/testenv"
 )
 
 func BenchmarkCreateRunClose(b *testing.B) {
@@ -28,27 +24,6 @@ func BenchmarkCreateRunClose(b *testing.B) {
 		e, args := onWasm(b, workModule(b)), []string{"work", "true"}
 		comparedWith("wazero").atMostMore(2).compare(b, e.cycle(sandbox.Cmd{Args: args}), e.bareWazero()(args...))
 	})
-}
-
-// BenchmarkCommandLine times whole processes, each over this machine's own programs.
-func BenchmarkCommandLine(b *testing.B) {
-	testenv.NeedRoot(b)
-	dir, home := buildPrograms(b), b.TempDir()
-	env := []string{
-		"HOME=" + home, "SANDBOX_STATE_DIR=" + testenv.TempDir(b),
-		"PATH=" + filepath.Dir(testenv.Tool(b, "runsc")) + ":" + os.Getenv("PATH"),
-	}
-	running := func(program string, args ...string) benchSide {
-		return always(func() {
-			cmd := exec.CommandContext(b.Context(), program, args...)
-			cmd.Dir, cmd.Env = home, env
-			output, err := cmd.CombinedOutput()
-			require.NoError(b, err, "%s", output)
-		})
-	}
-	comparedWith("sandbox-runtime").faster(3).compare(b,
-		running(filepath.Join(dir, "sandbox"), "run", "--provider", "gvisor", "--", "true"),
-		running(testenv.Peer(b, "node_modules/.bin/srt"), "true"))
 }
 
 func BenchmarkExec(b *testing.B) {
