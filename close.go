@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/sandbox/sandbox/internal/errs"
@@ -154,11 +155,21 @@ func (s *sandbox) release(cause error) error {
 	s.gate.CloseGateway()
 	// An operation in progress fails now that the guest has gone, and gives up the lock.
 	return s.life.ExclusiveInAnyState(func() error {
-		salvageErr := s.persist.Salvage(s.salvaging)
-		logErr := s.gate.CloseLog(cause)
+		endErr := s.salvageAndCloseLog(cause)
 		namesErr := s.persist.Close() // last, since a resume of the name goes on with the log
-		return errors.Join(stopErr, salvageErr, logErr, namesErr)
+		return errors.Join(stopErr, endErr, namesErr)
 	})
+}
+
+// salvageAndCloseLog saves what is left of a sandbox's files, removes its lease, and closes its log.
+func (s *sandbox) salvageAndCloseLog(cause error) error {
+	closeLog := sync.OnceValue(func() error { return s.gate.CloseLog(cause) })
+	if !s.persist.HasNames() {
+		// With nothing to save there is nothing more to record, so both steps can wait for the disk at once.
+		go closeLog() //nolint:errcheck // the call below gets the result
+	}
+	salvageErr := s.persist.Salvage(s.salvaging)
+	return errors.Join(salvageErr, closeLog())
 }
 
 // awaitRelease waits for a sandbox that is ending. It fails if the sandbox is held instead.

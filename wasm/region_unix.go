@@ -20,6 +20,7 @@ func (r *region) grow(size uint64) (_ []byte, err error) {
 		if r.reserved, err = unix.Mmap(-1, 0, int(r.most), unix.PROT_NONE, unix.MAP_PRIVATE|unix.MAP_ANON); err != nil {
 			return nil, err
 		}
+		preferHugePages(r.reserved)
 	}
 	return r.reserved[:size:size], unix.Mprotect(r.reserved[:size], unix.PROT_READ|unix.PROT_WRITE)
 }

@@ -13,6 +13,8 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+
+	_ "github.com/sandbox/sandbox/internal/sys/lategc" // for a faster start
 )
 
 // The program's own exit statuses follow timeout(1) and the shell.

@@ -4,6 +4,16 @@ import "testing"
 
 // BenchmarkFloor sets the library against the part of a row's work that is the engine's, with nothing around it.
 func BenchmarkFloor(b *testing.B) {
+	b.Run("CreateRunClose", func(b *testing.B) {
+		onEachEngine(b, func(b *testing.B, e engine) {
+			runtime := e.bareRuntime("work", "run", "true")
+			runtime.run("run", newID()) // which makes the mount points
+			if e.program == "runc" {
+				runtime.edit(confine)
+			}
+			comparedWith("a Go program that forks").compare(b, e.cycle(runTrue), runtime.coldStart())
+		})
+	})
 	b.Run("Exec", func(b *testing.B) {
 		onEachEngine(b, func(b *testing.B, e engine) {
 			sb := e.create()

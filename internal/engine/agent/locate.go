@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"time"
 
 	"github.com/sandbox/sandbox/internal/engine/needs"
 	"github.com/sandbox/sandbox/internal/store/cache"
@@ -81,7 +82,7 @@ func Pin(path, cacheDir string) (string, error) {
 	if hostfs.Contains(cacheDir, path) {
 		return path, nil
 	}
-	digest, err := needs.Digest(path)
+	digest, err := rememberedDigest(path, cacheDir)
 	if err != nil {
 		return "", err
 	}
@@ -93,6 +94,31 @@ func Pin(path, cacheDir string) (string, error) {
 		}
 		return hostfs.WriteDurably(filepath.Join(staging, program), binary)
 	})
+}
+
+// A stampedDigest is the digest that a file had while it had the stamp.
+type stampedDigest struct {
+	Stamp  hostfs.Stamp
+	Digest string
+}
+
+// rememberedDigest is [needs.Digest], but reads the file only if it has changed since some process did. Otherwise each
+// run of a short-lived program would hash the whole agent.
+func rememberedDigest(path, cacheDir string) (string, error) {
+	began := time.Now()
+	info, err := os.Stat(path)
+	if err != nil {
+		return "", err
+	}
+	stamp, slot := hostfs.StampOf(info), cache.ProbeSlotFor[stampedDigest](cacheDir, "agent", nil, path)
+	if known, ok := slot.Load(); ok && known.Stamp == stamp {
+		return known.Digest, nil
+	}
+	digest, err := needs.Digest(path)
+	if err == nil && stamp.SettledBy(began) {
+		_ = slot.Store(stampedDigest{stamp, digest}) // a failure only costs time
+	}
+	return digest, err
 }
 
 // ensureCached puts an agent at path in the cache, unless one is there. write must create the agent, under its usual
