@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-var leastRounds = flag.Int("rounds", 3, "how many rounds each row has at least, however long they take")
+var leastRounds = flag.Int("rounds", 7, "how many rounds each row has at least, however long they take")
 
 // sized picks the usual size or, for a run that only shows that all works, a tiny one.
 func sized(usual, tiny int) int {

@@ -1,7 +1,6 @@
 package bench
 
 import (
-	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -83,16 +82,10 @@ func (p podman) checkpointing(size int) benchSide {
 	}
 }
 
-// checkpointing is the same for a sandbox. Its memory is also scanned for secrets, encrypted and synced.
-func (e engine) checkpointing(size int) benchSide {
-	e.spec.Limits.Memory = int64(size) + sandbox.DefaultLimits().Memory
+// snapshottingMemory is the same for a sandbox. Its memory is also scanned for secrets, encrypted and synced.
+func (e engine) snapshottingMemory(size int) benchSide {
 	return func() (_, _ func()) {
-		sb := e.create()
-		said, says := io.Pipe()
-		defer said.Close()
-		_, err := sb.Start(e.b.Context(), sandbox.Cmd{Args: work("hold", size), Stdout: says})
-		require.NoError(e.b, err)
-		copyExactly(e.b, io.Discard, said, 1)
+		sb := e.startHolder(size).Sandbox
 		var id snapshot.ID
 		return func() { id = e.snapshot(sb, sandbox.SnapshotOptions{Memory: true}) }, func() {
 			e.close(sb)
@@ -120,7 +113,7 @@ func BenchmarkPodman(b *testing.B) {
 		return func(b *testing.B, e engine, p podman) {
 			b.Setenv("PATH", filepath.Dir(testenv.Tool(b, "criu"))+":"+os.Getenv("PATH"))
 			size := mebibytes * mebibyte
-			comparedWith("podman container checkpoint").compare(b, e.checkpointing(size), p.checkpointing(size))
+			comparedWith("podman container checkpoint").compare(b, e.snapshottingMemory(size), p.checkpointing(size))
 		}
 	}
 	run("Checkpoint", checkpoint(sized(64, 1)))

@@ -35,15 +35,20 @@ func newRestic(b *testing.B, dir string) (backUp, remove func()) {
 	return func() { runOnHost(b, "restic", append(options, "backup", dir)...) }, func() { os.RemoveAll(home) }
 }
 
-// firstSnapshot takes a tree, as a guest has written it, into an empty store.
+// firstSnapshot takes a tree, as a guest has written it, into an empty store. Of a persistent sandbox it takes the
+// whole root, as a pause would.
 func (e engine) firstSnapshot(dir string, mounts ...sandbox.Mount) benchSide {
 	e.spec.Mounts = mounts
+	opts := sandbox.SnapshotOptions{Dir: mountPoint}
+	if e.spec.Persistence == sandbox.Filesystem {
+		opts.Dir = ""
+	}
 	return func() (_, _ func()) {
 		fresh := e.withConfig(sandbox.Config{})
 		sb := fresh.create()
 		require.NoError(e.b, sb.Files().CopyIn(e.b.Context(), dir, mountPoint))
 		runOnHost(e.b, "sync")
-		return func() { e.snapshot(sb, sandbox.SnapshotOptions{Dir: mountPoint}) }, func() { e.close(sb) }
+		return func() { e.snapshot(sb, opts) }, func() { e.close(sb) }
 	}
 }
 
@@ -60,6 +65,16 @@ func BenchmarkFirstSnapshot(b *testing.B) {
 	}
 	b.Run("mount", against(sandbox.Mount{Path: mountPoint}))
 	b.Run("root", against())
+	b.Run("persistent/gvisor", func(b *testing.B) {
+		comparedWith("restic").faster(2).compare(b, onRuntime(b, "runsc").persistent().firstSnapshot(dir),
+			func() (_, _ func()) { return newRestic(b, dir) })
+	})
+}
+
+// persistent returns the engine with a root that is saved under a name.
+func (e engine) persistent() engine {
+	e.spec.Name, e.spec.Persistence = "saved", sandbox.Filesystem
+	return e
 }
 
 // secondSnapshot follows a change to one file of a mounted tree.

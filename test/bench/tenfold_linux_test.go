@@ -107,6 +107,10 @@ func BenchmarkTenfold(b *testing.B) {
 	onRunc("FirstSnapshot", func(b *testing.B, e engine) {
 		tenfold(b, 15_000, 100, "files", linear, func(n int) benchSide { return e.firstSnapshot(manyFiles(b, n)) })
 	})
+	b.Run("FirstSnapshotOfPersistentRoot", func(b *testing.B) {
+		e := onRuntime(b, "runsc").persistent()
+		tenfold(b, 5_000, 100, "files", linear, func(n int) benchSide { return e.firstSnapshot(manyFiles(b, n)) })
+	})
 	onRunc("SecondSnapshot", func(b *testing.B, e engine) {
 		tenfold(b, 15_000, 100, "files", flat, func(n int) benchSide { return e.secondSnapshot(manyFiles(b, n)) })
 	})
