@@ -10,7 +10,9 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
 
 	"github.com/opencontainers/go-digest"
 
@@ -168,12 +170,22 @@ func dirEntry(name string, mode int64) entry {
 
 // appendEtc adds the host's files that match etcAllowed, as far as every user may read them.
 func appendEtc(entries []entry) []entry {
-	for _, pattern := range etcAllowed {
-		matches, _ := filepath.Glob("/etc/" + pattern) // the patterns are well formed
-		for _, match := range matches {
-			if info, err := os.Lstat(match); err == nil && isPublicDir(filepath.Dir(match)) {
-				entries = appendPublic(entries, match, info)
-			}
+	// Every sandbox on the host image waits for this, and a few patterns have hundreds of links each.
+	found := make([][]entry, len(etcAllowed))
+	var reading sync.WaitGroup
+	for i, pattern := range etcAllowed {
+		reading.Go(func() { found[i] = publicMatches("/etc/" + pattern) })
+	}
+	reading.Wait()
+	return append(entries, slices.Concat(found...)...)
+}
+
+// publicMatches returns what everybody may read of the host's trees that match pattern.
+func publicMatches(pattern string) (entries []entry) {
+	matches, _ := filepath.Glob(pattern) // the patterns are well formed
+	for _, match := range matches {
+		if info, err := os.Lstat(match); err == nil && isPublicDir(filepath.Dir(match)) {
+			entries = appendPublic(entries, match, info)
 		}
 	}
 	return entries
