@@ -65,13 +65,12 @@ func TestALoopRunsEachTurnOnceWhateverItsChecks(t *testing.T) {
 
 func TestShortTurnsSeldomLeaveCompiledCode(t *testing.T) {
 	// A switch of 100 cases, each of 200 instructions, of which the first is taken.
-	largeSwitch := strings.Repeat("\x02\x40", 101) + "\x41\x00\x0e" + number(99)
+	var targets, cases strings.Builder
 	for i := range 100 {
-		largeSwitch += number(i)
+		targets.WriteString(number(i))
+		cases.WriteString("\x0b" + strings.Repeat("\x01", 200) + "\x0c" + number(99-i))
 	}
-	for i := range 100 {
-		largeSwitch += "\x0b" + strings.Repeat("\x01", 200) + "\x0c" + number(99-i)
-	}
+	largeSwitch := strings.Repeat("\x02\x40", 101) + "\x41\x00\x0e" + number(99) + targets.String() + cases.String()
 	const turns = 1_000_000
 	for name, body := range map[string]string{
 		"empty":        "",
