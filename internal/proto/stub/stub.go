@@ -40,6 +40,9 @@ const PingGroups = "net.ipv4.ping_group_range"
 // AllGroups is the argument of [Sysctls] for a guest that has no user namespace.
 const AllGroups = math.MaxInt32
 
+// WorkloadOOMScore makes the kernel's out-of-memory killer prefer any process of the workload to the agent.
+const WorkloadOOMScore = "1000"
+
 // MaxOpenFiles is RLIMIT_NOFILE for each process in a guest.
 const MaxOpenFiles = 65536
 
@@ -61,6 +64,18 @@ const (
 	// guest's kernel remembers what it found under a name.
 	FirstSlot = 1 << 16
 )
+
+const (
+	// Agent is the path of the agent's program in a container, and in a microVM that may run containers.
+	Agent = "/dev/.sandbox-agent"
+	// TrustDir holds the trust stores that only variables lead to. Like Agent it is on a tmpfs, so it is in no snapshot
+	// of files.
+	TrustDir = "/dev/.sandbox-trust"
+)
+
+// ServeContainers is the agent's argument in a gVisor guest that may run containers. It is a role of its own, and not
+// an option, so that an agent which does not know it refuses to start.
+const ServeContainers = "serve-containers"
 
 // HiddenDir is a directory of the stub whose contents a guest cannot see, since another mount lies over it.
 const HiddenDir = "/proc"
