@@ -1,24 +1,17 @@
 package bench
 
 import (
-	"os"
-	"os/exec"
-	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"github.com/tetratelabs/wazero"
-	"github.com/tetratelabs/wazero/imports/wasi_snapshot_preview1"
 
 	"github.com/sandbox/sandbox"
-	"github.com/sandbox/sandbox/internal/testutil/gobuild"
-	"github.com/sandbox/sandbox/internal/testutil/testenv"
-	"github.com/sandbox/sandbox/wasm"
 )
 
 func BenchmarkCreateRunClose(b *testing.B) {
 	onEachEngine(b, func(b *testing.B, e engine) {
-		comparedWith(e.program+" run").atMost(1.25).compare(b, e.cycle(runTrue), e.bareRuntime("true").coldStart())
+		comparedWith(e.program+" run").atMost(pick(e, 1.2, 1.1)).
+			compare(b, e.cycle(runTrue), e.bareRuntime("true").coldStart())
 	})
 	b.Run("runc-confined", func(b *testing.B) {
 		e := onRuntime(b, "runc")
@@ -28,44 +21,9 @@ func BenchmarkCreateRunClose(b *testing.B) {
 		comparedWith("runc run, confined").compare(b, e.cycle(runTrue), runtime.coldStart())
 	})
 	b.Run("wasm", func(b *testing.B) {
-		e, args := newEngine(b, "", wasm.New(wasm.Options{})), []string{"work", "true"}
-		e.spec.Image = filepath.Join(b.TempDir(), "work.wasm")
-		require.NoError(b, gobuild.Build(b.Context(), workPackage, e.spec.Image, true))
-		program, err := os.ReadFile(e.spec.Image)
-		require.NoError(b, err)
-		runtime := wazero.NewRuntime(b.Context())
-		defer runtime.Close(b.Context())
-		wasi_snapshot_preview1.MustInstantiate(b.Context(), runtime)
-		compiled, err := runtime.CompileModule(b.Context(), program)
-		require.NoError(b, err)
-		comparedWith("wazero").atMostMore(2).compare(b, e.cycle(sandbox.Cmd{Args: args}), always(func() {
-			module, err := runtime.InstantiateModule(b.Context(), compiled,
-				wazero.NewModuleConfig().WithArgs(args...).WithSysNanotime().WithSysWalltime())
-			require.NoError(b, err)
-			require.NoError(b, module.Close(b.Context()))
-		}))
+		e, args := onWasm(b, workModule(b)), []string{"work", "true"}
+		comparedWith("wazero").atMostMore(2).compare(b, e.cycle(sandbox.Cmd{Args: args}), e.bareWazero()(args...))
 	})
-}
-
-// BenchmarkCommandLine times whole processes, each over this machine's own programs.
-func BenchmarkCommandLine(b *testing.B) {
-	testenv.NeedRoot(b)
-	dir, home := buildPrograms(b), b.TempDir()
-	env := []string{
-		"HOME=" + home, "SANDBOX_STATE_DIR=" + testenv.TempDir(b),
-		"PATH=" + filepath.Dir(testenv.Tool(b, "runsc")) + ":" + os.Getenv("PATH"),
-	}
-	running := func(program string, args ...string) benchSide {
-		return always(func() {
-			cmd := exec.CommandContext(b.Context(), program, args...)
-			cmd.Dir, cmd.Env = home, env
-			output, err := cmd.CombinedOutput()
-			require.NoError(b, err, "%s", output)
-		})
-	}
-	comparedWith("sandbox-runtime").faster(3).compare(b,
-		running(filepath.Join(dir, "sandbox"), "run", "--provider", "gvisor", "--", "true"),
-		running(testenv.Peer(b, "node_modules/.bin/srt"), "true"))
 }
 
 func BenchmarkExec(b *testing.B) {
