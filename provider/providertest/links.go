@@ -158,7 +158,7 @@ func failedGroupSparesVolumes(e *env) {
 	first := e.create(sandbox.Spec{})
 	failed := make(chan error, 1)
 	go func() {
-		job := sandbox.Member{Name: "job", Spec: withVolume, Cmd: shell("exit 1"), RunsOnce: true}
+		job := sandbox.Member{Name: "job", Spec: withVolume, Cmd: guest("exit", "1"), RunsOnce: true}
 		_, err := e.startGroup(sandbox.GroupSpec{Members: []sandbox.Member{job}})
 		failed <- err
 	}()
@@ -172,7 +172,7 @@ func failedGroupSparesVolumes(e *env) {
 
 // groupWithPausedMember checks that the others do not wait for a member that has been paused on its own.
 func groupWithPausedMember(e *env) {
-	idle := guest("serve", ":7")
+	idle := guest("hang", "sleep")
 	g, err := e.startGroup(sandbox.GroupSpec{
 		Name: "n" + strings.ToLower(rand.Text()), Members: []sandbox.Member{{Name: "a", Cmd: idle}, {Name: "b", Cmd: idle}},
 	})
@@ -182,7 +182,7 @@ func groupWithPausedMember(e *env) {
 	defer cancel()
 	assert.ErrorContains(e, g.Pause(ctx), "member a")
 	require.NoError(e, ctx.Err())
-	assert.Equal(e, "on", e.memberOf(g, "b").output(shell("echo on")))
+	assert.Equal(e, "on", e.memberOf(g, "b").output(guest("echo", "on")))
 }
 
 // groupOfOneMoment has one member count to itself, and then tell the other. No save may have the other ahead, or behind
