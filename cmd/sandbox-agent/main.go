@@ -11,11 +11,8 @@ package main
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/sandbox/sandbox/internal/engine/imagegofer"
 	"github.com/sandbox/sandbox/internal/engine/supervisor"
@@ -79,31 +76,9 @@ func serve(opts guest.Options) error {
 	if os.Getpid() != 1 {
 		return errors.New("refusing to serve outside a sandbox")
 	}
-	in, err := openPollable(0)
+	conn, err := guest.StandardStream()
 	if err != nil {
 		return err
 	}
-	out, err := openPollable(1)
-	if err != nil {
-		return err
-	}
-	conn := struct {
-		io.Reader
-		io.Writer
-	}{in, out}
 	return guest.Serve(conn, opts)
-}
-
-// openPollable returns a non-blocking file for fd, so that a read or write that waits does not hold a thread.
-// It duplicates fd, since package os may have registered the original with the poller already.
-func openPollable(fd uintptr) (*os.File, error) {
-	duplicate, err := unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	if err := unix.SetNonblock(duplicate, true); err != nil {
-		unix.Close(duplicate)
-		return nil, err
-	}
-	return os.NewFile(uintptr(duplicate), "host"), nil
 }

@@ -75,6 +75,17 @@ func BenchmarkTenfold(b *testing.B) {
 	onRunc := func(name string, run func(*testing.B, engine)) {
 		b.Run(name, func(b *testing.B) { run(b, onRuntime(b, "runc")) })
 	}
+	b.Run("WasmLoop", func(b *testing.B) {
+		tenfold(b, 20_000_000, 100, "turns", linear, func(turns int) benchSide {
+			return onWasm(b, sumModule(b, turns)).running("sum")
+		})
+	})
+	b.Run("WasmCreateRunClose", func(b *testing.B) {
+		e, cmd := onWasm(b, workModule(b)), sandbox.Cmd{Args: []string{"work", "true"}}
+		tenfold(b, 16, 1, "sandboxes", flat, func(n int) benchSide {
+			return e.withIdleSandboxes(n, func(e engine) benchSide { return e.cycle(cmd) })
+		})
+	})
 	onRunc("CreateRunClose", func(b *testing.B, e engine) {
 		tenfold(b, 16, 1, "sandboxes", flat, func(n int) benchSide {
 			return e.withIdleSandboxes(n, func(e engine) benchSide { return e.cycle(runTrue) })
@@ -95,6 +106,10 @@ func BenchmarkTenfold(b *testing.B) {
 	onRunc("ClaimMountRun", func(b *testing.B, e engine) { tenfold(b, 20_000, 100, "files", flat, e.claiming) })
 	onRunc("FirstSnapshot", func(b *testing.B, e engine) {
 		tenfold(b, 15_000, 100, "files", linear, func(n int) benchSide { return e.firstSnapshot(manyFiles(b, n)) })
+	})
+	b.Run("FirstSnapshotOfPersistentRoot", func(b *testing.B) {
+		e := onRuntime(b, "runsc").persistent()
+		tenfold(b, 5_000, 100, "files", linear, func(n int) benchSide { return e.firstSnapshot(manyFiles(b, n)) })
 	})
 	onRunc("SecondSnapshot", func(b *testing.B, e engine) {
 		tenfold(b, 15_000, 100, "files", flat, func(n int) benchSide { return e.secondSnapshot(manyFiles(b, n)) })
@@ -119,6 +134,21 @@ func BenchmarkTenfold(b *testing.B) {
 		n := sized(256, 1)
 		comparedWith(fmt.Sprint(n, " MiB")).atMost(flat).measure(b, "MiB", peakHeap(e.printing(10*n*mebibyte)),
 			peakHeap(e.printing(n*mebibyte)))
+	})
+	onRunc("Read", func(b *testing.B, e engine) {
+		tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return e.reading(n * mebibyte) })
+	})
+	b.Run("Download", func(b *testing.B) {
+		mock := startCDN(b)
+		onEachEngine(b, func(b *testing.B, e engine) {
+			tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return download(n*mebibyte).in(e, mock) })
+		})
+	})
+	b.Run("Install", func(b *testing.B) {
+		e := onRuntime(b, "runsc")
+		tenfold(b, 200, 1, "packages", linear, func(n int) benchSide {
+			return installing(b, n, e.networkedSandbox(startMirror(b, n)))
+		})
 	})
 	onRunc("Write", func(b *testing.B, e engine) {
 		tenfold(b, 256, 1, "MiB", linear, func(n int) benchSide { return always(e.writing(e.create(), n*mebibyte)) })
