@@ -88,8 +88,8 @@ type Config struct {
 	// LeaseTime is how long a machine that has died keeps its names. One that cannot
 	// renew a lease ends its sandbox before then. The default is 3 minutes.
 	LeaseTime time.Duration
-	// MemoryDir is a tmpfs for memory images while they are not encrypted. The default is /dev/shm. An engine with
-	// [provider.LazyMemory] writes none.
+	// MemoryDir is a tmpfs for memory images while they are not encrypted. The default is /dev/shm. A current gVisor
+	// writes none.
 	MemoryDir string
 	// KeepWarm is how long a snapshot's memory stays there after a sandbox has started from it,
 	// so that the next need not decrypt it. It goes sooner if memory runs short. The default is not at all.
