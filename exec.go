@@ -111,7 +111,7 @@ func (c Cmd) check() error {
 	case len(c.Secrets) > gate.MaxCommandSecrets:
 		return gate.ErrTooManySecrets
 	case slices.ContainsFunc(c.SecretFiles, func(name string) bool { return c.Secrets[name] == nil }):
-		return errors.New("Cmd.SecretFiles has a name that Cmd.Secrets lacks")
+		return errors.New("a secret that is to be a file has no source")
 	}
 	return errors.Join(description.CheckArgs(c.Args), description.CheckText(c.Dir, c.User), description.CheckEnv(c.Env))
 }

@@ -70,8 +70,9 @@ const aptInstall = `rm -rf /etc/apt/sources.list.d; echo "deb [trusted=yes] http
 // A web is two mock hosts. api.test wants a secret, so the gateway opens its
 // TLS; open.test is tunnelled, and the guest knows it by a root of its own.
 type web struct {
-	secret string
-	flags  []string
+	// authority is the file of the mock's root. The host gets it as its own, since --upstream-ca would open both hosts' TLS.
+	secret, authority string
+	flags             []string
 }
 
 func startWeb(t *testing.T, handler http.Handler) web {
@@ -92,9 +93,9 @@ func startWeb(t *testing.T, handler http.Handler) web {
 	}), "api.test", "open.test")
 	authority := filepath.Join(roots, "ca.pem")
 	require.NoError(t, os.WriteFile(authority, mock.Authority, 0o644))
-	return web{secret, []string{
+	return web{secret, authority, []string{
 		"--allow=api.test", "--allow=open.test", "--route=api.test=" + mock.Address, "--route=open.test=" + mock.Address,
-		"--upstream-ca", authority, "--secret=KEY@api.test",
+		"--secret=KEY@api.test",
 		"--bind", roots + ":/opt/roots", "-e", "SSL_CERT_FILE=/opt/roots/ca.pem",
 		"-e", "NODE_EXTRA_CA_CERTS=/opt/roots/ca.pem",
 		"-e", "ALL_ROOTS=-Djavax.net.ssl.trustStore=/dev/.sandbox-trust/roots.jks",
@@ -102,7 +103,7 @@ func startWeb(t *testing.T, handler http.Handler) web {
 }
 
 func (w web) args(u *user, script string, flags ...string) []string {
-	u.env = append(u.env, "KEY="+w.secret)
+	u.env = append(u.env, "KEY="+w.secret, "SSL_CERT_FILE="+w.authority)
 	return append(append(append([]string{"run"}, w.flags...), flags...), "sh", "-c", script)
 }
 
