@@ -122,7 +122,7 @@ func TestACraftedArchiveIsRefused(t *testing.T) {
 	assert.Empty(t, left)
 
 	f := new(forger)
-	_, err = s.Import(t.Context(), bytes.NewReader(f.archive(f.dir("", f.file("x")), 2)))
+	_, err = s.Import(t.Context(), bytes.NewReader(f.archive(f.dir("", f.file("x")), 3)))
 	assert.ErrorContains(t, err, "upgrade")
 
 	// What is well formed is taken, without the attributes that a host would obey.
