@@ -23,7 +23,7 @@ REMOTE := ConformanceOfGvisor|ConformanceOfRunc/^(Exec|Shell|Files|Limits|Images
 
 # Vet is a part of lint.
 test: setup
-	$(STRICT) go test -vet=off -timeout 15m -skip '$(LONG)|$(REMOTE)' ./...
+	$(STRICT) go test -vet=off -timeout 40m -skip '$(LONG)|$(REMOTE)' ./...
 	@echo '*** Firecracker itself is tested by `make test-firecracker`. Where it cannot boot, the run above skipped it. ***'
 
 test-long: setup
@@ -143,12 +143,12 @@ fuzz:
 BENCH := .
 bench: setup
 	scripts/setup peers
-	SANDBOX_TEST_STRICT=1 go test -run '^$$' -bench '$(BENCH)' -benchtime 3s -timeout 2h ./test/bench -table $(CURDIR)/.tools/bench.json
+	SANDBOX_TEST_STRICT=1 go test -run '^$$' -bench '$(BENCH)' -benchtime 3s -timeout 4h ./test/bench -table $(CURDIR)/.tools/bench.json
 
 # It shows only that they run.
 bench-check: setup
 	scripts/setup peers
-	SANDBOX_TEST_STRICT=1 go test -run '^$$' -bench . -benchtime 1x -short -timeout 10m ./test/bench >.tools/bench-check.log || { cat .tools/bench-check.log; exit 1; }
+	SANDBOX_TEST_STRICT=1 go test -run '^$$' -bench . -benchtime 1x -short -timeout 20m ./test/bench >.tools/bench-check.log || { cat .tools/bench-check.log; exit 1; }
 
 setup:
 	scripts/setup

@@ -26,6 +26,7 @@ services:
       - |
         PATH=$$PATH:$$(echo /usr/lib/postgresql/*/bin)
         [ -d /data/db ] || initdb --no-sync --no-locale -U app
+        rm -f /data/db/postmaster.pid  # a health check may now have the id in it
         exec postgres -k /tmp -c shared_buffers=16MB
     volumes:
       - data:/data
